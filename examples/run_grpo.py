@@ -1,0 +1,8 @@
+"""Train with GRPO: `uv run examples/run_grpo.py [--config X.yaml] [key=value ...]`."""
+
+import sys
+
+from nemo_rl.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["grpo", *sys.argv[1:]]))

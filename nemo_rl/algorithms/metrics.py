@@ -1,0 +1,124 @@
+"""A step's metrics, from its rollouts, its updates and its timer."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+from torch import Tensor
+
+from nemo_rl.algorithms.rollouts import Rollout
+from nemo_rl.config.schema import Config
+from nemo_rl.policy.trainer import Update
+
+_PER_VALID_TOKEN = (
+    "kl_penalty",
+    "approx_entropy",
+    "probs_ratio",
+    "probs_ratio_clamped",
+    "sampling_importance_ratio",
+)
+_PER_COMPARED_TOKEN = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")
+_COUNTS = ("global_valid_toks", "num_valid_samples", "tokens_outside_nucleus")
+
+RANKING_METRICS = (
+    "val:accuracy",
+    "val:avg_length",
+    *(
+        f"train:{name}"
+        for name in ("reward", "loss", "grad_norm", "truncation_rate", "mean_gen_tokens_per_sample")
+        + _PER_VALID_TOKEN
+        + _PER_COMPARED_TOKEN
+    ),
+)
+
+# Dense bfloat16 FLOP/s, by the first of these that the card's name contains.
+_PEAK_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "GB200": 2500e12,
+    "B200": 2250e12,
+    "A100": 312e12,
+}
+
+
+def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _tokens(rollouts: Iterable[Rollout]) -> int:
+    return sum(len(rollout.prompt.tokens) + len(rollout.response.tokens) for rollout in rollouts)
+
+
+def rollout_metrics(
+    rollouts: Sequence[Rollout], rewards: Tensor, advantages: Tensor
+) -> dict[str, float]:
+    """`rewards` and `advantages` are [groups, samples]."""
+    truncated = fmean(rollout.response.truncated for rollout in rollouts)
+    all_zero, all_one = (100 * (rewards == it).all(1).double().mean().item() for it in (0, 1))
+    metrics = {
+        "reward": rewards.mean().item(),
+        "reward_errors": sum(rollout.score.error is not None for rollout in rollouts),
+        "total_num_tokens": _tokens(rollouts),
+        "mean_prompt_length": fmean(len(rollout.prompt.tokens) for rollout in rollouts),
+        "mean_gen_tokens_per_sample": fmean(len(rollout.response.tokens) for rollout in rollouts),
+        "truncation_rate": truncated,
+        "natural_termination_rate": 1 - truncated,
+        "advantages/mean": advantages.mean().item(),
+        "advantages/min": advantages.min().item(),
+        "advantages/max": advantages.max().item(),
+        "baseline_reward/pct_0": all_zero,
+        "baseline_reward/pct_1": all_one,
+        "baseline_reward/pct_mixed": 100 - all_zero - all_one,
+    }
+    return _under("train", metrics)
+
+
+def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
+    sums = {name: sum(update.sums[name] for update in updates) for name in updates[0].sums}
+
+    def mean(name: str, count: str) -> float:
+        return sums[name] / sums[count] if sums[count] else math.nan
+
+    metrics = {
+        "loss": fmean(update.loss for update in updates),
+        "grad_norm": fmean(update.grad_norm for update in updates),
+        "lr": updates[0].lr,
+        "skipped_updates": sum(not update.applied for update in updates),
+        **{name: int(sums[name]) for name in _COUNTS},
+        **{name: mean(name, "global_valid_toks") for name in _PER_VALID_TOKEN},
+        **{name: mean(name, "compared_tokens") for name in _PER_COMPARED_TOKEN},
+    }
+    return _under("train", metrics)
+
+
+def validation_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    metrics = {
+        "accuracy": fmean(rollout.score.reward for rollout in rollouts),
+        "avg_length": fmean(len(rollout.response.tokens) for rollout in rollouts),
+        "reward_errors": sum(rollout.score.error is not None for rollout in rollouts),
+    }
+    return _under("validation", metrics)
+
+
+def speed_metrics(
+    rollouts: Sequence[Rollout],
+    updates: Sequence[Update],
+    seconds: Mapping[str, float],
+    config: Config,
+    device_name: str,
+) -> dict[str, float]:
+    tokens = _tokens(rollouts)
+    generating = seconds["generation"] * len(config.generation_devices)
+    training = seconds["policy_training"] * len(config.policy_devices)
+    metrics = {
+        "tokens_per_sec": tokens / seconds["total_step_time"],
+        "tokens_per_sec_per_gpu": tokens / seconds["total_step_time"] / len(config.devices),
+        "generation_tokens_per_sec_per_gpu": tokens / generating,
+        "policy_training_tokens_per_sec_per_gpu": tokens / training,
+    }
+    if peak := next((flops for card, flops in _PEAK_FLOPS.items() if card in device_name), None):
+        metrics["train_fp_utilization"] = sum(update.flops for update in updates) / training / peak
+    return _under("performance", metrics) | _under("timing/train", seconds)

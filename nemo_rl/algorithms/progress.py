@@ -1,0 +1,122 @@
+"""Where a run stands: which steps remain, when to save, and what a checkpoint holds."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from nemo_rl.algorithms.inputs import Inputs
+from nemo_rl.checkpoint.export import describe_source, export
+from nemo_rl.checkpoint.store import (
+    CheckpointStore,
+    TrainingInfo,
+    read_training_info,
+    write_training_info,
+)
+from nemo_rl.config.load import to_yaml
+from nemo_rl.data.order import PromptStream
+from nemo_rl.errors import UserError
+from nemo_rl.files import read_text
+from nemo_rl.policy.group import Policy
+from nemo_rl.tracking.timer import Timer
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    def __init__(self, inputs: Inputs, store: CheckpointStore | None, started: float) -> None:
+        """Starts from the newest checkpoint in `store`. `started` is a `time.monotonic`."""
+        self._inputs, self._store, self._started = inputs, store, started
+        self._config = config = inputs.config
+        seed = config.grpo.seed if config.data.shuffle else None
+        self.prompts = PromptStream(inputs.train_prompts, config.grpo.num_prompts_per_step, seed)
+        self.step = 0
+        self.tokens_that_fit: int | None = None
+        self.out_of_time = False
+        self.checkpoint = store.newest() if store else None
+        if self.checkpoint:
+            self._resume(self.checkpoint)
+        left = self.prompts.steps_left(config.grpo.max_num_epochs)
+        self.last_step = min(config.grpo.max_num_steps, self.step + left)
+        self._longest_step = 0.0
+        self._step_began = started
+
+    def steps(self) -> Iterator[int]:
+        while self.step < self.last_step and not self.out_of_time:
+            self.step += 1
+            self._step_began = time.monotonic()
+            yield self.step
+            self._longest_step = max(self._longest_step, time.monotonic() - self._step_began)
+
+    @property
+    def should_validate(self) -> bool:
+        grpo = self._config.grpo
+        if self.step == 0:
+            return grpo.val_at_start
+        periodic = grpo.val_period > 0 and self.step % grpo.val_period == 0
+        return periodic or (grpo.val_at_end and self.step == self.last_step)
+
+    @contextmanager
+    def saving(self, policy: Policy, metrics: Mapping[str, float], timer: Timer) -> Iterator[None]:
+        """If this step is due, write it before the block and publish it after.
+
+        The block logs the step, so the log has the time of the save and is never behind it.
+        """
+        if self._store is None or not self._save_is_due():
+            yield
+            return
+        with timer("checkpointing"):
+            self._write(self._store.draft(self.step), policy, metrics)
+        yield
+        self._store.publish(self.step)
+        self.checkpoint = self._store.newest()
+
+    def _save_is_due(self) -> bool:
+        config, now = self._config.checkpointing, time.monotonic()
+        if (limit := config.time_limit_seconds) is not None and self.step < self.last_step:
+            # One more step must fit, and then its save, for which we allow as long again.
+            longest = max(self._longest_step, now - self._step_began)
+            self.out_of_time = now - self._started + 2 * longest >= limit
+        return (
+            self.out_of_time or self.step % config.save_period == 0 or self.step == self.last_step
+        )
+
+    def _write(self, folder: Path, policy: Policy, metrics: Mapping[str, float]) -> None:
+        policy.save(folder / "policy", self._config.checkpointing.save_optimizer)
+        self._inputs.chat.tokenizer.save_pretrained(folder / "policy" / "tokenizer")
+        describe_source(self._inputs.source, folder / "policy")
+        (folder / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
+        info = TrainingInfo(
+            step=self.step,
+            epoch=self.prompts.epoch,
+            prompts_drawn=self.prompts.drawn,
+            model_fingerprint=self._inputs.source.fingerprint,
+            tokens_that_fit=policy.tokens_that_fit,
+            metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
+        )
+        write_training_info(folder, info)
+        if self._config.checkpointing.save_consolidated:
+            export(folder, folder / "policy" / "consolidated")
+
+    def _resume(self, folder: Path) -> None:
+        info, policy = read_training_info(folder), self._config.policy
+        saved = yaml.safe_load(read_text(folder / "config.yaml"))["policy"]
+        afresh = "set checkpointing.checkpoint_dir to start a new run"
+        if info.model_fingerprint != self._inputs.source.fingerprint:
+            raise UserError(
+                f"{folder} was trained from {saved['model_name']}, whose weights are not those "
+                f"now in {policy.model_name}; {afresh}"
+            )
+        if not (folder / "policy" / "optimizer").exists():
+            log.warning("%s holds no optimizer state, so the optimizer starts afresh", folder)
+        elif saved["optimizer"]["name"] != policy.optimizer.name:
+            raise UserError(
+                f"{folder} holds the state of {saved['optimizer']['name']}, not of "
+                f"{policy.optimizer.name}; {afresh}"
+            )
+        self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
+        self.prompts.epoch, self.prompts.drawn = info.epoch, info.prompts_drawn

@@ -1,0 +1,76 @@
+"""Handing the policy's weights to the generator, and a shared GPU back and forth."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nemo_rl.cluster.actors import results
+from nemo_rl.cluster.placement import Cluster
+from nemo_rl.generation.engine import Engine
+from nemo_rl.generation.generator import Generator
+from nemo_rl.policy.group import Policy
+from nemo_rl.policy.worker import PolicyWorker
+from nemo_rl.tracking.timer import Timer
+from nemo_rl.transfer.links import Broadcast, Parcel
+
+log = logging.getLogger(__name__)
+
+PREPARE = "prepare_for_generation/total"
+TRANSFER = "prepare_for_generation/transfer_and_update_weights"
+
+
+class WeightSync:
+    """Where they share GPUs, the generator sleeps outside `generating`."""
+
+    def __init__(self, cluster: Cluster, policy: Policy, generator: Generator) -> None:
+        self._policy, self._generator = policy, generator
+        self._shares_gpus = generator.spec.shares_gpus
+        self._synced_version: int | None = None
+        self._has_offloaded = False
+        broadcast = None
+        if not self._shares_gpus:
+            rendezvous = cluster.rendezvous(policy.devices[0].node)
+            broadcast = Broadcast(rendezvous, 1 + generator.device_count)
+        results(policy.on_all(PolicyWorker.connect, broadcast) + generator.connect(broadcast))
+
+    @contextmanager
+    def generating(self, timer: Timer) -> Iterator[None]:
+        """Inside, the generator is awake and holds the policy's present weights."""
+        with timer(PREPARE):
+            if self._shares_gpus:
+                self._make_room(keep_weights=True)
+                results(self._generator.on_all(Engine.wake_weights))
+            with timer(TRANSFER):
+                if self._shares_gpus or self._synced_version != self._policy.version:
+                    self.transfer()
+            if self._shares_gpus:
+                self._make_room(keep_weights=False)
+                results(self._generator.on_all(Engine.wake_cache))
+        yield
+        with timer("prepare_for_training"):
+            if self._shares_gpus:
+                results(self._generator.on_all(Engine.sleep))
+                results(self._policy.on_all(PolicyWorker.take_room_back))
+
+    def transfer(self) -> None:
+        policy, generator = self._policy, self._generator
+        results(generator.on_all(Engine.begin_update))
+        while offers := [it for it in results(policy.on_all(PolicyWorker.offer_weights)) if it]:
+            handles = {gpu: handle for offer in offers for gpu, handle in offer.ipc_handles.items()}
+            parcel = Parcel(offers[0].entries, handles)
+            results(
+                policy.on_all(PolicyWorker.send_weights) + generator.on_all(Engine.update, parcel)
+            )
+        results(generator.on_all(Engine.finish_update))
+        self._synced_version = policy.version
+
+    def _make_room(self, keep_weights: bool) -> None:
+        share = self._policy.config.generation.vllm_cfg.gpu_memory_utilization
+        moved = any(results(self._policy.on_all(PolicyWorker.make_room, share, keep_weights)))
+        if moved and not self._has_offloaded:
+            self._has_offloaded = True
+            log.info(
+                "The trainer moves to host memory during rollouts, to leave %g of each GPU to the "
+                "generator. A lower vllm_cfg.gpu_memory_utilization may avoid that.",
+                share,
+            )

@@ -1,0 +1,72 @@
+"""From a checkpoint to a Hugging Face folder, with the names, shapes and dtypes of its source."""
+
+import json
+import shutil
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from nemo_rl.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained, read_tensor
+from nemo_rl.checkpoint.state import read_weights
+from nemo_rl.checkpoint.store import read_training_info
+from nemo_rl.errors import UserError
+from nemo_rl.files import make_folder
+from nemo_rl.models.causal_lm import CausalLM
+
+_SOURCE_FILE = "source.json"
+_MODEL_FOLDER = "model"
+
+
+def describe_source(source: Pretrained, policy_folder: Path) -> None:
+    """Record in a checkpoint what an export needs to know about the starting model."""
+    source.config.save_pretrained(policy_folder / _MODEL_FOLDER)
+    if (settings := source.folder / "generation_config.json").exists():
+        shutil.copyfile(settings, policy_folder / _MODEL_FOLDER / settings.name)
+    trained = source.names_on_disk(CausalLM(source.config))
+    tensors = {
+        name: asdict(stored) | {"trained_as": trained.get(name)}
+        for name, stored in source.tensors.items()
+    }
+    description = {"folder": str(source.folder), "tensors": tensors}
+    (policy_folder / _SOURCE_FILE).write_text(json.dumps(description))
+
+
+def export(step_folder: Path, target: Path) -> None:
+    """Fill `target`, once every file is ready. One file is in memory at a time."""
+    read_training_info(step_folder)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder; name a new one")
+    policy = step_folder / "policy"
+    source = json.loads((policy / _SOURCE_FILE).read_text())
+    files = {name: stored["file"] for name, stored in source["tensors"].items()}
+    with tempfile.TemporaryDirectory(dir=make_folder(target.parent, "OUT_DIR")) as scratch:
+        draft = Path(scratch, "export")
+        shutil.copytree(policy / "tokenizer", draft)
+        shutil.copytree(policy / _MODEL_FOLDER, draft, dirs_exist_ok=True)
+        size = sum(_write_file(policy, source, draft / file) for file in set(files.values()))
+        if set(files.values()) != {WEIGHTS_FILE}:
+            index = {"metadata": {"total_size": size}, "weight_map": files}
+            (draft / INDEX_FILE).write_text(json.dumps(index, indent=2))
+        target.mkdir(exist_ok=True)
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+            shutil.move(path, target)
+
+
+def _write_file(policy: Path, source: dict[str, Any], path: Path) -> int:
+    """Tensors that we do not train are copied from the source. Returns the bytes written."""
+    wanted = {name: it for name, it in source["tensors"].items() if it["file"] == path.name}
+    trained = read_weights(
+        policy / "weights", {it["trained_as"] for it in wanted.values()} - {None}
+    )
+    tensors = {
+        name: trained[it["trained_as"]].to(getattr(torch, it["dtype"]), copy=True)
+        if it["trained_as"]
+        else read_tensor(Path(source["folder"], path.name), name)
+        for name, it in wanted.items()
+    }
+    save_file(tensors, path, metadata={"format": "pt"})
+    return sum(tensor.nbytes for tensor in tensors.values())

@@ -1,0 +1,29 @@
+"""Turning a hub name or a path into a folder on this machine."""
+
+from pathlib import Path
+
+import httpx
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from nemo_rl.errors import UserError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def fetch(name: str, key: str, weights: bool = False) -> Path:
+    """The folder for `name`, the value of the config key `key`; downloaded if it is a hub name."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    try:
+        patterns = _SMALL_FILES + (_WEIGHTS if weights else [])
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except HFValidationError as error:
+        raise UserError(f"{key}={name}: there is no such folder") from error
+    except (OSError, httpx.HTTPError) as error:
+        reason = " ".join(str(error).split())
+        raise UserError(
+            f"{key}={name} is not a folder here, and the Hugging Face hub did not give it: {reason}"
+        ) from error

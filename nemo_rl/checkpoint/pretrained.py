@@ -1,0 +1,141 @@
+"""A model in the Hugging Face layout: its config, and its tensors read slice by slice."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, PreTrainedConfig
+
+from nemo_rl.errors import UserError, did_you_mean
+from nemo_rl.files import read_text
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.families import check_family
+from nemo_rl.parallel.shards import local, local_region
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def read_model_config(folder: Path, overrides: Mapping[str, Any]) -> PreTrainedConfig:
+    stated = _read_json(folder / "config.json")
+    try:
+        config_class = type(AutoConfig.for_model(stated.get("model_type", "unnamed")))
+    except ValueError as error:
+        raise UserError(
+            f"{folder} holds a model of type {stated.get('model_type')}, unknown to transformers"
+        ) from error
+    known = stated.keys() | config_class().to_dict().keys() | {"rope_scaling", "rope_theta"}
+    for key in overrides.keys() - known:
+        raise UserError(f"policy.hf_config_overrides has no key {key}; {did_you_mean(key, known)}")
+    try:
+        config = config_class.from_dict(stated | dict(overrides))
+    except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
+        raise UserError(f"the model config of {folder} is not valid: {error}") from error
+    check_family(config, str(folder))
+    return config
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    return content
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: str
+    shape: list[int]
+    dtype: str
+    """Its name in torch, such as `bfloat16`."""
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    folder: Path
+    config: PreTrainedConfig
+    tensors: dict[str, StoredTensor]
+    fingerprint: str
+    """Tells models apart wherever they are stored: a hash of each tensor's name and first row."""
+
+    @classmethod
+    def open(cls, folder: Path, config: PreTrainedConfig) -> "Pretrained":
+        """Read the headers in `folder`, and check that they hold every parameter of `config`."""
+        if (folder / WEIGHTS_FILE).exists():
+            files = [WEIGHTS_FILE]
+        elif (folder / INDEX_FILE).exists():
+            files = sorted(set(_read_json(folder / INDEX_FILE)["weight_map"].values()))
+        else:
+            raise UserError(f"{folder} has no {WEIGHTS_FILE}; weights must be in safetensors files")
+        tensors, first_rows = {}, {}
+        for file in files:
+            with _opened(folder / file) as reader:
+                for name in reader.keys():  # noqa: SIM118 (a reader is not iterable)
+                    stored = reader.get_slice(name)
+                    row = stored[:1] if stored.get_shape() else reader.get_tensor(name)
+                    dtype = str(row.dtype).removeprefix("torch.")
+                    tensors[name] = StoredTensor(file, stored.get_shape(), dtype)
+                    first_rows[name] = hashlib.sha256(row.float().numpy().tobytes()).hexdigest()
+        fingerprint = hashlib.sha256(json.dumps(first_rows, sort_keys=True).encode()).hexdigest()
+        pretrained = cls(folder, config, tensors, fingerprint)
+        pretrained._check_complete(CausalLM(config), first_rows)
+        return pretrained
+
+    def names_on_disk(self, model: CausalLM) -> dict[str, str]:
+        """For each stored tensor that `model` holds, the name that it has there."""
+        held = {name: name for name in model.state_dict()} | model.aliases
+        return {stored: name for stored, name in held.items() if stored in self.tensors}
+
+    def load_into(self, model: CausalLM) -> None:
+        """Fill `model`, reading only this rank's part of each tensor."""
+        state = model.state_dict()
+        with ExitStack() as stack:
+            files = {stored.file for stored in self.tensors.values()}
+            readers = {file: stack.enter_context(_opened(self.folder / file)) for file in files}
+            for stored, name in self.names_on_disk(model).items():
+                if local(state[name]).numel():
+                    part = readers[self.tensors[stored].file].get_slice(stored)
+                    local(state[name]).copy_(part[local_region(state[name])])
+
+    def _check_complete(self, model: CausalLM, first_rows: Mapping[str, str]) -> None:
+        state, names = model.state_dict(), self.names_on_disk(model)
+        found = set(names.values())
+        if missing := [name for name in state if name not in found]:
+            raise UserError(
+                f"{self.folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
+            )
+        for stored, name in names.items():
+            if self.tensors[stored].shape != list(state[name].shape):
+                raise UserError(
+                    f"{stored} in {self.folder} has shape {self.tensors[stored].shape}, but the "
+                    f"model's config gives {list(state[name].shape)}"
+                )
+            if first_rows[stored] != first_rows.get(name, first_rows[stored]):
+                raise UserError(
+                    f"the config of {self.folder} ties {stored} to {name}, but they differ; set "
+                    "policy.hf_config_overrides.tie_word_embeddings=false"
+                )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        reader = safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read the weights in {path}: {error}") from error
+    with reader:
+        yield reader
+
+
+def read_tensor(path: Path, name: str) -> torch.Tensor:
+    with _opened(path) as reader:
+        tensor: torch.Tensor = reader.get_tensor(name)
+    return tensor

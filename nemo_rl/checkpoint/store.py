@@ -1,0 +1,115 @@
+"""The folder of a run's checkpoints: naming, locking, finding the newest, and pruning."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from nemo_rl.config.run import CheckpointingConfig
+from nemo_rl.errors import UserError
+from nemo_rl.files import make_folder, read_text
+
+FORMAT_VERSION = 1
+_INFO_FILE = "training_info.json"
+
+
+class TrainingInfo(BaseModel):
+    """What the controller needs in order to resume."""
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    epoch: int
+    prompts_drawn: int
+    """So far in this epoch."""
+    model_fingerprint: str
+    tokens_that_fit: int | None
+    """The micro-batch budget that was taken from free GPU memory."""
+    metrics: dict[str, float]
+    """The step's finite metrics, for ranking."""
+
+
+def read_training_info(step_folder: Path) -> TrainingInfo:
+    path = step_folder / _INFO_FILE
+    if not path.is_file():
+        raise UserError(f"{step_folder} has no {_INFO_FILE}; expected a checkpoint's step_N folder")
+    try:
+        stated = json.loads(read_text(path))
+        version = stated.get("format_version")
+        if version != FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}; "
+                "it was written by a later release or by another program"
+            )
+        return TrainingInfo.model_validate(stated)
+    except (json.JSONDecodeError, ValidationError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+
+
+def ranking_metric(config: CheckpointingConfig) -> str | None:
+    """The logged name of `metric_name`: validation/accuracy for val:accuracy."""
+    if config.metric_name is None:
+        return None
+    return re.sub("^val:", "validation:", config.metric_name).replace(":", "/", 1)
+
+
+class CheckpointStore:
+    def __init__(self, config: CheckpointingConfig) -> None:
+        self._config = config
+        self.folder = make_folder(config.checkpoint_dir, "checkpointing.checkpoint_dir")
+
+    @contextmanager
+    def locked(self) -> Iterator["CheckpointStore"]:
+        """Hold the folder against other runs. The lock dies with this process."""
+        try:
+            lock = FileLock(self.folder / ".lock").acquire(timeout=0)
+        except Timeout as error:
+            raise UserError(
+                f"another run is using {self.folder}; wait for it, or set "
+                "checkpointing.checkpoint_dir"
+            ) from error
+        with lock:
+            for unfinished in self._numbered("tmp_step_").values():
+                shutil.rmtree(unfinished)
+            yield self
+
+    def newest(self) -> Path | None:
+        steps = self._numbered("step_")
+        return steps[max(steps)] if steps else None
+
+    def draft(self, step: int) -> Path:
+        """The folder to write a checkpoint into. It does not count until it is published."""
+        folder = self.folder / f"tmp_step_{step}"
+        folder.mkdir()
+        return folder
+
+    def publish(self, step: int) -> None:
+        (self.folder / f"tmp_step_{step}").rename(self.folder / f"step_{step}")
+        self._prune()
+
+    def _numbered(self, prefix: str) -> dict[int, Path]:
+        matches = (re.fullmatch(rf"{prefix}(\d+)", path.name) for path in self.folder.iterdir())
+        return {int(match[1]): self.folder / match[0] for match in matches if match}
+
+    def _prune(self) -> None:
+        if self._config.keep_top_k is None:
+            return
+        steps, metric = self._numbered("step_"), ranking_metric(self._config)
+        sign = 1 if self._config.higher_is_better else -1
+
+        def merit(step: int) -> tuple[bool, float, int]:
+            value = read_training_info(steps[step]).metrics.get(metric or "")
+            return value is not None, sign * (value or 0), step
+
+        for step in sorted(steps, key=merit, reverse=True)[self._config.keep_top_k :]:
+            if step != max(steps):
+                # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+                shutil.rmtree(steps[step].rename(self.folder / f"tmp_step_{step}"))
+
+
+def write_training_info(step_folder: Path, info: TrainingInfo) -> None:
+    (step_folder / _INFO_FILE).write_text(info.model_dump_json(indent=2))

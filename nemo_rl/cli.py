@@ -1,0 +1,84 @@
+"""The `nemo-rl` command."""
+
+import argparse
+import logging
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from nemo_rl.config.load import QUICK_START, load_config, to_yaml
+from nemo_rl.errors import RunStopped, UserError
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for a user's mistake, 1 for a stopped run."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse leaves over any overrides that follow `--config` when others come before it.
+    if rest and (arguments.run is _export or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides += rest
+    _set_up_process()
+    try:
+        arguments.run(arguments)
+    except (UserError, RunStopped) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nemo-rl", description="RL post-training.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, run, summary in (
+        ("grpo", _grpo, "train with GRPO"),
+        ("config", _config, "print the resolved, validated config"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("--config", default=QUICK_START, help="default: the quick start")
+        command.add_argument("overrides", nargs="*", help="key=value, +key=value or ~key")
+        command.set_defaults(run=run)
+    summary = "write a checkpoint as a Hugging Face folder"
+    command = commands.add_parser("export", help=summary, description=summary)
+    command.add_argument("checkpoint", type=Path, metavar="CHECKPOINT_STEP_DIR")
+    command.add_argument("target", type=Path, metavar="OUT_DIR")
+    command.set_defaults(run=_export)
+    return parser
+
+
+def _set_up_process() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    logger = logging.getLogger("nemo_rl")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+# The commands import what they need only now: torch and Ray take seconds, and `config` needs neither.
+
+
+def _grpo(arguments: argparse.Namespace) -> None:
+    started = time.monotonic()
+    config = load_config(arguments.config, arguments.overrides)
+    from nemo_rl.algorithms.launch import run_grpo
+
+    run_grpo(config, started)
+
+
+def _config(arguments: argparse.Namespace) -> None:
+    print(to_yaml(load_config(arguments.config, arguments.overrides)), end="")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from nemo_rl.checkpoint.export import export
+
+    export(arguments.checkpoint, arguments.target)
+    print(f"Exported to {arguments.target}")

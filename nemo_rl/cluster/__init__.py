@@ -1,0 +1,1 @@
+"""Starting Ray and placing actors on devices. Private."""

@@ -1,0 +1,1 @@
+"""The typed schema, and how YAML files and overrides become one. Private."""

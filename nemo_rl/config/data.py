@@ -1,0 +1,92 @@
+"""The `data` and `env` sections."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from nemo_rl.config.section import Count, Name, Natural, NonNegative, Positive, Section
+
+EnvName = Literal["math", "python", "first_integer"]
+
+
+class SourceConfig(Section):
+    dataset_name: Name | None = None
+    """A named set, or ResponseDataset, which is the default."""
+    data_path: Name | None = None
+    """A file or a hub data set. For a named set: a local copy."""
+    input_key: Name | None = None
+    """The column of prompts; `input` by default."""
+    output_key: Name | None = None
+    """The column of answers; `output` by default. A dot reaches into a nested column."""
+    subset: Name | None = None
+    """The subset of a hub data set."""
+    split: Name | None = None
+    """The split of a hub data set; `train` by default."""
+    split_validation_size: Annotated[NonNegative, Field(lt=1)] | None = None
+    """The share of a training source's prompts to hold out for validation."""
+    seed: Natural | None = None
+    """Seeds that split; 42 by default."""
+    prompt_file: Name | None = None
+    """A template whose one {} takes the input."""
+    system_prompt_file: Name | None = None
+    """A file that holds the system message."""
+    env_name: EnvName | None = None
+    """The reward: math (the default), python or first_integer."""
+
+    def filled_from(self, default: "SourceConfig") -> "SourceConfig":
+        """This source, with `default` for keys that it does not state. A stated null stays."""
+        return default.model_copy(update=self.model_dump(exclude_unset=True))
+
+
+class DataConfig(Section):
+    max_input_seq_length: Count | None = None
+    """Longer prompts are dropped and counted, as are those that leave no room for a response."""
+    shuffle: bool = True
+    """Draw training prompts in a new order each epoch."""
+    train: Annotated[list[SourceConfig], Field(min_length=1)]
+    """One source or a list."""
+    validation: list[SourceConfig] | None = None
+    """One source or a list, added to whatever the training sources hold out."""
+    default: SourceConfig = SourceConfig()
+
+    @field_validator("train", "validation", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value
+
+    @property
+    def train_sources(self) -> list[SourceConfig]:
+        return [source.filled_from(self.default) for source in self.train]
+
+    @property
+    def validation_sources(self) -> list[SourceConfig]:
+        return [source.filled_from(self.default) for source in self.validation or []]
+
+    @property
+    def env_names(self) -> set[EnvName]:
+        sources = self.train_sources + self.validation_sources
+        return {source.env_name or "math" for source in sources}
+
+
+class ScoringConfig(Section):
+    num_workers: Count = 8
+    """Processes that score replies, up to the number of cores."""
+    timeout_seconds: Positive = 5.0
+    """A reply that takes longer scores 0, and counts in train/reward_errors."""
+
+
+class MathConfig(ScoringConfig):
+    math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
+    """dapo_math_verify is for replies that end in `Answer: X`."""
+
+
+class PythonConfig(ScoringConfig):
+    timeout_seconds: Positive = 60.0
+    """A reply that takes longer scores 0, and counts in train/reward_errors."""
+    reward: Name | None = None
+    """path/to/file.py:function or module:function."""
+
+
+class EnvConfig(Section):
+    math: MathConfig = MathConfig()
+    python: PythonConfig = PythonConfig()

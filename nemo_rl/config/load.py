@@ -1,0 +1,135 @@
+"""From a YAML file and overrides to a validated config, and back to YAML."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from nemo_rl.config.compat import drop_foreign_keys
+from nemo_rl.config.layers import Key, Layers, Tree
+from nemo_rl.config.schema import Config
+from nemo_rl.config.section import Section
+from nemo_rl.errors import UserError, did_you_mean
+from nemo_rl.files import BUNDLED, locate
+
+QUICK_START = BUNDLED / "configs" / "quickstart.yaml"
+
+_RESOLVERS: dict[str, Callable[..., Any]] = {
+    "add": lambda *terms: sum(terms),
+    "mul": lambda *factors: math.prod(map(operator.pos, factors)),
+    "div": lambda dividend, divisor: dividend / divisor,
+    "max": lambda *values: max(values),
+}
+for _name, _resolver in _RESOLVERS.items():
+    OmegaConf.register_resolver(_name, _resolver, replace=True)
+
+
+def load_config(path: str | Path = QUICK_START, overrides: Sequence[str] = ()) -> Config:
+    layers = Layers()
+    layers.add_file(locate(path))
+    for override in overrides:
+        layers.add_override(override)
+    drop_foreign_keys(layers.tree)
+    try:
+        return Config.model_validate(_interpolated(layers.tree))
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(problem, layers) for problem in error.errors())
+        raise UserError("\n".join(problems)) from error
+
+
+def to_yaml(config: Config) -> str:
+    """Every key of `config`, as a file that loads to the same run."""
+    tree = config.model_dump(mode="json")
+    tree["data"]["train"] = [source.model_dump() for source in config.data.train_sources]
+    if config.data.validation:
+        tree["data"]["validation"] = [
+            source.model_dump() | {"split_validation_size": None}
+            for source in config.data.validation_sources
+        ]
+    for key in ("train", "validation"):
+        if len(tree["data"][key] or []) == 1:
+            (tree["data"][key],) = tree["data"][key]
+    return OmegaConf.to_yaml(_escaped(tree))
+
+
+def _escaped(value: Any) -> Any:
+    """`value`, with any `${` in its text kept from being read as an interpolation."""
+    if isinstance(value, dict):
+        return {name: _escaped(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_escaped(entry) for entry in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _interpolated(tree: Tree) -> Tree:
+    """Resolve each `${...}`, which may also name a key that is left at its default."""
+    try:
+        resolved = OmegaConf.to_container(
+            OmegaConf.create(_with_defaults(tree, Config)), resolve=True, throw_on_missing=True
+        )
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    stated: Tree = _stated(resolved, tree)
+    return stated
+
+
+def _with_defaults(tree: Any, section: type[Section]) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    filled = dict(tree)
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            filled[name] = _with_defaults(tree.get(name, {}), field.annotation)
+        elif not field.is_required():
+            filled.setdefault(name, field.default)
+    return filled
+
+
+def _stated(resolved: Any, tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return resolved
+    return {name: _stated(resolved[name], value) for name, value in tree.items()}
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def _explain(problem: ErrorDetails, layers: Layers) -> str:
+    """One line that names the key, where it was set, and what is wrong with it."""
+    key: Key = ()
+    node: Any = layers.tree
+    section: type[Section] | None = Config
+    known: list[str] = []
+    for part in problem["loc"]:
+        if isinstance(part, int):
+            if isinstance(node, list):
+                key, node = (*key, str(part)), node[part]
+            continue
+        if section is None:
+            break  # What follows a value's key is pydantic's name for one of its types.
+        key, known = (*key, part), list(section.model_fields)
+        node = node.get(part) if isinstance(node, dict) else None
+        field = section.model_fields.get(part)
+        section = _section_in(field.annotation) if field else None
+
+    name, message = ".".join(key), problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        return f"{name} is required"
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {name} in {layers.origin(key)}; {did_you_mean(key[-1], known)}"
+    if problem["type"] == "model_type":
+        message = "expected a map of keys"
+    elif isinstance(problem["input"], dict) or section is not None:
+        return f"{name}: {message}" if name else message
+    value = yaml.safe_dump(problem["input"], default_flow_style=True).removesuffix("...\n").strip()
+    return f"{name}={value} in {layers.origin(key)}: {message}"

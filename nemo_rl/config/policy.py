@@ -1,0 +1,150 @@
+"""The `policy` section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from nemo_rl.config.generation import GenerationConfig, Precision
+from nemo_rl.config.section import Count, Name, NonNegative, Positive, Section, only
+
+
+class TokenizerConfig(Section):
+    name: Name | None = None
+    """Hub name or folder; null takes the model's."""
+    chat_template: Name | None = None
+    """Jinja text or a .jinja file; null or `default` takes the tokenizer's own."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the template, such as enable_thinking."""
+
+
+class LoraConfig(Section):
+    enabled: Annotated[bool, only(False, "LoRA")] = False
+    dim: Count = 8
+    alpha: Positive = 32
+    dropout: NonNegative = 0.0
+    target_modules: list[str] = []
+    exclude_modules: list[str] = []
+    match_all_linear: bool = True
+
+
+class DTensorConfig(Section):
+    dp_replicate_size: Count = 1
+    """Copies of the sharded model (HSDP); must divide the number of policy workers."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory."""
+    env_vars: dict[str, str] = {}
+    """Environment variables for the policy workers."""
+    tensor_parallel_size: Annotated[Count, only(1, "tensor parallelism in the trainer")] = 1
+    sequence_parallel: Annotated[bool, only(False, "sequence parallelism")] = False
+    context_parallel_size: Annotated[Count, only(1, "context parallelism")] = 1
+    expert_parallel_size: Annotated[Count, only(1, "expert parallelism")] = 1
+    lora_cfg: LoraConfig = LoraConfig()
+
+
+class TokenBudgetConfig(Section):
+    enabled: bool = False
+    """Take micro-batch token budgets from this section. Samples are packed either way."""
+    train_mb_tokens: Count | Literal["auto"] = "auto"
+    """Tokens in a training micro-batch."""
+    logprob_mb_tokens: Count | Literal["auto"] = "auto"
+    """Tokens in a micro-batch that needs no gradient."""
+
+
+class SequencePackingConfig(TokenBudgetConfig):
+    enabled: bool = True
+    """Take micro-batch token budgets from this section, unless dynamic_batching is enabled."""
+
+
+class OptimizerConfig(Section):
+    name: Name = "torch.optim.AdamW"
+    """Dotted name of an optimizer class."""
+    kwargs: dict[str, Any] = {"lr": 5e-6, "weight_decay": 0.01, "betas": [0.9, 0.999], "eps": 1e-8}
+    """Its arguments. Without lr, the rate is 5e-6."""
+
+    @field_validator("kwargs")
+    @classmethod
+    def _default_rate(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {"lr": 5e-6} | kwargs
+
+
+class SchedulerEntry(Section):
+    """A scheduler, or the milestones that close a list of them."""
+
+    name: Name | None = None
+    kwargs: dict[str, Any] = {}
+    milestones: list[Count] | None = None
+
+
+class PolicyConfig(Section):
+    model_name: Name
+    """Hub name or folder of a model with safetensors weights."""
+    hf_config_overrides: dict[str, Any] = {}
+    """Changes to the model's config.json."""
+    train_global_batch_size: Count = 512
+    """Samples in one optimizer update; must divide the samples of a step."""
+    train_micro_batch_size: Count = 4
+    """Times max_total_sequence_length: the token budget on a CPU, or with no section enabled."""
+    logprob_batch_size: Count | None = None
+    """The same for passes with no gradient; null takes train_micro_batch_size."""
+    max_total_sequence_length: Count = 512
+    """Limit on prompt plus response, in tokens."""
+    precision: Literal["auto", Precision] = "bfloat16"
+    """Compute dtype; auto is bfloat16 on a GPU and float32 on a CPU. Weights stay float32."""
+    logprob_chunk_size: Count | None = None
+    """Tokens whose logits exist at once; null keeps a chunk near 512 MiB."""
+    max_grad_norm: Positive | None = 1.0
+    """Clip the gradient to this norm; null does not clip."""
+    scheduler: list[SchedulerEntry] | None = None
+    """One {name, kwargs}, or a list of them closed by {milestones}. It ticks once a step."""
+    optimizer: OptimizerConfig = OptimizerConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    dtensor_cfg: DTensorConfig = DTensorConfig()
+    sequence_packing: SequencePackingConfig = SequencePackingConfig()
+    dynamic_batching: TokenBudgetConfig = TokenBudgetConfig()
+    generation: GenerationConfig = GenerationConfig()
+
+    @property
+    def token_budgets(self) -> TokenBudgetConfig | None:
+        """The section that sets micro-batch token budgets, if one is enabled."""
+        sections = (self.dynamic_batching, self.sequence_packing)
+        return next((section for section in sections if section.enabled), None)
+
+    @field_validator("scheduler", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) and value else value or None
+
+    @field_validator("scheduler")
+    @classmethod
+    def _well_formed(cls, entries: list[SchedulerEntry] | None) -> list[SchedulerEntry] | None:
+        if entries is None:
+            return None
+        milestones = entries[-1].milestones
+        schedulers = entries if milestones is None else entries[:-1]
+        if any(entry.name is None or entry.milestones is not None for entry in schedulers):
+            raise ValueError("every entry needs a name, except a last one that holds milestones")
+        if milestones is not None and (entries[-1].name or entries[-1].kwargs):
+            raise ValueError("milestones go in an entry of their own, after the schedulers")
+        if len(milestones or []) != len(schedulers) - 1:
+            raise ValueError(
+                f"{len(schedulers)} schedulers need a last entry with {len(schedulers) - 1} "
+                "milestones"
+            )
+        return entries
+
+    @model_validator(mode="after")
+    def _longest_sample_fits(self) -> Self:
+        limits: dict[str, object] = {
+            "generation.vllm_cfg.max_model_len": self.generation.vllm_cfg.max_model_len
+        }
+        if budgets := self.token_budgets:
+            limits |= budgets.model_dump(exclude={"enabled"})
+        for key, limit in limits.items():
+            if isinstance(limit, int) and limit < self.max_total_sequence_length:
+                raise ValueError(
+                    f"{key}={limit} cannot hold a sample of max_total_sequence_length="
+                    f"{self.max_total_sequence_length} tokens; raise the first or lower the second"
+                )
+        return self

@@ -1,0 +1,40 @@
+"""What every section of the schema shares."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+Number = Annotated[float, BeforeValidator(_not_a_flag)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+def only(off: object, feature: str) -> AfterValidator:
+    """Marks the switch of a feature that we lack: any value but `off` is refused by name."""
+
+    def check(value: object) -> object:
+        if value != off:
+            raise ValueError(f"{feature} is not supported")
+        return value
+
+    return AfterValidator(check)

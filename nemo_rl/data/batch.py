@@ -1,0 +1,85 @@
+"""The one batch type, from rollout to loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _per(unit: str, **options: Any) -> Any:
+    return field(metadata={"per": unit}, **options)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples end to end, with no padding. A target is a token that carries loss."""
+
+    tokens: Tensor = _per("token")
+    loss_mask: Tensor = _per("token")
+    """True at the targets."""
+    lengths: Tensor = _per("sample")
+    target_counts: Tensor = _per("sample")
+    advantages: Tensor | None = _per("sample", default=None)
+    generation_logprobs: Tensor | None = _per("target", default=None)
+    old_logprobs: Tensor | None = _per("target", default=None)
+    """None when the policy has not changed since it generated the batch."""
+    in_old_nucleus: Tensor | None = _per("target", default=None)
+    reference_logprobs: Tensor | None = _per("target", default=None)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @classmethod
+    def of(cls, prompts: Sequence[Tensor], responses: Sequence[Tensor], **extra: Tensor) -> "Batch":
+        """Sample i is `prompts[i]` and then `responses[i]`, whose tokens are the targets."""
+        parts = [part for pair in zip(prompts, responses, strict=True) for part in pair]
+        sizes = torch.tensor([len(part) for part in parts])
+        return cls(
+            tokens=torch.cat(parts).int(),
+            loss_mask=(torch.arange(len(parts)) % 2 == 1).repeat_interleave(sizes),
+            lengths=sizes.view(-1, 2).sum(1),
+            target_counts=sizes[1::2].clone(),
+            **extra,
+        )
+
+    def samples(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """Each sample's tokens, and its loss mask."""
+        lengths = self.lengths.tolist()
+        return self.tokens.split(lengths), self.loss_mask.split(lengths)
+
+    def target_index(self, samples: Sequence[int]) -> Tensor:
+        """Where the targets of `samples` lie in a per-target tensor."""
+        return _ragged_index(self.target_counts, torch.tensor(samples, dtype=torch.long))
+
+    def select(self, samples: Sequence[int]) -> "Batch":
+        index = {"sample": torch.tensor(samples, dtype=torch.long)}
+        index["token"] = _ragged_index(self.lengths, index["sample"])
+        index["target"] = self.target_index(samples)
+        return replace(self, **{name: value[index[unit]] for name, unit, value in self._tensors()})
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, **{name: value.to(device) for name, _, value in self._tensors()})
+
+    def for_each_target(self, per_sample: Tensor) -> Tensor:
+        """[samples] to [targets]."""
+        assert self.generation_logprobs is not None
+        targets = len(self.generation_logprobs)
+        return per_sample.repeat_interleave(self.target_counts, output_size=targets)
+
+    def sum_each_sample(self, per_target: Tensor) -> Tensor:
+        """[targets] to [samples]."""
+        owners = self.for_each_target(torch.arange(len(self), device=per_target.device))
+        return per_target.new_zeros(len(self)).index_add(0, owners, per_target)
+
+    def _tensors(self) -> list[tuple[str, str, Tensor]]:
+        present = (spec for spec in fields(self) if getattr(self, spec.name) is not None)
+        return [(spec.name, spec.metadata["per"], getattr(self, spec.name)) for spec in present]
+
+
+def _ragged_index(sizes: Tensor, chosen: Tensor) -> Tensor:
+    """The places of the `chosen` runs' elements, among runs of `sizes` laid end to end."""
+    taken = sizes[chosen]
+    shift = sizes.cumsum(0)[chosen] - taken.cumsum(0)
+    return torch.arange(int(taken.sum())) + shift.repeat_interleave(taken)

@@ -1,0 +1,75 @@
+"""The tokenizer and its chat template: messages to token ids, and ids back to text."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer, PreTrainedConfig
+
+from nemo_rl.config.policy import TokenizerConfig
+from nemo_rl.data.sources import Messages
+from nemo_rl.errors import UserError
+from nemo_rl.files import locate, read_text
+
+
+class Chat:
+    def __init__(self, folder: Path, config: TokenizerConfig) -> None:
+        self.folder = folder
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"cannot load a tokenizer from {folder}: {error}") from error
+        if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
+            raise UserError(f"{folder} holds no tokenizer; name one in policy.tokenizer.name")
+        if config.chat_template not in (None, "default"):
+            self.tokenizer.chat_template = _template_text(config.chat_template)
+        self._template_kwargs = config.chat_template_kwargs or {}
+        self._bos = self.tokenizer.bos_token_id
+        self._adds_bos = self.tokenizer("a")["input_ids"][:1] == [self._bos]
+
+    def render(self, messages: Messages, where: str) -> str:
+        """The text that a reply continues. With no template, the contents on separate lines."""
+        if self.tokenizer.chat_template is None:
+            return "\n".join(message["content"] for message in messages)
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
+            )
+        except (TemplateError, TypeError) as error:
+            raise UserError(f"{where}: the chat template failed: {error}") from error
+        return text
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """With exactly one BOS token, if the template or the tokenizer or both would add it."""
+        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return [self._with_one_bos(ids) for ids in encoded]
+
+    def decode(self, responses: Sequence[Sequence[int]]) -> list[str]:
+        """Special tokens, and ids beyond the tokenizer's vocabulary, give no text."""
+        texts: list[str] = self.tokenizer.batch_decode(
+            responses, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return texts
+
+    def end_tokens(self, model_folder: Path, model: PreTrainedConfig) -> list[int]:
+        """Every id that the tokenizer, the model's config or its generation config ends on."""
+        stated = [self.tokenizer.eos_token_id, getattr(model, "eos_token_id", None)]
+        if (settings := model_folder / "generation_config.json").exists():
+            stated.append(json.loads(read_text(settings)).get("eos_token_id"))
+        ids = {it for entry in stated for it in (entry if isinstance(entry, list) else [entry])}
+        return sorted(ids - {None})
+
+    def _with_one_bos(self, ids: list[int]) -> list[int]:
+        leading = next((i for i, token in enumerate(ids) if token != self._bos), len(ids))
+        return [self._bos, *ids[leading:]] if leading or self._adds_bos else ids
+
+
+def _template_text(template: str) -> str:
+    if template.endswith(".jinja"):
+        return read_text(locate(template))
+    if "{" not in template:
+        raise UserError(
+            f"policy.tokenizer.chat_template={template} is neither Jinja text nor a .jinja file"
+        )
+    return template

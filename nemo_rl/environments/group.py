@@ -1,0 +1,32 @@
+"""The environment actors of a run."""
+
+from collections.abc import Iterable, Sequence
+
+from nemo_rl.cluster.actors import Actor, Pending, results
+from nemo_rl.cluster.placement import Cluster
+from nemo_rl.config.data import EnvConfig, EnvName
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.environments.rewards import RewardSpec
+from nemo_rl.environments.scorer import Score, Scorer
+
+
+class Environments:
+    def __init__(self, cluster: Cluster, config: EnvConfig, names: Iterable[EnvName]) -> None:
+        self._actors: dict[EnvName, Actor[Scorer]] = {}
+        self._building = []
+        for name in names:
+            spec = RewardSpec.of(name, config)
+            actor = self._actors[name] = cluster.spawn(
+                f"{name} environment",
+                Scorer.__module__,
+                env={"OMP_NUM_THREADS": "1"},
+                threads=2 * spec.scoring.num_workers,
+            )
+            self._building.append(actor.build(Scorer, spec, cluster.nodes[0].cores))
+
+    def wait_until_ready(self) -> None:
+        results(self._building)
+
+    def score(self, prompt: Prompt, responses: Sequence[str]) -> Pending[list[Score]]:
+        actor = self._actors[prompt.env_name]
+        return actor.call(Scorer.score, prompt.text, responses, prompt.answer)

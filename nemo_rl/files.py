@@ -1,0 +1,35 @@
+"""Finding and reading the text files that users name."""
+
+from pathlib import Path
+
+from nemo_rl.errors import UserError
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries configs/ and examples/prompts/ inside the package; a checkout has them beside it.
+BUNDLED = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
+
+
+def locate(name: str | Path, folder: Path = Path()) -> Path:
+    """`name` under `folder`, or else the config or prompt file of that name that ships with us."""
+    path, bundled = folder / Path(name).expanduser(), BUNDLED / name
+    ships = Path(name).parts[:1] in (("configs",), ("examples",))
+    return bundled if ships and not path.exists() and bundled.exists() else path
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
+
+
+def make_folder(path: Path, key: str) -> Path:
+    """Create the folder that the config key `key` names, and return its absolute path."""
+    folder = path.expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"{key}: cannot create the folder {folder}: {error.strerror}") from error
+    return folder

@@ -1,0 +1,1 @@
+"""The engines that sample rollouts, and the actors that hold them. Private."""

@@ -1,0 +1,97 @@
+"""The protocol that both engines follow: groups go in, and come back as they finish."""
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from transformers import PreTrainedConfig
+
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.transfer.links import Broadcast, Parcel
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    backend: str
+    policy: PolicyConfig
+    model_folder: Path
+    model_config: PreTrainedConfig
+    tokenizer_folder: Path
+    stop_token_ids: list[int]
+    device_type: str
+
+    @property
+    def module(self) -> str:
+        """Imported only in generation actors: vLLM changes how transformers reads configs."""
+        return f"nemo_rl.generation.{self.backend}_engine"
+
+    @property
+    def shares_gpus(self) -> bool:
+        return self.device_type == "cuda" and self.policy.generation.colocated.enabled
+
+    @property
+    def devices_per_replica(self) -> int:
+        return self.policy.generation.vllm_cfg.tensor_parallel_size
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, to be continued `samples` times."""
+
+    number: int
+    prompt: np.ndarray
+    samples: int
+    max_new_tokens: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Response:
+    tokens: np.ndarray
+    """As sampled, with the end token if there was one."""
+    logprobs: np.ndarray
+    """Under the distribution that was sampled: after temperature, top-k and top-p."""
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Group:
+    number: int
+    responses: list[Response]
+
+
+class Engine(Protocol):
+    """Starts on meaningless weights, so that a sync that does not happen cannot go unnoticed."""
+
+    def submit(self, requests: list[Request], seed: int) -> None:
+        """Queue `requests`, and seed all sampling from here on."""
+
+    def collect(self) -> list[Group]:
+        """Work until at least one group has finished."""
+
+    def connect(self, broadcast: Broadcast | None, first_rank: int) -> None:
+        """Join the link that weights come over: `broadcast`, or else CUDA IPC."""
+
+    def begin_update(self) -> None: ...
+
+    def update(self, parcel: Parcel) -> None: ...
+
+    def finish_update(self) -> None:
+        """Fails unless every weight was replaced. Nothing cached under the old ones survives."""
+
+    def sleep(self) -> None:
+        """Give up GPU memory. The weights are lost."""
+
+    def wake_weights(self) -> None:
+        """Take back the memory for weights, ahead of an update."""
+
+    def wake_cache(self) -> None:
+        """Take back the rest, after it."""
+
+
+def start_engine(spec: EngineSpec) -> Engine:
+    engine: Engine = importlib.import_module(spec.module).ENGINE(spec)
+    return engine

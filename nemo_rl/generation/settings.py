@@ -1,0 +1,50 @@
+"""From the generation config to an engine and the distributions that it samples."""
+
+import importlib.metadata
+import importlib.util
+
+from nemo_rl.config.generation import GenerationConfig, VllmConfig
+from nemo_rl.config.schema import Config
+from nemo_rl.errors import UserError
+from nemo_rl.kernels.sampling import Sampling
+
+
+def training_sampling(config: GenerationConfig) -> Sampling:
+    return Sampling(config.temperature, config.top_p, _top_k(config.top_k))
+
+
+def validation_sampling(config: GenerationConfig) -> Sampling:
+    return Sampling(
+        config.temperature if config.val_temperature is None else config.val_temperature,
+        config.top_p if config.val_top_p is None else config.val_top_p,
+        _top_k(config.top_k if config.val_top_k is None else config.val_top_k),
+    )
+
+
+def _top_k(setting: int | None) -> int | None:
+    return setting if setting and setting > 0 else None
+
+
+def choose_backend(config: Config, device_type: str) -> str:
+    generation = config.policy.generation
+    backend: str = generation.backend
+    if backend == "auto":
+        backend = "vllm" if device_type == "cuda" else "transformers"
+    if backend == "transformers":
+        _check_nothing_needs_vllm(generation.vllm_cfg)
+        return backend
+    way_out = "set policy.generation.backend=transformers"
+    if importlib.util.find_spec("vllm") is None:
+        raise UserError(f"vLLM is not installed, as it is only for Linux; {way_out}")
+    plugins = importlib.metadata.entry_points(group="vllm.platform_plugins")
+    if device_type == "cpu" and not (config.cluster.device == "cpu" and plugins):
+        raise UserError(f"policy.generation.backend=vllm needs a GPU, and the run has 0; {way_out}")
+    return backend
+
+
+def _check_nothing_needs_vllm(config: VllmConfig) -> None:
+    if config.tensor_parallel_size > 1:
+        raise UserError(
+            f"policy.generation.vllm_cfg.tensor_parallel_size={config.tensor_parallel_size} needs "
+            "vLLM; the transformers engine runs one replica on each device"
+        )

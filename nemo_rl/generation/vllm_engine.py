@@ -1,0 +1,131 @@
+"""Generation with vLLM, whose engine runs in this process and is stepped by `collect`."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from vllm import CompletionOutput, EngineArgs, LLMEngine, RequestOutput, SamplingParams
+from vllm.logprobs import FlatLogprobs
+from vllm.sampling_params import RequestOutputKind
+
+from nemo_rl.errors import RunStopped, UserError, did_you_mean
+from nemo_rl.generation import vllm_worker
+from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
+from nemo_rl.transfer.links import Broadcast, Parcel
+
+
+def _engine_args(spec: EngineSpec) -> EngineArgs:
+    policy = spec.policy
+    config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
+    fixed: dict[str, Any] = {
+        "model": str(spec.model_folder),
+        "tokenizer": str(spec.tokenizer_folder),
+        "hf_overrides": policy.hf_config_overrides,
+        "load_format": "dummy",
+        "dtype": config.precision or policy.precision,
+        "kv_cache_dtype": config.kv_cache_dtype,
+        "tensor_parallel_size": config.tensor_parallel_size,
+        "gpu_memory_utilization": config.gpu_memory_utilization,
+        "max_model_len": config.max_model_len or policy.max_total_sequence_length,
+        "enforce_eager": config.enforce_eager,
+        "enable_sleep_mode": spec.shares_gpus,
+        # Otherwise log-probabilities ignore the temperature, and the model's defaults join in.
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "weight_transfer_config": {"backend": vllm_worker.TRANSFER_BACKEND},
+        "worker_extension_cls": f"{vllm_worker.__name__}.WorkerExtension",
+        "distributed_executor_backend": (
+            "mp" if config.tensor_parallel_size > 1 else vllm_worker.SingleProcessExecutor
+        ),
+    }
+    known = {field.name for field in fields(EngineArgs)}
+    for key in extra:
+        if key not in known:
+            raise UserError(f"vllm_kwargs has the unknown key {key}; {did_you_mean(key, known)}")
+        if key in fixed:
+            raise UserError(f"vllm_kwargs cannot set {key}, which the rest of the config decides")
+    defaults = {
+        "skip_tokenizer_init": not policy.generation.stop_strings,
+        "disable_log_stats": True,
+    }
+    return EngineArgs(**(defaults | extra | fixed))
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        self._engine = LLMEngine.from_engine_args(_engine_args(spec))
+        self._numbers: dict[str, int] = {}
+        self._submitted = 0
+
+    def submit(self, requests: list[Request], seed: int) -> None:
+        # A seed on each request would put vLLM's sampler on a slow path, one request at a time.
+        self._engine.collective_rpc("reseed", args=(seed,))
+        for request in requests:
+            self._submitted += 1
+            name = str(self._submitted)
+            self._numbers[name] = request.number
+            prompt: Any = {"prompt_token_ids": request.prompt.tolist()}
+            self._engine.add_request(name, prompt, self._sampling_params(request))
+
+    def collect(self) -> list[Group]:
+        groups: list[Group] = []
+        while self._numbers and not groups:
+            groups = [
+                Group(self._numbers.pop(output.request_id), [*map(_response, output.outputs)])
+                for output in self._engine.step()
+                if isinstance(output, RequestOutput) and output.finished
+            ]
+        return groups
+
+    def connect(self, broadcast: Broadcast | None, first_rank: int) -> None:
+        link = {"broadcast": broadcast, "first_rank": first_rank}
+        self._engine.collective_rpc("init_weight_transfer_engine", args=(link,))
+
+    def begin_update(self) -> None:
+        self._engine.collective_rpc("start_weight_update")
+
+    def update(self, parcel: Parcel) -> None:
+        self._engine.collective_rpc("update_weights", args=({"parcel": parcel},))
+
+    def finish_update(self) -> None:
+        self._engine.collective_rpc("finish_weight_update")
+        if not self._engine.reset_prefix_cache():
+            raise RunStopped("vLLM would not drop the prefixes that it cached under old weights")
+
+    def sleep(self) -> None:
+        self._engine.sleep(level=2)
+
+    def wake_weights(self) -> None:
+        self._engine.wake_up(["weights"])
+
+    def wake_cache(self) -> None:
+        self._engine.wake_up(["kv_cache"])
+
+    def _sampling_params(self, request: Request) -> SamplingParams:
+        stop_strings = self._spec.policy.generation.stop_strings
+        return SamplingParams(
+            n=request.samples,
+            max_tokens=request.max_new_tokens,
+            temperature=request.sampling.temperature,
+            top_p=request.sampling.top_p,
+            top_k=request.sampling.top_k or 0,
+            stop_token_ids=self._spec.stop_token_ids,
+            ignore_eos=True,  # stop_token_ids is the whole list.
+            stop=stop_strings,
+            detokenize=bool(stop_strings),
+            skip_special_tokens=False,
+            logprobs=0,
+            flat_logprobs=True,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
+
+def _response(output: CompletionOutput) -> Response:
+    assert isinstance(output.logprobs, FlatLogprobs)
+    # At each position, the sampled token's entry comes first.
+    logprobs = np.array(output.logprobs.logprobs, np.float32)[output.logprobs.start_indices]
+    return Response(np.array(output.token_ids, np.int32), logprobs, output.finish_reason != "stop")
+
+
+ENGINE = VllmEngine

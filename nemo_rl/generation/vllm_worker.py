@@ -1,0 +1,88 @@
+"""What runs inside vLLM's workers, through its extension points."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader.reload import (
+    finalize_layerwise_reload,
+    initialize_layerwise_reload,
+)
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from nemo_rl.transfer.coverage import check_replaced, poison, poisoned_allocations
+from nemo_rl.transfer.links import Broadcast, Parcel, Receiver
+
+TRANSFER_BACKEND = "nemo_rl"
+
+
+class WorkerExtension:
+    """Mixed into each worker. Naming it also makes every worker import this module."""
+
+    def reseed(self, seed: int) -> None:
+        set_random_seed(seed)
+
+
+class SingleProcessExecutor(UniProcExecutor):
+    """Meets itself through a file. vLLM 0.26 would open a port, which replicas can race for."""
+
+    def _distributed_args(self) -> tuple[str, int, int]:
+        self._scratch = tempfile.TemporaryDirectory(prefix="nemo_rl_vllm_")
+        return Path(self._scratch.name, "store").as_uri(), 0, 0
+
+
+@dataclass
+class _Link(WeightTransferInitInfo):
+    broadcast: Broadcast | None
+    first_rank: int
+
+
+@dataclass
+class _Update(WeightTransferUpdateInfo):
+    parcel: Parcel
+
+
+class _BucketTransfer(WeightTransferEngine[_Link, _Update]):
+    """vLLM's own transfer engines need vLLM in the sender too, which the trainer must not import."""
+
+    init_info_cls = _Link
+    update_info_cls = _Update
+
+    def init_transfer_engine(self, init_info: _Link) -> None:
+        rank = init_info.first_rank + self.parallel_config.rank
+        self._receiver = Receiver(init_info.broadcast, rank, self.device)
+
+    def start_weight_update(self) -> None:
+        poison(self.model)
+        initialize_layerwise_reload(self.model)
+
+    def receive_weights(self, update_info: _Update) -> None:
+        bucket = self._receiver.fetch(update_info.parcel)
+        model: Any = self.model
+        with poisoned_allocations():
+            model.load_weights(bucket.tensors())
+
+    def finish_weight_update(self) -> None:
+        with poisoned_allocations():
+            finalize_layerwise_reload(self.model, self.model_config)
+        check_replaced(self.model)
+        torch.cuda.empty_cache()
+
+    def shutdown(self) -> None:
+        """The link ends with the process."""
+
+    @staticmethod
+    def trainer_send_weights(iterator: Any, trainer_args: Any) -> None:
+        raise TypeError("weights are sent by nemo_rl.transfer.links.Sender")
+
+
+WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, _BucketTransfer)

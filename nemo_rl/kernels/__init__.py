@@ -1,0 +1,1 @@
+"""Hot operations: a plain torch reference beside each fast path. Private."""

@@ -1,0 +1,39 @@
+"""The distribution that tokens are drawn from, defined once for generator and trainer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    """0 is greedy, which only a generator accepts."""
+    top_p: float = 1.0
+    top_k: int | None = None
+
+    @property
+    def filters(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
+
+    def nucleus_floor(self, logits: Tensor) -> Tensor:
+        """[tokens, 1] The lowest of `logits` [tokens, vocab] that top-k and then top-p keep."""
+        ranked = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1])).values
+        if self.top_p == 1:
+            return ranked[:, -1:]
+        probs = ranked.softmax(-1)
+        beyond = probs.cumsum(-1) - probs >= self.top_p
+        return ranked.masked_fill(beyond, torch.inf).amin(-1, keepdim=True)
+
+    def draw(self, logits: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """[tokens] An id for each row of `logits`, and its log-probability as it was drawn."""
+        logits = logits.float() / (self.temperature or 1)
+        if self.filters:
+            logits = logits.masked_fill(logits < self.nucleus_floor(logits), -torch.inf)
+        logprobs = logits.log_softmax(-1)
+        if self.temperature == 0:
+            ids = logprobs.argmax(-1, keepdim=True)
+        else:
+            ids = torch.multinomial(logprobs.exp(), 1, generator=generator)
+        return ids[:, 0], logprobs.gather(-1, ids)[:, 0]

@@ -1,0 +1,1 @@
+"""Model families, and the causal language model built from them. Private."""

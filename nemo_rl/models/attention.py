@@ -1,0 +1,31 @@
+"""Packed attention, offered to transformers' models through its attention registry."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from nemo_rl.kernels.attention import packed_attention
+from nemo_rl.parallel.packing import PackedRow
+
+PACKED_ATTENTION = "nemo_rl_packed"
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    row: PackedRow,
+    scaling: float,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """[1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. There is no dropout."""
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return packed_attention(query, key, value, row.segments, scaling, sliding_window)[None], None
+
+
+AttentionInterface.register(PACKED_ATTENTION, _attend)

@@ -1,0 +1,1 @@
+"""Laying a model and its tokens out over ranks. Private."""

@@ -1,0 +1,82 @@
+"""Laying samples out as one row of tokens, with no padding between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_rl.kernels.attention import Segments
+
+ALIGNMENT = 32
+
+
+@dataclass(frozen=True)
+class PackedRow:
+    tokens: Tensor
+    """[tokens] The inputs: each sample but for its last token, and any prompt that it reuses."""
+    positions: Tensor
+    """[tokens] Each input's place in its own sample."""
+    segments: Segments
+    predictors: Tensor
+    """[targets] The place in the row of the token before each target."""
+    targets: Tensor
+    """[targets] The ids that carry loss, in the order of the samples."""
+
+
+def reusable_prefixes(samples: Sequence[Tensor], loss_masks: Sequence[Tensor]) -> list[int]:
+    """For each sample, how many leading tokens it can take from the sample before it.
+
+    That is its prompt but for the last token, which predicts a target, if the two prompts are equal.
+    """
+    prefixes = [
+        sample[: max(int(mask.numpy().argmax()) - 1, 0)]
+        for sample, mask in zip(samples, loss_masks, strict=True)
+    ]
+    return [
+        len(prefix) if i and torch.equal(prefix, prefixes[i - 1]) else 0
+        for i, prefix in enumerate(prefixes)
+    ]
+
+
+def pack(
+    samples: Sequence[Tensor], loss_masks: Sequence[Tensor], device: torch.device
+) -> PackedRow:
+    """One row for `samples`, in which neighbours with the same prompt compute it once.
+
+    `loss_masks[i][t]` says that token t of sample i is a target. With no samples the row is all
+    padding, which lets an idle rank take part in the collectives of the others.
+    """
+    reused = reusable_prefixes(samples, loss_masks)
+    used = sum(len(sample) - 1 for sample in samples) - sum(reused)
+    if padding := -used % ALIGNMENT if used else ALIGNMENT:
+        filler = torch.zeros(padding + 1, dtype=torch.long)
+        samples, loss_masks = [*samples, filler], [*loss_masks, filler.bool()]
+        reused.append(0)
+
+    inputs, targets, is_target, positions, keys = [], [], [], [], []
+    start = prompt_start = 0
+    for sample, mask, skip in zip(samples, loss_masks, reused, strict=True):
+        length = len(sample) - 1 - skip
+        if length == 0:
+            continue
+        prompt_start = prompt_start if skip else start
+        inputs.append(sample.numpy()[skip:-1])
+        targets.append(sample.numpy()[skip + 1 :])
+        is_target.append(mask.numpy()[skip + 1 :])
+        positions.append(skip + np.arange(length))
+        keys.append(np.concatenate([prompt_start + np.arange(skip), start + np.arange(length)]))
+        start += length
+
+    def joined(parts: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(parts)).to(device, torch.long)
+
+    predictors = joined([np.concatenate(is_target).nonzero()[0]])
+    return PackedRow(
+        tokens=joined(inputs),
+        positions=joined(positions),
+        segments=Segments.of([*map(len, inputs)], [*map(len, keys)], joined(keys)),
+        predictors=predictors,
+        targets=joined(targets)[predictors],
+    )

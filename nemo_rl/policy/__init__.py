@@ -1,0 +1,1 @@
+"""The trainer, and the group of Ray workers that runs it. Private."""

@@ -1,0 +1,110 @@
+"""The policy workers of a run, as one policy."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.cluster.actors import Actor, Pending, results
+from nemo_rl.cluster.placement import Cluster
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.config.schema import Device
+from nemo_rl.data.balance import plan_micro_batches
+from nemo_rl.data.batch import Batch
+from nemo_rl.kernels.logprobs import Logprobs
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.parallel.packing import reusable_prefixes
+from nemo_rl.policy.memory import token_budgets
+from nemo_rl.policy.objective import Objective
+from nemo_rl.policy.trainer import Update
+from nemo_rl.policy.worker import PolicyWorker, Seat
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def plan_for(batch: Batch, ranks: int, budget: int) -> list[list[list[int]]]:
+    """For each rank, the samples of each of its micro-batches."""
+    sizes = (batch.lengths - 1).tolist()
+    return plan_micro_batches(sizes, reusable_prefixes(*batch.samples()), ranks, budget)
+
+
+class Policy:
+    def __init__(self, cluster: Cluster, config: PolicyConfig, devices: Sequence[Device]) -> None:
+        self.config, self.devices, self._cluster = config, devices, cluster
+        self.version = 0
+        """Changes whenever the weights do."""
+        self._workers: list[Actor[PolicyWorker]] = [
+            cluster.spawn(
+                f"policy {rank}",
+                PolicyWorker.__module__,
+                node,
+                range(len(cluster.nodes[node].gpu_ids)),
+                config.dtensor_cfg.env_vars,
+            )
+            for rank, (node, _) in enumerate(devices)
+        ]
+
+    def load(
+        self, source: Pretrained, with_reference: bool, token_limit: int | None = None
+    ) -> None:
+        """`token_limit` caps a budget that is taken from free memory."""
+        on_gpus = self._cluster.device_type == "cuda"
+        rendezvous = self._cluster.rendezvous(self.devices[0].node)
+        building = []
+        for rank, (worker, (_, index)) in enumerate(zip(self._workers, self.devices, strict=True)):
+            device = torch.device("cuda", index) if on_gpus else torch.device("cpu")
+            seat = Seat(rendezvous, rank, len(self._workers), device)
+            building.append(worker.build(PolicyWorker, seat, self.config, source, with_reference))
+        results(building)
+        self.device_name = results(self.on_all(PolicyWorker.device_name))[0]
+        self.tokens_that_fit = None
+        if on_gpus:
+            fitting = min(results(self.on_all(PolicyWorker.tokens_that_fit)))
+            self.tokens_that_fit = min(fitting, token_limit or fitting)
+        self.budgets = token_budgets(self.config, self.tokens_that_fit)
+
+    def on_all(
+        self, method: Callable[Concatenate[PolicyWorker, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Pending[R]]:
+        return [worker.call(method, *args, **kwargs) for worker in self._workers]
+
+    def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Logprobs:
+        plan = plan_for(batch, len(self._workers), self.budgets.logprob)
+        parts = results(
+            [
+                worker.call(PolicyWorker.logprobs, [*map(batch.select, share)], sampling, reference)
+                for worker, share in zip(self._workers, plan, strict=True)
+            ]
+        )
+        order = [sample for share in plan for micro_batch in share for sample in micro_batch]
+        back = batch.target_index(order).argsort()
+        return Logprobs(*(torch.cat(part)[back] for part in zip(*parts, strict=True)))
+
+    def train(self, batch: Batch, sampling: Sampling, objective: Objective) -> list[Update]:
+        """One step: an update for each train_global_batch_size samples, then a scheduler tick."""
+        size = self.config.train_global_batch_size
+        updates = [
+            self._update(batch.select(range(start, start + size)), sampling, objective)
+            for start in range(0, len(batch), size)
+        ]
+        results(self.on_all(PolicyWorker.finish_step))
+        self.version += 1
+        return updates
+
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        results(self.on_all(PolicyWorker.save, folder, with_optimizer))
+
+    def resume(self, folder: Path, step: int) -> None:
+        results(self.on_all(PolicyWorker.resume, folder, step))
+        self.version += 1
+
+    def _update(self, batch: Batch, sampling: Sampling, objective: Objective) -> Update:
+        plan = plan_for(batch, len(self._workers), self.budgets.train)
+        calls = [
+            worker.call(PolicyWorker.update, [*map(batch.select, share)], sampling, objective)
+            for worker, share in zip(self._workers, plan, strict=True)
+        ]
+        return results(calls)[0]

@@ -1,0 +1,75 @@
+"""The optimizer and its schedule, built from their dotted names."""
+
+import importlib.util
+import pkgutil
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim import Adam, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, SequentialLR
+
+from nemo_rl.config.policy import OptimizerConfig, PolicyConfig, SchedulerEntry
+from nemo_rl.errors import UserError
+
+
+def build_optimizer(parameters: Iterable[torch.Tensor], config: OptimizerConfig) -> Optimizer:
+    kwargs = dict(config.kwargs)
+    if issubclass(_resolve(config.name, Optimizer), Adam) and not kwargs.get("foreach"):
+        kwargs.setdefault("fused", True)
+    optimizer: Optimizer = _build(config.name, Optimizer, list(parameters), kwargs)
+    return optimizer
+
+
+class Schedule:
+    """The learning rate as a function of the step, so that it needs no checkpoint."""
+
+    def __init__(self, optimizer: Optimizer, entries: list[SchedulerEntry] | None) -> None:
+        schedulers = [
+            _build(entry.name, LRScheduler, optimizer, entry.kwargs)
+            for entry in entries or []
+            if entry.name
+        ]
+        if entries and len(schedulers) > 1:
+            schedulers = [SequentialLR(optimizer, schedulers, entries[-1].milestones or [])]
+        self._schedulers = schedulers
+
+    def advance(self, steps: int = 1) -> None:
+        # torch warns of a tick before the first update, which a resume or a skip makes.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            for scheduler in self._schedulers:
+                for _ in range(steps):
+                    scheduler.step()
+
+
+def check_optimizer(config: PolicyConfig) -> None:
+    """Try the settings on one small parameter. Only a worker imports another package's class."""
+    optimizer = config.optimizer
+    package = optimizer.name.partition(".")[0]
+    if package != "torch":
+        if not package or importlib.util.find_spec(package) is None:
+            raise UserError(f"policy.optimizer.name={optimizer.name}: {package} is not installed")
+        optimizer = OptimizerConfig()
+    schedule = Schedule(build_optimizer([torch.zeros(2, 2)], optimizer), config.scheduler)
+    try:
+        schedule.advance()
+    except TypeError as error:
+        raise UserError(f"policy.scheduler must tick with no arguments: {error}") from error
+
+
+def _resolve(name: str, base: type) -> type:
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"cannot import {name}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UserError(f"{name} is not a subclass of torch's {base.__name__}")
+    return found
+
+
+def _build(name: str, base: type, subject: object, kwargs: dict[str, Any]) -> Any:
+    try:
+        return _resolve(name, base)(subject, **kwargs)
+    except (TypeError, ValueError, IndexError) as error:
+        raise UserError(f"{name} refuses the kwargs {kwargs}: {error}") from error

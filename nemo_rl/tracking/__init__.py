@@ -1,0 +1,1 @@
+"""Metrics and samples, to the console, files, wandb and TensorBoard. Private."""

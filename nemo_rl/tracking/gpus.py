@@ -1,0 +1,57 @@
+"""GPU memory and use, sampled on each node."""
+
+import threading
+import time
+from statistics import fmean
+
+import torch
+
+from nemo_rl.cluster.actors import Actor, results
+from nemo_rl.cluster.placement import Cluster
+
+_SAMPLE_SECONDS = 0.5
+
+
+class _NodeMonitor:
+    """Reads NVML, which needs no CUDA context."""
+
+    def __init__(self, node: int, gpus: int) -> None:
+        self._node, self._gpus = node, gpus
+        self._samples = [self._sample()]
+        threading.Thread(target=self._keep_sampling, daemon=True).start()
+
+    def read(self) -> dict[str, float]:
+        """Mean use and peak memory since the last read."""
+        samples, self._samples = [*self._samples, self._sample()], []
+        metrics = {}
+        for gpu, readings in enumerate(zip(*samples, strict=True)):
+            name = f"ray/node.{self._node}.gpu.{gpu}"
+            metrics[f"{name}.util"] = fmean(use for use, _ in readings)
+            metrics[f"{name}.mem_gb"] = max(memory for _, memory in readings) / 2**30
+        return metrics
+
+    def _sample(self) -> list[tuple[int, int]]:
+        gpus = range(self._gpus)
+        return [(torch.cuda.utilization(gpu), torch.cuda.device_memory_used(gpu)) for gpu in gpus]
+
+    def _keep_sampling(self) -> None:
+        while True:
+            time.sleep(_SAMPLE_SECONDS)
+            sample = self._sample()
+            self._samples.append(sample)
+
+
+class GpuMonitor:
+    def __init__(self, cluster: Cluster) -> None:
+        self._monitors: list[Actor[_NodeMonitor]] = []
+        self._building = []
+        for number, node in enumerate(cluster.nodes):
+            if gpus := len(node.gpu_ids):
+                monitor = cluster.spawn(f"GPU monitor {number}", __name__, number, range(gpus))
+                self._building.append(monitor.build(_NodeMonitor, number, gpus))
+                self._monitors.append(monitor)
+
+    def read(self) -> dict[str, float]:
+        results(self._building)
+        readings = results([monitor.call(_NodeMonitor.read) for monitor in self._monitors])
+        return {name: value for reading in readings for name, value in reading.items()}

@@ -1,0 +1,1 @@
+"""Moving weights from policy workers to generation engines. Private."""

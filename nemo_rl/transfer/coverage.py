@@ -1,0 +1,44 @@
+"""Proof that a sync replaced every weight: fill them with NaN before it, and find none after."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from nemo_rl.errors import RunStopped
+
+
+def poison(model: nn.Module) -> None:
+    for parameter in _floating(model).values():
+        parameter.fill_(torch.nan)
+
+
+@contextmanager
+def poisoned_allocations() -> Iterator[None]:
+    """Make `torch.empty` give NaN, for a loader that builds a layer anew from its parts."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def check_replaced(model: nn.Module) -> None:
+    weights = _floating(model)
+    poisoned = torch.stack([weight.amax().isnan() for weight in weights.values()]).tolist()
+    if stale := [name for name, bad in zip(weights, poisoned, strict=True) if bad]:
+        raise RunStopped(
+            f"the weight sync left {len(stale)} of the generator's tensors unset or NaN, the first "
+            f"being {stale[0]}"
+        )
+
+
+def _floating(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        name: parameter.data
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point() and parameter.itemsize > 1 and parameter.numel()
+    }
