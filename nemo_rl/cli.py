@@ -62,7 +62,7 @@ def _set_up_process() -> None:
     logger.propagate = False
 
 
-# The commands import what they need only now: torch and Ray take seconds, and `config` needs neither.
+# Each command imports what it needs: torch and Ray take seconds, and `config` needs neither.
 
 
 def _grpo(arguments: argparse.Namespace) -> None:

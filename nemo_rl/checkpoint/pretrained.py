@@ -112,6 +112,10 @@ class Pretrained:
             raise UserError(
                 f"{self.folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
             )
+        # Such as biases or layers that the config leaves out. Old files also hold rotary tables.
+        unused = [it for it in self.tensors if it.startswith("model.") and it not in names]
+        if unused := [it for it in unused if not it.endswith("inv_freq")]:
+            raise UserError(f"the config of {self.folder} has no place for its tensor {unused[0]}")
         for stored, name in names.items():
             if self.tensors[stored].shape != list(state[name].shape):
                 raise UserError(

@@ -64,7 +64,7 @@ def _free_port() -> int:
 
 
 class Cluster:
-    """One reservation for each node. Actors are given their GPUs by name, so they can share them."""
+    """One reservation for each node. Actors are given GPUs by name, so they can share them."""
 
     def __init__(self, config: ClusterConfig, device_type: DeviceType, scratch: Path) -> None:
         self.device_type = device_type
@@ -102,6 +102,8 @@ class Cluster:
             "OMP_NUM_THREADS": str(self._threads_per_device(node)),
             "VLLM_HOST_IP": "127.0.0.1",
         }
+        if self.device_type == "cpu":
+            variables["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for torch's large allocations.
         if len(self.nodes) == 1:
             loopback = socket.if_indextoname(1)
             variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}

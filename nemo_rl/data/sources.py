@@ -22,6 +22,8 @@ class NamedSet:
     split: str = "train"
     answer_marker: str | None = None
     """If set, the answer is what follows this in the output."""
+    context_key: str | None = None
+    """If set, this column's text goes before the input."""
 
 
 _DAPO = ("prompt", "reward_model.ground_truth")
@@ -38,7 +40,7 @@ NAMED_SETS = {
     "DAPOMathAIME2024": NamedSet("BytedTsinghua-SIA/AIME-2024", *_DAPO),
     "AIME2024": NamedSet("HuggingFaceH4/aime_2024", "problem", "answer"),
     "tulu3_sft_mixture": NamedSet("allenai/tulu-3-sft-mixture"),
-    "squad": NamedSet("rajpurkar/squad", "question", "answers.text.0"),
+    "squad": NamedSet("rajpurkar/squad", "question", "answers.text.0", context_key="context"),
 }
 
 
@@ -63,6 +65,9 @@ def read_problems(source: SourceConfig) -> Iterator[Problem]:
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with {input_key} and {output_key}")
         messages = _messages(row, input_key, where)
+        if named.context_key:
+            context = _messages(row, named.context_key, where)[0]["content"]
+            messages[0]["content"] = f"{context}\n\n{messages[0]['content']}"
         answer = _lookup(row, output_key)
         if messages[-1]["role"] == "assistant" and len(messages) > 1:
             reply = messages.pop()["content"]

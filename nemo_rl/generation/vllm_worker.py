@@ -52,7 +52,7 @@ class _Update(WeightTransferUpdateInfo):
 
 
 class _BucketTransfer(WeightTransferEngine[_Link, _Update]):
-    """vLLM's own transfer engines need vLLM in the sender too, which the trainer must not import."""
+    """vLLM's own transfer engines need vLLM in the sender, and the trainer must not import it."""
 
     init_info_cls = _Link
     update_info_cls = _Update

@@ -28,7 +28,7 @@ class PackedRow:
 def reusable_prefixes(samples: Sequence[Tensor], loss_masks: Sequence[Tensor]) -> list[int]:
     """For each sample, how many leading tokens it can take from the sample before it.
 
-    That is its prompt but for the last token, which predicts a target, if the two prompts are equal.
+    If their prompts are equal, that is all but the prompt's last token, which predicts a target.
     """
     prefixes = [
         sample[: max(int(mask.numpy().argmax()) - 1, 0)]

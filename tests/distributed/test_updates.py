@@ -1,0 +1,118 @@
+"""What an optimizer step does, and when it is not taken."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from nemo_rl.errors import RunStopped
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.parallel.shards import local
+from nemo_rl.policy.memory import HostParking
+from tests import tiny
+from tests.distributed.ranks import make_trainer, run_on_ranks, update, whole_state
+from tests.oracle import assert_near, random_batch, stock_gradients, weighted_likelihood
+
+BATCH = random_batch(4, 4)
+
+
+def _hundred_small_steps(folder):
+    adam = {"name": "torch.optim.Adam", "kwargs": {"lr": 1e-6}}
+    trainer = make_trainer(folder, precision="bfloat16", optimizer=adam, max_grad_norm=None)
+    weight = trainer.model.model.norm.weight
+    local(weight).fill_(1)
+    for _ in range(100):
+        weight.grad = torch.ones_like(weight)
+        trainer.apply_gradients(1)
+    return local(weight)
+
+
+def test_small_updates_are_not_rounded_away_under_bfloat16(model_folder):
+    """G5."""
+    for weight in run_on_ranks(2, _hundred_small_steps, model_folder):
+        assert weight.tolist() == pytest.approx([0.9999] * len(weight), abs=2e-6)
+
+
+def _one_sgd_step(folder, limit):
+    sgd = {"name": "torch.optim.SGD", "kwargs": {"lr": 1.0}}
+    trainer = make_trainer(folder, optimizer=sgd, max_grad_norm=limit)
+    before = whole_state(trainer)
+    norm = update(trainer, BATCH).grad_norm
+    return norm, {name: before[name] - after for name, after in whole_state(trainer).items()}
+
+
+@pytest.mark.parametrize("limit", [None, 0.5, 1000.0])
+def test_the_step_is_the_clipped_gradient_and_the_norm_is_from_before(model_folder, limit):
+    _, gradients = stock_gradients(model_folder, BATCH)
+    expected_norm = torch.nn.utils.get_total_norm(gradients.values()).item()
+    assert 0.5 < expected_norm < 1000
+    norm, moved = run_on_ranks(2, _one_sgd_step, model_folder, limit)[0]
+    assert norm == pytest.approx(expected_norm, rel=1e-5)
+    scale = 0.5 / expected_norm if limit == 0.5 else 1
+    assert_near(moved, {name: scale * it for name, it in gradients.items()}, 1e-3)
+
+
+def _spoiled(value, logprobs, batch):
+    loss = weighted_likelihood(logprobs, batch)
+    return loss._replace(total=loss.total * value) if dist.get_rank() == 1 else loss
+
+
+def _bad_updates(folder, value):
+    trainer, bad = make_trainer(folder), partial(_spoiled, value)
+    update(trainer, BATCH)
+    before = whole_state(trainer)
+    applied = [update(trainer, BATCH, bad).applied for _ in range(2)]
+    torch.testing.assert_close(whole_state(trainer), before, rtol=0, atol=0)
+    applied.append(update(trainer, BATCH).applied)
+    applied += [update(trainer, BATCH, bad).applied for _ in range(2)]
+    with pytest.raises(RunStopped) as stop:
+        update(trainer, BATCH, bad)
+    return applied, str(stop.value)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_bad_gradient_on_one_rank_is_skipped_by_all_and_three_stop_the_run(model_folder, value):
+    """G8."""
+    for applied, message in run_on_ranks(2, _bad_updates, model_folder, value):
+        assert applied == [False, False, True, False, False]
+        assert "the first bad parameter is model.embed_tokens.weight" in message
+
+
+def _weightless(logprobs, batch):
+    loss = weighted_likelihood(logprobs, batch)
+    return loss._replace(total=0 * loss.total, weight=0 * loss.weight)
+
+
+def _update_with_nothing_valid(folder):
+    trainer = make_trainer(folder)
+    before = whole_state(trainer)
+    outcome = update(trainer, BATCH, _weightless)
+    torch.testing.assert_close(whole_state(trainer), before, rtol=0, atol=0)
+    return outcome.applied, outcome.loss
+
+
+def test_an_update_with_no_valid_token_changes_nothing(model_folder):
+    assert run_on_ranks(1, _update_with_nothing_valid, model_folder) == [(False, 0.0)]
+
+
+def _two_updates(folder, interrupt):
+    trainer = make_trainer(folder, with_reference=True)
+    reference = trainer.logprobs([BATCH], Sampling(), reference=True).sampled
+    update(trainer, BATCH)
+    if interrupt:
+        trainer.logprobs([BATCH], Sampling())
+        parking = HostParking()
+        parking.park(trainer.model.parameters())
+        assert not any(local(it).untyped_storage().nbytes() for it in trainer.model.parameters())
+        parking.restore()
+    update(trainer, BATCH)
+    assert torch.equal(trainer.logprobs([BATCH], Sampling(), reference=True).sampled, reference)
+    return whole_state(trainer)
+
+
+def test_a_logprob_pass_and_a_stay_in_host_memory_change_nothing(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen3")
+    plain, interrupted = (run_on_ranks(2, _two_updates, folder, it)[0] for it in (False, True))
+    torch.testing.assert_close(interrupted, plain, rtol=0, atol=0)

@@ -1,0 +1,188 @@
+import json
+
+import pytest
+from datasets import Dataset
+
+from nemo_rl.config.data import DataConfig, SourceConfig
+from nemo_rl.config.policy import TokenizerConfig
+from nemo_rl.data import prompts as prompts_module
+from nemo_rl.data.chat import Chat
+from nemo_rl.data.order import PromptStream
+from nemo_rl.data.prompts import PromptLimits, load_prompts
+from nemo_rl.data.sources import read_problems
+from nemo_rl.errors import UserError
+from tests import tiny
+
+# Text that readers like to turn into dates, numbers and gaps.
+ROWS = [
+    {"input": "2020-01-01", "output": "007"},
+    {"input": 'a, "b"\nc é\u2028', "output": "NA"},
+    {"input": "null", "output": "1.50"},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'input,output\n2020-01-01,007\n"a, ""b""\nc é\u2028",NA\nnull,1.50\n'
+
+
+def read(path, **source):
+    problems = read_problems(SourceConfig(data_path=str(path), **source))
+    return [{"input": it.messages[-1]["content"], "output": it.answer} for it in problems]
+
+
+@pytest.fixture
+def load(model_folder, tmp_path):
+    def prompts(rows, max_length=200, **source):
+        path = str(tiny.write_rows(tmp_path / "rows.jsonl", rows))
+        config = DataConfig(train={"data_path": path, **source})
+        chat = Chat(model_folder, TokenizerConfig())
+        return load_prompts(config, chat, PromptLimits(max_length, tiny.VOCAB))
+
+    return prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", JSONL),
+        ("a [1].JSONL", "\ufeff" + JSONL.replace("\n", "\r\n\r\n").rstrip()),
+        ("a.json", JSONL),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.csv", CSV),
+        ("a.csv", "\ufeff" + CSV.replace("output\n", " output\r\n") + ",\n\n"),
+    ],
+)
+def test_text_stays_text_in_every_format(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read(tmp_path / name) == ROWS
+
+
+def test_parquet_files_and_data_set_folders_are_read(tmp_path):
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "test.parquet")
+    assert read(tmp_path / "test.parquet") == ROWS
+    assert read(tmp_path, split="test") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", JSONL.encode("utf-16"), "save it as UTF-8"),
+        ("a.csv", "input,output\né,1\n".encode("cp1252"), "save it as UTF-8"),
+        ("a.csv", b"input,output\na,1\nb,2,3\n", "line 3"),
+        ("a.csv", b"input,output,output\na,1,2\n", "more than one column named output"),
+        ("a.csv", b"input;output\na;1\n", "only 'input;output'"),
+        ("a.jsonl", b"", "is empty"),
+        ("a.parquet", b"text", "cannot read"),
+        ("a.xlsx", b"text", "must end in"),
+    ],
+)
+def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=cause):
+        read(tmp_path / name)
+
+
+QUESTION = [{"role": "user", "content": "q"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("ResponseDataset", {"input": "q", "output": 12}),
+        ("GSM8K", {"question": "q", "answer": "3 * 4\n#### 12"}),
+        ("OpenMathInstruct-2", {"problem": "q", "expected_answer": "12"}),
+        ("DeepScaler", {"problem": "q", "answer": "12"}),
+        ("AIME2024", {"problem": "q", "answer": "12"}),
+        ("DAPOMath17K", {"prompt": QUESTION, "reward_model": {"ground_truth": "12"}}),
+        ("DAPOMathAIME2024", {"prompt": QUESTION, "reward_model": {"ground_truth": "12"}}),
+        ("openai_format", {"messages": [*QUESTION, {"role": "assistant", "content": "12"}]}),
+        ("tulu3_sft_mixture", {"messages": [*QUESTION, {"role": "assistant", "content": "12"}]}),
+    ],
+)
+def test_a_named_set_reads_its_own_columns_from_a_local_copy(tmp_path, name, row):
+    path = tiny.write_rows(tmp_path / "copy.jsonl", [row])
+    assert read(path, dataset_name=name) == [{"input": "q", "output": "12"}]
+
+
+def test_a_squad_prompt_holds_its_passage(tmp_path):
+    row = {"context": "c", "question": "q", "answers": {"text": ["12", "twelve"]}}
+    path = tiny.write_rows(tmp_path / "copy.jsonl", [row])
+    assert read(path, dataset_name="squad") == [{"input": "c\n\nq", "output": "12"}]
+
+
+def test_overlong_prompts_are_dropped_and_counted(load, monkeypatch):
+    """D1."""
+    notices = []
+    monkeypatch.setattr(prompts_module.log, "warning", lambda form, *it: notices.append(form % it))
+    train, _ = load([{"input": "a" * size, "output": "1"} for size in (4, 5, 1)], max_length=10)
+    assert [len(prompt.tokens) for prompt in train] == [10, 7]
+    assert "dropped 1 of 3 prompts that are longer than 10 tokens" in notices[0]
+
+
+def test_prompt_files_frame_the_input_and_leave_its_braces(load, tmp_path):
+    (tmp_path / "p.txt").write_bytes("\ufeffsolve {} {{x}}\r\n".encode())
+    (tmp_path / "s.txt").write_text("be kind\n")
+    files = {"prompt_file": str(tmp_path / "p.txt"), "system_prompt_file": str(tmp_path / "s.txt")}
+    (prompt,), _ = load([{"input": "{a}", "output": "1"}], **files)
+    assert prompt.text == "solve {a} {x}"
+    assert tiny.tokenizer().decode(prompt.tokens).startswith("<s>s:be kind\nu:solve ")
+
+
+@pytest.mark.parametrize("name", ["cot.txt", "math.txt"])
+def test_shipped_prompts_resolve_from_any_folder(load, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (prompt,), _ = load([{"input": "1+1", "output": "2"}], prompt_file=f"examples/prompts/{name}")
+    assert "1+1" in prompt.text and r"\boxed{}" in prompt.text
+
+
+@pytest.mark.parametrize("template", ["no slot", r"{} \boxed{}", "{question}", "{} }"])
+def test_a_prompt_file_needs_exactly_one_slot(load, tmp_path, template):
+    (tmp_path / "p.txt").write_text(template)
+    with pytest.raises(UserError, match="exactly one"):
+        load(ROWS, prompt_file=str(tmp_path / "p.txt"))
+
+
+def test_no_held_out_prompt_is_trained_on(load):
+    rows = [{"input": str(number % 20), "output": "1"} for number in range(60)]
+    train, held_out = ([it.text for it in part] for part in load(rows, split_validation_size=0.25))
+    assert (len(train), len(held_out)) == (45, 5) and not set(train) & set(held_out)
+
+
+def test_the_quick_start_holds_out_whole_pairs_in_both_orders():
+    def pairs(split):
+        problems = read_problems(SourceConfig(dataset_name="larger_number", split=split))
+        return {tuple(it.messages[0]["content"].split()[-3::2]) for it in problems}
+
+    held_out = pairs("validation")
+    assert len(held_out) == 128 and held_out == {pair[::-1] for pair in held_out}
+    assert not held_out & pairs("train")
+
+
+@pytest.mark.parametrize(
+    ("by_tokenizer", "by_template", "count"),
+    [(True, False, 1), (False, True, 1), (True, True, 1), (False, False, 0)],
+)
+def test_a_prompt_has_one_bos_whoever_adds_it(tmp_path, by_tokenizer, by_template, count):
+    """M6."""
+    template = "{{ bos_token }}" * by_template + tiny.TEMPLATE
+    tiny.tokenizer(by_tokenizer, template).save_pretrained(tmp_path)
+    chat = Chat(tmp_path, TokenizerConfig())
+    (ids,) = chat.encode([chat.render(QUESTION, "here")])
+    assert ids.count(tiny.BOS) == ids[:1].count(tiny.BOS) == count
+
+
+def test_ids_beyond_the_tokenizer_decode_to_nothing(model_folder):
+    """M9."""
+    chat = Chat(model_folder, TokenizerConfig())
+    assert len(chat.tokenizer) < tiny.VOCAB
+    assert chat.decode([[5, tiny.VOCAB - 1, 6, tiny.EOS]]) == ["12"]
+
+
+@pytest.mark.parametrize("stop", range(10))
+def test_resuming_at_any_step_draws_the_same_prompts(stop):
+    """C2. Steps 3 and 6 end an epoch."""
+    unbroken = PromptStream(range(10), 3, seed=1)
+    expected = [unbroken.draw() for _ in range(9)]
+    first = PromptStream(range(10), 3, seed=1)
+    drawn = [first.draw() for _ in range(stop)]
+    resumed = PromptStream(range(10), 3, 1, first.epoch, first.drawn)
+    assert drawn + [resumed.draw() for _ in range(resumed.steps_left(3))] == expected
+    assert len({it for step in expected[:3] for it in step}) == 9 and expected[:3] != expected[3:6]

@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from nemo_rl.kernels import attention
+from nemo_rl.kernels.logprobs import target_logprobs
+from nemo_rl.kernels.sampling import Sampling
+
+LOGITS = torch.tensor([[2.0, 1.0, 0.0]])
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (Sampling(), -0.4076),
+        (Sampling(temperature=0.5), -0.1429),
+        (Sampling(top_p=0.8), -0.3133),
+        (Sampling(top_k=2), -0.3133),
+        (Sampling(top_k=99), -0.4076),
+        (Sampling(top_k=2, top_p=0.7), 0.0),
+    ],
+)
+def test_trainer_and_generator_see_the_same_distribution(sampling, expected):
+    """M5."""
+    trained = target_logprobs(LOGITS, torch.eye(3), torch.tensor([0]), sampling).sampled
+    ids, drawn = sampling.draw(LOGITS.expand(4000, 3), torch.Generator().manual_seed(0))
+    assert trained.item() == pytest.approx(expected, abs=1e-4)
+    assert drawn[ids == 0][0].item() == pytest.approx(expected, abs=1e-4)
+    assert (ids == 0).float().mean().log().item() == pytest.approx(expected, abs=0.04)
+
+
+def test_a_token_outside_the_nucleus_is_flagged_and_finite():
+    """M5."""
+    logprobs = target_logprobs(LOGITS, torch.eye(3), torch.tensor([2]), Sampling(top_p=0.8))
+    assert not logprobs.in_nucleus.item()
+    assert logprobs.sampled.item() == pytest.approx(-2.3133, abs=1e-4)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 4, None])
+@pytest.mark.parametrize("top_k", [None, 5])
+def test_the_chunked_head_has_autograds_gradients(chunk_size, top_k):
+    torch.manual_seed(0)
+    hidden, head = (torch.randn(rows, 8, requires_grad=True) for rows in (10, 13))
+    targets, pull = torch.randint(13, (10,)), torch.randn(2, 10)
+    ours = target_logprobs(hidden, head, targets, Sampling(0.7, top_k=top_k), chunk_size)
+
+    logits = hidden @ head.T / 0.7
+    picked = logits[range(10), targets]
+    plain = [picked - logits.topk(top_k or 13).values.logsumexp(1), picked - logits.logsumexp(1)]
+    outputs = [torch.stack(pair) for pair in (ours[:2], plain)]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(it, (hidden, head), pull) for it in outputs))
+
+
+def test_the_head_keeps_no_logits_for_the_backward_pass():
+    saved = []
+    hidden, head = (torch.randn(rows, 2, requires_grad=True) for rows in (50, 60))
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it.numel()), print):
+        target_logprobs(hidden, head, torch.zeros(50, dtype=torch.long), Sampling(top_p=0.9))
+    assert 0 < sum(saved) < 50 * 60 / 4
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_attention_reference_is_the_same_in_chunks(monkeypatch, window):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(16, heads, 8) for heads in (4, 2, 2))
+    keys = torch.tensor([*range(9), 0, 1, 2, 3, *range(9, 16)])
+    segments = attention.Segments.of([9, 7], [9, 11], keys)
+    whole = attention.packed_attention(query, key, value, segments, 0.3, window)
+    monkeypatch.setattr(attention, "_QUERY_CHUNK", 4)
+    chunked = attention.packed_attention(query, key, value, segments, 0.3, window)
+    torch.testing.assert_close(chunked, whole)

@@ -1,0 +1,137 @@
+import math
+
+import pytest
+import torch
+
+from nemo_rl.algorithms.loss import GRPOLoss
+from nemo_rl.algorithms.metrics import update_metrics
+from nemo_rl.config.grpo import LossConfig
+from nemo_rl.data.batch import Batch
+from nemo_rl.kernels.logprobs import Logprobs
+from nemo_rl.policy.trainer import Update
+
+
+def evaluate(cur, advantages, sizes=None, inside=None, unfiltered=None, threshold=None, **given):
+    """The loss, its gradient by `cur`, and the metrics. Lists are for each target."""
+    cur = torch.tensor(cur, requires_grad=True)
+    names = {"gen": "generation_logprobs", "old": "old_logprobs", "ref": "reference_logprobs"}
+    extra = {"generation_logprobs": cur.detach()} | {
+        field: torch.tensor(given.pop(name)) for name, field in names.items() if name in given
+    }
+    responses = [torch.zeros(size) for size in sizes or [1] * len(cur)]
+    batch = Batch.of(
+        [torch.zeros(1)] * len(responses), responses, advantages=torch.tensor(advantages), **extra
+    )
+    logprobs = Logprobs(
+        cur,
+        cur if unfiltered is None else torch.tensor(unfiltered),
+        torch.tensor(inside or [True] * len(cur)),
+    )
+    loss = GRPOLoss(LossConfig(**given), threshold)(logprobs, batch)
+    mean = loss.total / loss.weight.clamp(min=1)
+    mean.backward()
+    sums = {name: value.item() for name, value in loss.sums.items()}
+    metrics = update_metrics([Update(mean.item(), 0, 0, True, 0, sums)])
+    metrics = {name.removeprefix("train/"): value for name, value in metrics.items()}
+    return mean.item(), cur.grad.tolist(), metrics
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "gradient"),
+    [
+        (1.1, 2.0, -2.2, -2.2),
+        (1.5, 2.0, -2.6, 0),
+        (1.5, -2.0, 3.0, 3.0),
+        (0.5, 2.0, -1.0, -1.0),
+        (0.5, -2.0, 1.6, 0),
+    ],
+)
+def test_the_ratio_is_clipped_only_where_that_is_worse(ratio, advantage, loss, gradient):
+    result = evaluate([-1 + math.log(ratio)], [advantage], old=[-1.0], ratio_clip_max=0.3)
+    assert (result[0], *result[1]) == pytest.approx((loss, gradient))
+
+
+def test_without_an_old_pass_the_ratio_is_one_and_still_has_a_gradient():
+    loss, gradient, metrics = evaluate([-1.0], [2.0], gen=[-3.0])
+    assert (loss, gradient, metrics["probs_ratio"]) == (-2.0, [-2.0], 1.0)
+
+
+def test_importance_sampling_weights_by_the_gap_to_the_generator():
+    gen = [-1 - math.log(1.5)]
+    loss, gradient, _ = evaluate([-1.0], [2.0], gen=gen, use_importance_sampling_correction=True)
+    assert (loss, *gradient) == pytest.approx((-3.0, -3.0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "gradient"),
+    [("k1", 0.5, 1.5), ("k2", 0.125, 0.625), ("k3", math.exp(-0.5) - 0.5, 0.5)],
+)
+def test_kl_estimators_and_their_gradients(kind, value, gradient):
+    settings = {"reference_policy_kl_type": kind, "reference_policy_kl_penalty": 0.1}
+    loss, grads, metrics = evaluate([-1.0], [0.0], ref=[-1.5], **settings)
+    expected = (0.1 * value, 0.1 * gradient, value)
+    assert (loss, *grads, metrics["kl_penalty"]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_kl_is_clamped_going_in_and_coming_out():
+    k1 = {"reference_policy_kl_type": "k1", "kl_output_clamp_value": None}
+    assert evaluate([-1.0], [0.0], ref=[-51.0], **k1)[2]["kl_penalty"] == 20
+    assert evaluate([-9.0], [0.0], ref=[-1.0])[2]["kl_penalty"] == 10
+
+
+def test_on_policy_kl_is_weighted_by_the_ratio_to_the_generator():
+    settings = {"reference_policy_kl_type": "k1", "use_on_policy_kl_approximation": True}
+    metrics = evaluate([-1.0], [0.0], ref=[-1.5], gen=[-1 - math.log(3)], **settings)[2]
+    assert metrics["kl_penalty"] == pytest.approx(1.5)
+
+
+def test_kl_uses_the_unfiltered_distribution():
+    """M5. Top-p raises the sampled log-probability, which is not a move from the reference."""
+    assert evaluate([-0.3133], [1.0], unfiltered=[-0.4076], ref=[-0.4076])[2]["kl_penalty"] == 0
+
+
+def test_sequence_level_loss_gives_each_sample_the_same_weight():
+    batch = {"cur": [-1.0] * 4, "advantages": [-4.0, 0.0], "sizes": [1, 3]}
+    assert evaluate(**batch)[0] == 1.0
+    assert evaluate(**batch, token_level_loss=False)[0] == 2.0
+
+
+def test_mismatch_metrics_match_values_worked_by_hand():
+    metrics = evaluate([-1.0, -2.0], [0.0, 0.0], gen=[-1.5, -1.9])[2]
+    assert metrics["token_mult_prob_error"] == pytest.approx((1.648721 + 1.105171) / 2, rel=1e-5)
+    assert metrics["gen_kl_error"] == pytest.approx((0.148721 + 0.004837) / 2, rel=1e-4)
+    assert metrics["policy_kl_error"] == pytest.approx((0.106531 + 0.005171) / 2, rel=1e-4)
+
+
+def test_a_sample_past_the_error_threshold_leaves_the_loss_but_not_the_mismatch():
+    loss, gradient, metrics = evaluate(
+        [-1.0] * 3, [1.0, 5.0], sizes=[1, 2], gen=[-1.0, -1.0, -3.0], threshold=2
+    )
+    assert (loss, gradient, metrics["num_valid_samples"]) == (-1.0, [-1.0, 0, 0], 1)
+    assert metrics["token_mult_prob_error"] == pytest.approx((2 + math.e**2) / 3)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("token_level", [True, False])
+def test_a_bad_value_at_a_masked_position_changes_nothing(bad, token_level):
+    """G7."""
+    clean = {"cur": [-1.0, -2.0], "old": [-1.1, -2.0], "gen": [-1.2, -1.9], "ref": [-1.5, -2.5]}
+    settings = {
+        "advantages": [2.0],
+        "token_level_loss": token_level,
+        "use_importance_sampling_correction": True,
+        "use_on_policy_kl_approximation": True,
+    }
+    loss, gradient, metrics = evaluate(**clean, sizes=[2], **settings)
+    spoiled = {name: [*values, bad] for name, values in clean.items()}
+    assert evaluate(**spoiled, sizes=[3], inside=[True, True, False], **settings) == (
+        loss,
+        [*gradient, 0],
+        metrics | {"tokens_outside_nucleus": 1},
+    )
+
+
+def test_a_generator_that_only_samples_outside_the_nucleus_is_still_a_mismatch():
+    loss, _, metrics = evaluate([-9.0], [1.0], gen=[-1.0], inside=[False])
+    assert (loss, metrics["global_valid_toks"]) == (0, 0)
+    assert metrics["gen_kl_error"] == pytest.approx(7, abs=1e-3)

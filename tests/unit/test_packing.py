@@ -1,0 +1,71 @@
+import random
+
+import pytest
+import torch
+
+from nemo_rl.data.balance import plan_micro_batches
+from nemo_rl.data.batch import Batch
+from nemo_rl.parallel.packing import ALIGNMENT, pack
+from nemo_rl.policy.group import plan_for
+from nemo_rl.transfer.buckets import in_buckets
+from tests.oracle import random_batch
+
+CPU = torch.device("cpu")
+
+
+def test_a_shared_prompt_is_laid_out_once():
+    prompts = [torch.tensor(it) for it in ([1, 2, 3], [1, 2, 3], [1, 9, 3])]
+    responses = [torch.tensor(it) for it in ([4, 5], [6, 7], [8])]
+    row = pack(*Batch.of(prompts, responses).samples(), CPU)
+    assert row.tokens[:9].tolist() == [1, 2, 3, 4, 3, 6, 1, 9, 3]
+    assert row.positions[:9].tolist() == [0, 1, 2, 3, 2, 3, 0, 1, 2]
+    assert row.segments.key_index[:11].tolist() == [0, 1, 2, 3, 0, 1, 4, 5, 6, 7, 8]
+    assert (row.predictors.tolist(), row.targets.tolist()) == ([2, 3, 4, 5, 8], [4, 5, 6, 7, 8])
+    assert len(row.tokens) == ALIGNMENT
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_plan_holds_each_sample_once_within_the_budget(seed):
+    chance = random.Random(seed)
+    batch = random_batch(chance.randint(1, 9), chance.randint(1, 6), seed, longest=17)
+    ranks, budget = chance.randint(1, 5), chance.choice([32, 64, 320])
+    plan = plan_for(batch, ranks, budget)
+    micro_batches = [samples for share in plan for samples in share]
+    assert len(plan) == ranks and len({len(share) for share in plan}) == 1
+    assert sorted(i for samples in micro_batches for i in samples) == list(range(len(batch)))
+    for samples in micro_batches:
+        part = batch.select(samples)
+        row = pack(*part.samples(), CPU)
+        assert len(row.tokens) <= budget
+        assert row.targets.tolist() == part.tokens[part.loss_mask].tolist()
+
+
+def test_ranks_get_like_loads_from_skewed_lengths():
+    chance = random.Random(0)
+    sizes = [min(int(chance.paretovariate(1.2) * 50), 2000) for _ in range(512)]
+    plan = plan_micro_batches(sizes, [0] * 512, 8, 4096)
+    loads = [sum(sizes[i] for samples in share for i in samples) for share in plan]
+    assert max(loads) < 1.05 * min(loads)
+
+
+def test_selecting_samples_keeps_their_own_values():
+    batch = random_batch(3, 2)
+    by_sample = batch.generation_logprobs.split(batch.target_counts.tolist())
+    part = batch.select([4, 1])
+    assert torch.equal(part.generation_logprobs, torch.cat([by_sample[4], by_sample[1]]))
+    assert torch.equal(part.samples()[0][0], batch.samples()[0][4])
+    assert torch.equal(part.advantages, batch.advantages[[4, 1]])
+
+
+def test_buckets_are_bounded_and_keep_each_dtype():
+    tensors = {
+        "odd": torch.randn(3).bfloat16(),
+        "exact": torch.tensor([1.001, 1.002]),
+        "large": torch.randn(30, 30),
+        "turned": torch.randn(4, 5).T,
+    }
+    buckets = list(in_buckets(tensors.items(), limit=1024))
+    names = [[entry.name for entry in bucket.entries] for bucket in buckets]
+    assert names == [["odd", "exact"], ["large"], ["turned"]]
+    received = dict(pair for bucket in buckets for pair in bucket.tensors())
+    torch.testing.assert_close(received, tensors, rtol=0, atol=0)

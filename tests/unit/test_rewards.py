@@ -1,0 +1,99 @@
+import multiprocessing
+from contextlib import closing
+
+import pytest
+
+from nemo_rl.config.data import EnvConfig
+from nemo_rl.environments.maths import answer_line_reward, final_answer_reward
+from nemo_rl.environments.rewards import RewardSpec, first_integer_reward
+from nemo_rl.environments.scorer import Score, Scorer
+from nemo_rl.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("answer", "response", "reward"),
+    [
+        ("1/2", r"so \boxed{0.5}", 1),
+        (r"1-\sqrt{2}", r"\boxed{1}", 0),
+        (r"1-\sqrt{2}", r"\boxed{-\sqrt{2}+1}", 1),
+        (r"$\frac{3}{4}$", r"\boxed{3/4}", 1),
+        ("1,000", r"\boxed{1000}", 1),
+        ("72", "48 + 24 = 72, so she sold 72", 1),
+        ("72", r"It is not 72 but \boxed{71}", 0),
+        ("72", "", 0),
+    ],
+)
+def test_final_answers_are_compared_as_maths(answer, response, reward):
+    """R3 is the second row."""
+    assert final_answer_reward("", response, answer) == reward
+
+
+@pytest.mark.parametrize(
+    ("response", "reward"),
+    [
+        ("Answer: 3\nNo.\nAnswer: $1/2$.", 1),
+        ("**Answer:** 0.5", 1),
+        (r"Answer: \boxed{\frac12}", 1),
+        (r"Answer: 0.5-\sqrt{2}", 0),
+        (r"\boxed{0.5}", 0),
+    ],
+)
+def test_the_last_answer_line_counts(response, reward):
+    assert answer_line_reward("", response, "1/2") == reward
+
+
+def test_only_the_first_integer_counts():
+    replies = ["42 or 17", "17 or 42", "421", "-42", "none"]
+    assert [first_integer_reward("", reply, "42") for reply in replies] == [1, 0, 0, 0, 0]
+
+
+def test_a_reply_that_freezes_the_verifier_is_killed_and_the_rest_are_scored():
+    """R2."""
+    spec = RewardSpec.of("math", EnvConfig(math={"timeout_seconds": 3, "num_workers": 1}))
+    others = set(multiprocessing.active_children())
+    with closing(Scorer(spec, cores=1)) as scorer:
+        (first_process,) = set(multiprocessing.active_children()) - others
+        scores = scorer.score("", [r"\boxed{4}", r"\boxed{9^{9^{9^9}}}", r"\boxed{4}"], "4")
+        assert scores == [Score(1), Score(0, "no result within 3 s"), Score(1)]
+        assert not first_process.is_alive()
+
+
+def python_spec(target):
+    return RewardSpec.of("python", EnvConfig(python={"reward": target}))
+
+
+def test_a_users_reward_can_fail_in_any_way_without_taking_others_along(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "outcomes.py").write_text(
+        "OUTCOMES = {'ok': True, 'nan': float('nan'), 'text': '1'}"
+    )
+    (tmp_path / "mine.py").write_text(
+        "import os\nfrom outcomes import OUTCOMES\n"
+        "def reward(prompt, response, answer):\n"
+        "    assert (prompt, answer) == ('p', [1])\n"
+        "    return os._exit(3) if response == 'exit' else OUTCOMES[response]\n"
+    )
+    with closing(Scorer(python_spec("mine.py:reward"), cores=1)) as scorer:
+        scores = scorer.score("p", ["nan", "text", "other", "exit", "ok"], [1])
+    assert [score.reward for score in scores] == [0, 0, 0, 0, 1]
+    assert [score.error for score in scores] == [
+        "the reward function returned nan, not a finite number",
+        "the reward function returned '1', not a finite number",
+        "KeyError: 'other'",
+        "the reward's process ended with status 3",
+        None,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ("mine.py", "write path/to/file.py:function"),
+        ("gone.py:reward", "No such file"),
+        ("math:reward", "has no attribute 'reward'"),
+        ("math:sqrt", "too many positional arguments"),
+    ],
+)
+def test_a_reward_that_cannot_be_called_is_refused(target, cause):
+    with pytest.raises(UserError, match=cause):
+        python_spec(target).load()
