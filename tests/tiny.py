@@ -29,7 +29,12 @@ _SHAPE = {
 }
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen2": {
+        "head_dim": 16,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "max_window_layers": 1,
+    },
     "qwen3": {},
 }
 

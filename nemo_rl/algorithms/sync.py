@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import Cluster
+from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine
 from nemo_rl.generation.generator import Generator
 from nemo_rl.policy.group import Policy
@@ -61,7 +62,11 @@ class WeightSync:
             results(
                 policy.on_all(PolicyWorker.send_weights) + generator.on_all(Engine.update, parcel)
             )
-        results(generator.on_all(Engine.finish_update))
+        if unset := max(results(generator.on_all(Engine.finish_update)), key=len):
+            raise RunStopped(
+                f"the weight sync left {len(unset)} of the generator's tensors unset or NaN, the "
+                f"first being {unset[0]}"
+            )
         self._synced_version = policy.version
 
     def _make_room(self, keep_weights: bool) -> None:

@@ -98,7 +98,8 @@ class Cluster:
         gpu_ids = self.nodes[node].gpu_ids[gpus.start : gpus.stop]
         variables = {
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-            "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
+            # vLLM takes an empty list to mean that GPUs will come later.
+            "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids) or "-1",
             "OMP_NUM_THREADS": str(self._threads_per_device(node)),
             "VLLM_HOST_IP": "127.0.0.1",
         }

@@ -10,6 +10,8 @@ from unittest.mock import patch
 # under `uv run`, and finds its own address by dialling 8.8.8.8.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+# We report the first failure of a group of calls; the rest only echo it.
+os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
 if not os.environ.get("RAY_ADDRESS"):
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 

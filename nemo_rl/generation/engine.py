@@ -79,8 +79,8 @@ class Engine(Protocol):
 
     def update(self, parcel: Parcel) -> None: ...
 
-    def finish_update(self) -> None:
-        """Fails unless every weight was replaced. Nothing cached under the old ones survives."""
+    def finish_update(self) -> list[str]:
+        """Drop all that was cached under the old weights, and name any that were not replaced."""
 
     def sleep(self) -> None:
         """Give up GPU memory. The weights are lost."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from nemo_rl.generation.engine import Engine, EngineSpec, Group, Request, start_
 from nemo_rl.transfer.links import Broadcast
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def _environment(spec: EngineSpec) -> dict[str, str]:
@@ -51,8 +52,8 @@ class Generator:
         ]
 
     def on_all(
-        self, method: Callable[Concatenate[Engine, P], None], *args: P.args, **kwargs: P.kwargs
-    ) -> list[Pending[None]]:
+        self, method: Callable[Concatenate[Engine, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Pending[R]]:
         return [replica.call(method, *args, **kwargs) for replica in self._replicas]
 
     def generate(self, requests: list[Request], seed: Sequence[int]) -> Iterator[Group]:

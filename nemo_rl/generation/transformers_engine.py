@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
 from nemo_rl.models.causal_lm import build_skeleton
-from nemo_rl.transfer.coverage import check_replaced, poison
+from nemo_rl.transfer.coverage import poison, still_poisoned
 from nemo_rl.transfer.links import Broadcast, Parcel, Receiver
 
 _CACHED_TOKENS = 32_768
@@ -55,8 +55,8 @@ class TransformersEngine:
         for name, tensor in self._receiver.fetch(parcel).tensors():
             weights[name].copy_(tensor)
 
-    def finish_update(self) -> None:
-        check_replaced(self._model)
+    def finish_update(self) -> list[str]:
+        return still_poisoned(self._model)
 
     def sleep(self) -> None:
         self._replace_weights(torch.device("meta"))

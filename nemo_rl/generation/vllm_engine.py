@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from vllm import CompletionOutput, EngineArgs, LLMEngine, RequestOutput, SamplingParams
+from vllm.inputs import tokens_input
 from vllm.logprobs import FlatLogprobs
 from vllm.sampling_params import RequestOutputKind
 
@@ -65,7 +66,7 @@ class VllmEngine:
             self._submitted += 1
             name = str(self._submitted)
             self._numbers[name] = request.number
-            prompt: Any = {"prompt_token_ids": request.prompt.tolist()}
+            prompt = tokens_input(request.prompt.tolist())
             self._engine.add_request(name, prompt, self._sampling_params(request))
 
     def collect(self) -> list[Group]:
@@ -88,10 +89,11 @@ class VllmEngine:
     def update(self, parcel: Parcel) -> None:
         self._engine.collective_rpc("update_weights", args=({"parcel": parcel},))
 
-    def finish_update(self) -> None:
+    def finish_update(self) -> list[str]:
         self._engine.collective_rpc("finish_weight_update")
         if not self._engine.reset_prefix_cache():
             raise RunStopped("vLLM would not drop the prefixes that it cached under old weights")
+        return [name for names in self._engine.collective_rpc("still_poisoned") for name in names]
 
     def sleep(self) -> None:
         self._engine.sleep(level=2)

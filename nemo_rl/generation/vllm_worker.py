@@ -1,5 +1,6 @@
 """What runs inside vLLM's workers, through its extension points."""
 
+import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +20,13 @@ from vllm.model_executor.model_loader.reload import (
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from nemo_rl.transfer.coverage import check_replaced, poison, poisoned_allocations
+from nemo_rl.transfer.coverage import poison, poisoned_allocations, still_poisoned
 from nemo_rl.transfer.links import Broadcast, Parcel, Receiver
 
 TRANSFER_BACKEND = "nemo_rl"
+
+# At every sync vLLM 0.26 warns that rotary tables were not loaded. We check the weights ourselves.
+logging.getLogger(initialize_layerwise_reload.__module__).setLevel(logging.ERROR)
 
 
 class WorkerExtension:
@@ -30,6 +34,9 @@ class WorkerExtension:
 
     def reseed(self, seed: int) -> None:
         set_random_seed(seed)
+
+    def still_poisoned(self: Any) -> list[str]:
+        return still_poisoned(self.model_runner.get_model())
 
 
 class SingleProcessExecutor(UniProcExecutor):
@@ -74,7 +81,6 @@ class _BucketTransfer(WeightTransferEngine[_Link, _Update]):
     def finish_weight_update(self) -> None:
         with poisoned_allocations():
             finalize_layerwise_reload(self.model, self.model_config)
-        check_replaced(self.model)
         torch.cuda.empty_cache()
 
     def shutdown(self) -> None:

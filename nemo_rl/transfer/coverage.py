@@ -6,8 +6,6 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from nemo_rl.errors import RunStopped
-
 
 def poison(model: nn.Module) -> None:
     for parameter in _floating(model).values():
@@ -26,14 +24,10 @@ def poisoned_allocations() -> Iterator[None]:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
-def check_replaced(model: nn.Module) -> None:
+def still_poisoned(model: nn.Module) -> list[str]:
     weights = _floating(model)
     poisoned = torch.stack([weight.amax().isnan() for weight in weights.values()]).tolist()
-    if stale := [name for name, bad in zip(weights, poisoned, strict=True) if bad]:
-        raise RunStopped(
-            f"the weight sync left {len(stale)} of the generator's tensors unset or NaN, the first "
-            f"being {stale[0]}"
-        )
+    return [name for name, bad in zip(weights, poisoned, strict=True) if bad]
 
 
 def _floating(model: nn.Module) -> dict[str, torch.Tensor]:

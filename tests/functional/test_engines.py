@@ -1,0 +1,163 @@
+"""Both engines in real actors, fed by real policy workers."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_rl.algorithms import sync as sync_module
+from nemo_rl.algorithms.grpo import GRPO
+from nemo_rl.algorithms.inputs import read_inputs
+from nemo_rl.algorithms.launch import start_actors
+from nemo_rl.algorithms.loss import GRPOLoss
+from nemo_rl.algorithms.progress import Progress
+from nemo_rl.algorithms.rollouts import to_batch
+from nemo_rl.cluster.placement import open_cluster
+from nemo_rl.config.load import load_config
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.errors import RunStopped
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.tracking.timer import Timer
+from nemo_rl.transfer.links import Parcel
+from tests import tiny
+
+SECOND_END = 20
+STOP_STRING = "7"
+VLLM = "policy.generation.backend=vllm"
+TWO = "cluster.gpus_per_node=2"
+WIDE = "policy.generation.vllm_cfg.tensor_parallel_size=2"
+APART = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
+GPU = ("cluster.device=cuda", "policy.precision=bfloat16")
+EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
+CROWDED = "policy.generation.vllm_cfg.gpu_memory_utilization=0.985"
+
+
+def setup(name, family, *overrides, gpus=0, slow=False):
+    marks = [pytest.mark.skipif(torch.cuda.device_count() < gpus, reason=f"needs {gpus} GPU(s)")]
+    return pytest.param((family, overrides), id=name, marks=marks + [pytest.mark.slow] * slow)
+
+
+SETUPS = [
+    setup("transformers", "qwen2", TWO),
+    setup("vllm", "llama", VLLM, TWO),
+    setup("vllm-tp2", "qwen3", VLLM, TWO, WIDE, slow=True),
+    setup("vllm-apart", "qwen2", VLLM, TWO, APART, slow=True),
+    setup("gpu-vllm", "llama", VLLM, EAGER, *GPU, gpus=1),
+    setup("gpu-transformers-offloaded", "qwen3", "policy.generation.backend=transformers", CROWDED, *GPU, gpus=1),
+    setup("gpus-vllm-tp2", "qwen3", VLLM, TWO, WIDE, *GPU, gpus=2),
+    setup("gpus-vllm-nccl", "qwen3", VLLM, TWO, APART, *GPU, gpus=2),
+]  # fmt: skip
+
+
+def prompt(length, seed=0):
+    tokens = np.random.default_rng(seed).integers(4, 40, length, dtype=np.int32)
+    return Prompt(tokens, "", "", "python")
+
+
+@dataclass
+class Rig:
+    run: GRPO
+    tolerance: float
+
+    def roll(self, prompts, sampling=None, seed=0, samples=8):
+        return self.run.collector.collect(prompts, samples, sampling or Sampling(), [seed], Timer())
+
+    def gaps(self, rollouts, sampling=None):
+        """[targets] How far the trainer now is from the log-probabilities of `rollouts`."""
+        batch = to_batch(rollouts, torch.zeros(len(rollouts)))
+        trained = self.run.policy.logprobs(batch, sampling or Sampling()).sampled
+        return (trained - batch.generation_logprobs).abs()
+
+    def train(self, rollouts):
+        batch = to_batch(rollouts, torch.linspace(-1, 1, len(rollouts)))
+        self.run.policy.train(batch, Sampling(), GRPOLoss(self.run.config.loss_fn))
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def rig(request, tmp_path_factory):
+    family, overrides = request.param
+    folder = tmp_path_factory.mktemp("rig")
+    model = tiny.save_model(
+        folder / "model", family, **({"max_window_layers": 0} if family == "qwen2" else {})
+    )
+    # The model's own sampling defaults must not reach the engine, but its end tokens must.
+    defaults = {"eos_token_id": [tiny.EOS, SECOND_END], "top_k": 2, "repetition_penalty": 2.0}
+    (model / "generation_config.json").write_text(json.dumps(defaults))
+    overrides += (
+        "policy.max_total_sequence_length=320",
+        f"policy.generation.stop_strings=['{STOP_STRING}']",
+        "policy.optimizer.kwargs.lr=1e-2",
+    )
+    inputs = read_inputs(load_config(tiny.write_config(folder, model), overrides))
+    with open_cluster(inputs.config.cluster, inputs.device_type) as cluster:
+        run = start_actors(inputs, cluster, Progress(inputs, None, 0), tracker=None)
+        yield Rig(run, 0.1 if inputs.device_type == "cuda" else 1e-4)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(), Sampling(0.5), Sampling(top_p=0.8), Sampling(1.3, 0.9, 7)],
+    ids=["plain", "temperature", "top-p", "all"],
+)
+def test_generator_and_trainer_give_the_same_logprobs(rig, sampling):
+    """M5. Rounding may move one token across the edge of the nucleus."""
+    gaps = rig.gaps(rig.roll([prompt(3), prompt(17), prompt(1)], sampling), sampling)
+    assert gaps.quantile(0.8 if sampling.filters else 1.0) < rig.tolerance
+
+
+def test_ids_beyond_the_tokenizer_are_sampled_and_trained_on_like_any_other(rig):
+    """M9."""
+    rollouts = rig.roll([prompt(5)], samples=32)
+    assert max(it.response.tokens.max() for it in rollouts) >= len(tiny.tokenizer())
+    assert rig.gaps(rollouts).max() < rig.tolerance
+
+
+def test_a_reply_ends_at_any_end_token_or_stop_string_or_else_is_cut_off(rig):
+    """M7."""
+    ends = {tiny.EOS, SECOND_END, tiny.tokenizer().convert_tokens_to_ids(STOP_STRING)}
+    responses = [it.response for it in rig.roll([prompt(4, it) for it in range(8)], samples=16)]
+    assert {it.tokens[-1] for it in responses if not it.truncated} == ends
+    assert {len(it.tokens) for it in responses if it.truncated} == {6}
+    for response in responses:
+        assert not ends & set(response.tokens[: None if response.truncated else -1])
+    assert max(len(it.response.tokens) for it in rig.roll([prompt(318)])) == 2
+
+
+def test_samples_differ_across_replicas_and_seeds_and_repeat_for_a_seed(rig):
+    """M8. With two replicas, each gets one copy of the prompt."""
+    first, again, other = (
+        [it.response.tokens.tolist() for it in rig.roll([prompt(5)] * 2, seed=seed)]
+        for seed in (1, 1, 2)
+    )
+    assert first == again and first != other
+    assert first[:8] != first[8:] and first[0] != first[1]
+
+
+def test_greedy_replies_do_not_depend_on_the_seed(rig):
+    first, second = (rig.roll([prompt(5)], Sampling(0), seed, samples=1)[0] for seed in (1, 2))
+    assert first.response.tokens.tolist() == second.response.tokens.tolist()
+
+
+def test_after_a_sync_the_generator_is_the_new_policy_and_has_no_old_prefixes(rig):
+    """S3 and S6, and on a GPU, where the engine sleeps in between, S1."""
+    long_prompts = [prompt(300, seed) for seed in (1, 2)]
+    for _ in range(2):
+        before = rig.roll(long_prompts)
+        rig.train(before)
+        assert rig.gaps(before).max() > 0.5
+        assert rig.gaps(rig.roll(long_prompts)).max() < rig.tolerance
+
+
+def test_a_sync_that_withholds_one_tensor_stops_the_run(rig, monkeypatch):
+    """S3. vLLM fuses this tensor with two that do arrive. It goes last: it spoils the engine."""
+
+    def without_one(entries, handles):
+        kept = [it for it in entries if it.name != "model.layers.1.self_attn.k_proj.weight"]
+        return Parcel(kept, handles)
+
+    monkeypatch.setattr(sync_module, "Parcel", without_one)
+    rig.run.policy.version += 1
+    with pytest.raises(RunStopped, match=r"layers\.1\.self_attn\.(k|qkv)_proj"):
+        rig.roll([prompt(5)])

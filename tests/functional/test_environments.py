@@ -1,0 +1,25 @@
+import numpy as np
+import psutil
+
+from nemo_rl.cluster.placement import open_cluster
+from nemo_rl.config.data import EnvConfig
+from nemo_rl.config.run import ClusterConfig
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.environments.group import Environments
+from nemo_rl.environments.scorer import Score
+
+
+def test_the_verifier_works_in_an_actor_and_ends_with_the_run():
+    """R1 and R2. The last reply is still being judged when the run ends."""
+    prompt, frozen = Prompt(np.zeros(1), "", "1/2", "math"), r"\boxed{9^{9^{9^9}}}"
+    others = set(psutil.Process().children(recursive=True))
+    with open_cluster(ClusterConfig(), "cpu") as cluster:
+        environments = Environments(cluster, EnvConfig(), ["math"])
+        environments.wait_until_ready()
+        scores = environments.score(prompt, [r"\boxed{0.5}", frozen, r"\boxed{2}", "0.5"]).result()
+        assert scores == [Score(1), Score(0, "no result within 5 s"), Score(0), Score(1)]
+        environments.score(prompt, [frozen])
+        environments.score(prompt, ["1"]).result()
+        started = set(psutil.Process().children(recursive=True)) - others
+    _, alive = psutil.wait_procs(started, timeout=20)
+    assert [it.cmdline() for it in alive if it.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,50 @@
+"""The package, installed outside the checkout."""
+
+import shutil
+import sys
+import sysconfig
+
+import pytest
+
+from tests.functional.command import ROOT, metrics, run
+
+
+def _wheel(folder):
+    run("uv", "build", "--wheel", "--out-dir", folder, ROOT, cwd=folder)
+    return next(folder.glob("*.whl"))
+
+
+def _git_url(folder):
+    """A repository of the working tree, so that uncommitted changes are tested too."""
+    run("git", "init", "-q", "source", cwd=folder)
+    git = ("git", f"--git-dir={folder}/source/.git", f"--work-tree={ROOT}")
+    wanted = (
+        "nemo_rl",
+        "configs",
+        "examples",
+        "3rdparty",
+        "pyproject.toml",
+        "README.md",
+        "LICENSE",
+    )
+    run(*git, "add", *wanted, cwd=ROOT)
+    run(*git, "-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "test", cwd=ROOT)
+    return f"git+{(folder / 'source').as_uri()}"
+
+
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+@pytest.mark.parametrize("package", [_wheel, pytest.param(_git_url, marks=pytest.mark.slow)])
+def test_the_installed_command_trains_with_its_own_config_and_prompts(
+    tmp_path, model_folder, package
+):
+    """The dependencies are borrowed from this environment, without its link to the checkout."""
+    venv, work = tmp_path / "venv", tmp_path / "work"
+    work.mkdir()
+    run("uv", "venv", "--python", sys.executable, venv, cwd=work)
+    run("uv", "pip", "install", "--no-deps", "--python", venv, package(tmp_path), cwd=work)
+    (site,) = venv.glob("lib/python*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    overrides = (f"policy.model_name={model_folder}", "grpo.max_num_steps=1")
+    run(venv / "bin/nemo-rl", "grpo", *overrides, cwd=work, env={"PYTHONPATH": ""})
+    assert list(metrics(work)) == [0, 1]
+    assert (work / "results/quickstart/step_1/training_info.json").exists()

@@ -1,0 +1,39 @@
+"""The trainer on one GPU, against stock transformers on the CPU."""
+
+import pytest
+import torch.distributed as dist
+
+from tests import tiny
+from tests.distributed.ranks import loss_and_gradients, make_trainer, update, whole_state
+from tests.oracle import assert_near, random_batch, stock_gradients
+
+
+@pytest.fixture(autouse=True)
+def _process_group(_needs_a_gpu, tmp_path):
+    dist.init_process_group("cpu:gloo,cuda:nccl", (tmp_path / "store").as_uri(), None, 1, 0)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 5e-2)])
+@pytest.mark.parametrize("saving", [False, True], ids=["plain", "checkpointed and offloaded"])
+def test_gradients_equal_stock(tmp_path, family, precision, tolerance, saving):
+    folder, batch = tiny.save_model(tmp_path / "model", family), random_batch(5, 4, longest=40)
+    settings = {"activation_checkpointing": saving, "cpu_offload": saving}
+    trainer = make_trainer(folder, "cuda:0", precision=precision, dtensor_cfg=settings)
+    _, gradients, _ = loss_and_gradients(trainer, batch, 256)
+    assert_near(gradients, stock_gradients(folder, batch)[1], tolerance)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_resumed_trainer_takes_the_same_step(tmp_path, model_folder, offload):
+    first, second = (
+        make_trainer(model_folder, "cuda:0", dtensor_cfg={"cpu_offload": offload}) for _ in range(2)
+    )
+    update(first, random_batch(4, 2, seed=1))
+    first.save(tmp_path, with_optimizer=True)
+    second.resume(tmp_path, 1)
+    for trainer in (first, second):
+        update(trainer, random_batch(4, 2, seed=2))
+    assert_near(whole_state(second), whole_state(first), 1e-5)
