@@ -4,7 +4,7 @@
 grpo:
   num_prompts_per_step: 8
   num_generations_per_prompt: 8
-  max_num_steps: 20
+  max_num_steps: 30
   val_period: 0
   val_at_start: true
   val_at_end: true
@@ -39,4 +39,4 @@ data:
 
 checkpointing:
   checkpoint_dir: results/quickstart
-  save_period: 20
+  save_period: 30

@@ -66,6 +66,8 @@ def start_actors(inputs: Inputs, cluster: Cluster, progress: Progress, tracker: 
     gpus = GpuMonitor(cluster) if config.logger.monitor_gpus else None
     environments.wait_until_ready()
 
+    if inputs.engine.backend == "vllm":
+        log.info("vLLM is starting. Its first start on a machine compiles for a minute or two.")
     engines = generator.start()
     if inputs.engine.shares_gpus:
         # vLLM sizes its cache from the free memory that it sees, so it goes first and alone.

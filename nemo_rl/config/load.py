@@ -1,7 +1,6 @@
 """From a YAML file and overrides to a validated config, and back to YAML."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -23,7 +22,8 @@ QUICK_START = BUNDLED / "configs" / "quickstart.yaml"
 
 _RESOLVERS: dict[str, Callable[..., Any]] = {
     "add": lambda *terms: sum(terms),
-    "mul": lambda *factors: math.prod(map(operator.pos, factors)),
+    # The plus refuses text, which `*` would repeat.
+    "mul": lambda *factors: math.prod(+factor for factor in factors),
     "div": lambda dividend, divisor: dividend / divisor,
     "max": lambda *values: max(values),
 }

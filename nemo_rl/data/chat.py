@@ -58,7 +58,7 @@ class Chat:
         if (settings := model_folder / "generation_config.json").exists():
             stated.append(json.loads(read_text(settings)).get("eos_token_id"))
         ids = {it for entry in stated for it in (entry if isinstance(entry, list) else [entry])}
-        return sorted(ids - {None})
+        return sorted(it for it in ids if it is not None)
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         leading = next((i for i, token in enumerate(ids) if token != self._bos), len(ids))

@@ -22,7 +22,8 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_TARGET_DEVICE": spec.device_type,
-        "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "WARNING"),
+        # Its warnings are about serving, or say at every sync that rotary tables were not loaded.
+        "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "ERROR"),
     }
     return variables | spec.policy.generation.vllm_cfg.env_vars
 

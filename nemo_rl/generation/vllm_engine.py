@@ -8,6 +8,7 @@ from vllm import CompletionOutput, EngineArgs, LLMEngine, RequestOutput, Samplin
 from vllm.inputs import tokens_input
 from vllm.logprobs import FlatLogprobs
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 
 from nemo_rl.errors import RunStopped, UserError, did_you_mean
 from nemo_rl.generation import vllm_worker
@@ -48,6 +49,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     defaults = {
         "skip_tokenizer_init": not policy.generation.stop_strings,
         "disable_log_stats": True,
+        "use_tqdm_on_load": False,
     }
     return EngineArgs(**(defaults | extra | fixed))
 
@@ -55,7 +57,8 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
-        self._engine = LLMEngine.from_engine_args(_engine_args(spec))
+        # The context picks the batch limits of offline use; the default allows 128 samples.
+        self._engine = LLMEngine.from_engine_args(_engine_args(spec), UsageContext.LLM_CLASS)
         self._numbers: dict[str, int] = {}
         self._submitted = 0
 

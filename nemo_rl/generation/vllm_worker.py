@@ -1,6 +1,5 @@
 """What runs inside vLLM's workers, through its extension points."""
 
-import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,9 +23,6 @@ from nemo_rl.transfer.coverage import poison, poisoned_allocations, still_poison
 from nemo_rl.transfer.links import Broadcast, Parcel, Receiver
 
 TRANSFER_BACKEND = "nemo_rl"
-
-# At every sync vLLM 0.26 warns that rotary tables were not loaded. We check the weights ourselves.
-logging.getLogger(initialize_layerwise_reload.__module__).setLevel(logging.ERROR)
 
 
 class WorkerExtension:

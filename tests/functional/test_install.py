@@ -10,7 +10,7 @@ from tests.functional.command import ROOT, metrics, run
 
 
 def _wheel(folder):
-    run("uv", "build", "--wheel", "--out-dir", folder, ROOT, cwd=folder)
+    run("uv", "build", "--wheel", "--python", sys.executable, "--out-dir", folder, ROOT, cwd=folder)
     return next(folder.glob("*.whl"))
 
 

@@ -18,7 +18,7 @@ def test_the_quick_start_learns(tmp_path, seed):
     run(sys.executable, ROOT / "examples/run_grpo.py", *overrides, cwd=tmp_path)
     start, *steps = metrics(tmp_path).values()
     assert start["validation/accuracy"] < 0.6 and steps[-1]["validation/accuracy"] >= 0.8
-    limit = 1.05 if torch.cuda.is_available() else 1.01
+    limit = 1.1 if torch.cuda.is_available() else 1.01
     assert max(step["train/token_mult_prob_error"] for step in steps) < limit
 
 

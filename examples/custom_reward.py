@@ -1,0 +1,12 @@
+"""A reward of your own. Try it on the quick start:
+
+uv run examples/run_grpo.py data.default.env_name=python \
+    env.python.reward=examples/custom_reward.py:bare_answer \
+    checkpointing.checkpoint_dir=results/bare_answer
+"""
+
+
+def bare_answer(prompt: str, response: str, answer: str) -> float:
+    """Full marks for the answer alone, and half for a reply that starts with it."""
+    reply = response.strip()
+    return 1.0 if reply == answer else 0.5 * reply.startswith(answer)
