@@ -20,10 +20,14 @@ from nemo_rl.files import BUNDLED, locate
 
 QUICK_START = BUNDLED / "configs" / "quickstart.yaml"
 
+
+def _multiply(*factors: float) -> float:
+    return math.prod(+factor for factor in factors)  # The plus refuses text, which `*` repeats.
+
+
 _RESOLVERS: dict[str, Callable[..., Any]] = {
     "add": lambda *terms: sum(terms),
-    # The plus refuses text, which `*` would repeat.
-    "mul": lambda *factors: math.prod(+factor for factor in factors),
+    "mul": _multiply,
     "div": lambda dividend, divisor: dividend / divisor,
     "max": lambda *values: max(values),
 }

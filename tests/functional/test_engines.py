@@ -26,6 +26,7 @@ from tests import tiny
 SECOND_END = 20
 STOP_STRING = "7"
 VLLM = "policy.generation.backend=vllm"
+TRANSFORMERS = "policy.generation.backend=transformers"
 TWO = "cluster.gpus_per_node=2"
 WIDE = "policy.generation.vllm_cfg.tensor_parallel_size=2"
 APART = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
@@ -45,10 +46,10 @@ SETUPS = [
     setup("vllm-tp2", "qwen3", VLLM, TWO, WIDE, slow=True),
     setup("vllm-apart", "qwen2", VLLM, TWO, APART, slow=True),
     setup("gpu-vllm", "llama", VLLM, EAGER, *GPU, gpus=1),
-    setup("gpu-transformers-offloaded", "qwen3", "policy.generation.backend=transformers", CROWDED, *GPU, gpus=1),
+    setup("gpu-transformers-offloaded", "qwen3", TRANSFORMERS, CROWDED, *GPU, gpus=1),
     setup("gpus-vllm-tp2", "qwen3", VLLM, TWO, WIDE, *GPU, gpus=2),
     setup("gpus-vllm-nccl", "qwen3", VLLM, TWO, APART, *GPU, gpus=2),
-]  # fmt: skip
+]
 
 
 def prompt(length, seed=0):

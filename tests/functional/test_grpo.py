@@ -138,7 +138,8 @@ def test_generation_on_its_own_devices_validates_every_row(config_file, tmp_path
     )
     done = grpo(
         config_file,
-        f"data={{shuffle: false, validation: {{data_path: {tiny.write_rows(tmp_path / 'v.jsonl', rows)}}}}}",
+        "data.shuffle=false",
+        f"data.validation.data_path={tiny.write_rows(tmp_path / 'held_out.jsonl', rows)}",
         "grpo={val_at_start: true, val_batch_size: 4, max_num_steps: 1}",
         "cluster.gpus_per_node=4",
         "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 2}}",
