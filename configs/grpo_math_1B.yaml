@@ -30,6 +30,7 @@ policy:
     name: ${policy.model_name}
   train_global_batch_size: 512
   train_micro_batch_size: 4
+  logprob_batch_size: ${policy.train_micro_batch_size}
   max_total_sequence_length: 512
   precision: bfloat16
   max_grad_norm: 1.0

@@ -1,6 +1,9 @@
 """Finding and reading the text files that users name."""
 
+import json
+import os
 from pathlib import Path
+from typing import Any
 
 from nemo_rl.errors import UserError
 
@@ -9,9 +12,14 @@ _PACKAGE = Path(__file__).parent
 BUNDLED = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
 
 
+def expanded(name: str | Path) -> Path:
+    """With a leading `~` resolved, if it names a user."""
+    return Path(os.path.expanduser(name))
+
+
 def locate(name: str | Path, folder: Path = Path()) -> Path:
     """`name` under `folder`, or else the config or prompt file of that name that ships with us."""
-    path, bundled = folder / Path(name).expanduser(), BUNDLED / name
+    path, bundled = folder / expanded(name), BUNDLED / name
     ships = Path(name).parts[:1] in (("configs",), ("examples",))
     return bundled if ships and not path.exists() and bundled.exists() else path
 
@@ -25,9 +33,19 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return content
+
+
 def make_folder(path: Path, key: str) -> Path:
     """Create the folder that the config key `key` names, and return its absolute path."""
-    folder = path.expanduser().absolute()
+    folder = expanded(path).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
-from nemo_rl.algorithms.metrics import RANKING_METRICS
 from nemo_rl.checkpoint.hub import fetch
-from nemo_rl.checkpoint.pretrained import Pretrained, read_model_config
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.cluster.placement import DeviceType, choose_device_type
 from nemo_rl.config.schema import Config
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
-from nemo_rl.errors import UserError, did_you_mean
+from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.settings import choose_backend
 from nemo_rl.policy.optimizer import check_optimizer
@@ -39,12 +39,10 @@ def read_inputs(config: Config) -> Inputs:
     config = _with_precision(config, device_type)
     policy = config.policy
     check_optimizer(policy)
-    if (metric := config.checkpointing.metric_name) not in (None, *RANKING_METRICS):
-        hint = did_you_mean(metric or "", RANKING_METRICS)
-        raise UserError(f"checkpointing.metric_name={metric} cannot rank checkpoints; {hint}")
 
     folder = fetch(policy.model_name, "policy.model_name")
-    model = read_model_config(folder, policy.hf_config_overrides)
+    model_config = ModelConfig.read(folder, policy.hf_config_overrides)
+    model = model_config.parsed
     _check_model(model, config)
     tokenizer_folder = folder
     if policy.tokenizer.name not in (None, policy.model_name):
@@ -52,10 +50,12 @@ def read_inputs(config: Config) -> Inputs:
     chat = Chat(tokenizer_folder, policy.tokenizer)
     train, validation = _read_prompts(config, chat, model)
 
-    source = Pretrained.open(fetch(policy.model_name, "policy.model_name", weights=True), model)
+    source = Pretrained.open(
+        fetch(policy.model_name, "policy.model_name", weights=True), model_config
+    )
     stops = policy.generation.stop_token_ids
     stops = chat.end_tokens(folder, model) if stops is None else stops
-    engine = EngineSpec(backend, policy, source.folder, model, tokenizer_folder, stops, device_type)
+    engine = EngineSpec(backend, policy, source, tokenizer_folder, stops, device_type)
     return Inputs(config, device_type, source, engine, chat, train, validation)
 
 
@@ -99,4 +99,6 @@ def _read_prompts(
             f"grpo.num_prompts_per_step={config.grpo.num_prompts_per_step} is more than the "
             f"{len(train)} training prompts"
         )
+    if len(validation) > (limit := config.grpo.max_val_samples or len(validation)):
+        log.info("grpo.max_val_samples keeps %d of %d validation prompts.", limit, len(validation))
     return train, validation[: config.grpo.max_val_samples]

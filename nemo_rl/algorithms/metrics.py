@@ -19,13 +19,6 @@ _PER_VALID_TOKEN = (
 )
 _PER_COMPARED_TOKEN = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")
 _COUNTS = ("global_valid_toks", "num_valid_samples", "tokens_outside_nucleus")
-_OF_THE_STEP = ("reward", "loss", "grad_norm", "truncation_rate", "mean_gen_tokens_per_sample")
-
-RANKING_METRICS = (
-    "val:accuracy",
-    "val:avg_length",
-    *(f"train:{name}" for name in _OF_THE_STEP + _PER_VALID_TOKEN + _PER_COMPARED_TOKEN),
-)
 
 # Dense bfloat16 FLOP/s, by the first of these that the card's name contains.
 _PEAK_FLOPS = {

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -95,6 +96,7 @@ class Progress:
             epoch=self.prompts.epoch,
             prompts_drawn=self.prompts.drawn,
             model_fingerprint=self._inputs.source.fingerprint,
+            data_fingerprint=self.prompts.fingerprint,
             tokens_that_fit=policy.tokens_that_fit,
             metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
         )
@@ -104,12 +106,21 @@ class Progress:
 
     def _resume(self, folder: Path) -> None:
         info, policy = read_training_info(folder), self._config.policy
-        saved = yaml.safe_load(read_text(folder / "config.yaml"))["policy"]
+        before = yaml.safe_load(read_text(folder / "config.yaml"))
+        saved, changed = (
+            before["policy"],
+            _differences(before, yaml.safe_load(to_yaml(self._config))),
+        )
         afresh = "set checkpointing.checkpoint_dir to start a new run"
         if info.model_fingerprint != self._inputs.source.fingerprint:
             raise UserError(
                 f"{folder} was trained from {saved['model_name']}, whose weights are not those "
                 f"now in {policy.model_name}; {afresh}"
+            )
+        if saved["hf_config_overrides"] != policy.hf_config_overrides:
+            raise UserError(
+                f"{folder} was trained with policy.hf_config_overrides="
+                f"{saved['hf_config_overrides']}; restore that, or {afresh}"
             )
         if not (folder / "policy" / "optimizer").exists():
             log.warning("%s holds no optimizer state, so the optimizer starts afresh", folder)
@@ -120,3 +131,18 @@ class Progress:
             )
         self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
         self.prompts.epoch, self.prompts.drawn = info.epoch, info.prompts_drawn
+        if changed:
+            log.warning("These keys differ from those of %s: %s", folder, ", ".join(changed))
+        if info.data_fingerprint != self.prompts.fingerprint:
+            log.warning("The prompts or their order have changed, so this epoch starts again.")
+            self.prompts.drawn = 0
+
+
+def _differences(before: Any, after: Any, key: str = "") -> list[str]:
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        return [key.removeprefix(".")] if before != after else []
+    return [
+        changed
+        for name in before | after
+        for changed in _differences(before.get(name), after.get(name), f"{key}.{name}")
+    ]

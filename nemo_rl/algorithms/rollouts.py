@@ -103,7 +103,7 @@ class RolloutCollector:
 
 
 def _report_errors(rollouts: Sequence[Rollout]) -> None:
-    errors = [rollout.score.error for rollout in rollouts if rollout.score.error]
+    errors = [f"{it.score.error} ({it.prompt.where})" for it in rollouts if it.score.error]
     if len(errors) == len(rollouts):
         raise RunStopped(f"the reward failed on all {len(errors)} samples; the first: {errors[0]}")
     if errors:

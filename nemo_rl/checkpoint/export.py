@@ -23,10 +23,12 @@ _MODEL_FOLDER = "model"
 
 def describe_source(source: Pretrained, policy_folder: Path) -> None:
     """Record in a checkpoint what an export needs to know about the starting model."""
-    source.config.save_pretrained(policy_folder / _MODEL_FOLDER)
+    (policy_folder / _MODEL_FOLDER).mkdir()
+    stated = json.dumps(source.config.stated, indent=2)
+    (policy_folder / _MODEL_FOLDER / "config.json").write_text(stated)
     if (settings := source.folder / "generation_config.json").exists():
         shutil.copyfile(settings, policy_folder / _MODEL_FOLDER / settings.name)
-    trained = source.names_on_disk(CausalLM(source.config))
+    trained = source.names_on_disk(CausalLM(source.config.parsed))
     tensors = {
         name: asdict(stored) | {"trained_as": trained.get(name)}
         for name, stored in source.tensors.items()

@@ -7,6 +7,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
 from nemo_rl.errors import UserError
+from nemo_rl.files import expanded
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors"]
@@ -14,7 +15,7 @@ _WEIGHTS = ["model*.safetensors"]
 
 def fetch(name: str, key: str, weights: bool = False) -> Path:
     """The folder for `name`, the value of the config key `key`; downloaded if it is a hub name."""
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     if folder.is_dir():
         return folder.resolve()
     try:

@@ -9,45 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, PreTrainedConfig
 
-from nemo_rl.errors import UserError, did_you_mean
-from nemo_rl.files import read_text
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.errors import UserError
+from nemo_rl.files import read_json
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.families import check_family
 from nemo_rl.parallel.shards import local, local_region
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-
-
-def read_model_config(folder: Path, overrides: Mapping[str, Any]) -> PreTrainedConfig:
-    stated = _read_json(folder / "config.json")
-    try:
-        config_class = type(AutoConfig.for_model(stated.get("model_type", "unnamed")))
-    except ValueError as error:
-        raise UserError(
-            f"{folder} holds a model of type {stated.get('model_type')}, unknown to transformers"
-        ) from error
-    known = stated.keys() | config_class().to_dict().keys() | {"rope_scaling", "rope_theta"}
-    for key in overrides.keys() - known:
-        raise UserError(f"policy.hf_config_overrides has no key {key}; {did_you_mean(key, known)}")
-    try:
-        config = config_class.from_dict(stated | dict(overrides))
-    except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
-        raise UserError(f"the model config of {folder} is not valid: {error}") from error
-    check_family(config, str(folder))
-    return config
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content: dict[str, Any] = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from error
-    return content
 
 
 @dataclass(frozen=True)
@@ -61,18 +32,18 @@ class StoredTensor:
 @dataclass(frozen=True)
 class Pretrained:
     folder: Path
-    config: PreTrainedConfig
+    config: ModelConfig
     tensors: dict[str, StoredTensor]
     fingerprint: str
     """Tells models apart wherever they are stored: a hash of each tensor's name and first row."""
 
     @classmethod
-    def open(cls, folder: Path, config: PreTrainedConfig) -> "Pretrained":
+    def open(cls, folder: Path, config: ModelConfig) -> "Pretrained":
         """Read the headers in `folder`, and check that they hold every parameter of `config`."""
         if (folder / WEIGHTS_FILE).exists():
             files = [WEIGHTS_FILE]
         elif (folder / INDEX_FILE).exists():
-            files = sorted(set(_read_json(folder / INDEX_FILE)["weight_map"].values()))
+            files = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
         else:
             raise UserError(f"{folder} has no {WEIGHTS_FILE}; weights must be in safetensors files")
         tensors, first_rows = {}, {}
@@ -86,7 +57,7 @@ class Pretrained:
                     first_rows[name] = hashlib.sha256(row.float().numpy().tobytes()).hexdigest()
         fingerprint = hashlib.sha256(json.dumps(first_rows, sort_keys=True).encode()).hexdigest()
         pretrained = cls(folder, config, tensors, fingerprint)
-        pretrained._check_complete(CausalLM(config), first_rows)
+        pretrained._check_complete(CausalLM(config.parsed), first_rows)
         return pretrained
 
     def names_on_disk(self, model: CausalLM) -> dict[str, str]:

@@ -4,8 +4,10 @@ Both are flat maps of whole tensors, so any number of ranks can read what any ot
 optimizer's settings are not stored: they come from the config.
 """
 
+import pickle
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +17,23 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.optim import Optimizer
 
+from nemo_rl.errors import UserError
+
 
 def save_weights(model: nn.Module, folder: Path) -> None:
     dcp.save(model.state_dict(), checkpoint_id=folder)
 
 
 def load_weights(model: nn.Module, folder: Path) -> None:
-    dcp.load(model.state_dict(), checkpoint_id=folder)
+    with _reading(folder):
+        dcp.load(model.state_dict(), checkpoint_id=folder)
 
 
 def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
     """The whole tensors `names`, in a process that has no process group."""
     stored = dict(_stored(folder))
     state = {name: _empty(stored[name]) for name in names}
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with _reading(folder), warnings.catch_warnings(action="ignore", category=UserWarning):
         dcp.load(state, checkpoint_id=folder, no_dist=True)
     return state
 
@@ -47,7 +52,8 @@ def save_optimizer(model: nn.Module, optimizer: Optimizer, folder: Path) -> None
 def load_optimizer(model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
     parameters = dict(model.named_parameters())
     state = {key: _placeholder(key, stored, parameters) for key, stored in _stored(folder)}
-    dcp.load(state, checkpoint_id=folder)
+    with _reading(folder):
+        dcp.load(state, checkpoint_id=folder)
     for group, step in zip(optimizer.param_groups, state.pop("group_steps"), strict=True):
         if step is not None:
             group["step"] = step
@@ -58,8 +64,19 @@ def load_optimizer(model: nn.Module, optimizer: Optimizer, folder: Path) -> None
     optimizer.load_state_dict(optimizer.state_dict())
 
 
-def _stored(folder: Path) -> Iterator[tuple[str, Any]]:
-    yield from dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items()
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
+        failures = getattr(error, "failures", None)
+        cause = next(iter(failures.values()))[0] if failures else error
+        raise UserError(f"cannot read {folder}, which may be damaged: {cause!r}") from error
+
+
+def _stored(folder: Path) -> list[tuple[str, Any]]:
+    with _reading(folder):
+        return list(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items())
 
 
 def _empty(stored: TensorStorageMetadata) -> torch.Tensor:

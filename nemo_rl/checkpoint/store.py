@@ -27,6 +27,7 @@ class TrainingInfo(BaseModel):
     prompts_drawn: int
     """So far in this epoch."""
     model_fingerprint: str
+    data_fingerprint: str
     tokens_that_fit: int | None
     """The micro-batch budget that was taken from free GPU memory."""
     metrics: dict[str, float]

@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from nemo_rl.config.named_sets import NAMED_SETS, NamedSet
 from nemo_rl.config.section import Count, Name, Natural, NonNegative, Positive, Section
+from nemo_rl.errors import did_you_mean
 
 EnvName = Literal["math", "python", "first_integer"]
 
@@ -32,6 +34,18 @@ class SourceConfig(Section):
     """A file that holds the system message."""
     env_name: EnvName | None = None
     """The reward: math (the default), python or first_integer."""
+
+    @field_validator("dataset_name")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        known = {known.lower(): known for known in NAMED_SETS}
+        if name is not None and name.lower() not in known:
+            raise ValueError(f"no such data set; {did_you_mean(name, NAMED_SETS)}")
+        return name and known[name.lower()]
+
+    @property
+    def named(self) -> NamedSet:
+        return NAMED_SETS[self.dataset_name or "ResponseDataset"]
 
     def filled_from(self, default: "SourceConfig") -> "SourceConfig":
         """This source, with `default` for keys that it does not state. A stated null stays."""

@@ -1,6 +1,8 @@
 """From a YAML file and overrides to a validated config, and back to YAML."""
 
+import logging
 import math
+import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -20,16 +22,21 @@ from nemo_rl.files import BUNDLED, locate
 
 QUICK_START = BUNDLED / "configs" / "quickstart.yaml"
 
+log = logging.getLogger(__name__)
 
-def _multiply(*factors: float) -> float:
-    return math.prod(+factor for factor in factors)  # The plus refuses text, which `*` repeats.
+
+def _numbers(values: Sequence[Any]) -> Sequence[Any]:
+    for value in values:
+        if not isinstance(value, int | float):
+            raise ValueError(f"{'null' if value is None else repr(value)} is not a number")
+    return values
 
 
 _RESOLVERS: dict[str, Callable[..., Any]] = {
-    "add": lambda *terms: sum(terms),
-    "mul": _multiply,
-    "div": lambda dividend, divisor: dividend / divisor,
-    "max": lambda *values: max(values),
+    "add": lambda *terms: sum(_numbers(terms)),
+    "mul": lambda *factors: math.prod(_numbers(factors)),
+    "div": lambda *pair: operator.truediv(*_numbers(pair)),
+    "max": lambda *values: max(_numbers(values)),
 }
 for _name, _resolver in _RESOLVERS.items():
     OmegaConf.register_resolver(_name, _resolver, replace=True)
@@ -42,10 +49,13 @@ def load_config(path: str | Path = QUICK_START, overrides: Sequence[str] = ()) -
         layers.add_override(override)
     drop_foreign_keys(layers.tree)
     try:
-        return Config.model_validate(_interpolated(layers.tree))
+        config = Config.model_validate(_interpolated(layers.tree))
     except ValidationError as error:
         problems = dict.fromkeys(_explain(problem, layers) for problem in error.errors())
         raise UserError("\n".join(problems)) from error
+    if idle := config.idle_keys:
+        log.warning("These keys have no effect, given the `enabled` switches: %s", ", ".join(idle))
+    return config
 
 
 def to_yaml(config: Config) -> str:

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from nemo_rl.config.section import Count, Natural, Section
+from nemo_rl.config.section import Count, Folder, Natural, Section
 
 
 class CheckpointingConfig(Section):
     enabled: bool = True
     """Save checkpoints, and resume from the newest."""
-    checkpoint_dir: Path = Path("results/grpo")
+    checkpoint_dir: Folder = Path("results/grpo")
     """Holds one folder for each saved step."""
     metric_name: str | None = "val:accuracy"
     """val:NAME or train:NAME, to rank checkpoints by; null keeps the newest."""
@@ -45,12 +45,12 @@ class CheckpointingConfig(Section):
 
 
 class TensorBoardConfig(Section):
-    log_dir: Path | None = None
+    log_dir: Folder | None = None
     """Where events go; null takes tensorboard/ in the run's log folder."""
 
 
 class LoggerConfig(Section):
-    log_dir: Path = Path("logs")
+    log_dir: Folder = Path("logs")
     """Each run makes the next exp_NNN folder here."""
     wandb_enabled: bool = False
     """Log to Weights & Biases."""

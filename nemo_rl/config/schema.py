@@ -9,8 +9,28 @@ from nemo_rl.config.grpo import GRPOConfig, LossConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.run import CheckpointingConfig, ClusterConfig, LoggerConfig
 from nemo_rl.config.section import Section
+from nemo_rl.errors import did_you_mean
 
 _RESOURCES = "policy.generation.colocated.resources"
+
+GRPO_RANKINGS = (
+    "val:accuracy",
+    "val:avg_length",
+    *(
+        f"train:{name}"
+        for name in (
+            "reward",
+            "loss",
+            "grad_norm",
+            "kl_penalty",
+            "approx_entropy",
+            "token_mult_prob_error",
+            "gen_kl_error",
+            "truncation_rate",
+            "mean_gen_tokens_per_sample",
+        )
+    ),
+)
 
 
 class Device(NamedTuple):
@@ -53,6 +73,29 @@ class Config(Section):
     def policy_devices(self) -> list[Device]:
         taken = set() if self.policy.generation.colocated.enabled else set(self.generation_devices)
         return [device for device in self.devices if device not in taken]
+
+    @property
+    def idle_keys(self) -> list[str]:
+        """Keys that are set, and that another key leaves without effect."""
+        idle = [
+            f"policy.{name}.{key}"
+            for name in ("sequence_packing", "dynamic_batching")
+            for key, value in getattr(self.policy, name)
+            if getattr(self.policy, name) is not self.policy.token_budgets
+            and value != "auto"
+            and key != "enabled"
+        ]
+        colocated = self.policy.generation.colocated
+        if colocated.enabled:
+            idle += [f"{_RESOURCES}.{key}" for key, value in colocated.resources if value]
+        return idle
+
+    @model_validator(mode="after")
+    def _can_rank_checkpoints(self) -> Self:
+        if (metric := self.checkpointing.metric_name) and metric not in GRPO_RANKINGS:
+            hint = did_you_mean(metric, GRPO_RANKINGS)
+            raise ValueError(f"checkpointing.metric_name={metric} cannot rank checkpoints; {hint}")
+        return self
 
     @model_validator(mode="after")
     def _batches_divide(self) -> Self:

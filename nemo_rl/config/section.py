@@ -1,5 +1,6 @@
 """What every section of the schema shares."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -27,6 +28,7 @@ NonNegative = Annotated[Number, Field(ge=0)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Name = Annotated[str, Field(min_length=1)]
+Folder = Annotated[Path, BeforeValidator(lambda it: str(it) if type(it) is int else it)]
 
 
 def only(off: object, feature: str) -> AfterValidator:

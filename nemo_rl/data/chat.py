@@ -1,16 +1,14 @@
 """The tokenizer and its chat template: messages to token ids, and ids back to text."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.sources import Messages
 from nemo_rl.errors import UserError
-from nemo_rl.files import locate, read_text
+from nemo_rl.files import locate, read_json, read_text
 
 
 class Chat:
@@ -27,6 +25,11 @@ class Chat:
         self._template_kwargs = config.chat_template_kwargs or {}
         self._bos = self.tokenizer.bos_token_id
         self._adds_bos = self.tokenizer("a")["input_ids"][:1] == [self._bos]
+        probes = ([{"role": "user", "content": text}] for text in "ab")
+        if len({self.render(messages, str(folder)) for messages in probes}) == 1:
+            raise UserError(
+                "the chat template leaves out the user's message; it must use `messages`"
+            )
 
     def render(self, messages: Messages, where: str) -> str:
         """The text that a reply continues. With no template, the contents on separate lines."""
@@ -36,7 +39,7 @@ class Chat:
             text: str = self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
             )
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # A template is a program, and may fail in any way.
             raise UserError(f"{where}: the chat template failed: {error}") from error
         return text
 
@@ -56,7 +59,7 @@ class Chat:
         """Every id that the tokenizer, the model's config or its generation config ends on."""
         stated = [self.tokenizer.eos_token_id, getattr(model, "eos_token_id", None)]
         if (settings := model_folder / "generation_config.json").exists():
-            stated.append(json.loads(read_text(settings)).get("eos_token_id"))
+            stated.append(read_json(settings).get("eos_token_id"))
         ids = {it for entry in stated for it in (entry if isinstance(entry, list) else [entry])}
         return sorted(it for it in ids if it is not None)
 

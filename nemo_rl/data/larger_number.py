@@ -3,7 +3,7 @@
 import random
 from itertools import combinations
 
-from nemo_rl.data.rows import Rows
+from nemo_rl.data.formats import Rows
 from nemo_rl.errors import UserError
 
 _HELD_OUT_PAIRS = 64

@@ -1,7 +1,9 @@
 """The order in which training prompts are drawn."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +21,14 @@ class PromptStream:
     epoch: int = 0
     drawn: int = 0
     _order: np.ndarray | None = field(default=None, init=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Differs if `epoch` and `drawn` would point at other prompts."""
+        digest = hashlib.sha256(str(self.seed).encode())
+        for prompt in self.prompts:
+            digest.update(prompt.tokens)
+        return digest.hexdigest()
 
     def steps_left(self, epochs: int) -> int:
         if self.epoch >= epochs:

@@ -4,7 +4,7 @@ import logging
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from string import Formatter
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from nemo_rl.config.data import DataConfig, EnvName, SourceConfig
 from nemo_rl.data.chat import Chat
-from nemo_rl.data.sources import Messages, Problem, read_problems
+from nemo_rl.data.sources import Messages, Problem, final_answer, read_problems
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate, read_text
 
@@ -28,6 +28,7 @@ class Prompt:
     """The last user message, as the model sees it."""
     answer: Any
     env_name: EnvName
+    where: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,15 @@ class PromptLimits:
 def load_prompts(
     config: DataConfig, chat: Chat, limits: PromptLimits
 ) -> tuple[list[Prompt], list[Prompt]]:
-    """The training prompts and the validation prompts."""
-    train: list[Prompt] = []
-    validation: list[Prompt] = []
-    for source in config.train_sources:
-        kept, held_out = _split(_source_prompts(source, chat, limits), source)
-        train += kept
-        validation += held_out
-    for source in config.validation_sources:
-        validation += _source_prompts(source, chat, limits)
-    return train, validation
+    """The training prompts, and the validation prompts with their sources taking turns.
+
+    So a limit on the number of validation prompts leaves out no source.
+    """
+    splits = [_split(_source_prompts(it, chat, limits), it) for it in config.train_sources]
+    validation = [held_out for _, held_out in splits]
+    validation += [_source_prompts(source, chat, limits) for source in config.validation_sources]
+    in_turns = [prompt for turn in zip_longest(*validation) for prompt in turn if prompt]
+    return [prompt for kept, _ in splits for prompt in kept], in_turns
 
 
 def _split(prompts: list[Prompt], source: SourceConfig) -> tuple[list[Prompt], list[Prompt]]:
@@ -92,13 +92,15 @@ def _tokenised(source: SourceConfig, chat: Chat, vocab_size: int) -> Iterator[Pr
         framed = [_framed(problem, template, system) for problem in problems]
         texts = [chat.render(m, p.where) for p, (m, _) in zip(problems, framed, strict=True)]
         for problem, (_, text), ids in zip(problems, framed, chat.encode(texts), strict=True):
-            _check_answer(problem, env_name)
+            answer = final_answer(problem, source)
+            if env_name != "python" and not isinstance(answer, str):
+                raise UserError(f"{problem.where}: the {env_name} reward needs text as its answer")
             if not ids or max(ids) >= vocab_size:
                 raise UserError(
                     f"{problem.where}: the prompt has no tokens, or some beyond the model's "
                     f"{vocab_size}; do the tokenizer and chat template belong to this model?"
                 )
-            yield Prompt(np.array(ids, dtype=np.int32), text, problem.answer, env_name)
+            yield Prompt(np.array(ids, dtype=np.int32), text, answer, env_name, problem.where)
 
 
 def _framed(problem: Problem, template: str, system: str | None) -> tuple[Messages, str]:
@@ -116,15 +118,6 @@ def _framed(problem: Problem, template: str, system: str | None) -> tuple[Messag
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return messages, text
-
-
-def _check_answer(problem: Problem, env_name: EnvName) -> None:
-    if problem.no_answer:
-        raise UserError(
-            f"{problem.where}: {problem.no_answer}; output_key names the column of answers"
-        )
-    if env_name != "python" and not isinstance(problem.answer, str):
-        raise UserError(f"{problem.where}: the {env_name} reward needs text or a number as answer")
 
 
 def _read_prompt(name: str) -> str:

@@ -1,105 +1,63 @@
-"""Reading the rows of a file or a hub data set, each with a name for error messages."""
+"""Finding a source's rows: in a file, a folder, a hub data set, or a generator."""
 
-import json
-import tempfile
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets import Dataset
 from datasets.exceptions import DatasetGenerationError
+from huggingface_hub import HfFileSystem, hf_hub_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from nemo_rl.config.data import SourceConfig
+from nemo_rl.data.formats import READERS, Rows
+from nemo_rl.data.larger_number import larger_number_rows
 from nemo_rl.errors import UserError
+from nemo_rl.files import expanded
 
-Rows = Iterator[tuple[str, Any]]
 
-
-def read_rows(path: str, subset: str | None, split: str | None) -> Rows:
+def read_rows(source: SourceConfig) -> Rows:
     """Each row as (where it is, its content)."""
-    file = Path(path).expanduser()
-    reader = _READERS.get(file.suffix.lower())
-    if reader is None or file.is_dir():
-        if file.is_file():
-            raise UserError(f"{path}: a data file's name must end in {', '.join(_READERS)}")
-        return _hub_rows(path, subset, split or "train")
-    if not file.is_file():
-        raise UserError(f"there is no data file {path}")
-    if file.stat().st_size == 0:
-        raise UserError(f"{path} is empty")
-    return reader(file)
+    if source.dataset_name == "larger_number":
+        if source.data_path:
+            raise UserError(
+                f"larger_number is generated; to read {source.data_path}, also set "
+                "dataset_name=ResponseDataset"
+            )
+        return larger_number_rows(source.split or "train")
+    name = source.data_path or source.named.hub_name
+    if name is None:
+        raise UserError(f"a {source.dataset_name or 'data'} source needs a data_path")
+    path = expanded(name)
+    if path.is_dir() or not (path.is_file() or path.suffix.lower() in READERS):
+        return _data_set_rows(name, source)
+    if not path.is_file():
+        raise UserError(f"there is no data file {name}")
+    if path.suffix.lower() not in READERS:
+        raise UserError(f"{name}: a data file's name must end in {', '.join(READERS)}")
+    if source.subset or source.split not in (None, "train", source.named.split):
+        raise UserError(f"{name} is one file, with no subsets or splits; set those keys to null")
+    return READERS[path.suffix.lower()](path)
 
 
-def _load(read: Callable[..., Dataset], file: Path, **options: Any) -> Dataset:
-    """With no cache, so that an edited file is never stale."""
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            # `datasets` would read brackets in the file's own name as a pattern.
-            link = Path(scratch, f"rows{file.suffix.lower()}")
-            link.symlink_to(file.absolute())
-            return read(str(link), cache_dir=scratch, keep_in_memory=True, **options)
-    except (DatasetGenerationError, OSError, ValueError) as error:
-        cause = error.__cause__ or error
-        advice = "; save it as UTF-8" if isinstance(cause, UnicodeError) else ""
-        raise UserError(f"cannot read {file}: {str(cause).strip()}{advice}") from error
-
-
-def _json_rows(file: Path) -> Rows:
-    """One object on each line, or one list of objects.
-
-    The JSON reader of `datasets` 5.2 turns text such as "2020-01-01" into a timestamp, and does
-    not say which line is broken, so it only supplies the lines.
-    """
-    lines = _load(Dataset.from_text, file, encoding="utf-8-sig")["text"][:]
-    if file.suffix.lower() == ".json" and "".join(lines).lstrip().startswith("["):
-        for number, row in enumerate(_parse_json("\n".join(lines), file, 1), 1):
-            yield f"{file}, row {number}", row
-        return
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield f"{file}, line {number}", _parse_json(line, file, number)
-
-
-def _parse_json(text: str, file: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{file}, line {first_line + error.lineno - 1} is not valid JSON: {error.msg} "
-            f"(column {error.colno})"
-        ) from error
-
-
-def _csv_rows(file: Path) -> Rows:
-    """Every cell stays text: `007` and `NA` are answers, not a number and a gap."""
-    options = {"header": None, "na_filter": False, "encoding": "utf-8-sig"}
-    columns = _load(Dataset.from_csv, file, nrows=1, **options).num_columns
-    table = _load(Dataset.from_csv, file, converters=dict.fromkeys(range(columns), str), **options)
-    header, *rows = zip(*table.to_dict().values(), strict=True)
-    names = [name.strip() for name in header]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise UserError(f"{file} has more than one column named {repeated[0]}")
-    for number, cells in enumerate(rows, 2):
-        if any(cell.strip() for cell in cells):
-            yield f"{file}, row {number}", dict(zip(names, cells, strict=True))
-
-
-def _parquet_rows(file: Path) -> Rows:
-    for number, row in enumerate(_load(Dataset.from_parquet, file), 1):
-        yield f"{file}, row {number}", row
-
-
-def _hub_rows(name: str, subset: str | None, split: str) -> Rows:
+def _data_set_rows(name: str, source: SourceConfig) -> Rows:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would call a server that is not the hub.
-    datasets.enable_progress_bars()
-    folder = Path(name).expanduser()
+    folder, named = expanded(name), source.named
+    # A local copy of a named set need not be laid out as it is on the hub.
+    is_plain_copy = folder.is_dir() and not (folder / (named.subset or "")).is_dir()
+    subset = source.subset or (None if is_plain_copy else named.subset)
     try:
         if not folder.is_dir():
             validate_repo_id(name)
+        builder = datasets.load_dataset_builder(str(folder), subset)
+        splits = builder.config.data_files or {}
+        split = source.split or ("train" if splits and named.split not in splits else named.split)
+        files = splits.get(split, [])
+        if files and {Path(file).suffix for file in files} <= READERS.keys() - {".parquet"}:
+            for file in map(_downloaded, files):
+                yield from READERS[file.suffix](file)
+            return
+        datasets.enable_progress_bars()
         table = datasets.load_dataset(str(folder), subset, split=split)
     except HFValidationError as error:
         raise UserError(f"there is no data file or folder {name}") from error
@@ -109,14 +67,9 @@ def _hub_rows(name: str, subset: str | None, split: str) -> Rows:
         yield f"{name} ({split}), row {number}", row
 
 
-_READERS: dict[str, Callable[[Path], Rows]] = {
-    ".jsonl": _json_rows,
-    ".ndjson": _json_rows,
-    ".json": _json_rows,
-    ".csv": _csv_rows,
-    ".parquet": _parquet_rows,
-}
-
-
-def is_file_name(path: str) -> bool:
-    return Path(path).suffix.lower() in _READERS
+def _downloaded(location: str) -> Path:
+    if not location.startswith("hf://"):
+        return Path(location)
+    file: Any = HfFileSystem().resolve_path(location)
+    name, revision = file.path_in_repo, file.revision
+    return Path(hf_hub_download(file.repo_id, name, repo_type="dataset", revision=revision))

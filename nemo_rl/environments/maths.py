@@ -2,18 +2,21 @@
 
 import logging
 import re
+from itertools import accumulate
 
 from math_verify import LatexExtractionConfig, parse, verify
 
 # It would warn that its own time limit, a signal that cannot interrupt C code, is off.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
-_ANSWER_LINE = re.compile(r"answer\s*:[\s*]*(.+)", re.IGNORECASE)
+_ANSWER_LINE = re.compile(r"answer[\s*]*:[\s*]*(.+)", re.IGNORECASE)
+_EXPONENT = re.compile(r"^([-+]?\d+(?:\.\d+)?)[eE]\+?(-?)0*(\d+)$")
 
 
 def final_answer_reward(prompt: str, response: str, answer: str) -> float:
-    """1 if the reply's final answer, a boxed one if there is any, equals `answer`."""
-    return _equal(answer, parse(response, parsing_timeout=0))
+    """1 if the reply's last box equals `answer`; with no box, if its final answer does."""
+    box = _last_box(response)
+    return _equal(answer, parse(response, parsing_timeout=0) if box is None else _parse_whole(box))
 
 
 def answer_line_reward(prompt: str, response: str, answer: str) -> float:
@@ -22,11 +25,19 @@ def answer_line_reward(prompt: str, response: str, answer: str) -> float:
     return _equal(answer, _parse_whole(stated[-1].rstrip(" .*"))) if stated else 0.0
 
 
+def _last_box(text: str) -> str | None:
+    for rest in reversed(text.split(r"\boxed{")[1:]):
+        depths = accumulate((char == "{") - (char == "}") for char in rest)
+        if end := next((i for i, depth in enumerate(depths) if depth < 0), None):
+            return rest[:end]
+    return None
+
+
 def _parse_whole(expression: str) -> list[object]:
-    r"""Without delimiters, `1-\sqrt{2}` would be read as its first number."""
+    r"""Left as they are, `1-\sqrt{2}` would be read as 1, and `1e-5` as Euler's number minus 5."""
     bare = re.sub(r"(?<!\\)\$|^\\[(\[]|\\[)\]]$", "", expression.strip())
-    boxed = bare if r"\boxed" in bare else rf"\boxed{{{bare}}}"
-    parsed: list[object] = parse(boxed, [LatexExtractionConfig()], parsing_timeout=0)
+    bare = _EXPONENT.sub(r"\1 \\times 10^{\2\3}", _last_box(bare) or bare)
+    parsed: list[object] = parse(rf"\boxed{{{bare}}}", [LatexExtractionConfig()], parsing_timeout=0)
     return parsed
 
 

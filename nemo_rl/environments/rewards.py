@@ -13,6 +13,7 @@ from typing import Any
 
 from nemo_rl.config.data import EnvConfig, EnvName, ScoringConfig
 from nemo_rl.errors import UserError
+from nemo_rl.files import expanded
 
 Reward = Callable[[str, str, Any], float]
 
@@ -68,7 +69,7 @@ class RewardSpec:
         if not place.endswith(".py"):
             sys.path.append(str(self.folder))
             return importlib.import_module(place)
-        path = self.folder / Path(place).expanduser()
+        path = self.folder / expanded(place)
         sys.path.append(str(path.parent))
         spec = importlib.util.spec_from_file_location("user_reward", path)
         assert spec is not None and spec.loader is not None

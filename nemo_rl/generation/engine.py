@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from transformers import PreTrainedConfig
 
+from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.transfer.links import Broadcast, Parcel
@@ -17,8 +17,7 @@ from nemo_rl.transfer.links import Broadcast, Parcel
 class EngineSpec:
     backend: str
     policy: PolicyConfig
-    model_folder: Path
-    model_config: PreTrainedConfig
+    source: Pretrained
     tokenizer_folder: Path
     stop_token_ids: list[int]
     device_type: str

@@ -2,11 +2,14 @@
 
 import importlib.metadata
 import importlib.util
+import logging
 
 from nemo_rl.config.generation import GenerationConfig, VllmConfig
 from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.sampling import Sampling
+
+log = logging.getLogger(__name__)
 
 
 def training_sampling(config: GenerationConfig) -> Sampling:
@@ -31,7 +34,7 @@ def choose_backend(config: Config, device_type: str) -> str:
     if backend == "auto":
         backend = "vllm" if device_type == "cuda" else "transformers"
     if backend == "transformers":
-        _check_nothing_needs_vllm(generation.vllm_cfg)
+        _check_nothing_needs_vllm(generation)
         return backend
     way_out = "set policy.generation.backend=transformers"
     if importlib.util.find_spec("vllm") is None:
@@ -42,7 +45,12 @@ def choose_backend(config: Config, device_type: str) -> str:
     return backend
 
 
-def _check_nothing_needs_vllm(config: VllmConfig) -> None:
+def _check_nothing_needs_vllm(generation: GenerationConfig) -> None:
+    config, default = generation.vllm_cfg, VllmConfig()
+    for_vllm = ("enforce_eager", "precision", "kv_cache_dtype")
+    unused = [f"vllm_cfg.{it}" for it in for_vllm if getattr(config, it) != getattr(default, it)]
+    if unused := unused + [f"vllm_kwargs.{key}" for key in generation.vllm_kwargs]:
+        log.warning("The transformers engine ignores %s", ", ".join(unused))
     if config.tensor_parallel_size > 1:
         raise UserError(
             f"policy.generation.vllm_cfg.tensor_parallel_size={config.tensor_parallel_size} needs "

@@ -25,7 +25,7 @@ class TransformersEngine:
         if self._stop_strings:
             self._tokenizer = AutoTokenizer.from_pretrained(spec.tokenizer_folder)
         dtype = getattr(torch, spec.policy.precision)
-        self._model: Any = build_skeleton(spec.model_config, dtype, "sdpa").eval()
+        self._model: Any = build_skeleton(spec.source.config.parsed, dtype, "sdpa").eval()
         self.wake_weights()
         self._queue: deque[Request] = deque()
         self._random = torch.Generator(self._device)

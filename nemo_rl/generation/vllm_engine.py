@@ -20,9 +20,9 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     policy = spec.policy
     config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
     fixed: dict[str, Any] = {
-        "model": str(spec.model_folder),
+        "model": str(spec.source.folder),
         "tokenizer": str(spec.tokenizer_folder),
-        "hf_overrides": policy.hf_config_overrides,
+        "hf_overrides": spec.source.config.changes,
         "load_format": "dummy",
         "dtype": config.precision or policy.precision,
         "kv_cache_dtype": config.kv_cache_dtype,

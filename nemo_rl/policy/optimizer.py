@@ -54,8 +54,8 @@ def check_optimizer(config: PolicyConfig) -> None:
     schedule = Schedule(build_optimizer([torch.zeros(2, 2)], optimizer), config.scheduler)
     try:
         schedule.advance()
-    except TypeError as error:
-        raise UserError(f"policy.scheduler must tick with no arguments: {error}") from error
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise UserError(f"policy.scheduler fails on its first tick: {error!r}") from error
 
 
 def _resolve(name: str, base: type) -> type:
@@ -71,5 +71,5 @@ def _resolve(name: str, base: type) -> type:
 def _build(name: str, base: type, subject: object, kwargs: dict[str, Any]) -> Any:
     try:
         return _resolve(name, base)(subject, **kwargs)
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, IndexError, ArithmeticError) as error:
         raise UserError(f"{name} refuses the kwargs {kwargs}: {error}") from error

@@ -54,10 +54,12 @@ class Trainer:
             activation_checkpointing=config.dtensor_cfg.activation_checkpointing,
             cpu_offload=config.dtensor_cfg.cpu_offload,
         )
-        self.model = self._loaded(CausalLM(source.config), source)
+        self.model = self._loaded(CausalLM(source.config.parsed), source)
         self.reference = None
         if with_reference:
-            frozen = CausalLM(source.config, self._layout.compute_dtype).requires_grad_(False)
+            frozen = CausalLM(source.config.parsed, self._layout.compute_dtype).requires_grad_(
+                False
+            )
             self.reference = self._loaded(frozen, source)
         self.optimizer = build_optimizer(self.model.parameters(), config.optimizer)
         self.schedule = Schedule(self.optimizer, config.scheduler)

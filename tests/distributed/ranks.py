@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from nemo_rl.checkpoint.pretrained import Pretrained, read_model_config
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.parallel.shards import gathered
@@ -44,7 +45,7 @@ def run_on_ranks(world_size, function, *args):
 
 def make_trainer(folder, device="cpu", with_reference=False, **settings):
     config = PolicyConfig(**{"model_name": str(folder), "precision": "float32", **settings})
-    source = Pretrained.open(folder, read_model_config(folder, {}))
+    source = Pretrained.open(folder, ModelConfig.read(folder, {}))
     return Trainer(config, source, torch.device(device), with_reference)
 
 

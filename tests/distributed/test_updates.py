@@ -54,13 +54,22 @@ def test_the_step_is_the_clipped_gradient_and_the_norm_is_from_before(model_fold
     assert_near(moved, {name: scale * it for name, it in gradients.items()}, 1e-3)
 
 
-def _spoiled(value, logprobs, batch):
-    loss = weighted_likelihood(logprobs, batch)
-    return loss._replace(total=loss.total * value) if dist.get_rank() == 1 else loss
+def _spoiled(block, value, logprobs, batch):
+    """One gradient in the middle of the model, on one rank."""
+    if dist.get_rank() == 1:
+        hook = block.post_attention_layernorm.gathered.register_hook(
+            lambda gradient: hook.remove() or gradient * value
+        )
+    return weighted_likelihood(logprobs, batch)
 
 
 def _bad_updates(folder, value):
-    trainer, bad = make_trainer(folder), partial(_spoiled, value)
+    trainer = make_trainer(folder)
+    block = trainer.model.blocks[1]
+    block.post_attention_layernorm.register_forward_hook(
+        lambda norm, *_: vars(norm).update(gathered=norm.weight)
+    )
+    bad = partial(_spoiled, block, value)
     update(trainer, BATCH)
     before = whole_state(trainer)
     applied = [update(trainer, BATCH, bad).applied for _ in range(2)]
@@ -77,7 +86,9 @@ def test_a_bad_gradient_on_one_rank_is_skipped_by_all_and_three_stop_the_run(mod
     """G8."""
     for applied, message in run_on_ranks(2, _bad_updates, model_folder, value):
         assert applied == [False, False, True, False, False]
-        assert "the first bad parameter is model.embed_tokens.weight" in message
+        assert (
+            "the first bad parameter is model.layers.1.post_attention_layernorm.weight" in message
+        )
 
 
 def _weightless(logprobs, batch):

@@ -90,6 +90,7 @@ def rig(request, tmp_path_factory):
         "policy.max_total_sequence_length=320",
         f"policy.generation.stop_strings=['{STOP_STRING}']",
         "policy.optimizer.kwargs.lr=1e-2",
+        "policy.hf_config_overrides={rope_theta: 50, rope_scaling: {type: linear, factor: 2.0}}",
     )
     inputs = read_inputs(load_config(tiny.write_config(folder, model), overrides))
     with open_cluster(inputs.config.cluster, inputs.device_type) as cluster:

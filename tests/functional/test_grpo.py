@@ -1,15 +1,17 @@
 """The real command on a tiny model."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nemo_rl.algorithms.metrics import RANKING_METRICS
 from nemo_rl.checkpoint.state import read_weights
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
+from nemo_rl.config.schema import GRPO_RANKINGS
 from tests import tiny
 from tests.functional.command import WITHHOLDING_SYNCS, grpo, metrics, read_lines
 from tests.functional.wandb_log import QUIET_WANDB, read_history
@@ -73,7 +75,7 @@ def test_validation_and_saving_keep_to_their_schedules(finished):
 def test_every_documented_metric_is_logged(finished):
     last = metrics(finished[0])[STEPS]
     wanted = {f"{group}/{name}" for group, names in METRICS.items() for name in names.split()}
-    wanted |= {it.replace("val:", "validation/").replace(":", "/") for it in RANKING_METRICS}
+    wanted |= {it.replace("val:", "validation/").replace(":", "/") for it in GRPO_RANKINGS}
     assert wanted - last.keys() == set()
 
 
@@ -125,8 +127,12 @@ def test_a_finished_run_is_left_alone_and_another_model_is_refused(finished, mod
     command = ["grpo", "--config", str(finished[0] / "logs/exp_001/config.yaml")]
     assert main(command) == 0
     assert main([*command, f"policy.model_name={model_folder}"]) == 2
+    assert main([*command, "policy.hf_config_overrides.rope_theta=5"]) == 2
+    assert main([*command, "data.shuffle=false"]) == 0
     out, err = capsys.readouterr()
     assert "Nothing is left to do" in out and "whose weights are not those" in err
+    assert "was trained with policy.hf_config_overrides={}" in err
+    assert ": data.shuffle\nThe prompts or their order have changed" in err
 
 
 def test_generation_on_its_own_devices_validates_every_row(config_file, tmp_path):
@@ -149,6 +155,31 @@ def test_generation_on_its_own_devices_validates_every_row(config_file, tmp_path
     assert (log[1]["train/reward_errors"], log[1]["train/reward"]) == (4, 0.75)
     assert log[1]["train/token_mult_prob_error"] < 1.001
     assert "ZeroDivisionError" in done.stderr
+
+
+def test_a_policy_that_stands_still_has_no_kl_and_samples_anew_each_step(config_file, tmp_path):
+    """M5 and M8, on the same twelve prompts in both steps."""
+    grpo(
+        config_file,
+        "grpo.num_prompts_per_step=12",
+        "data.shuffle=false",
+        "policy={train_global_batch_size: 48, optimizer: {kwargs: {lr: 0}}}",
+        "policy.generation={temperature: 0.5, top_p: 0.8}",
+    )
+    assert all(abs(line["train/kl_penalty"]) < 1e-9 for line in metrics(tmp_path).values())
+    first, second = (
+        read_lines(tmp_path / f"logs/exp_001/train_data_step{it}.jsonl") for it in (1, 2)
+    )
+    assert [it["prompt"] for it in first] == [it["prompt"] for it in second]
+    assert [it["response"] for it in first] != [it["response"] for it in second]
+
+
+def test_a_damaged_checkpoint_is_named(finished, tmp_path, capsys):
+    step = shutil.copytree(finished[0] / "results/step_5", tmp_path / "step_5")
+    (step / "policy/weights/__0_0.distcp").write_bytes(b"cut off")
+    assert main(["export", str(step), str(tmp_path / "out")]) == 2
+    assert "weights, which may be damaged" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_generator_left_on_old_weights_stops_the_run(config_file, tmp_path):

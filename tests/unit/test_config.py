@@ -132,3 +132,18 @@ def test_generation_devices_come_out_of_the_cluster(cluster, resources, policy, 
     ]
     config = load_config(BASE, overrides)
     assert (config.policy_devices, config.generation_devices) == (policy, generation)
+
+
+def test_keys_that_a_switch_leaves_idle_get_a_notice(capsys):
+    idle = [
+        "policy.dynamic_batching.train_mb_tokens",
+        "policy.generation.colocated.resources.num_nodes",
+    ]
+    assert main(["config", *(f"{key}=512" for key in idle)]) == 0
+    assert capsys.readouterr().err.endswith(", ".join(idle) + "\n")
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_quick_start_loads_without_a_word(capsys):
+    assert main(["config", "logger.log_dir=2026"]) == 0
+    assert capsys.readouterr().err == ""

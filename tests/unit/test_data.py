@@ -9,7 +9,7 @@ from nemo_rl.data import prompts as prompts_module
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.order import PromptStream
 from nemo_rl.data.prompts import PromptLimits, load_prompts
-from nemo_rl.data.sources import read_problems
+from nemo_rl.data.sources import final_answer, read_problems
 from nemo_rl.errors import UserError
 from tests import tiny
 
@@ -24,8 +24,11 @@ CSV = 'input,output\n2020-01-01,007\n"a, ""b""\nc é\u2028",NA\nnull,1.50\n'
 
 
 def read(path, **source):
-    problems = read_problems(SourceConfig(data_path=str(path), **source))
-    return [{"input": it.messages[-1]["content"], "output": it.answer} for it in problems]
+    source = SourceConfig(data_path=str(path), **source)
+    return [
+        {"input": it.messages[-1]["content"], "output": final_answer(it, source)}
+        for it in read_problems(source)
+    ]
 
 
 @pytest.fixture
@@ -68,7 +71,8 @@ def test_parquet_files_and_data_set_folders_are_read(tmp_path):
         ("a.csv", "input,output\né,1\n".encode("cp1252"), "save it as UTF-8"),
         ("a.csv", b"input,output\na,1\nb,2,3\n", "line 3"),
         ("a.csv", b"input,output,output\na,1,2\n", "more than one column named output"),
-        ("a.csv", b"input;output\na;1\n", "only 'input;output'"),
+        ("a.csv", b"input;output\na;1\n", "separated by commas"),
+        ("a.csv", b'input,output\n\n"a,1\nb,2\n"c",3\n', "line 3: .* is a quote left open"),
         ("a.jsonl", b"", "is empty"),
         ("a.parquet", b"text", "cannot read"),
         ("a.xlsx", b"text", "must end in"),
@@ -99,13 +103,60 @@ QUESTION = [{"role": "user", "content": "q"}]
 )
 def test_a_named_set_reads_its_own_columns_from_a_local_copy(tmp_path, name, row):
     path = tiny.write_rows(tmp_path / "copy.jsonl", [row])
-    assert read(path, dataset_name=name) == [{"input": "q", "output": "12"}]
+    for place in (path, tmp_path):
+        assert read(place, dataset_name=name) == [{"input": "q", "output": "12"}]
 
 
 def test_a_squad_prompt_holds_its_passage(tmp_path):
     row = {"context": "c", "question": "q", "answers": {"text": ["12", "twelve"]}}
     path = tiny.write_rows(tmp_path / "copy.jsonl", [row])
-    assert read(path, dataset_name="squad") == [{"input": "c\n\nq", "output": "12"}]
+    (problem,) = read_problems(SourceConfig(data_path=str(path), dataset_name="squad"))
+    assert (problem.messages, problem.answer) == (
+        [{"role": "system", "content": "c"}, *QUESTION],
+        "12",
+    )
+
+
+@pytest.mark.parametrize(("name", "text"), [("train.jsonl", JSONL), ("train.csv", CSV)])
+def test_text_stays_text_in_a_folder(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read(tmp_path) == ROWS
+
+
+def test_a_small_number_is_written_out(tmp_path):
+    path = tiny.write_rows(tmp_path / "a.jsonl", [{"input": 1e22, "output": 1e-5}])
+    assert read(path) == [{"input": "1" + "0" * 22, "output": "0.00001"}]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ({"input_key": "nope"}, "no column nope"),
+        ({"output_key": "nope"}, "no column nope"),
+        ({"dataset_name": "gsm8k"}, "line 1: a GSM8K answer follows ####"),
+    ],
+)
+def test_messages_do_not_hide_a_missing_answer_or_column(tmp_path, source, cause):
+    row = {"messages": [*QUESTION, {"role": "assistant", "content": "12"}]}
+    with pytest.raises(UserError, match=cause):
+        read(tiny.write_rows(tmp_path / "a.jsonl", [row]), **source)
+
+
+def test_validation_sources_take_turns(model_folder, tmp_path):
+    sources = [
+        {
+            "data_path": str(
+                tiny.write_rows(tmp_path / f"{it}.jsonl", [{"input": it, "output": 1}] * n)
+            )
+        }
+        for it, n in (("a", 4), ("b", 2))
+    ]
+    config, chat = (
+        DataConfig(train=sources, validation=sources),
+        Chat(model_folder, TokenizerConfig()),
+    )
+    _, validation = load_prompts(config, chat, PromptLimits(99, tiny.VOCAB))
+    assert "".join(prompt.text for prompt in validation) == "ababaa"
 
 
 def test_overlong_prompts_are_dropped_and_counted(load, monkeypatch):

@@ -21,6 +21,10 @@ from nemo_rl.errors import UserError
         ("72", "48 + 24 = 72, so she sold 72", 1),
         ("72", r"It is not 72 but \boxed{71}", 0),
         ("72", "", 0),
+        ("6", r"The final answer is $5$. I hope. \boxed{5}, no, \boxed{6}, or \boxed{7", 1),
+        ("1e-05", r"\boxed{0.00001}", 1),
+        ("1e-05", r"\boxed{e-5}", 0),
+        (r"\{1,2\}", r"\boxed{\{2, 1\}}", 1),
     ],
 )
 def test_final_answers_are_compared_as_maths(answer, response, reward):
@@ -33,6 +37,7 @@ def test_final_answers_are_compared_as_maths(answer, response, reward):
     [
         ("Answer: 3\nNo.\nAnswer: $1/2$.", 1),
         ("**Answer:** 0.5", 1),
+        ("**Answer**: 0.5", 1),
         (r"Answer: \boxed{\frac12}", 1),
         (r"Answer: 0.5-\sqrt{2}", 0),
         (r"\boxed{0.5}", 0),

@@ -19,7 +19,9 @@ def open_store(folder, **settings):
 def draft(store, step, accuracy=None):
     metrics = {} if accuracy is None else {"validation/accuracy": accuracy}
     position = {"step": step, "epoch": 0, "prompts_drawn": 0}
-    info = TrainingInfo(**position, model_fingerprint="", tokens_that_fit=None, metrics=metrics)
+    info = TrainingInfo(
+        **position, model_fingerprint="", data_fingerprint="", tokens_that_fit=None, metrics=metrics
+    )
     write_training_info(store.draft(step), info)
 
 

@@ -1,0 +1,34 @@
+"""The data sets that `dataset_name` can name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class NamedSet:
+    hub_name: str | None = None
+    input_key: str = "input"
+    output_key: str = "output"
+    subset: str | None = None
+    split: str = "train"
+    answer_marker: str | None = None
+    """If set, the answer is what follows this in the output."""
+    context_key: str | None = None
+    """If set, this column's text is the system message."""
+
+
+_DAPO = ("prompt", "reward_model.ground_truth")
+NAMED_SETS = {
+    "ResponseDataset": NamedSet(),
+    "openai_format": NamedSet(),
+    "larger_number": NamedSet(),
+    "GSM8K": NamedSet("openai/gsm8k", "question", "answer", subset="main", answer_marker="####"),
+    "OpenMathInstruct-2": NamedSet(
+        "nvidia/OpenMathInstruct-2", "problem", "expected_answer", split="train_1M"
+    ),
+    "DeepScaler": NamedSet("agentica-org/DeepScaleR-Preview-Dataset", "problem", "answer"),
+    "DAPOMath17K": NamedSet("BytedTsinghua-SIA/DAPO-Math-17k", *_DAPO),
+    "DAPOMathAIME2024": NamedSet("BytedTsinghua-SIA/AIME-2024", *_DAPO),
+    "AIME2024": NamedSet("HuggingFaceH4/aime_2024", "problem", "answer"),
+    "tulu3_sft_mixture": NamedSet("allenai/tulu-3-sft-mixture"),
+    "squad": NamedSet("rajpurkar/squad", "question", "answers.text.0", context_key="context"),
+}
