@@ -8,8 +8,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from nemo_rl.config.load import QUICK_START, load_config, to_yaml
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config, to_yaml
+from nemo_rl.config.sft import SFTRun
 from nemo_rl.errors import RunStopped, UserError
+from nemo_rl.parallel.layout import check_layout
 
 __all__ = ["main"]
 
@@ -38,12 +41,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nemo-rl", description="RL post-training.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, summary in (
-        ("grpo", _grpo, "train with GRPO"),
-        ("config", _config, "print the resolved, validated config"),
+    for name, run, default, summary in (
+        ("grpo", _grpo, QUICK_START, "train with GRPO"),
+        ("sft", _sft, SFT_EXAMPLE, "fine-tune on examples"),
+        ("config", _config, QUICK_START, "print the resolved, validated config"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("--config", default=QUICK_START, help="default: the quick start")
+        command.add_argument("--config", default=default, help=f"default: configs/{default.name}")
         command.add_argument("overrides", nargs="*", help="key=value, +key=value or ~key")
         command.set_defaults(run=run)
     summary = "write a checkpoint as a Hugging Face folder"
@@ -67,14 +71,26 @@ def _set_up_process() -> None:
 
 def _grpo(arguments: argparse.Namespace) -> None:
     started = time.monotonic()
-    config = load_config(arguments.config, arguments.overrides)
-    from nemo_rl.algorithms.launch import run_grpo
+    config = load_config(arguments.config, arguments.overrides, GRPORun)
+    assert isinstance(config, GRPORun)
+    from nemo_rl.algorithms.launch_grpo import run_grpo
 
     run_grpo(config, started)
 
 
+def _sft(arguments: argparse.Namespace) -> None:
+    started = time.monotonic()
+    config = load_config(arguments.config, arguments.overrides, SFTRun)
+    assert isinstance(config, SFTRun)
+    from nemo_rl.algorithms.launch_sft import run_sft
+
+    run_sft(config, started)
+
+
 def _config(arguments: argparse.Namespace) -> None:
-    print(to_yaml(load_config(arguments.config, arguments.overrides)), end="")
+    config = load_config(arguments.config, arguments.overrides)
+    check_layout(config.policy.layout, len(config.policy_devices))
+    print(to_yaml(config), end="")
 
 
 def _export(arguments: argparse.Namespace) -> None:

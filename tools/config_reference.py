@@ -6,11 +6,13 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from nemo_rl.config.schema import Config
+from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.section import Section
+from nemo_rl.config.sft import SFTRun
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 MARKER = "<!-- tools/config_reference.py writes the rest of this page. -->\n"
+_HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 
 
 def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:
@@ -27,9 +29,13 @@ def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 def current_page() -> str:
     page = PAGE.read_text().partition(MARKER)[0] + MARKER
-    for name, field in Config.model_fields.items():
-        page += f"\n### {name}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
-        page += "".join(_rows(field.annotation))
+    sections = {name: field.annotation for name, field in GRPORun.model_fields.items()}
+    for name in ("grpo", "loss_fn", "policy", "data", "env", "checkpointing", "logger", "cluster"):
+        page += f"\n### {name}\n\n{_HEADER}{''.join(_rows(sections[name]))}"
+    page += f"\n### For SFT\n\nKeys that are added, or that have another default.\n\n{_HEADER}"
+    for name, field in SFTRun.model_fields.items():
+        shared = set(_rows(sections.get(name, Section), f"{name}."))
+        page += "".join(row for row in _rows(field.annotation, f"{name}.") if row not in shared)
     return page
 
 

@@ -10,6 +10,7 @@ import torch
 from nemo_rl.algorithms.advantages import group_advantages
 from nemo_rl.algorithms.loss import GRPOLoss
 from nemo_rl.algorithms.metrics import (
+    count_tokens,
     rollout_metrics,
     speed_metrics,
     update_metrics,
@@ -17,7 +18,7 @@ from nemo_rl.algorithms.metrics import (
 )
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.rollouts import Rollout, RolloutCollector, to_batch
-from nemo_rl.config.schema import Config
+from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.batch import Batch
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.errors import RunStopped
@@ -34,11 +35,11 @@ _TRAINING, _VALIDATION = 0, 1  # Separate streams of the seed.
 
 @dataclass(frozen=True)
 class GRPO:
-    config: Config
+    config: GRPORun
     policy: Policy
     collector: RolloutCollector
     validation_prompts: Sequence[Prompt]
-    progress: Progress
+    progress: Progress[Prompt]
     tracker: Tracker
     gpus: GpuMonitor | None
 
@@ -54,7 +55,7 @@ class GRPO:
         for step in progress.steps():
             timer, seed = Timer(), (grpo.seed, _TRAINING, step)
             with timer("total_step_time"):
-                prompts = progress.prompts.draw()
+                prompts = progress.rows.draw()
                 rollouts = self.collector.collect(prompts, group_size, sampling, seed, timer)
                 scores = [rollout.score.reward for rollout in rollouts]
                 rewards = torch.tensor(scores, dtype=torch.float64).view(-1, group_size)
@@ -116,5 +117,5 @@ class GRPO:
         self, rollouts: Sequence[Rollout], updates: Sequence[Update], timer: Timer
     ) -> dict[str, float]:
         name = self.policy.device_name
-        metrics = speed_metrics(rollouts, updates, timer.seconds, self.config, name)
+        metrics = speed_metrics(count_tokens(rollouts), updates, timer.seconds, self.config, name)
         return metrics | (self.gpus.read() if self.gpus else {})

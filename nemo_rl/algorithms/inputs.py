@@ -1,65 +1,57 @@
-"""Everything that a run reads and checks before Ray starts or a model loads."""
+"""What every run reads and checks before Ray starts or a model loads."""
 
-import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-
-from transformers import PreTrainedConfig
+from typing import Generic, TypeVar
 
 from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
-from nemo_rl.cluster.placement import DeviceType, choose_device_type
+from nemo_rl.cluster.placement import DeviceType
 from nemo_rl.config.schema import Config
 from nemo_rl.data.chat import Chat
-from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
+from nemo_rl.data.splits import Row
 from nemo_rl.errors import UserError
-from nemo_rl.generation.engine import EngineSpec
-from nemo_rl.generation.settings import choose_backend
+from nemo_rl.parallel.layout import check_layout
 from nemo_rl.policy.optimizer import check_optimizer
 
-log = logging.getLogger(__name__)
+Run = TypeVar("Run", bound=Config)
 
 
 @dataclass(frozen=True)
-class Inputs:
-    config: Config
+class Inputs(Generic[Run, Row]):
+    config: Run
     """With the precision decided."""
     device_type: DeviceType
     source: Pretrained
-    engine: EngineSpec
     chat: Chat
-    train_prompts: list[Prompt]
-    validation_prompts: list[Prompt]
+    train_rows: list[Row]
+    validation_rows: list[Row]
 
 
-def read_inputs(config: Config) -> Inputs:
+def read_inputs(
+    config: Run,
+    device_type: DeviceType,
+    read_rows: Callable[[Run, ModelConfig, Chat], tuple[list[Row], list[Row]]],
+) -> Inputs[Run, Row]:
     """The quick checks come first, and the download of weights last."""
-    device_type = choose_device_type(config.cluster)
-    backend = choose_backend(config, device_type)
     config = _with_precision(config, device_type)
     policy = config.policy
     check_optimizer(policy)
 
     folder = fetch(policy.model_name, "policy.model_name")
-    model_config = ModelConfig.read(folder, policy.hf_config_overrides)
-    model = model_config.parsed
+    model = ModelConfig.read(folder, policy.hf_config_overrides)
     _check_model(model, config)
-    tokenizer_folder = folder
     if policy.tokenizer.name not in (None, policy.model_name):
-        tokenizer_folder = fetch(policy.tokenizer.name or "", "policy.tokenizer.name")
-    chat = Chat(tokenizer_folder, policy.tokenizer)
-    train, validation = _read_prompts(config, chat, model)
+        folder = fetch(policy.tokenizer.name or "", "policy.tokenizer.name")
+    chat = Chat(folder, policy.tokenizer)
+    train, validation = read_rows(config, model, chat)
 
-    source = Pretrained.open(
-        fetch(policy.model_name, "policy.model_name", weights=True), model_config
-    )
-    stops = policy.generation.stop_token_ids
-    stops = chat.end_tokens(folder, model) if stops is None else stops
-    engine = EngineSpec(backend, policy, source, tokenizer_folder, stops, device_type)
-    return Inputs(config, device_type, source, engine, chat, train, validation)
+    source = Pretrained.open(fetch(policy.model_name, "policy.model_name", weights=True), model)
+    return Inputs(config, device_type, source, chat, train, validation)
 
 
-def _with_precision(config: Config, device_type: DeviceType) -> Config:
+def _with_precision(config: Run, device_type: DeviceType) -> Run:
     if config.policy.precision != "auto":
         return config
     precision = "bfloat16" if device_type == "cuda" else "float32"
@@ -67,38 +59,17 @@ def _with_precision(config: Config, device_type: DeviceType) -> Config:
     return config.model_copy(update={"policy": policy})
 
 
-def _check_model(model: PreTrainedConfig, config: Config) -> None:
+def _check_model(model: ModelConfig, config: Config) -> None:
     policy = config.policy
-    if policy.max_total_sequence_length > model.max_position_embeddings:
+    check_layout(policy.layout, len(config.policy_devices), model.dimensions)
+    positions = getattr(model.text, "max_position_embeddings", policy.max_total_sequence_length)
+    if policy.max_total_sequence_length > positions:
         raise UserError(
             f"policy.max_total_sequence_length={policy.max_total_sequence_length} is beyond the "
-            f"model's {model.max_position_embeddings} positions; lower it, or extend the model "
-            "with policy.hf_config_overrides"
+            f"model's {positions} positions; lower it, or extend the model with "
+            "policy.hf_config_overrides"
         )
-    width, heads = policy.generation.vllm_cfg.tensor_parallel_size, model.num_attention_heads
-    if heads % width or (model.num_key_value_heads % width and width % model.num_key_value_heads):
+    if policy.router_aux_loss_coef and not model.dimensions.experts:
         raise UserError(
-            f"policy.generation.vllm_cfg.tensor_parallel_size={width} does not fit the model's "
-            f"{heads} attention heads and {model.num_key_value_heads} key-value heads"
+            f"policy.router_aux_loss_coef is set, and {policy.model_name} has no router"
         )
-    if beyond := [it for it in policy.generation.stop_token_ids or [] if it >= model.vocab_size]:
-        raise UserError(
-            f"policy.generation.stop_token_ids holds {beyond[0]}, but the model has only "
-            f"{model.vocab_size} tokens"
-        )
-
-
-def _read_prompts(
-    config: Config, chat: Chat, model: PreTrainedConfig
-) -> tuple[list[Prompt], list[Prompt]]:
-    longest = config.policy.max_total_sequence_length - 1
-    longest = min(longest, config.data.max_input_seq_length or longest)
-    train, validation = load_prompts(config.data, chat, PromptLimits(longest, model.vocab_size))
-    if len(train) < config.grpo.num_prompts_per_step:
-        raise UserError(
-            f"grpo.num_prompts_per_step={config.grpo.num_prompts_per_step} is more than the "
-            f"{len(train)} training prompts"
-        )
-    if len(validation) > (limit := config.grpo.max_val_samples or len(validation)):
-        log.info("grpo.max_val_samples keeps %d of %d validation prompts.", limit, len(validation))
-    return train, validation[: config.grpo.max_val_samples]

@@ -7,6 +7,7 @@ from statistics import fmean
 from torch import Tensor
 
 from nemo_rl.algorithms.rollouts import Rollout
+from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
 from nemo_rl.policy.trainer import Update
 
@@ -37,7 +38,7 @@ def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def _tokens(rollouts: Iterable[Rollout]) -> int:
+def count_tokens(rollouts: Iterable[Rollout]) -> int:
     return sum(len(rollout.prompt.tokens) + len(rollout.response.tokens) for rollout in rollouts)
 
 
@@ -50,7 +51,7 @@ def rollout_metrics(
     metrics = {
         "reward": rewards.mean().item(),
         "reward_errors": sum(rollout.score.error is not None for rollout in rollouts),
-        "total_num_tokens": _tokens(rollouts),
+        "total_num_tokens": count_tokens(rollouts),
         "mean_prompt_length": fmean(len(rollout.prompt.tokens) for rollout in rollouts),
         "mean_gen_tokens_per_sample": fmean(len(rollout.response.tokens) for rollout in rollouts),
         "truncation_rate": truncated,
@@ -83,6 +84,21 @@ def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
     return _under("train", metrics)
 
 
+def supervised_metrics(update: Update, tokens: int) -> dict[str, float]:
+    sums = update.sums
+    metrics = {
+        "loss": update.loss,
+        "grad_norm": update.grad_norm,
+        "lr": update.lr,
+        "skipped_updates": int(not update.applied),
+        "total_num_tokens": tokens,
+        **{name: int(sums[name]) for name in ("global_valid_toks", "num_valid_samples")},
+    }
+    if "router_aux_loss" in sums:
+        metrics["router_aux_loss"] = sums["router_aux_loss"] / sums["global_valid_toks"]
+    return _under("train", metrics)
+
+
 def validation_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     metrics = {
         "accuracy": fmean(rollout.score.reward for rollout in rollouts),
@@ -93,21 +109,21 @@ def validation_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
 
 
 def speed_metrics(
-    rollouts: Sequence[Rollout],
+    tokens: int,
     updates: Sequence[Update],
     seconds: Mapping[str, float],
     config: Config,
     device_name: str,
 ) -> dict[str, float]:
-    tokens = _tokens(rollouts)
-    generating = seconds["generation"] * len(config.generation_devices)
     training = seconds["policy_training"] * len(config.policy_devices)
     metrics = {
         "tokens_per_sec": tokens / seconds["total_step_time"],
         "tokens_per_sec_per_gpu": tokens / seconds["total_step_time"] / len(config.devices),
-        "generation_tokens_per_sec_per_gpu": tokens / generating,
         "policy_training_tokens_per_sec_per_gpu": tokens / training,
     }
+    if isinstance(config, GRPORun):
+        generating = seconds["generation"] * len(config.generation_devices)
+        metrics["generation_tokens_per_sec_per_gpu"] = tokens / generating
     if peak := next((flops for card, flops in _PEAK_FLOPS.items() if card in device_name), None):
         metrics["train_fp_utilization"] = sum(update.flops for update in updates) / training / peak
     return _under("performance", metrics) | _under("timing/train", seconds)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import yaml
 
@@ -19,7 +19,9 @@ from nemo_rl.checkpoint.store import (
     write_training_info,
 )
 from nemo_rl.config.load import to_yaml
-from nemo_rl.data.order import PromptStream
+from nemo_rl.config.schema import Config
+from nemo_rl.data.order import RowStream
+from nemo_rl.data.splits import Row
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_text
 from nemo_rl.policy.group import Policy
@@ -28,21 +30,24 @@ from nemo_rl.tracking.timer import Timer
 log = logging.getLogger(__name__)
 
 
-class Progress:
-    def __init__(self, inputs: Inputs, store: CheckpointStore | None, started: float) -> None:
+class Progress(Generic[Row]):
+    def __init__(
+        self, inputs: Inputs[Any, Row], store: CheckpointStore | None, started: float
+    ) -> None:
         """Starts from the newest checkpoint in `store`. `started` is a `time.monotonic`."""
         self._inputs, self._store, self._started = inputs, store, started
-        self._config = config = inputs.config
-        seed = config.grpo.seed if config.data.shuffle else None
-        self.prompts = PromptStream(inputs.train_prompts, config.grpo.num_prompts_per_step, seed)
+        config: Config = inputs.config
+        self._config = config
+        seed = config.schedule.seed if config.data.shuffle else None
+        self.rows = RowStream(inputs.train_rows, config.rows_per_step, seed)
         self.step = 0
         self.tokens_that_fit: int | None = None
         self.out_of_time = False
         self.checkpoint = store.newest() if store else None
         if self.checkpoint:
             self._resume(self.checkpoint)
-        left = self.prompts.steps_left(config.grpo.max_num_epochs)
-        self.last_step = min(config.grpo.max_num_steps, self.step + left)
+        left = self.rows.steps_left(config.schedule.max_num_epochs)
+        self.last_step = min(config.schedule.max_num_steps, self.step + left)
         self._longest_step = 0.0
         self._step_began = started
 
@@ -55,11 +60,11 @@ class Progress:
 
     @property
     def should_validate(self) -> bool:
-        grpo = self._config.grpo
+        schedule = self._config.schedule
         if self.step == 0:
-            return grpo.val_at_start
-        periodic = grpo.val_period > 0 and self.step % grpo.val_period == 0
-        return periodic or (grpo.val_at_end and self.step == self.last_step)
+            return schedule.val_at_start and bool(self._inputs.validation_rows)
+        periodic = schedule.val_period > 0 and self.step % schedule.val_period == 0
+        return periodic or (schedule.val_at_end and self.step == self.last_step)
 
     @contextmanager
     def saving(self, policy: Policy, metrics: Mapping[str, float], timer: Timer) -> Iterator[None]:
@@ -93,10 +98,10 @@ class Progress:
         (folder / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
         info = TrainingInfo(
             step=self.step,
-            epoch=self.prompts.epoch,
-            prompts_drawn=self.prompts.drawn,
+            epoch=self.rows.epoch,
+            prompts_drawn=self.rows.drawn,
             model_fingerprint=self._inputs.source.fingerprint,
-            data_fingerprint=self.prompts.fingerprint,
+            data_fingerprint=self.rows.fingerprint,
             tokens_that_fit=policy.tokens_that_fit,
             metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
         )
@@ -112,6 +117,8 @@ class Progress:
             _differences(before, yaml.safe_load(to_yaml(self._config))),
         )
         afresh = "set checkpointing.checkpoint_dir to start a new run"
+        if self._config.algorithm not in before:
+            raise UserError(f"{folder} is not from nemo-rl {self._config.algorithm}; {afresh}")
         if info.model_fingerprint != self._inputs.source.fingerprint:
             raise UserError(
                 f"{folder} was trained from {saved['model_name']}, whose weights are not those "
@@ -130,12 +137,12 @@ class Progress:
                 f"{policy.optimizer.name}; {afresh}"
             )
         self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
-        self.prompts.epoch, self.prompts.drawn = info.epoch, info.prompts_drawn
+        self.rows.epoch, self.rows.drawn = info.epoch, info.prompts_drawn
         if changed:
             log.warning("These keys differ from those of %s: %s", folder, ", ".join(changed))
-        if info.data_fingerprint != self.prompts.fingerprint:
-            log.warning("The prompts or their order have changed, so this epoch starts again.")
-            self.prompts.drawn = 0
+        if info.data_fingerprint != self.rows.fingerprint:
+            log.warning("The rows or their order have changed, so this epoch starts again.")
+            self.rows.drawn = 0
 
 
 def _differences(before: Any, after: Any, key: str = "") -> list[str]:

@@ -10,15 +10,21 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from nemo_rl.checkpoint.names import Place
 from nemo_rl.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained, read_tensor
 from nemo_rl.checkpoint.state import read_weights
 from nemo_rl.checkpoint.store import read_training_info
 from nemo_rl.errors import UserError
 from nemo_rl.files import make_folder
-from nemo_rl.models.causal_lm import CausalLM
 
 _SOURCE_FILE = "source.json"
 _MODEL_FOLDER = "model"
+_SETTINGS = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 def describe_source(source: Pretrained, policy_folder: Path) -> None:
@@ -26,13 +32,16 @@ def describe_source(source: Pretrained, policy_folder: Path) -> None:
     (policy_folder / _MODEL_FOLDER).mkdir()
     stated = json.dumps(source.config.stated, indent=2)
     (policy_folder / _MODEL_FOLDER / "config.json").write_text(stated)
-    if (settings := source.folder / "generation_config.json").exists():
-        shutil.copyfile(settings, policy_folder / _MODEL_FOLDER / settings.name)
-    trained = source.names_on_disk(CausalLM(source.config.parsed))
+    for name in _SETTINGS:
+        if (source.folder / name).exists():
+            shutil.copyfile(source.folder / name, policy_folder / _MODEL_FOLDER / name)
     tensors = {
-        name: asdict(stored) | {"trained_as": trained.get(name)}
-        for name, stored in source.tensors.items()
+        name: asdict(stored) | {"trained_as": None} for name, stored in source.tensors.items()
     }
+    for name, place in source.trained.items():
+        tensors[name]["trained_as"] = place.weight
+        if place.expert is not None:
+            tensors[name] |= {"expert": place.expert, "first_row": place.first_row}
     description = {"folder": str(source.folder), "tensors": tensors}
     (policy_folder / _SOURCE_FILE).write_text(json.dumps(description))
 
@@ -64,11 +73,12 @@ def _write_file(policy: Path, source: dict[str, Any], path: Path) -> int:
     trained = read_weights(
         policy / "weights", {it["trained_as"] for it in wanted.values()} - {None}
     )
-    tensors = {
-        name: trained[it["trained_as"]].to(getattr(torch, it["dtype"]), copy=True)
-        if it["trained_as"]
-        else read_tensor(Path(source["folder"], path.name), name)
-        for name, it in wanted.items()
-    }
+    tensors = {}
+    for name, it in wanted.items():
+        if weight := it["trained_as"]:
+            place = Place(weight, it["shape"], it.get("expert"), it.get("first_row", 0))
+            tensors[name] = place.of(trained[weight]).to(getattr(torch, it["dtype"]), copy=True)
+        else:
+            tensors[name] = read_tensor(Path(source["folder"], path.name), name)
     save_file(tensors, path, metadata={"format": "pt"})
     return sum(tensor.nbytes for tensor in tensors.values())

@@ -12,7 +12,10 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.files import read_json
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.families import check_family
+from nemo_rl.models.families import FAMILIES, family_of
+from nemo_rl.models.family import Family
+from nemo_rl.models.plain import obstacle
+from nemo_rl.parallel.layout import Dimensions
 
 _OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")
 _KEY = "policy.hf_config_overrides"
@@ -25,6 +28,16 @@ class ModelConfig:
     """The file as it would read with the overrides written into it."""
     changes: dict[str, Any]
     """The entries of `stated` that differ from the file."""
+    dimensions: Dimensions
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.parsed.model_type)
+
+    @property
+    def text(self) -> PreTrainedConfig:
+        """The part of `parsed` that describes the text model."""
+        return self.parsed.get_text_config()
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":
@@ -32,17 +45,37 @@ class ModelConfig:
         if in_file.get("model_type") not in CONFIG_MAPPING:
             kind = in_file.get("model_type")
             raise UserError(f"{folder} holds a model of type {kind}, unknown to transformers")
-        parse = CONFIG_MAPPING[in_file["model_type"]].from_dict
         try:
-            stated = _overridden(in_file, parse(copy.deepcopy(in_file)), overrides)
-            parsed = parse(copy.deepcopy(stated))
-            check_family(parsed, str(folder))
-            CausalLM(parsed)
+            stated = _overridden(in_file, _parse(in_file), overrides)
+            parsed = _parse(stated)
+            _check_supported(parsed, str(folder))
+            dimensions = CausalLM(parsed).dimensions
         except (ValueError, TypeError, KeyError, ArithmeticError, StrictDataclassError) as error:
             raise UserError(
                 f"no model can be built from the config of {folder} and {_KEY}: {error!r}"
             ) from error
-        return cls(parsed, stated, {k: v for k, v in stated.items() if in_file.get(k) != v})
+        changes = {key: value for key, value in stated.items() if in_file.get(key) != value}
+        return cls(parsed, stated, changes, dimensions)
+
+
+def _parse(stated: dict[str, Any]) -> PreTrainedConfig:
+    """transformers 5.17 writes an infinity as a map, and decodes it only when it opens the file."""
+    kind = CONFIG_MAPPING[stated["model_type"]]
+    return kind.from_dict(kind._decode_special_floats(copy.deepcopy(stated)))
+
+
+def _check_supported(config: PreTrainedConfig, name: str) -> None:
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{name} is quantised; train from its unquantised weights")
+    if family := FAMILIES.get(config.model_type):
+        for key in family.refused:
+            if value := getattr(config.get_text_config(), key, None):
+                raise UserError(f"{name} sets {key}={value}, which is not supported")
+    elif reason := obstacle(config):
+        raise UserError(
+            f"{name} is a {config.model_type} model, which is not supported: {reason}. The "
+            f"supported types are {', '.join(FAMILIES)}, and others with plain attention"
+        )
 
 
 def _overridden(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +12,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.names import Place, known_places, places, sent_places
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.parallel.shards import local, local_region
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -36,68 +36,100 @@ class Pretrained:
     tensors: dict[str, StoredTensor]
     fingerprint: str
     """Tells models apart wherever they are stored: a hash of each tensor's name and first row."""
+    trained: dict[str, Place]
+    """Those of `tensors` that the model holds."""
+    towers: list[str]
+    """Those that are frozen, and that a generator may hold."""
+    sent: dict[str, Place]
+    """The model's weights, as a generator is sent them."""
 
     @classmethod
     def open(cls, folder: Path, config: ModelConfig) -> "Pretrained":
         """Read the headers in `folder`, and check that they hold every parameter of `config`."""
-        if (folder / WEIGHTS_FILE).exists():
-            files = [WEIGHTS_FILE]
-        elif (folder / INDEX_FILE).exists():
-            files = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
-        else:
-            raise UserError(f"{folder} has no {WEIGHTS_FILE}; weights must be in safetensors files")
-        tensors, first_rows = {}, {}
-        for file in files:
-            with _opened(folder / file) as reader:
-                for name in reader.keys():  # noqa: SIM118 (a reader is not iterable)
-                    stored = reader.get_slice(name)
-                    row = stored[:1] if stored.get_shape() else reader.get_tensor(name)
-                    dtype = str(row.dtype).removeprefix("torch.")
-                    tensors[name] = StoredTensor(file, stored.get_shape(), dtype)
-                    first_rows[name] = hashlib.sha256(row.float().numpy().tobytes()).hexdigest()
+        tensors, first_rows = _read_headers(folder)
         fingerprint = hashlib.sha256(json.dumps(first_rows, sort_keys=True).encode()).hexdigest()
-        pretrained = cls(folder, config, tensors, fingerprint)
-        pretrained._check_complete(CausalLM(config.parsed), first_rows)
+        model = CausalLM(config.parsed)
+        trained = {name: place for name, place in known_places(model).items() if name in tensors}
+        towers = [name for name in tensors if name.startswith(model.family.towers)]
+        pretrained = cls(folder, config, tensors, fingerprint, trained, towers, sent_places(model))
+        pretrained._check_complete(model)
+        pretrained._check_fit(model, first_rows)
         return pretrained
 
-    def names_on_disk(self, model: CausalLM) -> dict[str, str]:
-        """For each stored tensor that `model` holds, the name that it has there."""
-        held = {name: name for name in model.state_dict()} | model.aliases
-        return {stored: name for stored, name in held.items() if stored in self.tensors}
-
     def load_into(self, model: CausalLM) -> None:
-        """Fill `model`, reading only this rank's part of each tensor."""
-        state = model.state_dict()
-        with ExitStack() as stack:
-            files = {stored.file for stored in self.tensors.values()}
-            readers = {file: stack.enter_context(_opened(self.folder / file)) for file in files}
-            for stored, name in self.names_on_disk(model).items():
-                if local(state[name]).numel():
-                    part = readers[self.tensors[stored].file].get_slice(stored)
-                    local(state[name]).copy_(part[local_region(state[name])])
+        """Fill a parallelized `model`, reading only this rank's part of each tensor."""
+        held = {name: model.pieces[name].held(it) for name, it in model.state_dict().items()}
+        with self._readers(self.trained) as readers:
+            for name, place in self.trained.items():
+                if overlap := held[place.weight].overlap(*place.box):
+                    values, index = overlap
+                    values.copy_(readers[name].get_slice(name)[index[-len(place.shape) :]])
 
-    def _check_complete(self, model: CausalLM, first_rows: Mapping[str, str]) -> None:
-        state, names = model.state_dict(), self.names_on_disk(model)
-        found = set(names.values())
-        if missing := [name for name in state if name not in found]:
+    def read_towers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        with self._readers(self.towers) as readers:
+            for name in self.towers:
+                yield name, readers[name].get_tensor(name)
+
+    @contextmanager
+    def _readers(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
+        """The open file of each tensor."""
+        files = {name: self.tensors[name].file for name in names}
+        with ExitStack() as stack:
+            opened = {
+                it: stack.enter_context(_opened(self.folder / it)) for it in {*files.values()}
+            }
+            yield {name: opened[file] for name, file in files.items()}
+
+    def _check_complete(self, model: CausalLM) -> None:
+        """Against the way of naming that the files come closest to."""
+        found = set(self.trained.values())
+        whole = {place.weight for place in found if place.expert is None}
+        fused = all(place.expert is None for place in found)
+        namings = (places(model, prefixes, fused) for prefixes in model.family.prefixes)
+        naming = max(namings, key=lambda names: len(names.keys() & self.tensors.keys()))
+        if missing := [n for n, it in naming.items() if it not in found and it.weight not in whole]:
             raise UserError(
                 f"{self.folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
             )
+
+    def _check_fit(self, model: CausalLM, first_rows: Mapping[str, str]) -> None:
         # Such as biases or layers that the config leaves out. Old files also hold rotary tables.
-        unused = [it for it in self.tensors if it.startswith("model.") and it not in names]
-        if unused := [it for it in unused if not it.endswith("inv_freq")]:
-            raise UserError(f"the config of {self.folder} has no place for its tensor {unused[0]}")
-        for stored, name in names.items():
-            if self.tensors[stored].shape != list(state[name].shape):
+        bodies = tuple(prefixes.body for prefixes in model.family.prefixes)
+        for name in sorted(self.tensors.keys() - self.trained.keys() - set(self.towers)):
+            if name.startswith(bodies) and not name.endswith("inv_freq"):
+                raise UserError(f"the config of {self.folder} has no place for its tensor {name}")
+        first_names: dict[Place, str] = {}
+        for name, place in self.trained.items():
+            if self.tensors[name].shape != list(place.shape):
                 raise UserError(
-                    f"{stored} in {self.folder} has shape {self.tensors[stored].shape}, but the "
-                    f"model's config gives {list(state[name].shape)}"
+                    f"{name} in {self.folder} has shape {self.tensors[name].shape}, but the "
+                    f"model's config gives {list(place.shape)}"
                 )
-            if first_rows[stored] != first_rows.get(name, first_rows[stored]):
+            if first_rows[name] != first_rows[first := first_names.setdefault(place, name)]:
                 raise UserError(
-                    f"the config of {self.folder} ties {stored} to {name}, but they differ; set "
+                    f"the config of {self.folder} ties {name} to {first}, but they differ; set "
                     "policy.hf_config_overrides.tie_word_embeddings=false"
                 )
+
+
+def _read_headers(folder: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """Each tensor, and a hash of its first row."""
+    if (folder / WEIGHTS_FILE).exists():
+        files = [WEIGHTS_FILE]
+    elif (folder / INDEX_FILE).exists():
+        files = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
+    else:
+        raise UserError(f"{folder} has no {WEIGHTS_FILE}; weights must be in safetensors files")
+    tensors, first_rows = {}, {}
+    for file in files:
+        with _opened(folder / file) as reader:
+            for name in reader.keys():  # noqa: SIM118 (a reader is not iterable)
+                stored = reader.get_slice(name)
+                row = stored[:1] if stored.get_shape() else reader.get_tensor(name)
+                dtype = str(row.dtype).removeprefix("torch.")
+                tensors[name] = StoredTensor(file, stored.get_shape(), dtype)
+                first_rows[name] = hashlib.sha256(row.float().numpy().tobytes()).hexdigest()
+    return tensors, first_rows
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """Weights and optimizer state, through torch.distributed.checkpoint.
 
-Both are flat maps of whole tensors, so any number of ranks can read what any other wrote. The
+Both are flat maps of whole tensors, so any layout can read what any other wrote. The
 optimizer's settings are not stored: they come from the config.
 """
 
+import copy
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,19 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.optim import Optimizer
 
+from nemo_rl.checkpoint.planners import BoxLoader, BoxSaver
 from nemo_rl.errors import UserError
+from nemo_rl.parallel.parallelize import Parallelizable
+from nemo_rl.parallel.pieces import Held, Piece
 
 
-def save_weights(model: nn.Module, folder: Path) -> None:
-    dcp.save(model.state_dict(), checkpoint_id=folder)
+def save_weights(model: Parallelizable, folder: Path) -> None:
+    dcp.save(_weights(model), checkpoint_id=folder, planner=BoxSaver())
 
 
-def load_weights(model: nn.Module, folder: Path) -> None:
+def load_weights(model: Parallelizable, folder: Path) -> None:
     with _reading(folder):
-        dcp.load(model.state_dict(), checkpoint_id=folder)
+        dcp.load(_weights(model), checkpoint_id=folder, planner=BoxLoader())
 
 
 def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
@@ -38,30 +42,50 @@ def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
     return state
 
 
-def save_optimizer(model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
-    state = {
-        f"{name}/{key}": value
-        for name, parameter in model.named_parameters()
-        for key, value in optimizer.state.get(parameter, {}).items()
-    }
+def save_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
+    state = _optimizer_state(model, optimizer)
     # Some fused optimizers count steps for each group, not for each parameter.
-    state["group_steps"] = tuple(group.get("step") for group in optimizer.param_groups)
-    dcp.save(state, checkpoint_id=folder)
+    state["group_steps"] = (optimizer.param_groups[0].get("step"),)
+    dcp.save(state, checkpoint_id=folder, planner=BoxSaver())
 
 
-def load_optimizer(model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
+def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
     parameters = dict(model.named_parameters())
-    state = {key: _placeholder(key, stored, parameters) for key, stored in _stored(folder)}
+    for key, stored in _stored(folder):
+        name, _, entry = key.partition("/")
+        if entry:
+            blank = _blank(stored, parameters[name], model.pieces[name])
+            optimizer.state[parameters[name]][entry] = blank
+    state = _optimizer_state(model, optimizer)
+    state["group_steps"] = None
     with _reading(folder):
-        dcp.load(state, checkpoint_id=folder)
-    for group, step in zip(optimizer.param_groups, state.pop("group_steps"), strict=True):
-        if step is not None:
-            group["step"] = step
+        dcp.load(state, checkpoint_id=folder, planner=BoxLoader())
+    if (step := state.pop("group_steps")[0]) is not None:
+        for group in optimizer.param_groups:
+            group["step"] = copy.deepcopy(step)
     for key, value in state.items():
         name, _, entry = key.partition("/")
-        optimizer.state[parameters[name]][entry] = value
+        if not isinstance(value, Held):
+            optimizer.state[parameters[name]][entry] = value
     # The optimizer's own loader knows on which device each entry, such as `step`, belongs.
     optimizer.load_state_dict(optimizer.state_dict())
+
+
+def _weights(model: Parallelizable) -> dict[str, Any]:
+    return {name: model.pieces[name].held(it) for name, it in model.state_dict().items()}
+
+
+def _optimizer_state(model: Parallelizable, optimizer: Optimizer) -> dict[str, Any]:
+    """An entry that is shaped like its parameter is cut like it."""
+    return {
+        f"{name}/{entry}": (
+            model.pieces[name].held(value)
+            if getattr(value, "shape", None) == parameter.shape
+            else value
+        )
+        for name, parameter in model.named_parameters()
+        for entry, value in optimizer.state.get(parameter, {}).items()
+    }
 
 
 @contextmanager
@@ -83,11 +107,10 @@ def _empty(stored: TensorStorageMetadata) -> torch.Tensor:
     return torch.empty(stored.size, dtype=stored.properties.dtype)
 
 
-def _placeholder(key: str, stored: Any, parameters: Mapping[str, nn.Parameter]) -> Any:
-    """Something for `stored` to be read into, sharded like its parameter if it is shaped so."""
+def _blank(stored: Any, parameter: nn.Parameter, piece: Piece) -> Any:
+    """Something for `stored` to be read into. Padding is in no file, and stays zero."""
     if not isinstance(stored, TensorStorageMetadata):
         return None
-    parameter = parameters.get(key.partition("/")[0])
-    if parameter is not None and parameter.shape == stored.size:
-        return torch.empty_like(parameter, dtype=stored.properties.dtype)
+    if tuple(stored.size) == piece.shape:
+        return torch.zeros_like(parameter, dtype=stored.properties.dtype)
     return _empty(stored)

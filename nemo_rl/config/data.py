@@ -54,9 +54,9 @@ class SourceConfig(Section):
 
 class DataConfig(Section):
     max_input_seq_length: Count | None = None
-    """Longer prompts are dropped and counted, as are those that leave no room for a response."""
+    """GRPO drops longer prompts, and those with no room for a response. SFT truncates."""
     shuffle: bool = True
-    """Draw training prompts in a new order each epoch."""
+    """Draw training rows in a new order each epoch."""
     train: Annotated[list[SourceConfig], Field(min_length=1)]
     """One source or a list."""
     validation: list[SourceConfig] | None = None
@@ -75,6 +75,10 @@ class DataConfig(Section):
     @property
     def validation_sources(self) -> list[SourceConfig]:
         return [source.filled_from(self.default) for source in self.validation or []]
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation) or any(it.split_validation_size for it in self.train_sources)
 
     @property
     def env_names(self) -> set[EnvName]:

@@ -14,13 +14,17 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_rl.config.compat import drop_foreign_keys
+from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.layers import Key, Layers, Tree
 from nemo_rl.config.schema import Config
 from nemo_rl.config.section import Section
+from nemo_rl.config.sft import SFTRun
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.files import BUNDLED, locate
 
 QUICK_START = BUNDLED / "configs" / "quickstart.yaml"
+SFT_EXAMPLE = BUNDLED / "configs" / "sft.yaml"
 
 log = logging.getLogger(__name__)
 
@@ -42,25 +46,34 @@ for _name, _resolver in _RESOLVERS.items():
     OmegaConf.register_resolver(_name, _resolver, replace=True)
 
 
-def load_config(path: str | Path = QUICK_START, overrides: Sequence[str] = ()) -> Config:
+def load_config(
+    path: str | Path = QUICK_START, overrides: Sequence[str] = (), kind: type[Config] | None = None
+) -> Config:
+    """Without a `kind`, it is SFT if there is an `sft` section, and otherwise GRPO."""
     layers = Layers()
     layers.add_file(locate(path))
     for override in overrides:
         layers.add_override(override)
     drop_foreign_keys(layers.tree)
+    stated = next((it for it in (SFTRun, GRPORun) if it.algorithm in layers.tree), None)
+    kind = kind or stated or GRPORun
+    if stated and kind.algorithm not in layers.tree:
+        raise UserError(f"{path} has a section {stated.algorithm}; run nemo-rl {stated.algorithm}")
     try:
-        config = Config.model_validate(_interpolated(layers.tree))
+        config = kind.model_validate(_interpolated(layers.tree, kind))
     except ValidationError as error:
-        problems = dict.fromkeys(_explain(problem, layers) for problem in error.errors())
+        problems = dict.fromkeys(_explain(problem, layers, kind) for problem in error.errors())
         raise UserError("\n".join(problems)) from error
     if idle := config.idle_keys:
-        log.warning("These keys have no effect, given the `enabled` switches: %s", ", ".join(idle))
+        log.warning("These keys have no effect, given the others: %s", ", ".join(idle))
     return config
 
 
 def to_yaml(config: Config) -> str:
     """Every key of `config`, as a file that loads to the same run."""
-    tree = config.model_dump(mode="json")
+    tree: dict[str, Any] = {config.algorithm: {}} | config.model_dump(mode="json")
+    if isinstance(config, SFTRun) and config.policy.generation == GenerationConfig():
+        del tree["policy"]["generation"]
     tree["data"]["train"] = [source.model_dump() for source in config.data.train_sources]
     if config.data.validation:
         tree["data"]["validation"] = [
@@ -82,11 +95,11 @@ def _escaped(value: Any) -> Any:
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
-def _interpolated(tree: Tree) -> Tree:
+def _interpolated(tree: Tree, kind: type[Config]) -> Tree:
     """Resolve each `${...}`, which may also name a key that is left at its default."""
     try:
         resolved = OmegaConf.to_container(
-            OmegaConf.create(_with_defaults(tree, Config)), resolve=True, throw_on_missing=True
+            OmegaConf.create(_with_defaults(tree, kind)), resolve=True, throw_on_missing=True
         )
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
@@ -118,11 +131,11 @@ def _section_in(annotation: Any) -> type[Section] | None:
     return next(filter(None, map(_section_in, get_args(annotation))), None)
 
 
-def _explain(problem: ErrorDetails, layers: Layers) -> str:
+def _explain(problem: ErrorDetails, layers: Layers, kind: type[Config]) -> str:
     """One line that names the key, where it was set, and what is wrong with it."""
     key: Key = ()
     node: Any = layers.tree
-    section: type[Section] | None = Config
+    section: type[Section] | None = kind
     known: list[str] = []
     for part in problem["loc"]:
         if isinstance(part, int):

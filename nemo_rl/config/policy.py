@@ -6,6 +6,7 @@ from pydantic import field_validator, model_validator
 
 from nemo_rl.config.generation import GenerationConfig, Precision
 from nemo_rl.config.section import Count, Name, NonNegative, Positive, Section, only
+from nemo_rl.parallel.layout import Layout
 
 
 class TokenizerConfig(Section):
@@ -36,10 +37,14 @@ class DTensorConfig(Section):
     """Keep weights, gradients and optimizer state in host memory."""
     env_vars: dict[str, str] = {}
     """Environment variables for the policy workers."""
-    tensor_parallel_size: Annotated[Count, only(1, "tensor parallelism in the trainer")] = 1
-    sequence_parallel: Annotated[bool, only(False, "sequence parallelism")] = False
-    context_parallel_size: Annotated[Count, only(1, "context parallelism")] = 1
-    expert_parallel_size: Annotated[Count, only(1, "expert parallelism")] = 1
+    tensor_parallel_size: Count = 1
+    """Ranks that split each layer's heads, MLP width and vocabulary."""
+    sequence_parallel: bool = False
+    """Between layers, split the tokens over those ranks too."""
+    context_parallel_size: Count = 1
+    """Ranks that split the tokens of each micro-batch."""
+    expert_parallel_size: Count = 1
+    """Ranks that split the experts. They are the same ranks as those of the other axes."""
     lora_cfg: LoraConfig = LoraConfig()
 
 
@@ -96,6 +101,8 @@ class PolicyConfig(Section):
     """Tokens whose logits exist at once; null keeps a chunk near 512 MiB."""
     max_grad_norm: Positive | None = 1.0
     """Clip the gradient to this norm; null does not clip."""
+    router_aux_loss_coef: NonNegative = 0.0
+    """For SFT of a mixture of experts: the weight of the routers' balancing loss."""
     scheduler: list[SchedulerEntry] | None = None
     """One {name, kwargs}, or a list of them closed by {milestones}. It ticks once a step."""
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -104,6 +111,11 @@ class PolicyConfig(Section):
     sequence_packing: SequencePackingConfig = SequencePackingConfig()
     dynamic_batching: TokenBudgetConfig = TokenBudgetConfig()
     generation: GenerationConfig = GenerationConfig()
+
+    @property
+    def layout(self) -> Layout:
+        axes = self.dtensor_cfg.model_dump(exclude={"env_vars", "lora_cfg"})
+        return Layout(**axes, precision=self.precision)
 
     @property
     def token_budgets(self) -> TokenBudgetConfig | None:

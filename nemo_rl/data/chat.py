@@ -1,8 +1,9 @@
 """The tokenizer and its chat template: messages to token ids, and ids back to text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from nemo_rl.config.policy import TokenizerConfig
@@ -31,13 +32,13 @@ class Chat:
                 "the chat template leaves out the user's message; it must use `messages`"
             )
 
-    def render(self, messages: Messages, where: str) -> str:
-        """The text that a reply continues. With no template, the contents on separate lines."""
+    def render(self, messages: Messages, where: str, prompting: bool = True) -> str:
+        """If `prompting`, ready for a reply. With no template, the contents on separate lines."""
         if self.tokenizer.chat_template is None:
             return "\n".join(message["content"] for message in messages)
         try:
             text: str = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
+                messages, tokenize=False, add_generation_prompt=prompting, **self._template_kwargs
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise UserError(f"{where}: the chat template failed: {error}") from error
@@ -48,6 +49,13 @@ class Chat:
         encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return [self._with_one_bos(ids) for ids in encoded]
 
+    def encode_with_ends(self, texts: list[str]) -> Iterator[tuple[list[int], np.ndarray]]:
+        """With nothing added: each text's ids, and the character at which each token ends."""
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        encoded = self.tokenizer(texts, **options)
+        for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            yield ids, np.array([end for _, end in offsets])
+
     def decode(self, responses: Sequence[Sequence[int]]) -> list[str]:
         """Special tokens, and ids beyond the tokenizer's vocabulary, give no text."""
         texts: list[str] = self.tokenizer.batch_decode(
@@ -57,7 +65,8 @@ class Chat:
 
     def end_tokens(self, model_folder: Path, model: PreTrainedConfig) -> list[int]:
         """Every id that the tokenizer, the model's config or its generation config ends on."""
-        stated = [self.tokenizer.eos_token_id, getattr(model, "eos_token_id", None)]
+        stated = [getattr(it, "eos_token_id", None) for it in (model, model.get_text_config())]
+        stated.append(self.tokenizer.eos_token_id)
         if (settings := model_folder / "generation_config.json").exists():
             stated.append(read_json(settings).get("eos_token_id"))
         ids = {it for entry in stated for it in (entry if isinstance(entry, list) else [entry])}

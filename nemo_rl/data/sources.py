@@ -1,4 +1,4 @@
-"""Reading a row as a problem with an answer."""
+"""Reading a row as a problem with an answer, or as a conversation."""
 
 import math
 from collections.abc import Iterator
@@ -27,17 +27,7 @@ def read_problems(source: SourceConfig) -> Iterator[Problem]:
 
 
 def as_problem(row: Any, where: str, source: SourceConfig) -> Problem:
-    """A column that the user names must be there; `messages` stands in only for the defaults."""
-    named = source.named
-    input_key = source.input_key or named.input_key
-    output_key = source.output_key or named.output_key
-    if not isinstance(row, dict):
-        raise UserError(f"{where}: expected an object with {input_key} and {output_key}")
-    if not source.input_key and _lookup(row, input_key) is None and row.get("messages"):
-        input_key = "messages"
-    messages = _messages(row, input_key, where)
-    if named.context_key:
-        messages.insert(0, _messages(row, named.context_key, where)[0] | {"role": "system"})
+    messages, output_key = _input(row, where, source), source.output_key or source.named.output_key
     answer = _as_text(_lookup(row, output_key))
     if messages[-1]["role"] == "assistant" and len(messages) > 1:
         reply = messages.pop()["content"]
@@ -45,6 +35,31 @@ def as_problem(row: Any, where: str, source: SourceConfig) -> Problem:
     if answer is None:
         raise UserError(f"{where}: {_lacks(row, output_key)}; output_key names the answers' column")
     return Problem(where, messages, answer)
+
+
+def holds_conversation(row: dict[str, Any], source: SourceConfig) -> bool:
+    present = (_lookup(row, key) for key in (source.named.input_key, "messages"))
+    return bool(source.input_key or any(present))
+
+
+def as_conversation(row: Any, where: str, source: SourceConfig) -> Messages:
+    """Messages of which at least one is the assistant's: the output, or else their own."""
+    messages, output_key = _input(row, where, source), source.output_key or source.named.output_key
+    has_output = source.output_key or _as_text(_lookup(row, output_key)) is not None
+    roles = [message["role"] for message in messages]
+    if "assistant" in roles and (not has_output or roles[-1] == "assistant"):
+        return messages
+    if not isinstance(answer := as_problem(row, where, source).answer, str):
+        raise UserError(f"{where}: {output_key} must be the text of a reply")
+    return [*messages, {"role": "assistant", "content": answer}]
+
+
+def check_text(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"{where}: the text holds half a surrogate pair") from error
+    return text
 
 
 def final_answer(problem: Problem, source: SourceConfig) -> Any:
@@ -55,6 +70,20 @@ def final_answer(problem: Problem, source: SourceConfig) -> Any:
     if not (found and final.strip()):
         raise UserError(f"{problem.where}: a {source.dataset_name} answer follows {marker}")
     return final.strip()
+
+
+def _input(row: Any, where: str, source: SourceConfig) -> Messages:
+    """A column that the user names must be there; `messages` stands in only for the defaults."""
+    named, key = source.named, source.input_key or source.named.input_key
+    if not isinstance(row, dict):
+        output_key = source.output_key or named.output_key
+        raise UserError(f"{where}: expected an object with {key} and {output_key}")
+    if not source.input_key and _lookup(row, key) is None and row.get("messages"):
+        key = "messages"
+    messages = _messages(row, key, where)
+    if named.context_key:
+        messages.insert(0, _messages(row, named.context_key, where)[0] | {"role": "system"})
+    return messages
 
 
 def _lookup(row: Any, key: str) -> Any:

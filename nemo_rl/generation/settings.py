@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import logging
 
+from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.generation import GenerationConfig, VllmConfig
 from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
@@ -43,6 +44,21 @@ def choose_backend(config: Config, device_type: str) -> str:
     if device_type == "cpu" and not (config.cluster.device == "cpu" and plugins):
         raise UserError(f"policy.generation.backend=vllm needs a GPU, and the run has 0; {way_out}")
     return backend
+
+
+def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
+    width, vocab_size = config.vllm_cfg.tensor_parallel_size, model.text.vocab_size
+    heads, kv_heads = model.dimensions.query_heads, model.dimensions.kv_heads
+    if heads % width or (kv_heads % width and width % kv_heads):
+        raise UserError(
+            f"policy.generation.vllm_cfg.tensor_parallel_size={width} does not fit the model's "
+            f"{heads} attention heads and {kv_heads} key-value heads"
+        )
+    if beyond := [it for it in config.stop_token_ids or [] if it >= vocab_size]:
+        raise UserError(
+            f"policy.generation.stop_token_ids holds {beyond[0]}, but the model has only "
+            f"{vocab_size} tokens"
+        )
 
 
 def _check_nothing_needs_vllm(generation: GenerationConfig) -> None:

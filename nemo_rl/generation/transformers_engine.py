@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
-from nemo_rl.models.causal_lm import build_skeleton
+from nemo_rl.models.skeleton import build_skeleton
 from nemo_rl.transfer.coverage import poison, still_poisoned
 from nemo_rl.transfer.links import Broadcast, Parcel, Receiver
 
@@ -25,7 +25,7 @@ class TransformersEngine:
         if self._stop_strings:
             self._tokenizer = AutoTokenizer.from_pretrained(spec.tokenizer_folder)
         dtype = getattr(torch, spec.policy.precision)
-        self._model: Any = build_skeleton(spec.source.config.parsed, dtype, "sdpa").eval()
+        self._model: Any = build_skeleton(spec.source.config.parsed, dtype, "sdpa")
         self.wake_weights()
         self._queue: deque[Request] = deque()
         self._random = torch.Generator(self._device)
@@ -53,7 +53,9 @@ class TransformersEngine:
     def update(self, parcel: Parcel) -> None:
         weights = self._model.state_dict()
         for name, tensor in self._receiver.fetch(parcel).tensors():
-            weights[name].copy_(tensor)
+            # The rest are towers, which text does not pass through.
+            if place := self._spec.source.sent.get(name):
+                place.of(weights[place.weight]).copy_(tensor)
 
     def finish_update(self) -> list[str]:
         return still_poisoned(self._model)

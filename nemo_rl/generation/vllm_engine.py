@@ -1,15 +1,20 @@
 """Generation with vLLM, whose engine runs in this process and is stepped by `collect`."""
 
+import hashlib
+import json
+import uuid
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from vllm import CompletionOutput, EngineArgs, LLMEngine, RequestOutput, SamplingParams
+from vllm import CompletionOutput, EngineArgs, LLMEngine, RequestOutput, SamplingParams, envs
 from vllm.inputs import tokens_input
 from vllm.logprobs import FlatLogprobs
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 
+from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.errors import RunStopped, UserError, did_you_mean
 from nemo_rl.generation import vllm_worker
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
@@ -20,9 +25,8 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     policy = spec.policy
     config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
     fixed: dict[str, Any] = {
-        "model": str(spec.source.folder),
+        **_model_args(spec.source),
         "tokenizer": str(spec.tokenizer_folder),
-        "hf_overrides": spec.source.config.changes,
         "load_format": "dummy",
         "dtype": config.precision or policy.precision,
         "kv_cache_dtype": config.kv_cache_dtype,
@@ -51,7 +55,29 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
-    return EngineArgs(**(defaults | extra | fixed))
+    return EngineArgs(**(defaults | dict(spec.source.config.family.vllm_args) | extra | fixed))
+
+
+def _model_args(source: Pretrained) -> dict[str, Any]:
+    """The engine reads only a config, since it starts on dummy weights."""
+    config = source.config
+    if config.family.vllm_wrapper is None or config.text is not config.parsed:
+        return {"model": str(source.folder), "hf_overrides": config.changes}
+    model_type, architecture = config.family.vllm_wrapper
+    wrapped = {
+        "model_type": model_type,
+        "architectures": [architecture],
+        "tie_word_embeddings": config.text.tie_word_embeddings,
+        "text_config": config.stated,
+    }
+    # Named by its content, since the path is part of the key of vLLM's compilation cache.
+    text = json.dumps(wrapped)
+    folder = Path(envs.VLLM_CACHE_ROOT, "nemo_rl", hashlib.sha256(text.encode()).hexdigest())
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / uuid.uuid4().hex
+    draft.write_text(text)
+    draft.replace(folder / "config.json")
+    return {"model": str(folder), "hf_overrides": {}}
 
 
 class VllmEngine:

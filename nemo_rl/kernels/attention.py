@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from nemo_rl.kernels.paths import is_fast
+
 _QUERY_CHUNK = 2048
 
 
@@ -37,10 +39,6 @@ class Segments:
         return cls(query_lengths, key_lengths, query_bounds, key_bounds, shared)
 
 
-def has_fast_attention(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype == torch.bfloat16
-
-
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
@@ -50,7 +48,7 @@ def packed_attention(
     """
     if segments.key_index is not None:
         key, value = (_GatherKeys.apply(states, segments.key_index) for states in (key, value))
-    attend = _varlen if has_fast_attention(query.device, query.dtype) else _reference
+    attend = _varlen if is_fast(query.device, query.dtype) else _reference
     return attend(query, key, value, segments, scale, window)
 
 

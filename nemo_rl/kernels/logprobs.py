@@ -3,6 +3,8 @@
 No [tokens, vocab] tensor outlives its chunk: the backward pass computes the logits again.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from nemo_rl.kernels.sampling import Sampling
 
 _LOGITS_PER_CHUNK = 2**27
+_NEVER = -1e30  # Its exponential is 0, but unlike -inf it gives no NaN when subtracted from itself.
 
 
 class Logprobs(NamedTuple):
@@ -23,13 +26,41 @@ class Logprobs(NamedTuple):
     in_nucleus: Tensor
     """Whether top-k and top-p keep the target."""
 
+    @classmethod
+    def of(cls, scores: Tensor, floor: Tensor) -> "Logprobs":
+        """From `head_scores` over the whole vocabulary."""
+        picked, total, kept = scores.unbind(1)
+        # Not `>=`: a NaN must count as inside, so that it reaches the gradient and is noticed.
+        return cls(picked - kept, picked - total, ~(picked < floor[:, 0]))
 
-def target_logprobs(
-    hidden: Tensor, head: Tensor, targets: Tensor, sampling: Sampling, chunk_size: int | None = None
-) -> Logprobs:
-    """`hidden` [targets, width] predicts `targets` [targets] through `head` [vocab, width]."""
-    chunk_size = chunk_size or max(1, _LOGITS_PER_CHUNK // len(head))
-    return Logprobs(*_TargetLogprobs.apply(hidden, head, targets, sampling, chunk_size))
+
+@dataclass(frozen=True)
+class HeadSlice:
+    """Which rows of the head are at hand. Any past `vocab_size` are padding."""
+
+    first_id: int
+    vocab_size: int
+    join: Callable[[Tensor], Tensor] = lambda logits: logits
+    """From these rows' logits [tokens, rows] to all of them. Only top-k and top-p need that."""
+
+
+def head_scores(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    sampling: Sampling,
+    chunk_size: int | None,
+    part: HeadSlice,
+) -> tuple[Tensor, Tensor]:
+    """`hidden` [targets, width] predicts `targets` [targets] through `head` [rows, width].
+
+    The first result [targets, 3] is the log-sum-exp, among these rows, of the target's logit, of
+    all logits, and of those in the nucleus. The second [targets, 1] is the lowest of the nucleus.
+    """
+    width = part.vocab_size if sampling.filters else len(head)
+    chunk_size = chunk_size or max(1, _LOGITS_PER_CHUNK // width)
+    scores, floor = _HeadScores.apply(hidden, head, targets, sampling, chunk_size, part)
+    return scores, floor
 
 
 def _matmul_float32(left: Tensor, right: Tensor) -> Tensor:
@@ -39,51 +70,59 @@ def _matmul_float32(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right).float()
 
 
-def _logits(hidden: Tensor, head: Tensor, temperature: float) -> Tensor:
+def _logits(hidden: Tensor, head: Tensor, temperature: float, part: HeadSlice) -> Tensor:
     logits = _matmul_float32(hidden, head.T)
-    return logits if temperature == 1 else logits.div_(temperature)
+    logits = logits if temperature == 1 else logits.div_(temperature)
+    logits[:, max(part.vocab_size - part.first_id, 0) :] = _NEVER
+    return logits
 
 
-class _TargetLogprobs(torch.autograd.Function):
+class _HeadScores(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, sampling: Sampling, chunk_size: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        sampling: Sampling,
+        chunk_size: int,
+        part: HeadSlice,
+    ) -> tuple[Tensor, Tensor]:
+        columns = targets[:, None] - part.first_id
+        here = (columns >= 0) & (columns < len(head))
+        columns = columns * here
         picked, total, kept, floor = (
-            hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32) for _ in range(4)
+            hidden.new_full((len(hidden), 1), _NEVER, dtype=torch.float32) for _ in range(4)
         )
         chunks = [slice(start, start + chunk_size) for start in range(0, len(hidden), chunk_size)]
         for rows in chunks:
-            logits = _logits(hidden[rows], head, sampling.temperature)
-            picked[rows] = logits.gather(-1, targets[rows, None])
+            logits = _logits(hidden[rows], head, sampling.temperature, part)
+            picked[rows] = logits.gather(-1, columns[rows])
             total[rows] = kept[rows] = logits.logsumexp(-1, keepdim=True)
             if sampling.filters:
-                floor[rows] = sampling.nucleus_floor(logits)
-                logits.masked_fill_(logits < floor[rows], -torch.inf)
+                floor[rows] = sampling.nucleus_floor(part.join(logits))
+                logits.masked_fill_(logits < floor[rows], _NEVER)
                 kept[rows] = logits.logsumexp(-1, keepdim=True)
-        ctx.save_for_backward(hidden, head, targets, total, kept, floor)
-        ctx.sampling, ctx.chunks = sampling, chunks
-        # Not `>=`: a NaN must count as inside, so that it reaches the gradient and is noticed.
-        in_nucleus = ~(picked < floor)[:, 0]
-        ctx.mark_non_differentiable(in_nucleus)
-        return (picked - kept)[:, 0], (picked - total)[:, 0], in_nucleus
+        ctx.save_for_backward(hidden, head, columns, total, kept, floor)
+        ctx.sampling, ctx.chunks, ctx.part = sampling, chunks, part
+        ctx.mark_non_differentiable(floor)
+        return torch.cat([picked.masked_fill_(~here, _NEVER), total, kept], dim=1), floor
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        hidden, head, targets, total, kept, floor = ctx.saved_tensors
-        by_sampled, by_unfiltered = (grad[:, None] / ctx.sampling.temperature for grad in grads[:2])
-        by_both = by_sampled + by_unfiltered
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head, columns, total, kept, floor = ctx.saved_tensors
+        by_picked, by_total, by_kept = (grads[0] / ctx.sampling.temperature).split(1, dim=1)
         hidden_grad = torch.empty_like(hidden)
         head_grad = torch.zeros_like(head, dtype=torch.float32)
         for rows in ctx.chunks:
-            logits = _logits(hidden[rows], head, ctx.sampling.temperature)
+            logits = _logits(hidden[rows], head, ctx.sampling.temperature, ctx.part)
             if ctx.sampling.filters:
                 nucleus = (logits - kept[rows]).exp_().masked_fill_(logits < floor[rows], 0)
-                grad = logits.sub_(total[rows]).exp_().mul_(-by_unfiltered[rows])
-                grad.addcmul_(nucleus, -by_sampled[rows])
+                grad = logits.sub_(total[rows]).exp_().mul_(by_total[rows])
+                grad.addcmul_(nucleus, by_kept[rows])
             else:
-                grad = logits.sub_(total[rows]).exp_().mul_(-by_both[rows])
-            grad = grad.scatter_add_(-1, targets[rows, None], by_both[rows]).to(head.dtype)
+                grad = logits.sub_(total[rows]).exp_().mul_(by_total[rows] + by_kept[rows])
+            grad = grad.scatter_add_(-1, columns[rows], by_picked[rows]).to(head.dtype)
             hidden_grad[rows] = grad @ head
             head_grad += _matmul_float32(grad.T, hidden[rows])
-        return hidden_grad, head_grad.to(head.dtype), None, None, None
+        return hidden_grad, head_grad.to(head.dtype), None, None, None, None

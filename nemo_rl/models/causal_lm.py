@@ -1,61 +1,130 @@
 """A transformers model that takes a packed row and returns its targets' log-probabilities."""
 
-import copy
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
-from nemo_rl.kernels.logprobs import Logprobs, target_logprobs
+from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.models.attention import PACKED_ATTENTION
-from nemo_rl.parallel.packing import PackedRow
+from nemo_rl.models.balance import imbalance, recorded
+from nemo_rl.models.costs import Costs
+from nemo_rl.models.families import family_of
+from nemo_rl.models.family import Family
+from nemo_rl.models.layers.attention import PACKED_ATTENTION
+from nemo_rl.models.layers.experts import Experts
+from nemo_rl.models.layers.recurrent import RecurrentMixer
+from nemo_rl.models.layers.view import RowView
+from nemo_rl.models.skeleton import build_skeleton
+from nemo_rl.parallel.layout import Dimensions
+from nemo_rl.parallel.packing import PackedRow, pack
 from nemo_rl.parallel.parallelize import Parallelizable
+from nemo_rl.parallel.tensor import ByWidth, Split
+from nemo_rl.parallel.vocabulary import embed, row_logprobs
 
 _PLAIN = Sampling()
 
 
-def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, attention: str) -> PreTrainedModel:
-    """transformers' model for `config`, with real buffers and parameters on the meta device."""
+class Output(NamedTuple):
+    """For a whole row, and the same on all ranks that work on it."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
-
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype, attn_implementation=attention
-        )
-    return model
+    logprobs: Logprobs
+    imbalance: Tensor | None
+    """The routers' balancing loss, summed over the targets."""
 
 
 class CausalLM(Parallelizable):
-    """Built on the meta device, with transformers' names for its parameters."""
+    """The text model of `config`, on the meta device, with transformers' names for its weights.
 
-    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> None:
+    It runs once it has been through `parallelize`.
+    """
+
+    def __init__(
+        self, config: PreTrainedConfig, dtype: torch.dtype = torch.float32, balancing: bool = False
+    ) -> None:
         super().__init__()
         stock = build_skeleton(config, dtype, PACKED_ATTENTION)
-        self.config = stock.config
+        self.config, self.balancing = stock.config, balancing
+        self.family = family_of(config.model_type)
         self.model = stock.base_model
-        self.blocks = list(self.model.layers)
         # A tied head is no module at all, so that nothing can untie it.
-        self.lm_head = None if config.tie_word_embeddings else stock.get_output_embeddings()
+        self.lm_head = None if self.config.tie_word_embeddings else stock.get_output_embeddings()
+
+        splits = dict(_declared_splits(self.model, self.family))
+        for path, module in list(self.model.named_modules()):
+            if swap := self.family.swaps.get(type(module).__name__):
+                self.model.set_submodule(path, swap(module))
+        self.splits = {self.model.get_submodule(path): split for path, split in splits.items()}
+        self.routers = {
+            module: scoring
+            for module in self.modules()
+            if (scoring := self.family.routers.get(type(module).__name__))
+        }
+        self.blocks = list(self.model.layers)
+        self.vocabulary_tables = [*filter(None, [self.model.get_input_embeddings(), self.lm_head])]
+        self.dimensions = self._dimensions(config.model_type)
+        self.costs = Costs.of(self.blocks, self.config)
 
     @property
-    def head(self) -> torch.Tensor:
-        """[vocab, width]"""
-        weight: torch.Tensor = (self.lm_head or self.model.get_input_embeddings()).weight
-        return weight
+    def operations(self) -> set[str]:
+        """The hot operations that this model has."""
+        mixers = {it.operation for it in self.modules() if isinstance(it, RecurrentMixer)}
+        others = {"attention": self.costs.windows, "convolution": mixers, "experts": self.routers}
+        return mixers | {name for name, present in others.items() if present}
 
     @property
-    def aliases(self) -> dict[str, str]:
-        """Second names under which a checkpoint may store a parameter."""
-        return {} if self.lm_head else {"lm_head.weight": "model.embed_tokens.weight"}
+    def shares_prompts(self) -> bool:
+        """A recurrent state, and a sample's load on the experts, need the sample in one run."""
+        return not (self.balancing or "convolution" in self.operations)
+
+    def pack(self, samples: Sequence[Tensor], loss_masks: Sequence[Tensor]) -> PackedRow:
+        """`loss_masks[i][t]` says that token t of sample i is a target. The first never is."""
+        device = torch.device(self.mesh.device_type)
+        return pack(samples, loss_masks, device, self.mesh.row.size, self.shares_prompts)
 
     def forward(
         self, row: PackedRow, sampling: Sampling = _PLAIN, chunk_size: int | None = None
-    ) -> Logprobs:
-        hidden = self.model(
-            input_ids=row.tokens[None], position_ids=row.positions[None], use_cache=False, row=row
-        ).last_hidden_state.squeeze(0)
-        return target_logprobs(hidden[row.predictors], self.head, row.targets, sampling, chunk_size)
+    ) -> Output:
+        mesh = self.mesh
+        embedded = embed(self.model.get_input_embeddings(), mesh.cp.own(row.tokens), mesh)
+        with recorded(self.routers if self.balancing else {}) as routings:
+            hidden = self.model(
+                inputs_embeds=embedded[None],
+                position_ids=mesh.cp.own(row.positions)[None],
+                use_cache=False,
+                row=RowView(mesh, row.segments, row.documents_in_slice(mesh.row)),
+            ).last_hidden_state.squeeze(0)
+        head, vocab_size = self.vocabulary_tables[-1].weight, self.config.vocab_size
+        assert isinstance(head, Tensor)
+        return Output(
+            row_logprobs(hidden, head, vocab_size, row, mesh, sampling, chunk_size),
+            imbalance(routings, row, mesh.row) if routings else None,
+        )
+
+    def _dimensions(self, name: str) -> Dimensions:
+        heads = self.config.num_attention_heads
+        return Dimensions(
+            name,
+            splittable=bool(self.splits),
+            query_heads=heads,
+            kv_heads=getattr(self.config, "num_key_value_heads", None) or heads,
+            mlp_widths=frozenset(
+                module.get_parameter(f"{split.output}.weight").shape[1]
+                for module, split in self.splits.items()
+                if isinstance(split, ByWidth)
+            ),
+            experts=next((it.count for it in self.modules() if isinstance(it, Experts)), 0),
+        )
+
+
+def _declared_splits(
+    module: nn.Module, family: Family, prefix: str = ""
+) -> Iterator[tuple[str, Split]]:
+    """The outermost ones, by path: an MLP that is a shared expert goes with its block."""
+    for name, child in module.named_children():
+        if split := family.splits.get(type(child).__name__):
+            yield prefix + name, split
+        else:
+            yield from _declared_splits(child, family, f"{prefix}{name}.")

@@ -1,28 +1,86 @@
-"""Estimates of a model's arithmetic and memory."""
+"""Estimates of a model's arithmetic and memory, taken before it is split."""
 
-from nemo_rl.models.causal_lm import CausalLM
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from nemo_rl.models.layers.experts import Experts
+from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.parallel.packing import PackedRow
 
 
-def training_flops(model: CausalLM, row: PackedRow) -> float:
-    """Multiplications and additions in the forward and backward pass over `row`."""
-    config, segments = model.config, row.segments
-    in_blocks = sum(weight.numel() for block in model.blocks for weight in block.parameters())
-    pairs = sum(
-        queries * (keys - (queries - 1) / 2)
-        for queries, keys in zip(segments.query_lengths, segments.key_lengths, strict=True)
-    )
-    head_dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    attention = 2 * pairs * len(model.blocks) * config.num_attention_heads * head_dim
-    return float(
-        6 * (in_blocks * len(row.tokens) + model.head.numel() * len(row.targets) + attention)
-    )
+@dataclass(frozen=True)
+class Costs:
+    width: int
+    head_size: int
+    products_per_token: int
+    """Multiplications in the blocks, but for attention's."""
+    products_per_pair: int
+    """In one layer's attention, for a query and a key."""
+    windows: list[int | None]
+    """Of each attention layer."""
+    kept_per_token: list[int]
+    """For each block, the activations that its backward pass needs, in the compute dtype."""
+
+    @classmethod
+    def of(cls, blocks: Sequence[nn.Module], config: PreTrainedConfig) -> "Costs":
+        width, top_k = config.hidden_size, getattr(config, "num_experts_per_tok", 0)
+        heads = config.num_attention_heads
+        modules = [module for block in blocks for module in block.modules()]
+        return cls(
+            width,
+            head_size=width * config.vocab_size,
+            products_per_token=sum(_products(module, top_k) for module in modules),
+            products_per_pair=2 * heads * (getattr(config, "head_dim", None) or width // heads),
+            windows=[
+                getattr(it, "sliding_window", None) for it in modules if hasattr(it, "o_proj")
+            ],
+            kept_per_token=[
+                4 * width + sum(_kept(module, top_k) for module in block.modules())
+                for block in blocks
+            ],
+        )
+
+    def training_flops(self, row: PackedRow) -> float:
+        """Multiplications and additions in the forward and backward pass over `row`."""
+        segments = list(zip(row.segments.query_lengths, row.segments.key_lengths, strict=True))
+        pairs = sum(
+            self.windows.count(window) * (_pairs(keys, window) - _pairs(keys - queries, window))
+            for window in set(self.windows)
+            for queries, keys in segments
+        )
+        dense = self.products_per_token * len(row.tokens) + self.head_size * len(row.targets)
+        return 6.0 * (dense + self.products_per_pair * pairs)
+
+    def activation_bytes_per_token(self, element_size: int, checkpointed: bool) -> int:
+        """What the backward pass keeps for each token, with room for one block's temporaries."""
+        largest, layers = max(self.kept_per_token), len(self.kept_per_token)
+        kept = layers * self.width + largest if checkpointed else sum(self.kept_per_token)
+        return element_size * (kept + largest)
 
 
-def activation_bytes_per_token(model: CausalLM, element_size: int, checkpointed: bool) -> int:
-    """What the backward pass keeps for each token, with room for one block's temporaries."""
-    width, layers = model.config.hidden_size, len(model.blocks)
-    # The two norms keep float32 copies; the MLP keeps gate, activation, up and their product.
-    block = 16 * width + element_size * (12 * width + 4 * model.config.intermediate_size)
-    kept = layers * element_size * width + block if checkpointed else layers * block
-    return int(kept + block)
+def _pairs(tokens: int, window: int | None) -> int:
+    """Of a query and a key that it sees, among the first `tokens` of a sample."""
+    reach = min(tokens, window or tokens)
+    return tokens * reach - reach * (reach - 1) // 2
+
+
+def _products(module: nn.Module, top_k: int) -> int:
+    if isinstance(module, Experts):
+        return top_k * sum(weight[0].numel() for weight in module.parameters())
+    if isinstance(module, RecurrentMixer):
+        return 2 * module.heads * module.key_dim * module.value_dim  # A write and a read.
+    return module.weight.numel() if isinstance(module, nn.Linear | nn.Conv1d) else 0
+
+
+def _kept(module: nn.Module, top_k: int) -> int:
+    """A layer's output and one function of it. Norms and scans keep float32 copies."""
+    if isinstance(module, Experts):
+        return top_k * sum(2 * weight.shape[1] for weight in module.parameters())
+    if isinstance(module, RecurrentMixer):
+        return 20 * module.heads * module.value_dim
+    if isinstance(module, nn.Linear):
+        return 2 * module.out_features
+    return 6 * sum(len(weight) for weight in module.parameters(recurse=False) if weight.ndim == 1)

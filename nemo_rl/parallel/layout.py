@@ -1,31 +1,111 @@
-"""How ranks are arranged, and how a model is to be held on them."""
+"""The sizes of the parallel axes, and whether they fit a model and a number of ranks."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
 
-import torch
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from nemo_rl.errors import UserError
+
+_SIZES = (
+    "dp_replicate_size",
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "expert_parallel_size",
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The sizes of the axes. The ranks that they leave over shard the weights (FSDP)."""
+    """Named as in `policy.dtensor_cfg`. Ranks that these leave over take other samples."""
 
-    replicas: int = 1
-    compute_dtype: torch.dtype = torch.bfloat16
+    dp_replicate_size: int = 1
+    tensor_parallel_size: int = 1
+    sequence_parallel: bool = False
+    context_parallel_size: int = 1
+    expert_parallel_size: int = 1
     activation_checkpointing: bool = False
     cpu_offload: bool = False
+    precision: str = "bfloat16"
+
+    @property
+    def ranks_per_row(self) -> int:
+        """How many neighbouring ranks work on the same samples."""
+        return self.tensor_parallel_size * self.context_parallel_size
 
 
 @dataclass(frozen=True)
-class Mesh:
-    """A layout's process groups, over all ranks of the default group."""
+class Dimensions:
+    """What the axes divide in a model."""
 
-    device: torch.device
-    weights: DeviceMesh
-    """What FSDP shards over: (shard), or (replicate, shard)."""
+    name: str
+    splittable: bool
+    query_heads: int
+    kv_heads: int
+    mlp_widths: frozenset[int]
+    experts: int
 
-    @classmethod
-    def build(cls, layout: Layout, device: torch.device) -> "Mesh":
-        shape = (layout.replicas, torch.distributed.get_world_size() // layout.replicas)
-        ranks = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
-        return cls(device, ranks if layout.replicas > 1 else ranks["shard"])
+
+def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) -> None:
+    """Refuse a layout that cannot work, with the nearest ones that can."""
+    if small := [name for name in _SIZES if getattr(layout, name) < 1]:
+        raise UserError(f"{_stated(layout, small)} must be at least 1")
+    if not (clashes := list(_clashes(layout, ranks, model))):
+        return
+    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    candidates = (
+        replace(layout, **dict(zip(_SIZES, sizes, strict=True)))  # type: ignore[arg-type]
+        for sizes in product(divisors, repeat=len(_SIZES))
+    )
+    working = [it for it in candidates if not any(_clashes(it, ranks, model))]
+    nearest = sorted(working, key=lambda other: _distance(layout, other))[:3]
+    options = "".join(f"\n  {_stated(it, _differing(layout, it))}" for it in nearest)
+    raise UserError(
+        f"{'; '.join(clashes)}. The nearest layouts that work on {ranks} rank(s) change "
+        f"policy.dtensor_cfg to:{options}"
+    )
+
+
+def _clashes(layout: Layout, ranks: int, model: Dimensions | None) -> Iterator[str]:
+    replicas, tp, cp, ep = (getattr(layout, name) for name in _SIZES)
+
+    def product_of(*names: str) -> str:
+        return _stated(layout, [name for name in names if getattr(layout, name) > 1], " x ")
+
+    if ranks % (replicas * tp * cp):
+        yield f"{product_of(*_SIZES[:3])} does not divide the {ranks} policy workers"
+    if ep > 1 and ranks % (replicas * ep):
+        yield f"{product_of(_SIZES[0], _SIZES[3])} does not divide the {ranks} policy workers"
+    if model is None:
+        return
+    if not model.splittable and tp * cp * ep > 1:
+        yield f"{model.name} trains under FSDP alone, not {product_of(*_SIZES[1:])}"
+        return
+    if model.query_heads % (tp * cp):
+        heads = f"{model.query_heads} attention heads of {model.name}"
+        yield f"{product_of(*_SIZES[1:3])} does not divide the {heads}"
+    if model.kv_heads % tp and tp % model.kv_heads:
+        heads = f"{model.kv_heads} key-value heads of {model.name}"
+        yield f"tensor_parallel_size={tp} is neither a divisor nor a multiple of the {heads}"
+    for width in model.mlp_widths:
+        if width % tp:
+            yield f"tensor_parallel_size={tp} does not divide the MLP width {width} of {model.name}"
+    if ep > 1 and not model.experts:
+        yield f"expert_parallel_size={ep} needs experts, and {model.name} has none"
+    if model.experts % ep:
+        experts = f"{model.experts} experts of {model.name}"
+        yield f"expert_parallel_size={ep} does not divide the {experts}"
+
+
+def _differing(layout: Layout, other: Layout) -> list[str]:
+    return [name for name in _SIZES if getattr(layout, name) != getattr(other, name)]
+
+
+def _distance(layout: Layout, other: Layout) -> float:
+    """The factors by which sizes change, and a little more for each that does."""
+    ratios = (getattr(other, name) / getattr(layout, name) for name in _differing(layout, other))
+    return sum(0.1 + abs(math.log(ratio)) for ratio in ratios)
+
+
+def _stated(layout: Layout, names: list[str], between: str = " ") -> str:
+    return between.join(f"{name}={getattr(layout, name)}" for name in names)

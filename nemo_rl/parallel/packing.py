@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_rl.kernels.attention import Segments
+from nemo_rl.kernels.documents import Documents
+from nemo_rl.parallel.collectives import Axis
 
 ALIGNMENT = 32
 
@@ -23,6 +26,23 @@ class PackedRow:
     """[targets] The place in the row of the token before each target."""
     targets: Tensor
     """[targets] The ids that carry loss, in the order of the samples."""
+    targets_before: np.ndarray
+    """[tokens + 1] On the host: how many targets the inputs before each place predict."""
+
+    def targets_in_slice(self, axis: Axis) -> slice:
+        """The targets that this rank's slice of the row predicts."""
+        return slice(*self.targets_before[list(self._slice(axis))].tolist())
+
+    def documents_in_slice(self, axis: Axis) -> Documents:
+        start, end = self._slice(axis)
+        bounds = [0, *accumulate(self.segments.query_lengths)]
+        cuts = [start, *(bound for bound in bounds if start < bound < end), end]
+        earlier = start - max(bound for bound in bounds if bound <= start)
+        return Documents.of([b - a for a, b in pairwise(cuts)], self.tokens.device, earlier)
+
+    def _slice(self, axis: Axis) -> tuple[int, int]:
+        length = len(self.tokens) // axis.size
+        return axis.rank * length, (axis.rank + 1) * length
 
 
 def reusable_prefixes(samples: Sequence[Tensor], loss_masks: Sequence[Tensor]) -> list[int]:
@@ -41,16 +61,21 @@ def reusable_prefixes(samples: Sequence[Tensor], loss_masks: Sequence[Tensor]) -
 
 
 def pack(
-    samples: Sequence[Tensor], loss_masks: Sequence[Tensor], device: torch.device
+    samples: Sequence[Tensor],
+    loss_masks: Sequence[Tensor],
+    device: torch.device,
+    slices: int = 1,
+    share_prompts: bool = True,
 ) -> PackedRow:
-    """One row for `samples`, in which neighbours with the same prompt compute it once.
+    """One row for `samples`, which can be cut into `slices` aligned slices.
 
+    With `share_prompts`, neighbours with the same prompt compute it once.
     `loss_masks[i][t]` says that token t of sample i is a target. With no samples the row is all
     padding, which lets an idle rank take part in the collectives of the others.
     """
-    reused = reusable_prefixes(samples, loss_masks)
+    reused = reusable_prefixes(samples, loss_masks) if share_prompts else [0] * len(samples)
     used = sum(len(sample) - 1 for sample in samples) - sum(reused)
-    if padding := -used % ALIGNMENT if used else ALIGNMENT:
+    if padding := -used % (slices * ALIGNMENT) if used else slices * ALIGNMENT:
         filler = torch.zeros(padding + 1, dtype=torch.long)
         samples, loss_masks = [*samples, filler], [*loss_masks, filler.bool()]
         reused.append(0)
@@ -72,11 +97,13 @@ def pack(
     def joined(parts: list[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(device, torch.long)
 
-    predictors = joined([np.concatenate(is_target).nonzero()[0]])
+    predicts = np.concatenate(is_target)
+    predictors = joined([predicts.nonzero()[0]])
     return PackedRow(
         tokens=joined(inputs),
         positions=joined(positions),
         segments=Segments.of([*map(len, inputs)], [*map(len, keys)], joined(keys)),
         predictors=predictors,
         targets=joined(targets)[predictors],
+        targets_before=np.concatenate([[0], predicts.cumsum()]),
     )

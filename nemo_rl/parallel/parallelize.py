@@ -1,67 +1,84 @@
 """`parallelize`: from a model on the meta device to its shards on this rank."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable import checkpoint
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    FSDPModule,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    fully_shard,
-)
 
-from nemo_rl.parallel.layout import Layout, Mesh
+from nemo_rl.parallel.collectives import ALONE, Axis
+from nemo_rl.parallel.experts import RoutedExperts
+from nemo_rl.parallel.fsdp import shard
+from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
+from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.parallel.pieces import Piece, Pieces, local
+from nemo_rl.parallel.tensor import ByTokens, Split
+from nemo_rl.parallel.vocabulary import split_vocabulary
 
 
 class Parallelizable(nn.Module):
-    """What `parallelize` needs to know of a model."""
+    """What `parallelize` needs to know of a model, and what it leaves on it."""
 
+    dimensions: Dimensions
     blocks: Sequence[nn.Module]
     """The units that are checkpointed and gathered one at a time."""
+    splits: Mapping[nn.Module, Split]
+    """Under TP. Whatever lies between these modules must treat each token on its own."""
+    vocabulary_tables: Sequence[nn.Module]
+
+    mesh: Mesh
+    pieces: dict[str, Piece]
+    """For each entry of the state dict."""
 
 
 def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> Mesh:
-    """Shard `model` in place, and give it uninitialised memory for the caller to load.
+    """Split and shard `model` in place, and give it zeroed memory for the caller to load.
 
-    Its parameters become DTensors. Their gradients are summed over ranks in float32, never
-    averaged, so that no layout changes them.
+    Its parameters become DTensors. Their gradients are summed over all samples of all ranks,
+    never averaged, so that no layout changes them.
     """
-    mesh = Mesh.build(layout, device)
+    check_layout(layout, dist.get_world_size(), model.dimensions)
+    model.mesh = mesh = Mesh.build(layout, "cpu" if device.type == "meta" else device.type)
+    splits = model.splits if mesh.tp.size > 1 else {}
+    experts = [it for it in model.modules() if isinstance(it, RoutedExperts) and mesh.ep.size > 1]
+
+    pieces: Pieces = {}
+    for table in model.vocabulary_tables:
+        pieces |= split_vocabulary(table, mesh)
+    for module, split in splits.items():
+        pieces |= split.apply(module, mesh, model.dimensions.kv_heads)
+    for module in experts:
+        pieces |= module.spread_over(mesh.ep)
     if layout.activation_checkpointing:
         for block in model.blocks:
             checkpoint(block, preserve_rng_state=False)
-    for unit in (*model.blocks, model):
-        _shard(unit, layout, mesh)
+
+    # Innermost first. What TP leaves whole is sharded over the TP ranks too.
+    units: list[tuple[nn.Module, Axis]] = [(module, mesh.ep) for module in experts]
+    units += [(module, ALONE) for module, split in splits.items() if isinstance(split, ByTokens)]
+    units += [(module, mesh.tp) for module in (*model.blocks, model)]
+    for unit, cut_over in units:
+        pieces |= shard(unit, cut_over, pieces, mesh)
+
     _allocate(model, layout, device)
+    model.pieces = {
+        name: pieces.get(_place(model, name)) or Piece(tuple(tensor.shape))
+        for name, tensor in model.state_dict().items()
+    }
     return mesh
 
 
-def _shard(unit: nn.Module, layout: Layout, mesh: Mesh) -> None:
-    fully_shard(
-        unit,
-        mesh=mesh.weights,
-        mp_policy=MixedPrecisionPolicy(
-            param_dtype=layout.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
-        ),
-        offload_policy=(
-            CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda")
-            if layout.cpu_offload
-            else OffloadPolicy()
-        ),
-    )
-    assert isinstance(unit, FSDPModule)
-    # torch 2.11 needs both for a plain sum on gloo.
-    unit.set_gradient_divide_factor(1)
-    unit.set_force_sum_reduction_for_comms(True)
+def _place(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    owner, _, attribute = name.rpartition(".")
+    return model.get_submodule(owner), attribute
 
 
 def _allocate(model: nn.Module, layout: Layout, device: torch.device) -> None:
     """Buffers, such as rotary tables, are in no checkpoint and must keep their values."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device="cpu" if layout.cpu_offload else device)
+    for weight in model.parameters():
+        local(weight).zero_()  # Nothing loads the padding of the vocabulary.
     for name, buffer in buffers.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, buffer.to(device))
+        setattr(*_place(model, name), buffer.to(device))

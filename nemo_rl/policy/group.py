@@ -25,10 +25,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def plan_for(batch: Batch, ranks: int, budget: int) -> list[list[list[int]]]:
-    """For each rank, the samples of each of its micro-batches."""
-    sizes = (batch.lengths - 1).tolist()
-    return plan_micro_batches(sizes, reusable_prefixes(*batch.samples()), ranks, budget)
+def plan_for(batch: Batch, rows: int, budget: int, shares_prompts: bool) -> list[list[list[int]]]:
+    """For each of the `rows` that run side by side, the samples of each of its micro-batches."""
+    reusable = reusable_prefixes(*batch.samples()) if shares_prompts else [0] * len(batch)
+    return plan_micro_batches((batch.lengths - 1).tolist(), reusable, rows, budget)
 
 
 class Policy:
@@ -60,6 +60,8 @@ class Policy:
             building.append(worker.build(PolicyWorker, seat, self.config, source, with_reference))
         results(building)
         self.device_name = results(self.on_all(PolicyWorker.device_name))[0]
+        self.kernels = results(self.on_all(PolicyWorker.kernels))[0]
+        self._shares_prompts = results(self.on_all(PolicyWorker.shares_prompts))[0]
         self.tokens_that_fit = None
         if on_gpus:
             fitting = min(results(self.on_all(PolicyWorker.tokens_that_fit)))
@@ -72,14 +74,11 @@ class Policy:
         return [worker.call(method, *args, **kwargs) for worker in self._workers]
 
     def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Logprobs:
-        plan = plan_for(batch, len(self._workers), self.budgets.logprob)
-        parts = results(
-            [
-                worker.call(PolicyWorker.logprobs, [*map(batch.select, share)], sampling, reference)
-                for worker, share in zip(self._workers, plan, strict=True)
-            ]
-        )
-        order = [sample for share in plan for micro_batch in share for sample in micro_batch]
+        order, shares = self._divided(batch, self.budgets.logprob)
+        calls = [
+            worker.call(PolicyWorker.logprobs, it, sampling, reference) for worker, it in shares
+        ]
+        parts = results(calls)[:: self.config.layout.ranks_per_row]
         back = batch.target_index(order).argsort()
         return Logprobs(*(torch.cat(part)[back] for part in zip(*parts, strict=True)))
 
@@ -102,9 +101,16 @@ class Policy:
         self.version += 1
 
     def _update(self, batch: Batch, sampling: Sampling, objective: Objective) -> Update:
-        plan = plan_for(batch, len(self._workers), self.budgets.train)
-        calls = [
-            worker.call(PolicyWorker.update, [*map(batch.select, share)], sampling, objective)
-            for worker, share in zip(self._workers, plan, strict=True)
-        ]
+        _, shares = self._divided(batch, self.budgets.train)
+        calls = [worker.call(PolicyWorker.update, it, sampling, objective) for worker, it in shares]
         return results(calls)[0]
+
+    def _divided(
+        self, batch: Batch, budget: int
+    ) -> tuple[list[int], list[tuple[Actor[PolicyWorker], list[Batch]]]]:
+        """The order that the samples end up in, and each worker's micro-batches."""
+        per_row = self.config.layout.ranks_per_row
+        plan = plan_for(batch, len(self._workers) // per_row, budget, self._shares_prompts)
+        shares = [[*map(batch.select, share)] for share in plan]
+        order = [sample for share in plan for micro_batch in share for sample in micro_batch]
+        return order, [(it, shares[rank // per_row]) for rank, it in enumerate(self._workers)]

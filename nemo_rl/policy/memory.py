@@ -8,8 +8,7 @@ from torch import Tensor
 
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.costs import activation_bytes_per_token
-from nemo_rl.parallel.shards import local
+from nemo_rl.parallel.pieces import local
 
 _GIB = 2**30
 _LARGEST_AUTO_BUDGET = 32_768  # Beyond this a GPU is no busier.
@@ -35,21 +34,21 @@ def token_budgets(config: PolicyConfig, fitting: int | None) -> TokenBudgets:
     )
 
 
-def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device) -> int:
-    """A power of two, so that it is the same from run to run. Call it before the first update."""
+def tokens_that_fit(model: CausalLM, device: torch.device) -> int:
+    """A power of two for each slice, so that runs agree. Call it before the first update."""
     on_device = [local(weight) for weight in model.parameters() if weight.device.type == "cuda"]
     gradients_and_moments = 3 * sum(weight.nbytes for weight in on_device)
     block = max(sum(weight.numel() for weight in block.parameters()) for block in model.blocks)
-    gathered = 16 * (model.head.numel() + block)
+    gathered = 16 * (model.costs.head_size // model.mesh.tp.size + block)
     logits = 3 * _GIB
     room = torch.cuda.mem_get_info(device)[0] - gradients_and_moments - gathered - logits
-    per_token = activation_bytes_per_token(
-        model,
-        getattr(torch, config.precision).itemsize,
-        config.dtensor_cfg.activation_checkpointing,
+    layout = model.mesh.layout
+    per_token = model.costs.activation_bytes_per_token(
+        getattr(torch, layout.precision).itemsize, layout.activation_checkpointing
     )
     tokens = max(int(0.8 * room / per_token), 1)
-    return min(1 << (tokens.bit_length() - 1), _LARGEST_AUTO_BUDGET)
+    slices = layout.ranks_per_row if layout.sequence_parallel else layout.context_parallel_size
+    return slices * min(1 << (tokens.bit_length() - 1), _LARGEST_AUTO_BUDGET)
 
 
 def leaves_room(share: float, device: torch.device) -> bool:

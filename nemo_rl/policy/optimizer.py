@@ -13,8 +13,10 @@ from torch.optim.lr_scheduler import LRScheduler, SequentialLR
 from nemo_rl.config.policy import OptimizerConfig, PolicyConfig, SchedulerEntry
 from nemo_rl.errors import UserError
 
+_NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
-def build_optimizer(parameters: Iterable[torch.Tensor], config: OptimizerConfig) -> Optimizer:
+
+def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> Optimizer:
     kwargs = dict(config.kwargs)
     if issubclass(_resolve(config.name, Optimizer), Adam) and not kwargs.get("foreach"):
         kwargs.setdefault("fused", True)
@@ -46,6 +48,13 @@ class Schedule:
 def check_optimizer(config: PolicyConfig) -> None:
     """Try the settings on one small parameter. Only a worker imports another package's class."""
     optimizer = config.optimizer
+    layout = config.dtensor_cfg
+    cuts_weights = layout.tensor_parallel_size * layout.expert_parallel_size > 1
+    if cuts_weights and optimizer.name.rpartition(".")[2] in _NOT_ELEMENTWISE:
+        raise UserError(
+            f"policy.optimizer.name={optimizer.name} needs whole matrices, which tensor and expert "
+            "parallelism cut; use an optimizer that treats each element alone, such as AdamW"
+        )
     package = optimizer.name.partition(".")[0]
     if package != "torch":
         if not package or importlib.util.find_spec(package) is None:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -19,11 +20,8 @@ from nemo_rl.errors import RunStopped
 from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.costs import training_flops
-from nemo_rl.parallel.layout import Layout
-from nemo_rl.parallel.packing import pack
+from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
 from nemo_rl.parallel.parallelize import parallelize
-from nemo_rl.parallel.shards import gathered, local, squared_norms
 from nemo_rl.policy.objective import Objective
 from nemo_rl.policy.optimizer import Schedule, build_optimizer
 
@@ -47,21 +45,15 @@ class Trainer:
     def __init__(
         self, config: PolicyConfig, source: Pretrained, device: torch.device, with_reference: bool
     ) -> None:
-        self.config, self.device = config, device
-        self._layout = Layout(
-            replicas=config.dtensor_cfg.dp_replicate_size,
-            compute_dtype=getattr(torch, config.precision),
-            activation_checkpointing=config.dtensor_cfg.activation_checkpointing,
-            cpu_offload=config.dtensor_cfg.cpu_offload,
-        )
-        self.model = self._loaded(CausalLM(source.config.parsed), source)
+        self.config, self.device, self._source = config, device, source
+        self._dtype: torch.dtype = getattr(torch, config.precision)
+        balancing = config.router_aux_loss_coef > 0
+        self.model = self._loaded(CausalLM(source.config.parsed, balancing=balancing))
         self.reference = None
         if with_reference:
-            frozen = CausalLM(source.config.parsed, self._layout.compute_dtype).requires_grad_(
-                False
-            )
-            self.reference = self._loaded(frozen, source)
-        self.optimizer = build_optimizer(self.model.parameters(), config.optimizer)
+            frozen = CausalLM(source.config.parsed, self._dtype).requires_grad_(False)
+            self.reference = self._loaded(frozen)
+        self.optimizer = build_optimizer(parameter_groups(self.model), config.optimizer)
         self.schedule = Schedule(self.optimizer, config.scheduler)
         self._non_finite_updates = 0
 
@@ -71,9 +63,9 @@ class Trainer:
     ) -> Logprobs:
         """For the targets of all `micro_batches`, on the CPU."""
         model = self.reference if reference else self.model
-        assert isinstance(model, FSDPModule)
+        assert isinstance(model, CausalLM) and isinstance(model, FSDPModule)
         parts = [
-            model(pack(*batch.samples(), self.device), sampling, self.config.logprob_chunk_size)
+            model(model.pack(*batch.samples()), sampling, self.config.logprob_chunk_size).logprobs
             for batch in micro_batches
         ]
         model.reshard()  # FSDP keeps the outermost weights gathered, awaiting a backward pass.
@@ -99,27 +91,32 @@ class Trainer:
             lambda: torch.zeros((), dtype=torch.float64, device=self.device)
         )
         for batch in micro_batches:
-            row, on_device = pack(*batch.samples(), self.device), batch.to(self.device)
-            loss = objective(self.model(row, sampling, self.config.logprob_chunk_size), on_device)
-            loss.total.backward()
-            for name, value in (loss.sums | {"total": loss.total, "weight": loss.weight}).items():
+            row = self.model.pack(*batch.samples())
+            logprobs, imbalance = self.model(row, sampling, self.config.logprob_chunk_size)
+            loss = objective(logprobs, batch.to(self.device))
+            shares = loss.sums | {"total": loss.total, "weight": loss.weight}
+            if imbalance is None:
+                loss.total.backward()
+            else:
+                (loss.total + self.config.router_aux_loss_coef * imbalance).backward()
+                shares["router_aux_loss"] = imbalance
+            for name, value in shares.items():
                 sums[name] += value.detach()
-            sums["flops"] += training_flops(self.model, row)
+            sums["flops"] += self.model.costs.training_flops(row)
         totals = torch.stack(list(sums.values()))
+        if self.model.mesh.row.rank > 0:
+            totals.zero_()  # All ranks of a row have the same sums.
         dist.all_reduce(totals)
         return dict(zip(sums, totals.tolist(), strict=True))
 
     def apply_gradients(self, weight: float) -> float:
         """Divide by `weight`, clip and step, unless the norm, which is returned, is not finite."""
-        gradients = {
-            name: p.grad for name, p in self.model.named_parameters() if p.grad is not None
-        }
-        squares = squared_norms(list(gradients.values()), self.device)
-        norm = math.sqrt(squares.sum().item()) / weight
+        squares = squared_norms(self.model)
+        norm = math.sqrt(sum(squares.values())) / weight
         if not math.isfinite(norm):
             self._non_finite_updates += 1
             if self._non_finite_updates >= MAX_NON_FINITE_UPDATES:
-                first = list(gradients)[int((~squares.isfinite()).int().argmax())]
+                first = next(name for name, square in squares.items() if not math.isfinite(square))
                 raise RunStopped(
                     f"the gradient was not finite in {self._non_finite_updates} updates in a row, "
                     f"none of which was applied; the first bad parameter is {first}"
@@ -127,15 +124,18 @@ class Trainer:
             return norm
         self._non_finite_updates = 0
         limit = self.config.max_grad_norm or math.inf
-        clip = limit / norm if norm > limit else 1.0
-        torch._foreach_mul_([local(gradient) for gradient in gradients.values()], clip / weight)
+        scale_gradients(self.model, (limit / norm if norm > limit else 1.0) / weight)
         self.optimizer.step()
         return norm
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, one at a time, as the forward pass sees them. Every rank must iterate."""
-        for name, weight in self.model.state_dict().items():
-            yield name, gathered(weight, self._layout.compute_dtype, self.device)
+        """For a generator: whole tensors, as the forward pass sees them. All ranks must iterate."""
+        state, parameters = self.model.state_dict(), dict(self.model.named_parameters())
+        for name, parts in groupby(self._source.sent.items(), lambda entry: entry[1].weight):
+            dtype = self._dtype if name in parameters else state[name].dtype
+            whole = self.model.pieces[name].whole(state[name], dtype, self.device)
+            yield from ((sent_as, place.of(whole)) for sent_as, place in parts)
+        yield from ((name, it.to(self.device)) for name, it in self._source.read_towers())
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         state.save_weights(self.model, folder / "weights")
@@ -149,7 +149,7 @@ class Trainer:
             state.load_optimizer(self.model, self.optimizer, folder / "optimizer")
         self.schedule.advance(step)
 
-    def _loaded(self, model: CausalLM, source: Pretrained) -> CausalLM:
-        parallelize(model, self._layout, self.device)
-        source.load_into(model)
+    def _loaded(self, model: CausalLM) -> CausalLM:
+        parallelize(model, self.config.layout, self.device)
+        self._source.load_into(model)
         return model

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.kernels.paths import describe
 from nemo_rl.policy.memory import HostParking, leaves_room, tokens_that_fit
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.transfer.buckets import Bucket, in_buckets
@@ -43,8 +44,14 @@ class PolicyWorker(Trainer):
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
+    def shares_prompts(self) -> bool:
+        return self.model.shares_prompts
+
+    def kernels(self) -> str:
+        return describe(self.model.operations, self.device, getattr(torch, self.config.precision))
+
     def tokens_that_fit(self) -> int:
-        return tokens_that_fit(self.model, self.config, self.device)
+        return tokens_that_fit(self.model, self.device)
 
     def finish_step(self) -> None:
         self.schedule.advance()

@@ -29,13 +29,15 @@ class ConsoleSink:
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
         head = f"step {step:>{len(str(self._last_step))}}/{self._last_step}"
-        if "train/reward" in metrics:
-            cells = [form.format(metrics[name]) for name, form in _COLUMNS]
-            cells += [form.format(metrics[name]) for name, form in _WARNINGS if metrics[name]]
+        if "train/loss" in metrics:
+            cells = [form.format(metrics[name]) for name, form in _COLUMNS if name in metrics]
+            cells += [form.format(metrics[name]) for name, form in _WARNINGS if metrics.get(name)]
             print(" | ".join([head, *cells, f"{self._time_left(step, metrics)} left"]), flush=True)
         if "validation/accuracy" in metrics:
             accuracy, length = metrics["validation/accuracy"], metrics["validation/avg_length"]
             print(f"{head} | validation accuracy {accuracy:.3f} | length {length:.1f}", flush=True)
+        if "validation/val_loss" in metrics:
+            print(f"{head} | validation loss {metrics['validation/val_loss']:.4f}", flush=True)
         for record in samples.get("val", [])[: self._samples_to_print]:
             # As literals, so that no reply can move the cursor or pass for a line of ours.
             print(f"  reward {record['reward']:g}: {record['prompt']!r} -> {record['response']!r}")

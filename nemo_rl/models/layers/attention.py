@@ -1,12 +1,14 @@
 """Packed attention, offered to transformers' models through its attention registry."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from nemo_rl.kernels.attention import packed_attention
-from nemo_rl.parallel.packing import PackedRow
+from nemo_rl.models.layers.view import RowView
+from nemo_rl.parallel.context import attend_across
 
 PACKED_ATTENTION = "nemo_rl_packed"
 
@@ -18,14 +20,15 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    row: PackedRow,
+    row: RowView,
     scaling: float,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. There is no dropout."""
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    return packed_attention(query, key, value, row.segments, scaling, sliding_window)[None], None
+    attend = partial(packed_attention, segments=row.segments, scale=scaling, window=sliding_window)
+    return attend_across(attend, query, key, value, row.mesh.cp)[None], None
 
 
 AttentionInterface.register(PACKED_ATTENTION, _attend)

@@ -1,0 +1,48 @@
+"""The parallelizer with no Ray: teach a model to count, under TP, SP and CP.
+
+uv run torchrun --standalone --nproc-per-node 4 examples/torchrun_parallelize.py MODEL
+
+MODEL is a hub name or a folder, with a multiple of 4 attention heads.
+"""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+from nemo_rl.api import Layout, clip_grad_norm, open_model, parallelize, parameter_groups
+
+SAMPLES, LENGTH = 8, 24
+
+on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
+if on_gpus:
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl" if on_gpus else "gloo")
+
+layout = Layout(
+    tensor_parallel_size=2,
+    sequence_parallel=True,
+    context_parallel_size=2,
+    precision="bfloat16" if on_gpus else "float32",
+)
+model, weights = open_model(sys.argv[1])
+mesh = parallelize(model, layout, device)
+weights.load_into(model)
+optimizer = torch.optim.AdamW(parameter_groups(model), lr=1e-3)
+
+# Ranks with the same data_rank bring the same samples.
+samples = [start + torch.arange(LENGTH) for start in range(SAMPLES)]
+samples = samples[mesh.data_rank :: mesh.data_size]
+row = model.pack(samples, [torch.arange(LENGTH) > 0 for _ in samples])
+for step in range(1, 11):
+    # Gradients are summed over ranks, so divide by the targets of all of them.
+    loss = -model(row).logprobs.unfiltered.sum() / (SAMPLES * (LENGTH - 1))
+    loss.backward()
+    norm = clip_grad_norm(model, 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    if dist.get_rank() == 0:
+        print(f"step {step}: this row's share of the loss {loss.item():.4f}, grad norm {norm:.4f}")
+dist.destroy_process_group()

@@ -1,0 +1,91 @@
+"""Checking a GRPO run's inputs, and starting its parts in the right order."""
+
+import logging
+from functools import partial
+
+from nemo_rl.algorithms.grpo import GRPO
+from nemo_rl.algorithms.inputs import Inputs, read_inputs
+from nemo_rl.algorithms.launch import launch, load_policy
+from nemo_rl.algorithms.progress import Progress
+from nemo_rl.algorithms.rollouts import RolloutCollector
+from nemo_rl.algorithms.sync import WeightSync
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.cluster.actors import results
+from nemo_rl.cluster.placement import Cluster, choose_device_type
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.data.chat import Chat
+from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
+from nemo_rl.environments.group import Environments
+from nemo_rl.errors import UserError
+from nemo_rl.generation.engine import Engine, EngineSpec
+from nemo_rl.generation.generator import Generator
+from nemo_rl.generation.settings import check_generation, choose_backend
+from nemo_rl.policy.group import Policy
+from nemo_rl.tracking.gpus import GpuMonitor
+from nemo_rl.tracking.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+
+def run_grpo(config: GRPORun, started: float) -> None:
+    inputs, engine = read_grpo_inputs(config)
+    launch(inputs, partial(start_actors, engine), started)
+
+
+def read_grpo_inputs(config: GRPORun) -> tuple[Inputs[GRPORun, Prompt], EngineSpec]:
+    device_type = choose_device_type(config.cluster)
+    backend = choose_backend(config, device_type)
+    inputs = read_inputs(config, device_type, _read_prompts)
+    policy, source, chat = inputs.config.policy, inputs.source, inputs.chat
+    stops = policy.generation.stop_token_ids
+    stops = chat.end_tokens(source.folder, source.config.parsed) if stops is None else stops
+    return inputs, EngineSpec(backend, policy, source, chat.folder, stops, device_type)
+
+
+def _read_prompts(
+    config: GRPORun, model: ModelConfig, chat: Chat
+) -> tuple[list[Prompt], list[Prompt]]:
+    check_generation(config.policy.generation, model)
+    longest = config.policy.max_total_sequence_length - 1
+    longest = min(longest, config.data.max_input_seq_length or longest)
+    limits = PromptLimits(longest, model.text.vocab_size)
+    train, validation = load_prompts(config.data, chat, limits)
+    if len(train) < config.grpo.num_prompts_per_step:
+        raise UserError(
+            f"grpo.num_prompts_per_step={config.grpo.num_prompts_per_step} is more than the "
+            f"{len(train)} training prompts"
+        )
+    if len(validation) > (limit := config.grpo.max_val_samples or len(validation)):
+        log.info("grpo.max_val_samples keeps %d of %d validation prompts.", limit, len(validation))
+    return train, validation[: config.grpo.max_val_samples]
+
+
+def start_actors(
+    engine: EngineSpec,
+    inputs: Inputs[GRPORun, Prompt],
+    cluster: Cluster,
+    progress: Progress[Prompt],
+    tracker: Tracker,
+) -> GRPO:
+    config = inputs.config
+    # All of them import side by side, but no model loads until the rewards are known to.
+    environments = Environments(cluster, config.env, config.data.env_names)
+    generator = Generator(cluster, engine, config.generation_devices)
+    policy = Policy(cluster, config.policy, config.policy_devices)
+    gpus = GpuMonitor(cluster) if config.logger.monitor_gpus else None
+    environments.wait_until_ready()
+
+    log.info("Generating with %s.", engine.backend)
+    if engine.backend == "vllm":
+        log.info("Its first start on a machine compiles for a minute or two.")
+    engines = generator.start()
+    if engine.shares_gpus:
+        # vLLM sizes its cache from the free memory that it sees, so it goes first and alone.
+        results(engines)
+        results(generator.on_all(Engine.sleep))
+    load_policy(policy, inputs, progress, config.loss_fn.reference_policy_kl_penalty > 0)
+    results(engines)
+
+    sync = WeightSync(cluster, policy, generator)
+    collector = RolloutCollector(generator, sync, environments, inputs.chat)
+    return GRPO(config, policy, collector, inputs.validation_rows, progress, tracker, gpus)

@@ -1,0 +1,45 @@
+"""Checking a supervised run's inputs, and starting its parts."""
+
+from nemo_rl.algorithms.inputs import Inputs, read_inputs
+from nemo_rl.algorithms.launch import launch, load_policy
+from nemo_rl.algorithms.progress import Progress
+from nemo_rl.algorithms.sft import SFT
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.cluster.placement import Cluster, choose_device_type
+from nemo_rl.config.sft import SFTRun
+from nemo_rl.data.chat import Chat
+from nemo_rl.data.examples import Example, load_examples
+from nemo_rl.errors import UserError
+from nemo_rl.policy.group import Policy
+from nemo_rl.tracking.gpus import GpuMonitor
+from nemo_rl.tracking.tracker import Tracker
+
+
+def run_sft(config: SFTRun, started: float) -> None:
+    inputs = read_inputs(config, choose_device_type(config.cluster), _read_examples)
+    launch(inputs, _start_actors, started)
+
+
+def _read_examples(
+    config: SFTRun, model: ModelConfig, chat: Chat
+) -> tuple[list[Example], list[Example]]:
+    train, validation = load_examples(config, chat, model.text.vocab_size)
+    if len(train) < config.rows_per_step:
+        raise UserError(
+            f"policy.train_global_batch_size={config.rows_per_step} is more than the {len(train)} "
+            "training rows"
+        )
+    limit = config.sft.val_batches * config.sft.val_global_batch_size
+    return train, validation[:limit] if limit > 0 else validation
+
+
+def _start_actors(
+    inputs: Inputs[SFTRun, Example], cluster: Cluster, progress: Progress[Example], tracker: Tracker
+) -> SFT:
+    config = inputs.config
+    size = config.policy.logprob_batch_size or config.sft.val_micro_batch_size
+    settings = config.policy.model_copy(update={"logprob_batch_size": size})
+    policy = Policy(cluster, settings, config.policy_devices)
+    gpus = GpuMonitor(cluster) if config.logger.monitor_gpus else None
+    load_policy(policy, inputs, progress, with_reference=False)
+    return SFT(config, policy, inputs.validation_rows, progress, tracker, gpus)

@@ -1,0 +1,36 @@
+"""The parallelizer, for a training script of your own. docs/parallelism.md describes it."""
+
+import math
+
+from nemo_rl.checkpoint.hub import fetch
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.errors import UserError
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
+from nemo_rl.parallel.layout import Layout
+from nemo_rl.parallel.parallelize import parallelize
+
+__all__ = [
+    "Layout",
+    "UserError",
+    "clip_grad_norm",
+    "open_model",
+    "parallelize",
+    "parameter_groups",
+]
+
+
+def open_model(name: str) -> tuple[CausalLM, Pretrained]:
+    """A hub name or folder as a model on the meta device, and the weights to `load_into` it."""
+    folder = fetch(name, "name", weights=True)
+    weights = Pretrained.open(folder, ModelConfig.read(folder, {}))
+    return CausalLM(weights.config.parsed), weights
+
+
+def clip_grad_norm(model: CausalLM, max_norm: float) -> float:
+    """Returns the norm from before. torch's own function cannot tell pieces from copies."""
+    norm = math.sqrt(sum(squared_norms(model).values()))
+    if norm > max_norm:
+        scale_gradients(model, max_norm / norm)
+    return norm

@@ -1,0 +1,131 @@
+"""The whole config of a GRPO run, and the rules that span its sections."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from nemo_rl.config.data import EnvConfig
+from nemo_rl.config.grpo import GRPOConfig, LossConfig
+from nemo_rl.config.schema import Config, Device
+
+_RESOURCES = "policy.generation.colocated.resources"
+
+
+class GRPORun(Config):
+    algorithm = "grpo"
+    rankings = (
+        "val:accuracy",
+        "val:avg_length",
+        "train:reward",
+        "train:loss",
+        "train:grad_norm",
+        "train:kl_penalty",
+        "train:approx_entropy",
+        "train:token_mult_prob_error",
+        "train:gen_kl_error",
+        "train:truncation_rate",
+        "train:mean_gen_tokens_per_sample",
+    )
+
+    grpo: GRPOConfig = GRPOConfig()
+    loss_fn: LossConfig = LossConfig()
+    env: EnvConfig = EnvConfig()
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.grpo.num_prompts_per_step
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.grpo.samples_per_step // self.policy.train_global_batch_size
+
+    @property
+    def generation_devices(self) -> list[Device]:
+        """Every device when colocated; otherwise the last ones of the last nodes."""
+        colocated = self.policy.generation.colocated
+        if colocated.enabled:
+            return self.devices
+        first_node = self.cluster.num_nodes - (colocated.resources.num_nodes or 1)
+        first_index = self.cluster.gpus_per_node - (colocated.resources.gpus_per_node or 0)
+        return [d for d in self.devices if d.node >= first_node and d.index_on_node >= first_index]
+
+    @property
+    def policy_devices(self) -> list[Device]:
+        taken = set() if self.policy.generation.colocated.enabled else set(self.generation_devices)
+        return [device for device in self.devices if device not in taken]
+
+    @property
+    def idle_keys(self) -> list[str]:
+        idle = super().idle_keys
+        colocated = self.policy.generation.colocated
+        if colocated.enabled:
+            idle += [f"{_RESOURCES}.{key}" for key, value in colocated.resources if value]
+        return idle
+
+    @model_validator(mode="after")
+    def _routers_are_left_alone(self) -> Self:
+        if self.policy.router_aux_loss_coef:
+            raise ValueError("policy.router_aux_loss_coef is for SFT; set it to 0")
+        return self
+
+    @model_validator(mode="after")
+    def _batches_divide(self) -> Self:
+        grpo, batch = self.grpo, self.policy.train_global_batch_size
+        if grpo.samples_per_step % batch:
+            raise ValueError(
+                f"policy.train_global_batch_size={batch} does not divide the "
+                f"{grpo.samples_per_step} samples of a step (grpo.num_prompts_per_step="
+                f"{grpo.num_prompts_per_step} x grpo.num_generations_per_prompt="
+                f"{grpo.num_generations_per_prompt}); use {grpo.samples_per_step} or a divisor"
+            )
+        if self.loss_fn.force_on_policy_ratio and self.updates_per_step > 1:
+            raise ValueError(
+                "loss_fn.force_on_policy_ratio needs one update a step; set "
+                f"policy.train_global_batch_size={grpo.samples_per_step}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _generation_has_devices(self) -> Self:
+        colocated, cluster = self.policy.generation.colocated, self.cluster
+        if colocated.enabled:
+            return self
+        per_node, nodes = colocated.resources.gpus_per_node, colocated.resources.num_nodes
+        if per_node is None or (nodes is None and cluster.num_nodes > 1):
+            missing = "gpus_per_node" if per_node is None else "num_nodes"
+            raise ValueError(f"generation that is not colocated needs {_RESOURCES}.{missing}")
+        too_many = per_node > cluster.gpus_per_node or (nodes or 1) > cluster.num_nodes
+        if too_many or not self.policy_devices:
+            raise ValueError(
+                f"{_RESOURCES} takes {per_node} devices on {nodes or 1} nodes out of "
+                f"cluster.gpus_per_node={cluster.gpus_per_node} on {cluster.num_nodes}; it must "
+                "fit, and leave some for the policy"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _replicas_divide(self) -> Self:
+        per_node = len({device.index_on_node for device in self.generation_devices})
+        width = self.policy.generation.vllm_cfg.tensor_parallel_size
+        if per_node % width:
+            raise ValueError(
+                f"policy.generation.vllm_cfg.tensor_parallel_size={width} does not divide the "
+                f"{per_node} devices that generate on each node"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _data_is_complete(self) -> Self:
+        if self.grpo.validates and not self.data.has_validation:
+            raise ValueError(
+                "validation is on and there is no data for it; set data.validation or "
+                "data.train.split_validation_size, or turn it off with grpo.val_period=0 "
+                "grpo.val_at_start=false grpo.val_at_end=false"
+            )
+        if "python" in self.data.env_names and self.env.python.reward is None:
+            raise ValueError("env_name=python needs env.python.reward=path/to/file.py:function")
+        if "python" not in self.data.env_names and self.env.python.reward is not None:
+            raise ValueError(
+                "env.python.reward is set and no source uses it; set data.default.env_name=python"
+            )
+        return self

@@ -1,0 +1,82 @@
+"""The whole config of a supervised run."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from nemo_rl.config.data import DataConfig
+from nemo_rl.config.generation import GenerationConfig
+from nemo_rl.config.run import CheckpointingConfig
+from nemo_rl.config.schema import Config
+from nemo_rl.config.section import Count, Folder, Natural, Section
+
+
+class SFTConfig(Section):
+    max_num_epochs: Count = 1
+    """Passes over the training rows. Each drops its last, partial step."""
+    max_num_steps: Count = 60
+    """The run ends here or after its last epoch, whichever is first."""
+    seed: Natural = 42
+    """Seeds the order of rows."""
+    val_period: Natural = 10
+    """Steps between validations; 0 turns periodic validation off."""
+    val_at_start: bool = True
+    """Validate before the first step, as step 0, if there is data for it."""
+    val_at_end: bool = False
+    """Validate after the last step."""
+    val_batches: Annotated[int, Field(ge=-1)] = 8
+    """Validate on this many batches at most; 0 and -1 use all."""
+    val_global_batch_size: Count = 32
+    """Rows in a validation batch."""
+    val_micro_batch_size: Count = 1
+    """Stands in for a null policy.logprob_batch_size."""
+    only_unmask_final: bool = False
+    """Only the last assistant message of a row carries loss."""
+
+
+class SFTDataConfig(DataConfig):
+    add_bos: bool = True
+    """Start each row with the tokenizer's BOS token, if it has one and the row does not."""
+    add_eos: bool = True
+    """End each row with its EOS token, if the row does not."""
+    add_generation_prompt: bool = False
+    """Count the header of an assistant message as prompt, so that it carries no loss."""
+
+
+class SFTCheckpointingConfig(CheckpointingConfig):
+    checkpoint_dir: Folder = Path("results/sft")
+    """Holds one folder for each saved step."""
+    metric_name: str | None = "val:val_loss"
+    """val:NAME or train:NAME, to rank checkpoints by; null keeps the newest."""
+    higher_is_better: bool = False
+    """The direction of that metric."""
+
+
+class SFTRun(Config):
+    algorithm = "sft"
+    rankings = ("val:val_loss", "train:loss", "train:grad_norm")
+
+    sft: SFTConfig = SFTConfig()
+    data: SFTDataConfig
+    checkpointing: SFTCheckpointingConfig = SFTCheckpointingConfig()
+
+    @property
+    def idle_keys(self) -> list[str]:
+        sources = self.data.train_sources + self.data.validation_sources
+        idle = {
+            "policy.generation": self.policy.generation != GenerationConfig(),
+            "env_name": any(source.env_name for source in sources),
+            "sft.val_at_start": self.sft.val_at_start and not self.data.has_validation,
+        }
+        return super().idle_keys + [key for key, is_idle in idle.items() if is_idle]
+
+    @model_validator(mode="after")
+    def _can_validate(self) -> Self:
+        if (self.sft.val_period or self.sft.val_at_end) and not self.data.has_validation:
+            raise ValueError(
+                "validation is on and there is no data for it; set data.validation or "
+                "data.train.split_validation_size, or turn it off with sft.val_period=0 "
+                "sft.val_at_end=false"
+            )
+        return self

@@ -1,0 +1,41 @@
+"""The short causal convolution of the recurrent mixers, with its SiLU."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_rl.kernels.documents import Documents
+from nemo_rl.kernels.paths import is_fast
+
+
+def causal_convolution(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents
+) -> Tensor:
+    """[tokens, channels] in and out. `weight` [channels, taps] ends with the present token's."""
+    convolve = _fla if is_fast(inputs.device, inputs.dtype) else _reference
+    return convolve(inputs, weight, bias, documents)
+
+
+def _fla(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
+    from fla.modules.causal_conv1d.ops import causal_conv1d
+
+    output: Tensor = causal_conv1d(
+        inputs[None].contiguous(),
+        weight,
+        bias,
+        activation="silu",
+        cu_seqlens=documents.bounds,
+        cu_seqlens_cpu=documents.host_bounds,
+    )[0]
+    return output.squeeze(0)
+
+
+def _reference(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
+    tokens, taps = len(inputs), weight.shape[1]
+    places = torch.arange(tokens, device=inputs.device) - documents.bounds[documents.numbers()]
+    padded = F.pad(inputs.float(), (0, 0, taps - 1, 0))
+    output = padded.new_zeros(()) if bias is None else bias.float()
+    for tap in range(taps):
+        seen = (places >= taps - 1 - tap)[:, None]
+        output = output + torch.where(seen, padded[tap : tap + tokens], 0) * weight[:, tap]
+    return F.silu(output).to(inputs.dtype)

@@ -1,0 +1,16 @@
+"""One file for each family that every axis can split. Private."""
+
+from nemo_rl.models.families import gemma3, llama, nemotron_h, qwen3_5, qwen3_moe
+from nemo_rl.models.family import Family
+
+FAMILIES: dict[str, Family] = {
+    model_type: family
+    for file in (llama, qwen3_moe, gemma3, qwen3_5, nemotron_h)
+    for family in file.FAMILIES
+    for model_type in family.model_types
+}
+
+
+def family_of(model_type: str) -> Family:
+    """A type that no file declares has nothing split or swapped."""
+    return FAMILIES.get(model_type, Family(model_types=(model_type,)))

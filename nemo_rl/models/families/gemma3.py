@@ -1,0 +1,28 @@
+"""Gemma3: sliding and global attention, and a tied, scaled embedding."""
+
+from dataclasses import replace
+
+from nemo_rl.models.family import Family, Prefixes
+from nemo_rl.parallel.tensor import ByHeads, ByWidth
+
+_TEXT = Family(
+    model_types=("gemma3_text",),
+    splits={"Gemma3Attention": ByHeads(), "Gemma3MLP": ByWidth()},
+    refused=("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
+)
+_MULTIMODAL = replace(
+    _TEXT,
+    model_types=("gemma3",),
+    prefixes=(
+        Prefixes("language_model.model.", "language_model.lm_head."),
+        Prefixes("model.language_model."),
+    ),
+    towers=(
+        "vision_tower.",
+        "multi_modal_projector.",
+        "model.vision_tower.",
+        "model.multi_modal_projector.",
+    ),
+    vllm_args={"language_model_only": True},
+)
+FAMILIES = [_TEXT, _MULTIMODAL]

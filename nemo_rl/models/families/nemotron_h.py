@@ -1,0 +1,23 @@
+"""NemotronV3. Each block has one `mixer`: Mamba2, attention, experts or an MLP."""
+
+from nemo_rl.models.family import Family, Prefixes
+from nemo_rl.models.layers.experts import PlainExperts
+from nemo_rl.models.layers.recurrent import Mamba2
+from nemo_rl.parallel.tensor import ByHeads, ByTokens, ByWidth
+
+FAMILIES = [
+    Family(
+        model_types=("nemotron_h",),
+        splits={
+            "NemotronHAttention": ByHeads(),
+            "NemotronHMamba2Mixer": ByTokens(),
+            "NemotronHMoE": ByTokens(),
+            "NemotronHMLP": ByWidth(inputs=("up_proj",)),
+        },
+        swaps={"NemotronHMamba2Mixer": Mamba2, "NemotronHExperts": PlainExperts},
+        routers={"NemotronHTopkRouter": "sigmoid"},
+        refused=("sliding_window",),
+        prefixes=(Prefixes("backbone."), Prefixes()),
+        vllm_args={"moe_backend": "triton"},
+    )
+]

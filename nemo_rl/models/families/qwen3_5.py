@@ -1,0 +1,37 @@
+"""Qwen3.5, with experts or dense: Gated DeltaNet in most blocks, and gated attention."""
+
+from dataclasses import replace
+
+from nemo_rl.models.family import Family, Prefixes
+from nemo_rl.models.layers.experts import GatedExperts
+from nemo_rl.models.layers.recurrent import GatedDeltaNet
+from nemo_rl.parallel.tensor import ByHeads, ByTokens, ByWidth
+
+_DENSE = Family(
+    model_types=("qwen3_5", "qwen3_5_text"),
+    splits={
+        "Qwen3_5Attention": ByHeads(),  # Each head's gate lies beside its query in q_proj.
+        "Qwen3_5GatedDeltaNet": ByTokens(),
+        "Qwen3_5MLP": ByWidth(),
+    },
+    swaps={"Qwen3_5GatedDeltaNet": GatedDeltaNet},
+    prefixes=(Prefixes("model.language_model."), Prefixes()),
+    towers=("model.visual.",),
+    vllm_args={"language_model_only": True, "gdn_prefill_backend": "triton"},
+    vllm_wrapper=("qwen3_5", "Qwen3_5ForConditionalGeneration"),
+)
+_MOE = replace(
+    _DENSE,
+    model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
+    splits={
+        "Qwen3_5MoeAttention": ByHeads(),
+        "Qwen3_5MoeGatedDeltaNet": ByTokens(),
+        "Qwen3_5MoeSparseMoeBlock": ByTokens(),
+    },
+    swaps={"Qwen3_5MoeGatedDeltaNet": GatedDeltaNet, "Qwen3_5MoeExperts": GatedExperts},
+    routers={"Qwen3_5MoeTopKRouter": "softmax"},
+    sends_fused_experts=True,
+    vllm_args={**_DENSE.vllm_args, "moe_backend": "triton"},
+    vllm_wrapper=("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),
+)
+FAMILIES = [_DENSE, _MOE]

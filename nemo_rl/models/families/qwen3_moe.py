@@ -1,0 +1,19 @@
+"""Qwen3-MoE, some of whose blocks may have a dense MLP."""
+
+from nemo_rl.models.family import Family
+from nemo_rl.models.layers.experts import GatedExperts
+from nemo_rl.parallel.tensor import ByHeads, ByTokens, ByWidth
+
+FAMILIES = [
+    Family(
+        model_types=("qwen3_moe",),
+        splits={
+            "Qwen3MoeAttention": ByHeads(),
+            "Qwen3MoeMLP": ByWidth(),
+            "Qwen3MoeSparseMoeBlock": ByTokens(),
+        },
+        swaps={"Qwen3MoeExperts": GatedExperts},
+        routers={"Qwen3MoeTopKRouter": "softmax"},
+        vllm_args={"moe_backend": "triton"},
+    )
+]

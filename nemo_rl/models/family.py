@@ -1,0 +1,40 @@
+"""What a model family declares. Modules are named by their class in transformers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+
+from nemo_rl.parallel.tensor import Split
+
+
+class Prefixes(NamedTuple):
+    """How a checkpoint begins the names of the text model's tensors, and of the head's."""
+
+    body: str = "model."
+    head: str = "lm_head."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model_types: tuple[str, ...]
+    splits: Mapping[str, Split] = field(default_factory=dict)
+    """How TP splits a module, with all that is inside it. With none, there is only FSDP."""
+    swaps: Mapping[str, Callable[[Any], nn.Module]] = field(default_factory=dict)
+    """Our layer for a stock one, which it is built from."""
+    routers: Mapping[str, Literal["softmax", "sigmoid"]] = field(default_factory=dict)
+    """With the function that scores their logits. A router returns (logits, weights, experts)."""
+    refused: tuple[str, ...] = ()
+    """Keys of the text model's config that must be off, as we would not compute them."""
+
+    prefixes: tuple[Prefixes, ...] = (Prefixes(),)
+    """Those that checkpoints use. A generator is sent the first."""
+    sends_fused_experts: bool = False
+    """Whether vLLM reads [experts, ...] tensors. Checkpoints may hold either kind."""
+    towers: tuple[str, ...] = ()
+    """Prefixes of frozen tensors, which syncs and exports carry from the starting model."""
+    vllm_args: Mapping[str, Any] = field(default_factory=dict)
+    """Engine arguments, which `vllm_kwargs` may override."""
+    vllm_wrapper: tuple[str, str] | None = None
+    """For a text model that vLLM knows only as part of another: that one's type and class."""

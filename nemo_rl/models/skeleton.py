@@ -1,0 +1,55 @@
+"""transformers' own text model for a config, with no weights yet."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy. A multimodal model's outer config decides whether the head is tied."""
+    text = copy.deepcopy(config.get_text_config())
+    text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
+    return text
+
+
+def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, attention: str) -> PreTrainedModel:
+    """With real buffers, parameters on the meta device, and no dropout."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+    with (
+        without_fla(),
+        register_module_parameter_registration_hook(to_meta),  # type: ignore[arg-type]
+    ):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            text_config(config), dtype=dtype, attn_implementation=attention
+        )
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in stored and buffer.is_floating_point():
+            buffer.data = buffer.float()  # A router's bias decides between close scores.
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):
+            # transformers 5.17 clamps Mamba2's step at time_step_min, a setting for initialisation.
+            module.time_step_limit = tuple(model.config.time_step_limit)
+    return model.eval()
+
+
+@contextmanager
+def without_fla() -> Iterator[None]:
+    """transformers 5.17 binds fla's GPU kernels as it imports a model, whatever the device."""
+    present = sys.modules.pop("fla", None)
+    sys.modules["fla"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["fla"]
+        if present:
+            sys.modules["fla"] = present

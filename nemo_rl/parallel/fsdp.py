@@ -1,0 +1,77 @@
+"""FSDP2 and HSDP, and the sum of gradients over the ranks that FSDP does not cover."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nemo_rl.parallel.collectives import Axis
+from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.parallel.pieces import Piece, Pieces
+
+
+def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
+    """Shard the parameters of `unit` that no inner unit has, whose pieces are cut over `split`.
+
+    Returns the pieces of all of them. One that was not cut is a copy on each rank of `split`.
+    """
+    own = {
+        (module, name): pieces.get((module, name)) or Piece(tuple(weight.shape), 0, split, split)
+        for module in unit.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if not isinstance(weight, DTensor)
+    }
+    layout, holders = mesh.layout, mesh.holders(split)
+    fully_shard(
+        unit,
+        mesh=holders,
+        shard_placement_fn=partial(_placement, holders),
+        mp_policy=MixedPrecisionPolicy(
+            getattr(torch, layout.precision), torch.float32, cast_forward_inputs=False
+        ),
+        offload_policy=(
+            CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
+            if layout.cpu_offload
+            else OffloadPolicy()
+        ),
+    )
+    assert isinstance(unit, FSDPModule)
+    # torch 2.11 needs both for a plain sum on gloo.
+    unit.set_gradient_divide_factor(1)
+    unit.set_force_sum_reduction_for_comms(True)
+    if copied := [(*place, it.copies) for place, it in own.items() if it.copies.size > 1]:
+        unit.register_forward_pre_hook(partial(_sum_over_copies, copied, WeakIdKeyDictionary()))
+    return own
+
+
+def _placement(holders: DeviceMesh, weight: nn.Parameter) -> Shard:
+    """FSDP pads the first dimension, which would multiply the size of a few experts."""
+    shards = holders.shape[-1]
+    few_experts = weight.ndim == 3 and len(weight) % shards and weight.shape[1] % shards == 0
+    return Shard(1 if few_experts else 0)
+
+
+def _sum_over_copies(
+    copied: Sequence[tuple[nn.Module, str, Axis]], hooked: WeakIdKeyDictionary, *_: object
+) -> None:
+    """Each copy saw only its own heads or tokens. Its hook goes on the weight as FSDP gathers it,
+    which first exists in a forward pass."""
+    for module, name, copies in copied:
+        weight: Tensor = getattr(module, name)
+        if weight.requires_grad and weight not in hooked:
+            hooked[weight] = weight.register_hook(partial(_summed, copies))
+
+
+def _summed(copies: Axis, grad: Tensor) -> Tensor:
+    return copies.sum(grad.float()).to(grad.dtype)

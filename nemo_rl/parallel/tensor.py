@@ -1,0 +1,109 @@
+"""Tensor and sequence parallelism: the ways in which a family can declare a module to be split.
+
+Between such modules a rank has all tokens of its CP slice, or under SP its share of them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nemo_rl.parallel.collectives import ALONE, Axis
+from nemo_rl.parallel.mesh import Mesh, axis
+from nemo_rl.parallel.pieces import Pieces, cut
+
+
+@dataclass(frozen=True)
+class ByHeads:
+    """Attention. A rank has some query heads, and the key-value heads that they read."""
+
+    queries: tuple[str, ...] = ("q_proj",)
+    keys_and_values: tuple[str, ...] = ("k_proj", "v_proj")
+    output: str = "o_proj"
+
+    def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> Pieces:
+        copies = axis(mesh.device_type, max(mesh.tp.size // kv_heads, 1))
+        pieces = _split_outputs(module, self.keys_and_values, mesh.tp, copies)
+        return pieces | ByWidth(self.queries, self.output).apply(module, mesh, kv_heads)
+
+
+@dataclass(frozen=True)
+class ByWidth:
+    """An MLP. A rank has some of its hidden units."""
+
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    output: str = "down_proj"
+
+    def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> Pieces:
+        output = _SummandLinear(module.get_submodule(self.output), mesh.tp)
+        module.set_submodule(self.output, output)
+        _wrap(module, mesh, all_tokens, summed)
+        return _split_outputs(module, self.inputs, mesh.tp) | cut(output, "weight", 1, mesh.tp)
+
+
+@dataclass(frozen=True)
+class ByTokens:
+    """A recurrent mixer or a mixture of experts. A rank has some tokens, and all weights."""
+
+    def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> Pieces:
+        if not mesh.layout.sequence_parallel:
+            _wrap(module, mesh, lambda it, _: mesh.tp.own(it), lambda it, _: mesh.tp.gather(it))
+        return {}
+
+
+Split = ByHeads | ByWidth | ByTokens
+
+
+def all_tokens(hidden: Tensor, mesh: Mesh) -> Tensor:
+    """From how `hidden` [tokens, width] is held between modules, to the whole CP slice."""
+    return mesh.tp.gather(hidden) if mesh.layout.sequence_parallel else hidden
+
+
+def summed(term: Tensor, mesh: Mesh) -> Tensor:
+    """From each rank's term for the whole CP slice, to their sum as it is held between modules."""
+    return mesh.tp.sum_scatter(term) if mesh.layout.sequence_parallel else mesh.tp.sum(term)
+
+
+class _SummandLinear(nn.Module):
+    """A linear layer whose outputs are summed over `tp`, so that one rank adds the bias."""
+
+    def __init__(self, whole: Any, tp: Axis) -> None:
+        super().__init__()
+        self.weight, self.bias, self._adds_bias = whole.weight, whole.bias, tp.rank == 0
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias * self._adds_bias
+        return F.linear(hidden, self.weight, bias)
+
+
+def _split_outputs(
+    module: nn.Module, names: tuple[str, ...], tp: Axis, copies: Axis = ALONE
+) -> Pieces:
+    pieces: Pieces = {}
+    for linear in map(module.get_submodule, names):
+        for name in dict(linear.named_parameters()):
+            pieces |= cut(linear, name, 0, tp, copies)
+    return pieces
+
+
+_Move = Callable[[Tensor, Mesh], Tensor]
+
+
+def _wrap(module: nn.Module, mesh: Mesh, enter: _Move, leave: _Move) -> None:
+    """Move the hidden states [1, tokens, width] on their way into `module`, and out of it."""
+
+    def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (enter(args[0].squeeze(0), mesh)[None], *args[1:]), kwargs
+        hidden = enter(kwargs["hidden_states"].squeeze(0), mesh)[None]
+        return args, kwargs | {"hidden_states": hidden}
+
+    def after(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if isinstance(output, tuple):
+            return leave(output[0].squeeze(0), mesh)[None], *output[1:]
+        return leave(output.squeeze(0), mesh)[None]
+
+    module.register_forward_pre_hook(before, with_kwargs=True)
+    module.register_forward_hook(after)
