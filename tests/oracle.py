@@ -3,6 +3,7 @@
 import torch
 
 from nemo_rl.data.batch import Batch
+from nemo_rl.kernels.logprobs import HeadSlice, Logprobs, head_scores
 from nemo_rl.policy.objective import Loss
 from tests import tiny
 
@@ -25,6 +26,21 @@ def random_batch(groups, group_size, seed=0, longest=12):
     )
 
 
+def batch_of(lengths, vocab=tiny.VOCAB):
+    """Random samples, each with the given lengths of prompt and response."""
+    random = torch.Generator().manual_seed(0)
+    prompts, responses = (
+        [torch.randint(vocab, (length,), generator=random) for length in part]
+        for part in zip(*lengths, strict=True)
+    )
+    return Batch.of(
+        prompts,
+        responses,
+        advantages=torch.randn(len(lengths), generator=random),
+        generation_logprobs=torch.zeros(sum(map(len, responses))),
+    )
+
+
 def stock_logprobs(model, batch):
     parts = []
     for tokens, mask in zip(*batch.samples(), strict=True):
@@ -32,6 +48,12 @@ def stock_logprobs(model, batch):
         logits = model(tokens[None], use_cache=False).logits[0, :-1]
         parts.append(logits.log_softmax(-1).gather(-1, tokens[1:, None])[mask[1:], 0])
     return torch.cat(parts)
+
+
+def target_logprobs(hidden, head, targets, sampling, chunk_size=None):
+    """Our head, over a whole vocabulary."""
+    whole = HeadSlice(0, len(head))
+    return Logprobs.of(*head_scores(hidden, head, targets, sampling, chunk_size, whole))
 
 
 def weighted_likelihood(logprobs, batch):
@@ -45,7 +67,9 @@ def stock_gradients(folder, batch):
     model = tiny.stock_model(folder)
     loss = -(batch.for_each_target(batch.advantages) * stock_logprobs(model, batch)).mean()
     loss.backward()
-    return loss.item(), {name: weight.grad for name, weight in model.named_parameters()}
+    return loss.item(), {
+        name: weight.grad for name, weight in tiny.text_tensors(model.named_parameters()).items()
+    }
 
 
 def assert_near(actual, expected, tolerance):

@@ -1,5 +1,6 @@
 """Tiny random models, a tokenizer of single characters, and a run that uses them."""
 
+import copy
 import json
 import string
 
@@ -7,6 +8,8 @@ import torch
 import transformers
 import yaml
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+from nemo_rl.models.skeleton import without_fla
 
 PAD, BOS, EOS = 0, 1, 2
 CHARACTERS = string.digits + string.ascii_lowercase + " :\n"
@@ -27,8 +30,28 @@ _SHAPE = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
+_GEMMA = {
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 24,
+}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [4, 2, 2],
+        "mrope_interleaved": True,
+    },
+}
 FAMILIES = {
-    "llama": {"tie_word_embeddings": True},
+    "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "qwen2": {
         "head_dim": 16,
         "use_sliding_window": True,
@@ -36,6 +59,43 @@ FAMILIES = {
         "max_window_layers": 1,
     },
     "qwen3": {},
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "mlp_only_layers": [0], "norm_topk_prob": True},
+    "gemma3_text": _GEMMA,
+    "gemma3": _GEMMA,
+    "qwen3_5_text": _QWEN3_5 | {"tie_word_embeddings": True},
+    "qwen3_5_moe": _QWEN3_5 | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 32},
+    "nemotron_h": _EXPERTS
+    | {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "ME*-E",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+        "time_step_min": 1e-9,  # Stock transformers clamps the step here.
+        "n_routed_experts": 8,
+        "moe_shared_expert_intermediate_size": 32,
+        "routed_scaling_factor": 2.5,
+    },
+}
+WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe", "nemotron_h")
+_TOWER = {"hidden_size": 16, "intermediate_size": 32, "patch_size": 4}
+_TOWERS = {
+    "gemma3": {
+        "vision_config": _TOWER
+        | {
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 16,
+            "vision_use_head": False,
+        },
+        "mm_tokens_per_image": 4,
+    },
+    "qwen3_5_moe": {
+        "vision_config": _TOWER
+        | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
+    },
 }
 
 
@@ -56,22 +116,62 @@ def tokenizer(adds_bos=True, template=TEMPLATE):
     )
 
 
-def save_model(folder, family="llama", dtype=torch.float32, seed=0, shard_size="1GB", **changes):
-    """Every tensor is random: norms and biases left at 1 and 0 would hide faults."""
+def model_config(family, **changes):
+    settings = copy.deepcopy(_SHAPE | FAMILIES.get(family, {}) | changes)
+    if family in _TOWERS:
+        settings = {"text_config": settings} | copy.deepcopy(_TOWERS[family])
+    return transformers.AutoConfig.for_model(family, **settings)
+
+
+def save_model(
+    folder, family="llama", dtype=torch.float32, seed=0, shard_size="1GB", legacy=True, **changes
+):
+    """Every tensor is random: norms and biases left at 1 and 0 would hide faults.
+
+    `legacy` gives the names of the hub's checkpoints, and not those of transformers' modules.
+    """
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **(_SHAPE | FAMILIES[family] | changes))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = from_config(model_config(family, **changes))
+    for name, weight in [*model.named_parameters(), *_router_biases(model)]:
+        if name.endswith(("A_log", "dt_bias")):
+            weight.data.fill_(-3 if "A_log" in name else -1)  # A quick decay would hide a leak.
+        weight.data += (0.3 if "conv1d" in name else 0.05) * torch.randn_like(weight)
     for weight in model.parameters():
-        weight.data += 0.05 * torch.randn_like(weight)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+        weight.data = weight.data.to(dtype)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=legacy)
     tokenizer().save_pretrained(folder)
     return folder
 
 
+def _router_biases(model):
+    return [it for it in model.named_buffers() if it[0].endswith("correction_bias")]
+
+
+def _auto_class(config):
+    multimodal = config.model_type in _TOWERS
+    return getattr(transformers, f"AutoModelFor{'ImageTextToText' if multimodal else 'CausalLM'}")
+
+
+def from_config(config, **options):
+    with without_fla():
+        return _auto_class(config).from_config(config, **options)
+
+
 def stock_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    with without_fla():
+        return _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+
+
+def text_tensors(named):
+    """Those of a stock model's text model and head, under the trainer's names."""
+    renamed = ((name.replace("model.language_model.", "model."), it) for name, it in named)
+    return {name: tensor for name, tensor in renamed if not is_tower(name)}
+
+
+def is_tower(name):
+    return bool({"visual", "vision_tower", "multi_modal_projector"} & set(name.split(".")))
 
 
 def write_rows(path, rows):

@@ -7,6 +7,7 @@ import tempfile
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -14,12 +15,11 @@ from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.parallel.shards import gathered
 from nemo_rl.policy.group import plan_for
 from nemo_rl.policy.trainer import Trainer
-from tests.oracle import weighted_likelihood
+from tests.oracle import assert_near, stock_gradients, weighted_likelihood
 
-multiprocessing.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
+multiprocessing.set_forkserver_preload([__name__, "tests.distributed.warm"])
 
 
 def _rank(rank, world_size, folder, function, args):
@@ -43,39 +43,83 @@ def run_on_ranks(world_size, function, *args):
         return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(world_size)]
 
 
+def open_source(folder):
+    return Pretrained.open(folder, ModelConfig.read(folder, {}))
+
+
 def make_trainer(folder, device="cpu", with_reference=False, **settings):
     config = PolicyConfig(**{"model_name": str(folder), "precision": "float32", **settings})
-    source = Pretrained.open(folder, ModelConfig.read(folder, {}))
-    return Trainer(config, source, torch.device(device), with_reference)
+    return Trainer(config, open_source(folder), torch.device(device), with_reference)
 
 
-def my_share(batch, budget=64):
-    plan = plan_for(batch, dist.get_world_size(), budget)
-    return [batch.select(samples) for samples in plan[dist.get_rank()]]
+def axes(tp=1, sp=False, cp=1, ep=1, replicas=1, **more):
+    return {
+        "tensor_parallel_size": tp,
+        "sequence_parallel": sp,
+        "context_parallel_size": cp,
+        "expert_parallel_size": ep,
+        "dp_replicate_size": replicas,
+        **more,
+    }
+
+
+def my_share(trainer, batch, budget=64):
+    model = trainer.model
+    plan = plan_for(batch, model.mesh.data_size, budget, model.shares_prompts)
+    return [batch.select(samples) for samples in plan[model.mesh.data_rank]]
 
 
 def update(trainer, batch, objective=weighted_likelihood):
-    return trainer.update(my_share(batch), Sampling(), objective)
+    return trainer.update(my_share(trainer, batch), Sampling(), objective)
 
 
 def whole(trainer, tensors):
-    return {name: gathered(it, it.dtype, trainer.device).cpu().clone() for name, it in tensors}
+    """Each name is a weight's, alone or before a slash. Scalars are on every rank as they are."""
+    pieces = trainer.model.pieces
+    return {
+        name: (pieces[name.split("/")[0]].whole(it, it.dtype, trainer.device) if it.ndim else it)
+        .cpu()
+        .clone()
+        for name, it in tensors
+    }
 
 
 def whole_state(trainer):
-    """Weights and optimizer state, by name."""
-    weights = list(trainer.model.named_parameters())
+    """Weights, stored buffers and optimizer state, by name."""
     moments = [
         (f"{name}/{key}", value)
-        for name, weight in weights
+        for name, weight in trainer.model.named_parameters()
         for key, value in trainer.optimizer.state.get(weight, {}).items()
     ]
-    return whole(trainer, weights + moments)
+    return whole(trainer, [*trainer.model.state_dict().items(), *moments])
 
 
-def loss_and_gradients(trainer, batch, budget):
+def loss_and_gradients(trainer, batch, budget, sampling=None):
     """The loss, each parameter's gradient, and the norm that the trainer reports."""
-    sums = trainer.accumulate_gradients(my_share(batch, budget), Sampling(), weighted_likelihood)
+    share = my_share(trainer, batch, budget)
+    sums = trainer.accumulate_gradients(share, sampling or Sampling(), weighted_likelihood)
     gradients = ((name, it.grad / sums["weight"]) for name, it in trainer.model.named_parameters())
     gradients = whole(trainer, gradients)
     return sums["total"] / sums["weight"], gradients, trainer.apply_gradients(sums["weight"])
+
+
+def gradients_under(folder, batch, budget, settings, sabotage=None):
+    if sabotage:
+        sabotage()
+    trainer = make_trainer(folder, dtensor_cfg=settings, logprob_chunk_size=7)
+    return loss_and_gradients(trainer, batch, budget)
+
+
+def assert_equal_to_stock(folder, batch, ranks, budget, settings, sabotage=None):
+    """The loss, the norm and every gradient, on every rank."""
+    expected_loss, expected = stock_gradients(folder, batch)
+    expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
+    zeros = [name for name, it in expected.items() if it.norm() < 1e-9 * expected_norm]
+    expected = {name: it for name, it in expected.items() if name not in zeros}
+    outcomes = run_on_ranks(ranks, gradients_under, folder, batch, budget, settings, sabotage)
+    for loss, gradients, norm in outcomes:
+        assert loss == pytest.approx(expected_loss, rel=1e-5)
+        # Some are exactly zero, such as that of a decay when no sample has a second input.
+        assert all(gradients.pop(name).norm() < 1e-7 * expected_norm for name in zeros)
+        assert_near(gradients, expected, 1e-4)
+        assert norm == pytest.approx(expected_norm, rel=1e-5)

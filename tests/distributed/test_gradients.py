@@ -7,57 +7,65 @@ from nemo_rl.data.batch import Batch
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.objective import Loss
 from tests import tiny
-from tests.distributed.ranks import loss_and_gradients, make_trainer, my_share, run_on_ranks
-from tests.oracle import assert_near, random_batch, stock_gradients, stock_logprobs
+from tests.distributed.ranks import (
+    assert_equal_to_stock,
+    axes,
+    make_trainer,
+    my_share,
+    run_on_ranks,
+)
+from tests.oracle import batch_of, random_batch, stock_logprobs
 
+SAVING = {"activation_checkpointing": True, "cpu_offload": True}
 LAYOUTS = {
-    "one rank": (1, {}),
-    "fsdp3": (3, {}),
-    "hsdp2x2": (4, {"dp_replicate_size": 2}),
-    "checkpointed": (2, {"activation_checkpointing": True}),
-    "offloaded": (2, {"cpu_offload": True}),
+    "one rank": (1, axes()),
+    "fsdp3": (3, axes()),
+    "hsdp2x2": (4, axes(replicas=2)),
+    "checkpointed": (2, axes(activation_checkpointing=True)),
+    "offloaded": (2, axes(cpu_offload=True)),
+    "tp2": (2, axes(tp=2)),
+    "tp4 above the kv heads": (4, axes(tp=4)),
+    "tp2 sp": (2, axes(tp=2, sp=True)),
+    "cp2": (2, axes(cp=2)),
+    "cp4 above the kv heads": (4, axes(cp=4)),
+    "ep2": (2, axes(ep=2)),
+    "ep8": (8, axes(ep=8)),
+    "tp2 ep2 without sp": (2, axes(tp=2, ep=2)),
+    "fsdp2 tp2 cp2 ep2 without sp": (8, axes(tp=2, cp=2, ep=2)),
+    "hsdp2x2 tp2 sp ep2": (8, axes(replicas=2, tp=2, sp=True, ep=2)),
+    "fsdp2 tp2 sp cp2 ep4": (8, axes(tp=2, sp=True, cp=2, ep=4)),
+    "fsdp2 tp2 sp cp2 ep2 saving": (8, axes(tp=2, sp=True, cp=2, ep=2, **SAVING)),
 }
+
+
+def _is_quick(family, layout):
+    """Every family under all axes together, and every layout on one family."""
+    return layout == "fsdp2 tp2 sp cp2 ep4" or family == "nemotron_h"
+
+
 CASES = [
-    pytest.param(
-        family, layout, marks=() if family == "llama" or "3" in layout else pytest.mark.slow
-    )
+    pytest.param(family, layout, marks=() if _is_quick(family, layout) else pytest.mark.slow)
     for family in tiny.FAMILIES
     for layout in LAYOUTS
+    if family in tiny.WITH_EXPERTS or not (layout.startswith(("ep", "tp2 ep")))
 ]
-
-
-def _gradients(folder, batch, budget, settings):
-    trainer = make_trainer(folder, dtensor_cfg=settings, logprob_chunk_size=7)
-    return loss_and_gradients(trainer, batch, budget)
-
-
-def _assert_equal_to_stock(folder, batch, ranks, budget, settings):
-    expected_loss, expected = stock_gradients(folder, batch)
-    expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
-    for loss, gradients, norm in run_on_ranks(ranks, _gradients, folder, batch, budget, settings):
-        assert loss == pytest.approx(expected_loss, rel=1e-5)
-        assert norm == pytest.approx(expected_norm, rel=1e-5)
-        assert_near(gradients, expected, 1e-4)
 
 
 @pytest.mark.parametrize(("family", "layout"), CASES)
 def test_no_layout_changes_a_gradient(tmp_path, family, layout):
+    """G2. A family with no experts leaves out EP."""
     ranks, settings = LAYOUTS[layout]
+    if family not in tiny.WITH_EXPERTS:
+        settings = settings | {"expert_parallel_size": 1}
     folder = tiny.save_model(tmp_path, family)
-    _assert_equal_to_stock(folder, random_batch(5, 4), ranks, 40, settings)
+    assert_equal_to_stock(folder, random_batch(4, 3, longest=40), ranks, 160, settings)
 
 
 def test_ranks_with_too_few_samples_finish_with_the_same_gradient(model_folder):
     """H1. Three samples fill three of the four micro-batches, or three of four ranks."""
-    samples = torch.randint(tiny.VOCAB, (3, 20), generator=torch.Generator().manual_seed(0))
-    batch = Batch.of(
-        samples[:, :5],
-        samples[:, 5:],
-        advantages=torch.tensor([1.0, -2.0, 0.5]),
-        generation_logprobs=torch.zeros(45),
-    )
+    batch = batch_of([(5, 15)] * 3)
     for ranks in (2, 4):
-        _assert_equal_to_stock(model_folder, batch, ranks, 20, {})
+        assert_equal_to_stock(model_folder, batch, ranks, 20, {})
 
 
 def _stated_losses(logprobs, batch):
@@ -73,7 +81,10 @@ def _mean_loss(folder, budgets):
         generation_logprobs=torch.zeros(4),
     )
     trainer = make_trainer(folder)
-    return [trainer.update(my_share(batch, it), Sampling(), _stated_losses).loss for it in budgets]
+    return [
+        trainer.update(my_share(trainer, batch, it), Sampling(), _stated_losses).loss
+        for it in budgets
+    ]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

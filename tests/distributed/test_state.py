@@ -1,44 +1,164 @@
-"""Weights in from a Hugging Face folder, and through a checkpoint."""
+"""Weights in from a Hugging Face folder, through a checkpoint, and out again."""
+
+import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from nemo_rl.checkpoint.export import describe_source, export
+from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
 from tests import tiny
-from tests.distributed.ranks import make_trainer, run_on_ranks, update, whole, whole_state
-from tests.oracle import assert_near, random_batch
+from tests.distributed.ranks import (
+    axes,
+    make_trainer,
+    open_source,
+    run_on_ranks,
+    update,
+    whole_state,
+)
+from tests.oracle import assert_near, random_batch, stock_logprobs
+
+EXACT = {"rtol": 0, "atol": 0}
 
 
-def _loaded(folder):
-    trainer = make_trainer(folder)
-    return whole_state(trainer), whole(trainer, trainer.model.named_buffers())
+def stored(folder):
+    return {
+        name: it for file in folder.glob("*.safetensors") for name, it in load_file(file).items()
+    }
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_loaded_tensor_equals_the_file(tmp_path, family):
-    """M4, from several bfloat16 files onto ranks that no dimension divides by."""
-    folder = tiny.save_model(tmp_path, family, torch.bfloat16, shard_size="40KB")
+def for_family(family, **sizes):
+    return axes(**sizes, ep=2 if family in tiny.WITH_EXPERTS else 1)
+
+
+def _loaded(folder, settings):
+    trainer = make_trainer(folder, dtensor_cfg=settings)
+    return whole_state(trainer), dict(trainer.model.named_buffers()), dict(trainer.weights())
+
+
+@pytest.mark.parametrize(
+    ("family", "legacy"),
+    [(it, True) for it in tiny.FAMILIES]
+    + [(it, False) for it in ("gemma3", "qwen3_5_text", "qwen3_5_moe", "nemotron_h")],
+)
+def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, legacy):
+    """M4 and S4, from several bfloat16 files, under the hub's names and transformers' own."""
+    folder = tiny.save_model(tmp_path / "model", family, torch.bfloat16, 0, "40KB", legacy)
     stock = tiny.stock_model(folder)
-    for weights, buffers in run_on_ranks(3, _loaded, folder):
-        torch.testing.assert_close(weights, dict(stock.named_parameters()), rtol=0, atol=0)
-        torch.testing.assert_close(buffers, dict(stock.named_buffers()), rtol=0, atol=0)
+    expected = tiny.text_tensors(stock.state_dict().items())
+    if stock.config.tie_word_embeddings:
+        del expected["lm_head.weight"]
+    # What vLLM reads: Qwen3.5's experts are fused there, and all else is named as on the hub.
+    as_sent = tiny.save_model(
+        tmp_path / "sent", family, torch.bfloat16, legacy=family != "qwen3_5_moe"
+    )
+    as_sent = {name: it.float() for name, it in stored(as_sent).items()}
+    if family == "qwen3_5_text":
+        as_sent = {f"model.language_{name}": it for name, it in as_sent.items()}
+    towers = {name: stored(folder)[name] for name in open_source(folder).towers}
+    assert bool(towers) == (family in ("gemma3", "qwen3_5_moe"))
+    as_sent = {name: it for name, it in as_sent.items() if not tiny.is_tower(name)} | towers
+
+    for weights, buffers, sent in run_on_ranks(2, _loaded, folder, for_family(family, tp=2)):
+        torch.testing.assert_close(weights, expected, **EXACT)
+        torch.testing.assert_close(buffers, tiny.text_tensors(stock.named_buffers()), **EXACT)
+        torch.testing.assert_close(sent, as_sent, **EXACT)
 
 
-def _train(folder, resume_from, seeds, save_to):
+def _train(folder, settings, resume_from, seeds, save_to, precision="float32"):
     schedule = {"name": "torch.optim.lr_scheduler.ExponentialLR", "kwargs": {"gamma": 0.5}}
-    trainer = make_trainer(folder, scheduler=schedule, optimizer={"kwargs": {"lr": 1e-3}})
+    trainer = make_trainer(
+        folder,
+        scheduler=schedule,
+        optimizer={"kwargs": {"lr": 1e-3, "eps": 1e-5}},
+        dtensor_cfg=settings,
+        precision=precision,
+    )
     if resume_from:
-        trainer.resume(resume_from, seeds[0])
+        trainer.resume(resume_from / "policy", seeds[0])
     for seed in seeds:
         update(trainer, random_batch(4, 2, seed))
         trainer.schedule.advance()
     if save_to:
-        trainer.save(save_to, with_optimizer=True)
-    return whole_state(trainer)
+        trainer.save(save_to / "policy", with_optimizer=True)
+    table = trainer.model.vocabulary_tables[0].weight
+    return whole_state(trainer), len(table) * trainer.model.mesh.tp.size, dict(trainer.weights())
 
 
-def test_a_checkpoint_resumes_on_another_number_of_ranks(model_folder, tmp_path):
-    unbroken = run_on_ranks(2, _train, model_folder, None, [0, 1, 2, 3], None)[0]
-    run_on_ranks(2, _train, model_folder, None, [0, 1], tmp_path)
-    resumed = run_on_ranks(3, _train, model_folder, tmp_path, [2, 3], None)[0]
-    assert any(name.endswith("/exp_avg_sq") for name in resumed)
-    assert_near(resumed, unbroken, 1e-4)
+@pytest.mark.parametrize(
+    "family",
+    ["nemotron_h", *(pytest.param(it, marks=pytest.mark.slow) for it in ("gemma3", "qwen3_5_moe"))],
+)
+def test_a_checkpoint_resumes_under_another_layout_and_padding(tmp_path, family):
+    folder = tiny.save_model(tmp_path / "model", family)
+    first, second, third = for_family(family, tp=4, sp=True), axes(), for_family(family, cp=2)
+    unbroken = run_on_ranks(1, _train, folder, axes(), None, [0, 1, 2, 3], None)[0][0]
+    parts = [
+        run_on_ranks(4, _train, folder, first, None, [0, 1], tmp_path / "a")[0],
+        run_on_ranks(3, _train, folder, second, tmp_path / "a", [2], tmp_path / "b")[0],
+        run_on_ranks(2, _train, folder, third, tmp_path / "b", [3], None)[0],
+    ]
+    assert [rows for _, rows, _ in parts] == [64, 72, 56]
+    assert any(name.endswith("/exp_avg_sq") for name in unbroken)
+    assert_near(parts[-1][0], unbroken, 1e-4)
+
+
+def exported(folder, step):
+    """The rest of a checkpoint, which the controller would write, and then its export."""
+    describe_source(open_source(folder), step / "policy")
+    tiny.tokenizer().save_pretrained(step / "policy" / "tokenizer")
+    place = {"step": 1, "epoch": 0, "prompts_drawn": 0, "tokens_that_fit": None, "metrics": {}}
+    write_training_info(step, TrainingInfo(**place, model_fingerprint="", data_fingerprint=""))
+    export(step, step / "export")
+    return step / "export"
+
+
+@pytest.mark.parametrize(
+    ("family", "legacy"),
+    [("gemma3", True), ("qwen3_5_moe", True), ("qwen3_5_moe", False), ("nemotron_h", True)],
+)
+def test_an_export_is_the_source_with_the_trained_values(tmp_path, family, legacy):
+    """C4 and M10. The source has tensors that are not trained, and several dtypes."""
+    folder = tiny.save_model(tmp_path / "model", family, torch.bfloat16, legacy=legacy)
+    source = stored(folder) | {"mtp.fc.weight": torch.randn(3, 5).half()}
+    source |= {name: it.float() for name, it in source.items() if name.endswith("A_log")}
+    save_file(source, folder / "model.safetensors", {"format": "pt"})
+    (folder / "preprocessor_config.json").write_text("{}")
+    settings = for_family(family, tp=2)
+    trained = run_on_ranks(2, _train, folder, settings, None, [0], tmp_path)[0][0]
+
+    result = exported(folder, tmp_path)
+    written = stored(result)
+    assert {name: (it.shape, it.dtype) for name, it in written.items()} == {
+        name: (it.shape, it.dtype) for name, it in source.items()
+    }
+    for name in source:
+        if tiny.is_tower(name) or name.startswith("mtp."):
+            assert torch.equal(written[name], source[name])
+    for name in ("config.json", "preprocessor_config.json"):
+        assert json.loads((result / name).read_text()) == json.loads((folder / name).read_text())
+
+    expected, batch = tiny.stock_model(folder), random_batch(2, 2)
+    before = stock_logprobs(expected, batch)
+    for name, weight in tiny.text_tensors(expected.named_parameters()).items():
+        weight.data = trained[name] if name.endswith("A_log") else trained[name].bfloat16().float()
+    after = stock_logprobs(tiny.stock_model(result), batch)
+    assert torch.equal(after, stock_logprobs(expected, batch)) and not torch.allclose(after, before)
+
+
+def test_a_float32_router_bias_is_never_rounded(tmp_path):
+    """S5, under bfloat16 compute."""
+    folder = tiny.save_model(tmp_path / "model", "nemotron_h", torch.bfloat16)
+    name = "backbone.layers.1.mixer.gate.e_score_correction_bias"
+    bias = torch.tensor([1.001, 1.002] * 4)
+    save_file(stored(folder) | {name: bias}, folder / "model.safetensors", {"format": "pt"})
+    outcome = run_on_ranks(2, _train, folder, axes(ep=2), None, [0], tmp_path, "bfloat16")
+    loaded, _, sent = outcome[1]
+    assert sent["backbone.norm_f.weight"].dtype == torch.bfloat16
+    copies = (
+        loaded[name.replace("backbone", "model")],
+        sent[name],
+        stored(exported(folder, tmp_path))[name],
+    )
+    torch.testing.assert_close(copies, (bias,) * 3, **EXACT)

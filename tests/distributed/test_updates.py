@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from nemo_rl.errors import RunStopped
 from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.parallel.shards import local
+from nemo_rl.parallel.pieces import local
 from nemo_rl.policy.memory import HostParking
 from tests import tiny
-from tests.distributed.ranks import make_trainer, run_on_ranks, update, whole_state
+from tests.distributed.ranks import axes, make_trainer, run_on_ranks, update, whole_state
 from tests.oracle import assert_near, random_batch, stock_gradients, weighted_likelihood
 
 BATCH = random_batch(4, 4)
@@ -127,3 +127,19 @@ def test_a_logprob_pass_and_a_stay_in_host_memory_change_nothing(tmp_path):
     folder = tiny.save_model(tmp_path, "qwen3")
     plain, interrupted = (run_on_ranks(2, _two_updates, folder, it)[0] for it in (False, True))
     torch.testing.assert_close(interrupted, plain, rtol=0, atol=0)
+
+
+def _norm_of_stated_gradients(folder):
+    trainer = make_trainer(folder, dtensor_cfg=axes(tp=2, ep=2))
+    for weight in trainer.model.parameters():
+        weight.grad = torch.zeros_like(weight)
+    gradients = {name: local(it.grad) for name, it in trainer.model.named_parameters()}
+    gradients["model.layers.1.mlp.experts.down_proj"][0, 0, 0] = 3 + dist.get_rank()
+    gradients["model.norm.weight"][0] = 12
+    return trainer.apply_gradients(1)
+
+
+def test_the_norm_counts_every_expert_and_each_copy_once(tmp_path):
+    """G3."""
+    folder = tiny.save_model(tmp_path, "qwen3_moe")
+    assert run_on_ranks(2, _norm_of_stated_gradients, folder) == [13, 13]

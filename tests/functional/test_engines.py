@@ -9,8 +9,7 @@ import torch
 
 from nemo_rl.algorithms import sync as sync_module
 from nemo_rl.algorithms.grpo import GRPO
-from nemo_rl.algorithms.inputs import read_inputs
-from nemo_rl.algorithms.launch import start_actors
+from nemo_rl.algorithms.launch_grpo import read_grpo_inputs, start_actors
 from nemo_rl.algorithms.loss import GRPOLoss
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.rollouts import to_batch
@@ -32,6 +31,9 @@ WIDE = "policy.generation.vllm_cfg.tensor_parallel_size=2"
 APART = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
 GPU = ("cluster.device=cuda", "policy.precision=bfloat16")
 EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
+OTHER_ROTARY = (
+    "policy.hf_config_overrides={rope_theta: 50, rope_scaling: {type: linear, factor: 2.0}}"
+)
 CROWDED = "policy.generation.vllm_cfg.gpu_memory_utilization=0.985"
 
 
@@ -45,6 +47,10 @@ SETUPS = [
     setup("vllm", "llama", VLLM, TWO),
     setup("vllm-tp2", "qwen3", VLLM, TWO, WIDE, slow=True),
     setup("vllm-apart", "qwen2", VLLM, TWO, APART, slow=True),
+    setup("transformers-qwen3.5", "qwen3_5_moe", slow=True),
+    setup("transformers-nemotron", "nemotron_h", slow=True),
+    setup("vllm-nemotron", "nemotron_h", VLLM, slow=True),
+    setup("gpu-vllm-experts", "qwen3_moe", VLLM, EAGER, *GPU, gpus=1),
     setup("gpu-vllm", "llama", VLLM, EAGER, *GPU, gpus=1),
     setup("gpu-transformers-offloaded", "qwen3", TRANSFORMERS, CROWDED, *GPU, gpus=1),
     setup("gpus-vllm-tp2", "qwen3", VLLM, TWO, WIDE, *GPU, gpus=2),
@@ -61,6 +67,7 @@ def prompt(length, seed=0):
 class Rig:
     run: GRPO
     tolerance: float
+    sent_names: list[str]
 
     def roll(self, prompts, sampling=None, seed=0, samples=8):
         return self.run.collector.collect(prompts, samples, sampling or Sampling(), [seed], Timer())
@@ -80,9 +87,10 @@ class Rig:
 def rig(request, tmp_path_factory):
     family, overrides = request.param
     folder = tmp_path_factory.mktemp("rig")
-    model = tiny.save_model(
-        folder / "model", family, **({"max_window_layers": 0} if family == "qwen2" else {})
-    )
+    changes = {"max_window_layers": 0} if family == "qwen2" else {}
+    if family in tiny.WITH_EXPERTS and GPU[0] in overrides:
+        changes["num_experts_per_tok"] = 8  # All of them, or rounding would change some choices.
+    model = tiny.save_model(folder / "model", family, **changes)
     # The model's own sampling defaults must not reach the engine, but its end tokens must.
     defaults = {"eos_token_id": [tiny.EOS, SECOND_END], "top_k": 2, "repetition_penalty": 2.0}
     (model / "generation_config.json").write_text(json.dumps(defaults))
@@ -90,12 +98,13 @@ def rig(request, tmp_path_factory):
         "policy.max_total_sequence_length=320",
         f"policy.generation.stop_strings=['{STOP_STRING}']",
         "policy.optimizer.kwargs.lr=1e-2",
-        "policy.hf_config_overrides={rope_theta: 50, rope_scaling: {type: linear, factor: 2.0}}",
     )
-    inputs = read_inputs(load_config(tiny.write_config(folder, model), overrides))
+    if family not in tiny.WITH_EXPERTS:
+        overrides += (OTHER_ROTARY,)
+    inputs, engine = read_grpo_inputs(load_config(tiny.write_config(folder, model), overrides))
     with open_cluster(inputs.config.cluster, inputs.device_type) as cluster:
-        run = start_actors(inputs, cluster, Progress(inputs, None, 0), tracker=None)
-        yield Rig(run, 0.1 if inputs.device_type == "cuda" else 1e-4)
+        run = start_actors(engine, inputs, cluster, Progress(inputs, None, 0), tracker=None)
+        yield Rig(run, 0.1 if inputs.device_type == "cuda" else 1e-4, list(inputs.source.sent))
 
 
 @pytest.mark.parametrize(
@@ -152,14 +161,27 @@ def test_after_a_sync_the_generator_is_the_new_policy_and_has_no_old_prefixes(ri
         assert rig.gaps(rig.roll(long_prompts)).max() < rig.tolerance
 
 
+def test_a_sync_back_to_earlier_weights_gives_the_earlier_samples(rig, tmp_path):
+    """S2. Each load must start from the order of the checkpoint, not from that of the kernel."""
+    prompts, policy = [prompt(9)], rig.run.policy
+    policy.save(tmp_path, with_optimizer=False)
+    first = rig.roll(prompts)
+    rig.train(first)
+    second = rig.roll(prompts)
+    assert rig.gaps(second).max() < rig.tolerance < rig.gaps(first).max()
+    policy.resume(tmp_path, 0)
+    for before, after in zip(first, rig.roll(prompts), strict=True):
+        assert after.response.logprobs.tolist() == before.response.logprobs.tolist()
+
+
 def test_a_sync_that_withholds_one_tensor_stops_the_run(rig, monkeypatch):
-    """S3. vLLM fuses this tensor with two that do arrive. It goes last: it spoils the engine."""
+    """S3. vLLM fuses or transforms this tensor as it loads. It goes last: it spoils the engine."""
 
     def without_one(entries, handles):
-        kept = [it for it in entries if it.name != "model.layers.1.self_attn.k_proj.weight"]
-        return Parcel(kept, handles)
+        return Parcel([it for it in entries if it.name != withheld], handles)
 
+    withheld = next(it for it in rig.sent_names if it.endswith((".k_proj.weight", ".A_log")))
     monkeypatch.setattr(sync_module, "Parcel", without_one)
     rig.run.policy.version += 1
-    with pytest.raises(RunStopped, match=r"layers\.1\.self_attn\.(k|qkv)_proj"):
+    with pytest.raises(RunStopped, match=r"layers\.0\.\w+\.(k_proj|qkv_proj|A)"):
         rig.roll([prompt(5)])

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nemo_rl.checkpoint.state import read_weights
 from nemo_rl.cli import main
+from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import load_config
-from nemo_rl.config.schema import GRPO_RANKINGS
 from tests import tiny
 from tests.functional.command import WITHHOLDING_SYNCS, grpo, metrics, read_lines
 from tests.functional.wandb_log import QUIET_WANDB, read_history
@@ -75,7 +75,7 @@ def test_validation_and_saving_keep_to_their_schedules(finished):
 def test_every_documented_metric_is_logged(finished):
     last = metrics(finished[0])[STEPS]
     wanted = {f"{group}/{name}" for group, names in METRICS.items() for name in names.split()}
-    wanted |= {it.replace("val:", "validation/").replace(":", "/") for it in GRPO_RANKINGS}
+    wanted |= {it.replace("val:", "validation/").replace(":", "/") for it in GRPORun.rankings}
     assert wanted - last.keys() == set()
 
 

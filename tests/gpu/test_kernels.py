@@ -1,16 +1,19 @@
 """The bfloat16 fast paths against their float32 references."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from nemo_rl.kernels.attention import packed_attention
-from nemo_rl.kernels.logprobs import target_logprobs
+from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.parallel.packing import pack
-from tests.oracle import assert_near, random_batch
+from tests import slices
+from tests.oracle import assert_near, random_batch, target_logprobs
 
 
-def assert_fast_equals_reference(function, *shapes):
+def assert_fast_equals_reference(function, *shapes, tolerance=1e-2):
     torch.manual_seed(0)
     rounded = [torch.randn(shape, device="cuda").bfloat16() for shape in shapes]
     outcomes = []
@@ -20,12 +23,12 @@ def assert_fast_equals_reference(function, *shapes):
         pull = torch.arange(output.numel(), device="cuda").view(output.shape).sin()
         found = [output.detach(), *torch.autograd.grad(output, inputs, pull)]
         outcomes.append(dict(enumerate(it.float().cpu() for it in found)))
-    assert_near(*outcomes, 1e-2)
+    assert_near(*outcomes, tolerance)
 
 
 @pytest.mark.parametrize("group_size", [1, 4], ids=["own prompts", "shared prompts"])
 @pytest.mark.parametrize("window", [None, 5, 100])
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_varlen_attention(group_size, window, head_dim):
     row = pack(*random_batch(4, group_size, longest=300).samples(), torch.device("cuda"))
     assert_fast_equals_reference(
@@ -41,4 +44,49 @@ def test_chunked_head(sampling):
         lambda hidden, head: target_logprobs(hidden, head, targets, sampling, 128).sampled,
         (300, 64),
         (1009, 64),
+    )
+
+
+# At the real models' head sizes. Documents end inside slices, on an edge and inside a halo.
+TOKENS = 2048
+PACKED = [300, 212, 1, 1021, 514]
+ROWS = pytest.mark.parametrize(
+    ("lengths", "count"),
+    [(PACKED, 1), (PACKED, 4), ([TOKENS], 4)],
+    ids=["packed", "packed in slices", "one document in slices"],
+)
+
+
+@ROWS
+def test_delta_rule(lengths, count):
+    assert_fast_equals_reference(
+        partial(slices.in_slices, slices.delta_rule, lengths, count),
+        *[(TOKENS, 16, 128), (TOKENS, 16, 128), (TOKENS, 32, 128), (TOKENS, 32), (TOKENS, 32)],
+        tolerance=2e-2,
+    )
+
+
+@ROWS
+def test_mamba2_scan(lengths, count):
+    assert_fast_equals_reference(
+        partial(slices.in_slices, slices.mamba2, lengths, count),
+        *[(TOKENS, 8, 128), (TOKENS, 8, 128), (TOKENS, 64, 64), (TOKENS, 64)],
+        tolerance=2e-2,
+    )
+
+
+@ROWS
+@pytest.mark.parametrize(("channels", "biases"), [(8192, 0), (6144, 1)], ids=["qwen", "nemotron"])
+def test_convolution(lengths, count, channels, biases):
+    def convolved(inputs, weight, bias=None):
+        return slices.in_slices(slices.convolution(weight, bias), lengths, count, inputs)
+
+    shapes = [(TOKENS, channels), (channels, 4), *[(channels,)] * biases]
+    assert_fast_equals_reference(convolved, *shapes)
+
+
+def test_grouped_matmul():
+    counts = torch.tensor([1, 700, 3, 297], device="cuda")
+    assert_fast_equals_reference(
+        lambda rows, weights: grouped_linear(rows, weights, counts), (1001, 2688), (4, 1856, 2688)
     )

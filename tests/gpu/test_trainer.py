@@ -7,6 +7,14 @@ from tests import tiny
 from tests.distributed.ranks import loss_and_gradients, make_trainer, update, whole_state
 from tests.oracle import assert_near, random_batch, stock_gradients
 
+# fla takes minutes to tune its kernels for each new shape.
+REAL_HEADS = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+
 
 @pytest.fixture(autouse=True)
 def _process_group(_needs_a_gpu, tmp_path):
@@ -19,7 +27,13 @@ def _process_group(_needs_a_gpu, tmp_path):
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 5e-2)])
 @pytest.mark.parametrize("saving", [False, True], ids=["plain", "checkpointed and offloaded"])
 def test_gradients_equal_stock(tmp_path, family, precision, tolerance, saving):
-    folder, batch = tiny.save_model(tmp_path / "model", family), random_batch(5, 4, longest=40)
+    changes = {}
+    if family.startswith("qwen3_5"):
+        changes |= REAL_HEADS
+    if family in tiny.WITH_EXPERTS and precision == "bfloat16":
+        changes["num_experts_per_tok"] = 8  # All of them, or rounding would change some choices.
+    folder = tiny.save_model(tmp_path / "model", family, **changes)
+    batch = random_batch(5, 4, longest=40)
     settings = {"activation_checkpointing": saving, "cpu_offload": saving}
     trainer = make_trainer(folder, "cuda:0", precision=precision, dtensor_cfg=settings)
     _, gradients, _ = loss_and_gradients(trainer, batch, 256)

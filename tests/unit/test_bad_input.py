@@ -56,6 +56,20 @@ def refusal(config_file, capsys, monkeypatch):
         ("policy.generation.temperature=0", "temperature=0"),
         ("policy.generation.colocated.enabled=false", "resources.gpus_per_node"),
         ("policy.dtensor_cfg.dp_replicate_size=2", "does not divide the 1 policy workers"),
+        ("policy.dtensor_cfg.context_parallel_size=0", "context_parallel_size=0"),
+        (
+            "cluster.gpus_per_node=3 policy.dtensor_cfg.tensor_parallel_size=3",
+            "tensor_parallel_size=3 does not divide the 4 attention heads of llama",
+        ),
+        (
+            "cluster.gpus_per_node=2 policy.dtensor_cfg.expert_parallel_size=2",
+            "needs experts, and llama has none",
+        ),
+        (
+            "policy.dtensor_cfg.tensor_parallel_size=2 policy.optimizer.name=torch.optim.Adafactor",
+            "needs whole matrices",
+        ),
+        ("policy.router_aux_loss_coef=0.01", "is for SFT"),
         ("cluster.device=cuda cluster.gpus_per_node=99", "needs 99 GPU(s), and"),
         ("cluster.num_nodes=2", "cluster.num_nodes=2, but Ray has 1"),
         ("grpo.val_period=5", "validation is on and there is no data"),
@@ -91,7 +105,7 @@ def test_vllm_with_no_gpu_names_the_other_engine(refusal):
         ('{"input": null, "output": "1"}', "train.jsonl, line 13: input is empty"),
         ('{"input": "a", "output": " "}', "train.jsonl, line 13: output is empty"),
         ('{"input": [{"role": "user"}], "output": 1}', "line 13: a prompt is text, or a list"),
-        ('{"input": "\\ud83d", "output": 1}', "line 13: the prompt holds half a surrogate pair"),
+        ('{"input": "\\ud83d", "output": 1}', "line 13: the text holds half a surrogate pair"),
         ("[1]", "train.jsonl, line 13: expected an object"),
     ],
 )
@@ -134,3 +148,35 @@ def test_a_tied_config_over_untied_weights_is_an_error(refusal, tmp_path):
 def test_an_unsupported_family_is_named(refusal, model_copy):
     (model_copy / "config.json").write_text(json.dumps({"model_type": "t5"}))
     assert "is a t5 model" in refusal("policy.model_name=model")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "sets final_logit_softcapping=30.0"),
+        ("gemma2", {"final_logit_softcapping": None}, "its attention takes softcap"),
+        ("granite", {"logits_scaling": 8.0}, "it scales or caps its logits"),
+        ("mixtral", {}, "belongs to experts or a convolution"),
+        ("gpt2", {}, "not named model.layers and lm_head"),
+    ],
+)
+def test_a_model_that_we_would_compute_wrongly_is_refused(
+    refusal, tmp_path, family, changes, cause
+):
+    tiny.model_config(family, **changes).save_pretrained(tmp_path / "model")
+    assert cause in refusal("policy.model_name=model")
+
+
+def test_a_model_of_no_declared_family_is_refused_for_the_other_axes(refusal, tmp_path):
+    tiny.model_config("mistral").save_pretrained(tmp_path / "model")
+    split = ("cluster.gpus_per_node=2", "policy.dtensor_cfg.context_parallel_size=2")
+    assert "mistral trains under FSDP alone" in refusal("policy.model_name=model", *split)
+
+
+def test_one_missing_expert_is_named(refusal, tmp_path):
+    """M4."""
+    weights = tiny.save_model(tmp_path / "model", "nemotron_h") / "model.safetensors"
+    tensors, name = load_file(weights), "backbone.layers.4.mixer.experts.5.up_proj.weight"
+    del tensors[name]
+    save_file(tensors, weights)
+    assert f"lacks 1 of the model's tensors, such as {name}" in refusal("policy.model_name=model")

@@ -7,7 +7,7 @@ from nemo_rl.config.data import DataConfig, SourceConfig
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data import prompts as prompts_module
 from nemo_rl.data.chat import Chat
-from nemo_rl.data.order import PromptStream
+from nemo_rl.data.order import RowStream
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.sources import final_answer, read_problems
 from nemo_rl.errors import UserError
@@ -230,10 +230,10 @@ def test_ids_beyond_the_tokenizer_decode_to_nothing(model_folder):
 @pytest.mark.parametrize("stop", range(10))
 def test_resuming_at_any_step_draws_the_same_prompts(stop):
     """C2. Steps 3 and 6 end an epoch."""
-    unbroken = PromptStream(range(10), 3, seed=1)
+    unbroken = RowStream(range(10), 3, seed=1)
     expected = [unbroken.draw() for _ in range(9)]
-    first = PromptStream(range(10), 3, seed=1)
+    first = RowStream(range(10), 3, seed=1)
     drawn = [first.draw() for _ in range(stop)]
-    resumed = PromptStream(range(10), 3, 1, first.epoch, first.drawn)
+    resumed = RowStream(range(10), 3, 1, first.epoch, first.drawn)
     assert drawn + [resumed.draw() for _ in range(resumed.steps_left(3))] == expected
     assert len({it for step in expected[:3] for it in step}) == 9 and expected[:3] != expected[3:6]

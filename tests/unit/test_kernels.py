@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from nemo_rl.kernels import attention
-from nemo_rl.kernels.logprobs import target_logprobs
 from nemo_rl.kernels.sampling import Sampling
+from tests.oracle import target_logprobs
 
 LOGITS = torch.tensor([[2.0, 1.0, 0.0]])
 

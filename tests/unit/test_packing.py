@@ -29,13 +29,14 @@ def test_a_plan_holds_each_sample_once_within_the_budget(seed):
     chance = random.Random(seed)
     batch = random_batch(chance.randint(1, 9), chance.randint(1, 6), seed, longest=17)
     ranks, budget = chance.randint(1, 5), chance.choice([32, 64, 320])
-    plan = plan_for(batch, ranks, budget)
+    sharing = bool(seed % 3)
+    plan = plan_for(batch, ranks, budget, sharing)
     micro_batches = [samples for share in plan for samples in share]
     assert len(plan) == ranks and len({len(share) for share in plan}) == 1
     assert sorted(i for samples in micro_batches for i in samples) == list(range(len(batch)))
     for samples in micro_batches:
         part = batch.select(samples)
-        row = pack(*part.samples(), CPU)
+        row = pack(*part.samples(), CPU, share_prompts=sharing)
         assert len(row.tokens) <= budget
         assert row.targets.tolist() == part.tokens[part.loss_mask].tolist()
 

@@ -1,0 +1,63 @@
+"""The routers' balancing loss, against transformers' own on each sample and layer."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from nemo_rl.kernels.sampling import Sampling
+from tests import tiny
+from tests.distributed.ranks import axes, make_trainer, my_share, run_on_ranks, whole
+from tests.oracle import assert_near, random_batch, weighted_likelihood
+
+WEIGHT = 0.7
+
+
+def _layer_loss(family, logits, chosen):
+    if family == "nemotron_h":  # transformers has none for it. This is DeepSeek-V3's.
+        shares = F.one_hot(chosen, 8).sum(1).float().mean(0)
+        return 8 * shares @ F.normalize(logits.sigmoid(), p=1).mean(0)
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
+
+    return load_balancing_loss_func((logits,), num_experts=8, top_k=2)
+
+
+def _stock(folder, family, batch):
+    model, routed, total = tiny.stock_model(folder), [], 0
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(lambda _, inputs, output: routed.append(output))
+    for tokens, targets in zip(batch.samples()[0], batch.target_counts, strict=True):
+        routed.clear()
+        model(tokens[None, :-1].long(), use_cache=False)
+        total += targets * torch.stack([_layer_loss(family, it[0], it[2]) for it in routed]).mean()
+    (WEIGHT * total).backward()
+    named = tiny.text_tensors(model.named_parameters())
+    return total.item(), {name: it.grad for name, it in named.items() if it.grad is not None}
+
+
+def _nothing(logprobs, batch):
+    loss = weighted_likelihood(logprobs, batch)
+    return loss._replace(total=0 * loss.total)
+
+
+def _balancing(folder, batch, settings):
+    trainer = make_trainer(folder, dtensor_cfg=settings, router_aux_loss_coef=WEIGHT)
+    sums = trainer.accumulate_gradients(my_share(trainer, batch, 100), Sampling(), _nothing)
+    gradients = whole(trainer, [(name, it.grad) for name, it in trainer.model.named_parameters()])
+    return sums["router_aux_loss"], {name: it for name, it in gradients.items() if it.any()}
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings"),
+    [
+        ("qwen3_moe", 2, axes(ep=2)),
+        ("qwen3_5_moe", 4, axes(tp=2, cp=2, ep=2)),
+        ("nemotron_h", 4, axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)),
+    ],
+)
+def test_no_layout_changes_it_or_its_gradient(tmp_path, family, ranks, settings):
+    folder, batch = tiny.save_model(tmp_path, family), random_batch(3, 2, longest=40)
+    expected, expected_gradients = _stock(folder, family, batch)
+    for total, gradients in run_on_ranks(ranks, _balancing, folder, batch, settings):
+        assert total == pytest.approx(expected, rel=1e-5)
+        assert_near(gradients, expected_gradients, 1e-4)

@@ -1,0 +1,60 @@
+"""One rank of a large run, on the meta device under a fake process group."""
+
+import multiprocessing
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import tests.distributed.ranks  # noqa: F401 (it sets up the parent that is forked)
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.parallel.layout import Layout
+from nemo_rl.parallel.parallelize import parallelize
+from nemo_rl.parallel.pieces import local
+from tests.real_shapes import GEMMA3_27B, NEMOTRON_30B, QWEN3_5_35B
+
+TP8 = {"tensor_parallel_size": 8, "sequence_parallel": True}
+
+
+def _last_rank(config, ranks, sizes):
+    dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
+    model = CausalLM(transformers.AutoConfig.for_model(**config))
+    whole = sum(weight.numel() for weight in model.parameters())
+    parallelize(model, Layout(**sizes, activation_checkpointing=True), torch.device("meta"))
+    name, table = next(iter(model.named_parameters()))
+    held = sum(local(weight).numel() for weight in model.parameters())
+    return whole, held, len(local(table)), len(model.pieces[name].held(table).values)
+
+
+@pytest.mark.parametrize(
+    ("config", "ranks", "sizes", "billions", "rows", "real_rows"),
+    [
+        (GEMMA3_27B, 128, TP8, 27.01, 2049, 1985),
+        (GEMMA3_27B, 128, TP8 | {"dp_replicate_size": 2}, 27.01, 4097, 4097),
+        (
+            NEMOTRON_30B,
+            64,
+            {"context_parallel_size": 8, "expert_parallel_size": 4},
+            31.58,
+            2048,
+            2048,
+        ),
+        (
+            QWEN3_5_35B,
+            8,
+            {"context_parallel_size": 2, "expert_parallel_size": 8},
+            34.66,
+            31040,
+            31040,
+        ),
+    ],
+    ids=["gemma3 fsdp16 tp8", "gemma3 hsdp", "nemotron cp8 ep4", "qwen3.5 cp2 ep8"],
+)
+def test_a_rank_holds_an_even_share(config, ranks, sizes, billions, rows, real_rows):
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        whole, held, *table = pool.apply(_last_rank, (config, ranks, sizes))
+    assert round(whole / 1e9, 2) == billions
+    assert held == pytest.approx(whole * sizes.get("dp_replicate_size", 1) / ranks, rel=2e-3)
+    assert table == [rows, real_rows]

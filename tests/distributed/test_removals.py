@@ -1,0 +1,129 @@
+"""The comparison with stock transformers fails when any one mechanism is taken out."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from nemo_rl.kernels import logprobs
+from nemo_rl.kernels.documents import Documents
+from nemo_rl.models.layers import attention, recurrent
+from nemo_rl.parallel import context, experts, fsdp, packing, pieces, tensor, vocabulary
+from nemo_rl.parallel.collectives import ALONE
+from tests import tiny
+from tests.distributed.ranks import assert_equal_to_stock, axes
+from tests.oracle import batch_of, random_batch
+
+
+def state_passing():
+    recurrent.scan_across = lambda scan, documents, _: context.scan_across(scan, documents, ALONE)
+
+
+def transitions():
+    for kind in (recurrent.DeltaRule, recurrent.Mamba2Scan):
+
+        def carry(self, tokens, carry=kind.carry):
+            transition, effect = carry(self, tokens)
+            return 0 * transition, effect
+
+        kind.carry = carry
+
+
+def halo():
+    recurrent.convolve_across = lambda *inputs: context.convolve_across(*inputs[:-1], ALONE)
+
+
+def document_bounds():
+    def as_one(row, axis):
+        length = len(row.tokens) // axis.size
+        return Documents.of([length], row.tokens.device, axis.rank * length)
+
+    packing.PackedRow.documents_in_slice = as_one
+
+
+def sliding_window():
+    attend = attention.packed_attention
+    attention.packed_attention = lambda *states, window, **rest: attend(
+        *states, window=None, **rest
+    )
+
+
+def order_of_repeated_kv_heads():
+    def interleaved(attend, query, key, value, cp):
+        return context.attend_across(attend, query, key.repeat(1, 2, 1), value.repeat(1, 2, 1), cp)
+
+    attention.attend_across = interleaved
+
+
+def sum_over_copies():
+    fsdp._summed = lambda copies, grad: grad
+
+
+def sum_over_repeated_kv_heads():
+    summed = fsdp._summed
+    fsdp._summed = lambda copies, grad: summed(copies, grad) if copies.size == 4 else grad
+
+
+def bias_added_once():
+    tensor._SummandLinear.forward = torch.nn.Linear.forward
+
+
+def loss_counted_once():
+    vocabulary.counted_once = lambda result, axis: result
+
+
+def padding_masked():
+    masked = logprobs._logits
+    logprobs._logits = lambda *inputs: masked(*inputs[:-1], replace(inputs[-1], vocab_size=999))
+
+
+def padding_token_has_no_gradient():
+    vocabulary.nn = type("nn", (), {"Embedding": type(None)})
+
+
+def experts_regrouped_on_arrival():
+    sorted_by = experts._sorted_by
+    experts._sorted_by = lambda keys, rows, function: (
+        function(rows) if len(keys) == len(rows) else sorted_by(keys, rows, function)
+    )
+
+
+def copies_counted_once_in_the_norm():
+    pieces.Piece.holders = lambda *_: 1
+
+
+def case(removed, family, ranks, quick=False, **sizes):
+    marks = () if quick else pytest.mark.slow
+    name = f"{removed.__name__}-{family}"
+    return pytest.param(removed, family, ranks, axes(**sizes), id=name, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("removed", "family", "ranks", "settings"),
+    [
+        case(state_passing, "nemotron_h", 2, cp=2, quick=True),
+        case(state_passing, "qwen3_5_moe", 2, tp=2),
+        *(case(transitions, family, 4, cp=4) for family in ("nemotron_h", "qwen3_5_moe")),
+        *(case(halo, family, 2, cp=2) for family in ("nemotron_h", "qwen3_5_moe")),
+        *(case(document_bounds, family, 1) for family in ("nemotron_h", "qwen3_5_moe")),
+        case(sliding_window, "gemma3_text", 2, cp=2),
+        case(order_of_repeated_kv_heads, "llama", 4, cp=4),
+        case(sum_over_copies, "gemma3_text", 2, tp=2, quick=True),
+        case(sum_over_repeated_kv_heads, "qwen3", 4, tp=4),
+        case(bias_added_once, "llama", 2, tp=2),
+        case(loss_counted_once, "qwen3_moe", 2, tp=2, ep=2),
+        case(padding_masked, "gemma3_text", 2, tp=2),
+        case(padding_token_has_no_gradient, "qwen3", 2, tp=2),
+        case(experts_regrouped_on_arrival, "qwen3_moe", 2, ep=2),
+        case(copies_counted_once_in_the_norm, "qwen3_moe", 2, replicas=2),
+    ],
+)
+def test_the_comparison_fails_without(tmp_path, removed, family, ranks, settings):
+    # A sample that spans whole slices, and then some that share a prompt.
+    batch = batch_of([(10, 100), (3, 15)]) if removed is transitions else random_batch(4, 2, 0, 40)
+    folder = tiny.save_model(tmp_path, family)
+    compare = partial(assert_equal_to_stock, folder, batch, ranks, 160, settings)
+    compare()
+    with pytest.raises(AssertionError):
+        compare(sabotage=removed)

@@ -1,0 +1,120 @@
+"""Supervised runs through the real command, and the parallelizer under torchrun."""
+
+import re
+import sys
+
+import pytest
+import torch
+import yaml
+
+from nemo_rl.cli import main
+from tests import tiny
+from tests.functional.command import NEMO_RL, ROOT, metrics, run
+
+ROWS = [[4 + (start + i) % 40 for i in range(12 + 3 * start)] for start in range(16)]
+
+
+def write_config(folder, model):
+    rows = [{"input_ids": ids, "labels": [-100] * 5 + ids[5:]} for ids in ROWS]
+    config = {
+        "sft": {
+            "max_num_steps": 6,
+            "max_num_epochs": 9,
+            "val_period": 3,
+            "val_global_batch_size": 4,
+        },
+        "policy": {
+            "model_name": str(model),
+            "train_global_batch_size": 8,
+            "max_total_sequence_length": 64,
+            "precision": "float32",
+            "optimizer": {"kwargs": {"lr": 3e-3}},
+        },
+        "data": {
+            "shuffle": False,
+            "train": {"data_path": str(tiny.write_rows(folder / "train.jsonl", rows))},
+            "validation": {"data_path": str(tiny.write_rows(folder / "val.jsonl", rows[-5:]))},
+        },
+        "cluster": {"device": "cpu"},
+    }
+    (folder / "sft.yaml").write_text(yaml.safe_dump(config))
+    return folder / "sft.yaml"
+
+
+def stock_loss(model, rows):
+    ids = [torch.tensor([row]) for row in rows]
+    losses = [model(it, labels=it.where(torch.arange(it.shape[1]) >= 5, -100)).loss for it in ids]
+    counts = torch.tensor([len(row) - 5.0 for row in rows])
+    return torch.stack(losses) @ counts / counts.sum()
+
+
+def test_a_run_that_resumes_under_another_layout_follows_stock_transformers(tmp_path):
+    folder = tiny.save_model(tmp_path / "model", "qwen3_5_moe")
+    arguments = ("--config", write_config(tmp_path, folder))
+    split = "policy.dtensor_cfg={context_parallel_size: 2, expert_parallel_size: 2}"
+    first = ("cluster.gpus_per_node=2", split, "sft.max_num_steps=3")
+    run(sys.executable, ROOT / "examples/run_sft.py", *arguments, *first, cwd=tmp_path)
+    done = run(*NEMO_RL, "sft", *arguments, cwd=tmp_path)
+    log = metrics(tmp_path, 1) | metrics(tmp_path, 2)
+
+    model = tiny.stock_model(folder)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    for step in range(7):
+        if step:
+            loss = stock_loss(model, ROWS[:8] if step % 2 else ROWS[8:])
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            assert log[step]["train/loss"] == pytest.approx(loss.item(), rel=1e-3)
+            assert log[step]["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-2)
+        if step % 3 == 0:
+            expected = stock_loss(model, ROWS[-5:]).item()
+            assert log[step]["validation/val_loss"] == pytest.approx(expected, rel=1e-3)
+    assert log[6]["validation/val_loss"] < 0.7 * log[0]["validation/val_loss"]
+    assert "step 6/6 | loss" in done.stdout and "step 6/6 | validation loss" in done.stdout
+    assert done.stdout.endswith(f"Checkpoint: {tmp_path}/results/sft/step_6\n")
+
+
+def test_balancing_evens_the_load_on_the_experts(tmp_path):
+    config = write_config(tmp_path, tiny.save_model(tmp_path / "model", "qwen3_moe"))
+    settings = ("policy.router_aux_loss_coef=10", "data.validation=null", "sft.val_period=0")
+    run(*NEMO_RL, "sft", "--config", config, *settings, "sft.max_num_steps=15", cwd=tmp_path)
+    log = metrics(tmp_path)
+    # Both steps have the same rows, and an even load would give 2.
+    first, last = (log[step]["train/router_aux_loss"] - 2 for step in (1, 15))
+    assert first > 0.1 and last < first / 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("sft policy.train_global_batch_size=17", "17 is more than the 16 training rows"),
+        ("sft data.validation=null", "validation is on and there is no data"),
+        ("sft policy.router_aux_loss_coef=0.1", "has no router"),
+        ("sft sft.val_batchs=1", "did you mean val_batches?"),
+        ("sft checkpointing.metric_name=val:accuracy", "cannot rank checkpoints"),
+        ("grpo", "run nemo-rl sft"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, model_folder, capsys, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    assert main([*arguments.split(), "--config", str(write_config(tmp_path, model_folder))]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_the_torchrun_example_learns(tmp_path):
+    launch = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4")
+    local = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    example = (ROOT / "examples/torchrun_parallelize.py", tiny.save_model(tmp_path, "nemotron_h"))
+    done = run(*launch, *local, *example, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+    losses = [float(it) for it in re.findall(r"the loss ([\d.]+)", done.stdout)]
+    assert len(losses) == 10 and losses[-1] < 0.6 * losses[0]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_two_hundred_steps_give_the_same_curve_under_context_parallelism(tmp_path):
+    done = run(sys.executable, "-m", "benchmarks.context_parallel_curves", tmp_path, cwd=ROOT)
+    gaps = [float(it) for it in re.findall(r"largest gap (\S+)", done.stdout)]
+    assert len(gaps) == 2 and max(gaps) < 0.01

@@ -1,0 +1,105 @@
+"""The chunked references, packed and in slices, against a loop over each document's tokens."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from nemo_rl.kernels import grouped, mamba2
+from nemo_rl.kernels.documents import Documents
+from tests import slices
+
+TOKENS = 384
+ROWS = pytest.mark.parametrize(
+    "lengths",
+    [[384], [100, 284], [128, 128, 128], [127, 3, 254], [126, 1, 129, 2, 126]],
+    ids=["one document", "inside a slice", "on the edges", "inside the halo", "tiny documents"],
+)
+SLICES = pytest.mark.parametrize("count", [1, 3, 6])
+
+
+def random_inputs(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def assert_same_with_gradients(ours, plain, inputs):
+    pull = torch.randn_like(plain)
+    results = ([it, *torch.autograd.grad(it, inputs, pull)] for it in (ours, plain))
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+def token_loop(lengths, query, key, value, decay, write=None):
+    query, key = (it.repeat_interleave(2, dim=1) for it in (query, key))
+    outputs = []
+    for document in torch.arange(TOKENS).split(lengths):
+        state = 0 * key[0, :, :, None] * value[0, :, None]
+        for t in document.tolist():
+            state = state * decay[t].exp()[:, None, None]
+            news = value[t]
+            if write is not None:
+                news = write[t, :, None] * (news - (key[t, :, :, None] * state).sum(1))
+            state = state + key[t, :, :, None] * news[:, None]
+            outputs.append((query[t, :, :, None] * state).sum(1))
+    return torch.stack(outputs)
+
+
+SHAPES = [(TOKENS, 2, 8), (TOKENS, 2, 8), (TOKENS, 4, 6), (TOKENS, 4)]
+
+
+@ROWS
+@SLICES
+def test_the_delta_rule(lengths, count):
+    """M1."""
+    query, key, value, decay, write = inputs = random_inputs(*SHAPES, (TOKENS, 4))
+    query, key = F.normalize(query, dim=-1) / 8**0.5, F.normalize(key, dim=-1)
+    plain = token_loop(lengths, query, key, value, slices.slow_decay(decay), (write - 2).sigmoid())
+    ours = slices.in_slices(slices.delta_rule, lengths, count, *inputs)
+    assert_same_with_gradients(ours, plain, inputs)
+
+
+@ROWS
+@SLICES
+def test_the_mamba2_scan(lengths, count, monkeypatch):
+    """M1. Slices end inside a chunk, and a row takes several rounds of chunks."""
+    monkeypatch.setattr(mamba2, "_CHUNK", 24)
+    monkeypatch.setattr(mamba2, "_CHUNKS_AT_ONCE", 5)
+    inputs = random_inputs(*SHAPES)
+    plain = token_loop(lengths, *inputs[:3], slices.slow_decay(inputs[3]))
+    ours = slices.in_slices(slices.mamba2, lengths, count, *inputs)
+    assert_same_with_gradients(ours, plain, inputs)
+
+
+@ROWS
+@SLICES
+def test_the_convolution(lengths, count):
+    """M1."""
+    signal, weight, bias = inputs = random_inputs((TOKENS, 5), (5, 4), (5,))
+    plain = [
+        F.silu(F.conv1d(F.pad(document.T, (3, 0)), weight[:, None], bias, groups=5)).T
+        for document in signal.split(lengths)
+    ]
+    ours = slices.in_slices(slices.convolution(weight, bias), lengths, count, signal)
+    assert_same_with_gradients(ours, torch.cat(plain), inputs)
+
+
+def test_four_mamba2_heads_read_two_groups_as_0_0_1_1():
+    """M3."""
+    key = torch.tensor([[[10.0], [20.0]]])
+    scan = mamba2.Mamba2Scan(torch.ones(1, 2, 1), key, torch.ones(1, 4, 1), torch.zeros(1, 4))
+    assert scan.scan(Documents.of([1], key.device)).flatten().tolist() == [10, 10, 20, 20]
+
+
+@pytest.mark.parametrize("operation", [slices.delta_rule, slices.mamba2])
+def test_a_steep_decay_leaves_outputs_and_gradients_finite(operation, monkeypatch):
+    monkeypatch.setattr(slices, "slow_decay", lambda raw: -200 * raw.sigmoid())
+    inputs = random_inputs(*SHAPES, *[(TOKENS, 4)] * (operation is slices.delta_rule))
+    output = slices.in_slices(operation, [100, 284], 2, *inputs)
+    assert all(it.isfinite().all() for it in (output, *torch.autograd.grad(output.sum(), inputs)))
+
+
+def test_the_grouped_matmul_equals_a_matmul_for_each_expert(monkeypatch):
+    inputs, counts = random_inputs((12, 8), (3, 16, 8)), torch.tensor([1, 7, 4])
+    plain = grouped.grouped_linear(*inputs, counts)
+    monkeypatch.setattr(grouped, "is_fast", lambda *_: True)
+    assert_same_with_gradients(grouped.grouped_linear(*inputs, counts), plain, inputs)
