@@ -16,8 +16,12 @@ def is_fast(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def describe(operations: set[str], device: torch.device, dtype: torch.dtype) -> str:
-    return ", ".join(
-        f"{operation}: {fast if is_fast(device, dtype) else 'torch reference'}"
-        for operation, fast in _FAST.items()
+    fast = is_fast(device, dtype)
+    chosen = ", ".join(
+        f"{operation}: {path if fast else 'torch reference'}"
+        for operation, path in _FAST.items()
         if operation in operations
     )
+    if fast and "convolution" in operations:
+        return f"{chosen}. On a new machine, the first step compiles and tunes these for minutes."
+    return chosen

@@ -163,7 +163,7 @@ def test_after_a_sync_the_generator_is_the_new_policy_and_has_no_old_prefixes(ri
 
 def test_a_sync_back_to_earlier_weights_gives_the_earlier_samples(rig, tmp_path):
     """S2. Each load must start from the order of the checkpoint, not from that of the kernel."""
-    prompts, policy = [prompt(9)], rig.run.policy
+    prompts, policy = [prompt(9), prompt(4)], rig.run.policy
     policy.save(tmp_path, with_optimizer=False)
     first = rig.roll(prompts)
     rig.train(first)
