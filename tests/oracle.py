@@ -45,7 +45,7 @@ def stock_logprobs(model, batch):
     parts = []
     for tokens, mask in zip(*batch.samples(), strict=True):
         tokens, mask = tokens.to(model.device, torch.long), mask.to(model.device)
-        logits = model(tokens[None], use_cache=False).logits[0, :-1]
+        logits = model(tokens[None], use_cache=False).logits[0, :-1].float()
         parts.append(logits.log_softmax(-1).gather(-1, tokens[1:, None])[mask[1:], 0])
     return torch.cat(parts)
 

@@ -1,4 +1,12 @@
-"""The layer shapes of the real models, as config settings."""
+"""The layer shapes of the real models, as config settings, and random models that have them."""
+
+import copy
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tests import tiny
 
 GEMMA3_1B = {
     "model_type": "gemma3_text",
@@ -67,3 +75,19 @@ QWEN3_5_SLICE = {
     "vision_config": {"depth": 1, "out_hidden_size": 2048},
 }
 NEMOTRON_SLICE = NEMOTRON_30B | {"hybrid_override_pattern": "MEMEM*E", "n_routed_experts": 32}
+
+
+def save_random_model(folder, settings, device="cuda"):
+    """Its tokens are the numbers up to its vocabulary's size."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+    with torch.device(device):
+        model = tiny.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    del model
+    torch.cuda.empty_cache()
+    numbers = range(config.get_text_config().vocab_size)
+    core = Tokenizer(models.WordLevel({str(number): number for number in numbers}, "3"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+    return folder

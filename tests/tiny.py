@@ -157,10 +157,10 @@ def from_config(config, **options):
         return _auto_class(config).from_config(config, **options)
 
 
-def stock_model(folder):
+def stock_model(folder, dtype=torch.float32):
     with without_fla():
         return _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
         )
 
 

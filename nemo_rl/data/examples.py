@@ -93,7 +93,12 @@ def _tokenised(source: SourceConfig, config: SFTRun, chat: Chat) -> Iterator[tup
             raise UserError(f"{where}: expected an object with messages, text or input_ids")
         if row.get("input_ids") is not None and not source.input_key:
             return _from_ids(row["input_ids"], row.get("labels"), where)
-        if row.get("text") is not None and not holds_conversation(row, source):
+        if not holds_conversation(row, source):
+            if "text" not in row:
+                raise UserError(
+                    f"{where} has no messages, {source.named.input_key}, text or input_ids to "
+                    f"read among its columns {list(row)}; input_key names another for the prompts"
+                )
             if not (isinstance(text := row["text"], str) and text):
                 raise UserError(f"{where}: text is empty, or is not text")
             return _Text(check_text(text, where), [(0, len(text))])

@@ -1,11 +1,6 @@
 """GRPO with real vLLM, colocated, on random weights at the real models' layer shapes."""
 
-import copy
-
 import pytest
-import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests import real_shapes, tiny
 from tests.functional.command import WITHHOLDING_SYNCS, grpo, metrics
@@ -15,22 +10,6 @@ REWARD = """def even(prompt, response, answer):
     numbers = [int(word) for word in response.split()]
     return sum(number % 2 == 0 for number in numbers) / max(len(numbers), 1)
 """
-
-
-def save_random_model(folder, settings, device="cuda"):
-    """Its tokens are the numbers up to its vocabulary's size."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
-    with torch.device(device):
-        model = tiny.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    del model
-    torch.cuda.empty_cache()
-    numbers = range(config.get_text_config().vocab_size)
-    core = Tokenizer(models.WordLevel({str(number): number for number in numbers}, "3"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
-    return folder
 
 
 def run_until_a_sync_is_withheld(folder, *overrides):
@@ -61,7 +40,7 @@ def run_until_a_sync_is_withheld(folder, *overrides):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"])
 def test_the_generator_follows_the_trainer_until_a_sync_is_withheld(tmp_path, shape):
-    save_random_model(tmp_path / "model", getattr(real_shapes, shape))
+    real_shapes.save_random_model(tmp_path / "model", getattr(real_shapes, shape))
     done = run_until_a_sync_is_withheld(tmp_path)
     log = metrics(tmp_path)
     errors = [log[step]["train/gen_kl_error"] for step in range(1, SYNCS + 1)]

@@ -1,11 +1,14 @@
 """The trainer on one GPU, against stock transformers on the CPU."""
 
 import pytest
+import torch
 import torch.distributed as dist
 
-from tests import tiny
+from nemo_rl.kernels.sampling import Sampling
+from tests import real_shapes, tiny
 from tests.distributed.ranks import loss_and_gradients, make_trainer, update, whole_state
-from tests.oracle import assert_near, random_batch, stock_gradients
+from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, stock_logprobs
+from tests.real_shapes import save_random_model
 
 # fla takes minutes to tune its kernels for each new shape.
 REAL_HEADS = {
@@ -51,3 +54,21 @@ def test_a_resumed_trainer_takes_the_same_step(tmp_path, model_folder, offload):
     for trainer in (first, second):
         update(trainer, random_batch(4, 2, seed=2))
     assert_near(whole_state(second), whole_state(first), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["QWEN3_5_SLICE", "NEMOTRON_SLICE"])
+def test_rounding_costs_no_more_than_it_does_stock_transformers(tmp_path, shape):
+    """In bfloat16 some tokens change experts. A fault in a fast path would add to that."""
+    folder = save_random_model(tmp_path / "model", getattr(real_shapes, shape))
+    batch = batch_of([(20, 150 + 7 * it) for it in range(12)], vocab=100_000)
+    trainer = make_trainer(folder, "cuda:0", precision="bfloat16")
+    ours = trainer.logprobs([batch], Sampling()).sampled
+    with torch.no_grad():
+        exact, rounded = (
+            stock_logprobs(tiny.stock_model(folder, dtype).cuda(), batch).cpu()
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+    our_gap, stock_gap = ((it - exact).abs().mean().item() for it in (ours, rounded))
+    print(f"{shape}: mean gap from float32 {our_gap:.4f}, and for stock {stock_gap:.4f}")
+    assert our_gap < 1.2 * stock_gap

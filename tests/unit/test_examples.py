@@ -114,7 +114,8 @@ def test_long_rows_are_truncated_and_counted_and_dropped_if_nothing_is_left(read
         ({"input_ids": [4, 5, 6], "labels": [5, 6, -100]}, "line 2: labels must equal input_ids"),
         ({"input_ids": [4, 5, 6], "labels": [4, 5]}, "line 2: labels must equal input_ids"),
         ({"input": "a", "output": ["b"]}, "line 2: output must be the text of a reply"),
-        ({"txt": "a"}, "line 2: there is no column input, only 'txt'"),
+        ({"text": None}, "line 2: text is empty"),
+        ({"txt": "a"}, "line 2 has no messages, input, text or input_ids to read"),
         ("a", "line 2: expected an object"),
     ],
 )
