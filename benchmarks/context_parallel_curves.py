@@ -1,6 +1,8 @@
 """200 SFT steps of tiny hybrid models at cp=1 and cp=2, through the real command, and their plot.
 
 uv run python -m benchmarks.context_parallel_curves OUT_DIR
+
+The control is cp=1 with smaller micro-batches, which changes only the order of sums.
 """
 
 import json
@@ -28,13 +30,14 @@ def write_rows(path: Path) -> None:
     tiny.write_rows(path, [{"text": (word * 40)[: draw.randint(20, 90)]} for word in words])
 
 
-def losses(folder: Path, context_parallel_size: int) -> np.ndarray:
-    logs = folder / f"cp{context_parallel_size}"
+def losses(folder: Path, context_parallel_size: int, micro_batch_size: int = BATCH) -> np.ndarray:
+    logs = folder / f"cp{context_parallel_size}-{micro_batch_size}"
     config = {
         "sft": {"max_num_steps": STEPS, "val_period": 0, "val_at_start": False},
         "policy": {
             "model_name": "model",
             "train_global_batch_size": BATCH,
+            "train_micro_batch_size": micro_batch_size,
             "max_total_sequence_length": 96,
             "precision": "float32",
             "optimizer": {"kwargs": {"lr": 1e-3}},
@@ -64,14 +67,20 @@ def main(out: Path) -> None:
             tiny.save_model(Path(scratch, "model"), family)
             write_rows(Path(scratch, "rows.jsonl"))
             whole, split = (losses(Path(scratch), size) for size in (1, 2))
-        gap = np.abs(whole - split)
-        print(f"{title}: loss {whole[0]:.3f} to {whole[-1]:.3f}, largest gap {gap.max():.1e}")
+            control = losses(Path(scratch), 1, micro_batch_size=1)
+        gap, rounding = np.abs(whole - split), np.abs(whole - control)
+        print(
+            f"{title}: loss {whole[0]:.3f} to {whole[-1]:.3f}, largest gap {gap.max():.1e} "
+            f"(in 50 steps {gap[:50].max():.1e}), and for the control {rounding.max():.1e}"
+        )
         curves.plot(steps, whole, linewidth=3, color="#9ecae1", label="cp=1")
         curves.plot(steps, split, linewidth=0.8, color="#08306b", label="cp=2")
         curves.set(title=title, ylabel="loss")
         curves.legend()
-        gaps.semilogy(steps, gap, ".", markersize=3, color="#08306b")
-        gaps.set(xlabel="step", ylabel="difference")
+        gaps.semilogy(steps, gap, ".", markersize=3, color="#08306b", label="cp=2")
+        gaps.semilogy(steps, rounding, ".", markersize=3, color="#fd8d3c", label="control")
+        gaps.legend(loc="upper left")
+        gaps.set(xlabel="step", ylabel="gap from cp=1")
     figure.savefig(out / "context_parallel_curves.png", dpi=100)
 
 

@@ -1,6 +1,6 @@
 """The parallelizer with no Ray: teach a model to count, under TP, SP and CP.
 
-uv run torchrun --standalone --nproc-per-node 4 examples/torchrun_parallelize.py MODEL
+uv run torchrun --standalone --nproc-per-node 4 examples/torchrun_parallelize.py MODEL OUT_DIR
 
 MODEL is a hub name or a folder, with a multiple of 4 attention heads.
 """
@@ -11,7 +11,14 @@ import sys
 import torch
 import torch.distributed as dist
 
-from nemo_rl.api import Layout, clip_grad_norm, open_model, parallelize, parameter_groups
+from nemo_rl.api import (
+    Layout,
+    clip_grad_norm,
+    open_model,
+    parallelize,
+    parameter_groups,
+    save_model,
+)
 
 SAMPLES, LENGTH = 8, 24
 
@@ -45,4 +52,5 @@ for step in range(1, 11):
     optimizer.zero_grad()
     if dist.get_rank() == 0:
         print(f"step {step}: this row's share of the loss {loss.item():.4f}, grad norm {norm:.4f}")
+save_model(model, weights, sys.argv[2])
 dist.destroy_process_group()

@@ -1,7 +1,9 @@
 """The parallelizer, for a training script of your own. docs/parallelism.md describes it."""
 
 import math
+from pathlib import Path
 
+from nemo_rl.checkpoint.export import export_model
 from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
@@ -18,6 +20,7 @@ __all__ = [
     "open_model",
     "parallelize",
     "parameter_groups",
+    "save_model",
 ]
 
 
@@ -26,6 +29,11 @@ def open_model(name: str) -> tuple[CausalLM, Pretrained]:
     folder = fetch(name, "name", weights=True)
     weights = Pretrained.open(folder, ModelConfig.read(folder, {}))
     return CausalLM(weights.config.parsed), weights
+
+
+def save_model(model: CausalLM, weights: Pretrained, folder: str | Path) -> None:
+    """A Hugging Face folder like that of `weights`. `state_dict` has only this rank's pieces."""
+    export_model(model, weights, Path(folder).resolve())
 
 
 def clip_grad_norm(model: CausalLM, max_norm: float) -> float:

@@ -50,6 +50,7 @@ _QWEN3_5 = {
         "mrope_interleaved": True,
     },
 }
+_QWEN3_5_MOE = _QWEN3_5 | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 32}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "qwen2": {
@@ -63,7 +64,9 @@ FAMILIES = {
     "gemma3_text": _GEMMA,
     "gemma3": _GEMMA,
     "qwen3_5_text": _QWEN3_5 | {"tie_word_embeddings": True},
-    "qwen3_5_moe": _QWEN3_5 | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 32},
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_moe": _QWEN3_5_MOE,
     "nemotron_h": _EXPERTS
     | {
         "num_hidden_layers": 5,
@@ -79,8 +82,14 @@ FAMILIES = {
         "routed_scaling_factor": 2.5,
     },
 }
-WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe", "nemotron_h")
+WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe_text", "qwen3_5_moe", "nemotron_h")
 _TOWER = {"hidden_size": 16, "intermediate_size": 32, "patch_size": 4}
+_QWEN_TOWER = _TOWER | {
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+}
 _TOWERS = {
     "gemma3": {
         "vision_config": _TOWER
@@ -92,10 +101,8 @@ _TOWERS = {
         },
         "mm_tokens_per_image": 4,
     },
-    "qwen3_5_moe": {
-        "vision_config": _TOWER
-        | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
-    },
+    "qwen3_5": {"vision_config": _QWEN_TOWER},
+    "qwen3_5_moe": {"vision_config": _QWEN_TOWER},
 }
 
 

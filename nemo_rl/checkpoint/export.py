@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
+from transformers import AutoTokenizer
 
 from nemo_rl.checkpoint.names import Place
 from nemo_rl.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained, read_tensor
-from nemo_rl.checkpoint.state import read_weights
+from nemo_rl.checkpoint.state import read_weights, save_weights
 from nemo_rl.checkpoint.store import read_training_info
 from nemo_rl.errors import UserError
 from nemo_rl.files import make_folder
+from nemo_rl.parallel.parallelize import Parallelizable
 
 _SOURCE_FILE = "source.json"
 _MODEL_FOLDER = "model"
@@ -29,9 +32,10 @@ _SETTINGS = (
 
 def describe_source(source: Pretrained, policy_folder: Path) -> None:
     """Record in a checkpoint what an export needs to know about the starting model."""
-    (policy_folder / _MODEL_FOLDER).mkdir()
-    stated = json.dumps(source.config.stated, indent=2)
-    (policy_folder / _MODEL_FOLDER / "config.json").write_text(stated)
+    (policy_folder / _MODEL_FOLDER).mkdir(exist_ok=True)
+    # auto_map names the source's own code, which was not used and is not copied.
+    stated = {key: value for key, value in source.config.stated.items() if key != "auto_map"}
+    (policy_folder / _MODEL_FOLDER / "config.json").write_text(json.dumps(stated, indent=2))
     for name in _SETTINGS:
         if (source.folder / name).exists():
             shutil.copyfile(source.folder / name, policy_folder / _MODEL_FOLDER / name)
@@ -47,11 +51,31 @@ def describe_source(source: Pretrained, policy_folder: Path) -> None:
 
 
 def export(step_folder: Path, target: Path) -> None:
-    """Fill `target`, once every file is ready. One file is in memory at a time."""
     read_training_info(step_folder)
+    _check_free(target)
+    _export_policy(step_folder / "policy", target)
+
+
+def export_model(model: Parallelizable, source: Pretrained, target: Path) -> None:
+    """The same for a model in memory. Every rank must call this, and see the same disk."""
+    _check_free(target)
+    policy = target.with_name(f".{target.name}.shards")
+    save_weights(model, policy / "weights")
+    if dist.get_rank() == 0:
+        describe_source(source, policy)
+        AutoTokenizer.from_pretrained(source.folder).save_pretrained(policy / "tokenizer")
+        _export_policy(policy, target)
+        shutil.rmtree(policy)
+    dist.barrier()
+
+
+def _check_free(target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an empty folder; name a new one")
-    policy = step_folder / "policy"
+
+
+def _export_policy(policy: Path, target: Path) -> None:
+    """Fill `target`, once every file is ready. One file is in memory at a time."""
     source = json.loads((policy / _SOURCE_FILE).read_text())
     files = {name: stored["file"] for name, stored in source["tensors"].items()}
     with tempfile.TemporaryDirectory(dir=make_folder(target.parent, "OUT_DIR")) as scratch:

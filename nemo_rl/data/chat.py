@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer, PreTrainedConfig
@@ -32,13 +33,16 @@ class Chat:
                 "the chat template leaves out the user's message; it must use `messages`"
             )
 
-    def render(self, messages: Messages, where: str, prompting: bool = True) -> str:
+    def render(
+        self, messages: Messages, where: str, prompting: bool = True, tools: list[Any] | None = None
+    ) -> str:
         """If `prompting`, ready for a reply. With no template, the contents on separate lines."""
         if self.tokenizer.chat_template is None:
             return "\n".join(message["content"] for message in messages)
+        options = self._template_kwargs | ({"tools": tools} if tools else {})
         try:
             text: str = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompting, **self._template_kwargs
+                messages, tokenize=False, add_generation_prompt=prompting, **options
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise UserError(f"{where}: the chat template failed: {error}") from error

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.batch import Batch
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.framing import Framing
-from nemo_rl.data.replies import Span, render_with_replies
+from nemo_rl.data.replies import Conversation, Span
 from nemo_rl.data.rows import read_rows
 from nemo_rl.data.sources import as_conversation, check_text, holds_conversation
 from nemo_rl.data.splits import read_splits
@@ -22,7 +21,8 @@ from nemo_rl.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 1024
+_CHARACTERS_AT_ONCE = 2**22  # The tokenizer needs some hundred bytes for each.
+_ROWS_BETWEEN_REPORTS = 50_000
 _NO_LOSS = -100
 
 
@@ -37,6 +37,9 @@ class _Text:
     text: str
     spans: list[Span]
     """The characters that carry loss."""
+
+
+_Row = tuple[str, Example | _Text]
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
@@ -72,6 +75,8 @@ def _source_examples(
         example.loss_mask[0] = False  # Nothing predicts it.
         if example.loss_mask.any():
             examples.append(example)
+        if rows % _ROWS_BETWEEN_REPORTS == 0:
+            log.info("%s: tokenised %d rows", name, rows)
     if not rows:
         raise UserError(f"{name} has no rows")
     if not examples:
@@ -86,32 +91,52 @@ def _source_examples(
 
 
 def _tokenised(source: SourceConfig, config: SFTRun, chat: Chat) -> Iterator[tuple[str, Example]]:
-    framing, remaining = Framing(source), read_rows(source)
-
-    def read(where: str, row: Any) -> Example | _Text:
-        if not isinstance(row, dict):
-            raise UserError(f"{where}: expected an object with messages, text or input_ids")
-        if row.get("input_ids") is not None and not source.input_key:
-            return _from_ids(row["input_ids"], row.get("labels"), where)
-        if not holds_conversation(row, source):
-            if "text" not in row:
-                raise UserError(
-                    f"{where} has no messages, {source.named.input_key}, text or input_ids to "
-                    f"read among its columns {list(row)}; input_key names another for the prompts"
-                )
-            if not (isinstance(text := row["text"], str) and text):
-                raise UserError(f"{where}: text is empty, or is not text")
-            return _Text(check_text(text, where), [(0, len(text))])
-        messages, _ = framing(as_conversation(row, where, source), where)
-        text, spans = render_with_replies(chat, messages, config.data.add_generation_prompt, where)
-        if not any(start < end for start, end in spans):
-            raise UserError(f"{where}: the chat template leaves out the assistant's messages")
-        return _Text(text, spans[-1:] if config.sft.only_unmask_final else spans)
-
-    while rows := [(where, read(where, row)) for where, row in islice(remaining, _ROWS_AT_ONCE)]:
-        encoded = chat.encode_with_ends([it.text for _, it in rows if isinstance(it, _Text)])
-        for where, it in rows:
+    framing = Framing(source)
+    rows = (
+        (where, _read(row, where, source, framing, config, chat))
+        for where, row in read_rows(source)
+    )
+    for some in _in_lots(rows):
+        encoded = chat.encode_with_ends([it.text for _, it in some if isinstance(it, _Text)])
+        for where, it in some:
             yield where, _masked(it, *next(encoded), config, chat) if isinstance(it, _Text) else it
+
+
+def _in_lots(rows: Iterator[_Row]) -> Iterator[list[_Row]]:
+    lot, size = [], 0
+    for where, row in rows:
+        lot.append((where, row))
+        size += len(row.text if isinstance(row, _Text) else row.tokens)
+        if size >= _CHARACTERS_AT_ONCE:
+            yield lot
+            lot, size = [], 0
+    yield lot
+
+
+def _read(
+    row: Any, where: str, source: SourceConfig, framing: Framing, config: SFTRun, chat: Chat
+) -> Example | _Text:
+    if not isinstance(row, dict):
+        raise UserError(f"{where}: expected an object with messages, text or input_ids")
+    if row.get("input_ids") is not None and not source.input_key:
+        return _from_ids(row["input_ids"], row.get("labels"), where)
+    if not holds_conversation(row, source):
+        if "text" not in row:
+            raise UserError(
+                f"{where} has no messages, {source.named.input_key}, text or input_ids to read "
+                f"among its columns {list(row)}; input_key names another for the prompts"
+            )
+        if not (isinstance(text := row["text"], str) and text):
+            raise UserError(f"{where}: text is empty, or is not text")
+        return _Text(check_text(text, where), [(0, len(text))])
+    if not isinstance(tools := row.get("tools") or None, list | None):
+        raise UserError(f"{where}: tools must be a list, not text that holds one")
+    messages, _ = framing(as_conversation(row, where, source), where)
+    conversation = Conversation(chat, messages, tools, where)
+    text, spans = conversation.text_and_replies(config.data.add_generation_prompt)
+    if not any(start < end for start, end in spans):
+        raise UserError(f"{where} has no reply to learn, or the chat template leaves it out")
+    return _Text(text, spans[-1:] if config.sft.only_unmask_final else spans)
 
 
 def _masked(row: _Text, ids: list[int], ends: np.ndarray, config: SFTRun, chat: Chat) -> Example:

@@ -110,12 +110,18 @@ def _messages(row: dict[str, Any], key: str, where: str) -> Messages:
         return [{"role": "user", "content": content}]
     if not isinstance(content, list) or not all(map(_is_message, content)):
         raise UserError(f"{where}: a prompt is text, or a list of messages with role and content")
-    return list(content)
+    # A table gives every message the fields of all, and a call of a tool may have no content.
+    return [
+        {"content": ""} | {name: value for name, value in message.items() if value is not None}
+        for message in content
+    ]
 
 
 def _is_message(message: Any) -> bool:
-    fields = ("role", "content")
-    return isinstance(message, dict) and all(isinstance(message.get(it), str) for it in fields)
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
 def _as_text(value: Any) -> Any:

@@ -24,7 +24,9 @@ def parameter_groups(model: Parallelizable) -> list[dict[str, Any]]:
 def squared_norms(model: Parallelizable) -> dict[str, float]:
     """Of each whole gradient, with every element counted once. Every rank must call this."""
     gradients = _gradients(model)
-    norms = torch.stack(torch._foreach_norm([*map(local, gradients.values())]))
+    parts = [*map(local, gradients.values())]
+    # A CPU adds float32 in one long run, which loses 0.5% over 60 million elements.
+    norms = torch.stack(torch._foreach_norm(parts, 2, torch.float64 if parts[0].is_cpu else None))
     holders = [model.pieces[name].holders(gradient) for name, gradient in gradients.items()]
     squares = norms.to(model.mesh.device_type, torch.float64).square()
     squares /= squares.new_tensor(holders)

@@ -10,11 +10,12 @@ from tests import tiny
 from tests.distributed.ranks import (
     assert_equal_to_stock,
     axes,
+    loss_and_gradients,
     make_trainer,
     my_share,
     run_on_ranks,
 )
-from tests.oracle import batch_of, random_batch, stock_logprobs
+from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, stock_logprobs
 
 SAVING = {"activation_checkpointing": True, "cpu_offload": True}
 LAYOUTS = {
@@ -59,6 +60,20 @@ def test_no_layout_changes_a_gradient(tmp_path, family, layout):
         settings = settings | {"expert_parallel_size": 1}
     folder = tiny.save_model(tmp_path, family)
     assert_equal_to_stock(folder, random_batch(4, 3, longest=40), ranks, 160, settings)
+
+
+def _in_bfloat16(folder, batch, settings):
+    trainer = make_trainer(folder, dtensor_cfg=settings, precision="bfloat16")
+    return loss_and_gradients(trainer, batch, 160)[1]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h"])
+def test_all_axes_in_bfloat16_stay_near(tmp_path, family):
+    """Every token goes to all experts, or rounding would change some choices."""
+    folder = tiny.save_model(tmp_path, family, num_experts_per_tok=8)
+    batch, settings = random_batch(4, 3, longest=40), axes(tp=2, sp=True, cp=2, ep=2, **SAVING)
+    gradients = run_on_ranks(4, _in_bfloat16, folder, batch, settings)[0]
+    assert_near(gradients, stock_gradients(folder, batch)[1], 0.05)
 
 
 def test_ranks_with_too_few_samples_finish_with_the_same_gradient(model_folder):

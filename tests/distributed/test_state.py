@@ -1,6 +1,7 @@
 """Weights in from a Hugging Face folder, through a checkpoint, and out again."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -50,14 +51,13 @@ def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, l
     if stock.config.tie_word_embeddings:
         del expected["lm_head.weight"]
     # What vLLM reads: Qwen3.5's experts are fused there, and all else is named as on the hub.
-    as_sent = tiny.save_model(
-        tmp_path / "sent", family, torch.bfloat16, legacy=family != "qwen3_5_moe"
-    )
+    fused = family.startswith("qwen3_5_moe")
+    as_sent = tiny.save_model(tmp_path / "sent", family, torch.bfloat16, legacy=not fused)
     as_sent = {name: it.float() for name, it in stored(as_sent).items()}
-    if family == "qwen3_5_text":
-        as_sent = {f"model.language_{name}": it for name, it in as_sent.items()}
+    if family in ("qwen3_5_text", "qwen3_5_moe_text"):
+        as_sent = {re.sub("^model", "model.language_model", n): it for n, it in as_sent.items()}
     towers = {name: stored(folder)[name] for name in open_source(folder).towers}
-    assert bool(towers) == (family in ("gemma3", "qwen3_5_moe"))
+    assert bool(towers) == (family in ("gemma3", "qwen3_5", "qwen3_5_moe"))
     as_sent = {name: it for name, it in as_sent.items() if not tiny.is_tower(name)} | towers
 
     for weights, buffers, sent in run_on_ranks(2, _loaded, folder, for_family(family, tp=2)):
@@ -125,6 +125,8 @@ def test_an_export_is_the_source_with_the_trained_values(tmp_path, family, legac
     source |= {name: it.float() for name, it in source.items() if name.endswith("A_log")}
     save_file(source, folder / "model.safetensors", {"format": "pt"})
     (folder / "preprocessor_config.json").write_text("{}")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": "a.B"}}))
     settings = for_family(family, tp=2)
     trained = run_on_ranks(2, _train, folder, settings, None, [0], tmp_path)[0][0]
 
@@ -136,8 +138,8 @@ def test_an_export_is_the_source_with_the_trained_values(tmp_path, family, legac
     for name in source:
         if tiny.is_tower(name) or name.startswith("mtp."):
             assert torch.equal(written[name], source[name])
-    for name in ("config.json", "preprocessor_config.json"):
-        assert json.loads((result / name).read_text()) == json.loads((folder / name).read_text())
+    assert json.loads((result / "config.json").read_text()) == config
+    assert (result / "preprocessor_config.json").exists()
 
     expected, batch = tiny.stock_model(folder), random_batch(2, 2)
     before = stock_logprobs(expected, batch)

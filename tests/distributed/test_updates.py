@@ -143,3 +143,15 @@ def test_the_norm_counts_every_expert_and_each_copy_once(tmp_path):
     """G3."""
     folder = tiny.save_model(tmp_path, "qwen3_moe")
     assert run_on_ranks(2, _norm_of_stated_gradients, folder) == [13, 13]
+
+
+def _norm_of_a_large_gradient(folder):
+    trainer = make_trainer(folder)
+    table = trainer.model.vocabulary_tables[0].weight
+    table.grad = torch.full_like(table, 0.1)
+    return trainer.apply_gradients(1)
+
+
+def test_the_norm_of_a_large_shard_is_exact(tmp_path):
+    folder = tiny.save_model(tmp_path, vocab_size=2**18)
+    assert run_on_ranks(1, _norm_of_a_large_gradient, folder) == [pytest.approx(409.6, rel=1e-6)]

@@ -29,7 +29,8 @@ CASES = [
     case("gemma3", "vllm", slow=False),
     case("qwen3_5_moe", "vllm", slow=False),
     case("nemotron_h", "vllm", slow=False),
-    *(case(family, "vllm") for family in ("gemma3_text", "qwen3_5_text", "qwen3_moe")),
+    *(case(family, "vllm") for family in ("gemma3_text", "qwen3_5", "qwen3_moe")),
+    *(case(family, "vllm") for family in ("qwen3_5_text", "qwen3_5_moe_text")),
     *(case(family, "transformers") for family in ("gemma3", "qwen3_5_moe", "nemotron_h")),
 ]
 
@@ -80,7 +81,7 @@ def test_the_export_has_the_sources_tensors_and_its_towers_unchanged(finished):
 def test_vllm_loads_the_export_and_agrees_with_stock_transformers(finished):
     """C4."""
     family, backend, folder, _ = finished
-    if backend != "vllm" or family == "qwen3_5_text":
+    if backend != "vllm" or family in ("qwen3_5_text", "qwen3_5_moe_text"):
         pytest.skip("covered by another case" if backend != "vllm" else "vLLM has no such class")
     tokens = list(range(4, 40))
     dtype = "bfloat16" if is_rounded(family, backend) else "float32"

@@ -103,18 +103,24 @@ def test_a_bad_setting_is_named(tmp_path, model_folder, capsys, monkeypatch, arg
     assert cause in capsys.readouterr().err
 
 
-def test_the_torchrun_example_learns(tmp_path):
+def test_the_torchrun_example_learns_and_saves_what_it_learnt(tmp_path):
     launch = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4")
     local = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    example = (ROOT / "examples/torchrun_parallelize.py", tiny.save_model(tmp_path, "nemotron_h"))
+    folder = tiny.save_model(tmp_path / "model", "nemotron_h")
+    example = (ROOT / "examples/torchrun_parallelize.py", folder, "trained")
     done = run(*launch, *local, *example, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
     losses = [float(it) for it in re.findall(r"the loss ([\d.]+)", done.stdout)]
     assert len(losses) == 10 and losses[-1] < 0.6 * losses[0]
+    samples = torch.arange(8)[:, None] + torch.arange(24)
+    saved = tiny.stock_model(tmp_path / "trained")(samples, labels=samples, use_cache=False).loss
+    assert 0.7 * losses[-1] < saved < losses[-1]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "trained"]
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_two_hundred_steps_give_the_same_curve_under_context_parallelism(tmp_path):
     done = run(sys.executable, "-m", "benchmarks.context_parallel_curves", tmp_path, cwd=ROOT)
-    gaps = [float(it) for it in re.findall(r"largest gap (\S+)", done.stdout)]
-    assert len(gaps) == 2 and max(gaps) < 0.01
+    gaps = re.findall(r"largest gap (\S+) \(in 50 steps (\S+)\)", done.stdout)
+    assert len(gaps) == 2
+    assert all(float(largest) < 0.02 and float(early) < 1e-4 for largest, early in gaps)

@@ -75,6 +75,14 @@ def test_mamba2_scan(lengths, count):
     )
 
 
+def test_mamba2_scan_over_several_spans():
+    assert_fast_equals_reference(
+        partial(slices.in_slices, slices.mamba2, [9000, 7500, 12], 1),
+        *[(16_512, 8, 128), (16_512, 8, 128), (16_512, 64, 64), (16_512, 64)],
+        tolerance=2e-2,
+    )
+
+
 @ROWS
 @pytest.mark.parametrize(("channels", "biases"), [(8192, 0), (6144, 1)], ids=["qwen", "nemotron"])
 def test_convolution(lengths, count, channels, biases):

@@ -3,6 +3,7 @@
 import pytest
 
 from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
+from nemo_rl.data import examples
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import load_examples
 from nemo_rl.errors import UserError
@@ -61,6 +62,39 @@ def test_a_template_that_rewrites_earlier_turns_shifts_no_mask(read):
     assert read([turns("a", "why:b", "c", "because:d", "e", "so:f")], template=FORGETTING) == [
         "<s>u:a</s>\n[a:b</s>\n]u:c</s>\n[a:d</s>\n]u:e</s>\n[a:so:f</s>\n]"
     ]
+
+
+# As Qwen3's does, this also puts a line break between any content and a call.
+CALLING = (
+    "{{ tools[0].name if tools }}{% for m in messages %}{{ m.role[0] }}:"
+    "{{ 'hm ' if loop.last and m.role == 'assistant' }}{{ m.content }}{% if 'tool_calls' in m %}"
+    "{{ '\\n' if m.content }}call {{ m.tool_calls[0] }}{% endif %}</s>{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("content", ["", None])
+def test_a_call_of_a_tool_carries_loss_and_its_result_does_not(read, content):
+    messages = [
+        {"role": "user", "content": "a", "tool_calls": None},
+        {"role": "assistant", "content": content, "tool_calls": ["f"]},
+        {"role": "tool", "content": "b"},
+        {"role": "assistant", "content": "c"},
+    ]
+    assert read([{"messages": messages, "tools": [{"name": "fg"}]}], template=CALLING) == [
+        "<s>fgu:a</s>[a:call f</s>]t:b</s>[a:hm c</s>]"
+    ]
+
+
+def test_an_opening_greeting_and_the_templates_preamble_carry_no_loss(read):
+    row = {"messages": turns("", "hi", "a", "b")["messages"][1:]}
+    assert read([row], template="rules " + CLOSING) == ["<s>rules a:hi</s>\nu:a</s>\n[a:b</s>\n]"]
+
+
+def test_rows_are_the_same_however_many_are_tokenised_at_once(read, monkeypatch):
+    rows = [{"text": "ab" * it} for it in range(1, 6)] + [{"input_ids": [4, 5]}]
+    at_once = read(rows)
+    monkeypatch.setattr(examples, "_CHARACTERS_AT_ONCE", 5)
+    assert read(rows) == at_once and len(at_once) == 6
 
 
 def test_a_reply_that_also_stands_in_the_prompt_is_found_in_its_own_place(read):
