@@ -48,6 +48,7 @@ def finished(request, tmp_path_factory):
     overrides += ["policy.optimizer.kwargs.lr=1e-2", "policy.train_micro_batch_size=16"]
     overrides += ["policy.dtensor_cfg.expert_parallel_size=2"] * (family in tiny.WITH_EXPERTS)
     overrides += ["policy.generation.vllm_cfg.precision=bfloat16"] * is_rounded(family, backend)
+    overrides += ["policy.hf_config_overrides.text_config.sliding_window=2"] * (family == "gemma3")
     model = tiny.save_model(folder / "model", family)
     done = grpo(tiny.write_config(folder, model), *EVERY_AXIS, *overrides)
     assert main(["export", str(folder / f"results/step_{STEPS}"), str(folder / "export")]) == 0
