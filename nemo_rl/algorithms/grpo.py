@@ -63,6 +63,7 @@ class GRPO:
                 with timer("policy_and_reference_logprobs"):
                     batch = self._with_logprobs(to_batch(rollouts, advantages), sampling)
                 with timer("policy_training"):
+                    batch = replace(batch, inert=loss.inert(batch))
                     updates = self.policy.train(batch, sampling, loss)
 
             metrics = rollout_metrics(rollouts, rewards, advantages) | update_metrics(updates)

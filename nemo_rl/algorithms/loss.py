@@ -61,6 +61,11 @@ class GRPOLoss:
         sample_means = batch.sum_each_sample(losses) / counts.clamp(min=1)
         return Loss(sample_means.sum(), sums["num_valid_samples"], sums)
 
+    def inert(self, batch: Batch) -> Tensor | None:
+        """[samples] Those with no gradient. They still count in the loss's weight and metrics."""
+        assert batch.advantages is not None
+        return batch.advantages == 0 if batch.reference_logprobs is None else None
+
     def _trusted(self, gap: Tensor, batch: Batch) -> Tensor:
         """[targets] False for samples on which trainer and generator disagree too much."""
         if self.max_sample_prob_error is None:

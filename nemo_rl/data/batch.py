@@ -22,6 +22,8 @@ class Batch:
     lengths: Tensor = _per("sample")
     target_counts: Tensor = _per("sample")
     advantages: Tensor | None = _per("sample", default=None)
+    inert: Tensor | None = _per("sample", default=None)
+    """True where the loss is known to have no gradient."""
     generation_logprobs: Tensor | None = _per("target", default=None)
     old_logprobs: Tensor | None = _per("target", default=None)
     """None when the policy has not changed since it generated the batch."""

@@ -72,7 +72,8 @@ def _products(module: nn.Module, top_k: int) -> int:
         return top_k * sum(weight[0].numel() for weight in module.parameters())
     if isinstance(module, RecurrentMixer):
         return 2 * module.heads * module.key_dim * module.value_dim  # A write and a read.
-    return module.weight.numel() if isinstance(module, nn.Linear | nn.Conv1d) else 0
+    # Linear layers, convolutions and routers.
+    return sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim > 1)
 
 
 def _kept(module: nn.Module, top_k: int) -> int:

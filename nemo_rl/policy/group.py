@@ -24,11 +24,26 @@ from nemo_rl.policy.worker import PolicyWorker, Seat
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_WORTH_A_PASS = 1 / 8  # Of an update's tokens.
+
 
 def plan_for(batch: Batch, rows: int, budget: int, shares_prompts: bool) -> list[list[list[int]]]:
     """For each of the `rows` that run side by side, the samples of each of its micro-batches."""
     reusable = reusable_prefixes(*batch.samples()) if shares_prompts else [0] * len(batch)
     return plan_micro_batches((batch.lengths - 1).tolist(), reusable, rows, budget)
+
+
+def apart_from_inert(batch: Batch) -> tuple[Batch, Batch | None]:
+    """The samples that need a backward pass, and any that are worth a pass of their own without.
+
+    The first is never empty: the optimizer must step on a zero gradient too.
+    """
+    if batch.inert is None or batch.lengths[batch.inert].sum() < _WORTH_A_PASS * len(batch.tokens):
+        return batch, None
+    inert = batch.inert.clone()
+    inert[0] &= not inert.all()
+    moving, idle = (it.nonzero()[:, 0].tolist() for it in (~inert, inert))
+    return batch.select(moving), batch.select(idle) if idle else None
 
 
 class Policy:
@@ -76,7 +91,8 @@ class Policy:
     def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Logprobs:
         order, shares = self._divided(batch, self.budgets.logprob)
         calls = [
-            worker.call(PolicyWorker.logprobs, it, sampling, reference) for worker, it in shares
+            worker.call(PolicyWorker.logprobs, it, sampling, reference)
+            for worker, it in zip(self._workers, shares, strict=True)
         ]
         parts = results(calls)[:: self.config.layout.ranks_per_row]
         back = batch.target_index(order).argsort()
@@ -101,16 +117,19 @@ class Policy:
         self.version += 1
 
     def _update(self, batch: Batch, sampling: Sampling, objective: Objective) -> Update:
-        _, shares = self._divided(batch, self.budgets.train)
-        calls = [worker.call(PolicyWorker.update, it, sampling, objective) for worker, it in shares]
+        moving, inert = apart_from_inert(batch)
+        shares = self._divided(moving, self.budgets.train)[1]
+        idle = self._divided(inert, self.budgets.logprob)[1] if inert else [[]] * len(shares)
+        calls = [
+            worker.call(PolicyWorker.update, share, sampling, objective, forward_only)
+            for worker, share, forward_only in zip(self._workers, shares, idle, strict=True)
+        ]
         return results(calls)[0]
 
-    def _divided(
-        self, batch: Batch, budget: int
-    ) -> tuple[list[int], list[tuple[Actor[PolicyWorker], list[Batch]]]]:
+    def _divided(self, batch: Batch, budget: int) -> tuple[list[int], list[list[Batch]]]:
         """The order that the samples end up in, and each worker's micro-batches."""
         per_row = self.config.layout.ranks_per_row
         plan = plan_for(batch, len(self._workers) // per_row, budget, self._shares_prompts)
         shares = [[*map(batch.select, share)] for share in plan]
         order = [sample for share in plan for micro_batch in share for sample in micro_batch]
-        return order, [(it, shares[rank // per_row]) for rank, it in enumerate(self._workers)]
+        return order, [share for share in shares for _ in range(per_row)]

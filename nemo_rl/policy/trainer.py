@@ -72,10 +72,17 @@ class Trainer:
         return Logprobs(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
 
     def update(
-        self, micro_batches: Sequence[Batch], sampling: Sampling, objective: Objective
+        self,
+        micro_batches: Sequence[Batch],
+        sampling: Sampling,
+        objective: Objective,
+        inert: Sequence[Batch] = (),
     ) -> Update:
-        """One optimizer step. Every rank must bring the same number of micro-batches."""
-        sums = self.accumulate_gradients(micro_batches, sampling, objective)
+        """One optimizer step. The micro-batches in `inert` count, but get no backward pass.
+
+        Every rank must bring the same number of each kind.
+        """
+        sums = self.accumulate_gradients(micro_batches, sampling, objective, inert)
         weight, lr = sums.pop("weight"), float(self.optimizer.param_groups[0]["lr"])
         grad_norm = self.apply_gradients(weight) if weight else 0.0
         self.optimizer.zero_grad()
@@ -84,25 +91,22 @@ class Trainer:
         return Update(loss, grad_norm, lr, applied, sums.pop("flops"), sums)
 
     def accumulate_gradients(
-        self, micro_batches: Sequence[Batch], sampling: Sampling, objective: Objective
+        self,
+        micro_batches: Sequence[Batch],
+        sampling: Sampling,
+        objective: Objective,
+        inert: Sequence[Batch] = (),
     ) -> dict[str, float]:
         """Leaves the gradient of the loss's total, and returns its sums, both over all ranks."""
         sums: dict[str, Tensor] = defaultdict(
             lambda: torch.zeros((), dtype=torch.float64, device=self.device)
         )
-        for batch in micro_batches:
-            row = self.model.pack(*batch.samples())
-            logprobs, imbalance = self.model(row, sampling, self.config.logprob_chunk_size)
-            loss = objective(logprobs, batch.to(self.device))
-            shares = loss.sums | {"total": loss.total, "weight": loss.weight}
-            if imbalance is None:
-                loss.total.backward()
-            else:
-                (loss.total + self.config.router_aux_loss_coef * imbalance).backward()
-                shares["router_aux_loss"] = imbalance
-            for name, value in shares.items():
-                sums[name] += value.detach()
-            sums["flops"] += self.model.costs.training_flops(row)
+        for batches, with_backward in ((inert, False), (micro_batches, True)):
+            for batch in batches:
+                with torch.set_grad_enabled(with_backward):
+                    shares = self._pass(batch, sampling, objective)
+                for name, value in shares.items():
+                    sums[name] += value
         totals = torch.stack(list(sums.values()))
         if self.model.mesh.row.rank > 0:
             totals.zero_()  # All ranks of a row have the same sums.
@@ -148,6 +152,24 @@ class Trainer:
         if (folder / "optimizer").exists():
             state.load_optimizer(self.model, self.optimizer, folder / "optimizer")
         self.schedule.advance(step)
+
+    def _pass(
+        self, batch: Batch, sampling: Sampling, objective: Objective
+    ) -> dict[str, Tensor | float]:
+        """One micro-batch's sums, and its backward pass if gradients are on."""
+        row = self.model.pack(*batch.samples())
+        logprobs, imbalance = self.model(row, sampling, self.config.logprob_chunk_size)
+        loss = objective(logprobs, batch.to(self.device))
+        shares, total = loss.sums | {"total": loss.total, "weight": loss.weight}, loss.total
+        if imbalance is not None:
+            shares["router_aux_loss"] = imbalance
+            total = total + self.config.router_aux_loss_coef * imbalance
+        flops = self.model.costs.training_flops(row)
+        if torch.is_grad_enabled():
+            total.backward()
+        else:
+            flops /= 3
+        return {name: value.detach() for name, value in shares.items()} | {"flops": flops}
 
     def _loaded(self, model: CausalLM) -> CausalLM:
         parallelize(model, self.config.layout, self.device)

@@ -1,21 +1,26 @@
 """What an optimizer step does, and when it is not taken."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from nemo_rl.algorithms.loss import GRPOLoss
+from nemo_rl.config.grpo import LossConfig
 from nemo_rl.errors import RunStopped
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.parallel.pieces import local
+from nemo_rl.policy.group import apart_from_inert
 from nemo_rl.policy.memory import HostParking
 from tests import tiny
-from tests.distributed.ranks import axes, make_trainer, run_on_ranks, update, whole_state
+from tests.distributed.ranks import axes, make_trainer, my_share, run_on_ranks, update, whole_state
 from tests.oracle import assert_near, random_batch, stock_gradients, weighted_likelihood
 
 BATCH = random_batch(4, 4)
+WITH_MOMENTUM = {"name": "torch.optim.SGD", "kwargs": {"lr": 0.1, "momentum": 0.9}}
 
 
 def _hundred_small_steps(folder):
@@ -155,3 +160,30 @@ def _norm_of_a_large_gradient(folder):
 def test_the_norm_of_a_large_shard_is_exact(tmp_path):
     folder = tiny.save_model(tmp_path, vocab_size=2**18)
     assert run_on_ranks(1, _norm_of_a_large_gradient, folder) == [pytest.approx(409.6, rel=1e-6)]
+
+
+def _two_grpo_updates(folder, zeros, skipping):
+    trainer = make_trainer(folder, dtensor_cfg=axes(tp=2, sp=True, ep=2), optimizer=WITH_MOMENTUM)
+    loss, updates = GRPOLoss(LossConfig(reference_policy_kl_penalty=0)), []
+    for zeroed in (8, zeros):
+        batch = random_batch(4, 4, longest=60)
+        batch = replace(batch, advantages=batch.advantages * (torch.arange(16) >= zeroed))
+        moving, inert = apart_from_inert(replace(batch, inert=loss.inert(batch) & skipping))
+        idle = my_share(trainer, inert, 999) if inert else []
+        updates.append(
+            trainer.update(my_share(trainer, moving, 999), Sampling(top_p=0.9), loss, idle)
+        )
+    return updates, whole_state(trainer)
+
+
+@pytest.mark.parametrize("zeros", [5, 16], ids=["some", "all"])
+def test_leaving_out_the_backward_pass_of_zero_advantages_changes_only_the_work(tmp_path, zeros):
+    folder = tiny.save_model(tmp_path, "qwen3_moe")
+    plain, quick = (
+        run_on_ranks(4, _two_grpo_updates, folder, zeros, it)[0] for it in (False, True)
+    )
+    assert_near(quick[1], plain[1], 1e-5)
+    for before, after in zip(plain[0], quick[0], strict=True):
+        assert (after.loss, after.grad_norm) == pytest.approx((before.loss, before.grad_norm), 1e-5)
+        assert after.sums == pytest.approx(before.sums, rel=1e-5)
+    assert sum(it.flops for it in quick[0]) < 0.9 * sum(it.flops for it in plain[0])

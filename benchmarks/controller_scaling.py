@@ -1,0 +1,56 @@
+"""The controller's CPU time and memory as a GRPO step grows, on a tiny model with no GPU.
+
+uv run python -m benchmarks.controller_scaling
+"""
+
+import subprocess
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from tests import tiny
+
+SIZES, GROUP, NEW_TOKENS, STEPS = (512, 1280, 2560, 5120), 16, 64, 5
+
+
+def measure(folder: Path, samples: int) -> tuple[list[float], float]:
+    """The CPU seconds of each step but the first, and the largest resident MiB after a step."""
+    config = tiny.write_config(folder, folder / "model")
+    rows = [{"input": f"say {number}", "output": "-"} for number in range(max(SIZES) // GROUP)]
+    tiny.write_rows(folder / "train.jsonl", rows)
+    overrides = [
+        f"grpo={{num_prompts_per_step: {samples // GROUP}, num_generations_per_prompt: {GROUP}}}",
+        # One more step, so that the process is still there to be read.
+        f"grpo.max_num_steps={STEPS + 1}",
+        f"policy={{train_global_batch_size: {samples}, max_total_sequence_length: 96}}",
+        f"policy.generation={{max_new_tokens: {NEW_TOKENS}, stop_token_ids: []}}",
+        "policy.train_micro_batch_size=64",
+        "policy.optimizer.kwargs.lr=0",
+        "checkpointing.enabled=false",
+    ]
+    command = [sys.executable, "-m", "nemo_rl", "grpo", "--config", str(config), *overrides]
+    clock, resident = [], []
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as controller:
+        for line in controller.stdout:
+            if line.startswith("step") and len(clock) < STEPS:
+                clock.append(sum(controller.cpu_times()[:2]))
+                resident.append(controller.memory_info().rss / 2**20)
+    if controller.returncode:
+        sys.exit(f"the run of {samples} samples failed")
+    return [after - before for before, after in pairwise(clock)], max(resident)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        tiny.save_model(Path(scratch, "model"), num_hidden_layers=1)
+        for size in SIZES:
+            seconds, memory = measure(Path(scratch), size)
+            print(
+                f"{size} samples: {median(seconds):.2f} CPU s a step ({min(seconds):.2f} to "
+                f"{max(seconds):.2f}), {memory:.0f} MiB",
+                flush=True,
+            )

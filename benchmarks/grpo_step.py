@@ -1,0 +1,162 @@
+"""A GRPO step on one GPU with vLLM colocated: ours, and TRL's.
+
+uv run --group benchmark python -m benchmarks.grpo_step smollm2 GSM8K.jsonl
+
+Both sides take 16 samples of each `question`, a noise reward, no KL penalty, one update a step, and
+float32 weights with bfloat16 compute. With no GPU they generate with transformers, as a rehearsal.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+import yaml
+
+from tests import real_shapes
+
+GROUP, WARM_UP, TIMED, LONGEST = 16, 2, 5, 1024
+
+
+class Steps(NamedTuple):
+    ended_at: list[float]
+    new_tokens: list[float]
+    """The mean for each step's samples."""
+
+
+def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
+    reward = folder / "reward.py"
+    reward.write_text("import random\n\ndef noise(*_):\n    return random.random()\n")
+    config = {
+        "grpo": {
+            "num_prompts_per_step": options.prompts,
+            "num_generations_per_prompt": GROUP,
+            "max_num_steps": WARM_UP + TIMED,
+            "val_period": 0,
+        },
+        "loss_fn": {"reference_policy_kl_penalty": 0},
+        "policy": {
+            "model_name": model,
+            "precision": "auto",
+            "train_global_batch_size": options.prompts * GROUP,
+            "max_total_sequence_length": LONGEST,
+            "optimizer": {"kwargs": {"lr": 1e-6}},
+            "generation": {"max_new_tokens": options.new_tokens},
+        },
+        "data": {
+            "shuffle": False,
+            "train": {"data_path": str(options.rows), "input_key": "question"},
+            "default": {"output_key": "question", "env_name": "python"},
+        },
+        "env": {"python": {"reward": f"{reward}:noise"}},
+        "checkpointing": {"enabled": False},
+        "logger": {"log_dir": str(folder / "logs")},
+    }
+    (folder / "run.yaml").write_text(yaml.safe_dump(config))
+    command = [sys.executable, "-m", "nemo_rl", "grpo", "--config", str(folder / "run.yaml")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        ended_at = [time.perf_counter() for line in run.stdout if line.startswith("step")]
+    if run.returncode:
+        raise RuntimeError("our run failed")
+    lines = (folder / "logs/exp_001/metrics.jsonl").read_text().splitlines()
+    return Steps(ended_at, [json.loads(it)["train/mean_gen_tokens_per_sample"] for it in lines])
+
+
+def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
+    import datasets
+    import trl
+
+    steps, on_gpu = Steps([], []), torch.cuda.is_available()
+
+    def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        steps.new_tokens.append(fmean(map(len, completion_ids)))
+        return [random.random() for _ in completion_ids]
+
+    class Stopwatch(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if on_gpu:
+                torch.cuda.synchronize()
+            steps.ended_at.append(time.perf_counter())
+
+    settings = trl.GRPOConfig(
+        output_dir=str(folder / "trl"),
+        max_steps=WARM_UP + TIMED,
+        num_generations=GROUP,
+        per_device_train_batch_size=options.trl_micro_batch,
+        gradient_accumulation_steps=options.prompts * GROUP // options.trl_micro_batch,
+        max_completion_length=options.new_tokens,
+        shuffle_dataset=False,
+        learning_rate=1e-6,
+        beta=0.0,
+        model_init_kwargs={"dtype": "float32"},
+        bf16=on_gpu,
+        gradient_checkpointing=False,
+        use_vllm=on_gpu,
+        vllm_mode="colocate",
+        vllm_gpu_memory_utilization=0.25,
+        vllm_max_model_length=LONGEST,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    questions = (json.loads(it)["question"] for it in options.rows.read_text().splitlines())
+    prompts = [[{"role": "user", "content": question}] for question in questions]
+    rows = datasets.Dataset.from_dict({"prompt": prompts})
+    trl.GRPOTrainer(model, noise, settings, rows, callbacks=[Stopwatch()]).train()
+    return steps
+
+
+def gemma3_shape(tokenizer: str, folder: Path) -> str:
+    real_shapes.save_random_model(folder, real_shapes.GEMMA3_1B)
+    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    return str(folder)
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a process of its own, which leaves the GPU empty."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main(options: argparse.Namespace, folder: Path) -> None:
+    model = options.smollm2
+    if options.model == "gemma3":
+        model = apart(gemma3_shape, model, folder / "model")
+    seconds, tokens = {}, {}
+    for name, side in {"ours": ours, "TRL": peer}.items():
+        steps = apart(side, model, options, folder)
+        times = [end - start for start, end in pairwise(steps.ended_at[WARM_UP - 1 :])]
+        seconds[name], tokens[name] = median(times), fmean(steps.new_tokens[WARM_UP:])
+        print(
+            f"{name}: {seconds[name]:.2f} s a step ({min(times):.2f} to {max(times):.2f}), "
+            f"{tokens[name]:.1f} new tokens a sample",
+            flush=True,
+        )
+    if abs(tokens["ours"] / tokens["TRL"] - 1) > 0.02:
+        sys.exit("The sides generated different amounts, so their times cannot be compared.")
+    print(f"TRL's step is {seconds['TRL'] / seconds['ours']:.2f} times as long.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=["smollm2", "gemma3"], help="gemma3 has random weights")
+    parser.add_argument("rows", type=Path, help="JSON Lines with a column `question`")
+    parser.add_argument("--smollm2", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--prompts", type=int, default=32)
+    parser.add_argument("--new-tokens", type=int, default=256)
+    parser.add_argument("--trl-micro-batch", type=int, default=32)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args(), Path(scratch))

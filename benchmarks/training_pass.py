@@ -1,0 +1,114 @@
+"""Forward and backward over one long sample on one GPU: ours, and stock transformers in bfloat16.
+
+uv run python -m benchmarks.training_pass GEMMA3_1B 16384
+
+Each side has a process of its own, since transformers picks its kernels as it is imported.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.parallel.layout import Layout
+from nemo_rl.parallel.parallelize import parallelize
+from nemo_rl.parallel.pieces import local
+from tests import real_shapes, tiny
+
+WARM_UP, TIMED = 2, 6
+Pass = Callable[[torch.Tensor], None]
+
+
+def stock(config: transformers.PreTrainedConfig, checkpointed: bool) -> Pass:
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config.get_text_config(), dtype=torch.bfloat16
+        )
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+
+    def run(tokens: torch.Tensor) -> None:
+        ids = tokens[None].cuda()
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        model.zero_grad()
+
+    return run
+
+
+def ours(config: transformers.PreTrainedConfig, checkpointed: bool) -> Pass:
+    """With float32 master weights and gradients, which count towards its memory."""
+    model = CausalLM(config)
+    parallelize(model, Layout(activation_checkpointing=checkpointed), torch.device("cuda"))
+    with torch.device("cuda"):
+        initial = tiny.text_tensors(tiny.from_config(config).state_dict().items())
+    for name, weight in model.state_dict().items():
+        local(weight).copy_(initial[name])
+
+    def run(tokens: torch.Tensor) -> None:
+        row = model.pack([tokens], [torch.ones_like(tokens, dtype=torch.bool)])
+        model(row).logprobs.unfiltered.mean().backward()
+        model.zero_grad()
+
+    return run
+
+
+def measure(side: str, arguments: argparse.Namespace) -> None:
+    torch.manual_seed(0)
+    settings = copy.deepcopy(getattr(real_shapes, arguments.shape))
+    run = {"ours": ours, "stock": stock}[side](
+        transformers.AutoConfig.for_model(**settings), arguments.checkpointed
+    )
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    rates = []
+    for _ in range(WARM_UP + TIMED):
+        tokens, start = torch.randint(3, 49_000, (arguments.length,)), time.perf_counter()
+        run(tokens)
+        torch.cuda.synchronize()
+        rates.append(arguments.length / (time.perf_counter() - start))
+    rates, peak = rates[WARM_UP:], torch.cuda.max_memory_allocated() / 2**30
+    print(
+        f"{side}: {statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to "
+        f"{max(rates):,.0f}), peak {peak:.1f} GiB, {torch.cuda.get_device_name()}",
+        flush=True,
+    )
+    if arguments.profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            run(tokens)
+            torch.cuda.synchronize()
+        print(
+            profile.key_averages().table("self_cuda_time_total", 25, max_name_column_width=110),
+            flush=True,
+        )
+
+
+def in_a_group_of_one(side: str, arguments: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        dist.init_process_group("nccl", Path(scratch, "store").as_uri(), None, 1, 0)
+        try:
+            measure(side, arguments)
+        except torch.OutOfMemoryError:
+            print(f"{side}: out of memory")
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"])
+    parser.add_argument("length", type=int)
+    parser.add_argument("--sides", nargs="+", choices=["ours", "stock"], default=["ours", "stock"])
+    parser.add_argument("--checkpointed", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
+    given = parser.parse_args()
+    for chosen in given.sides:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(in_a_group_of_one, (chosen, given))

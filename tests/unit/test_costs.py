@@ -1,0 +1,47 @@
+"""The arithmetic behind train_fp_utilization, against torch's count for stock transformers."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.parallel.packing import pack
+from tests import tiny
+from tests.oracle import batch_of
+
+TOKENS = 64
+CPU = torch.device("cpu")
+# Multiplications for each token, but for those of matrices. Attention has 4 heads of 32, and a
+# query is multiplied with each key that it sees, and then with each value.
+FULL = 2 * 4 * 32 * (TOKENS + 1) / 2
+WINDOW_OF_4 = 2 * 4 * 32 * (1 + 2 + 3 + 4 * (TOKENS - 3)) / TOKENS
+RECURRENT = 2 * 4 * 16 * 32 + 4 * (2 * 2 * 16 + 4 * 32)  # A write, a read, and four taps.
+
+
+@pytest.mark.parametrize(
+    ("family", "mixing"),
+    [
+        ("llama", 2 * FULL),
+        ("gemma3_text", WINDOW_OF_4 + FULL),
+        ("qwen3_moe", 2 * FULL),
+        ("qwen3_5_moe", RECURRENT + FULL),
+        ("nemotron_h", RECURRENT + FULL),
+    ],
+)
+def test_only_chosen_experts_and_visible_keys_count(family, mixing):
+    config, batch = tiny.model_config(family), batch_of([(1, TOKENS)])
+    stock = tiny.from_config(config, experts_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        stock(batch.tokens[None, :-1].long(), use_cache=False)
+    counts = counter.get_flop_counts()["Global"]
+    matrices = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
+    ours = CausalLM(config).costs.training_flops(pack(*batch.samples(), CPU))
+    assert ours == 3 * (matrices + 2 * mixing * TOKENS)
+
+
+def test_a_shared_prompt_counts_once():
+    costs = CausalLM(tiny.model_config("llama")).costs
+    sample, mask = torch.arange(TOKENS + 1) % 50, torch.arange(TOKENS + 1) > 32
+    once, shared = (costs.training_flops(pack([sample] * n, [mask] * n, CPU)) for n in (1, 2))
+    prompt = costs.training_flops(pack([sample[:33]], [mask[:33]], CPU))
+    assert shared == 2 * once - prompt
