@@ -132,7 +132,7 @@ def test_a_finished_run_is_left_alone_and_another_model_is_refused(finished, mod
     out, err = capsys.readouterr()
     assert "Nothing is left to do" in out and "whose weights are not those" in err
     assert "was trained with policy.hf_config_overrides={}" in err
-    assert ": data.shuffle\nThe prompts or their order have changed" in err
+    assert ": data.shuffle\nThe rows or their order have changed" in err
 
 
 def test_generation_on_its_own_devices_validates_every_row(config_file, tmp_path):
