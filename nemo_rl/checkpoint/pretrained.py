@@ -58,7 +58,7 @@ class Pretrained:
 
     def load_into(self, model: CausalLM) -> None:
         """Fill a parallelized `model`, reading only this rank's part of each tensor."""
-        held = {name: model.pieces[name].held(it) for name, it in model.state_dict().items()}
+        held = model.held()
         with self._readers(self.trained) as readers:
             for name, place in self.trained.items():
                 if overlap := held[place.weight].overlap(*place.box):

@@ -25,12 +25,12 @@ from nemo_rl.parallel.pieces import Held, Piece
 
 
 def save_weights(model: Parallelizable, folder: Path) -> None:
-    dcp.save(_weights(model), checkpoint_id=folder, planner=BoxSaver())
+    dcp.save(model.held(), checkpoint_id=folder, planner=BoxSaver())
 
 
 def load_weights(model: Parallelizable, folder: Path) -> None:
     with _reading(folder):
-        dcp.load(_weights(model), checkpoint_id=folder, planner=BoxLoader())
+        dcp.load(model.held(), checkpoint_id=folder, planner=BoxLoader())
 
 
 def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
@@ -69,10 +69,6 @@ def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
             optimizer.state[parameters[name]][entry] = value
     # The optimizer's own loader knows on which device each entry, such as `step`, belongs.
     optimizer.load_state_dict(optimizer.state_dict())
-
-
-def _weights(model: Parallelizable) -> dict[str, Any]:
-    return {name: model.pieces[name].held(it) for name, it in model.state_dict().items()}
 
 
 def _optimizer_state(model: Parallelizable, optimizer: Optimizer) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
+from nemo_rl.config.run import ScheduleConfig
 from nemo_rl.config.section import Count, Natural, NonNegative, Number, Positive, Section, only
 
 
@@ -29,17 +30,11 @@ class AsyncConfig(Section):
     in_flight_weight_updates: bool = False
 
 
-class GRPOConfig(Section):
+class GRPOConfig(ScheduleConfig):
     num_prompts_per_step: Count = 32
     """Prompts drawn for each step."""
     num_generations_per_prompt: Count = 16
     """Samples in each prompt's group; at least 2."""
-    max_num_epochs: Count = 1
-    """Passes over the training prompts. Each drops its last, partial step."""
-    max_num_steps: Count = 1_000_000
-    """The run ends here or after its last epoch, whichever is first."""
-    seed: Natural = 42
-    """Seeds the order of prompts and all sampling."""
     normalize_rewards: bool = True
     """Divide advantages by the group's standard deviation."""
     use_leave_one_out_baseline: bool = True
@@ -48,12 +43,6 @@ class GRPOConfig(Section):
     """Lower bound on advantages."""
     advantage_clip_high: Number | None = None
     """Upper bound on advantages."""
-    val_period: Natural = 10
-    """Steps between validations; 0 turns periodic validation off."""
-    val_at_start: bool = False
-    """Validate before the first step, as step 0."""
-    val_at_end: bool = False
-    """Validate after the last step."""
     max_val_samples: Count | None = 256
     """Validate on this many prompts at most; null uses all."""
     val_batch_size: Count = 256

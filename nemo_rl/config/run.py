@@ -1,4 +1,4 @@
-"""The `checkpointing`, `logger` and `cluster` sections."""
+"""What every run has: a schedule, and the `checkpointing`, `logger` and `cluster` sections."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,23 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from nemo_rl.config.section import Count, Folder, Natural, Section
+
+
+class ScheduleConfig(Section):
+    """The keys that the `grpo` and `sft` sections share."""
+
+    max_num_epochs: Count = 1
+    """Passes over the training rows. Each drops its last, partial step."""
+    max_num_steps: Count = 1_000_000
+    """The run ends here or after its last epoch, whichever is first."""
+    seed: Natural = 42
+    """Seeds the order of rows, and any sampling."""
+    val_period: Natural = 10
+    """Steps between validations; 0 turns periodic validation off."""
+    val_at_start: bool = False
+    """Validate before the first step, as step 0."""
+    val_at_end: bool = False
+    """Validate after the last step."""
 
 
 class CheckpointingConfig(Section):

@@ -1,12 +1,12 @@
 """What the configs of all kinds of run have in common."""
 
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import ClassVar, NamedTuple, Self
 
 from pydantic import model_validator
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.config.run import CheckpointingConfig, ClusterConfig, LoggerConfig
+from nemo_rl.config.run import CheckpointingConfig, ClusterConfig, LoggerConfig, ScheduleConfig
 from nemo_rl.config.section import Section
 from nemo_rl.errors import did_you_mean
 
@@ -16,17 +16,6 @@ class Device(NamedTuple):
 
     node: int
     index_on_node: int
-
-
-class Schedule(Protocol):
-    """The keys that the `grpo` and `sft` sections share."""
-
-    max_num_epochs: int
-    max_num_steps: int
-    seed: int
-    val_period: int
-    val_at_start: bool
-    val_at_end: bool
 
 
 class Config(Section):
@@ -42,8 +31,8 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
 
     @property
-    def schedule(self) -> Schedule:
-        section: Schedule = getattr(self, self.algorithm)
+    def schedule(self) -> ScheduleConfig:
+        section: ScheduleConfig = getattr(self, self.algorithm)
         return section
 
     @property

@@ -7,24 +7,16 @@ from pydantic import Field, model_validator
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.generation import GenerationConfig
-from nemo_rl.config.run import CheckpointingConfig
+from nemo_rl.config.run import CheckpointingConfig, ScheduleConfig
 from nemo_rl.config.schema import Config
-from nemo_rl.config.section import Count, Folder, Natural, Section
+from nemo_rl.config.section import Count, Folder
 
 
-class SFTConfig(Section):
-    max_num_epochs: Count = 1
-    """Passes over the training rows. Each drops its last, partial step."""
+class SFTConfig(ScheduleConfig):
     max_num_steps: Count = 60
     """The run ends here or after its last epoch, whichever is first."""
-    seed: Natural = 42
-    """Seeds the order of rows."""
-    val_period: Natural = 10
-    """Steps between validations; 0 turns periodic validation off."""
     val_at_start: bool = True
     """Validate before the first step, as step 0, if there is data for it."""
-    val_at_end: bool = False
-    """Validate after the last step."""
     val_batches: Annotated[int, Field(ge=-1)] = 8
     """Validate on this many batches at most; 0 and -1 use all."""
     val_global_batch_size: Count = 32

@@ -31,6 +31,8 @@ class Conversation:
 
     def _end_of(self, count: int, text: str, prompting: bool = False) -> int:
         """Where in `text` the first `count` messages end."""
+        if count == len(self.messages):
+            return len(text)
         if text.startswith(start := self._render(self.messages[:count], prompting)):
             return len(start)
         # The template writes a message differently once others follow: Qwen3's drops its reasoning.

@@ -66,6 +66,9 @@ class CausalLM(Parallelizable):
         self.vocabulary_tables = [*filter(None, [self.model.get_input_embeddings(), self.lm_head])]
         self.dimensions = self._dimensions(config.model_type)
         self.costs = Costs.of(self.blocks, self.config)
+        # A recurrent state, and a sample's load on the experts, need the sample in one run.
+        recurrent = any(isinstance(it, RecurrentMixer) for it in self.modules())
+        self.shares_prompts = not (balancing or recurrent)
 
     @property
     def operations(self) -> set[str]:
@@ -73,11 +76,6 @@ class CausalLM(Parallelizable):
         mixers = {it.operation for it in self.modules() if isinstance(it, RecurrentMixer)}
         others = {"attention": self.costs.windows, "convolution": mixers, "experts": self.routers}
         return mixers | {name for name, present in others.items() if present}
-
-    @property
-    def shares_prompts(self) -> bool:
-        """A recurrent state, and a sample's load on the experts, need the sample in one run."""
-        return not (self.balancing or "convolution" in self.operations)
 
     def pack(self, samples: Sequence[Tensor], loss_masks: Sequence[Tensor]) -> PackedRow:
         """`loss_masks[i][t]` says that token t of sample i is a target. The first never is."""

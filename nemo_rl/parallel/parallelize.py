@@ -12,7 +12,7 @@ from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.fsdp import shard
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 from nemo_rl.parallel.mesh import Mesh
-from nemo_rl.parallel.pieces import Piece, Pieces, local
+from nemo_rl.parallel.pieces import Held, Piece, Pieces, local
 from nemo_rl.parallel.tensor import ByTokens, Split
 from nemo_rl.parallel.vocabulary import split_vocabulary
 
@@ -30,6 +30,10 @@ class Parallelizable(nn.Module):
     mesh: Mesh
     pieces: dict[str, Piece]
     """For each entry of the state dict."""
+
+    def held(self) -> dict[str, Held]:
+        """This rank's box of each entry of the state dict, sharing its memory."""
+        return {name: self.pieces[name].held(it) for name, it in self.state_dict().items()}
 
 
 def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> Mesh:
