@@ -3,7 +3,8 @@
 import torch
 
 from nemo_rl.data.batch import Batch
-from nemo_rl.kernels.logprobs import HeadSlice, Logprobs, head_scores
+from nemo_rl.kernels.logits import HeadSlice
+from nemo_rl.kernels.logprobs import Logprobs, head_scores
 from nemo_rl.policy.objective import Loss
 from tests import tiny
 

@@ -98,7 +98,7 @@ class PolicyConfig(Section):
     precision: Literal["auto", Precision] = "bfloat16"
     """Compute dtype; auto is bfloat16 on a GPU and float32 on a CPU. Weights stay float32."""
     logprob_chunk_size: Count | None = None
-    """Tokens whose logits exist at once; null keeps a chunk near 512 MiB."""
+    """Tokens whose logits exist at once; null lets the head choose, and spend memory on speed."""
     max_grad_norm: Positive | None = 1.0
     """Clip the gradient to this norm; null does not clip."""
     router_aux_loss_coef: NonNegative = 0.0

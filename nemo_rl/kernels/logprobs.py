@@ -3,17 +3,23 @@
 No [tokens, vocab] tensor outlives its chunk: the backward pass computes the logits again.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nemo_rl.kernels.logits import (
+    NEVER,
+    HeadSlice,
+    chunks_of,
+    log_sum_exp,
+    logits_of,
+    matmul_float32,
+)
+from nemo_rl.kernels.paths import fused
 from nemo_rl.kernels.sampling import Sampling
 
-_LOGITS_PER_CHUNK = 2**27
-_NEVER = -1e30  # Its exponential is 0, but unlike -inf it gives no NaN when subtracted from itself.
+_RANKING_COPIES = 4  # Top-p sorts the logits.
 
 
 class Logprobs(NamedTuple):
@@ -34,16 +40,6 @@ class Logprobs(NamedTuple):
         return cls(picked - kept, picked - total, ~(picked < floor[:, 0]))
 
 
-@dataclass(frozen=True)
-class HeadSlice:
-    """Which rows of the head are at hand. Any past `vocab_size` are padding."""
-
-    first_id: int
-    vocab_size: int
-    join: Callable[[Tensor], Tensor] = lambda logits: logits
-    """From these rows' logits [tokens, rows] to all of them. Only top-k and top-p need that."""
-
-
 def head_scores(
     hidden: Tensor,
     head: Tensor,
@@ -57,24 +53,29 @@ def head_scores(
     The first result [targets, 3] is the log-sum-exp, among these rows, of the target's logit, of
     all logits, and of those in the nucleus. The second [targets, 1] is the lowest of the nucleus.
     """
-    width = part.vocab_size if sampling.filters else len(head)
-    chunk_size = chunk_size or max(1, _LOGITS_PER_CHUNK // width)
-    scores, floor = _HeadScores.apply(hidden, head, targets, sampling, chunk_size, part)
+    width = _RANKING_COPIES * part.vocab_size if sampling.filters else len(head)
+    chunks = chunks_of(hidden, width, chunk_size)
+    scores, floor = _HeadScores.apply(hidden, head, targets, sampling, chunks, part)
     return scores, floor
 
 
-def _matmul_float32(left: Tensor, right: Tensor) -> Tensor:
-    """On a GPU the float32 accumulator is returned as it is, not rounded to bfloat16."""
-    if left.is_cuda and left.dtype != torch.float32:
-        return torch.mm(left, right, out_dtype=torch.float32)
-    return torch.mm(left, right).float()
+@fused
+def _total(logits: Tensor, floor: Tensor | None) -> Tensor:
+    return log_sum_exp(logits if floor is None else logits.masked_fill(logits < floor, NEVER))
 
 
-def _logits(hidden: Tensor, head: Tensor, temperature: float, part: HeadSlice) -> Tensor:
-    logits = _matmul_float32(hidden, head.T)
-    logits = logits if temperature == 1 else logits.div_(temperature)
-    logits[:, max(part.vocab_size - part.first_id, 0) :] = _NEVER
-    return logits
+@fused
+def _logits_grad(
+    logits: Tensor, columns: Tensor, totals: Tensor, floor: Tensor | None, pull: Tensor, out: Tensor
+) -> None:
+    (total, kept), (by_picked, by_total, by_kept) = totals.split(1, dim=1), pull.split(1, dim=1)
+    if floor is None:
+        grad = (logits - total).exp() * (by_total + by_kept)
+    else:
+        nucleus = (logits - kept).exp().masked_fill(logits < floor, 0)
+        grad = (logits - total).exp() * by_total + nucleus * by_kept
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns
+    out.copy_(torch.where(is_target, grad + by_picked, grad))
 
 
 class _HeadScores(torch.autograd.Function):
@@ -85,44 +86,40 @@ class _HeadScores(torch.autograd.Function):
         head: Tensor,
         targets: Tensor,
         sampling: Sampling,
-        chunk_size: int,
+        chunks: list[slice],
         part: HeadSlice,
     ) -> tuple[Tensor, Tensor]:
         columns = targets[:, None] - part.first_id
         here = (columns >= 0) & (columns < len(head))
         columns = columns * here
         picked, total, kept, floor = (
-            hidden.new_full((len(hidden), 1), _NEVER, dtype=torch.float32) for _ in range(4)
+            hidden.new_full((len(hidden), 1), NEVER, dtype=torch.float32) for _ in range(4)
         )
-        chunks = [slice(start, start + chunk_size) for start in range(0, len(hidden), chunk_size)]
         for rows in chunks:
-            logits = _logits(hidden[rows], head, sampling.temperature, part)
+            logits = logits_of(hidden[rows], head, sampling.temperature, part)
             picked[rows] = logits.gather(-1, columns[rows])
-            total[rows] = kept[rows] = logits.logsumexp(-1, keepdim=True)
+            total[rows] = kept[rows] = _total(logits, None)
             if sampling.filters:
                 floor[rows] = sampling.nucleus_floor(part.join(logits))
-                logits.masked_fill_(logits < floor[rows], _NEVER)
-                kept[rows] = logits.logsumexp(-1, keepdim=True)
-        ctx.save_for_backward(hidden, head, columns, total, kept, floor)
+                kept[rows] = _total(logits, floor[rows])
+            del logits
+        ctx.save_for_backward(hidden, head, columns, torch.cat([total, kept], dim=1), floor)
         ctx.sampling, ctx.chunks, ctx.part = sampling, chunks, part
         ctx.mark_non_differentiable(floor)
-        return torch.cat([picked.masked_fill_(~here, _NEVER), total, kept], dim=1), floor
+        return torch.cat([picked.masked_fill_(~here, NEVER), total, kept], dim=1), floor
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, head, columns, total, kept, floor = ctx.saved_tensors
-        by_picked, by_total, by_kept = (grads[0] / ctx.sampling.temperature).split(1, dim=1)
+        hidden, head, columns, totals, floor = ctx.saved_tensors
+        sampling, pull = ctx.sampling, grads[0] / ctx.sampling.temperature
         hidden_grad = torch.empty_like(hidden)
         head_grad = torch.zeros_like(head, dtype=torch.float32)
         for rows in ctx.chunks:
-            logits = _logits(hidden[rows], head, ctx.sampling.temperature, ctx.part)
-            if ctx.sampling.filters:
-                nucleus = (logits - kept[rows]).exp_().masked_fill_(logits < floor[rows], 0)
-                grad = logits.sub_(total[rows]).exp_().mul_(by_total[rows])
-                grad.addcmul_(nucleus, by_kept[rows])
-            else:
-                grad = logits.sub_(total[rows]).exp_().mul_(by_total[rows] + by_kept[rows])
-            grad = grad.scatter_add_(-1, columns[rows], by_picked[rows]).to(head.dtype)
+            logits = logits_of(hidden[rows], head, sampling.temperature, ctx.part)
+            lowest = floor[rows] if sampling.filters else None
+            grad = torch.empty_like(logits, dtype=head.dtype)
+            _logits_grad(logits, columns[rows], totals[rows], lowest, pull[rows], grad)
             hidden_grad[rows] = grad @ head
-            head_grad += _matmul_float32(grad.T, hidden[rows])
+            matmul_float32(grad.T, hidden[rows], onto=head_grad)
+            del logits, grad
         return hidden_grad, head_grad.to(head.dtype), None, None, None, None

@@ -4,16 +4,14 @@ For each token: S = exp(decay) S + key value; output = query S. In the paper's t
 the key B, the value dt x, and the decay dt A. A GPU runs the same function, compiled.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.kernels.documents import Carry, Documents
-from nemo_rl.kernels.paths import is_fast
+from nemo_rl.kernels.paths import fused, is_fast
 
 _CHUNK = 128
 _CHUNKS_AT_ONCE = 64  # Passing states between chunks costs the square of their number.
@@ -42,7 +40,7 @@ class Mamba2Scan:
         padded = [F.pad(it, (0, 0) * (it.ndim - 1) + (0, padding)) for it in inputs]
         chunked = [it.unflatten(0, (-1, _CHUNK)) for it in (*padded, numbers)]
 
-        scan = _compiled() if is_fast(self.value.device, self.value.dtype) else _scan_chunks
+        scan = _fused_scan if is_fast(self.value.device, self.value.dtype) else _scan_chunks
         state = self.decay.new_zeros(heads, self.key.shape[-1], value_dim)
         state.requires_grad_(self.decay.requires_grad)  # As later spans' do: one compilation.
         outputs = []
@@ -60,18 +58,6 @@ class Mamba2Scan:
             return reads * from_start[..., None]
 
         return Carry(from_start[-1, :, None, None], effect)
-
-
-@cache
-def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
-    compiled = torch.compile(_scan_chunks)
-
-    def scan(state: Tensor, *chunked: Tensor) -> tuple[Tensor, Tensor]:
-        for tensor in chunked:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(state, *chunked)
-
-    return scan
 
 
 def _scan_chunks(
@@ -111,6 +97,9 @@ def _scan_chunks(
     from_start = _exp_where((document == before[:, None])[..., None, None], total)
     carried = torch.einsum("ctgk,cghkv->ctghv", query, starts) * from_start[..., None]
     return (within + carried).to(dtype).flatten(2, 3), states[-1].contiguous()
+
+
+_fused_scan = fused(_scan_chunks)
 
 
 def _exp_where(mask: Tensor, exponent: Tensor) -> Tensor:

@@ -1,6 +1,15 @@
 """Which implementation of each hot operation runs."""
 
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import ParamSpec, TypeVar
+
 import torch
+
+from nemo_rl.kernels.compiling import compiled
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _FAST = {
     "attention": "varlen flash attention",
@@ -15,6 +24,22 @@ def is_fast(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16
 
 
+def compiles(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def fused(function: Callable[P, R]) -> Callable[P, R]:
+    """Compiled if its first argument is on a GPU. The first dimension of its tensors may vary."""
+    fast = cache(lambda: compiled(function))
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        assert isinstance(args[0], torch.Tensor)
+        return (fast() if compiles(args[0].device) else function)(*args, **kwargs)
+
+    return run
+
+
 def describe(operations: set[str], device: torch.device, dtype: torch.dtype) -> str:
     fast = is_fast(device, dtype)
     chosen = ", ".join(
@@ -22,6 +47,6 @@ def describe(operations: set[str], device: torch.device, dtype: torch.dtype) -> 
         for operation, path in _FAST.items()
         if operation in operations
     )
-    if fast and "convolution" in operations:
-        return f"{chosen}. On a new machine, the first step compiles and tunes these for minutes."
+    if fast:
+        return f"{chosen}. On a new machine, the first step compiles and tunes for minutes."
     return chosen

@@ -4,7 +4,7 @@ It is taken for each sample and layer, so that no packing or layout changes it.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.kernels.compiling import eager
 from nemo_rl.parallel.collectives import Axis, counted_once
 from nemo_rl.parallel.packing import PackedRow
 
@@ -25,18 +26,27 @@ class Routing(NamedTuple):
     """[tokens, top_k]"""
 
 
-@contextmanager
-def recorded(routers: Mapping[nn.Module, str]) -> Iterator[list[Routing]]:
-    """What `routers` decide inside the block, and not when a backward pass runs them again."""
-    routings: list[Routing] = []
+class Recorder:
+    """Its hooks stay on the routers, since compiled code does not notice one come or go."""
 
-    def record(scoring: str, router: nn.Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
-        routings.append(Routing(scoring, output[0], output[2]))
-
-    with ExitStack() as hooks:
+    def __init__(self, routers: Mapping[nn.Module, str]) -> None:
+        self._routings: list[Routing] | None = None
         for router, scoring in routers.items():
-            hooks.enter_context(router.register_forward_hook(partial(record, scoring)))
-        yield routings
+            router.register_forward_hook(eager(partial(self._record, scoring)))
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Routing]]:
+        """What the routers decide inside the block, and not when a backward pass reruns them."""
+        self._routings = []
+        try:
+            yield self._routings
+        finally:
+            self._routings = None
+
+    def _record(self, scoring: str, router: nn.Module, inputs: Any, output: Any) -> Any:
+        if self._routings is not None:
+            self._routings.append(Routing(scoring, output[0], output[2]))
+        return output
 
 
 def imbalance(routings: list[Routing], row: PackedRow, axis: Axis) -> Tensor:

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.models.balance import imbalance, recorded
+from nemo_rl.models.balance import Recorder, imbalance
 from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import family_of
 from nemo_rl.models.family import Family
@@ -46,7 +46,7 @@ class CausalLM(Parallelizable):
     ) -> None:
         super().__init__()
         stock = build_skeleton(config, dtype, PACKED_ATTENTION)
-        self.config, self.balancing = stock.config, balancing
+        self.config = stock.config
         self.family = family_of(config.model_type)
         self.model = stock.base_model
         # A tied head is no module at all, so that nothing can untie it.
@@ -62,6 +62,7 @@ class CausalLM(Parallelizable):
             for module in self.modules()
             if (scoring := self.family.routers.get(type(module).__name__))
         }
+        self._recorder = Recorder(self.routers if balancing else {})
         self.blocks = list(self.model.layers)
         self.vocabulary_tables = [*filter(None, [self.model.get_input_embeddings(), self.lm_head])]
         self.dimensions = self._dimensions(config.model_type)
@@ -87,7 +88,7 @@ class CausalLM(Parallelizable):
     ) -> Output:
         mesh = self.mesh
         embedded = embed(self.model.get_input_embeddings(), mesh.cp.own(row.tokens), mesh)
-        with recorded(self.routers if self.balancing else {}) as routings:
+        with self._recorder.recording() as routings:
             hidden = self.model(
                 inputs_embeds=embedded[None],
                 position_ids=mesh.cp.own(row.positions)[None],

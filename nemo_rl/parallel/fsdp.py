@@ -33,9 +33,13 @@ def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
         if not isinstance(weight, DTensor)
     }
     layout, holders = mesh.layout, mesh.holders(split)
+    alone = holders.size() == 1
+    trained = any(weight.requires_grad for weight in unit.parameters())
     fully_shard(
         unit,
         mesh=holders,
+        # With nothing to gather, resharding would only cast the weights a second time.
+        reshard_after_forward=False if alone and trained and not layout.saves_memory else None,
         shard_placement_fn=partial(_placement, holders),
         mp_policy=MixedPrecisionPolicy(
             getattr(torch, layout.precision), torch.float32, cast_forward_inputs=False
@@ -47,12 +51,21 @@ def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
         ),
     )
     assert isinstance(unit, FSDPModule)
-    # torch 2.11 needs both for a plain sum on gloo.
-    unit.set_gradient_divide_factor(1)
-    unit.set_force_sum_reduction_for_comms(True)
+    if not alone:  # There it would cost a pass over the gradients.
+        # torch 2.11 needs both for a plain sum on gloo.
+        unit.set_gradient_divide_factor(1)
+        unit.set_force_sum_reduction_for_comms(True)
     if copied := [(*place, it.copies) for place, it in own.items() if it.copies.size > 1]:
         unit.register_forward_pre_hook(partial(_sum_over_copies, copied, WeakIdKeyDictionary()))
     return own
+
+
+def reshard_if_no_backward(model: nn.Module, *_: object) -> None:
+    """A forward hook. Weights that stay gathered would miss the next optimizer step."""
+    if not torch.is_grad_enabled():
+        for unit in model.modules():
+            if isinstance(unit, FSDPModule):
+                unit.reshard()
 
 
 def _placement(holders: DeviceMesh, weight: nn.Parameter) -> Shard:

@@ -33,6 +33,11 @@ class Layout:
         """How many neighbouring ranks work on the same samples."""
         return self.tensor_parallel_size * self.context_parallel_size
 
+    @property
+    def saves_memory(self) -> bool:
+        """If not, a little more memory may be spent on speed."""
+        return self.activation_checkpointing or self.cpu_offload
+
 
 @dataclass(frozen=True)
 class Dimensions:

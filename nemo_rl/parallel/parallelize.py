@@ -7,9 +7,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable import checkpoint
 
+from nemo_rl.kernels import paths
+from nemo_rl.kernels.compiling import compiled, let_inputs_vary
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.experts import RoutedExperts
-from nemo_rl.parallel.fsdp import shard
+from nemo_rl.parallel.fsdp import reshard_if_no_backward, shard
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.parallel.pieces import Held, Piece, Pieces, local
@@ -22,7 +24,7 @@ class Parallelizable(nn.Module):
 
     dimensions: Dimensions
     blocks: Sequence[nn.Module]
-    """The units that are checkpointed and gathered one at a time."""
+    """The units that are checkpointed, compiled and gathered. They take [1, tokens, width]."""
     splits: Mapping[nn.Module, Split]
     """Under TP. Whatever lies between these modules must treat each token on its own."""
     vocabulary_tables: Sequence[nn.Module]
@@ -46,6 +48,7 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     model.mesh = mesh = Mesh.build(layout, "cpu" if device.type == "meta" else device.type)
     splits = model.splits if mesh.tp.size > 1 else {}
     experts = [it for it in model.modules() if isinstance(it, RoutedExperts) and mesh.ep.size > 1]
+    mixers = [module for module, split in splits.items() if isinstance(split, ByTokens)]
 
     pieces: Pieces = {}
     for table in model.vocabulary_tables:
@@ -57,13 +60,16 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     if layout.activation_checkpointing:
         for block in model.blocks:
             checkpoint(block, preserve_rng_state=False)
+    if paths.is_fast(device, getattr(torch, layout.precision)):
+        _compile(model.blocks, mixers, experts)
 
     # Innermost first. What TP leaves whole is sharded over the TP ranks too.
     units: list[tuple[nn.Module, Axis]] = [(module, mesh.ep) for module in experts]
-    units += [(module, ALONE) for module, split in splits.items() if isinstance(split, ByTokens)]
+    units += [(module, ALONE) for module in mixers]
     units += [(module, mesh.tp) for module in (*model.blocks, model)]
     for unit, cut_over in units:
         pieces |= shard(unit, cut_over, pieces, mesh)
+    model.register_forward_hook(reshard_if_no_backward)
 
     _allocate(model, layout, device)
     model.pieces = {
@@ -71,6 +77,19 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
         for name, tensor in model.state_dict().items()
     }
     return mesh
+
+
+def _compile(
+    blocks: Sequence[nn.Module], mixers: Sequence[nn.Module], spread: Sequence[RoutedExperts]
+) -> None:
+    """Not with `Module.compile`, which would trace the hooks of FSDP and of checkpointing."""
+    for block in blocks:
+        block.forward = compiled(block.forward, tokens_at=1)
+    for mixer in mixers:
+        let_inputs_vary(mixer, tokens_at=1)
+    for experts in spread:
+        let_inputs_vary(experts, tokens_at=0)
+        experts.compute = compiled(experts.compute)  # type: ignore[method-assign]
 
 
 def _place(model: nn.Module, name: str) -> tuple[nn.Module, str]:

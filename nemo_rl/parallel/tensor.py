@@ -10,6 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_rl.kernels.compiling import eager
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.mesh import Mesh, axis
 from nemo_rl.parallel.pieces import Pieces, cut
@@ -105,5 +106,5 @@ def _wrap(module: nn.Module, mesh: Mesh, enter: _Move, leave: _Move) -> None:
             return leave(output[0].squeeze(0), mesh)[None], *output[1:]
         return leave(output.squeeze(0), mesh)[None]
 
-    module.register_forward_pre_hook(before, with_kwargs=True)
-    module.register_forward_hook(after)
+    module.register_forward_pre_hook(eager(before, tokens_at=1), with_kwargs=True)
+    module.register_forward_hook(eager(after, tokens_at=1))

@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_rl.kernels.logprobs import HeadSlice, Logprobs, head_scores
+from nemo_rl.kernels import paths
+from nemo_rl.kernels.kept_head import kept_logprobs
+from nemo_rl.kernels.logits import HeadSlice
+from nemo_rl.kernels.logprobs import Logprobs, head_scores
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.parallel.collectives import counted_once
 from nemo_rl.parallel.mesh import Mesh
@@ -37,6 +40,13 @@ def embed(table: nn.Embedding, tokens: Tensor, mesh: Mesh) -> Tensor:
     return summed(table(rows * here) * here[:, None], mesh)
 
 
+def keeps_logits(mesh: Mesh, chunk_size: int | None) -> bool:
+    """Whether the head trades memory for a matmul. It does not if asked to save memory."""
+    layout = mesh.layout
+    fast = paths.is_fast(torch.device(mesh.device_type), getattr(torch, layout.precision))
+    return fast and mesh.row.size == 1 and not (layout.saves_memory or chunk_size)
+
+
 def row_logprobs(
     hidden: Tensor,
     head: Tensor,
@@ -49,7 +59,10 @@ def row_logprobs(
     """For all targets of `row`, on every rank that works on it."""
     hidden, tp = all_tokens(hidden, mesh), mesh.tp
     mine = row.targets_in_slice(mesh.cp)
-    hidden = hidden[row.predictors[mine] - mesh.cp.rank * len(hidden)]
+    hidden = hidden.index_select(0, row.predictors[mine] - mesh.cp.rank * len(hidden))
+    if hidden.requires_grad and keeps_logits(mesh, chunk_size) and not sampling.filters:
+        logprobs = kept_logprobs(hidden, head, row.targets, sampling.temperature, vocab_size)
+        return Logprobs(logprobs, logprobs, torch.ones_like(logprobs, dtype=torch.bool))
     part = HeadSlice(tp.rank * len(head), vocab_size, lambda logits: tp.gather(logits.T).T)
     scores, floor = head_scores(hidden, head, row.targets[mine], sampling, chunk_size, part)
     # A target's logit is on one rank, and the others give the logarithm of zero in its place.

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.checkpoint import state
 from nemo_rl.checkpoint.pretrained import Pretrained
@@ -63,12 +62,11 @@ class Trainer:
     ) -> Logprobs:
         """For the targets of all `micro_batches`, on the CPU."""
         model = self.reference if reference else self.model
-        assert isinstance(model, CausalLM) and isinstance(model, FSDPModule)
+        assert model is not None
         parts = [
             model(model.pack(*batch.samples()), sampling, self.config.logprob_chunk_size).logprobs
             for batch in micro_batches
         ]
-        model.reshard()  # FSDP keeps the outermost weights gathered, awaiting a backward pass.
         return Logprobs(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
 
     def update(

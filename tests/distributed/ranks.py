@@ -103,20 +103,22 @@ def loss_and_gradients(trainer, batch, budget, sampling=None):
     return sums["total"] / sums["weight"], gradients, trainer.apply_gradients(sums["weight"])
 
 
-def gradients_under(folder, batch, budget, settings, sabotage=None):
-    if sabotage:
-        sabotage()
-    trainer = make_trainer(folder, dtensor_cfg=settings, logprob_chunk_size=7)
+def gradients_under(folder, batch, budget, settings, first, chunk_size):
+    if first:
+        first()
+    trainer = make_trainer(folder, dtensor_cfg=settings, logprob_chunk_size=chunk_size)
     return loss_and_gradients(trainer, batch, budget)
 
 
-def assert_equal_to_stock(folder, batch, ranks, budget, settings, sabotage=None):
-    """The loss, the norm and every gradient, on every rank."""
+def assert_equal_to_stock(folder, batch, ranks, budget, settings, first=None, chunk_size=7):
+    """The loss, the norm and every gradient, on every rank. Each rank calls `first` first."""
     expected_loss, expected = stock_gradients(folder, batch)
     expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
     zeros = [name for name, it in expected.items() if it.norm() < 1e-9 * expected_norm]
     expected = {name: it for name, it in expected.items() if name not in zeros}
-    outcomes = run_on_ranks(ranks, gradients_under, folder, batch, budget, settings, sabotage)
+    outcomes = run_on_ranks(
+        ranks, gradients_under, folder, batch, budget, settings, first, chunk_size
+    )
     for loss, gradients, norm in outcomes:
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         # Some are exactly zero, such as that of a decay when no sample has a second input.

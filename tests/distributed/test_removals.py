@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -74,8 +75,8 @@ def loss_counted_once():
 
 
 def padding_masked():
-    masked = logprobs._logits
-    logprobs._logits = lambda *inputs: masked(*inputs[:-1], replace(inputs[-1], vocab_size=999))
+    masked = logprobs.logits_of
+    logprobs.logits_of = lambda *inputs: masked(*inputs[:-1], replace(inputs[-1], vocab_size=999))
 
 
 def padding_token_has_no_gradient():
@@ -83,10 +84,13 @@ def padding_token_has_no_gradient():
 
 
 def experts_regrouped_on_arrival():
-    sorted_by = experts._sorted_by
-    experts._sorted_by = lambda keys, rows, function: (
-        function(rows) if len(keys) == len(rows) else sorted_by(keys, rows, function)
-    )
+    sorting, dispatch = experts._sorting, experts.RoutedExperts._dispatch
+
+    def as_they_arrive(*inputs):
+        with patch.object(experts, "_sorting", lambda keys: sorting(0 * keys)):
+            return dispatch(*inputs)
+
+    experts.RoutedExperts._dispatch = as_they_arrive
 
 
 def copies_counted_once_in_the_norm():
@@ -126,4 +130,4 @@ def test_the_comparison_fails_without(tmp_path, removed, family, ranks, settings
     compare = partial(assert_equal_to_stock, folder, batch, ranks, 160, settings)
     compare()
     with pytest.raises(AssertionError):
-        compare(sabotage=removed)
+        compare(first=removed)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from nemo_rl.kernels.attention import packed_attention
+from nemo_rl.kernels.compiling import eager
 from nemo_rl.models.layers.view import RowView
 from nemo_rl.parallel.context import attend_across
 
@@ -31,4 +32,4 @@ def _attend(
     return attend_across(attend, query, key, value, row.mesh.cp)[None], None
 
 
-AttentionInterface.register(PACKED_ATTENTION, _attend)
+AttentionInterface.register(PACKED_ATTENTION, eager(_attend, tokens_at=1))

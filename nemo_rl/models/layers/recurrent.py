@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_rl.kernels.compiling import eager
 from nemo_rl.kernels.delta_rule import DeltaRule
+from nemo_rl.kernels.documents import Recurrence
 from nemo_rl.kernels.mamba2 import Mamba2Scan
 from nemo_rl.models.layers.view import RowView
 from nemo_rl.parallel.context import convolve_across, scan_across
@@ -27,9 +29,14 @@ class RecurrentMixer(nn.Module):
         self.A_log, self.dt_bias = stock.A_log, stock.dt_bias
         self.conv1d, self.norm, self.out_proj = stock.conv1d, stock.norm, stock.out_proj
 
+    @eager
     def _convolved(self, inputs: Tensor, row: RowView) -> Tensor:
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         return convolve_across(inputs, weight, bias, row.documents, row.mesh.row)
+
+    @eager
+    def _scanned(self, recurrence: Recurrence, row: RowView) -> Tensor:
+        return scan_across(recurrence, row.documents, row.mesh.row)
 
 
 class GatedDeltaNet(RecurrentMixer):
@@ -55,7 +62,7 @@ class GatedDeltaNet(RecurrentMixer):
             decay=-self.A_log.float().exp() * step,
             write=self.in_proj_b(hidden).sigmoid(),
         )
-        output = scan_across(rule, row.documents, row.mesh.row)
+        output = self._scanned(rule, row)
         output = self.norm(output, self.in_proj_z(hidden).view(output.shape))
         projected: Tensor = self.out_proj(output.flatten(1))
         return projected[None]
@@ -83,6 +90,6 @@ class Mamba2(RecurrentMixer):
             (value * step[..., None]).to(value.dtype),
             decay=-self.A_log.float().exp() * step,
         )
-        output = scan_across(scan, row.documents, row.mesh.row).addcmul(value, self.D[:, None])
+        output = self._scanned(scan, row).addcmul(value, self.D[:, None])
         projected: Tensor = self.out_proj(self.norm(output.flatten(1), gate))
         return projected[None]

@@ -1,16 +1,16 @@
 """What travels through the model beside the hidden states, as the keyword `row`."""
 
-from dataclasses import dataclass
-
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.documents import Documents
 from nemo_rl.parallel.mesh import Mesh
 
 
-@dataclass(frozen=True)
 class RowView:
-    mesh: Mesh
-    segments: Segments
-    """Of the whole row, which attention sees."""
-    documents: Documents
-    """Of this rank's slice over CP and TP, which a recurrent mixer sees."""
+    """No dataclass: torch 2.11 would look inside one, and compile a block anew for each row."""
+
+    def __init__(self, mesh: Mesh, segments: Segments, documents: Documents) -> None:
+        self.mesh = mesh
+        self.segments = segments
+        """Of the whole row, which attention sees."""
+        self.documents = documents
+        """Of this rank's slice over CP and TP, which a recurrent mixer sees."""

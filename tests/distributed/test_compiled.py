@@ -1,0 +1,78 @@
+"""What a GPU does for speed, turned on for CPU ranks: compiled blocks and the fused heads."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from nemo_rl.kernels import compiling, grouped, paths
+from nemo_rl.kernels.sampling import Sampling
+from tests import tiny
+from tests.distributed.ranks import assert_equal_to_stock, axes, make_trainer, run_on_ranks
+from tests.oracle import batch_of, random_batch, weighted_likelihood
+
+EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
+
+
+def as_on_a_gpu(backend="aot_eager_decomp_partition"):
+    """The default traces and partitions as inductor does, but generates no code."""
+    paths.is_fast = paths.compiles = lambda *_: True
+    grouped.is_fast = lambda _, dtype: dtype == torch.bfloat16
+    compiling._BACKEND = backend
+
+
+def case(family, ranks, settings, quick=False):
+    marks = () if quick else pytest.mark.slow
+    if family not in tiny.WITH_EXPERTS:
+        settings = settings | {"expert_parallel_size": 1}
+    return pytest.param(family, ranks, settings, marks=marks, id=f"{family} on {ranks}")
+
+
+MAIN = ("gemma3_text", "qwen3_5_moe", "nemotron_h")
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings"),
+    [
+        *(case(family, 1, axes(), family == "gemma3_text") for family in tiny.FAMILIES),
+        *(case(family, 2, axes(tp=2, ep=2)) for family in MAIN),
+        *(case(family, 4, EVERYTHING, family == "nemotron_h") for family in MAIN),
+    ],
+)
+def test_gradients_equal_stock(tmp_path, family, ranks, settings):
+    folder, batch = tiny.save_model(tmp_path, family), random_batch(4, 3, longest=40)
+    assert_equal_to_stock(folder, batch, ranks, 160, settings, as_on_a_gpu, chunk_size=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", MAIN)
+def test_gradients_equal_stock_in_generated_code(tmp_path, family):
+    folder, batch = tiny.save_model(tmp_path, family), random_batch(4, 3, longest=40)
+    assert_equal_to_stock(folder, batch, 1, 160, {}, partial(as_on_a_gpu, "inductor"), None)
+
+
+def _graphs_after_each_row(folder, settings, balancing):
+    as_on_a_gpu()
+    trainer = make_trainer(
+        folder, dtensor_cfg=settings, precision="bfloat16", router_aux_loss_coef=balancing
+    )
+    graphs = []
+    for lengths in ([(9, 200), (3, 150)], [(5, 90)] * 3, [(4, 20)] * 7, [(70, 400)]):
+        trainer.update([batch_of(lengths)], Sampling(), weighted_likelihood)
+        graphs.append((counters["stats"]["unique_graphs"], counters["frames"]["total"]))
+    return graphs
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings"),
+    [
+        *(case(family, 1, axes(), family == "qwen3_5_moe") for family in MAIN),
+        *(case(family, 4, EVERYTHING) for family in MAIN),
+    ],
+)
+def test_a_row_of_another_length_compiles_nothing(tmp_path, family, ranks, settings):
+    folder, balancing = tiny.save_model(tmp_path, family), 0.1 * (ranks > 1)
+    for graphs in run_on_ranks(ranks, _graphs_after_each_row, folder, settings, balancing):
+        assert graphs[0][0] > 3
+        assert graphs == [graphs[0]] * 4
