@@ -9,6 +9,7 @@ float32 weights with bfloat16 compute. With no GPU they generate with transforme
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import subprocess
 import sys
@@ -28,6 +29,18 @@ import yaml
 from tests import real_shapes
 
 GROUP, WARM_UP, TIMED, LONGEST = 16, 2, 5, 1024
+PARTS = {
+    "sync": "timing/train/prepare_for_generation/total",
+    "rollouts": "timing/train/generation",
+    "rewards": "timing/train/reward_calculation",
+    "update": "timing/train/policy_training",
+}
+# The fastest that we found. The correction would cost TRL a forward pass, and we apply none.
+TRL_SETTINGS = {
+    "per_device_train_batch_size": 64,
+    "vllm_importance_sampling_correction": False,
+    "gradient_checkpointing": False,
+}
 
 
 class Steps(NamedTuple):
@@ -66,12 +79,18 @@ def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
     }
     (folder / "run.yaml").write_text(yaml.safe_dump(config))
     command = [sys.executable, "-m", "nemo_rl", "grpo", "--config", str(folder / "run.yaml")]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen([*command, *options.ours], stdout=subprocess.PIPE, text=True) as run:
         ended_at = [time.perf_counter() for line in run.stdout if line.startswith("step")]
     if run.returncode:
         raise RuntimeError("our run failed")
     lines = (folder / "logs/exp_001/metrics.jsonl").read_text().splitlines()
-    return Steps(ended_at, [json.loads(it)["train/mean_gen_tokens_per_sample"] for it in lines])
+    steps = [*map(json.loads, lines)]
+    for part, key in PARTS.items():
+        times = [step[key] for step in steps[WARM_UP:]]
+        print(f"  {part}: {median(times):.3f} s ({min(times):.3f} to {max(times):.3f})")
+    error = max(step["train/token_mult_prob_error"] for step in steps)
+    print(f"  token_mult_prob_error: at most {error:.4f}", flush=True)
+    return Steps(ended_at, [step["train/mean_gen_tokens_per_sample"] for step in steps])
 
 
 def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
@@ -90,19 +109,19 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
                 torch.cuda.synchronize()
             steps.ended_at.append(time.perf_counter())
 
+    tuned = TRL_SETTINGS | options.trl
     settings = trl.GRPOConfig(
+        **tuned,
         output_dir=str(folder / "trl"),
         max_steps=WARM_UP + TIMED,
         num_generations=GROUP,
-        per_device_train_batch_size=options.trl_micro_batch,
-        gradient_accumulation_steps=options.prompts * GROUP // options.trl_micro_batch,
+        gradient_accumulation_steps=options.prompts * GROUP // tuned["per_device_train_batch_size"],
         max_completion_length=options.new_tokens,
         shuffle_dataset=False,
         learning_rate=1e-6,
         beta=0.0,
         model_init_kwargs={"dtype": "float32"},
         bf16=on_gpu,
-        gradient_checkpointing=False,
         use_vllm=on_gpu,
         vllm_mode="colocate",
         vllm_gpu_memory_utilization=0.25,
@@ -136,18 +155,21 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     if options.model == "gemma3":
         model = apart(gemma3_shape, model, folder / "model")
     seconds, tokens = {}, {}
-    for name, side in {"ours": ours, "TRL": peer}.items():
-        steps = apart(side, model, options, folder)
+    for name in options.sides:
+        started = time.perf_counter()
+        steps = apart({"ours": ours, "TRL": peer}[name], model, options, folder)
         times = [end - start for start, end in pairwise(steps.ended_at[WARM_UP - 1 :])]
         seconds[name], tokens[name] = median(times), fmean(steps.new_tokens[WARM_UP:])
         print(
             f"{name}: {seconds[name]:.2f} s a step ({min(times):.2f} to {max(times):.2f}), "
-            f"{tokens[name]:.1f} new tokens a sample",
+            f"{tokens[name]:.1f} new tokens a sample, first step done at "
+            f"{steps.ended_at[0] - started:.0f} s",
             flush=True,
         )
-    if abs(tokens["ours"] / tokens["TRL"] - 1) > 0.02:
-        sys.exit("The sides generated different amounts, so their times cannot be compared.")
-    print(f"TRL's step is {seconds['TRL'] / seconds['ours']:.2f} times as long.")
+    if len(seconds) == 2:
+        if abs(tokens["ours"] / tokens["TRL"] - 1) > 0.02:
+            sys.exit("The sides generated different amounts, so their times cannot be compared.")
+        print(f"TRL's step is {seconds['TRL'] / seconds['ours']:.2f} times as long.")
 
 
 if __name__ == "__main__":
@@ -157,6 +179,9 @@ if __name__ == "__main__":
     parser.add_argument("--smollm2", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompts", type=int, default=32)
     parser.add_argument("--new-tokens", type=int, default=256)
-    parser.add_argument("--trl-micro-batch", type=int, default=32)
+    parser.add_argument("--sides", nargs="+", choices=["ours", "TRL"], default=["ours", "TRL"])
+    parser.add_argument("--ours", nargs="+", default=[], help="overrides of our config")
+    parser.add_argument("--trl", type=yaml.safe_load, default={}, help="a YAML map of its settings")
+    os.environ.setdefault("OMP_NUM_THREADS", "2")  # As our actors have. More would slow TRL down.
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), Path(scratch))

@@ -11,7 +11,9 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -24,16 +26,16 @@ from nemo_rl.parallel.parallelize import parallelize
 from nemo_rl.parallel.pieces import local
 from tests import real_shapes, tiny
 
-WARM_UP, TIMED = 2, 6
+WARM_UP = 2
 Pass = Callable[[torch.Tensor], None]
 
 
-def stock(config: transformers.PreTrainedConfig, checkpointed: bool) -> Pass:
+def stock(config: transformers.PreTrainedConfig, arguments: argparse.Namespace) -> Pass:
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
             config.get_text_config(), dtype=torch.bfloat16
         )
-    if checkpointed:
+    if arguments.checkpointed:
         model.gradient_checkpointing_enable()
 
     def run(tokens: torch.Tensor) -> None:
@@ -44,7 +46,7 @@ def stock(config: transformers.PreTrainedConfig, checkpointed: bool) -> Pass:
     return run
 
 
-def ours(config: transformers.PreTrainedConfig, checkpointed: bool) -> Pass:
+def our_model(config: transformers.PreTrainedConfig, checkpointed: bool = False) -> CausalLM:
     """With float32 master weights and gradients, which count towards its memory."""
     model = CausalLM(config)
     parallelize(model, Layout(activation_checkpointing=checkpointed), torch.device("cuda"))
@@ -52,25 +54,37 @@ def ours(config: transformers.PreTrainedConfig, checkpointed: bool) -> Pass:
         initial = tiny.text_tensors(tiny.from_config(config).state_dict().items())
     for name, weight in model.state_dict().items():
         local(weight).copy_(initial[name])
+    return model
+
+
+def ours(config: transformers.PreTrainedConfig, arguments: argparse.Namespace) -> Pass:
+    model = our_model(config, arguments.checkpointed)
 
     def run(tokens: torch.Tensor) -> None:
         row = model.pack([tokens], [torch.ones_like(tokens, dtype=torch.bool)])
-        model(row).logprobs.unfiltered.mean().backward()
+        model(row, chunk_size=arguments.chunk_size).logprobs.unfiltered.mean().backward()
         model.zero_grad()
 
+    tokens = torch.zeros(arguments.length, dtype=torch.long)
+    flops = model.costs.training_flops(model.pack([tokens], [tokens == 0]))
+    print(f"A pass is {flops / 1e12:.1f} TFLOP.")
     return run
+
+
+def config_of(shape: str) -> transformers.PreTrainedConfig:
+    return transformers.AutoConfig.for_model(**copy.deepcopy(getattr(real_shapes, shape)))
 
 
 def measure(side: str, arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    settings = copy.deepcopy(getattr(real_shapes, arguments.shape))
-    run = {"ours": ours, "stock": stock}[side](
-        transformers.AutoConfig.for_model(**settings), arguments.checkpointed
-    )
+    if arguments.gib:
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(arguments.gib * 2**30 / total)
+    run = {"ours": ours, "stock": stock}[side](config_of(arguments.shape), arguments)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     rates = []
-    for _ in range(WARM_UP + TIMED):
+    for _ in range(WARM_UP + arguments.passes):
         tokens, start = torch.randint(3, 49_000, (arguments.length,)), time.perf_counter()
         run(tokens)
         torch.cuda.synchronize()
@@ -91,14 +105,20 @@ def measure(side: str, arguments: argparse.Namespace) -> None:
         )
 
 
-def in_a_group_of_one(side: str, arguments: argparse.Namespace) -> None:
+@contextmanager
+def group_of_one() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as scratch:
         dist.init_process_group("nccl", Path(scratch, "store").as_uri(), None, 1, 0)
+        yield
+        dist.destroy_process_group()
+
+
+def run_side(side: str, arguments: argparse.Namespace) -> None:
+    with group_of_one():
         try:
             measure(side, arguments)
         except torch.OutOfMemoryError:
-            print(f"{side}: out of memory")
-        dist.destroy_process_group()
+            print(f"{side}: out of memory", flush=True)
 
 
 if __name__ == "__main__":
@@ -107,8 +127,11 @@ if __name__ == "__main__":
     parser.add_argument("length", type=int)
     parser.add_argument("--sides", nargs="+", choices=["ours", "stock"], default=["ours", "stock"])
     parser.add_argument("--checkpointed", action="store_true")
+    parser.add_argument("--chunk-size", type=int, help="as policy.logprob_chunk_size")
+    parser.add_argument("--passes", type=int, default=10)
+    parser.add_argument("--gib", type=float, help="the most that torch may reserve")
     parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
     given = parser.parse_args()
     for chosen in given.sides:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(in_a_group_of_one, (chosen, given))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(run_side, chosen, given).result()

@@ -58,9 +58,13 @@ def launch(
 
 
 def load_policy(
-    policy: Policy, inputs: Inputs[Any, Any], progress: Progress[Any], with_reference: bool
+    policy: Policy,
+    inputs: Inputs[Any, Any],
+    progress: Progress[Any],
+    with_reference: bool,
+    engines_share: float = 0,
 ) -> None:
-    policy.load(inputs.source, with_reference, progress.tokens_that_fit)
+    policy.load(inputs.source, with_reference, progress.tokens_that_fit, engines_share)
     if progress.checkpoint:
         log.info("Resuming from %s", progress.checkpoint)
         policy.resume(progress.checkpoint / "policy", progress.step)

@@ -1,6 +1,7 @@
 """Checking a GRPO run's inputs, and starting its parts in the right order."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 from nemo_rl.algorithms.grpo import GRPO
@@ -9,6 +10,7 @@ from nemo_rl.algorithms.launch import launch, load_policy
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.rollouts import RolloutCollector
 from nemo_rl.algorithms.sync import WeightSync
+from nemo_rl.algorithms.tenancy import choose_tenancy
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import Cluster, choose_device_type
@@ -21,6 +23,7 @@ from nemo_rl.generation.engine import Engine, EngineSpec
 from nemo_rl.generation.generator import Generator
 from nemo_rl.generation.settings import check_generation, choose_backend
 from nemo_rl.policy.group import Policy
+from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.tracker import Tracker
 
@@ -68,6 +71,8 @@ def start_actors(
     tracker: Tracker,
 ) -> GRPO:
     config = inputs.config
+    tenancy = choose_tenancy(config, engine, cluster.nodes[config.generation_devices[0].node])
+    engine = replace(engine, tenancy=tenancy)
     # All of them import side by side, but no model loads until the rewards are known to.
     environments = Environments(cluster, config.env, config.data.env_names)
     generator = Generator(cluster, engine, config.generation_devices)
@@ -78,12 +83,19 @@ def start_actors(
     log.info("Generating with %s.", engine.backend)
     if engine.backend == "vllm":
         log.info("Its first start on a machine compiles for a minute or two.")
-    engines = generator.start()
     if engine.shares_gpus:
-        # vLLM sizes its cache from the free memory that it sees, so it goes first and alone.
+        fate = "sleep" if tenancy.sleeps else "stay awake"
+        message = "%d engine(s) take %.0f%% of each GPU, and %s while the policy trains."
+        log.info(message, tenancy.engines, 100 * tenancy.share, fate)
+    engines = generator.start()
+    if tenancy.sleeps:
+        # There may not be room for both, and vLLM may size its cache from the memory that it sees.
         results(engines)
         results(generator.on_all(Engine.sleep))
-    load_policy(policy, inputs, progress, config.loss_fn.reference_policy_kl_penalty > 0)
+    held = tenancy.share if engine.shares_gpus and not tenancy.sleeps else 0
+    load_policy(policy, inputs, progress, config.loss_fn.reference_policy_kl_penalty > 0, held)
+    if engine.device_type == "cuda" and not tenancy.sleeps:
+        engines += policy.on_all(PolicyWorker.warm_up, policy.budgets.train)
     results(engines)
 
     sync = WeightSync(cluster, policy, generator)

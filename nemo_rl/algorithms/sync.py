@@ -21,35 +21,36 @@ TRANSFER = "prepare_for_generation/transfer_and_update_weights"
 
 
 class WeightSync:
-    """Where they share GPUs, the generator sleeps outside `generating`."""
+    """A generator that sleeps does so outside `generating`."""
 
     def __init__(self, cluster: Cluster, policy: Policy, generator: Generator) -> None:
         self._policy, self._generator = policy, generator
-        self._shares_gpus = generator.spec.shares_gpus
+        self._sleeps = generator.spec.tenancy.sleeps
         self._synced_version: int | None = None
         self._has_offloaded = False
         broadcast = None
-        if not self._shares_gpus:
+        if not generator.spec.shares_gpus:
             rendezvous = cluster.rendezvous(policy.devices[0].node)
-            broadcast = Broadcast(rendezvous, 1 + generator.device_count)
-        results(policy.on_all(PolicyWorker.connect, broadcast) + generator.connect(broadcast))
+            broadcast = Broadcast(rendezvous, 1 + generator.receivers)
+        senders = policy.on_all(PolicyWorker.connect, broadcast, generator.spec.tenancy.engines)
+        results(senders + generator.connect(broadcast))
 
     @contextmanager
     def generating(self, timer: Timer) -> Iterator[None]:
         """Inside, the generator is awake and holds the policy's present weights."""
         with timer(PREPARE):
-            if self._shares_gpus:
+            if self._sleeps:
                 self._make_room(keep_weights=True)
                 results(self._generator.on_all(Engine.wake_weights))
             with timer(TRANSFER):
-                if self._shares_gpus or self._synced_version != self._policy.version:
+                if self._sleeps or self._synced_version != self._policy.version:
                     self.transfer()
-            if self._shares_gpus:
+            if self._sleeps:
                 self._make_room(keep_weights=False)
                 results(self._generator.on_all(Engine.wake_cache))
         yield
         with timer("prepare_for_training"):
-            if self._shares_gpus:
+            if self._sleeps:
                 results(self._generator.on_all(Engine.sleep))
                 results(self._policy.on_all(PolicyWorker.take_room_back))
 
@@ -70,7 +71,7 @@ class WeightSync:
         self._synced_version = policy.version
 
     def _make_room(self, keep_weights: bool) -> None:
-        share = self._policy.config.generation.vllm_cfg.gpu_memory_utilization
+        share = self._generator.spec.tenancy.share
         moved = any(results(self._policy.on_all(PolicyWorker.make_room, share, keep_weights)))
         if moved and not self._has_offloaded:
             self._has_offloaded = True

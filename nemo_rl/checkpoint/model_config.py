@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.files import read_json
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import FAMILIES, family_of
 from nemo_rl.models.family import Family
 from nemo_rl.models.plain import obstacle
@@ -29,6 +30,7 @@ class ModelConfig:
     changes: dict[str, Any]
     """The entries of `stated` that differ from the file."""
     dimensions: Dimensions
+    costs: Costs
 
     @property
     def family(self) -> Family:
@@ -49,13 +51,13 @@ class ModelConfig:
             stated = _overridden(in_file, _parse(in_file), overrides)
             parsed = _parse(stated)
             _check_supported(parsed, str(folder))
-            dimensions = CausalLM(parsed).dimensions
+            model = CausalLM(parsed)
         except (ValueError, TypeError, KeyError, ArithmeticError, StrictDataclassError) as error:
             raise UserError(
                 f"no model can be built from the config of {folder} and {_KEY}: {error!r}"
             ) from error
         changes = {key: value for key, value in stated.items() if in_file.get(key) != value}
-        return cls(parsed, stated, changes, dimensions)
+        return cls(parsed, stated, changes, model.dimensions, model.costs)
 
 
 def _parse(stated: dict[str, Any]) -> PreTrainedConfig:

@@ -51,11 +51,15 @@ class Node:
     gpu_ids: list[str]
     """As CUDA_VISIBLE_DEVICES names them."""
     cores: int
+    gpu_bytes: int
+    """The memory of its smallest GPU."""
 
 
 def _describe_node() -> Node:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Node(ray.util.get_node_ip_address(), [*map(str, ray.get_gpu_ids())], cores or 1)
+    gpus = [*map(str, ray.get_gpu_ids())]
+    sizes = (torch.cuda.get_device_properties(it).total_memory for it in range(len(gpus)))
+    return Node(ray.util.get_node_ip_address(), gpus, cores or 1, min(sizes, default=0))
 
 
 def _free_port() -> int:

@@ -15,7 +15,9 @@ class VllmConfig(Section):
     tensor_parallel_size: Count = 1
     """Devices for each vLLM replica, all on one node."""
     gpu_memory_utilization: Fraction = 0.6
-    """Share of each GPU that vLLM holds while it is awake."""
+    """Largest share of each GPU that vLLM holds while it is awake."""
+    engines_per_gpu: Count | Literal["auto"] = "auto"
+    """Engines that share each GPU. For a small model, auto starts several if cores allow."""
     max_model_len: Count | None = None
     """vLLM's limit on prompt plus response; null takes max_total_sequence_length."""
     enforce_eager: bool = False
@@ -42,6 +44,8 @@ class GenerationResources(Section):
 class ColocationConfig(Section):
     enabled: bool = True
     """Generation and training take turns on the same devices."""
+    always_sleep: bool = False
+    """Free the engines' memory during training, even if it seems that both would fit."""
     resources: GenerationResources = GenerationResources()
 
 

@@ -10,7 +10,22 @@ import numpy as np
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.transfer.links import Broadcast, Parcel
+from nemo_rl.transfer.links import Link, Parcel
+
+
+@dataclass(frozen=True)
+class Tenancy:
+    """How engines occupy each device that generates."""
+
+    engines: int = 1
+    share: float = 1.0
+    """Of a GPU's memory, for all of them while they are awake."""
+    sleeps: bool = False
+    """Whether they give that up while the policy trains."""
+    samples: int | None = None
+    """The most that one engine is given at once, if its cache can hold them all."""
+    cache_bytes: int | None = None
+    """Of that cache. Without it, an engine takes what its share leaves."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,7 @@ class EngineSpec:
     tokenizer_folder: Path
     stop_token_ids: list[int]
     device_type: str
+    tenancy: Tenancy = Tenancy()
 
     @property
     def module(self) -> str:
@@ -71,8 +87,7 @@ class Engine(Protocol):
     def collect(self) -> list[Group]:
         """Work until at least one group has finished."""
 
-    def connect(self, broadcast: Broadcast | None, first_rank: int) -> None:
-        """Join the link that weights come over: `broadcast`, or else CUDA IPC."""
+    def connect(self, link: Link) -> None: ...
 
     def begin_update(self) -> None: ...
 

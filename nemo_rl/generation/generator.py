@@ -10,7 +10,7 @@ from nemo_rl.cluster.actors import Actor, Pending, first_done, results
 from nemo_rl.cluster.placement import Cluster
 from nemo_rl.config.schema import Device
 from nemo_rl.generation.engine import Engine, EngineSpec, Group, Request, start_engine
-from nemo_rl.transfer.links import Broadcast
+from nemo_rl.transfer.links import Broadcast, Link
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,7 +31,8 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
 class Generator:
     def __init__(self, cluster: Cluster, spec: EngineSpec, devices: Sequence[Device]) -> None:
         self.spec = spec
-        self.device_count = len(devices)
+        self.receivers = len(devices) * spec.tenancy.engines
+        places = [*devices[:: spec.devices_per_replica]] * spec.tenancy.engines
         self._replicas: list[Actor[Engine]] = [
             cluster.spawn(
                 f"generator {replica}",
@@ -40,15 +41,19 @@ class Generator:
                 range(first, first + spec.devices_per_replica),
                 _environment(spec),
             )
-            for replica, (node, first) in enumerate(devices[:: spec.devices_per_replica])
+            for replica, (node, first) in enumerate(places)
         ]
 
     def start(self) -> list[Pending[None]]:
         return [replica.build(start_engine, self.spec) for replica in self._replicas]
 
     def connect(self, broadcast: Broadcast | None) -> list[Pending[None]]:
+        width, count = (
+            self.spec.devices_per_replica,
+            len(self._replicas) // self.spec.tenancy.engines,
+        )
         return [
-            replica.call(Engine.connect, broadcast, 1 + number * self.spec.devices_per_replica)
+            replica.call(Engine.connect, Link(broadcast, 1 + number * width, number // count))
             for number, replica in enumerate(self._replicas)
         ]
 

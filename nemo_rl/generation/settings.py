@@ -54,6 +54,12 @@ def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
             f"policy.generation.vllm_cfg.tensor_parallel_size={width} does not fit the model's "
             f"{heads} attention heads and {kv_heads} key-value heads"
         )
+    engines = config.vllm_cfg.engines_per_gpu
+    if engines not in ("auto", 1) and (width > 1 or not config.colocated.enabled):
+        raise UserError(
+            f"policy.generation.vllm_cfg.engines_per_gpu={engines} needs colocated engines with "
+            "tensor_parallel_size=1; use auto"
+        )
     if beyond := [it for it in config.stop_token_ids or [] if it >= vocab_size]:
         raise UserError(
             f"policy.generation.stop_token_ids holds {beyond[0]}, but the model has only "
@@ -63,7 +69,7 @@ def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
 
 def _check_nothing_needs_vllm(generation: GenerationConfig) -> None:
     config, default = generation.vllm_cfg, VllmConfig()
-    for_vllm = ("enforce_eager", "precision", "kv_cache_dtype")
+    for_vllm = ("enforce_eager", "precision", "kv_cache_dtype", "engines_per_gpu")
     unused = [f"vllm_cfg.{it}" for it in for_vllm if getattr(config, it) != getattr(default, it)]
     if unused := unused + [f"vllm_kwargs.{key}" for key in generation.vllm_kwargs]:
         log.warning("The transformers engine ignores %s", ", ".join(unused))

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
 from nemo_rl.models.skeleton import build_skeleton
 from nemo_rl.transfer.coverage import poison, still_poisoned
-from nemo_rl.transfer.links import Broadcast, Parcel, Receiver
+from nemo_rl.transfer.links import Link, Parcel, Receiver
 
 _CACHED_TOKENS = 32_768
 
@@ -44,18 +44,19 @@ class TransformersEngine:
             for request in requests
         ]
 
-    def connect(self, broadcast: Broadcast | None, first_rank: int) -> None:
-        self._receiver = Receiver(broadcast, first_rank, self._device)
+    def connect(self, link: Link) -> None:
+        self._receiver = Receiver(link, 0, self._device)
 
     def begin_update(self) -> None:
         poison(self._model)
 
     def update(self, parcel: Parcel) -> None:
         weights = self._model.state_dict()
-        for name, tensor in self._receiver.fetch(parcel).tensors():
-            # The rest are towers, which text does not pass through.
-            if place := self._spec.source.sent.get(name):
-                place.of(weights[place.weight]).copy_(tensor)
+        with self._receiver.fetched(parcel) as bucket:
+            for name, tensor in bucket.tensors():
+                # The rest are towers, which text does not pass through.
+                if place := self._spec.source.sent.get(name):
+                    place.of(weights[place.weight]).copy_(tensor)
 
     def finish_update(self) -> list[str]:
         return still_poisoned(self._model)

@@ -1,5 +1,6 @@
 """Generation with vLLM, whose engine runs in this process and is stepped by `collect`."""
 
+import copy
 import hashlib
 import json
 import uuid
@@ -7,18 +8,19 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from vllm import CompletionOutput, EngineArgs, LLMEngine, RequestOutput, SamplingParams, envs
+from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 from vllm.inputs import tokens_input
-from vllm.logprobs import FlatLogprobs
-from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.errors import RunStopped, UserError, did_you_mean
 from nemo_rl.generation import vllm_worker
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
-from nemo_rl.transfer.links import Broadcast, Parcel
+from nemo_rl.generation.vllm_sample import Sample
+from nemo_rl.transfer.links import Link, Parcel
+
+_MOST_SAMPLES = 1024  # What vLLM allows at once by default.
 
 
 def _engine_args(spec: EngineSpec) -> EngineArgs:
@@ -31,10 +33,10 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
         "dtype": config.precision or policy.precision,
         "kv_cache_dtype": config.kv_cache_dtype,
         "tensor_parallel_size": config.tensor_parallel_size,
-        "gpu_memory_utilization": config.gpu_memory_utilization,
+        "gpu_memory_utilization": spec.tenancy.share / spec.tenancy.engines,
         "max_model_len": config.max_model_len or policy.max_total_sequence_length,
         "enforce_eager": config.enforce_eager,
-        "enable_sleep_mode": spec.shares_gpus,
+        "enable_sleep_mode": spec.tenancy.sleeps,
         # Otherwise log-probabilities ignore the temperature, and the model's defaults join in.
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
@@ -50,11 +52,16 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
             raise UserError(f"vllm_kwargs has the unknown key {key}; {did_you_mean(key, known)}")
         if key in fixed:
             raise UserError(f"vllm_kwargs cannot set {key}, which the rest of the config decides")
-    defaults = {
+    defaults: dict[str, Any] = {
         "skip_tokenizer_init": not policy.generation.stop_strings,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
+    if spec.tenancy.samples:
+        defaults["kv_cache_memory_bytes"] = spec.tenancy.cache_bytes
+        defaults["max_num_seqs"] = min(spec.tenancy.samples, _MOST_SAMPLES)
+        # Freeing what has left a sliding window multiplies the scheduler's work, by 7 for Gemma3.
+        defaults["disable_hybrid_kv_cache_manager"] = not spec.source.config.costs.state_size
     return EngineArgs(**(defaults | dict(spec.source.config.family.vllm_args) | extra | fixed))
 
 
@@ -85,32 +92,48 @@ class VllmEngine:
         self._spec = spec
         # The context picks the batch limits of offline use; the default allows 128 samples.
         self._engine = LLMEngine.from_engine_args(_engine_args(spec), UsageContext.LLM_CLASS)
-        self._numbers: dict[str, int] = {}
+        self._samples: dict[str, Sample] = {}
+        self._groups: dict[int, list[Response | None]] = {}
         self._submitted = 0
 
     def submit(self, requests: list[Request], seed: int) -> None:
+        engine, stop_strings = self._engine, self._spec.policy.generation.stop_strings
         # A seed on each request would put vLLM's sampler on a slow path, one request at a time.
-        self._engine.collective_rpc("reseed", args=(seed,))
+        engine.collective_rpc("reseed", args=(seed,))
         for request in requests:
-            self._submitted += 1
-            name = str(self._submitted)
-            self._numbers[name] = request.number
-            prompt = tokens_input(request.prompt.tolist())
-            self._engine.add_request(name, prompt, self._sampling_params(request))
+            prompt, params = tokens_input(request.prompt.tolist()), self._sampling_params(request)
+            checked = engine.input_processor.process_inputs("", prompt, params, ("generate",))
+            self._groups[request.number] = [None] * request.samples
+            for place in range(request.samples):
+                self._submitted += 1
+                one, text = copy.copy(checked), None
+                one.request_id = one.external_req_id = str(self._submitted)
+                if stop_strings:
+                    text = IncrementalDetokenizer.from_new_request(engine.tokenizer, one)
+                self._samples[one.request_id] = Sample(request.number, place, text)
+                engine.engine_core.add_request(one)
 
     def collect(self) -> list[Group]:
-        groups: list[Group] = []
-        while self._numbers and not groups:
-            groups = [
-                Group(self._numbers.pop(output.request_id), [*map(_response, output.outputs)])
-                for output in self._engine.step()
-                if isinstance(output, RequestOutput) and output.finished
-            ]
-        return groups
+        core, finished = self._engine.engine_core, list[Group]()
+        while self._samples and not finished:
+            for output in core.get_output().outputs:
+                sample = self._samples.get(output.request_id)
+                if sample and (response := sample.extend(output)):
+                    del self._samples[output.request_id]
+                    if output.finish_reason is None:
+                        core.abort_requests([output.request_id])
+                    responses = self._groups[sample.group]
+                    responses[sample.place] = response
+                    if all(responses):
+                        del self._groups[sample.group]
+                        finished.append(Group(sample.group, [*filter(None, responses)]))
+        return finished
 
-    def connect(self, broadcast: Broadcast | None, first_rank: int) -> None:
-        link = {"broadcast": broadcast, "first_rank": first_rank}
-        self._engine.collective_rpc("init_weight_transfer_engine", args=(link,))
+    def connect(self, link: Link) -> None:
+        family = self._spec.source.config.family
+        dense = bool(family.splits) and not family.swaps
+        setup = {"link": link, "dense": dense}
+        self._engine.collective_rpc("init_weight_transfer_engine", args=(setup,))
 
     def begin_update(self) -> None:
         self._engine.collective_rpc("start_weight_update")
@@ -136,7 +159,6 @@ class VllmEngine:
     def _sampling_params(self, request: Request) -> SamplingParams:
         stop_strings = self._spec.policy.generation.stop_strings
         return SamplingParams(
-            n=request.samples,
             max_tokens=request.max_new_tokens,
             temperature=request.sampling.temperature,
             top_p=request.sampling.top_p,
@@ -147,16 +169,7 @@ class VllmEngine:
             detokenize=bool(stop_strings),
             skip_special_tokens=False,
             logprobs=0,
-            flat_logprobs=True,
-            output_kind=RequestOutputKind.FINAL_ONLY,
         )
-
-
-def _response(output: CompletionOutput) -> Response:
-    assert isinstance(output.logprobs, FlatLogprobs)
-    # At each position, the sampled token's entry comes first.
-    logprobs = np.array(output.logprobs.logprobs, np.float32)[output.logprobs.start_indices]
-    return Response(np.array(output.token_ids, np.int32), logprobs, output.finish_reason != "stop")
 
 
 ENGINE = VllmEngine

@@ -1,7 +1,7 @@
 """What runs inside vLLM's workers, through its extension points."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from nemo_rl.transfer.coverage import poison, poisoned_allocations, still_poisoned
-from nemo_rl.transfer.links import Broadcast, Parcel, Receiver
+from nemo_rl.transfer.links import Link, Parcel, Receiver
 
 TRANSFER_BACKEND = "nemo_rl"
 
@@ -44,9 +44,10 @@ class SingleProcessExecutor(UniProcExecutor):
 
 
 @dataclass
-class _Link(WeightTransferInitInfo):
-    broadcast: Broadcast | None
-    first_rank: int
+class _Setup(WeightTransferInitInfo):
+    link: Link
+    dense: bool
+    """Whether the model is known to have only attention and MLPs."""
 
 
 @dataclass
@@ -54,30 +55,38 @@ class _Update(WeightTransferUpdateInfo):
     parcel: Parcel
 
 
-class _BucketTransfer(WeightTransferEngine[_Link, _Update]):
+class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
     """vLLM's own transfer engines need vLLM in the sender, and the trainer must not import it."""
 
-    init_info_cls = _Link
+    init_info_cls = _Setup
     update_info_cls = _Update
 
-    def init_transfer_engine(self, init_info: _Link) -> None:
-        rank = init_info.first_rank + self.parallel_config.rank
-        self._receiver = Receiver(init_info.broadcast, rank, self.device)
+    def init_transfer_engine(self, init_info: _Setup) -> None:
+        self._receiver = Receiver(init_info.link, self.parallel_config.rank, self.device)
+        # Otherwise kernels keep weights in a form of their own, and vLLM must rebuild each layer.
+        self._in_place = init_info.dense and self.model_config.quantization is None
 
     def start_weight_update(self) -> None:
         poison(self.model)
-        initialize_layerwise_reload(self.model)
+        if not self._in_place:
+            initialize_layerwise_reload(self.model)
 
     def receive_weights(self, update_info: _Update) -> None:
-        bucket = self._receiver.fetch(update_info.parcel)
         model: Any = self.model
-        with poisoned_allocations():
-            model.load_weights(bucket.tensors())
+        with self._receiver.fetched(update_info.parcel) as bucket:
+            if self._in_place:
+                model.load_weights(bucket.tensors())
+            else:
+                # vLLM may hold these tensors until later ones arrive.
+                own = replace(bucket, data=bucket.data.clone())
+                with poisoned_allocations():
+                    model.load_weights(own.tensors())
 
     def finish_weight_update(self) -> None:
-        with poisoned_allocations():
-            finalize_layerwise_reload(self.model, self.model_config)
-        torch.cuda.empty_cache()
+        if not self._in_place:
+            with poisoned_allocations():
+                finalize_layerwise_reload(self.model, self.model_config)
+            torch.cuda.empty_cache()
 
     def shutdown(self) -> None:
         """The link ends with the process."""

@@ -1,11 +1,14 @@
 """torch.compile for rows of any length, around operations that must stay outside it."""
 
+import os
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.utils._pytree import tree_leaves
 
 P = ParamSpec("P")
@@ -60,6 +63,13 @@ def let_inputs_vary(module: nn.Module, tokens_at: int) -> None:
     """For a module inside a compiled one, whose inputs a hook such as FSDP's replaces."""
     passing = eager(lambda _, args, kwargs: (args, kwargs), tokens_at)
     module.register_forward_pre_hook(passing, with_kwargs=True)
+
+
+def keep_caches() -> None:
+    """Unless the user says where. torch's own choice, under /tmp, seldom outlives a job."""
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "nemo_rl" / "inductor")
 
 
 def _let_vary(tensors: object, dim: int) -> None:

@@ -14,7 +14,8 @@ from nemo_rl.parallel.packing import PackedRow
 @dataclass(frozen=True)
 class Costs:
     width: int
-    head_size: int
+    vocab_size: int
+    parameters: int
     products_per_token: int
     """Multiplications in the blocks, but for attention's."""
     products_per_pair: int
@@ -23,20 +24,33 @@ class Costs:
     """Of each attention layer."""
     kept_per_token: list[int]
     """For each block, the activations that its backward pass needs, in the compute dtype."""
+    cached_per_token: int
+    """The numbers in a generator's keys and values."""
+    state_size: int
+    """The numbers in a sample's recurrent states."""
+
+    @property
+    def head_size(self) -> int:
+        return self.width * self.vocab_size
 
     @classmethod
     def of(cls, blocks: Sequence[nn.Module], config: PreTrainedConfig) -> "Costs":
         width, top_k = config.hidden_size, getattr(config, "num_experts_per_tok", 0)
         heads = config.num_attention_heads
         modules = [module for block in blocks for module in block.modules()]
+        head_dim = getattr(config, "head_dim", None) or width // heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        windows = [getattr(it, "sliding_window", None) for it in modules if hasattr(it, "o_proj")]
+        tables = (1 if config.tie_word_embeddings else 2) * width * config.vocab_size
         return cls(
             width,
-            head_size=width * config.vocab_size,
+            config.vocab_size,
+            parameters=tables + sum(it.numel() for block in blocks for it in block.parameters()),
             products_per_token=sum(_products(module, top_k) for module in modules),
-            products_per_pair=2 * heads * (getattr(config, "head_dim", None) or width // heads),
-            windows=[
-                getattr(it, "sliding_window", None) for it in modules if hasattr(it, "o_proj")
-            ],
+            products_per_pair=2 * heads * head_dim,
+            windows=windows,
+            cached_per_token=2 * kv_heads * head_dim * len(windows),
+            state_size=sum(it.state_size for it in modules if isinstance(it, RecurrentMixer)),
             kept_per_token=[
                 4 * width + sum(_kept(module, top_k) for module in block.modules())
                 for block in blocks
@@ -71,7 +85,7 @@ def _products(module: nn.Module, top_k: int) -> int:
     if isinstance(module, Experts):
         return top_k * sum(weight[0].numel() for weight in module.parameters())
     if isinstance(module, RecurrentMixer):
-        return 2 * module.heads * module.key_dim * module.value_dim  # A write and a read.
+        return 2 * module.state_size  # A write and a read.
     # Linear layers, convolutions and routers.
     return sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim > 1)
 

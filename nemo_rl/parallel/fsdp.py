@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nemo_rl.parallel.collectives import Axis
+from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.parallel.pieces import Piece, Pieces
 
@@ -33,13 +35,12 @@ def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
         if not isinstance(weight, DTensor)
     }
     layout, holders = mesh.layout, mesh.holders(split)
-    alone = holders.size() == 1
     trained = any(weight.requires_grad for weight in unit.parameters())
+    stays = trained and stays_gathered(layout, dist.get_world_size())
     fully_shard(
         unit,
         mesh=holders,
-        # With nothing to gather, resharding would only cast the weights a second time.
-        reshard_after_forward=False if alone and trained and not layout.saves_memory else None,
+        reshard_after_forward=False if stays else None,
         shard_placement_fn=partial(_placement, holders),
         mp_policy=MixedPrecisionPolicy(
             getattr(torch, layout.precision), torch.float32, cast_forward_inputs=False
@@ -51,13 +52,18 @@ def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
         ),
     )
     assert isinstance(unit, FSDPModule)
-    if not alone:  # There it would cost a pass over the gradients.
+    if holders.size() > 1:  # On one rank, this would cost a pass over the gradients.
         # torch 2.11 needs both for a plain sum on gloo.
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
     if copied := [(*place, it.copies) for place, it in own.items() if it.copies.size > 1]:
         unit.register_forward_pre_hook(partial(_sum_over_copies, copied, WeakIdKeyDictionary()))
     return own
+
+
+def stays_gathered(layout: Layout, ranks: int) -> bool:
+    """Until the backward pass. On one rank, resharding would only cast the weights twice."""
+    return ranks == 1 and not layout.saves_memory
 
 
 def reshard_if_no_backward(model: nn.Module, *_: object) -> None:

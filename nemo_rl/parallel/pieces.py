@@ -72,6 +72,8 @@ class Piece:
 
     def whole(self, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Every rank must call this."""
+        if isinstance(tensor, DTensor) and tensor.device_mesh.size() == 1:
+            tensor = tensor._local_tensor  # Each operation on a DTensor costs the host far more.
         tensor = tensor.detach().to(device, dtype)
         tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         if self.axis.size > self.copies.size:

@@ -12,6 +12,7 @@ from nemo_rl.kernels.logits import HeadSlice
 from nemo_rl.kernels.logprobs import Logprobs, head_scores
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.parallel.collectives import counted_once
+from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.parallel.packing import PackedRow
 from nemo_rl.parallel.pieces import Pieces, cut
@@ -40,11 +41,10 @@ def embed(table: nn.Embedding, tokens: Tensor, mesh: Mesh) -> Tensor:
     return summed(table(rows * here) * here[:, None], mesh)
 
 
-def keeps_logits(mesh: Mesh, chunk_size: int | None) -> bool:
+def keeps_logits(layout: Layout, device: torch.device, chunk_size: int | None) -> bool:
     """Whether the head trades memory for a matmul. It does not if asked to save memory."""
-    layout = mesh.layout
-    fast = paths.is_fast(torch.device(mesh.device_type), getattr(torch, layout.precision))
-    return fast and mesh.row.size == 1 and not (layout.saves_memory or chunk_size)
+    fast = paths.is_fast(device, getattr(torch, layout.precision))
+    return fast and layout.ranks_per_row == 1 and not (layout.saves_memory or chunk_size)
 
 
 def row_logprobs(
@@ -60,7 +60,8 @@ def row_logprobs(
     hidden, tp = all_tokens(hidden, mesh), mesh.tp
     mine = row.targets_in_slice(mesh.cp)
     hidden = hidden.index_select(0, row.predictors[mine] - mesh.cp.rank * len(hidden))
-    if hidden.requires_grad and keeps_logits(mesh, chunk_size) and not sampling.filters:
+    keeps = keeps_logits(mesh.layout, hidden.device, chunk_size) and not sampling.filters
+    if keeps and hidden.requires_grad:
         logprobs = kept_logprobs(hidden, head, row.targets, sampling.temperature, vocab_size)
         return Logprobs(logprobs, logprobs, torch.ones_like(logprobs, dtype=torch.bool))
     part = HeadSlice(tp.rank * len(head), vocab_size, lambda logits: tp.gather(logits.T).T)

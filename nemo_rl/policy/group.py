@@ -63,7 +63,11 @@ class Policy:
         ]
 
     def load(
-        self, source: Pretrained, with_reference: bool, token_limit: int | None = None
+        self,
+        source: Pretrained,
+        with_reference: bool,
+        token_limit: int | None,
+        engines_share: float,
     ) -> None:
         """`token_limit` caps a budget that is taken from free memory."""
         on_gpus = self._cluster.device_type == "cuda"
@@ -71,7 +75,7 @@ class Policy:
         building = []
         for rank, (worker, (_, index)) in enumerate(zip(self._workers, self.devices, strict=True)):
             device = torch.device("cuda", index) if on_gpus else torch.device("cpu")
-            seat = Seat(rendezvous, rank, len(self._workers), device)
+            seat = Seat(rendezvous, rank, len(self._workers), device, engines_share)
             building.append(worker.build(PolicyWorker, seat, self.config, source, with_reference))
         results(building)
         self.device_name = results(self.on_all(PolicyWorker.device_name))[0]

@@ -4,13 +4,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.costs import Costs
+from nemo_rl.parallel.fsdp import stays_gathered
 from nemo_rl.parallel.pieces import local
+from nemo_rl.parallel.vocabulary import keeps_logits
 
 _GIB = 2**30
+_CHUNK_OF_LOGITS = 3 * _GIB
+_BUSY = 8192  # Tokens that keep a GPU near its full speed.
 _LARGEST_AUTO_BUDGET = 32_768  # Beyond this a GPU is no busier.
 
 
@@ -34,21 +40,43 @@ def token_budgets(config: PolicyConfig, fitting: int | None) -> TokenBudgets:
     )
 
 
-def tokens_that_fit(model: CausalLM, device: torch.device) -> int:
+def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device) -> int:
     """A power of two for each slice, so that runs agree. Call it before the first update."""
     on_device = [local(weight) for weight in model.parameters() if weight.device.type == "cuda"]
     gradients_and_moments = 3 * sum(weight.nbytes for weight in on_device)
     block = max(sum(weight.numel() for weight in block.parameters()) for block in model.blocks)
     gathered = 16 * (model.costs.head_size // model.mesh.tp.size + block)
-    logits = 3 * _GIB
-    room = torch.cuda.mem_get_info(device)[0] - gradients_and_moments - gathered - logits
-    layout = model.mesh.layout
-    per_token = model.costs.activation_bytes_per_token(
-        getattr(torch, layout.precision).itemsize, layout.activation_checkpointing
-    )
-    tokens = max(int(0.8 * room / per_token), 1)
+    if stays_gathered(config.layout, dist.get_world_size()):
+        gathered += 2 * model.costs.parameters
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    free = min(free, allowed - torch.cuda.memory_reserved(device))
+    return _tokens_in(free - gradients_and_moments - gathered, model.costs, config)
+
+
+def trains_at_full_speed_in(memory: int, costs: Costs, config: PolicyConfig, ranks: int) -> bool:
+    """A cautious guess, before any worker has started, at whether `memory` bytes are plenty."""
+    # Weights, gradients and two moments in float32; a gathered copy and a reference in bfloat16.
+    state = 20 * costs.parameters // ranks + 16 * costs.head_size + 2 * _GIB
+    needed = max(*token_budgets(config, _BUSY), config.max_total_sequence_length)
+    return _tokens_in(memory - state, costs, config) >= needed
+
+
+def _tokens_in(room: float, costs: Costs, config: PolicyConfig) -> int:
+    layout = config.layout
+    itemsize = getattr(torch, layout.precision).itemsize
+    per_token = costs.activation_bytes_per_token(itemsize, layout.activation_checkpointing)
+    if keeps_logits(layout, torch.device("cuda"), config.logprob_chunk_size):
+        per_token += itemsize * costs.vocab_size
+    tokens = max(int(0.8 * (room - _CHUNK_OF_LOGITS) / per_token), 1)
     slices = layout.ranks_per_row if layout.sequence_parallel else layout.context_parallel_size
     return slices * min(1 << (tokens.bit_length() - 1), _LARGEST_AUTO_BUDGET)
+
+
+def stay_out_of(share: float, device: torch.device) -> None:
+    """For engines that stay awake. Left alone, torch would cache memory until none was free."""
+    context = _GIB / torch.cuda.mem_get_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(1 - share - context, device)
 
 
 def leaves_room(share: float, device: torch.device) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_rl.checkpoint import state
 from nemo_rl.checkpoint.pretrained import Pretrained
@@ -132,9 +132,9 @@ class Trainer:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """For a generator: whole tensors, as the forward pass sees them. All ranks must iterate."""
-        state, parameters = self.model.state_dict(), dict(self.model.named_parameters())
+        state = self.model.state_dict(keep_vars=True)
         for name, parts in groupby(self._source.sent.items(), lambda entry: entry[1].weight):
-            dtype = self._dtype if name in parameters else state[name].dtype
+            dtype = self._dtype if isinstance(state[name], nn.Parameter) else state[name].dtype
             whole = self.model.pieces[name].whole(state[name], dtype, self.device)
             yield from ((sent_as, place.of(whole)) for sent_as, place in parts)
         yield from ((name, it.to(self.device)) for name, it in self._source.read_towers())

@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.kernels.paths import describe
-from nemo_rl.policy.memory import HostParking, leaves_room, tokens_that_fit
+from nemo_rl.policy.memory import HostParking, leaves_room, stay_out_of, tokens_that_fit
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.transfer.buckets import Bucket, in_buckets
 from nemo_rl.transfer.links import Broadcast, Parcel, Sender
@@ -22,6 +23,8 @@ class Seat:
     rank: int
     world_size: int
     device: torch.device
+    engines_share: float = 0
+    """Of the GPU, which engines hold at all times."""
 
 
 class PolicyWorker(Trainer):
@@ -30,6 +33,9 @@ class PolicyWorker(Trainer):
     ) -> None:
         if seat.device.type == "cuda":
             torch.cuda.set_device(seat.device)
+            keep_caches()
+        if seat.engines_share:
+            stay_out_of(seat.engines_share, seat.device)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if seat.device.type == "cuda" else "gloo",
             seat.rendezvous,
@@ -51,13 +57,23 @@ class PolicyWorker(Trainer):
         return describe(self.model.operations, self.device, getattr(torch, self.config.precision))
 
     def tokens_that_fit(self) -> int:
-        return tokens_that_fit(self.model, self.device)
+        return tokens_that_fit(self.model, self.config, self.device)
+
+    def warm_up(self, tokens: int) -> None:
+        """Compile and tune, by a pass over about `tokens` that changes nothing."""
+        length = self.config.max_total_sequence_length
+        ids = torch.arange(length) % self.model.config.vocab_size
+        samples = [ids.roll(it) for it in range(max(1, tokens // length))]
+        row = self.model.pack(samples, [torch.arange(length) > 0] * len(samples))
+        output = self.model(row, chunk_size=self.config.logprob_chunk_size)
+        output.logprobs.sampled.sum().backward()
+        self.model.zero_grad()
 
     def finish_step(self) -> None:
         self.schedule.advance()
 
-    def connect(self, broadcast: Broadcast | None) -> None:
-        self._sender = Sender(broadcast, dist.get_rank(), self.device)
+    def connect(self, broadcast: Broadcast | None, tenants: int) -> None:
+        self._sender = Sender(broadcast, tenants, dist.get_rank(), self.device)
 
     def offer_weights(self) -> Parcel | None:
         """The next bucket of a sync, or None after its last."""

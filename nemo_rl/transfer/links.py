@@ -4,6 +4,8 @@ Processes on the same GPU share its memory through CUDA IPC. All others join a b
 first policy worker: NCCL between GPUs, gloo between CPUs.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -32,12 +34,23 @@ class Broadcast:
 
 
 @dataclass(frozen=True)
+class Link:
+    """How one engine gets its weights: by `broadcast`, or else by CUDA IPC."""
+
+    broadcast: Broadcast | None
+    first_rank: int
+    """Of its devices, in the broadcast."""
+    tenant: int
+    """Its number among the engines of its GPU."""
+
+
+@dataclass(frozen=True)
 class Parcel:
     """What an engine needs in order to fetch one bucket."""
 
     entries: list[Entry]
-    ipc_handles: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    """By the UUID of the GPU."""
+    ipc_handles: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
+    """By the UUID of the GPU, one for each tenant: torch counts on one reader for a handle."""
 
 
 def _uuid(device: torch.device) -> str:
@@ -45,8 +58,10 @@ def _uuid(device: torch.device) -> str:
 
 
 class Sender:
-    def __init__(self, broadcast: Broadcast | None, rank: int, device: torch.device) -> None:
-        self._by_ipc = broadcast is None
+    def __init__(
+        self, broadcast: Broadcast | None, tenants: int, rank: int, device: torch.device
+    ) -> None:
+        self._by_ipc, self._tenants = broadcast is None, tenants
         self._group = broadcast.join(0, device) if broadcast and rank == 0 else None
         self._offered: torch.Tensor | None = None
 
@@ -56,10 +71,11 @@ class Sender:
         if not self._by_ipc:
             return Parcel(bucket.entries)
         torch.cuda.synchronize(data.device)
-        return Parcel(bucket.entries, {_uuid(data.device): reduce_tensor(data)[1]})
+        handles = [reduce_tensor(data)[1] for _ in range(self._tenants)]
+        return Parcel(bucket.entries, {_uuid(data.device): handles})
 
     def send(self) -> None:
-        """Runs at the same time as the receivers' `fetch`."""
+        """Runs at the same time as the receivers' `fetched`."""
         if self._group is not None:
             self._group.broadcast(self._offered, 0).wait()
 
@@ -70,19 +86,22 @@ class Sender:
 
 
 class Receiver:
-    def __init__(self, broadcast: Broadcast | None, rank: int, device: torch.device) -> None:
-        self._device = device
-        self._group = broadcast.join(rank, device) if broadcast else None
+    def __init__(self, link: Link, rank: int, device: torch.device) -> None:
+        """`rank` counts within the engine."""
+        self._device, self._tenant = device, link.tenant
+        self._group = (
+            link.broadcast.join(link.first_rank + rank, device) if link.broadcast else None
+        )
 
-    def fetch(self, parcel: Parcel) -> Bucket:
-        """A bucket in our own memory, since vLLM may hold its tensors until later ones arrive."""
-        data = torch.empty(parcel.entries[-1].end, dtype=torch.uint8, device=self._device)
+    @contextmanager
+    def fetched(self, parcel: Parcel) -> Iterator[Bucket]:
+        """A bucket that is good only inside the block, since it may be the sender's memory."""
         if self._group is not None:
+            data = torch.empty(parcel.entries[-1].end, dtype=torch.uint8, device=self._device)
             self._group.broadcast(data, 0).wait()
+            yield Bucket(parcel.entries, data)
         else:
-            handle = list(parcel.ipc_handles[_uuid(self._device)])
-            handle[_DEVICE_ARGUMENT] = data.device.index
-            shared = rebuild_cuda_tensor(*handle)
-            data.copy_(shared)
+            handle = list(parcel.ipc_handles[_uuid(self._device)][self._tenant])
+            handle[_DEVICE_ARGUMENT] = torch.cuda.current_device()
+            yield Bucket(parcel.entries, rebuild_cuda_tensor(*handle))
             torch.cuda.synchronize(self._device)
-        return Bucket(parcel.entries, data)

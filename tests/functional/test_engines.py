@@ -34,6 +34,8 @@ EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
 OTHER_ROTARY = (
     "policy.hf_config_overrides={rope_theta: 50, rope_scaling: {type: linear, factor: 2.0}}"
 )
+PAIR = "policy.generation.vllm_cfg.engines_per_gpu=2"
+SLEEPING = "policy.generation.colocated.always_sleep=true"
 CROWDED = "policy.generation.vllm_cfg.gpu_memory_utilization=0.985"
 
 
@@ -45,13 +47,15 @@ def setup(name, family, *overrides, gpus=0, slow=False):
 SETUPS = [
     setup("transformers", "qwen2", TWO),
     setup("vllm", "llama", VLLM, TWO),
+    setup("vllm-pair", "gemma3_text", VLLM, PAIR, slow=True),
     setup("vllm-tp2", "qwen3", VLLM, TWO, WIDE, slow=True),
     setup("vllm-apart", "qwen2", VLLM, TWO, APART, slow=True),
     setup("transformers-qwen3.5", "qwen3_5_moe", slow=True),
     setup("transformers-nemotron", "nemotron_h", slow=True),
     setup("vllm-nemotron", "nemotron_h", VLLM, slow=True),
-    setup("gpu-vllm-experts", "qwen3_moe", VLLM, EAGER, *GPU, gpus=1),
-    setup("gpu-vllm", "llama", VLLM, EAGER, *GPU, gpus=1),
+    setup("gpu-vllm-experts", "qwen3_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
+    setup("gpu-vllm-sleeping", "llama", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
+    setup("gpu-vllm-pair", "llama", VLLM, EAGER, PAIR, *GPU, gpus=1),
     setup("gpu-transformers-offloaded", "qwen3", TRANSFORMERS, CROWDED, *GPU, gpus=1),
     setup("gpus-vllm-tp2", "qwen3", VLLM, TWO, WIDE, *GPU, gpus=2),
     setup("gpus-vllm-nccl", "qwen3", VLLM, TWO, APART, *GPU, gpus=2),
@@ -99,7 +103,7 @@ def rig(request, tmp_path_factory):
         f"policy.generation.stop_strings=['{STOP_STRING}']",
         "policy.optimizer.kwargs.lr=1e-2",
     )
-    if family not in tiny.WITH_EXPERTS:
+    if family in ("llama", "qwen2", "qwen3"):
         overrides += (OTHER_ROTARY,)
     inputs, engine = read_grpo_inputs(load_config(tiny.write_config(folder, model), overrides))
     with open_cluster(inputs.config.cluster, inputs.device_type) as cluster:
@@ -152,7 +156,7 @@ def test_greedy_replies_do_not_depend_on_the_seed(rig):
 
 
 def test_after_a_sync_the_generator_is_the_new_policy_and_has_no_old_prefixes(rig):
-    """S3 and S6, and on a GPU, where the engine sleeps in between, S1."""
+    """S3 and S6, and on a GPU, if the engine sleeps in between, S1."""
     long_prompts = [prompt(300, seed) for seed in (1, 2)]
     for _ in range(2):
         before = rig.roll(long_prompts)

@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import torch
 
+from nemo_rl.kernels import logits
 from nemo_rl.kernels.attention import packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
+from nemo_rl.kernels.kept_head import kept_logprobs
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.parallel.packing import pack
 from tests import slices
@@ -45,6 +47,19 @@ def test_chunked_head(sampling):
         (300, 64),
         (1009, 64),
     )
+
+
+@pytest.mark.parametrize("vocab_size", [1008, 1003])
+def test_kept_head(monkeypatch, vocab_size):
+    monkeypatch.setitem(logits._LOGITS_PER_CHUNK, "cuda", 128 * 1008)
+    targets = torch.arange(300, device="cuda")
+
+    def logprobs(hidden, head):
+        if hidden.dtype == torch.bfloat16:
+            return kept_logprobs(hidden, head, targets, 8.0, vocab_size)
+        return (hidden @ head[:vocab_size].T / 8).log_softmax(1).diagonal()
+
+    assert_fast_equals_reference(logprobs, (300, 64), (1008, 64))
 
 
 # At the real models' head sizes. Documents end inside slices, on an edge and inside a halo.

@@ -26,6 +26,7 @@ class RecurrentMixer(nn.Module):
             raise ValueError(f"{self.operation} needs a SiLU, not {stock.activation}")
         self.heads, self.key_heads = heads, key_heads
         self.key_dim, self.value_dim = key_dim, value_dim
+        self.state_size = heads * key_dim * value_dim
         self.A_log, self.dt_bias = stock.A_log, stock.dt_bias
         self.conv1d, self.norm, self.out_proj = stock.conv1d, stock.norm, stock.out_proj
 

@@ -1,0 +1,86 @@
+"""Choosing how many engines a GPU gets, and whether they must make way for the trainer."""
+
+import math
+
+from nemo_rl.cluster.placement import Node
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.errors import UserError
+from nemo_rl.generation.engine import EngineSpec, Tenancy
+from nemo_rl.models.costs import Costs
+from nemo_rl.policy.memory import trains_at_full_speed_in
+
+_GIB = 2**30
+_ENGINE_OVERHEAD = 4 * _GIB  # Its CUDA context and graphs, activations and logits.
+# vLLM's scheduler spends some 15 microseconds on each sample in each step. A second engine pays
+# while that outlasts the GPU's share of the step, which each engine adds to.
+_MOST_ENGINES = 2
+_LARGEST_HOST_BOUND_MODEL = 2_000_000_000
+_SAMPLES_PER_ENGINE = 128
+_CORES_PER_ENGINE = 3
+
+
+def choose_tenancy(config: GRPORun, spec: EngineSpec, node: Node) -> Tenancy:
+    generation, costs = config.policy.generation, spec.source.config.costs
+    allowed, stated = (
+        generation.vllm_cfg.gpu_memory_utilization,
+        generation.vllm_cfg.engines_per_gpu,
+    )
+    if spec.device_type == "cpu":
+        return Tenancy(1 if stated == "auto" or spec.backend != "vllm" else stated, allowed)
+    alone = Tenancy(1, allowed, sleeps=spec.shares_gpus)
+    if spec.backend != "vllm" or spec.devices_per_replica > 1:
+        return alone
+
+    for engines in range(_worthwhile(config, costs, node), 0, -1) if stated == "auto" else [stated]:
+        samples = _samples_at_once(config, engines)
+        cache = generation.vllm_kwargs.get("kv_cache_memory_bytes") or samples * _cache(spec, costs)
+        needed = engines * (_itemsize(spec) * costs.parameters + cache + _ENGINE_OVERHEAD)
+        if needed <= allowed * node.gpu_bytes:
+            stays = not generation.colocated.always_sleep and trains_at_full_speed_in(
+                node.gpu_bytes - needed, costs, config.policy, len(config.policy_devices)
+            )
+            sleeps = spec.shares_gpus and not stays
+            return Tenancy(engines, needed / node.gpu_bytes, sleeps, samples, cache)
+    if stated not in ("auto", 1):
+        raise UserError(
+            f"policy.generation.vllm_cfg.engines_per_gpu={stated} needs {needed / _GIB:.0f} GiB, "
+            f"and gpu_memory_utilization={allowed} gives {allowed * node.gpu_bytes / _GIB:.0f}; "
+            "use auto"
+        )
+    return alone
+
+
+def _worthwhile(config: GRPORun, costs: Costs, node: Node) -> int:
+    """NCCL, which carries weights to GPUs that do not train, refuses two ranks on one."""
+    if (
+        costs.parameters > _LARGEST_HOST_BOUND_MODEL
+        or not config.policy.generation.colocated.enabled
+    ):
+        return 1
+    grpo, gpus = config.grpo, len(config.generation_devices)
+    limits = (
+        grpo.num_prompts_per_step // gpus,
+        grpo.samples_per_step // gpus // _SAMPLES_PER_ENGINE,
+        node.cores // config.cluster.gpus_per_node // _CORES_PER_ENGINE,
+    )
+    return max(1, min(_MOST_ENGINES, *limits))
+
+
+def _samples_at_once(config: GRPORun, engines: int) -> int:
+    grpo, replicas = config.grpo, engines * len(config.generation_devices)
+    training = math.ceil(grpo.num_prompts_per_step / replicas) * grpo.num_generations_per_prompt
+    validation = grpo.val_batch_size if grpo.validates else 0
+    return max(training, math.ceil(validation / replicas))
+
+
+def _cache(spec: EngineSpec, costs: Costs) -> int:
+    """For one sample. vLLM pads a recurrent state, in float32, to the size of its pages."""
+    policy = spec.policy
+    length = policy.generation.vllm_cfg.max_model_len or policy.max_total_sequence_length
+    in_pages = length + 32  # The last one is part empty, and vLLM keeps one back.
+    return _itemsize(spec) * costs.cached_per_token * in_pages + 2 * 4 * costs.state_size
+
+
+def _itemsize(spec: EngineSpec) -> int:
+    precision = spec.policy.generation.vllm_cfg.precision or spec.policy.precision
+    return 4 if precision == "float32" else 2
