@@ -1,10 +1,11 @@
 """Handing the policy's weights to the generator, and a shared GPU back and forth."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from nemo_rl.cluster.actors import results
+from nemo_rl.cluster.actors import Pending, results
 from nemo_rl.cluster.placement import Cluster
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine
@@ -55,20 +56,27 @@ class WeightSync:
                 results(self._policy.on_all(PolicyWorker.take_room_back))
 
     def transfer(self) -> None:
+        """The policy fills each bucket while the generator loads the one before."""
         policy, generator = self._policy, self._generator
-        results(generator.on_all(Engine.begin_update))
-        while offers := [it for it in results(policy.on_all(PolicyWorker.offer_weights)) if it]:
-            handles = {gpu: handle for offer in offers for gpu, handle in offer.ipc_handles.items()}
-            parcel = Parcel(offers[0].entries, handles)
-            results(
-                policy.on_all(PolicyWorker.send_weights) + generator.on_all(Engine.update, parcel)
-            )
-        if unset := max(results(generator.on_all(Engine.finish_update)), key=len):
+        loading = generator.on_all(Engine.begin_update)
+        while parcel := self._next_parcel(loading):
+            loading = policy.on_all(PolicyWorker.send_weights)
+            loading += generator.on_all(Engine.update, parcel)
+        releasing = policy.on_all(PolicyWorker.release_weights)
+        unset = max(results(generator.on_all(Engine.finish_update)), key=len)
+        results(releasing)
+        if unset:
             raise RunStopped(
                 f"the weight sync left {len(unset)} of the generator's tensors unset or NaN, the "
                 f"first being {unset[0]}"
             )
         self._synced_version = policy.version
+
+    def _next_parcel(self, loading: Sequence[Pending[Any]]) -> Parcel | None:
+        outcomes = results([*loading, *self._policy.on_all(PolicyWorker.offer_weights)])
+        offers = [it for it in outcomes if it]
+        handles = {gpu: handle for offer in offers for gpu, handle in offer.ipc_handles.items()}
+        return Parcel(offers[0].entries, handles) if offers else None
 
     def _make_room(self, keep_weights: bool) -> None:
         share = self._generator.spec.tenancy.share

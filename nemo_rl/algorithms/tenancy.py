@@ -11,10 +11,9 @@ from nemo_rl.policy.memory import trains_at_full_speed_in
 
 _GIB = 2**30
 _ENGINE_OVERHEAD = 4 * _GIB  # Its CUDA context and graphs, activations and logits.
-# vLLM's scheduler spends some 15 microseconds on each sample in each step. A second engine pays
-# while that outlasts the GPU's share of the step, which each engine adds to.
-_MOST_ENGINES = 2
-_LARGEST_HOST_BOUND_MODEL = 2_000_000_000
+# vLLM's scheduler has work for each sample in each step, and one core to do it on. Another engine
+# pays while that outlasts the GPU's part of the step, where each engine reads all weights again.
+_ENGINES_UP_TO_PARAMETERS = {500_000_000: 4, 1_200_000_000: 3, 2_000_000_000: 2}
 _SAMPLES_PER_ENGINE = 128
 _CORES_PER_ENGINE = 3
 
@@ -52,18 +51,17 @@ def choose_tenancy(config: GRPORun, spec: EngineSpec, node: Node) -> Tenancy:
 
 def _worthwhile(config: GRPORun, costs: Costs, node: Node) -> int:
     """NCCL, which carries weights to GPUs that do not train, refuses two ranks on one."""
-    if (
-        costs.parameters > _LARGEST_HOST_BOUND_MODEL
-        or not config.policy.generation.colocated.enabled
-    ):
+    if not config.policy.generation.colocated.enabled:
         return 1
     grpo, gpus = config.grpo, len(config.generation_devices)
+    by_size = (it for size, it in _ENGINES_UP_TO_PARAMETERS.items() if costs.parameters <= size)
     limits = (
+        max(by_size, default=1),
         grpo.num_prompts_per_step // gpus,
         grpo.samples_per_step // gpus // _SAMPLES_PER_ENGINE,
         node.cores // config.cluster.gpus_per_node // _CORES_PER_ENGINE,
     )
-    return max(1, min(_MOST_ENGINES, *limits))
+    return max(1, min(limits))
 
 
 def _samples_at_once(config: GRPORun, engines: int) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from nemo_rl.kernels.paths import is_fast
 
@@ -38,6 +37,10 @@ class Segments:
         shared = key_index if key_lengths != query_lengths else None
         return cls(query_lengths, key_lengths, query_bounds, key_bounds, shared)
 
+    def keys(self, states: Tensor) -> Tensor:
+        """[tokens, ...] to [keys, ...]."""
+        return states if self.key_index is None else states.index_select(0, self.key_index)
+
 
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
@@ -46,43 +49,50 @@ def packed_attention(
 
     A query sees the last `window` keys of its segment up to itself, or all of them.
     """
-    if segments.key_index is not None:
-        key, value = (_GatherKeys.apply(states, segments.key_index) for states in (key, value))
-    attend = _varlen if is_fast(query.device, query.dtype) else _reference
-    return attend(query, key, value, segments, scale, window)
-
-
-class _GatherKeys(torch.autograd.Function):
-    """`states[index]`, summing the gradients of a shared prompt's many uses in float32."""
-
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.shape = states.shape
-        return states.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
-        return total.index_add_(0, ctx.saved_tensors[0], grad.float()).to(grad.dtype), None
-
-
-def _varlen(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
-) -> Tensor:
-    output = varlen_attn(
-        query,
-        key,
-        value,
-        segments.query_bounds,
-        segments.key_bounds,
-        max(segments.query_lengths),
-        max(segments.key_lengths),
-        scale=scale,
-        window_size=(-1 if window is None else window - 1, 0),
-    )
-    assert isinstance(output, Tensor)
+    attend = _Flash.apply if is_fast(query.device, query.dtype) else _reference
+    output: Tensor = attend(query, key, value, segments, scale, window)
     return output
+
+
+class _Flash(torch.autograd.Function):
+    """The kernels of torch's `varlen_attn`, which would keep each sample's copy of a prompt's keys.
+
+    The backward pass gathers those again, and sums their gradients in float32.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        segments: Segments,
+        scale: float,
+        window: int | None,
+    ) -> Any:
+        longest = max(segments.query_lengths), max(segments.key_lengths)
+        dropout, causal = 0.0, window is None
+        ctx.shape = segments.query_bounds, segments.key_bounds, *longest, dropout, causal
+        left = -1 if window is None else window - 1
+        ctx.options = {"scale": scale, "window_size_left": left, "window_size_right": 0}
+        ctx.segments = segments
+        output, *statistics, _ = torch.ops.aten._flash_attention_forward.default(
+            query, segments.keys(key), segments.keys(value), *ctx.shape, False, **ctx.options
+        )
+        ctx.save_for_backward(query, key, value, output, *statistics)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, totals, *random_state = ctx.saved_tensors
+        inputs = query, ctx.segments.keys(key), ctx.segments.keys(value)
+        query_grad, *grads = torch.ops.aten._flash_attention_backward.default(
+            grad, *inputs, output, totals, *ctx.shape, *random_state, **ctx.options
+        )
+        if (index := ctx.segments.key_index) is not None:
+            zeros = torch.zeros_like(key, dtype=torch.float32)
+            grads = [zeros.index_add(0, index, it.float()).to(it.dtype) for it in grads]
+        return query_grad, *grads, None, None, None
 
 
 def _reference(
@@ -90,7 +100,9 @@ def _reference(
 ) -> Tensor:
     queries = query.transpose(0, 1)[None].split(segments.query_lengths, dim=2)
     keys, values = (
-        states.transpose(0, 1)[None].split(segments.key_lengths, dim=2) for states in (key, value)
+        # A shared prompt's gradients are summed in float32.
+        segments.keys(it.float()).to(it.dtype).transpose(0, 1)[None].split(segments.key_lengths, 2)
+        for it in (key, value)
     )
     outputs = []
     for segment, k, v in zip(queries, keys, values, strict=True):

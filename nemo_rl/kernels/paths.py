@@ -28,6 +28,10 @@ def compiles(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def compiles_blocks(device: torch.device, dtype: torch.dtype) -> bool:
+    return is_fast(device, dtype) and not torch._dynamo.config.disable
+
+
 def fused(function: Callable[P, R]) -> Callable[P, R]:
     """Compiled if its first argument is on a GPU. The first dimension of its tensors may vary."""
     fast = cache(lambda: compiled(function))

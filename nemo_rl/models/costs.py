@@ -10,6 +10,8 @@ from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.parallel.packing import PackedRow
 
+_UNCOMPILED = 3  # Such a block also keeps its elementwise results, many of them in float32.
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -23,7 +25,7 @@ class Costs:
     windows: list[int | None]
     """Of each attention layer."""
     kept_per_token: list[int]
-    """For each block, the activations that its backward pass needs, in the compute dtype."""
+    """For each compiled block, the numbers that its backward pass needs."""
     cached_per_token: int
     """The numbers in a generator's keys and values."""
     state_size: int
@@ -68,11 +70,11 @@ class Costs:
         dense = self.products_per_token * len(row.tokens) + self.head_size * len(row.targets)
         return 6.0 * (dense + self.products_per_pair * pairs)
 
-    def activation_bytes_per_token(self, element_size: int, checkpointed: bool) -> int:
-        """What the backward pass keeps for each token, with room for one block's temporaries."""
-        largest, layers = max(self.kept_per_token), len(self.kept_per_token)
-        kept = layers * self.width + largest if checkpointed else sum(self.kept_per_token)
-        return element_size * (kept + largest)
+    def activations_per_token(self, checkpointed: bool, compiled: bool) -> int:
+        """The numbers that the backward pass keeps, with room for one block's temporaries."""
+        blocks = [it * (1 if compiled else _UNCOMPILED) for it in self.kept_per_token]
+        kept = len(blocks) * self.width + max(blocks) if checkpointed else sum(blocks)
+        return kept + 2 * max(blocks)
 
 
 def _pairs(tokens: int, window: int | None) -> int:
@@ -91,11 +93,11 @@ def _products(module: nn.Module, top_k: int) -> int:
 
 
 def _kept(module: nn.Module, top_k: int) -> int:
-    """A layer's output and one function of it. Norms and scans keep float32 copies."""
+    """The outputs of matmuls, and the inputs and outputs of what runs between compiled parts."""
     if isinstance(module, Experts):
         return top_k * sum(2 * weight.shape[1] for weight in module.parameters())
     if isinstance(module, RecurrentMixer):
-        return 20 * module.heads * module.value_dim
-    if isinstance(module, nn.Linear):
-        return 2 * module.out_features
-    return 6 * sum(len(weight) for weight in module.parameters(recurse=False) if weight.ndim == 1)
+        return 14 * module.heads * module.value_dim
+    if hasattr(module, "o_proj"):
+        return sum(it.out_features for it in module.children() if isinstance(it, nn.Linear))
+    return module.out_features if isinstance(module, nn.Linear) else 0

@@ -60,7 +60,7 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     if layout.activation_checkpointing:
         for block in model.blocks:
             checkpoint(block, preserve_rng_state=False)
-    if paths.is_fast(device, getattr(torch, layout.precision)):
+    if paths.compiles_blocks(device, getattr(torch, layout.precision)):
         _compile(model.blocks, mixers, experts)
 
     # Innermost first. What TP leaves whole is sharded over the TP ranks too.

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.kernels.paths import compiles_blocks
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs
 from nemo_rl.parallel.fsdp import stays_gathered
@@ -17,7 +18,7 @@ from nemo_rl.parallel.vocabulary import keeps_logits
 _GIB = 2**30
 _CHUNK_OF_LOGITS = 3 * _GIB
 _BUSY = 8192  # Tokens that keep a GPU near its full speed.
-_LARGEST_AUTO_BUDGET = 32_768  # Beyond this a GPU is no busier.
+_LARGEST_AUTO_BUDGET = 65_536  # Even a model of 135M then keeps the GPU busier than the host.
 
 
 class TokenBudgets(NamedTuple):
@@ -62,12 +63,21 @@ def trains_at_full_speed_in(memory: int, costs: Costs, config: PolicyConfig, ran
     return _tokens_in(memory - state, costs, config) >= needed
 
 
+def bytes_per_token(costs: Costs, config: PolicyConfig) -> int:
+    """Of a micro-batch that trains on a GPU."""
+    layout, gpu = config.layout, torch.device("cuda")
+    dtype: torch.dtype = getattr(torch, layout.precision)
+    numbers = costs.activations_per_token(
+        layout.activation_checkpointing, compiles_blocks(gpu, dtype)
+    )
+    if keeps_logits(layout, gpu, config.logprob_chunk_size):
+        numbers += costs.vocab_size
+    return dtype.itemsize * numbers
+
+
 def _tokens_in(room: float, costs: Costs, config: PolicyConfig) -> int:
     layout = config.layout
-    itemsize = getattr(torch, layout.precision).itemsize
-    per_token = costs.activation_bytes_per_token(itemsize, layout.activation_checkpointing)
-    if keeps_logits(layout, torch.device("cuda"), config.logprob_chunk_size):
-        per_token += itemsize * costs.vocab_size
+    per_token = bytes_per_token(costs, config)
     tokens = max(int(0.8 * (room - _CHUNK_OF_LOGITS) / per_token), 1)
     slices = layout.ranks_per_row if layout.sequence_parallel else layout.context_parallel_size
     return slices * min(1 << (tokens.bit_length() - 1), _LARGEST_AUTO_BUDGET)

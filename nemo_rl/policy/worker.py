@@ -78,14 +78,16 @@ class PolicyWorker(Trainer):
     def offer_weights(self) -> Parcel | None:
         """The next bucket of a sync, or None after its last."""
         self._buckets = self._buckets or in_buckets(self.weights())
-        if bucket := next(self._buckets, None):
-            return self._sender.offer(bucket)
-        self._buckets = None
-        self._sender.release()
-        return None
+        bucket = next(self._buckets, None)
+        return self._sender.offer(bucket) if bucket else None
 
     def send_weights(self) -> None:
         self._sender.send()
+
+    def release_weights(self) -> None:
+        """Once the generator has loaded them all."""
+        self._buckets = None
+        self._sender.release()
 
     def make_room(self, share: float, keep_weights: bool) -> bool:
         """Move state to the host until `share` of the GPU is free. Returns whether any moved."""

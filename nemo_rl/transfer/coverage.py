@@ -8,8 +8,7 @@ from torch import nn
 
 
 def poison(model: nn.Module) -> None:
-    for parameter in _floating(model).values():
-        parameter.fill_(torch.nan)
+    torch._foreach_mul_([*_floating(model).values()], torch.nan)
 
 
 @contextmanager
@@ -26,7 +25,7 @@ def poisoned_allocations() -> Iterator[None]:
 
 def still_poisoned(model: nn.Module) -> list[str]:
     weights = _floating(model)
-    poisoned = torch.stack([weight.amax().isnan() for weight in weights.values()]).tolist()
+    poisoned = torch.stack(torch._foreach_norm([*weights.values()], 1)).isnan().tolist()
     return [name for name, bad in zip(weights, poisoned, strict=True) if bad]
 
 

@@ -4,6 +4,7 @@ Processes on the same GPU share its memory through CUDA IPC. All others join a b
 first policy worker: NCCL between GPUs, gloo between CPUs.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -63,11 +64,11 @@ class Sender:
     ) -> None:
         self._by_ipc, self._tenants = broadcast is None, tenants
         self._group = broadcast.join(0, device) if broadcast and rank == 0 else None
-        self._offered: torch.Tensor | None = None
+        self._offered: deque[torch.Tensor] = deque(maxlen=2)
 
     def offer(self, bucket: Bucket) -> Parcel:
-        """Hold `bucket` until the next offer."""
-        self._offered = data = bucket.data
+        """Hold `bucket` through the next offer, during which engines read it."""
+        self._offered.append(data := bucket.data)
         if not self._by_ipc:
             return Parcel(bucket.entries)
         torch.cuda.synchronize(data.device)
@@ -77,10 +78,10 @@ class Sender:
     def send(self) -> None:
         """Runs at the same time as the receivers' `fetched`."""
         if self._group is not None:
-            self._group.broadcast(self._offered, 0).wait()
+            self._group.broadcast(self._offered[-1], 0).wait()
 
     def release(self) -> None:
-        self._offered = None
+        self._offered.clear()
         if self._by_ipc:
             torch.cuda.ipc_collect()
 
