@@ -8,15 +8,12 @@ float32 weights with bfloat16 compute. With no GPU they generate with transforme
 
 import argparse
 import json
-import multiprocessing
 import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
@@ -26,9 +23,12 @@ import torch
 import transformers
 import yaml
 
+from benchmarks.processes import apart
 from tests import real_shapes
 
-GROUP, WARM_UP, TIMED, LONGEST = 16, 2, 5, 1024
+GROUP, WARM_UP, TIMED, LONGEST = 16, 2, 4, 1024
+# vLLM's compilation cache goes by a model's path, so this one stays.
+GEMMA3_FOLDER = Path("results/gemma3-1b-shape").absolute()
 PARTS = {
     "sync": "timing/train/prepare_for_generation/total",
     "rollouts": "timing/train/generation",
@@ -37,10 +37,12 @@ PARTS = {
 }
 # The fastest that we found. The correction would cost TRL a forward pass, and we apply none.
 TRL_SETTINGS = {
-    "per_device_train_batch_size": 64,
     "vllm_importance_sampling_correction": False,
     "gradient_checkpointing": False,
+    "use_liger_kernel": torch.cuda.is_available(),
+    "vllm_gpu_memory_utilization": 0.12,
 }
+TRL_MICRO_BATCH = {"smollm2": 256, "gemma3": 64}  # Twice as many do not fit.
 
 
 class Steps(NamedTuple):
@@ -109,7 +111,8 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
                 torch.cuda.synchronize()
             steps.ended_at.append(time.perf_counter())
 
-    tuned = TRL_SETTINGS | options.trl
+    micro_batch = min(TRL_MICRO_BATCH[options.model], options.prompts * GROUP)
+    tuned = TRL_SETTINGS | {"per_device_train_batch_size": micro_batch} | options.trl
     settings = trl.GRPOConfig(
         **tuned,
         output_dir=str(folder / "trl"),
@@ -124,7 +127,6 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
         bf16=on_gpu,
         use_vllm=on_gpu,
         vllm_mode="colocate",
-        vllm_gpu_memory_utilization=0.25,
         vllm_max_model_length=LONGEST,
         save_strategy="no",
         logging_strategy="no",
@@ -138,41 +140,39 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
     return steps
 
 
-def gemma3_shape(tokenizer: str, folder: Path) -> str:
-    real_shapes.save_random_model(folder, real_shapes.GEMMA3_1B)
-    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-    return str(folder)
+def save_gemma3_shape(tokenizer: str) -> None:
+    real_shapes.save_random_model(GEMMA3_FOLDER, real_shapes.GEMMA3_1B)
+    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(GEMMA3_FOLDER)
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process of its own, which leaves the GPU empty."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def measure(side: str, options: argparse.Namespace) -> tuple[float, float]:
+    """The median seconds of a step, and the mean new tokens of a sample."""
+    model = str(GEMMA3_FOLDER) if options.model == "gemma3" else options.smollm2
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        steps = {"ours": ours, "TRL": peer}[side](model, options, Path(scratch))
+    times = [end - start for start, end in pairwise(steps.ended_at[WARM_UP - 1 :])]
+    tokens = fmean(steps.new_tokens[WARM_UP:])
+    print(
+        f"{side}: {median(times):.2f} s a step ({min(times):.2f} to {max(times):.2f}), "
+        f"{tokens:.1f} new tokens a sample, first step done at {steps.ended_at[0] - started:.0f} s",
+        flush=True,
+    )
+    return median(times), tokens
 
 
-def main(options: argparse.Namespace, folder: Path) -> None:
-    model = options.smollm2
+def main(options: argparse.Namespace) -> None:
     if options.model == "gemma3":
-        model = apart(gemma3_shape, model, folder / "model")
-    seconds, tokens = {}, {}
-    for name in options.sides:
-        started = time.perf_counter()
-        steps = apart({"ours": ours, "TRL": peer}[name], model, options, folder)
-        times = [end - start for start, end in pairwise(steps.ended_at[WARM_UP - 1 :])]
-        seconds[name], tokens[name] = median(times), fmean(steps.new_tokens[WARM_UP:])
-        print(
-            f"{name}: {seconds[name]:.2f} s a step ({min(times):.2f} to {max(times):.2f}), "
-            f"{tokens[name]:.1f} new tokens a sample, first step done at "
-            f"{steps.ended_at[0] - started:.0f} s",
-            flush=True,
-        )
-    if len(seconds) == 2:
-        if abs(tokens["ours"] / tokens["TRL"] - 1) > 0.02:
+        apart(save_gemma3_shape, options.smollm2)
+    outcomes = {side: apart(measure, side, options) for side in options.sides}
+    if len(outcomes) == 2:
+        (our_seconds, our_tokens), (seconds, tokens) = outcomes["ours"], outcomes["TRL"]
+        if abs(our_tokens / tokens - 1) > 0.02:
             sys.exit("The sides generated different amounts, so their times cannot be compared.")
-        print(f"TRL's step is {seconds['TRL'] / seconds['ours']:.2f} times as long.")
+        print(f"TRL's step is {seconds / our_seconds:.2f} times as long.")
 
 
-if __name__ == "__main__":
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["smollm2", "gemma3"], help="gemma3 has random weights")
     parser.add_argument("rows", type=Path, help="JSON Lines with a column `question`")
@@ -182,6 +182,9 @@ if __name__ == "__main__":
     parser.add_argument("--sides", nargs="+", choices=["ours", "TRL"], default=["ours", "TRL"])
     parser.add_argument("--ours", nargs="+", default=[], help="overrides of our config")
     parser.add_argument("--trl", type=yaml.safe_load, default={}, help="a YAML map of its settings")
+    return parser.parse_args(arguments)
+
+
+if __name__ == "__main__":
     os.environ.setdefault("OMP_NUM_THREADS", "2")  # As our actors have. More would slow TRL down.
-    with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args(), Path(scratch))
+    main(parse(sys.argv[1:]))

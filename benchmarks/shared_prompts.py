@@ -11,7 +11,7 @@ import torch
 from benchmarks.training_pass import config_of, group_of_one, our_model
 from nemo_rl.models.causal_lm import CausalLM
 
-SAMPLES, RESPONSE, WARM_UP, TIMED = 16, 256, 2, 10
+SAMPLES, RESPONSE, WARM_UP, TIMED = 16, 256, 2, 5
 
 
 def seconds(model: CausalLM, prompt_length: int) -> list[float]:

@@ -7,12 +7,11 @@ Each side has a process of its own, since transformers picks its kernels as it i
 
 import argparse
 import copy
-import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +19,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from benchmarks.processes import apart
+from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.parallelize import parallelize
@@ -107,6 +108,8 @@ def measure(side: str, arguments: argparse.Namespace) -> None:
 
 @contextmanager
 def group_of_one() -> Iterator[None]:
+    torch.cuda.set_device(0)
+    keep_caches()
     with tempfile.TemporaryDirectory() as scratch:
         dist.init_process_group("nccl", Path(scratch, "store").as_uri(), None, 1, 0)
         yield
@@ -121,7 +124,7 @@ def run_side(side: str, arguments: argparse.Namespace) -> None:
             print(f"{side}: out of memory", flush=True)
 
 
-if __name__ == "__main__":
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"])
     parser.add_argument("length", type=int)
@@ -131,7 +134,10 @@ if __name__ == "__main__":
     parser.add_argument("--passes", type=int, default=10)
     parser.add_argument("--gib", type=float, help="the most that torch may reserve")
     parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
-    given = parser.parse_args()
+    return parser.parse_args(arguments)
+
+
+if __name__ == "__main__":
+    given = parse(sys.argv[1:])
     for chosen in given.sides:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(run_side, chosen, given).result()
+        apart(run_side, chosen, given)

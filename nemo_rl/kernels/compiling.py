@@ -33,7 +33,7 @@ def compiled(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        _let_vary((args, kwargs), tokens_at)
+        let_vary((args, kwargs), tokens_at)
         with (
             torch._dynamo.config.patch(recompile_limit=_VARIANTS),
             torch.compiler.config.patch(dynamic_sources=_LENGTHS),  # type: ignore[attr-defined]
@@ -52,7 +52,7 @@ def eager(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         result = function(*args, **kwargs)
-        _let_vary(result, tokens_at)
+        let_vary(result, tokens_at)
         return result
 
     outside: Callable[P, R] = torch.compiler.disable(run)
@@ -72,7 +72,7 @@ def keep_caches() -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "nemo_rl" / "inductor")
 
 
-def _let_vary(tensors: object, dim: int) -> None:
+def let_vary(tensors: object, dim: int) -> None:
     """Or torch would compile for the first length that it sees, and again for the second."""
     for tensor in tree_leaves(tensors):
         if isinstance(tensor, Tensor) and tensor.ndim > dim:

@@ -19,8 +19,6 @@ def attend_across(
     cp: Axis,
 ) -> Tensor:
     """[tokens, heads, head_dim] Trade a slice of all heads for some heads of the whole row."""
-    if cp.size == 1:
-        return attend(query, key, value)
     repeats = cp.size // math.gcd(cp.size, key.shape[1])
     key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
     output = attend(

@@ -18,8 +18,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nemo_rl.parallel.collectives import Axis
-from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.parallel.one_rank import stays_gathered
 from nemo_rl.parallel.pieces import Piece, Pieces
 
 
@@ -59,11 +59,6 @@ def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
     if copied := [(*place, it.copies) for place, it in own.items() if it.copies.size > 1]:
         unit.register_forward_pre_hook(partial(_sum_over_copies, copied, WeakIdKeyDictionary()))
     return own
-
-
-def stays_gathered(layout: Layout, ranks: int) -> bool:
-    """Until the backward pass. On one rank, resharding would only cast the weights twice."""
-    return ranks == 1 and not layout.saves_memory
 
 
 def reshard_if_no_backward(model: nn.Module, *_: object) -> None:

@@ -102,7 +102,7 @@ def pack(
     return PackedRow(
         tokens=joined(inputs),
         positions=joined(positions),
-        segments=Segments.of([*map(len, inputs)], [*map(len, keys)], joined(keys)),
+        segments=Segments([*map(len, inputs)], [*map(len, keys)], joined(keys)),
         predictors=predictors,
         targets=joined(targets)[predictors],
         targets_before=np.concatenate([[0], predicts.cumsum()]),

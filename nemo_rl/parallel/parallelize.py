@@ -14,6 +14,7 @@ from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.fsdp import reshard_if_no_backward, shard
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.parallel.one_rank import divert_gradients, stays_gathered
 from nemo_rl.parallel.pieces import Held, Piece, Pieces, local
 from nemo_rl.parallel.tensor import ByTokens, Split
 from nemo_rl.parallel.vocabulary import split_vocabulary
@@ -72,6 +73,8 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     model.register_forward_hook(reshard_if_no_backward)
 
     _allocate(model, layout, device)
+    if stays_gathered(layout, dist.get_world_size()):
+        divert_gradients([unit for unit, _ in units])
     model.pieces = {
         name: pieces.get(_place(model, name)) or Piece(tuple(tensor.shape))
         for name, tensor in model.state_dict().items()

@@ -11,7 +11,7 @@ from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels.paths import compiles_blocks
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs
-from nemo_rl.parallel.fsdp import stays_gathered
+from nemo_rl.parallel.one_rank import stays_gathered
 from nemo_rl.parallel.pieces import local
 from nemo_rl.parallel.vocabulary import keeps_logits
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from nemo_rl.kernels import compiling, grouped, paths
+from nemo_rl.kernels import attention, compiling, grouped, paths
 from nemo_rl.kernels.sampling import Sampling
-from tests import tiny
+from tests import flash_on_cpu, tiny
 from tests.distributed.ranks import assert_equal_to_stock, axes, make_trainer, run_on_ranks
 from tests.oracle import batch_of, random_batch, weighted_likelihood
 
@@ -17,7 +17,8 @@ EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
 
 def as_on_a_gpu(backend="aot_eager_decomp_partition"):
     """The default traces and partitions as inductor does, but generates no code."""
-    paths.is_fast = paths.compiles = lambda *_: True
+    paths.is_fast = paths.compiles = attention.is_fast = lambda *_: True
+    flash_on_cpu.install()
     grouped.is_fast = lambda _, dtype: dtype == torch.bfloat16
     compiling._BACKEND = backend
 
@@ -74,5 +75,5 @@ def _graphs_after_each_row(folder, settings, balancing):
 def test_a_row_of_another_length_compiles_nothing(tmp_path, family, ranks, settings):
     folder, balancing = tiny.save_model(tmp_path, family), 0.1 * (ranks > 1)
     for graphs in run_on_ranks(ranks, _graphs_after_each_row, folder, settings, balancing):
-        assert graphs[0][0] > 3
+        assert graphs[0][0] >= 3
         assert graphs == [graphs[0]] * 4

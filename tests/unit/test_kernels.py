@@ -64,7 +64,7 @@ def test_the_attention_reference_is_the_same_in_chunks(monkeypatch, window):
     torch.manual_seed(0)
     query, key, value = (torch.randn(16, heads, 8) for heads in (4, 2, 2))
     keys = torch.tensor([*range(9), 0, 1, 2, 3, *range(9, 16)])
-    segments = attention.Segments.of([9, 7], [9, 11], keys)
+    segments = attention.Segments([9, 7], [9, 11], keys)
     whole = attention.packed_attention(query, key, value, segments, 0.3, window)
     monkeypatch.setattr(attention, "_QUERY_CHUNK", 4)
     chunked = attention.packed_attention(query, key, value, segments, 0.3, window)

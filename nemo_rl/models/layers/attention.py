@@ -27,9 +27,20 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. There is no dropout."""
-    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    attend = partial(packed_attention, segments=row.segments, scale=scaling, window=sliding_window)
-    return attend_across(attend, query, key, value, row.mesh.cp)[None], None
+    query, key, value = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
+    if row.is_whole:
+        return packed_attention(query, key, value, row.segments, scaling, sliding_window)[
+            None
+        ], None
+    return _attend_across(query, key, value, row, scaling, sliding_window)[None], None
 
 
-AttentionInterface.register(PACKED_ATTENTION, eager(_attend, tokens_at=1))
+@eager
+def _attend_across(
+    query: Tensor, key: Tensor, value: Tensor, row: RowView, scale: float, window: int | None
+) -> Tensor:
+    attend = partial(packed_attention, segments=row.segments, scale=scale, window=window)
+    return attend_across(attend, query, key, value, row.mesh.cp)
+
+
+AttentionInterface.register(PACKED_ATTENTION, _attend)

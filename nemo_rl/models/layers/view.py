@@ -10,6 +10,8 @@ class RowView:
 
     def __init__(self, mesh: Mesh, segments: Segments, documents: Documents) -> None:
         self.mesh = mesh
+        self.is_whole = mesh.cp.size == 1
+        """Whether this rank's attention has all of the row's tokens at hand."""
         self.segments = segments
         """Of the whole row, which attention sees."""
         self.documents = documents

@@ -1,0 +1,48 @@
+"""What FSDP is spared when there is no other rank to gather from or to reduce with."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from nemo_rl.parallel.layout import Layout
+
+
+def stays_gathered(layout: Layout, ranks: int) -> bool:
+    """Until the backward pass. On one rank, resharding would only cast the weights twice."""
+    return ranks == 1 and not layout.saves_memory
+
+
+def divert_gradients(units: Sequence[nn.Module]) -> None:
+    """Add the gradients of FSDP's `units`, innermost first, straight to their master weights'.
+
+    FSDP would copy each twice, and plan the first copy on the host, a few kilobytes at a time.
+    """
+    taken: set[nn.Parameter] = set()
+    for unit in units:
+        trained = ((name, it) for name, it in unit.named_parameters() if it.requires_grad)
+        masters = {name: weight for name, weight in trained if weight not in taken}
+        taken.update(masters.values())
+        _on_first_pass(unit, masters)
+
+
+def _on_first_pass(unit: nn.Module, masters: dict[str, nn.Parameter]) -> None:
+    """The hooks go on the weights as FSDP gathers them, which do not exist before."""
+
+    def attach(*_: object) -> None:
+        for name, master in masters.items():
+            unit.get_parameter(name).register_post_accumulate_grad_hook(partial(_add_to, master))
+        once.remove()
+
+    once = unit.register_forward_pre_hook(attach)
+
+
+def _add_to(master: Tensor, gathered: Tensor) -> None:
+    grad, gathered.grad = gathered.grad, None
+    assert grad is not None and isinstance(master, DTensor)
+    # Each public operation on a DTensor costs the host more than the addition does.
+    if isinstance(total := master.grad, DTensor):
+        total._local_tensor.add_(grad)
+    else:
+        master.grad = DTensor(grad.to(master.dtype), master._spec, requires_grad=False)

@@ -1,0 +1,49 @@
+"""CPU stand-ins for torch's two flash kernels, so that the code around them runs without a GPU."""
+
+from itertools import pairwise
+
+import torch
+
+
+def _probabilities(query, key, query_bounds, key_bounds, longest, options):
+    """[heads, queries, keys] A segment's last query is level with its last key."""
+    assert longest == (query_bounds.diff().max(), key_bounds.diff().max())
+    visible = torch.zeros(len(query), len(key), dtype=torch.bool)
+    for queries, keys in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
+        distance = torch.arange(*queries)[:, None] - queries[1] + keys[1] - torch.arange(*keys)
+        reach = options["window_size_left"] % len(key)
+        visible[slice(*queries), slice(*keys)] = (distance >= 0) & (distance <= reach)
+    scores = torch.einsum("qhd,khd->hqk", query, key) * options["scale"]
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1)
+
+
+def _by_head(*states):
+    return [it.float().repeat_interleave(states[0].shape[1] // it.shape[1], 1) for it in states]
+
+
+def _forward(query, key, value, query_bounds, key_bounds, max_q, max_k, *_, **options):
+    q, k, v = _by_head(query, key, value)
+    weights = _probabilities(q, k, query_bounds, key_bounds, (max_q, max_k), options)
+    output = torch.einsum("hqk,khd->qhd", weights, v).to(query.dtype).contiguous()
+    return output, weights.sum(-1), *(torch.empty(0) for _ in range(3))
+
+
+def _backward(grad, query, key, value, output, _, query_bounds, key_bounds, *rest, **options):
+    q, k, v, grad, output = _by_head(query, key, value, grad, output)
+    weights = _probabilities(q, k, query_bounds, key_bounds, rest[:2], options)
+    pull = torch.einsum("qhd,khd->hqk", grad, v) - (grad * output).sum(-1).T[..., None]
+    slopes = weights * pull * options["scale"]
+    grads = (
+        torch.einsum("hqk,khd->qhd", slopes, k),
+        torch.einsum("hqk,qhd->khd", slopes, q),
+        torch.einsum("hqk,qhd->khd", weights, grad),
+    )
+    return tuple(
+        it.unflatten(1, (like.shape[1], -1)).sum(2).to(like.dtype).contiguous()
+        for it, like in zip(grads, (query, key, value), strict=True)
+    )
+
+
+def install():
+    torch.library.impl("aten::_flash_attention_forward", "cpu", _forward)
+    torch.library.impl("aten::_flash_attention_backward", "cpu", _backward)
