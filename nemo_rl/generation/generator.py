@@ -24,6 +24,7 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
         "VLLM_TARGET_DEVICE": spec.device_type,
         # Its warnings are about serving, or say at every sync that rotary tables were not loaded.
         "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "ERROR"),
+        "TQDM_DISABLE": "1",  # Ray would print each step of its progress bars on a new line.
     }
     return variables | spec.policy.generation.vllm_cfg.env_vars
 

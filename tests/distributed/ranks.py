@@ -21,6 +21,8 @@ from tests.oracle import assert_near, stock_gradients, weighted_likelihood
 
 multiprocessing.set_forkserver_preload([__name__, "tests.distributed.warm"])
 
+WITH_MOMENTUM = {"name": "torch.optim.SGD", "kwargs": {"lr": 0.1, "momentum": 0.9}}
+
 
 def _rank(rank, world_size, folder, function, args):
     torch.set_num_threads(1)

@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 
 from nemo_rl.kernels import attention, compiling, grouped, paths
 from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.policy.memory import bytes_per_token
 from tests import flash_on_cpu, tiny
 from tests.distributed.ranks import assert_equal_to_stock, axes, make_trainer, run_on_ranks
 from tests.oracle import batch_of, random_batch, weighted_likelihood
@@ -77,3 +78,33 @@ def test_a_row_of_another_length_compiles_nothing(tmp_path, family, ranks, setti
     for graphs in run_on_ranks(ranks, _graphs_after_each_row, folder, settings, balancing):
         assert graphs[0][0] >= 3
         assert graphs == [graphs[0]] * 4
+
+
+def _bytes_for_a_token(folder, compiled):
+    """Kept for the backward pass, and estimated. Two lengths tell activations from weights."""
+    as_on_a_gpu()
+    torch._dynamo.config.disable = not compiled
+    trainer, kept = make_trainer(folder, precision="bfloat16"), []
+    for tokens in (256, 512):
+        storages = {}
+
+        def keep(tensor, storages=storages):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda it: it):
+            row = trainer.model.pack(*batch_of([(1, 64)] * (tokens // 64)).samples())
+            trainer.model(row).logprobs.sampled.sum().backward()
+        kept.append(sum(storages.values()))
+    return (kept[1] - kept[0]) / 256, bytes_per_token(trainer.model.costs, trainer.config)
+
+
+@pytest.mark.parametrize(
+    ("family", "compiled"), [("gemma3_text", True), ("gemma3_text", False), ("qwen3_moe", True)]
+)
+def test_the_estimate_of_activations_is_cautious(tmp_path, family, compiled):
+    """Uncompiled, Gemma3 keeps the most, for its six norms to a block."""
+    deep = {"num_hidden_layers": 8, "layer_types": ["full_attention"] * 8}
+    folder = tiny.save_model(tmp_path, family, **deep)
+    kept, estimate = run_on_ranks(1, _bytes_for_a_token, folder, compiled)[0]
+    assert kept < estimate < 2 * kept

@@ -16,11 +16,18 @@ from nemo_rl.parallel.pieces import local
 from nemo_rl.policy.group import apart_from_inert
 from nemo_rl.policy.memory import HostParking
 from tests import tiny
-from tests.distributed.ranks import axes, make_trainer, my_share, run_on_ranks, update, whole_state
+from tests.distributed.ranks import (
+    WITH_MOMENTUM,
+    axes,
+    make_trainer,
+    my_share,
+    run_on_ranks,
+    update,
+    whole_state,
+)
 from tests.oracle import assert_near, random_batch, stock_gradients, weighted_likelihood
 
 BATCH = random_batch(4, 4)
-WITH_MOMENTUM = {"name": "torch.optim.SGD", "kwargs": {"lr": 0.1, "momentum": 0.9}}
 
 
 def _hundred_small_steps(folder):

@@ -55,6 +55,11 @@ def refusal(config_file, capsys, monkeypatch):
         ("policy.generation.stop_token_ids=[53]", "has only 53 tokens"),
         ("policy.generation.temperature=0", "temperature=0"),
         ("policy.generation.colocated.enabled=false", "resources.gpus_per_node"),
+        (
+            "cluster.gpus_per_node=2 policy.generation.vllm_cfg.tensor_parallel_size=2 "
+            "policy.generation.backend=vllm policy.generation.vllm_cfg.engines_per_gpu=2",
+            "engines_per_gpu=2 needs colocated engines with tensor_parallel_size=1",
+        ),
         ("policy.dtensor_cfg.dp_replicate_size=2", "does not divide the 1 policy workers"),
         ("policy.dtensor_cfg.context_parallel_size=0", "context_parallel_size=0"),
         (

@@ -1,4 +1,4 @@
-"""The arithmetic behind train_fp_utilization, against torch's count for stock transformers."""
+"""The estimates of arithmetic and memory, against counts for stock transformers."""
 
 import pytest
 import torch
@@ -45,3 +45,13 @@ def test_a_shared_prompt_counts_once():
     once, shared = (costs.training_flops(pack([sample] * n, [mask] * n, CPU)) for n in (1, 2))
     prompt = costs.training_flops(pack([sample[:33]], [mask[:33]], CPU))
     assert shared == 2 * once - prompt
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text", "nemotron_h"])
+def test_what_a_generator_holds(family):
+    config = tiny.model_config(family)
+    stock, costs = tiny.from_config(config), CausalLM(config).costs
+    assert costs.parameters == stock.num_parameters() - config.hidden_size  # But the last norm.
+    layers = stock(torch.arange(10)[None], use_cache=True).past_key_values.layers
+    cached = [it for it in layers if getattr(it, "keys", None) is not None]
+    assert 10 * costs.cached_per_token == sum(it.keys.numel() + it.values.numel() for it in cached)

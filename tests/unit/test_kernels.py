@@ -1,7 +1,11 @@
+import os
+
 import pytest
 import torch
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from nemo_rl.kernels import attention
+from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.kernels.sampling import Sampling
 from tests.oracle import target_logprobs
 
@@ -69,3 +73,14 @@ def test_the_attention_reference_is_the_same_in_chunks(monkeypatch, window):
     monkeypatch.setattr(attention, "_QUERY_CHUNK", 4)
     chunked = attention.packed_attention(query, key, value, segments, 0.3, window)
     torch.testing.assert_close(chunked, whole)
+
+
+@pytest.mark.parametrize("stated", [None, "by torch", "by the user"])
+def test_compile_caches_leave_tmp_unless_the_user_says_where(monkeypatch, tmp_path, stated):
+    """torch writes its own choice into the variable once it has used it."""
+    places = {None: None, "by torch": default_cache_dir(), "by the user": "/lasting"}
+    environment = {"XDG_CACHE_HOME": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": places[stated]}
+    monkeypatch.setattr(os, "environ", {name: it for name, it in environment.items() if it})
+    keep_caches()
+    expected = "/lasting" if stated == "by the user" else f"{tmp_path}/nemo_rl/inductor"
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == expected

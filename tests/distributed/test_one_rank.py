@@ -1,0 +1,67 @@
+"""A lone rank keeps its weights gathered and takes its gradients past FSDP. Two ranks do not."""
+
+import pytest
+import torch
+
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.policy.worker import PolicyWorker
+from tests import tiny
+from tests.distributed.ranks import (
+    WITH_MOMENTUM,
+    make_trainer,
+    my_share,
+    run_on_ranks,
+    update,
+    whole_state,
+)
+from tests.oracle import assert_near, random_batch, weighted_likelihood
+
+
+def _logprobs_between_updates(folder, scratch):
+    """Each change of the weights comes straight after a pass that had no backward pass."""
+    trainer = make_trainer(folder, optimizer=WITH_MOMENTUM)
+    seen = []
+
+    def look():
+        seen.append(trainer.logprobs([random_batch(2, 2)], Sampling()).sampled)
+
+    trainer.save(scratch, with_optimizer=False)
+    look()
+    for seed in (1, 2):
+        share = my_share(trainer, random_batch(8, 4, seed=seed))
+        assert len(share) > 1
+        sums = trainer.accumulate_gradients(share, Sampling(), weighted_likelihood)
+        look()
+        trainer.apply_gradients(sums["weight"])
+        trainer.optimizer.zero_grad()
+        look()
+    trainer.resume(scratch, 0)
+    look()
+    return dict(enumerate(seen))
+
+
+@pytest.mark.parametrize("family", ["llama", "nemotron_h"])
+def test_every_pass_sees_the_present_weights(tmp_path, family):
+    folder = tiny.save_model(tmp_path / "model", family)
+    alone, sharded = (
+        run_on_ranks(ranks, _logprobs_between_updates, folder, tmp_path / str(ranks))[0]
+        for ranks in (1, 2)
+    )
+    assert_near(alone, sharded, 1e-4)
+    assert (alone[2] - alone[1]).abs().max() > 0.01
+    assert torch.equal(alone[5], alone[0])
+
+
+def _state_after_an_update(folder, warm):
+    trainer = make_trainer(folder, optimizer=WITH_MOMENTUM, max_total_sequence_length=32)
+    if warm:
+        PolicyWorker.warm_up(trainer, 64)
+    update(trainer, random_batch(4, 4))
+    return whole_state(trainer)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_warming_up_changes_nothing(tmp_path, ranks):
+    folder = tiny.save_model(tmp_path, "qwen3_moe")
+    cold, warm = (run_on_ranks(ranks, _state_after_an_update, folder, it)[0] for it in (0, 1))
+    torch.testing.assert_close(warm, cold, rtol=0, atol=0)

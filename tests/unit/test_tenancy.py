@@ -1,0 +1,97 @@
+"""How many engines a GPU gets and whether they sleep, for real models on real cards."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import transformers
+
+from nemo_rl.algorithms.tenancy import choose_tenancy
+from nemo_rl.cluster.placement import Node
+from nemo_rl.config.load import load_config
+from nemo_rl.errors import UserError
+from nemo_rl.generation.engine import EngineSpec, Tenancy
+from nemo_rl.models.causal_lm import CausalLM
+from tests.real_shapes import GEMMA3_1B, GEMMA3_27B
+
+GIB = 2**30
+SMALL = GEMMA3_1B | {"num_hidden_layers": 2}  # 0.36B parameters.
+STEP = (
+    "grpo={num_prompts_per_step: 32, num_generations_per_prompt: 16}",
+    "policy={train_global_batch_size: 512, max_total_sequence_length: 1024, precision: bfloat16}",
+)
+VLLM = "policy.generation.vllm_cfg"
+
+
+@pytest.fixture
+def choose(config_file):
+    def tenancy(shape, *overrides, gib=139, cores=16, backend="vllm"):
+        config = load_config(config_file, [*STEP, *overrides])
+        costs = CausalLM(transformers.AutoConfig.for_model(**copy.deepcopy(shape))).costs
+        source = SimpleNamespace(config=SimpleNamespace(costs=costs))
+        spec = EngineSpec(backend, config.policy, source, config_file.parent, [], "cuda")
+        return choose_tenancy(config, spec, Node("", [], cores, gib * GIB))
+
+    return tenancy
+
+
+def test_the_cache_holds_every_sample_at_full_length(choose):
+    """11 of the 32 groups; 26 layers of one key and one value of 256, in two bytes."""
+    tenancy = choose(GEMMA3_1B)
+    assert (tenancy.engines, tenancy.samples, tenancy.sleeps) == (3, 176, False)
+    assert 1 < tenancy.cache_bytes / (176 * 1024 * 26 * 2 * 256 * 2) < 1.05
+    assert tenancy.share * 139 * GIB > 3 * (2e9 + tenancy.cache_bytes)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cores", "engines"),
+    [
+        ((), 16, 4),
+        ((), 7, 2),
+        ((), 2, 1),
+        (("cluster.gpus_per_node=2",), 64, 2),
+        (("grpo.num_prompts_per_step=8", "policy.train_global_batch_size=128"), 16, 1),
+        (("grpo={num_prompts_per_step: 2, num_generations_per_prompt: 256}",), 16, 2),
+        ((f"{VLLM}.gpu_memory_utilization=0.1",), 16, 2),
+        ((f"{VLLM}.engines_per_gpu=5",), 2, 5),
+    ],
+)
+def test_an_engine_needs_cores_samples_groups_and_memory(choose, overrides, cores, engines):
+    assert choose(SMALL, *overrides, cores=cores).engines == engines
+
+
+def test_a_gpu_that_does_not_train_gets_one_engine_which_never_sleeps(choose):
+    apart = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
+    tenancy = choose(SMALL, "cluster.gpus_per_node=2", apart, gib=24)
+    assert (tenancy.engines, tenancy.sleeps) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("override", "gib"),
+    [
+        ("grpo.seed=1", 48),
+        ("policy.generation.colocated.always_sleep=true", 139),
+        ("policy.sequence_packing.train_mb_tokens=65536", 139),
+    ],
+)
+def test_engines_sleep_if_asked_to_or_if_the_trainer_needs_their_memory(choose, override, gib):
+    assert choose(GEMMA3_1B, override, gib=gib).sleeps
+
+
+@pytest.mark.parametrize(
+    ("shape", "overrides", "backend"),
+    [
+        (GEMMA3_27B, (), "vllm"),
+        (GEMMA3_1B, ("policy.max_total_sequence_length=32768",), "vllm"),
+        (SMALL, ("cluster.gpus_per_node=2", f"{VLLM}.tensor_parallel_size=2"), "vllm"),
+        (SMALL, (), "transformers"),
+    ],
+    ids=["large", "long", "wide", "transformers"],
+)
+def test_otherwise_one_engine_takes_its_whole_share_and_sleeps(choose, shape, overrides, backend):
+    assert choose(shape, *overrides, backend=backend) == Tenancy(1, 0.6, sleeps=True)
+
+
+def test_more_engines_than_fit_are_refused(choose):
+    with pytest.raises(UserError, match=r"engines_per_gpu=8 needs 6\d GiB, .* gives 48; use auto"):
+        choose(GEMMA3_1B, f"{VLLM}.engines_per_gpu=8", gib=80)
