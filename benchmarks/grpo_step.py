@@ -42,7 +42,7 @@ TRL_SETTINGS = {
     "use_liger_kernel": torch.cuda.is_available(),
     "vllm_gpu_memory_utilization": 0.12,
 }
-TRL_MICRO_BATCH = {"smollm2": 256, "gemma3": 64}  # Twice as many do not fit.
+TRL_MICRO_BATCH = {"smollm2": 256, "gemma3": 64}  # The largest that fit an H200.
 
 
 class Steps(NamedTuple):

@@ -60,7 +60,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     if spec.tenancy.samples:
         defaults["kv_cache_memory_bytes"] = spec.tenancy.cache_bytes
         defaults["max_num_seqs"] = min(spec.tenancy.samples, _MOST_SAMPLES)
-        # Freeing what has left a sliding window multiplies the scheduler's work, by 7 for Gemma3.
+        # Freeing what has left a sliding window multiplies the scheduler's work.
         defaults["disable_hybrid_kv_cache_manager"] = not spec.source.config.costs.state_size
     return EngineArgs(**(defaults | dict(spec.source.config.family.vllm_args) | extra | fixed))
 

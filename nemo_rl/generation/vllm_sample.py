@@ -1,6 +1,6 @@
 """One sample, as it comes from vLLM's core.
 
-vLLM's own output processor would make several objects a token, in a quarter of the host's time.
+vLLM's own output processor would make several objects a token, and the host is what limits rollouts.
 """
 
 from dataclasses import dataclass, field
