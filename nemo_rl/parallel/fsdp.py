@@ -61,12 +61,20 @@ def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
     return own
 
 
-def reshard_if_no_backward(model: nn.Module, *_: object) -> None:
-    """A forward hook. Weights that stay gathered would miss the next optimizer step."""
-    if not torch.is_grad_enabled():
-        for unit in model.modules():
-            if isinstance(unit, FSDPModule):
-                unit.reshard()
+def reshard(model: nn.Module, *_: object) -> None:
+    """Put the master weights back in their modules. Only a backward pass does so by itself.
+
+    Weights left gathered would hide the gradients, and miss the next optimizer step.
+    """
+    for unit in model.modules():
+        if isinstance(unit, FSDPModule):
+            unit.reshard()
+
+
+def reshard_around_passes(model: nn.Module) -> None:
+    """Before each, in case the last got no backward pass, and after any that cannot get one."""
+    model.register_forward_pre_hook(reshard, prepend=True)
+    model.register_forward_hook(lambda it, *_: None if torch.is_grad_enabled() else reshard(it))
 
 
 def _placement(holders: DeviceMesh, weight: nn.Parameter) -> Shard:

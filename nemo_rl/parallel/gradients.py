@@ -8,12 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from nemo_rl.parallel.fsdp import reshard
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.parallel.pieces import local
 
 
 def parameter_groups(model: Parallelizable) -> list[dict[str, Any]]:
     """For an optimizer, whose fused steps cannot mix meshes."""
+    reshard(model)
     groups = defaultdict(list)
     for weight in model.parameters():
         assert isinstance(weight, DTensor)
@@ -39,4 +41,5 @@ def scale_gradients(model: Parallelizable, factor: float) -> None:
 
 
 def _gradients(model: Parallelizable) -> dict[str, Tensor]:
+    reshard(model)
     return {name: it.grad for name, it in model.named_parameters() if it.grad is not None}

@@ -21,8 +21,7 @@ def divert_gradients(units: Sequence[nn.Module]) -> None:
     """
     taken: set[nn.Parameter] = set()
     for unit in units:
-        trained = ((name, it) for name, it in unit.named_parameters() if it.requires_grad)
-        masters = {name: weight for name, weight in trained if weight not in taken}
+        masters = {name: weight for name, weight in unit.named_parameters() if weight not in taken}
         taken.update(masters.values())
         _on_first_pass(unit, masters)
 
@@ -32,7 +31,8 @@ def _on_first_pass(unit: nn.Module, masters: dict[str, nn.Parameter]) -> None:
 
     def attach(*_: object) -> None:
         for name, master in masters.items():
-            unit.get_parameter(name).register_post_accumulate_grad_hook(partial(_add_to, master))
+            if (gathered := unit.get_parameter(name)).requires_grad:
+                gathered.register_post_accumulate_grad_hook(partial(_add_to, master))
         once.remove()
 
     once = unit.register_forward_pre_hook(attach)

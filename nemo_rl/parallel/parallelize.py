@@ -11,7 +11,7 @@ from nemo_rl.kernels import paths
 from nemo_rl.kernels.compiling import compiled, let_inputs_vary
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.experts import RoutedExperts
-from nemo_rl.parallel.fsdp import reshard_if_no_backward, shard
+from nemo_rl.parallel.fsdp import reshard, reshard_around_passes, shard
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.parallel.one_rank import divert_gradients, stays_gathered
@@ -37,6 +37,10 @@ class Parallelizable(nn.Module):
     def held(self) -> dict[str, Held]:
         """This rank's box of each entry of the state dict, sharing its memory."""
         return {name: self.pieces[name].held(it) for name, it in self.state_dict().items()}
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        reshard(self)
+        super().zero_grad(set_to_none)
 
 
 def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> Mesh:
@@ -70,7 +74,7 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     units += [(module, mesh.tp) for module in (*model.blocks, model)]
     for unit, cut_over in units:
         pieces |= shard(unit, cut_over, pieces, mesh)
-    model.register_forward_hook(reshard_if_no_backward)
+    reshard_around_passes(model)
 
     _allocate(model, layout, device)
     if stays_gathered(layout, dist.get_world_size()):

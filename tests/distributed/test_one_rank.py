@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nemo_rl.api import clip_grad_norm, parameter_groups
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.worker import PolicyWorker
 from tests import tiny
@@ -65,3 +66,37 @@ def test_warming_up_changes_nothing(tmp_path, ranks):
     folder = tiny.save_model(tmp_path, "qwen3_moe")
     cold, warm = (run_on_ranks(ranks, _state_after_an_update, folder, it)[0] for it in (0, 1))
     torch.testing.assert_close(warm, cold, rtol=0, atol=0)
+
+
+def _a_script_of_ones_own(folder, looking):
+    """With `looking`, it runs forward passes that have gradients on and get no backward pass."""
+    model = make_trainer(folder).model
+    model.model.norm.requires_grad_(False)
+    row, losses = model.pack(*random_batch(2, 2).samples()), []
+
+    def loss():
+        return -model(row).logprobs.unfiltered.mean()
+
+    look = loss if looking else lambda: None
+    look()
+    optimizer = torch.optim.SGD(parameter_groups(model), lr=0.1)
+    for step in range(4):
+        losses.append(loss())
+        losses[-1].backward()
+        look()
+        if step % 2:
+            clip_grad_norm(model, 0.5)
+        optimizer.step()
+        if step < 2:
+            optimizer.zero_grad()
+        else:
+            model.zero_grad()
+    return torch.stack(losses).detach()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_forward_pass_with_no_backward_pass_changes_nothing(model_folder, ranks):
+    plain, looking = (
+        run_on_ranks(ranks, _a_script_of_ones_own, model_folder, it)[0] for it in (False, True)
+    )
+    assert len(plain.unique()) == 4 and torch.equal(looking, plain)
