@@ -87,9 +87,11 @@ def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
         raise RuntimeError("our run failed")
     lines = (folder / "logs/exp_001/metrics.jsonl").read_text().splitlines()
     steps = [*map(json.loads, lines)]
+    whole = median(step["timing/train/total_step_time"] for step in steps[WARM_UP:])
     for part, key in PARTS.items():
         times = [step[key] for step in steps[WARM_UP:]]
-        print(f"  {part}: {median(times):.3f} s ({min(times):.3f} to {max(times):.3f})")
+        spread = f"{min(times):.3f} to {max(times):.3f}"
+        print(f"  {part}: {median(times):.3f} s ({spread}), {median(times) / whole:.1%} of a step")
     error = max(step["train/token_mult_prob_error"] for step in steps)
     print(f"  token_mult_prob_error: at most {error:.4f}", flush=True)
     return Steps(ended_at, [step["train/mean_gen_tokens_per_sample"] for step in steps])
@@ -162,6 +164,7 @@ def measure(side: str, options: argparse.Namespace) -> tuple[float, float]:
 
 
 def main(options: argparse.Namespace) -> None:
+    print(apart(torch.cuda.get_device_name) if torch.cuda.is_available() else "CPU", flush=True)
     if options.model == "gemma3":
         apart(save_gemma3_shape, options.smollm2)
     outcomes = {side: apart(measure, side, options) for side in options.sides}

@@ -7,6 +7,7 @@ Each side has a process of its own, since transformers picks its kernels as it i
 
 import argparse
 import copy
+import math
 import statistics
 import sys
 import tempfile
@@ -20,9 +21,11 @@ import torch.distributed as dist
 import transformers
 
 from benchmarks.processes import apart
+from nemo_rl.algorithms.metrics import peak_flops
 from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.layout import Layout
+from nemo_rl.parallel.packing import pack
 from nemo_rl.parallel.parallelize import parallelize
 from nemo_rl.parallel.pieces import local
 from tests import real_shapes, tiny
@@ -66,9 +69,6 @@ def ours(config: transformers.PreTrainedConfig, arguments: argparse.Namespace) -
         model(row, chunk_size=arguments.chunk_size).logprobs.unfiltered.mean().backward()
         model.zero_grad()
 
-    tokens = torch.zeros(arguments.length, dtype=torch.long)
-    flops = model.costs.training_flops(model.pack([tokens], [tokens == 0]))
-    print(f"A pass is {flops / 1e12:.1f} TFLOP.")
     return run
 
 
@@ -76,7 +76,14 @@ def config_of(shape: str) -> transformers.PreTrainedConfig:
     return transformers.AutoConfig.for_model(**copy.deepcopy(getattr(real_shapes, shape)))
 
 
-def measure(side: str, arguments: argparse.Namespace) -> None:
+def flops_per_token(arguments: argparse.Namespace) -> float:
+    tokens = torch.zeros(arguments.length, dtype=torch.long)
+    row = pack([tokens], [tokens == 0], torch.device("cpu"))
+    return CausalLM(config_of(arguments.shape)).costs.training_flops(row) / arguments.length
+
+
+def measure(side: str, arguments: argparse.Namespace) -> tuple[float, float]:
+    """The median tokens a second, and the peak in GiB."""
     torch.manual_seed(0)
     if arguments.gib:
         total = torch.cuda.mem_get_info()[1]
@@ -91,9 +98,11 @@ def measure(side: str, arguments: argparse.Namespace) -> None:
         torch.cuda.synchronize()
         rates.append(arguments.length / (time.perf_counter() - start))
     rates, peak = rates[WARM_UP:], torch.cuda.max_memory_allocated() / 2**30
+    rate, card = statistics.median(rates), torch.cuda.get_device_name()
+    utilization = rate * flops_per_token(arguments) / (peak_flops(card) or math.nan)
     print(
-        f"{side}: {statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to "
-        f"{max(rates):,.0f}), peak {peak:.1f} GiB, {torch.cuda.get_device_name()}",
+        f"{side}: {rate:,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), "
+        f"{utilization:.0%} MFU, peak {peak:.1f} GiB, {card}",
         flush=True,
     )
     if arguments.profile:
@@ -104,6 +113,7 @@ def measure(side: str, arguments: argparse.Namespace) -> None:
             profile.key_averages().table("self_cuda_time_total", 25, max_name_column_width=110),
             flush=True,
         )
+    return rate, peak
 
 
 @contextmanager
@@ -116,12 +126,13 @@ def group_of_one() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def run_side(side: str, arguments: argparse.Namespace) -> None:
+def run_side(side: str, arguments: argparse.Namespace) -> tuple[float, float] | None:
     with group_of_one():
         try:
-            measure(side, arguments)
+            return measure(side, arguments)
         except torch.OutOfMemoryError:
             print(f"{side}: out of memory", flush=True)
+            return None
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -137,7 +148,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def main(arguments: argparse.Namespace) -> None:
+    outcomes = {side: apart(run_side, side, arguments) for side in arguments.sides}
+    if outcomes.get("ours") and outcomes.get("stock"):
+        (our_rate, our_peak), (rate, peak) = outcomes["ours"], outcomes["stock"]
+        print(
+            f"Ours is {our_rate / rate:.2f} times as fast, in {our_peak / peak:.0%} of the memory."
+        )
+
+
 if __name__ == "__main__":
-    given = parse(sys.argv[1:])
-    for chosen in given.sides:
-        apart(run_side, chosen, given)
+    main(parse(sys.argv[1:]))

@@ -34,6 +34,10 @@ _PEAK_FLOPS = {
 }
 
 
+def peak_flops(device_name: str) -> float | None:
+    return next((flops for card, flops in _PEAK_FLOPS.items() if card in device_name), None)
+
+
 def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
@@ -124,6 +128,6 @@ def speed_metrics(
     if isinstance(config, GRPORun):
         generating = seconds["generation"] * len(config.generation_devices)
         metrics["generation_tokens_per_sec_per_gpu"] = tokens / generating
-    if peak := next((flops for card, flops in _PEAK_FLOPS.items() if card in device_name), None):
+    if peak := peak_flops(device_name):
         metrics["train_fp_utilization"] = sum(update.flops for update in updates) / training / peak
     return _under("performance", metrics) | _under("timing/train", seconds)

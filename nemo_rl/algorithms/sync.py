@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 PREPARE = "prepare_for_generation/total"
 TRANSFER = "prepare_for_generation/transfer_and_update_weights"
+_BUCKET_BYTES = 2**29
 
 
 class WeightSync:
@@ -73,8 +74,8 @@ class WeightSync:
         self._synced_version = policy.version
 
     def _next_parcel(self, loading: Sequence[Pending[Any]]) -> Parcel | None:
-        outcomes = results([*loading, *self._policy.on_all(PolicyWorker.offer_weights)])
-        offers = [it for it in outcomes if it]
+        offering = self._policy.on_all(PolicyWorker.offer_weights, _BUCKET_BYTES)
+        offers = [it for it in results([*loading, *offering]) if it]
         handles = {gpu: handle for offer in offers for gpu, handle in offer.ipc_handles.items()}
         return Parcel(offers[0].entries, handles) if offers else None
 

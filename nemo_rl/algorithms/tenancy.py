@@ -10,7 +10,8 @@ from nemo_rl.models.costs import Costs
 from nemo_rl.policy.memory import trains_at_full_speed_in
 
 _GIB = 2**30
-_ENGINE_OVERHEAD = 4 * _GIB  # Its CUDA context and graphs, activations and logits.
+_ENGINE_OVERHEAD = 4 * _GIB  # Its CUDA context and graphs, and the activations of a usual batch.
+_MOST_SAMPLES = 1024  # At once. It is vLLM's default on a large card.
 # vLLM's scheduler has work for each sample in each step, and one core to do it on. Another engine
 # pays while that outlasts the GPU's part of the step, where each engine reads all weights again.
 _ENGINES_UP_TO_PARAMETERS = {500_000_000: 4, 1_200_000_000: 3, 2_000_000_000: 2}
@@ -27,13 +28,13 @@ def choose_tenancy(config: GRPORun, spec: EngineSpec, node: Node) -> Tenancy:
     if spec.device_type == "cpu":
         return Tenancy(1 if stated == "auto" or spec.backend != "vllm" else stated, allowed)
     alone = Tenancy(1, allowed, sleeps=spec.shares_gpus)
-    if spec.backend != "vllm" or spec.devices_per_replica > 1:
+    if spec.backend != "vllm" or spec.devices_per_replica > 1 or not costs.cached_per_token:
         return alone
 
     for engines in range(_worthwhile(config, costs, node), 0, -1) if stated == "auto" else [stated]:
         samples = _samples_at_once(config, engines)
         cache = generation.vllm_kwargs.get("kv_cache_memory_bytes") or samples * _cache(spec, costs)
-        needed = engines * (_itemsize(spec) * costs.parameters + cache + _ENGINE_OVERHEAD)
+        needed = engines * (cache + _besides_cache(spec, costs, samples))
         if needed <= allowed * node.gpu_bytes:
             stays = not generation.colocated.always_sleep and trains_at_full_speed_in(
                 node.gpu_bytes - needed, costs, config.policy, len(config.policy_devices)
@@ -68,7 +69,20 @@ def _samples_at_once(config: GRPORun, engines: int) -> int:
     grpo, replicas = config.grpo, engines * len(config.generation_devices)
     training = math.ceil(grpo.num_prompts_per_step / replicas) * grpo.num_generations_per_prompt
     validation = grpo.val_batch_size if grpo.validates else 0
-    return max(training, math.ceil(validation / replicas))
+    stated = config.policy.generation.vllm_kwargs
+    most: int = stated.get("max_num_seqs") or _MOST_SAMPLES
+    most = min(most, stated.get("max_num_batched_tokens") or most)
+    return min(most, max(training, math.ceil(validation / replicas)))
+
+
+def _besides_cache(spec: EngineSpec, costs: Costs, samples: int) -> int:
+    """Given the size of its cache, vLLM does not measure this."""
+    stated_tokens: int = spec.policy.generation.vllm_kwargs.get("max_num_batched_tokens") or 0
+    numbers = costs.parameters + stated_tokens * max(costs.kept_per_token)
+    if not spec.source.config.family.is_dense:
+        numbers += 2 * costs.head_size  # A sync copies a tensor, and builds its layer anew.
+    logits = 4 * 4 * samples * costs.vocab_size  # The sampler's copies, in float32.
+    return _itemsize(spec) * numbers + logits + _ENGINE_OVERHEAD
 
 
 def _cache(spec: EngineSpec, costs: Costs) -> int:

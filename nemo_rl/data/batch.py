@@ -62,7 +62,9 @@ class Batch:
         return replace(self, **{name: value[index[unit]] for name, unit, value in self._tensors()})
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, **{name: value.to(device) for name, _, value in self._tensors()})
+        """From the host, which does not wait for the device."""
+        moved = {name: it.to(device, non_blocking=True) for name, _, it in self._tensors()}
+        return replace(self, **moved)
 
     def for_each_target(self, per_sample: Tensor) -> Tensor:
         """[samples] to [targets]."""

@@ -23,7 +23,7 @@ class Tenancy:
     sleeps: bool = False
     """Whether they give that up while the policy trains."""
     samples: int | None = None
-    """The most that one engine is given at once, if its cache can hold them all."""
+    """The most that one engine runs at once, if its cache is sized here."""
     cache_bytes: int | None = None
     """Of that cache. Without it, an engine takes what its share leaves."""
 

@@ -60,6 +60,10 @@ def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
             f"policy.generation.vllm_cfg.engines_per_gpu={engines} needs colocated engines with "
             "tensor_parallel_size=1; use auto"
         )
+    for key in ("kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens"):
+        value = config.vllm_kwargs.get(key)
+        if value is not None and not (type(value) is int and value > 0):
+            raise UserError(f"vllm_kwargs.{key}={value} must be a positive whole number")
     if beyond := [it for it in config.stop_token_ids or [] if it >= vocab_size]:
         raise UserError(
             f"policy.generation.stop_token_ids holds {beyond[0]}, but the model has only "

@@ -20,8 +20,6 @@ from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
 from nemo_rl.generation.vllm_sample import Sample
 from nemo_rl.transfer.links import Link, Parcel
 
-_MOST_SAMPLES = 1024  # What vLLM allows at once by default.
-
 
 def _engine_args(spec: EngineSpec) -> EngineArgs:
     policy = spec.policy
@@ -59,7 +57,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     }
     if spec.tenancy.samples:
         defaults["kv_cache_memory_bytes"] = spec.tenancy.cache_bytes
-        defaults["max_num_seqs"] = min(spec.tenancy.samples, _MOST_SAMPLES)
+        defaults["max_num_seqs"] = spec.tenancy.samples
         # Freeing what has left a sliding window multiplies the scheduler's work.
         defaults["disable_hybrid_kv_cache_manager"] = not spec.source.config.costs.state_size
     return EngineArgs(**(defaults | dict(spec.source.config.family.vllm_args) | extra | fixed))
@@ -130,9 +128,7 @@ class VllmEngine:
         return finished
 
     def connect(self, link: Link) -> None:
-        family = self._spec.source.config.family
-        dense = bool(family.splits) and not family.swaps
-        setup = {"link": link, "dense": dense}
+        setup = {"link": link, "dense": self._spec.source.config.family.is_dense}
         self._engine.collective_rpc("init_weight_transfer_engine", args=(setup,))
 
     def begin_update(self) -> None:

@@ -47,7 +47,6 @@ class SingleProcessExecutor(UniProcExecutor):
 class _Setup(WeightTransferInitInfo):
     link: Link
     dense: bool
-    """Whether the model is known to have only attention and MLPs."""
 
 
 @dataclass

@@ -25,7 +25,7 @@ class Segments:
         self.key_index = key_index
         """[keys] The place in the row of each segment's keys."""
         self.query_bounds, self.key_bounds = (
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=key_index.device)
+            torch.tensor([0, *accumulate(lengths)]).int().to(key_index.device, non_blocking=True)
             for lengths in (query_lengths, key_lengths)
         )
         self.longest = torch.tensor([max(query_lengths), max(key_lengths)], device="cpu")

@@ -1,5 +1,6 @@
 """Which implementation of each hot operation runs."""
 
+import os
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import ParamSpec, TypeVar
@@ -29,7 +30,8 @@ def compiles(device: torch.device) -> bool:
 
 
 def compiles_blocks(device: torch.device, dtype: torch.dtype) -> bool:
-    return is_fast(device, dtype) and not torch._dynamo.config.disable
+    off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return is_fast(device, dtype) and not off
 
 
 def fused(function: Callable[P, R]) -> Callable[P, R]:

@@ -38,3 +38,8 @@ class Family:
     """Engine arguments, which `vllm_kwargs` may override."""
     vllm_wrapper: tuple[str, str] | None = None
     """For a text model that vLLM knows only as part of another: that one's type and class."""
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is known to have only attention and MLPs."""
+        return bool(self.splits) and not self.swaps

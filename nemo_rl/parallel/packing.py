@@ -95,7 +95,7 @@ def pack(
         start += length
 
     def joined(parts: list[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts)).to(device, torch.long)
+        return torch.from_numpy(np.concatenate(parts)).long().to(device, non_blocking=True)
 
     predicts = np.concatenate(is_target)
     predictors = joined([predicts.nonzero()[0]])

@@ -25,12 +25,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _WORTH_A_PASS = 1 / 8  # Of an update's tokens.
+# Attention copies a shared prompt's keys for each sample, so its tokens are not quite free.
+_KEYS_PER_TOKEN = 8
 
 
 def plan_for(batch: Batch, rows: int, budget: int, shares_prompts: bool) -> list[list[list[int]]]:
     """For each of the `rows` that run side by side, the samples of each of its micro-batches."""
     reusable = reusable_prefixes(*batch.samples()) if shares_prompts else [0] * len(batch)
-    return plan_micro_batches((batch.lengths - 1).tolist(), reusable, rows, budget)
+    saved = [it - it // _KEYS_PER_TOKEN for it in reusable]
+    return plan_micro_batches((batch.lengths - 1).tolist(), saved, rows, budget)
 
 
 def apart_from_inert(batch: Batch) -> tuple[Batch, Batch | None]:

@@ -58,7 +58,8 @@ def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device)
 def trains_at_full_speed_in(memory: int, costs: Costs, config: PolicyConfig, ranks: int) -> bool:
     """A cautious guess, before any worker has started, at whether `memory` bytes are plenty."""
     # Weights, gradients and two moments in float32; a gathered copy and a reference in bfloat16.
-    state = 20 * costs.parameters // ranks + 16 * costs.head_size + 2 * _GIB
+    shards = ranks // config.layout.dp_replicate_size
+    state = 20 * costs.parameters // shards + 16 * costs.head_size + 2 * _GIB
     needed = max(*token_budgets(config, _BUSY), config.max_total_sequence_length)
     return _tokens_in(memory - state, costs, config) >= needed
 

@@ -75,9 +75,9 @@ class PolicyWorker(Trainer):
     def connect(self, broadcast: Broadcast | None, tenants: int) -> None:
         self._sender = Sender(broadcast, tenants, dist.get_rank(), self.device)
 
-    def offer_weights(self) -> Parcel | None:
+    def offer_weights(self, bucket_bytes: int) -> Parcel | None:
         """The next bucket of a sync, or None after its last."""
-        self._buckets = self._buckets or in_buckets(self.weights())
+        self._buckets = self._buckets or in_buckets(self.weights(), bucket_bytes)
         bucket = next(self._buckets, None)
         return self._sender.offer(bucket) if bucket else None
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-BUCKET_BYTES = 2**29
 _ALIGNMENT = 256
 
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -39,7 +38,7 @@ class Bucket:
         ]
 
 
-def in_buckets(stream: NamedTensors, limit: int = BUCKET_BYTES) -> Iterator[Bucket]:
+def in_buckets(stream: NamedTensors, limit: int) -> Iterator[Bucket]:
     """No bucket passes `limit` bytes, except to hold one tensor that does."""
     entries: list[Entry] = []
     tensors: list[Tensor] = []

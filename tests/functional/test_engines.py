@@ -155,10 +155,14 @@ def test_greedy_replies_do_not_depend_on_the_seed(rig):
     assert first.response.tokens.tolist() == second.response.tokens.tolist()
 
 
-def test_after_a_sync_the_generator_is_the_new_policy_and_has_no_old_prefixes(rig):
-    """S3 and S6, and on a GPU, if the engine sleeps in between, S1."""
+def test_after_a_sync_the_generator_is_the_new_policy_and_has_no_old_prefixes(rig, monkeypatch):
+    """S3 and S6, and on a GPU, if the engine sleeps in between, S1.
+
+    The small buckets part tensors that vLLM fuses.
+    """
     long_prompts = [prompt(300, seed) for seed in (1, 2)]
-    for _ in range(2):
+    for bucket_bytes in (2**29, 2**14):
+        monkeypatch.setattr(sync_module, "_BUCKET_BYTES", bucket_bytes)
         before = rig.roll(long_prompts)
         rig.train(before)
         assert rig.gaps(before).max() > 0.5

@@ -53,6 +53,7 @@ def refusal(config_file, capsys, monkeypatch):
         ("policy.optimizer.kwargs.betta=1", "betta"),
         ("policy.scheduler=[{name:\ta},{name:\tb}]", "need a last entry with 1 milestones"),
         ("policy.generation.stop_token_ids=[53]", "has only 53 tokens"),
+        ("policy.generation.vllm_kwargs.max_num_seqs=many", "must be a positive whole number"),
         ("policy.generation.temperature=0", "temperature=0"),
         ("policy.generation.colocated.enabled=false", "resources.gpus_per_node"),
         (

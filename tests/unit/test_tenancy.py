@@ -12,7 +12,7 @@ from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import EngineSpec, Tenancy
 from nemo_rl.models.causal_lm import CausalLM
-from tests.real_shapes import GEMMA3_1B, GEMMA3_27B
+from tests.real_shapes import GEMMA3_1B, GEMMA3_27B, QWEN3_5_SLICE
 
 GIB = 2**30
 SMALL = GEMMA3_1B | {"num_hidden_layers": 2}  # 0.36B parameters.
@@ -27,8 +27,8 @@ VLLM = "policy.generation.vllm_cfg"
 def choose(config_file):
     def tenancy(shape, *overrides, gib=139, cores=16, backend="vllm"):
         config = load_config(config_file, [*STEP, *overrides])
-        costs = CausalLM(transformers.AutoConfig.for_model(**copy.deepcopy(shape))).costs
-        source = SimpleNamespace(config=SimpleNamespace(costs=costs))
+        model = CausalLM(transformers.AutoConfig.for_model(**copy.deepcopy(shape)))
+        source = SimpleNamespace(config=SimpleNamespace(costs=model.costs, family=model.family))
         spec = EngineSpec(backend, config.policy, source, config_file.parent, [], "cuda")
         return choose_tenancy(config, spec, Node("", [], cores, gib * GIB))
 
@@ -90,6 +90,35 @@ def test_engines_sleep_if_asked_to_or_if_the_trainer_needs_their_memory(choose, 
 )
 def test_otherwise_one_engine_takes_its_whole_share_and_sleeps(choose, shape, overrides, backend):
     assert choose(shape, *overrides, backend=backend) == Tenancy(1, 0.6, sleeps=True)
+
+
+def test_each_replica_of_hsdp_needs_room_for_the_whole_state(choose):
+    four_billion, node = GEMMA3_1B | {"intermediate_size": 40_000}, "cluster.gpus_per_node=8"
+    saving = "policy.dtensor_cfg.activation_checkpointing=true"
+    sleeps = [
+        choose(
+            four_billion, node, saving, f"policy.dtensor_cfg.dp_replicate_size={it}", gib=80
+        ).sleeps
+        for it in (1, 8)
+    ]
+    assert sleeps == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("stated", "samples"),
+    [("{}", 1024), ("{max_num_seqs: 1200}", 1200), ("{max_num_batched_tokens: 512}", 512)],
+)
+def test_no_cache_is_held_for_samples_that_must_wait(choose, stated, samples):
+    many, kwargs = "grpo.num_prompts_per_step=320", f"policy.generation.vllm_kwargs={stated}"
+    assert choose(SMALL, many, kwargs).samples == samples
+
+
+def test_a_share_covers_the_sampler_and_the_copies_of_a_sync(choose):
+    """512 samples' logits four times in float32, and the embedding twice in bfloat16."""
+    tenancy = choose(QWEN3_5_SLICE, f"{VLLM}.engines_per_gpu=1")
+    weights, logits, copies = 2 * 1.97e9, 16 * 512 * 248_320, 4 * 2048 * 248_320
+    besides = tenancy.share * 139 * GIB - tenancy.cache_bytes
+    assert besides == pytest.approx(weights + logits + copies + 4 * GIB, rel=0.01)
 
 
 def test_more_engines_than_fit_are_refused(choose):
