@@ -1,6 +1,6 @@
 """One sample, as it comes from vLLM's core.
 
-vLLM's own output processor would make several objects a token, and the host is what limits rollouts.
+vLLM's own output processor would make several objects a token, and the host limits rollouts.
 """
 
 from dataclasses import dataclass, field

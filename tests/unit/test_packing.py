@@ -41,6 +41,14 @@ def test_a_plan_holds_each_sample_once_within_the_budget(seed):
         assert row.targets.tolist() == part.tokens[part.loss_mask].tolist()
 
 
+def test_the_copies_of_a_shared_prompts_keys_count_towards_the_budget():
+    """Shared, all 64 samples would take 1,500 tokens, and 64,000 keys."""
+    batch = Batch.of([torch.arange(1000)] * 64, [torch.arange(8)] * 64)
+    (share,) = plan_for(batch, 1, 4096, shares_prompts=True)
+    rows = [pack(*batch.select(samples).samples(), CPU) for samples in share]
+    assert max(len(it.segments.key_index) for it in rows) < 8 * 4096
+
+
 def test_ranks_get_like_loads_from_skewed_lengths():
     chance = random.Random(0)
     sizes = [min(int(chance.paretovariate(1.2) * 50), 2000) for _ in range(512)]

@@ -95,12 +95,8 @@ def test_otherwise_one_engine_takes_its_whole_share_and_sleeps(choose, shape, ov
 def test_each_replica_of_hsdp_needs_room_for_the_whole_state(choose):
     four_billion, node = GEMMA3_1B | {"intermediate_size": 40_000}, "cluster.gpus_per_node=8"
     saving = "policy.dtensor_cfg.activation_checkpointing=true"
-    sleeps = [
-        choose(
-            four_billion, node, saving, f"policy.dtensor_cfg.dp_replicate_size={it}", gib=80
-        ).sleeps
-        for it in (1, 8)
-    ]
+    replicas = (f"policy.dtensor_cfg.dp_replicate_size={it}" for it in (1, 8))
+    sleeps = [choose(four_billion, node, saving, it, gib=80).sleeps for it in replicas]
     assert sleeps == [False, True]
 
 
