@@ -25,7 +25,7 @@ def poisoned_allocations() -> Iterator[None]:
 
 def still_poisoned(model: nn.Module) -> list[str]:
     weights = _floating(model)
-    poisoned = torch.stack(torch._foreach_norm([*weights.values()], 1)).isnan().tolist()
+    poisoned = torch.stack(torch._foreach_norm([*weights.values()])).isnan().tolist()
     return [name for name, bad in zip(weights, poisoned, strict=True) if bad]
 
 
