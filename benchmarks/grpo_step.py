@@ -42,13 +42,17 @@ TRL_SETTINGS = {
     "use_liger_kernel": torch.cuda.is_available(),
     "vllm_gpu_memory_utilization": 0.12,
 }
-TRL_MICRO_BATCH = {"smollm2": 256, "gemma3": 64}  # The largest that fit an H200.
+TRL_MICRO_BATCH = {"smollm2": 256, "gemma3": 64}  # Sized for an H200.
 
 
 class Steps(NamedTuple):
     ended_at: list[float]
     new_tokens: list[float]
     """The mean for each step's samples."""
+
+
+def spread(seconds: list[float]) -> str:
+    return f"{median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f})"
 
 
 def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
@@ -90,8 +94,7 @@ def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
     whole = median(step["timing/train/total_step_time"] for step in steps[WARM_UP:])
     for part, key in PARTS.items():
         times = [step[key] for step in steps[WARM_UP:]]
-        spread = f"{min(times):.3f} to {max(times):.3f}"
-        print(f"  {part}: {median(times):.3f} s ({spread}), {median(times) / whole:.1%} of a step")
+        print(f"  {part}: {spread(times)}, {median(times) / whole:.1%} of a step")
     error = max(step["train/token_mult_prob_error"] for step in steps)
     print(f"  token_mult_prob_error: at most {error:.4f}", flush=True)
     return Steps(ended_at, [step["train/mean_gen_tokens_per_sample"] for step in steps])
@@ -102,8 +105,10 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
     import trl
 
     steps, on_gpu = Steps([], []), torch.cuda.is_available()
+    scored_at: list[float] = []
 
     def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        scored_at.append(time.perf_counter())
         steps.new_tokens.append(fmean(map(len, completion_ids)))
         return [random.random() for _ in completion_ids]
 
@@ -139,6 +144,8 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
     prompts = [[{"role": "user", "content": question}] for question in questions]
     rows = datasets.Dataset.from_dict({"prompt": prompts})
     trl.GRPOTrainer(model, noise, settings, rows, callbacks=[Stopwatch()]).train()
+    spans = zip(steps.ended_at[WARM_UP - 1 : -1], scored_at[WARM_UP:], strict=True)
+    print(f"  sync and rollouts: {spread([end - start for start, end in spans])}", flush=True)
     return steps
 
 
@@ -156,8 +163,8 @@ def measure(side: str, options: argparse.Namespace) -> tuple[float, float]:
     times = [end - start for start, end in pairwise(steps.ended_at[WARM_UP - 1 :])]
     tokens = fmean(steps.new_tokens[WARM_UP:])
     print(
-        f"{side}: {median(times):.2f} s a step ({min(times):.2f} to {max(times):.2f}), "
-        f"{tokens:.1f} new tokens a sample, first step done at {steps.ended_at[0] - started:.0f} s",
+        f"{side}: {spread(times)} a step, {tokens:.1f} new tokens a sample, "
+        f"first step done at {steps.ended_at[0] - started:.0f} s",
         flush=True,
     )
     return median(times), tokens
