@@ -1,6 +1,8 @@
 """torch.compile for rows of any length, around operations that must stay outside it."""
 
+import logging
 import os
+import warnings
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -25,6 +27,10 @@ _KEEP_LITTLE = {
     "ban_recompute_used_far_apart": False,
     "ban_recompute_long_fusible_chains": False,
 }
+
+# torch 2.11 warns of shortcuts that its compiler could not take, which no user can act on.
+warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
+logging.getLogger("torch.utils._sympy.interp").setLevel(logging.ERROR)
 
 
 def compiled(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
