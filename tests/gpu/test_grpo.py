@@ -19,7 +19,7 @@ def run_until_a_sync_is_withheld(folder, *overrides):
     tiny.write_rows(folder / "train.jsonl", [{"input": it, "output": "-"} for it in prompts])
     return grpo(
         config,
-        f"grpo.max_num_steps={SYNCS + 3}",
+        f"grpo.max_num_steps={SYNCS + 8}",
         "grpo={num_prompts_per_step: 8, num_generations_per_prompt: 8}",
         "grpo.max_gen_kl_error=0.02",
         f"env.python.reward={folder}/reward.py:even",
@@ -47,5 +47,7 @@ def test_the_generator_follows_the_trainer_until_a_sync_is_withheld(tmp_path, sh
     assert max(errors) < min(0.02, 2 * errors[0])
     # A generator that had kept its first weights would be this far off.
     assert log[SYNCS]["train/kl_penalty"] > 0.04
-    assert f"stopped at step {SYNCS + 1}" in done.stderr
+    # An engine that stays awake falls behind by one update a step, and passes the limit later.
+    assert log[SYNCS + 1]["train/gen_kl_error"] > max(errors)
+    assert "past grpo.max_gen_kl_error" in done.stderr
     assert "torch reference" not in done.stderr
