@@ -28,8 +28,8 @@ _KEEP_LITTLE = {
     "ban_recompute_long_fusible_chains": False,
 }
 
-# torch 2.11 warns of shortcuts that its compiler could not take, which no user can act on.
-warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
+# torch 2.11 warns of shortcuts that its compiler did not take, which no user should act on.
+warnings.filterwarnings("ignore", r"\s*Online softmax is disabled|TensorFloat32 tensor cores")
 logging.getLogger("torch.utils._sympy.interp").setLevel(logging.ERROR)
 
 
