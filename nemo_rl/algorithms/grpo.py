@@ -61,10 +61,10 @@ class GRPO:
                 rewards = torch.tensor(scores, dtype=torch.float64).view(-1, group_size)
                 advantages = group_advantages(rewards, grpo).flatten()
                 with timer("policy_and_reference_logprobs"):
-                    batch = self._with_logprobs(to_batch(rollouts, advantages), sampling)
+                    batches = self._for_updates(to_batch(rollouts, advantages), sampling)
                 with timer("policy_training"):
-                    batch = replace(batch, inert=loss.inert(batch))
-                    updates = self.policy.train(batch, sampling, loss)
+                    batches = [replace(it, inert=loss.inert(it)) for it in batches]
+                    updates = self.policy.train(batches, sampling, loss)
 
             metrics = rollout_metrics(rollouts, rewards, advantages) | update_metrics(updates)
             samples = {
@@ -82,15 +82,18 @@ class GRPO:
             with progress.saving(self.policy, metrics, timer):
                 self.tracker.log(step, metrics | self._speed(rollouts, updates, timer), samples)
 
-    def _with_logprobs(self, batch: Batch, sampling: Sampling) -> Batch:
-        # With one update a step, its own forward pass gives the old log-probabilities.
-        if self.config.updates_per_step > 1:
-            old = self.policy.logprobs(batch, sampling)
-            batch = replace(batch, old_logprobs=old.sampled, in_old_nucleus=old.in_nucleus)
+    def _for_updates(self, batch: Batch, sampling: Sampling) -> list[Batch]:
         if self.config.loss_fn.reference_policy_kl_penalty > 0:
             reference = self.policy.logprobs(batch, Sampling(sampling.temperature), reference=True)
             batch = replace(batch, reference_logprobs=reference.unfiltered)
-        return batch
+        # The first update's own forward pass gives its old log-probabilities, and a ratio of
+        # exactly 1. Compiled blocks round differently in a pass with no gradients.
+        first, *later = batch.split(self.config.policy.train_global_batch_size)
+        return [first, *(self._with_old_logprobs(it, sampling) for it in later)]
+
+    def _with_old_logprobs(self, batch: Batch, sampling: Sampling) -> Batch:
+        old = self.policy.logprobs(batch, sampling)
+        return replace(batch, old_logprobs=old.sampled, in_old_nucleus=old.in_nucleus)
 
     def _validate(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
         grpo, timer = self.config.grpo, Timer()

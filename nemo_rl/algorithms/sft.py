@@ -44,7 +44,7 @@ class SFT:
             with timer("total_step_time"):
                 batch = to_batch(progress.rows.draw())
                 with timer("policy_training"):
-                    (update,) = policy.train(batch, Sampling(), likelihood_loss)
+                    (update,) = policy.train([batch], Sampling(), likelihood_loss)
 
             metrics = supervised_metrics(update, len(batch.tokens))
             if progress.should_validate:

@@ -61,6 +61,10 @@ class Batch:
         index["target"] = self.target_index(samples)
         return replace(self, **{name: value[index[unit]] for name, unit, value in self._tensors()})
 
+    def split(self, size: int) -> list["Batch"]:
+        """Into runs of `size` samples, which must divide their number."""
+        return [self.select(range(start, start + size)) for start in range(0, len(self), size)]
+
     def to(self, device: torch.device) -> "Batch":
         """From the host, which does not wait for the device."""
         moved = {name: it.to(device, non_blocking=True) for name, _, it in self._tensors()}

@@ -105,13 +105,11 @@ class Policy:
         back = batch.target_index(order).argsort()
         return Logprobs(*(torch.cat(part)[back] for part in zip(*parts, strict=True)))
 
-    def train(self, batch: Batch, sampling: Sampling, objective: Objective) -> list[Update]:
-        """One step: an update for each train_global_batch_size samples, then a scheduler tick."""
-        size = self.config.train_global_batch_size
-        updates = [
-            self._update(batch.select(range(start, start + size)), sampling, objective)
-            for start in range(0, len(batch), size)
-        ]
+    def train(
+        self, batches: Sequence[Batch], sampling: Sampling, objective: Objective
+    ) -> list[Update]:
+        """One step: an update for each of `batches`, then a scheduler tick."""
+        updates = [self._update(batch, sampling, objective) for batch in batches]
         results(self.on_all(PolicyWorker.finish_step))
         self.version += 1
         return updates

@@ -84,7 +84,7 @@ class Rig:
 
     def train(self, rollouts):
         batch = to_batch(rollouts, torch.linspace(-1, 1, len(rollouts)))
-        self.run.policy.train(batch, Sampling(), GRPOLoss(self.run.config.loss_fn))
+        self.run.policy.train([batch], Sampling(), GRPOLoss(self.run.config.loss_fn))
 
 
 @pytest.fixture(scope="module", params=SETUPS)
