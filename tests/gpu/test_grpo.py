@@ -12,12 +12,14 @@ REWARD = """def even(prompt, response, answer):
 """
 
 
-def run_until_a_sync_is_withheld(folder, *overrides):
+def run_until_a_sync_is_withheld(folder, shape, *overrides):
+    """Checks the steps that had a sync. Returns the process, and each step's gen_kl_error."""
+    real_shapes.save_random_model(folder / "model", getattr(real_shapes, shape))
     config = tiny.write_config(folder, folder / "model")
     (folder / "reward.py").write_text(REWARD)
     prompts = (" ".join(map(str, range(first, 3 * first))) for first in range(10, 42))
     tiny.write_rows(folder / "train.jsonl", [{"input": it, "output": "-"} for it in prompts])
-    return grpo(
+    done = grpo(
         config,
         f"grpo.max_num_steps={SYNCS + 8}",
         "grpo={num_prompts_per_step: 8, num_generations_per_prompt: 8}",
@@ -35,19 +37,28 @@ def run_until_a_sync_is_withheld(folder, *overrides):
         command=(*WITHHOLDING_SYNCS, SYNCS),
         status=1,
     )
+    log = metrics(folder)
+    errors = [step["train/gen_kl_error"] for step in log.values()]
+    assert max(errors[:SYNCS]) < min(0.02, 2 * errors[0])
+    # A generator that had kept its first weights would be this far off.
+    assert log[SYNCS]["train/kl_penalty"] > 0.04
+    assert "past grpo.max_gen_kl_error" in done.stderr
+    assert "torch reference" not in done.stderr
+    return done, errors
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"])
 def test_the_generator_follows_the_trainer_until_a_sync_is_withheld(tmp_path, shape):
-    real_shapes.save_random_model(tmp_path / "model", getattr(real_shapes, shape))
-    done = run_until_a_sync_is_withheld(tmp_path)
-    log = metrics(tmp_path)
-    errors = [log[step]["train/gen_kl_error"] for step in range(1, SYNCS + 1)]
-    assert max(errors) < min(0.02, 2 * errors[0])
-    # A generator that had kept its first weights would be this far off.
-    assert log[SYNCS]["train/kl_penalty"] > 0.04
+    done, errors = run_until_a_sync_is_withheld(tmp_path, shape)
     # An engine that stays awake falls behind by one update a step, and passes the limit later.
-    assert log[SYNCS + 1]["train/gen_kl_error"] > max(errors)
-    assert "past grpo.max_gen_kl_error" in done.stderr
-    assert "torch reference" not in done.stderr
+    assert "stay awake" in done.stderr
+    assert errors[SYNCS] > max(errors[:SYNCS])
+
+
+@pytest.mark.slow
+def test_a_generator_that_sleeps_gets_its_weights_back_from_each_sync(tmp_path):
+    """S1, S2, S3."""
+    sleeping = "policy.generation.colocated.always_sleep=true"
+    done, _ = run_until_a_sync_is_withheld(tmp_path, "NEMOTRON_SLICE", sleeping)
+    assert f"stopped at step {SYNCS + 1}" in done.stderr
