@@ -1,6 +1,6 @@
 """What every run reads and checks before Ray starts or a model loads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -25,14 +25,14 @@ class Inputs(Generic[Run, Row]):
     device_type: DeviceType
     source: Pretrained
     chat: Chat
-    train_rows: list[Row]
-    validation_rows: list[Row]
+    train_rows: Sequence[Row]
+    validation_rows: Sequence[Row]
 
 
 def read_inputs(
     config: Run,
     device_type: DeviceType,
-    read_rows: Callable[[Run, ModelConfig, Chat], tuple[list[Row], list[Row]]],
+    read_rows: Callable[[Run, ModelConfig, Chat], tuple[Sequence[Row], Sequence[Row]]],
 ) -> Inputs[Run, Row]:
     """The quick checks come first, and the download of weights last."""
     config = _with_precision(config, device_type)

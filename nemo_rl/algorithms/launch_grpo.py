@@ -1,6 +1,7 @@
 """Checking a GRPO run's inputs, and starting its parts in the right order."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -47,7 +48,7 @@ def read_grpo_inputs(config: GRPORun) -> tuple[Inputs[GRPORun, Prompt], EngineSp
 
 def _read_prompts(
     config: GRPORun, model: ModelConfig, chat: Chat
-) -> tuple[list[Prompt], list[Prompt]]:
+) -> tuple[Sequence[Prompt], Sequence[Prompt]]:
     check_generation(config.policy.generation, model)
     longest = config.policy.max_total_sequence_length - 1
     longest = min(longest, config.data.max_input_seq_length or longest)

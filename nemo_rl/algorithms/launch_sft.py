@@ -1,5 +1,7 @@
 """Checking a supervised run's inputs, and starting its parts."""
 
+from collections.abc import Sequence
+
 from nemo_rl.algorithms.inputs import Inputs, read_inputs
 from nemo_rl.algorithms.launch import launch, load_policy
 from nemo_rl.algorithms.progress import Progress
@@ -22,7 +24,7 @@ def run_sft(config: SFTRun, started: float) -> None:
 
 def _read_examples(
     config: SFTRun, model: ModelConfig, chat: Chat
-) -> tuple[list[Example], list[Example]]:
+) -> tuple[Sequence[Example], Sequence[Example]]:
     train, validation = load_examples(config, chat, model.text.vocab_size)
     if len(train) < config.rows_per_step:
         raise UserError(

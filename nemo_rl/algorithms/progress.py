@@ -46,10 +46,15 @@ class Progress(Generic[Row]):
         self.checkpoint = store.newest() if store else None
         if self.checkpoint:
             self._resume(self.checkpoint)
-        left = self.rows.steps_left(config.schedule.max_num_epochs)
-        self.last_step = min(config.schedule.max_num_steps, self.step + left)
         self._longest_step = 0.0
         self._step_began = started
+
+    @property
+    def last_step(self) -> int:
+        """As far as the rows can tell by now. Read it between steps, or after a step's draw."""
+        schedule = self._config.schedule
+        left = self.rows.steps_left(schedule.max_num_epochs)
+        return min(schedule.max_num_steps, self.step + left)
 
     def steps(self) -> Iterator[int]:
         while self.step < self.last_step and not self.out_of_time:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from nemo_rl.config.section import Count, Folder, Natural, Section
+from nemo_rl.config.section import Count, Folder, Name, Natural, Section
 
 
 class ScheduleConfig(Section):
@@ -89,3 +89,7 @@ class ClusterConfig(Section):
     """More than one needs a running Ray cluster, named by RAY_ADDRESS."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """auto is cuda where there is a GPU."""
+    gpu_type: Name | None = None
+    """The card that memory is planned for; null takes the one present, or else H100."""
+    check_memory: bool = True
+    """Refuse to start a run that the memory plan says will not fit."""
