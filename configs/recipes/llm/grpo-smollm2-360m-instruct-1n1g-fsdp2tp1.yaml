@@ -1,0 +1,22 @@
+defaults: ../../grpo_math_1B.yaml
+
+grpo:
+  max_num_steps: 60
+  max_num_epochs: 2  # So that a local extract of GSM8K lasts too.
+  val_at_start: true
+
+policy:
+  model_name: HuggingFaceTB/SmolLM2-360M-Instruct
+  scheduler: null
+  generation:
+    max_new_tokens: 256
+
+data:
+  train:
+    dataset_name: GSM8K
+
+checkpointing:
+  checkpoint_dir: results/grpo-smollm2-360m-instruct-1n1g-fsdp2tp1
+
+logger:
+  log_dir: logs/grpo-smollm2-360m-instruct-1n1g-fsdp2tp1
