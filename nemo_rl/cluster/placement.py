@@ -2,6 +2,7 @@
 
 import os
 import socket
+import statistics
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
@@ -43,6 +44,24 @@ def choose_device_type(config: ClusterConfig) -> DeviceType:
             "for fewer, or set cluster.device=cpu"
         )
     return "cuda"
+
+
+def gpu_name(config: ClusterConfig) -> str | None:
+    """The card that the run would get: CUDA's name for the local one, or Ray's for its nodes'."""
+    if config.device == "cpu":
+        return None
+    if not cluster_address():
+        # Reading a card's properties makes no CUDA context.
+        return torch.cuda.get_device_name(0) if torch.cuda.device_count() else None
+    with running_ray(0):
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    names = [
+        key.removeprefix("accelerator_type:")
+        for node in nodes
+        for key in node
+        if key.startswith("accelerator_type:") and node.get("GPU", 0) >= config.gpus_per_node
+    ]
+    return statistics.mode(names) if names else None
 
 
 @dataclass(frozen=True)
