@@ -186,13 +186,18 @@ def write_rows(path, rows):
     return path
 
 
-def write_config(folder, model_folder):
-    """A run whose reward is the share of the reply's characters that are digits."""
-    rows = [{"input": f"say {number}", "output": str(number)} for number in range(0, 156, 13)]
+def write_reward(folder):
+    """The share of the reply's characters that are digits, as env.python.reward names it."""
     (folder / "reward.py").write_text(
         "def digits(prompt, response, answer):\n"
         "    return sum(map(str.isdigit, response)) / max(len(response), 1)\n"
     )
+    return f"{folder}/reward.py:digits"
+
+
+def write_config(folder, model_folder):
+    """A run that learns to reply in digits."""
+    rows = [{"input": f"say {number}", "output": str(number)} for number in range(0, 156, 13)]
     config = {
         "grpo": {
             "num_prompts_per_step": 4,
@@ -214,7 +219,7 @@ def write_config(folder, model_folder):
             "train": {"data_path": str(write_rows(folder / "train.jsonl", rows))},
             "default": {"env_name": "python"},
         },
-        "env": {"python": {"reward": f"{folder}/reward.py:digits", "num_workers": 1}},
+        "env": {"python": {"reward": write_reward(folder), "num_workers": 1}},
         "checkpointing": {"checkpoint_dir": str(folder / "results")},
         "logger": {"log_dir": str(folder / "logs")},
         "cluster": {"device": "cpu"},

@@ -1,0 +1,111 @@
+"""A recipe cut down for a CPU: a tiny random model, generated rows, and its axes at size 2."""
+
+import json
+import string
+
+from nemo_rl.errors import UserError
+from tests import tiny
+from tests.test_suites.checks import Check
+
+STEPS = 6
+FAMILIES = {
+    "google/gemma-3-1b-it": "gemma3_text",
+    "google/gemma-3-27b-it": "gemma3",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "llama",
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
+    "Qwen/Qwen3.5-35B-A3B-Base": "qwen3_5_moe",
+}
+_LENGTH = 160
+_ROWS = 200
+_AXES = ("dp_replicate", "tensor_parallel", "context_parallel", "expert_parallel")
+
+
+def prepare(recipe, folder):
+    """Write the model and the rows into `folder`, and return the overrides that use them."""
+    folder = folder.absolute()
+    model = tiny.save_model(folder / "model", _family(recipe))
+    rows = tiny.write_rows(folder / "rows.jsonl", [_row(recipe, n) for n in range(_ROWS)])
+    settings = {
+        "policy.model_name": str(model),
+        "data.train.data_path": str(rows),
+        "checkpointing.checkpoint_dir": str(folder / "checkpoints"),
+        "logger.log_dir": str(folder / "logs"),
+        **shrunk(recipe),
+    }
+    if recipe.algorithm == "grpo":
+        settings["env.python.reward"] = tiny.write_reward(folder)
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
+
+
+def shrunk(recipe):
+    """The settings that do not name a file."""
+    axes = {f"{it}_size": min(getattr(recipe.policy.layout, f"{it}_size"), 2) for it in _AXES}
+    replicas, tp, _, _ = axes.values()
+    # The two ranks that shard the weights are also those of CP and EP.
+    ranks = replicas * tp * min(len(recipe.devices) // (replicas * tp), 2)
+    settings = {
+        f"{recipe.algorithm}.max_num_steps": STEPS,
+        f"{recipe.algorithm}.val_period": min(recipe.schedule.val_period, STEPS // 2),
+        "cluster": {"device": "cpu", "num_nodes": 1, "gpus_per_node": ranks},
+        "policy.dtensor_cfg": axes,
+        "policy.precision": "float32",
+        "policy.max_total_sequence_length": _LENGTH,
+        "policy.train_global_batch_size": 8,
+        "policy.optimizer.kwargs.lr": 0.01,
+        "policy.scheduler": None,
+    }
+    return settings | (_rollouts(recipe, ranks) if recipe.algorithm == "grpo" else {})
+
+
+def _rollouts(recipe, ranks):
+    width = min(recipe.policy.generation.vllm_cfg.tensor_parallel_size, 2)
+    settings = {
+        "grpo": {"num_prompts_per_step": 4, "num_generations_per_prompt": 8, "max_val_samples": 8},
+        "policy.train_global_batch_size": 32 // min(recipe.updates_per_step, 2),
+        "policy.generation.max_new_tokens": 6,
+        "policy.generation.vllm_cfg.tensor_parallel_size": width,
+        # A random model solves no problem, so it would get no gradient from the maths reward.
+        "data.default.env_name": "python",
+        "env.python.num_workers": 1,
+    }
+    if _is_rounded(recipe):
+        settings["policy.generation.vllm_cfg.precision"] = "bfloat16"
+    if ranks > 4:  # An engine beside each rank would take more memory than a laptop has.
+        apart = {"enabled": False, "resources": {"gpus_per_node": width}}
+        settings |= {"policy.generation.colocated": apart, "cluster.gpus_per_node": ranks + width}
+    return settings
+
+
+def checks(recipe):
+    """Marks that a tiny model reaches only if it learns, and if each sync arrives."""
+    last = f"{STEPS}..{STEPS}"
+    if recipe.algorithm == "sft":
+        texts = [f"max(train/loss, {last}) < 3"]  # A uniform guess has log(53) = 3.97.
+    else:
+        texts = [
+            f"min(train/reward, {last}) > 0.5",  # A uniform guess has about a quarter.
+            f"max(train/token_mult_prob_error) < {1.02 if _is_rounded(recipe) else 1.001}",
+        ]
+    return [Check.parse(text, STEPS) for text in texts]
+
+
+def _family(recipe):
+    if (name := recipe.policy.model_name) not in FAMILIES:
+        raise UserError(f"add the family of {name} to FAMILIES in {__file__}")
+    return FAMILIES[name]
+
+
+def _is_rounded(recipe):
+    """On a CPU, vLLM runs Qwen3.5 only in bfloat16."""
+    return _family(recipe).startswith("qwen3_5")
+
+
+def _row(recipe, number):
+    """With the columns of the recipe's own data set. SFT's rows run on past the length."""
+    if recipe.algorithm == "grpo":
+        named = recipe.data.train_sources[0].named
+        answer = f"{named.answer_marker or ''}{number}"
+        return {named.input_key: f"say {number}", named.output_key: answer}
+    letters = (string.ascii_lowercase * 20)[number % 26 :][: 20 + number * 37 % _ROWS]
+    turns = {"user": f"recite {number}", "assistant": letters}
+    return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
