@@ -30,6 +30,7 @@ policy:
       {%- endfor -%}
   train_global_batch_size: 32
   train_micro_batch_size: 1
+  logprob_batch_size: ${sft.val_micro_batch_size}
   max_total_sequence_length: 1024
   precision: bfloat16
   max_grad_norm: 1.0

@@ -1,10 +1,14 @@
 """Keys of NeMo RL recipes that only choose between that system's implementations."""
 
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from nemo_rl.config.layers import Tree
+from nemo_rl.config.generation import VllmConfig
+from nemo_rl.config.grpo import AsyncConfig, GRPOConfig, RewardScalingConfig, RewardShapingConfig
+from nemo_rl.config.layers import Key, Tree
+from nemo_rl.config.policy import LoraConfig
 from nemo_rl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -12,7 +16,9 @@ log = logging.getLogger(__name__)
 # A switch that must be off, and the feature that it would turn on.
 _REFUSED = {
     "policy.megatron_cfg.enabled": "the Megatron backend",
+    "logger.mlflow.enabled": "MLflow",
     "logger.mlflow_enabled": "MLflow",
+    "logger.swanlab.enabled": "SwanLab",
     "logger.swanlab_enabled": "SwanLab",
 }
 _DROPPED = (
@@ -20,6 +26,7 @@ _DROPPED = (
     "cluster.segment_size",
     "data.default.processor",
     "data.num_workers",
+    "data.processor",
     "data.train.processor",
     "data.validation.processor",
     "logger.gpu_monitoring",
@@ -40,20 +47,81 @@ _DROPPED = (
     "policy.offload_optimizer_for_logprob",
     "policy.sequence_packing.sequence_length_round",
 )
+# Keys of the schema that change nothing, with their defaults. Most tune a feature that we lack.
+_INERT = {
+    f"{prefix}.{name}": default
+    for prefix, defaults in {
+        "grpo": GRPOConfig().model_dump(include={"dynamic_sampling_max_gen_batches"}),
+        "grpo.async_grpo": AsyncConfig().model_dump(),
+        "grpo.reward_scaling": RewardScalingConfig().model_dump(),
+        "grpo.reward_shaping": RewardShapingConfig().model_dump(),
+        "policy.dtensor_cfg.lora_cfg": LoraConfig().model_dump(),
+        "policy.generation.vllm_cfg": VllmConfig().model_dump(include={"async_engine"}),
+    }.items()
+    for name, default in defaults.items()
+    if name != "enabled"
+}
+_REFERENCE = re.compile(r"(?<!\\)\$\{ *(\.*)([\w.]+) *\}")
 
 
 def drop_foreign_keys(tree: Tree) -> None:
-    """Remove those keys from `tree`, with a notice, and refuse a feature that we lack."""
+    """Remove those keys from `tree`, with a notice, and refuse a feature that we lack.
+
+    Their values are never resolved unless another key names them, as they may name keys that we
+    do not have.
+    """
     for key, feature in _REFUSED.items():
         if any(node[name] for node, name in _holders(tree, key)):
             raise UserError(f"{key}=true: {feature} is not supported")
-    dropped = []
+    tree.update(_inlined(tree, (), tree))
+    ignored = []
     for key in _DROPPED:
         for node, name in _holders(tree, key):
             del node[name]
-            dropped.append(key)
-    if dropped:
-        log.warning("Ignoring keys that only NeMo RL needs: %s", ", ".join(dict.fromkeys(dropped)))
+            ignored.append(key)
+    for key, default in _INERT.items():
+        ignored += [key for node, name in _holders(tree, key) if node[name] != default]
+    if ignored:
+        log.warning("Ignoring keys that only NeMo RL needs: %s", ", ".join(dict.fromkeys(ignored)))
+
+
+def _inlined(value: Any, key: Key, tree: Tree, followed: tuple[Key, ...] = ()) -> Any:
+    """`value`, found at `key`, with each `${...}` of a dropped key replaced by that key's value.
+
+    `followed` holds the dropped keys on the way here.
+    """
+    if _is_dropped(key) and not followed:
+        return value
+    if isinstance(value, dict):
+        return {name: _inlined(it, (*key, str(name)), tree, followed) for name, it in value.items()}
+    if isinstance(value, list):
+        return [_inlined(it, (*key, str(index)), tree, followed) for index, it in enumerate(value)]
+    if not isinstance(value, str):
+        return value
+
+    def replacement(reference: re.Match[str]) -> Any:
+        dots, path = reference.groups()
+        target = (*(key[: -len(dots)] if dots else ()), *path.split("."))
+        dotted = ".".join(target)
+        if not _is_dropped(target):
+            return f"${{{dotted}}}" if followed else reference[0]
+        if target in followed:
+            raise UserError(f"{dotted} refers to itself")
+        for node, name in _holders(tree, dotted):
+            return _inlined(node[name], target, tree, (*followed, target))
+        raise UserError(
+            f"{'.'.join(key)} refers to {dotted}, which has a default only in NeMo RL; set that "
+            "key, or write the value in its place"
+        )
+
+    if whole := _REFERENCE.fullmatch(value):
+        return replacement(whole)
+    return _REFERENCE.sub(lambda reference: str(replacement(reference)), value)
+
+
+def _is_dropped(key: Key) -> bool:
+    names = [part for part in key if not part.isdecimal()]
+    return any(".".join(names[:length]) in _DROPPED for length in range(len(names) + 1))
 
 
 def _holders(node: Any, key: str) -> Iterator[tuple[Tree, str]]:

@@ -60,6 +60,11 @@ class SFTRun(Config):
             "policy.generation": self.policy.generation != GenerationConfig(),
             "env_name": any(source.env_name for source in sources),
             "sft.val_at_start": self.sft.val_at_start and not self.data.has_validation,
+            "sft.val_micro_batch_size": (
+                self.sft.val_micro_batch_size > 1
+                and self.policy.logprob_batch_size not in (None, self.sft.val_micro_batch_size)
+            ),
+            "logger.num_val_samples_to_print": self.logger.num_val_samples_to_print > 0,
         }
         return super().idle_keys + [key for key, is_idle in idle.items() if is_idle]
 
