@@ -1,0 +1,168 @@
+"""The recipes and their scripts, with no training."""
+
+import math
+import os
+import re
+
+import pytest
+from omegaconf import OmegaConf
+
+from nemo_rl import cli
+from nemo_rl.config.load import load_config
+from tests import tiny
+from tests.functional.command import ROOT, run
+from tests.test_suites import rehearsal, suite
+from tests.test_suites.checks import Check
+from tests.test_suites.scripts import RECIPES, SCRIPTS, run_script
+
+ONE_GPU = "grpo-smollm2-360m-instruct-1n1g-fsdp2tp1"
+each_recipe = pytest.mark.parametrize("name", RECIPES)
+
+
+@pytest.fixture
+def echo(tmp_path):
+    """A program called uv that prints its arguments, one to a line."""
+    (tmp_path / "a folder").mkdir()
+    program = tmp_path / "a folder/uv"
+    program.write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
+    program.chmod(0o755)
+    return program
+
+
+def test_recipes_and_scripts_pair_up_and_each_is_documented():
+    assert RECIPES and {name: it.parent.name for name, it in RECIPES.items()} == {
+        name: it.parent.name for name, it in SCRIPTS.items()
+    }
+    page = (ROOT / "docs/recipes.md").read_text()
+    assert [name for name in RECIPES if f"[{name}]" not in page] == []
+
+
+@each_recipe
+def test_a_recipe_loads_without_a_word_and_its_name_is_true(name, capsys):
+    assert cli.main(["config", "--config", str(RECIPES[name])]) == 0
+    assert capsys.readouterr().err == ""
+    config = load_config(RECIPES[name])
+    layout, cluster = config.policy.layout, config.cluster
+    algorithm, nodes, gpus, axes, modifiers = re.fullmatch(
+        r"(\w+)-.+-(\d+)n(\d+)g-fsdp2(\w+)(.*)", name
+    ).groups()
+    assert algorithm == config.algorithm
+    assert (int(nodes), int(gpus)) == (cluster.num_nodes, cluster.gpus_per_node)
+    named = {"tp": "1", "cp": "1", "ep": "1"} | dict(re.findall(r"([tce]p)(\d+)", axes))
+    sizes = (layout.tensor_parallel_size, layout.context_parallel_size, layout.expert_parallel_size)
+    assert tuple(map(int, named.values())) == sizes
+    assert axes.endswith("sp") == layout.sequence_parallel
+    assert ("-hsdp" in modifiers) == (layout.dp_replicate_size > 1)
+    assert "-actckpt" not in modifiers or layout.activation_checkpointing
+    assert config.checkpointing.checkpoint_dir.name == config.logger.log_dir.name == name
+
+
+def settings(tree, prefix=""):
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from settings(value, f"{prefix}{key}.")
+        elif key != "_override_":
+            yield f"{prefix}{key}", value
+
+
+@each_recipe
+def test_a_recipe_restates_no_value_of_its_base(name):
+    stated = OmegaConf.to_container(OmegaConf.load(RECIPES[name]))
+    base = load_config(RECIPES[name].parent / stated.pop("defaults")).model_dump(mode="json")
+    (base["data"]["train"],) = base["data"]["train"]
+    inherited = list(settings(base))
+    assert [setting for setting in settings(stated) if setting in inherited] == []
+
+
+@each_recipe
+def test_a_script_agrees_with_its_recipe(name, echo, tmp_path):
+    words = run_script(name, python=echo, cwd=tmp_path).stdout.splitlines()
+    script = suite.parser().parse_args(words[words.index(suite.__name__) + 1 :])
+    config = load_config(script.recipe)
+    assert script.recipe == RECIPES[name].resolve()
+    assert (script.nodes, script.steps) == (config.cluster.num_nodes, config.schedule.max_num_steps)
+    assert script.check
+    for text in script.check + script.trained_model_check:
+        Check.parse(text, script.steps)
+
+
+@each_recipe
+def test_a_rehearsal_has_the_recipes_axes_at_size_two(name, tmp_path):
+    def sizes(config):
+        layout, engine = config.policy.layout, config.policy.generation.vllm_cfg
+        shards = len(config.policy_devices) // layout.dp_replicate_size
+        axes = [shards // layout.tensor_parallel_size, engine.tensor_parallel_size]
+        return axes + [size for key, size in vars(layout).items() if key != "precision"]
+
+    full = load_config(RECIPES[name])
+    small = load_config(RECIPES[name], rehearsal.prepare(full, tmp_path))
+    assert sizes(small) == [min(size, 2) for size in sizes(full)]
+
+
+def test_a_script_uses_uv_by_default_and_passes_its_arguments_whole(echo, tmp_path):
+    (tmp_path / "link.sh").symlink_to(SCRIPTS[ONE_GPU])
+    env = {"PATH": f"{echo.parent}:{os.environ['PATH']}", "NEMO_RL_PYTHON": ""}
+    overrides = ["a=[1, 2]", "b=${c} *", "~d"]
+    words = run("bash", "link.sh", *overrides, cwd=tmp_path, env=env).stdout.splitlines()
+    assert words[:4] == ["run", "--project", str(ROOT.resolve()), "python"]
+    assert words[-3:] == overrides
+
+
+@pytest.fixture
+def run_suite(tmp_path, monkeypatch, capsys):
+    """Of three steps, over a stand-in for training that logs `rewards` and ends with `status`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(rewards, *words, status=0):
+        def train(argv):
+            run.config = load_config(argv[2], argv[3:])
+            folder = run.config.logger.log_dir / "exp_001"
+            folder.mkdir(parents=True)
+            lines = [{"step": n, "train/reward": it} for n, it in enumerate(rewards, start=1)]
+            tiny.write_rows(folder / "metrics.jsonl", lines)
+            return status
+
+        monkeypatch.setattr(cli, "main", train)
+        script = [f"--recipe={RECIPES[ONE_GPU]}", "--nodes=2", "--steps=3", "--minutes=90"]
+        script += ["--check=min(train/reward) > 0", "--trained-model-check=max(train/reward) > 2"]
+        return suite.main([*script, *words]), "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("rewards", "ended_with", "status", "line"),
+    [
+        ([1, 2, 3], 0, 0, "PASS  max(train/reward, 1..3) > 2.0: 3 against 2"),
+        ([0, 2, 3], 0, 1, "FAIL  min(train/reward, 1..3) > 0.0: 0 against 0"),
+        ([1, 2, 2], 0, 1, "FAIL  max(train/reward, 1..3) > 2.0: 2 against 2"),
+        ([1, math.nan, 3], 0, 1, "train/reward is not finite at step 2"),
+        ([1, 3], 0, 1, "FAIL  the log ends at step 2 of 3"),
+        ([], 0, 1, "FAIL  the log ends at step 0 of 3"),
+        ([1, 2, 3], 2, 2, "FAIL  the run ended with status 2"),
+    ],
+)
+def test_only_a_whole_run_that_meets_every_mark_passes(
+    run_suite, rewards, ended_with, status, line
+):
+    ended, output = run_suite(rewards, status=ended_with)
+    assert ended == status and line in output
+
+
+def test_the_scripts_settings_reach_the_run_and_overrides_come_last(run_suite):
+    assert run_suite([1, 2, 3], "logger.log_dir=other place", "cluster.num_nodes=4")[0] == 0
+    config = run_suite.config
+    assert (config.grpo.max_num_steps, config.checkpointing.time_limit_seconds) == (3, 5400)
+    assert (config.logger.log_dir.name, config.cluster.num_nodes) == ("other place", 4)
+
+
+def test_a_broken_check_is_refused_before_the_run(run_suite):
+    status, output = run_suite([1, 2, 3], "--check=avg(train/reward) > 0")
+    assert status == 2 and "cannot read 'avg(train/reward)'" in output
+    assert not hasattr(run_suite, "config")
+
+
+def test_a_rehearsal_names_the_marks_that_it_skips(run_suite):
+    _, output = run_suite([1] * rehearsal.STEPS, "--rehearse")
+    assert "SKIP  max(train/reward, 1..3) > 2.0" in output
+    assert "PASS  min(train/reward, 1..6) > 0.0" in output
