@@ -62,6 +62,25 @@ class GRPORun(Config):
             idle += [f"{_RESOURCES}.{key}" for key, value in colocated.resources if value]
         return idle
 
+    def _check_devices(self) -> None:
+        if not self.policy.generation.colocated.enabled:
+            self._check_generation_resources()
+        super()._check_devices()
+
+    def _check_generation_resources(self) -> None:
+        colocated, cluster = self.policy.generation.colocated, self.cluster
+        per_node, nodes = colocated.resources.gpus_per_node, colocated.resources.num_nodes
+        if per_node is None or (nodes is None and cluster.num_nodes > 1):
+            missing = "gpus_per_node" if per_node is None else "num_nodes"
+            raise ValueError(f"generation that is not colocated needs {_RESOURCES}.{missing}")
+        too_many = per_node > cluster.gpus_per_node or (nodes or 1) > cluster.num_nodes
+        if too_many or not self.policy_devices:
+            raise ValueError(
+                f"{_RESOURCES} takes {per_node} devices on {nodes or 1} nodes out of "
+                f"cluster.gpus_per_node={cluster.gpus_per_node} on {cluster.num_nodes}; it must "
+                "fit, and leave some for the policy"
+            )
+
     @model_validator(mode="after")
     def _routers_are_left_alone(self) -> Self:
         if self.policy.router_aux_loss_coef:
@@ -82,24 +101,6 @@ class GRPORun(Config):
             raise ValueError(
                 "loss_fn.force_on_policy_ratio needs one update a step; set "
                 f"policy.train_global_batch_size={grpo.samples_per_step}"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _generation_has_devices(self) -> Self:
-        colocated, cluster = self.policy.generation.colocated, self.cluster
-        if colocated.enabled:
-            return self
-        per_node, nodes = colocated.resources.gpus_per_node, colocated.resources.num_nodes
-        if per_node is None or (nodes is None and cluster.num_nodes > 1):
-            missing = "gpus_per_node" if per_node is None else "num_nodes"
-            raise ValueError(f"generation that is not colocated needs {_RESOURCES}.{missing}")
-        too_many = per_node > cluster.gpus_per_node or (nodes or 1) > cluster.num_nodes
-        if too_many or not self.policy_devices:
-            raise ValueError(
-                f"{_RESOURCES} takes {per_node} devices on {nodes or 1} nodes out of "
-                f"cluster.gpus_per_node={cluster.gpus_per_node} on {cluster.num_nodes}; it must "
-                "fit, and leave some for the policy"
             )
         return self
 

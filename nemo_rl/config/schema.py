@@ -1,10 +1,12 @@
 """What the configs of all kinds of run have in common."""
 
+from collections import Counter
 from typing import ClassVar, NamedTuple, Self
 
 from pydantic import model_validator
 
 from nemo_rl.config.data import DataConfig
+from nemo_rl.config.placement import check_groups
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.run import CheckpointingConfig, ClusterConfig, LoggerConfig, ScheduleConfig
 from nemo_rl.config.section import Section
@@ -63,6 +65,15 @@ class Config(Section):
         if axes.sequence_parallel and axes.tensor_parallel_size == 1:
             idle.append("policy.dtensor_cfg.sequence_parallel")
         return idle
+
+    def _check_devices(self) -> None:
+        shares = Counter(device.node for device in self.policy_devices)
+        check_groups(self.policy.layout, shares.values(), self.cluster.gpus_per_node)
+
+    @model_validator(mode="after")
+    def _devices_are_usable(self) -> Self:
+        self._check_devices()
+        return self
 
     @model_validator(mode="after")
     def _can_rank_checkpoints(self) -> Self:
