@@ -1,49 +1,50 @@
 """Reserving nodes and devices, and starting actors on them."""
 
-import os
+import logging
 import socket
 import statistics
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from nemo_rl.cluster.actors import Actor
+from nemo_rl.cluster.actors import Actor, results
+from nemo_rl.cluster.node import Node, Probe
 from nemo_rl.cluster.runtime import cluster_address, ray, running_ray
 from nemo_rl.config.run import ClusterConfig
 from nemo_rl.errors import UserError
 
-DeviceType = Literal["cpu", "cuda"]
+log = logging.getLogger(__name__)
 
-_RESERVATION_SECONDS = 300
+DeviceType = Literal["cpu", "cuda"]
+Resources = dict[str, float]
+
+_PATIENCE_SECONDS = 300  # For nodes to join, and again for other jobs to leave them.
+_CARD = "accelerator_type:"
 
 
 def choose_device_type(config: ClusterConfig) -> DeviceType:
     """cuda or cpu, after checking that the devices asked for exist."""
     if cluster_address():
         with running_ray(0):
-            gpus = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-    else:
-        gpus = [torch.cuda.device_count()]
-    if config.num_nodes > len(gpus):
+            nodes = _wait_for_nodes(config)
+        if config.device == "auto" and _device_type(config, nodes) == "cpu":
+            log.warning("No node has a GPU. To wait for nodes that do, set cluster.device=cuda.")
+        return _device_type(config, nodes)
+    if config.num_nodes > 1:
         raise UserError(
-            f"cluster.num_nodes={config.num_nodes}, but Ray has {len(gpus)}; set RAY_ADDRESS to "
-            "a running Ray cluster with enough nodes"
+            f"cluster.num_nodes={config.num_nodes}, but Ray has 1; set RAY_ADDRESS to a running "
+            "Ray cluster with enough nodes"
         )
-    if config.device == "cpu" or (config.device == "auto" and not any(gpus)):
-        return "cpu"
-    if sum(count >= config.gpus_per_node for count in gpus) < config.num_nodes:
-        raise UserError(
-            f"cluster.gpus_per_node={config.gpus_per_node} on {config.num_nodes} node(s) needs "
-            f"{config.gpus_per_node * config.num_nodes} GPU(s), and {sum(gpus)} are present; ask "
-            "for fewer, or set cluster.device=cpu"
-        )
-    return "cuda"
+    nodes = [{"CPU": 1, "GPU": torch.cuda.device_count()}]
+    if shortage := _shortage(config, nodes):
+        raise UserError(f"{shortage}; ask for fewer, or set cluster.device=cpu")
+    return _device_type(config, nodes)
 
 
 def gpu_name(config: ClusterConfig) -> str | None:
@@ -54,36 +55,77 @@ def gpu_name(config: ClusterConfig) -> str | None:
         # Reading a card's properties makes no CUDA context.
         return torch.cuda.get_device_name(0) if torch.cuda.device_count() else None
     with running_ray(0):
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    names = [
-        key.removeprefix("accelerator_type:")
-        for node in nodes
-        for key in node
-        if key.startswith("accelerator_type:") and node.get("GPU", 0) >= config.gpus_per_node
-    ]
+        nodes = _holding(_bundle(config, "cuda"), _live_nodes())
+    names = [key.removeprefix(_CARD) for node in nodes for key in node if key.startswith(_CARD)]
     return statistics.mode(names) if names else None
 
 
-@dataclass(frozen=True)
-class Node:
-    address: str
-    gpu_ids: list[str]
-    """As CUDA_VISIBLE_DEVICES names them."""
-    cores: int
-    gpu_bytes: int
-    """The memory of its smallest GPU."""
+def _live_nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _describe_node() -> Node:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    gpus = [*map(str, ray.get_gpu_ids())]
-    sizes = (torch.cuda.get_device_properties(it).total_memory for it in range(len(gpus)))
-    return Node(ray.util.get_node_ip_address(), gpus, cores or 1, min(sizes, default=0))
+def _device_type(config: ClusterConfig, nodes: list[Resources]) -> DeviceType:
+    if config.device != "auto":
+        return config.device
+    return "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
 
 
-def _free_port() -> int:
-    with socket.create_server(("", 0)) as server:
-        return int(server.getsockname()[1])
+def _bundle(config: ClusterConfig, device_type: DeviceType) -> Resources:
+    """What the run takes of each node. A head that offers no CPU is thus left alone."""
+    return {"GPU": config.gpus_per_node} if device_type == "cuda" else {"CPU": 0.01}
+
+
+def _holding(bundle: Resources, nodes: list[Resources]) -> list[Resources]:
+    return [node for node in nodes if all(node.get(key, 0) >= bundle[key] for key in bundle)]
+
+
+def _shortage(config: ClusterConfig, nodes: list[Resources]) -> str | None:
+    """What is needed and what is present, if that is too little."""
+    device_type = _device_type(config, nodes)
+    usable = len(_holding(_bundle(config, device_type), nodes))
+    if usable >= config.num_nodes:
+        return None
+    if device_type == "cpu":
+        return f"cluster.num_nodes={config.num_nodes}, but Ray has {usable} with CPUs to offer"
+    gpus = sorted((int(node["GPU"]) for node in nodes if node.get("GPU")), reverse=True)
+    spread = f" (by node: {', '.join(map(str, gpus))})" if len(nodes) > 1 and gpus else ""
+    return (
+        f"cluster.gpus_per_node={config.gpus_per_node} on {config.num_nodes} node(s) needs "
+        f"{config.gpus_per_node * config.num_nodes} GPU(s), and {sum(gpus)} are present{spread}"
+    )
+
+
+def _wait_for_nodes(config: ClusterConfig) -> list[Resources]:
+    deadline, told = time.monotonic() + _PATIENCE_SECONDS, None
+    while shortage := _shortage(config, nodes := _live_nodes()):
+        if (left := deadline - time.monotonic()) <= 0:
+            raise UserError(
+                f"{shortage}, after {_PATIENCE_SECONDS} s of waiting; ask for fewer, or add nodes "
+                f"to the cluster at {cluster_address()}"
+            )
+        if shortage != told:
+            log.warning("Waiting up to %.0f s for nodes to join: %s.", left, shortage)
+            told = shortage
+        time.sleep(1)
+    return nodes
+
+
+def _reserve(config: ClusterConfig, device_type: DeviceType) -> Any:
+    def hindrance() -> str:
+        ((kind, amount),) = bundle.items()
+        free, present = ray.available_resources(), ray.cluster_resources()
+        return _shortage(config.model_copy(update={"device": device_type}), _live_nodes()) or (
+            f"the run needs {amount:g} {kind}(s) on each of {config.num_nodes} node(s), and other "
+            f"jobs leave {free.get(kind, 0):g} of the cluster's {present.get(kind, 0):g} free"
+        )
+
+    bundle = _bundle(config, device_type)
+    reservation = ray.util.placement_group([bundle] * config.num_nodes, strategy="STRICT_SPREAD")
+    if not reservation.wait(min(10, _PATIENCE_SECONDS)):
+        log.warning("Waiting up to %d s for devices: %s.", _PATIENCE_SECONDS, hindrance())
+        if not reservation.wait(_PATIENCE_SECONDS):
+            raise UserError(f"{hindrance()}, after {_PATIENCE_SECONDS} s of waiting")
+    return reservation
 
 
 class Cluster:
@@ -92,21 +134,14 @@ class Cluster:
     def __init__(self, config: ClusterConfig, device_type: DeviceType, scratch: Path) -> None:
         self.device_type = device_type
         self._config, self._scratch = config, scratch
-        gpus = config.gpus_per_node if device_type == "cuda" else 0
-        bundles = [{"CPU": 0.01, "GPU": gpus}] * config.num_nodes
-        self._reservation = ray.util.placement_group(bundles, strategy="STRICT_SPREAD")
-        if not self._reservation.wait(_RESERVATION_SECONDS):
-            raise UserError(
-                f"the run needs {config.num_nodes} node(s) with {gpus} free GPU(s), but other jobs "
-                f"hold them; free now: {ray.available_resources().get('GPU', 0):g}"
-            )
-        describe = ray.remote(_describe_node).options
-        self.nodes: list[Node] = ray.get(
-            [
-                describe(num_cpus=0, num_gpus=gpus, scheduling_strategy=self._on(node)).remote()
-                for node in range(config.num_nodes)
-            ]
-        )
+        self._reservation = _reserve(config, device_type)
+        gpus = _bundle(config, device_type).get("GPU", 0)
+        self.probes: list[Actor[Probe]] = [
+            Actor(f"node {it}", Probe.__module__, num_gpus=gpus, scheduling_strategy=self._on(it))
+            for it in range(config.num_nodes)
+        ]
+        results([probe.build(Probe) for probe in self.probes])
+        self.nodes: list[Node] = results([probe.call(Probe.describe) for probe in self.probes])
 
     def spawn(
         self,
@@ -131,6 +166,9 @@ class Cluster:
         if len(self.nodes) == 1:
             loopback = socket.if_indextoname(1)
             variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        elif interface := self.nodes[node].interface:
+            # gloo would go by the host's name, which often resolves to a loopback address.
+            variables["GLOO_SOCKET_IFNAME"] = interface
         return Actor(
             label,
             module,
@@ -144,8 +182,8 @@ class Cluster:
         if not cluster_address():
             # Unlike a TCP store, a file opens no port and looks up no name.
             return (self._scratch / uuid.uuid4().hex).as_uri()
-        task = ray.remote(_free_port).options(num_cpus=0, scheduling_strategy=self._on(node))
-        return f"tcp://{self.nodes[node].address}:{ray.get(task.remote())}"
+        port = self.probes[node].call(Probe.hold_port).result()
+        return f"tcp://{self.nodes[node].address}:{port}"
 
     def _threads_per_device(self, node: int) -> int:
         share = max(1, self.nodes[node].cores // self._config.gpus_per_node)
@@ -159,6 +197,7 @@ class Cluster:
 
 @contextmanager
 def open_cluster(config: ClusterConfig, device_type: DeviceType) -> Iterator[Cluster]:
+    """The block is one Ray job, whose actors and reservation end with it."""
     gpus = config.gpus_per_node if device_type == "cuda" else 0
     with tempfile.TemporaryDirectory(prefix="nemo_rl_") as scratch, running_ray(gpus):
         yield Cluster(config, device_type, Path(scratch))

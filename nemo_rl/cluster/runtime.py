@@ -1,39 +1,48 @@
-"""The only import of Ray, with the settings that keep a local run on this machine."""
+"""The only import of Ray, with the settings that keep it from contacting anything else."""
 
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
 # Ray 2.61 reads these as it is imported. Left alone it reports usage, copies the working folder
 # under `uv run`, and finds its own address by dialling 8.8.8.8.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # We report the first failure of a group of calls; the rest only echo it.
 os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
-if not os.environ.get("RAY_ADDRESS"):
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import ray
 import ray._private.node
 import ray._private.ray_constants
 import ray.util.scheduling_strategies
 
+from nemo_rl.errors import UserError
+
 __all__ = ["cluster_address", "ray", "running_ray"]
+
+_HOW_TO_JOIN = (
+    "Run on a node of the cluster with RAY_ADDRESS=HEAD:PORT, as `ray start --head` printed it, or "
+    "unset RAY_ADDRESS to use this machine alone."
+)
 
 
 def cluster_address() -> str | None:
     """The Ray cluster to join, if the user named one."""
-    return os.environ.get("RAY_ADDRESS") or None
+    address = os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
 
 
 @contextmanager
 def running_ray(local_gpus: int) -> Iterator[None]:
     """Join the cluster at RAY_ADDRESS, or else start one here that ends with the block."""
+    # The caller may have imported Ray before we could set the variable.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     try:
         if address := cluster_address():
-            ray.init(address, logging_level=logging.WARNING)
+            _join(address)
         else:
             _start_local(local_gpus)
         yield
@@ -41,9 +50,28 @@ def running_ray(local_gpus: int) -> Iterator[None]:
         ray.shutdown()
 
 
+def _join(address: str) -> None:
+    if "://" in address:
+        raise UserError(f"RAY_ADDRESS={address} is for a dashboard or Ray Client. {_HOW_TO_JOIN}")
+    folder = os.getcwd()
+
+    def enter_folder() -> None:
+        """So that a relative path in the user's code means the same on every node."""
+        with suppress(OSError):
+            os.chdir(folder)
+
+    hook = {"worker_process_setup_hook": enter_folder}
+    try:
+        # Ray 2.61 counts this in attempts to connect, of 40 s each, and would make 20.
+        with patch.dict(os.environ, RAY_gcs_server_port_wait_time_s="1"):
+            ray.init(address, runtime_env=hook, logging_level=logging.WARNING)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        # The text of a cause may be a whole traceback.
+        reason = str(error.__cause__).strip().splitlines()[-1] if error.__cause__ else error
+        raise UserError(f"cannot join RAY_ADDRESS={address}: {reason}\n{_HOW_TO_JOIN}") from error
+
+
 def _start_local(gpus: int) -> None:
-    # The caller may have imported Ray before we could set the variable.
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     # Even with the dashboard off, Ray 2.61's API server probes cloud metadata addresses.
     with patch.object(ray._private.node.Node, "start_api_server"):
         ray.init(

@@ -1,0 +1,58 @@
+"""Checking, before any model loads, that every node sees the folders that the controller sees."""
+
+import shutil
+import uuid
+from pathlib import Path
+
+from nemo_rl.cluster.actors import results
+from nemo_rl.cluster.node import Probe
+from nemo_rl.cluster.placement import Cluster
+from nemo_rl.cluster.runtime import cluster_address, ray
+from nemo_rl.errors import UserError
+
+_SHARED = "a file system that every node mounts at the same path"
+
+
+def check_shared(cluster: Cluster, model: Path, tokenizer: Path, checkpoints: Path | None) -> None:
+    if not cluster_address():
+        return
+    _check_readable(cluster, model, "policy.model_name")
+    _check_readable(cluster, tokenizer, "policy.tokenizer.name")
+    if checkpoints:
+        _check_lasting(checkpoints)
+        _check_writable(cluster, checkpoints)
+
+
+def _check_readable(cluster: Cluster, folder: Path, key: str) -> None:
+    files = Probe().readable(sorted(folder.iterdir()))
+    found = results([probe.call(Probe.readable, files) for probe in cluster.probes])
+    for node, readable in zip(cluster.nodes, found, strict=True):
+        if missing := [file for file in files if file not in readable]:
+            raise UserError(
+                f"{key}: the node {node.address} cannot read {missing[0]}; put the folder, or for "
+                f"a hub model HF_HOME, on {_SHARED}"
+            )
+
+
+def _check_lasting(folder: Path) -> None:
+    if ray.get_runtime_context().runtime_env.working_dir() and folder.is_relative_to(Path.cwd()):
+        raise UserError(
+            f"checkpointing.checkpoint_dir={folder} is in the job's working_dir, a copy that Ray "
+            f"deletes; give an absolute path on {_SHARED}"
+        )
+
+
+def _check_writable(cluster: Cluster, folder: Path) -> None:
+    # A node may have a folder of its own at that path, but not with this one in it.
+    trial = folder / f".shared_{uuid.uuid4().hex}"
+    trial.mkdir()
+    try:
+        reasons = results([probe.call(Probe.cannot_write, trial) for probe in cluster.probes])
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
+    for node, reason in zip(cluster.nodes, reasons, strict=True):
+        if reason:
+            raise UserError(
+                f"checkpointing.checkpoint_dir: the node {node.address} cannot write to the "
+                f"controller's {folder} ({reason}); put it on {_SHARED}"
+            )

@@ -1,0 +1,127 @@
+"""The real command on a joined cluster: a head that only holds the controller, and two workers."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from nemo_rl.checkpoint.state import read_weights
+from tests import tiny
+from tests.functional.command import NEMO_RL, ROOT, grpo, metrics, read_lines, run
+from tests.functional.nodes import ray_nodes
+
+# A user's optimizer, in the working folder, that notes by a relative path where its worker is.
+WITNESS = """
+import json, pathlib, ray, torch
+from nemo_rl.parallel.mesh import axis
+
+class AdamW(torch.optim.AdamW):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        group = torch.distributed.get_process_group_ranks(axis("cpu", 2).group)
+        seen = {"node": ray.util.get_node_ip_address(), "tp": group}
+        pathlib.Path(f"rank_{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
+"""
+RELATIVE = (
+    "checkpointing.checkpoint_dir=results",
+    "env.python.reward=reward.py:digits",
+    "data.train.data_path=train.jsonl",
+)
+TP2 = "policy.dtensor_cfg.tensor_parallel_size=2"
+
+
+def devices(nodes, per_node, generating):
+    """`generating` is generation's nodes, and its devices on each."""
+    resources = "{{num_nodes: {}, gpus_per_node: {}}}".format(*generating)
+    return (
+        f"cluster={{num_nodes: {nodes}, gpus_per_node: {per_node}}}",
+        f"policy.generation.colocated={{enabled: false, resources: {resources}}}",
+    )
+
+
+def with_cards(count, name):
+    return {"num_gpus": count, "resources": {f"accelerator_type:{name}": 1}}
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with ray_nodes(with_cards(2, "H100"), with_cards(4, "H200")) as started:
+        yield started
+
+
+def train(folder, model_folder, *overrides, on=None):
+    command = (*on.inside(folder), *NEMO_RL) if on else NEMO_RL
+    grpo(tiny.write_config(folder, model_folder), *RELATIVE, *overrides, command=command)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(nodes, tmp_path_factory, model_folder):
+    """H3: two runs side by side on the cluster, and then the same two on one node."""
+    folders = {it: tmp_path_factory.mktemp(it) for it in ("both", "apart", "both_1", "apart_1")}
+    (folders["both"] / "witness.py").write_text(WITNESS)
+    witness = "policy.optimizer.name=witness.AdamW"
+    plans = {
+        "both": (nodes, *devices(2, 3, (2, 1)), TP2, witness),
+        "apart": (nodes, *devices(2, 1, (1, 1))),
+        "both_1": (None, *devices(1, 3, (1, 2))),
+        "apart_1": (None, *devices(1, 2, (1, 1))),
+    }
+    for pair in (("both", "apart"), ("both_1", "apart_1")):
+        with ThreadPoolExecutor() as pool:
+            started = [
+                pool.submit(train, folders[it], model_folder, *plans[it][1:], on=plans[it][0])
+                for it in pair
+            ]
+        assert all(it.result() for it in started)
+    return folders
+
+
+@pytest.mark.parametrize("name", ["both", "apart"], ids=["policy-on-both", "generation-apart"])
+def test_two_nodes_give_the_results_of_one(runs, model_folder, name):
+    two, one = runs[name], runs[f"{name}_1"]
+    for step in (1, 2):
+        samples = (
+            read_lines(it / f"logs/exp_001/train_data_step{step}.jsonl") for it in (two, one)
+        )
+        assert len({tuple(sample["response"] for sample in it) for it in samples}) == 1
+        ours, theirs = metrics(two)[step], metrics(one)[step]
+        assert ours["train/grad_norm"] == pytest.approx(theirs["train/grad_norm"], rel=1e-4)
+        assert ours["train/token_mult_prob_error"] < 1.001
+    start = load_file(model_folder / "model.safetensors")
+    saved = [read_weights(it / "results/step_2/policy/weights", set(start)) for it in (two, one)]
+    torch.testing.assert_close(*saved, atol=3e-4, rtol=0)  # A tenth of one update.
+    assert all((saved[0][key] - start[key]).abs().max() > 3e-3 for key in start)
+
+
+def test_tp_groups_stay_within_nodes_that_generation_takes_a_part_of(runs):
+    seen = [json.loads((runs["both"] / f"rank_{it}.json").read_text()) for it in range(4)]
+    homes = {frozenset(seen[rank]["node"] for rank in it["tp"]) for it in seen}
+    assert homes == {frozenset(["127.0.0.11"]), frozenset(["127.0.0.12"])}
+
+
+def test_what_a_controller_meets_on_a_joined_cluster(nodes, tmp_path):
+    tests = (sys.executable, "-m", "pytest", "tests/functional/on_the_head.py", "--durations=9")
+    own_mounts = ("unshare", "--mount")
+    run(*nodes.inside(ROOT), *own_mounts, *tests, f"--basetemp={tmp_path / 'head'}", cwd=ROOT)
+
+
+@pytest.mark.slow
+def test_vllm_generates_on_a_node_that_joins_late(config_file, tmp_path):
+    with ray_nodes({}) as nodes:
+        overrides = (*devices(2, 1, (1, 1)), "policy.generation.backend=vllm")
+        command = (*nodes.inside(tmp_path), *NEMO_RL, "grpo", "--config", config_file, *overrides)
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as controller:
+            assert any(
+                "to join: cluster.num_nodes=2, but Ray has 1" in it for it in controller.stderr
+            )
+            nodes.add()
+            print(controller.stderr.read())
+    assert controller.returncode == 0
+    assert [it["train/token_mult_prob_error"] < 1.001 for it in metrics(tmp_path).values()] == [
+        True
+    ] * 2
