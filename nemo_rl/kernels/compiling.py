@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.utils._pytree import tree_leaves
@@ -16,7 +17,6 @@ from torch.utils._pytree import tree_leaves
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_BACKEND = "inductor"
 # One function serves each kind of block, in policy and reference, with gradients and without.
 _VARIANTS = 64
 # The locals in which transformers 5.17 carries a row's length past an eager part.
@@ -83,6 +83,17 @@ def let_vary(tensors: object, dim: int) -> None:
     for tensor in tree_leaves(tensors):
         if isinstance(tensor, Tensor) and tensor.ndim > dim:
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    # torch 2.11 fails an assertion in this analysis, in NemotronV3's backward under EP and CP.
+    alone = not dist.is_initialized() or dist.get_world_size() == 1
+    patches = {} if alone else {"triton.coalesce_tiling_analysis": False}
+    inductor: Any = torch._dynamo.lookup_backend("inductor")
+    return inductor(graph, inputs, config_patches=patches)
+
+
+_BACKEND = _inductor
 
 
 def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
