@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         ("grpo", _grpo, QUICK_START, "train with GRPO"),
         ("sft", _sft, SFT_EXAMPLE, "fine-tune on examples"),
         ("config", _config, QUICK_START, "print the resolved, validated config"),
+        ("plan", _plan, QUICK_START, "check the layout, and estimate GPU memory"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("--config", default=default, help=f"default: configs/{default.name}")
@@ -91,6 +92,17 @@ def _config(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     check_layout(config.policy.layout, len(config.policy_devices))
     print(to_yaml(config), end="")
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    from nemo_rl.plan.planning import make_plan
+    from nemo_rl.plan.report import describe, refuse_unless_it_fits
+
+    plan = make_plan(config)
+    print(describe(plan), end="\n\n", flush=True)
+    refuse_unless_it_fits(plan)
+    print(f"It fits on {plan.card.name}.")
 
 
 def _export(arguments: argparse.Namespace) -> None:

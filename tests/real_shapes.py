@@ -6,45 +6,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from nemo_rl.plan.shapes import ARCHITECTURES
 from tests import tiny
 
-GEMMA3_1B = {
-    "model_type": "gemma3_text",
-    "vocab_size": 262_144,
-    "hidden_size": 1152,
-    "intermediate_size": 6912,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 1,
-    "head_dim": 256,
-    "sliding_window": 512,
-    "query_pre_attn_scalar": 256,
-    "max_position_embeddings": 32_768,
-}
-GEMMA3_27B = {
-    "model_type": "gemma3_text",
-    "vocab_size": 262_208,
-    "hidden_size": 5376,
-    "intermediate_size": 21_504,
-    "num_hidden_layers": 62,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 16,
-    "head_dim": 128,
-}
-QWEN3_5_35B = {
-    "model_type": "qwen3_5_moe_text",
-    "vocab_size": 248_320,
-    "hidden_size": 2048,
-    "num_hidden_layers": 40,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "num_experts": 256,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-    "num_experts_per_tok": 8,
+GEMMA3_1B = ARCHITECTURES["google/gemma-3-1b-it"]
+GEMMA3_27B = ARCHITECTURES["google/gemma-3-27b-it"]
+QWEN3_5_35B = ARCHITECTURES["Qwen/Qwen3.5-35B-A3B"] | {
     "rope_parameters": {
         "rope_type": "default",
         "rope_theta": 1e7,
@@ -53,19 +20,8 @@ QWEN3_5_35B = {
         "mrope_interleaved": True,
     },
 }
-NEMOTRON_30B = {
-    "model_type": "nemotron_h",
-    "hidden_size": 2688,
-    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
-    "num_key_value_heads": 2,
-    "mamba_num_heads": 64,
-    "n_routed_experts": 128,
-    "num_experts_per_tok": 6,
-    "moe_intermediate_size": 1856,
-    "moe_shared_expert_intermediate_size": 3712,
-    "intermediate_size": 1856,
-    "routed_scaling_factor": 2.5,
-    "max_position_embeddings": 262_144,
+NEMOTRON_30B = ARCHITECTURES["nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"] | {
+    "routed_scaling_factor": 2.5
 }
 
 # Cut in depth and in experts, to train on one GPU.

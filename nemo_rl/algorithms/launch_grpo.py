@@ -11,7 +11,6 @@ from nemo_rl.algorithms.launch import launch, load_policy
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.rollouts import RolloutCollector
 from nemo_rl.algorithms.sync import WeightSync
-from nemo_rl.algorithms.tenancy import choose_tenancy
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import Cluster, choose_device_type
@@ -20,9 +19,11 @@ from nemo_rl.data.chat import Chat
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
 from nemo_rl.environments.group import Environments
 from nemo_rl.errors import UserError
-from nemo_rl.generation.engine import Engine, EngineSpec
+from nemo_rl.generation.engine import Engine, EngineSpec, Tenancy
 from nemo_rl.generation.generator import Generator
-from nemo_rl.generation.settings import check_generation, choose_backend
+from nemo_rl.generation.settings import choose_backend
+from nemo_rl.plan.cards import Card
+from nemo_rl.plan.tenancy import choose_tenancy, tenancy_on_cpus
 from nemo_rl.policy.group import Policy
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.tracking.gpus import GpuMonitor
@@ -49,7 +50,6 @@ def read_grpo_inputs(config: GRPORun) -> tuple[Inputs[GRPORun, Prompt], EngineSp
 def _read_prompts(
     config: GRPORun, model: ModelConfig, chat: Chat
 ) -> tuple[Sequence[Prompt], Sequence[Prompt]]:
-    check_generation(config.policy.generation, model)
     longest = config.policy.max_total_sequence_length - 1
     longest = min(longest, config.data.max_input_seq_length or longest)
     limits = PromptLimits(longest, model.text.vocab_size)
@@ -72,7 +72,7 @@ def start_actors(
     tracker: Tracker,
 ) -> GRPO:
     config = inputs.config
-    tenancy = choose_tenancy(config, engine, cluster.nodes[config.generation_devices[0].node])
+    tenancy = _tenancy(inputs, engine.backend, cluster)
     engine = replace(engine, tenancy=tenancy)
     # All of them import side by side, but no model loads until the rewards are known to.
     environments = Environments(cluster, config.env, config.data.env_names)
@@ -102,3 +102,12 @@ def start_actors(
     sync = WeightSync(cluster, policy, generator)
     collector = RolloutCollector(generator, sync, environments, inputs.chat)
     return GRPO(config, policy, collector, inputs.validation_rows, progress, tracker, gpus)
+
+
+def _tenancy(inputs: Inputs[GRPORun, Prompt], backend: str, cluster: Cluster) -> Tenancy:
+    config = inputs.config
+    if inputs.share is None:
+        return tenancy_on_cpus(config, backend)
+    node = cluster.nodes[config.generation_devices[0].node]
+    card = Card("GPU", node.gpu_bytes, node.cores // config.cluster.gpus_per_node)
+    return choose_tenancy(config, inputs.source.config, inputs.share, card)

@@ -43,18 +43,21 @@ class ModelConfig:
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":
-        in_file = read_json(folder / "config.json")
+        return cls.of(read_json(folder / "config.json"), overrides, str(folder))
+
+    @classmethod
+    def of(cls, in_file: dict[str, Any], overrides: Mapping[str, Any], name: str) -> "ModelConfig":
         if in_file.get("model_type") not in CONFIG_MAPPING:
             kind = in_file.get("model_type")
-            raise UserError(f"{folder} holds a model of type {kind}, unknown to transformers")
+            raise UserError(f"{name} holds a model of type {kind}, unknown to transformers")
         try:
             stated = _overridden(in_file, _parse(in_file), overrides)
             parsed = _parse(stated)
-            _check_supported(parsed, str(folder))
+            _check_supported(parsed, name)
             model = CausalLM(parsed)
         except (ValueError, TypeError, KeyError, ArithmeticError, StrictDataclassError) as error:
             raise UserError(
-                f"no model can be built from the config of {folder} and {_KEY}: {error!r}"
+                f"no model can be built from the config of {name} and {_KEY}: {error!r}"
             ) from error
         changes = {key: value for key, value in stated.items() if in_file.get(key) != value}
         return cls(parsed, stated, changes, model.dimensions, model.costs)

@@ -21,9 +21,13 @@ class HeadSlice:
     """From these rows' logits [tokens, rows] to all of them. Only top-k and top-p need that."""
 
 
+def tokens_per_chunk(device: torch.device, logits_per_token: int) -> int:
+    fitting = max(1, _LOGITS_PER_CHUNK[device.type] // logits_per_token)
+    return fitting // _TILE * _TILE or fitting
+
+
 def chunks_of(hidden: Tensor, logits_per_token: int, size: int | None = None) -> list[slice]:
-    fitting = max(1, _LOGITS_PER_CHUNK[hidden.device.type] // logits_per_token)
-    size = size or fitting // _TILE * _TILE or fitting
+    size = size or tokens_per_chunk(hidden.device, logits_per_token)
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 

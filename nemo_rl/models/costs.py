@@ -2,15 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import nn
 from transformers import PreTrainedConfig
 
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.recurrent import RecurrentMixer
+from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.packing import PackedRow
 
 _UNCOMPILED = 3  # Such a block also keeps its elementwise results, many of them in float32.
+
+
+class Kept(NamedTuple):
+    """The numbers that a compiled block's backward pass needs, for each token."""
+
+    between: int
+    """Between the modules that TP splits."""
+    inside: int
+    for_ep: int
+    """More, in the copies that cross ranks."""
+    for_cp: int
 
 
 @dataclass(frozen=True)
@@ -24,8 +37,7 @@ class Costs:
     """In one layer's attention, for a query and a key."""
     windows: list[int | None]
     """Of each attention layer."""
-    kept_per_token: list[int]
-    """For each compiled block, the numbers that its backward pass needs."""
+    kept: list[Kept]
     cached_per_token: int
     """The numbers in a generator's keys and values."""
     state_size: int
@@ -53,10 +65,7 @@ class Costs:
             windows=windows,
             cached_per_token=2 * kv_heads * head_dim * len(windows),
             state_size=sum(it.state_size for it in modules if isinstance(it, RecurrentMixer)),
-            kept_per_token=[
-                4 * width + sum(_kept(module, top_k) for module in block.modules())
-                for block in blocks
-            ],
+            kept=[_kept(block, width, top_k) for block in blocks],
         )
 
     def training_flops(self, row: PackedRow) -> float:
@@ -70,11 +79,21 @@ class Costs:
         dense = self.products_per_token * len(row.tokens) + self.head_size * len(row.targets)
         return 6.0 * (dense + self.products_per_pair * pairs)
 
-    def activations_per_token(self, checkpointed: bool, compiled: bool) -> int:
-        """The numbers that the backward pass keeps, with room for one block's temporaries."""
-        blocks = [it * (1 if compiled else _UNCOMPILED) for it in self.kept_per_token]
-        kept = len(blocks) * self.width + max(blocks) if checkpointed else sum(blocks)
-        return kept + 2 * max(blocks)
+    def activations(self, layout: Layout, compiled: bool) -> tuple[float, list[float]]:
+        """Numbers on one rank, for each token of a row: those that the backward pass starts with,
+        and those that each block adds to them as it runs."""
+        tp, cp = layout.tensor_parallel_size, layout.context_parallel_size
+        slices = tp if layout.sequence_parallel else 1
+        gathered = 2 * self.width * (slices > 1)  # The inputs of attention and of the MLP.
+        blocks = [
+            gathered
+            + (it.between / slices + it.inside / tp) * (1 if compiled else _UNCOMPILED)
+            + (it.for_ep * (layout.expert_parallel_size > 1) + it.for_cp * (cp > 1)) / tp
+            for it in self.kept
+        ]
+        if layout.activation_checkpointing:
+            return len(blocks) * self.width / slices / cp, [2 * it / cp for it in blocks]
+        return sum(blocks) / cp, [it / cp for it in blocks]
 
 
 def _pairs(tokens: int, window: int | None) -> int:
@@ -92,12 +111,22 @@ def _products(module: nn.Module, top_k: int) -> int:
     return sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim > 1)
 
 
-def _kept(module: nn.Module, top_k: int) -> int:
-    """The outputs of matmuls, and the inputs and outputs of what runs between compiled parts."""
-    if isinstance(module, Experts):
-        return top_k * sum(2 * weight.shape[1] for weight in module.parameters())
-    if isinstance(module, RecurrentMixer):
-        return 14 * module.heads * module.value_dim
-    if hasattr(module, "o_proj"):
-        return sum(it.out_features for it in module.children() if isinstance(it, nn.Linear))
-    return module.out_features if isinstance(module, nn.Linear) else 0
+def _kept(block: nn.Module, width: int, top_k: int) -> Kept:
+    """The outputs of norms and matmuls, and what the kernels between compiled parts keep."""
+    inside = for_ep = for_cp = 0
+    for name, module in block.named_modules():
+        if isinstance(module, Experts):
+            inside += top_k * sum(weight.shape[1] for weight in module.parameters())
+            for_ep += top_k * width
+        elif isinstance(module, RecurrentMixer):
+            inside += module.kept_per_value * module.heads * module.value_dim
+            for_cp += 3 * module.heads * module.value_dim
+        elif isinstance(module, nn.Linear) and name.endswith("o_proj"):
+            inside += module.in_features
+            for_cp += 2 * module.in_features
+        elif isinstance(module, nn.Linear) and not name.endswith(("down_proj", "out_proj")):
+            inside += module.out_features
+        if hasattr(module, "q_norm"):
+            inside += module.get_parameter("o_proj.weight").shape[1]  # Queries, before and after.
+    norms = sum("norm" in name for name, _ in block.named_children())
+    return Kept((3 * norms + 2) * width // 4, inside, for_ep, for_cp)

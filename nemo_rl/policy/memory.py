@@ -8,15 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.kernels.paths import compiles_blocks
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.costs import Costs
-from nemo_rl.parallel.one_rank import stays_gathered
 from nemo_rl.parallel.pieces import local
-from nemo_rl.parallel.vocabulary import keeps_logits
+from nemo_rl.policy.footprint import Share, state, working
 
 _GIB = 2**30
-_CHUNK_OF_LOGITS = 3 * _GIB
+_CONTEXT, _NCCL = _GIB, 2 * _GIB
+# The rest is for the estimate's error, for uneven routing, and for gaps between allocations.
+_FILLED = 0.75
 _BUSY = 8192  # Tokens that keep a GPU near its full speed.
 _LARGEST_AUTO_BUDGET = 65_536  # Even a model of 135M then keeps the GPU busier than the host.
 
@@ -41,52 +40,43 @@ def token_budgets(config: PolicyConfig, fitting: int | None) -> TokenBudgets:
     )
 
 
+def overhead(ranks: int) -> int:
+    """Bytes that a worker holds outside torch's allocator."""
+    return _CONTEXT + _NCCL * (ranks > 1)
+
+
+def tokens_in(room: int, share: Share, config: PolicyConfig, ranks: int) -> int:
+    """The micro-batch for `room` bytes: a power of two for each slice, so that runs agree."""
+    layout, tokens = config.layout, _LARGEST_AUTO_BUDGET
+    slices = layout.ranks_per_row if layout.sequence_parallel else layout.context_parallel_size
+    while tokens > 1 and any(
+        it.gathered + it.activations / _FILLED > room
+        for it in working(share, config, ranks, slices * tokens)
+    ):
+        tokens //= 2
+    return slices * tokens
+
+
 def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device) -> int:
-    """A power of two for each slice, so that runs agree. Call it before the first update."""
-    on_device = [local(weight) for weight in model.parameters() if weight.device.type == "cuda"]
-    gradients_and_moments = 3 * sum(weight.nbytes for weight in on_device)
-    block = max(sum(weight.numel() for weight in block.parameters()) for block in model.blocks)
-    gathered = 16 * (model.costs.head_size // model.mesh.tp.size + block)
-    if stays_gathered(config.layout, dist.get_world_size()):
-        gathered += 2 * model.costs.parameters
+    """Call it before the first update."""
+    share, ranks = Share.of(model), dist.get_world_size()
+    coming = state(share, config, with_reference=False).on_gpu(config)
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
     free = min(free, allowed - torch.cuda.memory_reserved(device))
-    return _tokens_in(free - gradients_and_moments - gathered, model.costs, config)
+    room = free - coming.gradients - coming.optimizer - (overhead(ranks) - _CONTEXT)
+    return tokens_in(room, share, config, ranks)
 
 
-def trains_at_full_speed_in(memory: int, costs: Costs, config: PolicyConfig, ranks: int) -> bool:
-    """A cautious guess, before any worker has started, at whether `memory` bytes are plenty."""
-    # Weights, gradients and two moments in float32; a gathered copy and a reference in bfloat16.
-    shards = ranks // config.layout.dp_replicate_size
-    state = 20 * costs.parameters // shards + 16 * costs.head_size + 2 * _GIB
+def trains_at_full_speed_in(room: int, share: Share, config: PolicyConfig, ranks: int) -> bool:
+    """`room` is what the trainer's lasting state leaves."""
     needed = max(*token_budgets(config, _BUSY), config.max_total_sequence_length)
-    return _tokens_in(memory - state, costs, config) >= needed
-
-
-def bytes_per_token(costs: Costs, config: PolicyConfig) -> int:
-    """Of a micro-batch that trains on a GPU."""
-    layout, gpu = config.layout, torch.device("cuda")
-    dtype: torch.dtype = getattr(torch, layout.precision)
-    numbers = costs.activations_per_token(
-        layout.activation_checkpointing, compiles_blocks(gpu, dtype)
-    )
-    if keeps_logits(layout, gpu, config.logprob_chunk_size):
-        numbers += costs.vocab_size
-    return dtype.itemsize * numbers
-
-
-def _tokens_in(room: float, costs: Costs, config: PolicyConfig) -> int:
-    layout = config.layout
-    per_token = bytes_per_token(costs, config)
-    tokens = max(int(0.8 * (room - _CHUNK_OF_LOGITS) / per_token), 1)
-    slices = layout.ranks_per_row if layout.sequence_parallel else layout.context_parallel_size
-    return slices * min(1 << (tokens.bit_length() - 1), _LARGEST_AUTO_BUDGET)
+    return tokens_in(room, share, config, ranks) >= needed
 
 
 def stay_out_of(share: float, device: torch.device) -> None:
     """For engines that stay awake. Left alone, torch would cache memory until none was free."""
-    context = _GIB / torch.cuda.mem_get_info(device)[1]
+    context = _CONTEXT / torch.cuda.mem_get_info(device)[1]
     torch.cuda.set_per_process_memory_fraction(1 - share - context, device)
 
 

@@ -45,6 +45,27 @@ class Schedule:
                     scheduler.step()
 
 
+def moments(config: OptimizerConfig) -> int:
+    """The numbers of state for each weight. Another package's optimizer is taken to be an Adam."""
+    if not config.name.startswith("torch."):
+        return 2
+    weight = torch.zeros(64, 64)
+    weight.grad = torch.ones_like(weight)
+    optimizer = build_optimizer([weight], config)
+    try:
+        optimizer.step()
+    except (TypeError, RuntimeError, AssertionError) as error:
+        raise UserError(f"{config.name} cannot take a plain step: {error}") from error
+    entries = optimizer.state[weight].values()
+    return sum(getattr(it, "shape", None) == weight.shape for it in entries)
+
+
+def check_installed(config: OptimizerConfig) -> None:
+    package = config.name.partition(".")[0]
+    if not package or importlib.util.find_spec(package) is None:
+        raise UserError(f"policy.optimizer.name={config.name}: {package} is not installed")
+
+
 def check_optimizer(config: PolicyConfig) -> None:
     """Try the settings on one small parameter. Only a worker imports another package's class."""
     optimizer = config.optimizer
@@ -55,10 +76,7 @@ def check_optimizer(config: PolicyConfig) -> None:
             f"policy.optimizer.name={optimizer.name} needs whole matrices, which tensor and expert "
             "parallelism cut; use an optimizer that treats each element alone, such as AdamW"
         )
-    package = optimizer.name.partition(".")[0]
-    if package != "torch":
-        if not package or importlib.util.find_spec(package) is None:
-            raise UserError(f"policy.optimizer.name={optimizer.name}: {package} is not installed")
+    if not optimizer.name.startswith("torch."):
         optimizer = OptimizerConfig()
     schedule = Schedule(build_optimizer([torch.zeros(2, 2)], optimizer), config.scheduler)
     try:

@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 
 from nemo_rl.kernels import attention, compiling, grouped, paths
 from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.policy.memory import bytes_per_token
+from nemo_rl.policy.memory import _FILLED
 from tests import flash_on_cpu, tiny
 from tests.distributed.ranks import assert_equal_to_stock, axes, make_trainer, run_on_ranks
 from tests.oracle import batch_of, random_batch, weighted_likelihood
@@ -96,15 +96,16 @@ def _bytes_for_a_token(folder, compiled):
             row = trainer.model.pack(*batch_of([(1, 64)] * (tokens // 64)).samples())
             trainer.model(row).logprobs.sampled.sum().backward()
         kept.append(sum(storages.values()))
-    return (kept[1] - kept[0]) / 256, bytes_per_token(trainer.model.costs, trainer.config)
+    estimate, _ = trainer.model.costs.activations(trainer.config.layout, compiled)
+    return (kept[1] - kept[0]) / 256, 2 * estimate
 
 
 @pytest.mark.parametrize(
     ("family", "compiled"), [("gemma3_text", True), ("gemma3_text", False), ("qwen3_moe", True)]
 )
-def test_the_estimate_of_activations_is_cautious(tmp_path, family, compiled):
+def test_the_estimate_of_activations_errs_by_less_than_a_budgets_margin(tmp_path, family, compiled):
     """Uncompiled, Gemma3 keeps the most, for its six norms to a block."""
     deep = {"num_hidden_layers": 8, "layer_types": ["full_attention"] * 8}
     folder = tiny.save_model(tmp_path, family, **deep)
     kept, estimate = run_on_ranks(1, _bytes_for_a_token, folder, compiled)[0]
-    assert kept < estimate < 2 * kept
+    assert _FILLED * kept < estimate < 1.5 * kept

@@ -1,20 +1,16 @@
 """How many engines a GPU gets and whether they sleep, for real models on real cards."""
 
-import copy
-from types import SimpleNamespace
-
 import pytest
-import transformers
 
-from nemo_rl.algorithms.tenancy import choose_tenancy
-from nemo_rl.cluster.placement import Node
+from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
-from nemo_rl.generation.engine import EngineSpec, Tenancy
-from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.generation.engine import Tenancy
+from nemo_rl.plan.cards import GIB, Card
+from nemo_rl.plan.shapes import share_of
+from nemo_rl.plan.tenancy import choose_tenancy
 from tests.real_shapes import GEMMA3_1B, GEMMA3_27B, QWEN3_5_SLICE
 
-GIB = 2**30
 SMALL = GEMMA3_1B | {"num_hidden_layers": 2}  # 0.36B parameters.
 STEP = (
     "grpo={num_prompts_per_step: 32, num_generations_per_prompt: 16}",
@@ -26,11 +22,13 @@ VLLM = "policy.generation.vllm_cfg"
 @pytest.fixture
 def choose(config_file):
     def tenancy(shape, *overrides, gib=139, cores=16, backend="vllm"):
-        config = load_config(config_file, [*STEP, *overrides])
-        model = CausalLM(transformers.AutoConfig.for_model(**copy.deepcopy(shape)))
-        source = SimpleNamespace(config=SimpleNamespace(costs=model.costs, family=model.family))
-        spec = EngineSpec(backend, config.policy, source, config_file.parent, [], "cuda")
-        return choose_tenancy(config, spec, Node("", [], cores, gib * GIB))
+        config = load_config(
+            config_file, [*STEP, *overrides, f"policy.generation.backend={backend}"]
+        )
+        model = ModelConfig.of(shape, {}, "shape")
+        share = share_of(model, config.policy.layout, len(config.policy_devices))
+        card = Card("GPU", gib * GIB, cores // config.cluster.gpus_per_node)
+        return choose_tenancy(config, model, share, card)
 
     return tenancy
 

@@ -17,6 +17,8 @@ class RecurrentMixer(nn.Module):
     """Takes over the parameters and submodules of a stock mixer, under their names."""
 
     operation: ClassVar[str]
+    kept_per_value: ClassVar[int]
+    """The numbers that its convolution and scan keep for the backward pass, as measured."""
 
     def __init__(
         self, stock: Any, heads: int, key_heads: int, key_dim: int, value_dim: int
@@ -42,6 +44,7 @@ class RecurrentMixer(nn.Module):
 
 class GatedDeltaNet(RecurrentMixer):
     operation = "Gated DeltaNet"
+    kept_per_value = 4
 
     def __init__(self, stock: Any) -> None:
         heads = (stock.num_v_heads, stock.num_k_heads)
@@ -71,6 +74,7 @@ class GatedDeltaNet(RecurrentMixer):
 
 class Mamba2(RecurrentMixer):
     operation = "Mamba2"
+    kept_per_value = 10
 
     def __init__(self, stock: Any) -> None:
         heads = (stock.num_heads, stock.n_groups)

@@ -1,0 +1,93 @@
+"""What `nemo-rl plan` estimates for training, against the peak that one rank reaches on a GPU.
+
+uv run python -m benchmarks.planned_memory --config RECIPE.yaml [overrides]
+
+The real trainer runs as the first rank of the recipe's layout, on random weights. The other ranks
+do not exist: each collective returns what it would if they all held this one's tensors.
+"""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+from nemo_rl.algorithms.sft import likelihood_loss
+from nemo_rl.config.load import load_config
+from nemo_rl.data.batch import Batch
+from nemo_rl.kernels.compiling import keep_caches
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.parallel.pieces import local
+from nemo_rl.plan.cards import GIB
+from nemo_rl.plan.estimate import Plan
+from nemo_rl.plan.planning import make_plan
+from nemo_rl.plan.shapes import as_first_of
+from nemo_rl.policy.trainer import Trainer
+
+TOLERANCE = 0.15
+
+
+def echo(output: torch.Tensor, input: torch.Tensor, *_: Any, **__: Any) -> None:
+    """torch's fake process group leaves the outputs of some collectives unwritten."""
+    output.view(-1).copy_(input.view(-1)[: output.numel()])
+
+
+def randomise(model: CausalLM) -> None:
+    for name, weight in model.named_parameters():
+        is_scale = weight.ndim == 1 and "norm" in name
+        local(weight).normal_(0.5 if is_scale else 0, 0.02)
+
+
+def full_micro_batch(plan: Plan) -> Batch:
+    length = plan.config.policy.max_total_sequence_length
+    samples = torch.randint(plan.share.head_rows // 2, (plan.tokens // length, length))
+    return Batch.of([*samples[:, :1]], [*samples[:, 1:]])
+
+
+@contextmanager
+def lone_trainer(plan: Plan, device: torch.device) -> Iterator[Trainer]:
+    source: Any = SimpleNamespace(config=plan.model, load_into=randomise)
+    with (
+        as_first_of(len(plan.config.policy_devices)),
+        patch.multiple(dist, reduce_scatter_tensor=echo, all_to_all_single=echo),
+    ):
+        yield Trainer(plan.config.policy, source, device, plan.state.reference > 0)
+
+
+def train(plan: Plan, device: torch.device) -> None:
+    """Two updates of two micro-batches, so that a pass meets both gradients and moments."""
+    with lone_trainer(plan, device) as trainer:
+        for _ in range(2):
+            batches = [full_micro_batch(plan) for _ in range(2)]
+            if trainer.reference:
+                trainer.logprobs(batches, Sampling(), reference=True)
+            if not trainer.update(batches, Sampling(), likelihood_loss).applied:
+                raise RuntimeError("the gradient was not finite, so the optimizer did not step")
+
+
+def measure(plan: Plan) -> bool:
+    """Whether the estimate of what torch allocates is within the tolerance."""
+    torch.cuda.set_device(0)
+    keep_caches()
+    train(plan, torch.device("cuda", 0))
+    phase, peak = plan.phases["training"], torch.cuda.max_memory_allocated()
+    planned = phase.total - phase.engines - phase.overhead
+    print(
+        f"{plan.tokens:,} tokens: planned {planned / GIB:.1f} GiB, allocated {peak / GIB:.1f} "
+        f"({planned / peak - 1:+.1%}), reserved {torch.cuda.max_memory_reserved() / GIB:.1f}, "
+        f"{torch.cuda.get_device_name()}"
+    )
+    return abs(planned / peak - 1) <= TOLERANCE
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", required=True)
+    parser.add_argument("overrides", nargs="*")
+    arguments = parser.parse_args()
+    raise SystemExit(not measure(make_plan(load_config(arguments.config, arguments.overrides))))

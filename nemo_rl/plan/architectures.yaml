@@ -1,0 +1,71 @@
+# The shapes of the models that the shipped configs name, as settings of transformers' configs.
+# Only the text model is described, and only what decides a size.
+
+google/gemma-3-1b-it:
+  model_type: gemma3_text
+  vocab_size: 262144
+  hidden_size: 1152
+  intermediate_size: 6912
+  num_hidden_layers: 26
+  num_attention_heads: 4
+  num_key_value_heads: 1
+  head_dim: 256
+  sliding_window: 512
+  max_position_embeddings: 32768
+
+google/gemma-3-27b-it:
+  model_type: gemma3_text
+  vocab_size: 262208
+  hidden_size: 5376
+  intermediate_size: 21504
+  num_hidden_layers: 62
+  num_attention_heads: 32
+  num_key_value_heads: 16
+  head_dim: 128
+  sliding_window: 1024
+  max_position_embeddings: 131072
+
+Qwen/Qwen3.5-35B-A3B-Base: &qwen3_5
+  model_type: qwen3_5_moe_text
+  vocab_size: 248320
+  hidden_size: 2048
+  num_hidden_layers: 40
+  num_attention_heads: 16
+  num_key_value_heads: 2
+  head_dim: 256
+  linear_num_key_heads: 16
+  linear_num_value_heads: 32
+  num_experts: 256
+  num_experts_per_tok: 8
+  moe_intermediate_size: 512
+  shared_expert_intermediate_size: 512
+  max_position_embeddings: 262144
+
+Qwen/Qwen3.5-35B-A3B: *qwen3_5
+
+nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16:
+  model_type: nemotron_h
+  vocab_size: 131072
+  hidden_size: 2688
+  hybrid_override_pattern: MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME
+  num_attention_heads: 32
+  num_key_value_heads: 2
+  head_dim: 128
+  mamba_num_heads: 64
+  n_routed_experts: 128
+  num_experts_per_tok: 6
+  moe_intermediate_size: 1856
+  moe_shared_expert_intermediate_size: 3712
+  intermediate_size: 1856
+  max_position_embeddings: 262144
+
+HuggingFaceTB/SmolLM2-360M-Instruct:
+  model_type: llama
+  vocab_size: 49152
+  hidden_size: 960
+  intermediate_size: 2560
+  num_hidden_layers: 32
+  num_attention_heads: 15
+  num_key_value_heads: 5
+  tie_word_embeddings: true
+  max_position_embeddings: 8192

@@ -1,0 +1,26 @@
+"""Whether a config suits its model, whatever the devices' memory."""
+
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.schema import Config
+from nemo_rl.errors import UserError
+from nemo_rl.generation.settings import check_generation
+from nemo_rl.parallel.layout import check_layout
+
+
+def check_model(model: ModelConfig, config: Config) -> None:
+    policy = config.policy
+    check_layout(policy.layout, len(config.policy_devices), model.dimensions)
+    positions = getattr(model.text, "max_position_embeddings", policy.max_total_sequence_length)
+    if policy.max_total_sequence_length > positions:
+        raise UserError(
+            f"policy.max_total_sequence_length={policy.max_total_sequence_length} is beyond the "
+            f"model's {positions} positions; lower it, or extend the model with "
+            "policy.hf_config_overrides"
+        )
+    if policy.router_aux_loss_coef and not model.dimensions.experts:
+        raise UserError(
+            f"policy.router_aux_loss_coef is set, and {policy.model_name} has no router"
+        )
+    if isinstance(config, GRPORun):
+        check_generation(policy.generation, model)

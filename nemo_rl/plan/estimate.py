@@ -1,0 +1,93 @@
+"""What a GPU holds in each phase of a step."""
+
+from dataclasses import dataclass, replace
+
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.schema import Config
+from nemo_rl.generation.engine import Tenancy
+from nemo_rl.plan.cards import GIB, Card
+from nemo_rl.plan.tenancy import choose_tenancy, engine_weights, least_for_an_engine
+from nemo_rl.policy.footprint import Share, State, itemsize, state, working
+from nemo_rl.policy.memory import overhead, token_budgets, tokens_in
+
+_ASLEEP = 2 * GIB  # An engine's CUDA context and graphs.
+_COPIES_IN_A_SYNC = 5  # Of a weight: its pieces, the whole, two buckets, and the engine's.
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Bytes on one GPU."""
+
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    reference: int = 0
+    gathered: int = 0
+    activations: int = 0
+    engines: int = 0
+    overhead: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    model: ModelConfig
+    share: Share
+    card: Card
+    state: State
+    tokens: int
+    """In a micro-batch that trains."""
+    tenancy: Tenancy | None
+    phases: dict[str, Phase]
+
+    @property
+    def problems(self) -> list[str]:
+        found = [
+            f"{name} needs {phase.total / GIB:.1f} GiB of a card's {self.card.bytes / GIB:.1f}"
+            for name, phase in self.phases.items()
+            if phase.total > self.card.bytes
+        ]
+        if self.tenancy and not self.tenancy.samples:
+            least = least_for_an_engine(self.config.policy, self.model)
+            if least > (given := self.tenancy.share * self.card.bytes):
+                found.append(
+                    f"the generator needs {least / GIB:.1f} GiB for its weights and one sample, "
+                    f"and gpu_memory_utilization={self.tenancy.share} gives {given / GIB:.1f}"
+                )
+        return found
+
+
+def estimate(config: Config, model: ModelConfig, share: Share, card: Card) -> Plan:
+    """`config` has its precision decided."""
+    policy, ranks = config.policy, len(config.policy_devices)
+    tenancy = choose_tenancy(config, model, share, card) if isinstance(config, GRPORun) else None
+    awake = int(tenancy.share * card.bytes) if tenancy else 0
+    beside = 0
+    if tenancy and policy.generation.colocated.enabled:
+        beside = tenancy.engines * _ASLEEP if tenancy.sleeps else awake
+
+    with_reference = isinstance(config, GRPORun) and config.loss_fn.reference_policy_kl_penalty > 0
+    lasting = state(share, policy, with_reference)
+    between = Phase(*lasting.on_gpu(policy), engines=beside, overhead=overhead(ranks))
+    tokens = token_budgets(
+        policy, tokens_in(card.bytes - between.total, share, policy, ranks)
+    ).train
+    fullest = max(working(share, policy, ranks, tokens), key=sum)
+    phases = {"training": replace(between, **fullest._asdict())}
+    if tenancy and tenancy.sleeps:
+        # The trainer moves all else to the host, if the engines need the room.
+        phases["the sync"] = Phase(
+            weights=between.weights,
+            gathered=_COPIES_IN_A_SYNC * itemsize(policy) * share.largest_whole,
+            engines=beside + tenancy.engines * engine_weights(policy, model),
+            overhead=between.overhead,
+        )
+        phases["generation"] = Phase(engines=awake, overhead=between.overhead)
+    elif tenancy and not beside:
+        phases["generation"] = Phase(engines=awake)
+    return Plan(config, model, share, card, lasting, tokens, tenancy, phases)

@@ -1,0 +1,53 @@
+"""A model's shapes, whole and on one rank, with no weights and no other process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import yaml
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from nemo_rl.checkpoint.hub import fetch
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.files import expanded, read_text
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.parallel.layout import Layout
+from nemo_rl.parallel.parallelize import parallelize
+from nemo_rl.policy.footprint import Share
+
+ARCHITECTURES: dict[str, dict[str, Any]] = yaml.safe_load(
+    read_text(Path(__file__).with_name("architectures.yaml"))
+)
+
+
+def architecture(policy: PolicyConfig) -> ModelConfig:
+    """Needs the hub only for a model that is neither a folder nor one of `ARCHITECTURES`."""
+    name, overrides = policy.model_name, policy.hf_config_overrides
+    if name in ARCHITECTURES and not expanded(name).is_dir():
+        # They describe the text model alone.
+        overrides = {**overrides.get("text_config", {}), **overrides}
+        overrides.pop("text_config", None)
+        return ModelConfig.of(ARCHITECTURES[name], overrides, name)
+    return ModelConfig.read(fetch(name, "policy.model_name"), overrides)
+
+
+@contextmanager
+def as_first_of(ranks: int) -> Iterator[None]:
+    """A process group whose other ranks do not exist. Uneven shards are largest on the first."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def share_of(model: ModelConfig, layout: Layout, ranks: int) -> Share:
+    with as_first_of(ranks):
+        shapes = CausalLM(model.parsed)
+        parallelize(shapes, replace(layout, cpu_offload=False), torch.device("meta"))
+        return Share.of(shapes)

@@ -1,0 +1,172 @@
+"""`nemo-rl plan` on the real models' shapes, and the same checks at the start of a run."""
+
+import re
+
+import pytest
+
+from nemo_rl.algorithms import launch, launch_grpo
+from nemo_rl.checkpoint import hub
+from nemo_rl.cli import main
+from nemo_rl.config.load import load_config
+from nemo_rl.plan import planning
+from nemo_rl.plan.cards import GIB, Card, known_card
+from nemo_rl.plan.planning import make_plan
+from tests.functional.command import ROOT
+
+RECIPES = sorted((ROOT / "configs/recipes/llm").glob("*.yaml"))
+BUDGET, AXES = "policy.sequence_packing.train_mb_tokens", "policy.dtensor_cfg"
+VLLM = "policy.generation.vllm_cfg"
+H100 = "cluster.gpu_type=H100"
+
+
+@pytest.fixture(autouse=True)
+def _no_hub(monkeypatch):
+    monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: pytest.fail("asked the hub"))
+
+
+def recipe(pattern):
+    (path,) = (it for it in RECIPES if it.match(f"{pattern}.yaml"))
+    return path
+
+
+def plan_of(pattern, *overrides):
+    return make_plan(load_config(recipe(pattern), [H100, *overrides]))
+
+
+@pytest.fixture
+def command(capsys):
+    def plan(pattern, *overrides):
+        status = main(["plan", "--config", str(recipe(pattern)), H100, *overrides])
+        return status, *capsys.readouterr()
+
+    return plan
+
+
+@pytest.mark.parametrize("name", [it.stem for it in RECIPES])
+def test_each_recipe_fits(command, name):
+    status, out, _ = command(name)
+    assert status == 0 and out.endswith("It fits on H100.\n")
+
+
+def test_what_is_printed(command):
+    """27.01B parameters in float32 on 128 ranks are 0.79 GiB each, and vLLM gets 0.6 of 79.1."""
+    _, out, _ = command("grpo-gemma3-27b*long")
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert {
+        "Model: google/gemma-3-27b-it, 27.01B parameters",
+        "Mesh: 128 rank(s) = 1 replicate x 16 shard x 1 CP x 8 TP with SP",
+        "Vocabulary: 262,208 + 64 rows of padding",
+        "GiB on each GPU training the sync generation",
+        "weights 0.8 0.8 -",
+        "gradients 0.8 - -",
+        "optimizer 1.6 - -",
+        "reference model 0.4 - -",
+        "vLLM 2.0 14.6 47.5",
+    } <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "overrides", "measured"),
+    [
+        ("grpo-gemma3-1b*", [f"{BUDGET}=16384"], 29.8),
+        ("grpo-gemma3-1b*", [f"{BUDGET}=16384", "cluster.gpus_per_node=1"], 45.8),
+        ("grpo-gemma3-27b*long", [f"{BUDGET}=131072"], 23.7),
+        ("grpo-qwen3.5*", [f"{BUDGET}=4096"], 57.4),
+        ("sft-nanov3*", [f"{BUDGET}=225280"], 22.3),
+    ],
+)
+def test_estimates_stay_near_the_peaks_of_the_benchmark(pattern, overrides, measured):
+    training = plan_of(pattern, *overrides).phases["training"]
+    planned = training.total - training.engines - training.overhead
+    assert planned / GIB == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("override", "copies"),
+    [
+        ("grpo.seed=1", (1, 1, 2, 0.5)),
+        ("loss_fn.reference_policy_kl_penalty=0", (1, 1, 2, 0)),
+        (f"{AXES}.dp_replicate_size=2", (2, 2, 4, 1)),
+        (f"{AXES}.cpu_offload=true", (0, 0, 0, 0)),
+        ("policy.optimizer.kwargs.amsgrad=true", (1, 1, 3, 0.5)),
+        ("policy.optimizer={_override_: true, name: torch.optim.SGD, kwargs: {}}", (1, 1, 0, 0.5)),
+        ("policy.optimizer.name=not_installed.FusedAdam", (1, 1, 2, 0.5)),
+    ],
+)
+def test_lasting_state_in_copies_of_a_ranks_float32_weights(override, copies):
+    phase = plan_of("grpo-smollm2*", "cluster.gpus_per_node=4", override).phases["training"]
+    held = (phase.weights, phase.gradients, phase.optimizer, phase.reference)
+    assert held == pytest.approx([it * 4 * 361_821_120 / 4 for it in copies], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "overrides", "problem", "remedy"),
+    [
+        ("grpo-smollm2*", [f"{BUDGET}=131072"], "training needs", f"{BUDGET}=auto"),
+        ("grpo-gemma3-1b*", ["cluster.gpu_type=8GiB"], "gives 4.8", "utilization="),
+        ("grpo-smollm2*", [f"{VLLM}.gpu_memory_utilization=0.01"], "gives 0.8", "utilization=0.6"),
+        pytest.param(
+            "sft-qwen3.5*", ["cluster.gpu_type=L40S"], "44.3", "num_nodes=2", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_each_remedy_that_is_offered_fits(command, pattern, overrides, problem, remedy):
+    status, out, error = command(pattern, *overrides)
+    assert status == 2 and "total" in out and "It fits" not in out
+    assert problem in error and remedy in error
+    for line in re.findall(r"^  (\S+=.*)", error, re.MULTILINE):
+        assert command(pattern, *overrides, *line.split())[0] == 0
+
+
+def test_generation_apart_is_planned_apart():
+    apart = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 4}}"
+    phases = plan_of("grpo-gemma3-1b*", apart).phases
+    assert phases["training"].weights == pytest.approx(4 * 0.9999e9 / 4, rel=1e-3)
+    assert phases["training"].engines == 0
+    assert phases["generation"].total == phases["generation"].engines > 2e9
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (f"{AXES}.tensor_parallel_size=8", "does not divide the 4 attention heads"),
+        (f"{VLLM}.tensor_parallel_size=8", "does not fit the model's 4 attention heads"),
+        ("policy.max_total_sequence_length=40000", "beyond the model's 32768 positions"),
+        ("cluster.gpu_type=H1000", "did you mean H100?"),
+    ],
+)
+def test_a_mistake_is_named(command, override, message):
+    status, _, error = command("grpo-gemma3-1b*", override)
+    assert status == 2 and message in error
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "gib"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100", 79.1),
+        ("gb200", "GB200", 184),
+        ("NVIDIA B200", "B200", 178.3),
+        ("NVIDIA A100-SXM4-40GB", "A100-40GB", 39.3),
+        ("A100-40G", "A100-40GB", 39.3),
+        ("A100-80G", "A100", 79.1),
+        ("47.5 GiB", "GPU", 47.5),
+    ],
+)
+def test_names_of_cards(name, card, gib):
+    assert known_card(name)[:2] == (card, int(gib * GIB))
+
+
+@pytest.mark.parametrize(("checked", "status"), [(True, 2), (False, 7)])
+def test_a_run_that_cannot_fit_is_refused_before_it_takes_a_gpu(
+    config_file, monkeypatch, capsys, checked, status
+):
+    def open_cluster(*_):
+        raise SystemExit(7)
+
+    monkeypatch.setattr(launch_grpo, "choose_device_type", lambda _: "cuda")
+    monkeypatch.setattr(planning, "_present_card", lambda _: Card("small card", GIB))
+    monkeypatch.setattr(launch, "open_cluster", open_cluster)
+    words = ["grpo", "--config", str(config_file), H100, f"cluster.check_memory={checked}"]
+    with pytest.raises(SystemExit, match=str(status)):
+        raise SystemExit(main([*words, "policy.generation.backend=transformers"]))
+    assert ("does not fit on small card" in capsys.readouterr().err) == checked
