@@ -5,11 +5,13 @@ import logging
 import os
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config, to_yaml
+from nemo_rl.config.secrets import discreet_output
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.layout import check_layout
@@ -17,6 +19,7 @@ from nemo_rl.parallel.layout import check_layout
 __all__ = ["main"]
 
 
+@discreet_output()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a user's mistake, 1 for a stopped run."""
     parser = _parser()
@@ -35,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    except Exception:
+        traceback.print_exc()  # Here, where secrets are hidden.
+        return 1
     return 0
 
 

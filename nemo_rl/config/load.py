@@ -18,6 +18,13 @@ from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.layers import Key, Layers, Tree
 from nemo_rl.config.schema import Config
+from nemo_rl.config.secrets import (
+    HIDDEN,
+    entries,
+    hide_assignments,
+    remember_secrets,
+    without_secrets,
+)
 from nemo_rl.config.section import Section
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.errors import UserError, did_you_mean
@@ -50,10 +57,7 @@ def load_config(
     path: str | Path = QUICK_START, overrides: Sequence[str] = (), kind: type[Config] | None = None
 ) -> Config:
     """Without a `kind`, it is SFT if there is an `sft` section, and otherwise GRPO."""
-    layers = Layers()
-    layers.add_file(locate(path))
-    for override in overrides:
-        layers.add_override(override)
+    layers = _read_layers(path, overrides)
     drop_foreign_keys(layers.tree)
     stated = next((it for it in (SFTRun, GRPORun) if it.algorithm in layers.tree), None)
     kind = kind or stated or GRPORun
@@ -69,8 +73,26 @@ def load_config(
     return config
 
 
+def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
+    layers = Layers()
+    try:
+        layers.add_file(locate(path))
+        for override in overrides:
+            layers.add_override(override)
+    except UserError as error:
+        raise UserError(hide_assignments(str(error))) from None
+    remember_secrets(layers.tree)
+    for key, value in entries(layers.tree):
+        if isinstance(value, str) and HIDDEN in value:
+            raise UserError(
+                f"{'.'.join(key)} in {layers.origin(key)} held a secret, which was not saved; "
+                "set it again"
+            )
+    return layers
+
+
 def to_yaml(config: Config) -> str:
-    """Every key of `config`, as a file that loads to the same run."""
+    """Every key of `config`, as a file that loads to the same run, but for its secrets."""
     tree: dict[str, Any] = {config.algorithm: {}} | config.model_dump(mode="json")
     if isinstance(config, SFTRun) and config.policy.generation == GenerationConfig():
         del tree["policy"]["generation"]
@@ -83,7 +105,7 @@ def to_yaml(config: Config) -> str:
     for key in ("train", "validation"):
         if len(tree["data"][key] or []) == 1:
             (tree["data"][key],) = tree["data"][key]
-    return OmegaConf.to_yaml(_escaped(tree))
+    return OmegaConf.to_yaml(_escaped(without_secrets(tree)))
 
 
 def _escaped(value: Any) -> Any:
@@ -103,6 +125,7 @@ def _interpolated(tree: Tree, kind: type[Config]) -> Tree:
         )
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    remember_secrets(resolved)
     stated: Tree = _stated(resolved, tree)
     return stated
 
@@ -158,5 +181,6 @@ def _explain(problem: ErrorDetails, layers: Layers, kind: type[Config]) -> str:
         message = "expected a map of keys"
     elif isinstance(problem["input"], dict) or section is not None:
         return f"{name}: {message}" if name else message
-    value = yaml.safe_dump(problem["input"], default_flow_style=True).removesuffix("...\n").strip()
+    shown = without_secrets(problem["input"], key[-1])
+    value = yaml.safe_dump(shown, default_flow_style=True).removesuffix("...\n").strip()
     return f"{name}={value} in {layers.origin(key)}: {message}"

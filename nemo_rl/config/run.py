@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from nemo_rl.config.section import Count, Folder, Name, Natural, Section
+from nemo_rl.config.section import Count, Folder, Name, Natural, Positive, Section
 
 
 class ScheduleConfig(Section):
@@ -93,3 +93,7 @@ class ClusterConfig(Section):
     """The card that memory is planned for; null takes the one present, or else H100."""
     check_memory: bool = True
     """Refuse to start a run that the memory plan says will not fit."""
+    max_restarts: Natural = 2
+    """Times to go back to the last checkpoint after an actor dies, fails or hangs."""
+    hang_timeout_seconds: Positive = 3600
+    """The longest wait for an actor's answer to one call, such as an update or a save."""

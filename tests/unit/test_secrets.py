@@ -1,0 +1,96 @@
+import pytest
+import yaml
+
+from nemo_rl import cli
+from nemo_rl.cli import main
+from nemo_rl.config import secrets
+from nemo_rl.config.load import load_config, to_yaml
+
+SECRET = "hf_Zq81mVx0PlantedValue"
+VARIABLES = "policy.dtensor_cfg.env_vars"
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    monkeypatch.setattr(secrets, "_from_configs", set())
+
+
+@pytest.fixture
+def printed(capsys):
+    def run(*overrides, status=0):
+        assert main(["config", *overrides]) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        f"{VARIABLES}.HF_TOKEN={SECRET}",
+        f"{VARIABLES}.AWS_SECRET_ACCESS_KEY={SECRET}",
+        f"{VARIABLES}.PGPASSWORD={SECRET}",
+        f"{VARIABLES}.JUDGE=${{oc.env:JUDGE_API_KEY}}",
+        f"{VARIABLES}={{GITHUB_PAT: {SECRET}, COPY: 'Bearer ${{.GITHUB_PAT}}'}}",
+        f"{VARIABLES}.HTTPS_PROXY=http://me:p@{SECRET}@proxy.invalid:3128",
+        f"{VARIABLES}.ROWS=https://store.invalid/rows?version=2&X-Amz-Signature={SECRET}",
+        f"policy.generation.vllm_cfg.env_vars.WANDB_API_KEY={SECRET}",
+        f"policy.generation.vllm_kwargs.hf_token={SECRET}",
+        f"logger.wandb.settings.api_key={SECRET}",
+        f"logger.wandb.settings.x_extra_http_headers.Proxy-Authorization={SECRET}",
+    ],
+)
+def test_a_secret_is_used_and_not_shown(printed, monkeypatch, override):
+    if "oc.env" in override:
+        monkeypatch.setenv("JUDGE_API_KEY", SECRET)
+    shown = printed(override)
+    assert SECRET not in shown and "<hidden>" in shown
+    config = load_config(overrides=[override])
+    assert SECRET in config.model_dump_json() and SECRET not in to_yaml(config)
+
+
+def test_ordinary_keys_are_no_secrets(printed):
+    variables = {
+        "TOKENIZERS_PARALLELISM": "false",
+        "HF_TOKEN_PATH": "/run/secrets/hub",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        "HF_ENDPOINT": "https://hub.invalid/models/a@main?page=2",
+    }
+    shown = printed(
+        f"{VARIABLES}={variables}",
+        "policy.tokenizer.chat_template_kwargs={eos_token: <|im_end|>}",
+        "policy.generation={max_new_tokens: 7, vllm_kwargs: {hf_token: true}}",
+        "data.train.input_key=question",
+    )
+    assert "<hidden>" not in shown
+    assert yaml.safe_load(shown)["policy"]["dtensor_cfg"]["env_vars"] == variables
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        f"{VARIABLES}.HF_TOKEN:{SECRET}",
+        f"{VARIABLES}={{HF_TOKEN: {SECRET}",
+        f"{VARIABLES}=[{{HF_TOKEN: {SECRET}}}]",
+        "grpo.seed=${oc.env:JUDGE_API_KEY}",
+        f"grpo.seed=https://me:{SECRET}@hub.invalid",
+    ],
+)
+def test_an_error_does_not_echo_a_secret(printed, monkeypatch, override):
+    if "oc.env" in override:
+        monkeypatch.setenv("JUDGE_API_KEY", SECRET)
+    shown = printed(override, status=2)
+    assert SECRET not in shown and "<hidden>" in shown
+
+
+def test_nor_does_a_traceback(printed, monkeypatch):
+    monkeypatch.setattr(cli, "to_yaml", lambda config: {}[config.logger.wandb["api_key"]])
+    assert "KeyError: '<hidden>'" in printed(f"logger.wandb.api_key={SECRET}", status=1)
+
+
+def test_a_saved_config_asks_for_its_secret_again(printed, tmp_path):
+    saved, token = tmp_path / "saved.yaml", f"{VARIABLES}.HF_TOKEN={SECRET}"
+    saved.write_text(printed(token))
+    complaint = printed("--config", str(saved), status=2)
+    assert f"{VARIABLES}.HF_TOKEN in {saved} held a secret" in complaint
+    assert printed("--config", str(saved), token) == saved.read_text()
