@@ -1,15 +1,22 @@
-"""What starting and ending any run takes."""
+"""What starting, restarting and ending any run takes."""
 
+import gc
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 from nemo_rl.algorithms.inputs import Inputs, Run
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.checkpoint.store import CheckpointStore
+from nemo_rl.cluster.actors import ActorFailed, watching_actors
 from nemo_rl.cluster.placement import Cluster, open_cluster
+from nemo_rl.cluster.runtime import ray
+from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.data.splits import Row
+from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.policy.group import Policy
 from nemo_rl.tracking.tracker import Tracker
 
@@ -20,18 +27,18 @@ class Loop(Protocol):
     def train(self) -> None: ...
 
 
-def launch(
-    inputs: Inputs[Run, Row],
-    start_actors: Callable[[Inputs[Run, Row], Cluster, Progress[Row], Tracker], Loop],
-    started: float,
-) -> None:
+StartActors = Callable[[Inputs[Run, Row], Cluster, Progress[Row], Tracker], Loop]
+
+
+def launch(inputs: Inputs[Run, Row], start_actors: StartActors[Run, Row], started: float) -> None:
     """`started` is the `time.monotonic` from which checkpoint_must_save_by counts."""
-    config = inputs.config
+    config, stop = inputs.config, StopRequest()
     with ExitStack() as stack:
+        stack.enter_context(stop.listening())
         store = None
         if config.checkpointing.enabled:
             store = stack.enter_context(CheckpointStore(config.checkpointing).locked())
-        progress = Progress(inputs, store, started)
+        progress = Progress(inputs, store, started, stop)
         if progress.step >= progress.last_step:
             print(
                 f"Nothing is left to do: {progress.checkpoint} ends this run. To go on, raise "
@@ -39,8 +46,60 @@ def launch(
                 "again, set checkpointing.checkpoint_dir."
             )
             return
-        tracker = stack.enter_context(Tracker(config, progress.last_step))
-        cluster = stack.enter_context(open_cluster(config.cluster, inputs.device_type))
+        tracker = Tracker(config, progress.last_step, progress.run_id, resumed=progress.step > 0)
+        stack.enter_context(tracker)
+        attempt = partial(_train, inputs, start_actors, progress, tracker)
+        _with_restarts(attempt, config.cluster.max_restarts, progress, tracker, stop)
+    if progress.out_of_time:
+        print("Stopped ahead of checkpoint_must_save_by. Run the same command to go on.")
+    print(f"Logs: {tracker.folder}")
+    print(f"Checkpoint: {progress.checkpoint or 'none, as checkpointing is off'}")
+    if stop.signal and progress.step < progress.last_step:
+        log.warning("Stopped by %s after step %d.", stop.signal.name, progress.step)
+        sys.exit(128 + stop.signal)
+
+
+def _with_restarts(
+    attempt: Callable[[], None],
+    limit: int,
+    progress: Progress[Any],
+    tracker: Tracker,
+    stop: StopRequest,
+) -> None:
+    failures: list[str] = []
+    while True:
+        try:
+            return attempt()
+        except (ActorFailed, ray.exceptions.RayError) as error:
+            failures.append(str(error))
+        except UserError as error:
+            if not failures:
+                raise
+            # It was no mistake the first time: a node or a file has gone since.
+            raise RunStopped(f"{failures[0]}\nThe restart failed: {error}") from error
+        stop.can_wait = False
+        if len(failures) > limit or stop.signal:
+            if len(failures) > 1:
+                log.error("%s\nThat was the last restart. The first error follows.", failures[-1])
+            raise RunStopped(failures[0])
+        gc.collect()  # Ray reuses ids, so an old reference that died later would free a new one.
+        progress.rewind()
+        tracker.rewind(progress.step + 1 if progress.checkpoint else 0)
+        origin = progress.checkpoint or "the start"
+        log.warning("%s\nRestart %d of %d, from %s.", failures[-1], len(failures), limit, origin)
+
+
+def _train(
+    inputs: Inputs[Run, Row],
+    start_actors: StartActors[Run, Row],
+    progress: Progress[Row],
+    tracker: Tracker,
+) -> None:
+    config = inputs.config
+    with (
+        open_cluster(config.cluster, inputs.device_type) as cluster,
+        watching_actors(config.cluster.hang_timeout_seconds),
+    ):
         log.info(
             "Starting %s on %d %s device(s) in %s, with %d rows and %d held out.",
             config.policy.model_name,
@@ -51,10 +110,6 @@ def launch(
             len(inputs.validation_rows),
         )
         start_actors(inputs, cluster, progress, tracker).train()
-    if progress.out_of_time:
-        print("Stopped ahead of checkpoint_must_save_by. Run the same command to go on.")
-    print(f"Logs: {tracker.folder}")
-    print(f"Checkpoint: {progress.checkpoint or 'none, as checkpointing is off'}")
 
 
 def load_policy(

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, Generic
 import yaml
 
 from nemo_rl.algorithms.inputs import Inputs
+from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.export import describe_source, export
 from nemo_rl.checkpoint.store import (
     CheckpointStore,
@@ -18,8 +20,10 @@ from nemo_rl.checkpoint.store import (
     read_training_info,
     write_training_info,
 )
+from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.load import to_yaml
 from nemo_rl.config.schema import Config
+from nemo_rl.config.secrets import without_secrets
 from nemo_rl.data.order import RowStream
 from nemo_rl.data.splits import Row
 from nemo_rl.errors import UserError
@@ -32,22 +36,34 @@ log = logging.getLogger(__name__)
 
 class Progress(Generic[Row]):
     def __init__(
-        self, inputs: Inputs[Any, Row], store: CheckpointStore | None, started: float
+        self,
+        inputs: Inputs[Any, Row],
+        store: CheckpointStore | None,
+        started: float,
+        stop: StopRequest | None = None,
     ) -> None:
         """Starts from the newest checkpoint in `store`. `started` is a `time.monotonic`."""
         self._inputs, self._store, self._started = inputs, store, started
-        config: Config = inputs.config
-        self._config = config
-        seed = config.schedule.seed if config.data.shuffle else None
-        self.rows = RowStream(inputs.train_rows, config.rows_per_step, seed)
-        self.step = 0
-        self.tokens_that_fit: int | None = None
-        self.out_of_time = False
-        self.checkpoint = store.newest() if store else None
-        if self.checkpoint:
-            self._resume(self.checkpoint)
+        self._config: Config = inputs.config
+        self._stop = stop or StopRequest()
         self._longest_step = 0.0
         self._step_began = started
+        self._saved_step: int | None = None
+        self.run_id = uuid.uuid4().hex[:12]
+        self.tokens_that_fit: int | None = None
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Go to the newest checkpoint, or to the start if there is none."""
+        config = self._config
+        seed = config.schedule.seed if config.data.shuffle else None
+        self.rows = RowStream(self._inputs.train_rows, config.rows_per_step, seed)
+        self.step, self.out_of_time, self.checkpoint = 0, False, None
+        if self._store:
+            self._store.discard_drafts()
+            self.checkpoint = self._store.newest()
+        if self.checkpoint:
+            self._resume(self.checkpoint)
 
     @property
     def last_step(self) -> int:
@@ -57,11 +73,15 @@ class Progress(Generic[Row]):
         return min(schedule.max_num_steps, self.step + left)
 
     def steps(self) -> Iterator[int]:
+        """From the first of them on, a signal waits for a step to be saved."""
+        self._stop.can_wait = True
         while self.step < self.last_step and not self.out_of_time:
             self.step += 1
             self._step_began = time.monotonic()
             yield self.step
             self._longest_step = max(self._longest_step, time.monotonic() - self._step_began)
+            if self._stop.signal and (self._store is None or self._saved_step == self.step):
+                return
 
     @property
     def should_validate(self) -> bool:
@@ -80,11 +100,12 @@ class Progress(Generic[Row]):
         if self._store is None or not self._save_is_due():
             yield
             return
-        with timer("checkpointing"):
+        with timer("checkpointing"), writing(self._store.folder):
             self._write(self._store.draft(self.step), policy, metrics)
         yield
-        self._store.publish(self.step)
-        self.checkpoint = self._store.newest()
+        with writing(self._store.folder):
+            self._store.publish(self.step)
+        self.checkpoint, self._saved_step = self._store.newest(), self.step
 
     def _save_is_due(self) -> bool:
         config, now = self._config.checkpointing, time.monotonic()
@@ -92,9 +113,8 @@ class Progress(Generic[Row]):
             # One more step must fit, and then its save, for which we allow as long again.
             longest = max(self._longest_step, now - self._step_began)
             self.out_of_time = now - self._started + 2 * longest >= limit
-        return (
-            self.out_of_time or self.step % config.save_period == 0 or self.step == self.last_step
-        )
+        ending = self.out_of_time or self._stop.signal is not None or self.step == self.last_step
+        return ending or self.step % config.save_period == 0
 
     def _write(self, folder: Path, policy: Policy, metrics: Mapping[str, float]) -> None:
         policy.save(folder / "policy", self._config.checkpointing.save_optimizer)
@@ -108,6 +128,7 @@ class Progress(Generic[Row]):
             model_fingerprint=self._inputs.source.fingerprint,
             data_fingerprint=self.rows.fingerprint,
             tokens_that_fit=policy.tokens_that_fit,
+            run_id=self.run_id,
             metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
         )
         write_training_info(folder, info)
@@ -129,7 +150,7 @@ class Progress(Generic[Row]):
                 f"{folder} was trained from {saved['model_name']}, whose weights are not those "
                 f"now in {policy.model_name}; {afresh}"
             )
-        if saved["hf_config_overrides"] != policy.hf_config_overrides:
+        if saved["hf_config_overrides"] != without_secrets(policy.hf_config_overrides):
             raise UserError(
                 f"{folder} was trained with policy.hf_config_overrides="
                 f"{saved['hf_config_overrides']}; restore that, or {afresh}"
@@ -142,6 +163,7 @@ class Progress(Generic[Row]):
                 f"{policy.optimizer.name}; {afresh}"
             )
         self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
+        self.run_id = info.run_id or self.run_id
         self.rows.epoch, self.rows.drawn = info.epoch, info.prompts_drawn
         if changed:
             log.warning("These keys differ from those of %s: %s", folder, ", ".join(changed))

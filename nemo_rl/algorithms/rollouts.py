@@ -10,6 +10,7 @@ import torch
 
 from nemo_rl.algorithms.sync import WeightSync
 from nemo_rl.cluster.actors import results
+from nemo_rl.config.secrets import hide
 from nemo_rl.data.batch import Batch
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.prompts import Prompt
@@ -37,7 +38,7 @@ class Rollout:
             "response": self.text,
             "answer": self.prompt.answer,
             "reward": self.score.reward,
-            "reward_error": self.score.error,
+            "reward_error": self.score.error and hide(self.score.error),
             "response_tokens": len(self.response.tokens),
             "truncated": self.response.truncated,
         }

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
+from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.names import Place
 from nemo_rl.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained, read_tensor
 from nemo_rl.checkpoint.state import read_weights, save_weights
@@ -78,7 +79,8 @@ def _export_policy(policy: Path, target: Path) -> None:
     """Fill `target`, once every file is ready. One file is in memory at a time."""
     source = json.loads((policy / _SOURCE_FILE).read_text())
     files = {name: stored["file"] for name, stored in source["tensors"].items()}
-    with tempfile.TemporaryDirectory(dir=make_folder(target.parent, "OUT_DIR")) as scratch:
+    parent = make_folder(target.parent, "OUT_DIR")
+    with writing(target), tempfile.TemporaryDirectory(dir=parent) as scratch:
         draft = Path(scratch, "export")
         shutil.copytree(policy / "tokenizer", draft)
         shutil.copytree(policy / _MODEL_FOLDER, draft, dirs_exist_ok=True)

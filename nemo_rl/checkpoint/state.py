@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.optim import Optimizer
 
+from nemo_rl.checkpoint.disk import system_error, writing
 from nemo_rl.checkpoint.planners import BoxLoader, BoxSaver
 from nemo_rl.errors import UserError
 from nemo_rl.parallel.parallelize import Parallelizable
@@ -25,7 +26,7 @@ from nemo_rl.parallel.pieces import Held, Piece
 
 
 def save_weights(model: Parallelizable, folder: Path) -> None:
-    dcp.save(model.held(), checkpoint_id=folder, planner=BoxSaver())
+    _save(model.held(), folder)
 
 
 def load_weights(model: Parallelizable, folder: Path) -> None:
@@ -46,7 +47,7 @@ def save_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
     state = _optimizer_state(model, optimizer)
     # Some fused optimizers count steps for each group, not for each parameter.
     state["group_steps"] = (optimizer.param_groups[0].get("step"),)
-    dcp.save(state, checkpoint_id=folder, planner=BoxSaver())
+    _save(state, folder)
 
 
 def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
@@ -82,6 +83,23 @@ def _optimizer_state(model: Parallelizable, optimizer: Optimizer) -> dict[str, A
         for name, parameter in model.named_parameters()
         for entry, value in optimizer.state.get(parameter, {}).items()
     }
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            # torch 2.11 reports a full disk as "unexpected pos", and sends ranks only that.
+            raise system_error(error) or error from None
+
+
+def _save(state: dict[str, Any], folder: Path) -> None:
+    with writing(folder):
+        try:
+            dcp.save(state, storage_writer=_Writer(folder), planner=BoxSaver())
+        except dcp.CheckpointException as error:
+            raise next(iter(error.failures.values()))[0] from None
 
 
 @contextmanager

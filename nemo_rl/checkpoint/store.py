@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
+from nemo_rl.checkpoint.disk import flush_to_disk
 from nemo_rl.config.run import CheckpointingConfig
 from nemo_rl.errors import UserError
 from nemo_rl.files import make_folder, read_text
@@ -30,6 +31,8 @@ class TrainingInfo(BaseModel):
     data_fingerprint: str
     tokens_that_fit: int | None
     """The micro-batch budget that was taken from free GPU memory."""
+    run_id: str | None = None
+    """Shared by the parts of a resumed run, and its id in wandb."""
     metrics: dict[str, float]
     """The step's finite metrics, for ranking."""
 
@@ -74,9 +77,15 @@ class CheckpointStore:
                 "checkpointing.checkpoint_dir"
             ) from error
         with lock:
-            for unfinished in self._numbered("tmp_step_").values():
-                shutil.rmtree(unfinished)
-            yield self
+            self.discard_drafts()
+            try:
+                yield self
+            finally:
+                self.discard_drafts()
+
+    def discard_drafts(self) -> None:
+        for unfinished in self._numbered("tmp_step_").values():
+            shutil.rmtree(unfinished, ignore_errors=True)  # A dying worker may still be writing.
 
     def newest(self) -> Path | None:
         steps = self._numbered("step_")
@@ -89,7 +98,11 @@ class CheckpointStore:
         return folder
 
     def publish(self, step: int) -> None:
-        (self.folder / f"tmp_step_{step}").rename(self.folder / f"step_{step}")
+        """The checkpoint is on the disk before it is named, and named before another goes."""
+        draft = self.folder / f"tmp_step_{step}"
+        flush_to_disk(*draft.rglob("*"), draft)
+        draft.rename(self.folder / f"step_{step}")
+        flush_to_disk(self.folder)
         self._prune()
 
     def _numbered(self, prefix: str) -> dict[int, Path]:

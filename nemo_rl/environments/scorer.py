@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from pebble import ProcessExpired, ProcessPool
+from pebble import CONSTS, ProcessExpired, ProcessPool
 
 from nemo_rl.environments.rewards import Reward, RewardSpec
 
@@ -38,6 +38,7 @@ class Scorer:
     def __init__(self, spec: RewardSpec, cores: int) -> None:
         spec.load()  # Here a failure reaches the user; in the pool it would only end a process.
         self._seconds = spec.scoring.timeout_seconds
+        CONSTS.term_timeout = 0.01  # Its SIGTERM is blocked here, so go straight on to SIGKILL.
         self._pool = ProcessPool(
             max_workers=min(spec.scoring.num_workers, cores),
             initializer=_load,

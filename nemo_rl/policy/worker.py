@@ -39,7 +39,7 @@ class PolicyWorker(Trainer):
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if seat.device.type == "cuda" else "gloo",
             seat.rendezvous,
-            timedelta(minutes=30),
+            timedelta(days=7),  # The controller ends a hang, at cluster.hang_timeout_seconds.
             seat.world_size,
             seat.rank,
         )

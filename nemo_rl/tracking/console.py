@@ -42,7 +42,10 @@ class ConsoleSink:
             # As literals, so that no reply can move the cursor or pass for a line of ours.
             print(f"  reward {record['reward']:g}: {record['prompt']!r} -> {record['response']!r}")
 
-    def close(self, failed: bool) -> None:
+    def rewind(self, step: int) -> None:
+        self._last_logged = None
+
+    def close(self, failure: type[BaseException] | None) -> None:
         """Standard output stays open."""
 
     def _time_left(self, step: int, metrics: Metrics) -> timedelta:

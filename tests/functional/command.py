@@ -10,6 +10,8 @@ ROOT = Path(__file__).parents[2]
 NEMO_RL = (sys.executable, "-m", "nemo_rl")
 # The command, with every weight sync after the first `sys.argv[1]` left out.
 WITHHOLDING_SYNCS = (sys.executable, "-m", "tests.functional.withhold_syncs")
+# The command, with the faults of `sys.argv[1]` planted in it.
+WITH_FAULTS = (sys.executable, "-m", "tests.functional.with_faults")
 
 
 def run(*words, cwd, status=0, env=None):

@@ -1,0 +1,92 @@
+"""SIGINT and SIGTERM: the controller alone takes them, and it ends every process that it began."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+from nemo_rl.cluster.runtime import ray
+
+# isort: split
+import psutil  # type: ignore[import-untyped]
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A launcher such as uv passes on a signal that we were sent as well.
+_ECHO_SECONDS = 1
+_DYING_SECONDS = 30
+
+
+class StopRequest:
+    """A signal raises KeyboardInterrupt, unless it is the first and there is work to be saved."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self.can_wait = False
+        self._received_at = 0.0
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in _SIGNALS:
+                    stack.callback(signal.signal, number, signal.signal(number, self._receive))
+            stack.enter_context(_ray_kept_from_signals())
+            yield
+
+    def _receive(self, number: int, _: object) -> None:
+        repeated, now = self.signal is not None, time.monotonic()
+        if repeated and now - self._received_at < _ECHO_SECONDS:
+            return
+        self.signal, self._received_at = signal.Signals(number), now
+        if repeated or not self.can_wait:
+            raise KeyboardInterrupt
+        notice = f"{self.signal.name}: stopping after this step. Another signal stops at once.\n"
+        with suppress(OSError):
+            os.write(2, notice.encode())  # print may be what the signal interrupted.
+
+
+@contextmanager
+def _ray_kept_from_signals() -> Iterator[None]:
+    """Slurm and `timeout` signal every process, and Ray 2.61's would exit in the middle of a step.
+
+    So a local Ray starts with both signals blocked, which its actors and their children inherit.
+    """
+    services, node = ray._private.services, ray._private.node.Node
+    start, kill = services.start_ray_process, node.kill_all_processes
+
+    def start_blocked(*args: Any, **kwargs: Any) -> Any:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        try:
+            return start(*args, **kwargs)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def kill_with_descendants(self: Any, **options: Any) -> None:
+        roots = {it.process.pid for kind in self.all_processes.values() for it in kind}
+        family = [it for it in psutil.Process().children() if it.pid in roots]
+        descendants = [it for root in family for it in root.children(recursive=True)]
+        kill(self, **options | {"allow_graceful": False})
+        _kill(descendants)
+
+    with (
+        patch.object(ray._private.utils, "set_sigterm_handler"),
+        patch.object(services, "start_ray_process", start_blocked),
+        patch.object(node, "kill_all_processes", kill_with_descendants),
+    ):
+        yield
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    """Returns once they have let go of their memory. Reaping them is the job of init."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + _DYING_SECONDS
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
