@@ -77,7 +77,7 @@ class WandbSink:
                 self._send_steps(run)
                 run.finish(exit_code=int(self._failed))
         except Exception as error:
-            log.warning("wandb failed, and gets no more steps; metrics.jsonl has all: %s", error)
+            log.warning("wandb failed, and gets no more steps; metrics.jsonl has all: %r", error)
         finally:
             self._has_begun.set()
 
@@ -92,7 +92,7 @@ class WandbSink:
             if isinstance(error, mistakes) and not self._has_begun.is_set():
                 self._refusal = error
                 return None
-            log.warning("wandb did not start, so it logs offline, for `wandb sync`: %s", error)
+            log.warning("wandb did not start, so it logs offline, for `wandb sync`: %r", error)
         wandb.teardown()
         return wandb.init(**self._options | {"mode": "offline"})
 

@@ -1,0 +1,49 @@
+import os
+import time
+
+import psutil
+import pytest
+
+from nemo_rl.cluster.actors import Actor, ActorFailed, results, watching_actors
+from nemo_rl.cluster.runtime import running_ray
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray_is_running():
+    with running_ray(0):
+        yield
+
+
+def ranks(count):
+    """Actors with nothing to import, and their processes."""
+
+    class Rank:
+        def pid(self):
+            return os.getpid()
+
+        def wait_for_peers(self):
+            time.sleep(3600)
+
+        def fail(self, message):
+            raise RuntimeError(message)
+
+    actors = [Actor(f"rank {number}", "os") for number in range(count)]
+    results([actor.build(Rank) for actor in actors])
+    return Rank, actors, [*map(psutil.Process, results([it.call(Rank.pid) for it in actors]))]
+
+
+def test_a_failure_ends_the_wait_for_the_others_and_then_the_others():
+    """H2."""
+    with pytest.raises(ActorFailed) as failure, watching_actors(3600):  # noqa: PT012
+        rank, (first, second), processes = ranks(2)
+        results([first.call(rank.wait_for_peers), second.call(rank.fail, "out of memory")])
+    assert failure.match("(?s)rank 1 failed in fail.*RuntimeError: out of memory")
+    assert psutil.wait_procs(processes, timeout=60)[1] == []
+
+
+def test_a_death_is_reported_and_not_its_echo():
+    with pytest.raises(ActorFailed, match="rank 1 died"), watching_actors(3600):  # noqa: PT012
+        rank, (first, _), processes = ranks(2)
+        processes[1].kill()
+        processes[1].wait()
+        first.call(rank.fail, "Connection closed by peer").result()
