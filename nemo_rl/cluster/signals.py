@@ -74,6 +74,8 @@ def _ray_kept_from_signals() -> Iterator[None]:
 
     with (
         patch.object(ray._private.utils, "set_sigterm_handler"),
+        # Its crash reporter takes SIGTERM too, and ends the process by an alarm.
+        patch.object(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         patch.object(services, "start_ray_process", start_blocked),
         patch.object(node, "kill_all_processes", kill_with_descendants),
     ):
