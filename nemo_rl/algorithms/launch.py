@@ -14,6 +14,7 @@ from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cluster.actors import ActorFailed, watching_actors
 from nemo_rl.cluster.placement import Cluster, open_cluster
 from nemo_rl.cluster.runtime import ray
+from nemo_rl.cluster.shared import check_shared
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.data.splits import Row
 from nemo_rl.errors import RunStopped, UserError
@@ -100,6 +101,7 @@ def _train(
         open_cluster(config.cluster, inputs.device_type) as cluster,
         watching_actors(config.cluster.hang_timeout_seconds),
     ):
+        check_shared(cluster, inputs.source.folder, inputs.chat.folder, progress.folder)
         log.info(
             "Starting %s on %d %s device(s) in %s, with %d rows and %d held out.",
             config.policy.model_name,

@@ -46,6 +46,7 @@ class Progress(Generic[Row]):
         self._inputs, self._store, self._started = inputs, store, started
         self._config: Config = inputs.config
         self._stop = stop or StopRequest()
+        self.folder = store.folder if store else None
         self._longest_step = 0.0
         self._step_began = started
         self._saved_step: int | None = None

@@ -9,10 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
-from nemo_rl.cluster.runtime import ray
-
-# isort: split
 import psutil  # type: ignore[import-untyped]
+
+from nemo_rl.cluster.runtime import ray
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A launcher such as uv passes on a signal that we were sent as well.

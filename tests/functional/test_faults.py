@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests import tiny
 from tests.functional import test_sft
 from tests.functional.command import NEMO_RL, WITH_FAULTS, read_lines, run
+from tests.functional.nodes import ray_nodes
 from tests.functional.test_resume import tensors
 from tests.functional.wandb_log import QUIET_WANDB, read_history
 
@@ -139,6 +140,18 @@ def test_ctrl_c_a_kill_in_a_save_and_a_full_disk_lose_no_checkpoint(job, unbroke
     job(None)
     assert job.lines(1) + job.lines(4) == unbroken.lines(1)
     torch.testing.assert_close(job.state(), unbroken.state(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["sft"], indirect=True)
+def test_a_restart_on_a_joined_cluster_gets_its_nodes_back(job):
+    """The frozen worker will not leave by itself."""
+    with ray_nodes(*[{"num_cpus": 1}] * 2) as nodes:
+        command = (*nodes.inside(job.folder), *WITH_FAULTS, "3 freeze policy 1; 3 list_holders")
+        run(*command, *job.arguments, "cluster={num_nodes: 2, gpus_per_node: 1}", cwd=job.folder)
+        job.assert_no_process_is_left()
+    assert read_lines(job.folder / "holders.json") == [{"reservations": 1, "frozen": 0}]
+    assert [line["step"] for line in job.lines(1)] == [*range(STEPS + 1)]
 
 
 @in_ci("sft")

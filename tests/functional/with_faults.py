@@ -21,6 +21,8 @@ from nemo_rl.cluster import actors
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.policy.group import Policy
 
+FROZEN = []
+
 
 def inside(label, function):
     (actor,) = (it for it in actors._watch.get().actors if it._label == label)
@@ -41,7 +43,8 @@ def kill(label):
 
 def freeze(label):
     """The limit is shortened only now, so that a slow start-up cannot meet it."""
-    process_of(label).suspend()
+    FROZEN.append(process_of(label))
+    FROZEN[-1].suspend()
     object.__setattr__(actors._watch.get(), "seconds", 5)
 
 
@@ -74,6 +77,12 @@ def leak(label):
     """Print the actor's HF_TOKEN, as a careless library would, and keep it for the test."""
     Path("received").write_text(inside(label, lambda: os.environ["HF_TOKEN"]))
     print("The token is", Path("received").read_text())
+
+
+def list_holders():
+    reservations = [it["state"] != "REMOVED" for it in ray.util.placement_group_table().values()]
+    counts = {"reservations": sum(reservations), "frozen": sum(it.is_running() for it in FROZEN)}
+    Path("holders.json").write_text(json.dumps(counts))
 
 
 def weigh():
