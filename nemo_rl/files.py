@@ -2,8 +2,10 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from nemo_rl.errors import UserError
 
@@ -24,13 +26,21 @@ def locate(name: str | Path, folder: Path = Path()) -> Path:
     return bundled if ships and not path.exists() and bundled.exists() else path
 
 
-def read_text(path: Path) -> str:
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as stream:
+            yield stream
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
+        near = error.object[max(error.start - 30, 0) : error.end + 30]
+        raise UserError(f"{path} is not UTF-8 text near {near!r}; save it as UTF-8") from error
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as stream:
+        return stream.read()
 
 
 def read_json(path: Path) -> dict[str, Any]:

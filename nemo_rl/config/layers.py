@@ -1,20 +1,21 @@
 """YAML files, their `defaults:` and command-line overrides, merged into one plain tree."""
 
-import io
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from nemo_rl.config.yaml_text import parse_file, parse_value
 from nemo_rl.errors import UserError
-from nemo_rl.files import locate, read_text
+from nemo_rl.files import locate
 
 Key = tuple[str, ...]
 Tree = dict[str, Any]
+
+_MAX_LEVELS = 16
+_MAX_FILES = 100
 
 
 @dataclass
@@ -24,16 +25,16 @@ class Layers:
     tree: Tree = field(default_factory=dict)
     origins: dict[Key, str] = field(default_factory=dict)
 
-    def add_file(self, path: Path, heirs: Sequence[Path] = ()) -> None:
-        if path.resolve() in heirs:
-            raise UserError(f"{path} inherits from itself through `defaults`")
-        values = _parse_file(path)
-        parents = values.pop("defaults", None) or []
-        for parent in parents if isinstance(parents, list) else [parents]:
-            if not isinstance(parent, str):
-                raise UserError(f"{path}: `defaults` must be a path or a list of paths")
-            self.add_file(locate(parent, path.parent), [*heirs, path.resolve()])
-        self.tree = self._merged(self.tree, values, (), str(path))
+    def add_file(self, path: Path) -> None:
+        # Files that share parents can reach exponentially many in a few levels.
+        lineage = list(islice(_lineage(path, [], {}), _MAX_FILES + 1))
+        if len(lineage) > _MAX_FILES:
+            raise UserError(
+                f"{path} reaches more than {_MAX_FILES} files through `defaults`, counting a file "
+                "each time that it is reached; name a shared parent once"
+            )
+        for file, values in lineage:
+            self.tree = self._merged(self.tree, values, (), str(file))
 
     def add_override(self, override: str) -> None:
         """Apply `a.b=1`, `+a.b=1`, `++a.b=1` or `~a.b`. A number in the key indexes a list."""
@@ -54,7 +55,7 @@ class Layers:
             del node[slot]
             return
         old = node.get(slot) if isinstance(node, dict) else node[slot]
-        node[slot] = self._merged(old, _parse_value(text, override), key, "the command line")
+        node[slot] = self._merged(old, parse_value(text, override), key, "the command line")
 
     def origin(self, key: Key) -> str | None:
         """Where `key`, something under it, or the list that holds it was set."""
@@ -64,6 +65,8 @@ class Layers:
 
     def _merged(self, old: Any, new: Any, key: Key, origin: str) -> Any:
         if not isinstance(new, dict):
+            if isinstance(old, dict):
+                self.origins = {k: v for k, v in self.origins.items() if k[: len(key)] != key}
             self.origins[key] = origin
             return new
         inherits = isinstance(old, dict) and not new.get("_override_")
@@ -83,25 +86,21 @@ def _slot(node: Any, part: str, override: str) -> Any:
     raise UserError(f"cannot apply {override!r}: {part!r} is looked up in {found}")
 
 
-def _parse_file(path: Path) -> Tree:
-    stream = io.StringIO(read_text(path))
-    stream.name = str(path)
-    try:
-        values = OmegaConf.to_container(OmegaConf.load(stream))
-    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(values, dict):
-        raise UserError(f"{path} must hold a map of config sections")
-    return {str(name): value for name, value in values.items()}
-
-
-def _parse_value(text: str, override: str) -> Any:
-    if text.count(":") == 3 and text.replace(":", "").isdecimal():
-        return text  # A DD:HH:MM:SS duration, which YAML would read as a number in base 60.
-    try:
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
+def _lineage(path: Path, heirs: list[str], parsed: dict[str, Tree]) -> Iterator[tuple[Path, Tree]]:
+    """`path` and all that it inherits, in the order in which they apply."""
+    if (real := os.path.realpath(path)) in heirs:
+        raise UserError(f"{path} inherits from itself through `defaults`")
+    if len(heirs) > _MAX_LEVELS:
         raise UserError(
-            f"cannot read the value in {override!r}; put text in quotes. {error}"
-        ) from error
-    return parsed["value"]
+            f"{heirs[0]} inherits from {path} through more than {_MAX_LEVELS} levels of "
+            "`defaults`; merge some of the files"
+        )
+    if real not in parsed:
+        parsed[real] = parse_file(path)
+    values = dict(parsed[real])
+    parents = values.pop("defaults", None) or []
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parent, str):
+            raise UserError(f"{path}: `defaults` must be a path or a list of paths")
+        yield from _lineage(locate(parent, path.parent), [*heirs, real], parsed)
+    yield path, values
