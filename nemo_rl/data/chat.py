@@ -8,7 +8,7 @@ import numpy as np
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.sources import Messages
+from nemo_rl.data.columns import Messages, check_text
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate, read_json, read_text
 
@@ -46,7 +46,7 @@ class Chat:
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise UserError(f"{where}: the chat template failed: {error}") from error
-        return text
+        return check_text(text, where)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """With exactly one BOS token, if the template or the tokenizer or both would add it."""

@@ -1,7 +1,7 @@
-"""From data sources to the tokenised rows of a supervised run, all checked before a model loads."""
+"""From data sources to the tokenised rows of a supervised run."""
 
-import logging
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +12,14 @@ from nemo_rl.config.data import SourceConfig
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.batch import Batch
 from nemo_rl.data.chat import Chat
+from nemo_rl.data.columns import Columns, as_bytes, check_text
 from nemo_rl.data.framing import Framing
 from nemo_rl.data.replies import Conversation, Span
-from nemo_rl.data.rows import read_rows
-from nemo_rl.data.sources import as_conversation, check_text, holds_conversation
+from nemo_rl.data.source import Outcome
 from nemo_rl.data.splits import read_splits
+from nemo_rl.data.spool import Stored
 from nemo_rl.errors import UserError
 
-log = logging.getLogger(__name__)
-
-_CHARACTERS_AT_ONCE = 2**22  # The tokenizer needs some hundred bytes for each.
-_ROWS_BETWEEN_REPORTS = 50_000
 _NO_LOSS = -100
 
 
@@ -39,9 +36,6 @@ class _Text:
     """The characters that carry loss."""
 
 
-_Row = tuple[str, Example | _Text]
-
-
 def to_batch(examples: Sequence[Example]) -> Batch:
     return Batch(
         tokens=torch.from_numpy(np.concatenate([it.tokens for it in examples])),
@@ -53,90 +47,94 @@ def to_batch(examples: Sequence[Example]) -> Batch:
 
 def load_examples(
     config: SFTRun, chat: Chat, vocab_size: int
-) -> tuple[list[Example], list[Example]]:
-    """For training, and for validation."""
-    return read_splits(config.data, lambda it: _source_examples(it, config, chat, vocab_size))
-
-
-def _source_examples(
-    source: SourceConfig, config: SFTRun, chat: Chat, vocab_size: int
-) -> list[Example]:
-    name, longest = source.data_path or source.dataset_name, config.policy.max_total_sequence_length
-    longest = min(longest, config.data.max_input_seq_length or longest)
-    examples, rows, truncated = [], 0, 0
-    for where, whole in _tokenised(source, config, chat):
-        if not 0 <= whole.tokens.min() <= whole.tokens.max() < vocab_size:
-            raise UserError(
-                f"{where} has token ids outside the model's {vocab_size}; do the data, tokenizer "
-                "and chat template belong to this model?"
-            )
-        rows, truncated = rows + 1, truncated + (len(whole.tokens) > longest)
-        example = Example(whole.tokens[:longest].astype(np.int32), whole.loss_mask[:longest].copy())
-        example.loss_mask[0] = False  # Nothing predicts it.
-        if example.loss_mask.any():
-            examples.append(example)
-        if rows % _ROWS_BETWEEN_REPORTS == 0:
-            log.info("%s: tokenised %d rows", name, rows)
-    if not rows:
-        raise UserError(f"{name} has no rows")
-    if not examples:
-        raise UserError(
-            f"none of the {rows} rows of {name} has a token to learn among its first {longest}"
-        )
-    if truncated:
-        log.warning("%s: truncated %d of %d rows to %d tokens", name, truncated, rows, longest)
-    if dropped := rows - len(examples):
-        log.warning("%s: dropped %d of %d rows that have no token to learn", name, dropped, rows)
-    return examples
-
-
-def _tokenised(source: SourceConfig, config: SFTRun, chat: Chat) -> Iterator[tuple[str, Example]]:
-    framing = Framing(source)
-    rows = (
-        (where, _read(row, where, source, framing, config, chat))
-        for where, row in read_rows(source)
+) -> tuple[Sequence[Example], Sequence[Example]]:
+    """For training, and as many for validation as `sft.val_batches` asks for."""
+    train, held_out = read_splits(
+        config.data, lambda source: _ExampleReader(source, config, chat, vocab_size)
     )
-    for some in _in_lots(rows):
-        encoded = chat.encode_with_ends([it.text for _, it in some if isinstance(it, _Text)])
-        for where, it in some:
-            yield where, _masked(it, *next(encoded), config, chat) if isinstance(it, _Text) else it
+    limit = config.sft.val_batches * config.sft.val_global_batch_size
+    return train, held_out[: limit if limit > 0 else None]
 
 
-def _in_lots(rows: Iterator[_Row]) -> Iterator[list[_Row]]:
-    lot, size = [], 0
-    for where, row in rows:
-        lot.append((where, row))
-        size += len(row.text if isinstance(row, _Text) else row.tokens)
-        if size >= _CHARACTERS_AT_ONCE:
-            yield lot
-            lot, size = [], 0
-    yield lot
+class _ExampleReader:
+    def __init__(self, source: SourceConfig, config: SFTRun, chat: Chat, vocab_size: int) -> None:
+        self._columns, self._framing = Columns(source), Framing(source)
+        self._source, self._config, self._chat, self._vocab_size = source, config, chat, vocab_size
+        longest = config.policy.max_total_sequence_length
+        self._longest = min(longest, config.data.max_input_seq_length or longest)
 
+    def check(self, row: Any, where: str) -> tuple[bytes, Any]:
+        if not isinstance(row, dict):
+            raise UserError(f"{where}: expected an object with messages, text or input_ids")
+        if row.get("input_ids") is not None and not self._source.input_key:
+            tokens, loss_mask = _read_ids(row["input_ids"], row.get("labels"), where)
+            self._check_vocabulary(tokens, where)
+            packed = tokens.astype(np.int32).tobytes()
+            return packed, ("input_ids", packed, loss_mask.tobytes())
+        if not self._columns.holds_conversation(row):
+            text = self._read_text(row, where)
+            return text.encode(), ("text", text)
+        if (tools := row.get("tools") or None) and not isinstance(tools, list):
+            raise UserError(f"{where}: tools must be a list, not text that holds one")
+        messages = self._columns.conversation(row, where)
+        return as_bytes(messages[:-1]), ("messages", messages, tools)
 
-def _read(
-    row: Any, where: str, source: SourceConfig, framing: Framing, config: SFTRun, chat: Chat
-) -> Example | _Text:
-    if not isinstance(row, dict):
-        raise UserError(f"{where}: expected an object with messages, text or input_ids")
-    if row.get("input_ids") is not None and not source.input_key:
-        return _from_ids(row["input_ids"], row.get("labels"), where)
-    if not holds_conversation(row, source):
+    def tokenise(self, rows: list[Stored]) -> list[Outcome[Example]]:
+        rendered = [(where, self._rendered(content, where)) for where, content in rows]
+        texts = [it.text for _, it in rendered if isinstance(it, _Text)]
+        encoded, outcomes = self._chat.encode_with_ends(texts), []
+        for where, it in rendered:
+            if isinstance(it, _Text):
+                it = _masked(it, *next(encoded), self._config, self._chat)
+                self._check_vocabulary(it.tokens, where)
+            outcomes.append(self._truncated(it))
+        return outcomes
+
+    def all_dropped(self, count: int, name: str) -> str:
+        return (
+            f"none of the {count} rows of {name} has a token to learn among its first "
+            f"{self._longest}"
+        )
+
+    def _read_text(self, row: dict[str, Any], where: str) -> str:
         if "text" not in row:
             raise UserError(
-                f"{where} has no messages, {source.named.input_key}, text or input_ids to read "
-                f"among its columns {list(row)}; input_key names another for the prompts"
+                f"{where} has no messages, {self._source.named.input_key}, text or input_ids to "
+                f"read among its columns {list(row)}; input_key names another for the prompts"
             )
         if not (isinstance(text := row["text"], str) and text):
             raise UserError(f"{where}: text is empty, or is not text")
-        return _Text(check_text(text, where), [(0, len(text))])
-    if not isinstance(tools := row.get("tools") or None, list | None):
-        raise UserError(f"{where}: tools must be a list, not text that holds one")
-    messages, _ = framing(as_conversation(row, where, source), where)
-    conversation = Conversation(chat, messages, tools, where)
-    text, spans = conversation.text_and_replies(config.data.add_generation_prompt)
-    if not any(start < end for start, end in spans):
-        raise UserError(f"{where} has no reply to learn, or the chat template leaves it out")
-    return _Text(text, spans[-1:] if config.sft.only_unmask_final else spans)
+        return check_text(text, where)
+
+    def _rendered(self, content: tuple[Any, ...], where: str) -> Example | _Text:
+        match content:
+            case "input_ids", tokens, loss_mask:
+                return Example(np.frombuffer(tokens, np.int32), np.frombuffer(loss_mask, bool))
+            case "text", text:
+                return _Text(text, [(0, len(text))])
+        _, messages, tools = content
+        conversation = Conversation(self._chat, self._framing(messages)[0], tools, where)
+        text, spans = conversation.text_and_replies(self._config.data.add_generation_prompt)
+        if not any(start < end for start, end in spans):
+            raise UserError(f"{where} has no reply to learn, or the chat template leaves it out")
+        return _Text(text, spans[-1:] if self._config.sft.only_unmask_final else spans)
+
+    def _check_vocabulary(self, tokens: np.ndarray, where: str) -> None:
+        # Read as unsigned, a negative id is a large one.
+        if tokens.view(np.uint64).max(initial=0) >= self._vocab_size:
+            raise UserError(
+                f"{where} has token ids outside the model's {self._vocab_size}; do the data, "
+                "tokenizer and chat template belong to this model?"
+            )
+
+    def _truncated(self, whole: Example) -> Outcome[Example]:
+        longest = self._longest
+        example = Example(whole.tokens[:longest].astype(np.int32), whole.loss_mask[:longest].copy())
+        example.loss_mask[:1] = False  # Nothing predicts it.
+        cut = (f"truncated {{}} rows to {longest} tokens",) if len(whole.tokens) > longest else ()
+        if example.loss_mask.any():
+            return Outcome(example, cut)
+        return Outcome(None, (*cut, "dropped {} rows that have no token to learn"))
 
 
 def _masked(row: _Text, ids: list[int], ends: np.ndarray, config: SFTRun, chat: Chat) -> Example:
@@ -150,21 +148,29 @@ def _masked(row: _Text, ids: list[int], ends: np.ndarray, config: SFTRun, chat: 
     ended = eos is None or row.text.rstrip().endswith(chat.tokenizer.eos_token)
     if config.data.add_eos and not ended:
         ids, mask = [*ids, eos], [*mask, row.spans[-1][1] == len(row.text)]
-    return Example(np.array(ids), np.array(mask, dtype=bool))
+    return Example(np.array(ids, dtype=np.int64), np.array(mask, dtype=bool))
 
 
-def _from_ids(ids: Any, labels: Any, where: str) -> Example:
-    tokens = _integers(ids, f"{where}: input_ids")
-    targets = tokens if labels is None else _integers(labels, f"{where}: labels")
-    if len(targets) != len(tokens) or np.any((targets != tokens) & (targets != _NO_LOSS)):
+def _read_ids(ids: Any, labels: Any, where: str) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens, and which of them carry loss."""
+    tokens = _integers(ids, "input_ids", where)
+    if labels is None:
+        return tokens, tokens != _NO_LOSS
+    targets = _integers(labels, "labels", where)
+    loss_mask = targets != _NO_LOSS
+    if len(targets) != len(tokens) or np.count_nonzero((targets != tokens) & loss_mask):
         raise UserError(
             f"{where}: labels must equal input_ids place by place, unshifted, with {_NO_LOSS} "
             "where there is no loss"
         )
-    return Example(tokens, targets != _NO_LOSS)
+    return tokens, loss_mask
 
 
-def _integers(values: Any, name: str) -> np.ndarray:
-    if not (isinstance(values, list) and values and all(type(it) is int for it in values)):
-        raise UserError(f"{name} must be a list of integers, and not empty")
-    return np.array(values)
+def _integers(values: Any, name: str, where: str) -> np.ndarray:
+    try:
+        if isinstance(values, list) and values and type(values[0]) is int:
+            # NumPy alone would round fractions, and parse text.
+            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+    except struct.error:
+        pass
+    raise UserError(f"{where}: {name} must be a list of integers, and not empty")

@@ -3,7 +3,7 @@
 from string import Formatter
 
 from nemo_rl.config.data import SourceConfig
-from nemo_rl.data.sources import Messages, check_text
+from nemo_rl.data.columns import Messages
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate, read_text
 
@@ -13,13 +13,10 @@ class Framing:
         self._template = _read_template(source.prompt_file) if source.prompt_file else "{}"
         self._system = _read(source.system_prompt_file) if source.system_prompt_file else None
 
-    def __call__(self, messages: Messages, where: str) -> tuple[Messages, str]:
+    def __call__(self, messages: Messages) -> tuple[Messages, str]:
         """The messages with the template around the last user message, and that message's text."""
         messages = list(messages)
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        if not users:
-            raise UserError(f"{where}: the messages include none from the user")
-        check_text("".join(message["content"] for message in messages), where)
         text = self._template.format(messages[users[-1]]["content"])
         messages[users[-1]] = messages[users[-1]] | {"content": text}
         if self._system and messages[0]["role"] != "system":

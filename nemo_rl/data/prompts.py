@@ -1,23 +1,19 @@
-"""From data sources to tokenised prompts, all checked before any model loads."""
+"""From data sources to tokenised prompts."""
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from nemo_rl.config.data import DataConfig, EnvName, SourceConfig
 from nemo_rl.data.chat import Chat
+from nemo_rl.data.columns import Columns, as_bytes
 from nemo_rl.data.framing import Framing
-from nemo_rl.data.sources import final_answer, read_problems
+from nemo_rl.data.source import Outcome
 from nemo_rl.data.splits import read_splits
+from nemo_rl.data.spool import Stored
 from nemo_rl.errors import UserError
-
-log = logging.getLogger(__name__)
-
-_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,46 +34,45 @@ class PromptLimits:
 
 def load_prompts(
     config: DataConfig, chat: Chat, limits: PromptLimits
-) -> tuple[list[Prompt], list[Prompt]]:
+) -> tuple[Sequence[Prompt], Sequence[Prompt]]:
     """For training, and for validation."""
-    return read_splits(config, lambda source: _source_prompts(source, chat, limits))
+    return read_splits(config, lambda source: _PromptReader(source, chat, limits))
 
 
-def _source_prompts(source: SourceConfig, chat: Chat, limits: PromptLimits) -> list[Prompt]:
-    name = source.data_path or source.dataset_name
-    prompts, dropped = [], 0
-    for prompt in _tokenised(source, chat, limits.vocab_size):
-        if len(prompt.tokens) <= limits.max_length:
-            prompts.append(prompt)
-        else:
-            dropped += 1
-    if dropped and not prompts:
-        raise UserError(
-            f"all {dropped} prompts of {name} are longer than {limits.max_length} tokens; raise "
-            "policy.max_total_sequence_length or data.max_input_seq_length"
+class _PromptReader:
+    def __init__(self, source: SourceConfig, chat: Chat, limits: PromptLimits) -> None:
+        self._columns, self._framing = Columns(source), Framing(source)
+        self._env_name: EnvName = source.env_name or "math"
+        self._chat, self._limits = chat, limits
+
+    def check(self, row: Any, where: str) -> tuple[bytes, Any]:
+        messages, answer = self._columns.problem(row, where)
+        if self._env_name != "python" and not isinstance(answer, str):
+            raise UserError(f"{where}: the {self._env_name} reward needs text as its answer")
+        return as_bytes(messages), (messages, answer)
+
+    def tokenise(self, rows: list[Stored]) -> list[Outcome[Prompt]]:
+        framed = [(where, *self._framing(messages), answer) for where, (messages, answer) in rows]
+        encoded = self._chat.encode([self._chat.render(it, where) for where, it, _, _ in framed])
+        prompts = (
+            Prompt(np.array(ids, dtype=np.int32), text, answer, self._env_name, where)
+            for (where, _, text, answer), ids in zip(framed, encoded, strict=True)
         )
-    if not prompts:
-        raise UserError(f"{name} has no rows")
-    if dropped:
-        message = "%s: dropped %d of %d prompts that are longer than %d tokens"
-        log.warning(message, name, dropped, dropped + len(prompts), limits.max_length)
-    return prompts
+        return [self._within_limits(prompt) for prompt in prompts]
 
+    def all_dropped(self, count: int, name: str) -> str:
+        return (
+            f"all {count} prompts of {name} are longer than {self._limits.max_length} tokens; "
+            "raise policy.max_total_sequence_length or data.max_input_seq_length"
+        )
 
-def _tokenised(source: SourceConfig, chat: Chat, vocab_size: int) -> Iterator[Prompt]:
-    framing = Framing(source)
-    env_name = source.env_name or "math"
-    remaining = read_problems(source)
-    while problems := list(islice(remaining, _ROWS_AT_ONCE)):
-        framed = [framing(problem.messages, problem.where) for problem in problems]
-        texts = [chat.render(m, p.where) for p, (m, _) in zip(problems, framed, strict=True)]
-        for problem, (_, text), ids in zip(problems, framed, chat.encode(texts), strict=True):
-            answer = final_answer(problem, source)
-            if env_name != "python" and not isinstance(answer, str):
-                raise UserError(f"{problem.where}: the {env_name} reward needs text as its answer")
-            if not ids or max(ids) >= vocab_size:
-                raise UserError(
-                    f"{problem.where}: the prompt has no tokens, or some beyond the model's "
-                    f"{vocab_size}; do the tokenizer and chat template belong to this model?"
-                )
-            yield Prompt(np.array(ids, dtype=np.int32), text, answer, env_name, problem.where)
+    def _within_limits(self, prompt: Prompt) -> Outcome[Prompt]:
+        longest, vocab_size = self._limits.max_length, self._limits.vocab_size
+        if not len(prompt.tokens) or prompt.tokens.max() >= vocab_size:
+            raise UserError(
+                f"{prompt.where}: the prompt has no tokens, or some beyond the model's "
+                f"{vocab_size}; do the tokenizer and chat template belong to this model?"
+            )
+        if len(prompt.tokens) > longest:
+            return Outcome(None, (f"dropped {{}} prompts that are longer than {longest} tokens",))
+        return Outcome(prompt)

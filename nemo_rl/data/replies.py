@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from nemo_rl.data.chat import Chat
-from nemo_rl.data.sources import Messages
+from nemo_rl.data.columns import Messages
 from nemo_rl.errors import UserError
 
 _MARK = "\U0010fffd"  # From a private-use plane.

@@ -1,5 +1,7 @@
 """Finding a source's rows: in a file, a folder, a hub data set, or a generator."""
 
+import os
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,36 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from nemo_rl.config.data import SourceConfig
-from nemo_rl.data.formats import READERS, Rows
+from nemo_rl.data.formats import READERS, Rows, data_set_rows
 from nemo_rl.data.larger_number import larger_number_rows
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
 
+_COLUMNS = ("messages", "tools", "text", "input_ids", "labels")
+
 
 def read_rows(source: SourceConfig) -> Rows:
-    """Each row as (where it is, its content)."""
+    """Each row as (where it is, its content). A column may be named in any letter case."""
+    named = source.named
+    keys = [source.input_key or named.input_key, source.output_key or named.output_key]
+    keys += [named.context_key] if named.context_key else []
+    wanted = {it.casefold(): it for key in (*_COLUMNS, *keys) for it in (key, key.split(".")[0])}
+
+    @lru_cache
+    def renamed(names: tuple[str, ...]) -> dict[str, str]:
+        meant = {name: wanted.get(name.strip().casefold(), name) for name in names}
+        return {name: it for name, it in meant.items() if it not in names}
+
+    for where, row in _rows_as_saved(source):
+        if isinstance(row, dict):
+            for name, meant in renamed(tuple(row)).items():
+                if meant in row:
+                    raise UserError(f"{where} has more than one column named {meant}")
+                row[meant] = row.pop(name)
+        yield where, row
+
+
+def _rows_as_saved(source: SourceConfig) -> Rows:
     if source.dataset_name == "larger_number":
         if source.data_path:
             raise UserError(
@@ -29,9 +53,10 @@ def read_rows(source: SourceConfig) -> Rows:
     if name is None:
         raise UserError(f"a {source.dataset_name or 'data'} source needs a data_path")
     path = expanded(name)
-    if path.is_dir() or not (path.is_file() or path.suffix.lower() in READERS):
-        return _data_set_rows(name, source)
-    if not path.is_file():
+    is_file = os.path.isfile(path)
+    if os.path.isdir(path) or not (is_file or path.suffix.lower() in READERS):
+        return _split_rows(name, source)
+    if not is_file:
         raise UserError(f"there is no data file {name}")
     if path.suffix.lower() not in READERS:
         raise UserError(f"{name}: a data file's name must end in {', '.join(READERS)}")
@@ -40,20 +65,23 @@ def read_rows(source: SourceConfig) -> Rows:
     return READERS[path.suffix.lower()](path)
 
 
-def _data_set_rows(name: str, source: SourceConfig) -> Rows:
+def _split_rows(name: str, source: SourceConfig) -> Rows:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would call a server that is not the hub.
     folder, named = expanded(name), source.named
     # A local copy of a named set need not be laid out as it is on the hub.
-    is_plain_copy = folder.is_dir() and not (folder / (named.subset or "")).is_dir()
+    is_local = os.path.isdir(folder)
+    is_plain_copy = is_local and not os.path.isdir(folder / (named.subset or ""))
     subset = source.subset or (None if is_plain_copy else named.subset)
     try:
-        if not folder.is_dir():
+        if not is_local:
             validate_repo_id(name)
         builder = datasets.load_dataset_builder(str(folder), subset)
         splits = builder.config.data_files or {}
         split = source.split or ("train" if splits and named.split not in splits else named.split)
         files = splits.get(split, [])
-        if files and {Path(file).suffix for file in files} <= READERS.keys() - {".parquet"}:
+        # The hub's Parquet goes through the cache of `datasets`, which also serves offline.
+        ours = READERS.keys() if is_local else READERS.keys() - {".parquet"}
+        if files and {Path(file).suffix for file in files} <= ours:
             for file in map(_downloaded, files):
                 yield from READERS[file.suffix](file)
             return
@@ -63,8 +91,7 @@ def _data_set_rows(name: str, source: SourceConfig) -> Rows:
         raise UserError(f"there is no data file or folder {name}") from error
     except (DatasetGenerationError, OSError, ValueError, RuntimeError) as error:
         raise UserError(f"cannot load the data set {name}: {error.__cause__ or error}") from error
-    for number, row in enumerate(table, 1):
-        yield f"{name} ({split}), row {number}", row
+    yield from data_set_rows(table, f"{name} ({split})")
 
 
 def _downloaded(location: str) -> Path:

@@ -1,42 +1,42 @@
 """Dividing the rows of a run's sources between training and validation."""
 
-import random
 from collections.abc import Callable
-from itertools import zip_longest
-from typing import Protocol, TypeVar
 
 import numpy as np
 
 from nemo_rl.config.data import DataConfig, SourceConfig
-
-
-class Tokenised(Protocol):
-    @property
-    def tokens(self) -> np.ndarray: ...
-
-
-Row = TypeVar("Row", bound=Tokenised)
+from nemo_rl.data.selection import Selection
+from nemo_rl.data.source import Reader, Row, Source
+from nemo_rl.errors import UserError
 
 
 def read_splits(
-    config: DataConfig, read: Callable[[SourceConfig], list[Row]]
-) -> tuple[list[Row], list[Row]]:
+    config: DataConfig, reader: Callable[[SourceConfig], Reader[Row]]
+) -> tuple[Selection[Row], Selection[Row]]:
     """The training rows, and the validation rows with their sources taking turns.
 
     So a limit on the number of validation rows leaves out no source.
     """
-    splits = [_split(read(source), source) for source in config.train_sources]
-    validation = [held_out for _, held_out in splits] + [*map(read, config.validation_sources)]
-    in_turns = [row for turn in zip_longest(*validation) for row in turn if row]
-    return [row for kept, _ in splits for row in kept], in_turns
+    train = [Source(it, reader(it)) for it in config.train_sources]
+    others = [Source(it, reader(it)) for it in config.validation_sources]
+    kept, held_out = zip(*map(_split, train), strict=True)
+    validation = Selection.in_turns(train + others, [*held_out, *(it.numbers for it in others)])
+    if validation and not validation[:1]:
+        raise UserError("every row that is held out is dropped; raise split_validation_size")
+    return Selection.in_order(train, kept), validation
 
 
-def _split(rows: list[Row], source: SourceConfig) -> tuple[list[Row], list[Row]]:
-    """By distinct tokens, since data sets repeat a problem with several solutions."""
-    if not source.split_validation_size:
-        return rows, []
-    distinct = list({row.tokens.tobytes(): row for row in rows}.values())
-    count = max(1, round(source.split_validation_size * len(distinct)))
-    held_out = random.Random(42 if source.seed is None else source.seed).sample(distinct, count)
-    taken = {row.tokens.tobytes() for row in held_out}
-    return [row for row in rows if row.tokens.tobytes() not in taken], held_out
+def _split(source: Source[Row]) -> tuple[np.ndarray, np.ndarray]:
+    """By distinct problem, since data sets repeat a problem with several solutions."""
+    share, seed = source.config.split_validation_size, source.config.seed
+    if not share:
+        return source.numbers, source.numbers[:0]
+    _, first_rows, problems = np.unique(source.problems, return_index=True, return_inverse=True)
+    distinct = len(first_rows)
+    if (count := max(1, round(share * distinct))) == distinct:
+        raise UserError(
+            f"split_validation_size={share} holds out all {distinct} distinct prompt(s) of "
+            f"{source.name}; lower it, or name a source in data.validation"
+        )
+    held_out = np.random.default_rng(42 if seed is None else seed).permutation(distinct)[:count]
+    return source.numbers[~np.isin(problems, held_out)], source.numbers[first_rows[held_out]]

@@ -1,15 +1,18 @@
 import json
 
+import datasets
+import pyarrow as pa
 import pytest
 from datasets import Dataset
 
 from nemo_rl.config.data import DataConfig, SourceConfig
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data import prompts as prompts_module
+from nemo_rl.data import formats
 from nemo_rl.data.chat import Chat
+from nemo_rl.data.columns import Columns
 from nemo_rl.data.order import RowStream
 from nemo_rl.data.prompts import PromptLimits, load_prompts
-from nemo_rl.data.sources import final_answer, read_problems
+from nemo_rl.data.rows import read_rows
 from nemo_rl.errors import UserError
 from tests import tiny
 
@@ -23,11 +26,15 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'input,output\n2020-01-01,007\n"a, ""b""\nc é\u2028",NA\nnull,1.50\n'
 
 
+def problems(**source):
+    source = SourceConfig(**source)
+    return [Columns(source).problem(row, where) for where, row in read_rows(source)]
+
+
 def read(path, **source):
-    source = SourceConfig(data_path=str(path), **source)
     return [
-        {"input": it.messages[-1]["content"], "output": final_answer(it, source)}
-        for it in read_problems(source)
+        {"input": messages[-1]["content"], "output": answer}
+        for messages, answer in problems(data_path=str(path), **source)
     ]
 
 
@@ -49,7 +56,12 @@ def load(model_folder, tmp_path):
         ("a [1].JSONL", "\ufeff" + JSONL.replace("\n", "\r\n\r\n").rstrip()),
         ("a.json", JSONL),
         ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", "\ufeff\r\n" + json.dumps(ROWS, indent=2).replace("\n", "\r\n\r\n")),
+        ("a.jsonl", JSONL.replace("input", "Input").replace("output", "OUTPUT ")),
         ("a.csv", CSV),
+        ("a.csv", CSV.replace("\n", "\r\n")),
+        ("a.csv", CSV.replace("input,output", "Input, OUTPUT")),
+        ("a.csv", CSV.replace("\nnull", "\n\ufeffinput,output\nnull")),
         ("a.csv", "\ufeff" + CSV.replace("output\n", " output\r\n") + ",\n\n"),
     ],
 )
@@ -65,6 +77,46 @@ def test_parquet_files_and_data_set_folders_are_read(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("split", "rows"), [("train", slice(None)), ("train[70:]", slice(70, None))]
+)
+def test_a_set_that_datasets_prepares_is_read_whole_or_in_part(tmp_path, monkeypatch, split, rows):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "set").mkdir()
+    table = pa.Table.from_pylist(ROWS * 50)
+    with pa.ipc.new_stream(tmp_path / "set/train.arrow", table.schema) as stream:
+        stream.write_table(table, 100)
+    assert read(tmp_path / "set", split=split) == (ROWS * 50)[rows]
+
+
+def test_numeric_answers_beside_text_ones_become_their_text(tmp_path):
+    answers = [7, "007", 1.5, "NA", 10**30, 0]
+    path = tiny.write_rows(tmp_path / "a.jsonl", [{"input": "q", "output": it} for it in answers])
+    assert [row["output"] for row in read(path)] == ["7", "007", "1.5", "NA", str(10**30), "0"]
+
+
+def test_a_reply_may_be_a_number_and_a_role_in_capitals(tmp_path):
+    messages = [{"role": "User", "content": "q"}, {"role": "ASSISTANT", "content": 0}]
+    path = tiny.write_rows(tmp_path / "a.jsonl", [{"Messages": messages}])
+    assert read(path) == [{"input": "q", "output": "0"}]
+
+
+def test_a_column_of_the_exact_name_comes_before_one_in_another_case(tmp_path):
+    (tmp_path / "a.csv").write_text("Input,input,output\na,b,1\n")
+    assert read(tmp_path / "a.csv") == [{"input": "b", "output": "1"}]
+
+
+@pytest.mark.parametrize("limit", range(64, 72))
+def test_a_json_list_is_the_same_wherever_its_reads_end(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(formats, "MAX_ROW_BYTES", limit)
+    text = json.dumps(ROWS * 20, indent=1).replace("},", "}" + " " * 99 + ",", 3)
+    (tmp_path / "a.json").write_text(text)
+    assert read(tmp_path / "a.json") == ROWS * 20
+    (tmp_path / "a.json").write_text("'NA'".join(text.rsplit('"NA"', 1)))
+    with pytest.raises(UserError, match=r"row 59 \(line 236\) is not valid JSON"):
+        read(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
         ("a.jsonl", JSONL.encode("utf-16"), "save it as UTF-8"),
@@ -73,10 +125,22 @@ def test_parquet_files_and_data_set_folders_are_read(tmp_path):
         ("a.csv", b"input,output,output\na,1,2\n", "more than one column named output"),
         ("a.csv", b"input;output\na;1\n", "separated by commas"),
         ("a.csv", b'input,output\n\n"a,1\nb,2\n"c",3\n', "line 3: .* is a quote left open"),
-        ("a.jsonl", b"", "is empty"),
+        ("a.csv", b'\n"input";"output"\n"a";1,5\n', "line 2: columns must be separated by commas"),
+        ("a.csv", b"input\toutput\na\t1\n", "separated by commas"),
+        ("a.csv", b"Sums\ninput,output\n", r"header 1: \['Sums'\]. The header comes first"),
+        ("a.csv", b"Input,INPUT,output\na,b,1\n", "more than one column named input"),
+        ("a.csv", b'messages,output\n"[{}]",1\n', "messages must be a list, not text"),
+        ("a.jsonl", b"```json\n", "line 1 is not valid JSON: Expecting value near '```json'"),
+        ("a.jsonl", b"[" * 99_999, "line 1 is not valid JSON"),
+        ("a.json", b"[" * 99_999, "row 1 is not valid JSON"),
+        ("a.jsonl", b"9" * 9999, "line 1 is not valid JSON"),
+        ("a.json", b'[{"input": 1, "output": 1}', "line 1 is not valid JSON: Expecting , or ]"),
+        ("a.json", b'[{"input": 1, "output": 1},', "row 2 .* is not valid JSON"),
+        ("a.json", b"[]\n[]", "Text follows the list"),
         ("a.parquet", b"text", "cannot read"),
         ("a.xlsx", b"text", "must end in"),
     ],
+    ids=lambda it: repr(it[:30]),
 )
 def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
@@ -110,8 +174,8 @@ def test_a_named_set_reads_its_own_columns_from_a_local_copy(tmp_path, name, row
 def test_a_squad_prompt_holds_its_passage(tmp_path):
     row = {"context": "c", "question": "q", "answers": {"text": ["12", "twelve"]}}
     path = tiny.write_rows(tmp_path / "copy.jsonl", [row])
-    (problem,) = read_problems(SourceConfig(data_path=str(path), dataset_name="squad"))
-    assert (problem.messages, problem.answer) == (
+    (problem,) = problems(data_path=str(path), dataset_name="squad")
+    assert problem == (
         [{"role": "system", "content": "c"}, *QUESTION],
         "12",
     )
@@ -159,13 +223,11 @@ def test_validation_sources_take_turns(model_folder, tmp_path):
     assert "".join(prompt.text for prompt in validation) == "ababaa"
 
 
-def test_overlong_prompts_are_dropped_and_counted(load, monkeypatch):
+def test_overlong_prompts_are_dropped_and_counted(load, caplog):
     """D1."""
-    notices = []
-    monkeypatch.setattr(prompts_module.log, "warning", lambda form, *it: notices.append(form % it))
     train, _ = load([{"input": "a" * size, "output": "1"} for size in (4, 5, 1)], max_length=10)
     assert [len(prompt.tokens) for prompt in train] == [10, 7]
-    assert "dropped 1 of 3 prompts that are longer than 10 tokens" in notices[0]
+    assert "dropped 1 of 3 prompts that are longer than 10 tokens" in caplog.text
 
 
 def test_prompt_files_frame_the_input_and_leave_its_braces(load, tmp_path):
@@ -175,6 +237,16 @@ def test_prompt_files_frame_the_input_and_leave_its_braces(load, tmp_path):
     (prompt,), _ = load([{"input": "{a}", "output": "1"}], **files)
     assert prompt.text == "solve {a} {x}"
     assert tiny.tokenizer().decode(prompt.tokens).startswith("<s>s:be kind\nu:solve ")
+
+
+def test_an_empty_file_is_named(load):
+    with pytest.raises(UserError, match=r"rows\.jsonl has no rows"):
+        load([])
+
+
+def test_a_split_must_leave_something_to_train_on(load):
+    with pytest.raises(UserError, match="holds out all 1 distinct prompt"):
+        load(ROWS[:1] * 3, split_validation_size=0.1)
 
 
 @pytest.mark.parametrize("name", ["cot.txt", "math.txt"])
@@ -199,8 +271,8 @@ def test_no_held_out_prompt_is_trained_on(load):
 
 def test_the_quick_start_holds_out_whole_pairs_in_both_orders():
     def pairs(split):
-        problems = read_problems(SourceConfig(dataset_name="larger_number", split=split))
-        return {tuple(it.messages[0]["content"].split()[-3::2]) for it in problems}
+        rows = problems(dataset_name="larger_number", split=split)
+        return {tuple(messages[0]["content"].split()[-3::2]) for messages, _ in rows}
 
     held_out = pairs("validation")
     assert len(held_out) == 128 and held_out == {pair[::-1] for pair in held_out}

@@ -3,7 +3,7 @@
 import pytest
 
 from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
-from nemo_rl.data import examples
+from nemo_rl.data import source
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import load_examples
 from nemo_rl.errors import UserError
@@ -35,8 +35,8 @@ def read(tmp_path):
 
     def run(rows, *overrides, template=CLOSING):
         tiny.tokenizer(template=template).save_pretrained(tmp_path)
-        source = f"data.train.data_path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}"
-        settings = [source, "data.train.dataset_name=null", "policy.tokenizer.chat_template=null"]
+        path = f"data.train.data_path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}"
+        settings = [path, "data.train.dataset_name=null", "policy.tokenizer.chat_template=null"]
         settings += ["data.validation=null", "sft.val_period=0", *overrides]
         config = load_config(SFT_EXAMPLE, settings)
         chat = Chat(tmp_path, config.policy.tokenizer)
@@ -93,7 +93,7 @@ def test_an_opening_greeting_and_the_templates_preamble_carry_no_loss(read):
 def test_rows_are_the_same_however_many_are_tokenised_at_once(read, monkeypatch):
     rows = [{"text": "ab" * it} for it in range(1, 6)] + [{"input_ids": [4, 5]}]
     at_once = read(rows)
-    monkeypatch.setattr(examples, "_CHARACTERS_AT_ONCE", 5)
+    monkeypatch.setattr(source, "_BYTES_AT_ONCE", 5)
     assert read(rows) == at_once and len(at_once) == 6
 
 
@@ -123,6 +123,16 @@ def test_each_kind_of_row_in_one_file(read):
     assert read(rows[1:2], "data.add_eos=false") == ["<s>[abc]"]
 
 
+def test_labels_in_another_letter_case_still_mask(read):
+    assert read([{"Input_IDs": [4, 5, 6], "Labels": [4, -100, 6]}]) == ["01[2]"]
+
+
+def test_a_problem_is_held_out_with_all_of_its_solutions(read):
+    rows = [turns(problem, solution) for problem in "abcd" for solution in "123"]
+    kept = read(rows, "data.train.split_validation_size=0.5")
+    assert len(kept) == 6 and len({shown.partition("\n")[0] for shown in kept}) == 2
+
+
 def test_the_shipped_template_trains_on_the_answer_alone(read):
     row = {"context": "c", "question": "q", "answers": {"text": ["42"]}}
     template = load_config(SFT_EXAMPLE).policy.tokenizer.chat_template
@@ -143,6 +153,9 @@ def test_long_rows_are_truncated_and_counted_and_dropped_if_nothing_is_left(read
         ({"text": ""}, "line 2: text is empty"),
         ({"text": "\ud83d"}, "line 2: the text holds half a surrogate pair"),
         ({"input_ids": "[1, 2]"}, "line 2: input_ids must be a list of integers"),
+        ({"input_ids": [4, 5.5]}, "line 2: input_ids must be a list of integers"),
+        ({"input_ids": [4, 2**70]}, "line 2: input_ids must be a list of integers"),
+        ({"input_ids": [4, 2**32 + 4]}, "line 2 has token ids outside the model's 53"),
         ({"input_ids": [4, 53]}, "line 2 has token ids outside the model's 53"),
         ({"input_ids": [4, -1]}, "line 2 has token ids outside the model's 53"),
         ({"input_ids": [4, 5, 6], "labels": [5, 6, -100]}, "line 2: labels must equal input_ids"),

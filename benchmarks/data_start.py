@@ -1,0 +1,135 @@
+"""The time and memory that a large data set takes before a run's first step.
+
+uv run python -m benchmarks.data_start [--rows 1000000] [CASE ...]
+"""
+
+import argparse
+import csv
+import json
+import random
+import resource
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import apart
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PER_STEP, STEPS = 128, 10
+CASES = [
+    *(f"prompts.{form}" for form in ("jsonl", "json", "csv", "parquet", "shards", "arrow")),
+    *(f"{kind}.{form}" for kind in ("messages", "input_ids") for form in ("jsonl", "parquet")),
+    "text.csv",
+]
+
+_RANDOM = random.Random(0)
+_WORDS = ["the", "sum", "of", "two", "numbers", "is", "what", "remains", "if", "each", "café", "42"]
+_TEXT = " ".join(_RANDOM.choices(_WORDS, k=100_000))
+_IDS = _RANDOM.choices(range(49_000), k=100_000)
+
+
+def _text(number: int, length: int) -> str:
+    start = _RANDOM.randrange(len(_TEXT) - length)
+    return f"{number} {_TEXT[start : start + length]}"
+
+
+ROWS: dict[str, Callable[[int], dict[str, Any]]] = {
+    "prompts": lambda n: {"input": _text(n, 300), "output": str(n)},
+    "messages": lambda n: {
+        "messages": [
+            {"role": "user", "content": _text(n, 300)},
+            {"role": "assistant", "content": _text(n, 700)},
+        ]
+    },
+    "text": lambda n: {"text": _text(n, 1000)},
+    "input_ids": lambda n: {"input_ids": [n // 49_000, *_IDS[n % 99_000 : n % 99_000 + 127]]},
+}
+
+
+def _write_file(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    if path.suffix in (".parquet", ".arrow"):
+        table = pa.Table.from_pylist(list(rows))
+        if path.suffix == ".parquet":
+            return pyarrow.parquet.write_table(table, path)
+        with pa.ipc.new_stream(path, table.schema) as stream:
+            return stream.write_table(table, 1000)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if path.suffix == ".jsonl":
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        elif path.suffix == ".json":
+            json.dump(list(rows), file)
+        else:
+            first, *others = rows
+            csv.writer(file).writerows([first, first.values(), *(it.values() for it in others)])
+
+
+def write(folder: Path, case: str, count: int) -> Path:
+    """`shards` and `arrow` are folders. The second goes through `datasets`, as a hub set does."""
+    kind, form = case.split(".")
+    rows = map(ROWS[kind], range(count))
+    if form not in ("shards", "arrow"):
+        _write_file(folder / case, rows)
+        return folder / case
+    (folder / "set").mkdir()
+    for shard in range(4):
+        name = f"train-{shard}.{'parquet' if form == 'shards' else form}"
+        _write_file(folder / "set" / name, islice(rows, -(-count // 4)))
+    return folder / "set"
+
+
+def measure(path: Path, case: str, cache: Path) -> str:
+    """In a new process, from before its imports until it has a first step and validation rows."""
+    began = time.perf_counter()
+    import datasets
+
+    from nemo_rl.checkpoint.hub import fetch
+    from nemo_rl.config.load import SFT_EXAMPLE, load_config
+    from nemo_rl.data.chat import Chat
+    from nemo_rl.data.examples import load_examples
+    from nemo_rl.data.order import RowStream
+    from nemo_rl.data.prompts import PromptLimits, load_prompts
+
+    datasets.config.HF_DATASETS_CACHE = cache
+    source = f"{{_override_: true, data_path: {path}, split_validation_size: 0.05}}"
+    overrides = [f"data.train={source}", "data.validation=null"]
+    config = load_config(SFT_EXAMPLE, [*overrides, "policy.tokenizer.chat_template=null"])
+    chat = Chat(fetch(TOKENIZER, "the tokenizer"), config.policy.tokenizer)
+    imported, before = time.perf_counter() - began, _peak_mib()
+    if case.startswith("prompts"):
+        train, held_out = load_prompts(config.data, chat, PromptLimits(512, len(chat.tokenizer)))
+    else:
+        train, held_out = load_examples(config, chat, len(chat.tokenizer))
+    stream = RowStream(train, PER_STEP, seed=0)
+    assert held_out[:256] and stream.fingerprint and stream.draw()
+    started, cpu = time.perf_counter(), time.process_time()
+    for _ in range(STEPS):
+        stream.draw()
+    draw = (time.perf_counter() - started) / STEPS
+    return (
+        f"{started - began:5.1f} s ({imported:.1f} s of imports), {cpu:5.1f} CPU s, peak "
+        f"{_peak_mib():.0f} MiB ({_peak_mib() - before:.0f} over the imports'), "
+        f"{draw * 1000:.0f} ms for {PER_STEP} more rows"
+    )
+
+
+def _peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    arguments = parser.parse_args()
+    for case in arguments.cases or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = apart(write, Path(scratch), case, arguments.rows)
+            size = sum(it.stat().st_size for it in Path(scratch).rglob("*")) / 1e6
+            result = apart(measure, path, case, Path(scratch, "cache"))
+            print(f"{case:17} {size:5.0f} MB: {result}", flush=True)

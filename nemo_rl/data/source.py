@@ -1,0 +1,146 @@
+"""One source's rows: all are checked at the start, and each is tokenised when it is needed."""
+
+import logging
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from nemo_rl.config.data import SourceConfig
+from nemo_rl.data.rows import read_rows
+from nemo_rl.data.spool import Spool, Stored
+from nemo_rl.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# A source within both limits is tokenised whole at the start; of any other, a sample is.
+_SMALL_ROWS, _SMALL_BYTES = 10_000, 8_000_000
+_SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2_000_000
+_BYTES_AT_ONCE = 2**19  # The tokenizer needs some hundred bytes for each.
+_ROWS_BETWEEN_REPORTS = 250_000
+
+
+class Tokenised(Protocol):
+    @property
+    def tokens(self) -> np.ndarray: ...
+
+
+Row = TypeVar("Row", bound=Tokenised)
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[Row]):
+    row: Row | None
+    """None if it is dropped."""
+    counts_as: tuple[str, ...] = ()
+    """Notices such as "dropped {} rows", in which {} takes the count."""
+
+
+class Reader(Protocol[Row]):
+    """What an algorithm makes of a row. `check` and `tokenise` raise UserError for a broken one."""
+
+    def check(self, row: Any, where: str) -> tuple[bytes, Any]:
+        """Quickly, with no tokenizer: the problem that the row poses, and what to keep of it."""
+
+    def tokenise(self, rows: list[Stored]) -> list[Outcome[Row]]: ...
+
+    def all_dropped(self, count: int, name: str) -> str:
+        """The error if none of that many rows can be used."""
+
+
+class Source(Generic[Row]):
+    def __init__(self, config: SourceConfig, reader: Reader[Row]) -> None:
+        self.config, self._reader = config, reader
+        self.name = config.data_path or config.dataset_name or ""
+        self._problems = array("Q")
+        self.spool = Spool(self._checked())
+        if not self.spool:
+            raise UserError(f"{self.name} has no rows")
+        self._is_counted = np.zeros(len(self.spool), dtype=bool)
+        self._counts: Counter[str] = Counter()
+        self._reported: Counter[str] = Counter()
+        self.numbers = self._try_out()
+        """Of the rows in the spool that are not yet known to be dropped."""
+
+    @property
+    def problems(self) -> np.ndarray:
+        """For each of `numbers`, a hash of its problem. Only a source that is split has them."""
+        problems: np.ndarray = np.asarray(self._problems)[self.numbers]
+        return problems
+
+    def tokenise(self, numbers: list[int]) -> list[Row | None]:
+        """A run may be days old by now, so a broken row is only named and dropped."""
+        rows = []
+        for lot in self._in_lots(numbers):
+            try:
+                rows += self._tokenise(lot)
+            except UserError:
+                rows += [self._tokenise_or_drop(number) for number in lot]
+        self._report(" (of the rows tokenised so far)")
+        return rows
+
+    def _checked(self) -> Iterator[Stored]:
+        is_split = self.config.split_validation_size
+        for count, (where, row) in enumerate(read_rows(self.config), 1):
+            problem, content = self._reader.check(row, where)
+            if is_split:
+                self._problems.frombytes(blake2b(problem, digest_size=8).digest())
+            if count % _ROWS_BETWEEN_REPORTS == 0:
+                log.info("%s: checked %d rows", self.name, count)
+            yield where, content
+
+    def _try_out(self) -> np.ndarray:
+        total, size = len(self.spool), self.spool.size
+        numbers = tried = np.arange(total)
+        is_small = total <= _SMALL_ROWS and size <= _SMALL_BYTES
+        if not is_small:
+            count = min(total, _SAMPLE_ROWS, max(4, total * _SAMPLE_BYTES // size))
+            tried = np.sort(np.random.default_rng(0).choice(total, count, replace=False))
+        kept = [row is not None for lot in self._in_lots(tried) for row in self._tokenise(lot)]
+        if not any(kept):
+            name = self.name if is_small else f"a sample of {self.name}"
+            raise UserError(self._reader.all_dropped(len(tried), name))
+        self._report("" if is_small else f" (a sample of its {total} rows)")
+        return numbers[kept] if is_small else numbers
+
+    def _in_lots(self, numbers: Iterable[int]) -> Iterator[list[int]]:
+        lot, size = [], 0
+        for number in numbers:
+            lot.append(number)
+            if (size := size + self.spool.size_of(number)) >= _BYTES_AT_ONCE:
+                yield lot
+                lot, size = [], 0
+        if lot:
+            yield lot
+
+    def _tokenise(self, lot: list[int]) -> list[Row | None]:
+        outcomes = self._reader.tokenise([self.spool[number] for number in lot])
+        for number, outcome in zip(lot, outcomes, strict=True):
+            self._count(number, outcome.counts_as)
+        return [outcome.row for outcome in outcomes]
+
+    def _tokenise_or_drop(self, number: int) -> Row | None:
+        try:
+            return self._tokenise([number])[0]
+        except UserError as error:
+            if not self._is_counted[number]:
+                log.warning("Dropped a broken row. %s", error)
+            self._count(number, ("dropped {} rows that are broken",))
+            return None
+
+    def _count(self, number: int, notices: tuple[str, ...]) -> None:
+        if not self._is_counted[number]:
+            self._is_counted[number] = True
+            self._counts.update(notices)
+
+    def _report(self, scope: str) -> None:
+        """Each count that has doubled since it was last given."""
+        for notice, count in self._counts.items():
+            if count >= 2 * self._reported[notice]:
+                self._reported[notice] = count
+                share = f"{count} of {np.count_nonzero(self._is_counted)}"
+                log.warning("%s: %s%s", self.name, notice.format(share), scope)
