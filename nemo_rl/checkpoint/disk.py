@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nemo_rl.errors import RunStopped
+from nemo_rl.errors import RunStopped, UserError
 
 
 def system_error(error: BaseException) -> OSError | None:
@@ -23,7 +23,7 @@ def writing(folder: Path) -> Iterator[None]:
     """A write that fails stops the run: a restart would only meet the same disk."""
     try:
         yield
-    except RunStopped:
+    except (RunStopped, UserError):
         raise
     except Exception as error:
         if cause := system_error(error):

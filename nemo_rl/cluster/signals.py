@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -34,7 +35,13 @@ class StopRequest:
                 for number in _SIGNALS:
                     stack.callback(signal.signal, number, signal.signal(number, self._receive))
             stack.enter_context(_ray_kept_from_signals())
-            yield
+            try:
+                yield
+            except KeyboardInterrupt:
+                if self.signal != signal.SIGTERM:
+                    raise
+                print("Terminated.", file=sys.stderr)
+                sys.exit(128 + self.signal)
 
     def _receive(self, number: int, _: object) -> None:
         repeated, now = self.signal is not None, time.monotonic()

@@ -48,7 +48,8 @@ def remember_secrets(tree: Any) -> None:
 
 def hide(text: str) -> str:
     """`text` without the secrets of the config and the environment, or a URL's credentials."""
-    known = _from_configs | {value for name, value in os.environ.items() if is_secret(name, value)}
+    variables = ((name, os.getenv(name, "")) for name in os.environ)  # Other threads remove some.
+    known = _from_configs | {value for name, value in variables if is_secret(name, value)}
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, HIDDEN)

@@ -6,8 +6,9 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import redirect_stderr, redirect_stdout
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -18,7 +19,10 @@ from nemo_rl.tracking.sinks import Metrics, Samples
 
 log = logging.getLogger(__name__)
 
+_Entry = tuple[int, Metrics, Samples]
+
 _TABLE_ROWS = 16
+_STEPS_KEPT = 64
 _REFUSAL_SECONDS = 10  # A bad setting or a missing login shows within this.
 _UPLOAD_SECONDS = 60
 
@@ -44,7 +48,8 @@ class WandbSink:
         self._options: dict[str, Any] = (
             ours | ({"resume": "allow"} if resumed else {}) | dict(options)
         )
-        self._steps: SimpleQueue[tuple[int, Metrics, Samples] | None] = SimpleQueue()
+        self._steps: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._recent: deque[_Entry] = deque(maxlen=_STEPS_KEPT)
         self._failed = False
         self._refusal: Exception | None = None
         self._has_begun = threading.Event()
@@ -71,15 +76,35 @@ class WandbSink:
             self._thread.join()
 
     def _serve(self) -> None:
-        try:
-            if run := self._begin():
-                self._has_begun.set()
-                self._send_steps(run)
-                run.finish(exit_code=int(self._failed))
-        except Exception as error:
-            log.warning("wandb failed, and gets no more steps; metrics.jsonl has all: %r", error)
-        finally:
-            self._has_begun.set()
+        # Slurm's SIGTERM also ends wandb's own process, with the steps that it had not yet sent.
+        for outcome in ("starts once more", "gets no more steps"):
+            try:
+                return self._upload()
+            except Exception as error:
+                log.warning("wandb failed, and %s: %r", outcome, error)
+                self._options["resume"] = "allow"
+                with suppress(Exception):
+                    self._wandb.teardown()
+
+    def _upload(self) -> None:
+        run = self._begin()
+        self._has_begun.set()
+        if run is None:
+            return
+        next_step = run.step if run.resumed else 0
+        for step, metrics, samples in self._unsent():
+            if step >= next_step:
+                tables = {f"rollouts/{kind}": self._table(it) for kind, it in samples.items()}
+                run.log({**metrics, **tables}, step=step, commit=True)
+                next_step = step + 1
+        run.finish(exit_code=int(self._failed))
+
+    def _unsent(self) -> Iterator[_Entry]:
+        yield from [*self._recent]
+        for entry in iter(self._steps.get, None):
+            self._recent.append(entry)
+            yield entry
+        self._steps.put(None)
 
     def _begin(self) -> Any:
         wandb = self._wandb
@@ -95,14 +120,6 @@ class WandbSink:
             log.warning("wandb did not start, so it logs offline, for `wandb sync`: %r", error)
         wandb.teardown()
         return wandb.init(**self._options | {"mode": "offline"})
-
-    def _send_steps(self, run: Any) -> None:
-        next_step = run.step
-        for step, metrics, samples in iter(self._steps.get, None):
-            if step >= next_step:
-                tables = {f"rollouts/{kind}": self._table(it) for kind, it in samples.items()}
-                run.log({**metrics, **tables}, step=step, commit=True)
-                next_step = step + 1
 
     def _table(self, records: Any) -> Any:
         # A column holds one type, and answers may be lists or maps.

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import psutil
 import pytest
 
 from nemo_rl.config.load import load_config
@@ -77,6 +78,16 @@ def test_an_outage_midway_holds_up_neither_steps_nor_the_end(
         log(run, range(1, 100))
     assert "ourid" in server.run_ids and server.history == []
     assert len(metrics(tmp_path)) == 99
+
+
+def test_no_step_is_lost_with_wandbs_own_process(server, tracker, monkeypatch):
+    monkeypatch.setattr(wandb_sink, "_REFUSAL_SECONDS", 300)
+    with tracker() as run:
+        log(run, [1, 2])
+        (core,) = (it for it in psutil.Process().children() if it.name() == "wandb-core")
+        core.terminate()
+        log(run, [3])
+    assert [json.loads(line)["_step"] for line in server.history] == [1, 2, 3]
 
 
 def test_a_bad_setting_is_no_outage(tracker, monkeypatch):

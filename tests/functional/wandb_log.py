@@ -29,7 +29,7 @@ def _records(data):
 
 def read_history(log_folder):
     """For each step, its values, and its tables as lists of rows."""
-    (path,) = log_folder.glob("wandb/offline-run-*/*.wandb")
+    path = max(log_folder.glob("wandb/offline-run-*/*.wandb"))
     history, tables = {}, {}
     for record in _records(path.read_bytes()):
         values = {

@@ -34,6 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
             files = [{"name": it, "uploadUrl": address} for it in request["variables"]["files"]]
             return {"data": {"createRunFiles": {"uploadHeaders": [], "files": files}}}
         if "RunResumeStatus" in request["query"]:
+            if not history:
+                return {"data": {"model": project | {"bucket": None}}}
             run = {
                 "historyLineCount": len(history),
                 "historyTail": json.dumps(history[-1:]),

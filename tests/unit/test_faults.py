@@ -70,6 +70,11 @@ def test_a_signal_waits_once_and_its_echo_does_not_count(monkeypatch):
     assert signal.getsignal(signal.SIGTERM) == before
 
 
+def test_a_signal_with_nothing_to_save_ends_the_run_at_once():
+    with pytest.raises(SystemExit, match="143"), StopRequest().listening():
+        signal.raise_signal(signal.SIGTERM)
+
+
 @pytest.mark.parametrize(("signalled_in", "last"), [(1, 2), (3, 3)])
 def test_a_late_signal_still_ends_on_a_saved_step(config_file, signalled_in, last):
     """It comes once the step's save has been decided: against in step 1, and for in step 3."""
