@@ -32,6 +32,7 @@ class Job:
 
     def __init__(self, algorithm, folder, model):
         self.algorithm, self.folder = algorithm, folder
+        self._excused = set()
         write = tiny.write_config if algorithm == "grpo" else test_sft.write_config
         self.arguments = (
             *(algorithm, "--config", write(folder, model), "cluster.gpus_per_node=2"),
@@ -43,6 +44,8 @@ class Job:
     def __call__(self, faults, *overrides, status=0, env=None):
         command = (*WITH_FAULTS, faults) if faults else NEMO_RL
         done = run(*command, *self.arguments, *overrides, cwd=self.folder, status=status, env=env)
+        if status == -signal.SIGKILL:  # These two first keep trying to tell the dead cluster.
+            self._excused |= {it for it, name in self._processes() if name.endswith("Agent")}
         self.assert_no_process_is_left()
         return done
 
@@ -55,8 +58,8 @@ class Job:
     def _processes(self):
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.cwd() == str(self.folder):
-                    yield process.cmdline()
+                if process.cwd() == str(self.folder) and process not in self._excused:
+                    yield process, process.name()
 
     @property
     def saved(self):
