@@ -1,0 +1,41 @@
+"""Checkpoints that earlier releases wrote. Add one for each format, and never write one anew.
+
+Each folder holds a run of four steps: its config, model and rows, its checkpoint of step 2, and
+the losses that it went on to have.
+"""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from nemo_rl.checkpoint.store import FORMAT_VERSION
+from nemo_rl.cli import main
+from tests import tiny
+from tests.functional.command import NEMO_RL, ROOT, metrics, read_lines, run
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def old(request, tmp_path):
+    shutil.copytree(ROOT / f"tests/checkpoints/format_{request.param}", tmp_path / "old")
+    return tmp_path / "old"
+
+
+def losses(folder):
+    return {int(step): it for step, it in json.loads((folder / "losses.json").read_text()).items()}
+
+
+def test_it_resumes_as_its_own_run_went_on(old):
+    """Step 3 needs the weights and the place in the rows, and step 4 the optimizer's state."""
+    done = run(*NEMO_RL, "sft", "--config", "sft.yaml", cwd=old)
+    resumed = {step: line["train/loss"] for step, line in metrics(old).items()}
+    assert resumed == pytest.approx(losses(old), rel=1e-4)
+    assert "have changed" not in done.stderr
+
+
+def test_it_exports_the_model_that_took_step_three(old):
+    assert main(["export", str(old / "saved/step_2"), str(old / "out")]) == 0
+    ids = torch.tensor([row["input_ids"] for row in read_lines(old / "rows.jsonl")[4:6]])
+    loss = tiny.stock_model(old / "out")(ids, labels=ids).loss
+    assert loss.item() == pytest.approx(losses(old)[3], rel=1e-4)
