@@ -7,10 +7,10 @@ import argparse
 import csv
 import json
 import random
-import resource
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -83,7 +83,24 @@ def write(folder: Path, case: str, count: int) -> Path:
     return folder / "set"
 
 
-def measure(path: Path, case: str, cache: Path) -> str:
+@dataclass(frozen=True)
+class Start:
+    seconds: float
+    import_seconds: float
+    cpu_seconds: float
+    peak_mib: float
+    import_mib: float
+    draw_seconds: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.seconds:5.1f} s ({self.import_seconds:.1f} s of imports), "
+            f"{self.cpu_seconds:5.1f} CPU s, peak {self.peak_mib:.0f} MiB "
+            f"({self.import_mib:.0f} of imports), {self.draw_seconds:.2f} s a draw of {PER_STEP}"
+        )
+
+
+def measure(path: Path, case: str, cache: Path) -> Start:
     """In a new process, from before its imports until it has a first step and validation rows."""
     began = time.perf_counter()
     import datasets
@@ -111,15 +128,13 @@ def measure(path: Path, case: str, cache: Path) -> str:
     for _ in range(STEPS):
         stream.draw()
     draw = (time.perf_counter() - started) / STEPS
-    return (
-        f"{started - began:5.1f} s ({imported:.1f} s of imports), {cpu:5.1f} CPU s, peak "
-        f"{_peak_mib():.0f} MiB ({_peak_mib() - before:.0f} over the imports'), "
-        f"{draw * 1000:.0f} ms for {PER_STEP} more rows"
-    )
+    return Start(started - began, imported, cpu, _peak_mib(), before, draw)
 
 
 def _peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """`getrusage` would start from the size of the process that began this one."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 if __name__ == "__main__":
