@@ -11,6 +11,7 @@ import sys
 import psutil
 import pytest
 
+from nemo_rl.cli import main
 from nemo_rl.cluster import placement
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import choose_device_type, gpu_name, open_cluster
@@ -99,6 +100,13 @@ def test_folders_that_only_the_controller_sees_are_named(private, tmp_path):
             with pytest.raises(UserError, match=message):
                 check_shared(cluster, *folders)
     assert os.listdir(shared) == os.listdir(private) == ["config.json"]
+
+
+def test_a_run_is_refused_before_it_trains_if_it_could_not_save(private, config_file, capsys):
+    overrides = ("cluster.num_nodes=2", f"checkpointing.checkpoint_dir={private}")
+    assert main(["grpo", "--config", str(config_file), *overrides]) == 2
+    said = capsys.readouterr().err
+    assert f"cannot write to the controller's {private}" in said and "Starting" not in said
 
 
 def test_a_submitted_job_keeps_no_checkpoints_in_its_working_dir(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from nemo_rl.checkpoint.state import read_weights
 from tests import tiny
-from tests.functional.command import NEMO_RL, ROOT, grpo, metrics, read_lines, run
+from tests.functional.command import NEMO_RL, ROOT, WITH_FAULTS, grpo, metrics, read_lines, run
 from tests.functional.nodes import ray_nodes
 
 # A user's optimizer, in the working folder, that notes by a relative path where its worker is.
@@ -105,23 +105,26 @@ def test_tp_groups_stay_within_nodes_that_generation_takes_a_part_of(runs):
 
 
 def test_what_a_controller_meets_on_a_joined_cluster(nodes, tmp_path):
-    tests = (sys.executable, "-m", "pytest", "tests/functional/on_the_head.py", "--durations=9")
+    tests = (sys.executable, "-m", "pytest", "tests/functional/on_the_head.py")
     own_mounts = ("unshare", "--mount")
     run(*nodes.inside(ROOT), *own_mounts, *tests, f"--basetemp={tmp_path / 'head'}", cwd=ROOT)
 
 
 @pytest.mark.slow
-def test_vllm_generates_on_a_node_that_joins_late(config_file, tmp_path):
-    with ray_nodes({}) as nodes:
-        overrides = (*devices(2, 1, (1, 1)), "policy.generation.backend=vllm")
-        command = (*nodes.inside(tmp_path), *NEMO_RL, "grpo", "--config", config_file, *overrides)
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as controller:
-            assert any(
-                "to join: cluster.num_nodes=2, but Ray has 1" in it for it in controller.stderr
-            )
-            nodes.add()
-            print(controller.stderr.read())
-    assert controller.returncode == 0
-    assert [it["train/token_mult_prob_error"] < 1.001 for it in metrics(tmp_path).values()] == [
-        True
-    ] * 2
+def test_vllm_has_a_node_that_joins_late_and_a_killed_worker_is_replaced(config_file, tmp_path):
+    vllm = (*devices(2, 1, (1, 1)), "policy.generation.backend=vllm", "checkpointing.save_period=1")
+    words = (*WITH_FAULTS, "2 kill policy 0", "grpo", "--config", config_file, *vllm)
+    with (
+        ray_nodes({}) as nodes,
+        subprocess.Popen(
+            [*nodes.inside(tmp_path), *words], stderr=subprocess.PIPE, text=True
+        ) as job,
+    ):
+        assert any("to join: cluster.num_nodes=2, but Ray has 1" in line for line in job.stderr)
+        nodes.add()
+        print(said := job.stderr.read())
+    assert job.returncode == 0
+    assert "policy 0 died" in said and f"Restart 1 of 2, from {tmp_path}/results/step_1" in said
+    errors = {step: it["train/token_mult_prob_error"] for step, it in metrics(tmp_path).items()}
+    assert errors == pytest.approx({1: 1, 2: 1}, abs=1e-3)
+    assert (tmp_path / "results/step_2").is_dir()
