@@ -1,7 +1,11 @@
 """Compiled blocks between collectives, on one rank of a layout whose others are simulated."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 import torch
+import torch.distributed as dist
 
 from benchmarks.planned_memory import full_micro_batch, lone_trainer
 from nemo_rl.algorithms.sft import likelihood_loss
@@ -18,26 +22,48 @@ SHALLOW = {
 }
 
 
-def gradients(plan, device):
+def gather_unlike_shards(output_tensor, input_tensor, **_):
+    """Equal shards would give a router equal rows, and a gradient that is nothing but rounding."""
+    noise = torch.Generator(input_tensor.device).manual_seed(0)
+    for rank, part in enumerate(output_tensor.view(-1, input_tensor.numel())):
+        scale = 1
+        if rank and input_tensor.ndim == 1:  # FSDP's buffers are flat, and activations are not.
+            scale = torch.randn(len(part), generator=noise, device=part.device)
+        part.data.copy_(input_tensor.flatten() * scale)
+
+
+def gradients(plan, device, precision):
+    policy = plan.config.policy.model_copy(update={"precision": precision})
+    plan = replace(plan, config=plan.config.model_copy(update={"policy": policy}))
     torch.manual_seed(0)
-    with lone_trainer(plan, device) as trainer:
+    with (
+        lone_trainer(plan, device) as trainer,
+        patch.object(dist, "all_gather_into_tensor", gather_unlike_shards),
+    ):
         trainer.accumulate_gradients([full_micro_batch(plan)], Sampling(), likelihood_loss)
-        return {name: local(it.grad) for name, it in trainer.model.named_parameters()}
+        return {name: local(it.grad).cpu() for name, it in trainer.model.named_parameters()}
+
+
+def gaps_from_float32(plan, device):
+    """For each parameter, of its gradient in bfloat16: compiled, and not."""
+    compiled = gradients(plan, device, "bfloat16")
+    with torch._dynamo.config.patch(disable=True):
+        eager, exact = (gradients(plan, device, it) for it in ("bfloat16", "float32"))
+    return {
+        name: [float((rounded[name] - it).norm() / it.norm()) for rounded in (compiled, eager)]
+        for name, it in exact.items()
+    }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", SHALLOW)
-def test_compiling_changes_no_gradient_beyond_rounding(recipe):
-    """Rounding sends a few tokens to other experts, which moves their gradients the most."""
+def test_compiled_gradients_are_as_near_to_float32_as_eager_ones(recipe):
     overrides = [
         f"policy.hf_config_overrides={SHALLOW[recipe]}",
         "policy={max_total_sequence_length: 2048, sequence_packing: {train_mb_tokens: 4096}}",
     ]
     plan = make_plan(load_config(ROOT / f"configs/recipes/llm/{recipe}.yaml", overrides))
-    compiled = gradients(plan, torch.device("cuda", 0))
-    with torch._dynamo.config.patch(disable=True):
-        eager = gradients(plan, torch.device("cuda", 0))
-    gaps = {name: float((compiled[name] - it).norm() / it.norm()) for name, it in eager.items()}
-    print({name: round(gap, 3) for name, gap in gaps.items()})
-    assert any(gaps.values())
-    assert all(gap < (0.1 if "gemma" in recipe else 0.3) for gap in gaps.values())
+    gaps = gaps_from_float32(plan, torch.device("cuda", 0))
+    print(gaps)
+    assert any(compiled != eager for compiled, eager in gaps.values())
+    assert {name: it for name, it in gaps.items() if not it[0] < min(2 * it[1] + 0.02, 0.7)} == {}
