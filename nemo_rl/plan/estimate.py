@@ -7,7 +7,7 @@ from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
 from nemo_rl.generation.engine import Tenancy
 from nemo_rl.plan.cards import GIB, Card
-from nemo_rl.plan.tenancy import choose_tenancy, engine_weights, least_for_an_engine
+from nemo_rl.plan.tenancy import choose_tenancy, engine_weights, least_for_an_engine, unused
 from nemo_rl.policy.footprint import Share, State, itemsize, state, working
 from nemo_rl.policy.memory import overhead, token_budgets, tokens_in
 
@@ -66,16 +66,18 @@ def estimate(config: Config, model: ModelConfig, share: Share, card: Card) -> Pl
     """`config` has its precision decided."""
     policy, ranks = config.policy, len(config.policy_devices)
     tenancy = choose_tenancy(config, model, share, card) if isinstance(config, GRPORun) else None
-    awake = int(tenancy.share * card.bytes) if tenancy else 0
-    beside = 0
+    margin = unused(tenancy, policy, model.costs) if tenancy else 0
+    awake = int(tenancy.share * card.bytes) - margin if tenancy else 0
+    beside = set_aside = 0
     if tenancy and policy.generation.colocated.enabled:
         beside = tenancy.engines * _ASLEEP if tenancy.sleeps else awake
+        set_aside = 0 if tenancy.sleeps else margin
 
     with_reference = isinstance(config, GRPORun) and config.loss_fn.reference_policy_kl_penalty > 0
     lasting = state(share, policy, with_reference)
     between = Phase(*lasting.on_gpu(policy), engines=beside, overhead=overhead(ranks))
     tokens = token_budgets(
-        policy, tokens_in(card.bytes - between.total, share, policy, ranks)
+        policy, tokens_in(card.bytes - between.total - set_aside, share, policy, ranks)
     ).train
     fullest = max(working(share, policy, ranks, tokens), key=sum)
     phases = {"training": replace(between, **fullest._asdict())}

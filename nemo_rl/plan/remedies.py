@@ -40,7 +40,8 @@ def _ladders(plan: Plan) -> Iterator[list[Change]]:
     axes, vllm = policy.dtensor_cfg, policy.generation.vllm_cfg
     if policy.token_budgets is None or policy.token_budgets.train_mb_tokens != "auto":
         section = "dynamic_batching" if policy.dynamic_batching.enabled else "sequence_packing"
-        yield [{f"policy.{section}.enabled": True, f"policy.{section}.train_mb_tokens": "auto"}]
+        enabled = {} if policy.token_budgets else {f"policy.{section}.enabled": True}
+        yield [enabled | {f"policy.{section}.train_mb_tokens": "auto"}]
     if plan.tenancy:
         shares = sorted((0.6, 0.7, 0.8, 0.9), key=lambda it: abs(it - vllm.gpu_memory_utilization))
         yield [{f"{_VLLM}.gpu_memory_utilization": it} for it in shares]

@@ -12,8 +12,10 @@ from nemo_rl.plan.cards import GIB, Card
 from nemo_rl.policy.footprint import Share, state
 from nemo_rl.policy.memory import overhead, trains_at_full_speed_in
 
-_ENGINE_OVERHEAD = 4 * GIB  # Its CUDA context and graphs, and the activations of a usual batch.
-_MOST_SAMPLES = 1024  # At once. It is vLLM's default on a large card.
+# Set aside for its CUDA context and graphs, and the activations of a usual batch.
+_ENGINE_OVERHEAD = 4 * GIB
+_USUAL_BATCH = 16_384  # Tokens. This and the next are vLLM's defaults on a large card.
+_MOST_SAMPLES = 1024  # At once.
 # vLLM's scheduler has work for each sample in each step, and one core to do it on. Another engine
 # pays while that outlasts the GPU's part of the step, where each engine reads all weights again.
 _ENGINES_UP_TO_PARAMETERS = {500_000_000: 4, 1_200_000_000: 3, 2_000_000_000: 2}
@@ -54,6 +56,12 @@ def choose_tenancy(config: GRPORun, model: ModelConfig, share: Share, card: Card
             "use auto"
         )
     return alone
+
+
+def unused(tenancy: Tenancy, policy: PolicyConfig, costs: Costs) -> int:
+    """Bytes of the engines' share that are only a margin. A cache that vLLM sizes leaves none."""
+    used = GIB + _itemsize(policy) * _USUAL_BATCH * _widest_block(costs)
+    return tenancy.engines * max(_ENGINE_OVERHEAD - used, 0) if tenancy.samples else 0
 
 
 def engine_weights(policy: PolicyConfig, model: ModelConfig) -> int:
@@ -105,11 +113,15 @@ def _besides_cache(policy: PolicyConfig, model: ModelConfig, samples: int) -> in
     """Given the size of its cache, vLLM does not measure this."""
     costs = model.costs
     stated_tokens: int = policy.generation.vllm_kwargs.get("max_num_batched_tokens") or 0
-    numbers = costs.parameters + stated_tokens * max(map(sum, costs.kept))
+    numbers = costs.parameters + stated_tokens * _widest_block(costs)
     if not model.family.is_dense:
         numbers += 2 * costs.head_size  # A sync copies a tensor, and builds its layer anew.
     logits = 4 * 4 * samples * costs.vocab_size  # The sampler's copies, in float32.
     return _itemsize(policy) * numbers + logits + _ENGINE_OVERHEAD
+
+
+def _widest_block(costs: Costs) -> int:
+    return max(it.between + it.inside for it in costs.kept)
 
 
 def _cache(policy: PolicyConfig, costs: Costs) -> int:

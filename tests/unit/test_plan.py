@@ -81,6 +81,13 @@ def test_estimates_stay_near_the_peaks_of_the_benchmark(pattern, overrides, meas
     assert planned / GIB == pytest.approx(measured, rel=0.15)
 
 
+def test_a_whole_gpu_stays_near_what_the_one_gpu_recipe_held():
+    plan = plan_of("grpo-smollm2*")
+    training = plan.phases["training"]
+    assert (plan.tokens, plan.tenancy.engines) == (32768, 4)
+    assert [training.engines / GIB, training.total / GIB] == pytest.approx([18.4, 52.7], rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("override", "copies"),
     [
