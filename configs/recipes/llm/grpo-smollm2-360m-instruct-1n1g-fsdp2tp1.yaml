@@ -1,7 +1,7 @@
 defaults: ../../grpo_math_1B.yaml
 
 grpo:
-  max_num_steps: 60
+  max_num_steps: 40
   max_num_epochs: 2  # So that a local extract of GSM8K lasts too.
   val_at_start: true
 

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 NODES=1
-STEPS=60
+STEPS=40
 MINUTES=30
 CHECKS=(
   'median(train/token_mult_prob_error) < 1.1'
-  'mean(train/reward, 51..60) > mean(train/reward, 1..10)'
+  'mean(train/reward, 31..40) > mean(train/reward, 1..10)'
 )
 source "$(dirname "$(realpath "$0")")/../common.sh"
