@@ -17,6 +17,7 @@ from nemo_rl.config.compat import drop_foreign_keys
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.layers import Key, Layers, Tree
+from nemo_rl.config.placement import crossing_notice
 from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import (
     HIDDEN,
@@ -70,6 +71,9 @@ def load_config(
         raise UserError("\n".join(problems)) from error
     if idle := config.idle_keys:
         log.warning("These keys have no effect, given the others: %s", ", ".join(idle))
+    ranks, per_node = len(config.policy_devices), config.cluster.gpus_per_node
+    if notice := crossing_notice(config.policy.layout, ranks, per_node):
+        log.warning(notice)
     return config
 
 

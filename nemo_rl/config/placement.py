@@ -3,13 +3,10 @@
 Ranks count through TP first and then CP, and fill the policy's share of one node before the next.
 """
 
-import logging
 import math
 from collections.abc import Collection
 
 from nemo_rl.parallel.layout import Layout
-
-log = logging.getLogger(__name__)
 
 
 def check_groups(layout: Layout, shares: Collection[int], per_node: int) -> None:
@@ -32,13 +29,16 @@ def check_groups(layout: Layout, shares: Collection[int], per_node: int) -> None
             f"{counts} devices; make the group's size {_dividing(shares)}, or give the policy a "
             f"multiple of {size} on each node with {_what_sets(shares, per_node)}"
         )
-    if row > per_node:
-        log.warning(
-            "Groups of %s are wider than a node of %d devices, so context parallelism crosses "
-            "nodes and needs a fast network. Tensor parallelism does not cross them.",
-            _stated(layout),
-            per_node,
-        )
+
+
+def crossing_notice(layout: Layout, ranks: int, per_node: int) -> str | None:
+    """For a layout that `check_groups` accepts."""
+    if layout.ranks_per_row <= per_node or ranks % layout.ranks_per_row:
+        return None
+    return (
+        f"Groups of {_stated(layout)} are wider than a node of {per_node} devices, so context "
+        "parallelism crosses nodes and needs a fast network. Tensor parallelism stays within them."
+    )
 
 
 def _stated(layout: Layout) -> str:

@@ -56,6 +56,8 @@ def test_a_row_wider_than_a_node_gets_a_notice_and_others_get_none(capsys):
     assert capsys.readouterr().err == ""
     assert main(["config", "--config", GRPO, *layout(2, 8, 4, 4)]) == 0
     assert capsys.readouterr().err.count("context parallelism crosses nodes") == 1
+    assert main(["config", "--config", GRPO, *layout(1, 2, 2, 2)]) == 2
+    assert "crosses nodes" not in capsys.readouterr().err
 
 
 def test_a_layout_is_accepted_exactly_when_its_groups_are_within_nodes():

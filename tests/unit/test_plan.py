@@ -125,6 +125,13 @@ def test_each_remedy_that_is_offered_fits(command, pattern, overrides, problem, 
         assert command(pattern, *overrides, *line.split())[0] == 0
 
 
+def test_remedies_that_are_only_tried_give_no_notices(command):
+    """Among them is context parallelism over 4 and 8 ranks, on nodes of 2."""
+    nodes = "cluster={num_nodes: 4, gpus_per_node: 2}"
+    status, _, error = command("grpo-smollm2*", nodes, f"{BUDGET}=131072")
+    assert status == 2 and error.startswith("error:")
+
+
 def test_generation_apart_is_planned_apart():
     apart = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 4}}"
     phases = plan_of("grpo-gemma3-1b*", apart).phases
