@@ -117,7 +117,8 @@ def _not_json(where: str, cause: Exception | str) -> UserError:
 
 def _csv_rows(file: Path) -> Rows:
     csv.field_size_limit(MAX_ROW_BYTES)
-    reader = csv.reader(_comma_separated(file), strict=True, skipinitialspace=True)
+    first, lines = _comma_separated(file)
+    reader = csv.reader(lines, strict=True, skipinitialspace=", " in first)
     header: list[str] = []
     name, line = str(file), 1
     try:
@@ -138,8 +139,8 @@ def _csv_rows(file: Path) -> Rows:
         raise UserError(f"{name}, line {line}: {error}; is a quote left open?") from error
 
 
-def _comma_separated(file: Path) -> Iterator[str]:
-    """Other separators are refused, since such a file may also write 1.5 as 1,5."""
+def _comma_separated(file: Path) -> tuple[str, Iterator[str]]:
+    """Its header, and all its lines. A file with other separators may also write 1.5 as 1,5."""
     lines, first = _lines(file), []
     for line in lines:
         first.append(line)
@@ -150,7 +151,7 @@ def _comma_separated(file: Path) -> Iterator[str]:
                     f"{line.strip()[:80]!r}"
                 )
             break
-    return chain(first, lines)
+    return "".join(first), chain(first, lines)
 
 
 def _csv_names(cells: list[str], where: str) -> list[str]:

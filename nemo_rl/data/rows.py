@@ -1,7 +1,10 @@
 """Finding a source's rows: in a file, a folder, a hub data set, or a generator."""
 
 import os
+import re
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -76,15 +79,21 @@ def _split_rows(name: str, source: SourceConfig) -> Rows:
         if not is_local:
             validate_repo_id(name)
         builder = datasets.load_dataset_builder(str(folder), subset)
-        splits = builder.config.data_files or {}
+        splits = {str(it): files for it, files in (builder.config.data_files or {}).items()}
         split = source.split or ("train" if splits and named.split not in splits else named.split)
-        files = splits.get(split, [])
+        split = "+".join(splits) if splits and split == "all" else split
+        files = [file for it in splits if it in _words(split) for file in splits[it]]
         # The hub's Parquet goes through the cache of `datasets`, which also serves offline.
         ours = READERS.keys() if is_local else READERS.keys() - {".parquet"}
-        if files and {Path(file).suffix for file in files} <= ours:
-            for file in map(_downloaded, files):
-                yield from READERS[file.suffix](file)
+        others = [file for file in files if Path(file).suffix not in ours]
+        if files and not others:
+            yield from _sliced_rows(splits, split)
             return
+        if others and builder.name in ("csv", "json"):  # It would read 007 as 7.
+            raise UserError(
+                f"{others[0]}: a data file's name must end in {', '.join(READERS)}; unpack or "
+                "convert it"
+            )
         datasets.enable_progress_bars()
         table = datasets.load_dataset(str(folder), subset, split=split)
     except HFValidationError as error:
@@ -92,6 +101,25 @@ def _split_rows(name: str, source: SourceConfig) -> Rows:
     except (DatasetGenerationError, OSError, ValueError, RuntimeError) as error:
         raise UserError(f"cannot load the data set {name}: {error.__cause__ or error}") from error
     yield from data_set_rows(table, f"{name} ({split})")
+
+
+def _words(split: str) -> list[str]:
+    return re.findall(r"[\w.]+", split)
+
+
+def _sliced_rows(splits: Mapping[str, Sequence[str]], split: str) -> Rows:
+    """`split` is a name, or is written as for `datasets`: `train[:10%]+test`."""
+
+    def rows(name: str) -> Rows:
+        for file in map(_downloaded, splits[name]):
+            yield from READERS[file.suffix](file)
+
+    if split in splits:
+        yield from rows(split)
+        return
+    counts = {name: sum(1 for _ in rows(name)) if name in _words(split) else 0 for name in splits}
+    for part in datasets.ReadInstruction.from_spec(split).to_absolute(counts):
+        yield from islice(rows(part.splitname), part.from_, part.to)
 
 
 def _downloaded(location: str) -> Path:

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import datasets
@@ -184,7 +185,36 @@ def test_a_squad_prompt_holds_its_passage(tmp_path):
 @pytest.mark.parametrize(("name", "text"), [("train.jsonl", JSONL), ("train.csv", CSV)])
 def test_text_stays_text_in_a_folder(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
+    (tmp_path / name.replace("train", "test")).write_bytes(text.encode())
     assert read(tmp_path) == ROWS
+    assert read(tmp_path, split="train[:2]") == ROWS[:2]
+    assert read(tmp_path, split="test[-34%:] + train") == ROWS[2:] + ROWS
+    assert read(tmp_path, split="all") == ROWS * 2
+    with pytest.raises(UserError, match='Unknown split "dev"'):
+        read(tmp_path, split="train+dev")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("train.tsv", b"input\toutput\na\t007\n"), ("train.jsonl.gz", gzip.compress(JSONL.encode()))],
+    ids=["tabs", "packed"],
+)
+def test_a_folder_is_refused_if_datasets_would_guess_its_types(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"{name}: a data file's name must end in"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ("input,output\na,    return 1\n", {"input": "a", "output": "    return 1"}),
+        ('input, output\na, "1, 2"\n', {"input": "a", "output": "1, 2"}),
+    ],
+)
+def test_spaces_after_a_comma_are_text_unless_the_header_has_them(tmp_path, text, row):
+    (tmp_path / "a.csv").write_text(text)
+    assert read(tmp_path / "a.csv") == [row]
 
 
 def test_a_small_number_is_written_out(tmp_path):
