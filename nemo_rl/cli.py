@@ -8,10 +8,11 @@ import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config, to_yaml
-from nemo_rl.config.secrets import discreet_output
+from nemo_rl.config.secrets import discreet_output, hide_assignments
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.layout import check_layout
@@ -44,8 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _DiscreetParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(hide_assignments(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nemo-rl", description="RL post-training.")
+    parser = _DiscreetParser(prog="nemo-rl", description="RL post-training.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, run, default, summary in (
         ("grpo", _grpo, QUICK_START, "train with GRPO"),

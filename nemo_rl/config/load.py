@@ -187,4 +187,5 @@ def _explain(problem: ErrorDetails, layers: Layers, kind: type[Config]) -> str:
         return f"{name}: {message}" if name else message
     shown = without_secrets(problem["input"], key[-1])
     value = yaml.safe_dump(shown, default_flow_style=True).removesuffix("...\n").strip()
+    value = hide_assignments(value)
     return f"{name}={value} in {layers.origin(key)}: {message}"

@@ -72,6 +72,7 @@ def test_ordinary_keys_are_no_secrets(printed):
         f"{VARIABLES}.HF_TOKEN:{SECRET}",
         f"{VARIABLES}={{HF_TOKEN: {SECRET}",
         f"{VARIABLES}=[{{HF_TOKEN: {SECRET}}}]",
+        f"{VARIABLES}=[HF_TOKEN={SECRET}]",
         "grpo.seed=${oc.env:JUDGE_API_KEY}",
         f"grpo.seed=https://me:{SECRET}@hub.invalid",
     ],
@@ -81,6 +82,21 @@ def test_an_error_does_not_echo_a_secret(printed, monkeypatch, override):
         monkeypatch.setenv("JUDGE_API_KEY", SECRET)
     shown = printed(override, status=2)
     assert SECRET not in shown and "<hidden>" in shown
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["config", "grpo.seed=1", "--confg", "a.yaml", f"{VARIABLES}.HF_TOKEN={SECRET}"],
+        ["config", f"--{VARIABLES}.HF_TOKEN={SECRET}"],
+        [f"{VARIABLES}.HF_TOKEN={SECRET}", "config"],
+    ],
+)
+def test_nor_does_a_mistyped_command(capsys, words):
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    shown = capsys.readouterr().err
+    assert SECRET not in shown and "HF_TOKEN=<hidden>" in shown
 
 
 def test_nor_does_a_traceback(printed, monkeypatch):
