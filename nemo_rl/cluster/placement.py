@@ -48,12 +48,7 @@ def choose_device_type(config: ClusterConfig) -> DeviceType:
 
 
 def gpu_name(config: ClusterConfig) -> str | None:
-    """The card that the run would get: CUDA's name for the local one, or Ray's for its nodes'."""
-    if config.device == "cpu":
-        return None
-    if not cluster_address():
-        # Reading a card's properties makes no CUDA context.
-        return torch.cuda.get_device_name(0) if torch.cuda.device_count() else None
+    """Ray's name for the cards that the run would get on the cluster that it joins."""
     with running_ray(0):
         nodes = _holding(_bundle(config, "cuda"), _live_nodes())
     names = [key.removeprefix(_CARD) for node in nodes for key in node if key.startswith(_CARD)]

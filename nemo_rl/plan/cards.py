@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nemo_rl.errors import UserError, did_you_mean
 
 GIB = 2**30
+UNNAMED = "GPU"
 # What CUDA reports, which is less than the size that a card is sold as.
 _GIB_OF = {
     "A10G": 22.0,
@@ -32,7 +33,7 @@ class Card(NamedTuple):
 def known_card(name: str) -> Card | None:
     """By our name for it, by its driver's or Ray's, or by a size such as 48GiB."""
     if size := re.fullmatch(r"([1-9]\d*(?:\.\d+)?) ?GiB", name, re.IGNORECASE):
-        return Card("GPU", int(float(size[1]) * GIB))
+        return Card(UNNAMED, int(float(size[1]) * GIB))
     words = set(re.split(r"[ -]", re.sub(r"40G\b", "40GB", name.upper())))
     matching = (
         Card(it, int(gib * GIB)) for it, gib in _GIB_OF.items() if {*it.split("-")} <= words

@@ -52,7 +52,8 @@ class Plan:
             for name, phase in self.phases.items()
             if phase.total > self.card.bytes
         ]
-        if self.tenancy and not self.tenancy.samples:
+        is_vllm = self.config.policy.generation.backend != "transformers"
+        if is_vllm and self.tenancy and not self.tenancy.samples:
             least = least_for_an_engine(self.config.policy, self.model)
             if least > (given := self.tenancy.share * self.card.bytes):
                 found.append(

@@ -11,7 +11,7 @@ from nemo_rl.cluster.placement import DeviceType, gpu_name
 from nemo_rl.cluster.runtime import cluster_address
 from nemo_rl.config.run import ClusterConfig
 from nemo_rl.config.schema import Config
-from nemo_rl.plan.cards import Card, known_card, stated_card
+from nemo_rl.plan.cards import UNNAMED, Card, known_card, stated_card
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.estimate import Plan, estimate
 from nemo_rl.plan.report import describe, refuse_unless_it_fits
@@ -26,7 +26,7 @@ Run = TypeVar("Run", bound=Config)
 
 def make_plan(config: Config) -> Plan:
     config, cluster = with_precision(config, "cuda"), config.cluster
-    card = _stated_card(cluster) or _present_card(cluster) or stated_card("H100")
+    card = _stated_card(cluster) or _local_card(cluster) or stated_card("H100")
     check_optimizer(config.policy)
     model = architecture(config.policy)
     check_model(model, config)
@@ -38,8 +38,7 @@ def check_memory(config: Config, model: ModelConfig, share: Share) -> None:
     """Against the cards that the run will get, whichever it was planned for."""
     if not config.cluster.check_memory:
         return
-    stated = _stated_card(config.cluster)
-    if not (card := _present_card(config.cluster) or stated):
+    if not (card := _card_of_the_run(config.cluster)):
         log.warning("The cluster's cards are unknown. To check memory, set cluster.gpu_type.")
         return
     plan = estimate(config, model, share, card)
@@ -59,9 +58,19 @@ def _stated_card(cluster: ClusterConfig) -> Card | None:
     return stated_card(cluster.gpu_type) if cluster.gpu_type else None
 
 
-def _present_card(cluster: ClusterConfig) -> Card | None:
-    name = gpu_name(cluster)
-    if name is None or cluster_address():
-        return known_card(name or "")
+def _card_of_the_run(cluster: ClusterConfig) -> Card | None:
+    stated = _stated_card(cluster)
+    if not cluster_address():
+        return _local_card(cluster) or stated
+    named = known_card(gpu_name(cluster) or "")
+    # Ray gives one name to cards of several sizes, such as the A100s of 40 and 80 GB.
+    is_more_exact = stated and named and stated.name.split("-")[0] in (named.name, UNNAMED)
+    return stated if is_more_exact else named or stated
+
+
+def _local_card(cluster: ClusterConfig) -> Card | None:
+    if cluster.device == "cpu" or not torch.cuda.device_count():
+        return None
+    card = torch.cuda.get_device_properties(0)  # This makes no CUDA context.
     cores = (os.cpu_count() or 1) // cluster.gpus_per_node
-    return Card(name, torch.cuda.get_device_properties(0).total_memory, cores)
+    return Card(card.name, card.total_memory, cores)

@@ -51,7 +51,8 @@ def moments(config: OptimizerConfig) -> int:
         return 2
     weight = torch.zeros(64, 64)
     weight.grad = torch.ones_like(weight)
-    optimizer = build_optimizer([weight], config)
+    kwargs = {name: it for name, it in config.kwargs.items() if name != "capturable"}  # GPUs only.
+    optimizer = build_optimizer([weight], config.model_copy(update={"kwargs": kwargs}))
     try:
         optimizer.step()
     except (TypeError, RuntimeError, AssertionError) as error:

@@ -90,16 +90,6 @@ def test_the_address_of_a_dashboard_or_of_ray_client_is_refused(address, monkeyp
         placement.choose_device_type(ClusterConfig())
 
 
-@pytest.mark.parametrize(
-    ("device", "cards", "name"), [("auto", 1, "NVIDIA H200"), ("auto", 0, None), ("cpu", 1, None)]
-)
-def test_the_local_card_is_named_if_the_run_would_use_it(device, cards, name, monkeypatch):
-    monkeypatch.setenv("RAY_ADDRESS", "local")
-    monkeypatch.setattr("torch.cuda.device_count", lambda: cards)
-    monkeypatch.setattr("torch.cuda.get_device_name", ["NVIDIA H200"].__getitem__)
-    assert placement.gpu_name(ClusterConfig(device=device)) == name
-
-
 def test_a_held_port_is_taken_and_yet_a_server_can_listen_on_it():
     """H3."""
     probe = Probe()

@@ -1,6 +1,7 @@
 """`nemo-rl plan` on the real models' shapes, and the same checks at the start of a run."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from nemo_rl.algorithms import launch, launch_grpo
 from nemo_rl.checkpoint import hub
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
+from nemo_rl.config.run import ClusterConfig
 from nemo_rl.plan import planning
 from nemo_rl.plan.cards import GIB, Card, known_card
 from nemo_rl.plan.planning import make_plan
@@ -96,6 +98,7 @@ def test_a_whole_gpu_stays_near_what_the_one_gpu_recipe_held():
         (f"{AXES}.dp_replicate_size=2", (2, 2, 4, 1)),
         (f"{AXES}.cpu_offload=true", (0, 0, 0, 0)),
         ("policy.optimizer.kwargs.amsgrad=true", (1, 1, 3, 0.5)),
+        ("policy.optimizer.kwargs={capturable: true, foreach: true}", (1, 1, 2, 0.5)),
         ("policy.optimizer={_override_: true, name: torch.optim.SGD, kwargs: {}}", (1, 1, 0, 0.5)),
         ("policy.optimizer.name=not_installed.FusedAdam", (1, 1, 2, 0.5)),
     ],
@@ -130,6 +133,12 @@ def test_remedies_that_are_only_tried_give_no_notices(command):
     nodes = "cluster={num_nodes: 4, gpus_per_node: 2}"
     status, _, error = command("grpo-smollm2*", nodes, f"{BUDGET}=131072")
     assert status == 2 and error.startswith("error:")
+
+
+def test_only_vllm_is_held_to_its_share():
+    share = f"{VLLM}.gpu_memory_utilization=0.01"
+    assert plan_of("grpo-smollm2*", share).problems
+    assert not plan_of("grpo-smollm2*", share, "policy.generation.backend=transformers").problems
 
 
 def test_generation_apart_is_planned_apart():
@@ -170,6 +179,35 @@ def test_names_of_cards(name, card, gib):
     assert known_card(name)[:2] == (card, int(gib * GIB))
 
 
+@pytest.mark.parametrize(
+    ("device", "cards", "name"), [("auto", 1, "mine"), ("auto", 0, "H100"), ("cpu", 1, "H100")]
+)
+def test_a_plan_is_for_the_local_card_and_joins_no_cluster(device, cards, name, monkeypatch):
+    card = SimpleNamespace(name="mine", total_memory=50 * GIB)
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
+    monkeypatch.setattr(planning, "gpu_name", lambda _: pytest.fail("it was asked"))
+    cuda = SimpleNamespace(device_count=lambda: cards, get_device_properties=lambda _: card)
+    monkeypatch.setattr(planning, "torch", SimpleNamespace(cuda=cuda))
+    plan = plan_of("grpo-smollm2*", "cluster.gpu_type=null", f"cluster.device={device}")
+    assert plan.card.name == name
+
+
+@pytest.mark.parametrize(
+    ("in_ray", "stated", "gib"),
+    [
+        ("H200", "H100", 139.7),
+        ("A100", None, 79.1),
+        ("A100", "A100-40GB", 39.3),
+        ("H100", "93GiB", 93),
+        ("Z9", "H100", 79.1),
+    ],
+)
+def test_a_clusters_cards_count_and_gpu_type_may_give_their_size(in_ray, stated, gib, monkeypatch):
+    monkeypatch.setattr(planning, "cluster_address", lambda: "head:6379")
+    monkeypatch.setattr(planning, "gpu_name", lambda _: in_ray)
+    assert planning._card_of_the_run(ClusterConfig(gpu_type=stated)).bytes == int(gib * GIB)
+
+
 @pytest.mark.parametrize(("checked", "status"), [(True, 2), (False, 7)])
 def test_a_run_that_cannot_fit_is_refused_before_it_takes_a_gpu(
     config_file, monkeypatch, capsys, checked, status
@@ -178,7 +216,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_takes_a_gpu(
         raise SystemExit(7)
 
     monkeypatch.setattr(launch_grpo, "choose_device_type", lambda _: "cuda")
-    monkeypatch.setattr(planning, "_present_card", lambda _: Card("small card", GIB))
+    monkeypatch.setattr(planning, "_local_card", lambda _: Card("small card", GIB))
     monkeypatch.setattr(launch, "open_cluster", open_cluster)
     words = ["grpo", "--config", str(config_file), H100, f"cluster.check_memory={checked}"]
     with pytest.raises(SystemExit, match=str(status)):
