@@ -31,11 +31,12 @@ class Loop(Protocol):
 StartActors = Callable[[Inputs[Run, Row], Cluster, Progress[Row], Tracker], Loop]
 
 
-def launch(inputs: Inputs[Run, Row], start_actors: StartActors[Run, Row], started: float) -> None:
+def launch(
+    inputs: Inputs[Run, Row], start_actors: StartActors[Run, Row], started: float, stop: StopRequest
+) -> None:
     """`started` is the `time.monotonic` from which checkpoint_must_save_by counts."""
-    config, stop = inputs.config, StopRequest()
+    config = inputs.config
     with ExitStack() as stack:
-        stack.enter_context(stop.listening())
         store = None
         if config.checkpointing.enabled:
             store = stack.enter_context(CheckpointStore(config.checkpointing).locked())
@@ -83,6 +84,9 @@ def _with_restarts(
             if len(failures) > 1:
                 log.error("%s\nThat was the last restart. The first error follows.", failures[-1])
             raise RunStopped(failures[0])
+        if progress.folder is None and progress.step > 1:
+            # Starting again would replace the log, which is all that is left of those steps.
+            raise RunStopped(f"{failures[-1]}\nThere is no restart, as checkpointing is off.")
         gc.collect()  # Ray reuses ids, so an old reference that died later would free a new one.
         progress.rewind()
         tracker.rewind(progress.step + 1 if progress.checkpoint else 0)

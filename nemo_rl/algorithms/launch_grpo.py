@@ -14,6 +14,7 @@ from nemo_rl.algorithms.sync import WeightSync
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import Cluster, choose_device_type
+from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
@@ -33,8 +34,9 @@ log = logging.getLogger(__name__)
 
 
 def run_grpo(config: GRPORun, started: float) -> None:
-    inputs, engine = read_grpo_inputs(config)
-    launch(inputs, partial(start_actors, engine), started)
+    with StopRequest().listening() as stop:
+        inputs, engine = read_grpo_inputs(config)
+        launch(inputs, partial(start_actors, engine), started, stop)
 
 
 def read_grpo_inputs(config: GRPORun) -> tuple[Inputs[GRPORun, Prompt], EngineSpec]:

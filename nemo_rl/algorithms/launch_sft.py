@@ -8,6 +8,7 @@ from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.sft import SFT
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cluster.placement import Cluster, choose_device_type
+from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import Example, load_examples
@@ -18,8 +19,9 @@ from nemo_rl.tracking.tracker import Tracker
 
 
 def run_sft(config: SFTRun, started: float) -> None:
-    inputs = read_inputs(config, choose_device_type(config.cluster), _read_examples)
-    launch(inputs, _start_actors, started)
+    with StopRequest().listening() as stop:
+        inputs = read_inputs(config, choose_device_type(config.cluster), _read_examples)
+        launch(inputs, _start_actors, started, stop)
 
 
 def _read_examples(
@@ -31,8 +33,7 @@ def _read_examples(
             f"policy.train_global_batch_size={config.rows_per_step} is more than the {len(train)} "
             "training rows"
         )
-    limit = config.sft.val_batches * config.sft.val_global_batch_size
-    return train, validation[:limit] if limit > 0 else validation
+    return train, validation
 
 
 def _start_actors(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from nemo_rl.cluster.runtime import ray
+from nemo_rl.cluster.signals import keep_signals_blocked
 from nemo_rl.config.secrets import without_secrets
 from nemo_rl.errors import RunStopped, UserError
 
@@ -30,6 +31,7 @@ class _Host:
 
     def __init__(self, label: str, module: str, secrets: Mapping[str, str]) -> None:
         self._label = label
+        keep_signals_blocked()
         os.environ.update(secrets)
         importlib.import_module(module)
 

@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from multiprocessing import resource_tracker
+from typing import Any, Self
 from unittest.mock import patch
 
 import psutil  # type: ignore[import-untyped]
@@ -29,14 +30,14 @@ class StopRequest:
         self._received_at = 0.0
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self) -> Iterator[Self]:
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in _SIGNALS:
                     stack.callback(signal.signal, number, signal.signal(number, self._receive))
             stack.enter_context(_ray_kept_from_signals())
             try:
-                yield
+                yield self
             except KeyboardInterrupt:
                 if self.signal != signal.SIGTERM:
                     raise
@@ -53,6 +54,13 @@ class StopRequest:
         notice = f"{self.signal.name}: stopping after this step. Another signal stops at once.\n"
         with suppress(OSError):
             os.write(2, notice.encode())  # print may be what the signal interrupted.
+
+
+def keep_signals_blocked() -> None:
+    """In an actor. In Python 3.12.1, starting multiprocessing's tracker unblocks both."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

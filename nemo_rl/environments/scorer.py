@@ -2,6 +2,8 @@
 
 import math
 import multiprocessing
+import os
+import signal
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -21,7 +23,18 @@ class Score(NamedTuple):
 
 def _load(spec: RewardSpec) -> None:
     global _reward
+    _outlast_sigterm()
     _reward = spec.load()
+
+
+def _outlast_sigterm() -> None:
+    """A run finishes its step after SIGTERM, but a reward must be able to end what it starts.
+
+    Programs would inherit a blocked or an ignored signal, and they do not inherit a handler.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _score(prompt: str, response: str, answer: Any) -> Score:
@@ -38,7 +51,7 @@ class Scorer:
     def __init__(self, spec: RewardSpec, cores: int) -> None:
         spec.load()  # Here a failure reaches the user; in the pool it would only end a process.
         self._seconds = spec.scoring.timeout_seconds
-        CONSTS.term_timeout = 0.01  # Its SIGTERM is blocked here, so go straight on to SIGKILL.
+        CONSTS.term_timeout = 0.01  # Its SIGTERM has no effect, so go straight on to SIGKILL.
         self._pool = ProcessPool(
             max_workers=min(spec.scoring.num_workers, cores),
             initializer=_load,

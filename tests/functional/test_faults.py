@@ -104,7 +104,7 @@ def test_deaths_and_a_sigterm_change_nothing(job, unbroken):
         f"policy.dtensor_cfg.env_vars.HF_TOKEN={SECRET}",
     )
     with tempfile.TemporaryDirectory() as rays_logs:  # Its sockets need a short path.
-        faults = f"1 kill {first}; 4 kill policy 1; 5 leak policy 0; 5 terminate_all"
+        faults = f"1 kill {first}; 4 kill policy 1; 5 terminate_all; 5 leak policy 0"
         done = job(faults, *settings, status=128 + signal.SIGTERM, env={"RAY_TMPDIR": rays_logs})
         assert job.saved == ["step_5"]
         job(None, *settings)
@@ -140,9 +140,18 @@ def test_ctrl_c_a_kill_in_a_save_and_a_full_disk_lose_no_checkpoint(job, unbroke
     assert done.stderr.endswith("/results/tmp_step_4/policy/weights: File too large\n")
     assert job.saved == ["step_3"] and "Restart" not in done.stderr
 
-    job(None)
+    done = job("4 die_writing policy 1")
+    assert "policy 1 died" in done.stderr and "results/step_3.\n" in done.stderr
     assert job.lines(1) + job.lines(4) == unbroken.lines(1)
     torch.testing.assert_close(job.state(), unbroken.state(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["grpo"], indirect=True)
+def test_the_processes_of_a_wide_vllm_finish_the_step_after_sigterm(job):
+    wide = "policy.generation={backend: vllm, vllm_cfg: {tensor_parallel_size: 2}}"
+    job("2 terminate_all", wide, "checkpointing.save_period=9", status=128 + signal.SIGTERM)
+    assert job.saved == ["step_2"]
 
 
 @pytest.mark.slow

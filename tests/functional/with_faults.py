@@ -1,6 +1,7 @@
 """`nemo-rl` with planted faults: `'STEP FAULT [WHOM]; ...' ARGUMENTS...`.
 
-Each strikes once, in turn, just before its step's update. Step 0 is the loading of the policy.
+Each strikes once, in turn: a signal as its step begins, so that every actor is called after it, and
+any other just before the update. Step 0 is the loading of the policy.
 """
 
 import json
@@ -52,6 +53,13 @@ def fill_disk(label):
     process_of(label).rlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 
+def die_writing(label):
+    """Part of the way through its first large file."""
+    inside(label, lambda: signal.signal(signal.SIGXFSZ, signal.SIG_DFL))
+    process_of(label).rlimit(resource.RLIMIT_CORE, (0, 0))
+    fill_disk(label)
+
+
 def ctrl_c():
     os.killpg(0, signal.SIGINT)
 
@@ -95,8 +103,8 @@ def plant(plan):
     faults = [it.split(maxsplit=2) for it in plan.split("; ")]
     now, steps, load, train = [0], Progress.steps, Policy.load, Policy.train
 
-    def strike(step):
-        while faults and int(faults[0][0]) == step:
+    def strike(step, kinds=""):
+        while faults and int(faults[0][0]) == step and faults[0][1].startswith(kinds):
             _, name, *whom = faults.pop(0)
             globals()[name](*whom)
             if name in ("kill", "freeze"):
@@ -104,6 +112,7 @@ def plant(plan):
 
     def counted(progress):
         for now[0] in steps(progress):
+            strike(now[0], ("ctrl_c", "terminate"))
             yield now[0]
 
     Progress.steps = counted

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from nemo_rl.algorithms import launch
+from nemo_rl.algorithms import launch, launch_grpo
 from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.rollouts import Rollout
@@ -50,6 +50,17 @@ def test_which_errors_are_retried(config_file, monkeypatch, capsys, outcomes, st
     assert capsys.readouterr().err.endswith(f"{last_line}\n")
 
 
+@pytest.mark.parametrize(("step", "attempts"), [(1, 3), (2, 1)])
+def test_with_no_checkpoints_a_restart_replaces_no_step(config_file, monkeypatch, step, attempts):
+    def die(_, __, progress, tracker):
+        progress.step = step
+        raise DEATH
+
+    monkeypatch.setattr(launch, "_train", train := Mock(side_effect=die))
+    assert main(["grpo", "--config", str(config_file), "checkpointing.enabled=false"]) == 1
+    assert train.call_count == attempts
+
+
 def test_a_second_run_on_a_folder_is_refused_and_leaves_the_first_alone(config_file, capsys):
     with open_store(config_file.parent / "results").locked() as store:
         unfinished = store.draft(1)
@@ -70,9 +81,15 @@ def test_a_signal_waits_once_and_its_echo_does_not_count(monkeypatch):
     assert signal.getsignal(signal.SIGTERM) == before
 
 
-def test_a_signal_with_nothing_to_save_ends_the_run_at_once():
-    with pytest.raises(SystemExit, match="143"), StopRequest().listening():
+def test_sigterm_ends_a_run_at_once_while_it_waits_for_nodes(config_file, monkeypatch):
+    def terminate(_):
+        assert signal.getsignal(signal.SIGTERM) != before
         signal.raise_signal(signal.SIGTERM)
+
+    before = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr(launch_grpo, "choose_device_type", terminate)
+    with pytest.raises(SystemExit, match="143"):
+        main(["grpo", "--config", str(config_file)])
 
 
 @pytest.mark.parametrize(("signalled_in", "last"), [(1, 2), (3, 3)])

@@ -1,8 +1,10 @@
 import multiprocessing
+import signal
 from contextlib import closing
 
 import pytest
 
+from nemo_rl.cluster.signals import keep_signals_blocked
 from nemo_rl.config.data import EnvConfig
 from nemo_rl.environments.maths import answer_line_reward, final_answer_reward
 from nemo_rl.environments.rewards import RewardSpec, first_integer_reward
@@ -88,6 +90,26 @@ def test_a_users_reward_can_fail_in_any_way_without_taking_others_along(tmp_path
         "the reward's process ended with status 3",
         None,
     ]
+
+
+def test_a_reward_outlasts_sigterm_and_what_it_starts_does_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(
+        "import multiprocessing, signal, subprocess, time\n"
+        "def reward(prompt, response, answer):\n"
+        "    signal.raise_signal(signal.SIGTERM)\n"
+        "    program = subprocess.Popen(['sleep', '9'])\n"
+        "    fork = multiprocessing.get_context('fork').Process(target=time.sleep, args=[9])\n"
+        "    fork.start(), time.sleep(1), fork.terminate(), program.terminate(), fork.join()\n"
+        "    return fork.exitcode + program.wait()\n"
+    )
+    keep_signals_blocked()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # As in an actor.
+    try:
+        with closing(Scorer(python_spec("mine.py:reward"), cores=1)) as scorer:
+            assert scorer.score("", [""], "") == [Score(-2 * signal.SIGTERM)]
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @pytest.mark.parametrize(
