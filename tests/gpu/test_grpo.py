@@ -1,10 +1,15 @@
 """GRPO with real vLLM, colocated, on random weights at the real models' layer shapes."""
 
 import pytest
+import torch
 
+from nemo_rl.config.load import load_config
+from nemo_rl.plan.cards import GIB
+from nemo_rl.plan.planning import make_plan
 from tests import real_shapes, tiny
 from tests.functional.command import WITHHOLDING_SYNCS, grpo, metrics
 
+SHAPES = ["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"]
 SYNCS = 8
 REWARD = """def even(prompt, response, answer):
     numbers = [int(word) for word in response.split()]
@@ -12,27 +17,35 @@ REWARD = """def even(prompt, response, answer):
 """
 
 
-def run_until_a_sync_is_withheld(folder, shape, *overrides):
-    """Checks the steps that had a sync. Returns the process, and each step's gen_kl_error."""
+def write_job(folder, shape):
+    """Its config file, and the overrides that go with it."""
     real_shapes.save_random_model(folder / "model", getattr(real_shapes, shape))
     config = tiny.write_config(folder, folder / "model")
     (folder / "reward.py").write_text(REWARD)
     prompts = (" ".join(map(str, range(first, 3 * first))) for first in range(10, 42))
     tiny.write_rows(folder / "train.jsonl", [{"input": it, "output": "-"} for it in prompts])
-    done = grpo(
+    return (
         config,
+        f"env.python.reward={folder}/reward.py:even",
+        "policy={precision: bfloat16, generation: {backend: vllm}}",
+        "checkpointing.enabled=false",
+        "cluster.device=cuda",
+    )
+
+
+def run_until_a_sync_is_withheld(folder, shape, *overrides):
+    """Checks the steps that had a sync. Returns the process, and each step's gen_kl_error."""
+    done = grpo(
+        *write_job(folder, shape),
         f"grpo.max_num_steps={SYNCS + 8}",
         "grpo={num_prompts_per_step: 8, num_generations_per_prompt: 8}",
         "grpo.max_gen_kl_error=0.02",
-        f"env.python.reward={folder}/reward.py:even",
-        "policy={train_global_batch_size: 64, max_total_sequence_length: 256, precision: bfloat16}",
+        "policy={train_global_batch_size: 64, max_total_sequence_length: 256}",
         "policy.sequence_packing={train_mb_tokens: 4096, logprob_mb_tokens: 4096}",
         "policy.optimizer.kwargs.lr=3e-5",
-        "policy.generation={backend: vllm, max_new_tokens: 96}",
+        "policy.generation.max_new_tokens=96",
         "policy.generation.vllm_cfg.gpu_memory_utilization=0.1",
         "policy.generation.vllm_kwargs={kv_cache_memory_bytes: 3000000000, max_num_seqs: 64}",
-        "checkpointing.enabled=false",
-        "cluster.device=cuda",
         *overrides,
         command=(*WITHHOLDING_SYNCS, SYNCS),
         status=1,
@@ -48,7 +61,7 @@ def run_until_a_sync_is_withheld(folder, shape, *overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", ["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"])
+@pytest.mark.parametrize("shape", SHAPES)
 def test_the_generator_follows_the_trainer_until_a_sync_is_withheld(tmp_path, shape):
     done, errors = run_until_a_sync_is_withheld(tmp_path, shape)
     # An engine that stays awake falls behind by one update a step, and passes the limit later.
@@ -62,3 +75,30 @@ def test_a_generator_that_sleeps_gets_its_weights_back_from_each_sync(tmp_path):
     sleeping = "policy.generation.colocated.always_sleep=true"
     done, _ = run_until_a_sync_is_withheld(tmp_path, "NEMOTRON_SLICE", sleeping)
     assert f"stopped at step {SYNCS + 1}" in done.stderr
+
+
+# Replies are long and many, so that the micro-batches are as full as the plan takes them to be.
+FULL_STEPS = (
+    "grpo={max_num_steps: 3, max_num_epochs: 3}",
+    "grpo={num_prompts_per_step: 16, num_generations_per_prompt: 16}",
+    "policy={train_global_batch_size: 256, max_total_sequence_length: 384}",
+    "policy.sequence_packing={enabled: true, train_mb_tokens: 16384, logprob_mb_tokens: 16384}",
+    "policy.generation.max_new_tokens=256",
+    "logger.monitor_gpus=true",
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "engines"), [*zip(SHAPES, (2, 1, 2), strict=True)])
+def test_a_whole_run_holds_what_its_plan_says(tmp_path, shape, engines):
+    """It reads the whole card's memory, so no other job may start or end on it meanwhile."""
+    config, *overrides = *write_job(tmp_path, shape), *FULL_STEPS
+    overrides.append(f"policy.generation.vllm_cfg.engines_per_gpu={engines}")
+    plan = make_plan(load_config(config, overrides))
+    assert not plan.tenancy.sleeps  # The plan would then give only the least that a run needs.
+    before = torch.cuda.device_memory_used(0) / GIB
+    grpo(config, *overrides)
+    held = max(it["ray/node.0.gpu.0.mem_gb"] for it in metrics(tmp_path).values()) - before
+    planned = plan.phases["training"].total / GIB
+    print(f"planned {planned:.1f} GiB, held {held:.1f}")
+    assert planned == pytest.approx(held, rel=0.15)
