@@ -41,7 +41,7 @@ class Layers:
         name, equals, text = override.partition("=")
         key = tuple(name.lstrip("+~").split("."))
         if not all(key) or not (equals or name.startswith("~")):
-            raise UserError(f"cannot read the override {override!r}; write key=value or ~key")
+            raise UserError(f"cannot read the override {override!r}; write name=value or ~name")
         node: Any = self.tree
         for part in key[:-1]:
             slot = _slot(node, part, override)
