@@ -1,5 +1,6 @@
 """Compiled blocks between collectives, on one rank of a layout whose others are simulated."""
 
+import re
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -32,6 +33,14 @@ def gather_unlike_shards(output_tensor, input_tensor, **_):
         part.data.copy_(input_tensor.flatten() * scale)
 
 
+def choose_by_position(scores, k, **_):
+    """In place of a router's top k. Choices that rounding changes would drown any fault."""
+    tokens, experts = scores.shape
+    position = torch.arange(tokens, device=scores.device)[:, None]
+    chosen = (position * position // 7 + 11 * torch.arange(k, device=scores.device)) % experts
+    return scores.gather(1, chosen), chosen
+
+
 def gradients(plan, device, precision):
     policy = plan.config.policy.model_copy(update={"precision": precision})
     plan = replace(plan, config=plan.config.model_copy(update={"policy": policy}))
@@ -39,6 +48,7 @@ def gradients(plan, device, precision):
     with (
         lone_trainer(plan, device) as trainer,
         patch.object(dist, "all_gather_into_tensor", gather_unlike_shards),
+        patch.object(torch, "topk", choose_by_position),
     ):
         trainer.accumulate_gradients([full_micro_batch(plan)], Sampling(), likelihood_loss)
         return {name: local(it.grad).cpu() for name, it in trainer.model.named_parameters()}
@@ -66,4 +76,8 @@ def test_compiled_gradients_are_as_near_to_float32_as_eager_ones(recipe):
     gaps = gaps_from_float32(plan, torch.device("cuda", 0))
     print(gaps)
     assert any(compiled != eager for compiled, eager in gaps.values())
-    assert {name: it for name, it in gaps.items() if not it[0] < min(2 * it[1] + 0.02, 0.7)} == {}
+    # A shard may be two numbers, whose gap is a matter of luck. Its like in other layers steady it.
+    kinds = {name: re.sub(r"layers\.\d+", "", name) for name in gaps}
+    for name, (compiled, _) in gaps.items():
+        eager = max(gaps[other][1] for other in gaps if kinds[other] == kinds[name])
+        assert compiled < min(2 * eager + 0.02, 0.5), name
