@@ -7,13 +7,19 @@ grpo:
 
 policy:
   model_name: HuggingFaceTB/SmolLM2-360M-Instruct
+  optimizer:
+    kwargs:
+      lr: 3.0e-5
   scheduler: null
   generation:
     max_new_tokens: 256
+    temperature: 0.7
 
 data:
   train:
     dataset_name: GSM8K
+  default:
+    prompt_file: examples/prompts/math.txt  # With cot.txt, many more replies are cut off.
 
 checkpointing:
   checkpoint_dir: results/grpo-smollm2-360m-instruct-1n1g-fsdp2tp1
