@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.secrets import hide_assignments
 from nemo_rl.config.yaml_text import parse_file, parse_value
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate
@@ -40,18 +41,19 @@ class Layers:
         """Apply `a.b=1`, `+a.b=1`, `++a.b=1` or `~a.b`. A number in the key indexes a list."""
         name, equals, text = override.partition("=")
         key = tuple(name.lstrip("+~").split("."))
+        shown = repr(hide_assignments(override))
         if not all(key) or not (equals or name.startswith("~")):
-            raise UserError(f"cannot read the override {override!r}; write name=value or ~name")
+            raise UserError(f"cannot read the override {shown}; write key=value or ~key")
         node: Any = self.tree
         for part in key[:-1]:
-            slot = _slot(node, part, override)
+            slot = _slot(node, part, shown)
             if isinstance(node, dict) and not isinstance(node.get(slot), dict | list):
                 node[slot] = {}
             node = node[slot]
-        slot = _slot(node, key[-1], override)
+        slot = _slot(node, key[-1], shown)
         if name.startswith("~"):
             if isinstance(node, dict) and slot not in node:
-                raise UserError(f"cannot apply {override!r}: the config does not set that key")
+                raise UserError(f"cannot apply {shown}: the config does not set that key")
             del node[slot]
             return
         old = node.get(slot) if isinstance(node, dict) else node[slot]
@@ -77,13 +79,15 @@ class Layers:
         return merged
 
 
-def _slot(node: Any, part: str, override: str) -> Any:
+def _slot(node: Any, part: str, shown: str) -> Any:
     if isinstance(node, dict):
         return part
     if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
         return int(part)
     found = f"a list of {len(node)}; pick an entry by number" if isinstance(node, list) else node
-    raise UserError(f"cannot apply {override!r}: {part!r} is looked up in {found}")
+    raise UserError(
+        f"cannot apply {shown}: {part!r} is looked up in {hide_assignments(str(found))}"
+    )
 
 
 def _lineage(path: Path, heirs: list[str], parsed: dict[str, Tree]) -> Iterator[tuple[Path, Tree]]:

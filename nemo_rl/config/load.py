@@ -23,6 +23,7 @@ from nemo_rl.config.secrets import (
     HIDDEN,
     entries,
     hide_assignments,
+    is_secret,
     remember_secrets,
     without_secrets,
 )
@@ -79,12 +80,9 @@ def load_config(
 
 def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
     layers = Layers()
-    try:
-        layers.add_file(locate(path))
-        for override in overrides:
-            layers.add_override(override)
-    except UserError as error:
-        raise UserError(hide_assignments(str(error))) from None
+    layers.add_file(locate(path))
+    for override in overrides:
+        layers.add_override(override)
     remember_secrets(layers.tree)
     for key, value in entries(layers.tree):
         if isinstance(value, str) and HIDDEN in value:
@@ -185,7 +183,8 @@ def _explain(problem: ErrorDetails, layers: Layers, kind: type[Config]) -> str:
         message = "expected a map of keys"
     elif isinstance(problem["input"], dict) or section is not None:
         return f"{name}: {message}" if name else message
-    shown = without_secrets(problem["input"], key[-1])
+    is_hidden = any(is_secret(part, str(problem["input"])) for part in problem["loc"])
+    shown = HIDDEN if is_hidden else without_secrets(problem["input"])
     value = yaml.safe_dump(shown, default_flow_style=True).removesuffix("...\n").strip()
     value = hide_assignments(value)
     return f"{name}={value} in {layers.origin(key)}: {message}"

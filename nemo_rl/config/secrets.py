@@ -20,7 +20,7 @@ _SWITCHES = ("", "0", "1", "true", "false")
 _SHORTEST = 8  # To hide a shorter value wherever it occurs would garble ordinary text.
 _URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _URL_QUERY = re.compile(r"(?i)([?&](?:[\w-]*(?:token|key|signature|credential)|sig)=)[^&\s'\"]+")
-_ASSIGNMENT = re.compile(r"([\w-]+)['\"]?[ \t]*[=:][ \t]*")
+_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)['\"]?[ \t]*[=:][ \t]*")
 
 _from_configs: set[str] = set()
 
@@ -64,6 +64,11 @@ def hide_assignments(text: str) -> str:
         return next((line[: it.end()] + HIDDEN for it in found), line)
 
     return "\n".join(map(cut, hide(text).split("\n")))
+
+
+def holds_secret(text: str) -> bool:
+    """Whether unparsed config text does. A complaint about it must then quote no part of it."""
+    return hide_assignments(text) != text
 
 
 def without_secrets(tree: Any, name: object = "") -> Any:

@@ -28,7 +28,7 @@ def refusal(config_file, capsys, monkeypatch):
     ("overrides", "cause"),
     [
         ("grpo.sed=1", "unknown key grpo.sed in the command line; did you mean seed?"),
-        ("grpo.seed", "write name=value or ~name"),
+        ("grpo.seed", "write key=value or ~key"),
         ("grpo.max_num_steps=true", "grpo.max_num_steps=true in the command line: expected a num"),
         ("policy.train_global_batch_size=5", "5 does not divide the 16 samples of a step"),
         ("grpo.num_generations_per_prompt=1", "use 2 or more"),

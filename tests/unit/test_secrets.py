@@ -1,10 +1,13 @@
+import traceback
+
 import pytest
 import yaml
 
 from nemo_rl import cli
 from nemo_rl.cli import main
 from nemo_rl.config import secrets
-from nemo_rl.config.load import load_config, to_yaml
+from nemo_rl.config.load import QUICK_START, load_config, to_yaml
+from nemo_rl.errors import UserError
 
 SECRET = "hf_Zq81mVx0PlantedValue"
 VARIABLES = "policy.dtensor_cfg.env_vars"
@@ -82,6 +85,48 @@ def test_an_error_does_not_echo_a_secret(printed, monkeypatch, override):
         monkeypatch.setenv("JUDGE_API_KEY", SECRET)
     shown = printed(override, status=2)
     assert SECRET not in shown and "<hidden>" in shown
+
+
+def refusal(*arguments):
+    """With its causes, as a program that calls `load_config` would print it."""
+    with pytest.raises(UserError) as caught:
+        load_config(*arguments)
+    return "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("in_a_file", [True, False], ids=["file", "override"])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (f"\xa0{SECRET}", "no-break space"),
+        (f"!{SECRET}", "constructor for the tag"),
+        (f"!it's{SECRET}", "constructor for the tag"),
+        (f"!!int {SECRET}", "invalid literal"),
+        (f"a${{{SECRET}", "no viable alternative"),
+        (f"@{SECRET}", "cannot start any token"),
+        (f"'{SECRET}", "unexpected end of stream"),
+        ("[01234567]", "base 8 or 60; put it in quotes"),
+    ],
+)
+def test_a_secret_that_yaml_misreads_is_refused_with_the_cause(tmp_path, value, cause, in_a_file):
+    file = tmp_path / "run.yaml"
+    file.write_text(f"policy:\n  dtensor_cfg:\n    env_vars:\n      PASSWORD: {value}\n")
+    shown = refusal(file) if in_a_file else refusal(QUICK_START, [f"{VARIABLES}.PASSWORD={value}"])
+    assert cause in shown and SECRET not in shown and "1234567" not in shown
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        (f"{VARIABLES}.HF_TOKEN:{SECRET}", "write key=value or ~key"),
+        (f"{VARIABLES}={{HF_TOKEN: {SECRET}", "put text in quotes"),
+        (f"~{VARIABLES}.HF_TOKEN={SECRET}", "the config does not set that key"),
+        (f"{VARIABLES}.HF_TOKEN=[{SECRET}]", "should be a valid string"),
+    ],
+)
+def test_the_advice_after_a_secret_is_kept(printed, override, advice):
+    shown = printed(override, status=2)
+    assert advice in shown and SECRET not in shown
 
 
 @pytest.mark.parametrize(
