@@ -85,9 +85,8 @@ def _slot(node: Any, part: str, shown: str) -> Any:
     if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
         return int(part)
     found = f"a list of {len(node)}; pick an entry by number" if isinstance(node, list) else node
-    raise UserError(
-        f"cannot apply {shown}: {part!r} is looked up in {hide_assignments(str(found))}"
-    )
+    part, found = hide_assignments(part), hide_assignments(str(found))
+    raise UserError(f"cannot apply {shown}: {part!r} is looked up in {found}")
 
 
 def _lineage(path: Path, heirs: list[str], parsed: dict[str, Tree]) -> Iterator[tuple[Path, Tree]]:

@@ -22,8 +22,11 @@ _ERRORS = (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, Recursio
 
 
 def parse_file(path: Path) -> dict[str, Any]:
-    with open_text(path) as file:
-        text = file.read(_MAX_CHARACTERS + 1)
+    try:
+        with open_text(path) as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+    except UserError as error:  # It quotes the path, and any bytes that are not UTF-8.
+        raise UserError(hide_assignments(str(error))) from None
     if len(text) > _MAX_CHARACTERS:
         raise UserError(f"{path} is longer than the {_MAX_CHARACTERS:,} characters of a config")
     stream, lines = io.StringIO(text), [*text.splitlines(), "", ""]  # The parser may mark the end.

@@ -115,6 +115,23 @@ def test_a_secret_that_yaml_misreads_is_refused_with_the_cause(tmp_path, value, 
     assert cause in shown and SECRET not in shown and "1234567" not in shown
 
 
+def test_a_file_that_is_not_utf8_is_refused_without_its_secret(tmp_path):
+    file = tmp_path / "run.yaml"
+    file.write_text(f"PASSWORD: é{SECRET}\n", encoding="cp1252")
+    shown = refusal(file)
+    assert "is not UTF-8 text" in shown and SECRET not in shown
+
+
+def test_an_override_given_as_the_file_is_refused_without_its_secret():
+    shown = refusal(f"{VARIABLES}.HF_TOKEN={SECRET}")
+    assert "cannot read" in shown and SECRET not in shown
+
+
+def test_a_secret_typed_into_a_key_is_not_echoed():
+    shown = refusal(QUICK_START, ["rows=[1]", f"rows.HF_TOKEN:{SECRET}=1"])
+    assert "pick an entry by number" in shown and SECRET not in shown
+
+
 @pytest.mark.parametrize(
     ("override", "advice"),
     [
