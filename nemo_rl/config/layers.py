@@ -84,9 +84,9 @@ def _slot(node: Any, part: str, shown: str) -> Any:
         return part
     if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
         return int(part)
-    found = f"a list of {len(node)}; pick an entry by number" if isinstance(node, list) else node
-    part, found = hide_assignments(part), hide_assignments(str(found))
-    raise UserError(f"cannot apply {shown}: {part!r} is looked up in {found}")
+    is_list = isinstance(node, list)
+    found = f"a list of {len(node)}; pick an entry by number" if is_list else "a single value"
+    raise UserError(f"cannot apply {shown}: {hide_assignments(part)!r} is looked up in {found}")
 
 
 def _lineage(path: Path, heirs: list[str], parsed: dict[str, Tree]) -> Iterator[tuple[Path, Tree]]:

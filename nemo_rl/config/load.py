@@ -69,7 +69,7 @@ def load_config(
         config = kind.model_validate(_interpolated(layers.tree, kind))
     except ValidationError as error:
         problems = dict.fromkeys(_explain(problem, layers, kind) for problem in error.errors())
-        raise UserError("\n".join(problems)) from error
+        raise UserError("\n".join(problems)) from None  # Pydantic's error quotes any secret.
     if idle := config.idle_keys:
         log.warning("These keys have no effect, given the others: %s", ", ".join(idle))
     ranks, per_node = len(config.policy_devices), config.cluster.gpus_per_node

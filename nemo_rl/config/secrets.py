@@ -18,7 +18,7 @@ _ORDINARY_NAME = re.compile(
 )
 _SWITCHES = ("", "0", "1", "true", "false")
 _SHORTEST = 8  # To hide a shorter value wherever it occurs would garble ordinary text.
-_URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_URL_USER = re.compile(r"(://|\b(?:https?|s?ftp|s3):/)[^/\s]+(?=@)")  # A Path folds // into /.
 _URL_QUERY = re.compile(r"(?i)([?&](?:[\w-]*(?:token|key|signature|credential)|sig)=)[^&\s'\"]+")
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)['\"]?[ \t]*[=:][ \t]*")
 
@@ -43,7 +43,10 @@ def entries(tree: Any, key: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, .
 
 def remember_secrets(tree: Any) -> None:
     """Hide the secrets of a config from now on, under whatever name they turn up."""
-    _from_configs.update(value for key, value in entries(tree) if is_secret(key[-1], value))
+    for key, value in entries(tree):
+        name = next((part for part in reversed(key) if not part.isdecimal()), "")
+        if is_secret(name, value):
+            _from_configs.add(value)
 
 
 def hide(text: str) -> str:
@@ -53,22 +56,26 @@ def hide(text: str) -> str:
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, HIDDEN)
-    return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(HIDDEN, text))
+    return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(rf"\1{HIDDEN}", text))
 
 
 def hide_assignments(text: str) -> str:
     """For text that quotes an unparsed config: a line is cut short after a secret's name."""
 
     def cut(line: str) -> str:
-        found = (it for it in _ASSIGNMENT.finditer(line) if is_secret(it[1], line[it.end() :]))
-        return next((line[: it.end()] + HIDDEN for it in found), line)
+        for found in _ASSIGNMENT.finditer(line):
+            start = found.end()
+            if is_secret(found[1], line[start : start + _SHORTEST]):  # Enough to tell a switch.
+                return line[:start] + HIDDEN
+        return line
 
     return "\n".join(map(cut, hide(text).split("\n")))
 
 
 def holds_secret(text: str) -> bool:
     """Whether unparsed config text does. A complaint about it must then quote no part of it."""
-    return hide_assignments(text) != text
+    joined = re.sub(r":\s+", ": ", text)  # A value may stand below its name.
+    return hide_assignments(joined) != joined
 
 
 def without_secrets(tree: Any, name: object = "") -> Any:

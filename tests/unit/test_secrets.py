@@ -1,3 +1,4 @@
+import random
 import traceback
 
 import pytest
@@ -94,7 +95,11 @@ def refusal(*arguments):
     return "".join(traceback.format_exception(caught.value))
 
 
-@pytest.mark.parametrize("in_a_file", [True, False], ids=["file", "override"])
+@pytest.mark.parametrize(
+    "gap",
+    [None, " ", "\n        ", "  # the judge's\n\n        "],
+    ids=["override", "beside", "below", "far"],
+)
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
@@ -102,24 +107,58 @@ def refusal(*arguments):
         (f"!{SECRET}", "constructor for the tag"),
         (f"!it's{SECRET}", "constructor for the tag"),
         (f"!!int {SECRET}", "invalid literal"),
+        (f"!!bool {SECRET}", "does not fit its !! tag"),
         (f"a${{{SECRET}", "no viable alternative"),
         (f"@{SECRET}", "cannot start any token"),
         (f"'{SECRET}", "unexpected end of stream"),
         ("[01234567]", "base 8 or 60; put it in quotes"),
     ],
 )
-def test_a_secret_that_yaml_misreads_is_refused_with_the_cause(tmp_path, value, cause, in_a_file):
+def test_a_secret_that_yaml_misreads_is_refused_with_the_cause(tmp_path, value, cause, gap):
     file = tmp_path / "run.yaml"
-    file.write_text(f"policy:\n  dtensor_cfg:\n    env_vars:\n      PASSWORD: {value}\n")
-    shown = refusal(file) if in_a_file else refusal(QUICK_START, [f"{VARIABLES}.PASSWORD={value}"])
+    file.write_text(f"policy:\n  dtensor_cfg:\n    env_vars:\n      PASSWORD:{gap}{value}\n")
+    shown = refusal(file) if gap else refusal(QUICK_START, [f"{VARIABLES}.PASSWORD={value}"])
     assert cause in shown and SECRET not in shown and "1234567" not in shown
 
 
-def test_a_file_that_is_not_utf8_is_refused_without_its_secret(tmp_path):
+def test_no_stray_character_around_a_secret_brings_it_into_an_error(tmp_path):
+    draw, file, refused = random.Random(0), tmp_path / "run.yaml", 0
+    for _ in range(200):
+        gap = draw.choice([" ", "\n        ", " |\n        ", "\n        - "])
+        pieces = ["      ", "HF_TOKEN:" + gap[0], *gap[1:], SECRET, *"\n      OTHER: x\n"]
+        stray = draw.choice([*"!@&*%`'\"[]{},:#?|>-\t\n\xa0\x01", "${", "!!float "])
+        pieces.insert(draw.randrange(len(pieces)), stray)
+        file.write_text("policy:\n  dtensor_cfg:\n    env_vars:\n" + "".join(pieces))
+        shown = refusal(file)  # At the least, it names no model.
+        refused += "is not valid YAML" in shown
+        assert SECRET.lower() not in shown.lower(), pieces
+    assert refused > 50
+
+
+@pytest.mark.parametrize("value", [f"é{SECRET}", f"{SECRET * 2}é", f"\n  {SECRET} # é"])
+def test_a_file_that_is_not_utf8_is_refused_without_its_secret(tmp_path, value):
     file = tmp_path / "run.yaml"
-    file.write_text(f"PASSWORD: é{SECRET}\n", encoding="cp1252")
+    file.write_text(f"PASSWORD: {value}\n", encoding="cp1252")
     shown = refusal(file)
     assert "is not UTF-8 text" in shown and SECRET not in shown
+
+
+@pytest.mark.parametrize("inherited", [False, True])
+def test_a_url_given_as_the_file_is_refused_without_its_password(tmp_path, inherited):
+    url, file = f"https://me:{SECRET}@hub.invalid/run.yaml", tmp_path / "run.yaml"
+    file.write_text(f"defaults: {url}\n")
+    shown = refusal(file if inherited else url)
+    assert "cannot read" in shown and "@hub.invalid/run.yaml" in shown and SECRET not in shown
+
+
+def test_a_key_under_a_listed_secret_is_refused_without_it():
+    shown = refusal(QUICK_START, [f"HF_TOKEN=[{SECRET}]", "HF_TOKEN.0.a=1"])
+    assert "'a' is looked up in" in shown and SECRET not in shown
+
+
+def test_a_listed_secret_is_hidden_under_another_name(printed):
+    shown = printed(f"logger.wandb={{api_key: [{SECRET}], notes: '${{.api_key.0}}'}}")
+    assert SECRET not in shown and shown.count("<hidden>") == 2
 
 
 def test_an_override_given_as_the_file_is_refused_without_its_secret():

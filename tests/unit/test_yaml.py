@@ -44,6 +44,8 @@ def test_a_file_loads_however_it_was_saved(load, text):
         ("seed: ", "seed:\xa0", "line 3: .* holds a no-break space"),
         ("seed", "Seed", "did you mean seed"),
         (": 10", ": !!int ten", "is not valid YAML"),
+        (": 10", ": !!int", "does not fit its !! tag"),
+        (": 10", ": !!timestamp ten", "does not fit its !! tag"),
         ("  log_dir: '007'\n", "", r"logger=null in .*run\.yaml"),
     ],
 )
