@@ -27,17 +27,16 @@ def locate(name: str | Path, folder: Path = Path()) -> Path:
 
 
 @contextmanager
-def open_text(path: Path, quote: bool = True) -> Iterator[TextIO]:
-    """With `quote`, an error shows the bytes around any that are not UTF-8."""
+def open_text(path: Path, context: int = 30) -> Iterator[TextIO]:
+    """An error shows the bytes that are not UTF-8, with `context` more on each side."""
     try:
         with path.open(encoding="utf-8-sig") as stream:
             yield stream
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 30, 0) : error.end + 30]
-        where = f" near {near!r}" if quote else ""
-        raise UserError(f"{path} is not UTF-8 text{where}; save it as UTF-8") from error
+        near = error.object[max(error.start - context, 0) : error.end + context]
+        raise UserError(f"{path} is not UTF-8 text near {near!r}; save it as UTF-8") from error
 
 
 def read_text(path: Path) -> str:

@@ -4,6 +4,7 @@ import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,6 +24,7 @@ from nemo_rl.config.secrets import (
     HIDDEN,
     entries,
     hide_assignments,
+    holds_secret,
     is_secret,
     remember_secrets,
     without_secrets,
@@ -81,10 +83,15 @@ def load_config(
 def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
     layers = Layers()
     layers.add_file(locate(path))
-    for override in overrides:
-        layers.add_override(override)
+    for previous, override in pairwise(["", *overrides]):
+        layers.add_override(override, previous)
     remember_secrets(layers.tree)
     for key, value in entries(layers.tree):
+        if any(holds_secret(part) for part in key if ":" in part or "=" in part):
+            raise UserError(
+                f"YAML reads {hide_assignments('.'.join(key))!r} in {layers.origin(key)} as a "
+                "key; write a colon and a space between a name and its value"
+            )
         if isinstance(value, str) and HIDDEN in value:
             raise UserError(
                 f"{'.'.join(key)} in {layers.origin(key)} held a secret, which was not saved; "

@@ -18,6 +18,9 @@ _MAX_CHARACTERS = 1_000_000
 _MAX_NESTING = 32
 # YAML reads 010 as 8, in base 8, and 1:30 as 90, in base 60.
 _ODD_BASE = re.compile(r"[-+]?(0[0-7]+|[1-9][0-9]*(:[0-5]?[0-9])+)")
+_QUOTED = re.compile(r"(?s)['\"].*")
+# These quote only YAML's own punctuation.
+_SYNTAX_ERRORS = (yaml.reader.ReaderError, yaml.scanner.ScannerError, yaml.parser.ParserError)
 # PyYAML 6 lets these escape from `!!bool x`, an empty `!!int` and `!!timestamp x`.
 _MISFITS = (KeyError, IndexError, AttributeError)
 _ERRORS = (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError, *_MISFITS)
@@ -25,7 +28,7 @@ _ERRORS = (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, Recursio
 
 def parse_file(path: Path) -> dict[str, Any]:
     try:
-        with open_text(path, quote=False) as file:
+        with open_text(path, context=0) as file:
             text = file.read(_MAX_CHARACTERS + 1)
     except UserError as error:  # The path may be a misplaced override, or a URL.
         raise UserError(hide_assignments(str(error))) from None
@@ -39,12 +42,8 @@ def parse_file(path: Path) -> dict[str, Any]:
         values = OmegaConf.to_container(OmegaConf.load(stream))
     except _ERRORS as error:
         mark = getattr(error, "problem_mark", None)
-        # In a form that shows the line's tabs and odd spaces.
-        shown = f": {lines[mark.line][:100]!r}" if mark and lines[mark.line] and not secret else ""
-        key = getattr(error, "full_key", None)
-        place = f"line {mark.line + 1}, column {mark.column + 1}" if mark else key
-        complaint = _complaint(error, secret, f", in {place}" if place else "")
-        raise UserError(f"{path} is not valid YAML: {complaint}{shown}") from None
+        shown = _shown(lines[mark.line], secret) if mark else ""
+        raise UserError(f"{path} is not valid YAML: {_complaint(error, secret)}{shown}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold a map of config sections")
     return {str(name): value for name, value in values.items()}
@@ -89,11 +88,22 @@ def _check(stream: io.StringIO, where: Callable[[int], str], secret: bool) -> No
             raise UserError(f"{place}: {shown} holds a no-break space; type a plain one")
 
 
-def _complaint(error: Exception, secret: bool, place: str = "") -> str:
-    """The loader's words. If its text holds a `secret`, `place` stands in for what they quote."""
+def _shown(line: str, secret: bool) -> str:
+    """A faulty line, in a form that shows its tabs and odd spaces."""
+    if secret:
+        return "; that line holds a tab" if "\t" in line else ""
+    return f": {line[:100]!r}" if line else ""
+
+
+def _complaint(error: Exception, secret: bool) -> str:
+    """The loader's words, without what they quote from a text that holds a `secret`."""
     if type(error) in _MISFITS:
         return "a value does not fit its !! tag"
-    if not secret:
+    if not secret or isinstance(error, _SYNTAX_ERRORS):
         return str(error)
-    words = error.problem if isinstance(error, yaml.MarkedYAMLError) else error
-    return re.sub(r"(?s)['\"].*", HIDDEN, str(words)) + place
+    if isinstance(error, yaml.MarkedYAMLError):
+        error.context = _QUOTED.sub(HIDDEN, error.context) if error.context else None
+        error.problem = _QUOTED.sub(HIDDEN, error.problem) if error.problem else None
+        return str(error)
+    key = getattr(error, "full_key", None)
+    return _QUOTED.sub(HIDDEN, str(error)) + (f", in {hide_assignments(key)}" if key else "")

@@ -121,6 +121,48 @@ def test_a_secret_that_yaml_misreads_is_refused_with_the_cause(tmp_path, value, 
     assert cause in shown and SECRET not in shown and "1234567" not in shown
 
 
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (
+            "  seed: 1\n  val_period 2\n\n# a\n  x: 3",
+            "line 4, column 3.*could not find expected ':'",
+        ),
+        ("  seed: 'a\n\n\n", "quoted scalar.*line 3, column 9"),
+        ("  seed: [1, 2\n  x: 3", r"line 3, column 9.*expected ',' or '\]'"),
+        ("\tseed: 1", "line 3, column 1; that line holds a tab"),
+        ("---\nx: 1", "expected a single document.*line 3"),
+        ("  seed: &a 1\n  x: &a 2", "duplicate anchor.*line 3"),
+        ("  seed: \x1b", "control characters.*position"),
+        ("  seed: a${b", "in grpo.seed"),
+    ],
+)
+def test_a_secret_does_not_cost_another_mistake_its_cause_and_place(tmp_path, mistake, cause):
+    file = tmp_path / "run.yaml"
+    file.write_text(f"HF_TOKEN: {SECRET}\ngrpo:\n{mistake}\n")
+    with pytest.raises(UserError, match=f"(?s){cause}"):
+        load_config(file)
+
+
+@pytest.mark.parametrize("text", ["logger: {wandb: {api_key:%s}}", "{api_key=%s}", "HF_TOKEN=%s"])
+def test_a_secret_that_yaml_reads_as_part_of_a_key_is_refused(tmp_path, text):
+    file = tmp_path / "run.yaml"
+    file.write_text(text % SECRET)
+    shown = refusal(file)
+    assert "write a colon and a space" in shown and SECRET not in shown
+
+
+@pytest.mark.parametrize("start", ["", "two"])
+def test_a_secret_that_a_space_cut_from_its_name_is_not_echoed(start):
+    shown = refusal(QUICK_START, [f"{VARIABLES}.PASSWORD={start}", SECRET])
+    assert f"the override after '{VARIABLES}.PASSWORD=" in shown and SECRET not in shown
+
+
+def test_nor_is_a_short_one_of_the_wrong_type():
+    shown = refusal(QUICK_START, [f"{VARIABLES}.PASSWORD=[zq81]"])
+    assert "should be a valid string" in shown and "zq81" not in shown
+
+
 def test_no_stray_character_around_a_secret_brings_it_into_an_error(tmp_path):
     draw, file, refused = random.Random(0), tmp_path / "run.yaml", 0
     for _ in range(200):
