@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.config.secrets import hide_assignments, holds_secret
+from nemo_rl.config.secrets import hide_assignments
 from nemo_rl.config.yaml_text import parse_file, parse_value
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate
@@ -37,14 +37,12 @@ class Layers:
         for file, values in lineage:
             self.tree = self._merged(self.tree, values, (), str(file))
 
-    def add_override(self, override: str, previous: str = "") -> None:
+    def add_override(self, override: str) -> None:
         """Apply `a.b=1`, `+a.b=1`, `++a.b=1` or `~a.b`. A number in the key indexes a list."""
         name, equals, text = override.partition("=")
         key = tuple(name.lstrip("+~").split("."))
         shown = repr(hide_assignments(override))
         if not all(key) or not (equals or name.startswith("~")):
-            if holds_secret(f"{previous}..."):  # A space may have cut a secret from its name.
-                shown = f"after {hide_assignments(previous)!r}"
             raise UserError(f"cannot read the override {shown}; write key=value or ~key")
         node: Any = self.tree
         for part in key[:-1]:

@@ -3,6 +3,7 @@
 import logging
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -36,6 +37,9 @@ from nemo_rl.files import BUNDLED, locate
 
 QUICK_START = BUNDLED / "configs" / "quickstart.yaml"
 SFT_EXAMPLE = BUNDLED / "configs" / "sft.yaml"
+
+_SECTIONS = sorted(GRPORun.model_fields | SFTRun.model_fields)
+_OVERRIDE = re.compile(rf"[+~]*({'|'.join(_SECTIONS)})([.=]|$)")
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +88,13 @@ def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
     layers = Layers()
     layers.add_file(locate(path))
     for previous, override in pairwise(["", *overrides]):
-        layers.add_override(override, previous)
+        # A space may have cut a secret from its name, and a later error would quote the rest.
+        if holds_secret(f"{previous}...") and not _OVERRIDE.match(override):
+            raise UserError(
+                f"cannot read the override after {hide_assignments(previous)!r}; write key=value "
+                f"or ~key, with no space, for a key in {', '.join(_SECTIONS)}"
+            )
+        layers.add_override(override)
     remember_secrets(layers.tree)
     for key, value in entries(layers.tree):
         if any(holds_secret(part) for part in key if ":" in part or "=" in part):

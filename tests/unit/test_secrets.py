@@ -153,9 +153,15 @@ def test_a_secret_that_yaml_reads_as_part_of_a_key_is_refused(tmp_path, text):
 
 
 @pytest.mark.parametrize("start", ["", "two"])
-def test_a_secret_that_a_space_cut_from_its_name_is_not_echoed(start):
-    shown = refusal(QUICK_START, [f"{VARIABLES}.PASSWORD={start}", SECRET])
+@pytest.mark.parametrize("rest", ["%s", "%s=", "%s==", "a=%s", "a.%s=[", "~%s", "data%s=1"])
+def test_a_secret_that_a_space_cut_from_its_name_is_not_echoed(start, rest):
+    shown = refusal(QUICK_START, [f"{VARIABLES}.PASSWORD={start}", rest % SECRET])
     assert f"the override after '{VARIABLES}.PASSWORD=" in shown and SECRET not in shown
+
+
+@pytest.mark.parametrize("override", ["grpo.seed=7", "++grpo={seed: 7}"])
+def test_an_override_may_follow_a_secret_that_is_empty(override):
+    assert load_config(QUICK_START, [f"{VARIABLES}.PASSWORD=''", override]).grpo.seed == 7
 
 
 def test_nor_is_a_short_one_of_the_wrong_type():
@@ -194,7 +200,7 @@ def test_a_url_given_as_the_file_is_refused_without_its_password(tmp_path, inher
 
 
 def test_a_key_under_a_listed_secret_is_refused_without_it():
-    shown = refusal(QUICK_START, [f"HF_TOKEN=[{SECRET}]", "HF_TOKEN.0.a=1"])
+    shown = refusal(QUICK_START, [f"data.HF_TOKEN=[{SECRET}]", "data.HF_TOKEN.0.a=1"])
     assert "'a' is looked up in" in shown and SECRET not in shown
 
 
