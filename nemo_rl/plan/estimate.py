@@ -11,7 +11,7 @@ from nemo_rl.plan.tenancy import choose_tenancy, engine_weights, least_for_an_en
 from nemo_rl.policy.footprint import Share, State, itemsize, state, working
 from nemo_rl.policy.memory import overhead, token_budgets, tokens_in
 
-_ASLEEP = 2 * GIB  # An engine's CUDA context and graphs.
+_ASLEEP = 3 * GIB  # An engine's CUDA context and graphs.
 _COPIES_IN_A_SYNC = 5  # Of a weight: its pieces, the whole, two buckets, and the engine's.
 
 

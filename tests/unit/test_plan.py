@@ -63,7 +63,7 @@ def test_what_is_printed(command):
         "gradients 0.8 - -",
         "optimizer 1.6 - -",
         "reference model 0.4 - -",
-        "vLLM 2.0 14.6 47.5",
+        "vLLM 3.0 15.6 47.5",
     } <= set(lines)
 
 
