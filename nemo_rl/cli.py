@@ -7,12 +7,13 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config, to_yaml
-from nemo_rl.config.secrets import discreet_output, hide_assignments
+from nemo_rl.config.secrets import HIDDEN, discreet_output, ends_in_secret, hide_assignments
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.layout import check_layout
@@ -27,7 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, rest = parser.parse_known_args(argv)
     # argparse leaves over any overrides that follow `--config` when others come before it.
     if rest and (arguments.run is _export or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        words = sys.argv[1:] if argv is None else argv
+        cut_off = {word for previous, word in pairwise(words) if ends_in_secret(previous)}
+        shown = (HIDDEN if word in cut_off else word for word in rest)
+        parser.error(f"unrecognized arguments: {' '.join(shown)}")
     if rest:
         arguments.overrides += rest
     _set_up_process()

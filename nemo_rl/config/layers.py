@@ -40,7 +40,7 @@ class Layers:
     def add_override(self, override: str) -> None:
         """Apply `a.b=1`, `+a.b=1`, `++a.b=1` or `~a.b`. A number in the key indexes a list."""
         name, equals, text = override.partition("=")
-        key = tuple(name.lstrip("+~").split("."))
+        key = tuple(part.strip() for part in name.lstrip("+~").split("."))
         shown = repr(hide_assignments(override))
         if not all(key) or not (equals or name.startswith("~")):
             raise UserError(f"cannot read the override {shown}; write key=value or ~key")

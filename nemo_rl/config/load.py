@@ -23,6 +23,7 @@ from nemo_rl.config.placement import crossing_notice
 from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import (
     HIDDEN,
+    ends_in_secret,
     entries,
     hide_assignments,
     holds_secret,
@@ -89,7 +90,7 @@ def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
     layers.add_file(locate(path))
     for previous, override in pairwise(["", *overrides]):
         # A space may have cut a secret from its name, and a later error would quote the rest.
-        if holds_secret(f"{previous}...") and not _OVERRIDE.match(override):
+        if ends_in_secret(previous) and not _OVERRIDE.match(override):
             raise UserError(
                 f"cannot read the override after {hide_assignments(previous)!r}; write key=value "
                 f"or ~key, with no space, for a key in {', '.join(_SECTIONS)}"

@@ -27,7 +27,7 @@ _from_configs: set[str] = set()
 
 def is_secret(name: object, value: object) -> bool:
     """Whether a key or an environment variable holds a secret, by its name."""
-    words = str(name).lower().replace("-", "_")
+    words = str(name).strip().lower().replace("-", "_")
     named = _SECRET_NAME.search(words) and not _ORDINARY_NAME.search(words)
     return bool(named) and isinstance(value, str) and value.lower() not in _SWITCHES
 
@@ -76,6 +76,11 @@ def holds_secret(text: str) -> bool:
     """Whether unparsed config text does. A complaint about it must then quote no part of it."""
     joined = re.sub(r":\s+", ": ", text)  # A value may stand below its name.
     return hide_assignments(joined) != joined
+
+
+def ends_in_secret(word: str) -> bool:
+    """Whether the next word of a command line may be a secret, or the rest of one."""
+    return holds_secret(f"{word}..." if word.endswith("=") else word)
 
 
 def without_secrets(tree: Any, name: object = "") -> Any:

@@ -164,6 +164,24 @@ def test_an_override_may_follow_a_secret_that_is_empty(override):
     assert load_config(QUICK_START, [f"{VARIABLES}.PASSWORD=''", override]).grpo.seed == 7
 
 
+@pytest.mark.parametrize("dashes", ["-", "--"])
+def test_nor_is_one_that_looks_like_a_flag(capsys, dashes):
+    with pytest.raises(SystemExit):
+        cli.main(["config", f"{VARIABLES}.PASSWORD=", f"{dashes}z{SECRET}"])
+    shown = capsys.readouterr().err
+    assert "unrecognized arguments: <hidden>" in shown and SECRET not in shown
+
+
+def test_spaces_around_the_equals_sign_are_no_part_of_a_name():
+    config = load_config(QUICK_START, [f"{VARIABLES}.SOME_TOKEN = {SECRET}"])
+    assert config.policy.dtensor_cfg.env_vars == {"SOME_TOKEN": SECRET}
+    assert SECRET not in to_yaml(config)
+
+
+def test_a_misspelt_key_after_a_switch_is_named():
+    assert "gpro" in refusal(QUICK_START, [f"{VARIABLES}.NO_TOKEN=1", "gpro.seed=1"])
+
+
 def test_nor_is_a_short_one_of_the_wrong_type():
     shown = refusal(QUICK_START, [f"{VARIABLES}.PASSWORD=[zq81]"])
     assert "should be a valid string" in shown and "zq81" not in shown
