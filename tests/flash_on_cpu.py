@@ -7,7 +7,7 @@ import torch
 
 def _probabilities(query, key, query_bounds, key_bounds, longest, options):
     """[heads, queries, keys] A segment's last query is level with its last key."""
-    assert longest == (query_bounds.diff().max(), key_bounds.diff().max())
+    assert longest[0] >= query_bounds.diff().max() and longest[1] >= key_bounds.diff().max()
     visible = torch.zeros(len(query), len(key), dtype=torch.bool)
     for queries, keys in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
         distance = torch.arange(*queries)[:, None] - queries[1] + keys[1] - torch.arange(*keys)

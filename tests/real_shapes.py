@@ -31,6 +31,20 @@ QWEN3_5_SLICE = {
     "vision_config": {"depth": 1, "out_hidden_size": 2048},
 }
 NEMOTRON_SLICE = NEMOTRON_30B | {"hybrid_override_pattern": "MEMEM*E", "n_routed_experts": 32}
+# Of no real model: small enough to learn bytes in a minute.
+SMALL_MOE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 256,
+    "hidden_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "norm_topk_prob": True,
+}
 
 
 def save_random_model(folder, settings, device="cuda"):

@@ -12,6 +12,7 @@ from nemo_rl.data.chat import Chat
 from nemo_rl.data.splits import Row
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.planning import Run, check_memory, with_precision
+from nemo_rl.plan.precision import check_for_run
 from nemo_rl.plan.shapes import share_of
 from nemo_rl.policy.footprint import Share
 from nemo_rl.policy.optimizer import check_installed, check_optimizer
@@ -40,6 +41,7 @@ def read_inputs(
     policy = config.policy
     check_installed(policy.optimizer)
     check_optimizer(policy)
+    check_for_run(policy, device_type)
 
     folder = fetch(policy.model_name, "policy.model_name")
     model = ModelConfig.read(folder, policy.hf_config_overrides)

@@ -22,8 +22,8 @@ class VllmConfig(Section):
     """vLLM's limit on prompt plus response; null takes max_total_sequence_length."""
     enforce_eager: bool = False
     """Skip compilation and CUDA graphs: a faster start and slower rollouts."""
-    precision: Precision | None = None
-    """The dtype that vLLM computes in; null takes the policy's."""
+    precision: Literal[Precision, "fp8"] | None = None
+    """What vLLM computes in; null takes the policy's. fp8 is quantised again at each sync."""
     kv_cache_dtype: Name = "auto"
     """Passed to vLLM."""
     env_vars: dict[str, str] = {}

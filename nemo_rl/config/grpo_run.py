@@ -88,6 +88,16 @@ class GRPORun(Config):
         return self
 
     @model_validator(mode="after")
+    def _fp8_samples_are_corrected(self) -> Self:
+        in_fp8 = self.policy.generation.vllm_cfg.precision == "fp8"
+        if in_fp8 and not self.loss_fn.use_importance_sampling_correction:
+            raise ValueError(
+                "policy.generation.vllm_cfg.precision=fp8 samples from a rounded policy, which "
+                "would bias the gradient; set loss_fn.use_importance_sampling_correction=true"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _batches_divide(self) -> Self:
         grpo, batch = self.grpo, self.policy.train_global_batch_size
         if grpo.samples_per_step % batch:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
+from nemo_rl.config.backend import BackendConfig, FP8Config, GraphScope, check_fused_mlp
 from nemo_rl.config.generation import GenerationConfig, Precision
 from nemo_rl.config.section import Count, Name, NonNegative, Positive, Section, only
 from nemo_rl.parallel.layout import Layout
@@ -105,6 +106,10 @@ class PolicyConfig(Section):
     """For SFT of a mixture of experts: the weight of the routers' balancing loss."""
     scheduler: list[SchedulerEntry] | None = None
     """One {name, kwargs}, or a list of them closed by {milestones}. It ticks once a step."""
+    cuda_graph_scope: list[GraphScope] = []
+    """The parts that run as CUDA graphs: any of attn, moe_router and moe_preprocess."""
+    backend: BackendConfig = BackendConfig()
+    fp8_cfg: FP8Config = FP8Config()
     optimizer: OptimizerConfig = OptimizerConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
@@ -122,6 +127,17 @@ class PolicyConfig(Section):
         """The section that sets micro-batch token budgets, if one is enabled."""
         sections = (self.dynamic_batching, self.sequence_packing)
         return next((section for section in sections if section.enabled), None)
+
+    @property
+    def transformer_engine_keys(self) -> list[str]:
+        """The settings that need it."""
+        keys = [f"backend.{name}=te" for name, value in self.backend if value == "te"]
+        return keys + ["fp8_cfg.enabled=true"] * self.fp8_cfg.is_native
+
+    @field_validator("cuda_graph_scope", mode="before")
+    @classmethod
+    def _as_scopes(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else [] if value is None else value
 
     @field_validator("scheduler", mode="before")
     @classmethod
@@ -145,6 +161,20 @@ class PolicyConfig(Section):
                 "milestones"
             )
         return entries
+
+    @model_validator(mode="after")
+    def _kernels_combine(self) -> Self:
+        check_fused_mlp(self.backend, self.fp8_cfg, self.dtensor_cfg.env_vars)
+        captures_attention = "attn" in self.cuda_graph_scope
+        keys = self.transformer_engine_keys + ["cuda_graph_scope=attn"] * captures_attention
+        if keys and self.precision == "float32":
+            raise ValueError(f"{keys[0]} needs precision=bfloat16")
+        if captures_attention and self.dtensor_cfg.context_parallel_size > 1:
+            raise ValueError(
+                "cuda_graph_scope cannot have attn under context parallelism, which puts "
+                "collectives inside attention; take it out"
+            )
+        return self
 
     @model_validator(mode="after")
     def _longest_sample_fits(self) -> Self:

@@ -61,6 +61,10 @@ class Config(Section):
             and value != "auto"
             and key != "enabled"
         ]
+        if not (fp8 := self.policy.fp8_cfg).enabled:
+            idle += [f"policy.fp8_cfg.{key}" for key in fp8.model_dump(exclude_defaults=True)]
+        elif fp8.param_all_gather and len(self.policy_devices) == 1:
+            idle.append("policy.fp8_cfg.param_all_gather")
         axes = self.policy.dtensor_cfg
         if axes.sequence_parallel and axes.tensor_parallel_size == 1:
             idle.append("policy.dtensor_cfg.sequence_parallel")

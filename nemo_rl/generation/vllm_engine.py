@@ -24,11 +24,14 @@ from nemo_rl.transfer.links import Link, Parcel
 def _engine_args(spec: EngineSpec) -> EngineArgs:
     policy = spec.policy
     config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
+    precision = {"dtype": config.precision or policy.precision}
+    if config.precision == "fp8":
+        precision = {"dtype": "bfloat16", "quantization": "fp8"}
     fixed: dict[str, Any] = {
         **_model_args(spec.source),
         "tokenizer": str(spec.tokenizer_folder),
         "load_format": "dummy",
-        "dtype": config.precision or policy.precision,
+        **precision,
         "kv_cache_dtype": config.kv_cache_dtype,
         "tensor_parallel_size": config.tensor_parallel_size,
         "gpu_memory_utilization": spec.tenancy.share / spec.tenancy.engines,

@@ -22,7 +22,7 @@ class Segments:
 
     def __init__(self, query_lengths: list[int], key_lengths: list[int], key_index: Tensor) -> None:
         self.query_lengths, self.key_lengths = query_lengths, key_lengths
-        self.key_index = key_index
+        self.key_index, self.causal = key_index, True
         """[keys] The place in the row of each segment's keys."""
         self.query_bounds, self.key_bounds = (
             torch.tensor([0, *accumulate(lengths)]).int().to(key_index.device, non_blocking=True)

@@ -1,7 +1,7 @@
 """Which implementation of each hot operation runs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from typing import ParamSpec, TypeVar
 
@@ -29,6 +29,10 @@ def compiles(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def captures_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def compiles_blocks(device: torch.device, dtype: torch.dtype) -> bool:
     off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
     return is_fast(device, dtype) and not off
@@ -46,13 +50,13 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
-def describe(operations: set[str], device: torch.device, dtype: torch.dtype) -> str:
+def describe(
+    operations: set[str], device: torch.device, dtype: torch.dtype, others: Mapping[str, str] = {}
+) -> str:
+    """`others` are the paths that the user chose."""
     fast = is_fast(device, dtype)
-    chosen = ", ".join(
-        f"{operation}: {path if fast else 'torch reference'}"
-        for operation, path in _FAST.items()
-        if operation in operations
-    )
+    usual = {it: _FAST[it] if fast else "torch reference" for it in _FAST if it in operations}
+    chosen = ", ".join(f"{operation}: {path}" for operation, path in {**usual, **others}.items())
     if fast:
         return f"{chosen}. On a new machine, the first step compiles and tunes for minutes."
     return chosen

@@ -25,6 +25,10 @@ class Family:
     """Our layer for a stock one, which it is built from."""
     routers: Mapping[str, Literal["softmax", "sigmoid"]] = field(default_factory=dict)
     """With the function that scores their logits. A router returns (logits, weights, experts)."""
+    norms: Mapping[str, Literal["plain", "zero-centred"]] = field(default_factory=dict)
+    """RMS norms that another backend may replace. A zero-centred one multiplies by 1 + weight."""
+    gates: tuple[str, ...] = ()
+    """Attribute names of narrow linear layers that steer others, and never run in FP8."""
     refused: tuple[str, ...] = ()
     """Keys of the text model's config that must be off, as we would not compute them."""
 

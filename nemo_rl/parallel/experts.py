@@ -1,5 +1,6 @@
 """Expert parallelism: taking each token to the experts that it chose, and bringing it back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,10 @@ class RoutedExperts(nn.Module):
 
     count: int
     ep: Axis = ALONE
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sort: Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]] = sort_by_expert
 
     def compute(self, rows: Tensor, counts: Tensor) -> Tensor:
         """`rows` has `counts[e]` rows, at least one, for each of this rank's experts in turn."""
@@ -35,8 +40,7 @@ class RoutedExperts(nn.Module):
         fillers = -(-self.count // top_k)
         everyone = torch.arange(fillers * top_k, device=chosen.device) % self.count
         experts = torch.cat([chosen.flatten(), everyone])
-        counts = experts.new_zeros(self.count).index_add_(0, experts, torch.ones_like(experts))
-        order, back = _sorting(experts)
+        counts, order, back = self.sort(experts, self.count)
         rows = _Permute.apply(F.pad(hidden, (0, 0, 0, fillers)), order, back, top_k)
         outputs = self.compute(rows, counts) if self.ep.size == 1 else self._dispatch(rows, counts)
         outputs = _Permute.apply(outputs, back, order, 1).unflatten(0, (-1, top_k))[:-fillers]
@@ -54,6 +58,12 @@ class RoutedExperts(nn.Module):
         rows = _Permute.apply(ep.exchange(rows, sent, received), order, back, 1)
         outputs = _Permute.apply(self.compute(rows, arriving.sum(0)), back, order, 1)
         return ep.exchange(outputs, received, sent)
+
+
+def sort_by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """How often each of `count` experts is in `experts`, the order that sorts it, and back."""
+    counts = experts.new_zeros(count).index_add_(0, experts, torch.ones_like(experts))
+    return counts, *_sorting(experts)
 
 
 def _sorting(keys: Tensor) -> tuple[Tensor, Tensor]:

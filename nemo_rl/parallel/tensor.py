@@ -73,10 +73,12 @@ class _SummandLinear(nn.Module):
     def __init__(self, whole: Any, tp: Axis) -> None:
         super().__init__()
         self.weight, self.bias, self._adds_bias = whole.weight, whole.bias, tp.rank == 0
+        self._linear = getattr(whole, "linear", F.linear)  # The layer may have its own kernel.
 
     def forward(self, hidden: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias * self._adds_bias
-        return F.linear(hidden, self.weight, bias)
+        output: Tensor = self._linear(hidden, self.weight, bias)
+        return output
 
 
 def _split_outputs(

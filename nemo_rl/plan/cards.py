@@ -7,19 +7,19 @@ from nemo_rl.errors import UserError, did_you_mean
 
 GIB = 2**30
 UNNAMED = "GPU"
-# What CUDA reports, which is less than the size that a card is sold as.
-_GIB_OF = {
-    "A10G": 22.0,
-    "L4": 22.0,
-    "L40S": 44.3,
-    "A100-40GB": 39.3,
-    "A100": 79.1,
-    "H100": 79.1,
-    "H200": 139.7,
-    "B200": 178.3,
-    "GB200": 184.0,
-    "B300": 267.6,
-    "GB300": 276.5,
+# The GiB that CUDA reports, which is less than a card is sold as, and the compute capability.
+_CARDS = {
+    "A10G": (22.0, (8, 6)),
+    "L4": (22.0, (8, 9)),
+    "L40S": (44.3, (8, 9)),
+    "A100-40GB": (39.3, (8, 0)),
+    "A100": (79.1, (8, 0)),
+    "H100": (79.1, (9, 0)),
+    "H200": (139.7, (9, 0)),
+    "B200": (178.3, (10, 0)),
+    "GB200": (184.0, (10, 0)),
+    "B300": (267.6, (10, 3)),
+    "GB300": (276.5, (10, 3)),
 }
 
 
@@ -28,6 +28,18 @@ class Card(NamedTuple):
     bytes: int
     cores: int = 12
     """Of the host, for each card."""
+    capability: tuple[int, int] | None = None
+
+    @property
+    def fp8_recipes(self) -> tuple[str, ...] | None:
+        if self.capability is None:
+            return None
+        present = {
+            "tensorwise": self.capability >= (8, 9),
+            "blockwise": self.capability >= (9, 0),
+            "mxfp8": (10, 0) <= self.capability < (12, 0),
+        }
+        return tuple(recipe for recipe, runs in present.items() if runs)
 
 
 def known_card(name: str) -> Card | None:
@@ -36,7 +48,9 @@ def known_card(name: str) -> Card | None:
         return Card(UNNAMED, int(float(size[1]) * GIB))
     words = set(re.split(r"[ -]", re.sub(r"40G\b", "40GB", name.upper())))
     matching = (
-        Card(it, int(gib * GIB)) for it, gib in _GIB_OF.items() if {*it.split("-")} <= words
+        Card(it, int(gib * GIB), capability=capability)
+        for it, (gib, capability) in _CARDS.items()
+        if {*it.split("-")} <= words
     )
     return next(matching, None)
 
@@ -46,5 +60,5 @@ def stated_card(gpu_type: str) -> Card:
         return card
     raise UserError(
         f"cluster.gpu_type={gpu_type} is not a known card; give its memory, such as 48GiB, or its "
-        f"name: {did_you_mean(gpu_type, _GIB_OF)}"
+        f"name: {did_you_mean(gpu_type, _CARDS)}"
     )

@@ -6,6 +6,7 @@ from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import check_generation
 from nemo_rl.parallel.layout import check_layout
+from nemo_rl.plan.precision import check_for_model
 
 
 def check_model(model: ModelConfig, config: Config) -> None:
@@ -22,5 +23,6 @@ def check_model(model: ModelConfig, config: Config) -> None:
         raise UserError(
             f"policy.router_aux_loss_coef is set, and {policy.model_name} has no router"
         )
+    check_for_model(policy, model)
     if isinstance(config, GRPORun):
         check_generation(policy.generation, model)

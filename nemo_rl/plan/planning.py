@@ -14,6 +14,7 @@ from nemo_rl.config.schema import Config
 from nemo_rl.plan.cards import UNNAMED, Card, known_card, stated_card
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.estimate import Plan, estimate
+from nemo_rl.plan.precision import check_for_card
 from nemo_rl.plan.report import describe, refuse_unless_it_fits
 from nemo_rl.plan.shapes import architecture, share_of
 from nemo_rl.policy.footprint import Share
@@ -30,15 +31,18 @@ def make_plan(config: Config) -> Plan:
     check_optimizer(config.policy)
     model = architecture(config.policy)
     check_model(model, config)
+    check_for_card(config.policy, card)
     share = share_of(model, config.policy.layout, len(config.policy_devices))
     return estimate(config, model, share, card)
 
 
 def check_memory(config: Config, model: ModelConfig, share: Share) -> None:
     """Against the cards that the run will get, whichever it was planned for."""
+    if card := _card_of_the_run(config.cluster):
+        check_for_card(config.policy, card)
     if not config.cluster.check_memory:
         return
-    if not (card := _card_of_the_run(config.cluster)):
+    if not card:
         log.warning("The cluster's cards are unknown. To check memory, set cluster.gpu_type.")
         return
     plan = estimate(config, model, share, card)
@@ -73,4 +77,4 @@ def _local_card(cluster: ClusterConfig) -> Card | None:
         return None
     card = torch.cuda.get_device_properties(0)  # This makes no CUDA context.
     cores = (os.cpu_count() or 1) // cluster.gpus_per_node
-    return Card(card.name, card.total_memory, cores)
+    return Card(card.name, card.total_memory, cores, (card.major, card.minor))

@@ -1,5 +1,6 @@
 """One rank's share of the policy: its model, its optimizer and its updates. It knows no Ray."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,11 +21,14 @@ from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
-from nemo_rl.parallel.parallelize import parallelize
+from nemo_rl.policy.backends import prepare
+from nemo_rl.policy.non_finite import NonFiniteWatch
 from nemo_rl.policy.objective import Objective
 from nemo_rl.policy.optimizer import Schedule, build_optimizer
 
 MAX_NON_FINITE_UPDATES = 3
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Trainer:
             self.reference = self._loaded(frozen)
         self.optimizer = build_optimizer(parameter_groups(self.model), config.optimizer)
         self.schedule = Schedule(self.optimizer, config.scheduler)
-        self._non_finite_updates = 0
+        self._watch, self._non_finite_updates = NonFiniteWatch(self.model), 0
 
     @torch.no_grad()
     def logprobs(
@@ -96,6 +100,7 @@ class Trainer:
         inert: Sequence[Batch] = (),
     ) -> dict[str, float]:
         """Leaves the gradient of the loss's total, and returns its sums, both over all ranks."""
+        self._watch.clear()
         sums: dict[str, Tensor] = defaultdict(
             lambda: torch.zeros((), dtype=torch.float64, device=self.device)
         )
@@ -117,12 +122,14 @@ class Trainer:
         norm = math.sqrt(sum(squares.values())) / weight
         if not math.isfinite(norm):
             self._non_finite_updates += 1
+            origin = self._watch.origin(squares)
             if self._non_finite_updates >= MAX_NON_FINITE_UPDATES:
-                first = next(name for name, square in squares.items() if not math.isfinite(square))
                 raise RunStopped(
                     f"the gradient was not finite in {self._non_finite_updates} updates in a row, "
-                    f"none of which was applied; the first bad parameter is {first}"
+                    f"none of which was applied; {origin}"
                 )
+            if dist.get_rank() == 0:
+                log.warning("Skipping an update whose gradient is not finite; %s.", origin)
             return norm
         self._non_finite_updates = 0
         limit = self.config.max_grad_norm or math.inf
@@ -170,6 +177,6 @@ class Trainer:
         return {name: value.detach() for name, value in shares.items()} | {"flops": flops}
 
     def _loaded(self, model: CausalLM) -> CausalLM:
-        parallelize(model, self.config.layout, self.device)
+        prepare(model, self.config, self.device)
         self._source.load_into(model)
         return model

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels.compiling import keep_caches
-from nemo_rl.kernels.paths import describe
+from nemo_rl.policy.backends import describe
 from nemo_rl.policy.memory import HostParking, leaves_room, stay_out_of, tokens_that_fit
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.transfer.buckets import Bucket, in_buckets
@@ -54,7 +54,7 @@ class PolicyWorker(Trainer):
         return self.model.shares_prompts
 
     def kernels(self) -> str:
-        return describe(self.model.operations, self.device, getattr(torch, self.config.precision))
+        return describe(self.config, self.model, self.device)
 
     def tokens_that_fit(self) -> int:
         return tokens_that_fit(self.model, self.config, self.device)
@@ -68,6 +68,7 @@ class PolicyWorker(Trainer):
         output = self.model(row, chunk_size=self.config.logprob_chunk_size)
         output.logprobs.sampled.sum().backward()
         self.model.zero_grad()
+        self._watch.clear()
 
     def finish_step(self) -> None:
         self.schedule.advance()

@@ -77,6 +77,26 @@ def test_a_generator_that_sleeps_gets_its_weights_back_from_each_sync(tmp_path):
     assert f"stopped at step {SYNCS + 1}" in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["GEMMA3_1B", "SMALL_MOE"])
+def test_a_generator_in_fp8_is_quantised_again_at_each_sync(tmp_path, shape):
+    grpo(
+        *write_job(tmp_path, shape),
+        f"grpo={{max_num_steps: {SYNCS}, num_prompts_per_step: 8, num_generations_per_prompt: 8}}",
+        "loss_fn.use_importance_sampling_correction=true",
+        "policy={train_global_batch_size: 64, max_total_sequence_length: 256}",
+        "policy.sequence_packing={train_mb_tokens: 4096, logprob_mb_tokens: 4096}",
+        "policy.optimizer.kwargs.lr=1e-4",
+        "policy.generation={max_new_tokens: 96, vllm_cfg: {precision: fp8}}",
+    )
+    log = metrics(tmp_path)
+    errors = [step["train/gen_kl_error"] for step in log.values()]
+    print(errors, log[SYNCS]["train/kl_penalty"])
+    assert errors[0] > 3e-4, "bfloat16 alone gives less"
+    # A generator that had kept its first weights would be as far off as the reference.
+    assert errors[-1] < log[SYNCS]["train/kl_penalty"] / 3
+
+
 # Replies are long and many, so that the micro-batches are as full as the plan takes them to be.
 FULL_STEPS = (
     "grpo={max_num_steps: 3, max_num_epochs: 3}",

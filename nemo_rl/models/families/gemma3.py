@@ -8,6 +8,7 @@ from nemo_rl.parallel.tensor import ByHeads, ByWidth
 _TEXT = Family(
     model_types=("gemma3_text",),
     splits={"Gemma3Attention": ByHeads(), "Gemma3MLP": ByWidth()},
+    norms={"Gemma3RMSNorm": "zero-centred"},
     refused=("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
 )
 _MULTIMODAL = replace(

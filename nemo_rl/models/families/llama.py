@@ -4,7 +4,10 @@ from nemo_rl.models.family import Family
 from nemo_rl.parallel.tensor import ByHeads, ByWidth
 
 FAMILIES = [
-    Family(model_types=("llama",), splits={"LlamaAttention": ByHeads(), "LlamaMLP": ByWidth()}),
-    Family(model_types=("qwen2",), splits={"Qwen2Attention": ByHeads(), "Qwen2MLP": ByWidth()}),
-    Family(model_types=("qwen3",), splits={"Qwen3Attention": ByHeads(), "Qwen3MLP": ByWidth()}),
+    Family(
+        model_types=(name.lower(),),
+        splits={f"{name}Attention": ByHeads(), f"{name}MLP": ByWidth()},
+        norms={f"{name}RMSNorm": "plain"},
+    )
+    for name in ("Llama", "Qwen2", "Qwen3")
 ]

@@ -16,6 +16,7 @@ FAMILIES = [
         },
         swaps={"NemotronHMamba2Mixer": Mamba2, "NemotronHExperts": PlainExperts},
         routers={"NemotronHTopkRouter": "sigmoid"},
+        norms={"NemotronHRMSNorm": "plain"},
         refused=("sliding_window",),
         prefixes=(Prefixes("backbone."), Prefixes()),
         vllm_args={"moe_backend": "triton"},

@@ -14,6 +14,7 @@ FAMILIES = [
         },
         swaps={"Qwen3MoeExperts": GatedExperts},
         routers={"Qwen3MoeTopKRouter": "softmax"},
+        norms={"Qwen3MoeRMSNorm": "plain"},
         vllm_args={"moe_backend": "triton"},
     )
 ]

@@ -28,18 +28,23 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. There is no dropout."""
     query, key, value = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
+    kernel = getattr(module, "attention_kernel", packed_attention)
     if row.is_whole:
-        return packed_attention(query, key, value, row.segments, scaling, sliding_window)[
-            None
-        ], None
-    return _attend_across(query, key, value, row, scaling, sliding_window)[None], None
+        return kernel(query, key, value, row.segments, scaling, sliding_window)[None], None
+    return _attend_across(kernel, query, key, value, row, scaling, sliding_window)[None], None
 
 
 @eager
 def _attend_across(
-    query: Tensor, key: Tensor, value: Tensor, row: RowView, scale: float, window: int | None
+    kernel: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    row: RowView,
+    scale: float,
+    window: int | None,
 ) -> Tensor:
-    attend = partial(packed_attention, segments=row.segments, scale=scale, window=window)
+    attend = partial(kernel, segments=row.segments, scale=scale, window=window)
     return attend_across(attend, query, key, value, row.mesh.cp)
 
 

@@ -1,0 +1,65 @@
+"""FSDP's all-gather, with the weights of FP8 layers sent as MXFP8.
+
+A block of 32 lies within one row of one shard, so no rank needs another's scale, and no layout
+changes the result. The weights arrive in the compute dtype again, for any kernel to use.
+"""
+
+from collections.abc import Sequence, Set
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from nemo_rl.kernels import mxfp8
+from nemo_rl.kernels.paths import fused
+
+
+def gather_in_fp8(model: nn.Module, layers: Set[nn.Module]) -> None:
+    """For the matrices of `layers`, in a `model` that has been sharded."""
+    for unit in model.modules():
+        state: Any = unit._get_fsdp_state() if isinstance(unit, FSDPModule) else None
+        if state and state._fsdp_param_group:
+            # torch 2.11 has no public way to learn the order of the buffer that it gathers.
+            weights = state._fsdp_param_group.fsdp_params
+            sizes = [it.padded_sharded_param_size.numel() for it in weights]
+            narrow = [it._module_info.module in layers and _has_whole_blocks(it) for it in weights]
+            if any(narrow):
+                unit.set_custom_all_gather(_Gather(sizes, narrow))  # type: ignore[operator]
+
+
+def _has_whole_blocks(weight: Any) -> bool:
+    return len(weight.sharded_size) > 1 and weight.sharded_size[-1] % mxfp8.BLOCK == 0
+
+
+class _Gather:
+    """FSDP calls it on its all-gather stream, so both conversions overlap the last block's work."""
+
+    def __init__(self, sizes: list[int], narrow: list[bool]) -> None:
+        self._sizes, self._narrow = sizes, narrow
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+    ) -> None:
+        parts: list[Tensor] = []
+        for shard, narrow in zip(input_tensor.split(self._sizes), self._narrow, strict=True):
+            parts += _quantise(shard.view(-1, mxfp8.BLOCK)) if narrow else [shard.view(torch.uint8)]
+        sent = torch.cat([it.flatten() for it in parts])
+        received = sent.new_empty(group.size(), len(sent))
+        dist.all_gather_into_tensor(received.view(-1), sent, group=group)
+
+        arrived = iter(received.split([it.numel() for it in parts], dim=1))
+        places = output_tensor.view(group.size(), -1).split(self._sizes, dim=1)
+        for place, narrow in zip(places, self._narrow, strict=True):
+            if narrow:
+                blocks = next(arrived).reshape(-1, mxfp8.BLOCK), next(arrived).reshape(-1, 1)
+                place.copy_(_dequantise(*blocks, place.dtype).view(place.shape))
+            else:
+                place.view(torch.uint8).copy_(next(arrived))
+
+
+_quantise, _dequantise = fused(mxfp8.quantise), fused(mxfp8.dequantise)

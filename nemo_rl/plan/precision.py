@@ -1,0 +1,77 @@
+"""Whether backends, FP8 and CUDA graphs suit the model, the cards and what is installed."""
+
+import importlib.util
+
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.errors import UserError
+from nemo_rl.models.layers.experts import GatedExperts
+from nemo_rl.plan.cards import Card
+
+_FUSED_MULTIPLE = 64  # Of the widths of the fused grouped MLP.
+
+
+def check_for_model(policy: PolicyConfig, model: ModelConfig) -> None:
+    fp8, layers, name = policy.fp8_cfg, model.text.num_hidden_layers, policy.model_name
+    asked = [*policy.transformer_engine_keys, *["fp8_cfg.enabled=true"] * fp8.enabled]
+    asked += [f"cuda_graph_scope={it}" for it in policy.cuda_graph_scope]
+    if asked and not model.dimensions.splittable:
+        raise UserError(f"policy.{asked[0]} needs a declared family, and {name} is of none")
+    if fp8.enabled and not fp8.covers(layers):
+        raise UserError(
+            f"policy.fp8_cfg keeps the first {fp8.num_first_layers_in_bf16} and the last "
+            f"{fp8.num_last_layers_in_bf16} blocks out of FP8, and {name} has only {layers}"
+        )
+    for scope in policy.cuda_graph_scope:
+        if scope.startswith("moe_") and not model.dimensions.experts:
+            raise UserError(f"policy.cuda_graph_scope has {scope}, and {name} has no experts")
+    if policy.backend.te_op_fuser and not _has_fusable_experts(model):
+        raise UserError(
+            "policy.backend.te_op_fuser needs SwiGLU experts whose widths are multiples of "
+            f"{_FUSED_MULTIPLE}, and {name} has none"
+        )
+
+
+def check_for_card(policy: PolicyConfig, card: Card) -> None:
+    """A card that is known only by its size passes."""
+    fp8, recipes = policy.fp8_cfg, card.fp8_recipes
+    if recipes is None:
+        return
+    if fp8.is_native and fp8.recipe not in recipes:
+        _refuse_recipe(fp8.recipe, card.name, recipes)
+    if policy.generation.vllm_cfg.precision == "fp8" and not recipes:
+        raise UserError(f"policy.generation.vllm_cfg.precision=fp8, and {card.name} has no FP8")
+
+
+def check_for_run(policy: PolicyConfig, device_type: str) -> None:
+    """What `plan` does not need. Only a worker may import Transformer Engine."""
+    if device_type == "cpu" and policy.fp8_cfg.is_native:
+        _refuse_recipe(policy.fp8_cfg.recipe, "a CPU", ())
+    if device_type == "cpu" and policy.generation.vllm_cfg.precision == "fp8":
+        raise UserError("policy.generation.vllm_cfg.precision=fp8 needs a GPU")
+    if not (keys := policy.transformer_engine_keys):
+        return
+    if importlib.util.find_spec("transformer_engine") is None:
+        raise UserError(
+            f"policy.{keys[0]} needs Transformer Engine, which is not installed; in a clone, run "
+            "3rdparty/transformer_engine/install.sh [PYTHON], which builds the `te` extra"
+        )
+    if device_type == "cpu":
+        raise UserError(f"policy.{keys[0]} needs a GPU; on a CPU, use torch")
+
+
+def _refuse_recipe(recipe: str, device: str, recipes: tuple[str, ...]) -> None:
+    present = f"its recipes are {' and '.join(recipes)}" if recipes else "it has no FP8"
+    raise UserError(
+        f"policy.fp8_cfg.recipe={recipe} cannot run on {device}: {present}. "
+        "policy.fp8_cfg.recipe=mxfp8 policy.fp8_cfg.emulate=true runs on any device, slowly"
+    )
+
+
+def _has_fusable_experts(model: ModelConfig) -> bool:
+    text = model.text
+    return (
+        GatedExperts in model.family.swaps.values()
+        and text.hidden_act in ("silu", "swish")
+        and text.hidden_size % _FUSED_MULTIPLE == text.moe_intermediate_size % _FUSED_MULTIPLE == 0
+    )

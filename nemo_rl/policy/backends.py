@@ -1,0 +1,107 @@
+"""Giving a model the kernels that `policy.backend`, `fp8_cfg` and `cuda_graph_scope` ask for."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.errors import UserError
+from nemo_rl.kernels import mxfp8, paths, te
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.graphed import use_graphs
+from nemo_rl.models.layers.dense import Linear, RMSNorm
+from nemo_rl.models.layers.experts import Experts, GatedExperts
+from nemo_rl.parallel.fp8_gather import gather_in_fp8
+from nemo_rl.parallel.parallelize import parallelize
+from nemo_rl.parallel.tensor import ByHeads
+
+
+def prepare(model: CausalLM, config: PolicyConfig, device: torch.device) -> None:
+    """Choose the kernels of a `model` on the meta device, and parallelize it."""
+    layers = list(model.model.layers)
+    in_fp8 = config.fp8_cfg.covers(len(layers))
+    for number, block in enumerate(layers):
+        (_use_fp8 if number in in_fp8 else _use_full_precision)(block, model, config)
+    if config.backend.rms_norm == "te":
+        for path, module in list(model.model.named_modules()):
+            if kind := model.family.norms.get(type(module).__name__):
+                norm = RMSNorm(module, te.rms_norm, zero_centred=kind == "zero-centred")
+                model.model.set_submodule(path, norm)
+    if config.backend.attn == "te":
+        for module, split in model.splits.items():
+            if isinstance(split, ByHeads):
+                vars(module)["attention_kernel"] = te.attention
+    if paths.captures_graphs(device):
+        compiles = paths.compiles_blocks(device, getattr(torch, config.precision))
+        use_graphs(model, config.cuda_graph_scope, compiles)
+
+    # By path, since TP replaces some modules.
+    narrow = [
+        (layers[number], path)
+        for number in in_fp8
+        for path, module in layers[number].named_modules()
+        if isinstance(module, Linear | Experts)
+    ]
+    parallelize(model, config.layout, device)
+    if config.fp8_cfg.param_all_gather:
+        gather_in_fp8(model, {block.get_submodule(path) for block, path in narrow})
+
+
+def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str:
+    """The kernels that run, for the log."""
+    backend, fp8 = config.backend, config.fp8_cfg
+    chosen = {"attention": backend.attn, "experts": backend.experts}
+    chosen |= {"linear layers": backend.linear, "norms": backend.rms_norm}
+    others = {name: "Transformer Engine" for name, library in chosen.items() if library == "te"}
+    if fp8.enabled:
+        layers = fp8.covers(len(model.model.layers))
+        how = f"{fp8.recipe}, {'emulated' if fp8.emulate else 'by Transformer Engine'}"
+        others[f"FP8 in blocks {layers[0]} to {layers[-1]}"] = how
+    if scopes := ", ".join(config.cuda_graph_scope):
+        others["CUDA graphs"] = scopes if paths.captures_graphs(device) else "none on a CPU"
+    if not model.routers:
+        others.pop("experts", None)
+    return paths.describe(model.operations, device, getattr(torch, config.precision), others)
+
+
+def _use_full_precision(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
+    for path, module in _matmuls(block, model):
+        if isinstance(module, Experts):
+            if config.backend.experts == "te":
+                module.grouped_linear = te.grouped_linear
+        elif config.backend.linear == "te":
+            block.set_submodule(path, Linear(module, te.linear))
+
+
+def _use_fp8(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
+    recipe, interleave = config.fp8_cfg.recipe, config.backend.glu_interleave_size
+    linear, grouped = (partial(it, recipe=recipe) for it in (te.linear, te.grouped_linear))
+    emulate = config.fp8_cfg.emulate
+    for path, module in _matmuls(block, model):
+        if not isinstance(module, Experts):
+            block.set_submodule(path, Linear(module, mxfp8.linear if emulate else linear))
+        elif interleave and isinstance(module, GatedExperts):
+            _check_it_fuses()
+            module.fused = partial(te.grouped_swiglu, recipe=recipe, interleave=interleave)
+        else:
+            module.grouped_linear = mxfp8.grouped_linear if emulate else grouped
+
+
+def _matmuls(block: nn.Module, model: CausalLM) -> list[tuple[str, nn.Module]]:
+    """A router is neither a linear layer nor an expert."""
+    return [
+        (path, module)
+        for path, module in block.named_modules()
+        if isinstance(module, nn.Linear | Experts)
+        and path.rpartition(".")[2] not in model.family.gates
+    ]
+
+
+def _check_it_fuses() -> None:
+    if not te.fuses_grouped_swiglu():
+        raise UserError(
+            "policy.backend.te_op_fuser is on, and Transformer Engine cannot fuse the grouped MLP "
+            "here: it needs compute capability 10, and nvidia-cudnn-frontend with its CuTe DSL "
+            "kernels"
+        )

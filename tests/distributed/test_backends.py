@@ -1,0 +1,166 @@
+"""Our side of Transformer Engine and of CUDA graphs, with exact stand-ins for what needs a GPU."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.kernels import attention, graphs, paths
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.policy.trainer import Trainer
+from tests import flash_on_cpu, te_on_cpu, tiny
+from tests.distributed.ranks import (
+    axes,
+    loss_and_gradients,
+    make_trainer,
+    open_source,
+    run_on_ranks,
+    whole,
+)
+from tests.distributed.test_compiled import as_on_a_gpu
+from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, weighted_likelihood
+
+TE = dict.fromkeys(("attn", "linear", "experts", "rms_norm"), "te")
+FUSED = {
+    "backend": TE | {"te_op_fuser": True, "glu_interleave_size": 32},
+    "fp8_cfg": {"enabled": True, "recipe": "mxfp8"},
+}
+EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
+SCOPES = ["attn", "moe_router", "moe_preprocess"]
+BATCH = random_batch(4, 3, longest=40)
+graph_counts = Counter()
+
+
+def exact_trainer(folder, **settings):
+    """In float32, which a run may not use with these kernels."""
+    te_on_cpu.install()
+    config = PolicyConfig(model_name=str(folder), **settings)
+    config = config.model_copy(update={"precision": "float32"})
+    return Trainer(config, open_source(folder), torch.device("cpu"), False)
+
+
+def _traced(work):
+    """Like a capture, a trace fixes every address and host value, and runs no Python again."""
+    traced = make_fx(lambda: work() and None)()
+    graph_counts["captured"] += 1
+
+    def replay():
+        graph_counts["replayed"] += 1
+        with torch.no_grad():
+            traced()
+
+    return replay
+
+
+def trace_in_place_of_graphs():
+    paths.captures_graphs = attention.is_fast = lambda *_: True
+    flash_on_cpu.install()
+    graphs._record = _traced
+
+
+def _gradients(folder, first, settings):
+    if first:
+        first()
+    trainer = exact_trainer(folder, **settings)
+    weights = whole(trainer, trainer.model.state_dict().items())
+    return loss_and_gradients(trainer, BATCH, 160)[1], weights, te_on_cpu.calls + graph_counts
+
+
+def equal_to_stock(folder, ranks, first=None, **settings):
+    """Checks the weights as a checkpoint holds them, and the gradients. Returns what was called."""
+    gradients, weights, calls = run_on_ranks(ranks, _gradients, folder, first, settings)[0]
+    assert_near(gradients, stock_gradients(folder, BATCH)[1], 1e-4)
+    stock = tiny.text_tensors(tiny.stock_model(folder).state_dict().items())
+    assert_near(weights, {name: stock[name] for name in weights}, 0)
+    return calls
+
+
+def case(*values, quick=False):
+    return pytest.param(*values, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("family", [case(it, quick=it == "qwen3_5_moe") for it in tiny.FAMILIES])
+def test_transformer_engine_changes_no_name_and_no_gradient_under_every_axis(tmp_path, family):
+    has_experts = family in tiny.WITH_EXPERTS
+    layout = EVERYTHING | {"expert_parallel_size": 1 + has_experts}
+    calls = equal_to_stock(tiny.save_model(tmp_path, family), 4, backend=TE, dtensor_cfg=layout)
+    assert {kind for kind, _ in calls} == TE.keys() - (set() if has_experts else {"experts"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_moe", "nemotron_h"])
+def test_nor_inside_compiled_blocks(tmp_path, family):
+    assert equal_to_stock(tiny.save_model(tmp_path, family), 1, as_on_a_gpu, backend=TE)
+
+
+def test_fp8_pads_widths_and_experts_and_leaves_the_first_block(tmp_path):
+    """Under TP, the MLP of block 1 is 48 wide."""
+    shape = {"num_hidden_layers": 3, "mlp_only_layers": [1], "moe_intermediate_size": 24}
+    fp8 = {"enabled": True, "recipe": "blockwise", "num_first_layers_in_bf16": 1}
+    folder = tiny.save_model(tmp_path, "qwen3_moe", **shape)
+    calls = equal_to_stock(folder, 2, fp8_cfg=fp8, dtensor_cfg=axes(tp=2, ep=2))
+    passes = calls["experts", "Float8BlockScaling"] // (2 * 4)
+    assert calls["linear", "Float8BlockScaling"] == passes * (4 + 3 + 4) > 0
+    assert len(calls) == 2
+
+
+def test_the_fused_mlps_interleaving_reaches_no_weight_or_gradient(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen3_5_moe", moe_intermediate_size=64)
+    layout = axes(ep=2, env_vars={"NVTE_CUTEDSL_FUSED_GROUPED_MLP": "1"})
+    assert equal_to_stock(folder, 2, dtensor_cfg=layout, **FUSED)["fused", "MXFP8BlockScaling"]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [
+        case("qwen3_moe", 2, axes(tp=2, sp=True, ep=2, activation_checkpointing=True), quick=True),
+        case("gemma3_text", 1, axes()),
+        case("qwen3_5_moe", 2, axes(ep=2)),
+        case("nemotron_h", 2, axes(tp=2)),
+    ],
+)
+def test_graphs_change_no_gradient(tmp_path, family, ranks, layout):
+    scopes = SCOPES if family in tiny.WITH_EXPERTS else ["attn"]
+    folder = tiny.save_model(tmp_path, family)
+    calls = equal_to_stock(
+        folder, ranks, trace_in_place_of_graphs, cuda_graph_scope=scopes, dtensor_cfg=layout
+    )
+    assert calls["replayed"] > calls["captured"] > 0
+
+
+def _compiled_frames(folder, settings):
+    """After each of some rows. A replay here runs the captured function again."""
+    as_on_a_gpu()
+    te_on_cpu.install()
+    paths.captures_graphs, graphs._record = lambda _: True, lambda work: work
+    trainer, frames = make_trainer(folder, precision="bfloat16", **settings), []
+    for lengths in ([(9, 200), (3, 150)], [(5, 90)] * 3, [(4, 20)] * 7, [(70, 400)]):
+        assert trainer.update([batch_of(lengths)], Sampling(), weighted_likelihood).applied
+        frames.append(counters["frames"]["total"])
+    return frames
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"backend": TE, "fp8_cfg": {"enabled": True}}, {"cuda_graph_scope": SCOPES}],
+    ids=["te", "graphs"],
+)
+def test_neither_more_blocks_nor_other_lengths_compile_more(tmp_path, family, settings):
+    def frames(layers):
+        shape = {"num_hidden_layers": layers, "layer_types": ["full_attention"] * layers}
+        folder = tiny.save_model(tmp_path / str(layers), family, **shape)
+        return run_on_ranks(1, _compiled_frames, folder, settings)[0]
+
+    shallow, deep = frames(3), frames(5)
+    assert shallow == deep == [shallow[0]] * 4
+
+
+def test_a_size_is_padded_by_less_than_a_quarter_to_one_of_few():
+    assert [*map(graphs.bucket, (1, 5, 9, 4096, 4097))] == [1, 5, 10, 4096, 5120]
+    assert all(size <= graphs.bucket(size) < 1.25 * size for size in range(1, 5000))
+    assert len({graphs.bucket(size) for size in range(1025, 4097)}) == 8

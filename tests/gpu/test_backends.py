@@ -1,0 +1,150 @@
+"""Transformer Engine, FP8 and CUDA graphs, against the torch backend on the same GPU."""
+
+import importlib.util
+from functools import partial
+
+import pytest
+import torch
+
+from nemo_rl.kernels import te
+from nemo_rl.kernels.attention import Segments, packed_attention
+from nemo_rl.kernels.grouped import grouped_linear
+from tests import tiny
+from tests.distributed.ranks import loss_and_gradients, make_trainer
+from tests.distributed.test_backends import SCOPES, TE
+from tests.gpu.test_trainer import REAL_HEADS, _process_group  # noqa: F401
+from tests.oracle import assert_near, random_batch
+
+needs_te = pytest.mark.skipif(
+    importlib.util.find_spec("transformer_engine") is None, reason="needs Transformer Engine"
+)
+# How far a result may be from the torch backend's, relative to its norm.
+TOLERANCES = {None: 0.02, "tensorwise": 0.1, "blockwise": 0.1, "mxfp8": 0.1}
+COUNTS = [70, 0, 1, 300]
+
+
+@pytest.fixture(params=TOLERANCES)
+def recipe(request):
+    if request.param == "mxfp8" and torch.cuda.get_device_capability()[0] != 10:
+        pytest.skip("needs Blackwell")
+    return request.param
+
+
+def random(*shape):
+    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
+
+
+def output_and_gradients(function, inputs):
+    leaves = [it.clone().requires_grad_() for it in inputs]
+    output = function(*leaves)
+    torch.manual_seed(1)
+    gradients = torch.autograd.grad(output, leaves, random(*output.shape))
+    return dict(enumerate(it.detach().float().cpu() for it in (output, *gradients)))
+
+
+def assert_alike(function, reference, *inputs, recipe=None):
+    actual, expected = (output_and_gradients(it, inputs) for it in (function, reference))
+    assert_near(actual, expected, TOLERANCES[recipe])
+    if recipe:
+        assert (actual[0] - expected[0]).norm() > 0.01 * expected[0].norm(), "it was not FP8"
+
+
+@needs_te
+@pytest.mark.parametrize("sizes", [(512, 256, 384), (96, 48, 40)])
+def test_linear(recipe, sizes):
+    tokens, inputs, outputs = sizes
+    operands = random(tokens, inputs), random(outputs, inputs)
+    ours = partial(te.linear, recipe=recipe)
+    assert_alike(ours, torch.nn.functional.linear, *operands, recipe=recipe)
+
+
+@needs_te
+def test_experts_of_which_one_is_idle_and_one_all_zero(recipe):
+    """G9."""
+    counts, weights = torch.tensor(COUNTS, device="cuda"), random(4, 192, 128)
+    weights[0] = 0
+
+    def reference(rows, weights):
+        return torch.cat([*map(torch.nn.functional.linear, rows.split(COUNTS), weights)])
+
+    ours = partial(te.grouped_linear, counts=counts, recipe=recipe)
+    assert_alike(ours, reference, random(sum(COUNTS), 128), weights, recipe=recipe)
+
+
+@needs_te
+def test_the_op_fusers_mlp(recipe):
+    """It is one kernel only in MXFP8, with NVTE_CUTEDSL_FUSED_GROUPED_MLP=1."""
+    counts = torch.tensor(COUNTS, device="cuda") + 1
+
+    def reference(rows, gate_up, down):
+        gate, up = grouped_linear(rows, gate_up, counts).chunk(2, dim=1)
+        return grouped_linear(torch.nn.functional.silu(gate) * up, down, counts)
+
+    operands = random(sum(COUNTS) + 4, 256), random(4, 256, 256) / 16, random(4, 256, 128)
+    ours = partial(te.grouped_swiglu, counts=counts, recipe=recipe, interleave=32)
+    assert_alike(ours, reference, *operands, recipe=recipe)
+
+
+@needs_te
+@pytest.mark.parametrize("zero_centred", [False, True])
+def test_two_norms_of_one_width_keep_their_own_weights(zero_centred):
+    def twice(norm):
+        return lambda rows, first, second: norm(norm(rows, first), second)
+
+    def reference(rows, weight):
+        return torch.nn.functional.rms_norm(rows, (256,), weight + zero_centred, 1e-6)
+
+    ours = partial(te.rms_norm, eps=1e-6, zero_centred=zero_centred)
+    assert_alike(twice(ours), twice(reference), random(96, 256), random(256), random(256))
+
+
+@needs_te
+@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("window", [None, 48])
+@pytest.mark.parametrize("kind", ["packed", "shared prompt", "two-way"])
+def test_attention(head_dim, window, kind):
+    shared = 0 if kind == "packed" else 60
+    index = torch.cat([torch.arange(100), torch.arange(shared), torch.arange(100, 256)]).cuda()
+    segments = Segments([100, 155, 1], [100, 155 + shared, 1], index)
+    segments.causal = kind != "two-way"
+    options = {"segments": segments, "scale": 0.07, "window": window}
+    states = (random(256, heads, head_dim) for heads in (4, 2, 2))
+    assert_alike(partial(te.attention, **options), partial(packed_attention, **options), *states)
+
+
+def gradients(folder, **settings):
+    """Over several micro-batches, some of a size."""
+    trainer = make_trainer(folder, "cuda:0", precision="bfloat16", **settings)
+    return loss_and_gradients(trainer, random_batch(8, 4, longest=40), 256)[1]
+
+
+def model(tmp_path, family):
+    changes = REAL_HEADS if family.startswith("qwen3_5") else {}
+    if family in tiny.WITH_EXPERTS:  # All of them, or rounding would change some choices.
+        changes = changes | {"num_experts_per_tok": 8}
+    return tiny.save_model(tmp_path / "model", family, **changes)
+
+
+@needs_te
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe", "qwen3_5_moe", "nemotron_h"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_models_gradients_on_every_te_backend(tmp_path, family, checkpointed):
+    folder, layout = model(tmp_path, family), {"activation_checkpointing": checkpointed}
+    assert_near(gradients(folder, backend=TE, dtensor_cfg=layout), gradients(folder), 0.05)
+
+
+@pytest.mark.parametrize("backend", [{}, pytest.param(TE, marks=needs_te)], ids=["torch", "te"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_cuda_graphs_change_no_gradient(tmp_path, backend, checkpointed):
+    folder = model(tmp_path, "qwen3_moe")
+    settings = {"backend": backend, "dtensor_cfg": {"activation_checkpointing": checkpointed}}
+    graphed = gradients(folder, cuda_graph_scope=SCOPES, **settings)
+    assert_near(graphed, gradients(folder, **settings), 0.02)
+
+
+@needs_te
+def test_nor_in_fp8(tmp_path):
+    """FP8 makes more of any difference in rounding that comes before it."""
+    folder, fp8 = model(tmp_path, "qwen3_moe"), {"enabled": True, "recipe": "blockwise"}
+    graphed = gradients(folder, cuda_graph_scope=SCOPES, fp8_cfg=fp8)
+    assert_near(graphed, gradients(folder), 0.3)
