@@ -1,0 +1,65 @@
+"""A random model under every layout, and its export."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from nemo_rl.checkpoint import untrained
+from nemo_rl.checkpoint.export import export_model
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.untrained import Untrained
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.models import distribution
+from nemo_rl.policy.trainer import Trainer
+from tests import tiny
+from tests.distributed.ranks import axes, open_source, run_on_ranks
+
+
+def _draw(folder):
+    return Untrained.draw(folder, ModelConfig.read(folder, {}), seed=3)
+
+
+def _build_and_export(folder, layouts, target):
+    """What a generator would be sent under each layout, and whether the reference is the same."""
+    distribution._CHUNK, untrained._FILE_BYTES = 1000, 100_000
+    source, outcomes = _draw(folder), []
+    for settings in layouts:
+        config = PolicyConfig(model_name=str(folder), precision="float32", dtensor_cfg=settings)
+        trainer = Trainer(config, source, torch.device("cpu"), with_reference=True)
+        held, reference = trainer.model.held(), trainer.reference.held()
+        is_same = all(torch.equal(it.values, held[name].values) for name, it in reference.items())
+        outcomes.append(({name: it.clone() for name, it in trainer.weights()}, is_same))
+    export_model(trainer.model, source, target)
+    return outcomes if dist.get_rank() == 0 else [(None, it) for _, it in outcomes]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(it, marks=[pytest.mark.slow] * (it != "qwen3_5_moe")) for it in tiny.FAMILIES],
+)
+def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeypatch, family):
+    folder, target = tmp_path / "config", tmp_path / "export"
+    tiny.model_config(family).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    monkeypatch.setattr(distribution, "_CHUNK", 1000)
+    source = _draw(folder)
+    expected = {name: source.get_tensor(name) for name in source.tensors}
+
+    ep = 2 if family in tiny.WITH_EXPERTS else 1
+    layouts = [axes(), axes(tp=4, sp=True, ep=ep * ep), axes(tp=2, ep=ep, replicas=2)]
+    outcomes = run_on_ranks(4, _build_and_export, folder, layouts, target)
+    assert all(is_same for rank in outcomes for _, is_same in rank)
+    for sent, _ in outcomes[0]:
+        torch.testing.assert_close(sent, expected, rtol=0, atol=0)
+
+    shutil.rmtree(folder)
+    files = [*map(load_file, target.glob("*.safetensors"))]
+    exported = {name: it for file in files for name, it in file.items()}
+    assert len(files) > 1 and open_source(target).tensors.keys() == expected.keys()
+    torch.testing.assert_close(exported, expected, rtol=0, atol=0)
+    loaded = {*tiny.stock_model(target).state_dict(keep_vars=True).values()}
+    totals = [sum(it.double().abs().sum().item() for it in x) for x in (loaded, expected.values())]
+    assert totals[0] == pytest.approx(totals[1], rel=1e-12)

@@ -1,0 +1,157 @@
+"""policy.init=random, against transformers' own initialisation."""
+
+import math
+import resource
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
+from nemo_rl.checkpoint import hub
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.untrained import Untrained
+from nemo_rl.config.load import load_config
+from nemo_rl.errors import UserError
+from nemo_rl.models import distribution
+from nemo_rl.models.distribution import Distribution, RandomTensor
+from tests import tiny
+
+# Enough heads for a distribution to show in A_log and dt_bias.
+MANY_HEADS = {
+    "nemotron_h": {"mamba_num_heads": 512, "mamba_head_dim": 2, "time_step_min": 1e-5},
+    "qwen3_5_text": {"linear_num_value_heads": 512, "linear_value_head_dim": 2},
+}
+
+
+def draw(folder, seed=0, **overrides):
+    return Untrained.draw(folder, ModelConfig.read(folder, overrides), seed)
+
+
+def tensors_of(source):
+    return {name: source.get_tensor(name) for name in source.tensors}
+
+
+def all_values(tensors):
+    return torch.cat([it.flatten() for it in tensors]).sort().values
+
+
+def largest_gap(first, second):
+    """Between two samples' distribution functions: Kolmogorov and Smirnov's statistic."""
+    first, second = first.flatten().sort().values, second.flatten().sort().values
+    points = torch.cat([first, second])
+    below = [torch.searchsorted(it, points, right=True) / len(it) for it in (first, second)]
+    return (below[0] - below[1]).abs().max().item()
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "mistral"])
+def test_every_tensor_is_distributed_as_in_stock_transformers(tmp_path, family):
+    config = tiny.model_config(family, initializer_range=0.05, **MANY_HEADS.get(family, {}))
+    torch.manual_seed(0)
+    first, second = tiny.from_config(config), tiny.from_config(config)
+    first.save_pretrained(tmp_path)
+    source = draw(tmp_path)
+    assert {*filter(tiny.is_tower, load_file(tmp_path / "model.safetensors"))} == {*source.towers}
+
+    # Stock transformers renames and fuses them, so ours are compared as it loads them.
+    save_file(ours := tensors_of(source), tmp_path / "model.safetensors")
+    loaded = tiny.stock_model(tmp_path).state_dict(keep_vars=True)
+    assert torch.equal(all_values(ours.values()), all_values({*loaded.values()}))
+    for name, one in first.state_dict().items():
+        mine, other = loaded[name].detach(), second.state_dict()[name]
+        if torch.equal(one, other):
+            assert torch.equal(mine, one), name
+            continue
+        assert largest_gap(mine, one) < 2.7 * math.sqrt(2 / one.numel()), name  # p = 1e-6
+        if one.ndim > 1:
+            assert abs(mine.std() / one.std() - 1) < 5 / math.sqrt(one.numel()), name
+            assert torch.equal(mine.any(-1), one.any(-1)), f"{name}: other rows are zero"
+
+
+def test_a_seed_gives_one_model_whose_tensors_all_differ(tmp_path):
+    tiny.model_config("nemotron_h").save_pretrained(tmp_path)
+    sources = draw(tmp_path), draw(tmp_path), draw(tmp_path, seed=2**70)
+    first, again, other = map(tensors_of, sources)
+    torch.testing.assert_close(first, again, rtol=0, atol=0)
+    drawn = [name for name, it in first.items() if it.ndim > 1 or name.endswith("dt_bias")]
+    beginnings = [it[name].flatten()[:4].tolist() for it in (first, other) for name in drawn]
+    assert len({tuple(it) for it in beginnings}) == 2 * len(drawn)
+    changed = draw(tmp_path, initializer_range=0.1)
+    assert sources[0].fingerprint == sources[1].fingerprint
+    assert len({it.fingerprint for it in (*sources, changed)}) == 3
+
+
+@pytest.mark.parametrize("shape", [(40, 7), (3, 100), (5, 9, 11), (6, 1, 4)])
+def test_any_box_is_that_of_the_whole_tensor(monkeypatch, shape):
+    monkeypatch.setattr(distribution, "_CHUNK", 32)
+    tensor = RandomTensor(Distribution("normal", 0, 1, zeros=(range(10, 20),)), shape, key=1)
+    whole = tensor[[slice(None)] * len(shape)]
+    assert (whole.flatten() == 0).nonzero()[:, 0].tolist() == list(range(10, 20))
+    assert len(whole.unique()) == whole.numel() - 9
+    assert not torch.equal(whole, replace(tensor, key=2)[[slice(None)] * len(shape)])
+    torch.manual_seed(0)
+    for _ in range(30):
+        box = tuple(slice(*torch.randperm(size + 1)[:2].sort().values.tolist()) for size in shape)
+        assert torch.equal(tensor[box], whole[box])
+
+
+def test_qwen3_235b_is_described_and_drawn_from_in_little_memory(tmp_path):
+    shape = {"hidden_size": 4096, "num_hidden_layers": 94, "vocab_size": 151_936, "head_dim": 128}
+    shape |= {"num_attention_heads": 64, "num_key_value_heads": 4, "mlp_only_layers": []}
+    shape |= {"num_experts": 128, "moe_intermediate_size": 1536, "dtype": "bfloat16"}
+    tiny.model_config("qwen3_moe", **shape).save_pretrained(tmp_path)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    source = draw(tmp_path)
+    expert = source.get_tensor("model.layers.93.mlp.experts.127.down_proj.weight")
+    rows = source.get_slice("lm_head.weight")[150_000:150_100, 1000:2000]
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 2**20  # KiB
+    assert [expert.float().std().item(), rows.std().item()] == pytest.approx([0.02, 0.02], rel=0.02)
+    sizes = dict.fromkeys((it.file for it in source.tensors.values()), 0)
+    for it in source.tensors.values():
+        sizes[it.file] += 2 * math.prod(it.shape)
+    assert sum(sizes.values()) == pytest.approx(2 * 235.09e9, rel=1e-4)
+    assert max(sizes.values()) <= 5e9 and {it.dtype for it in source.tensors.values()} == {
+        "bfloat16"
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "initialise"),
+    [
+        ("embed_tokens", lambda module: module.weight[:, 0].fill_(1)),
+        ("embed_tokens", lambda module: module.weight.exp_()),
+        ("norm", lambda module: module.weight.fill_(math.nan)),
+    ],
+)
+def test_a_rule_that_cannot_be_followed_is_refused(tmp_path, monkeypatch, name, initialise):
+    config = tiny.model_config("llama")
+    config.save_pretrained(tmp_path)
+    kind = type(tiny.from_config(config))
+    stock = kind.initialize_weights
+
+    @torch.no_grad()
+    def with_another_rule(model):
+        stock(model)
+        initialise(getattr(model.model, name))
+
+    model = ModelConfig.read(tmp_path, {})
+    monkeypatch.setattr(kind, "initialize_weights", with_another_rule)
+    with pytest.raises(UserError, match=f"cannot tell how transformers initialises model.{name}"):
+        Untrained.draw(tmp_path, model, 0)
+
+
+def test_no_weights_are_downloaded(tmp_path, config_file, monkeypatch):
+    tiny.model_config("llama").save_pretrained(tmp_path / "hub")
+    tiny.tokenizer().save_pretrained(tmp_path / "hub")
+    asked = []
+
+    def download(name, allow_patterns):
+        asked.extend(allow_patterns)
+        return tmp_path / "hub"
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    overrides = ["policy.model_name=someone/model", "policy.init=random", "grpo.seed=7"]
+    source = read_grpo_inputs(load_config(config_file, overrides))[0].source
+    assert source.fingerprint == draw(tmp_path / "hub", seed=7).fingerprint
+    assert "*.json" in asked and not any("safetensors" in it for it in asked)
