@@ -27,6 +27,8 @@ class TrainingInfo(BaseModel):
     epoch: int
     prompts_drawn: int
     """So far in this epoch."""
+    tokens_carried: int = 0
+    """Of packed text: those at the end of the drawn rows that no step has had yet."""
     model_fingerprint: str
     data_fingerprint: str
     tokens_that_fit: int | None

@@ -34,6 +34,8 @@ class SFTDataConfig(DataConfig):
     """End each row with its EOS token, if the row does not."""
     add_generation_prompt: bool = False
     """Count the header of an assistant message as prompt, so that it carries no loss."""
+    pack_text: bool | None = None
+    """Join `text` rows, and cut them into full samples. null: only with policy.init=random."""
 
 
 class SFTCheckpointingConfig(CheckpointingConfig):
@@ -54,6 +56,10 @@ class SFTRun(Config):
     checkpointing: SFTCheckpointingConfig = SFTCheckpointingConfig()
 
     @property
+    def packs_text(self) -> bool:
+        return self.policy.init == "random" if self.data.pack_text is None else self.data.pack_text
+
+    @property
     def idle_keys(self) -> list[str]:
         sources = self.data.train_sources + self.data.validation_sources
         idle = {
@@ -67,6 +73,12 @@ class SFTRun(Config):
             "logger.num_val_samples_to_print": self.logger.num_val_samples_to_print > 0,
         }
         return super().idle_keys + [key for key, is_idle in idle.items() if is_idle]
+
+    @model_validator(mode="after")
+    def _packed_samples_have_targets(self) -> Self:
+        if self.packs_text and self.policy.max_total_sequence_length < 2:
+            raise ValueError("policy.max_total_sequence_length=1 leaves no token to learn")
+        return self
 
     @model_validator(mode="after")
     def _can_validate(self) -> Self:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -14,18 +14,23 @@ from nemo_rl.data.source import Row
 from nemo_rl.errors import UserError
 
 
-@dataclass(frozen=True)
-class _Step(Generic[Row]):
-    """A step's rows, and where the stream stands after them."""
+class Position(NamedTuple):
+    """All of a stream's state."""
 
-    rows: list[Row]
     epoch: int
-    drawn: int
+    drawn: int = 0
+    carried: int = 0
+
+
+@dataclass(frozen=True)
+class Step(Generic[Row]):
+    rows: list[Row]
+    end: Position
 
 
 @dataclass
 class RowStream(Generic[Row]):
-    """Epoch after epoch of `rows`. Two integers, `epoch` and `drawn`, are all of its state.
+    """Epoch after epoch of `rows`. The integers of `position` are all of its state.
 
     While a step runs, a thread tokenises the rows of the next.
     """
@@ -37,11 +42,21 @@ class RowStream(Generic[Row]):
     epoch: int = 0
     drawn: int = 0
     """Places in this epoch's order that are used up, with those of dropped rows."""
-    _ahead: dict[tuple[int, int], Future[_Step[Row]]] = field(default_factory=dict, init=False)
+    carried: int = 0
+    """Tokens of those rows that are left for later steps, in a stream that cuts rows."""
+    _ahead: dict[Position, Future[Step[Row]]] = field(default_factory=dict, init=False)
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.drawn, self.carried)
+
+    @position.setter
+    def position(self, position: Position) -> None:
+        self.epoch, self.drawn, self.carried = position
 
     @cached_property
     def fingerprint(self) -> str:
-        """Differs if `epoch` and `drawn` would point at other rows."""
+        """Differs if a position would point at other rows."""
         digest, rows = hashlib.sha256(str(self.seed).encode()), self.rows
         for part in [rows.digest] if isinstance(rows, Selection) else (it.tokens for it in rows):
             digest.update(part)
@@ -49,37 +64,43 @@ class RowStream(Generic[Row]):
 
     def steps_left(self, epochs: int) -> int:
         """Rows that are yet to be dropped may make it fewer, but if it is not 0 there is a step."""
-        if self.epoch >= epochs or (step := self._next_step().result()).epoch >= epochs:
+        if self.epoch >= epochs or (end := self._next_step().result().end).epoch >= epochs:
             return 0
-        in_its_epoch = 1 + (len(self.rows) - step.drawn) // self.per_step
-        return in_its_epoch + (epochs - step.epoch - 1) * (len(self.rows) // self.per_step)
+        in_its_epoch = 1 + (len(self.rows) - end.drawn) // self.per_step
+        return in_its_epoch + (epochs - end.epoch - 1) * (len(self.rows) // self.per_step)
 
     def draw(self) -> list[Row]:
         step = self._next_step().result()
-        self.epoch, self.drawn = step.epoch, step.drawn
+        self.position = step.end
         self._next_step()
         return step.rows
 
-    def _next_step(self) -> Future[_Step[Row]]:
-        if (state := (self.epoch, self.drawn)) not in self._ahead:
+    def _next_step(self) -> Future[Step[Row]]:
+        if (start := self.position) not in self._ahead:
             thread = ThreadPoolExecutor(1)
-            self._ahead = {state: thread.submit(self._step_after, *state)}
+            self._ahead = {start: thread.submit(self._step_after, start)}
             thread.shutdown(wait=False)
-        return self._ahead[state]
+        return self._ahead[start]
 
-    def _step_after(self, epoch: int, drawn: int) -> _Step[Row]:
-        places = _order(len(self.rows), self.seed, epoch)[drawn:]
-        if isinstance(self.rows, Selection):
-            rows, used = self.rows.take(places, self.per_step)
-        else:
-            rows, used = [self.rows[i] for i in places[: self.per_step]], self.per_step
+    def _step_after(self, start: Position) -> Step[Row]:
+        rows, used = self._take(self._order(start.epoch)[start.drawn :], self.per_step)
         if len(rows) == self.per_step:
-            return _Step(rows, epoch, drawn + used)
-        if not drawn:
+            return Step(rows, Position(start.epoch, start.drawn + used))
+        if not start.drawn:
             raise UserError(
                 f"a step takes {self.per_step} rows, and only {len(rows)} training rows can be used"
             )
-        return self._step_after(epoch + 1, 0)
+        return self._step_after(Position(start.epoch + 1))
+
+    def _order(self, epoch: int) -> np.ndarray:
+        return _order(len(self.rows), self.seed, epoch)
+
+    def _take(self, places: np.ndarray, count: int) -> tuple[list[Row], int]:
+        """Up to `count` rows from the start of `places`, and how many places that used."""
+        if isinstance(self.rows, Selection):
+            return self.rows.take(places, count)
+        rows = [self.rows[i] for i in places[:count]]
+        return rows, len(rows)
 
 
 @lru_cache(maxsize=1)
