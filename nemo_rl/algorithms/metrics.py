@@ -97,6 +97,7 @@ def supervised_metrics(update: Update, tokens: int) -> dict[str, float]:
         "skipped_updates": int(not update.applied),
         "total_num_tokens": tokens,
         **{name: int(sums[name]) for name in ("global_valid_toks", "num_valid_samples")},
+        **{name: value for name, value in sums.items() if name.startswith("expert_load/")},
     }
     if "router_aux_loss" in sums:
         metrics["router_aux_loss"] = sums["router_aux_loss"] / sums["global_valid_toks"]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from nemo_rl.kernels.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import axes, make_trainer, my_share, run_on_ranks, whole
-from tests.oracle import assert_near, random_batch, weighted_likelihood
+from tests.oracle import assert_near, batch_of, random_batch, weighted_likelihood
 
 WEIGHT = 0.7
 
@@ -61,3 +61,45 @@ def test_no_layout_changes_it_or_its_gradient(tmp_path, family, ranks, settings)
     for total, gradients in run_on_ranks(ranks, _balancing, folder, batch, settings):
         assert total == pytest.approx(expected, rel=1e-5)
         assert_near(gradients, expected_gradients, 1e-4)
+
+
+def _stock_load(folder, batch):
+    model, chosen, counts = tiny.stock_model(folder), [], 0
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(lambda _, inputs, output: chosen.append(output[2]))
+    for tokens in batch.samples()[0]:
+        chosen.clear()
+        model(tokens[None, :-1].long(), use_cache=False)
+        counts += torch.stack([it.flatten().bincount(minlength=8) for it in chosen]).double()
+    mean = 2 * (batch.lengths - 1).sum().item() / 8
+    return {
+        "expert_load/max_over_mean": counts.max().item() / mean,
+        "expert_load/std_over_mean": counts.std(1, correction=0).mean().item() / mean,
+        "expert_load/idle_share": (counts == 0).sum().item() / counts.numel(),
+    }
+
+
+def _loads(folder, batches, settings, weight):
+    trainer = make_trainer(folder, dtensor_cfg=settings, router_aux_loss_coef=weight)
+    trainer.count_expert_load()
+    shares = (my_share(trainer, it, 64) for it in batches)
+    return [trainer.accumulate_gradients(it, Sampling(), weighted_likelihood) for it in shares]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings", "weight"),
+    [
+        ("qwen3_moe", 2, axes(ep=2), 0),  # It computes a shared prompt once.
+        ("nemotron_h", 2, axes(tp=2, ep=2, activation_checkpointing=True), WEIGHT),
+        pytest.param("qwen3_5_moe", 4, axes(tp=2, sp=True, cp=2, ep=4), 0, marks=pytest.mark.slow),
+    ],
+)
+def test_an_updates_load_is_that_of_its_own_tokens(tmp_path, family, ranks, settings, weight):
+    folder = tiny.save_model(tmp_path, family)
+    batches = [random_batch(3, 3, longest=40), batch_of([(2, 1)])]
+    expected = [_stock_load(folder, it) for it in batches]
+    assert expected[1]["expert_load/idle_share"] >= 0.5
+    for updates in run_on_ranks(ranks, _loads, folder, batches, settings, weight):
+        for sums, metrics in zip(updates, expected, strict=True):
+            assert {name: sums[name] for name in metrics} == pytest.approx(metrics, rel=1e-12)

@@ -84,6 +84,9 @@ def test_balancing_evens_the_load_on_the_experts(tmp_path):
     # Both steps have the same rows, and an even load would give 2.
     first, last = (log[step]["train/router_aux_loss"] - 2 for step in (1, 15))
     assert first > 0.1 and last < first / 2
+    for name, even in (("max_over_mean", 1), ("std_over_mean", 0)):
+        first, last = (log[step][f"train/expert_load/{name}"] - even for step in (1, 15))
+        assert 0 < last < first / 2
 
 
 @pytest.mark.parametrize(
