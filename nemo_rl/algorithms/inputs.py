@@ -7,7 +7,9 @@ from typing import Generic
 from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.checkpoint.untrained import Untrained
 from nemo_rl.cluster.placement import DeviceType
+from nemo_rl.cluster.variables import check_variables
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.splits import Row
 from nemo_rl.plan.checks import check_model
@@ -38,6 +40,7 @@ def read_inputs(
     """The quick checks come first, and the download of weights last."""
     config = with_precision(config, device_type)
     policy = config.policy
+    check_variables(policy)
     check_installed(policy.optimizer)
     check_optimizer(policy)
 
@@ -53,5 +56,8 @@ def read_inputs(
     chat = Chat(folder, policy.tokenizer)
     train, validation = read_rows(config, model, chat)
 
-    source = Pretrained.open(fetch(policy.model_name, "policy.model_name", weights=True), model)
+    is_new = policy.init == "random"
+    folder = fetch(policy.model_name, "policy.model_name", weights=not is_new)
+    seed = config.schedule.seed
+    source = Untrained.draw(folder, model, seed) if is_new else Pretrained.open(folder, model)
     return Inputs(config, device_type, source, share, chat, train, validation)

@@ -16,6 +16,7 @@ from nemo_rl.cluster.placement import Cluster, open_cluster
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.cluster.shared import check_shared
 from nemo_rl.cluster.signals import StopRequest
+from nemo_rl.cluster.variables import log_variables
 from nemo_rl.data.splits import Row
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.policy.group import Policy
@@ -115,6 +116,9 @@ def _train(
             len(inputs.train_rows),
             len(inputs.validation_rows),
         )
+        if config.policy.init == "random":
+            log.info("Its starting weights are random, from seed %d.", config.schedule.seed)
+        log_variables(config.policy)
         start_actors(inputs, cluster, progress, tracker).train()
 
 

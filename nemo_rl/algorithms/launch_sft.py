@@ -1,5 +1,6 @@
 """Checking a supervised run's inputs, and starting its parts."""
 
+import logging
 from collections.abc import Sequence
 
 from nemo_rl.algorithms.inputs import Inputs, read_inputs
@@ -7,15 +8,20 @@ from nemo_rl.algorithms.launch import launch, load_policy
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.sft import SFT
 from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import Cluster, choose_device_type
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import Example, load_examples
+from nemo_rl.data.joining import joined
 from nemo_rl.errors import UserError
 from nemo_rl.policy.group import Policy
+from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.tracker import Tracker
+
+log = logging.getLogger(__name__)
 
 
 def run_sft(config: SFTRun, started: float) -> None:
@@ -28,6 +34,15 @@ def _read_examples(
     config: SFTRun, model: ModelConfig, chat: Chat
 ) -> tuple[Sequence[Example], Sequence[Example]]:
     train, validation = load_examples(config, chat, model.text.vocab_size)
+    policy, sft = config.policy, config.sft
+    if policy.init == "random" and model.dimensions.experts and not policy.router_aux_loss_coef:
+        log.warning("Nothing balances the new routers' load; set policy.router_aux_loss_coef.")
+    if config.packs_text:
+        limit = sft.val_batches * sft.val_global_batch_size
+        samples = joined(validation, policy.max_total_sequence_length)
+        if validation and not samples:
+            raise UserError("the validation rows have no token to learn")
+        return train, samples[: limit if limit > 0 else None]
     if len(train) < config.rows_per_step:
         raise UserError(
             f"policy.train_global_batch_size={config.rows_per_step} is more than the {len(train)} "
@@ -45,4 +60,5 @@ def _start_actors(
     policy = Policy(cluster, settings, config.policy_devices)
     gpus = GpuMonitor(cluster) if config.logger.monitor_gpus else None
     load_policy(policy, inputs, progress, with_reference=False)
+    results(policy.on_all(PolicyWorker.count_expert_load))
     return SFT(config, policy, inputs.validation_rows, progress, tracker, gpus)

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic
@@ -24,7 +24,9 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.load import to_yaml
 from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import without_secrets
-from nemo_rl.data.order import RowStream
+from nemo_rl.config.sft import SFTRun
+from nemo_rl.data.joining import JoinedStream
+from nemo_rl.data.order import Position, RowStream
 from nemo_rl.data.splits import Row
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_text
@@ -56,9 +58,7 @@ class Progress(Generic[Row]):
 
     def rewind(self) -> None:
         """Go to the newest checkpoint, or to the start if there is none."""
-        config = self._config
-        seed = config.schedule.seed if config.data.shuffle else None
-        self.rows = RowStream(self._inputs.train_rows, config.rows_per_step, seed)
+        self.rows: RowStream[Row] = _stream(self._inputs.train_rows, self._config)
         self.step, self.out_of_time, self.checkpoint = 0, False, None
         if self._store:
             self._store.discard_drafts()
@@ -126,6 +126,7 @@ class Progress(Generic[Row]):
             step=self.step,
             epoch=self.rows.epoch,
             prompts_drawn=self.rows.drawn,
+            tokens_carried=self.rows.carried,
             model_fingerprint=self._inputs.source.fingerprint,
             data_fingerprint=self.rows.fingerprint,
             tokens_that_fit=policy.tokens_that_fit,
@@ -146,7 +147,16 @@ class Progress(Generic[Row]):
         afresh = "set checkpointing.checkpoint_dir to start a new run"
         if self._config.algorithm not in before:
             raise UserError(f"{folder} is not from nemo-rl {self._config.algorithm}; {afresh}")
+        if (init := saved.get("init", "pretrained")) != policy.init:
+            raise UserError(f"{folder} was trained with policy.init={init}; set that, or {afresh}")
         if info.model_fingerprint != self._inputs.source.fingerprint:
+            if init == "random":
+                algorithm = self._config.algorithm
+                raise UserError(
+                    f"{folder} began from other random weights, those of {algorithm}.seed="
+                    f"{before[algorithm]['seed']} and the config in its policy/model; restore "
+                    f"both, or {afresh}"
+                )
             raise UserError(
                 f"{folder} was trained from {saved['model_name']}, whose weights are not those "
                 f"now in {policy.model_name}; {afresh}"
@@ -165,12 +175,20 @@ class Progress(Generic[Row]):
             )
         self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
         self.run_id = info.run_id or self.run_id
-        self.rows.epoch, self.rows.drawn = info.epoch, info.prompts_drawn
+        self.rows.position = Position(info.epoch, info.prompts_drawn, info.tokens_carried)
         if changed:
             log.warning("These keys differ from those of %s: %s", folder, ", ".join(changed))
         if info.data_fingerprint != self.rows.fingerprint:
             log.warning("The rows or their order have changed, so this epoch starts again.")
-            self.rows.drawn = 0
+            self.rows.position = Position(info.epoch)
+
+
+def _stream(rows: Sequence[Any], config: Config) -> RowStream[Any]:
+    seed = config.schedule.seed if config.data.shuffle else None
+    if isinstance(config, SFTRun) and config.packs_text:
+        length = config.policy.max_total_sequence_length
+        return JoinedStream(rows, config.rows_per_step, seed, length=length)
+    return RowStream(rows, config.rows_per_step, seed)
 
 
 def _differences(before: Any, after: Any, key: str = "") -> list[str]:

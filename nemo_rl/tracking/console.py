@@ -28,6 +28,7 @@ class ConsoleSink:
         self._last_logged: float | None = None
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
+        self._last_step = max(self._last_step, step)  # For packed text it is a guess.
         head = f"step {step:>{len(str(self._last_step))}}/{self._last_step}"
         if "train/loss" in metrics:
             cells = [form.format(metrics[name]) for name, form in _COLUMNS if name in metrics]

@@ -65,12 +65,46 @@ def settings(tree, prefix=""):
             yield f"{prefix}{key}", value
 
 
+def environments(tree):
+    for key, value in tree.items():
+        if key == "env_vars":
+            yield value
+        elif isinstance(value, dict):
+            yield from environments(value)
+
+
+def hidden_variables(recipe):
+    """Those that the recipe's workers get, or might, though it does not show them."""
+    stated = list(environments(OmegaConf.to_container(OmegaConf.load(recipe))))
+    merged = [name for it in stated if it.get("_override_") is not True for name in it]
+    resolved = environments(load_config(recipe).model_dump())
+    shown = [it.keys() - {"_override_"} for it in stated]
+    return merged + [name for it in resolved if it.keys() not in shown for name in it]
+
+
+@each_recipe
+def test_a_recipe_shows_its_whole_environment(name):
+    assert hidden_variables(RECIPES[name]) == [], "state them all, with `_override_: true`"
+
+
+@pytest.mark.parametrize(
+    ("own", "hidden"),
+    [("{env_vars: {_override_: true, B: 2}}", ""), ("{env_vars: {B: 2}}", "AB"), ("{}", "A")],
+)
+def test_a_merged_or_inherited_environment_is_noticed(tmp_path, own, hidden):
+    recipe = "defaults: {}\npolicy: {{dtensor_cfg: {}}}"
+    (tmp_path / "base.yaml").write_text(recipe.format(RECIPES[ONE_GPU], "{env_vars: {A: 1}}"))
+    (tmp_path / "recipe.yaml").write_text(recipe.format("base.yaml", own))
+    assert set(hidden_variables(tmp_path / "recipe.yaml")) == set(hidden)
+
+
 @each_recipe
 def test_a_recipe_restates_no_value_of_its_base(name):
+    """But for its environment, which it states whole."""
     stated = OmegaConf.to_container(OmegaConf.load(RECIPES[name]))
     base = load_config(RECIPES[name].parent / stated.pop("defaults")).model_dump(mode="json")
     (base["data"]["train"],) = base["data"]["train"]
-    inherited = list(settings(base))
+    inherited = [it for it in settings(base) if ".env_vars." not in it[0]]
     assert [setting for setting in settings(stated) if setting in inherited] == []
 
 
