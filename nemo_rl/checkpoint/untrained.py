@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.models.auto import modeling_auto
 
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.names import sent_places
@@ -53,7 +54,7 @@ class Untrained(Pretrained):
             for name, file in _files(groups, sizes).items()
         }
         identity = json.dumps([seed, config.stated], sort_keys=True)
-        described = cls.of(folder, config, tensors, dict.fromkeys(tensors, identity))
+        described = cls.of(folder, _with_class(config), tensors, dict.fromkeys(tensors, identity))
         return replace(described, seed=seed, initial=initial)
 
     def frozen_folder(self, policy_folder: Path) -> Path:
@@ -81,6 +82,17 @@ class Untrained(Pretrained):
     @contextmanager
     def _readers(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
         yield dict.fromkeys(names, self)
+
+
+def _with_class(config: ModelConfig) -> ModelConfig:
+    """vLLM needs `architectures`, which a config that was saved without a model lacks."""
+    if config.stated.get("architectures"):
+        return config
+    classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if config.text is not config.parsed:
+        classes = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    entry = {"architectures": [classes[config.parsed.model_type]]}
+    return replace(config, stated=config.stated | entry, changes=config.changes | entry)
 
 
 def _files(groups: list[list[str]], sizes: Mapping[str, int]) -> dict[str, str]:

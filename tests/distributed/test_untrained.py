@@ -60,6 +60,8 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
     exported = {name: it for file in files for name, it in file.items()}
     assert len(files) > 1 and open_source(target).tensors.keys() == expected.keys()
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
-    loaded = {*tiny.stock_model(target).state_dict(keep_vars=True).values()}
+    model = tiny.stock_model(target)
+    assert model.config.architectures == [type(model).__name__]
+    loaded = {*model.state_dict(keep_vars=True).values()}
     totals = [sum(it.double().abs().sum().item() for it in x) for x in (loaded, expected.values())]
     assert totals[0] == pytest.approx(totals[1], rel=1e-12)

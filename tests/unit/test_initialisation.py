@@ -96,6 +96,7 @@ def test_any_box_is_that_of_the_whole_tensor(monkeypatch, shape):
         assert torch.equal(tensor[box], whole[box])
 
 
+@pytest.mark.slow
 def test_qwen3_235b_is_described_and_drawn_from_in_little_memory(tmp_path):
     shape = {"hidden_size": 4096, "num_hidden_layers": 94, "vocab_size": 151_936, "head_dim": 128}
     shape |= {"num_attention_heads": 64, "num_key_value_heads": 4, "mlp_only_layers": []}
