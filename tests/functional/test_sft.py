@@ -79,13 +79,15 @@ def test_a_run_that_resumes_under_another_layout_follows_stock_transformers(tmp_
 def test_balancing_evens_the_load_on_the_experts(tmp_path):
     config = write_config(tmp_path, tiny.save_model(tmp_path / "model", "qwen3_moe"))
     settings = ("policy.router_aux_loss_coef=10", "data.validation=null", "sft.val_period=0")
-    run(*NEMO_RL, "sft", "--config", config, *settings, "sft.max_num_steps=15", cwd=tmp_path)
+    # At a higher rate the load swings from expert to expert, while only the loss falls.
+    settings += ("policy.optimizer.kwargs.lr=3e-4", "sft.max_num_steps=9")
+    run(*NEMO_RL, "sft", "--config", config, *settings, cwd=tmp_path)
     log = metrics(tmp_path)
     # Both steps have the same rows, and an even load would give 2.
-    first, last = (log[step]["train/router_aux_loss"] - 2 for step in (1, 15))
+    first, last = (log[step]["train/router_aux_loss"] - 2 for step in (1, 9))
     assert first > 0.1 and last < first / 2
     for name, even in (("max_over_mean", 1), ("std_over_mean", 0)):
-        first, last = (log[step][f"train/expert_load/{name}"] - even for step in (1, 15))
+        first, last = (log[step][f"train/expert_load/{name}"] - even for step in (1, 9))
         assert 0 < last < first / 2
 
 
