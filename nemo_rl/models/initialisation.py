@@ -113,7 +113,7 @@ class _Tracer(TorchDispatchMode):
         if any(isinstance(it, Tensor) for it in args):
             return None
         if operation in ("normal", "uniform"):
-            first, second = [*args, *[0.0, 1.0][len(args) :]]  # Defaults are left out.
+            first, second = args + (0.0, 1.0)[len(args) :]  # Defaults are left out.
             if operation == "normal":
                 return Distribution("normal", first, second)
             return Distribution("uniform", first, second - first)
