@@ -47,7 +47,7 @@ def describe_source(source: Pretrained, policy_folder: Path) -> None:
         tensors[name]["trained_as"] = place.weight
         if place.expert is not None:
             tensors[name] |= {"expert": place.expert, "first_row": place.first_row}
-    description = {"folder": str(source.folder), "tensors": tensors}
+    description = {"folder": str(source.frozen_folder(policy_folder)), "tensors": tensors}
     (policy_folder / _SOURCE_FILE).write_text(json.dumps(description))
 
 
@@ -105,6 +105,6 @@ def _write_file(policy: Path, source: dict[str, Any], path: Path) -> int:
             place = Place(weight, it["shape"], it.get("expert"), it.get("first_row", 0))
             tensors[name] = place.of(trained[weight]).to(getattr(torch, it["dtype"]), copy=True)
         else:
-            tensors[name] = read_tensor(Path(source["folder"], path.name), name)
+            tensors[name] = read_tensor(policy / source["folder"] / path.name, name)
     save_file(tensors, path, metadata={"format": "pt"})
     return sum(tensor.nbytes for tensor in tensors.values())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -46,7 +46,16 @@ class Pretrained:
     @classmethod
     def open(cls, folder: Path, config: ModelConfig) -> "Pretrained":
         """Read the headers in `folder`, and check that they hold every parameter of `config`."""
-        tensors, first_rows = _read_headers(folder)
+        return cls.of(folder, config, *_read_headers(folder))
+
+    @classmethod
+    def of(
+        cls,
+        folder: Path,
+        config: ModelConfig,
+        tensors: dict[str, StoredTensor],
+        first_rows: dict[str, str],
+    ) -> Self:
         fingerprint = hashlib.sha256(json.dumps(first_rows, sort_keys=True).encode()).hexdigest()
         model = CausalLM(config.parsed)
         trained = {name: place for name, place in known_places(model).items() if name in tensors}
@@ -69,6 +78,10 @@ class Pretrained:
         with self._readers(self.towers) as readers:
             for name in self.towers:
                 yield name, readers[name].get_tensor(name)
+
+    def frozen_folder(self, policy_folder: Path) -> Path:
+        """Where an export finds the tensors that are not trained, seen from a checkpoint."""
+        return self.folder
 
     @contextmanager
     def _readers(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:

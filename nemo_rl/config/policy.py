@@ -85,6 +85,8 @@ class SchedulerEntry(Section):
 class PolicyConfig(Section):
     model_name: Name
     """Hub name or folder of a model with safetensors weights."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """random draws new weights from the run's seed, and needs only a config and a tokenizer."""
     hf_config_overrides: dict[str, Any] = {}
     """Changes to the model's config.json."""
     train_global_batch_size: Count = 512

@@ -27,6 +27,8 @@ _NO_LOSS = -100
 class Example:
     tokens: np.ndarray
     loss_mask: np.ndarray
+    is_document: bool = False
+    """Whole, and yet to be joined with others and cut into samples."""
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,15 @@ class _ExampleReader:
         rendered = [(where, self._rendered(content, where)) for where, content in rows]
         texts = [it.text for _, it in rendered if isinstance(it, _Text)]
         encoded, outcomes = self._chat.encode_with_ends(texts), []
-        for where, it in rendered:
+        for (where, it), (_, content) in zip(rendered, rows, strict=True):
             if isinstance(it, _Text):
                 it = _masked(it, *next(encoded), self._config, self._chat)
                 self._check_vocabulary(it.tokens, where)
-            outcomes.append(self._truncated(it))
+            if content[0] == "text" and self._config.packs_text:
+                document = Example(it.tokens.astype(np.int32), it.loss_mask, is_document=True)
+                outcomes.append(Outcome(document))
+            else:
+                outcomes.append(self._truncated(it))
         return outcomes
 
     def all_dropped(self, count: int, name: str) -> str:

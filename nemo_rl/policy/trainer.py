@@ -19,6 +19,7 @@ from nemo_rl.errors import RunStopped
 from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.expert_load import ExpertLoad
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
 from nemo_rl.parallel.parallelize import parallelize
 from nemo_rl.policy.objective import Objective
@@ -55,6 +56,11 @@ class Trainer:
         self.optimizer = build_optimizer(parameter_groups(self.model), config.optimizer)
         self.schedule = Schedule(self.optimizer, config.scheduler)
         self._non_finite_updates = 0
+        self._expert_load = ExpertLoad({}, self.model.mesh.row)
+
+    def count_expert_load(self) -> None:
+        """In the `sums` of every update. Call this before the first pass."""
+        self._expert_load = ExpertLoad(self.model.routers, self.model.mesh.row)
 
     @torch.no_grad()
     def logprobs(
@@ -109,7 +115,7 @@ class Trainer:
         if self.model.mesh.row.rank > 0:
             totals.zero_()  # All ranks of a row have the same sums.
         dist.all_reduce(totals)
-        return dict(zip(sums, totals.tolist(), strict=True))
+        return dict(zip(sums, totals.tolist(), strict=True)) | self._expert_load.take()
 
     def apply_gradients(self, weight: float) -> float:
         """Divide by `weight`, clip and step, unless the norm, which is returned, is not finite."""
@@ -156,7 +162,8 @@ class Trainer:
     ) -> dict[str, Tensor | float]:
         """One micro-batch's sums, and its backward pass if gradients are on."""
         row = self.model.pack(*batch.samples())
-        logprobs, imbalance = self.model(row, sampling, self.config.logprob_chunk_size)
+        with self._expert_load.counting(row, batch.lengths):
+            logprobs, imbalance = self.model(row, sampling, self.config.logprob_chunk_size)
         loss = objective(logprobs, batch.to(self.device))
         shares, total = loss.sums | {"total": loss.total, "weight": loss.weight}, loss.total
         if imbalance is not None:
