@@ -1,6 +1,8 @@
 """The reference: stock transformers in float32, in one process, one sample at a time."""
 
+import PIL.Image
 import torch
+import transformers
 
 from nemo_rl.data.batch import Batch
 from nemo_rl.kernels.logits import HeadSlice
@@ -42,11 +44,26 @@ def batch_of(lengths, vocab=tiny.VOCAB):
     )
 
 
-def stock_logprobs(model, batch):
+def stock_inputs(model_folder, data_folder, rows):
+    """What the stock processor makes of each row, whose image parts name files in `data_folder`."""
+    processor, inputs = transformers.AutoProcessor.from_pretrained(model_folder), []
+    for row in rows:
+        listed = (it["content"] for it in row["messages"] if isinstance(it["content"], list))
+        names = [part["image"] for parts in listed for part in parts if part["type"] == "image"]
+        images = [PIL.Image.open(data_folder / name).convert("RGB") for name in names]
+        text = processor.apply_chat_template(row["messages"])
+        inputs.append(dict(processor(images=images or None, text=text, return_tensors="pt")))
+    return inputs
+
+
+def stock_logprobs(model, batch, inputs=None):
+    """With `stock_inputs`, the batch gives the model nothing, and only says which are targets."""
     parts = []
-    for tokens, mask in zip(*batch.samples(), strict=True):
+    for number, (tokens, mask) in enumerate(zip(*batch.samples(), strict=True)):
         tokens, mask = tokens.to(model.device, torch.long), mask.to(model.device)
-        logits = model(tokens[None], use_cache=False).logits[0, :-1].float()
+        given = inputs[number] if inputs else {"input_ids": tokens[None]}
+        assert given["input_ids"][0].tolist() == tokens.tolist()
+        logits = model(**given, use_cache=False).logits[0, :-1].float()
         parts.append(logits.log_softmax(-1).gather(-1, tokens[1:, None])[mask[1:], 0])
     return torch.cat(parts)
 
@@ -63,14 +80,14 @@ def weighted_likelihood(logprobs, batch):
     return Loss(total, batch.target_counts.sum(), {})
 
 
-def stock_gradients(folder, batch):
+def stock_gradients(folder, batch, inputs=None, with_tower=False):
     """The loss of `weighted_likelihood`, and each parameter's gradient."""
     model = tiny.stock_model(folder)
-    loss = -(batch.for_each_target(batch.advantages) * stock_logprobs(model, batch)).mean()
+    loss = -(batch.for_each_target(batch.advantages) * stock_logprobs(model, batch, inputs)).mean()
     loss.backward()
-    return loss.item(), {
-        name: weight.grad for name, weight in tiny.text_tensors(model.named_parameters()).items()
-    }
+    weights = tiny.text_tensors(model.named_parameters())
+    weights |= tiny.tower_tensors(model.named_parameters()) if with_tower else {}
+    return loss.item(), {name: weight.grad for name, weight in weights.items()}
 
 
 def assert_near(actual, expected, tolerance):

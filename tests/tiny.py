@@ -4,6 +4,8 @@ import copy
 import json
 import string
 
+import numpy as np
+import PIL.Image
 import torch
 import transformers
 import yaml
@@ -105,9 +107,24 @@ _TOWERS = {
     "qwen3_5_moe": {"vision_config": _QWEN_TOWER},
 }
 
+# The tokens that open an image, fill it and close it. Their ids follow those of the characters.
+_QWEN_MARKS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
+IMAGE_MARKS = {
+    "gemma3": ("<start_of_image>", "<image_soft_token>", "<end_of_image>"),
+    "qwen3_5": _QWEN_MARKS,
+    "qwen3_5_moe": _QWEN_MARKS,
+}
+IMAGE_TOKEN = 4 + len(CHARACTERS) + 1
+_IMAGE_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% endif %}{{ '\\n' }}{% endfor %}{{ 'a:' if add_generation_prompt }}"
+)
+COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220)}
 
-def tokenizer(adds_bos=True, template=TEMPLATE):
-    words = ["<pad>", "<s>", "</s>", "<unk>", *CHARACTERS]
+
+def tokenizer(adds_bos=True, template=TEMPLATE, **special_tokens):
+    words = ["<pad>", "<s>", "</s>", "<unk>", *CHARACTERS, *special_tokens.values()]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     core.decoder = decoders.Fuse()
@@ -120,13 +137,37 @@ def tokenizer(adds_bos=True, template=TEMPLATE):
         eos_token="</s>",
         unk_token="<unk>",
         chat_template=template,
+        **special_tokens,
     )
 
 
-def model_config(family, **changes):
+def processor(family):
+    """The family's own class. Gemma3's images take 4 tokens, and Qwen3.5's one for 8 x 8 pixels."""
+    marks = IMAGE_MARKS[family]
+    if family == "gemma3":
+        names, template = ("boi_token", "image_token", "eoi_token"), marks[0]
+    else:
+        names, template = ("vision_start_token", "image_token", "vision_end_token"), "".join(marks)
+    template = _IMAGE_TEMPLATE.replace("IMAGE", template)
+    words = tokenizer(template=template, **dict(zip(names, marks, strict=True)))
+    if family == "gemma3":
+        images = transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16})
+        return transformers.Gemma3Processor(images, words, template, image_seq_length=4)
+    size = {"shortest_edge": 8 * 8, "longest_edge": 64 * 64}
+    images = transformers.Qwen2VLImageProcessor(patch_size=4, size=size)
+    return transformers.Qwen3VLProcessor(
+        images, words, transformers.Qwen3VLVideoProcessor(), template
+    )
+
+
+def model_config(family, images=False, **changes):
     settings = copy.deepcopy(_SHAPE | FAMILIES.get(family, {}) | changes)
     if family in _TOWERS:
         settings = {"text_config": settings} | copy.deepcopy(_TOWERS[family])
+    if images:
+        is_gemma = family == "gemma3"
+        settings["image_token_index" if is_gemma else "image_token_id"] = IMAGE_TOKEN
+        settings["vision_config"]["num_hidden_layers" if is_gemma else "depth"] = 2
     return transformers.AutoConfig.for_model(family, **settings)
 
 
@@ -136,6 +177,7 @@ def save_model(
     """Every tensor is random: norms and biases left at 1 and 0 would hide faults.
 
     `legacy` gives the names of the hub's checkpoints, and not those of transformers' modules.
+    With `images=True`, a family of `IMAGE_MARKS` gets its processor, and takes `image_rows`.
     """
     torch.manual_seed(seed)
     model = from_config(model_config(family, **changes))
@@ -146,7 +188,7 @@ def save_model(
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=legacy)
-    tokenizer().save_pretrained(folder)
+    (processor(family) if changes.get("images") else tokenizer()).save_pretrained(folder)
     return folder
 
 
@@ -171,6 +213,11 @@ def stock_model(folder, dtype=torch.float32):
         )
 
 
+def tower_tensors(named):
+    """Those of a stock model's tower and projector, under the trainer's names."""
+    return {name.replace("model.", "tower.", 1): it for name, it in named if is_tower(name)}
+
+
 def text_tensors(named):
     """Those of a stock model's text model and head, under the trainer's names."""
     renamed = ((name.replace("model.language_model.", "model."), it) for name, it in named)
@@ -184,6 +231,31 @@ def is_tower(name):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_image(path, width=24, height=16, colour=(128, 128, 128), seed=0):
+    """Noise about a colour."""
+    noise = np.random.default_rng(seed).integers(-30, 30, (height, width, 3))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    PIL.Image.fromarray((noise + colour).astype(np.uint8)).save(path)
+    return path
+
+
+def image_rows(folder, count):
+    """For a data file in `folder`, where the images are written. Only a row's image tells its
+    reply, which is a colour. Every fourth row has no image."""
+    rows = []
+    for number in range(count):
+        colour, name = list(COLOURS)[number % 3], f"images/{number}.png"
+        size = 8 * (1 + number % 5), 8 * (1 + number // 5 % 3)
+        asked = [{"type": "image", "image": name}, {"type": "text", "text": "colour"}]
+        if number % 4 == 3:
+            asked = f"say {colour}"
+        else:
+            write_image(folder / name, *size, COLOURS[colour], number)
+        turns = {"user": asked, "assistant": colour}
+        rows.append({"messages": [{"role": role, "content": it} for role, it in turns.items()]})
+    return rows
 
 
 def write_reward(folder):

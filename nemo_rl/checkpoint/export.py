@@ -18,7 +18,7 @@ from nemo_rl.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained, 
 from nemo_rl.checkpoint.state import read_weights, save_weights
 from nemo_rl.checkpoint.store import read_training_info
 from nemo_rl.errors import UserError
-from nemo_rl.files import make_folder
+from nemo_rl.files import make_folder, read_json
 from nemo_rl.parallel.parallelize import Parallelizable
 
 _SOURCE_FILE = "source.json"
@@ -49,6 +49,12 @@ def describe_source(source: Pretrained, policy_folder: Path) -> None:
             tensors[name] |= {"expert": place.expert, "first_row": place.first_row}
     description = {"folder": str(source.folder), "tensors": tensors}
     (policy_folder / _SOURCE_FILE).write_text(json.dumps(description))
+
+
+def holds_tower(policy_folder: Path) -> bool:
+    """Whether a checkpoint's weights include a vision tower's."""
+    tensors = read_json(policy_folder / _SOURCE_FILE)["tensors"].values()
+    return any((it["trained_as"] or "").startswith("tower.") for it in tensors)
 
 
 def export(step_folder: Path, target: Path) -> None:

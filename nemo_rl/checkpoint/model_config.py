@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.files import read_json
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs
-from nemo_rl.models.families import FAMILIES, family_of
+from nemo_rl.models.families import FAMILIES, family_of, tower_of
 from nemo_rl.models.family import Family
+from nemo_rl.models.layers.tower import TowerUse
 from nemo_rl.models.plain import obstacle
 from nemo_rl.parallel.layout import Dimensions
 
@@ -31,6 +32,7 @@ class ModelConfig:
     """The entries of `stated` that differ from the file."""
     dimensions: Dimensions
     costs: Costs
+    tower: TowerUse = "absent"
 
     @property
     def family(self) -> Family:
@@ -40,6 +42,18 @@ class ModelConfig:
     def text(self) -> PreTrainedConfig:
         """The part of `parsed` that describes the text model."""
         return self.parsed.get_text_config()
+
+    def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
+        """The vision tower is part of the model if it is trained, or has images to encode."""
+        if frozen and not has_images:
+            return self
+        if not tower_of(self.parsed):
+            raise UserError(
+                f"a {self.parsed.model_type} model has no vision tower to train; set "
+                "policy.freeze_vision_tower=true, or use a multimodal Qwen3.5 or Gemma3"
+            )
+        use: TowerUse = "frozen" if frozen else "trained"
+        return replace(self, tower=use, costs=CausalLM(self.parsed, tower=use).costs)
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":

@@ -34,8 +34,19 @@ class Place:
 
 
 def places(model: CausalLM, prefixes: Prefixes, fused: bool) -> dict[str, Place]:
-    """Each weight of a `model` that is not yet split, once, in one way of naming them."""
+    """Each weight of a text model that is not yet split, once, in one way of naming them."""
     return dict(_places(model, prefixes, fused))
+
+
+def tower_places(model: CausalLM) -> dict[str, Place]:
+    """Under every name that a file may use."""
+    if model.tower is None:
+        return {}
+    return {
+        prefix + name: Place(f"tower.{path}.{name}", tuple(weight.shape))
+        for prefix, path in model.family.towers.items()
+        for name, weight in model.tower.get_submodule(path).state_dict().items()
+    }
 
 
 def sent_places(model: CausalLM) -> dict[str, Place]:
@@ -45,7 +56,7 @@ def sent_places(model: CausalLM) -> dict[str, Place]:
 
 def known_places(model: CausalLM) -> dict[str, Place]:
     """Under every name that a file may use, a tied head's included."""
-    known: dict[str, Place] = {}
+    known = tower_places(model)
     for prefixes in model.family.prefixes:
         known |= places(model, prefixes, fused=False) | places(model, prefixes, fused=True)
     if model.lm_head is None:
@@ -58,6 +69,8 @@ def known_places(model: CausalLM) -> dict[str, Place]:
 def _places(model: CausalLM, prefixes: Prefixes, fused: bool) -> Iterator[tuple[str, Place]]:
     for name, weight in model.state_dict().items():
         root, _, rest = name.partition(".")
+        if root == "tower":
+            continue
         stored = (prefixes.body if root == "model" else prefixes.head) + rest
         path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.names import Place, known_places, places, sent_places
+from nemo_rl.checkpoint.names import Place, known_places, places, sent_places, tower_places
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
 from nemo_rl.models.causal_lm import CausalLM
@@ -39,7 +39,7 @@ class Pretrained:
     trained: dict[str, Place]
     """Those of `tensors` that the model holds."""
     towers: list[str]
-    """Those that are frozen, and that a generator may hold."""
+    """Those of a tower that the model does not hold, and that a generator may."""
     sent: dict[str, Place]
     """The model's weights, as a generator is sent them."""
 
@@ -48,10 +48,12 @@ class Pretrained:
         """Read the headers in `folder`, and check that they hold every parameter of `config`."""
         tensors, first_rows = _read_headers(folder)
         fingerprint = hashlib.sha256(json.dumps(first_rows, sort_keys=True).encode()).hexdigest()
-        model = CausalLM(config.parsed)
+        model = CausalLM(config.parsed, tower=config.tower)
         trained = {name: place for name, place in known_places(model).items() if name in tensors}
-        towers = [name for name in tensors if name.startswith(model.family.towers)]
-        pretrained = cls(folder, config, tensors, fingerprint, trained, towers, sent_places(model))
+        prefixes = tuple(model.family.towers)
+        towers = [name for name in tensors if name.startswith(prefixes) and model.tower is None]
+        sent = sent_places(model) | {n: it for n, it in tower_places(model).items() if n in tensors}
+        pretrained = cls(folder, config, tensors, fingerprint, trained, towers, sent)
         pretrained._check_complete(model)
         pretrained._check_fit(model, first_rows)
         return pretrained
@@ -87,6 +89,8 @@ class Pretrained:
         fused = all(place.expert is None for place in found)
         namings = (places(model, prefixes, fused) for prefixes in model.family.prefixes)
         naming = max(namings, key=lambda names: len(names.keys() & self.tensors.keys()))
+        first_names = {place: name for name, place in reversed(tower_places(model).items())}
+        naming |= {name: place for place, name in first_names.items()}
         if missing := [n for n, it in naming.items() if it not in found and it.weight not in whole]:
             raise UserError(
                 f"{self.folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
@@ -94,7 +98,7 @@ class Pretrained:
 
     def _check_fit(self, model: CausalLM, first_rows: Mapping[str, str]) -> None:
         # Such as biases or layers that the config leaves out. Old files also hold rotary tables.
-        bodies = tuple(prefixes.body for prefixes in model.family.prefixes)
+        bodies = (*(prefixes.body for prefixes in model.family.prefixes), *model.family.towers)
         for name in sorted(self.tensors.keys() - self.trained.keys() - set(self.towers)):
             if name.startswith(bodies) and not name.endswith("inv_freq"):
                 raise UserError(f"the config of {self.folder} has no place for its tensor {name}")

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl.parallel.packing import Images
+
 
 def _per(unit: str, **options: Any) -> Any:
     return field(metadata={"per": unit}, **options)
@@ -29,6 +31,8 @@ class Batch:
     """None when the policy has not changed since it generated the batch."""
     in_old_nucleus: Tensor | None = _per("target", default=None)
     reference_logprobs: Tensor | None = _per("target", default=None)
+    images: Images | None = None
+    """None if no sample has any."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -59,7 +63,8 @@ class Batch:
         index = {"sample": torch.tensor(samples, dtype=torch.long)}
         index["token"] = _ragged_index(self.lengths, index["sample"])
         index["target"] = self.target_index(samples)
-        return replace(self, **{name: value[index[unit]] for name, unit, value in self._tensors()})
+        chosen: dict[str, Any] = {name: it[index[unit]] for name, unit, it in self._tensors()}
+        return replace(self, **chosen, images=self.images and [self.images[i] for i in samples])
 
     def split(self, size: int) -> list["Batch"]:
         """Into runs of `size` samples, which must divide their number."""
@@ -67,7 +72,9 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         """From the host, which does not wait for the device."""
-        moved = {name: it.to(device, non_blocking=True) for name, _, it in self._tensors()}
+        moved: dict[str, Any] = {
+            name: it.to(device, non_blocking=True) for name, _, it in self._tensors()
+        }
         return replace(self, **moved)
 
     def for_each_target(self, per_sample: Tensor) -> Tensor:
@@ -82,7 +89,7 @@ class Batch:
         return per_target.new_zeros(len(self)).index_add(0, owners, per_target)
 
     def _tensors(self) -> list[tuple[str, str, Tensor]]:
-        present = (spec for spec in fields(self) if getattr(self, spec.name) is not None)
+        present = (spec for spec in fields(self) if isinstance(getattr(self, spec.name), Tensor))
         return [(spec.name, spec.metadata["per"], getattr(self, spec.name)) for spec in present]
 
 

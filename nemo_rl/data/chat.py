@@ -9,13 +9,19 @@ from transformers import AutoTokenizer, PreTrainedConfig
 
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.columns import Messages, check_text
+from nemo_rl.data.parts import with_parts
+from nemo_rl.data.processor import Processor
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate, read_json, read_text
 
 
 class Chat:
-    def __init__(self, folder: Path, config: TokenizerConfig) -> None:
+    def __init__(
+        self, folder: Path, config: TokenizerConfig, processor: Processor | None = None
+    ) -> None:
         self.folder = folder
+        self.processor = processor or Processor(folder, PreTrainedConfig())
+        """For images. Without one, they are refused."""
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError, TypeError) as error:
@@ -42,7 +48,7 @@ class Chat:
         options = self._template_kwargs | ({"tools": tools} if tools else {})
         try:
             text: str = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompting, **options
+                with_parts(messages), tokenize=False, add_generation_prompt=prompting, **options
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise UserError(f"{where}: the chat template failed: {error}") from error

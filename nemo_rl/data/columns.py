@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from nemo_rl.config.data import SourceConfig
+from nemo_rl.data.parts import flattened, is_parts
 from nemo_rl.errors import UserError
 
 Messages = list[dict[str, Any]]
@@ -66,7 +67,7 @@ class Columns:
         messages = _messages(row, key, where)
         if context_key := self._named.context_key:
             messages.insert(0, _messages(row, context_key, where)[0] | {"role": "system"})
-        return messages
+        return flattened(messages, row, where)
 
     def _final(self, answer: str, where: str) -> str:
         if (marker := self._named.answer_marker) is None:
@@ -140,14 +141,14 @@ def _is_message(message: Any) -> bool:
     content = message.get("content")
     if content is None:
         return bool(message.get("tool_calls"))
-    return isinstance(content, (str, int, float))
+    return isinstance(content, (str, int, float)) or is_parts(content)
 
 
 def _as_message(fields: dict[str, Any]) -> dict[str, Any]:
     """A table gives every message the fields of all, and a call of a tool may have no content."""
     message = {name: value for name, value in fields.items() if value is not None}
     message["role"] = _ROLES.get(message["role"], message["role"])
-    if not isinstance(content := message.get("content"), str):
+    if not isinstance(content := message.get("content"), str | list):
         message["content"] = _as_text(content) or ""
     return message
 

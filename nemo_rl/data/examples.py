@@ -14,11 +14,15 @@ from nemo_rl.data.batch import Batch
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.columns import Columns, as_bytes, check_text
 from nemo_rl.data.framing import Framing
+from nemo_rl.data.image_files import ImageFile
+from nemo_rl.data.parts import column_images, images_in, without_images
+from nemo_rl.data.processor import Shown
 from nemo_rl.data.replies import Conversation, Span
 from nemo_rl.data.source import Outcome
 from nemo_rl.data.splits import read_splits
 from nemo_rl.data.spool import Stored
 from nemo_rl.errors import UserError
+from nemo_rl.parallel.packing import Image
 
 _NO_LOSS = -100
 
@@ -27,6 +31,7 @@ _NO_LOSS = -100
 class Example:
     tokens: np.ndarray
     loss_mask: np.ndarray
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class _Text:
     text: str
     spans: list[Span]
     """The characters that carry loss."""
+    shown: Shown | None = None
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
@@ -42,6 +48,7 @@ def to_batch(examples: Sequence[Example]) -> Batch:
         loss_mask=torch.from_numpy(np.concatenate([it.loss_mask for it in examples])),
         lengths=torch.tensor([len(it.tokens) for it in examples]),
         target_counts=torch.tensor([int(it.loss_mask.sum()) for it in examples]),
+        images=[it.images for it in examples] if any(it.images for it in examples) else None,
     )
 
 
@@ -66,7 +73,10 @@ class _ExampleReader:
     def check(self, row: Any, where: str) -> tuple[bytes, Any]:
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with messages, text or input_ids")
-        if row.get("input_ids") is not None and not self._source.input_key:
+        has_ids = row.get("input_ids") is not None and not self._source.input_key
+        if column_images(row) and (has_ids or not self._columns.holds_conversation(row)):
+            raise UserError(f"{where}: images go with messages or an input, not text or input_ids")
+        if has_ids:
             tokens, loss_mask = _read_ids(row["input_ids"], row.get("labels"), where)
             self._check_vocabulary(tokens, where)
             packed = tokens.astype(np.int32).tobytes()
@@ -77,7 +87,15 @@ class _ExampleReader:
         if (tools := row.get("tools") or None) and not isinstance(tools, list):
             raise UserError(f"{where}: tools must be a list, not text that holds one")
         messages = self._columns.conversation(row, where)
-        return as_bytes(messages[:-1]), ("messages", messages, tools)
+        if not (stated := images_in(messages)):
+            return as_bytes(messages[:-1]), ("messages", messages, tools)
+        self._chat.processor.require(where)
+        files = [ImageFile.checked(it, where) for it in stated]
+        problem = as_bytes(messages[:-1]) + b"".join(it.identity for it in files)
+        return problem, ("messages", without_images(messages), tools, *files)
+
+    def bytes_in_files(self, content: Any) -> int:
+        return sum(file.size_on_disk for file in content[3:])
 
     def tokenise(self, rows: list[Stored]) -> list[Outcome[Example]]:
         rendered = [(where, self._rendered(content, where)) for where, content in rows]
@@ -85,7 +103,9 @@ class _ExampleReader:
         encoded, outcomes = self._chat.encode_with_ends(texts), []
         for where, it in rendered:
             if isinstance(it, _Text):
-                it = _masked(it, *next(encoded), self._config, self._chat)
+                shown, it = it.shown, _masked(it, *next(encoded), self._config, self._chat)
+                if shown:
+                    it = _with_images(it, shown.place(it.tokens, where))
                 self._check_vocabulary(it.tokens, where)
             outcomes.append(self._truncated(it))
         return outcomes
@@ -112,12 +132,16 @@ class _ExampleReader:
                 return Example(np.frombuffer(tokens, np.int32), np.frombuffer(loss_mask, bool))
             case "text", text:
                 return _Text(text, [(0, len(text))])
-        _, messages, tools = content
+        _, messages, tools, *files = content
         conversation = Conversation(self._chat, self._framing(messages)[0], tools, where)
         text, spans = conversation.text_and_replies(self._config.data.add_generation_prompt)
         if not any(start < end for start, end in spans):
             raise UserError(f"{where} has no reply to learn, or the chat template leaves it out")
-        return _Text(text, spans[-1:] if self._config.sft.only_unmask_final else spans)
+        spans = spans[-1:] if self._config.sft.only_unmask_final else spans
+        if not files:
+            return _Text(text, spans)
+        shown = self._chat.processor.show(text, files, where)
+        return _Text(shown.text, [(shown.moved(a), shown.moved(b)) for a, b in spans], shown)
 
     def _check_vocabulary(self, tokens: np.ndarray, where: str) -> None:
         # Read as unsigned, a negative id is a large one.
@@ -129,7 +153,11 @@ class _ExampleReader:
 
     def _truncated(self, whole: Example) -> Outcome[Example]:
         longest = self._longest
-        example = Example(whole.tokens[:longest].astype(np.int32), whole.loss_mask[:longest].copy())
+        end = min(longest, len(whole.tokens))
+        # A sample's last token is no input, so an image must end before it.
+        images = [it for it in whole.images if it.stop < end]
+        end = min([end, *(it.start for it in whole.images[len(images) :])])
+        example = Example(whole.tokens[:end].astype(np.int32), whole.loss_mask[:end].copy(), images)
         example.loss_mask[:1] = False  # Nothing predicts it.
         cut = (f"truncated {{}} rows to {longest} tokens",) if len(whole.tokens) > longest else ()
         if example.loss_mask.any():
@@ -149,6 +177,13 @@ def _masked(row: _Text, ids: list[int], ends: np.ndarray, config: SFTRun, chat: 
     if config.data.add_eos and not ended:
         ids, mask = [*ids, eos], [*mask, row.spans[-1][1] == len(row.text)]
     return Example(np.array(ids, dtype=np.int64), np.array(mask, dtype=bool))
+
+
+def _with_images(example: Example, images: Sequence[Image]) -> Example:
+    loss_mask = example.loss_mask.copy()
+    for image in images:
+        loss_mask[image.start : image.stop] = False
+    return Example(example.tokens, loss_mask, images)
 
 
 def _read_ids(ids: Any, labels: Any, where: str) -> tuple[np.ndarray, np.ndarray]:

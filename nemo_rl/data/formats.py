@@ -13,7 +13,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, TextIO
 
-from datasets import Dataset, Features
+from datasets import Dataset, Features, Image
 from pyarrow import OSFile, ipc, parquet  # type: ignore[import-untyped, unused-ignore]
 
 from nemo_rl.errors import UserError
@@ -32,6 +32,14 @@ _SPACE = re.compile(r"\s*")
 
 def too_large(where: str) -> UserError:
     return UserError(f"{where} is larger than the {MAX_ROW_BYTES / 1e6:g} MB that a row may hold")
+
+
+def folder_of(where: str) -> Path:
+    """That of the file which a row's name begins with, or the data set's own."""
+    name = where.rpartition(", ")[0]
+    if name.endswith(")"):
+        return Path(name.rpartition(" (")[0])
+    return Path(name).parent
 
 
 def _lines(file: Path) -> Iterator[str]:
@@ -182,12 +190,24 @@ def data_set_rows(table: Dataset, name: str) -> Rows:
 
 
 def _table_rows(batches: Iterable[Any], features: Features, name: str) -> Rows:
-    numbers = count(1)
+    numbers, features = count(1), features.copy()
+    _leave_images_encoded(features)
     for batch in batches:
         for start in range(0, len(batch), _ROWS_AT_ONCE):
             columns = features.decode_batch(batch.slice(start, _ROWS_AT_ONCE).to_pydict())
             for cells in zip(*columns.values(), strict=True):
                 yield f"{name}, row {next(numbers)}", dict(zip(columns, cells, strict=True))
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    """`datasets` would decode each one, and fetch it first if its path is a URL."""
+    if isinstance(feature, Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _leave_images_encoded(feature.feature)
 
 
 READERS: dict[str, Callable[[Path], Rows]] = {

@@ -10,6 +10,7 @@ from nemo_rl.config.data import DataConfig, EnvName, SourceConfig
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.columns import Columns, as_bytes
 from nemo_rl.data.framing import Framing
+from nemo_rl.data.parts import images_in
 from nemo_rl.data.source import Outcome
 from nemo_rl.data.splits import read_splits
 from nemo_rl.data.spool import Stored
@@ -47,9 +48,14 @@ class _PromptReader:
 
     def check(self, row: Any, where: str) -> tuple[bytes, Any]:
         messages, answer = self._columns.problem(row, where)
+        if images_in(messages):
+            raise UserError(f"{where} has images, which GRPO does not take yet; nemo-rl sft does")
         if self._env_name != "python" and not isinstance(answer, str):
             raise UserError(f"{where}: the {self._env_name} reward needs text as its answer")
         return as_bytes(messages), (messages, answer)
+
+    def bytes_in_files(self, content: Any) -> int:
+        return 0
 
     def tokenise(self, rows: list[Stored]) -> list[Outcome[Prompt]]:
         framed = [(where, *self._framing(messages), answer) for where, (messages, answer) in rows]

@@ -20,7 +20,7 @@ from nemo_rl.data.larger_number import larger_number_rows
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
 
-_COLUMNS = ("messages", "tools", "text", "input_ids", "labels")
+_COLUMNS = ("messages", "tools", "text", "input_ids", "labels", "images", "image")
 
 
 def read_rows(source: SourceConfig) -> Rows:

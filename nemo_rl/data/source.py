@@ -46,6 +46,9 @@ class Reader(Protocol[Row]):
     def check(self, row: Any, where: str) -> tuple[bytes, Any]:
         """Quickly, with no tokenizer: the problem that the row poses, and what to keep of it."""
 
+    def bytes_in_files(self, content: Any) -> int:
+        """What tokenising a row reads besides what `check` kept of it."""
+
     def tokenise(self, rows: list[Stored]) -> list[Outcome[Row]]: ...
 
     def all_dropped(self, count: int, name: str) -> str:
@@ -57,6 +60,7 @@ class Source(Generic[Row]):
         self.config, self._reader = config, reader
         self.name = config.data_path or config.dataset_name or ""
         self._problems = array("Q")
+        self._in_files = array("I")
         self.spool = Spool(self._checked())
         if not self.spool:
             raise UserError(f"{self.name} has no rows")
@@ -87,6 +91,7 @@ class Source(Generic[Row]):
         is_split = self.config.split_validation_size
         for count, (where, row) in enumerate(read_rows(self.config), 1):
             problem, content = self._reader.check(row, where)
+            self._in_files.append(min(self._reader.bytes_in_files(content), 2**32 - 1))
             if is_split:
                 self._problems.frombytes(blake2b(problem, digest_size=8).digest())
             if count % _ROWS_BETWEEN_REPORTS == 0:
@@ -94,7 +99,7 @@ class Source(Generic[Row]):
             yield where, content
 
     def _try_out(self) -> np.ndarray:
-        total, size = len(self.spool), self.spool.size
+        total, size = len(self.spool), self.spool.size + sum(self._in_files)
         numbers = tried = np.arange(total)
         is_small = total <= _SMALL_ROWS and size <= _SMALL_BYTES
         if not is_small:
@@ -111,7 +116,8 @@ class Source(Generic[Row]):
         lot, size = [], 0
         for number in numbers:
             lot.append(number)
-            if (size := size + self.spool.size_of(number)) >= _BYTES_AT_ONCE:
+            size += self.spool.size_of(number) + self._in_files[number]
+            if size >= _BYTES_AT_ONCE:
                 yield lot
                 lot, size = [], 0
         if lot:

@@ -1,4 +1,4 @@
-"""Causal attention over a packed row of samples."""
+"""Attention over a packed row of samples."""
 
 from itertools import accumulate
 
@@ -20,7 +20,16 @@ class Segments:
     prompt that an earlier segment computed. Like `RowView`, this cannot be a dataclass.
     """
 
-    def __init__(self, query_lengths: list[int], key_lengths: list[int], key_index: Tensor) -> None:
+    def __init__(
+        self,
+        query_lengths: list[int],
+        key_lengths: list[int],
+        key_index: Tensor,
+        causal: bool = True,
+    ) -> None:
+        self.causal = causal
+        """If not, a query also sees the later keys of its segment, and the segments may leave out
+        tokens of the row: there is a query only for those that they hold."""
         self.query_lengths, self.key_lengths = query_lengths, key_lengths
         self.key_index = key_index
         """[keys] The place in the row of each segment's keys."""
@@ -37,13 +46,14 @@ def packed_attention(
 ) -> Tensor:
     """[tokens, heads, head_dim] in and out; `key` and `value` may have fewer heads.
 
-    A query sees the last `window` keys of its segment up to itself, or all of them.
+    A query sees the last `window` keys of its segment up to itself, or all of them. Unless the
+    segments are causal, it also sees all that follow.
     """
     if not is_fast(query.device, query.dtype):
         return _reference(query, key, value, segments, scale, window)
     states = query.contiguous(), key.contiguous(), value.contiguous()
     layout = segments.query_bounds, segments.key_bounds, segments.key_index, segments.longest
-    output: Tensor = flash_attention(*states, *layout, scale, window)[0]
+    output: Tensor = flash_attention(*states, *layout, scale, window, segments.causal)[0]
     return output
 
 
@@ -60,7 +70,9 @@ def _reference(
         query_places = places[-segment.shape[2] :].split(_QUERY_CHUNK)
         for q, at in zip(segment.split(_QUERY_CHUNK, dim=2), query_places, strict=True):
             distance = at[:, None] - places
-            visible = (distance >= 0) & (distance < (window or len(places)))
+            visible = distance < (window or len(places))
+            if segments.causal:
+                visible &= distance >= 0
             outputs.append(
                 F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
             )

@@ -21,6 +21,7 @@ def flash_attention(
     longest: Tensor,
     scale: float,
     window: int | None,
+    causal: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of each query's scores [heads, tokens].
 
@@ -28,12 +29,12 @@ def flash_attention(
     """
     output, totals, *_ = torch.ops.aten._flash_attention_forward.default(
         query,
-        *_gathered(key, value, key_index),
+        *_gathered(key, value, key_index, causal),
         query_bounds,
         key_bounds,
         *longest.tolist(),
         return_debug_mask=False,
-        **_options(scale, window),
+        **_options(scale, window, causal),
     )
     return output, totals
 
@@ -52,11 +53,12 @@ def _grads(
     longest: Tensor,
     scale: float,
     window: int | None,
+    causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     query_grad, *grads = torch.ops.aten._flash_attention_backward.default(
         grad,
         query,
-        *_gathered(key, value, key_index),
+        *_gathered(key, value, key_index, causal),
         output,
         totals,
         query_bounds,
@@ -64,26 +66,33 @@ def _grads(
         *longest.tolist(),
         rng_state=query.new_empty(2, dtype=torch.uint64),
         unused=query.new_empty(0),
-        **_options(scale, window),
+        **_options(scale, window, causal),
     )
-    if len(key_index) > len(key):
+    if not _in_place(key, key_index, causal):
         # A shared prompt's gradients are summed in float32.
         zeros = torch.zeros_like(key, dtype=torch.float32)
         grads = [zeros.index_add(0, key_index, it.float()).to(it.dtype) for it in grads]
     return query_grad, grads[0], grads[1]
 
 
-def _gathered(key: Tensor, value: Tensor, index: Tensor) -> list[Tensor]:
-    return [it.index_select(0, index) if len(index) > len(it) else it for it in (key, value)]
+def _in_place(key: Tensor, index: Tensor, causal: bool) -> bool:
+    """Causal segments cover the row in order, so only a shared prompt makes their keys differ."""
+    return causal and len(index) == len(key)
 
 
-def _options(scale: float, window: int | None) -> dict[str, Any]:
+def _gathered(key: Tensor, value: Tensor, index: Tensor, causal: bool) -> list[Tensor]:
+    return [
+        it if _in_place(it, index, causal) else it.index_select(0, index) for it in (key, value)
+    ]
+
+
+def _options(scale: float, window: int | None, causal: bool) -> dict[str, Any]:
     return {
         "dropout_p": 0.0,
-        "is_causal": window is None,
+        "is_causal": causal and window is None,
         "scale": scale,
         "window_size_left": -1 if window is None else window - 1,
-        "window_size_right": 0,
+        "window_size_right": 0 if causal else -1,
     }
 
 
@@ -99,13 +108,14 @@ def _(grad: Tensor, output: Tensor, totals: Tensor, *inputs: Any) -> tuple[Tenso
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.scale, ctx.window = inputs
+    *tensors, ctx.scale, ctx.window, ctx.causal = inputs
     ctx.save_for_backward(*output, *tensors)
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_grads(grad.contiguous(), *ctx.saved_tensors, ctx.scale, ctx.window), *[None] * 6
+    options = ctx.scale, ctx.window, ctx.causal
+    return *_grads(grad.contiguous(), *ctx.saved_tensors, *options), *[None] * 7
 
 
 flash_attention.register_autograd(_backward, setup_context=_keep)

@@ -11,15 +11,18 @@ from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.models.balance import Recorder, imbalance
 from nemo_rl.models.costs import Costs
-from nemo_rl.models.families import family_of
+from nemo_rl.models.families import family_of, tower_of
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.attention import PACKED_ATTENTION
 from nemo_rl.models.layers.experts import Experts
+from nemo_rl.models.layers.image_tokens import TwoWay, grid_positions
 from nemo_rl.models.layers.recurrent import RecurrentMixer
+from nemo_rl.models.layers.tower import Tower, TowerUse
 from nemo_rl.models.layers.view import RowView
-from nemo_rl.models.skeleton import build_skeleton
+from nemo_rl.models.skeleton import build_skeleton, build_tower
+from nemo_rl.parallel.images import with_images
 from nemo_rl.parallel.layout import Dimensions
-from nemo_rl.parallel.packing import PackedRow, pack
+from nemo_rl.parallel.packing import Images, PackedRow, pack
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.parallel.tensor import ByWidth, Split
 from nemo_rl.parallel.vocabulary import embed, row_logprobs
@@ -38,11 +41,15 @@ class Output(NamedTuple):
 class CausalLM(Parallelizable):
     """The text model of `config`, on the meta device, with transformers' names for its weights.
 
-    It runs once it has been through `parallelize`.
+    It runs once it has been through `parallelize`. It takes images if it has a `tower`.
     """
 
     def __init__(
-        self, config: PreTrainedConfig, dtype: torch.dtype = torch.float32, balancing: bool = False
+        self,
+        config: PreTrainedConfig,
+        dtype: torch.dtype = torch.float32,
+        balancing: bool = False,
+        tower: TowerUse = "absent",
     ) -> None:
         super().__init__()
         stock = build_skeleton(config, dtype, PACKED_ATTENTION)
@@ -66,7 +73,11 @@ class CausalLM(Parallelizable):
         self.blocks = list(self.model.layers)
         self.vocabulary_tables = [*filter(None, [self.model.get_input_embeddings(), self.lm_head])]
         self.dimensions = self._dimensions(config.model_type)
-        self.costs = Costs.of(self.blocks, self.config)
+        self.tower: Tower | None = None
+        if tower != "absent" and (kind := tower_of(config)):
+            self.tower = build_tower(kind, config, dtype).requires_grad_(tower == "trained")
+            self.tower_units = [*self.tower.blocks, self.tower]
+        self.costs = Costs.of(self.blocks, self.config, self.tower)
         # A recurrent state, and a sample's load on the experts, need the sample in one run.
         recurrent = any(isinstance(it, RecurrentMixer) for it in self.modules())
         self.shares_prompts = not (balancing or recurrent)
@@ -78,22 +89,33 @@ class CausalLM(Parallelizable):
         others = {"attention": self.costs.windows, "convolution": mixers, "experts": self.routers}
         return mixers | {name for name, present in others.items() if present}
 
-    def pack(self, samples: Sequence[Tensor], loss_masks: Sequence[Tensor]) -> PackedRow:
+    def pack(
+        self, samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
+    ) -> PackedRow:
         """`loss_masks[i][t]` says that token t of sample i is a target. The first never is."""
+        if self.tower is None and any(images or ()):
+            raise ValueError("the samples have images, and this model was built with no tower")
         device = torch.device(self.mesh.device_type)
-        return pack(samples, loss_masks, device, self.mesh.row.size, self.shares_prompts)
+        return pack(samples, loss_masks, device, self.mesh.row.size, self.shares_prompts, images)
 
     def forward(
         self, row: PackedRow, sampling: Sampling = _PLAIN, chunk_size: int | None = None
     ) -> Output:
         mesh = self.mesh
         embedded = embed(self.model.get_input_embeddings(), mesh.cp.own(row.tokens), mesh)
+        positions, two_way = mesh.cp.own(row.positions)[None], None
+        if self.tower is not None:
+            embedded = with_images(embedded, self.tower, row, mesh)
+            if self.tower.grid_positions:
+                positions = mesh.cp.own(grid_positions(row)).T[:, None]
+            if self.tower.two_way and any(row.images):
+                two_way = TwoWay(row)
         with self._recorder.recording() as routings:
             hidden = self.model(
                 inputs_embeds=embedded[None],
-                position_ids=mesh.cp.own(row.positions)[None],
+                position_ids=positions,
                 use_cache=False,
-                row=RowView(mesh, row.segments, row.documents_in_slice(mesh.row)),
+                row=RowView(mesh, row.segments, row.documents_in_slice(mesh.row), two_way),
             ).last_hidden_state.squeeze(0)
         head, vocab_size = self.vocabulary_tables[-1].weight, self.config.vocab_size
         assert isinstance(head, Tensor)

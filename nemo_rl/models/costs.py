@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.recurrent import RecurrentMixer
+from nemo_rl.models.layers.tower import Tower
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.packing import PackedRow
 
@@ -26,11 +27,53 @@ class Kept(NamedTuple):
     for_cp: int
 
 
+class TowerCosts(NamedTuple):
+    parameters: int = 0
+    is_trained: bool = False
+    blocks: int = 0
+    width: int = 0
+    patches_per_token: int = 0
+    products_per_patch: int = 0
+    """Multiplications in one block, but for attention's."""
+    kept_per_patch: int = 0
+    """By one block, which is not compiled."""
+
+    @classmethod
+    def of(cls, tower: Tower) -> "TowerCosts":
+        linears = [it for it in tower.blocks[0].modules() if isinstance(it, nn.Linear)]
+        width = linears[0].in_features
+        return cls(
+            parameters=sum(weight.numel() for weight in tower.parameters()),
+            is_trained=any(weight.requires_grad for weight in tower.parameters()),
+            blocks=len(tower.blocks),
+            width=width,
+            patches_per_token=tower.patches_per_token,
+            products_per_patch=sum(it.weight.numel() for it in linears),
+            # Both norms' inputs and outputs, attention's states and output, and the MLP's units
+            # before and after their activation. Rotating queries and keys may copy them.
+            kept_per_patch=10 * width + 2 * linears[-1].in_features,
+        )
+
+    def flops(self, tokens: int) -> float:
+        """For one image."""
+        patches = tokens * self.patches_per_token
+        products = self.blocks * patches * (self.products_per_patch + 2 * self.width * patches)
+        return (6.0 if self.is_trained else 2.0) * products
+
+    def kept(self, layout: Layout) -> float:
+        """Numbers on one rank, for each token of a row that holds nothing but images."""
+        per_patch = self.blocks * self.kept_per_patch
+        if layout.activation_checkpointing:
+            per_patch = self.blocks * self.width + self.kept_per_patch
+        return self.is_trained * per_patch * self.patches_per_token / layout.ranks_per_row
+
+
 @dataclass(frozen=True)
 class Costs:
     width: int
     vocab_size: int
     parameters: int
+    """Of the text model."""
     products_per_token: int
     """Multiplications in the blocks, but for attention's."""
     products_per_pair: int
@@ -42,13 +85,16 @@ class Costs:
     """The numbers in a generator's keys and values."""
     state_size: int
     """The numbers in a sample's recurrent states."""
+    tower: TowerCosts
 
     @property
     def head_size(self) -> int:
         return self.width * self.vocab_size
 
     @classmethod
-    def of(cls, blocks: Sequence[nn.Module], config: PreTrainedConfig) -> "Costs":
+    def of(
+        cls, blocks: Sequence[nn.Module], config: PreTrainedConfig, tower: Tower | None = None
+    ) -> "Costs":
         width, top_k = config.hidden_size, getattr(config, "num_experts_per_tok", 0)
         heads = config.num_attention_heads
         modules = [module for block in blocks for module in block.modules()]
@@ -66,6 +112,7 @@ class Costs:
             cached_per_token=2 * kv_heads * head_dim * len(windows),
             state_size=sum(it.state_size for it in modules if isinstance(it, RecurrentMixer)),
             kept=[_kept(block, width, top_k) for block in blocks],
+            tower=TowerCosts.of(tower) if tower else TowerCosts(),
         )
 
     def training_flops(self, row: PackedRow) -> float:
@@ -77,7 +124,8 @@ class Costs:
             for queries, keys in segments
         )
         dense = self.products_per_token * len(row.tokens) + self.head_size * len(row.targets)
-        return 6.0 * (dense + self.products_per_pair * pairs)
+        images = sum(self.tower.flops(it.image.size) for it in row.placed_images())
+        return 6.0 * (dense + self.products_per_pair * pairs) + images
 
     def activations(self, layout: Layout, compiled: bool) -> tuple[float, list[float]]:
         """Numbers on one rank, for each token of a row: those that the backward pass starts with,
@@ -91,9 +139,10 @@ class Costs:
             + (it.for_ep * (layout.expert_parallel_size > 1) + it.for_cp * (cp > 1)) / tp
             for it in self.kept
         ]
+        tower = self.tower.kept(layout)
         if layout.activation_checkpointing:
-            return len(blocks) * self.width / slices / cp, [2 * it / cp for it in blocks]
-        return sum(blocks) / cp, [it / cp for it in blocks]
+            return tower + len(blocks) * self.width / slices / cp, [2 * it / cp for it in blocks]
+        return tower + sum(blocks) / cp, [it / cp for it in blocks]
 
 
 def _pairs(tokens: int, window: int | None) -> int:

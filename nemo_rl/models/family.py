@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from nemo_rl.models.layers.tower import Tower
 from nemo_rl.parallel.tensor import Split
 
 
@@ -32,8 +33,11 @@ class Family:
     """Those that checkpoints use. A generator is sent the first."""
     sends_fused_experts: bool = False
     """Whether vLLM reads [experts, ...] tensors. Checkpoints may hold either kind."""
-    towers: tuple[str, ...] = ()
-    """Prefixes of frozen tensors, which syncs and exports carry from the starting model."""
+    tower: type[Tower] | None = None
+    """What encodes images, if the config has a `vision_config`."""
+    towers: Mapping[str, str] = field(default_factory=dict)
+    """Prefixes of a tower's tensors in checkpoints, each with the module of `tower` that has them.
+    While the model has no tower, syncs and exports carry them from the starting model."""
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
     """Engine arguments, which `vllm_kwargs` may override."""
     vllm_wrapper: tuple[str, str] | None = None

@@ -1,4 +1,4 @@
-"""transformers' own text model for a config, with no weights yet."""
+"""transformers' own modules for a config, with no weights yet."""
 
 import copy
 import sys
@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from nemo_rl.models.layers.tower import Tower
+
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy. A multimodal model's outer config decides whether the head is tied."""
@@ -20,14 +22,7 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, attention: str) -> PreTrainedModel:
     """With real buffers, parameters on the meta device, and no dropout."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
-
-    with (
-        without_fla(),
-        register_module_parameter_registration_hook(to_meta),  # type: ignore[arg-type]
-    ):
+    with _without_weights():
         model: PreTrainedModel = AutoModelForCausalLM.from_config(
             text_config(config), dtype=dtype, attn_implementation=attention
         )
@@ -40,6 +35,27 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, attention: str)
             # transformers 5.17 clamps Mamba2's step at time_step_min, a setting for initialisation.
             module.time_step_limit = tuple(model.config.time_step_limit)
     return model.eval()
+
+
+def build_tower(kind: type[Tower], config: PreTrainedConfig, dtype: torch.dtype) -> Tower:
+    """The same for a vision tower."""
+    with _without_weights():
+        tower = kind(config)
+    for weight in tower.parameters():
+        weight.data = weight.data.to(dtype)
+    return tower.eval()
+
+
+@contextmanager
+def _without_weights() -> Iterator[None]:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+    with (
+        without_fla(),
+        register_module_parameter_registration_hook(to_meta),  # type: ignore[arg-type]
+    ):
+        yield
 
 
 @contextmanager

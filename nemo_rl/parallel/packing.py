@@ -1,8 +1,9 @@
 """Laying samples out as one row of tokens, with no padding between them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,38 @@ from nemo_rl.kernels.documents import Documents
 from nemo_rl.parallel.collectives import Axis
 
 ALIGNMENT = 32
+
+
+@dataclass(frozen=True)
+class Image:
+    """A run of a sample's tokens, whose embeddings come from a picture. A token follows it."""
+
+    start: int
+    grid: tuple[int, int]
+    """The rows and columns of its tokens."""
+    digest: bytes
+    """Equal only for equal pictures."""
+    pixels: Callable[[], Tensor] = field(compare=False, repr=False)
+    """The vision tower's input. It is large, so only the rank that needs it makes it."""
+
+    @property
+    def size(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.size
+
+
+Images = Sequence[Sequence[Image]]
+"""Each sample's, in order."""
+
+
+class Placed(NamedTuple):
+    image: Image
+    segment: int
+    start: int
+    """In the row."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +61,16 @@ class PackedRow:
     """[targets] The ids that carry loss, in the order of the samples."""
     targets_before: np.ndarray
     """[tokens + 1] On the host: how many targets the inputs before each place predict."""
+    images: Images
+    """Of each segment's sample, with those in a prompt that it reuses."""
+
+    def placed_images(self) -> Iterator[Placed]:
+        """Those whose tokens are in the row."""
+        queries, keys = self.segments.query_lengths, self.segments.key_lengths
+        for segment, end in enumerate(accumulate(queries)):
+            for image in self.images[segment]:
+                if image.start >= keys[segment] - queries[segment]:
+                    yield Placed(image, segment, end - keys[segment] + image.start)
 
     def targets_in_slice(self, axis: Axis) -> slice:
         """The targets that this rank's slice of the row predicts."""
@@ -45,19 +88,29 @@ class PackedRow:
         return axis.rank * length, (axis.rank + 1) * length
 
 
-def reusable_prefixes(samples: Sequence[Tensor], loss_masks: Sequence[Tensor]) -> list[int]:
+def reusable_prefixes(
+    samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
+) -> list[int]:
     """For each sample, how many leading tokens it can take from the sample before it.
 
     If their prompts are equal, that is all but the prompt's last token, which predicts a target.
+    Their images must be equal too, as the ids of image tokens say nothing.
     """
     prefixes = [
         sample[: max(int(mask.numpy().argmax()) - 1, 0)]
         for sample, mask in zip(samples, loss_masks, strict=True)
     ]
-    return [
-        len(prefix) if i and torch.equal(prefix, prefixes[i - 1]) else 0
-        for i, prefix in enumerate(prefixes)
+    shown = [
+        [image for image in own if image.start < len(prefix)]
+        for prefix, own in zip(prefixes, images or [()] * len(samples), strict=True)
     ]
+
+    def is_reusable(i: int) -> bool:
+        splits_an_image = any(image.stop > len(prefixes[i]) for image in shown[i])
+        same_images = shown[i] == shown[i - 1] and not splits_an_image
+        return same_images and torch.equal(prefixes[i], prefixes[i - 1])
+
+    return [len(prefix) if i and is_reusable(i) else 0 for i, prefix in enumerate(prefixes)]
 
 
 def pack(
@@ -66,6 +119,7 @@ def pack(
     device: torch.device,
     slices: int = 1,
     share_prompts: bool = True,
+    images: Images | None = None,
 ) -> PackedRow:
     """One row for `samples`, which can be cut into `slices` aligned slices.
 
@@ -73,16 +127,17 @@ def pack(
     `loss_masks[i][t]` says that token t of sample i is a target. With no samples the row is all
     padding, which lets an idle rank take part in the collectives of the others.
     """
-    reused = reusable_prefixes(samples, loss_masks) if share_prompts else [0] * len(samples)
+    images = images or [()] * len(samples)
+    reused = reusable_prefixes(samples, loss_masks, images) if share_prompts else [0] * len(samples)
     used = sum(len(sample) - 1 for sample in samples) - sum(reused)
     if padding := -used % (slices * ALIGNMENT) if used else slices * ALIGNMENT:
         filler = torch.zeros(padding + 1, dtype=torch.long)
         samples, loss_masks = [*samples, filler], [*loss_masks, filler.bool()]
-        reused.append(0)
+        images, reused = [*images, ()], [*reused, 0]
 
-    inputs, targets, is_target, positions, keys = [], [], [], [], []
+    inputs, targets, is_target, positions, keys, shown = [], [], [], [], [], []
     start = prompt_start = 0
-    for sample, mask, skip in zip(samples, loss_masks, reused, strict=True):
+    for sample, mask, skip, own in zip(samples, loss_masks, reused, images, strict=True):
         length = len(sample) - 1 - skip
         if length == 0:
             continue
@@ -92,6 +147,7 @@ def pack(
         is_target.append(mask.numpy()[skip + 1 :])
         positions.append(skip + np.arange(length))
         keys.append(np.concatenate([prompt_start + np.arange(skip), start + np.arange(length)]))
+        shown.append(own)
         start += length
 
     def joined(parts: list[np.ndarray]) -> Tensor:
@@ -106,4 +162,5 @@ def pack(
         predictors=predictors,
         targets=joined(targets)[predictors],
         targets_before=np.concatenate([[0], predicts.cumsum()]),
+        images=shown,
     )

@@ -29,6 +29,8 @@ class Parallelizable(nn.Module):
     splits: Mapping[nn.Module, Split]
     """Under TP. Whatever lies between these modules must treat each token on its own."""
     vocabulary_tables: Sequence[nn.Module]
+    tower_units: Sequence[nn.Module] = ()
+    """A vision tower's blocks, and then the tower. Only FSDP splits them."""
 
     mesh: Mesh
     pieces: dict[str, Piece]
@@ -63,14 +65,14 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     for module in experts:
         pieces |= module.spread_over(mesh.ep)
     if layout.activation_checkpointing:
-        for block in model.blocks:
+        for block in (*model.blocks, *model.tower_units[:-1]):
             checkpoint(block, preserve_rng_state=False)
     if paths.compiles_blocks(device, getattr(torch, layout.precision)):
         _compile(model.blocks, mixers, experts)
 
     # Innermost first. What TP leaves whole is sharded over the TP ranks too.
     units: list[tuple[nn.Module, Axis]] = [(module, mesh.ep) for module in experts]
-    units += [(module, ALONE) for module in mixers]
+    units += [(module, ALONE) for module in (*mixers, *model.tower_units)]
     units += [(module, mesh.tp) for module in (*model.blocks, model)]
     for unit, cut_over in units:
         pieces |= shard(unit, cut_over, pieces, mesh)

@@ -23,17 +23,25 @@ from nemo_rl.policy.footprint import Share
 ARCHITECTURES: dict[str, dict[str, Any]] = yaml.safe_load(
     read_text(Path(__file__).with_name("architectures.yaml"))
 )
+TOWERS: dict[str, dict[str, Any]] = yaml.safe_load(
+    read_text(Path(__file__).with_name("towers.yaml"))
+)
+_PARTS = ("text_config", "vision_config")
 
 
 def architecture(policy: PolicyConfig) -> ModelConfig:
     """Needs the hub only for a model that is neither a folder nor one of `ARCHITECTURES`."""
     name, overrides = policy.model_name, policy.hf_config_overrides
-    if name in ARCHITECTURES and not expanded(name).is_dir():
+    if name not in ARCHITECTURES or expanded(name).is_dir():
+        model = ModelConfig.read(fetch(name, "policy.model_name"), overrides)
+    elif name in TOWERS and not policy.freeze_vision_tower:
+        model = ModelConfig.of(TOWERS[name] | {"text_config": ARCHITECTURES[name]}, overrides, name)
+    else:
         # They describe the text model alone.
         overrides = {**overrides.get("text_config", {}), **overrides}
-        overrides.pop("text_config", None)
-        return ModelConfig.of(ARCHITECTURES[name], overrides, name)
-    return ModelConfig.read(fetch(name, "policy.model_name"), overrides)
+        overrides = {key: it for key, it in overrides.items() if key not in _PARTS}
+        model = ModelConfig.of(ARCHITECTURES[name], overrides, name)
+    return model.with_tower(policy.freeze_vision_tower)
 
 
 @contextmanager
@@ -48,6 +56,6 @@ def as_first_of(ranks: int) -> Iterator[None]:
 
 def share_of(model: ModelConfig, layout: Layout, ranks: int) -> Share:
     with as_first_of(ranks):
-        shapes = CausalLM(model.parsed)
+        shapes = CausalLM(model.parsed, tower=model.tower)
         parallelize(shapes, replace(layout, cpu_offload=False), torch.device("meta"))
         return Share.of(shapes)

@@ -28,6 +28,8 @@ class Share:
     costs: Costs
     held: int
     """After every axis, FSDP included."""
+    frozen: int
+    """Those of `held` that have no gradient."""
     blocks: list[int]
     """As FSDP gathers them."""
     outside_blocks: int
@@ -45,8 +47,9 @@ class Share:
         return cls(
             model.costs,
             held=sum(local(weight).numel() for weight in model.parameters()),
+            frozen=sum(local(it).numel() for it in model.parameters() if not it.requires_grad),
             blocks=[*map(size, model.blocks)],
-            outside_blocks=size(model) - sum(map(size, model.blocks)),
+            outside_blocks=size(model) - sum(map(size, [*model.blocks, *model.tower_units[-1:]])),
             head_rows=len(model.vocabulary_tables[-1].get_parameter("weight")),
             largest_whole=max(math.prod(piece.shape) for piece in model.pieces.values()),
         )
@@ -73,9 +76,9 @@ class Working(NamedTuple):
 
 
 def state(share: Share, config: PolicyConfig, with_reference: bool) -> State:
-    master = _MASTER * share.held
+    master, trained = _MASTER * share.held, _MASTER * (share.held - share.frozen)
     reference = itemsize(config) * share.held if with_reference else 0
-    return State(master, master, moments(config.optimizer) * master, reference)
+    return State(master, trained, moments(config.optimizer) * trained, reference)
 
 
 def working(share: Share, config: PolicyConfig, ranks: int, tokens: int) -> list[Working]:

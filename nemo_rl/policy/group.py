@@ -31,7 +31,9 @@ _KEYS_PER_TOKEN = 8
 
 def plan_for(batch: Batch, rows: int, budget: int, shares_prompts: bool) -> list[list[list[int]]]:
     """For each of the `rows` that run side by side, the samples of each of its micro-batches."""
-    reusable = reusable_prefixes(*batch.samples()) if shares_prompts else [0] * len(batch)
+    reusable = [0] * len(batch)
+    if shares_prompts:
+        reusable = reusable_prefixes(*batch.samples(), batch.images)
     saved = [it - it // _KEYS_PER_TOKEN for it in reusable]
     return plan_micro_batches((batch.lengths - 1).tolist(), saved, rows, budget)
 

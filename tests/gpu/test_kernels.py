@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nemo_rl.kernels import logits
-from nemo_rl.kernels.attention import packed_attention
+from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.kernels.kept_head import kept_logprobs
 from nemo_rl.kernels.sampling import Sampling
@@ -36,6 +36,20 @@ def test_varlen_attention(group_size, window, head_dim):
     assert_fast_equals_reference(
         lambda *states: packed_attention(*states, row.segments, head_dim**-0.5, window),
         *((len(row.tokens), heads, head_dim) for heads in (8, 2, 2)),
+    )
+
+
+@pytest.mark.parametrize("window", [None, 5, 100, 1024])
+@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("tokens", [1500, 4000], ids=["more keys than tokens", "fewer"])
+def test_two_way_attention(window, head_dim, tokens):
+    """Three images of one sample, and one that opens another. Only their tokens are queries."""
+    keys = [torch.arange(*it) for it in ((20, 300), (20, 700), (20, 1200), (1244, 1500))]
+    segments = Segments([256, 256, 37, 256], [*map(len, keys)], torch.cat(keys).cuda(), False)
+    assert_fast_equals_reference(
+        lambda *states: packed_attention(*states, segments, head_dim**-0.5, window),
+        (sum(segments.query_lengths), 8, head_dim),
+        *[(tokens, 2, head_dim)] * 2,
     )
 
 

@@ -1,7 +1,10 @@
 """One file for each family that every axis can split. Private."""
 
+from transformers import PreTrainedConfig
+
 from nemo_rl.models.families import gemma3, llama, nemotron_h, qwen3_5, qwen3_moe
 from nemo_rl.models.family import Family
+from nemo_rl.models.layers.tower import Tower
 
 FAMILIES: dict[str, Family] = {
     model_type: family
@@ -14,3 +17,7 @@ FAMILIES: dict[str, Family] = {
 def family_of(model_type: str) -> Family:
     """A type that no file declares has nothing split or swapped."""
     return FAMILIES.get(model_type, Family(model_types=(model_type,)))
+
+
+def tower_of(config: PreTrainedConfig) -> type[Tower] | None:
+    return family_of(config.model_type).tower if hasattr(config, "vision_config") else None

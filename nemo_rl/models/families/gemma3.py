@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from nemo_rl.models.family import Family, Prefixes
+from nemo_rl.models.layers.tower import GemmaTower
 from nemo_rl.parallel.tensor import ByHeads, ByWidth
 
 _TEXT = Family(
@@ -17,12 +18,15 @@ _MULTIMODAL = replace(
         Prefixes("language_model.model.", "language_model.lm_head."),
         Prefixes("model.language_model."),
     ),
-    towers=(
-        "vision_tower.",
-        "multi_modal_projector.",
-        "model.vision_tower.",
-        "model.multi_modal_projector.",
-    ),
+    tower=GemmaTower,
+    towers={
+        "vision_tower.vision_model.": "vision_tower",
+        "vision_tower.": "vision_tower",
+        "multi_modal_projector.": "multi_modal_projector",
+        "model.vision_tower.vision_model.": "vision_tower",
+        "model.vision_tower.": "vision_tower",
+        "model.multi_modal_projector.": "multi_modal_projector",
+    },
     vllm_args={"language_model_only": True},
 )
 FAMILIES = [_TEXT, _MULTIMODAL]

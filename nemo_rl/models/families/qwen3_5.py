@@ -5,6 +5,7 @@ from dataclasses import replace
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.recurrent import GatedDeltaNet
+from nemo_rl.models.layers.tower import QwenTower
 from nemo_rl.parallel.tensor import ByHeads, ByTokens, ByWidth
 
 _DENSE = Family(
@@ -16,7 +17,8 @@ _DENSE = Family(
     },
     swaps={"Qwen3_5GatedDeltaNet": GatedDeltaNet},
     prefixes=(Prefixes("model.language_model."), Prefixes()),
-    towers=("model.visual.",),
+    tower=QwenTower,
+    towers={"model.visual.": "visual"},
     vllm_args={"language_model_only": True, "gdn_prefill_backend": "triton"},
     vllm_wrapper=("qwen3_5", "Qwen3_5ForConditionalGeneration"),
 )

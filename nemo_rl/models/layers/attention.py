@@ -29,17 +29,26 @@ def _attend(
     """[1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. There is no dropout."""
     query, key, value = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
     if row.is_whole:
-        return packed_attention(query, key, value, row.segments, scaling, sliding_window)[
-            None
-        ], None
+        return _attend_whole(query, key, value, row, scaling, sliding_window)[None], None
     return _attend_across(query, key, value, row, scaling, sliding_window)[None], None
+
+
+def _attend_whole(
+    query: Tensor, key: Tensor, value: Tensor, row: RowView, scale: float, window: int | None
+) -> Tensor:
+    output = packed_attention(query, key, value, row.segments, scale, window)
+    if row.two_way is None:
+        return output
+    places, segments = row.two_way.queries, row.two_way.segments
+    in_images = packed_attention(query.index_select(0, places), key, value, segments, scale, window)
+    return output.index_copy(0, places, in_images)
 
 
 @eager
 def _attend_across(
     query: Tensor, key: Tensor, value: Tensor, row: RowView, scale: float, window: int | None
 ) -> Tensor:
-    attend = partial(packed_attention, segments=row.segments, scale=scale, window=window)
+    attend = partial(_attend_whole, row=row, scale=scale, window=window)
     return attend_across(attend, query, key, value, row.mesh.cp)
 
 

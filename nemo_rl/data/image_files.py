@@ -1,0 +1,90 @@
+"""An image as a row states it: a path, or the bytes of a file. Nothing is ever fetched."""
+
+import base64
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import PIL.Image
+import PIL.ImageOps
+
+from nemo_rl.data.formats import folder_of
+from nemo_rl.errors import UserError
+from nemo_rl.files import expanded
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_URL = re.compile(r"\w+://")
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """It holds no folder, so that a run can resume once its data has moved."""
+
+    source: str | bytes
+    size_on_disk: int = 0
+
+    @classmethod
+    def checked(cls, stated: Any, where: str) -> "ImageFile":
+        """Quickly: only the header is read."""
+        source = _source(stated, where)
+        with cls(source)._opened(where) as stream:
+            PIL.Image.open(stream, formats=_FORMATS)
+            return cls(source, stream.seek(0, io.SEEK_END) if isinstance(source, str) else 0)
+
+    @property
+    def identity(self) -> bytes:
+        return self.source.encode(errors="replace") if isinstance(self.source, str) else self.source
+
+    def read(self, where: str) -> tuple[bytes, tuple[int, int]]:
+        """The file, which is known to decode, and the width and height of its picture."""
+        with self._opened(where) as stream:
+            encoded = stream.read()
+            return encoded, decoded(encoded).size
+
+    @contextmanager
+    def _opened(self, where: str) -> Iterator[BinaryIO]:
+        name = "an image that it holds"
+        try:
+            if isinstance(self.source, bytes):
+                yield io.BytesIO(self.source)
+                return
+            path = expanded(str(folder_of(where))) / expanded(self.source)
+            name = f"the image {path}"
+            if not path.is_file():
+                raise FileNotFoundError("there is no such file")
+            with path.open("rb") as stream:
+                yield stream
+        except PIL.UnidentifiedImageError as error:
+            raise UserError(f"{where}: {name} is none of {', '.join(_FORMATS)}") from error
+        except Exception as error:  # Each decoder fails in its own ways.
+            raise UserError(f"{where}: cannot read {name}: {error}") from error
+
+
+def decoded(encoded: bytes) -> PIL.Image.Image:
+    """Upright and in RGB, as transformers loads an image."""
+    opened = PIL.Image.open(io.BytesIO(encoded), formats=_FORMATS)
+    return PIL.ImageOps.exif_transpose(opened).convert("RGB")
+
+
+def _source(stated: Any, where: str) -> str | bytes:
+    if isinstance(stated, dict):
+        stated = stated.get("bytes") or stated.get("path") or stated.get("url")
+    if isinstance(stated, bytes):
+        return stated
+    if not (isinstance(stated, str) and stated):
+        raise UserError(f"{where}: an image is a path, a data: URI or the bytes of a file")
+    if stated.startswith("data:"):
+        try:
+            return base64.b64decode(stated.partition(";base64,")[2])
+        except ValueError as error:
+            raise UserError(f"{where}: an image's data: URI is not valid base64") from error
+    path = stated.removeprefix("file://")
+    if _URL.match(path):
+        raise UserError(
+            f"{where}: the image {stated[:200]} is a URL, and none is fetched; download it, and "
+            "give its path"
+        )
+    return path

@@ -1,0 +1,213 @@
+"""Rows with images: every gradient against stock transformers and its processor."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch._dynamo.utils import counters
+
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.errors import UserError
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.policy.trainer import Trainer
+from tests import tiny
+from tests.distributed.ranks import axes, my_share, run_on_ranks, whole
+from tests.distributed.test_compiled import as_on_a_gpu
+from tests.image_batches import asked, batch_of_rows, says
+from tests.oracle import (
+    assert_near,
+    stock_gradients,
+    stock_inputs,
+    stock_logprobs,
+    weighted_likelihood,
+)
+
+SIZES = {"a": (24, 16), "b": (24, 16), "tall": (16, 40), "large": (64, 48), "dot": (8, 8)}
+ROWS = [
+    asked("a.png", "what is it", reply="one"),
+    asked("a.png", "what is it", reply="another"),  # It may share the prompt, and the next may not.
+    asked("b.png", "what is it", reply="a third"),
+    {"messages": [*asked("b.png", "what is it")["messages"], *asked("tall.png")["messages"]]},
+    asked("no image here at all", reply="so it is text"),
+    asked("x" * 26, "large.png", "and", "dot.png", "tall.png", reply="three of them"),
+    {"messages": [says("user", "draw"), says("assistant", "so", "a.png", "done")]},
+    asked("y" * 24, "b.png"),
+]
+SAVING = {"activation_checkpointing": True, "cpu_offload": True}
+LAYOUTS = {
+    "one rank": (1, axes()),
+    "fsdp3": (3, axes()),
+    "hsdp2x2": (4, axes(replicas=2)),
+    "tp2": (2, axes(tp=2)),
+    "tp2 sp": (2, axes(tp=2, sp=True)),
+    "cp4": (4, axes(cp=4)),
+    "fsdp2 ep2 saving": (2, axes(ep=2, **SAVING)),
+    "tp2 cp2 ep2": (4, axes(tp=2, cp=2, ep=2)),
+    "fsdp2 tp2 sp cp2 ep4": (8, axes(tp=2, sp=True, cp=2, ep=4)),
+}
+QUICK = [("gemma3", "tp2 cp2 ep2"), ("qwen3_5_moe", "tp2 sp")]
+FAMILIES = ["qwen3_5_moe", "gemma3"]
+ONE_QUICK = [FAMILIES[0], pytest.param(FAMILIES[1], marks=pytest.mark.slow)]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Gemma3's window is narrower than an image."""
+    return {
+        it: tiny.save_model(tmp_path_factory.mktemp(it), it, images=True, **changes)
+        for it, changes in {
+            "gemma3": {"sliding_window": 3},
+            "qwen3_5": {},
+            "qwen3_5_moe": {},
+        }.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    for seed, (name, size) in enumerate(SIZES.items()):
+        tiny.write_image(folder / f"{name}.png", *size, seed=seed)
+    return folder
+
+
+def source_of(folder, frozen):
+    return Pretrained.open(folder, ModelConfig.read(folder, {}).with_tower(frozen, has_images=True))
+
+
+def trainer_of(folder, frozen=False, settings=None, precision="float32", with_reference=False):
+    config = PolicyConfig(model_name=str(folder), precision=precision, dtensor_cfg=settings or {})
+    return Trainer(config, source_of(folder, frozen), torch.device("cpu"), with_reference)
+
+
+def _gradients(folder, batch, settings, frozen, shares, first, precision):
+    if first:
+        first()
+    trainer = trainer_of(folder, frozen, settings, precision)
+    if shares:
+        share = [batch.select(it) for it in shares[trainer.model.mesh.data_rank]]
+    else:
+        share = my_share(trainer, batch, 200)
+    sums = trainer.accumulate_gradients(share, Sampling(), weighted_likelihood)
+    weight, named = sums["weight"], trainer.model.named_parameters()
+    gradients = whole(trainer, ((n, it.grad / weight) for n, it in named if it.grad is not None))
+    return sums["total"] / weight, gradients, trainer.apply_gradients(weight)
+
+
+def assert_equal_to_stock(
+    folder, data, ranks, settings, frozen=False, shares=None, first=None, precision="float32"
+):
+    if "moe" not in folder.name:
+        settings = settings | {"expert_parallel_size": 1}
+    batch, inputs = batch_of_rows(folder, data, ROWS), stock_inputs(folder, data, ROWS)
+    expected_loss, expected = stock_gradients(folder, batch, inputs, with_tower=not frozen)
+    expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
+    # A bias on all keys changes no attention.
+    zeros = [name for name in expected if name.endswith("k_proj.bias")]
+    expected = {name: it for name, it in expected.items() if name not in zeros}
+    tolerance = 1e-4 if precision == "float32" else 0.1
+    arguments = folder, batch, settings, frozen, shares, first, precision
+    for loss, gradients, norm in run_on_ranks(ranks, _gradients, *arguments):
+        assert loss == pytest.approx(expected_loss, rel=tolerance)
+        assert all(gradients.pop(name).norm() < tolerance / 100 * expected_norm for name in zeros)
+        assert_near(gradients, expected, tolerance)
+        assert norm == pytest.approx(expected_norm, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        pytest.param(family, layout, marks=() if (family, layout) in QUICK else pytest.mark.slow)
+        for family in tiny.IMAGE_MARKS
+        for layout in LAYOUTS
+    ],
+)
+def test_no_layout_changes_a_gradient_of_tower_or_text_model(models, data, family, layout):
+    assert_equal_to_stock(models[family], data, *LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ONE_QUICK)
+def test_ranks_with_no_image_or_no_sample_keep_in_step(models, data, family, frozen):
+    """A frozen tower gets no gradient."""
+    shares = [[[0, 1, 2, 3], [5, 6, 7], []], [[], [], [4]]]
+    settings = axes(cp=2, ep=2, activation_checkpointing=True)
+    assert_equal_to_stock(models[family], data, 4, settings, frozen, shares)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("gemma3", "one rank"), ("gemma3", "tp2 cp2 ep2"), ("qwen3_5_moe", "one rank")],
+)
+def test_gradients_equal_stock_in_compiled_blocks_and_flash_attention(models, data, family, layout):
+    assert_equal_to_stock(models[family], data, *LAYOUTS[layout], first=as_on_a_gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_bfloat16_stays_near(models, data, family):
+    assert_equal_to_stock(models[family], data, 2, axes(cp=2), precision="bfloat16")
+
+
+def _graphs_after_each_row(folder, batch):
+    as_on_a_gpu()
+    trainer, graphs = trainer_of(folder, precision="bfloat16"), []
+    for samples in ([0, 4, 7], [4], [5], [0, 1, 2, 3], range(8), [4, 4, 4]):
+        trainer.update([batch.select(samples)], Sampling(), weighted_likelihood)
+        graphs.append(counters["stats"]["unique_graphs"])
+    return graphs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_blocks_compile_for_a_row_with_images_and_one_without_and_never_again(models, data, family):
+    batch = batch_of_rows(models[family], data, ROWS)
+    graphs = run_on_ranks(1, _graphs_after_each_row, models[family], batch)[0]
+    assert 0 < graphs[1] == graphs[-1]
+
+
+def _logprobs_and_sync(folder, batch):
+    trainer = trainer_of(folder, with_reference=True)
+    trainer.update(my_share(trainer, batch, 200), Sampling(), weighted_likelihood)
+    reference = trainer.logprobs([batch], Sampling(), reference=True).sampled
+    return reference, [(name, it.clone()) for name, it in trainer.weights()]
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "vision_tower.vision_model.",
+        *(
+            pytest.param(it, marks=pytest.mark.slow)
+            for it in ("vision_tower.", "model.vision_tower.")
+        ),
+    ],
+)
+def test_a_tower_is_read_and_sent_under_the_names_of_its_file(tmp_path, data, prefix):
+    """The first is that of the hub's Gemma3. The reference keeps the starting tower."""
+    folder = tiny.save_model(tmp_path, "gemma3", images=True)
+    batch, inputs = batch_of_rows(folder, data, ROWS), stock_inputs(folder, data, ROWS)
+    expected = stock_logprobs(tiny.stock_model(folder), batch, inputs).detach()
+    stored = {
+        name.replace("vision_model.", "").replace("vision_tower.", prefix): it
+        for name, it in load_file(folder / "model.safetensors").items()
+    }
+    save_file(stored, folder / "model.safetensors")
+
+    reference, sent = run_on_ranks(1, _logprobs_and_sync, folder, batch)[0]
+    torch.testing.assert_close(reference, expected)
+    assert sorted(name for name, _ in sent) == sorted(stored)
+    name = f"{prefix}encoder.layers.1.mlp.fc1.weight"
+    assert 0 < (dict(sent)[name] - stored[name]).abs().max() < 1e-4
+
+
+def test_a_tower_must_be_whole_only_if_it_is_used(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen3_5", images=True)
+    stored = load_file(folder / "model.safetensors")
+    del stored["model.visual.merger.norm.bias"]
+    save_file(stored, folder / "model.safetensors")
+    assert Pretrained.open(folder, ModelConfig.read(folder, {}).with_tower(frozen=True)).towers
+    with pytest.raises(UserError, match=r"lacks 1 .* such as model\.visual\.merger\.norm\.bias"):
+        source_of(folder, frozen=True)

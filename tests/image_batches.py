@@ -1,0 +1,53 @@
+"""Rows with images as a batch, by way of the data path of a supervised run."""
+
+from dataclasses import replace
+
+import torch
+
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.config.sft import SFTRun
+from nemo_rl.data.chat import Chat
+from nemo_rl.data.examples import load_examples, to_batch
+from nemo_rl.data.processor import Processor
+from tests import tiny
+
+
+def says(role, *parts):
+    """A part that ends in .png is an image."""
+    kinds = ["image" if it.endswith(".png") else "text" for it in parts]
+    content = [{"type": kind, kind: it} for kind, it in zip(kinds, parts, strict=True)]
+    return {"role": role, "content": content if "image" in kinds else "".join(parts)}
+
+
+def asked(*parts, reply="yes"):
+    return {"messages": [says("user", *parts), says("assistant", reply)]}
+
+
+def chat_of(model_folder, tokenizer):
+    processor = Processor(model_folder, ModelConfig.read(model_folder, {}).parsed)
+    return Chat(model_folder, tokenizer, processor)
+
+
+def examples_of(model_folder, data_path, length=512, template=None, **source):
+    """For training, and for validation."""
+    config = SFTRun(
+        policy={
+            "model_name": str(model_folder),
+            "max_total_sequence_length": length,
+            "tokenizer": {"chat_template": template},
+        },
+        data={"train": {"data_path": str(data_path), **source}, "add_eos": False},
+        sft={"val_period": 0},
+    )
+    return load_examples(config, chat_of(model_folder, config.policy.tokenizer), tiny.VOCAB)
+
+
+def batch_of_rows(model_folder, data_folder, rows):
+    """With what `weighted_likelihood` needs."""
+    path = tiny.write_rows(data_folder / "rows.jsonl", rows)
+    batch = to_batch(list(examples_of(model_folder, path)[0]))
+    return replace(
+        batch,
+        advantages=torch.randn(len(batch), generator=torch.Generator().manual_seed(0)),
+        generation_logprobs=torch.zeros(int(batch.target_counts.sum())),
+    )

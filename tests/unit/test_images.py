@@ -1,0 +1,272 @@
+"""Rows with images: how they are read, cut and packed, and what a tower adds to a plan."""
+
+import base64
+import gc
+import re
+import shutil
+import tracemalloc
+
+import datasets
+import PIL.Image
+import pytest
+import torch
+
+from nemo_rl.cli import main
+from nemo_rl.config.data import DataConfig
+from nemo_rl.config.load import load_config
+from nemo_rl.config.policy import TokenizerConfig
+from nemo_rl.data.examples import to_batch
+from nemo_rl.data.prompts import PromptLimits, load_prompts
+from nemo_rl.errors import UserError
+from nemo_rl.kernels import attention
+from nemo_rl.kernels.attention import Segments
+from nemo_rl.parallel.packing import Image, pack, reusable_prefixes
+from nemo_rl.plan.planning import make_plan
+from tests import flash_on_cpu, tiny
+from tests.distributed.ranks import run_on_ranks
+from tests.functional.command import ROOT
+from tests.image_batches import asked, chat_of, examples_of, says
+from tests.oracle import stock_inputs
+
+RECIPE = ROOT / "configs/recipes/llm/sft-qwen3.5-35ba3b-1n8g-fsdp2ep8cp2.yaml"
+YES = says("assistant", "yes")
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("qwen"), "qwen3_5", images=True)
+
+
+@pytest.fixture
+def picture(tmp_path):
+    """2 rows of 3 tokens."""
+    return tiny.write_image(tmp_path / "a.png", 24, 16)
+
+
+@pytest.fixture
+def read(qwen, tmp_path, picture):
+    def examples(*rows, model=qwen, **options):
+        path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+        return list(examples_of(model, path, **options)[0])
+
+    return examples
+
+
+def user(*content):
+    return {"messages": [{"role": "user", "content": [*content]}, YES]}
+
+
+def assert_as_stock(example, model, folder, row):
+    (expected,) = stock_inputs(model, folder, [row])
+    assert example.tokens.tolist() == expected["input_ids"][0].tolist()
+    assert torch.equal(torch.cat([it.pixels() for it in example.images]), expected["pixel_values"])
+
+
+def test_each_way_to_state_an_image_gives_the_stock_processors_input(read, qwen, picture):
+    text = {"type": "text", "text": "what"}
+    uri = "data:image/png;base64," + base64.b64encode(picture.read_bytes()).decode()
+    rows = [
+        asked("a.png", "what"),
+        user({"type": "image", "path": str(picture)}, text),
+        user({"type": "image", "url": picture.as_uri()}, text),
+        user({"type": "image_url", "image_url": {"url": uri}}, text),
+        user({"type": "image"}, text) | {"images": ["a.png"]},
+        asked("<image>what") | {"Images": [{"path": "a.png"}]},
+        asked("what") | {"image": "a.png"},
+        {"input": "what", "output": "yes", "images": "a.png"},
+    ]
+    examples = read(*rows)
+    assert len(examples) == len(rows)
+    for example in examples:
+        assert_as_stock(example, qwen, picture.parent, rows[0])
+
+
+def test_a_columns_images_go_to_their_tags_in_order(read, qwen, tmp_path):
+    tiny.write_image(tmp_path / "b.png", 8, 32)
+    (example,) = read(asked("is <image> like <image>") | {"images": ["b.png", "a.png"]})
+    assert_as_stock(example, qwen, tmp_path, asked("is ", "b.png", " like ", "a.png"))
+    assert [(it.start, it.grid) for it in example.images] == [(7, (4, 1)), (19, (2, 3))]
+
+
+@pytest.mark.parametrize("typed", [True, False], ids=["image feature", "plain bytes"])
+@pytest.mark.parametrize("path", ["data/train.parquet", "data"])
+def test_parquet_holds_images_as_bytes(qwen, tmp_path, picture, typed, path):
+    row = user({"type": "image"}, {"type": "text", "text": "what"})
+    table = datasets.Dataset.from_list([row | {"images": [picture.read_bytes()]}])
+    if typed:
+        table = table.cast_column("images", datasets.List(datasets.Image()))
+    (tmp_path / "data").mkdir()
+    table.to_parquet(tmp_path / "data/train.parquet")
+    (example,) = examples_of(qwen, tmp_path / path)[0]
+    assert_as_stock(example, qwen, tmp_path, asked("a.png", "what"))
+
+
+def test_a_photograph_is_turned_upright_and_made_rgb(read, tmp_path):
+    turned = PIL.Image.Exif()
+    turned[0x0112] = 6
+    PIL.Image.new("L", (24, 16)).save(tmp_path / "photo.jpg", exif=turned)
+    (example,) = read(asked("what") | {"image": "photo.jpg"})
+    assert example.images[0].grid == (3, 2) and example.images[0].pixels().shape == (24, 96)
+
+
+def test_a_column_that_only_shares_the_name_is_no_image(read, model_folder):
+    (example,) = read(asked("what") | {"image": "python:3.12", "images": []}, model=model_folder)
+    assert not example.images and to_batch([example]).images is None
+
+
+def shown(example):
+    words = tiny.processor("qwen3_5").tokenizer.convert_ids_to_tokens(example.tokens)
+    brief = dict(zip(tiny.IMAGE_MARKS["qwen3_5"], "(#)", strict=True))
+    pairs = zip((brief.get(it, it) for it in words), example.loss_mask, strict=True)
+    return "".join(f"[{word}]" if loss else word for word, loss in pairs).replace("][", "")
+
+
+def test_only_replies_carry_loss_and_never_an_image_token(read):
+    row = {"messages": [says("user", "a.png", "x"), says("assistant", "y", "a.png", "z")]}
+    assert shown(*read(row)) == "<s>u:(######)x\n[a:y(]######[)z\n]"
+
+
+def test_with_no_chat_template_an_image_is_still_written_out(read, qwen, tmp_path):
+    bare = shutil.copytree(qwen, tmp_path / "bare")
+    (bare / "chat_template.jinja").unlink()
+    assert shown(*read(asked("a.png", "x"), model=bare)) == "<s>(######)x\n[yes]"
+
+
+@pytest.mark.parametrize(
+    ("length", "tail", "images"),
+    [(15, "(", 0), (16, "(", 0), (20, "(", 0), (21, "(", 0), (22, "(######)", 1)],
+)
+def test_truncation_keeps_an_image_whole_or_not_at_all(read, length, tail, images):
+    row = {"messages": [*asked("abc", reply="yz")["messages"], *asked("a.png")["messages"]]}
+    (example,) = read(row, length=length)
+    assert shown(example) == f"<s>u:abc\n[a:yz\n]u:{tail}" and len(example.images) == images
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (asked("gone.png"), r"cannot read the image .*gone\.png: there is no such file"),
+        (asked("text.png"), r"text\.png is none of JPEG, PNG"),
+        (asked("half.png"), r"cannot read the image .*half\.png: .*truncated"),
+        (asked("thread.png"), "the processor refuses an image: .*aspect ratio"),
+        (asked("https://example.invalid/a.png"), "is a URL, and none is fetched"),
+        (asked("x") | {"images": [7]}, "an image is a path"),
+        (asked("x") | {"images": ["data:image/png;base64,a"]}, "not valid base64"),
+        (user({"type": "image"}), r"room for 1 image\(s\), and the images column has 0"),
+        (asked("<image>") | {"images": ["a.png"] * 2}, "room for 1 .* has 2"),
+        (user({"type": "video", "video": "a.mp4"}), "has the type video"),
+        (asked("a.png", "<|image_pad|>"), r"1 image\(s\), and its text 2 of"),
+        ({"text": "x", "images": ["a.png"]}, "images go with messages"),
+    ],
+)
+def test_a_bad_image_is_named_with_its_file_and_row(read, tmp_path, picture, row, cause):
+    (tmp_path / "text.png").write_text("no picture")
+    (tmp_path / "half.png").write_bytes(picture.read_bytes()[:400])
+    tiny.write_image(tmp_path / "thread.png", 900, 4)
+    with pytest.raises(UserError, match=rf"rows\.jsonl, line 2.*{cause}"):
+        read(asked("a.png"), row)
+
+
+def test_a_model_or_template_that_cannot_take_images_is_refused(read, qwen, model_folder, tmp_path):
+    with pytest.raises(UserError, match="line 1 has images, and the model has no vision tower"):
+        read(asked("a.png"), model=model_folder)
+    with pytest.raises(UserError, match="its text 0 of"):
+        read(asked("a.png"), template=tiny.TEMPLATE)
+    other = shutil.copytree(qwen, tmp_path / "other")
+    settings = other / "processor_config.json"
+    settings.write_text(settings.read_text().replace('"patch_size": 4', '"patch_size": 2'))
+    with pytest.raises(UserError, match="which its vision_config does not take"):
+        read(asked("a.png"), model=other)
+    settings.unlink()
+    with pytest.raises(UserError, match="no image processor can be loaded"):
+        read(asked("a.png"), model=other)
+    assert read(asked("text alone"), model=other)
+
+
+def test_grpo_refuses_images(qwen, tmp_path, picture):
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [asked("a.png", "what")])
+    data, chat = DataConfig(train={"data_path": str(path)}), chat_of(qwen, TokenizerConfig())
+    with pytest.raises(UserError, match="line 1 has images, which GRPO does not take"):
+        load_prompts(data, chat, PromptLimits(99, tiny.VOCAB))
+
+
+def test_one_question_about_several_images_is_several_problems(qwen, tmp_path):
+    for number in range(4):
+        tiny.write_image(tmp_path / f"{number}.png", seed=number)
+    rows = [asked(f"{number // 2}.png", "what") for number in range(8)]
+    path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    train, held_out = examples_of(qwen, path, split_validation_size=0.25)
+    assert len(train) == 6 and held_out[0].images not in [it.images for it in train]
+
+
+def test_images_are_not_all_held_in_memory(read, qwen, tmp_path):
+    """40 rows, each of 200 kB on disk."""
+    PIL.Image.new("RGB", (256, 256)).save(tmp_path / "a.bmp")
+    path = tiny.write_rows(tmp_path / "many.jsonl", [asked("x") | {"image": "a.bmp"}] * 40)
+    read(asked("a.png"))  # For the imports.
+    gc.collect()
+    tracemalloc.start()
+    train = examples_of(qwen, path)[0]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(train) == 40 and peak < 4e6
+
+
+def test_a_prompt_is_shared_only_with_its_images_and_never_cuts_one():
+    def image(digest, start=1):
+        return [Image(start, (2, 2), digest, torch.empty)]
+
+    samples, masks = [torch.arange(10)] * 3, [torch.arange(10) >= 7] * 3
+    images = [image(b"a"), image(b"a"), image(b"b")]
+    assert reusable_prefixes(samples, masks, images) == [0, 6, 0]
+    assert reusable_prefixes(samples, masks, [image(b"a", start=3)] * 3) == [0, 0, 0]
+    row = pack(samples, masks, torch.device("cpu"), images=images)
+    assert [(it.image.digest, it.start) for it in row.placed_images()] == [(b"a", 1), (b"b", 13)]
+
+
+def _two_way_three_times(window):
+    """By the definition, by the reference, and through the flash operation."""
+    torch.manual_seed(0)
+    states = [
+        torch.randn(size, heads, 8, requires_grad=True)
+        for size, heads in ((7, 4), (20, 2), (20, 2))
+    ]
+    keys = [torch.arange(2, 8), torch.arange(2, 14)]
+    segments = Segments([4, 3], [6, 12], torch.cat(keys), causal=False)
+    places, ends = torch.tensor([[4, 5, 6, 7, 11, 12, 13], [8] * 4 + [14] * 3])[..., None]
+    seen = (torch.arange(20) > (places - (window or 99)).clamp(min=1)) & (torch.arange(20) < ends)
+    heads_first = (it.transpose(0, 1)[None] for it in states)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    outputs = [attend(*heads_first, seen, scale=0.3, enable_gqa=True)[0].transpose(0, 1)]
+    flash_on_cpu.install()
+    for fast in (False, True):
+        attention.is_fast = lambda *_, fast=fast: fast
+        outputs.append(attention.packed_attention(*states, segments, 0.3, window))
+    pull = torch.randn(7, 4, 8)
+    return [(it.detach(), *torch.autograd.grad(it, states, pull)) for it in outputs]
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_two_way_attention_has_a_window_on_its_left_only(window):
+    expected, *paths = run_on_ranks(1, _two_way_three_times, window)[0]
+    torch.testing.assert_close(paths, [expected] * 2)
+
+
+def test_a_plan_counts_a_trained_tower(capsys):
+    """27 blocks of 15,239,504, and 35,104,640 in the embeddings and the merger, on 8 ranks."""
+    settings = ["cluster.gpu_type=H200", "policy.freeze_vision_tower=false"]
+    without, trained = (make_plan(load_config(RECIPE, it)) for it in (settings[:1], settings))
+    weights = 4 * (27 * 15_239_504 + 35_104_640) / 8
+    more = [after - before for before, after in zip(without.state, trained.state, strict=True)]
+    assert more == pytest.approx([weights, weights, 2 * weights, 0])
+    layout = trained.config.policy.layout
+    kept = [it.model.costs.activations(layout, True)[0] for it in (without, trained)]
+    assert kept[1] > kept[0]
+    assert main(["plan", "--config", str(RECIPE), *settings]) == 0
+    assert re.search(r"Vision: +0.45B more, in a trained tower", capsys.readouterr().out)
+
+
+def test_a_tower_that_is_not_there_cannot_be_trained(model_folder):
+    settings = [f"policy.model_name={model_folder}", "policy.freeze_vision_tower=false"]
+    with pytest.raises(UserError, match="a llama model has no vision tower to train"):
+        make_plan(load_config(RECIPE, settings))
