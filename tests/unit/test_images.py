@@ -4,12 +4,14 @@ import base64
 import gc
 import re
 import shutil
+import socket
 import tracemalloc
 
 import datasets
 import PIL.Image
 import pytest
 import torch
+from pyarrow import parquet
 
 from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
@@ -91,7 +93,8 @@ def test_a_columns_images_go_to_their_tags_in_order(read, qwen, tmp_path):
 @pytest.mark.parametrize("typed", [True, False], ids=["image feature", "plain bytes"])
 @pytest.mark.parametrize("path", ["data/train.parquet", "data"])
 def test_parquet_holds_images_as_bytes(qwen, tmp_path, picture, typed, path):
-    row = user({"type": "image"}, {"type": "text", "text": "what"})
+    row = user({"type": "image", "text": None}, {"type": "text", "text": "what"})
+    row["messages"][1] = {"role": "assistant", "content": [{"type": "text", "text": "yes"}]}
     table = datasets.Dataset.from_list([row | {"images": [picture.read_bytes()]}])
     if typed:
         table = table.cast_column("images", datasets.List(datasets.Image()))
@@ -129,7 +132,7 @@ def test_only_replies_carry_loss_and_never_an_image_token(read):
 def test_with_no_chat_template_an_image_is_still_written_out(read, qwen, tmp_path):
     bare = shutil.copytree(qwen, tmp_path / "bare")
     (bare / "chat_template.jinja").unlink()
-    assert shown(*read(asked("a.png", "x"), model=bare)) == "<s>(######)x\n[yes]"
+    assert shown(*read(asked("a.png", "x"), model=bare)) == "<s>(######)x[\nyes]"
 
 
 @pytest.mark.parametrize(
@@ -149,7 +152,6 @@ def test_truncation_keeps_an_image_whole_or_not_at_all(read, length, tail, image
         (asked("text.png"), r"text\.png is none of JPEG, PNG"),
         (asked("half.png"), r"cannot read the image .*half\.png: .*truncated"),
         (asked("thread.png"), "the processor refuses an image: .*aspect ratio"),
-        (asked("https://example.invalid/a.png"), "is a URL, and none is fetched"),
         (asked("x") | {"images": [7]}, "an image is a path"),
         (asked("x") | {"images": ["data:image/png;base64,a"]}, "not valid base64"),
         (user({"type": "image"}), r"room for 1 image\(s\), and the images column has 0"),
@@ -165,6 +167,21 @@ def test_a_bad_image_is_named_with_its_file_and_row(read, tmp_path, picture, row
     tiny.write_image(tmp_path / "thread.png", 900, 4)
     with pytest.raises(UserError, match=rf"rows\.jsonl, line 2.*{cause}"):
         read(asked("a.png"), row)
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
+def test_a_url_is_refused_and_never_fetched(qwen, tmp_path, name):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/a.png"
+        tiny.write_rows(tmp_path / "rows.jsonl", [asked(url)])
+        table = datasets.Dataset.from_list([asked("what") | {"image": url}])
+        table = table.cast_column("image", datasets.Image())
+        parquet.write_table(table.data.table, tmp_path / "rows.parquet")
+        with pytest.raises(UserError, match=r"(line|row) 1: .* is a URL, and none is fetched"):
+            examples_of(qwen, tmp_path / name)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
 
 
 def test_a_model_or_template_that_cannot_take_images_is_refused(read, qwen, model_folder, tmp_path):
