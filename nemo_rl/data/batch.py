@@ -38,7 +38,7 @@ class Batch:
         return len(self.lengths)
 
     @classmethod
-    def of(cls, prompts: Sequence[Tensor], responses: Sequence[Tensor], **extra: Tensor) -> "Batch":
+    def of(cls, prompts: Sequence[Tensor], responses: Sequence[Tensor], **extra: Any) -> "Batch":
         """Sample i is `prompts[i]` and then `responses[i]`, whose tokens are the targets."""
         parts = [part for pair in zip(prompts, responses, strict=True) for part in pair]
         sizes = torch.tensor([len(part) for part in parts])
