@@ -12,11 +12,13 @@ import PIL.Image
 import pytest
 import torch
 from pyarrow import parquet
+from torch.utils.flop_counter import FlopCounterMode
 
+from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import load_config
-from nemo_rl.config.policy import TokenizerConfig
+from nemo_rl.config.policy import PolicyConfig, TokenizerConfig
 from nemo_rl.data.examples import to_batch
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.errors import UserError
@@ -24,6 +26,8 @@ from nemo_rl.kernels import attention
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.parallel.packing import Image, pack, reusable_prefixes
 from nemo_rl.plan.planning import make_plan
+from nemo_rl.plan.shapes import share_of
+from nemo_rl.policy.footprint import state
 from tests import flash_on_cpu, tiny
 from tests.distributed.ranks import run_on_ranks
 from tests.functional.command import ROOT
@@ -281,6 +285,18 @@ def test_a_plan_counts_a_trained_tower(capsys):
     assert kept[1] > kept[0]
     assert main(["plan", "--config", str(RECIPE), *settings]) == 0
     assert re.search(r"Vision: +0.45B more, in a trained tower", capsys.readouterr().out)
+
+
+def test_a_frozen_tower_costs_its_weights_and_a_forward_pass(qwen):
+    policy, text = PolicyConfig(model_name=str(qwen)), ModelConfig.read(qwen, {})
+    frozen, tower = text.with_tower(True, has_images=True), tiny.stock_model(qwen).model.visual
+    before, after = (state(share_of(it, policy.layout, 1), policy, False) for it in (text, frozen))
+    assert after == before._replace(weights=before.weights + 4 * tower.num_parameters())
+    with FlopCounterMode(display=False) as counter:
+        tower(torch.zeros(24, 96), torch.tensor([[1, 4, 6]]))
+    counts = counter.get_flop_counts().items()
+    in_blocks = sum(sum(it.values()) for name, it in counts if re.search(r"blocks\.\d+$", name))
+    assert frozen.costs.tower.flops(6) == in_blocks
 
 
 def test_a_tower_that_is_not_there_cannot_be_trained(model_folder):
