@@ -9,6 +9,7 @@ from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.cluster.placement import DeviceType
 from nemo_rl.data.chat import Chat
+from nemo_rl.data.processor import Processor
 from nemo_rl.data.splits import Row
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.planning import Run, check_memory, with_precision
@@ -43,6 +44,8 @@ def read_inputs(
 
     folder = fetch(policy.model_name, "policy.model_name")
     model = ModelConfig.read(folder, policy.hf_config_overrides)
+    model = model.with_tower(policy.freeze_vision_tower)
+    processor = Processor(folder, model.parsed)
     check_model(model, config)
     share = None
     if device_type == "cuda":
@@ -50,8 +53,9 @@ def read_inputs(
         check_memory(config, model, share)
     if policy.tokenizer.name not in (None, policy.model_name):
         folder = fetch(policy.tokenizer.name or "", "policy.tokenizer.name")
-    chat = Chat(folder, policy.tokenizer)
+    chat = Chat(folder, policy.tokenizer, processor)
     train, validation = read_rows(config, model, chat)
+    model = model.with_tower(policy.freeze_vision_tower, has_images=processor.is_needed)
 
     source = Pretrained.open(fetch(policy.model_name, "policy.model_name", weights=True), model)
     return Inputs(config, device_type, source, share, chat, train, validation)

@@ -13,7 +13,7 @@ import yaml
 
 from nemo_rl.algorithms.inputs import Inputs
 from nemo_rl.checkpoint.disk import writing
-from nemo_rl.checkpoint.export import describe_source, export
+from nemo_rl.checkpoint.export import describe_source, export, holds_tower
 from nemo_rl.checkpoint.store import (
     CheckpointStore,
     TrainingInfo,
@@ -155,6 +155,11 @@ class Progress(Generic[Row]):
             raise UserError(
                 f"{folder} was trained with policy.hf_config_overrides="
                 f"{saved['hf_config_overrides']}; restore that, or {afresh}"
+            )
+        if holds_tower(folder / "policy") == (self._inputs.source.config.tower == "absent"):
+            raise UserError(
+                f"of {folder} and this run, only one has a vision tower; restore "
+                f"policy.freeze_vision_tower and whether the rows have images, or {afresh}"
             )
         if not (folder / "policy" / "optimizer").exists():
             log.warning("%s holds no optimizer state, so the optimizer starts afresh", folder)

@@ -103,6 +103,8 @@ class PolicyConfig(Section):
     """Clip the gradient to this norm; null does not clip."""
     router_aux_loss_coef: NonNegative = 0.0
     """For SFT of a mixture of experts: the weight of the routers' balancing loss."""
+    freeze_vision_tower: bool = True
+    """Leave a multimodal model's vision tower and projector as they are; false trains them."""
     scheduler: list[SchedulerEntry] | None = None
     """One {name, kwargs}, or a list of them closed by {milestones}. It ticks once a step."""
     optimizer: OptimizerConfig = OptimizerConfig()

@@ -47,10 +47,11 @@ class Trainer:
         self.config, self.device, self._source = config, device, source
         self._dtype: torch.dtype = getattr(torch, config.precision)
         balancing = config.router_aux_loss_coef > 0
-        self.model = self._loaded(CausalLM(source.config.parsed, balancing=balancing))
+        parsed, tower = source.config.parsed, source.config.tower
+        self.model = self._loaded(CausalLM(parsed, balancing=balancing, tower=tower))
         self.reference = None
         if with_reference:
-            frozen = CausalLM(source.config.parsed, self._dtype).requires_grad_(False)
+            frozen = CausalLM(parsed, self._dtype, tower=tower).requires_grad_(False)
             self.reference = self._loaded(frozen)
         self.optimizer = build_optimizer(parameter_groups(self.model), config.optimizer)
         self.schedule = Schedule(self.optimizer, config.scheduler)
@@ -63,10 +64,8 @@ class Trainer:
         """For the targets of all `micro_batches`, on the CPU."""
         model = self.reference if reference else self.model
         assert model is not None
-        parts = [
-            model(model.pack(*batch.samples()), sampling, self.config.logprob_chunk_size).logprobs
-            for batch in micro_batches
-        ]
+        rows = (model.pack(*batch.samples(), batch.images) for batch in micro_batches)
+        parts = [model(row, sampling, self.config.logprob_chunk_size).logprobs for row in rows]
         return Logprobs(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
 
     def update(
@@ -155,7 +154,7 @@ class Trainer:
         self, batch: Batch, sampling: Sampling, objective: Objective
     ) -> dict[str, Tensor | float]:
         """One micro-batch's sums, and its backward pass if gradients are on."""
-        row = self.model.pack(*batch.samples())
+        row = self.model.pack(*batch.samples(), batch.images)
         logprobs, imbalance = self.model(row, sampling, self.config.logprob_chunk_size)
         loss = objective(logprobs, batch.to(self.device))
         shares, total = loss.sums | {"total": loss.total, "weight": loss.weight}, loss.total
