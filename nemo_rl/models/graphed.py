@@ -37,7 +37,9 @@ def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None
 def _attention(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     graphs = Graphs()
 
-    def run(hidden_states: Tensor, *, row: RowView, **others: Any) -> tuple[Tensor, None]:
+    def run(hidden_states: Tensor, *, row: RowView, **others: Any) -> Any:
+        if row.two_way:  # Its shapes differ from row to row.
+            return forward(hidden_states=hidden_states, row=row, **others)
         segments, rotations = _bucketed(row.segments), others.get("position_embeddings") or ()
         by_token = [
             _padded(it, 1, sum(segments.query_lengths)) for it in (hidden_states, *rotations)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.recurrent import GatedDeltaNet
+from nemo_rl.models.layers.tower import QwenTower
 from nemo_rl.parallel.tensor import ByHeads, ByTokens, ByWidth
 
 _DENSE = Family(
@@ -18,7 +19,8 @@ _DENSE = Family(
     norms={"Qwen3_5RMSNorm": "zero-centred"},
     gates=("in_proj_a", "in_proj_b", "shared_expert_gate"),
     prefixes=(Prefixes("model.language_model."), Prefixes()),
-    towers=("model.visual.",),
+    tower=QwenTower,
+    towers={"model.visual.": "visual"},
     vllm_args={"language_model_only": True, "gdn_prefill_backend": "triton"},
     vllm_wrapper=("qwen3_5", "Qwen3_5ForConditionalGeneration"),
 )

@@ -1,5 +1,6 @@
 """Packed attention, offered to transformers' models through its attention registry."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -29,22 +30,28 @@ def _attend(
     """[1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. There is no dropout."""
     query, key, value = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
     kernel = getattr(module, "attention_kernel", packed_attention)
+    attend = partial(_attend_whole, kernel, row, scaling, sliding_window)
     if row.is_whole:
-        return kernel(query, key, value, row.segments, scaling, sliding_window)[None], None
-    return _attend_across(kernel, query, key, value, row, scaling, sliding_window)[None], None
+        return attend(query, key, value)[None], None
+    return _attend_across(attend, query, key, value, row)[None], None
+
+
+def _attend_whole(
+    kernel: Callable[..., Tensor], row: RowView, scale: float, window: int | None, *states: Tensor
+) -> Tensor:
+    query, key, value = states
+    output = kernel(query, key, value, row.segments, scale, window)
+    if row.two_way is None:
+        return output
+    places, segments = row.two_way.queries, row.two_way.segments
+    in_images = kernel(query.index_select(0, places), key, value, segments, scale, window)
+    return output.index_copy(0, places, in_images)
 
 
 @eager
 def _attend_across(
-    kernel: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    row: RowView,
-    scale: float,
-    window: int | None,
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, row: RowView
 ) -> Tensor:
-    attend = partial(kernel, segments=row.segments, scale=scale, window=window)
     return attend_across(attend, query, key, value, row.mesh.cp)
 
 
