@@ -13,6 +13,7 @@ from nemo_rl.cluster.variables import check_variables
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.processor import Processor
 from nemo_rl.data.splits import Row
+from nemo_rl.errors import UserError
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.planning import Run, check_memory, with_precision
 from nemo_rl.plan.precision import check_for_run
@@ -63,6 +64,11 @@ def read_inputs(
     model = model.with_tower(policy.freeze_vision_tower, has_images=processor.is_needed)
 
     is_new = policy.init == "random"
+    if is_new and model.tower == "frozen":
+        raise UserError(
+            "policy.init=random would show the rows' images to a vision tower that stays random; "
+            "set policy.freeze_vision_tower=false"
+        )
     folder = fetch(policy.model_name, "policy.model_name", weights=not is_new)
     seed = config.schedule.seed
     source = Untrained.draw(folder, model, seed) if is_new else Pretrained.open(folder, model)

@@ -43,6 +43,19 @@ Qwen/Qwen3.5-35B-A3B-Base: &qwen3_5
 
 Qwen/Qwen3.5-35B-A3B: *qwen3_5
 
+Qwen/Qwen3-235B-A22B:
+  model_type: qwen3_moe
+  vocab_size: 151936
+  hidden_size: 4096
+  num_hidden_layers: 94
+  num_attention_heads: 64
+  num_key_value_heads: 4
+  head_dim: 128
+  num_experts: 128
+  num_experts_per_tok: 8
+  moe_intermediate_size: 1536
+  max_position_embeddings: 40960
+
 nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16:
   model_type: nemotron_h
   vocab_size: 131072

@@ -85,7 +85,9 @@ def working(share: Share, config: PolicyConfig, ranks: int, tokens: int) -> list
     """At the fullest moments of a backward pass over `tokens`: head, blocks and embedding."""
     layout, size = config.layout, itemsize(config)
     compiled = compiles_blocks(_GPU, getattr(torch, config.precision))
-    kept, passing = share.costs.activations(layout, compiled)
+    # Compiled code keeps less by computing it again, which it cannot across another's kernel.
+    in_pieces = config.fp8_cfg.enabled or config.backend.linear == "te"
+    kept, passing = share.costs.activations(layout, compiled and not in_pieces)
     head = share.head_rows * share.costs.width
     if stays_gathered(layout, ranks):
         gathered, per_weight = size * share.held, size
@@ -94,6 +96,10 @@ def working(share: Share, config: PolicyConfig, ranks: int, tokens: int) -> list
         # A gradient is copied to float32 to be reduced, while the next block is gathered.
         gathered, per_weight = size * share.outside_blocks, 2 * size + _MASTER
         at_the_end = (size + _MASTER) * share.outside_blocks + size * head
+    if config.fp8_cfg.is_native:
+        # Transformer Engine keeps each weight for the backward pass, by rows and by columns.
+        narrow = [share.blocks[it] for it in config.fp8_cfg.covers(len(share.blocks))]
+        gathered += 2 * (max(narrow) if layout.activation_checkpointing else sum(narrow))
 
     in_head = _in_head(share, config, tokens // layout.context_parallel_size)
     return [

@@ -13,6 +13,8 @@ FAMILIES = {
     "google/gemma-3-27b-it": "gemma3",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "llama",
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
+    "Qwen/Qwen3-235B-A22B": "qwen3_moe",
+    "Qwen/Qwen3.5-35B-A3B": "qwen3_5_moe",
     "Qwen/Qwen3.5-35B-A3B-Base": "qwen3_5_moe",
 }
 _LENGTH = 160
@@ -23,8 +25,12 @@ _AXES = ("dp_replicate", "tensor_parallel", "context_parallel", "expert_parallel
 def prepare(recipe, folder):
     """Write the model and the rows into `folder`, and return the overrides that use them."""
     folder = folder.absolute()
-    model = tiny.save_model(folder / "model", _family(recipe))
-    rows = tiny.write_rows(folder / "rows.jsonl", [_row(recipe, n) for n in range(_ROWS)])
+    has_images = not recipe.policy.freeze_vision_tower
+    model = tiny.save_model(folder / "model", _family(recipe), images=has_images)
+    rows = [_row(recipe, number) for number in range(_ROWS)]
+    if has_images:
+        rows[::2] = tiny.image_rows(folder, _ROWS // 2)
+    rows = tiny.write_rows(folder / "rows.jsonl", rows)
     settings = {
         "policy.model_name": str(model),
         "data.train.data_path": str(rows),
@@ -53,8 +59,20 @@ def shrunk(recipe):
         "policy.train_global_batch_size": 8,
         "policy.optimizer.kwargs.lr": 0.01,
         "policy.scheduler": None,
+        **_kernels_for_a_cpu(recipe.policy),
     }
     return settings | (_rollouts(recipe, ranks) if recipe.algorithm == "grpo" else {})
+
+
+def _kernels_for_a_cpu(policy):
+    """MXFP8 is emulated. Transformer Engine and its variables go, and so do CUDA graphs."""
+    kept = {name: it for name, it in policy.dtensor_cfg.env_vars.items() if "NVTE" not in name}
+    return {
+        "policy.backend": {"_override_": True},
+        "policy.fp8_cfg.emulate": policy.fp8_cfg.enabled,
+        "policy.cuda_graph_scope": [],
+        "policy.dtensor_cfg.env_vars": {"_override_": True, **kept},
+    }
 
 
 def _rollouts(recipe, ranks):
@@ -107,5 +125,7 @@ def _row(recipe, number):
         answer = f"{named.answer_marker or ''}{number}"
         return {named.input_key: f"say {number}", named.output_key: answer}
     letters = (string.ascii_lowercase * 20)[number % 26 :][: 20 + number * 37 % _ROWS]
+    if recipe.packs_text:
+        return {"text": letters}
     turns = {"user": f"recite {number}", "assistant": letters}
     return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}

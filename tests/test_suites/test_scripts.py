@@ -46,7 +46,9 @@ def test_a_recipe_loads_without_a_word_and_its_name_is_true(name, capsys):
     algorithm, nodes, gpus, axes, modifiers = re.fullmatch(
         r"(\w+)-.+-(\d+)n(\d+)g-fsdp2(\w+)(.*)", name
     ).groups()
-    assert algorithm == config.algorithm
+    assert algorithm == ("pretrain" if config.policy.init == "random" else config.algorithm)
+    assert ("-mxfp8" in modifiers) == config.policy.fp8_cfg.enabled
+    assert not cluster.gpu_type or modifiers.endswith(f"-{cluster.gpu_type.lower()}")
     assert (int(nodes), int(gpus)) == (cluster.num_nodes, cluster.gpus_per_node)
     named = {"tp": "1", "cp": "1", "ep": "1"} | dict(re.findall(r"([tce]p)(\d+)", axes))
     sizes = (layout.tensor_parallel_size, layout.context_parallel_size, layout.expert_parallel_size)
@@ -63,6 +65,24 @@ def settings(tree, prefix=""):
             yield from settings(value, f"{prefix}{key}.")
         elif key != "_override_":
             yield f"{prefix}{key}", value
+
+
+def test_the_two_recipes_with_images_differ_only_in_precision_and_nodes():
+    plain, narrow = (
+        dict(settings(load_config(RECIPES[f"pretrain-qwen3.5-vl-35ba3b-{it}-gb300"]).model_dump()))
+        for it in ("4n4g-fsdp2ep8", "2n4g-fsdp2ep8-mxfp8")
+    )
+    assert {key for key in plain | narrow if plain.get(key) != narrow.get(key)} == {
+        "policy.backend.te_op_fuser",
+        "policy.backend.glu_interleave_size",
+        "policy.dtensor_cfg.env_vars.NVTE_CUTEDSL_FUSED_GROUPED_MLP",
+        "policy.fp8_cfg.enabled",
+        "policy.fp8_cfg.recipe",
+        "policy.fp8_cfg.param_all_gather",
+        "cluster.num_nodes",
+        "checkpointing.checkpoint_dir",
+        "logger.log_dir",
+    }
 
 
 def environments(tree):

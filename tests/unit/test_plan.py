@@ -15,7 +15,7 @@ from nemo_rl.plan.cards import GIB, Card, known_card
 from nemo_rl.plan.planning import make_plan
 from tests.functional.command import ROOT
 
-RECIPES = sorted((ROOT / "configs/recipes/llm").glob("*.yaml"))
+RECIPES = sorted((ROOT / "configs/recipes").glob("*/*.yaml"))
 BUDGET, AXES = "policy.sequence_packing.train_mb_tokens", "policy.dtensor_cfg"
 VLLM = "policy.generation.vllm_cfg"
 H100 = "cluster.gpu_type=H100"
@@ -46,8 +46,9 @@ def command(capsys):
 
 @pytest.mark.parametrize("name", [it.stem for it in RECIPES])
 def test_each_recipe_fits(command, name):
-    status, out, _ = command(name)
-    assert status == 0 and out.endswith("It fits on H100.\n")
+    card = load_config(recipe(name)).cluster.gpu_type or "H100"
+    status, out, _ = command(name, f"cluster.gpu_type={card}")
+    assert status == 0 and out.endswith(f"It fits on {card}.\n")
 
 
 def test_what_is_printed(command):

@@ -9,6 +9,10 @@ policy:
     chat_template: null
   train_global_batch_size: 128
   max_total_sequence_length: 2048
+  backend:
+    attn: te
+    linear: te
+    experts: te
   dtensor_cfg:
     expert_parallel_size: 8
     context_parallel_size: 2
