@@ -1,8 +1,8 @@
 """The `policy.generation` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from nemo_rl.config.section import Count, Name, Natural, NonNegative, Positive, Section, only
 
@@ -32,6 +32,13 @@ class VllmConfig(Section):
     """Either value gives the same engine, which returns groups as they finish."""
     pipeline_parallel_size: Annotated[Count, only(1, "pipeline parallelism")] = 1
     expert_parallel_size: Annotated[Count, only(1, "expert parallelism")] = 1
+
+    @model_validator(mode="after")
+    def _cache_scales_are_known(self) -> Self:
+        # vLLM 0.26 would take them from the dummy weights that it starts on.
+        if self.precision == "fp8" and self.kv_cache_dtype.startswith("fp8"):
+            raise ValueError("precision=fp8 cannot have a cache in FP8; set kv_cache_dtype=auto")
+        return self
 
 
 class GenerationResources(Section):

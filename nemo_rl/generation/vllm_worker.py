@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.reload import (
     finalize_layerwise_reload,
     initialize_layerwise_reload,
 )
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
@@ -83,8 +84,11 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
 
     def finish_weight_update(self) -> None:
         if not self._in_place:
+            partial = [*filter(_is_quantised_from_a_part, self.model.modules())]
             with poisoned_allocations():
                 finalize_layerwise_reload(self.model, self.model_config)
+            for layer in partial:
+                poison(layer)
             torch.cuda.empty_cache()
 
     def shutdown(self) -> None:
@@ -93,6 +97,13 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
     @staticmethod
     def trainer_send_weights(iterator: Any, trainer_args: Any) -> None:
         raise TypeError("weights are sent by nemo_rl.transfer.links.Sender")
+
+
+def _is_quantised_from_a_part(layer: torch.nn.Module) -> bool:
+    """Quantising may lose the NaN that marks what a sync left out."""
+    info, method = get_layerwise_info(layer), getattr(layer, "quant_method", None)
+    is_quantised = getattr(method, "uses_meta_device", False)
+    return bool(is_quantised and 0 < info.load_numel < (info.load_numel_total or 0))
 
 
 WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, _BucketTransfer)

@@ -17,6 +17,8 @@ Function = Callable[..., Sequence[Tensor]]
 Replay = Callable[[Sequence[Tensor]], list[Tensor]]
 
 _WARM_UPS = 2  # To compile, tune and allocate workspaces, none of which can be captured.
+# Kept for good: one that was collected during another's capture would spoil it, or free the pool.
+_captured: list[torch.cuda.CUDAGraph] = []
 
 
 def bucket(size: int, steps: int = 4) -> int:
@@ -124,4 +126,5 @@ def _record(work: Callable[[], object]) -> Callable[[], None]:
     # In the global mode, NCCL's watchdog thread would break the capture.
     with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
         work()
+    _captured.append(graph)
     return graph.replay

@@ -4,6 +4,7 @@ Its modules are built empty and lent each weight, so no name, shard or checkpoin
 No recipe here keeps state from one call to the next.
 """
 
+import os
 from functools import cache
 from typing import Any
 
@@ -29,6 +30,8 @@ _RECIPES = {
 @cache
 def _library() -> Any:
     """Imported only by a worker, which has the recipe's environment."""
+    # Where cuDNN has no kernel, attention would silently take memory by the square of the length.
+    os.environ.setdefault("NVTE_UNFUSED_ATTN", "0")
     try:
         import transformer_engine.common.recipe
         import transformer_engine.pytorch
@@ -138,6 +141,7 @@ def _attention(heads: int, key_heads: int, head_dim: int, scale: float) -> Any:
         head_dim,
         num_gqa_groups=key_heads,
         qkv_format="thd",
+        attention_type="cross",  # With "self", its fallback would take key lengths for queries'.
         attn_mask_type="padding_causal",
         softmax_scale=scale,
     )

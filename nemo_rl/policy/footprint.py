@@ -100,6 +100,8 @@ def working(share: Share, config: PolicyConfig, ranks: int, tokens: int) -> list
         # Transformer Engine keeps each weight for the backward pass, by rows and by columns.
         narrow = [share.blocks[it] for it in config.fp8_cfg.covers(len(share.blocks))]
         gathered += 2 * (max(narrow) if layout.activation_checkpointing else sum(narrow))
+        if config.backend.te_op_fuser:  # It keeps its copy of gate and up, checkpointed or not.
+            gathered += size * sum(narrow) * 2 // 3
 
     in_head = _in_head(share, config, tokens // layout.context_parallel_size)
     return [

@@ -150,14 +150,16 @@ def _compiled_frames(folder, settings):
     [{"backend": TE, "fp8_cfg": {"enabled": True}}, {"cuda_graph_scope": SCOPES}],
     ids=["te", "graphs"],
 )
-def test_neither_more_blocks_nor_other_lengths_compile_more(tmp_path, family, settings):
+def test_compiling_ends_with_the_second_length_however_many_blocks_there_are(
+    tmp_path, family, settings
+):
     def frames(layers):
         shape = {"num_hidden_layers": layers, "layer_types": ["full_attention"] * layers}
         folder = tiny.save_model(tmp_path / str(layers), family, **shape)
         return run_on_ranks(1, _compiled_frames, folder, settings)[0]
 
     shallow, deep = frames(3), frames(5)
-    assert shallow == deep == [shallow[0]] * 4
+    assert shallow == deep and shallow[1:] == [shallow[1]] * 3
 
 
 def test_a_size_is_padded_by_less_than_a_quarter_to_one_of_few():

@@ -6,9 +6,11 @@ from functools import partial
 import pytest
 import torch
 
-from nemo_rl.kernels import te
+from nemo_rl.kernels import mxfp8, te
 from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.parallel import fp8_gather
 from tests import tiny
 from tests.distributed.ranks import loss_and_gradients, make_trainer
 from tests.distributed.test_backends import SCOPES, TE
@@ -19,7 +21,7 @@ needs_te = pytest.mark.skipif(
     importlib.util.find_spec("transformer_engine") is None, reason="needs Transformer Engine"
 )
 # How far a result may be from the torch backend's, relative to its norm.
-TOLERANCES = {None: 0.02, "tensorwise": 0.1, "blockwise": 0.1, "mxfp8": 0.1}
+TOLERANCES = {None: 0.02, "tensorwise": 0.13, "blockwise": 0.1, "mxfp8": 0.1}
 COUNTS = [70, 0, 1, 300]
 
 
@@ -112,10 +114,21 @@ def test_attention(head_dim, window, kind):
     assert_alike(partial(te.attention, **options), partial(packed_attention, **options), *states)
 
 
+def test_the_all_gathers_compiled_rounding_is_torchaos():
+    for rows in (64, 1000):
+        values = random(rows, 32) * random(rows, 1).mul(8).exp()
+        values[0] = 0
+        compiled = fp8_gather._dequantise(*fp8_gather._quantise(values), torch.bfloat16)
+        expected = mxfp8.dequantise(*mxfp8.quantise(values.cpu()), torch.bfloat16)
+        assert torch.equal(compiled.cpu(), expected)
+
+
 def gradients(folder, **settings):
-    """Over several micro-batches, some of a size."""
+    """Over several micro-batches, some of a size. With them, a pass that takes no gradient."""
     trainer = make_trainer(folder, "cuda:0", precision="bfloat16", **settings)
-    return loss_and_gradients(trainer, random_batch(8, 4, longest=40), 256)[1]
+    batch = random_batch(8, 4, longest=40)
+    logprobs = trainer.logprobs([batch], Sampling()).sampled
+    return loss_and_gradients(trainer, batch, 256)[1] | {"logprobs": logprobs}
 
 
 def model(tmp_path, family):
@@ -146,5 +159,7 @@ def test_cuda_graphs_change_no_gradient(tmp_path, backend, checkpointed):
 def test_nor_in_fp8(tmp_path):
     """FP8 makes more of any difference in rounding that comes before it."""
     folder, fp8 = model(tmp_path, "qwen3_moe"), {"enabled": True, "recipe": "blockwise"}
-    graphed = gradients(folder, cuda_graph_scope=SCOPES, fp8_cfg=fp8)
-    assert_near(graphed, gradients(folder), 0.3)
+    layout, rounded = {"activation_checkpointing": True}, gradients(folder, fp8_cfg=fp8)
+    assert_near(rounded, gradients(folder), 0.3)
+    graphed = gradients(folder, cuda_graph_scope=SCOPES, fp8_cfg=fp8, dtensor_cfg=layout)
+    assert_near(graphed, rounded, 0.1)

@@ -184,7 +184,7 @@ def test_names_of_cards(name, card, gib):
     ("device", "cards", "name"), [("auto", 1, "mine"), ("auto", 0, "H100"), ("cpu", 1, "H100")]
 )
 def test_a_plan_is_for_the_local_card_and_joins_no_cluster(device, cards, name, monkeypatch):
-    card = SimpleNamespace(name="mine", total_memory=50 * GIB)
+    card = SimpleNamespace(name="mine", major=9, minor=0, total_memory=50 * GIB)
     monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
     monkeypatch.setattr(planning, "gpu_name", lambda _: pytest.fail("it was asked"))
     cuda = SimpleNamespace(device_count=lambda: cards, get_device_properties=lambda _: card)

@@ -7,7 +7,6 @@ policy:
   freeze_vision_tower: false
   router_aux_loss_coef: 1.0e-3
   backend:
-    attn: te
     linear: te
     experts: te
   dtensor_cfg:

@@ -3,21 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from nemo_rl.kernels.compiling import let_vary
 
 
 class Linear(nn.Module):
+    """Its kernel is not compiled, so neither is it: each shape would cost a graph of mere views."""
+
     def __init__(self, stock: Any, matmul: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
         self.weight, self.bias, self._matmul = stock.weight, stock.bias, matmul
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """As `F.linear`."""
         output = self._matmul(hidden.flatten(0, -2), weight).view(*hidden.shape[:-1], -1)
-        return output if bias is None else output + bias
+        output = output if bias is None else output + bias
+        let_vary(output, output.ndim - 2)
+        return output
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.linear(hidden, self.weight, self.bias)
+        output: Tensor = self.linear(hidden, self.weight, self.bias)
+        return output
 
 
 class RMSNorm(nn.Module):
