@@ -91,10 +91,11 @@ def stock_gradients(folder, batch, inputs=None, with_tower=False):
 
 
 def assert_near(actual, expected, tolerance):
-    """Each tensor, relative to its own norm."""
+    """Each tensor, relative to its own norm. Returns the largest error."""
     assert actual.keys() == expected.keys()
     errors = {
         name: float((actual[name].cpu() - tensor).norm() / tensor.norm().clamp(min=1e-12))
         for name, tensor in expected.items()
     }
     assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+    return max(errors.values(), default=0.0)

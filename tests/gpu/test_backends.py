@@ -11,11 +11,11 @@ from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.parallel import fp8_gather
-from tests import tiny
+from tests import oracle, tiny
 from tests.distributed.ranks import loss_and_gradients, make_trainer
 from tests.distributed.test_backends import SCOPES, TE
 from tests.gpu.test_trainer import REAL_HEADS, _process_group  # noqa: F401
-from tests.oracle import assert_near, random_batch
+from tests.oracle import random_batch
 
 needs_te = pytest.mark.skipif(
     importlib.util.find_spec("transformer_engine") is None, reason="needs Transformer Engine"
@@ -30,6 +30,10 @@ def recipe(request):
     if request.param == "mxfp8" and torch.cuda.get_device_capability()[0] != 10:
         pytest.skip("needs Blackwell")
     return request.param
+
+
+def assert_near(actual, expected, tolerance):
+    print(f"largest error {oracle.assert_near(actual, expected, tolerance):.4f}")
 
 
 def random(*shape):
