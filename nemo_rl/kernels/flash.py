@@ -68,21 +68,21 @@ def _grads(
         unused=query.new_empty(0),
         **_options(scale, window, causal),
     )
-    if not _in_place(key, key_index, causal):
+    if not keys_in_place(key, key_index, causal):
         # A shared prompt's gradients are summed in float32.
         zeros = torch.zeros_like(key, dtype=torch.float32)
         grads = [zeros.index_add(0, key_index, it.float()).to(it.dtype) for it in grads]
     return query_grad, grads[0], grads[1]
 
 
-def _in_place(key: Tensor, index: Tensor, causal: bool) -> bool:
+def keys_in_place(key: Tensor, index: Tensor, causal: bool) -> bool:
     """Causal segments cover the row in order, so only a shared prompt makes their keys differ."""
     return causal and len(index) == len(key)
 
 
 def _gathered(key: Tensor, value: Tensor, index: Tensor, causal: bool) -> list[Tensor]:
     return [
-        it if _in_place(it, index, causal) else it.index_select(0, index) for it in (key, value)
+        it if keys_in_place(it, index, causal) else it.index_select(0, index) for it in (key, value)
     ]
 
 

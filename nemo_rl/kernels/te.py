@@ -16,6 +16,7 @@ from torch.func import functional_call
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.compiling import eager
+from nemo_rl.kernels.flash import keys_in_place
 from nemo_rl.kernels.grouped import aligned_groups
 
 _FP8_MULTIPLE = 32  # Of every dimension of a matmul. It is MXFP8's; the others need 16.
@@ -110,7 +111,7 @@ def attention(
 ) -> Tensor:
     """As `packed_attention`."""
     index = segments.key_index
-    if len(index) != len(key) or not segments.causal:
+    if not keys_in_place(key, index, segments.causal):
         # A shared prompt's gradients are summed in float32.
         key, value = (it.float().index_select(0, index).to(it.dtype) for it in (key, value))
     _, heads, head_dim = query.shape
