@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
@@ -31,7 +32,7 @@ class ImageFile:
         """Quickly: only the header is read."""
         source = _source(stated, where)
         with cls(source)._opened(where) as stream:
-            PIL.Image.open(stream, formats=_FORMATS)
+            _open(stream)
             return cls(source, stream.seek(0, io.SEEK_END) if isinstance(source, str) else 0)
 
     @property
@@ -64,9 +65,21 @@ class ImageFile:
 
 
 def decoded(encoded: bytes) -> PIL.Image.Image:
-    """Upright and in RGB, as transformers loads an image."""
-    opened = PIL.Image.open(io.BytesIO(encoded), formats=_FORMATS)
-    return PIL.ImageOps.exif_transpose(opened).convert("RGB")
+    """Upright and in RGB. `convert` alone would clip 16 bits, and show what is transparent."""
+    image = PIL.ImageOps.exif_transpose(_open(io.BytesIO(encoded)))
+    if image.mode.startswith("I;16"):
+        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _open(stream: BinaryIO) -> PIL.Image.Image:
+    image = PIL.Image.open(stream, formats=_FORMATS)
+    if image.mode in ("I", "F"):
+        raise ValueError("its pixels are signed or of 32 bits; save it with 8 or 16, unsigned")
+    return image
 
 
 def _source(stated: Any, where: str) -> str | bytes:

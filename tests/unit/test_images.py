@@ -8,6 +8,7 @@ import socket
 import tracemalloc
 
 import datasets
+import numpy as np
 import PIL.Image
 import pytest
 import torch
@@ -20,6 +21,7 @@ from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import load_config
 from nemo_rl.config.policy import PolicyConfig, TokenizerConfig
 from nemo_rl.data.examples import to_batch
+from nemo_rl.data.image_files import decoded
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.errors import UserError
 from nemo_rl.kernels import attention
@@ -116,6 +118,28 @@ def test_a_photograph_is_turned_upright_and_made_rgb(read, tmp_path):
     assert example.images[0].grid == (3, 2) and example.images[0].pixels().shape == (24, 96)
 
 
+GREYS = np.array([[0, 64, 255]], np.uint8)
+INK = np.dstack([0 * GREYS] * 3 + [255 - GREYS])
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels", "mode", "options"),
+    [
+        ("palette.gif", GREYS, "P", {}),
+        ("print.tiff", GREYS, "CMYK", {}),
+        ("deep.png", GREYS.astype(np.uint16) * 257, None, {}),
+        ("deep.tiff", (GREYS.astype(np.uint16) * 256).astype(">u2"), None, {}),
+        ("ink.png", INK, "RGBA", {}),
+        ("ink.png", INK, "LA", {}),
+        ("keyed.png", np.array([[0, 64, 9]], np.uint8), "P", {"transparency": 9}),
+    ],
+)
+def test_an_image_is_read_as_it_looks_on_a_white_page(tmp_path, name, pixels, mode, options):
+    image = PIL.Image.fromarray(pixels)
+    (image.convert(mode) if mode else image).save(tmp_path / name, **options)
+    assert np.array_equal(decoded((tmp_path / name).read_bytes()), np.dstack([GREYS] * 3))
+
+
 def test_a_column_that_only_shares_the_name_is_no_image(read, model_folder):
     (example,) = read(asked("what") | {"image": "python:3.12", "images": []}, model=model_folder)
     assert not example.images and to_batch([example]).images is None
@@ -155,6 +179,7 @@ def test_truncation_keeps_an_image_whole_or_not_at_all(read, length, tail, image
         (asked("gone.png"), r"cannot read the image .*gone\.png: there is no such file"),
         (asked("text.png"), r"text\.png is none of JPEG, PNG"),
         (asked("half.png"), r"cannot read the image .*half\.png: .*truncated"),
+        (asked("x") | {"image": "depth.tiff"}, r"depth\.tiff: its pixels are signed or of 32"),
         (asked("thread.png"), "the processor refuses an image: .*aspect ratio"),
         (asked("x") | {"images": [7]}, "an image is a path"),
         (asked("x") | {"images": ["data:image/png;base64,a"]}, "not valid base64"),
@@ -168,6 +193,7 @@ def test_truncation_keeps_an_image_whole_or_not_at_all(read, length, tail, image
 def test_a_bad_image_is_named_with_its_file_and_row(read, tmp_path, picture, row, cause):
     (tmp_path / "text.png").write_text("no picture")
     (tmp_path / "half.png").write_bytes(picture.read_bytes()[:400])
+    PIL.Image.new("F", (8, 8), 0.5).save(tmp_path / "depth.tiff")
     tiny.write_image(tmp_path / "thread.png", 900, 4)
     with pytest.raises(UserError, match=rf"rows\.jsonl, line 2.*{cause}"):
         read(asked("a.png"), row)
