@@ -76,8 +76,11 @@ class _ExampleReader:
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with messages, text or input_ids")
         has_ids = row.get("input_ids") is not None and not self._source.input_key
-        if column_images(row) and (has_ids or not self._columns.holds_conversation(row)):
-            raise UserError(f"{where}: images go with messages or an input, not text or input_ids")
+        if column_images(row, where) and (has_ids or not self._columns.holds_conversation(row)):
+            raise UserError(
+                f"{where}: images go with messages or an input, not text or input_ids; its columns "
+                f"are {list(row)}, and input_key names another for the prompts"
+            )
         if has_ids:
             tokens, loss_mask = _read_ids(row["input_ids"], row.get("labels"), where)
             self._check_vocabulary(tokens, where)

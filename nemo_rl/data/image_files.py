@@ -2,11 +2,14 @@
 
 import base64
 import io
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 import numpy as np
 import PIL.Image
@@ -18,6 +21,13 @@ from nemo_rl.files import expanded
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _URL = re.compile(r"\w+://")
+# It begins as a JPEG, PNG, GIF or WebP file does.
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{32,}")
+_LIKE_AN_IMAGE = re.compile(
+    r"^(data:|(file|https?|s3|gs|hf)://)"
+    r"|\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|jxl|p[bgp]m|svg|dcm|pdf)$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +62,7 @@ class ImageFile:
             if isinstance(self.source, bytes):
                 yield io.BytesIO(self.source)
                 return
-            path = expanded(str(folder_of(where))) / expanded(self.source)
+            path = _path(self.source, where)
             name = f"the image {path}"
             if not path.is_file():
                 raise FileNotFoundError("there is no such file")
@@ -62,6 +72,13 @@ class ImageFile:
             raise UserError(f"{where}: {name} is none of {', '.join(_FORMATS)}") from error
         except Exception as error:  # Each decoder fails in its own ways.
             raise UserError(f"{where}: cannot read {name}: {error}") from error
+
+
+def names_an_image(text: str, where: str) -> bool:
+    """Also one that cannot be read, so that its row is refused and not learnt without it."""
+    text = text.strip()
+    is_plain = _LIKE_AN_IMAGE.search(text) or _BARE_BASE64.fullmatch(text)
+    return bool(is_plain) or os.path.isfile(_path(text, where))
 
 
 def decoded(encoded: bytes) -> PIL.Image.Image:
@@ -82,22 +99,27 @@ def _open(stream: BinaryIO) -> PIL.Image.Image:
     return image
 
 
+def _path(stated: str, where: str) -> Path:
+    return expanded(folder_of(where)) / expanded(stated)
+
+
 def _source(stated: Any, where: str) -> str | bytes:
     if isinstance(stated, dict):
         stated = stated.get("bytes") or stated.get("path") or stated.get("url")
     if isinstance(stated, bytes):
         return stated
-    if not (isinstance(stated, str) and stated):
+    if not (isinstance(stated, str) and (stated := stated.strip())):
         raise UserError(f"{where}: an image is a path, a data: URI or the bytes of a file")
-    if stated.startswith("data:"):
+    if stated.startswith("data:") or _BARE_BASE64.fullmatch(stated):
         try:
-            return base64.b64decode(stated.partition(";base64,")[2])
+            return base64.b64decode(stated.rpartition(",")[2])
         except ValueError as error:
-            raise UserError(f"{where}: an image's data: URI is not valid base64") from error
-    path = stated.removeprefix("file://")
-    if _URL.match(path):
+            raise UserError(f"{where}: an image that it holds is not valid base64") from error
+    if stated.startswith("file://"):
+        return unquote(stated.removeprefix("file://"))
+    if _URL.match(stated):
         raise UserError(
             f"{where}: the image {stated[:200]} is a URL, and none is fetched; download it, and "
             "give its path"
         )
-    return path
+    return stated

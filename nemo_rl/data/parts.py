@@ -7,13 +7,13 @@ it need not know of images. The message lists them under `_IMAGES`, as the row s
 import re
 from typing import Any
 
+from nemo_rl.data.image_files import names_an_image
 from nemo_rl.errors import UserError
 
 IMAGE_MARK = "\U0010fffe"  # A code point that is reserved for a program's own use.
 
 _IMAGES = f"{IMAGE_MARK}s"
 _TAG = "<image>"
-_LOOKS_LIKE_AN_IMAGE = re.compile(r"^data:image/|\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 
 Message = dict[str, Any]
 
@@ -22,13 +22,13 @@ def is_parts(content: Any) -> bool:
     return isinstance(content, list) and {*map(type, content)} == {dict}
 
 
-def column_images(row: dict[str, Any]) -> list[Any]:
+def column_images(row: dict[str, Any], where: str) -> list[Any]:
     """Data sets also have a column `image` for other things, such as the name of a container."""
     stated = row.get("images")
     if stated in (None, "", []):
         stated = row.get("image")
-        is_a_path = isinstance(stated, str) and _LOOKS_LIKE_AN_IMAGE.search(stated)
-        if not (is_a_path or isinstance(stated, bytes | dict | list)):
+        is_named = isinstance(stated, str) and names_an_image(stated, where)
+        if not (is_named or isinstance(stated, bytes | dict | list)):
             return []
     return stated if isinstance(stated, list) else [stated]
 
@@ -36,7 +36,7 @@ def column_images(row: dict[str, Any]) -> list[Any]:
 def flattened(messages: list[Message], row: dict[str, Any], where: str) -> list[Message]:
     """The column's images go to the parts that name none, or else to the `<image>` tags, or else
     ahead of the first message from the user."""
-    spare = column_images(row)
+    spare = column_images(row, where)
     if not spare and all(isinstance(it["content"], str) for it in messages):
         return messages
     read = [_read(it["content"], where) for it in messages]

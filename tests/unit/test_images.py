@@ -73,14 +73,18 @@ def assert_as_stock(example, model, folder, row):
 def test_each_way_to_state_an_image_gives_the_stock_processors_input(read, qwen, picture):
     text = {"type": "text", "text": "what"}
     uri = "data:image/png;base64," + base64.b64encode(picture.read_bytes()).decode()
+    spaced, bare = (shutil.copy(picture, picture.with_name(it)) for it in ("a b.png", "0001"))
     rows = [
         asked("a.png", "what"),
         user({"type": "image", "path": str(picture)}, text),
-        user({"type": "image", "url": picture.as_uri()}, text),
+        user({"type": "image", "url": spaced.as_uri()}, text),
         user({"type": "image_url", "image_url": {"url": uri}}, text),
         user({"type": "image"}, text) | {"images": ["a.png"]},
         asked("<image>what") | {"Images": [{"path": "a.png"}]},
-        asked("what") | {"image": "a.png"},
+        *(
+            asked("what") | {"image": it}
+            for it in ("a.png", "a.png ", bare.name, uri.split(",")[1])
+        ),
         {"input": "what", "output": "yes", "images": "a.png"},
     ]
     examples = read(*rows)
@@ -180,6 +184,8 @@ def test_truncation_keeps_an_image_whole_or_not_at_all(read, length, tail, image
         (asked("text.png"), r"text\.png is none of JPEG, PNG"),
         (asked("half.png"), r"cannot read the image .*half\.png: .*truncated"),
         (asked("x") | {"image": "depth.tiff"}, r"depth\.tiff: its pixels are signed or of 32"),
+        (asked("x") | {"image": "phone.HEIC"}, r"phone\.HEIC: there is no such file"),
+        (asked("x") | {"image": "https://example.invalid/a.jpg?w=9"}, "is a URL, and none is"),
         (asked("thread.png"), "the processor refuses an image: .*aspect ratio"),
         (asked("x") | {"images": [7]}, "an image is a path"),
         (asked("x") | {"images": ["data:image/png;base64,a"]}, "not valid base64"),
