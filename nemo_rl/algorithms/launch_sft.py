@@ -14,7 +14,7 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import Example, load_examples
-from nemo_rl.data.joining import joined
+from nemo_rl.data.joining import first_samples
 from nemo_rl.errors import UserError
 from nemo_rl.policy.group import Policy
 from nemo_rl.policy.worker import PolicyWorker
@@ -33,17 +33,15 @@ def run_sft(config: SFTRun, started: float) -> None:
 def _read_examples(
     config: SFTRun, model: ModelConfig, chat: Chat
 ) -> tuple[Sequence[Example], Sequence[Example]]:
-    train, validation = load_examples(config, chat, model.text.vocab_size)
+    train, held_out = load_examples(config, chat, model.text.vocab_size)
     policy, sft = config.policy, config.sft
     if policy.init == "random" and model.dimensions.experts and not policy.router_aux_loss_coef:
         log.warning("Nothing balances the new routers' load; set policy.router_aux_loss_coef.")
-    if config.packs_text:
-        limit = sft.val_batches * sft.val_global_batch_size
-        samples = joined(validation, policy.max_total_sequence_length)
-        if validation and not samples:
-            raise UserError("the validation rows have no token to learn")
-        return train, samples[: limit if limit > 0 else None]
-    if len(train) < config.rows_per_step:
+    limit = sft.val_batches * sft.val_global_batch_size if sft.val_batches > 0 else None
+    validation = first_samples(held_out, policy.max_total_sequence_length, limit)
+    if held_out and not validation:
+        raise UserError("the validation rows have no token to learn")
+    if not config.packs_text and len(train) < config.rows_per_step:
         raise UserError(
             f"policy.train_global_batch_size={config.rows_per_step} is more than the {len(train)} "
             "training rows"

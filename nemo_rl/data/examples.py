@@ -57,12 +57,8 @@ def to_batch(examples: Sequence[Example]) -> Batch:
 def load_examples(
     config: SFTRun, chat: Chat, vocab_size: int
 ) -> tuple[Sequence[Example], Sequence[Example]]:
-    """For training, and as many for validation as `sft.val_batches` asks for."""
-    train, held_out = read_splits(
-        config.data, lambda source: _ExampleReader(source, config, chat, vocab_size)
-    )
-    limit = config.sft.val_batches * config.sft.val_global_batch_size
-    return train, held_out[: limit if limit > 0 else None]
+    """For training, and for validation."""
+    return read_splits(config.data, lambda source: _ExampleReader(source, config, chat, vocab_size))
 
 
 class _ExampleReader:

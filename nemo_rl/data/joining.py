@@ -1,7 +1,7 @@
 """Documents joined end to end, and cut into samples of one length."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,11 +15,19 @@ _ROWS_AT_ONCE = 64
 _NOTHING = Example(np.zeros(0, np.int32), np.zeros(0, bool))
 
 
-def joined(rows: Sequence[Example], length: int) -> list[Example]:
-    """All of `rows` as samples. The last of those that documents make may be shorter."""
-    text = _join([it for it in rows if it.is_document])
-    samples = [_sample(text, start, length) for start in range(0, len(text.tokens), length)]
-    return [it for it in rows if not it.is_document] + [it for it in samples if it.loss_mask.any()]
+def first_samples(rows: Iterable[Example], length: int, count: int | None) -> list[Example]:
+    """Up to `count`, or all. The last of those that documents make may be shorter."""
+    documents: list[Example] = []
+    others: list[Example] = []
+    tokens = 0
+    for row in rows:
+        (documents if row.is_document else others).append(row)
+        tokens += len(row.tokens) if row.is_document else 0
+        if count and len(others) + tokens // length >= count:
+            break
+    text = _join(documents)
+    samples = (_sample(text, start, length) for start in range(0, tokens, length))
+    return (others + [it for it in samples if it.loss_mask.any()])[:count]
 
 
 @dataclass

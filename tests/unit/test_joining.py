@@ -111,6 +111,13 @@ def test_validation_text_is_packed_whole_up_to_its_limit(load):
     assert len(load(DOCUMENTS, "sft.val_batches=1", "sft.val_global_batch_size=2")[1]) == 2
 
 
+@pytest.mark.parametrize(("packed", "length"), [(True, LENGTH), (False, 4)])
+def test_the_limit_on_validation_counts_samples_and_not_documents(load, packed, length):
+    limit = ["sft.val_batches=2", "sft.val_global_batch_size=3"]
+    samples = load([{"text": "ab"}] * 40, *limit, f"data.pack_text={packed}")[1]
+    assert [len(it.tokens) for it in samples] == [length] * 6
+
+
 @pytest.mark.parametrize(
     ("overrides", "is_packed"),
     [

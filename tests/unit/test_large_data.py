@@ -15,6 +15,7 @@ from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data import formats, source
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import load_examples
+from nemo_rl.data.joining import first_samples
 from nemo_rl.data.order import RowStream
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.errors import UserError
@@ -186,9 +187,9 @@ def test_supervised_validation_has_an_exact_length(chat, tmp_path, large):
     sources = [
         f"data.{it}={{_override_: true, data_path: {path}}}" for it in ("train", "validation")
     ]
-    settings = ["policy.max_total_sequence_length=20", "sft.val_batches=0"]
-    _, validation = load_examples(load_config(SFT_EXAMPLE, sources + settings), chat, tiny.VOCAB)
-    assert len(validation) == 10
+    settings = ["policy.max_total_sequence_length=20"]
+    _, held_out = load_examples(load_config(SFT_EXAMPLE, sources + settings), chat, tiny.VOCAB)
+    assert len(first_samples(held_out, 20, None)) == 10
 
 
 def test_a_run_does_not_see_later_edits_to_its_file(load, large, tmp_path):
