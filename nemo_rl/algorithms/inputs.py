@@ -53,23 +53,30 @@ def read_inputs(
     model = model.with_tower(policy.freeze_vision_tower)
     processor = Processor(folder, model.parsed)
     check_model(model, config)
-    share = None
-    if device_type == "cuda":
-        share = share_of(model, policy.layout, len(config.policy_devices))
-        check_memory(config, model, share)
+    share = _share_that_fits(config, model, device_type)
     if policy.tokenizer.name not in (None, policy.model_name):
         folder = fetch(policy.tokenizer.name or "", "policy.tokenizer.name")
     chat = Chat(folder, policy.tokenizer, processor)
     train, validation = read_rows(config, model, chat)
-    model = model.with_tower(policy.freeze_vision_tower, has_images=processor.is_needed)
 
     is_new = policy.init == "random"
-    if is_new and model.tower == "frozen":
-        raise UserError(
-            "policy.init=random would show the rows' images to a vision tower that stays random; "
-            "set policy.freeze_vision_tower=false"
-        )
+    if processor.is_needed and policy.freeze_vision_tower:  # Only the rows could tell.
+        if is_new:
+            raise UserError(
+                "policy.init=random would show the rows' images to a vision tower that stays "
+                "random; set policy.freeze_vision_tower=false"
+            )
+        model = model.with_tower(frozen=True, has_images=True)
+        share = _share_that_fits(config, model, device_type)
     folder = fetch(policy.model_name, "policy.model_name", weights=not is_new)
     seed = config.schedule.seed
     source = Untrained.draw(folder, model, seed) if is_new else Pretrained.open(folder, model)
     return Inputs(config, device_type, source, share, chat, train, validation)
+
+
+def _share_that_fits(config: Run, model: ModelConfig, device_type: DeviceType) -> Share | None:
+    if device_type != "cuda":
+        return None
+    share = share_of(model, config.policy.layout, len(config.policy_devices))
+    check_memory(config, model, share)
+    return share

@@ -15,10 +15,12 @@ import torch
 from pyarrow import parquet
 from torch.utils.flop_counter import FlopCounterMode
 
+from nemo_rl.algorithms import inputs
+from nemo_rl.algorithms.launch_sft import _read_examples
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
-from nemo_rl.config.load import load_config
+from nemo_rl.config.load import SFT_EXAMPLE, load_config
 from nemo_rl.config.policy import PolicyConfig, TokenizerConfig
 from nemo_rl.data.examples import to_batch
 from nemo_rl.data.image_files import decoded
@@ -329,6 +331,18 @@ def test_a_frozen_tower_costs_its_weights_and_a_forward_pass(qwen):
     counts = counter.get_flop_counts().items()
     in_blocks = sum(sum(it.values()) for name, it in counts if re.search(r"blocks\.\d+$", name))
     assert frozen.costs.tower.flops(6) == in_blocks
+
+
+def test_a_run_checks_its_memory_with_a_frozen_tower(qwen, tmp_path, picture, monkeypatch):
+    checked = []
+    monkeypatch.setattr(inputs, "check_memory", lambda *given: checked.append(given[-1].frozen))
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [asked("a.png")] * 32)
+    settings = [f"policy.model_name={qwen}", "policy.tokenizer.chat_template=null"]
+    settings.append("policy.max_total_sequence_length=64")
+    for split in ("train", "validation"):
+        settings.append(f"data.{split}={{_override_: true, data_path: {path}}}")
+    read = inputs.read_inputs(load_config(SFT_EXAMPLE, settings), "cuda", _read_examples)
+    assert checked[-1] == read.share.frozen == tiny.stock_model(qwen).model.visual.num_parameters()
 
 
 def test_a_tower_that_is_not_there_cannot_be_trained(model_folder):
