@@ -17,7 +17,7 @@ class NonFiniteWatch:
 
     def __init__(self, model: CausalLM) -> None:
         names = {module: name for name, module in model.named_modules()}
-        stages = [model.model.get_input_embeddings(), *model.model.layers]
+        stages = [*model.tower_units, model.model.get_input_embeddings(), *model.model.layers]
         self._device_type, self._names = model.mesh.device_type, [names[it] for it in stages]
         self._peaks: list[tuple[int, Tensor]] = []
         for number, stage in enumerate(stages):
@@ -31,20 +31,27 @@ class NonFiniteWatch:
         bad = (number for number, peak in self._peaks if not peak.isfinite())
         first = torch.tensor(min(bad, default=len(self._names)), device=self._device_type)
         dist.all_reduce(first, dist.ReduceOp.MIN)
-        if first < len(self._names):
-            return f"the first layer that went bad is {self._names[first]}, in the forward pass"
         spoiled = [name for name, square in squared_norms.items() if not math.isfinite(square)]
-        name = max(spoiled, key=self._depth)
-        layer = next((it for it in self._names if name.startswith(f"{it}.")), None)
-        where = f"is {layer}, in the backward pass" if layer else "is outside the blocks"
-        return f"the first layer that went bad {where}, and the first bad parameter is {name}"
+        if first < len(self._names):
+            layer = self._names[first]
+            name = next((it for it in spoiled if it.startswith(f"{layer}.")), None)
+            where = f"is {layer}, in the forward pass"
+        else:
+            # A tower comes before the text model, and lists its weights in the order of their use.
+            in_text = (it for it in spoiled if not it.startswith("tower."))
+            name = max(in_text, key=self._depth, default=spoiled[-1])
+            where = "is outside the blocks"
+            if (depth := self._depth(name)) < len(self._names):
+                where = f"is {self._names[depth]}, in the backward pass"
+        parameter = f", and the first bad parameter is {name}" if name else ""
+        return f"the first layer that went bad {where}{parameter}"
 
     def _depth(self, name: str) -> int:
-        """The last norm and the head come after the blocks, and a vision tower before them."""
+        """The last norm and the head come after the blocks."""
         inside = (number for number, it in enumerate(self._names) if name.startswith(f"{it}."))
-        return next(inside, len(self._names) if name.startswith(("model.", "lm_head.")) else -1)
+        return next(inside, len(self._names))
 
     def _note(self, number: int, _: Any, inputs: Any, output: Any) -> None:
-        if torch.is_grad_enabled():
-            hidden = output[0] if isinstance(output, tuple) else output
+        hidden = output[0] if isinstance(output, tuple) else output
+        if torch.is_grad_enabled() and hidden.numel():
             self._peaks.append((number, torch.linalg.vector_norm(hidden.detach(), math.inf)))

@@ -1,5 +1,7 @@
 """Rows with images: every gradient against stock transformers and its processor."""
 
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -8,12 +10,13 @@ from torch._dynamo.utils import counters
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.errors import UserError
+from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.trainer import Trainer
 from tests import tiny
-from tests.distributed.ranks import axes, my_share, run_on_ranks, whole
+from tests.distributed.ranks import axes, my_share, run_on_ranks, update, whole
 from tests.distributed.test_compiled import as_on_a_gpu
+from tests.distributed.test_fp8 import _spoil
 from tests.image_batches import asked, batch_of_rows, says
 from tests.oracle import (
     assert_near,
@@ -166,6 +169,27 @@ def test_blocks_compile_for_a_row_with_images_and_one_without_and_never_again(mo
     batch = batch_of_rows(models[family], data, ROWS)
     graphs = run_on_ranks(1, _graphs_after_each_row, models[family], batch)[0]
     assert 0 < graphs[1] == graphs[-1]
+
+
+def _with_a_bad_tower(folder, batch):
+    messages = {}
+    for phase in ("forward", "backward"):
+        trainer = trainer_of(folder)
+        trainer.model.tower.blocks[1].mlp.register_forward_hook(partial(_spoil, phase))
+        assert not any(update(trainer, batch).applied for _ in range(2))
+        with pytest.raises(RunStopped) as stop:
+            update(trainer, batch)
+        messages[phase] = str(stop.value)
+    return messages
+
+
+@pytest.mark.parametrize("family", ONE_QUICK)
+def test_a_block_of_the_tower_that_goes_bad_is_named(models, data, family):
+    """G8."""
+    batch = batch_of_rows(models[family], data, ROWS[:1])
+    block = "tower.vision_tower.encoder.layers.1" if family == "gemma3" else "tower.visual.blocks.1"
+    for phase, message in run_on_ranks(1, _with_a_bad_tower, models[family], batch)[0].items():
+        assert f"{block}, in the {phase} pass, and the first bad parameter is {block}." in message
 
 
 def _logprobs_and_sync(folder, batch):
