@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from nemo_rl.config.section import Count, Name, Natural, NonNegative, Positive, Section, only
+from nemo_rl.config.section import (
+    Count,
+    Name,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Variables,
+    only,
+)
 
 Fraction = Annotated[Positive, Field(le=1)]
 TopK = Annotated[int, Field(ge=-1)]
@@ -26,7 +35,7 @@ class VllmConfig(Section):
     """What vLLM computes in; null takes the policy's. fp8 is quantised again at each sync."""
     kv_cache_dtype: Name = "auto"
     """Passed to vLLM."""
-    env_vars: dict[str, str] = {}
+    env_vars: Variables = {}
     """Environment variables for the generation actors."""
     async_engine: bool = False
     """Either value gives the same engine, which returns groups as they finish."""

@@ -6,7 +6,7 @@ from pydantic import field_validator, model_validator
 
 from nemo_rl.config.backend import BackendConfig, FP8Config, GraphScope, check_fused_mlp
 from nemo_rl.config.generation import GenerationConfig, Precision
-from nemo_rl.config.section import Count, Name, NonNegative, Positive, Section, only
+from nemo_rl.config.section import Count, Name, NonNegative, Positive, Section, Variables, only
 from nemo_rl.parallel.layout import Layout
 
 
@@ -36,7 +36,7 @@ class DTensorConfig(Section):
     """Recompute each block in the backward pass, to save memory."""
     cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory."""
-    env_vars: dict[str, str] = {}
+    env_vars: Variables = {}
     """Environment variables for the policy workers."""
     tensor_parallel_size: Count = 1
     """Ranks that split each layer's heads, MLP width and vocabulary."""

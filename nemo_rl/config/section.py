@@ -22,12 +22,20 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _all_text(variables: Any) -> Any:
+    for name, value in variables.items() if isinstance(variables, dict) else ():
+        if type(value) not in (str, int, float):
+            raise ValueError(f"YAML does not read the value of {name} as text; put it in quotes")
+    return variables
+
+
 Number = Annotated[float, BeforeValidator(_not_a_flag)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Name = Annotated[str, Field(min_length=1)]
+Variables = Annotated[dict[str, str], BeforeValidator(_all_text)]
 Folder = Annotated[Path, BeforeValidator(lambda it: str(it) if type(it) is int else it)]
 
 

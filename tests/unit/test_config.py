@@ -55,6 +55,13 @@ def test_overrides_of_every_form_apply_before_interpolation():
     assert config.policy.dtensor_cfg.env_vars == {"LEVEL": "1"}
 
 
+@pytest.mark.parametrize("value", ["off", "null", "[0,1]"])
+@pytest.mark.parametrize("section", ["dtensor_cfg", "generation.vllm_cfg"])
+def test_a_variable_that_is_not_text_is_named(section, value):
+    with pytest.raises(UserError, match=rf"{section}\.env_vars: .* of LEVEL .* in quotes"):
+        load_config(overrides=[f"policy.{section}.env_vars.LEVEL={value}"])
+
+
 @pytest.mark.parametrize(
     ("expression", "value"),
     [
