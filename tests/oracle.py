@@ -1,6 +1,7 @@
 """The reference: stock transformers in float32, in one process, one sample at a time."""
 
 import PIL.Image
+import pytest
 import torch
 import transformers
 
@@ -88,6 +89,16 @@ def stock_gradients(folder, batch, inputs=None, with_tower=False):
     weights = tiny.text_tensors(model.named_parameters())
     weights |= tiny.tower_tensors(model.named_parameters()) if with_tower else {}
     return loss.item(), {name: weight.grad for name, weight in weights.items()}
+
+
+def assert_step_follows(logged, loss, model, optimizer):
+    """Take a stock training step on `loss`, and compare it with the one that a run `logged`."""
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    assert logged["train/loss"] == pytest.approx(loss.item(), rel=1e-3)
+    assert logged["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-2)
 
 
 def assert_near(actual, expected, tolerance):

@@ -9,12 +9,10 @@ from nemo_rl.cli import main
 from tests import tiny
 from tests.functional.command import NEMO_RL, metrics, run
 from tests.image_batches import batch_of_rows
-from tests.oracle import assert_near, stock_inputs, stock_logprobs
+from tests.oracle import assert_near, assert_step_follows, stock_inputs, stock_logprobs
 
-OPTIMIZER = {
-    "lr": 3e-3,
-    "eps": 1e-4,
-}  # A smaller eps would blow up the rounding in a zero gradient.
+# A smaller eps would blow up the rounding in a zero gradient.
+OPTIMIZER = {"lr": 3e-3, "eps": 1e-4}
 
 
 def write_config(folder, model, rows, frozen):
@@ -67,12 +65,7 @@ def test_a_run_and_its_export_follow_stock_transformers(tmp_path, capsys, family
     optimizer = torch.optim.AdamW(model.parameters(), **OPTIMIZER)
     for step in range(1, 5):
         loss = -stock_logprobs(model, batch, inputs).mean()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        assert log[step]["train/loss"] == pytest.approx(loss.item(), rel=1e-3)
-        assert log[step]["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-2)
+        assert_step_follows(log[step], loss, model, optimizer)
 
     export = tmp_path / "export"
     assert main(["export", str(tmp_path / "results/sft/step_4"), str(export)]) == 0

@@ -10,6 +10,7 @@ import yaml
 from nemo_rl.cli import main
 from tests import tiny
 from tests.functional.command import NEMO_RL, ROOT, metrics, run
+from tests.oracle import assert_step_follows
 
 ROWS = [[4 + (start + i) % 40 for i in range(12 + 3 * start)] for start in range(16)]
 
@@ -62,12 +63,7 @@ def test_a_run_that_resumes_under_another_layout_follows_stock_transformers(tmp_
     for step in range(7):
         if step:
             loss = stock_loss(model, ROWS[:8] if step % 2 else ROWS[8:])
-            loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            assert log[step]["train/loss"] == pytest.approx(loss.item(), rel=1e-3)
-            assert log[step]["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-2)
+            assert_step_follows(log[step], loss, model, optimizer)
         if step % 3 == 0:
             expected = stock_loss(model, ROWS[-5:]).item()
             assert log[step]["validation/val_loss"] == pytest.approx(expected, rel=1e-3)
