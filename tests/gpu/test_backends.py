@@ -135,10 +135,11 @@ def gradients(folder, **settings):
     return loss_and_gradients(trainer, batch, 256)[1] | {"logprobs": logprobs}
 
 
-def model(tmp_path, family):
-    changes = REAL_HEADS if family.startswith("qwen3_5") else {}
+def model(tmp_path, family, **changes):
+    if family.startswith("qwen3_5"):
+        changes |= REAL_HEADS
     if family in tiny.WITH_EXPERTS:  # All of them, or rounding would change some choices.
-        changes = changes | {"num_experts_per_tok": 8}
+        changes["num_experts_per_tok"] = 8
     return tiny.save_model(tmp_path / "model", family, **changes)
 
 
