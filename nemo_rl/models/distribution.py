@@ -24,8 +24,6 @@ class Distribution:
     """An element is `shift` + `scale` x (a standard normal number, or a uniform one in [0, 1))."""
     steps: tuple[tuple[str, tuple[Any, ...]], ...] = ()
     """In-place methods of a tensor, with their arguments, that it then goes through."""
-    zeros: tuple[range, ...] = ()
-    """Places in the flattened weight that are zero instead, such as a padding token's row."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,7 @@ class RandomTensor:
 @lru_cache(maxsize=1)  # Most runs of rows begin in the chunk where the last one ended.
 def _chunk(tensor: RandomTensor, number: int) -> Tensor:
     """NumPy draws it, since torch's normal numbers depend on the device and its instruction set."""
-    it, start = tensor.distribution, number * _CHUNK
-    size = min(_CHUNK, math.prod(tensor.shape) - start)
+    it, size = tensor.distribution, min(_CHUNK, math.prod(tensor.shape) - number * _CHUNK)
     if it.kind == "constant":
         values = torch.full([size], it.shift, dtype=torch.float32)
     else:
@@ -74,6 +71,4 @@ def _chunk(tensor: RandomTensor, number: int) -> Tensor:
         values = torch.from_numpy(draw(size, np.float32) * it.scale + it.shift)
     for method, arguments in it.steps:
         getattr(values, method)(*arguments)
-    for places in it.zeros:
-        values[max(places.start - start, 0) : max(places.stop - start, 0)] = 0
     return values

@@ -72,6 +72,9 @@ def _stock_model(config: PreTrainedConfig) -> Any:
     auto = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     with without_fla(), no_tie_weights(), torch.device("meta"):
         stock = auto.from_config(copy.deepcopy(config), dtype=torch.float32)
+    # A padding token may be EOS too. A sample that began with its row of zeros would stay zero in
+    # every block, and each norm would multiply the gradient by 1 / sqrt(eps), until it overflowed.
+    stock.get_input_embeddings().padding_idx = None
     vectors = {
         name: torch.full(it.shape, math.nan)
         for name, it in stock.state_dict().items()
@@ -103,10 +106,7 @@ class _Tracer(TorchDispatchMode):
         return result
 
     def _after(self, operation: str, tensor: Tensor, *args: Any) -> Distribution | None:
-        before, start = self.distribution(tensor), int(tensor.storage_offset())
         if tensor.nbytes < tensor.untyped_storage().nbytes():
-            if before and operation == "zero" and tensor.is_contiguous():
-                return replace(before, zeros=(*before.zeros, range(start, start + tensor.numel())))
             return None
         if operation == "copy":
             return self.distribution(args[0]) if args[0].shape == tensor.shape else None
@@ -119,6 +119,6 @@ class _Tracer(TorchDispatchMode):
             return Distribution("uniform", first, second - first)
         if operation in ("zero", "fill"):
             return Distribution("constant", args[0] if args else 0.0)
-        if operation in _ELEMENTWISE and before and not before.zeros:
+        if operation in _ELEMENTWISE and (before := self.distribution(tensor)):
             return replace(before, steps=(*before.steps, (f"{operation}_", args)))
         return None

@@ -7,15 +7,17 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from nemo_rl.algorithms.sft import likelihood_loss
 from nemo_rl.checkpoint import untrained
 from nemo_rl.checkpoint.export import export_model
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.untrained import Untrained
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.data.batch import Batch
 from nemo_rl.models import distribution
 from nemo_rl.policy.trainer import Trainer
 from tests import tiny
-from tests.distributed.ranks import axes, open_source, run_on_ranks
+from tests.distributed.ranks import axes, open_source, run_on_ranks, update
 
 
 def _draw(folder):
@@ -65,3 +67,15 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
     loaded = {*model.state_dict(keep_vars=True).values()}
     totals = [sum(it.double().abs().sum().item() for it in x) for x in (loaded, expected.values())]
     assert totals[0] == pytest.approx(totals[1], rel=1e-12)
+
+
+def _gradient_norm(folder, tokens):
+    config = PolicyConfig(model_name=str(folder), precision="float32")
+    trainer = Trainer(config, _draw(folder), torch.device("cpu"), with_reference=False)
+    return update(trainer, Batch.of([tokens[:1]], [tokens[1:]]), likelihood_loss).grad_norm
+
+
+def test_a_deep_model_learns_from_a_sample_that_begins_with_the_padding_token(tmp_path):
+    """Packed text is cut anywhere, and many models pad with EOS."""
+    tiny.model_config("llama", num_hidden_layers=32, pad_token_id=2).save_pretrained(tmp_path)
+    assert run_on_ranks(1, _gradient_norm, tmp_path, torch.arange(2, 12))[0] < 1000

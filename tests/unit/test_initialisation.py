@@ -66,7 +66,7 @@ def test_every_tensor_is_distributed_as_in_stock_transformers(tmp_path, family):
         assert largest_gap(mine, one) < 2.7 * math.sqrt(2 / one.numel()), name  # p = 1e-6
         if one.ndim > 1:
             assert abs(mine.std() / one.std() - 1) < 5 / math.sqrt(one.numel()), name
-            assert torch.equal(mine.any(-1), one.any(-1)), f"{name}: other rows are zero"
+            assert mine.any(-1).all(), f"{name} has a row of zeros"
 
 
 def test_a_seed_gives_one_model_whose_tensors_all_differ(tmp_path):
@@ -85,10 +85,9 @@ def test_a_seed_gives_one_model_whose_tensors_all_differ(tmp_path):
 @pytest.mark.parametrize("shape", [(40, 7), (3, 100), (5, 9, 11), (6, 1, 4)])
 def test_any_box_is_that_of_the_whole_tensor(monkeypatch, shape):
     monkeypatch.setattr(distribution, "_CHUNK", 32)
-    tensor = RandomTensor(Distribution("normal", 0, 1, zeros=(range(10, 20),)), shape, key=1)
+    tensor = RandomTensor(Distribution("normal", 0, 1), shape, key=1)
     whole = tensor[[slice(None)] * len(shape)]
-    assert (whole.flatten() == 0).nonzero()[:, 0].tolist() == list(range(10, 20))
-    assert len(whole.unique()) == whole.numel() - 9
+    assert len(whole.unique()) == whole.numel()
     assert not torch.equal(whole, replace(tensor, key=2)[[slice(None)] * len(shape)])
     torch.manual_seed(0)
     for _ in range(30):
