@@ -24,9 +24,11 @@ def _not_a_flag(value: Any) -> Any:
 
 def _all_text(variables: Any) -> Any:
     for name, value in variables.items() if isinstance(variables, dict) else ():
+        if value is None and "=" in str(name):
+            raise ValueError(f"write {name.partition('=')[0]}: value, with no `=`")
         if type(value) not in (str, int, float):
             raise ValueError(f"YAML does not read the value of {name} as text; put it in quotes")
-    return variables
+    return {} if variables is None else variables
 
 
 Number = Annotated[float, BeforeValidator(_not_a_flag)]

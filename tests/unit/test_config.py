@@ -62,6 +62,13 @@ def test_a_variable_that_is_not_text_is_named(section, value):
         load_config(overrides=[f"policy.{section}.env_vars.LEVEL={value}"])
 
 
+def test_a_list_of_variables_may_be_blank_and_is_not_the_shells():
+    key = "policy.dtensor_cfg.env_vars"
+    assert load_config(overrides=[f"{key}=null"]).policy.dtensor_cfg.env_vars == {}
+    with pytest.raises(UserError, match="write LEVEL: value"):
+        load_config(overrides=[f"{key}={{LEVEL=1}}"])
+
+
 @pytest.mark.parametrize(
     ("expression", "value"),
     [

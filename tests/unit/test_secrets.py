@@ -184,7 +184,7 @@ def test_a_misspelt_key_after_a_switch_is_named():
 
 def test_nor_is_a_short_one_of_the_wrong_type():
     shown = refusal(QUICK_START, [f"{VARIABLES}.PASSWORD=[zq81]"])
-    assert "should be a valid string" in shown and "zq81" not in shown
+    assert "put it in quotes" in shown and "zq81" not in shown
 
 
 def test_no_stray_character_around_a_secret_brings_it_into_an_error(tmp_path):
@@ -243,7 +243,7 @@ def test_a_secret_typed_into_a_key_is_not_echoed():
         (f"{VARIABLES}.HF_TOKEN:{SECRET}", "write key=value or ~key"),
         (f"{VARIABLES}={{HF_TOKEN: {SECRET}", "put text in quotes"),
         (f"~{VARIABLES}.HF_TOKEN={SECRET}", "the config does not set that key"),
-        (f"{VARIABLES}.HF_TOKEN=[{SECRET}]", "should be a valid string"),
+        (f"{VARIABLES}.HF_TOKEN=[{SECRET}]", "put it in quotes"),
     ],
 )
 def test_the_advice_after_a_secret_is_kept(printed, override, advice):
