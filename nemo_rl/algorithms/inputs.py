@@ -1,5 +1,6 @@
 """What every run reads and checks before Ray starts or a model loads."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
@@ -20,6 +21,8 @@ from nemo_rl.plan.precision import check_for_run
 from nemo_rl.plan.shapes import share_of
 from nemo_rl.policy.footprint import Share
 from nemo_rl.policy.optimizer import check_installed, check_optimizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ def read_inputs(
     chat = Chat(folder, policy.tokenizer, processor)
     train, validation = read_rows(config, model, chat)
 
+    if not (processor.is_needed or policy.freeze_vision_tower):
+        log.warning("policy.freeze_vision_tower=false trains the tower, and no row has an image.")
     is_new = policy.init == "random"
     if processor.is_needed and policy.freeze_vision_tower:  # Only the rows could tell.
         if is_new:

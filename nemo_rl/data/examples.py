@@ -15,7 +15,7 @@ from nemo_rl.data.chat import Chat
 from nemo_rl.data.columns import Columns, as_bytes, check_text
 from nemo_rl.data.framing import Framing
 from nemo_rl.data.image_files import ImageFile
-from nemo_rl.data.parts import column_images, images_in, without_images
+from nemo_rl.data.parts import column_images, has_unfilled_tag, images_in, without_images
 from nemo_rl.data.processor import Shown
 from nemo_rl.data.replies import Conversation, Span
 from nemo_rl.data.source import Outcome
@@ -25,6 +25,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.parallel.packing import Image
 
 _NO_LOSS = -100
+_NOTHING_TO_LEARN = "dropped {} rows that have no token to learn"
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,11 +109,13 @@ class _ExampleReader:
                 if shown:
                     it = _with_images(it, shown.place(it.tokens, where))
                 self._check_vocabulary(it.tokens, where)
-            if content[0] == "text" and self._config.packs_text:
+            if content == ("text", ""):
+                outcomes.append(Outcome[Example](None, (_NOTHING_TO_LEARN,)))
+            elif content[0] == "text" and self._config.packs_text:
                 document = Example(it.tokens.astype(np.int32), it.loss_mask, is_document=True)
                 outcomes.append(Outcome(document))
             else:
-                outcomes.append(self._truncated(it))
+                outcomes.append(self._truncated(it, _notices(content)))
         return outcomes
 
     def all_dropped(self, count: int, name: str) -> str:
@@ -127,9 +130,9 @@ class _ExampleReader:
                 f"{where} has no messages, {self._source.named.input_key}, text or input_ids to "
                 f"read among its columns {list(row)}; input_key names another for the prompts"
             )
-        if not (isinstance(text := row["text"], str) and text):
-            raise UserError(f"{where}: text is empty, or is not text")
-        return check_text(text, where)
+        if not isinstance(text := row["text"], str | None):
+            raise UserError(f"{where}: text holds a {type(text).__name__}, and not text")
+        return check_text(text or "", where)
 
     def _rendered(self, content: tuple[Any, ...], where: str) -> Example | _Text:
         match content:
@@ -156,7 +159,7 @@ class _ExampleReader:
                 "tokenizer and chat template belong to this model?"
             )
 
-    def _truncated(self, whole: Example) -> Outcome[Example]:
+    def _truncated(self, whole: Example, notices: tuple[str, ...]) -> Outcome[Example]:
         longest = self._longest
         end = min(longest, len(whole.tokens))
         # A sample's last token is no input, so an image must end before it.
@@ -164,10 +167,17 @@ class _ExampleReader:
         end = min([end, *(it.start for it in whole.images[len(images) :])])
         example = Example(whole.tokens[:end].astype(np.int32), whole.loss_mask[:end].copy(), images)
         example.loss_mask[:1] = False  # Nothing predicts it.
-        cut = (f"truncated {{}} rows to {longest} tokens",) if len(whole.tokens) > longest else ()
+        if len(whole.tokens) > longest:
+            notices += (f"truncated {{}} rows to {longest} tokens",)
         if example.loss_mask.any():
-            return Outcome(example, cut)
-        return Outcome(None, (*cut, "dropped {} rows that have no token to learn"))
+            return Outcome(example, notices)
+        return Outcome(None, (*notices, _NOTHING_TO_LEARN))
+
+
+def _notices(content: tuple[Any, ...]) -> tuple[str, ...]:
+    if content[0] != "messages" or not has_unfilled_tag(content[1]):
+        return ()
+    return ("{} rows keep an <image> or <video> tag as text; images come from a column `images`",)
 
 
 def _masked(row: _Text, ids: list[int], ends: np.ndarray, config: SFTRun, chat: Chat) -> Example:

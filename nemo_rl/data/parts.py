@@ -36,6 +36,11 @@ def column_images(row: dict[str, Any], where: str) -> list[Any]:
 def flattened(messages: list[Message], row: dict[str, Any], where: str) -> list[Message]:
     """The column's images go to the parts that name none, or else to the `<image>` tags, or else
     ahead of the first message from the user."""
+    if any(it.get("images") or it.get("image") for it in messages):
+        raise UserError(
+            f"{where}: a message names images beside its content; make them parts of the content, "
+            "or move them to the row's column `images`"
+        )
     spare = column_images(row, where)
     if not spare and all(isinstance(it["content"], str) for it in messages):
         return messages
@@ -61,6 +66,11 @@ def flattened(messages: list[Message], row: dict[str, Any], where: str) -> list[
         | ({_IMAGES: [next(remaining) if it is None else it for it in images]} if images else {})
         for message, text, images in zip(messages, texts, stated, strict=True)
     ]
+
+
+def has_unfilled_tag(messages: list[Message]) -> bool:
+    """It may be mere text, as in SVG, or stand for something in a column that was not read."""
+    return any(tag in it["content"] for it in messages for tag in (_TAG, "<video>"))
 
 
 def images_in(messages: list[Message]) -> list[Any]:

@@ -146,11 +146,17 @@ def test_long_rows_are_truncated_and_counted_and_dropped_if_nothing_is_left(read
     assert "truncated 2 of 3 rows to 6 tokens" in caplog.text and "dropped 1 of 3" in caplog.text
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_empty_texts_are_dropped_and_counted(read, caplog, packed):
+    rows = [{"text": ""}, {"text": "a"}, {"text": None}]
+    assert read(rows, f"data.pack_text={packed}") == ["<s>[a</s>]"]
+    assert "dropped 2 of 3 rows that have no token to learn" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
         (turns("a"), "line 2: there is no column output"),
-        ({"text": ""}, "line 2: text is empty"),
         ({"text": "\ud83d"}, "line 2: the text holds half a surrogate pair"),
         ({"input_ids": "[1, 2]"}, "line 2: input_ids must be a list of integers"),
         ({"input_ids": [4, 5.5]}, "line 2: input_ids must be a list of integers"),
@@ -161,7 +167,7 @@ def test_long_rows_are_truncated_and_counted_and_dropped_if_nothing_is_left(read
         ({"input_ids": [4, 5, 6], "labels": [5, 6, -100]}, "line 2: labels must equal input_ids"),
         ({"input_ids": [4, 5, 6], "labels": [4, 5]}, "line 2: labels must equal input_ids"),
         ({"input": "a", "output": ["b"]}, "line 2: output must be the text of a reply"),
-        ({"text": None}, "line 2: text is empty"),
+        ({"text": ["a"]}, "line 2: text holds a list"),
         ({"txt": "a"}, "line 2 has no messages, input, text or input_ids to read"),
         ("a", "line 2: expected an object"),
     ],

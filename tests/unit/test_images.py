@@ -146,6 +146,18 @@ def test_an_image_is_read_as_it_looks_on_a_white_page(tmp_path, name, pixels, mo
     assert np.array_equal(decoded((tmp_path / name).read_bytes()), np.dstack([GREYS] * 3))
 
 
+def test_tags_that_get_no_image_are_counted(read, caplog):
+    rows = [asked("<image>what") | {key: "a.png"} for key in ("image", "image_path")]
+    examples = read(*rows, asked("<video>what") | {"videos": ["a.mp4"]})
+    assert [len(it.images) for it in examples] == [1, 0, 0]
+    assert "2 of 3 rows keep an <image> or <video> tag as text" in caplog.text
+
+
+def test_images_beside_a_messages_content_are_refused(read):
+    with pytest.raises(UserError, match="line 1: a message names images beside its content"):
+        read({"messages": [{"role": "user", "content": "what", "images": ["a.png"]}, YES]})
+
+
 def test_a_column_that_only_shares_the_name_is_no_image(read, model_folder):
     (example,) = read(asked("what") | {"image": "python:3.12", "images": []}, model=model_folder)
     assert not example.images and to_batch([example]).images is None
@@ -333,15 +345,25 @@ def test_a_frozen_tower_costs_its_weights_and_a_forward_pass(qwen):
     assert frozen.costs.tower.flops(6) == in_blocks
 
 
-def test_a_run_checks_its_memory_with_a_frozen_tower(qwen, tmp_path, picture, monkeypatch):
-    checked = []
-    monkeypatch.setattr(inputs, "check_memory", lambda *given: checked.append(given[-1].frozen))
-    path = tiny.write_rows(tmp_path / "rows.jsonl", [asked("a.png")] * 32)
-    settings = [f"policy.model_name={qwen}", "policy.tokenizer.chat_template=null"]
+def inputs_of(model, folder, row, device, *overrides):
+    path = tiny.write_rows(folder / "rows.jsonl", [row] * 32)
+    settings = [f"policy.model_name={model}", "policy.tokenizer.chat_template=null", *overrides]
     settings.append("policy.max_total_sequence_length=64")
     for split in ("train", "validation"):
         settings.append(f"data.{split}={{_override_: true, data_path: {path}}}")
-    read = inputs.read_inputs(load_config(SFT_EXAMPLE, settings), "cuda", _read_examples)
+    return inputs.read_inputs(load_config(SFT_EXAMPLE, settings), device, _read_examples)
+
+
+@pytest.mark.parametrize("content", ["a.png", "what"])
+def test_training_a_tower_on_no_image_is_warned_of(qwen, tmp_path, picture, caplog, content):
+    inputs_of(qwen, tmp_path, asked(content), "cpu", "policy.freeze_vision_tower=false")
+    assert ("no row has an image" in caplog.text) == (content == "what")
+
+
+def test_a_run_checks_its_memory_with_a_frozen_tower(qwen, tmp_path, picture, monkeypatch):
+    checked = []
+    monkeypatch.setattr(inputs, "check_memory", lambda *given: checked.append(given[-1].frozen))
+    read = inputs_of(qwen, tmp_path, asked("a.png"), "cuda")
     assert checked[-1] == read.share.frozen == tiny.stock_model(qwen).model.visual.num_parameters()
 
 
