@@ -1,7 +1,7 @@
 """Finding where a non-finite gradient began. By the end of a backward pass, it is everywhere."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.parallel.pieces import local
 
 
 class NonFiniteWatch:
@@ -19,6 +20,7 @@ class NonFiniteWatch:
         names = {module: name for name, module in model.named_modules()}
         stages = [*model.tower_units, model.model.get_input_embeddings(), *model.model.layers]
         self._device_type, self._names = model.mesh.device_type, [names[it] for it in stages]
+        self._model = model
         self._peaks: list[tuple[int, Tensor]] = []
         for number, stage in enumerate(stages):
             stage.register_forward_hook(partial(self._note, number))
@@ -29,8 +31,7 @@ class NonFiniteWatch:
     def origin(self, squared_norms: Mapping[str, float]) -> str:
         """Every rank must call this."""
         bad = (number for number, peak in self._peaks if not peak.isfinite())
-        first = torch.tensor(min(bad, default=len(self._names)), device=self._device_type)
-        dist.all_reduce(first, dist.ReduceOp.MIN)
+        first = self._least(bad, default=len(self._names))
         spoiled = [name for name, square in squared_norms.items() if not math.isfinite(square)]
         if first < len(self._names):
             layer = self._names[first]
@@ -43,8 +44,25 @@ class NonFiniteWatch:
             where = "is outside the blocks"
             if (depth := self._depth(name)) < len(self._names):
                 where = f"is {self._names[depth]}, in the backward pass"
+        if weight := self._first_bad_weight():
+            return f"the first layer that went bad {where}, and {weight} is itself not finite"
+        if name and (others := sum(self._depth(it) == self._depth(name) for it in spoiled) - 1):
+            name += f", with {others} more there"
         parameter = f", and the first bad parameter is {name}" if name else ""
         return f"the first layer that went bad {where}{parameter}"
+
+    def _first_bad_weight(self) -> str | None:
+        weights = dict(self._model.named_parameters())
+        bad = (
+            number for number, it in enumerate(weights.values()) if not local(it).isfinite().all()
+        )
+        return [*weights, None][self._least(bad, default=len(weights))]
+
+    def _least(self, numbers: Iterable[int], default: int) -> int:
+        """Over all ranks."""
+        least = torch.tensor(min(numbers, default=default), device=self._device_type)
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        return int(least)
 
     def _depth(self, name: str) -> int:
         """The last norm and the head come after the blocks."""

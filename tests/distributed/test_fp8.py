@@ -171,6 +171,24 @@ def test_one_ranks_bad_expert_stops_all_and_its_layer_is_named(tmp_path, phase):
         assert f"the first layer that went bad is model.layers.1, in the {phase} pass" in message
 
 
+def _with_a_bad_weight(folder, name):
+    trainer = make_trainer(folder, fp8_cfg=GATHERED, dtensor_cfg=axes(ep=2))
+    if dist.get_rank() == 1:
+        trainer.model.held()[name].values[0] = math.nan
+    assert not any(update(trainer, BATCH).applied for _ in range(2))
+    with pytest.raises(RunStopped) as stop:
+        update(trainer, BATCH)
+    return str(stop.value)
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.experts.down_proj", "lm_head.weight"])
+def test_a_weight_that_is_not_finite_on_one_rank_is_named(tmp_path, name):
+    """G8."""
+    folder = tiny.save_model(tmp_path, "qwen3_moe", tie_word_embeddings=False)
+    for message in run_on_ranks(2, _with_a_bad_weight, folder, name):
+        assert f"{name} is itself not finite" in message
+
+
 def _with_idle_and_zero_experts(folder):
     trainer = make_trainer(folder, fp8_cfg=GATHERED, dtensor_cfg=axes(ep=2))
     held = trainer.model.held()
