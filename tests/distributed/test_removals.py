@@ -45,9 +45,7 @@ def document_bounds():
 
 def sliding_window():
     attend = attention.packed_attention
-    attention.packed_attention = lambda *states, window, **rest: attend(
-        *states, window=None, **rest
-    )
+    attention.packed_attention = lambda *arguments: attend(*arguments[:-1], window=None)
 
 
 def order_of_repeated_kv_heads():
