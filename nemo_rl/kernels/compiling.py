@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.utils._pytree import tree_leaves
@@ -86,11 +85,9 @@ def let_vary(tensors: object, dim: int) -> None:
 
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    # torch 2.11 fails an assertion in this analysis, in NemotronV3's backward under EP and CP.
-    alone = not dist.is_initialized() or dist.get_world_size() == 1
-    patches = {} if alone else {"triton.coalesce_tiling_analysis": False}
     inductor: Any = torch._dynamo.lookup_backend("inductor")
-    return inductor(graph, inputs, config_patches=patches)
+    # torch 2.11 fails an assertion in this analysis, in some of NemotronV3's backward graphs.
+    return inductor(graph, inputs, config_patches={"triton.coalesce_tiling_analysis": False})
 
 
 _BACKEND = _inductor
