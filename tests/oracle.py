@@ -108,5 +108,6 @@ def assert_near(actual, expected, tolerance):
         name: float((actual[name].cpu() - tensor).norm() / tensor.norm().clamp(min=1e-12))
         for name, tensor in expected.items()
     }
-    assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+    too_far = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert not too_far, too_far
     return max(errors.values(), default=0.0)

@@ -121,6 +121,7 @@ def install():
         GroupedLinear=_GroupedLinear,
         DotProductAttention=_attention,
         autocast=_autocast,
+        get_cudnn_version=lambda: (9, 19, 0),
         ops=ops,
     )
     recipes = space(**{name: lambda name=name: name for name in te._RECIPES.values()})

@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from nemo_rl.config.section import Natural, Section
+from nemo_rl.errors import UserError
 
 Library = Literal["torch", "te"]
 GraphScope = Literal["attn", "moe_router", "moe_preprocess"]
@@ -50,6 +51,14 @@ class FP8Config(Section):
         """The blocks that run in FP8."""
         end = layers - self.num_last_layers_in_bf16 if self.enabled else 0
         return range(self.num_first_layers_in_bf16, end)
+
+    def check_runs_on(self, device: str, recipes: tuple[str, ...]) -> None:
+        if self.is_native and self.recipe not in recipes:
+            present = f"its recipes are {' and '.join(recipes)}" if recipes else "it has no FP8"
+            raise UserError(
+                f"policy.fp8_cfg.recipe={self.recipe} cannot run on {device}: {present}. "
+                "policy.fp8_cfg.recipe=mxfp8 policy.fp8_cfg.emulate=true runs on any device, slowly"
+            )
 
     @model_validator(mode="after")
     def _only_mxfp8_is_emulated(self) -> Self:

@@ -4,8 +4,10 @@ Its modules are built empty and lent each weight, so no name, shard or checkpoin
 No recipe here keeps state from one call to the next.
 """
 
+import ctypes
 import os
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +21,13 @@ from nemo_rl.kernels.compiling import eager
 from nemo_rl.kernels.flash import keys_in_place
 from nemo_rl.kernels.grouped import aligned_groups
 
+HOW_TO_INSTALL = (
+    "in a clone, on every node, run 3rdparty/transformer_engine/install.sh [PYTHON], which builds "
+    "the `te` extra"
+)
 _FP8_MULTIPLE = 32  # Of every dimension of a matmul. It is MXFP8's; the others need 16.
 _FUSED_MULTIPLE = 256  # Of an expert's rows.
+_OLDEST_CUDNN = (9, 19)  # On Hopper, 9.14 gives wrong gradients for packed heads wider than 128.
 _RECIPES = {
     "tensorwise": "Float8CurrentScaling",
     "blockwise": "Float8BlockScaling",
@@ -28,16 +35,30 @@ _RECIPES = {
 }
 
 
+def fp8_recipes(capability: tuple[int, int]) -> tuple[str, ...]:
+    """Those that a card of that compute capability has."""
+    present = {
+        "tensorwise": capability >= (8, 9),
+        "blockwise": capability >= (9, 0),
+        "mxfp8": (10, 0) <= capability < (12, 0),
+    }
+    return tuple(recipe for recipe, runs in present.items() if runs)
+
+
 @cache
 def _library() -> Any:
     """Imported only by a worker, which has the recipe's environment."""
     # Where cuDNN has no kernel, attention would silently take memory by the square of the length.
     os.environ.setdefault("NVTE_UNFUSED_ATTN", "0")
+    # torch loads the parts of its cuDNN as it needs them. The system's would be mixed with those.
+    for part in sorted(Path(torch.__file__).parents[1].glob("nvidia/cudnn/lib/*.so.*")):
+        ctypes.CDLL(str(part), ctypes.RTLD_GLOBAL)
     try:
         import transformer_engine.common.recipe
         import transformer_engine.pytorch
     except (ImportError, OSError, RuntimeError) as error:
-        raise UserError(f"Transformer Engine cannot be imported: {error}") from error
+        cause = f"Transformer Engine cannot be imported: {error}"
+        raise UserError(f"{cause}; {HOW_TO_INSTALL}") from error
     return transformer_engine
 
 
@@ -137,6 +158,12 @@ def attention(
 
 @cache
 def _attention(heads: int, key_heads: int, head_dim: int, scale: float) -> Any:
+    if (version := _library().pytorch.get_cudnn_version()) < _OLDEST_CUDNN:
+        raise UserError(
+            f"policy.backend.attn=te needs cuDNN 9.19, and Transformer Engine has loaded "
+            f"{version[0]}.{version[1]}, whose gradients may be wrong; use torch's own cuDNN, and "
+            "do not import Transformer Engine before nemo_rl does, or set policy.backend.attn=torch"
+        )
     return _library().pytorch.DotProductAttention(
         heads,
         head_dim,

@@ -30,17 +30,6 @@ class Card(NamedTuple):
     """Of the host, for each card."""
     capability: tuple[int, int] | None = None
 
-    @property
-    def fp8_recipes(self) -> tuple[str, ...] | None:
-        if self.capability is None:
-            return None
-        present = {
-            "tensorwise": self.capability >= (8, 9),
-            "blockwise": self.capability >= (9, 0),
-            "mxfp8": (10, 0) <= self.capability < (12, 0),
-        }
-        return tuple(recipe for recipe, runs in present.items() if runs)
-
 
 def known_card(name: str) -> Card | None:
     """By our name for it, by its driver's or Ray's, or by a size such as 48GiB."""

@@ -5,6 +5,7 @@ import importlib.util
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
+from nemo_rl.kernels.te import HOW_TO_INSTALL, fp8_recipes
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.plan.cards import Card
 
@@ -33,39 +34,29 @@ def check_for_model(policy: PolicyConfig, model: ModelConfig) -> None:
 
 
 def check_for_card(policy: PolicyConfig, card: Card) -> None:
-    """A card that is known only by its size passes."""
-    fp8, recipes = policy.fp8_cfg, card.fp8_recipes
-    if recipes is None:
+    """A card that is known only by its size passes. Each worker checks its own again."""
+    if card.capability is None:
         return
-    if fp8.is_native and fp8.recipe not in recipes:
-        _refuse_recipe(fp8.recipe, card.name, recipes)
+    recipes = fp8_recipes(card.capability)
+    policy.fp8_cfg.check_runs_on(card.name, recipes)
     if policy.generation.vllm_cfg.precision == "fp8" and not recipes:
         raise UserError(f"policy.generation.vllm_cfg.precision=fp8, and {card.name} has no FP8")
 
 
 def check_for_run(policy: PolicyConfig, device_type: str) -> None:
     """What `plan` does not need. Only a worker may import Transformer Engine."""
-    if device_type == "cpu" and policy.fp8_cfg.is_native:
-        _refuse_recipe(policy.fp8_cfg.recipe, "a CPU", ())
+    if device_type == "cpu":
+        policy.fp8_cfg.check_runs_on("a CPU", ())
     if device_type == "cpu" and policy.generation.vllm_cfg.precision == "fp8":
         raise UserError("policy.generation.vllm_cfg.precision=fp8 needs a GPU")
     if not (keys := policy.transformer_engine_keys):
         return
     if importlib.util.find_spec("transformer_engine") is None:
         raise UserError(
-            f"policy.{keys[0]} needs Transformer Engine, which is not installed; in a clone, run "
-            "3rdparty/transformer_engine/install.sh [PYTHON], which builds the `te` extra"
+            f"policy.{keys[0]} needs Transformer Engine, which is not installed; {HOW_TO_INSTALL}"
         )
     if device_type == "cpu":
         raise UserError(f"policy.{keys[0]} needs a GPU; on a CPU, use torch")
-
-
-def _refuse_recipe(recipe: str, device: str, recipes: tuple[str, ...]) -> None:
-    present = f"its recipes are {' and '.join(recipes)}" if recipes else "it has no FP8"
-    raise UserError(
-        f"policy.fp8_cfg.recipe={recipe} cannot run on {device}: {present}. "
-        "policy.fp8_cfg.recipe=mxfp8 policy.fp8_cfg.emulate=true runs on any device, slowly"
-    )
 
 
 def _has_fusable_experts(model: ModelConfig) -> bool:

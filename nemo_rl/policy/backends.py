@@ -19,6 +19,9 @@ from nemo_rl.parallel.tensor import ByHeads
 
 def prepare(model: CausalLM, config: PolicyConfig, device: torch.device) -> None:
     """Choose the kernels of a `model` on the meta device, and parallelize it."""
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        config.fp8_cfg.check_runs_on(card.name, te.fp8_recipes((card.major, card.minor)))
     layers = list(model.model.layers)
     in_fp8 = config.fp8_cfg.covers(len(layers))
     for number, block in enumerate(layers):

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from nemo_rl.errors import UserError
 from nemo_rl.kernels import mxfp8, te
 from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
@@ -80,6 +81,8 @@ def test_experts_of_which_one_is_idle_and_one_all_zero(recipe):
 @needs_te
 def test_the_op_fusers_mlp(recipe):
     """It is one kernel only in MXFP8, with NVTE_CUTEDSL_FUSED_GROUPED_MLP=1."""
+    if recipe == "blockwise":
+        pytest.skip("the op fuser finds no cuBLAS kernel for it, and no config asks for it")
     counts = torch.tensor(COUNTS, device="cuda") + 1
 
     def reference(rows, gate_up, down):
@@ -158,6 +161,13 @@ def test_cuda_graphs_change_no_gradient(tmp_path, backend, checkpointed):
     settings = {"backend": backend, "dtensor_cfg": {"activation_checkpointing": checkpointed}}
     graphed = gradients(folder, cuda_graph_scope=SCOPES, **settings)
     assert_near(graphed, gradients(folder, **settings), 0.02)
+
+
+def test_a_worker_refuses_a_recipe_that_its_card_lacks(tmp_path):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    with pytest.raises(UserError, match="its recipes are tensorwise and blockwise"):
+        gradients(model(tmp_path, "qwen3_moe"), fp8_cfg={"enabled": True, "recipe": "mxfp8"})
 
 
 @needs_te

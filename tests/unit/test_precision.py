@@ -2,13 +2,15 @@
 
 import importlib.util
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nemo_rl.config.load import QUICK_START, load_config
 from nemo_rl.errors import UserError
-from nemo_rl.kernels import mxfp8
+from nemo_rl.kernels import mxfp8, te
+from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.grouped import aligned_groups
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.precision import check_for_run
@@ -118,6 +120,14 @@ def test_a_run_names_what_it_lacks(monkeypatch, override, device, message):
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     with pytest.raises(UserError, match=message):
         check_for_run(load_config(QUICK_START, [override]).policy, device)
+
+
+def test_attention_is_refused_on_an_older_cudnn(monkeypatch):
+    library = SimpleNamespace(pytorch=SimpleNamespace(get_cudnn_version=lambda: (9, 14, 0)))
+    monkeypatch.setattr(te, "_library", lambda: library)
+    states = torch.zeros(3, 4, 2, 256)
+    with pytest.raises(UserError, match=r"has loaded 9\.14, whose gradients may be wrong"):
+        te.attention(*states, Segments([4], [4], torch.arange(4)), 1.0, None)
 
 
 def test_fp8_keys_that_do_nothing_are_named():
