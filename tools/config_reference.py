@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
+from nemo_rl.config.data import OwnEnvConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.section import Section
 from nemo_rl.config.sft import SFTRun
@@ -32,6 +33,8 @@ def current_page() -> str:
     sections = {name: field.annotation for name, field in GRPORun.model_fields.items()}
     for name in ("grpo", "loss_fn", "policy", "data", "env", "checkpointing", "logger", "cluster"):
         page += f"\n### {name}\n\n{_HEADER}{''.join(_rows(sections[name]))}"
+        if name == "env":
+            page += "".join(_rows(OwnEnvConfig, "YOUR_NAME."))
     page += f"\n### For SFT\n\nKeys that are added, or that have another default.\n\n{_HEADER}"
     for name, field in SFTRun.model_fields.items():
         shared = set(_rows(sections.get(name, Section), f"{name}."))

@@ -1,23 +1,26 @@
 """The GRPO loop."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from nemo_rl.algorithms.advantages import group_advantages
+from nemo_rl.algorithms.collector import VALIDATION, Collector, Order
 from nemo_rl.algorithms.loss import GRPOLoss
 from nemo_rl.algorithms.metrics import (
+    advantage_metrics,
     count_tokens,
-    rollout_metrics,
+    environment_metrics,
     speed_metrics,
     update_metrics,
     validation_metrics,
 )
+from nemo_rl.algorithms.mismatch import judge_mismatch
 from nemo_rl.algorithms.progress import Progress
-from nemo_rl.algorithms.rollouts import Rollout, RolloutCollector, to_batch
+from nemo_rl.algorithms.rollouts import Rollout, to_batch
+from nemo_rl.algorithms.supply import Groups, Supply
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.batch import Batch
 from nemo_rl.data.prompts import Prompt
@@ -30,14 +33,12 @@ from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
 
-_TRAINING, _VALIDATION = 0, 1  # Separate streams of the seed.
-
 
 @dataclass(frozen=True)
 class GRPO:
     config: GRPORun
     policy: Policy
-    collector: RolloutCollector
+    collector: Collector
     validation_prompts: Sequence[Prompt]
     progress: Progress[Prompt]
     tracker: Tracker
@@ -45,42 +46,44 @@ class GRPO:
 
     def train(self) -> None:
         grpo, progress = self.config.grpo, self.progress
-        sampling = training_sampling(self.config.policy.generation)
-        loss = GRPOLoss(self.config.loss_fn, grpo.seq_logprob_error_threshold)
-        group_size = grpo.num_generations_per_prompt
+        supply = Supply(self.config, self.collector, self.policy, progress)
         if progress.step == 0 and progress.should_validate:
             metrics, records = self._validate(0)
             self.tracker.log(0, metrics, {"val": records})
 
         for step in progress.steps():
-            timer, seed = Timer(), (grpo.seed, _TRAINING, step)
+            timer = Timer()
             with timer("total_step_time"):
-                prompts = progress.rows.draw()
-                rollouts = self.collector.collect(prompts, group_size, sampling, seed, timer)
-                scores = [rollout.score.reward for rollout in rollouts]
-                rewards = torch.tensor(scores, dtype=torch.float64).view(-1, group_size)
-                advantages = group_advantages(rewards, grpo).flatten()
-                with timer("policy_and_reference_logprobs"):
-                    batches = self._for_updates(to_batch(rollouts, advantages), sampling)
-                with timer("policy_training"):
-                    batches = [replace(it, inert=loss.inert(it)) for it in batches]
-                    updates = self.policy.train(batches, sampling, loss)
+                groups = supply.take(timer)
+                advantages = group_advantages(groups.rewards, grpo).flatten()
+                updates = self._learn(groups.rollouts, advantages, timer)
 
-            metrics = rollout_metrics(rollouts, rewards, advantages) | update_metrics(updates)
-            samples = {
-                "train": [
-                    rollout.record() | {"advantage": advantage}
-                    for rollout, advantage in zip(rollouts, advantages.tolist(), strict=True)
-                ]
-            }
-            if fault := self._mismatch(metrics, updates):
-                self.tracker.log(step, metrics | self._speed(rollouts, updates, timer), samples)
+            mismatch, fault = judge_mismatch(updates, groups.probed, grpo.max_gen_kl_error)
+            metrics = groups.metrics | advantage_metrics(advantages)
+            metrics |= update_metrics(updates) | mismatch
+            samples = {"train": groups.records(advantages)}
+            if fault:
+                self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
                 raise RunStopped(f"stopped at step {step}, which was not saved: {fault}")
             if progress.should_validate:
                 validation, samples["val"] = self._validate(step)
                 metrics |= validation
             with progress.saving(self.policy, metrics, timer):
-                self.tracker.log(step, metrics | self._speed(rollouts, updates, timer), samples)
+                self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
+
+    def _learn(
+        self, rollouts: Sequence[Rollout], advantages: torch.Tensor, timer: Timer
+    ) -> list[Update]:
+        grpo, sampling = self.config.grpo, training_sampling(self.config.policy.generation)
+        loss = GRPOLoss(self.config.loss_fn, grpo.seq_logprob_error_threshold)
+        with timer("policy_and_reference_logprobs"):
+            batch = to_batch(rollouts, advantages)
+            if grpo.overlong_filtering:
+                batch = replace(batch, excluded=torch.tensor([it.truncated for it in rollouts]))
+            batches = self._for_updates(batch, sampling)
+        with timer("policy_training"):
+            batches = [replace(it, inert=loss.inert(it)) for it in batches]
+            return self.policy.train(batches, sampling, loss)
 
     def _for_updates(self, batch: Batch, sampling: Sampling) -> list[Batch]:
         if self.config.loss_fn.reference_policy_kl_penalty > 0:
@@ -98,28 +101,19 @@ class GRPO:
     def _validate(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
         grpo, timer = self.config.grpo, Timer()
         sampling = validation_sampling(self.config.policy.generation)
-        seed = (grpo.seed, _VALIDATION, step)
-        with timer("total"):
-            rollouts = self.collector.collect(
-                self.validation_prompts, 1, sampling, seed, timer, grpo.val_batch_size
-            )
-        timing = {"timing/validation/total_validation_time": timer.seconds["total"]}
-        return validation_metrics(rollouts) | timing, [rollout.record() for rollout in rollouts]
+        prompts, size, rollouts = self.validation_prompts, grpo.val_batch_size, []
+        with timer("total"), self.collector.generating(timer):
+            for start in range(0, len(prompts), size):
+                seed = (grpo.seed, VALIDATION, step, start)
+                order = Order(prompts[start : start + size], 1, sampling, seed)
+                rollouts += self.collector.start(order).wait(timer)
+        metrics = validation_metrics(rollouts)
+        metrics |= environment_metrics("validation", rollouts, self.config)
+        metrics["timing/validation/total_validation_time"] = timer.seconds["total"]
+        return metrics, [rollout.record() for rollout in rollouts]
 
-    def _mismatch(self, metrics: Mapping[str, float], updates: Sequence[Update]) -> str | None:
-        error, limit = metrics["train/gen_kl_error"], self.config.grpo.max_gen_kl_error
-        compared = any(update.sums["compared_tokens"] for update in updates)
-        if limit is None or not compared or not (math.isnan(error) or error > limit):
-            return None
-        return (
-            f"train/gen_kl_error is {error:.3g}, past grpo.max_gen_kl_error={limit}. The generator "
-            "is not sampling from the policy that is being trained: its weights, precision or "
-            "sampling settings differ"
-        )
-
-    def _speed(
-        self, rollouts: Sequence[Rollout], updates: Sequence[Update], timer: Timer
-    ) -> dict[str, float]:
+    def _speed(self, groups: Groups, updates: Sequence[Update], timer: Timer) -> dict[str, float]:
+        trained, generated = count_tokens(groups.rollouts), groups.metrics["train/total_num_tokens"]
         name = self.policy.device_name
-        metrics = speed_metrics(count_tokens(rollouts), updates, timer.seconds, self.config, name)
+        metrics = speed_metrics(trained, updates, timer.seconds, self.config, name, int(generated))
         return metrics | (self.gpus.read() if self.gpus else {})

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from nemo_rl.algorithms.collector import Collector
 from nemo_rl.algorithms.grpo import GRPO
 from nemo_rl.algorithms.inputs import Inputs, read_inputs
 from nemo_rl.algorithms.launch import launch, load_policy
 from nemo_rl.algorithms.progress import Progress
-from nemo_rl.algorithms.rollouts import RolloutCollector
 from nemo_rl.algorithms.sync import WeightSync
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cluster.actors import results
@@ -46,7 +46,8 @@ def read_grpo_inputs(config: GRPORun) -> tuple[Inputs[GRPORun, Prompt], EngineSp
     policy, source, chat = inputs.config.policy, inputs.source, inputs.chat
     stops = policy.generation.stop_token_ids
     stops = chat.end_tokens(source.folder, source.config.parsed) if stops is None else stops
-    return inputs, EngineSpec(backend, policy, source, chat.folder, stops, device_type)
+    engine = EngineSpec(backend, policy, source, chat.folder, stops, device_type)
+    return inputs, replace(engine, interleaves=config.interleaves)
 
 
 def _read_prompts(
@@ -56,11 +57,11 @@ def _read_prompts(
     longest = min(longest, config.data.max_input_seq_length or longest)
     limits = PromptLimits(longest, model.text.vocab_size)
     train, validation = load_prompts(config.data, chat, limits)
-    if len(train) < config.grpo.num_prompts_per_step:
-        raise UserError(
-            f"grpo.num_prompts_per_step={config.grpo.num_prompts_per_step} is more than the "
-            f"{len(train)} training prompts"
-        )
+    if len(train) < config.rows_per_step:
+        wanted = f"grpo.num_prompts_per_step={config.grpo.num_prompts_per_step}"
+        if config.rows_per_step != config.grpo.num_prompts_per_step:
+            wanted += f" x grpo.batch_multiplier={config.grpo.batch_multiplier:g}"
+        raise UserError(f"{wanted} is more than the {len(train)} training prompts")
     if len(validation) > (limit := config.grpo.max_val_samples or len(validation)):
         log.info("grpo.max_val_samples keeps %d of %d validation prompts.", limit, len(validation))
     return train, validation[: config.grpo.max_val_samples]
@@ -102,7 +103,7 @@ def start_actors(
     results(engines)
 
     sync = WeightSync(cluster, policy, generator)
-    collector = RolloutCollector(generator, sync, environments, inputs.chat)
+    collector = Collector(config.grpo, generator, sync, environments, inputs.chat)
     return GRPO(config, policy, collector, inputs.validation_rows, progress, tracker, gpus)
 
 

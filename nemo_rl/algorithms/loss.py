@@ -24,39 +24,51 @@ class GRPOLoss:
         if batch.in_old_nucleus is not None:
             in_nucleus = in_nucleus & batch.in_old_nucleus
         valid = in_nucleus & self._trusted(gap, batch)
+        if batch.excluded is not None:
+            valid = valid & ~batch.for_each_target(batch.excluded)
+        counts = batch.sum_each_sample(valid.float())
 
         def masked(values: Tensor) -> Tensor:
             """Inputs are masked as well as outputs: a NaN times a zero gradient is still NaN."""
             return torch.where(valid, values, 0)
 
+        def sample_mean(values: Tensor) -> Tensor:
+            return batch.for_each_target(batch.sum_each_sample(values) / counts.clamp(min=1))
+
+        config = self.config
         current, generation = masked(logprobs.sampled), masked(batch.generation_logprobs)
+        log_ratio, log_weight = current - masked(old), masked(gap)
+        if config.sequence_level_importance_ratios:
+            log_ratio = sample_mean(log_ratio)
+            log_weight = batch.for_each_target(batch.sum_each_sample(log_weight))
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
         advantages = masked(batch.for_each_target(batch.advantages))
-        ratio = (current - masked(old)).exp()
-        clipped = ratio.clamp(1 - self.config.ratio_clip_min, 1 + self.config.ratio_clip_max)
-        losses = torch.maximum(-advantages * ratio, -advantages * clipped)
-        importance = masked(gap).exp()
-        if self.config.use_importance_sampling_correction:
-            losses = importance * losses
+        losses = self._surrogate(advantages, ratio, clipped, current)
+        truncated = torch.zeros_like(valid)
+        if config.use_importance_sampling_correction:
+            weight, truncated = self._truncate(log_weight.exp(), sample_mean(masked(gap)).exp())
+            losses = weight * losses
         kl = torch.zeros_like(losses)
         if batch.reference_logprobs is not None:
             kl = self._kl(masked(logprobs.unfiltered), masked(batch.reference_logprobs), generation)
-        losses = masked(losses + self.config.reference_policy_kl_penalty * kl)
+        losses = masked(losses + config.reference_policy_kl_penalty * kl)
 
-        counts = batch.sum_each_sample(valid.float())
         per_valid_token = {
             "kl_penalty": kl,
             "approx_entropy": -(current - generation).exp() * current,
             "probs_ratio": ratio,
             "probs_ratio_clamped": clipped,
-            "sampling_importance_ratio": importance,
+            "sampling_importance_ratio": masked(gap).exp(),
+            "importance_truncation_rate": truncated,
         }
         sums = {name: masked(values).sum() for name, values in per_valid_token.items()}
-        sums |= _mismatch_sums(gap, old.isfinite()) | {
+        sums |= mismatch_sums(old, batch.generation_logprobs) | {
             "global_valid_toks": valid.sum(),
             "num_valid_samples": (counts > 0).sum(),
             "tokens_outside_nucleus": (~in_nucleus).sum(),
         }
-        if self.config.token_level_loss:
+        if config.token_level_loss:
             return Loss(losses.sum(), sums["global_valid_toks"], sums)
         sample_means = batch.sum_each_sample(losses) / counts.clamp(min=1)
         return Loss(sample_means.sum(), sums["num_valid_samples"], sums)
@@ -64,7 +76,31 @@ class GRPOLoss:
     def inert(self, batch: Batch) -> Tensor | None:
         """[samples] Those with no gradient. They still count in the loss's weight and metrics."""
         assert batch.advantages is not None
-        return batch.advantages == 0 if batch.reference_logprobs is None else None
+        if batch.reference_logprobs is not None:
+            return batch.excluded
+        level = batch.advantages == 0
+        return level if batch.excluded is None else level | batch.excluded
+
+    def _surrogate(
+        self, advantages: Tensor, ratio: Tensor, clipped: Tensor, current: Tensor
+    ) -> Tensor:
+        if self.config.use_cispo:
+            return -advantages * clipped.detach() * current
+        if self.config.ratio_clip_c is not None:
+            ratio = torch.where(advantages < 0, ratio.clamp(max=self.config.ratio_clip_c), ratio)
+            clipped = torch.where(
+                advantages < 0, clipped.clamp(max=self.config.ratio_clip_c), clipped
+            )
+        return torch.maximum(-advantages * ratio, -advantages * clipped)
+
+    def _truncate(self, weight: Tensor, geometric_mean: Tensor) -> tuple[Tensor, Tensor]:
+        """[targets] The importance weights, and which of them were out of bounds."""
+        kind = self.config.truncated_importance_sampling_type or "tis"
+        low = self.config.truncated_importance_sampling_ratio_min or 0
+        high = self.config.truncated_importance_sampling_ratio or torch.inf
+        judged = geometric_mean if kind == "seq-mask-tis" else weight
+        outside = (judged < low) | (judged > high)
+        return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), outside
 
     def _trusted(self, gap: Tensor, batch: Batch) -> Tensor:
         """[targets] False for samples on which trainer and generator disagree too much."""
@@ -91,12 +127,12 @@ def _bounded(values: Tensor, bound: float | None) -> Tensor:
     return values if bound is None else values.clamp(-bound, bound)
 
 
-def _mismatch_sums(gap: Tensor, compared: Tensor) -> dict[str, Tensor]:
+def mismatch_sums(trainer: Tensor, generator: Tensor) -> dict[str, Tensor]:
     """Over masked tokens too, or wrong weights could hide by getting every token masked.
 
     Tokens at which the trainer itself is not finite are left to the check of the gradient.
     """
-    gap = gap.double()
+    gap, compared = (trainer - generator).double(), trainer.isfinite()
     per_token = {
         "token_mult_prob_error": gap.abs().exp(),
         "gen_kl_error": gap.expm1() - gap,

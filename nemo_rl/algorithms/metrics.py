@@ -17,8 +17,10 @@ _PER_VALID_TOKEN = (
     "probs_ratio",
     "probs_ratio_clamped",
     "sampling_importance_ratio",
+    "importance_truncation_rate",
 )
 _PER_COMPARED_TOKEN = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")
+_STATISTICS = ("mean", "min", "max")
 _COUNTS = ("global_valid_toks", "num_valid_samples", "tokens_outside_nucleus")
 
 # Dense bfloat16 FLOP/s, by the first of these that the card's name contains.
@@ -43,26 +45,23 @@ def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 def count_tokens(rollouts: Iterable[Rollout]) -> int:
-    return sum(len(rollout.prompt.tokens) + len(rollout.response.tokens) for rollout in rollouts)
+    return sum(rollout.total_tokens for rollout in rollouts)
 
 
-def rollout_metrics(
-    rollouts: Sequence[Rollout], rewards: Tensor, advantages: Tensor
-) -> dict[str, float]:
-    """`rewards` and `advantages` are [groups, samples]."""
-    truncated = fmean(rollout.response.truncated for rollout in rollouts)
-    all_zero, all_one = (100 * (rewards == it).all(1).double().mean().item() for it in (0, 1))
+def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, float]:
+    """`rewards` [groups, samples] are after scaling and shaping."""
+    truncated = fmean(rollout.truncated for rollout in rollouts)
+    scores = rewards.new_tensor([rollout.score.reward for rollout in rollouts]).view_as(rewards)
+    all_zero, all_one = (100 * (scores == it).all(1).double().mean().item() for it in (0, 1))
     metrics = {
         "reward": rewards.mean().item(),
         "reward_errors": sum(rollout.score.error is not None for rollout in rollouts),
         "total_num_tokens": count_tokens(rollouts),
         "mean_prompt_length": fmean(len(rollout.prompt.tokens) for rollout in rollouts),
-        "mean_gen_tokens_per_sample": fmean(len(rollout.response.tokens) for rollout in rollouts),
+        "mean_gen_tokens_per_sample": fmean(rollout.sampled_tokens for rollout in rollouts),
+        "avg_turns_per_sample": fmean(len(rollout.turns) for rollout in rollouts),
         "truncation_rate": truncated,
         "natural_termination_rate": 1 - truncated,
-        "advantages/mean": advantages.mean().item(),
-        "advantages/min": advantages.min().item(),
-        "advantages/max": advantages.max().item(),
         "baseline_reward/pct_0": all_zero,
         "baseline_reward/pct_1": all_one,
         "baseline_reward/pct_mixed": 100 - all_zero - all_one,
@@ -70,22 +69,50 @@ def rollout_metrics(
     return _under("train", metrics)
 
 
+def advantage_metrics(advantages: Tensor) -> dict[str, float]:
+    return {f"train/advantages/{it}": getattr(advantages, it)().item() for it in _STATISTICS}
+
+
+def environment_metrics(
+    prefix: str, rollouts: Sequence[Rollout], config: GRPORun
+) -> dict[str, float]:
+    """For each that has a rollout, in a run that mixes them."""
+    metrics: dict[str, float] = {}
+    for name in sorted(config.data.env_names) if len(config.data.env_names) > 1 else ():
+        if own := [rollout for rollout in rollouts if rollout.prompt.env_name == name]:
+            of_one = {
+                "samples": len(own),
+                "reward": fmean(it.score.reward for it in own),
+                "reward_errors": sum(it.score.error is not None for it in own),
+                "avg_length": fmean(it.sampled_tokens for it in own),
+                "avg_turns_per_sample": fmean(len(it.turns) for it in own),
+                "truncation_rate": fmean(it.truncated for it in own),
+            }
+            metrics |= _under(f"{prefix}/env/{name}", of_one)
+    return metrics
+
+
+def mismatch_metrics(sums: Mapping[str, float]) -> dict[str, float]:
+    count = sums["compared_tokens"] or math.nan
+    return _under("train", {name: sums[name] / count for name in _PER_COMPARED_TOKEN})
+
+
+def summed(updates: Sequence[Update]) -> dict[str, float]:
+    return {name: sum(update.sums[name] for update in updates) for name in updates[0].sums}
+
+
 def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
-    sums = {name: sum(update.sums[name] for update in updates) for name in updates[0].sums}
-
-    def mean(name: str, count: str) -> float:
-        return sums[name] / sums[count] if sums[count] else math.nan
-
+    sums = summed(updates)
+    valid = sums["global_valid_toks"] or math.nan
     metrics = {
         "loss": fmean(update.loss for update in updates),
         "grad_norm": fmean(update.grad_norm for update in updates),
         "lr": updates[0].lr,
         "skipped_updates": sum(not update.applied for update in updates),
         **{name: int(sums[name]) for name in _COUNTS},
-        **{name: mean(name, "global_valid_toks") for name in _PER_VALID_TOKEN},
-        **{name: mean(name, "compared_tokens") for name in _PER_COMPARED_TOKEN},
+        **{name: sums[name] / valid for name in _PER_VALID_TOKEN},
     }
-    return _under("train", metrics)
+    return _under("train", metrics) | mismatch_metrics(sums)
 
 
 def supervised_metrics(update: Update, tokens: int) -> dict[str, float]:
@@ -107,7 +134,7 @@ def supervised_metrics(update: Update, tokens: int) -> dict[str, float]:
 def validation_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     metrics = {
         "accuracy": fmean(rollout.score.reward for rollout in rollouts),
-        "avg_length": fmean(len(rollout.response.tokens) for rollout in rollouts),
+        "avg_length": fmean(rollout.sampled_tokens for rollout in rollouts),
         "reward_errors": sum(rollout.score.error is not None for rollout in rollouts),
     }
     return _under("validation", metrics)
@@ -119,7 +146,9 @@ def speed_metrics(
     seconds: Mapping[str, float],
     config: Config,
     device_name: str,
+    generated: int = 0,
 ) -> dict[str, float]:
+    """`tokens` were trained on. Dynamic sampling has `generated` more."""
     training = seconds["policy_training"] * len(config.policy_devices)
     metrics = {
         "tokens_per_sec": tokens / seconds["total_step_time"],
@@ -128,7 +157,7 @@ def speed_metrics(
     }
     if isinstance(config, GRPORun):
         generating = seconds["generation"] * len(config.generation_devices)
-        metrics["generation_tokens_per_sec_per_gpu"] = tokens / generating
+        metrics["generation_tokens_per_sec_per_gpu"] = generated / generating
     if peak := peak_flops(device_name):
         metrics["train_fp_utilization"] = sum(update.flops for update in updates) / training / peak
     return _under("performance", metrics) | _under("timing/train", seconds)

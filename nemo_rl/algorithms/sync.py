@@ -37,6 +37,11 @@ class WeightSync:
         senders = policy.on_all(PolicyWorker.connect, broadcast, generator.spec.tenancy.engines)
         results(senders + generator.connect(broadcast))
 
+    @property
+    def version(self) -> int:
+        """The policy's."""
+        return self._policy.version
+
     @contextmanager
     def generating(self, timer: Timer) -> Iterator[None]:
         """Inside, the generator is awake and holds the policy's present weights."""
@@ -46,7 +51,8 @@ class WeightSync:
                 results(self._generator.on_all(Engine.wake_weights))
             with timer(TRANSFER):
                 if self._sleeps or self._synced_version != self._policy.version:
-                    self.transfer()
+                    with self._generator.paused():
+                        self.transfer()
             if self._sleeps:
                 self._make_room(keep_weights=False)
                 results(self._generator.on_all(Engine.wake_cache))

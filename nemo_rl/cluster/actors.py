@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -59,6 +60,10 @@ class Pending(Generic[R]):
     def result(self) -> R:
         return first_done([self])._value()
 
+    def then(self, callback: Callable[[R], object]) -> None:
+        """Have any later wait pass the result to `callback`, which must not itself wait."""
+        _followed[self] = callback
+
     def _value(self) -> R:
         try:
             value: R = ray.get(self.ref)
@@ -110,6 +115,7 @@ class _Watch:
 
 
 _watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
+_followed: dict[Pending[Any], Callable[[Any], object]] = {}
 
 
 @contextmanager
@@ -125,21 +131,39 @@ def watching_actors(seconds: float) -> Iterator[None]:
         raise
     finally:
         _watch.reset(token)
+        _followed.clear()
 
 
 def first_done(calls: Sequence[Pending[R]]) -> Pending[R]:
-    watch = _watch.get()
-    seconds = watch.seconds if watch else None
-    ready, _ = ray.wait([call.ref for call in calls], num_returns=1, timeout=seconds)
-    if not ready:
-        _look_for_the_dead()
-        silent = list(dict.fromkeys(f"{call.actor} ({call.method})" for call in calls))
-        more = f" and {len(silent) - _MOST_NAMED} more" if len(silent) > _MOST_NAMED else ""
-        raise ActorFailed(
-            f"no answer within cluster.hang_timeout_seconds={seconds:g} from "
-            f"{', '.join(silent[:_MOST_NAMED])}{more}"
-        )
-    return next(call for call in calls if call.ref == ready[0])
+    began = time.monotonic()
+    while (call := _next_done(calls, began)) in _followed:
+        _followed.pop(call)(call._value())
+    return call
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    """For a `condition` that callbacks will bring about."""
+    while not condition():
+        call = _next_done([], time.monotonic())
+        _followed.pop(call)(call._value())
+
+
+def _next_done(calls: Sequence[Pending[Any]], began: float) -> Pending[Any]:
+    """One of `calls`, or one that has a callback."""
+    watch, running = _watch.get(), {call.ref: call for call in (*calls, *_followed)}
+    assert running, "there is nothing to wait for"
+    left = max(began + watch.seconds - time.monotonic(), 0) if watch else None
+    ready, _ = ray.wait(list(running), num_returns=1, timeout=left)
+    if ready:
+        return running[ready[0]]
+    assert watch
+    _look_for_the_dead()
+    silent = list(dict.fromkeys(f"{call.actor} ({call.method})" for call in calls or _followed))
+    more = f" and {len(silent) - _MOST_NAMED} more" if len(silent) > _MOST_NAMED else ""
+    raise ActorFailed(
+        f"no answer within cluster.hang_timeout_seconds={watch.seconds:g} from "
+        f"{', '.join(silent[:_MOST_NAMED])}{more}"
+    )
 
 
 def results(calls: Sequence[Pending[R]]) -> list[R]:
@@ -154,7 +178,8 @@ def results(calls: Sequence[Pending[R]]) -> list[R]:
 def _look_for_the_dead() -> None:
     """Raise a death in place of its echo: a peer's broken collective often comes back first."""
     if watch := _watch.get():
-        results(_roll_call(watch.actors, _ROLL_CALL_SECONDS))
+        for ping in _roll_call(watch.actors, _ROLL_CALL_SECONDS):
+            ping._value()
 
 
 def _roll_call(actors: Sequence[Actor[Any]], seconds: float) -> list[Pending[None]]:

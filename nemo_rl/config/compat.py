@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from nemo_rl.config.generation import VllmConfig
-from nemo_rl.config.grpo import AsyncConfig, GRPOConfig, RewardScalingConfig, RewardShapingConfig
 from nemo_rl.config.layers import Key, Tree
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.errors import UserError
@@ -51,10 +50,6 @@ _DROPPED = (
 _INERT = {
     f"{prefix}.{name}": default
     for prefix, defaults in {
-        "grpo": GRPOConfig().model_dump(include={"dynamic_sampling_max_gen_batches"}),
-        "grpo.async_grpo": AsyncConfig().model_dump(),
-        "grpo.reward_scaling": RewardScalingConfig().model_dump(),
-        "grpo.reward_shaping": RewardShapingConfig().model_dump(),
         "policy.dtensor_cfg.lora_cfg": LoraConfig().model_dump(),
         "policy.generation.vllm_cfg": VllmConfig().model_dump(include={"async_engine"}),
     }.items()

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from nemo_rl.config.named_sets import NAMED_SETS, NamedSet
 from nemo_rl.config.section import Count, Name, Natural, NonNegative, Positive, Section
 from nemo_rl.errors import did_you_mean
 
-EnvName = Literal["math", "python", "first_integer"]
+BUILT_IN_ENVIRONMENTS = ("math", "python", "first_integer")
 
 
 class SourceConfig(Section):
@@ -32,8 +32,8 @@ class SourceConfig(Section):
     """A template whose one {} takes the input."""
     system_prompt_file: Name | None = None
     """A file that holds the system message."""
-    env_name: EnvName | None = None
-    """The reward: math (the default), python or first_integer."""
+    env_name: Name | None = None
+    """The reward: math (the default), python, first_integer, or a name of yours under env."""
 
     @field_validator("dataset_name")
     @classmethod
@@ -81,7 +81,7 @@ class DataConfig(Section):
         return bool(self.validation) or any(it.split_validation_size for it in self.train_sources)
 
     @property
-    def env_names(self) -> set[EnvName]:
+    def env_names(self) -> set[str]:
         sources = self.train_sources + self.validation_sources
         return {source.env_name or "math" for source in sources}
 
@@ -105,6 +105,36 @@ class PythonConfig(ScoringConfig):
     """path/to/file.py:function or module:function."""
 
 
+class OwnEnvConfig(ScoringConfig):
+    timeout_seconds: Positive = 60.0
+    """For one turn. A conversation with a longer one scores 0, and counts as a reward error."""
+    class_path: Name
+    """path/to/file.py:Class or module:Class."""
+    kwargs: dict[str, Any] = {}
+    """Further arguments for the class."""
+
+
 class EnvConfig(Section):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, OwnEnvConfig] = Field(init=False)
+
     math: MathConfig = MathConfig()
     python: PythonConfig = PythonConfig()
+
+    @property
+    def own(self) -> dict[str, OwnEnvConfig]:
+        """The user's, by name."""
+        return self.__pydantic_extra__
+
+    @model_validator(mode="before")
+    @classmethod
+    def _others_name_a_class(cls, stated: Any) -> Any:
+        for name in stated.keys() - cls.model_fields.keys() if isinstance(stated, dict) else ():
+            if name in BUILT_IN_ENVIRONMENTS:
+                raise ValueError(f"{name} is built in and has no settings; choose another name")
+            if not (isinstance(stated[name], dict) and "class_path" in stated[name]):
+                raise ValueError(
+                    f"unknown key env.{name}; {did_you_mean(str(name), cls.model_fields)} (An "
+                    f"environment of your own needs env.{name}.class_path.)"
+                )
+        return stated

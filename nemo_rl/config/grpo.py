@@ -2,32 +2,57 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from nemo_rl.config.run import ScheduleConfig
-from nemo_rl.config.section import Count, Natural, NonNegative, Number, Positive, Section, only
+from nemo_rl.config.section import Count, Natural, NonNegative, Number, Positive, Section
 
 
 class RewardShapingConfig(Section):
-    enabled: Annotated[bool, only(False, "reward shaping")] = False
+    enabled: bool = False
+    """Lower the reward of long responses."""
     overlong_buffer_length: Count = 128
+    """The penalty grows over this many tokens before max_response_length."""
     overlong_buffer_penalty: NonNegative = 1.0
+    """The penalty at max_response_length."""
     max_response_length: Count | None = None
-    stop_properly_penalty_coef: NonNegative | None = None
+    """In sampled tokens; null takes the longest that a response can be."""
+    stop_properly_penalty_coef: Annotated[NonNegative, Field(le=1)] | None = None
+    """If set, there is no penalty by length, and a truncated sample's reward is times this."""
 
 
 class RewardScalingConfig(Section):
-    enabled: Annotated[bool, only(False, "reward scaling")] = False
+    enabled: bool = False
+    """Clip each reward to the source range, and map that linearly to the target range."""
     source_min: Number = 0.0
+    """The low end of the source range."""
     source_max: Number = 1.0
+    """Its high end."""
     target_min: Number = 0.0
+    """The low end of the target range."""
     target_max: Number = 1.0
+    """Its high end."""
+
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        for kind in ("source", "target"):
+            low, high = getattr(self, f"{kind}_min"), getattr(self, f"{kind}_max")
+            if low >= high:
+                raise ValueError(f"{kind}_min={low} must be below {kind}_max={high}")
+        return self
 
 
 class AsyncConfig(Section):
-    enabled: Annotated[bool, only(False, "asynchronous GRPO")] = False
+    enabled: bool = False
+    """Generate later steps' rollouts while the policy trains."""
     max_trajectory_age_steps: Natural = 1
+    """The most steps that the policy may take between a sample's start and its use."""
     in_flight_weight_updates: bool = False
+    """Sync in the middle of rollouts, which go on under the new weights."""
+
+    @property
+    def max_age(self) -> int:
+        return self.max_trajectory_age_steps if self.enabled else 0
 
 
 class GRPOConfig(ScheduleConfig):
@@ -51,11 +76,16 @@ class GRPOConfig(ScheduleConfig):
     """Leave a sample out of the loss when its own token_mult_prob_error is above this."""
     max_gen_kl_error: Positive | None = 0.1
     """Stop the run when train/gen_kl_error is above this; null never stops."""
-    max_rollout_turns: Annotated[Count, only(1, "a rollout of several turns")] = 1
-    use_dynamic_sampling: Annotated[bool, only(False, "dynamic sampling")] = False
+    max_rollout_turns: Count = 1
+    """The most replies in a conversation with an environment."""
+    use_dynamic_sampling: bool = False
+    """Drop each group whose rewards are all equal, and draw more until the step is full."""
     dynamic_sampling_max_gen_batches: Count = 10
-    batch_multiplier: Annotated[Positive, only(1, "dynamic sampling")] = 1.0
-    overlong_filtering: Annotated[bool, only(False, "overlong filtering")] = False
+    """The run stops if this many draws do not fill a step."""
+    batch_multiplier: Positive = 1.0
+    """With dynamic sampling, a draw has this many times num_prompts_per_step."""
+    overlong_filtering: bool = False
+    """Leave truncated samples out of the loss. They still count in their group's baseline."""
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
     async_grpo: AsyncConfig = AsyncConfig()
@@ -63,6 +93,11 @@ class GRPOConfig(ScheduleConfig):
     @property
     def samples_per_step(self) -> int:
         return self.num_prompts_per_step * self.num_generations_per_prompt
+
+    @property
+    def prompts_per_draw(self) -> int:
+        multiplier = self.batch_multiplier if self.use_dynamic_sampling else 1
+        return max(round(self.num_prompts_per_step * multiplier), 1)
 
     @property
     def validates(self) -> bool:
@@ -80,8 +115,15 @@ class GRPOConfig(ScheduleConfig):
             raise ValueError(f"advantage_clip_low={low} must be below advantage_clip_high={high}")
         return self
 
-
-_Truncated = only(None, "truncated importance sampling")
+    @model_validator(mode="after")
+    def _draws_can_fill_a_step(self) -> Self:
+        draws = self.dynamic_sampling_max_gen_batches
+        if draws * self.prompts_per_draw < self.num_prompts_per_step:
+            raise ValueError(
+                f"dynamic_sampling_max_gen_batches={draws} draws of {self.prompts_per_draw} cannot "
+                f"fill num_prompts_per_step={self.num_prompts_per_step}; raise batch_multiplier"
+            )
+        return self
 
 
 class LossConfig(Section):
@@ -105,9 +147,39 @@ class LossConfig(Section):
     """Insist on a ratio of exactly 1, by refusing more than one update a step."""
     use_importance_sampling_correction: bool = False
     """Weight each token by the ratio of the trainer's probability to the generator's."""
-    ratio_clip_c: Annotated[Positive | None, only(None, "dual clipping")] = None
-    sequence_level_importance_ratios: Annotated[bool, only(False, "GSPO")] = False
-    use_cispo: Annotated[bool, only(False, "CISPO")] = False
-    truncated_importance_sampling_type: Annotated[str | None, _Truncated] = None
-    truncated_importance_sampling_ratio: Annotated[Positive | None, _Truncated] = None
-    truncated_importance_sampling_ratio_min: Annotated[NonNegative | None, _Truncated] = None
+    ratio_clip_c: Annotated[Number, Field(gt=1)] | None = None
+    """Dual clipping: where the advantage is negative, the ratio counts up to this."""
+    sequence_level_importance_ratios: bool = False
+    """GSPO: one ratio for each sample. It needs token_level_loss=false."""
+    use_cispo: bool = False
+    """CISPO: the clipped ratio is a weight with no gradient, so that no token loses its own."""
+    truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
+    """What becomes of an importance weight that is out of bounds; null is tis, which clips it."""
+    truncated_importance_sampling_ratio: Positive | None = None
+    """The upper bound; null truncates nothing."""
+    truncated_importance_sampling_ratio_min: NonNegative | None = None
+    """The lower bound; null is 0."""
+
+    @model_validator(mode="after")
+    def _objective_is_one_thing(self) -> Self:
+        if self.sequence_level_importance_ratios and self.token_level_loss:
+            raise ValueError("sequence_level_importance_ratios needs token_level_loss=false")
+        if self.use_cispo and self.ratio_clip_c is not None:
+            raise ValueError("use_cispo bounds the ratio by itself; set ratio_clip_c=null")
+        return self
+
+    @model_validator(mode="after")
+    def _truncation_is_complete(self) -> Self:
+        key, high = "truncated_importance_sampling", self.truncated_importance_sampling_ratio
+        low = self.truncated_importance_sampling_ratio_min
+        if high is None:
+            if self.truncated_importance_sampling_type or low is not None:
+                raise ValueError(f"truncated importance sampling needs {key}_ratio")
+        elif not self.use_importance_sampling_correction:
+            raise ValueError(f"{key}_ratio needs use_importance_sampling_correction=true")
+        elif not (low or 0) <= 1 <= high:
+            raise ValueError(
+                f"{key}_ratio_min={low} and {key}_ratio={high} must have 1 between them, or they "
+                "would truncate tokens on which trainer and generator agree"
+            )
+        return self

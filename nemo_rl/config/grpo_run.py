@@ -4,9 +4,10 @@ from typing import Self
 
 from pydantic import model_validator
 
-from nemo_rl.config.data import EnvConfig
+from nemo_rl.config.data import BUILT_IN_ENVIRONMENTS, EnvConfig
 from nemo_rl.config.grpo import GRPOConfig, LossConfig
 from nemo_rl.config.schema import Config, Device
+from nemo_rl.errors import did_you_mean
 
 _RESOURCES = "policy.generation.colocated.resources"
 
@@ -33,7 +34,19 @@ class GRPORun(Config):
 
     @property
     def rows_per_step(self) -> int:
-        return self.grpo.num_prompts_per_step
+        return self.grpo.prompts_per_draw
+
+    @property
+    def max_response_length(self) -> int:
+        """For reward shaping."""
+        length, reply = self.policy.max_total_sequence_length, self.policy.generation.max_new_tokens
+        longest = min(length, (reply or length) * self.grpo.max_rollout_turns)
+        return self.grpo.reward_shaping.max_response_length or longest
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether requests or weights may reach an engine that is at work."""
+        return self.grpo.async_grpo.enabled or self.grpo.max_rollout_turns > 1
 
     @property
     def updates_per_step(self) -> int:
@@ -60,7 +73,16 @@ class GRPORun(Config):
         colocated = self.policy.generation.colocated
         if colocated.enabled:
             idle += [f"{_RESOURCES}.{key}" for key, value in colocated.resources if value]
-        return idle
+        for name in ("reward_shaping", "reward_scaling", "async_grpo"):
+            if not (section := getattr(self.grpo, name)).enabled:
+                idle += [f"grpo.{name}.{key}" for key in section.model_dump(exclude_defaults=True)]
+        keys = set[str]()
+        if not self.grpo.use_dynamic_sampling:
+            keys |= {"batch_multiplier", "dynamic_sampling_max_gen_batches"}
+        if not self.env.own:
+            keys.add("max_rollout_turns")
+        stated = self.grpo.model_dump(include=keys, exclude_defaults=True)
+        return idle + [f"grpo.{key}" for key in stated]
 
     def _check_devices(self) -> None:
         if not self.policy.generation.colocated.enabled:
@@ -94,6 +116,32 @@ class GRPORun(Config):
             raise ValueError(
                 "policy.generation.vllm_cfg.precision=fp8 samples from a rounded policy, which "
                 "would bias the gradient; set loss_fn.use_importance_sampling_correction=true"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _can_overlap(self) -> Self:
+        overlap = self.grpo.async_grpo
+        if overlap.enabled and self.policy.generation.colocated.enabled:
+            raise ValueError(
+                "grpo.async_grpo needs devices that only generate; set "
+                f"policy.generation.colocated.enabled=false and {_RESOURCES}"
+            )
+        if overlap.max_age and not self.loss_fn.use_importance_sampling_correction:
+            raise ValueError(
+                "grpo.async_grpo samples from earlier weights, which would bias the gradient; set "
+                "loss_fn.use_importance_sampling_correction=true"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _short_responses_are_not_penalised(self) -> Self:
+        shaping = self.grpo.reward_shaping
+        by_length = shaping.enabled and shaping.stop_properly_penalty_coef is None
+        if by_length and shaping.overlong_buffer_length > self.max_response_length:
+            raise ValueError(
+                f"grpo.reward_shaping.overlong_buffer_length={shaping.overlong_buffer_length} is "
+                f"more than the {self.max_response_length} tokens of the longest response; lower it"
             )
         return self
 
@@ -139,4 +187,9 @@ class GRPORun(Config):
             raise ValueError(
                 "env.python.reward is set and no source uses it; set data.default.env_name=python"
             )
+        known = [*BUILT_IN_ENVIRONMENTS, *self.env.own]
+        for name in sorted(self.data.env_names - {*known}):
+            raise ValueError(f"env_name={name} is no environment; {did_you_mean(name, known)}")
+        for name in sorted(self.env.own.keys() - self.data.env_names):
+            raise ValueError(f"no source uses env.{name}; set data.default.env_name={name}")
         return self

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_rl.config.compat import drop_foreign_keys
+from nemo_rl.config.data import EnvConfig, OwnEnvConfig
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.layers import Key, Layers, Tree
@@ -190,7 +191,8 @@ def _explain(problem: ErrorDetails, layers: Layers, kind: type[Config]) -> str:
         key, known = (*key, part), list(section.model_fields)
         node = node.get(part) if isinstance(node, dict) else None
         field = section.model_fields.get(part)
-        section = _section_in(field.annotation) if field else None
+        others = OwnEnvConfig if section is EnvConfig else None
+        section = _section_in(field.annotation) if field else others
 
     name, message = ".".join(key), problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "missing":

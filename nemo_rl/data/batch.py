@@ -24,11 +24,13 @@ class Batch:
     lengths: Tensor = _per("sample")
     target_counts: Tensor = _per("sample")
     advantages: Tensor | None = _per("sample", default=None)
+    excluded: Tensor | None = _per("sample", default=None)
+    """True for those that the loss leaves out."""
     inert: Tensor | None = _per("sample", default=None)
     """True where the loss is known to have no gradient."""
     generation_logprobs: Tensor | None = _per("target", default=None)
     old_logprobs: Tensor | None = _per("target", default=None)
-    """None when the policy has not changed since it generated the batch."""
+    """None in a step's first update, whose own pass gives them."""
     in_old_nucleus: Tensor | None = _per("target", default=None)
     reference_logprobs: Tensor | None = _per("target", default=None)
     images: Images | None = None

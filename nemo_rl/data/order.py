@@ -71,14 +71,26 @@ class RowStream(Generic[Row]):
 
     def draw(self) -> list[Row]:
         step = self._next_step().result()
+        self._ahead = {at: it for at, it in self._ahead.items() if at != self.position}
         self.position = step.end
         self._next_step()
         return step.rows
 
+    def peek(self, skipped: int) -> list[Row]:
+        """What `draw` will give after `skipped` other draws."""
+        step = self._next_step().result()
+        for _ in range(skipped):
+            step = self._step_from(step.end).result()
+        self._step_from(step.end)
+        return step.rows
+
     def _next_step(self) -> Future[Step[Row]]:
-        if (start := self.position) not in self._ahead:
+        return self._step_from(self.position)
+
+    def _step_from(self, start: Position) -> Future[Step[Row]]:
+        if start not in self._ahead:
             thread = ThreadPoolExecutor(1)
-            self._ahead = {start: thread.submit(self._step_after, start)}
+            self._ahead[start] = thread.submit(self._step_after, start)
             thread.shutdown(wait=False)
         return self._ahead[start]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl.config.data import DataConfig, EnvName, SourceConfig
+from nemo_rl.config.data import DataConfig, SourceConfig
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.columns import Columns, as_bytes
 from nemo_rl.data.framing import Framing
@@ -23,7 +23,7 @@ class Prompt:
     text: str
     """The last user message, as the model sees it."""
     answer: Any
-    env_name: EnvName
+    env_name: str
     where: str = ""
 
 
@@ -43,14 +43,14 @@ def load_prompts(
 class _PromptReader:
     def __init__(self, source: SourceConfig, chat: Chat, limits: PromptLimits) -> None:
         self._columns, self._framing = Columns(source), Framing(source)
-        self._env_name: EnvName = source.env_name or "math"
+        self._env_name = source.env_name or "math"
         self._chat, self._limits = chat, limits
 
     def check(self, row: Any, where: str) -> tuple[bytes, Any]:
         messages, answer = self._columns.problem(row, where)
         if images_in(messages):
             raise UserError(f"{where} has images, which GRPO does not take yet; nemo-rl sft does")
-        if self._env_name != "python" and not isinstance(answer, str):
+        if self._env_name in ("math", "first_integer") and not isinstance(answer, str):
             raise UserError(f"{where}: the {self._env_name} reward needs text as its answer")
         return as_bytes(messages), (messages, answer)
 

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 
 from nemo_rl.cluster.actors import Actor, Pending, results
 from nemo_rl.cluster.placement import Cluster
-from nemo_rl.config.data import EnvConfig, EnvName
+from nemo_rl.config.data import EnvConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.rewards import RewardSpec
 from nemo_rl.environments.scorer import Score, Scorer
 
 
 class Environments:
-    def __init__(self, cluster: Cluster, config: EnvConfig, names: Iterable[EnvName]) -> None:
-        self._actors: dict[EnvName, Actor[Scorer]] = {}
-        self._building = []
+    def __init__(self, cluster: Cluster, config: EnvConfig, names: Iterable[str]) -> None:
+        self._actors: dict[str, Actor[Scorer]] = {}
+        self._building, self._config = [], config
         for name in names:
             spec = RewardSpec.of(name, config)
             actor = self._actors[name] = cluster.spawn(
@@ -27,6 +27,12 @@ class Environments:
     def wait_until_ready(self) -> None:
         results(self._building)
 
-    def score(self, prompt: Prompt, responses: Sequence[str]) -> Pending[list[Score]]:
+    def may_answer(self, prompt: Prompt) -> bool:
+        """Whether its environment can give an observation."""
+        return prompt.env_name in self._config.own
+
+    def score(
+        self, prompt: Prompt, responses: Sequence[str], state: bytes | None = None
+    ) -> Pending[list[Score]]:
         actor = self._actors[prompt.env_name]
-        return actor.call(Scorer.score, prompt.text, responses, prompt.answer)
+        return actor.call(Scorer.score, prompt.text, responses, prompt.answer, state)

@@ -1,17 +1,19 @@
-"""Which function scores an environment's replies, and how it is found."""
+"""Which function or class scores an environment's replies, and how it is found."""
 
 import importlib
 import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nemo_rl.config.data import EnvConfig, EnvName, ScoringConfig
+from nemo_rl.config.data import EnvConfig, OwnEnvConfig, ScoringConfig
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
 
@@ -37,9 +39,13 @@ class RewardSpec:
     folder: Path
     """Where the command was run: relative paths and the user's own modules start here."""
     warm_up: Callable[[Reward], None] | None = None
+    own_name: str | None = None
+    """Of the user's environment, if `target` is a class."""
 
     @classmethod
-    def of(cls, name: EnvName, config: EnvConfig) -> "RewardSpec":
+    def of(cls, name: str, config: EnvConfig) -> "RewardSpec":
+        if own := config.own.get(name):
+            return cls(own.class_path, own, Path.cwd(), own_name=name)
         if name == "python":
             return cls(config.python.reward or "", config.python, Path.cwd())
         if name == "first_integer":
@@ -48,22 +54,36 @@ class RewardSpec:
         function = "answer_line_reward" if by_line else "final_answer_reward"
         return cls(f"nemo_rl.environments.maths:{function}", config.math, Path.cwd(), warm_math)
 
+    def load_class(self) -> Callable[[str, Any], Any]:
+        """With its kwargs bound."""
+        assert isinstance(self.scoring, OwnEnvConfig)
+        wanted = "a class with __init__(self, prompt, answer, **kwargs) and step(self, reply)"
+        with self._found(f"env.{self.own_name}.class_path", "Class", wanted) as kind:
+            inspect.signature(kind).bind("prompt", "answer", **self.scoring.kwargs)
+            inspect.signature(kind.step).bind("self", "reply")
+        return partial(kind, **self.scoring.kwargs)
+
     def load(self) -> Reward:
-        place, _, name = self.target.rpartition(":")
-        setting = f"env.python.reward={self.target}"
-        if not place or not name:
-            raise UserError(f"{setting}: write path/to/file.py:function or module:function")
-        try:
-            reward: Reward = getattr(self._module(place), name)
+        wanted = "a function(prompt, response, answer)"
+        with self._found("env.python.reward", "function", wanted) as found:
+            reward: Reward = found
             inspect.signature(reward).bind("prompt", "response", "answer")
-        except Exception as error:
-            raise UserError(
-                f"{setting} does not give a function(prompt, response, answer): "
-                f"{type(error).__name__}: {error}"
-            ) from error
         if self.warm_up:
             self.warm_up(reward)
         return reward
+
+    @contextmanager
+    def _found(self, key: str, noun: str, wanted: str) -> Iterator[Any]:
+        """The target, for the block to check."""
+        place, _, name = self.target.rpartition(":")
+        if not place or not name:
+            raise UserError(f"{key}={self.target}: write path/to/file.py:{noun} or module:{noun}")
+        try:
+            yield getattr(self._module(place), name)
+        except Exception as error:
+            raise UserError(
+                f"{key}={self.target} does not give {wanted}: {type(error).__name__}: {error}"
+            ) from error
 
     def _module(self, place: str) -> ModuleType:
         if not place.endswith(".py"):

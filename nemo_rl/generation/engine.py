@@ -37,6 +37,8 @@ class EngineSpec:
     stop_token_ids: list[int]
     device_type: str
     tenancy: Tenancy = Tenancy()
+    interleaves: bool = False
+    """Whether requests or weights may come while others are being served."""
 
     @property
     def module(self) -> str:
@@ -61,6 +63,8 @@ class Request:
     samples: int
     max_new_tokens: int
     sampling: Sampling
+    priority: int = 0
+    """The lowest is served first."""
 
 
 @dataclass(frozen=True)
@@ -81,11 +85,11 @@ class Group:
 class Engine(Protocol):
     """Starts on meaningless weights, so that a sync that does not happen cannot go unnoticed."""
 
-    def submit(self, requests: list[Request], seed: int) -> None:
-        """Queue `requests`, and seed all sampling from here on."""
+    def submit(self, requests: list[Request], seed: int | None) -> None:
+        """Queue `requests`. With a `seed`, all sampling starts anew from it."""
 
-    def collect(self) -> list[Group]:
-        """Work until at least one group has finished."""
+    def collect(self, seconds: float) -> list[Group]:
+        """Work until at least one group has finished, or for `seconds`, but one step at least."""
 
     def connect(self, link: Link) -> None: ...
 
@@ -94,7 +98,10 @@ class Engine(Protocol):
     def update(self, parcel: Parcel) -> None: ...
 
     def finish_update(self) -> list[str]:
-        """Drop all that was cached under the old weights, and name any that were not replaced."""
+        """Drop all that was cached under the old weights, and name any that were not replaced.
+
+        Unfinished samples keep their tokens, and are computed again before they go on.
+        """
 
     def sleep(self) -> None:
         """Give up GPU memory. The weights are lost."""

@@ -1,19 +1,28 @@
 """The generation actors of a run, as one generator."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import count
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from nemo_rl.cluster.actors import Actor, Pending, first_done, results
+from nemo_rl.cluster.actors import Actor, Pending
 from nemo_rl.cluster.placement import Cluster
 from nemo_rl.config.schema import Device
-from nemo_rl.generation.engine import Engine, EngineSpec, Group, Request, start_engine
+from nemo_rl.generation.engine import Engine, EngineSpec, Group, Request, Response, start_engine
 from nemo_rl.transfer.links import Broadcast, Link
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+Deliver = Callable[[list[Response]], None]
+
+_LONGEST_DEAFNESS = 0.05  # Seconds. An engine takes no other call while it collects.
 
 
 def _environment(spec: EngineSpec) -> dict[str, str]:
@@ -44,17 +53,21 @@ class Generator:
             )
             for replica, (node, first) in enumerate(places)
         ]
+        self._numbers = count()
+        self._owed: dict[Actor[Engine], dict[int, Deliver]] = {it: {} for it in self._replicas}
+        self._collecting: set[Actor[Engine]] = set()
+        self._is_paused = False
+
+    def __len__(self) -> int:
+        return len(self._replicas)
 
     def start(self) -> list[Pending[None]]:
         return [replica.build(start_engine, self.spec) for replica in self._replicas]
 
     def connect(self, broadcast: Broadcast | None) -> list[Pending[None]]:
-        width, count = (
-            self.spec.devices_per_replica,
-            len(self._replicas) // self.spec.tenancy.engines,
-        )
+        width, places = self.spec.devices_per_replica, len(self) // self.spec.tenancy.engines
         return [
-            replica.call(Engine.connect, Link(broadcast, 1 + number * width, number // count))
+            replica.call(Engine.connect, Link(broadcast, 1 + number * width, number // places))
             for number, replica in enumerate(self._replicas)
         ]
 
@@ -63,23 +76,41 @@ class Generator:
     ) -> list[Pending[R]]:
         return [replica.call(method, *args, **kwargs) for replica in self._replicas]
 
-    def generate(self, requests: list[Request], seed: Sequence[int]) -> Iterator[Group]:
-        """Groups as they finish. Each replica samples from its own stream of `seed`."""
-        count = len(self._replicas)
-        seeds = np.random.SeedSequence(seed).generate_state(count).tolist()
-        shares = {replica: requests[i::count] for i, replica in enumerate(self._replicas)}
-        results(
-            [
-                replica.call(Engine.submit, share, own_seed)
-                for (replica, share), own_seed in zip(shares.items(), seeds, strict=True)
-            ]
-        )
-        owed = {replica: len(share) for replica, share in shares.items()}
-        collecting = {replica.call(Engine.collect): replica for replica in owed if owed[replica]}
-        while collecting:
-            call = first_done(list(collecting))
-            replica, groups = collecting.pop(call), call.result()
-            owed[replica] -= len(groups)
-            if owed[replica]:
-                collecting[replica.call(Engine.collect)] = replica
-            yield from groups
+    def submit(self, jobs: Sequence[tuple[Request, Deliver]], seed: Sequence[int] | None) -> None:
+        """Any later wait delivers the responses as they finish.
+
+        Requests of one number go to one replica, which has their prefix. Each replica samples from
+        its own stream of `seed`.
+        """
+        shares: dict[Actor[Engine], list[Request]] = {}
+        for request, deliver in jobs:
+            replica, number = self._replicas[request.number % len(self)], next(self._numbers)
+            shares.setdefault(replica, []).append(replace(request, number=number))
+            self._owed[replica][number] = deliver
+        streams = np.random.SeedSequence(seed).generate_state(len(self)).tolist() if seed else []
+        seeds = dict(zip(self._replicas, streams, strict=False))
+        for replica, share in shares.items():
+            replica.call(Engine.submit, share, seeds.get(replica)).then(lambda _: None)
+            self._keep_busy(replica)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No engine samples between the calls that are made inside."""
+        self._is_paused = True
+        yield
+        self._is_paused = False
+        for replica in self._replicas:
+            self._keep_busy(replica)
+
+    def _keep_busy(self, replica: Actor[Engine]) -> None:
+        if self._owed[replica] and replica not in self._collecting and not self._is_paused:
+            self._collecting.add(replica)
+            seconds = _LONGEST_DEAFNESS if self.spec.interleaves else math.inf
+            replica.call(Engine.collect, seconds).then(partial(self._deliver, replica))
+
+    def _deliver(self, replica: Actor[Engine], groups: list[Group]) -> None:
+        finished = [(self._owed[replica].pop(it.number), it.responses) for it in groups]
+        self._collecting.remove(replica)
+        self._keep_busy(replica)
+        for deliver, responses in finished:
+            deliver(responses)

@@ -1,20 +1,19 @@
 """Generation with a stock transformers model: slow, and runs anywhere."""
 
-from collections import deque
+import time
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
-from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
+from nemo_rl.generation.decoding import Decoding, cached_tokens
+from nemo_rl.generation.engine import EngineSpec, Group, Request
 from nemo_rl.models.skeleton import build_skeleton
 from nemo_rl.transfer.coverage import poison, still_poisoned
 from nemo_rl.transfer.links import Link, Parcel, Receiver
 
 _CACHED_TOKENS = 32_768
+_MOST_BATCHES = 4  # That take turns. A batch cannot take in requests that come after it began.
 
 
 class TransformersEngine:
@@ -27,22 +26,27 @@ class TransformersEngine:
         dtype = getattr(torch, spec.policy.precision)
         self._model: Any = build_skeleton(spec.source.config.parsed, dtype, "sdpa")
         self.wake_weights()
-        self._queue: deque[Request] = deque()
+        self._queue: list[Request] = []
+        self._batches: list[Decoding] = []
         self._random = torch.Generator(self._device)
 
-    def submit(self, requests: list[Request], seed: int) -> None:
-        self._random.manual_seed(seed)
-        self._queue += requests
+    def submit(self, requests: list[Request], seed: int | None) -> None:
+        if seed is not None:
+            self._random.manual_seed(seed)
+        self._queue = sorted(self._queue + requests, key=lambda it: it.priority)
 
-    def collect(self) -> list[Group]:
-        requests = [self._queue.popleft()]
-        while self._queue and _fit_together([*requests, self._queue[0]]):
-            requests.append(self._queue.popleft())
-        responses = iter(self._generate(requests))
-        return [
-            Group(request.number, [next(responses) for _ in range(request.samples)])
-            for request in requests
-        ]
+    def collect(self, seconds: float) -> list[Group]:
+        finished, end = list[Group](), time.monotonic() + seconds
+        while (self._queue or self._batches) and not finished:
+            self._admit()
+            batch = min(self._batches, key=lambda it: it.requests[0].priority)
+            finished = batch.step(self._model, self._random, self._has_stopped)
+            self._batches.remove(batch)
+            if batch.running:
+                self._batches.append(batch)
+            if time.monotonic() >= end:
+                break
+        return finished
 
     def connect(self, link: Link) -> None:
         self._receiver = Receiver(link, 0, self._device)
@@ -59,6 +63,8 @@ class TransformersEngine:
                     place.of(weights[place.weight]).copy_(tensor)
 
     def finish_update(self) -> list[str]:
+        for batch in self._batches:
+            batch.drop_cache()
         return still_poisoned(self._model)
 
     def sleep(self) -> None:
@@ -79,52 +85,19 @@ class TransformersEngine:
         self._model.load_state_dict(weights, strict=False, assign=True)
         self._model.tie_weights()
 
-    @torch.no_grad()
-    def _generate(self, requests: list[Request]) -> list[Response]:
-        """Each prompt is computed once, and its cache copied for each of its samples."""
-        prompts = [torch.tensor(request.prompt, dtype=torch.long) for request in requests]
-        inputs, mask = (
-            pad_sequence(rows, batch_first=True, padding_side="left").to(self._device)
-            for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])
-        )
-        rows = [row for row, request in enumerate(requests) for _ in range(request.samples)]
-        limits = [requests[row].max_new_tokens for row in rows]
-        tokens: list[list[int]] = [[] for _ in rows]
-        logprobs: list[list[float]] = [[] for _ in rows]
-        running, stopped, cache = list(range(len(rows))), set(), None
-        while running:
-            logits, cache = self._next_logits(inputs, mask, cache)
-            drawn, drawn_logprobs = requests[0].sampling.draw(logits[rows], self._random)
-            for sample, token, logprob in zip(
-                running, drawn.tolist(), drawn_logprobs.tolist(), strict=True
-            ):
-                tokens[sample].append(token)
-                logprobs[sample].append(logprob)
-                if self._has_stopped(tokens[sample]):
-                    stopped.add(sample)
-            going = [
-                i for i, s in enumerate(running) if s not in stopped and len(tokens[s]) < limits[s]
-            ]
-            kept = torch.tensor([rows[i] for i in going], dtype=torch.long, device=self._device)
-            cache.reorder_cache(kept)
-            inputs = drawn[going, None]
-            mask = torch.cat([mask[kept], torch.ones_like(inputs)], dim=1)
-            running, rows = [running[i] for i in going], list(range(len(going)))
-        return [
-            Response(np.array(ids, np.int32), np.array(values, np.float32), sample not in stopped)
-            for sample, (ids, values) in enumerate(zip(tokens, logprobs, strict=True))
-        ]
-
-    def _next_logits(self, inputs: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        output = self._model(
-            input_ids=inputs,
-            attention_mask=mask,
-            position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :],
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        return output.logits[:, -1], output.past_key_values
+    def _admit(self) -> None:
+        """Start a batch from the head of the queue, if there is room for it or it is urgent."""
+        queue, running = self._queue, [it.requests for it in self._batches]
+        if not queue:
+            return
+        size = 1
+        while size < len(queue) and _fit_together(queue[: size + 1]):
+            size += 1
+        needed = sum(map(cached_tokens, [queue[:size], *running]))
+        is_urgent = all(queue[0].priority < it[0].priority for it in running)
+        if is_urgent or (needed <= _CACHED_TOKENS and len(running) < _MOST_BATCHES):
+            self._batches.append(Decoding(queue[:size], self._device))
+            del queue[:size]
 
     def _has_stopped(self, tokens: list[int]) -> bool:
         if tokens[-1] in self._spec.stop_token_ids:
@@ -134,9 +107,9 @@ class TransformersEngine:
 
 
 def _fit_together(requests: list[Request]) -> bool:
-    longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-    samples = sum(request.samples for request in requests)
-    return samples * longest <= _CACHED_TOKENS and requests[0].sampling == requests[-1].sampling
+    first, last = requests[0], requests[-1]
+    alike = (first.sampling, first.priority) == (last.sampling, last.priority)
+    return alike and cached_tokens(requests) <= _CACHED_TOKENS
 
 
 ENGINE = TransformersEngine

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import time
 import uuid
 from dataclasses import fields
 from pathlib import Path
@@ -57,6 +58,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
         "skip_tokenizer_init": not policy.generation.stop_strings,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
+        "scheduling_policy": "priority" if spec.interleaves else "fcfs",
     }
     if spec.tenancy.samples:
         defaults["kv_cache_memory_bytes"] = spec.tenancy.cache_bytes
@@ -97,13 +99,15 @@ class VllmEngine:
         self._groups: dict[int, list[Response | None]] = {}
         self._submitted = 0
 
-    def submit(self, requests: list[Request], seed: int) -> None:
+    def submit(self, requests: list[Request], seed: int | None) -> None:
         engine, stop_strings = self._engine, self._spec.policy.generation.stop_strings
         # A seed on each request would put vLLM's sampler on a slow path, one request at a time.
-        engine.collective_rpc("reseed", args=(seed,))
+        if seed is not None:
+            engine.collective_rpc("reseed", args=(seed,))
         for request in requests:
             prompt, params = tokens_input(request.prompt.tolist()), self._sampling_params(request)
             checked = engine.input_processor.process_inputs("", prompt, params, ("generate",))
+            checked.priority = request.priority
             self._groups[request.number] = [None] * request.samples
             for place in range(request.samples):
                 self._submitted += 1
@@ -114,8 +118,8 @@ class VllmEngine:
                 self._samples[one.request_id] = Sample(request.number, place, text)
                 engine.engine_core.add_request(one)
 
-    def collect(self) -> list[Group]:
-        core, finished = self._engine.engine_core, list[Group]()
+    def collect(self, seconds: float) -> list[Group]:
+        core, finished, end = self._engine.engine_core, list[Group](), time.monotonic() + seconds
         while self._samples and not finished:
             for output in core.get_output().outputs:
                 sample = self._samples.get(output.request_id)
@@ -128,6 +132,8 @@ class VllmEngine:
                     if all(responses):
                         del self._groups[sample.group]
                         finished.append(Group(sample.group, [*filter(None, responses)]))
+            if time.monotonic() >= end:
+                break
         return finished
 
     def connect(self, link: Link) -> None:
@@ -142,7 +148,7 @@ class VllmEngine:
 
     def finish_update(self) -> list[str]:
         self._engine.collective_rpc("finish_weight_update")
-        if not self._engine.reset_prefix_cache():
+        if not self._engine.reset_prefix_cache(reset_running_requests=True):
             raise RunStopped("vLLM would not drop the prefixes that it cached under old weights")
         return [name for names in self._engine.collective_rpc("still_poisoned") for name in names]
 

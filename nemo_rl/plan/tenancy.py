@@ -101,7 +101,9 @@ def _worthwhile(config: GRPORun, costs: Costs, card: Card) -> int:
 
 def _samples_at_once(config: GRPORun, engines: int) -> int:
     grpo, replicas = config.grpo, engines * len(config.generation_devices)
-    training = math.ceil(grpo.num_prompts_per_step / replicas) * grpo.num_generations_per_prompt
+    training = math.ceil(grpo.prompts_per_draw / replicas) * grpo.num_generations_per_prompt
+    if grpo.async_grpo.in_flight_weight_updates:
+        training *= 1 + grpo.async_grpo.max_age
     validation = grpo.val_batch_size if grpo.validates else 0
     stated = config.policy.generation.vllm_kwargs
     most: int = stated.get("max_num_seqs") or _MOST_SAMPLES

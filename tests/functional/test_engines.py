@@ -8,15 +8,18 @@ import pytest
 import torch
 
 from nemo_rl.algorithms import sync as sync_module
+from nemo_rl.algorithms.collector import Order
 from nemo_rl.algorithms.grpo import GRPO
 from nemo_rl.algorithms.launch_grpo import read_grpo_inputs, start_actors
 from nemo_rl.algorithms.loss import GRPOLoss
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.rollouts import to_batch
+from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import open_cluster
 from nemo_rl.config.load import load_config
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.errors import RunStopped
+from nemo_rl.generation.engine import Engine
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.transfer.links import Parcel
@@ -67,6 +70,10 @@ def prompt(length, seed=0):
     return Prompt(tokens, "", "", "python")
 
 
+def reply(rollout):
+    return rollout.turns[0].reply
+
+
 @dataclass
 class Rig:
     run: GRPO
@@ -74,7 +81,9 @@ class Rig:
     sent_names: list[str]
 
     def roll(self, prompts, sampling=None, seed=0, samples=8):
-        return self.run.collector.collect(prompts, samples, sampling or Sampling(), [seed], Timer())
+        with self.run.collector.generating(Timer()):
+            order = Order(prompts, samples, sampling or Sampling(), [seed])
+            return self.run.collector.start(order).wait(Timer())
 
     def gaps(self, rollouts, sampling=None):
         """[targets] How far the trainer now is from the log-probabilities of `rollouts`."""
@@ -125,25 +134,25 @@ def test_generator_and_trainer_give_the_same_logprobs(rig, sampling):
 def test_ids_beyond_the_tokenizer_are_sampled_and_trained_on_like_any_other(rig):
     """M9."""
     rollouts = rig.roll([prompt(5)], samples=32)
-    assert max(it.response.tokens.max() for it in rollouts) >= len(tiny.tokenizer())
+    assert max(reply(it).tokens.max() for it in rollouts) >= len(tiny.tokenizer())
     assert rig.gaps(rollouts).max() < rig.tolerance
 
 
 def test_a_reply_ends_at_any_end_token_or_stop_string_or_else_is_cut_off(rig):
     """M7."""
     ends = {tiny.EOS, SECOND_END, tiny.tokenizer().convert_tokens_to_ids(STOP_STRING)}
-    responses = [it.response for it in rig.roll([prompt(4, it) for it in range(8)], samples=16)]
+    responses = [reply(it) for it in rig.roll([prompt(4, it) for it in range(8)], samples=16)]
     assert {it.tokens[-1] for it in responses if not it.truncated} == ends
     assert {len(it.tokens) for it in responses if it.truncated} == {6}
     for response in responses:
         assert not ends & set(response.tokens[: None if response.truncated else -1])
-    assert max(len(it.response.tokens) for it in rig.roll([prompt(318)])) == 2
+    assert max(len(reply(it).tokens) for it in rig.roll([prompt(318)])) == 2
 
 
 def test_samples_differ_across_replicas_and_seeds_and_repeat_for_a_seed(rig):
     """M8. With two replicas, each gets one copy of the prompt."""
     first, again, other = (
-        [it.response.tokens.tolist() for it in rig.roll([prompt(5)] * 2, seed=seed)]
+        [reply(it).tokens.tolist() for it in rig.roll([prompt(5)] * 2, seed=seed)]
         for seed in (1, 1, 2)
     )
     assert first == again and first != other
@@ -152,7 +161,7 @@ def test_samples_differ_across_replicas_and_seeds_and_repeat_for_a_seed(rig):
 
 def test_greedy_replies_do_not_depend_on_the_seed(rig):
     first, second = (rig.roll([prompt(5)], Sampling(0), seed, samples=1)[0] for seed in (1, 2))
-    assert first.response.tokens.tolist() == second.response.tokens.tolist()
+    assert reply(first).tokens.tolist() == reply(second).tokens.tolist()
 
 
 def test_after_a_sync_the_generator_is_the_new_policy_and_has_no_old_prefixes(rig, monkeypatch):
@@ -179,7 +188,28 @@ def test_a_sync_back_to_earlier_weights_gives_the_earlier_samples(rig, tmp_path)
     assert rig.gaps(second).max() < rig.tolerance < rig.gaps(first).max()
     policy.resume(tmp_path, 0)
     for before, after in zip(first, rig.roll(prompts), strict=True):
-        assert after.response.logprobs.tolist() == before.response.logprobs.tolist()
+        assert reply(after).logprobs.tolist() == reply(before).logprobs.tolist()
+
+
+def test_samples_that_a_sync_interrupts_go_on_under_the_new_weights(rig, tmp_path):
+    """S6, for the caches of running samples. Each token is wholly of one policy or the other."""
+    collector, policy = rig.run.collector, rig.run.policy
+    generator, long_prompts = collector.generator, [prompt(100, seed) for seed in range(4)]
+    if generator.spec.tenancy.sleeps:
+        pytest.skip("an engine that sleeps is never at work during a sync")
+    earlier = rig.roll(long_prompts)
+    policy.save(tmp_path, with_optimizer=False)
+    rig.train(earlier)
+    with generator.paused():
+        running = collector.start(Order(long_prompts, 8, Sampling(), [3]))
+        for _ in range(2):
+            assert not any(results(generator.on_all(Engine.collect, 0)))
+        collector._sync.transfer()
+    rollouts = running.wait(Timer())
+    is_new = rig.gaps(rollouts) < rig.tolerance
+    policy.resume(tmp_path, 0)
+    is_old = rig.gaps(rollouts) < rig.tolerance
+    assert (is_old | is_new).all() and not is_old.all() and not is_new.all()
 
 
 def test_a_sync_that_withholds_one_tensor_stops_the_run(rig, monkeypatch):

@@ -89,7 +89,35 @@ def refusal(config_file, capsys, monkeypatch):
         ("checkpointing.metric_name=val:acuracy", "did you mean val:accuracy?"),
         ("checkpointing.checkpoint_dir=train.jsonl", "cannot create the folder"),
         ("logger.wandb_enabled=true logger.wandb.projet=a", "did you mean project?"),
-        ("grpo.async_grpo.enabled=true", "asynchronous GRPO is not supported"),
+        ("grpo.async_grpo.enabled=true", "needs devices that only generate"),
+        (
+            "grpo.async_grpo.enabled=true cluster.gpus_per_node=2 "
+            "policy.generation.colocated.enabled=false "
+            "policy.generation.colocated.resources.gpus_per_node=1",
+            "set loss_fn.use_importance_sampling_correction=true",
+        ),
+        ("grpo.use_dynamic_sampling=true grpo.batch_multiplier=4", "x grpo.batch_multiplier=4 is"),
+        (
+            "grpo.use_dynamic_sampling=true grpo.batch_multiplier=0.25 "
+            "grpo.dynamic_sampling_max_gen_batches=3",
+            "3 draws of 1 cannot fill",
+        ),
+        ("grpo.reward_shaping.enabled=true", "more than the 6 tokens of the longest response"),
+        ("grpo.reward_scaling.source_max=0", "source_min=0.0 must be below source_max=0.0"),
+        ("loss_fn.ratio_clip_c=1", "greater than 1"),
+        ("loss_fn.ratio_clip_c=3 loss_fn.use_cispo=true", "set ratio_clip_c=null"),
+        ("loss_fn.sequence_level_importance_ratios=true", "needs token_level_loss=false"),
+        ("loss_fn.truncated_importance_sampling_type=icepop", "needs truncated_importance_sampl"),
+        ("loss_fn.truncated_importance_sampling_ratio=2", "needs use_importance_sampling_corr"),
+        (
+            "loss_fn.truncated_importance_sampling_ratio=0.5 "
+            "loss_fn.use_importance_sampling_correction=true",
+            "must have 1 between them",
+        ),
+        ("env.maths.num_workers=1", "unknown key env.maths; did you mean math?"),
+        ("env.mine.class_path=a.py:A", "no source uses env.mine"),
+        ("env.mine.class_path=a.py:A env.mine.kwarg.a=1", "unknown key env.mine.kwarg in"),
+        ("env.python.reward=null data.default.env_name=mat", "no environment; did you mean math?"),
         ("policy.megatron_cfg.enabled=true", "the Megatron backend is not supported"),
     ],
 )

@@ -156,5 +156,5 @@ def test_the_metrics_file_holds_whole_lines_and_each_step_once(tmp_path):
 
 def test_a_rewards_error_is_logged_without_its_secret(monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "sk-planted-value")
-    rollout = Rollout(Mock(), Mock(tokens=[]), "", Score(0, "401 for sk-planted-value"))
+    rollout = Rollout(Mock(), [], "", Score(0, "401 for sk-planted-value"), False, 0)
     assert rollout.record()["reward_error"] == "401 for <hidden>"

@@ -188,12 +188,18 @@ def test_a_dropped_key_that_has_no_value_is_named(config, policy, cause):
         "grpo.dynamic_sampling_max_gen_batches=4",
         "grpo.reward_scaling.target_min=-1",
         "grpo.reward_shaping.max_response_length=${policy.max_total_sequence_length}",
-        "policy.dtensor_cfg.lora_cfg.dim=64",
-        "policy.generation.vllm_cfg.async_engine=true",
+        "grpo.batch_multiplier=2",
+        "grpo.max_rollout_turns=2",
     ],
 )
 def test_a_setting_of_a_feature_that_is_off_gets_the_notice(config, setting):
-    assert config("", setting).err == f"{NOTICE}{setting.partition('=')[0]}\n"
+    key = setting.partition("=")[0]
+    assert config("", setting).err == f"These keys have no effect, given the others: {key}\n"
+
+
+def test_the_choice_of_vllms_asynchronous_engine_gets_the_notice(config):
+    key = "policy.generation.vllm_cfg.async_engine"
+    assert config("", f"{key}=true").err == f"{NOTICE}{key}\n"
 
 
 @pytest.mark.parametrize("base", [GRPO, SFT])
@@ -212,20 +218,9 @@ def test_settings_that_sft_does_not_use_get_a_notice(config):
 @pytest.mark.parametrize(
     ("setting", "feature"),
     [
-        ("grpo.async_grpo.enabled=true", "asynchronous GRPO"),
-        ("grpo.batch_multiplier=2", "dynamic sampling"),
-        ("grpo.max_rollout_turns=2", "a rollout of several turns"),
-        ("grpo.overlong_filtering=true", "overlong filtering"),
-        ("grpo.reward_scaling.enabled=true", "reward scaling"),
-        ("grpo.reward_shaping.enabled=true", "reward shaping"),
-        ("grpo.use_dynamic_sampling=true", "dynamic sampling"),
         ("logger.mlflow.enabled=true", "MLflow"),
         ("logger.mlflow_enabled=true", "MLflow"),
         ("logger.swanlab_enabled=true", "SwanLab"),
-        ("loss_fn.ratio_clip_c=10", "dual clipping"),
-        ("loss_fn.sequence_level_importance_ratios=true", "GSPO"),
-        ("loss_fn.truncated_importance_sampling_ratio=2", "truncated importance sampling"),
-        ("loss_fn.use_cispo=true", "CISPO"),
         ("policy.dtensor_cfg.lora_cfg.enabled=true", "LoRA"),
         ("policy.generation.vllm_cfg.expert_parallel_size=2", "expert parallelism"),
         ("policy.generation.vllm_cfg.pipeline_parallel_size=2", "pipeline parallelism"),

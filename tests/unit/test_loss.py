@@ -10,6 +10,22 @@ from nemo_rl.data.batch import Batch
 from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.policy.trainer import Update
 
+GSPO = {"sequence_level_importance_ratios": True, "token_level_loss": False}
+
+
+def truncation(kind, low, high):
+    return {
+        "use_importance_sampling_correction": True,
+        "truncated_importance_sampling_type": kind,
+        "truncated_importance_sampling_ratio_min": low,
+        "truncated_importance_sampling_ratio": high,
+    }
+
+
+def above(*ratios):
+    """Log-probabilities that are `ratios` times as likely as -3."""
+    return [-3 + math.log(it) for it in ratios]
+
 
 def evaluate(cur, advantages, sizes=None, inside=None, unfiltered=None, threshold=None, **given):
     """The loss, its gradient by `cur`, and the metrics. Lists are for each target."""
@@ -18,6 +34,8 @@ def evaluate(cur, advantages, sizes=None, inside=None, unfiltered=None, threshol
     extra = {"generation_logprobs": cur.detach()} | {
         field: torch.tensor(given.pop(name)) for name, field in names.items() if name in given
     }
+    if "excluded" in given:
+        extra["excluded"] = torch.tensor(given.pop("excluded"))
     responses = [torch.zeros(size) for size in sizes or [1] * len(cur)]
     batch = Batch.of(
         [torch.zeros(1)] * len(responses), responses, advantages=torch.tensor(advantages), **extra
@@ -49,6 +67,59 @@ def evaluate(cur, advantages, sizes=None, inside=None, unfiltered=None, threshol
 def test_the_ratio_is_clipped_only_where_that_is_worse(ratio, advantage, loss, gradient):
     result = evaluate([-1 + math.log(ratio)], [advantage], old=[-1.0], ratio_clip_max=0.3)
     assert (result[0], *result[1]) == pytest.approx((loss, gradient))
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "gradient"),
+    [(2.5, -2.0, 5.0, 5.0), (4, -2.0, 6.0, 0), (4, 2.0, -2.4, 0), (0.5, -2.0, 1.6, 0)],
+)
+def test_dual_clipping_bounds_only_a_negative_advantage(ratio, advantage, loss, gradient):
+    result = evaluate(above(ratio), [advantage], old=[-3.0], ratio_clip_c=3)
+    assert (result[0], *result[1]) == pytest.approx((loss, gradient))
+
+
+@pytest.mark.parametrize(("ratio", "weight"), [(1.1, 1.1), (2, 1.2), (0.5, 0.8)])
+def test_cispo_keeps_the_gradient_of_a_clipped_token(ratio, weight):
+    loss, gradient, _ = evaluate([-1.0], [2.0], old=[-1 - math.log(ratio)], use_cispo=True)
+    assert (loss, *gradient) == pytest.approx((2 * weight, -2 * weight))
+
+
+def test_gspo_clips_a_samples_geometric_mean_and_not_its_tokens():
+    """The ratios are sqrt(2.42 x 0.5) = 1.1, and cbrt(1 x 1 x 8) = 2, which is clipped to 1.2."""
+    cur = above(2.42, 0.5, 1, 1, 8)
+    loss, gradient, _ = evaluate(cur, [2.0, 1.0], sizes=[2, 3], old=[-3.0] * 5, **GSPO)
+    assert (loss, *gradient) == pytest.approx((-(2.2 + 1.2) / 2, -0.55, -0.55, 0, 0, 0))
+
+
+@pytest.mark.parametrize(("high", "weight"), [(10, 6), (4, 4)])
+def test_gspo_weights_a_sample_by_the_product_of_its_tokens_weights(high, weight):
+    settings = GSPO | truncation("tis", None, high)
+    loss, gradient, _ = evaluate(above(2, 3), [1.0], sizes=[2], gen=[-3.0] * 2, **settings)
+    assert (loss, *gradient) == pytest.approx((-weight, -weight / 2, -weight / 2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "weights", "rate"),
+    [
+        ("tis", 0.5, [0.5, 2, 1.5, 2], 0.75),
+        (None, None, [0.25, 2, 1.5, 2], 0.5),
+        ("icepop", 0.5, [0, 0, 1.5, 0], 0.75),
+        ("seq-mask-tis", 0.5, [0.25, 4, 0, 0], 0.5),
+    ],
+)
+def test_truncated_importance_sampling(kind, low, weights, rate):
+    """The two samples' geometric means are 1 and 3."""
+    batch = {"sizes": [2, 2], "gen": [-3.0] * 4, **truncation(kind, low, 2)}
+    _, gradient, metrics = evaluate(above(0.25, 4, 1.5, 6), [1.0, 1.0], **batch)
+    assert gradient == pytest.approx([-it / 4 for it in weights])
+    assert metrics["importance_truncation_rate"] == rate
+
+
+def test_an_excluded_sample_leaves_the_loss_its_denominator_and_the_kl():
+    batch = {"sizes": [1, 2], "ref": [-1.0, -2.0, -2.0], "gen": [-1.0, -1.0, -3.0]}
+    loss, gradient, metrics = evaluate([-1.0] * 3, [1.0, 5.0], excluded=[False, True], **batch)
+    assert (loss, gradient, metrics["num_valid_samples"]) == (-1.0, [-1.0, 0, 0], 1)
+    assert metrics["token_mult_prob_error"] == pytest.approx((2 + math.e**2) / 3)
 
 
 def test_without_an_old_pass_the_ratio_is_one_and_still_has_a_gradient():
@@ -112,13 +183,22 @@ def test_a_sample_past_the_error_threshold_leaves_the_loss_but_not_the_mismatch(
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
-@pytest.mark.parametrize("token_level", [True, False])
-def test_a_bad_value_at_a_masked_position_changes_nothing(bad, token_level):
+@pytest.mark.parametrize(
+    "objective",
+    [
+        {"ratio_clip_c": 3},
+        {"token_level_loss": False},
+        {"use_cispo": True},
+        GSPO,
+        *(truncation(kind, 0.9, 1.1) for kind in ("tis", "icepop", "seq-mask-tis")),
+    ],
+)
+def test_a_bad_value_at_a_masked_position_changes_nothing(bad, objective):
     """G7."""
     clean = {"cur": [-1.0, -2.0], "old": [-1.1, -2.0], "gen": [-1.2, -1.9], "ref": [-1.5, -2.5]}
     settings = {
         "advantages": [2.0],
-        "token_level_loss": token_level,
+        **objective,
         "use_importance_sampling_correction": True,
         "use_on_policy_kl_approximation": True,
     }

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from nemo_rl.algorithms.shaping import scaled, shaped
+from nemo_rl.config.grpo import RewardScalingConfig, RewardShapingConfig
+
+
+def test_scaling_clips_to_the_source_range_and_maps_it_to_the_target():
+    config = RewardScalingConfig(enabled=True, source_min=1, source_max=5, target_min=-1)
+    rewards = torch.tensor([0.0, 1, 2, 5, 9])
+    assert scaled(rewards, config).tolist() == [-1, -1, -0.5, 1, 1]
+    assert scaled(rewards, config.model_copy(update={"enabled": False})).tolist() == [0, 1, 2, 5, 9]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"enabled": True}, [1, 1, 0.5, -1, -1.5]),
+        ({"enabled": True, "stop_properly_penalty_coef": 0.25}, [1, 1, 1, 0.25, 1]),
+        ({"enabled": True, "stop_properly_penalty_coef": 0}, [1, 1, 1, 0, 1]),
+        ({"enabled": False}, [1] * 5),
+    ],
+)
+def test_shaping_lowers_the_reward_of_long_or_truncated_responses(settings, expected):
+    config = RewardShapingConfig(overlong_buffer_length=4, overlong_buffer_penalty=2, **settings)
+    lengths = torch.tensor([1, 6, 7, 10, 11])
+    assert shaped(torch.ones(5), lengths, lengths == 10, config, longest=10).tolist() == expected

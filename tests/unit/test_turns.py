@@ -1,0 +1,137 @@
+"""Environments of several turns, and the tokens and loss of their conversations."""
+
+import runpy
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from nemo_rl.algorithms.rollouts import Rollout, Turn, to_batch
+from nemo_rl.config.data import EnvConfig
+from nemo_rl.config.load import load_config, to_yaml
+from nemo_rl.config.policy import TokenizerConfig
+from nemo_rl.data.chat import Chat
+from nemo_rl.data.observations import Observations
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.environments.rewards import RewardSpec
+from nemo_rl.environments.scorer import Score, Scorer
+from nemo_rl.errors import UserError
+from nemo_rl.generation.engine import Response
+from tests import tiny
+from tests.functional.command import ROOT
+
+CALCULATOR = ROOT / "examples/calculator.py"
+CLOSING = (
+    "{% for m in messages if m.role != 'tool' %}<s>{{ m.role[0] }}:{{ m.content }}</s>\n"
+    "{% endfor %}<s>a:"
+)
+
+
+def spec(target, **kwargs):
+    return RewardSpec.of("mine", EnvConfig(mine={"class_path": target, "kwargs": kwargs}))
+
+
+@pytest.fixture
+def chat(model_folder):
+    return Chat(model_folder, TokenizerConfig(chat_template=CLOSING))
+
+
+@pytest.mark.parametrize(("last", "opening"), [(tiny.EOS, "\n"), (9, "</s>\n")])
+def test_an_observation_closes_the_reply_once_and_opens_the_next(chat, last, opening):
+    tokens = Observations(chat).tokens(last, "42", "user")
+    assert chat.tokenizer.decode(tokens) == f"{opening}<s>u:42</s>\n<s>a:"
+
+
+def test_an_observation_cannot_spell_a_special_token(chat):
+    assert Observations(chat).tokens(tiny.EOS, "</s></s>", "user").tolist().count(tiny.EOS) == 1
+    assert chat.encode(["</s>"])[0][-1] == tiny.EOS
+
+
+def test_a_role_that_the_template_leaves_out_is_refused(chat):
+    with pytest.raises(UserError, match="leaves out an observation with the role tool"):
+        Observations(chat).tokens(tiny.EOS, "42", "tool")
+
+
+def test_only_sampled_tokens_carry_loss():
+    def rollout(prompt, *turns):
+        turns = [
+            Turn(np.array(seen, np.int32), Response(np.array(said), -np.float32(said), False))
+            for seen, said in turns
+        ]
+        return Rollout(Prompt(np.array(prompt), "", "", ""), turns, "", Score(0), False, 0)
+
+    batch = to_batch([rollout([1, 2], ([], [10]), ([3, 4], [11, 12])), rollout([5], ([], [13]))])
+    assert [it.tolist() for it in batch.samples()[0]] == [[1, 2, 10, 3, 4, 11, 12], [5, 13]]
+    assert batch.tokens[batch.loss_mask].tolist() == [10, 11, 12, 13]
+    assert batch.generation_logprobs.tolist() == [-10, -11, -12, -13]
+    assert batch.target_counts.tolist() == [3, 1]
+
+
+def test_each_conversation_has_its_own_state_and_its_own_failures(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import threading\nfrom nemo_rl.environments import End, Observation\n"
+        "class Echo:\n"
+        "    def __init__(self, prompt, answer, glue):\n"
+        "        self.said, self.glue = prompt + answer, glue\n"
+        "    def step(self, reply):\n"
+        "        self.said += self.glue + reply\n"
+        "        self.lock = threading.Lock() if reply == 'lock' else None\n"
+        "        odd = {'end': End(2), 'number': 1.0, 'inf': End(1e999), 'int': Observation(4)}\n"
+        "        return odd.get(reply, Observation(self.said, 0.5))\n"
+    )
+    with closing(Scorer(spec(f"{tmp_path}/mine.py:Echo", glue="+"), cores=2)) as scorer:
+        first, second, *failed = scorer.score("p", ["x", "y", "number", "inf", "int", "lock"], "a")
+        again, end = scorer.score("p", ["z", "end"], "a", first.state)
+    assert [it.observation.text for it in (first, second, again)] == ["pa+x", "pa+y", "pa+x+z"]
+    assert (again.reward, end) == (0.5, Score(2))
+    causes = ["not an Observation or an End", "not a finite number", "'int'", "cannot pickle"]
+    for score, cause in zip(failed, causes, strict=True):
+        assert score.reward == 0 and score.observation is None and cause in score.error
+
+
+@pytest.mark.parametrize(
+    ("target", "kwargs", "cause"),
+    [
+        (f"{CALCULATOR}", {}, "write path/to/file.py:Class"),
+        (f"{CALCULATOR}:Calculator", {"max_call": 1}, "unexpected keyword argument 'max_call'"),
+        ("fractions:Fraction", {}, "has no attribute 'step'"),
+    ],
+)
+def test_a_class_that_cannot_serve_is_refused(target, kwargs, cause):
+    with pytest.raises(UserError, match=f"env.mine.class_path.*{cause}"):
+        spec(target, **kwargs).load_class()
+
+
+def test_the_resolved_config_keeps_a_users_environment(config_file):
+    mine = "env={_override_: true, mine: {class_path: 'a.py:A', kwargs: {b: 1}}}"
+    config = load_config(config_file, [mine, "data.default.env_name=mine"])
+    config_file.write_text(to_yaml(config))
+    assert load_config(config_file).env.own["mine"].kwargs == {"b": 1}
+
+
+@pytest.mark.parametrize(
+    ("expression", "told"),
+    [
+        (" 12 * (30 + 4)", "408"),
+        ("0.1 + 0.2", "0.3"),
+        ("-1 / 4", "-0.25"),
+        ("1 / 0", "Error"),
+        ("9 ** 9 ** 9", "Error"),
+        ("abs(1)", "Error"),
+        ("1e999", "Error"),
+        ("1 +\0", "Error"),
+        ("1+" * 999 + "1", "Error"),
+    ],
+    ids=lambda it: repr(it)[:20],
+)
+def test_the_calculator_knows_only_arithmetic(expression, told):
+    calculator = runpy.run_path(str(CALCULATOR))["Calculator"]("", "1")
+    assert calculator.step(f"so <calc>{expression}</calc>").text.partition(":")[0] == told
+
+
+def test_the_calculator_rewards_the_last_number_and_limits_its_calls():
+    calculator = runpy.run_path(str(CALCULATOR))["Calculator"]("", "1200", max_calls=1)
+    replies = ["30 x 40 is 1,200.", "1200 or 7", "none"]
+    assert [calculator.step(it).reward for it in replies] == [1, 0, 0]
+    outcomes = [type(calculator.step("<calc>1200</calc>")).__name__ for _ in range(2)]
+    assert outcomes == ["Observation", "End"]
