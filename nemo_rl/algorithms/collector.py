@@ -96,7 +96,7 @@ class Collector:
         environments: Environments,
         chat: Chat,
     ) -> None:
-        self._config, self.generator, self._sync = config, generator, sync
+        self._config, self.generator, self.sync = config, generator, sync
         self._environments, self._chat, self._observations = environments, chat, Observations(chat)
         self._policy = generator.spec.policy
         self._unfinished: set[Round] = set()
@@ -106,12 +106,12 @@ class Collector:
         """Inside, rounds can start, and do so from the policy's present weights."""
         if not self._config.async_grpo.in_flight_weight_updates:
             with timer(_EXPOSED):
-                wait_until(lambda: all(it.version == self._sync.version for it in self._unfinished))
-        with self._sync.generating(timer):
+                wait_until(lambda: all(it.version == self.sync.version for it in self._unfinished))
+        with self.sync.generating(timer):
             yield
 
     def start(self, order: Order) -> Round:
-        round_, jobs = Round(order, self._sync.version), []
+        round_, jobs = Round(order, self.sync.version), []
         for group, prompt in enumerate(order.prompts):
             members = round_.conversations[group * order.samples :][: order.samples]
             # One that may go on must not wait for the rest of its group.
@@ -127,7 +127,8 @@ class Collector:
         order, tokens = round_.order, alike[0].tokens
         room = self._policy.max_total_sequence_length - len(tokens)
         limit = min(room, self._policy.generation.max_new_tokens or room, order.only_tokens or room)
-        request = Request(alike[0].group, tokens, len(alike), limit, order.sampling, order.priority)
+        group, images = alike[0].group, order.prompts[alike[0].group].images
+        request = Request(group, tokens, len(alike), limit, order.sampling, order.priority, images)
         return request, partial(self._on_replies, round_, alike)
 
     def _on_replies(

@@ -87,7 +87,10 @@ class GRPO:
 
     def _for_updates(self, batch: Batch, sampling: Sampling) -> list[Batch]:
         if self.config.loss_fn.reference_policy_kl_penalty > 0:
-            reference = self.policy.logprobs(batch, Sampling(sampling.temperature), reference=True)
+            unrouted = replace(batch, experts=None)  # The reference chooses its own.
+            reference = self.policy.logprobs(
+                unrouted, Sampling(sampling.temperature), reference=True
+            )
             batch = replace(batch, reference_logprobs=reference.unfiltered)
         # The first update's own forward pass gives its old log-probabilities, and a ratio of
         # exactly 1. Compiled blocks round differently in a pass with no gradients.

@@ -75,13 +75,24 @@ def start_actors(
     tracker: Tracker,
 ) -> GRPO:
     config = inputs.config
+    gpus = GpuMonitor(cluster) if config.logger.monitor_gpus else None
+    policy, collector = start_policy_and_collector(engine, inputs, cluster, progress)
+    return GRPO(config, policy, collector, inputs.validation_rows, progress, tracker, gpus)
+
+
+def start_policy_and_collector(
+    engine: EngineSpec,
+    inputs: Inputs[GRPORun, Prompt],
+    cluster: Cluster,
+    progress: Progress[Prompt],
+) -> tuple[Policy, Collector]:
+    config = inputs.config
     tenancy = _tenancy(inputs, engine.backend, cluster)
     engine = replace(engine, tenancy=tenancy)
     # All of them import side by side, but no model loads until the rewards are known to.
     environments = Environments(cluster, config.env, config.data.env_names)
     generator = Generator(cluster, engine, config.generation_devices)
     policy = Policy(cluster, config.policy, config.policy_devices)
-    gpus = GpuMonitor(cluster) if config.logger.monitor_gpus else None
     environments.wait_until_ready()
 
     log.info("Generating with %s.", engine.backend)
@@ -103,8 +114,7 @@ def start_actors(
     results(engines)
 
     sync = WeightSync(cluster, policy, generator)
-    collector = Collector(config.grpo, generator, sync, environments, inputs.chat)
-    return GRPO(config, policy, collector, inputs.validation_rows, progress, tracker, gpus)
+    return policy, Collector(config.grpo, generator, sync, environments, inputs.chat)
 
 
 def _tenancy(inputs: Inputs[GRPORun, Prompt], backend: str, cluster: Cluster) -> Tenancy:

@@ -66,8 +66,8 @@ def judge_mismatch(
         return metrics, None
     return metrics, (
         f"train/gen_kl_error is {metrics['train/gen_kl_error']:.3g}, past grpo.max_gen_kl_error="
-        f"{limit}. The generator is not sampling from the policy that is being trained: its "
-        "weights, precision or sampling settings differ"
+        f"{limit}. The generator is not sampling from the policy that is being trained. To "
+        "learn why, run nemo-rl doctor with this run's config and overrides"
     )
 
 

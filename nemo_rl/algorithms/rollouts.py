@@ -65,10 +65,26 @@ def to_batch(rollouts: Sequence[Rollout], advantages: torch.Tensor | None = None
         for number, turn in enumerate(rollout.turns)
     ]
     by_turn = Batch.of([*map(torch.tensor, given)], [torch.tensor(it.reply.tokens) for it in turns])
+    images = [rollout.prompt.images for rollout in rollouts]
     return replace(
         by_turn,
         lengths=torch.tensor([it.total_tokens for it in rollouts]),
         target_counts=torch.tensor([it.sampled_tokens for it in rollouts]),
         generation_logprobs=torch.from_numpy(np.concatenate([it.reply.logprobs for it in turns])),
         advantages=advantages,
+        experts=_experts(rollouts) if turns[0].reply.experts is not None else None,
+        images=images if any(images) else None,
     )
+
+
+def _experts(rollouts: Sequence[Rollout]) -> torch.Tensor:
+    """Each turn reports the whole conversation. An input keeps the first report of it."""
+    parts = []
+    for rollout in rollouts:
+        known = 0
+        for turn in rollout.turns:
+            assert turn.reply.experts is not None
+            parts.append(turn.reply.experts[known:])
+            known = len(turn.reply.experts)
+        parts.append(parts[-1][-1:])
+    return torch.from_numpy(np.concatenate(parts))

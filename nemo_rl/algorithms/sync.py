@@ -22,6 +22,15 @@ TRANSFER = "prepare_for_generation/transfer_and_update_weights"
 _BUCKET_BYTES = 2**29
 
 
+class IncompleteSync(RunStopped):
+    def __init__(self, unset: Sequence[str]) -> None:
+        self.unset = unset
+        super().__init__(
+            f"the weight sync left {len(unset)} of the generator's tensors unset or NaN, the "
+            f"first being {unset[0]}"
+        )
+
+
 class WeightSync:
     """A generator that sleeps does so outside `generating`."""
 
@@ -73,10 +82,7 @@ class WeightSync:
         unset = max(results(generator.on_all(Engine.finish_update)), key=len)
         results(releasing)
         if unset:
-            raise RunStopped(
-                f"the weight sync left {len(unset)} of the generator's tensors unset or NaN, the "
-                f"first being {unset[0]}"
-            )
+            raise IncompleteSync(unset)
         self._synced_version = policy.version
 
     def _next_parcel(self, loading: Sequence[Pending[Any]]) -> Parcel | None:

@@ -33,6 +33,8 @@ class Batch:
     """None in a step's first update, whose own pass gives them."""
     in_old_nucleus: Tensor | None = _per("target", default=None)
     reference_logprobs: Tensor | None = _per("target", default=None)
+    experts: Tensor | None = _per("token", default=None)
+    """[tokens, routed layers, top_k] For the routers to choose. A sample's last row is not read."""
     images: Images | None = None
     """None if no sample has any."""
 

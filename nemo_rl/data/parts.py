@@ -82,6 +82,11 @@ def without_images(messages: list[Message]) -> list[Message]:
     return [{key: it for key, it in message.items() if key != _IMAGES} for message in messages]
 
 
+def with_tags(content: str) -> str:
+    """For a person or a reward to read."""
+    return content.replace(IMAGE_MARK, _TAG)
+
+
 def with_parts(messages: list[Message]) -> list[Message]:
     """As a chat template expects them."""
     return [

@@ -8,23 +8,27 @@ import numpy as np
 
 from nemo_rl.config.data import DataConfig, SourceConfig
 from nemo_rl.data.chat import Chat
-from nemo_rl.data.columns import Columns, as_bytes
+from nemo_rl.data.columns import Columns, Messages, as_bytes
 from nemo_rl.data.framing import Framing
-from nemo_rl.data.parts import images_in
+from nemo_rl.data.image_files import ImageFile
+from nemo_rl.data.parts import images_in, with_tags, without_images
+from nemo_rl.data.processor import Shown
 from nemo_rl.data.source import Outcome
 from nemo_rl.data.splits import read_splits
 from nemo_rl.data.spool import Stored
 from nemo_rl.errors import UserError
+from nemo_rl.parallel.packing import Image
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     tokens: np.ndarray
     text: str
-    """The last user message, as the model sees it."""
+    """The last user message, as the model sees it, but with `<image>` for an image."""
     answer: Any
     env_name: str
     where: str = ""
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -48,23 +52,39 @@ class _PromptReader:
 
     def check(self, row: Any, where: str) -> tuple[bytes, Any]:
         messages, answer = self._columns.problem(row, where)
-        if images_in(messages):
-            raise UserError(f"{where} has images, which GRPO does not take yet; nemo-rl sft does")
         if self._env_name in ("math", "first_integer") and not isinstance(answer, str):
             raise UserError(f"{where}: the {self._env_name} reward needs text as its answer")
-        return as_bytes(messages), (messages, answer)
+        if not (stated := images_in(messages)):
+            return as_bytes(messages), (messages, answer)
+        self._chat.processor.require(where)
+        files = [ImageFile.checked(it, where) for it in stated]
+        problem = as_bytes(messages) + b"".join(it.identity for it in files)
+        return problem, (without_images(messages), answer, *files)
 
     def bytes_in_files(self, content: Any) -> int:
-        return 0
+        return sum(file.size_on_disk for file in content[2:])
 
     def tokenise(self, rows: list[Stored]) -> list[Outcome[Prompt]]:
-        framed = [(where, *self._framing(messages), answer) for where, (messages, answer) in rows]
-        encoded = self._chat.encode([self._chat.render(it, where) for where, it, _, _ in framed])
-        prompts = (
-            Prompt(np.array(ids, dtype=np.int32), text, answer, self._env_name, where)
-            for (where, _, text, answer), ids in zip(framed, encoded, strict=True)
-        )
-        return [self._within_limits(prompt) for prompt in prompts]
+        rendered = [self._rendered(where, *content) for where, content in rows]
+        encoded = self._chat.encode([whole for _, whole, _ in rendered])
+        outcomes = []
+        for (where, content), (text, _, shown), ids in zip(rows, rendered, encoded, strict=True):
+            tokens = np.array(ids, dtype=np.int32)
+            images = shown.place(tokens, where) if shown else ()
+            prompt = Prompt(tokens, text, content[1], self._env_name, where, images)
+            outcomes.append(self._within_limits(prompt))
+        return outcomes
+
+    def _rendered(
+        self, where: str, messages: Messages, answer: Any, *files: ImageFile
+    ) -> tuple[str, str, Shown | None]:
+        """The last user message, the whole prompt, and its images."""
+        messages, text = self._framing(messages)
+        whole = self._chat.render(messages, where)
+        if not files:
+            return text, whole, None
+        shown = self._chat.processor.show(whole, files, where)
+        return with_tags(text), shown.text, shown
 
     def all_dropped(self, count: int, name: str) -> str:
         return (

@@ -1,15 +1,18 @@
 """The protocol that both engines follow: groups go in, and come back as they finish."""
 
 import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from nemo_rl.checkpoint.as_sent import AsSent
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.parallel.packing import Image
 from nemo_rl.transfer.links import Link, Parcel
 
 
@@ -39,6 +42,16 @@ class EngineSpec:
     tenancy: Tenancy = Tenancy()
     interleaves: bool = False
     """Whether requests or weights may come while others are being served."""
+    routed_layers: Sequence[int] = ()
+    """The blocks whose choices of experts come back with each response."""
+
+    @property
+    def expert_dtype(self) -> type[np.integer]:
+        return np.uint8 if self.source.config.dimensions.experts <= 256 else np.int16
+
+    @property
+    def takes_images(self) -> bool:
+        return self.source.config.tower != "absent"
 
     @property
     def module(self) -> str:
@@ -65,6 +78,7 @@ class Request:
     sampling: Sampling
     priority: int = 0
     """The lowest is served first."""
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,8 @@ class Response:
     logprobs: np.ndarray
     """Under the distribution that was sampled: after temperature, top-k and top-p."""
     truncated: bool
+    experts: np.ndarray | None = None
+    """[prompt + tokens - 1, routed layers, top_k] Those that each input went to."""
 
 
 @dataclass(frozen=True)
@@ -95,13 +111,16 @@ class Engine(Protocol):
 
     def begin_update(self) -> None: ...
 
-    def update(self, parcel: Parcel) -> None: ...
+    def update(self, weights: Parcel | AsSent) -> None: ...
 
     def finish_update(self) -> list[str]:
         """Drop all that was cached under the old weights, and name any that were not replaced.
 
         Unfinished samples keep their tokens, and are computed again before they go on.
         """
+
+    def checksums(self) -> dict[str, int]:
+        """Of each tensor that the engine holds, under the engine's own name for it."""
 
     def sleep(self) -> None:
         """Give up GPU memory. The weights are lost."""

@@ -1,15 +1,16 @@
 """Generation with a stock transformers model: slow, and runs anywhere."""
 
 import time
-from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
+from nemo_rl.checkpoint.as_sent import AsSent
 from nemo_rl.generation.decoding import Decoding, cached_tokens
 from nemo_rl.generation.engine import EngineSpec, Group, Request
-from nemo_rl.models.skeleton import build_skeleton
-from nemo_rl.transfer.coverage import poison, still_poisoned
+from nemo_rl.generation.stock_model import StockModel
+from nemo_rl.transfer.buckets import NamedTensors
+from nemo_rl.transfer.coverage import checksums, poison, still_poisoned
 from nemo_rl.transfer.links import Link, Parcel, Receiver
 
 _CACHED_TOKENS = 32_768
@@ -23,8 +24,8 @@ class TransformersEngine:
         self._stop_strings = spec.policy.generation.stop_strings or []
         if self._stop_strings:
             self._tokenizer = AutoTokenizer.from_pretrained(spec.tokenizer_folder)
-        dtype = getattr(torch, spec.policy.precision)
-        self._model: Any = build_skeleton(spec.source.config.parsed, dtype, "sdpa")
+        self._stock = StockModel(spec)
+        self._model = self._stock.module
         self.wake_weights()
         self._queue: list[Request] = []
         self._batches: list[Decoding] = []
@@ -40,7 +41,7 @@ class TransformersEngine:
         while (self._queue or self._batches) and not finished:
             self._admit()
             batch = min(self._batches, key=lambda it: it.requests[0].priority)
-            finished = batch.step(self._model, self._random, self._has_stopped)
+            finished = batch.step(self._random, self._has_stopped)
             self._batches.remove(batch)
             if batch.running:
                 self._batches.append(batch)
@@ -54,18 +55,19 @@ class TransformersEngine:
     def begin_update(self) -> None:
         poison(self._model)
 
-    def update(self, parcel: Parcel) -> None:
-        weights = self._model.state_dict()
-        with self._receiver.fetched(parcel) as bucket:
-            for name, tensor in bucket.tensors():
-                # The rest are towers, which text does not pass through.
-                if place := self._spec.source.sent.get(name):
-                    place.of(weights[place.weight]).copy_(tensor)
+    def update(self, weights: Parcel | AsSent) -> None:
+        if isinstance(weights, AsSent):
+            return self._load(weights.tensors())
+        with self._receiver.fetched(weights) as bucket:
+            self._load(bucket.tensors())
 
     def finish_update(self) -> list[str]:
         for batch in self._batches:
             batch.drop_cache()
         return still_poisoned(self._model)
+
+    def checksums(self) -> dict[str, int]:
+        return checksums(self._model)
 
     def sleep(self) -> None:
         self._replace_weights(torch.device("meta"))
@@ -77,6 +79,13 @@ class TransformersEngine:
 
     def wake_cache(self) -> None:
         """The cache lives only as long as a batch."""
+
+    def _load(self, tensors: NamedTensors) -> None:
+        weights = self._model.state_dict()
+        for name, tensor in tensors:
+            # The rest are of a tower that no prompt needs.
+            if place := self._spec.source.sent.get(name):
+                place.of(weights[self._stock.name_of(place.weight)]).copy_(tensor)
 
     def _replace_weights(self, device: torch.device) -> None:
         weights = {
@@ -96,7 +105,7 @@ class TransformersEngine:
         needed = sum(map(cached_tokens, [queue[:size], *running]))
         is_urgent = all(queue[0].priority < it[0].priority for it in running)
         if is_urgent or (needed <= _CACHED_TOKENS and len(running) < _MOST_BATCHES):
-            self._batches.append(Decoding(queue[:size], self._device))
+            self._batches.append(Decoding(queue[:size], self._stock))
             del queue[:size]
 
     def _has_stopped(self, tokens: list[int]) -> bool:

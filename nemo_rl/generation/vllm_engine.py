@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from vllm import EngineArgs, LLMEngine, SamplingParams, envs
-from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
+from nemo_rl.checkpoint.as_sent import AsSent
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.errors import RunStopped, UserError, did_you_mean
 from nemo_rl.generation import vllm_worker
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
+from nemo_rl.generation.vllm_prompt import to_prompt
 from nemo_rl.generation.vllm_sample import Sample
 from nemo_rl.transfer.links import Link, Parcel
 
@@ -42,12 +43,15 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
         # Otherwise log-probabilities ignore the temperature, and the model's defaults join in.
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
+        "enable_return_routed_experts": bool(spec.routed_layers),
         "weight_transfer_config": {"backend": vllm_worker.TRANSFER_BACKEND},
         "worker_extension_cls": f"{vllm_worker.__name__}.WorkerExtension",
         "distributed_executor_backend": (
             "mp" if config.tensor_parallel_size > 1 else vllm_worker.SingleProcessExecutor
         ),
     }
+    if spec.takes_images:
+        fixed["language_model_only"] = False
     known = {field.name for field in fields(EngineArgs)}
     for key in extra:
         if key not in known:
@@ -55,11 +59,13 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
         if key in fixed:
             raise UserError(f"vllm_kwargs cannot set {key}, which the rest of the config decides")
     defaults: dict[str, Any] = {
-        "skip_tokenizer_init": not policy.generation.stop_strings,
+        "skip_tokenizer_init": not (policy.generation.stop_strings or spec.takes_images),
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         "scheduling_policy": "priority" if spec.interleaves else "fcfs",
     }
+    if spec.takes_images:
+        defaults |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
     if spec.tenancy.samples:
         defaults["kv_cache_memory_bytes"] = spec.tenancy.cache_bytes
         defaults["max_num_seqs"] = spec.tenancy.samples
@@ -105,7 +111,7 @@ class VllmEngine:
         if seed is not None:
             engine.collective_rpc("reseed", args=(seed,))
         for request in requests:
-            prompt, params = tokens_input(request.prompt.tolist()), self._sampling_params(request)
+            prompt, params = to_prompt(request, self._spec), self._sampling_params(request)
             checked = engine.input_processor.process_inputs("", prompt, params, ("generate",))
             checked.priority = request.priority
             self._groups[request.number] = [None] * request.samples
@@ -115,7 +121,7 @@ class VllmEngine:
                 one.request_id = one.external_req_id = str(self._submitted)
                 if stop_strings:
                     text = IncrementalDetokenizer.from_new_request(engine.tokenizer, one)
-                self._samples[one.request_id] = Sample(request.number, place, text)
+                self._samples[one.request_id] = Sample(request, place, text)
                 engine.engine_core.add_request(one)
 
     def collect(self, seconds: float) -> list[Group]:
@@ -123,15 +129,15 @@ class VllmEngine:
         while self._samples and not finished:
             for output in core.get_output().outputs:
                 sample = self._samples.get(output.request_id)
-                if sample and (response := sample.extend(output)):
+                if sample and (response := sample.extend(output, self._spec)):
                     del self._samples[output.request_id]
                     if output.finish_reason is None:
                         core.abort_requests([output.request_id])
-                    responses = self._groups[sample.group]
+                    responses = self._groups[sample.request.number]
                     responses[sample.place] = response
                     if all(responses):
-                        del self._groups[sample.group]
-                        finished.append(Group(sample.group, [*filter(None, responses)]))
+                        del self._groups[sample.request.number]
+                        finished.append(Group(sample.request.number, [*filter(None, responses)]))
             if time.monotonic() >= end:
                 break
         return finished
@@ -143,14 +149,19 @@ class VllmEngine:
     def begin_update(self) -> None:
         self._engine.collective_rpc("start_weight_update")
 
-    def update(self, parcel: Parcel) -> None:
-        self._engine.collective_rpc("update_weights", args=({"parcel": parcel},))
+    def update(self, weights: Parcel | AsSent) -> None:
+        self._engine.collective_rpc("update_weights", args=({"weights": weights},))
 
     def finish_update(self) -> list[str]:
         self._engine.collective_rpc("finish_weight_update")
         if not self._engine.reset_prefix_cache(reset_running_requests=True):
             raise RunStopped("vLLM would not drop the prefixes that it cached under old weights")
+        self._engine.reset_encoder_cache()
         return [name for names in self._engine.collective_rpc("still_poisoned") for name in names]
+
+    def checksums(self) -> dict[str, int]:
+        ranks = self._engine.collective_rpc("checksums")
+        return {name: hash(tuple(it[name] for it in ranks)) for name in ranks[0]}
 
     def sleep(self) -> None:
         self._engine.sleep(level=2)

@@ -10,19 +10,20 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from nemo_rl.errors import RunStopped
-from nemo_rl.generation.engine import Response
+from nemo_rl.generation.engine import EngineSpec, Request, Response
 
 
 @dataclass(slots=True)
 class Sample:
-    group: int
+    request: Request
     place: int
     text: IncrementalDetokenizer | None
     """Only to look for stop strings."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[np.ndarray] = field(default_factory=list)
+    experts: list[np.ndarray] = field(default_factory=list)
 
-    def extend(self, output: EngineCoreOutput) -> Response | None:
+    def extend(self, output: EngineCoreOutput, spec: EngineSpec) -> Response | None:
         """The response, if `output` ends it."""
         reason, tokens = output.finish_reason, output.new_token_ids
         if reason is not None and reason not in (FinishReason.STOP, FinishReason.LENGTH):
@@ -31,10 +32,25 @@ class Sample:
             return None
         self.tokens += tokens
         self.logprobs.append(output.new_logprobs.logprobs)
+        if output.routed_experts is not None:
+            self.experts.append(output.routed_experts)
         if self.text and self.text.update(tokens, reason == FinishReason.STOP):
             reason = FinishReason.STOP
         if reason is None:
             return None
         # At each position, the sampled token's entry comes first.
         logprobs = np.concatenate(self.logprobs, dtype=np.float32)[:, 0]
-        return Response(np.array(self.tokens, np.int32), logprobs, reason != FinishReason.STOP)
+        experts = self._chosen_experts(spec) if spec.routed_layers else None
+        truncated = reason != FinishReason.STOP
+        return Response(np.array(self.tokens, np.int32), logprobs, truncated, experts)
+
+    def _chosen_experts(self, spec: EngineSpec) -> np.ndarray:
+        """vLLM 0.26 leaves zeros where a kernel routes by itself, and in blocks with no router."""
+        if sum(map(len, self.experts)) == len(self.request.prompt) + len(self.tokens) - 1:
+            experts: np.ndarray = np.concatenate(self.experts)[:, spec.routed_layers]
+            if experts.shape[2] == 1 or (experts[..., 0] != experts[..., 1]).all():
+                return experts.astype(spec.expert_dtype)
+        raise RunStopped(
+            "vLLM did not report the experts that it chose for every token; leave "
+            "vllm_kwargs.moe_backend at triton, or set policy.router_replay.enabled=false"
+        )

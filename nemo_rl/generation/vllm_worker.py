@@ -20,7 +20,8 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from nemo_rl.transfer.coverage import poison, poisoned_allocations, still_poisoned
+from nemo_rl.checkpoint.as_sent import AsSent
+from nemo_rl.transfer.coverage import checksums, poison, poisoned_allocations, still_poisoned
 from nemo_rl.transfer.links import Link, Parcel, Receiver
 
 TRANSFER_BACKEND = "nemo_rl"
@@ -34,6 +35,9 @@ class WorkerExtension:
 
     def still_poisoned(self: Any) -> list[str]:
         return still_poisoned(self.model_runner.get_model())
+
+    def checksums(self: Any) -> dict[str, int]:
+        return checksums(self.model_runner.get_model())
 
 
 class SingleProcessExecutor(UniProcExecutor):
@@ -52,7 +56,7 @@ class _Setup(WeightTransferInitInfo):
 
 @dataclass
 class _Update(WeightTransferUpdateInfo):
-    parcel: Parcel
+    weights: Parcel | AsSent
 
 
 class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
@@ -73,7 +77,10 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
 
     def receive_weights(self, update_info: _Update) -> None:
         model: Any = self.model
-        with self._receiver.fetched(update_info.parcel) as bucket:
+        if isinstance(weights := update_info.weights, AsSent):
+            model.load_weights((name, it.to(self.device)) for name, it in weights.tensors())
+            return
+        with self._receiver.fetched(weights) as bucket:
             if self._in_place:
                 model.load_weights(bucket.tensors())
             else:

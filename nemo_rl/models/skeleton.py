@@ -8,7 +8,12 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from nemo_rl.models.layers.tower import Tower
 
@@ -20,11 +25,15 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
     return text
 
 
-def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, attention: str) -> PreTrainedModel:
+def build_skeleton(
+    config: PreTrainedConfig, dtype: torch.dtype, attention: str, multimodal: bool = False
+) -> PreTrainedModel:
     """With real buffers, parameters on the meta device, and no dropout."""
+    kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    config = copy.deepcopy(config) if multimodal else text_config(config)
     with _without_weights():
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
-            text_config(config), dtype=dtype, attn_implementation=attention
+        model: PreTrainedModel = kind.from_config(
+            config, dtype=dtype, attn_implementation=attention
         )
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():

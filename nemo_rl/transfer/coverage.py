@@ -1,5 +1,6 @@
 """Proof that a sync replaced every weight: fill them with NaN before it, and find none after."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,6 +28,14 @@ def still_poisoned(model: nn.Module) -> list[str]:
     weights = _floating(model)
     poisoned = torch.stack(torch._foreach_norm([*weights.values()])).isnan().tolist()
     return [name for name, bad in zip(weights, poisoned, strict=True) if bad]
+
+
+def checksums(model: nn.Module) -> dict[str, int]:
+    return {
+        name: zlib.crc32(tensor.flatten().cpu().view(torch.uint8).numpy().data)
+        for name, tensor in model.state_dict().items()
+        if tensor.numel()
+    }
 
 
 def _floating(model: nn.Module) -> dict[str, torch.Tensor]:

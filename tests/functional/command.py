@@ -12,6 +12,8 @@ NEMO_RL = (sys.executable, "-m", "nemo_rl")
 WITHHOLDING_SYNCS = (sys.executable, "-m", "tests.functional.withhold_syncs")
 # The command, with the faults of `sys.argv[1]` planted in it.
 WITH_FAULTS = (sys.executable, "-m", "tests.functional.with_faults")
+# The command, with a generator that is wrong as `sys.argv[1]` says.
+WITH_MISMATCH = (sys.executable, "-m", "tests.functional.with_mismatch")
 
 
 def run(*words, cwd, status=0, env=None):

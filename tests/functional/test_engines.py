@@ -204,7 +204,7 @@ def test_samples_that_a_sync_interrupts_go_on_under_the_new_weights(rig, tmp_pat
         running = collector.start(Order(long_prompts, 8, Sampling(), [3]))
         for _ in range(2):
             assert not any(results(generator.on_all(Engine.collect, 0)))
-        collector._sync.transfer()
+        collector.sync.transfer()
     rollouts = running.wait(Timer())
     is_new = rig.gaps(rollouts) < rig.tolerance
     policy.resume(tmp_path, 0)

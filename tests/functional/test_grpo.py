@@ -188,6 +188,7 @@ def test_a_generator_left_on_old_weights_stops_the_run(config_file, tmp_path):
     *healthy, (step, last) = metrics(tmp_path).items()
     assert healthy[0][1]["train/gen_kl_error"] < 1e-6 and last["train/gen_kl_error"] > 0.1
     assert "past grpo.max_gen_kl_error=0.1" in done.stderr and "Traceback" not in done.stderr
+    assert "run nemo-rl doctor" in done.stderr
     assert not (tmp_path / f"results/step_{step}").exists()
 
 

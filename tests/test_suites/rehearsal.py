@@ -86,6 +86,11 @@ def _rollouts(recipe, ranks):
         "data.default.env_name": "python",
         "env.python.num_workers": 1,
     }
+    if recipe.grpo.reward_shaping.enabled:
+        mild = {"overlong_buffer_length": 2, "overlong_buffer_penalty": 0.1}
+        settings["grpo.reward_shaping"] = mild | {"max_response_length": 6}
+    if recipe.grpo.use_dynamic_sampling:  # A task that is wholly learnt leaves it no group.
+        settings["policy.optimizer.kwargs.lr"] = 0.002
     if _is_rounded(recipe):
         settings["policy.generation.vllm_cfg.precision"] = "bfloat16"
     if ranks > 4:  # An engine beside each rank would take more memory than a laptop has.
@@ -100,8 +105,10 @@ def checks(recipe):
     if recipe.algorithm == "sft":
         texts = [f"max(train/loss, {last}) < 3"]  # A uniform guess has log(53) = 3.97.
     else:
+        scaling = recipe.grpo.reward_scaling
+        half = (scaling.target_min + scaling.target_max) / 2 if scaling.enabled else 0.5
         texts = [
-            f"min(train/reward, {last}) > 0.5",  # A uniform guess has about a quarter.
+            f"min(train/reward, {last}) > {half}",  # A uniform guess has about a quarter.
             f"max(train/token_mult_prob_error) < {1.02 if _is_rounded(recipe) else 1.001}",
         ]
     return [Check.parse(text, STEPS) for text in texts]

@@ -250,11 +250,18 @@ def test_a_model_or_template_that_cannot_take_images_is_refused(read, qwen, mode
     assert read(asked("text alone"), model=other)
 
 
-def test_grpo_refuses_images(qwen, tmp_path, picture):
-    path = tiny.write_rows(tmp_path / "rows.jsonl", [asked("a.png", "what")])
+def test_a_prompt_with_images_is_what_the_processor_makes_of_it(qwen, tmp_path, picture):
+    row = asked("a.png", "what")
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [row])
     data, chat = DataConfig(train={"data_path": str(path)}), chat_of(qwen, TokenizerConfig())
-    with pytest.raises(UserError, match="line 1 has images, which GRPO does not take"):
-        load_prompts(data, chat, PromptLimits(99, tiny.VOCAB))
+    (prompt,), _ = load_prompts(data, chat, PromptLimits(99, tiny.VOCAB))
+    (whole,), (image,) = stock_inputs(qwen, tmp_path, [row]), prompt.images
+    assert prompt.tokens.tolist() == whole["input_ids"][0, : len(prompt.tokens)].tolist()
+    assert (prompt.tokens == tiny.IMAGE_TOKEN).nonzero()[0].tolist() == [
+        *range(image.start, image.stop)
+    ]
+    assert torch.equal(image.pixels(), whole["pixel_values"])
+    assert prompt.text == "<image>what"
 
 
 def test_one_question_about_several_images_is_several_problems(qwen, tmp_path):

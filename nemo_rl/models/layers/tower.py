@@ -46,6 +46,11 @@ class Tower(nn.Module, ABC):
         """The smallest input."""
 
     @staticmethod
+    def stock_inputs(config: PreTrainedConfig, image: Image) -> dict[str, Tensor]:
+        """As the model's processor would give them for this one image."""
+        return {"pixel_values": image.pixels()}
+
+    @staticmethod
     @abstractmethod
     def grid(config: PreTrainedConfig, processed: Mapping[str, Tensor]) -> Grid | None:
         """Of one image's tokens, or None if the processor's output does not suit the tower."""
@@ -73,6 +78,14 @@ class QwenTower(Tower):
 
     def blank(self) -> tuple[Tensor, Grid]:
         return torch.zeros(self.patches_per_token, _patch_size(self.visual.config)), (1, 1)
+
+    @staticmethod
+    def stock_inputs(config: PreTrainedConfig, image: Image) -> dict[str, Tensor]:
+        rows, columns = (it * config.vision_config.spatial_merge_size for it in image.grid)
+        return {
+            "pixel_values": image.pixels(),
+            "image_grid_thw": torch.tensor([[1, rows, columns]]),
+        }
 
     @staticmethod
     def grid(config: PreTrainedConfig, processed: Mapping[str, Tensor]) -> Grid | None:

@@ -1,0 +1,41 @@
+"""What a sync of the starting model should deliver, read from its files with no trainer between."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.models.causal_lm import CausalLM
+
+
+@dataclass(frozen=True)
+class AsSent:
+    source: Pretrained
+    dtype: torch.dtype
+    buffers: frozenset[str]
+    """These stay in float32."""
+
+    @classmethod
+    def of(cls, source: Pretrained, precision: str) -> "AsSent":
+        model = CausalLM(source.config.parsed, tower=source.config.tower)
+        return cls(source, getattr(torch, precision), frozenset(dict(model.named_buffers())))
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for weight, parts in groupby(self.source.sent.items(), lambda entry: entry[1].weight):
+            whole = self._whole(weight).to(torch.float32 if weight in self.buffers else self.dtype)
+            yield from ((name, place.of(whole)) for name, place in parts)
+        yield from self.source.read_towers()
+
+    def _whole(self, weight: str) -> Tensor:
+        """Files may hold experts one by one, and a generator want them fused, or the other way."""
+        places = {name: it for name, it in self.source.trained.items() if it.weight == weight}
+        ends = [torch.tensor(place.box).sum(0) for place in places.values()]
+        whole = torch.empty(torch.stack(ends).amax(0).tolist())
+        with self.source._readers(places) as readers:
+            for name, place in places.items():
+                everything = (slice(None),) * len(place.shape)
+                place.of(whole).copy_(readers[name].get_slice(name)[everything])
+        return whole

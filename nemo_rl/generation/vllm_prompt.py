@@ -1,0 +1,29 @@
+"""A request as vLLM's core takes it. vLLM processes no image, so both sides see the same pixels."""
+
+from typing import Any
+
+import torch
+from vllm.inputs import mm_input, tokens_input
+from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
+
+from nemo_rl.generation.engine import EngineSpec, Request
+from nemo_rl.models.families import tower_of
+
+
+def to_prompt(request: Request, spec: EngineSpec) -> Any:
+    tokens, images, config = request.prompt.tolist(), request.images, spec.source.config.parsed
+    if not images or (tower := tower_of(config)) is None:
+        return tokens_input(tokens)
+    each = [tower.stock_inputs(config, image) for image in images]
+    inputs = {name: torch.cat([it[name] for it in each]) for name in each[0]}
+    sizes = torch.tensor([len(it["pixel_values"]) for it in each])
+    if "image_grid_thw" not in inputs:
+        inputs["num_patches"] = sizes
+    fields = dict.fromkeys(inputs, MultiModalFieldConfig.batched("image", keep_on_cpu=True))
+    fields["pixel_values"] = MultiModalFieldConfig.flat_from_sizes("image", sizes)
+    return mm_input(
+        tokens,
+        MultiModalKwargsItems.from_hf_inputs(inputs, fields),
+        {"image": [image.digest.hex() for image in images]},
+        {"image": [PlaceholderRange(image.start, image.size) for image in images]},
+    )

@@ -1,0 +1,80 @@
+"""Replayed experts give the gradients of stock transformers when its routers are forced alike."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nemo_rl.kernels.sampling import Sampling
+from tests import tiny
+from tests.distributed.ranks import axes, loss_and_gradients, make_trainer, run_on_ranks
+from tests.oracle import assert_near, random_batch, stock_gradients
+
+ROUTERS = {"qwen3_moe": 1, "qwen3_5_moe": 2, "nemotron_h": 2}
+LAYOUTS = {
+    "one": (1, axes()),
+    "fsdp2 cp2 ep4 saving": (4, axes(cp=2, ep=4, activation_checkpointing=True)),
+    "tp2 ep2": (2, axes(tp=2, ep=2)),
+    "tp2 sp cp2 ep2": (4, axes(tp=2, sp=True, cp=2, ep=2)),
+}
+IN_CI = {("nemotron_h", "fsdp2 cp2 ep4 saving"), ("qwen3_moe", "one")}
+
+
+def with_random_experts(batch, family):
+    random = torch.Generator().manual_seed(0)
+    scores = torch.rand(len(batch.tokens), ROUTERS[family], 8, generator=random)
+    return replace(batch, experts=scores.topk(2).indices.to(torch.uint8))
+
+
+def force_stock_routers(monkeypatch, batch):
+    """Their last top-k is their choice. The oracle runs one whole sample at a time."""
+    samples = batch.experts.long().split(batch.lengths.tolist())
+    choices = (it for sample in samples for it in sample.unbind(1))
+
+    def forced(scores, k, dim, **options):
+        if scores.shape[dim] != 8:
+            return scores.topk(k, dim, **options)
+        chosen = next(choices)
+        return scores.gather(1, chosen), chosen
+
+    monkeypatch.setattr(torch, "topk", forced)
+
+
+def replayed(folder, batch, settings):
+    trainer = make_trainer(folder, dtensor_cfg=settings, router_replay={"enabled": True})
+    return loss_and_gradients(trainer, batch, 48)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        pytest.param(family, layout, marks=[] if (family, layout) in IN_CI else pytest.mark.slow)
+        for family in ROUTERS
+        for layout in LAYOUTS
+    ],
+)
+def test_gradients_follow_the_given_experts(tmp_path, monkeypatch, family, layout):
+    folder, (ranks, settings) = tiny.save_model(tmp_path, family), LAYOUTS[layout]
+    batch = with_random_experts(random_batch(3, 3), family)
+    unforced, _ = stock_gradients(folder, batch)
+    force_stock_routers(monkeypatch, batch)
+    expected_loss, expected = stock_gradients(folder, batch)
+    assert expected_loss != pytest.approx(unforced, rel=1e-4)
+    for loss, gradients, _ in run_on_ranks(ranks, replayed, folder, batch, settings):
+        assert loss == pytest.approx(expected_loss, rel=1e-5)
+        assert_near(gradients, expected, 1e-4)
+
+
+def with_and_without(folder, batch):
+    plain, replaying = make_trainer(folder), make_trainer(folder, router_replay={"enabled": True})
+    bare = replace(batch, experts=None)
+    passes = [(plain, bare), (replaying, batch), (replaying, bare)]
+    return [trainer.logprobs([it], Sampling()).sampled for trainer, it in passes]
+
+
+def test_a_batch_with_no_experts_is_routed_as_ever(tmp_path):
+    batch = with_random_experts(random_batch(2, 2), "qwen3_moe")
+    folder = tiny.save_model(tmp_path, "qwen3_moe")
+    ((plain, forced, after),) = run_on_ranks(1, with_and_without, folder, batch)
+    assert (forced - plain).abs().max() > 1e-3
+    torch.testing.assert_close(after, plain)

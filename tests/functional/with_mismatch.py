@@ -1,0 +1,72 @@
+"""`nemo-rl` with a generator that is wrong: `FAULT ARGUMENTS...`."""
+
+import sys
+from dataclasses import replace
+
+import torch
+
+from nemo_rl.algorithms import sync
+from nemo_rl.cli import main
+from nemo_rl.generation.generator import Generator
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.transfer.links import Parcel
+
+
+def change_parcels(change):
+    sync.Parcel = lambda entries, handles: Parcel(change(entries), handles)
+
+
+def swapped():
+    """The second block's keys and values."""
+
+    def other(name):
+        keys, values = "layers.1.self_attn.k_proj.weight", "layers.1.self_attn.v_proj.weight"
+        return name.replace(keys, values) if keys in name else name.replace(values, keys)
+
+    change_parcels(lambda entries: [replace(it, name=other(it.name)) for it in entries])
+
+
+def withheld():
+    change_parcels(lambda entries: [it for it in entries if "0.mlp.up_proj.weight" not in it.name])
+
+
+def sampling():
+    submit, other = Generator.submit, Sampling(0.7, top_k=20)
+    Generator.submit = lambda generator, jobs, seed: submit(
+        generator, [(replace(request, sampling=other), deliver) for request, deliver in jobs], seed
+    )
+
+
+def inside_engines(function):
+    start = Generator.start
+
+    def started(generator):
+        for replica in generator._replicas:
+            replica._handle.__ray_call__.remote(lambda _: function())
+        return start(generator)
+
+    Generator.start = started
+
+
+def routing():
+    """Routers pass over the last expert that they should choose, for the next."""
+
+    def plant():
+        def second_best(scores, k, dim, **_):
+            values, experts = scores.topk(min(k + 1, scores.shape[dim]), dim)
+            kept = [*range(k - 1), -1]
+            return values[..., kept], experts[..., kept]
+
+        torch.topk = second_best
+
+    inside_engines(plant)
+
+
+def activation():
+    """The same weights and settings, in another function."""
+    inside_engines(lambda: setattr(torch.nn.functional, "silu", torch.tanh))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    sys.exit(main(sys.argv[2:]))
