@@ -71,6 +71,11 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("export", help=summary, description=summary)
     command.add_argument("checkpoint", type=Path, metavar="CHECKPOINT_STEP_DIR")
     command.add_argument("target", type=Path, metavar="OUT_DIR")
+    command.add_argument(
+        "--adapter",
+        action="store_true",
+        help="write LoRA's adapters for peft, and do not merge them",
+    )
     command.set_defaults(run=_export)
     return parser
 
@@ -122,7 +127,8 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from nemo_rl.checkpoint.export import export
+    from nemo_rl.checkpoint.export import export, export_adapter
 
-    export(arguments.checkpoint, arguments.target)
+    write = export_adapter if arguments.adapter else export
+    write(arguments.checkpoint, arguments.target)
     print(f"Exported to {arguments.target}")

@@ -54,6 +54,7 @@ def read_inputs(
     folder = fetch(policy.model_name, "policy.model_name")
     model = ModelConfig.read(folder, policy.hf_config_overrides)
     model = model.with_tower(policy.freeze_vision_tower)
+    model = model.with_lora(policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     processor = Processor(folder, model.parsed)
     check_model(model, config)
     share = _share_that_fits(config, model, device_type)

@@ -13,7 +13,7 @@ import yaml
 
 from nemo_rl.algorithms.inputs import Inputs
 from nemo_rl.checkpoint.disk import writing
-from nemo_rl.checkpoint.export import describe_source, export, holds_tower
+from nemo_rl.checkpoint.export import describe_source, export, holds_tower, lora_of
 from nemo_rl.checkpoint.store import (
     CheckpointStore,
     TrainingInfo,
@@ -30,6 +30,7 @@ from nemo_rl.data.order import Position, RowStream
 from nemo_rl.data.splits import Row
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_text
+from nemo_rl.models.lora import Lora
 from nemo_rl.policy.group import Policy
 from nemo_rl.tracking.timer import Timer
 
@@ -166,6 +167,12 @@ class Progress(Generic[Row]):
                 f"{folder} was trained with policy.hf_config_overrides="
                 f"{saved['hf_config_overrides']}; restore that, or {afresh}"
             )
+        if _adapters(lora_of(folder / "policy")) != _adapters(self._inputs.source.config.lora):
+            raise UserError(
+                f"{folder} was trained with policy.dtensor_cfg.lora_cfg="
+                f"{saved['dtensor_cfg']['lora_cfg']}, and this run's adapters differ; restore "
+                f"that, or {afresh}"
+            )
         if holds_tower(folder / "policy") == (self._inputs.source.config.tower == "absent"):
             raise UserError(
                 f"of {folder} and this run, only one has a vision tower; restore "
@@ -194,6 +201,11 @@ def _stream(rows: Sequence[Any], config: Config) -> RowStream[Any]:
         length = config.policy.max_total_sequence_length
         return JoinedStream(rows, config.rows_per_step, seed, length=length)
     return RowStream(rows, config.rows_per_step, seed)
+
+
+def _adapters(lora: Lora | None) -> object:
+    """What gives a checkpoint's adapters their meaning. Dropout and the seed may change."""
+    return lora and (lora.layers, lora.dim, lora.alpha)
 
 
 def _differences(before: Any, after: Any, key: str = "") -> list[str]:

@@ -3,26 +3,38 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import yaml
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.names import Place
-from nemo_rl.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained, read_tensor
+from nemo_rl.checkpoint.peft_format import CONFIG_FILE, write_adapter
+from nemo_rl.checkpoint.pretrained import (
+    INDEX_FILE,
+    WEIGHTS_FILE,
+    Pretrained,
+    fingerprint_of,
+    read_tensor,
+)
 from nemo_rl.checkpoint.state import read_weights, save_weights
 from nemo_rl.checkpoint.store import read_training_info
 from nemo_rl.errors import UserError
-from nemo_rl.files import make_folder, read_json
+from nemo_rl.files import make_folder, read_json, read_text
+from nemo_rl.models.lora import Lora
 from nemo_rl.parallel.parallelize import Parallelizable
 
 _SOURCE_FILE = "source.json"
 _MODEL_FOLDER = "model"
+_WRITTEN_LAST = ("config.json", CONFIG_FILE)
 _SETTINGS = (
     "generation_config.json",
     "preprocessor_config.json",
@@ -47,7 +59,12 @@ def describe_source(source: Pretrained, policy_folder: Path) -> None:
         tensors[name]["trained_as"] = place.weight
         if place.expert is not None:
             tensors[name] |= {"expert": place.expert, "first_row": place.first_row}
-    description = {"folder": str(source.frozen_folder(policy_folder)), "tensors": tensors}
+    description: dict[str, Any] = {
+        "folder": str(source.frozen_folder(policy_folder)),
+        "tensors": tensors,
+    }
+    if source.config.lora:
+        description["lora"] = asdict(source.config.lora)
     (policy_folder / _SOURCE_FILE).write_text(json.dumps(description))
 
 
@@ -57,10 +74,37 @@ def holds_tower(policy_folder: Path) -> bool:
     return any((it["trained_as"] or "").startswith("tower.") for it in tensors)
 
 
+def lora_of(policy_folder: Path) -> Lora | None:
+    """That of a checkpoint whose weights are adapters."""
+    stated = read_json(policy_folder / _SOURCE_FILE).get("lora")
+    return Lora(**stated | {"layers": tuple(stated["layers"])}) if stated else None
+
+
 def export(step_folder: Path, target: Path) -> None:
+    """The whole model, with any adapters merged into its weights."""
+    info, policy = read_training_info(step_folder), step_folder / "policy"
+    _check_free(target)
+    if lora_of(policy):
+        base = policy / read_json(policy / _SOURCE_FILE)["folder"]
+        if not base.is_dir() or fingerprint_of(base) != info.model_fingerprint:
+            raise UserError(
+                f"{step_folder} holds only adapters, and the model that they were trained on is "
+                f"no longer in {base}; put it back, or export with --adapter"
+            )
+    _export_policy(policy, target)
+
+
+def export_adapter(step_folder: Path, target: Path) -> None:
+    """The adapters alone, for peft."""
     read_training_info(step_folder)
     _check_free(target)
-    _export_policy(step_folder / "policy", target)
+    policy = step_folder / "policy"
+    if not (lora := lora_of(policy)):
+        raise UserError(f"{step_folder} was trained without LoRA; export it without --adapter")
+    base = yaml.safe_load(read_text(step_folder / "config.yaml"))["policy"]["model_name"]
+    model_config = read_json(policy / _MODEL_FOLDER / "config.json")
+    with _drafting(policy, target) as draft:
+        write_adapter(lora, policy / "weights", model_config, base, draft)
 
 
 def export_model(model: Parallelizable, source: Pretrained, target: Path) -> None:
@@ -81,27 +125,55 @@ def _check_free(target: Path) -> None:
         raise UserError(f"{target} exists and is not an empty folder; name a new one")
 
 
-def _export_policy(policy: Path, target: Path) -> None:
-    """Fill `target`, once every file is ready. One file is in memory at a time."""
-    source = json.loads((policy / _SOURCE_FILE).read_text())
-    files = {name: stored["file"] for name, stored in source["tensors"].items()}
+@contextmanager
+def _drafting(policy: Path, target: Path) -> Iterator[Path]:
+    """A folder with the tokenizer in it, which fills `target` once every file is ready."""
     parent = make_folder(target.parent, "OUT_DIR")
     with writing(target), tempfile.TemporaryDirectory(dir=parent) as scratch:
         draft = Path(scratch, "export")
         shutil.copytree(policy / "tokenizer", draft)
+        yield draft
+        target.mkdir(exist_ok=True)
+        for path in sorted(draft.iterdir(), key=lambda path: path.name in _WRITTEN_LAST):
+            shutil.move(path, target)
+
+
+def _export_policy(policy: Path, target: Path) -> None:
+    """One file is in memory at a time."""
+    source = json.loads((policy / _SOURCE_FILE).read_text())
+    files = {name: stored["file"] for name, stored in source["tensors"].items()}
+    with _drafting(policy, target) as draft:
         shutil.copytree(policy / _MODEL_FOLDER, draft, dirs_exist_ok=True)
         size = sum(_write_file(policy, source, draft / file) for file in set(files.values()))
         if set(files.values()) != {WEIGHTS_FILE}:
             index = {"metadata": {"total_size": size}, "weight_map": files}
             (draft / INDEX_FILE).write_text(json.dumps(index, indent=2))
-        target.mkdir(exist_ok=True)
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
-            shutil.move(path, target)
 
 
 def _write_file(policy: Path, source: dict[str, Any], path: Path) -> int:
-    """Tensors that we do not train are copied from the source. Returns the bytes written."""
+    """Returns the bytes written."""
     wanted = {name: it for name, it in source["tensors"].items() if it["file"] == path.name}
+    if lora := lora_of(policy):
+        tensors = _merged(policy, lora, wanted, policy / source["folder"] / path.name)
+    else:
+        tensors = _trained(policy, wanted, policy / source["folder"] / path.name)
+    save_file(tensors, path, metadata={"format": "pt"})
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _merged(
+    policy: Path, lora: Lora, wanted: dict[str, Any], original: Path
+) -> dict[str, torch.Tensor]:
+    adapters = read_weights(policy / "weights", set(lora.weights))
+    tensors = {name: read_tensor(original, name) for name in wanted}
+    for name, it in wanted.items():
+        if factors := lora.factors(it["trained_as"] or ""):
+            tensors[name] = lora.merged(tensors[name], *(adapters[part] for part in factors))
+    return tensors
+
+
+def _trained(policy: Path, wanted: dict[str, Any], original: Path) -> dict[str, torch.Tensor]:
+    """Tensors that we do not train are copied from the `original` file."""
     trained = read_weights(
         policy / "weights", {it["trained_as"] for it in wanted.values()} - {None}
     )
@@ -111,6 +183,5 @@ def _write_file(policy: Path, source: dict[str, Any], path: Path) -> int:
             place = Place(weight, it["shape"], it.get("expert"), it.get("first_row", 0))
             tensors[name] = place.of(trained[weight]).to(getattr(torch, it["dtype"]), copy=True)
         else:
-            tensors[name] = read_tensor(policy / source["folder"] / path.name, name)
-    save_file(tensors, path, metadata={"format": "pt"})
-    return sum(tensor.nbytes for tensor in tensors.values())
+            tensors[name] = read_tensor(original, name)
+    return tensors

@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from nemo_rl.config.policy import LoraConfig
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.files import read_json
 from nemo_rl.models.causal_lm import CausalLM
@@ -16,6 +17,8 @@ from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import FAMILIES, family_of, tower_of
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.tower import TowerUse
+from nemo_rl.models.lora import Lora
+from nemo_rl.models.lora_targets import adapted_layers
 from nemo_rl.models.plain import obstacle
 from nemo_rl.parallel.layout import Dimensions
 
@@ -33,6 +36,7 @@ class ModelConfig:
     dimensions: Dimensions
     costs: Costs
     tower: TowerUse = "absent"
+    lora: Lora | None = None
 
     @property
     def family(self) -> Family:
@@ -54,6 +58,13 @@ class ModelConfig:
             )
         use: TowerUse = "frozen" if frozen else "trained"
         return replace(self, tower=use, costs=CausalLM(self.parsed, tower=use).costs)
+
+    def with_lora(self, config: LoraConfig, seed: int) -> "ModelConfig":
+        if not config.enabled:
+            return self
+        model = CausalLM(self.parsed)
+        layers = adapted_layers(model, config.target_modules, config.exclude_modules)
+        return replace(self, lora=Lora(layers, config.dim, config.alpha, config.dropout, seed))
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":

@@ -56,13 +56,12 @@ class Pretrained:
         tensors: dict[str, StoredTensor],
         first_rows: dict[str, str],
     ) -> Self:
-        fingerprint = hashlib.sha256(json.dumps(first_rows, sort_keys=True).encode()).hexdigest()
         model = CausalLM(config.parsed, tower=config.tower)
         trained = {name: place for name, place in known_places(model).items() if name in tensors}
         prefixes = tuple(model.family.towers)
         towers = [name for name in tensors if name.startswith(prefixes) and model.tower is None]
         sent = sent_places(model) | {n: it for n, it in tower_places(model).items() if n in tensors}
-        pretrained = cls(folder, config, tensors, fingerprint, trained, towers, sent)
+        pretrained = cls(folder, config, tensors, _fingerprint(first_rows), trained, towers, sent)
         pretrained._check_complete(model)
         pretrained._check_fit(model, first_rows)
         return pretrained
@@ -127,6 +126,14 @@ class Pretrained:
                     f"the config of {self.folder} ties {name} to {first}, but they differ; set "
                     "policy.hf_config_overrides.tie_word_embeddings=false"
                 )
+
+
+def fingerprint_of(folder: Path) -> str:
+    return _fingerprint(_read_headers(folder)[1])
+
+
+def _fingerprint(first_rows: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(first_rows, sort_keys=True).encode()).hexdigest()
 
 
 def _read_headers(folder: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:

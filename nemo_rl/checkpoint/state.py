@@ -21,17 +21,18 @@ from torch.optim import Optimizer
 from nemo_rl.checkpoint.disk import system_error, writing
 from nemo_rl.checkpoint.planners import BoxLoader, BoxSaver
 from nemo_rl.errors import UserError
+from nemo_rl.models.lora import Lora
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.parallel.pieces import Held, Piece
 
 
-def save_weights(model: Parallelizable, folder: Path) -> None:
-    _save(model.held(), folder)
+def save_weights(model: Parallelizable, folder: Path, lora: Lora | None = None) -> None:
+    _save(_weights(model, lora), folder)
 
 
-def load_weights(model: Parallelizable, folder: Path) -> None:
+def load_weights(model: Parallelizable, folder: Path, lora: Lora | None = None) -> None:
     with _reading(folder):
-        dcp.load(model.held(), checkpoint_id=folder, planner=BoxLoader())
+        dcp.load(_weights(model, lora), checkpoint_id=folder, planner=BoxLoader())
 
 
 def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
@@ -70,6 +71,12 @@ def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
             optimizer.state[parameters[name]][entry] = value
     # The optimizer's own loader knows on which device each entry, such as `step`, belongs.
     optimizer.load_state_dict(optimizer.state_dict())
+
+
+def _weights(model: Parallelizable, lora: Lora | None) -> dict[str, Held]:
+    """With `lora`, only the adapters: the rest is in the starting model."""
+    held = model.held()
+    return {name: held[name] for name in lora.weights} if lora else held
 
 
 def _optimizer_state(model: Parallelizable, optimizer: Optimizer) -> dict[str, Any]:

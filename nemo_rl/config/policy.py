@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from nemo_rl.config.backend import BackendConfig, FP8Config, GraphScope, check_fused_mlp
 from nemo_rl.config.generation import GenerationConfig, Precision
-from nemo_rl.config.section import Count, Name, NonNegative, Positive, Section, Variables, only
+from nemo_rl.config.section import Count, Name, NonNegative, Positive, Section, Variables
 from nemo_rl.parallel.layout import Layout
 
 
@@ -20,13 +20,26 @@ class TokenizerConfig(Section):
 
 
 class LoraConfig(Section):
-    enabled: Annotated[bool, only(False, "LoRA")] = False
+    enabled: bool = False
+    """Freeze the model, and train low-rank adapters on its linear layers."""
     dim: Count = 8
+    """The rank of each adapter."""
     alpha: Positive = 32
-    dropout: NonNegative = 0.0
-    target_modules: list[str] = []
-    exclude_modules: list[str] = []
+    """An adapter's output is multiplied by alpha / dim."""
+    dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
+    """For SFT: the share of an adapter's inputs that is dropped in training."""
+    target_modules: list[Name] = []
+    """The layers to adapt, as names such as q_proj or wildcards such as `*.self_attn.*`."""
+    exclude_modules: list[Name] = []
+    """Layers to leave out, named in the same way."""
     match_all_linear: bool = True
+    """With no target_modules, adapt the linear layers of every block."""
+
+    @model_validator(mode="after")
+    def _has_targets(self) -> Self:
+        if self.enabled and not (self.target_modules or self.match_all_linear):
+            raise ValueError("no layer is adapted; set target_modules, or match_all_linear=true")
+        return self
 
 
 class DTensorConfig(Section):
@@ -177,6 +190,24 @@ class PolicyConfig(Section):
             raise ValueError(
                 "cuda_graph_scope cannot have attn under context parallelism, which puts "
                 "collectives inside attention; take it out"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _lora_combines(self) -> Self:
+        if not (lora := self.dtensor_cfg.lora_cfg).enabled:
+            return self
+        if self.init == "random":
+            raise ValueError(
+                "LoRA would freeze the random weights of init=random; set init=pretrained, or "
+                "dtensor_cfg.lora_cfg.enabled=false"
+            )
+        if not self.freeze_vision_tower:
+            raise ValueError("LoRA trains only its adapters; set freeze_vision_tower=true")
+        if lora.dropout and "attn" in self.cuda_graph_scope:
+            raise ValueError(
+                f"dtensor_cfg.lora_cfg.dropout={lora.dropout} needs a new mask for each pass, "
+                "which a CUDA graph cannot draw; set it to 0, or take attn out of cuda_graph_scope"
             )
         return self
 

@@ -68,6 +68,9 @@ class Config(Section):
         axes = self.policy.dtensor_cfg
         if axes.sequence_parallel and axes.tensor_parallel_size == 1:
             idle.append("policy.dtensor_cfg.sequence_parallel")
+        if not axes.lora_cfg.enabled:
+            changed = axes.lora_cfg.model_dump(exclude_defaults=True)
+            idle += [f"policy.dtensor_cfg.lora_cfg.{key}" for key in changed]
         return idle
 
     def _check_devices(self) -> None:
@@ -77,6 +80,16 @@ class Config(Section):
     @model_validator(mode="after")
     def _devices_are_usable(self) -> Self:
         self._check_devices()
+        return self
+
+    @model_validator(mode="after")
+    def _only_sft_has_dropout(self) -> Self:
+        lora = self.policy.dtensor_cfg.lora_cfg
+        if lora.enabled and lora.dropout and self.algorithm != "sft":
+            raise ValueError(
+                f"policy.dtensor_cfg.lora_cfg.dropout={lora.dropout} is for SFT: the policy that "
+                "is trained would not be the one that sampled; set it to 0"
+            )
         return self
 
     @model_validator(mode="after")

@@ -52,4 +52,6 @@ class _KeptHead(torch.autograd.Function):
         hidden, head, slopes = ctx.saved_tensors
         pull = grad[:, None] / ctx.temperature
         hidden_grad = (pull * matmul_float32(slopes, head)).to(hidden.dtype)
+        if not ctx.needs_input_grad[1]:
+            return hidden_grad, None, None, None, None
         return hidden_grad, slopes.T @ (pull * hidden).to(hidden.dtype), None, None, None

@@ -113,13 +113,15 @@ class _HeadScores(torch.autograd.Function):
         hidden, head, columns, totals, floor = ctx.saved_tensors
         sampling, pull = ctx.sampling, grads[0] / ctx.sampling.temperature
         hidden_grad = torch.empty_like(hidden)
-        head_grad = torch.zeros_like(head, dtype=torch.float32)
+        head_grad = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows in ctx.chunks:
             logits = logits_of(hidden[rows], head, sampling.temperature, ctx.part)
             lowest = floor[rows] if sampling.filters else None
             grad = torch.empty_like(logits, dtype=head.dtype)
             _logits_grad(logits, columns[rows], totals[rows], lowest, pull[rows], grad)
             hidden_grad[rows] = grad @ head
-            matmul_float32(grad.T, hidden[rows], onto=head_grad)
+            if head_grad is not None:
+                matmul_float32(grad.T, hidden[rows], onto=head_grad)
             del logits, grad
-        return hidden_grad, head_grad.to(head.dtype), None, None, None, None
+        head_grad = None if head_grad is None else head_grad.to(head.dtype)
+        return hidden_grad, head_grad, None, None, None, None

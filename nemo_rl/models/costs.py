@@ -86,6 +86,8 @@ class Costs:
     state_size: int
     """The numbers in a sample's recurrent states."""
     tower: TowerCosts
+    is_frozen: bool = False
+    """Whether only adapters are trained, whose own cost is left out."""
 
     @property
     def head_size(self) -> int:
@@ -115,8 +117,8 @@ class Costs:
             tower=TowerCosts.of(tower) if tower else TowerCosts(),
         )
 
-    def training_flops(self, row: PackedRow) -> float:
-        """Multiplications and additions in the forward and backward pass over `row`."""
+    def training_flops(self, row: PackedRow, with_backward: bool = True) -> float:
+        """Multiplications and additions in the forward pass over `row`, and the backward one."""
         segments = list(zip(row.segments.query_lengths, row.segments.key_lengths, strict=True))
         pairs = sum(
             self.windows.count(window) * (_pairs(keys, window) - _pairs(keys - queries, window))
@@ -125,7 +127,8 @@ class Costs:
         )
         dense = self.products_per_token * len(row.tokens) + self.head_size * len(row.targets)
         images = sum(self.tower.flops(it.image.size) for it in row.placed_images())
-        return 6.0 * (dense + self.products_per_pair * pairs) + images
+        flops = 6.0 * (dense + self.products_per_pair * pairs) + images
+        return flops - 2.0 * dense * self.is_frozen if with_backward else flops / 3
 
     def activations(self, layout: Layout, compiled: bool) -> tuple[float, list[float]]:
         """Numbers on one rank, for each token of a row: those that the backward pass starts with,

@@ -30,6 +30,8 @@ class Family:
     """RMS norms that another backend may replace. A zero-centred one multiplies by 1 + weight."""
     gates: tuple[str, ...] = ()
     """Attribute names of narrow linear layers that steer others, and never run in FP8."""
+    not_in_peft: tuple[str, ...] = ()
+    """Attribute names of linear layers that peft will not adapt. LoRA does only if asked to."""
     refused: tuple[str, ...] = ()
     """Keys of the text model's config that must be off, as we would not compute them."""
 

@@ -19,7 +19,8 @@ def parameter_groups(model: Parallelizable) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for weight in model.parameters():
         assert isinstance(weight, DTensor)
-        groups[weight.device_mesh].append(weight)
+        if weight.requires_grad:
+            groups[weight.device_mesh].append(weight)
     return [{"params": weights} for weights in groups.values()]
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.kernels.compiling import eager
+from nemo_rl.parallel.adapter import AdaptedLinear, Adapter
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.mesh import Mesh, axis
 from nemo_rl.parallel.pieces import Pieces, cut
@@ -41,7 +42,8 @@ class ByWidth:
         output = _SummandLinear(module.get_submodule(self.output), mesh.tp)
         module.set_submodule(self.output, output)
         _wrap(module, mesh, all_tokens, summed)
-        return _split_outputs(module, self.inputs, mesh.tp) | cut(output, "weight", 1, mesh.tp)
+        pieces = _split_outputs(module, self.inputs, mesh.tp) | cut(output, "weight", 1, mesh.tp)
+        return pieces | (output.adapter.split_inputs(mesh.tp) if output.adapter else {})
 
 
 @dataclass(frozen=True)
@@ -74,11 +76,12 @@ class _SummandLinear(nn.Module):
         super().__init__()
         self.weight, self.bias, self._adds_bias = whole.weight, whole.bias, tp.rank == 0
         self._linear = getattr(whole, "linear", F.linear)  # The layer may have its own kernel.
+        self.adapter: Adapter | None = getattr(whole, "adapter", None)
 
     def forward(self, hidden: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias * self._adds_bias
         output: Tensor = self._linear(hidden, self.weight, bias)
-        return output
+        return output if self.adapter is None else output + self.adapter(hidden)
 
 
 def _split_outputs(
@@ -86,8 +89,10 @@ def _split_outputs(
 ) -> Pieces:
     pieces: Pieces = {}
     for linear in map(module.get_submodule, names):
-        for name in dict(linear.named_parameters()):
+        for name in dict(linear.named_parameters(recurse=False)):
             pieces |= cut(linear, name, 0, tp, copies)
+        if isinstance(linear, AdaptedLinear):
+            pieces |= linear.adapter.split_outputs(tp, copies)
     return pieces
 
 

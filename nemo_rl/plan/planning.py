@@ -30,6 +30,7 @@ def make_plan(config: Config) -> Plan:
     card = _stated_card(cluster) or _local_card(cluster) or stated_card("H100")
     check_optimizer(config.policy)
     model = architecture(config.policy)
+    model = model.with_lora(config.policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
     check_for_card(config.policy, card)
     share = share_of(model, config.policy.layout, len(config.policy_devices))

@@ -66,7 +66,10 @@ def _fits(plan: Plan, change: Change) -> bool:
     try:
         config = _changed(plan.config, change)
         check_model(plan.model, config)
-        share = replace(plan.share, held=plan.share.held * _shards(plan.config) // _shards(config))
+        before, after, share = _shards(plan.config), _shards(config), plan.share
+        share = replace(
+            share, held=share.held * before // after, frozen=share.frozen * before // after
+        )
         return not estimate(config, plan.model, share, plan.card).problems
     except (ValidationError, UserError):
         return False

@@ -49,6 +49,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Model", f"{policy.model_name}, {costs.parameters / 1e9:.2f}B parameters"
     if costs.tower.parameters:
         yield "Vision", f"{costs.tower.parameters / 1e9:.2f}B more, in a {plan.model.tower} tower"
+    if lora := plan.model.lora:
+        yield "LoRA", f"adapters of rank {lora.dim} on {len(lora.layers)} linear layers"
     card = f"{plan.card.name} of {plan.card.bytes / GIB:.1f} GiB"
     yield "Cluster", f"{cluster.num_nodes} node(s) x {cluster.gpus_per_node} {card}"
     yield (

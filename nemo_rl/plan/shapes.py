@@ -57,5 +57,7 @@ def as_first_of(ranks: int) -> Iterator[None]:
 def share_of(model: ModelConfig, layout: Layout, ranks: int) -> Share:
     with as_first_of(ranks):
         shapes = CausalLM(model.parsed, tower=model.tower)
+        if model.lora:
+            model.lora.add_to(shapes)
         parallelize(shapes, replace(layout, cpu_offload=False), torch.device("meta"))
         return Share.of(shapes)

@@ -12,13 +12,16 @@ from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.graphed import use_graphs
 from nemo_rl.models.layers.dense import Linear, RMSNorm
 from nemo_rl.models.layers.experts import Experts, GatedExperts
+from nemo_rl.models.lora import Lora
 from nemo_rl.parallel.fp8_gather import gather_in_fp8
 from nemo_rl.parallel.parallelize import parallelize
 from nemo_rl.parallel.tensor import ByHeads
 
 
-def prepare(model: CausalLM, config: PolicyConfig, device: torch.device) -> None:
-    """Choose the kernels of a `model` on the meta device, and parallelize it."""
+def prepare(
+    model: CausalLM, config: PolicyConfig, device: torch.device, lora: Lora | None = None
+) -> None:
+    """Choose the kernels of a `model` on the meta device, add any adapters, and parallelize it."""
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         config.fp8_cfg.check_runs_on(card.name, te.fp8_recipes((card.major, card.minor)))
@@ -39,13 +42,15 @@ def prepare(model: CausalLM, config: PolicyConfig, device: torch.device) -> None
         compiles = paths.compiles_blocks(device, getattr(torch, config.precision))
         use_graphs(model, config.cuda_graph_scope, compiles)
 
-    # By path, since TP replaces some modules.
+    # By path, since LoRA and TP replace some modules.
     narrow = [
         (layers[number], path)
         for number in in_fp8
         for path, module in layers[number].named_modules()
         if isinstance(module, Linear | Experts)
     ]
+    if lora:
+        lora.add_to(model)
     parallelize(model, config.layout, device)
     if config.fp8_cfg.param_all_gather:
         gather_in_fp8(model, {block.get_submodule(path) for block, path in narrow})

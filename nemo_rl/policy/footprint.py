@@ -78,6 +78,8 @@ class Working(NamedTuple):
 def state(share: Share, config: PolicyConfig, with_reference: bool) -> State:
     master, trained = _MASTER * share.held, _MASTER * (share.held - share.frozen)
     reference = itemsize(config) * share.held if with_reference else 0
+    if share.costs.is_frozen:  # The base needs no master weights, and is its own reference.
+        master, reference = trained + itemsize(config) * share.frozen, 0
     return State(master, trained, moments(config.optimizer) * trained, reference)
 
 
@@ -96,6 +98,9 @@ def working(share: Share, config: PolicyConfig, ranks: int, tokens: int) -> list
         # A gradient is copied to float32 to be reduced, while the next block is gathered.
         gathered, per_weight = size * share.outside_blocks, 2 * size + _MASTER
         at_the_end = (size + _MASTER) * share.outside_blocks + size * head
+    if share.costs.is_frozen:  # The adapters' gradients are too small to count.
+        head = at_the_end = 0
+        per_weight = 0 if stays_gathered(layout, ranks) else 2 * size
     if config.fp8_cfg.is_native:
         # Transformer Engine keeps each weight for the backward pass, by rows and by columns.
         narrow = [share.blocks[it] for it in config.fp8_cfg.covers(len(share.blocks))]
@@ -122,7 +127,8 @@ def _in_head(share: Share, config: PolicyConfig, targets: int) -> Working:
     inputs_and_logits = 3 * size * targets * width + _MASTER * chunk * rows
     if keeps_logits(config.layout, _GPU, config.logprob_chunk_size):
         return Working(0, inputs_and_logits + size * targets * rows)
-    gradient_and_last_block = _MASTER * rows * width + size * share.blocks[-1]
+    gradient = 0 if share.costs.is_frozen else _MASTER * rows * width
+    gradient_and_last_block = gradient + size * share.blocks[-1]
     return Working(gradient_and_last_block, inputs_and_logits + size * chunk * rows)
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -53,14 +54,19 @@ class Trainer:
         self._dtype: torch.dtype = getattr(torch, config.precision)
         balancing = config.router_aux_loss_coef > 0
         parsed, tower = source.config.parsed, source.config.tower
-        self.model = self._loaded(CausalLM(parsed, balancing=balancing, tower=tower))
+        self._lora = source.config.lora
+        if config.dtensor_cfg.lora_cfg.enabled != (self._lora is not None):
+            raise ValueError("the config of `source` must come from `with_lora` of this lora_cfg")
+        master = self._dtype if self._lora else torch.float32
+        self.model = self._loaded(CausalLM(parsed, master, balancing, tower))
         self.reference = None
-        if with_reference:
+        if with_reference and not self._lora:
             frozen = CausalLM(parsed, self._dtype, tower=tower).requires_grad_(False)
             self.reference = self._loaded(frozen)
         self.optimizer = build_optimizer(parameter_groups(self.model), config.optimizer)
         self.schedule = Schedule(self.optimizer, config.scheduler)
         self._watch, self._non_finite_updates = NonFiniteWatch(self.model), 0
+        self._updates = 0
         self._expert_load = ExpertLoad({}, self.model.mesh.row)
 
     def count_expert_load(self) -> None:
@@ -72,10 +78,11 @@ class Trainer:
         self, micro_batches: Sequence[Batch], sampling: Sampling, reference: bool = False
     ) -> Logprobs:
         """For the targets of all `micro_batches`, on the CPU."""
-        model = self.reference if reference else self.model
+        model = self.reference if reference and not self._lora else self.model
         assert model is not None
         rows = (model.pack(*batch.samples(), batch.images) for batch in micro_batches)
-        parts = [model(row, sampling, self.config.logprob_chunk_size).logprobs for row in rows]
+        with self._lora.switched_off(model) if reference and self._lora else nullcontext():
+            parts = [model(row, sampling, self.config.logprob_chunk_size).logprobs for row in rows]
         return Logprobs(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
 
     def update(
@@ -93,6 +100,7 @@ class Trainer:
         weight, lr = sums.pop("weight"), float(self.optimizer.param_groups[0]["lr"])
         grad_norm = self.apply_gradients(weight) if weight else 0.0
         self.optimizer.zero_grad()
+        self._updates += 1
         loss = sums.pop("total") / weight if weight else 0.0
         applied = weight > 0 and math.isfinite(grad_norm)
         return Update(loss, grad_norm, lr, applied, sums.pop("flops"), sums)
@@ -110,7 +118,9 @@ class Trainer:
             lambda: torch.zeros((), dtype=torch.float64, device=self.device)
         )
         for batches, with_backward in ((inert, False), (micro_batches, True)):
-            for batch in batches:
+            for number, batch in enumerate(batches):
+                if self._lora:
+                    self._lora.choose_masks(self.model, self._updates, number)
                 with torch.set_grad_enabled(with_backward):
                     shares = self._pass(batch, sampling, objective)
                 for name, value in shares.items():
@@ -145,23 +155,30 @@ class Trainer:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """For a generator: whole tensors, as the forward pass sees them. All ranks must iterate."""
         state = self.model.state_dict(keep_vars=True)
+
+        def gathered(name: str, dtype: torch.dtype) -> Tensor:
+            return self.model.pieces[name].whole(state[name], dtype, self.device)
+
         for name, parts in groupby(self._source.sent.items(), lambda entry: entry[1].weight):
             dtype = self._dtype if isinstance(state[name], nn.Parameter) else state[name].dtype
-            whole = self.model.pieces[name].whole(state[name], dtype, self.device)
+            whole = gathered(name, dtype)
+            if self._lora and (factors := self._lora.factors(name)):
+                whole = self._lora.merged(whole, *(gathered(it, torch.float32) for it in factors))
             yield from ((sent_as, place.of(whole)) for sent_as, place in parts)
         yield from ((name, it.to(self.device)) for name, it in self._source.read_towers())
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
-        state.save_weights(self.model, folder / "weights")
+        state.save_weights(self.model, folder / "weights", self._lora)
         if with_optimizer:
             state.save_optimizer(self.model, self.optimizer, folder / "optimizer")
 
     def resume(self, folder: Path, step: int) -> None:
         """The reference stays the starting model."""
-        state.load_weights(self.model, folder / "weights")
+        state.load_weights(self.model, folder / "weights", self._lora)
         if (folder / "optimizer").exists():
             state.load_optimizer(self.model, self.optimizer, folder / "optimizer")
         self.schedule.advance(step)
+        self._updates = step  # Only SFT has dropout, and each of its steps is one update.
 
     def _pass(
         self, batch: Batch, sampling: Sampling, objective: Objective
@@ -175,14 +192,14 @@ class Trainer:
         if imbalance is not None:
             shares["router_aux_loss"] = imbalance
             total = total + self.config.router_aux_loss_coef * imbalance
-        flops = self.model.costs.training_flops(row)
+        flops = self.model.costs.training_flops(row, torch.is_grad_enabled())
         if torch.is_grad_enabled():
             total.backward()
-        else:
-            flops /= 3
         return {name: value.detach() for name, value in shares.items()} | {"flops": flops}
 
     def _loaded(self, model: CausalLM) -> CausalLM:
-        prepare(model, self.config, self.device)
+        prepare(model, self.config, self.device, self._lora)
         self._source.load_into(model)
+        if self._lora:
+            self._lora.initialise(model)
         return model

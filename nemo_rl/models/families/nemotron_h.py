@@ -17,6 +17,7 @@ FAMILIES = [
         swaps={"NemotronHMamba2Mixer": Mamba2, "NemotronHExperts": PlainExperts},
         routers={"NemotronHTopkRouter": "sigmoid"},
         norms={"NemotronHRMSNorm": "plain"},
+        not_in_peft=("out_proj",),
         refused=("sliding_window",),
         prefixes=(Prefixes("backbone."), Prefixes()),
         vllm_args={"moe_backend": "triton"},

@@ -1,0 +1,45 @@
+"""A checkpoint's adapters, as the files that peft loads onto the stock model."""
+
+import json
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from nemo_rl.checkpoint.state import read_weights
+from nemo_rl.errors import UserError
+from nemo_rl.models.families import family_of
+from nemo_rl.models.lora import Lora
+
+CONFIG_FILE = "adapter_config.json"
+
+
+def write_adapter(
+    lora: Lora, weights: Path, model_config: dict[str, object], base: str, folder: Path
+) -> None:
+    """`base` is the name of the starting model, and `model_config` is its config.json."""
+    model_type = str(model_config["model_type"])
+    for name in family_of(model_type).not_in_peft:
+        if any(layer.endswith(f".{name}") for layer in lora.layers):
+            raise UserError(
+                f"peft refuses an adapter on the {name} of a {model_type} model, and this "
+                "checkpoint has one; export it merged, without --adapter"
+            )
+    body = "model.language_model." if "text_config" in model_config else "model."
+    paths = {layer: body + layer.removeprefix("model.") for layer in lora.layers}
+    trained = read_weights(weights, set(lora.weights))
+    tensors = {
+        f"base_model.model.{path}.lora_{letter}.weight": trained[name]
+        for layer, path in paths.items()
+        for letter, name in zip("AB", lora.factors(f"{layer}.weight"), strict=True)
+    }
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.dim,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": list(paths.values()),
+    }
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))

@@ -1,0 +1,84 @@
+"""LoRA: a frozen model, with a trained adapter on some of its linear layers."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.distribution import Distribution, RandomTensor
+from nemo_rl.parallel.adapter import AdaptedLinear, Adapter
+
+
+@dataclass(frozen=True)
+class Lora:
+    layers: tuple[str, ...]
+    """The paths of the linear layers that have an adapter."""
+    dim: int
+    alpha: float
+    dropout: float
+    seed: int
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.dim
+
+    @property
+    def weights(self) -> list[str]:
+        """The names of all that is trained."""
+        return [name for layer in self.layers for name in self.factors(f"{layer}.weight")]
+
+    def factors(self, weight: str) -> tuple[str, ...]:
+        """The names of `down` and `up` for the weight of that name; none if it has no adapter."""
+        layer = weight.removesuffix(".weight")
+        return (f"{layer}.adapter.down", f"{layer}.adapter.up") if layer in self.layers else ()
+
+    def merged(self, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        """From whole tensors. It is rounded once, to the dtype of `weight`."""
+        return torch.addmm(weight.float(), up, down, alpha=self.scale).to(weight.dtype)
+
+    def add_to(self, model: CausalLM) -> None:
+        """Freeze a `model` that has its kernels and is not yet split, and give it the adapters."""
+        model.requires_grad_(False)
+        model.costs = replace(model.costs, is_frozen=True)
+        for path in self.layers:
+            base = model.get_submodule(path)
+            outputs, inputs = base.get_parameter("weight").shape
+            adapter = Adapter(outputs, inputs, self.dim, self.scale, self.dropout)
+            model.set_submodule(path, AdaptedLinear(base, adapter))
+
+    def initialise(self, model: CausalLM) -> None:
+        """As peft does, and the same under any layout. `up` stays zero."""
+        held = model.held()
+        for name in self.weights[::2]:
+            shape = held[name].whole_shape
+            if overlap := held[name].overlap((0, 0), shape):
+                bound = shape[1] ** -0.5
+                key = int.from_bytes(hashlib.sha256(f"{self.seed} {name}".encode()).digest())
+                values, index = overlap
+                values.copy_(
+                    RandomTensor(Distribution("uniform", -bound, 2 * bound), shape, key)[index]
+                )
+
+    def choose_masks(self, model: CausalLM, update: int, micro_batch: int) -> None:
+        """Dropout is a function of these numbers, so a checkpoint needs no random state."""
+        if self.dropout:
+            for path, adapter in _adapters(model).items():
+                adapter.mask_key = f"{self.seed} {update} {micro_batch} {path}"
+
+    @contextmanager
+    def switched_off(self, model: CausalLM) -> Iterator[None]:
+        """Meanwhile, `model` is the starting model."""
+        scales = [it.scale for it in _adapters(model).values()]
+        torch._foreach_zero_(scales)
+        try:
+            yield
+        finally:
+            torch._foreach_add_(scales, self.scale)
+
+
+def _adapters(model: CausalLM) -> dict[str, Adapter]:
+    return {path: it for path, it in model.named_modules() if isinstance(it, Adapter)}

@@ -1,0 +1,324 @@
+"""Adapters against peft: their gradients, the reference, syncs, checkpoints and exports."""
+
+import shutil
+
+import pytest
+import torch
+
+from nemo_rl.checkpoint.export import describe_source, export, export_adapter
+from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.errors import UserError
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.policy.trainer import Trainer
+from tests import te_on_cpu, tiny
+from tests.distributed.ranks import axes, my_share, run_on_ranks, update, whole
+from tests.distributed.test_backends import SCOPES, TE, case, trace_in_place_of_graphs
+from tests.distributed.test_compiled import as_on_a_gpu
+from tests.distributed.test_gradients import LAYOUTS, SAVING
+from tests.image_batches import batch_of_rows
+from tests.oracle import (
+    assert_near,
+    random_batch,
+    stock_inputs,
+    stock_logprobs,
+    weighted_likelihood,
+)
+from tests.peft_oracle import LORA, load_adapter, peft_gradients, with_peft
+
+BATCH = random_batch(4, 3, longest=40)
+FAMILIES = ("gemma3", "qwen3_5_moe", "nemotron_h")
+EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, **SAVING)
+
+
+def lora_trainer(folder, layout=None, lora=None, seed=0, images=False, dtype="float32", **settings):
+    layout = (layout or {}) | {"lora_cfg": LORA | (lora or {})}
+    model = ModelConfig.read(folder, {}).with_tower(frozen=True, has_images=images)
+    if not model.dimensions.experts:
+        layout["expert_parallel_size"] = 1
+    config = PolicyConfig(model_name=str(folder), dtensor_cfg=layout, **settings)
+    source = Pretrained.open(folder, model.with_lora(config.dtensor_cfg.lora_cfg, seed))
+    # A run may not use float32 with every kernel, which their stand-ins here can.
+    config = config.model_copy(update={"precision": dtype})
+    return Trainer(config, source, torch.device("cpu"), with_reference=True)
+
+
+def trained(trainer):
+    return {name: it for name, it in trainer.model.named_parameters() if it.requires_grad}
+
+
+def randomise(trainer):
+    """While `up` is zero, so is the gradient of `down`. Returns all adapters."""
+    random = torch.Generator().manual_seed(0)
+    for name, held in trainer.model.held().items():
+        if name.endswith("adapter.up"):
+            values = 0.1 * torch.randn(held.whole_shape, generator=random)
+            if overlap := held.overlap((0, 0), held.whole_shape):
+                overlap[0].copy_(values[overlap[1]])
+    return whole(trainer, trained(trainer).items())
+
+
+def loss_and_gradients(trainer, batch=BATCH):
+    share = my_share(trainer, batch, 160)
+    sums = trainer.accumulate_gradients(share, Sampling(), weighted_likelihood)
+    named, weight = trainer.model.named_parameters(), sums["weight"]
+    gradients = whole(trainer, ((n, it.grad / weight) for n, it in named if it.grad is not None))
+    return sums["total"] / weight, gradients, weight
+
+
+def _outcome(folder, batch, first, settings):
+    if first:
+        first()
+    trainer = lora_trainer(folder, **settings)
+    adapters = randomise(trainer)
+    # Compiled code and graphs must see the adapters go off, and come on again.
+    policy, reference = (trainer.logprobs([batch], Sampling(), it).sampled for it in (False, True))
+    loss, gradients, weight = loss_and_gradients(trainer, batch)
+    return adapters, policy, reference, loss, gradients, trainer.apply_gradients(weight)
+
+
+def assert_equal_to_peft(folder, ranks, first=None, batch=BATCH, inputs=None, **settings):
+    """Returns the names of the adapters' weights."""
+    outcomes = run_on_ranks(ranks, _outcome, folder, batch, first, settings)
+    adapters = outcomes[0][0]
+    expected_loss, expected = peft_gradients(folder, adapters, batch, inputs)
+    expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
+    base = stock_logprobs(tiny.stock_model(folder), batch, inputs).detach()
+    for _, policy, reference, loss, gradients, norm in outcomes:
+        assert loss == pytest.approx(expected_loss, rel=1e-4)
+        assert_near(gradients, expected, 1e-4)
+        assert norm == pytest.approx(expected_norm, rel=1e-4)
+        torch.testing.assert_close(reference, base, rtol=0, atol=1e-4)
+        assert (policy - base).abs().max() > 0.01
+    return list(adapters)
+
+
+QUICK = [("qwen3_5_moe", "tp4 above the kv heads"), ("nemotron_h", "everything")]
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        case(family, layout, quick=(family, layout) in QUICK)
+        for family in FAMILIES
+        for layout in (
+            *("one rank", "hsdp2x2", "checkpointed", "tp4 above the kv heads", "tp2 sp", "cp2"),
+            *("tp2 ep2 without sp", "everything"),
+        )
+    ],
+)
+def test_no_layout_changes_an_adapters_gradient_or_the_reference(tmp_path, family, layout):
+    ranks, layout = LAYOUTS.get(layout, (4, EVERYTHING))
+    lora = {"target_modules": ["*"]}
+    assert_equal_to_peft(tiny.save_model(tmp_path, family), ranks, layout=layout, lora=lora)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [
+        ("llama", "o_proj"),
+        ("qwen3_5_moe", "in_proj_a"),
+        ("qwen3_5_moe", "in_proj_z"),
+        ("qwen3_5_moe", "layers.1.*.v_proj"),
+        ("nemotron_h", "shared_experts.down_proj"),
+    ],
+)
+def test_nor_when_the_layers_before_the_first_adapter_need_no_gradient(tmp_path, family, target):
+    lora = {"target_modules": [target]}
+    assert_equal_to_peft(tiny.save_model(tmp_path, family), 4, layout=EVERYTHING, lora=lora)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [
+        case("llama", 1, {}, quick=True),
+        case("llama", 2, axes(tp=2)),
+        case("nemotron_h", 4, EVERYTHING),
+    ],
+)
+def test_compiled_blocks_that_differ_only_in_their_adapters_are_told_apart(
+    tmp_path, family, ranks, layout
+):
+    deep = {"num_hidden_layers": 3} if family == "llama" else {}
+    folder, lora = tiny.save_model(tmp_path, family, **deep), {"exclude_modules": ["layers.1.*"]}
+    names = assert_equal_to_peft(folder, ranks, as_on_a_gpu, layout=layout, lora=lora)
+    assert not any(".layers.1." in name for name in names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "settings"),
+    [
+        (te_on_cpu.install, {"backend": TE, "fp8_cfg": {"enabled": True}}),
+        (trace_in_place_of_graphs, {"cuda_graph_scope": SCOPES}),
+    ],
+    ids=["te", "graphs"],
+)
+def test_other_kernels_change_no_gradient(tmp_path, first, settings):
+    layout = axes(tp=2, sp=True, ep=2, activation_checkpointing=True)
+    folder = tiny.save_model(tmp_path, "qwen3_moe")
+    assert_equal_to_peft(folder, 2, first, layout=layout, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+def test_a_frozen_tower_shows_images_to_the_adapters(tmp_path, family):
+    folder = tiny.save_model(tmp_path / "model", family, images=True)
+    rows = tiny.image_rows(tmp_path, 6)
+    batch, inputs = batch_of_rows(folder, tmp_path, rows), stock_inputs(folder, tmp_path, rows)
+    assert_equal_to_peft(folder, 2, None, batch, inputs, layout=axes(tp=2, sp=True), images=True)
+
+
+def _in_bfloat16(folder, layout, settings):
+    trainer = lora_trainer(folder, layout, dtype="bfloat16", **settings)
+    dtypes = {(it.requires_grad, it.dtype) for it in trainer.model.parameters()}
+    assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}
+    assert trainer.reference is None
+    return randomise(trainer), loss_and_gradients(trainer)[1]
+
+
+FP8_GATHER = {
+    "fp8_cfg": {"enabled": True, "recipe": "mxfp8", "emulate": True, "param_all_gather": True}
+}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout", "settings", "tolerance"),
+    [
+        case(1, {}, {}, 0.05),
+        case(4, axes(tp=2), {}, 0.05, quick=True),
+        case(2, {}, FP8_GATHER, 0.3),
+    ],
+)
+def test_one_base_is_held_in_the_compute_dtype(model_folder, ranks, layout, settings, tolerance):
+    adapters, gradients = run_on_ranks(ranks, _in_bfloat16, model_folder, layout, settings)[0]
+    assert_near(gradients, peft_gradients(model_folder, adapters, BATCH)[1], tolerance)
+
+
+def _new_adapters(folder, layout, seeds):
+    trainers = (lora_trainer(folder, layout, seed=seed) for seed in seeds)
+    return [whole(it, trained(it).items()) for it in trainers]
+
+
+def test_new_adapters_change_nothing_and_depend_only_on_the_seed(model_folder):
+    first, other = run_on_ranks(1, _new_adapters, model_folder, {}, [0, 1])[0]
+    assert_near(run_on_ranks(4, _new_adapters, model_folder, axes(tp=2), [0])[0][0], first, 0)
+    for name, it in first.items():
+        if name.endswith(".up"):
+            assert not it.any()
+        else:
+            assert 0.9 < it.abs().max() * it.shape[1] ** 0.5 <= 1 and it.min() < 0 < it.max()
+            assert not torch.equal(it, other[name])
+
+
+def _train_and_save(folder, step, lora):
+    trainer = lora_trainer(folder, axes(tp=2, ep=2), lora)
+    randomise(trainer)
+    update(trainer, BATCH)
+    trainer.save(step / "policy", with_optimizer=False)
+    sent = {name: it.clone() for name, it in trainer.weights()}
+    return whole(trainer, trained(trainer).items()), sent, trainer._source
+
+
+def save_step(folder, step, lora=None):
+    """Returns the adapters, and what a generator would be sent."""
+    adapters, sent, source = run_on_ranks(2, _train_and_save, folder, step, lora)[0]
+    describe_source(source, step / "policy")
+    tiny.tokenizer().save_pretrained(step / "policy/tokenizer")
+    (step / "config.yaml").write_text(f"policy: {{model_name: {folder}}}")
+    write_training_info(
+        step,
+        TrainingInfo(
+            step=1,
+            epoch=0,
+            prompts_drawn=0,
+            model_fingerprint=source.fingerprint,
+            data_fingerprint="",
+            tokens_that_fit=None,
+            metrics={},
+        ),
+    )
+    return adapters, sent
+
+
+@pytest.mark.parametrize("family", [case(it, quick=it == "qwen3_5_moe") for it in tiny.FAMILIES])
+def test_a_sync_and_both_exports_are_the_model_that_was_trained(tmp_path, family):
+    folder, step = (
+        tiny.save_model(tmp_path / "model", family, shard_size="200KB"),
+        tmp_path / "step",
+    )
+    adapters, sent = save_step(folder, step)
+    export(step, tmp_path / "merged")
+    export_adapter(step, tmp_path / "adapter")
+
+    expected = stock_logprobs(with_peft(folder, adapters)[0], BATCH)
+    assert (expected - stock_logprobs(tiny.stock_model(folder), BATCH)).abs().max() > 0.01
+    merged = tiny.stock_model(tmp_path / "merged")
+    for model in (merged, load_adapter(folder, tmp_path / "adapter")):
+        torch.testing.assert_close(stock_logprobs(model, BATCH), expected, rtol=0, atol=1e-4)
+    weights = tiny.text_tensors(merged.state_dict().items())
+    places = Pretrained.open(folder, ModelConfig.read(folder, {})).sent
+    assert not any("adapter" in name for name in sent)
+    for name, place in places.items():
+        torch.testing.assert_close(sent[name], place.of(weights[place.weight]))
+
+
+def test_an_export_that_would_be_wrong_or_unreadable_is_refused(tmp_path):
+    folder, step = tiny.save_model(tmp_path / "model", "nemotron_h"), tmp_path / "step"
+    save_step(folder, step, {"target_modules": ["out_proj"]})
+    with pytest.raises(UserError, match="peft refuses an adapter on the out_proj"):
+        export_adapter(step, tmp_path / "out")
+    tiny.save_model(folder, "nemotron_h", seed=1)
+    with pytest.raises(UserError, match="is no longer in"):
+        export(step, tmp_path / "out")
+    shutil.rmtree(folder)
+    with pytest.raises(UserError, match="is no longer in"):
+        export(step, tmp_path / "out")
+
+
+def _under_dropout(folder, layout, first):
+    """The loss, and its slope along the gradient, by backward pass and by finite differences."""
+    if first:
+        first()
+    trainer = lora_trainer(folder, layout, {"dropout": 0.5})
+    adapters = randomise(trainer)
+    evaluated = trainer.logprobs([BATCH], Sampling()).sampled
+    loss, gradients, _ = loss_and_gradients(trainer)
+    norm, moved = torch.nn.utils.get_total_norm(gradients.values()), []
+    for step in (0.01, -0.01):
+        for name, held in trainer.model.held().items():
+            if name in adapters and (overlap := held.overlap((0, 0), held.whole_shape)):
+                overlap[0].copy_((adapters[name] + step * gradients[name] / norm)[overlap[1]])
+        moved.append(loss_and_gradients(trainer)[0])
+    return adapters, evaluated, loss, norm.item(), (moved[0] - moved[1]) / 0.02
+
+
+@pytest.mark.parametrize("first", [case(None, quick=True), case(as_on_a_gpu)])
+def test_a_block_that_is_computed_again_drops_the_same_inputs(model_folder, first):
+    layout = axes(tp=2, sp=True, activation_checkpointing=True)
+    outcome = run_on_ranks(2, _under_dropout, model_folder, layout, first)[0]
+    adapters, evaluated, loss, norm, slope = outcome
+    assert slope == pytest.approx(norm, rel=0.01)
+    assert loss != pytest.approx(peft_gradients(model_folder, adapters, BATCH)[0], rel=1e-4)
+    undropped = stock_logprobs(with_peft(model_folder, adapters)[0], BATCH)
+    torch.testing.assert_close(evaluated, undropped, rtol=0, atol=1e-4)
+
+
+def _dropped_ones(folder):
+    """What an adapter makes of ones, after each of two updates."""
+    trainer, seen = lora_trainer(folder, lora={"dropout": 0.25}), []
+    for _ in range(2):
+        update(trainer, BATCH)
+        adapter = trainer.model.get_submodule("model.layers.0.mlp.up_proj.adapter")
+        seen.append(adapter._dropped(torch.ones(500, 64)))
+    return seen
+
+
+def test_dropout_drops_its_share_anew_in_each_update_and_keeps_the_mean(model_folder):
+    first, second = run_on_ranks(1, _dropped_ones, model_folder)[0]
+    assert (first == 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    assert first.mean() == pytest.approx(1, abs=0.02)
+    assert not torch.equal(first, second)

@@ -1,0 +1,36 @@
+"""The reference for LoRA: peft's own layers, on stock transformers."""
+
+import peft
+
+from tests import tiny
+from tests.oracle import stock_logprobs
+
+DIM, ALPHA = 3, 7.5
+LORA = {"enabled": True, "dim": DIM, "alpha": ALPHA}
+
+
+def with_peft(folder, adapters):
+    """The stock model with `adapters`, and peft's parameter for each, under the trainer's names."""
+    stock = tiny.stock_model(folder)
+    paths = tiny.text_tensors((f"{path}.", path) for path, _ in stock.named_modules())
+    layers = {name: paths[name.partition("adapter.")[0]] for name in adapters}
+    config = peft.LoraConfig(r=DIM, lora_alpha=ALPHA, target_modules=[*{*layers.values()}])
+    stock.config.model_type = "any"  # Or peft would refuse Mamba2's out_proj, for a GPU's sake.
+    model, parameters = peft.get_peft_model(stock, config), {}
+    for name, path in layers.items():
+        factor = "lora_A" if name.endswith(".down") else "lora_B"
+        parameters[name] = stock.get_parameter(f"{path}.{factor}.default.weight")
+        parameters[name].data.copy_(adapters[name])
+    return model, parameters
+
+
+def peft_gradients(folder, adapters, batch, inputs=None):
+    """The loss of `weighted_likelihood`, and each adapter's gradient."""
+    model, parameters = with_peft(folder, adapters)
+    loss = -(batch.for_each_target(batch.advantages) * stock_logprobs(model, batch, inputs)).mean()
+    loss.backward()
+    return loss.item(), {name: it.grad for name, it in parameters.items()}
+
+
+def load_adapter(folder, adapter_folder):
+    return peft.PeftModel.from_pretrained(tiny.stock_model(folder), adapter_folder)
