@@ -1,0 +1,77 @@
+"""LoRA through the real commands."""
+
+import pytest
+import torch
+
+from nemo_rl.cli import main
+from tests import tiny
+from tests.functional.command import NEMO_RL, grpo, metrics, run
+from tests.functional.test_resume import tensors
+from tests.functional.test_sft import ROWS, stock_loss, write_config
+from tests.oracle import random_batch, stock_logprobs
+from tests.peft_oracle import load_adapter
+
+KEY = "policy.dtensor_cfg.lora_cfg"
+STEPS = 12
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, model_folder):
+    folder = tmp_path_factory.mktemp("run")
+    config = tiny.write_config(folder, model_folder)
+    grpo(config, f"{KEY}.enabled=true", f"grpo.max_num_steps={STEPS}")
+    return config, folder / f"results/step_{STEPS}"
+
+
+def test_reward_rises_while_the_generator_follows_and_the_reference_stays(finished):
+    log = metrics(finished[0].parent)
+    print([(it["train/reward"], it["train/kl_penalty"]) for it in log.values()])
+    assert log[1]["train/reward"] < 0.4 and log[STEPS]["train/reward"] > 0.8
+    assert all(it["train/token_mult_prob_error"] < 1.001 for it in log.values())
+    assert log[1]["train/kl_penalty"] < 1e-6 and log[STEPS]["train/kl_penalty"] > 0.1
+
+
+def test_a_checkpoint_holds_only_adapters_and_exports_both_ways(finished, model_folder, tmp_path):
+    step, batch = finished[1], random_batch(2, 2)
+    for kind in ("weights", "optimizer"):
+        assert all(".adapter." in name for name in tensors(step / "policy" / kind))
+    assert main(["export", str(step), str(tmp_path / "merged")]) == 0
+    assert main(["export", str(step), str(tmp_path / "adapter"), "--adapter"]) == 0
+    merged = stock_logprobs(tiny.stock_model(tmp_path / "merged"), batch)
+    adapted = stock_logprobs(load_adapter(model_folder, tmp_path / "adapter"), batch)
+    torch.testing.assert_close(adapted, merged, rtol=0, atol=1e-4)
+    assert (merged - stock_logprobs(tiny.stock_model(model_folder), batch)).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("change", ["enabled=false", "dim=4", "alpha=8", "target_modules=[q_proj]"])
+def test_a_resume_with_other_adapters_is_refused(finished, capsys, change):
+    overrides = [f"{KEY}.enabled=true", f"{KEY}.{change}", "grpo.max_num_steps=99"]
+    assert main(["grpo", "--config", str(finished[0]), *overrides]) == 2
+    assert "this run's adapters differ" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_sft_with_dropout_learns_and_resumes_bit_for_bit(tmp_path):
+    folder = tiny.save_model(tmp_path / "model", "qwen3_5_moe")
+    split = "{tensor_parallel_size: 2, expert_parallel_size: 2, activation_checkpointing: true}"
+    command = (
+        *(*NEMO_RL, "sft", "--config", write_config(tmp_path, folder), "cluster.gpus_per_node=2"),
+        *(f"policy.dtensor_cfg={split}", f"{KEY}={{enabled: true, dropout: 0.1}}"),
+    )
+    run(*command, "checkpointing.checkpoint_dir=unbroken", cwd=tmp_path)
+    run(*command, "sft.max_num_steps=3", cwd=tmp_path)
+    run(*command, cwd=tmp_path)
+
+    assert list(metrics(tmp_path, 3)) == [4, 5, 6]
+    for kind in ("weights", "optimizer"):
+        first, again = (
+            tensors(tmp_path / it / "step_6/policy" / kind) for it in ("unbroken", "results/sft")
+        )
+        torch.testing.assert_close(again, first, rtol=0, atol=0)
+    before, after = (metrics(tmp_path)[step]["validation/val_loss"] for step in (0, 6))
+    assert after < 0.9 * before
+    assert main(["export", str(tmp_path / "unbroken/step_6"), str(tmp_path / "merged")]) == 0
+    for model, loss in ((folder, before), (tmp_path / "merged", after)):
+        assert stock_loss(tiny.stock_model(model), ROWS[-5:]).item() == pytest.approx(
+            loss, rel=1e-4
+        )

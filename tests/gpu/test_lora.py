@@ -1,0 +1,35 @@
+"""LoRA with real vLLM, which is sent merged weights, on the real models' layer shapes."""
+
+import pytest
+
+from tests.functional.command import grpo, metrics
+from tests.gpu.test_grpo import SHAPES, write_job
+
+STEPS = 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_generator_follows_the_adapters_away_from_the_reference(tmp_path, shape):
+    done = grpo(
+        *write_job(tmp_path, shape),
+        "policy.dtensor_cfg.lora_cfg.enabled=true",
+        f"grpo={{max_num_steps: {STEPS}, num_prompts_per_step: 8, num_generations_per_prompt: 8}}",
+        "policy={train_global_batch_size: 64, max_total_sequence_length: 256}",
+        "policy.sequence_packing={train_mb_tokens: 4096, logprob_mb_tokens: 4096}",
+        "policy.optimizer.kwargs.lr=3e-4",
+        "policy.generation.max_new_tokens=96",
+        "policy.generation.vllm_cfg.gpu_memory_utilization=0.1",
+        "policy.generation.vllm_kwargs={kv_cache_memory_bytes: 3000000000, max_num_seqs: 64}",
+    )
+    log = metrics(tmp_path)
+    errors, distances, rewards = (
+        [step[f"train/{name}"] for step in log.values()]
+        for name in ("gen_kl_error", "kl_penalty", "reward")
+    )
+    print(errors, distances, rewards, sep="\n")
+    assert max(errors) < 0.02
+    # A generator that had kept its first weights would be as far off as the reference.
+    assert errors[-1] < distances[-1] / 3
+    assert distances[0] < distances[-1] / 10
+    assert "torch reference" not in done.stderr

@@ -1,0 +1,95 @@
+"""Which layers LoRA adapts, what it refuses, and the memory that it is planned to need."""
+
+import pytest
+
+from nemo_rl.checkpoint.export import export_adapter
+from nemo_rl.config.load import load_config
+from nemo_rl.errors import UserError
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.lora_targets import adapted_layers
+from nemo_rl.plan.planning import make_plan
+from tests import tiny
+from tests.functional.command import ROOT
+
+KEY = "policy.dtensor_cfg.lora_cfg"
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+
+
+def layers(family, targets=(), excluded=()):
+    return adapted_layers(CausalLM(tiny.model_config(family)), targets, excluded)
+
+
+@pytest.mark.parametrize(
+    ("targets", "excluded", "names"),
+    [
+        ([], [], [*ATTENTION, "gate_proj", "up_proj", "down_proj"] * 2),
+        (["v_proj", "q_proj"], [], ["q_proj", "v_proj"] * 2),
+        (["*.self_attn.*"], ["layers.0.*"], ATTENTION),
+        (["model.layers.1.mlp.up_proj"], [], ["up_proj"]),
+        ([], ["mlp.*"], ATTENTION * 2),
+    ],
+)
+def test_names_and_wildcards_choose_layers(targets, excluded, names):
+    assert [it.rpartition(".")[2] for it in layers("llama", targets, excluded)] == names
+
+
+def test_a_layer_that_peft_refuses_is_adapted_only_if_asked_for():
+    assert not any(it.endswith(".out_proj") for it in layers("nemotron_h"))
+    assert layers("nemotron_h", ["out_proj"]) == ("model.layers.0.mixer.out_proj",)
+
+
+@pytest.mark.parametrize(
+    ("targets", "excluded", "message"),
+    [
+        (["q_proj", "v_prj"], [], "target_modules has v_prj, .* did you mean v_proj"),
+        (["proj"], [], "matches no linear layer"),
+        (["*.selfattn.q_proj"], [], "did you mean self_attn.q_proj"),
+        ([], ["o_prj"], "exclude_modules has o_prj, .* did you mean o_proj"),
+        (["lm_head"], [], "names the head"),
+        (["embed_tokens"], [], "names the embedding"),
+        (["gate"], [], "names a router"),
+        (["*.experts.*.up_proj"], [], "names routed experts"),
+        (["q_proj"], ["self_attn.*"], "leaves no layer"),
+    ],
+)
+def test_a_pattern_that_adapts_nothing_is_refused(targets, excluded, message):
+    with pytest.raises(UserError, match=message):
+        layers("qwen3_5_moe", targets, excluded)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([f"{KEY}.match_all_linear=false"], "no layer is adapted"),
+        ([f"{KEY}.dropout=0.1"], "is for SFT"),
+        (["policy.init=random"], "would freeze the random weights"),
+        (["policy.freeze_vision_tower=false"], "trains only its adapters"),
+        (
+            [f"{KEY}.dropout=0.1", "policy={precision: bfloat16, cuda_graph_scope: attn}"],
+            "a CUDA graph cannot draw",
+        ),
+    ],
+)
+def test_settings_that_do_not_combine_are_refused(config_file, overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_config(config_file, [f"{KEY}.enabled=true", *overrides])
+
+
+def test_a_key_is_idle_until_lora_is_enabled(config_file):
+    assert f"{KEY}.dim" in load_config(config_file, [f"{KEY}.dim=4"]).idle_keys
+    assert not load_config(config_file, [f"{KEY}={{dim: 4, enabled: true}}"]).idle_keys
+
+
+def test_a_whole_models_checkpoint_has_no_adapter_to_export(tmp_path):
+    with pytest.raises(UserError, match="trained without LoRA"):
+        export_adapter(ROOT / "tests/checkpoints/format_1/saved/step_2", tmp_path / "out")
+
+
+def test_the_plan_has_one_narrow_base_and_state_only_for_the_adapters(config_file):
+    settings = ["policy.precision=bfloat16", "cluster.gpu_type=H100"]
+    full = make_plan(load_config(config_file, settings)).state
+    lora = f"{KEY}={{enabled: true, dim: 4, target_modules: [q_proj]}}"
+    state = make_plan(load_config(config_file, [*settings, lora])).state
+    adapters = 4 * (2 * 4 * (64 + 128))  # Bytes, of two layers of [128, 64].
+    assert full.reference > 0
+    assert state == (full.weights // 2 + adapters, adapters, 2 * adapters, 0)
