@@ -95,7 +95,7 @@ def assert_equal_to_peft(folder, ranks, first=None, batch=BATCH, inputs=None, **
     return list(adapters)
 
 
-QUICK = [("qwen3_5_moe", "tp4 above the kv heads"), ("nemotron_h", "everything")]
+QUICK = [("gemma3", "tp4 above the kv heads"), ("nemotron_h", "everything")]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_nor_when_the_layers_before_the_first_adapter_need_no_gradient(tmp_path,
 @pytest.mark.parametrize(
     ("family", "ranks", "layout"),
     [
-        case("llama", 1, {}, quick=True),
+        case("llama", 1, {}),
         case("llama", 2, axes(tp=2)),
         case("nemotron_h", 4, EVERYTHING),
     ],
@@ -177,7 +177,12 @@ def _in_bfloat16(folder, layout, settings):
     dtypes = {(it.requires_grad, it.dtype) for it in trainer.model.parameters()}
     assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}
     assert trainer.reference is None
-    return randomise(trainer), loss_and_gradients(trainer)[1]
+    adapters, path, seen = randomise(trainer), "model.layers.0.mlp.up_proj.adapter", []
+    adapter = trainer.model.get_submodule(path)
+    adapter.register_forward_pre_hook(lambda it, _: seen.append(it.down.clone()))
+    gradients = loss_and_gradients(trainer)[1]
+    assert torch.equal(seen[0], adapters[f"{path}.down"].bfloat16()), "never gathered in FP8"
+    return adapters, gradients
 
 
 FP8_GATHER = {
@@ -188,8 +193,8 @@ FP8_GATHER = {
 @pytest.mark.parametrize(
     ("ranks", "layout", "settings", "tolerance"),
     [
-        case(1, {}, {}, 0.05),
-        case(4, axes(tp=2), {}, 0.05, quick=True),
+        case(1, {}, {}, 0.05, quick=True),
+        case(4, axes(tp=2), {}, 0.05),
         case(2, {}, FP8_GATHER, 0.3),
     ],
 )
@@ -203,6 +208,7 @@ def _new_adapters(folder, layout, seeds):
     return [whole(it, trained(it).items()) for it in trainers]
 
 
+@pytest.mark.slow
 def test_new_adapters_change_nothing_and_depend_only_on_the_seed(model_folder):
     first, other = run_on_ranks(1, _new_adapters, model_folder, {}, [0, 1])[0]
     assert_near(run_on_ranks(4, _new_adapters, model_folder, axes(tp=2), [0])[0][0], first, 0)
@@ -266,6 +272,7 @@ def test_a_sync_and_both_exports_are_the_model_that_was_trained(tmp_path, family
         torch.testing.assert_close(sent[name], place.of(weights[place.weight]))
 
 
+@pytest.mark.slow
 def test_an_export_that_would_be_wrong_or_unreadable_is_refused(tmp_path):
     folder, step = tiny.save_model(tmp_path / "model", "nemotron_h"), tmp_path / "step"
     save_step(folder, step, {"target_modules": ["out_proj"]})
