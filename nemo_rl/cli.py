@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, run, default, summary in (
         ("grpo", _grpo, QUICK_START, "train with GRPO"),
         ("sft", _sft, SFT_EXAMPLE, "fine-tune on examples"),
+        ("doctor", _doctor, QUICK_START, "find out why trainer and generator disagree"),
         ("config", _config, QUICK_START, "print the resolved, validated config"),
         ("plan", _plan, QUICK_START, "check the layout, and estimate GPU memory"),
     ):
@@ -107,6 +108,14 @@ def _sft(arguments: argparse.Namespace) -> None:
     from nemo_rl.algorithms.launch_sft import run_sft
 
     run_sft(config, started)
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides, GRPORun)
+    assert isinstance(config, GRPORun)
+    from nemo_rl.algorithms.doctor import run_doctor
+
+    run_doctor(config)
 
 
 def _config(arguments: argparse.Namespace) -> None:

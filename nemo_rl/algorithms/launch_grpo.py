@@ -22,7 +22,7 @@ from nemo_rl.environments.group import Environments
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine, EngineSpec, Tenancy
 from nemo_rl.generation.generator import Generator
-from nemo_rl.generation.settings import choose_backend
+from nemo_rl.generation.settings import choose_backend, reports_experts
 from nemo_rl.plan.cards import Card
 from nemo_rl.plan.tenancy import choose_tenancy, tenancy_on_cpus
 from nemo_rl.policy.group import Policy
@@ -42,12 +42,18 @@ def run_grpo(config: GRPORun, started: float) -> None:
 def read_grpo_inputs(config: GRPORun) -> tuple[Inputs[GRPORun, Prompt], EngineSpec]:
     device_type = choose_device_type(config.cluster)
     backend = choose_backend(config, device_type)
+    if config.policy.router_replay.enabled and not reports_experts(backend, device_type):
+        raise UserError(
+            "policy.router_replay needs the generator's experts, which vLLM reports only on a GPU; "
+            "set policy.generation.backend=transformers"
+        )
     inputs = read_inputs(config, device_type, _read_prompts)
     policy, source, chat = inputs.config.policy, inputs.source, inputs.chat
     stops = policy.generation.stop_token_ids
     stops = chat.end_tokens(source.folder, source.config.parsed) if stops is None else stops
     engine = EngineSpec(backend, policy, source, chat.folder, stops, device_type)
-    return inputs, replace(engine, interleaves=config.interleaves)
+    routed = source.config.routed_layers if policy.router_replay.enabled else []
+    return inputs, replace(engine, interleaves=config.interleaves, routed_layers=routed)
 
 
 def _read_prompts(

@@ -25,17 +25,7 @@ class AsSent:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         for weight, parts in groupby(self.source.sent.items(), lambda entry: entry[1].weight):
-            whole = self._whole(weight).to(torch.float32 if weight in self.buffers else self.dtype)
+            dtype = torch.float32 if weight in self.buffers else self.dtype
+            whole = self.source.read_whole(weight).to(dtype)
             yield from ((name, place.of(whole)) for name, place in parts)
         yield from self.source.read_towers()
-
-    def _whole(self, weight: str) -> Tensor:
-        """Files may hold experts one by one, and a generator want them fused, or the other way."""
-        places = {name: it for name, it in self.source.trained.items() if it.weight == weight}
-        ends = [torch.tensor(place.box).sum(0) for place in places.values()]
-        whole = torch.empty(torch.stack(ends).amax(0).tolist())
-        with self.source._readers(places) as readers:
-            for name, place in places.items():
-                everything = (slice(None),) * len(place.shape)
-                place.of(whole).copy_(readers[name].get_slice(name)[everything])
-        return whole

@@ -47,6 +47,12 @@ class ModelConfig:
         """The part of `parsed` that describes the text model."""
         return self.parsed.get_text_config()
 
+    @property
+    def routed_layers(self) -> list[int]:
+        """The blocks that have a router."""
+        model = CausalLM(self.parsed)
+        return [i for i, it in enumerate(model.blocks) if model.routers.keys() & it.modules()]
+
     def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
         """The vision tower is part of the model if it is trained, or has images to encode."""
         if frozen and not has_images:

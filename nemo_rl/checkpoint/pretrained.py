@@ -80,6 +80,17 @@ class Pretrained:
             for name in self.towers:
                 yield name, readers[name].get_tensor(name)
 
+    def read_whole(self, weight: str) -> torch.Tensor:
+        """As `load_into` would give it to one rank. Files may hold its experts one by one."""
+        parts = {name: place for name, place in self.trained.items() if place.weight == weight}
+        ends = torch.stack([torch.tensor(place.box).sum(0) for place in parts.values()])
+        whole = torch.empty(ends.amax(0).tolist())
+        with self._readers(parts) as readers:
+            for name, place in parts.items():
+                everything = (slice(None),) * len(place.shape)
+                place.of(whole).copy_(readers[name].get_slice(name)[everything])
+        return whole
+
     def frozen_folder(self, policy_folder: Path) -> Path:
         """Where an export finds the tensors that are not trained, seen from a checkpoint."""
         return self.folder

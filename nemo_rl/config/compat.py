@@ -5,9 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from nemo_rl.config.generation import VllmConfig
 from nemo_rl.config.layers import Key, Tree
-from nemo_rl.config.policy import LoraConfig
 from nemo_rl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -46,16 +44,8 @@ _DROPPED = (
     "policy.offload_optimizer_for_logprob",
     "policy.sequence_packing.sequence_length_round",
 )
-# Keys of the schema that change nothing, with their defaults. Most tune a feature that we lack.
-_INERT = {
-    f"{prefix}.{name}": default
-    for prefix, defaults in {
-        "policy.dtensor_cfg.lora_cfg": LoraConfig().model_dump(),
-        "policy.generation.vllm_cfg": VllmConfig().model_dump(include={"async_engine"}),
-    }.items()
-    for name, default in defaults.items()
-    if name != "enabled"
-}
+# Keys of the schema that change nothing, with their defaults.
+_INERT = {"policy.generation.vllm_cfg.async_engine": False}
 _REFERENCE = re.compile(r"(?<!\\)\$\{ *(\.*)([\w.]+) *\}")
 
 

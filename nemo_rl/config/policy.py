@@ -42,6 +42,11 @@ class LoraConfig(Section):
         return self
 
 
+class RouterReplayConfig(Section):
+    enabled: bool = False
+    """For GRPO of a mixture of experts: train each token on the experts that generated it."""
+
+
 class DTensorConfig(Section):
     dp_replicate_size: Count = 1
     """Copies of the sharded model (HSDP); must divide the number of policy workers."""
@@ -127,6 +132,7 @@ class PolicyConfig(Section):
     """The parts that run as CUDA graphs: any of attn, moe_router and moe_preprocess."""
     backend: BackendConfig = BackendConfig()
     fp8_cfg: FP8Config = FP8Config()
+    router_replay: RouterReplayConfig = RouterReplayConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()

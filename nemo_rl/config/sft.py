@@ -64,6 +64,7 @@ class SFTRun(Config):
         sources = self.data.train_sources + self.data.validation_sources
         idle = {
             "policy.generation": self.policy.generation != GenerationConfig(),
+            "policy.router_replay": self.policy.router_replay.enabled,
             "env_name": any(source.env_name for source in sources),
             "sft.val_at_start": self.sft.val_at_start and not self.data.has_validation,
             "sft.val_micro_batch_size": (

@@ -46,6 +46,11 @@ def choose_backend(config: Config, device_type: str) -> str:
     return backend
 
 
+def reports_experts(backend: str, device_type: str) -> bool:
+    """On a CPU, vLLM's kernels route by themselves."""
+    return backend == "transformers" or device_type == "cuda"
+
+
 def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
     width, vocab_size = config.vllm_cfg.tensor_parallel_size, model.text.vocab_size
     heads, kv_heads = model.dimensions.query_heads, model.dimensions.kv_heads

@@ -19,10 +19,12 @@ def check_model(model: ModelConfig, config: Config) -> None:
             f"model's {positions} positions; lower it, or extend the model with "
             "policy.hf_config_overrides"
         )
-    if policy.router_aux_loss_coef and not model.dimensions.experts:
-        raise UserError(
-            f"policy.router_aux_loss_coef is set, and {policy.model_name} has no router"
-        )
+    for key, is_set in (
+        ("router_aux_loss_coef", policy.router_aux_loss_coef),
+        ("router_replay.enabled", policy.router_replay.enabled),
+    ):
+        if is_set and not model.dimensions.experts:
+            raise UserError(f"policy.{key} is set, and {policy.model_name} has no router")
     check_for_model(policy, model)
     if isinstance(config, GRPORun):
         check_generation(policy.generation, model)

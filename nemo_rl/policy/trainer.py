@@ -22,7 +22,9 @@ from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.expert_load import ExpertLoad
+from nemo_rl.models.replay import Replay
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
+from nemo_rl.parallel.packing import PackedRow
 from nemo_rl.policy.backends import prepare
 from nemo_rl.policy.non_finite import NonFiniteWatch
 from nemo_rl.policy.objective import Objective
@@ -68,6 +70,9 @@ class Trainer:
         self._watch, self._non_finite_updates = NonFiniteWatch(self.model), 0
         self._updates = 0
         self._expert_load = ExpertLoad({}, self.model.mesh.row)
+        replayed = self.model.routers if config.router_replay.enabled else {}
+        self._replay = Replay(replayed, self.model.mesh.row)
+        self.model.shares_prompts &= not replayed  # Its samples may have been routed apart.
 
     def count_expert_load(self) -> None:
         """In the `sums` of every update. Call this before the first pass."""
@@ -80,7 +85,7 @@ class Trainer:
         """For the targets of all `micro_batches`, on the CPU."""
         model = self.reference if reference and not self._lora else self.model
         assert model is not None
-        rows = (model.pack(*batch.samples(), batch.images) for batch in micro_batches)
+        rows = (self._packed(model, batch) for batch in micro_batches)
         with self._lora.switched_off(model) if reference and self._lora else nullcontext():
             parts = [model(row, sampling, self.config.logprob_chunk_size).logprobs for row in rows]
         return Logprobs(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
@@ -180,11 +185,17 @@ class Trainer:
         self.schedule.advance(step)
         self._updates = step  # Only SFT has dropout, and each of its steps is one update.
 
+    def _packed(self, model: CausalLM, batch: Batch) -> PackedRow:
+        """For the next pass."""
+        row = model.pack(*batch.samples(), batch.images)
+        self._replay.follow(batch.experts, batch.lengths.tolist(), row)
+        return row
+
     def _pass(
         self, batch: Batch, sampling: Sampling, objective: Objective
     ) -> dict[str, Tensor | float]:
         """One micro-batch's sums, and its backward pass if gradients are on."""
-        row = self.model.pack(*batch.samples(), batch.images)
+        row = self._packed(self.model, batch)
         with self._expert_load.counting(row, batch.lengths):
             logprobs, imbalance = self.model(row, sampling, self.config.logprob_chunk_size)
         loss = objective(logprobs, batch.to(self.device))

@@ -114,6 +114,11 @@ def refusal(config_file, capsys, monkeypatch):
             "loss_fn.use_importance_sampling_correction=true",
             "must have 1 between them",
         ),
+        ("policy.router_replay.enabled=true", "router_replay.enabled is set, and"),
+        (
+            "policy.router_replay.enabled=true policy.generation.backend=vllm",
+            "which vLLM reports only on a GPU",
+        ),
         ("env.maths.num_workers=1", "unknown key env.maths; did you mean math?"),
         ("env.mine.class_path=a.py:A", "no source uses env.mine"),
         ("env.mine.class_path=a.py:A env.mine.kwarg.a=1", "unknown key env.mine.kwarg in"),

@@ -189,6 +189,7 @@ def test_a_dropped_key_that_has_no_value_is_named(config, policy, cause):
         "grpo.reward_scaling.target_min=-1",
         "grpo.reward_shaping.max_response_length=${policy.max_total_sequence_length}",
         "grpo.batch_multiplier=2",
+        "policy.dtensor_cfg.lora_cfg.dim=64",
         "grpo.max_rollout_turns=2",
     ],
 )
@@ -221,7 +222,6 @@ def test_settings_that_sft_does_not_use_get_a_notice(config):
         ("logger.mlflow.enabled=true", "MLflow"),
         ("logger.mlflow_enabled=true", "MLflow"),
         ("logger.swanlab_enabled=true", "SwanLab"),
-        ("policy.dtensor_cfg.lora_cfg.enabled=true", "LoRA"),
         ("policy.generation.vllm_cfg.expert_parallel_size=2", "expert parallelism"),
         ("policy.generation.vllm_cfg.pipeline_parallel_size=2", "pipeline parallelism"),
         ("policy.megatron_cfg.enabled=true", "the Megatron backend"),
