@@ -12,21 +12,23 @@ from tests.oracle import random_batch, stock_logprobs
 from tests.peft_oracle import load_adapter
 
 KEY = "policy.dtensor_cfg.lora_cfg"
-STEPS = 30
+STEPS = 12
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, model_folder):
     folder = tmp_path_factory.mktemp("run")
     config = tiny.write_config(folder, model_folder)
-    grpo(config, f"{KEY}.enabled=true", f"grpo.max_num_steps={STEPS}")
+    # The frozen head of a random model gives only small logits, which would cap the reward.
+    sharper = "policy.generation.temperature=0.4"
+    grpo(config, f"{KEY}.enabled=true", f"grpo.max_num_steps={STEPS}", sharper)
     return config, folder / f"results/step_{STEPS}"
 
 
 def test_reward_rises_while_the_generator_follows_and_the_reference_stays(finished):
     log = metrics(finished[0].parent)
     rewards = [it["train/reward"] for it in log.values()]
-    assert sum(rewards[:3]) / 3 < 0.4 and sum(rewards[-5:]) / 5 > 0.7
+    assert sum(rewards[:3]) / 3 < 0.4 and sum(rewards[-5:]) / 5 > 0.8
     assert all(it["train/token_mult_prob_error"] < 1.001 for it in log.values())
     assert log[1]["train/kl_penalty"] < 1e-6 and log[STEPS]["train/kl_penalty"] > 0.1
 
