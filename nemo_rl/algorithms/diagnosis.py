@@ -95,8 +95,10 @@ def _best_fit(logprobs: Logprobs, batch: Batch, start: Sampling) -> Sampling:
 
 
 def _varied(sampling: Sampling, setting: str) -> Iterator[Sampling]:
+    """With each value, beside the present filters and in their place: one can pass for another."""
     for value in _CANDIDATES[setting]:
-        yield replace(sampling, **{setting: value})  # type: ignore[arg-type]
+        for others in (sampling, Sampling(sampling.temperature)):
+            yield replace(others, **{setting: value})  # type: ignore[arg-type]
 
 
 def _shown(sampling: Sampling) -> str:

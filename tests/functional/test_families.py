@@ -27,7 +27,7 @@ def case(family, backend, slow=True):
 
 CASES = [
     case("qwen3_5_moe", "vllm", slow=False),
-    case("nemotron_h", "vllm", slow=False),
+    case("nemotron_h", "vllm"),
     *(case(family, "vllm") for family in ("gemma3", "gemma3_text", "qwen3_5", "qwen3_moe")),
     *(case(family, "vllm") for family in ("qwen3_5_text", "qwen3_5_moe_text")),
     *(case(family, "transformers") for family in ("gemma3", "qwen3_5_moe", "nemotron_h")),

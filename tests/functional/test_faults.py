@@ -192,7 +192,8 @@ def test_a_signal_in_start_up_or_a_second_one_stops_at_once(job, fault, status):
     assert job.saved == [] and len(job.lines(1)) <= 1
 
 
-@in_ci("sft")
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["grpo", "sft"], indirect=True)
 def test_host_memory_is_flat_over_two_hundred_steps(job):
     """H4, for each process. The first hundred let allocators and caches settle."""
     schedule = f"{job.algorithm}={{max_num_steps: 200, max_num_epochs: 200, val_period: 10}}"

@@ -192,6 +192,7 @@ def test_a_generator_left_on_old_weights_stops_the_run(config_file, tmp_path):
     assert not (tmp_path / f"results/step_{step}").exists()
 
 
+@pytest.mark.slow
 def test_a_reward_that_does_not_load_is_a_users_mistake(config_file):
     done = grpo(config_file, "env.python.reward=reward.py:gone", status=2)
     assert "has no attribute 'gone'" in done.stderr and "Traceback" not in done.stderr

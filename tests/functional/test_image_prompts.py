@@ -3,6 +3,7 @@
 from statistics import fmean
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.functional.command import grpo, metrics
@@ -14,9 +15,13 @@ REWARD = """def digits(prompt, response, answer):
 """
 
 
-def write_job(folder, family):
+def write_job(folder, family, **changes):
     """Only a prompt's image tells which of three letters is right, so a blind policy gets 1/3."""
-    model = tiny.save_model(folder / "model", family, images=True)
+    model = tiny.save_model(folder / "model", family, images=True, **changes)
+    if family == "gemma3":  # vLLM looks these up, as the real tokenizer has them.
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])
+        tokenizer.save_pretrained(model)
     config = tiny.write_config(folder, model)
     (folder / "reward.py").write_text(REWARD)
     rows = tiny.image_rows(folder, 48)

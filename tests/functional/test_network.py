@@ -49,7 +49,7 @@ def outside(destinations):
     return {it for it in destinations if it[0] not in ("127.0.0.1", "::1") or it[1] == _DNS}
 
 
-@pytest.mark.parametrize("backend", ["transformers", "vllm"])
+@pytest.mark.parametrize("backend", [pytest.param("transformers", marks=pytest.mark.slow), "vllm"])
 def test_a_run_contacts_only_the_hub(watched, config_file, backend):
     watch, destinations = watched
     grpo(

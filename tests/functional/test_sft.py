@@ -72,6 +72,7 @@ def test_a_run_that_resumes_under_another_layout_follows_stock_transformers(tmp_
     assert done.stdout.endswith(f"Checkpoint: {tmp_path}/results/sft/step_6\n")
 
 
+@pytest.mark.slow
 def test_balancing_evens_the_load_on_the_experts(tmp_path):
     config = write_config(tmp_path, tiny.save_model(tmp_path / "model", "qwen3_moe"))
     settings = ("policy.router_aux_loss_coef=10", "data.validation=null", "sft.val_period=0")

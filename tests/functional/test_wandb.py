@@ -68,6 +68,7 @@ def test_an_outage_at_the_start_leaves_an_offline_run(server, tracker, tmp_path,
     assert list(read_history(run.folder)[0]) == [1, 2]
 
 
+@pytest.mark.slow
 def test_an_outage_midway_holds_up_neither_steps_nor_the_end(
     server, tracker, tmp_path, monkeypatch
 ):

@@ -53,7 +53,9 @@ def test_reward_rises_in_conversations(config_file, tmp_path):
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_vllm_sees_the_images_that_the_trainer_does(tmp_path, family):
-    job = test_image_prompts.write_job(tmp_path, family)
+    # vLLM's kernel needs keys and values of one width.
+    changes = {"linear_key_head_dim": 32} if family == "qwen3_5" else {}
+    job = test_image_prompts.write_job(tmp_path, family, **changes)
     grpo(*job, *ON_A_GPU, "policy.freeze_vision_tower=false", "grpo.max_num_steps=40")
     log = list(metrics(tmp_path).values())
     reward = fmean(it["train/reward"] for it in log[-5:])

@@ -90,7 +90,7 @@ def _rollouts(recipe, ranks):
         mild = {"overlong_buffer_length": 2, "overlong_buffer_penalty": 0.1}
         settings["grpo.reward_shaping"] = mild | {"max_response_length": 6}
     if recipe.grpo.use_dynamic_sampling:  # A task that is wholly learnt leaves it no group.
-        settings["policy.optimizer.kwargs.lr"] = 0.002
+        settings["policy.optimizer.kwargs.lr"] = 0.005
     if _is_rounded(recipe):
         settings["policy.generation.vllm_cfg.precision"] = "bfloat16"
     if ranks > 4:  # An engine beside each rank would take more memory than a laptop has.

@@ -7,7 +7,7 @@ from tests.test_suites.rehearsal import STEPS
 from tests.test_suites.scripts import SCRIPTS, run_script
 
 RESUMED = "sft-nanov3-30ba3b-8n8g-fsdp2ep4cp8-long"
-IN_CI = ("grpo-gemma3-1b-it-1n8g-fsdp2tp1", "sft-qwen3.5-35ba3b-1n8g-fsdp2ep8cp2")
+IN_CI = ("grpo-gemma3-1b-it-1n8g-fsdp2tp1",)
 
 
 @pytest.mark.parametrize(
