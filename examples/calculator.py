@@ -24,14 +24,14 @@ class Calculator:
     """Each conversation has one of its own."""
 
     def __init__(self, prompt: str, answer: str, max_calls: int = 3) -> None:
-        self.answer, self.calls_left = answer, max_calls
+        self.answer, self.calls_left = Fraction(answer.replace(",", "")), max_calls
 
     def step(self, reply: str) -> Observation | End:
         if call := re.search(r"<calc>(.*?)</calc>", reply, re.DOTALL):
             self.calls_left -= 1
             return Observation(calculate(call[1])) if self.calls_left >= 0 else End(0.0)
         numbers = re.findall(r"-?\d+(?:\.\d+)?", reply.replace(",", ""))
-        return End(float(bool(numbers) and Fraction(numbers[-1]) == Fraction(self.answer)))
+        return End(float(bool(numbers) and Fraction(numbers[-1]) == self.answer))
 
 
 def calculate(expression: str) -> str:

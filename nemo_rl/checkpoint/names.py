@@ -49,6 +49,12 @@ def tower_places(model: CausalLM) -> dict[str, Place]:
     }
 
 
+def sent_tower_places(model: CausalLM) -> dict[str, Place]:
+    """Each once, under the first of its names, which is the one that vLLM reads."""
+    first_names = {place: name for name, place in reversed(tower_places(model).items())}
+    return {name: place for place, name in first_names.items()}
+
+
 def sent_places(model: CausalLM) -> dict[str, Place]:
     """As a generator is sent them. vLLM drops some of the other forms without an error."""
     return places(model, model.family.prefixes[0], model.family.sends_fused_experts)

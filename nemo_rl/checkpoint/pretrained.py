@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.names import Place, known_places, places, sent_places, tower_places
+from nemo_rl.checkpoint.names import Place, known_places, places, sent_places, sent_tower_places
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
 from nemo_rl.models.causal_lm import CausalLM
@@ -60,7 +60,7 @@ class Pretrained:
         trained = {name: place for name, place in known_places(model).items() if name in tensors}
         prefixes = tuple(model.family.towers)
         towers = [name for name in tensors if name.startswith(prefixes) and model.tower is None]
-        sent = sent_places(model) | {n: it for n, it in tower_places(model).items() if n in tensors}
+        sent = sent_places(model) | sent_tower_places(model)
         pretrained = cls(folder, config, tensors, _fingerprint(first_rows), trained, towers, sent)
         pretrained._check_complete(model)
         pretrained._check_fit(model, first_rows)
@@ -112,8 +112,7 @@ class Pretrained:
         fused = all(place.expert is None for place in found)
         namings = (places(model, prefixes, fused) for prefixes in model.family.prefixes)
         naming = max(namings, key=lambda names: len(names.keys() & self.tensors.keys()))
-        first_names = {place: name for name, place in reversed(tower_places(model).items())}
-        naming |= {name: place for place, name in first_names.items()}
+        naming |= sent_tower_places(model)
         if missing := [n for n, it in naming.items() if it not in found and it.weight not in whole]:
             raise UserError(
                 f"{self.folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"

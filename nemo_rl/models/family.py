@@ -43,7 +43,8 @@ class Family:
     """What encodes images, if the config has a `vision_config`."""
     towers: Mapping[str, str] = field(default_factory=dict)
     """Prefixes of a tower's tensors in checkpoints, each with the module of `tower` that has them.
-    While the model has no tower, syncs and exports carry them from the starting model."""
+    A generator is sent a module under the first. While the model has no tower, syncs and exports
+    carry them from the starting model."""
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
     """Engine arguments, which `vllm_kwargs` may override."""
     vllm_wrapper: tuple[str, str] | None = None

@@ -209,7 +209,7 @@ def _logprobs_and_sync(folder, batch):
         ),
     ],
 )
-def test_a_tower_is_read_and_sent_under_the_names_of_its_file(tmp_path, data, prefix):
+def test_a_tower_is_read_under_any_of_its_names_and_sent_under_vllms(tmp_path, data, prefix):
     """The first is that of the hub's Gemma3. The reference keeps the starting tower."""
     folder = tiny.save_model(tmp_path, "gemma3", images=True)
     batch, inputs = batch_of_rows(folder, data, ROWS), stock_inputs(folder, data, ROWS)
@@ -222,8 +222,9 @@ def test_a_tower_is_read_and_sent_under_the_names_of_its_file(tmp_path, data, pr
 
     reference, sent = run_on_ranks(1, _logprobs_and_sync, folder, batch)[0]
     torch.testing.assert_close(reference, expected)
+    stored = {name.replace(prefix, "vision_tower.vision_model."): it for name, it in stored.items()}
     assert sorted(name for name, _ in sent) == sorted(stored)
-    name = f"{prefix}encoder.layers.1.mlp.fc1.weight"
+    name = "vision_tower.vision_model.encoder.layers.1.mlp.fc1.weight"
     assert 0 < (dict(sent)[name] - stored[name]).abs().max() < 1e-4
 
 

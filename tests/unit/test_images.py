@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from nemo_rl.algorithms import inputs
 from nemo_rl.algorithms.launch_sft import _read_examples
 from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
@@ -378,3 +379,14 @@ def test_a_tower_that_is_not_there_cannot_be_trained(model_folder):
     settings = [f"policy.model_name={model_folder}", "policy.freeze_vision_tower=false"]
     with pytest.raises(UserError, match="a llama model has no vision tower to train"):
         make_plan(load_config(RECIPE, settings))
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_gemmas_tower_is_sent_under_vllms_names_however_it_was_saved(tmp_path, legacy):
+    folder = tiny.save_model(tmp_path, "gemma3", legacy=legacy, images=True)
+    source = Pretrained.open(folder, ModelConfig.read(folder, {}).with_tower(frozen=False))
+    tower = [name for name, place in source.sent.items() if place.weight.startswith("tower.")]
+    assert len(tower) == sum(map(tiny.is_tower, source.tensors))
+    assert all(
+        it.startswith(("vision_tower.vision_model.", "multi_modal_projector.")) for it in tower
+    )

@@ -135,3 +135,10 @@ def test_the_calculator_rewards_the_last_number_and_limits_its_calls():
     assert [calculator.step(it).reward for it in replies] == [1, 0, 0]
     outcomes = [type(calculator.step("<calc>1200</calc>")).__name__ for _ in range(2)]
     assert outcomes == ["Observation", "End"]
+
+
+def test_the_calculators_config_finds_its_class(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    config = load_config("examples/calculator.yaml")
+    calculator = RewardSpec.of("calculator", config.env).load_class()("", "1,200")
+    assert calculator.step("1200").reward == 1 and config.idle_keys == []
