@@ -4,7 +4,6 @@ Each conversation goes between generator and environment by itself, in callbacks
 the controller waits. So it goes on while the policy trains, too.
 """
 
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,13 +21,10 @@ from nemo_rl.data.observations import Observations
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
 from nemo_rl.environments.scorer import Score
-from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Request, Response
 from nemo_rl.generation.generator import Deliver, Generator
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
-
-log = logging.getLogger(__name__)
 
 TRAINING, VALIDATION, PROBING = range(3)  # Separate streams of the seed.
 _EXPOSED = "exposed_generation"
@@ -82,9 +78,7 @@ class Round:
         timer.seconds["generation"] += self.last_reply - self.began
         timer.seconds[_EXPOSED] += max(self.last_reply - asked, 0)
         timer.seconds["reward_calculation"] += self.last_score - self.last_reply
-        rollouts = [it.rollout for it in self.conversations if it.rollout]
-        _report_errors(rollouts)
-        return rollouts
+        return [it.rollout for it in self.conversations if it.rollout]
 
 
 class Collector:
@@ -176,12 +170,3 @@ class Collector:
         round_.unfinished -= 1
         if not round_.unfinished:
             self._unfinished.remove(round_)
-
-
-def _report_errors(rollouts: Sequence[Rollout]) -> None:
-    errors = [f"{it.score.error} ({it.prompt.where})" for it in rollouts if it.score.error]
-    if len(errors) == len(rollouts):
-        raise RunStopped(f"the reward failed on all {len(errors)} samples; the first: {errors[0]}")
-    if errors:
-        message = "The reward failed on %d of %d samples, which score 0; the first: %s"
-        log.warning(message, len(errors), len(rollouts), errors[0])

@@ -25,6 +25,7 @@ from nemo_rl.data.chat import Chat
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine
+from nemo_rl.generation.generator import Generator
 from nemo_rl.generation.settings import reports_experts, training_sampling
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.group import Policy
@@ -38,7 +39,8 @@ def run_doctor(config: GRPORun) -> None:
     """Prints a report, and raises `RunStopped` unless the cause is rounding."""
     inputs, engine = read_grpo_inputs(config)
     config, model = inputs.config, inputs.source.config
-    if reports_experts(engine.backend, inputs.device_type):
+    has_own_kernel = "moe_backend" in config.policy.generation.vllm_kwargs  # It may not report.
+    if reports_experts(engine.backend, inputs.device_type) and not has_own_kernel:
         engine = replace(engine, routed_layers=model.routed_layers)
     replay = RouterReplayConfig(enabled=bool(engine.routed_layers))
     replaying = config.policy.model_copy(update={"router_replay": replay})
@@ -68,16 +70,16 @@ def _examine(
     sampling = training_sampling(config.policy.generation)
     prompts = [drawn[it % len(drawn)] for it in range(max(_PROMPTS, len(generator)))]
     order = Order(prompts, _SAMPLES, sampling, (config.grpo.seed, PROBING), only_tokens=_TOKENS)
+    files = AsSent.of(inputs.source, config.policy.precision)
     with collector.generating(Timer()):
         synced = results(generator.on_all(Engine.checksums))
+        _load(generator, files)
+        from_files = results(generator.on_all(Engine.checksums))[0]
+        _load(generator, replace(files, factor=0.5))
     policy.version += 1  # Some faults show only in a second sync, or after sleep.
     with collector.generating(Timer()):
         synced += results(generator.on_all(Engine.checksums))
         rollouts = collector.start(order).wait(Timer())
-        results(generator.on_all(Engine.begin_update))
-        results(generator.on_all(Engine.update, AsSent.of(inputs.source, config.policy.precision)))
-        results(generator.on_all(Engine.finish_update))
-        from_files = results(generator.on_all(Engine.checksums))[0]
 
     def logprobs(batch: Batch, sampling: Sampling) -> Tensor:
         return policy.logprobs(batch, sampling).sampled
@@ -92,10 +94,18 @@ def _examine(
     return diagnose(logprobs, batch, sampling, error, _coarsest_precision(config))
 
 
+def _load(generator: Generator, weights: AsSent) -> None:
+    results(generator.on_all(Engine.begin_update))
+    results(generator.on_all(Engine.update, weights))
+    results(generator.on_all(Engine.finish_update))
+
+
 def _coarsest_precision(config: GRPORun) -> str:
     policy = config.policy
+    if policy.fp8_cfg.enabled or policy.generation.vllm_cfg.kv_cache_dtype.startswith("fp8"):
+        return "fp8"
     used = {
-        "fp8" if policy.fp8_cfg.enabled else policy.precision,
+        policy.precision,
         policy.generation.vllm_cfg.precision,
     }
     return next(it for it in ("fp8", "bfloat16", "float32") if it in used)

@@ -19,7 +19,7 @@ from nemo_rl.algorithms.metrics import (
 )
 from nemo_rl.algorithms.mismatch import judge_mismatch
 from nemo_rl.algorithms.progress import Progress
-from nemo_rl.algorithms.rollouts import Rollout, to_batch
+from nemo_rl.algorithms.rollouts import Rollout, report_errors, to_batch
 from nemo_rl.algorithms.supply import Groups, Supply
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.batch import Batch
@@ -110,6 +110,7 @@ class GRPO:
                 seed = (grpo.seed, VALIDATION, step, start)
                 order = Order(prompts[start : start + size], 1, sampling, seed)
                 rollouts += self.collector.start(order).wait(timer)
+        report_errors(rollouts)
         metrics = validation_metrics(rollouts)
         metrics |= environment_metrics("validation", rollouts, self.config)
         metrics["timing/validation/total_validation_time"] = timer.seconds["total"]

@@ -45,7 +45,7 @@ class GRPOLoss:
         clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
         advantages = masked(batch.for_each_target(batch.advantages))
         losses = self._surrogate(advantages, ratio, clipped, current)
-        truncated = torch.zeros_like(valid)
+        weight, truncated = torch.ones_like(losses), torch.zeros_like(valid)
         if config.use_importance_sampling_correction:
             weight, truncated = self._truncate(log_weight.exp(), sample_mean(masked(gap)).exp())
             losses = weight * losses
@@ -60,6 +60,7 @@ class GRPOLoss:
             "probs_ratio": ratio,
             "probs_ratio_clamped": clipped,
             "sampling_importance_ratio": masked(gap).exp(),
+            "importance_weight": weight,
             "importance_truncation_rate": truncated,
         }
         sums = {name: masked(values).sum() for name, values in per_valid_token.items()}

@@ -17,6 +17,7 @@ _PER_VALID_TOKEN = (
     "probs_ratio",
     "probs_ratio_clamped",
     "sampling_importance_ratio",
+    "importance_weight",
     "importance_truncation_rate",
 )
 _PER_COMPARED_TOKEN = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")

@@ -1,6 +1,5 @@
 """Checking at every step that the generator samples from the policy that is being trained."""
 
-import math
 from collections.abc import Sequence
 from itertools import cycle, islice
 
@@ -31,7 +30,7 @@ class Probe:
         seed: Sequence[int],
     ) -> None:
         self._collector, self._sampling, self._seed = collector, sampling, seed
-        self._prompts = list(islice(cycle(prompts), len(collector.generator)))
+        self._prompts = prompts
         self._round = collector.start(self._order(_SAMPLES))
 
     def sums(self, policy: Policy, limit: float | None) -> Sums:
@@ -43,8 +42,9 @@ class Probe:
         return sums
 
     def _order(self, samples: int) -> Order:
-        each, seed = math.ceil(samples / len(self._prompts)), (*self._seed, samples)
-        return Order(self._prompts, each, self._sampling, seed, only_tokens=_TOKENS)
+        """Of as many prompts as there are, since one prompt's samples share its rounding."""
+        prompts = list(islice(cycle(self._prompts), max(samples, len(self._collector.generator))))
+        return Order(prompts, 1, self._sampling, (*self._seed, samples), only_tokens=_TOKENS)
 
     def _compare(self, policy: Policy) -> Sums:
         batch = to_batch(self._round.wait(Timer()))

@@ -1,5 +1,6 @@
 """A scored sample, and the batch that such samples make."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,7 +12,10 @@ from nemo_rl.config.secrets import hide
 from nemo_rl.data.batch import Batch
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.scorer import Score
+from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Response
+
+log = logging.getLogger(__name__)
 
 
 class Turn(NamedTuple):
@@ -54,6 +58,15 @@ class Rollout:
             "turns": len(self.turns),
             "truncated": self.truncated,
         }
+
+
+def report_errors(rollouts: Sequence[Rollout]) -> None:
+    errors = [f"{it.score.error} ({it.prompt.where})" for it in rollouts if it.score.error]
+    if len(errors) == len(rollouts):
+        raise RunStopped(f"the reward failed on all {len(errors)} samples; the first: {errors[0]}")
+    if errors:
+        message = "The reward failed on %d of %d samples, which score 0; the first: %s"
+        log.warning(message, len(errors), len(rollouts), errors[0])
 
 
 def to_batch(rollouts: Sequence[Rollout], advantages: torch.Tensor | None = None) -> Batch:

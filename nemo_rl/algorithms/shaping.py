@@ -6,6 +6,11 @@ from torch import Tensor
 from nemo_rl.config.grpo import RewardScalingConfig, RewardShapingConfig
 
 
+def with_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:
+    """[groups, samples] Where others lose reward, breaking the environment must not pay."""
+    return torch.where(failed, rewards.amin(1, keepdim=True), rewards)
+
+
 def scaled(rewards: Tensor, config: RewardScalingConfig) -> Tensor:
     if not config.enabled:
         return rewards
@@ -15,7 +20,11 @@ def scaled(rewards: Tensor, config: RewardScalingConfig) -> Tensor:
 
 
 def shaped(
-    rewards: Tensor, lengths: Tensor, truncated: Tensor, config: RewardShapingConfig, longest: int
+    rewards: Tensor,
+    lengths: Tensor,
+    truncated: Tensor,
+    config: RewardShapingConfig,
+    longest: Tensor | int,
 ) -> Tensor:
     """`lengths` count sampled tokens, and the penalty is whole at `longest`."""
     if not config.enabled:

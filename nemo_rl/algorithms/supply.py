@@ -19,8 +19,8 @@ from nemo_rl.algorithms.collector import PROBING, TRAINING, Collector, Order, Ro
 from nemo_rl.algorithms.metrics import environment_metrics, rollout_metrics
 from nemo_rl.algorithms.mismatch import Probe, Sums
 from nemo_rl.algorithms.progress import Progress
-from nemo_rl.algorithms.rollouts import Rollout
-from nemo_rl.algorithms.shaping import scaled, shaped
+from nemo_rl.algorithms.rollouts import Rollout, report_errors
+from nemo_rl.algorithms.shaping import scaled, shaped, with_failures_last
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.errors import RunStopped
@@ -83,7 +83,9 @@ class Supply:
         ahead = min(self._config.grpo.async_grpo.max_age, progress.last_step - progress.step)
         while len(self._started) <= ahead:
             self._start(progress.rows.peek(len(self._started) - 1))
-        return self._started.popleft().wait(timer)
+        rollouts = self._started.popleft().wait(timer)
+        report_errors(rollouts)
+        return rollouts
 
     def _start(self, prompts: Sequence[Prompt]) -> None:
         grpo = self._config.grpo
@@ -98,7 +100,8 @@ class Supply:
 
     def _unshaped(self, rollouts: Sequence[Rollout]) -> Tensor:
         scores = self._by_group([rollout.score.reward for rollout in rollouts])
-        return scaled(scores, self._config.grpo.reward_scaling)
+        failed = self._by_group([rollout.score.error is not None for rollout in rollouts]).bool()
+        return scaled(with_failures_last(scores, failed), self._config.grpo.reward_scaling)
 
     def _usable(self, rollouts: Sequence[Rollout]) -> list[int]:
         """The numbers of those groups."""
@@ -116,7 +119,7 @@ class Supply:
             self._by_group([it.sampled_tokens for it in rollouts]),
             self._by_group([it.truncated for it in rollouts]).bool(),
             config.grpo.reward_shaping,
-            config.max_response_length,
+            self._by_group([self._longest(it) for it in rollouts]),
         )
         kept = [it for group in groups for it in rollouts[group * size : (group + 1) * size]]
         ages = [self._policy.version - rollout.version for rollout in kept]
@@ -130,6 +133,13 @@ class Supply:
             metrics["train/avg_trajectory_age"] = fmean(ages)
             metrics["train/max_trajectory_age"] = max(ages)
         return Groups(kept, rewards[groups], ages, metrics, probed)
+
+    def _longest(self, rollout: Rollout) -> int:
+        """The length at which shaping's penalty is whole."""
+        config, given = self._config, rollout.total_tokens - rollout.sampled_tokens
+        room = config.policy.max_total_sequence_length - given
+        stated = config.grpo.reward_shaping.max_response_length
+        return stated or min(config.max_response_length, room)
 
     def _starved(self, usable: int, rollouts: Sequence[Rollout]) -> RunStopped:
         grpo, reward = self._config.grpo, fmean(it.score.reward for it in rollouts)

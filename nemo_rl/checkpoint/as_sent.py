@@ -17,6 +17,8 @@ class AsSent:
     dtype: torch.dtype
     buffers: frozenset[str]
     """These stay in float32."""
+    factor: float = 1.0
+    """Any other gives weights that the next sync must replace."""
 
     @classmethod
     def of(cls, source: Pretrained, precision: str) -> "AsSent":
@@ -26,6 +28,6 @@ class AsSent:
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         for weight, parts in groupby(self.source.sent.items(), lambda entry: entry[1].weight):
             dtype = torch.float32 if weight in self.buffers else self.dtype
-            whole = self.source.read_whole(weight).to(dtype)
+            whole = self.source.read_whole(weight).mul_(self.factor).to(dtype)
             yield from ((name, place.of(whole)) for name, place in parts)
         yield from self.source.read_towers()

@@ -16,7 +16,7 @@ class RewardShapingConfig(Section):
     overlong_buffer_penalty: NonNegative = 1.0
     """The penalty at max_response_length."""
     max_response_length: Count | None = None
-    """In sampled tokens; null takes the longest that a response can be."""
+    """In sampled tokens; null takes the longest that each sample has room for."""
     stop_properly_penalty_coef: Annotated[NonNegative, Field(le=1)] | None = None
     """If set, there is no penalty by length, and a truncated sample's reward is times this."""
 
@@ -159,6 +159,14 @@ class LossConfig(Section):
     """The upper bound; null truncates nothing."""
     truncated_importance_sampling_ratio_min: NonNegative | None = None
     """The lower bound; null is 0."""
+
+    @property
+    def weights_may_vanish(self) -> bool:
+        """A product over a long sample's tokens is near 0, unless it is clipped from below."""
+        is_clipped = self.truncated_importance_sampling_type in (None, "tis")
+        has_floor = is_clipped and self.truncated_importance_sampling_ratio_min
+        by_sample = self.sequence_level_importance_ratios
+        return by_sample and self.use_importance_sampling_correction and not has_floor
 
     @model_validator(mode="after")
     def _objective_is_one_thing(self) -> Self:

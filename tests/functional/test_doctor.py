@@ -26,6 +26,7 @@ CASES = [
         False,
     ),
     case("swapped-vllm", "llama", "swapped", (VLLM,), r"weights\n.* 1 of.*\n.*\.1\..*qkv_proj"),
+    case("stale", "llama", "stale", (), r"weights\n.* differ from"),
     case("withheld", "llama", "withheld", (), r"weights\n.*unset or NaN:\n.*0.mlp.up_proj"),
     case("sampling", "qwen3_moe", "sampling", (), r"sampling.*\n.*\n.*=0.7 top_p=1 top_k=20,"),
     case("routing", "qwen3_5_moe", "routing", SPLIT, r"expert routing\n.*\n.*router_replay"),

@@ -136,11 +136,14 @@ def test_a_finished_run_is_left_alone_and_another_model_is_refused(finished, mod
 
 
 def test_generation_on_its_own_devices_validates_every_row(config_file, tmp_path):
-    """D2 with two replicas and two workers, and R1's count of errors."""
+    """D2 with two replicas and two workers, and R1's count of errors.
+
+    The reward fails on the whole of validation's first batch.
+    """
     rows = [{"input": f"v{number}", "output": str(int(number == 4))} for number in range(5)]
     (tmp_path / "reward.py").write_text(
         "def digits(prompt, response, answer):\n"
-        "    return 1 / (prompt != 'say 0') if prompt.startswith('say') else float(answer)\n"
+        "    return 1 / (prompt != 'say 0') if prompt.startswith('say') else 1 / int(answer)\n"
     )
     done = grpo(
         config_file,
@@ -151,7 +154,7 @@ def test_generation_on_its_own_devices_validates_every_row(config_file, tmp_path
         "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 2}}",
     )
     log = metrics(tmp_path)
-    assert log[0]["validation/accuracy"] == 0.2
+    assert (log[0]["validation/accuracy"], log[0]["validation/reward_errors"]) == (0.2, 4)
     assert (log[1]["train/reward_errors"], log[1]["train/reward"]) == (4, 0.75)
     assert log[1]["train/token_mult_prob_error"] < 1.001
     assert "ZeroDivisionError" in done.stderr

@@ -26,6 +26,7 @@ def test_dapo_learns_from_groups_that_differ(config_file, tmp_path):
         config_file,
         "grpo={max_num_steps: 6, num_generations_per_prompt: 8, use_dynamic_sampling: true}",
         "grpo.batch_multiplier=1.25",
+        "policy.max_total_sequence_length=18",  # The longest prompts leave room for 5 tokens.
         "grpo.reward_scaling={enabled: true, target_min: -1}",
         "grpo.reward_shaping={enabled: true, overlong_buffer_length: 2}",
         "grpo.reward_shaping.overlong_buffer_penalty=0.2",
@@ -43,7 +44,8 @@ def test_dapo_learns_from_groups_that_differ(config_file, tmp_path):
             line["train/filtered_reward"]
         )
         for it in kept:
-            penalty = 0.1 * max(it["response_tokens"] - 4, 0)
+            longest = min(6, 18 - len(f"_u:{it['prompt']}\na:"))
+            penalty = 0.1 * max(it["response_tokens"] - (longest - 2), 0)
             assert it["shaped_reward"] == pytest.approx(2 * it["reward"] - 1 - penalty)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from itertools import count
 
 import torch
 
@@ -28,6 +29,12 @@ def swapped():
 
 def withheld():
     change_parcels(lambda entries: [it for it in entries if "0.mlp.up_proj.weight" not in it.name])
+
+
+def stale():
+    """Only the first sync happens."""
+    transfer, calls = sync.WeightSync.transfer, count()
+    sync.WeightSync.transfer = lambda it: None if next(calls) else transfer(it)
 
 
 def sampling():

@@ -94,7 +94,10 @@ def test_gspo_clips_a_samples_geometric_mean_and_not_its_tokens():
 @pytest.mark.parametrize(("high", "weight"), [(10, 6), (4, 4)])
 def test_gspo_weights_a_sample_by_the_product_of_its_tokens_weights(high, weight):
     settings = GSPO | truncation("tis", None, high)
-    loss, gradient, _ = evaluate(above(2, 3), [1.0], sizes=[2], gen=[-3.0] * 2, **settings)
+    loss, gradient, metrics = evaluate(above(2, 3), [1.0], sizes=[2], gen=[-3.0] * 2, **settings)
+    assert metrics["importance_weight"] == pytest.approx(weight)
+    assert LossConfig(**settings).weights_may_vanish
+    assert not LossConfig(**GSPO | truncation("tis", 0.5, high)).weights_may_vanish
     assert (loss, *gradient) == pytest.approx((-weight, -weight / 2, -weight / 2))
 
 

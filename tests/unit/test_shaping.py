@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nemo_rl.algorithms.shaping import scaled, shaped
+from nemo_rl.algorithms.shaping import scaled, shaped, with_failures_last
 from nemo_rl.config.grpo import RewardScalingConfig, RewardShapingConfig
 
 
@@ -25,3 +25,9 @@ def test_shaping_lowers_the_reward_of_long_or_truncated_responses(settings, expe
     config = RewardShapingConfig(overlong_buffer_length=4, overlong_buffer_penalty=2, **settings)
     lengths = torch.tensor([1, 6, 7, 10, 11])
     assert shaped(torch.ones(5), lengths, lengths == 10, config, longest=10).tolist() == expected
+
+
+def test_a_failed_sample_never_does_better_than_one_that_was_judged():
+    rewards = torch.tensor([[-0.5, 0, 1], [0.5, 0, 1]])
+    failed = torch.tensor([[False, True, False]] * 2)
+    assert with_failures_last(rewards, failed).tolist() == [[-0.5, -0.5, 1], [0.5, 0, 1]]
