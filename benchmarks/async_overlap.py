@@ -1,0 +1,69 @@
+"""A GRPO step with asynchronous rollouts and without, when generating takes as long as training.
+
+uv run python -m benchmarks.async_overlap [OVERRIDE ...]
+
+A trainer and a generator have a device each, for a small model with random weights. The devices
+are halves of the CPU, unless `cluster.device=cuda` is given. Overrides can balance the two.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from benchmarks.grpo_step import spread
+from tests import tiny
+from tests.functional.command import NEMO_RL, metrics
+
+WARM_UP, TIMED, AGE = 2, 8, 1
+MOST_IMBALANCE = 0.15
+SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
+RUN = (
+    # The last step starts no rollouts, so it is not timed.
+    f"grpo.max_num_steps={WARM_UP + TIMED + AGE}",
+    "loss_fn.use_importance_sampling_correction=true",
+    "policy={max_total_sequence_length: 512, optimizer: {kwargs: {lr: 1.0e-5}}}",
+    "policy.generation={max_new_tokens: 256, stop_token_ids: []}",
+    "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}",
+    "cluster.gpus_per_node=2",
+    "checkpointing.enabled=false",
+)
+
+
+def measure(model: Path, *overrides: str) -> dict[str, list[float]]:
+    """The seconds of each part of each timed step."""
+    with tempfile.TemporaryDirectory() as scratch:
+        config = tiny.write_config(Path(scratch), model)
+        command = [*NEMO_RL, "grpo", "--config", str(config), *RUN, *overrides]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        steps = list(metrics(Path(scratch)).values())[WARM_UP : WARM_UP + TIMED]
+
+    def seconds(*parts: str) -> list[float]:
+        return [sum(it.get(f"timing/train/{part}", 0) for part in parts) for it in steps]
+
+    return {
+        "step": seconds("total_step_time"),
+        "training": seconds("policy_and_reference_logprobs", "policy_training"),
+        "waiting for rollouts": seconds("exposed_generation"),
+        "sync": seconds("prepare_for_generation/total"),
+        "mismatch probe": seconds("mismatch_probe"),
+    }
+
+
+def main(overrides: list[str]) -> None:
+    overlap = f"grpo.async_grpo={{enabled: true, max_trajectory_age_steps: {AGE}}}"
+    with tempfile.TemporaryDirectory() as scratch:
+        model = tiny.save_model(Path(scratch), **SHAPE)
+        in_turn, at_once = measure(model, *overrides), measure(model, overlap, *overrides)
+    for part in in_turn:
+        print(f"{part}: synchronous {spread(in_turn[part])}, asynchronous {spread(at_once[part])}")
+    balance = median(in_turn["waiting for rollouts"]) / median(in_turn["training"])
+    if abs(balance - 1) > MOST_IMBALANCE:
+        sys.exit(f"Generating took {balance:.2f} times as long as training. Balance them.")
+    ratio = sum(at_once["step"]) / sum(in_turn["step"])
+    print(f"The asynchronous steps take {ratio:.2f} of the time.")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
