@@ -95,7 +95,6 @@ def _set_up_process() -> None:
 def _grpo(arguments: argparse.Namespace) -> None:
     started = time.monotonic()
     config = load_config(arguments.config, arguments.overrides, GRPORun)
-    assert isinstance(config, GRPORun)
     from nemo_rl.algorithms.launch_grpo import run_grpo
 
     run_grpo(config, started)
@@ -104,7 +103,6 @@ def _grpo(arguments: argparse.Namespace) -> None:
 def _sft(arguments: argparse.Namespace) -> None:
     started = time.monotonic()
     config = load_config(arguments.config, arguments.overrides, SFTRun)
-    assert isinstance(config, SFTRun)
     from nemo_rl.algorithms.launch_sft import run_sft
 
     run_sft(config, started)
@@ -112,7 +110,6 @@ def _sft(arguments: argparse.Namespace) -> None:
 
 def _doctor(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides, GRPORun)
-    assert isinstance(config, GRPORun)
     from nemo_rl.algorithms.doctor import run_doctor
 
     run_doctor(config)

@@ -1,1 +1,1 @@
-"""The GRPO loop and its maths. Private."""
+"""GRPO and SFT: their loops and maths, and starting, resuming and examining a run."""

@@ -10,14 +10,13 @@ from torch import Tensor
 from nemo_rl.algorithms.collector import PROBING, Collector, Order
 from nemo_rl.algorithms.diagnosis import Diagnosis, diagnose, kl_error, wrong_weights
 from nemo_rl.algorithms.inputs import Inputs
+from nemo_rl.algorithms.launch import cluster_for
 from nemo_rl.algorithms.launch_grpo import read_grpo_inputs, start_policy_and_collector
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.rollouts import Rollout, to_batch
 from nemo_rl.algorithms.sync import IncompleteSync
 from nemo_rl.checkpoint.as_sent import AsSent
-from nemo_rl.cluster.actors import ActorFailed, results, watching_actors
-from nemo_rl.cluster.placement import open_cluster
-from nemo_rl.cluster.shared import check_shared
+from nemo_rl.cluster.actors import ActorFailed, results
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.policy import RouterReplayConfig
 from nemo_rl.data.batch import Batch
@@ -47,11 +46,7 @@ def run_doctor(config: GRPORun) -> None:
     started = replace(inputs, config=config.model_copy(update={"policy": replaying}))
     progress = Progress(inputs, None, time.monotonic())
     try:
-        with (
-            open_cluster(config.cluster, inputs.device_type) as cluster,
-            watching_actors(config.cluster.hang_timeout_seconds),
-        ):
-            check_shared(cluster, inputs.source.folder, inputs.chat.folder, None)
+        with cluster_for(inputs, checkpoints=None) as cluster:
             policy, collector = start_policy_and_collector(engine, started, cluster, progress)
             diagnosis = _examine(inputs, policy, collector, progress.rows.draw())
     except IncompleteSync as error:
@@ -104,10 +99,7 @@ def _coarsest_precision(config: GRPORun) -> str:
     policy = config.policy
     if policy.fp8_cfg.enabled or policy.generation.vllm_cfg.kv_cache_dtype.startswith("fp8"):
         return "fp8"
-    used = {
-        policy.precision,
-        policy.generation.vllm_cfg.precision,
-    }
+    used = {policy.precision, policy.engine_precision}
     return next(it for it in ("fp8", "bfloat16", "float32") if it in used)
 
 

@@ -42,7 +42,7 @@ class GRPO:
     validation_prompts: Sequence[Prompt]
     progress: Progress[Prompt]
     tracker: Tracker
-    gpus: GpuMonitor | None
+    gpus: GpuMonitor
 
     def train(self) -> None:
         grpo, progress = self.config.grpo, self.progress
@@ -86,7 +86,7 @@ class GRPO:
             return self.policy.train(batches, sampling, loss)
 
     def _for_updates(self, batch: Batch, sampling: Sampling) -> list[Batch]:
-        if self.config.loss_fn.reference_policy_kl_penalty > 0:
+        if self.config.loss_fn.uses_reference:
             unrouted = replace(batch, experts=None)  # The reference chooses its own.
             reference = self.policy.logprobs(
                 unrouted, Sampling(sampling.temperature), reference=True
@@ -120,4 +120,4 @@ class GRPO:
         trained, generated = count_tokens(groups.rollouts), groups.metrics["train/total_num_tokens"]
         name = self.policy.device_name
         metrics = speed_metrics(trained, updates, timer.seconds, self.config, name, int(generated))
-        return metrics | (self.gpus.read() if self.gpus else {})
+        return metrics | self.gpus.read()

@@ -13,6 +13,7 @@ from nemo_rl.cluster.placement import DeviceType
 from nemo_rl.cluster.variables import check_variables
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.processor import Processor
+from nemo_rl.data.selection import Selection
 from nemo_rl.data.splits import Row
 from nemo_rl.errors import UserError
 from nemo_rl.plan.checks import check_model
@@ -34,14 +35,14 @@ class Inputs(Generic[Run, Row]):
     share: Share | None
     """Of the model, on one GPU. None on CPUs."""
     chat: Chat
-    train_rows: Sequence[Row]
+    train_rows: Selection[Row]
     validation_rows: Sequence[Row]
 
 
 def read_inputs(
     config: Run,
     device_type: DeviceType,
-    read_rows: Callable[[Run, ModelConfig, Chat], tuple[Sequence[Row], Sequence[Row]]],
+    read_rows: Callable[[Run, ModelConfig, Chat], tuple[Selection[Row], Sequence[Row]]],
 ) -> Inputs[Run, Row]:
     """The quick checks come first, and the download of weights last."""
     config = with_precision(config, device_type)

@@ -3,9 +3,10 @@
 import gc
 import logging
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from nemo_rl.algorithms.inputs import Inputs, Run
@@ -102,11 +103,7 @@ def _train(
     tracker: Tracker,
 ) -> None:
     config = inputs.config
-    with (
-        open_cluster(config.cluster, inputs.device_type) as cluster,
-        watching_actors(config.cluster.hang_timeout_seconds),
-    ):
-        check_shared(cluster, inputs.source.folder, inputs.chat.folder, progress.folder)
+    with cluster_for(inputs, progress.folder) as cluster:
         log.info(
             "Starting %s on %d %s device(s) in %s, with %d rows and %d held out.",
             config.policy.model_name,
@@ -120,6 +117,17 @@ def _train(
             log.info("Its starting weights are random, from seed %d.", config.schedule.seed)
         log_variables(config.policy)
         start_actors(inputs, cluster, progress, tracker).train()
+
+
+@contextmanager
+def cluster_for(inputs: Inputs[Any, Any], checkpoints: Path | None) -> Iterator[Cluster]:
+    config = inputs.config.cluster
+    with (
+        open_cluster(config, inputs.device_type) as cluster,
+        watching_actors(config.hang_timeout_seconds),
+    ):
+        check_shared(cluster, inputs.source.folder, inputs.chat.folder, checkpoints)
+        yield cluster
 
 
 def load_policy(

@@ -18,12 +18,13 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
+from nemo_rl.data.selection import Selection
 from nemo_rl.environments.group import Environments
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine, EngineSpec, Tenancy
 from nemo_rl.generation.generator import Generator
 from nemo_rl.generation.settings import choose_backend, reports_experts
-from nemo_rl.plan.cards import Card
+from nemo_rl.plan.cards import UNNAMED, Card
 from nemo_rl.plan.tenancy import choose_tenancy, tenancy_on_cpus
 from nemo_rl.policy.group import Policy
 from nemo_rl.policy.worker import PolicyWorker
@@ -58,7 +59,7 @@ def read_grpo_inputs(config: GRPORun) -> tuple[Inputs[GRPORun, Prompt], EngineSp
 
 def _read_prompts(
     config: GRPORun, model: ModelConfig, chat: Chat
-) -> tuple[Sequence[Prompt], Sequence[Prompt]]:
+) -> tuple[Selection[Prompt], Sequence[Prompt]]:
     longest = config.policy.max_total_sequence_length - 1
     longest = min(longest, config.data.max_input_seq_length or longest)
     limits = PromptLimits(longest, model.text.vocab_size)
@@ -81,7 +82,7 @@ def start_actors(
     tracker: Tracker,
 ) -> GRPO:
     config = inputs.config
-    gpus = GpuMonitor(cluster) if config.logger.monitor_gpus else None
+    gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
     policy, collector = start_policy_and_collector(engine, inputs, cluster, progress)
     return GRPO(config, policy, collector, inputs.validation_rows, progress, tracker, gpus)
 
@@ -114,7 +115,7 @@ def start_policy_and_collector(
         results(engines)
         results(generator.on_all(Engine.sleep))
     held = tenancy.share if engine.shares_gpus and not tenancy.sleeps else 0
-    load_policy(policy, inputs, progress, config.loss_fn.reference_policy_kl_penalty > 0, held)
+    load_policy(policy, inputs, progress, config.loss_fn.uses_reference, held)
     if engine.device_type == "cuda" and not tenancy.sleeps:
         engines += policy.on_all(PolicyWorker.warm_up, policy.budgets.train)
     results(engines)
@@ -128,5 +129,5 @@ def _tenancy(inputs: Inputs[GRPORun, Prompt], backend: str, cluster: Cluster) ->
     if inputs.share is None:
         return tenancy_on_cpus(config, backend)
     node = cluster.nodes[config.generation_devices[0].node]
-    card = Card("GPU", node.gpu_bytes, node.cores // config.cluster.gpus_per_node)
+    card = Card(UNNAMED, node.gpu_bytes, node.cores // config.cluster.gpus_per_node)
     return choose_tenancy(config, inputs.source.config, inputs.share, card)

@@ -15,6 +15,7 @@ from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import Example, load_examples
 from nemo_rl.data.joining import first_samples
+from nemo_rl.data.selection import Selection
 from nemo_rl.errors import UserError
 from nemo_rl.policy.group import Policy
 from nemo_rl.policy.worker import PolicyWorker
@@ -32,7 +33,7 @@ def run_sft(config: SFTRun, started: float) -> None:
 
 def _read_examples(
     config: SFTRun, model: ModelConfig, chat: Chat
-) -> tuple[Sequence[Example], Sequence[Example]]:
+) -> tuple[Selection[Example], Sequence[Example]]:
     train, held_out = load_examples(config, chat, model.text.vocab_size)
     policy, sft = config.policy, config.sft
     if policy.init == "random" and model.dimensions.experts and not policy.router_aux_loss_coef:
@@ -56,7 +57,7 @@ def _start_actors(
     size = config.policy.logprob_batch_size or config.sft.val_micro_batch_size
     settings = config.policy.model_copy(update={"logprob_batch_size": size})
     policy = Policy(cluster, settings, config.policy_devices)
-    gpus = GpuMonitor(cluster) if config.logger.monitor_gpus else None
+    gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
     load_policy(policy, inputs, progress, with_reference=False)
     results(policy.on_all(PolicyWorker.count_expert_load))
     return SFT(config, policy, inputs.validation_rows, progress, tracker, gpus)

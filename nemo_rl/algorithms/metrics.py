@@ -9,6 +9,7 @@ from torch import Tensor
 from nemo_rl.algorithms.rollouts import Rollout
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
+from nemo_rl.plan.cards import peak_flops
 from nemo_rl.policy.trainer import Update
 
 _PER_VALID_TOKEN = (
@@ -23,22 +24,6 @@ _PER_VALID_TOKEN = (
 _PER_COMPARED_TOKEN = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")
 _STATISTICS = ("mean", "min", "max")
 _COUNTS = ("global_valid_toks", "num_valid_samples", "tokens_outside_nucleus")
-
-# Dense bfloat16 FLOP/s, by the first of these that the card's name contains.
-_PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "GB200": 2500e12,
-    "B200": 2250e12,
-    "A100": 312e12,
-}
-
-
-def peak_flops(device_name: str) -> float | None:
-    return next((flops for card, flops in _PEAK_FLOPS.items() if card in device_name), None)
 
 
 def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:

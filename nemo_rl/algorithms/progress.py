@@ -4,16 +4,15 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic
 
-import yaml
-
 from nemo_rl.algorithms.inputs import Inputs
+from nemo_rl.algorithms.resuming import check_resumable
 from nemo_rl.checkpoint.disk import writing
-from nemo_rl.checkpoint.export import describe_source, export, holds_tower, lora_of
+from nemo_rl.checkpoint.export import describe_source, export
 from nemo_rl.checkpoint.store import (
     CheckpointStore,
     TrainingInfo,
@@ -23,14 +22,11 @@ from nemo_rl.checkpoint.store import (
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.load import to_yaml
 from nemo_rl.config.schema import Config
-from nemo_rl.config.secrets import without_secrets
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.joining import JoinedStream
 from nemo_rl.data.order import Position, RowStream
+from nemo_rl.data.selection import Selection
 from nemo_rl.data.splits import Row
-from nemo_rl.errors import UserError
-from nemo_rl.files import read_text
-from nemo_rl.models.lora import Lora
 from nemo_rl.policy.group import Policy
 from nemo_rl.tracking.timer import Timer
 
@@ -139,80 +135,19 @@ class Progress(Generic[Row]):
             export(folder, folder / "policy" / "consolidated")
 
     def _resume(self, folder: Path) -> None:
-        info, policy = read_training_info(folder), self._config.policy
-        before = yaml.safe_load(read_text(folder / "config.yaml"))
-        saved, changed = (
-            before["policy"],
-            _differences(before, yaml.safe_load(to_yaml(self._config))),
-        )
-        afresh = "set checkpointing.checkpoint_dir to start a new run"
-        if self._config.algorithm not in before:
-            raise UserError(f"{folder} is not from nemo-rl {self._config.algorithm}; {afresh}")
-        if (init := saved.get("init", "pretrained")) != policy.init:
-            raise UserError(f"{folder} was trained with policy.init={init}; set that, or {afresh}")
-        if info.model_fingerprint != self._inputs.source.fingerprint:
-            if init == "random":
-                algorithm = self._config.algorithm
-                raise UserError(
-                    f"{folder} began from other random weights, those of {algorithm}.seed="
-                    f"{before[algorithm]['seed']} and the config in its policy/model; restore "
-                    f"both, or {afresh}"
-                )
-            raise UserError(
-                f"{folder} was trained from {saved['model_name']}, whose weights are not those "
-                f"now in {policy.model_name}; {afresh}"
-            )
-        if saved["hf_config_overrides"] != without_secrets(policy.hf_config_overrides):
-            raise UserError(
-                f"{folder} was trained with policy.hf_config_overrides="
-                f"{saved['hf_config_overrides']}; restore that, or {afresh}"
-            )
-        if _adapters(lora_of(folder / "policy")) != _adapters(self._inputs.source.config.lora):
-            raise UserError(
-                f"{folder} was trained with policy.dtensor_cfg.lora_cfg="
-                f"{saved['dtensor_cfg']['lora_cfg']}, and this run's adapters differ; restore "
-                f"that, or {afresh}"
-            )
-        if holds_tower(folder / "policy") == (self._inputs.source.config.tower == "absent"):
-            raise UserError(
-                f"of {folder} and this run, only one has a vision tower; restore "
-                f"policy.freeze_vision_tower and whether the rows have images, or {afresh}"
-            )
-        if not (folder / "policy" / "optimizer").exists():
-            log.warning("%s holds no optimizer state, so the optimizer starts afresh", folder)
-        elif saved["optimizer"]["name"] != policy.optimizer.name:
-            raise UserError(
-                f"{folder} holds the state of {saved['optimizer']['name']}, not of "
-                f"{policy.optimizer.name}; {afresh}"
-            )
+        info = read_training_info(folder)
+        check_resumable(folder, info, self._inputs)
         self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
         self.run_id = info.run_id or self.run_id
         self.rows.position = Position(info.epoch, info.prompts_drawn, info.tokens_carried)
-        if changed:
-            log.warning("These keys differ from those of %s: %s", folder, ", ".join(changed))
         if info.data_fingerprint != self.rows.fingerprint:
             log.warning("The rows or their order have changed, so this epoch starts again.")
             self.rows.position = Position(info.epoch)
 
 
-def _stream(rows: Sequence[Any], config: Config) -> RowStream[Any]:
+def _stream(rows: Selection[Any], config: Config) -> RowStream[Any]:
     seed = config.schedule.seed if config.data.shuffle else None
     if isinstance(config, SFTRun) and config.packs_text:
         length = config.policy.max_total_sequence_length
         return JoinedStream(rows, config.rows_per_step, seed, length=length)
     return RowStream(rows, config.rows_per_step, seed)
-
-
-def _adapters(lora: Lora | None) -> object:
-    """What gives a checkpoint's adapters their meaning. Dropout and the seed may change."""
-    return lora and (lora.layers, lora.dim, lora.alpha)
-
-
-def _differences(before: Any, after: Any, key: str = "") -> list[str]:
-    if not (isinstance(before, dict) and isinstance(after, dict)):
-        return [key.removeprefix(".")] if before != after else []
-    return [
-        changed
-        for name in before | after
-        for changed in _differences(before.get(name), after.get(name), f"{key}.{name}")
-    ]

@@ -32,7 +32,7 @@ class SFT:
     validation_examples: Sequence[Example]
     progress: Progress[Example]
     tracker: Tracker
-    gpus: GpuMonitor | None
+    gpus: GpuMonitor
 
     def train(self) -> None:
         policy, progress = self.policy, self.progress
@@ -53,9 +53,7 @@ class SFT:
                 speed = speed_metrics(
                     len(batch.tokens), [update], timer.seconds, self.config, policy.device_name
                 )
-                self.tracker.log(
-                    step, metrics | speed | (self.gpus.read() if self.gpus else {}), {}
-                )
+                self.tracker.log(step, metrics | speed | self.gpus.read(), {})
 
     def _validate(self) -> dict[str, float]:
         examples, size = self.validation_examples, self.config.sft.val_global_batch_size

@@ -140,7 +140,7 @@ def _drafting(policy: Path, target: Path) -> Iterator[Path]:
 
 def _export_policy(policy: Path, target: Path) -> None:
     """One file is in memory at a time."""
-    source = json.loads((policy / _SOURCE_FILE).read_text())
+    source = read_json(policy / _SOURCE_FILE)
     files = {name: stored["file"] for name, stored in source["tensors"].items()}
     with _drafting(policy, target) as draft:
         shutil.copytree(policy / _MODEL_FOLDER, draft, dirs_exist_ok=True)

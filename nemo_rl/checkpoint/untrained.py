@@ -1,6 +1,5 @@
 """A new model, read like a checkpoint whose tensors are drawn as they are asked for."""
 
-import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +18,7 @@ from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.names import sent_places
 from nemo_rl.checkpoint.pretrained import WEIGHTS_FILE, Pretrained, StoredTensor
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.distribution import Distribution, RandomTensor
+from nemo_rl.models.distribution import Distribution, RandomTensor, key_of
 from nemo_rl.models.initialisation import Initial, initial_weights
 
 _FILE_BYTES = 5 * 10**9
@@ -71,8 +70,7 @@ class Untrained(Pretrained):
         initial = self.initial[name]
         if not isinstance(initial.values, Distribution):
             return torch.tensor(initial.values)
-        key = hashlib.sha256(f"{self.seed} {name}".encode()).digest()
-        return RandomTensor(initial.values, initial.shape, int.from_bytes(key))
+        return RandomTensor(initial.values, initial.shape, key_of(self.seed, name))
 
     def get_tensor(self, name: str) -> Tensor:
         stored = self.tensors[name]

@@ -24,15 +24,20 @@ class Node:
     """For gloo: the one that the node's environment names, or else the one that has `address`."""
 
 
+def usable_cores() -> int:
+    """Slurm and containers allow a process fewer than its host has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Probe:
     def __init__(self) -> None:
         self._held: list[socket.socket] = []
 
     def describe(self) -> Node:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         address, gpus = ray.util.get_node_ip_address(), [*map(str, ray.get_gpu_ids())]
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(address)
-        return Node(address, gpus, cores or 1, _smallest_gpu(len(gpus)) if gpus else 0, interface)
+        gpu_bytes = _smallest_gpu(len(gpus)) if gpus else 0
+        return Node(address, gpus, usable_cores(), gpu_bytes, interface)
 
     def hold_port(self) -> int:
         """A port that the kernel gives to nobody else, and that torch's store can still listen on.

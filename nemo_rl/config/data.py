@@ -47,6 +47,18 @@ class SourceConfig(Section):
     def named(self) -> NamedSet:
         return NAMED_SETS[self.dataset_name or "ResponseDataset"]
 
+    @property
+    def input_column(self) -> str:
+        return self.input_key or self.named.input_key
+
+    @property
+    def output_column(self) -> str:
+        return self.output_key or self.named.output_key
+
+    @property
+    def environment(self) -> str:
+        return self.env_name or "math"
+
     def filled_from(self, default: "SourceConfig") -> "SourceConfig":
         """This source, with `default` for keys that it does not state. A stated null stays."""
         return default.model_copy(update=self.model_dump(exclude_unset=True))
@@ -83,7 +95,7 @@ class DataConfig(Section):
     @property
     def env_names(self) -> set[str]:
         sources = self.train_sources + self.validation_sources
-        return {source.env_name or "math" for source in sources}
+        return {source.environment for source in sources}
 
 
 class ScoringConfig(Section):

@@ -161,6 +161,10 @@ class LossConfig(Section):
     """The lower bound; null is 0."""
 
     @property
+    def uses_reference(self) -> bool:
+        return self.reference_policy_kl_penalty > 0
+
+    @property
     def weights_may_vanish(self) -> bool:
         """A product over a long sample's tokens is near 0, unless it is clipped from below."""
         is_clipped = self.truncated_importance_sampling_type in (None, "tis")

@@ -110,6 +110,16 @@ class GRPORun(Config):
         return self
 
     @model_validator(mode="after")
+    def _nothing_drops_out(self) -> Self:
+        lora = self.policy.dtensor_cfg.lora_cfg
+        if lora.enabled and lora.dropout:
+            raise ValueError(
+                f"policy.dtensor_cfg.lora_cfg.dropout={lora.dropout} is for SFT: the policy that "
+                "is trained would not be the one that sampled; set it to 0"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _fp8_samples_are_corrected(self) -> Self:
         in_fp8 = self.policy.generation.vllm_cfg.precision == "fp8"
         if in_fp8 and not self.loss_fn.use_importance_sampling_correction:

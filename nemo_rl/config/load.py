@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args, overload
 
 import yaml
 from omegaconf import OmegaConf
@@ -44,6 +44,7 @@ _SECTIONS = sorted(GRPORun.model_fields | SFTRun.model_fields)
 _OVERRIDE = re.compile(rf"[+~]*({'|'.join(_SECTIONS)})([.=]|$)")
 
 log = logging.getLogger(__name__)
+Kind = TypeVar("Kind", bound=Config)
 
 
 def _numbers(values: Sequence[Any]) -> Sequence[Any]:
@@ -63,6 +64,10 @@ for _name, _resolver in _RESOLVERS.items():
     OmegaConf.register_resolver(_name, _resolver, replace=True)
 
 
+@overload
+def load_config(path: str | Path = ..., overrides: Sequence[str] = ...) -> Config: ...
+@overload
+def load_config(path: str | Path, overrides: Sequence[str], kind: type[Kind]) -> Kind: ...
 def load_config(
     path: str | Path = QUICK_START, overrides: Sequence[str] = (), kind: type[Config] | None = None
 ) -> Config:

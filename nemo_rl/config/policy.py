@@ -146,6 +146,14 @@ class PolicyConfig(Section):
         return Layout(**axes, precision=self.precision)
 
     @property
+    def engine_length(self) -> int:
+        return self.generation.vllm_cfg.max_model_len or self.max_total_sequence_length
+
+    @property
+    def engine_precision(self) -> str:
+        return self.generation.vllm_cfg.precision or self.precision
+
+    @property
     def token_budgets(self) -> TokenBudgetConfig | None:
         """The section that sets micro-batch token budgets, if one is enabled."""
         sections = (self.dynamic_batching, self.sequence_packing)

@@ -83,16 +83,6 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _only_sft_has_dropout(self) -> Self:
-        lora = self.policy.dtensor_cfg.lora_cfg
-        if lora.enabled and lora.dropout and self.algorithm != "sft":
-            raise ValueError(
-                f"policy.dtensor_cfg.lora_cfg.dropout={lora.dropout} is for SFT: the policy that "
-                "is trained would not be the one that sampled; set it to 0"
-            )
-        return self
-
-    @model_validator(mode="after")
     def _can_rank_checkpoints(self) -> Self:
         if (metric := self.checkpointing.metric_name) and metric not in self.rankings:
             hint = did_you_mean(metric, self.rankings)

@@ -22,8 +22,7 @@ class Columns:
 
     def __init__(self, source: SourceConfig) -> None:
         self._source, self._named = source, source.named
-        self._input_key = source.input_key or source.named.input_key
-        self._output_key = source.output_key or source.named.output_key
+        self._input_key, self._output_key = source.input_column, source.output_column
 
     def problem(self, row: Any, where: str) -> tuple[Messages, Any]:
         """The prompt, and what a reply is scored against: text, or the row's own list or map."""

@@ -18,6 +18,7 @@ from nemo_rl.data.image_files import ImageFile
 from nemo_rl.data.parts import column_images, has_unfilled_tag, images_in, without_images
 from nemo_rl.data.processor import Shown
 from nemo_rl.data.replies import Conversation, Span
+from nemo_rl.data.selection import Selection
 from nemo_rl.data.source import Outcome
 from nemo_rl.data.splits import read_splits
 from nemo_rl.data.spool import Stored
@@ -57,7 +58,7 @@ def to_batch(examples: Sequence[Example]) -> Batch:
 
 def load_examples(
     config: SFTRun, chat: Chat, vocab_size: int
-) -> tuple[Sequence[Example], Sequence[Example]]:
+) -> tuple[Selection[Example], Selection[Example]]:
     """For training, and for validation."""
     return read_splits(config.data, lambda source: _ExampleReader(source, config, chat, vocab_size))
 

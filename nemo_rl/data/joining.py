@@ -63,7 +63,7 @@ class JoinedStream(RowStream[Example]):
         others: list[Example] = []
         tokens = len(documents[0].tokens)
         while (room := self.per_step - len(others) - tokens // self.length) > 0:
-            rows, used = self._take(order[drawn:], min(room, _ROWS_AT_ONCE))
+            rows, used = self.rows.take(order[drawn:], min(room, _ROWS_AT_ONCE))
             if not rows and not start.drawn:
                 raise UserError(
                     f"policy.train_global_batch_size={self.per_step} is more than the "
@@ -87,7 +87,7 @@ class JoinedStream(RowStream[Example]):
         documents: list[Example] = []
         backwards = places[::-1]
         while len(backwards) and sum(len(it.tokens) for it in documents) < count:
-            rows, used = self._take(backwards, _ROWS_AT_ONCE)
+            rows, used = self.rows.take(backwards, _ROWS_AT_ONCE)
             documents += [it for it in rows if it.is_document]
             backwards = backwards[used:]
         text = _join(documents[::-1])

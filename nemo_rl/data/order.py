@@ -1,7 +1,6 @@
 """The order in which training rows are drawn."""
 
 import hashlib
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -35,7 +34,7 @@ class RowStream(Generic[Row]):
     While a step runs, a thread tokenises the rows of the next.
     """
 
-    rows: Sequence[Row]
+    rows: Selection[Row]
     per_step: int
     seed: int | None
     """None keeps the order of the source."""
@@ -57,10 +56,7 @@ class RowStream(Generic[Row]):
     @cached_property
     def fingerprint(self) -> str:
         """Differs if a position would point at other rows."""
-        digest, rows = hashlib.sha256(str(self.seed).encode()), self.rows
-        for part in [rows.digest] if isinstance(rows, Selection) else (it.tokens for it in rows):
-            digest.update(part)
-        return digest.hexdigest()
+        return hashlib.sha256(str(self.seed).encode() + self.rows.digest).hexdigest()
 
     def steps_left(self, epochs: int) -> int:
         """Rows that are yet to be dropped may make it fewer, but if it is not 0 there is a step."""
@@ -95,7 +91,7 @@ class RowStream(Generic[Row]):
         return self._ahead[start]
 
     def _step_after(self, start: Position) -> Step[Row]:
-        rows, used = self._take(self._order(start.epoch)[start.drawn :], self.per_step)
+        rows, used = self.rows.take(self._order(start.epoch)[start.drawn :], self.per_step)
         if len(rows) == self.per_step:
             return Step(rows, Position(start.epoch, start.drawn + used))
         if not start.drawn:
@@ -106,13 +102,6 @@ class RowStream(Generic[Row]):
 
     def _order(self, epoch: int) -> np.ndarray:
         return _order(len(self.rows), self.seed, epoch)
-
-    def _take(self, places: np.ndarray, count: int) -> tuple[list[Row], int]:
-        """Up to `count` rows from the start of `places`, and how many places that used."""
-        if isinstance(self.rows, Selection):
-            return self.rows.take(places, count)
-        rows = [self.rows[i] for i in places[:count]]
-        return rows, len(rows)
 
 
 @lru_cache(maxsize=1)

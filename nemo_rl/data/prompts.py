@@ -13,6 +13,7 @@ from nemo_rl.data.framing import Framing
 from nemo_rl.data.image_files import ImageFile
 from nemo_rl.data.parts import images_in, with_tags, without_images
 from nemo_rl.data.processor import Shown
+from nemo_rl.data.selection import Selection
 from nemo_rl.data.source import Outcome
 from nemo_rl.data.splits import read_splits
 from nemo_rl.data.spool import Stored
@@ -39,7 +40,7 @@ class PromptLimits:
 
 def load_prompts(
     config: DataConfig, chat: Chat, limits: PromptLimits
-) -> tuple[Sequence[Prompt], Sequence[Prompt]]:
+) -> tuple[Selection[Prompt], Selection[Prompt]]:
     """For training, and for validation."""
     return read_splits(config, lambda source: _PromptReader(source, chat, limits))
 
@@ -47,7 +48,7 @@ def load_prompts(
 class _PromptReader:
     def __init__(self, source: SourceConfig, chat: Chat, limits: PromptLimits) -> None:
         self._columns, self._framing = Columns(source), Framing(source)
-        self._env_name = source.env_name or "math"
+        self._env_name = source.environment
         self._chat, self._limits = chat, limits
 
     def check(self, row: Any, where: str) -> tuple[bytes, Any]:

@@ -26,7 +26,7 @@ _COLUMNS = ("messages", "tools", "text", "input_ids", "labels", "images", "image
 def read_rows(source: SourceConfig) -> Rows:
     """Each row as (where it is, its content). A column may be named in any letter case."""
     named = source.named
-    keys = [source.input_key or named.input_key, source.output_key or named.output_key]
+    keys = [source.input_column, source.output_column]
     keys += [named.context_key] if named.context_key else []
     wanted = {it.casefold(): it for key in (*_COLUMNS, *keys) for it in (key, key.split(".")[0])}
 

@@ -26,7 +26,7 @@ from nemo_rl.transfer.links import Link, Parcel
 def _engine_args(spec: EngineSpec) -> EngineArgs:
     policy = spec.policy
     config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
-    precision = {"dtype": config.precision or policy.precision}
+    precision = {"dtype": policy.engine_precision}
     if config.precision == "fp8":
         precision = {"dtype": "bfloat16", "quantization": "fp8"}
     fixed: dict[str, Any] = {
@@ -37,7 +37,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
         "kv_cache_dtype": config.kv_cache_dtype,
         "tensor_parallel_size": config.tensor_parallel_size,
         "gpu_memory_utilization": spec.tenancy.share / spec.tenancy.engines,
-        "max_model_len": config.max_model_len or policy.max_total_sequence_length,
+        "max_model_len": policy.engine_length,
         "enforce_eager": config.enforce_eager,
         "enable_sleep_mode": spec.tenancy.sleeps,
         # Otherwise log-probabilities ignore the temperature, and the model's defaults join in.

@@ -1,5 +1,6 @@
 """The distribution of a new weight, from which any box can be drawn without the rest."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +25,10 @@ class Distribution:
     """An element is `shift` + `scale` x (a standard normal number, or a uniform one in [0, 1))."""
     steps: tuple[tuple[str, tuple[Any, ...]], ...] = ()
     """In-place methods of a tensor, with their arguments, that it then goes through."""
+
+
+def key_of(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest())
 
 
 @dataclass(frozen=True)

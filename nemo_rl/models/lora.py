@@ -1,6 +1,5 @@
 """LoRA: a frozen model, with a trained adapter on some of its linear layers."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.distribution import Distribution, RandomTensor
+from nemo_rl.models.distribution import Distribution, RandomTensor, key_of
 from nemo_rl.parallel.adapter import AdaptedLinear, Adapter
 
 
@@ -57,11 +56,8 @@ class Lora:
             shape = held[name].whole_shape
             if overlap := held[name].overlap((0, 0), shape):
                 bound = shape[1] ** -0.5
-                key = int.from_bytes(hashlib.sha256(f"{self.seed} {name}".encode()).digest())
-                values, index = overlap
-                values.copy_(
-                    RandomTensor(Distribution("uniform", -bound, 2 * bound), shape, key)[index]
-                )
+                uniform, (values, index) = Distribution("uniform", -bound, 2 * bound), overlap
+                values.copy_(RandomTensor(uniform, shape, key_of(self.seed, name))[index])
 
     def choose_masks(self, model: CausalLM, update: int, micro_batch: int) -> None:
         """Dropout is a function of these numbers, so a checkpoint needs no random state."""

@@ -21,14 +21,10 @@ from nemo_rl.parallel.pieces import Pieces, cut
 class ByHeads:
     """Attention. A rank has some query heads, and the key-value heads that they read."""
 
-    queries: tuple[str, ...] = ("q_proj",)
-    keys_and_values: tuple[str, ...] = ("k_proj", "v_proj")
-    output: str = "o_proj"
-
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> Pieces:
         copies = axis(mesh.device_type, max(mesh.tp.size // kv_heads, 1))
-        pieces = _split_outputs(module, self.keys_and_values, mesh.tp, copies)
-        return pieces | ByWidth(self.queries, self.output).apply(module, mesh, kv_heads)
+        pieces = _split_outputs(module, ("k_proj", "v_proj"), mesh.tp, copies)
+        return pieces | ByWidth(("q_proj",), "o_proj").apply(module, mesh, kv_heads)
 
 
 @dataclass(frozen=True)

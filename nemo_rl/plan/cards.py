@@ -1,4 +1,4 @@
-"""The memory of the cards that a run can be planned for."""
+"""The memory and speed of the cards that we know."""
 
 import re
 from typing import NamedTuple
@@ -20,6 +20,19 @@ _CARDS = {
     "GB200": (184.0, (10, 0)),
     "B300": (267.6, (10, 3)),
     "GB300": (276.5, (10, 3)),
+}
+# Dense bfloat16 FLOP/s, by the first of these that the card's name contains.
+_PEAK_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "GB200": 2500e12,
+    "GB300": 2500e12,
+    "B200": 2250e12,
+    "B300": 2250e12,
+    "A100": 312e12,
 }
 
 
@@ -51,3 +64,7 @@ def stated_card(gpu_type: str) -> Card:
         f"cluster.gpu_type={gpu_type} is not a known card; give its memory, such as 48GiB, or its "
         f"name: {did_you_mean(gpu_type, _CARDS)}"
     )
+
+
+def peak_flops(device_name: str) -> float | None:
+    return next((flops for card, flops in _PEAK_FLOPS.items() if card in device_name), None)

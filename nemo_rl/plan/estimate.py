@@ -74,7 +74,7 @@ def estimate(config: Config, model: ModelConfig, share: Share, card: Card) -> Pl
         beside = tenancy.engines * _ASLEEP if tenancy.sleeps else awake
         set_aside = 0 if tenancy.sleeps else margin
 
-    with_reference = isinstance(config, GRPORun) and config.loss_fn.reference_policy_kl_penalty > 0
+    with_reference = isinstance(config, GRPORun) and config.loss_fn.uses_reference
     lasting = state(share, policy, with_reference)
     between = Phase(*lasting.on_gpu(policy), engines=beside, overhead=overhead(ranks))
     tokens = token_budgets(

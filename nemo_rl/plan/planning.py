@@ -1,12 +1,12 @@
 """From a config to its plan: for `nemo-rl plan`, and for a run that is about to start."""
 
 import logging
-import os
 from typing import TypeVar
 
 import torch
 
 from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.cluster.node import usable_cores
 from nemo_rl.cluster.placement import DeviceType, gpu_name
 from nemo_rl.cluster.runtime import cluster_address
 from nemo_rl.config.run import ClusterConfig
@@ -77,5 +77,5 @@ def _local_card(cluster: ClusterConfig) -> Card | None:
     if cluster.device == "cpu" or not torch.cuda.device_count():
         return None
     card = torch.cuda.get_device_properties(0)  # This makes no CUDA context.
-    cores = (os.cpu_count() or 1) // cluster.gpus_per_node
+    cores = usable_cores() // cluster.gpus_per_node
     return Card(card.name, card.total_memory, cores, (card.major, card.minor))

@@ -78,7 +78,7 @@ def least_for_an_engine(policy: PolicyConfig, model: ModelConfig) -> int:
 
 def _can_stay_awake(config: GRPORun, share: Share, left: int) -> bool:
     policy, ranks = config.policy, len(config.policy_devices)
-    lasting = state(share, policy, config.loss_fn.reference_policy_kl_penalty > 0).on_gpu(policy)
+    lasting = state(share, policy, config.loss_fn.uses_reference).on_gpu(policy)
     room = left - sum(lasting) - overhead(ranks)
     allowed = not policy.generation.colocated.always_sleep
     return allowed and trains_at_full_speed_in(room, share, policy, ranks)
@@ -128,11 +128,9 @@ def _widest_block(costs: Costs) -> int:
 
 def _cache(policy: PolicyConfig, costs: Costs) -> int:
     """For one sample. vLLM pads a recurrent state, in float32, to the size of its pages."""
-    length = policy.generation.vllm_cfg.max_model_len or policy.max_total_sequence_length
-    in_pages = length + 32  # The last one is part empty, and vLLM keeps one back.
+    in_pages = policy.engine_length + 32  # The last one is part empty, and vLLM keeps one back.
     return _itemsize(policy) * costs.cached_per_token * in_pages + 2 * 4 * costs.state_size
 
 
 def _itemsize(policy: PolicyConfig) -> int:
-    precision = policy.generation.vllm_cfg.precision or policy.precision
-    return 4 if precision == "float32" else 2
+    return 4 if policy.engine_precision == "float32" else 2

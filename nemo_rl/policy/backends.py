@@ -25,9 +25,8 @@ def prepare(
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         config.fp8_cfg.check_runs_on(card.name, te.fp8_recipes((card.major, card.minor)))
-    layers = list(model.model.layers)
-    in_fp8 = config.fp8_cfg.covers(len(layers))
-    for number, block in enumerate(layers):
+    in_fp8 = config.fp8_cfg.covers(len(model.blocks))
+    for number, block in enumerate(model.blocks):
         (_use_fp8 if number in in_fp8 else _use_full_precision)(block, model, config)
     if config.backend.rms_norm == "te":
         for path, module in list(model.model.named_modules()):
@@ -44,9 +43,9 @@ def prepare(
 
     # By path, since LoRA and TP replace some modules.
     narrow = [
-        (layers[number], path)
+        (model.blocks[number], path)
         for number in in_fp8
-        for path, module in layers[number].named_modules()
+        for path, module in model.blocks[number].named_modules()
         if isinstance(module, Linear | Experts)
     ]
     if lora:
@@ -63,7 +62,7 @@ def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str
     chosen |= {"linear layers": backend.linear, "norms": backend.rms_norm}
     others = {name: "Transformer Engine" for name, library in chosen.items() if library == "te"}
     if fp8.enabled:
-        layers = fp8.covers(len(model.model.layers))
+        layers = fp8.covers(len(model.blocks))
         how = f"{fp8.recipe}, {'emulated' if fp8.emulate else 'by Transformer Engine'}"
         others[f"FP8 in blocks {layers[0]} to {layers[-1]}"] = how
     if scopes := ", ".join(config.cuda_graph_scope):

@@ -18,9 +18,8 @@ class NonFiniteWatch:
 
     def __init__(self, model: CausalLM) -> None:
         names = {module: name for name, module in model.named_modules()}
-        stages = [*model.tower_units, model.model.get_input_embeddings(), *model.model.layers]
-        self._device_type, self._names = model.mesh.device_type, [names[it] for it in stages]
-        self._model = model
+        stages = [*model.tower_units, model.model.get_input_embeddings(), *model.blocks]
+        self._model, self._names = model, [names[it] for it in stages]
         self._peaks: list[tuple[int, Tensor]] = []
         for number, stage in enumerate(stages):
             stage.register_forward_hook(partial(self._note, number))
@@ -60,7 +59,7 @@ class NonFiniteWatch:
 
     def _least(self, numbers: Iterable[int], default: int) -> int:
         """Over all ranks."""
-        least = torch.tensor(min(numbers, default=default), device=self._device_type)
+        least = torch.tensor(min(numbers, default=default), device=self._model.mesh.device_type)
         dist.all_reduce(least, dist.ReduceOp.MIN)
         return int(least)
 

@@ -42,10 +42,10 @@ class _NodeMonitor:
 
 
 class GpuMonitor:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, enabled: bool) -> None:
         self._monitors: list[Actor[_NodeMonitor]] = []
         self._building = []
-        for number, node in enumerate(cluster.nodes):
+        for number, node in enumerate(cluster.nodes if enabled else []):
             if gpus := len(node.gpu_ids):
                 monitor = cluster.spawn(f"GPU monitor {number}", __name__, number, range(gpus))
                 self._building.append(monitor.build(_NodeMonitor, number, gpus))

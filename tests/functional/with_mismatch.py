@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import replace
-from itertools import count
 
 import torch
 
@@ -11,6 +10,7 @@ from nemo_rl.cli import main
 from nemo_rl.generation.generator import Generator
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.transfer.links import Parcel
+from tests.functional.withhold_syncs import allow_syncs
 
 
 def change_parcels(change):
@@ -32,9 +32,7 @@ def withheld():
 
 
 def stale():
-    """Only the first sync happens."""
-    transfer, calls = sync.WeightSync.transfer, count()
-    sync.WeightSync.transfer = lambda it: None if next(calls) else transfer(it)
+    allow_syncs(1)
 
 
 def sampling():

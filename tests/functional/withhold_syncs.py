@@ -6,7 +6,12 @@ from itertools import count
 from nemo_rl.algorithms.sync import WeightSync
 from nemo_rl.cli import main
 
-if __name__ == "__main__":
-    allowed, calls, transfer = int(sys.argv[1]), count(), WeightSync.transfer
+
+def allow_syncs(allowed):
+    calls, transfer = count(), WeightSync.transfer
     WeightSync.transfer = lambda sync: transfer(sync) if next(calls) < allowed else None
+
+
+if __name__ == "__main__":
+    allow_syncs(int(sys.argv[1]))
     sys.exit(main(sys.argv[2:]))

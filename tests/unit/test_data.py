@@ -1,7 +1,9 @@
 import gzip
 import json
+from types import SimpleNamespace
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pytest
 from datasets import Dataset
@@ -14,6 +16,7 @@ from nemo_rl.data.columns import Columns
 from nemo_rl.data.order import RowStream
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.rows import read_rows
+from nemo_rl.data.selection import Selection
 from nemo_rl.errors import UserError
 from tests import tiny
 
@@ -332,10 +335,11 @@ def test_ids_beyond_the_tokenizer_decode_to_nothing(model_folder):
 @pytest.mark.parametrize("stop", range(10))
 def test_resuming_at_any_step_draws_the_same_prompts(stop):
     """C2. Steps 3 and 6 end an epoch."""
-    unbroken = RowStream(range(10), 3, seed=1)
+    rows = Selection.in_order([SimpleNamespace(tokenise=list)], [np.arange(10)])
+    unbroken = RowStream(rows, 3, seed=1)
     expected = [unbroken.draw() for _ in range(9)]
-    first = RowStream(range(10), 3, seed=1)
+    first = RowStream(rows, 3, seed=1)
     drawn = [first.draw() for _ in range(stop)]
-    resumed = RowStream(range(10), 3, 1, first.epoch, first.drawn)
+    resumed = RowStream(rows, 3, 1, first.epoch, first.drawn)
     assert drawn + [resumed.draw() for _ in range(resumed.steps_left(3))] == expected
     assert len({it for step in expected[:3] for it in step}) == 9 and expected[:3] != expected[3:6]

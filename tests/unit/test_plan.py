@@ -71,10 +71,10 @@ def test_what_is_printed(command):
 @pytest.mark.parametrize(
     ("pattern", "overrides", "measured"),
     [
-        ("grpo-gemma3-1b*", [f"{BUDGET}=16384"], 29.8),
-        ("grpo-gemma3-1b*", [f"{BUDGET}=16384", "cluster.gpus_per_node=1"], 45.8),
+        ("grpo-gemma3-1b*tp1", [f"{BUDGET}=16384"], 29.8),
+        ("grpo-gemma3-1b*tp1", [f"{BUDGET}=16384", "cluster.gpus_per_node=1"], 45.8),
         ("grpo-gemma3-27b*long", [f"{BUDGET}=131072"], 23.7),
-        ("grpo-qwen3.5*", [f"{BUDGET}=4096"], 57.4),
+        ("grpo-qwen3.5*cp2", [f"{BUDGET}=4096"], 57.4),
         ("sft-nanov3*", [f"{BUDGET}=225280"], 22.3),
     ],
 )
@@ -114,7 +114,7 @@ def test_lasting_state_in_copies_of_a_ranks_float32_weights(override, copies):
     ("pattern", "overrides", "problem", "remedy"),
     [
         ("grpo-smollm2*", [f"{BUDGET}=131072"], "training needs", f"{BUDGET}=auto"),
-        ("grpo-gemma3-1b*", ["cluster.gpu_type=8GiB"], "gives 4.8", "utilization="),
+        ("grpo-gemma3-1b*tp1", ["cluster.gpu_type=8GiB"], "gives 4.8", "utilization="),
         ("grpo-smollm2*", [f"{VLLM}.gpu_memory_utilization=0.01"], "gives 0.8", "utilization=0.6"),
         pytest.param(
             "sft-qwen3.5*", ["cluster.gpu_type=L40S"], "44.3", "num_nodes=2", marks=pytest.mark.slow
@@ -144,7 +144,7 @@ def test_only_vllm_is_held_to_its_share():
 
 def test_generation_apart_is_planned_apart():
     apart = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 4}}"
-    phases = plan_of("grpo-gemma3-1b*", apart).phases
+    phases = plan_of("grpo-gemma3-1b*tp1", apart).phases
     assert phases["training"].weights == pytest.approx(4 * 0.9999e9 / 4, rel=1e-3)
     assert phases["training"].engines == 0
     assert phases["generation"].total == phases["generation"].engines > 2e9
@@ -160,7 +160,7 @@ def test_generation_apart_is_planned_apart():
     ],
 )
 def test_a_mistake_is_named(command, override, message):
-    status, _, error = command("grpo-gemma3-1b*", override)
+    status, _, error = command("grpo-gemma3-1b*tp1", override)
     assert status == 2 and message in error
 
 

@@ -1,0 +1,82 @@
+"""Whether a run may go on from a checkpoint."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nemo_rl.algorithms.inputs import Inputs
+from nemo_rl.checkpoint.export import holds_tower, lora_of
+from nemo_rl.checkpoint.store import TrainingInfo
+from nemo_rl.config.load import to_yaml
+from nemo_rl.config.secrets import without_secrets
+from nemo_rl.errors import UserError
+from nemo_rl.files import read_text
+from nemo_rl.models.lora import Lora
+
+log = logging.getLogger(__name__)
+
+
+def check_resumable(folder: Path, info: TrainingInfo, inputs: Inputs[Any, Any]) -> None:
+    """Refuses a checkpoint that would mean something else to this run, and warns of the rest."""
+    config, policy, source = inputs.config, inputs.config.policy, inputs.source
+    before = yaml.safe_load(read_text(folder / "config.yaml"))
+    saved = before["policy"]
+    afresh = "set checkpointing.checkpoint_dir to start a new run"
+    if config.algorithm not in before:
+        raise UserError(f"{folder} is not from nemo-rl {config.algorithm}; {afresh}")
+    if (init := saved.get("init", "pretrained")) != policy.init:
+        raise UserError(f"{folder} was trained with policy.init={init}; set that, or {afresh}")
+    if info.model_fingerprint != source.fingerprint:
+        if init == "random":
+            algorithm = config.algorithm
+            raise UserError(
+                f"{folder} began from other random weights, those of {algorithm}.seed="
+                f"{before[algorithm]['seed']} and the config in its policy/model; restore "
+                f"both, or {afresh}"
+            )
+        raise UserError(
+            f"{folder} was trained from {saved['model_name']}, whose weights are not those "
+            f"now in {policy.model_name}; {afresh}"
+        )
+    if saved["hf_config_overrides"] != without_secrets(policy.hf_config_overrides):
+        raise UserError(
+            f"{folder} was trained with policy.hf_config_overrides="
+            f"{saved['hf_config_overrides']}; restore that, or {afresh}"
+        )
+    if _adapters(lora_of(folder / "policy")) != _adapters(source.config.lora):
+        raise UserError(
+            f"{folder} was trained with policy.dtensor_cfg.lora_cfg="
+            f"{saved['dtensor_cfg']['lora_cfg']}, and this run's adapters differ; restore "
+            f"that, or {afresh}"
+        )
+    if holds_tower(folder / "policy") == (source.config.tower == "absent"):
+        raise UserError(
+            f"of {folder} and this run, only one has a vision tower; restore "
+            f"policy.freeze_vision_tower and whether the rows have images, or {afresh}"
+        )
+    if not (folder / "policy" / "optimizer").exists():
+        log.warning("%s holds no optimizer state, so the optimizer starts afresh", folder)
+    elif saved["optimizer"]["name"] != policy.optimizer.name:
+        raise UserError(
+            f"{folder} holds the state of {saved['optimizer']['name']}, not of "
+            f"{policy.optimizer.name}; {afresh}"
+        )
+    if changed := _differences(before, yaml.safe_load(to_yaml(config))):
+        log.warning("These keys differ from those of %s: %s", folder, ", ".join(changed))
+
+
+def _adapters(lora: Lora | None) -> object:
+    """What gives a checkpoint's adapters their meaning. Dropout and the seed may change."""
+    return lora and (lora.layers, lora.dim, lora.alpha)
+
+
+def _differences(before: Any, after: Any, key: str = "") -> list[str]:
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        return [key.removeprefix(".")] if before != after else []
+    return [
+        changed
+        for name in before | after
+        for changed in _differences(before.get(name), after.get(name), f"{key}.{name}")
+    ]
