@@ -54,6 +54,8 @@ def run_doctor(config: GRPORun) -> None:
     except ActorFailed as error:
         raise RunStopped(str(error)) from None
     print(f"\nCause: {diagnosis.cause}\n{diagnosis.evidence}", flush=True)
+    if model.lora:
+        print("LoRA's adapters start at zero, so the rounding of merged weights is not in this.")
     if not diagnosis.is_healthy:
         raise RunStopped(f"trainer and generator disagree; cause: {diagnosis.cause}")
 

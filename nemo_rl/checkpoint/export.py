@@ -1,6 +1,7 @@
 """From a checkpoint to a Hugging Face folder, with the names, shapes and dtypes of its source."""
 
 import json
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -41,6 +42,9 @@ _SETTINGS = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
+_LEAST_KEPT = 0.9
+
+log = logging.getLogger(__name__)
 
 
 def describe_source(source: Pretrained, policy_folder: Path) -> None:
@@ -166,9 +170,20 @@ def _merged(
 ) -> dict[str, torch.Tensor]:
     adapters = read_weights(policy / "weights", set(lora.weights))
     tensors = {name: read_tensor(original, name) for name in wanted}
+    learnt = kept = 0.0
     for name, it in wanted.items():
         if factors := lora.factors(it["trained_as"] or ""):
-            tensors[name] = lora.merged(tensors[name], *(adapters[part] for part in factors))
+            base, (down, up) = tensors[name], (adapters[part] for part in factors)
+            tensors[name], update = lora.merged(base, down, up), lora.scale * up @ down
+            learnt += update.square().sum().item()
+            kept += (update * (tensors[name].float() - base)).sum().item()
+    if kept < _LEAST_KEPT * learnt:
+        log.warning(
+            "Rounding loses %.0f%% of the adapters' update to %s, which is small beside the "
+            "weights. To keep it all, export with --adapter.",
+            100 * (1 - kept / learnt),
+            original.name,
+        )
     return tensors
 
 

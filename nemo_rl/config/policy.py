@@ -117,7 +117,7 @@ class PolicyConfig(Section):
     max_total_sequence_length: Count = 512
     """Limit on prompt plus response, in tokens."""
     precision: Literal["auto", Precision] = "bfloat16"
-    """Compute dtype; auto is bfloat16 on a GPU and float32 on a CPU. Weights stay float32."""
+    """Compute dtype; auto is bfloat16 on a GPU and float32 on a CPU. Masters stay float32."""
     logprob_chunk_size: Count | None = None
     """Tokens whose logits exist at once; null lets the head choose, and spend memory on speed."""
     max_grad_norm: Positive | None = 1.0

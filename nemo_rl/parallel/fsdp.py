@@ -35,7 +35,8 @@ def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
         if not isinstance(weight, DTensor)
     }
     layout, holders = mesh.layout, mesh.holders(split)
-    trained = any(weight.requires_grad for weight in unit.parameters())
+    # Frozen weights need no cast, so keeping them gathered would only hold them twice.
+    trained = all(getattr(*place).requires_grad for place in own)
     stays = trained and stays_gathered(layout, dist.get_world_size())
     fully_shard(
         unit,

@@ -91,7 +91,7 @@ def working(share: Share, config: PolicyConfig, ranks: int, tokens: int) -> list
     in_pieces = config.fp8_cfg.enabled or config.backend.linear == "te"
     kept, passing = share.costs.activations(layout, compiled and not in_pieces)
     head = share.head_rows * share.costs.width
-    if stays_gathered(layout, ranks):
+    if stays_gathered(layout, ranks) and not share.costs.is_frozen:
         gathered, per_weight = size * share.held, size
         at_the_end = size * (share.outside_blocks + 2 * head)
     else:
@@ -99,8 +99,7 @@ def working(share: Share, config: PolicyConfig, ranks: int, tokens: int) -> list
         gathered, per_weight = size * share.outside_blocks, 2 * size + _MASTER
         at_the_end = (size + _MASTER) * share.outside_blocks + size * head
     if share.costs.is_frozen:  # The adapters' gradients are too small to count.
-        head = at_the_end = 0
-        per_weight = 0 if stays_gathered(layout, ranks) else 2 * size
+        head, at_the_end, per_weight = 0, 0, 2 * size
     if config.fp8_cfg.is_native:
         # Transformer Engine keeps each weight for the backward pass, by rows and by columns.
         narrow = [share.blocks[it] for it in config.fp8_cfg.covers(len(share.blocks))]

@@ -31,11 +31,14 @@ def still_poisoned(model: nn.Module) -> list[str]:
 
 
 def checksums(model: nn.Module) -> dict[str, int]:
-    return {
-        name: zlib.crc32(tensor.flatten().cpu().view(torch.uint8).numpy().data)
-        for name, tensor in model.state_dict().items()
-        if tensor.numel()
-    }
+    return {name: _checksum(it) for name, it in model.state_dict().items() if it.numel()}
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    values = tensor.flatten().cpu()
+    if values.is_floating_point():
+        values = values.float() + 0  # This turns -0 into 0, as merging an adapter does.
+    return zlib.crc32(values.numpy().data)
 
 
 def _floating(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
 
 from nemo_rl.checkpoint.export import describe_source, export, export_adapter
 from nemo_rl.checkpoint.model_config import ModelConfig
@@ -49,12 +50,12 @@ def trained(trainer):
     return {name: it for name, it in trainer.model.named_parameters() if it.requires_grad}
 
 
-def randomise(trainer):
+def randomise(trainer, size=0.1):
     """While `up` is zero, so is the gradient of `down`. Returns all adapters."""
     random = torch.Generator().manual_seed(0)
     for name, held in trainer.model.held().items():
         if name.endswith("adapter.up"):
-            values = 0.1 * torch.randn(held.whole_shape, generator=random)
+            values = size * torch.randn(held.whole_shape, generator=random)
             if overlap := held.overlap((0, 0), held.whole_shape):
                 overlap[0].copy_(values[overlap[1]])
     return whole(trainer, trained(trainer).items())
@@ -180,7 +181,10 @@ def _in_bfloat16(folder, layout, settings):
     adapters, path, seen = randomise(trainer), "model.layers.0.mlp.up_proj.adapter", []
     adapter = trainer.model.get_submodule(path)
     adapter.register_forward_pre_hook(lambda it, _: seen.append(it.down.clone()))
+    first, last, sharded = trainer.model.blocks[0], trainer.model.blocks[-1], []
+    last.register_forward_pre_hook(lambda *_: sharded.extend(first.parameters()))
     gradients = loss_and_gradients(trainer)[1]
+    assert {type(it) for it in sharded} == {DTensor}, "a block's gathered copy is freed"
     assert torch.equal(seen[0], adapters[f"{path}.down"].bfloat16()), "never gathered in FP8"
     return adapters, gradients
 
@@ -220,18 +224,18 @@ def test_new_adapters_change_nothing_and_depend_only_on_the_seed(model_folder):
             assert not torch.equal(it, other[name])
 
 
-def _train_and_save(folder, step, lora):
+def _train_and_save(folder, step, lora, size):
     trainer = lora_trainer(folder, axes(tp=2, ep=2), lora)
-    randomise(trainer)
+    randomise(trainer, size)
     update(trainer, BATCH)
     trainer.save(step / "policy", with_optimizer=False)
     sent = {name: it.clone() for name, it in trainer.weights()}
     return whole(trainer, trained(trainer).items()), sent, trainer._source
 
 
-def save_step(folder, step, lora=None):
+def save_step(folder, step, lora=None, size=0.1):
     """Returns the adapters, and what a generator would be sent."""
-    adapters, sent, source = run_on_ranks(2, _train_and_save, folder, step, lora)[0]
+    adapters, sent, source = run_on_ranks(2, _train_and_save, folder, step, lora, size)[0]
     describe_source(source, step / "policy")
     tiny.tokenizer().save_pretrained(step / "policy/tokenizer")
     (step / "config.yaml").write_text(f"policy: {{model_name: {folder}}}")
@@ -270,6 +274,15 @@ def test_a_sync_and_both_exports_are_the_model_that_was_trained(tmp_path, family
     assert not any("adapter" in name for name in sent)
     for name, place in places.items():
         torch.testing.assert_close(sent[name], place.of(weights[place.weight]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "warns"), [(1e-5, True), (0.1, False)])
+def test_a_merge_that_rounds_the_update_away_says_so(tmp_path, caplog, size, warns):
+    folder = tiny.save_model(tmp_path / "model", dtype=torch.bfloat16)
+    save_step(folder, tmp_path / "step", size=size)
+    export(tmp_path / "step", tmp_path / "merged")
+    assert ("Rounding loses" in caplog.text) == warns
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ def test_the_generator_follows_the_adapters_away_from_the_reference(tmp_path, sh
     done = grpo(
         *write_job(tmp_path, shape),
         "policy.dtensor_cfg.lora_cfg.enabled=true",
+        f"policy.router_replay.enabled={shape != 'GEMMA3_1B'}",
         f"grpo={{max_num_steps: {STEPS}, num_prompts_per_step: 8, num_generations_per_prompt: 8}}",
         "policy={train_global_batch_size: 64, max_total_sequence_length: 256}",
         "policy.sequence_packing={train_mb_tokens: 4096, logprob_mb_tokens: 4096}",
@@ -29,7 +30,9 @@ def test_the_generator_follows_the_adapters_away_from_the_reference(tmp_path, sh
     )
     print(errors, distances, rewards, sep="\n")
     assert max(errors) < 0.02
-    # A generator that had kept its first weights would be as far off as the reference.
-    assert errors[-1] < distances[-1] / 3
-    assert distances[0] < distances[-1] / 10
+    # The reference routes for itself, so in a mixture of experts it starts some way off.
+    moved = distances[-1] - distances[0]
+    assert moved > 0.01
+    # A generator that had kept its first weights would have fallen as far behind.
+    assert errors[-1] < moved / 3
     assert "torch reference" not in done.stderr

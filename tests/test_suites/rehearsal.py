@@ -81,6 +81,7 @@ def _rollouts(recipe, ranks):
         "grpo": {"num_prompts_per_step": 4, "num_generations_per_prompt": 8, "max_val_samples": 8},
         "policy.train_global_batch_size": 32 // min(recipe.updates_per_step, 2),
         "policy.generation.max_new_tokens": 6,
+        "policy.router_replay.enabled": False,  # On a CPU, vLLM does not report its experts.
         "policy.generation.vllm_cfg.tensor_parallel_size": width,
         # A random model solves no problem, so it would get no gradient from the maths reward.
         "data.default.env_name": "python",

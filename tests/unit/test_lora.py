@@ -1,6 +1,7 @@
 """Which layers LoRA adapts, what it refuses, and the memory that it is planned to need."""
 
 import pytest
+import torch
 
 from nemo_rl.checkpoint.export import export_adapter
 from nemo_rl.config.load import load_config
@@ -8,6 +9,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.lora_targets import adapted_layers
 from nemo_rl.plan.planning import make_plan
+from nemo_rl.transfer.coverage import checksums
 from tests import tiny
 from tests.functional.command import ROOT
 
@@ -93,3 +95,13 @@ def test_the_plan_has_one_narrow_base_and_state_only_for_the_adapters(config_fil
     adapters = 4 * (2 * 4 * (64 + 128))  # Bytes, of two layers of [128, 64].
     assert full.reference > 0
     assert state == (full.weights // 2 + adapters, adapters, 2 * adapters, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+def test_the_doctor_ignores_the_sign_of_zero_which_merging_changes(dtype):
+    def checksum(value):
+        holder = torch.nn.Module()
+        holder.register_buffer("weight", torch.tensor([1.0, value]).to(dtype))
+        return checksums(holder)
+
+    assert checksum(-0.0) == checksum(0.0) != checksum(0.5)
