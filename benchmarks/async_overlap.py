@@ -3,7 +3,7 @@
 uv run python -m benchmarks.async_overlap [OVERRIDE ...]
 
 A trainer and a generator have a device each, for a small model with random weights. The devices
-are halves of the CPU, unless `cluster.device=cuda` is given. Overrides can balance the two.
+are one CPU core each, unless `cluster.device=cuda` is given. Overrides can balance the two.
 """
 
 import subprocess
@@ -24,8 +24,12 @@ RUN = (
     f"grpo.max_num_steps={WARM_UP + TIMED + AGE}",
     "loss_fn.use_importance_sampling_correction=true",
     "policy={max_total_sequence_length: 512, optimizer: {kwargs: {lr: 1.0e-5}}}",
-    "policy.generation={max_new_tokens: 256, stop_token_ids: []}",
+    "grpo.num_generations_per_prompt=8",
+    "policy.train_global_batch_size=32",
+    "policy.generation={max_new_tokens: 384, stop_token_ids: []}",
     "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}",
+    "policy.generation.vllm_cfg.env_vars.OMP_NUM_THREADS=1",
+    "policy.dtensor_cfg.env_vars.OMP_NUM_THREADS=1",
     "cluster.gpus_per_node=2",
     "checkpointing.enabled=false",
 )
@@ -63,6 +67,8 @@ def main(overrides: list[str]) -> None:
         sys.exit(f"Generating took {balance:.2f} times as long as training. Balance them.")
     ratio = sum(at_once["step"]) / sum(in_turn["step"])
     print(f"The asynchronous steps take {ratio:.2f} of the time.")
+    slowing = sum(at_once["training"]) / sum(in_turn["training"])
+    print(f"Training beside the generator takes {slowing:.2f} times as long as alone.")
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 from statistics import fmean
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests import tiny
-from tests.functional.command import grpo, metrics, read_lines
+from tests.functional.command import NEMO_RL, ROOT, grpo, metrics, read_lines, run
 from tests.functional.test_async import overlapping
 
 STEPS = 24
@@ -102,3 +103,30 @@ def test_an_endless_environment_meets_a_limit(config_file, tmp_path, length, tur
     samples = read_lines(tmp_path / "logs/exp_001/train_data_step1.jsonl")
     found = {(it["turns"], it["reward"], it["truncated"]) for it in samples}
     assert found == {(turns, turns / 4, truncated)}
+
+
+@pytest.mark.slow
+def test_the_calculator_example_answers_calls_and_reward_rises(tmp_path):
+    model = tiny.save_model(tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<calc>3+4</calc>"])  # A random model would never spell it.
+    tokenizer.save_pretrained(model)
+    rows = [{"question": f"sum {number}", "answer": "#### 7"} for number in range(16)]
+    run(
+        *(*NEMO_RL, "grpo", "--config", "examples/calculator.yaml"),
+        f"data.train.data_path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}",
+        "grpo={num_prompts_per_step: 4, max_num_epochs: 99, val_period: 0}",
+        f"grpo.max_num_steps={STEPS}",
+        f"policy={{model_name: {model}, max_total_sequence_length: 512, scheduler: null}}",
+        "policy={train_global_batch_size: 64, optimizer: {kwargs: {lr: 3e-3}}}",
+        "policy.generation.max_new_tokens=6",
+        "cluster.device=cpu",
+        f"logger.log_dir={tmp_path}/logs",
+        "checkpointing.enabled=false",
+        cwd=ROOT,
+    )
+    log = metrics(tmp_path)
+    assert log[1]["train/reward"] < 0.2 and log[STEPS]["train/reward"] > 0.4
+    samples = read_lines(tmp_path / "logs/exp_001/train_data_step1.jsonl")
+    calls = [it["response"] for it in samples if "</calc>" in it["response"]]
+    assert calls and all("</calc>\nu:7\na:" in it for it in calls)

@@ -1,0 +1,56 @@
+"""The optional parts of the GRPO loop, all in one run."""
+
+from statistics import fmean
+
+import pytest
+
+from tests.functional.command import NEMO_RL, WITH_MISMATCH, grpo, metrics, run
+from tests.functional.test_async import overlapping
+from tests.functional.test_image_prompts import write_job
+
+STEPS = 16
+LORA = "policy.dtensor_cfg.lora_cfg.enabled=true"
+ENVIRONMENT = """from nemo_rl.environments import Observation
+
+class Digits:
+    def __init__(self, prompt, answer): pass
+    def step(self, reply): return Observation("again", sum(map(str.isdigit, reply)) / 8)
+"""
+
+
+@pytest.mark.slow
+def test_reward_rises_across_a_resume_with_every_part_on(tmp_path):
+    (tmp_path / "digits.py").write_text(ENVIRONMENT)
+    settings = (
+        *write_job(tmp_path, "qwen3_5_moe"),
+        *overlapping(1, in_flight=True),
+        LORA,
+        "cluster.gpus_per_node=3",
+        "policy.dtensor_cfg={context_parallel_size: 2, expert_parallel_size: 2}",
+        "policy={router_replay: {enabled: true}, generation: {temperature: 0.4}}",
+        "policy={train_global_batch_size: 16, max_total_sequence_length: 96}",
+        "policy.optimizer.kwargs.lr=4e-3",
+        "env={_override_: true, digits: {class_path: 'digits.py:Digits', num_workers: 1}}",
+        "data.default.env_name=digits",
+        "grpo={max_rollout_turns: 2, num_generations_per_prompt: 8}",
+        "grpo={use_dynamic_sampling: true, batch_multiplier: 2}",
+        "loss_fn={sequence_level_importance_ratios: true, token_level_loss: false}",
+        "loss_fn={truncated_importance_sampling_ratio: 2, reference_policy_kl_penalty: 0.001}",
+        "loss_fn.truncated_importance_sampling_ratio_min=0.5",
+    )
+    for steps in (STEPS // 2, STEPS):
+        grpo(*settings, f"grpo.max_num_steps={steps}", command=(*WITH_MISMATCH, "routing"))
+    log = metrics(tmp_path, 1) | metrics(tmp_path, 2)
+    rewards = [it["train/reward"] for it in log.values()]
+    assert list(metrics(tmp_path, 2)) == [*range(STEPS // 2 + 1, STEPS + 1)]
+    assert rewards[0] < 0.4 and fmean(rewards[-3:]) > 0.6
+    assert max(it["train/max_trajectory_age"] for it in log.values()) == 1
+    assert all(it["train/env/digits/avg_turns_per_sample"] == 2 for it in log.values())
+    assert all(it["train/gen_kl_error"] < 1e-8 for it in log.values())
+
+
+@pytest.mark.slow
+def test_the_doctor_examines_adapters_and_images(tmp_path):
+    config, *settings = write_job(tmp_path, "gemma3")
+    done = run(*NEMO_RL, "doctor", "--config", config, *settings, LORA, cwd=tmp_path)
+    assert "Cause: rounding" in done.stdout and "adapters start at zero" in done.stdout
