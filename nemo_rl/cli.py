@@ -83,6 +83,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _set_up_process() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):  # A notebook's has none.
+        reconfigure(encoding="utf-8", errors="backslashreplace")  # As our files are, in any locale.
     logger = logging.getLogger("nemo_rl")
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)

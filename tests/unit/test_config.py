@@ -1,3 +1,6 @@
+import io
+from contextlib import redirect_stdout
+
 import pytest
 
 from nemo_rl.cli import main
@@ -161,3 +164,9 @@ def test_keys_that_a_switch_leaves_idle_get_a_notice(capsys):
 def test_the_quick_start_loads_without_a_word(capsys):
     assert main(["config", "logger.log_dir=2026"]) == 0
     assert capsys.readouterr().err == ""
+
+
+def test_a_printed_config_is_utf8_in_any_locale():
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as out:
+        assert main(["config", "logger.log_dir=café"]) == 0
+    assert "log_dir: café".encode() in out.buffer.getvalue()
