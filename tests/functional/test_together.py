@@ -45,7 +45,7 @@ def test_reward_rises_across_a_resume_with_every_part_on(tmp_path):
     assert list(metrics(tmp_path, 2)) == [*range(STEPS // 2 + 1, STEPS + 1)]
     assert rewards[0] < 0.4 and fmean(rewards[-3:]) > 0.6
     assert max(it["train/max_trajectory_age"] for it in log.values()) == 1
-    assert all(it["train/env/digits/avg_turns_per_sample"] == 2 for it in log.values())
+    assert all(it["train/avg_turns_per_sample"] == 2 for it in log.values())
     assert all(it["train/gen_kl_error"] < 1e-8 for it in log.values())
 
 
