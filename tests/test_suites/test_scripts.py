@@ -123,6 +123,10 @@ def test_a_recipe_restates_no_value_of_its_base(name):
     """But for its environment, which it states whole."""
     stated = OmegaConf.to_container(OmegaConf.load(RECIPES[name]))
     base = load_config(RECIPES[name].parent / stated.pop("defaults")).model_dump(mode="json")
+    # Unless a recipe states it, this follows the recipe's own length.
+    base["data"]["max_input_seq_length"] = load_config(
+        RECIPES[name]
+    ).policy.max_total_sequence_length
     (base["data"]["train"],) = base["data"]["train"]
     inherited = [it for it in settings(base) if ".env_vars." not in it[0]]
     assert [setting for setting in settings(stated) if setting in inherited] == []
