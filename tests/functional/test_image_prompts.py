@@ -54,6 +54,7 @@ REPLAYED = (
     "policy.router_replay.enabled=true",
 )
 VLLM = ("policy.generation={backend: vllm, vllm_cfg: {precision: bfloat16}}",)
+VLLM_IN_FLOAT32 = ("policy.generation.backend=vllm",)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,7 @@ VLLM = ("policy.generation={backend: vllm, vllm_cfg: {precision: bfloat16}}",)
         pytest.param("qwen3_5_moe", REPLAYED, 1.001, id="cp2-ep2-replay"),
         pytest.param("gemma3", APART, 1.001, id="async", marks=pytest.mark.slow),
         pytest.param("qwen3_5", VLLM, 1.02, id="vllm", marks=pytest.mark.slow),
+        pytest.param("gemma3", VLLM_IN_FLOAT32, 1.001, id="vllm-gemma3", marks=pytest.mark.slow),
     ],
 )
 def test_a_tower_that_trains_reaches_the_generator(tmp_path, family, overrides, error):
