@@ -20,6 +20,7 @@ from nemo_rl.generation import vllm_worker
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
 from nemo_rl.generation.vllm_prompt import to_prompt
 from nemo_rl.generation.vllm_sample import Sample
+from nemo_rl.models.families import tower_of
 from nemo_rl.transfer.links import Link, Parcel
 
 
@@ -52,6 +53,9 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     }
     if spec.takes_images:
         fixed["language_model_only"] = False
+    elif tower_of(spec.source.config.parsed):
+        # vLLM would still prepare for Gemma3's images, which rules out FlashAttention 3.
+        fixed["hf_overrides"] = fixed["hf_overrides"] | {"is_mm_prefix_lm": False}
     known = {field.name for field in fields(EngineArgs)}
     for key in extra:
         if key not in known:

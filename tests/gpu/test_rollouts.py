@@ -62,6 +62,14 @@ def test_vllm_sees_the_images_that_the_trainer_does(tmp_path, family):
     errors = [it["train/token_mult_prob_error"] for it in log]
     print(f"reward {reward:.2f}; errors from {errors[0]:.4f} up to {max(errors):.4f}")
     assert reward > 0.5 and max(errors) < 1.03
+    assert errors[0] < 1.01, "Gemma3 gives 1.02 if an image's tokens do not see each other"
+
+
+def test_a_gemma3_that_is_given_no_images_generates_with_flash_attention(tmp_path):
+    config = tiny.write_config(tmp_path, tiny.save_model(tmp_path / "model", "gemma3"))
+    done = grpo(config, *ON_A_GPU, env={"VLLM_LOGGING_LEVEL": "INFO"})
+    assert "Using FLASH_ATTN attention backend" in done.stdout + done.stderr
+    assert all(it["train/token_mult_prob_error"] < 1.01 for it in metrics(tmp_path).values())
 
 
 def test_the_doctor_names_a_tensor_of_vllms(tmp_path):
