@@ -59,6 +59,7 @@ class GRPOLoss:
             "approx_entropy": -(current - generation).exp() * current,
             "probs_ratio": ratio,
             "probs_ratio_clamped": clipped,
+            "probs_ratio_clamped_rate": clipped != ratio,
             "sampling_importance_ratio": masked(gap).exp(),
             "importance_weight": weight,
             "importance_truncation_rate": truncated,

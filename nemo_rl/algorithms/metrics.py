@@ -17,6 +17,7 @@ _PER_VALID_TOKEN = (
     "approx_entropy",
     "probs_ratio",
     "probs_ratio_clamped",
+    "probs_ratio_clamped_rate",
     "sampling_importance_ratio",
     "importance_weight",
     "importance_truncation_rate",

@@ -87,7 +87,8 @@ def test_cispo_keeps_the_gradient_of_a_clipped_token(ratio, weight):
 def test_gspo_clips_a_samples_geometric_mean_and_not_its_tokens():
     """The ratios are sqrt(2.42 x 0.5) = 1.1, and cbrt(1 x 1 x 8) = 2, which is clipped to 1.2."""
     cur = above(2.42, 0.5, 1, 1, 8)
-    loss, gradient, _ = evaluate(cur, [2.0, 1.0], sizes=[2, 3], old=[-3.0] * 5, **GSPO)
+    loss, gradient, metrics = evaluate(cur, [2.0, 1.0], sizes=[2, 3], old=[-3.0] * 5, **GSPO)
+    assert metrics["probs_ratio_clamped_rate"] == 3 / 5
     assert (loss, *gradient) == pytest.approx((-(2.2 + 1.2) / 2, -0.55, -0.55, 0, 0, 0))
 
 
