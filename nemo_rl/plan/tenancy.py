@@ -18,7 +18,7 @@ _USUAL_BATCH = 16_384  # Tokens. This and the next are vLLM's defaults on a larg
 _MOST_SAMPLES = 1024  # At once.
 # vLLM's scheduler has work for each sample in each step, and one core to do it on. Another engine
 # pays while that outlasts the GPU's part of the step, where each engine reads all weights again.
-_ENGINES_UP_TO_PARAMETERS = {500_000_000: 4, 1_200_000_000: 3, 2_000_000_000: 2}
+_ENGINES_UP_TO_PARAMETERS = {500_000_000: 4, 2_000_000_000: 2}
 _SAMPLES_PER_ENGINE = 128
 _CORES_PER_ENGINE = 3
 

@@ -34,11 +34,13 @@ def choose(config_file):
 
 
 def test_the_cache_holds_every_sample_at_full_length(choose):
-    """11 of the 32 groups; 26 layers of one key and one value of 256, in two bytes."""
+    """16 of the 32 groups; 26 layers of one key and one value of 256, in two bytes."""
     tenancy = choose(GEMMA3_1B)
-    assert (tenancy.engines, tenancy.samples, tenancy.sleeps) == (3, 176, False)
-    assert 1 < tenancy.cache_bytes / (176 * 1024 * 26 * 2 * 256 * 2) < 1.05
-    assert tenancy.share * 139 * GIB > 3 * (2e9 + tenancy.cache_bytes)
+    assert (tenancy.engines, tenancy.samples, tenancy.sleeps) == (2, 256, False)
+    assert 1 < tenancy.cache_bytes / (256 * 1024 * 26 * 2 * 256 * 2) < 1.05
+    assert tenancy.share * 139 * GIB > 2 * (2e9 + tenancy.cache_bytes)
+    assert tenancy == choose(GEMMA3_1B, f"{VLLM}.engines_per_gpu=2")
+    assert choose(GEMMA3_1B, f"{VLLM}.engines_per_gpu=3").samples == 11 * 16
 
 
 @pytest.mark.parametrize(
