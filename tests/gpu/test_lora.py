@@ -5,7 +5,7 @@ import pytest
 from tests.functional.command import grpo, metrics
 from tests.gpu.test_grpo import SHAPES, write_job
 
-STEPS = 12
+STEPS = {"GEMMA3_1B": 12, "QWEN3_5_SLICE": 12, "NEMOTRON_SLICE": 32}
 
 
 @pytest.mark.slow
@@ -15,7 +15,8 @@ def test_the_generator_follows_the_adapters_away_from_the_reference(tmp_path, sh
         *write_job(tmp_path, shape),
         "policy.dtensor_cfg.lora_cfg.enabled=true",
         f"policy.router_replay.enabled={shape != 'GEMMA3_1B'}",
-        f"grpo={{max_num_steps: {STEPS}, num_prompts_per_step: 8, num_generations_per_prompt: 8}}",
+        f"grpo.max_num_steps={STEPS[shape]}",
+        "grpo={num_prompts_per_step: 8, num_generations_per_prompt: 8}",
         "policy={train_global_batch_size: 64, max_total_sequence_length: 256}",
         "policy.sequence_packing={train_mb_tokens: 4096, logprob_mb_tokens: 4096}",
         "policy.optimizer.kwargs.lr=3e-4",
