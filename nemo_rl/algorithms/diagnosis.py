@@ -15,6 +15,7 @@ Logprobs = Callable[[Batch, Sampling], Tensor]
 _ROUNDING = {"float32": 1e-6, "bfloat16": 2e-3, "fp8": 2e-2}
 """The largest gen_kl_error that is put down to each precision."""
 _EXPLAINED = 0.25  # A cause is named if removing it leaves at most this share of the error.
+_IMPROVED = 0.75  # The same for sampling settings, where the error could pass for rounding.
 _SAMPLES_TO_FIT = 8
 _MOST_NAMED = 12
 _CANDIDATES: dict[str, Sequence[float | None]] = {
@@ -52,20 +53,21 @@ def diagnose(
 ) -> Diagnosis:
     """For weights that are right. `error` is the run's, and `batch` has any chosen experts."""
     rounding = _ROUNDING[precision]
-    if error <= rounding:
-        return Diagnosis("rounding", f"Up to {rounding:g} is to be expected in {precision}.")
-
     replayed = error if batch.experts is None else kl_error(logprobs, batch, sampling)
-    if replayed > rounding:
+    # A mild filter, such as top_p=0.95, does less than rounding in bfloat16 may.
+    if replayed > _ROUNDING["float32"]:
         stride = max(len(batch) // _SAMPLES_TO_FIT, 1)
         fitted = _best_fit(logprobs, batch.select(range(0, len(batch), stride)), sampling)
-        if (left := kl_error(logprobs, batch, fitted)) <= max(rounding, _EXPLAINED * replayed):
+        allowed = min(max(rounding, _EXPLAINED * replayed), _IMPROVED * replayed)
+        if (left := kl_error(logprobs, batch, fitted)) <= allowed:
             return Diagnosis(
                 "sampling settings",
                 f"The config asks for {_shown(sampling)}.\nThe generator's probabilities are "
                 f"nearer to {_shown(fitted)}, which leaves {left:.3g}.\nLook for what else sets "
                 "them: policy.generation.vllm_kwargs, a logits processor or a plugin.",
             )
+    if error <= rounding:
+        return Diagnosis("rounding", f"Up to {rounding:g} is to be expected in {precision}.")
     if replayed <= max(rounding, _EXPLAINED * error):
         return Diagnosis(
             "expert routing",

@@ -9,6 +9,7 @@ from tests.functional.command import NEMO_RL, WITH_MISMATCH, run
 
 VLLM = "policy.generation.backend=vllm"
 REPLAY = "policy.router_replay.enabled=true"
+BFLOAT16 = "policy.precision=bfloat16"
 SPLIT = ("cluster.gpus_per_node=2", "policy.dtensor_cfg={expert_parallel_size: 2}")
 
 
@@ -32,7 +33,9 @@ CASES = [
     case("routing", "qwen3_5_moe", "routing", SPLIT, r"expert routing\n.*\n.*router_replay"),
     case("replayed", "nemotron_h", "routing", (REPLAY,), "rounding"),
     case("activation", "llama", "activation", (), "unexplained"),
-    case("bfloat16", "gemma3", None, ("policy.precision=bfloat16",), "rounding"),
+    case("bfloat16", "gemma3", None, (BFLOAT16,), "rounding"),
+    case("bfloat16-vllm", "llama", None, (BFLOAT16, VLLM), "rounding"),
+    case("nucleus", "llama", "nucleus", (BFLOAT16, VLLM), r"sampling.*\n.*\n.*=1 top_p=0.95 top_k"),
     case("vllm", "nemotron_h", None, (VLLM,), "rounding"),
 ]
 

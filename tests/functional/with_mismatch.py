@@ -35,11 +35,20 @@ def stale():
     allow_syncs(1)
 
 
-def sampling():
-    submit, other = Generator.submit, Sampling(0.7, top_k=20)
+def sample_with(other):
+    submit = Generator.submit
     Generator.submit = lambda generator, jobs, seed: submit(
         generator, [(replace(request, sampling=other), deliver) for request, deliver in jobs], seed
     )
+
+
+def sampling():
+    sample_with(Sampling(0.7, top_k=20))
+
+
+def nucleus():
+    """So mild that it could pass for rounding in bfloat16."""
+    sample_with(Sampling(top_p=0.95))
 
 
 def inside_engines(function):
