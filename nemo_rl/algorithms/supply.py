@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl.algorithms.advantages import are_equal
 from nemo_rl.algorithms.collector import PROBING, TRAINING, Collector, Order, Round
 from nemo_rl.algorithms.metrics import environment_metrics, rollout_metrics
 from nemo_rl.algorithms.mismatch import Probe, Sums
@@ -100,15 +101,18 @@ class Supply:
 
     def _unshaped(self, rollouts: Sequence[Rollout]) -> Tensor:
         scores = self._by_group([rollout.score.reward for rollout in rollouts])
-        failed = self._by_group([rollout.score.error is not None for rollout in rollouts]).bool()
-        return scaled(with_failures_last(scores, failed), self._config.grpo.reward_scaling)
+        scores = with_failures_last(scores, self._failed(rollouts))
+        return scaled(scores, self._config.grpo.reward_scaling)
+
+    def _failed(self, rollouts: Sequence[Rollout]) -> Tensor:
+        return self._by_group([rollout.score.error is not None for rollout in rollouts]).bool()
 
     def _usable(self, rollouts: Sequence[Rollout]) -> list[int]:
         """The numbers of those groups."""
         rewards = self._unshaped(rollouts)
         if not self._config.grpo.use_dynamic_sampling:
             return list(range(len(rewards)))
-        return (rewards.amin(1) != rewards.amax(1)).nonzero()[:, 0].tolist()
+        return (~are_equal(rewards, rewards)).nonzero()[:, 0].tolist()
 
     def _chosen(
         self, rollouts: list[Rollout], groups: list[int], draws: int, probed: Sums | None
@@ -121,6 +125,7 @@ class Supply:
             config.grpo.reward_shaping,
             self._by_group([self._longest(it) for it in rollouts]),
         )
+        rewards = with_failures_last(rewards, self._failed(rollouts))  # Failing may save tokens.
         kept = [it for group in groups for it in rollouts[group * size : (group + 1) * size]]
         ages = [self._policy.version - rollout.version for rollout in kept]
         metrics = rollout_metrics(rollouts, rewards) | environment_metrics(
@@ -136,10 +141,12 @@ class Supply:
 
     def _longest(self, rollout: Rollout) -> int:
         """The length at which shaping's penalty is whole."""
-        config, given = self._config, rollout.total_tokens - rollout.sampled_tokens
-        room = config.policy.max_total_sequence_length - given
-        stated = config.grpo.reward_shaping.max_response_length
-        return stated or min(config.max_response_length, room)
+        policy, stated = self._config.policy, self._config.grpo.reward_shaping.max_response_length
+        longest_reply = max(len(turn.reply.tokens) for turn in rollout.turns)
+        spare = policy.max_total_sequence_length - rollout.total_tokens
+        if policy.generation.max_new_tokens:
+            spare = min(spare, policy.generation.max_new_tokens - longest_reply)
+        return stated or rollout.sampled_tokens + spare
 
     def _starved(self, usable: int, rollouts: Sequence[Rollout]) -> RunStopped:
         grpo, reward = self._config.grpo, fmean(it.score.reward for it in rollouts)

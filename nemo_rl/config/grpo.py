@@ -16,7 +16,7 @@ class RewardShapingConfig(Section):
     overlong_buffer_penalty: NonNegative = 1.0
     """The penalty at max_response_length."""
     max_response_length: Count | None = None
-    """In sampled tokens; null takes the longest that each sample has room for."""
+    """In sampled tokens, over all turns; null is where a limit would first cut each sample off."""
     stop_properly_penalty_coef: Annotated[NonNegative, Field(le=1)] | None = None
     """If set, there is no penalty by length, and a truncated sample's reward is times this."""
 

@@ -37,13 +37,6 @@ class GRPORun(Config):
         return self.grpo.prompts_per_draw
 
     @property
-    def max_response_length(self) -> int:
-        """For reward shaping."""
-        length, reply = self.policy.max_total_sequence_length, self.policy.generation.max_new_tokens
-        longest = min(length, (reply or length) * self.grpo.max_rollout_turns)
-        return self.grpo.reward_shaping.max_response_length or longest
-
-    @property
     def interleaves(self) -> bool:
         """Whether requests or weights may reach an engine that is at work."""
         return self.grpo.async_grpo.enabled or self.grpo.max_rollout_turns > 1
@@ -148,10 +141,12 @@ class GRPORun(Config):
     def _short_responses_are_not_penalised(self) -> Self:
         shaping = self.grpo.reward_shaping
         by_length = shaping.enabled and shaping.stop_properly_penalty_coef is None
-        if by_length and shaping.overlong_buffer_length > self.max_response_length:
+        length, reply = self.policy.max_total_sequence_length, self.policy.generation.max_new_tokens
+        longest = shaping.max_response_length or min(length, reply or length)
+        if by_length and shaping.overlong_buffer_length > longest:
             raise ValueError(
                 f"grpo.reward_shaping.overlong_buffer_length={shaping.overlong_buffer_length} is "
-                f"more than the {self.max_response_length} tokens of the longest response; lower it"
+                f"more than the {longest} tokens of the longest response; lower it"
             )
         return self
 

@@ -39,6 +39,23 @@ def test_a_sample_whose_peers_are_equal_is_not_divided():
     assert advantages([0] + [0.35] * 7)[0] == pytest.approx(-0.35)
 
 
+@pytest.mark.parametrize("peers", [[0.1 + 0.2, 0.3, 0.3], [0.1 + 0.2 - 0.3, 0, 0]])
+def test_nor_is_one_whose_peers_differ_by_rounding(peers):
+    """G6. Turns are summed."""
+    assert advantages([1, *peers])[0] == pytest.approx(1 - peers[-1])
+
+
+@pytest.mark.parametrize(
+    ("settings", "largest"),
+    [({}, 1981), ({"use_leave_one_out_baseline": False}, 3.75), ({"advantage_clip_high": 5}, 5)],
+)
+def test_nearly_equal_peers_bring_a_warning_unless_its_advice_is_taken(caplog, settings, largest):
+    """One wrong reply is one token into a buffer of 256."""
+    computed = advantages([1, -1 - 1 / 256] + [-1] * 14, **settings)
+    assert computed[0] == pytest.approx(largest, rel=1e-3)
+    assert ("An advantage of 1981" in caplog.text) == (not settings)
+
+
 def test_groups_do_not_see_each_other():
     rewards = torch.rand(5, 6, generator=torch.Generator().manual_seed(0))
     together = group_advantages(rewards, GRPOConfig())

@@ -1,0 +1,75 @@
+"""The rewards that a step's groups are given, for rollouts written by hand."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from nemo_rl.algorithms.rollouts import Rollout, Turn
+from nemo_rl.algorithms.supply import Supply
+from nemo_rl.config.load import load_config
+from nemo_rl.environments.scorer import Score
+from nemo_rl.errors import RunStopped, UserError
+from nemo_rl.generation.engine import Response
+from nemo_rl.tracking.timer import Timer
+
+SHAPING = (
+    "grpo.reward_shaping={enabled: true, overlong_buffer_length: 10}",
+    "policy={max_total_sequence_length: 100, generation: {max_new_tokens: 20}}",
+)
+
+
+def rollout(*replies, given=5, reward=0.0, error=None):
+    """`replies` are lengths, and `given` is the prompt's."""
+    prompt = SimpleNamespace(tokens=np.zeros(given), env_name="python", where="row 1")
+    turns = [Turn(np.zeros(0), Response(np.zeros(it), np.zeros(it), False)) for it in replies]
+    return Rollout(prompt, turns, "", Score(reward, error), False, 0)
+
+
+@pytest.fixture
+def rewards(config_file):
+    def of_one_group(group, *overrides):
+        config = load_config(
+            config_file,
+            [
+                f"grpo={{num_prompts_per_step: 1, num_generations_per_prompt: {len(group)}}}",
+                f"policy.train_global_batch_size={len(group)}",
+                *overrides,
+            ],
+        )
+        started = SimpleNamespace(wait=lambda _: group)
+        collector = SimpleNamespace(generating=nullcontext, start=lambda _: started)
+        progress = SimpleNamespace(step=1, last_step=1, rows=SimpleNamespace(draw=list))
+        supply = Supply(config, collector, SimpleNamespace(version=0), progress)
+        return supply.take(Timer()).rewards[0].tolist()
+
+    return of_one_group
+
+
+@pytest.mark.parametrize("turns", [1, 4])
+def test_a_single_reply_is_penalised_however_many_turns_others_may_take(rewards, turns):
+    group = [rollout(10), rollout(15), rollout(20), rollout(10, given=88)]
+    assert rewards(group, *SHAPING, f"grpo.max_rollout_turns={turns}") == [0, -0.5, -1, -0.8]
+
+
+def test_a_conversation_is_penalised_for_the_limit_that_it_comes_nearest(rewards):
+    group = [rollout(10, 10, 10), rollout(20, 1), rollout(1, 15), rollout(9, 9, given=80)]
+    settings = (*SHAPING, "grpo.max_rollout_turns=3")
+    assert rewards(group, *settings) == [0, -1, -0.5, -0.8]
+    stated = "grpo.reward_shaping.max_response_length=30"
+    assert rewards(group, *settings, stated) == [-1, -0.1, 0, 0]
+    with pytest.raises(UserError, match="more than the 20 tokens"):
+        rewards(group, *settings, "grpo.reward_shaping.overlong_buffer_length=21")
+
+
+def test_breaking_the_environment_does_not_escape_the_penalty_for_length(rewards):
+    group = [rollout(2, error="crashed"), rollout(15), rollout(20), rollout(10, reward=1)]
+    assert rewards(group, *SHAPING) == [-1, -0.5, -1, 1]
+
+
+def test_dynamic_sampling_drops_a_group_whose_rewards_differ_by_rounding(rewards):
+    with pytest.raises(RunStopped, match="gave 0 of the 1 groups"):
+        rewards(
+            [rollout(1, reward=it) for it in (0.3, 0.1 + 0.2)], "grpo.use_dynamic_sampling=true"
+        )
