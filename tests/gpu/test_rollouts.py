@@ -1,4 +1,4 @@
-"""Router replay, conversations and images, with real vLLM."""
+"""Router replay, GSPO, conversations and images, with real vLLM."""
 
 import re
 from statistics import fmean
@@ -7,7 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.functional import test_image_prompts
-from tests.functional.command import WITH_MISMATCH, grpo, metrics, run
+from tests.functional.command import NEMO_RL, WITH_MISMATCH, grpo, metrics, run
 from tests.functional.test_turns import write_environment
 from tests.gpu.test_grpo import write_job
 
@@ -26,19 +26,51 @@ SMALL = (
     "policy.generation.vllm_cfg.gpu_memory_utilization=0.1",
     "policy.generation.vllm_kwargs={kv_cache_memory_bytes: 3000000000, max_num_seqs: 64}",
     "policy.optimizer.kwargs.lr=3e-5",
+    "loss_fn.reference_policy_kl_penalty=0",
 )
+REPLAY = "policy.router_replay.enabled=true"
+
+
+def assert_replay_halves_the_mismatch(folder, *job):
+    errors = []
+    for experiment, enabled in enumerate((True, False), 1):
+        grpo(*job, "grpo.max_num_steps=4", f"policy.router_replay.enabled={enabled}")
+        errors.append([it["train/gen_kl_error"] for it in metrics(folder, experiment).values()])
+        print(f"replay {enabled}: gen_kl_error {errors[-1]}")
+    assert max(errors[0]) < min(errors[1]) / 2
 
 
 @pytest.mark.parametrize("shape", ["QWEN3_5_SLICE", "NEMOTRON_SLICE"])
 def test_router_replay_lowers_the_mismatch(tmp_path, shape):
-    job = (*write_job(tmp_path, shape), *SMALL, "grpo.max_num_steps=4")
-    errors = []
-    for experiment, enabled in enumerate((True, False), 1):
-        no_reference = "loss_fn.reference_policy_kl_penalty=0"
-        grpo(*job, no_reference, f"policy.router_replay.enabled={enabled}")
-        errors.append([it["train/gen_kl_error"] for it in metrics(tmp_path, experiment).values()])
-        print(f"replay {enabled}: gen_kl_error {errors[-1]}")
-    assert max(errors[0]) < min(errors[1]) / 2
+    assert_replay_halves_the_mismatch(tmp_path, *write_job(tmp_path, shape), *SMALL)
+
+
+@pytest.mark.parametrize("shape", ["SMALL_MOE", "NEMOTRON_SLICE"])
+def test_the_generators_experts_fit_every_turn(tmp_path, shape):
+    """A later turn finds its start in the prefix cache, or has its recurrence computed again."""
+    job = (*write_job(tmp_path, shape), *SMALL, *write_environment(tmp_path))
+    longer = "policy={max_total_sequence_length: 256, generation: {max_new_tokens: 48}}"
+    assert_replay_halves_the_mismatch(tmp_path, *job, longer)
+    assert all(it["train/avg_turns_per_sample"] > 1 for it in metrics(tmp_path).values())
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [("GEMMA3_1B", ()), ("QWEN3_5_SLICE", (REPLAY,))],
+    ids=["GEMMA3_1B", "QWEN3_5_SLICE"],
+)
+def test_rounding_alone_does_not_pass_gspos_clips(tmp_path, shape, settings):
+    """Later updates take their old log-probabilities from a pass with no gradients."""
+    grpo(
+        *(*write_job(tmp_path, shape), *SMALL, *settings),
+        "loss_fn={sequence_level_importance_ratios: true, token_level_loss: false}",
+        "loss_fn={ratio_clip_min: 3.0e-4, ratio_clip_max: 4.0e-4}",
+        "policy={train_global_batch_size: 16, optimizer: {kwargs: {lr: 0}}}",
+        "policy={max_total_sequence_length: 1024, generation: {max_new_tokens: 896}}",
+    )
+    rates = [it["train/probs_ratio_clamped_rate"] for it in metrics(tmp_path).values()]
+    print(f"clipped at a rate of 0: {rates}")
+    assert max(rates) < 0.05
 
 
 def test_reward_rises_in_conversations(config_file, tmp_path):
@@ -51,12 +83,13 @@ def test_reward_rises_in_conversations(config_file, tmp_path):
     assert not any(it["train/reward_errors"] for it in log)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_5_moe"])
 def test_vllm_sees_the_images_that_the_trainer_does(tmp_path, family):
     # vLLM's kernel needs keys and values of one width.
-    changes = {"linear_key_head_dim": 32} if family == "qwen3_5" else {}
+    changes = {"linear_key_head_dim": 32} if family != "gemma3" else {}
     job = test_image_prompts.write_job(tmp_path, family, **changes)
-    grpo(*job, *ON_A_GPU, "policy.freeze_vision_tower=false", "grpo.max_num_steps=40")
+    replay = [REPLAY] if family == "qwen3_5_moe" else []
+    grpo(*job, *ON_A_GPU, *replay, "policy.freeze_vision_tower=false", "grpo.max_num_steps=40")
     log = list(metrics(tmp_path).values())
     reward = fmean(it["train/reward"] for it in log[-5:])
     errors = [it["train/token_mult_prob_error"] for it in log]
@@ -78,3 +111,10 @@ def test_the_doctor_names_a_tensor_of_vllms(tmp_path):
     words = ("doctor", "--config", config, *ON_A_GPU, sleeping)
     done = run(*WITH_MISMATCH, "swapped", *words, cwd=tmp_path, status=1)
     assert re.search(r"Cause: weights\n.* 1 of.*\n.*\.1\..*qkv_proj", done.stdout)
+
+
+def test_the_doctor_tells_a_mild_filter_from_rounding(tmp_path):
+    words = ("doctor", "--config", *write_job(tmp_path, "GEMMA3_1B"), *SMALL)
+    assert "Cause: rounding" in run(*NEMO_RL, *words, cwd=tmp_path).stdout
+    done = run(*WITH_MISMATCH, "nucleus", *words, cwd=tmp_path, status=1)
+    assert "nearer to temperature=1 top_p=0.95 top_k=null" in done.stdout
