@@ -16,6 +16,7 @@ _ROUNDING = {"float32": 1e-6, "bfloat16": 2e-3, "fp8": 2e-2}
 """The largest gen_kl_error that is put down to each precision."""
 _EXPLAINED = 0.25  # A cause is named if removing it leaves at most this share of the error.
 _IMPROVED = 0.75  # The same for sampling settings, where the error could pass for rounding.
+_BY_CHANCE = 0.05  # The share of that rounding which the best of many settings may remove anyway.
 _SAMPLES_TO_FIT = 8
 _MOST_NAMED = 12
 _CANDIDATES: dict[str, Sequence[float | None]] = {
@@ -55,10 +56,11 @@ def diagnose(
     rounding = _ROUNDING[precision]
     replayed = error if batch.experts is None else kl_error(logprobs, batch, sampling)
     # A mild filter, such as top_p=0.95, does less than rounding in bfloat16 may.
-    if replayed > _ROUNDING["float32"]:
+    chance = _BY_CHANCE * rounding
+    if replayed > max(chance, _ROUNDING["float32"]):
         stride = max(len(batch) // _SAMPLES_TO_FIT, 1)
         fitted = _best_fit(logprobs, batch.select(range(0, len(batch), stride)), sampling)
-        allowed = min(max(rounding, _EXPLAINED * replayed), _IMPROVED * replayed)
+        allowed = min(max(rounding, _EXPLAINED * replayed), _IMPROVED * replayed, replayed - chance)
         if (left := kl_error(logprobs, batch, fitted)) <= allowed:
             return Diagnosis(
                 "sampling settings",

@@ -7,15 +7,15 @@ from nemo_rl.algorithms.diagnosis import diagnose, kl_error
 from nemo_rl.data.batch import Batch
 from nemo_rl.kernels.sampling import Sampling
 
-SAMPLES, TOKENS, VOCAB = 32, 32, 128
+SAMPLES, VOCAB = 32, 128
 NOISE = 0.04  # Makes an error of about 0.0005, as bfloat16 does.
 
 
-def verdict(asked, used, seed):
+def verdict(asked, used, seed, tokens=32, spread=3.5, least=1e-4):
     random = torch.Generator().manual_seed(seed)
-    logits = 3.5 * torch.randn(SAMPLES * TOKENS, VOCAB, generator=random)
+    logits = spread * torch.randn(SAMPLES * tokens, VOCAB, generator=random)
     ids, drawn = used.draw(logits + NOISE * torch.randn(logits.shape, generator=random), random)
-    places = torch.arange(len(ids)).view(SAMPLES, TOKENS)
+    places = torch.arange(len(ids)).view(SAMPLES, tokens)
     batch = Batch.of([torch.tensor([0])] * SAMPLES, [*places], generation_logprobs=drawn)
 
     def logprobs(part, sampling):
@@ -25,7 +25,7 @@ def verdict(asked, used, seed):
         return scores.gather(1, ids[rows, None])[:, 0] - kept.logsumexp(1)
 
     error = kl_error(logprobs, batch, asked)
-    assert 1e-4 < error < 2e-3, "it could pass for rounding"
+    assert least < error < 2e-3, "it could pass for rounding"
     return diagnose(logprobs, batch, asked, error, "bfloat16")
 
 
@@ -47,3 +47,9 @@ def test_a_mild_filter_does_not_pass_for_rounding(asked, used, shown):
 @pytest.mark.parametrize("asked", [Sampling(), Sampling(0.8, top_p=0.9), Sampling(top_k=20)])
 def test_nor_does_rounding_pass_for_a_filter(asked, seed):
     assert verdict(asked, asked, seed).cause == "rounding"
+
+
+@pytest.mark.parametrize("seed", [41, 67, 73])
+def test_nor_does_a_setting_that_fits_a_few_confident_tokens_by_chance(seed):
+    """With these seeds, one removes over a quarter of a tiny error."""
+    assert verdict(Sampling(), Sampling(), seed, tokens=1, spread=16, least=0).cause == "rounding"
