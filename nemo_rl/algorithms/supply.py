@@ -143,7 +143,8 @@ class Supply:
         """The length at which shaping's penalty is whole."""
         policy, stated = self._config.policy, self._config.grpo.reward_shaping.max_response_length
         longest_reply = max(len(turn.reply.tokens) for turn in rollout.turns)
-        spare = policy.max_total_sequence_length - rollout.total_tokens
+        # A conversation may be cut off with room to spare, by an observation that does not fit.
+        spare = 0 if rollout.truncated else policy.max_total_sequence_length - rollout.total_tokens
         if policy.generation.max_new_tokens:
             spare = min(spare, policy.generation.max_new_tokens - longest_reply)
         return stated or rollout.sampled_tokens + spare

@@ -142,11 +142,16 @@ class GRPORun(Config):
         shaping = self.grpo.reward_shaping
         by_length = shaping.enabled and shaping.stop_properly_penalty_coef is None
         length, reply = self.policy.max_total_sequence_length, self.policy.generation.max_new_tokens
-        longest = shaping.max_response_length or min(length, reply or length)
+        if shaping.max_response_length:
+            longest, key = shaping.max_response_length, "grpo.reward_shaping.max_response_length"
+        elif reply and reply < length:
+            longest, key = reply, "policy.generation.max_new_tokens"
+        else:
+            longest, key = length, "policy.max_total_sequence_length"
         if by_length and shaping.overlong_buffer_length > longest:
             raise ValueError(
                 f"grpo.reward_shaping.overlong_buffer_length={shaping.overlong_buffer_length} is "
-                f"more than the {longest} tokens of the longest response; lower it"
+                f"more than the {longest} tokens that {key} allows; lower it"
             )
         return self
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -39,10 +40,18 @@ def test_a_sample_whose_peers_are_equal_is_not_divided():
     assert advantages([0] + [0.35] * 7)[0] == pytest.approx(-0.35)
 
 
-@pytest.mark.parametrize("peers", [[0.1 + 0.2, 0.3, 0.3], [0.1 + 0.2 - 0.3, 0, 0]])
+@pytest.mark.parametrize(
+    "peers",
+    [[0.1 + 0.2, 0.3, 0.3], [0.1 + 0.2 - 0.3, 0, 0], [np.float32(0.1) + np.float32(0.6), 0.7, 0.7]],
+)
 def test_nor_is_one_whose_peers_differ_by_rounding(peers):
-    """G6. Turns are summed."""
+    """G6. Turns are summed, and a reward may have been computed in float32."""
     assert advantages([1, *peers])[0] == pytest.approx(1 - peers[-1])
+
+
+def test_differences_that_could_be_rounding_keep_their_baseline():
+    rewards = [1e7 + it for it in (1, 0, 0, 0)]
+    assert advantages(rewards) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
 
 
 @pytest.mark.parametrize(

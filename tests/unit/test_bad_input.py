@@ -102,7 +102,7 @@ def refusal(config_file, capsys, monkeypatch):
             "grpo.dynamic_sampling_max_gen_batches=3",
             "3 draws of 1 cannot fill",
         ),
-        ("grpo.reward_shaping.enabled=true", "more than the 6 tokens of the longest response"),
+        ("grpo.reward_shaping.enabled=true", "more than the 6 tokens that policy.generation"),
         ("grpo.reward_scaling.source_max=0", "source_min=0.0 must be below source_max=0.0"),
         ("loss_fn.ratio_clip_c=1", "greater than 1"),
         ("loss_fn.ratio_clip_c=3 loss_fn.use_cispo=true", "set ratio_clip_c=null"),

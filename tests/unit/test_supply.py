@@ -20,11 +20,11 @@ SHAPING = (
 )
 
 
-def rollout(*replies, given=5, reward=0.0, error=None):
+def rollout(*replies, given=5, reward=0.0, error=None, truncated=False):
     """`replies` are lengths, and `given` is the prompt's."""
     prompt = SimpleNamespace(tokens=np.zeros(given), env_name="python", where="row 1")
     turns = [Turn(np.zeros(0), Response(np.zeros(it), np.zeros(it), False)) for it in replies]
-    return Rollout(prompt, turns, "", Score(reward, error), False, 0)
+    return Rollout(prompt, turns, "", Score(reward, error), truncated, 0)
 
 
 @pytest.fixture
@@ -59,8 +59,15 @@ def test_a_conversation_is_penalised_for_the_limit_that_it_comes_nearest(rewards
     assert rewards(group, *settings) == [0, -1, -0.5, -0.8]
     stated = "grpo.reward_shaping.max_response_length=30"
     assert rewards(group, *settings, stated) == [-1, -0.1, 0, 0]
-    with pytest.raises(UserError, match="more than the 20 tokens"):
+    with pytest.raises(
+        UserError, match=r"more than the 20 tokens that policy\.generation\.max_new"
+    ):
         rewards(group, *settings, "grpo.reward_shaping.overlong_buffer_length=21")
+
+
+def test_an_observation_that_does_not_fit_brings_the_whole_penalty(rewards):
+    group = [rollout(9, 9, given=60), rollout(9, 9, given=60, truncated=True)]
+    assert rewards(group, *SHAPING, "grpo.max_rollout_turns=3") == [0, -1]
 
 
 def test_breaking_the_environment_does_not_escape_the_penalty_for_length(rewards):
@@ -68,8 +75,7 @@ def test_breaking_the_environment_does_not_escape_the_penalty_for_length(rewards
     assert rewards(group, *SHAPING) == [-1, -0.5, -1, 1]
 
 
-def test_dynamic_sampling_drops_a_group_whose_rewards_differ_by_rounding(rewards):
+@pytest.mark.parametrize("group", [(0.3, 0.1 + 0.2), (0, 0.1 + 0.2 - 0.3), (0.7, np.float32(0.7))])
+def test_dynamic_sampling_drops_a_group_whose_rewards_differ_by_rounding(rewards, group):
     with pytest.raises(RunStopped, match="gave 0 of the 1 groups"):
-        rewards(
-            [rollout(1, reward=it) for it in (0.3, 0.1 + 0.2)], "grpo.use_dynamic_sampling=true"
-        )
+        rewards([rollout(1, reward=it) for it in group], "grpo.use_dynamic_sampling=true")
