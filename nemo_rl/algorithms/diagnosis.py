@@ -17,6 +17,7 @@ _ROUNDING = {"float32": 1e-6, "bfloat16": 2e-3, "fp8": 2e-2}
 _EXPLAINED = 0.25  # A cause is named if removing it leaves at most this share of the error.
 _IMPROVED = 0.75  # The same for sampling settings, where the error could pass for rounding.
 _BY_CHANCE = 0.05  # The share of that rounding which the best of many settings may remove anyway.
+_LUCKY_TOKENS = 4  # In a short batch it may remove more: the rounding of this many tokens.
 _SAMPLES_TO_FIT = 8
 _MOST_NAMED = 12
 _CANDIDATES: dict[str, Sequence[float | None]] = {
@@ -55,8 +56,9 @@ def diagnose(
     """For weights that are right. `error` is the run's, and `batch` has any chosen experts."""
     rounding = _ROUNDING[precision]
     replayed = error if batch.experts is None else kl_error(logprobs, batch, sampling)
+    assert batch.generation_logprobs is not None
+    chance = rounding * max(_BY_CHANCE, _LUCKY_TOKENS / len(batch.generation_logprobs))
     # A mild filter, such as top_p=0.95, does less than rounding in bfloat16 may.
-    chance = _BY_CHANCE * rounding
     if replayed > max(chance, _ROUNDING["float32"]):
         stride = max(len(batch) // _SAMPLES_TO_FIT, 1)
         fitted = _best_fit(logprobs, batch.select(range(0, len(batch), stride)), sampling)

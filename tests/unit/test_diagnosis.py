@@ -53,3 +53,7 @@ def test_nor_does_rounding_pass_for_a_filter(asked, seed):
 def test_nor_does_a_setting_that_fits_a_few_confident_tokens_by_chance(seed):
     """With these seeds, one removes over a quarter of a tiny error."""
     assert verdict(Sampling(), Sampling(), seed, tokens=1, spread=16, least=0).cause == "rounding"
+
+
+def test_a_filter_is_still_named_in_replies_of_one_token():
+    assert verdict(Sampling(), Sampling(top_p=0.95), seed=0, tokens=1).cause == "sampling settings"
