@@ -7,8 +7,8 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -55,13 +55,14 @@ class RewardSpec:
         return cls(f"nemo_rl.environments.maths:{function}", config.math, Path.cwd(), warm_math)
 
     def load_class(self) -> Callable[[str, Any], Any]:
-        """With its kwargs bound."""
+        """Each instance gets its own copy of the kwargs, which it may change."""
         assert isinstance(self.scoring, OwnEnvConfig)
+        kwargs = self.scoring.kwargs
         wanted = "a class with __init__(self, prompt, answer, **kwargs) and step(self, reply)"
         with self._found(f"env.{self.own_name}.class_path", "Class", wanted) as kind:
-            inspect.signature(kind).bind("prompt", "answer", **self.scoring.kwargs)
+            inspect.signature(kind).bind("prompt", "answer", **kwargs)
             inspect.signature(kind.step).bind("self", "reply")
-        return partial(kind, **self.scoring.kwargs)
+        return lambda prompt, answer: kind(prompt, answer, **deepcopy(kwargs))
 
     def load(self) -> Reward:
         wanted = "a function(prompt, response, answer)"

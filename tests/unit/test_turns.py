@@ -89,6 +89,18 @@ def test_each_conversation_has_its_own_state_and_its_own_failures(tmp_path):
         assert score.reward == 0 and score.observation is None and cause in score.error
 
 
+def test_a_conversation_that_changes_its_kwargs_changes_only_its_own(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "class Hints:\n"
+        "    def __init__(self, prompt, answer, game):\n"
+        "        self.hints = game['hints']\n"
+        "    def step(self, reply):\n"
+        "        return self.hints.pop(0)\n"
+    )
+    start = spec(f"{tmp_path}/mine.py:Hints", game={"hints": ["a", "b"]}).load_class()
+    assert [start("p", "a").step("") for _ in range(2)] == ["a", "a"]
+
+
 @pytest.mark.parametrize(
     ("target", "kwargs", "cause"),
     [
