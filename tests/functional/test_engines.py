@@ -1,6 +1,7 @@
 """Both engines in real actors, fed by real policy workers."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,6 +96,23 @@ class Rig:
         batch = to_batch(rollouts, torch.linspace(-1, 1, len(rollouts)))
         self.run.policy.train([batch], Sampling(), GRPOLoss(self.run.config.loss_fn))
 
+    def roll_across_a_sync(self, prompts):
+        collector = self.run.collector
+        with collector.generator.paused():
+            running = collector.start(Order(prompts, 8, Sampling(), [3]))
+            for _ in range(2):
+                assert not any(results(collector.generator.on_all(Engine.collect, 0)))
+            collector.sync.transfer()
+        return running.wait(Timer())
+
+
+@contextmanager
+def open_rig(folder, model, overrides):
+    inputs, engine = read_grpo_inputs(load_config(tiny.write_config(folder, model), overrides))
+    with open_cluster(inputs.config.cluster, inputs.device_type) as cluster:
+        run = start_actors(engine, inputs, cluster, Progress(inputs, None, 0), tracker=None)
+        yield Rig(run, 0.1 if inputs.device_type == "cuda" else 1e-4, list(inputs.source.sent))
+
 
 @pytest.fixture(scope="module", params=SETUPS)
 def rig(request, tmp_path_factory):
@@ -114,10 +132,8 @@ def rig(request, tmp_path_factory):
     )
     if family in ("llama", "qwen2", "qwen3"):
         overrides += (OTHER_ROTARY,)
-    inputs, engine = read_grpo_inputs(load_config(tiny.write_config(folder, model), overrides))
-    with open_cluster(inputs.config.cluster, inputs.device_type) as cluster:
-        run = start_actors(engine, inputs, cluster, Progress(inputs, None, 0), tracker=None)
-        yield Rig(run, 0.1 if inputs.device_type == "cuda" else 1e-4, list(inputs.source.sent))
+    with open_rig(folder, model, overrides) as opened:
+        yield opened
 
 
 @pytest.mark.parametrize(
@@ -193,19 +209,13 @@ def test_a_sync_back_to_earlier_weights_gives_the_earlier_samples(rig, tmp_path)
 
 def test_samples_that_a_sync_interrupts_go_on_under_the_new_weights(rig, tmp_path):
     """S6, for the caches of running samples. Each token is wholly of one policy or the other."""
-    collector, policy = rig.run.collector, rig.run.policy
-    generator, long_prompts = collector.generator, [prompt(100, seed) for seed in range(4)]
-    if generator.spec.tenancy.sleeps:
+    policy, long_prompts = rig.run.policy, [prompt(100, seed) for seed in range(4)]
+    if rig.run.collector.generator.spec.tenancy.sleeps:
         pytest.skip("an engine that sleeps is never at work during a sync")
     earlier = rig.roll(long_prompts)
     policy.save(tmp_path, with_optimizer=False)
     rig.train(earlier)
-    with generator.paused():
-        running = collector.start(Order(long_prompts, 8, Sampling(), [3]))
-        for _ in range(2):
-            assert not any(results(generator.on_all(Engine.collect, 0)))
-        collector.sync.transfer()
-    rollouts = running.wait(Timer())
+    rollouts = rig.roll_across_a_sync(long_prompts)
     is_new = rig.gaps(rollouts) < rig.tolerance
     policy.resume(tmp_path, 0)
     is_old = rig.gaps(rollouts) < rig.tolerance

@@ -1,12 +1,15 @@
-"""Router replay through the real command, against a generator whose routers choose otherwise."""
+"""Router replay against a generator whose routers choose otherwise, or that a sync interrupts."""
 
 from statistics import fmean
 
+import numpy as np
 import pytest
 
+from nemo_rl.data.prompts import Prompt
 from tests import tiny
 from tests.functional.command import WITH_MISMATCH, grpo, metrics
 from tests.functional.test_async import overlapping
+from tests.functional.test_engines import EAGER, GPU, VLLM, open_rig, prompt, reply, setup
 from tests.functional.test_turns import write_environment
 
 STEPS = 16
@@ -30,10 +33,36 @@ def test_replay_removes_the_mismatch_and_reward_rises(tmp_path, family):
 
 
 @pytest.mark.slow
-def test_replay_holds_over_turns_and_interrupted_samples(tmp_path):
+def test_replay_holds_over_turns_in_asynchronous_rollouts(tmp_path):
     config = tiny.write_config(tmp_path, tiny.save_model(tmp_path / "model", "qwen3_moe"))
     still = ("policy.optimizer.kwargs.lr=0", "grpo.max_num_steps=5")
     features = (*write_environment(tmp_path), *overlapping(2, in_flight=True))
     grpo(config, "policy.router_replay.enabled=true", *features, *still, command=OTHERWISE)
     for line in metrics(tmp_path).values():
         assert max(line["train/gen_kl_error"], line.get("train/stale_kl_error", 0)) < 1e-8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [setup("transformers", "qwen3_moe"), setup("gpu-vllm", "qwen3_moe", VLLM, EAGER, *GPU, gpus=1)],
+)
+def test_an_interrupted_sample_has_each_tokens_own_experts(tmp_path, case):
+    """They are compared with those of the whole sample as a prompt, under the same weights."""
+    family, overrides = case
+    overrides += ("policy={router_replay: {enabled: true}, max_total_sequence_length: 320}",)
+    with open_rig(tmp_path, tiny.save_model(tmp_path / "model", family), overrides) as rig:
+        rig.roll([prompt(3)])
+        interrupted = rig.roll_across_a_sync([prompt(100, seed) for seed in range(4)])
+        whole = [np.concatenate([it.prompt.tokens, reply(it).tokens]) for it in interrupted]
+        rig.run.policy.version += 1  # The sync empties the prefix cache, which holds experts too.
+        again = rig.roll([Prompt(it, "", "", "python") for it in whole], samples=1)
+    agree = [
+        (np.sort(reply(first).experts) == np.sort(reply(second).experts[: len(tokens) - 1])).all(-1)
+        for first, second, tokens in zip(interrupted, again, whole, strict=True)
+    ]
+    replies = np.concatenate([it[100:] for it in agree])
+    print(f"{replies.mean():.3f} of the {replies.size} choices in replies agree")
+    assert replies.size > 100 and replies.mean() > 0.9 and np.concatenate(agree).mean() > 0.9
+    chosen = np.sort(reply(again[0]).experts)
+    assert (chosen[1:] == chosen[:-1]).all(-1).mean() < 0.6, "a shift by a token would not show"
