@@ -23,7 +23,7 @@ SMALL = (
     "policy={train_global_batch_size: 64, max_total_sequence_length: 256}",
     "policy.sequence_packing={train_mb_tokens: 4096, logprob_mb_tokens: 4096}",
     "policy.generation.max_new_tokens=96",
-    "policy.generation.vllm_cfg.gpu_memory_utilization=0.1",
+    "policy.generation.vllm_cfg.gpu_memory_utilization=0.2",
     "policy.generation.vllm_kwargs={kv_cache_memory_bytes: 3000000000, max_num_seqs: 64}",
     "policy.optimizer.kwargs.lr=3e-5",
     "loss_fn.reference_policy_kl_penalty=0",
@@ -54,15 +54,10 @@ def test_the_generators_experts_fit_every_turn(tmp_path, shape):
     assert all(it["train/avg_turns_per_sample"] > 1 for it in metrics(tmp_path).values())
 
 
-@pytest.mark.parametrize(
-    ("shape", "settings"),
-    [("GEMMA3_1B", ()), ("QWEN3_5_SLICE", (REPLAY,))],
-    ids=["GEMMA3_1B", "QWEN3_5_SLICE"],
-)
-def test_rounding_alone_does_not_pass_gspos_clips(tmp_path, shape, settings):
-    """Later updates take their old log-probabilities from a pass with no gradients."""
+def test_the_gspo_recipes_shape_is_seldom_clipped_while_its_weights_stand_still(tmp_path):
+    """That does not hold for every model: test_ratio_noise.py measures why."""
     grpo(
-        *(*write_job(tmp_path, shape), *SMALL, *settings),
+        *(*write_job(tmp_path, "QWEN3_5_SLICE"), *SMALL, REPLAY),
         "loss_fn={sequence_level_importance_ratios: true, token_level_loss: false}",
         "loss_fn={ratio_clip_min: 3.0e-4, ratio_clip_max: 4.0e-4}",
         "policy={train_global_batch_size: 16, optimizer: {kwargs: {lr: 0}}}",
@@ -88,8 +83,9 @@ def test_vllm_sees_the_images_that_the_trainer_does(tmp_path, family):
     # vLLM's kernel needs keys and values of one width.
     changes = {"linear_key_head_dim": 32} if family != "gemma3" else {}
     job = test_image_prompts.write_job(tmp_path, family, **changes)
-    replay = [REPLAY] if family == "qwen3_5_moe" else []
-    grpo(*job, *ON_A_GPU, *replay, "policy.freeze_vision_tower=false", "grpo.max_num_steps=40")
+    steps, replay = (80, [REPLAY]) if family == "qwen3_5_moe" else (40, [])
+    settings = ("policy.freeze_vision_tower=false", f"grpo.max_num_steps={steps}")
+    grpo(*job, *ON_A_GPU, *replay, *settings)
     log = list(metrics(tmp_path).values())
     reward = fmean(it["train/reward"] for it in log[-5:])
     errors = [it["train/token_mult_prob_error"] for it in log]

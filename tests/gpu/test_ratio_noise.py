@@ -1,0 +1,60 @@
+"""How far rounding moves the ratios of a step's later updates, at real layer shapes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nemo_rl.kernels.sampling import Sampling
+from tests import real_shapes
+from tests.distributed.ranks import make_trainer
+from tests.gpu.test_trainer import _process_group  # noqa: F401
+from tests.oracle import batch_of, weighted_likelihood
+
+SAMPLES, REPLY = 32, 896
+
+
+def with_random_experts(batch, model):
+    scores = torch.rand(len(batch.tokens), len(model.routers), model.dimensions.experts)
+    return replace(batch, experts=scores.topk(model.config.num_experts_per_tok).indices)
+
+
+def logprobs_of_an_update(trainer, micro_batches):
+    seen = []
+
+    def objective(logprobs, batch):
+        seen.append(logprobs.sampled.detach().cpu())
+        return weighted_likelihood(logprobs, batch)
+
+    trainer.update(micro_batches, Sampling(), objective)
+    return torch.cat(seen)
+
+
+def noise(name, log_ratios):
+    """The root mean square of a token's."""
+    means = log_ratios.view(SAMPLES, REPLY).mean(1)
+    clipped = ((means < -3e-4) | (means > 4e-4)).float().mean()
+    token, sample = (it.square().mean().sqrt().item() for it in (log_ratios, means))
+    print(f"{name}: rms {token:.4f} a token and {sample:.5f} a sample; GSPO clips {clipped:.2f}")
+    return token
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "replay"), [("GEMMA3_1B", False), ("QWEN3_5_SLICE", True)])
+def test_taking_old_logprobs_without_gradients_adds_no_noise(tmp_path, shape, replay):
+    """Compiled blocks round differently without. But so do all blocks after the least update."""
+    trainer = make_trainer(
+        real_shapes.save_random_model(tmp_path / "model", getattr(real_shapes, shape)),
+        "cuda:0",
+        precision="bfloat16",
+        router_replay={"enabled": replay},
+        optimizer={"name": "torch.optim.AdamW", "kwargs": {"lr": 1e-8}},
+        scheduler=None,
+    )
+    batch = batch_of([(20 + 3 * it, REPLY) for it in range(SAMPLES)], vocab=100_000)
+    micro_batches = (with_random_experts(batch, trainer.model) if replay else batch).split(4)
+    old = trainer.logprobs(micro_batches, Sampling()).sampled
+    before, after = (logprobs_of_an_update(trainer, micro_batches) for _ in range(2))
+    noise("before the update", before - old)
+    unavoidable = noise("after it, had `old` come from a pass with gradients", after - before)
+    assert noise("after it", after - old) < 1.2 * unavoidable
