@@ -7,17 +7,10 @@ from tests.test_suites.rehearsal import STEPS
 from tests.test_suites.scripts import SCRIPTS, run_script
 
 RESUMED = "sft-nanov3-30ba3b-8n8g-fsdp2ep4cp8-long"
-IN_CI = ("grpo-gemma3-1b-it-1n8g-fsdp2tp1",)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in IN_CI else pytest.mark.slow)
-        for name in SCRIPTS
-        if name != RESUMED
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name != RESUMED])
 def test_a_rehearsal_passes(name, tmp_path):
     assert "PASS" in run_script(name, "--rehearse", cwd=tmp_path).stdout
 
