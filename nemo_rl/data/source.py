@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from nemo_rl.config.data import SourceConfig
+from nemo_rl.data.digest import RowsDigest
 from nemo_rl.data.rows import read_rows
 from nemo_rl.data.spool import Spool, Stored
 from nemo_rl.errors import UserError
@@ -61,6 +62,7 @@ class Source(Generic[Row]):
         self.name = config.data_path or config.dataset_name or ""
         self._problems = array("Q")
         self._in_files = array("I")
+        self.digest = RowsDigest()
         self.spool = Spool(self._checked())
         if not self.spool:
             raise UserError(f"{self.name} has no rows")
@@ -90,6 +92,7 @@ class Source(Generic[Row]):
     def _checked(self) -> Iterator[Stored]:
         is_split = self.config.split_validation_size
         for count, (where, row) in enumerate(read_rows(self.config), 1):
+            self.digest.add(row)
             problem, content = self._reader.check(row, where)
             self._in_files.append(min(self._reader.bytes_in_files(content), 2**32 - 1))
             if is_split:
