@@ -77,6 +77,14 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="write LoRA's adapters for peft, and do not merge them",
     )
+    command.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="dtype of the weights; by default the narrowest that keeps what was trained",
+    )
+    command.add_argument(
+        "--base-model", help="where the starting model is now: a folder or a hub name"
+    )
     command.set_defaults(run=_export)
     return parser
 

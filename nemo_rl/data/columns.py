@@ -10,6 +10,9 @@ from nemo_rl.errors import UserError
 
 Messages = list[dict[str, Any]]
 
+KNOWN_COLUMNS = ("messages", "tools", "text", "input_ids", "labels", "images", "image")
+"""The columns that are read by name, besides a source's own input and output columns."""
+
 _ROLES = {
     spelling: role
     for role in ("system", "user", "assistant", "tool")
