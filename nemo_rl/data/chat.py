@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.columns import Messages, check_text
@@ -13,6 +13,7 @@ from nemo_rl.data.parts import with_parts
 from nemo_rl.data.processor import Processor
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate, read_json, read_text
+from nemo_rl.tokenizer import load_tokenizer
 
 
 class Chat:
@@ -22,12 +23,7 @@ class Chat:
         self.folder = folder
         self.processor = processor or Processor(folder, PreTrainedConfig())
         """For images. Without one, they are refused."""
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError, TypeError) as error:
-            raise UserError(f"cannot load a tokenizer from {folder}: {error}") from error
-        if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
-            raise UserError(f"{folder} holds no tokenizer; name one in policy.tokenizer.name")
+        self.tokenizer = load_tokenizer(folder)
         if config.chat_template not in (None, "default"):
             self.tokenizer.chat_template = _template_text(config.chat_template)
         self._template_kwargs = config.chat_template_kwargs or {}

@@ -3,12 +3,12 @@
 import time
 
 import torch
-from transformers import AutoTokenizer
 
 from nemo_rl.checkpoint.as_sent import AsSent
 from nemo_rl.generation.decoding import Decoding, cached_tokens
 from nemo_rl.generation.engine import EngineSpec, Group, Request
 from nemo_rl.generation.stock_model import StockModel
+from nemo_rl.tokenizer import load_tokenizer
 from nemo_rl.transfer.buckets import NamedTensors
 from nemo_rl.transfer.coverage import checksums, poison, still_poisoned
 from nemo_rl.transfer.links import Link, Parcel, Receiver
@@ -23,7 +23,7 @@ class TransformersEngine:
         self._device = torch.device(spec.device_type)
         self._stop_strings = spec.policy.generation.stop_strings or []
         if self._stop_strings:
-            self._tokenizer = AutoTokenizer.from_pretrained(spec.tokenizer_folder)
+            self._tokenizer = load_tokenizer(spec.tokenizer_folder)
         self._stock = StockModel(spec)
         self._model = self._stock.module
         self.wake_weights()

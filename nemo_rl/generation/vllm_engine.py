@@ -21,6 +21,7 @@ from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
 from nemo_rl.generation.vllm_prompt import to_prompt
 from nemo_rl.generation.vllm_sample import Sample
 from nemo_rl.models.families import tower_of
+from nemo_rl.tokenizer import load_tokenizer
 from nemo_rl.transfer.links import Link, Parcel
 
 
@@ -105,6 +106,9 @@ class VllmEngine:
         self._spec = spec
         # The context picks the batch limits of offline use; the default allows 128 samples.
         self._engine = LLMEngine.from_engine_args(_engine_args(spec), UsageContext.LLM_CLASS)
+        if spec.policy.generation.stop_strings:
+            # vLLM's own copy is loaded from the folder by class, which for some models is wrong.
+            self._tokenizer = load_tokenizer(spec.tokenizer_folder)
         self._samples: dict[str, Sample] = {}
         self._groups: dict[int, list[Response | None]] = {}
         self._submitted = 0
@@ -124,7 +128,7 @@ class VllmEngine:
                 one, text = copy.copy(checked), None
                 one.request_id = one.external_req_id = str(self._submitted)
                 if stop_strings:
-                    text = IncrementalDetokenizer.from_new_request(engine.tokenizer, one)
+                    text = IncrementalDetokenizer.from_new_request(self._tokenizer, one)
                 self._samples[one.request_id] = Sample(request, place, text)
                 engine.engine_core.add_request(one)
 

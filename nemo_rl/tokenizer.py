@@ -1,0 +1,60 @@
+"""Loading a tokenizer from a folder, and checking that it gives back the text that it is given."""
+
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, TokenizersBackend
+from transformers.models.auto.tokenization_auto import MODEL_IDS_TO_TOKENIZERS_BACKEND
+
+from nemo_rl.errors import UserError
+
+_PROBE = "The sum of 12 and 30:\nit is 42"
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """Load the tokenizer in `folder` as transformers would load it by its hub name.
+
+    Some repositories name the wrong tokenizer class, which then rebuilds the tokenizer by its own
+    rules: DeepSeek-R1-Distill-Llama's loses every space. transformers 5.17 reads tokenizer.json as
+    it stands for those, but knows them only by hub name, so a copy is recognized by the damage.
+    """
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        has_file = (folder / "tokenizer.json").is_file()
+        if has_file and (_is_listed_as_misnamed(folder) or _round_trip_fault(tokenizer)):
+            tokenizer = TokenizersBackend.from_pretrained(folder)
+    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
+        raise UserError(f"cannot load a tokenizer from {folder}: {error}") from error
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise UserError(f"{folder} holds no tokenizer; name one in policy.tokenizer.name")
+    if fault := _round_trip_fault(tokenizer):
+        raise UserError(
+            f"the tokenizer in {folder} fails a round trip: {fault}. A tokenizer must give back "
+            "the text that it is given; name the model's original one in policy.tokenizer.name"
+        )
+    return tokenizer
+
+
+def _is_listed_as_misnamed(folder: Path) -> bool:
+    """The hub's cache keeps a repository in models--OWNER--NAME/snapshots/COMMIT."""
+    name = folder.parent.parent.name.removeprefix("models--").replace("--", "/").lower()
+    return any(fnmatch(name, pattern) for pattern in MODEL_IDS_TO_TOKENIZERS_BACKEND)
+
+
+def _round_trip_fault(tokenizer: Any) -> str | None:
+    """Describe how encoding and decoding changes a plain sentence, or return None if it does not.
+
+    A small vocabulary may lack some characters, so those are left out. It may not lack the space.
+    """
+
+    def encode(text: str) -> list[int]:
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=False)
+        return ids
+
+    def is_known(character: str) -> bool:
+        return character == " " or bool(set(encode(character)) - {tokenizer.unk_token_id})
+
+    text = "".join(filter(is_known, _PROBE)).strip()
+    decoded = tokenizer.decode(encode(text), clean_up_tokenization_spaces=False)
+    return None if decoded.strip() == text else f"{text!r} comes back as {decoded!r}"
