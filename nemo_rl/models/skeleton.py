@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -31,10 +30,11 @@ def build_skeleton(
     """With real buffers, parameters on the meta device, and no dropout."""
     kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
     config = copy.deepcopy(config) if multimodal else text_config(config)
-    with _without_weights():
+    with without_fla(), torch.device("meta"):
         model: PreTrainedModel = kind.from_config(
             config, dtype=dtype, attn_implementation=attention
         )
+    _compute_buffers(model)
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
         if name in stored and buffer.is_floating_point():
@@ -48,23 +48,27 @@ def build_skeleton(
 
 def build_tower(kind: type[Tower], config: PreTrainedConfig, dtype: torch.dtype) -> Tower:
     """The same for a vision tower."""
-    with _without_weights():
+    with without_fla(), torch.device("meta"):
         tower = kind(config)
+    for part in tower.children():
+        if isinstance(part, PreTrainedModel):
+            _compute_buffers(part)
     for weight in tower.parameters():
         weight.data = weight.data.to(dtype)
     return tower.eval()
 
 
-@contextmanager
-def _without_weights() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+def _compute_buffers(model: PreTrainedModel) -> None:
+    """Give a model on the meta device real buffers, such as rotary tables.
 
-    with (
-        without_fla(),
-        register_module_parameter_registration_hook(to_meta),  # type: ignore[arg-type]
-    ):
-        yield
+    `from_pretrained` does it in the same way: initialization fills them, and costs the
+    parameters nothing.
+    """
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
 
 
 @contextmanager
