@@ -1,17 +1,14 @@
 """How much better each sample did than the rest of its group."""
 
-import logging
+import math
 
 import torch
 from torch import Tensor
 
 from nemo_rl.config.grpo import GRPOConfig
 
-log = logging.getLogger(__name__)
-
 _EPSILON = 1e-6
 _ROUNDING = 1e-6  # Of a group's largest reward, which may have been computed in float32.
-_HUGE = 100  # With a sample in its own baseline, that would take a group of 10,000.
 
 
 def are_equal(some: Tensor, group: Tensor) -> Tensor:
@@ -32,13 +29,16 @@ def group_advantages(rewards: Tensor, config: GRPOConfig) -> Tensor:
     all_equal = are_equal(peers, rewards[:, None])
     if config.normalize_rewards and peers.shape[-1] > 1:
         advantages = torch.where(all_equal, advantages, advantages / (peers.std(-1) + _EPSILON))
-    if config.advantage_clip_low is not None or config.advantage_clip_high is not None:
-        advantages = advantages.clamp(config.advantage_clip_low, config.advantage_clip_high)
-    if config.normalize_rewards and (largest := advantages[~all_equal].abs()).gt(_HUGE).any():
-        log.warning(
-            "An advantage of %.0f will dominate its update: the rest of its group have nearly "
-            "equal rewards. Set grpo.use_leave_one_out_baseline=false, or "
-            "grpo.advantage_clip_low and grpo.advantage_clip_high.",
-            largest.max(),
-        )
-    return advantages.float()
+    return advantages.clamp(*_bounds(size, config)).float()
+
+
+def _bounds(group_size: int, config: GRPOConfig) -> tuple[float, float]:
+    """The lowest and highest advantage. A side that the user does not clip has the default bound.
+
+    Under leave-one-out, a sample whose peers have nearly equal rewards is divided by their tiny
+    deviation, and would dominate the update. Rewards of 0 and 1 never give an advantage beyond
+    sqrt(group_size), so the default of twice that leaves them as they are.
+    """
+    default = 2 * math.sqrt(group_size) if config.normalize_rewards else math.inf
+    low, high = config.advantage_clip_low, config.advantage_clip_high
+    return -default if low is None else low, default if high is None else high

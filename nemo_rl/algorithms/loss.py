@@ -10,6 +10,13 @@ from nemo_rl.data.batch import Batch
 from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.policy.objective import Loss
 
+# e^20 is far past any clip, and float32 still holds the square of a product of two such ratios.
+_MAX_LOG_RATIO = 20.0
+# The mismatch metrics are in float64, which overflows at e^709. This leaves room for their sums.
+_MAX_LOG_MISMATCH = 600.0
+# This stands for a log-probability of -inf, so that a difference of two is never NaN.
+_MIN_LOGPROB = -1e6
+
 
 @dataclass(frozen=True)
 class GRPOLoss:
@@ -19,7 +26,7 @@ class GRPOLoss:
     def __call__(self, logprobs: Logprobs, batch: Batch) -> Loss:
         assert batch.generation_logprobs is not None and batch.advantages is not None
         old = logprobs.sampled.detach() if batch.old_logprobs is None else batch.old_logprobs
-        gap = old - batch.generation_logprobs
+        gap = _floored(old) - _floored(batch.generation_logprobs)
         in_nucleus = logprobs.in_nucleus
         if batch.in_old_nucleus is not None:
             in_nucleus = in_nucleus & batch.in_old_nucleus
@@ -36,31 +43,33 @@ class GRPOLoss:
             return batch.for_each_target(batch.sum_each_sample(values) / counts.clamp(min=1))
 
         config = self.config
-        current, generation = masked(logprobs.sampled), masked(batch.generation_logprobs)
-        log_ratio, log_weight = current - masked(old), masked(gap)
+        current = masked(_floored(logprobs.sampled))
+        generation = masked(_floored(batch.generation_logprobs))
+        log_ratio, log_weight = current - masked(_floored(old)), masked(gap)
         if config.sequence_level_importance_ratios:
             log_ratio = sample_mean(log_ratio)
             log_weight = batch.for_each_target(batch.sum_each_sample(log_weight))
-        ratio = log_ratio.exp()
+        ratio = _ratio(log_ratio)
         clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
         advantages = masked(batch.for_each_target(batch.advantages))
         losses = self._surrogate(advantages, ratio, clipped, current)
         weight, truncated = torch.ones_like(losses), torch.zeros_like(valid)
         if config.use_importance_sampling_correction:
-            weight, truncated = self._truncate(log_weight.exp(), sample_mean(masked(gap)).exp())
+            weight, truncated = self._truncate(_ratio(log_weight), _ratio(sample_mean(masked(gap))))
             losses = weight * losses
         kl = torch.zeros_like(losses)
         if batch.reference_logprobs is not None:
-            kl = self._kl(masked(logprobs.unfiltered), masked(batch.reference_logprobs), generation)
+            reference = masked(_floored(batch.reference_logprobs))
+            kl = self._kl(masked(_floored(logprobs.unfiltered)), reference, generation)
         losses = masked(losses + config.reference_policy_kl_penalty * kl)
 
         per_valid_token = {
             "kl_penalty": kl,
-            "approx_entropy": -(current - generation).exp() * current,
+            "approx_entropy": -_ratio(current - generation) * current,
             "probs_ratio": ratio,
             "probs_ratio_clamped": clipped,
             "probs_ratio_clamped_rate": clipped != ratio,
-            "sampling_importance_ratio": masked(gap).exp(),
+            "sampling_importance_ratio": _ratio(masked(gap)),
             "importance_weight": weight,
             "importance_truncation_rate": truncated,
         }
@@ -98,8 +107,7 @@ class GRPOLoss:
     def _truncate(self, weight: Tensor, geometric_mean: Tensor) -> tuple[Tensor, Tensor]:
         """[targets] The importance weights, and which of them were out of bounds."""
         kind = self.config.truncated_importance_sampling_type or "tis"
-        low = self.config.truncated_importance_sampling_ratio_min or 0
-        high = self.config.truncated_importance_sampling_ratio or torch.inf
+        low, high = self.config.importance_bounds
         judged = geometric_mean if kind == "seq-mask-tis" else weight
         outside = (judged < low) | (judged > high)
         return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), outside
@@ -119,10 +127,31 @@ class GRPOLoss:
             case "k2":
                 estimate = log_ratio.square() / 2
             case "k3":
+                log_ratio = _capped(log_ratio)
                 estimate = log_ratio.expm1() - log_ratio
         # This weight carries the gradient of the sampling itself, even where its value is 1.
         sampler = generation if self.config.use_on_policy_kl_approximation else current.detach()
-        return _bounded((current - sampler).exp() * estimate, self.config.kl_output_clamp_value)
+        return _bounded(_ratio(current - sampler) * estimate, self.config.kl_output_clamp_value)
+
+
+def _floored(logprobs: Tensor) -> Tensor:
+    """Replace -inf with a finite value. A NaN stays, so that the update is skipped for it."""
+    return logprobs.masked_fill(logprobs < _MIN_LOGPROB, _MIN_LOGPROB)
+
+
+def _capped(log_ratio: Tensor) -> Tensor:
+    """Cap the value of a log-ratio, and pass its gradient through.
+
+    A plain clamp would drop the gradient of a token that no clip covers, such as one with a
+    negative advantage, just where the policy has moved furthest in the wrong direction.
+    """
+    constant = log_ratio.detach()
+    return constant.clamp(max=_MAX_LOG_RATIO) + (log_ratio - constant)
+
+
+def _ratio(log_ratio: Tensor) -> Tensor:
+    """An `exp` that cannot overflow. An infinite ratio would turn a clip's zero gradient to NaN."""
+    return _capped(log_ratio).exp()
 
 
 def _bounded(values: Tensor, bound: float | None) -> Tensor:
@@ -135,6 +164,7 @@ def mismatch_sums(trainer: Tensor, generator: Tensor) -> dict[str, Tensor]:
     Tokens at which the trainer itself is not finite are left to the check of the gradient.
     """
     gap, compared = (trainer - generator).double(), trainer.isfinite()
+    gap = gap.clamp(-_MAX_LOG_MISMATCH, _MAX_LOG_MISMATCH)
     per_token = {
         "token_mult_prob_error": gap.abs().exp(),
         "gen_kl_error": gap.expm1() - gap,

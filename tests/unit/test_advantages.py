@@ -55,14 +55,47 @@ def test_differences_that_could_be_rounding_keep_their_baseline():
 
 
 @pytest.mark.parametrize(
-    ("settings", "largest"),
-    [({}, 1981), ({"use_leave_one_out_baseline": False}, 3.75), ({"advantage_clip_high": 5}, 5)],
+    ("settings", "last"),
+    [
+        ({}, -4),
+        ({"advantage_clip_low": -10}, -10),
+        ({"advantage_clip_low": -100}, -26.846),
+        ({"advantage_clip_high": 100}, -4),
+        ({"use_leave_one_out_baseline": False}, -1.4972),
+    ],
 )
-def test_nearly_equal_peers_bring_a_warning_unless_its_advice_is_taken(caplog, settings, largest):
+def test_nearly_equal_peers_give_a_bounded_advantage_unless_that_side_is_clipped(settings, last):
+    assert advantages([0.89, 0.95, 0.95, 0], **settings)[-1] == pytest.approx(last, abs=1e-3)
+
+
+def test_the_bound_grows_with_the_group_and_needs_no_warning(caplog):
     """One wrong reply is one token into a buffer of 256."""
-    computed = advantages([1, -1 - 1 / 256] + [-1] * 14, **settings)
-    assert computed[0] == pytest.approx(largest, rel=1e-3)
-    assert ("An advantage of 1981" in caplog.text) == (not settings)
+    rewards = [1, -1 - 1 / 256] + [-1] * 14
+    assert advantages(rewards)[0] == 8 and not caplog.text
+    assert advantages(rewards, advantage_clip_low=-20)[0] == 8
+    assert advantages(rewards, advantage_clip_high=5000)[0] == pytest.approx(1981, rel=1e-3)
+
+
+def test_only_normalized_advantages_are_bounded():
+    assert advantages([100, 0, 0, 0])[0] == 4
+    assert advantages([100, 0, 0, 0], normalize_rewards=False)[0] == 100
+
+
+@pytest.mark.parametrize("leave_one_out", [True, False])
+def test_the_bound_leaves_every_group_of_zeros_and_ones_as_it_is(leave_one_out):
+    settings = {"use_leave_one_out_baseline": leave_one_out}
+    unbounded = GRPOConfig(**settings, advantage_clip_low=-1e30, advantage_clip_high=1e30)
+    for size in range(2, 65):
+        every_count = torch.ones(size + 1, size).tril(-1)
+        bounded = group_advantages(every_count, GRPOConfig(**settings))
+        assert torch.equal(bounded, group_advantages(every_count, unbounded))
+        assert bounded.abs().max() < size**0.5
+
+
+@pytest.mark.parametrize("clip", [{"advantage_clip_low": 5}, {"advantage_clip_high": -5}])
+def test_a_clip_that_gives_every_sample_the_same_sign_is_refused(clip):
+    with pytest.raises(ValueError, match="every sample"):
+        GRPOConfig(**clip)
 
 
 def test_groups_do_not_see_each_other():

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -97,9 +98,25 @@ def test_gspo_weights_a_sample_by_the_product_of_its_tokens_weights(high, weight
     settings = GSPO | truncation("tis", None, high)
     loss, gradient, metrics = evaluate(above(2, 3), [1.0], sizes=[2], gen=[-3.0] * 2, **settings)
     assert metrics["importance_weight"] == pytest.approx(weight)
-    assert LossConfig(**settings).weights_may_vanish
-    assert not LossConfig(**GSPO | truncation("tis", 0.5, high)).weights_may_vanish
     assert (loss, *gradient) == pytest.approx((-weight, -weight / 2, -weight / 2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "token_ratio", "weight", "warns"),
+    [
+        ({"use_importance_sampling_correction": True}, 0.99, 0.5, False),
+        ({"use_importance_sampling_correction": True}, 1.01, 2, False),
+        (truncation("tis", None, 3), 0.99, 0.5, False),
+        (truncation("tis", 0.1, 3), 0.99, 0.1, False),
+        (truncation("tis", 0, 3), 0.99, 0.99**1000, True),
+        (truncation("seq-mask-tis", None, 3), 0.99, 0.99**1000, True),
+    ],
+)
+def test_a_long_gspo_sample_keeps_its_weight_by_default(settings, token_ratio, weight, warns):
+    sample = {"cur": above(token_ratio) * 1000, "gen": [-3.0] * 1000, "sizes": [1000]}
+    _, gradient, _ = evaluate(**sample, advantages=[1.0], **GSPO, **settings)
+    assert sum(gradient) == pytest.approx(-weight, rel=1e-3)
+    assert LossConfig(**GSPO, **settings).weights_may_vanish == warns
 
 
 @pytest.mark.parametrize(
@@ -219,3 +236,56 @@ def test_a_generator_that_only_samples_outside_the_nucleus_is_still_a_mismatch()
     loss, _, metrics = evaluate([-9.0], [1.0], gen=[-1.0], inside=[False])
     assert (loss, metrics["global_valid_toks"]) == (0, 0)
     assert metrics["gen_kl_error"] == pytest.approx(7, abs=1e-3)
+
+
+@pytest.mark.parametrize("old", [-100.0, -1e30, -math.inf])
+@pytest.mark.parametrize(
+    ("settings", "advantage", "loss", "gradient"),
+    [
+        ({}, 1.0, -1.2, 0),
+        ({}, 0.0, 0, 0),
+        ({}, -1.0, math.exp(20), math.exp(20)),
+        ({"ratio_clip_c": 3}, -1.0, 3, 0),
+        ({"use_cispo": True}, 1.0, 1.2, -1.2),
+        ({"use_cispo": True}, -1.0, -1.2, 1.2),
+        (GSPO, 1.0, -1.2, 0),
+        (GSPO, 0.0, 0, 0),
+        (GSPO | {"ratio_clip_c": 3}, -1.0, 3, 0),
+    ],
+)
+def test_a_ratio_that_overflows_is_clipped_like_any_other(old, settings, advantage, loss, gradient):
+    result = evaluate([-1.0], [advantage], old=[old], **settings)
+    assert (result[0], *result[1]) == pytest.approx((loss, gradient))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_on_policy_kl_approximation": True, "kl_input_clamp_value": None},
+        {"use_importance_sampling_correction": True, "use_on_policy_kl_approximation": True},
+        {"kl_input_clamp_value": None, "kl_output_clamp_value": None, "use_cispo": True},
+        {"reference_policy_kl_type": "k2", "kl_input_clamp_value": None, "ratio_clip_c": 3},
+        GSPO | {"use_importance_sampling_correction": True, "reference_policy_kl_type": "k1"},
+        GSPO | truncation("seq-mask-tis", None, 2),
+        truncation("icepop", 0.5, 2),
+    ],
+)
+def test_no_log_probabilities_make_the_loss_its_gradient_or_a_metric_overflow(settings):
+    levels = [0.0, -1.0, -100.0, -1000.0, -3e38, -math.inf]
+    tokens = list(itertools.product(levels, repeat=4)) * 3
+    cur, old, gen, ref = map(list, zip(*tokens, strict=True))
+    advantages = [sign for sign in (8.0, 0.0, -8.0) for _ in range(len(tokens) // 6)]
+    sizes = [2] * len(advantages)
+    loss, gradient, metrics = evaluate(
+        cur, advantages, sizes, old=old, gen=gen, ref=ref, **settings
+    )
+    assert math.isfinite(loss) and torch.tensor(gradient).norm().isfinite()
+    assert [name for name, value in metrics.items() if not math.isfinite(value)] == []
+
+
+def test_a_generator_that_rules_out_its_own_token_is_past_any_limit_on_mismatch():
+    assert evaluate([-1.0], [1.0], gen=[-math.inf])[2]["gen_kl_error"] > 1e100
+
+
+def test_a_nan_from_the_model_still_spoils_the_gradient_so_that_the_update_is_skipped():
+    assert math.isnan(evaluate([math.nan], [1.0], old=[-1.0], gen=[-1.0])[1][0])
