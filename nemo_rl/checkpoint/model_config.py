@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from nemo_rl.config.policy import LoraConfig
@@ -19,7 +18,8 @@ from nemo_rl.models.family import Family
 from nemo_rl.models.layers.tower import TowerUse
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.lora_targets import adapted_layers
-from nemo_rl.models.plain import obstacle
+from nemo_rl.models.plain import obstacle, uneven_layers
+from nemo_rl.models.quantization import refuse_quantized_config, refuse_quantized_folder
 from nemo_rl.parallel.layout import Dimensions
 
 _OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")
@@ -74,24 +74,29 @@ class ModelConfig:
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":
+        refuse_quantized_folder(folder)
         return cls.of(read_json(folder / "config.json"), overrides, str(folder))
 
     @classmethod
     def of(cls, in_file: dict[str, Any], overrides: Mapping[str, Any], name: str) -> "ModelConfig":
-        if in_file.get("model_type") not in CONFIG_MAPPING:
-            kind = in_file.get("model_type")
+        kind = in_file.get("model_type")
+        if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
             raise UserError(f"{name} holds a model of type {kind}, unknown to transformers")
         try:
             stated = _overridden(in_file, _parse(in_file), overrides)
+            refuse_quantized_config(stated, name)
             parsed = _parse(stated)
             _check_supported(parsed, name)
             model = CausalLM(parsed)
-        except (ValueError, TypeError, KeyError, ArithmeticError, StrictDataclassError) as error:
+            dimensions, costs = model.dimensions, model.costs
+        except UserError:
+            raise
+        except Exception as error:  # Any model's code runs here, and may fail in any way.
             raise UserError(
                 f"no model can be built from the config of {name} and {_KEY}: {error!r}"
             ) from error
         changes = {key: value for key, value in stated.items() if in_file.get(key) != value}
-        return cls(parsed, stated, changes, model.dimensions, model.costs)
+        return cls(parsed, stated, changes, dimensions, costs)
 
 
 def _parse(stated: dict[str, Any]) -> PreTrainedConfig:
@@ -101,9 +106,9 @@ def _parse(stated: dict[str, Any]) -> PreTrainedConfig:
 
 
 def _check_supported(config: PreTrainedConfig, name: str) -> None:
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"{name} is quantised; train from its unquantised weights")
     if family := FAMILIES.get(config.model_type):
+        if reason := uneven_layers(config):
+            raise UserError(f"{name} is not supported: {reason}")
         for key in family.refused:
             if value := getattr(config.get_text_config(), key, None):
                 raise UserError(f"{name} sets {key}={value}, which is not supported")
@@ -124,7 +129,9 @@ def _overridden(
         if key not in known:
             raise UserError(f"{_KEY} has no key {key}; {did_you_mean(key, known)}")
         if isinstance(inner, PreTrainedConfig):
-            stated[key] = _overridden(stated.get(key, {}), inner, value)
+            if not isinstance(value, dict):
+                raise UserError(f"{_KEY}.{key}={value} must be a map of the keys to change")
+            stated[key] = _overridden(stated.get(key) or {}, inner, value)
         elif key not in _OLD_ROPE_KEYS:
             stated[key] = value
     if overrides.keys() & {*_OLD_ROPE_KEYS, "rope_parameters"}:

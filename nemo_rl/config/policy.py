@@ -29,11 +29,16 @@ class LoraConfig(Section):
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
     """For SFT: the share of an adapter's inputs that is dropped in training."""
     target_modules: list[Name] = []
-    """The layers to adapt, as names such as q_proj or wildcards such as `*.self_attn.*`."""
+    """The layers to adapt: names such as q_proj, wildcards such as `*.mlp.*`, or all-linear."""
     exclude_modules: list[Name] = []
     """Layers to leave out, named in the same way."""
     match_all_linear: bool = True
     """With no target_modules, adapt the linear layers of every block."""
+
+    @field_validator("target_modules", "exclude_modules", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _has_targets(self) -> Self:

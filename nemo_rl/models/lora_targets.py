@@ -10,26 +10,34 @@ from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.layers.experts import Experts
 
 _KEY = "policy.dtensor_cfg.lora_cfg"
+_ALL_LINEAR = "all-linear"  # peft's name for every linear layer but the head.
 
 
 def adapted_layers(
     model: CausalLM, targets: Sequence[str], excluded: Sequence[str]
 ) -> tuple[str, ...]:
-    """Their paths, in the model's order. With no `targets`, all those that peft could load."""
+    """Return the paths of the layers to adapt, in the model's order.
+
+    `all-linear`, like an empty `targets`, stands for all those that peft could load.
+    """
+    named = [target for target in targets if target.lower() != _ALL_LINEAR]
     linears = [
         path
         for path, module in model.model.layers.named_modules(prefix="model.layers")
         if type(module) is nn.Linear  # A subclass may compute something else.
     ]
-    for key, patterns in (("target_modules", targets), ("exclude_modules", excluded)):
+    for key, patterns in (("target_modules", named), ("exclude_modules", excluded)):
         for pattern in patterns:
             if not _matching(linears, [pattern]):
                 raise UserError(
                     f"{_KEY}.{key} has {pattern}, which matches no linear layer in the model's "
                     f"blocks; {_hint(model, linears, pattern)}"
                 )
-    left_out = _matching(linears, excluded if targets else [*excluded, *model.family.not_in_peft])
-    if layers := tuple(it for it in _matching(linears, targets or ["*"]) if it not in left_out):
+    chosen = set(_matching(linears, named))
+    if not targets or len(named) < len(targets):
+        chosen |= set(linears) - set(_matching(linears, model.family.not_in_peft))
+    chosen -= set(_matching(linears, excluded))
+    if layers := tuple(path for path in linears if path in chosen):
         return layers
     raise UserError(f"{_KEY}.exclude_modules={[*excluded]} leaves no layer to adapt; exclude less")
 

@@ -42,9 +42,21 @@ def obstacle(config: PreTrainedConfig) -> str | None:
         return f"it does not run on a packed row ({error!r})"
 
 
+def uneven_layers(config: PreTrainedConfig) -> str | None:
+    """Name a setting that differs between layers, as Gemma 4's head size does.
+
+    Layouts and the memory plan take one set of sizes for the whole model.
+    """
+    if settings := config.get_text_config().per_layer_attributes:
+        return f"its {min(settings)} differs between layers"
+    return None
+
+
 def _obstacle(config: PreTrainedConfig) -> str | None:
     if config.get_text_config() is not config:
         return "it is multimodal"
+    if reason := uneven_layers(config):
+        return reason
     stock = build_skeleton(config, torch.float32, _PROBE).to("meta")
     if not (hasattr(stock, "lm_head") and hasattr(getattr(stock, "model", None), "layers")):
         return "its modules are not named model.layers and lm_head"

@@ -29,6 +29,7 @@ def layers(family, targets=(), excluded=()):
         (["*.self_attn.*"], ["layers.0.*"], ATTENTION),
         (["model.layers.1.mlp.up_proj"], [], ["up_proj"]),
         ([], ["mlp.*"], ATTENTION * 2),
+        (["all-linear"], ["mlp.*"], ATTENTION * 2),
     ],
 )
 def test_names_and_wildcards_choose_layers(targets, excluded, names):
@@ -38,6 +39,15 @@ def test_names_and_wildcards_choose_layers(targets, excluded, names):
 def test_a_layer_that_peft_refuses_is_adapted_only_if_asked_for():
     assert not any(it.endswith(".out_proj") for it in layers("nemotron_h"))
     assert layers("nemotron_h", ["out_proj"]) == ("model.layers.0.mixer.out_proj",)
+    assert layers("nemotron_h", ["all-linear", "out_proj"]) == layers("nemotron_h", ["*"])
+
+
+@pytest.mark.parametrize("value", ["all-linear", "[all-linear]"])
+@pytest.mark.parametrize("family", ["llama", "nemotron_h", "qwen3_5_moe"])
+def test_all_linear_adapts_the_same_layers_as_the_default(family, value):
+    settings = f"{KEY}={{enabled: true, match_all_linear: false, target_modules: {value}}}"
+    lora = load_config(overrides=[settings]).policy.dtensor_cfg.lora_cfg
+    assert layers(family, lora.target_modules) == layers(family)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,12 @@ import json
 import pytest
 
 from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.errors import UserError
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
+LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
+GEMMA3 = {"model_type": "gemma3", "text_config": {"num_hidden_layers": 1}}
+FP8 = {"quant_method": "fp8"}
 
 
 @pytest.mark.parametrize(
@@ -26,3 +30,50 @@ def test_a_rotary_override_changes_only_what_it_names(tmp_path, in_file, overrid
     config = ModelConfig.read(tmp_path, overrides)
     assert config.parsed.rope_parameters.items() >= expected.items()
     assert config.changes == {"rope_parameters": expected}
+
+
+@pytest.mark.parametrize(
+    "file", ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+)
+def test_a_folder_with_a_quantizers_file_is_refused(tmp_path, file):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / file).write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    with pytest.raises(UserError, match=f"is quantised .it holds {file}"):
+        ModelConfig.read(tmp_path, {})
+
+
+@pytest.mark.parametrize(
+    ("config", "sign"),
+    [
+        (LLAMA | {"quantization_config": FP8}, "quantization_config"),
+        (LLAMA | {"compression_config": FP8}, "compression_config"),
+        (LLAMA | {"quantization": {"bits": 4}}, "quantization"),
+        (LLAMA | {"torch_dtype": "float8_e4m3fn"}, "torch_dtype=float8_e4m3fn"),
+        (GEMMA3 | {"text_config": {"quantization_config": FP8}}, "text_config.quantization_config"),
+    ],
+)
+def test_a_config_that_describes_quantized_weights_is_refused(config, sign):
+    with pytest.raises(UserError, match=f"is quantised .its config has {sign}"):
+        ModelConfig.of(config, {}, "model")
+
+
+def test_a_null_quantization_config_describes_unquantized_weights():
+    assert ModelConfig.of(LLAMA | {"quantization_config": None}, {}, "model").changes == {}
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "cause"),
+    [
+        ({"model_type": "gemma4_text"}, {}, "not supported: its head_dim differs between layers"),
+        ({"model_type": "gemma4"}, {}, "gemma4 model, which is not supported"),
+        (LLAMA | {"per_layer_config": {"1": {"intermediate_size": 8}}}, {}, "differs between"),
+        ({"model_type": ["llama"]}, {}, "unknown to transformers"),
+        (LLAMA | {"torch_dtype": "auto"}, {}, "no model can be built .*auto"),
+        (LLAMA, {"vocab_size": -1}, "no model can be built .*negative"),
+        (LLAMA, {"pad_token_id": 10**6}, "no model can be built .*Padding_idx"),
+        (GEMMA3, {"text_config": 3}, "text_config=3 must be a map"),
+    ],
+)
+def test_a_config_that_gives_no_model_is_refused_with_the_cause(config, overrides, cause):
+    with pytest.raises(UserError, match=cause):
+        ModelConfig.of(config, overrides, "model")
