@@ -28,7 +28,7 @@ def open_model(name: str) -> tuple[CausalLM, Pretrained]:
     """A hub name or folder as a model on the meta device, and the weights to `load_into` it."""
     folder = fetch(name, "name", weights=True)
     weights = Pretrained.open(folder, ModelConfig.read(folder, {}))
-    return CausalLM(weights.config.parsed), weights
+    return CausalLM(weights.config.parsed, float32_weights=weights.float32_weights), weights
 
 
 def save_model(model: CausalLM, weights: Pretrained, folder: str | Path) -> None:

@@ -9,6 +9,7 @@ import PIL.Image
 import torch
 import transformers
 import yaml
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from nemo_rl.models.skeleton import without_fla
@@ -190,6 +191,15 @@ def save_model(
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=legacy)
     (processor(family) if changes.get("images") else tokenizer()).save_pretrained(folder)
     return folder
+
+
+def store_sensitive_weights_in_float32(folder):
+    """As real bfloat16 checkpoints do, with values that bfloat16 cannot hold. Returns them."""
+    tensors = load_file(folder / "model.safetensors")
+    endings = (".A_log", ".dt_bias", ".D", ".linear_attn.norm.weight")
+    exact = {name: it.float() + 1e-4 for name, it in tensors.items() if name.endswith(endings)}
+    save_file(tensors | exact, folder / "model.safetensors", {"format": "pt"})
+    return exact
 
 
 def _router_biases(model):

@@ -80,25 +80,24 @@ class GRPO:
             batch = to_batch(rollouts, advantages)
             if grpo.overlong_filtering:
                 batch = replace(batch, excluded=torch.tensor([it.truncated for it in rollouts]))
-            batches = self._for_updates(batch, sampling)
+            batches = self._for_updates(batch, sampling, loss)
         with timer("policy_training"):
-            batches = [replace(it, inert=loss.inert(it)) for it in batches]
             return self.policy.train(batches, sampling, loss)
 
-    def _for_updates(self, batch: Batch, sampling: Sampling) -> list[Batch]:
+    def _for_updates(self, batch: Batch, sampling: Sampling, loss: GRPOLoss) -> list[Batch]:
         if self.config.loss_fn.uses_reference:
             unrouted = replace(batch, experts=None)  # The reference chooses its own.
             reference = self.policy.logprobs(
                 unrouted, Sampling(sampling.temperature), reference=True
             )
             batch = replace(batch, reference_logprobs=reference.unfiltered)
-        # The first update's own forward pass gives its old log-probabilities, and a ratio of
-        # exactly 1. Compiled blocks round differently in a pass with no gradients.
+        batch = replace(batch, inert=loss.inert(batch))
+        # The first update's own forward pass gives its old log-probabilities.
         first, *later = batch.split(self.config.policy.train_global_batch_size)
         return [first, *(self._with_old_logprobs(it, sampling) for it in later)]
 
     def _with_old_logprobs(self, batch: Batch, sampling: Sampling) -> Batch:
-        old = self.policy.logprobs(batch, sampling)
+        old = self.policy.old_logprobs(batch, sampling)
         return replace(batch, old_logprobs=old.sampled, in_old_nucleus=old.in_nucleus)
 
     def _validate(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:

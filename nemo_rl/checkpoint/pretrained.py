@@ -19,6 +19,7 @@ from nemo_rl.models.causal_lm import CausalLM
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_UNQUANTIZED = ("bfloat16", "float16", "float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,20 @@ class Pretrained:
         towers = [name for name in tensors if name.startswith(prefixes) and model.tower is None]
         sent = sent_places(model) | sent_tower_places(model)
         pretrained = cls(folder, config, tensors, _fingerprint(first_rows), trained, towers, sent)
+        pretrained._check_unquantized()
         pretrained._check_complete(model)
         pretrained._check_fit(model, first_rows)
         return pretrained
+
+    @property
+    def float32_weights(self) -> frozenset[str]:
+        """The model's names for the sensitive weights that the files hold in float32."""
+        return frozenset(
+            place.weight
+            for name, place in self.trained.items()
+            if name.endswith(self.config.family.float32_weights)
+            and self.tensors[name].dtype == "float32"
+        )
 
     def load_into(self, model: CausalLM) -> None:
         """Fill a parallelized `model`, reading only this rank's part of each tensor."""
@@ -104,6 +116,14 @@ class Pretrained:
                 it: stack.enter_context(_opened(self.folder / it)) for it in {*files.values()}
             }
             yield {name: opened[file] for name, file in files.items()}
+
+    def _check_unquantized(self) -> None:
+        for name in self.trained:
+            if (dtype := self.tensors[name].dtype) not in _UNQUANTIZED:
+                raise UserError(
+                    f"{self.folder} is quantised, as {name} is {dtype}; train from its "
+                    "unquantised weights"
+                )
 
     def _check_complete(self, model: CausalLM) -> None:
         """Against the way of naming that the files come closest to."""

@@ -44,9 +44,9 @@ class Untrained(Pretrained):
         # An export reads a whole weight for each file that holds one of its experts.
         groups = [[*it] for _, it in groupby(places, lambda name: places[name].weight)]
         groups += [[name] for name in towers]
-        dtype, buffers = config.parsed.dtype or config.text.dtype, dict(model.named_buffers())
+        dtype, sensitive = config.parsed.dtype or config.text.dtype, model.family.float32_weights
         dtypes = dict.fromkeys(initial, dtype or torch.float32)
-        dtypes |= {name: torch.float32 for name, it in places.items() if it.weight in buffers}
+        dtypes |= {name: torch.float32 for name in places if name.endswith(sensitive)}
         sizes = {name: math.prod(it.shape) * dtypes[name].itemsize for name, it in initial.items()}
         tensors = {
             name: StoredTensor(file, [*initial[name].shape], str(dtypes[name]).split(".")[1])

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.models.families import tower_of
-from nemo_rl.models.skeleton import build_skeleton
+from nemo_rl.models.skeleton import build_skeleton, keep_in_float32
 from nemo_rl.parallel.packing import Images
 
 
@@ -45,6 +45,7 @@ class StockModel:
         self._config, dtype = spec.source.config.parsed, getattr(torch, spec.policy.precision)
         self._tower = tower_of(self._config) if spec.takes_images else None
         self.module: Any = build_skeleton(self._config, dtype, "sdpa", spec.takes_images)
+        keep_in_float32(self.module, set(map(self.name_of, spec.source.float32_weights)))
         self._chosen: list[Tensor] = []
         for module in self.module.modules() if spec.routed_layers else ():
             if type(module).__name__ in spec.source.config.family.routers:

@@ -34,7 +34,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     fixed: dict[str, Any] = {
         **_model_args(spec.source),
         "tokenizer": str(spec.tokenizer_folder),
-        "load_format": "dummy",
+        "load_format": vllm_worker.LOAD_FORMAT,
         **precision,
         "kv_cache_dtype": config.kv_cache_dtype,
         "tensor_parallel_size": config.tensor_parallel_size,

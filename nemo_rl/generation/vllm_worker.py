@@ -12,19 +12,23 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import (
     finalize_layerwise_reload,
     initialize_layerwise_reload,
+    record_metadata_for_reloading,
 )
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from nemo_rl.checkpoint.as_sent import AsSent
+from nemo_rl.models.families import family_of
 from nemo_rl.transfer.coverage import checksums, poison, poisoned_allocations, still_poisoned
 from nemo_rl.transfer.links import Link, Parcel, Receiver
 
-TRANSFER_BACKEND = "nemo_rl"
+TRANSFER_BACKEND = LOAD_FORMAT = "nemo_rl"
 
 
 class WorkerExtension:
@@ -46,6 +50,24 @@ class SingleProcessExecutor(UniProcExecutor):
     def _distributed_args(self) -> tuple[str, int, int]:
         self._scratch = tempfile.TemporaryDirectory(prefix="nemo_rl_vllm_")
         return Path(self._scratch.name, "store").as_uri(), 0, 0
+
+
+@register_model_loader(LOAD_FORMAT)
+class _PlaceholderLoader(DummyModelLoader):
+    """Starts on dummy weights, with room for those that a sync may send in float32.
+
+    vLLM 0.26 holds `dt_bias`, among others, in the compute dtype and would round it on arrival.
+    """
+
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        sensitive = family_of(model_config.hf_config.model_type).float32_weights
+        for name, weight in model.named_parameters():
+            if name.endswith(sensitive) and weight.dtype != torch.float32:
+                weight.data = weight.data.float()
+                # A layerwise reload builds the layer anew, with the dtypes that are on record.
+                with weight.device:
+                    record_metadata_for_reloading(model.get_submodule(name.rpartition(".")[0]))
+        super().load_weights(model, model_config)
 
 
 @dataclass

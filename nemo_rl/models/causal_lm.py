@@ -1,6 +1,6 @@
 """A transformers model that takes a packed row and returns its targets' log-probabilities."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from nemo_rl.models.layers.image_tokens import TwoWay, grid_positions
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.models.layers.tower import Tower, TowerUse
 from nemo_rl.models.layers.view import RowView
-from nemo_rl.models.skeleton import build_skeleton, build_tower
+from nemo_rl.models.skeleton import build_skeleton, build_tower, keep_in_float32
 from nemo_rl.parallel.images import with_images
 from nemo_rl.parallel.layout import Dimensions
 from nemo_rl.parallel.packing import Images, PackedRow, pack
@@ -42,6 +42,7 @@ class CausalLM(Parallelizable):
     """The text model of `config`, on the meta device, with transformers' names for its weights.
 
     It runs once it has been through `parallelize`. It takes images if it has a `tower`.
+    The weights named in `float32_weights` are held and used in float32, whatever the precision.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class CausalLM(Parallelizable):
         dtype: torch.dtype = torch.float32,
         balancing: bool = False,
         tower: TowerUse = "absent",
+        float32_weights: Set[str] = frozenset(),
     ) -> None:
         super().__init__()
         stock = build_skeleton(config, dtype, PACKED_ATTENTION)
@@ -63,6 +65,8 @@ class CausalLM(Parallelizable):
         for path, module in list(self.model.named_modules()):
             if swap := self.family.swaps.get(type(module).__name__):
                 self.model.set_submodule(path, swap(module))
+        self.float32_weights = float32_weights
+        keep_in_float32(self, float32_weights)
         self.splits = {self.model.get_submodule(path): split for path, split in splits.items()}
         self.routers = {
             module: scoring

@@ -30,6 +30,9 @@ class Family:
     """RMS norms that another backend may replace. A zero-centred one multiplies by 1 + weight."""
     gates: tuple[str, ...] = ()
     """Attribute names of narrow linear layers that steer others, and never run in FP8."""
+    float32_weights: tuple[str, ...] = ()
+    """Endings of the names of small weights that are too sensitive to round. Where the starting
+    model stores one in float32, it stays so in the forward pass, in a sync and in an export."""
     not_in_peft: tuple[str, ...] = ()
     """Attribute names of linear layers that peft will not adapt. LoRA does only if asked to."""
     refused: tuple[str, ...] = ()

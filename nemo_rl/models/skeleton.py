@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 
 import torch
@@ -56,6 +56,13 @@ def build_tower(kind: type[Tower], config: PreTrainedConfig, dtype: torch.dtype)
     for weight in tower.parameters():
         weight.data = weight.data.to(dtype)
     return tower.eval()
+
+
+def keep_in_float32(model: nn.Module, names: Set[str]) -> None:
+    """Widen the parameters with these names, in a model that has no weights yet."""
+    for name, weight in model.named_parameters():
+        if name in names:
+            weight.data = weight.data.float()
 
 
 def _compute_buffers(model: PreTrainedModel) -> None:

@@ -10,23 +10,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.kernels import mxfp8
 from nemo_rl.kernels.paths import fused
+from nemo_rl.parallel.fsdp import fsdp_params
 
 
 def gather_in_fp8(model: nn.Module, layers: Set[nn.Module]) -> None:
     """For the matrices of `layers`, in a `model` that has been sharded."""
     for unit in model.modules():
-        state: Any = unit._get_fsdp_state() if isinstance(unit, FSDPModule) else None
-        if state and state._fsdp_param_group:
-            # torch 2.11 has no public way to learn the order of the buffer that it gathers.
-            weights = state._fsdp_param_group.fsdp_params
-            sizes = [it.padded_sharded_param_size.numel() for it in weights]
-            narrow = [it._module_info.module in layers and _has_whole_blocks(it) for it in weights]
-            if any(narrow):
-                unit.set_custom_all_gather(_Gather(sizes, narrow))  # type: ignore[operator]
+        weights = fsdp_params(unit)
+        narrow = [it._module_info.module in layers and _has_whole_blocks(it) for it in weights]
+        if any(narrow):
+            unit.set_custom_all_gather(_Gather(weights, narrow))  # type: ignore[operator]
 
 
 def _has_whole_blocks(weight: Any) -> bool:
@@ -36,8 +32,8 @@ def _has_whole_blocks(weight: Any) -> bool:
 class _Gather:
     """FSDP calls it on its all-gather stream, so both conversions overlap the last block's work."""
 
-    def __init__(self, sizes: list[int], narrow: list[bool]) -> None:
-        self._sizes, self._narrow = sizes, narrow
+    def __init__(self, weights: list[Any], narrow: list[bool]) -> None:
+        self._weights, self._narrow = weights, narrow
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -45,21 +41,28 @@ class _Gather:
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
     ) -> None:
+        # The buffer is split as bytes, since some of a unit's weights may stay in float32.
+        dtypes = [weight.param_dtype or weight.orig_dtype for weight in self._weights]
+        sizes = [
+            weight.padded_sharded_param_size.numel() * dtype.itemsize
+            for weight, dtype in zip(self._weights, dtypes, strict=True)
+        ]
         parts: list[Tensor] = []
-        for shard, narrow in zip(input_tensor.split(self._sizes), self._narrow, strict=True):
-            parts += _quantise(shard.view(-1, mxfp8.BLOCK)) if narrow else [shard.view(torch.uint8)]
+        shards = input_tensor.view(torch.uint8).split(sizes)
+        for shard, dtype, narrow in zip(shards, dtypes, self._narrow, strict=True):
+            parts += _quantise(shard.view(dtype).view(-1, mxfp8.BLOCK)) if narrow else [shard]
         sent = torch.cat([it.flatten() for it in parts])
         received = sent.new_empty(group.size(), len(sent))
         dist.all_gather_into_tensor(received.view(-1), sent, group=group)
 
         arrived = iter(received.split([it.numel() for it in parts], dim=1))
-        places = output_tensor.view(group.size(), -1).split(self._sizes, dim=1)
-        for place, narrow in zip(places, self._narrow, strict=True):
+        places = output_tensor.view(torch.uint8).view(group.size(), -1).split(sizes, dim=1)
+        for place, dtype, narrow in zip(places, dtypes, self._narrow, strict=True):
             if narrow:
                 blocks = next(arrived).reshape(-1, mxfp8.BLOCK), next(arrived).reshape(-1, 1)
-                place.copy_(_dequantise(*blocks, place.dtype).view(place.shape))
+                place.view(dtype).copy_(_dequantise(*blocks, dtype).view(group.size(), -1))
             else:
-                place.view(torch.uint8).copy_(next(arrived))
+                place.copy_(next(arrived))
 
 
 _quantise, _dequantise = fused(mxfp8.quantise), fused(mxfp8.dequantise)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -60,6 +61,15 @@ def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
     if copied := [(*place, it.copies) for place, it in own.items() if it.copies.size > 1]:
         unit.register_forward_pre_hook(partial(_sum_over_copies, copied, WeakIdKeyDictionary()))
     return own
+
+
+def fsdp_params(unit: nn.Module) -> list[Any]:
+    """FSDP's record of each weight that `unit` itself gathers, in the order of its buffer.
+
+    torch 2.11 has no public way to reach these.
+    """
+    state: Any = unit._get_fsdp_state() if isinstance(unit, FSDPModule) else None
+    return state._fsdp_param_group.fsdp_params if state and state._fsdp_param_group else []
 
 
 def reshard(model: nn.Module, *_: object) -> None:

@@ -1,6 +1,6 @@
 """`parallelize`: from a model on the meta device to its shards on this rank."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from nemo_rl.kernels import paths
 from nemo_rl.kernels.compiling import compiled, let_inputs_vary
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.experts import RoutedExperts
+from nemo_rl.parallel.float32_gather import gather_in_float32
 from nemo_rl.parallel.fsdp import reshard, reshard_around_passes, shard
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 from nemo_rl.parallel.mesh import Mesh
@@ -31,6 +32,8 @@ class Parallelizable(nn.Module):
     vocabulary_tables: Sequence[nn.Module]
     tower_units: Sequence[nn.Module] = ()
     """A vision tower's blocks, and then the tower. Only FSDP splits them."""
+    float32_weights: Set[str] = frozenset()
+    """The names of weights that FSDP must not cast to the compute dtype."""
 
     mesh: Mesh
     pieces: dict[str, Piece]
@@ -74,8 +77,10 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     units: list[tuple[nn.Module, Axis]] = [(module, mesh.ep) for module in experts]
     units += [(module, ALONE) for module in (*mixers, *model.tower_units)]
     units += [(module, mesh.tp) for module in (*model.blocks, model)]
+    uncast = {_place(model, name) for name in model.float32_weights}
     for unit, cut_over in units:
         pieces |= shard(unit, cut_over, pieces, mesh)
+        gather_in_float32(unit, uncast, getattr(torch, layout.precision))
     reshard_around_passes(model)
 
     _allocate(model, layout, device)

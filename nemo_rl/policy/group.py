@@ -23,14 +23,15 @@ from nemo_rl.policy.worker import PolicyWorker, Seat
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Plan = list[list[list[int]]]
+"""For each of the rows that run side by side, the samples of each of its micro-batches."""
 
 _WORTH_A_PASS = 1 / 8  # Of an update's tokens.
 # Attention copies a shared prompt's keys for each sample, so its tokens are not quite free.
 _KEYS_PER_TOKEN = 8
 
 
-def plan_for(batch: Batch, rows: int, budget: int, shares_prompts: bool) -> list[list[list[int]]]:
-    """For each of the `rows` that run side by side, the samples of each of its micro-batches."""
+def plan_for(batch: Batch, rows: int, budget: int, shares_prompts: bool) -> Plan:
     reusable = [0] * len(batch)
     if shares_prompts:
         reusable = reusable_prefixes(*batch.samples(), batch.images)
@@ -38,17 +39,16 @@ def plan_for(batch: Batch, rows: int, budget: int, shares_prompts: bool) -> list
     return plan_micro_batches((batch.lengths - 1).tolist(), saved, rows, budget)
 
 
-def apart_from_inert(batch: Batch) -> tuple[Batch, Batch | None]:
+def split_forward_only(batch: Batch) -> tuple[list[int], list[int]]:
     """The samples that need a backward pass, and any that are worth a pass of their own without.
 
-    The first is never empty: the optimizer must step on a zero gradient too.
+    The first list is never empty: the optimizer must step on a zero gradient too.
     """
     if batch.inert is None or batch.lengths[batch.inert].sum() < _WORTH_A_PASS * len(batch.tokens):
-        return batch, None
+        return list(range(len(batch))), []
     inert = batch.inert.clone()
     inert[0] &= not inert.all()
-    moving, idle = (it.nonzero()[:, 0].tolist() for it in (~inert, inert))
-    return batch.select(moving), batch.select(idle) if idle else None
+    return (~inert).nonzero()[:, 0].tolist(), inert.nonzero()[:, 0].tolist()
 
 
 class Policy:
@@ -98,14 +98,26 @@ class Policy:
         return [worker.call(method, *args, **kwargs) for worker in self._workers]
 
     def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Logprobs:
-        order, shares = self._divided(batch, self.budgets.logprob)
+        plan = self._plan(batch, range(len(batch)), self.budgets.logprob)
         calls = [
-            worker.call(PolicyWorker.logprobs, it, sampling, reference)
-            for worker, it in zip(self._workers, shares, strict=True)
+            worker.call(PolicyWorker.logprobs, micro_batches, sampling, reference)
+            for worker, micro_batches in zip(self._workers, self._dealt(batch, plan), strict=True)
         ]
-        parts = results(calls)[:: self.config.layout.ranks_per_row]
-        back = batch.target_index(order).argsort()
-        return Logprobs(*(torch.cat(part)[back] for part in zip(*parts, strict=True)))
+        return self._in_batch_order(results(calls), batch, plan)
+
+    def old_logprobs(self, batch: Batch, sampling: Sampling) -> Logprobs:
+        """What an update on `batch` would compute now, bit for bit.
+
+        It runs the update's own micro-batches, since rounding depends on their shapes too.
+        """
+        plans = self._plan_update(batch)
+        shares = (self._dealt(batch, plan) for plan in plans)
+        calls = [
+            worker.call(PolicyWorker.old_logprobs, with_grad, sampling, forward_only)
+            for worker, with_grad, forward_only in zip(self._workers, *shares, strict=True)
+        ]
+        joined = [first + second for first, second in zip(*plans, strict=True)]
+        return self._in_batch_order(results(calls), batch, joined)
 
     def train(
         self, batches: Sequence[Batch], sampling: Sampling, objective: Objective
@@ -124,19 +136,38 @@ class Policy:
         self.version += 1
 
     def _update(self, batch: Batch, sampling: Sampling, objective: Objective) -> Update:
-        moving, inert = apart_from_inert(batch)
-        shares = self._divided(moving, self.budgets.train)[1]
-        idle = self._divided(inert, self.budgets.logprob)[1] if inert else [[]] * len(shares)
+        shares = (self._dealt(batch, plan) for plan in self._plan_update(batch))
         calls = [
-            worker.call(PolicyWorker.update, share, sampling, objective, forward_only)
-            for worker, share, forward_only in zip(self._workers, shares, idle, strict=True)
+            worker.call(PolicyWorker.update, with_grad, sampling, objective, forward_only)
+            for worker, with_grad, forward_only in zip(self._workers, *shares, strict=True)
         ]
         return results(calls)[0]
 
-    def _divided(self, batch: Batch, budget: int) -> tuple[list[int], list[list[Batch]]]:
-        """The order that the samples end up in, and each worker's micro-batches."""
-        per_row = self.config.layout.ranks_per_row
-        plan = plan_for(batch, len(self._workers) // per_row, budget, self._shares_prompts)
-        shares = [[*map(batch.select, share)] for share in plan]
-        order = [sample for share in plan for micro_batch in share for sample in micro_batch]
-        return order, [share for share in shares for _ in range(per_row)]
+    def _plan_update(self, batch: Batch) -> tuple[Plan, Plan]:
+        """The micro-batches that get a backward pass, and those that do not."""
+        with_grad, forward_only = split_forward_only(batch)
+        return (
+            self._plan(batch, with_grad, self.budgets.train),
+            self._plan(batch, forward_only, self.budgets.logprob),
+        )
+
+    def _plan(self, batch: Batch, samples: Sequence[int], budget: int) -> Plan:
+        rows = len(self._workers) // self.config.layout.ranks_per_row
+        if not samples:
+            return [[] for _ in range(rows)]
+        chosen = batch if len(samples) == len(batch) else batch.select(samples)
+        return [
+            [[samples[place] for place in micro_batch] for micro_batch in row]
+            for row in plan_for(chosen, rows, budget, self._shares_prompts)
+        ]
+
+    def _dealt(self, batch: Batch, plan: Plan) -> list[list[Batch]]:
+        """Each worker's micro-batches. The workers of one row all get the same."""
+        rows = [[batch.select(samples) for samples in row] for row in plan]
+        return [row for row in rows for _ in range(self.config.layout.ranks_per_row)]
+
+    def _in_batch_order(self, by_worker: Sequence[Logprobs], batch: Batch, plan: Plan) -> Logprobs:
+        order = [sample for row in plan for micro_batch in row for sample in micro_batch]
+        back = batch.target_index(order).argsort()
+        parts = by_worker[:: self.config.layout.ranks_per_row]
+        return Logprobs(*(torch.cat(part)[back] for part in zip(*parts, strict=True)))

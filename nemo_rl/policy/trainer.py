@@ -23,6 +23,7 @@ from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.expert_load import ExpertLoad
 from nemo_rl.models.replay import Replay
+from nemo_rl.parallel.fsdp import reshard
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
 from nemo_rl.parallel.packing import PackedRow
 from nemo_rl.policy.backends import prepare
@@ -60,11 +61,12 @@ class Trainer:
         if config.dtensor_cfg.lora_cfg.enabled != (self._lora is not None):
             raise ValueError("the config of `source` must come from `with_lora` of this lora_cfg")
         master = self._dtype if self._lora else torch.float32
-        self.model = self._loaded(CausalLM(parsed, master, balancing, tower))
+        exact = source.float32_weights
+        self.model = self._loaded(CausalLM(parsed, master, balancing, tower, exact))
         self.reference = None
         if with_reference and not self._lora:
-            frozen = CausalLM(parsed, self._dtype, tower=tower).requires_grad_(False)
-            self.reference = self._loaded(frozen)
+            frozen = CausalLM(parsed, self._dtype, tower=tower, float32_weights=exact)
+            self.reference = self._loaded(frozen.requires_grad_(False))
         self.optimizer = build_optimizer(parameter_groups(self.model), config.optimizer)
         self.schedule = Schedule(self.optimizer, config.scheduler)
         self._watch, self._non_finite_updates = NonFiniteWatch(self.model), 0
@@ -88,6 +90,21 @@ class Trainer:
         rows = (self._packed(model, batch) for batch in micro_batches)
         with self._lora.switched_off(model) if reference and self._lora else nullcontext():
             parts = [model(row, sampling, self.config.logprob_chunk_size).logprobs for row in rows]
+        return Logprobs(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
+
+    def old_logprobs(
+        self, micro_batches: Sequence[Batch], sampling: Sampling, inert: Sequence[Batch] = ()
+    ) -> Logprobs:
+        """Exactly what `update` would now compute for these micro-batches, on the CPU.
+
+        Compiled blocks and the head use other kernels when gradients are off, and those round
+        differently. So gradients are on wherever the update has them on.
+        """
+        parts = []
+        for batches, with_gradients in ((micro_batches, True), (inert, False)):
+            with torch.set_grad_enabled(with_gradients):
+                parts += [self._detached_logprobs(batch, sampling) for batch in batches]
+        reshard(self.model)
         return Logprobs(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
 
     def update(
@@ -159,14 +176,14 @@ class Trainer:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """For a generator: whole tensors, as the forward pass sees them. All ranks must iterate."""
-        state = self.model.state_dict(keep_vars=True)
+        state, uncast = self.model.state_dict(keep_vars=True), self.model.float32_weights
 
         def gathered(name: str, dtype: torch.dtype) -> Tensor:
             return self.model.pieces[name].whole(state[name], dtype, self.device)
 
         for name, parts in groupby(self._source.sent.items(), lambda entry: entry[1].weight):
-            dtype = self._dtype if isinstance(state[name], nn.Parameter) else state[name].dtype
-            whole = gathered(name, dtype)
+            is_cast = isinstance(state[name], nn.Parameter) and name not in uncast
+            whole = gathered(name, self._dtype if is_cast else state[name].dtype)
             if self._lora and (factors := self._lora.factors(name)):
                 whole = self._lora.merged(whole, *(gathered(it, torch.float32) for it in factors))
             yield from ((sent_as, place.of(whole)) for sent_as, place in parts)
@@ -190,6 +207,12 @@ class Trainer:
         row = model.pack(*batch.samples(), batch.images)
         self._replay.follow(batch.experts, batch.lengths.tolist(), row)
         return row
+
+    def _detached_logprobs(self, batch: Batch, sampling: Sampling) -> Logprobs:
+        """What the pass saved for a backward pass is freed as this returns."""
+        row = self._packed(self.model, batch)
+        logprobs = self.model(row, sampling, self.config.logprob_chunk_size).logprobs
+        return Logprobs(*(part.detach() for part in logprobs))
 
     def _pass(
         self, batch: Batch, sampling: Sampling, objective: Objective

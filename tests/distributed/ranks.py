@@ -14,9 +14,11 @@ import torch.distributed as dist
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.kernels import attention, compiling, grouped, paths
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.group import plan_for
 from nemo_rl.policy.trainer import Trainer
+from tests import flash_on_cpu
 from tests.oracle import assert_near, stock_gradients, weighted_likelihood
 
 multiprocessing.set_forkserver_preload([__name__, "tests.distributed.warm"])
@@ -43,6 +45,14 @@ def run_on_ranks(world_size, function, *args):
             _rank, (world_size, folder, function, args), world_size, start_method="forkserver"
         )
         return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(world_size)]
+
+
+def as_on_a_gpu(backend="aot_eager_decomp_partition"):
+    """The default traces and partitions as inductor does, but generates no code."""
+    paths.is_fast = paths.compiles = attention.is_fast = lambda *_: True
+    flash_on_cpu.install()
+    grouped.is_fast = lambda _, dtype: dtype == torch.bfloat16
+    compiling._BACKEND = backend
 
 
 def open_source(folder):

@@ -13,6 +13,7 @@ from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.trainer import Trainer
 from tests import flash_on_cpu, te_on_cpu, tiny
 from tests.distributed.ranks import (
+    as_on_a_gpu,
     axes,
     loss_and_gradients,
     make_trainer,
@@ -20,7 +21,6 @@ from tests.distributed.ranks import (
     run_on_ranks,
     whole,
 )
-from tests.distributed.test_compiled import as_on_a_gpu
 from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, weighted_likelihood
 
 TE = dict.fromkeys(("attn", "linear", "experts", "rms_norm"), "te")

@@ -6,22 +6,19 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from nemo_rl.kernels import attention, compiling, grouped, paths
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.memory import _FILLED
-from tests import flash_on_cpu, tiny
-from tests.distributed.ranks import assert_equal_to_stock, axes, make_trainer, run_on_ranks
+from tests import tiny
+from tests.distributed.ranks import (
+    as_on_a_gpu,
+    assert_equal_to_stock,
+    axes,
+    make_trainer,
+    run_on_ranks,
+)
 from tests.oracle import batch_of, random_batch, weighted_likelihood
 
 EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
-
-
-def as_on_a_gpu(backend="aot_eager_decomp_partition"):
-    """The default traces and partitions as inductor does, but generates no code."""
-    paths.is_fast = paths.compiles = attention.is_fast = lambda *_: True
-    flash_on_cpu.install()
-    grouped.is_fast = lambda _, dtype: dtype == torch.bfloat16
-    compiling._BACKEND = backend
 
 
 def case(family, ranks, settings, quick=False):

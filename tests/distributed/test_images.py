@@ -14,8 +14,7 @@ from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.trainer import Trainer
 from tests import tiny
-from tests.distributed.ranks import axes, my_share, run_on_ranks, update, whole
-from tests.distributed.test_compiled import as_on_a_gpu
+from tests.distributed.ranks import as_on_a_gpu, axes, my_share, run_on_ranks, update, whole
 from tests.distributed.test_fp8 import _spoil
 from tests.image_batches import asked, batch_of_rows, says
 from tests.oracle import (

@@ -16,9 +16,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.trainer import Trainer
 from tests import te_on_cpu, tiny
-from tests.distributed.ranks import axes, my_share, run_on_ranks, update, whole
+from tests.distributed.ranks import as_on_a_gpu, axes, my_share, run_on_ranks, update, whole
 from tests.distributed.test_backends import SCOPES, TE, case, trace_in_place_of_graphs
-from tests.distributed.test_compiled import as_on_a_gpu
 from tests.distributed.test_gradients import LAYOUTS, SAVING
 from tests.image_batches import batch_of_rows
 from tests.oracle import (

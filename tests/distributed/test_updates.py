@@ -13,7 +13,7 @@ from nemo_rl.config.grpo import LossConfig
 from nemo_rl.errors import RunStopped
 from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.parallel.pieces import local
-from nemo_rl.policy.group import apart_from_inert
+from nemo_rl.policy.group import split_forward_only
 from nemo_rl.policy.memory import HostParking
 from tests import tiny
 from tests.distributed.ranks import (
@@ -175,8 +175,9 @@ def _two_grpo_updates(folder, zeros, skipping):
     for zeroed in (8, zeros):
         batch = random_batch(4, 4, longest=60)
         batch = replace(batch, advantages=batch.advantages * (torch.arange(16) >= zeroed))
-        moving, inert = apart_from_inert(replace(batch, inert=loss.inert(batch) & skipping))
-        idle = my_share(trainer, inert, 999) if inert else []
+        moving, inert = split_forward_only(replace(batch, inert=loss.inert(batch) & skipping))
+        moving = batch.select(moving)
+        idle = my_share(trainer, batch.select(inert), 999) if inert else []
         updates.append(
             trainer.update(my_share(trainer, moving, 999), Sampling(top_p=0.9), loss, idle)
         )

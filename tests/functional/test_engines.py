@@ -1,6 +1,7 @@
 """Both engines in real actors, fed by real policy workers."""
 
 import json
+import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -112,6 +113,36 @@ def open_rig(folder, model, overrides):
     with open_cluster(inputs.config.cluster, inputs.device_type) as cluster:
         run = start_actors(engine, inputs, cluster, Progress(inputs, None, 0), tracker=None)
         yield Rig(run, 0.1 if inputs.device_type == "cuda" else 1e-4, list(inputs.source.sent))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        pytest.param(*case.values[0], id=case.id, marks=case.marks)
+        for case in (
+            setup("transformers-qwen3.5", "qwen3_5_moe"),
+            setup("transformers-nemotron", "nemotron_h"),
+            setup("vllm-nemotron", "nemotron_h", VLLM),
+            setup("gpu-vllm-qwen3.5", "qwen3_5", VLLM, EAGER, *GPU, gpus=1),
+            setup("gpu-vllm-nemotron", "nemotron_h", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
+        )
+    ],
+)
+def test_a_bfloat16_generator_keeps_sensitive_weights_in_float32(tmp_path, family, overrides):
+    changes = {"num_experts_per_tok": 8} if family in tiny.WITH_EXPERTS else {}
+    if family == "qwen3_5":
+        changes["linear_key_head_dim"] = 32  # vLLM's kernel needs keys and values of one width.
+    model = tiny.save_model(tmp_path / "model", family, torch.bfloat16, **changes)
+    exact = tiny.store_sensitive_weights_in_float32(model)
+    with open_rig(tmp_path, model, (*overrides, "policy.precision=bfloat16")) as rig:
+        assert rig.gaps(rig.roll([prompt(9)])).max() < 0.1
+        (held,) = results(rig.run.collector.generator.on_all(Engine.checksums))[:1]
+    for name, tensor in exact.items():
+        checksum = zlib.crc32(tensor.numpy().data)
+        # vLLM holds A in place of its logarithm, and reports a hash of its ranks' checksums.
+        is_transformed = VLLM in overrides and family == "nemotron_h" and name.endswith("A_log")
+        assert is_transformed or {checksum, hash((checksum,))} & set(held.values()), name
 
 
 @pytest.fixture(scope="module", params=SETUPS)

@@ -30,19 +30,19 @@ def logprobs_of_an_update(trainer, micro_batches):
     return torch.cat(seen)
 
 
-def noise(name, log_ratios):
-    """The root mean square of a token's."""
+def print_noise(name, log_ratios):
     means = log_ratios.view(SAMPLES, REPLY).mean(1)
     clipped = ((means < -3e-4) | (means > 4e-4)).float().mean()
     token, sample = (it.square().mean().sqrt().item() for it in (log_ratios, means))
     print(f"{name}: rms {token:.4f} a token and {sample:.5f} a sample; GSPO clips {clipped:.2f}")
-    return token
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("shape", "replay"), [("GEMMA3_1B", False), ("QWEN3_5_SLICE", True)])
-def test_taking_old_logprobs_without_gradients_adds_no_noise(tmp_path, shape, replay):
-    """Compiled blocks round differently without. But so do all blocks after the least update."""
+@pytest.mark.parametrize(
+    ("shape", "replay"), [("GEMMA3_1B", False), ("QWEN3_5_SLICE", True), ("NEMOTRON_SLICE", False)]
+)
+def test_unchanged_weights_give_a_ratio_of_exactly_one(tmp_path, shape, replay):
+    """It also prints the noise after the least update, which makes every block round anew."""
     trainer = make_trainer(
         real_shapes.save_random_model(tmp_path / "model", getattr(real_shapes, shape)),
         "cuda:0",
@@ -53,8 +53,7 @@ def test_taking_old_logprobs_without_gradients_adds_no_noise(tmp_path, shape, re
     )
     batch = batch_of([(20 + 3 * it, REPLY) for it in range(SAMPLES)], vocab=100_000)
     micro_batches = (with_random_experts(batch, trainer.model) if replay else batch).split(4)
-    old = trainer.logprobs(micro_batches, Sampling()).sampled
+    old = trainer.old_logprobs(micro_batches, Sampling()).sampled
     before, after = (logprobs_of_an_update(trainer, micro_batches) for _ in range(2))
-    noise("before the update", before - old)
-    unavoidable = noise("after it, had `old` come from a pass with gradients", after - before)
-    assert noise("after it", after - old) < 1.2 * unavoidable
+    print_noise("after an update at a rate of 1e-8", after - old)
+    assert torch.equal(before, old) and not torch.equal(after, old)

@@ -54,10 +54,14 @@ def test_the_generators_experts_fit_every_turn(tmp_path, shape):
     assert all(it["train/avg_turns_per_sample"] > 1 for it in metrics(tmp_path).values())
 
 
-def test_the_gspo_recipes_shape_is_seldom_clipped_while_its_weights_stand_still(tmp_path):
-    """That does not hold for every model: test_ratio_noise.py measures why."""
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [("GEMMA3_1B", ()), ("QWEN3_5_SLICE", (REPLAY,))],
+    ids=["GEMMA3_1B", "QWEN3_5_SLICE"],
+)
+def test_gspo_clips_nothing_while_the_weights_stand_still(tmp_path, shape, settings):
     grpo(
-        *(*write_job(tmp_path, "QWEN3_5_SLICE"), *SMALL, REPLAY),
+        *(*write_job(tmp_path, shape), *SMALL, *settings),
         "loss_fn={sequence_level_importance_ratios: true, token_level_loss: false}",
         "loss_fn={ratio_clip_min: 3.0e-4, ratio_clip_max: 4.0e-4}",
         "policy={train_global_batch_size: 16, optimizer: {kwargs: {lr: 0}}}",
@@ -65,7 +69,7 @@ def test_the_gspo_recipes_shape_is_seldom_clipped_while_its_weights_stand_still(
     )
     rates = [it["train/probs_ratio_clamped_rate"] for it in metrics(tmp_path).values()]
     print(f"clipped at a rate of 0: {rates}")
-    assert max(rates) < 0.05
+    assert max(rates) == 0
 
 
 def test_reward_rises_in_conversations(config_file, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nemo_rl.algorithms.grpo import GRPO
+from nemo_rl.algorithms.loss import GRPOLoss
 from nemo_rl.config.load import load_config
 from nemo_rl.kernels.logprobs import Logprobs
 from nemo_rl.kernels.sampling import Sampling
@@ -21,13 +22,17 @@ def test_only_later_updates_take_old_logprobs_from_a_pass_of_their_own(config_fi
     asked = []
 
     def logprobs(batch, sampling, reference=False):
-        asked.extend([] if reference else batch.lengths.tolist())
         return Logprobs(targets(batch), -targets(batch), targets(batch) > 20)
 
+    def old_logprobs(batch, sampling):
+        asked.extend(batch.lengths.tolist())
+        return logprobs(batch, sampling)
+
     config = load_config(config_file, [f"policy.train_global_batch_size={size}"])
-    run = GRPO(config, SimpleNamespace(logprobs=logprobs), None, [], None, None, None)
+    policy = SimpleNamespace(logprobs=logprobs, old_logprobs=old_logprobs)
+    run = GRPO(config, policy, None, [], None, None, None)
     batch = random_batch(4, 4)
-    first, *later = batches = run._for_updates(batch, Sampling())
+    first, *later = batches = run._for_updates(batch, Sampling(), GRPOLoss(config.loss_fn))
 
     assert [len(it) for it in batches] == [size] * (16 // size)
     assert torch.equal(torch.cat([it.reference_logprobs for it in batches]), -targets(batch))

@@ -17,6 +17,7 @@ FAMILIES = [
         swaps={"NemotronHMamba2Mixer": Mamba2, "NemotronHExperts": PlainExperts},
         routers={"NemotronHTopkRouter": "sigmoid"},
         norms={"NemotronHRMSNorm": "plain"},
+        float32_weights=(".A_log", ".dt_bias", ".D", ".e_score_correction_bias"),
         not_in_peft=("out_proj",),
         refused=("sliding_window",),
         prefixes=(Prefixes("backbone."), Prefixes()),

@@ -18,6 +18,7 @@ _DENSE = Family(
     swaps={"Qwen3_5GatedDeltaNet": GatedDeltaNet},
     norms={"Qwen3_5RMSNorm": "zero-centred"},
     gates=("in_proj_a", "in_proj_b", "shared_expert_gate"),
+    float32_weights=(".A_log", ".dt_bias", ".linear_attn.norm.weight"),
     prefixes=(Prefixes("model.language_model."), Prefixes()),
     tower=QwenTower,
     towers={"model.visual.": "visual"},

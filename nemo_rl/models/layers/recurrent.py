@@ -95,6 +95,6 @@ class Mamba2(RecurrentMixer):
             (value * step[..., None]).to(value.dtype),
             decay=-self.A_log.float().exp() * step,
         )
-        output = self._scanned(scan, row).addcmul(value, self.D[:, None])
+        output = self._scanned(scan, row).addcmul(value, self.D[:, None]).to(value.dtype)
         projected: Tensor = self.out_proj(self.norm(output.flatten(1), gate))
         return projected[None]

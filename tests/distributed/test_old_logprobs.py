@@ -1,0 +1,76 @@
+"""Unchanged weights give a ratio of exactly 1, in a step's later updates too."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.policy import group
+from tests import tiny
+from tests.distributed.ranks import (
+    WITH_MOMENTUM,
+    as_on_a_gpu,
+    axes,
+    make_trainer,
+    my_share,
+    run_on_ranks,
+    update,
+    whole_state,
+)
+from tests.oracle import random_batch, weighted_likelihood
+
+
+def policy_around(trainer):
+    """The controller's `Policy`, calling one trainer in this process."""
+    worker = SimpleNamespace(call=lambda method, *args: method(trainer, *args))
+    cluster = SimpleNamespace(spawn=lambda *_: worker, nodes=[SimpleNamespace(gpu_ids=[])])
+    policy = group.Policy(cluster, trainer.config, [(0, 0)])
+    policy.budgets, policy._shares_prompts = SimpleNamespace(train=90, logprob=400), True
+    group.results = list
+    return policy
+
+
+def _gaps_in_an_update(folder):
+    as_on_a_gpu()
+    policy, gaps = policy_around(make_trainer(folder, precision="bfloat16")), []
+    batch = replace(random_batch(4, 4, longest=30), inert=torch.arange(16) % 3 == 0)
+    batch = replace(batch, old_logprobs=policy.old_logprobs(batch, Sampling(0.7)).sampled)
+
+    def objective(logprobs, micro_batch):
+        gaps.append(logprobs.sampled.detach() - micro_batch.old_logprobs)
+        return weighted_likelihood(logprobs, micro_batch)
+
+    policy._update(batch, Sampling(0.7), objective)
+    return torch.cat(gaps), policy.logprobs(batch, Sampling(0.7)).sampled - batch.old_logprobs
+
+
+def test_old_logprobs_are_those_of_the_update_bit_for_bit(tmp_path):
+    folder = tiny.save_model(tmp_path, "gemma3_text", num_hidden_layers=2)
+    ((gaps, gaps_without_gradients),) = run_on_ranks(1, _gaps_in_an_update, folder)
+    assert len(gaps) == len(gaps_without_gradients) and not gaps.any()
+    assert gaps_without_gradients.any()
+
+
+def _two_updates(folder, settings, takes_old_logprobs):
+    trainer = make_trainer(folder, dtensor_cfg=settings, optimizer=WITH_MOMENTUM)
+    for seed in (0, 1):
+        batch = random_batch(4, 2, seed)
+        if takes_old_logprobs:
+            trainer.old_logprobs(my_share(trainer, batch, 24), Sampling())
+        update(trainer, batch)
+    return whole_state(trainer)
+
+
+def _with_and_without(folder, settings):
+    return [_two_updates(folder, settings, takes) for takes in (True, False)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"), [(1, axes()), (2, axes(ep=2, activation_checkpointing=True))]
+)
+def test_a_pass_that_gets_no_backward_pass_leaves_no_trace(tmp_path, ranks, settings):
+    folder = tiny.save_model(tmp_path, "qwen3_moe")
+    with_old, without = run_on_ranks(ranks, _with_and_without, folder, settings)[0]
+    torch.testing.assert_close(with_old, without, rtol=0, atol=0)
