@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from nemo_rl.checkpoint.export import export_model
+from nemo_rl.checkpoint.from_checkpoint import open_weights
 from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
@@ -25,15 +26,17 @@ __all__ = [
 
 
 def open_model(name: str) -> tuple[CausalLM, Pretrained]:
-    """A hub name or folder as a model on the meta device, and the weights to `load_into` it."""
+    """Open a hub name, folder or checkpoint as a model on the meta device, and its weights."""
     folder = fetch(name, "name", weights=True)
-    weights = Pretrained.open(folder, ModelConfig.read(folder, {}))
+    weights = open_weights(folder, ModelConfig.read(folder, {}))
     return CausalLM(weights.config.parsed, float32_weights=weights.float32_weights), weights
 
 
-def save_model(model: CausalLM, weights: Pretrained, folder: str | Path) -> None:
+def save_model(
+    model: CausalLM, weights: Pretrained, folder: str | Path, dtype: str | None = None
+) -> None:
     """A Hugging Face folder like that of `weights`. `state_dict` has only this rank's pieces."""
-    export_model(model, weights, Path(folder).resolve())
+    export_model(model, weights, Path(folder).resolve(), dtype)
 
 
 def clip_grad_norm(model: CausalLM, max_norm: float) -> float:

@@ -146,5 +146,5 @@ def _export(arguments: argparse.Namespace) -> None:
     from nemo_rl.checkpoint.export import export, export_adapter
 
     write = export_adapter if arguments.adapter else export
-    write(arguments.checkpoint, arguments.target)
-    print(f"Exported to {arguments.target}")
+    dtype = write(arguments.checkpoint, arguments.target, arguments.dtype, arguments.base_model)
+    print(f"Exported to {arguments.target} in {dtype}")

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from nemo_rl.checkpoint.hub import fetch
+from nemo_rl.checkpoint.from_checkpoint import open_weights
+from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.checkpoint.untrained import Untrained
@@ -61,7 +62,7 @@ def read_inputs(
     share = _share_that_fits(config, model, device_type)
     if policy.tokenizer.name not in (None, policy.model_name):
         folder = fetch(policy.tokenizer.name or "", "policy.tokenizer.name")
-    chat = Chat(folder, policy.tokenizer, processor)
+    chat = Chat(tokenizer_folder(folder), policy.tokenizer, processor)
     train, validation = read_rows(config, model, chat)
 
     if not (processor.is_needed or policy.freeze_vision_tower):
@@ -77,7 +78,7 @@ def read_inputs(
         share = _share_that_fits(config, model, device_type)
     folder = fetch(policy.model_name, "policy.model_name", weights=not is_new)
     seed = config.schedule.seed
-    source = Untrained.draw(folder, model, seed) if is_new else Pretrained.open(folder, model)
+    source = Untrained.draw(folder, model, seed) if is_new else open_weights(folder, model)
     return Inputs(config, device_type, source, share, chat, train, validation)
 
 

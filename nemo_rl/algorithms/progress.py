@@ -9,14 +9,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic
 
+from nemo_rl.algorithms.experiment import TRAINING_ROWS, identify_experiment
 from nemo_rl.algorithms.inputs import Inputs
-from nemo_rl.algorithms.resuming import check_resumable
+from nemo_rl.algorithms.resuming import check_resumable, check_same_experiment
+from nemo_rl.checkpoint.description import describe_source
 from nemo_rl.checkpoint.disk import writing
-from nemo_rl.checkpoint.export import describe_source, export
+from nemo_rl.checkpoint.export import export
 from nemo_rl.checkpoint.store import (
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    TOKENIZER_FOLDER,
     CheckpointStore,
     TrainingInfo,
-    read_training_info,
+    verify_step,
     write_training_info,
 )
 from nemo_rl.cluster.signals import StopRequest
@@ -51,6 +56,8 @@ class Progress(Generic[Row]):
         self._saved_step: int | None = None
         self.run_id = uuid.uuid4().hex[:12]
         self.tokens_that_fit: int | None = None
+        self._experiment = identify_experiment(inputs) if store else {}
+        self._inherited_steps = 0
         self.rewind()
 
     def rewind(self) -> None:
@@ -116,33 +123,47 @@ class Progress(Generic[Row]):
 
     def _write(self, folder: Path, policy: Policy, metrics: Mapping[str, float]) -> None:
         policy.save(folder / "policy", self._config.checkpointing.save_optimizer)
-        self._inputs.chat.tokenizer.save_pretrained(folder / "policy" / "tokenizer")
-        describe_source(self._inputs.source, folder / "policy")
-        (folder / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
+        self._inputs.chat.tokenizer.save_pretrained(folder / "policy" / TOKENIZER_FOLDER)
+        describe_source(self._inputs.source, folder / "policy", self._config.policy.precision)
+        (folder / CONFIG_FILE).write_text(to_yaml(self._config), encoding="utf-8")
         info = TrainingInfo(
             step=self.step,
             epoch=self.rows.epoch,
             prompts_drawn=self.rows.drawn,
             tokens_carried=self.rows.carried,
             model_fingerprint=self._inputs.source.fingerprint,
-            data_fingerprint=self.rows.fingerprint,
+            data_fingerprint=self._order_fingerprint(FORMAT_VERSION),
             tokens_that_fit=policy.tokens_that_fit,
             run_id=self.run_id,
             metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
+            experiment=self._experiment,
+            inherited_steps=self._inherited_steps,
         )
         write_training_info(folder, info)
         if self._config.checkpointing.save_consolidated:
-            export(folder, folder / "policy" / "consolidated")
+            dtype = export(folder, folder / "policy" / "consolidated")
+            log.info("Exported step %d to its policy/consolidated in %s.", self.step, dtype)
 
     def _resume(self, folder: Path) -> None:
-        info = read_training_info(folder)
+        info = verify_step(folder)
         check_resumable(folder, info, self._inputs)
+        has_same_order = info.data_fingerprint == self._order_fingerprint(info.format_version)
+        self._inherited_steps = check_same_experiment(
+            folder, info, self._config, self._experiment, has_same_order
+        )
         self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
         self.run_id = info.run_id or self.run_id
         self.rows.position = Position(info.epoch, info.prompts_drawn, info.tokens_carried)
-        if info.data_fingerprint != self.rows.fingerprint:
+        if not has_same_order:
             log.warning("The rows or their order have changed, so this epoch starts again.")
             self.rows.position = Position(info.epoch)
+
+    def _order_fingerprint(self, format_version: int) -> str:
+        """Differs if a saved position would point at other rows."""
+        if format_version == 1:
+            return self.rows.fingerprint
+        form = "joined" if isinstance(self.rows, JoinedStream) else "whole"
+        return f"{self._experiment[TRAINING_ROWS]} {form} {self.rows.seed}"
 
 
 def _stream(rows: Selection[Any], config: Config) -> RowStream[Any]:

@@ -1,18 +1,20 @@
 """Whether a run may go on from a checkpoint."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from nemo_rl.algorithms.experiment import changes_since_format_1
 from nemo_rl.algorithms.inputs import Inputs
-from nemo_rl.checkpoint.export import holds_tower, lora_of
-from nemo_rl.checkpoint.store import TrainingInfo
+from nemo_rl.checkpoint.description import read_description
+from nemo_rl.checkpoint.store import TrainingInfo, read_saved_config
 from nemo_rl.config.load import to_yaml
+from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import without_secrets
 from nemo_rl.errors import UserError
-from nemo_rl.files import read_text
 from nemo_rl.models.lora import Lora
 
 log = logging.getLogger(__name__)
@@ -21,11 +23,15 @@ log = logging.getLogger(__name__)
 def check_resumable(folder: Path, info: TrainingInfo, inputs: Inputs[Any, Any]) -> None:
     """Refuses a checkpoint that would mean something else to this run, and warns of the rest."""
     config, policy, source = inputs.config, inputs.config.policy, inputs.source
-    before = yaml.safe_load(read_text(folder / "config.yaml"))
+    before = read_saved_config(folder)
+    description = read_description(folder / "policy")
     saved = before["policy"]
     afresh = "set checkpointing.checkpoint_dir to start a new run"
     if config.algorithm not in before:
-        raise UserError(f"{folder} is not from nemo-rl {config.algorithm}; {afresh}")
+        raise UserError(
+            f"{folder} is not from nemo-rl {config.algorithm}; {afresh}, and to start that "
+            f"from this checkpoint's weights, set policy.model_name={folder}"
+        )
     if (init := saved.get("init", "pretrained")) != policy.init:
         raise UserError(f"{folder} was trained with policy.init={init}; set that, or {afresh}")
     if info.model_fingerprint != source.fingerprint:
@@ -45,13 +51,13 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: Inputs[Any, Any]) 
             f"{folder} was trained with policy.hf_config_overrides="
             f"{saved['hf_config_overrides']}; restore that, or {afresh}"
         )
-    if _adapters(lora_of(folder / "policy")) != _adapters(source.config.lora):
+    if _adapters(description.lora) != _adapters(source.config.lora):
         raise UserError(
             f"{folder} was trained with policy.dtensor_cfg.lora_cfg="
             f"{saved['dtensor_cfg']['lora_cfg']}, and this run's adapters differ; restore "
             f"that, or {afresh}"
         )
-    if holds_tower(folder / "policy") == (source.config.tower == "absent"):
+    if description.holds_tower == (source.config.tower == "absent"):
         raise UserError(
             f"of {folder} and this run, only one has a vision tower; restore "
             f"policy.freeze_vision_tower and whether the rows have images, or {afresh}"
@@ -63,8 +69,40 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: Inputs[Any, Any]) 
             f"{folder} holds the state of {saved['optimizer']['name']}, not of "
             f"{policy.optimizer.name}; {afresh}"
         )
-    if changed := _differences(before, yaml.safe_load(to_yaml(config))):
-        log.warning("These keys differ from those of %s: %s", folder, ", ".join(changed))
+
+
+def check_same_experiment(
+    folder: Path,
+    info: TrainingInfo,
+    config: Config,
+    experiment: Mapping[str, str],
+    has_same_order: bool,
+) -> int:
+    """Refuse another experiment's checkpoint, unless the user has asked to go on from it.
+
+    Returns the last step whose checkpoint this run must leave alone.
+    """
+    before, after = read_saved_config(folder), yaml.safe_load(to_yaml(config))
+    if info.format_version == 1:
+        changes = changes_since_format_1(before, after, has_same_order)
+    else:
+        changes = [part for part in experiment if experiment[part] != info.experiment.get(part)]
+    is_allowed = config.checkpointing.resume_with_changes
+    if changes and not is_allowed:
+        parts = " and its ".join(changes)
+        raise UserError(
+            f"{folder} is from another experiment, which differs in its {parts}. "
+            "Set checkpointing.checkpoint_dir to a new folder to start a new run, or "
+            "checkpointing.resume_with_changes=true to go on from this checkpoint and keep it"
+        )
+    if keys := _differences(before, after):
+        log.warning("These keys differ from those of %s: %s", folder, ", ".join(keys))
+    # Newly set, the key may be for a change that no hash shows, such as to a judge's server.
+    was_allowed = before["checkpointing"].get("resume_with_changes")
+    if changes or (is_allowed and not was_allowed):
+        log.info("Checkpoints up to step %d will be kept, and not ranked.", info.step)
+        return info.step
+    return info.inherited_steps
 
 
 def _adapters(lora: Lora | None) -> object:

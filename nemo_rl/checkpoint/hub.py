@@ -6,6 +6,13 @@ import httpx
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
+from nemo_rl.checkpoint.store import (
+    MODEL_FOLDER,
+    TOKENIZER_FOLDER,
+    is_step_folder,
+    step_folder_of,
+    verify_step,
+)
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
 
@@ -14,8 +21,14 @@ _WEIGHTS = ["model*.safetensors"]
 
 
 def fetch(name: str, key: str, weights: bool = False) -> Path:
-    """The folder for `name`, the value of the config key `key`; downloaded if it is a hub name."""
+    """The folder for `name`, the value of the config key `key`; downloaded if it is a hub name.
+
+    For a checkpoint's step folder, it is the folder inside that holds the model's config.
+    """
     folder = expanded(name)
+    if is_step_folder(folder):
+        verify_step(folder)
+        return folder.resolve() / "policy" / MODEL_FOLDER
     if folder.is_dir():
         return folder.resolve()
     try:
@@ -28,3 +41,10 @@ def fetch(name: str, key: str, weights: bool = False) -> Path:
         raise UserError(
             f"{key}={name} is not a folder here, and the Hugging Face hub did not give it: {reason}"
         ) from error
+
+
+def tokenizer_folder(model_folder: Path) -> Path:
+    """Where the tokenizer of a folder from `fetch` is. A checkpoint keeps it apart."""
+    return (
+        model_folder.with_name(TOKENIZER_FOLDER) if step_folder_of(model_folder) else model_folder
+    )

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
 from nemo_rl.checkpoint.state import read_weights
@@ -14,7 +15,12 @@ CONFIG_FILE = "adapter_config.json"
 
 
 def write_adapter(
-    lora: Lora, weights: Path, model_config: dict[str, object], base: str, folder: Path
+    lora: Lora,
+    weights: Path,
+    model_config: dict[str, object],
+    base: str,
+    folder: Path,
+    dtype: torch.dtype,
 ) -> None:
     """`base` is the name of the starting model, and `model_config` is its config.json."""
     model_type = str(model_config["model_type"])
@@ -28,7 +34,7 @@ def write_adapter(
     paths = {layer: body + layer.removeprefix("model.") for layer in lora.layers}
     trained = read_weights(weights, set(lora.weights))
     tensors = {
-        f"base_model.model.{path}.lora_{letter}.weight": trained[name]
+        f"base_model.model.{path}.lora_{letter}.weight": trained[name].to(dtype)
         for layer, path in paths.items()
         for letter, name in zip("AB", lora.factors(f"{layer}.weight"), strict=True)
     }

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -97,25 +97,23 @@ class Pretrained:
         parts = {name: place for name, place in self.trained.items() if place.weight == weight}
         ends = torch.stack([torch.tensor(place.box).sum(0) for place in parts.values()])
         whole = torch.empty(ends.amax(0).tolist())
-        with self._readers(parts) as readers:
-            for name, place in parts.items():
-                everything = (slice(None),) * len(place.shape)
-                place.of(whole).copy_(readers[name].get_slice(name)[everything])
+        for name, tensor in self._read(list(parts)).items():
+            parts[name].of(whole).copy_(tensor)
         return whole
 
     def frozen_folder(self, policy_folder: Path) -> Path:
         """Where an export finds the tensors that are not trained, seen from a checkpoint."""
         return self.folder
 
-    @contextmanager
-    def _readers(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
-        """The open file of each tensor."""
-        files = {name: self.tensors[name].file for name in names}
-        with ExitStack() as stack:
-            opened = {
-                it: stack.enter_context(_opened(self.folder / it)) for it in {*files.values()}
+    def _read(self, names: list[str]) -> dict[str, torch.Tensor]:
+        with self._readers(names) as readers:
+            return {
+                name: readers[name].get_slice(name)[(slice(None),) * len(self.tensors[name].shape)]
+                for name in names
             }
-            yield {name: opened[file] for name, file in files.items()}
+
+    def _readers(self, names: Iterable[str]) -> AbstractContextManager[dict[str, Any]]:
+        return _opened_files(self.folder, {name: self.tensors[name].file for name in names})
 
     def _check_unquantized(self) -> None:
         for name in self.trained:
@@ -158,8 +156,10 @@ class Pretrained:
                 )
 
 
-def fingerprint_of(folder: Path) -> str:
-    return _fingerprint(_read_headers(folder)[1])
+def identify(folder: Path) -> tuple[str, dict[str, StoredTensor]]:
+    """The fingerprint of the model in `folder`, and its tensors."""
+    tensors, first_rows = _read_headers(folder)
+    return _fingerprint(first_rows), tensors
 
 
 def _fingerprint(first_rows: Mapping[str, str]) -> str:
@@ -196,7 +196,17 @@ def _opened(path: Path) -> Iterator[Any]:
         yield reader
 
 
-def read_tensor(path: Path, name: str) -> torch.Tensor:
-    with _opened(path) as reader:
-        tensor: torch.Tensor = reader.get_tensor(name)
-    return tensor
+def read_tensors(
+    folder: Path, stored: Mapping[str, StoredTensor], names: Iterable[str]
+) -> dict[str, torch.Tensor]:
+    """The tensors `names`, from the files in `folder` that `stored` gives for them."""
+    with _opened_files(folder, {name: stored[name].file for name in names}) as readers:
+        return {name: reader.get_tensor(name) for name, reader in readers.items()}
+
+
+@contextmanager
+def _opened_files(folder: Path, files: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    """The open file of each tensor."""
+    with ExitStack() as stack:
+        opened = {file: stack.enter_context(_opened(folder / file)) for file in {*files.values()}}
+        yield {name: opened[file] for name, file in files.items()}

@@ -10,14 +10,21 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.optim import Optimizer
 
+from nemo_rl.checkpoint.checksums import (
+    checksums_of,
+    damaged_shards,
+    refuse_damaged,
+    write_checksums,
+)
 from nemo_rl.checkpoint.disk import system_error, writing
 from nemo_rl.checkpoint.planners import BoxLoader, BoxSaver
 from nemo_rl.errors import UserError
@@ -25,18 +32,28 @@ from nemo_rl.models.lora import Lora
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.parallel.pieces import Held, Piece
 
+T = TypeVar("T")
+
 
 def save_weights(model: Parallelizable, folder: Path, lora: Lora | None = None) -> None:
     _save(_weights(model, lora), folder)
 
 
 def load_weights(model: Parallelizable, folder: Path, lora: Lora | None = None) -> None:
+    _verify(folder)
+    load_shards(_weights(model, lora), folder)
+
+
+def load_shards(shards: dict[str, Held], folder: Path) -> None:
+    """Fill this rank's part of each named weight, from a folder that has been verified."""
     with _reading(folder):
-        dcp.load(_weights(model, lora), checkpoint_id=folder, planner=BoxLoader())
+        dcp.load(shards, checkpoint_id=folder, planner=BoxLoader())
 
 
 def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
     """The whole tensors `names`, in a process that has no process group."""
+    if not names:
+        return {}
     stored = dict(_stored(folder))
     state = {name: _empty(stored[name]) for name in names}
     with _reading(folder), warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -52,6 +69,7 @@ def save_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
 
 
 def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
+    _verify(folder)
     parameters = dict(model.named_parameters())
     for key, stored in _stored(folder):
         name, _, entry = key.partition("/")
@@ -107,6 +125,22 @@ def _save(state: dict[str, Any], folder: Path) -> None:
             dcp.save(state, storage_writer=_Writer(folder), planner=BoxSaver())
         except dcp.CheckpointException as error:
             raise next(iter(error.failures.values()))[0] from None
+        own = [*folder.glob(f"__{dist.get_rank()}_*.distcp")]
+        if dist.get_rank() == 0:
+            own.append(folder / ".metadata")
+        checksums = dict(_from_all_ranks([*checksums_of(folder, own).items()]))
+        if dist.get_rank() == 0:
+            write_checksums(folder, checksums)
+
+
+def _verify(folder: Path) -> None:
+    refuse_damaged(_from_all_ranks(damaged_shards(folder, dist.get_rank(), dist.get_world_size())))
+
+
+def _from_all_ranks(entries: list[T]) -> list[T]:
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, entries)
+    return [entry for ranks_entries in gathered for entry in ranks_entries]
 
 
 @contextmanager

@@ -6,16 +6,27 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Self
 
+import yaml
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
+from nemo_rl.checkpoint.checksums import (
+    CHECKSUMS_FILE,
+    checksums_of,
+    damaged_files,
+    refuse_damaged,
+    write_checksums,
+)
 from nemo_rl.checkpoint.disk import flush_to_disk
 from nemo_rl.config.run import CheckpointingConfig
 from nemo_rl.errors import UserError
 from nemo_rl.files import make_folder, read_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+MODEL_FOLDER, TOKENIZER_FOLDER = "model", "tokenizer"  # Both are inside policy/.
+CONFIG_FILE = "config.yaml"
 _INFO_FILE = "training_info.json"
 
 
@@ -37,6 +48,34 @@ class TrainingInfo(BaseModel):
     """Shared by the parts of a resumed run, and its id in wandb."""
     metrics: dict[str, float]
     """The step's finite metrics, for ranking."""
+    experiment: dict[str, str] = {}
+    """A hash of each part of what is being run, such as its reward. Format 1 has none."""
+    inherited_steps: int = 0
+    """Checkpoints up to this step are another experiment's, and are never ranked or pruned."""
+
+    @classmethod
+    def without_a_run(cls, model_fingerprint: str) -> Self:
+        """For weights that are saved only in order to be exported."""
+        return cls(
+            step=0,
+            epoch=0,
+            prompts_drawn=0,
+            model_fingerprint=model_fingerprint,
+            data_fingerprint="",
+            tokens_that_fit=None,
+            metrics={},
+        )
+
+
+def is_step_folder(folder: Path) -> bool:
+    return (folder / _INFO_FILE).is_file()
+
+
+def step_folder_of(model_folder: Path) -> Path | None:
+    """The checkpoint whose policy/model this is, if any."""
+    step_folder = model_folder.parent.parent
+    is_inside = model_folder == step_folder / "policy" / MODEL_FOLDER
+    return step_folder if is_inside and is_step_folder(step_folder) else None
 
 
 def read_training_info(step_folder: Path) -> TrainingInfo:
@@ -46,14 +85,34 @@ def read_training_info(step_folder: Path) -> TrainingInfo:
     try:
         stated = json.loads(read_text(path))
         version = stated.get("format_version")
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise UserError(
-                f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}; "
-                "it was written by a later release or by another program"
+                f"{path} has format_version {version}, and this release reads 1 to "
+                f"{FORMAT_VERSION}; it was written by a later release or by another program"
             )
         return TrainingInfo.model_validate(stated)
-    except (json.JSONDecodeError, ValidationError) as error:
+    except (json.JSONDecodeError, AttributeError, ValidationError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
+
+
+def read_saved_config(step_folder: Path) -> dict[str, Any]:
+    """The run's config as plain data, since an earlier release may have had other keys."""
+    path = step_folder / CONFIG_FILE
+    try:
+        config = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is damaged: it is not YAML") from error
+    if not isinstance(config, dict) or "policy" not in config:
+        raise UserError(f"{path} is damaged: it has no policy section")
+    return config
+
+
+def verify_step(step_folder: Path) -> TrainingInfo:
+    """Check the files beside the shards. The shards are checked by whoever reads them."""
+    info = read_training_info(step_folder)
+    if info.format_version > 1 or (step_folder / CHECKSUMS_FILE).exists():
+        refuse_damaged(damaged_files(step_folder))
+    return info
 
 
 def ranking_metric(config: CheckpointingConfig) -> str | None:
@@ -115,6 +174,8 @@ class CheckpointStore:
         if self._config.keep_top_k is None:
             return
         steps, metric = self._numbered("step_"), ranking_metric(self._config)
+        inherited = read_training_info(steps[max(steps)]).inherited_steps
+        steps = {step: folder for step, folder in steps.items() if step > inherited}
         sign = 1 if self._config.higher_is_better else -1
 
         def merit(step: int) -> tuple[bool, float, int]:
@@ -128,4 +189,14 @@ class CheckpointStore:
 
 
 def write_training_info(step_folder: Path, info: TrainingInfo) -> None:
+    """Write this last, since it also records the checksums of the other files.
+
+    They leave out config.yaml, which users may edit, and the optimizer, which they may delete.
+    """
     (step_folder / _INFO_FILE).write_text(info.model_dump_json(indent=2))
+    policy = step_folder / "policy"
+    files = [step_folder / _INFO_FILE, *policy.glob(f"weights/{CHECKSUMS_FILE}")]
+    for path in policy.rglob("*"):
+        if path.is_file() and path.relative_to(policy).parts[0] not in ("weights", "optimizer"):
+            files.append(path)
+    write_checksums(step_folder, checksums_of(step_folder, files))

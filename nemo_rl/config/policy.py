@@ -108,7 +108,7 @@ class SchedulerEntry(Section):
 
 class PolicyConfig(Section):
     model_name: Name
-    """Hub name or folder of a model with safetensors weights."""
+    """Hub name or folder of a model with safetensors weights, or a checkpoint's step folder."""
     init: Literal["pretrained", "random"] = "pretrained"
     """random draws new weights from the run's seed, and needs only a config and a tokenizer."""
     hf_config_overrides: dict[str, Any] = {}

@@ -45,6 +45,8 @@ class CheckpointingConfig(Section):
     """Also export each checkpoint to its policy/consolidated."""
     save_optimizer: bool = True
     """Without the optimizer's state, a resumed run is not exact."""
+    resume_with_changes: bool = False
+    """Resume although the rows, reward or seed differ. Earlier checkpoints are then all kept."""
 
     @field_validator("checkpoint_must_save_by")
     @classmethod

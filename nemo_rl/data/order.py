@@ -55,7 +55,7 @@ class RowStream(Generic[Row]):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Differs if a position would point at other rows."""
+        """The hash of the rows and their order by which format-1 checkpoints know their data."""
         return hashlib.sha256(str(self.seed).encode() + self.rows.digest).hexdigest()
 
     def steps_left(self, epochs: int) -> int:

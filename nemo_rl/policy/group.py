@@ -137,7 +137,7 @@ class Policy:
 
     def _update(self, batch: Batch, sampling: Sampling, objective: Objective) -> Update:
         shares = (self._dealt(batch, plan) for plan in self._plan_update(batch))
-        calls = [
+        calls: list[Pending[Update]] = [
             worker.call(PolicyWorker.update, with_grad, sampling, objective, forward_only)
             for worker, with_grad, forward_only in zip(self._workers, *shares, strict=True)
         ]

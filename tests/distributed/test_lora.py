@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from nemo_rl.checkpoint.export import describe_source, export, export_adapter
+from nemo_rl.checkpoint.description import describe_source
+from nemo_rl.checkpoint.export import export, export_adapter
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
-from nemo_rl.cli import main
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.sampling import Sampling
@@ -274,15 +274,6 @@ def test_a_sync_and_both_exports_are_the_model_that_was_trained(tmp_path, family
     assert not any("adapter" in name for name in sent)
     for name, place in places.items():
         torch.testing.assert_close(sent[name], place.of(weights[place.weight]))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("size", "warns"), [(1e-5, True), (0.1, False)])
-def test_a_merge_that_rounds_the_update_away_says_so(tmp_path, capsys, size, warns):
-    folder = tiny.save_model(tmp_path / "model", dtype=torch.bfloat16)
-    save_step(folder, tmp_path / "step", size=size)
-    assert main(["export", str(tmp_path / "step"), str(tmp_path / "merged")]) == 0
-    assert ("Rounding loses" in capsys.readouterr().err) == warns
 
 
 @pytest.mark.slow

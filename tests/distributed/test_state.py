@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nemo_rl.checkpoint.export import describe_source, export
+from nemo_rl.checkpoint.description import describe_source
+from nemo_rl.checkpoint.export import export
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
 from tests import tiny
 from tests.distributed.ranks import (
@@ -106,7 +107,7 @@ def test_a_checkpoint_resumes_under_another_layout_and_padding(tmp_path, family)
 
 def exported(folder, step):
     """The rest of a checkpoint, which the controller would write, and then its export."""
-    describe_source(open_source(folder), step / "policy")
+    describe_source(open_source(folder), step / "policy", "bfloat16")
     tiny.tokenizer().save_pretrained(step / "policy" / "tokenizer")
     place = {"step": 1, "epoch": 0, "prompts_drawn": 0, "tokens_that_fit": None, "metrics": {}}
     write_training_info(step, TrainingInfo(**place, model_fingerprint="", data_fingerprint=""))
@@ -128,7 +129,7 @@ def test_an_export_is_the_source_with_the_trained_values(tmp_path, family, legac
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": "a.B"}}))
     settings = for_family(family, tp=2)
-    trained = run_on_ranks(2, _train, folder, settings, None, [0], tmp_path)[0][0]
+    trained = run_on_ranks(2, _train, folder, settings, None, [0], tmp_path, "bfloat16")[0][0]
 
     result = exported(folder, tmp_path)
     written = stored(result)

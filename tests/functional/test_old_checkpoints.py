@@ -39,3 +39,27 @@ def test_it_exports_the_model_that_took_step_three(old):
     ids = torch.tensor([row["input_ids"] for row in read_lines(old / "rows.jsonl")[4:6]])
     loss = tiny.stock_model(old / "out")(ids, labels=ids).loss
     assert loss.item() == pytest.approx(losses(old)[3], rel=1e-4)
+
+
+def test_a_damaged_shard_of_it_is_not_exported(old, capsys):
+    shard = old / "saved/step_2/policy/weights/__0_0.distcp"
+    content = shard.read_bytes()
+    middle = len(content) // 2
+    shard.write_bytes(content[:middle] + bytes(range(200)) * 2 + content[middle + 400 :])
+    assert main(["export", str(old / "saved/step_2"), str(old / "out")]) == 2
+    assert f"{shard} is missing or damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("override", "part"),
+    [
+        ("sft.seed=1", "seed"),
+        ("data.train.data_path=others.jsonl", "training rows"),
+        ("data.validation.data_path=others.jsonl", "validation rows"),
+    ],
+)
+def test_another_experiment_cannot_take_it_over(old, monkeypatch, capsys, override, part):
+    monkeypatch.chdir(old)
+    tiny.write_rows(old / "others.jsonl", read_lines(old / "rows.jsonl")[1:])
+    assert main(["sft", "--config", "sft.yaml", override]) == 2
+    assert f"differs in its {part}. " in capsys.readouterr().err

@@ -62,5 +62,5 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 @pytest.mark.parametrize("stated", [{"format_version": 99}, {"total_steps": 3}])
 def test_another_format_is_refused(tmp_path, stated):
     (tmp_path / "training_info.json").write_text(json.dumps(stated))
-    with pytest.raises(UserError, match="this release reads 1"):
+    with pytest.raises(UserError, match="this release reads 1 to 2"):
         read_training_info(tmp_path)

@@ -1,0 +1,108 @@
+"""Checksums of a checkpoint's files, so that a damaged one is refused and never trained on.
+
+A folder's `checksums.json` maps relative paths to XXH3-128 hashes. Each folder of shards has its
+own, which the ranks fill and check side by side.
+"""
+
+import hashlib
+import io
+import json
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch.distributed.checkpoint import FileSystemReader
+
+from nemo_rl.errors import UserError
+from nemo_rl.files import read_json
+
+CHECKSUMS_FILE = "checksums.json"
+_THREADS = 8
+
+
+def checksums_of(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+    return {file.relative_to(folder).as_posix(): _checksum(file) for file in sorted(files)}
+
+
+def write_checksums(folder: Path, checksums: Mapping[str, str]) -> None:
+    (folder / CHECKSUMS_FILE).write_text(json.dumps(checksums, indent=2))
+
+
+def damaged_files(folder: Path, rank: int = 0, world_size: int = 1) -> list[Path]:
+    """Check this rank's share of the files that the folder's checksums cover."""
+    checks = {
+        folder / name: partial(_has_checksum, checksum)
+        for name, checksum in read_json(folder / CHECKSUMS_FILE).items()
+    }
+    return _failing(checks, rank, world_size)
+
+
+def damaged_shards(folder: Path, rank: int = 0, world_size: int = 1) -> list[Path]:
+    """The same for a folder that torch.distributed.checkpoint wrote.
+
+    Format 1 has no checksums of ours. But each tensor in a shard is a zip archive with a CRC,
+    which torch writes and does not check.
+    """
+    if (folder / CHECKSUMS_FILE).exists():
+        return damaged_files(folder, rank, world_size)
+
+    archives = defaultdict(list)
+    try:
+        for archive in FileSystemReader(folder).read_metadata().storage_data.values():
+            archives[folder / archive.relative_path].append(archive)
+    except Exception:  # A damaged pickle may fail in any way.
+        return [folder / ".metadata"]
+    checks = {file: partial(_has_intact_archives, inside) for file, inside in archives.items()}
+    return _failing(checks, rank, world_size)
+
+
+def refuse_damaged(files: list[Path]) -> None:
+    if files:
+        others = f" (and {len(files) - 1} more)" if len(files) > 1 else ""
+        raise UserError(
+            f"{files[0]}{others} is missing or damaged: it does not match the checksum that was "
+            "saved with it. Restore it from a copy, or move this checkpoint away to use an "
+            "earlier one"
+        )
+
+
+def _failing(
+    checks: Mapping[Path, Callable[[Path], bool]], rank: int, world_size: int
+) -> list[Path]:
+    def passes(file: Path) -> bool:
+        try:
+            return file.is_file() and checks[file](file)
+        except OSError as error:
+            raise UserError(f"cannot read {file}: {error.strerror}") from error
+
+    files = sorted(checks)[rank::world_size]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return [file for file, ok in zip(files, pool.map(passes, files), strict=True) if not ok]
+
+
+def _checksum(file: Path) -> str:
+    algorithm: Any = xxhash.xxh3_128
+    with file.open("rb") as stream:
+        return str(hashlib.file_digest(stream, algorithm).hexdigest())
+
+
+def _has_checksum(checksum: str, file: Path) -> bool:
+    return _checksum(file) == checksum
+
+
+def _has_intact_archives(archives: list[Any], file: Path) -> bool:
+    with file.open("rb") as stream:
+        for archive in archives:
+            stream.seek(archive.offset)
+            content = io.BytesIO(stream.read(archive.length))
+            try:
+                if zipfile.ZipFile(content).testzip():
+                    return False
+            except Exception:  # A damaged header may fail in any way.
+                return False
+    return True

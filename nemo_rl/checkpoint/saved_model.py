@@ -1,0 +1,156 @@
+"""The model that a checkpoint stands for, read under the names of its starting model."""
+
+import hashlib
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from math import prod
+from pathlib import Path
+
+from torch import Tensor
+
+from nemo_rl.checkpoint.checksums import damaged_shards, refuse_damaged
+from nemo_rl.checkpoint.description import read_description
+from nemo_rl.checkpoint.pretrained import StoredTensor, identify, read_tensors
+from nemo_rl.checkpoint.state import read_weights
+from nemo_rl.checkpoint.store import MODEL_FOLDER, is_step_folder, read_training_info, verify_step
+from nemo_rl.errors import UserError
+from nemo_rl.files import read_json
+from nemo_rl.models.families import family_of
+
+_Reader = Callable[[list[str]], dict[str, Tensor]]
+
+
+class SavedModel:
+    """Joins a checkpoint's weights with whatever it lacks from the starting model.
+
+    It lacks the tensors that the run did not hold, such as an unused vision tower, and with LoRA
+    everything but the adapters. `moved_base` is where the starting model is now, if it has moved.
+    """
+
+    def __init__(self, step_folder: Path, moved_base: Path | None = None) -> None:
+        self.step_folder, self.policy_folder = step_folder, step_folder / "policy"
+        self.weights_folder = self.policy_folder / "weights"
+        self._moved_base = moved_base
+        verify_step(step_folder)
+        refuse_damaged(damaged_shards(self.weights_folder))
+        self.description = read_description(self.policy_folder)
+        self.config = read_json(self.policy_folder / MODEL_FOLDER / "config.json")
+
+    @cached_property
+    def stored_dtype(self) -> str:
+        """The dtype in which the starting model held most of its weights."""
+        sizes: Counter[str] = Counter()
+        for name in self.description.places:
+            stored = self.description.tensors[name]
+            sizes[stored.dtype] += prod(stored.shape)
+        return sizes.most_common(1)[0][0]
+
+    @property
+    def lossless_dtype(self) -> str:
+        """The narrowest dtype that keeps what the run's forward pass saw.
+
+        That pass adds LoRA's update to a layer's output, so it is not rounded with the weight.
+        """
+        was_narrow = self.description.precision == "bfloat16" and not self.description.lora
+        if was_narrow and self.stored_dtype in ("bfloat16", "float16"):
+            return "bfloat16"
+        return "float32"
+
+    def tensors_in(self, dtype: str | None = None) -> dict[str, StoredTensor]:
+        """How an export in `dtype` holds each tensor. None is the lossless dtype."""
+        sensitive = family_of(self.config["model_type"]).float32_weights
+
+        def dtype_of(name: str, stored: str) -> str:
+            is_copied = dtype is None and name not in self.description.places
+            stays_wide = stored == "float32" and (
+                name.endswith(sensitive) or self.stored_dtype != "float32"
+            )
+            if is_copied or stays_wide or "float" not in stored:
+                return stored
+            return dtype or self.lossless_dtype
+
+        return {
+            name: replace(stored, dtype=dtype_of(name, stored.dtype))
+            for name, stored in self.description.tensors.items()
+        }
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Whole tensors, unrounded. They may share memory."""
+        places, lora = self.description.places, self.description.lora
+        names = list(names)
+        saved = [] if lora else [name for name in names if name in places]
+        weights = read_weights(self.weights_folder, {places[name].weight for name in saved})
+        tensors = {name: places[name].of(weights[places[name].weight]) for name in saved}
+        if lacking := [name for name in names if name not in tensors]:
+            tensors |= self._read_base(lacking)
+        if lora:
+            factors = {name: lora.factors(places[name].weight) for name in names if name in places}
+            needed = {factor for pair in factors.values() for factor in pair}
+            adapters = read_weights(self.weights_folder, needed)
+            for name, pair in factors.items():
+                if pair:
+                    down, up = (adapters[factor] for factor in pair)
+                    tensors[name] = lora.merged(tensors[name].float(), down, up)
+        return tensors
+
+    def by_file(self, names: Iterable[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """The same, for one of the starting model's files at a time, which bounds the memory."""
+        files = defaultdict(list)
+        for name in names:
+            files[self.description.tensors[name].file].append(name)
+        for file in sorted(files):
+            yield file, self.read(files[file])
+
+    def check_base(self) -> None:
+        """Fail now if the starting model is needed and cannot be found."""
+        description = self.description
+        if description.lora or description.tensors.keys() - description.places.keys():
+            _ = self._read_base
+
+    @cached_property
+    def _read_base(self) -> _Reader:
+        recorded, moved = self.description.base_folder, self._moved_base
+        if not recorded.is_absolute():
+            return partial(read_tensors, self.policy_folder / recorded, self.description.tensors)
+        reader = self._open_if_base(moved or recorded, None)
+        if not reader and moved and is_step_folder(recorded):
+            reader = self._open_if_base(recorded, moved)  # Its own starting model may have moved.
+        if not reader:
+            raise self._no_base()
+        return reader
+
+    def _open_if_base(self, folder: Path, moved_base: Path | None) -> _Reader | None:
+        expected = self.description.base_fingerprint
+        if is_step_folder(folder):
+            if fingerprint_of_step(folder) == expected:
+                return SavedModel(folder, moved_base).read
+        elif any(folder.glob("*.safetensors")):
+            fingerprint, stored = identify(folder)
+            if fingerprint == expected:
+                return partial(read_tensors, folder, stored)
+        return None
+
+    def _no_base(self) -> UserError:
+        description = self.description
+        if self._moved_base:
+            return UserError(
+                f"{self._moved_base} is not the model that {self.step_folder} was trained from, "
+                f"which was in {description.base_folder}"
+            )
+        held = "only adapters" if description.lora else "only the weights that were trained"
+        otherwise = ", or with --adapter" if description.lora else ""
+        return UserError(
+            f"{self.step_folder} holds {held}, and the model that it was trained from is no "
+            f"longer in {description.base_folder}; put it back, or run nemo-rl export with "
+            f"--base-model to say where it is now{otherwise}"
+        )
+
+
+def fingerprint_of_step(step_folder: Path) -> str:
+    """Tells checkpoints apart wherever they are stored."""
+    info = read_training_info(step_folder)
+    identity = [info.run_id, info.step, info.model_fingerprint, sorted(info.metrics.items())]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

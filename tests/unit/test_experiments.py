@@ -1,0 +1,127 @@
+"""A second experiment cannot take over the first one's checkpoints, and the first can go on."""
+
+import json
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from nemo_rl.algorithms import launch
+from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
+from nemo_rl.algorithms.progress import Progress
+from nemo_rl.checkpoint.store import CheckpointStore
+from nemo_rl.cli import main
+from nemo_rl.config.load import load_config
+from nemo_rl.tracking.timer import Timer
+from tests import tiny
+
+VALIDATION = "data.validation.data_path=val.jsonl"
+ALLOWED = "checkpointing.resume_with_changes=true"
+
+
+@pytest.fixture
+def run(config_file, monkeypatch):
+    """Takes a run's remaining steps with no model. Each saves, with the next of `accuracies`."""
+    monkeypatch.chdir(config_file.parent)
+    monkeypatch.setattr(launch, "open_cluster", lambda *_: pytest.fail("the run began"))
+    tiny.write_rows(config_file.with_name("val.jsonl"), [{"input": "say 7", "output": "7"}])
+
+    def take_steps(*overrides, accuracies=(0.9, 0.8)):
+        settings = [VALIDATION, "checkpointing={save_period: 1, keep_top_k: 2}", *overrides]
+        inputs, _ = read_grpo_inputs(load_config(config_file, settings))
+        progress = Progress(inputs, CheckpointStore(inputs.config.checkpointing), 0)
+        policy = SimpleNamespace(save=lambda folder, _: folder.mkdir(), tokens_that_fit=None)
+        drawn = []
+        for _, accuracy in zip(progress.steps(), accuracies, strict=True):
+            drawn.append([prompt.text for prompt in progress.rows.draw()])
+            with progress.saving(policy, {"validation/accuracy": accuracy}, Timer()):
+                pass
+        return drawn
+
+    return take_steps
+
+
+def kept(folder):
+    return sorted(int(path.name[5:]) for path in (folder / "results").glob("step_*"))
+
+
+def edit(name, old, new):
+    return lambda folder: (folder / name).write_text((folder / name).read_text().replace(old, new))
+
+
+def write(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize("steps", [2, 4], ids=["finished", "unfinished"])
+@pytest.mark.parametrize(
+    ("change", "overrides", "part"),
+    [
+        (edit("train.jsonl", '"143"', '"144"'), (), "training rows"),
+        (None, ("data.train.output_key=input",), "training rows"),
+        (write("p.txt", "now {}"), ("data.train.prompt_file=p.txt",), "training rows"),
+        (edit("val.jsonl", "say", "yell"), (), "validation rows"),
+        (None, ("data.validation=null",), "validation rows"),
+        (edit("reward.py", "isdigit", "isalpha"), (), "reward or environment"),
+        (None, ("data.default.env_name=math", "env.python.reward=null"), "reward or environment"),
+        (None, ("grpo.reward_scaling.enabled=true",), "reward or environment"),
+        (None, ("grpo.seed=1",), "seed"),
+    ],
+)
+def test_another_experiment_is_refused(run, config_file, capsys, change, overrides, part, steps):
+    run()
+    if change:
+        change(config_file.parent)
+    words = [VALIDATION, f"grpo.max_num_steps={steps}", *overrides]
+    assert main(["grpo", "--config", str(config_file), *words]) == 2
+    message = capsys.readouterr().err
+    assert f"differs in its {part}. " in message
+    assert "checkpointing.checkpoint_dir" in message and ALLOWED in message
+    assert kept(config_file.parent) == [1, 2]
+
+
+def move_files(folder):
+    (folder / "moved").mkdir()
+    rows = [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
+    lines = [f"{row['output']},{row['input']}\n" for row in rows]
+    (folder / "moved/rows.csv").write_text("".join(["output,input\n", *lines]))
+    for name in ("reward.py", "val.jsonl"):
+        shutil.move(folder / name, folder / "moved")
+    os.remove(folder / "train.jsonl")
+
+
+MOVED = (
+    "data.train.data_path=moved/rows.csv",
+    "data.validation.data_path=moved/val.jsonl",
+    "env.python.reward=moved.reward:digits",
+)
+
+
+@pytest.mark.parametrize(
+    ("change", "overrides"),
+    [
+        (None, ("policy.optimizer.kwargs.lr=1e-4", "cluster.gpus_per_node=2")),
+        (None, ("env.python.timeout_seconds=9", "policy.max_total_sequence_length=64")),
+        (edit("reward.py", "    return", "    # A comment.\n    return"), ()),
+        (move_files, MOVED),
+    ],
+)
+def test_the_same_experiment_goes_on_with_the_next_rows(run, tmp_path, change, overrides):
+    elsewhere = "checkpointing.checkpoint_dir=unbroken"
+    unbroken = run("grpo.max_num_steps=3", elsewhere, accuracies=[0] * 3)
+    run()
+    if change:
+        change(tmp_path)
+    assert run("grpo.max_num_steps=3", *overrides, accuracies=[0.95]) == unbroken[2:]
+    assert kept(tmp_path) == [1, 3]
+
+
+def test_a_run_with_changes_ranks_and_prunes_only_its_own_checkpoints(run, tmp_path):
+    run()
+    run("grpo.seed=1", ALLOWED, "grpo.max_num_steps=6", accuracies=[0.3, 0.1, 0.2, 0.0])
+    assert kept(tmp_path) == [1, 2, 3, 5, 6]
+    run("grpo.seed=1", ALLOWED, "grpo.max_num_steps=7", accuracies=[0.99])
+    assert kept(tmp_path) == [1, 2, 3, 7]
+    run("grpo.seed=1", "grpo.max_num_steps=8", accuracies=[1.0])
+    assert kept(tmp_path) == [1, 2, 7, 8]
