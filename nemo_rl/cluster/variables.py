@@ -30,6 +30,6 @@ def check_variables(policy: PolicyConfig) -> None:
 
 def log_variables(policy: PolicyConfig) -> None:
     for key, variables in _by_key(policy).items():
-        if shown := sorted(without_secrets(variables).items()):
+        if shown := sorted(without_secrets(variables, tuple(key.split("."))).items()):
             words = (f"{name}={it if it == HIDDEN else shlex.quote(it)}" for name, it in shown)
             log.info("Environment from %s: %s", key, " ".join(words))

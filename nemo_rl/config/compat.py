@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from nemo_rl.config.layers import Key, Tree
+from nemo_rl.config.interpolation import ExpansionBudget
+from nemo_rl.config.layers import Tree
+from nemo_rl.config.secrets import Key
 from nemo_rl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ _DROPPED = (
 )
 # Keys of the schema that change nothing, with their defaults.
 _INERT = {"policy.generation.vllm_cfg.async_engine": False}
+_MAX_CHAIN = 32
 _REFERENCE = re.compile(r"(?<!\\)\$\{ *(\.*)([\w.]+) *\}")
 
 
@@ -58,7 +61,7 @@ def drop_foreign_keys(tree: Tree) -> None:
     for key, feature in _REFUSED.items():
         if any(node[name] for node, name in _holders(tree, key)):
             raise UserError(f"{key}=true: {feature} is not supported")
-    tree.update(_inlined(tree, (), tree))
+    tree.update(_inlined(tree, (), tree, ExpansionBudget()))
     ignored = []
     for key in _DROPPED:
         for node, name in _holders(tree, key):
@@ -70,7 +73,9 @@ def drop_foreign_keys(tree: Tree) -> None:
         log.warning("Ignoring keys that only NeMo RL needs: %s", ", ".join(dict.fromkeys(ignored)))
 
 
-def _inlined(value: Any, key: Key, tree: Tree, followed: tuple[Key, ...] = ()) -> Any:
+def _inlined(
+    value: Any, key: Key, tree: Tree, budget: ExpansionBudget, followed: tuple[Key, ...] = ()
+) -> Any:
     """`value`, found at `key`, with each `${...}` of a dropped key replaced by that key's value.
 
     `followed` holds the dropped keys on the way here.
@@ -78,9 +83,15 @@ def _inlined(value: Any, key: Key, tree: Tree, followed: tuple[Key, ...] = ()) -
     if _is_dropped(key) and not followed:
         return value
     if isinstance(value, dict):
-        return {name: _inlined(it, (*key, str(name)), tree, followed) for name, it in value.items()}
+        return {
+            name: _inlined(entry, (*key, str(name)), tree, budget, followed)
+            for name, entry in value.items()
+        }
     if isinstance(value, list):
-        return [_inlined(it, (*key, str(index)), tree, followed) for index, it in enumerate(value)]
+        return [
+            _inlined(entry, (*key, str(index)), tree, budget, followed)
+            for index, entry in enumerate(value)
+        ]
     if not isinstance(value, str):
         return value
 
@@ -92,8 +103,14 @@ def _inlined(value: Any, key: Key, tree: Tree, followed: tuple[Key, ...] = ()) -
             return f"${{{dotted}}}" if followed else reference[0]
         if target in followed:
             raise UserError(f"{dotted} refers to itself")
+        if len(followed) == _MAX_CHAIN:
+            raise UserError(
+                f"{dotted} is reached through more than {_MAX_CHAIN} ${{...}}; name it directly"
+            )
         for node, name in _holders(tree, dotted):
-            return _inlined(node[name], target, tree, (*followed, target))
+            budget.spend(node[name])
+            budget.check(key)
+            return _inlined(node[name], target, tree, budget, (*followed, target))
         raise UserError(
             f"{'.'.join(key)} refers to {dotted}, which has a default only in NeMo RL; set that "
             "key, or write the value in its place"

@@ -7,12 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.config.secrets import hide_assignments
+from nemo_rl.config.secrets import Key, hide_assignments
 from nemo_rl.config.yaml_text import parse_file, parse_value
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate
 
-Key = tuple[str, ...]
 Tree = dict[str, Any]
 
 _MAX_LEVELS = 16

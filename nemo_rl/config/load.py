@@ -1,17 +1,14 @@
 """From a YAML file and overrides to a validated config, and back to YAML."""
 
 import logging
-import math
-import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar, get_args, overload
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
@@ -19,16 +16,19 @@ from nemo_rl.config.compat import drop_foreign_keys
 from nemo_rl.config.data import EnvConfig, OwnEnvConfig
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.grpo_run import GRPORun
-from nemo_rl.config.layers import Key, Layers, Tree
+from nemo_rl.config.interpolation import resolve
+from nemo_rl.config.layers import Layers, Tree
 from nemo_rl.config.placement import crossing_notice
 from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import (
     HIDDEN,
+    Key,
     ends_in_secret,
     entries,
     hide_assignments,
     holds_secret,
-    is_secret,
+    is_hidden,
+    remember_resolved,
     remember_secrets,
     without_secrets,
 )
@@ -45,23 +45,6 @@ _OVERRIDE = re.compile(rf"[+~]*({'|'.join(_SECTIONS)})([.=]|$)")
 
 log = logging.getLogger(__name__)
 Kind = TypeVar("Kind", bound=Config)
-
-
-def _numbers(values: Sequence[Any]) -> Sequence[Any]:
-    for value in values:
-        if not isinstance(value, int | float):
-            raise ValueError(f"{'null' if value is None else repr(value)} is not a number")
-    return values
-
-
-_RESOLVERS: dict[str, Callable[..., Any]] = {
-    "add": lambda *terms: sum(_numbers(terms)),
-    "mul": lambda *factors: math.prod(_numbers(factors)),
-    "div": lambda *pair: operator.truediv(*_numbers(pair)),
-    "max": lambda *values: max(_numbers(values)),
-}
-for _name, _resolver in _RESOLVERS.items():
-    OmegaConf.register_resolver(_name, _resolver, replace=True)
 
 
 @overload
@@ -110,6 +93,7 @@ def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
             )
         layers.add_override(override)
     remember_secrets(layers.tree)
+    unsaved = []
     for key, value in entries(layers.tree):
         if any(holds_secret(part) for part in key if ":" in part or "=" in part):
             raise UserError(
@@ -117,10 +101,12 @@ def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
                 "key; write a colon and a space between a name and its value"
             )
         if isinstance(value, str) and HIDDEN in value:
-            raise UserError(
+            unsaved.append(
                 f"{'.'.join(key)} in {layers.origin(key)} held a secret, which was not saved; "
                 "set it again"
             )
+    if unsaved:
+        raise UserError("\n".join(unsaved))
     return layers
 
 
@@ -152,13 +138,8 @@ def _escaped(value: Any) -> Any:
 
 def _interpolated(tree: Tree, kind: type[Config]) -> Tree:
     """Resolve each `${...}`, which may also name a key that is left at its default."""
-    try:
-        resolved = OmegaConf.to_container(
-            OmegaConf.create(_with_defaults(tree, kind)), resolve=True, throw_on_missing=True
-        )
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    remember_secrets(resolved)
+    resolved, sources = resolve(_with_defaults(tree, kind))
+    remember_resolved(resolved, sources)
     stated: Tree = _stated(resolved, tree)
     return stated
 
@@ -215,8 +196,10 @@ def _explain(problem: ErrorDetails, layers: Layers, kind: type[Config]) -> str:
         message = "expected a map of keys"
     elif isinstance(problem["input"], dict) or section is not None:
         return f"{name}: {message}" if name else message
-    is_hidden = any(is_secret(part, str(problem["input"])) for part in problem["loc"])
-    shown = HIDDEN if is_hidden else without_secrets(problem["input"])
+    place, given = tuple(map(str, problem["loc"])), problem["input"]
+    # Text in place of a free-form map is often a name and its secret, with no colon between them.
+    may_be_secret = problem["type"] == "dict_type" and isinstance(given, str | list)
+    shown = HIDDEN if may_be_secret or is_hidden(place, given) else without_secrets(given, place)
     value = yaml.safe_dump(shown, default_flow_style=True).removesuffix("...\n").strip()
     value = hide_assignments(value)
     return f"{name}={value} in {layers.origin(key)}: {message}"

@@ -1,5 +1,6 @@
 """What every section of the schema shares."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,10 +25,14 @@ def _not_a_flag(value: Any) -> Any:
 
 def _all_text(variables: Any) -> Any:
     for name, value in variables.items() if isinstance(variables, dict) else ():
-        if value is None and "=" in str(name):
-            raise ValueError(f"write {name.partition('=')[0]}: value, with no `=`")
+        # YAML takes `NAME=value`, `NAME:value` and `NAME value` for names. The value stays unsaid.
+        variable, *rest = re.split(r"[=:\s]", str(name), maxsplit=1)
+        if value is None and rest:
+            raise ValueError(f"write {variable}: value, with no `=` and a space after the colon")
         if type(value) not in (str, int, float):
-            raise ValueError(f"YAML does not read the value of {name} as text; put it in quotes")
+            raise ValueError(
+                f"YAML does not read the value of {variable} as text; put it in quotes"
+            )
     return {} if variables is None else variables
 
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from nemo_rl.config.interpolation import MAX_VALUES
 from nemo_rl.config.secrets import HIDDEN, hide_assignments, holds_secret
 from nemo_rl.errors import UserError
 from nemo_rl.files import open_text
 
 _MAX_CHARACTERS = 1_000_000
 _MAX_NESTING = 32
+_EXPANDED_LIMITS = {"nodes": 10_000, "characters": _MAX_CHARACTERS, "references": MAX_VALUES}
 # YAML reads 010 as 8, in base 8, and 1:30 as 90, in base 60.
 _ODD_BASE = re.compile(r"[-+]?(0[0-7]+|[1-9][0-9]*(:[0-5]?[0-9])+)")
 _QUOTED = re.compile(r"(?s)['\"].*")
@@ -63,18 +66,48 @@ def parse_value(text: str, override: str) -> Any:
     return parsed["value"]
 
 
+class _ExpandedSize:
+    """The size of YAML text with its aliases expanded."""
+
+    def __init__(self) -> None:
+        self.total = Counter[str]()
+        self._anchored: dict[str | None, Counter[str]] = {}
+        self._open: list[tuple[str | None, Counter[str]]] = []
+
+    def add(self, event: yaml.Event) -> None:
+        if isinstance(event, yaml.ScalarEvent):
+            size = Counter(nodes=1, characters=len(event.value), references=event.value.count("${"))
+            self._anchored[event.anchor] = size
+            self.total += size
+        elif isinstance(event, yaml.AliasEvent):
+            self.total += self._anchored.get(event.anchor, Counter())
+        elif isinstance(event, yaml.CollectionStartEvent):
+            self._open.append((event.anchor, self.total.copy()))
+            self.total["nodes"] += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = self._open.pop()
+            self._anchored[anchor] = self.total - before
+
+
 def _check(stream: io.StringIO, where: Callable[[int], str], secret: bool) -> None:
-    """Refuse what the loader would misread, or overflow its stack on. It limits aliases itself.
+    """Refuse what the loader would misread, or overflow its stack on, or take too long over.
 
     `where` puts a line's index in words. Nothing is quoted from a stream that holds a `secret`.
     """
-    depth = 0
+    depth, size = 0, _ExpandedSize()
     for event in yaml.parse(stream, yaml.CSafeLoader):
         place = where(event.start_mark.line if event.start_mark else 0)
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > _MAX_NESTING:
             raise UserError(f"{place}: maps and lists nest more than {_MAX_NESTING} deep")
+        size.add(event)
+        for unit, limit in _EXPANDED_LIMITS.items():
+            if size.total[unit] > limit:
+                raise UserError(
+                    f"{place}: with any aliases expanded, the text is past the limit of {limit} "
+                    f"{unit} in a config; shorten it, or move data to a file of its own"
+                )
         unquoted = event.value if isinstance(event, yaml.ScalarEvent) and event.implicit[0] else ""
         if _ODD_BASE.fullmatch(unquoted):
             if secret:
@@ -99,6 +132,8 @@ def _complaint(error: Exception, secret: bool) -> str:
     """The loader's words, without what they quote from a text that holds a `secret`."""
     if type(error) in _MISFITS:
         return "a value does not fit its !! tag"
+    if isinstance(error, RecursionError):
+        return "a value nests too many ${...} inside each other"
     if not secret or isinstance(error, _SYNTAX_ERRORS):
         return str(error)
     if isinstance(error, yaml.MarkedYAMLError):

@@ -9,7 +9,7 @@ from typing import Self
 from nemo_rl.checkpoint.disk import writing
 from nemo_rl.config.load import to_yaml
 from nemo_rl.config.schema import Config
-from nemo_rl.config.secrets import without_secrets
+from nemo_rl.config.secrets import without_known_secrets, without_secrets
 from nemo_rl.files import make_folder
 from nemo_rl.tracking.console import ConsoleSink
 from nemo_rl.tracking.sinks import FileSink, Metrics, Samples, Sink, TensorBoardSink
@@ -46,6 +46,8 @@ class Tracker:
             self._sinks.append(WandbSink(self.folder, logger.wandb, shown, run_id, resumed))
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
+        # A tool's error, and so an observation, can quote the key that the tool was given.
+        samples = without_known_secrets({kind: list(records) for kind, records in samples.items()})
         for sink in self._sinks:
             # Ctrl-C also ends a `tee` that we print to, and the step must still be saved.
             with writing(self.folder), suppress(BrokenPipeError):

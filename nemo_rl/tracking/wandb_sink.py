@@ -13,7 +13,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from nemo_rl.config.secrets import hide_assignments
+from nemo_rl.config.secrets import hide_assignments, without_secrets
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.tracking.sinks import Metrics, Samples
 
@@ -48,6 +48,9 @@ class WandbSink:
         self._options: dict[str, Any] = (
             ours | ({"resume": "allow"} if resumed else {}) | dict(options)
         )
+        if "config" in options:  # It takes the place of ours, and is uploaded as ours would be.
+            place = ("logger", "wandb", "config")
+            self._options["config"] = without_secrets(options["config"], place)
         self._steps: SimpleQueue[_Entry | None] = SimpleQueue()
         self._recent: deque[_Entry] = deque(maxlen=_STEPS_KEPT)
         self._failed = False

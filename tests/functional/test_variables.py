@@ -39,6 +39,7 @@ def recipe_variables(folder, role):
         "WITNESS_FUSED": "a b",
         "WITNESS_GRAPH_PASS": "fuse",  # It only looks like a secret.
         "WITNESS_TOKEN": SECRET,
+        "WITNESS_JUDGE": "Kq27-no-secret-by-name",
     }
 
 
@@ -69,11 +70,11 @@ def test_they_reach_each_worker_before_any_import_and_are_logged(config_file, tm
             assert worker["import"] | {"PYTHONPATH": variables["PYTHONPATH"]} == variables
         assert (
             f"Environment from {keys[role]}.env_vars: PYTHONPATH={folder}:{ROOT} "
-            f"WITNESS_FUSED='a b' WITNESS_GRAPH_PASS=<hidden> WITNESS_ROLE={role} "
-            "WITNESS_TOKEN=<hidden>\n"
+            "WITNESS_FUSED=<hidden> WITNESS_GRAPH_PASS=<hidden> WITNESS_JUDGE=<hidden> "
+            "WITNESS_ROLE=<hidden> WITNESS_TOKEN=<hidden>\n"
         ) in done.stderr
     logged = (tmp_path / "logs/exp_001/config.yaml").read_text()
-    assert "WITNESS_FUSED: a b" in logged and SECRET not in logged + done.stdout + done.stderr
+    assert "WITNESS_FUSED: <hidden>" in logged and SECRET not in logged + done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("variables", ['{"LEVEL=1": x}', '{"": x}', r'{LEVEL: "a\0b"}'])

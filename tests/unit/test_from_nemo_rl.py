@@ -239,7 +239,7 @@ policy:
   max_total_sequence_length: 4096
   train_micro_batch_size: 2
   make_sequence_length_divisible_by: ${{policy.dtensor_cfg.tensor_parallel_size}}
-  dtensor_cfg: {{_v2: true, expert_parallel_size: 8, env_vars: {{_override_: true, LEVEL: 1}}}}
+  dtensor_cfg: {{_v2: true, expert_parallel_size: 8, env_vars: {{_override_: true, OMP_NUM_THREADS: 1}}}}
   sequence_packing: {{enabled: false}}
   dynamic_batching:
     enabled: true
@@ -254,6 +254,6 @@ cluster: {{gpus_per_node: 8, num_nodes: 2}}
     kwargs = {"lr": 1e-6, "master_weights": True}
     assert policy["optimizer"] == {"name": FUSED_ADAM, "kwargs": kwargs}
     assert policy["dynamic_batching"]["train_mb_tokens"] == 8192
-    assert policy["dtensor_cfg"]["env_vars"] == {"LEVEL": "1"}
+    assert policy["dtensor_cfg"]["env_vars"] == {"OMP_NUM_THREADS": "1"}
     assert policy["generation"]["vllm_cfg"]["precision"] == "bfloat16"
     assert len(policy["scheduler"]) == 1

@@ -17,6 +17,7 @@ VARIABLES = "policy.dtensor_cfg.env_vars"
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
     monkeypatch.setattr(secrets, "_from_configs", set())
+    monkeypatch.setattr(secrets, "_derived", set())
 
 
 @pytest.fixture
@@ -56,15 +57,17 @@ def test_a_secret_is_used_and_not_shown(printed, monkeypatch, override):
 def test_ordinary_keys_are_no_secrets(printed):
     variables = {
         "TOKENIZERS_PARALLELISM": "false",
-        "HF_TOKEN_PATH": "/run/secrets/hub",
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+        "NCCL_IB_PKEY": "0x8001",
+        "VLLM_MAX_TOKENS_PER_EXPERT": "163840000",
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
-        "HF_ENDPOINT": "https://hub.invalid/models/a@main?page=2",
     }
     shown = printed(
         f"{VARIABLES}={variables}",
         "policy.tokenizer.chat_template_kwargs={eos_token: <|im_end|>}",
         "policy.generation={max_new_tokens: 7, vllm_kwargs: {hf_token: true}}",
         "data.train.input_key=question",
+        "logger.wandb.notes=https://hub.invalid:8080/models/a@main?page=2",
     )
     assert "<hidden>" not in shown
     assert yaml.safe_load(shown)["policy"]["dtensor_cfg"]["env_vars"] == variables

@@ -1,0 +1,80 @@
+"""What a name says about its value: that it is a secret, or that it only tunes a library."""
+
+import re
+from functools import lru_cache
+
+_SWITCHES = ("", "0", "1", "true", "false")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?")
+_LONG_NUMBER = re.compile(r"\d{8,}")
+
+# The patterns below read a name as lower-case words with one space around each, so that
+# `clientSecret`, `CLIENT_SECRET_2` and `client-secret` are alike.
+_WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_CREDENTIAL = re.compile(
+    r"(secret|password|passwd|passphrase|passcode|pwd|credential|authorization|cookie)s? "
+    r"| (creds?|bearer|jwt|dsn|webhook|sshpass) "
+    r"|(api|access|auth|private|secret|license|signing|encryption) ?(key|token)s? "
+    r"| (hf|hub|github|gh|refresh|session) ?tokens? "
+    r"| (db|pg|smtp|user|admin) ?(pass|pw) "
+)
+# These words also occur in settings, as in `eos_token` and `input_key`.
+_MAYBE_CREDENTIAL = re.compile(r"tokens? | (keys?|auth|pat|pass|pw) ")
+_LAST_WORD = re.compile(r"(token| key| auth| pat| pass| pw) $")
+_SETTING = re.compile(
+    r" (bos|eos|pad|unk|sep|cls|mask|start|end|stop|special|added|image|video|audio|boi|eoi|eot"
+    r"|think|per|new|max|min|num|mb|batched) tokens? "
+    r"| (input|output|prompt|answer|response|text|messages?|label|reward|sort|ignore) keys? "
+    r"| (forward|backward) pass | key value | token level "
+    r"|(tokens?| keys?| auth| pass) (ids?|type|mode|method|level|name|index|length|len|limit"
+    r"|budget|count|size|format|column|field|url|user|username) $"
+)
+_LOCATION = re.compile(r" (path|file|dir|directory|sock) $")
+
+_TUNING_VARIABLE = re.compile(
+    # The numerical and communication libraries, and Ray.
+    r"(NCCL|GLOO|UCX|FI|NVSHMEM|CUDA|CUBLAS|CUBLASLT|CUDNN|NVTE|TORCH|PYTORCH|TORCHINDUCTOR"
+    r"|TORCHDYNAMO|TRITON|TILELANG|FLA|FLASHINFER|FLASH_ATTENTION|VLLM|OMP|GOMP|KMP|MKL|OPENBLAS"
+    r"|NUMEXPR|TOKENIZERS|TRANSFORMERS|HF_HUB|TQDM|RAY)_\w+"
+    r"|NVIDIA_TF32_OVERRIDE|THP_MEM_ALLOC_ENABLE|RAYON_NUM_THREADS|HF_HOME"
+    # The loader, the C library and Python read these as a process starts. They must stay in this
+    # list, because a hidden variable may be set only after that.
+    r"|(LD|MALLOC|TCMALLOC|MIMALLOC|LC)_\w+|PYTHON[A-Z]+|GLIBC_TUNABLES|PATH|HOME|TMPDIR|LANG|TZ"
+)
+
+
+def is_secret(name: object, value: object) -> bool:
+    """Whether a key or an environment variable holds a secret, going by its name.
+
+    A switch is never a secret. A number is one only if the name or its length leaves little doubt,
+    since most numbers under a name such as `total_tokens` are counts.
+    """
+    if not isinstance(value, str | int) or is_switch(value):
+        return False
+    words, text = _words(str(name)), str(value)
+    if _LOCATION.search(words):
+        return False
+    if _CREDENTIAL.search(words):
+        return True
+    if not _MAYBE_CREDENTIAL.search(_SETTING.sub(" ", words)):
+        return False
+    if not _NUMBER.fullmatch(text):
+        return True
+    return bool(_LAST_WORD.search(words) and (value == text or _LONG_NUMBER.fullmatch(text)))
+
+
+def is_switch(value: object) -> bool:
+    """Whether a value only turns something on or off, as in `HF_HUB_DISABLE_IMPLICIT_TOKEN=1`."""
+    return str(value).lower() in _SWITCHES
+
+
+def is_tuning_variable(name: str) -> bool:
+    """Whether an environment variable is known to set up a library or a process.
+
+    Ask `is_secret` as well: `VLLM_API_KEY` has the prefix of a tuning variable.
+    """
+    return bool(_TUNING_VARIABLE.fullmatch(name))
+
+
+@lru_cache(maxsize=4096)  # Each write to the console goes through the whole environment.
+def _words(name: str) -> str:
+    return f" {' '.join(_WORD.findall(name)).lower()} "
