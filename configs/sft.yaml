@@ -19,6 +19,7 @@ policy:
     name: ${policy.model_name}
     # Set this to null for a model that has its own template.
     chat_template: >-
+      {{- bos_token or '' -}}
       {%- set labels = {'system': 'Context', 'user': 'Question'} -%}
       {%- for message in messages -%}
       {%- if message.role == 'assistant' -%}
@@ -32,7 +33,7 @@ policy:
   train_micro_batch_size: 1
   logprob_batch_size: ${sft.val_micro_batch_size}
   max_total_sequence_length: 1024
-  precision: bfloat16
+  precision: auto
   max_grad_norm: 1.0
   optimizer:
     name: torch.optim.AdamW
@@ -45,7 +46,7 @@ policy:
 
 data:
   max_input_seq_length: ${policy.max_total_sequence_length}
-  add_bos: true
+  add_bos: null
   add_eos: true
   add_generation_prompt: false
   shuffle: true

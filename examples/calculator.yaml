@@ -7,6 +7,7 @@ grpo:
 policy:
   model_name: Qwen/Qwen2.5-1.5B-Instruct
   max_total_sequence_length: 1024
+  precision: auto
   generation:
     max_new_tokens: 256
     stop_strings: [</calc>]

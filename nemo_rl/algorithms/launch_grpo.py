@@ -60,9 +60,7 @@ def read_grpo_inputs(config: GRPORun) -> tuple[Inputs[GRPORun, Prompt], EngineSp
 def _read_prompts(
     config: GRPORun, model: ModelConfig, chat: Chat
 ) -> tuple[Selection[Prompt], Sequence[Prompt]]:
-    longest = config.policy.max_total_sequence_length - 1
-    longest = min(longest, config.data.max_input_seq_length or longest)
-    limits = PromptLimits(longest, model.text.vocab_size)
+    limits = PromptLimits.of(config, model.text.vocab_size)
     train, validation = load_prompts(config.data, chat, limits)
     if len(train) < config.rows_per_step:
         wanted = f"grpo.num_prompts_per_step={config.grpo.num_prompts_per_step}"

@@ -32,6 +32,8 @@ class SourceConfig(Section):
     """A template whose one {} takes the input."""
     system_prompt_file: Name | None = None
     """A file that holds the system message."""
+    continue_final_message: bool = False
+    """GRPO continues a row's last assistant message as a prefill, and does not leave it out."""
     env_name: Name | None = None
     """The reward: math (the default), python, first_integer, or a name of yours under env."""
 
@@ -58,6 +60,11 @@ class SourceConfig(Section):
     @property
     def environment(self) -> str:
         return self.env_name or "math"
+
+    @property
+    def needs_text(self) -> bool:
+        """Whether the source's reward takes only text as an answer."""
+        return self.environment in ("math", "first_integer")
 
     def filled_from(self, default: "SourceConfig") -> "SourceConfig":
         """This source, with `default` for keys that it does not state. A stated null stays."""

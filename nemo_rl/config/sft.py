@@ -28,8 +28,8 @@ class SFTConfig(ScheduleConfig):
 
 
 class SFTDataConfig(DataConfig):
-    add_bos: bool = True
-    """Start each row with the tokenizer's BOS token, if it has one and the row does not."""
+    add_bos: bool | None = None
+    """Start each row with a BOS token, if it has none. null: if the tokenizer does, as in GRPO."""
     add_eos: bool = True
     """End each row with its EOS token, if the row does not."""
     add_generation_prompt: bool = False
@@ -66,6 +66,7 @@ class SFTRun(Config):
             "policy.generation": self.policy.generation != GenerationConfig(),
             "policy.router_replay": self.policy.router_replay.enabled,
             "env_name": any(source.env_name for source in sources),
+            "continue_final_message": any(source.continue_final_message for source in sources),
             "sft.val_at_start": self.sft.val_at_start and not self.data.has_validation,
             "sft.val_micro_batch_size": (
                 self.sft.val_micro_batch_size > 1

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedConfig
 
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.columns import Messages, check_text
-from nemo_rl.data.parts import with_parts
+from nemo_rl.data.messages import Messages
 from nemo_rl.data.processor import Processor
+from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate, read_json, read_text
 from nemo_rl.tokenizer import load_tokenizer
@@ -26,29 +25,19 @@ class Chat:
         self.tokenizer = load_tokenizer(folder)
         if config.chat_template not in (None, "default"):
             self.tokenizer.chat_template = _template_text(config.chat_template)
-        self._template_kwargs = config.chat_template_kwargs or {}
+        self.template = Template(self.tokenizer, config.chat_template_kwargs or {})
         self._bos = self.tokenizer.bos_token_id
-        self._adds_bos = self.tokenizer("a")["input_ids"][:1] == [self._bos]
+        self.adds_bos: bool = self.tokenizer("a")["input_ids"][:1] == [self._bos]
+        """Whether the tokenizer, left to itself, starts a text with its BOS token."""
         probes = ([{"role": "user", "content": text}] for text in "ab")
         if len({self.render(messages, str(folder)) for messages in probes}) == 1:
             raise UserError(
                 "the chat template leaves out the user's message; it must use `messages`"
             )
 
-    def render(
-        self, messages: Messages, where: str, prompting: bool = True, tools: list[Any] | None = None
-    ) -> str:
+    def render(self, messages: Messages, where: str, prompting: bool = True) -> str:
         """If `prompting`, ready for a reply. With no template, the contents on separate lines."""
-        if self.tokenizer.chat_template is None:
-            return "\n".join(message["content"] for message in messages)
-        options = self._template_kwargs | ({"tools": tools} if tools else {})
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                with_parts(messages), tokenize=False, add_generation_prompt=prompting, **options
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise UserError(f"{where}: the chat template failed: {error}") from error
-        return check_text(text, where)
+        return self.template.render(messages, where, prompting, variables={})
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """With exactly one BOS token, if the template or the tokenizer or both would add it."""
@@ -80,7 +69,7 @@ class Chat:
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         leading = next((i for i, token in enumerate(ids) if token != self._bos), len(ids))
-        return [self._bos, *ids[leading:]] if leading or self._adds_bos else ids
+        return [self._bos, *ids[leading:]] if leading or self.adds_bos else ids
 
 
 def _template_text(template: str) -> str:

@@ -1,6 +1,5 @@
 """From data sources to the tokenised rows of a supervised run."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,13 @@ import torch
 
 from nemo_rl.config.data import SourceConfig
 from nemo_rl.config.sft import SFTRun
+from nemo_rl.data.attachments import attached, detached
 from nemo_rl.data.batch import Batch
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.columns import Columns, as_bytes, check_text
 from nemo_rl.data.framing import Framing
 from nemo_rl.data.image_files import ImageFile
+from nemo_rl.data.messages import Messages, carries_loss, standardized
 from nemo_rl.data.parts import column_images, has_unfilled_tag, images_in, without_images
 from nemo_rl.data.processor import Shown
 from nemo_rl.data.replies import Conversation, Span
@@ -22,10 +23,12 @@ from nemo_rl.data.selection import Selection
 from nemo_rl.data.source import Outcome
 from nemo_rl.data.splits import read_splits
 from nemo_rl.data.spool import Stored
+from nemo_rl.data.template import read_variables
+from nemo_rl.data.token_rows import TOKEN_COLUMNS, read_token_row
+from nemo_rl.data.tools import read_tools
 from nemo_rl.errors import UserError
 from nemo_rl.parallel.packing import Image
 
-_NO_LOSS = -100
 _NOTHING_TO_LEARN = "dropped {} rows that have no token to learn"
 
 
@@ -44,6 +47,7 @@ class _Text:
     spans: list[Span]
     """The characters that carry loss."""
     shown: Shown | None = None
+    notices: tuple[str, ...] = ()
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
@@ -65,7 +69,7 @@ def load_examples(
 
 class _ExampleReader:
     def __init__(self, source: SourceConfig, config: SFTRun, chat: Chat, vocab_size: int) -> None:
-        self._columns, self._framing = Columns(source), Framing(source)
+        self.columns, self._framing = Columns(source), Framing(source)
         self._source, self._config, self._chat, self._vocab_size = source, config, chat, vocab_size
         longest = config.policy.max_total_sequence_length
         self._longest = min(longest, config.data.max_input_seq_length or longest)
@@ -74,37 +78,44 @@ class _ExampleReader:
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with messages, text or input_ids")
         has_ids = row.get("input_ids") is not None and not self._source.input_key
-        if column_images(row, where) and (has_ids or not self._columns.holds_conversation(row)):
+        if column_images(row, where) and (has_ids or not self.columns.holds_conversation(row)):
             raise UserError(
                 f"{where}: images go with messages or an input, not text or input_ids; its columns "
                 f"are {list(row)}, and input_key names another for the prompts"
             )
         if has_ids:
-            tokens, loss_mask = _read_ids(row["input_ids"], row.get("labels"), where)
+            tokens, loss_mask = read_token_row(row, where)
+            self.columns.note_unread(row, TOKEN_COLUMNS)
             self._check_vocabulary(tokens, where)
             packed = tokens.astype(np.int32).tobytes()
             return packed, ("input_ids", packed, loss_mask.tobytes())
-        if not self._columns.holds_conversation(row):
+        if not self.columns.holds_conversation(row):
             text = self._read_text(row, where)
+            self.columns.note_unread(row, ["text"])
             return text.encode(), ("text", text)
-        if (tools := row.get("tools") or None) and not isinstance(tools, list):
-            raise UserError(f"{where}: tools must be a list, not text that holds one")
-        messages = self._columns.conversation(row, where)
-        if not (stated := images_in(messages)):
-            return as_bytes(messages[:-1]), ("messages", messages, tools)
-        self._chat.processor.require(where)
-        files = [ImageFile.checked(it, where) for it in stated]
-        problem = as_bytes(messages[:-1]) + b"".join(it.identity for it in files)
-        return problem, ("messages", without_images(messages), tools, *files)
+        messages = self.columns.conversation(row, where)
+        for message in messages:
+            if len(message) > 2:
+                carries_loss(message, where)  # It refuses a mark that cannot be followed.
+        problem, files = as_bytes(messages[:-1]), []
+        if stated := images_in(messages):
+            self._chat.processor.require(where)
+            files = [ImageFile.checked(it, where) for it in stated]
+            problem += b"".join(it.identity for it in files)
+            messages = without_images(messages)
+        attachments = attached(files, read_variables(row, where))
+        return problem, ("messages", messages, read_tools(row, where), *attachments)
 
     def bytes_in_files(self, content: Any) -> int:
-        return sum(file.size_on_disk for file in content[3:])
+        files, _ = detached(content[3:])
+        return sum(file.size_on_disk for file in files)
 
     def tokenise(self, rows: list[Stored]) -> list[Outcome[Example]]:
         rendered = [(where, self._rendered(content, where)) for where, content in rows]
         texts = [it.text for _, it in rendered if isinstance(it, _Text)]
         encoded, outcomes = self._chat.encode_with_ends(texts), []
         for (where, it), (_, content) in zip(rendered, rows, strict=True):
+            notices = it.notices if isinstance(it, _Text) else ()
             if isinstance(it, _Text):
                 shown, it = it.shown, _masked(it, *next(encoded), self._config, self._chat)
                 if shown:
@@ -116,7 +127,7 @@ class _ExampleReader:
                 document = Example(it.tokens.astype(np.int32), it.loss_mask, is_document=True)
                 outcomes.append(Outcome(document))
             else:
-                outcomes.append(self._truncated(it, _notices(content)))
+                outcomes.append(self._truncated(it, notices))
         return outcomes
 
     def all_dropped(self, count: int, name: str) -> str:
@@ -141,16 +152,22 @@ class _ExampleReader:
                 return Example(np.frombuffer(tokens, np.int32), np.frombuffer(loss_mask, bool))
             case "text", text:
                 return _Text(text, [(0, len(text))])
-        _, messages, tools, *files = content
-        conversation = Conversation(self._chat, self._framing(messages)[0], tools, where)
-        text, spans = conversation.text_and_replies(self._config.data.add_generation_prompt)
-        if not any(start < end for start, end in spans):
+        _, stored, tools, *attachments = content
+        files, variables = detached(attachments)
+        messages, _ = self._framing(standardized(stored, where))
+        variables = variables | ({"tools": tools} if tools else {})
+        conversation = Conversation(self._chat, messages, variables, where)
+        text, replies = conversation.text_and_replies(self._config.data.add_generation_prompt)
+        if not any(start < end for start, end in replies.values()):
             raise UserError(f"{where} has no reply to learn, or the chat template leaves it out")
-        spans = spans[-1:] if self._config.sft.only_unmask_final else spans
+        indices = [max(replies)] if self._config.sft.only_unmask_final else list(replies)
+        spans = [replies[index] for index in indices if carries_loss(messages[index], where)]
+        notices = conversation.notices + _notices(messages, min(replies))
         if not files:
-            return _Text(text, spans)
+            return _Text(text, spans, None, notices)
         shown = self._chat.processor.show(text, files, where)
-        return _Text(shown.text, [(shown.moved(a), shown.moved(b)) for a, b in spans], shown)
+        spans = [(shown.moved(start), shown.moved(end)) for start, end in spans]
+        return _Text(shown.text, spans, shown, notices)
 
     def _check_vocabulary(self, tokens: np.ndarray, where: str) -> None:
         # Read as unsigned, a negative id is a large one.
@@ -175,23 +192,30 @@ class _ExampleReader:
         return Outcome(None, (*notices, _NOTHING_TO_LEARN))
 
 
-def _notices(content: tuple[Any, ...]) -> tuple[str, ...]:
-    if content[0] != "messages" or not has_unfilled_tag(content[1]):
-        return ()
-    return ("{} rows keep an <image> or <video> tag as text; images come from a column `images`",)
+def _notices(messages: Messages, first_reply: int) -> tuple[str, ...]:
+    notices = []
+    if has_unfilled_tag(messages):
+        notices.append(
+            "{} rows keep an <image> or <video> tag as text; images come from a column `images`"
+        )
+    if any(message["role"] == "assistant" for message in messages[:first_reply]):
+        notices.append("{} rows open with the assistant's greeting, which carries no loss")
+    return tuple(notices)
 
 
 def _masked(row: _Text, ids: list[int], ends: np.ndarray, config: SFTRun, chat: Chat) -> Example:
     """A token carries loss if its last character does."""
-    mask = np.any([(start < ends) & (ends <= end) for start, end in row.spans], axis=0).tolist()
+    spans = row.spans or [(0, 0)]
+    mask = np.any([(start < ends) & (ends <= end) for start, end in spans], axis=0).tolist()
+    adds_bos = chat.adds_bos if config.data.add_bos is None else config.data.add_bos
     bos, eos = chat.tokenizer.bos_token_id, chat.tokenizer.eos_token_id
     while ids[:2] == [bos, bos]:
         ids, mask = ids[1:], mask[1:]
-    if config.data.add_bos and bos is not None and ids[:1] != [bos]:
+    if adds_bos and bos is not None and ids[:1] != [bos]:
         ids, mask = [bos, *ids], [False, *mask]
     ended = eos is None or row.text.rstrip().endswith(chat.tokenizer.eos_token)
     if config.data.add_eos and not ended:
-        ids, mask = [*ids, eos], [*mask, row.spans[-1][1] == len(row.text)]
+        ids, mask = [*ids, eos], [*mask, spans[-1][1] == len(row.text)]
     return Example(np.array(ids, dtype=np.int64), np.array(mask, dtype=bool))
 
 
@@ -200,28 +224,3 @@ def _with_images(example: Example, images: Sequence[Image]) -> Example:
     for image in images:
         loss_mask[image.start : image.stop] = False
     return Example(example.tokens, loss_mask, images)
-
-
-def _read_ids(ids: Any, labels: Any, where: str) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens, and which of them carry loss."""
-    tokens = _integers(ids, "input_ids", where)
-    if labels is None:
-        return tokens, tokens != _NO_LOSS
-    targets = _integers(labels, "labels", where)
-    loss_mask = targets != _NO_LOSS
-    if len(targets) != len(tokens) or np.count_nonzero((targets != tokens) & loss_mask):
-        raise UserError(
-            f"{where}: labels must equal input_ids place by place, unshifted, with {_NO_LOSS} "
-            "where there is no loss"
-        )
-    return tokens, loss_mask
-
-
-def _integers(values: Any, name: str, where: str) -> np.ndarray:
-    try:
-        if isinstance(values, list) and values and type(values[0]) is int:
-            # NumPy alone would round fractions, and parse text.
-            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
-    except struct.error:
-        pass
-    raise UserError(f"{where}: {name} must be a list of integers, and not empty")

@@ -3,7 +3,7 @@
 from string import Formatter
 
 from nemo_rl.config.data import SourceConfig
-from nemo_rl.data.columns import Messages
+from nemo_rl.data.messages import Messages, last_user_index
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate, read_text
 
@@ -16,9 +16,9 @@ class Framing:
     def __call__(self, messages: Messages) -> tuple[Messages, str]:
         """The messages with the template around the last user message, and that message's text."""
         messages = list(messages)
-        users = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        text = self._template.format(messages[users[-1]]["content"])
-        messages[users[-1]] = messages[users[-1]] | {"content": text}
+        last = last_user_index(messages)
+        text = self._template.format(messages[last]["content"])
+        messages[last] = messages[last] | {"content": text}
         if self._system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._system})
         return messages, text

@@ -7,16 +7,22 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.config.data import DataConfig, SourceConfig
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.data.attachments import attached, detached
 from nemo_rl.data.chat import Chat
-from nemo_rl.data.columns import Columns, Messages, as_bytes
+from nemo_rl.data.columns import Columns, as_bytes
 from nemo_rl.data.framing import Framing
 from nemo_rl.data.image_files import ImageFile
+from nemo_rl.data.messages import standardized
 from nemo_rl.data.parts import images_in, with_tags, without_images
 from nemo_rl.data.processor import Shown
+from nemo_rl.data.replies import Conversation
 from nemo_rl.data.selection import Selection
 from nemo_rl.data.source import Outcome
 from nemo_rl.data.splits import read_splits
 from nemo_rl.data.spool import Stored
+from nemo_rl.data.template import read_variables
+from nemo_rl.data.tools import read_tools
 from nemo_rl.errors import UserError
 from nemo_rl.parallel.packing import Image
 
@@ -36,6 +42,22 @@ class Prompt:
 class PromptLimits:
     max_length: int
     vocab_size: int
+    max_turns: int = 1
+
+    @classmethod
+    def of(cls, config: GRPORun, vocab_size: int) -> "PromptLimits":
+        """A prompt must leave room for at least one token of a response."""
+        longest = config.policy.max_total_sequence_length - 1
+        longest = min(longest, config.data.max_input_seq_length or longest)
+        return cls(longest, vocab_size, config.grpo.max_rollout_turns)
+
+
+@dataclass(frozen=True)
+class _Rendered:
+    text: str
+    last_question: str
+    shown: Shown | None
+    notices: tuple[str, ...]
 
 
 def load_prompts(
@@ -47,45 +69,58 @@ def load_prompts(
 
 class _PromptReader:
     def __init__(self, source: SourceConfig, chat: Chat, limits: PromptLimits) -> None:
-        self._columns, self._framing = Columns(source), Framing(source)
-        self._env_name = source.environment
+        self.columns, self._framing = Columns(source), Framing(source)
+        self._env_name, self._needs_text = source.environment, source.needs_text
         self._chat, self._limits = chat, limits
 
     def check(self, row: Any, where: str) -> tuple[bytes, Any]:
-        messages, answer = self._columns.problem(row, where)
-        if self._env_name in ("math", "first_integer") and not isinstance(answer, str):
+        messages, answer = self.columns.problem(row, where)
+        if self._needs_text and not isinstance(answer, str):
             raise UserError(f"{where}: the {self._env_name} reward needs text as its answer")
-        if not (stated := images_in(messages)):
-            return as_bytes(messages), (messages, answer)
-        self._chat.processor.require(where)
-        files = [ImageFile.checked(it, where) for it in stated]
-        problem = as_bytes(messages) + b"".join(it.identity for it in files)
-        return problem, (without_images(messages), answer, *files)
+        (last,) = standardized(messages[-1:], where)
+        if last["role"] == "assistant" and "tool_calls" in last:
+            raise UserError(f"{where}: continue_final_message cannot continue a tool call")
+        variables = read_variables(row, where)
+        if variables and self._limits.max_turns > 1:
+            raise UserError(
+                f"{where}: a row's chat_template_kwargs would reach only the first of its "
+                "grpo.max_rollout_turns; move them to policy.tokenizer.chat_template_kwargs"
+            )
+        if tools := read_tools(row, where):
+            variables = variables | {"tools": tools}
+        problem, files = as_bytes(messages), []
+        if stated := images_in(messages):
+            self._chat.processor.require(where)
+            files = [ImageFile.checked(it, where) for it in stated]
+            problem += b"".join(it.identity for it in files)
+            messages = without_images(messages)
+        return problem, (messages, answer, *attached(files, variables))
 
     def bytes_in_files(self, content: Any) -> int:
-        return sum(file.size_on_disk for file in content[2:])
+        files, _ = detached(content[2:])
+        return sum(file.size_on_disk for file in files)
 
     def tokenise(self, rows: list[Stored]) -> list[Outcome[Prompt]]:
-        rendered = [self._rendered(where, *content) for where, content in rows]
-        encoded = self._chat.encode([whole for _, whole, _ in rendered])
+        rendered = [self._rendered(content, where) for where, content in rows]
+        encoded = self._chat.encode([row.text for row in rendered])
         outcomes = []
-        for (where, content), (text, _, shown), ids in zip(rows, rendered, encoded, strict=True):
+        for (where, content), row, ids in zip(rows, rendered, encoded, strict=True):
             tokens = np.array(ids, dtype=np.int32)
-            images = shown.place(tokens, where) if shown else ()
-            prompt = Prompt(tokens, text, content[1], self._env_name, where, images)
-            outcomes.append(self._within_limits(prompt))
+            images = row.shown.place(tokens, where) if row.shown else ()
+            prompt = Prompt(tokens, row.last_question, content[1], self._env_name, where, images)
+            outcomes.append(self._within_limits(prompt, row.notices))
         return outcomes
 
-    def _rendered(
-        self, where: str, messages: Messages, answer: Any, *files: ImageFile
-    ) -> tuple[str, str, Shown | None]:
-        """The last user message, the whole prompt, and its images."""
-        messages, text = self._framing(messages)
-        whole = self._chat.render(messages, where)
+    def _rendered(self, content: tuple[Any, ...], where: str) -> _Rendered:
+        stored, _, *attachments = content
+        files, variables = detached(attachments)
+        messages, question = self._framing(standardized(stored, where))
+        conversation = Conversation(self._chat, messages, variables, where)
+        text = conversation.prompt()
         if not files:
-            return text, whole, None
-        shown = self._chat.processor.show(whole, files, where)
-        return with_tags(text), shown.text, shown
+            return _Rendered(text, question, None, conversation.notices)
+        shown = self._chat.processor.show(text, files, where)
+        return _Rendered(shown.text, with_tags(question), shown, conversation.notices)
 
     def all_dropped(self, count: int, name: str) -> str:
         return (
@@ -93,7 +128,7 @@ class _PromptReader:
             "raise policy.max_total_sequence_length or data.max_input_seq_length"
         )
 
-    def _within_limits(self, prompt: Prompt) -> Outcome[Prompt]:
+    def _within_limits(self, prompt: Prompt, notices: tuple[str, ...]) -> Outcome[Prompt]:
         longest, vocab_size = self._limits.max_length, self._limits.vocab_size
         if not len(prompt.tokens) or prompt.tokens.max() >= vocab_size:
             raise UserError(
@@ -102,4 +137,4 @@ class _PromptReader:
             )
         if len(prompt.tokens) > longest:
             return Outcome(None, (f"dropped {{}} prompts that are longer than {longest} tokens",))
-        return Outcome(prompt)
+        return Outcome(prompt, notices)

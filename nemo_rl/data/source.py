@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from nemo_rl.config.data import SourceConfig
+from nemo_rl.data.columns import BlankAnswer, Columns
 from nemo_rl.data.digest import RowsDigest
 from nemo_rl.data.rows import read_rows
 from nemo_rl.data.spool import Spool, Stored
@@ -23,6 +24,7 @@ _SMALL_ROWS, _SMALL_BYTES = 10_000, 8_000_000
 _SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2_000_000
 _BYTES_AT_ONCE = 2**19  # The tokenizer needs some hundred bytes for each.
 _ROWS_BETWEEN_REPORTS = 250_000
+_MOST_COLUMNS_NAMED = 20
 
 
 class Tokenised(Protocol):
@@ -43,6 +45,8 @@ class Outcome(Generic[Row]):
 
 class Reader(Protocol[Row]):
     """What an algorithm makes of a row. `check` and `tokenise` raise UserError for a broken one."""
+
+    columns: Columns
 
     def check(self, row: Any, where: str) -> tuple[bytes, Any]:
         """Quickly, with no tokenizer: the problem that the row poses, and what to keep of it."""
@@ -91,15 +95,36 @@ class Source(Generic[Row]):
 
     def _checked(self) -> Iterator[Stored]:
         is_split = self.config.split_validation_size
+        count, blanks, first_blank = 0, 0, None
         for count, (where, row) in enumerate(read_rows(self.config), 1):
             self.digest.add(row)
-            problem, content = self._reader.check(row, where)
+            try:
+                problem, content = self._reader.check(row, where)
+            except BlankAnswer as error:
+                if not self.config.named.hub_name:  # Users can mend their own files.
+                    raise
+                blanks, first_blank = blanks + 1, first_blank or error
+                continue
             self._in_files.append(min(self._reader.bytes_in_files(content), 2**32 - 1))
             if is_split:
                 self._problems.frombytes(blake2b(problem, digest_size=8).digest())
             if count % _ROWS_BETWEEN_REPORTS == 0:
                 log.info("%s: checked %d rows", self.name, count)
             yield where, content
+        if 2 * blanks > count:
+            raise UserError(f"{first_blank}. Of {count} rows, {blanks} have a blank answer")
+        self._report_checks(count, blanks)
+
+    def _report_checks(self, total: int, blanks: int) -> None:
+        """Say what the pass over all rows left out."""
+        columns = self._reader.columns
+        notices = columns.notices + Counter({"dropped {} rows whose answer is blank": blanks})
+        for notice, count in notices.items():
+            log.warning("%s: %s", self.name, notice.format(f"{count} of {total}"))
+        if unread := sorted(map(repr, columns.unread)):
+            more = " and more" if len(unread) > _MOST_COLUMNS_NAMED else ""
+            named = ", ".join(unread[:_MOST_COLUMNS_NAMED])
+            log.warning("%s: these columns are not used: %s%s", self.name, named, more)
 
     def _try_out(self) -> np.ndarray:
         total, size = len(self.spool), self.spool.size + sum(self._in_files)

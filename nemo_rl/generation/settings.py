@@ -37,7 +37,7 @@ def choose_backend(config: Config, device_type: str) -> str:
     if backend == "transformers":
         _check_nothing_needs_vllm(generation)
         return backend
-    way_out = "set policy.generation.backend=transformers"
+    way_out = "set policy.generation.backend=transformers policy.precision=auto"
     if importlib.util.find_spec("vllm") is None:
         raise UserError(f"vLLM is not installed, as it is only for Linux; {way_out}")
     plugins = importlib.metadata.entry_points(group="vllm.platform_plugins")

@@ -78,7 +78,7 @@ sft: {max_num_epochs: 1, max_num_steps: 60, val_period: 10, val_batches: 8,
 policy: {model_name: meta-llama/Llama-3.2-1B, train_global_batch_size: 32, scheduler: null,
   train_micro_batch_size: 1, max_total_sequence_length: 1024,
   optimizer: {kwargs: {weight_decay: 0.1, betas: [0.9, 0.98], eps: 1e-5}}}
-data: {add_bos: true, add_eos: true, add_generation_prompt: false,
+data: {add_bos: null, add_eos: true, add_generation_prompt: false,
   train: {dataset_name: squad, split: train}, validation: {dataset_name: squad, split: validation}}
 checkpointing: {checkpoint_dir: results/sft, metric_name: "val:val_loss", higher_is_better: false}
 """
