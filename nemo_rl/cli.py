@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
@@ -62,12 +63,16 @@ def _parser() -> argparse.ArgumentParser:
         ("sft", _sft, SFT_EXAMPLE, "fine-tune on examples"),
         ("doctor", _doctor, QUICK_START, "find out why trainer and generator disagree"),
         ("config", _config, QUICK_START, "print the resolved, validated config"),
+        ("preview", _preview, QUICK_START, "show the first rows as the model will see them"),
         ("plan", _plan, QUICK_START, "check the layout, and estimate GPU memory"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("--config", default=default, help=f"default: configs/{default.name}")
         command.add_argument("overrides", nargs="*", help="key=value, +key=value or ~key")
         command.set_defaults(run=run)
+    command = commands.choices["preview"]
+    command.add_argument("--rows", type=_count, default=5, metavar="N", help="default: 5")
+    command.add_argument("--json", action="store_true", help="print one JSON object for each row")
     summary = "write a checkpoint as a Hugging Face folder"
     command = commands.add_parser("export", help=summary, description=summary)
     command.add_argument("checkpoint", type=Path, metavar="CHECKPOINT_STEP_DIR")
@@ -87,6 +92,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.set_defaults(run=_export)
     return parser
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
 
 
 def _set_up_process() -> None:
@@ -129,6 +140,17 @@ def _config(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     check_layout(config.policy.layout, len(config.policy_devices))
     print(to_yaml(config), end="")
+
+
+def _preview(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    with redirect_stdout(sys.stderr):  # Whatever a library prints must not come between the rows.
+        from nemo_rl.algorithms.preview import preview
+
+        rows = preview(config, arguments.rows)
+    with suppress(BrokenPipeError):  # The reader, such as `head`, has seen enough.
+        for number, row in enumerate(rows, 1):
+            print(row.as_json() if arguments.json else row.as_text(number), flush=True)
 
 
 def _plan(arguments: argparse.Namespace) -> None:

@@ -1,0 +1,102 @@
+"""`nemo-rl preview` shows rows as training takes them, from a folder that has no weights."""
+
+import json
+
+import pytest
+
+from nemo_rl.cli import main
+from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config
+from nemo_rl.files import BUNDLED
+from nemo_rl.plan.planning import with_precision
+from tests import tiny
+from tests.rendering import VOCAB, assistant, save_tokenizer, user
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("no_weights")
+    save_tokenizer(folder)
+    tiny.model_config("llama", vocab_size=VOCAB).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def preview(model, tmp_path, capsys, monkeypatch):
+    # The command would leave its own handler on the package's logger, for later tests to find.
+    monkeypatch.setattr("nemo_rl.cli._set_up_process", lambda: None)
+
+    def run(config, rows, *arguments, status=0):
+        path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+        settings = [f"policy.model_name={model}", f"data.train.data_path={path}"]
+        settings += ["data.train.dataset_name=null", "policy.tokenizer.chat_template=null"]
+        settings += ["data.default.system_prompt_file=null"]
+        assert main(["preview", "--config", str(config), *settings, *arguments]) == status
+        output = capsys.readouterr()
+        return output.err if status else output.out
+
+    return run
+
+
+def parsed(output):
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def test_sft_rows_come_in_file_order_with_their_trained_spans(preview):
+    rows = [{"messages": [user("a"), assistant("é"), user("c"), assistant("d")], "id": 1}]
+    rows += [{"text": str(number)} for number in range(9)]
+    assert parsed(preview(SFT_EXAMPLE, rows, "--json", "--rows", "3", "data.shuffle=true")) == [
+        {
+            "text": "user:a</s>assistant:é</s>user:c</s>assistant:d</s>",
+            "trained": ["assistant:é</s>", "assistant:d</s>"],
+        },
+        {"text": "0</s>", "trained": ["</s>"]},
+        {"text": "1</s>", "trained": ["</s>"]},
+    ]
+
+
+def test_grpo_rows_have_an_answer_and_dropped_ones_are_not_shown(preview):
+    rows = [{"input": "a" * 300, "output": 1}, {"input": "b", "output": 2}]
+    assert parsed(preview(QUICK_START, rows, "--json")) == [
+        {"text": "user:b</s>assistant:", "trained": [], "answer": "2"}
+    ]
+
+
+def test_packed_text_is_shown_as_the_samples_that_it_makes(preview):
+    settings = ["data.pack_text=true", "policy.max_total_sequence_length=4", "--json"]
+    samples = parsed(preview(SFT_EXAMPLE, [{"text": "ab"}, {"text": "cdef"}], *settings))
+    assert [sample["text"] for sample in samples] == ["ab</s>c", "def</s>"]
+
+
+def test_spans_are_marked_and_no_control_code_reaches_the_terminal(preview):
+    rows = [{"input": "a\x1b[2J\r\x9b\u202e", "output": "b\n\x07"}]
+    assert preview(SFT_EXAMPLE, rows).splitlines()[1:3] == [
+        r"user:a\x1b[2J\r\x9b\u202e</s>⟦assistant:b",
+        r"\x07</s>⟧",
+    ]
+    for arguments in ([], ["--json"]):
+        assert preview(QUICK_START, rows, *arguments).replace("\n", "").isprintable()
+
+
+def test_a_row_that_training_would_refuse_is_refused(preview):
+    rows = [{"text": "a"}, {"messages": [user("a"), assistant("b", weight=2)]}]
+    assert "line 2: a message has weight=2" in preview(SFT_EXAMPLE, rows, "--rows=1", status=2)
+
+
+def test_the_number_of_rows_must_be_positive(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["preview", "--rows", "0"])
+    assert "a whole number above 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["configs/sft.yaml", "configs/pretrain.yaml"])
+def test_the_supervised_base_configs_compute_in_float32_only_on_a_cpu(name):
+    config = load_config(BUNDLED / name)
+    precisions = [with_precision(config, device).policy.precision for device in ("cpu", "cuda")]
+    assert precisions == ["float32", "bfloat16"]
+
+
+def test_the_nemotron_recipe_adds_no_bos_of_its_own(preview):
+    recipe = BUNDLED / "configs/recipes/llm/sft-nanov3-30ba3b-8n8g-fsdp2ep4cp8-long.yaml"
+    rows = [{"input": "a", "output": "b"}, {"text": "cd"}]
+    texts = [row["text"] for row in parsed(preview(recipe, rows, "--json"))]
+    assert texts == ["user:a</s>assistant:b</s>", "cd</s>"]
