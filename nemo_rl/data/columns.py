@@ -51,6 +51,7 @@ class Columns:
     def __init__(self, source: SourceConfig) -> None:
         self._source, self._named = source, source.named
         self._input_key, self._output_key = source.input_column, source.output_column
+        self._own_columns = {key.partition(".")[0] for key in (self._input_key, self._output_key)}
         self.unread: set[str] = set()
         """The columns that held something in a row, and were not used."""
         self.notices: Counter[str] = Counter()
@@ -119,6 +120,10 @@ class Columns:
         self.note_unread(row, used)
         return _checked(messages, where)
 
+    def side_columns(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The row without the source's input and output, which may have a name such as `tools`."""
+        return {name: value for name, value in row.items() if name not in self._own_columns}
+
     def note_unread(self, row: dict[str, Any], used: Collection[str]) -> None:
         """Remember the columns of `row` that hold something and are not among `used`."""
         for column in row.keys() - used - self.unread:
@@ -146,14 +151,15 @@ class Columns:
         If the column `output_key` holds messages, they follow, and they alone carry loss.
         """
         used = [key, *_SYSTEM_COLUMNS, *_TEMPLATE_COLUMNS]
-        content = as_text(_lookup(row, key))
+        content, sides = as_text(_lookup(row, key)), self.side_columns(row)
         if key in _MESSAGE_COLUMNS and isinstance(content, str) and not self._source.input_key:
             raise _messages_as_text(key, where)
         if isinstance(content, str):
             _refuse_messages_as_text(content, key, where)
-        if key in ("input", "instruction") and _is_filled(row, "instruction"):
-            texts = {name: as_text(row.get(name)) for name in _ALPACA_COLUMNS}
-            if isinstance(texts["instruction"], str) and not isinstance(content, list | dict):
+        is_alpaca = key in ("input", "instruction") and "instruction" in row
+        if is_alpaca and not isinstance(content, list | dict):
+            texts = {name: as_text(sides.get(name)) for name in _ALPACA_COLUMNS} | {key: content}
+            if isinstance(texts["instruction"], str):
                 texts = {name: text for name, text in texts.items() if isinstance(text, str)}
                 content = "\n\n".join(texts.values())
                 used += texts
@@ -161,7 +167,7 @@ class Columns:
             raise UserError(f"{where}: {_lacks(row, key)}; input_key names the prompts' column")
         if isinstance(content, str):
             messages = [{"role": "user", "content": content}]
-            if history := _history(row.get("history"), where):
+            if history := _history(sides.get("history"), where):
                 messages = history + messages
                 used.append("history")
         else:
@@ -172,7 +178,7 @@ class Columns:
             messages.insert(0, {"role": "system", "content": context})
             used.append(context_key)
         for column in _SYSTEM_COLUMNS:
-            if system := as_text(row.get(column)):
+            if system := as_text(sides.get(column)):
                 messages = _with_system(messages, system, column, where)
         if output_key and is_messages(output := _lookup(row, output_key)):
             messages = _without_loss(messages) + read_messages(output, where)

@@ -103,8 +103,9 @@ class _ExampleReader:
             files = [ImageFile.checked(it, where) for it in stated]
             problem += b"".join(it.identity for it in files)
             messages = without_images(messages)
-        attachments = attached(files, read_variables(row, where))
-        return problem, ("messages", messages, read_tools(row, where), *attachments)
+        sides = self.columns.side_columns(row)
+        attachments = attached(files, read_variables(sides, where))
+        return problem, ("messages", messages, read_tools(sides, where), *attachments)
 
     def bytes_in_files(self, content: Any) -> int:
         files, _ = detached(content[3:])

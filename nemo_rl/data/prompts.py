@@ -80,13 +80,14 @@ class _PromptReader:
         (last,) = standardized(messages[-1:], where)
         if last["role"] == "assistant" and "tool_calls" in last:
             raise UserError(f"{where}: continue_final_message cannot continue a tool call")
-        variables = read_variables(row, where)
+        sides = self.columns.side_columns(row)
+        variables = read_variables(sides, where)
         if variables and self._limits.max_turns > 1:
             raise UserError(
                 f"{where}: a row's chat_template_kwargs would reach only the first of its "
                 "grpo.max_rollout_turns; move them to policy.tokenizer.chat_template_kwargs"
             )
-        if tools := read_tools(row, where):
+        if tools := read_tools(sides, where):
             variables = variables | {"tools": tools}
         problem, files = as_bytes(messages), []
         if stated := images_in(messages):

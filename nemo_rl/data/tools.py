@@ -73,7 +73,10 @@ def _schemas(row: dict[str, Any], column: str, where: str) -> list[Any]:
     for entry in _as_list(parse_json(row.get(column), column, where)):
         schema = parse_json(entry, f"an entry of {column}", where)
         if not isinstance(function := function_of(schema), dict):
-            raise UserError(f"{where}: {column} must list JSON schemas, not {schema!r:.80}")
+            raise UserError(
+                f"{where}: {column} must list JSON schemas, not {schema!r:.80}; if the column "
+                "holds something else, rename it"
+            )
         if isinstance(parameters := function.get("parameters"), str):
             parsed = parse_json(parameters, "a tool's `parameters`", where)
             schema = with_function(schema, parameters=parsed or {})

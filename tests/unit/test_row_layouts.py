@@ -135,6 +135,13 @@ def test_an_ambiguous_row_is_refused(row, cause):
         sft_text(row)
 
 
+@pytest.mark.parametrize("column", ["instruction", "system", "tools", "functions"])
+def test_an_answer_in_a_column_with_a_known_name_stays_out_of_the_prompt(column):
+    row = {"input": "Hi", column: "Yo"}
+    assert grpo_text(row, output_key=column) == ("user:Hi</s>assistant:", "Yo")
+    assert sft_text(row, output_key=column) == "user:Hi</s>«assistant:Yo</s>»"
+
+
 def test_json_that_holds_no_messages_is_an_ordinary_prompt():
     text = '[{"name": "Ada", "role": "chair"}]'
     assert grpo_text({"input": text, "output": 1})[0] == f"user:{text}</s>assistant:"
