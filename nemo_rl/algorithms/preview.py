@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl.checkpoint.hub import fetch
+from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
@@ -56,7 +56,7 @@ def preview(config: Config, count: int) -> list[PreviewRow]:
     processor, vocab_size = Processor(folder, model.parsed), model.text.vocab_size
     if policy.tokenizer.name and policy.tokenizer.name != policy.model_name:
         folder = fetch(policy.tokenizer.name, "policy.tokenizer.name")
-    chat = Chat(folder, policy.tokenizer, processor)
+    chat = Chat(tokenizer_folder(folder), policy.tokenizer, processor)
     data = config.data.model_copy(update={"validation": None})
     if isinstance(config, SFTRun):
         rows, _ = load_examples(config.model_copy(update={"data": data}), chat, vocab_size)

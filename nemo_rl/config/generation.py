@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from nemo_rl.config.section import (
     Count,
@@ -41,6 +41,12 @@ class VllmConfig(Section):
     """Either value gives the same engine, which returns groups as they finish."""
     pipeline_parallel_size: Annotated[Count, only(1, "pipeline parallelism")] = 1
     expert_parallel_size: Annotated[Count, only(1, "expert parallelism")] = 1
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _auto_is_the_policys(cls, value: Any) -> Any:
+        """Recipes write ${policy.precision} here, and that may be `auto`."""
+        return None if value == "auto" else value
 
     @model_validator(mode="after")
     def _cache_scales_are_known(self) -> Self:

@@ -137,7 +137,8 @@ class Columns:
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with {input_key} and {output_key}")
         if not (self._source.input_key or _is_filled(row, input_key)):
-            input_key = next((key for key in _OTHER_INPUTS if _is_filled(row, key)), input_key)
+            sides = self.side_columns(row)
+            input_key = next((key for key in _OTHER_INPUTS if _is_filled(sides, key)), input_key)
         has_output = self._source.output_key or _is_filled(row, output_key)
         if input_key == "prompt" and "completion" in row and not has_output:
             output_key = "completion"

@@ -1,6 +1,7 @@
 """`nemo-rl preview` shows rows as training takes them, from a folder that has no weights."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -82,6 +83,13 @@ def test_a_row_that_training_would_refuse_is_refused(preview):
     assert "line 2: a message has weight=2" in preview(SFT_EXAMPLE, rows, "--rows=1", status=2)
 
 
+def test_the_model_may_be_a_checkpoints_step_folder(preview):
+    step = Path(__file__).parents[1] / "checkpoints/format_1/saved/step_2"
+    rows = [{"input": "a", "output": "b"}]
+    (row,) = parsed(preview(QUICK_START, rows, f"policy.model_name={step}", "--json"))
+    assert row["text"] == "<s>u:a\na:"
+
+
 def test_the_number_of_rows_must_be_positive(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["preview", "--rows", "0"])
@@ -90,7 +98,8 @@ def test_the_number_of_rows_must_be_positive(capsys):
 
 @pytest.mark.parametrize("name", ["configs/sft.yaml", "configs/pretrain.yaml"])
 def test_the_supervised_base_configs_compute_in_float32_only_on_a_cpu(name):
-    config = load_config(BUNDLED / name)
+    override = "policy.generation.vllm_cfg.precision=${policy.precision}"
+    config = load_config(BUNDLED / name, [override])
     precisions = [with_precision(config, device).policy.precision for device in ("cpu", "cuda")]
     assert precisions == ["float32", "bfloat16"]
 

@@ -142,6 +142,11 @@ def test_an_answer_in_a_column_with_a_known_name_stays_out_of_the_prompt(column)
     assert sft_text(row, output_key=column) == "user:Hi</s>«assistant:Yo</s>»"
 
 
+def test_an_answer_does_not_stand_in_for_a_missing_prompt():
+    with pytest.raises(UserError, match="input is empty"):
+        grpo_text({"input": "", "instruction": "Yo"}, output_key="instruction")
+
+
 def test_json_that_holds_no_messages_is_an_ordinary_prompt():
     text = '[{"name": "Ada", "role": "chair"}]'
     assert grpo_text({"input": text, "output": 1})[0] == f"user:{text}</s>assistant:"
