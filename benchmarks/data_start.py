@@ -70,13 +70,16 @@ def _write_file(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def write(folder: Path, case: str, count: int) -> Path:
-    """`shards` and `arrow` are folders. The second goes through `datasets`, as a hub set does."""
+    """`shards` and `arrow` are folders. The second has a card, so `datasets` prepares it."""
     kind, form = case.split(".")
     rows = map(ROWS[kind], range(count))
     if form not in ("shards", "arrow"):
         _write_file(folder / case, rows)
         return folder / case
     (folder / "set").mkdir()
+    if form == "arrow":
+        card = "---\nconfigs: [{config_name: default, data_files: '*.arrow'}]\n---\n"
+        (folder / "set/README.md").write_text(card)
     for shard in range(4):
         name = f"train-{shard}.{'parquet' if form == 'shards' else form}"
         _write_file(folder / "set" / name, islice(rows, -(-count // 4)))

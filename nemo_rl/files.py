@@ -1,18 +1,38 @@
 """Finding and reading the text files that users name."""
 
+import bz2
+import gzip
 import json
+import lzma
 import os
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from nemo_rl.decoding import text_stream
 from nemo_rl.errors import UserError
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries configs/ and examples/prompts/ inside the package; a checkout has them beside it.
 BUNDLED = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
+
+
+def _open_zstandard(path: Path, mode: str) -> Any:
+    import pyarrow  # It is slow to import, and every process imports this module.
+
+    return pyarrow.CompressedInputStream(path.open(mode), "zstd")
+
+
+COMPRESSIONS: dict[str, Callable[[Path, str], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstandard,
+}
+"""The function that opens a compressed file, by the last suffix of its name."""
 
 
 def expanded(name: str | Path) -> Path:
@@ -29,25 +49,34 @@ def locate(name: str | Path, folder: Path = Path()) -> Path:
 
 @contextmanager
 def open_text(path: Path, context: int = 30) -> Iterator[TextIO]:
-    """An error shows the bytes that are not UTF-8, with `context` more on each side."""
+    """Open a text file in the encoding that it was saved in, unpacking it as it is read.
+
+    An error shows the bytes that cannot be read, with `context` more on each side.
+    """
     try:
-        with path.open(encoding="utf-8-sig") as stream:
-            yield stream
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - context, 0) : error.end + context]
-        raise UserError(f"{path} is not UTF-8 text near {near!r}; save it as UTF-8") from error
+        with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as stream:
+            yield text_stream(stream, str(path), context)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot read {path}: {cause}") from error
 
 
 def read_text(path: Path) -> str:
     with open_text(path) as stream:
-        return stream.read()
+        text = stream.read()
+    if "\0" in text:
+        raise UserError(f"{path} is not text, since it holds zero bytes; save it as UTF-8")
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a model's or a checkpoint's JSON file. Programs write these, so only UTF-8 is read."""
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text: {error}; save it as UTF-8") from error
     except json.JSONDecodeError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):

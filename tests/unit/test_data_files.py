@@ -1,7 +1,9 @@
 """Every way of saving the same rows gives the same rows."""
 
+import bz2
 import gzip
 import json
+import lzma
 
 import datasets
 import pyarrow as pa
@@ -31,7 +33,10 @@ CSV = 'input,output\n2020-01-01,007\n"a, ""b""\nc é\u2028",NA\nnull,1.50\n'
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.json", "\ufeff\r\n" + json.dumps(ROWS, indent=2).replace("\n", "\r\n\r\n")),
         ("a.jsonl", JSONL.replace("input", "Input").replace("output", "OUTPUT ")),
+        ("a.jsonl", json.dumps(ROWS, indent=2)),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
         ("a.csv", CSV),
+        ("a.csv", CSV.replace("output\n", "output,\n")),
         ("a.csv", CSV.replace("\n", "\r\n")),
         ("a.csv", CSV.replace("input,output", "Input, OUTPUT")),
         ("a.csv", CSV.replace("\nnull", "\n\ufeffinput,output\nnull")),
@@ -55,6 +60,8 @@ def test_parquet_files_and_data_set_folders_are_read(tmp_path):
 def test_a_set_that_datasets_prepares_is_read_whole_or_in_part(tmp_path, monkeypatch, split, rows):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     (tmp_path / "set").mkdir()
+    card = "---\nconfigs: [{config_name: default, data_files: train.arrow}]\n---\n"
+    (tmp_path / "set/README.md").write_text(card)
     table = pa.Table.from_pylist(ROWS * 50)
     with pa.ipc.new_stream(tmp_path / "set/train.arrow", table.schema) as stream:
         stream.write_table(table, 100)
@@ -80,15 +87,10 @@ def test_a_json_list_is_the_same_wherever_its_reads_end(tmp_path, monkeypatch, l
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.jsonl", JSONL.encode("utf-16"), "save it as UTF-8"),
-        ("a.csv", "input,output\né,1\n".encode("cp1252"), "save it as UTF-8"),
         ("a.csv", b"input,output\na,1\nb,2,3\n", "line 3"),
         ("a.csv", b"input,output,output\na,1,2\n", "more than one column named output"),
-        ("a.csv", b"input;output\na;1\n", "separated by commas"),
         ("a.csv", b'input,output\n\n"a,1\nb,2\n"c",3\n', "line 3: .* is a quote left open"),
-        ("a.csv", b'\n"input";"output"\n"a";1,5\n', "line 2: columns must be separated by commas"),
-        ("a.csv", b"input\toutput\na\t1\n", "separated by commas"),
-        ("a.csv", b"Sums\ninput,output\n", r"header 1: \['Sums'\]. The header comes first"),
+        ("a.csv", b'\n"input";"output"\n"a";1,5\n', "line 3: the answer '1,5' may have a decimal"),
         ("a.csv", b"Input,INPUT,output\na,b,1\n", "more than one column named input"),
         ("a.csv", b'messages,output\n"[{}]",1\n', "messages must be a list, not text"),
         ("a.jsonl", b"```json\n", "line 1 is not valid JSON: Expecting value near '```json'"),
@@ -99,7 +101,13 @@ def test_a_json_list_is_the_same_wherever_its_reads_end(tmp_path, monkeypatch, l
         ("a.json", b'[{"input": 1, "output": 1},', "row 2 .* is not valid JSON"),
         ("a.json", b"[]\n[]", "Text follows the list"),
         ("a.parquet", b"text", "cannot read"),
-        ("a.xlsx", b"text", "must end in"),
+        ("a.xlsx", b"text", "cannot read .* as an Excel workbook"),
+        ("a.xls", b"text", "must end in"),
+        ("a.jsonl", b'{"input": 1, "output": 1} 2', "line 1 is not valid JSON: Extra data"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot read .* ended before"),
+        ("a.jsonl.zst", pa.compress(JSONL.encode(), "zstd", True)[:-9], "cannot read .*Truncated"),
+        ("a.csv", b"input,output,note\na,1,\nb, c,2,\n", "line 3 has 4 cells"),
+        ("a.csv", b"input,output\na,1\nTotal,1\n", "line 3 looks like a row of totals"),
     ],
     ids=lambda it: repr(it[:30]),
 )
@@ -122,20 +130,51 @@ def test_text_stays_text_in_a_folder(tmp_path, name, text):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
-    [("train.tsv", b"input\toutput\na\t007\n"), ("train.jsonl.gz", gzip.compress(JSONL.encode()))],
-    ids=["tabs", "packed"],
+    ("name", "pack"),
+    [
+        ("train.jsonl.gz", gzip.compress),
+        ("train.JSONL.GZ", gzip.compress),
+        ("train.json.bz2", bz2.compress),
+        ("train.csv.xz", lzma.compress),
+        ("train.csv.zst", lambda content: pa.compress(content, "zstd", True)),
+    ],
 )
-def test_a_folder_is_refused_if_datasets_would_guess_its_types(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=f"{name}: a data file's name must end in"):
-        read(tmp_path)
+def test_a_compressed_file_is_read_alone_or_in_a_folder(tmp_path, name, pack):
+    (tmp_path / name).write_bytes(pack((CSV if "csv" in name else JSONL).encode()))
+    assert read(tmp_path / name) == read(tmp_path) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [("a.jsonl", b"", b"a"), ("a.json", b'["', b"a"), ("a.csv", b"input,output\n", b'"a\n",')],
+)
+def test_a_compressed_file_is_unpacked_no_further_than_the_row_limit(
+    tmp_path, monkeypatch, name, start, filler
+):
+    """The file's end is cut off, so reading that far would give another error."""
+    monkeypatch.setattr(formats, "MAX_ROW_BYTES", 10_000)
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(start + filler * 2_000_000)[:-9])
+    with pytest.raises(UserError, match="is larger than the"):
+        read(tmp_path / f"{name}.gz")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_columns_are_read_up_to_the_limit(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(formats, "MAX_COLUMNS", 20)
+    row = {f"c{number}": "x" for number in range(18)} | ROWS[0]
+    save = getattr(Dataset, f"to_{suffix.removesuffix('l')}")
+    save(Dataset.from_list([row]), tmp_path / f"a.{suffix}")
+    assert read(tmp_path / f"a.{suffix}") == ROWS[:1]
+    save(Dataset.from_list([row | {"more": "x"}]), tmp_path / f"a.{suffix}")
+    with pytest.raises(UserError, match="has 21 columns, and the limit is 20"):
+        read(tmp_path / f"a.{suffix}")
 
 
 @pytest.mark.parametrize(
     ("text", "row"),
     [
         ("input,output\na,    return 1\n", {"input": "a", "output": "    return 1"}),
+        ('input,output,"a, b"\na,  1,c\n', {"input": "a", "output": "  1"}),
         ('input, output\na, "1, 2"\n', {"input": "a", "output": "1, 2"}),
     ],
 )

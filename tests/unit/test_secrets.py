@@ -207,7 +207,8 @@ def test_no_stray_character_around_a_secret_brings_it_into_an_error(tmp_path):
 @pytest.mark.parametrize("value", [f"é{SECRET}", f"{SECRET * 2}é", f"\n  {SECRET} # é"])
 def test_a_file_that_is_not_utf8_is_refused_without_its_secret(tmp_path, value):
     file = tmp_path / "run.yaml"
-    file.write_text(f"PASSWORD: {value}\n", encoding="cp1252")
+    # Windows-1252 would be read, but has no letter for this byte.
+    file.write_bytes(f"PASSWORD: {value}\n".encode().replace("é".encode(), b"\x81"))
     shown = refusal(file)
     assert "is not UTF-8 text" in shown and SECRET not in shown
 

@@ -54,9 +54,10 @@ def test_what_yaml_would_misread_is_named(load, old, new, cause):
         load(CLEAN.replace(old, new))
 
 
-def test_another_encoding_is_named(load):
-    with pytest.raises(UserError, match="save it as UTF-8"):
-        load(CLEAN, "utf-16")
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_gives_the_same_config(load, encoding):
+    text = CLEAN.replace("'007'", "résumé")
+    assert load(text, encoding) == load(text) != load(CLEAN)
 
 
 def test_an_override_keeps_its_leading_zeros():

@@ -1,0 +1,129 @@
+"""Turning the bytes of a file into text, in the encoding that chardet finds."""
+
+import codecs
+import io
+import logging
+import re
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import chain
+from typing import IO, Any, TextIO
+
+import chardet
+
+from nemo_rl.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_BLOCK_BYTES = 2**17
+_UTF_16_AND_32 = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_UTF_8 = ("utf-8", "utf-8-sig")
+# These are candidates only so that a file in one of them is refused, not read as Windows-1252.
+_OTHER_CODE_PAGES = (
+    *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("gb18030", "big5", "cp932", "cp949", "mac-roman", "cp850"),
+)
+# With only an accent or two to go by, chardet 7.8 gives many code pages scores this close.
+_TIE = 0.02
+_LIKE_ANOTHER_SCRIPT = re.compile(rb"[\xa1-\xff]{3}")  # Western accents seldom come in runs.
+_AROUND_NON_ASCII = re.compile(rb"[\0-\x7f]{0,16}[\x80-\xff]+[\0-\x7f]{0,16}")
+
+
+def text_stream(stream: IO[bytes], name: str, context: int) -> TextIO:
+    """Return the text of `stream`, without a leading BOM and with every line end as a newline.
+
+    An error shows the bytes that cannot be read, with `context` more on each side.
+    """
+    blocks = _BlockStream(_utf8_blocks(stream, name, context))
+    return io.TextIOWrapper(io.BufferedReader(blocks, _BLOCK_BYTES), encoding="utf-8-sig")
+
+
+class _BlockStream(io.RawIOBase):
+    """An iterator of blocks as a file, so that the standard library can split it into lines."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._rest = filter(None, blocks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._blocks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+def _utf8_blocks(stream: IO[bytes], name: str, context: int) -> Iterator[bytes]:
+    """Yield the file as UTF-8.
+
+    ASCII says nothing about the encoding, and a large file's first accent may be far down. So
+    chardet is asked at the first block that holds anything else.
+    """
+    blocks, line = iter(partial(stream.read, _BLOCK_BYTES), b""), 1
+    for first in blocks:
+        if not first.isascii() or (line == 1 and _may_be_wide(first)):
+            break
+        line += first.count(b"\n")
+        yield first
+    else:
+        return
+    sample = first + next(blocks, b"")
+    encoding = _encoding(sample)
+    if encoding == "cp1252":
+        _announce_windows_1252(name)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    for block in chain([sample], blocks, [b""]):
+        # Windows-1252 has a letter for nearly any byte, so it would garble the rest with no error.
+        if encoding == "cp1252" and (b"\0" in block or not block.decode(errors="ignore").isascii()):
+            raise UserError(
+                f"{name} is not UTF-8 text throughout: it mixes encodings, as when two files are "
+                "joined or one is damaged; save it as UTF-8"
+            )
+        try:
+            utf8 = decoder.decode(block, final=not block).encode()
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(encoding, "ignore").count("\n")
+            near = error.object[max(error.start - context, 0) : error.end + context]
+            raise UserError(
+                f"{name}, line {line} is not {encoding.upper()} text near {near!r}, and its "
+                "encoding is not certain; save it as UTF-8"
+            ) from None
+        line += utf8.count(b"\n")
+        yield utf8
+
+
+def _may_be_wide(block: bytes) -> bool:
+    """Whether a block starts as UTF-16 and UTF-32 do: with their BOM, or with a zero byte."""
+    return b"\0" in block[:4] or b"\xfe" in block[:2]
+
+
+@cache
+def _announce_windows_1252(name: str) -> None:
+    log.warning("%s is not UTF-8, and is read as Windows-1252", name)
+
+
+def _encoding(sample: bytes) -> str:
+    """Return UTF-16, UTF-32 or Windows-1252 if chardet finds one of them, and otherwise UTF-8."""
+    if not _may_be_wide(sample):
+        # chardet scores all that it is given, so long stretches of ASCII would drown the evidence.
+        is_whole = len(sample) < 2 * _BLOCK_BYTES
+        sample = b"".join(_AROUND_NON_ASCII.findall(sample)).replace(b"\0", b"")
+        sample += b"\n" if is_whole else b""  # Or a last accent would pass for UTF-8, cut short.
+    guesses = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        include_encodings=(*_UTF_8, *_UTF_16_AND_32, "cp1252", *_OTHER_CODE_PAGES),
+        no_match_encoding=None,
+        compat_names=False,
+    )
+    best = guesses[0]["encoding"] or "utf-8"
+    if best in _UTF_16_AND_32:
+        return best
+    if best in _UTF_8:
+        return "utf-8"
+    western = sample.decode("cp1252", "replace")
+    least = guesses[0]["confidence"] - (0 if _LIKE_ANOTHER_SCRIPT.search(sample) else _TIE)
+    tied = (guess["encoding"] for guess in guesses if guess["confidence"] >= least)
+    is_western = any(name and sample.decode(name, "replace") == western for name in tied)
+    return "cp1252" if is_western else "utf-8"
