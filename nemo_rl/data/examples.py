@@ -157,7 +157,7 @@ class _ExampleReader:
         files, variables = detached(attachments)
         messages, _ = self._framing(standardized(stored, where))
         variables = variables | ({"tools": tools} if tools else {})
-        conversation = Conversation(self._chat, messages, variables, where)
+        conversation = Conversation(self._chat, messages, variables, where, for_generation=False)
         text, replies = conversation.text_and_replies(self._config.data.add_generation_prompt)
         if not any(start < end for start, end in replies.values()):
             raise UserError(f"{where} has no reply to learn, or the chat template leaves it out")

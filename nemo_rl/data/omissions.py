@@ -18,17 +18,22 @@ _THINK_TAG = re.compile(f"({THINK}|{END_THINK})")
 _TRACED_FIELDS = {"role", "content", "tool_calls", *REASONING_FIELDS}
 _SILENT_FIELDS = _TRACED_FIELDS | LOSS_MARKS | {"id", "tool_call_id"}
 
-_EARLIER_REASONING = (
-    "the chat template leaves out the reasoning before the last user message in {} rows"
-)
+# The parts that a template may leave out. Each is a notice, in which {} takes the count.
+_EARLIER_REASONING = "the reasoning before the last user message in {} rows"
+_UNCALLED_TOOLS = "the tools of {} rows, whose replies call none"
 
 
 def check_omissions(
-    template: Template, messages: Messages, variables: dict[str, Any], where: str
+    template: Template,
+    messages: Messages,
+    variables: dict[str, Any],
+    where: str,
+    for_generation: bool,
 ) -> tuple[str, ...]:
     """Refuse a row of which the template leaves out a part, and return notices about the rest.
 
-    Leaving out the reasoning of earlier turns is only counted: a model is served that way too.
+    The reasoning of earlier turns is only counted, since a model is served without it too. So are
+    the tools of an SFT row that calls none, since no reply depends on them.
     """
     notices = _unread_names(template, messages, variables)
     if len(messages) == 1 and len(messages[0]) == 2 and not variables:
@@ -41,28 +46,32 @@ def check_omissions(
     ]
     if tools := variables.get("tools"):
         system = " ".join(message["content"] for message in messages if message["role"] == "system")
-        variables = variables | {"tools": [tracers.add_to_tool(tool, system) for tool in tools]}
+        is_needed = for_generation or any("tool_calls" in message for message in messages)
+        traced_tools = [tracers.add_to_tool(tool, system, is_needed) for tool in tools]
+        variables = variables | {"tools": traced_tools}
     text = template.render(traced, where, messages[-1]["role"] != "assistant", variables)
     found = {int(number) for number in _TRACER.findall(text)}
-    lost = [part for number, part in enumerate(tracers.parts) if number not in found]
-    if part := next(filter(None, lost), None):
-        cause = "the chat template leaves out" if template.exists else "no chat template writes"
-        raise UserError(
-            f"{where}: {cause} {part}; set policy.tokenizer.chat_template to one that writes it, "
-            "or take it out of the row"
-        )
-    return (*notices, _EARLIER_REASONING) if lost else notices
+    lost = dict.fromkeys(part for number, part in enumerate(tracers.parts) if number not in found)
+    cause = "the chat template leaves out" if template.exists else "no chat template writes"
+    for part in lost:
+        if part not in (_EARLIER_REASONING, _UNCALLED_TOOLS):
+            raise UserError(
+                f"{where}: {cause} {part}; set policy.tokenizer.chat_template to one that writes "
+                "it, or take it out of the row"
+            )
+    return (*notices, *(f"{cause} {part}" for part in lost))
 
 
 class _Tracers:
     def __init__(self) -> None:
-        self.parts: list[str | None] = []
-        """What each tracer stands for, or None if the template is free to leave it out."""
+        self.parts: list[str] = []
+        """What each tracer stands for."""
 
     def add_to_message(self, message: Message, number: int, is_earlier: bool) -> Message:
         name = f"message {number} (from {message['role']!r})"
         is_reply = message["role"] == "assistant"
-        reasoning = None if is_reply and is_earlier else f"the reasoning of {name}"
+        may_lose_reasoning = is_reply and is_earlier
+        reasoning = _EARLIER_REASONING if may_lose_reasoning else f"the reasoning of {name}"
         # Templates cut reasoning out at these tags, so each piece between them gets its tracers.
         pieces = _THINK_TAG.split(message["content"])
         for index in range(0, len(pieces), 2):
@@ -70,7 +79,7 @@ class _Tracers:
                 is_reasoning = is_reply and index < len(pieces) - 1
                 part = reasoning if is_reasoning else f"the content of {name}"
                 # Other families' reasoning has other tags, and also comes first.
-                start = self._new(part if reasoning else None)
+                start = self._new(reasoning if may_lose_reasoning else part)
                 pieces[index] = f"{start}{pieces[index]}{self._new(part)}"
         traced = message | {"content": "".join(pieces)}
         for field in REASONING_FIELDS:
@@ -80,13 +89,14 @@ class _Tracers:
             traced["tool_calls"] = [self._add_to_call(call, name) for call in calls]
         return traced
 
-    def add_to_tool(self, tool: Any, system: str) -> Any:
+    def add_to_tool(self, tool: Any, system: str, is_needed: bool) -> Any:
         """Some data sets also describe each tool in the system message, and then none is lost."""
         function = function_of(tool)
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(name, str) or f'"{name}"' in system or f"'{name}'" in system:
             return tool
-        return with_function(tool, name=name + self._new(f"the tool {name!r} of the row's tools"))
+        part = f"the tool {name!r} of the row's tools" if is_needed else _UNCALLED_TOOLS
+        return with_function(tool, name=name + self._new(part))
 
     def _add_to_call(self, call: Any, message_name: str) -> Any:
         part = f"the tool call of {message_name}"
@@ -98,7 +108,7 @@ class _Tracers:
             arguments = arguments | {"tracer": self._new(f"the arguments of {part}")}
         return with_function(call, name=name, arguments=arguments)
 
-    def _new(self, part: str | None) -> str:
+    def _new(self, part: str) -> str:
         self.parts.append(part)
         return f"~7391{len(self.parts) - 1}~"
 

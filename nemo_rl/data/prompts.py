@@ -116,7 +116,7 @@ class _PromptReader:
         stored, _, *attachments = content
         files, variables = detached(attachments)
         messages, question = self._framing(standardized(stored, where))
-        conversation = Conversation(self._chat, messages, variables, where)
+        conversation = Conversation(self._chat, messages, variables, where, for_generation=True)
         text = conversation.prompt()
         if not files:
             return _Rendered(text, question, None, conversation.notices)

@@ -17,12 +17,19 @@ class Conversation:
     """Messages of which the template is known to write every part that matters."""
 
     def __init__(
-        self, chat: Chat, messages: Messages, variables: dict[str, Any], where: str
+        self,
+        chat: Chat,
+        messages: Messages,
+        variables: dict[str, Any],
+        where: str,
+        for_generation: bool,
     ) -> None:
         self._template, self._variables, self._where = chat.template, variables, where
         self._stated = messages
         self._messages = chat.template.with_reasoning_placed(messages)
-        self.notices = check_omissions(chat.template, self._messages, variables, where)
+        self.notices = check_omissions(
+            chat.template, self._messages, variables, where, for_generation
+        )
 
     def prompt(self) -> str:
         """Return the text that the model goes on from. A last assistant message is left open."""

@@ -154,6 +154,15 @@ def test_tools_that_the_template_leaves_out_are_refused_unless_the_system_prompt
     assert json.dumps(TOOLS) in grpo_text(row | {"system": json.dumps(TOOLS)})[0]
 
 
+def test_sft_needs_the_tools_in_the_text_only_if_a_reply_calls_one(caplog):
+    row = {"messages": [user("Hi"), assistant("Yo")], "tools": json.dumps(TOOLS)}
+    assert sft_text(row) == "user:Hi</s>«assistant:Yo</s>»"
+    assert "leaves out the tools of 1 of 1 rows, whose replies call none" in caplog.text
+    row["messages"][1] = assistant(None, tool_calls=[call(OSLO)])
+    with pytest.raises(UserError, match="leaves out the tool 'weather'"):
+        sft_text(row, ESCAPING)
+
+
 def test_fields_and_variables_that_the_template_ignores_are_counted(caplog):
     turns = [user("a", **{"na{me}": "Ada"}), assistant("b", id="1", refusal=None)]
     sft_text({"messages": turns, "chat_template_kwargs": {"effort": "low"}})
