@@ -107,7 +107,8 @@ class GRPOLoss:
     def _truncate(self, weight: Tensor, geometric_mean: Tensor) -> tuple[Tensor, Tensor]:
         """[targets] The importance weights, and which of them were out of bounds."""
         kind = self.config.truncated_importance_sampling_type or "tis"
-        low, high = self.config.importance_bounds
+        low = self.config.truncated_importance_sampling_ratio_min or 0
+        high = self.config.truncated_importance_sampling_ratio or torch.inf
         judged = geometric_mean if kind == "seq-mask-tis" else weight
         outside = (judged < low) | (judged > high)
         return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), outside

@@ -95,7 +95,7 @@ def check_same_experiment(
             "Set checkpointing.checkpoint_dir to a new folder to start a new run, or "
             "checkpointing.resume_with_changes=true to go on from this checkpoint and keep it"
         )
-    if keys := _differences(before, after):
+    if keys := _differences(without_secrets(before), after):
         log.warning("These keys differ from those of %s: %s", folder, ", ".join(keys))
     # Newly set, the key may be for a change that no hash shows, such as to a judge's server.
     was_allowed = before["checkpointing"].get("resume_with_changes")

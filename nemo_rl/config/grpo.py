@@ -1,14 +1,11 @@
 """The `grpo` and `loss_fn` sections."""
 
-import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from nemo_rl.config.run import ScheduleConfig
 from nemo_rl.config.section import Count, Natural, NonNegative, Number, Positive, Section
-
-_GSPO_IMPORTANCE_BOUNDS = (0.5, 2.0)
 
 
 class RewardShapingConfig(Section):
@@ -169,36 +166,19 @@ class LossConfig(Section):
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
     """What becomes of an importance weight that is out of bounds; null is tis, which clips it."""
     truncated_importance_sampling_ratio: Positive | None = None
-    """The upper bound; null is none, or 2 under GSPO."""
+    """The upper bound; null truncates nothing."""
     truncated_importance_sampling_ratio_min: NonNegative | None = None
-    """The lower bound; null is 0, or 0.5 under GSPO with tis."""
+    """The lower bound; null is 0."""
 
     @property
     def uses_reference(self) -> bool:
         return self.reference_policy_kl_penalty > 0
 
     @property
-    def clips_importance_weights(self) -> bool:
-        """Whether a weight that is out of bounds is clipped. The other types set it to 0."""
-        return self.truncated_importance_sampling_type in (None, "tis")
-
-    @property
-    def importance_bounds(self) -> tuple[float, float]:
-        """The lower and upper bound on importance weights, with defaults for those that are null.
-
-        GSPO's weight is a product over a sample's tokens. Left unbounded, it is near 0 for almost
-        every long sample and huge for a rare one, so a run would learn from a few samples alone.
-        """
-        is_gspo = self.sequence_level_importance_ratios and self.clips_importance_weights
-        default_low, default_high = _GSPO_IMPORTANCE_BOUNDS if is_gspo else (0.0, math.inf)
-        low = self.truncated_importance_sampling_ratio_min
-        high = self.truncated_importance_sampling_ratio
-        return default_low if low is None else low, default_high if high is None else high
-
-    @property
     def weights_may_vanish(self) -> bool:
-        """Whether the user has taken away the lower bound that GSPO's weights have by default."""
-        has_floor = self.clips_importance_weights and self.importance_bounds[0] > 0
+        """A product over a long sample's tokens is near 0, unless it is clipped from below."""
+        is_clipped = self.truncated_importance_sampling_type in (None, "tis")
+        has_floor = is_clipped and self.truncated_importance_sampling_ratio_min
         by_sample = self.sequence_level_importance_ratios
         return by_sample and self.use_importance_sampling_correction and not has_floor
 

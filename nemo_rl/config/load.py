@@ -70,10 +70,9 @@ def load_config(
         log.warning("These keys have no effect, given the others: %s", ", ".join(idle))
     if isinstance(config, GRPORun) and config.loss_fn.weights_may_vanish:
         log.warning(
-            "GSPO's importance weight is a product over a sample's tokens, and these settings "
-            "remove its lower bound, so a long sample gets almost no gradient. To restore it, set "
-            "loss_fn.truncated_importance_sampling_type=tis and "
-            "loss_fn.truncated_importance_sampling_ratio_min=null."
+            "GSPO's importance weight is a product over a sample's tokens, and leaves a long one "
+            "almost no gradient. Bound it with tis and truncated_importance_sampling_ratio_min, "
+            "and watch train/importance_weight."
         )
     ranks, per_node = len(config.policy_devices), config.cluster.gpus_per_node
     if notice := crossing_notice(config.policy.layout, ranks, per_node):

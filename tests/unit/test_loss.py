@@ -98,25 +98,9 @@ def test_gspo_weights_a_sample_by_the_product_of_its_tokens_weights(high, weight
     settings = GSPO | truncation("tis", None, high)
     loss, gradient, metrics = evaluate(above(2, 3), [1.0], sizes=[2], gen=[-3.0] * 2, **settings)
     assert metrics["importance_weight"] == pytest.approx(weight)
+    assert LossConfig(**settings).weights_may_vanish
+    assert not LossConfig(**GSPO | truncation("tis", 0.5, high)).weights_may_vanish
     assert (loss, *gradient) == pytest.approx((-weight, -weight / 2, -weight / 2))
-
-
-@pytest.mark.parametrize(
-    ("settings", "token_ratio", "weight", "warns"),
-    [
-        ({"use_importance_sampling_correction": True}, 0.99, 0.5, False),
-        ({"use_importance_sampling_correction": True}, 1.01, 2, False),
-        (truncation("tis", None, 3), 0.99, 0.5, False),
-        (truncation("tis", 0.1, 3), 0.99, 0.1, False),
-        (truncation("tis", 0, 3), 0.99, 0.99**1000, True),
-        (truncation("seq-mask-tis", None, 3), 0.99, 0.99**1000, True),
-    ],
-)
-def test_a_long_gspo_sample_keeps_its_weight_by_default(settings, token_ratio, weight, warns):
-    sample = {"cur": above(token_ratio) * 1000, "gen": [-3.0] * 1000, "sizes": [1000]}
-    _, gradient, _ = evaluate(**sample, advantages=[1.0], **GSPO, **settings)
-    assert sum(gradient) == pytest.approx(-weight, rel=1e-3)
-    assert LossConfig(**GSPO, **settings).weights_may_vanish == warns
 
 
 @pytest.mark.parametrize(

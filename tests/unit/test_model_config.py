@@ -1,9 +1,13 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from nemo_rl.checkpoint.model_config import ModelConfig
+from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.errors import UserError
+from tests import tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
@@ -77,3 +81,13 @@ def test_a_null_quantization_config_describes_unquantized_weights():
 def test_a_config_that_gives_no_model_is_refused_with_the_cause(config, overrides, cause):
     with pytest.raises(UserError, match=cause):
         ModelConfig.of(config, overrides, "model")
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint8])
+def test_quantized_weights_are_refused_although_no_config_says_so(tmp_path, dtype):
+    file = tiny.save_model(tmp_path) / "model.safetensors"
+    name = "model.layers.1.mlp.up_proj.weight"
+    tensors = load_file(file)
+    save_file(tensors | {name: tensors[name].to(dtype)}, file)
+    with pytest.raises(UserError, match=f"is quantised, as {name} is"):
+        Pretrained.open(tmp_path, ModelConfig.read(tmp_path, {}))
