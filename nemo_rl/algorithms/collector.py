@@ -19,6 +19,7 @@ from nemo_rl.config.grpo import GRPOConfig
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.observations import Observations
 from nemo_rl.data.prompts import Prompt
+from nemo_rl.data.reasoning import ReplyDecoder
 from nemo_rl.environments.group import Environments
 from nemo_rl.environments.scorer import Score
 from nemo_rl.generation.engine import Request, Response
@@ -91,7 +92,8 @@ class Collector:
         chat: Chat,
     ) -> None:
         self._config, self.generator, self.sync = config, generator, sync
-        self._environments, self._chat, self._observations = environments, chat, Observations(chat)
+        self._environments, self._observations = environments, Observations(chat)
+        self._decoder = ReplyDecoder(chat)
         self._policy = generator.spec.policy
         self._unfinished: set[Round] = set()
 
@@ -107,7 +109,7 @@ class Collector:
     def start(self, order: Order) -> Round:
         round_, jobs = Round(order, self.sync.version), []
         for group, prompt in enumerate(order.prompts):
-            members = round_.conversations[group * order.samples :][: order.samples]
+            members = round_.conversations[group * order.samples : (group + 1) * order.samples]
             # One that may go on must not wait for the rest of its group.
             alone = self._config.max_rollout_turns > 1 and self._environments.may_answer(prompt)
             jobs += [
@@ -132,12 +134,13 @@ class Collector:
         for conversation, reply in zip(alike, replies, strict=True):
             conversation.turns.append(Turn(conversation.observed, reply))
             conversation.tokens = np.concatenate([conversation.tokens, reply.tokens])
-        texts = self._chat.decode([reply.tokens.tolist() for reply in replies])
+        prompt = round_.order.prompts[alike[0].group]
+        context = alike[0].observed if len(alike[0].turns) > 1 else prompt.tokens
+        texts = self._decoder.decode(context.tolist(), [reply.tokens.tolist() for reply in replies])
         on_scores = partial(self._on_scores, round_, alike, texts)
         if round_.order.only_tokens:
             on_scores([Score(0.0)] * len(alike))
         else:
-            prompt = round_.order.prompts[alike[0].group]
             self._environments.score(prompt, texts, alike[0].state).then(on_scores)
 
     def _on_scores(
@@ -163,7 +166,8 @@ class Collector:
     ) -> None:
         prompt = round_.order.prompts[it.group]
         if len(it.turns) > 1:
-            (text,) = self._chat.decode([it.tokens[len(prompt.tokens) :].tolist()])
+            following = it.tokens[len(prompt.tokens) :].tolist()
+            (text,) = self._decoder.decode(prompt.tokens.tolist(), [following])
         truncated = lacks_room or any(turn.reply.truncated for turn in it.turns)
         score = Score(0.0 if error else it.reward, error)
         it.rollout = Rollout(prompt, it.turns, text, score, truncated, round_.version)
