@@ -4,9 +4,12 @@ import importlib
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
+from queue import Empty, SimpleQueue
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from nemo_rl.cluster.runtime import ray
@@ -58,15 +61,21 @@ class Pending(Generic[R]):
     method: str
 
     def result(self) -> R:
-        return first_done([self])._value()
+        return results([self])[0]
 
     def then(self, callback: Callable[[R], object]) -> None:
         """Have any later wait pass the result to `callback`, which must not itself wait."""
-        _followed[self] = callback
+        _followed[self._future] = self, callback
+        self._future.add_done_callback(_finished.put)
+
+    @cached_property
+    def _future(self) -> Future[R]:
+        future: Future[R] = self.ref.future()
+        return future
 
     def _value(self) -> R:
         try:
-            value: R = ray.get(self.ref)
+            return self._future.result()
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, UserError | RunStopped):
                 raise error.cause from None
@@ -74,7 +83,6 @@ class Pending(Generic[R]):
             raise ActorFailed(f"{self.actor} failed in {self.method}: {error}") from None
         except ray.exceptions.RayError as error:
             raise ActorFailed(f"{self.actor} died: {error}") from None
-        return value
 
 
 class Actor(Generic[T]):
@@ -115,7 +123,10 @@ class _Watch:
 
 
 _watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
-_followed: dict[Pending[Any], Callable[[Any], object]] = {}
+_followed: dict[Future[Any], tuple[Pending[Any], Callable[[Any], object]]] = {}
+# Ray's own thread puts each call here as it ends, and the waiting thread runs the callbacks. A wait
+# thus costs the same however many calls are pending, where `ray.wait` would go through them all.
+_finished: SimpleQueue[Future[Any]] = SimpleQueue()
 
 
 @contextmanager
@@ -134,45 +145,50 @@ def watching_actors(seconds: float) -> Iterator[None]:
         _followed.clear()
 
 
-def first_done(calls: Sequence[Pending[R]]) -> Pending[R]:
+def results(calls: Sequence[Pending[R]]) -> list[R]:
+    """In order. The first failure is raised at once: the others may be waiting for it for ever."""
+    running = {call._future: call for call in calls}
+    for future in running:
+        future.add_done_callback(_finished.put)
     began = time.monotonic()
-    while (call := _next_done(calls, began)) in _followed:
-        _followed.pop(call)(call._value())
-    return call
+    while running:
+        if call := running.pop(_serve_next(running, began), None):
+            call._value()
+            began = time.monotonic()
+    return [call._value() for call in calls]
 
 
 def wait_until(condition: Callable[[], object]) -> None:
     """For a `condition` that callbacks will bring about."""
     while not condition():
-        call = _next_done([], time.monotonic())
-        _followed.pop(call)(call._value())
+        _serve_next({}, time.monotonic())
 
 
-def _next_done(calls: Sequence[Pending[Any]], began: float) -> Pending[Any]:
-    """One of `calls`, or one that has a callback."""
-    watch, running = _watch.get(), {call.ref: call for call in (*calls, *_followed)}
-    assert running, "there is nothing to wait for"
+def _serve_next(awaited: Mapping[Future[Any], Pending[Any]], began: float) -> Future[Any]:
+    """Wait for any call to end, run its callback if it has one, and return its future."""
+    assert awaited or _followed, "there is nothing to wait for"
+    watch = _watch.get()
     left = max(began + watch.seconds - time.monotonic(), 0) if watch else None
-    ready, _ = ray.wait(list(running), num_returns=1, timeout=left)
-    if ready:
-        return running[ready[0]]
-    assert watch
+    try:
+        future = _finished.get(timeout=left)
+    except Empty:
+        assert watch
+        silent = [*awaited.values()] or [call for call, _ in _followed.values()]
+        raise _hang(silent, watch.seconds) from None
+    if future in _followed:
+        call, callback = _followed.pop(future)
+        callback(call._value())
+    return future
+
+
+def _hang(calls: Sequence[Pending[Any]], seconds: float) -> ActorFailed:
     _look_for_the_dead()
-    silent = list(dict.fromkeys(f"{call.actor} ({call.method})" for call in calls or _followed))
+    silent = list(dict.fromkeys(f"{call.actor} ({call.method})" for call in calls))
     more = f" and {len(silent) - _MOST_NAMED} more" if len(silent) > _MOST_NAMED else ""
-    raise ActorFailed(
-        f"no answer within cluster.hang_timeout_seconds={watch.seconds:g} from "
+    return ActorFailed(
+        f"no answer within cluster.hang_timeout_seconds={seconds:g} from "
         f"{', '.join(silent[:_MOST_NAMED])}{more}"
     )
-
-
-def results(calls: Sequence[Pending[R]]) -> list[R]:
-    """In order. The first failure is raised at once: the others may be waiting for it for ever."""
-    running, done = list(calls), {}
-    while running:
-        running.remove(call := first_done(running))
-        done[call] = call._value()
-    return [done[call] for call in calls]
 
 
 def _look_for_the_dead() -> None:
