@@ -9,6 +9,12 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.rewards import RewardSpec
 from nemo_rl.environments.scorer import Score, Scorer
 
+_VARIABLES = {
+    "OMP_NUM_THREADS": "1",
+    # As an actor exits, Ray 2.61 would kill its children before they have killed their own.
+    "RAY_kill_child_processes_on_worker_exit": "0",
+}
+
 
 class Environments:
     def __init__(self, cluster: Cluster, config: EnvConfig, names: Iterable[str]) -> None:
@@ -19,7 +25,7 @@ class Environments:
             actor = self._actors[name] = cluster.spawn(
                 f"{name} environment",
                 Scorer.__module__,
-                env={"OMP_NUM_THREADS": "1"},
+                env=_VARIABLES,
                 threads=2 * spec.scoring.num_workers,
             )
             self._building.append(actor.build(Scorer, spec, cluster.nodes[0].cores))

@@ -14,10 +14,25 @@ from types import ModuleType
 from typing import Any
 
 from nemo_rl.config.data import EnvConfig, OwnEnvConfig, ScoringConfig
+from nemo_rl.config.secrets import hide
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
 
 Reward = Callable[[str, str, Any], float]
+
+_LONGEST_EXCERPT = 500
+_LONGEST_SECRET = 10_000
+
+
+def excerpt(text: str) -> str:
+    """Shorten a message from the user's code, since it is logged for every sample that it fails.
+
+    Part of a secret would not be recognized later, so the cut is made between words.
+    """
+    if len(text) <= _LONGEST_EXCERPT:
+        return text
+    start = hide(text[: _LONGEST_EXCERPT + _LONGEST_SECRET])[:_LONGEST_EXCERPT]
+    return f"{start.rpartition(' ')[0]} ... ({len(text):,} characters)".lstrip()
 
 
 def first_integer_reward(prompt: str, response: str, answer: str) -> float:
@@ -81,10 +96,9 @@ class RewardSpec:
             raise UserError(f"{key}={self.target}: write path/to/file.py:{noun} or module:{noun}")
         try:
             yield getattr(self._module(place), name)
-        except Exception as error:
-            raise UserError(
-                f"{key}={self.target} does not give {wanted}: {type(error).__name__}: {error}"
-            ) from error
+        except (Exception, SystemExit) as error:
+            cause = excerpt(f"{type(error).__name__}: {error}")
+            raise UserError(f"{key}={self.target} does not give {wanted}: {cause}") from error
 
     def _module(self, place: str) -> ModuleType:
         if not place.endswith(".py"):

@@ -8,14 +8,27 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
 from nemo_rl.environments.scorer import Score
 
+STARTS_A_PROGRAM = """
+import subprocess
 
-def test_the_verifier_works_in_an_actor_and_ends_with_the_run():
+def reward(prompt, response, answer):
+    return subprocess.Popen(["sleep", "120"], start_new_session=True).pid
+"""
+
+
+def test_the_verifier_works_in_an_actor_and_ends_with_the_run(tmp_path):
     """R1 and R2. The last reply is still being judged when the run ends."""
+    (tmp_path / "mine.py").write_text(STARTS_A_PROGRAM)
+    config = EnvConfig(python={"reward": f"{tmp_path}/mine.py:reward", "num_workers": 1})
     prompt, frozen = Prompt(np.zeros(1), "", "1/2", "math"), r"\boxed{9^{9^{9^9}}}"
     others = set(psutil.Process().children(recursive=True))
     with open_cluster(ClusterConfig(), "cpu") as cluster:
-        environments = Environments(cluster, EnvConfig(), ["math"])
+        environments = Environments(cluster, config, ["math", "python"])
         environments.wait_until_ready()
+        (score,) = environments.score(Prompt(np.zeros(1), "", "", "python"), [""]).result()
+        program = psutil.Process(int(score.reward))
+        environments._actors["python"].kill()  # As a restart does.
+        assert psutil.wait_procs([program], timeout=20)[1] == []
         scores = environments.score(prompt, [r"\boxed{0.5}", frozen, r"\boxed{2}", "0.5"]).result()
         assert scores == [Score(1), Score(0, "no result within 5 s"), Score(0), Score(1)]
         environments.score(prompt, [frozen])
