@@ -27,6 +27,9 @@ class Calculator:
         self.answer, self.calls_left = Fraction(answer.replace(",", "")), max_calls
 
     def step(self, reply: str) -> Observation | End:
+        reply = reply.rpartition("</think>")[2]
+        if "<think>" in reply:  # The reasoning was cut off.
+            return End(0.0)
         if call := re.search(r"<calc>(.*?)</calc>", reply, re.DOTALL):
             self.calls_left -= 1
             return Observation(calculate(call[1])) if self.calls_left >= 0 else End(0.0)

@@ -5,8 +5,11 @@ uv run examples/run_grpo.py data.default.env_name=python \
     checkpointing.checkpoint_dir=results/bare_answer
 """
 
+import re
+
 
 def bare_answer(prompt: str, response: str, answer: str) -> float:
     """Full marks for the answer alone, and half for a reply that starts with it."""
-    reply = response.strip()
-    return 1.0 if reply == answer else 0.5 * reply.startswith(answer)
+    reply = response.rpartition("</think>")[2].strip()
+    starts_with_answer = re.match(rf"{re.escape(answer)}(?![.,]?\d)", reply) is not None
+    return 1.0 if reply == answer else 0.5 * starts_with_answer

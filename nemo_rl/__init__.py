@@ -1,5 +1,5 @@
 """Reinforcement-learning post-training for language models.
 
-The public Python surface is `nemo_rl.cli.main`, `nemo_rl.api`, and the two classes of
-`nemo_rl.environments`. Every other module is private and may change in any release.
+The public Python surface is `nemo_rl.cli.main`, `nemo_rl.api`, and the names that
+`nemo_rl.environments` exports. Every other module is private and may change in any release.
 """

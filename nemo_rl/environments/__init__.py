@@ -1,11 +1,24 @@
-"""What an environment of your own answers a reply with. docs/environments.md describes them.
+"""What your own rewards and environments can use: two outcomes of a turn, and the maths rewards.
 
-The modules of this package are private.
+docs/rewards.md and docs/environments.md describe them. The modules of this package are private.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["End", "Observation"]
+if TYPE_CHECKING:
+    from nemo_rl.environments.maths import answer_line_reward, math_reward
+
+__all__ = ["End", "Observation", "answer_line_reward", "math_reward"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the maths rewards only when they are asked for, since SymPy is slow to load."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from nemo_rl.environments import maths
+
+    return getattr(maths, name)
 
 
 @dataclass(frozen=True)

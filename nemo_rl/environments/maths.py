@@ -1,48 +1,121 @@
 """Rewards for maths problems. They set no time limit: the process that runs them is killed."""
 
-import logging
 import re
-from itertools import accumulate
+from collections.abc import Callable
+from itertools import product
 
-from math_verify import LatexExtractionConfig, parse, verify
+from nemo_rl.data.reasoning import after_reasoning
+from nemo_rl.environments.equivalence import are_equivalent
+from nemo_rl.environments.extraction import answer_line, boxed_answer, final_answer
+from nemo_rl.environments.notation import SCALE_WORDS, WORD_MARK, normalized
+from nemo_rl.environments.parsing import parse
+from nemo_rl.environments.units import Reading, have_compatible_units, readings
 
-# It would warn that its own time limit, a signal that cannot interrupt C code, is off.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
+# A longer answer is wrong, unless the expected one is long too. Parsing it could take minutes.
+_LONGEST_ANSWER = 500
 
-_ANSWER_LINE = re.compile(r"answer[\s*]*:[\s*]*(.+)", re.IGNORECASE)
-_EXPONENT = re.compile(r"^([-+]?\d+(?:\.\d+)?)[eE]\+?(-?)0*(\d+)$")
+_CHOICE = re.compile(
+    r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?:[).:]|$))(?:[.:]? (?![-+*/=] )(.+))?"
+)
+_ANOTHER_CHOICE = re.compile(r"\([A-Ja-j]\)|\b[A-J][).:]|\b(?:or|and|not)\b.*\b[A-J]\b|^[A-J]$")
+_WORDS = re.compile(r"[^\W\d_](?:[^\W\d_]|[ ,.'-])+")
+_PRODUCT = re.compile(r"[^aeiouAEIOU]+|a?b?c?d?x?y?z?|uv|[a-z](?:[,-]+[a-z])+|[A-Z](?:[,-]+[A-Z])+")
+_CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)")
+_ASKED_SCALE = re.compile(rf"(?i)\b(?:in|many) ({SCALE_WORDS})s?\b")
 
 
-def final_answer_reward(prompt: str, response: str, answer: str) -> float:
-    """1 if the reply's last box equals `answer`; with no box, if its final answer does."""
-    box = _last_box(response)
-    return _equal(answer, parse(response, parsing_timeout=0) if box is None else _parse_whole(box))
+def math_reward(prompt: str, response: str, answer: str) -> float:
+    """Return 1 if the last box after the reasoning equals `answer`, and otherwise 0.
+
+    Without a box, it grades what follows "the answer is", or else the last number or formula.
+    """
+    return _reward(final_answer, prompt, response, answer)
 
 
 def answer_line_reward(prompt: str, response: str, answer: str) -> float:
-    """1 if the reply's last `Answer: X` equals `answer`."""
-    stated = _ANSWER_LINE.findall(response)
-    return _equal(answer, _parse_whole(stated[-1].rstrip(" .*"))) if stated else 0.0
+    """Return 1 if the last `Answer: X` after the reasoning equals `answer`, and otherwise 0."""
+    return _reward(answer_line, prompt, response, answer)
 
 
-def _last_box(text: str) -> str | None:
-    for rest in reversed(text.split(r"\boxed{")[1:]):
-        depths = accumulate((char == "{") - (char == "}") for char in rest)
-        if end := next((i for i, depth in enumerate(depths) if depth < 0), None):
-            return rest[:end]
-    return None
-
-
-def _parse_whole(expression: str) -> list[object]:
-    r"""Left as they are, `1-\sqrt{2}` would be read as 1, and `1e-5` as Euler's number minus 5."""
-    bare = re.sub(r"(?<!\\)\$|^\\[(\[]|\\[)\]]$", "", expression.strip())
-    bare = _EXPONENT.sub(r"\1 \\times 10^{\2\3}", _last_box(bare) or bare)
-    parsed: list[object] = parse(rf"\boxed{{{bare}}}", [LatexExtractionConfig()], parsing_timeout=0)
-    return parsed
-
-
-def _equal(answer: str, guess: list[object]) -> float:
-    gold = _parse_whole(answer)
+def _reward(extract: Callable[[str, bool], str], prompt: str, response: str, answer: str) -> float:
+    expected = str(answer).rpartition("####")[2]  # GSM8K's solutions end in "#### 72".
+    gold = normalized(boxed_answer(expected) or expected)
     if not gold:
         raise ValueError(f"cannot read the expected answer {answer!r} as maths")
-    return float(verify(gold, guess, timeout_seconds=0))
+    choice = _choice(gold)
+    stated = extract(after_reasoning(response), choice is not None or _is_text(gold))
+    if len(stated) > max(_LONGEST_ANSWER, 4 * len(gold)):
+        return 0.0
+    guesses = {stated}
+    if scale := _ASKED_SCALE.search(prompt):  # Asked "how many million?", 5 million may mean 5.
+        guesses.add(stated.replace(scale[1].lower(), ""))
+    return float(any(_is_right(gold, normalized(guess)) for guess in guesses))
+
+
+def _is_right(gold: str, guess: str) -> bool:
+    gold_choice, guess_choice = _choice(gold), _choice(guess)
+    if gold_choice and re.fullmatch(rf"{WORD_MARK}?[a-j]", guess):
+        guess_choice = guess[-1].upper(), ""
+    if gold_choice and guess_choice:
+        values = gold_choice[1], guess_choice[1]
+        return gold_choice[0] == guess_choice[0] and (not all(values) or _same_answers(*values))
+    if guess_choice and re.fullmatch("[a-j]", gold):
+        return guess_choice[0] == gold.upper()
+    # Where only one names a choice, the value beside it counts.
+    gold = (gold_choice and gold_choice[1]) or gold
+    return _same_answers(gold, (guess_choice and guess_choice[1]) or guess)
+
+
+def _choice(answer: str) -> tuple[str, str] | None:
+    """Split `(C) 12` into its letter and its value, which may be empty. Two choices are none."""
+    choice = _CHOICE.fullmatch(re.sub(" +", " ", answer.replace(WORD_MARK, "")))
+    if not choice or _ANOTHER_CHOICE.search(choice[3] or ""):
+        return None
+    return (choice[1] or choice[2]).upper(), choice[3] or ""
+
+
+def _is_text(answer: str) -> bool:
+    """Whether it is words, whose letters have an order, and not a product such as `xy`."""
+    letters = answer.replace(WORD_MARK, "")
+    if not _WORDS.fullmatch(letters):
+        return False
+    has_marked_word = re.search(rf"{WORD_MARK}\w\w", answer) is not None
+    is_spaced_product = all(len(part) == 1 for part in letters.split())
+    return has_marked_word or not (
+        is_spaced_product or _PRODUCT.fullmatch(letters.replace(" ", ""))
+    )
+
+
+def _same_answers(gold: str, guess: str) -> bool:
+    if _is_text(gold):
+        return _as_text(gold) == _as_text(guess)
+    return any(
+        _same_readings(one, other, guess) for one, other in product(readings(gold), readings(guess))
+    )
+
+
+def _as_text(answer: str) -> str:
+    return re.sub(rf"[ {WORD_MARK}\"'.]", "", answer).strip("()").casefold()
+
+
+def _same_readings(gold: Reading, guess: Reading, written: str) -> bool:
+    # `2m` is not 2, whichever is expected. A reply may write `2 m` for it, though.
+    if gold.is_doubtful and not guess.units:
+        return False
+    if guess.is_doubtful and not gold.units and not written.startswith(f"{guess.value} "):
+        return False
+    return have_compatible_units(gold, guess) and _same_values(gold.value, guess.value)
+
+
+def _same_values(gold: str, guess: str) -> bool:
+    gold, guess = gold.strip(), guess.strip()
+    if (gold_time := _CLOCK.fullmatch(gold)) and (guess_time := _CLOCK.fullmatch(guess)):
+        return gold_time[1] == guess_time[1]  # As ratios, 4:30 and 2:15 would be equal.
+    first, second = parse(gold), parse(guess)
+    if first and second:
+        return gold == guess or are_equivalent(first, second)
+    return bool(guess) and _without_spaces(gold) == _without_spaces(guess)
+
+
+def _without_spaces(latex: str) -> str:
+    return re.sub(rf"{WORD_MARK}|(?<!\d) | (?!\d)", "", latex)

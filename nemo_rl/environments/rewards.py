@@ -9,17 +9,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from nemo_rl.config.data import EnvConfig, OwnEnvConfig, ScoringConfig
 from nemo_rl.config.secrets import hide
+from nemo_rl.data.reasoning import after_reasoning
+from nemo_rl.environments.notation import ascii_symbols, without_digit_groups
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
 
 Reward = Callable[[str, str, Any], float]
 
+_NUMBER = re.compile(r"(-?(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+))(/\d|[eE][-+]?\d|\^)?")
 _LONGEST_EXCERPT = 500
 _LONGEST_SECRET = 10_000
 
@@ -36,9 +40,17 @@ def excerpt(text: str) -> str:
 
 
 def first_integer_reward(prompt: str, response: str, answer: str) -> float:
-    """1 if the first integer in the reply is `answer`."""
-    first = re.search(r"-?\d+", response)
-    return float(first is not None and first[0] == answer.strip())
+    """Return 1 if the first number after the reasoning has the value of `answer`."""
+    expected = _NUMBER.fullmatch(_plain_numbers(answer).strip())
+    if not expected or expected[2]:
+        raise ValueError(f"cannot read the expected answer {answer!r} as an integer")
+    first = _NUMBER.search(_plain_numbers(after_reasoning(response)))
+    # In 12/5, 12e3 or 12^2, the 12 is only a part of the number.
+    return float(first is not None and not first[2] and Decimal(first[1]) == Decimal(expected[1]))
+
+
+def _plain_numbers(text: str) -> str:
+    return without_digit_groups(ascii_symbols(text))
 
 
 def warm_math(reward: Reward) -> None:
@@ -66,7 +78,7 @@ class RewardSpec:
         if name == "first_integer":
             return cls(f"{__name__}:first_integer_reward", ScoringConfig(num_workers=1), Path.cwd())
         by_line = config.math.math_verify_impl == "dapo_math_verify"
-        function = "answer_line_reward" if by_line else "final_answer_reward"
+        function = "answer_line_reward" if by_line else "math_reward"
         return cls(f"nemo_rl.environments.maths:{function}", config.math, Path.cwd(), warm_math)
 
     def load_class(self) -> Callable[[str, Any], Any]:

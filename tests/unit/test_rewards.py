@@ -1,4 +1,5 @@
 import multiprocessing
+import runpy
 import signal
 from contextlib import closing
 
@@ -6,10 +7,11 @@ import pytest
 
 from nemo_rl.cluster.signals import keep_signals_blocked
 from nemo_rl.config.data import EnvConfig
-from nemo_rl.environments.maths import answer_line_reward, final_answer_reward
+from nemo_rl.environments import answer_line_reward, math_reward
 from nemo_rl.environments.rewards import RewardSpec, first_integer_reward
 from nemo_rl.environments.scorer import Score, Scorer
 from nemo_rl.errors import UserError
+from tests.functional.command import ROOT
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,7 @@ from nemo_rl.errors import UserError
 )
 def test_final_answers_are_compared_as_maths(answer, response, reward):
     """R3 is the second row."""
-    assert final_answer_reward("", response, answer) == reward
+    assert math_reward("", response, answer) == reward
 
 
 @pytest.mark.parametrize(
@@ -52,6 +54,12 @@ def test_the_last_answer_line_counts(response, reward):
 def test_only_the_first_integer_counts():
     replies = ["42 or 17", "17 or 42", "421", "-42", "none"]
     assert [first_integer_reward("", reply, "42") for reply in replies] == [1, 0, 0, 0, 0]
+
+
+def test_the_example_reward_does_not_take_a_longer_number_for_the_answer():
+    reward = runpy.run_path(str(ROOT / "examples/custom_reward.py"))["bare_answer"]
+    replies = ["42", "<think>7</think> 42", "42, not 7", "421", "42.5", "<think>42"]
+    assert [reward("", reply, "42") for reply in replies] == [1, 1, 0.5, 0, 0, 0]
 
 
 def test_a_reply_that_freezes_the_verifier_is_killed_and_the_rest_are_scored():

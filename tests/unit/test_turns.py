@@ -143,8 +143,8 @@ def test_the_calculator_knows_only_arithmetic(expression, told):
 
 def test_the_calculator_rewards_the_last_number_and_limits_its_calls():
     calculator = runpy.run_path(str(CALCULATOR))["Calculator"]("", "1200", max_calls=1)
-    replies = ["30 x 40 is 1,200.", "1200 or 7", "none"]
-    assert [calculator.step(it).reward for it in replies] == [1, 0, 0]
+    replies = ["30 x 40 is 1,200.", "1200 or 7", "none", "<think>1200", "<think>1200</think>"]
+    assert [calculator.step(it).reward for it in replies] == [1, 0, 0, 0, 0]
     outcomes = [type(calculator.step("<calc>1200</calc>")).__name__ for _ in range(2)]
     assert outcomes == ["Observation", "End"]
 
