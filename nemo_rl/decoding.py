@@ -81,7 +81,7 @@ def _utf8_blocks(stream: IO[bytes], name: str, context: int) -> Iterator[bytes]:
                 "joined or one is damaged; save it as UTF-8"
             )
         try:
-            utf8 = decoder.decode(block, final=not block).encode()
+            text = decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
             line += error.object[: error.start].decode(encoding, "ignore").count("\n")
             near = error.object[max(error.start - context, 0) : error.end + context]
@@ -89,6 +89,7 @@ def _utf8_blocks(stream: IO[bytes], name: str, context: int) -> Iterator[bytes]:
                 f"{name}, line {line} is not {encoding.upper()} text near {near!r}, and its "
                 "encoding is not certain; save it as UTF-8"
             ) from None
+        utf8 = block if encoding == "utf-8" else text.encode()
         line += utf8.count(b"\n")
         yield utf8
 

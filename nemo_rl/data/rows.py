@@ -118,6 +118,11 @@ def _data_set_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -
             validate_repo_id(name)
         builder = datasets.load_dataset_builder(str(folder), subset)
         splits = {str(key): files for key, files in (builder.config.data_files or {}).items()}
+        if is_local and builder.name == "imagefolder":  # Its rows are in the metadata files.
+            splits = {
+                key: [file for file in files if Path(file).stem == "metadata"] or files
+                for key, files in splits.items()
+            }
         split = _split(splits, source)
         files = [file for key in splits if key in _words(split) for file in splits[key]]
         if is_local:

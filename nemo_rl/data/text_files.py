@@ -103,7 +103,9 @@ def _header_place(
     records: list[Record] = []
     start = 1 if hint else 0
     while start < len(top):
-        delimiter = hint[1] if hint else _sniffed_delimiter(top[start:], expected) or default
+        delimiter = (
+            hint[1] if hint else _sniffed_delimiter(top[start:], expected, not places) or default
+        )
         where, cells = next(
             _records(top[start:], name, start, delimiter=delimiter, skipinitialspace=True)
         )
@@ -116,16 +118,19 @@ def _header_place(
     return places[find_header(records, expected) or 0] if places else (len(top), default)
 
 
-def _sniffed_delimiter(lines: list[str], expected: ExpectedColumns) -> str | None:
+def _sniffed_delimiter(lines: list[str], expected: ExpectedColumns, is_first: bool) -> str | None:
     """Return the delimiter that CleverCSV finds in the record with which `lines` start.
 
-    It is offered only the delimiters that set off an expected column, if any do.
+    It is offered only the delimiters that set off an expected column. If none does, the record
+    matters only as a file's first, which stands in for a header that is not found.
     """
     quotes = accumulate(line.count('"') for line in lines)
     end = next((number for number, total in enumerate(quotes, 1) if total % 2 == 0), 1)
     line = "".join(lines[:end]).replace("\n", " ")  # A name in quotes may span lines.
     names = line.replace('"', "")
     offered = [mark for mark in _DELIMITERS if mark in names and _sets_off(mark, names, expected)]
+    if not (offered or is_first):
+        return None
     # CleverCSV 0.8 fails on a zero byte, and takes a quote after a space for text.
     sample = line[:_SNIFFED_CHARACTERS].replace("\0", "").strip(" ").replace(' "', '"')
     dialect = clevercsv.Sniffer().sniff(sample, offered or _DELIMITERS) if sample else None

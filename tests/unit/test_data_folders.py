@@ -143,3 +143,6 @@ def test_text_files_give_lines_and_image_folders_keep_their_text(tmp_path):
     (tmp_path / "metadata.csv").write_text("file_name,output\na.png,007\n")
     image = {"bytes": None, "path": str(tmp_path / "a.png")}
     assert [row for _, row in read_rows(source)] == [{"image": image, "output": "007"}]
+    card = "---\nconfigs: [{config_name: default, data_files: [a.png, metadata.csv]}]\n---\n"
+    (tmp_path / "README.md").write_text(card)
+    assert [row for _, row in read_rows(source)] == [{"image": image, "output": "007"}]
