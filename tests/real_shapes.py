@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from nemo_rl.models.families import family_of
 from nemo_rl.plan.shapes import ARCHITECTURES
 from tests import tiny
 
@@ -53,6 +54,9 @@ def save_random_model(folder, settings, device="cuda"):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
     with torch.device(device):
         model = tiny.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if name.endswith(family_of(config.model_type).float32_weights):
+            weight.data = weight.data.float()  # As the real checkpoints hold them.
     model.save_pretrained(folder)
     del model
     torch.cuda.empty_cache()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic
 
 from nemo_rl.checkpoint.from_checkpoint import open_weights
@@ -12,6 +13,7 @@ from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.checkpoint.untrained import Untrained
 from nemo_rl.cluster.placement import DeviceType
 from nemo_rl.cluster.variables import check_variables
+from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.processor import Processor
 from nemo_rl.data.selection import Selection
@@ -57,18 +59,15 @@ def read_inputs(
     model = ModelConfig.read(folder, policy.hf_config_overrides)
     model = model.with_tower(policy.freeze_vision_tower)
     model = model.with_lora(policy.dtensor_cfg.lora_cfg, config.schedule.seed)
-    processor = Processor(folder, model.parsed)
     check_model(model, config)
     share = _share_that_fits(config, model, device_type)
-    if policy.tokenizer.name not in (None, policy.model_name):
-        folder = fetch(policy.tokenizer.name or "", "policy.tokenizer.name")
-    chat = Chat(tokenizer_folder(folder), policy.tokenizer, processor)
+    chat = open_chat(policy, folder, model)
     train, validation = read_rows(config, model, chat)
 
-    if not (processor.is_needed or policy.freeze_vision_tower):
+    if not (chat.processor.is_needed or policy.freeze_vision_tower):
         log.warning("policy.freeze_vision_tower=false trains the tower, and no row has an image.")
     is_new = policy.init == "random"
-    if processor.is_needed and policy.freeze_vision_tower:  # Only the rows could tell.
+    if chat.processor.is_needed and policy.freeze_vision_tower:  # Only the rows could tell.
         if is_new:
             raise UserError(
                 "policy.init=random would show the rows' images to a vision tower that stays "
@@ -80,6 +79,15 @@ def read_inputs(
     seed = config.schedule.seed
     source = Untrained.draw(folder, model, seed) if is_new else open_weights(folder, model)
     return Inputs(config, device_type, source, share, chat, train, validation)
+
+
+def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> Chat:
+    """The run's tokenizer and template, with the image processor of the model in `model_folder`."""
+    folder = tokenizer_folder(model_folder)
+    processor = Processor(model_folder, model.parsed, folder)
+    if policy.tokenizer.name and policy.tokenizer.name != policy.model_name:
+        folder = tokenizer_folder(fetch(policy.tokenizer.name, "policy.tokenizer.name"))
+    return Chat(folder, policy.tokenizer, processor)
 
 
 def _share_that_fits(config: Run, model: ModelConfig, device_type: DeviceType) -> Share | None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
+from nemo_rl.algorithms.inputs import open_chat
+from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
@@ -16,7 +17,6 @@ from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import load_examples
 from nemo_rl.data.joining import first_samples
-from nemo_rl.data.processor import Processor
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 
 _CONTEXT_TOKENS = 8
@@ -53,10 +53,7 @@ def preview(config: Config, count: int) -> list[PreviewRow]:
     policy = config.policy
     folder = fetch(policy.model_name, "policy.model_name")
     model = ModelConfig.read(folder, policy.hf_config_overrides)
-    processor, vocab_size = Processor(folder, model.parsed), model.text.vocab_size
-    if policy.tokenizer.name and policy.tokenizer.name != policy.model_name:
-        folder = fetch(policy.tokenizer.name, "policy.tokenizer.name")
-    chat = Chat(tokenizer_folder(folder), policy.tokenizer, processor)
+    chat, vocab_size = open_chat(policy, folder, model), model.text.vocab_size
     data = config.data.model_copy(update={"validation": None})
     if isinstance(config, SFTRun):
         rows, _ = load_examples(config.model_copy(update={"data": data}), chat, vocab_size)

@@ -15,15 +15,15 @@ class SourceConfig(Section):
     dataset_name: Name | None = None
     """A named set, or ResponseDataset, which is the default."""
     data_path: Name | None = None
-    """A file or a hub data set. For a named set: a local copy."""
+    """A file, a glob, a folder or a hub data set. For a named set: a local copy."""
     input_key: Name | None = None
     """The column of prompts; `input` by default."""
     output_key: Name | None = None
     """The column of answers; `output` by default. A dot reaches into a nested column."""
     subset: Name | None = None
-    """The subset of a hub data set."""
+    """The subset of a folder or a hub data set."""
     split: Name | None = None
-    """The split of a hub data set; `train` by default."""
+    """The split of a folder or a hub data set; `train` by default."""
     split_validation_size: Annotated[NonNegative, Field(lt=1)] | None = None
     """The share of a training source's prompts to hold out for validation."""
     seed: Natural | None = None

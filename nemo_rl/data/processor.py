@@ -22,6 +22,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.families import tower_of
 from nemo_rl.models.layers.tower import Grid
 from nemo_rl.parallel.packing import Image
+from nemo_rl.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ class Shown:
 class Processor:
     """It is loaded for the first row that has an image, so text-only runs need none."""
 
-    def __init__(self, folder: Path, model: PreTrainedConfig) -> None:
+    def __init__(
+        self, folder: Path, model: PreTrainedConfig, tokenizer_folder: Path | None = None
+    ) -> None:
+        """A checkpoint has the model's tokenizer in a `tokenizer_folder` of its own."""
+        self._tokenizer_folder = tokenizer_folder or folder
         self._folder, self._model, self._tower = folder, model, tower_of(model)
         self._stock: Any = None
         self._written_out = lru_cache(maxsize=4096)(self._write_out)
@@ -74,7 +79,10 @@ class Processor:
             return
         cause = f"{where} has images, and no image processor can be loaded from {self._folder}"
         try:
-            stock = AutoProcessor.from_pretrained(self._folder, trust_remote_code=False)
+            tokenizer = load_tokenizer(self._tokenizer_folder)
+            stock = AutoProcessor.from_pretrained(
+                self._folder, tokenizer=tokenizer, trust_remote_code=False
+            )
         except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
             raise UserError(f"{cause}: {error}") from error
         if not hasattr(stock, "image_processor"):

@@ -146,6 +146,20 @@ def test_a_run_starts_from_a_step_folders_float32_weights(tmp_path, family, firs
     torch.testing.assert_close(*exports, check_dtype=False, **EXACT)
 
 
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_step_folder_shows_images_as_its_starting_model_does(tmp_path, capsys, family):
+    model = tiny.save_model(tmp_path / "model", family, images=True)
+    train(tmp_path / "run", model)
+    rows = tiny.write_rows(tmp_path / "images.jsonl", tiny.image_rows(tmp_path, 3))
+    command = ["preview", "--config", f"{tmp_path}/run/sft.yaml", f"data.train.data_path={rows}"]
+    previews = []
+    for name in (model, tmp_path / "run/step_2"):
+        capsys.readouterr()
+        assert main([*command, f"policy.model_name={name}"]) == 0
+        previews.append(capsys.readouterr().out)
+    assert previews[0] == previews[1] and tiny.IMAGE_MARKS[family][1] in previews[0]
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory, model_folder):
     folder = tmp_path_factory.mktemp("run")

@@ -116,7 +116,8 @@ def test_a_checkpoint_is_on_the_disk_before_it_replaces_another(tmp_path, monkey
 
     monkeypatch.setattr(os, "fsync", fsync)
     store.publish(2)
-    assert flushed == [
+    assert sorted(flushed[:2]) + flushed[2:] == [
+        ("tmp_step_2/checksums.json", ["step_1", "tmp_step_2"]),
         ("tmp_step_2/training_info.json", ["step_1", "tmp_step_2"]),
         ("tmp_step_2", ["step_1", "tmp_step_2"]),
         (".", ["step_1", "step_2"]),
