@@ -9,7 +9,7 @@ from transformers.models.auto.tokenization_auto import MODEL_IDS_TO_TOKENIZERS_B
 
 from nemo_rl.errors import UserError
 
-_PROBE = "The sum of 12 and 30:\nit is 42"
+_PROBE = "The sum of 12 and 30 is 42 a b 1 2"
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -45,16 +45,16 @@ def _is_listed_as_misnamed(folder: Path) -> bool:
 def _round_trip_fault(tokenizer: Any) -> str | None:
     """Describe how encoding and decoding changes a plain sentence, or return None if it does not.
 
-    A small vocabulary may lack some characters, so those are left out. It may not lack the space.
+    A small vocabulary may lack some of its words, so those are left out.
     """
 
-    def encode(text: str) -> list[int]:
-        ids: list[int] = tokenizer.encode(text, add_special_tokens=False)
-        return ids
+    def round_trip(text: str) -> str:
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).strip()
 
-    def is_known(character: str) -> bool:
-        return character == " " or bool(set(encode(character)) - {tokenizer.unk_token_id})
+    def is_known(word: str) -> bool:
+        return round_trip(word).replace(" ", "").casefold() == word.casefold()
 
-    text = "".join(filter(is_known, _PROBE)).strip()
-    decoded = tokenizer.decode(encode(text), clean_up_tokenization_spaces=False)
-    return None if decoded.strip() == text else f"{text!r} comes back as {decoded!r}"
+    text = " ".join(filter(is_known, _PROBE.split()))
+    decoded = round_trip(text)
+    return None if decoded == text else f"{text!r} comes back as {decoded!r}"

@@ -137,7 +137,8 @@ def test_a_bfloat16_generator_keeps_sensitive_weights_in_float32(tmp_path, famil
     exact = tiny.store_sensitive_weights_in_float32(model)
     with open_rig(tmp_path, model, (*overrides, "policy.precision=bfloat16")) as rig:
         assert rig.gaps(rig.roll([prompt(9)])).max() < 0.1
-        (held,) = results(rig.run.collector.generator.on_all(Engine.checksums))[:1]
+        with rig.run.collector.generating(Timer()):
+            (held,) = results(rig.run.collector.generator.on_all(Engine.checksums))
     for name, tensor in exact.items():
         checksum = zlib.crc32(tensor.numpy().data)
         # vLLM holds A in place of its logarithm, and reports a hash of its ranks' checksums.

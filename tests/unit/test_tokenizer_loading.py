@@ -64,3 +64,10 @@ def test_a_damaged_file_is_named(tmp_path):
     (save_byte_level(tmp_path, "TokenizersBackend") / "tokenizer.json").write_text("{")
     with pytest.raises(UserError, match="cannot load a tokenizer from"):
         load_tokenizer(tmp_path)
+
+
+def test_a_vocabulary_of_few_whole_words_is_not_taken_for_a_broken_one(tmp_path):
+    core = Tokenizer(models.WordLevel({str(number): number for number in range(50)}, "3"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(tmp_path)
+    assert load_tokenizer(tmp_path).encode("12 42") == [12, 42]
