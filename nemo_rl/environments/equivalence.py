@@ -29,11 +29,14 @@ def are_equivalent(gold: Parsed, guess: Parsed) -> bool:
 
 
 class _Comparison:
+    """Compares an expected value (`gold`) with a reply's, given the decimals written in each."""
+
     def __init__(self, gold: Sequence[Decimal], guess: Sequence[Decimal]) -> None:
         self._gold_errors = _rounding_errors(gold) | _float_errors(gold)
         self._guess_errors = _rounding_errors(guess)
 
     def same(self, gold: Any, guess: Any) -> bool:
+        """Compare two values of any kind, after taking off a name such as the `x =` of `x = 5`."""
         gold_name, gold_value = self._assigned(gold)
         guess_name, guess_value = self._assigned(guess)
         if gold_name is not None and gold_name == guess_name:
@@ -41,9 +44,8 @@ class _Comparison:
         if _is_condition(gold) and _is_condition(guess):
             # `x \in (1, 2)` is parsed as an equation, and may be compared with `1 < x < 2`.
             if _is_interval(gold_value) != _is_interval(guess_value):
-                return gold.free_symbols == guess.free_symbols and self.same(
-                    gold_value, guess_value
-                )
+                same_variable = gold.free_symbols == guess.free_symbols
+                return same_variable and self.same(gold_value, guess_value)
             return self._same_conditions(gold, guess)
         if gold_name is not None or guess_name is not None:
             return self.same(gold_value, guess_value)

@@ -1,7 +1,7 @@
 """Finds the one answer that a reply gives, in time that is linear in the reply's length.
 
-The choice never depends on the expected value, so a reply gains nothing by offering several.
-Answers that are joined by "or", "and" or a comma come back together, as one list.
+Only the kind of the expected answer guides the choice, and never its value, so a reply gains
+nothing by offering several. Answers joined by "or", "and" or a comma come back as one list.
 """
 
 import re
@@ -24,15 +24,19 @@ _BETWEEN_BOXES = re.compile(
 )
 _CONJUNCTION = re.compile(r"[,;]|,?(?:or|and)")
 
+# What announces an answer that has no box.
 _ANSWER_LINE = re.compile(r"(?i)answer[ *]{0,4}:")
 _ANSWER_PHRASE = re.compile(
-    r"(?im)<answer>|^####(?= *\S*\d *$)|(?<!/)\banswers?(?:[ *]{0,4}[:=]|(?<=final answer)[ *]*\n"
+    r"(?im)<answer>|^####(?= *\S*\d *$)|(?<!/)\b(?:answers?|correct (?:option|choice))"
+    r"(?:[ *]{0,4}[:=]|(?<=final answer)[ *]*\n"
     r"|(?:(?:, | (?:to|for|of|in|here)\b)[^.\n]{0,60}?)?"
     r" (?:is|are|(?:would|should|must|will) be)\b:?)"
 )
+
+# Maths between $$, \[, \( or $. A sentence does not end inside it.
 _DELIMITED = (
-    r"\$\$(?P<display>[^$]+)\$\$|\\\[(?P<bracket>(?:[^\\]|\\[^\[\]])+)\\\]"
-    r"|\\\((?P<paren>(?:[^\\]|\\[^()])+)\\\)"
+    r"\$\$(?P<display>[^$]+)\$\$|(?<!\\)\\\[(?P<bracket>(?:[^\\]|\\[^\[\]])+)\\\]"
+    r"|(?<!\\)\\\((?P<paren>(?:[^\\]|\\[^()])+)\\\)"
     r"|(?<![\\\d])\$(?P<inline>(?:\\.|[^$\\\n])+)\$(?!\d)"
 )
 _MATH = re.compile(_DELIMITED)
@@ -42,23 +46,35 @@ _SENTENCE_END = re.compile(
     rf"{_DELIMITED}|(?P<end>\n|(?<![.\\])[.!?](?=[*]*(?:\s|$))|</answer>"
     r"|,? (?:because|since|which|as)\b)"
 )
+
+# For telling prose from maths. GSM8K writes its calculations between << and >>.
 _EMOJI = "[\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]"
 _MARKUP = re.compile(_EMOJI + r"|<<[^<>]*>>|(?<![\w)])\*{2,3}|\*{2,3}(?![\d(])|`|</?[a-z]{2,}>")
 _COMMANDS = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _LETTERS = re.compile(r"(?<![a-zA-Z\d])[a-zA-Z]{2,}")
 _MATH_WORDS = re.compile(rf"{FUNCTIONS}|pi|or|and")
 _SHORT_WORDS = re.compile(r"(?i)is|in|of|to|so|it|he|we|at|on|be|no|not|for|if|as|my")
+
+# For formulas that stand in prose without delimiters.
+_WORD = re.compile(r"\S+")
+_LABEL_OR_QUOTE = re.compile(r"^[a-zA-Z]{2,}[:=]|^[\"'*_]+(?=[\d$-])")
+_SYMBOL = re.compile(r"[\d\\]|^[-+*/=^<>]+$|^[a-zA-Z]\W?$|^[a-z][-+*/=^]")
+_NAME_WITH_DIGITS = re.compile(r"(?!sqrt)[a-zA-Z]+\d+[a-zA-Z]*\W*")  # As in CO2.
 _OPERATOR = r"(?:[-+*/=^<>]|\\(?:times|cdot|div|pm|approx|[lg]eq?|cup))"
 _ENDS_OPEN = re.compile(rf"{_OPERATOR}$")
 _STARTS_OPEN = re.compile(rf"{_OPERATOR}(?![a-z])")
+
+# For the words around a number that change what it means.
 _QUALIFIER = re.compile(rf"(?i){SCALE_WORDS}|%|\\%|percent|squared|cubed|factorial|thirds?|\w+ths")
-_HEDGE = re.compile(r"(?i)[\s,(]*(?:or (?:more|less|fewer|so)|and a half)\b")
+_HEDGE = re.compile(
+    r"(?i)[\s,(]*(?:or (?:more|less|fewer|so)|and a half|(?:to|times|plus|minus|over) \d+)\b"
+)
 _ALTERNATIVE = re.compile(r"(?i)[\s,(]*(or|and)(?: maybe| perhaps| possibly)?\s*")
 _DENIAL = re.compile(
     r"(?i)(?:\bnot|n't|\bnever|(?<!\d )\b(?:more|less|greater|fewer) than)(?: be)?\s*$"
 )
 _TIMES = re.compile(r"x ?(?=\$?\d)")
-_NEARBY = 24
+_NEARBY = 24  # Characters.
 
 
 class _Span(NamedTuple):
@@ -115,9 +131,9 @@ def final_answer(text: str, in_words: bool) -> str:
     if in_words:
         line = text.strip().rpartition("\n")[2]
         spans = [_Span(*found.span(), found[0]) for found in _SET_APART.finditer(line)]
-        return (
-            _with_alternatives(line, spans[::-1], is_stated=False) if spans else _first_clause(line)
-        )
+        if not spans:
+            return _first_clause(line)
+        return _with_alternatives(line, spans[::-1], is_stated=False)
     spans = [span for span in _spans(text) if not re.fullmatch(r" *[a-zA-Z] *", span.text)]
     return _with_alternatives(text, spans[::-1], is_stated=False) if spans else ""
 
@@ -127,10 +143,10 @@ def answer_line(text: str, in_words: bool) -> str:
     *before, rest = _ANSWER_LINE.split(text)
     if not before:
         return ""
-    if re.search(_BOX, _first_clause(rest)):
-        return boxed_answer(rest.lstrip("* \n").partition("\n\n")[0]) or ""
-    stated = _stated(rest, in_words)
-    return (boxed_answer(rest) or "") if stated is None else stated
+    stated = boxed_answer(_first_clause(rest))
+    if stated is None and (stated := _stated(rest, in_words)) is not None:
+        return stated
+    return stated or boxed_answer(rest) or ""
 
 
 def _first_clause(text: str) -> str:
@@ -181,15 +197,13 @@ def _spans(text: str) -> Iterator[_Span]:
 def _bare_spans(text: str, start: int, end: int) -> Iterator[_Span]:
     """Yield each run of numbers and symbols that operators hold together."""
     run: list[_Span] = []
-    for found in re.compile(r"\S+").finditer(text, start, end):
-        word = _Span(*found.span(), re.sub(r"^[a-zA-Z]{2,}[:=]|^[\"'*_]+(?=[\d$-])", "", found[0]))
-        is_symbol = re.search(r"[\d\\]|^[-+*/=^<>]+$|^[a-zA-Z]\W?$|^[a-z][-+*/=^]", word.text)
+    for found in _WORD.finditer(text, start, end):
+        word = _Span(*found.span(), _LABEL_OR_QUOTE.sub("", found[0]))
+        is_symbol = _SYMBOL.search(word.text) and not _NAME_WITH_DIGITS.fullmatch(word.text)
         if run and not (is_symbol and _continues(text, run, word)):
             yield from _trimmed(run)
             run = []
-        if is_symbol and not re.fullmatch(
-            r"[a-zA-Z]+\d+[a-zA-Z]*\W*", word.text.replace("sqrt", "\\")
-        ):
+        if is_symbol:
             run.append(word)
     yield from _trimmed(run)
 
@@ -259,10 +273,8 @@ def _result(formula: str) -> str:
 
 def _in_context(text: str, span: _Span) -> str:
     """Return the span's result, with the words around it that change what it means."""
-    before, after = (
-        text[max(span.start - _NEARBY, 0) : span.start],
-        text[span.end : span.end + _NEARBY],
-    )
+    before = text[max(span.start - _NEARBY, 0) : span.start]
+    after = text[span.end : span.end + _NEARBY]
     if _DENIAL.search(before) or _HEDGE.match(after):
         return ""
     value = _result(span.text)

@@ -9,7 +9,7 @@ from nemo_rl.environments.equivalence import are_equivalent
 from nemo_rl.environments.extraction import answer_line, boxed_answer, final_answer
 from nemo_rl.environments.notation import SCALE_WORDS, WORD_MARK, normalized
 from nemo_rl.environments.parsing import parse
-from nemo_rl.environments.units import Reading, have_compatible_units, readings
+from nemo_rl.environments.units import Reading, have_compatible_units, is_word, readings
 
 # A longer answer is wrong, unless the expected one is long too. Parsing it could take minutes.
 _LONGEST_ANSWER = 500
@@ -42,14 +42,19 @@ def _reward(extract: Callable[[str, bool], str], prompt: str, response: str, ans
     gold = normalized(boxed_answer(expected) or expected)
     if not gold:
         raise ValueError(f"cannot read the expected answer {answer!r} as maths")
-    choice = _choice(gold)
-    stated = extract(after_reasoning(response), choice is not None or _is_text(gold))
+    stated = extract(after_reasoning(response), _is_in_words(gold))
     if len(stated) > max(_LONGEST_ANSWER, 4 * len(gold)):
         return 0.0
     guesses = {stated}
     if scale := _ASKED_SCALE.search(prompt):  # Asked "how many million?", 5 million may mean 5.
         guesses.add(stated.replace(scale[1].lower(), ""))
     return float(any(_is_right(gold, normalized(guess)) for guess in guesses))
+
+
+def _is_in_words(gold: str) -> bool:
+    """Whether it is a choice, or has words other than its unit, like `May 3`."""
+    words = re.findall(r"(?<![\\{a-zA-Z])(?!and\b)[a-zA-Z]+", next(readings(gold)).value)
+    return _choice(gold) is not None or _is_text(gold) or any(map(is_word, words))
 
 
 def _is_right(gold: str, guess: str) -> bool:

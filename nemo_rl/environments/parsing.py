@@ -15,19 +15,24 @@ from nemo_rl.environments.notation import WORD_MARK
 PERCENT = sympy.Symbol("percent", positive=True)
 
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
+_NUMBER_OR_WORD = re.compile(r".*\d|[a-zA-Z]|\\text\{.*")
 _FRACTION = re.compile(r"\\frac\{\d+\}\{\d+\}")
 _CONJUNCTION = re.compile(rf"(?:, ?)?{WORD_MARK}?(?<![\\a-zA-Z])(and|or)\b")
 _REPAIRS = NormalizationConfig(basic_latex=True, malformed_operators=True, boxed="none")
 _FOR_THE_GRAMMAR = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
+        # Scientific notation becomes one number, so that `1e-5` is not Euler's number minus 5.
         (r"(?:^|(?<=[(\[=,])) ?([-+]?\d+(?:\.\d+)?)e([-+]?\d+)(?= ?(?:$|[)\],]))", r"\1E\2"),
         (r"(?<![\w.^/])(\d\.\d+) ?\\(?:times|cdot) ?10\^\{(-\d+)\}", r"\1E\2"),
+        # The library would drop the prime of f'.
         (r"(?<=[a-zA-Z])('+)", lambda primes: f"_{{{'p' * len(primes[1])}}}"),
+        # What only introduces the answer is dropped, or becomes a name.
         (rf"^\\approx|^=|^(?:{WORD_MARK}\w+ )*{WORD_MARK}(?:is |\w\w+ ?:)", ""),
         (r"^([^\d=]+)\\approx", r"\1="),
         (r"\\approx[^,]*", ""),  # The exact value is the answer.
         (rf"^[a-zA-Z{WORD_MARK} ]{{5,}}=", r"\\text{name}="),
+        # As quotients, the ratios 1:2:3 and 1:3:2 would be equal.
         (r"^(\d+) ?: ?(\d+)((?: ?: ?\d+)+)$", lambda ratio: f"({ratio[0].replace(':', ',')})"),
         (rf"{WORD_MARK}([a-zA-Z]{{2,}})", r"\\text{\1}"),
         (WORD_MARK, ""),
@@ -36,7 +41,7 @@ _FOR_THE_GRAMMAR = [
         (r"\\rangle", ")"),
         (r"\\varnothing", r"\\emptyset"),
         (r"(?<=\d),", ", "),  # The commas that group digits are gone.
-        ("%", r"\\text{hundredths}"),
+        ("%", r"\\text{hundredths}"),  # The grammar has percent signs only after digits.
     )
 ]
 # The grammar would drop an ellipsis and a transpose, and read `5!!` as the factorial of 120.
@@ -112,8 +117,8 @@ class _Converter(_Latex2Sympy):
         texts = [factor.getText() for factor in factors[start : start + 2]]
         if len(texts) < 2:
             return super().convert_postfix_list(factors, start)
-        if texts[0][-1].isdigit() and _PLAIN_NUMBER.fullmatch(texts[1]):
-            raise ValueError("two numbers with nothing between them")
+        if _NUMBER_OR_WORD.fullmatch(texts[0]) and _PLAIN_NUMBER.fullmatch(texts[1]):
+            raise ValueError("not a product, but something like `2 3` or `5 feet 2`")
         value = self.convert_postfix(factors[start])
         if not isinstance(value, sympy.Rational):
             return super().convert_postfix_list(factors, start)

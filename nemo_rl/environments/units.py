@@ -63,6 +63,8 @@ def readings(answer: str) -> Iterator[Reading]:
     seen = None
     for is_doubtful in (False, True):
         items = [_split(item, is_doubtful) for item in answer.split(",")]
+        if len({frozenset(units) for _, units in items if units}) > 1:
+            items = [(answer, set())]  # In "2 cats, 3 dogs", the words tell the items apart.
         value = ",".join(value for value, _ in items)
         if value != seen:
             units = frozenset(currencies).union(*(units for _, units in items))

@@ -46,6 +46,9 @@ x^2+2x+1 | (x+1)^2 | 1+2x+x² | f(x) = (1+x)^2
 5 \text{ cm} | 5 | 5 cm | 5\text{ centimeters}
 5\text{ cm}^2 | 5 \text{ square centimeters} | 5 cm²
 \$18.90 | 18.9 | 18.90 \text{ dollars}
+6 feet 2 inches | 6\text{ feet } 2\text{ inches}
+2 cats, 3 dogs | 3 dogs, 2 cats
+30^\circ, 60^\circ | 60, 30
 52_8 | 52 | 52_{8}
 4:30 \text{ p.m.} | 4:30 | 4:30 \text{ PM} | 04:30 pm
 1:2:3 | 1 : 2 : 3
@@ -106,6 +109,9 @@ f'(x) | f(x)
 \$5 | 5 \text{ cents}
 5 \text{ east} | 5 \text{ west}
 101_2 | 101_3
+6 feet 2 inches | 2 feet 6 inches | 12
+6\text{ ft } 2\text{ in} | 2\text{ ft } 6\text{ in}
+2 cats, 3 dogs | 3 cats, 2 dogs
 4:30 | 2:15
 4:30 \text{ p.m.} | 4:30 \text{ a.m.}
 1:2:3 | 1:3:2
@@ -174,6 +180,9 @@ def test_every_expected_answer_is_equal_to_itself():
         ("The answer is 71 or 72.", "71, 72", "71"),
         ("The answer is 71 cats or 72 cats.", None, "71"),
         ("The answer is 71 (or maybe 72).", None, "71"),
+        ("The answer is 70 to 72.", None, "70"),
+        ("The correct option is C.", "C", "D"),
+        ("The answer is May 3.", "May 3", "June 3"),
         ("The answer is not 72.", None, "72"),
         ("The answer is 72 or more.", None, "72"),
         ("The answer is 1 000.", "1000", "0"),
@@ -223,6 +232,7 @@ def test_one_answer_is_taken_from_a_reply(response, paid, unpaid):
         ("**Final Answer:**\n$$\n\\boxed{34}\n$$", 1),
         ("Answer:\nThe total is\n\\[ \\boxed{34} \\]", 1),
         ("Answer: 34 apples", 1),
+        ("Answer: \\boxed{34}\nIt is not \\boxed{35}.", 1),
         ("Answer: 34 or 35", 0),
         ("Answer: 35\n\nNot \\boxed{34}", 0),
         ("Answer: \\boxed{35} or \\boxed{34}", 0),
