@@ -1,8 +1,9 @@
 """The controller's CPU time and memory as a GRPO step grows, on a tiny model with no GPU.
 
-uv run python -m benchmarks.controller_scaling
+uv run python -m benchmarks.controller_scaling [--samples N ...] [--new-tokens N]
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -17,17 +18,18 @@ from tests import tiny
 SIZES, GROUP, NEW_TOKENS, STEPS = (512, 1280, 2560, 5120), 16, 64, 5
 
 
-def measure(folder: Path, samples: int) -> tuple[list[float], float]:
+def measure(folder: Path, samples: int, new_tokens: int) -> tuple[list[float], float]:
     """The CPU seconds of each step but the first, and the largest resident MiB after a step."""
     config = tiny.write_config(folder, folder / "model")
-    rows = [{"input": f"say {number}", "output": "-"} for number in range(max(SIZES) // GROUP)]
+    prompts = max(*SIZES, samples) // GROUP
+    rows = [{"input": f"say {number}", "output": "-"} for number in range(prompts)]
     tiny.write_rows(folder / "train.jsonl", rows)
     overrides = [
         f"grpo={{num_prompts_per_step: {samples // GROUP}, num_generations_per_prompt: {GROUP}}}",
         # One more step, so that the process is still there to be read.
         f"grpo.max_num_steps={STEPS + 1}",
         f"policy={{train_global_batch_size: {samples}, max_total_sequence_length: 96}}",
-        f"policy.generation={{max_new_tokens: {NEW_TOKENS}, stop_token_ids: []}}",
+        f"policy.generation={{max_new_tokens: {new_tokens}, stop_token_ids: []}}",
         "policy.train_micro_batch_size=64",
         "policy.optimizer.kwargs.lr=0",
         "checkpointing.enabled=false",
@@ -45,10 +47,14 @@ def measure(folder: Path, samples: int) -> tuple[list[float], float]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples", type=int, nargs="+", default=SIZES)
+    parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         tiny.save_model(Path(scratch, "model"), num_hidden_layers=1)
-        for size in SIZES:
-            seconds, memory = measure(Path(scratch), size)
+        for size in arguments.samples:
+            seconds, memory = measure(Path(scratch), size, arguments.new_tokens)
             print(
                 f"{size} samples: {median(seconds):.2f} CPU s a step ({min(seconds):.2f} to "
                 f"{max(seconds):.2f}), {memory:.0f} MiB",
