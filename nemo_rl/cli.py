@@ -1,6 +1,7 @@
 """The `nemo-rl` command."""
 
 import argparse
+import errno
 import logging
 import os
 import sys
@@ -20,6 +21,8 @@ from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.layout import check_layout
 
 __all__ = ["main"]
+
+_DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 @discreet_output()
@@ -44,7 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _DENIED and error.filename:
+            print(f"error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
+            return 2
         traceback.print_exc()  # Here, where secrets are hidden.
         return 1
     return 0

@@ -1,26 +1,28 @@
 """What makes a run one experiment and not another: its rows, its reward and its seed.
 
 Checkpoints record a hash of each, so that a second experiment cannot take over the first's folder.
-No hash depends on where a file is.
+No hash depends on where a file is. Nor does one depend on rendered text, since some chat templates
+write today's date.
 """
 
-import ast
 import hashlib
 import json
 from collections.abc import Callable, Iterable
 from itertools import groupby
-from pathlib import PurePath
 from typing import Any
 
-from nemo_rl.algorithms.inputs import Inputs
-from nemo_rl.config.secrets import without_secrets
-from nemo_rl.data.selection import Selection
-from nemo_rl.files import expanded
+import numpy as np
 
-TRAINING_ROWS = "training rows"
-_VALIDATION_ROWS, _REWARD, _SEED = "validation rows", "reward or environment", "seed"
-_ROWS_TOKENIZED = 8
-_SOURCE_PATHS = ("data_path", "prompt_file", "system_prompt_file")
+from nemo_rl.algorithms.inputs import Inputs
+from nemo_rl.config.secret_names import is_credential
+from nemo_rl.config.sft import SFTRun
+from nemo_rl.data.framing import Framing
+from nemo_rl.data.selection import Selection
+from nemo_rl.environments.user_code import code_of
+
+TRAINING_ROWS, VALIDATION_ROWS = "training rows", "validation rows"
+REWARD, SEED = "reward or environment", "seed"
+_PROBE = "The sum of 12 and 30 is 42."
 
 
 def identify_experiment(inputs: Inputs[Any, Any]) -> dict[str, str]:
@@ -29,71 +31,24 @@ def identify_experiment(inputs: Inputs[Any, Any]) -> dict[str, str]:
     config["data"]["train"] = [source.model_dump() for source in data.train_sources]
     config["data"]["validation"] = [source.model_dump() for source in data.validation_sources]
     return {
-        TRAINING_ROWS: _hash(_training_rows(inputs.train_rows)),
-        _VALIDATION_ROWS: _hash(map(_as_seen, inputs.validation_rows)),
-        _REWARD: _hash(_rewards(config, _code_of)),
-        _SEED: str(inputs.config.schedule.seed),
+        TRAINING_ROWS: _hash([*_rows(inputs.train_rows), _rendering(inputs)]),
+        VALIDATION_ROWS: _hash([*_rows(inputs.held_out), len(inputs.validation_rows)]),
+        REWARD: _hash(rewards_of(config, code_of)),
+        SEED: str(inputs.config.schedule.seed),
     }
 
 
-def changes_since_format_1(
-    before: dict[str, Any], after: dict[str, Any], has_same_rows: bool
-) -> list[str]:
-    """The parts that differ, as far as two configs tell. Format 1 hashes only the training rows."""
-
-    def parts(config: dict[str, Any]) -> dict[str, Any]:
-        return {
-            TRAINING_ROWS: _source_settings(config, "train", _SOURCE_PATHS[1:]),
-            _VALIDATION_ROWS: _source_settings(config, "validation", _SOURCE_PATHS),
-            _REWARD: _rewards(config, lambda target: PurePath(target).name),
-            _SEED: config["grpo" if "grpo" in config else "sft"]["seed"],
-        }
-
-    old, new = parts(before), parts(after)
-    changed = [part for part in old if old[part] != new[part]]
-    return changed if has_same_rows or TRAINING_ROWS in changed else [TRAINING_ROWS, *changed]
-
-
-def _hash(entries: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for entry in entries:
-        digest.update(json.dumps(entry, sort_keys=True, default=str).encode())
-    return digest.hexdigest()
-
-
-def _training_rows(rows: Selection[Any]) -> list[Any]:
-    """Every row as it was read, and which are used.
-
-    A few rows are also tokenized, which covers every setting that changes what the model sees.
-    """
-    entries: list[Any] = [hashlib.sha256(rows.numbers.astype("<i8").data).hexdigest()]
-    for source in rows.sources:
-        first = source.tokenise(source.numbers[:_ROWS_TOKENIZED].tolist())
-        entries += [source.digest.hexdigest(), *(_as_seen(row) for row in first if row)]
-    return entries
-
-
-def _as_seen(row: Any) -> list[Any]:
-    """A prompt with its answer, or a supervised row with its mask."""
-    target = row.loss_mask.tolist() if hasattr(row, "loss_mask") else row.answer
-    return [row.tokens.tolist(), target, [image.digest.hex() for image in row.images]]
-
-
-def _sources(config: dict[str, Any], side: str) -> list[dict[str, Any]]:
+def sources_of(config: dict[str, Any], side: str) -> list[dict[str, Any]]:
+    """The `train` or `validation` sources of a config in its saved form."""
     sources = config["data"].get(side) or []
     return sources if isinstance(sources, list) else [sources]
 
 
-def _source_settings(config: dict[str, Any], side: str, paths: Iterable[str]) -> list[Any]:
-    """Each source's split, and the names of its files without their folders."""
-    return [
-        [source.get("split"), *(PurePath(source.get(key) or "").name for key in paths)]
-        for source in _sources(config, side)
-    ]
+def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[Any]:
+    """The settings that decide a reply's reward. Time limits and credentials may change.
 
-
-def _rewards(config: dict[str, Any], identify: Callable[[str], Any]) -> list[Any]:
-    """The settings that decide a reply's reward. Time limits and secrets may change."""
+    `identify` says what counts of a user's `file.py:name`.
+    """
     if "grpo" not in config:
         return []
 
@@ -101,28 +56,54 @@ def _rewards(config: dict[str, Any], identify: Callable[[str], Any]) -> list[Any
         name = source.get("env_name") or "math"
         settings = config["env"].get(name, {})
         if target := settings.get("reward") or settings.get("class_path"):
-            return [identify(target), without_secrets(settings.get("kwargs"))]
+            return [identify(target), _without_credentials(settings.get("kwargs"))]
         return [name, settings.get("math_verify_impl")]
 
-    sources = _sources(config, "train") + _sources(config, "validation")
+    sources = sources_of(config, "train") + sources_of(config, "validation")
     # One more source with the same reward changes the rows, and not the reward.
     rewards = [reward for reward, _ in groupby(map(reward_of, sources))]
     shaping = (config["grpo"][key] for key in ("reward_shaping", "reward_scaling"))
     return [*rewards, *(settings for settings in shaping if settings["enabled"])]
 
 
-def _code_of(target: str) -> list[str]:
-    """The code of a user's `file.py:name` or `module:name`, without comments or layout.
+def _hash(entries: Iterable[Any]) -> str:
+    return hashlib.sha256(json.dumps(list(entries), sort_keys=True).encode()).hexdigest()
 
-    A module that is not under the current folder counts by its name. Finding it would import its
-    package, and the controller runs none of the user's code.
-    """
-    place, _, name = target.rpartition(":")
-    module = place.replace(".", "/")
-    candidates = [place] if place.endswith(".py") else [f"{module}.py", f"{module}/__init__.py"]
-    for file in map(expanded, candidates):
-        try:
-            return [ast.unparse(ast.parse(file.read_bytes())), name]
-        except (OSError, SyntaxError, ValueError):
-            continue  # If it is broken, loading it will say how.
-    return [place, name]
+
+def _rows(rows: Selection[Any]) -> list[Any]:
+    """For each source: its rows as they were read, which are used, and how they are taken apart."""
+    entries = []
+    for owner in np.unique(rows.owners):
+        source, numbers = rows.sources[owner], rows.numbers[rows.owners == owner]
+        config, framing = source.config, Framing(source.config)
+        entries += [
+            source.digest.hexdigest(),
+            hashlib.sha256(numbers.astype("<i8").data).hexdigest(),
+            [config.input_column, config.output_column, config.named.answer_marker],
+            [framing.template, framing.system, bool(config.continue_final_message)],
+        ]
+    return entries
+
+
+def _rendering(inputs: Inputs[Any, Any]) -> list[Any]:
+    """The settings that turn a row into tokens, and say which of them carry loss."""
+    config, tokenizer = inputs.config, inputs.chat.tokenizer
+    settings = [
+        tokenizer.encode(_PROBE, add_special_tokens=False),
+        tokenizer.chat_template,
+        config.policy.tokenizer.chat_template_kwargs or {},
+    ]
+    if isinstance(config, SFTRun):
+        data = config.data
+        adds_bos = inputs.chat.adds_bos if data.add_bos is None else data.add_bos
+        settings += [adds_bos, data.add_eos, data.add_generation_prompt]
+        settings.append(config.sft.only_unmask_final)
+    return settings
+
+
+def _without_credentials(tree: Any, name: str = "") -> Any:
+    if isinstance(tree, dict):
+        return {key: _without_credentials(value, key) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [_without_credentials(value, name) for value in tree]
+    return None if is_credential(name, tree) else tree

@@ -28,6 +28,9 @@ from nemo_rl.policy.optimizer import check_installed, check_optimizer
 
 log = logging.getLogger(__name__)
 
+Splits = tuple[Selection[Row], Selection[Row], Sequence[Row]]
+"""The `train_rows`, `held_out` and `validation_rows` of `Inputs`."""
+
 
 @dataclass(frozen=True)
 class Inputs(Generic[Run, Row]):
@@ -39,13 +42,15 @@ class Inputs(Generic[Run, Row]):
     """Of the model, on one GPU. None on CPUs."""
     chat: Chat
     train_rows: Selection[Row]
+    held_out: Selection[Row]
     validation_rows: Sequence[Row]
+    """Those of `held_out` that validation uses, tokenized."""
 
 
 def read_inputs(
     config: Run,
     device_type: DeviceType,
-    read_rows: Callable[[Run, ModelConfig, Chat], tuple[Selection[Row], Sequence[Row]]],
+    read_rows: Callable[[Run, ModelConfig, Chat], Splits[Row]],
 ) -> Inputs[Run, Row]:
     """The quick checks come first, and the download of weights last."""
     config = with_precision(config, device_type)
@@ -62,7 +67,7 @@ def read_inputs(
     check_model(model, config)
     share = _share_that_fits(config, model, device_type)
     chat = open_chat(policy, folder, model)
-    train, validation = read_rows(config, model, chat)
+    rows = read_rows(config, model, chat)
 
     if not (chat.processor.is_needed or policy.freeze_vision_tower):
         log.warning("policy.freeze_vision_tower=false trains the tower, and no row has an image.")
@@ -78,7 +83,7 @@ def read_inputs(
     folder = fetch(policy.model_name, "policy.model_name", weights=not is_new)
     seed = config.schedule.seed
     source = Untrained.draw(folder, model, seed) if is_new else open_weights(folder, model)
-    return Inputs(config, device_type, source, share, chat, train, validation)
+    return Inputs(config, device_type, source, share, chat, *rows)
 
 
 def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> Chat:

@@ -1,13 +1,12 @@
 """Checking a GRPO run's inputs, and starting its parts in the right order."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from nemo_rl.algorithms.collector import Collector
 from nemo_rl.algorithms.grpo import GRPO
-from nemo_rl.algorithms.inputs import Inputs, read_inputs
+from nemo_rl.algorithms.inputs import Inputs, Splits, read_inputs
 from nemo_rl.algorithms.launch import launch, load_policy
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.sync import WeightSync
@@ -18,7 +17,6 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
-from nemo_rl.data.selection import Selection
 from nemo_rl.environments.group import Environments
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine, EngineSpec, Tenancy
@@ -57,9 +55,7 @@ def read_grpo_inputs(config: GRPORun) -> tuple[Inputs[GRPORun, Prompt], EngineSp
     return inputs, replace(engine, interleaves=config.interleaves, routed_layers=routed)
 
 
-def _read_prompts(
-    config: GRPORun, model: ModelConfig, chat: Chat
-) -> tuple[Selection[Prompt], Sequence[Prompt]]:
+def _read_prompts(config: GRPORun, model: ModelConfig, chat: Chat) -> Splits[Prompt]:
     limits = PromptLimits.of(config, model.text.vocab_size)
     train, validation = load_prompts(config.data, chat, limits)
     if len(train) < config.rows_per_step:
@@ -69,7 +65,7 @@ def _read_prompts(
         raise UserError(f"{wanted} is more than the {len(train)} training prompts")
     if len(validation) > (limit := config.grpo.max_val_samples or len(validation)):
         log.info("grpo.max_val_samples keeps %d of %d validation prompts.", limit, len(validation))
-    return train, validation[: config.grpo.max_val_samples]
+    return train, validation, validation[: config.grpo.max_val_samples]
 
 
 def start_actors(

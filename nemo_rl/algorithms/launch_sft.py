@@ -1,9 +1,8 @@
 """Checking a supervised run's inputs, and starting its parts."""
 
 import logging
-from collections.abc import Sequence
 
-from nemo_rl.algorithms.inputs import Inputs, read_inputs
+from nemo_rl.algorithms.inputs import Inputs, Splits, read_inputs
 from nemo_rl.algorithms.launch import launch, load_policy
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.sft import SFT
@@ -15,7 +14,6 @@ from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat import Chat
 from nemo_rl.data.examples import Example, load_examples
 from nemo_rl.data.joining import first_samples
-from nemo_rl.data.selection import Selection
 from nemo_rl.errors import UserError
 from nemo_rl.policy.group import Policy
 from nemo_rl.policy.worker import PolicyWorker
@@ -31,9 +29,7 @@ def run_sft(config: SFTRun, started: float) -> None:
         launch(inputs, _start_actors, started, stop)
 
 
-def _read_examples(
-    config: SFTRun, model: ModelConfig, chat: Chat
-) -> tuple[Selection[Example], Sequence[Example]]:
+def _read_examples(config: SFTRun, model: ModelConfig, chat: Chat) -> Splits[Example]:
     train, held_out = load_examples(config, chat, model.text.vocab_size)
     policy, sft = config.policy, config.sft
     if policy.init == "random" and model.dimensions.experts and not policy.router_aux_loss_coef:
@@ -47,7 +43,7 @@ def _read_examples(
             f"policy.train_global_batch_size={config.rows_per_step} is more than the {len(train)} "
             "training rows"
         )
-    return train, validation
+    return train, held_out, validation
 
 
 def _start_actors(

@@ -149,7 +149,7 @@ class Progress(Generic[Row]):
         check_resumable(folder, info, self._inputs)
         has_same_order = info.data_fingerprint == self._order_fingerprint(info.format_version)
         self._inherited_steps = check_same_experiment(
-            folder, info, self._config, self._experiment, has_same_order
+            folder, info, self._inputs, self._experiment, has_same_order
         )
         self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
         self.run_id = info.run_id or self.run_id

@@ -7,12 +7,11 @@ from typing import Any
 
 import yaml
 
-from nemo_rl.algorithms.experiment import changes_since_format_1
+from nemo_rl.algorithms import format_1
 from nemo_rl.algorithms.inputs import Inputs
 from nemo_rl.checkpoint.description import read_description
 from nemo_rl.checkpoint.store import TrainingInfo, read_saved_config
 from nemo_rl.config.load import to_yaml
-from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import without_secrets
 from nemo_rl.errors import UserError
 from nemo_rl.models.lora import Lora
@@ -74,7 +73,7 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: Inputs[Any, Any]) 
 def check_same_experiment(
     folder: Path,
     info: TrainingInfo,
-    config: Config,
+    inputs: Inputs[Any, Any],
     experiment: Mapping[str, str],
     has_same_order: bool,
 ) -> int:
@@ -82,21 +81,25 @@ def check_same_experiment(
 
     Returns the last step whose checkpoint this run must leave alone.
     """
+    config = inputs.config
     before, after = read_saved_config(folder), yaml.safe_load(to_yaml(config))
     if info.format_version == 1:
-        changes = changes_since_format_1(before, after, has_same_order)
+        format_1.check_same_bos(before, inputs)
+        changes = format_1.changed_parts(before, after, has_same_order)
     else:
         changes = [part for part in experiment if experiment[part] != info.experiment.get(part)]
+    keys = ", ".join(_differences(without_secrets(before), after))
     is_allowed = config.checkpointing.resume_with_changes
     if changes and not is_allowed:
         parts = " and its ".join(changes)
         raise UserError(
             f"{folder} is from another experiment, which differs in its {parts}. "
             "Set checkpointing.checkpoint_dir to a new folder to start a new run, or "
-            "checkpointing.resume_with_changes=true to go on from this checkpoint and keep it"
+            "checkpointing.resume_with_changes=true to go on from this checkpoint and keep it. "
+            f"Keys that differ: {keys or 'none, so a file has changed'}"
         )
-    if keys := _differences(without_secrets(before), after):
-        log.warning("These keys differ from those of %s: %s", folder, ", ".join(keys))
+    if keys:
+        log.warning("These keys differ from those of %s: %s", folder, keys)
     # Newly set, the key may be for a change that no hash shows, such as to a judge's server.
     was_allowed = before["checkpointing"].get("resume_with_changes")
     if changes or (is_allowed and not was_allowed):

@@ -1,7 +1,6 @@
 """A checkpoint's record of its starting model, from which its weights become a model again."""
 
 import json
-import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,6 @@ from nemo_rl.files import read_json
 from nemo_rl.models.lora import Lora
 
 _SOURCE_FILE = "source.json"
-_SETTINGS = (
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
 
 
 @dataclass(frozen=True)
@@ -46,9 +39,8 @@ def describe_source(source: Pretrained, policy_folder: Path, precision: str = "f
     # auto_map names the source's own code, which was not used and is not copied.
     stated = {key: value for key, value in source.config.stated.items() if key != "auto_map"}
     (model_folder / "config.json").write_text(json.dumps(stated, indent=2))
-    for name in _SETTINGS:
-        if (source.folder / name).exists():
-            shutil.copyfile(source.folder / name, model_folder / name)
+    for name, content in source.settings.items():
+        (model_folder / name).write_bytes(content)
     tensors = {
         name: asdict(stored) | {"trained_as": None} for name, stored in source.tensors.items()
     }
@@ -56,9 +48,10 @@ def describe_source(source: Pretrained, policy_folder: Path, precision: str = "f
         tensors[name]["trained_as"] = place.weight
         if place.expert is not None:
             tensors[name] |= {"expert": place.expert, "first_row": place.first_row}
+    base_folder, base_fingerprint = source.base_for_export(policy_folder)
     description: dict[str, Any] = {
-        "folder": str(source.frozen_folder(policy_folder)),
-        "fingerprint": source.fingerprint,
+        "folder": str(base_folder),
+        "fingerprint": base_fingerprint,
         "precision": precision,
         "tensors": tensors,
     }

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from nemo_rl.checkpoint.store import (
     MODEL_FOLDER,
     TOKENIZER_FOLDER,
     TrainingInfo,
+    is_step_folder,
     read_saved_config,
     step_folder_of,
     write_training_info,
@@ -79,6 +81,12 @@ def export_adapter(
     saved, dtype = SavedModel(step_folder), dtype or "float32"
     if not (lora := saved.description.lora):
         raise UserError(f"{step_folder} was trained without LoRA; export it without --adapter")
+    start = saved.description.base_folder
+    if not base_model and (is_step_folder(start) or re.fullmatch(r"step_\d+", start.name)):
+        raise UserError(
+            f"these adapters were trained on the checkpoint {start}, which peft cannot load; "
+            "export that checkpoint first, and name its export in --base-model"
+        )
     base = base_model or read_saved_config(step_folder)["policy"]["model_name"]
     with _drafting(saved.policy_folder, target) as draft:
         write_adapter(lora, saved.weights_folder, saved.config, base, draft, getattr(torch, dtype))

@@ -61,8 +61,14 @@ class FromCheckpoint(Pretrained):
             for name, tensor in tensors.items():
                 yield name, tensor.to(getattr(torch, self.tensors[name].dtype))
 
-    def frozen_folder(self, policy_folder: Path) -> Path:
-        return self.saved.step_folder
+    def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
+        """The first run's starting model, if that will do, since that run may prune its step."""
+        first = self.saved.description
+        lacking = self.tensors.keys() - self.trained.keys()
+        needs_step = self.config.lora or (not first.lora and lacking & first.places.keys())
+        if needs_step or not first.base_folder.is_absolute():
+            return self.saved.step_folder, self.fingerprint
+        return first.base_folder, first.base_fingerprint
 
     def _read(self, names: list[str]) -> dict[str, Tensor]:
         return self.saved.read(names)

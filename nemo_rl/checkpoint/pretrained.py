@@ -19,6 +19,12 @@ from nemo_rl.models.causal_lm import CausalLM
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_SETTINGS = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
 _UNQUANTIZED = ("bfloat16", "float16", "float32", "float64")
 
 
@@ -43,6 +49,8 @@ class Pretrained:
     """Those of a tower that the model does not hold, and that a generator may."""
     sent: dict[str, Place]
     """The model's weights, as a generator is sent them."""
+    settings: dict[str, bytes]
+    """The small files that go with the config. They are read now, as the folder may not last."""
 
     @classmethod
     def open(cls, folder: Path, config: ModelConfig) -> "Pretrained":
@@ -62,7 +70,10 @@ class Pretrained:
         prefixes = tuple(model.family.towers)
         towers = [name for name in tensors if name.startswith(prefixes) and model.tower is None]
         sent = sent_places(model) | sent_tower_places(model)
-        pretrained = cls(folder, config, tensors, _fingerprint(first_rows), trained, towers, sent)
+        present = (name for name in _SETTINGS if (folder / name).is_file())
+        settings = {name: (folder / name).read_bytes() for name in present}
+        fingerprint = _fingerprint(first_rows)
+        pretrained = cls(folder, config, tensors, fingerprint, trained, towers, sent, settings)
         pretrained._check_unquantized()
         pretrained._check_complete(model)
         pretrained._check_fit(model, first_rows)
@@ -101,9 +112,9 @@ class Pretrained:
             parts[name].of(whole).copy_(tensor)
         return whole
 
-    def frozen_folder(self, policy_folder: Path) -> Path:
-        """Where an export finds the tensors that are not trained, seen from a checkpoint."""
-        return self.folder
+    def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
+        """Where an export finds what a checkpoint lacks, and the fingerprint of that model."""
+        return self.folder, self.fingerprint
 
     def _read(self, names: list[str]) -> dict[str, torch.Tensor]:
         with self._readers(names) as readers:

@@ -56,14 +56,14 @@ class Untrained(Pretrained):
         described = cls.of(folder, _with_class(config), tensors, dict.fromkeys(tensors, identity))
         return replace(described, seed=seed, initial=initial)
 
-    def frozen_folder(self, policy_folder: Path) -> Path:
+    def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
         """The checkpoint gets its own copy, since no other file holds them."""
         frozen = [name for name in self.tensors if name not in self.trained]
         for file, names in groupby(frozen, lambda name: self.tensors[name].file):
             (policy_folder / _FROZEN_FOLDER).mkdir(exist_ok=True)
             tensors = {name: self.get_tensor(name) for name in names}
             save_file(tensors, policy_folder / _FROZEN_FOLDER / file)
-        return Path(_FROZEN_FOLDER)
+        return Path(_FROZEN_FOLDER), self.fingerprint
 
     def get_slice(self, name: str) -> Tensor | RandomTensor:
         """In float32, to be indexed with a slice for each dimension."""

@@ -22,12 +22,16 @@ _MAYBE_CREDENTIAL = re.compile(r"tokens? | (keys?|auth|pat|pass|pw) ")
 _LAST_WORD = re.compile(r"(token| key| auth| pat| pass| pw) $")
 _SETTING = re.compile(
     r" (bos|eos|pad|unk|sep|cls|mask|start|end|stop|special|added|image|video|audio|boi|eoi|eot"
-    r"|think|per|new|max|min|num|mb|batched) tokens? "
+    r"|think|per) tokens? | (new|max|min|num|mb|batched) tokens "
     r"| (input|output|prompt|answer|response|text|messages?|label|reward|sort|ignore) keys? "
     r"| (forward|backward) pass | key value | token level "
     r"|(tokens?| keys?| auth| pass) (ids?|type|mode|method|level|name|index|length|len|limit"
     r"|budget|count|size|format|column|field|url|user|username) $"
 )
+# Even a setting's name, or a glued one such as `wandbkey`, holds a secret if the value has a long
+# run of letters and digits.
+_CREDENTIAL_PART = re.compile(r"key|token(?!i[sz]er)|auth|pass| pat | pw ")
+_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z0-9]{12})[\w+=.-]{16,2000}")
 _LOCATION = re.compile(r" (path|file|dir|directory|sock) $")
 
 _TUNING_VARIABLE = re.compile(
@@ -48,18 +52,26 @@ def is_secret(name: object, value: object) -> bool:
     A switch is never a secret. A number is one only if the name or its length leaves little doubt,
     since most numbers under a name such as `total_tokens` are counts.
     """
-    if not isinstance(value, str | int) or is_switch(value):
+    if not isinstance(value, str | int | float) or is_switch(value):
         return False
     words, text = _words(str(name)), str(value)
     if _LOCATION.search(words):
         return False
-    if _CREDENTIAL.search(words):
+    if is_credential(name, value):
         return True
     if not _MAYBE_CREDENTIAL.search(_SETTING.sub(" ", words)):
         return False
     if not _NUMBER.fullmatch(text):
         return True
     return bool(_LAST_WORD.search(words) and (value == text or _LONG_NUMBER.fullmatch(text)))
+
+
+def is_credential(name: object, value: object) -> bool:
+    """Whether a value is surely a secret: by a name that means nothing else, or by a doubtful name
+    together with a value that looks generated."""
+    words = _words(str(name))
+    is_generated = _CREDENTIAL_PART.search(words) and _GENERATED.fullmatch(str(value))
+    return bool(_CREDENTIAL.search(words) or is_generated) and not _LOCATION.search(words)
 
 
 def is_switch(value: object) -> bool:

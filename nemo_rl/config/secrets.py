@@ -33,6 +33,11 @@ _CREDENTIALS_IN_TEXT = (
         r"(?i)([?&;](?:[\w-]*(?:token|key|signature|credential|secret|password)|sig|pwd|auth)=)"
         r"[^&\s'\"]+"
     ),
+    # An option of a command line, or a password among settings that spaces part.
+    re.compile(
+        r"(?i)((?<![\w-])--[\w-]{0,40}(?:token|api-?key|secret|password)[= ]"
+        r"|(?<![\w.-])(?:password|passwd|pwd)=)(?!<hidden>)[^\s'\"]+"
+    ),
     re.compile(r"\b(Bearer )[\w.~+/=-]{20,}"),
     # Tokens of Hugging Face, OpenAI, Anthropic, GitHub, GitLab, NVIDIA, Slack and AWS.
     re.compile(
@@ -113,6 +118,25 @@ def remember_secrets(tree: Any) -> None:
         # Only a value's own name counts: the `user` in a map of credentials is in many paths.
         if key and is_secret("".join(_names(key)[-1:]), value):
             _from_configs.add(str(value))
+    for key, name, value in _named_by_neighbor(tree):
+        if is_free_form(key) and is_secret(name, value):
+            _derived.add((_names(key), str(value)))
+            _from_configs.add(str(value))
+
+
+def _named_by_neighbor(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any]]:
+    """The key, name and value of each `[--name, value]`, `[[name, value]]` or `{name, value}`."""
+    if isinstance(tree, dict):
+        if "value" in tree:
+            yield (*key, "value"), tree.get("name") or tree.get("key"), tree["value"]
+        for name, value in tree.items():
+            yield from _named_by_neighbor(value, (*key, str(name)))
+    elif isinstance(tree, list):
+        is_pair = len(tree) == 2 and bool(key) and key[-1].isdecimal()
+        for index, value in enumerate(tree):
+            if index and (is_pair or re.fullmatch(r"--[\w-]+", str(tree[index - 1]))):
+                yield (*key, str(index)), tree[index - 1], value
+            yield from _named_by_neighbor(value, (*key, str(index)))
 
 
 def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:

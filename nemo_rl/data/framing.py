@@ -10,17 +10,17 @@ from nemo_rl.files import locate, read_text
 
 class Framing:
     def __init__(self, source: SourceConfig) -> None:
-        self._template = _read_template(source.prompt_file) if source.prompt_file else "{}"
-        self._system = _read(source.system_prompt_file) if source.system_prompt_file else None
+        self.template = _read_template(source.prompt_file) if source.prompt_file else "{}"
+        self.system = _read(source.system_prompt_file) if source.system_prompt_file else None
 
     def __call__(self, messages: Messages) -> tuple[Messages, str]:
         """The messages with the template around the last user message, and that message's text."""
         messages = list(messages)
         last = last_user_index(messages)
-        text = self._template.format(messages[last]["content"])
+        text = self.template.format(messages[last]["content"])
         messages[last] = messages[last] | {"content": text}
-        if self._system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._system})
+        if self.system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system})
         return messages, text
 
 

@@ -106,6 +106,8 @@ class Source(Generic[Row]):
                 blanks, first_blank = blanks + 1, first_blank or error
                 continue
             self._in_files.append(min(self._reader.bytes_in_files(content), 2**32 - 1))
+            if self._in_files[-1]:
+                self.digest.add(self._in_files[-1])  # Other images may have the same names.
             if is_split:
                 self._problems.frombytes(blake2b(problem, digest_size=8).digest())
             if count % _ROWS_BETWEEN_REPORTS == 0:

@@ -146,6 +146,25 @@ def test_a_run_starts_from_a_step_folders_float32_weights(tmp_path, family, firs
     torch.testing.assert_close(*exports, check_dtype=False, **EXACT)
 
 
+def test_a_run_from_a_step_folder_exports_after_that_step_is_pruned(tmp_path):
+    model = tiny.save_model(tmp_path / "model", "gemma3")
+    train(tmp_path / "first", model)
+    train(tmp_path / "second", tmp_path / "first/step_2")
+    shutil.rmtree(tmp_path / "first")
+    assert (
+        stored(export(tmp_path / "second/step_2", tmp_path / "out")).keys() == stored(model).keys()
+    )
+
+
+def test_adapters_on_a_step_folder_need_a_base_that_peft_can_load(saved, tmp_path, capsys):
+    train(tmp_path / "run", saved, LORA)
+    export(tmp_path / "run/step_2", tmp_path / "out", "--adapter", status=2)
+    assert "export that checkpoint first" in capsys.readouterr().err
+    export(tmp_path / "run/step_2", tmp_path / "out", "--adapter", "--base-model", "mine")
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == "mine"
+
+
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_a_step_folder_shows_images_as_its_starting_model_does(tmp_path, capsys, family):
     model = tiny.save_model(tmp_path / "model", family, images=True)

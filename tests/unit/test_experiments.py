@@ -1,18 +1,22 @@
 """A second experiment cannot take over the first one's checkpoints, and the first can go on."""
 
+import datetime
 import json
 import os
 import shutil
 from types import SimpleNamespace
 
 import pytest
+from transformers.utils import chat_template_utils
 
 from nemo_rl.algorithms import launch
+from nemo_rl.algorithms.experiment import identify_experiment
 from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
 from nemo_rl.algorithms.progress import Progress
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
+from nemo_rl.errors import UserError
 from nemo_rl.tracking.timer import Timer
 from tests import tiny
 
@@ -26,6 +30,12 @@ def run(config_file, monkeypatch):
     monkeypatch.chdir(config_file.parent)
     monkeypatch.setattr(launch, "open_cluster", lambda *_: pytest.fail("the run began"))
     tiny.write_rows(config_file.with_name("val.jsonl"), [{"input": "say 7", "output": "7"}])
+
+    reward, package = config_file.with_name("reward.py"), config_file.with_name("scoring")
+    reward.write_text(f"import scoring\n{reward.read_text()}")
+    package.mkdir()
+    (package / "__init__.py").write_text("from .rule import WEIGHT\n")
+    (package / "rule.py").write_text("WEIGHT = 1\n")
 
     def take_steps(*overrides, accuracies=(0.9, 0.8)):
         settings = [VALIDATION, "checkpointing={save_period: 1, keep_top_k: 2}", *overrides]
@@ -66,6 +76,8 @@ def write(name, text):
         (edit("reward.py", "isdigit", "isalpha"), (), "reward or environment"),
         (None, ("data.default.env_name=math", "env.python.reward=null"), "reward or environment"),
         (None, ("grpo.reward_scaling.enabled=true",), "reward or environment"),
+        (edit("scoring/rule.py", "1", "2"), (), "reward or environment"),
+        (None, ("policy.tokenizer.chat_template='{{messages[0].content}}'",), "training rows"),
         (None, ("grpo.seed=1",), "seed"),
     ],
 )
@@ -125,3 +137,42 @@ def test_a_run_with_changes_ranks_and_prunes_only_its_own_checkpoints(run, tmp_p
     assert kept(tmp_path) == [1, 2, 3, 7]
     run("grpo.seed=1", "grpo.max_num_steps=8", accuracies=[1.0])
     assert kept(tmp_path) == [1, 2, 7, 8]
+
+
+def test_a_template_that_writes_the_date_resumes_on_another_day(run, tmp_path, monkeypatch):
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}" + tiny.TEMPLATE)
+    dated = "policy.tokenizer.chat_template=dated.jinja"
+    run(dated)
+    clock = SimpleNamespace(now=lambda: datetime.datetime(1999, 1, 1))
+    monkeypatch.setattr(chat_template_utils, "datetime", clock)
+    assert len(run(dated, "grpo.max_num_steps=3", accuracies=[0])) == 1
+
+
+def test_an_environments_kwargs_count_wherever_they_come_from_but_credentials(run, monkeypatch):
+    def resume(judge, gold_key, api_key, accuracies=()):
+        monkeypatch.setenv("JUDGE", judge)
+        own = ("env.mine.class_path=reward.py:Env", "data.default.env_name=mine")
+        kwargs = f"{{judge: '${{oc.env:JUDGE}}', gold_key: {gold_key}, api_key: {api_key}}}"
+        run(*own, "env.python.reward=null", f"env.mine.kwargs={kwargs}", accuracies=accuracies)
+
+    resume("owner/judge-32B", "answer", "first-one", accuracies=[0, 0])
+    resume("owner/judge-32B", "answer", "rotated")
+    for judge, gold_key in (("owner/judge-8B", "answer"), ("owner/judge-32B", "solution")):
+        with pytest.raises(UserError, match="differs in its reward"):
+            resume(judge, gold_key, "first-one")
+
+
+def test_other_images_under_the_same_names_are_other_rows(run, tmp_path):
+    model = tiny.save_model(tmp_path / "model", "gemma3", images=True)
+    tiny.write_rows(tmp_path / "train.jsonl", tiny.image_rows(tmp_path, 12))
+    run(f"policy.model_name={model}")
+    tiny.write_image(tmp_path / "images/10.png", 40, 40)
+    with pytest.raises(UserError, match="differs in its training rows"):
+        run(f"policy.model_name={model}")
+
+
+def test_the_hashes_are_those_that_saved_checkpoints_hold(run, config_file):
+    """If one of these changes, no checkpoint of format 2 resumes without a migration."""
+    inputs, _ = read_grpo_inputs(load_config(config_file, [VALIDATION]))
+    hashes = " ".join(digest[:8] for digest in identify_experiment(inputs).values())
+    assert hashes == "7eea6857 3e86faa8 c35e3bc4 42"

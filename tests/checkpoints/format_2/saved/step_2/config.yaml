@@ -87,6 +87,7 @@ data:
     seed: null
     prompt_file: null
     system_prompt_file: null
+    continue_final_message: false
     env_name: null
   validation:
     dataset_name: null
@@ -99,6 +100,7 @@ data:
     seed: null
     prompt_file: null
     system_prompt_file: null
+    continue_final_message: false
     env_name: null
   default:
     dataset_name: null
@@ -111,8 +113,9 @@ data:
     seed: null
     prompt_file: null
     system_prompt_file: null
+    continue_final_message: false
     env_name: null
-  add_bos: true
+  add_bos: null
   add_eos: true
   add_generation_prompt: false
   pack_text: null
