@@ -224,12 +224,12 @@ def _sides(value: Any) -> list[Any]:
 
 
 def _is_name(value: Any) -> bool:
-    r"""True of `x`, `f(x)`, `(x, y)` and `\angle ABC`, but not of `x + y` or `xy`."""
+    r"""True of `x`, `f(x)`, `(x, y)`, `\angle ABC` and limits, but not of `x + y` or `xy`."""
     if isinstance(value, sympy.Tuple):
         return all(map(_is_name, value))
     if isinstance(value, sympy.Mul):
         return all(part.is_Symbol for part in value.args) and not str(value).islower()
-    return isinstance(value, sympy.Symbol | AppliedUndef)
+    return isinstance(value, sympy.Symbol | AppliedUndef | sympy.Limit)
 
 
 def _is_solved(value: Any) -> bool:

@@ -6,7 +6,7 @@ from itertools import product
 
 from nemo_rl.data.reasoning import after_reasoning
 from nemo_rl.environments.equivalence import are_equivalent
-from nemo_rl.environments.extraction import answer_line, boxed_answer, final_answer
+from nemo_rl.environments.extraction import Kind, answer_line, expected_answer, final_answer
 from nemo_rl.environments.notation import SCALE_WORDS, WORD_MARK, normalized
 from nemo_rl.environments.parsing import parse
 from nemo_rl.environments.units import Reading, have_compatible_units, is_word, readings
@@ -17,11 +17,19 @@ _LONGEST_ANSWER = 500
 _CHOICE = re.compile(
     r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?:[).:]|$))(?:[.:]? (?![-+*/=] )(.+))?"
 )
-_ANOTHER_CHOICE = re.compile(r"\([A-Ja-j]\)|\b[A-J][).:]|\b(?:or|and|not)\b.*\b[A-J]\b|^[A-J]$")
+_ANOTHER_CHOICE = re.compile(
+    r"\([A-Ja-j]\)|\b[A-J][).:]|\b(?i:or|and|not)\b.*\b[A-J]\b|^\W*[A-J]\W*$|\b[A-J][ ,;/]+[A-J]\b"
+    r"|^(?:or |and |[a-j], ?)+[a-j]$|^is (?:not|wrong|incorrect)\b"
+)
 _WORDS = re.compile(r"[^\W\d_](?:[^\W\d_]|[ ,.'-])+")
 _PRODUCT = re.compile(r"[^aeiouAEIOU]+|a?b?c?d?x?y?z?|uv|[a-z](?:[,-]+[a-z])+|[A-Z](?:[,-]+[A-Z])+")
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)")
 _ASKED_SCALE = re.compile(rf"(?i)\b(?:in|many) ({SCALE_WORDS})s?\b")
+_SEVERAL = re.compile(r"[,;]|\\pm|\\begin|\b(?:and|or)\b")
+_EQUALS = re.compile(r"=(?![^{}]*\})")  # Not that of \sum_{k=1}.
+# These make a formula part of a longer one, or of an equation. `m + n = ?` is no equation.
+_CONTINUES_LEFT = re.compile(r"(?:[-+*/^=<>]|(?:root|zero)e?s? of) ?$")
+_CONTINUES_RIGHT = re.compile(r" ?(?:[-+*/^<>]|\\[lgn]eq?\b|= ?(?:[-(a-zA-Z\d]|\\(?!under)[a-z]))")
 
 
 def math_reward(prompt: str, response: str, answer: str) -> float:
@@ -37,24 +45,42 @@ def answer_line_reward(prompt: str, response: str, answer: str) -> float:
     return _reward(answer_line, prompt, response, answer)
 
 
-def _reward(extract: Callable[[str, bool], str], prompt: str, response: str, answer: str) -> float:
-    expected = str(answer).rpartition("####")[2]  # GSM8K's solutions end in "#### 72".
-    gold = normalized(boxed_answer(expected) or expected)
+def _reward(extract: Callable[[str, Kind], str], prompt: str, response: str, answer: str) -> float:
+    gold = normalized(expected_answer(after_reasoning(str(answer))))
     if not gold:
         raise ValueError(f"cannot read the expected answer {answer!r} as maths")
-    stated = extract(after_reasoning(response), _is_in_words(gold))
+    stated = extract(after_reasoning(response), _kind(gold))
     if len(stated) > max(_LONGEST_ANSWER, 4 * len(gold)):
         return 0.0
     guesses = {stated}
     if scale := _ASKED_SCALE.search(prompt):  # Asked "how many million?", 5 million may mean 5.
-        guesses.add(stated.replace(scale[1].lower(), ""))
+        guesses.add(re.sub(f"(?i){scale[1]}s?", "", stated))
+    name, *values = _EQUALS.split(stated, maxsplit=1)
+    if values and "=" not in gold and not _SEVERAL.search(gold) and _is_asked_for(name, prompt):
+        guesses.add(values[0])
     return float(any(_is_right(gold, normalized(guess)) for guess in guesses))
 
 
-def _is_in_words(gold: str) -> bool:
-    """Whether it is a choice, or has words other than its unit, like `May 3`."""
+def _kind(gold: str) -> Kind:
+    """An answer is in words if it is a choice, or has words other than its unit, like `May 3`."""
     words = re.findall(r"(?<![\\{a-zA-Z])(?!and\b)[a-zA-Z]+", next(readings(gold)).value)
-    return _choice(gold) is not None or _is_text(gold) or any(map(is_word, words))
+    if _choice(gold) is not None or _is_text(gold) or any(map(is_word, words)):
+        return "words"
+    return "list" if _SEVERAL.search(gold) else "value"
+
+
+def _is_asked_for(formula: str, prompt: str) -> bool:
+    """Whether the prompt has `formula` by itself, as in "Find m + n", and not in an equation."""
+    symbols = re.sub(r"[ {}]", "", normalized(formula))
+    if not re.search("[a-zA-Z]", symbols):
+        return False
+    whole = r"(?<![\w\\])" + " ?".join(map(re.escape, symbols)) + r"(?![\w(])"
+    text = re.sub("[{}]", "", normalized(prompt))
+    return any(
+        not _CONTINUES_LEFT.search(text, max(found.start() - 12, 0), found.start())
+        and not _CONTINUES_RIGHT.match(text, found.end())
+        for found in re.finditer(whole, text)
+    )
 
 
 def _is_right(gold: str, guess: str) -> bool:
@@ -95,7 +121,8 @@ def _same_answers(gold: str, guess: str) -> bool:
     if _is_text(gold):
         return _as_text(gold) == _as_text(guess)
     return any(
-        _same_readings(one, other, guess) for one, other in product(readings(gold), readings(guess))
+        _same_readings(one, other, gold, guess)
+        for one, other in product(readings(gold), readings(guess))
     )
 
 
@@ -103,9 +130,9 @@ def _as_text(answer: str) -> str:
     return re.sub(rf"[ {WORD_MARK}\"'.]", "", answer).strip("()").casefold()
 
 
-def _same_readings(gold: Reading, guess: Reading, written: str) -> bool:
-    # `2m` is not 2, whichever is expected. A reply may write `2 m` for it, though.
-    if gold.is_doubtful and not guess.units:
+def _same_readings(gold: Reading, guess: Reading, expected: str, written: str) -> bool:
+    # `2m` is not 2, whichever is expected, but `2 m` may be.
+    if gold.is_doubtful and not guess.units and not re.match(r"-?[\d.]+ [a-zA-Z]", expected):
         return False
     if guess.is_doubtful and not gold.units and not written.startswith(f"{guess.value} "):
         return False

@@ -36,7 +36,8 @@ _ARGUMENT = r"\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 _TEXT = re.compile(rf"\\(?:text(?:bf|it|rm|normal|sf|tt)?|mbox|mathrm|operatorname){_ARGUMENT}")
 _STYLE = re.compile(rf"\\(?:math(?:bf|it|sf)|boldsymbol|bm|underline|boxed|fbox){_ARGUMENT}")
 _DEGREES = r" ?(?:\^ ?\\circ|\^\{ ?\\circ ?\}|\\degree|°) ?"
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000, "lakh": 10**5, "million": 10**6}
+_SCALES |= {"crore": 10**7, "billion": 10**9, "trillion": 10**12}
 SCALE_WORDS = "|".join(_SCALES)
 
 
@@ -125,10 +126,11 @@ _SPELLINGS = [
         (_word("pi"), r"\\pi "),
         (_word("[iI]nfinity|inf"), r"\\infty "),
         (rf"^{_word('negative|minus')} ?(?=[\d\\])", "-"),
+        (rf"(\\\$ ?[\d.]+) ?{_word('M')}", r"\1 million"),  # Elsewhere, M is a unit.
         (rf"(?<=[\d}}]) ?{_word(f'(?i:{SCALE_WORDS})')}", lambda found: _scale(found[1])),
     )
 ]
 
 
 def _scale(word: str) -> str:
-    return rf" \cdot {10 ** _SCALES[word.lower()]} "
+    return rf" \cdot {_SCALES[word.lower()]} "

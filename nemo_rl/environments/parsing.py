@@ -27,8 +27,12 @@ _FOR_THE_GRAMMAR = [
         (r"(?<![\w.^/])(\d\.\d+) ?\\(?:times|cdot) ?10\^\{(-\d+)\}", r"\1E\2"),
         # The library would drop the prime of f'.
         (r"(?<=[a-zA-Z])('+)", lambda primes: f"_{{{'p' * len(primes[1])}}}"),
+        # It would take the inverse function, and dy/dx, for quotients.
+        (r"(?<![\\a-zA-Z])([fgh])\^\{-1\}(?= ?\()", r"\1_{inverse}"),
+        (r"\bd([a-z]) ?/ ?d([a-z])\b", r"\\frac{d\1}{d\2}"),
         # What only introduces the answer is dropped, or becomes a name.
         (rf"^\\approx|^=|^(?:{WORD_MARK}\w+ )*{WORD_MARK}(?:is |\w\w+ ?:)", ""),
+        (r"(?i)^(?:final )?answer ?:", ""),
         (r"^([^\d=]+)\\approx", r"\1="),
         (r"\\approx[^,]*", ""),  # The exact value is the answer.
         (rf"^[a-zA-Z{WORD_MARK} ]{{5,}}=", r"\\text{name}="),
@@ -46,6 +50,11 @@ _FOR_THE_GRAMMAR = [
 ]
 # The grammar would drop an ellipsis and a transpose, and read `5!!` as the factorial of 120.
 _UNREADABLE = re.compile(r"\\[lc]?dots|\.\.|!!|\d\^\{?T")
+# A label before the answer is dropped, so it must not deny or change it.
+_DENYING_LABEL = re.compile(
+    r"(?i)^[^\d=:]*(?:n't|\b(?:not|never|wrong|incorrect|except|than|at \W?(?:least|most)|minus"
+    r"|negative|twice|half))\b[^\d=:]*(?:[:=]|\bis\b)"
+)
 
 
 class BareList(FiniteSet):
@@ -63,7 +72,7 @@ def parse(latex: str) -> Parsed | None:
     """Return the value of `latex`, or None unless all of it can be read."""
     if _PLAIN_NUMBER.fullmatch(latex):
         return Parsed(exact(Decimal(latex)), (Decimal(latex),))
-    if _UNREADABLE.search(latex):
+    if _UNREADABLE.search(latex) or _DENYING_LABEL.match(latex):
         return None
     conjunctions = set(_CONJUNCTION.findall(latex))
     text = _CONJUNCTION.sub(",", latex)
@@ -111,6 +120,14 @@ class _Converter(_Latex2Sympy):
         if atom.number_subexpr() and "_" in atom.getText():
             return sympy.Symbol(re.sub("[{}]", "", atom.getText()))
         return super().convert_atom(atom)
+
+    def convert_unary(self, unary: Any) -> Any:
+        """A derivative becomes a name, since SymPy would take y for a constant and dy/dx for 0."""
+        value = super().convert_unary(unary)
+        if not isinstance(value, sympy.Expr) or not value.has(sympy.Derivative):
+            return value
+        derivatives = value.atoms(sympy.Derivative)
+        return value.xreplace({part: sympy.Symbol(str(part)) for part in derivatives})
 
     def convert_postfix_list(self, factors: list[Any], start: int = 0) -> Any:
         """The library takes any two adjacent numbers for a mixed number: `2(3)` and `2 3` are 5."""

@@ -16,7 +16,8 @@ _SPELLINGS = """
     second sec s; millisecond ms; minute min; hour hr h; day; week; month; year yr; am AM; pm PM;
     dollar USD; cent; euro; yen; rupee; degree deg; radian rad; celsius C; fahrenheit F; kelvin K;
     newton N; joule J; watt W; volt V; ampere amp A; hertz Hz; pascal Pa; ohm; mole mol;
-    kJ; kW; kWh; kPa; eV; nm; MB; GB; ^2 square squared sq; ^3 cubic cubed cu
+    molar M; mM; Nm; cc; dm; dL; kN; mA; mV; kV; MJ; MW; kHz; MHz; GHz; MPa; atm; dB; ns; kcal;
+    kJ; kW; kWh; kPa; eV; nm; KB; MB; GB; TB; ^2 square squared sq; ^3 cubic cubed cu
 """
 _NAMES = {
     spelling: entry.split()[0] for entry in _SPELLINGS.split(";") for spelling in entry.split()
@@ -30,7 +31,9 @@ _NOT_A_UNIT = re.compile(
     r"(?i)\b(?:n?or|and|not?|never|maybe|perhaps|possibly|either|unless|wrong|incorrect|false"
     r"|least|most|plus|minus|negative|factorial|root|power|divided|twice|doubled?|tripled?|half"
     r"|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths?|zero|one|two|three"
-    rf"|four|five|six|seven|eight|nine|ten|(?:{SCALE_WORDS})s?)\b(?!-)|^\W*(?:squared|cubed)\b"
+    r"|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:thir|four|fif|six|seven|eigh|nine)teen"
+    rf"|(?:{SCALE_WORDS}|\w+illion)s?"
+    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty)\b(?!-)|^\W*(?:squared|cubed)\b"
 )
 _WORD = re.compile(rf"(?<![\\a-zA-Z{WORD_MARK}])({WORD_MARK}?)([a-zA-Z]+)")
 _POWER = re.compile(r"\^ ?\{? ?(-?\d) ?\}?")
@@ -112,7 +115,7 @@ def _starts_unit(word: re.Match[str], before: str, allow_doubtful: bool) -> bool
     if not re.search(r"(?:[\d})%]|\\pi) ?[/(]? ?$", before[-6:]):
         return False
     if before.rstrip().endswith(("/", "(")):  # As in `5/hour` and `5 (dollars)`.
-        return is_word(letters)
+        return is_word(letters) or is_measure(letters)
     if is_marked:
         is_hyphenated = word.string.startswith("-", word.end())
         return letters in _NAMES or len(letters) > 2 or letters == "a" or is_hyphenated

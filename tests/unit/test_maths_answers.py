@@ -37,6 +37,12 @@ RIGHT = r"""
 1+\sqrt2 | \sqrt{3+2\sqrt2} | 1 + \sqrt{2} \approx 2.41
 \frac{\pi}{2} | \pi/2 | π/2 | pi/2 | 0.5\pi | \frac12\pi \text{ radians}
 4ab | 4ba | 4 a b | 2a \cdot 2b
+18 m | 18 | 18\text{ meters}
+5 | 5\text{ M} | 5\text{ Nm} | 5\text{ cc} | 5\text{ (cm)} | \lim_{x\to0}f(x)=5 | \text{Answer: } 5
+60 | 5\text{ dozen}
+\frac{x+2}{7} | f^{-1}(x)=\frac{x+2}{7}
+2x | \frac{dy}{dx}=2x | dy/dx = 2x
+\frac{dy}{dx}=2x | 2x
 2m | 2 m | m + m | 2\text{ m}
 xy | yx | x \cdot y
 x^2+2x+1 | (x+1)^2 | 1+2x+x² | f(x) = (1+x)^2
@@ -101,7 +107,7 @@ WRONG = r"""
 2\frac12 | 1 | 2
 4ab | 4 | 4a | 4AB
 2m | 2
-2 m | 2
+\frac12 g | \frac12
 3t | 3
 R-r | 0 | r-R
 f'(x) | f(x)
@@ -135,6 +141,13 @@ C | D | A, C | C \text{ or } D | (C) (D) | \textbf{(D)}\ 12 | \text{(C) or (D)} 
 (C) 12 | (D) 12 | (C) 13 | 13
 no | on | o \cdot n | \text{yes or no} | \text{not no} | none
 listen | silent
+C | (C)\ A,B,D | (C)\ A\ B\ D | (C) \text{ is wrong} | C. \text{or d}
+A | (A) B, C, D
+0 | \frac{dy}{dx} | \frac{d}{dx}y | \frac{\partial u}{\partial t} | \frac{dy}{dx}+y=0
+\frac{dy}{dx} | 0 | \frac{dx}{dy}
+\frac{dy}{dx}=2x | x=0 | \frac{dy}{dx}=3x
+5 | 5\text{ dozen} | 5\text{ lakh} | 5\text{ crores} | 5\text{ quadrillion} | \$5\text{ M}
+5 | \text{not: }5 | \text{at least: }5 | \text{wrong answer} = 5
 ABC | ACB
 """
 CHECKING = " As a check, put $x=3$ back in: the left side is then $2x+1$, as it should be." * 9
