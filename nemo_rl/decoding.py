@@ -19,14 +19,13 @@ _BLOCK_BYTES = 2**17
 _UTF_16_AND_32 = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _UTF_8 = ("utf-8", "utf-8-sig")
 # These are candidates only so that a file in one of them is refused, not read as Windows-1252.
-_OTHER_CODE_PAGES = (
-    *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
-    *("gb18030", "big5", "cp932", "cp949", "mac-roman", "cp850"),
+# Other Latin code pages are not, since chardet 7.8 takes ordinary Western files for them.
+_OTHER_SCRIPTS = (
+    *("cp1251", "cp1253", "cp1255", "cp1256", "cp874"),
+    *("gb18030", "big5", "cp932", "cp949"),
 )
-# With only an accent or two to go by, chardet 7.8 gives many code pages scores this close.
-_TIE = 0.02
-_LIKE_ANOTHER_SCRIPT = re.compile(rb"[\xa1-\xff]{3}")  # Western accents seldom come in runs.
-_AROUND_NON_ASCII = re.compile(rb"[\0-\x7f]{0,16}[\x80-\xff]+[\0-\x7f]{0,16}")
+_START_BYTES = 32
+_WORD = re.compile(rb"[@-\xff]+")  # A Chinese or Japanese character may end in any of these bytes.
 
 
 def text_stream(stream: IO[bytes], name: str, context: int) -> TextIO:
@@ -106,25 +105,23 @@ def _announce_windows_1252(name: str) -> None:
 
 def _encoding(sample: bytes) -> str:
     """Return UTF-16, UTF-32 or Windows-1252 if chardet finds one of them, and otherwise UTF-8."""
-    if not _may_be_wide(sample):
-        # chardet scores all that it is given, so long stretches of ASCII would drown the evidence.
-        is_whole = len(sample) < 2 * _BLOCK_BYTES
-        sample = b"".join(_AROUND_NON_ASCII.findall(sample)).replace(b"\0", b"")
-        sample += b"\n" if is_whole else b""  # Or a last accent would pass for UTF-8, cut short.
-    guesses = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        include_encodings=(*_UTF_8, *_UTF_16_AND_32, "cp1252", *_OTHER_CODE_PAGES),
-        no_match_encoding=None,
+    guess = chardet.detect(
+        sample if _may_be_wide(sample) else _distinct_words(sample),
+        include_encodings=(*_UTF_8, *_UTF_16_AND_32, "cp1252", *_OTHER_SCRIPTS),
         compat_names=False,
-    )
-    best = guesses[0]["encoding"] or "utf-8"
-    if best in _UTF_16_AND_32:
-        return best
-    if best in _UTF_8:
-        return "utf-8"
-    western = sample.decode("cp1252", "replace")
-    least = guesses[0]["confidence"] - (0 if _LIKE_ANOTHER_SCRIPT.search(sample) else _TIE)
-    tied = (guess["encoding"] for guess in guesses if guess["confidence"] >= least)
-    is_western = any(name and sample.decode(name, "replace") == western for name in tied)
-    return "cp1252" if is_western else "utf-8"
+    )["encoding"]
+    return guess if guess and guess in (*_UTF_16_AND_32, "cp1252") else "utf-8"
+
+
+def _distinct_words(sample: bytes) -> bytes:
+    """Return each word once, of the sample's start and of the lines that are not ASCII.
+
+    chardet scores all that it is given, so rows of ASCII would drown the evidence, and a symbol
+    that is repeated in every row would outweigh it. A word alone would be too little to go by.
+    """
+    start = sample[:_START_BYTES].decode("ascii", "ignore").encode()
+    if len(sample) >= 2 * _BLOCK_BYTES:  # The file goes on, so the last character may be cut.
+        sample = sample.rstrip(bytes(range(128, 256)))
+    lines = [start, *(line for line in sample.splitlines() if not line.isascii())]
+    words = dict.fromkeys(word for line in lines for word in _WORD.findall(line))
+    return b",".join(words) + b"."  # Or a last accent would pass for UTF-8, cut short.

@@ -37,6 +37,13 @@ def test_one_accent_is_enough_for_windows_1252(tmp_path, word, caplog):
     assert "read as Windows-1252" in caplog.text
 
 
+@pytest.mark.parametrize("count", [3, 200])
+@pytest.mark.parametrize("prompt", ["Un stylo à {} €", "Quanto è {} × 7?", "Quanto é {} ÷ 7?"])  # noqa: RUF001
+def test_rows_that_repeat_a_symbol_are_windows_1252(tmp_path, prompt, count):
+    text = "input,output\n" + "".join(f"{prompt.format(number)},1\n" for number in range(count))
+    assert read_text(saved(tmp_path, text.encode("cp1252"))) == text
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
 @pytest.mark.parametrize("place", [2**17 - 1, 2**17, 2**18 - 1, 1_000_000])
 def test_the_first_accent_may_be_anywhere(tmp_path, encoding, place):
@@ -71,7 +78,7 @@ def test_a_prompt_with_no_ascii_is_read_as_utf16_by_its_bom(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Привет", "cp1251"), ("你好", "gbk"), ("こんにちは", "cp932"), ("to jest pięć", "cp1250")],
+    [("Привет", "cp1251"), ("你好", "gbk"), ("こんにちは", "cp932"), ("Πόσο κάνει", "cp1253")],
 )
 def test_another_code_page_is_refused_with_its_line(tmp_path, text, encoding):
     file = saved(tmp_path, f"{PLAIN * 30}{text},1\n".encode(encoding))
