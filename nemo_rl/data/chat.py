@@ -7,12 +7,15 @@ import numpy as np
 from transformers import PreTrainedConfig
 
 from nemo_rl.config.policy import TokenizerConfig
+from nemo_rl.data.control_tokens import ControlTokens
 from nemo_rl.data.messages import Messages
 from nemo_rl.data.processor import Processor
 from nemo_rl.data.template import Template
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate, read_json, read_text
 from nemo_rl.tokenizer import load_tokenizer
+
+_WITH_OFFSETS = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
 
 
 class Chat:
@@ -26,6 +29,7 @@ class Chat:
         if config.chat_template not in (None, "default"):
             self.tokenizer.chat_template = _template_text(config.chat_template)
         self.template = Template(self.tokenizer, config.chat_template_kwargs or {})
+        self.control_tokens = ControlTokens(self.tokenizer)
         self._bos = self.tokenizer.bos_token_id
         self.adds_bos: bool = self.tokenizer("a")["input_ids"][:1] == [self._bos]
         """Whether the tokenizer, left to itself, starts a text with its BOS token."""
@@ -39,17 +43,36 @@ class Chat:
         """If `prompting`, ready for a reply. With no template, the contents on separate lines."""
         return self.template.render(messages, where, prompting, variables={})
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        """With exactly one BOS token, if the template or the tokenizer or both would add it."""
+    def encode(self, texts: list[str], literals: Sequence[Sequence[int]] = ()) -> list[list[int]]:
+        """With exactly one BOS token, if the template or the tokenizer or both would add it.
+
+        `literals` may give each text's places for `encode_literally`.
+        """
         encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        for index, places in enumerate(literals):
+            if places:
+                encoded[index], _ = self.encode_literally(texts[index], places)
         return [self._with_one_bos(ids) for ids in encoded]
 
     def encode_with_ends(self, texts: list[str]) -> Iterator[tuple[list[int], np.ndarray]]:
         """With nothing added: each text's ids, and the character at which each token ends."""
-        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        encoded = self.tokenizer(texts, **options)
+        encoded = self.tokenizer(texts, **_WITH_OFFSETS)
         for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
             yield ids, np.array([end for _, end in offsets])
+
+    def encode_literally(self, text: str, places: Sequence[int]) -> tuple[list[int], np.ndarray]:
+        """Like `encode_with_ends`, but a control token that covers one of `places` stays text."""
+        encoded, literal = self.tokenizer(text, **_WITH_OFFSETS), set(places)
+        ids, ends = [], []
+        for token, (start, end) in zip(
+            encoded["input_ids"], encoded["offset_mapping"], strict=True
+        ):
+            pieces = [token]
+            if token in self.control_tokens.texts and not literal.isdisjoint(range(start, end)):
+                pieces = self.control_tokens.spelled_out(text[start:end])
+            ids += pieces
+            ends += [end] * len(pieces)
+        return ids, np.array(ends)
 
     def decode(self, responses: Sequence[Sequence[int]]) -> list[str]:
         """Special tokens, and ids beyond the tokenizer's vocabulary, give no text."""

@@ -87,13 +87,19 @@ class Columns:
         self.note_unread(row, [*used, output_key])
         return _checked(messages, where), answer
 
-    def holds_conversation(self, row: dict[str, Any]) -> bool:
-        """A `text` comes before ShareGPT's columns and a `prompt`, which it often spells out."""
+    def holds_conversation(self, row: dict[str, Any], where: str) -> bool:
+        """Whether to read the row as a conversation. One that has a reply comes before a `text`."""
         if self._source.input_key or _is_filled(row, self._input_key) or row.get("messages"):
             return True
-        if row.get("text"):
-            return _is_filled(row, "instruction") and _is_filled(row, self._output_key)
-        return any(_is_filled(row, key) for key in _OTHER_INPUTS)
+        if not row.get("text"):
+            return any(_is_filled(row, key) for key in _OTHER_INPUTS)
+        input_key, output_key = self._keys(row, where)
+        if not _is_filled(row, input_key):
+            return False
+        if output_key == "completion" or _is_filled(row, output_key):
+            return True
+        messages = read_messages(row[input_key], where) if is_messages(row[input_key]) else []
+        return any(message["role"] == "assistant" for message in messages)
 
     def conversation(self, row: Any, where: str) -> Messages:
         """Messages of which at least one is the assistant's: the output, or else their own."""

@@ -48,6 +48,8 @@ class _Text:
     """The characters that carry loss."""
     shown: Shown | None = None
     notices: tuple[str, ...] = ()
+    literals: Sequence[int] = ()
+    """Where `text` spells a control token that must stay text."""
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
@@ -78,7 +80,8 @@ class _ExampleReader:
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with messages, text or input_ids")
         has_ids = row.get("input_ids") is not None and not self._source.input_key
-        if column_images(row, where) and (has_ids or not self.columns.holds_conversation(row)):
+        is_conversation = not has_ids and self.columns.holds_conversation(row, where)
+        if column_images(row, where) and not is_conversation:
             raise UserError(
                 f"{where}: images go with messages or an input, not text or input_ids; its columns "
                 f"are {list(row)}, and input_key names another for the prompts"
@@ -89,7 +92,7 @@ class _ExampleReader:
             self._check_vocabulary(tokens, where)
             packed = tokens.astype(np.int32).tobytes()
             return packed, ("input_ids", packed, loss_mask.tobytes())
-        if not self.columns.holds_conversation(row):
+        if not is_conversation:
             text = self._read_text(row, where)
             self.columns.note_unread(row, ["text"])
             return text.encode(), ("text", text)
@@ -118,7 +121,10 @@ class _ExampleReader:
         for (where, it), (_, content) in zip(rendered, rows, strict=True):
             notices = it.notices if isinstance(it, _Text) else ()
             if isinstance(it, _Text):
-                shown, it = it.shown, _masked(it, *next(encoded), self._config, self._chat)
+                ids, ends = next(encoded)
+                if it.literals:
+                    ids, ends = self._chat.encode_literally(it.text, it.literals)
+                shown, it = it.shown, _masked(it, ids, ends, self._config, self._chat)
                 if shown:
                     it = _with_images(it, shown.place(it.tokens, where))
                 self._check_vocabulary(it.tokens, where)
@@ -164,11 +170,12 @@ class _ExampleReader:
         indices = [max(replies)] if self._config.sft.only_unmask_final else list(replies)
         spans = [replies[index] for index in indices if carries_loss(messages[index], where)]
         notices = conversation.notices + _notices(messages, min(replies))
+        literals = conversation.literal_places(text)
         if not files:
-            return _Text(text, spans, None, notices)
+            return _Text(text, spans, None, notices, literals)
         shown = self._chat.processor.show(text, files, where)
         spans = [(shown.moved(start), shown.moved(end)) for start, end in spans]
-        return _Text(shown.text, spans, shown, notices)
+        return _Text(shown.text, spans, shown, notices, [shown.moved(place) for place in literals])
 
     def _check_vocabulary(self, tokens: np.ndarray, where: str) -> None:
         # Read as unsigned, a negative id is a large one.

@@ -58,6 +58,8 @@ class _Rendered:
     last_question: str
     shown: Shown | None
     notices: tuple[str, ...]
+    literals: list[int]
+    """Where `text` spells a control token that must stay text."""
 
 
 def load_prompts(
@@ -103,7 +105,9 @@ class _PromptReader:
 
     def tokenise(self, rows: list[Stored]) -> list[Outcome[Prompt]]:
         rendered = [self._rendered(content, where) for where, content in rows]
-        encoded = self._chat.encode([row.text for row in rendered])
+        encoded = self._chat.encode(
+            [row.text for row in rendered], [row.literals for row in rendered]
+        )
         outcomes = []
         for (where, content), row, ids in zip(rows, rendered, encoded, strict=True):
             tokens = np.array(ids, dtype=np.int32)
@@ -118,10 +122,12 @@ class _PromptReader:
         messages, question = self._framing(standardized(stored, where))
         conversation = Conversation(self._chat, messages, variables, where, for_generation=True)
         text = conversation.prompt()
+        literals = conversation.literal_places(text)
         if not files:
-            return _Rendered(text, question, None, conversation.notices)
+            return _Rendered(text, question, None, conversation.notices, literals)
         shown = self._chat.processor.show(text, files, where)
-        return _Rendered(shown.text, with_tags(question), shown, conversation.notices)
+        literals = [shown.moved(place) for place in literals]
+        return _Rendered(shown.text, with_tags(question), shown, conversation.notices, literals)
 
     def all_dropped(self, count: int, name: str) -> str:
         return (

@@ -1,5 +1,7 @@
 """A row's messages as text, and where the assistant's messages lie in it, whatever the template."""
 
+import copy
+from itertools import accumulate
 from typing import Any
 
 from nemo_rl.data.chat import Chat
@@ -9,6 +11,8 @@ from nemo_rl.data.template import END_THINK, THINK
 from nemo_rl.errors import UserError
 
 _MARK, _RESULT_MARK = "\U0010fffd", "\U0010fffc"  # From a private-use plane.
+_LITERAL_MARK = "\U0010fffb"
+_SPEAKERS = ("system", "user", "assistant")  # Any other role, such as `ipython`, is a tool's.
 
 Span = tuple[int, int]
 
@@ -25,6 +29,7 @@ class Conversation:
         for_generation: bool,
     ) -> None:
         self._template, self._variables, self._where = chat.template, variables, where
+        self._control_tokens, self._for_generation = chat.control_tokens, for_generation
         self._stated = messages
         self._messages = chat.template.with_reasoning_placed(messages)
         self.notices = check_omissions(
@@ -64,6 +69,30 @@ class Conversation:
             for index in range(roles.index("user"), len(roles))
             if roles[index] == "assistant"
         }
+
+    def literal_places(self, text: str) -> list[int]:
+        """Return where in `text`, this conversation as rendered, a tool spells a control token.
+
+        Such a token must stay text, or a web page could end its own message and speak for the user.
+        """
+        marked = copy.copy(self)
+        marked._messages = [
+            message
+            if message["role"] in _SPEAKERS
+            else message
+            | {"content": self._control_tokens.marked(message["content"], _LITERAL_MARK)}
+            for message in self._messages
+        ]
+        if marked._messages == self._messages:
+            return []
+        rendered = marked.prompt() if self._for_generation else self._render(marked._messages)
+        pieces = rendered.split(_LITERAL_MARK)
+        if "".join(pieces) != text:
+            raise UserError(
+                f"{self._where}: a tool's result spells a control token, and this chat template "
+                "does not let it stay text; take it out of the result"
+            )
+        return [end - 1 for end in accumulate(map(len, pieces[:-1]))]
 
     def _end_of(self, count: int, text: str, prompting: bool = False) -> int:
         """Where in `text` the first `count` messages end."""

@@ -75,7 +75,9 @@ def test_few_rows_are_tokenised_and_none_is_held(load, chat, tmp_path, monkeypat
     monkeypatch.setattr(formats, "MAX_ROW_BYTES", 10_000)  # A JSON list is read this far ahead.
     monkeypatch.setattr(source, "_SAMPLE_ROWS", 10)
     counts, encode = [], chat.encode
-    monkeypatch.setattr(chat, "encode", lambda texts: counts.append(len(texts)) or encode(texts))
+    monkeypatch.setattr(
+        chat, "encode", lambda texts, *rest: counts.append(len(texts)) or encode(texts, *rest)
+    )
     tracemalloc.start()
     try:
         train, held_out = load(path, 5000, split_validation_size=0.1)

@@ -197,3 +197,20 @@ def test_a_solution_stays_out_of_the_prompt_and_is_counted(replies, caplog):
     assert (
         "1 of 1 rows out of the prompt" in caplog.text and "continue_final_message" in caplog.text
     )
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Hi", "completion": "Yo"},
+        {"prompt": "Hi", "output": "Yo"},
+        {"prompt": HI_YO[:1], "completion": HI_YO[1:]},
+        {"conversations": SHAREGPT},
+    ],
+)
+def test_a_complete_conversation_comes_before_a_text(row):
+    assert sft_text(row | {"text": "source: quiz 7"}) == sft_text({"messages": HI_YO})
+
+
+def test_a_text_comes_before_a_conversation_with_no_reply():
+    assert sft_text({"conversations": SHAREGPT[:1], "text": "Hi"}) == sft_text({"text": "Hi"})

@@ -1,0 +1,51 @@
+"""A tokenizer's control tokens, and how to encode their text as ordinary text."""
+
+import json
+import re
+from functools import cache, cached_property
+from typing import Any
+
+from tokenizers import Tokenizer  # type: ignore[import-untyped, unused-ignore]
+
+_TAG = re.compile(r"<.+>|\[.+\]")
+
+
+class ControlTokens:
+    """The special tokens, and added tags such as Qwen's `</think>`, which are not special."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.spelled_out = cache(self._spell_out)
+        self.texts: dict[int, str] = {
+            number: token.content
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if (token.special or _TAG.fullmatch(token.content)) and number != tokenizer.unk_token_id
+        }
+
+    def marked(self, text: str, mark: str) -> str:
+        """Put `mark` after the first character of each control token that `text` spells."""
+        return self._starts.sub(rf"\g<0>{mark}", text) if self.texts else text
+
+    def _spell_out(self, text: str) -> list[int]:
+        """Encode the text of a control token with ordinary tokens."""
+        encode = self._plain_tokenizer.encode
+        ids: list[int] = encode(text, add_special_tokens=False).ids
+        if self.texts.keys().isdisjoint(ids):
+            return ids
+        # The vocabulary itself holds the token, so it has to be taken apart.
+        return [token for part in text for token in encode(part, add_special_tokens=False).ids]
+
+    @cached_property
+    def _starts(self) -> re.Pattern[str]:
+        """Matches a control token's first character. Gemma has thousands that start alike."""
+        rests: dict[str, list[str]] = {}
+        for text in self.texts.values():
+            rests.setdefault(re.escape(text[0]), []).append(re.escape(text[1:]))
+        return re.compile("|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()))
+
+    @cached_property
+    def _plain_tokenizer(self) -> Any:
+        """The tokenizer without its added tokens."""
+        settings = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        settings |= {"added_tokens": [], "padding": None, "truncation": None}
+        return Tokenizer.from_str(json.dumps(settings))
