@@ -85,8 +85,13 @@ def _cells(sheet: Any) -> Iterator[Sequence[Any]]:
 def _sheet_rows(book: _Workbook, expected: ExpectedColumns) -> Rows:
     sheet, top, start = _data_sheet(book, expected)
     check_title(top[:start], top[start], expected)
-    header, name = Header(top[start], top[:start], expected), str(book.file)
-    last = None
+    header = Header(top[start], top[:start], expected)
+    return header.rows(_records(book, sheet, start, header), is_sheet=True)
+
+
+def _records(book: _Workbook, sheet: Any, start: int, header: Header) -> Iterator[Record]:
+    """Yield the records that hold anything, below the header at the index `start`."""
+    name = str(book.file)
     for number, stated in enumerate(islice(_cells(sheet), start + 1, None), start + 2):
         where, cells = f"{name}, row {number}", stated
         if any(cell.data_type == "f" for cell in stated):
@@ -96,12 +101,8 @@ def _sheet_rows(book: _Workbook, expected: ExpectedColumns) -> Rows:
                 place = f"cell {stated[index].coordinate} ({header.names[index]})"
                 raise UserError(f"{where}: {place} {doubt}")
         texts = _texts(cells)
-        if any(map(str.strip, texts)) and not header.is_repeated_by(texts, where):
-            # A note beside the table has no header, and is left out.
-            texts += [""] * (len(header.names) - len(texts))
-            yield (last := (where, header.row(texts[: len(header.names)], where)))
-    if last:
-        header.check_last(*last)
+        if any(map(str.strip, texts)):
+            yield where, texts
 
 
 def _data_sheet(book: _Workbook, expected: ExpectedColumns) -> tuple[Any, list[Record], int]:

@@ -11,7 +11,7 @@ import os
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice, product
 from pathlib import Path
@@ -35,12 +35,15 @@ Splits = dict[str, list[Path]]
 _TABLE_SUFFIXES = {*READERS, ".xls", ".xlsm", ".xlsb", ".ods", ".numbers", ".orc", ".avro", ".pq"}
 _ARCHIVE_SUFFIXES = {*COMPRESSIONS, ".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".zstd"}
 _OTHER_SUFFIXES = {".md", ".rst", ".py", ".pyc", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".lock"}
+_SELDOM_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|changelog|citation|requirements)(\.txt)?|state\.json", re.IGNORECASE
+)
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|changelog|citation|requirements)(\.txt)?"
-    r"|state\.json|cache-\w+\.arrow"  # `datasets` leaves these beside what it saves.
+    r"cache-\w+\.arrow"  # `datasets` leaves these beside what it saves.
     r"|_success|_(common_)?metadata|thumbs\.db|desktop\.ini|~\$.*|\..*",
     re.IGNORECASE,
 )
+_MOST_FILES_NAMED = 10
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 _GAP = f"[{NON_WORDS_CHARS}]"
 # `datasets` reads the files of a split in the order of these patterns, and so do we.
@@ -53,8 +56,10 @@ def glob_files(pattern: str, expected: ExpectedColumns) -> list[Path]:
     stem, dot, suffixes = re.split(r"(\.)(?=[\w.]+$)|$", pattern, maxsplit=1)
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffixes)
     found: set[Path] = set()
+    skipped: set[Path] = set()
     for match in map(Path, glob.iglob(f"{stem}{dot or ''}{any_case}", recursive=True)):
-        found.update(_walk(match) if match.is_dir() else [match])
+        found.update(_walk(match, skipped) if match.is_dir() else [match])
+    _announce_skipped(skipped - found)
     files = _data_files(sorted(found, key=str), expected)
     if not files:
         raise UserError(f"no data file matches {pattern}")
@@ -68,8 +73,10 @@ def folder_splits(folder: Path, expected: ExpectedColumns) -> Splits | None:
     """
     if (folder / "dataset_dict.json").is_file() or _is_saved_data_set(folder):
         return _saved_splits(folder)
-    everything = sorted(_walk(folder), key=str)
-    readable = [file for file in everything if format_of(file) and not _is_ignored(file)]
+    skipped: set[Path] = set()
+    everything = sorted(_walk(folder, skipped), key=str)
+    _announce_skipped(skipped)
+    readable = [file for file in everything if format_of(file) and not _is_ignored(file, expected)]
     is_all_text = all(format_of(file) == ".txt" for file in readable)
     if not readable or (is_all_text and sum(map(is_image, everything)) > len(readable)):
         return None
@@ -125,8 +132,28 @@ def _row_hashes(file: Path, expected: ExpectedColumns) -> Iterator[int]:
         yield hash(frozenset(pair for pair in read if pair[0] in expected.spellings))
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Yield every file below a folder, through links, but for those in hidden folders."""
+def announce_unread_splits(splits: Mapping[str, Sequence[Any]], read: Collection[str]) -> None:
+    """Name the files of the other splits, since a name such as dev_ops.csv says one by chance."""
+    for split, files in splits.items():
+        if split not in read:
+            log.warning("This source does not read the split %s: %s", split, _listed(files))
+
+
+def _announce_skipped(files: Collection[Path]) -> None:
+    if files:
+        log.warning("Left out, in a folder whose name starts with __: %s", _listed(sorted(files)))
+
+
+def _listed(files: Sequence[Any]) -> str:
+    named, more = ", ".join(map(str, files[:_MOST_FILES_NAMED])), len(files) - _MOST_FILES_NAMED
+    return f"{named} and {more} more" if more > 0 else named
+
+
+def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
+    """Yield every file below a folder, through links, but for those in hidden and `__` folders.
+
+    The data files in `__` folders are added to `skipped`.
+    """
 
     def refuse(error: OSError) -> None:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
@@ -137,12 +164,23 @@ def _walk(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
+        for name in folders:
+            for file in Path(parent, name).rglob("*") if name.startswith("__") else ():
+                if format_of(file) and not _NOT_DATA.fullmatch(file.name):
+                    skipped.add(file)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
         yield from (Path(parent, name) for name in names)
 
 
-def _is_ignored(file: Path) -> bool:
-    return file.name in FILES_TO_IGNORE or bool(_NOT_DATA.fullmatch(file.name))
+def _is_ignored(file: Path, expected: ExpectedColumns) -> bool:
+    """Whether a file's name says that it is no data, and its content does not say otherwise."""
+    if file.name not in FILES_TO_IGNORE and not _SELDOM_DATA.fullmatch(file.name):
+        return bool(_NOT_DATA.fullmatch(file.name))
+    try:
+        return not _holds_rows(file, expected)
+    except UserError as error:
+        log.warning("Left out %s: it is seldom data, and cannot be read. %s", file, error)
+        return True
 
 
 def _data_files(files: Iterable[Path], expected: ExpectedColumns) -> list[Path]:
@@ -150,7 +188,7 @@ def _data_files(files: Iterable[Path], expected: ExpectedColumns) -> list[Path]:
     kept, unknown = [], []
     for file in files:
         suffixes = [suffix.lower() for suffix in file.suffixes]
-        if _is_ignored(file) or is_image(file) or file.suffix.lower() in _OTHER_SUFFIXES:
+        if _is_ignored(file, expected) or is_image(file) or file.suffix.lower() in _OTHER_SUFFIXES:
             continue
         if _is_settings(file, expected):
             log.warning("Left out %s: it is one JSON object, with no expected column", file)

@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from nemo_rl.config.data import SourceConfig
 from nemo_rl.data.columns import KNOWN_COLUMNS
@@ -35,7 +36,8 @@ class ExpectedColumns:
 
     keys: tuple[str, ...]
     """As the config states them. A dot reaches into a nested column."""
-    answer: str
+    answers: tuple[str, ...]
+    """The columns that may hold a row's answer."""
     spellings: dict[str, str]
     """The spelling that the rest of the program uses, by folded name."""
 
@@ -44,7 +46,10 @@ class ExpectedColumns:
         own = (source.input_column, source.output_column, source.named.context_key)
         keys = (*KNOWN_COLUMNS, *filter(None, own))
         spellings = {folded(name): name for key in keys for name in (key, key.split(".")[0])}
-        return cls(keys, source.output_column, spellings)
+        answers = (
+            (source.output_key,) if source.output_key else (source.output_column, "completion")
+        )
+        return cls(keys, answers, spellings)
 
     def among(self, names: Iterable[str]) -> set[str]:
         return self.spellings.keys() & map(folded, names)
@@ -88,8 +93,8 @@ class Header:
     names: list[str]
     read_indices: list[int]
     """The places of the expected columns."""
-    answer: str | None
-    """The column of answers, as this table spells it."""
+    answers: list[str]
+    """The columns of answers, as this table spells them."""
     _row_width: int
 
     def __init__(self, header: Record, above: Sequence[Record], expected: ExpectedColumns) -> None:
@@ -99,29 +104,69 @@ class Header:
         self._spellings = {folded(name): name for name in self.names if name}
         self._read = expected.among(self.names)
         self._plausible = {*self._spellings, *expected.spellings, *_USUAL_NAMES}
-        self._titles = {_filled(cells) for _, cells in above}
+        self._titles = [_filled(cells) for _, cells in above if _width(cells)]
         known = (*self.names, *(cell for title in self._titles for cell in title))
         self._longest = max(map(len, known)) + _SLACK
 
-    def is_repeated_by(self, cells: Sequence[str], where: str) -> bool:
-        """Whether this is the title or the header of a joined file. A header takes effect."""
-        if max(map(len, cells)) > self._longest:
+    def rows(
+        self, records: Iterable[Record], is_sheet: bool = False
+    ) -> Iterator[tuple[str, dict[str, str]]]:
+        """Yield the rows below this header, through the titles and headers of joined files.
+
+        As many records as a title may have are held back, until it is known that no header follows.
+        """
+        held: deque[Record] = deque()
+        last: Record | None = None
+        for record in chain(records, [None]):
+            is_end = record is None or self._is_repeated_by(*record)
+            if record and is_end:
+                held = deque(line for line in held if not self._is_title(*line))
+            elif record:
+                held.append(record)
+            while len(held) > (0 if is_end else max(1, len(self._titles))):
+                where, cells = last = held.popleft()
+                if is_sheet:  # A note beside the table has no header, and is left out.
+                    cells = [*cells, *[""] * len(self.names)][: len(self.names)]
+                yield where, self._row(cells, where)
+            if last and is_end:
+                _check_no_totals(last[0], last[1][: len(self.names)])
+            if record and is_end:
+                self._follow(*record)
+
+    def _is_repeated_by(self, where: str, cells: Sequence[str]) -> bool:
+        """Whether this is the header of a joined file."""
+        if max(map(len, cells)) > self._longest or (filled := _filled(cells)) in self._titles:
             return False
+        if len(self._spellings) == 1:  # Under the header "text", a row may well be "Text".
+            return filled == _filled(self.names)
+        return self._is_header(set(map(folded, filled)), cells, where)
+
+    def _is_title(self, where: str, cells: Sequence[str]) -> bool:
+        """Whether a record above a joined file's header is its title. Refuse one that may be."""
         filled = _filled(cells)
         if filled in self._titles:
             return True
-        if len(self._spellings) == 1:  # Under the header "text", a row may well be "Text".
-            if filled != _filled(self.names):
-                return False
-        elif not self._is_header(set(map(folded, filled)), cells, where):
-            return False
+        is_lone_cell = filled == (cells[0].strip(),) and len(self._read) > 1
+        if is_lone_cell and (self._titles or len(cells) == 1):
+            log.warning("%s is the title of a joined file; left out %s", where, _shown(filled))
+            return True
+        is_like_first_title = any(len(filled) <= len(title) for title in self._titles)
+        if is_lone_cell or is_like_first_title:
+            _check_no_totals(where, cells)
+            raise UserError(
+                f"{where} may be a row, or the title of the joined file whose header follows: "
+                f"{_shown(cells)}. Delete the titles, or make each file a source of its own"
+            )
+        return False
+
+    def _follow(self, where: str, cells: Sequence[str]) -> None:
+        """Let a joined file's header take effect."""
         names = _names(cells, where)
         if sorted(names) != sorted(self.names):
             names = _names([self._spellings.get(folded(name), name) for name in names], where)
         self._take(names)
-        return True
 
-    def row(self, cells: Sequence[str], where: str) -> dict[str, str]:
+    def _row(self, cells: Sequence[str], where: str) -> dict[str, str]:
         """Name a row's cells.
 
         Empty cells at the end of the header, or of every row, are padding. At the end of only some
@@ -142,17 +187,11 @@ class Header:
             )
         return dict(zip(self.names, cells, strict=False))
 
-    def check_last(self, where: str, row: dict[str, str]) -> None:
-        """Refuse a spreadsheet's row of totals, which would be trained on as a problem."""
-        filled = _filled(map(str, row.values()))
-        if len(filled) > 1 and _TOTALS.fullmatch("\t".join(filled)):
-            raise UserError(f"{where} looks like a row of totals: {_shown(filled)}; delete it")
-
     def _take(self, names: list[str]) -> None:
         self.names, self._row_width = names, 0
         self.read_indices = [i for i, name in enumerate(names) if self._expected.among([name])]
-        answers = [name for name in names if folded(name) == folded(self._expected.answer)]
-        self.answer = answers[0] if answers else None
+        answers = set(map(folded, self._expected.answers))
+        self.answers = [name for name in names if folded(name) in answers]
 
     def _is_header(self, names: set[str], cells: Sequence[str], where: str) -> bool:
         if names == self._spellings.keys() or (len(self._read) > 1 and names >= self._read):
@@ -163,6 +202,13 @@ class Header:
                 f"are not {_shown(self.names)}; rename them, or make each file a source of its own"
             )
         return False
+
+
+def _check_no_totals(where: str, cells: Sequence[str]) -> None:
+    """Refuse a spreadsheet's row of totals, which would be trained on as a problem."""
+    filled = _filled(cells)
+    if len(filled) > 1 and _TOTALS.fullmatch("\t".join(filled)):
+        raise UserError(f"{where} looks like a row of totals: {_shown(filled)}; delete it")
 
 
 def _names(cells: Sequence[str], where: str) -> list[str]:

@@ -19,7 +19,7 @@ from yaml import YAMLError
 
 from nemo_rl.config.data import SourceConfig
 from nemo_rl.data.arrow_tables import data_set_rows
-from nemo_rl.data.folders import folder_splits, glob_files, without_copies
+from nemo_rl.data.folders import announce_unread_splits, folder_splits, glob_files, without_copies
 from nemo_rl.data.formats import Rows, check_width
 from nemo_rl.data.headers import ExpectedColumns, folded
 from nemo_rl.data.larger_number import larger_number_rows
@@ -98,7 +98,9 @@ def _folder_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> 
             yield from _data_set_rows(name, source, expected)
             return
         readers = {key: partial(_rows_of_files, files, expected) for key, files in splits.items()}
-        yield from _sliced_rows(readers, _split(splits, source))
+        split = _split(splits, source)
+        announce_unread_splits(splits, [split, *_words(split)])
+        yield from _sliced_rows(readers, split)
 
 
 def _lists_its_files(folder: Path) -> bool:
@@ -127,6 +129,7 @@ def _data_set_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -
         files = [file for key in splits if key in _words(split) for file in splits[key]]
         if is_local:
             _check_letter_case(files)
+            announce_unread_splits(splits, _words(split))
         # The hub's Parquet goes through the cache of `datasets`, which also serves offline. Plain
         # text goes there too, since a card may say how to divide it into rows.
         theirs = {None, ".arrow", ".txt"} | (set() if is_local else {".parquet"})

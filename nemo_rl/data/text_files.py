@@ -5,8 +5,9 @@ is broken. So CleverCSV finds the delimiter, and the standard library reads the 
 """
 
 import csv
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
@@ -48,21 +49,18 @@ def delimited_rows(file: Path, expected: ExpectedColumns, default_delimiter: str
     # A space after a delimiter is part of the cell, as in code, unless the header has one too.
     _, typed = next(_records(top[start:], name, start, delimiter=delimiter), ("", []))
     dialect = {"delimiter": delimiter, "skipinitialspace": any(c[:1] == " " for c in typed[1:])}
-    records = _records(chain(top[start:], lines), name, start, strict=True, **dialect)
-    records = (record for record in records if any(map(str.strip, record[1])))
+    if delimiter == "\t" and _is_unquoted(file, start, typed, dialect):
+        dialect["quoting"] = csv.QUOTE_NONE
+    records = _filled_records(chain(top[start:], lines), name, start, dialect)
     if (first := next(records, None)) is None:
         return
     check_title(above[1:] if hint else above, first, expected)
     header = Header(first, above, expected)
-    last = None
-    for where, cells in records:
-        if not header.is_repeated_by(cells, where):
-            row = header.row(cells, where)
-            if delimiter != "," and header.answer and "," in row.get(header.answer, ""):
-                _check_decimal_comma(row[header.answer].strip(), delimiter, where)
-            yield (last := (where, row))
-    if last:
-        header.check_last(*last)
+    for where, row in header.rows(records):
+        for column in header.answers:
+            if delimiter != "," and "," in row.get(column, ""):
+                _check_decimal_comma(row[column].strip(), delimiter, where)
+        yield where, row
 
 
 def text_rows(file: Path, expected: ExpectedColumns) -> Rows:
@@ -139,6 +137,46 @@ def _sniffed_delimiter(lines: list[str], expected: ExpectedColumns, is_first: bo
 
 def _sets_off(delimiter: str, line: str, expected: ExpectedColumns) -> bool:
     return bool(expected.among(line.split(delimiter, MAX_COLUMNS)))
+
+
+def _is_unquoted(file: Path, start: int, names: Sequence[str], dialect: dict[str, Any]) -> bool:
+    """Whether the quotes in a table with tabs are text. Excel quotes cells, and scripts seldom do.
+
+    The reading counts in which fewer records differ from the header in their number of cells.
+    """
+    widths = {len(names), len("\t".join(names).rstrip("\t").split("\t"))}
+
+    def misfits(quoting: int) -> tuple[float, str | None]:
+        """Count the misfits of a reading, and find its first record of several lines."""
+        lines, count, spanning = islice(read_lines(file), start, None), 0, None
+        records = _filled_records(lines, str(file), start, dialect | {"quoting": quoting})
+        try:
+            if next(records, ("", names))[1] != names:  # The header itself has quotes.
+                return math.inf, None
+            for where, cells in records:
+                count += len(cells) not in widths
+                spanning = spanning or (where if "\n" in "".join(cells) else None)
+        except UserError:  # The reading that is chosen will raise it again.
+            return math.inf, None
+        return count, spanning
+
+    quoted, spanning = misfits(csv.QUOTE_MINIMAL)
+    if not (quoted or spanning):
+        return False
+    plain, _ = misfits(csv.QUOTE_NONE)
+    if spanning and plain == quoted and len(names) > 1:  # Any line fits a single column.
+        raise UserError(
+            f"{spanning} opens a quote that closes on a later line, and those lines also fit the "
+            "header as separate rows. Save the file as CSV, JSON Lines or .xlsx"
+        )
+    return plain < quoted
+
+
+def _filled_records(
+    lines: Iterable[str], name: str, lines_above: int, dialect: dict[str, Any]
+) -> Iterator[Record]:
+    records = _records(lines, name, lines_above, strict=True, **dialect)
+    return (record for record in records if any(map(str.strip, record[1])))
 
 
 def _records(lines: Iterable[str], name: str, lines_above: int, **dialect: Any) -> Iterator[Record]:

@@ -146,3 +146,19 @@ def test_text_files_give_lines_and_image_folders_keep_their_text(tmp_path):
     card = "---\nconfigs: [{config_name: default, data_files: [a.png, metadata.csv]}]\n---\n"
     (tmp_path / "README.md").write_text(card)
     assert [row for _, row in read_rows(source)] == [{"image": image, "output": "007"}]
+
+
+def test_a_name_such_as_config_json_is_ignored_only_without_rows(tmp_path):
+    write(tmp_path, "a.jsonl config.json state.json")
+    (tmp_path / "dataset_infos.json").write_text('{"description": "sums"}')
+    assert prompts(tmp_path) == "a.jsonl config.json state.json"
+
+
+def test_skipped_folders_and_unread_splits_are_named(tmp_path, caplog):
+    unread = "__old/b.jsonl dev_ops.jsonl unit_test_problems.jsonl"
+    write(tmp_path, f"train.jsonl {unread} __MACOSX/._train.jsonl")
+    assert prompts(tmp_path) == "train.jsonl"
+    assert all(name in caplog.text for name in unread.split())
+    assert "train.jsonl" not in " ".join(caplog.messages)
+    caplog.clear()
+    assert "__old/b.jsonl" in prompts(tmp_path / "**") and "Left out" not in caplog.text

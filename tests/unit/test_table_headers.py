@@ -89,3 +89,47 @@ def test_an_ambiguous_table_is_refused_with_the_place(tmp_path, text, cause):
 def test_a_comma_that_is_no_decimal_mark_stays(tmp_path, delimiter, answer):
     text = f'input{delimiter}output\n"Is 1,5 odd?"{delimiter}"{answer}"\n'
     assert rows_of(tmp_path, text) == [{"input": "Is 1,5 odd?", "output": answer}]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("prompt;completion\nhalf of 3;1,500\n", "the answer '1,500' may have a decimal comma"),
+        ("Part 1,2023\n{H}a,1\nPart 2,2024\n{H}b,2\n", "line 4 may be a row, or the title"),
+        ("Sums\nBy,Al\n\n{H}a,1\nBy,Bo\nSums\n{H}b,2\n", "line 6 may be a row, or the title"),
+        ("{H}a,1\nPart 2,\n{H}b,2\n", "line 3 may be a row, or the title"),
+        ("{H}a,1\nTotal,1\n{H}b,2\n", "line 3 looks like a row of totals"),
+        ("Sums\n{H}a,1\nTotal,1\nSums\n{H}b,2\n", "line 4 looks like a row of totals"),
+        ('input\toutput\n"A 5 nail?\t5\nA nail is 7"\t7\n', "line 2 opens a quote that closes"),
+    ],
+)
+def test_what_may_be_no_row_is_refused_with_the_cause(tmp_path, text, cause):
+    with pytest.raises(UserError, match=cause):
+        rows_of(tmp_path, text.format(H="input,output\n"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("Part 1\n", "Part 2\n"),
+        ("Part 1,\n", "Part 2,\n,\n"),
+        ("", "Part 2\n"),
+        ("Part 1\n", ""),
+        ("Sums\nPart 1\n", "Sums\nPart 2\n"),
+        ("Sums,2024\n", "Sums,2024\n"),
+    ],
+)
+def test_a_joined_files_title_is_left_out_and_the_row_above_kept(tmp_path, caplog, first, second):
+    assert rows_of(tmp_path, f"{first}input,output\na,1\n{second}output,input\n2,b\n") == [A, B]
+    assert ("left out ['Part 2']" in caplog.text) == ("Part 2" in second)
+
+
+@pytest.mark.parametrize("prompt", ['"Two" is how many?', '"Open', 'A 7" nail', '"a" or "b"'])
+def test_quotes_are_text_in_a_tsv_that_only_fits_so(tmp_path, prompt):
+    rows = rows_of(tmp_path, f"input\toutput\n{prompt}\t2\na\t1\n", "a.tsv")
+    assert rows == [{"input": prompt, "output": "2"}, A]
+
+
+def test_excels_quoted_tsv_keeps_its_line_breaks_and_quotes(tmp_path):
+    rows = rows_of(tmp_path, 'input\toutput\n"a\n""b"""\t"1\n2"\n"""Two"""\t2\n', "a.tsv")
+    assert rows == [{"input": 'a\n"b"', "output": "1\n2"}, {"input": '"Two"', "output": "2"}]
