@@ -37,7 +37,7 @@ _ANSWER_PHRASE = re.compile(
     r" (?:is|are|(?:would|should|must|will) be)\b:?)"
 )
 _JSON_ANSWER = re.compile(r'(?i)"(?:final.?)?answer" ?: *(?:"([^"\n]*)"|(-?[\d.]+))')
-_STEPS = re.compile(r"(?is)[\s*#:]*(?:step \d|1[.)] [^\n]+\n(?:.*\n)?[ *]*2[.)] )")
+_STEPS = re.compile(r"(?is)[\s*#:]*(?:step \d|first(?:,| we\b)|1[.)] [^\n]+\n(?:.*\n)?[ *]*2[.)] )")
 _CHOICE_AND_REMARK = re.compile(r"^([A-J])(?:, | ?\N{EM DASH} ?| - | (?=\())")
 
 # Maths between $$, \[, \( or $. A sentence does not end inside it.
@@ -54,9 +54,11 @@ _SENTENCE_END = re.compile(
     r"|</answer>|,? (?:because|since|which|as)\b| - (?=(?:an?|the) [a-z]{3}))",
     re.MULTILINE,
 )
-# An expected answer in prose is a solution if it has two sentences, or one that gives one result.
+# An expected answer in prose is a solution if it has two sentences, a line of working, or one
+# sentence that gives one result.
 _SOLUTION = re.compile(
     r"(?<!\b[A-Z][a-z])[.!?]\s+[A-Z]|^(?:He|She|They|It|We|So|Thus|Therefore)\b(?!.*not\b)"
+    r"|[-+*/x(] ?\$?\.?\d[^=\n]{0,40}=.*\n|\n.*[-+*/x(] ?\$?\.?\d[^=\n]{0,40}="
     r"|^(?:(?! is |=).)*(?: is |= ?)\W{0,3}\d[\d,.]*(?: [a-z]+)?\W{0,3}$"
 )
 _OPTION = re.compile(r"\(?[A-J][).:] |(?:All|None|Both) of ")
@@ -248,6 +250,7 @@ def _starts_with_formula(clause: str) -> bool:
 
 def _main_list(clause: str, lists: list[list[_Span]], styled: str) -> list[_Span]:
     """Return the last that is bold, or else the last that is no circumstance like "in 2 weeks"."""
+    lists = [spans for spans in lists if _joined(clause, spans)] or lists  # Some are denied.
     bold = {span.text for part in _BOLD.findall(styled) for span in _spans(_plain(part))}
     stressed = [spans for spans in lists if spans[0].text in bold]
     direct = [
