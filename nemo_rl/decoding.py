@@ -19,11 +19,13 @@ _BLOCK_BYTES = 2**17
 _UTF_16_AND_32 = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _UTF_8 = ("utf-8", "utf-8-sig")
 # These are candidates only so that a file in one of them is refused, not read as Windows-1252.
-# Other Latin code pages are not, since chardet 7.8 takes ordinary Western files for them.
 _OTHER_SCRIPTS = (
     *("cp1251", "cp1253", "cp1255", "cp1256", "cp874"),
     *("gb18030", "big5", "cp932", "cp949"),
 )
+_OTHER_LATIN = ("cp1250", "cp1254", "cp1257", "mac-roman", "cp850")
+# With few accents to go by, chardet 7.8 may score another Latin code page this much too high.
+_NOISE = 0.025
 _START_BYTES = 32
 _WORD = re.compile(rb"[@-\xff]+")  # A Chinese or Japanese character may end in any of these bytes.
 
@@ -105,12 +107,19 @@ def _announce_windows_1252(name: str) -> None:
 
 def _encoding(sample: bytes) -> str:
     """Return UTF-16, UTF-32 or Windows-1252 if chardet finds one of them, and otherwise UTF-8."""
-    guess = chardet.detect(
-        sample if _may_be_wide(sample) else _distinct_words(sample),
-        include_encodings=(*_UTF_8, *_UTF_16_AND_32, "cp1252", *_OTHER_SCRIPTS),
+    evidence = sample if _may_be_wide(sample) else _distinct_words(sample)
+    guesses = chardet.detect_all(
+        evidence,
+        ignore_threshold=True,
+        include_encodings=(*_UTF_8, *_UTF_16_AND_32, "cp1252", *_OTHER_LATIN, *_OTHER_SCRIPTS),
         compat_names=False,
-    )["encoding"]
-    return guess if guess and guess in (*_UTF_16_AND_32, "cp1252") else "utf-8"
+    )
+    best = guesses[0]["encoding"]
+    if best not in ("cp1252", *_OTHER_LATIN):
+        return best if best and best in _UTF_16_AND_32 else "utf-8"
+    close = (guess for guess in guesses if guess["confidence"] >= guesses[0]["confidence"] - _NOISE)
+    readings = {evidence.decode(guess["encoding"] or "cp1252", "replace") for guess in close}
+    return "cp1252" if evidence.decode("cp1252", "replace") in readings else "utf-8"
 
 
 def _distinct_words(sample: bytes) -> bytes:

@@ -99,3 +99,22 @@ def test_joined_files_in_two_encodings_are_refused(tmp_path, encodings, gap):
 def test_a_models_json_is_never_guessed_at(tmp_path):
     with pytest.raises(UserError, match="is not UTF-8 text"):
         read_json(saved(tmp_path, '{"name": "café"}'.encode("cp1252")))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Ile wynosi połowa dziesięciu? Odpowiedź to pięć, a reszta jest błędna", "cp1250"),
+        ("Beş ile altının toplamı kaçtır? Doğru yanıtı aşağıya yazın", "cp1254"),  # noqa: RUF001
+        (
+            "Quelle est la moitié de la quantité déjà payée?,1\n"
+            "Un élève a résolu le problème précédent,2\n"
+            "Vérifiez le résultat après la deuxième étape,3\n"
+            "Écrivez la réponse à côté du numéro",
+            "mac-roman",
+        ),
+    ],
+)
+def test_another_latin_code_page_is_not_read_as_windows_1252(tmp_path, text, encoding):
+    with pytest.raises(UserError, match="save it as UTF-8"):
+        read_text(saved(tmp_path, f"input,output\n{text},1\n".encode(encoding)))
