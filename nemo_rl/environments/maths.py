@@ -6,7 +6,8 @@ from itertools import product
 
 from nemo_rl.data.reasoning import after_reasoning
 from nemo_rl.environments.equivalence import are_equivalent
-from nemo_rl.environments.extraction import Kind, answer_line, expected_answer, final_answer
+from nemo_rl.environments.extraction import answer_line, expected_answer, final_answer
+from nemo_rl.environments.formulas import Kind
 from nemo_rl.environments.notation import SCALE_WORDS, WORD_MARK, normalized
 from nemo_rl.environments.parsing import parse
 from nemo_rl.environments.units import Reading, have_compatible_units, is_word, readings
