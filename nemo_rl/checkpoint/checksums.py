@@ -65,9 +65,9 @@ def refuse_damaged(files: list[Path]) -> None:
     if files:
         others = f" (and {len(files) - 1} more)" if len(files) > 1 else ""
         raise UserError(
-            f"{files[0]}{others} is missing or damaged: it does not match the checksum that was "
-            "saved with it. Restore it from a copy, or move this checkpoint away to use an "
-            "earlier one"
+            f"cannot use {files[0].parent}, which may be damaged: {files[0].name}{others} is "
+            "missing, or does not match the checksum that was saved with it. Restore it from a "
+            "copy, or move this checkpoint away to use an earlier one"
         )
 
 

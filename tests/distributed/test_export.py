@@ -208,5 +208,5 @@ def test_no_damaged_file_is_exported(saved, tmp_path, capsys, harm):
 def test_a_damaged_shard_is_not_resumed_from(saved, tmp_path, model_folder, part):
     shutil.copytree(saved, tmp_path / "step_2")
     damage(tmp_path / "step_2/policy" / part / "__0_0.distcp")
-    with pytest.raises(UserError, match=rf"{part}/__0_0.distcp is missing or dam"):
+    with pytest.raises(UserError, match=f"{part}, which may be damaged: __0_0.distcp"):
         train(tmp_path, model_folder, "sft.max_num_steps=3")

@@ -107,7 +107,7 @@ def test_an_export_is_the_trained_model_in_the_layout_of_its_source(finished, tm
     for name in files:
         before, after = load_file(source / name), load_file(tmp_path / "out" / name)
         trained = read_weights(step / "policy/weights", set(before))
-        torch.testing.assert_close(after, {k: v.bfloat16() for k, v in trained.items()})
+        torch.testing.assert_close(after, trained, rtol=0, atol=0)
         torch.testing.assert_close(after, load_file(step / "policy/consolidated" / name))
         assert not any(torch.equal(before[key], after[key]) for key in before)
     chat = transformers.pipeline("text-generation", tmp_path / "out", device="cpu")

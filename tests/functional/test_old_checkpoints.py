@@ -47,7 +47,7 @@ def test_a_damaged_shard_of_it_is_not_exported(old, capsys):
     middle = len(content) // 2
     shard.write_bytes(content[:middle] + bytes(range(200)) * 2 + content[middle + 400 :])
     assert main(["export", str(old / "saved/step_2"), str(old / "out")]) == 2
-    assert f"{shard} is missing or damaged" in capsys.readouterr().err
+    assert f"{shard.parent}, which may be damaged: {shard.name}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

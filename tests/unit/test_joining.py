@@ -33,7 +33,8 @@ def load(tmp_path, model_folder):
         settings += [f"policy.max_total_sequence_length={LENGTH}", "sft.val_batches=0"]
         config = load_config(SFT_EXAMPLE, [*settings, *overrides])
         chat = Chat(model_folder, config.policy.tokenizer)
-        return _read_examples(config, ModelConfig.read(model_folder, {}), chat)
+        train, _, validation = _read_examples(config, ModelConfig.read(model_folder, {}), chat)
+        return train, validation
 
     return examples
 
