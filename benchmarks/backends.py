@@ -18,7 +18,7 @@ from benchmarks.processes import apart
 from benchmarks.training_pass import group_of_one
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.parallel.pieces import local
+from nemo_rl.parallel.shards import local
 from nemo_rl.policy.backends import prepare
 from tests import real_shapes
 

@@ -110,10 +110,10 @@ def measure(path: Path, case: str, cache: Path) -> Start:
 
     from nemo_rl.checkpoint.hub import fetch
     from nemo_rl.config.load import SFT_EXAMPLE, load_config
-    from nemo_rl.data.chat import Chat
-    from nemo_rl.data.examples import load_examples
-    from nemo_rl.data.order import RowStream
+    from nemo_rl.data.chat.tokenizer import Chat
     from nemo_rl.data.prompts import PromptLimits, load_prompts
+    from nemo_rl.data.sft import load_examples
+    from nemo_rl.data.sources.sampler import RowStream
 
     datasets.config.HF_DATASETS_CACHE = cache
     source = f"{{_override_: true, data_path: {path}, split_validation_size: 0.05}}"

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.algorithms.sft import likelihood_loss
-from nemo_rl.data.batch import Batch
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.batch.batch import Batch
+from nemo_rl.sampling import Sampling
 from tests import real_shapes
 from tests.distributed.ranks import make_trainer
 

@@ -17,17 +17,17 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.algorithms.sft import likelihood_loss
+from nemo_rl.batch.batch import Batch
 from nemo_rl.config.load import load_config
-from nemo_rl.data.batch import Batch
 from nemo_rl.kernels.compiling import keep_caches
-from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.parallel.pieces import local
-from nemo_rl.plan.cards import GIB
+from nemo_rl.parallel.shards import local
 from nemo_rl.plan.estimate import Plan
+from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.shapes import as_first_of
 from nemo_rl.policy.trainer import Trainer
+from nemo_rl.sampling import Sampling
 
 TOLERANCE = 0.15
 

@@ -1,5 +1,5 @@
 # GRPO on maths problems, on one GPU. Recipes name this file in `defaults` and hold only what differs.
-# docs/configuration.md describes every key.
+# docs/reference/configuration.md describes every key.
 
 grpo:
   num_prompts_per_step: 32

@@ -1,5 +1,5 @@
 # Pretraining from random weights. Name a model, for its config and tokenizer, and set
-# data.train.data_path to your rows. docs/pretraining.md describes them.
+# data.train.data_path to your rows. docs/guides/pretraining.md describes them.
 defaults: sft.yaml
 
 sft:

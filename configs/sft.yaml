@@ -1,5 +1,5 @@
 # Supervised fine-tuning on SQuAD, on one GPU. Recipes name this file in `defaults` and hold only what
-# differs. docs/configuration.md describes every key.
+# differs. docs/reference/configuration.md describes every key.
 
 sft:
   max_num_epochs: 1

@@ -1,4 +1,4 @@
-"""An environment with a tool. docs/environments.md shows how to run it.
+"""An environment with a tool. docs/guides/environments.md shows how to run it.
 
 The model writes `<calc>12 * 34</calc>` and is told the value. Its text is parsed as arithmetic,
 and never run.

@@ -1,4 +1,4 @@
-# GRPO on two nodes of 8 GPUs, with the controller on a head that has none. See docs/clusters.md.
+# GRPO on two nodes of 8 GPUs, with the controller on a head that has none. See docs/guides/clusters.md.
 #
 #   kubectl apply -f examples/kuberay.yaml
 #

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Start Ray on a Slurm allocation, and run a command on it. See docs/clusters.md.
+# Start Ray on a Slurm allocation, and run a command on it. See docs/guides/clusters.md.
 #
 #   sbatch --nodes=2 examples/slurm.sh nemo-rl grpo --config RECIPE.yaml [overrides]
 #

@@ -1,4 +1,4 @@
-"""The parallelizer, for a training script of your own. docs/parallelism.md describes it."""
+"""The parallelizer, for a training script of your own. docs/guides/parallelism.md describes it."""
 
 import math
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 from nemo_rl.checkpoint.export import export_model
 from nemo_rl.checkpoint.from_checkpoint import open_weights
 from nemo_rl.checkpoint.hub import fetch
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.errors import UserError
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import Pretrained
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
 from nemo_rl.parallel.layout import Layout

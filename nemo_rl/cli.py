@@ -15,10 +15,10 @@ from typing import NoReturn
 
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config, to_yaml
-from nemo_rl.config.secrets import HIDDEN, discreet_output, ends_in_secret, hide_assignments
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.layout import check_layout
+from nemo_rl.redaction import HIDDEN, discreet_output, ends_in_secret, hide_assignments
 
 __all__ = ["main"]
 
@@ -137,7 +137,7 @@ def _sft(arguments: argparse.Namespace) -> None:
 
 def _doctor(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides, GRPORun)
-    from nemo_rl.algorithms.doctor import run_doctor
+    from nemo_rl.diagnostics.doctor import run_doctor
 
     run_doctor(config)
 
@@ -151,7 +151,7 @@ def _config(arguments: argparse.Namespace) -> None:
 def _preview(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     with redirect_stdout(sys.stderr):  # Whatever a library prints must not come between the rows.
-        from nemo_rl.algorithms.preview import preview
+        from nemo_rl.diagnostics.preview import preview
 
         rows = preview(config, arguments.rows)
     with suppress(BrokenPipeError):  # The reader, such as `head`, has seen enough.

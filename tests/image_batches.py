@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.chat import Chat
-from nemo_rl.data.examples import load_examples, to_batch
-from nemo_rl.data.processor import Processor
+from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.images.processor import Processor
+from nemo_rl.data.sft import load_examples, to_batch
+from nemo_rl.hf.model_config import ModelConfig
 from tests import tiny
 
 

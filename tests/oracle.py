@@ -5,10 +5,10 @@ import pytest
 import torch
 import transformers
 
-from nemo_rl.data.batch import Batch
+from nemo_rl.batch.batch import Batch
 from nemo_rl.kernels.logits import HeadSlice
-from nemo_rl.kernels.logprobs import Logprobs, head_scores
-from nemo_rl.policy.objective import Loss
+from nemo_rl.kernels.logprobs_chunked import Logprobs, head_scores
+from nemo_rl.losses.base import Loss
 from tests import tiny
 
 

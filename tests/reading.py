@@ -1,8 +1,8 @@
 """Reading a source as GRPO does, with no tokenizer."""
 
 from nemo_rl.config.data import SourceConfig
-from nemo_rl.data.columns import Columns
-from nemo_rl.data.rows import read_rows
+from nemo_rl.data.chat.columns import Columns
+from nemo_rl.data.sources.rows import read_rows
 
 
 def problems(**source):

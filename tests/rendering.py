@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.chat import Chat
-from nemo_rl.data.examples import load_examples
+from nemo_rl.data.chat.tokenizer import Chat
 from nemo_rl.data.prompts import PromptLimits, load_prompts
+from nemo_rl.data.sft import load_examples
 from tests import tiny
 
 VOCAB = 300

@@ -2,10 +2,10 @@
 
 import torch
 
+from nemo_rl.batch.packing import pack
 from nemo_rl.kernels.delta_rule import DeltaRule
 from nemo_rl.kernels.mamba2 import Mamba2Scan
 from nemo_rl.parallel.context import convolve_across, scan_across
-from nemo_rl.parallel.packing import pack
 
 
 class Relay:
@@ -29,7 +29,7 @@ def in_slices(operation, lengths, slices, *inputs):
     axis, outputs = Relay(slices), []
     for rank, parts in enumerate(zip(*(it.chunk(slices) for it in inputs), strict=True)):
         axis.rank = rank
-        outputs.append(operation(row.documents_in_slice(axis), axis, *parts))
+        outputs.append(operation(row.documents_in_slice(axis.rank, axis.size), axis, *parts))
     return torch.cat(outputs)
 
 

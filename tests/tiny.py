@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from nemo_rl.models.skeleton import without_fla
+from nemo_rl.models.meta_init import without_fla
 
 PAD, BOS, EOS = 0, 1, 2
 CHARACTERS = string.digits + string.ascii_lowercase + " :\n"

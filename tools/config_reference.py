@@ -1,4 +1,4 @@
-"""Write the tables of docs/configuration.md from the schema: `uv run tools/config_reference.py`."""
+"""Writes the tables of docs/reference/configuration.md from the schema."""
 
 import json
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.section import Section
 from nemo_rl.config.sft import SFTRun
 
-PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "configuration.md"
 MARKER = "<!-- tools/config_reference.py writes the rest of this page. -->\n"
 _HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 

@@ -6,10 +6,18 @@ from typing import Any
 
 import torch
 
-from nemo_rl.algorithms.advantages import group_advantages
-from nemo_rl.algorithms.collector import VALIDATION, Collector, Order
-from nemo_rl.algorithms.loss import GRPOLoss
-from nemo_rl.algorithms.metrics import (
+from nemo_rl.batch.batch import Batch
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.errors import RunStopped
+from nemo_rl.generation.settings import training_sampling, validation_sampling
+from nemo_rl.losses.advantages import group_advantages
+from nemo_rl.losses.grpo import GRPOLoss
+from nemo_rl.policy.trainer import Update
+from nemo_rl.policy.worker_group import Policy
+from nemo_rl.rollouts.buffer import Groups, Supply
+from nemo_rl.rollouts.collector import VALIDATION, Collector, Order
+from nemo_rl.rollouts.metrics import (
     advantage_metrics,
     count_tokens,
     environment_metrics,
@@ -17,18 +25,10 @@ from nemo_rl.algorithms.metrics import (
     update_metrics,
     validation_metrics,
 )
-from nemo_rl.algorithms.mismatch import judge_mismatch
-from nemo_rl.algorithms.progress import Progress
-from nemo_rl.algorithms.rollouts import Rollout, report_errors, to_batch
-from nemo_rl.algorithms.supply import Groups, Supply
-from nemo_rl.config.grpo_run import GRPORun
-from nemo_rl.data.batch import Batch
-from nemo_rl.data.prompts import Prompt
-from nemo_rl.errors import RunStopped
-from nemo_rl.generation.settings import training_sampling, validation_sampling
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.policy.group import Policy
-from nemo_rl.policy.trainer import Update
+from nemo_rl.rollouts.mismatch import judge_mismatch
+from nemo_rl.rollouts.types import Rollout, report_errors, to_batch
+from nemo_rl.run.train_state import Progress
+from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker

@@ -4,28 +4,28 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from nemo_rl.algorithms.collector import Collector
 from nemo_rl.algorithms.grpo import GRPO
-from nemo_rl.algorithms.inputs import Inputs, Splits, read_inputs
-from nemo_rl.algorithms.launch import launch, load_policy
-from nemo_rl.algorithms.progress import Progress
-from nemo_rl.algorithms.sync import WeightSync
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import Cluster, choose_device_type
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.grpo_run import GRPORun
-from nemo_rl.data.chat import Chat
+from nemo_rl.data.chat.tokenizer import Chat
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
 from nemo_rl.environments.group import Environments
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine, EngineSpec, Tenancy
 from nemo_rl.generation.generator import Generator
 from nemo_rl.generation.settings import choose_backend, reports_experts
-from nemo_rl.plan.cards import UNNAMED, Card
-from nemo_rl.plan.tenancy import choose_tenancy, tenancy_on_cpus
-from nemo_rl.policy.group import Policy
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.plan.colocation import choose_tenancy, tenancy_on_cpus
+from nemo_rl.plan.gpus import UNNAMED, Card
 from nemo_rl.policy.worker import PolicyWorker
+from nemo_rl.policy.worker_group import Policy
+from nemo_rl.rollouts.collector import Collector
+from nemo_rl.rollouts.weight_sync import WeightSync
+from nemo_rl.run.launch import launch, load_policy
+from nemo_rl.run.preflight import Inputs, Splits, read_inputs
+from nemo_rl.run.train_state import Progress
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.tracker import Tracker
 

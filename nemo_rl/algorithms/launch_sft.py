@@ -2,21 +2,21 @@
 
 import logging
 
-from nemo_rl.algorithms.inputs import Inputs, Splits, read_inputs
-from nemo_rl.algorithms.launch import launch, load_policy
-from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.sft import SFT
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import Cluster, choose_device_type
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.chat import Chat
-from nemo_rl.data.examples import Example, load_examples
-from nemo_rl.data.joining import first_samples
+from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.sft import Example, load_examples
+from nemo_rl.data.text_packing import first_samples
 from nemo_rl.errors import UserError
-from nemo_rl.policy.group import Policy
+from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.policy.worker import PolicyWorker
+from nemo_rl.policy.worker_group import Policy
+from nemo_rl.run.launch import launch, load_policy
+from nemo_rl.run.preflight import Inputs, Splits, read_inputs
+from nemo_rl.run.train_state import Progress
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.tracker import Tracker
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from nemo_rl.algorithms.metrics import speed_metrics, supervised_metrics
-from nemo_rl.algorithms.progress import Progress
+from nemo_rl.batch.batch import Batch
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.batch import Batch
-from nemo_rl.data.examples import Example, to_batch
-from nemo_rl.kernels.logprobs import Logprobs
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.policy.group import Policy
-from nemo_rl.policy.objective import Loss
+from nemo_rl.data.sft import Example, to_batch
+from nemo_rl.kernels.logprobs_chunked import Logprobs
+from nemo_rl.losses.base import Loss
+from nemo_rl.policy.worker_group import Policy
+from nemo_rl.rollouts.metrics import speed_metrics, supervised_metrics
+from nemo_rl.run.train_state import Progress
+from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpoint.names import Place
-from nemo_rl.checkpoint.pretrained import Pretrained, StoredTensor
 from nemo_rl.checkpoint.store import MODEL_FOLDER, read_saved_config, read_training_info
 from nemo_rl.files import read_json
+from nemo_rl.hf.name_mapping import Place
+from nemo_rl.hf.pretrained import Pretrained, StoredTensor
 from nemo_rl.models.lora import Lora
 
 _SOURCE_FILE = "source.json"

@@ -14,13 +14,12 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
+from nemo_rl.checkpoint.dcp import save_weights
 from nemo_rl.checkpoint.description import describe_source
 from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
 from nemo_rl.checkpoint.peft_format import CONFIG_FILE, write_adapter
-from nemo_rl.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
 from nemo_rl.checkpoint.saved_model import SavedModel
-from nemo_rl.checkpoint.state import save_weights
 from nemo_rl.checkpoint.store import (
     MODEL_FOLDER,
     TOKENIZER_FOLDER,
@@ -32,6 +31,7 @@ from nemo_rl.checkpoint.store import (
 )
 from nemo_rl.errors import UserError
 from nemo_rl.files import make_folder
+from nemo_rl.hf.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.tokenizer import load_tokenizer
 

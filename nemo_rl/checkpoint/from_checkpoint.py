@@ -8,11 +8,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.checkpoint.dcp import load_shards
 from nemo_rl.checkpoint.saved_model import SavedModel, fingerprint_of_step
-from nemo_rl.checkpoint.state import load_shards
 from nemo_rl.checkpoint.store import step_folder_of
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import Pretrained
 from nemo_rl.models.causal_lm import CausalLM
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from nemo_rl.checkpoint.state import read_weights
+from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import family_of
 from nemo_rl.models.lora import Lora

@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from nemo_rl.parallel.pieces import Held
+from nemo_rl.parallel.shards import Held
 
 
 class BoxSaver(DefaultSavePlanner):

@@ -12,12 +12,12 @@ from pathlib import Path
 from torch import Tensor
 
 from nemo_rl.checkpoint.checksums import damaged_shards, refuse_damaged
+from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.checkpoint.description import read_description
-from nemo_rl.checkpoint.pretrained import StoredTensor, identify, read_tensors
-from nemo_rl.checkpoint.state import read_weights
 from nemo_rl.checkpoint.store import MODEL_FOLDER, is_step_folder, read_training_info, verify_step
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
+from nemo_rl.hf.pretrained import StoredTensor, identify, read_tensors
 from nemo_rl.models.families import family_of
 
 _Reader = Callable[[list[str]], dict[str, Tensor]]

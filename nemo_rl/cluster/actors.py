@@ -14,8 +14,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.cluster.signals import keep_signals_blocked
-from nemo_rl.config.secrets import without_secrets
 from nemo_rl.errors import RunStopped, UserError
+from nemo_rl.redaction import without_secrets
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -10,8 +10,8 @@ from unittest.mock import patch
 from omegaconf import Container, DictConfig, Node, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
-from nemo_rl.config.secrets import Key, Source, entries, is_free_form, is_hidden
 from nemo_rl.errors import UserError
+from nemo_rl.redaction import Key, Source, entries, is_free_form, is_hidden
 
 MAX_VALUES = 2_000
 MAX_CHARACTERS = 1_000_000

@@ -12,15 +12,19 @@ from omegaconf import OmegaConf
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from nemo_rl.config.compat import drop_foreign_keys
 from nemo_rl.config.data import EnvConfig, OwnEnvConfig
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.interpolation import resolve
-from nemo_rl.config.layers import Layers, Tree
-from nemo_rl.config.placement import crossing_notice
+from nemo_rl.config.merge import Layers, Tree
+from nemo_rl.config.nemo_rl_keys import drop_foreign_keys
 from nemo_rl.config.schema import Config
-from nemo_rl.config.secrets import (
+from nemo_rl.config.section import Section
+from nemo_rl.config.sft import SFTRun
+from nemo_rl.config.topology import crossing_notice
+from nemo_rl.errors import UserError, did_you_mean
+from nemo_rl.files import BUNDLED, locate
+from nemo_rl.redaction import (
     HIDDEN,
     Key,
     ends_in_secret,
@@ -32,10 +36,6 @@ from nemo_rl.config.secrets import (
     remember_secrets,
     without_secrets,
 )
-from nemo_rl.config.section import Section
-from nemo_rl.config.sft import SFTRun
-from nemo_rl.errors import UserError, did_you_mean
-from nemo_rl.files import BUNDLED, locate
 
 QUICK_START = BUNDLED / "configs" / "quickstart.yaml"
 SFT_EXAMPLE = BUNDLED / "configs" / "sft.yaml"

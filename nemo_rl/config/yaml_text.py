@@ -12,9 +12,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl.config.interpolation import MAX_VALUES
-from nemo_rl.config.secrets import HIDDEN, hide_assignments, holds_secret
 from nemo_rl.errors import UserError
 from nemo_rl.files import open_text
+from nemo_rl.redaction import HIDDEN, hide_assignments, holds_secret
 
 _MAX_CHARACTERS = 1_000_000
 _MAX_NESTING = 32

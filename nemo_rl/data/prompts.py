@@ -6,25 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl.batch.packing import Image
 from nemo_rl.config.data import DataConfig, SourceConfig
 from nemo_rl.config.grpo_run import GRPORun
-from nemo_rl.data.attachments import attached, detached
-from nemo_rl.data.chat import Chat
-from nemo_rl.data.columns import Columns, as_bytes
-from nemo_rl.data.framing import Framing
-from nemo_rl.data.image_files import ImageFile
-from nemo_rl.data.messages import standardized
-from nemo_rl.data.parts import images_in, with_tags, without_images
-from nemo_rl.data.processor import Shown
-from nemo_rl.data.replies import Conversation
-from nemo_rl.data.selection import Selection
-from nemo_rl.data.source import Outcome
-from nemo_rl.data.splits import read_splits
-from nemo_rl.data.spool import Stored
-from nemo_rl.data.template import read_variables
-from nemo_rl.data.tools import read_tools
+from nemo_rl.data.chat.assistant_spans import Conversation
+from nemo_rl.data.chat.columns import Columns, as_bytes
+from nemo_rl.data.chat.messages import standardized
+from nemo_rl.data.chat.prompt_template import Framing
+from nemo_rl.data.chat.template import read_variables
+from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tools import read_tools
+from nemo_rl.data.images.attachments import attached, detached
+from nemo_rl.data.images.content_parts import images_in, with_tags, without_images
+from nemo_rl.data.images.files import ImageFile
+from nemo_rl.data.images.processor import Shown
+from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.data.sources.row_cache import Stored
+from nemo_rl.data.sources.source import Outcome
+from nemo_rl.data.sources.splits import read_splits
 from nemo_rl.errors import UserError
-from nemo_rl.parallel.packing import Image
 
 
 @dataclass(frozen=True, slots=True)

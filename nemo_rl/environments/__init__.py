@@ -1,13 +1,14 @@
 """What your own rewards and environments can use: two outcomes of a turn, and the maths rewards.
 
-docs/rewards.md and docs/environments.md describe them. The modules of this package are private.
+docs/guides/rewards.md and docs/guides/environments.md describe them. The modules of this package
+are private.
 """
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_rl.environments.maths import answer_line_reward, math_reward
+    from nemo_rl.environments.math.rewards import answer_line_reward, math_reward
 
 __all__ = ["End", "Observation", "answer_line_reward", "math_reward"]
 
@@ -16,9 +17,9 @@ def __getattr__(name: str) -> Any:
     """Import the maths rewards only when they are asked for, since SymPy is slow to load."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from nemo_rl.environments import maths
+    from nemo_rl.environments.math import rewards
 
-    return getattr(maths, name)
+    return getattr(rewards, name)
 
 
 @dataclass(frozen=True)

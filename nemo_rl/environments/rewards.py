@@ -15,11 +15,11 @@ from types import ModuleType
 from typing import Any
 
 from nemo_rl.config.data import EnvConfig, OwnEnvConfig, ScoringConfig
-from nemo_rl.config.secrets import hide
-from nemo_rl.data.reasoning import after_reasoning
-from nemo_rl.environments.notation import ascii_symbols, without_digit_groups
+from nemo_rl.data.chat.reasoning import after_reasoning
+from nemo_rl.environments.math.notation import ascii_symbols, without_digit_groups
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
+from nemo_rl.redaction import hide
 
 Reward = Callable[[str, str, Any], float]
 
@@ -79,7 +79,9 @@ class RewardSpec:
             return cls(f"{__name__}:first_integer_reward", ScoringConfig(num_workers=1), Path.cwd())
         by_line = config.math.math_verify_impl == "dapo_math_verify"
         function = "answer_line_reward" if by_line else "math_reward"
-        return cls(f"nemo_rl.environments.maths:{function}", config.math, Path.cwd(), warm_math)
+        return cls(
+            f"nemo_rl.environments.math.rewards:{function}", config.math, Path.cwd(), warm_math
+        )
 
     def load_class(self) -> Callable[[str, Any], Any]:
         """Each instance gets its own copy of the kwargs, which it may change."""

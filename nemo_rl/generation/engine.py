@@ -8,12 +8,12 @@ from typing import Protocol
 
 import numpy as np
 
-from nemo_rl.checkpoint.as_sent import AsSent
-from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.batch.packing import Image
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.parallel.packing import Image
-from nemo_rl.transfer.links import Link, Parcel
+from nemo_rl.hf.disk_weights import AsSent
+from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.sampling import Sampling
+from nemo_rl.weight_sync.transports import Link, Parcel
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class EngineSpec:
     @property
     def module(self) -> str:
         """Imported only in generation actors: vLLM changes how transformers reads configs."""
-        return f"nemo_rl.generation.{self.backend}_engine"
+        return f"nemo_rl.generation.{self.backend}.engine"
 
     @property
     def shares_gpus(self) -> bool:

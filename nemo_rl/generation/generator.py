@@ -15,7 +15,7 @@ from nemo_rl.cluster.actors import Actor, Pending
 from nemo_rl.cluster.placement import Cluster
 from nemo_rl.config.schema import Device
 from nemo_rl.generation.engine import Engine, EngineSpec, Group, Request, Response, start_engine
-from nemo_rl.transfer.links import Broadcast, Link
+from nemo_rl.weight_sync.transports import Broadcast, Link
 
 P = ParamSpec("P")
 R = TypeVar("R")

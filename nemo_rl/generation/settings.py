@@ -4,11 +4,11 @@ import importlib.metadata
 import importlib.util
 import logging
 
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.generation import GenerationConfig, VllmConfig
 from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.sampling import Sampling
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nemo_rl.kernels.compiling import let_vary
 from nemo_rl.kernels.flash import flash_attention
-from nemo_rl.kernels.paths import is_fast
+from nemo_rl.kernels.selection import is_fast
 
 _QUERY_CHUNK = 2048
 

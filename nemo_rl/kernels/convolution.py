@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl.kernels.documents import Documents
-from nemo_rl.kernels.paths import is_fast
+from nemo_rl.kernels.recurrence import Documents
+from nemo_rl.kernels.selection import is_fast
 
 
 def causal_convolution(

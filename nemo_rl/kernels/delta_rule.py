@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_rl.kernels.documents import Carry, Documents
-from nemo_rl.kernels.paths import is_fast
+from nemo_rl.kernels.recurrence import Carry, Documents
+from nemo_rl.kernels.selection import is_fast
 
 _CHUNK = 64
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl.kernels.documents import Carry, Documents
-from nemo_rl.kernels.paths import fused, is_fast
+from nemo_rl.kernels.recurrence import Carry, Documents
+from nemo_rl.kernels.selection import fused, is_fast
 
 _CHUNK = 128
 _CHUNKS_AT_ONCE = 64  # Passing states between chunks costs the square of their number.

@@ -7,25 +7,25 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from nemo_rl.kernels.logprobs import Logprobs
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.models.balance import Recorder, imbalance
+from nemo_rl.batch.packing import Images, PackedRow, pack
+from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import family_of, tower_of
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.attention import PACKED_ATTENTION
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.image_tokens import TwoWay, grid_positions
+from nemo_rl.models.layers.packed_metadata import RowView
 from nemo_rl.models.layers.recurrent import RecurrentMixer
-from nemo_rl.models.layers.tower import Tower, TowerUse
-from nemo_rl.models.layers.view import RowView
-from nemo_rl.models.skeleton import build_skeleton, build_tower, keep_in_float32
+from nemo_rl.models.layers.vision import Tower, TowerUse
+from nemo_rl.models.meta_init import build_skeleton, build_tower, keep_in_float32
+from nemo_rl.models.moe.aux_loss import Recorder, imbalance
 from nemo_rl.parallel.images import with_images
 from nemo_rl.parallel.layout import Dimensions
-from nemo_rl.parallel.packing import Images, PackedRow, pack
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.parallel.tensor import ByWidth, Split
 from nemo_rl.parallel.vocabulary import embed, row_logprobs
+from nemo_rl.sampling import Sampling
 
 _PLAIN = Sampling()
 
@@ -119,7 +119,12 @@ class CausalLM(Parallelizable):
                 inputs_embeds=embedded[None],
                 position_ids=positions,
                 use_cache=False,
-                row=RowView(mesh, row.segments, row.documents_in_slice(mesh.row), two_way),
+                row=RowView(
+                    mesh,
+                    row.segments,
+                    row.documents_in_slice(mesh.row.rank, mesh.row.size),
+                    two_way,
+                ),
             ).last_hidden_state.squeeze(0)
         head, vocab_size = self.vocabulary_tables[-1].weight, self.config.vocab_size
         assert isinstance(head, Tensor)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PreTrainedConfig
 
+from nemo_rl.batch.packing import PackedRow
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.recurrent import RecurrentMixer
-from nemo_rl.models.layers.tower import Tower
+from nemo_rl.models.layers.vision import Tower
 from nemo_rl.parallel.layout import Layout
-from nemo_rl.parallel.packing import PackedRow
 
 _UNCOMPILED = 3  # Such a block also keeps its elementwise results, many of them in float32.
 

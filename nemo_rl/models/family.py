@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from nemo_rl.models.layers.tower import Tower
+from nemo_rl.models.layers.vision import Tower
 from nemo_rl.parallel.tensor import Split
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.distribution import Distribution, RandomTensor, key_of
-from nemo_rl.parallel.adapter import AdaptedLinear, Adapter
+from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
+from nemo_rl.parallel.lora import AdaptedLinear, Adapter
 
 
 @dataclass(frozen=True)

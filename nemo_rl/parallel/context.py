@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.kernels.convolution import causal_convolution
-from nemo_rl.kernels.documents import Documents, Recurrence
+from nemo_rl.kernels.recurrence import Documents, Recurrence
 from nemo_rl.parallel.collectives import Axis
 
 

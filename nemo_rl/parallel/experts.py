@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nemo_rl.kernels.compiling import eager
 from nemo_rl.parallel.collectives import ALONE, Axis
-from nemo_rl.parallel.pieces import Pieces, cut
+from nemo_rl.parallel.shards import Pieces, cut
 
 
 class RoutedExperts(nn.Module):

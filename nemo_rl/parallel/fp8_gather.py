@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_rl.kernels import mxfp8
-from nemo_rl.kernels.paths import fused
+from nemo_rl.kernels.selection import fused
 from nemo_rl.parallel.fsdp import fsdp_params
 
 

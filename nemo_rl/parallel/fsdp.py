@@ -20,8 +20,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nemo_rl.parallel.collectives import Axis
 from nemo_rl.parallel.mesh import Mesh
-from nemo_rl.parallel.one_rank import stays_gathered
-from nemo_rl.parallel.pieces import Piece, Pieces
+from nemo_rl.parallel.shards import Piece, Pieces
+from nemo_rl.parallel.single_rank import stays_gathered
 
 
 def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:

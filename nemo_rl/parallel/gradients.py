@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from nemo_rl.parallel.fsdp import reshard
 from nemo_rl.parallel.parallelize import Parallelizable
-from nemo_rl.parallel.pieces import local
+from nemo_rl.parallel.shards import local
 
 
 def parameter_groups(model: Parallelizable) -> list[dict[str, Any]]:

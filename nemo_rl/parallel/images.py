@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_rl.batch.packing import Image, PackedRow
 from nemo_rl.parallel.mesh import Mesh
-from nemo_rl.parallel.packing import Image, PackedRow
 
 
 def with_images(

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable import checkpoint
 
-from nemo_rl.kernels import paths
+from nemo_rl.kernels import selection
 from nemo_rl.kernels.compiling import compiled, let_inputs_vary
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.experts import RoutedExperts
@@ -15,8 +15,8 @@ from nemo_rl.parallel.float32_gather import gather_in_float32
 from nemo_rl.parallel.fsdp import reshard, reshard_around_passes, shard
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 from nemo_rl.parallel.mesh import Mesh
-from nemo_rl.parallel.one_rank import divert_gradients, stays_gathered
-from nemo_rl.parallel.pieces import Held, Piece, Pieces, local
+from nemo_rl.parallel.shards import Held, Piece, Pieces, local
+from nemo_rl.parallel.single_rank import divert_gradients, stays_gathered
 from nemo_rl.parallel.tensor import ByTokens, Split
 from nemo_rl.parallel.vocabulary import split_vocabulary
 
@@ -70,7 +70,7 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     if layout.activation_checkpointing:
         for block in (*model.blocks, *model.tower_units[:-1]):
             checkpoint(block, preserve_rng_state=False)
-    if paths.compiles_blocks(device, getattr(torch, layout.precision)):
+    if selection.compiles_blocks(device, getattr(torch, layout.precision)):
         _compile(model.blocks, mixers, experts)
 
     # Innermost first. What TP leaves whole is sharded over the TP ranks too.

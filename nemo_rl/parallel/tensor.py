@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.kernels.compiling import eager
-from nemo_rl.parallel.adapter import AdaptedLinear, Adapter
 from nemo_rl.parallel.collectives import ALONE, Axis
+from nemo_rl.parallel.lora import AdaptedLinear, Adapter
 from nemo_rl.parallel.mesh import Mesh, axis
-from nemo_rl.parallel.pieces import Pieces, cut
+from nemo_rl.parallel.shards import Pieces, cut
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_rl.kernels import paths
-from nemo_rl.kernels.kept_head import kept_logprobs
+from nemo_rl.batch.packing import PackedRow
+from nemo_rl.kernels import selection
 from nemo_rl.kernels.logits import HeadSlice
-from nemo_rl.kernels.logprobs import Logprobs, head_scores
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.kernels.logprobs_chunked import Logprobs, head_scores
+from nemo_rl.kernels.logprobs_saved import kept_logprobs
 from nemo_rl.parallel.collectives import counted_once
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.mesh import Mesh
-from nemo_rl.parallel.packing import PackedRow
-from nemo_rl.parallel.pieces import Pieces, cut
+from nemo_rl.parallel.shards import Pieces, cut
 from nemo_rl.parallel.tensor import all_tokens, summed
+from nemo_rl.sampling import Sampling
 
 _ROW_ALIGNMENT = 8  # Matmuls on tensor cores need it.
 
@@ -43,7 +43,7 @@ def embed(table: nn.Embedding, tokens: Tensor, mesh: Mesh) -> Tensor:
 
 def keeps_logits(layout: Layout, device: torch.device, chunk_size: int | None) -> bool:
     """Whether the head trades memory for a matmul. It does not if asked to save memory."""
-    fast = paths.is_fast(device, getattr(torch, layout.precision))
+    fast = selection.is_fast(device, getattr(torch, layout.precision))
     return fast and layout.ranks_per_row == 1 and not (layout.saves_memory or chunk_size)
 
 
@@ -58,7 +58,7 @@ def row_logprobs(
 ) -> Logprobs:
     """For all targets of `row`, on every rank that works on it."""
     hidden, tp = all_tokens(hidden, mesh), mesh.tp
-    mine = row.targets_in_slice(mesh.cp)
+    mine = row.targets_in_slice(mesh.cp.rank, mesh.cp.size)
     hidden = hidden.index_select(0, row.predictors[mine] - mesh.cp.rank * len(hidden))
     keeps = keeps_logits(mesh.layout, hidden.device, chunk_size) and not sampling.filters
     if keeps and hidden.requires_grad:

@@ -1,10 +1,10 @@
 """Whether a config suits its model, whatever the devices' memory."""
 
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import check_generation
+from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.parallel.layout import check_layout
 from nemo_rl.plan.precision import check_for_model
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
 from nemo_rl.generation.engine import Tenancy
-from nemo_rl.plan.cards import GIB, Card
-from nemo_rl.plan.tenancy import choose_tenancy, engine_weights, least_for_an_engine, unused
-from nemo_rl.policy.footprint import Share, State, itemsize, state, working
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.plan.colocation import choose_tenancy, engine_weights, least_for_an_engine, unused
+from nemo_rl.plan.gpus import GIB, Card
 from nemo_rl.policy.memory import overhead, token_budgets, tokens_in
+from nemo_rl.policy.memory_estimate import Share, State, itemsize, state, working
 
 _ASLEEP = 3 * GIB  # An engine's CUDA context and graphs.
 _COPIES_IN_A_SYNC = 5  # Of a weight: its pieces, the whole, two buckets, and the engine's.

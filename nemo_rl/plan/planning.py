@@ -5,19 +5,19 @@ from typing import TypeVar
 
 import torch
 
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.cluster.node import usable_cores
 from nemo_rl.cluster.placement import DeviceType, gpu_name
 from nemo_rl.cluster.runtime import cluster_address
 from nemo_rl.config.run import ClusterConfig
 from nemo_rl.config.schema import Config
-from nemo_rl.plan.cards import UNNAMED, Card, known_card, stated_card
+from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.estimate import Plan, estimate
+from nemo_rl.plan.gpus import UNNAMED, Card, known_card, stated_card
 from nemo_rl.plan.precision import check_for_card
 from nemo_rl.plan.report import describe, refuse_unless_it_fits
 from nemo_rl.plan.shapes import architecture, share_of
-from nemo_rl.policy.footprint import Share
+from nemo_rl.policy.memory_estimate import Share
 from nemo_rl.policy.optimizer import check_optimizer
 
 log = logging.getLogger(__name__)

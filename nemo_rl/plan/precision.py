@@ -2,12 +2,12 @@
 
 import importlib.util
 
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
+from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.kernels.te import HOW_TO_INSTALL, fp8_recipes
 from nemo_rl.models.layers.experts import GatedExperts
-from nemo_rl.plan.cards import Card
+from nemo_rl.plan.gpus import Card
 
 _FUSED_MULTIPLE = 64  # Of the widths of the fused grouped MLP.
 

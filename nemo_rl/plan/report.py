@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from nemo_rl.errors import UserError
-from nemo_rl.plan.cards import GIB
 from nemo_rl.plan.estimate import Plan
-from nemo_rl.plan.remedies import remedies
+from nemo_rl.plan.gpus import GIB
+from nemo_rl.plan.suggestions import remedies
 
 _ROWS = {
     "weights": "weights",

@@ -12,13 +12,13 @@ import yaml
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from nemo_rl.checkpoint.hub import fetch
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.files import expanded, read_text
+from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.parallelize import parallelize
-from nemo_rl.policy.footprint import Share
+from nemo_rl.policy.memory_estimate import Share
 
 ARCHITECTURES: dict[str, dict[str, Any]] = yaml.safe_load(
     read_text(Path(__file__).with_name("architectures.yaml"))

@@ -7,9 +7,9 @@ from torch import nn
 
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
-from nemo_rl.kernels import mxfp8, paths, te
+from nemo_rl.kernels import mxfp8, selection, te
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.graphed import use_graphs
+from nemo_rl.models.cuda_graphs import use_graphs
 from nemo_rl.models.layers.dense import Linear, RMSNorm
 from nemo_rl.models.layers.experts import Experts, GatedExperts
 from nemo_rl.models.lora import Lora
@@ -37,8 +37,8 @@ def prepare(
         for module, split in model.splits.items():
             if isinstance(split, ByHeads):
                 vars(module)["attention_kernel"] = te.attention
-    if paths.captures_graphs(device):
-        compiles = paths.compiles_blocks(device, getattr(torch, config.precision))
+    if selection.captures_graphs(device):
+        compiles = selection.compiles_blocks(device, getattr(torch, config.precision))
         use_graphs(model, config.cuda_graph_scope, compiles)
 
     # By path, since LoRA and TP replace some modules.
@@ -66,10 +66,10 @@ def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str
         how = f"{fp8.recipe}, {'emulated' if fp8.emulate else 'by Transformer Engine'}"
         others[f"FP8 in blocks {layers[0]} to {layers[-1]}"] = how
     if scopes := ", ".join(config.cuda_graph_scope):
-        others["CUDA graphs"] = scopes if paths.captures_graphs(device) else "none on a CPU"
+        others["CUDA graphs"] = scopes if selection.captures_graphs(device) else "none on a CPU"
     if not model.routers:
         others.pop("experts", None)
-    return paths.describe(model.operations, device, getattr(torch, config.precision), others)
+    return selection.describe(model.operations, device, getattr(torch, config.precision), others)
 
 
 def _use_full_precision(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:

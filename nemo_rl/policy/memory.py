@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.parallel.pieces import local
-from nemo_rl.policy.footprint import Share, state, working
+from nemo_rl.parallel.shards import local
+from nemo_rl.policy.memory_estimate import Share, state, working
 
 _GIB = 2**30
 _CONTEXT, _NCCL = _GIB, 2 * _GIB

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.parallel.pieces import local
+from nemo_rl.parallel.shards import local
 
 
 class NonFiniteWatch:

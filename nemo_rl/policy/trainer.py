@@ -13,23 +13,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from nemo_rl.checkpoint import state
-from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.batch.batch import Batch
+from nemo_rl.batch.packing import PackedRow
+from nemo_rl.checkpoint import dcp
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.data.batch import Batch
 from nemo_rl.errors import RunStopped
-from nemo_rl.kernels.logprobs import Logprobs
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.kernels.logprobs_chunked import Logprobs
+from nemo_rl.losses.base import Objective
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.expert_load import ExpertLoad
-from nemo_rl.models.replay import Replay
+from nemo_rl.models.moe.expert_load import ExpertLoad
+from nemo_rl.models.moe.router_replay import Replay
 from nemo_rl.parallel.fsdp import reshard
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
-from nemo_rl.parallel.packing import PackedRow
 from nemo_rl.policy.backends import prepare
 from nemo_rl.policy.non_finite import NonFiniteWatch
-from nemo_rl.policy.objective import Objective
 from nemo_rl.policy.optimizer import Schedule, build_optimizer
+from nemo_rl.sampling import Sampling
 
 MAX_NON_FINITE_UPDATES = 3
 
@@ -190,15 +190,15 @@ class Trainer:
         yield from ((name, it.to(self.device)) for name, it in self._source.read_towers())
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
-        state.save_weights(self.model, folder / "weights", self._lora)
+        dcp.save_weights(self.model, folder / "weights", self._lora)
         if with_optimizer:
-            state.save_optimizer(self.model, self.optimizer, folder / "optimizer")
+            dcp.save_optimizer(self.model, self.optimizer, folder / "optimizer")
 
     def resume(self, folder: Path, step: int) -> None:
         """The reference stays the starting model."""
-        state.load_weights(self.model, folder / "weights", self._lora)
+        dcp.load_weights(self.model, folder / "weights", self._lora)
         if (folder / "optimizer").exists():
-            state.load_optimizer(self.model, self.optimizer, folder / "optimizer")
+            dcp.load_optimizer(self.model, self.optimizer, folder / "optimizer")
         self.schedule.advance(step)
         self._updates = step  # Only SFT has dropout, and each of its steps is one update.
 

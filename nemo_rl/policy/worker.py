@@ -7,14 +7,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.hf.pretrained import Pretrained
 from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.policy.backends import describe
 from nemo_rl.policy.memory import HostParking, leaves_room, stay_out_of, tokens_that_fit
 from nemo_rl.policy.trainer import Trainer
-from nemo_rl.transfer.buckets import Bucket, in_buckets
-from nemo_rl.transfer.links import Broadcast, Parcel, Sender
+from nemo_rl.weight_sync.buckets import Bucket, in_buckets
+from nemo_rl.weight_sync.transports import Broadcast, Parcel, Sender
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from nemo_rl.config.secrets import hide_assignments, without_secrets
 from nemo_rl.errors import UserError, did_you_mean
+from nemo_rl.redaction import hide_assignments, without_secrets
 from nemo_rl.tracking.sinks import Metrics, Samples
 
 log = logging.getLogger(__name__)

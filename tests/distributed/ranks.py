@@ -11,13 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.kernels import attention, compiling, grouped, paths
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.policy.group import plan_for
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.kernels import attention, compiling, grouped, selection
 from nemo_rl.policy.trainer import Trainer
+from nemo_rl.policy.worker_group import plan_for
+from nemo_rl.sampling import Sampling
 from tests import flash_on_cpu
 from tests.oracle import assert_near, stock_gradients, weighted_likelihood
 
@@ -49,7 +49,7 @@ def run_on_ranks(world_size, function, *args):
 
 def as_on_a_gpu(backend="aot_eager_decomp_partition"):
     """The default traces and partitions as inductor does, but generates no code."""
-    paths.is_fast = paths.compiles = attention.is_fast = lambda *_: True
+    selection.is_fast = selection.compiles = attention.is_fast = lambda *_: True
     flash_on_cpu.install()
     grouped.is_fast = lambda _, dtype: dtype == torch.bfloat16
     compiling._BACKEND = backend

@@ -10,14 +10,14 @@ import torch.distributed as dist
 import yaml
 
 from nemo_rl.algorithms import launch_sft
-from nemo_rl.algorithms.inputs import read_inputs
-from nemo_rl.algorithms.progress import Progress
 from nemo_rl.algorithms.sft import likelihood_loss
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.config.load import load_config
-from nemo_rl.data.examples import to_batch
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.data.sft import to_batch
 from nemo_rl.policy.trainer import Trainer
+from nemo_rl.run.preflight import read_inputs
+from nemo_rl.run.train_state import Progress
+from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 from tests import tiny
 from tests.distributed.ranks import my_share, whole_state

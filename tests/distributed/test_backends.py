@@ -8,9 +8,9 @@ from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.kernels import attention, graphs, paths
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.kernels import attention, cuda_graphs, selection
 from nemo_rl.policy.trainer import Trainer
+from nemo_rl.sampling import Sampling
 from tests import flash_on_cpu, te_on_cpu, tiny
 from tests.distributed.ranks import (
     as_on_a_gpu,
@@ -56,9 +56,9 @@ def _traced(work):
 
 
 def trace_in_place_of_graphs():
-    paths.captures_graphs = attention.is_fast = lambda *_: True
+    selection.captures_graphs = attention.is_fast = lambda *_: True
     flash_on_cpu.install()
-    graphs._record = _traced
+    cuda_graphs._record = _traced
 
 
 def _gradients(folder, first, settings):
@@ -135,7 +135,7 @@ def _compiled_frames(folder, settings):
     """After each of some rows. A replay here runs the captured function again."""
     as_on_a_gpu()
     te_on_cpu.install()
-    paths.captures_graphs, graphs._record = lambda _: True, lambda work: work
+    selection.captures_graphs, cuda_graphs._record = lambda _: True, lambda work: work
     trainer, frames = make_trainer(folder, precision="bfloat16", **settings), []
     for lengths in ([(9, 200), (3, 150)], [(5, 90)] * 3, [(4, 20)] * 7, [(70, 400)]):
         assert trainer.update([batch_of(lengths)], Sampling(), weighted_likelihood).applied
@@ -163,6 +163,6 @@ def test_compiling_ends_with_the_second_length_however_many_blocks_there_are(
 
 
 def test_a_size_is_padded_by_less_than_a_quarter_to_one_of_few():
-    assert [*map(graphs.bucket, (1, 5, 9, 4096, 4097))] == [1, 5, 10, 4096, 5120]
-    assert all(size <= graphs.bucket(size) < 1.25 * size for size in range(1, 5000))
-    assert len({graphs.bucket(size) for size in range(1025, 4097)}) == 8
+    assert [*map(cuda_graphs.bucket, (1, 5, 9, 4096, 4097))] == [1, 5, 10, 4096, 5120]
+    assert all(size <= cuda_graphs.bucket(size) < 1.25 * size for size in range(1, 5000))
+    assert len({cuda_graphs.bucket(size) for size in range(1025, 4097)}) == 8

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.policy.memory import _FILLED
+from nemo_rl.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import (
     as_on_a_gpu,

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from nemo_rl.checkpoint.as_sent import AsSent
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.hf.disk_weights import AsSent
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import Pretrained
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.policy.trainer import Trainer
+from nemo_rl.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import (
     as_on_a_gpu,

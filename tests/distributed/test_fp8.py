@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.algorithms.sft import likelihood_loss
-from nemo_rl.data.batch import Batch
+from nemo_rl.batch.batch import Batch
 from nemo_rl.errors import RunStopped
 from nemo_rl.kernels import mxfp8
-from nemo_rl.kernels.sampling import Sampling
 from nemo_rl.models.layers.dense import Linear
+from nemo_rl.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import (
     axes,

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from nemo_rl.data.batch import Batch
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.policy.objective import Loss
+from nemo_rl.batch.batch import Batch
+from nemo_rl.losses.base import Loss
+from nemo_rl.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import (
     assert_equal_to_stock,

@@ -8,13 +8,13 @@ from torch.distributed.tensor import DTensor
 
 from nemo_rl.checkpoint.description import describe_source
 from nemo_rl.checkpoint.export import export, export_adapter
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import Pretrained
 from nemo_rl.policy.trainer import Trainer
+from nemo_rl.sampling import Sampling
 from tests import te_on_cpu, tiny
 from tests.distributed.ranks import as_on_a_gpu, axes, my_share, run_on_ranks, update, whole
 from tests.distributed.test_backends import SCOPES, TE, case, trace_in_place_of_graphs

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.policy import group
+from nemo_rl.policy import worker_group
+from nemo_rl.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
@@ -26,9 +26,9 @@ def policy_around(trainer):
     """The controller's `Policy`, calling one trainer in this process."""
     worker = SimpleNamespace(call=lambda method, *args: method(trainer, *args))
     cluster = SimpleNamespace(spawn=lambda *_: worker, nodes=[SimpleNamespace(gpu_ids=[])])
-    policy = group.Policy(cluster, trainer.config, [(0, 0)])
+    policy = worker_group.Policy(cluster, trainer.config, [(0, 0)])
     policy.budgets, policy._shares_prompts = SimpleNamespace(train=90, logprob=400), True
-    group.results = list
+    worker_group.results = list
     return policy
 
 

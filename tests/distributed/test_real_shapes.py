@@ -12,7 +12,7 @@ import tests.distributed.ranks  # noqa: F401 (it sets up the parent that is fork
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.parallelize import parallelize
-from nemo_rl.parallel.pieces import local
+from nemo_rl.parallel.shards import local
 from tests.real_shapes import GEMMA3_27B, NEMOTRON_30B, QWEN3_5_35B
 
 TP8 = {"tensor_parallel_size": 8, "sequence_parallel": True}

@@ -7,10 +7,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from nemo_rl.kernels import logprobs
-from nemo_rl.kernels.documents import Documents
+from nemo_rl.batch import packing
+from nemo_rl.kernels import logprobs_chunked
+from nemo_rl.kernels.recurrence import Documents
 from nemo_rl.models.layers import attention, recurrent
-from nemo_rl.parallel import context, experts, fsdp, packing, pieces, tensor, vocabulary
+from nemo_rl.parallel import context, experts, fsdp, shards, tensor, vocabulary
 from nemo_rl.parallel.collectives import ALONE
 from tests import tiny
 from tests.distributed.ranks import assert_equal_to_stock, axes
@@ -36,9 +37,9 @@ def halo():
 
 
 def document_bounds():
-    def as_one(row, axis):
-        length = len(row.tokens) // axis.size
-        return Documents.of([length], row.tokens.device, axis.rank * length)
+    def as_one(row, rank, size):
+        length = len(row.tokens) // size
+        return Documents.of([length], row.tokens.device, rank * length)
 
     packing.PackedRow.documents_in_slice = as_one
 
@@ -73,8 +74,10 @@ def loss_counted_once():
 
 
 def padding_masked():
-    masked = logprobs.logits_of
-    logprobs.logits_of = lambda *inputs: masked(*inputs[:-1], replace(inputs[-1], vocab_size=999))
+    masked = logprobs_chunked.logits_of
+    logprobs_chunked.logits_of = lambda *inputs: masked(
+        *inputs[:-1], replace(inputs[-1], vocab_size=999)
+    )
 
 
 def padding_token_has_no_gradient():
@@ -92,7 +95,7 @@ def experts_regrouped_on_arrival():
 
 
 def copies_counted_once_in_the_norm():
-    pieces.Piece.holders = lambda *_: 1
+    shards.Piece.holders = lambda *_: 1
 
 
 def case(removed, family, ranks, quick=False, **sizes):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import axes, loss_and_gradients, make_trainer, run_on_ranks
 from tests.oracle import assert_near, random_batch, stock_gradients

@@ -8,13 +8,13 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from nemo_rl.algorithms.sft import likelihood_loss
-from nemo_rl.checkpoint import untrained
+from nemo_rl.batch.batch import Batch
 from nemo_rl.checkpoint.export import export_model
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.untrained import Untrained
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.data.batch import Batch
-from nemo_rl.models import distribution
+from nemo_rl.hf import random_init
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.random_init import Untrained
+from nemo_rl.models import random_tensors
 from nemo_rl.policy.trainer import Trainer
 from tests import tiny
 from tests.distributed.ranks import axes, open_source, run_on_ranks, update
@@ -26,7 +26,7 @@ def _draw(folder):
 
 def _build_and_export(folder, layouts, target):
     """What a generator would be sent under each layout, and whether the reference is the same."""
-    distribution._CHUNK, untrained._FILE_BYTES = 1000, 100_000
+    random_tensors._CHUNK, random_init._FILE_BYTES = 1000, 100_000
     source, outcomes = _draw(folder), []
     for settings in layouts:
         config = PolicyConfig(model_name=str(folder), precision="float32", dtensor_cfg=settings)
@@ -46,7 +46,7 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
     folder, target = tmp_path / "config", tmp_path / "export"
     tiny.model_config(family).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
-    monkeypatch.setattr(distribution, "_CHUNK", 1000)
+    monkeypatch.setattr(random_tensors, "_CHUNK", 1000)
     source = _draw(folder)
     expected = {name: source.get_tensor(name) for name in source.tensors}
 

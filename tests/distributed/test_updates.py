@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_rl.algorithms.loss import GRPOLoss
 from nemo_rl.config.grpo import LossConfig
 from nemo_rl.errors import RunStopped
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.parallel.pieces import local
-from nemo_rl.policy.group import split_forward_only
+from nemo_rl.losses.grpo import GRPOLoss
+from nemo_rl.parallel.shards import local
 from nemo_rl.policy.memory import HostParking
+from nemo_rl.policy.worker_group import split_forward_only
+from nemo_rl.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import (
     WITH_MOMENTUM,

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from nemo_rl.checkpoint.state import read_weights
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.parallel.pieces import local
+from nemo_rl.checkpoint.dcp import read_weights
+from nemo_rl.parallel.shards import local
+from nemo_rl.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import (
     axes,

@@ -16,7 +16,7 @@ from nemo_rl.cluster import placement
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import choose_device_type, gpu_name, open_cluster
 from nemo_rl.cluster.runtime import ray, running_ray
-from nemo_rl.cluster.shared import check_shared
+from nemo_rl.cluster.shared_fs import check_shared
 from nemo_rl.config.run import ClusterConfig
 from nemo_rl.errors import UserError
 

@@ -13,7 +13,7 @@ if __name__ == "__main__":
     import torch
     from vllm import LLM, SamplingParams
 
-    from nemo_rl.generation.vllm_worker import SingleProcessExecutor
+    from nemo_rl.generation.vllm.worker import SingleProcessExecutor
 
     folder, dtype, out, *words = sys.argv[1:]
     tokens = [*map(int, words)]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nemo_rl.checkpoint.state import read_weights
+from nemo_rl.checkpoint.dcp import read_weights
 from tests import tiny
 from tests.functional.command import NEMO_RL, ROOT, WITH_FAULTS, grpo, metrics, read_lines, run
 from tests.functional.nodes import ray_nodes

@@ -9,22 +9,22 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_rl.algorithms import sync as sync_module
-from nemo_rl.algorithms.collector import Order
 from nemo_rl.algorithms.grpo import GRPO
 from nemo_rl.algorithms.launch_grpo import read_grpo_inputs, start_actors
-from nemo_rl.algorithms.loss import GRPOLoss
-from nemo_rl.algorithms.progress import Progress
-from nemo_rl.algorithms.rollouts import to_batch
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import open_cluster
 from nemo_rl.config.load import load_config
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.losses.grpo import GRPOLoss
+from nemo_rl.rollouts import weight_sync as sync_module
+from nemo_rl.rollouts.collector import Order
+from nemo_rl.rollouts.types import to_batch
+from nemo_rl.run.train_state import Progress
+from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
-from nemo_rl.transfer.links import Parcel
+from nemo_rl.weight_sync.transports import Parcel
 from tests import tiny
 
 SECOND_END = 20

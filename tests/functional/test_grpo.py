@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nemo_rl.checkpoint.state import read_weights
+from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.cli import main
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import load_config

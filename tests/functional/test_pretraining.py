@@ -10,9 +10,9 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.untrained import Untrained
 from nemo_rl.cli import main
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.random_init import Untrained
 from tests import tiny
 from tests.functional.command import NEMO_RL, grpo, metrics, run
 

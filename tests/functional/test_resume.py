@@ -1,7 +1,7 @@
 import torch
 from torch.distributed.checkpoint import FileSystemReader
 
-from nemo_rl.checkpoint.state import read_weights
+from nemo_rl.checkpoint.dcp import read_weights
 from tests.functional.command import grpo, metrics, read_lines
 
 # Six prompts a step, so that step 2 ends an epoch.

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from nemo_rl.config.load import load_config
-from nemo_rl.config.secrets import discreet_output
 from nemo_rl.errors import UserError
+from nemo_rl.redaction import discreet_output
 from nemo_rl.tracking import wandb_sink
 from nemo_rl.tracking.tracker import Tracker
 from tests.functional.command import metrics

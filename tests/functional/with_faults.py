@@ -15,12 +15,12 @@ from pathlib import Path
 
 import psutil
 
-from nemo_rl.algorithms.progress import Progress
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cli import main
 from nemo_rl.cluster import actors
 from nemo_rl.cluster.runtime import ray
-from nemo_rl.policy.group import Policy
+from nemo_rl.policy.worker_group import Policy
+from nemo_rl.run.train_state import Progress
 
 FROZEN = []
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import torch
 
-from nemo_rl.algorithms import sync
 from nemo_rl.cli import main
 from nemo_rl.generation.generator import Generator
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.transfer.links import Parcel
+from nemo_rl.rollouts import weight_sync
+from nemo_rl.sampling import Sampling
+from nemo_rl.weight_sync.transports import Parcel
 from tests.functional.withhold_syncs import allow_syncs
 
 
 def change_parcels(change):
-    sync.Parcel = lambda entries, handles: Parcel(change(entries), handles)
+    weight_sync.Parcel = lambda entries, handles: Parcel(change(entries), handles)
 
 
 def swapped():

@@ -3,8 +3,8 @@
 import sys
 from itertools import count
 
-from nemo_rl.algorithms.sync import WeightSync
 from nemo_rl.cli import main
+from nemo_rl.rollouts.weight_sync import WeightSync
 
 
 def allow_syncs(allowed):

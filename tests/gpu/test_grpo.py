@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nemo_rl.config.load import load_config
-from nemo_rl.plan.cards import GIB
+from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.planning import make_plan
 from tests import real_shapes, tiny
 from tests.functional.command import WITHHOLDING_SYNCS, grpo, metrics

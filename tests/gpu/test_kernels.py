@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 import torch
 
+from nemo_rl.batch.packing import pack
 from nemo_rl.kernels import logits
 from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
-from nemo_rl.kernels.kept_head import kept_logprobs
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.parallel.packing import pack
+from nemo_rl.kernels.logprobs_saved import kept_logprobs
+from nemo_rl.sampling import Sampling
 from tests import slices
 from tests.oracle import assert_near, random_batch, target_logprobs
 

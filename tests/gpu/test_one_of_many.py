@@ -11,9 +11,9 @@ import torch.distributed as dist
 from benchmarks.planned_memory import full_micro_batch, lone_trainer
 from nemo_rl.algorithms.sft import likelihood_loss
 from nemo_rl.config.load import load_config
-from nemo_rl.kernels.sampling import Sampling
-from nemo_rl.parallel.pieces import local
+from nemo_rl.parallel.shards import local
 from nemo_rl.plan.planning import make_plan
+from nemo_rl.sampling import Sampling
 from tests.functional.command import ROOT
 
 SHALLOW = {

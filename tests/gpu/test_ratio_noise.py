@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.sampling import Sampling
 from tests import real_shapes
 from tests.distributed.ranks import make_trainer
 from tests.gpu.test_trainer import _process_group  # noqa: F401

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.sampling import Sampling
 from tests import real_shapes, tiny
 from tests.distributed.ranks import loss_and_gradients, make_trainer, update, whole_state
 from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, stock_logprobs

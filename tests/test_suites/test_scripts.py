@@ -33,7 +33,7 @@ def test_recipes_and_scripts_pair_up_and_each_is_documented():
     assert RECIPES and {name: it.parent.name for name, it in RECIPES.items()} == {
         name: it.parent.name for name, it in SCRIPTS.items()
     }
-    page = (ROOT / "docs/recipes.md").read_text()
+    page = (ROOT / "docs/reference/recipes.md").read_text()
     assert [name for name in RECIPES if f"[{name}]" not in page] == []
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_rl.algorithms.advantages import group_advantages
 from nemo_rl.config.grpo import GRPOConfig
+from nemo_rl.losses.advantages import group_advantages
 
 
 def advantages(rewards, **settings):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nemo_rl.algorithms import launch
 from nemo_rl.cli import main
+from nemo_rl.run import launch
 from tests import tiny
 
 

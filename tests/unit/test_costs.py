@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from nemo_rl.batch.packing import pack
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.parallel.packing import pack
 from tests import tiny
 from tests.oracle import batch_of
 

@@ -5,10 +5,10 @@ import pytest
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.chat import Chat
-from nemo_rl.data.order import RowStream
+from nemo_rl.data.chat.tokenizer import Chat
 from nemo_rl.data.prompts import PromptLimits, load_prompts
-from nemo_rl.data.selection import Selection
+from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.data.sources.sampler import RowStream
 from nemo_rl.errors import UserError
 from tests import tiny
 from tests.reading import problems, read

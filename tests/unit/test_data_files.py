@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from datasets import Dataset
 
-from nemo_rl.data import formats
+from nemo_rl.data.formats import base
 from nemo_rl.errors import UserError
 from tests.reading import read
 
@@ -75,7 +75,7 @@ def test_a_column_of_the_exact_name_comes_before_one_in_another_case(tmp_path):
 
 @pytest.mark.parametrize("limit", range(64, 72))
 def test_a_json_list_is_the_same_wherever_its_reads_end(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(formats, "MAX_ROW_BYTES", limit)
+    monkeypatch.setattr(base, "MAX_ROW_BYTES", limit)
     text = json.dumps(ROWS * 20, indent=1).replace("},", "}" + " " * 99 + ",", 3)
     (tmp_path / "a.json").write_text(text)
     assert read(tmp_path / "a.json") == ROWS * 20
@@ -152,7 +152,7 @@ def test_a_compressed_file_is_unpacked_no_further_than_the_row_limit(
     tmp_path, monkeypatch, name, start, filler
 ):
     """The file's end is cut off, so reading that far would give another error."""
-    monkeypatch.setattr(formats, "MAX_ROW_BYTES", 10_000)
+    monkeypatch.setattr(base, "MAX_ROW_BYTES", 10_000)
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(start + filler * 2_000_000)[:-9])
     with pytest.raises(UserError, match="is larger than the"):
         read(tmp_path / f"{name}.gz")
@@ -160,7 +160,7 @@ def test_a_compressed_file_is_unpacked_no_further_than_the_row_limit(
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
 def test_columns_are_read_up_to_the_limit(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(formats, "MAX_COLUMNS", 20)
+    monkeypatch.setattr(base, "MAX_COLUMNS", 20)
     row = {f"c{number}": "x" for number in range(18)} | ROWS[0]
     save = getattr(Dataset, f"to_{suffix.removesuffix('l')}")
     save(Dataset.from_list([row]), tmp_path / f"a.{suffix}")

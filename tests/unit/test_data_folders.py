@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from nemo_rl.config.data import SourceConfig
-from nemo_rl.data.rows import read_rows
+from nemo_rl.data.sources.rows import read_rows
 from nemo_rl.errors import UserError
 from tests.reading import read
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from nemo_rl.algorithms.diagnosis import diagnose, kl_error
-from nemo_rl.data.batch import Batch
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.batch.batch import Batch
+from nemo_rl.diagnostics.diagnosis import diagnose, kl_error
+from nemo_rl.sampling import Sampling
 
 SAMPLES, VOCAB = 32, 128
 NOISE = 0.04  # Makes an error of about 0.0005, as bfloat16 does.

@@ -10,7 +10,7 @@ def test_the_config_reference_is_that_of_the_schema():
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     links = [
         page.parent / target
         for page in pages

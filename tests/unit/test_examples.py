@@ -3,9 +3,9 @@
 import pytest
 
 from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
-from nemo_rl.data import source
-from nemo_rl.data.chat import Chat
-from nemo_rl.data.examples import load_examples
+from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.sft import load_examples
+from nemo_rl.data.sources import source
 from nemo_rl.errors import UserError
 from tests import tiny
 

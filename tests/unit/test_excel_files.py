@@ -6,7 +6,7 @@ from datetime import date
 import openpyxl
 import pytest
 
-from nemo_rl.data import excel_files
+from nemo_rl.data.formats import excel_files
 from nemo_rl.errors import UserError
 from tests.reading import read
 

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 import pytest
 from transformers.utils import chat_template_utils
 
-from nemo_rl.algorithms import launch
-from nemo_rl.algorithms.experiment import identify_experiment
 from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
-from nemo_rl.algorithms.progress import Progress
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
+from nemo_rl.run import launch
+from nemo_rl.run.experiment import identify_experiment
+from nemo_rl.run.train_state import Progress
 from nemo_rl.tracking.timer import Timer
 from tests import tiny
 

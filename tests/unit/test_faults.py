@@ -10,12 +10,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from nemo_rl.algorithms import launch, launch_grpo
+from nemo_rl.algorithms import launch_grpo
 from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
-from nemo_rl.algorithms.progress import Progress
-from nemo_rl.algorithms.rollouts import Rollout
+from nemo_rl.checkpoint.dcp import save_weights
 from nemo_rl.checkpoint.disk import writing
-from nemo_rl.checkpoint.state import save_weights
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cli import main
 from nemo_rl.cluster import signals
@@ -24,6 +22,9 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.load import load_config
 from nemo_rl.environments.scorer import Score
 from nemo_rl.errors import RunStopped, UserError
+from nemo_rl.rollouts.types import Rollout
+from nemo_rl.run import launch
+from nemo_rl.run.train_state import Progress
 from nemo_rl.tracking.sinks import FileSink
 from nemo_rl.tracking.timer import Timer
 from tests import tiny

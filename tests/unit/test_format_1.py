@@ -3,10 +3,11 @@
 import pytest
 import yaml
 
-from nemo_rl.algorithms import format_1, launch_sft
-from nemo_rl.algorithms.inputs import read_inputs
+from nemo_rl.algorithms import launch_sft
 from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
 from nemo_rl.errors import UserError
+from nemo_rl.run import format_1
+from nemo_rl.run.preflight import read_inputs
 from tests import tiny
 
 

@@ -7,13 +7,13 @@ from unittest.mock import Mock
 import pytest
 import yaml
 
+from nemo_rl import redaction
 from nemo_rl.cli import main
-from nemo_rl.config import secrets
 from nemo_rl.config.load import load_config, to_yaml
-from nemo_rl.config.secret_names import is_secret
-from nemo_rl.config.secrets import HIDDEN, hide, hide_assignments, without_secrets
 from nemo_rl.config.section import Section
 from nemo_rl.errors import UserError
+from nemo_rl.redaction import HIDDEN, hide, hide_assignments, without_secrets
+from nemo_rl.secret_names import is_secret
 from nemo_rl.tracking import wandb_sink
 from nemo_rl.tracking.tracker import Tracker
 
@@ -25,8 +25,8 @@ OWN_ENVIRONMENT = ["env.quiz.class_path=quiz.py:Quiz", "data.default.env_name=qu
 
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
-    monkeypatch.setattr(secrets, "_from_configs", set())
-    monkeypatch.setattr(secrets, "_derived", set())
+    monkeypatch.setattr(redaction, "_from_configs", set())
+    monkeypatch.setattr(redaction, "_derived", set())
 
 
 def saved(*overrides):
@@ -62,7 +62,7 @@ def test_no_key_of_the_schema_is_a_secret_and_each_of_its_maps_is_free_form():
     fields = {name: field for kind in sections() for name, field in kind.model_fields.items()}
     assert [name for name in fields if is_secret(name, "auto")] == []
     maps = {name for name, field in fields.items() if get_origin(field.annotation) is dict}
-    fixed = {name for name in maps if not secrets.is_free_form(("logger", name, "entry"))}
+    fixed = {name for name in maps if not redaction.is_free_form(("logger", name, "entry"))}
     assert fixed == {"hf_config_overrides"}
 
 

@@ -15,24 +15,24 @@ import torch
 from pyarrow import parquet
 from torch.utils.flop_counter import FlopCounterMode
 
-from nemo_rl.algorithms import inputs
 from nemo_rl.algorithms.launch_sft import _read_examples
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.pretrained import Pretrained
+from nemo_rl.batch.packing import Image, pack, reusable_prefixes
 from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
 from nemo_rl.config.policy import PolicyConfig, TokenizerConfig
-from nemo_rl.data.examples import to_batch
-from nemo_rl.data.image_files import decoded
+from nemo_rl.data.images.files import decoded
 from nemo_rl.data.prompts import PromptLimits, load_prompts
+from nemo_rl.data.sft import to_batch
 from nemo_rl.errors import UserError
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import Pretrained
 from nemo_rl.kernels import attention
 from nemo_rl.kernels.attention import Segments
-from nemo_rl.parallel.packing import Image, pack, reusable_prefixes
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.shapes import share_of
-from nemo_rl.policy.footprint import state
+from nemo_rl.policy.memory_estimate import state
+from nemo_rl.run import preflight
 from tests import flash_on_cpu, tiny
 from tests.distributed.ranks import run_on_ranks
 from tests.functional.command import ROOT
@@ -359,7 +359,7 @@ def inputs_of(model, folder, row, device, *overrides):
     settings.append("policy.max_total_sequence_length=64")
     for split in ("train", "validation"):
         settings.append(f"data.{split}={{_override_: true, data_path: {path}}}")
-    return inputs.read_inputs(load_config(SFT_EXAMPLE, settings), device, _read_examples)
+    return preflight.read_inputs(load_config(SFT_EXAMPLE, settings), device, _read_examples)
 
 
 @pytest.mark.parametrize("content", ["a.png", "what"])
@@ -370,7 +370,7 @@ def test_training_a_tower_on_no_image_is_warned_of(qwen, tmp_path, picture, capl
 
 def test_a_run_checks_its_memory_with_a_frozen_tower(qwen, tmp_path, picture, monkeypatch):
     checked = []
-    monkeypatch.setattr(inputs, "check_memory", lambda *given: checked.append(given[-1].frozen))
+    monkeypatch.setattr(preflight, "check_memory", lambda *given: checked.append(given[-1].frozen))
     read = inputs_of(qwen, tmp_path, asked("a.png"), "cuda")
     assert checked[-1] == read.share.frozen == tiny.stock_model(qwen).model.visual.num_parameters()
 

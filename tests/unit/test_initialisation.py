@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
 from nemo_rl.checkpoint import hub
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.untrained import Untrained
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
-from nemo_rl.models import distribution
-from nemo_rl.models.distribution import Distribution, RandomTensor
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.random_init import Untrained
+from nemo_rl.models import random_tensors
+from nemo_rl.models.random_tensors import Distribution, RandomTensor
 from tests import tiny
 
 # Enough heads for a distribution to show in A_log and dt_bias.
@@ -84,7 +84,7 @@ def test_a_seed_gives_one_model_whose_tensors_all_differ(tmp_path):
 
 @pytest.mark.parametrize("shape", [(40, 7), (3, 100), (5, 9, 11), (6, 1, 4)])
 def test_any_box_is_that_of_the_whole_tensor(monkeypatch, shape):
-    monkeypatch.setattr(distribution, "_CHUNK", 32)
+    monkeypatch.setattr(random_tensors, "_CHUNK", 32)
     tensor = RandomTensor(Distribution("normal", 0, 1), shape, key=1)
     whole = tensor[[slice(None)] * len(shape)]
     assert len(whole.unique()) == whole.numel()

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from nemo_rl.algorithms.launch_sft import _read_examples
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
-from nemo_rl.data import source
-from nemo_rl.data.chat import Chat
-from nemo_rl.data.joining import JoinedStream
+from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.sources import source
+from nemo_rl.data.text_packing import JoinedStream
 from nemo_rl.errors import UserError
+from nemo_rl.hf.model_config import ModelConfig
 from tests import tiny
 
 LENGTH, PER_STEP = 16, 3

@@ -6,7 +6,7 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from nemo_rl.kernels import attention
 from nemo_rl.kernels.compiling import keep_caches
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.sampling import Sampling
 from tests.oracle import target_logprobs
 
 LOGITS = torch.tensor([[2.0, 1.0, 0.0]])

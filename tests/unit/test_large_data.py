@@ -12,12 +12,13 @@ from pyarrow import parquet
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data import formats, source
-from nemo_rl.data.chat import Chat
-from nemo_rl.data.examples import load_examples
-from nemo_rl.data.joining import first_samples
-from nemo_rl.data.order import RowStream
+from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.formats import base
 from nemo_rl.data.prompts import PromptLimits, load_prompts
+from nemo_rl.data.sft import load_examples
+from nemo_rl.data.sources import source
+from nemo_rl.data.sources.sampler import RowStream
+from nemo_rl.data.text_packing import first_samples
 from nemo_rl.errors import UserError
 from tests import tiny
 
@@ -72,7 +73,7 @@ def run(stream, epochs):
 @pytest.mark.parametrize("form", FORMATS)
 def test_few_rows_are_tokenised_and_none_is_held(load, chat, tmp_path, monkeypatch, form):
     path = write(tmp_path / f"rows.{form}", (f"{n:04000}" for n in range(5000)))
-    monkeypatch.setattr(formats, "MAX_ROW_BYTES", 10_000)  # A JSON list is read this far ahead.
+    monkeypatch.setattr(base, "MAX_ROW_BYTES", 10_000)  # A JSON list is read this far ahead.
     monkeypatch.setattr(source, "_SAMPLE_ROWS", 10)
     counts, encode = [], chat.encode
     monkeypatch.setattr(
@@ -107,7 +108,7 @@ def test_a_row_beyond_the_limit_is_named(load, form):
 
 
 def test_a_json_row_that_runs_far_past_the_limit_is_not_called_broken(load, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_ROW_BYTES", 100)
+    monkeypatch.setattr(base, "MAX_ROW_BYTES", 100)
     with pytest.raises(UserError, match="row 2 is larger than"):
         load(["a", "a" * 1000], name="rows.json")
 

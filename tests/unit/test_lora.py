@@ -9,7 +9,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.lora_targets import adapted_layers
 from nemo_rl.plan.planning import make_plan
-from nemo_rl.transfer.coverage import checksums
+from nemo_rl.weight_sync.verify import checksums
 from tests import tiny
 from tests.functional.command import ROOT
 

@@ -4,12 +4,12 @@ import math
 import pytest
 import torch
 
-from nemo_rl.algorithms.loss import GRPOLoss
-from nemo_rl.algorithms.metrics import update_metrics
+from nemo_rl.batch.batch import Batch
 from nemo_rl.config.grpo import LossConfig
-from nemo_rl.data.batch import Batch
-from nemo_rl.kernels.logprobs import Logprobs
+from nemo_rl.kernels.logprobs_chunked import Logprobs
+from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.policy.trainer import Update
+from nemo_rl.rollouts.metrics import update_metrics
 
 GSPO = {"sequence_level_importance_ratios": True, "token_level_loss": False}
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nemo_rl.checkpoint.model_config import ModelConfig
-from nemo_rl.checkpoint.pretrained import Pretrained
 from nemo_rl.errors import UserError
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import Pretrained
 from tests import tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0}

@@ -3,11 +3,11 @@ import random
 import pytest
 import torch
 
-from nemo_rl.data.balance import plan_micro_batches
-from nemo_rl.data.batch import Batch
-from nemo_rl.parallel.packing import ALIGNMENT, pack
-from nemo_rl.policy.group import plan_for
-from nemo_rl.transfer.buckets import in_buckets
+from nemo_rl.batch.batch import Batch
+from nemo_rl.batch.microbatches import plan_micro_batches
+from nemo_rl.batch.packing import ALIGNMENT, pack
+from nemo_rl.policy.worker_group import plan_for
+from nemo_rl.weight_sync.buckets import in_buckets
 from tests.oracle import random_batch
 
 CPU = torch.device("cpu")

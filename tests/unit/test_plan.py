@@ -5,14 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from nemo_rl.algorithms import launch, launch_grpo
+from nemo_rl.algorithms import launch_grpo
 from nemo_rl.checkpoint import hub
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
 from nemo_rl.config.run import ClusterConfig
 from nemo_rl.plan import planning
-from nemo_rl.plan.cards import GIB, Card, known_card
+from nemo_rl.plan.gpus import GIB, Card, known_card
 from nemo_rl.plan.planning import make_plan
+from nemo_rl.run import launch
 from tests.functional.command import ROOT
 
 RECIPES = sorted((ROOT / "configs/recipes").glob("*/*.yaml"))

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken
 
-from nemo_rl.algorithms.collector import Collector, Order
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.chat import Chat
+from nemo_rl.data.chat.reasoning import ReplyDecoder, after_reasoning
+from nemo_rl.data.chat.tokenizer import Chat
 from nemo_rl.data.prompts import Prompt
-from nemo_rl.data.reasoning import ReplyDecoder, after_reasoning
 from nemo_rl.environments import Observation
 from nemo_rl.environments.scorer import Score
 from nemo_rl.generation.engine import Response
+from nemo_rl.rollouts.collector import Collector, Order
 from nemo_rl.tracking.timer import Timer
 from tests import tiny
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from nemo_rl.kernels import grouped, mamba2
-from nemo_rl.kernels.documents import Documents
+from nemo_rl.kernels.recurrence import Documents
 from tests import slices
 
 TOKENS = 384

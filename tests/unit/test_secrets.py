@@ -4,9 +4,8 @@ import traceback
 import pytest
 import yaml
 
-from nemo_rl import cli
+from nemo_rl import cli, redaction
 from nemo_rl.cli import main
-from nemo_rl.config import secrets
 from nemo_rl.config.load import QUICK_START, load_config, to_yaml
 from nemo_rl.errors import UserError
 
@@ -16,8 +15,8 @@ VARIABLES = "policy.dtensor_cfg.env_vars"
 
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
-    monkeypatch.setattr(secrets, "_from_configs", set())
-    monkeypatch.setattr(secrets, "_derived", set())
+    monkeypatch.setattr(redaction, "_from_configs", set())
+    monkeypatch.setattr(redaction, "_derived", set())
 
 
 @pytest.fixture

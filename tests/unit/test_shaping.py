@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from nemo_rl.algorithms.shaping import scaled, shaped, with_failures_last
 from nemo_rl.config.grpo import RewardScalingConfig, RewardShapingConfig
+from nemo_rl.rollouts.reward_shaping import scaled, shaped, with_failures_last
 
 
 def test_scaling_clips_to_the_source_range_and_maps_it_to_the_target():

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from nemo_rl.algorithms.grpo import GRPO
-from nemo_rl.algorithms.loss import GRPOLoss
 from nemo_rl.config.load import load_config
-from nemo_rl.kernels.logprobs import Logprobs
-from nemo_rl.kernels.sampling import Sampling
+from nemo_rl.kernels.logprobs_chunked import Logprobs
+from nemo_rl.losses.grpo import GRPOLoss
+from nemo_rl.sampling import Sampling
 from tests.oracle import random_batch
 
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nemo_rl.algorithms.rollouts import Rollout, Turn
-from nemo_rl.algorithms.supply import Supply
 from nemo_rl.config.load import load_config
 from nemo_rl.environments.scorer import Score
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.generation.engine import Response
+from nemo_rl.rollouts.buffer import Supply
+from nemo_rl.rollouts.types import Rollout, Turn
 from nemo_rl.tracking.timer import Timer
 
 SHAPING = (

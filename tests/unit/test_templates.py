@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nemo_rl.data.observations import Observations
+from nemo_rl.data.chat.observations import Observations
 from nemo_rl.errors import UserError
 from tests.rendering import (
     CUTTING,

@@ -2,13 +2,13 @@
 
 import pytest
 
-from nemo_rl.checkpoint.model_config import ModelConfig
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Tenancy
-from nemo_rl.plan.cards import GIB, Card
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.plan.colocation import choose_tenancy
+from nemo_rl.plan.gpus import GIB, Card
 from nemo_rl.plan.shapes import share_of
-from nemo_rl.plan.tenancy import choose_tenancy
 from tests.real_shapes import GEMMA3_1B, GEMMA3_27B, QWEN3_5_SLICE
 
 SMALL = GEMMA3_1B | {"num_hidden_layers": 2}  # 0.36B parameters.

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.chat import Chat
+from nemo_rl.data.chat.tokenizer import Chat
 from nemo_rl.errors import UserError
 from nemo_rl.tokenizer import load_tokenizer
 from tests import tiny

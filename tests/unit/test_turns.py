@@ -6,17 +6,17 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from nemo_rl.algorithms.rollouts import Rollout, Turn, to_batch
 from nemo_rl.config.data import EnvConfig
 from nemo_rl.config.load import load_config, to_yaml
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.chat import Chat
-from nemo_rl.data.observations import Observations
+from nemo_rl.data.chat.observations import Observations
+from nemo_rl.data.chat.tokenizer import Chat
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.rewards import RewardSpec
 from nemo_rl.environments.scorer import Score, Scorer
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Response
+from nemo_rl.rollouts.types import Rollout, Turn, to_batch
 from tests import tiny
 from tests.functional.command import ROOT
 

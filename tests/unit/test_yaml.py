@@ -2,7 +2,7 @@
 
 import pytest
 
-from nemo_rl.config import layers
+from nemo_rl.config import merge
 from nemo_rl.config.load import QUICK_START, load_config
 from nemo_rl.errors import UserError
 
@@ -82,8 +82,8 @@ def test_defaults_nest_16_levels_deep(tmp_path):
 
 def test_shared_parents_are_read_once_and_may_not_multiply(tmp_path, monkeypatch):
     assert load_config(inherit(tmp_path, 2, parents=2)).policy.model_name == "m"
-    read, parse = [], layers.parse_file
-    monkeypatch.setattr(layers, "parse_file", lambda path: read.append(path) or parse(path))
+    read, parse = [], merge.parse_file
+    monkeypatch.setattr(merge, "parse_file", lambda path: read.append(path) or parse(path))
     with pytest.raises(UserError, match="more than 100 files through `defaults`"):
         load_config(inherit(tmp_path, 15, parents=9))
     assert len(read) == 16

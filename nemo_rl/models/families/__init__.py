@@ -4,7 +4,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.models.families import gemma3, llama, nemotron_h, qwen3_5, qwen3_moe
 from nemo_rl.models.family import Family
-from nemo_rl.models.layers.tower import Tower
+from nemo_rl.models.layers.vision import Tower
 
 FAMILIES: dict[str, Family] = {
     model_type: family

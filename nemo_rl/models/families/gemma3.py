@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nemo_rl.models.family import Family, Prefixes
-from nemo_rl.models.layers.tower import GemmaTower
+from nemo_rl.models.layers.vision import GemmaTower
 from nemo_rl.parallel.tensor import ByHeads, ByWidth
 
 _TEXT = Family(

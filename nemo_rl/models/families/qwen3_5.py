@@ -5,7 +5,7 @@ from dataclasses import replace
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.recurrent import GatedDeltaNet
-from nemo_rl.models.layers.tower import QwenTower
+from nemo_rl.models.layers.vision import QwenTower
 from nemo_rl.parallel.tensor import ByHeads, ByTokens, ByWidth
 
 _DENSE = Family(

@@ -9,7 +9,7 @@ from transformers import AttentionInterface
 
 from nemo_rl.kernels.attention import packed_attention
 from nemo_rl.kernels.compiling import eager
-from nemo_rl.models.layers.view import RowView
+from nemo_rl.models.layers.packed_metadata import RowView
 from nemo_rl.parallel.context import attend_across
 
 PACKED_ATTENTION = "nemo_rl_packed"

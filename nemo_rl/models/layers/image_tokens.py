@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_rl.batch.packing import PackedRow
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.compiling import let_vary
-from nemo_rl.parallel.packing import PackedRow
 
 
 def grid_positions(row: PackedRow) -> Tensor:

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from nemo_rl.kernels.compiling import eager
 from nemo_rl.kernels.delta_rule import DeltaRule
-from nemo_rl.kernels.documents import Recurrence
 from nemo_rl.kernels.mamba2 import Mamba2Scan
-from nemo_rl.models.layers.view import RowView
+from nemo_rl.kernels.recurrence import Recurrence
+from nemo_rl.models.layers.packed_metadata import RowView
 from nemo_rl.parallel.context import convolve_across, scan_across
 
 

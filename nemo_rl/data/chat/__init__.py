@@ -1,0 +1,1 @@
+"""Turns a row into messages, and messages into tokens through the chat template."""

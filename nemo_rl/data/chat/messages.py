@@ -1,0 +1,175 @@
+"""Reading chat messages as data sets write them: roles, reasoning, tool calls and loss marks."""
+
+import math
+from decimal import Decimal
+from typing import Any
+
+from nemo_rl.data.chat.tools import read_calls
+from nemo_rl.data.images.content_parts import is_parts
+from nemo_rl.errors import UserError
+
+Message = dict[str, Any]
+Messages = list[Message]
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_CALL_FIELDS = ("tool_calls", "function_call")
+
+# A weight scales the loss that a message has anyway, and a flag says whether it has any.
+_WEIGHTS = ("weight", "loss_weight", "loss_scale")
+_FLAGS = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")
+_INVERTED_FLAG = "masked"
+LOSS_MARKS = frozenset((*_WEIGHTS, *_FLAGS, _INVERTED_FLAG))
+
+_STANDARD_ROLES = ("system", "user", "assistant", "tool")
+_CALL_ROLES = ("function_call", "tool_call")
+_ROLES = (
+    {role: role for role in (*_STANDARD_ROLES, "developer", *_CALL_ROLES)}
+    | {"human": "user"}
+    | dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
+    | dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
+)
+
+
+def is_messages(value: Any) -> bool:
+    """Whether `value` is a list of maps that have a role, in OpenAI's or ShareGPT's spelling."""
+    return is_parts(value) and all("role" in entry or "from" in entry for entry in value)
+
+
+def read_messages(stated: Any, where: str) -> Messages:
+    """Return messages that each have a `role` and a `content`, and keep their other fields.
+
+    Checkpoints of format 1 recognize a row by the pickled bytes of this result, so a message that
+    is already in this form must come back as it is. `standardized` does the rest, for rendering.
+    """
+    if not isinstance(stated, list):
+        raise _not_a_message(stated, where)
+    messages: Messages = []
+    opens_with_developer = False
+    for fields in stated:
+        message = _read_message(fields, where)
+        previous_role = messages[-1]["role"] if messages else None
+        is_developer = message["role"] == "developer"
+        if is_developer:
+            message["role"] = "system"
+        if message["role"] in _CALL_ROLES:
+            calls = read_calls(message["content"], where)
+            message |= {"role": "assistant", "content": "", "tool_calls": calls}
+            # Text and calls in succession are one reply, unless they differ in their loss.
+            if previous_role == "assistant" and _marks(messages[-1]) == _marks(message):
+                earlier = messages.pop()
+                calls = read_calls(earlier.get("tool_calls"), where) + calls
+                message = message | earlier | {"tool_calls": calls}
+        follows_system = len(messages) == 1 and previous_role == message["role"] == "system"
+        if follows_system and (is_developer or opens_with_developer):
+            # Most templates take only one system message.
+            message["content"] = _joined(messages.pop()["content"], message["content"])
+        opens_with_developer |= is_developer and not messages
+        messages.append(message)
+    return messages
+
+
+def standardized(messages: Messages, where: str) -> Messages:
+    """Put reasoning in `reasoning_content`, and calls in `tool_calls` with parsed arguments."""
+    return [message if len(message) == 2 else _standardized(message, where) for message in messages]
+
+
+def carries_loss(message: Message, where: str) -> bool:
+    """Whether this is the assistant's message, with no mark such as `weight: 0` against it."""
+    is_reply: bool = message["role"] == "assistant"
+    verdicts = {}
+    for mark in sorted(LOSS_MARKS.intersection(message)):
+        if message[mark] not in (0, 1):
+            raise UserError(
+                f"{where}: a message has {mark}={message[mark]!r:.40}. A message is trained on "
+                "wholly or not at all; use 0 or 1"
+            )
+        verdicts[mark] = bool(message[mark]) != (mark == _INVERTED_FLAG)
+        if verdicts[mark] and mark in _FLAGS and not is_reply:
+            raise UserError(
+                f"{where}: a message from {message['role']!r} has {mark}={message[mark]}, and only "
+                "the assistant's can carry loss; remove the mark, or give input_ids and labels"
+            )
+    if len(set(verdicts.values())) > 1 and is_reply:
+        raise UserError(f"{where}: a message's {' and '.join(verdicts)} disagree; keep one of them")
+    return is_reply and all(verdicts.values())
+
+
+def last_user_index(messages: Messages) -> int:
+    return max(index for index, message in enumerate(messages) if message["role"] == "user")
+
+
+def as_text(value: Any) -> Any:
+    """A single value becomes text, so that every file format gives the same. A blank is None."""
+    if isinstance(value, str):
+        return value if value and not value.isspace() else None
+    if value is None or isinstance(value, list | dict):
+        return value
+    if isinstance(value, float):
+        return format(Decimal(repr(value)), "f") if math.isfinite(value) else None
+    return str(value)
+
+
+def _read_message(fields: Any, where: str) -> Message:
+    if not isinstance(fields, dict):
+        raise _not_a_message(fields, where)
+    # A table gives every message the fields of all, as nulls.
+    message = {name: value for name, value in fields.items() if value is not None}
+    for sharegpt_name, name in (("from", "role"), ("value", "content")):
+        if name not in message and sharegpt_name in message:
+            message[name] = message.pop(sharegpt_name)
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str):
+        raise _not_a_message(fields, where)
+    if role not in _STANDARD_ROLES:
+        message["role"] = _ROLES.get(role.strip().lower(), role)
+    if isinstance(content, str) or (message["role"] in _CALL_ROLES and content):
+        return message
+    if is_parts(content):
+        if any(part.get(mark) is not None for part in message["content"] for mark in LOSS_MARKS):
+            raise UserError(f"{where}: a part of a message has a loss mark; mark whole messages")
+        return message
+    says_more = any(map(message.get, (*_CALL_FIELDS, *REASONING_FIELDS)))
+    if not (isinstance(content, int | float) or (says_more and not content)):
+        raise _not_a_message(fields, where)
+    message["content"] = as_text(content) or ""
+    return message
+
+
+def _marks(message: Message) -> dict[str, Any]:
+    return {name: message[name] for name in LOSS_MARKS.intersection(message)}
+
+
+def _not_a_message(value: Any, where: str) -> UserError:
+    return UserError(
+        f"{where}: a prompt is text, or a list of messages with role and content (or from and "
+        f"value), whose content is text or a list of parts; this is not: {value!r:.120}"
+    )
+
+
+def _joined(first: Any, second: Any) -> list[Any] | str:
+    """Join two contents, each text or a list of parts, with a blank line between them."""
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n\n{second}"
+    parts: list[Any] = []
+    for content in (first, "\n\n", second):
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return parts
+
+
+def _standardized(message: Message, where: str) -> Message:
+    moved = (*_CALL_FIELDS, *REASONING_FIELDS)
+    standard = {name: value for name, value in message.items() if name not in moved}
+    calls, old_calls = (read_calls(message.get(name), where) for name in _CALL_FIELDS)
+    if calls and old_calls:
+        raise UserError(f"{where}: a message has both tool_calls and function_call; keep one")
+    if calls or old_calls:
+        standard["tool_calls"] = calls or old_calls
+    thoughts = {
+        name: message[name] for name in REASONING_FIELDS if as_text(message.get(name) or None)
+    }
+    for name, thought in thoughts.items():
+        if not isinstance(thought, str):
+            raise UserError(f"{where}: a message's {name} must be text, not {thought!r:.80}")
+        if standard.setdefault("reasoning_content", thought) != thought:
+            raise UserError(f"{where}: a message's {' and '.join(thoughts)} differ; keep one")
+    return standard

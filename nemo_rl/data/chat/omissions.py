@@ -1,0 +1,140 @@
+"""Finding the parts of a row that a chat template leaves out.
+
+Searching the text for a part would be wrong both ways: a template may escape the part, and a short
+one may stand elsewhere by chance. So a numbered tracer is added to each part of a copy of the row,
+and the tracers are looked for in the copy's text.
+"""
+
+import re
+from typing import Any
+
+from nemo_rl.data.chat.messages import (
+    LOSS_MARKS,
+    REASONING_FIELDS,
+    Message,
+    Messages,
+    last_user_index,
+)
+from nemo_rl.data.chat.template import END_THINK, THINK, Template
+from nemo_rl.data.chat.tools import function_of, with_function
+from nemo_rl.errors import UserError
+
+_TRACER = re.compile(r"~7391(\d+)~")
+_THINK_TAG = re.compile(f"({THINK}|{END_THINK})")
+_TRACED_FIELDS = {"role", "content", "tool_calls", *REASONING_FIELDS}
+_SILENT_FIELDS = _TRACED_FIELDS | LOSS_MARKS | {"id", "tool_call_id"}
+
+# The parts that a template may leave out. Each is a notice, in which {} takes the count.
+_EARLIER_REASONING = "the reasoning before the last user message in {} rows"
+_UNCALLED_TOOLS = "the tools of {} rows, whose replies call none"
+
+
+def check_omissions(
+    template: Template,
+    messages: Messages,
+    variables: dict[str, Any],
+    where: str,
+    for_generation: bool,
+) -> tuple[str, ...]:
+    """Refuse a row of which the template leaves out a part, and return notices about the rest.
+
+    The reasoning of earlier turns is only counted, since a model is served without it too. So are
+    the tools of an SFT row that calls none, since no reply depends on them.
+    """
+    notices = _unread_names(template, messages, variables)
+    if len(messages) == 1 and len(messages[0]) == 2 and not variables:
+        return notices  # `Chat` has checked that the template writes a lone user message.
+    tracers = _Tracers()
+    last_question = last_user_index(messages)
+    traced = [
+        tracers.add_to_message(message, number + 1, number < last_question)
+        for number, message in enumerate(messages)
+    ]
+    if tools := variables.get("tools"):
+        system = " ".join(message["content"] for message in messages if message["role"] == "system")
+        is_needed = for_generation or any("tool_calls" in message for message in messages)
+        traced_tools = [tracers.add_to_tool(tool, system, is_needed) for tool in tools]
+        variables = variables | {"tools": traced_tools}
+    text = template.render(traced, where, messages[-1]["role"] != "assistant", variables)
+    found = {int(number) for number in _TRACER.findall(text)}
+    lost = dict.fromkeys(part for number, part in enumerate(tracers.parts) if number not in found)
+    cause = "the chat template leaves out" if template.exists else "no chat template writes"
+    for part in lost:
+        if part not in (_EARLIER_REASONING, _UNCALLED_TOOLS):
+            raise UserError(
+                f"{where}: {cause} {part}; set policy.tokenizer.chat_template to one that writes "
+                "it, or take it out of the row"
+            )
+    return (*notices, *(f"{cause} {part}" for part in lost))
+
+
+class _Tracers:
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+        """What each tracer stands for."""
+
+    def add_to_message(self, message: Message, number: int, is_earlier: bool) -> Message:
+        name = f"message {number} (from {message['role']!r})"
+        is_reply = message["role"] == "assistant"
+        may_lose_reasoning = is_reply and is_earlier
+        reasoning = _EARLIER_REASONING if may_lose_reasoning else f"the reasoning of {name}"
+        # Templates cut reasoning out at these tags, so each piece between them gets its tracers.
+        pieces = _THINK_TAG.split(message["content"])
+        for index in range(0, len(pieces), 2):
+            if pieces[index].strip():
+                is_reasoning = is_reply and index < len(pieces) - 1
+                part = reasoning if is_reasoning else f"the content of {name}"
+                # Other families' reasoning has other tags, and also comes first.
+                start = self._new(reasoning if may_lose_reasoning else part)
+                pieces[index] = f"{start}{pieces[index]}{self._new(part)}"
+        traced = message | {"content": "".join(pieces)}
+        for field in REASONING_FIELDS:
+            if field in message:
+                traced[field] = message[field] + self._new(reasoning)
+        if calls := message.get("tool_calls"):
+            traced["tool_calls"] = [self._add_to_call(call, name) for call in calls]
+        return traced
+
+    def add_to_tool(self, tool: Any, system: str, is_needed: bool) -> Any:
+        """Some data sets also describe each tool in the system message, and then none is lost."""
+        function = function_of(tool)
+        name = function.get("name") if isinstance(function, dict) else None
+        if not isinstance(name, str) or f'"{name}"' in system or f"'{name}'" in system:
+            return tool
+        part = f"the tool {name!r} of the row's tools" if is_needed else _UNCALLED_TOOLS
+        return with_function(tool, name=name + self._new(part))
+
+    def _add_to_call(self, call: Any, message_name: str) -> Any:
+        part = f"the tool call of {message_name}"
+        if isinstance(call, str):
+            return call + self._new(part)
+        function = function_of(call)
+        name, arguments = function["name"] + self._new(part), function["arguments"]
+        if arguments:
+            arguments = arguments | {"tracer": self._new(f"the arguments of {part}")}
+        return with_function(call, name=name, arguments=arguments)
+
+    def _new(self, part: str) -> str:
+        self.parts.append(part)
+        return f"~7391{len(self.parts) - 1}~"
+
+
+def _unread_names(
+    template: Template, messages: Messages, variables: dict[str, Any]
+) -> tuple[str, ...]:
+    """Return a notice for each further field or variable that the template never mentions."""
+    names = {("template variable", name) for name in variables.keys() - {"tools"}}
+    for message in messages:
+        fields = message.keys() - _SILENT_FIELDS
+        if message["role"] == "tool":
+            fields.discard("name")  # It repeats the name in the call.
+        names |= {("message field", field) for field in fields if message[field] not in ("", [])}
+    return tuple(
+        f"{{}} rows have the {kind} {_without_slots(repr(name))}, which the template ignores"
+        for kind, name in sorted(names)
+        if not template.mentions(name)
+    )
+
+
+def _without_slots(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")

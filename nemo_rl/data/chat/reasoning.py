@@ -1,0 +1,78 @@
+"""Reasoning blocks: whether a prompt leaves one open, and what a reply says after its own."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # Rewards import this module, and should not have to load transformers.
+    from nemo_rl.data.chat.tokenizer import Chat
+
+_TAGS = {
+    "<think>": "</think>",  # Qwen, Nemotron, DeepSeek, GLM
+    "[THINK]": "[/THINK]",  # Mistral
+    "<seed:think>": "</seed:think>",
+    "<|channel>": "<channel|>",  # Gemma 4
+}
+_OPENING = re.compile(rf"(?:{'|'.join(map(re.escape, _TAGS))})\s*")
+_CLOSING = re.compile("|".join(map(re.escape, _TAGS.values())))
+_USER_TEXT = "\ue000"  # A code point for private use, which no template holds.
+
+
+def after_reasoning(response: str) -> str:
+    """Return the text after the last reasoning block, which is empty if that block never closed."""
+    rest = _CLOSING.split(response)[-1]
+    return "" if _OPENING.search(rest) else rest
+
+
+class ReplyDecoder:
+    """Decodes replies for rewards and logs, so that their reasoning can be told from the answer."""
+
+    def __init__(self, chat: "Chat") -> None:
+        self._chat = chat
+        added = chat.tokenizer.added_tokens_decoder
+        special = {number: token.content for number, token in added.items() if token.special}
+        tags = {*_TAGS, *_TAGS.values()}
+        self._skipped = {number for number, text in special.items() if text not in tags}
+        self._has_special_tags = len(self._skipped) < len(special)
+        self._header = self._assistant_header()
+
+    def decode(self, context: Sequence[int], replies: Sequence[Sequence[int]]) -> list[str]:
+        """Return the text of each reply to `context`, a prompt or an observation.
+
+        Special tokens give no text, except for reasoning tags. If `context` left a reasoning block
+        open, each text starts with the opening tag.
+        """
+        if self._has_special_tags:
+            kept = [[token for token in reply if token not in self._skipped] for reply in replies]
+            texts = [self._with_special_tokens(tokens) for tokens in kept]
+        else:
+            texts = self._chat.decode(replies)
+        opening = self._open_tag(self._with_special_tokens(context))
+        return [opening + text for text in texts]
+
+    def _open_tag(self, context: str) -> str:
+        """Return the tag, and the white space after it, that the assistant's turn leaves open."""
+        openings = list(_OPENING.finditer(context))
+        if not openings or _CLOSING.search(context, openings[-1].end()):
+            return ""
+        last = openings[-1]
+        # A tag before the assistant's header is in someone else's message. Without a template
+        # there is no header, and only a tag that ends the prompt opens a block.
+        in_own_turn = self._header and -1 < context.rfind(self._header) < last.start()
+        return last[0] if in_own_turn or last.end() == len(context) else ""
+
+    def _assistant_header(self) -> str:
+        """Return the text with which the template starts the assistant's turn, up to any tag."""
+        messages, where = [{"role": "user", "content": _USER_TEXT}], "the generation prompt"
+        prompt, plain = (
+            self._chat.render(messages, where, prompting).rpartition(_USER_TEXT)[2]
+            for prompting in (True, False)
+        )
+        # Some templates write the header whether or not they are asked to.
+        header = _OPENING.split(prompt.removeprefix(plain) or prompt)[0]
+        tokens = self._chat.tokenizer.encode(header, add_special_tokens=False)
+        return self._with_special_tokens(tokens).strip()
+
+    def _with_special_tokens(self, tokens: Sequence[int]) -> str:
+        text: str = self._chat.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return text

@@ -1,0 +1,157 @@
+"""A chat template, and the form in which it takes tool calls and reasoning.
+
+Templates disagree on that form, and most leave out silently what they do not expect. So each is
+tried on a small conversation, once, to see which form it writes.
+"""
+
+import inspect
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from nemo_rl.data.chat.columns import check_text
+from nemo_rl.data.chat.messages import REASONING_FIELDS, Message, Messages, last_user_index
+from nemo_rl.data.chat.tools import function_of, parse_json, with_function
+from nemo_rl.data.images.content_parts import with_parts
+from nemo_rl.errors import UserError
+
+THINK, END_THINK = "<think>", "</think>"
+
+_HIDDEN_END_THINK = "\ufdd0"  # A noncharacter, which Unicode keeps for a program's own use.
+_PROBE = "probe7391"
+_QUESTION = {"role": "user", "content": "a"}
+_OPTIONS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+_RESERVED = {"messages", *_OPTIONS} - {"documents"}
+
+
+def read_variables(row: dict[str, Any], where: str) -> dict[str, Any]:
+    """Return the row's `chat_template_kwargs`. They cannot set options of transformers."""
+    stated = parse_json(row.get("chat_template_kwargs"), "chat_template_kwargs", where) or {}
+    if not isinstance(stated, dict):
+        raise UserError(f"{where}: chat_template_kwargs must be a map, not {stated!r:.80}")
+    if reserved := sorted(_RESERVED.intersection(stated)):
+        raise UserError(
+            f"{where}: chat_template_kwargs cannot set {reserved[0]}, which the row's columns or "
+            "the config decide; remove it"
+        )
+    return stated
+
+
+class Template:
+    """Renders messages that are in the form that `messages.standardized` gives."""
+
+    def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
+        self._tokenizer, self._variables = tokenizer, variables
+        self.exists = tokenizer.chat_template is not None
+        self._words = set(re.findall(r"\w+", str(tokenizer.chat_template or "")))
+
+    def mentions(self, name: str) -> bool:
+        return name in self._words
+
+    def render(
+        self, messages: Messages, where: str, prompting: bool, variables: dict[str, Any]
+    ) -> str:
+        """With `prompting`, the text ends where a reply begins."""
+        if not self.exists:
+            return "\n".join(message["content"] for message in messages)
+        messages = [
+            self._with_calls_as(message, *self._call_form) if "tool_calls" in message else message
+            for message in with_parts(messages)
+        ]
+        try:
+            text = self._apply(messages, prompting, variables)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise UserError(f"{where}: the chat template failed: {error}") from error
+        return check_text(text.replace(_HIDDEN_END_THINK, END_THINK), where)
+
+    def with_reasoning_placed(self, messages: Messages) -> Messages:
+        """Put each reply's reasoning where this template will write it, if it has such a place.
+
+        DeepSeek-R1's cuts all reasoning out, as it is meant for prompts alone. So the tag that it
+        cuts at is hidden from it in the replies to the last question, which the model is to learn.
+        """
+        last_question = last_user_index(messages)
+        return [
+            self._with_reasoning_placed(message, is_earlier=index < last_question)
+            for index, message in enumerate(messages)
+        ]
+
+    def _with_reasoning_placed(self, message: Message, is_earlier: bool) -> Message:
+        content, reasoning = message["content"], message.get("reasoning_content")
+        if message["role"] != "assistant" or not (reasoning or END_THINK in content):
+            return message
+        others = {name: value for name, value in message.items() if name != "reasoning_content"}
+        if reasoning and self._reasoning_field:
+            return others | {self._reasoning_field: reasoning}
+        if is_earlier or not self._cuts_reasoning:
+            return message
+        if reasoning:
+            content = f"{THINK}\n{reasoning.strip()}\n{END_THINK}\n\n{content}"
+        elif THINK not in content and self._opens_reasoning:  # As the model itself replies.
+            content = f"{THINK}\n{content}"
+        return others | {"content": content.replace(END_THINK, _HIDDEN_END_THINK)}
+
+    @cached_property
+    def _reasoning_field(self) -> str | None:
+        """The field of a message that the template reads reasoning from, at least beside a call."""
+        for field in REASONING_FIELDS:
+            for others in ({"content": "b"}, {"content": "", "tool_calls": [_call("f", {})]}):
+                if _PROBE in self._try({field: _PROBE} | others):
+                    return field
+        return None
+
+    @cached_property
+    def _cuts_reasoning(self) -> bool:
+        """Whether the template cuts the reasoning out of the content of even the last reply."""
+        text = self._try({"content": f"{THINK}{_PROBE}a{END_THINK}{_PROBE}b"})
+        return f"{_PROBE}b" in text and f"{_PROBE}a" not in text
+
+    @cached_property
+    def _opens_reasoning(self) -> bool:
+        return self.render([_QUESTION], "a prompt", True, {}).rstrip().endswith(THINK)
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, bool]:
+        """Whether arguments must be JSON text, and whether an empty content must be null."""
+        reply = {"content": "", "tool_calls": [_call("f", {"key": _PROBE})]}
+        for form in ((False, False), (False, True), (True, False), (True, True)):
+            text = self._try(self._with_calls_as(reply, *form))
+            is_python_repr, is_encoded_twice = f"'{_PROBE}'" in text, f'\\"{_PROBE}' in text
+            if _PROBE in text and not (is_python_repr or is_encoded_twice):
+                return form
+        return False, False
+
+    def _with_calls_as(self, message: Message, as_text: bool, null_content: bool) -> Message:
+        calls = []
+        for call in message["tool_calls"]:
+            if isinstance(call, dict) and self.mentions("function"):
+                if "function" not in call:
+                    outer = {"id": call["id"]} if "id" in call else {}
+                    call = outer | _call(call["name"], call["arguments"])
+                call = {"type": "function"} | call
+            if isinstance(call, dict) and as_text:
+                arguments = json.dumps(function_of(call)["arguments"], ensure_ascii=False)
+                call = with_function(call, arguments=arguments)
+            calls.append(call)
+        is_null = null_content and not str(message["content"]).strip()
+        return message | {"tool_calls": calls, "content": None if is_null else message["content"]}
+
+    def _try(self, reply: Message) -> str:
+        """Render a question and `reply`. A template that fails on them gives no text."""
+        try:
+            return self._apply([_QUESTION, {"role": "assistant"} | reply], False, {})
+        except Exception:
+            return ""
+
+    def _apply(self, messages: Messages, prompting: bool, variables: dict[str, Any]) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=prompting, **self._variables | variables
+        )
+        return text
+
+
+def _call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}

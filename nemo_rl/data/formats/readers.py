@@ -1,0 +1,62 @@
+"""Choosing the reader of a data file by the suffix of its name."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from nemo_rl.data.formats.arrow_tables import arrow_rows, parquet_rows
+from nemo_rl.data.formats.base import Rows
+from nemo_rl.data.formats.headers import ExpectedColumns
+from nemo_rl.data.formats.image_folders import with_images
+from nemo_rl.data.formats.json_files import json_line_rows, json_rows
+from nemo_rl.data.formats.text_files import delimited_rows, text_rows
+from nemo_rl.errors import UserError
+from nemo_rl.files import COMPRESSIONS
+
+_Reader = Callable[[Path, ExpectedColumns], Rows]
+
+
+def _excel_rows(file: Path, expected: ExpectedColumns) -> Rows:
+    from nemo_rl.data.formats.excel_files import (
+        excel_rows,  # openpyxl is slow to import, and seldom used.
+    )
+
+    return excel_rows(file, expected)
+
+
+_TEXT_READERS: dict[str, _Reader] = {
+    ".jsonl": lambda file, _: json_line_rows(file),
+    ".ndjson": lambda file, _: json_line_rows(file),
+    ".json": lambda file, _: json_rows(file),
+    ".csv": delimited_rows,
+    ".tsv": partial(delimited_rows, default_delimiter="\t"),
+    ".txt": text_rows,
+}
+READERS: dict[str, _Reader] = {
+    ".parquet": parquet_rows,
+    ".arrow": arrow_rows,
+    ".feather": arrow_rows,
+    **_TEXT_READERS,
+    ".xlsx": _excel_rows,
+}
+
+
+def format_of(file: Path) -> str | None:
+    """Return the suffix that chooses a file's reader, such as `.jsonl` for `a.JSONL.gz`."""
+    is_compressed = file.suffix.lower() in COMPRESSIONS
+    suffix = (Path(file.stem) if is_compressed else file).suffix.lower()
+    return suffix if suffix in (_TEXT_READERS if is_compressed else READERS) else None
+
+
+def file_rows(file: Path, expected: ExpectedColumns) -> Rows:
+    if (suffix := format_of(file)) is None:
+        raise unknown_format(file)
+    rows = READERS[suffix](file, expected)
+    return with_images(rows, file.parent) if file.stem == "metadata" else rows
+
+
+def unknown_format(file: Path | str) -> UserError:
+    return UserError(
+        f"{file}: a data file's name must end in {', '.join(READERS)}, and a text file's may add "
+        f"{', '.join(COMPRESSIONS)}; unpack, convert or rename it"
+    )

@@ -1,0 +1,1 @@
+"""Finds the images of a row, and turns them into image tokens and pixels."""

@@ -1,0 +1,212 @@
+"""Finding a source's rows: in a file, a glob, a folder, a hub data set, or a generator."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets.exceptions import DatasetGenerationError
+from huggingface_hub import DatasetCard, HfFileSystem, hf_hub_download
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from yaml import YAMLError
+
+from nemo_rl.config.data import SourceConfig
+from nemo_rl.data.formats.arrow_tables import data_set_rows
+from nemo_rl.data.formats.base import Rows, check_width
+from nemo_rl.data.formats.folders import (
+    announce_unread_splits,
+    folder_splits,
+    glob_files,
+    without_copies,
+)
+from nemo_rl.data.formats.headers import ExpectedColumns, folded
+from nemo_rl.data.formats.readers import file_rows, format_of, unknown_format
+from nemo_rl.data.sources.larger_number import larger_number_rows
+from nemo_rl.errors import UserError
+from nemo_rl.files import expanded
+
+log = logging.getLogger(__name__)
+
+
+def read_rows(source: SourceConfig) -> Rows:
+    """Each row as (where it is, its content). A column may be named in any letter case."""
+    expected = ExpectedColumns.of(source)
+
+    @lru_cache
+    def renamed(names: tuple[str, ...]) -> dict[str, str]:
+        meant = {name: expected.spellings.get(folded(name), name) for name in names}
+        return {name: spelling for name, spelling in meant.items() if spelling not in meant}
+
+    for where, row in _rows_as_saved(source, expected):
+        if isinstance(row, dict):
+            check_width(len(row), where)
+            for name, meant in renamed(tuple(row)).items():
+                if meant in row:
+                    raise UserError(f"{where} has more than one column named {meant}")
+                row[meant] = row.pop(name)
+        yield where, row
+
+
+def _rows_as_saved(source: SourceConfig, expected: ExpectedColumns) -> Rows:
+    if source.dataset_name == "larger_number":
+        if source.data_path:
+            raise UserError(
+                f"larger_number is generated; to read {source.data_path}, also set "
+                "dataset_name=ResponseDataset"
+            )
+        return larger_number_rows(source.split or "train")
+    name = source.data_path or source.named.hub_name
+    if name is None:
+        raise UserError(f"a {source.dataset_name or 'data'} source needs a data_path")
+    path = expanded(name)
+    if os.path.isdir(path):
+        return _folder_rows(name, source, expected)
+    if os.path.isfile(path):
+        what, files = "one file", [path]
+    elif set(name) & set("*?["):
+        what, files = "a glob", glob_files(str(path), expected)
+    elif format_of(path):
+        raise UserError(f"there is no data file {name}")
+    else:
+        return _data_set_rows(name, source, expected)
+    if source.subset or source.split not in (None, "train", source.named.split):
+        raise UserError(f"{name} is {what}, with no subsets or splits; set those keys to null")
+    return _rows_of_files(files, expected)
+
+
+def _rows_of_files(files: list[Path], expected: ExpectedColumns) -> Rows:
+    files = without_copies(files, expected)
+    if len(files) > 1:
+        log.info("Reading %d files, from %s to %s", len(files), files[0], files[-1])
+    for file in files:
+        yield from file_rows(file, expected)
+
+
+def _folder_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> Rows:
+    folder = expanded(name)
+    with _loading(name):
+        splits = None
+        if not _lists_its_files(folder):
+            subset = _subset(folder, source) or ""
+            if not (folder / subset).is_dir() and subset != "default":
+                raise UserError(f"{name} has no folder {subset}; set subset to another, or to null")
+            root = folder / subset if (folder / subset).is_dir() else folder
+            splits = folder_splits(root.resolve(), expected)
+        if splits is None:
+            yield from _data_set_rows(name, source, expected)
+            return
+        readers = {key: partial(_rows_of_files, files, expected) for key, files in splits.items()}
+        split = _split(splits, source)
+        announce_unread_splits(splits, [split, *_words(split)])
+        yield from _sliced_rows(readers, split)
+
+
+def _lists_its_files(folder: Path) -> bool:
+    """Whether a data set's card, as on the hub, says which files make up its subsets and splits."""
+    card = folder / "README.md"
+    has_configs = card.is_file() and DatasetCard.load(card).data.get("configs")
+    return bool(has_configs) or (folder / ".huggingface.yaml").is_file()
+
+
+def _data_set_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> Rows:
+    """Read a hub data set, or a folder whose files `datasets` must find."""
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would call a server that is not the hub.
+    folder = expanded(name)
+    is_local, subset = os.path.isdir(folder), _subset(folder, source)
+    with _loading(name):
+        if not is_local:
+            validate_repo_id(name)
+        builder = datasets.load_dataset_builder(str(folder), subset)
+        splits = {str(key): files for key, files in (builder.config.data_files or {}).items()}
+        if is_local and builder.name == "imagefolder":  # Its rows are in the metadata files.
+            splits = {
+                key: [file for file in files if Path(file).stem == "metadata"] or files
+                for key, files in splits.items()
+            }
+        split = _split(splits, source)
+        files = [file for key in splits if key in _words(split) for file in splits[key]]
+        if is_local:
+            _check_letter_case(files)
+            announce_unread_splits(splits, _words(split))
+        # The hub's Parquet goes through the cache of `datasets`, which also serves offline. Plain
+        # text goes there too, since a card may say how to divide it into rows.
+        theirs = {None, ".arrow", ".txt"} | (set() if is_local else {".parquet"})
+        others = [file for file in files if format_of(Path(file)) in theirs]
+        if files and not others:
+            readers = {key: partial(_downloaded_rows, splits[key], expected) for key in splits}
+            yield from _sliced_rows(readers, split)
+            return
+        if others and builder.name in ("csv", "json"):  # It would read 007 as 7.
+            raise unknown_format(others[0])
+        datasets.enable_progress_bars()
+        table = datasets.load_dataset(str(folder), subset, split=split)
+    yield from data_set_rows(table, f"{name} ({split})", expected)
+
+
+def _check_letter_case(files: list[str]) -> None:
+    """Refuse a file that `datasets` passed over, since it knows only suffixes in lower case."""
+    listed = set(map(Path, files))
+    for folder in {file.parent for file in listed if format_of(file)}:
+        for file in sorted(set(folder.iterdir()) - listed):
+            if (suffix := format_of(file)) and suffix not in file.name:
+                raise UserError(f"{file} would be left out; write its suffix as {suffix}")
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except HFValidationError as error:
+        raise UserError(f"there is no data file or folder {name}") from error
+    except (DatasetGenerationError, OSError, ValueError, RuntimeError, YAMLError) as error:
+        raise UserError(f"cannot load the data set {name}: {error.__cause__ or error}") from error
+
+
+def _subset(folder: Path, source: SourceConfig) -> str | None:
+    """A local copy of a named set need not be laid out as it is on the hub."""
+    named = source.named.subset
+    is_plain_copy = os.path.isdir(folder) and not os.path.isdir(folder / (named or ""))
+    return source.subset or (None if is_plain_copy else named)
+
+
+def _split(splits: Mapping[str, Any], source: SourceConfig) -> str:
+    named = source.named.split
+    split = source.split or ("train" if splits and named not in splits else named)
+    return "+".join(splits) if splits and split == "all" else split
+
+
+def _words(split: str) -> list[str]:
+    return re.findall(r"[\w.]+", split)
+
+
+def _sliced_rows(readers: Mapping[str, Callable[[], Rows]], split: str) -> Rows:
+    """`split` is a name, or is written as for `datasets`: `train[:10%]+test`."""
+    if split in readers:
+        yield from readers[split]()
+        return
+    counts = {
+        name: sum(1 for _ in read()) if name in _words(split) else 0
+        for name, read in readers.items()
+    }
+    for part in datasets.ReadInstruction.from_spec(split).to_absolute(counts):
+        yield from islice(readers[part.splitname](), part.from_, part.to)
+
+
+def _downloaded_rows(locations: Iterable[str], expected: ExpectedColumns) -> Rows:
+    for location in locations:
+        yield from file_rows(_downloaded(location), expected)
+
+
+def _downloaded(location: str) -> Path:
+    if not location.startswith("hf://"):
+        return Path(location)
+    file: Any = HfFileSystem().resolve_path(location)
+    name, revision = file.path_in_repo, file.revision
+    return Path(hf_hub_download(file.repo_id, name, repo_type="dataset", revision=revision))

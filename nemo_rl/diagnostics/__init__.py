@@ -1,0 +1,1 @@
+"""Commands that examine a run without training it: `doctor` and `preview`."""

@@ -1,0 +1,51 @@
+"""Finds a reply's last boxed answer."""
+
+import re
+from itertools import pairwise
+
+from nemo_rl.environments.math.formulas import Kind, Span, text_before
+
+_BOX = r"\\(?:boxed|fbox|framebox)"
+_BRACES = re.compile(rf"(?P<box>{_BOX}\s*\{{)|{_BOX} +(?P<bare>-?[\d.]*\w+)|\\.|[{{}}]", re.DOTALL)
+_BETWEEN_BOXES = re.compile(
+    r"\\text(?:bf|rm)?|\\q?quad|\\[,;: ()\[\]]|[\s${}*]|\b[a-z](?:_\{?\d\}?)? ?="
+)
+_CONJUNCTION = re.compile(r"[,;]|,?(or|and)(?:maybe|perhaps|possibly)?")
+_BOX_NAME = re.compile(r"\b([a-zA-Z])(?:_\{?\d\}?)? ?= ?$")
+
+
+def boxed_answer(text: str, kind: Kind = "list") -> str | None:
+    """Return the last closed box, or "" if a box was opened and none closed, or else None."""
+    if not re.search(_BOX, text):
+        return None
+    boxes: list[Span] = []
+    opened: list[re.Match[str]] = []
+    for token in _BRACES.finditer(text):
+        if token["bare"]:
+            boxes.append(Span(*token.span(), token["bare"]))
+        elif token[0].endswith("{") and token[0] != r"\{":
+            opened.append(token)
+        elif token[0] == "}" and opened and (opening := opened.pop())["box"]:
+            while boxes and boxes[-1].start > opening.start():
+                boxes.pop()  # That one is inside this one.
+            boxes.append(Span(opening.start(), token.end(), ""))
+    contents = [box._replace(text=box.text or _inside(text, box)) for box in boxes]
+    filled = [box for box in contents if box.text.strip()]
+    if not filled:
+        return "" if any(opening["box"] for opening in opened) else None
+    parts = [filled[-1].text]
+    for later, earlier in pairwise(reversed(filled)):
+        between = _BETWEEN_BOXES.sub("", text[earlier.end : later.start])
+        if not (conjunction := _CONJUNCTION.fullmatch(between)):
+            break
+        names = {
+            name for box in (earlier, later) for name in _BOX_NAME.findall(text_before(text, box))
+        }
+        if len(names) == 2 and kind == "value" and conjunction[1] != "or":
+            break  # They are two steps, as in "r = 3, and A = 18".
+        parts += [f" {conjunction[1] or ','} ", earlier.text]
+    return "".join(reversed(parts))
+
+
+def _inside(text: str, box: Span) -> str:
+    return text[text.index("{", box.start) + 1 : box.end - 1]

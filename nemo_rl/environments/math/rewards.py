@@ -1,0 +1,154 @@
+"""Rewards for maths problems. They set no time limit: the process that runs them is killed."""
+
+import re
+from collections.abc import Callable
+from itertools import product
+
+from nemo_rl.data.chat.reasoning import after_reasoning
+from nemo_rl.environments.math.equivalence import are_equivalent
+from nemo_rl.environments.math.extraction import answer_line, expected_answer, final_answer
+from nemo_rl.environments.math.formulas import Kind
+from nemo_rl.environments.math.notation import SCALE_WORDS, WORD_MARK, normalized
+from nemo_rl.environments.math.parsing import parse
+from nemo_rl.environments.math.units import Reading, have_compatible_units, is_word, readings
+
+# A longer answer is wrong, unless the expected one is long too. Parsing it could take minutes.
+_LONGEST_ANSWER = 500
+
+_CHOICE = re.compile(
+    r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?:[).:]|$))(?:[.:]? (?![-+*/=] )(.+))?"
+)
+_ANOTHER_CHOICE = re.compile(
+    r"\([A-Ja-j]\)|\b[A-J][).:]|\b(?i:or|and|not)\b.*\b[A-J]\b|^\W*[A-J]\W*$|\b[A-J][ ,;/]+[A-J]\b"
+    r"|^(?:or |and |[a-j], ?)+[a-j]$|^is (?:not|wrong|incorrect)\b"
+)
+_WORDS = re.compile(r"[^\W\d_](?:[^\W\d_]|[ ,.'-])+")
+_PRODUCT = re.compile(r"[^aeiouAEIOU]+|a?b?c?d?x?y?z?|uv|[a-z](?:[,-]+[a-z])+|[A-Z](?:[,-]+[A-Z])+")
+_CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)")
+_ASKED_SCALE = re.compile(rf"(?i)\b(?:in|many) ({SCALE_WORDS})s?\b")
+_SEVERAL = re.compile(r"[,;]|\\pm|\\begin|\b(?:and|or)\b")
+_EQUALS = re.compile(r"=(?![^{}]*\})")  # Not that of \sum_{k=1}.
+# These make a formula part of a longer one, or of an equation. `m + n = ?` is no equation.
+_CONTINUES_LEFT = re.compile(r"(?:[-+*/^=<>]|(?:root|zero)e?s? of) ?$")
+_CONTINUES_RIGHT = re.compile(r" ?(?:[-+*/^<>]|\\[lgn]eq?\b|= ?(?:[-(a-zA-Z\d]|\\(?!under)[a-z]))")
+
+
+def math_reward(prompt: str, response: str, answer: str) -> float:
+    """Return 1 if the last box after the reasoning equals `answer`, and otherwise 0.
+
+    Without a box, it grades what follows "the answer is", or else the last number or formula.
+    """
+    return _reward(final_answer, prompt, response, answer)
+
+
+def answer_line_reward(prompt: str, response: str, answer: str) -> float:
+    """Return 1 if the last `Answer: X` after the reasoning equals `answer`, and otherwise 0."""
+    return _reward(answer_line, prompt, response, answer)
+
+
+def _reward(extract: Callable[[str, Kind], str], prompt: str, response: str, answer: str) -> float:
+    gold = normalized(expected_answer(after_reasoning(str(answer))))
+    if not gold:
+        raise ValueError(f"cannot read the expected answer {answer!r} as maths")
+    stated = extract(after_reasoning(response), _kind(gold))
+    if len(stated) > max(_LONGEST_ANSWER, 4 * len(gold)):
+        return 0.0
+    guesses = {stated}
+    if scale := _ASKED_SCALE.search(prompt):  # Asked "how many million?", 5 million may mean 5.
+        guesses.add(re.sub(f"(?i){scale[1]}s?", "", stated))
+    name, *values = _EQUALS.split(stated, maxsplit=1)
+    if values and "=" not in gold and not _SEVERAL.search(gold) and _is_asked_for(name, prompt):
+        guesses.add(values[0])
+    return float(any(_is_right(gold, normalized(guess)) for guess in guesses))
+
+
+def _kind(gold: str) -> Kind:
+    """An answer is in words if it is a choice, or has words other than its unit, like `May 3`."""
+    words = re.findall(r"(?<![\\{a-zA-Z])(?!and\b)[a-zA-Z]+", next(readings(gold)).value)
+    if _choice(gold) is not None or _is_text(gold) or any(map(is_word, words)):
+        return "words"
+    return "list" if _SEVERAL.search(gold) else "value"
+
+
+def _is_asked_for(formula: str, prompt: str) -> bool:
+    """Whether the prompt has `formula` by itself, as in "Find m + n", and not in an equation."""
+    symbols = re.sub(r"[ {}]", "", normalized(formula))
+    if not re.search("[a-zA-Z]", symbols):
+        return False
+    whole = r"(?<![\w\\])" + " ?".join(map(re.escape, symbols)) + r"(?![\w(])"
+    text = re.sub("[{}]", "", normalized(prompt))
+    return any(
+        not _CONTINUES_LEFT.search(text, max(found.start() - 12, 0), found.start())
+        and not _CONTINUES_RIGHT.match(text, found.end())
+        for found in re.finditer(whole, text)
+    )
+
+
+def _is_right(gold: str, guess: str) -> bool:
+    gold_choice, guess_choice = _choice(gold), _choice(guess)
+    if gold_choice and re.fullmatch(rf"{WORD_MARK}?[a-j]", guess):
+        guess_choice = guess[-1].upper(), ""
+    if gold_choice and guess_choice:
+        values = gold_choice[1], guess_choice[1]
+        return gold_choice[0] == guess_choice[0] and (not all(values) or _same_answers(*values))
+    if guess_choice and re.fullmatch("[a-j]", gold):
+        return guess_choice[0] == gold.upper()
+    # Where only one names a choice, the value beside it counts.
+    gold = (gold_choice and gold_choice[1]) or gold
+    return _same_answers(gold, (guess_choice and guess_choice[1]) or guess)
+
+
+def _choice(answer: str) -> tuple[str, str] | None:
+    """Split `(C) 12` into its letter and its value, which may be empty. Two choices are none."""
+    choice = _CHOICE.fullmatch(re.sub(" +", " ", answer.replace(WORD_MARK, "")))
+    if not choice or _ANOTHER_CHOICE.search(choice[3] or ""):
+        return None
+    return (choice[1] or choice[2]).upper(), choice[3] or ""
+
+
+def _is_text(answer: str) -> bool:
+    """Whether it is words, whose letters have an order, and not a product such as `xy`."""
+    letters = answer.replace(WORD_MARK, "")
+    if not _WORDS.fullmatch(letters):
+        return False
+    has_marked_word = re.search(rf"{WORD_MARK}\w\w", answer) is not None
+    is_spaced_product = all(len(part) == 1 for part in letters.split())
+    return has_marked_word or not (
+        is_spaced_product or _PRODUCT.fullmatch(letters.replace(" ", ""))
+    )
+
+
+def _same_answers(gold: str, guess: str) -> bool:
+    if _is_text(gold):
+        return _as_text(gold) == _as_text(guess)
+    return any(
+        _same_readings(one, other, gold, guess)
+        for one, other in product(readings(gold), readings(guess))
+    )
+
+
+def _as_text(answer: str) -> str:
+    return re.sub(rf"[ {WORD_MARK}\"'.]", "", answer).strip("()").casefold()
+
+
+def _same_readings(gold: Reading, guess: Reading, expected: str, written: str) -> bool:
+    # `2m` is not 2, whichever is expected, but `2 m` may be.
+    if gold.is_doubtful and not guess.units and not re.match(r"-?[\d.]+ [a-zA-Z]", expected):
+        return False
+    if guess.is_doubtful and not gold.units and not written.startswith(f"{guess.value} "):
+        return False
+    return have_compatible_units(gold, guess) and _same_values(gold.value, guess.value)
+
+
+def _same_values(gold: str, guess: str) -> bool:
+    gold, guess = gold.strip(), guess.strip()
+    if (gold_time := _CLOCK.fullmatch(gold)) and (guess_time := _CLOCK.fullmatch(guess)):
+        return gold_time[1] == guess_time[1]  # As ratios, 4:30 and 2:15 would be equal.
+    first, second = parse(gold), parse(guess)
+    if first and second:
+        return gold == guess or are_equivalent(first, second)
+    return bool(guess) and _without_spaces(gold) == _without_spaces(guess)
+
+
+def _without_spaces(latex: str) -> str:
+    return re.sub(rf"{WORD_MARK}|(?<!\d) | (?!\d)", "", latex)

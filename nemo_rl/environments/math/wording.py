@@ -1,0 +1,87 @@
+"""Reads the words around a number, which may join it to others, change it or deny it."""
+
+import re
+from itertools import pairwise
+
+from nemo_rl.environments.math.formulas import COMMANDS, NEARBY, Span, text_before
+from nemo_rl.environments.math.notation import (
+    SCALE_WORDS,
+)
+from nemo_rl.environments.math.units import is_measure, is_word
+
+# For the words around a number that change what it means.
+_QUALIFIER = re.compile(rf"(?i){SCALE_WORDS}|%|\\%|percent|squared|cubed|factorial|thirds?|\w+ths")
+_OPERATION = r"times|plus|minus|(?:divided|multiplied) by|to the power of"
+_RELATION = r"to|over|(?:out )?of|(?:more|less|fewer) than"
+_HEDGE = re.compile(
+    r"(?i)[\s,(]*(?:or (?:more|less|fewer|so)\b|and a half|at (?:least|most)\W*$"
+    rf"|(?:(?:[a-z]+ )?(?:{_OPERATION})|{_RELATION}) [$\\(]*\d(?! decimal| significant)"
+    rf"|(?:{_OPERATION}) (?:one|two|three|four|five|six|seven|eight|nine|ten)\b)"
+)
+_OPERAND = re.compile(
+    rf"(?i)(?:\d[$\\)]* (?:(?:[a-z]+ )?(?:{_OPERATION})|{_RELATION})|\b(?:twice|double|triple|half)"
+    r"|(?:%|\b(?:half|thirds?|quarters?|percent|root|square|cube|multiple|factor)) of) $"
+)
+_CHANGE = re.compile(r"\bfrom \S+ to $")
+_DENIAL = re.compile(
+    r"(?i)(?:(?:\bnot|n't|\bnever)(?: be)?(?: equal(?: to)?| exactly)?|\banything but"
+    r"|(?<!\d )\b(?:more|less|greater|fewer|larger|smaller|other) than(?: or equal to)?"
+    # "She needs at least 5" gives an answer, and "the answer is at least 5" does not.
+    r"|^\W*(?:at (?:least|most)|up to|over|under|above|below))\s*$"
+)
+_ALTERNATIVE = re.compile(r"(?i)[\s,.(]*(or|and)(?: maybe| perhaps| possibly)?\s*")
+_TIMES = re.compile(r"x ?(?=\$?\d)")
+
+
+def group_lists(text: str, spans: list[Span]) -> list[list[Span]]:
+    """Group the spans that "or", "and" or a comma joins."""
+    lists: list[list[Span]] = []
+    for span in spans:
+        if lists and joint_between(text, lists[-1][-1], span):
+            lists[-1].append(span)
+        else:
+            lists.append([span])
+    return lists
+
+
+def joint_between(text: str, earlier: Span, later: Span) -> str:
+    between = text[earlier.end : later.start]
+    noun = re.match(r" [a-z]+\b", between)
+    if noun and text.startswith(noun[0], later.end):  # As in "5 cats or 6 cats".
+        between = between[noun.end() :]
+    if alternative := _ALTERNATIVE.fullmatch(between):
+        return f" {alternative[1].lower()} "
+    return ", " if between.strip() == "," else ""
+
+
+def join_list(text: str, spans: list[Span]) -> str:
+    rest = (
+        joint_between(text, one, other) + _in_context(text, other) for one, other in pairwise(spans)
+    )
+    return _in_context(text, spans[0]) + "".join(rest)
+
+
+def _result(formula: str) -> str:
+    """Return the end of a calculation such as `5kg x 3 = 15`, but an equation as a whole."""
+    *steps, result = formula.split("=")
+    if not steps or re.fullmatch(r" *[a-zA-Z] *", result):
+        return formula
+    last_step = _TIMES.sub(" ", COMMANDS.sub(" ", steps[-1]))
+    words = re.findall("[a-zA-Z]+|[<>]", last_step)
+    return result if all(is_word(word) or is_measure(word) for word in words) else formula
+
+
+def _in_context(text: str, span: Span) -> str:
+    """Return the span's result, with the words around it that change what it means."""
+    before, after = text_before(text, span), text[span.end : span.end + NEARBY]
+    value = _result(span.text)
+    is_operand = value == span.text and _OPERAND.search(before) and not _CHANGE.search(before)
+    if is_operand or _DENIAL.search(before) or _HEDGE.match(after):
+        return ""
+    sign = "-" if value == span.text and re.search(r"(?i)\b(?:negative|minus) $", before) else ""
+    words = []
+    for word in re.split(r"[^a-zA-Z%\\ ]", after)[0].split():
+        if not (_QUALIFIER.fullmatch(word) or is_measure(word)):
+            break
+        words.append(word)
+    return " ".join([sign + value, *words])

@@ -1,0 +1,1 @@
+"""The generation engine that runs a transformers model, on any device."""

@@ -1,0 +1,124 @@
+"""Generation with a stock transformers model: slow, and runs anywhere."""
+
+import time
+
+import torch
+
+from nemo_rl.generation.engine import EngineSpec, Group, Request
+from nemo_rl.generation.transformers.decoding import Decoding, cached_tokens
+from nemo_rl.generation.transformers.model import StockModel
+from nemo_rl.hf.disk_weights import AsSent
+from nemo_rl.tokenizer import load_tokenizer
+from nemo_rl.weight_sync.buckets import NamedTensors
+from nemo_rl.weight_sync.transports import Link, Parcel, Receiver
+from nemo_rl.weight_sync.verify import checksums, poison, still_poisoned
+
+_CACHED_TOKENS = 32_768
+_MOST_BATCHES = 4  # That take turns. A batch cannot take in requests that come after it began.
+
+
+class TransformersEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        self._device = torch.device(spec.device_type)
+        self._stop_strings = spec.policy.generation.stop_strings or []
+        if self._stop_strings:
+            self._tokenizer = load_tokenizer(spec.tokenizer_folder)
+        self._stock = StockModel(spec)
+        self._model = self._stock.module
+        self.wake_weights()
+        self._queue: list[Request] = []
+        self._batches: list[Decoding] = []
+        self._random = torch.Generator(self._device)
+
+    def submit(self, requests: list[Request], seed: int | None) -> None:
+        if seed is not None:
+            self._random.manual_seed(seed)
+        self._queue = sorted(self._queue + requests, key=lambda it: it.priority)
+
+    def collect(self, seconds: float) -> list[Group]:
+        finished, end = list[Group](), time.monotonic() + seconds
+        while (self._queue or self._batches) and not finished:
+            self._admit()
+            batch = min(self._batches, key=lambda it: it.requests[0].priority)
+            finished = batch.step(self._random, self._has_stopped)
+            self._batches.remove(batch)
+            if batch.running:
+                self._batches.append(batch)
+            if time.monotonic() >= end:
+                break
+        return finished
+
+    def connect(self, link: Link) -> None:
+        self._receiver = Receiver(link, 0, self._device)
+
+    def begin_update(self) -> None:
+        poison(self._model)
+
+    def update(self, weights: Parcel | AsSent) -> None:
+        if isinstance(weights, AsSent):
+            return self._load(weights.tensors())
+        with self._receiver.fetched(weights) as bucket:
+            self._load(bucket.tensors())
+
+    def finish_update(self) -> list[str]:
+        for batch in self._batches:
+            batch.drop_cache()
+        return still_poisoned(self._model)
+
+    def checksums(self) -> dict[str, int]:
+        return checksums(self._model)
+
+    def sleep(self) -> None:
+        self._replace_weights(torch.device("meta"))
+        torch.cuda.empty_cache()
+
+    def wake_weights(self) -> None:
+        self._replace_weights(self._device)
+        self._model.to(self._device)
+
+    def wake_cache(self) -> None:
+        """The cache lives only as long as a batch."""
+
+    def _load(self, tensors: NamedTensors) -> None:
+        weights = self._model.state_dict()
+        for name, tensor in tensors:
+            # The rest are of a tower that no prompt needs.
+            if place := self._spec.source.sent.get(name):
+                place.of(weights[self._stock.name_of(place.weight)]).copy_(tensor)
+
+    def _replace_weights(self, device: torch.device) -> None:
+        weights = {
+            name: torch.zeros_like(w, device=device) for name, w in self._model.named_parameters()
+        }
+        self._model.load_state_dict(weights, strict=False, assign=True)
+        self._model.tie_weights()
+
+    def _admit(self) -> None:
+        """Start a batch from the head of the queue, if there is room for it or it is urgent."""
+        queue, running = self._queue, [it.requests for it in self._batches]
+        if not queue:
+            return
+        size = 1
+        while size < len(queue) and _fit_together(queue[: size + 1]):
+            size += 1
+        needed = sum(map(cached_tokens, [queue[:size], *running]))
+        is_urgent = all(queue[0].priority < it[0].priority for it in running)
+        if is_urgent or (needed <= _CACHED_TOKENS and len(running) < _MOST_BATCHES):
+            self._batches.append(Decoding(queue[:size], self._stock))
+            del queue[:size]
+
+    def _has_stopped(self, tokens: list[int]) -> bool:
+        if tokens[-1] in self._spec.stop_token_ids:
+            return True
+        text = self._tokenizer.decode(tokens) if self._stop_strings else ""
+        return any(stop in text for stop in self._stop_strings)
+
+
+def _fit_together(requests: list[Request]) -> bool:
+    first, last = requests[0], requests[-1]
+    alike = (first.sampling, first.priority) == (last.sampling, last.priority)
+    return alike and cached_tokens(requests) <= _CACHED_TOKENS
+
+
+ENGINE = TransformersEngine

@@ -1,0 +1,1 @@
+"""The vLLM engine. Only generation actors import this package."""

@@ -1,0 +1,199 @@
+"""Generation with vLLM, whose engine runs in this process and is stepped by `collect`."""
+
+import copy
+import hashlib
+import json
+import time
+import uuid
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from vllm import EngineArgs, LLMEngine, SamplingParams, envs
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+
+from nemo_rl.errors import RunStopped, UserError, did_you_mean
+from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
+from nemo_rl.generation.vllm import worker
+from nemo_rl.generation.vllm.prompt import to_prompt
+from nemo_rl.generation.vllm.sample import Sample
+from nemo_rl.hf.disk_weights import AsSent
+from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.models.families import tower_of
+from nemo_rl.tokenizer import load_tokenizer
+from nemo_rl.weight_sync.transports import Link, Parcel
+
+
+def _engine_args(spec: EngineSpec) -> EngineArgs:
+    policy = spec.policy
+    config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
+    precision = {"dtype": policy.engine_precision}
+    if config.precision == "fp8":
+        precision = {"dtype": "bfloat16", "quantization": "fp8"}
+    fixed: dict[str, Any] = {
+        **_model_args(spec.source),
+        "tokenizer": str(spec.tokenizer_folder),
+        "load_format": worker.LOAD_FORMAT,
+        **precision,
+        "kv_cache_dtype": config.kv_cache_dtype,
+        "tensor_parallel_size": config.tensor_parallel_size,
+        "gpu_memory_utilization": spec.tenancy.share / spec.tenancy.engines,
+        "max_model_len": policy.engine_length,
+        "enforce_eager": config.enforce_eager,
+        "enable_sleep_mode": spec.tenancy.sleeps,
+        # Otherwise log-probabilities ignore the temperature, and the model's defaults join in.
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "enable_return_routed_experts": bool(spec.routed_layers),
+        "weight_transfer_config": {"backend": worker.TRANSFER_BACKEND},
+        "worker_extension_cls": f"{worker.__name__}.WorkerExtension",
+        "distributed_executor_backend": (
+            "mp" if config.tensor_parallel_size > 1 else worker.SingleProcessExecutor
+        ),
+    }
+    if spec.takes_images:
+        fixed["language_model_only"] = False
+    elif tower_of(spec.source.config.parsed):
+        # vLLM would still prepare for Gemma3's images, which rules out FlashAttention 3.
+        fixed["hf_overrides"] = fixed["hf_overrides"] | {"is_mm_prefix_lm": False}
+    known = {field.name for field in fields(EngineArgs)}
+    for key in extra:
+        if key not in known:
+            raise UserError(f"vllm_kwargs has the unknown key {key}; {did_you_mean(key, known)}")
+        if key in fixed:
+            raise UserError(f"vllm_kwargs cannot set {key}, which the rest of the config decides")
+    defaults: dict[str, Any] = {
+        "skip_tokenizer_init": not (policy.generation.stop_strings or spec.takes_images),
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+        "scheduling_policy": "priority" if spec.interleaves else "fcfs",
+    }
+    if spec.takes_images:
+        defaults |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
+    if spec.tenancy.samples:
+        defaults["kv_cache_memory_bytes"] = spec.tenancy.cache_bytes
+        defaults["max_num_seqs"] = spec.tenancy.samples
+        # Freeing what has left a sliding window multiplies the scheduler's work.
+        defaults["disable_hybrid_kv_cache_manager"] = not spec.source.config.costs.state_size
+    return EngineArgs(**(defaults | dict(spec.source.config.family.vllm_args) | extra | fixed))
+
+
+def _model_args(source: Pretrained) -> dict[str, Any]:
+    """The engine reads only a config, since it starts on dummy weights."""
+    config = source.config
+    if config.family.vllm_wrapper is None or config.text is not config.parsed:
+        return {"model": str(source.folder), "hf_overrides": config.changes}
+    model_type, architecture = config.family.vllm_wrapper
+    wrapped = {
+        "model_type": model_type,
+        "architectures": [architecture],
+        "tie_word_embeddings": config.text.tie_word_embeddings,
+        "text_config": config.stated,
+    }
+    # Named by its content, since the path is part of the key of vLLM's compilation cache.
+    text = json.dumps(wrapped)
+    folder = Path(envs.VLLM_CACHE_ROOT, "nemo_rl", hashlib.sha256(text.encode()).hexdigest())
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / uuid.uuid4().hex
+    draft.write_text(text)
+    draft.replace(folder / "config.json")
+    return {"model": str(folder), "hf_overrides": {}}
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        # The context picks the batch limits of offline use; the default allows 128 samples.
+        self._engine = LLMEngine.from_engine_args(_engine_args(spec), UsageContext.LLM_CLASS)
+        if spec.policy.generation.stop_strings:
+            # vLLM's own copy is loaded from the folder by class, which for some models is wrong.
+            self._tokenizer = load_tokenizer(spec.tokenizer_folder)
+        self._samples: dict[str, Sample] = {}
+        self._groups: dict[int, list[Response | None]] = {}
+        self._submitted = 0
+
+    def submit(self, requests: list[Request], seed: int | None) -> None:
+        engine, stop_strings = self._engine, self._spec.policy.generation.stop_strings
+        # A seed on each request would put vLLM's sampler on a slow path, one request at a time.
+        if seed is not None:
+            engine.collective_rpc("reseed", args=(seed,))
+        for request in requests:
+            prompt, params = to_prompt(request, self._spec), self._sampling_params(request)
+            checked = engine.input_processor.process_inputs("", prompt, params, ("generate",))
+            checked.priority = request.priority
+            self._groups[request.number] = [None] * request.samples
+            for place in range(request.samples):
+                self._submitted += 1
+                one, text = copy.copy(checked), None
+                one.request_id = one.external_req_id = str(self._submitted)
+                if stop_strings:
+                    text = IncrementalDetokenizer.from_new_request(self._tokenizer, one)
+                self._samples[one.request_id] = Sample(request, place, text)
+                engine.engine_core.add_request(one)
+
+    def collect(self, seconds: float) -> list[Group]:
+        core, finished, end = self._engine.engine_core, list[Group](), time.monotonic() + seconds
+        while self._samples and not finished:
+            for output in core.get_output().outputs:
+                sample = self._samples.get(output.request_id)
+                if sample and (response := sample.extend(output, self._spec)):
+                    del self._samples[output.request_id]
+                    if output.finish_reason is None:
+                        core.abort_requests([output.request_id])
+                    responses = self._groups[sample.request.number]
+                    responses[sample.place] = response
+                    if all(responses):
+                        del self._groups[sample.request.number]
+                        finished.append(Group(sample.request.number, [*filter(None, responses)]))
+            if time.monotonic() >= end:
+                break
+        return finished
+
+    def connect(self, link: Link) -> None:
+        setup = {"link": link, "dense": self._spec.source.config.family.is_dense}
+        self._engine.collective_rpc("init_weight_transfer_engine", args=(setup,))
+
+    def begin_update(self) -> None:
+        self._engine.collective_rpc("start_weight_update")
+
+    def update(self, weights: Parcel | AsSent) -> None:
+        self._engine.collective_rpc("update_weights", args=({"weights": weights},))
+
+    def finish_update(self) -> list[str]:
+        self._engine.collective_rpc("finish_weight_update")
+        if not self._engine.reset_prefix_cache(reset_running_requests=True):
+            raise RunStopped("vLLM would not drop the prefixes that it cached under old weights")
+        self._engine.reset_encoder_cache()
+        return [name for names in self._engine.collective_rpc("still_poisoned") for name in names]
+
+    def checksums(self) -> dict[str, int]:
+        ranks = self._engine.collective_rpc("checksums")
+        return {name: hash(tuple(it[name] for it in ranks)) for name in ranks[0]}
+
+    def sleep(self) -> None:
+        self._engine.sleep(level=2)
+
+    def wake_weights(self) -> None:
+        self._engine.wake_up(["weights"])
+
+    def wake_cache(self) -> None:
+        self._engine.wake_up(["kv_cache"])
+
+    def _sampling_params(self, request: Request) -> SamplingParams:
+        stop_strings = self._spec.policy.generation.stop_strings
+        return SamplingParams(
+            max_tokens=request.max_new_tokens,
+            temperature=request.sampling.temperature,
+            top_p=request.sampling.top_p,
+            top_k=request.sampling.top_k or 0,
+            stop_token_ids=self._spec.stop_token_ids,
+            ignore_eos=True,  # stop_token_ids is the whole list.
+            stop=stop_strings,
+            detokenize=bool(stop_strings),
+            skip_special_tokens=False,
+            logprobs=0,
+        )
+
+
+ENGINE = VllmEngine

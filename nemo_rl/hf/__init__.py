@@ -1,0 +1,1 @@
+"""Reads models in the Hugging Face layout: their configs, weights and weight names."""

@@ -1,0 +1,1 @@
+"""The loss functions, and the advantages that the GRPO loss is given."""

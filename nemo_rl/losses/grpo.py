@@ -1,0 +1,175 @@
+"""The GRPO loss. docs/algorithms/grpo.md gives the formulas."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_rl.batch.batch import Batch
+from nemo_rl.config.grpo import LossConfig
+from nemo_rl.kernels.logprobs_chunked import Logprobs
+from nemo_rl.losses.base import Loss
+
+# e^20 is far past any clip, and float32 still holds the square of a product of two such ratios.
+_MAX_LOG_RATIO = 20.0
+# The mismatch metrics are in float64, which overflows at e^709. This leaves room for their sums.
+_MAX_LOG_MISMATCH = 600.0
+# This stands for a log-probability of -inf, so that a difference of two is never NaN.
+_MIN_LOGPROB = -1e6
+
+
+@dataclass(frozen=True)
+class GRPOLoss:
+    config: LossConfig
+    max_sample_prob_error: float | None = None
+
+    def __call__(self, logprobs: Logprobs, batch: Batch) -> Loss:
+        assert batch.generation_logprobs is not None and batch.advantages is not None
+        old = logprobs.sampled.detach() if batch.old_logprobs is None else batch.old_logprobs
+        gap = _floored(old) - _floored(batch.generation_logprobs)
+        in_nucleus = logprobs.in_nucleus
+        if batch.in_old_nucleus is not None:
+            in_nucleus = in_nucleus & batch.in_old_nucleus
+        valid = in_nucleus & self._trusted(gap, batch)
+        if batch.excluded is not None:
+            valid = valid & ~batch.for_each_target(batch.excluded)
+        counts = batch.sum_each_sample(valid.float())
+
+        def masked(values: Tensor) -> Tensor:
+            """Inputs are masked as well as outputs: a NaN times a zero gradient is still NaN."""
+            return torch.where(valid, values, 0)
+
+        def sample_mean(values: Tensor) -> Tensor:
+            return batch.for_each_target(batch.sum_each_sample(values) / counts.clamp(min=1))
+
+        config = self.config
+        current = masked(_floored(logprobs.sampled))
+        generation = masked(_floored(batch.generation_logprobs))
+        log_ratio, log_weight = current - masked(_floored(old)), masked(gap)
+        if config.sequence_level_importance_ratios:
+            log_ratio = sample_mean(log_ratio)
+            log_weight = batch.for_each_target(batch.sum_each_sample(log_weight))
+        ratio = _ratio(log_ratio)
+        clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
+        advantages = masked(batch.for_each_target(batch.advantages))
+        losses = self._surrogate(advantages, ratio, clipped, current)
+        weight, truncated = torch.ones_like(losses), torch.zeros_like(valid)
+        if config.use_importance_sampling_correction:
+            weight, truncated = self._truncate(_ratio(log_weight), _ratio(sample_mean(masked(gap))))
+            losses = weight * losses
+        kl = torch.zeros_like(losses)
+        if batch.reference_logprobs is not None:
+            reference = masked(_floored(batch.reference_logprobs))
+            kl = self._kl(masked(_floored(logprobs.unfiltered)), reference, generation)
+        losses = masked(losses + config.reference_policy_kl_penalty * kl)
+
+        per_valid_token = {
+            "kl_penalty": kl,
+            "approx_entropy": -_ratio(current - generation) * current,
+            "probs_ratio": ratio,
+            "probs_ratio_clamped": clipped,
+            "probs_ratio_clamped_rate": clipped != ratio,
+            "sampling_importance_ratio": _ratio(masked(gap)),
+            "importance_weight": weight,
+            "importance_truncation_rate": truncated,
+        }
+        sums = {name: masked(values).sum() for name, values in per_valid_token.items()}
+        sums |= mismatch_sums(old, batch.generation_logprobs) | {
+            "global_valid_toks": valid.sum(),
+            "num_valid_samples": (counts > 0).sum(),
+            "tokens_outside_nucleus": (~in_nucleus).sum(),
+        }
+        if config.token_level_loss:
+            return Loss(losses.sum(), sums["global_valid_toks"], sums)
+        sample_means = batch.sum_each_sample(losses) / counts.clamp(min=1)
+        return Loss(sample_means.sum(), sums["num_valid_samples"], sums)
+
+    def inert(self, batch: Batch) -> Tensor | None:
+        """[samples] Those with no gradient. They still count in the loss's weight and metrics."""
+        assert batch.advantages is not None
+        if batch.reference_logprobs is not None:
+            return batch.excluded
+        level = batch.advantages == 0
+        return level if batch.excluded is None else level | batch.excluded
+
+    def _surrogate(
+        self, advantages: Tensor, ratio: Tensor, clipped: Tensor, current: Tensor
+    ) -> Tensor:
+        if self.config.use_cispo:
+            return -advantages * clipped.detach() * current
+        if self.config.ratio_clip_c is not None:
+            ratio = torch.where(advantages < 0, ratio.clamp(max=self.config.ratio_clip_c), ratio)
+            clipped = torch.where(
+                advantages < 0, clipped.clamp(max=self.config.ratio_clip_c), clipped
+            )
+        return torch.maximum(-advantages * ratio, -advantages * clipped)
+
+    def _truncate(self, weight: Tensor, geometric_mean: Tensor) -> tuple[Tensor, Tensor]:
+        """[targets] The importance weights, and which of them were out of bounds."""
+        kind = self.config.truncated_importance_sampling_type or "tis"
+        low = self.config.truncated_importance_sampling_ratio_min or 0
+        high = self.config.truncated_importance_sampling_ratio or torch.inf
+        judged = geometric_mean if kind == "seq-mask-tis" else weight
+        outside = (judged < low) | (judged > high)
+        return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), outside
+
+    def _trusted(self, gap: Tensor, batch: Batch) -> Tensor:
+        """[targets] False for samples on which trainer and generator disagree too much."""
+        if self.max_sample_prob_error is None:
+            return torch.ones_like(gap, dtype=torch.bool)
+        errors = batch.sum_each_sample(gap.abs().exp()) / batch.target_counts
+        return batch.for_each_target(~(errors > self.max_sample_prob_error))
+
+    def _kl(self, current: Tensor, reference: Tensor, generation: Tensor) -> Tensor:
+        log_ratio = _bounded(reference - current, self.config.kl_input_clamp_value)
+        match self.config.reference_policy_kl_type:
+            case "k1":
+                estimate = -log_ratio
+            case "k2":
+                estimate = log_ratio.square() / 2
+            case "k3":
+                log_ratio = _capped(log_ratio)
+                estimate = log_ratio.expm1() - log_ratio
+        # This weight carries the gradient of the sampling itself, even where its value is 1.
+        sampler = generation if self.config.use_on_policy_kl_approximation else current.detach()
+        return _bounded(_ratio(current - sampler) * estimate, self.config.kl_output_clamp_value)
+
+
+def _floored(logprobs: Tensor) -> Tensor:
+    """Replace -inf with a finite value. A NaN stays, so that the update is skipped for it."""
+    return logprobs.masked_fill(logprobs < _MIN_LOGPROB, _MIN_LOGPROB)
+
+
+def _capped(log_ratio: Tensor) -> Tensor:
+    """Cap the value of a log-ratio, and pass its gradient through.
+
+    A plain clamp would drop the gradient of a token that no clip covers, such as one with a
+    negative advantage, just where the policy has moved furthest in the wrong direction.
+    """
+    constant = log_ratio.detach()
+    return constant.clamp(max=_MAX_LOG_RATIO) + (log_ratio - constant)
+
+
+def _ratio(log_ratio: Tensor) -> Tensor:
+    """An `exp` that cannot overflow. An infinite ratio would turn a clip's zero gradient to NaN."""
+    return _capped(log_ratio).exp()
+
+
+def _bounded(values: Tensor, bound: float | None) -> Tensor:
+    return values if bound is None else values.clamp(-bound, bound)
+
+
+def mismatch_sums(trainer: Tensor, generator: Tensor) -> dict[str, Tensor]:
+    """Over masked tokens too, or wrong weights could hide by getting every token masked.
+
+    Tokens at which the trainer itself is not finite are left to the check of the gradient.
+    """
+    gap, compared = (trainer - generator).double(), trainer.isfinite()
+    gap = gap.clamp(-_MAX_LOG_MISMATCH, _MAX_LOG_MISMATCH)
+    per_token = {
+        "token_mult_prob_error": gap.abs().exp(),
+        "gen_kl_error": gap.expm1() - gap,
+        "policy_kl_error": (-gap).expm1() + gap,
+    }
+    sums = {name: torch.where(compared, values, 0).sum() for name, values in per_token.items()}
+    return sums | {"compared_tokens": compared.sum()}

@@ -1,0 +1,87 @@
+"""Whether a model of no declared family can be trained as it is, under FSDP alone.
+
+We replace its attention and its head, so anything unusual in them would be lost without a sound.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
+
+from nemo_rl.models.meta_init import build_skeleton
+
+_PROBE = "nemo_rl_probe"
+_UNDERSTOOD = {
+    "dropout",
+    "scaling",
+    "sliding_window",
+    "position_ids",
+    "use_cache",
+    "logits_to_keep",
+}
+
+
+def _record(
+    module: nn.Module, query: Tensor, *_: Any, row: list[dict[str, Any]], **options: Any
+) -> tuple[Tensor, None]:
+    row.append(
+        {name: value for name, value in options.items() if value is not None and value is not False}
+    )
+    return query.transpose(1, 2), None
+
+
+AttentionInterface.register(_PROBE, _record)
+
+
+def obstacle(config: PreTrainedConfig) -> str | None:
+    """What is not plain about the model, found by running it on the meta device."""
+    try:
+        return _obstacle(config)
+    except Exception as error:  # Any model's code may run here, and may fail in any way.
+        return f"it does not run on a packed row ({error!r})"
+
+
+def uneven_layers(config: PreTrainedConfig) -> str | None:
+    """Name a setting that differs between layers, as Gemma 4's head size does.
+
+    Layouts and the memory plan take one set of sizes for the whole model.
+    """
+    if settings := config.get_text_config().per_layer_attributes:
+        return f"its {min(settings)} differs between layers"
+    return None
+
+
+def _obstacle(config: PreTrainedConfig) -> str | None:
+    if config.get_text_config() is not config:
+        return "it is multimodal"
+    if reason := uneven_layers(config):
+        return reason
+    stock = build_skeleton(config, torch.float32, _PROBE).to("meta")
+    if not (hasattr(stock, "lm_head") and hasattr(getattr(stock, "model", None), "layers")):
+        return "its modules are not named model.layers and lm_head"
+    if stock.lm_head.bias is not None:
+        return "its head has a bias"
+    if odd := [name for name, weight in stock.named_parameters() if weight.ndim > 2]:
+        return f"{odd[0]} belongs to experts or a convolution"
+
+    seen: dict[str, Any] = {}
+    stock.model.register_forward_hook(lambda _, args, out: seen.update(body=out.last_hidden_state))
+    stock.lm_head.register_forward_hook(lambda _, args, out: seen.update(head=args[0], logits=out))
+    tokens, calls = torch.zeros(1, 8, dtype=torch.long, device="meta"), list[dict[str, Any]]()
+    logits = stock(input_ids=tokens, use_cache=False, row=calls).logits
+
+    head_reads_body = seen["head"].untyped_storage() is seen["body"].untyped_storage()
+    if logits is not seen["logits"] or not head_reads_body:
+        return "it scales or caps its logits"
+    if len(calls) != len(stock.model.layers) or not all("scaling" in call for call in calls):
+        return "not every block has plain attention"
+    if unknown := {name for call in calls for name in call} - _UNDERSTOOD:
+        return f"its attention takes {min(unknown)}"
+    window = getattr(config, "sliding_window", None)
+    default = "sliding_attention" if window else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [default] * len(calls)
+    windows = [{"full_attention": None, "sliding_attention": window}.get(it, 0) for it in kinds]
+    if windows != [call.get("sliding_window") for call in calls]:
+        return "it limits attention by a mask"
+    return None

@@ -1,0 +1,91 @@
+"""transformers' own modules for a config, with no weights yet."""
+
+import copy
+import sys
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from nemo_rl.models.layers.vision import Tower
+
+
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy. A multimodal model's outer config decides whether the head is tied."""
+    text = copy.deepcopy(config.get_text_config())
+    text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
+    return text
+
+
+def build_skeleton(
+    config: PreTrainedConfig, dtype: torch.dtype, attention: str, multimodal: bool = False
+) -> PreTrainedModel:
+    """With real buffers, parameters on the meta device, and no dropout."""
+    kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    config = copy.deepcopy(config) if multimodal else text_config(config)
+    with without_fla(), torch.device("meta"):
+        model: PreTrainedModel = kind.from_config(
+            config, dtype=dtype, attn_implementation=attention
+        )
+    _compute_buffers(model)
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in stored and buffer.is_floating_point():
+            buffer.data = buffer.float()  # A router's bias decides between close scores.
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):
+            # transformers 5.17 clamps Mamba2's step at time_step_min, a setting for initialisation.
+            module.time_step_limit = tuple(model.config.time_step_limit)
+    return model.eval()
+
+
+def build_tower(kind: type[Tower], config: PreTrainedConfig, dtype: torch.dtype) -> Tower:
+    """The same for a vision tower."""
+    with without_fla(), torch.device("meta"):
+        tower = kind(config)
+    for part in tower.children():
+        if isinstance(part, PreTrainedModel):
+            _compute_buffers(part)
+    for weight in tower.parameters():
+        weight.data = weight.data.to(dtype)
+    return tower.eval()
+
+
+def keep_in_float32(model: nn.Module, names: Set[str]) -> None:
+    """Widen the parameters with these names, in a model that has no weights yet."""
+    for name, weight in model.named_parameters():
+        if name in names:
+            weight.data = weight.data.float()
+
+
+def _compute_buffers(model: PreTrainedModel) -> None:
+    """Give a model on the meta device real buffers, such as rotary tables.
+
+    `from_pretrained` does it in the same way: initialization fills them, and costs the
+    parameters nothing.
+    """
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+
+
+@contextmanager
+def without_fla() -> Iterator[None]:
+    """transformers 5.17 binds fla's GPU kernels as it imports a model, whatever the device."""
+    present = sys.modules.pop("fla", None)
+    sys.modules["fla"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["fla"]
+        if present:
+            sys.modules["fla"] = present

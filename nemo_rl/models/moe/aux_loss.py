@@ -1,0 +1,73 @@
+"""The loss that pushes routers to load their experts evenly.
+
+It is taken for each sample and layer, so that no packing or layout changes it.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nemo_rl.batch.packing import PackedRow
+from nemo_rl.kernels.compiling import eager
+from nemo_rl.parallel.collectives import Axis, counted_once
+
+
+class Routing(NamedTuple):
+    scoring: str
+    logits: Tensor
+    """[tokens, experts]"""
+    chosen: Tensor
+    """[tokens, top_k]"""
+
+
+class Recorder:
+    """Its hooks stay on the routers, since compiled code does not notice one come or go."""
+
+    def __init__(self, routers: Mapping[nn.Module, str]) -> None:
+        self._routings: list[Routing] | None = None
+        for router, scoring in routers.items():
+            router.register_forward_hook(eager(partial(self._record, scoring)))
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Routing]]:
+        """What the routers decide inside the block, and not when a backward pass reruns them."""
+        self._routings = []
+        try:
+            yield self._routings
+        finally:
+            self._routings = None
+
+    def _record(self, scoring: str, router: nn.Module, inputs: Any, output: Any) -> Any:
+        if self._routings is not None:
+            self._routings.append(Routing(scoring, output[0], output[2]))
+        return output
+
+
+def imbalance(routings: list[Routing], row: PackedRow, axis: Axis) -> Tensor:
+    """The sum over the targets of their sample's loss, which is top_k if its load is even.
+
+    A layer's loss is experts * sum_e (share of tokens that chose e) * (mean probability of e).
+    """
+    lengths = row.segments.query_bounds.diff()
+    owners = axis.own(torch.repeat_interleave(lengths, output_size=len(row.tokens)))
+    sums = torch.stack([_sums(routing, owners, len(lengths)) for routing in routings], dim=1)
+    shares, probabilities = (axis.sum(sums) / lengths[:, None, None, None]).unbind(2)
+    losses = shares.shape[-1] * (shares * probabilities).sum(-1).mean(1)
+    targets = np.diff(row.targets_before[[0, *accumulate(row.segments.query_lengths)]])
+    return counted_once(losses @ losses.new_tensor(targets), axis)
+
+
+def _sums(routing: Routing, owners: Tensor, samples: int) -> Tensor:
+    """[samples, 2, experts] Choices and probabilities, summed over each sample's tokens here."""
+    logits = routing.logits.float()
+    if routing.scoring == "sigmoid":
+        logits = torch.nn.functional.logsigmoid(logits)
+    choices = torch.zeros_like(logits).scatter_(1, routing.chosen, 1)
+    both = torch.stack([choices, logits.softmax(-1)], dim=1)
+    return both.new_zeros(samples, *both.shape[1:]).index_add(0, owners, both)

@@ -1,0 +1,53 @@
+"""Counting the tokens that each expert gets over an update."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from nemo_rl.batch.packing import PackedRow
+from nemo_rl.models.moe.aux_loss import Recorder
+from nemo_rl.parallel.collectives import Axis
+
+
+class ExpertLoad:
+    """With no `routers` it does nothing. Make it before the first pass compiles them."""
+
+    def __init__(self, routers: Mapping[nn.Module, str], axis: Axis) -> None:
+        """`axis` is the ranks that divide a row's tokens for routing."""
+        self._recorder, self._axis = Recorder(routers), axis
+        self._counts: Tensor | None = None
+        """[layers, experts] On this rank, and on its device."""
+
+    @contextmanager
+    def counting(self, row: PackedRow, lengths: Tensor) -> Iterator[None]:
+        """Around the forward pass of `row`. `lengths` are those of its samples, on the host."""
+        with self._recorder.recording() as routings:
+            yield
+        if not routings:
+            return
+        # A token counts for each sample that has it: a shared prompt's for several, and padding,
+        # which comes last, for none.
+        inputs = row.segments.key_index[: int((lengths - 1).sum())]
+        uses = torch.zeros_like(row.tokens).index_add_(0, inputs, torch.ones_like(inputs))
+        if self._counts is None:
+            self._counts = uses.new_zeros(len(routings), routings[0].logits.shape[1])
+        uses = self._axis.own(uses)[:, None].expand_as(routings[0].chosen).flatten()
+        for counts, routing in zip(self._counts, routings, strict=True):
+            counts.index_add_(0, routing.chosen.flatten(), uses)
+
+    def take(self) -> dict[str, float]:
+        """The metrics of all ranks' passes since the last call, which every rank must make."""
+        counts, self._counts = self._counts, None
+        if counts is None:
+            return {}
+        dist.all_reduce(counts)
+        loads = counts.cpu().double()
+        loads /= loads.mean(1, keepdim=True)
+        return {
+            "expert_load/max_over_mean": loads.max().item(),
+            "expert_load/std_over_mean": loads.std(1, correction=0).mean().item(),
+            "expert_load/idle_share": (loads == 0).double().mean().item(),
+        }

@@ -1,0 +1,69 @@
+"""A low-rank update to a linear layer's weight, and how TP cuts it."""
+
+import hashlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nemo_rl.kernels.compiling import let_vary
+from nemo_rl.parallel.collectives import Axis
+from nemo_rl.parallel.shards import Pieces, cut
+
+
+class Adapter(nn.Module):
+    """`scale` x `up` [outputs, dim] @ `down` [dim, inputs], with float32 master weights.
+
+    TP cuts one of the two. The other is a copy on each rank, whose gradients `shard` sums.
+    """
+
+    scale: Tensor
+
+    def __init__(self, outputs: int, inputs: int, dim: int, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.down = nn.Parameter(torch.empty(dim, inputs, dtype=torch.float32, device="meta"))
+        self.up = nn.Parameter(torch.empty(outputs, dim, dtype=torch.float32, device="meta"))
+        # A tensor, so that compiled code and CUDA graphs see it change.
+        self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32), persistent=False)
+        self.mask_key = ""
+        """Decides what dropout drops, so that a pass that is computed again drops the same."""
+        self._dropout, self._ranks_per_input = dropout, 1
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self._dropout and torch.is_grad_enabled():
+            hidden = self._dropped(hidden)
+        return F.linear(F.linear(hidden, self.down) * self.scale, self.up)
+
+    def split_outputs(self, tp: Axis, copies: Axis) -> Pieces:
+        self._ranks_per_input = tp.size
+        return cut(self, "up", 0, tp, copies)
+
+    def split_inputs(self, tp: Axis) -> Pieces:
+        return cut(self, "down", 1, tp)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _dropped(self, hidden: Tensor) -> Tensor:
+        key = f"{self.mask_key} {dist.get_rank() // self._ranks_per_input}"
+        seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8])
+        random = torch.Generator(hidden.device).manual_seed(seed)
+        kept = torch.empty(hidden.shape, dtype=torch.bool, device=hidden.device)
+        dropped = hidden * kept.bernoulli_(1 - self._dropout, generator=random)
+        dropped = dropped / (1 - self._dropout)
+        let_vary(dropped, dropped.ndim - 2)
+        return dropped
+
+
+class AdaptedLinear(nn.Module):
+    """A class, and not a hook: torch 2.11 would share one compiled block between layers that
+    differ only in their hooks."""
+
+    def __init__(self, base: Any, adapter: Adapter) -> None:
+        super().__init__()
+        self.weight, self.bias, self.adapter = base.weight, base.bias, adapter
+        self.linear = getattr(base, "linear", F.linear)  # The layer may have its own kernel.
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        output: Tensor = self.linear(hidden, self.weight, self.bias) + self.adapter(hidden)
+        return output

@@ -1,0 +1,173 @@
+"""The policy workers of a run, as one policy."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from nemo_rl.batch.batch import Batch
+from nemo_rl.batch.microbatches import plan_micro_batches
+from nemo_rl.batch.packing import reusable_prefixes
+from nemo_rl.cluster.actors import Actor, Pending, results
+from nemo_rl.cluster.placement import Cluster
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.config.schema import Device
+from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.kernels.logprobs_chunked import Logprobs
+from nemo_rl.losses.base import Objective
+from nemo_rl.policy.memory import token_budgets
+from nemo_rl.policy.trainer import Update
+from nemo_rl.policy.worker import PolicyWorker, Seat
+from nemo_rl.sampling import Sampling
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Plan = list[list[list[int]]]
+"""For each of the rows that run side by side, the samples of each of its micro-batches."""
+
+_WORTH_A_PASS = 1 / 8  # Of an update's tokens.
+# Attention copies a shared prompt's keys for each sample, so its tokens are not quite free.
+_KEYS_PER_TOKEN = 8
+
+
+def plan_for(batch: Batch, rows: int, budget: int, shares_prompts: bool) -> Plan:
+    reusable = [0] * len(batch)
+    if shares_prompts:
+        reusable = reusable_prefixes(*batch.samples(), batch.images)
+    saved = [it - it // _KEYS_PER_TOKEN for it in reusable]
+    return plan_micro_batches((batch.lengths - 1).tolist(), saved, rows, budget)
+
+
+def split_forward_only(batch: Batch) -> tuple[list[int], list[int]]:
+    """The samples that need a backward pass, and any that are worth a pass of their own without.
+
+    The first list is never empty: the optimizer must step on a zero gradient too.
+    """
+    if batch.inert is None or batch.lengths[batch.inert].sum() < _WORTH_A_PASS * len(batch.tokens):
+        return list(range(len(batch))), []
+    inert = batch.inert.clone()
+    inert[0] &= not inert.all()
+    return (~inert).nonzero()[:, 0].tolist(), inert.nonzero()[:, 0].tolist()
+
+
+class Policy:
+    def __init__(self, cluster: Cluster, config: PolicyConfig, devices: Sequence[Device]) -> None:
+        self.config, self.devices, self._cluster = config, devices, cluster
+        self.version = 0
+        """Changes whenever the weights do."""
+        self._workers: list[Actor[PolicyWorker]] = [
+            cluster.spawn(
+                f"policy {rank}",
+                PolicyWorker.__module__,
+                node,
+                range(len(cluster.nodes[node].gpu_ids)),
+                config.dtensor_cfg.env_vars,
+            )
+            for rank, (node, _) in enumerate(devices)
+        ]
+
+    def load(
+        self,
+        source: Pretrained,
+        with_reference: bool,
+        token_limit: int | None,
+        engines_share: float,
+    ) -> None:
+        """`token_limit` caps a budget that is taken from free memory."""
+        on_gpus = self._cluster.device_type == "cuda"
+        rendezvous = self._cluster.rendezvous(self.devices[0].node)
+        building = []
+        for rank, (worker, (_, index)) in enumerate(zip(self._workers, self.devices, strict=True)):
+            device = torch.device("cuda", index) if on_gpus else torch.device("cpu")
+            seat = Seat(rendezvous, rank, len(self._workers), device, engines_share)
+            building.append(worker.build(PolicyWorker, seat, self.config, source, with_reference))
+        results(building)
+        self.device_name = results(self.on_all(PolicyWorker.device_name))[0]
+        self.kernels = results(self.on_all(PolicyWorker.kernels))[0]
+        self._shares_prompts = results(self.on_all(PolicyWorker.shares_prompts))[0]
+        self.tokens_that_fit = None
+        if on_gpus:
+            fitting = min(results(self.on_all(PolicyWorker.tokens_that_fit)))
+            self.tokens_that_fit = min(fitting, token_limit or fitting)
+        self.budgets = token_budgets(self.config, self.tokens_that_fit)
+
+    def on_all(
+        self, method: Callable[Concatenate[PolicyWorker, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Pending[R]]:
+        return [worker.call(method, *args, **kwargs) for worker in self._workers]
+
+    def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Logprobs:
+        plan = self._plan(batch, range(len(batch)), self.budgets.logprob)
+        calls = [
+            worker.call(PolicyWorker.logprobs, micro_batches, sampling, reference)
+            for worker, micro_batches in zip(self._workers, self._dealt(batch, plan), strict=True)
+        ]
+        return self._in_batch_order(results(calls), batch, plan)
+
+    def old_logprobs(self, batch: Batch, sampling: Sampling) -> Logprobs:
+        """What an update on `batch` would compute now, bit for bit.
+
+        It runs the update's own micro-batches, since rounding depends on their shapes too.
+        """
+        plans = self._plan_update(batch)
+        shares = (self._dealt(batch, plan) for plan in plans)
+        calls = [
+            worker.call(PolicyWorker.old_logprobs, with_grad, sampling, forward_only)
+            for worker, with_grad, forward_only in zip(self._workers, *shares, strict=True)
+        ]
+        joined = [first + second for first, second in zip(*plans, strict=True)]
+        return self._in_batch_order(results(calls), batch, joined)
+
+    def train(
+        self, batches: Sequence[Batch], sampling: Sampling, objective: Objective
+    ) -> list[Update]:
+        """One step: an update for each of `batches`, then a scheduler tick."""
+        updates = [self._update(batch, sampling, objective) for batch in batches]
+        results(self.on_all(PolicyWorker.finish_step))
+        self.version += 1
+        return updates
+
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        results(self.on_all(PolicyWorker.save, folder, with_optimizer))
+
+    def resume(self, folder: Path, step: int) -> None:
+        results(self.on_all(PolicyWorker.resume, folder, step))
+        self.version += 1
+
+    def _update(self, batch: Batch, sampling: Sampling, objective: Objective) -> Update:
+        shares = (self._dealt(batch, plan) for plan in self._plan_update(batch))
+        calls: list[Pending[Update]] = [
+            worker.call(PolicyWorker.update, with_grad, sampling, objective, forward_only)
+            for worker, with_grad, forward_only in zip(self._workers, *shares, strict=True)
+        ]
+        return results(calls)[0]
+
+    def _plan_update(self, batch: Batch) -> tuple[Plan, Plan]:
+        """The micro-batches that get a backward pass, and those that do not."""
+        with_grad, forward_only = split_forward_only(batch)
+        return (
+            self._plan(batch, with_grad, self.budgets.train),
+            self._plan(batch, forward_only, self.budgets.logprob),
+        )
+
+    def _plan(self, batch: Batch, samples: Sequence[int], budget: int) -> Plan:
+        rows = len(self._workers) // self.config.layout.ranks_per_row
+        if not samples:
+            return [[] for _ in range(rows)]
+        chosen = batch if len(samples) == len(batch) else batch.select(samples)
+        return [
+            [[samples[place] for place in micro_batch] for micro_batch in row]
+            for row in plan_for(chosen, rows, budget, self._shares_prompts)
+        ]
+
+    def _dealt(self, batch: Batch, plan: Plan) -> list[list[Batch]]:
+        """Each worker's micro-batches. The workers of one row all get the same."""
+        rows = [[batch.select(samples) for samples in row] for row in plan]
+        return [row for row in rows for _ in range(self.config.layout.ranks_per_row)]
+
+    def _in_batch_order(self, by_worker: Sequence[Logprobs], batch: Batch, plan: Plan) -> Logprobs:
+        order = [sample for row in plan for micro_batch in row for sample in micro_batch]
+        back = batch.target_index(order).argsort()
+        parts = by_worker[:: self.config.layout.ranks_per_row]
+        return Logprobs(*(torch.cat(part)[back] for part in zip(*parts, strict=True)))

@@ -1,0 +1,109 @@
+"""What makes a run one experiment and not another: its rows, its reward and its seed.
+
+Checkpoints record a hash of each, so that a second experiment cannot take over the first's folder.
+No hash depends on where a file is. Nor does one depend on rendered text, since some chat templates
+write today's date.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from nemo_rl.config.sft import SFTRun
+from nemo_rl.data.chat.prompt_template import Framing
+from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.environments.user_code import code_of
+from nemo_rl.run.preflight import Inputs
+from nemo_rl.secret_names import is_credential
+
+TRAINING_ROWS, VALIDATION_ROWS = "training rows", "validation rows"
+REWARD, SEED = "reward or environment", "seed"
+_PROBE = "The sum of 12 and 30 is 42."
+
+
+def identify_experiment(inputs: Inputs[Any, Any]) -> dict[str, str]:
+    """A hash of each part, under the name that an error gives it."""
+    config, data = inputs.config.model_dump(mode="json"), inputs.config.data
+    config["data"]["train"] = [source.model_dump() for source in data.train_sources]
+    config["data"]["validation"] = [source.model_dump() for source in data.validation_sources]
+    return {
+        TRAINING_ROWS: _hash([*_rows(inputs.train_rows), _rendering(inputs)]),
+        VALIDATION_ROWS: _hash([*_rows(inputs.held_out), len(inputs.validation_rows)]),
+        REWARD: _hash(rewards_of(config, code_of)),
+        SEED: str(inputs.config.schedule.seed),
+    }
+
+
+def sources_of(config: dict[str, Any], side: str) -> list[dict[str, Any]]:
+    """The `train` or `validation` sources of a config in its saved form."""
+    sources = config["data"].get(side) or []
+    return sources if isinstance(sources, list) else [sources]
+
+
+def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[Any]:
+    """The settings that decide a reply's reward. Time limits and credentials may change.
+
+    `identify` says what counts of a user's `file.py:name`.
+    """
+    if "grpo" not in config:
+        return []
+
+    def reward_of(source: dict[str, Any]) -> Any:
+        name = source.get("env_name") or "math"
+        settings = config["env"].get(name, {})
+        if target := settings.get("reward") or settings.get("class_path"):
+            return [identify(target), _without_credentials(settings.get("kwargs"))]
+        return [name, settings.get("math_verify_impl")]
+
+    sources = sources_of(config, "train") + sources_of(config, "validation")
+    # One more source with the same reward changes the rows, and not the reward.
+    rewards = [reward for reward, _ in groupby(map(reward_of, sources))]
+    shaping = (config["grpo"][key] for key in ("reward_shaping", "reward_scaling"))
+    return [*rewards, *(settings for settings in shaping if settings["enabled"])]
+
+
+def _hash(entries: Iterable[Any]) -> str:
+    return hashlib.sha256(json.dumps(list(entries), sort_keys=True).encode()).hexdigest()
+
+
+def _rows(rows: Selection[Any]) -> list[Any]:
+    """For each source: its rows as they were read, which are used, and how they are taken apart."""
+    entries = []
+    for owner in np.unique(rows.owners):
+        source, numbers = rows.sources[owner], rows.numbers[rows.owners == owner]
+        config, framing = source.config, Framing(source.config)
+        entries += [
+            source.digest.hexdigest(),
+            hashlib.sha256(numbers.astype("<i8").data).hexdigest(),
+            [config.input_column, config.output_column, config.named.answer_marker],
+            [framing.template, framing.system, bool(config.continue_final_message)],
+        ]
+    return entries
+
+
+def _rendering(inputs: Inputs[Any, Any]) -> list[Any]:
+    """The settings that turn a row into tokens, and say which of them carry loss."""
+    config, tokenizer = inputs.config, inputs.chat.tokenizer
+    settings = [
+        tokenizer.encode(_PROBE, add_special_tokens=False),
+        tokenizer.chat_template,
+        config.policy.tokenizer.chat_template_kwargs or {},
+    ]
+    if isinstance(config, SFTRun):
+        data = config.data
+        adds_bos = inputs.chat.adds_bos if data.add_bos is None else data.add_bos
+        settings += [adds_bos, data.add_eos, data.add_generation_prompt]
+        settings.append(config.sft.only_unmask_final)
+    return settings
+
+
+def _without_credentials(tree: Any, name: str = "") -> Any:
+    if isinstance(tree, dict):
+        return {key: _without_credentials(value, key) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [_without_credentials(value, name) for value in tree]
+    return None if is_credential(name, tree) else tree

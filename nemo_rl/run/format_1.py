@@ -1,0 +1,80 @@
+"""Telling whether a format-1 checkpoint is from this experiment.
+
+That format hashes only the training rows, so the other parts are judged by its saved config.
+"""
+
+import filecmp
+from typing import Any
+
+from nemo_rl.errors import UserError
+from nemo_rl.files import locate
+from nemo_rl.redaction import without_secrets
+from nemo_rl.run.experiment import (
+    REWARD,
+    SEED,
+    TRAINING_ROWS,
+    VALIDATION_ROWS,
+    rewards_of,
+    sources_of,
+)
+from nemo_rl.run.preflight import Inputs
+
+_PROMPT_FILES = ("prompt_file", "system_prompt_file")
+
+
+def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: bool) -> list[str]:
+    """`before` and `after` are the checkpoint's config and this run's, in their saved form."""
+
+    def same_sources(side: str, file_keys: tuple[str, ...]) -> bool:
+        old, new = sources_of(before, side), sources_of(after, side)
+        return len(old) == len(new) and all(
+            first["split"] == second["split"]
+            and all(_same_file(first[key], second[key]) for key in file_keys)
+            for first, second in zip(old, new, strict=True)
+        )
+
+    def rewards(config: dict[str, Any]) -> tuple[list[Any], list[str]]:
+        """The settings with each function's name, and apart from them its file."""
+        files = []
+
+        def name_of(target: str) -> str:
+            file, _, name = target.rpartition(":")
+            files.append(file)
+            return name
+
+        return rewards_of(without_secrets(config), name_of), files
+
+    (old_rewards, old_files), (new_rewards, new_files) = rewards(before), rewards(after)
+    algorithm = "grpo" if "grpo" in before else "sft"
+    is_same = {
+        TRAINING_ROWS: has_same_rows and same_sources("train", _PROMPT_FILES),
+        VALIDATION_ROWS: same_sources("validation", ("data_path", "dataset_name", *_PROMPT_FILES)),
+        REWARD: old_rewards == new_rewards and all(map(_same_file, old_files, new_files)),
+        SEED: before[algorithm]["seed"] == after[algorithm]["seed"],
+    }
+    return [part for part, same in is_same.items() if not same]
+
+
+def check_same_bos(before: dict[str, Any], inputs: Inputs[Any, Any]) -> None:
+    """Refuse to change an SFT run's tokens halfway. `data.add_bos` was true by default then."""
+    bos = inputs.chat.tokenizer.bos_token_id
+    if not before["data"].get("add_bos") or inputs.config.data.add_bos is not None or bos is None:
+        return
+    for source in inputs.train_rows.sources:
+        first = int(source.numbers[0])
+        (row,), (_, content) = source.tokenise([first]), source.spool[first]
+        if row and content[0] != "input_ids" and row.tokens[0] != bos:
+            raise UserError(
+                "the checkpoint was trained with a BOS token before each row, which this tokenizer "
+                "and template do not add; set data.add_bos=true to go on as it began"
+            )
+
+
+def _same_file(old: str | None, new: str | None) -> bool:
+    """A file that is no longer at its old path is taken to have moved to the new one."""
+    if old == new or not (old and new):
+        return old == new
+    old_path, new_path = locate(old), locate(new)
+    if old_path.is_file() and new_path.is_file():
+        return filecmp.cmp(old_path, new_path, shallow=False)
+    return new_path.exists() and not old_path.exists()

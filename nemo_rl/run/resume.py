@@ -1,0 +1,123 @@
+"""Whether a run may go on from a checkpoint."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nemo_rl.checkpoint.description import read_description
+from nemo_rl.checkpoint.store import TrainingInfo, read_saved_config
+from nemo_rl.config.load import to_yaml
+from nemo_rl.errors import UserError
+from nemo_rl.models.lora import Lora
+from nemo_rl.redaction import without_secrets
+from nemo_rl.run import format_1
+from nemo_rl.run.preflight import Inputs
+
+log = logging.getLogger(__name__)
+
+
+def check_resumable(folder: Path, info: TrainingInfo, inputs: Inputs[Any, Any]) -> None:
+    """Refuses a checkpoint that would mean something else to this run, and warns of the rest."""
+    config, policy, source = inputs.config, inputs.config.policy, inputs.source
+    before = read_saved_config(folder)
+    description = read_description(folder / "policy")
+    saved = before["policy"]
+    afresh = "set checkpointing.checkpoint_dir to start a new run"
+    if config.algorithm not in before:
+        raise UserError(
+            f"{folder} is not from nemo-rl {config.algorithm}; {afresh}, and to start that "
+            f"from this checkpoint's weights, set policy.model_name={folder}"
+        )
+    if (init := saved.get("init", "pretrained")) != policy.init:
+        raise UserError(f"{folder} was trained with policy.init={init}; set that, or {afresh}")
+    if info.model_fingerprint != source.fingerprint:
+        if init == "random":
+            algorithm = config.algorithm
+            raise UserError(
+                f"{folder} began from other random weights, those of {algorithm}.seed="
+                f"{before[algorithm]['seed']} and the config in its policy/model; restore "
+                f"both, or {afresh}"
+            )
+        raise UserError(
+            f"{folder} was trained from {saved['model_name']}, whose weights are not those "
+            f"now in {policy.model_name}; {afresh}"
+        )
+    if saved["hf_config_overrides"] != without_secrets(policy.hf_config_overrides):
+        raise UserError(
+            f"{folder} was trained with policy.hf_config_overrides="
+            f"{saved['hf_config_overrides']}; restore that, or {afresh}"
+        )
+    if _adapters(description.lora) != _adapters(source.config.lora):
+        raise UserError(
+            f"{folder} was trained with policy.dtensor_cfg.lora_cfg="
+            f"{saved['dtensor_cfg']['lora_cfg']}, and this run's adapters differ; restore "
+            f"that, or {afresh}"
+        )
+    if description.holds_tower == (source.config.tower == "absent"):
+        raise UserError(
+            f"of {folder} and this run, only one has a vision tower; restore "
+            f"policy.freeze_vision_tower and whether the rows have images, or {afresh}"
+        )
+    if not (folder / "policy" / "optimizer").exists():
+        log.warning("%s holds no optimizer state, so the optimizer starts afresh", folder)
+    elif saved["optimizer"]["name"] != policy.optimizer.name:
+        raise UserError(
+            f"{folder} holds the state of {saved['optimizer']['name']}, not of "
+            f"{policy.optimizer.name}; {afresh}"
+        )
+
+
+def check_same_experiment(
+    folder: Path,
+    info: TrainingInfo,
+    inputs: Inputs[Any, Any],
+    experiment: Mapping[str, str],
+    has_same_order: bool,
+) -> int:
+    """Refuse another experiment's checkpoint, unless the user has asked to go on from it.
+
+    Returns the last step whose checkpoint this run must leave alone.
+    """
+    config = inputs.config
+    before, after = read_saved_config(folder), yaml.safe_load(to_yaml(config))
+    if info.format_version == 1:
+        format_1.check_same_bos(before, inputs)
+        changes = format_1.changed_parts(before, after, has_same_order)
+    else:
+        changes = [part for part in experiment if experiment[part] != info.experiment.get(part)]
+    keys = ", ".join(_differences(without_secrets(before), after))
+    is_allowed = config.checkpointing.resume_with_changes
+    if changes and not is_allowed:
+        parts = " and its ".join(changes)
+        raise UserError(
+            f"{folder} is from another experiment, which differs in its {parts}. "
+            "Set checkpointing.checkpoint_dir to a new folder to start a new run, or "
+            "checkpointing.resume_with_changes=true to go on from this checkpoint and keep it. "
+            f"Keys that differ: {keys or 'none, so a file has changed'}"
+        )
+    if keys:
+        log.warning("These keys differ from those of %s: %s", folder, keys)
+    # Newly set, the key may be for a change that no hash shows, such as to a judge's server.
+    was_allowed = before["checkpointing"].get("resume_with_changes")
+    if changes or (is_allowed and not was_allowed):
+        log.info("Checkpoints up to step %d will be kept, and not ranked.", info.step)
+        return info.step
+    return info.inherited_steps
+
+
+def _adapters(lora: Lora | None) -> object:
+    """What gives a checkpoint's adapters their meaning. Dropout and the seed may change."""
+    return lora and (lora.layers, lora.dim, lora.alpha)
+
+
+def _differences(before: Any, after: Any, key: str = "") -> list[str]:
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        return [key.removeprefix(".")] if before != after else []
+    return [
+        changed
+        for name in before | after
+        for changed in _differences(before.get(name), after.get(name), f"{key}.{name}")
+    ]

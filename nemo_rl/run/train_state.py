@@ -1,0 +1,174 @@
+"""Where a run stands: which steps remain, when to save, and what a checkpoint holds."""
+
+import logging
+import math
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Generic
+
+from nemo_rl.checkpoint.description import describe_source
+from nemo_rl.checkpoint.disk import writing
+from nemo_rl.checkpoint.export import export
+from nemo_rl.checkpoint.store import (
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    TOKENIZER_FOLDER,
+    CheckpointStore,
+    TrainingInfo,
+    verify_step,
+    write_training_info,
+)
+from nemo_rl.cluster.signals import StopRequest
+from nemo_rl.config.load import to_yaml
+from nemo_rl.config.schema import Config
+from nemo_rl.config.sft import SFTRun
+from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.data.sources.sampler import Position, RowStream
+from nemo_rl.data.sources.splits import Row
+from nemo_rl.data.text_packing import JoinedStream
+from nemo_rl.policy.worker_group import Policy
+from nemo_rl.run.experiment import TRAINING_ROWS, identify_experiment
+from nemo_rl.run.preflight import Inputs
+from nemo_rl.run.resume import check_resumable, check_same_experiment
+from nemo_rl.tracking.timer import Timer
+
+log = logging.getLogger(__name__)
+
+
+class Progress(Generic[Row]):
+    def __init__(
+        self,
+        inputs: Inputs[Any, Row],
+        store: CheckpointStore | None,
+        started: float,
+        stop: StopRequest | None = None,
+    ) -> None:
+        """Starts from the newest checkpoint in `store`. `started` is a `time.monotonic`."""
+        self._inputs, self._store, self._started = inputs, store, started
+        self._config: Config = inputs.config
+        self._stop = stop or StopRequest()
+        self.folder = store.folder if store else None
+        self._longest_step = 0.0
+        self._step_began = started
+        self._saved_step: int | None = None
+        self.run_id = uuid.uuid4().hex[:12]
+        self.tokens_that_fit: int | None = None
+        self._experiment = identify_experiment(inputs) if store else {}
+        self._inherited_steps = 0
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Go to the newest checkpoint, or to the start if there is none."""
+        self.rows: RowStream[Row] = _stream(self._inputs.train_rows, self._config)
+        self.step, self.out_of_time, self.checkpoint = 0, False, None
+        if self._store:
+            self._store.discard_drafts()
+            self.checkpoint = self._store.newest()
+        if self.checkpoint:
+            self._resume(self.checkpoint)
+
+    @property
+    def last_step(self) -> int:
+        """As far as the rows can tell by now. Read it between steps, or after a step's draw."""
+        schedule = self._config.schedule
+        left = self.rows.steps_left(schedule.max_num_epochs)
+        return min(schedule.max_num_steps, self.step + left)
+
+    def steps(self) -> Iterator[int]:
+        """From the first of them on, a signal waits for a step to be saved."""
+        self._stop.can_wait = True
+        while self.step < self.last_step and not self.out_of_time:
+            self.step += 1
+            self._step_began = time.monotonic()
+            yield self.step
+            self._longest_step = max(self._longest_step, time.monotonic() - self._step_began)
+            if self._stop.signal and (self._store is None or self._saved_step == self.step):
+                return
+
+    @property
+    def should_validate(self) -> bool:
+        schedule = self._config.schedule
+        if self.step == 0:
+            return schedule.val_at_start and bool(self._inputs.validation_rows)
+        periodic = schedule.val_period > 0 and self.step % schedule.val_period == 0
+        return periodic or (schedule.val_at_end and self.step == self.last_step)
+
+    @contextmanager
+    def saving(self, policy: Policy, metrics: Mapping[str, float], timer: Timer) -> Iterator[None]:
+        """If this step is due, write it before the block and publish it after.
+
+        The block logs the step, so the log has the time of the save and is never behind it.
+        """
+        if self._store is None or not self._save_is_due():
+            yield
+            return
+        with timer("checkpointing"), writing(self._store.folder):
+            self._write(self._store.draft(self.step), policy, metrics)
+        yield
+        with writing(self._store.folder):
+            self._store.publish(self.step)
+        self.checkpoint, self._saved_step = self._store.newest(), self.step
+
+    def _save_is_due(self) -> bool:
+        config, now = self._config.checkpointing, time.monotonic()
+        if (limit := config.time_limit_seconds) is not None and self.step < self.last_step:
+            # One more step must fit, and then its save, for which we allow as long again.
+            longest = max(self._longest_step, now - self._step_began)
+            self.out_of_time = now - self._started + 2 * longest >= limit
+        ending = self.out_of_time or self._stop.signal is not None or self.step == self.last_step
+        return ending or self.step % config.save_period == 0
+
+    def _write(self, folder: Path, policy: Policy, metrics: Mapping[str, float]) -> None:
+        policy.save(folder / "policy", self._config.checkpointing.save_optimizer)
+        self._inputs.chat.tokenizer.save_pretrained(folder / "policy" / TOKENIZER_FOLDER)
+        describe_source(self._inputs.source, folder / "policy", self._config.policy.precision)
+        (folder / CONFIG_FILE).write_text(to_yaml(self._config), encoding="utf-8")
+        info = TrainingInfo(
+            step=self.step,
+            epoch=self.rows.epoch,
+            prompts_drawn=self.rows.drawn,
+            tokens_carried=self.rows.carried,
+            model_fingerprint=self._inputs.source.fingerprint,
+            data_fingerprint=self._order_fingerprint(FORMAT_VERSION),
+            tokens_that_fit=policy.tokens_that_fit,
+            run_id=self.run_id,
+            metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
+            experiment=self._experiment,
+            inherited_steps=self._inherited_steps,
+        )
+        write_training_info(folder, info)
+        if self._config.checkpointing.save_consolidated:
+            dtype = export(folder, folder / "policy" / "consolidated")
+            log.info("Exported step %d to its policy/consolidated in %s.", self.step, dtype)
+
+    def _resume(self, folder: Path) -> None:
+        info = verify_step(folder)
+        check_resumable(folder, info, self._inputs)
+        has_same_order = info.data_fingerprint == self._order_fingerprint(info.format_version)
+        self._inherited_steps = check_same_experiment(
+            folder, info, self._inputs, self._experiment, has_same_order
+        )
+        self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
+        self.run_id = info.run_id or self.run_id
+        self.rows.position = Position(info.epoch, info.prompts_drawn, info.tokens_carried)
+        if not has_same_order:
+            log.warning("The rows or their order have changed, so this epoch starts again.")
+            self.rows.position = Position(info.epoch)
+
+    def _order_fingerprint(self, format_version: int) -> str:
+        """Differs if a saved position would point at other rows."""
+        if format_version == 1:
+            return self.rows.fingerprint
+        form = "joined" if isinstance(self.rows, JoinedStream) else "whole"
+        return f"{self._experiment[TRAINING_ROWS]} {form} {self.rows.seed}"
+
+
+def _stream(rows: Selection[Any], config: Config) -> RowStream[Any]:
+    seed = config.schedule.seed if config.data.shuffle else None
+    if isinstance(config, SFTRun) and config.packs_text:
+        length = config.policy.max_total_sequence_length
+        return JoinedStream(rows, config.rows_per_step, seed, length=length)
+    return RowStream(rows, config.rows_per_step, seed)

@@ -1,1 +1,0 @@
-"""Moving weights from policy workers to generation engines. Private."""

@@ -1,0 +1,1 @@
+"""Moves weights from the policy workers to the generation engines."""

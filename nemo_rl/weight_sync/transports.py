@@ -1,0 +1,108 @@
+"""The two ways a bucket reaches an engine.
+
+Processes on the same GPU share its memory through CUDA IPC. All others join a broadcast from the
+first policy worker: NCCL between GPUs, gloo between CPUs.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from nemo_rl.weight_sync.buckets import Bucket, Entry
+
+_TIMEOUT = timedelta(minutes=30)
+_DEVICE_ARGUMENT = 6  # Of rebuild_cuda_tensor.
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """A group of the sender, as rank 0, and every generation device."""
+
+    rendezvous: str
+    size: int
+
+    def join(self, rank: int, device: torch.device) -> Any:
+        store, _, _ = next(dist.rendezvous(self.rendezvous, rank, self.size, timeout=_TIMEOUT))
+        backend = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+        return backend(store, rank, self.size, _TIMEOUT)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Link:
+    """How one engine gets its weights: by `broadcast`, or else by CUDA IPC."""
+
+    broadcast: Broadcast | None
+    first_rank: int
+    """Of its devices, in the broadcast."""
+    tenant: int
+    """Its number among the engines of its GPU."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """What an engine needs in order to fetch one bucket."""
+
+    entries: list[Entry]
+    ipc_handles: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
+    """By the UUID of the GPU, one for each tenant: torch counts on one reader for a handle."""
+
+
+def _uuid(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+class Sender:
+    def __init__(
+        self, broadcast: Broadcast | None, tenants: int, rank: int, device: torch.device
+    ) -> None:
+        self._by_ipc, self._tenants = broadcast is None, tenants
+        self._group = broadcast.join(0, device) if broadcast and rank == 0 else None
+        self._offered: deque[torch.Tensor] = deque(maxlen=2)
+
+    def offer(self, bucket: Bucket) -> Parcel:
+        """Hold `bucket` through the next offer, during which engines read it."""
+        self._offered.append(data := bucket.data)
+        if not self._by_ipc:
+            return Parcel(bucket.entries)
+        torch.cuda.synchronize(data.device)
+        handles = [reduce_tensor(data)[1] for _ in range(self._tenants)]
+        return Parcel(bucket.entries, {_uuid(data.device): handles})
+
+    def send(self) -> None:
+        """Runs at the same time as the receivers' `fetched`."""
+        if self._group is not None:
+            self._group.broadcast(self._offered[-1], 0).wait()
+
+    def release(self) -> None:
+        self._offered.clear()
+        if self._by_ipc:
+            torch.cuda.ipc_collect()
+
+
+class Receiver:
+    def __init__(self, link: Link, rank: int, device: torch.device) -> None:
+        """`rank` counts within the engine."""
+        self._device, self._tenant = device, link.tenant
+        self._group = (
+            link.broadcast.join(link.first_rank + rank, device) if link.broadcast else None
+        )
+
+    @contextmanager
+    def fetched(self, parcel: Parcel) -> Iterator[Bucket]:
+        """A bucket that is good only inside the block, since it may be the sender's memory."""
+        if self._group is not None:
+            data = torch.empty(parcel.entries[-1].end, dtype=torch.uint8, device=self._device)
+            self._group.broadcast(data, 0).wait()
+            yield Bucket(parcel.entries, data)
+        else:
+            handle = list(parcel.ipc_handles[_uuid(self._device)][self._tenant])
+            handle[_DEVICE_ARGUMENT] = torch.cuda.current_device()
+            yield Bucket(parcel.entries, rebuild_cuda_tensor(*handle))
+            torch.cuda.synchronize(self._device)
