@@ -110,22 +110,22 @@ def measure(path: Path, case: str, cache: Path) -> Start:
 
     from nemo_rl.checkpoint.hub import fetch
     from nemo_rl.config.load import SFT_EXAMPLE, load_config
-    from nemo_rl.data.chat.tokenizer import Chat
+    from nemo_rl.data.chat.tokenizer import ChatTokenizer
     from nemo_rl.data.prompts import PromptLimits, load_prompts
     from nemo_rl.data.sft import load_examples
-    from nemo_rl.data.sources.sampler import RowStream
+    from nemo_rl.data.sources.sampler import RowSampler
 
     datasets.config.HF_DATASETS_CACHE = cache
     source = f"{{_override_: true, data_path: {path}, split_validation_size: 0.05}}"
     overrides = [f"data.train={source}", "data.validation=null"]
     config = load_config(SFT_EXAMPLE, [*overrides, "policy.tokenizer.chat_template=null"])
-    chat = Chat(fetch(TOKENIZER, "the tokenizer"), config.policy.tokenizer)
+    chat = ChatTokenizer(fetch(TOKENIZER, "the tokenizer"), config.policy.tokenizer)
     imported, before = time.perf_counter() - began, _peak_mib()
     if case.startswith("prompts"):
         train, held_out = load_prompts(config.data, chat, PromptLimits(512, len(chat.tokenizer)))
     else:
         train, held_out = load_examples(config, chat, len(chat.tokenizer))
-    stream = RowStream(train, PER_STEP, seed=0)
+    stream = RowSampler(train, PER_STEP, seed=0)
     assert held_out[:256] and stream.fingerprint and stream.draw()
     started, cpu = time.perf_counter(), time.process_time()
     for _ in range(STEPS):

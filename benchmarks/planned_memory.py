@@ -37,7 +37,7 @@ def echo(output: torch.Tensor, input: torch.Tensor, *_: Any, **__: Any) -> None:
     output.view(-1).copy_(input.view(-1)[: output.numel()])
 
 
-def randomise(model: CausalLM) -> None:
+def randomize(model: CausalLM) -> None:
     for name, weight in model.named_parameters():
         is_scale = weight.ndim == 1 and "norm" in name
         local(weight).normal_(0.5 if is_scale else 0, 0.02)
@@ -45,13 +45,13 @@ def randomise(model: CausalLM) -> None:
 
 def full_micro_batch(plan: Plan) -> Batch:
     length = plan.config.policy.max_total_sequence_length
-    samples = torch.randint(plan.share.head_rows // 2, (plan.tokens // length, length))
+    samples = torch.randint(plan.memory_fraction.head_rows // 2, (plan.tokens // length, length))
     return Batch.of([*samples[:, :1]], [*samples[:, 1:]])
 
 
 @contextmanager
 def lone_trainer(plan: Plan, device: torch.device) -> Iterator[Trainer]:
-    source: Any = SimpleNamespace(config=plan.model, load_into=randomise)
+    source: Any = SimpleNamespace(config=plan.model, load_into=randomize)
     with (
         as_first_of(len(plan.config.policy_devices)),
         patch.multiple(dist, reduce_scatter_tensor=echo, all_to_all_single=echo),

@@ -30,10 +30,10 @@ def seconds(model: CausalLM, prompt_length: int) -> list[float]:
 def main() -> None:
     model = our_model(config_of("GEMMA3_1B"))
     for prompt_length in (128, 2048):
-        for model.shares_prompts in (False, True):
+        for model.shares_prefixes in (False, True):
             times = [1000 * it for it in seconds(model, prompt_length)]
             print(
-                f"{prompt_length} prompt tokens, {'shared' if model.shares_prompts else 'apart'}: "
+                f"{prompt_length} prompt tokens, {'shared' if model.shares_prefixes else 'apart'}: "
                 f"{statistics.median(times):.0f} ms ({min(times):.0f} to {max(times):.0f})"
             )
 

@@ -8,7 +8,7 @@ from nemo_rl.checkpoint.from_checkpoint import open_weights
 from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
 from nemo_rl.parallel.layout import Layout
@@ -25,7 +25,7 @@ __all__ = [
 ]
 
 
-def open_model(name: str) -> tuple[CausalLM, Pretrained]:
+def open_model(name: str) -> tuple[CausalLM, HfCheckpoint]:
     """Open a hub name, folder or checkpoint as a model on the meta device, and its weights."""
     folder = fetch(name, "name", weights=True)
     weights = open_weights(folder, ModelConfig.read(folder, {}))
@@ -33,7 +33,7 @@ def open_model(name: str) -> tuple[CausalLM, Pretrained]:
 
 
 def save_model(
-    model: CausalLM, weights: Pretrained, folder: str | Path, dtype: str | None = None
+    model: CausalLM, weights: HfCheckpoint, folder: str | Path, dtype: str | None = None
 ) -> None:
     """A Hugging Face folder like that of `weights`. `state_dict` has only this rank's pieces."""
     export_model(model, weights, Path(folder).resolve(), dtype)

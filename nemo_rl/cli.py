@@ -18,14 +18,14 @@ from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config, to_yaml
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.layout import check_layout
-from nemo_rl.redaction import HIDDEN, discreet_output, ends_in_secret, hide_assignments
+from nemo_rl.redaction import HIDDEN, ends_in_secret, redact_assignments, redacted_output
 
 __all__ = ["main"]
 
 _DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
-@discreet_output()
+@redacted_output()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a user's mistake, 1 for a stopped run."""
     parser = _parser()
@@ -56,13 +56,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-class _DiscreetParser(argparse.ArgumentParser):
+class _RedactingParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(hide_assignments(message))
+        super().error(redact_assignments(message))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _DiscreetParser(prog="nemo-rl", description="RL post-training.")
+    parser = _RedactingParser(prog="nemo-rl", description="RL post-training.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, run, default, summary in (
         ("grpo", _grpo, QUICK_START, "train with GRPO"),
@@ -167,7 +167,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     plan = make_plan(config)
     print(describe(plan), end="\n\n", flush=True)
     refuse_unless_it_fits(plan)
-    print(f"It fits on {plan.card.name}.")
+    print(f"It fits on {plan.gpu.name}.")
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -188,12 +188,12 @@ def _without_credentials(text: str) -> str:
     return text
 
 
-def hide(text: str) -> str:
+def redact(text: str) -> str:
     """`text` without the secrets of the config and the environment, or anything shaped like one."""
     return _without_credentials(_replaced(text, _known_secrets()))
 
 
-def hide_assignments(text: str) -> str:
+def redact_assignments(text: str) -> str:
     """For text that quotes an unparsed config: a line is cut short after a hidden value's name."""
 
     def cut(line: str) -> str:
@@ -203,7 +203,7 @@ def hide_assignments(text: str) -> str:
                 return line[:start] + HIDDEN
         return line
 
-    return "\n".join(map(cut, hide(text).split("\n")))
+    return "\n".join(map(cut, redact(text).split("\n")))
 
 
 def _assigns_secret(key: Key, beginning: str) -> bool:
@@ -215,7 +215,7 @@ def holds_secret(text: str) -> bool:
     """Whether unparsed config text does. A complaint about it must then quote no part of it."""
     # The colon after a name may be missing, and a value may stand below its name.
     joined = re.sub(r":\s+", ": ", _NAME_WITHOUT_COLON.sub(r"\1: ", text))
-    return hide_assignments(joined) != joined
+    return redact_assignments(joined) != joined
 
 
 def ends_in_secret(word: str) -> bool:
@@ -258,12 +258,12 @@ def _mapped(tree: Any, key: Key, change: Callable[[Key, Any], Any]) -> Any:
     return change(key, tree)
 
 
-class _Discreet:
+class _RedactingStream:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        self._stream.write(hide(text) if isinstance(text, str) else text)
+        self._stream.write(redact(text) if isinstance(text, str) else text)
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -271,8 +271,8 @@ class _Discreet:
 
 
 @contextmanager
-def discreet_output() -> Iterator[None]:
+def redacted_output() -> Iterator[None]:
     """Hide secrets in all that is printed, which includes what Ray relays from its actors."""
-    out, err = (cast(TextIO, _Discreet(stream)) for stream in (sys.stdout, sys.stderr))
+    out, err = (cast(TextIO, _RedactingStream(stream)) for stream in (sys.stdout, sys.stderr))
     with redirect_stdout(out), redirect_stderr(err):
         yield

@@ -5,15 +5,15 @@ from itertools import pairwise
 import torch
 
 
-def _probabilities(query, key, query_bounds, key_bounds, settings, options):
+def _probabilities(query, key, cu_seqlens_q, cu_seqlens_k, settings, options):
     """[heads, queries, keys] A segment's last query is level with its last key."""
     *longest, _, is_causal = settings
-    assert longest[0] >= query_bounds.diff().max() and longest[1] >= key_bounds.diff().max()
-    assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key))
+    assert longest[0] >= cu_seqlens_q.diff().max() and longest[1] >= cu_seqlens_k.diff().max()
+    assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(query), len(key))
     left, right = (options[f"window_size_{side}"] % len(key) for side in ("left", "right"))
     right = 0 if is_causal else right
     visible = torch.zeros(len(query), len(key), dtype=torch.bool)
-    for queries, keys in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
+    for queries, keys in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True):
         distance = torch.arange(*queries)[:, None] - queries[1] + keys[1] - torch.arange(*keys)
         visible[slice(*queries), slice(*keys)] = (-right <= distance) & (distance <= left)
     scores = torch.einsum("qhd,khd->hqk", query, key) * options["scale"]
@@ -24,16 +24,16 @@ def _by_head(*states):
     return [it.float().repeat_interleave(states[0].shape[1] // it.shape[1], 1) for it in states]
 
 
-def _forward(query, key, value, query_bounds, key_bounds, *rest, **options):
+def _forward(query, key, value, cu_seqlens_q, cu_seqlens_k, *rest, **options):
     q, k, v = _by_head(query, key, value)
-    weights = _probabilities(q, k, query_bounds, key_bounds, rest[:4], options)
+    weights = _probabilities(q, k, cu_seqlens_q, cu_seqlens_k, rest[:4], options)
     output = torch.einsum("hqk,khd->qhd", weights, v).to(query.dtype).contiguous()
     return output, weights.sum(-1), *(torch.empty(0) for _ in range(3))
 
 
-def _backward(grad, query, key, value, output, _, query_bounds, key_bounds, *rest, **options):
+def _backward(grad, query, key, value, output, _, cu_seqlens_q, cu_seqlens_k, *rest, **options):
     q, k, v, grad, output = _by_head(query, key, value, grad, output)
-    weights = _probabilities(q, k, query_bounds, key_bounds, rest[:4], options)
+    weights = _probabilities(q, k, cu_seqlens_q, cu_seqlens_k, rest[:4], options)
     pull = torch.einsum("qhd,khd->hqk", grad, v) - (grad * output).sum(-1).T[..., None]
     slopes = weights * pull * options["scale"]
     grads = (

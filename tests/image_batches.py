@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.images.processor import Processor
 from nemo_rl.data.sft import load_examples, to_batch
 from nemo_rl.hf.model_config import ModelConfig
@@ -25,7 +25,7 @@ def asked(*parts, reply="yes"):
 
 def chat_of(model_folder, tokenizer):
     processor = Processor(model_folder, ModelConfig.read(model_folder, {}).parsed)
-    return Chat(model_folder, tokenizer, processor)
+    return ChatTokenizer(model_folder, tokenizer, processor)
 
 
 def examples_of(model_folder, data_path, length=512, template=None, **source):

@@ -45,7 +45,7 @@ def batch_of(lengths, vocab=tiny.VOCAB):
     )
 
 
-def stock_inputs(model_folder, data_folder, rows):
+def hf_inputs(model_folder, data_folder, rows):
     """What the stock processor makes of each row, whose image parts name files in `data_folder`."""
     processor, inputs = transformers.AutoProcessor.from_pretrained(model_folder), []
     for row in rows:
@@ -58,7 +58,7 @@ def stock_inputs(model_folder, data_folder, rows):
 
 
 def stock_logprobs(model, batch, inputs=None):
-    """With `stock_inputs`, the batch gives the model nothing, and only says which are targets."""
+    """With `hf_inputs`, the batch gives the model nothing, and only says which are targets."""
     parts = []
     for number, (tokens, mask) in enumerate(zip(*batch.samples(), strict=True)):
         tokens, mask = tokens.to(model.device, torch.long), mask.to(model.device)

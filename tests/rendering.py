@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.sft import load_examples
 from tests import tiny
@@ -76,7 +76,7 @@ def save_tokenizer(folder, template=PLAIN, adds_bos=False):
 def chat_with(template, adds_bos=False):
     with tempfile.TemporaryDirectory() as folder:
         save_tokenizer(folder, template, adds_bos)
-        return Chat(Path(folder), TokenizerConfig())
+        return ChatTokenizer(Path(folder), TokenizerConfig())
 
 
 def user(content, **fields):

@@ -5,7 +5,7 @@ import torch
 from nemo_rl.batch.packing import pack
 from nemo_rl.kernels.delta_rule import DeltaRule
 from nemo_rl.kernels.mamba2 import Mamba2Scan
-from nemo_rl.parallel.context import convolve_across, scan_across
+from nemo_rl.parallel.context import context_parallel_convolution, context_parallel_scan
 
 
 class Relay:
@@ -39,12 +39,14 @@ def slow_decay(raw):
 
 def delta_rule(documents, axis, query, key, value, decay, write):
     rule = DeltaRule(query, key, value, slow_decay(decay), (write - 2).sigmoid())
-    return scan_across(rule, documents, axis)
+    return context_parallel_scan(rule, documents, axis)
 
 
 def mamba2(documents, axis, query, key, value, decay):
-    return scan_across(Mamba2Scan(query, key, value, slow_decay(decay)), documents, axis)
+    return context_parallel_scan(Mamba2Scan(query, key, value, slow_decay(decay)), documents, axis)
 
 
 def convolution(weight, bias):
-    return lambda documents, axis, inputs: convolve_across(inputs, weight, bias, documents, axis)
+    return lambda documents, axis, inputs: context_parallel_convolution(
+        inputs, weight, bias, documents, axis
+    )

@@ -15,8 +15,8 @@ from nemo_rl.losses.advantages import group_advantages
 from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.policy.trainer import Update
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.rollouts.buffer import Groups, Supply
-from nemo_rl.rollouts.collector import VALIDATION, Collector, Order
+from nemo_rl.rollouts.buffer import RolloutBuffer, StepRollouts
+from nemo_rl.rollouts.collector import VALIDATION, Collector, RolloutRequest
 from nemo_rl.rollouts.metrics import (
     advantage_metrics,
     count_tokens,
@@ -27,7 +27,7 @@ from nemo_rl.rollouts.metrics import (
 )
 from nemo_rl.rollouts.mismatch import judge_mismatch
 from nemo_rl.rollouts.types import Rollout, report_errors, to_batch
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.timer import Timer
@@ -40,13 +40,13 @@ class GRPO:
     policy: Policy
     collector: Collector
     validation_prompts: Sequence[Prompt]
-    progress: Progress[Prompt]
+    progress: TrainState[Prompt]
     tracker: Tracker
     gpus: GpuMonitor
 
     def train(self) -> None:
         grpo, progress = self.config.grpo, self.progress
-        supply = Supply(self.config, self.collector, self.policy, progress)
+        supply = RolloutBuffer(self.config, self.collector, self.policy, progress)
         if progress.step == 0 and progress.should_validate:
             metrics, records = self._validate(0)
             self.tracker.log(0, metrics, {"val": records})
@@ -107,7 +107,7 @@ class GRPO:
         with timer("total"), self.collector.generating(timer):
             for start in range(0, len(prompts), size):
                 seed = (grpo.seed, VALIDATION, step, start)
-                order = Order(prompts[start : start + size], 1, sampling, seed)
+                order = RolloutRequest(prompts[start : start + size], 1, sampling, seed)
                 rollouts += self.collector.start(order).wait(timer)
         report_errors(rollouts)
         metrics = validation_metrics(rollouts)
@@ -115,7 +115,9 @@ class GRPO:
         metrics["timing/validation/total_validation_time"] = timer.seconds["total"]
         return metrics, [rollout.record() for rollout in rollouts]
 
-    def _speed(self, groups: Groups, updates: Sequence[Update], timer: Timer) -> dict[str, float]:
+    def _speed(
+        self, groups: StepRollouts, updates: Sequence[Update], timer: Timer
+    ) -> dict[str, float]:
         trained, generated = count_tokens(groups.rollouts), groups.metrics["train/total_num_tokens"]
         name = self.policy.device_name
         metrics = speed_metrics(trained, updates, timer.seconds, self.config, name, int(generated))

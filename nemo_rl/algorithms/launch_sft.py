@@ -7,7 +7,7 @@ from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import Cluster, choose_device_type
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sft import Example, load_examples
 from nemo_rl.data.text_packing import first_samples
 from nemo_rl.errors import UserError
@@ -15,8 +15,8 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.run.launch import launch, load_policy
-from nemo_rl.run.preflight import Inputs, Splits, read_inputs
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.preflight import RunInputs, Splits, read_inputs
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.tracker import Tracker
 
@@ -29,7 +29,7 @@ def run_sft(config: SFTRun, started: float) -> None:
         launch(inputs, _start_actors, started, stop)
 
 
-def _read_examples(config: SFTRun, model: ModelConfig, chat: Chat) -> Splits[Example]:
+def _read_examples(config: SFTRun, model: ModelConfig, chat: ChatTokenizer) -> Splits[Example]:
     train, held_out = load_examples(config, chat, model.text.vocab_size)
     policy, sft = config.policy, config.sft
     if policy.init == "random" and model.dimensions.experts and not policy.router_aux_loss_coef:
@@ -47,7 +47,10 @@ def _read_examples(config: SFTRun, model: ModelConfig, chat: Chat) -> Splits[Exa
 
 
 def _start_actors(
-    inputs: Inputs[SFTRun, Example], cluster: Cluster, progress: Progress[Example], tracker: Tracker
+    inputs: RunInputs[SFTRun, Example],
+    cluster: Cluster,
+    progress: TrainState[Example],
+    tracker: Tracker,
 ) -> SFT:
     config = inputs.config
     size = config.policy.logprob_batch_size or config.sft.val_micro_batch_size

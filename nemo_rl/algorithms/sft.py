@@ -12,7 +12,7 @@ from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.base import Loss
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.metrics import speed_metrics, supervised_metrics
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.timer import Timer
@@ -30,7 +30,7 @@ class SFT:
     config: SFTRun
     policy: Policy
     validation_examples: Sequence[Example]
-    progress: Progress[Example]
+    progress: TrainState[Example]
     tracker: Tracker
     gpus: GpuMonitor
 

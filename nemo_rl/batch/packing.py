@@ -40,7 +40,7 @@ Images = Sequence[Sequence[Image]]
 """Each sample's, in order."""
 
 
-class Placed(NamedTuple):
+class PlacedImage(NamedTuple):
     image: Image
     segment: int
     start: int
@@ -63,13 +63,13 @@ class PackedRow:
     images: Images
     """Of each segment's sample, with those in a prompt that it reuses."""
 
-    def placed_images(self) -> Iterator[Placed]:
+    def placed_images(self) -> Iterator[PlacedImage]:
         """Those whose tokens are in the row."""
         queries, keys = self.segments.query_lengths, self.segments.key_lengths
         for segment, end in enumerate(accumulate(queries)):
             for image in self.images[segment]:
                 if image.start >= keys[segment] - queries[segment]:
-                    yield Placed(image, segment, end - keys[segment] + image.start)
+                    yield PlacedImage(image, segment, end - keys[segment] + image.start)
 
     def targets_in_slice(self, rank: int, size: int) -> slice:
         """The targets that this rank's slice of the row predicts."""
@@ -117,17 +117,19 @@ def pack(
     loss_masks: Sequence[Tensor],
     device: torch.device,
     slices: int = 1,
-    share_prompts: bool = True,
+    share_prefixes: bool = True,
     images: Images | None = None,
 ) -> PackedRow:
     """One row for `samples`, which can be cut into `slices` aligned slices.
 
-    With `share_prompts`, neighbours with the same prompt compute it once.
+    With `share_prefixes`, neighbours with the same prompt compute it once.
     `loss_masks[i][t]` says that token t of sample i is a target. With no samples the row is all
     padding, which lets an idle rank take part in the collectives of the others.
     """
     images = images or [()] * len(samples)
-    reused = reusable_prefixes(samples, loss_masks, images) if share_prompts else [0] * len(samples)
+    reused = (
+        reusable_prefixes(samples, loss_masks, images) if share_prefixes else [0] * len(samples)
+    )
     used = sum(len(sample) - 1 for sample in samples) - sum(reused)
     if padding := -used % (slices * ALIGNMENT) if used else slices * ALIGNMENT:
         filler = torch.zeros(padding + 1, dtype=torch.long)

@@ -26,28 +26,28 @@ from nemo_rl.checkpoint.checksums import (
     write_checksums,
 )
 from nemo_rl.checkpoint.disk import system_error, writing
-from nemo_rl.checkpoint.planners import BoxLoader, BoxSaver
+from nemo_rl.checkpoint.planners import ShardLoadPlanner, ShardSavePlanner
 from nemo_rl.errors import UserError
-from nemo_rl.models.lora import Lora
+from nemo_rl.models.lora import LoraSpec
 from nemo_rl.parallel.parallelize import Parallelizable
-from nemo_rl.parallel.shards import Held, Piece
+from nemo_rl.parallel.shards import LocalShard, ShardSpec
 
 T = TypeVar("T")
 
 
-def save_weights(model: Parallelizable, folder: Path, lora: Lora | None = None) -> None:
+def save_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
     _save(_weights(model, lora), folder)
 
 
-def load_weights(model: Parallelizable, folder: Path, lora: Lora | None = None) -> None:
+def load_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
     _verify(folder)
     load_shards(_weights(model, lora), folder)
 
 
-def load_shards(shards: dict[str, Held], folder: Path) -> None:
+def load_shards(shards: dict[str, LocalShard], folder: Path) -> None:
     """Fill this rank's part of each named weight, from a folder that has been verified."""
     with _reading(folder):
-        dcp.load(shards, checkpoint_id=folder, planner=BoxLoader())
+        dcp.load(shards, checkpoint_id=folder, planner=ShardLoadPlanner())
 
 
 def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
@@ -74,26 +74,26 @@ def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
     for key, stored in _stored(folder):
         name, _, entry = key.partition("/")
         if entry:
-            blank = _blank(stored, parameters[name], model.pieces[name])
+            blank = _blank(stored, parameters[name], model.shard_specs[name])
             optimizer.state[parameters[name]][entry] = blank
     state = _optimizer_state(model, optimizer)
     state["group_steps"] = None
     with _reading(folder):
-        dcp.load(state, checkpoint_id=folder, planner=BoxLoader())
+        dcp.load(state, checkpoint_id=folder, planner=ShardLoadPlanner())
     if (step := state.pop("group_steps")[0]) is not None:
         for group in optimizer.param_groups:
             group["step"] = copy.deepcopy(step)
     for key, value in state.items():
         name, _, entry = key.partition("/")
-        if not isinstance(value, Held):
+        if not isinstance(value, LocalShard):
             optimizer.state[parameters[name]][entry] = value
     # The optimizer's own loader knows on which device each entry, such as `step`, belongs.
     optimizer.load_state_dict(optimizer.state_dict())
 
 
-def _weights(model: Parallelizable, lora: Lora | None) -> dict[str, Held]:
+def _weights(model: Parallelizable, lora: LoraSpec | None) -> dict[str, LocalShard]:
     """With `lora`, only the adapters: the rest is in the starting model."""
-    held = model.held()
+    held = model.local_shards()
     return {name: held[name] for name in lora.weights} if lora else held
 
 
@@ -101,7 +101,7 @@ def _optimizer_state(model: Parallelizable, optimizer: Optimizer) -> dict[str, A
     """An entry that is shaped like its parameter is cut like it."""
     return {
         f"{name}/{entry}": (
-            model.pieces[name].held(value)
+            model.shard_specs[name].local_shard(value)
             if getattr(value, "shape", None) == parameter.shape
             else value
         )
@@ -122,7 +122,7 @@ class _Writer(dcp.FileSystemWriter):
 def _save(state: dict[str, Any], folder: Path) -> None:
     with writing(folder):
         try:
-            dcp.save(state, storage_writer=_Writer(folder), planner=BoxSaver())
+            dcp.save(state, storage_writer=_Writer(folder), planner=ShardSavePlanner())
         except dcp.CheckpointException as error:
             raise next(iter(error.failures.values()))[0] from None
         own = [*folder.glob(f"__{dist.get_rank()}_*.distcp")]
@@ -162,7 +162,7 @@ def _empty(stored: TensorStorageMetadata) -> torch.Tensor:
     return torch.empty(stored.size, dtype=stored.properties.dtype)
 
 
-def _blank(stored: Any, parameter: nn.Parameter, piece: Piece) -> Any:
+def _blank(stored: Any, parameter: nn.Parameter, piece: ShardSpec) -> Any:
     """Something for `stored` to be read into. Padding is in no file, and stays zero."""
     if not isinstance(stored, TensorStorageMetadata):
         return None

@@ -7,9 +7,9 @@ from typing import Any
 
 from nemo_rl.checkpoint.store import MODEL_FOLDER, read_saved_config, read_training_info
 from nemo_rl.files import read_json
-from nemo_rl.hf.name_mapping import Place
-from nemo_rl.hf.pretrained import Pretrained, StoredTensor
-from nemo_rl.models.lora import Lora
+from nemo_rl.hf.name_mapping import WeightSlice
+from nemo_rl.hf.pretrained import HfCheckpoint, StoredTensor
+from nemo_rl.models.lora import LoraSpec
 
 _SOURCE_FILE = "source.json"
 
@@ -18,21 +18,21 @@ _SOURCE_FILE = "source.json"
 class Description:
     tensors: dict[str, StoredTensor]
     """The starting model's tensors, as its files hold them."""
-    places: dict[str, Place]
+    places: dict[str, WeightSlice]
     """Where each of those that the run held lies in the checkpoint's weights."""
     base_folder: Path
     """Where the starting model was. If relative, it is the checkpoint's own copy of a tower."""
     base_fingerprint: str
     precision: str
     """The dtype of the run's forward pass."""
-    lora: Lora | None
+    lora: LoraSpec | None
 
     @property
     def holds_tower(self) -> bool:
         return any(place.weight.startswith("tower.") for place in self.places.values())
 
 
-def describe_source(source: Pretrained, policy_folder: Path, precision: str = "float32") -> None:
+def describe_source(source: HfCheckpoint, policy_folder: Path, precision: str = "float32") -> None:
     """Record in a checkpoint what an export needs to know about the starting model."""
     model_folder = policy_folder / MODEL_FOLDER
     model_folder.mkdir(exist_ok=True)
@@ -71,7 +71,9 @@ def read_description(policy_folder: Path) -> Description:
         tensors[name] = StoredTensor(entry["file"], entry["shape"], entry["dtype"])
         if weight := entry["trained_as"]:
             shape = tuple(entry["shape"])
-            places[name] = Place(weight, shape, entry.get("expert"), entry.get("first_row", 0))
+            places[name] = WeightSlice(
+                weight, shape, entry.get("expert"), entry.get("first_row", 0)
+            )
     lora = stated.get("lora")
     return Description(
         tensors,
@@ -79,5 +81,5 @@ def read_description(policy_folder: Path) -> Description:
         Path(stated["folder"]),
         stated["fingerprint"],
         stated["precision"],
-        Lora(**lora | {"layers": tuple(lora["layers"])}) if lora else None,
+        LoraSpec(**lora | {"layers": tuple(lora["layers"])}) if lora else None,
     )

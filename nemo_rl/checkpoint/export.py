@@ -31,7 +31,7 @@ from nemo_rl.checkpoint.store import (
 )
 from nemo_rl.errors import UserError
 from nemo_rl.files import make_folder
-from nemo_rl.hf.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
+from nemo_rl.hf.pretrained import INDEX_FILE, WEIGHTS_FILE, HfCheckpoint
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.tokenizer import load_tokenizer
 
@@ -56,20 +56,22 @@ def export(
     stored, chosen = saved.tensors_in(dtype), dtype or saved.lossless_dtype
     if chosen not in ("float32", saved.lossless_dtype):
         log.warning("%s rounds the weights that the run's forward pass saw.", chosen)
-    with _drafting(saved.policy_folder, target) as draft:
-        _copy_files(saved.policy_folder / MODEL_FOLDER, draft)
-        (draft / "config.json").write_text(json.dumps(_with_dtype(saved.config, chosen), indent=2))
+    with _drafting(saved.policy_folder, target) as staging_dir:
+        _copy_files(saved.policy_folder / MODEL_FOLDER, staging_dir)
+        (staging_dir / "config.json").write_text(
+            json.dumps(_with_dtype(saved.config, chosen), indent=2)
+        )
         size = 0
         for file, tensors in saved.by_file(stored):
             for name, tensor in tensors.items():
                 tensors[name] = _cast(name, tensor, stored[name].dtype)
-            save_file(tensors, draft / file, metadata={"format": "pt"})
+            save_file(tensors, staging_dir / file, metadata={"format": "pt"})
             size += sum(tensor.nbytes for tensor in tensors.values())
             tensors.clear()  # Before the next file is read.
         files = {name: tensor.file for name, tensor in stored.items()}
         if set(files.values()) != {WEIGHTS_FILE}:
             index = {"metadata": {"total_size": size}, "weight_map": files}
-            (draft / INDEX_FILE).write_text(json.dumps(index, indent=2))
+            (staging_dir / INDEX_FILE).write_text(json.dumps(index, indent=2))
     return chosen
 
 
@@ -88,13 +90,15 @@ def export_adapter(
             "export that checkpoint first, and name its export in --base-model"
         )
     base = base_model or read_saved_config(step_folder)["policy"]["model_name"]
-    with _drafting(saved.policy_folder, target) as draft:
-        write_adapter(lora, saved.weights_folder, saved.config, base, draft, getattr(torch, dtype))
+    with _drafting(saved.policy_folder, target) as staging_dir:
+        write_adapter(
+            lora, saved.weights_folder, saved.config, base, staging_dir, getattr(torch, dtype)
+        )
     return dtype
 
 
 def export_model(
-    model: Parallelizable, source: Pretrained, target: Path, dtype: str | None = None
+    model: Parallelizable, source: HfCheckpoint, target: Path, dtype: str | None = None
 ) -> None:
     """Export a model in memory. Every rank must call this, and see the same disk."""
     if dtype not in (None, *DTYPES):
@@ -122,11 +126,11 @@ def _drafting(policy: Path, target: Path) -> Iterator[Path]:
     """A folder with the tokenizer in it, which fills `target` once every file is ready."""
     parent = make_folder(target if target.is_dir() else target.parent, "OUT_DIR")
     with writing(target), tempfile.TemporaryDirectory(dir=parent) as scratch:
-        draft = Path(scratch)
-        _copy_files(policy / TOKENIZER_FOLDER, draft)
-        yield draft
+        staging_dir = Path(scratch)
+        _copy_files(policy / TOKENIZER_FOLDER, staging_dir)
+        yield staging_dir
         target.mkdir(exist_ok=True)
-        for path in sorted(draft.iterdir(), key=lambda path: path.name in _WRITTEN_LAST):
+        for path in sorted(staging_dir.iterdir(), key=lambda path: path.name in _WRITTEN_LAST):
             shutil.move(path, target)
 
 

@@ -12,19 +12,19 @@ from nemo_rl.checkpoint.dcp import load_shards
 from nemo_rl.checkpoint.saved_model import SavedModel, fingerprint_of_step
 from nemo_rl.checkpoint.store import step_folder_of
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.causal_lm import CausalLM
 
 
-def open_weights(folder: Path, config: ModelConfig) -> Pretrained:
+def open_weights(folder: Path, config: ModelConfig) -> HfCheckpoint:
     """The weights that go with the config in `folder`, which `fetch` gave."""
     if step_folder := step_folder_of(folder):
         return FromCheckpoint.open_step(step_folder, folder, config)
-    return Pretrained.open(folder, config)
+    return HfCheckpoint.open(folder, config)
 
 
 @dataclass(frozen=True)
-class FromCheckpoint(Pretrained):
+class FromCheckpoint(HfCheckpoint):
     """It has the names and dtypes of the checkpoint's export, but its values are not rounded."""
 
     saved: SavedModel = field(kw_only=True)
@@ -35,7 +35,7 @@ class FromCheckpoint(Pretrained):
         places, tensors = saved.description.places, saved.tensors_in()
         # Two names are known to hold the same values if they were trained as one.
         identities = {name: str(places.get(name, name)) for name in tensors}
-        described = Pretrained.of(model_folder, config, tensors, identities)
+        described = HfCheckpoint.of(model_folder, config, tensors, identities)
         described = replace(described, fingerprint=fingerprint_of_step(step_folder))
         if saved.description.lora or {*described.trained, *described.towers} - places.keys():
             saved.check_base()
@@ -43,7 +43,7 @@ class FromCheckpoint(Pretrained):
 
     def load_into(self, model: CausalLM) -> None:
         """Each rank reads only its own shards of the weights that the checkpoint has whole."""
-        held, description = model.held(), self.saved.description
+        held, description = model.local_shards(), self.saved.description
         places = {} if description.lora else description.places
         whole = {place.weight for name, place in self.trained.items() if places.get(name) == place}
         if whole:

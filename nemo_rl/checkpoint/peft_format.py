@@ -9,13 +9,13 @@ from safetensors.torch import save_file
 from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import family_of
-from nemo_rl.models.lora import Lora
+from nemo_rl.models.lora import LoraSpec
 
 CONFIG_FILE = "adapter_config.json"
 
 
 def write_adapter(
-    lora: Lora,
+    lora: LoraSpec,
     weights: Path,
     model_config: dict[str, object],
     base: str,

@@ -28,10 +28,10 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from nemo_rl.parallel.shards import Held
+from nemo_rl.parallel.shards import LocalShard
 
 
-class BoxSaver(DefaultSavePlanner):
+class ShardSavePlanner(DefaultSavePlanner):
     """Of the ranks that hold the same box, one writes it."""
 
     def __init__(self) -> None:
@@ -46,10 +46,10 @@ class BoxSaver(DefaultSavePlanner):
 
     def lookup_object(self, index: MetadataIndex) -> Any:
         value = self.state_dict[index.fqn]
-        return value.values if isinstance(value, Held) else value
+        return value.values if isinstance(value, LocalShard) else value
 
 
-class BoxLoader(DefaultLoadPlanner):
+class ShardLoadPlanner(DefaultLoadPlanner):
     def __init__(self) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
 
@@ -66,28 +66,28 @@ class BoxLoader(DefaultLoadPlanner):
         plan = create_default_local_load_plan(others, self.metadata)
         for name, box in boxes.items():
             stored: Any = self.metadata.state_dict_metadata[name]
-            if tuple(stored.size) != box.whole_shape:
-                raise ValueError(f"{name} has shape {tuple(stored.size)}, not {box.whole_shape}")
+            if tuple(stored.size) != box.full_shape:
+                raise ValueError(f"{name} has shape {tuple(stored.size)}, not {box.full_shape}")
             if box.values.numel():
                 plan.items += create_read_items_for_chunk_list(name, stored, [_chunk(box)])
         return plan
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
         value = self.state_dict[index.fqn]
-        tensor: torch.Tensor = value.values if isinstance(value, Held) else value
+        tensor: torch.Tensor = value.values if isinstance(value, LocalShard) else value
         return tensor
 
 
-def _apart(state: Mapping[str, Any]) -> tuple[dict[str, Held], dict[str, Any]]:
-    boxes = {name: value for name, value in state.items() if isinstance(value, Held)}
+def _apart(state: Mapping[str, Any]) -> tuple[dict[str, LocalShard], dict[str, Any]]:
+    boxes = {name: value for name, value in state.items() if isinstance(value, LocalShard)}
     return boxes, {name: value for name, value in state.items() if name not in boxes}
 
 
-def _chunk(box: Held) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(box.corner), box.values.shape)
+def _chunk(box: LocalShard) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(box.offset), box.values.shape)
 
 
-def _write_item(name: str, box: Held) -> WriteItem:
+def _write_item(name: str, box: LocalShard) -> WriteItem:
     properties = TensorProperties(dtype=box.values.dtype)
-    data = TensorWriteData(_chunk(box), properties, torch.Size(box.whole_shape))
-    return WriteItem(MetadataIndex(name, box.corner), WriteItemType.SHARD, tensor_data=data)
+    data = TensorWriteData(_chunk(box), properties, torch.Size(box.full_shape))
+    return WriteItem(MetadataIndex(name, box.offset), WriteItemType.SHARD, tensor_data=data)

@@ -138,13 +138,13 @@ class CheckpointStore:
                 "checkpointing.checkpoint_dir"
             ) from error
         with lock:
-            self.discard_drafts()
+            self.discard_staging_dirs()
             try:
                 yield self
             finally:
-                self.discard_drafts()
+                self.discard_staging_dirs()
 
-    def discard_drafts(self) -> None:
+    def discard_staging_dirs(self) -> None:
         for unfinished in self._numbered("tmp_step_").values():
             shutil.rmtree(unfinished, ignore_errors=True)  # A dying worker may still be writing.
 
@@ -152,7 +152,7 @@ class CheckpointStore:
         steps = self._numbered("step_")
         return steps[max(steps)] if steps else None
 
-    def draft(self, step: int) -> Path:
+    def staging_dir(self, step: int) -> Path:
         """The folder to write a checkpoint into. It does not count until it is published."""
         folder = self.folder / f"tmp_step_{step}"
         folder.mkdir()
@@ -160,9 +160,9 @@ class CheckpointStore:
 
     def publish(self, step: int) -> None:
         """The checkpoint is on the disk before it is named, and named before another goes."""
-        draft = self.folder / f"tmp_step_{step}"
-        flush_to_disk(*draft.rglob("*"), draft)
-        draft.rename(self.folder / f"step_{step}")
+        staging_dir = self.folder / f"tmp_step_{step}"
+        flush_to_disk(*staging_dir.rglob("*"), staging_dir)
+        staging_dir.rename(self.folder / f"step_{step}")
         flush_to_disk(self.folder)
         self._prune()
 

@@ -29,7 +29,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Probe:
+class NodeProbe:
     def __init__(self) -> None:
         self._held: list[socket.socket] = []
 

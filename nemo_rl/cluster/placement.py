@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 
 from nemo_rl.cluster.actors import Actor, results
-from nemo_rl.cluster.node import Node, Probe
+from nemo_rl.cluster.node import Node, NodeProbe
 from nemo_rl.cluster.runtime import cluster_address, ray, running_ray
 from nemo_rl.config.run import ClusterConfig
 from nemo_rl.errors import UserError
@@ -131,12 +131,14 @@ class Cluster:
         self._config, self._scratch = config, scratch
         self._reservation = _reserve(config, device_type)
         gpus = _bundle(config, device_type).get("GPU", 0)
-        self.probes: list[Actor[Probe]] = [
-            Actor(f"node {it}", Probe.__module__, num_gpus=gpus, scheduling_strategy=self._on(it))
+        self.probes: list[Actor[NodeProbe]] = [
+            Actor(
+                f"node {it}", NodeProbe.__module__, num_gpus=gpus, scheduling_strategy=self._on(it)
+            )
             for it in range(config.num_nodes)
         ]
-        results([probe.build(Probe) for probe in self.probes])
-        self.nodes: list[Node] = results([probe.call(Probe.describe) for probe in self.probes])
+        results([probe.build(NodeProbe) for probe in self.probes])
+        self.nodes: list[Node] = results([probe.call(NodeProbe.describe) for probe in self.probes])
 
     def spawn(
         self,
@@ -177,7 +179,7 @@ class Cluster:
         if not cluster_address():
             # Unlike a TCP store, a file opens no port and looks up no name.
             return (self._scratch / uuid.uuid4().hex).as_uri()
-        port = self.probes[node].call(Probe.hold_port).result()
+        port = self.probes[node].call(NodeProbe.hold_port).result()
         return f"tcp://{self.nodes[node].address}:{port}"
 
     def _threads_per_device(self, node: int) -> int:

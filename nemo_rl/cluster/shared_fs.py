@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path
 
 from nemo_rl.cluster.actors import results
-from nemo_rl.cluster.node import Probe
+from nemo_rl.cluster.node import NodeProbe
 from nemo_rl.cluster.placement import Cluster
 from nemo_rl.cluster.runtime import cluster_address, ray
 from nemo_rl.errors import UserError
@@ -24,8 +24,8 @@ def check_shared(cluster: Cluster, model: Path, tokenizer: Path, checkpoints: Pa
 
 
 def _check_readable(cluster: Cluster, folder: Path, key: str) -> None:
-    files = Probe().readable(sorted(folder.iterdir()))
-    found = results([probe.call(Probe.readable, files) for probe in cluster.probes])
+    files = NodeProbe().readable(sorted(folder.iterdir()))
+    found = results([probe.call(NodeProbe.readable, files) for probe in cluster.probes])
     for node, readable in zip(cluster.nodes, found, strict=True):
         if missing := [file for file in files if file not in readable]:
             raise UserError(
@@ -47,7 +47,7 @@ def _check_writable(cluster: Cluster, folder: Path) -> None:
     trial = folder / f".shared_{uuid.uuid4().hex}"
     trial.mkdir()
     try:
-        reasons = results([probe.call(Probe.cannot_write, trial) for probe in cluster.probes])
+        reasons = results([probe.call(NodeProbe.cannot_write, trial) for probe in cluster.probes])
     finally:
         shutil.rmtree(trial, ignore_errors=True)
     for node, reason in zip(cluster.nodes, reasons, strict=True):

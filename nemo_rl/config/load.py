@@ -29,9 +29,9 @@ from nemo_rl.redaction import (
     Key,
     ends_in_secret,
     entries,
-    hide_assignments,
     holds_secret,
     is_hidden,
+    redact_assignments,
     remember_resolved,
     remember_secrets,
     without_secrets,
@@ -87,7 +87,7 @@ def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
         # A space may have cut a secret from its name, and a later error would quote the rest.
         if ends_in_secret(previous) and not _OVERRIDE.match(override):
             raise UserError(
-                f"cannot read the override after {hide_assignments(previous)!r}; write key=value "
+                f"cannot read the override after {redact_assignments(previous)!r}; write key=value "
                 f"or ~key, with no space, for a key in {', '.join(_SECTIONS)}"
             )
         layers.add_override(override)
@@ -96,7 +96,7 @@ def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
     for key, value in entries(layers.tree):
         if any(holds_secret(part) for part in key if ":" in part or "=" in part):
             raise UserError(
-                f"YAML reads {hide_assignments('.'.join(key))!r} in {layers.origin(key)} as a "
+                f"YAML reads {redact_assignments('.'.join(key))!r} in {layers.origin(key)} as a "
                 "key; write a colon and a space between a name and its value"
             )
         if isinstance(value, str) and HIDDEN in value:
@@ -200,5 +200,5 @@ def _explain(problem: ErrorDetails, layers: Layers, kind: type[Config]) -> str:
     may_be_secret = problem["type"] == "dict_type" and isinstance(given, str | list)
     shown = HIDDEN if may_be_secret or is_hidden(place, given) else without_secrets(given, place)
     value = yaml.safe_dump(shown, default_flow_style=True).removesuffix("...\n").strip()
-    value = hide_assignments(value)
+    value = redact_assignments(value)
     return f"{name}={value} in {layers.origin(key)}: {message}"

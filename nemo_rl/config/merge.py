@@ -10,7 +10,7 @@ from typing import Any
 from nemo_rl.config.yaml_text import parse_file, parse_value
 from nemo_rl.errors import UserError
 from nemo_rl.files import locate
-from nemo_rl.redaction import Key, hide_assignments
+from nemo_rl.redaction import Key, redact_assignments
 
 Tree = dict[str, Any]
 
@@ -40,7 +40,7 @@ class Layers:
         """Apply `a.b=1`, `+a.b=1`, `++a.b=1` or `~a.b`. A number in the key indexes a list."""
         name, equals, text = override.partition("=")
         key = tuple(part.strip() for part in name.lstrip("+~").split("."))
-        shown = repr(hide_assignments(override))
+        shown = repr(redact_assignments(override))
         if not all(key) or not (equals or name.startswith("~")):
             raise UserError(f"cannot read the override {shown}; write key=value or ~key")
         node: Any = self.tree
@@ -85,7 +85,7 @@ def _slot(node: Any, part: str, shown: str) -> Any:
         return int(part)
     is_list = isinstance(node, list)
     found = f"a list of {len(node)}; pick an entry by number" if is_list else "a single value"
-    raise UserError(f"cannot apply {shown}: {hide_assignments(part)!r} is looked up in {found}")
+    raise UserError(f"cannot apply {shown}: {redact_assignments(part)!r} is looked up in {found}")
 
 
 def _lineage(path: Path, heirs: list[str], parsed: dict[str, Tree]) -> Iterator[tuple[Path, Tree]]:

@@ -11,7 +11,7 @@ from nemo_rl.parallel.layout import Layout
 
 def check_groups(layout: Layout, shares: Collection[int], per_node: int) -> None:
     """`shares` is the number of the policy's devices on each of its nodes, out of `per_node`."""
-    tp, row = layout.tensor_parallel_size, layout.ranks_per_row
+    tp, row = layout.tensor_parallel_size, layout.cp_tp_size
     if len(shares) == 1 or sum(shares) % row:
         return  # The second is for `check_layout` to refuse.
     if tp > per_node:
@@ -33,7 +33,7 @@ def check_groups(layout: Layout, shares: Collection[int], per_node: int) -> None
 
 def crossing_notice(layout: Layout, ranks: int, per_node: int) -> str | None:
     """For a layout that `check_groups` accepts."""
-    if layout.ranks_per_row <= per_node or ranks % layout.ranks_per_row:
+    if layout.cp_tp_size <= per_node or ranks % layout.cp_tp_size:
         return None
     return (
         f"Groups of {_stated(layout)} are wider than a node of {per_node} devices, so context "

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_rl.config.interpolation import MAX_VALUES
 from nemo_rl.errors import UserError
 from nemo_rl.files import open_text
-from nemo_rl.redaction import HIDDEN, hide_assignments, holds_secret
+from nemo_rl.redaction import HIDDEN, holds_secret, redact_assignments
 
 _MAX_CHARACTERS = 1_000_000
 _MAX_NESTING = 32
@@ -34,7 +34,7 @@ def parse_file(path: Path) -> dict[str, Any]:
         with open_text(path, context=0) as file:
             text = file.read(_MAX_CHARACTERS + 1)
     except UserError as error:  # The path may be a misplaced override, or a URL.
-        raise UserError(hide_assignments(str(error))) from None
+        raise UserError(redact_assignments(str(error))) from None
     if len(text) > _MAX_CHARACTERS:
         raise UserError(f"{path} is longer than the {_MAX_CHARACTERS:,} characters of a config")
     stream, lines = io.StringIO(text), [*text.splitlines(), "", ""]  # The parser may mark the end.
@@ -55,7 +55,7 @@ def parse_file(path: Path) -> dict[str, Any]:
 def parse_value(text: str, override: str) -> Any:
     if _ODD_BASE.fullmatch(text):
         return text  # Such as a DD:HH:MM:SS duration. A shell would take away any quotes.
-    shown, secret = repr(hide_assignments(override)), holds_secret(override)
+    shown, secret = repr(redact_assignments(override)), holds_secret(override)
     try:
         _check(io.StringIO(text), lambda _: shown, secret)
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
@@ -141,4 +141,4 @@ def _complaint(error: Exception, secret: bool) -> str:
         error.problem = _QUOTED.sub(HIDDEN, error.problem) if error.problem else None
         return str(error)
     key = getattr(error, "full_key", None)
-    return _QUOTED.sub(HIDDEN, str(error)) + (f", in {hide_assignments(key)}" if key else "")
+    return _QUOTED.sub(HIDDEN, str(error)) + (f", in {redact_assignments(key)}" if key else "")

@@ -12,15 +12,15 @@ from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.chat.assistant_spans import Conversation
 from nemo_rl.data.chat.columns import Columns, as_bytes
 from nemo_rl.data.chat.messages import standardized
-from nemo_rl.data.chat.prompt_template import Framing
+from nemo_rl.data.chat.prompt_template import PromptTemplate
 from nemo_rl.data.chat.template import read_variables
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.chat.tools import read_tools
 from nemo_rl.data.images.attachments import attached, detached
 from nemo_rl.data.images.content_parts import images_in, with_tags, without_images
 from nemo_rl.data.images.files import ImageFile
-from nemo_rl.data.images.processor import Shown
-from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.data.images.processor import ExpandedText
+from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.row_cache import Stored
 from nemo_rl.data.sources.source import Outcome
 from nemo_rl.data.sources.splits import read_splits
@@ -56,22 +56,22 @@ class PromptLimits:
 class _Rendered:
     text: str
     last_question: str
-    shown: Shown | None
+    shown: ExpandedText | None
     notices: tuple[str, ...]
     literals: list[int]
     """Where `text` spells a control token that must stay text."""
 
 
 def load_prompts(
-    config: DataConfig, chat: Chat, limits: PromptLimits
-) -> tuple[Selection[Prompt], Selection[Prompt]]:
+    config: DataConfig, chat: ChatTokenizer, limits: PromptLimits
+) -> tuple[Dataset[Prompt], Dataset[Prompt]]:
     """For training, and for validation."""
     return read_splits(config, lambda source: _PromptReader(source, chat, limits))
 
 
 class _PromptReader:
-    def __init__(self, source: SourceConfig, chat: Chat, limits: PromptLimits) -> None:
-        self.columns, self._framing = Columns(source), Framing(source)
+    def __init__(self, source: SourceConfig, chat: ChatTokenizer, limits: PromptLimits) -> None:
+        self.columns, self._framing = Columns(source), PromptTemplate(source)
         self._env_name, self._needs_text = source.environment, source.needs_text
         self._chat, self._limits = chat, limits
 
@@ -103,7 +103,7 @@ class _PromptReader:
         files, _ = detached(content[2:])
         return sum(file.size_on_disk for file in files)
 
-    def tokenise(self, rows: list[Stored]) -> list[Outcome[Prompt]]:
+    def tokenize(self, rows: list[Stored]) -> list[Outcome[Prompt]]:
         rendered = [self._rendered(content, where) for where, content in rows]
         encoded = self._chat.encode(
             [row.text for row in rendered], [row.literals for row in rendered]

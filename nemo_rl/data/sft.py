@@ -14,9 +14,9 @@ from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat.assistant_spans import Conversation, Span
 from nemo_rl.data.chat.columns import Columns, as_bytes, check_text
 from nemo_rl.data.chat.messages import Messages, carries_loss, standardized
-from nemo_rl.data.chat.prompt_template import Framing
+from nemo_rl.data.chat.prompt_template import PromptTemplate
 from nemo_rl.data.chat.template import read_variables
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.chat.tools import read_tools
 from nemo_rl.data.images.attachments import attached, detached
 from nemo_rl.data.images.content_parts import (
@@ -26,8 +26,8 @@ from nemo_rl.data.images.content_parts import (
     without_images,
 )
 from nemo_rl.data.images.files import ImageFile
-from nemo_rl.data.images.processor import Shown
-from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.data.images.processor import ExpandedText
+from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.row_cache import Stored
 from nemo_rl.data.sources.source import Outcome
 from nemo_rl.data.sources.splits import read_splits
@@ -51,7 +51,7 @@ class _Text:
     text: str
     spans: list[Span]
     """The characters that carry loss."""
-    shown: Shown | None = None
+    shown: ExpandedText | None = None
     notices: tuple[str, ...] = ()
     literals: Sequence[int] = ()
     """Where `text` spells a control token that must stay text."""
@@ -68,15 +68,17 @@ def to_batch(examples: Sequence[Example]) -> Batch:
 
 
 def load_examples(
-    config: SFTRun, chat: Chat, vocab_size: int
-) -> tuple[Selection[Example], Selection[Example]]:
+    config: SFTRun, chat: ChatTokenizer, vocab_size: int
+) -> tuple[Dataset[Example], Dataset[Example]]:
     """For training, and for validation."""
     return read_splits(config.data, lambda source: _ExampleReader(source, config, chat, vocab_size))
 
 
 class _ExampleReader:
-    def __init__(self, source: SourceConfig, config: SFTRun, chat: Chat, vocab_size: int) -> None:
-        self.columns, self._framing = Columns(source), Framing(source)
+    def __init__(
+        self, source: SourceConfig, config: SFTRun, chat: ChatTokenizer, vocab_size: int
+    ) -> None:
+        self.columns, self._framing = Columns(source), PromptTemplate(source)
         self._source, self._config, self._chat, self._vocab_size = source, config, chat, vocab_size
         longest = config.policy.max_total_sequence_length
         self._longest = min(longest, config.data.max_input_seq_length or longest)
@@ -119,7 +121,7 @@ class _ExampleReader:
         files, _ = detached(content[3:])
         return sum(file.size_on_disk for file in files)
 
-    def tokenise(self, rows: list[Stored]) -> list[Outcome[Example]]:
+    def tokenize(self, rows: list[Stored]) -> list[Outcome[Example]]:
         rendered = [(where, self._rendered(content, where)) for where, content in rows]
         texts = [it.text for _, it in rendered if isinstance(it, _Text)]
         encoded, outcomes = self._chat.encode_with_ends(texts), []
@@ -216,7 +218,9 @@ def _notices(messages: Messages, first_reply: int) -> tuple[str, ...]:
     return tuple(notices)
 
 
-def _masked(row: _Text, ids: list[int], ends: np.ndarray, config: SFTRun, chat: Chat) -> Example:
+def _masked(
+    row: _Text, ids: list[int], ends: np.ndarray, config: SFTRun, chat: ChatTokenizer
+) -> Example:
     """A token carries loss if its last character does."""
     spans = row.spans or [(0, 0)]
     mask = np.any([(start < ends) & (ends <= end) for start, end in spans], axis=0).tolist()

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from nemo_rl.data.sft import Example
-from nemo_rl.data.sources.sampler import Position, RowStream, Step
+from nemo_rl.data.sources.sampler import Position, RowSampler, Step
 from nemo_rl.errors import UserError
 
 _ROWS_AT_ONCE = 64
@@ -31,7 +31,7 @@ def first_samples(rows: Iterable[Example], length: int, count: int | None) -> li
 
 
 @dataclass
-class JoinedStream(RowStream[Example]):
+class PackedTextSampler(RowSampler[Example]):
     """A step is `per_step` samples: `length` tokens of documents, or one row of another kind.
 
     The `carried` tokens are the end of the documents before `drawn`, which a resumed run reads

@@ -12,21 +12,21 @@ from nemo_rl.batch.batch import Batch
 from nemo_rl.cluster.actors import ActorFailed, results
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.policy import RouterReplayConfig
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.diagnostics.diagnosis import Diagnosis, diagnose, kl_error, wrong_weights
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine
 from nemo_rl.generation.generator import Generator
 from nemo_rl.generation.settings import reports_experts, training_sampling
-from nemo_rl.hf.disk_weights import AsSent
+from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.rollouts.collector import PROBING, Collector, Order
+from nemo_rl.rollouts.collector import PROBING, Collector, RolloutRequest
 from nemo_rl.rollouts.types import Rollout, to_batch
 from nemo_rl.rollouts.weight_sync import IncompleteSync
 from nemo_rl.run.launch import cluster_for
-from nemo_rl.run.preflight import Inputs
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.preflight import RunInputs
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 
@@ -37,14 +37,14 @@ _WORST, _CONTEXT = 8, 8
 def run_doctor(config: GRPORun) -> None:
     """Prints a report, and raises `RunStopped` unless the cause is rounding."""
     inputs, engine = read_grpo_inputs(config)
-    config, model = inputs.config, inputs.source.config
+    config, model = inputs.config, inputs.base_model.config
     has_own_kernel = "moe_backend" in config.policy.generation.vllm_kwargs  # It may not report.
     if reports_experts(engine.backend, inputs.device_type) and not has_own_kernel:
         engine = replace(engine, routed_layers=model.routed_layers)
     replay = RouterReplayConfig(enabled=bool(engine.routed_layers))
     replaying = config.policy.model_copy(update={"router_replay": replay})
     started = replace(inputs, config=config.model_copy(update={"policy": replaying}))
-    progress = Progress(inputs, None, time.monotonic())
+    progress = TrainState(inputs, None, time.monotonic())
     try:
         with cluster_for(inputs, checkpoints=None) as cluster:
             policy, collector = start_policy_and_collector(engine, started, cluster, progress)
@@ -61,13 +61,18 @@ def run_doctor(config: GRPORun) -> None:
 
 
 def _examine(
-    inputs: Inputs[GRPORun, Prompt], policy: Policy, collector: Collector, drawn: Sequence[Prompt]
+    inputs: RunInputs[GRPORun, Prompt],
+    policy: Policy,
+    collector: Collector,
+    drawn: Sequence[Prompt],
 ) -> Diagnosis:
     config, generator = inputs.config, collector.generator
     sampling = training_sampling(config.policy.generation)
     prompts = [drawn[it % len(drawn)] for it in range(max(_PROMPTS, len(generator)))]
-    order = Order(prompts, _SAMPLES, sampling, (config.grpo.seed, PROBING), only_tokens=_TOKENS)
-    files = AsSent.of(inputs.source, config.policy.precision)
+    order = RolloutRequest(
+        prompts, _SAMPLES, sampling, (config.grpo.seed, PROBING), only_tokens=_TOKENS
+    )
+    files = DiskWeights.of(inputs.base_model, config.policy.precision)
     with collector.generating(Timer()):
         synced = results(generator.on_all(Engine.checksums))
         _load(generator, files)
@@ -91,7 +96,7 @@ def _examine(
     return diagnose(logprobs, batch, sampling, error, _coarsest_precision(config))
 
 
-def _load(generator: Generator, weights: AsSent) -> None:
+def _load(generator: Generator, weights: DiskWeights) -> None:
     results(generator.on_all(Engine.begin_update))
     results(generator.on_all(Engine.update, weights))
     results(generator.on_all(Engine.finish_update))
@@ -105,7 +110,9 @@ def _coarsest_precision(config: GRPORun) -> str:
     return next(it for it in ("fp8", "bfloat16", "float32") if it in used)
 
 
-def _worst_tokens(rollouts: Sequence[Rollout], batch: Batch, trainer: Tensor, chat: Chat) -> str:
+def _worst_tokens(
+    rollouts: Sequence[Rollout], batch: Batch, trainer: Tensor, chat: ChatTokenizer
+) -> str:
     generator = batch.generation_logprobs
     assert generator is not None
     places = batch.loss_mask.nonzero()[:, 0].tolist()

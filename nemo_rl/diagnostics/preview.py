@@ -12,7 +12,7 @@ from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.sft import load_examples
 from nemo_rl.data.text_packing import first_samples
@@ -68,7 +68,7 @@ def preview(config: Config, count: int) -> list[PreviewRow]:
 
 
 def _decoded(
-    chat: Chat, tokens: np.ndarray, loss_mask: np.ndarray, answer: Any = None
+    chat: ChatTokenizer, tokens: np.ndarray, loss_mask: np.ndarray, answer: Any = None
 ) -> PreviewRow:
     def decode(ids: Sequence[int]) -> str:
         text: str = chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

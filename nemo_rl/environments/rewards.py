@@ -19,7 +19,7 @@ from nemo_rl.data.chat.reasoning import after_reasoning
 from nemo_rl.environments.math.notation import ascii_symbols, without_digit_groups
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
-from nemo_rl.redaction import hide
+from nemo_rl.redaction import redact
 
 Reward = Callable[[str, str, Any], float]
 
@@ -35,7 +35,7 @@ def excerpt(text: str) -> str:
     """
     if len(text) <= _LONGEST_EXCERPT:
         return text
-    start = hide(text[: _LONGEST_EXCERPT + _LONGEST_SECRET])[:_LONGEST_EXCERPT]
+    start = redact(text[: _LONGEST_EXCERPT + _LONGEST_SECRET])[:_LONGEST_EXCERPT]
     return f"{start.rpartition(' ')[0]} ... ({len(text):,} characters)".lstrip()
 
 

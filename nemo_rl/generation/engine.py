@@ -10,18 +10,18 @@ import numpy as np
 
 from nemo_rl.batch.packing import Image
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.hf.disk_weights import AsSent
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.disk_weights import DiskWeights
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.sampling import Sampling
-from nemo_rl.weight_sync.transports import Link, Parcel
+from nemo_rl.weight_sync.transports import BucketHandle, ReceiverConfig
 
 
 @dataclass(frozen=True)
-class Tenancy:
+class EngineAllocation:
     """How engines occupy each device that generates."""
 
     engines: int = 1
-    share: float = 1.0
+    memory_fraction: float = 1.0
     """Of a GPU's memory, for all of them while they are awake."""
     sleeps: bool = False
     """Whether they give that up while the policy trains."""
@@ -35,11 +35,11 @@ class Tenancy:
 class EngineSpec:
     backend: str
     policy: PolicyConfig
-    source: Pretrained
+    base_model: HfCheckpoint
     tokenizer_folder: Path
     stop_token_ids: list[int]
     device_type: str
-    tenancy: Tenancy = Tenancy()
+    allocation: EngineAllocation = EngineAllocation()
     interleaves: bool = False
     """Whether requests or weights may come while others are being served."""
     routed_layers: Sequence[int] = ()
@@ -47,11 +47,11 @@ class EngineSpec:
 
     @property
     def expert_dtype(self) -> type[np.integer]:
-        return np.uint8 if self.source.config.dimensions.experts <= 256 else np.int16
+        return np.uint8 if self.base_model.config.dimensions.experts <= 256 else np.int16
 
     @property
     def takes_images(self) -> bool:
-        return self.source.config.tower != "absent"
+        return self.base_model.config.tower != "absent"
 
     @property
     def module(self) -> str:
@@ -107,11 +107,11 @@ class Engine(Protocol):
     def collect(self, seconds: float) -> list[Group]:
         """Work until at least one group has finished, or for `seconds`, but one step at least."""
 
-    def connect(self, link: Link) -> None: ...
+    def connect(self, receiver_config: ReceiverConfig) -> None: ...
 
     def begin_update(self) -> None: ...
 
-    def update(self, weights: Parcel | AsSent) -> None: ...
+    def update(self, weights: BucketHandle | DiskWeights) -> None: ...
 
     def finish_update(self) -> list[str]:
         """Drop all that was cached under the old weights, and name any that were not replaced.

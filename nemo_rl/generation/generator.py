@@ -15,7 +15,7 @@ from nemo_rl.cluster.actors import Actor, Pending
 from nemo_rl.cluster.placement import Cluster
 from nemo_rl.config.schema import Device
 from nemo_rl.generation.engine import Engine, EngineSpec, Group, Request, Response, start_engine
-from nemo_rl.weight_sync.transports import Broadcast, Link
+from nemo_rl.weight_sync.transports import Broadcast, ReceiverConfig
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,8 +41,8 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
 class Generator:
     def __init__(self, cluster: Cluster, spec: EngineSpec, devices: Sequence[Device]) -> None:
         self.spec = spec
-        self.receivers = len(devices) * spec.tenancy.engines
-        places = [*devices[:: spec.devices_per_replica]] * spec.tenancy.engines
+        self.receivers = len(devices) * spec.allocation.engines
+        places = [*devices[:: spec.devices_per_replica]] * spec.allocation.engines
         self._replicas: list[Actor[Engine]] = [
             cluster.spawn(
                 f"generator {replica}",
@@ -65,9 +65,11 @@ class Generator:
         return [replica.build(start_engine, self.spec) for replica in self._replicas]
 
     def connect(self, broadcast: Broadcast | None) -> list[Pending[None]]:
-        width, places = self.spec.devices_per_replica, len(self) // self.spec.tenancy.engines
+        width, places = self.spec.devices_per_replica, len(self) // self.spec.allocation.engines
         return [
-            replica.call(Engine.connect, Link(broadcast, 1 + number * width, number // places))
+            replica.call(
+                Engine.connect, ReceiverConfig(broadcast, 1 + number * width, number // places)
+            )
             for number, replica in enumerate(self._replicas)
         ]
 

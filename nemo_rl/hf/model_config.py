@@ -16,9 +16,9 @@ from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import FAMILIES, family_of, tower_of
 from nemo_rl.models.family import Family
-from nemo_rl.models.generic import obstacle, uneven_layers
+from nemo_rl.models.generic import uneven_layers, unsupported_reason
 from nemo_rl.models.layers.vision import TowerUse
-from nemo_rl.models.lora import Lora
+from nemo_rl.models.lora import LoraSpec
 from nemo_rl.models.lora_targets import adapted_layers
 from nemo_rl.parallel.layout import Dimensions
 
@@ -36,7 +36,7 @@ class ModelConfig:
     dimensions: Dimensions
     costs: Costs
     tower: TowerUse = "absent"
-    lora: Lora | None = None
+    lora: LoraSpec | None = None
 
     @property
     def family(self) -> Family:
@@ -70,7 +70,7 @@ class ModelConfig:
             return self
         model = CausalLM(self.parsed)
         layers = adapted_layers(model, config.target_modules, config.exclude_modules)
-        return replace(self, lora=Lora(layers, config.dim, config.alpha, config.dropout, seed))
+        return replace(self, lora=LoraSpec(layers, config.dim, config.alpha, config.dropout, seed))
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":
@@ -112,7 +112,7 @@ def _check_supported(config: PreTrainedConfig, name: str) -> None:
         for key in family.refused:
             if value := getattr(config.get_text_config(), key, None):
                 raise UserError(f"{name} sets {key}={value}, which is not supported")
-    elif reason := obstacle(config):
+    elif reason := unsupported_reason(config):
         raise UserError(
             f"{name} is a {config.model_type} model, which is not supported: {reason}. The "
             f"supported types are {', '.join(FAMILIES)}, and others with plain attention"

@@ -11,7 +11,7 @@ from nemo_rl.models.layers.experts import Experts
 
 
 @dataclass(frozen=True)
-class Place:
+class WeightSlice:
     """Where a stored tensor of `shape` lies in the model: all of a weight, or an expert's part."""
 
     weight: str
@@ -33,34 +33,34 @@ class Place:
         return whole[self.expert, self.first_row : self.first_row + self.shape[0]]
 
 
-def places(model: CausalLM, prefixes: Prefixes, fused: bool) -> dict[str, Place]:
+def places(model: CausalLM, prefixes: Prefixes, fused: bool) -> dict[str, WeightSlice]:
     """Each weight of a text model that is not yet split, once, in one way of naming them."""
     return dict(_places(model, prefixes, fused))
 
 
-def tower_places(model: CausalLM) -> dict[str, Place]:
+def tower_places(model: CausalLM) -> dict[str, WeightSlice]:
     """Under every name that a file may use."""
     if model.tower is None:
         return {}
     return {
-        prefix + name: Place(f"tower.{path}.{name}", tuple(weight.shape))
+        prefix + name: WeightSlice(f"tower.{path}.{name}", tuple(weight.shape))
         for prefix, path in model.family.towers.items()
         for name, weight in model.tower.get_submodule(path).state_dict().items()
     }
 
 
-def sent_tower_places(model: CausalLM) -> dict[str, Place]:
+def engine_tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:
     """Each once, under the first of its names, which is the one that vLLM reads."""
     first_names = {place: name for name, place in reversed(tower_places(model).items())}
     return {name: place for place, name in first_names.items()}
 
 
-def sent_places(model: CausalLM) -> dict[str, Place]:
+def engine_name_map(model: CausalLM) -> dict[str, WeightSlice]:
     """As a generator is sent them. vLLM drops some of the other forms without an error."""
     return places(model, model.family.prefixes[0], model.family.sends_fused_experts)
 
 
-def known_places(model: CausalLM) -> dict[str, Place]:
+def known_places(model: CausalLM) -> dict[str, WeightSlice]:
     """Under every name that a file may use, a tied head's included."""
     known = tower_places(model)
     for prefixes in model.family.prefixes:
@@ -72,7 +72,7 @@ def known_places(model: CausalLM) -> dict[str, Place]:
     return known
 
 
-def _places(model: CausalLM, prefixes: Prefixes, fused: bool) -> Iterator[tuple[str, Place]]:
+def _places(model: CausalLM, prefixes: Prefixes, fused: bool) -> Iterator[tuple[str, WeightSlice]]:
     for name, weight in model.state_dict().items():
         root, _, rest = name.partition(".")
         if root == "tower":
@@ -81,11 +81,11 @@ def _places(model: CausalLM, prefixes: Prefixes, fused: bool) -> Iterator[tuple[
         path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)
         if fused or not isinstance(owner, Experts):
-            yield stored, Place(name, tuple(weight.shape))
+            yield stored, WeightSlice(name, tuple(weight.shape))
             continue
         parts, experts = owner.parts[attribute], stored.removesuffix(attribute)
         shape = (weight.shape[1] // len(parts), weight.shape[2])
         for expert in range(len(weight)):
             for number, part in enumerate(parts):
-                place = Place(name, shape, expert, number * shape[0])
+                place = WeightSlice(name, shape, expert, number * shape[0])
                 yield f"{experts}{expert}.{part}.weight", place

@@ -14,7 +14,13 @@ from safetensors import SafetensorError, safe_open
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.name_mapping import Place, known_places, places, sent_places, sent_tower_places
+from nemo_rl.hf.name_mapping import (
+    WeightSlice,
+    engine_name_map,
+    engine_tower_name_map,
+    known_places,
+    places,
+)
 from nemo_rl.models.causal_lm import CausalLM
 
 WEIGHTS_FILE = "model.safetensors"
@@ -37,23 +43,23 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class HfCheckpoint:
     folder: Path
     config: ModelConfig
     tensors: dict[str, StoredTensor]
     fingerprint: str
     """Tells models apart wherever they are stored: a hash of each tensor's name and first row."""
-    trained: dict[str, Place]
+    trained: dict[str, WeightSlice]
     """Those of `tensors` that the model holds."""
     towers: list[str]
     """Those of a tower that the model does not hold, and that a generator may."""
-    sent: dict[str, Place]
+    engine_names: dict[str, WeightSlice]
     """The model's weights, as a generator is sent them."""
     settings: dict[str, bytes]
     """The small files that go with the config. They are read now, as the folder may not last."""
 
     @classmethod
-    def open(cls, folder: Path, config: ModelConfig) -> "Pretrained":
+    def open(cls, folder: Path, config: ModelConfig) -> "HfCheckpoint":
         """Read the headers in `folder`, and check that they hold every parameter of `config`."""
         return cls.of(folder, config, *_read_headers(folder))
 
@@ -69,11 +75,13 @@ class Pretrained:
         trained = {name: place for name, place in known_places(model).items() if name in tensors}
         prefixes = tuple(model.family.towers)
         towers = [name for name in tensors if name.startswith(prefixes) and model.tower is None]
-        sent = sent_places(model) | sent_tower_places(model)
+        engine_names = engine_name_map(model) | engine_tower_name_map(model)
         present = (name for name in _SETTINGS if (folder / name).is_file())
         settings = {name: (folder / name).read_bytes() for name in present}
         fingerprint = _fingerprint(first_rows)
-        pretrained = cls(folder, config, tensors, fingerprint, trained, towers, sent, settings)
+        pretrained = cls(
+            folder, config, tensors, fingerprint, trained, towers, engine_names, settings
+        )
         pretrained._check_unquantized()
         pretrained._check_complete(model)
         pretrained._check_fit(model, first_rows)
@@ -91,7 +99,7 @@ class Pretrained:
 
     def load_into(self, model: CausalLM) -> None:
         """Fill a parallelized `model`, reading only this rank's part of each tensor."""
-        held = model.held()
+        held = model.local_shards()
         with self._readers(self.trained) as readers:
             for name, place in self.trained.items():
                 if overlap := held[place.weight].overlap(*place.box):
@@ -141,7 +149,7 @@ class Pretrained:
         fused = all(place.expert is None for place in found)
         namings = (places(model, prefixes, fused) for prefixes in model.family.prefixes)
         naming = max(namings, key=lambda names: len(names.keys() & self.tensors.keys()))
-        naming |= sent_tower_places(model)
+        naming |= engine_tower_name_map(model)
         if missing := [n for n, it in naming.items() if it not in found and it.weight not in whole]:
             raise UserError(
                 f"{self.folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
@@ -153,7 +161,7 @@ class Pretrained:
         for name in sorted(self.tensors.keys() - self.trained.keys() - set(self.towers)):
             if name.startswith(bodies) and not name.endswith("inv_freq"):
                 raise UserError(f"the config of {self.folder} has no place for its tensor {name}")
-        first_names: dict[Place, str] = {}
+        first_names: dict[WeightSlice, str] = {}
         for name, place in self.trained.items():
             if self.tensors[name].shape != list(place.shape):
                 raise UserError(

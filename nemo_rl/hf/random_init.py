@@ -16,8 +16,8 @@ from transformers.models.auto import modeling_auto
 
 from nemo_rl.hf.initialization import Initial, initial_weights
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.name_mapping import sent_places
-from nemo_rl.hf.pretrained import WEIGHTS_FILE, Pretrained, StoredTensor
+from nemo_rl.hf.name_mapping import engine_name_map
+from nemo_rl.hf.pretrained import WEIGHTS_FILE, HfCheckpoint, StoredTensor
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
 
@@ -26,7 +26,7 @@ _FROZEN_FOLDER = "frozen"
 
 
 @dataclass(frozen=True)
-class Untrained(Pretrained):
+class RandomInitCheckpoint(HfCheckpoint):
     """`folder` holds only a config. The weights are a function of that and of `seed`."""
 
     seed: int = 0
@@ -37,7 +37,7 @@ class Untrained(Pretrained):
     def draw(cls, folder: Path, config: ModelConfig, seed: int) -> Self:
         model = CausalLM(config.parsed)
         text, towers = initial_weights(config.parsed, seed)
-        places = sent_places(model)
+        places = engine_name_map(model)
         initial = {name: replace(text[it.weight], shape=it.shape) for name, it in places.items()}
         initial |= towers
 

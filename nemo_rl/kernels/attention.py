@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl.kernels.compiling import let_vary
+from nemo_rl.kernels.compiling import mark_dynamic
 from nemo_rl.kernels.flash import flash_attention
-from nemo_rl.kernels.selection import is_fast
+from nemo_rl.kernels.selection import has_fast_kernels
 
 _QUERY_CHUNK = 2048
 
@@ -17,7 +17,7 @@ class Segments:
     """Which keys each query of a packed row may see.
 
     A segment's keys end with its own tokens. It has more keys than queries when it continues a
-    prompt that an earlier segment computed. Like `RowView`, this cannot be a dataclass.
+    prompt that an earlier segment computed. Like `PackedMetadata`, this cannot be a dataclass.
     """
 
     def __init__(
@@ -33,12 +33,12 @@ class Segments:
         self.query_lengths, self.key_lengths = query_lengths, key_lengths
         self.key_index = key_index
         """[keys] The place in the row of each segment's keys."""
-        self.query_bounds, self.key_bounds = (
+        self.cu_seqlens_q, self.cu_seqlens_k = (
             torch.tensor([0, *accumulate(lengths)]).int().to(key_index.device, non_blocking=True)
             for lengths in (query_lengths, key_lengths)
         )
         self.longest = torch.tensor([max(query_lengths), max(key_lengths)], device="cpu")
-        let_vary([key_index, self.query_bounds, self.key_bounds], 0)
+        mark_dynamic([key_index, self.cu_seqlens_q, self.cu_seqlens_k], 0)
 
 
 def packed_attention(
@@ -49,10 +49,10 @@ def packed_attention(
     A query sees the last `window` keys of its segment up to itself, or all of them. Unless the
     segments are causal, it also sees all that follow.
     """
-    if not is_fast(query.device, query.dtype):
+    if not has_fast_kernels(query.device, query.dtype):
         return _reference(query, key, value, segments, scale, window)
     states = query.contiguous(), key.contiguous(), value.contiguous()
-    layout = segments.query_bounds, segments.key_bounds, segments.key_index, segments.longest
+    layout = segments.cu_seqlens_q, segments.cu_seqlens_k, segments.key_index, segments.longest
     output: Tensor = flash_attention(*states, *layout, scale, window, segments.causal)[0]
     return output
 

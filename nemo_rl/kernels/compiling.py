@@ -38,7 +38,7 @@ def compiled(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        let_vary((args, kwargs), tokens_at)
+        mark_dynamic((args, kwargs), tokens_at)
         with (
             torch._dynamo.config.patch(recompile_limit=_VARIANTS),
             torch.compiler.config.patch(dynamic_sources=_LENGTHS),  # type: ignore[attr-defined]
@@ -48,7 +48,7 @@ def compiled(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
     return run
 
 
-def eager(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
+def graph_break(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
     """Run as written, between two compiled parts of its caller.
 
     This is for collectives, for others' kernels, and for whatever reads a row's lengths.
@@ -57,16 +57,16 @@ def eager(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         result = function(*args, **kwargs)
-        let_vary(result, tokens_at)
+        mark_dynamic(result, tokens_at)
         return result
 
     outside: Callable[P, R] = torch.compiler.disable(run)
     return outside
 
 
-def let_inputs_vary(module: nn.Module, tokens_at: int) -> None:
+def mark_inputs_dynamic(module: nn.Module, tokens_at: int) -> None:
     """For a module inside a compiled one, whose inputs a hook such as FSDP's replaces."""
-    passing = eager(lambda _, args, kwargs: (args, kwargs), tokens_at)
+    passing = graph_break(lambda _, args, kwargs: (args, kwargs), tokens_at)
     module.register_forward_pre_hook(passing, with_kwargs=True)
 
 
@@ -77,7 +77,7 @@ def keep_caches() -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "nemo_rl" / "inductor")
 
 
-def let_vary(tensors: object, dim: int) -> None:
+def mark_dynamic(tensors: object, dim: int) -> None:
     """Or torch would compile for the first length that it sees, and again for the second."""
     for tensor in tree_leaves(tensors):
         if isinstance(tensor, Tensor) and tensor.ndim > dim:

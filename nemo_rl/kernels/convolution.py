@@ -5,14 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.kernels.recurrence import Documents
-from nemo_rl.kernels.selection import is_fast
+from nemo_rl.kernels.selection import has_fast_kernels
 
 
 def causal_convolution(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents
 ) -> Tensor:
     """[tokens, channels] in and out. `weight` [channels, taps] ends with the present token's."""
-    convolve = _fla if is_fast(inputs.device, inputs.dtype) else _reference
+    convolve = _fla if has_fast_kernels(inputs.device, inputs.dtype) else _reference
     return convolve(inputs, weight, bias, documents)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 Function = Callable[..., Sequence[Tensor]]
-Replay = Callable[[Sequence[Tensor]], list[Tensor]]
+RouterReplay = Callable[[Sequence[Tensor]], list[Tensor]]
 
 _WARM_UPS = 2  # To compile, tune and allocate workspaces, none of which can be captured.
 # Kept for good: one that was collected during another's capture would spoil it, or free the pool.
@@ -31,7 +31,7 @@ class Graphs:
     """Those of one part of a model, captured as each shape first comes."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[Replay, Replay | None]] = {}
+        self._known: dict[Hashable, tuple[RouterReplay, RouterReplay | None]] = {}
 
     def run(self, function: Function, inputs: Sequence[Tensor], constants: Hashable = ()) -> Any:
         """`function(*inputs)`. All else that it reads must be fixed, or be in `constants`."""
@@ -46,7 +46,9 @@ class Graphs:
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Replay, backward: Replay, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, forward: RouterReplay, backward: RouterReplay, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.replay = backward
         ctx.save_for_backward(*inputs)
         outputs = forward(inputs)
@@ -63,7 +65,7 @@ class _Replayed(torch.autograd.Function):
 @torch.no_grad()
 def _capture_both(
     function: Function, inputs: Sequence[Tensor], wanted: Sequence[bool]
-) -> tuple[Replay, Replay | None]:
+) -> tuple[RouterReplay, RouterReplay | None]:
     def run(*tensors: Tensor) -> tuple[list[Tensor], Sequence[Tensor]]:
         """With gradients on in both graphs, or compiled code might round, and so route, apart."""
         leaves = [it.detach().requires_grad_(on) for it, on in zip(tensors, wanted, strict=True)]
@@ -82,7 +84,7 @@ def _capture_both(
     return forward, _capture(gradients, [*inputs, *pulls])
 
 
-def _capture(function: Function, examples: Sequence[Tensor]) -> Replay:
+def _capture(function: Function, examples: Sequence[Tensor]) -> RouterReplay:
     inputs = _fixed("in", examples)
     torch._foreach_copy_(inputs, list(examples))
     for _ in range(_WARM_UPS):

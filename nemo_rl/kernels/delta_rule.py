@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.kernels.recurrence import Carry, Documents
-from nemo_rl.kernels.selection import is_fast
+from nemo_rl.kernels.selection import has_fast_kernels
 
 _CHUNK = 64
 
@@ -55,7 +55,7 @@ class DeltaRule:
 
     def _scan(self, documents: Documents, starts: Tensor | None) -> tuple[Tensor, Tensor]:
         """Given each document's starting state, each one's final state comes second."""
-        scan = _fla if is_fast(self.value.device, self.value.dtype) else _reference
+        scan = _fla if has_fast_kernels(self.value.device, self.value.dtype) else _reference
         return scan((self.query, self.key, self.value, *self._gates), documents, starts)
 
 

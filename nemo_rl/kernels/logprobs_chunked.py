@@ -16,7 +16,7 @@ from nemo_rl.kernels.logits import (
     logits_of,
     matmul_float32,
 )
-from nemo_rl.kernels.selection import fused
+from nemo_rl.kernels.selection import compile_on_cuda
 from nemo_rl.sampling import Sampling
 
 _RANKING_COPIES = 4  # Top-p sorts the logits.
@@ -59,12 +59,12 @@ def head_scores(
     return scores, floor
 
 
-@fused
+@compile_on_cuda
 def _total(logits: Tensor, floor: Tensor | None) -> Tensor:
     return log_sum_exp(logits if floor is None else logits.masked_fill(logits < floor, NEVER))
 
 
-@fused
+@compile_on_cuda
 def _logits_grad(
     logits: Tensor, columns: Tensor, totals: Tensor, floor: Tensor | None, pull: Tensor, out: Tensor
 ) -> None:

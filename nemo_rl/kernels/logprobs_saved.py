@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.kernels.logits import HeadSlice, chunks_of, log_sum_exp, logits_of, matmul_float32
-from nemo_rl.kernels.selection import fused
+from nemo_rl.kernels.selection import compile_on_cuda
 
 
 def kept_logprobs(
@@ -21,7 +21,7 @@ def kept_logprobs(
     return logprobs
 
 
-@fused
+@compile_on_cuda
 def _logprobs_and_slopes(logits: Tensor, targets: Tensor, slopes: Tensor) -> Tensor:
     """One minus a probability is taken before rounding, or a likely target's would be lost."""
     total = log_sum_exp(logits)

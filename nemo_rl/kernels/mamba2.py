@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.kernels.recurrence import Carry, Documents
-from nemo_rl.kernels.selection import fused, is_fast
+from nemo_rl.kernels.selection import compile_on_cuda, has_fast_kernels
 
 _CHUNK = 128
 _CHUNKS_AT_ONCE = 64  # Passing states between chunks costs the square of their number.
@@ -40,7 +40,9 @@ class Mamba2Scan:
         padded = [F.pad(it, (0, 0) * (it.ndim - 1) + (0, padding)) for it in inputs]
         chunked = [it.unflatten(0, (-1, _CHUNK)) for it in (*padded, numbers)]
 
-        scan = _fused_scan if is_fast(self.value.device, self.value.dtype) else _scan_chunks
+        scan = (
+            _fused_scan if has_fast_kernels(self.value.device, self.value.dtype) else _scan_chunks
+        )
         state = self.decay.new_zeros(heads, self.key.shape[-1], value_dim)
         state.requires_grad_(self.decay.requires_grad)  # As later spans' do: one compilation.
         outputs = []
@@ -99,7 +101,7 @@ def _scan_chunks(
     return (within + carried).to(dtype).flatten(2, 3), states[-1].contiguous()
 
 
-_fused_scan = fused(_scan_chunks)
+_fused_scan = compile_on_cuda(_scan_chunks)
 
 
 def _exp_where(mask: Tensor, exponent: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ _FAST = {
 }
 
 
-def is_fast(device: torch.device, dtype: torch.dtype) -> bool:
+def has_fast_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16
 
 
@@ -35,10 +35,10 @@ def captures_graphs(device: torch.device) -> bool:
 
 def compiles_blocks(device: torch.device, dtype: torch.dtype) -> bool:
     off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
-    return is_fast(device, dtype) and not off
+    return has_fast_kernels(device, dtype) and not off
 
 
-def fused(function: Callable[P, R]) -> Callable[P, R]:
+def compile_on_cuda(function: Callable[P, R]) -> Callable[P, R]:
     """Compiled if its first argument is on a GPU. The first dimension of its tensors may vary."""
     fast = cache(lambda: compiled(function))
 
@@ -54,7 +54,7 @@ def describe(
     operations: set[str], device: torch.device, dtype: torch.dtype, others: Mapping[str, str] = {}
 ) -> str:
     """`others` are the paths that the user chose."""
-    fast = is_fast(device, dtype)
+    fast = has_fast_kernels(device, dtype)
     usual = {it: _FAST[it] if fast else "torch reference" for it in _FAST if it in operations}
     chosen = ", ".join(f"{operation}: {path}" for operation, path in {**usual, **others}.items())
     if fast:

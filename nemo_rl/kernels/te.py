@@ -17,7 +17,7 @@ from torch.func import functional_call
 
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.attention import Segments
-from nemo_rl.kernels.compiling import eager
+from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.kernels.flash import keys_in_place
 from nemo_rl.kernels.grouped import aligned_groups
 
@@ -62,7 +62,7 @@ def _library() -> Any:
     return transformer_engine
 
 
-@eager
+@graph_break
 def linear(rows: Tensor, weight: Tensor, recipe: str | None = None) -> Tensor:
     """[rows, in] by [out, in]."""
     count, width = len(rows), len(weight)
@@ -74,7 +74,7 @@ def linear(rows: Tensor, weight: Tensor, recipe: str | None = None) -> Tensor:
     return output if output.shape == (count, width) else output[:count, :width]
 
 
-@eager
+@graph_break
 def grouped_linear(
     rows: Tensor, weights: Tensor, counts: Tensor, recipe: str | None = None
 ) -> Tensor:
@@ -92,7 +92,7 @@ def grouped_linear(
     return output if places is None else output.index_select(0, places)[:, :width]
 
 
-@eager
+@graph_break
 def grouped_swiglu(
     rows: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, recipe: str | None, interleave: int
 ) -> Tensor:
@@ -116,7 +116,7 @@ def fuses_grouped_swiglu() -> bool:
     return bool(_library().pytorch.ops.fused.GroupedMLP_CuTeGEMMGLU.is_supported())
 
 
-@eager
+@graph_break
 def rms_norm(rows: Tensor, weight: Tensor, eps: float, zero_centred: bool) -> Tensor:
     """[rows, width] A zero-centred norm multiplies by 1 + `weight`."""
     empty = _library().pytorch.ops.RMSNorm(
@@ -126,7 +126,7 @@ def rms_norm(rows: Tensor, weight: Tensor, eps: float, zero_centred: bool) -> Te
     return output
 
 
-@eager
+@graph_break
 def attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
@@ -144,8 +144,8 @@ def attention(
         sight = (-1 if window is None else window - 1, 0)
     output: Tensor = _attention(heads, key.shape[1], head_dim, scale)(
         *(it.contiguous() for it in (query, key, value)),
-        cu_seqlens_q=segments.query_bounds,
-        cu_seqlens_kv=segments.key_bounds,
+        cu_seqlens_q=segments.cu_seqlens_q,
+        cu_seqlens_kv=segments.cu_seqlens_k,
         max_seqlen_q=longest_query,
         max_seqlen_kv=longest_key,
         attn_mask_type=mask,

@@ -21,4 +21,4 @@ class Loss(NamedTuple):
     """Scalars to add up over the update, for metrics."""
 
 
-Objective = Callable[[Logprobs, Batch], Loss]
+LossFunction = Callable[[Logprobs, Batch], Loss]

@@ -14,8 +14,8 @@ from nemo_rl.models.families import family_of, tower_of
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.attention import PACKED_ATTENTION
 from nemo_rl.models.layers.experts import Experts
-from nemo_rl.models.layers.image_tokens import TwoWay, grid_positions
-from nemo_rl.models.layers.packed_metadata import RowView
+from nemo_rl.models.layers.image_tokens import BidirectionalSegments, grid_positions
+from nemo_rl.models.layers.packed_metadata import PackedMetadata
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.models.layers.vision import Tower, TowerUse
 from nemo_rl.models.meta_init import build_skeleton, build_tower, keep_in_float32
@@ -23,7 +23,7 @@ from nemo_rl.models.moe.aux_loss import Recorder, imbalance
 from nemo_rl.parallel.images import with_images
 from nemo_rl.parallel.layout import Dimensions
 from nemo_rl.parallel.parallelize import Parallelizable
-from nemo_rl.parallel.tensor import ByWidth, Split
+from nemo_rl.parallel.tensor import MlpTP, Split
 from nemo_rl.parallel.vocabulary import embed, row_logprobs
 from nemo_rl.sampling import Sampling
 
@@ -84,7 +84,7 @@ class CausalLM(Parallelizable):
         self.costs = Costs.of(self.blocks, self.config, self.tower)
         # A recurrent state, and a sample's load on the experts, need the sample in one run.
         recurrent = any(isinstance(it, RecurrentMixer) for it in self.modules())
-        self.shares_prompts = not (balancing or recurrent)
+        self.shares_prefixes = not (balancing or recurrent)
 
     @property
     def operations(self) -> set[str]:
@@ -100,37 +100,37 @@ class CausalLM(Parallelizable):
         if self.tower is None and any(images or ()):
             raise ValueError("the samples have images, and this model was built with no tower")
         device = torch.device(self.mesh.device_type)
-        return pack(samples, loss_masks, device, self.mesh.row.size, self.shares_prompts, images)
+        return pack(samples, loss_masks, device, self.mesh.cp_tp.size, self.shares_prefixes, images)
 
     def forward(
         self, row: PackedRow, sampling: Sampling = _PLAIN, chunk_size: int | None = None
     ) -> Output:
         mesh = self.mesh
-        embedded = embed(self.model.get_input_embeddings(), mesh.cp.own(row.tokens), mesh)
-        positions, two_way = mesh.cp.own(row.positions)[None], None
+        embedded = embed(self.model.get_input_embeddings(), mesh.cp.local_chunk(row.tokens), mesh)
+        positions, bidirectional = mesh.cp.local_chunk(row.positions)[None], None
         if self.tower is not None:
             embedded = with_images(embedded, self.tower, row, mesh)
             if self.tower.grid_positions:
-                positions = mesh.cp.own(grid_positions(row)).T[:, None]
-            if self.tower.two_way and any(row.images):
-                two_way = TwoWay(row)
+                positions = mesh.cp.local_chunk(grid_positions(row)).T[:, None]
+            if self.tower.bidirectional and any(row.images):
+                bidirectional = BidirectionalSegments(row)
         with self._recorder.recording() as routings:
             hidden = self.model(
                 inputs_embeds=embedded[None],
                 position_ids=positions,
                 use_cache=False,
-                row=RowView(
+                row=PackedMetadata(
                     mesh,
                     row.segments,
-                    row.documents_in_slice(mesh.row.rank, mesh.row.size),
-                    two_way,
+                    row.documents_in_slice(mesh.cp_tp.rank, mesh.cp_tp.size),
+                    bidirectional,
                 ),
             ).last_hidden_state.squeeze(0)
         head, vocab_size = self.vocabulary_tables[-1].weight, self.config.vocab_size
         assert isinstance(head, Tensor)
         return Output(
             row_logprobs(hidden, head, vocab_size, row, mesh, sampling, chunk_size),
-            imbalance(routings, row, mesh.row) if routings else None,
+            imbalance(routings, row, mesh.cp_tp) if routings else None,
         )
 
     def _dimensions(self, name: str) -> Dimensions:
@@ -143,7 +143,7 @@ class CausalLM(Parallelizable):
             mlp_widths=frozenset(
                 module.get_parameter(f"{split.output}.weight").shape[1]
                 for module, split in self.splits.items()
-                if isinstance(split, ByWidth)
+                if isinstance(split, MlpTP)
             ),
             experts=next((it.count for it in self.modules() if isinstance(it, Experts)), 0),
         )

@@ -16,7 +16,7 @@ from nemo_rl.parallel.layout import Layout
 _UNCOMPILED = 3  # Such a block also keeps its elementwise results, many of them in float32.
 
 
-class Kept(NamedTuple):
+class SavedActivations(NamedTuple):
     """The numbers that a compiled block's backward pass needs, for each token."""
 
     between: int
@@ -65,7 +65,7 @@ class TowerCosts(NamedTuple):
         per_patch = self.blocks * self.kept_per_patch
         if layout.activation_checkpointing:
             per_patch = self.blocks * self.width + self.kept_per_patch
-        return self.is_trained * per_patch * self.patches_per_token / layout.ranks_per_row
+        return self.is_trained * per_patch * self.patches_per_token / layout.cp_tp_size
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Costs:
     """In one layer's attention, for a query and a key."""
     windows: list[int | None]
     """Of each attention layer."""
-    kept: list[Kept]
+    kept: list[SavedActivations]
     cached_per_token: int
     """The numbers in a generator's keys and values."""
     state_size: int
@@ -163,7 +163,7 @@ def _products(module: nn.Module, top_k: int) -> int:
     return sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim > 1)
 
 
-def _kept(block: nn.Module, width: int, top_k: int) -> Kept:
+def _kept(block: nn.Module, width: int, top_k: int) -> SavedActivations:
     """The outputs of norms and matmuls, and what the kernels between compiled parts keep."""
     inside = for_ep = for_cp = 0
     for name, module in block.named_modules():
@@ -181,4 +181,4 @@ def _kept(block: nn.Module, width: int, top_k: int) -> Kept:
         if hasattr(module, "q_norm"):
             inside += module.get_parameter("o_proj.weight").shape[1]  # Queries, before and after.
     norms = sum("norm" in name for name, _ in block.named_children())
-    return Kept((3 * norms + 2) * width // 4, inside, for_ep, for_cp)
+    return SavedActivations((3 * norms + 2) * width // 4, inside, for_ep, for_cp)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 
 from nemo_rl.kernels.attention import Segments
-from nemo_rl.kernels.compiling import compiled, eager, let_vary
+from nemo_rl.kernels.compiling import compiled, graph_break, mark_dynamic
 from nemo_rl.kernels.cuda_graphs import Graphs, bucket
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.layers.packed_metadata import RowView
+from nemo_rl.models.layers.packed_metadata import PackedMetadata
 from nemo_rl.parallel.experts import RoutedExperts, sort_by_expert
-from nemo_rl.parallel.tensor import ByHeads
+from nemo_rl.parallel.tensor import AttentionTP
 
 _SEGMENT_TENSORS = ("query_bounds", "key_bounds", "key_index")
 
@@ -25,20 +25,22 @@ def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None
     """Only a module's own forward pass is captured; its hooks, with any collectives, are not."""
     for module in model.modules():
         forward = module.forward
-        if "attn" in scopes and isinstance(model.splits.get(module), ByHeads):
+        if "attn" in scopes and isinstance(model.splits.get(module), AttentionTP):
             forward = compiled(forward, tokens_at=1) if compiles else forward
-            module.forward = eager(_attention(module, forward), tokens_at=1)
+            module.forward = graph_break(_attention(module, forward), tokens_at=1)
         elif "moe_router" in scopes and module in model.routers:
-            module.forward = eager(_router(module, compiled(forward) if compiles else forward))
+            module.forward = graph_break(
+                _router(module, compiled(forward) if compiles else forward)
+            )
         elif "moe_preprocess" in scopes and isinstance(module, RoutedExperts):
-            module.sort = eager(_sorting())
+            module.sort = graph_break(_sorting())
 
 
 def _attention(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     graphs = Graphs()
 
-    def run(hidden_states: Tensor, *, row: RowView, **others: Any) -> Any:
-        if row.two_way:  # Its shapes differ from row to row.
+    def run(hidden_states: Tensor, *, row: PackedMetadata, **others: Any) -> Any:
+        if row.bidirectional:  # Its shapes differ from row to row.
             return forward(hidden_states=hidden_states, row=row, **others)
         segments, rotations = _bucketed(row.segments), others.get("position_embeddings") or ()
         by_token = [
@@ -51,7 +53,7 @@ def _attention(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., 
             hidden, *angles = (next(given) for _ in by_token)
             view.segments = copy.copy(segments)
             vars(view.segments).update(zip(_SEGMENT_TENSORS, given, strict=False))
-            let_vary([getattr(view.segments, it) for it in _SEGMENT_TENSORS], 0)
+            mark_dynamic([getattr(view.segments, it) for it in _SEGMENT_TENSORS], 0)
             with _reparametrize_module(module, dict(zip(weights, given, strict=True))):
                 options = {"position_embeddings": tuple(angles), "attention_mask": None}
                 return [forward(hidden_states=hidden, row=view, **options)[0]]

@@ -34,7 +34,7 @@ def _record(
 AttentionInterface.register(_PROBE, _record)
 
 
-def obstacle(config: PreTrainedConfig) -> str | None:
+def unsupported_reason(config: PreTrainedConfig) -> str | None:
     """What is not plain about the model, found by running it on the meta device."""
     try:
         return _obstacle(config)

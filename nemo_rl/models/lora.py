@@ -13,7 +13,7 @@ from nemo_rl.parallel.lora import AdaptedLinear, Adapter
 
 
 @dataclass(frozen=True)
-class Lora:
+class LoraSpec:
     layers: tuple[str, ...]
     """The paths of the linear layers that have an adapter."""
     dim: int
@@ -49,11 +49,11 @@ class Lora:
             adapter = Adapter(outputs, inputs, self.dim, self.scale, self.dropout)
             model.set_submodule(path, AdaptedLinear(base, adapter))
 
-    def initialise(self, model: CausalLM) -> None:
+    def initialize(self, model: CausalLM) -> None:
         """As peft does, and the same under any layout. `up` stays zero."""
-        held = model.held()
+        held = model.local_shards()
         for name in self.weights[::2]:
-            shape = held[name].whole_shape
+            shape = held[name].full_shape
             if overlap := held[name].overlap((0, 0), shape):
                 bound = shape[1] ** -0.5
                 uniform, (values, index) = Distribution("uniform", -bound, 2 * bound), overlap

@@ -26,48 +26,52 @@ class Axis:
     rank: int = 0
     group: dist.ProcessGroup | None = None
 
-    def own(self, whole: Tensor) -> Tensor:
+    def local_chunk(self, whole: Tensor) -> Tensor:
         """[size * n, ...] to this rank's [n, ...]."""
         return whole if self.size == 1 else whole.unflatten(0, (self.size, -1))[self.rank]
 
-    def gather(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """[n, ...] to everyone's [size * n, ...]."""
-        return self._linear(part, self._gather, self._sum_scatter)
+        return self._linear(part, self._all_gather, self._reduce_scatter)
 
-    def sum(self, term: Tensor) -> Tensor:
-        return self._linear(term, self._sum, self._sum)
+    def all_reduce(self, term: Tensor) -> Tensor:
+        return self._linear(term, self._all_reduce, self._all_reduce)
 
-    def sum_scatter(self, term: Tensor) -> Tensor:
-        """`own(sum(term))`, for half the traffic."""
-        return self._linear(term, self._sum_scatter, self._gather)
+    def reduce_scatter(self, term: Tensor) -> Tensor:
+        """`local_chunk(all_reduce(term))`, for half the traffic."""
+        return self._linear(term, self._reduce_scatter, self._all_gather)
 
-    def exchange(
+    def all_to_all(
         self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None
     ) -> Tensor:
         """Send rank r the next `sent[r]` rows, and get `received[r]`. By default, equal shares."""
-        there, back = (partial(self._exchange, *it) for it in ((sent, received), (received, sent)))
+        there, back = (
+            partial(self._all_to_all, *it) for it in ((sent, received), (received, sent))
+        )
         return self._linear(rows, there, back)
 
     def _linear(self, tensor: Tensor, move: _Move, adjoint: _Move) -> Tensor:
         moved: Tensor = tensor if self.size == 1 else _Linear.apply(tensor, move, adjoint)
         return moved
 
-    def _gather(self, part: Tensor) -> Tensor:
+    def _all_gather(self, part: Tensor) -> Tensor:
         whole = part.new_empty(self.size * len(part), *part.shape[1:])
         dist.all_gather_into_tensor(whole, part, group=self.group)
         return whole
 
-    def _sum(self, term: Tensor) -> Tensor:
+    def _all_reduce(self, term: Tensor) -> Tensor:
         total = term.clone()
         dist.all_reduce(total, group=self.group)
         return total
 
-    def _sum_scatter(self, term: Tensor) -> Tensor:
+    def _reduce_scatter(self, term: Tensor) -> Tensor:
         part = term.new_empty(len(term) // self.size, *term.shape[1:])
         dist.reduce_scatter_tensor(part, term, group=self.group)
         return part
 
-    def _exchange(self, sent: list[int] | None, received: list[int] | None, rows: Tensor) -> Tensor:
+    def _all_to_all(
+        self, sent: list[int] | None, received: list[int] | None, rows: Tensor
+    ) -> Tensor:
         arrived = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
         dist.all_to_all_single(arrived, rows, received, sent, group=self.group)
         return arrived

@@ -11,7 +11,7 @@ from nemo_rl.kernels.recurrence import Documents, Recurrence
 from nemo_rl.parallel.collectives import Axis
 
 
-def attend_across(
+def ulysses_attention(
     attend: Callable[[Tensor, Tensor, Tensor], Tensor],
     query: Tensor,
     key: Tensor,
@@ -23,14 +23,14 @@ def attend_across(
     key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
     output = attend(
         *(
-            cp.exchange(states.unflatten(1, (cp.size, -1)).transpose(0, 1)).flatten(0, 1)
+            cp.all_to_all(states.unflatten(1, (cp.size, -1)).transpose(0, 1)).flatten(0, 1)
             for states in (query, key, value)
         )
     )
-    return cp.exchange(output.unflatten(0, (cp.size, -1))).transpose(0, 1).flatten(1, 2)
+    return cp.all_to_all(output.unflatten(0, (cp.size, -1))).transpose(0, 1).flatten(1, 2)
 
 
-def convolve_across(
+def context_parallel_convolution(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents, axis: Axis
 ) -> Tensor:
     """[tokens, channels] A document that began in the slice before needs its last few tokens."""
@@ -38,14 +38,14 @@ def convolve_across(
         return causal_convolution(inputs, weight, bias, documents)
     reach = weight.shape[-1] - 1
     borrowed = min(reach, documents.earlier)
-    halo = axis.gather(inputs[None, len(inputs) - reach :])[axis.rank - 1, reach - borrowed :]
+    halo = axis.all_gather(inputs[None, len(inputs) - reach :])[axis.rank - 1, reach - borrowed :]
     extended = Documents.of(
         [borrowed + documents.lengths[0], *documents.lengths[1:]], inputs.device
     )
     return causal_convolution(torch.cat([halo, inputs]), weight, bias, extended)[borrowed:]
 
 
-def scan_across(recurrence: Recurrence, documents: Documents, axis: Axis) -> Tensor:
+def context_parallel_scan(recurrence: Recurrence, documents: Documents, axis: Axis) -> Tensor:
     """[tokens, heads, value_dim] Pass on the state, not the tokens.
 
     A slice turns the state S that it is handed into `transition @ S + produced`. Each rank scans
@@ -63,7 +63,7 @@ def scan_across(recurrence: Recurrence, documents: Documents, axis: Axis) -> Ten
     apply = torch.mul if transition.shape[-1] == 1 else torch.matmul
     states = [torch.zeros_like(produced)]
     for their_transition, their_state in zip(
-        axis.gather(transition[None]), axis.gather(produced[None]), strict=True
+        axis.all_gather(transition[None]), axis.all_gather(produced[None]), strict=True
     ):
         states.append(apply(their_transition, states[-1]) + their_state)
     handed = torch.stack(states)[axis.rank] * continues

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_rl.kernels.compiling import eager
+from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.parallel.collectives import ALONE, Axis
-from nemo_rl.parallel.shards import Pieces, cut
+from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
 
 class RoutedExperts(nn.Module):
@@ -26,11 +26,11 @@ class RoutedExperts(nn.Module):
         """`rows` has `counts[e]` rows, at least one, for each of this rank's experts in turn."""
         raise NotImplementedError
 
-    def spread_over(self, ep: Axis) -> Pieces:
+    def spread_over(self, ep: Axis) -> ShardSpecs:
         self.ep = ep
-        pieces: Pieces = {}
+        pieces: ShardSpecs = {}
         for name in dict(self.named_parameters()):
-            pieces |= cut(self, name, 0, ep)
+            pieces |= shard_parameter(self, name, 0, ep)
         return pieces
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -47,17 +47,17 @@ class RoutedExperts(nn.Module):
         mixed: Tensor = (outputs * weights[..., None].to(outputs.dtype)).sum(1)
         return mixed
 
-    @eager
+    @graph_break
     def _dispatch(self, rows: Tensor, counts: Tensor) -> Tensor:
         ep = self.ep
-        arriving = ep.exchange(counts).view(ep.size, -1)  # [senders, own experts]
+        arriving = ep.all_to_all(counts).view(ep.size, -1)  # [senders, own experts]
         sent, received = torch.stack([counts.view(ep.size, -1), arriving]).sum(-1).tolist()
         own = torch.arange(arriving.shape[1], device=rows.device).repeat(ep.size)
         experts = own.repeat_interleave(arriving.flatten(), output_size=sum(received))
         order, back = _sorting(experts)
-        rows = _Permute.apply(ep.exchange(rows, sent, received), order, back, 1)
+        rows = _Permute.apply(ep.all_to_all(rows, sent, received), order, back, 1)
         outputs = _Permute.apply(self.compute(rows, arriving.sum(0)), back, order, 1)
-        return ep.exchange(outputs, received, sent)
+        return ep.all_to_all(outputs, received, sent)
 
 
 def sort_by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

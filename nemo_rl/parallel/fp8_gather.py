@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_rl.kernels import mxfp8
-from nemo_rl.kernels.selection import fused
+from nemo_rl.kernels.selection import compile_on_cuda
 from nemo_rl.parallel.fsdp import fsdp_params
 
 
@@ -50,7 +50,7 @@ class _Gather:
         parts: list[Tensor] = []
         shards = input_tensor.view(torch.uint8).split(sizes)
         for shard, dtype, narrow in zip(shards, dtypes, self._narrow, strict=True):
-            parts += _quantise(shard.view(dtype).view(-1, mxfp8.BLOCK)) if narrow else [shard]
+            parts += _quantize(shard.view(dtype).view(-1, mxfp8.BLOCK)) if narrow else [shard]
         sent = torch.cat([it.flatten() for it in parts])
         received = sent.new_empty(group.size(), len(sent))
         dist.all_gather_into_tensor(received.view(-1), sent, group=group)
@@ -60,9 +60,9 @@ class _Gather:
         for place, dtype, narrow in zip(places, dtypes, self._narrow, strict=True):
             if narrow:
                 blocks = next(arrived).reshape(-1, mxfp8.BLOCK), next(arrived).reshape(-1, 1)
-                place.view(dtype).copy_(_dequantise(*blocks, dtype).view(group.size(), -1))
+                place.view(dtype).copy_(_dequantize(*blocks, dtype).view(group.size(), -1))
             else:
                 place.copy_(next(arrived))
 
 
-_quantise, _dequantise = fused(mxfp8.quantise), fused(mxfp8.dequantise)
+_quantize, _dequantize = compile_on_cuda(mxfp8.quantize), compile_on_cuda(mxfp8.dequantize)

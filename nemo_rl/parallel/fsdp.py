@@ -20,17 +20,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nemo_rl.parallel.collectives import Axis
 from nemo_rl.parallel.mesh import Mesh
-from nemo_rl.parallel.shards import Piece, Pieces
+from nemo_rl.parallel.shards import ShardSpec, ShardSpecs
 from nemo_rl.parallel.single_rank import stays_gathered
 
 
-def shard(unit: nn.Module, split: Axis, pieces: Pieces, mesh: Mesh) -> Pieces:
+def shard(unit: nn.Module, split: Axis, pieces: ShardSpecs, mesh: Mesh) -> ShardSpecs:
     """Shard the parameters of `unit` that no inner unit has, whose pieces are cut over `split`.
 
     Returns the pieces of all of them. One that was not cut is a copy on each rank of `split`.
     """
     own = {
-        (module, name): pieces.get((module, name)) or Piece(tuple(weight.shape), 0, split, split)
+        (module, name): pieces.get((module, name))
+        or ShardSpec(tuple(weight.shape), 0, split, split)
         for module in unit.modules()
         for name, weight in module.named_parameters(recurse=False)
         if not isinstance(weight, DTensor)
@@ -107,4 +108,4 @@ def _sum_over_copies(
 
 
 def _summed(copies: Axis, grad: Tensor) -> Tensor:
-    return copies.sum(grad.float()).to(grad.dtype)
+    return copies.all_reduce(grad.float()).to(grad.dtype)

@@ -18,7 +18,7 @@ def with_images(
     Each image is encoded by one rank, which sends its tokens to the slices that they lie in.
     All ranks make the same calls, with or without images, so their collectives stay in step.
     """
-    axis, placed = mesh.row, list(row.placed_images())
+    axis, placed = mesh.cp_tp, list(row.placed_images())
     length = len(row.tokens) // axis.size
     sizes = np.array([it.image.size for it in placed], dtype=np.int64)
     encoders = (sizes.cumsum() - sizes + sizes // 2) * axis.size // max(sizes.sum(), 1)
@@ -27,7 +27,7 @@ def with_images(
     sources, slices = encoders.repeat(sizes), places // length
 
     mine = [it.image for it, rank in zip(placed, encoders, strict=True) if rank == axis.rank]
-    arrived = axis.exchange(
+    arrived = axis.all_to_all(
         encode(mine).to(embedded.dtype),
         sent=np.bincount(slices[sources == axis.rank], minlength=axis.size).tolist(),
         received=np.bincount(sources[slices == axis.rank], minlength=axis.size).tolist(),
@@ -36,4 +36,4 @@ def with_images(
     here = here.to(embedded.device, non_blocking=True)
     if mesh.layout.sequence_parallel:
         return embedded.index_copy(0, here, arrived)
-    return mesh.tp.gather(mesh.tp.own(embedded).index_copy(0, here, arrived))
+    return mesh.tp.all_gather(mesh.tp.local_chunk(embedded).index_copy(0, here, arrived))

@@ -29,7 +29,7 @@ class Layout:
     precision: str = "bfloat16"
 
     @property
-    def ranks_per_row(self) -> int:
+    def cp_tp_size(self) -> int:
         """How many neighbouring ranks work on the same samples."""
         return self.tensor_parallel_size * self.context_parallel_size
 

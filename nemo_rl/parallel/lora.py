@@ -8,9 +8,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_rl.kernels.compiling import let_vary
+from nemo_rl.kernels.compiling import mark_dynamic
 from nemo_rl.parallel.collectives import Axis
-from nemo_rl.parallel.shards import Pieces, cut
+from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
 
 class Adapter(nn.Module):
@@ -36,12 +36,12 @@ class Adapter(nn.Module):
             hidden = self._dropped(hidden)
         return F.linear(F.linear(hidden, self.down) * self.scale, self.up)
 
-    def split_outputs(self, tp: Axis, copies: Axis) -> Pieces:
+    def split_outputs(self, tp: Axis, copies: Axis) -> ShardSpecs:
         self._ranks_per_input = tp.size
-        return cut(self, "up", 0, tp, copies)
+        return shard_parameter(self, "up", 0, tp, copies)
 
-    def split_inputs(self, tp: Axis) -> Pieces:
-        return cut(self, "down", 1, tp)
+    def split_inputs(self, tp: Axis) -> ShardSpecs:
+        return shard_parameter(self, "down", 1, tp)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _dropped(self, hidden: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class Adapter(nn.Module):
         kept = torch.empty(hidden.shape, dtype=torch.bool, device=hidden.device)
         dropped = hidden * kept.bernoulli_(1 - self._dropout, generator=random)
         dropped = dropped / (1 - self._dropout)
-        let_vary(dropped, dropped.ndim - 2)
+        mark_dynamic(dropped, dropped.ndim - 2)
         return dropped
 
 

@@ -16,7 +16,7 @@ class Mesh:
     device_type: str
     tp: Axis
     cp: Axis
-    row: Axis
+    cp_tp: Axis
     """CP and TP joined: all that work on this rank's samples, in the order of their tokens."""
     ep: Axis
     """Another view of the same ranks; it adds none."""
@@ -25,16 +25,16 @@ class Mesh:
 
     @classmethod
     def build(cls, layout: Layout, device_type: str) -> "Mesh":
-        tp, row = layout.tensor_parallel_size, layout.ranks_per_row
+        tp, cp_tp = layout.tensor_parallel_size, layout.cp_tp_size
         return cls(
             layout,
             device_type,
             tp=axis(device_type, tp),
             cp=axis(device_type, layout.context_parallel_size, stride=tp),
-            row=axis(device_type, row),
+            cp_tp=axis(device_type, cp_tp),
             ep=axis(device_type, layout.expert_parallel_size),
-            data_rank=dist.get_rank() // row,
-            data_size=dist.get_world_size() // row,
+            data_rank=dist.get_rank() // cp_tp,
+            data_size=dist.get_world_size() // cp_tp,
         )
 
     def holders(self, split: Axis) -> DeviceMesh:

@@ -8,16 +8,16 @@ from torch import nn
 from torch.distributed._composable import checkpoint
 
 from nemo_rl.kernels import selection
-from nemo_rl.kernels.compiling import compiled, let_inputs_vary
+from nemo_rl.kernels.compiling import compiled, mark_inputs_dynamic
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.float32_gather import gather_in_float32
 from nemo_rl.parallel.fsdp import reshard, reshard_around_passes, shard
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 from nemo_rl.parallel.mesh import Mesh
-from nemo_rl.parallel.shards import Held, Piece, Pieces, local
+from nemo_rl.parallel.shards import LocalShard, ShardSpec, ShardSpecs, local
 from nemo_rl.parallel.single_rank import divert_gradients, stays_gathered
-from nemo_rl.parallel.tensor import ByTokens, Split
+from nemo_rl.parallel.tensor import SequenceSharded, Split
 from nemo_rl.parallel.vocabulary import split_vocabulary
 
 
@@ -36,12 +36,14 @@ class Parallelizable(nn.Module):
     """The names of weights that FSDP must not cast to the compute dtype."""
 
     mesh: Mesh
-    pieces: dict[str, Piece]
+    shard_specs: dict[str, ShardSpec]
     """For each entry of the state dict."""
 
-    def held(self) -> dict[str, Held]:
+    def local_shards(self) -> dict[str, LocalShard]:
         """This rank's box of each entry of the state dict, sharing its memory."""
-        return {name: self.pieces[name].held(it) for name, it in self.state_dict().items()}
+        return {
+            name: self.shard_specs[name].local_shard(it) for name, it in self.state_dict().items()
+        }
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         reshard(self)
@@ -58,9 +60,9 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     model.mesh = mesh = Mesh.build(layout, "cpu" if device.type == "meta" else device.type)
     splits = model.splits if mesh.tp.size > 1 else {}
     experts = [it for it in model.modules() if isinstance(it, RoutedExperts) and mesh.ep.size > 1]
-    mixers = [module for module, split in splits.items() if isinstance(split, ByTokens)]
+    mixers = [module for module, split in splits.items() if isinstance(split, SequenceSharded)]
 
-    pieces: Pieces = {}
+    pieces: ShardSpecs = {}
     for table in model.vocabulary_tables:
         pieces |= split_vocabulary(table, mesh)
     for module, split in splits.items():
@@ -86,8 +88,8 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     _allocate(model, layout, device)
     if stays_gathered(layout, dist.get_world_size()):
         divert_gradients([unit for unit, _ in units])
-    model.pieces = {
-        name: pieces.get(_place(model, name)) or Piece(tuple(tensor.shape))
+    model.shard_specs = {
+        name: pieces.get(_place(model, name)) or ShardSpec(tuple(tensor.shape))
         for name, tensor in model.state_dict().items()
     }
     return mesh
@@ -100,9 +102,9 @@ def _compile(
     for block in blocks:
         block.forward = compiled(block.forward, tokens_at=1)
     for mixer in mixers:
-        let_inputs_vary(mixer, tokens_at=1)
+        mark_inputs_dynamic(mixer, tokens_at=1)
     for experts in spread:
-        let_inputs_vary(experts, tokens_at=0)
+        mark_inputs_dynamic(experts, tokens_at=0)
         experts.compute = compiled(experts.compute)  # type: ignore[method-assign]
 
 

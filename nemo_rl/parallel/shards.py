@@ -23,20 +23,20 @@ def local(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Held:
+class LocalShard:
     """A box of a whole tensor."""
 
     values: Tensor
-    corner: tuple[int, ...]
-    whole_shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    full_shape: tuple[int, ...]
 
     def overlap(
-        self, corner: Sequence[int], shape: Sequence[int]
+        self, offset: Sequence[int], shape: Sequence[int]
     ) -> tuple[Tensor, tuple[slice, ...]] | None:
         """What this box shares with another: a view of `values`, and an index into the other."""
         here, there = [], []
         for mine, held, theirs, size in zip(
-            self.corner, self.values.shape, corner, shape, strict=True
+            self.offset, self.values.shape, offset, shape, strict=True
         ):
             start, end = max(mine, theirs), min(mine + held, theirs + size)
             if start >= end:
@@ -47,7 +47,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ShardSpec:
     """How a weight of `shape` is cut along `dim` over `axis`.
 
     The methods take this rank's piece, or anything that is laid out like it, such as its gradient.
@@ -59,44 +59,44 @@ class Piece:
     copies: Axis = ALONE
     """The neighbours in `axis` that have the same piece."""
 
-    def held(self, tensor: Tensor) -> Held:
+    def local_shard(self, tensor: Tensor) -> LocalShard:
         """What this rank has, without padding. It shares the memory of `tensor`."""
-        corner = [0] * tensor.ndim
+        offset = [0] * tensor.ndim
         if isinstance(tensor, DTensor):
             placed = (tensor.shape, tensor.device_mesh, tensor.placements)
-            corner = list(compute_local_shape_and_global_offset(*placed)[1])
+            offset = list(compute_local_shape_and_global_offset(*placed)[1])
         if self.axis.size > self.copies.size:
-            corner[self.dim] += self.axis.rank // self.copies.size * tensor.shape[self.dim]
-        real = (slice(max(size - start, 0)) for size, start in zip(self.shape, corner, strict=True))
-        return Held(local(tensor)[tuple(real)], tuple(corner), self.shape)
+            offset[self.dim] += self.axis.rank // self.copies.size * tensor.shape[self.dim]
+        real = (slice(max(size - start, 0)) for size, start in zip(self.shape, offset, strict=True))
+        return LocalShard(local(tensor)[tuple(real)], tuple(offset), self.shape)
 
-    def whole(self, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def full_tensor(self, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Every rank must call this."""
         if isinstance(tensor, DTensor) and tensor.device_mesh.size() == 1:
             tensor = tensor._local_tensor  # Each operation on a DTensor costs the host far more.
         tensor = tensor.detach().to(device, dtype)
         tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         if self.axis.size > self.copies.size:
-            pieces = self.axis.gather(tensor[None])[:: self.copies.size]
+            pieces = self.axis.all_gather(tensor[None])[:: self.copies.size]
             tensor = pieces.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
         return tensor[tuple(map(slice, self.shape))]
 
-    def holders(self, tensor: Tensor) -> int:
+    def replica_count(self, tensor: Tensor) -> int:
         """How many ranks have each element."""
         assert isinstance(tensor, DTensor)
         parts = tensor.device_mesh.shape[-1] * self.axis.size // self.copies.size
         return dist.get_world_size() // parts
 
 
-Pieces = dict[tuple[nn.Module, str], Piece]
+ShardSpecs = dict[tuple[nn.Module, str], ShardSpec]
 
 
-def cut(
+def shard_parameter(
     module: nn.Module, name: str, dim: int, axis: Axis, copies: Axis = ALONE, multiple: int = 1
-) -> Pieces:
+) -> ShardSpecs:
     """Shrink a parameter on the meta device to one rank's piece, rounded up to `multiple`."""
     whole = module.get_parameter(name)
     shape, parts = list(whole.shape), axis.size // copies.size
     shape[dim] = -(-shape[dim] // (parts * multiple)) * multiple
     setattr(module, name, nn.Parameter(whole.new_empty(shape), whole.requires_grad))
-    return {(module, name): Piece(tuple(whole.shape), dim, axis, copies)}
+    return {(module, name): ShardSpec(tuple(whole.shape), dim, axis, copies)}

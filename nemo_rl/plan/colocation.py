@@ -5,12 +5,12 @@ import math
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
-from nemo_rl.generation.engine import Tenancy
+from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.costs import Costs
-from nemo_rl.plan.gpus import GIB, Card
+from nemo_rl.plan.gpus import GIB, Gpu
 from nemo_rl.policy.memory import overhead, trains_at_full_speed_in
-from nemo_rl.policy.memory_estimate import Share, state
+from nemo_rl.policy.memory_estimate import RankParameterCounts, persistent_bytes
 
 # Set aside for its CUDA context and graphs, and the activations of a usual batch.
 _ENGINE_OVERHEAD = 4 * GIB
@@ -23,45 +23,47 @@ _SAMPLES_PER_ENGINE = 128
 _CORES_PER_ENGINE = 3
 
 
-def tenancy_on_cpus(config: GRPORun, backend: str) -> Tenancy:
+def allocation_on_cpus(config: GRPORun, backend: str) -> EngineAllocation:
     vllm = config.policy.generation.vllm_cfg
     stated = vllm.engines_per_gpu
     engines = 1 if stated == "auto" or backend != "vllm" else stated
-    return Tenancy(engines, vllm.gpu_memory_utilization)
+    return EngineAllocation(engines, vllm.gpu_memory_utilization)
 
 
-def choose_tenancy(config: GRPORun, model: ModelConfig, share: Share, card: Card) -> Tenancy:
+def choose_allocation(
+    config: GRPORun, model: ModelConfig, share: RankParameterCounts, gpu: Gpu
+) -> EngineAllocation:
     policy, generation, costs = config.policy, config.policy.generation, model.costs
     allowed, stated = (
         generation.vllm_cfg.gpu_memory_utilization,
         generation.vllm_cfg.engines_per_gpu,
     )
-    alone = Tenancy(1, allowed, sleeps=generation.colocated.enabled)
+    alone = EngineAllocation(1, allowed, sleeps=generation.colocated.enabled)
     wide = generation.vllm_cfg.tensor_parallel_size > 1
     if generation.backend == "transformers" or wide or not costs.cached_per_token:
         return alone
 
-    for engines in range(_worthwhile(config, costs, card), 0, -1) if stated == "auto" else [stated]:
+    for engines in range(_worthwhile(config, costs, gpu), 0, -1) if stated == "auto" else [stated]:
         samples = _samples_at_once(config, engines)
         cache = generation.vllm_kwargs.get("kv_cache_memory_bytes")
         cache = cache or samples * _cache(policy, costs)
         needed = engines * (cache + _besides_cache(policy, model, samples))
-        if needed <= allowed * card.bytes:
-            sleeps = alone.sleeps and not _can_stay_awake(config, share, card.bytes - needed)
-            return Tenancy(engines, needed / card.bytes, sleeps, samples, cache)
+        if needed <= allowed * gpu.bytes:
+            sleeps = alone.sleeps and not _can_stay_awake(config, share, gpu.bytes - needed)
+            return EngineAllocation(engines, needed / gpu.bytes, sleeps, samples, cache)
     if stated not in ("auto", 1):
         raise UserError(
             f"policy.generation.vllm_cfg.engines_per_gpu={stated} needs {needed / GIB:.0f} GiB, "
-            f"and gpu_memory_utilization={allowed} gives {allowed * card.bytes / GIB:.0f}; "
+            f"and gpu_memory_utilization={allowed} gives {allowed * gpu.bytes / GIB:.0f}; "
             "use auto"
         )
     return alone
 
 
-def unused(tenancy: Tenancy, policy: PolicyConfig, costs: Costs) -> int:
+def unused(allocation: EngineAllocation, policy: PolicyConfig, costs: Costs) -> int:
     """Bytes of the engines' share that are only a margin. A cache that vLLM sizes leaves none."""
     used = GIB + _itemsize(policy) * _USUAL_BATCH * _widest_block(costs)
-    return tenancy.engines * max(_ENGINE_OVERHEAD - used, 0) if tenancy.samples else 0
+    return allocation.engines * max(_ENGINE_OVERHEAD - used, 0) if allocation.samples else 0
 
 
 def engine_weights(policy: PolicyConfig, model: ModelConfig) -> int:
@@ -76,15 +78,15 @@ def least_for_an_engine(policy: PolicyConfig, model: ModelConfig) -> int:
     return engine_weights(policy, model) + _cache(policy, model.costs) // parts + _ENGINE_OVERHEAD
 
 
-def _can_stay_awake(config: GRPORun, share: Share, left: int) -> bool:
+def _can_stay_awake(config: GRPORun, share: RankParameterCounts, left: int) -> bool:
     policy, ranks = config.policy, len(config.policy_devices)
-    lasting = state(share, policy, config.loss_fn.uses_reference).on_gpu(policy)
+    lasting = persistent_bytes(share, policy, config.loss_fn.uses_reference).on_gpu(policy)
     room = left - sum(lasting) - overhead(ranks)
     allowed = not policy.generation.colocated.always_sleep
     return allowed and trains_at_full_speed_in(room, share, policy, ranks)
 
 
-def _worthwhile(config: GRPORun, costs: Costs, card: Card) -> int:
+def _worthwhile(config: GRPORun, costs: Costs, gpu: Gpu) -> int:
     """NCCL, which carries weights to GPUs that do not train, refuses two ranks on one."""
     if not config.policy.generation.colocated.enabled:
         return 1
@@ -94,7 +96,7 @@ def _worthwhile(config: GRPORun, costs: Costs, card: Card) -> int:
         max(by_size, default=1),
         grpo.num_prompts_per_step // gpus,
         grpo.samples_per_step // gpus // _SAMPLES_PER_ENGINE,
-        card.cores // _CORES_PER_ENGINE,
+        gpu.cores // _CORES_PER_ENGINE,
     )
     return max(1, min(limits))
 

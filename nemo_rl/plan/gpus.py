@@ -36,7 +36,7 @@ _PEAK_FLOPS = {
 }
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     bytes: int
     cores: int = 12
@@ -44,22 +44,22 @@ class Card(NamedTuple):
     capability: tuple[int, int] | None = None
 
 
-def known_card(name: str) -> Card | None:
+def known_gpu(name: str) -> Gpu | None:
     """By our name for it, by its driver's or Ray's, or by a size such as 48GiB."""
     if size := re.fullmatch(r"([1-9]\d*(?:\.\d+)?) ?GiB", name, re.IGNORECASE):
-        return Card(UNNAMED, int(float(size[1]) * GIB))
+        return Gpu(UNNAMED, int(float(size[1]) * GIB))
     words = set(re.split(r"[ -]", re.sub(r"40G\b", "40GB", name.upper())))
     matching = (
-        Card(it, int(gib * GIB), capability=capability)
+        Gpu(it, int(gib * GIB), capability=capability)
         for it, (gib, capability) in _CARDS.items()
         if {*it.split("-")} <= words
     )
     return next(matching, None)
 
 
-def stated_card(gpu_type: str) -> Card:
-    if card := known_card(gpu_type):
-        return card
+def configured_gpu(gpu_type: str) -> Gpu:
+    if gpu := known_gpu(gpu_type):
+        return gpu
     raise UserError(
         f"cluster.gpu_type={gpu_type} is not a known card; give its memory, such as 48GiB, or its "
         f"name: {did_you_mean(gpu_type, _CARDS)}"
@@ -67,4 +67,4 @@ def stated_card(gpu_type: str) -> Card:
 
 
 def peak_flops(device_name: str) -> float | None:
-    return next((flops for card, flops in _PEAK_FLOPS.items() if card in device_name), None)
+    return next((flops for gpu, flops in _PEAK_FLOPS.items() if gpu in device_name), None)

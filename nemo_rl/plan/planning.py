@@ -13,11 +13,11 @@ from nemo_rl.config.schema import Config
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.estimate import Plan, estimate
-from nemo_rl.plan.gpus import UNNAMED, Card, known_card, stated_card
-from nemo_rl.plan.precision import check_for_card
+from nemo_rl.plan.gpus import UNNAMED, Gpu, configured_gpu, known_gpu
+from nemo_rl.plan.precision import check_for_gpu
 from nemo_rl.plan.report import describe, refuse_unless_it_fits
-from nemo_rl.plan.shapes import architecture, share_of
-from nemo_rl.policy.memory_estimate import Share
+from nemo_rl.plan.shapes import architecture, count_rank_parameters
+from nemo_rl.policy.memory_estimate import RankParameterCounts
 from nemo_rl.policy.optimizer import check_optimizer
 
 log = logging.getLogger(__name__)
@@ -27,26 +27,26 @@ Run = TypeVar("Run", bound=Config)
 
 def make_plan(config: Config) -> Plan:
     config, cluster = with_precision(config, "cuda"), config.cluster
-    card = _stated_card(cluster) or _local_card(cluster) or stated_card("H100")
+    gpu = _stated_card(cluster) or _local_card(cluster) or configured_gpu("H100")
     check_optimizer(config.policy)
     model = architecture(config.policy)
     model = model.with_lora(config.policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
-    check_for_card(config.policy, card)
-    share = share_of(model, config.policy.layout, len(config.policy_devices))
-    return estimate(config, model, share, card)
+    check_for_gpu(config.policy, gpu)
+    share = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
+    return estimate(config, model, share, gpu)
 
 
-def check_memory(config: Config, model: ModelConfig, share: Share) -> None:
+def check_memory(config: Config, model: ModelConfig, share: RankParameterCounts) -> None:
     """Against the cards that the run will get, whichever it was planned for."""
-    if card := _card_of_the_run(config.cluster):
-        check_for_card(config.policy, card)
+    if gpu := _card_of_the_run(config.cluster):
+        check_for_gpu(config.policy, gpu)
     if not config.cluster.check_memory:
         return
-    if not card:
+    if not gpu:
         log.warning("The cluster's cards are unknown. To check memory, set cluster.gpu_type.")
         return
-    plan = estimate(config, model, share, card)
+    plan = estimate(config, model, share, gpu)
     way_out = "This is an estimate; cluster.check_memory=false starts the run all the same."
     refuse_unless_it_fits(plan, f"\n\n{describe(plan)}\n\n{way_out}")
 
@@ -59,23 +59,23 @@ def with_precision(config: Run, device_type: DeviceType) -> Run:
     return config.model_copy(update={"policy": policy})
 
 
-def _stated_card(cluster: ClusterConfig) -> Card | None:
-    return stated_card(cluster.gpu_type) if cluster.gpu_type else None
+def _stated_card(cluster: ClusterConfig) -> Gpu | None:
+    return configured_gpu(cluster.gpu_type) if cluster.gpu_type else None
 
 
-def _card_of_the_run(cluster: ClusterConfig) -> Card | None:
+def _card_of_the_run(cluster: ClusterConfig) -> Gpu | None:
     stated = _stated_card(cluster)
     if not cluster_address():
         return _local_card(cluster) or stated
-    named = known_card(gpu_name(cluster) or "")
+    named = known_gpu(gpu_name(cluster) or "")
     # Ray gives one name to cards of several sizes, such as the A100s of 40 and 80 GB.
     is_more_exact = stated and named and stated.name.split("-")[0] in (named.name, UNNAMED)
     return stated if is_more_exact else named or stated
 
 
-def _local_card(cluster: ClusterConfig) -> Card | None:
+def _local_card(cluster: ClusterConfig) -> Gpu | None:
     if cluster.device == "cpu" or not torch.cuda.device_count():
         return None
-    card = torch.cuda.get_device_properties(0)  # This makes no CUDA context.
+    gpu = torch.cuda.get_device_properties(0)  # This makes no CUDA context.
     cores = usable_cores() // cluster.gpus_per_node
-    return Card(card.name, card.total_memory, cores, (card.major, card.minor))
+    return Gpu(gpu.name, gpu.total_memory, cores, (gpu.major, gpu.minor))

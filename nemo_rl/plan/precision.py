@@ -7,7 +7,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.kernels.te import HOW_TO_INSTALL, fp8_recipes
 from nemo_rl.models.layers.experts import GatedExperts
-from nemo_rl.plan.gpus import Card
+from nemo_rl.plan.gpus import Gpu
 
 _FUSED_MULTIPLE = 64  # Of the widths of the fused grouped MLP.
 
@@ -33,14 +33,14 @@ def check_for_model(policy: PolicyConfig, model: ModelConfig) -> None:
         )
 
 
-def check_for_card(policy: PolicyConfig, card: Card) -> None:
+def check_for_gpu(policy: PolicyConfig, gpu: Gpu) -> None:
     """A card that is known only by its size passes. Each worker checks its own again."""
-    if card.capability is None:
+    if gpu.capability is None:
         return
-    recipes = fp8_recipes(card.capability)
-    policy.fp8_cfg.check_runs_on(card.name, recipes)
+    recipes = fp8_recipes(gpu.capability)
+    policy.fp8_cfg.check_runs_on(gpu.name, recipes)
     if policy.generation.vllm_cfg.precision == "fp8" and not recipes:
-        raise UserError(f"policy.generation.vllm_cfg.precision=fp8, and {card.name} has no FP8")
+        raise UserError(f"policy.generation.vllm_cfg.precision=fp8, and {gpu.name} has no FP8")
 
 
 def check_for_run(policy: PolicyConfig, device_type: str) -> None:

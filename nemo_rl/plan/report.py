@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from nemo_rl.errors import UserError
 from nemo_rl.plan.estimate import Plan
 from nemo_rl.plan.gpus import GIB
-from nemo_rl.plan.suggestions import remedies
+from nemo_rl.plan.suggestions import suggestions
 
 _ROWS = {
     "weights": "weights",
@@ -31,7 +31,7 @@ def refuse_unless_it_fits(plan: Plan, last_words: str = "") -> None:
         return
     ways = [
         " ".join(f"{key}={str(value).lower()}" for key, value in change.items())
-        for change in remedies(plan)[:_MOST_REMEDIES]
+        for change in suggestions(plan)[:_MOST_REMEDIES]
     ]
     advice = (
         "It would fit with any one of these lines of overrides:" + "\n  ".join(["", *ways])
@@ -39,7 +39,7 @@ def refuse_unless_it_fits(plan: Plan, last_words: str = "") -> None:
         else "Use more nodes with wider axes, larger cards, or a shorter max_total_sequence_length."
     )
     problems = "; ".join(plan.problems)
-    raise UserError(f"the run does not fit on {plan.card.name}: {problems}. {advice}{last_words}")
+    raise UserError(f"the run does not fit on {plan.gpu.name}: {problems}. {advice}{last_words}")
 
 
 def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -51,11 +51,11 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "Vision", f"{costs.tower.parameters / 1e9:.2f}B more, in a {plan.model.tower} tower"
     if lora := plan.model.lora:
         yield "LoRA", f"adapters of rank {lora.dim} on {len(lora.layers)} linear layers"
-    card = f"{plan.card.name} of {plan.card.bytes / GIB:.1f} GiB"
-    yield "Cluster", f"{cluster.num_nodes} node(s) x {cluster.gpus_per_node} {card}"
+    gpu = f"{plan.gpu.name} of {plan.gpu.bytes / GIB:.1f} GiB"
+    yield "Cluster", f"{cluster.num_nodes} node(s) x {cluster.gpus_per_node} {gpu}"
     yield (
         "Mesh",
-        f"{ranks} rank(s) = {replicas} replicate x {ranks // replicas // layout.ranks_per_row} "
+        f"{ranks} rank(s) = {replicas} replicate x {ranks // replicas // layout.cp_tp_size} "
         f"shard x {layout.context_parallel_size} CP x {tp} TP"
         + (" with SP" if layout.sequence_parallel and tp > 1 else ""),
     )
@@ -65,11 +65,11 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     padded = plan.share.head_rows * tp
     yield "Vocabulary", f"{costs.vocab_size:,} + {padded - costs.vocab_size:,} rows of padding"
     yield "Micro-batch", f"up to {plan.tokens:,} tokens, in {policy.precision}"
-    if tenancy := plan.tenancy:
-        fate = "asleep during training" if tenancy.sleeps else "always awake"
+    if allocation := plan.allocation:
+        fate = "asleep during training" if allocation.sleeps else "always awake"
         place = "each GPU" if policy.generation.colocated.enabled else "GPUs of their own"
         width = policy.generation.vllm_cfg.tensor_parallel_size
-        yield "Generation", f"{tenancy.engines} engine(s) on {place}, TP {width}, {fate}"
+        yield "Generation", f"{allocation.engines} engine(s) on {place}, TP {width}, {fate}"
     if layout.cpu_offload:
         yield "Host memory", f"{sum(plan.state) / GIB:.1f} GiB for each rank"
 

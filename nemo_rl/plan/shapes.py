@@ -18,7 +18,7 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.parallelize import parallelize
-from nemo_rl.policy.memory_estimate import Share
+from nemo_rl.policy.memory_estimate import RankParameterCounts
 
 ARCHITECTURES: dict[str, dict[str, Any]] = yaml.safe_load(
     read_text(Path(__file__).with_name("architectures.yaml"))
@@ -54,10 +54,10 @@ def as_first_of(ranks: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def share_of(model: ModelConfig, layout: Layout, ranks: int) -> Share:
+def count_rank_parameters(model: ModelConfig, layout: Layout, ranks: int) -> RankParameterCounts:
     with as_first_of(ranks):
         shapes = CausalLM(model.parsed, tower=model.tower)
         if model.lora:
             model.lora.add_to(shapes)
         parallelize(shapes, replace(layout, cpu_offload=False), torch.device("meta"))
-        return Share.of(shapes)
+        return RankParameterCounts.of(shapes)

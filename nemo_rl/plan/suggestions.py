@@ -21,7 +21,7 @@ _MOST_CHANGES = 3
 _GPUS_PER_NODE = 8
 
 
-def remedies(plan: Plan) -> list[Change]:
+def suggestions(plan: Plan) -> list[Change]:
     """Each makes `plan` fit by itself, and no fewer changes would."""
     ladders = [*filter(None, _ladders(plan))]
     for count in range(1, _MOST_CHANGES + 1):
@@ -42,7 +42,7 @@ def _ladders(plan: Plan) -> Iterator[list[Change]]:
         section = "dynamic_batching" if policy.dynamic_batching.enabled else "sequence_packing"
         enabled = {} if policy.token_budgets else {f"policy.{section}.enabled": True}
         yield [enabled | {f"policy.{section}.train_mb_tokens": "auto"}]
-    if plan.tenancy:
+    if plan.allocation:
         shares = sorted((0.6, 0.7, 0.8, 0.9), key=lambda it: abs(it - vllm.gpu_memory_utilization))
         yield [{f"{_VLLM}.gpu_memory_utilization": it} for it in shares]
         yield [
@@ -70,7 +70,7 @@ def _fits(plan: Plan, change: Change) -> bool:
         share = replace(
             share, held=share.held * before // after, frozen=share.frozen * before // after
         )
-        return not estimate(config, plan.model, share, plan.card).problems
+        return not estimate(config, plan.model, share, plan.gpu).problems
     except (ValidationError, UserError):
         return False
 

@@ -12,14 +12,14 @@ from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.cuda_graphs import use_graphs
 from nemo_rl.models.layers.dense import Linear, RMSNorm
 from nemo_rl.models.layers.experts import Experts, GatedExperts
-from nemo_rl.models.lora import Lora
+from nemo_rl.models.lora import LoraSpec
 from nemo_rl.parallel.fp8_gather import gather_in_fp8
 from nemo_rl.parallel.parallelize import parallelize
-from nemo_rl.parallel.tensor import ByHeads
+from nemo_rl.parallel.tensor import AttentionTP
 
 
 def prepare(
-    model: CausalLM, config: PolicyConfig, device: torch.device, lora: Lora | None = None
+    model: CausalLM, config: PolicyConfig, device: torch.device, lora: LoraSpec | None = None
 ) -> None:
     """Choose the kernels of a `model` on the meta device, add any adapters, and parallelize it."""
     if device.type == "cuda":
@@ -35,7 +35,7 @@ def prepare(
                 model.model.set_submodule(path, norm)
     if config.backend.attn == "te":
         for module, split in model.splits.items():
-            if isinstance(split, ByHeads):
+            if isinstance(split, AttentionTP):
                 vars(module)["attention_kernel"] = te.attention
     if selection.captures_graphs(device):
         compiles = selection.compiles_blocks(device, getattr(torch, config.precision))

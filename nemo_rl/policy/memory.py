@@ -10,7 +10,7 @@ from torch import Tensor
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.shards import local
-from nemo_rl.policy.memory_estimate import Share, state, working
+from nemo_rl.policy.memory_estimate import RankParameterCounts, persistent_bytes, transient_bytes
 
 _GIB = 2**30
 _CONTEXT, _NCCL = _GIB, 2 * _GIB
@@ -45,13 +45,13 @@ def overhead(ranks: int) -> int:
     return _CONTEXT + _NCCL * (ranks > 1)
 
 
-def tokens_in(room: int, share: Share, config: PolicyConfig, ranks: int) -> int:
+def tokens_in(room: int, share: RankParameterCounts, config: PolicyConfig, ranks: int) -> int:
     """The micro-batch for `room` bytes: a power of two for each slice, so that runs agree."""
     layout, tokens = config.layout, _LARGEST_AUTO_BUDGET
-    slices = layout.ranks_per_row if layout.sequence_parallel else layout.context_parallel_size
+    slices = layout.cp_tp_size if layout.sequence_parallel else layout.context_parallel_size
     while tokens > 1 and any(
         it.gathered + it.activations / _FILLED > room
-        for it in working(share, config, ranks, slices * tokens)
+        for it in transient_bytes(share, config, ranks, slices * tokens)
     ):
         tokens //= 2
     return slices * tokens
@@ -59,8 +59,8 @@ def tokens_in(room: int, share: Share, config: PolicyConfig, ranks: int) -> int:
 
 def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device) -> int:
     """Call it before the first update."""
-    share, ranks = Share.of(model), dist.get_world_size()
-    coming = state(share, config, with_reference=False).on_gpu(config)
+    share, ranks = RankParameterCounts.of(model), dist.get_world_size()
+    coming = persistent_bytes(share, config, with_reference=False).on_gpu(config)
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
     free = min(free, allowed - torch.cuda.memory_reserved(device))
@@ -68,13 +68,15 @@ def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device)
     return tokens_in(room, share, config, ranks)
 
 
-def trains_at_full_speed_in(room: int, share: Share, config: PolicyConfig, ranks: int) -> bool:
+def trains_at_full_speed_in(
+    room: int, share: RankParameterCounts, config: PolicyConfig, ranks: int
+) -> bool:
     """`room` is what the trainer's lasting state leaves."""
     needed = max(*token_budgets(config, _BUSY), config.max_total_sequence_length)
     return tokens_in(room, share, config, ranks) >= needed
 
 
-def stay_out_of(share: float, device: torch.device) -> None:
+def cap_memory_fraction(share: float, device: torch.device) -> None:
     """For engines that stay awake. Left alone, torch would cache memory until none was free."""
     context = _CONTEXT / torch.cuda.mem_get_info(device)[1]
     torch.cuda.set_per_process_memory_fraction(1 - share - context, device)
@@ -86,13 +88,13 @@ def leaves_room(share: float, device: torch.device) -> bool:
     return bool(free >= share * total + 2 * _GIB)
 
 
-class HostParking:
+class CpuOffload:
     """Holds tensors' contents in host memory. The tensors, and all references to them, remain."""
 
     def __init__(self) -> None:
         self._parked: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
 
-    def park(self, tensors: Iterable[Tensor]) -> None:
+    def offload(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             storage = local(tensor).untyped_storage()
             if storage.nbytes():

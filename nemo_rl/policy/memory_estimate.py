@@ -22,7 +22,7 @@ _MASTER = torch.float32.itemsize  # Of weights, gradients, moments, and logits.
 
 
 @dataclass(frozen=True)
-class Share:
+class RankParameterCounts:
     """One rank's part of a parallelized model, in numbers of parameters."""
 
     costs: Costs
@@ -40,7 +40,7 @@ class Share:
     """Of a weight that no axis has cut, as a sync sends it."""
 
     @classmethod
-    def of(cls, model: CausalLM) -> "Share":
+    def of(cls, model: CausalLM) -> "RankParameterCounts":
         def size(module: nn.Module) -> int:
             return sum(weight.numel() for weight in module.parameters())
 
@@ -51,11 +51,11 @@ class Share:
             blocks=[*map(size, model.blocks)],
             outside_blocks=size(model) - sum(map(size, [*model.blocks, *model.tower_units[-1:]])),
             head_rows=len(model.vocabulary_tables[-1].get_parameter("weight")),
-            largest_whole=max(math.prod(piece.shape) for piece in model.pieces.values()),
+            largest_whole=max(math.prod(piece.shape) for piece in model.shard_specs.values()),
         )
 
 
-class State(NamedTuple):
+class PersistentBytes(NamedTuple):
     """Bytes that last from one micro-batch to the next."""
 
     weights: int
@@ -63,11 +63,11 @@ class State(NamedTuple):
     optimizer: int
     reference: int
 
-    def on_gpu(self, config: PolicyConfig) -> "State":
-        return State(0, 0, 0, 0) if config.dtensor_cfg.cpu_offload else self
+    def on_gpu(self, config: PolicyConfig) -> "PersistentBytes":
+        return PersistentBytes(0, 0, 0, 0) if config.dtensor_cfg.cpu_offload else self
 
 
-class Working(NamedTuple):
+class TransientBytes(NamedTuple):
     """Bytes that a micro-batch holds besides, at one moment."""
 
     gathered: int
@@ -75,15 +75,19 @@ class Working(NamedTuple):
     activations: int
 
 
-def state(share: Share, config: PolicyConfig, with_reference: bool) -> State:
+def persistent_bytes(
+    share: RankParameterCounts, config: PolicyConfig, with_reference: bool
+) -> PersistentBytes:
     master, trained = _MASTER * share.held, _MASTER * (share.held - share.frozen)
     reference = itemsize(config) * share.held if with_reference else 0
     if share.costs.is_frozen:  # The base needs no master weights, and is its own reference.
         master, reference = trained + itemsize(config) * share.frozen, 0
-    return State(master, trained, moments(config.optimizer) * trained, reference)
+    return PersistentBytes(master, trained, moments(config.optimizer) * trained, reference)
 
 
-def working(share: Share, config: PolicyConfig, ranks: int, tokens: int) -> list[Working]:
+def transient_bytes(
+    share: RankParameterCounts, config: PolicyConfig, ranks: int, tokens: int
+) -> list[TransientBytes]:
     """At the fullest moments of a backward pass over `tokens`: head, blocks and embedding."""
     layout, size = config.layout, itemsize(config)
     compiled = compiles_blocks(_GPU, getattr(torch, config.precision))
@@ -109,26 +113,28 @@ def working(share: Share, config: PolicyConfig, ranks: int, tokens: int) -> list
 
     in_head = _in_head(share, config, tokens // layout.context_parallel_size)
     return [
-        Working(gathered + in_head.gathered, int(size * tokens * kept) + in_head.activations),
+        TransientBytes(
+            gathered + in_head.gathered, int(size * tokens * kept) + in_head.activations
+        ),
         *(
-            Working(
+            TransientBytes(
                 gathered + size * head + per_weight * weights, int(size * tokens * (kept + more))
             )
             for weights, more in set(zip(share.blocks, passing, strict=True))
         ),
-        Working(at_the_end, 0),
+        TransientBytes(at_the_end, 0),
     ]
 
 
-def _in_head(share: Share, config: PolicyConfig, targets: int) -> Working:
+def _in_head(share: RankParameterCounts, config: PolicyConfig, targets: int) -> TransientBytes:
     size, rows, width = itemsize(config), share.head_rows, share.costs.width
     chunk = min(targets, config.logprob_chunk_size or tokens_per_chunk(_GPU, rows))
     inputs_and_logits = 3 * size * targets * width + _MASTER * chunk * rows
     if keeps_logits(config.layout, _GPU, config.logprob_chunk_size):
-        return Working(0, inputs_and_logits + size * targets * rows)
+        return TransientBytes(0, inputs_and_logits + size * targets * rows)
     gradient = 0 if share.costs.is_frozen else _MASTER * rows * width
     gradient_and_last_block = gradient + size * share.blocks[-1]
-    return Working(gradient_and_last_block, inputs_and_logits + size * chunk * rows)
+    return TransientBytes(gradient_and_last_block, inputs_and_logits + size * chunk * rows)
 
 
 def itemsize(config: PolicyConfig) -> int:

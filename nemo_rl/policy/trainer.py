@@ -18,12 +18,12 @@ from nemo_rl.batch.packing import PackedRow
 from nemo_rl.checkpoint import dcp
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import RunStopped
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.logprobs_chunked import Logprobs
-from nemo_rl.losses.base import Objective
+from nemo_rl.losses.base import LossFunction
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.moe.expert_load import ExpertLoad
-from nemo_rl.models.moe.router_replay import Replay
+from nemo_rl.models.moe.router_replay import RouterReplay
 from nemo_rl.parallel.fsdp import reshard
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
 from nemo_rl.policy.backends import prepare
@@ -51,7 +51,7 @@ class Update:
 
 class Trainer:
     def __init__(
-        self, config: PolicyConfig, source: Pretrained, device: torch.device, with_reference: bool
+        self, config: PolicyConfig, source: HfCheckpoint, device: torch.device, with_reference: bool
     ) -> None:
         self.config, self.device, self._source = config, device, source
         self._dtype: torch.dtype = getattr(torch, config.precision)
@@ -71,14 +71,14 @@ class Trainer:
         self.schedule = Schedule(self.optimizer, config.scheduler)
         self._watch, self._non_finite_updates = NonFiniteWatch(self.model), 0
         self._updates = 0
-        self._expert_load = ExpertLoad({}, self.model.mesh.row)
+        self._expert_load = ExpertLoad({}, self.model.mesh.cp_tp)
         replayed = self.model.routers if config.router_replay.enabled else {}
-        self._replay = Replay(replayed, self.model.mesh.row)
-        self.model.shares_prompts &= not replayed  # Its samples may have been routed apart.
+        self._replay = RouterReplay(replayed, self.model.mesh.cp_tp)
+        self.model.shares_prefixes &= not replayed  # Its samples may have been routed apart.
 
     def count_expert_load(self) -> None:
         """In the `sums` of every update. Call this before the first pass."""
-        self._expert_load = ExpertLoad(self.model.routers, self.model.mesh.row)
+        self._expert_load = ExpertLoad(self.model.routers, self.model.mesh.cp_tp)
 
     @torch.no_grad()
     def logprobs(
@@ -111,14 +111,14 @@ class Trainer:
         self,
         micro_batches: Sequence[Batch],
         sampling: Sampling,
-        objective: Objective,
+        loss_fn: LossFunction,
         inert: Sequence[Batch] = (),
     ) -> Update:
         """One optimizer step. The micro-batches in `inert` count, but get no backward pass.
 
         Every rank must bring the same number of each kind.
         """
-        sums = self.accumulate_gradients(micro_batches, sampling, objective, inert)
+        sums = self.accumulate_gradients(micro_batches, sampling, loss_fn, inert)
         weight, lr = sums.pop("weight"), float(self.optimizer.param_groups[0]["lr"])
         grad_norm = self.apply_gradients(weight) if weight else 0.0
         self.optimizer.zero_grad()
@@ -131,7 +131,7 @@ class Trainer:
         self,
         micro_batches: Sequence[Batch],
         sampling: Sampling,
-        objective: Objective,
+        loss_fn: LossFunction,
         inert: Sequence[Batch] = (),
     ) -> dict[str, float]:
         """Leaves the gradient of the loss's total, and returns its sums, both over all ranks."""
@@ -144,11 +144,11 @@ class Trainer:
                 if self._lora:
                     self._lora.choose_masks(self.model, self._updates, number)
                 with torch.set_grad_enabled(with_backward):
-                    shares = self._pass(batch, sampling, objective)
+                    shares = self._pass(batch, sampling, loss_fn)
                 for name, value in shares.items():
                     sums[name] += value
         totals = torch.stack(list(sums.values()))
-        if self.model.mesh.row.rank > 0:
+        if self.model.mesh.cp_tp.rank > 0:
             totals.zero_()  # All ranks of a row have the same sums.
         dist.all_reduce(totals)
         return dict(zip(sums, totals.tolist(), strict=True)) | self._expert_load.take()
@@ -179,9 +179,11 @@ class Trainer:
         state, uncast = self.model.state_dict(keep_vars=True), self.model.float32_weights
 
         def gathered(name: str, dtype: torch.dtype) -> Tensor:
-            return self.model.pieces[name].whole(state[name], dtype, self.device)
+            return self.model.shard_specs[name].full_tensor(state[name], dtype, self.device)
 
-        for name, parts in groupby(self._source.sent.items(), lambda entry: entry[1].weight):
+        for name, parts in groupby(
+            self._source.engine_names.items(), lambda entry: entry[1].weight
+        ):
             is_cast = isinstance(state[name], nn.Parameter) and name not in uncast
             whole = gathered(name, self._dtype if is_cast else state[name].dtype)
             if self._lora and (factors := self._lora.factors(name)):
@@ -215,13 +217,13 @@ class Trainer:
         return Logprobs(*(part.detach() for part in logprobs))
 
     def _pass(
-        self, batch: Batch, sampling: Sampling, objective: Objective
+        self, batch: Batch, sampling: Sampling, loss_fn: LossFunction
     ) -> dict[str, Tensor | float]:
         """One micro-batch's sums, and its backward pass if gradients are on."""
         row = self._packed(self.model, batch)
         with self._expert_load.counting(row, batch.lengths):
             logprobs, imbalance = self.model(row, sampling, self.config.logprob_chunk_size)
-        loss = objective(logprobs, batch.to(self.device))
+        loss = loss_fn(logprobs, batch.to(self.device))
         shares, total = loss.sums | {"total": loss.total, "weight": loss.weight}, loss.total
         if imbalance is not None:
             shares["router_aux_loss"] = imbalance
@@ -235,5 +237,5 @@ class Trainer:
         prepare(model, self.config, self.device, self._lora)
         self._source.load_into(model)
         if self._lora:
-            self._lora.initialise(model)
+            self._lora.initialize(model)
         return model

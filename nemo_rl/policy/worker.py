@@ -8,50 +8,50 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.policy.backends import describe
-from nemo_rl.policy.memory import HostParking, leaves_room, stay_out_of, tokens_that_fit
+from nemo_rl.policy.memory import CpuOffload, cap_memory_fraction, leaves_room, tokens_that_fit
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.weight_sync.buckets import Bucket, in_buckets
-from nemo_rl.weight_sync.transports import Broadcast, Parcel, Sender
+from nemo_rl.weight_sync.transports import Broadcast, BucketHandle, Sender
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rendezvous: str
     rank: int
     world_size: int
     device: torch.device
-    engines_share: float = 0
+    engine_memory_fraction: float = 0
     """Of the GPU, which engines hold at all times."""
 
 
 class PolicyWorker(Trainer):
     def __init__(
-        self, seat: Seat, config: PolicyConfig, source: Pretrained, with_reference: bool
+        self, rank_info: RankInfo, config: PolicyConfig, source: HfCheckpoint, with_reference: bool
     ) -> None:
-        if seat.device.type == "cuda":
-            torch.cuda.set_device(seat.device)
+        if rank_info.device.type == "cuda":
+            torch.cuda.set_device(rank_info.device)
             keep_caches()
-        if seat.engines_share:
-            stay_out_of(seat.engines_share, seat.device)
+        if rank_info.engine_memory_fraction:
+            cap_memory_fraction(rank_info.engine_memory_fraction, rank_info.device)
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if seat.device.type == "cuda" else "gloo",
-            seat.rendezvous,
+            "cpu:gloo,cuda:nccl" if rank_info.device.type == "cuda" else "gloo",
+            rank_info.rendezvous,
             timedelta(days=7),  # The controller ends a hang, at cluster.hang_timeout_seconds.
-            seat.world_size,
-            seat.rank,
+            rank_info.world_size,
+            rank_info.rank,
         )
-        super().__init__(config, source, seat.device, with_reference)
-        self._parking = HostParking()
+        super().__init__(config, source, rank_info.device, with_reference)
+        self._cpu_offload = CpuOffload()
         self._buckets: Iterator[Bucket] | None = None
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
-    def shares_prompts(self) -> bool:
-        return self.model.shares_prompts
+    def shares_prefixes(self) -> bool:
+        return self.model.shares_prefixes
 
     def kernels(self) -> str:
         return describe(self.config, self.model, self.device)
@@ -73,10 +73,10 @@ class PolicyWorker(Trainer):
     def finish_step(self) -> None:
         self.schedule.advance()
 
-    def connect(self, broadcast: Broadcast | None, tenants: int) -> None:
-        self._sender = Sender(broadcast, tenants, dist.get_rank(), self.device)
+    def connect(self, broadcast: Broadcast | None, engines_per_gpu: int) -> None:
+        self._sender = Sender(broadcast, engines_per_gpu, dist.get_rank(), self.device)
 
-    def offer_weights(self, bucket_bytes: int) -> Parcel | None:
+    def next_bucket(self, bucket_bytes: int) -> BucketHandle | None:
         """The next bucket of a sync, or None after its last."""
         self._buckets = self._buckets or in_buckets(self.weights(), bucket_bytes)
         bucket = next(self._buckets, None)
@@ -90,7 +90,7 @@ class PolicyWorker(Trainer):
         self._buckets = None
         self._sender.release()
 
-    def make_room(self, share: float, keep_weights: bool) -> bool:
+    def offload(self, share: float, keep_weights: bool) -> bool:
         """Move state to the host until `share` of the GPU is free. Returns whether any moved."""
         moments = [value for entry in self.optimizer.state.values() for value in entry.values()]
         reference = list(self.reference.parameters()) if self.reference else []
@@ -99,10 +99,10 @@ class PolicyWorker(Trainer):
         torch.cuda.empty_cache()
         for tensors in (moments, reference, weights):
             if tensors and not leaves_room(share, self.device):
-                self._parking.park(t for t in tensors if torch.is_tensor(t) and t.is_cuda)
+                self._cpu_offload.offload(t for t in tensors if torch.is_tensor(t) and t.is_cuda)
                 torch.cuda.empty_cache()
                 moved = True
         return moved
 
-    def take_room_back(self) -> None:
-        self._parking.restore()
+    def onload(self) -> None:
+        self._cpu_offload.restore()

@@ -13,12 +13,12 @@ from nemo_rl.cluster.actors import Actor, Pending, results
 from nemo_rl.cluster.placement import Cluster
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.schema import Device
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.logprobs_chunked import Logprobs
-from nemo_rl.losses.base import Objective
+from nemo_rl.losses.base import LossFunction
 from nemo_rl.policy.memory import token_budgets
 from nemo_rl.policy.trainer import Update
-from nemo_rl.policy.worker import PolicyWorker, Seat
+from nemo_rl.policy.worker import PolicyWorker, RankInfo
 from nemo_rl.sampling import Sampling
 
 P = ParamSpec("P")
@@ -31,9 +31,9 @@ _WORTH_A_PASS = 1 / 8  # Of an update's tokens.
 _KEYS_PER_TOKEN = 8
 
 
-def plan_for(batch: Batch, rows: int, budget: int, shares_prompts: bool) -> Plan:
+def plan_for(batch: Batch, rows: int, budget: int, shares_prefixes: bool) -> Plan:
     reusable = [0] * len(batch)
-    if shares_prompts:
+    if shares_prefixes:
         reusable = reusable_prefixes(*batch.samples(), batch.images)
     saved = [it - it // _KEYS_PER_TOKEN for it in reusable]
     return plan_micro_batches((batch.lengths - 1).tolist(), saved, rows, budget)
@@ -69,10 +69,10 @@ class Policy:
 
     def load(
         self,
-        source: Pretrained,
+        source: HfCheckpoint,
         with_reference: bool,
         token_limit: int | None,
-        engines_share: float,
+        engine_memory_fraction: float,
     ) -> None:
         """`token_limit` caps a budget that is taken from free memory."""
         on_gpus = self._cluster.device_type == "cuda"
@@ -80,12 +80,16 @@ class Policy:
         building = []
         for rank, (worker, (_, index)) in enumerate(zip(self._workers, self.devices, strict=True)):
             device = torch.device("cuda", index) if on_gpus else torch.device("cpu")
-            seat = Seat(rendezvous, rank, len(self._workers), device, engines_share)
-            building.append(worker.build(PolicyWorker, seat, self.config, source, with_reference))
+            rank_info = RankInfo(
+                rendezvous, rank, len(self._workers), device, engine_memory_fraction
+            )
+            building.append(
+                worker.build(PolicyWorker, rank_info, self.config, source, with_reference)
+            )
         results(building)
         self.device_name = results(self.on_all(PolicyWorker.device_name))[0]
         self.kernels = results(self.on_all(PolicyWorker.kernels))[0]
-        self._shares_prompts = results(self.on_all(PolicyWorker.shares_prompts))[0]
+        self._shares_prefixes = results(self.on_all(PolicyWorker.shares_prefixes))[0]
         self.tokens_that_fit = None
         if on_gpus:
             fitting = min(results(self.on_all(PolicyWorker.tokens_that_fit)))
@@ -120,10 +124,10 @@ class Policy:
         return self._in_batch_order(results(calls), batch, joined)
 
     def train(
-        self, batches: Sequence[Batch], sampling: Sampling, objective: Objective
+        self, batches: Sequence[Batch], sampling: Sampling, loss_fn: LossFunction
     ) -> list[Update]:
         """One step: an update for each of `batches`, then a scheduler tick."""
-        updates = [self._update(batch, sampling, objective) for batch in batches]
+        updates = [self._update(batch, sampling, loss_fn) for batch in batches]
         results(self.on_all(PolicyWorker.finish_step))
         self.version += 1
         return updates
@@ -135,10 +139,10 @@ class Policy:
         results(self.on_all(PolicyWorker.resume, folder, step))
         self.version += 1
 
-    def _update(self, batch: Batch, sampling: Sampling, objective: Objective) -> Update:
+    def _update(self, batch: Batch, sampling: Sampling, loss_fn: LossFunction) -> Update:
         shares = (self._dealt(batch, plan) for plan in self._plan_update(batch))
         calls: list[Pending[Update]] = [
-            worker.call(PolicyWorker.update, with_grad, sampling, objective, forward_only)
+            worker.call(PolicyWorker.update, with_grad, sampling, loss_fn, forward_only)
             for worker, with_grad, forward_only in zip(self._workers, *shares, strict=True)
         ]
         return results(calls)[0]
@@ -152,22 +156,22 @@ class Policy:
         )
 
     def _plan(self, batch: Batch, samples: Sequence[int], budget: int) -> Plan:
-        rows = len(self._workers) // self.config.layout.ranks_per_row
+        rows = len(self._workers) // self.config.layout.cp_tp_size
         if not samples:
             return [[] for _ in range(rows)]
         chosen = batch if len(samples) == len(batch) else batch.select(samples)
         return [
             [[samples[place] for place in micro_batch] for micro_batch in row]
-            for row in plan_for(chosen, rows, budget, self._shares_prompts)
+            for row in plan_for(chosen, rows, budget, self._shares_prefixes)
         ]
 
     def _dealt(self, batch: Batch, plan: Plan) -> list[list[Batch]]:
         """Each worker's micro-batches. The workers of one row all get the same."""
         rows = [[batch.select(samples) for samples in row] for row in plan]
-        return [row for row in rows for _ in range(self.config.layout.ranks_per_row)]
+        return [row for row in rows for _ in range(self.config.layout.cp_tp_size)]
 
     def _in_batch_order(self, by_worker: Sequence[Logprobs], batch: Batch, plan: Plan) -> Logprobs:
         order = [sample for row in plan for micro_batch in row for sample in micro_batch]
         back = batch.target_index(order).argsort()
-        parts = by_worker[:: self.config.layout.ranks_per_row]
+        parts = by_worker[:: self.config.layout.cp_tp_size]
         return Logprobs(*(torch.cat(part)[back] for part in zip(*parts, strict=True)))

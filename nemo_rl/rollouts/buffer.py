@@ -21,17 +21,17 @@ from nemo_rl.errors import RunStopped
 from nemo_rl.generation.settings import training_sampling
 from nemo_rl.losses.advantages import are_equal
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.rollouts.collector import PROBING, TRAINING, Collector, Order, Round
+from nemo_rl.rollouts.collector import PROBING, TRAINING, Collector, PendingRollouts, RolloutRequest
 from nemo_rl.rollouts.metrics import environment_metrics, rollout_metrics
-from nemo_rl.rollouts.mismatch import Probe, Sums
+from nemo_rl.rollouts.mismatch import MismatchProbe, Sums
 from nemo_rl.rollouts.reward_shaping import scaled, shaped, with_failures_last
 from nemo_rl.rollouts.types import Rollout, report_errors
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.timer import Timer
 
 
 @dataclass(frozen=True)
-class Groups:
+class StepRollouts:
     rollouts: list[Rollout]
     rewards: Tensor
     """[groups, samples] After scaling and shaping."""
@@ -48,23 +48,25 @@ class Groups:
         ]
 
 
-class Supply:
+class RolloutBuffer:
     def __init__(
-        self, config: GRPORun, collector: Collector, policy: Policy, progress: Progress[Prompt]
+        self, config: GRPORun, collector: Collector, policy: Policy, progress: TrainState[Prompt]
     ) -> None:
         self._config, self._collector = config, collector
         self._policy, self._progress = policy, progress
         self._sampling = training_sampling(config.policy.generation)
-        self._started: deque[Round] = deque()
+        self._started: deque[PendingRollouts] = deque()
         self._priorities = count(1)
 
-    def take(self, timer: Timer) -> Groups:
+    def take(self, timer: Timer) -> StepRollouts:
         grpo, probe, probed = self._config.grpo, None, None
         self._streams = count()
         with self._collector.generating(timer):
             if self._started and self._started[0].version != self._policy.version:
                 seed = (grpo.seed, PROBING, self._progress.step)
-                probe = Probe(self._collector, self._started[0].order.prompts, self._sampling, seed)
+                probe = MismatchProbe(
+                    self._collector, self._started[0].order.prompts, self._sampling, seed
+                )
             rollouts, draws = self._next_draw(timer), 1
             while len(usable := self._usable(rollouts)) < grpo.num_prompts_per_step:
                 if draws == grpo.dynamic_sampling_max_gen_batches:
@@ -92,7 +94,7 @@ class Supply:
         grpo = self._config.grpo
         seed = (grpo.seed, TRAINING, self._progress.step, next(self._streams))
         size, priority = grpo.num_generations_per_prompt, next(self._priorities)
-        order = Order(prompts, size, self._sampling, seed, priority)
+        order = RolloutRequest(prompts, size, self._sampling, seed, priority)
         self._started.append(self._collector.start(order))
 
     def _by_group(self, values: Sequence[float]) -> Tensor:
@@ -116,7 +118,7 @@ class Supply:
 
     def _chosen(
         self, rollouts: list[Rollout], groups: list[int], draws: int, probed: Sums | None
-    ) -> Groups:
+    ) -> StepRollouts:
         config, size = self._config, self._config.grpo.num_generations_per_prompt
         rewards = shaped(
             self._unshaped(rollouts),
@@ -137,7 +139,7 @@ class Supply:
         if config.grpo.async_grpo.enabled:
             metrics["train/avg_trajectory_age"] = fmean(ages)
             metrics["train/max_trajectory_age"] = max(ages)
-        return Groups(kept, rewards[groups], ages, metrics, probed)
+        return StepRollouts(kept, rewards[groups], ages, metrics, probed)
 
     def _longest(self, rollout: Rollout) -> int:
         """The length at which shaping's penalty is whole."""

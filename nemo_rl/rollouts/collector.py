@@ -16,7 +16,7 @@ from nemo_rl.cluster.actors import wait_until
 from nemo_rl.config.grpo import GRPOConfig
 from nemo_rl.data.chat.observations import Observations
 from nemo_rl.data.chat.reasoning import ReplyDecoder
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
 from nemo_rl.environments.scorer import Score
@@ -32,7 +32,7 @@ _EXPOSED = "exposed_generation"
 
 
 @dataclass(frozen=True)
-class Order:
+class RolloutRequest:
     """For `samples` rollouts of each prompt."""
 
     prompts: Sequence[Prompt]
@@ -59,10 +59,10 @@ class _Conversation:
     """Once it has ended."""
 
 
-class Round:
+class PendingRollouts:
     """The rollouts of one order, as they come about."""
 
-    def __init__(self, order: Order, version: int) -> None:
+    def __init__(self, order: RolloutRequest, version: int) -> None:
         self.order, self.version = order, version
         self.conversations = [
             _Conversation(group, prompt.tokens)
@@ -89,13 +89,13 @@ class Collector:
         generator: Generator,
         sync: WeightSync,
         environments: Environments,
-        chat: Chat,
+        chat: ChatTokenizer,
     ) -> None:
         self._config, self.generator, self.sync = config, generator, sync
         self._environments, self._observations = environments, Observations(chat)
         self._decoder = ReplyDecoder(chat)
         self._policy = generator.spec.policy
-        self._unfinished: set[Round] = set()
+        self._unfinished: set[PendingRollouts] = set()
 
     @contextmanager
     def generating(self, timer: Timer) -> Iterator[None]:
@@ -106,8 +106,8 @@ class Collector:
         with self.sync.generating(timer):
             yield
 
-    def start(self, order: Order) -> Round:
-        round_, jobs = Round(order, self.sync.version), []
+    def start(self, order: RolloutRequest) -> PendingRollouts:
+        round_, jobs = PendingRollouts(order, self.sync.version), []
         for group, prompt in enumerate(order.prompts):
             members = round_.conversations[group * order.samples : (group + 1) * order.samples]
             # One that may go on must not wait for the rest of its group.
@@ -119,7 +119,7 @@ class Collector:
         self.generator.submit(jobs, order.seed)
         return round_
 
-    def _job(self, round_: Round, alike: list[_Conversation]) -> tuple[Request, Deliver]:
+    def _job(self, round_: PendingRollouts, alike: list[_Conversation]) -> tuple[Request, Deliver]:
         order, tokens = round_.order, alike[0].tokens
         room = self._policy.max_total_sequence_length - len(tokens)
         limit = min(room, self._policy.generation.max_new_tokens or room, order.only_tokens or room)
@@ -128,7 +128,7 @@ class Collector:
         return request, partial(self._on_replies, round_, alike)
 
     def _on_replies(
-        self, round_: Round, alike: list[_Conversation], replies: list[Response]
+        self, round_: PendingRollouts, alike: list[_Conversation], replies: list[Response]
     ) -> None:
         round_.last_reply = time.perf_counter()
         for conversation, reply in zip(alike, replies, strict=True):
@@ -144,7 +144,11 @@ class Collector:
             self._environments.score(prompt, texts, alike[0].state).then(on_scores)
 
     def _on_scores(
-        self, round_: Round, alike: list[_Conversation], texts: list[str], scores: list[Score]
+        self,
+        round_: PendingRollouts,
+        alike: list[_Conversation],
+        texts: list[str],
+        scores: list[Score],
     ) -> None:
         round_.last_score = time.perf_counter()
         for it, text, score in zip(alike, texts, scores, strict=True):
@@ -162,7 +166,12 @@ class Collector:
             self._end(round_, it, text, score.error, lacks_room=observation is not None)
 
     def _end(
-        self, round_: Round, it: _Conversation, text: str, error: str | None, lacks_room: bool
+        self,
+        round_: PendingRollouts,
+        it: _Conversation,
+        text: str,
+        error: str | None,
+        lacks_room: bool,
     ) -> None:
         prompt = round_.order.prompts[it.group]
         if len(it.turns) > 1:

@@ -7,7 +7,7 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.losses.grpo import mismatch_sums
 from nemo_rl.policy.trainer import Update
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.rollouts.collector import Collector, Order
+from nemo_rl.rollouts.collector import Collector, RolloutRequest
 from nemo_rl.rollouts.metrics import mismatch_metrics, summed
 from nemo_rl.rollouts.types import to_batch
 from nemo_rl.sampling import Sampling
@@ -19,7 +19,7 @@ _TOKENS = 16
 _SAMPLES, _SAMPLES_TO_BE_SURE = 16, 256
 
 
-class Probe:
+class MismatchProbe:
     """A few short samples from each replica, for a step whose own are all from earlier weights."""
 
     def __init__(
@@ -41,10 +41,12 @@ class Probe:
             sums = self._compare(policy)
         return sums
 
-    def _order(self, samples: int) -> Order:
+    def _order(self, samples: int) -> RolloutRequest:
         """Of as many prompts as there are, since one prompt's samples share its rounding."""
         prompts = list(islice(cycle(self._prompts), max(samples, len(self._collector.generator))))
-        return Order(prompts, 1, self._sampling, (*self._seed, samples), only_tokens=_TOKENS)
+        return RolloutRequest(
+            prompts, 1, self._sampling, (*self._seed, samples), only_tokens=_TOKENS
+        )
 
     def _compare(self, policy: Policy) -> Sums:
         batch = to_batch(self._round.wait(Timer()))

@@ -13,7 +13,7 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.scorer import Score
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Response
-from nemo_rl.redaction import hide
+from nemo_rl.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Rollout:
             "answer": self.prompt.answer,
             "environment": self.prompt.env_name,
             "reward": self.score.reward,
-            "reward_error": self.score.error and hide(self.score.error),
+            "reward_error": self.score.error and redact(self.score.error),
             "response_tokens": self.sampled_tokens,
             "turns": len(self.turns),
             "truncated": self.truncated,

@@ -13,7 +13,7 @@ from nemo_rl.generation.generator import Generator
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.tracking.timer import Timer
-from nemo_rl.weight_sync.transports import Broadcast, Parcel
+from nemo_rl.weight_sync.transports import Broadcast, BucketHandle
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ class WeightSync:
 
     def __init__(self, cluster: Cluster, policy: Policy, generator: Generator) -> None:
         self._policy, self._generator = policy, generator
-        self._sleeps = generator.spec.tenancy.sleeps
+        self._sleeps = generator.spec.allocation.sleeps
         self._synced_version: int | None = None
         self._has_offloaded = False
         broadcast = None
         if not generator.spec.shares_gpus:
             rendezvous = cluster.rendezvous(policy.devices[0].node)
             broadcast = Broadcast(rendezvous, 1 + generator.receivers)
-        senders = policy.on_all(PolicyWorker.connect, broadcast, generator.spec.tenancy.engines)
+        senders = policy.on_all(PolicyWorker.connect, broadcast, generator.spec.allocation.engines)
         results(senders + generator.connect(broadcast))
 
     @property
@@ -69,15 +69,15 @@ class WeightSync:
         with timer("prepare_for_training"):
             if self._sleeps:
                 results(self._generator.on_all(Engine.sleep))
-                results(self._policy.on_all(PolicyWorker.take_room_back))
+                results(self._policy.on_all(PolicyWorker.onload))
 
     def transfer(self) -> None:
         """The policy fills each bucket while the generator loads the one before."""
         policy, generator = self._policy, self._generator
         loading = generator.on_all(Engine.begin_update)
-        while parcel := self._next_parcel(loading):
+        while bucket_handle := self._next_bucket_handle(loading):
             loading = policy.on_all(PolicyWorker.send_weights)
-            loading += generator.on_all(Engine.update, parcel)
+            loading += generator.on_all(Engine.update, bucket_handle)
         releasing = policy.on_all(PolicyWorker.release_weights)
         unset = max(results(generator.on_all(Engine.finish_update)), key=len)
         results(releasing)
@@ -85,15 +85,15 @@ class WeightSync:
             raise IncompleteSync(unset)
         self._synced_version = policy.version
 
-    def _next_parcel(self, loading: Sequence[Pending[Any]]) -> Parcel | None:
-        offering = self._policy.on_all(PolicyWorker.offer_weights, _BUCKET_BYTES)
+    def _next_bucket_handle(self, loading: Sequence[Pending[Any]]) -> BucketHandle | None:
+        offering = self._policy.on_all(PolicyWorker.next_bucket, _BUCKET_BYTES)
         offers = [it for it in results([*loading, *offering]) if it]
         handles = {gpu: handle for offer in offers for gpu, handle in offer.ipc_handles.items()}
-        return Parcel(offers[0].entries, handles) if offers else None
+        return BucketHandle(offers[0].entries, handles) if offers else None
 
     def _make_room(self, keep_weights: bool) -> None:
-        share = self._generator.spec.tenancy.share
-        moved = any(results(self._policy.on_all(PolicyWorker.make_room, share, keep_weights)))
+        share = self._generator.spec.allocation.memory_fraction
+        moved = any(results(self._policy.on_all(PolicyWorker.offload, share, keep_weights)))
         if moved and not self._has_offloaded:
             self._has_offloaded = True
             log.info(

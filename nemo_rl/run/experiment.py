@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.chat.prompt_template import Framing
-from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.data.chat.prompt_template import PromptTemplate
+from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.environments.user_code import code_of
-from nemo_rl.run.preflight import Inputs
+from nemo_rl.run.preflight import RunInputs
 from nemo_rl.secret_names import is_credential
 
 TRAINING_ROWS, VALIDATION_ROWS = "training rows", "validation rows"
@@ -25,7 +25,7 @@ REWARD, SEED = "reward or environment", "seed"
 _PROBE = "The sum of 12 and 30 is 42."
 
 
-def identify_experiment(inputs: Inputs[Any, Any]) -> dict[str, str]:
+def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
     """A hash of each part, under the name that an error gives it."""
     config, data = inputs.config.model_dump(mode="json"), inputs.config.data
     config["data"]["train"] = [source.model_dump() for source in data.train_sources]
@@ -70,12 +70,12 @@ def _hash(entries: Iterable[Any]) -> str:
     return hashlib.sha256(json.dumps(list(entries), sort_keys=True).encode()).hexdigest()
 
 
-def _rows(rows: Selection[Any]) -> list[Any]:
+def _rows(rows: Dataset[Any]) -> list[Any]:
     """For each source: its rows as they were read, which are used, and how they are taken apart."""
     entries = []
     for owner in np.unique(rows.owners):
         source, numbers = rows.sources[owner], rows.numbers[rows.owners == owner]
-        config, framing = source.config, Framing(source.config)
+        config, framing = source.config, PromptTemplate(source.config)
         entries += [
             source.digest.hexdigest(),
             hashlib.sha256(numbers.astype("<i8").data).hexdigest(),
@@ -85,7 +85,7 @@ def _rows(rows: Selection[Any]) -> list[Any]:
     return entries
 
 
-def _rendering(inputs: Inputs[Any, Any]) -> list[Any]:
+def _rendering(inputs: RunInputs[Any, Any]) -> list[Any]:
     """The settings that turn a row into tokens, and say which of them carry loss."""
     config, tokenizer = inputs.config, inputs.chat.tokenizer
     settings = [

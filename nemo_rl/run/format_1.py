@@ -17,7 +17,7 @@ from nemo_rl.run.experiment import (
     rewards_of,
     sources_of,
 )
-from nemo_rl.run.preflight import Inputs
+from nemo_rl.run.preflight import RunInputs
 
 _PROMPT_FILES = ("prompt_file", "system_prompt_file")
 
@@ -55,14 +55,14 @@ def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: 
     return [part for part, same in is_same.items() if not same]
 
 
-def check_same_bos(before: dict[str, Any], inputs: Inputs[Any, Any]) -> None:
+def check_same_bos(before: dict[str, Any], inputs: RunInputs[Any, Any]) -> None:
     """Refuse to change an SFT run's tokens halfway. `data.add_bos` was true by default then."""
     bos = inputs.chat.tokenizer.bos_token_id
     if not before["data"].get("add_bos") or inputs.config.data.add_bos is not None or bos is None:
         return
     for source in inputs.train_rows.sources:
         first = int(source.numbers[0])
-        (row,), (_, content) = source.tokenise([first]), source.spool[first]
+        (row,), (_, content) = source.tokenize([first]), source.spool[first]
         if row and content[0] != "input_ids" and row.tokens[0] != bos:
             raise UserError(
                 "the checkpoint was trained with a BOS token before each row, which this tokenizer "

@@ -19,8 +19,8 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.data.sources.splits import Row
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.run.preflight import Inputs, Run
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.preflight import Run, RunInputs
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,14 @@ class Loop(Protocol):
     def train(self) -> None: ...
 
 
-StartActors = Callable[[Inputs[Run, Row], Cluster, Progress[Row], Tracker], Loop]
+StartActors = Callable[[RunInputs[Run, Row], Cluster, TrainState[Row], Tracker], Loop]
 
 
 def launch(
-    inputs: Inputs[Run, Row], start_actors: StartActors[Run, Row], started: float, stop: StopRequest
+    inputs: RunInputs[Run, Row],
+    start_actors: StartActors[Run, Row],
+    started: float,
+    stop: StopRequest,
 ) -> None:
     """`started` is the `time.monotonic` from which checkpoint_must_save_by counts."""
     config = inputs.config
@@ -42,7 +45,7 @@ def launch(
         store = None
         if config.checkpointing.enabled:
             store = stack.enter_context(CheckpointStore(config.checkpointing).locked())
-        progress = Progress(inputs, store, started, stop)
+        progress = TrainState(inputs, store, started, stop)
         if progress.step >= progress.last_step:
             print(
                 f"Nothing is left to do: {progress.checkpoint} ends this run. To go on, raise "
@@ -66,7 +69,7 @@ def launch(
 def _with_restarts(
     attempt: Callable[[], None],
     limit: int,
-    progress: Progress[Any],
+    progress: TrainState[Any],
     tracker: Tracker,
     stop: StopRequest,
 ) -> None:
@@ -97,9 +100,9 @@ def _with_restarts(
 
 
 def _train(
-    inputs: Inputs[Run, Row],
+    inputs: RunInputs[Run, Row],
     start_actors: StartActors[Run, Row],
-    progress: Progress[Row],
+    progress: TrainState[Row],
     tracker: Tracker,
 ) -> None:
     config = inputs.config
@@ -120,24 +123,24 @@ def _train(
 
 
 @contextmanager
-def cluster_for(inputs: Inputs[Any, Any], checkpoints: Path | None) -> Iterator[Cluster]:
+def cluster_for(inputs: RunInputs[Any, Any], checkpoints: Path | None) -> Iterator[Cluster]:
     config = inputs.config.cluster
     with (
         open_cluster(config, inputs.device_type) as cluster,
         watching_actors(config.hang_timeout_seconds),
     ):
-        check_shared(cluster, inputs.source.folder, inputs.chat.folder, checkpoints)
+        check_shared(cluster, inputs.base_model.folder, inputs.chat.folder, checkpoints)
         yield cluster
 
 
 def load_policy(
     policy: Policy,
-    inputs: Inputs[Any, Any],
-    progress: Progress[Any],
+    inputs: RunInputs[Any, Any],
+    progress: TrainState[Any],
     with_reference: bool,
-    engines_share: float = 0,
+    engine_memory_fraction: float = 0,
 ) -> None:
-    policy.load(inputs.source, with_reference, progress.tokens_that_fit, engines_share)
+    policy.load(inputs.base_model, with_reference, progress.tokens_that_fit, engine_memory_fraction)
     if progress.checkpoint:
         log.info("Resuming from %s", progress.checkpoint)
         policy.resume(progress.checkpoint / "policy", progress.step)

@@ -11,38 +11,38 @@ from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
 from nemo_rl.cluster.env_vars import check_variables
 from nemo_rl.cluster.placement import DeviceType
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.images.processor import Processor
-from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.splits import Row
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.pretrained import Pretrained
-from nemo_rl.hf.random_init import Untrained
+from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.hf.random_init import RandomInitCheckpoint
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.planning import Run, check_memory, with_precision
 from nemo_rl.plan.precision import check_for_run
-from nemo_rl.plan.shapes import share_of
-from nemo_rl.policy.memory_estimate import Share
+from nemo_rl.plan.shapes import count_rank_parameters
+from nemo_rl.policy.memory_estimate import RankParameterCounts
 from nemo_rl.policy.optimizer import check_installed, check_optimizer
 
 log = logging.getLogger(__name__)
 
-Splits = tuple[Selection[Row], Selection[Row], Sequence[Row]]
-"""The `train_rows`, `held_out` and `validation_rows` of `Inputs`."""
+Splits = tuple[Dataset[Row], Dataset[Row], Sequence[Row]]
+"""The `train_rows`, `held_out` and `validation_rows` of `RunInputs`."""
 
 
 @dataclass(frozen=True)
-class Inputs(Generic[Run, Row]):
+class RunInputs(Generic[Run, Row]):
     config: Run
     """With the precision decided."""
     device_type: DeviceType
-    source: Pretrained
-    share: Share | None
+    base_model: HfCheckpoint
+    parameter_counts: RankParameterCounts | None
     """Of the model, on one GPU. None on CPUs."""
-    chat: Chat
-    train_rows: Selection[Row]
-    held_out: Selection[Row]
+    chat: ChatTokenizer
+    train_rows: Dataset[Row]
+    held_out: Dataset[Row]
     validation_rows: Sequence[Row]
     """Those of `held_out` that validation uses, tokenized."""
 
@@ -50,8 +50,8 @@ class Inputs(Generic[Run, Row]):
 def read_inputs(
     config: Run,
     device_type: DeviceType,
-    read_rows: Callable[[Run, ModelConfig, Chat], Splits[Row]],
-) -> Inputs[Run, Row]:
+    read_rows: Callable[[Run, ModelConfig, ChatTokenizer], Splits[Row]],
+) -> RunInputs[Run, Row]:
     """The quick checks come first, and the download of weights last."""
     config = with_precision(config, device_type)
     policy = config.policy
@@ -82,22 +82,26 @@ def read_inputs(
         share = _share_that_fits(config, model, device_type)
     folder = fetch(policy.model_name, "policy.model_name", weights=not is_new)
     seed = config.schedule.seed
-    source = Untrained.draw(folder, model, seed) if is_new else open_weights(folder, model)
-    return Inputs(config, device_type, source, share, chat, *rows)
+    source = (
+        RandomInitCheckpoint.draw(folder, model, seed) if is_new else open_weights(folder, model)
+    )
+    return RunInputs(config, device_type, source, share, chat, *rows)
 
 
-def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> Chat:
+def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> ChatTokenizer:
     """The run's tokenizer and template, with the image processor of the model in `model_folder`."""
     folder = tokenizer_folder(model_folder)
     processor = Processor(model_folder, model.parsed, folder)
     if policy.tokenizer.name and policy.tokenizer.name != policy.model_name:
         folder = tokenizer_folder(fetch(policy.tokenizer.name, "policy.tokenizer.name"))
-    return Chat(folder, policy.tokenizer, processor)
+    return ChatTokenizer(folder, policy.tokenizer, processor)
 
 
-def _share_that_fits(config: Run, model: ModelConfig, device_type: DeviceType) -> Share | None:
+def _share_that_fits(
+    config: Run, model: ModelConfig, device_type: DeviceType
+) -> RankParameterCounts | None:
     if device_type != "cuda":
         return None
-    share = share_of(model, config.policy.layout, len(config.policy_devices))
+    share = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
     check_memory(config, model, share)
     return share

@@ -11,17 +11,17 @@ from nemo_rl.checkpoint.description import read_description
 from nemo_rl.checkpoint.store import TrainingInfo, read_saved_config
 from nemo_rl.config.load import to_yaml
 from nemo_rl.errors import UserError
-from nemo_rl.models.lora import Lora
+from nemo_rl.models.lora import LoraSpec
 from nemo_rl.redaction import without_secrets
 from nemo_rl.run import format_1
-from nemo_rl.run.preflight import Inputs
+from nemo_rl.run.preflight import RunInputs
 
 log = logging.getLogger(__name__)
 
 
-def check_resumable(folder: Path, info: TrainingInfo, inputs: Inputs[Any, Any]) -> None:
+def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any]) -> None:
     """Refuses a checkpoint that would mean something else to this run, and warns of the rest."""
-    config, policy, source = inputs.config, inputs.config.policy, inputs.source
+    config, policy, source = inputs.config, inputs.config.policy, inputs.base_model
     before = read_saved_config(folder)
     description = read_description(folder / "policy")
     saved = before["policy"]
@@ -73,7 +73,7 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: Inputs[Any, Any]) 
 def check_same_experiment(
     folder: Path,
     info: TrainingInfo,
-    inputs: Inputs[Any, Any],
+    inputs: RunInputs[Any, Any],
     experiment: Mapping[str, str],
     has_same_order: bool,
 ) -> int:
@@ -108,7 +108,7 @@ def check_same_experiment(
     return info.inherited_steps
 
 
-def _adapters(lora: Lora | None) -> object:
+def _adapters(lora: LoraSpec | None) -> object:
     """What gives a checkpoint's adapters their meaning. Dropout and the seed may change."""
     return lora and (lora.layers, lora.dim, lora.alpha)
 

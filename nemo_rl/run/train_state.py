@@ -25,23 +25,23 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.load import to_yaml
 from nemo_rl.config.schema import Config
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.sources.dataset import Selection
-from nemo_rl.data.sources.sampler import Position, RowStream
+from nemo_rl.data.sources.dataset import Dataset
+from nemo_rl.data.sources.sampler import Position, RowSampler
 from nemo_rl.data.sources.splits import Row
-from nemo_rl.data.text_packing import JoinedStream
+from nemo_rl.data.text_packing import PackedTextSampler
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.run.experiment import TRAINING_ROWS, identify_experiment
-from nemo_rl.run.preflight import Inputs
+from nemo_rl.run.preflight import RunInputs
 from nemo_rl.run.resume import check_resumable, check_same_experiment
 from nemo_rl.tracking.timer import Timer
 
 log = logging.getLogger(__name__)
 
 
-class Progress(Generic[Row]):
+class TrainState(Generic[Row]):
     def __init__(
         self,
-        inputs: Inputs[Any, Row],
+        inputs: RunInputs[Any, Row],
         store: CheckpointStore | None,
         started: float,
         stop: StopRequest | None = None,
@@ -62,10 +62,10 @@ class Progress(Generic[Row]):
 
     def rewind(self) -> None:
         """Go to the newest checkpoint, or to the start if there is none."""
-        self.rows: RowStream[Row] = _stream(self._inputs.train_rows, self._config)
+        self.rows: RowSampler[Row] = _stream(self._inputs.train_rows, self._config)
         self.step, self.out_of_time, self.checkpoint = 0, False, None
         if self._store:
-            self._store.discard_drafts()
+            self._store.discard_staging_dirs()
             self.checkpoint = self._store.newest()
         if self.checkpoint:
             self._resume(self.checkpoint)
@@ -106,7 +106,7 @@ class Progress(Generic[Row]):
             yield
             return
         with timer("checkpointing"), writing(self._store.folder):
-            self._write(self._store.draft(self.step), policy, metrics)
+            self._write(self._store.staging_dir(self.step), policy, metrics)
         yield
         with writing(self._store.folder):
             self._store.publish(self.step)
@@ -124,14 +124,14 @@ class Progress(Generic[Row]):
     def _write(self, folder: Path, policy: Policy, metrics: Mapping[str, float]) -> None:
         policy.save(folder / "policy", self._config.checkpointing.save_optimizer)
         self._inputs.chat.tokenizer.save_pretrained(folder / "policy" / TOKENIZER_FOLDER)
-        describe_source(self._inputs.source, folder / "policy", self._config.policy.precision)
+        describe_source(self._inputs.base_model, folder / "policy", self._config.policy.precision)
         (folder / CONFIG_FILE).write_text(to_yaml(self._config), encoding="utf-8")
         info = TrainingInfo(
             step=self.step,
             epoch=self.rows.epoch,
             prompts_drawn=self.rows.drawn,
             tokens_carried=self.rows.carried,
-            model_fingerprint=self._inputs.source.fingerprint,
+            model_fingerprint=self._inputs.base_model.fingerprint,
             data_fingerprint=self._order_fingerprint(FORMAT_VERSION),
             tokens_that_fit=policy.tokens_that_fit,
             run_id=self.run_id,
@@ -162,13 +162,13 @@ class Progress(Generic[Row]):
         """Differs if a saved position would point at other rows."""
         if format_version == 1:
             return self.rows.fingerprint
-        form = "joined" if isinstance(self.rows, JoinedStream) else "whole"
+        form = "joined" if isinstance(self.rows, PackedTextSampler) else "whole"
         return f"{self._experiment[TRAINING_ROWS]} {form} {self.rows.seed}"
 
 
-def _stream(rows: Selection[Any], config: Config) -> RowStream[Any]:
+def _stream(rows: Dataset[Any], config: Config) -> RowSampler[Any]:
     seed = config.schedule.seed if config.data.shuffle else None
     if isinstance(config, SFTRun) and config.packs_text:
         length = config.policy.max_total_sequence_length
-        return JoinedStream(rows, config.rows_per_step, seed, length=length)
-    return RowStream(rows, config.rows_per_step, seed)
+        return PackedTextSampler(rows, config.rows_per_step, seed, length=length)
+    return RowSampler(rows, config.rows_per_step, seed)

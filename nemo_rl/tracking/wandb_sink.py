@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from nemo_rl.errors import UserError, did_you_mean
-from nemo_rl.redaction import hide_assignments, without_secrets
+from nemo_rl.redaction import redact_assignments, without_secrets
 from nemo_rl.tracking.sinks import Metrics, Samples
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _UPLOAD_SECONDS = 60
 def _import_wandb() -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # It goes to a third party.
     # It uploads the command line, and what is written to the streams that it finds on import.
-    sys.argv[1:] = map(hide_assignments, sys.argv[1:])
+    sys.argv[1:] = map(redact_assignments, sys.argv[1:])
     with redirect_stdout(sys.__stdout__), redirect_stderr(sys.__stderr__):
         import wandb
     return wandb

@@ -13,7 +13,7 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorMeta:
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -26,7 +26,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Bucket:
-    entries: list[Entry]
+    entries: list[TensorMeta]
     data: Tensor
     """[bytes]"""
 
@@ -40,20 +40,20 @@ class Bucket:
 
 def in_buckets(stream: NamedTensors, limit: int) -> Iterator[Bucket]:
     """No bucket passes `limit` bytes, except to hold one tensor that does."""
-    entries: list[Entry] = []
+    entries: list[TensorMeta] = []
     tensors: list[Tensor] = []
     for name, tensor in stream:
         start = math.ceil(entries[-1].end / _ALIGNMENT) * _ALIGNMENT if entries else 0
         if entries and start + tensor.nbytes > limit:
             yield _drained(entries, tensors)
             entries, start = [], 0
-        entries.append(Entry(name, tensor.dtype, tuple(tensor.shape), start))
+        entries.append(TensorMeta(name, tensor.dtype, tuple(tensor.shape), start))
         tensors.append(tensor)
     if entries:
         yield _drained(entries, tensors)
 
 
-def _drained(entries: list[Entry], tensors: list[Tensor]) -> Bucket:
+def _drained(entries: list[TensorMeta], tensors: list[Tensor]) -> Bucket:
     bucket = Bucket(entries, tensors[0].new_empty(entries[-1].end, dtype=torch.uint8))
     torch._foreach_copy_([view for _, view in bucket.tensors()], tensors)
     tensors.clear()

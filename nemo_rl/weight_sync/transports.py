@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from nemo_rl.weight_sync.buckets import Bucket, Entry
+from nemo_rl.weight_sync.buckets import Bucket, TensorMeta
 
 _TIMEOUT = timedelta(minutes=30)
 _DEVICE_ARGUMENT = 6  # Of rebuild_cuda_tensor.
@@ -35,21 +35,21 @@ class Broadcast:
 
 
 @dataclass(frozen=True)
-class Link:
+class ReceiverConfig:
     """How one engine gets its weights: by `broadcast`, or else by CUDA IPC."""
 
     broadcast: Broadcast | None
     first_rank: int
     """Of its devices, in the broadcast."""
-    tenant: int
+    engine_index: int
     """Its number among the engines of its GPU."""
 
 
 @dataclass(frozen=True)
-class Parcel:
+class BucketHandle:
     """What an engine needs in order to fetch one bucket."""
 
-    entries: list[Entry]
+    entries: list[TensorMeta]
     ipc_handles: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
     """By the UUID of the GPU, one for each tenant: torch counts on one reader for a handle."""
 
@@ -60,20 +60,20 @@ def _uuid(device: torch.device) -> str:
 
 class Sender:
     def __init__(
-        self, broadcast: Broadcast | None, tenants: int, rank: int, device: torch.device
+        self, broadcast: Broadcast | None, engines_per_gpu: int, rank: int, device: torch.device
     ) -> None:
-        self._by_ipc, self._tenants = broadcast is None, tenants
+        self._by_ipc, self._engines_per_gpu = broadcast is None, engines_per_gpu
         self._group = broadcast.join(0, device) if broadcast and rank == 0 else None
         self._offered: deque[torch.Tensor] = deque(maxlen=2)
 
-    def offer(self, bucket: Bucket) -> Parcel:
+    def offer(self, bucket: Bucket) -> BucketHandle:
         """Hold `bucket` through the next offer, during which engines read it."""
         self._offered.append(data := bucket.data)
         if not self._by_ipc:
-            return Parcel(bucket.entries)
+            return BucketHandle(bucket.entries)
         torch.cuda.synchronize(data.device)
-        handles = [reduce_tensor(data)[1] for _ in range(self._tenants)]
-        return Parcel(bucket.entries, {_uuid(data.device): handles})
+        handles = [reduce_tensor(data)[1] for _ in range(self._engines_per_gpu)]
+        return BucketHandle(bucket.entries, {_uuid(data.device): handles})
 
     def send(self) -> None:
         """Runs at the same time as the receivers' `fetched`."""
@@ -87,22 +87,26 @@ class Sender:
 
 
 class Receiver:
-    def __init__(self, link: Link, rank: int, device: torch.device) -> None:
+    def __init__(self, receiver_config: ReceiverConfig, rank: int, device: torch.device) -> None:
         """`rank` counts within the engine."""
-        self._device, self._tenant = device, link.tenant
+        self._device, self._engine_index = device, receiver_config.engine_index
         self._group = (
-            link.broadcast.join(link.first_rank + rank, device) if link.broadcast else None
+            receiver_config.broadcast.join(receiver_config.first_rank + rank, device)
+            if receiver_config.broadcast
+            else None
         )
 
     @contextmanager
-    def fetched(self, parcel: Parcel) -> Iterator[Bucket]:
+    def fetched(self, bucket_handle: BucketHandle) -> Iterator[Bucket]:
         """A bucket that is good only inside the block, since it may be the sender's memory."""
         if self._group is not None:
-            data = torch.empty(parcel.entries[-1].end, dtype=torch.uint8, device=self._device)
+            data = torch.empty(
+                bucket_handle.entries[-1].end, dtype=torch.uint8, device=self._device
+            )
             self._group.broadcast(data, 0).wait()
-            yield Bucket(parcel.entries, data)
+            yield Bucket(bucket_handle.entries, data)
         else:
-            handle = list(parcel.ipc_handles[_uuid(self._device)][self._tenant])
+            handle = list(bucket_handle.ipc_handles[_uuid(self._device)][self._engine_index])
             handle[_DEVICE_ARGUMENT] = torch.cuda.current_device()
-            yield Bucket(parcel.entries, rebuild_cuda_tensor(*handle))
+            yield Bucket(bucket_handle.entries, rebuild_cuda_tensor(*handle))
             torch.cuda.synchronize(self._device)

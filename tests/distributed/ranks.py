@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels import attention, compiling, grouped, selection
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.policy.worker_group import plan_for
@@ -49,14 +49,14 @@ def run_on_ranks(world_size, function, *args):
 
 def as_on_a_gpu(backend="aot_eager_decomp_partition"):
     """The default traces and partitions as inductor does, but generates no code."""
-    selection.is_fast = selection.compiles = attention.is_fast = lambda *_: True
+    selection.has_fast_kernels = selection.compiles = attention.has_fast_kernels = lambda *_: True
     flash_on_cpu.install()
-    grouped.is_fast = lambda _, dtype: dtype == torch.bfloat16
+    grouped.has_fast_kernels = lambda _, dtype: dtype == torch.bfloat16
     compiling._BACKEND = backend
 
 
 def open_source(folder):
-    return Pretrained.open(folder, ModelConfig.read(folder, {}))
+    return HfCheckpoint.open(folder, ModelConfig.read(folder, {}))
 
 
 def make_trainer(folder, device="cpu", with_reference=False, **settings):
@@ -77,7 +77,7 @@ def axes(tp=1, sp=False, cp=1, ep=1, replicas=1, **more):
 
 def my_share(trainer, batch, budget=64):
     model = trainer.model
-    plan = plan_for(batch, model.mesh.data_size, budget, model.shares_prompts)
+    plan = plan_for(batch, model.mesh.data_size, budget, model.shares_prefixes)
     return [batch.select(samples) for samples in plan[model.mesh.data_rank]]
 
 
@@ -87,9 +87,11 @@ def update(trainer, batch, objective=weighted_likelihood):
 
 def whole(trainer, tensors):
     """Each name is a weight's, alone or before a slash. Scalars are on every rank as they are."""
-    pieces = trainer.model.pieces
+    pieces = trainer.model.shard_specs
     return {
-        name: (pieces[name.split("/")[0]].whole(it, it.dtype, trainer.device) if it.ndim else it)
+        name: (
+            pieces[name.split("/")[0]].full_tensor(it, it.dtype, trainer.device) if it.ndim else it
+        )
         .cpu()
         .clone()
         for name, it in tensors

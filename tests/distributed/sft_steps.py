@@ -16,7 +16,7 @@ from nemo_rl.config.load import load_config
 from nemo_rl.data.sft import to_batch
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.run.preflight import read_inputs
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 from tests import tiny
@@ -57,8 +57,8 @@ def train(folder, model, *overrides):
 
 def _train(config_file, overrides):
     inputs = read_inputs(load_config(config_file, overrides), "cpu", launch_sft._read_examples)
-    progress = Progress(inputs, CheckpointStore(inputs.config.checkpointing), 0)
-    trainer = Trainer(inputs.config.policy, inputs.source, torch.device("cpu"), False)
+    progress = TrainState(inputs, CheckpointStore(inputs.config.checkpointing), 0)
+    trainer = Trainer(inputs.config.policy, inputs.base_model, torch.device("cpu"), False)
     if progress.checkpoint:
         trainer.resume(progress.checkpoint / "policy", progress.step)
     first, sent = whole_state(trainer), dict(trainer.weights())

@@ -56,7 +56,7 @@ def _traced(work):
 
 
 def trace_in_place_of_graphs():
-    selection.captures_graphs = attention.is_fast = lambda *_: True
+    selection.captures_graphs = attention.has_fast_kernels = lambda *_: True
     flash_on_cpu.install()
     cuda_graphs._record = _traced
 

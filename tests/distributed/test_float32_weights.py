@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.hf.disk_weights import AsSent
+from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
@@ -28,7 +28,7 @@ FP8_GATHER = {"enabled": True, "recipe": "mxfp8", "emulate": True, "param_all_ga
 
 def _seen_and_sent(folder, settings):
     config = PolicyConfig(model_name=str(folder), precision="bfloat16", **settings)
-    source = Pretrained.open(
+    source = HfCheckpoint.open(
         folder, ModelConfig.read(folder, {}).with_lora(config.dtensor_cfg.lora_cfg, 0)
     )
     trainer, seen = Trainer(config, source, torch.device("cpu"), with_reference=True), []
@@ -59,7 +59,7 @@ def test_the_forward_pass_and_a_sync_have_the_files_values(tmp_path, family, ran
     exact = tiny.store_sensitive_weights_in_float32(folder)
     by_ending = {name.rpartition(".")[2]: tensor for name, tensor in exact.items()}
     expected = {name: by_ending[name] for name in ("A_log", "dt_bias")}
-    from_disk = dict(AsSent.of(open_source(folder), "bfloat16").tensors())
+    from_disk = dict(DiskWeights.of(open_source(folder), "bfloat16").tensors())
     for seen, sent in run_on_ranks(ranks, _seen_and_sent, folder, settings):
         torch.testing.assert_close(seen, [expected] * 2, **EXACT)
         torch.testing.assert_close({name: sent[name] for name in exact}, exact, **EXACT)

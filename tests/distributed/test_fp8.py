@@ -139,7 +139,7 @@ def test_the_all_gather_sends_fp8_layers_in_half_the_bytes_and_all_else_exactly(
     for name, master in masters.items():
         expected = master.bfloat16()
         if "proj" in name:
-            expected = mxfp8.dequantise(*mxfp8.quantise(expected), torch.bfloat16)
+            expected = mxfp8.dequantize(*mxfp8.quantize(expected), torch.bfloat16)
         assert torch.equal(seen[name], expected), name
 
 
@@ -174,7 +174,7 @@ def test_one_ranks_bad_expert_stops_all_and_its_layer_is_named(tmp_path, phase):
 def _with_a_bad_weight(folder, name):
     trainer = make_trainer(folder, fp8_cfg=GATHERED, dtensor_cfg=axes(ep=2))
     if dist.get_rank() == 1:
-        trainer.model.held()[name].values[0] = math.nan
+        trainer.model.local_shards()[name].values[0] = math.nan
     assert not any(update(trainer, BATCH).applied for _ in range(2))
     with pytest.raises(RunStopped) as stop:
         update(trainer, BATCH)
@@ -191,7 +191,7 @@ def test_a_weight_that_is_not_finite_on_one_rank_is_named(tmp_path, name):
 
 def _with_idle_and_zero_experts(folder):
     trainer = make_trainer(folder, fp8_cfg=GATHERED, dtensor_cfg=axes(ep=2))
-    held = trainer.model.held()
+    held = trainer.model.local_shards()
     held["model.layers.1.mixer.gate.e_score_correction_bias"].values[:2] = 9
     held["model.layers.1.mixer.experts.up_proj"].values[0] = 0
     return loss_and_gradients(trainer, BATCH, 160)[1]

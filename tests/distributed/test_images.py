@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests import tiny
@@ -19,8 +19,8 @@ from tests.distributed.test_fp8 import _spoil
 from tests.image_batches import asked, batch_of_rows, says
 from tests.oracle import (
     assert_near,
+    hf_inputs,
     stock_gradients,
-    stock_inputs,
     stock_logprobs,
     weighted_likelihood,
 )
@@ -75,7 +75,9 @@ def data(tmp_path_factory):
 
 
 def source_of(folder, frozen):
-    return Pretrained.open(folder, ModelConfig.read(folder, {}).with_tower(frozen, has_images=True))
+    return HfCheckpoint.open(
+        folder, ModelConfig.read(folder, {}).with_tower(frozen, has_images=True)
+    )
 
 
 def trainer_of(folder, frozen=False, settings=None, precision="float32", with_reference=False):
@@ -102,7 +104,7 @@ def assert_equal_to_stock(
 ):
     if "moe" not in folder.name:
         settings = settings | {"expert_parallel_size": 1}
-    batch, inputs = batch_of_rows(folder, data, ROWS), stock_inputs(folder, data, ROWS)
+    batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
     expected_loss, expected = stock_gradients(folder, batch, inputs, with_tower=not frozen)
     expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
     # A bias on all keys changes no attention.
@@ -211,7 +213,7 @@ def _logprobs_and_sync(folder, batch):
 def test_a_tower_is_read_under_any_of_its_names_and_sent_under_vllms(tmp_path, data, prefix):
     """The first is that of the hub's Gemma3. The reference keeps the starting tower."""
     folder = tiny.save_model(tmp_path, "gemma3", images=True)
-    batch, inputs = batch_of_rows(folder, data, ROWS), stock_inputs(folder, data, ROWS)
+    batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
     expected = stock_logprobs(tiny.stock_model(folder), batch, inputs).detach()
     stored = {
         name.replace("vision_model.", "").replace("vision_tower.", prefix): it
@@ -232,6 +234,6 @@ def test_a_tower_must_be_whole_only_if_it_is_used(tmp_path):
     stored = load_file(folder / "model.safetensors")
     del stored["model.visual.merger.norm.bias"]
     save_file(stored, folder / "model.safetensors")
-    assert Pretrained.open(folder, ModelConfig.read(folder, {}).with_tower(frozen=True)).towers
+    assert HfCheckpoint.open(folder, ModelConfig.read(folder, {}).with_tower(frozen=True)).towers
     with pytest.raises(UserError, match=r"lacks 1 .* such as model\.visual\.merger\.norm\.bias"):
         source_of(folder, frozen=True)

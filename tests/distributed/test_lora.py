@@ -12,7 +12,7 @@ from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests import te_on_cpu, tiny
@@ -22,8 +22,8 @@ from tests.distributed.test_gradients import LAYOUTS, SAVING
 from tests.image_batches import batch_of_rows
 from tests.oracle import (
     assert_near,
+    hf_inputs,
     random_batch,
-    stock_inputs,
     stock_logprobs,
     weighted_likelihood,
 )
@@ -40,7 +40,7 @@ def lora_trainer(folder, layout=None, lora=None, seed=0, images=False, dtype="fl
     if not model.dimensions.experts:
         layout["expert_parallel_size"] = 1
     config = PolicyConfig(model_name=str(folder), dtensor_cfg=layout, **settings)
-    source = Pretrained.open(folder, model.with_lora(config.dtensor_cfg.lora_cfg, seed))
+    source = HfCheckpoint.open(folder, model.with_lora(config.dtensor_cfg.lora_cfg, seed))
     # A run may not use float32 with every kernel, which their stand-ins here can.
     config = config.model_copy(update={"precision": dtype})
     return Trainer(config, source, torch.device("cpu"), with_reference=True)
@@ -50,13 +50,13 @@ def trained(trainer):
     return {name: it for name, it in trainer.model.named_parameters() if it.requires_grad}
 
 
-def randomise(trainer, size=0.1):
+def randomize(trainer, size=0.1):
     """While `up` is zero, so is the gradient of `down`. Returns all adapters."""
     random = torch.Generator().manual_seed(0)
-    for name, held in trainer.model.held().items():
+    for name, held in trainer.model.local_shards().items():
         if name.endswith("adapter.up"):
-            values = size * torch.randn(held.whole_shape, generator=random)
-            if overlap := held.overlap((0, 0), held.whole_shape):
+            values = size * torch.randn(held.full_shape, generator=random)
+            if overlap := held.overlap((0, 0), held.full_shape):
                 overlap[0].copy_(values[overlap[1]])
     return whole(trainer, trained(trainer).items())
 
@@ -73,7 +73,7 @@ def _outcome(folder, batch, first, settings):
     if first:
         first()
     trainer = lora_trainer(folder, **settings)
-    adapters = randomise(trainer)
+    adapters = randomize(trainer)
     # Compiled code and graphs must see the adapters go off, and come on again.
     policy, reference = (trainer.logprobs([batch], Sampling(), it).sampled for it in (False, True))
     loss, gradients, weight = loss_and_gradients(trainer, batch)
@@ -169,7 +169,7 @@ def test_other_kernels_change_no_gradient(tmp_path, first, settings):
 def test_a_frozen_tower_shows_images_to_the_adapters(tmp_path, family):
     folder = tiny.save_model(tmp_path / "model", family, images=True)
     rows = tiny.image_rows(tmp_path, 6)
-    batch, inputs = batch_of_rows(folder, tmp_path, rows), stock_inputs(folder, tmp_path, rows)
+    batch, inputs = batch_of_rows(folder, tmp_path, rows), hf_inputs(folder, tmp_path, rows)
     assert_equal_to_peft(folder, 2, None, batch, inputs, layout=axes(tp=2, sp=True), images=True)
 
 
@@ -178,7 +178,7 @@ def _in_bfloat16(folder, layout, settings):
     dtypes = {(it.requires_grad, it.dtype) for it in trainer.model.parameters()}
     assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}
     assert trainer.reference is None
-    adapters, path, seen = randomise(trainer), "model.layers.0.mlp.up_proj.adapter", []
+    adapters, path, seen = randomize(trainer), "model.layers.0.mlp.up_proj.adapter", []
     adapter = trainer.model.get_submodule(path)
     adapter.register_forward_pre_hook(lambda it, _: seen.append(it.down.clone()))
     first, last, sharded = trainer.model.blocks[0], trainer.model.blocks[-1], []
@@ -226,7 +226,7 @@ def test_new_adapters_change_nothing_and_depend_only_on_the_seed(model_folder):
 
 def _train_and_save(folder, step, lora, size):
     trainer = lora_trainer(folder, axes(tp=2, ep=2), lora)
-    randomise(trainer, size)
+    randomize(trainer, size)
     update(trainer, BATCH)
     trainer.save(step / "policy", with_optimizer=False)
     sent = {name: it.clone() for name, it in trainer.weights()}
@@ -270,7 +270,7 @@ def test_a_sync_and_both_exports_are_the_model_that_was_trained(tmp_path, family
     for model in (merged, load_adapter(folder, tmp_path / "adapter")):
         torch.testing.assert_close(stock_logprobs(model, BATCH), expected, rtol=0, atol=1e-4)
     weights = tiny.text_tensors(merged.state_dict().items())
-    places = Pretrained.open(folder, ModelConfig.read(folder, {})).sent
+    places = HfCheckpoint.open(folder, ModelConfig.read(folder, {})).engine_names
     assert not any("adapter" in name for name in sent)
     for name, place in places.items():
         torch.testing.assert_close(sent[name], place.of(weights[place.weight]))
@@ -295,13 +295,13 @@ def _under_dropout(folder, layout, first):
     if first:
         first()
     trainer = lora_trainer(folder, layout, {"dropout": 0.5})
-    adapters = randomise(trainer)
+    adapters = randomize(trainer)
     evaluated = trainer.logprobs([BATCH], Sampling()).sampled
     loss, gradients, _ = loss_and_gradients(trainer)
     norm, moved = torch.nn.utils.get_total_norm(gradients.values()), []
     for step in (0.01, -0.01):
-        for name, held in trainer.model.held().items():
-            if name in adapters and (overlap := held.overlap((0, 0), held.whole_shape)):
+        for name, held in trainer.model.local_shards().items():
+            if name in adapters and (overlap := held.overlap((0, 0), held.full_shape)):
                 overlap[0].copy_((adapters[name] + step * gradients[name] / norm)[overlap[1]])
         moved.append(loss_and_gradients(trainer)[0])
     return adapters, evaluated, loss, norm.item(), (moved[0] - moved[1]) / 0.02

@@ -25,7 +25,7 @@ def _last_rank(config, ranks, sizes):
     parallelize(model, Layout(**sizes, activation_checkpointing=True), torch.device("meta"))
     name, table = next(iter(model.named_parameters()))
     held = sum(local(weight).numel() for weight in model.parameters())
-    return whole, held, len(local(table)), len(model.pieces[name].held(table).values)
+    return whole, held, len(local(table)), len(model.shard_specs[name].local_shard(table).values)
 
 
 @pytest.mark.parametrize(

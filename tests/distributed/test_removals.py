@@ -19,7 +19,9 @@ from tests.oracle import batch_of, random_batch
 
 
 def state_passing():
-    recurrent.scan_across = lambda scan, documents, _: context.scan_across(scan, documents, ALONE)
+    recurrent.context_parallel_scan = lambda scan, documents, _: context.context_parallel_scan(
+        scan, documents, ALONE
+    )
 
 
 def transitions():
@@ -33,7 +35,9 @@ def transitions():
 
 
 def halo():
-    recurrent.convolve_across = lambda *inputs: context.convolve_across(*inputs[:-1], ALONE)
+    recurrent.context_parallel_convolution = lambda *inputs: context.context_parallel_convolution(
+        *inputs[:-1], ALONE
+    )
 
 
 def document_bounds():
@@ -51,9 +55,11 @@ def sliding_window():
 
 def order_of_repeated_kv_heads():
     def interleaved(attend, query, key, value, cp):
-        return context.attend_across(attend, query, key.repeat(1, 2, 1), value.repeat(1, 2, 1), cp)
+        return context.ulysses_attention(
+            attend, query, key.repeat(1, 2, 1), value.repeat(1, 2, 1), cp
+        )
 
-    attention.attend_across = interleaved
+    attention.ulysses_attention = interleaved
 
 
 def sum_over_copies():
@@ -66,7 +72,7 @@ def sum_over_repeated_kv_heads():
 
 
 def bias_added_once():
-    tensor._SummandLinear.forward = torch.nn.Linear.forward
+    tensor.RowParallelLinear.forward = torch.nn.Linear.forward
 
 
 def loss_counted_once():
@@ -95,7 +101,7 @@ def experts_regrouped_on_arrival():
 
 
 def copies_counted_once_in_the_norm():
-    shards.Piece.holders = lambda *_: 1
+    shards.ShardSpec.replica_count = lambda *_: 1
 
 
 def case(removed, family, ranks, quick=False, **sizes):

@@ -13,7 +13,7 @@ from nemo_rl.checkpoint.export import export_model
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf import random_init
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.random_init import Untrained
+from nemo_rl.hf.random_init import RandomInitCheckpoint
 from nemo_rl.models import random_tensors
 from nemo_rl.policy.trainer import Trainer
 from tests import tiny
@@ -21,7 +21,7 @@ from tests.distributed.ranks import axes, open_source, run_on_ranks, update
 
 
 def _draw(folder):
-    return Untrained.draw(folder, ModelConfig.read(folder, {}), seed=3)
+    return RandomInitCheckpoint.draw(folder, ModelConfig.read(folder, {}), seed=3)
 
 
 def _build_and_export(folder, layouts, target):
@@ -31,7 +31,7 @@ def _build_and_export(folder, layouts, target):
     for settings in layouts:
         config = PolicyConfig(model_name=str(folder), precision="float32", dtensor_cfg=settings)
         trainer = Trainer(config, source, torch.device("cpu"), with_reference=True)
-        held, reference = trainer.model.held(), trainer.reference.held()
+        held, reference = trainer.model.local_shards(), trainer.reference.local_shards()
         is_same = all(torch.equal(it.values, held[name].values) for name, it in reference.items())
         outcomes.append(({name: it.clone() for name, it in trainer.weights()}, is_same))
     export_model(trainer.model, source, target)

@@ -12,7 +12,7 @@ from nemo_rl.config.grpo import LossConfig
 from nemo_rl.errors import RunStopped
 from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.parallel.shards import local
-from nemo_rl.policy.memory import HostParking
+from nemo_rl.policy.memory import CpuOffload
 from nemo_rl.policy.worker_group import split_forward_only
 from nemo_rl.sampling import Sampling
 from tests import tiny
@@ -126,8 +126,8 @@ def _two_updates(folder, interrupt):
     update(trainer, BATCH)
     if interrupt:
         trainer.logprobs([BATCH], Sampling())
-        parking = HostParking()
-        parking.park(trainer.model.parameters())
+        parking = CpuOffload()
+        parking.offload(trainer.model.parameters())
         assert not any(local(it).untyped_storage().nbytes() for it in trainer.model.parameters())
         parking.restore()
     update(trainer, BATCH)

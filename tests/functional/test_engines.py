@@ -19,12 +19,12 @@ from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine
 from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.rollouts import weight_sync as sync_module
-from nemo_rl.rollouts.collector import Order
+from nemo_rl.rollouts.collector import RolloutRequest
 from nemo_rl.rollouts.types import to_batch
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
-from nemo_rl.weight_sync.transports import Parcel
+from nemo_rl.weight_sync.transports import BucketHandle
 from tests import tiny
 
 SECOND_END = 20
@@ -84,7 +84,7 @@ class Rig:
 
     def roll(self, prompts, sampling=None, seed=0, samples=8):
         with self.run.collector.generating(Timer()):
-            order = Order(prompts, samples, sampling or Sampling(), [seed])
+            order = RolloutRequest(prompts, samples, sampling or Sampling(), [seed])
             return self.run.collector.start(order).wait(Timer())
 
     def gaps(self, rollouts, sampling=None):
@@ -100,7 +100,7 @@ class Rig:
     def roll_across_a_sync(self, prompts):
         collector = self.run.collector
         with collector.generator.paused():
-            running = collector.start(Order(prompts, 8, Sampling(), [3]))
+            running = collector.start(RolloutRequest(prompts, 8, Sampling(), [3]))
             for _ in range(2):
                 assert not any(results(collector.generator.on_all(Engine.collect, 0)))
             collector.sync.transfer()
@@ -111,8 +111,10 @@ class Rig:
 def open_rig(folder, model, overrides):
     inputs, engine = read_grpo_inputs(load_config(tiny.write_config(folder, model), overrides))
     with open_cluster(inputs.config.cluster, inputs.device_type) as cluster:
-        run = start_actors(engine, inputs, cluster, Progress(inputs, None, 0), tracker=None)
-        yield Rig(run, 0.1 if inputs.device_type == "cuda" else 1e-4, list(inputs.source.sent))
+        run = start_actors(engine, inputs, cluster, TrainState(inputs, None, 0), tracker=None)
+        yield Rig(
+            run, 0.1 if inputs.device_type == "cuda" else 1e-4, list(inputs.base_model.engine_names)
+        )
 
 
 @pytest.mark.slow
@@ -242,7 +244,7 @@ def test_a_sync_back_to_earlier_weights_gives_the_earlier_samples(rig, tmp_path)
 def test_samples_that_a_sync_interrupts_go_on_under_the_new_weights(rig, tmp_path):
     """S6, for the caches of running samples. Each token is wholly of one policy or the other."""
     policy, long_prompts = rig.run.policy, [prompt(100, seed) for seed in range(4)]
-    if rig.run.collector.generator.spec.tenancy.sleeps:
+    if rig.run.collector.generator.spec.allocation.sleeps:
         pytest.skip("an engine that sleeps is never at work during a sync")
     earlier = rig.roll(long_prompts)
     policy.save(tmp_path, with_optimizer=False)
@@ -258,10 +260,10 @@ def test_a_sync_that_withholds_one_tensor_stops_the_run(rig, monkeypatch):
     """S3. vLLM fuses or transforms this tensor as it loads. It goes last: it spoils the engine."""
 
     def without_one(entries, handles):
-        return Parcel([it for it in entries if it.name != withheld], handles)
+        return BucketHandle([it for it in entries if it.name != withheld], handles)
 
     withheld = next(it for it in rig.sent_names if it.endswith((".k_proj.weight", ".A_log")))
-    monkeypatch.setattr(sync_module, "Parcel", without_one)
+    monkeypatch.setattr(sync_module, "BucketHandle", without_one)
     rig.run.policy.version += 1
     with pytest.raises(RunStopped, match=r"layers\.0\.\w+\.(k_proj|qkv_proj|A)"):
         rig.roll([prompt(5)])

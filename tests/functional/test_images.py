@@ -9,7 +9,7 @@ from nemo_rl.cli import main
 from tests import tiny
 from tests.functional.command import NEMO_RL, metrics, run
 from tests.image_batches import batch_of_rows
-from tests.oracle import assert_near, assert_step_follows, stock_inputs, stock_logprobs
+from tests.oracle import assert_near, assert_step_follows, hf_inputs, stock_logprobs
 
 # A smaller eps would blow up the rounding in a zero gradient.
 OPTIMIZER = {"lr": 3e-3, "eps": 1e-4}
@@ -59,7 +59,7 @@ def test_a_run_and_its_export_follow_stock_transformers(tmp_path, capsys, family
     log = metrics(tmp_path, 1) | metrics(tmp_path, 1 + resumes)
 
     model, batch = tiny.stock_model(folder), batch_of_rows(folder, data, rows)
-    inputs = stock_inputs(folder, data, rows)
+    inputs = hf_inputs(folder, data, rows)
     for weight in tiny.tower_tensors(model.named_parameters()).values():
         weight.requires_grad_(not frozen)
     optimizer = torch.optim.AdamW(model.parameters(), **OPTIMIZER)
@@ -72,7 +72,7 @@ def test_a_run_and_its_export_follow_stock_transformers(tmp_path, capsys, family
     assert is_tower_as_it_was(folder, export) == frozen
     exported = tiny.stock_model(export)
     assert_near(exported.state_dict(), model.state_dict(), 1e-3)
-    loss = -stock_logprobs(exported, batch, stock_inputs(export, data, rows)).mean()
+    loss = -stock_logprobs(exported, batch, hf_inputs(export, data, rows)).mean()
     assert log[4]["validation/val_loss"] == pytest.approx(loss.item(), rel=1e-4)
 
     text_only = write_config(tmp_path, folder, rows[3::4], frozen=True)

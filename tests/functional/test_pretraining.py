@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from nemo_rl.cli import main
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.random_init import Untrained
+from nemo_rl.hf.random_init import RandomInitCheckpoint
 from tests import tiny
 from tests.functional.command import NEMO_RL, grpo, metrics, run
 
@@ -124,7 +124,7 @@ def test_the_export_needs_only_the_checkpoint_and_has_learnt(finished, tmp_path)
     folder = finished[0]
     shutil.copytree(folder / f"results/sft/step_{STEPS}", tmp_path / "moved")
     assert main(["export", str(tmp_path / "moved"), str(tmp_path / "export")]) == 0
-    source = Untrained.draw(folder / "model", ModelConfig.read(folder / "model", {}), 42)
+    source = RandomInitCheckpoint.draw(folder / "model", ModelConfig.read(folder / "model", {}), 42)
     exported = load_file(tmp_path / "export/model.safetensors")
     assert all(torch.equal(exported[name], source.get_tensor(name)) for name in source.towers)
     ids = torch.tensor([tiny.tokenizer().encode("abcdefg" * 4)])

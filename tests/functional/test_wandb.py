@@ -8,7 +8,7 @@ import pytest
 
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
-from nemo_rl.redaction import discreet_output
+from nemo_rl.redaction import redacted_output
 from nemo_rl.tracking import wandb_sink
 from nemo_rl.tracking.tracker import Tracker
 from tests.functional.command import metrics
@@ -45,7 +45,7 @@ def log(tracker, steps):
 
 def test_a_resumed_run_continues_its_wandb_run_and_sends_no_secret(server, tracker, tmp_path):
     """The first part went a step past its checkpoint."""
-    with discreet_output():
+    with redacted_output():
         with tracker() as first:
             print("The key is", KEY)
             log(first, [1, 2, 3])

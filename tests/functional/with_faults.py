@@ -20,7 +20,7 @@ from nemo_rl.cli import main
 from nemo_rl.cluster import actors
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.train_state import TrainState
 
 FROZEN = []
 
@@ -101,7 +101,7 @@ def weigh():
 
 def plant(plan):
     faults = [it.split(maxsplit=2) for it in plan.split("; ")]
-    now, steps, load, train = [0], Progress.steps, Policy.load, Policy.train
+    now, steps, load, train = [0], TrainState.steps, Policy.load, Policy.train
 
     def strike(step, kinds=""):
         while faults and int(faults[0][0]) == step and faults[0][1].startswith(kinds):
@@ -115,7 +115,7 @@ def plant(plan):
             strike(now[0], ("ctrl_c", "terminate"))
             yield now[0]
 
-    Progress.steps = counted
+    TrainState.steps = counted
     Policy.load = lambda *arguments: strike(0) or load(*arguments)
     Policy.train = lambda *arguments: strike(now[0]) or train(*arguments)
 

@@ -9,12 +9,12 @@ from nemo_rl.cli import main
 from nemo_rl.generation.generator import Generator
 from nemo_rl.rollouts import weight_sync
 from nemo_rl.sampling import Sampling
-from nemo_rl.weight_sync.transports import Parcel
+from nemo_rl.weight_sync.transports import BucketHandle
 from tests.functional.withhold_syncs import allow_syncs
 
 
 def change_parcels(change):
-    weight_sync.Parcel = lambda entries, handles: Parcel(change(entries), handles)
+    weight_sync.BucketHandle = lambda entries, handles: BucketHandle(change(entries), handles)
 
 
 def swapped():

@@ -125,8 +125,8 @@ def test_the_all_gathers_compiled_rounding_is_torchaos():
     for rows in (64, 1000):
         values = random(rows, 32) * random(rows, 1).mul(8).exp()
         values[0] = 0
-        compiled = fp8_gather._dequantise(*fp8_gather._quantise(values), torch.bfloat16)
-        expected = mxfp8.dequantise(*mxfp8.quantise(values.cpu()), torch.bfloat16)
+        compiled = fp8_gather._dequantize(*fp8_gather._quantize(values), torch.bfloat16)
+        expected = mxfp8.dequantize(*mxfp8.quantize(values.cpu()), torch.bfloat16)
         assert torch.equal(compiled.cpu(), expected)
 
 

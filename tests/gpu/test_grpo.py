@@ -115,7 +115,7 @@ def test_a_whole_run_holds_what_its_plan_says(tmp_path, shape, engines):
     config, *overrides = *write_job(tmp_path, shape), *FULL_STEPS
     overrides.append(f"policy.generation.vllm_cfg.engines_per_gpu={engines}")
     plan = make_plan(load_config(config, overrides))
-    assert not plan.tenancy.sleeps  # The plan would then give only the least that a run needs.
+    assert not plan.allocation.sleeps  # The plan would then give only the least that a run needs.
     before = torch.cuda.device_memory_used(0) / GIB
     grpo(config, *overrides)
     held = max(it["ray/node.0.gpu.0.mem_gb"] for it in metrics(tmp_path).values()) - before

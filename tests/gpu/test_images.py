@@ -11,7 +11,7 @@ from tests.distributed.test_images import FAMILIES, ROWS, data, source_of  # noq
 from tests.gpu.test_backends import assert_near, model, needs_te
 from tests.gpu.test_trainer import _process_group  # noqa: F401
 from tests.image_batches import batch_of_rows
-from tests.oracle import stock_gradients, stock_inputs
+from tests.oracle import hf_inputs, stock_gradients
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -20,7 +20,7 @@ def test_gradients_equal_stock(tmp_path, data, family, backend):  # noqa: F811
     folder = model(tmp_path, family, images=True)
     config = PolicyConfig(model_name=str(folder), precision="bfloat16", backend=backend)
     trainer = Trainer(config, source_of(folder, frozen=False), torch.device("cuda:0"), False)
-    batch, inputs = batch_of_rows(folder, data, ROWS), stock_inputs(folder, data, ROWS)
+    batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
     gradients = loss_and_gradients(trainer, batch, 200)[1]
     expected = stock_gradients(folder, batch, inputs, with_tower=True)[1]
     for name in [it for it in expected if it.endswith("k_proj.bias")]:  # Its gradient is zero.

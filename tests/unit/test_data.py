@@ -5,10 +5,10 @@ import pytest
 
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import PromptLimits, load_prompts
-from nemo_rl.data.sources.dataset import Selection
-from nemo_rl.data.sources.sampler import RowStream
+from nemo_rl.data.sources.dataset import Dataset
+from nemo_rl.data.sources.sampler import RowSampler
 from nemo_rl.errors import UserError
 from tests import tiny
 from tests.reading import problems, read
@@ -21,7 +21,7 @@ def load(model_folder, tmp_path):
     def prompts(rows, max_length=200, **source):
         path = str(tiny.write_rows(tmp_path / "rows.jsonl", rows))
         config = DataConfig(train={"data_path": path, **source})
-        chat = Chat(model_folder, TokenizerConfig())
+        chat = ChatTokenizer(model_folder, TokenizerConfig())
         return load_prompts(config, chat, PromptLimits(max_length, tiny.VOCAB))
 
     return prompts
@@ -102,7 +102,7 @@ def test_validation_sources_take_turns(model_folder, tmp_path):
     ]
     config, chat = (
         DataConfig(train=sources, validation=sources),
-        Chat(model_folder, TokenizerConfig()),
+        ChatTokenizer(model_folder, TokenizerConfig()),
     )
     _, validation = load_prompts(config, chat, PromptLimits(99, tiny.VOCAB))
     assert "".join(prompt.text for prompt in validation) == "ababaa"
@@ -172,14 +172,14 @@ def test_a_prompt_has_one_bos_whoever_adds_it(tmp_path, by_tokenizer, by_templat
     """M6."""
     template = "{{ bos_token }}" * by_template + tiny.TEMPLATE
     tiny.tokenizer(by_tokenizer, template).save_pretrained(tmp_path)
-    chat = Chat(tmp_path, TokenizerConfig())
+    chat = ChatTokenizer(tmp_path, TokenizerConfig())
     (ids,) = chat.encode([chat.render(QUESTION, "here")])
     assert ids.count(tiny.BOS) == ids[:1].count(tiny.BOS) == count
 
 
 def test_ids_beyond_the_tokenizer_decode_to_nothing(model_folder):
     """M9."""
-    chat = Chat(model_folder, TokenizerConfig())
+    chat = ChatTokenizer(model_folder, TokenizerConfig())
     assert len(chat.tokenizer) < tiny.VOCAB
     assert chat.decode([[5, tiny.VOCAB - 1, 6, tiny.EOS]]) == ["12"]
 
@@ -187,11 +187,11 @@ def test_ids_beyond_the_tokenizer_decode_to_nothing(model_folder):
 @pytest.mark.parametrize("stop", range(10))
 def test_resuming_at_any_step_draws_the_same_prompts(stop):
     """C2. Steps 3 and 6 end an epoch."""
-    rows = Selection.in_order([SimpleNamespace(tokenise=list)], [np.arange(10)])
-    unbroken = RowStream(rows, 3, seed=1)
+    rows = Dataset.in_order([SimpleNamespace(tokenize=list)], [np.arange(10)])
+    unbroken = RowSampler(rows, 3, seed=1)
     expected = [unbroken.draw() for _ in range(9)]
-    first = RowStream(rows, 3, seed=1)
+    first = RowSampler(rows, 3, seed=1)
     drawn = [first.draw() for _ in range(stop)]
-    resumed = RowStream(rows, 3, 1, first.epoch, first.drawn)
+    resumed = RowSampler(rows, 3, 1, first.epoch, first.drawn)
     assert drawn + [resumed.draw() for _ in range(resumed.steps_left(3))] == expected
     assert len({it for step in expected[:3] for it in step}) == 9 and expected[:3] != expected[3:6]

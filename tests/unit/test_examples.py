@@ -3,7 +3,7 @@
 import pytest
 
 from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sft import load_examples
 from nemo_rl.data.sources import source
 from nemo_rl.errors import UserError
@@ -39,7 +39,7 @@ def read(tmp_path):
         settings = [path, "data.train.dataset_name=null", "policy.tokenizer.chat_template=null"]
         settings += ["data.validation=null", "sft.val_period=0", *overrides]
         config = load_config(SFT_EXAMPLE, settings)
-        chat = Chat(tmp_path, config.policy.tokenizer)
+        chat = ChatTokenizer(tmp_path, config.policy.tokenizer)
         return [shown(chat, it) for it in load_examples(config, chat, tiny.VOCAB)[0]]
 
     return run

@@ -16,7 +16,7 @@ from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.run import launch
 from nemo_rl.run.experiment import identify_experiment
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.timer import Timer
 from tests import tiny
 
@@ -40,7 +40,7 @@ def run(config_file, monkeypatch):
     def take_steps(*overrides, accuracies=(0.9, 0.8)):
         settings = [VALIDATION, "checkpointing={save_period: 1, keep_top_k: 2}", *overrides]
         inputs, _ = read_grpo_inputs(load_config(config_file, settings))
-        progress = Progress(inputs, CheckpointStore(inputs.config.checkpointing), 0)
+        progress = TrainState(inputs, CheckpointStore(inputs.config.checkpointing), 0)
         policy = SimpleNamespace(save=lambda folder, _: folder.mkdir(), tokens_that_fit=None)
         drawn = []
         for _, accuracy in zip(progress.steps(), accuracies, strict=True):

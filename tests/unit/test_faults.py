@@ -24,12 +24,12 @@ from nemo_rl.environments.scorer import Score
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.rollouts.types import Rollout
 from nemo_rl.run import launch
-from nemo_rl.run.train_state import Progress
+from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.sinks import FileSink
 from nemo_rl.tracking.timer import Timer
 from tests import tiny
 from tests.functional.command import read_lines
-from tests.unit.test_store import draft, open_store
+from tests.unit.test_store import open_store, staging_dir
 
 DEATH, ECHO = ActorFailed("policy 1 died"), ActorFailed("policy 0 failed")
 
@@ -64,7 +64,7 @@ def test_with_no_checkpoints_a_restart_replaces_no_step(config_file, monkeypatch
 
 def test_a_second_run_on_a_folder_is_refused_and_leaves_the_first_alone(config_file, capsys):
     with open_store(config_file.parent / "results").locked() as store:
-        unfinished = store.draft(1)
+        unfinished = store.staging_dir(1)
         assert main(["grpo", "--config", str(config_file)]) == 2
         assert unfinished.exists() and "another run is using" in capsys.readouterr().err
 
@@ -98,7 +98,7 @@ def test_a_late_signal_still_ends_on_a_saved_step(config_file, signalled_in, las
     """It comes once the step's save has been decided: against in step 1, and for in step 3."""
     config = load_config(config_file, ["grpo.max_num_steps=9", "checkpointing.save_period=3"])
     stop, store = StopRequest(), CheckpointStore(config.checkpointing)
-    progress = Progress(read_grpo_inputs(config)[0], store, 0, stop)
+    progress = TrainState(read_grpo_inputs(config)[0], store, 0, stop)
     for step in progress.steps():
         with progress.saving(Mock(tokens_that_fit=None), {}, Timer()):
             stop.signal = signal.SIGTERM if step >= signalled_in else None
@@ -107,9 +107,9 @@ def test_a_late_signal_still_ends_on_a_saved_step(config_file, signalled_in, las
 
 def test_a_checkpoint_is_on_the_disk_before_it_replaces_another(tmp_path, monkeypatch):
     store, flushed = open_store(tmp_path, keep_top_k=1), []
-    draft(store, 1)
+    staging_dir(store, 1)
     store.publish(1)
-    draft(store, 2)
+    staging_dir(store, 2)
 
     def fsync(descriptor):
         path = os.path.relpath(os.readlink(f"/proc/self/fd/{descriptor}"), tmp_path)

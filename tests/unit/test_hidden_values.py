@@ -12,7 +12,7 @@ from nemo_rl.cli import main
 from nemo_rl.config.load import load_config, to_yaml
 from nemo_rl.config.section import Section
 from nemo_rl.errors import UserError
-from nemo_rl.redaction import HIDDEN, hide, hide_assignments, without_secrets
+from nemo_rl.redaction import HIDDEN, redact, redact_assignments, without_secrets
 from nemo_rl.secret_names import is_secret
 from nemo_rl.tracking import wandb_sink
 from nemo_rl.tracking.tracker import Tracker
@@ -85,11 +85,11 @@ def test_only_tuning_variables_show_their_values(key):
     shown = to_yaml(config)
     assert SECRET in config.model_dump_json() and "NCCL_DEBUG: INFO" in shown
     assert all(f"{name}: {HIDDEN}" in shown for name in ("JUDGE", "LEVEL", "VLLM_API_KEY"))
-    assert shown.count(HIDDEN) == 3 and hide(f"step 1: 401 for {SECRET}").endswith(
+    assert shown.count(HIDDEN) == 3 and redact(f"step 1: 401 for {SECRET}").endswith(
         "1: 401 for <hidden>"
     )
-    assert hide_assignments(f"{key}.OTHER=zq") == f"{key}.OTHER={HIDDEN}"
-    assert hide_assignments(f"{key}.NCCL_DEBUG=INFO").endswith("=INFO")
+    assert redact_assignments(f"{key}.OTHER=zq") == f"{key}.OTHER={HIDDEN}"
+    assert redact_assignments(f"{key}.NCCL_DEBUG=INFO").endswith("=INFO")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_hidden_value_that_is_ordinary_blanks_out_nothing_else(monkeypatch):
     shown = saved(f"{VARIABLES}={variables}", *settings)
     assert json.dumps(shown).count(HIDDEN) == 6
     text = "step 1 of training, 10000000 tokens, /scratch/run7/logs, /home/some/project/rows.csv"
-    assert hide(text) == text
+    assert redact(text) == text
 
 
 def test_a_setting_does_not_uncover_the_variable_that_it_quotes():
@@ -190,12 +190,12 @@ def test_variables_that_a_process_needs_at_its_start_still_go_through_ray(monkey
     ],
 )
 def test_a_credential_of_a_known_form_needs_no_name(text):
-    assert SECRET not in hide(f"cannot use {text} here")
+    assert SECRET not in redact(f"cannot use {text} here")
 
 
 def test_a_secret_is_hidden_as_a_traceback_escapes_it(monkeypatch):
     monkeypatch.setenv("JUDGE_KEY_PROD", value := f"{SECRET}\\a\nsecond-line")
-    assert hide(repr(KeyError(value))) == "KeyError('<hidden>')"
+    assert redact(repr(KeyError(value))) == "KeyError('<hidden>')"
 
 
 @pytest.mark.parametrize(

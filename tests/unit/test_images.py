@@ -26,18 +26,18 @@ from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.sft import to_batch
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels import attention
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.plan.planning import make_plan
-from nemo_rl.plan.shapes import share_of
+from nemo_rl.plan.shapes import count_rank_parameters
 from nemo_rl.policy.memory_estimate import state
 from nemo_rl.run import preflight
 from tests import flash_on_cpu, tiny
 from tests.distributed.ranks import run_on_ranks
 from tests.functional.command import ROOT
 from tests.image_batches import asked, chat_of, examples_of, says
-from tests.oracle import stock_inputs
+from tests.oracle import hf_inputs
 
 RECIPE = ROOT / "configs/recipes/llm/sft-qwen3.5-35ba3b-1n8g-fsdp2ep8cp2.yaml"
 YES = says("assistant", "yes")
@@ -68,7 +68,7 @@ def user(*content):
 
 
 def assert_as_stock(example, model, folder, row):
-    (expected,) = stock_inputs(model, folder, [row])
+    (expected,) = hf_inputs(model, folder, [row])
     assert example.tokens.tolist() == expected["input_ids"][0].tolist()
     assert torch.equal(torch.cat([it.pixels() for it in example.images]), expected["pixel_values"])
 
@@ -256,7 +256,7 @@ def test_a_prompt_with_images_is_what_the_processor_makes_of_it(qwen, tmp_path, 
     path = tiny.write_rows(tmp_path / "rows.jsonl", [row])
     data, chat = DataConfig(train={"data_path": str(path)}), chat_of(qwen, TokenizerConfig())
     (prompt,), _ = load_prompts(data, chat, PromptLimits(99, tiny.VOCAB))
-    (whole,), (image,) = stock_inputs(qwen, tmp_path, [row]), prompt.images
+    (whole,), (image,) = hf_inputs(qwen, tmp_path, [row]), prompt.images
     assert prompt.tokens.tolist() == whole["input_ids"][0, : len(prompt.tokens)].tolist()
     assert (prompt.tokens == tiny.IMAGE_TOKEN).nonzero()[0].tolist() == [
         *range(image.start, image.stop)
@@ -315,7 +315,7 @@ def _two_way_three_times(window):
     outputs = [attend(*heads_first, seen, scale=0.3, enable_gqa=True)[0].transpose(0, 1)]
     flash_on_cpu.install()
     for fast in (False, True):
-        attention.is_fast = lambda *_, fast=fast: fast
+        attention.has_fast_kernels = lambda *_, fast=fast: fast
         outputs.append(attention.packed_attention(*states, segments, 0.3, window))
     pull = torch.randn(7, 4, 8)
     return [(it.detach(), *torch.autograd.grad(it, states, pull)) for it in outputs]
@@ -344,7 +344,9 @@ def test_a_plan_counts_a_trained_tower(capsys):
 def test_a_frozen_tower_costs_its_weights_and_a_forward_pass(qwen):
     policy, text = PolicyConfig(model_name=str(qwen)), ModelConfig.read(qwen, {})
     frozen, tower = text.with_tower(True, has_images=True), tiny.stock_model(qwen).model.visual
-    before, after = (state(share_of(it, policy.layout, 1), policy, False) for it in (text, frozen))
+    before, after = (
+        state(count_rank_parameters(it, policy.layout, 1), policy, False) for it in (text, frozen)
+    )
     assert after == before._replace(weights=before.weights + 4 * tower.num_parameters())
     with FlopCounterMode(display=False) as counter:
         tower(torch.zeros(24, 96), torch.tensor([[1, 4, 6]]))
@@ -372,7 +374,11 @@ def test_a_run_checks_its_memory_with_a_frozen_tower(qwen, tmp_path, picture, mo
     checked = []
     monkeypatch.setattr(preflight, "check_memory", lambda *given: checked.append(given[-1].frozen))
     read = inputs_of(qwen, tmp_path, asked("a.png"), "cuda")
-    assert checked[-1] == read.share.frozen == tiny.stock_model(qwen).model.visual.num_parameters()
+    assert (
+        checked[-1]
+        == read.parameter_counts.frozen
+        == tiny.stock_model(qwen).model.visual.num_parameters()
+    )
 
 
 def test_a_tower_that_is_not_there_cannot_be_trained(model_folder):
@@ -384,8 +390,10 @@ def test_a_tower_that_is_not_there_cannot_be_trained(model_folder):
 @pytest.mark.parametrize("legacy", [True, False])
 def test_gemmas_tower_is_sent_under_vllms_names_however_it_was_saved(tmp_path, legacy):
     folder = tiny.save_model(tmp_path, "gemma3", legacy=legacy, images=True)
-    source = Pretrained.open(folder, ModelConfig.read(folder, {}).with_tower(frozen=False))
-    tower = [name for name, place in source.sent.items() if place.weight.startswith("tower.")]
+    source = HfCheckpoint.open(folder, ModelConfig.read(folder, {}).with_tower(frozen=False))
+    tower = [
+        name for name, place in source.engine_names.items() if place.weight.startswith("tower.")
+    ]
     assert len(tower) == sum(map(tiny.is_tower, source.tensors))
     assert all(
         it.startswith(("vision_tower.vision_model.", "multi_modal_projector.")) for it in tower

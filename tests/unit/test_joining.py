@@ -7,9 +7,9 @@ import pytest
 
 from nemo_rl.algorithms.launch_sft import _read_examples
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sources import source
-from nemo_rl.data.text_packing import JoinedStream
+from nemo_rl.data.text_packing import PackedTextSampler
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from tests import tiny
@@ -32,7 +32,7 @@ def load(tmp_path, model_folder):
         settings = [f"data.train={own}", f"data.validation={own}", "policy.init=random"]
         settings += [f"policy.max_total_sequence_length={LENGTH}", "sft.val_batches=0"]
         config = load_config(SFT_EXAMPLE, [*settings, *overrides])
-        chat = Chat(model_folder, config.policy.tokenizer)
+        chat = ChatTokenizer(model_folder, config.policy.tokenizer)
         train, _, validation = _read_examples(config, ModelConfig.read(model_folder, {}), chat)
         return train, validation
 
@@ -40,7 +40,7 @@ def load(tmp_path, model_folder):
 
 
 def stream_of(rows, seed=None, per_step=PER_STEP):
-    return JoinedStream(rows, per_step, seed, length=LENGTH)
+    return PackedTextSampler(rows, per_step, seed, length=LENGTH)
 
 
 def run(stream, epochs=1):
@@ -96,9 +96,15 @@ def test_the_steps_left_are_known_if_documents_are_alike(load):
 
 def test_a_large_source_is_tokenised_only_as_it_is_drawn(load, monkeypatch):
     monkeypatch.setattr(source, "_SMALL_ROWS", 0)
-    train, encoded, encode = load(DOCUMENTS * 50, "sft.val_batches=1")[0], [], Chat.encode_with_ends
+    train, encoded, encode = (
+        load(DOCUMENTS * 50, "sft.val_batches=1")[0],
+        [],
+        ChatTokenizer.encode_with_ends,
+    )
     monkeypatch.setattr(
-        Chat, "encode_with_ends", lambda chat, texts: encoded.extend(texts) or encode(chat, texts)
+        ChatTokenizer,
+        "encode_with_ends",
+        lambda chat, texts: encoded.extend(texts) or encode(chat, texts),
     )
     stream = stream_of(train)
     stream.draw()

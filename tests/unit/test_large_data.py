@@ -12,12 +12,12 @@ from pyarrow import parquet
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.formats import base
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.sft import load_examples
 from nemo_rl.data.sources import source
-from nemo_rl.data.sources.sampler import RowStream
+from nemo_rl.data.sources.sampler import RowSampler
 from nemo_rl.data.text_packing import first_samples
 from nemo_rl.errors import UserError
 from tests import tiny
@@ -43,7 +43,7 @@ def write(path, inputs):
 
 @pytest.fixture(scope="module")
 def chat(model_folder):
-    return Chat(model_folder, TokenizerConfig(chat_template=PICKY))
+    return ChatTokenizer(model_folder, TokenizerConfig(chat_template=PICKY))
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_few_rows_are_tokenised_and_none_is_held(load, chat, tmp_path, monkeypat
     tracemalloc.start()
     try:
         train, held_out = load(path, 5000, split_validation_size=0.1)
-        stream = RowStream(train, 4, seed=0)
+        stream = RowSampler(train, 4, seed=0)
         assert len(stream.draw()) == len(held_out[:4]) == 4 and stream.steps_left(1) == 1124
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -129,7 +129,7 @@ def test_rows_found_unusable_later_are_dropped_named_and_counted_once(load, larg
     """D1."""
     good = [str(number) for number in range(36)]
     train, _ = load([*good[:2], "broken", *good[2:], *[OVERLONG] * 4])
-    steps = run(RowStream(train, 3, seed=1), epochs=2)
+    steps = run(RowSampler(train, 3, seed=1), epochs=2)
     assert len(steps) == 24 and {len(step) for step in steps} == {3}
     for epoch in (steps[:12], steps[12:]):
         assert sorted(text for step in epoch for text in step) == sorted(good)
@@ -142,11 +142,11 @@ def test_rows_found_unusable_later_are_dropped_named_and_counted_once(load, larg
 def test_resuming_at_any_step_draws_the_same_prompts_and_ends_at_the_same_step(load, large, seed):
     """C1, C2. With no seed, an epoch ends in more than a step's worth of dropped rows."""
     inputs = [OVERLONG if number % 4 == 1 or number > 13 else str(number) for number in range(19)]
-    first = RowStream(load(inputs)[0], 3, seed)
-    expected = run(RowStream(load(inputs)[0], 3, seed), epochs=3)
+    first = RowSampler(load(inputs)[0], 3, seed)
+    expected = run(RowSampler(load(inputs)[0], 3, seed), epochs=3)
     assert len(expected) == 9
     for done in range(10):
-        resumed = RowStream(load(inputs)[0], 3, seed)
+        resumed = RowSampler(load(inputs)[0], 3, seed)
         assert resumed.steps_left(3) >= 9 and resumed.fingerprint == first.fingerprint
         resumed.epoch, resumed.drawn = first.epoch, first.drawn
         assert resumed.steps_left(3) >= 9 - done
@@ -157,12 +157,12 @@ def test_resuming_at_any_step_draws_the_same_prompts_and_ends_at_the_same_step(l
 def test_too_few_usable_rows_for_one_step_is_an_error(load, large):
     train, _ = load(["a", "b", OVERLONG])
     with pytest.raises(UserError, match="a step takes 3 rows, and only 2 training rows"):
-        RowStream(train, 3, seed=0).steps_left(1)
+        RowSampler(train, 3, seed=0).steps_left(1)
 
 
 def test_the_fingerprint_follows_the_rows_and_their_order_and_not_their_file(load, large):
     def fingerprint(inputs, seed=0, **keys):
-        return RowStream(load(inputs, **keys)[0], 2, seed).fingerprint
+        return RowSampler(load(inputs, **keys)[0], 2, seed).fingerprint
 
     inputs = [str(number) for number in range(100, 150)]
     assert len({fingerprint(inputs, name=f"moved.{form}") for form in FORMATS}) == 1

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.pretrained import HfCheckpoint
 from tests import tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -90,4 +90,4 @@ def test_quantized_weights_are_refused_although_no_config_says_so(tmp_path, dtyp
     tensors = load_file(file)
     save_file(tensors | {name: tensors[name].to(dtype)}, file)
     with pytest.raises(UserError, match=f"is quantised, as {name} is"):
-        Pretrained.open(tmp_path, ModelConfig.read(tmp_path, {}))
+        HfCheckpoint.open(tmp_path, ModelConfig.read(tmp_path, {}))

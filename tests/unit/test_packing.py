@@ -36,7 +36,7 @@ def test_a_plan_holds_each_sample_once_within_the_budget(seed):
     assert sorted(i for samples in micro_batches for i in samples) == list(range(len(batch)))
     for samples in micro_batches:
         part = batch.select(samples)
-        row = pack(*part.samples(), CPU, share_prompts=sharing)
+        row = pack(*part.samples(), CPU, share_prefixes=sharing)
         assert len(row.tokens) <= budget
         assert row.targets.tolist() == part.tokens[part.loss_mask].tolist()
 
@@ -44,7 +44,7 @@ def test_a_plan_holds_each_sample_once_within_the_budget(seed):
 def test_the_copies_of_a_shared_prompts_keys_count_towards_the_budget():
     """Shared, all 64 samples would take 1,500 tokens, and 64,000 keys."""
     batch = Batch.of([torch.arange(1000)] * 64, [torch.arange(8)] * 64)
-    (share,) = plan_for(batch, 1, 4096, shares_prompts=True)
+    (share,) = plan_for(batch, 1, 4096, shares_prefixes=True)
     rows = [pack(*batch.select(samples).samples(), CPU) for samples in share]
     assert max(len(it.segments.key_index) for it in rows) < 8 * 4096
 

@@ -7,7 +7,7 @@ import pytest
 
 from nemo_rl.cli import main
 from nemo_rl.cluster import placement
-from nemo_rl.cluster.node import Probe
+from nemo_rl.cluster.node import NodeProbe
 from nemo_rl.config.load import load_config
 from nemo_rl.config.run import ClusterConfig
 from nemo_rl.config.topology import check_groups
@@ -92,7 +92,7 @@ def test_the_address_of_a_dashboard_or_of_ray_client_is_refused(address, monkeyp
 
 def test_a_held_port_is_taken_and_yet_a_server_can_listen_on_it():
     """H3."""
-    probe = Probe()
+    probe = NodeProbe()
     port = probe.hold_port()
     with socket.socket() as other, pytest.raises(OSError, match="in use"):
         other.bind(("127.0.0.1", port))

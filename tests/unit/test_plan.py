@@ -11,7 +11,7 @@ from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
 from nemo_rl.config.run import ClusterConfig
 from nemo_rl.plan import planning
-from nemo_rl.plan.gpus import GIB, Card, known_card
+from nemo_rl.plan.gpus import GIB, Gpu, known_gpu
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.run import launch
 from tests.functional.command import ROOT
@@ -47,9 +47,9 @@ def command(capsys):
 
 @pytest.mark.parametrize("name", [it.stem for it in RECIPES])
 def test_each_recipe_fits(command, name):
-    card = load_config(recipe(name)).cluster.gpu_type or "H100"
-    status, out, _ = command(name, f"cluster.gpu_type={card}")
-    assert status == 0 and out.endswith(f"It fits on {card}.\n")
+    gpu = load_config(recipe(name)).cluster.gpu_type or "H100"
+    status, out, _ = command(name, f"cluster.gpu_type={gpu}")
+    assert status == 0 and out.endswith(f"It fits on {gpu}.\n")
 
 
 def test_what_is_printed(command):
@@ -88,7 +88,7 @@ def test_estimates_stay_near_the_peaks_of_the_benchmark(pattern, overrides, meas
 def test_a_whole_gpu_stays_near_what_the_one_gpu_recipe_held():
     plan = plan_of("grpo-smollm2*")
     training = plan.phases["training"]
-    assert (plan.tokens, plan.tenancy.engines) == (32768, 4)
+    assert (plan.tokens, plan.allocation.engines) == (32768, 4)
     assert [training.engines / GIB, training.total / GIB] == pytest.approx([18.4, 52.7], rel=0.15)
 
 
@@ -166,7 +166,7 @@ def test_a_mistake_is_named(command, override, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "card", "gib"),
+    ("name", "gpu", "gib"),
     [
         ("NVIDIA H100 80GB HBM3", "H100", 79.1),
         ("gb200", "GB200", 184),
@@ -177,21 +177,21 @@ def test_a_mistake_is_named(command, override, message):
         ("47.5 GiB", "GPU", 47.5),
     ],
 )
-def test_names_of_cards(name, card, gib):
-    assert known_card(name)[:2] == (card, int(gib * GIB))
+def test_names_of_cards(name, gpu, gib):
+    assert known_gpu(name)[:2] == (gpu, int(gib * GIB))
 
 
 @pytest.mark.parametrize(
     ("device", "cards", "name"), [("auto", 1, "mine"), ("auto", 0, "H100"), ("cpu", 1, "H100")]
 )
 def test_a_plan_is_for_the_local_card_and_joins_no_cluster(device, cards, name, monkeypatch):
-    card = SimpleNamespace(name="mine", major=9, minor=0, total_memory=50 * GIB)
+    gpu = SimpleNamespace(name="mine", major=9, minor=0, total_memory=50 * GIB)
     monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
     monkeypatch.setattr(planning, "gpu_name", lambda _: pytest.fail("it was asked"))
-    cuda = SimpleNamespace(device_count=lambda: cards, get_device_properties=lambda _: card)
+    cuda = SimpleNamespace(device_count=lambda: cards, get_device_properties=lambda _: gpu)
     monkeypatch.setattr(planning, "torch", SimpleNamespace(cuda=cuda))
     plan = plan_of("grpo-smollm2*", "cluster.gpu_type=null", f"cluster.device={device}")
-    assert plan.card.name == name
+    assert plan.gpu.name == name
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_takes_a_gpu(
         raise SystemExit(7)
 
     monkeypatch.setattr(launch_grpo, "choose_device_type", lambda _: "cuda")
-    monkeypatch.setattr(planning, "_local_card", lambda _: Card("small card", GIB))
+    monkeypatch.setattr(planning, "_local_card", lambda _: Gpu("small card", GIB))
     monkeypatch.setattr(launch, "open_cluster", open_cluster)
     words = ["grpo", "--config", str(config_file), H100, f"cluster.check_memory={checked}"]
     with pytest.raises(SystemExit, match=str(status)):

@@ -28,7 +28,7 @@ FUSED = (
 
 
 def rounded(values):
-    return mxfp8.dequantise(*mxfp8.quantise(values), values.dtype)
+    return mxfp8.dequantize(*mxfp8.quantize(values), values.dtype)
 
 
 def test_a_value_keeps_three_bits_and_each_block_has_its_own_scale():

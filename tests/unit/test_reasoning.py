@@ -9,12 +9,12 @@ from tokenizers import AddedToken
 
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.reasoning import ReplyDecoder, after_reasoning
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments import Observation
 from nemo_rl.environments.scorer import Score
 from nemo_rl.generation.engine import Response
-from nemo_rl.rollouts.collector import Collector, Order
+from nemo_rl.rollouts.collector import Collector, RolloutRequest
 from nemo_rl.tracking.timer import Timer
 from tests import tiny
 
@@ -35,7 +35,7 @@ def chat_with(request, tmp_path):
                 [AddedToken(tag, special=special) for tag in ("<think>", "</think>")]
             )
         tokenizer.save_pretrained(tmp_path)
-        return Chat(tmp_path, TokenizerConfig())
+        return ChatTokenizer(tmp_path, TokenizerConfig())
 
     return build
 
@@ -95,9 +95,9 @@ def test_every_turn_of_a_conversation_shows_its_environment_the_open_tag(chat_wi
         chat,
     )
     tokens = np.array(tokens_of(chat, chat.render([{"role": "user", "content": "q"}], "")))
-    (rollout,) = collector.start(Order([Prompt(tokens, "q", "7", "game")], 1, None, [0])).wait(
-        Timer()
-    )
+    (rollout,) = collector.start(
+        RolloutRequest([Prompt(tokens, "q", "7", "game")], 1, None, [0])
+    ).wait(Timer())
     assert seen == [f"{start}6</think>7"] * 3
     assert rollout.text.startswith(f"{start}6</think>7")
 

@@ -101,5 +101,5 @@ def test_a_steep_decay_leaves_outputs_and_gradients_finite(operation, monkeypatc
 def test_the_grouped_matmul_equals_a_matmul_for_each_expert(monkeypatch):
     inputs, counts = random_inputs((12, 8), (3, 16, 8)), torch.tensor([1, 7, 4])
     plain = grouped.grouped_linear(*inputs, counts)
-    monkeypatch.setattr(grouped, "is_fast", lambda *_: True)
+    monkeypatch.setattr(grouped, "has_fast_kernels", lambda *_: True)
     assert_same_with_gradients(grouped.grouped_linear(*inputs, counts), plain, inputs)

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.errors import UserError
 from nemo_rl.tokenizer import load_tokenizer
 from tests import tiny
@@ -37,7 +37,7 @@ def round_trip(tokenizer):
 def test_a_tokenizer_that_names_the_wrong_class_keeps_its_spaces_also_once_saved(tmp_path):
     folder = save_byte_level(tmp_path / "model", "LlamaTokenizerFast")
     assert " " not in round_trip(transformers.AutoTokenizer.from_pretrained(folder))
-    tokenizer = Chat(folder, TokenizerConfig()).tokenizer
+    tokenizer = ChatTokenizer(folder, TokenizerConfig()).tokenizer
     assert round_trip(tokenizer) == TEXT
 
     tokenizer.save_pretrained(tmp_path / "export")

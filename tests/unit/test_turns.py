@@ -10,7 +10,7 @@ from nemo_rl.config.data import EnvConfig
 from nemo_rl.config.load import load_config, to_yaml
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.observations import Observations
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.rewards import RewardSpec
 from nemo_rl.environments.scorer import Score, Scorer
@@ -33,7 +33,7 @@ def spec(target, **kwargs):
 
 @pytest.fixture
 def chat(model_folder):
-    return Chat(model_folder, TokenizerConfig(chat_template=CLOSING))
+    return ChatTokenizer(model_folder, TokenizerConfig(chat_template=CLOSING))
 
 
 @pytest.mark.parametrize(("last", "opening"), [(tiny.EOS, "\n"), (9, "</s>\n")])

@@ -7,7 +7,7 @@ from typing import Any
 from nemo_rl.data.chat.messages import Message, Messages
 from nemo_rl.data.chat.omissions import check_omissions
 from nemo_rl.data.chat.template import END_THINK, THINK
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.errors import UserError
 
 _MARK, _RESULT_MARK = "\U0010fffd", "\U0010fffc"  # From a private-use plane.
@@ -22,7 +22,7 @@ class Conversation:
 
     def __init__(
         self,
-        chat: Chat,
+        chat: ChatTokenizer,
         messages: Messages,
         variables: dict[str, Any],
         where: str,

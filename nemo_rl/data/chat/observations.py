@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.data.chat.assistant_spans import shared_length
-from nemo_rl.data.chat.tokenizer import Chat
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.images.content_parts import IMAGE_MARK
 from nemo_rl.errors import UserError
 
@@ -17,7 +17,7 @@ _NOT_TEXT = re.compile(f"[\ud800-\udfff{IMAGE_MARK}]")
 
 
 class Observations:
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: ChatTokenizer) -> None:
         self._chat = chat
         self._frame = cache(self._find_frame)
 

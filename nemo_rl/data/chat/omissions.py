@@ -43,7 +43,7 @@ def check_omissions(
     """
     notices = _unread_names(template, messages, variables)
     if len(messages) == 1 and len(messages[0]) == 2 and not variables:
-        return notices  # `Chat` has checked that the template writes a lone user message.
+        return notices  # `ChatTokenizer` has checked that the template writes a lone user message.
     tracers = _Tracers()
     last_question = last_user_index(messages)
     traced = [

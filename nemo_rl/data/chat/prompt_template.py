@@ -8,7 +8,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.files import locate, read_text
 
 
-class Framing:
+class PromptTemplate:
     def __init__(self, source: SourceConfig) -> None:
         self.template = _read_template(source.prompt_file) if source.prompt_file else "{}"
         self.system = _read(source.system_prompt_file) if source.system_prompt_file else None

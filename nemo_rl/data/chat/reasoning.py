@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # Rewards import this module, and should not have to load transformers.
-    from nemo_rl.data.chat.tokenizer import Chat
+    from nemo_rl.data.chat.tokenizer import ChatTokenizer
 
 _TAGS = {
     "<think>": "</think>",  # Qwen, Nemotron, DeepSeek, GLM
@@ -27,7 +27,7 @@ def after_reasoning(response: str) -> str:
 class ReplyDecoder:
     """Decodes replies for rewards and logs, so that their reasoning can be told from the answer."""
 
-    def __init__(self, chat: "Chat") -> None:
+    def __init__(self, chat: "ChatTokenizer") -> None:
         self._chat = chat
         added = chat.tokenizer.added_tokens_decoder
         special = {number: token.content for number, token in added.items() if token.special}

@@ -18,7 +18,7 @@ from nemo_rl.tokenizer import load_tokenizer
 _WITH_OFFSETS = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
 
 
-class Chat:
+class ChatTokenizer:
     def __init__(
         self, folder: Path, config: TokenizerConfig, processor: Processor | None = None
     ) -> None:

@@ -26,7 +26,7 @@ from nemo_rl.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
-class Shown:
+class ExpandedText:
     """A text in which each image has been written out as its tokens."""
 
     text: str
@@ -92,7 +92,7 @@ class Processor:
         self._process = partial(stock.image_processor, return_tensors="pt", **options)
         self._stock = stock
 
-    def show(self, text: str, files: Sequence[ImageFile], where: str) -> Shown:
+    def show(self, text: str, files: Sequence[ImageFile], where: str) -> ExpandedText:
         """`text` has the processor's token for each image, or with no chat template, its mark."""
         self.require(where)
         assert self._tower
@@ -117,7 +117,9 @@ class Processor:
             digest = blake2b(encoded, digest_size=16).digest()
             images.append(Image(0, grid, digest, partial(_pixels, self._process, encoded)))
             end = match.end()
-        return Shown("".join([*pieces, text[end:]]), growth, images, self._model.image_token_id)
+        return ExpandedText(
+            "".join([*pieces, text[end:]]), growth, images, self._model.image_token_id
+        )
 
     def _write_out(self, size: tuple[int, int]) -> tuple[str, Grid]:
         """An image's tokens follow from its size alone."""

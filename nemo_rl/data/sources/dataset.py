@@ -13,7 +13,7 @@ _ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Selection(Sequence[Row]):
+class Dataset(Sequence[Row]):
     """Reading it tokenises from the first row on, and passes over those that are dropped.
 
     Which rows of a large source those are is not known beforehand, so `len` is an upper bound.
@@ -70,8 +70,8 @@ class Selection(Sequence[Row]):
 
     def _at(self, places: np.ndarray) -> list[Row]:
         owners, numbers = self.owners[places], self.numbers[places]
-        tokenised = {
-            owner: iter(self.sources[owner].tokenise(numbers[owners == owner].tolist()))
+        tokenized = {
+            owner: iter(self.sources[owner].tokenize(numbers[owners == owner].tolist()))
             for owner in np.unique(owners)
         }
-        return [row for owner in owners if (row := next(tokenised[owner])) is not None]
+        return [row for owner in owners if (row := next(tokenized[owner])) is not None]

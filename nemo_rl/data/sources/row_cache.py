@@ -19,7 +19,7 @@ Stored = tuple[str, Any]
 """Where a row came from, and its content."""
 
 
-class Spool:
+class RowCache:
     """The file has no name, so it goes with the process, and no edit to the data reaches a run."""
 
     def __init__(self, rows: Iterable[Stored]) -> None:

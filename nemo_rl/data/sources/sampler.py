@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.source import Row
 from nemo_rl.errors import UserError
 
@@ -28,13 +28,13 @@ class Step(Generic[Row]):
 
 
 @dataclass
-class RowStream(Generic[Row]):
+class RowSampler(Generic[Row]):
     """Epoch after epoch of `rows`. The integers of `position` are all of its state.
 
     While a step runs, a thread tokenises the rows of the next.
     """
 
-    rows: Selection[Row]
+    rows: Dataset[Row]
     per_step: int
     seed: int | None
     """None keeps the order of the source."""

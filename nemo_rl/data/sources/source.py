@@ -13,7 +13,7 @@ import numpy as np
 from nemo_rl.config.data import SourceConfig
 from nemo_rl.data.chat.columns import BlankAnswer, Columns
 from nemo_rl.data.sources.digest import RowsDigest
-from nemo_rl.data.sources.row_cache import Spool, Stored
+from nemo_rl.data.sources.row_cache import RowCache, Stored
 from nemo_rl.data.sources.rows import read_rows
 from nemo_rl.errors import UserError
 
@@ -27,12 +27,12 @@ _ROWS_BETWEEN_REPORTS = 250_000
 _MOST_COLUMNS_NAMED = 20
 
 
-class Tokenised(Protocol):
+class Tokenized(Protocol):
     @property
     def tokens(self) -> np.ndarray: ...
 
 
-Row = TypeVar("Row", bound=Tokenised)
+Row = TypeVar("Row", bound=Tokenized)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Outcome(Generic[Row]):
 
 
 class Reader(Protocol[Row]):
-    """What an algorithm makes of a row. `check` and `tokenise` raise UserError for a broken one."""
+    """What an algorithm makes of a row. `check` and `tokenize` raise UserError for a broken one."""
 
     columns: Columns
 
@@ -54,7 +54,7 @@ class Reader(Protocol[Row]):
     def bytes_in_files(self, content: Any) -> int:
         """What tokenising a row reads besides what `check` kept of it."""
 
-    def tokenise(self, rows: list[Stored]) -> list[Outcome[Row]]: ...
+    def tokenize(self, rows: list[Stored]) -> list[Outcome[Row]]: ...
 
     def all_dropped(self, count: int, name: str) -> str:
         """The error if none of that many rows can be used."""
@@ -67,7 +67,7 @@ class Source(Generic[Row]):
         self._problems = array("Q")
         self._in_files = array("I")
         self.digest = RowsDigest()
-        self.spool = Spool(self._checked())
+        self.spool = RowCache(self._checked())
         if not self.spool:
             raise UserError(f"{self.name} has no rows")
         self._is_counted = np.zeros(len(self.spool), dtype=bool)
@@ -82,14 +82,14 @@ class Source(Generic[Row]):
         problems: np.ndarray = np.asarray(self._problems)[self.numbers]
         return problems
 
-    def tokenise(self, numbers: list[int]) -> list[Row | None]:
+    def tokenize(self, numbers: list[int]) -> list[Row | None]:
         """A run may be days old by now, so a broken row is only named and dropped."""
         rows = []
         for lot in self._in_lots(numbers):
             try:
-                rows += self._tokenise(lot)
+                rows += self._tokenize(lot)
             except UserError:
-                rows += [self._tokenise_or_drop(number) for number in lot]
+                rows += [self._tokenize_or_drop(number) for number in lot]
         self._report(" (of the rows tokenised so far)")
         return rows
 
@@ -135,7 +135,7 @@ class Source(Generic[Row]):
         if not is_small:
             count = min(total, _SAMPLE_ROWS, max(4, total * _SAMPLE_BYTES // size))
             tried = np.sort(np.random.default_rng(0).choice(total, count, replace=False))
-        kept = [row is not None for lot in self._in_lots(tried) for row in self._tokenise(lot)]
+        kept = [row is not None for lot in self._in_lots(tried) for row in self._tokenize(lot)]
         if not any(kept):
             name = self.name if is_small else f"a sample of {self.name}"
             raise UserError(self._reader.all_dropped(len(tried), name))
@@ -153,15 +153,15 @@ class Source(Generic[Row]):
         if lot:
             yield lot
 
-    def _tokenise(self, lot: list[int]) -> list[Row | None]:
-        outcomes = self._reader.tokenise([self.spool[number] for number in lot])
+    def _tokenize(self, lot: list[int]) -> list[Row | None]:
+        outcomes = self._reader.tokenize([self.spool[number] for number in lot])
         for number, outcome in zip(lot, outcomes, strict=True):
             self._count(number, outcome.counts_as)
         return [outcome.row for outcome in outcomes]
 
-    def _tokenise_or_drop(self, number: int) -> Row | None:
+    def _tokenize_or_drop(self, number: int) -> Row | None:
         try:
-            return self._tokenise([number])[0]
+            return self._tokenize([number])[0]
         except UserError as error:
             if not self._is_counted[number]:
                 log.warning("Dropped a broken row. %s", error)

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from nemo_rl.config.data import DataConfig, SourceConfig
-from nemo_rl.data.sources.dataset import Selection
+from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.source import Reader, Row, Source
 from nemo_rl.errors import UserError
 
 
 def read_splits(
     config: DataConfig, reader: Callable[[SourceConfig], Reader[Row]]
-) -> tuple[Selection[Row], Selection[Row]]:
+) -> tuple[Dataset[Row], Dataset[Row]]:
     """The training rows, and the validation rows with their sources taking turns.
 
     So a limit on the number of validation rows leaves out no source.
@@ -20,10 +20,10 @@ def read_splits(
     train = [Source(it, reader(it)) for it in config.train_sources]
     others = [Source(it, reader(it)) for it in config.validation_sources]
     kept, held_out = zip(*map(_split, train), strict=True)
-    validation = Selection.in_turns(train + others, [*held_out, *(it.numbers for it in others)])
+    validation = Dataset.in_turns(train + others, [*held_out, *(it.numbers for it in others)])
     if validation and not validation[:1]:
         raise UserError("every row that is held out is dropped; raise split_validation_size")
-    return Selection.in_order(train, kept), validation
+    return Dataset.in_order(train, kept), validation
 
 
 def _split(source: Source[Row]) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from nemo_rl.generation.engine import Group, Request, Response
-from nemo_rl.generation.transformers.model import Rows, StockModel
+from nemo_rl.generation.transformers.model import HfModel, Rows
 
 
 def cached_tokens(requests: Sequence[Request]) -> int:
@@ -34,7 +34,7 @@ class _Sample:
 
 
 class Decoding:
-    def __init__(self, requests: Sequence[Request], model: StockModel) -> None:
+    def __init__(self, requests: Sequence[Request], model: HfModel) -> None:
         """They all have one `sampling`."""
         self.requests, self._model = requests, model
         self._groups = {it.number: [_Sample(it) for _ in range(it.samples)] for it in requests}

@@ -6,11 +6,11 @@ import torch
 
 from nemo_rl.generation.engine import EngineSpec, Group, Request
 from nemo_rl.generation.transformers.decoding import Decoding, cached_tokens
-from nemo_rl.generation.transformers.model import StockModel
-from nemo_rl.hf.disk_weights import AsSent
+from nemo_rl.generation.transformers.model import HfModel
+from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.tokenizer import load_tokenizer
 from nemo_rl.weight_sync.buckets import NamedTensors
-from nemo_rl.weight_sync.transports import Link, Parcel, Receiver
+from nemo_rl.weight_sync.transports import BucketHandle, Receiver, ReceiverConfig
 from nemo_rl.weight_sync.verify import checksums, poison, still_poisoned
 
 _CACHED_TOKENS = 32_768
@@ -24,7 +24,7 @@ class TransformersEngine:
         self._stop_strings = spec.policy.generation.stop_strings or []
         if self._stop_strings:
             self._tokenizer = load_tokenizer(spec.tokenizer_folder)
-        self._stock = StockModel(spec)
+        self._stock = HfModel(spec)
         self._model = self._stock.module
         self.wake_weights()
         self._queue: list[Request] = []
@@ -49,14 +49,14 @@ class TransformersEngine:
                 break
         return finished
 
-    def connect(self, link: Link) -> None:
-        self._receiver = Receiver(link, 0, self._device)
+    def connect(self, receiver_config: ReceiverConfig) -> None:
+        self._receiver = Receiver(receiver_config, 0, self._device)
 
     def begin_update(self) -> None:
         poison(self._model)
 
-    def update(self, weights: Parcel | AsSent) -> None:
-        if isinstance(weights, AsSent):
+    def update(self, weights: BucketHandle | DiskWeights) -> None:
+        if isinstance(weights, DiskWeights):
             return self._load(weights.tensors())
         with self._receiver.fetched(weights) as bucket:
             self._load(bucket.tensors())
@@ -84,7 +84,7 @@ class TransformersEngine:
         weights = self._model.state_dict()
         for name, tensor in tensors:
             # The rest are of a tower that no prompt needs.
-            if place := self._spec.source.sent.get(name):
+            if place := self._spec.base_model.engine_names.get(name):
                 place.of(weights[self._stock.name_of(place.weight)]).copy_(tensor)
 
     def _replace_weights(self, device: torch.device) -> None:

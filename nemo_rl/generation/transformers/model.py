@@ -39,16 +39,16 @@ class Rows:
         return Rows(inputs, mask, last[:, None] + 1, cache=self.cache)
 
 
-class StockModel:
+class HfModel:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec, self._device = spec, torch.device(spec.device_type)
-        self._config, dtype = spec.source.config.parsed, getattr(torch, spec.policy.precision)
+        self._config, dtype = spec.base_model.config.parsed, getattr(torch, spec.policy.precision)
         self._tower = tower_of(self._config) if spec.takes_images else None
         self.module: Any = build_skeleton(self._config, dtype, "sdpa", spec.takes_images)
-        keep_in_float32(self.module, set(map(self.name_of, spec.source.float32_weights)))
+        keep_in_float32(self.module, set(map(self.name_of, spec.base_model.float32_weights)))
         self._chosen: list[Tensor] = []
         for module in self.module.modules() if spec.routed_layers else ():
-            if type(module).__name__ in spec.source.config.family.routers:
+            if type(module).__name__ in spec.base_model.config.family.routers:
                 module.register_forward_hook(lambda _, args, output: self._chosen.append(output[2]))
 
     def name_of(self, weight: str) -> str:
@@ -91,7 +91,7 @@ class StockModel:
         for row, padding, own in zip(marks, paddings, images, strict=True):
             for image in own:
                 row[padding + image.start : padding + image.stop] = 1
-        each = [self._tower.stock_inputs(self._config, it) for own in images for it in own]
+        each = [self._tower.hf_inputs(self._config, it) for own in images for it in own]
         given = {name: torch.cat([it[name] for it in each]).to(self._device) for name in each[0]}
         rows.image_inputs = given
         if self._tower.grid_positions:
@@ -106,5 +106,5 @@ class StockModel:
         embedded = self.module.get_input_embeddings()(rows.inputs)
         features = self.module.model.get_image_features(**rows.image_inputs, return_dict=True)
         embedded[rows.in_images.bool()] = torch.cat([*features.pooler_output]).to(embedded.dtype)
-        two_way = {"token_type_ids": rows.in_images} if self._tower.two_way else {}
-        return {"inputs_embeds": embedded, **two_way}
+        bidirectional = {"token_type_ids": rows.in_images} if self._tower.bidirectional else {}
+        return {"inputs_embeds": embedded, **bidirectional}

@@ -18,11 +18,11 @@ from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
 from nemo_rl.generation.vllm import worker
 from nemo_rl.generation.vllm.prompt import to_prompt
 from nemo_rl.generation.vllm.sample import Sample
-from nemo_rl.hf.disk_weights import AsSent
-from nemo_rl.hf.pretrained import Pretrained
+from nemo_rl.hf.disk_weights import DiskWeights
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.families import tower_of
 from nemo_rl.tokenizer import load_tokenizer
-from nemo_rl.weight_sync.transports import Link, Parcel
+from nemo_rl.weight_sync.transports import BucketHandle, ReceiverConfig
 
 
 def _engine_args(spec: EngineSpec) -> EngineArgs:
@@ -32,16 +32,16 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     if config.precision == "fp8":
         precision = {"dtype": "bfloat16", "quantization": "fp8"}
     fixed: dict[str, Any] = {
-        **_model_args(spec.source),
+        **_model_args(spec.base_model),
         "tokenizer": str(spec.tokenizer_folder),
         "load_format": worker.LOAD_FORMAT,
         **precision,
         "kv_cache_dtype": config.kv_cache_dtype,
         "tensor_parallel_size": config.tensor_parallel_size,
-        "gpu_memory_utilization": spec.tenancy.share / spec.tenancy.engines,
+        "gpu_memory_utilization": spec.allocation.memory_fraction / spec.allocation.engines,
         "max_model_len": policy.engine_length,
         "enforce_eager": config.enforce_eager,
-        "enable_sleep_mode": spec.tenancy.sleeps,
+        "enable_sleep_mode": spec.allocation.sleeps,
         # Otherwise log-probabilities ignore the temperature, and the model's defaults join in.
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
@@ -54,7 +54,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     }
     if spec.takes_images:
         fixed["language_model_only"] = False
-    elif tower_of(spec.source.config.parsed):
+    elif tower_of(spec.base_model.config.parsed):
         # vLLM would still prepare for Gemma3's images, which rules out FlashAttention 3.
         fixed["hf_overrides"] = fixed["hf_overrides"] | {"is_mm_prefix_lm": False}
     known = {field.name for field in fields(EngineArgs)}
@@ -71,15 +71,15 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     }
     if spec.takes_images:
         defaults |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
-    if spec.tenancy.samples:
-        defaults["kv_cache_memory_bytes"] = spec.tenancy.cache_bytes
-        defaults["max_num_seqs"] = spec.tenancy.samples
+    if spec.allocation.samples:
+        defaults["kv_cache_memory_bytes"] = spec.allocation.cache_bytes
+        defaults["max_num_seqs"] = spec.allocation.samples
         # Freeing what has left a sliding window multiplies the scheduler's work.
-        defaults["disable_hybrid_kv_cache_manager"] = not spec.source.config.costs.state_size
-    return EngineArgs(**(defaults | dict(spec.source.config.family.vllm_args) | extra | fixed))
+        defaults["disable_hybrid_kv_cache_manager"] = not spec.base_model.config.costs.state_size
+    return EngineArgs(**(defaults | dict(spec.base_model.config.family.vllm_args) | extra | fixed))
 
 
-def _model_args(source: Pretrained) -> dict[str, Any]:
+def _model_args(source: HfCheckpoint) -> dict[str, Any]:
     """The engine reads only a config, since it starts on dummy weights."""
     config = source.config
     if config.family.vllm_wrapper is None or config.text is not config.parsed:
@@ -150,14 +150,14 @@ class VllmEngine:
                 break
         return finished
 
-    def connect(self, link: Link) -> None:
-        setup = {"link": link, "dense": self._spec.source.config.family.is_dense}
+    def connect(self, receiver_config: ReceiverConfig) -> None:
+        setup = {"link": receiver_config, "dense": self._spec.base_model.config.family.is_dense}
         self._engine.collective_rpc("init_weight_transfer_engine", args=(setup,))
 
     def begin_update(self) -> None:
         self._engine.collective_rpc("start_weight_update")
 
-    def update(self, weights: Parcel | AsSent) -> None:
+    def update(self, weights: BucketHandle | DiskWeights) -> None:
         self._engine.collective_rpc("update_weights", args=({"weights": weights},))
 
     def finish_update(self) -> list[str]:

@@ -11,10 +11,10 @@ from nemo_rl.models.families import tower_of
 
 
 def to_prompt(request: Request, spec: EngineSpec) -> Any:
-    tokens, images, config = request.prompt.tolist(), request.images, spec.source.config.parsed
+    tokens, images, config = request.prompt.tolist(), request.images, spec.base_model.config.parsed
     if not images or (tower := tower_of(config)) is None:
         return tokens_input(tokens)
-    each = [tower.stock_inputs(config, image) for image in images]
+    each = [tower.hf_inputs(config, image) for image in images]
     inputs = {name: torch.cat([it[name] for it in each]) for name in each[0]}
     sizes = torch.tensor([len(it["pixel_values"]) for it in each])
     if "image_grid_thw" not in inputs:

@@ -23,9 +23,9 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from nemo_rl.hf.disk_weights import AsSent
+from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.models.families import family_of
-from nemo_rl.weight_sync.transports import Link, Parcel, Receiver
+from nemo_rl.weight_sync.transports import BucketHandle, Receiver, ReceiverConfig
 from nemo_rl.weight_sync.verify import checksums, poison, poisoned_allocations, still_poisoned
 
 TRANSFER_BACKEND = LOAD_FORMAT = "nemo_rl"
@@ -72,13 +72,13 @@ class _PlaceholderLoader(DummyModelLoader):
 
 @dataclass
 class _Setup(WeightTransferInitInfo):
-    link: Link
+    receiver_config: ReceiverConfig
     dense: bool
 
 
 @dataclass
 class _Update(WeightTransferUpdateInfo):
-    weights: Parcel | AsSent
+    weights: BucketHandle | DiskWeights
 
 
 class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
@@ -88,7 +88,7 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
     update_info_cls = _Update
 
     def init_transfer_engine(self, init_info: _Setup) -> None:
-        self._receiver = Receiver(init_info.link, self.parallel_config.rank, self.device)
+        self._receiver = Receiver(init_info.receiver_config, self.parallel_config.rank, self.device)
         # Otherwise kernels keep weights in a form of their own, and vLLM must rebuild each layer.
         self._in_place = init_info.dense and self.model_config.quantization is None
 
@@ -99,7 +99,7 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
 
     def receive_weights(self, update_info: _Update) -> None:
         model: Any = self.model
-        if isinstance(weights := update_info.weights, AsSent):
+        if isinstance(weights := update_info.weights, DiskWeights):
             model.load_weights((name, it.to(self.device)) for name, it in weights.tensors())
             return
         with self._receiver.fetched(weights) as bucket:
@@ -113,7 +113,7 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
 
     def finish_weight_update(self) -> None:
         if not self._in_place:
-            partial = [*filter(_is_quantised_from_a_part, self.model.modules())]
+            partial = [*filter(_is_quantized_from_a_part, self.model.modules())]
             with poisoned_allocations():
                 finalize_layerwise_reload(self.model, self.model_config)
             for layer in partial:
@@ -128,11 +128,11 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
         raise TypeError("weights are sent by nemo_rl.weight_sync.transports.Sender")
 
 
-def _is_quantised_from_a_part(layer: torch.nn.Module) -> bool:
+def _is_quantized_from_a_part(layer: torch.nn.Module) -> bool:
     """Quantising may lose the NaN that marks what a sync left out."""
     info, method = get_layerwise_info(layer), getattr(layer, "quant_method", None)
-    is_quantised = getattr(method, "uses_meta_device", False)
-    return bool(is_quantised and 0 < info.load_numel < (info.load_numel_total or 0))
+    is_quantized = getattr(method, "uses_meta_device", False)
+    return bool(is_quantized and 0 < info.load_numel < (info.load_numel_total or 0))
 
 
 WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, _BucketTransfer)

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.vision import GemmaTower
-from nemo_rl.parallel.tensor import ByHeads, ByWidth
+from nemo_rl.parallel.tensor import AttentionTP, MlpTP
 
 _TEXT = Family(
     model_types=("gemma3_text",),
-    splits={"Gemma3Attention": ByHeads(), "Gemma3MLP": ByWidth()},
+    splits={"Gemma3Attention": AttentionTP(), "Gemma3MLP": MlpTP()},
     norms={"Gemma3RMSNorm": "zero-centred"},
     refused=("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
 )

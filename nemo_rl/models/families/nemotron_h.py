@@ -3,16 +3,16 @@
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import PlainExperts
 from nemo_rl.models.layers.recurrent import Mamba2
-from nemo_rl.parallel.tensor import ByHeads, ByTokens, ByWidth
+from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
 FAMILIES = [
     Family(
         model_types=("nemotron_h",),
         splits={
-            "NemotronHAttention": ByHeads(),
-            "NemotronHMamba2Mixer": ByTokens(),
-            "NemotronHMoE": ByTokens(),
-            "NemotronHMLP": ByWidth(inputs=("up_proj",)),
+            "NemotronHAttention": AttentionTP(),
+            "NemotronHMamba2Mixer": SequenceSharded(),
+            "NemotronHMoE": SequenceSharded(),
+            "NemotronHMLP": MlpTP(inputs=("up_proj",)),
         },
         swaps={"NemotronHMamba2Mixer": Mamba2, "NemotronHExperts": PlainExperts},
         routers={"NemotronHTopkRouter": "sigmoid"},

@@ -6,14 +6,14 @@ from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.recurrent import GatedDeltaNet
 from nemo_rl.models.layers.vision import QwenTower
-from nemo_rl.parallel.tensor import ByHeads, ByTokens, ByWidth
+from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
 _DENSE = Family(
     model_types=("qwen3_5", "qwen3_5_text"),
     splits={
-        "Qwen3_5Attention": ByHeads(),  # Each head's gate lies beside its query in q_proj.
-        "Qwen3_5GatedDeltaNet": ByTokens(),
-        "Qwen3_5MLP": ByWidth(),
+        "Qwen3_5Attention": AttentionTP(),  # Each head's gate lies beside its query in q_proj.
+        "Qwen3_5GatedDeltaNet": SequenceSharded(),
+        "Qwen3_5MLP": MlpTP(),
     },
     swaps={"Qwen3_5GatedDeltaNet": GatedDeltaNet},
     norms={"Qwen3_5RMSNorm": "zero-centred"},
@@ -29,9 +29,9 @@ _MOE = replace(
     _DENSE,
     model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
     splits={
-        "Qwen3_5MoeAttention": ByHeads(),
-        "Qwen3_5MoeGatedDeltaNet": ByTokens(),
-        "Qwen3_5MoeSparseMoeBlock": ByTokens(),
+        "Qwen3_5MoeAttention": AttentionTP(),
+        "Qwen3_5MoeGatedDeltaNet": SequenceSharded(),
+        "Qwen3_5MoeSparseMoeBlock": SequenceSharded(),
     },
     swaps={"Qwen3_5MoeGatedDeltaNet": GatedDeltaNet, "Qwen3_5MoeExperts": GatedExperts},
     routers={"Qwen3_5MoeTopKRouter": "softmax"},

@@ -2,15 +2,15 @@
 
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.experts import GatedExperts
-from nemo_rl.parallel.tensor import ByHeads, ByTokens, ByWidth
+from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
 FAMILIES = [
     Family(
         model_types=("qwen3_moe",),
         splits={
-            "Qwen3MoeAttention": ByHeads(),
-            "Qwen3MoeMLP": ByWidth(),
-            "Qwen3MoeSparseMoeBlock": ByTokens(),
+            "Qwen3MoeAttention": AttentionTP(),
+            "Qwen3MoeMLP": MlpTP(),
+            "Qwen3MoeSparseMoeBlock": SequenceSharded(),
         },
         swaps={"Qwen3MoeExperts": GatedExperts},
         routers={"Qwen3MoeTopKRouter": "softmax"},

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from nemo_rl.kernels.attention import packed_attention
-from nemo_rl.kernels.compiling import eager
-from nemo_rl.models.layers.packed_metadata import RowView
-from nemo_rl.parallel.context import attend_across
+from nemo_rl.kernels.compiling import graph_break
+from nemo_rl.models.layers.packed_metadata import PackedMetadata
+from nemo_rl.parallel.context import ulysses_attention
 
 PACKED_ATTENTION = "nemo_rl_packed"
 
@@ -22,7 +22,7 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    row: RowView,
+    row: PackedMetadata,
     scaling: float,
     sliding_window: int | None = None,
     **_: Any,
@@ -37,22 +37,26 @@ def _attend(
 
 
 def _attend_whole(
-    kernel: Callable[..., Tensor], row: RowView, scale: float, window: int | None, *states: Tensor
+    kernel: Callable[..., Tensor],
+    row: PackedMetadata,
+    scale: float,
+    window: int | None,
+    *states: Tensor,
 ) -> Tensor:
     query, key, value = states
     output = kernel(query, key, value, row.segments, scale, window)
-    if row.two_way is None:
+    if row.bidirectional is None:
         return output
-    places, segments = row.two_way.queries, row.two_way.segments
+    places, segments = row.bidirectional.queries, row.bidirectional.segments
     in_images = kernel(query.index_select(0, places), key, value, segments, scale, window)
     return output.index_copy(0, places, in_images)
 
 
-@eager
+@graph_break
 def _attend_across(
-    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, row: RowView
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, row: PackedMetadata
 ) -> Tensor:
-    return attend_across(attend, query, key, value, row.mesh.cp)
+    return ulysses_attention(attend, query, key, value, row.mesh.cp)
 
 
 AttentionInterface.register(PACKED_ATTENTION, _attend)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_rl.kernels.compiling import let_vary
+from nemo_rl.kernels.compiling import mark_dynamic
 
 
 class Linear(nn.Module):
@@ -21,7 +21,7 @@ class Linear(nn.Module):
         """As `F.linear`."""
         output = self._matmul(hidden.flatten(0, -2), weight).view(*hidden.shape[:-1], -1)
         output = output if bias is None else output + bias
-        let_vary(output, output.ndim - 2)
+        mark_dynamic(output, output.ndim - 2)
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nemo_rl.batch.packing import PackedRow
 from nemo_rl.kernels.attention import Segments
-from nemo_rl.kernels.compiling import let_vary
+from nemo_rl.kernels.compiling import mark_dynamic
 
 
 def grid_positions(row: PackedRow) -> Tensor:
@@ -27,10 +27,10 @@ def grid_positions(row: PackedRow) -> Tensor:
     return torch.from_numpy(np.concatenate(parts)).to(row.tokens.device, non_blocking=True)
 
 
-class TwoWay:
+class BidirectionalSegments:
     """A segment for each image: its tokens, which see their sample up to the image's end.
 
-    Like `RowView`, this cannot be a dataclass.
+    Like `PackedMetadata`, this cannot be a dataclass.
     """
 
     def __init__(self, row: PackedRow) -> None:
@@ -41,4 +41,4 @@ class TwoWay:
         self.queries = torch.cat([it[-size:] for it, size in zip(keys, sizes, strict=True)])
         """[image tokens] Their places in the row."""
         self.segments = Segments(sizes, [*map(len, keys)], torch.cat(keys), causal=False)
-        let_vary(self.queries, 0)
+        mark_dynamic(self.queries, 0)

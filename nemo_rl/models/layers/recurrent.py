@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_rl.kernels.compiling import eager
+from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.kernels.delta_rule import DeltaRule
 from nemo_rl.kernels.mamba2 import Mamba2Scan
 from nemo_rl.kernels.recurrence import Recurrence
-from nemo_rl.models.layers.packed_metadata import RowView
-from nemo_rl.parallel.context import convolve_across, scan_across
+from nemo_rl.models.layers.packed_metadata import PackedMetadata
+from nemo_rl.parallel.context import context_parallel_convolution, context_parallel_scan
 
 
 class RecurrentMixer(nn.Module):
@@ -32,14 +32,14 @@ class RecurrentMixer(nn.Module):
         self.A_log, self.dt_bias = stock.A_log, stock.dt_bias
         self.conv1d, self.norm, self.out_proj = stock.conv1d, stock.norm, stock.out_proj
 
-    @eager
-    def _convolved(self, inputs: Tensor, row: RowView) -> Tensor:
+    @graph_break
+    def _convolved(self, inputs: Tensor, row: PackedMetadata) -> Tensor:
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
-        return convolve_across(inputs, weight, bias, row.documents, row.mesh.row)
+        return context_parallel_convolution(inputs, weight, bias, row.documents, row.mesh.cp_tp)
 
-    @eager
-    def _scanned(self, recurrence: Recurrence, row: RowView) -> Tensor:
-        return scan_across(recurrence, row.documents, row.mesh.row)
+    @graph_break
+    def _scanned(self, recurrence: Recurrence, row: PackedMetadata) -> Tensor:
+        return context_parallel_scan(recurrence, row.documents, row.mesh.cp_tp)
 
 
 class GatedDeltaNet(RecurrentMixer):
@@ -52,7 +52,7 @@ class GatedDeltaNet(RecurrentMixer):
         self.in_proj_qkv, self.in_proj_z = stock.in_proj_qkv, stock.in_proj_z
         self.in_proj_b, self.in_proj_a = stock.in_proj_b, stock.in_proj_a
 
-    def forward(self, hidden_states: Tensor, *, row: RowView, **_: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, *, row: PackedMetadata, **_: Any) -> Tensor:
         """[1, tokens, width] in and out."""
         hidden = hidden_states.squeeze(0)
         keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
@@ -81,7 +81,7 @@ class Mamba2(RecurrentMixer):
         super().__init__(stock, *heads, stock.ssm_state_size, stock.head_dim)
         self.in_proj, self.D, self.step_limits = stock.in_proj, stock.D, stock.time_step_limit
 
-    def forward(self, hidden_states: Tensor, *, row: RowView, **_: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, *, row: PackedMetadata, **_: Any) -> Tensor:
         """[1, tokens, width] in and out."""
         keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
         fused = self.in_proj(hidden_states.squeeze(0))

@@ -22,7 +22,7 @@ class Tower(nn.Module, ABC):
     """What stands for an image in a text, where there is no chat template to say."""
     grid_positions: ClassVar[bool] = False
     """Whether the text model's rotary positions follow an image's rows and columns."""
-    two_way: ClassVar[bool] = False
+    bidirectional: ClassVar[bool] = False
     """Whether the tokens of an image all see each other in the text model."""
 
     blocks: Sequence[nn.Module]
@@ -46,7 +46,7 @@ class Tower(nn.Module, ABC):
         """The smallest input."""
 
     @staticmethod
-    def stock_inputs(config: PreTrainedConfig, image: Image) -> dict[str, Tensor]:
+    def hf_inputs(config: PreTrainedConfig, image: Image) -> dict[str, Tensor]:
         """As the model's processor would give them for this one image."""
         return {"pixel_values": image.pixels()}
 
@@ -80,7 +80,7 @@ class QwenTower(Tower):
         return torch.zeros(self.patches_per_token, _patch_size(self.visual.config)), (1, 1)
 
     @staticmethod
-    def stock_inputs(config: PreTrainedConfig, image: Image) -> dict[str, Tensor]:
+    def hf_inputs(config: PreTrainedConfig, image: Image) -> dict[str, Tensor]:
         rows, columns = (it * config.vision_config.spatial_merge_size for it in image.grid)
         return {
             "pixel_values": image.pixels(),
@@ -100,7 +100,7 @@ class GemmaTower(Tower):
     """SigLIP on a square of one size, pooled to a fixed number of tokens."""
 
     placeholder = "<start_of_image>"
-    two_way = True
+    bidirectional = True
 
     def __init__(self, config: PreTrainedConfig) -> None:
         from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_rl.batch.packing import PackedRow
-from nemo_rl.kernels.compiling import eager
+from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.parallel.collectives import Axis, counted_once
 
 
@@ -32,7 +32,7 @@ class Recorder:
     def __init__(self, routers: Mapping[nn.Module, str]) -> None:
         self._routings: list[Routing] | None = None
         for router, scoring in routers.items():
-            router.register_forward_hook(eager(partial(self._record, scoring)))
+            router.register_forward_hook(graph_break(partial(self._record, scoring)))
 
     @contextmanager
     def recording(self) -> Iterator[list[Routing]]:
@@ -54,10 +54,10 @@ def imbalance(routings: list[Routing], row: PackedRow, axis: Axis) -> Tensor:
 
     A layer's loss is experts * sum_e (share of tokens that chose e) * (mean probability of e).
     """
-    lengths = row.segments.query_bounds.diff()
-    owners = axis.own(torch.repeat_interleave(lengths, output_size=len(row.tokens)))
+    lengths = row.segments.cu_seqlens_q.diff()
+    owners = axis.local_chunk(torch.repeat_interleave(lengths, output_size=len(row.tokens)))
     sums = torch.stack([_sums(routing, owners, len(lengths)) for routing in routings], dim=1)
-    shares, probabilities = (axis.sum(sums) / lengths[:, None, None, None]).unbind(2)
+    shares, probabilities = (axis.all_reduce(sums) / lengths[:, None, None, None]).unbind(2)
     losses = shares.shape[-1] * (shares * probabilities).sum(-1).mean(1)
     targets = np.diff(row.targets_before[[0, *accumulate(row.segments.query_lengths)]])
     return counted_once(losses @ losses.new_tensor(targets), axis)

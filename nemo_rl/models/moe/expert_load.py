@@ -34,7 +34,7 @@ class ExpertLoad:
         uses = torch.zeros_like(row.tokens).index_add_(0, inputs, torch.ones_like(inputs))
         if self._counts is None:
             self._counts = uses.new_zeros(len(routings), routings[0].logits.shape[1])
-        uses = self._axis.own(uses)[:, None].expand_as(routings[0].chosen).flatten()
+        uses = self._axis.local_chunk(uses)[:, None].expand_as(routings[0].chosen).flatten()
         for counts, routing in zip(self._counts, routings, strict=True):
             counts.index_add_(0, routing.chosen.flatten(), uses)
 

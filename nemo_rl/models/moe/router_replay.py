@@ -11,17 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from nemo_rl.batch.packing import PackedRow
-from nemo_rl.kernels.compiling import eager
+from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.parallel.collectives import Axis
 
 
-class Replay:
+class RouterReplay:
     def __init__(self, routers: Mapping[nn.Module, str], axis: Axis) -> None:
         """`axis` is the ranks that divide a row's tokens. Make it before the first pass."""
         self._axis = axis
         self._chosen: Tensor | None = None
         for layer, (router, scoring) in enumerate(routers.items()):
-            router.register_forward_hook(eager(partial(self._route, layer, scoring)), prepend=True)
+            router.register_forward_hook(
+                graph_break(partial(self._route, layer, scoring)), prepend=True
+            )
 
     def follow(self, experts: Tensor | None, lengths: Sequence[int], row: PackedRow) -> None:
         """Until the next call, so that a backward pass that reruns a block routes as it did.
@@ -36,7 +38,7 @@ class Replay:
         inputs = [sample[:-1] for sample in experts.split(list(lengths))] if lengths else []
         padding = len(row.tokens) - sum(map(len, inputs))
         filler = torch.arange(experts.shape[2]).to(experts).expand(padding, *experts.shape[1:])
-        own = self._axis.own(torch.cat([*inputs, filler]))
+        own = self._axis.local_chunk(torch.cat([*inputs, filler]))
         self._chosen = own.to(row.tokens.device, non_blocking=True)
 
     def _route(self, layer: int, scoring: str, router: nn.Module, inputs: Any, output: Any) -> Any:

@@ -4,11 +4,11 @@ import pytest
 
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
-from nemo_rl.generation.engine import Tenancy
+from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.plan.colocation import choose_tenancy
-from nemo_rl.plan.gpus import GIB, Card
-from nemo_rl.plan.shapes import share_of
+from nemo_rl.plan.colocation import choose_allocation
+from nemo_rl.plan.gpus import GIB, Gpu
+from nemo_rl.plan.shapes import count_rank_parameters
 from tests.real_shapes import GEMMA3_1B, GEMMA3_27B, QWEN3_5_SLICE
 
 SMALL = GEMMA3_1B | {"num_hidden_layers": 2}  # 0.36B parameters.
@@ -21,25 +21,25 @@ VLLM = "policy.generation.vllm_cfg"
 
 @pytest.fixture
 def choose(config_file):
-    def tenancy(shape, *overrides, gib=139, cores=16, backend="vllm"):
+    def allocation(shape, *overrides, gib=139, cores=16, backend="vllm"):
         config = load_config(
             config_file, [*STEP, *overrides, f"policy.generation.backend={backend}"]
         )
         model = ModelConfig.of(shape, {}, "shape")
-        share = share_of(model, config.policy.layout, len(config.policy_devices))
-        card = Card("GPU", gib * GIB, cores // config.cluster.gpus_per_node)
-        return choose_tenancy(config, model, share, card)
+        share = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
+        gpu = Gpu("GPU", gib * GIB, cores // config.cluster.gpus_per_node)
+        return choose_allocation(config, model, share, gpu)
 
-    return tenancy
+    return allocation
 
 
 def test_the_cache_holds_every_sample_at_full_length(choose):
     """16 of the 32 groups; 26 layers of one key and one value of 256, in two bytes."""
-    tenancy = choose(GEMMA3_1B)
-    assert (tenancy.engines, tenancy.samples, tenancy.sleeps) == (2, 256, False)
-    assert 1 < tenancy.cache_bytes / (256 * 1024 * 26 * 2 * 256 * 2) < 1.05
-    assert tenancy.share * 139 * GIB > 2 * (2e9 + tenancy.cache_bytes)
-    assert tenancy == choose(GEMMA3_1B, f"{VLLM}.engines_per_gpu=2")
+    allocation = choose(GEMMA3_1B)
+    assert (allocation.engines, allocation.samples, allocation.sleeps) == (2, 256, False)
+    assert 1 < allocation.cache_bytes / (256 * 1024 * 26 * 2 * 256 * 2) < 1.05
+    assert allocation.memory_fraction * 139 * GIB > 2 * (2e9 + allocation.cache_bytes)
+    assert allocation == choose(GEMMA3_1B, f"{VLLM}.engines_per_gpu=2")
     assert choose(GEMMA3_1B, f"{VLLM}.engines_per_gpu=3").samples == 11 * 16
 
 
@@ -62,8 +62,8 @@ def test_an_engine_needs_cores_samples_groups_and_memory(choose, overrides, core
 
 def test_a_gpu_that_does_not_train_gets_one_engine_which_never_sleeps(choose):
     apart = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
-    tenancy = choose(SMALL, "cluster.gpus_per_node=2", apart, gib=24)
-    assert (tenancy.engines, tenancy.sleeps) == (1, False)
+    allocation = choose(SMALL, "cluster.gpus_per_node=2", apart, gib=24)
+    assert (allocation.engines, allocation.sleeps) == (1, False)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_engines_sleep_if_asked_to_or_if_the_trainer_needs_their_memory(choose, 
     ids=["large", "long", "wide", "transformers"],
 )
 def test_otherwise_one_engine_takes_its_whole_share_and_sleeps(choose, shape, overrides, backend):
-    assert choose(shape, *overrides, backend=backend) == Tenancy(1, 0.6, sleeps=True)
+    assert choose(shape, *overrides, backend=backend) == EngineAllocation(1, 0.6, sleeps=True)
 
 
 def test_each_replica_of_hsdp_needs_room_for_the_whole_state(choose):
@@ -111,9 +111,9 @@ def test_no_cache_is_held_for_samples_that_must_wait(choose, stated, samples):
 
 def test_a_share_covers_the_sampler_and_the_copies_of_a_sync(choose):
     """512 samples' logits four times in float32, and the embedding twice in bfloat16."""
-    tenancy = choose(QWEN3_5_SLICE, f"{VLLM}.engines_per_gpu=1")
+    allocation = choose(QWEN3_5_SLICE, f"{VLLM}.engines_per_gpu=1")
     weights, logits, copies = 2 * 1.97e9, 16 * 512 * 248_320, 4 * 2048 * 248_320
-    besides = tenancy.share * 139 * GIB - tenancy.cache_bytes
+    besides = allocation.memory_fraction * 139 * GIB - allocation.cache_bytes
     assert besides == pytest.approx(weights + logits + copies + 4 * GIB, rel=0.01)
 
 

@@ -10,7 +10,7 @@ from nemo_rl.config.load import load_config
 from nemo_rl.environments.scorer import Score
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.generation.engine import Response
-from nemo_rl.rollouts.buffer import Supply
+from nemo_rl.rollouts.buffer import RolloutBuffer
 from nemo_rl.rollouts.types import Rollout, Turn
 from nemo_rl.tracking.timer import Timer
 
@@ -41,7 +41,7 @@ def rewards(config_file):
         started = SimpleNamespace(wait=lambda _: group)
         collector = SimpleNamespace(generating=nullcontext, start=lambda _: started)
         progress = SimpleNamespace(step=1, last_step=1, rows=SimpleNamespace(draw=list))
-        supply = Supply(config, collector, SimpleNamespace(version=0), progress)
+        supply = RolloutBuffer(config, collector, SimpleNamespace(version=0), progress)
         return supply.take(Timer()).rewards[0].tolist()
 
     return of_one_group

@@ -13,7 +13,7 @@ from nemo_rl.checkpoint import hub
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.random_init import Untrained
+from nemo_rl.hf.random_init import RandomInitCheckpoint
 from nemo_rl.models import random_tensors
 from nemo_rl.models.random_tensors import Distribution, RandomTensor
 from tests import tiny
@@ -26,7 +26,7 @@ MANY_HEADS = {
 
 
 def draw(folder, seed=0, **overrides):
-    return Untrained.draw(folder, ModelConfig.read(folder, overrides), seed)
+    return RandomInitCheckpoint.draw(folder, ModelConfig.read(folder, overrides), seed)
 
 
 def tensors_of(source):
@@ -124,7 +124,7 @@ def test_qwen3_235b_is_described_and_drawn_from_in_little_memory(tmp_path):
         ("norm", lambda module: module.weight.fill_(math.nan)),
     ],
 )
-def test_a_rule_that_cannot_be_followed_is_refused(tmp_path, monkeypatch, name, initialise):
+def test_a_rule_that_cannot_be_followed_is_refused(tmp_path, monkeypatch, name, initialize):
     config = tiny.model_config("llama")
     config.save_pretrained(tmp_path)
     kind = type(tiny.from_config(config))
@@ -133,12 +133,12 @@ def test_a_rule_that_cannot_be_followed_is_refused(tmp_path, monkeypatch, name, 
     @torch.no_grad()
     def with_another_rule(model):
         stock(model)
-        initialise(getattr(model.model, name))
+        initialize(getattr(model.model, name))
 
     model = ModelConfig.read(tmp_path, {})
     monkeypatch.setattr(kind, "initialize_weights", with_another_rule)
     with pytest.raises(UserError, match=f"cannot tell how transformers initialises model.{name}"):
-        Untrained.draw(tmp_path, model, 0)
+        RandomInitCheckpoint.draw(tmp_path, model, 0)
 
 
 def test_no_weights_are_downloaded(tmp_path, config_file, monkeypatch):
@@ -152,6 +152,6 @@ def test_no_weights_are_downloaded(tmp_path, config_file, monkeypatch):
 
     monkeypatch.setattr(hub, "snapshot_download", download)
     overrides = ["policy.model_name=someone/model", "policy.init=random", "grpo.seed=7"]
-    source = read_grpo_inputs(load_config(config_file, overrides))[0].source
+    source = read_grpo_inputs(load_config(config_file, overrides))[0].base_model
     assert source.fingerprint == draw(tmp_path / "hub", seed=7).fingerprint
     assert "*.json" in asked and not any("safetensors" in it for it in asked)
