@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from nemo_rl.algorithms.sft import likelihood_loss
 from nemo_rl.batch.batch import Batch
+from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.sampling import Sampling
 from tests import real_shapes
 from tests.distributed.ranks import make_trainer
@@ -49,7 +49,7 @@ def curve(model: Path, recipe: str, options: argparse.Namespace) -> torch.Tensor
     for _ in range(options.steps):
         rows = text[torch.randint(len(text), (options.samples,), generator=random)]
         batch = Batch.of([*rows[:, :1]], [*rows[:, 1:]])
-        losses.append(trainer.update([batch], Sampling(), likelihood_loss).loss)
+        losses.append(trainer.update([batch], Sampling(), cross_entropy_loss).loss)
         trainer.schedule.advance()
     means = torch.stack([it.mean() for it in torch.tensor(losses).split(WINDOW)])
     print(f"{recipe}: {' '.join(f'{it:.3f}' for it in means)}", flush=True)

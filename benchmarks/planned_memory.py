@@ -16,10 +16,10 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from nemo_rl.algorithms.sft import likelihood_loss
 from nemo_rl.batch.batch import Batch
 from nemo_rl.config.load import load_config
 from nemo_rl.kernels.compiling import keep_caches
+from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.shards import local
 from nemo_rl.plan.estimate import Plan
@@ -66,7 +66,7 @@ def train(plan: Plan, device: torch.device) -> None:
             batches = [full_micro_batch(plan) for _ in range(2)]
             if trainer.reference:
                 trainer.logprobs(batches, Sampling(), reference=True)
-            if not trainer.update(batches, Sampling(), likelihood_loss).applied:
+            if not trainer.update(batches, Sampling(), cross_entropy_loss).applied:
                 raise RuntimeError("the gradient was not finite, so the optimizer did not step")
 
 

@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
+from nemo_rl.config.algorithms import ALGORITHMS
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config, to_yaml
 from nemo_rl.config.sft import SFTRun
@@ -122,17 +123,13 @@ def _set_up_process() -> None:
 def _grpo(arguments: argparse.Namespace) -> None:
     started = time.monotonic()
     config = load_config(arguments.config, arguments.overrides, GRPORun)
-    from nemo_rl.algorithms.launch_grpo import run_grpo
-
-    run_grpo(config, started)
+    ALGORITHMS["grpo"].load().run(config, started)
 
 
 def _sft(arguments: argparse.Namespace) -> None:
     started = time.monotonic()
     config = load_config(arguments.config, arguments.overrides, SFTRun)
-    from nemo_rl.algorithms.launch_sft import run_sft
-
-    run_sft(config, started)
+    ALGORITHMS["sft"].load().run(config, started)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,5 @@
 """Rows with images as a batch, by way of the data path of a supervised run."""
 
-from dataclasses import replace
-
 import torch
 
 from nemo_rl.config.sft import SFTRun
@@ -10,6 +8,7 @@ from nemo_rl.data.images.processor import Processor
 from nemo_rl.data.sft import load_examples, to_batch
 from nemo_rl.hf.model_config import ModelConfig
 from tests import tiny
+from tests.oracle import with_advantages
 
 
 def says(role, *parts):
@@ -46,8 +45,6 @@ def batch_of_rows(model_folder, data_folder, rows):
     """With what `weighted_likelihood` needs."""
     path = tiny.write_rows(data_folder / "rows.jsonl", rows)
     batch = to_batch(list(examples_of(model_folder, path)[0]))
-    return replace(
-        batch,
-        advantages=torch.randn(len(batch), generator=torch.Generator().manual_seed(0)),
-        generation_logprobs=torch.zeros(int(batch.target_counts.sum())),
-    )
+    advantages = torch.randn(len(batch), generator=torch.Generator().manual_seed(0))
+    batch = with_advantages(batch, advantages)
+    return batch.with_columns("target", generation_logprobs=torch.zeros(batch.num_targets))

@@ -22,12 +22,14 @@ def random_batch(groups, group_size, seed=0, longest=12):
 
     prompts = [prompt for prompt in [tokens() for _ in range(groups)] for _ in range(group_size)]
     responses = [tokens() for _ in prompts]
-    return Batch.of(
-        prompts,
-        responses,
-        advantages=torch.randn(len(prompts), generator=random),
-        generation_logprobs=-4 + torch.rand(sum(map(len, responses)), generator=random),
-    )
+    batch = Batch.of(prompts, responses)
+    batch = with_advantages(batch, torch.randn(len(batch), generator=random))
+    drawn = -4 + torch.rand(batch.num_targets, generator=random)
+    return batch.with_columns("target", generation_logprobs=drawn)
+
+
+def with_advantages(batch, per_sample):
+    return batch.with_columns("target", advantages=batch.for_each_target(per_sample))
 
 
 def batch_of(lengths, vocab=tiny.VOCAB):
@@ -37,12 +39,10 @@ def batch_of(lengths, vocab=tiny.VOCAB):
         [torch.randint(vocab, (length,), generator=random) for length in part]
         for part in zip(*lengths, strict=True)
     )
-    return Batch.of(
-        prompts,
-        responses,
-        advantages=torch.randn(len(lengths), generator=random),
-        generation_logprobs=torch.zeros(sum(map(len, responses))),
+    batch = with_advantages(
+        Batch.of(prompts, responses), torch.randn(len(lengths), generator=random)
     )
+    return batch.with_columns("target", generation_logprobs=torch.zeros(batch.num_targets))
 
 
 def hf_inputs(model_folder, data_folder, rows):
@@ -77,14 +77,14 @@ def target_logprobs(hidden, head, targets, sampling, chunk_size=None):
 
 def weighted_likelihood(logprobs, batch):
     """An objective in which every sample pulls with its own weight."""
-    total = -(batch.for_each_target(batch.advantages) * logprobs.sampled).sum()
+    total = -(batch["advantages"] * logprobs.sampled).sum()
     return Loss(total, batch.target_counts.sum(), {})
 
 
 def stock_gradients(folder, batch, inputs=None, with_tower=False):
     """The loss of `weighted_likelihood`, and each parameter's gradient."""
     model = tiny.stock_model(folder)
-    loss = -(batch.for_each_target(batch.advantages) * stock_logprobs(model, batch, inputs)).mean()
+    loss = -(batch["advantages"] * stock_logprobs(model, batch, inputs)).mean()
     loss.backward()
     weights = tiny.text_tensors(model.named_parameters())
     weights |= tiny.tower_tensors(model.named_parameters()) if with_tower else {}

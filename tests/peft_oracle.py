@@ -27,7 +27,7 @@ def with_peft(folder, adapters):
 def peft_gradients(folder, adapters, batch, inputs=None):
     """The loss of `weighted_likelihood`, and each adapter's gradient."""
     model, parameters = with_peft(folder, adapters)
-    loss = -(batch.for_each_target(batch.advantages) * stock_logprobs(model, batch, inputs)).mean()
+    loss = -(batch["advantages"] * stock_logprobs(model, batch, inputs)).mean()
     loss.backward()
     return loss.item(), {name: it.grad for name, it in parameters.items()}
 

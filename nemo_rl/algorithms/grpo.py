@@ -1,32 +1,37 @@
-"""The GRPO loop."""
+"""GRPO samples a group of replies to each prompt, and moves the policy toward the better ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
+from nemo_rl.cluster.base import Cluster
+from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.grpo_run import GRPORun
-from nemo_rl.data.prompts import Prompt
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
+from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
 from nemo_rl.errors import RunStopped
+from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.settings import training_sampling, validation_sampling
-from nemo_rl.losses.advantages import group_advantages
-from nemo_rl.losses.grpo import GRPOLoss
+from nemo_rl.losses.advantages import advantage_metrics, group_advantages
+from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
 from nemo_rl.policy.trainer import Update
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import RolloutBuffer, StepRollouts
-from nemo_rl.rollouts.collector import VALIDATION, Collector, RolloutRequest
-from nemo_rl.rollouts.metrics import (
-    advantage_metrics,
-    count_tokens,
-    environment_metrics,
-    speed_metrics,
-    update_metrics,
-    validation_metrics,
-)
-from nemo_rl.rollouts.mismatch import judge_mismatch
+from nemo_rl.rollouts.collector import PROBING, VALIDATION, Collector, RolloutRequest
+from nemo_rl.rollouts.metrics import count_tokens, environment_metrics, validation_metrics
+from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
 from nemo_rl.rollouts.types import Rollout, report_errors, to_batch
+from nemo_rl.rollouts.weight_sync import WeightSync
+from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
+from nemo_rl.run.launch import launch
+from nemo_rl.run.metrics import speed_metrics, summed, update_metrics
+from nemo_rl.run.preflight import RunInputs, TokenizedRow
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
@@ -36,89 +41,156 @@ from nemo_rl.tracking.tracker import Tracker
 
 @dataclass(frozen=True)
 class GRPO:
+    """This is the GRPO loop, over actors that have already been started."""
+
     config: GRPORun
     policy: Policy
     collector: Collector
+    weight_sync: WeightSync
     validation_prompts: Sequence[Prompt]
-    progress: TrainState[Prompt]
+    state: TrainState[Prompt]
     tracker: Tracker
     gpus: GpuMonitor
 
     def train(self) -> None:
-        grpo, progress = self.config.grpo, self.progress
-        supply = RolloutBuffer(self.config, self.collector, self.policy, progress)
-        if progress.step == 0 and progress.should_validate:
+        """Run all the steps that remain."""
+        grpo, state = self.config.grpo, self.state
+        buffer = RolloutBuffer(self.config, self.collector, state.rows, state.steps_left)
+        if state.step == 0 and state.should_validate:
             metrics, records = self._validate(0)
             self.tracker.log(0, metrics, {"val": records})
 
-        for step in progress.steps():
+        for step in state.steps():
             timer = Timer()
             with timer("total_step_time"):
-                groups = supply.take(timer)
+                self.weight_sync.sync_weights(timer)
+                groups, probed = self._roll_out(buffer, step, timer)
+                self.weight_sync.release_gpus(timer)
                 advantages = group_advantages(groups.rewards, grpo).flatten()
                 updates = self._learn(groups.rollouts, advantages, timer)
 
-            mismatch, fault = judge_mismatch(updates, groups.probed, grpo.max_gen_kl_error)
-            metrics = groups.metrics | advantage_metrics(advantages)
-            metrics |= update_metrics(updates) | mismatch
+            sums = summed(updates)
+            mismatch, fault = judge_mismatch(sums, probed, grpo.max_gen_kl_error)
+            metrics = groups.metrics | advantage_metrics(advantages) | update_metrics(updates)
+            metrics |= grpo_loss_metrics(sums) | mismatch
             samples = {"train": groups.records(advantages)}
             if fault:
                 self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
                 raise RunStopped(f"stopped at step {step}, which was not saved: {fault}")
-            if progress.should_validate:
+            if state.should_validate:
                 validation, samples["val"] = self._validate(step)
                 metrics |= validation
-            with progress.saving(self.policy, metrics, timer):
+            with state.saving(self.policy, metrics, timer):
                 self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
 
-    def _learn(
-        self, rollouts: Sequence[Rollout], advantages: torch.Tensor, timer: Timer
-    ) -> list[Update]:
-        grpo, sampling = self.config.grpo, training_sampling(self.config.policy.generation)
-        loss = GRPOLoss(self.config.loss_fn, grpo.seq_logprob_error_threshold)
+    def _roll_out(
+        self, buffer: RolloutBuffer, step: int, timer: Timer
+    ) -> tuple[StepRollouts, Sums | None]:
+        """Return the step's rollouts and, if they began on earlier weights, a probe's mismatch."""
+        oldest, grpo = buffer.oldest, self.config.grpo
+        if oldest is None or oldest.version == self.policy.version:
+            return buffer.take(step, timer), None
+        seed = (grpo.seed, PROBING, step)
+        probe = MismatchProbe(self.collector, oldest.request.prompts, oldest.request.sampling, seed)
+        groups = buffer.take(step, timer)
+        with timer("mismatch_probe"):
+            return groups, probe.sums(self.policy, grpo.max_gen_kl_error)
+
+    def _learn(self, rollouts: Sequence[Rollout], advantages: Tensor, timer: Timer) -> list[Update]:
+        """Train on `rollouts`. Every sampled token gets its rollout's advantage."""
+        config = self.config
+        sampling = training_sampling(config.policy.generation)
+        loss_fn = GRPOLoss(config.loss_fn, config.grpo.seq_logprob_error_threshold)
         with timer("policy_and_reference_logprobs"):
-            batch = to_batch(rollouts, advantages)
-            if grpo.overlong_filtering:
-                batch = replace(batch, excluded=torch.tensor([it.truncated for it in rollouts]))
-            batches = self._for_updates(batch, sampling, loss)
+            batch = to_batch(rollouts)
+            batch = batch.with_columns("target", advantages=batch.for_each_target(advantages))
+            if config.grpo.overlong_filtering:
+                truncated = torch.tensor([rollout.truncated for rollout in rollouts])
+                batch = batch.with_columns("sample", excluded=truncated)
+            size = config.policy.train_global_batch_size
+            batches = batches_for_updates(self.policy, batch, size, sampling, loss_fn)
         with timer("policy_training"):
-            return self.policy.train(batches, sampling, loss)
-
-    def _for_updates(self, batch: Batch, sampling: Sampling, loss: GRPOLoss) -> list[Batch]:
-        if self.config.loss_fn.uses_reference:
-            unrouted = replace(batch, experts=None)  # The reference chooses its own.
-            reference = self.policy.logprobs(
-                unrouted, Sampling(sampling.temperature), reference=True
-            )
-            batch = replace(batch, reference_logprobs=reference.unfiltered)
-        batch = replace(batch, inert=loss.inert(batch))
-        # The first update's own forward pass gives its old log-probabilities.
-        first, *later = batch.split(self.config.policy.train_global_batch_size)
-        return [first, *(self._with_old_logprobs(it, sampling) for it in later)]
-
-    def _with_old_logprobs(self, batch: Batch, sampling: Sampling) -> Batch:
-        old = self.policy.old_logprobs(batch, sampling)
-        return replace(batch, old_logprobs=old.sampled, in_old_nucleus=old.in_nucleus)
+            return self.policy.train(batches, sampling, loss_fn)
 
     def _validate(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        grpo, timer = self.config.grpo, Timer()
+        """Sample once from each validation prompt, and return the metrics and the samples."""
+        grpo = self.config.grpo
         sampling = validation_sampling(self.config.policy.generation)
-        prompts, size, rollouts = self.validation_prompts, grpo.val_batch_size, []
-        with timer("total"), self.collector.generating(timer):
-            for start in range(0, len(prompts), size):
-                seed = (grpo.seed, VALIDATION, step, start)
-                order = RolloutRequest(prompts[start : start + size], 1, sampling, seed)
-                rollouts += self.collector.start(order).wait(timer)
+        rollouts: list[Rollout] = []
+        timer = Timer()
+        with timer("total"):
+            self.weight_sync.sync_weights(timer)
+            for start in range(0, len(self.validation_prompts), grpo.val_batch_size):
+                prompts = self.validation_prompts[start : start + grpo.val_batch_size]
+                request = RolloutRequest(prompts, 1, sampling, (grpo.seed, VALIDATION, step, start))
+                rollouts += self.collector.start(request).wait(timer)
+            self.weight_sync.release_gpus(timer)
         report_errors(rollouts)
         metrics = validation_metrics(rollouts)
-        metrics |= environment_metrics("validation", rollouts, self.config)
+        metrics |= environment_metrics("validation", rollouts, self.config.data.env_names)
         metrics["timing/validation/total_validation_time"] = timer.seconds["total"]
         return metrics, [rollout.record() for rollout in rollouts]
 
     def _speed(
         self, groups: StepRollouts, updates: Sequence[Update], timer: Timer
     ) -> dict[str, float]:
-        trained, generated = count_tokens(groups.rollouts), groups.metrics["train/total_num_tokens"]
-        name = self.policy.device_name
-        metrics = speed_metrics(trained, updates, timer.seconds, self.config, name, int(generated))
+        metrics = speed_metrics(
+            self.config,
+            self.policy.device_name,
+            timer.seconds,
+            updates,
+            trained_tokens=count_tokens(groups.rollouts),
+            generated_tokens=int(groups.metrics["train/total_num_tokens"]),
+        )
         return metrics | self.gpus.read()
+
+
+def batches_for_updates(
+    policy: Policy, batch: Batch, size: int, sampling: Sampling, loss_fn: GRPOLoss
+) -> list[Batch]:
+    """Split a step's batch into updates of `size`, with the log-probabilities that each needs."""
+    if loss_fn.config.uses_reference:
+        unrouted = batch.without("routed_experts")  # The reference chooses its own experts.
+        reference = policy.logprobs(unrouted, Sampling(sampling.temperature), model="reference")
+        batch = batch.with_columns("target", reference_logprobs=reference.unfiltered)
+    first, *later = batch.split(size)
+    batches = [first]  # The first update's own forward pass gives its old log-probabilities.
+    for part in later:
+        old = policy.old_logprobs(part, sampling, loss_fn)
+        batches.append(
+            part.with_columns("target", old_logprobs=old.sampled, in_old_nucleus=old.in_nucleus)
+        )
+    return batches
+
+
+def run(config: GRPORun, started: float) -> None:
+    """Check the inputs, start the actors and train. `started` is a `time.monotonic`."""
+    with StopRequest().listening() as stop:
+        inputs, engine = read_generation_inputs(config)
+        launch(inputs, partial(start_actors, engine), started, stop)
+
+
+def start_actors(
+    engine: EngineSpec,
+    inputs: RunInputs[GRPORun, Prompt],
+    cluster: Cluster,
+    state: TrainState[Prompt],
+    tracker: Tracker,
+) -> GRPO:
+    """Start the actors on `cluster`, from the checkpoint at which `state` stands."""
+    config = inputs.config
+    gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
+    policy, collector, weight_sync = start_policy_and_rollouts(engine, inputs, cluster, state)
+    prompts = inputs.validation_rows
+    return GRPO(config, policy, collector, weight_sync, prompts, state, tracker, gpus)
+
+
+def first_rows(
+    config: GRPORun, chat: ChatTokenizer, vocab_size: int, count: int
+) -> list[TokenizedRow]:
+    """Return the first training prompts with their answers. No token of a prompt carries loss."""
+    prompts, _ = load_prompts(config.data, chat, PromptLimits.of(config, vocab_size))
+    return [
+        TokenizedRow(prompt.tokens, np.zeros(len(prompt.tokens), bool), prompt.answer)
+        for prompt in prompts[:count]
+    ]

@@ -1,69 +1,143 @@
-"""The loop of supervised fine-tuning."""
+"""Supervised fine-tuning trains the policy to predict given tokens. Pretraining uses it too."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from nemo_rl.batch.batch import Batch
+from nemo_rl.cluster.actors import results
+from nemo_rl.cluster.base import Cluster
+from nemo_rl.cluster.placement import choose_device_type
+from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.sft import SFTRun
-from nemo_rl.data.sft import Example, to_batch
-from nemo_rl.kernels.logprobs_chunked import Logprobs
-from nemo_rl.losses.base import Loss
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
+from nemo_rl.data.sft import Example, load_examples, to_batch
+from nemo_rl.data.text_packing import first_samples
+from nemo_rl.errors import UserError
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.losses.cross_entropy import cross_entropy_loss
+from nemo_rl.policy.trainer import Update
+from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.rollouts.metrics import speed_metrics, supervised_metrics
+from nemo_rl.run.launch import launch, load_policy
+from nemo_rl.run.metrics import speed_metrics, update_metrics
+from nemo_rl.run.preflight import RunInputs, Splits, TokenizedRow, read_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
 
-
-def likelihood_loss(logprobs: Logprobs, batch: Batch) -> Loss:
-    targets = batch.target_counts.sum()
-    sums = {"global_valid_toks": targets, "num_valid_samples": (batch.target_counts > 0).sum()}
-    return Loss(-logprobs.unfiltered.sum(), targets, sums)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class SFT:
+    """This is the supervised loop, over policy workers that have already been started."""
+
     config: SFTRun
     policy: Policy
     validation_examples: Sequence[Example]
-    progress: TrainState[Example]
+    state: TrainState[Example]
     tracker: Tracker
     gpus: GpuMonitor
 
     def train(self) -> None:
-        policy, progress = self.policy, self.progress
-        if progress.step == 0 and progress.should_validate:
+        """Run all the steps that remain."""
+        policy, state = self.policy, self.state
+        if state.step == 0 and state.should_validate:
             self.tracker.log(0, self._validate(), {})
 
-        for step in progress.steps():
+        for step in state.steps():
             timer = Timer()
             with timer("total_step_time"):
-                batch = to_batch(progress.rows.draw())
+                batch = to_batch(state.rows.draw())
                 with timer("policy_training"):
-                    (update,) = policy.train([batch], Sampling(), likelihood_loss)
+                    updates = policy.train([batch], Sampling(), cross_entropy_loss)
 
-            metrics = supervised_metrics(update, len(batch.tokens))
-            if progress.should_validate:
+            tokens = len(batch.tokens)
+            metrics = update_metrics(updates) | _router_metrics(updates[0])
+            metrics["train/total_num_tokens"] = tokens
+            if state.should_validate:
                 metrics |= self._validate()
-            with progress.saving(policy, metrics, timer):
+            with state.saving(policy, metrics, timer):
                 speed = speed_metrics(
-                    len(batch.tokens), [update], timer.seconds, self.config, policy.device_name
+                    self.config, policy.device_name, timer.seconds, updates, tokens
                 )
                 self.tracker.log(step, metrics | speed | self.gpus.read(), {})
 
     def _validate(self) -> dict[str, float]:
         examples, size = self.validation_examples, self.config.sft.val_global_batch_size
-        batches = (to_batch(examples[i : i + size]) for i in range(0, len(examples), size))
+        logprobs = []
         timer = Timer()
         with timer("total"):
-            logprobs = torch.cat(
-                [self.policy.logprobs(it, Sampling()).unfiltered for it in batches]
-            )
+            for start in range(0, len(examples), size):
+                batch = to_batch(examples[start : start + size])
+                logprobs.append(self.policy.logprobs(batch, Sampling()).unfiltered)
         return {
-            "validation/val_loss": -logprobs.double().mean().item(),
+            "validation/val_loss": -torch.cat(logprobs).double().mean().item(),
             "timing/validation/total_validation_time": timer.seconds["total"],
         }
+
+
+def _router_metrics(update: Update) -> dict[str, float]:
+    """Describe how evenly the routers loaded their experts. A dense model gives no metric."""
+    sums = update.sums
+    metrics = {
+        f"train/{name}": value for name, value in sums.items() if name.startswith("expert_load/")
+    }
+    if "router_aux_loss" in sums:
+        metrics["train/router_aux_loss"] = sums["router_aux_loss"] / sums["global_valid_toks"]
+    return metrics
+
+
+def run(config: SFTRun, started: float) -> None:
+    """Check the inputs, start the workers and train. `started` is a `time.monotonic`."""
+    with StopRequest().listening() as stop:
+        inputs = read_inputs(config, choose_device_type(config.cluster), read_examples)
+        launch(inputs, start_actors, started, stop)
+
+
+def read_examples(config: SFTRun, model: ModelConfig, chat: ChatTokenizer) -> Splits[Example]:
+    """Read the training and validation rows, and refuse too few of either."""
+    train, held_out = load_examples(config, chat, model.text.vocab_size)
+    policy, sft = config.policy, config.sft
+    if policy.init == "random" and model.dimensions.experts and not policy.router_aux_loss_coef:
+        log.warning("Nothing balances the new routers' load; set policy.router_aux_loss_coef.")
+    limit = sft.val_batches * sft.val_global_batch_size if sft.val_batches > 0 else None
+    validation = first_samples(held_out, policy.max_total_sequence_length, limit)
+    if held_out and not validation:
+        raise UserError("the validation rows have no token to learn")
+    if not config.packs_text and len(train) < config.rows_per_step:
+        raise UserError(
+            f"policy.train_global_batch_size={config.rows_per_step} is more than the {len(train)} "
+            "training rows"
+        )
+    return train, held_out, validation
+
+
+def start_actors(
+    inputs: RunInputs[SFTRun, Example],
+    cluster: Cluster,
+    state: TrainState[Example],
+    tracker: Tracker,
+) -> SFT:
+    """Start the workers on `cluster`, from the checkpoint at which `state` stands."""
+    config = inputs.config
+    size = config.policy.logprob_batch_size or config.sft.val_micro_batch_size
+    policy_config = config.policy.model_copy(update={"logprob_batch_size": size})
+    policy = Policy(cluster, policy_config, config.policy_devices)
+    gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
+    load_policy(policy, inputs, state)
+    results(policy.on_all(PolicyWorker.count_expert_load))
+    return SFT(config, policy, inputs.validation_rows, state, tracker, gpus)
+
+
+def first_rows(
+    config: SFTRun, chat: ChatTokenizer, vocab_size: int, count: int
+) -> list[TokenizedRow]:
+    """Return the first training samples, with the tokens that carry loss marked."""
+    rows, _ = load_examples(config, chat, vocab_size)
+    samples = first_samples(rows, config.policy.max_total_sequence_length, count)
+    return [TokenizedRow(sample.tokens, sample.loss_mask) for sample in samples]

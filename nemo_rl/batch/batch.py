@@ -1,104 +1,187 @@
-"""The one batch type, from rollout to loss."""
+"""`Batch` is the one container that carries samples from a rollout or a data set to the loss."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from nemo_rl.batch.packing import Images
 
+Unit = Literal["token", "target", "sample"]
 
-def _per(unit: str, **options: Any) -> Any:
-    return field(metadata={"per": unit}, **options)
+
+class Column(NamedTuple):
+    """A column holds one entry, along its first dimension, for each token, target or sample."""
+
+    per: Unit
+    values: Tensor
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples end to end, with no padding. A target is a token that carries loss."""
+    """A batch holds samples end to end, with no padding, and any named columns about them.
 
-    tokens: Tensor = _per("token")
-    loss_mask: Tensor = _per("token")
-    """True at the targets."""
-    lengths: Tensor = _per("sample")
-    target_counts: Tensor = _per("sample")
-    advantages: Tensor | None = _per("sample", default=None)
-    excluded: Tensor | None = _per("sample", default=None)
-    """True for those that the loss leaves out."""
-    inert: Tensor | None = _per("sample", default=None)
-    """True where the loss is known to have no gradient."""
-    generation_logprobs: Tensor | None = _per("target", default=None)
-    old_logprobs: Tensor | None = _per("target", default=None)
-    """None in a step's first update, whose own pass gives them."""
-    in_old_nucleus: Tensor | None = _per("target", default=None)
-    reference_logprobs: Tensor | None = _per("target", default=None)
-    experts: Tensor | None = _per("token", default=None)
-    """[tokens, routed layers, top_k] For the routers to choose. A sample's last row is not read."""
+    A target is a token that carries loss. Columns follow their samples into every micro-batch, so
+    an algorithm gives its loss whatever it needs:
+
+        batch = batch.with_columns("target", advantages=advantages)
+        loss = -(batch["advantages"] * logprobs.sampled).sum()
+
+    The trainer itself reads one column, if it is there: `routed_experts`, for router replay, of
+    shape [tokens, routed layers, top_k].
+    """
+
+    tokens: Tensor
+    """[tokens] These are the ids of all samples."""
+    loss_mask: Tensor
+    """[tokens] It is true at the targets."""
+    lengths: Tensor
+    """[samples] This is the number of tokens in each sample."""
+    target_counts: Tensor
+    """[samples] This is the number of targets in each sample."""
+    num_targets: int
+    """The sum of `target_counts` is kept on the host, so that reading it waits for no GPU."""
     images: Images | None = None
-    """None if no sample has any."""
+    """These are the images of each sample, or None if no sample has any."""
+    group_ids: Sequence[int] | None = None
+    """Samples with the same id reach the loss in one micro-batch. None lets all be parted."""
+    columns: Mapping[str, Column] = field(default_factory=dict)
+
+    @classmethod
+    def from_samples(
+        cls, samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
+    ) -> Self:
+        """Build a batch from each sample's token ids, its loss mask and its images."""
+        lengths = torch.tensor([len(sample) for sample in samples])
+        loss_mask = torch.cat([*loss_masks])
+        targets_before = torch.cat([torch.zeros(1, dtype=torch.long), loss_mask.cumsum(0)])
+        ends = lengths.cumsum(0)
+        return cls(
+            tokens=torch.cat([*samples]).int(),
+            loss_mask=loss_mask,
+            lengths=lengths,
+            target_counts=targets_before[ends] - targets_before[ends - lengths],
+            num_targets=int(targets_before[-1]),
+            images=images if images and any(images) else None,
+        )
+
+    @classmethod
+    def of(cls, prompts: Sequence[Tensor], responses: Sequence[Tensor]) -> Self:
+        """Build a batch whose samples are each a prompt and then a response, which carries loss."""
+        samples = [torch.cat(pair) for pair in zip(prompts, responses, strict=True)]
+        loss_masks = [
+            torch.arange(len(sample)) >= len(prompt)
+            for sample, prompt in zip(samples, prompts, strict=True)
+        ]
+        return cls.from_samples(samples, loss_masks)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    @classmethod
-    def of(cls, prompts: Sequence[Tensor], responses: Sequence[Tensor], **extra: Any) -> "Batch":
-        """Sample i is `prompts[i]` and then `responses[i]`, whose tokens are the targets."""
-        parts = [part for pair in zip(prompts, responses, strict=True) for part in pair]
-        sizes = torch.tensor([len(part) for part in parts])
-        return cls(
-            tokens=torch.cat(parts).int(),
-            loss_mask=(torch.arange(len(parts)) % 2 == 1).repeat_interleave(sizes),
-            lengths=sizes.view(-1, 2).sum(1),
-            target_counts=sizes[1::2].clone(),
-            **extra,
-        )
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.columns:
+            raise KeyError(f"the batch has no column {name!r}; it has {sorted(self.columns)}")
+        return self.columns[name].values
+
+    def get(self, name: str) -> Tensor | None:
+        """Return the values of a column, or None if the batch lacks it."""
+        return self.columns[name].values if name in self.columns else None
+
+    def with_columns(self, per: Unit, **columns: Tensor) -> Self:
+        """Return a batch with these columns added or replaced. Each has one entry `per` unit."""
+        size = {"token": len(self.tokens), "target": self.num_targets, "sample": len(self)}[per]
+        for name, values in columns.items():
+            if len(values) != size:
+                raise ValueError(
+                    f"the column {name!r} has {len(values)} entries, but the batch has {size} "
+                    f"{per}s"
+                )
+        added = {name: Column(per, values) for name, values in columns.items()}
+        return replace(self, columns={**self.columns, **added})
+
+    def without(self, name: str) -> Self:
+        """Return a batch that lacks the column `name`, whether or not this one has it."""
+        kept = {other: column for other, column in self.columns.items() if other != name}
+        return replace(self, columns=kept)
 
     def samples(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """Each sample's tokens, and its loss mask."""
+        """Return each sample's tokens, and each sample's loss mask."""
         lengths = self.lengths.tolist()
         return self.tokens.split(lengths), self.loss_mask.split(lengths)
 
+    def groups(self) -> list[list[int]]:
+        """Return the indices of each set of samples that must stay together."""
+        groups: dict[int, list[int]] = {}
+        for sample, group_id in enumerate(self.group_ids or range(len(self))):
+            groups.setdefault(group_id, []).append(sample)
+        return list(groups.values())
+
     def target_index(self, samples: Sequence[int]) -> Tensor:
-        """Where the targets of `samples` lie in a per-target tensor."""
+        """Return where the targets of `samples` lie in a per-target tensor."""
         return _ragged_index(self.target_counts, torch.tensor(samples, dtype=torch.long))
 
-    def select(self, samples: Sequence[int]) -> "Batch":
-        index = {"sample": torch.tensor(samples, dtype=torch.long)}
-        index["token"] = _ragged_index(self.lengths, index["sample"])
-        index["target"] = self.target_index(samples)
-        chosen: dict[str, Any] = {name: it[index[unit]] for name, unit, it in self._tensors()}
-        return replace(self, **chosen, images=self.images and [self.images[i] for i in samples])
+    def select(self, samples: Sequence[int]) -> Self:
+        """Return a batch of the samples with these indices, in this order."""
+        sample_index = torch.tensor(samples, dtype=torch.long)
+        index = {
+            "sample": sample_index,
+            "token": _ragged_index(self.lengths, sample_index),
+            "target": _ragged_index(self.target_counts, sample_index),
+        }
+        return type(self)(
+            tokens=self.tokens[index["token"]],
+            loss_mask=self.loss_mask[index["token"]],
+            lengths=self.lengths[sample_index],
+            target_counts=self.target_counts[sample_index],
+            num_targets=len(index["target"]),
+            images=self.images and [self.images[sample] for sample in samples],
+            group_ids=self.group_ids and [self.group_ids[sample] for sample in samples],
+            columns={
+                name: Column(per, values[index[per]])
+                for name, (per, values) in self.columns.items()
+            },
+        )
 
-    def split(self, size: int) -> list["Batch"]:
-        """Into runs of `size` samples, which must divide their number."""
+    def split(self, size: int) -> list[Self]:
+        """Split into consecutive batches of `size` samples, which must divide their number."""
+        if any(group[0] // size != group[-1] // size for group in self.groups()):
+            raise ValueError(f"batches of {size} samples would part samples with one group id")
         return [self.select(range(start, start + size)) for start in range(0, len(self), size)]
 
-    def to(self, device: torch.device) -> "Batch":
-        """From the host, which does not wait for the device."""
-        moved: dict[str, Any] = {
-            name: it.to(device, non_blocking=True) for name, _, it in self._tensors()
-        }
-        return replace(self, **moved)
+    def to(self, device: torch.device) -> Self:
+        """Copy the tensors from the host to `device`, without waiting for the copy."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=True)
+
+        return replace(
+            self,
+            tokens=moved(self.tokens),
+            loss_mask=moved(self.loss_mask),
+            lengths=moved(self.lengths),
+            target_counts=moved(self.target_counts),
+            columns={
+                name: Column(per, moved(values)) for name, (per, values) in self.columns.items()
+            },
+        )
 
     def for_each_target(self, per_sample: Tensor) -> Tensor:
-        """[samples] to [targets]."""
-        assert self.generation_logprobs is not None
-        targets = len(self.generation_logprobs)
-        return per_sample.repeat_interleave(self.target_counts, output_size=targets)
+        """Repeat each sample's value for each of its targets: [samples] to [targets]."""
+        return per_sample.repeat_interleave(self.target_counts, output_size=self.num_targets)
 
     def sum_each_sample(self, per_target: Tensor) -> Tensor:
-        """[targets] to [samples]."""
+        """Add up the values of each sample's targets: [targets] to [samples]."""
         owners = self.for_each_target(torch.arange(len(self), device=per_target.device))
         return per_target.new_zeros(len(self)).index_add(0, owners, per_target)
 
-    def _tensors(self) -> list[tuple[str, str, Tensor]]:
-        present = (spec for spec in fields(self) if isinstance(getattr(self, spec.name), Tensor))
-        return [(spec.name, spec.metadata["per"], getattr(self, spec.name)) for spec in present]
-
 
 def _ragged_index(sizes: Tensor, chosen: Tensor) -> Tensor:
-    """The places of the `chosen` runs' elements, among runs of `sizes` laid end to end."""
+    """Return the positions of the `chosen` runs' elements, among runs of `sizes` end to end."""
     taken = sizes[chosen]
     shift = sizes.cumsum(0)[chosen] - taken.cumsum(0)
     return torch.arange(int(taken.sum())) + shift.repeat_interleave(taken)

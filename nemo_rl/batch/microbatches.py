@@ -1,51 +1,122 @@
-"""Dividing samples into micro-batches of like size, the same number for every rank."""
+"""This module divides a batch into micro-batches of like size, as many for each rank."""
 
 import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from nemo_rl.batch.batch import Batch
+from nemo_rl.batch.packing import reusable_prefixes
+
+Plan = list[list[list[int]]]
+"""A plan gives, for each data-parallel rank, the sample indices of each of its micro-batches."""
+
+# A shared prefix is not free: attention copies its keys for each sample. One token of the budget is
+# charged for this many of its tokens.
+_KEYS_PER_TOKEN = 8
+# A separate forward-only pass pays only if it takes at least this fraction of an update's tokens.
+_MIN_FORWARD_ONLY_FRACTION = 1 / 8
+
 
 @dataclass
 class _Bundle:
+    """These samples will go into one micro-batch, where they take this many tokens."""
+
     tokens: int
     samples: list[int]
 
 
+def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Plan:
+    """Plan the micro-batches of `batch`, of up to `budget` tokens, for data-parallel `ranks`.
+
+    `packing.pack` will share the same prefixes on the worker, since both ask `reusable_prefixes`.
+    """
+    reusable = [0] * len(batch)
+    if shares_prefixes:
+        reusable = reusable_prefixes(*batch.samples(), batch.images)
+    saved = [tokens - tokens // _KEYS_PER_TOKEN for tokens in reusable]
+    # A sample's last token is only a target, and is not an input.
+    sizes = (batch.lengths - 1).tolist()
+    return plan_micro_batches(sizes, saved, ranks, budget, batch.groups())
+
+
+def split_forward_only(batch: Batch, zero_gradient: Tensor | None) -> tuple[list[int], list[int]]:
+    """Return the samples that need a backward pass, and those to run forward only.
+
+    `zero_gradient` [samples] marks those that the loss will give no gradient. They are split off
+    if they hold enough tokens to be worth it, and only in whole groups. The first list is never
+    empty, since the optimizer must step on a zero gradient too.
+    """
+    everything = list(range(len(batch)))
+    if zero_gradient is None:
+        return everything, []
+    is_zero = zero_gradient.tolist()
+    groups = batch.groups()
+    skipped_groups = [group for group in groups if all(is_zero[sample] for sample in group)]
+    skipped = {sample for group in skipped_groups for sample in group}
+    if batch.lengths[[*skipped]].sum() < _MIN_FORWARD_ONLY_FRACTION * len(batch.tokens):
+        return everything, []
+    if len(skipped) == len(batch):
+        skipped -= set(groups[0])
+    return [sample for sample in everything if sample not in skipped], sorted(skipped)
+
+
 def plan_micro_batches(
-    sizes: Sequence[int], reusable: Sequence[int], ranks: int, budget: int
-) -> list[list[list[int]]]:
-    """For each rank, the sample numbers of each of its micro-batches. Some may be empty.
+    sizes: Sequence[int],
+    reusable: Sequence[int],
+    ranks: int,
+    budget: int,
+    groups: Sequence[Sequence[int]] | None = None,
+) -> Plan:
+    """Deal samples out to micro-batches, some of which may be empty.
 
     Sample i takes `sizes[i]` tokens, or `reusable[i]` fewer if it directly follows sample i - 1.
-    No micro-batch passes `budget`, unless one sample does.
+    Each of `groups` stays in one micro-batch; by default every sample is a group of its own. No
+    micro-batch passes `budget`, unless one group does.
     """
+    whole_groups = [
+        _Bundle(_tokens_of(group, sizes, reusable), list(group))
+        for group in groups or [[sample] for sample in range(len(sizes))]
+    ]
     total = sum(sizes) - sum(reusable)
     rounds = max(1, math.ceil(total / (ranks * budget)))
-    budget = max(budget, *sizes)
+    budget = max(budget, *(group.tokens for group in whole_groups))
     while True:
-        fair_share = min(budget, math.ceil(total / (ranks * rounds)))
-        bins = _spread(_bundles(sizes, reusable, fair_share), ranks * rounds)
+        even_size = min(budget, math.ceil(total / (ranks * rounds)))
+        bins = _spread(_join_by_prefix(whole_groups, reusable, even_size), ranks * rounds)
         if bins[0].tokens <= budget:
             # Ranks wait for each other in every round, so bins of like size go in the same one.
             return [[sorted(bin.samples) for bin in bins[rank::ranks]] for rank in range(ranks)]
         rounds += math.ceil(rounds / 16)
 
 
-def _bundles(sizes: Sequence[int], reusable: Sequence[int], limit: int) -> list[_Bundle]:
-    """Runs of neighbours that share a prompt, cut where they would pass `limit` tokens."""
+def _tokens_of(group: Sequence[int], sizes: Sequence[int], reusable: Sequence[int]) -> int:
+    members = set(group)
+    saved = sum(reusable[sample] for sample in group if sample - 1 in members)
+    return sum(sizes[sample] for sample in group) - saved
+
+
+def _join_by_prefix(
+    groups: Sequence[_Bundle], reusable: Sequence[int], limit: int
+) -> list[_Bundle]:
+    """Join neighbouring groups that share a prefix, as long as they stay within `limit` tokens."""
     bundles: list[_Bundle] = []
-    for sample, (size, reused) in enumerate(zip(sizes, reusable, strict=True)):
-        if reused and bundles[-1].tokens + size - reused <= limit:
-            bundles[-1].tokens += size - reused
-            bundles[-1].samples.append(sample)
+    for group in groups:
+        first = group.samples[0]
+        follows_prefix = reusable[first] > 0 and bundles[-1].samples[-1] == first - 1
+        added = group.tokens - reusable[first]
+        if follows_prefix and bundles[-1].tokens + added <= limit:
+            bundles[-1].tokens += added
+            bundles[-1].samples += group.samples
         else:
-            bundles.append(_Bundle(size, [sample]))
+            bundles.append(_Bundle(group.tokens, list(group.samples)))
     return bundles
 
 
 def _spread(bundles: list[_Bundle], count: int) -> list[_Bundle]:
-    """`count` bins, fullest first. Each bundle, largest first, goes into the emptiest."""
+    """Put each bundle, largest first, into the emptiest of `count` bins. The fullest is first."""
     bins: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
         tokens, number, samples = bins[0]

@@ -1,1 +1,1 @@
-"""Starting Ray and placing actors on devices. Private."""
+"""This package starts actors, on Ray or in this process, and lets the controller call them."""

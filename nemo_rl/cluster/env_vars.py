@@ -1,6 +1,7 @@
-"""A recipe's environment variables: checking them, and saying what they are."""
+"""This module checks and logs the environment variables that a config sets for its actors."""
 
 import logging
+import os
 import shlex
 
 from nemo_rl.config.policy import PolicyConfig
@@ -17,8 +18,8 @@ def _by_key(policy: PolicyConfig) -> dict[str, dict[str, str]]:
     }
 
 
-def check_variables(policy: PolicyConfig) -> None:
-    """Ray would try again and again to start a process with one that no process can have."""
+def check_variables(policy: PolicyConfig, in_process: bool) -> None:
+    """Refuse a variable that cannot be set. Ray would try again and again to start its process."""
     for key, variables in _by_key(policy).items():
         for name, value in variables.items():
             if not name or "=" in name or "\0" in name + value:
@@ -26,10 +27,21 @@ def check_variables(policy: PolicyConfig) -> None:
                     f"{key} cannot set {name.partition('=')[0]!r}: a variable needs a name with no "
                     "`=` in it, and holds no NUL; write NAME: value"
                 )
+            # Libraries read their variables as they are imported, which has happened by now.
+            if in_process and os.environ.get(name) != value:
+                raise UserError(
+                    f"{key} cannot set {name} under cluster.in_process=true, which starts no new "
+                    "process; export the same value in your shell, or remove the key"
+                )
 
 
 def log_variables(policy: PolicyConfig) -> None:
+    """Log the variables, with their secrets hidden."""
     for key, variables in _by_key(policy).items():
-        if shown := sorted(without_secrets(variables, tuple(key.split("."))).items()):
-            words = (f"{name}={it if it == HIDDEN else shlex.quote(it)}" for name, it in shown)
+        redacted = without_secrets(variables, tuple(key.split(".")))
+        words = [
+            f"{name}={value if value == HIDDEN else shlex.quote(value)}"
+            for name, value in sorted(redacted.items())
+        ]
+        if words:
             log.info("Environment from %s: %s", key, " ".join(words))

@@ -1,4 +1,4 @@
-"""What the controller needs to know of a node, and the actor that stays there to find it out."""
+"""This module describes a node, through an actor that runs on it."""
 
 import os
 import socket
@@ -14,33 +14,38 @@ from nemo_rl.cluster.runtime import ray
 
 @dataclass(frozen=True)
 class Node:
+    """This is what the controller needs to know about one machine."""
+
     address: str
     gpu_ids: list[str]
-    """As CUDA_VISIBLE_DEVICES names them."""
+    """These are the run's GPUs on it, as CUDA_VISIBLE_DEVICES names them."""
     cores: int
     gpu_bytes: int
-    """The memory of its smallest GPU."""
+    """This is the memory of the smallest of those GPUs."""
     interface: str | None = None
-    """For gloo: the one that the node's environment names, or else the one that has `address`."""
+    """Gloo uses this network interface: GLOO_SOCKET_IFNAME, or the one that has `address`."""
 
 
 def usable_cores() -> int:
-    """Slurm and containers allow a process fewer than its host has."""
+    """Count this process's cores. Slurm and containers allow it fewer than its host has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class NodeProbe:
+    """One of these runs on each node, and answers the controller's questions about it."""
+
     def __init__(self) -> None:
         self._held: list[socket.socket] = []
 
     def describe(self) -> Node:
-        address, gpus = ray.util.get_node_ip_address(), [*map(str, ray.get_gpu_ids())]
+        address = ray.util.get_node_ip_address()
+        gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(address)
         gpu_bytes = _smallest_gpu(len(gpus)) if gpus else 0
         return Node(address, gpus, usable_cores(), gpu_bytes, interface)
 
     def hold_port(self) -> int:
-        """A port that the kernel gives to nobody else, and that torch's store can still listen on.
+        """Reserve a port: the kernel gives it to nobody else, but torch's store can listen on it.
 
         One that was only seen to be free could go to another run before the store starts.
         """
@@ -54,7 +59,7 @@ class NodeProbe:
         return [file for file in files if os.access(file, os.R_OK)]
 
     def cannot_write(self, folder: Path) -> str | None:
-        """The reason, if there is one."""
+        """Return the reason why `folder` cannot be written to, or None if it can."""
         try:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
@@ -63,11 +68,13 @@ class NodeProbe:
 
 
 def _interface_with(address: str) -> str | None:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if address in (it.address for it in own)), None)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address == address for own in addresses):
+            return str(name)
+    return None
 
 
 def _smallest_gpu(count: int) -> int:
     import torch  # It takes seconds, and a run on CPUs need not wait for it.
 
-    return int(min(torch.cuda.get_device_properties(it).total_memory for it in range(count)))
+    return int(min(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(count)))

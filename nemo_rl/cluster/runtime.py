@@ -1,4 +1,4 @@
-"""The only import of Ray, with the settings that keep it from contacting anything else."""
+"""This is the only module that imports Ray. Its settings keep Ray from contacting the outside."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from unittest.mock import patch
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-# We report the first failure of a group of calls; the rest only echo it.
+# We report the first failure of a group of calls. The others are its consequences.
 os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
 
 import ray
@@ -30,7 +30,7 @@ _HOW_TO_JOIN = (
 
 
 def cluster_address() -> str | None:
-    """The Ray cluster to join, if the user named one."""
+    """Return the address of the Ray cluster to join, if the user named one."""
     address = os.environ.get("RAY_ADDRESS")
     return address if address and address != "local" else None
 
@@ -56,7 +56,7 @@ def _join(address: str) -> None:
     folder = os.getcwd()
 
     def enter_folder() -> None:
-        """So that a relative path in the user's code means the same on every node."""
+        """Make a relative path in the user's code mean the same on every node."""
         with suppress(OSError):
             os.chdir(folder)
 

@@ -1,12 +1,13 @@
-"""Checking, before any model loads, that every node sees the folders that the controller sees."""
+"""This module checks that every node sees the folders that the controller sees."""
 
 import shutil
 import uuid
 from pathlib import Path
 
 from nemo_rl.cluster.actors import results
+from nemo_rl.cluster.base import Cluster
 from nemo_rl.cluster.node import NodeProbe
-from nemo_rl.cluster.placement import Cluster
+from nemo_rl.cluster.ray_cluster import RayCluster
 from nemo_rl.cluster.runtime import cluster_address, ray
 from nemo_rl.errors import UserError
 
@@ -14,16 +15,17 @@ _SHARED = "a file system that every node mounts at the same path"
 
 
 def check_shared(cluster: Cluster, model: Path, tokenizer: Path, checkpoints: Path | None) -> None:
-    if not cluster_address():
+    """Refuse a run whose files some node cannot reach. Call this before any model loads."""
+    if not (isinstance(cluster, RayCluster) and cluster_address()):
         return
     _check_readable(cluster, model, "policy.model_name")
     _check_readable(cluster, tokenizer, "policy.tokenizer.name")
     if checkpoints:
-        _check_lasting(checkpoints)
+        _check_outlives_the_job(checkpoints)
         _check_writable(cluster, checkpoints)
 
 
-def _check_readable(cluster: Cluster, folder: Path, key: str) -> None:
+def _check_readable(cluster: RayCluster, folder: Path, key: str) -> None:
     files = NodeProbe().readable(sorted(folder.iterdir()))
     found = results([probe.call(NodeProbe.readable, files) for probe in cluster.probes])
     for node, readable in zip(cluster.nodes, found, strict=True):
@@ -34,7 +36,7 @@ def _check_readable(cluster: Cluster, folder: Path, key: str) -> None:
             )
 
 
-def _check_lasting(folder: Path) -> None:
+def _check_outlives_the_job(folder: Path) -> None:
     if ray.get_runtime_context().runtime_env.working_dir() and folder.is_relative_to(Path.cwd()):
         raise UserError(
             f"checkpointing.checkpoint_dir={folder} is in the job's working_dir, a copy that Ray "
@@ -42,7 +44,7 @@ def _check_lasting(folder: Path) -> None:
         )
 
 
-def _check_writable(cluster: Cluster, folder: Path) -> None:
+def _check_writable(cluster: RayCluster, folder: Path) -> None:
     # A node may have a folder of its own at that path, but not with this one in it.
     trial = folder / f".shared_{uuid.uuid4().hex}"
     trial.mkdir()

@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM: the controller alone takes them, and it ends every process that it began."""
+"""Only the controller takes SIGINT and SIGTERM, and it ends every process that it started."""
 
 import os
 import signal
@@ -16,13 +16,17 @@ import psutil  # type: ignore[import-untyped]
 from nemo_rl.cluster.runtime import ray
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# A launcher such as uv passes on a signal that we were sent as well.
-_ECHO_SECONDS = 1
+# A launcher such as uv passes on a signal that we were sent as well, so two signals within this
+# time count as one.
+_DUPLICATE_SECONDS = 1
 _DYING_SECONDS = 30
 
 
 class StopRequest:
-    """A signal raises KeyboardInterrupt, unless it is the first and there is work to be saved."""
+    """This records a signal, so that the run can finish its step and save before it stops.
+
+    While `can_wait` is false, and on a second signal, it raises KeyboardInterrupt at once instead.
+    """
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
@@ -45,10 +49,12 @@ class StopRequest:
                 sys.exit(128 + self.signal)
 
     def _receive(self, number: int, _: object) -> None:
-        repeated, now = self.signal is not None, time.monotonic()
-        if repeated and now - self._received_at < _ECHO_SECONDS:
+        repeated = self.signal is not None
+        now = time.monotonic()
+        if repeated and now - self._received_at < _DUPLICATE_SECONDS:
             return
-        self.signal, self._received_at = signal.Signals(number), now
+        self.signal = signal.Signals(number)
+        self._received_at = now
         if repeated or not self.can_wait:
             raise KeyboardInterrupt
         notice = f"{self.signal.name}: stopping after this step. Another signal stops at once.\n"
@@ -57,7 +63,10 @@ class StopRequest:
 
 
 def keep_signals_blocked() -> None:
-    """In an actor. In Python 3.12.1, starting multiprocessing's tracker unblocks both."""
+    """Start multiprocessing's resource tracker in an actor, without unblocking its signals.
+
+    Python 3.12.1 unblocks both signals when it starts the tracker by itself.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     resource_tracker.ensure_running()
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -65,9 +74,9 @@ def keep_signals_blocked() -> None:
 
 @contextmanager
 def _ray_kept_from_signals() -> Iterator[None]:
-    """Slurm and `timeout` signal every process, and Ray 2.61's would exit in the middle of a step.
+    """Start a local Ray with both signals blocked, which its actors and their children inherit.
 
-    So a local Ray starts with both signals blocked, which its actors and their children inherit.
+    Slurm and `timeout` signal every process, and Ray 2.61's would exit in the middle of a step.
     """
     services, node = ray._private.services, ray._private.node.Node
     start, kill = services.start_ray_process, node.kill_all_processes
@@ -80,9 +89,9 @@ def _ray_kept_from_signals() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def kill_with_descendants(self: Any, **options: Any) -> None:
-        roots = {it.process.pid for kind in self.all_processes.values() for it in kind}
-        family = [it for it in psutil.Process().children() if it.pid in roots]
-        descendants = [it for root in family for it in root.children(recursive=True)]
+        roots = {entry.process.pid for kind in self.all_processes.values() for entry in kind}
+        children = [child for child in psutil.Process().children() if child.pid in roots]
+        descendants = [process for child in children for process in child.children(recursive=True)]
         kill(self, **options | {"allow_graceful": False})
         _kill(descendants)
 
@@ -97,7 +106,7 @@ def _ray_kept_from_signals() -> Iterator[None]:
 
 
 def _kill(processes: list[psutil.Process]) -> None:
-    """Returns once they have let go of their memory. Reaping them is the job of init."""
+    """Kill `processes`, and wait until they have freed their memory. Init reaps them."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -14,6 +14,7 @@ _RESOURCES = "policy.generation.colocated.resources"
 
 class GRPORun(Config):
     algorithm = "grpo"
+    generates = True
     rankings = (
         "val:accuracy",
         "val:avg_length",
@@ -35,6 +36,10 @@ class GRPORun(Config):
     @property
     def rows_per_step(self) -> int:
         return self.grpo.prompts_per_draw
+
+    @property
+    def frozen_models(self) -> tuple[str, ...]:
+        return ("reference",) if self.loss_fn.uses_reference else ()
 
     @property
     def interleaves(self) -> bool:

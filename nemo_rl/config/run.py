@@ -91,6 +91,8 @@ class ClusterConfig(Section):
     """More than one needs a running Ray cluster, named by RAY_ADDRESS."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """auto is cuda where there is a GPU."""
+    in_process: bool = False
+    """Run one worker inside the command's own process, with no Ray, for debugging and trials."""
     gpu_type: Name | None = None
     """The card that memory is planned for; null takes the one present, or else H100."""
     check_memory: bool = True

@@ -25,6 +25,8 @@ class Config(Section):
     """The name of its command, and of its section."""
     rankings: ClassVar[tuple[str, ...]]
     """The metrics that can rank its checkpoints."""
+    generates: ClassVar[bool] = False
+    """It is true if the run samples from its policy, and so has generation engines."""
 
     policy: PolicyConfig
     data: DataConfig
@@ -45,6 +47,20 @@ class Config(Section):
     def devices(self) -> list[Device]:
         nodes, per_node = self.cluster.num_nodes, self.cluster.gpus_per_node
         return [Device(node, index) for node in range(nodes) for index in range(per_node)]
+
+    @property
+    def generation_devices(self) -> list[Device]:
+        return []
+
+    @property
+    def frozen_models(self) -> tuple[str, ...]:
+        """These name the models that each policy worker holds beside the one that it trains."""
+        return ()
+
+    @property
+    def packs_text(self) -> bool:
+        """It is true if documents are joined end to end and cut into samples of one length."""
+        return False
 
     @property
     def policy_devices(self) -> list[Device]:
@@ -73,7 +89,17 @@ class Config(Section):
             idle += [f"policy.dtensor_cfg.lora_cfg.{key}" for key in changed]
         return idle
 
+    def rendering_settings(self, tokenizer_adds_bos: bool) -> list[object]:
+        """Return this algorithm's settings that decide a row's tokens, and which carry loss."""
+        return []
+
     def _check_devices(self) -> None:
+        if self.cluster.in_process and len(self.devices) > 1:
+            raise ValueError(
+                f"cluster.in_process=true runs one worker, but cluster.num_nodes and "
+                f"cluster.gpus_per_node ask for {len(self.devices)}; set both to 1, or "
+                "cluster.in_process=false"
+            )
         shares = Counter(device.node for device in self.policy_devices)
         check_groups(self.policy.layout, shares.values(), self.cluster.gpus_per_node)
 

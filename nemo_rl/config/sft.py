@@ -76,6 +76,11 @@ class SFTRun(Config):
         }
         return super().idle_keys + [key for key, is_idle in idle.items() if is_idle]
 
+    def rendering_settings(self, tokenizer_adds_bos: bool) -> list[object]:
+        data = self.data
+        adds_bos = tokenizer_adds_bos if data.add_bos is None else data.add_bos
+        return [adds_bos, data.add_eos, data.add_generation_prompt, self.sft.only_unmask_final]
+
     @model_validator(mode="after")
     def _packed_samples_have_targets(self) -> Self:
         if self.packs_text and self.policy.max_total_sequence_length < 2:

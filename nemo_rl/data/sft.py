@@ -58,12 +58,10 @@ class _Text:
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
-    return Batch(
-        tokens=torch.from_numpy(np.concatenate([it.tokens for it in examples])),
-        loss_mask=torch.from_numpy(np.concatenate([it.loss_mask for it in examples])),
-        lengths=torch.tensor([len(it.tokens) for it in examples]),
-        target_counts=torch.tensor([int(it.loss_mask.sum()) for it in examples]),
-        images=[it.images for it in examples] if any(it.images for it in examples) else None,
+    return Batch.from_samples(
+        [torch.tensor(example.tokens) for example in examples],
+        [torch.tensor(example.loss_mask) for example in examples],
+        [example.images for example in examples],
     )
 
 

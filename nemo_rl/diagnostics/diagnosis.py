@@ -1,4 +1,4 @@
-"""Why a trainer and a generator disagree, worked out by trying each cause in turn."""
+"""This module finds why a trainer and a generator disagree, by trying each cause in turn."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,22 +6,26 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.losses.grpo import mismatch_sums
+from nemo_rl.losses.mismatch import mismatch_sums
 from nemo_rl.sampling import Sampling
 
-Logprobs = Callable[[Batch, Sampling], Tensor]
-"""The trainer's, of the batch's targets."""
+TrainerLogprobs = Callable[[Batch, Sampling], Tensor]
+"""This function returns the trainer's log-probabilities of a batch's targets."""
 
+# This is the largest gen_kl_error that is put down to rounding in each precision.
 _ROUNDING = {"float32": 1e-6, "bfloat16": 2e-3, "fp8": 2e-2}
-"""The largest gen_kl_error that is put down to each precision."""
-_EXPLAINED = 0.25  # A cause is named if removing it leaves at most this share of the error.
-_IMPROVED = 0.75  # The same for sampling settings, where the error could pass for rounding.
-_BY_CHANCE = 0.05  # The share of that rounding which the best of many settings may remove anyway.
-_LUCKY_TOKENS = 4  # In a short batch it may remove more: the rounding of this many tokens.
+# A cause is named if removing it leaves at most this fraction of the error.
+_EXPLAINED = 0.25
+# Sampling settings may leave this larger fraction, if what is left could pass for rounding.
+_IMPROVED = 0.75
+# The best of many settings removes some rounding error by chance: this fraction of it, or in a
+# short batch the error of this many tokens. A setting must remove more than that to be named.
+_BY_CHANCE = 0.05
+_LUCKY_TOKENS = 4
 _SAMPLES_TO_FIT = 8
 _MOST_NAMED = 12
 _CANDIDATES: dict[str, Sequence[float | None]] = {
-    "temperature": [it / 10 for it in range(1, 16)] + [2.0],
+    "temperature": [tenths / 10 for tenths in range(1, 16)] + [2.0],
     "top_p": [1.0, 0.99, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5],
     "top_k": [None, 5, 10, 20, 40, 50, 64, 100],
 }
@@ -29,6 +33,8 @@ _CANDIDATES: dict[str, Sequence[float | None]] = {
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A diagnosis names a cause in a word or two, and gives the evidence for it."""
+
     cause: str
     evidence: str
 
@@ -38,27 +44,32 @@ class Diagnosis:
 
 
 def wrong_weights(names: Sequence[str], how: str) -> Diagnosis:
+    """Blame the generator's tensors `names`, where `how` says what is wrong with them."""
     listed = [f"  {name}" for name in names[:_MOST_NAMED]]
-    listed += [f"  and {len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
+    if len(names) > _MOST_NAMED:
+        listed.append(f"  and {len(names) - _MOST_NAMED} more")
     head = f"After a sync, {len(names)} of the generator's tensors {how}:"
     return Diagnosis("weights", "\n".join([head, *listed]))
 
 
-def kl_error(logprobs: Logprobs, batch: Batch, sampling: Sampling) -> float:
-    assert batch.generation_logprobs is not None
-    sums = mismatch_sums(logprobs(batch, sampling), batch.generation_logprobs)
+def kl_error(logprobs: TrainerLogprobs, batch: Batch, sampling: Sampling) -> float:
+    """Return the mean gen_kl_error of `batch`, if the trainer assumes `sampling`."""
+    sums = mismatch_sums(logprobs(batch, sampling), batch["generation_logprobs"])
     return float(sums["gen_kl_error"] / sums["compared_tokens"])
 
 
 def diagnose(
-    logprobs: Logprobs, batch: Batch, sampling: Sampling, error: float, precision: str
+    logprobs: TrainerLogprobs, batch: Batch, sampling: Sampling, error: float, precision: str
 ) -> Diagnosis:
-    """For weights that are right. `error` is the run's, and `batch` has any chosen experts."""
+    """Explain the run's `error`, given that the generator's weights are right.
+
+    `batch` holds the experts that the generator chose, if it reports them.
+    """
+    has_experts = "routed_experts" in batch
     rounding = _ROUNDING[precision]
-    replayed = error if batch.experts is None else kl_error(logprobs, batch, sampling)
-    assert batch.generation_logprobs is not None
-    chance = rounding * max(_BY_CHANCE, _LUCKY_TOKENS / len(batch.generation_logprobs))
-    # A mild filter, such as top_p=0.95, does less than rounding in bfloat16 may.
+    replayed = kl_error(logprobs, batch, sampling) if has_experts else error
+    chance = rounding * max(_BY_CHANCE, _LUCKY_TOKENS / batch.num_targets)
+    # Sampling is tried first, since a mild filter such as top_p=0.95 can pass for rounding.
     if replayed > max(chance, _ROUNDING["float32"]):
         stride = max(len(batch) // _SAMPLES_TO_FIT, 1)
         fitted = _best_fit(logprobs, batch.select(range(0, len(batch), stride)), sampling)
@@ -78,7 +89,7 @@ def diagnose(
             f"With the experts that the generator chose, the trainer's error is {replayed:.3g}.\n"
             "Set policy.router_replay.enabled=true.",
         )
-    routing = "" if batch.experts is None else f" The generator's experts leave {replayed:.3g}."
+    routing = f" The generator's experts leave {replayed:.3g}." if has_experts else ""
     return Diagnosis(
         "unexplained",
         f"The weights are right, no sampling settings fit, and {precision} explains up to "
@@ -87,10 +98,11 @@ def diagnose(
     )
 
 
-def _best_fit(logprobs: Logprobs, batch: Batch, start: Sampling) -> Sampling:
-    """One setting at a time, until none improves."""
-    errors = {it: kl_error(logprobs, batch, it) for it in {start, Sampling()}}
-    best, before = min(errors, key=errors.__getitem__), None
+def _best_fit(logprobs: TrainerLogprobs, batch: Batch, start: Sampling) -> Sampling:
+    """Find the sampling that explains `batch` best, changing one setting at a time."""
+    errors = {trial: kl_error(logprobs, batch, trial) for trial in {start, Sampling()}}
+    best = min(errors, key=errors.__getitem__)
+    before = None
     while best != before:
         before = best
         for setting in _CANDIDATES:
@@ -101,7 +113,10 @@ def _best_fit(logprobs: Logprobs, batch: Batch, start: Sampling) -> Sampling:
 
 
 def _varied(sampling: Sampling, setting: str) -> Iterator[Sampling]:
-    """With each value, beside the present filters and in their place: one can pass for another."""
+    """Try each value of `setting`, both with the present filters and without them.
+
+    One filter can pass for another, so a wrong one that was found first must be able to go.
+    """
     for value in _CANDIDATES[setting]:
         for others in (sampling, Sampling(sampling.temperature)):
             yield replace(others, **{setting: value})  # type: ignore[arg-type]

@@ -1,13 +1,13 @@
-"""`nemo-rl doctor`: a run's trainer and generator, compared on a small batch. It writes nothing."""
+"""`nemo-rl doctor` compares a run's trainer and generator on a small batch. It writes no file."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
 
-from nemo_rl.algorithms.launch_grpo import read_grpo_inputs, start_policy_and_collector
 from nemo_rl.batch.batch import Batch
 from nemo_rl.cluster.actors import ActorFailed, results
 from nemo_rl.config.grpo_run import GRPORun
@@ -23,32 +23,37 @@ from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.collector import PROBING, Collector, RolloutRequest
 from nemo_rl.rollouts.types import Rollout, to_batch
-from nemo_rl.rollouts.weight_sync import IncompleteSync
+from nemo_rl.rollouts.weight_sync import IncompleteSync, WeightSync
+from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
 from nemo_rl.run.launch import cluster_for
 from nemo_rl.run.preflight import RunInputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 
-_PROMPTS, _SAMPLES, _TOKENS = 8, 4, 128
-_WORST, _CONTEXT = 8, 8
+_PROMPTS = 8
+_SAMPLES_PER_PROMPT = 4
+_MAX_NEW_TOKENS = 128
+_WORST_TOKENS_SHOWN = 8
+_CONTEXT_TOKENS_SHOWN = 8
 
 
 def run_doctor(config: GRPORun) -> None:
-    """Prints a report, and raises `RunStopped` unless the cause is rounding."""
-    inputs, engine = read_grpo_inputs(config)
+    """Print a report, and raise `RunStopped` unless the cause of the mismatch is rounding."""
+    inputs, engine = read_generation_inputs(config)
     config, model = inputs.config, inputs.base_model.config
-    has_own_kernel = "moe_backend" in config.policy.generation.vllm_kwargs  # It may not report.
+    # Ask for the generator's experts whatever the run does, unless its kernel may not report them.
+    has_own_kernel = "moe_backend" in config.policy.generation.vllm_kwargs
     if reports_experts(engine.backend, inputs.device_type) and not has_own_kernel:
         engine = replace(engine, routed_layers=model.routed_layers)
     replay = RouterReplayConfig(enabled=bool(engine.routed_layers))
     replaying = config.policy.model_copy(update={"router_replay": replay})
     started = replace(inputs, config=config.model_copy(update={"policy": replaying}))
-    progress = TrainState(inputs, None, time.monotonic())
+    state = TrainState(inputs, None, time.monotonic())
     try:
         with cluster_for(inputs, checkpoints=None) as cluster:
-            policy, collector = start_policy_and_collector(engine, started, cluster, progress)
-            diagnosis = _examine(inputs, policy, collector, progress.rows.draw())
+            actors = start_policy_and_rollouts(engine, started, cluster, state)
+            diagnosis = _examine(inputs, *actors, state.rows.draw())
     except IncompleteSync as error:
         diagnosis = wrong_weights(error.unset, "were unset or NaN")
     except ActorFailed as error:
@@ -64,34 +69,48 @@ def _examine(
     inputs: RunInputs[GRPORun, Prompt],
     policy: Policy,
     collector: Collector,
+    weight_sync: WeightSync,
     drawn: Sequence[Prompt],
 ) -> Diagnosis:
     config, generator = inputs.config, collector.generator
     sampling = training_sampling(config.policy.generation)
-    prompts = [drawn[it % len(drawn)] for it in range(max(_PROMPTS, len(generator)))]
-    order = RolloutRequest(
-        prompts, _SAMPLES, sampling, (config.grpo.seed, PROBING), only_tokens=_TOKENS
+    prompts = list(islice(cycle(drawn), max(_PROMPTS, len(generator))))
+    seed = (config.grpo.seed, PROBING)
+    request = RolloutRequest(
+        prompts, _SAMPLES_PER_PROMPT, sampling, seed, unscored_tokens=_MAX_NEW_TOKENS
     )
     files = DiskWeights.of(inputs.base_model, config.policy.precision)
-    with collector.generating(Timer()):
-        synced = results(generator.on_all(Engine.checksums))
-        _load(generator, files)
-        from_files = results(generator.on_all(Engine.checksums))[0]
-        _load(generator, replace(files, factor=0.5))
-    policy.version += 1  # Some faults show only in a second sync, or after sleep.
-    with collector.generating(Timer()):
-        synced += results(generator.on_all(Engine.checksums))
-        rollouts = collector.start(order).wait(Timer())
+    timer = Timer()
+
+    # A sync must give the engine what it gets from the model's files.
+    weight_sync.sync_weights(timer)
+    synced = results(generator.on_all(Engine.checksums))
+    _load(generator, files)
+    from_files = results(generator.on_all(Engine.checksums))[0]
+
+    # Some faults show only in a second sync, or after sleep, so corrupt the engine and sync again.
+    _load(generator, replace(files, factor=0.5))
+    weight_sync.release_gpus(timer)
+    policy.version += 1
+    weight_sync.sync_weights(timer)
+    synced += results(generator.on_all(Engine.checksums))
+    rollouts = collector.start(request).wait(timer)
+    weight_sync.release_gpus(timer)
 
     def logprobs(batch: Batch, sampling: Sampling) -> Tensor:
         return policy.logprobs(batch, sampling).sampled
 
     batch = to_batch(rollouts)
-    as_in_a_run = batch if config.policy.router_replay.enabled else replace(batch, experts=None)
+    as_in_a_run = batch if config.policy.router_replay.enabled else batch.without("routed_experts")
     error = kl_error(logprobs, as_in_a_run, sampling)
-    print(f"\ngen_kl_error is {error:.3g}, over {int(batch.target_counts.sum())} sampled tokens.")
+    print(f"\ngen_kl_error is {error:.3g}, over {batch.num_targets} sampled tokens.")
     print(_worst_tokens(rollouts, batch, logprobs(as_in_a_run, sampling), inputs.chat))
-    if wrong := [name for name, it in from_files.items() if any(s[name] != it for s in synced)]:
+    wrong = [
+        name
+        for name, expected in from_files.items()
+        if any(checksums[name] != expected for checksums in synced)
+    ]
+    if wrong:
         return wrong_weights(wrong, "differ from what it makes of the model's files")
     return diagnose(logprobs, batch, sampling, error, _coarsest_precision(config))
 
@@ -107,26 +126,27 @@ def _coarsest_precision(config: GRPORun) -> str:
     if policy.fp8_cfg.enabled or policy.generation.vllm_cfg.kv_cache_dtype.startswith("fp8"):
         return "fp8"
     used = {policy.precision, policy.engine_precision}
-    return next(it for it in ("fp8", "bfloat16", "float32") if it in used)
+    return next(name for name in ("fp8", "bfloat16", "float32") if name in used)
 
 
 def _worst_tokens(
     rollouts: Sequence[Rollout], batch: Batch, trainer: Tensor, chat: ChatTokenizer
 ) -> str:
-    generator = batch.generation_logprobs
-    assert generator is not None
+    """List the tokens on which the two sides differ most, each behind its context."""
+    generator = batch["generation_logprobs"]
     places = batch.loss_mask.nonzero()[:, 0].tolist()
     owners = batch.for_each_target(torch.arange(len(batch))).tolist()
     starts = (batch.lengths.cumsum(0) - batch.lengths).tolist()
     lines = ["The worst, with their log-probabilities:", "  generator   trainer  token"]
-    for it in (trainer - generator).abs().argsort(descending=True)[:_WORST].tolist():
-        place, owner = places[it], owners[it]
-        before = batch.tokens[max(place - _CONTEXT, starts[owner]) : place].tolist()
+    worst = (trainer - generator).abs().argsort(descending=True)[:_WORST_TOKENS_SHOWN]
+    for target in worst.tolist():
+        place, owner = places[target], owners[target]
+        before = batch.tokens[max(place - _CONTEXT_TOKENS_SHOWN, starts[owner]) : place].tolist()
         token = int(batch.tokens[place])
-        # As literals, so that no token can move the cursor.
+        # They are shown as literals, so that no token can move the terminal's cursor.
         shown, context = (repr(chat.tokenizer.decode(ids)) for ids in ([token], before))
         lines.append(
-            f"  {generator[it]:9.4f} {trainer[it]:9.4f}  {shown} (id {token}) after {context}, "
-            f"for {rollouts[owner].prompt.where}"
+            f"  {generator[target]:9.4f} {trainer[target]:9.4f}  {shown} (id {token}) "
+            f"after {context}, for {rollouts[owner].prompt.where}"
         )
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The first training rows as the model will see them, for `nemo-rl preview`."""
+"""`nemo-rl preview` shows the first training rows as the model will see them."""
 
 import json
 from collections.abc import Sequence
@@ -9,28 +9,26 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.checkpoint.hub import fetch
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.algorithms import ALGORITHMS
 from nemo_rl.config.schema import Config
-from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
-from nemo_rl.data.prompts import PromptLimits, load_prompts
-from nemo_rl.data.sft import load_examples
-from nemo_rl.data.text_packing import first_samples
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.run.preflight import open_chat
+from nemo_rl.run.preflight import TokenizedRow, open_chat
 
 _CONTEXT_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class PreviewRow:
+    """This is one row as text, with the spans that carry loss."""
+
     length: int
-    """In tokens."""
+    """This is its number of tokens."""
     text: str
     spans: list[tuple[str, bool]]
-    """The text in order, cut wherever the loss turns on or off, and whether each span has loss."""
+    """The text is cut wherever the loss turns on or off. Each span says whether it has loss."""
     answer: Any = None
-    """What GRPO scores a reply against. An SFT row has none."""
+    """GRPO scores a reply against this. An SFT row has none."""
 
     def as_json(self) -> str:
         fields: dict[str, Any] = {"text": self.text}
@@ -53,28 +51,23 @@ def preview(config: Config, count: int) -> list[PreviewRow]:
     policy = config.policy
     folder = fetch(policy.model_name, "policy.model_name")
     model = ModelConfig.read(folder, policy.hf_config_overrides)
-    chat, vocab_size = open_chat(policy, folder, model), model.text.vocab_size
+    chat = open_chat(policy, folder, model)
     data = config.data.model_copy(update={"validation": None})
-    if isinstance(config, SFTRun):
-        rows, _ = load_examples(config.model_copy(update={"data": data}), chat, vocab_size)
-        samples = first_samples(rows, policy.max_total_sequence_length, count)
-        return [_decoded(chat, sample.tokens, sample.loss_mask) for sample in samples]
-    assert isinstance(config, GRPORun)
-    prompts, _ = load_prompts(data, chat, PromptLimits.of(config, vocab_size))
-    return [
-        _decoded(chat, prompt.tokens, np.zeros(len(prompt.tokens), bool), prompt.answer)
-        for prompt in prompts[:count]
-    ]
+    config = config.model_copy(update={"data": data})
+    algorithm = ALGORITHMS[config.algorithm].load()
+    rows = algorithm.first_rows(config, chat, model.text.vocab_size, count)
+    return [_decoded(chat, row) for row in rows]
 
 
-def _decoded(
-    chat: ChatTokenizer, tokens: np.ndarray, loss_mask: np.ndarray, answer: Any = None
-) -> PreviewRow:
+def _decoded(chat: ChatTokenizer, row: TokenizedRow) -> PreviewRow:
+    tokens, loss_mask, answer = row
+
     def decode(ids: Sequence[int]) -> str:
         text: str = chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return text
 
-    ids, spans = tokens.tolist(), []
+    ids = tokens.tolist()
+    spans = []
     for start, stop in pairwise([0, *(np.flatnonzero(np.diff(loss_mask)) + 1), len(ids)]):
         # SentencePiece drops a leading space, so a span is decoded behind the tokens before it.
         context = ids[max(start - _CONTEXT_TOKENS, 0) : start]

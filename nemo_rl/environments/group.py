@@ -1,9 +1,9 @@
-"""The environment actors of a run."""
+"""This is the controller's side of the environments: one scoring actor for each."""
 
 from collections.abc import Iterable, Sequence
 
 from nemo_rl.cluster.actors import Actor, Pending, results
-from nemo_rl.cluster.placement import Cluster
+from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.data import EnvConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.rewards import RewardSpec
@@ -17,28 +17,34 @@ _VARIABLES = {
 
 
 class Environments:
+    """This starts an actor for each named environment, and sends each reply to its own."""
+
     def __init__(self, cluster: Cluster, config: EnvConfig, names: Iterable[str]) -> None:
         self._actors: dict[str, Actor[Scorer]] = {}
-        self._building, self._config = [], config
+        self._building: list[Pending[None]] = []
+        self._config = config
         for name in names:
             spec = RewardSpec.of(name, config)
-            actor = self._actors[name] = cluster.spawn(
+            actor = cluster.spawn(
                 f"{name} environment",
                 Scorer.__module__,
                 env=_VARIABLES,
                 threads=2 * spec.scoring.num_workers,
             )
+            self._actors[name] = actor
             self._building.append(actor.build(Scorer, spec, cluster.nodes[0].cores))
 
     def wait_until_ready(self) -> None:
+        """Block until every reward has loaded, or raise the error of one that cannot."""
         results(self._building)
 
     def may_answer(self, prompt: Prompt) -> bool:
-        """Whether its environment can give an observation."""
+        """Say whether the prompt's environment can answer a reply with an observation."""
         return prompt.env_name in self._config.own
 
     def score(
         self, prompt: Prompt, responses: Sequence[str], state: bytes | None = None
     ) -> Pending[list[Score]]:
+        """Score replies to `prompt`. In a later turn, `state` is that of the last `Score`."""
         actor = self._actors[prompt.env_name]
         return actor.call(Scorer.score, prompt.text, responses, prompt.answer, state)

@@ -71,7 +71,6 @@ class EngineSpec:
 class Request:
     """One prompt, to be continued `samples` times."""
 
-    number: int
     prompt: np.ndarray
     samples: int
     max_new_tokens: int
@@ -79,6 +78,8 @@ class Request:
     priority: int = 0
     """The lowest is served first."""
     images: Sequence[Image] = ()
+    id: int = 0
+    """The generator sets this to a number that is unique in the run."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Group:
-    number: int
+    request_id: int
     responses: list[Response]
 
 

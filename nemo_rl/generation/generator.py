@@ -1,28 +1,42 @@
-"""The generation actors of a run, as one generator."""
+"""This is the controller's side of generation: it spreads requests over the engine actors."""
 
+import asyncio
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from nemo_rl.cluster.actors import Actor, Pending
-from nemo_rl.cluster.placement import Cluster
+from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.schema import Device
-from nemo_rl.generation.engine import Engine, EngineSpec, Group, Request, Response, start_engine
+from nemo_rl.generation.engine import Engine, EngineSpec, Request, Response, start_engine
 from nemo_rl.weight_sync.transports import Broadcast, ReceiverConfig
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-Deliver = Callable[[list[Response]], None]
+# An engine takes no other call while it collects. Where one may come, it looks up this often.
+_MAX_COLLECT_SECONDS = 0.05
 
-_LONGEST_DEAFNESS = 0.05  # Seconds. An engine takes no other call while it collects.
+
+class RoutedRequest(NamedTuple):
+    """Requests with the same routing key go to the same replica, which has cached their prefix."""
+
+    routing_key: int
+    request: Request
+
+
+@dataclass(eq=False)
+class _Replica:
+    actor: Actor[Engine]
+    unanswered: dict[int, asyncio.Future[list[Response]]] = field(default_factory=dict)
+    """The future of each unfinished request is kept here under the request's id."""
+    is_collecting: bool = False
 
 
 def _environment(spec: EngineSpec) -> dict[str, str]:
@@ -39,80 +53,121 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
 
 
 class Generator:
+    """The generator is all the engine replicas of a run, behind one interface.
+
+    `submit` and `generate` are for coroutines on the cluster's loop. The other methods are for the
+    main thread.
+    """
+
     def __init__(self, cluster: Cluster, spec: EngineSpec, devices: Sequence[Device]) -> None:
         self.spec = spec
+        self.loop = cluster.loop
         self.receivers = len(devices) * spec.allocation.engines
-        places = [*devices[:: spec.devices_per_replica]] * spec.allocation.engines
-        self._replicas: list[Actor[Engine]] = [
-            cluster.spawn(
-                f"generator {replica}",
-                spec.module,
-                node,
-                range(first, first + spec.devices_per_replica),
-                _environment(spec),
-            )
-            for replica, (node, first) in enumerate(places)
-        ]
-        self._numbers = count()
-        self._owed: dict[Actor[Engine], dict[int, Deliver]] = {it: {} for it in self._replicas}
-        self._collecting: set[Actor[Engine]] = set()
-        self._is_paused = False
+        """This many processes receive each weight sync."""
+        self.weights_version: int | None = None
+        """This is the `version` of the policy whose weights the engines were last given."""
+        first_devices = list(devices[:: spec.devices_per_replica]) * spec.allocation.engines
+        self._replicas: list[_Replica] = []
+        for number, (node, first_gpu) in enumerate(first_devices):
+            gpus = range(first_gpu, first_gpu + spec.devices_per_replica)
+            label = f"generator {number}"
+            actor = cluster.spawn(label, spec.module, node, gpus, _environment(spec))
+            self._replicas.append(_Replica(actor))
+        # In one process, a call that collects blocks the loop, and with it a signal's clean-up.
+        may_be_interrupted = spec.interleaves or cluster.in_process
+        self._collect_seconds = _MAX_COLLECT_SECONDS if may_be_interrupted else math.inf
+        self._request_ids = count()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._may_sample = asyncio.Event()
+        self._may_sample.set()
 
     def __len__(self) -> int:
         return len(self._replicas)
 
     def start(self) -> list[Pending[None]]:
-        return [replica.build(start_engine, self.spec) for replica in self._replicas]
+        """Begin to build the engines."""
+        return [replica.actor.build(start_engine, self.spec) for replica in self._replicas]
 
     def connect(self, broadcast: Broadcast | None) -> list[Pending[None]]:
-        width, places = self.spec.devices_per_replica, len(self) // self.spec.allocation.engines
-        return [
-            replica.call(
-                Engine.connect, ReceiverConfig(broadcast, 1 + number * width, number // places)
-            )
-            for number, replica in enumerate(self._replicas)
-        ]
+        """Tell each engine how its weights will arrive."""
+        replicas_per_engine_index = len(self) // self.spec.allocation.engines
+        calls = []
+        for number, replica in enumerate(self._replicas):
+            first_rank = 1 + number * self.spec.devices_per_replica  # The sender is rank 0.
+            config = ReceiverConfig(broadcast, first_rank, number // replicas_per_engine_index)
+            calls.append(replica.actor.call(Engine.connect, config))
+        return calls
 
     def on_all(
         self, method: Callable[Concatenate[Engine, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> list[Pending[R]]:
-        return [replica.call(method, *args, **kwargs) for replica in self._replicas]
-
-    def submit(self, jobs: Sequence[tuple[Request, Deliver]], seed: Sequence[int] | None) -> None:
-        """Any later wait delivers the responses as they finish.
-
-        Requests of one number go to one replica, which has their prefix. Each replica samples from
-        its own stream of `seed`.
-        """
-        shares: dict[Actor[Engine], list[Request]] = {}
-        for request, deliver in jobs:
-            replica, number = self._replicas[request.number % len(self)], next(self._numbers)
-            shares.setdefault(replica, []).append(replace(request, number=number))
-            self._owed[replica][number] = deliver
-        streams = np.random.SeedSequence(seed).generate_state(len(self)).tolist() if seed else []
-        seeds = dict(zip(self._replicas, streams, strict=False))
-        for replica, share in shares.items():
-            replica.call(Engine.submit, share, seeds.get(replica)).then(lambda _: None)
-            self._keep_busy(replica)
+        """Call a method of every engine."""
+        return [replica.actor.call(method, *args, **kwargs) for replica in self._replicas]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No engine samples between the calls that are made inside."""
-        self._is_paused = True
+        """Keep the engines from sampling between the calls that are made inside the block."""
+        self.loop.call(self._may_sample.clear)
         yield
-        self._is_paused = False
-        for replica in self._replicas:
-            self._keep_busy(replica)
+        self.loop.call(self._may_sample.set)
 
-    def _keep_busy(self, replica: Actor[Engine]) -> None:
-        if self._owed[replica] and replica not in self._collecting and not self._is_paused:
-            self._collecting.add(replica)
-            seconds = _LONGEST_DEAFNESS if self.spec.interleaves else math.inf
-            replica.call(Engine.collect, seconds).then(partial(self._deliver, replica))
+    async def generate(self, routed: RoutedRequest) -> list[Response]:
+        """Sample the responses to one request, from the random stream that is under way."""
+        (responses,) = self.submit([routed], seed=None)
+        return await responses
 
-    def _deliver(self, replica: Actor[Engine], groups: list[Group]) -> None:
-        finished = [(self._owed[replica].pop(it.number), it.responses) for it in groups]
-        self._collecting.remove(replica)
-        self._keep_busy(replica)
-        for deliver, responses in finished:
-            deliver(responses)
+    def submit(
+        self, requests: Sequence[RoutedRequest], seed: Sequence[int] | None
+    ) -> list[Awaitable[list[Response]]]:
+        """Queue `requests`, and return something to await for the responses of each.
+
+        Each replica gets its requests in one call and in order, and samples from its own stream of
+        `seed`. That is why a resumed run draws the same samples as an unbroken one.
+        """
+        by_replica: dict[int, list[Request]] = {}
+        responses: list[Awaitable[list[Response]]] = []
+        for routing_key, request in requests:
+            number, request_id = routing_key % len(self), next(self._request_ids)
+            by_replica.setdefault(number, []).append(replace(request, id=request_id))
+            future = asyncio.get_running_loop().create_future()
+            self._replicas[number].unanswered[request_id] = future
+            responses.append(future)
+        seeds = np.random.SeedSequence(seed).generate_state(len(self)).tolist() if seed else None
+        for number, own_requests in by_replica.items():
+            replica = self._replicas[number]
+            own_seed = seeds[number] if seeds else None
+            self._supervise(replica, replica.actor.call(Engine.submit, own_requests, own_seed))
+            if not replica.is_collecting:
+                replica.is_collecting = True
+                self._supervise(replica, asyncio.create_task(self._collect(replica)))
+        return responses
+
+    async def _collect(self, replica: _Replica) -> None:
+        """Keep the engine at work, and hand out its responses, until it has answered everything."""
+        try:
+            while replica.unanswered:
+                if not self._may_sample.is_set():
+                    await self._may_sample.wait()
+                    continue  # Another pause may have begun before this task woke.
+                for group in await replica.actor.call(Engine.collect, self._collect_seconds):
+                    future = replica.unanswered.pop(group.request_id)
+                    if not future.cancelled():
+                        future.set_result(group.responses)
+        finally:
+            replica.is_collecting = False
+
+    def _supervise(self, replica: _Replica, work: Awaitable[None]) -> None:
+        """Await `work` in the background. If it fails, so does every request of the replica."""
+
+        async def supervised() -> None:
+            try:
+                await work
+            except Exception as error:
+                while replica.unanswered:
+                    _, future = replica.unanswered.popitem()
+                    if not future.cancelled():
+                        future.set_exception(error)
+
+        task = asyncio.create_task(supervised())
+        self._tasks.add(task)  # The loop itself holds only a weak reference.
+        task.add_done_callback(self._tasks.discard)

@@ -32,11 +32,17 @@ def _top_k(setting: int | None) -> int | None:
 def choose_backend(config: Config, device_type: str) -> str:
     generation = config.policy.generation
     backend: str = generation.backend
+    in_process = config.cluster.in_process
     if backend == "auto":
-        backend = "vllm" if device_type == "cuda" else "transformers"
+        backend = "vllm" if device_type == "cuda" and not in_process else "transformers"
     if backend == "transformers":
         _check_nothing_needs_vllm(generation)
         return backend
+    if in_process:
+        raise UserError(
+            "vLLM cannot share a process with the trainer, as cluster.in_process=true asks; set "
+            "policy.generation.backend=transformers, or cluster.in_process=false"
+        )
     way_out = "set policy.generation.backend=transformers policy.precision=auto"
     if importlib.util.find_spec("vllm") is None:
         raise UserError(f"vLLM is not installed, as it is only for Linux; {way_out}")

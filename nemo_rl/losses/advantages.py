@@ -1,4 +1,4 @@
-"""How much better each sample did than the rest of its group."""
+"""An advantage says how much better a sample did than the rest of its group."""
 
 import math
 
@@ -8,17 +8,19 @@ from torch import Tensor
 from nemo_rl.config.grpo import GRPOConfig
 
 _EPSILON = 1e-6
-_ROUNDING = 1e-6  # Of a group's largest reward, which may have been computed in float32.
+# Rewards may have been computed in float32, so they count as equal if they differ by no more than
+# this fraction of their group's largest.
+_ROUNDING = 1e-6
 
 
 def are_equal(some: Tensor, group: Tensor) -> Tensor:
-    """Along the last axis, for `some` of the rewards of a `group`."""
+    """Say whether `some` of the rewards of a `group` are all equal, along the last axis."""
     scale = group.abs().amax(-1).clamp(min=_EPSILON)
     return some.amax(-1) - some.amin(-1) <= _ROUNDING * scale
 
 
 def group_advantages(rewards: Tensor, config: GRPOConfig) -> Tensor:
-    """[groups, samples] in and out."""
+    """Return each reward less the mean of its peers' rewards. Both are [groups, samples]."""
     rewards = rewards.double()
     size = rewards.shape[1]
     peers = rewards[:, None].expand(-1, size, size)
@@ -33,7 +35,7 @@ def group_advantages(rewards: Tensor, config: GRPOConfig) -> Tensor:
 
 
 def _bounds(group_size: int, config: GRPOConfig) -> tuple[float, float]:
-    """The lowest and highest advantage. A side that the user does not clip has the default bound.
+    """Return the lowest and highest advantage. A side with no clip set has the default bound.
 
     Under leave-one-out, a sample whose peers have nearly equal rewards is divided by their tiny
     deviation, and would dominate the update. Rewards of 0 and 1 never give an advantage beyond
@@ -42,3 +44,12 @@ def _bounds(group_size: int, config: GRPOConfig) -> tuple[float, float]:
     default = 2 * math.sqrt(group_size) if config.normalize_rewards else math.inf
     low, high = config.advantage_clip_low, config.advantage_clip_high
     return -default if low is None else low, default if high is None else high
+
+
+def advantage_metrics(advantages: Tensor) -> dict[str, float]:
+    """Describe the advantages of a step's samples."""
+    return {
+        "train/advantages/mean": advantages.mean().item(),
+        "train/advantages/min": advantages.min().item(),
+        "train/advantages/max": advantages.max().item(),
+    }

@@ -1,7 +1,7 @@
-"""What the trainer asks of a loss."""
+"""This module defines what the trainer asks of a loss function."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -10,15 +10,30 @@ from nemo_rl.kernels.logprobs_chunked import Logprobs
 
 
 class Loss(NamedTuple):
-    """A micro-batch's share of an update, whose loss is the sum of totals over the sum of weights.
+    """A loss function returns this for one micro-batch.
 
-    The division comes last, so how samples fall into micro-batches and ranks changes nothing.
+    The loss of an update is the sum of all totals divided by the sum of all weights. The division
+    comes last, so how samples fall into micro-batches and ranks changes nothing.
     """
 
     total: Tensor
+    """This is the sum of the losses of the micro-batch's targets or samples."""
     weight: Tensor
+    """This is how many targets or samples went into `total`."""
     sums: dict[str, Tensor]
-    """Scalars to add up over the update, for metrics."""
+    """These scalars are added up over the update, for metrics."""
 
 
 LossFunction = Callable[[Logprobs, Batch], Loss]
+"""A loss function takes the log-probabilities of a micro-batch's targets, and the micro-batch."""
+
+
+@runtime_checkable
+class PredictsZeroGradient(Protocol):
+    """A loss function may have this method too, to spare some samples their backward pass."""
+
+    def zero_gradient(self, batch: Batch) -> Tensor | None:
+        """Return [samples], true for those that will get no gradient, or None if none is known.
+
+        They still count in the loss's weight and in its metrics.
+        """

@@ -1,5 +1,7 @@
-"""The GRPO loss. docs/algorithms/grpo.md gives the formulas."""
+"""This is the GRPO loss, with its variants. docs/algorithms/grpo.md gives the formulas."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,34 +11,55 @@ from nemo_rl.batch.batch import Batch
 from nemo_rl.config.grpo import LossConfig
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.base import Loss
+from nemo_rl.losses.mismatch import mismatch_sums
 
 # e^20 is far past any clip, and float32 still holds the square of a product of two such ratios.
 _MAX_LOG_RATIO = 20.0
-# The mismatch metrics are in float64, which overflows at e^709. This leaves room for their sums.
-_MAX_LOG_MISMATCH = 600.0
 # This stands for a log-probability of -inf, so that a difference of two is never NaN.
 _MIN_LOGPROB = -1e6
+_MEANS_OVER_VALID_TOKENS = (
+    "kl_penalty",
+    "approx_entropy",
+    "probs_ratio",
+    "probs_ratio_clamped",
+    "probs_ratio_clamped_rate",
+    "sampling_importance_ratio",
+    "importance_weight",
+    "importance_truncation_rate",
+)
 
 
 @dataclass(frozen=True)
 class GRPOLoss:
+    """The loss is PPO's clipped surrogate on each sampled token, plus an optional KL penalty.
+
+    It reads these columns of the batch. All but the first two may be absent.
+
+    - `advantages` [targets]
+    - `generation_logprobs` [targets]: what the generator gave each token as it sampled it.
+    - `old_logprobs`, `in_old_nucleus` [targets]: what the trainer gave it before this step's first
+      update. They are absent in that update, whose own forward pass gives them.
+    - `reference_logprobs` [targets]: what the starting model gives it, for the KL penalty.
+    - `excluded` [samples]: true for samples that the loss leaves out.
+    """
+
     config: LossConfig
     max_sample_prob_error: float | None = None
+    """A sample is left out if trainer and generator differ on it by more than this factor."""
 
     def __call__(self, logprobs: Logprobs, batch: Batch) -> Loss:
-        assert batch.generation_logprobs is not None and batch.advantages is not None
-        old = logprobs.sampled.detach() if batch.old_logprobs is None else batch.old_logprobs
-        gap = _floored(old) - _floored(batch.generation_logprobs)
+        old = batch["old_logprobs"] if "old_logprobs" in batch else logprobs.sampled.detach()
+        gap = _floored(old) - _floored(batch["generation_logprobs"])
         in_nucleus = logprobs.in_nucleus
-        if batch.in_old_nucleus is not None:
-            in_nucleus = in_nucleus & batch.in_old_nucleus
+        if "in_old_nucleus" in batch:
+            in_nucleus = in_nucleus & batch["in_old_nucleus"]
         valid = in_nucleus & self._trusted(gap, batch)
-        if batch.excluded is not None:
-            valid = valid & ~batch.for_each_target(batch.excluded)
+        if "excluded" in batch:
+            valid = valid & ~batch.for_each_target(batch["excluded"])
         counts = batch.sum_each_sample(valid.float())
 
         def masked(values: Tensor) -> Tensor:
-            """Inputs are masked as well as outputs: a NaN times a zero gradient is still NaN."""
+            """Zero the invalid targets. Inputs need it too: NaN times a zero gradient is NaN."""
             return torch.where(valid, values, 0)
 
         def sample_mean(values: Tensor) -> Tensor:
@@ -44,22 +67,23 @@ class GRPOLoss:
 
         config = self.config
         current = masked(_floored(logprobs.sampled))
-        generation = masked(_floored(batch.generation_logprobs))
-        log_ratio, log_weight = current - masked(_floored(old)), masked(gap)
+        generation = masked(_floored(batch["generation_logprobs"]))
+        log_ratio = current - masked(_floored(old))
+        log_weight = masked(gap)
         if config.sequence_level_importance_ratios:
             log_ratio = sample_mean(log_ratio)
             log_weight = batch.for_each_target(batch.sum_each_sample(log_weight))
         ratio = _ratio(log_ratio)
         clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
-        advantages = masked(batch.for_each_target(batch.advantages))
+        advantages = masked(batch["advantages"])
         losses = self._surrogate(advantages, ratio, clipped, current)
         weight, truncated = torch.ones_like(losses), torch.zeros_like(valid)
         if config.use_importance_sampling_correction:
             weight, truncated = self._truncate(_ratio(log_weight), _ratio(sample_mean(masked(gap))))
             losses = weight * losses
         kl = torch.zeros_like(losses)
-        if batch.reference_logprobs is not None:
-            reference = masked(_floored(batch.reference_logprobs))
+        if "reference_logprobs" in batch:
+            reference = masked(_floored(batch["reference_logprobs"]))
             kl = self._kl(masked(_floored(logprobs.unfiltered)), reference, generation)
         losses = masked(losses + config.reference_policy_kl_penalty * kl)
 
@@ -74,7 +98,7 @@ class GRPOLoss:
             "importance_truncation_rate": truncated,
         }
         sums = {name: masked(values).sum() for name, values in per_valid_token.items()}
-        sums |= mismatch_sums(old, batch.generation_logprobs) | {
+        sums |= mismatch_sums(old, batch["generation_logprobs"]) | {
             "global_valid_toks": valid.sum(),
             "num_valid_samples": (counts > 0).sum(),
             "tokens_outside_nucleus": (~in_nucleus).sum(),
@@ -84,13 +108,13 @@ class GRPOLoss:
         sample_means = batch.sum_each_sample(losses) / counts.clamp(min=1)
         return Loss(sample_means.sum(), sums["num_valid_samples"], sums)
 
-    def inert(self, batch: Batch) -> Tensor | None:
-        """[samples] Those with no gradient. They still count in the loss's weight and metrics."""
-        assert batch.advantages is not None
-        if batch.reference_logprobs is not None:
-            return batch.excluded
-        level = batch.advantages == 0
-        return level if batch.excluded is None else level | batch.excluded
+    def zero_gradient(self, batch: Batch) -> Tensor | None:
+        """Mark the samples that are excluded, or that have no advantage and no KL penalty."""
+        excluded = batch.get("excluded")
+        if "reference_logprobs" in batch:
+            return excluded
+        no_advantage = batch.sum_each_sample((batch["advantages"] != 0).long()) == 0
+        return no_advantage if excluded is None else no_advantage | excluded
 
     def _surrogate(
         self, advantages: Tensor, ratio: Tensor, clipped: Tensor, current: Tensor
@@ -105,7 +129,7 @@ class GRPOLoss:
         return torch.maximum(-advantages * ratio, -advantages * clipped)
 
     def _truncate(self, weight: Tensor, geometric_mean: Tensor) -> tuple[Tensor, Tensor]:
-        """[targets] The importance weights, and which of them were out of bounds."""
+        """Return the truncated importance weights [targets], and which were out of bounds."""
         kind = self.config.truncated_importance_sampling_type or "tis"
         low = self.config.truncated_importance_sampling_ratio_min or 0
         high = self.config.truncated_importance_sampling_ratio or torch.inf
@@ -114,7 +138,7 @@ class GRPOLoss:
         return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), outside
 
     def _trusted(self, gap: Tensor, batch: Batch) -> Tensor:
-        """[targets] False for samples on which trainer and generator disagree too much."""
+        """Return [targets], false in samples on which trainer and generator disagree too much."""
         if self.max_sample_prob_error is None:
             return torch.ones_like(gap, dtype=torch.bool)
         errors = batch.sum_each_sample(gap.abs().exp()) / batch.target_counts
@@ -135,6 +159,13 @@ class GRPOLoss:
         return _bounded(_ratio(current - sampler) * estimate, self.config.kl_output_clamp_value)
 
 
+def grpo_loss_metrics(sums: Mapping[str, float]) -> dict[str, float]:
+    """Turn the sums that `GRPOLoss` returned over a step into its metrics."""
+    valid = sums["global_valid_toks"] or math.nan
+    means = {f"train/{name}": sums[name] / valid for name in _MEANS_OVER_VALID_TOKENS}
+    return {"train/tokens_outside_nucleus": int(sums["tokens_outside_nucleus"])} | means
+
+
 def _floored(logprobs: Tensor) -> Tensor:
     """Replace -inf with a finite value. A NaN stays, so that the update is skipped for it."""
     return logprobs.masked_fill(logprobs < _MIN_LOGPROB, _MIN_LOGPROB)
@@ -151,25 +182,9 @@ def _capped(log_ratio: Tensor) -> Tensor:
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:
-    """An `exp` that cannot overflow. An infinite ratio would turn a clip's zero gradient to NaN."""
+    """Exponentiate without overflow: an infinite ratio turns a clip's zero gradient to NaN."""
     return _capped(log_ratio).exp()
 
 
 def _bounded(values: Tensor, bound: float | None) -> Tensor:
     return values if bound is None else values.clamp(-bound, bound)
-
-
-def mismatch_sums(trainer: Tensor, generator: Tensor) -> dict[str, Tensor]:
-    """Over masked tokens too, or wrong weights could hide by getting every token masked.
-
-    Tokens at which the trainer itself is not finite are left to the check of the gradient.
-    """
-    gap, compared = (trainer - generator).double(), trainer.isfinite()
-    gap = gap.clamp(-_MAX_LOG_MISMATCH, _MAX_LOG_MISMATCH)
-    per_token = {
-        "token_mult_prob_error": gap.abs().exp(),
-        "gen_kl_error": gap.expm1() - gap,
-        "policy_kl_error": (-gap).expm1() + gap,
-    }
-    sums = {name: torch.where(compared, values, 0).sum() for name, values in per_token.items()}
-    return sums | {"compared_tokens": compared.sum()}

@@ -40,7 +40,8 @@ def choose_allocation(
     )
     alone = EngineAllocation(1, allowed, sleeps=generation.colocated.enabled)
     wide = generation.vllm_cfg.tensor_parallel_size > 1
-    if generation.backend == "transformers" or wide or not costs.cached_per_token:
+    is_vllm = generation.backend != "transformers" and not config.cluster.in_process
+    if not is_vllm or wide or not costs.cached_per_token:
         return alone
 
     for engines in range(_worthwhile(config, costs, gpu), 0, -1) if stated == "auto" else [stated]:

@@ -64,7 +64,8 @@ class Plan:
             if least > (given := self.allocation.memory_fraction * self.gpu.bytes):
                 found.append(
                     f"the generator needs {least / GIB:.1f} GiB for its weights and one sample, "
-                    f"and gpu_memory_utilization={self.allocation.memory_fraction} gives {given / GIB:.1f}"
+                    f"and gpu_memory_utilization={self.allocation.memory_fraction} gives "
+                    f"{given / GIB:.1f}"
                 )
         return found
 

@@ -5,8 +5,9 @@ from typing import TypeVar
 
 import torch
 
+from nemo_rl.cluster.base import DeviceType
 from nemo_rl.cluster.node import usable_cores
-from nemo_rl.cluster.placement import DeviceType, gpu_name
+from nemo_rl.cluster.resources import gpu_name
 from nemo_rl.cluster.runtime import cluster_address
 from nemo_rl.config.run import ClusterConfig
 from nemo_rl.config.schema import Config
@@ -65,7 +66,7 @@ def _stated_card(cluster: ClusterConfig) -> Gpu | None:
 
 def _card_of_the_run(cluster: ClusterConfig) -> Gpu | None:
     stated = _stated_card(cluster)
-    if not cluster_address():
+    if cluster.in_process or not cluster_address():
         return _local_card(cluster) or stated
     named = known_gpu(gpu_name(cluster) or "")
     # Ray gives one name to cards of several sizes, such as the A100s of 40 and 80 GB.

@@ -93,7 +93,7 @@ class Trainer:
         return Logprobs(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
 
     def old_logprobs(
-        self, micro_batches: Sequence[Batch], sampling: Sampling, inert: Sequence[Batch] = ()
+        self, micro_batches: Sequence[Batch], sampling: Sampling, forward_only: Sequence[Batch] = ()
     ) -> Logprobs:
         """Exactly what `update` would now compute for these micro-batches, on the CPU.
 
@@ -101,7 +101,7 @@ class Trainer:
         differently. So gradients are on wherever the update has them on.
         """
         parts = []
-        for batches, with_gradients in ((micro_batches, True), (inert, False)):
+        for batches, with_gradients in ((micro_batches, True), (forward_only, False)):
             with torch.set_grad_enabled(with_gradients):
                 parts += [self._detached_logprobs(batch, sampling) for batch in batches]
         reshard(self.model)
@@ -112,13 +112,13 @@ class Trainer:
         micro_batches: Sequence[Batch],
         sampling: Sampling,
         loss_fn: LossFunction,
-        inert: Sequence[Batch] = (),
+        forward_only: Sequence[Batch] = (),
     ) -> Update:
-        """One optimizer step. The micro-batches in `inert` count, but get no backward pass.
+        """One optimizer step. The micro-batches in `forward_only` count, but get no backward pass.
 
         Every rank must bring the same number of each kind.
         """
-        sums = self.accumulate_gradients(micro_batches, sampling, loss_fn, inert)
+        sums = self.accumulate_gradients(micro_batches, sampling, loss_fn, forward_only)
         weight, lr = sums.pop("weight"), float(self.optimizer.param_groups[0]["lr"])
         grad_norm = self.apply_gradients(weight) if weight else 0.0
         self.optimizer.zero_grad()
@@ -132,14 +132,14 @@ class Trainer:
         micro_batches: Sequence[Batch],
         sampling: Sampling,
         loss_fn: LossFunction,
-        inert: Sequence[Batch] = (),
+        forward_only: Sequence[Batch] = (),
     ) -> dict[str, float]:
         """Leaves the gradient of the loss's total, and returns its sums, both over all ranks."""
         self._watch.clear()
         sums: dict[str, Tensor] = defaultdict(
             lambda: torch.zeros((), dtype=torch.float64, device=self.device)
         )
-        for batches, with_backward in ((inert, False), (micro_batches, True)):
+        for batches, with_backward in ((forward_only, False), (micro_batches, True)):
             for number, batch in enumerate(batches):
                 if self._lora:
                     self._lora.choose_masks(self.model, self._updates, number)
@@ -207,7 +207,7 @@ class Trainer:
     def _packed(self, model: CausalLM, batch: Batch) -> PackedRow:
         """For the next pass."""
         row = model.pack(*batch.samples(), batch.images)
-        self._replay.follow(batch.experts, batch.lengths.tolist(), row)
+        self._replay.follow(batch.get("routed_experts"), batch.lengths.tolist(), row)
         return row
 
     def _detached_logprobs(self, batch: Batch, sampling: Sampling) -> Logprobs:

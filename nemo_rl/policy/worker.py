@@ -14,7 +14,7 @@ from nemo_rl.policy.backends import describe
 from nemo_rl.policy.memory import CpuOffload, cap_memory_fraction, leaves_room, tokens_that_fit
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.weight_sync.buckets import Bucket, in_buckets
-from nemo_rl.weight_sync.transports import Broadcast, BucketHandle, Sender
+from nemo_rl.weight_sync.transports import BucketHandle, Sender, SenderConfig
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,12 @@ class PolicyWorker(Trainer):
     def finish_step(self) -> None:
         self.schedule.advance()
 
-    def connect(self, broadcast: Broadcast | None, engines_per_gpu: int) -> None:
-        self._sender = Sender(broadcast, engines_per_gpu, dist.get_rank(), self.device)
+    def connect(self, sender_config: SenderConfig) -> None:
+        self._sender = Sender(sender_config, dist.get_rank(), self.device)
+
+    def close(self) -> None:
+        """Leave the process group, so that another run can start in this process."""
+        dist.destroy_process_group()
 
     def next_bucket(self, bucket_bytes: int) -> BucketHandle | None:
         """The next bucket of a sync, or None after its last."""

@@ -7,15 +7,14 @@ from typing import Concatenate, ParamSpec, TypeVar
 import torch
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.microbatches import plan_micro_batches
-from nemo_rl.batch.packing import reusable_prefixes
+from nemo_rl.batch.microbatches import Plan, plan_for, split_forward_only
 from nemo_rl.cluster.actors import Actor, Pending, results
-from nemo_rl.cluster.placement import Cluster
+from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.schema import Device
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.logprobs_chunked import Logprobs
-from nemo_rl.losses.base import LossFunction
+from nemo_rl.losses.base import LossFunction, PredictsZeroGradient
 from nemo_rl.policy.memory import token_budgets
 from nemo_rl.policy.trainer import Update
 from nemo_rl.policy.worker import PolicyWorker, RankInfo
@@ -23,32 +22,6 @@ from nemo_rl.sampling import Sampling
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Plan = list[list[list[int]]]
-"""For each of the rows that run side by side, the samples of each of its micro-batches."""
-
-_WORTH_A_PASS = 1 / 8  # Of an update's tokens.
-# Attention copies a shared prompt's keys for each sample, so its tokens are not quite free.
-_KEYS_PER_TOKEN = 8
-
-
-def plan_for(batch: Batch, rows: int, budget: int, shares_prefixes: bool) -> Plan:
-    reusable = [0] * len(batch)
-    if shares_prefixes:
-        reusable = reusable_prefixes(*batch.samples(), batch.images)
-    saved = [it - it // _KEYS_PER_TOKEN for it in reusable]
-    return plan_micro_batches((batch.lengths - 1).tolist(), saved, rows, budget)
-
-
-def split_forward_only(batch: Batch) -> tuple[list[int], list[int]]:
-    """The samples that need a backward pass, and any that are worth a pass of their own without.
-
-    The first list is never empty: the optimizer must step on a zero gradient too.
-    """
-    if batch.inert is None or batch.lengths[batch.inert].sum() < _WORTH_A_PASS * len(batch.tokens):
-        return list(range(len(batch))), []
-    inert = batch.inert.clone()
-    inert[0] &= not inert.all()
-    return (~inert).nonzero()[:, 0].tolist(), inert.nonzero()[:, 0].tolist()
 
 
 class Policy:
@@ -70,13 +43,14 @@ class Policy:
     def load(
         self,
         source: HfCheckpoint,
-        with_reference: bool,
+        frozen_models: Sequence[str],
         token_limit: int | None,
         engine_memory_fraction: float,
     ) -> None:
         """`token_limit` caps a budget that is taken from free memory."""
         on_gpus = self._cluster.device_type == "cuda"
         rendezvous = self._cluster.rendezvous(self.devices[0].node)
+        with_reference = "reference" in frozen_models
         building = []
         for rank, (worker, (_, index)) in enumerate(zip(self._workers, self.devices, strict=True)):
             device = torch.device("cuda", index) if on_gpus else torch.device("cpu")
@@ -101,20 +75,20 @@ class Policy:
     ) -> list[Pending[R]]:
         return [worker.call(method, *args, **kwargs) for worker in self._workers]
 
-    def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Logprobs:
+    def logprobs(self, batch: Batch, sampling: Sampling, model: str = "policy") -> Logprobs:
         plan = self._plan(batch, range(len(batch)), self.budgets.logprob)
         calls = [
-            worker.call(PolicyWorker.logprobs, micro_batches, sampling, reference)
+            worker.call(PolicyWorker.logprobs, micro_batches, sampling, model == "reference")
             for worker, micro_batches in zip(self._workers, self._dealt(batch, plan), strict=True)
         ]
         return self._in_batch_order(results(calls), batch, plan)
 
-    def old_logprobs(self, batch: Batch, sampling: Sampling) -> Logprobs:
+    def old_logprobs(self, batch: Batch, sampling: Sampling, loss_fn: LossFunction) -> Logprobs:
         """What an update on `batch` would compute now, bit for bit.
 
         It runs the update's own micro-batches, since rounding depends on their shapes too.
         """
-        plans = self._plan_update(batch)
+        plans = self._plan_update(batch, loss_fn)
         shares = (self._dealt(batch, plan) for plan in plans)
         calls = [
             worker.call(PolicyWorker.old_logprobs, with_grad, sampling, forward_only)
@@ -140,16 +114,19 @@ class Policy:
         self.version += 1
 
     def _update(self, batch: Batch, sampling: Sampling, loss_fn: LossFunction) -> Update:
-        shares = (self._dealt(batch, plan) for plan in self._plan_update(batch))
+        shares = (self._dealt(batch, plan) for plan in self._plan_update(batch, loss_fn))
         calls: list[Pending[Update]] = [
             worker.call(PolicyWorker.update, with_grad, sampling, loss_fn, forward_only)
             for worker, with_grad, forward_only in zip(self._workers, *shares, strict=True)
         ]
         return results(calls)[0]
 
-    def _plan_update(self, batch: Batch) -> tuple[Plan, Plan]:
+    def _plan_update(self, batch: Batch, loss_fn: LossFunction) -> tuple[Plan, Plan]:
         """The micro-batches that get a backward pass, and those that do not."""
-        with_grad, forward_only = split_forward_only(batch)
+        zero_gradient = None
+        if isinstance(loss_fn, PredictsZeroGradient):
+            zero_gradient = loss_fn.zero_gradient(batch)
+        with_grad, forward_only = split_forward_only(batch, zero_gradient)
         return (
             self._plan(batch, with_grad, self.budgets.train),
             self._plan(batch, forward_only, self.budgets.logprob),

@@ -1,19 +1,19 @@
-"""From prompts to scored rollouts.
+"""The collector turns prompts into scored rollouts.
 
-Each conversation goes between generator and environment by itself, in callbacks that run whenever
-the controller waits. So it goes on while the policy trains, too.
+Each conversation is a coroutine that goes back and forth between the generator and its environment.
+The coroutines run on the cluster's loop, so they can go on while the policy trains.
 """
 
+import asyncio
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Coroutine, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
+from typing import Any
 
 import numpy as np
 
-from nemo_rl.cluster.actors import wait_until
-from nemo_rl.config.grpo import GRPOConfig
+from nemo_rl.cluster.actors import coroutine_result
 from nemo_rl.data.chat.observations import Observations
 from nemo_rl.data.chat.reasoning import ReplyDecoder
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
@@ -21,165 +21,183 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
 from nemo_rl.environments.scorer import Score
 from nemo_rl.generation.engine import Request, Response
-from nemo_rl.generation.generator import Deliver, Generator
+from nemo_rl.generation.generator import Generator, RoutedRequest
 from nemo_rl.rollouts.types import Rollout, Turn
-from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 
-TRAINING, VALIDATION, PROBING = range(3)  # Separate streams of the seed.
+# Each use of sampling puts one of these into its seed, so that their random streams differ.
+TRAINING, VALIDATION, PROBING = range(3)
+
 _EXPOSED = "exposed_generation"
+_NO_TOKENS = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
 class RolloutRequest:
-    """For `samples` rollouts of each prompt."""
+    """This asks for one group of `samples` rollouts for each prompt."""
 
     prompts: Sequence[Prompt]
     samples: int
     sampling: Sampling
     seed: Sequence[int]
     priority: int = 0
-    """The lowest is served first."""
-    only_tokens: int | None = None
-    """If set, a rollout is one reply of up to this many, which is not scored."""
+    """The request with the lowest number is served first."""
+    unscored_tokens: int | None = None
+    """If this is set, each rollout is a single reply of up to so many tokens, and is not scored."""
 
 
 @dataclass
-class _Conversation:
-    group: int
-    tokens: np.ndarray
-    """All so far."""
-    turns: list[Turn] = field(default_factory=list)
-    observed: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
-    """Since the last reply."""
-    reward: float = 0.0
-    state: bytes | None = None
-    rollout: Rollout | None = None
-    """Once it has ended."""
-
-
 class PendingRollouts:
-    """The rollouts of one order, as they come about."""
+    """This stands for the rollouts of one request, which may still be running."""
 
-    def __init__(self, order: RolloutRequest, version: int) -> None:
-        self.order, self.version = order, version
-        self.conversations = [
-            _Conversation(group, prompt.tokens)
-            for group, prompt in enumerate(order.prompts)
-            for _ in range(order.samples)
-        ]
-        self.unfinished = len(self.conversations)
-        self.began = self.last_reply = self.last_score = time.perf_counter()
+    request: RolloutRequest
+    version: int
+    """This is the version of the weights from which they began."""
+    future: Future[list[Rollout]] = field(init=False)
+    began: float = field(default_factory=time.perf_counter)
+    last_reply: float = 0.0
+    last_score: float = 0.0
 
     def wait(self, timer: Timer) -> list[Rollout]:
-        """The rollouts, group by group."""
+        """Block until all have ended, and return them group by group."""
         asked = time.perf_counter()
-        wait_until(lambda: not self.unfinished)
+        rollouts = coroutine_result(self.future)
         timer.seconds["generation"] += self.last_reply - self.began
         timer.seconds[_EXPOSED] += max(self.last_reply - asked, 0)
         timer.seconds["reward_calculation"] += self.last_score - self.last_reply
-        return [it.rollout for it in self.conversations if it.rollout]
+        return rollouts
 
 
 class Collector:
+    """The collector runs rollouts on whatever weights the generator holds."""
+
     def __init__(
-        self,
-        config: GRPOConfig,
-        generator: Generator,
-        sync: WeightSync,
-        environments: Environments,
-        chat: ChatTokenizer,
+        self, generator: Generator, environments: Environments, chat: ChatTokenizer, max_turns: int
     ) -> None:
-        self._config, self.generator, self.sync = config, generator, sync
-        self._environments, self._observations = environments, Observations(chat)
+        self.generator = generator
+        self._environments = environments
+        self._observations = Observations(chat)
         self._decoder = ReplyDecoder(chat)
-        self._policy = generator.spec.policy
-        self._unfinished: set[PendingRollouts] = set()
+        self._max_turns = max_turns
+        self._max_length = generator.spec.policy.max_total_sequence_length
+        self._max_new_tokens = generator.spec.policy.generation.max_new_tokens
+        self._started: list[PendingRollouts] = []
 
-    @contextmanager
-    def generating(self, timer: Timer) -> Iterator[None]:
-        """Inside, rounds can start, and do so from the policy's present weights."""
-        if not self._config.async_grpo.in_flight_weight_updates:
-            with timer(_EXPOSED):
-                wait_until(lambda: all(it.version == self.sync.version for it in self._unfinished))
-        with self.sync.generating(timer):
-            yield
+    def start(self, request: RolloutRequest) -> PendingRollouts:
+        """Send the prompts to the generator, and return without waiting for any reply."""
+        version = self.generator.weights_version
+        assert version is not None, "the generator has not been given any weights"
+        pending = PendingRollouts(request, version)
+        loop = self.generator.loop
+        pending.future = loop.start(_joined(loop.call(self._submit, pending)))
+        self._started = [earlier for earlier in self._started if not earlier.future.done()]
+        self._started.append(pending)
+        return pending
 
-    def start(self, order: RolloutRequest) -> PendingRollouts:
-        round_, jobs = PendingRollouts(order, self.sync.version), []
-        for group, prompt in enumerate(order.prompts):
-            members = round_.conversations[group * order.samples : (group + 1) * order.samples]
-            # One that may go on must not wait for the rest of its group.
-            alone = self._config.max_rollout_turns > 1 and self._environments.may_answer(prompt)
-            jobs += [
-                self._job(round_, it) for it in ([[it] for it in members] if alone else [members])
-            ]
-        self._unfinished.add(round_)
-        self.generator.submit(jobs, order.seed)
-        return round_
+    def finish_older_than(self, version: int, timer: Timer) -> None:
+        """Block until every rollout that began on earlier weights than `version` has ended."""
+        with timer(_EXPOSED):
+            for pending in self._started:
+                if pending.version != version:
+                    coroutine_result(pending.future)
 
-    def _job(self, round_: PendingRollouts, alike: list[_Conversation]) -> tuple[Request, Deliver]:
-        order, tokens = round_.order, alike[0].tokens
-        room = self._policy.max_total_sequence_length - len(tokens)
-        limit = min(room, self._policy.generation.max_new_tokens or room, order.only_tokens or room)
-        group, images = alike[0].group, order.prompts[alike[0].group].images
-        request = Request(group, tokens, len(alike), limit, order.sampling, order.priority, images)
-        return request, partial(self._on_replies, round_, alike)
+    def _submit(self, pending: PendingRollouts) -> list[Coroutine[Any, Any, list[Rollout]]]:
+        """Submit all first turns together, and return the coroutines that take them from there."""
+        request = pending.request
+        first_turns: list[RoutedRequest] = []
+        for group, prompt in enumerate(request.prompts):
+            if self._may_converse(request, prompt):
+                # A conversation must not wait for the rest of its group, so each is asked alone.
+                first_turns += [self._ask(request, group, prompt.tokens, 1)] * request.samples
+            else:
+                first_turns.append(self._ask(request, group, prompt.tokens, request.samples))
+        coroutines = []
+        all_replies = self.generator.submit(first_turns, request.seed)
+        for (group, _), replies in zip(first_turns, all_replies, strict=True):
+            converses = self._may_converse(request, request.prompts[group])
+            roll_out = self._converse if converses else self._score_single_turns
+            coroutines.append(roll_out(pending, group, replies))
+        return coroutines
 
-    def _on_replies(
-        self, round_: PendingRollouts, alike: list[_Conversation], replies: list[Response]
-    ) -> None:
-        round_.last_reply = time.perf_counter()
-        for conversation, reply in zip(alike, replies, strict=True):
-            conversation.turns.append(Turn(conversation.observed, reply))
-            conversation.tokens = np.concatenate([conversation.tokens, reply.tokens])
-        prompt = round_.order.prompts[alike[0].group]
-        context = alike[0].observed if len(alike[0].turns) > 1 else prompt.tokens
-        texts = self._decoder.decode(context.tolist(), [reply.tokens.tolist() for reply in replies])
-        on_scores = partial(self._on_scores, round_, alike, texts)
-        if round_.order.only_tokens:
-            on_scores([Score(0.0)] * len(alike))
+    async def _score_single_turns(
+        self, pending: PendingRollouts, group: int, coming: Awaitable[list[Response]]
+    ) -> list[Rollout]:
+        """Score a group's replies in one call, since none of them will get an answer."""
+        prompt = pending.request.prompts[group]
+        replies = await coming
+        pending.last_reply = time.perf_counter()
+        texts = self._decode(prompt.tokens, [reply.tokens for reply in replies])
+        if pending.request.unscored_tokens:
+            scores = [Score(0.0)] * len(replies)
         else:
-            self._environments.score(prompt, texts, alike[0].state).then(on_scores)
+            scores = await self._environments.score(prompt, texts)
+        pending.last_score = time.perf_counter()
+        rollouts = []
+        for reply, text, score in zip(replies, texts, scores, strict=True):
+            turns = [Turn(_NO_TOKENS, reply)]
+            final = Score(score.reward, score.error)
+            rollouts.append(Rollout(prompt, turns, text, final, reply.truncated, pending.version))
+        return rollouts
 
-    def _on_scores(
-        self,
-        round_: PendingRollouts,
-        alike: list[_Conversation],
-        texts: list[str],
-        scores: list[Score],
-    ) -> None:
-        round_.last_score = time.perf_counter()
-        for it, text, score in zip(alike, texts, scores, strict=True):
-            it.reward, it.state = it.reward + score.reward, score.state
-            observation = (
-                score.observation if len(it.turns) < self._config.max_rollout_turns else None
+    async def _converse(
+        self, pending: PendingRollouts, group: int, coming: Awaitable[list[Response]]
+    ) -> list[Rollout]:
+        """Run one conversation, until its environment ends it or it runs out of turns or room."""
+        prompt = pending.request.prompts[group]
+        tokens = prompt.tokens
+        observed = _NO_TOKENS
+        turns: list[Turn] = []
+        reward = 0.0
+        state = None
+        lacks_room = False
+        while True:
+            (reply,) = await coming
+            pending.last_reply = time.perf_counter()
+            (text,) = self._decode(observed if turns else prompt.tokens, [reply.tokens])
+            turns.append(Turn(observed, reply))
+            tokens = np.concatenate([tokens, reply.tokens])
+
+            (score,) = await self._environments.score(prompt, [text], state)
+            pending.last_score = time.perf_counter()
+            reward += score.reward
+            state = score.state
+            observation = score.observation
+            if observation is None or len(turns) == self._max_turns:
+                break
+
+            observed = self._observations.tokens(
+                int(tokens[-1]), observation.text, observation.role
             )
-            if observation:
-                last = int(it.tokens[-1])
-                it.observed = self._observations.tokens(last, observation.text, observation.role)
-                if len(it.tokens) + len(it.observed) < self._policy.max_total_sequence_length:
-                    it.tokens = np.concatenate([it.tokens, it.observed])
-                    self.generator.submit([self._job(round_, [it])], seed=None)
-                    continue
-            self._end(round_, it, text, score.error, lacks_room=observation is not None)
+            if len(tokens) + len(observed) >= self._max_length:
+                lacks_room = True
+                break
+            tokens = np.concatenate([tokens, observed])
+            coming = self.generator.generate(self._ask(pending.request, group, tokens, 1))
 
-    def _end(
-        self,
-        round_: PendingRollouts,
-        it: _Conversation,
-        text: str,
-        error: str | None,
-        lacks_room: bool,
-    ) -> None:
-        prompt = round_.order.prompts[it.group]
-        if len(it.turns) > 1:
-            following = it.tokens[len(prompt.tokens) :].tolist()
-            (text,) = self._decoder.decode(prompt.tokens.tolist(), [following])
-        truncated = lacks_room or any(turn.reply.truncated for turn in it.turns)
-        score = Score(0.0 if error else it.reward, error)
-        it.rollout = Rollout(prompt, it.turns, text, score, truncated, round_.version)
-        round_.unfinished -= 1
-        if not round_.unfinished:
-            self._unfinished.remove(round_)
+        (text,) = self._decode(prompt.tokens, [tokens[len(prompt.tokens) :]])
+        truncated = lacks_room or any(turn.reply.truncated for turn in turns)
+        final = Score(0.0 if score.error else reward, score.error)
+        return [Rollout(prompt, turns, text, final, truncated, pending.version)]
+
+    def _may_converse(self, request: RolloutRequest, prompt: Prompt) -> bool:
+        is_scored = request.unscored_tokens is None
+        return is_scored and self._max_turns > 1 and self._environments.may_answer(prompt)
+
+    def _ask(
+        self, request: RolloutRequest, group: int, tokens: np.ndarray, samples: int
+    ) -> RoutedRequest:
+        """Ask for `samples` replies to `tokens`. All requests of a group go to one replica."""
+        room = self._max_length - len(tokens)
+        limit = min(room, self._max_new_tokens or room, request.unscored_tokens or room)
+        images = request.prompts[group].images
+        return RoutedRequest(
+            group, Request(tokens, samples, limit, request.sampling, request.priority, images)
+        )
+
+    def _decode(self, context: np.ndarray, replies: Sequence[np.ndarray]) -> list[str]:
+        return self._decoder.decode(context.tolist(), [reply.tolist() for reply in replies])
+
+
+async def _joined(coroutines: Sequence[Awaitable[list[Rollout]]]) -> list[Rollout]:
+    return [rollout for rollouts in await asyncio.gather(*coroutines) for rollout in rollouts]

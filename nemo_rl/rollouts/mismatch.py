@@ -1,26 +1,36 @@
-"""Checking at every step that the generator samples from the policy that is being trained."""
+"""Every step checks that the generator samples from the policy that is being trained.
 
-from collections.abc import Sequence
+The check compares the two sides' log-probabilities of the sampled tokens. If they are too far
+apart, the run stops before it saves the step.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 
 from nemo_rl.data.prompts import Prompt
-from nemo_rl.losses.grpo import mismatch_sums
-from nemo_rl.policy.trainer import Update
+from nemo_rl.losses.mismatch import mismatch_sums
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.collector import Collector, RolloutRequest
-from nemo_rl.rollouts.metrics import mismatch_metrics, summed
 from nemo_rl.rollouts.types import to_batch
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 
-Sums = dict[str, float]
+Sums = Mapping[str, float]
+"""These are the results of `mismatch_sums`, added up over any number of tokens."""
 
-_TOKENS = 16
-_SAMPLES, _SAMPLES_TO_BE_SURE = 16, 256
+_PROBE_TOKENS = 16
+_PROBE_SAMPLES = 16
+_CONFIRMING_SAMPLES = 256
+_METRICS = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")
 
 
 class MismatchProbe:
-    """A few short samples from each replica, for a step whose own are all from earlier weights."""
+    """The probe draws a few short samples from each replica, on the present weights.
+
+    An asynchronous step needs it, since its own rollouts began on earlier weights, and so differ
+    from the trainer even when all is well.
+    """
 
     def __init__(
         self,
@@ -29,39 +39,53 @@ class MismatchProbe:
         sampling: Sampling,
         seed: Sequence[int],
     ) -> None:
-        self._collector, self._sampling, self._seed = collector, sampling, seed
+        self._collector = collector
         self._prompts = prompts
-        self._round = collector.start(self._order(_SAMPLES))
+        self._sampling = sampling
+        self._seed = seed
+        self._start(_PROBE_SAMPLES)
 
     def sums(self, policy: Policy, limit: float | None) -> Sums:
-        """Call it before the policy changes. One stray token among so few must not stop a run."""
+        """Compare the samples with `policy`, which must not have changed since they began.
+
+        A result past `limit` is measured again on many more samples, so that one stray token among
+        so few cannot stop a run.
+        """
         sums = self._compare(policy)
         if _is_past(sums, limit):
-            self._round = self._collector.start(self._order(_SAMPLES_TO_BE_SURE))
+            self._start(_CONFIRMING_SAMPLES)
             sums = self._compare(policy)
         return sums
 
-    def _order(self, samples: int) -> RolloutRequest:
-        """Of as many prompts as there are, since one prompt's samples share its rounding."""
+    def _start(self, samples: int) -> None:
+        # Rounding errors are correlated within a prompt, so use as many prompts as possible.
         prompts = list(islice(cycle(self._prompts), max(samples, len(self._collector.generator))))
-        return RolloutRequest(
-            prompts, 1, self._sampling, (*self._seed, samples), only_tokens=_TOKENS
-        )
+        seed = (*self._seed, samples)
+        request = RolloutRequest(prompts, 1, self._sampling, seed, unscored_tokens=_PROBE_TOKENS)
+        self._pending = self._collector.start(request)
 
     def _compare(self, policy: Policy) -> Sums:
-        batch = to_batch(self._round.wait(Timer()))
-        assert batch.generation_logprobs is not None
+        batch = to_batch(self._pending.wait(Timer()))
         trainer = policy.logprobs(batch, self._sampling).sampled
-        sums = mismatch_sums(trainer, batch.generation_logprobs)
+        sums = mismatch_sums(trainer, batch["generation_logprobs"])
         return {name: value.item() for name, value in sums.items()}
 
 
+def mismatch_metrics(sums: Sums) -> dict[str, float]:
+    """Turn sums into means over the tokens that were compared."""
+    count = sums["compared_tokens"] or math.nan
+    return {f"train/{name}": sums[name] / count for name in _METRICS}
+
+
 def judge_mismatch(
-    updates: Sequence[Update], probed: Sums | None, limit: float | None
+    trained: Sums, probed: Sums | None, limit: float | None
 ) -> tuple[dict[str, float], str | None]:
-    """The metrics, on samples from the present weights, and why the run must stop, if it must."""
-    trained = summed(updates)
-    metrics = mismatch_metrics(sums := probed or trained)
+    """Return a step's mismatch metrics and, if the run must stop, the reason.
+
+    `trained` is from the step's own rollouts. If there was a probe, it is judged in their place.
+    """
+    sums = probed or trained
+    metrics = mismatch_metrics(sums)
     if probed:
         metrics["train/stale_kl_error"] = mismatch_metrics(trained)["train/gen_kl_error"]
     if not _is_past(sums, limit):
@@ -74,5 +98,6 @@ def judge_mismatch(
 
 
 def _is_past(sums: Sums, limit: float | None) -> bool:
+    """Say whether the mean error is above `limit`. A NaN counts as above."""
     count = sums["compared_tokens"]
     return limit is not None and count > 0 and not sums["gen_kl_error"] / count <= limit

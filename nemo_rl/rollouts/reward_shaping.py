@@ -1,22 +1,54 @@
-"""From the environments' rewards to those that advantages are taken of."""
+"""This module turns the environments' scores into the rewards from which advantages are taken.
+
+Scores are first scaled to another range, and then shaped by a penalty for length. Every tensor here
+has the shape [groups, samples].
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from nemo_rl.config.grpo import RewardScalingConfig, RewardShapingConfig
+from nemo_rl.config.grpo import GRPOConfig, RewardScalingConfig, RewardShapingConfig
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.rollouts.types import Rollout
+
+
+def scaled_rewards(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
+    """Return the rewards after scaling and before shaping. Dynamic sampling judges these."""
+    scores = _by_group([rollout.score.reward for rollout in rollouts], config)
+    return scaled(with_failures_last(scores, _failed(rollouts, config)), config.reward_scaling)
+
+
+def shaped_rewards(rollouts: Sequence[Rollout], config: GRPORun) -> Tensor:
+    """Return the rewards after scaling and shaping."""
+    grpo = config.grpo
+    rewards = shaped(
+        scaled_rewards(rollouts, grpo),
+        _by_group([rollout.sampled_tokens for rollout in rollouts], grpo),
+        _by_group([rollout.truncated for rollout in rollouts], grpo).bool(),
+        grpo.reward_shaping,
+        _by_group([_full_penalty_length(rollout, config) for rollout in rollouts], grpo),
+    )
+    # A failed rollout may be short, and must not come out ahead by escaping the length penalty.
+    return with_failures_last(rewards, _failed(rollouts, grpo))
 
 
 def with_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:
-    """[groups, samples] Where others lose reward, breaking the environment must not pay."""
+    """Give each failed rollout the lowest reward of its group.
+
+    Otherwise its 0 would beat negative rewards, and the policy would learn to cause failures.
+    """
     return torch.where(failed, rewards.amin(1, keepdim=True), rewards)
 
 
 def scaled(rewards: Tensor, config: RewardScalingConfig) -> Tensor:
+    """Clamp `rewards` to the source range, and map that linearly onto the target range."""
     if not config.enabled:
         return rewards
     low, high = config.source_min, config.source_max
-    share = (rewards.clamp(low, high) - low) / (high - low)
-    return config.target_min + share * (config.target_max - config.target_min)
+    fraction = (rewards.clamp(low, high) - low) / (high - low)
+    return config.target_min + fraction * (config.target_max - config.target_min)
 
 
 def shaped(
@@ -24,13 +56,34 @@ def shaped(
     lengths: Tensor,
     truncated: Tensor,
     config: RewardShapingConfig,
-    longest: Tensor | int,
+    full_penalty_length: Tensor | int,
 ) -> Tensor:
-    """`lengths` count sampled tokens, and the penalty is whole at `longest`."""
+    """Penalize truncated rollouts, or else those whose sampled `lengths` come near their limit."""
     if not config.enabled:
         return rewards
     if config.stop_properly_penalty_coef is not None:
         return torch.where(truncated, rewards * config.stop_properly_penalty_coef, rewards)
     buffer = config.overlong_buffer_length
-    excess = (lengths - (longest - buffer)).clamp(min=0).to(rewards.dtype)
+    excess = (lengths - (full_penalty_length - buffer)).clamp(min=0).to(rewards.dtype)
     return rewards - config.overlong_buffer_penalty * excess / buffer
+
+
+def _full_penalty_length(rollout: Rollout, config: GRPORun) -> int:
+    """Return the number of sampled tokens at which this rollout would get the whole penalty."""
+    if configured := config.grpo.reward_shaping.max_response_length:
+        return configured
+    policy = config.policy
+    # An observation that does not fit may cut a conversation off while there is room to spare.
+    spare = 0 if rollout.truncated else policy.max_total_sequence_length - rollout.total_tokens
+    if policy.generation.max_new_tokens:
+        longest_reply = max(len(turn.reply.tokens) for turn in rollout.turns)
+        spare = min(spare, policy.generation.max_new_tokens - longest_reply)
+    return rollout.sampled_tokens + spare
+
+
+def _failed(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
+    return _by_group([rollout.score.error is not None for rollout in rollouts], config).bool()
+
+
+def _by_group(values: Sequence[float], config: GRPOConfig) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64).view(-1, config.num_generations_per_prompt)

@@ -1,8 +1,8 @@
-"""A scored sample, and the batch that such samples make."""
+"""This module defines a rollout, and turns rollouts into the batch that the policy trains on."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,23 +19,27 @@ log = logging.getLogger(__name__)
 
 
 class Turn(NamedTuple):
+    """A turn is one reply of the policy, with what the environment said before it."""
+
     observed: np.ndarray
-    """The tokens that came between the last reply and this one."""
+    """These tokens came between the last reply and this one. The first turn has none."""
     reply: Response
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """A rollout is one finished conversation: a prompt, the policy's replies and their score."""
+
     prompt: Prompt
     turns: Sequence[Turn]
     text: str
-    """Of all that follows the prompt."""
+    """This is the text of everything that follows the prompt."""
     score: Score
-    """Summed over the turns."""
+    """Its reward is the sum over the turns."""
     truncated: bool
-    """Whether a limit on length cut a reply off, or left no room for the next."""
+    """It is true if a limit on length cut a reply off, or left no room for the next."""
     version: int
-    """The policy's, when the rollout began."""
+    """This is the version of the policy's weights when the rollout began."""
 
     @property
     def sampled_tokens(self) -> int:
@@ -47,6 +51,7 @@ class Rollout:
         return len(self.prompt.tokens) + observed + self.sampled_tokens
 
     def record(self) -> dict[str, Any]:
+        """Describe the rollout for the log of samples."""
         return {
             "prompt": self.prompt.text,
             "response": self.text,
@@ -61,7 +66,9 @@ class Rollout:
 
 
 def report_errors(rollouts: Sequence[Rollout]) -> None:
-    errors = [f"{it.score.error} ({it.prompt.where})" for it in rollouts if it.score.error]
+    """Warn if the reward failed on some of `rollouts`, and stop the run if it failed on all."""
+    failed = [rollout for rollout in rollouts if rollout.score.error]
+    errors = [f"{rollout.score.error} ({rollout.prompt.where})" for rollout in failed]
     if len(errors) == len(rollouts):
         raise RunStopped(f"the reward failed on all {len(errors)} samples; the first: {errors[0]}")
     if errors:
@@ -69,29 +76,35 @@ def report_errors(rollouts: Sequence[Rollout]) -> None:
         log.warning(message, len(errors), len(rollouts), errors[0])
 
 
-def to_batch(rollouts: Sequence[Rollout], advantages: torch.Tensor | None = None) -> Batch:
-    """Only sampled tokens carry loss."""
-    turns = [turn for rollout in rollouts for turn in rollout.turns]
-    given = [
-        turn.observed if number else rollout.prompt.tokens
-        for rollout in rollouts
-        for number, turn in enumerate(rollout.turns)
-    ]
-    by_turn = Batch.of([*map(torch.tensor, given)], [torch.tensor(it.reply.tokens) for it in turns])
-    images = [rollout.prompt.images for rollout in rollouts]
-    return replace(
-        by_turn,
-        lengths=torch.tensor([it.total_tokens for it in rollouts]),
-        target_counts=torch.tensor([it.sampled_tokens for it in rollouts]),
-        generation_logprobs=torch.from_numpy(np.concatenate([it.reply.logprobs for it in turns])),
-        advantages=advantages,
-        experts=_experts(rollouts) if turns[0].reply.experts is not None else None,
-        images=images if any(images) else None,
-    )
+def to_batch(rollouts: Sequence[Rollout]) -> Batch:
+    """Make each rollout one sample, in which only the sampled tokens carry loss.
+
+    The batch has the column `generation_logprobs`, and `routed_experts` if the engine gave them.
+    """
+    samples, loss_masks = zip(*map(_tokens_and_loss_mask, rollouts), strict=True)
+    batch = Batch.from_samples(samples, loss_masks, [rollout.prompt.images for rollout in rollouts])
+    replies = [turn.reply for rollout in rollouts for turn in rollout.turns]
+    logprobs = torch.from_numpy(np.concatenate([reply.logprobs for reply in replies]))
+    batch = batch.with_columns("target", generation_logprobs=logprobs)
+    if replies[0].experts is not None:
+        batch = batch.with_columns("token", routed_experts=_routed_experts(rollouts))
+    return batch
 
 
-def _experts(rollouts: Sequence[Rollout]) -> torch.Tensor:
-    """Each turn reports the whole conversation. An input keeps the first report of it."""
+def _tokens_and_loss_mask(rollout: Rollout) -> tuple[torch.Tensor, torch.Tensor]:
+    parts, is_sampled = [rollout.prompt.tokens], [False]
+    for turn in rollout.turns:
+        parts += [turn.observed, turn.reply.tokens]
+        is_sampled += [False, True]
+    loss_mask = np.repeat(is_sampled, [len(part) for part in parts])
+    return torch.from_numpy(np.concatenate(parts)), torch.from_numpy(loss_mask)
+
+
+def _routed_experts(rollouts: Sequence[Rollout]) -> torch.Tensor:
+    """Return the experts that the engine chose for each token: [tokens, routed layers, top_k].
+
+    Each turn reports the whole conversation again, and a token keeps the first report of it.
+    """
     parts = []
     for rollout in rollouts:
         known = 0
@@ -99,5 +112,6 @@ def _experts(rollouts: Sequence[Rollout]) -> torch.Tensor:
             assert turn.reply.experts is not None
             parts.append(turn.reply.experts[known:])
             known = len(turn.reply.experts)
+        # The last token is never an input, so its entry only fills the place.
         parts.append(parts[-1][-1:])
     return torch.from_numpy(np.concatenate(parts))

@@ -1,28 +1,31 @@
-"""Handing the policy's weights to the generator, and a shared GPU back and forth."""
+"""The weight sync hands the policy's weights to the generator, once in every step.
+
+This is the controller's side. It also passes a GPU back and forth when the two cannot both fit on
+it. The package `nemo_rl.weight_sync` moves the bytes.
+"""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from nemo_rl.cluster.actors import Pending, results
-from nemo_rl.cluster.placement import Cluster
+from nemo_rl.cluster.base import Cluster
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine
-from nemo_rl.generation.generator import Generator
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.policy.worker_group import Policy
+from nemo_rl.rollouts.collector import Collector
 from nemo_rl.tracking.timer import Timer
-from nemo_rl.weight_sync.transports import Broadcast, BucketHandle
+from nemo_rl.weight_sync.transports import Broadcast, BucketHandle, SenderConfig
 
 log = logging.getLogger(__name__)
 
-PREPARE = "prepare_for_generation/total"
-TRANSFER = "prepare_for_generation/transfer_and_update_weights"
 _BUCKET_BYTES = 2**29
 
 
 class IncompleteSync(RunStopped):
+    """A sync did not replace all of the generator's tensors."""
+
     def __init__(self, unset: Sequence[str]) -> None:
         self.unset = unset
         super().__init__(
@@ -32,72 +35,83 @@ class IncompleteSync(RunStopped):
 
 
 class WeightSync:
-    """A generator that sleeps does so outside `generating`."""
+    """This keeps the collector's generator on the policy's weights.
 
-    def __init__(self, cluster: Cluster, policy: Policy, generator: Generator) -> None:
-        self._policy, self._generator = policy, generator
+    Rollouts may start between `sync_weights` and `release_gpus`. With `in_flight`, rollouts that
+    are still running go on under the new weights; without it, a sync waits for them to end.
+    """
+
+    def __init__(
+        self, cluster: Cluster, policy: Policy, collector: Collector, in_flight: bool
+    ) -> None:
+        self._policy = policy
+        self._collector = collector
+        self._generator = generator = collector.generator
+        self._in_flight = in_flight
         self._sleeps = generator.spec.allocation.sleeps
-        self._synced_version: int | None = None
         self._has_offloaded = False
         broadcast = None
-        if not generator.spec.shares_gpus:
+        if not (generator.spec.shares_gpus or cluster.in_process):
             rendezvous = cluster.rendezvous(policy.devices[0].node)
             broadcast = Broadcast(rendezvous, 1 + generator.receivers)
-        senders = policy.on_all(PolicyWorker.connect, broadcast, generator.spec.allocation.engines)
-        results(senders + generator.connect(broadcast))
+        config = SenderConfig(generator.spec.allocation.engines, broadcast, cluster.in_process)
+        results(policy.on_all(PolicyWorker.connect, config) + generator.connect(broadcast))
 
-    @property
-    def version(self) -> int:
-        """The policy's."""
-        return self._policy.version
-
-    @contextmanager
-    def generating(self, timer: Timer) -> Iterator[None]:
-        """Inside, the generator is awake and holds the policy's present weights."""
-        with timer(PREPARE):
+    def sync_weights(self, timer: Timer) -> None:
+        """Give the generator the policy's present weights, and wake it if it sleeps."""
+        generator, version = self._generator, self._policy.version
+        if not self._in_flight:
+            self._collector.finish_older_than(version, timer)
+        with timer("prepare_for_generation/total"):
             if self._sleeps:
-                self._make_room(keep_weights=True)
-                results(self._generator.on_all(Engine.wake_weights))
-            with timer(TRANSFER):
-                if self._sleeps or self._synced_version != self._policy.version:
-                    with self._generator.paused():
+                self._offload_trainer(keep_weights=True)
+                results(generator.on_all(Engine.wake_weights))
+            with timer("prepare_for_generation/transfer_and_update_weights"):
+                # Sleep loses the weights, so they are sent even if they have not changed.
+                if self._sleeps or generator.weights_version != version:
+                    with generator.paused():
                         self.transfer()
+                    generator.weights_version = version
             if self._sleeps:
-                self._make_room(keep_weights=False)
-                results(self._generator.on_all(Engine.wake_cache))
-        yield
+                self._offload_trainer(keep_weights=False)
+                results(generator.on_all(Engine.wake_cache))
+
+    def release_gpus(self, timer: Timer) -> None:
+        """If the trainer needs the generator's GPU memory, put the generator to sleep."""
         with timer("prepare_for_training"):
             if self._sleeps:
                 results(self._generator.on_all(Engine.sleep))
                 results(self._policy.on_all(PolicyWorker.onload))
 
     def transfer(self) -> None:
-        """The policy fills each bucket while the generator loads the one before."""
+        """Send all weights in buckets. The policy fills one while the generator loads another."""
         policy, generator = self._policy, self._generator
         loading = generator.on_all(Engine.begin_update)
-        while bucket_handle := self._next_bucket_handle(loading):
+        while handle := self._next_bucket(loading):
             loading = policy.on_all(PolicyWorker.send_weights)
-            loading += generator.on_all(Engine.update, bucket_handle)
+            loading += generator.on_all(Engine.update, handle)
         releasing = policy.on_all(PolicyWorker.release_weights)
         unset = max(results(generator.on_all(Engine.finish_update)), key=len)
         results(releasing)
         if unset:
             raise IncompleteSync(unset)
-        self._synced_version = policy.version
 
-    def _next_bucket_handle(self, loading: Sequence[Pending[Any]]) -> BucketHandle | None:
-        offering = self._policy.on_all(PolicyWorker.next_bucket, _BUCKET_BYTES)
-        offers = [it for it in results([*loading, *offering]) if it]
-        handles = {gpu: handle for offer in offers for gpu, handle in offer.ipc_handles.items()}
-        return BucketHandle(offers[0].entries, handles) if offers else None
+    def _next_bucket(self, loading: Sequence[Pending[Any]]) -> BucketHandle | None:
+        """Have the workers fill the next bucket while `loading` ends. After the last, give None."""
+        filling = self._policy.on_all(PolicyWorker.next_bucket, _BUCKET_BYTES)
+        handles = [handle for handle in results([*loading, *filling]) if handle]
+        if not handles:
+            return None
+        by_gpu = {gpu: ipc for handle in handles for gpu, ipc in handle.ipc_handles.items()}
+        return BucketHandle(handles[0].entries, by_gpu, handles[0].data)
 
-    def _make_room(self, keep_weights: bool) -> None:
-        share = self._generator.spec.allocation.memory_fraction
-        moved = any(results(self._policy.on_all(PolicyWorker.offload, share, keep_weights)))
+    def _offload_trainer(self, keep_weights: bool) -> None:
+        fraction = self._generator.spec.allocation.memory_fraction
+        moved = any(results(self._policy.on_all(PolicyWorker.offload, fraction, keep_weights)))
         if moved and not self._has_offloaded:
             self._has_offloaded = True
             log.info(
                 "The trainer moves to host memory during rollouts, to leave %g of each GPU to the "
                 "generator. A lower vllm_cfg.gpu_memory_utilization may avoid that.",
-                share,
+                fraction,
             )

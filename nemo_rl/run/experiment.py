@@ -1,4 +1,4 @@
-"""What makes a run one experiment and not another: its rows, its reward and its seed.
+"""An experiment is identified by its rows, its reward and its seed.
 
 Checkpoints record a hash of each, so that a second experiment cannot take over the first's folder.
 No hash depends on where a file is. Nor does one depend on rendered text, since some chat templates
@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat.prompt_template import PromptTemplate
 from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.environments.user_code import code_of
@@ -26,7 +25,7 @@ _PROBE = "The sum of 12 and 30 is 42."
 
 
 def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
-    """A hash of each part, under the name that an error gives it."""
+    """Hash each part of the experiment, under the name that an error would give it."""
     config, data = inputs.config.model_dump(mode="json"), inputs.config.data
     config["data"]["train"] = [source.model_dump() for source in data.train_sources]
     config["data"]["validation"] = [source.model_dump() for source in data.validation_sources]
@@ -39,15 +38,15 @@ def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
 
 
 def sources_of(config: dict[str, Any], side: str) -> list[dict[str, Any]]:
-    """The `train` or `validation` sources of a config in its saved form."""
+    """Return the `train` or `validation` sources of a config in its saved form."""
     sources = config["data"].get(side) or []
     return sources if isinstance(sources, list) else [sources]
 
 
 def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[Any]:
-    """The settings that decide a reply's reward. Time limits and credentials may change.
+    """Return the settings that decide a reward. Time limits and credentials are left out.
 
-    `identify` says what counts of a user's `file.py:name`.
+    `identify` turns a user's `file.py:name` into whatever should be compared.
     """
     if "grpo" not in config:
         return []
@@ -71,34 +70,29 @@ def _hash(entries: Iterable[Any]) -> str:
 
 
 def _rows(rows: Dataset[Any]) -> list[Any]:
-    """For each source: its rows as they were read, which are used, and how they are taken apart."""
+    """Describe each source: its rows as they were read, which are used, and how they are read."""
     entries = []
     for owner in np.unique(rows.owners):
         source, numbers = rows.sources[owner], rows.numbers[rows.owners == owner]
-        config, framing = source.config, PromptTemplate(source.config)
+        config, prompt_template = source.config, PromptTemplate(source.config)
         entries += [
             source.digest.hexdigest(),
             hashlib.sha256(numbers.astype("<i8").data).hexdigest(),
             [config.input_column, config.output_column, config.named.answer_marker],
-            [framing.template, framing.system, bool(config.continue_final_message)],
+            [prompt_template.template, prompt_template.system, bool(config.continue_final_message)],
         ]
     return entries
 
 
 def _rendering(inputs: RunInputs[Any, Any]) -> list[Any]:
-    """The settings that turn a row into tokens, and say which of them carry loss."""
+    """Return the settings that turn a row into tokens, and say which of them carry loss."""
     config, tokenizer = inputs.config, inputs.chat.tokenizer
     settings = [
         tokenizer.encode(_PROBE, add_special_tokens=False),
         tokenizer.chat_template,
         config.policy.tokenizer.chat_template_kwargs or {},
     ]
-    if isinstance(config, SFTRun):
-        data = config.data
-        adds_bos = inputs.chat.adds_bos if data.add_bos is None else data.add_bos
-        settings += [adds_bos, data.add_eos, data.add_generation_prompt]
-        settings.append(config.sft.only_unmask_final)
-    return settings
+    return [*settings, *config.rendering_settings(inputs.chat.adds_bos)]
 
 
 def _without_credentials(tree: Any, name: str = "") -> Any:

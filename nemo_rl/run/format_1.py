@@ -1,4 +1,4 @@
-"""Telling whether a format-1 checkpoint is from this experiment.
+"""This module tells whether a format-1 checkpoint is from this experiment.
 
 That format hashes only the training rows, so the other parts are judged by its saved config.
 """
@@ -23,7 +23,7 @@ _PROMPT_FILES = ("prompt_file", "system_prompt_file")
 
 
 def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: bool) -> list[str]:
-    """`before` and `after` are the checkpoint's config and this run's, in their saved form."""
+    """Name the parts that differ between two saved configs: the checkpoint's and this run's."""
 
     def same_sources(side: str, file_keys: tuple[str, ...]) -> bool:
         old, new = sources_of(before, side), sources_of(after, side)
@@ -34,7 +34,7 @@ def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: 
         )
 
     def rewards(config: dict[str, Any]) -> tuple[list[Any], list[str]]:
-        """The settings with each function's name, and apart from them its file."""
+        """Return the reward settings with each function's name, and apart from them its file."""
         files = []
 
         def name_of(target: str) -> str:
@@ -71,7 +71,7 @@ def check_same_bos(before: dict[str, Any], inputs: RunInputs[Any, Any]) -> None:
 
 
 def _same_file(old: str | None, new: str | None) -> bool:
-    """A file that is no longer at its old path is taken to have moved to the new one."""
+    """Compare two files. One that is gone from its old path is taken to have moved to the new."""
     if old == new or not (old and new):
         return old == new
     old_path, new_path = locate(old), locate(new)

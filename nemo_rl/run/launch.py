@@ -1,4 +1,4 @@
-"""What starting, restarting and ending any run takes."""
+"""This module starts a run of any algorithm, restarts it after a failure, and ends it."""
 
 import gc
 import logging
@@ -11,8 +11,9 @@ from typing import Any, Protocol
 
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cluster.actors import ActorFailed, watching_actors
+from nemo_rl.cluster.base import Cluster
 from nemo_rl.cluster.env_vars import log_variables
-from nemo_rl.cluster.placement import Cluster, open_cluster
+from nemo_rl.cluster.placement import open_cluster
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.cluster.shared_fs import check_shared
 from nemo_rl.cluster.signals import StopRequest
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class Loop(Protocol):
+    """An algorithm's loop runs the steps that remain, on actors that have been started."""
+
     def train(self) -> None: ...
 
 
@@ -39,37 +42,40 @@ def launch(
     started: float,
     stop: StopRequest,
 ) -> None:
-    """`started` is the `time.monotonic` from which checkpoint_must_save_by counts."""
+    """Train from the newest checkpoint, or from the start, until the run ends or is stopped.
+
+    `started` is the `time.monotonic` from which `checkpoint_must_save_by` counts.
+    """
     config = inputs.config
     with ExitStack() as stack:
         store = None
         if config.checkpointing.enabled:
             store = stack.enter_context(CheckpointStore(config.checkpointing).locked())
-        progress = TrainState(inputs, store, started, stop)
-        if progress.step >= progress.last_step:
+        state = TrainState(inputs, store, started, stop)
+        if state.step >= state.last_step:
             print(
-                f"Nothing is left to do: {progress.checkpoint} ends this run. To go on, raise "
+                f"Nothing is left to do: {state.checkpoint} ends this run. To go on, raise "
                 f"{config.algorithm}.max_num_steps or {config.algorithm}.max_num_epochs; to start "
                 "again, set checkpointing.checkpoint_dir."
             )
             return
-        tracker = Tracker(config, progress.last_step, progress.run_id, resumed=progress.step > 0)
+        tracker = Tracker(config, state.last_step, state.run_id, resumed=state.step > 0)
         stack.enter_context(tracker)
-        attempt = partial(_train, inputs, start_actors, progress, tracker)
-        _with_restarts(attempt, config.cluster.max_restarts, progress, tracker, stop)
-    if progress.out_of_time:
+        attempt = partial(_train, inputs, start_actors, state, tracker)
+        _with_restarts(attempt, config.cluster.max_restarts, state, tracker, stop)
+    if state.out_of_time:
         print("Stopped ahead of checkpoint_must_save_by. Run the same command to go on.")
     print(f"Logs: {tracker.folder}")
-    print(f"Checkpoint: {progress.checkpoint or 'none, as checkpointing is off'}")
-    if stop.signal and progress.step < progress.last_step:
-        log.warning("Stopped by %s after step %d.", stop.signal.name, progress.step)
+    print(f"Checkpoint: {state.checkpoint or 'none, as checkpointing is off'}")
+    if stop.signal and state.step < state.last_step:
+        log.warning("Stopped by %s after step %d.", stop.signal.name, state.step)
         sys.exit(128 + stop.signal)
 
 
 def _with_restarts(
     attempt: Callable[[], None],
     limit: int,
-    progress: TrainState[Any],
+    state: TrainState[Any],
     tracker: Tracker,
     stop: StopRequest,
 ) -> None:
@@ -82,31 +88,32 @@ def _with_restarts(
         except UserError as error:
             if not failures:
                 raise
-            # It was no mistake the first time: a node or a file has gone since.
+            # The same inputs passed the first time, so a node or a file has gone since.
             raise RunStopped(f"{failures[0]}\nThe restart failed: {error}") from error
         stop.can_wait = False
         if len(failures) > limit or stop.signal:
             if len(failures) > 1:
                 log.error("%s\nThat was the last restart. The first error follows.", failures[-1])
             raise RunStopped(failures[0])
-        if progress.folder is None and progress.step > 1:
+        if state.folder is None and state.step > 1:
             # Starting again would replace the log, which is all that is left of those steps.
             raise RunStopped(f"{failures[-1]}\nThere is no restart, as checkpointing is off.")
-        gc.collect()  # Ray reuses ids, so an old reference that died later would free a new one.
-        progress.rewind()
-        tracker.rewind(progress.step + 1 if progress.checkpoint else 0)
-        origin = progress.checkpoint or "the start"
+        # Ray reuses object ids, so an old reference that was freed later would free a new object.
+        gc.collect()
+        state.rewind()
+        tracker.rewind(state.step + 1 if state.checkpoint else 0)
+        origin = state.checkpoint or "the start"
         log.warning("%s\nRestart %d of %d, from %s.", failures[-1], len(failures), limit, origin)
 
 
 def _train(
     inputs: RunInputs[Run, Row],
     start_actors: StartActors[Run, Row],
-    progress: TrainState[Row],
+    state: TrainState[Row],
     tracker: Tracker,
 ) -> None:
     config = inputs.config
-    with cluster_for(inputs, progress.folder) as cluster:
+    with cluster_for(inputs, state.folder) as cluster:
         log.info(
             "Starting %s on %d %s device(s) in %s, with %d rows and %d held out.",
             config.policy.model_name,
@@ -119,11 +126,12 @@ def _train(
         if config.policy.init == "random":
             log.info("Its starting weights are random, from seed %d.", config.schedule.seed)
         log_variables(config.policy)
-        start_actors(inputs, cluster, progress, tracker).train()
+        start_actors(inputs, cluster, state, tracker).train()
 
 
 @contextmanager
 def cluster_for(inputs: RunInputs[Any, Any], checkpoints: Path | None) -> Iterator[Cluster]:
+    """Open the run's cluster, watch its actors, and check that its nodes see the run's files."""
     config = inputs.config.cluster
     with (
         open_cluster(config, inputs.device_type) as cluster,
@@ -136,13 +144,14 @@ def cluster_for(inputs: RunInputs[Any, Any], checkpoints: Path | None) -> Iterat
 def load_policy(
     policy: Policy,
     inputs: RunInputs[Any, Any],
-    progress: TrainState[Any],
-    with_reference: bool,
+    state: TrainState[Any],
     engine_memory_fraction: float = 0,
 ) -> None:
-    policy.load(inputs.base_model, with_reference, progress.tokens_that_fit, engine_memory_fraction)
-    if progress.checkpoint:
-        log.info("Resuming from %s", progress.checkpoint)
-        policy.resume(progress.checkpoint / "policy", progress.step)
+    """Load the starting model into the workers, and then any checkpoint to resume from."""
+    frozen_models = inputs.config.frozen_models
+    policy.load(inputs.base_model, frozen_models, state.tokens_that_fit, engine_memory_fraction)
+    if state.checkpoint:
+        log.info("Resuming from %s", state.checkpoint)
+        policy.resume(state.checkpoint / "policy", state.step)
     log.info("Kernels: %s", policy.kernels)
     log.info("A micro-batch holds up to %d tokens.", policy.budgets.train)

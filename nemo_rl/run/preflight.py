@@ -1,15 +1,17 @@
-"""What every run reads and checks before Ray starts or a model loads."""
+"""This module reads and checks the inputs of a run, before Ray starts or any model loads."""
 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
 
 from nemo_rl.checkpoint.from_checkpoint import open_weights
 from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
+from nemo_rl.cluster.base import DeviceType
 from nemo_rl.cluster.env_vars import check_variables
-from nemo_rl.cluster.placement import DeviceType
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.images.processor import Processor
@@ -29,22 +31,33 @@ from nemo_rl.policy.optimizer import check_installed, check_optimizer
 log = logging.getLogger(__name__)
 
 Splits = tuple[Dataset[Row], Dataset[Row], Sequence[Row]]
-"""The `train_rows`, `held_out` and `validation_rows` of `RunInputs`."""
+"""These are the `train_rows`, `held_out` and `validation_rows` of `RunInputs`."""
+
+
+class TokenizedRow(NamedTuple):
+    """This is a training row in the form that every algorithm can give to `nemo-rl preview`."""
+
+    tokens: np.ndarray
+    loss_mask: np.ndarray
+    answer: Any = None
+    """A reply would be scored against this. A supervised row has none."""
 
 
 @dataclass(frozen=True)
 class RunInputs(Generic[Run, Row]):
+    """These are a run's config, model, tokenizer and rows, all of which have been checked."""
+
     config: Run
-    """With the precision decided."""
+    """Here `precision: auto` has been resolved."""
     device_type: DeviceType
     base_model: HfCheckpoint
     parameter_counts: RankParameterCounts | None
-    """Of the model, on one GPU. None on CPUs."""
+    """These count the parameters that one GPU holds. A run on CPUs has None."""
     chat: ChatTokenizer
     train_rows: Dataset[Row]
     held_out: Dataset[Row]
     validation_rows: Sequence[Row]
-    """Those of `held_out` that validation uses, tokenized."""
+    """These are the rows of `held_out` that validation uses, tokenized."""
 
 
 def read_inputs(
@@ -52,10 +65,10 @@ def read_inputs(
     device_type: DeviceType,
     read_rows: Callable[[Run, ModelConfig, ChatTokenizer], Splits[Row]],
 ) -> RunInputs[Run, Row]:
-    """The quick checks come first, and the download of weights last."""
+    """Read and check everything. The quick checks come first, and the download of weights last."""
     config = with_precision(config, device_type)
     policy = config.policy
-    check_variables(policy)
+    check_variables(policy, config.cluster.in_process)
     check_installed(policy.optimizer)
     check_optimizer(policy)
     check_for_run(policy, device_type)
@@ -65,31 +78,32 @@ def read_inputs(
     model = model.with_tower(policy.freeze_vision_tower)
     model = model.with_lora(policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
-    share = _share_that_fits(config, model, device_type)
+    counts = _count_and_check_memory(config, model, device_type)
     chat = open_chat(policy, folder, model)
     rows = read_rows(config, model, chat)
 
     if not (chat.processor.is_needed or policy.freeze_vision_tower):
         log.warning("policy.freeze_vision_tower=false trains the tower, and no row has an image.")
-    is_new = policy.init == "random"
-    if chat.processor.is_needed and policy.freeze_vision_tower:  # Only the rows could tell.
-        if is_new:
+    is_random = policy.init == "random"
+    # Only now that the rows are read is it known whether a frozen vision tower must be loaded.
+    if chat.processor.is_needed and policy.freeze_vision_tower:
+        if is_random:
             raise UserError(
                 "policy.init=random would show the rows' images to a vision tower that stays "
                 "random; set policy.freeze_vision_tower=false"
             )
         model = model.with_tower(frozen=True, has_images=True)
-        share = _share_that_fits(config, model, device_type)
-    folder = fetch(policy.model_name, "policy.model_name", weights=not is_new)
+        counts = _count_and_check_memory(config, model, device_type)
+    folder = fetch(policy.model_name, "policy.model_name", weights=not is_random)
     seed = config.schedule.seed
-    source = (
-        RandomInitCheckpoint.draw(folder, model, seed) if is_new else open_weights(folder, model)
+    base_model = (
+        RandomInitCheckpoint.draw(folder, model, seed) if is_random else open_weights(folder, model)
     )
-    return RunInputs(config, device_type, source, share, chat, *rows)
+    return RunInputs(config, device_type, base_model, counts, chat, *rows)
 
 
 def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> ChatTokenizer:
-    """The run's tokenizer and template, with the image processor of the model in `model_folder`."""
+    """Load the run's tokenizer and template, and the image processor in `model_folder`."""
     folder = tokenizer_folder(model_folder)
     processor = Processor(model_folder, model.parsed, folder)
     if policy.tokenizer.name and policy.tokenizer.name != policy.model_name:
@@ -97,11 +111,11 @@ def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> C
     return ChatTokenizer(folder, policy.tokenizer, processor)
 
 
-def _share_that_fits(
+def _count_and_check_memory(
     config: Run, model: ModelConfig, device_type: DeviceType
 ) -> RankParameterCounts | None:
     if device_type != "cuda":
         return None
-    share = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
-    check_memory(config, model, share)
-    return share
+    counts = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
+    check_memory(config, model, counts)
+    return counts

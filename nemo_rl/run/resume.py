@@ -1,4 +1,4 @@
-"""Whether a run may go on from a checkpoint."""
+"""This module decides whether a run may resume from a checkpoint."""
 
 import logging
 from collections.abc import Mapping
@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 
 def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any]) -> None:
-    """Refuses a checkpoint that would mean something else to this run, and warns of the rest."""
-    config, policy, source = inputs.config, inputs.config.policy, inputs.base_model
+    """Refuse a checkpoint whose weights or optimizer state do not fit this run's model."""
+    config, policy, base_model = inputs.config, inputs.config.policy, inputs.base_model
     before = read_saved_config(folder)
     description = read_description(folder / "policy")
     saved = before["policy"]
@@ -33,7 +33,7 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any
         )
     if (init := saved.get("init", "pretrained")) != policy.init:
         raise UserError(f"{folder} was trained with policy.init={init}; set that, or {afresh}")
-    if info.model_fingerprint != source.fingerprint:
+    if info.model_fingerprint != base_model.fingerprint:
         if init == "random":
             algorithm = config.algorithm
             raise UserError(
@@ -50,13 +50,13 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any
             f"{folder} was trained with policy.hf_config_overrides="
             f"{saved['hf_config_overrides']}; restore that, or {afresh}"
         )
-    if _adapters(description.lora) != _adapters(source.config.lora):
+    if _adapters(description.lora) != _adapters(base_model.config.lora):
         raise UserError(
             f"{folder} was trained with policy.dtensor_cfg.lora_cfg="
             f"{saved['dtensor_cfg']['lora_cfg']}, and this run's adapters differ; restore "
             f"that, or {afresh}"
         )
-    if description.holds_tower == (source.config.tower == "absent"):
+    if description.holds_tower == (base_model.config.tower == "absent"):
         raise UserError(
             f"of {folder} and this run, only one has a vision tower; restore "
             f"policy.freeze_vision_tower and whether the rows have images, or {afresh}"
@@ -100,7 +100,7 @@ def check_same_experiment(
         )
     if keys:
         log.warning("These keys differ from those of %s: %s", folder, keys)
-    # Newly set, the key may be for a change that no hash shows, such as to a judge's server.
+    # If the key has just been set, it may be for a change that no hash shows, such as to a judge.
     was_allowed = before["checkpointing"].get("resume_with_changes")
     if changes or (is_allowed and not was_allowed):
         log.info("Checkpoints up to step %d will be kept, and not ranked.", info.step)
@@ -109,7 +109,7 @@ def check_same_experiment(
 
 
 def _adapters(lora: LoraSpec | None) -> object:
-    """What gives a checkpoint's adapters their meaning. Dropout and the seed may change."""
+    """Return what gives a checkpoint's adapters their meaning. Dropout and the seed may change."""
     return lora and (lora.layers, lora.dim, lora.alpha)
 
 

@@ -1,4 +1,4 @@
-"""Where a run stands: which steps remain, when to save, and what a checkpoint holds."""
+"""This module tracks where a run stands: which steps remain, and when to validate and save."""
 
 import logging
 import math
@@ -24,7 +24,6 @@ from nemo_rl.checkpoint.store import (
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.load import to_yaml
 from nemo_rl.config.schema import Config
-from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.sampler import Position, RowSampler
 from nemo_rl.data.sources.splits import Row
@@ -39,6 +38,12 @@ log = logging.getLogger(__name__)
 
 
 class TrainState(Generic[Row]):
+    """This is the controller's part of a run's state: the step, and the position in the rows.
+
+    It starts from the newest checkpoint in `store`, and writes the next ones. `started` is the
+    `time.monotonic` at which the command began.
+    """
+
     def __init__(
         self,
         inputs: RunInputs[Any, Row],
@@ -46,8 +51,9 @@ class TrainState(Generic[Row]):
         started: float,
         stop: StopRequest | None = None,
     ) -> None:
-        """Starts from the newest checkpoint in `store`. `started` is a `time.monotonic`."""
-        self._inputs, self._store, self._started = inputs, store, started
+        self._inputs = inputs
+        self._store = store
+        self._started = started
         self._config: Config = inputs.config
         self._stop = stop or StopRequest()
         self.folder = store.folder if store else None
@@ -62,8 +68,10 @@ class TrainState(Generic[Row]):
 
     def rewind(self) -> None:
         """Go to the newest checkpoint, or to the start if there is none."""
-        self.rows: RowSampler[Row] = _stream(self._inputs.train_rows, self._config)
-        self.step, self.out_of_time, self.checkpoint = 0, False, None
+        self.rows: RowSampler[Row] = _row_sampler(self._inputs.train_rows, self._config)
+        self.step = 0
+        self.out_of_time = False
+        self.checkpoint: Path | None = None
         if self._store:
             self._store.discard_staging_dirs()
             self.checkpoint = self._store.newest()
@@ -72,13 +80,20 @@ class TrainState(Generic[Row]):
 
     @property
     def last_step(self) -> int:
-        """As far as the rows can tell by now. Read it between steps, or after a step's draw."""
+        """This is the step at which the run will end, as far as the rows can tell by now.
+
+        Read it between steps, or after a step has drawn its rows.
+        """
         schedule = self._config.schedule
         left = self.rows.steps_left(schedule.max_num_epochs)
         return min(schedule.max_num_steps, self.step + left)
 
+    def steps_left(self) -> int:
+        """Count the steps after the present one. The rule for `last_step` applies here too."""
+        return self.last_step - self.step
+
     def steps(self) -> Iterator[int]:
-        """From the first of them on, a signal waits for a step to be saved."""
+        """Yield each remaining step. From now on, a signal waits for a step to be saved."""
         self._stop.can_wait = True
         while self.step < self.last_step and not self.out_of_time:
             self.step += 1
@@ -90,6 +105,7 @@ class TrainState(Generic[Row]):
 
     @property
     def should_validate(self) -> bool:
+        """It is true if validation is due at the present step."""
         schedule = self._config.schedule
         if self.step == 0:
             return schedule.val_at_start and bool(self._inputs.validation_rows)
@@ -98,9 +114,10 @@ class TrainState(Generic[Row]):
 
     @contextmanager
     def saving(self, policy: Policy, metrics: Mapping[str, float], timer: Timer) -> Iterator[None]:
-        """If this step is due, write it before the block and publish it after.
+        """If a checkpoint is due, write it before the block and publish it after.
 
-        The block logs the step, so the log has the time of the save and is never behind it.
+        The block logs the step. So the log has the time that the save took, and a checkpoint is
+        never ahead of the log.
         """
         if self._store is None or not self._save_is_due():
             yield
@@ -110,10 +127,12 @@ class TrainState(Generic[Row]):
         yield
         with writing(self._store.folder):
             self._store.publish(self.step)
-        self.checkpoint, self._saved_step = self._store.newest(), self.step
+        self.checkpoint = self._store.newest()
+        self._saved_step = self.step
 
     def _save_is_due(self) -> bool:
-        config, now = self._config.checkpointing, time.monotonic()
+        config = self._config.checkpointing
+        now = time.monotonic()
         if (limit := config.time_limit_seconds) is not None and self.step < self.last_step:
             # One more step must fit, and then its save, for which we allow as long again.
             longest = max(self._longest_step, now - self._step_began)
@@ -151,7 +170,8 @@ class TrainState(Generic[Row]):
         self._inherited_steps = check_same_experiment(
             folder, info, self._inputs, self._experiment, has_same_order
         )
-        self.step, self.tokens_that_fit = info.step, info.tokens_that_fit
+        self.step = info.step
+        self.tokens_that_fit = info.tokens_that_fit
         self.run_id = info.run_id or self.run_id
         self.rows.position = Position(info.epoch, info.prompts_drawn, info.tokens_carried)
         if not has_same_order:
@@ -159,16 +179,16 @@ class TrainState(Generic[Row]):
             self.rows.position = Position(info.epoch)
 
     def _order_fingerprint(self, format_version: int) -> str:
-        """Differs if a saved position would point at other rows."""
+        """Return a string that changes whenever a saved position would point at other rows."""
         if format_version == 1:
             return self.rows.fingerprint
         form = "joined" if isinstance(self.rows, PackedTextSampler) else "whole"
         return f"{self._experiment[TRAINING_ROWS]} {form} {self.rows.seed}"
 
 
-def _stream(rows: Dataset[Any], config: Config) -> RowSampler[Any]:
+def _row_sampler(rows: Dataset[Any], config: Config) -> RowSampler[Any]:
     seed = config.schedule.seed if config.data.shuffle else None
-    if isinstance(config, SFTRun) and config.packs_text:
+    if config.packs_text:
         length = config.policy.max_total_sequence_length
         return PackedTextSampler(rows, config.rows_per_step, seed, length=length)
     return RowSampler(rows, config.rows_per_step, seed)

@@ -1,13 +1,12 @@
 """GPU memory and use, sampled on each node."""
 
 import threading
-import time
 from statistics import fmean
 
 import torch
 
 from nemo_rl.cluster.actors import Actor, results
-from nemo_rl.cluster.placement import Cluster
+from nemo_rl.cluster.base import Cluster
 
 _SAMPLE_SECONDS = 0.5
 
@@ -18,6 +17,7 @@ class _NodeMonitor:
     def __init__(self, node: int, gpus: int) -> None:
         self._node, self._gpus = node, gpus
         self._samples = [self._sample()]
+        self._closed = threading.Event()
         threading.Thread(target=self._keep_sampling, daemon=True).start()
 
     def read(self) -> dict[str, float]:
@@ -30,13 +30,15 @@ class _NodeMonitor:
             metrics[f"{name}.mem_gb"] = max(memory for _, memory in readings) / 2**30
         return metrics
 
+    def close(self) -> None:
+        self._closed.set()
+
     def _sample(self) -> list[tuple[int, int]]:
         gpus = range(self._gpus)
         return [(torch.cuda.utilization(gpu), torch.cuda.device_memory_used(gpu)) for gpu in gpus]
 
     def _keep_sampling(self) -> None:
-        while True:
-            time.sleep(_SAMPLE_SECONDS)
+        while not self._closed.wait(_SAMPLE_SECONDS):
             sample = self._sample()
             self._samples.append(sample)
 

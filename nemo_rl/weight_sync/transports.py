@@ -1,7 +1,8 @@
-"""The two ways a bucket reaches an engine.
+"""A bucket of weights reaches an engine in one of three ways.
 
-Processes on the same GPU share its memory through CUDA IPC. All others join a broadcast from the
-first policy worker: NCCL between GPUs, gloo between CPUs.
+An engine in the trainer's own process reads the bucket itself. Processes on the same GPU share its
+memory through CUDA IPC. All others join a broadcast from the first policy worker: NCCL between
+GPUs, gloo between CPUs.
 """
 
 from collections import deque
@@ -52,27 +53,39 @@ class BucketHandle:
     entries: list[TensorMeta]
     ipc_handles: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
     """By the UUID of the GPU, one for each tenant: torch counts on one reader for a handle."""
+    data: torch.Tensor | None = None
+    """This is the bucket itself, if the engine is in the sender's process."""
 
 
 def _uuid(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid)
 
 
+@dataclass(frozen=True)
+class SenderConfig:
+    """This says how the policy workers send their weights. With neither option, it is CUDA IPC."""
+
+    engines_per_gpu: int
+    broadcast: Broadcast | None = None
+    in_process: bool = False
+
+
 class Sender:
-    def __init__(
-        self, broadcast: Broadcast | None, engines_per_gpu: int, rank: int, device: torch.device
-    ) -> None:
-        self._by_ipc, self._engines_per_gpu = broadcast is None, engines_per_gpu
-        self._group = broadcast.join(0, device) if broadcast and rank == 0 else None
+    def __init__(self, config: SenderConfig, rank: int, device: torch.device) -> None:
+        self._config = config
+        self._by_ipc = config.broadcast is None and not config.in_process
+        self._group = config.broadcast.join(0, device) if config.broadcast and rank == 0 else None
         self._offered: deque[torch.Tensor] = deque(maxlen=2)
 
     def offer(self, bucket: Bucket) -> BucketHandle:
         """Hold `bucket` through the next offer, during which engines read it."""
         self._offered.append(data := bucket.data)
+        if self._config.in_process:
+            return BucketHandle(bucket.entries, data=data)
         if not self._by_ipc:
             return BucketHandle(bucket.entries)
         torch.cuda.synchronize(data.device)
-        handles = [reduce_tensor(data)[1] for _ in range(self._engines_per_gpu)]
+        handles = [reduce_tensor(data)[1] for _ in range(self._config.engines_per_gpu)]
         return BucketHandle(bucket.entries, {_uuid(data.device): handles})
 
     def send(self) -> None:
@@ -99,7 +112,9 @@ class Receiver:
     @contextmanager
     def fetched(self, bucket_handle: BucketHandle) -> Iterator[Bucket]:
         """A bucket that is good only inside the block, since it may be the sender's memory."""
-        if self._group is not None:
+        if bucket_handle.data is not None:
+            yield Bucket(bucket_handle.entries, bucket_handle.data)
+        elif self._group is not None:
             data = torch.empty(
                 bucket_handle.entries[-1].end, dtype=torch.uint8, device=self._device
             )

@@ -11,12 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from nemo_rl.batch.microbatches import plan_for
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels import attention, compiling, grouped, selection
 from nemo_rl.policy.trainer import Trainer
-from nemo_rl.policy.worker_group import plan_for
 from nemo_rl.sampling import Sampling
 from tests import flash_on_cpu
 from tests.oracle import assert_near, stock_gradients, weighted_likelihood

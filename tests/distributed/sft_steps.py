@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from nemo_rl.algorithms import launch_sft
-from nemo_rl.algorithms.sft import likelihood_loss
+from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.config.load import load_config
 from nemo_rl.data.sft import to_batch
+from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.run.preflight import read_inputs
 from nemo_rl.run.train_state import TrainState
@@ -56,7 +56,7 @@ def train(folder, model, *overrides):
 
 
 def _train(config_file, overrides):
-    inputs = read_inputs(load_config(config_file, overrides), "cpu", launch_sft._read_examples)
+    inputs = read_inputs(load_config(config_file, overrides), "cpu", read_examples)
     progress = TrainState(inputs, CheckpointStore(inputs.config.checkpointing), 0)
     trainer = Trainer(inputs.config.policy, inputs.base_model, torch.device("cpu"), False)
     if progress.checkpoint:
@@ -66,7 +66,7 @@ def _train(config_file, overrides):
     policy = SimpleNamespace(save=trainer.save, tokens_that_fit=None)
     for _ in progress.steps():
         batch = to_batch(progress.rows.draw())
-        update = trainer.update(my_share(trainer, batch), Sampling(), likelihood_loss)
+        update = trainer.update(my_share(trainer, batch), Sampling(), cross_entropy_loss)
         with progress.saving(policy, {"train/loss": update.loss}, Timer()):
             pass
     last = {name: tensor for name, tensor in whole_state(trainer).items() if "/" not in name}

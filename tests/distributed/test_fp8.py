@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_rl.algorithms.sft import likelihood_loss
 from nemo_rl.batch.batch import Batch
 from nemo_rl.errors import RunStopped
 from nemo_rl.kernels import mxfp8
+from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models.layers.dense import Linear
 from nemo_rl.sampling import Sampling
 from tests import tiny
@@ -70,7 +70,7 @@ def _losses(folder, fp8):
         first, stride = (torch.randint(1, it, (8, 1), generator=random) for it in (50, 4))
         rows = (first + stride * torch.arange(17)) % tiny.VOCAB
         batch = Batch.of([*rows[:, :1]], [*rows[:, 1:]])
-        losses.append(trainer.update([batch], Sampling(), likelihood_loss).loss)
+        losses.append(trainer.update([batch], Sampling(), cross_entropy_loss).loss)
     return torch.tensor(losses)
 
 
@@ -117,7 +117,7 @@ def test_routers_gates_the_head_and_the_outer_blocks_are_left_out(tmp_path):
 def _gathered(folder, fp8, precision):
     """Each block's weights as its pass sees them, and the bytes that this rank sent for them."""
     trainer = make_trainer(folder, fp8_cfg=fp8, precision=precision)
-    update(trainer, BATCH, likelihood_loss)
+    update(trainer, BATCH, cross_entropy_loss)
     masters = whole(trainer, trainer.model.model.layers.named_parameters("model.layers"))
     with patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather:
         for unit in trainer.model.blocks:

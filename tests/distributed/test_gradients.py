@@ -84,17 +84,14 @@ def test_ranks_with_too_few_samples_finish_with_the_same_gradient(model_folder):
 
 
 def _stated_losses(logprobs, batch):
-    losses = batch.for_each_target(batch.advantages) + 0 * logprobs.sampled
+    losses = batch["advantages"] + 0 * logprobs.sampled
     return Loss(losses.sum(), batch.target_counts.sum(), {})
 
 
 def _mean_loss(folder, budgets):
-    batch = Batch.of(
-        [torch.tensor([5]), torch.tensor([6])],
-        [torch.tensor([7]), torch.tensor([7, 8, 9])],
-        advantages=torch.tensor([4.0, 0.0]),
-        generation_logprobs=torch.zeros(4),
-    )
+    prompts = [torch.tensor([5]), torch.tensor([6])]
+    batch = Batch.of(prompts, [torch.tensor([7]), torch.tensor([7, 8, 9])])
+    batch = batch.with_columns("target", advantages=torch.tensor([4.0, 0.0, 0.0, 0.0]))
     trainer = make_trainer(folder)
     return [
         trainer.update(my_share(trainer, batch, it), Sampling(), _stated_losses).loss

@@ -1,6 +1,5 @@
 """Unchanged weights give a ratio of exactly 1, in a step's later updates too."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -35,15 +34,19 @@ def policy_around(trainer):
 def _gaps_in_an_update(folder):
     as_on_a_gpu()
     policy, gaps = policy_around(make_trainer(folder, precision="bfloat16")), []
-    batch = replace(random_batch(4, 4, longest=30), inert=torch.arange(16) % 3 == 0)
-    batch = replace(batch, old_logprobs=policy.old_logprobs(batch, Sampling(0.7)).sampled)
 
-    def objective(logprobs, micro_batch):
-        gaps.append(logprobs.sampled.detach() - micro_batch.old_logprobs)
-        return weighted_likelihood(logprobs, micro_batch)
+    class Recording:
+        def __call__(self, logprobs, micro_batch):
+            gaps.append(logprobs.sampled.detach() - micro_batch["old_logprobs"])
+            return weighted_likelihood(logprobs, micro_batch)
 
-    policy._update(batch, Sampling(0.7), objective)
-    return torch.cat(gaps), policy.logprobs(batch, Sampling(0.7)).sampled - batch.old_logprobs
+        def zero_gradient(self, batch):
+            return torch.arange(len(batch)) % 3 == 0
+
+    batch = random_batch(4, 4, longest=30)
+    old = policy.old_logprobs(batch, Sampling(0.7), Recording()).sampled
+    policy._update(batch.with_columns("target", old_logprobs=old), Sampling(0.7), Recording())
+    return torch.cat(gaps), policy.logprobs(batch, Sampling(0.7)).sampled - old
 
 
 def test_old_logprobs_are_those_of_the_update_bit_for_bit(tmp_path):

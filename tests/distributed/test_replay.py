@@ -1,7 +1,5 @@
 """Replayed experts give the gradients of stock transformers when its routers are forced alike."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -23,12 +21,12 @@ IN_CI = {("nemotron_h", "fsdp2 cp2 ep4 saving"), ("qwen3_moe", "one")}
 def with_random_experts(batch, family):
     random = torch.Generator().manual_seed(0)
     scores = torch.rand(len(batch.tokens), ROUTERS[family], 8, generator=random)
-    return replace(batch, experts=scores.topk(2).indices.to(torch.uint8))
+    return batch.with_columns("token", routed_experts=scores.topk(2).indices.to(torch.uint8))
 
 
 def force_stock_routers(monkeypatch, batch):
     """Their last top-k is their choice. The oracle runs one whole sample at a time."""
-    samples = batch.experts.long().split(batch.lengths.tolist())
+    samples = batch["routed_experts"].long().split(batch.lengths.tolist())
     choices = (it for sample in samples for it in sample.unbind(1))
 
     def forced(scores, k, dim, **options):
@@ -67,7 +65,7 @@ def test_gradients_follow_the_given_experts(tmp_path, monkeypatch, family, layou
 
 def with_and_without(folder, batch):
     plain, replaying = make_trainer(folder), make_trainer(folder, router_replay={"enabled": True})
-    bare = replace(batch, experts=None)
+    bare = batch.without("routed_experts")
     passes = [(plain, bare), (replaying, batch), (replaying, bare)]
     return [trainer.logprobs([it], Sampling()).sampled for trainer, it in passes]
 

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from nemo_rl.algorithms.sft import likelihood_loss
 from nemo_rl.batch.batch import Batch
 from nemo_rl.checkpoint.export import export_model
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf import random_init
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.random_init import RandomInitCheckpoint
+from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models import random_tensors
 from nemo_rl.policy.trainer import Trainer
 from tests import tiny
@@ -72,7 +72,7 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
 def _gradient_norm(folder, tokens):
     config = PolicyConfig(model_name=str(folder), precision="float32")
     trainer = Trainer(config, _draw(folder), torch.device("cpu"), with_reference=False)
-    return update(trainer, Batch.of([tokens[:1]], [tokens[1:]]), likelihood_loss).grad_norm
+    return update(trainer, Batch.of([tokens[:1]], [tokens[1:]]), cross_entropy_loss).grad_norm
 
 
 def test_a_deep_model_learns_from_a_sample_that_begins_with_the_padding_token(tmp_path):

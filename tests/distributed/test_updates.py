@@ -1,19 +1,18 @@
 """What an optimizer step does, and when it is not taken."""
 
 import math
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from nemo_rl.batch.microbatches import split_forward_only
 from nemo_rl.config.grpo import LossConfig
 from nemo_rl.errors import RunStopped
 from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.parallel.shards import local
 from nemo_rl.policy.memory import CpuOffload
-from nemo_rl.policy.worker_group import split_forward_only
 from nemo_rl.sampling import Sampling
 from tests import tiny
 from tests.distributed.ranks import (
@@ -174,8 +173,9 @@ def _two_grpo_updates(folder, zeros, skipping):
     loss, updates = GRPOLoss(LossConfig(reference_policy_kl_penalty=0)), []
     for zeroed in (8, zeros):
         batch = random_batch(4, 4, longest=60)
-        batch = replace(batch, advantages=batch.advantages * (torch.arange(16) >= zeroed))
-        moving, inert = split_forward_only(replace(batch, inert=loss.inert(batch) & skipping))
+        kept = batch.for_each_target(torch.arange(16) >= zeroed)
+        batch = batch.with_columns("target", advantages=batch["advantages"] * kept)
+        moving, inert = split_forward_only(batch, loss.zero_gradient(batch) & skipping)
         moving = batch.select(moving)
         idle = my_share(trainer, batch.select(inert), 999) if inert else []
         updates.append(

@@ -75,7 +75,7 @@ def test_tied_embeddings_stay_one_weight_that_learns_from_both_uses(tmp_path):
     optimizer = torch.optim.SGD(stock.parameters(), lr=0.1)
     for _ in range(2):
         optimizer.zero_grad()
-        (-batch.for_each_target(batch.advantages) * stock_logprobs(stock, batch)).mean().backward()
+        (-batch["advantages"] * stock_logprobs(stock, batch)).mean().backward()
         optimizer.step()
     assert stock.lm_head.weight is stock.model.embed_tokens.weight
     expected = {name: weight.detach() for name, weight in stock.named_parameters()}

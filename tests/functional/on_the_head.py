@@ -12,9 +12,10 @@ import psutil
 import pytest
 
 from nemo_rl.cli import main
-from nemo_rl.cluster import placement
+from nemo_rl.cluster import resources
 from nemo_rl.cluster.actors import results
-from nemo_rl.cluster.placement import choose_device_type, gpu_name, open_cluster
+from nemo_rl.cluster.placement import choose_device_type, open_cluster
+from nemo_rl.cluster.resources import gpu_name
 from nemo_rl.cluster.runtime import ray, running_ray
 from nemo_rl.cluster.shared_fs import check_shared
 from nemo_rl.config.run import ClusterConfig
@@ -25,7 +26,7 @@ TWO_NODES = ClusterConfig(num_nodes=2, device="cpu")
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(placement, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(resources, "_PATIENCE_SECONDS", 1)
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_gpus_that_others_hold_are_not_awaited_for_ever(impatient, tmp_path):
     with running_ray(0):
         assert ray.util.placement_group([{"GPU": 3}]).wait(120)
         with pytest.raises(UserError, match=r"needs 2 GPU.* each of 2 .* of the cluster's 6 free"):
-            placement.Cluster(ClusterConfig(num_nodes=2, gpus_per_node=2), "cuda", tmp_path)
+            resources.reserve(ClusterConfig(num_nodes=2, gpus_per_node=2), "cuda")
 
 
 def test_leaving_ends_even_a_frozen_actor_and_frees_the_reservation():

@@ -4,7 +4,8 @@ import time
 import psutil
 import pytest
 
-from nemo_rl.cluster.actors import Actor, ActorFailed, results, watching_actors
+from nemo_rl.cluster.actors import ActorFailed, results, watching_actors
+from nemo_rl.cluster.ray_actor import RayActor
 from nemo_rl.cluster.runtime import running_ray
 
 
@@ -27,7 +28,7 @@ def ranks(count):
         def fail(self, message):
             raise RuntimeError(message)
 
-    actors = [Actor(f"rank {number}", "os") for number in range(count)]
+    actors = [RayActor(f"rank {number}", "os") for number in range(count)]
     results([actor.build(Rank) for actor in actors])
     return Rank, actors, [*map(psutil.Process, results([it.call(Rank.pid) for it in actors]))]
 

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_rl.algorithms.grpo import GRPO
-from nemo_rl.algorithms.launch_grpo import read_grpo_inputs, start_actors
+from nemo_rl.algorithms.grpo import GRPO, start_actors
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import open_cluster
 from nemo_rl.config.load import load_config
@@ -21,11 +20,13 @@ from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.rollouts import weight_sync as sync_module
 from nemo_rl.rollouts.collector import RolloutRequest
 from nemo_rl.rollouts.types import to_batch
+from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.weight_sync.transports import BucketHandle
 from tests import tiny
+from tests.oracle import with_advantages
 
 SECOND_END = 20
 STOP_STRING = "7"
@@ -83,18 +84,24 @@ class Rig:
     sent_names: list[str]
 
     def roll(self, prompts, sampling=None, seed=0, samples=8):
-        with self.run.collector.generating(Timer()):
-            order = RolloutRequest(prompts, samples, sampling or Sampling(), [seed])
-            return self.run.collector.start(order).wait(Timer())
+        request = RolloutRequest(prompts, samples, sampling or Sampling(), [seed])
+        with self.generating():
+            return self.run.collector.start(request).wait(Timer())
+
+    @contextmanager
+    def generating(self):
+        self.run.weight_sync.sync_weights(Timer())
+        yield
+        self.run.weight_sync.release_gpus(Timer())
 
     def gaps(self, rollouts, sampling=None):
         """[targets] How far the trainer now is from the log-probabilities of `rollouts`."""
-        batch = to_batch(rollouts, torch.zeros(len(rollouts)))
+        batch = to_batch(rollouts)
         trained = self.run.policy.logprobs(batch, sampling or Sampling()).sampled
-        return (trained - batch.generation_logprobs).abs()
+        return (trained - batch["generation_logprobs"]).abs()
 
     def train(self, rollouts):
-        batch = to_batch(rollouts, torch.linspace(-1, 1, len(rollouts)))
+        batch = with_advantages(to_batch(rollouts), torch.linspace(-1, 1, len(rollouts)))
         self.run.policy.train([batch], Sampling(), GRPOLoss(self.run.config.loss_fn))
 
     def roll_across_a_sync(self, prompts):
@@ -103,13 +110,15 @@ class Rig:
             running = collector.start(RolloutRequest(prompts, 8, Sampling(), [3]))
             for _ in range(2):
                 assert not any(results(collector.generator.on_all(Engine.collect, 0)))
-            collector.sync.transfer()
+            self.run.weight_sync.transfer()
         return running.wait(Timer())
 
 
 @contextmanager
 def open_rig(folder, model, overrides):
-    inputs, engine = read_grpo_inputs(load_config(tiny.write_config(folder, model), overrides))
+    inputs, engine = read_generation_inputs(
+        load_config(tiny.write_config(folder, model), overrides)
+    )
     with open_cluster(inputs.config.cluster, inputs.device_type) as cluster:
         run = start_actors(engine, inputs, cluster, TrainState(inputs, None, 0), tracker=None)
         yield Rig(
@@ -139,7 +148,7 @@ def test_a_bfloat16_generator_keeps_sensitive_weights_in_float32(tmp_path, famil
     exact = tiny.store_sensitive_weights_in_float32(model)
     with open_rig(tmp_path, model, (*overrides, "policy.precision=bfloat16")) as rig:
         assert rig.gaps(rig.roll([prompt(9)])).max() < 0.1
-        with rig.run.collector.generating(Timer()):
+        with rig.generating():
             (held,) = results(rig.run.collector.generator.on_all(Engine.checksums))
     for name, tensor in exact.items():
         checksum = zlib.crc32(tensor.numpy().data)

@@ -26,8 +26,8 @@ FROZEN = []
 
 
 def inside(label, function):
-    (actor,) = (it for it in actors._watch.get().actors if it._label == label)
-    return ray.get(actor._handle.__ray_call__.remote(lambda _: function()))
+    (actor,) = (it for it in actors._watch.get().actors if it.label == label)
+    return ray.get(actor.handle.__ray_call__.remote(lambda _: function()))
 
 
 def process_of(label):
@@ -46,7 +46,7 @@ def freeze(label):
     """The limit is shortened only now, so that a slow start-up cannot meet it."""
     FROZEN.append(process_of(label))
     FROZEN[-1].suspend()
-    object.__setattr__(actors._watch.get(), "seconds", 5)
+    actors._watch.get().seconds = 5
 
 
 def fill_disk(label):

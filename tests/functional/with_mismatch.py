@@ -14,7 +14,7 @@ from tests.functional.withhold_syncs import allow_syncs
 
 
 def change_parcels(change):
-    weight_sync.BucketHandle = lambda entries, handles: BucketHandle(change(entries), handles)
+    weight_sync.BucketHandle = lambda entries, *rest: BucketHandle(change(entries), *rest)
 
 
 def swapped():
@@ -38,7 +38,7 @@ def stale():
 def sample_with(other):
     submit = Generator.submit
     Generator.submit = lambda generator, jobs, seed: submit(
-        generator, [(replace(request, sampling=other), deliver) for request, deliver in jobs], seed
+        generator, [(key, replace(request, sampling=other)) for key, request in jobs], seed
     )
 
 
@@ -56,7 +56,7 @@ def inside_engines(function):
 
     def started(generator):
         for replica in generator._replicas:
-            replica._handle.__ray_call__.remote(lambda _: function())
+            replica.actor.handle.__ray_call__.remote(lambda _: function())
         return start(generator)
 
     Generator.start = started

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.planned_memory import full_micro_batch, lone_trainer
-from nemo_rl.algorithms.sft import likelihood_loss
 from nemo_rl.config.load import load_config
+from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.parallel.shards import local
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.sampling import Sampling
@@ -50,7 +50,7 @@ def gradients(plan, device, precision):
         patch.object(dist, "all_gather_into_tensor", gather_unlike_shards),
         patch.object(torch, "topk", choose_by_position),
     ):
-        trainer.accumulate_gradients([full_micro_batch(plan)], Sampling(), likelihood_loss)
+        trainer.accumulate_gradients([full_micro_batch(plan)], Sampling(), cross_entropy_loss)
         return {name: local(it.grad).cpu() for name, it in trainer.model.named_parameters()}
 
 

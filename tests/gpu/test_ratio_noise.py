@@ -1,7 +1,5 @@
 """How far rounding moves the ratios of a step's later updates, at real layer shapes."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -16,7 +14,9 @@ SAMPLES, REPLY = 32, 896
 
 def with_random_experts(batch, model):
     scores = torch.rand(len(batch.tokens), len(model.routers), model.dimensions.experts)
-    return replace(batch, experts=scores.topk(model.config.num_experts_per_tok).indices)
+    return batch.with_columns(
+        "token", routed_experts=scores.topk(model.config.num_experts_per_tok).indices
+    )
 
 
 def logprobs_of_an_update(trainer, micro_batches):

@@ -16,7 +16,8 @@ def verdict(asked, used, seed, tokens=32, spread=3.5, least=1e-4):
     logits = spread * torch.randn(SAMPLES * tokens, VOCAB, generator=random)
     ids, drawn = used.draw(logits + NOISE * torch.randn(logits.shape, generator=random), random)
     places = torch.arange(len(ids)).view(SAMPLES, tokens)
-    batch = Batch.of([torch.tensor([0])] * SAMPLES, [*places], generation_logprobs=drawn)
+    batch = Batch.of([torch.tensor([0])] * SAMPLES, [*places])
+    batch = batch.with_columns("target", generation_logprobs=drawn)
 
     def logprobs(part, sampling):
         rows = part.tokens[part.loss_mask]

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 from transformers.utils import chat_template_utils
 
-from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.run import launch
 from nemo_rl.run.experiment import identify_experiment
+from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.timer import Timer
 from tests import tiny
@@ -39,7 +39,7 @@ def run(config_file, monkeypatch):
 
     def take_steps(*overrides, accuracies=(0.9, 0.8)):
         settings = [VALIDATION, "checkpointing={save_period: 1, keep_top_k: 2}", *overrides]
-        inputs, _ = read_grpo_inputs(load_config(config_file, settings))
+        inputs, _ = read_generation_inputs(load_config(config_file, settings))
         progress = TrainState(inputs, CheckpointStore(inputs.config.checkpointing), 0)
         policy = SimpleNamespace(save=lambda folder, _: folder.mkdir(), tokens_that_fit=None)
         drawn = []
@@ -173,6 +173,6 @@ def test_other_images_under_the_same_names_are_other_rows(run, tmp_path):
 
 def test_the_hashes_are_those_that_saved_checkpoints_hold(run, config_file):
     """If one of these changes, no checkpoint of format 2 resumes without a migration."""
-    inputs, _ = read_grpo_inputs(load_config(config_file, [VALIDATION]))
+    inputs, _ = read_generation_inputs(load_config(config_file, [VALIDATION]))
     hashes = " ".join(digest[:8] for digest in identify_experiment(inputs).values())
     assert hashes == "7eea6857 3e86faa8 c35e3bc4 42"

@@ -10,8 +10,6 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from nemo_rl.algorithms import launch_grpo
-from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
 from nemo_rl.checkpoint.dcp import save_weights
 from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.store import CheckpointStore
@@ -23,7 +21,8 @@ from nemo_rl.config.load import load_config
 from nemo_rl.environments.scorer import Score
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.rollouts.types import Rollout
-from nemo_rl.run import launch
+from nemo_rl.run import generation, launch
+from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.sinks import FileSink
 from nemo_rl.tracking.timer import Timer
@@ -88,7 +87,7 @@ def test_sigterm_ends_a_run_at_once_while_it_waits_for_nodes(config_file, monkey
         signal.raise_signal(signal.SIGTERM)
 
     before = signal.getsignal(signal.SIGTERM)
-    monkeypatch.setattr(launch_grpo, "choose_device_type", terminate)
+    monkeypatch.setattr(generation, "choose_device_type", terminate)
     with pytest.raises(SystemExit, match="143"):
         main(["grpo", "--config", str(config_file)])
 
@@ -98,7 +97,7 @@ def test_a_late_signal_still_ends_on_a_saved_step(config_file, signalled_in, las
     """It comes once the step's save has been decided: against in step 1, and for in step 3."""
     config = load_config(config_file, ["grpo.max_num_steps=9", "checkpointing.save_period=3"])
     stop, store = StopRequest(), CheckpointStore(config.checkpointing)
-    progress = TrainState(read_grpo_inputs(config)[0], store, 0, stop)
+    progress = TrainState(read_generation_inputs(config)[0], store, 0, stop)
     for step in progress.steps():
         with progress.saving(Mock(tokens_that_fit=None), {}, Timer()):
             stop.signal = signal.SIGTERM if step >= signalled_in else None

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from nemo_rl.algorithms import launch_sft
+from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
 from nemo_rl.errors import UserError
 from nemo_rl.run import format_1
@@ -50,7 +50,7 @@ def test_a_bos_that_the_old_default_added_is_not_dropped_halfway(tmp_path):
             "sft={val_period: 0, val_at_start: false}",
         ]
         config = load_config(SFT_EXAMPLE, [*settings, *overrides])
-        inputs = read_inputs(config, "cpu", launch_sft._read_examples)
+        inputs = read_inputs(config, "cpu", read_examples)
         format_1.check_same_bos({"data": {"add_bos": True}}, inputs)
 
     check("data.add_bos=true")

@@ -15,7 +15,7 @@ import torch
 from pyarrow import parquet
 from torch.utils.flop_counter import FlopCounterMode
 
-from nemo_rl.algorithms.launch_sft import _read_examples
+from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.batch.packing import Image, pack, reusable_prefixes
 from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
@@ -31,7 +31,7 @@ from nemo_rl.kernels import attention
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.shapes import count_rank_parameters
-from nemo_rl.policy.memory_estimate import state
+from nemo_rl.policy.memory_estimate import persistent_bytes
 from nemo_rl.run import preflight
 from tests import flash_on_cpu, tiny
 from tests.distributed.ranks import run_on_ranks
@@ -345,7 +345,8 @@ def test_a_frozen_tower_costs_its_weights_and_a_forward_pass(qwen):
     policy, text = PolicyConfig(model_name=str(qwen)), ModelConfig.read(qwen, {})
     frozen, tower = text.with_tower(True, has_images=True), tiny.stock_model(qwen).model.visual
     before, after = (
-        state(count_rank_parameters(it, policy.layout, 1), policy, False) for it in (text, frozen)
+        persistent_bytes(count_rank_parameters(it, policy.layout, 1), policy, False)
+        for it in (text, frozen)
     )
     assert after == before._replace(weights=before.weights + 4 * tower.num_parameters())
     with FlopCounterMode(display=False) as counter:
@@ -361,7 +362,7 @@ def inputs_of(model, folder, row, device, *overrides):
     settings.append("policy.max_total_sequence_length=64")
     for split in ("train", "validation"):
         settings.append(f"data.{split}={{_override_: true, data_path: {path}}}")
-    return preflight.read_inputs(load_config(SFT_EXAMPLE, settings), device, _read_examples)
+    return preflight.read_inputs(load_config(SFT_EXAMPLE, settings), device, read_examples)
 
 
 @pytest.mark.parametrize("content", ["a.png", "what"])

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nemo_rl.algorithms.launch_grpo import read_grpo_inputs
 from nemo_rl.checkpoint import hub
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
@@ -16,6 +15,7 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.random_init import RandomInitCheckpoint
 from nemo_rl.models import random_tensors
 from nemo_rl.models.random_tensors import Distribution, RandomTensor
+from nemo_rl.run.generation import read_generation_inputs
 from tests import tiny
 
 # Enough heads for a distribution to show in A_log and dt_bias.
@@ -117,7 +117,7 @@ def test_qwen3_235b_is_described_and_drawn_from_in_little_memory(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "initialise"),
+    ("name", "initialize"),
     [
         ("embed_tokens", lambda module: module.weight[:, 0].fill_(1)),
         ("embed_tokens", lambda module: module.weight.exp_()),
@@ -152,6 +152,6 @@ def test_no_weights_are_downloaded(tmp_path, config_file, monkeypatch):
 
     monkeypatch.setattr(hub, "snapshot_download", download)
     overrides = ["policy.model_name=someone/model", "policy.init=random", "grpo.seed=7"]
-    source = read_grpo_inputs(load_config(config_file, overrides))[0].base_model
+    source = read_generation_inputs(load_config(config_file, overrides))[0].base_model
     assert source.fingerprint == draw(tmp_path / "hub", seed=7).fingerprint
     assert "*.json" in asked and not any("safetensors" in it for it in asked)

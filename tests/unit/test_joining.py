@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from nemo_rl.algorithms.launch_sft import _read_examples
+from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sources import source
@@ -33,7 +33,7 @@ def load(tmp_path, model_folder):
         settings += [f"policy.max_total_sequence_length={LENGTH}", "sft.val_batches=0"]
         config = load_config(SFT_EXAMPLE, [*settings, *overrides])
         chat = ChatTokenizer(model_folder, config.policy.tokenizer)
-        train, _, validation = _read_examples(config, ModelConfig.read(model_folder, {}), chat)
+        train, _, validation = read_examples(config, ModelConfig.read(model_folder, {}), chat)
         return train, validation
 
     return examples

@@ -7,9 +7,10 @@ import torch
 from nemo_rl.batch.batch import Batch
 from nemo_rl.config.grpo import LossConfig
 from nemo_rl.kernels.logprobs_chunked import Logprobs
-from nemo_rl.losses.grpo import GRPOLoss
+from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
 from nemo_rl.policy.trainer import Update
-from nemo_rl.rollouts.metrics import update_metrics
+from nemo_rl.rollouts.mismatch import mismatch_metrics
+from nemo_rl.run.metrics import update_metrics
 
 GSPO = {"sequence_level_importance_ratios": True, "token_level_loss": False}
 
@@ -35,12 +36,12 @@ def evaluate(cur, advantages, sizes=None, inside=None, unfiltered=None, threshol
     extra = {"generation_logprobs": cur.detach()} | {
         field: torch.tensor(given.pop(name)) for name, field in names.items() if name in given
     }
-    if "excluded" in given:
-        extra["excluded"] = torch.tensor(given.pop("excluded"))
     responses = [torch.zeros(size) for size in sizes or [1] * len(cur)]
-    batch = Batch.of(
-        [torch.zeros(1)] * len(responses), responses, advantages=torch.tensor(advantages), **extra
-    )
+    batch = Batch.of([torch.zeros(1)] * len(responses), responses)
+    extra["advantages"] = batch.for_each_target(torch.tensor(advantages))
+    batch = batch.with_columns("target", **extra)
+    if "excluded" in given:
+        batch = batch.with_columns("sample", excluded=torch.tensor(given.pop("excluded")))
     logprobs = Logprobs(
         cur,
         cur if unfiltered is None else torch.tensor(unfiltered),
@@ -51,6 +52,7 @@ def evaluate(cur, advantages, sizes=None, inside=None, unfiltered=None, threshol
     mean.backward()
     sums = {name: value.item() for name, value in loss.sums.items()}
     metrics = update_metrics([Update(mean.item(), 0, 0, True, 0, sums)])
+    metrics |= grpo_loss_metrics(sums) | mismatch_metrics(sums)
     metrics = {name.removeprefix("train/"): value for name, value in metrics.items()}
     return mean.item(), cur.grad.tolist(), metrics
 

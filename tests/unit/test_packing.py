@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.microbatches import plan_micro_batches
+from nemo_rl.batch.microbatches import plan_for, plan_micro_batches
 from nemo_rl.batch.packing import ALIGNMENT, pack
-from nemo_rl.policy.worker_group import plan_for
 from nemo_rl.weight_sync.buckets import in_buckets
 from tests.oracle import random_batch
 
@@ -59,11 +58,10 @@ def test_ranks_get_like_loads_from_skewed_lengths():
 
 def test_selecting_samples_keeps_their_own_values():
     batch = random_batch(3, 2)
-    by_sample = batch.generation_logprobs.split(batch.target_counts.tolist())
+    by_sample = batch["generation_logprobs"].split(batch.target_counts.tolist())
     part = batch.select([4, 1])
-    assert torch.equal(part.generation_logprobs, torch.cat([by_sample[4], by_sample[1]]))
+    assert torch.equal(part["generation_logprobs"], torch.cat([by_sample[4], by_sample[1]]))
     assert torch.equal(part.samples()[0][0], batch.samples()[0][4])
-    assert torch.equal(part.advantages, batch.advantages[[4, 1]])
 
 
 def test_buckets_are_bounded_and_keep_each_dtype():

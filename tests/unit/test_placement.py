@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from nemo_rl.cli import main
-from nemo_rl.cluster import placement
+from nemo_rl.cluster import placement, runtime
 from nemo_rl.cluster.node import NodeProbe
 from nemo_rl.config.load import load_config
 from nemo_rl.config.run import ClusterConfig
@@ -85,7 +85,7 @@ def test_a_layout_is_accepted_exactly_when_its_groups_are_within_nodes():
 @pytest.mark.parametrize("address", ["http://127.0.0.1:8265", "ray://127.0.0.1:10001"])
 def test_the_address_of_a_dashboard_or_of_ray_client_is_refused(address, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", address)
-    monkeypatch.setattr(placement.ray, "init", lambda *_, **__: pytest.fail("it was dialled"))
+    monkeypatch.setattr(runtime.ray, "init", lambda *_, **__: pytest.fail("it was dialled"))
     with pytest.raises(UserError, match="RAY_ADDRESS=HEAD:PORT"):
         placement.choose_device_type(ClusterConfig())
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from nemo_rl.algorithms import launch_grpo
 from nemo_rl.checkpoint import hub
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
@@ -13,7 +12,7 @@ from nemo_rl.config.run import ClusterConfig
 from nemo_rl.plan import planning
 from nemo_rl.plan.gpus import GIB, Gpu, known_gpu
 from nemo_rl.plan.planning import make_plan
-from nemo_rl.run import launch
+from nemo_rl.run import generation, launch
 from tests.functional.command import ROOT
 
 RECIPES = sorted((ROOT / "configs/recipes").glob("*/*.yaml"))
@@ -217,7 +216,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_takes_a_gpu(
     def open_cluster(*_):
         raise SystemExit(7)
 
-    monkeypatch.setattr(launch_grpo, "choose_device_type", lambda _: "cuda")
+    monkeypatch.setattr(generation, "choose_device_type", lambda _: "cuda")
     monkeypatch.setattr(planning, "_local_card", lambda _: Gpu("small card", GIB))
     monkeypatch.setattr(launch, "open_cluster", open_cluster)
     words = ["grpo", "--config", str(config_file), H100, f"cluster.check_memory={checked}"]

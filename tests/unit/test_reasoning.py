@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken
 
+from nemo_rl.cluster.event_loop import background_loop
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.reasoning import ReplyDecoder, after_reasoning
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
@@ -76,28 +77,28 @@ def test_without_a_template_only_a_tag_that_ends_the_prompt_opens_reasoning(chat
 def test_every_turn_of_a_conversation_shows_its_environment_the_open_tag(chat_with, opening, start):
     chat, seen = chat_with(opening), []
 
-    def submit(jobs, seed):
+    async def generate(request):
         tokens = np.array(tokens_of(chat, "6</think>7</s>"))
-        for _, deliver in jobs:
-            deliver([Response(tokens, np.zeros(len(tokens)), False)])
+        return [Response(tokens, np.zeros(len(tokens)), False)]
 
-    def score(prompt, texts, state):
+    async def score(prompt, texts, state):
         seen.extend(texts)
-        return SimpleNamespace(then=lambda on: on([Score(0, None, Observation("no <think>"))]))
+        return [Score(0, None, Observation("no <think>"))]
 
     generation = SimpleNamespace(max_new_tokens=None)
     policy = SimpleNamespace(max_total_sequence_length=500, generation=generation)
-    collector = Collector(
-        SimpleNamespace(max_rollout_turns=3),
-        SimpleNamespace(spec=SimpleNamespace(policy=policy), submit=submit),
-        SimpleNamespace(version=0),
-        SimpleNamespace(may_answer=lambda _: True, score=score),
-        chat,
-    )
+    environments = SimpleNamespace(may_answer=lambda _: True, score=score)
     tokens = np.array(tokens_of(chat, chat.render([{"role": "user", "content": "q"}], "")))
-    (rollout,) = collector.start(
-        RolloutRequest([Prompt(tokens, "q", "7", "game")], 1, None, [0])
-    ).wait(Timer())
+    request = RolloutRequest([Prompt(tokens, "q", "7", "game")], 1, None, [0])
+    with background_loop() as loop:
+        generator = SimpleNamespace(
+            spec=SimpleNamespace(policy=policy),
+            loop=loop,
+            weights_version=0,
+            generate=generate,
+            submit=lambda requests, seed: [generate(request) for request in requests],
+        )
+        (rollout,) = Collector(generator, environments, chat, 3).start(request).wait(Timer())
     assert seen == [f"{start}6</think>7"] * 3
     assert rollout.text.startswith(f"{start}6</think>7")
 

@@ -1,6 +1,5 @@
 """The rewards that a step's groups are given, for rollouts written by hand."""
 
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -39,10 +38,10 @@ def rewards(config_file):
             ],
         )
         started = SimpleNamespace(wait=lambda _: group)
-        collector = SimpleNamespace(generating=nullcontext, start=lambda _: started)
-        progress = SimpleNamespace(step=1, last_step=1, rows=SimpleNamespace(draw=list))
-        supply = RolloutBuffer(config, collector, SimpleNamespace(version=0), progress)
-        return supply.take(Timer()).rewards[0].tolist()
+        generator = SimpleNamespace(weights_version=0)
+        collector = SimpleNamespace(generator=generator, start=lambda _: started)
+        buffer = RolloutBuffer(config, collector, SimpleNamespace(draw=list), lambda: 0)
+        return buffer.take(1, Timer()).rewards[0].tolist()
 
     return of_one_group
 

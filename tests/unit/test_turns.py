@@ -63,7 +63,7 @@ def test_only_sampled_tokens_carry_loss():
     batch = to_batch([rollout([1, 2], ([], [10]), ([3, 4], [11, 12])), rollout([5], ([], [13]))])
     assert [it.tolist() for it in batch.samples()[0]] == [[1, 2, 10, 3, 4, 11, 12], [5, 13]]
     assert batch.tokens[batch.loss_mask].tolist() == [10, 11, 12, 13]
-    assert batch.generation_logprobs.tolist() == [-10, -11, -12, -13]
+    assert batch["generation_logprobs"].tolist() == [-10, -11, -12, -13]
     assert batch.target_counts.tolist() == [3, 1]
 
 

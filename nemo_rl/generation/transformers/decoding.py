@@ -37,7 +37,7 @@ class Decoding:
     def __init__(self, requests: Sequence[Request], model: HfModel) -> None:
         """They all have one `sampling`."""
         self.requests, self._model = requests, model
-        self._groups = {it.number: [_Sample(it) for _ in range(it.samples)] for it in requests}
+        self._groups = {it.id: [_Sample(it) for _ in range(it.samples)] for it in requests}
         self.running = [sample for group in self._groups.values() for sample in group]
         self._rows: Rows | None = None
 
@@ -64,12 +64,12 @@ class Decoding:
         going = [i for i, sample in enumerate(self.running) if sample.is_running]
         self._rows = rows.continued([places[i] for i in going], drawn[going])
         self.running = [self.running[i] for i in going]
-        ended = sorted(self._groups.keys() - {it.request.number for it in self.running})
+        ended = sorted(self._groups.keys() - {it.request.id for it in self.running})
         return [Group(it, [sample.response() for sample in self._groups.pop(it)]) for it in ended]
 
     def _lay_out(self) -> tuple[Rows, Sequence[int]]:
         """With each running sample's place. Samples that are equal so far are computed once."""
-        keys = [(it.request.number, *it.tokens) for it in self.running]
+        keys = [(it.request.id, *it.tokens) for it in self.running]
         distinct = dict(zip(keys, self.running, strict=True))
         texts = [[*it.request.prompt.tolist(), *it.tokens] for it in distinct.values()]
         rows = self._model.begin(texts, [it.request.images for it in distinct.values()])

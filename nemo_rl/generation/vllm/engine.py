@@ -122,7 +122,7 @@ class VllmEngine:
             prompt, params = to_prompt(request, self._spec), self._sampling_params(request)
             checked = engine.input_processor.process_inputs("", prompt, params, ("generate",))
             checked.priority = request.priority
-            self._groups[request.number] = [None] * request.samples
+            self._groups[request.id] = [None] * request.samples
             for place in range(request.samples):
                 self._submitted += 1
                 one, text = copy.copy(checked), None
@@ -141,11 +141,11 @@ class VllmEngine:
                     del self._samples[output.request_id]
                     if output.finish_reason is None:
                         core.abort_requests([output.request_id])
-                    responses = self._groups[sample.request.number]
+                    responses = self._groups[sample.request.id]
                     responses[sample.place] = response
                     if all(responses):
-                        del self._groups[sample.request.number]
-                        finished.append(Group(sample.request.number, [*filter(None, responses)]))
+                        del self._groups[sample.request.id]
+                        finished.append(Group(sample.request.id, [*filter(None, responses)]))
             if time.monotonic() >= end:
                 break
         return finished

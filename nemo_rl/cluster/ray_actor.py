@@ -1,0 +1,91 @@
+"""A Ray actor holds one object in a process of its own, on any node of the cluster."""
+
+import importlib
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from nemo_rl.cluster.actors import ActorDied, ActorFailed, Pending, add_to_watch
+from nemo_rl.cluster.runtime import ray
+from nemo_rl.cluster.signals import keep_signals_blocked
+from nemo_rl.errors import RunStopped, UserError
+from nemo_rl.redaction import without_secrets
+
+T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
+
+
+class _Host:
+    """Ray runs this class. A call builds its object, so that a failure returns like any other."""
+
+    def __init__(self, label: str, module: str, secrets: Mapping[str, str]) -> None:
+        self._label = label
+        keep_signals_blocked()
+        os.environ.update(secrets)
+        importlib.import_module(module)
+
+    def __repr__(self) -> str:
+        return self._label  # Ray puts this before each line that the actor prints.
+
+    def build(self, factory: Callable[..., object], args: Any, kwargs: Any) -> None:
+        self._object = factory(*args, **kwargs)
+
+    def call(self, method: str, args: Any, kwargs: Any) -> Any:
+        return getattr(self._object, method)(*args, **kwargs)
+
+    def ping(self) -> None:
+        pass
+
+
+class RayActor(Generic[T]):
+    """This is the controller's handle on a process, which starts to import `module` at once."""
+
+    def __init__(
+        self, label: str, module: str, env: Mapping[str, str] | None = None, **options: Any
+    ) -> None:
+        self.label = label
+        variables = dict(env or {})
+        # Ray writes a runtime_env to its logs and shows it on its dashboard, so secrets go apart.
+        public = dict(sorted(variables.items() & without_secrets(variables).items()))
+        secrets = {name: value for name, value in variables.items() if name not in public}
+        host = ray.remote(_Host).options(num_cpus=0, runtime_env={"env_vars": public}, **options)
+        self.handle: Any = host.remote(label, module, secrets)
+        add_to_watch(self)
+
+    def build(self, factory: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Pending[None]:
+        return self._pending(self.handle.build.remote(factory, args, kwargs), "start-up")
+
+    def call(
+        self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> Pending[R]:
+        name = method.__name__
+        return self._pending(self.handle.call.remote(name, args, kwargs), name)
+
+    def ping(self) -> Pending[None]:
+        return self._pending(self.handle.ping.remote(), "ping")
+
+    def kill(self) -> None:
+        ray.kill(self.handle)
+
+    def _pending(self, ref: Any, method: str) -> Pending[Any]:
+        """Wrap one of Ray's object references, so that its errors arrive as ours."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # A call that has been sent cannot be cancelled.
+
+        def settle(answer: Future[Any]) -> None:
+            if error := answer.exception():
+                future.set_exception(self._translated(error, method))
+            else:
+                future.set_result(answer.result())
+
+        ref.future().add_done_callback(settle)
+        return Pending(future, self.label, method)
+
+    def _translated(self, error: Any, method: str) -> BaseException:
+        if not isinstance(error, ray.exceptions.RayTaskError):
+            return ActorDied(f"{self.label} died: {error}")
+        if isinstance(error.cause, UserError | RunStopped):
+            return error.cause
+        return ActorFailed(f"{self.label} failed in {method}: {error}")

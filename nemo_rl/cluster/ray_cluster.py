@@ -1,0 +1,99 @@
+"""This module starts a run's actors on the nodes that it has reserved from Ray."""
+
+import socket
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.cluster.actors import Actor, results
+from nemo_rl.cluster.base import DeviceType
+from nemo_rl.cluster.event_loop import BackgroundLoop
+from nemo_rl.cluster.node import Node, NodeProbe
+from nemo_rl.cluster.ray_actor import RayActor
+from nemo_rl.cluster.resources import reserve
+from nemo_rl.cluster.runtime import cluster_address, ray
+from nemo_rl.config.run import ClusterConfig
+
+
+class RayCluster:
+    """This cluster holds one reservation on each node, and a probe actor that owns its GPUs.
+
+    Other actors are given GPUs by name and not through Ray, so a trainer and an engine can use the
+    same one.
+    """
+
+    in_process = False
+
+    def __init__(
+        self, config: ClusterConfig, device_type: DeviceType, scratch: Path, loop: BackgroundLoop
+    ) -> None:
+        self.device_type = device_type
+        self.loop = loop
+        self._config = config
+        self._scratch = scratch
+        self._reservation = reserve(config, device_type)
+        gpus = config.gpus_per_node if device_type == "cuda" else 0
+        self.probes: list[Actor[NodeProbe]] = [
+            RayActor(
+                f"node {node}",
+                NodeProbe.__module__,
+                num_gpus=gpus,
+                scheduling_strategy=self._on(node),
+            )
+            for node in range(config.num_nodes)
+        ]
+        results([probe.build(NodeProbe) for probe in self.probes])
+        self.nodes: Sequence[Node] = results(
+            [probe.call(NodeProbe.describe) for probe in self.probes]
+        )
+
+    def spawn(
+        self,
+        label: str,
+        module: str,
+        node: int = 0,
+        gpus: range = range(0),
+        env: Mapping[str, str] | None = None,
+        threads: int = 1,
+    ) -> Actor[Any]:
+        gpu_ids = self.nodes[node].gpu_ids[gpus.start : gpus.stop]
+        variables = {
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+            # vLLM takes an empty list to mean that GPUs will come later.
+            "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids) or "-1",
+            "OMP_NUM_THREADS": str(self._threads_per_device(node)),
+            "VLLM_HOST_IP": "127.0.0.1",
+        }
+        if self.device_type == "cpu":
+            # This makes torch use huge pages for large allocations.
+            variables["THP_MEM_ALLOC_ENABLE"] = "1"
+        if len(self.nodes) == 1:
+            loopback = socket.if_indextoname(1)
+            variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        elif interface := self.nodes[node].interface:
+            # gloo would go by the host's name, which often resolves to a loopback address.
+            variables["GLOO_SOCKET_IFNAME"] = interface
+        return RayActor(
+            label,
+            module,
+            variables | dict(env or {}),
+            scheduling_strategy=self._on(node),
+            max_concurrency=threads,
+        )
+
+    def rendezvous(self, node: int) -> str:
+        if not cluster_address():
+            # Unlike a TCP store, a file opens no port and looks up no name.
+            return (self._scratch / uuid.uuid4().hex).as_uri()
+        port = self.probes[node].call(NodeProbe.hold_port).result()
+        return f"tcp://{self.nodes[node].address}:{port}"
+
+    def _threads_per_device(self, node: int) -> int:
+        cores = max(1, self.nodes[node].cores // self._config.gpus_per_node)
+        # Beside a GPU, more threads only spin.
+        return min(cores, 2) if self.device_type == "cuda" else cores
+
+    def _on(self, node: int) -> Any:
+        strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+        return strategy(self._reservation, placement_group_bundle_index=node)

@@ -1,0 +1,36 @@
+"""This table lists the training algorithms. Each entry becomes a command of `nemo-rl`."""
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.schema import Config
+from nemo_rl.config.sft import SFTRun
+from nemo_rl.files import BUNDLED
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """An algorithm is a config class, and the module in `nemo_rl.algorithms` that runs it."""
+
+    config_class: type[Config]
+    summary: str
+    """`nemo-rl --help` shows this."""
+    default_config: Path
+    module: str
+
+    def load(self) -> ModuleType:
+        """Import the module. That takes seconds, so commands that only read a config do not."""
+        return importlib.import_module(self.module)
+
+
+ALGORITHMS = {
+    "grpo": Algorithm(
+        GRPORun, "train with GRPO", BUNDLED / "configs/quickstart.yaml", "nemo_rl.algorithms.grpo"
+    ),
+    "sft": Algorithm(
+        SFTRun, "fine-tune on examples", BUNDLED / "configs/sft.yaml", "nemo_rl.algorithms.sft"
+    ),
+}

@@ -1,0 +1,24 @@
+"""This module measures how far the trainer's log-probabilities are from the generator's."""
+
+import torch
+from torch import Tensor
+
+# The sums are in float64, which overflows at e^709. This bound leaves room to add up the terms.
+_MAX_LOG_MISMATCH = 600.0
+
+
+def mismatch_sums(trainer: Tensor, generator: Tensor) -> dict[str, Tensor]:
+    """Return the sums behind the mismatch metrics, from both sides' log-probabilities [targets].
+
+    Tokens that the loss masks are counted too. Otherwise wrong weights could hide by getting every
+    token masked. Tokens at which the trainer itself is not finite are left to the gradient's check.
+    """
+    compared = trainer.isfinite()
+    gap = (trainer - generator).double().clamp(-_MAX_LOG_MISMATCH, _MAX_LOG_MISMATCH)
+    per_token = {
+        "token_mult_prob_error": gap.abs().exp(),
+        "gen_kl_error": gap.expm1() - gap,
+        "policy_kl_error": (-gap).expm1() + gap,
+    }
+    sums = {name: torch.where(compared, values, 0).sum() for name, values in per_token.items()}
+    return sums | {"compared_tokens": compared.sum()}

@@ -1,0 +1,55 @@
+"""These functions compute the metrics that every algorithm logs: its updates and its speed."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from nemo_rl.config.schema import Config
+from nemo_rl.plan.gpus import peak_flops
+from nemo_rl.policy.trainer import Update
+
+
+def summed(updates: Sequence[Update]) -> dict[str, float]:
+    """Add up the `sums` of a step's updates."""
+    return {name: sum(update.sums[name] for update in updates) for name in updates[0].sums}
+
+
+def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
+    """Describe a step's optimizer updates."""
+    sums = summed(updates)
+    return {
+        "train/loss": fmean(update.loss for update in updates),
+        "train/grad_norm": fmean(update.grad_norm for update in updates),
+        "train/lr": updates[0].lr,
+        "train/skipped_updates": sum(not update.applied for update in updates),
+        "train/global_valid_toks": int(sums["global_valid_toks"]),
+        "train/num_valid_samples": int(sums["num_valid_samples"]),
+    }
+
+
+def speed_metrics(
+    config: Config,
+    device_name: str,
+    seconds: Mapping[str, float],
+    updates: Sequence[Update],
+    trained_tokens: int,
+    generated_tokens: int = 0,
+) -> dict[str, float]:
+    """Describe a step's timings and throughput.
+
+    Under dynamic sampling, a step generates more tokens than it trains on.
+    """
+    tokens_per_second = trained_tokens / seconds["total_step_time"]
+    training_seconds = seconds["policy_training"] * len(config.policy_devices)
+    metrics = {
+        "performance/tokens_per_sec": tokens_per_second,
+        "performance/tokens_per_sec_per_gpu": tokens_per_second / len(config.devices),
+        "performance/policy_training_tokens_per_sec_per_gpu": trained_tokens / training_seconds,
+    }
+    if config.generates:
+        generation_seconds = seconds["generation"] * len(config.generation_devices)
+        rate = generated_tokens / generation_seconds
+        metrics["performance/generation_tokens_per_sec_per_gpu"] = rate
+    if peak := peak_flops(device_name):
+        flops = sum(update.flops for update in updates)
+        metrics["performance/train_fp_utilization"] = flops / training_seconds / peak
+    return metrics | {f"timing/train/{name}": value for name, value in seconds.items()}
