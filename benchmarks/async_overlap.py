@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.grpo_step import spread
-from tests import tiny
+from fixtures import tiny
 from tests.functional.command import NEMO_RL, metrics
 
 WARM_UP, TIMED, AGE = 2, 8, 1

@@ -16,11 +16,11 @@ import transformers
 
 from benchmarks.processes import apart
 from benchmarks.training_pass import group_of_one
+from fixtures import real_shapes
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.shards import local
 from nemo_rl.policy.backends import prepare
-from tests import real_shapes
 
 VOCABULARY, WARM_UP, TIMED = 4096, 3, 10
 TE = {"backend": dict.fromkeys(("attn", "linear", "experts", "rms_norm"), "te")}

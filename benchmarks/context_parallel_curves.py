@@ -17,7 +17,7 @@ import numpy as np
 import yaml
 from matplotlib.figure import Figure
 
-from tests import tiny
+from fixtures import tiny
 
 FAMILIES = {"qwen3_5_moe": "Qwen3.5 MoE", "nemotron_h": "NemotronV3"}
 STEPS, BATCH = 200, 4

@@ -13,7 +13,7 @@ from statistics import median
 
 import psutil
 
-from tests import tiny
+from fixtures import tiny
 
 SIZES, GROUP, NEW_TOKENS, STEPS = (512, 1280, 2560, 5120), 16, 64, 5
 

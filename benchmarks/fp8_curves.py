@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from fixtures import real_shapes
 from nemo_rl.batch.batch import Batch
 from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.sampling import Sampling
-from tests import real_shapes
 from tests.distributed.ranks import make_trainer
 
 WINDOW, TOLERANCE = 20, 0.02

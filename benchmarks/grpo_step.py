@@ -24,7 +24,7 @@ import transformers
 import yaml
 
 from benchmarks.processes import apart
-from tests import real_shapes
+from fixtures import real_shapes
 
 GROUP, WARM_UP, TIMED, LONGEST = 16, 2, 4, 1024
 # vLLM's compilation cache goes by a model's path, so this one stays.

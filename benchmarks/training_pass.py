@@ -21,6 +21,7 @@ import torch.distributed as dist
 import transformers
 
 from benchmarks.processes import apart
+from fixtures import real_shapes, tiny
 from nemo_rl.batch.packing import pack
 from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.models.causal_lm import CausalLM
@@ -28,7 +29,6 @@ from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.parallelize import parallelize
 from nemo_rl.parallel.shards import local
 from nemo_rl.plan.gpus import peak_flops
-from tests import real_shapes, tiny
 
 WARM_UP = 2
 Pass = Callable[[torch.Tensor], None]

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests import tiny
+from fixtures import tiny
 
 # Every process would compile its imports anew, which doubles the time that it takes to start.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

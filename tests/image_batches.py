@@ -2,12 +2,12 @@
 
 import torch
 
+from fixtures import tiny
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.images.processor import Processor
 from nemo_rl.data.sft import load_examples, to_batch
 from nemo_rl.hf.model_config import ModelConfig
-from tests import tiny
 from tests.oracle import with_advantages
 
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 import transformers
 
+from fixtures import tiny
 from nemo_rl.batch.batch import Batch
 from nemo_rl.kernels.logits import HeadSlice
 from nemo_rl.kernels.logprobs_chunked import Logprobs, head_scores
 from nemo_rl.losses.base import Loss
-from tests import tiny
 
 
 def random_batch(groups, group_size, seed=0, longest=12):

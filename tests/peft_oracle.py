@@ -2,7 +2,7 @@
 
 import peft
 
-from tests import tiny
+from fixtures import tiny
 from tests.oracle import stock_logprobs
 
 DIM, ALPHA = 3, 7.5

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import yaml
 
+from fixtures import tiny
 from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.config.load import load_config
@@ -19,7 +20,6 @@ from nemo_rl.run.preflight import read_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
-from tests import tiny
 from tests.distributed.ranks import my_share, whole_state
 from tests.oracle import random_batch
 

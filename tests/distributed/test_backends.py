@@ -7,11 +7,12 @@ import torch
 from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fixtures import tiny
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels import attention, cuda_graphs, selection
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests import flash_on_cpu, te_on_cpu, tiny
+from tests import flash_on_cpu, te_on_cpu
 from tests.distributed.ranks import (
     as_on_a_gpu,
     axes,

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fixtures import tiny
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import axes, make_trainer, my_share, run_on_ranks, whole
 from tests.oracle import assert_near, batch_of, random_batch, weighted_likelihood
 

@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests import tiny
+from fixtures import tiny
 from tests.distributed.ranks import assert_equal_to_stock, axes
 from tests.oracle import batch_of, random_batch, stock_gradients
 

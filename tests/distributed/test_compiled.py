@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from fixtures import tiny
 from nemo_rl.policy.memory import _FILLED
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import (
     as_on_a_gpu,
     assert_equal_to_stock,

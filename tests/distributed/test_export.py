@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fixtures import tiny
 from nemo_rl import api
 from nemo_rl.cli import main
 from nemo_rl.errors import UserError
-from tests import tiny
 from tests.distributed.ranks import run_on_ranks
 from tests.distributed.sft_steps import PROBE, train
 from tests.oracle import stock_logprobs

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.model_config import ModelConfig
@@ -10,7 +11,6 @@ from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import (
     as_on_a_gpu,
     axes,

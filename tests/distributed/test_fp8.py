@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fixtures import tiny
 from nemo_rl.batch.batch import Batch
 from nemo_rl.errors import RunStopped
 from nemo_rl.kernels import mxfp8
 from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models.layers.dense import Linear
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import (
     axes,
     loss_and_gradients,

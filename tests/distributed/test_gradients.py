@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.batch.batch import Batch
 from nemo_rl.losses.base import Loss
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import (
     assert_equal_to_stock,
     axes,

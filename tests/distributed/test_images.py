@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 
+from fixtures import tiny
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import as_on_a_gpu, axes, my_share, run_on_ranks, update, whole
 from tests.distributed.test_fp8 import _spoil
 from tests.image_batches import asked, batch_of_rows, says

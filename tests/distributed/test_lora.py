@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
+from fixtures import tiny
 from nemo_rl.checkpoint.description import describe_source
 from nemo_rl.checkpoint.export import export, export_adapter
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
@@ -15,7 +16,7 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests import te_on_cpu, tiny
+from tests import te_on_cpu
 from tests.distributed.ranks import as_on_a_gpu, axes, my_share, run_on_ranks, update, whole
 from tests.distributed.test_backends import SCOPES, TE, case, trace_in_place_of_graphs
 from tests.distributed.test_gradients import LAYOUTS, SAVING

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.policy import worker_group
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
     as_on_a_gpu,

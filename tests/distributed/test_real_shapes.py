@@ -9,11 +9,11 @@ import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tests.distributed.ranks  # noqa: F401 (it sets up the parent that is forked)
+from fixtures.real_shapes import GEMMA3_27B, NEMOTRON_30B, QWEN3_5_35B
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.parallelize import parallelize
 from nemo_rl.parallel.shards import local
-from tests.real_shapes import GEMMA3_27B, NEMOTRON_30B, QWEN3_5_35B
 
 TP8 = {"tensor_parallel_size": 8, "sequence_parallel": True}
 

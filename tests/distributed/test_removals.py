@@ -7,13 +7,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.batch import packing
 from nemo_rl.kernels import logprobs_chunked
 from nemo_rl.kernels.recurrence import Documents
 from nemo_rl.models.layers import attention, recurrent
 from nemo_rl.parallel import context, experts, fsdp, shards, tensor, vocabulary
 from nemo_rl.parallel.collectives import ALONE
-from tests import tiny
 from tests.distributed.ranks import assert_equal_to_stock, axes
 from tests.oracle import batch_of, random_batch
 

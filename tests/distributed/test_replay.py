@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import axes, loss_and_gradients, make_trainer, run_on_ranks
 from tests.oracle import assert_near, random_batch, stock_gradients
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.api import clip_grad_norm, parameter_groups
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
     make_trainer,

@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from fixtures import tiny
 from nemo_rl.checkpoint.description import describe_source
 from nemo_rl.checkpoint.export import export
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
-from tests import tiny
 from tests.distributed.ranks import (
     axes,
     make_trainer,

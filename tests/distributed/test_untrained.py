@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from fixtures import tiny
 from nemo_rl.batch.batch import Batch
 from nemo_rl.checkpoint.export import export_model
 from nemo_rl.config.policy import PolicyConfig
@@ -16,7 +17,6 @@ from nemo_rl.hf.random_init import RandomInitCheckpoint
 from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models import random_tensors
 from nemo_rl.policy.trainer import Trainer
-from tests import tiny
 from tests.distributed.ranks import axes, open_source, run_on_ranks, update
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fixtures import tiny
 from nemo_rl.batch.microbatches import split_forward_only
 from nemo_rl.config.grpo import LossConfig
 from nemo_rl.errors import RunStopped
@@ -14,7 +15,6 @@ from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.parallel.shards import local
 from nemo_rl.policy.memory import CpuOffload
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
     axes,

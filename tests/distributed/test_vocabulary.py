@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.parallel.shards import local
 from nemo_rl.sampling import Sampling
-from tests import tiny
 from tests.distributed.ranks import (
     axes,
     loss_and_gradients,

@@ -2,8 +2,8 @@
 
 import torch.distributed.fsdp  # noqa: F401
 
+from fixtures import tiny
 from nemo_rl.models.causal_lm import CausalLM
-from tests import tiny
 
 for family in tiny.FAMILIES:
     CausalLM(tiny.model_config(family))

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fixtures import tiny
 from nemo_rl.checkpoint.dcp import read_weights
-from tests import tiny
 from tests.functional.command import NEMO_RL, ROOT, WITH_FAULTS, grpo, metrics, read_lines, run
 from tests.functional.nodes import ray_nodes
 

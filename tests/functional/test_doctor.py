@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests import tiny
+from fixtures import tiny
 from tests.functional.command import NEMO_RL, WITH_MISMATCH, run
 
 VLLM = "policy.generation.backend=vllm"

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.algorithms.grpo import GRPO, start_actors
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.placement import open_cluster
@@ -25,7 +26,6 @@ from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.weight_sync.transports import BucketHandle
-from tests import tiny
 from tests.oracle import with_advantages
 
 SECOND_END = 20

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fixtures import tiny
 from nemo_rl.cli import main
-from tests import tiny
 from tests.functional.command import grpo, metrics, run
 
 STEPS = 10

@@ -11,7 +11,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests import tiny
+from fixtures import tiny
 from tests.functional import test_sft
 from tests.functional.command import NEMO_RL, WITH_FAULTS, read_lines, run
 from tests.functional.nodes import ray_nodes

@@ -8,11 +8,11 @@ import transformers
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from fixtures import tiny
 from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.cli import main
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import load_config
-from tests import tiny
 from tests.functional.command import WITHHOLDING_SYNCS, grpo, metrics, read_lines
 from tests.functional.wandb_log import QUIET_WANDB, read_history
 

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 from transformers import AutoTokenizer
 
-from tests import tiny
+from fixtures import tiny
 from tests.functional.command import grpo, metrics
 from tests.functional.test_async import overlapping
 

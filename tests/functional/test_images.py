@@ -5,8 +5,8 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from fixtures import tiny
 from nemo_rl.cli import main
-from tests import tiny
 from tests.functional.command import NEMO_RL, metrics, run
 from tests.image_batches import batch_of_rows
 from tests.oracle import assert_near, assert_step_follows, hf_inputs, stock_logprobs

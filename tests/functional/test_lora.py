@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.cli import main
-from tests import tiny
 from tests.functional.command import NEMO_RL, grpo, metrics, run
 from tests.functional.test_resume import tensors
 from tests.functional.test_sft import ROWS, stock_loss, write_config

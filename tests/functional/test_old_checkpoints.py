@@ -10,9 +10,9 @@ import shutil
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.checkpoint.store import FORMAT_VERSION
 from nemo_rl.cli import main
-from tests import tiny
 from tests.functional.command import NEMO_RL, ROOT, metrics, read_lines, run
 
 

@@ -10,10 +10,10 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from fixtures import tiny
 from nemo_rl.cli import main
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.random_init import RandomInitCheckpoint
-from tests import tiny
 from tests.functional.command import NEMO_RL, grpo, metrics, run
 
 BATCH, LENGTH, STEPS = 4, 32, 8

@@ -5,8 +5,8 @@ from statistics import fmean
 import numpy as np
 import pytest
 
+from fixtures import tiny
 from nemo_rl.data.prompts import Prompt
-from tests import tiny
 from tests.functional.command import WITH_MISMATCH, grpo, metrics
 from tests.functional.test_async import overlapping
 from tests.functional.test_engines import EAGER, GPU, VLLM, open_rig, prompt, reply, setup

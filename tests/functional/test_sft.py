@@ -7,8 +7,8 @@ import pytest
 import torch
 import yaml
 
+from fixtures import tiny
 from nemo_rl.cli import main
-from tests import tiny
 from tests.functional.command import NEMO_RL, ROOT, metrics, run
 from tests.oracle import assert_step_follows
 

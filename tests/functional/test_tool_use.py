@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from tests import tiny
+from fixtures import tiny
 from tests.functional.command import NEMO_RL, ROOT, metrics, run
 from tests.functional.test_quick_start import MODEL
 

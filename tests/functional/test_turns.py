@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 from transformers import AutoTokenizer
 
-from tests import tiny
+from fixtures import tiny
 from tests.functional.command import NEMO_RL, ROOT, grpo, metrics, read_lines, run
 from tests.functional.test_async import overlapping
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from tests import tiny
+from fixtures import tiny
 from tests.functional.command import grpo, metrics, read_lines
 
 STEPS = 10

@@ -6,13 +6,14 @@ from functools import partial
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.errors import UserError
 from nemo_rl.kernels import mxfp8, te
 from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.parallel import fp8_gather
 from nemo_rl.sampling import Sampling
-from tests import oracle, tiny
+from tests import oracle
 from tests.distributed.ranks import loss_and_gradients, make_trainer
 from tests.distributed.test_backends import SCOPES, TE
 from tests.gpu.test_trainer import REAL_HEADS, _process_group  # noqa: F401

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from fixtures import real_shapes, tiny
 from nemo_rl.config.load import load_config
 from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.planning import make_plan
-from tests import real_shapes, tiny
 from tests.functional.command import WITHHOLDING_SYNCS, grpo, metrics
 
 SHAPES = ["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from fixtures import real_shapes
 from nemo_rl.sampling import Sampling
-from tests import real_shapes
 from tests.distributed.ranks import make_trainer
 from tests.gpu.test_trainer import _process_group  # noqa: F401
 from tests.oracle import batch_of, weighted_likelihood

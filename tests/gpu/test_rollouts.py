@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from tests import tiny
+from fixtures import tiny
 from tests.functional import test_image_prompts
 from tests.functional.command import NEMO_RL, WITH_MISMATCH, grpo, metrics, run
 from tests.functional.test_turns import write_environment

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import tiny
+from fixtures import tiny
 from tests.distributed.test_backends import SCOPES, TE
 from tests.functional import test_images, test_pretraining
 from tests.functional.command import NEMO_RL, metrics, run

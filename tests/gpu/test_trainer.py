@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fixtures import real_shapes, tiny
+from fixtures.real_shapes import save_random_model
 from nemo_rl.sampling import Sampling
-from tests import real_shapes, tiny
 from tests.distributed.ranks import loss_and_gradients, make_trainer, update, whole_state
 from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, stock_logprobs
-from tests.real_shapes import save_random_model
 
 # fla takes minutes to tune its kernels for each new shape.
 REAL_HEADS = {

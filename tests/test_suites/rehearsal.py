@@ -3,8 +3,8 @@
 import json
 import string
 
+from fixtures import tiny
 from nemo_rl.errors import UserError
-from tests import tiny
 from tests.test_suites.checks import Check
 
 STEPS = 6

@@ -7,9 +7,9 @@ import re
 import pytest
 from omegaconf import OmegaConf
 
+from fixtures import tiny
 from nemo_rl import cli
 from nemo_rl.config.load import load_config
-from tests import tiny
 from tests.functional.command import ROOT, run
 from tests.test_suites import rehearsal, suite
 from tests.test_suites.checks import Check

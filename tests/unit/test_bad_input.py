@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from fixtures import tiny
 from nemo_rl.cli import main
 from nemo_rl.run import launch
-from tests import tiny
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fixtures.real_shapes import GEMMA3_1B, GEMMA3_27B, QWEN3_5_SLICE
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import EngineAllocation
@@ -9,7 +10,6 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.colocation import choose_allocation
 from nemo_rl.plan.gpus import GIB, Gpu
 from nemo_rl.plan.shapes import count_rank_parameters
-from tests.real_shapes import GEMMA3_1B, GEMMA3_27B, QWEN3_5_SLICE
 
 SMALL = GEMMA3_1B | {"num_hidden_layers": 2}  # 0.36B parameters.
 STEP = (

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from fixtures import tiny
 from nemo_rl.batch.packing import pack
 from nemo_rl.models.causal_lm import CausalLM
-from tests import tiny
 from tests.oracle import batch_of
 
 TOKENS = 64

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from fixtures import tiny
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
@@ -10,7 +11,6 @@ from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.sampler import RowSampler
 from nemo_rl.errors import UserError
-from tests import tiny
 from tests.reading import problems, read
 
 ROW = {"input": "q", "output": "1"}

@@ -2,12 +2,12 @@
 
 import pytest
 
+from fixtures import tiny
 from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sft import load_examples
 from nemo_rl.data.sources import source
 from nemo_rl.errors import UserError
-from tests import tiny
 
 CLOSING = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content | trim }}</s>\n{% endfor %}"

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from transformers.utils import chat_template_utils
 
+from fixtures import tiny
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
@@ -18,7 +19,6 @@ from nemo_rl.run.experiment import identify_experiment
 from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.timer import Timer
-from tests import tiny
 
 VALIDATION = "data.validation.data_path=val.jsonl"
 ALLOWED = "checkpointing.resume_with_changes=true"

@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.checkpoint.dcp import save_weights
 from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.store import CheckpointStore
@@ -26,7 +27,6 @@ from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.sinks import FileSink
 from nemo_rl.tracking.timer import Timer
-from tests import tiny
 from tests.functional.command import read_lines
 from tests.unit.test_store import open_store, staging_dir
 

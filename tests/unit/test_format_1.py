@@ -3,12 +3,12 @@
 import pytest
 import yaml
 
+from fixtures import tiny
 from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
 from nemo_rl.errors import UserError
 from nemo_rl.run import format_1
 from nemo_rl.run.preflight import read_inputs
-from tests import tiny
 
 
 @pytest.mark.parametrize(

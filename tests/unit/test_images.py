@@ -15,6 +15,7 @@ import torch
 from pyarrow import parquet
 from torch.utils.flop_counter import FlopCounterMode
 
+from fixtures import tiny
 from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.batch.packing import Image, pack, reusable_prefixes
 from nemo_rl.cli import main
@@ -33,7 +34,7 @@ from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.shapes import count_rank_parameters
 from nemo_rl.policy.memory_estimate import persistent_bytes
 from nemo_rl.run import preflight
-from tests import flash_on_cpu, tiny
+from tests import flash_on_cpu
 from tests.distributed.ranks import run_on_ranks
 from tests.functional.command import ROOT
 from tests.image_batches import asked, chat_of, examples_of, says

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from fixtures import tiny
 from nemo_rl.checkpoint import hub
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
@@ -16,7 +17,6 @@ from nemo_rl.hf.random_init import RandomInitCheckpoint
 from nemo_rl.models import random_tensors
 from nemo_rl.models.random_tensors import Distribution, RandomTensor
 from nemo_rl.run.generation import read_generation_inputs
-from tests import tiny
 
 # Enough heads for a distribution to show in A_log and dt_bias.
 MANY_HEADS = {

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from fixtures import tiny
 from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
@@ -12,7 +13,6 @@ from nemo_rl.data.sources import source
 from nemo_rl.data.text_packing import PackedTextSampler
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
-from tests import tiny
 
 LENGTH, PER_STEP = 16, 3
 _draw = random.Random(0)

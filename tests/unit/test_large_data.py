@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from fixtures import tiny
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
 from nemo_rl.config.policy import TokenizerConfig
@@ -20,7 +21,6 @@ from nemo_rl.data.sources import source
 from nemo_rl.data.sources.sampler import RowSampler
 from nemo_rl.data.text_packing import first_samples
 from nemo_rl.errors import UserError
-from tests import tiny
 
 FORMATS = ["jsonl", "json", "csv", "parquet"]
 PICKY = "{{ raise_exception('no') if 'broken' in messages[0].content }}" + tiny.TEMPLATE

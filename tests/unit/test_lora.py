@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.checkpoint.export import export_adapter
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
@@ -10,7 +11,6 @@ from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.lora_targets import adapted_layers
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.weight_sync.verify import checksums
-from tests import tiny
 from tests.functional.command import ROOT
 
 KEY = "policy.dtensor_cfg.lora_cfg"

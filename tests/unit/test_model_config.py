@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from fixtures import tiny
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
-from tests import tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2}

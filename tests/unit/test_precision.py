@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fixtures import tiny
 from nemo_rl.config.load import QUICK_START, load_config
 from nemo_rl.errors import UserError
 from nemo_rl.kernels import mxfp8, te
@@ -14,7 +15,6 @@ from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.grouped import aligned_groups
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.precision import check_for_run
-from tests import tiny
 from tests.unit.test_plan import VLLM, plan_of
 
 MXFP8 = "policy.fp8_cfg={enabled: true, recipe: mxfp8}"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken
 
+from fixtures import tiny
 from nemo_rl.cluster.event_loop import background_loop
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.reasoning import ReplyDecoder, after_reasoning
@@ -17,7 +18,6 @@ from nemo_rl.environments.scorer import Score
 from nemo_rl.generation.engine import Response
 from nemo_rl.rollouts.collector import Collector, RolloutRequest
 from nemo_rl.tracking.timer import Timer
-from tests import tiny
 
 TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
 

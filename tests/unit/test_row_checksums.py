@@ -6,8 +6,8 @@ import io
 import PIL.Image
 import pytest
 
+from fixtures import tiny
 from nemo_rl.config.policy import TokenizerConfig
-from tests import tiny
 from tests.image_batches import chat_of
 from tests.rendering import (
     THINKING,

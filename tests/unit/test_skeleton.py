@@ -5,9 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fixtures import tiny
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.causal_lm import CausalLM
-from tests import tiny
 
 
 class LargestTensor(TorchDispatchMode):

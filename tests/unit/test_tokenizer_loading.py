@@ -6,11 +6,11 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from fixtures import tiny
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.errors import UserError
 from nemo_rl.tokenizer import load_tokenizer
-from tests import tiny
 
 TEXT = "What is 6 times 7?\nÉcris-le."
 

@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from fixtures import tiny
 from nemo_rl.config.data import EnvConfig
 from nemo_rl.config.load import load_config, to_yaml
 from nemo_rl.config.policy import TokenizerConfig
@@ -17,7 +18,6 @@ from nemo_rl.environments.scorer import Score, Scorer
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Response
 from nemo_rl.rollouts.types import Rollout, Turn, to_batch
-from tests import tiny
 from tests.functional.command import ROOT
 
 CALCULATOR = ROOT / "examples/calculator.py"
