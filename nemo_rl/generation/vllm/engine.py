@@ -151,7 +151,11 @@ class VllmEngine:
         return finished
 
     def connect(self, receiver_config: ReceiverConfig) -> None:
-        setup = {"link": receiver_config, "dense": self._spec.base_model.config.family.is_dense}
+        # vLLM passes these entries to `worker._Setup` as keywords.
+        setup = {
+            "receiver_config": receiver_config,
+            "dense": self._spec.base_model.config.family.is_dense,
+        }
         self._engine.collective_rpc("init_weight_transfer_engine", args=(setup,))
 
     def begin_update(self) -> None:
