@@ -16,9 +16,12 @@ import torch.distributed as dist
 
 from fixtures import real_shapes
 from nemo_rl.batch.batch import Batch
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.losses.cross_entropy import cross_entropy_loss
+from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests.distributed.ranks import make_trainer
 
 WINDOW, TOLERANCE = 20, 0.02
 RECIPES = {
@@ -32,9 +35,8 @@ RECIPES = {
 
 def curve(model: Path, recipe: str, options: argparse.Namespace) -> torch.Tensor:
     """The mean loss of each window."""
-    trainer = make_trainer(
-        model,
-        options.device,
+    config = PolicyConfig(
+        model_name=str(model),
         precision="bfloat16",
         fp8_cfg=RECIPES[recipe],
         router_aux_loss_coef=0.01,
@@ -44,6 +46,8 @@ def curve(model: Path, recipe: str, options: argparse.Namespace) -> torch.Tensor
             "kwargs": {"start_factor": 0.05, "total_iters": WINDOW},
         },
     )
+    base_model = HfCheckpoint.open(model, ModelConfig.read(model, {}))
+    trainer = Trainer(config, base_model, torch.device(options.device), False)
     text = torch.tensor(list(options.text.read_bytes())).unfold(0, options.length + 1, 1)
     random, losses = torch.Generator().manual_seed(0), []
     for _ in range(options.steps):

@@ -8,6 +8,7 @@ from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.images.processor import Processor
 from nemo_rl.data.sft import load_examples, to_batch
 from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import HfCheckpoint
 from tests.oracle import with_advantages
 
 
@@ -20,6 +21,32 @@ def says(role, *parts):
 
 def asked(*parts, reply="yes"):
     return {"messages": [says("user", *parts), says("assistant", reply)]}
+
+
+SIZES = {"a": (24, 16), "b": (24, 16), "tall": (16, 40), "large": (64, 48), "dot": (8, 8)}
+ROWS = [
+    asked("a.png", "what is it", reply="one"),
+    asked("a.png", "what is it", reply="another"),  # It may share the prompt, and the next may not.
+    asked("b.png", "what is it", reply="a third"),
+    {"messages": [*asked("b.png", "what is it")["messages"], *asked("tall.png")["messages"]]},
+    asked("no image here at all", reply="so it is text"),
+    asked("x" * 26, "large.png", "and", "dot.png", "tall.png", reply="three of them"),
+    {"messages": [says("user", "draw"), says("assistant", "so", "a.png", "done")]},
+    asked("y" * 24, "b.png"),
+]
+FAMILIES = ["qwen3_5_moe", "gemma3"]
+
+
+def write_images(folder):
+    """Write the images that `ROWS` name."""
+    for seed, (name, size) in enumerate(SIZES.items()):
+        tiny.write_image(folder / f"{name}.png", *size, seed=seed)
+    return folder
+
+
+def open_with_tower(folder, frozen):
+    config = ModelConfig.read(folder, {}).with_tower(frozen, has_images=True)
+    return HfCheckpoint.open(folder, config)
 
 
 def chat_of(model_folder, tokenizer):

@@ -1,5 +1,6 @@
 """Running a function on several ranks, forked from one parent that has done the imports."""
 
+import math
 import multiprocessing
 import os
 import socket
@@ -62,17 +63,6 @@ def open_source(folder):
 def make_trainer(folder, device="cpu", with_reference=False, **settings):
     config = PolicyConfig(**{"model_name": str(folder), "precision": "float32", **settings})
     return Trainer(config, open_source(folder), torch.device(device), with_reference)
-
-
-def axes(tp=1, sp=False, cp=1, ep=1, replicas=1, **more):
-    return {
-        "tensor_parallel_size": tp,
-        "sequence_parallel": sp,
-        "context_parallel_size": cp,
-        "expert_parallel_size": ep,
-        "dp_replicate_size": replicas,
-        **more,
-    }
 
 
 def my_share(trainer, batch, budget=64):
@@ -139,3 +129,10 @@ def assert_equal_to_stock(folder, batch, ranks, budget, settings, first=None, ch
         assert all(gradients.pop(name).norm() < 1e-7 * expected_norm for name in zeros)
         assert_near(gradients, expected, 1e-4)
         assert norm == pytest.approx(expected_norm, rel=1e-5)
+
+
+def spoil(phase, module, inputs, output):
+    """As a forward hook, make one row of the output, or of its gradient, not finite."""
+    if phase == "forward":
+        return output.index_fill(0, torch.tensor(0), math.nan)
+    output.register_hook(lambda grad: grad.index_fill(0, torch.tensor(0), math.inf))

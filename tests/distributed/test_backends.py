@@ -1,21 +1,18 @@
 """Our side of Transformer Engine and of CUDA graphs, with exact stand-ins for what needs a GPU."""
 
-from collections import Counter
-
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from fixtures import tiny
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.kernels import attention, cuda_graphs, selection
+from nemo_rl.kernels import cuda_graphs, selection
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests import flash_on_cpu, te_on_cpu
+from tests import graphs_on_cpu, te_on_cpu
+from tests.distributed.cases import EVERYTHING, SCOPES, TE, axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
-    axes,
     loss_and_gradients,
     make_trainer,
     open_source,
@@ -24,15 +21,11 @@ from tests.distributed.ranks import (
 )
 from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, weighted_likelihood
 
-TE = dict.fromkeys(("attn", "linear", "experts", "rms_norm"), "te")
 FUSED = {
     "backend": TE | {"te_op_fuser": True, "glu_interleave_size": 32},
     "fp8_cfg": {"enabled": True, "recipe": "mxfp8"},
 }
-EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
-SCOPES = ["attn", "moe_router", "moe_preprocess"]
 BATCH = random_batch(4, 3, longest=40)
-graph_counts = Counter()
 
 
 def exact_trainer(folder, **settings):
@@ -43,31 +36,16 @@ def exact_trainer(folder, **settings):
     return Trainer(config, open_source(folder), torch.device("cpu"), False)
 
 
-def _traced(work):
-    """Like a capture, a trace fixes every address and host value, and runs no Python again."""
-    traced = make_fx(lambda: work() and None)()
-    graph_counts["captured"] += 1
-
-    def replay():
-        graph_counts["replayed"] += 1
-        with torch.no_grad():
-            traced()
-
-    return replay
-
-
-def trace_in_place_of_graphs():
-    selection.captures_graphs = attention.has_fast_kernels = lambda *_: True
-    flash_on_cpu.install()
-    cuda_graphs._record = _traced
-
-
 def _gradients(folder, first, settings):
     if first:
         first()
     trainer = exact_trainer(folder, **settings)
     weights = whole(trainer, trainer.model.state_dict().items())
-    return loss_and_gradients(trainer, BATCH, 160)[1], weights, te_on_cpu.calls + graph_counts
+    return (
+        loss_and_gradients(trainer, BATCH, 160)[1],
+        weights,
+        te_on_cpu.calls + graphs_on_cpu.calls,
+    )
 
 
 def equal_to_stock(folder, ranks, first=None, **settings):
@@ -77,10 +55,6 @@ def equal_to_stock(folder, ranks, first=None, **settings):
     stock = tiny.text_tensors(tiny.stock_model(folder).state_dict().items())
     assert_near(weights, {name: stock[name] for name in weights}, 0)
     return calls
-
-
-def case(*values, quick=False):
-    return pytest.param(*values, marks=() if quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize("family", [case(it, quick=it == "qwen3_5_moe") for it in tiny.FAMILIES])
@@ -127,7 +101,7 @@ def test_graphs_change_no_gradient(tmp_path, family, ranks, layout):
     scopes = SCOPES if family in tiny.WITH_EXPERTS else ["attn"]
     folder = tiny.save_model(tmp_path, family)
     calls = equal_to_stock(
-        folder, ranks, trace_in_place_of_graphs, cuda_graph_scope=scopes, dtensor_cfg=layout
+        folder, ranks, graphs_on_cpu.install, cuda_graph_scope=scopes, dtensor_cfg=layout
     )
     assert calls["replayed"] > calls["captured"] > 0
 

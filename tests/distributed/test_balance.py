@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 from fixtures import tiny
 from nemo_rl.sampling import Sampling
-from tests.distributed.ranks import axes, make_trainer, my_share, run_on_ranks, whole
+from tests.distributed.cases import axes
+from tests.distributed.ranks import make_trainer, my_share, run_on_ranks, whole
 from tests.oracle import assert_near, batch_of, random_batch, weighted_likelihood
 
 WEIGHT = 0.7

@@ -4,7 +4,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from fixtures import tiny
-from tests.distributed.ranks import assert_equal_to_stock, axes
+from tests.distributed.cases import axes
+from tests.distributed.ranks import assert_equal_to_stock
 from tests.oracle import batch_of, random_batch, stock_gradients
 
 

@@ -9,23 +9,20 @@ from torch._dynamo.utils import counters
 from fixtures import tiny
 from nemo_rl.policy.memory import _FILLED
 from nemo_rl.sampling import Sampling
+from tests.distributed.cases import EVERYTHING, axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
     assert_equal_to_stock,
-    axes,
     make_trainer,
     run_on_ranks,
 )
 from tests.oracle import batch_of, random_batch, weighted_likelihood
 
-EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
 
-
-def case(family, ranks, settings, quick=False):
-    marks = () if quick else pytest.mark.slow
+def on_ranks(family, ranks, settings, quick=False):
     if family not in tiny.WITH_EXPERTS:
         settings = settings | {"expert_parallel_size": 1}
-    return pytest.param(family, ranks, settings, marks=marks, id=f"{family} on {ranks}")
+    return case(family, ranks, settings, quick=quick, id=f"{family} on {ranks}")
 
 
 MAIN = ("gemma3_text", "qwen3_5_moe", "nemotron_h")
@@ -34,9 +31,9 @@ MAIN = ("gemma3_text", "qwen3_5_moe", "nemotron_h")
 @pytest.mark.parametrize(
     ("family", "ranks", "settings"),
     [
-        *(case(family, 1, axes(), family == "gemma3_text") for family in tiny.FAMILIES),
-        *(case(family, 2, axes(tp=2, ep=2)) for family in MAIN),
-        *(case(family, 4, EVERYTHING, family == "nemotron_h") for family in MAIN),
+        *(on_ranks(family, 1, axes(), family == "gemma3_text") for family in tiny.FAMILIES),
+        *(on_ranks(family, 2, axes(tp=2, ep=2)) for family in MAIN),
+        *(on_ranks(family, 4, EVERYTHING, family == "nemotron_h") for family in MAIN),
     ],
 )
 def test_gradients_equal_stock(tmp_path, family, ranks, settings):
@@ -66,8 +63,8 @@ def _graphs_after_each_row(folder, settings, balancing):
 @pytest.mark.parametrize(
     ("family", "ranks", "settings"),
     [
-        *(case(family, 1, axes(), family == "qwen3_5_moe") for family in MAIN),
-        *(case(family, 4, EVERYTHING) for family in MAIN),
+        *(on_ranks(family, 1, axes(), family == "qwen3_5_moe") for family in MAIN),
+        *(on_ranks(family, 4, EVERYTHING) for family in MAIN),
     ],
 )
 def test_a_row_of_another_length_compiles_nothing(tmp_path, family, ranks, settings):

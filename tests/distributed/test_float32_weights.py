@@ -11,9 +11,9 @@ from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
+from tests.distributed.cases import axes
 from tests.distributed.ranks import (
     as_on_a_gpu,
-    axes,
     loss_and_gradients,
     make_trainer,
     open_source,

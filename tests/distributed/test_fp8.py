@@ -15,11 +15,12 @@ from nemo_rl.kernels import mxfp8
 from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models.layers.dense import Linear
 from nemo_rl.sampling import Sampling
+from tests.distributed.cases import axes
 from tests.distributed.ranks import (
-    axes,
     loss_and_gradients,
     make_trainer,
     run_on_ranks,
+    spoil,
     update,
     whole,
     whole_state,
@@ -143,18 +144,12 @@ def test_the_all_gather_sends_fp8_layers_in_half_the_bytes_and_all_else_exactly(
         assert torch.equal(seen[name], expected), name
 
 
-def _spoil(phase, module, inputs, output):
-    if phase == "forward":
-        return output.index_fill(0, torch.tensor(0), math.nan)
-    output.register_hook(lambda grad: grad.index_fill(0, torch.tensor(0), math.inf))
-
-
 def _bad_updates(folder, phase):
     trainer = make_trainer(folder, fp8_cfg=GATHERED, dtensor_cfg=axes(ep=2))
     update(trainer, BATCH)
     before = whole_state(trainer)
     if dist.get_rank() == 1:
-        trainer.model.blocks[1].mlp.experts.register_forward_hook(partial(_spoil, phase))
+        trainer.model.blocks[1].mlp.experts.register_forward_hook(partial(spoil, phase))
     applied = [update(trainer, BATCH).applied for _ in range(2)]
     with pytest.raises(RunStopped) as stop:
         update(trainer, BATCH)

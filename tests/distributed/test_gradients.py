@@ -7,36 +7,15 @@ from fixtures import tiny
 from nemo_rl.batch.batch import Batch
 from nemo_rl.losses.base import Loss
 from nemo_rl.sampling import Sampling
+from tests.distributed.cases import LAYOUTS, SAVING, axes
 from tests.distributed.ranks import (
     assert_equal_to_stock,
-    axes,
     loss_and_gradients,
     make_trainer,
     my_share,
     run_on_ranks,
 )
 from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, stock_logprobs
-
-SAVING = {"activation_checkpointing": True, "cpu_offload": True}
-LAYOUTS = {
-    "one rank": (1, axes()),
-    "fsdp3": (3, axes()),
-    "hsdp2x2": (4, axes(replicas=2)),
-    "checkpointed": (2, axes(activation_checkpointing=True)),
-    "offloaded": (2, axes(cpu_offload=True)),
-    "tp2": (2, axes(tp=2)),
-    "tp4 above the kv heads": (4, axes(tp=4)),
-    "tp2 sp": (2, axes(tp=2, sp=True)),
-    "cp2": (2, axes(cp=2)),
-    "cp4 above the kv heads": (4, axes(cp=4)),
-    "ep2": (2, axes(ep=2)),
-    "ep8": (8, axes(ep=8)),
-    "tp2 ep2 without sp": (2, axes(tp=2, ep=2)),
-    "fsdp2 tp2 cp2 ep2 without sp": (8, axes(tp=2, cp=2, ep=2)),
-    "hsdp2x2 tp2 sp ep2": (8, axes(replicas=2, tp=2, sp=True, ep=2)),
-    "fsdp2 tp2 sp cp2 ep4": (8, axes(tp=2, sp=True, cp=2, ep=4)),
-    "fsdp2 tp2 sp cp2 ep2 saving": (8, axes(tp=2, sp=True, cp=2, ep=2, **SAVING)),
-}
 
 
 def _is_quick(family, layout):

@@ -14,9 +14,9 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests.distributed.ranks import as_on_a_gpu, axes, my_share, run_on_ranks, update, whole
-from tests.distributed.test_fp8 import _spoil
-from tests.image_batches import asked, batch_of_rows, says
+from tests.distributed.cases import SAVING, axes
+from tests.distributed.ranks import as_on_a_gpu, my_share, run_on_ranks, spoil, update, whole
+from tests.image_batches import FAMILIES, ROWS, batch_of_rows, open_with_tower, write_images
 from tests.oracle import (
     assert_near,
     hf_inputs,
@@ -25,18 +25,6 @@ from tests.oracle import (
     weighted_likelihood,
 )
 
-SIZES = {"a": (24, 16), "b": (24, 16), "tall": (16, 40), "large": (64, 48), "dot": (8, 8)}
-ROWS = [
-    asked("a.png", "what is it", reply="one"),
-    asked("a.png", "what is it", reply="another"),  # It may share the prompt, and the next may not.
-    asked("b.png", "what is it", reply="a third"),
-    {"messages": [*asked("b.png", "what is it")["messages"], *asked("tall.png")["messages"]]},
-    asked("no image here at all", reply="so it is text"),
-    asked("x" * 26, "large.png", "and", "dot.png", "tall.png", reply="three of them"),
-    {"messages": [says("user", "draw"), says("assistant", "so", "a.png", "done")]},
-    asked("y" * 24, "b.png"),
-]
-SAVING = {"activation_checkpointing": True, "cpu_offload": True}
 LAYOUTS = {
     "one rank": (1, axes()),
     "fsdp3": (3, axes()),
@@ -49,7 +37,6 @@ LAYOUTS = {
     "fsdp2 tp2 sp cp2 ep4": (8, axes(tp=2, sp=True, cp=2, ep=4)),
 }
 QUICK = [("gemma3", "tp2 cp2 ep2"), ("qwen3_5_moe", "tp2 sp")]
-FAMILIES = ["qwen3_5_moe", "gemma3"]
 ONE_QUICK = [FAMILIES[0], pytest.param(FAMILIES[1], marks=pytest.mark.slow)]
 
 
@@ -68,21 +55,12 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    for seed, (name, size) in enumerate(SIZES.items()):
-        tiny.write_image(folder / f"{name}.png", *size, seed=seed)
-    return folder
-
-
-def source_of(folder, frozen):
-    return HfCheckpoint.open(
-        folder, ModelConfig.read(folder, {}).with_tower(frozen, has_images=True)
-    )
+    return write_images(tmp_path_factory.mktemp("data"))
 
 
 def trainer_of(folder, frozen=False, settings=None, precision="float32", with_reference=False):
     config = PolicyConfig(model_name=str(folder), precision=precision, dtensor_cfg=settings or {})
-    return Trainer(config, source_of(folder, frozen), torch.device("cpu"), with_reference)
+    return Trainer(config, open_with_tower(folder, frozen), torch.device("cpu"), with_reference)
 
 
 def _gradients(folder, batch, settings, frozen, shares, first, precision):
@@ -176,7 +154,7 @@ def _with_a_bad_tower(folder, batch):
     messages = {}
     for phase in ("forward", "backward"):
         trainer = trainer_of(folder)
-        trainer.model.tower.blocks[1].mlp.register_forward_hook(partial(_spoil, phase))
+        trainer.model.tower.blocks[1].mlp.register_forward_hook(partial(spoil, phase))
         assert not any(update(trainer, batch).applied for _ in range(2))
         with pytest.raises(RunStopped) as stop:
             update(trainer, batch)
@@ -236,4 +214,4 @@ def test_a_tower_must_be_whole_only_if_it_is_used(tmp_path):
     save_file(stored, folder / "model.safetensors")
     assert HfCheckpoint.open(folder, ModelConfig.read(folder, {}).with_tower(frozen=True)).towers
     with pytest.raises(UserError, match=r"lacks 1 .* such as model\.visual\.merger\.norm\.bias"):
-        source_of(folder, frozen=True)
+        open_with_tower(folder, frozen=True)

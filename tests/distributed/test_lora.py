@@ -16,10 +16,9 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests import te_on_cpu
-from tests.distributed.ranks import as_on_a_gpu, axes, my_share, run_on_ranks, update, whole
-from tests.distributed.test_backends import SCOPES, TE, case, trace_in_place_of_graphs
-from tests.distributed.test_gradients import LAYOUTS, SAVING
+from tests import graphs_on_cpu, te_on_cpu
+from tests.distributed.cases import LAYOUTS, SAVING, SCOPES, TE, axes, case
+from tests.distributed.ranks import as_on_a_gpu, my_share, run_on_ranks, update, whole
 from tests.image_batches import batch_of_rows
 from tests.oracle import (
     assert_near,
@@ -155,7 +154,7 @@ def test_compiled_blocks_that_differ_only_in_their_adapters_are_told_apart(
     ("first", "settings"),
     [
         (te_on_cpu.install, {"backend": TE, "fp8_cfg": {"enabled": True}}),
-        (trace_in_place_of_graphs, {"cuda_graph_scope": SCOPES}),
+        (graphs_on_cpu.install, {"cuda_graph_scope": SCOPES}),
     ],
     ids=["te", "graphs"],
 )

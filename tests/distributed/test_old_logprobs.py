@@ -8,10 +8,10 @@ import torch
 from fixtures import tiny
 from nemo_rl.policy import worker_group
 from nemo_rl.sampling import Sampling
+from tests.distributed.cases import axes
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
     as_on_a_gpu,
-    axes,
     make_trainer,
     my_share,
     run_on_ranks,

@@ -14,7 +14,8 @@ from nemo_rl.kernels.recurrence import Documents
 from nemo_rl.models.layers import attention, recurrent
 from nemo_rl.parallel import context, experts, fsdp, shards, tensor, vocabulary
 from nemo_rl.parallel.collectives import ALONE
-from tests.distributed.ranks import assert_equal_to_stock, axes
+from tests.distributed.cases import axes, case
+from tests.distributed.ranks import assert_equal_to_stock
 from tests.oracle import batch_of, random_batch
 
 
@@ -104,30 +105,29 @@ def copies_counted_once_in_the_norm():
     shards.ShardSpec.replica_count = lambda *_: 1
 
 
-def case(removed, family, ranks, quick=False, **sizes):
-    marks = () if quick else pytest.mark.slow
+def without(removed, family, ranks, quick=False, **sizes):
     name = f"{removed.__name__}-{family}"
-    return pytest.param(removed, family, ranks, axes(**sizes), id=name, marks=marks)
+    return case(removed, family, ranks, axes(**sizes), quick=quick, id=name)
 
 
 @pytest.mark.parametrize(
     ("removed", "family", "ranks", "settings"),
     [
-        case(state_passing, "nemotron_h", 2, cp=2, quick=True),
-        case(state_passing, "qwen3_5_moe", 2, tp=2),
-        *(case(transitions, family, 4, cp=4) for family in ("nemotron_h", "qwen3_5_moe")),
-        *(case(halo, family, 2, cp=2) for family in ("nemotron_h", "qwen3_5_moe")),
-        *(case(document_bounds, family, 1) for family in ("nemotron_h", "qwen3_5_moe")),
-        case(sliding_window, "gemma3_text", 2, cp=2),
-        case(order_of_repeated_kv_heads, "llama", 4, cp=4),
-        case(sum_over_copies, "gemma3_text", 2, tp=2, quick=True),
-        case(sum_over_repeated_kv_heads, "qwen3", 4, tp=4),
-        case(bias_added_once, "llama", 2, tp=2),
-        case(loss_counted_once, "qwen3_moe", 2, tp=2, ep=2),
-        case(padding_masked, "gemma3_text", 2, tp=2),
-        case(padding_token_has_no_gradient, "qwen3", 2, tp=2),
-        case(experts_regrouped_on_arrival, "qwen3_moe", 2, ep=2),
-        case(copies_counted_once_in_the_norm, "qwen3_moe", 2, replicas=2),
+        without(state_passing, "nemotron_h", 2, cp=2, quick=True),
+        without(state_passing, "qwen3_5_moe", 2, tp=2),
+        *(without(transitions, family, 4, cp=4) for family in ("nemotron_h", "qwen3_5_moe")),
+        *(without(halo, family, 2, cp=2) for family in ("nemotron_h", "qwen3_5_moe")),
+        *(without(document_bounds, family, 1) for family in ("nemotron_h", "qwen3_5_moe")),
+        without(sliding_window, "gemma3_text", 2, cp=2),
+        without(order_of_repeated_kv_heads, "llama", 4, cp=4),
+        without(sum_over_copies, "gemma3_text", 2, tp=2, quick=True),
+        without(sum_over_repeated_kv_heads, "qwen3", 4, tp=4),
+        without(bias_added_once, "llama", 2, tp=2),
+        without(loss_counted_once, "qwen3_moe", 2, tp=2, ep=2),
+        without(padding_masked, "gemma3_text", 2, tp=2),
+        without(padding_token_has_no_gradient, "qwen3", 2, tp=2),
+        without(experts_regrouped_on_arrival, "qwen3_moe", 2, ep=2),
+        without(copies_counted_once_in_the_norm, "qwen3_moe", 2, replicas=2),
     ],
 )
 def test_the_comparison_fails_without(tmp_path, removed, family, ranks, settings):

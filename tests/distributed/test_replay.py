@@ -5,7 +5,8 @@ import torch
 
 from fixtures import tiny
 from nemo_rl.sampling import Sampling
-from tests.distributed.ranks import axes, loss_and_gradients, make_trainer, run_on_ranks
+from tests.distributed.cases import axes
+from tests.distributed.ranks import loss_and_gradients, make_trainer, run_on_ranks
 from tests.oracle import assert_near, random_batch, stock_gradients
 
 ROUTERS = {"qwen3_moe": 1, "qwen3_5_moe": 2, "nemotron_h": 2}

@@ -11,8 +11,8 @@ from fixtures import tiny
 from nemo_rl.checkpoint.description import describe_source
 from nemo_rl.checkpoint.export import export
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
+from tests.distributed.cases import axes
 from tests.distributed.ranks import (
-    axes,
     make_trainer,
     open_source,
     run_on_ranks,

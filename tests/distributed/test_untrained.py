@@ -17,7 +17,8 @@ from nemo_rl.hf.random_init import RandomInitCheckpoint
 from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models import random_tensors
 from nemo_rl.policy.trainer import Trainer
-from tests.distributed.ranks import axes, open_source, run_on_ranks, update
+from tests.distributed.cases import axes
+from tests.distributed.ranks import open_source, run_on_ranks, update
 
 
 def _draw(folder):

@@ -15,9 +15,9 @@ from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.parallel.shards import local
 from nemo_rl.policy.memory import CpuOffload
 from nemo_rl.sampling import Sampling
+from tests.distributed.cases import axes
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
-    axes,
     make_trainer,
     my_share,
     run_on_ranks,

@@ -7,8 +7,8 @@ from fixtures import tiny
 from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.parallel.shards import local
 from nemo_rl.sampling import Sampling
+from tests.distributed.cases import axes
 from tests.distributed.ranks import (
-    axes,
     loss_and_gradients,
     make_trainer,
     run_on_ranks,

@@ -1,27 +1,22 @@
 """Transformer Engine, FP8 and CUDA graphs, against the torch backend on the same GPU."""
 
-import importlib.util
 from functools import partial
 
 import pytest
 import torch
 
-from fixtures import tiny
 from nemo_rl.errors import UserError
 from nemo_rl.kernels import mxfp8, te
 from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.parallel import fp8_gather
 from nemo_rl.sampling import Sampling
-from tests import oracle
+from tests.distributed.cases import SCOPES, TE
 from tests.distributed.ranks import loss_and_gradients, make_trainer
-from tests.distributed.test_backends import SCOPES, TE
-from tests.gpu.test_trainer import REAL_HEADS, _process_group  # noqa: F401
+from tests.gpu.support import assert_near, needs_te, save_model
 from tests.oracle import random_batch
 
-needs_te = pytest.mark.skipif(
-    importlib.util.find_spec("transformer_engine") is None, reason="needs Transformer Engine"
-)
+pytestmark = pytest.mark.usefixtures("process_group")
 # How far a result may be from the torch backend's, relative to its norm.
 TOLERANCES = {None: 0.02, "tensorwise": 0.13, "blockwise": 0.1, "mxfp8": 0.1}
 COUNTS = [70, 0, 1, 300]
@@ -32,10 +27,6 @@ def recipe(request):
     if request.param == "mxfp8" and torch.cuda.get_device_capability()[0] != 10:
         pytest.skip("needs Blackwell")
     return request.param
-
-
-def assert_near(actual, expected, tolerance):
-    print(f"largest error {oracle.assert_near(actual, expected, tolerance):.4f}")
 
 
 def random(*shape):
@@ -68,7 +59,6 @@ def test_linear(recipe, sizes):
 
 @needs_te
 def test_experts_of_which_one_is_idle_and_one_all_zero(recipe):
-    """G9."""
     counts, weights = torch.tensor(COUNTS, device="cuda"), random(4, 192, 128)
     weights[0] = 0
 
@@ -139,26 +129,18 @@ def gradients(folder, **settings):
     return loss_and_gradients(trainer, batch, 256)[1] | {"logprobs": logprobs}
 
 
-def model(tmp_path, family, **changes):
-    if family.startswith("qwen3_5"):
-        changes |= REAL_HEADS
-    if family in tiny.WITH_EXPERTS:  # All of them, or rounding would change some choices.
-        changes["num_experts_per_tok"] = 8
-    return tiny.save_model(tmp_path / "model", family, **changes)
-
-
 @needs_te
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe", "qwen3_5_moe", "nemotron_h"])
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_a_models_gradients_on_every_te_backend(tmp_path, family, checkpointed):
-    folder, layout = model(tmp_path, family), {"activation_checkpointing": checkpointed}
+    folder, layout = save_model(tmp_path, family), {"activation_checkpointing": checkpointed}
     assert_near(gradients(folder, backend=TE, dtensor_cfg=layout), gradients(folder), 0.05)
 
 
 @pytest.mark.parametrize("backend", [{}, pytest.param(TE, marks=needs_te)], ids=["torch", "te"])
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_cuda_graphs_change_no_gradient(tmp_path, backend, checkpointed):
-    folder = model(tmp_path, "qwen3_moe")
+    folder = save_model(tmp_path, "qwen3_moe")
     settings = {"backend": backend, "dtensor_cfg": {"activation_checkpointing": checkpointed}}
     graphed = gradients(folder, cuda_graph_scope=SCOPES, **settings)
     assert_near(graphed, gradients(folder, **settings), 0.02)
@@ -168,13 +150,13 @@ def test_a_worker_refuses_a_recipe_that_its_card_lacks(tmp_path):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     with pytest.raises(UserError, match="its recipes are tensorwise and blockwise"):
-        gradients(model(tmp_path, "qwen3_moe"), fp8_cfg={"enabled": True, "recipe": "mxfp8"})
+        gradients(save_model(tmp_path, "qwen3_moe"), fp8_cfg={"enabled": True, "recipe": "mxfp8"})
 
 
 @needs_te
 def test_nor_in_fp8(tmp_path):
     """FP8 makes more of any difference in rounding that comes before it."""
-    folder, fp8 = model(tmp_path, "qwen3_moe"), {"enabled": True, "recipe": "blockwise"}
+    folder, fp8 = save_model(tmp_path, "qwen3_moe"), {"enabled": True, "recipe": "blockwise"}
     layout, rounded = {"activation_checkpointing": True}, gradients(folder, fp8_cfg=fp8)
     assert_near(rounded, gradients(folder), 0.3)
     graphed = gradients(folder, cuda_graph_scope=SCOPES, fp8_cfg=fp8, dtensor_cfg=layout)

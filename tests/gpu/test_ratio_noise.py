@@ -6,9 +6,9 @@ import torch
 from fixtures import real_shapes
 from nemo_rl.sampling import Sampling
 from tests.distributed.ranks import make_trainer
-from tests.gpu.test_trainer import _process_group  # noqa: F401
 from tests.oracle import batch_of, weighted_likelihood
 
+pytestmark = pytest.mark.usefixtures("process_group")
 SAMPLES, REPLY = 32, 896
 
 

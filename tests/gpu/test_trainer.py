@@ -2,28 +2,15 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from fixtures import real_shapes, tiny
 from fixtures.real_shapes import save_random_model
 from nemo_rl.sampling import Sampling
 from tests.distributed.ranks import loss_and_gradients, make_trainer, update, whole_state
+from tests.gpu.support import REAL_HEADS
 from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, stock_logprobs
 
-# fla takes minutes to tune its kernels for each new shape.
-REAL_HEADS = {
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
-
-
-@pytest.fixture(autouse=True)
-def _process_group(_needs_a_gpu, tmp_path):
-    dist.init_process_group("cpu:gloo,cuda:nccl", (tmp_path / "store").as_uri(), None, 1, 0)
-    yield
-    dist.destroy_process_group()
+pytestmark = pytest.mark.usefixtures("process_group")
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
