@@ -14,7 +14,7 @@ class Relay:
     def __init__(self, size):
         self.size, self.rank, self._shared = size, 0, [[] for _ in range(size)]
 
-    def gather(self, part):
+    def all_gather(self, part):
         turn = len(self._shared[self.rank])
         self._shared[self.rank].append(part)
         earlier = [shared[turn] for shared in self._shared[: self.rank + 1]]
