@@ -2,13 +2,14 @@
 
 import argparse
 import errno
+import io
 import logging
 import os
 import sys
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
@@ -26,7 +27,55 @@ __all__ = ["main"]
 _DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
-@redacted_output()
+@contextmanager
+def _process_set_up() -> Iterator[None]:
+    """Set this process up for one command, and put everything back afterwards.
+
+    `main` may be called from a notebook, a test or a user's program, which goes on after it.
+    """
+    with ExitStack() as cleanup:
+        if "HF_HUB_DISABLE_TELEMETRY" not in os.environ:
+            os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+            cleanup.callback(os.environ.pop, "HF_HUB_DISABLE_TELEMETRY", None)
+        cleanup.enter_context(_utf8_stdout())
+        cleanup.enter_context(redacted_output())
+        cleanup.enter_context(_logging_to_stderr())
+        yield
+
+
+@contextmanager
+def _utf8_stdout() -> Iterator[None]:
+    """Print in UTF-8 in any locale, so that a printed config loads like the files that we save."""
+    stdout = sys.stdout
+    if not isinstance(stdout, io.TextIOWrapper):  # A notebook's stream has no encoding to change.
+        yield
+        return
+    encoding, errors = stdout.encoding, stdout.errors
+    stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # This flushes, and the reader of a pipe may have left.
+            stdout.reconfigure(encoding=encoding, errors=errors)
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """Send our log to the current stderr alone. A caller's handlers would not redact secrets."""
+    logger = logging.getLogger("nemo_rl")
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+@_process_set_up()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a user's mistake, 1 for a stopped run."""
     parser = _parser()
@@ -39,7 +88,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(shown)}")
     if rest:
         arguments.overrides += rest
-    _set_up_process()
     try:
         arguments.run(arguments)
     except (UserError, RunStopped) as error:
@@ -105,16 +153,6 @@ def _count(text: str) -> int:
     if not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
-
-
-def _set_up_process() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):  # A notebook's has none.
-        reconfigure(encoding="utf-8", errors="backslashreplace")  # As our files are, in any locale.
-    logger = logging.getLogger("nemo_rl")
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
 
 
 # Each command imports what it needs: torch and Ray take seconds, and `config` needs neither.

@@ -272,7 +272,17 @@ class _RedactingStream:
 
 @contextmanager
 def redacted_output() -> Iterator[None]:
-    """Hide secrets in all that is printed, which includes what Ray relays from its actors."""
-    out, err = (cast(TextIO, _RedactingStream(stream)) for stream in (sys.stdout, sys.stderr))
-    with redirect_stdout(out), redirect_stderr(err):
-        yield
+    """Redact everything that is printed, including what Ray relays from its actors.
+
+    On exit, the secrets that were learned inside are forgotten, so that one command's secrets do
+    not blank out text in the next.
+    """
+    from_configs, derived = set(_from_configs), set(_derived)
+    out = cast(TextIO, _RedactingStream(sys.stdout))
+    err = cast(TextIO, _RedactingStream(sys.stderr))
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
+    finally:
+        _from_configs.intersection_update(from_configs)
+        _derived.intersection_update(derived)

@@ -1,4 +1,11 @@
-"""Weights & Biases, from a thread of its own, so that training never waits for its server."""
+"""This sink sends metrics and samples to Weights & Biases.
+
+It calls wandb from a thread of its own, because `wandb.init` waits for the server and training
+must not. It also starts wandb a second time if wandb's helper process, wandb-core, dies. Slurm
+sends SIGTERM to every process of a job, and wandb-core 0.32 then exits with the steps that it has
+not yet uploaded. Starting it with the signal blocked or ignored does not help, since Go's runtime
+undoes both.
+"""
 
 import inspect
 import logging
@@ -7,8 +14,8 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -19,112 +26,158 @@ from nemo_rl.tracking.sinks import Metrics, Samples
 
 log = logging.getLogger(__name__)
 
-_Entry = tuple[int, Metrics, Samples]
+_Step = tuple[int, Metrics, Samples]
 
 _TABLE_ROWS = 16
-_STEPS_KEPT = 64
-_REFUSAL_SECONDS = 10  # A bad setting or a missing login shows within this.
+_STEPS_KEPT = 64  # A second start sends these again, since the first may not have uploaded them.
+_REFUSAL_SECONDS = 10  # wandb reports a bad setting or a missing login within this time.
 _UPLOAD_SECONDS = 60
 
 
 def _import_wandb() -> Any:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # It goes to a third party.
-    # It uploads the command line, and what is written to the streams that it finds on import.
-    sys.argv[1:] = map(redact_assignments, sys.argv[1:])
+    # On import, wandb hooks the current streams to upload what is written to them. It must get the
+    # real streams, which only ever see text that has been redacted.
     with redirect_stdout(sys.__stdout__), redirect_stderr(sys.__stderr__):
         import wandb
     return wandb
 
 
+@contextmanager
+def _wandb_session() -> Iterator[Any]:
+    """Prepare this process for wandb and yield the module. On exit, undo that and stop wandb."""
+    with ExitStack() as cleanup:
+        if "WANDB_ERROR_REPORTING" not in os.environ:
+            os.environ["WANDB_ERROR_REPORTING"] = "false"  # The reports go to a third party.
+            cleanup.callback(os.environ.pop, "WANDB_ERROR_REPORTING", None)
+        cleanup.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = [*sys.argv[:1], *map(redact_assignments, sys.argv[1:])]  # wandb uploads it.
+        wandb = _import_wandb()
+        if "WANDB_SERVICE" not in os.environ:  # If it is set, our caller owns wandb-core.
+            cleanup.callback(_tear_down, wandb)
+        yield wandb
+
+
+def _tear_down(wandb: Any) -> None:
+    """Stop wandb-core. If it has died already, wandb raises an error or calls `sys.exit`."""
+    with suppress(Exception, SystemExit):
+        wandb.teardown()
+
+
 class WandbSink:
+    """This sink queues each step, and its thread passes the steps on to one wandb run."""
+
     def __init__(
         self, folder: Path, options: Mapping[str, Any], config: Any, run_id: str, resumed: bool
     ) -> None:
-        self._wandb = _import_wandb()
-        known = inspect.signature(self._wandb.init).parameters
-        for key in options.keys() - known:
-            raise UserError(f"unknown key logger.wandb.{key}; {did_you_mean(key, known)}")
-        ours = {"dir": folder, "config": config, "id": os.environ.get("WANDB_RUN_ID") or run_id}
-        self._options: dict[str, Any] = (
-            ours | ({"resume": "allow"} if resumed else {}) | dict(options)
-        )
-        if "config" in options:  # It takes the place of ours, and is uploaded as ours would be.
-            place = ("logger", "wandb", "config")
-            self._options["config"] = without_secrets(options["config"], place)
-        self._steps: SimpleQueue[_Entry | None] = SimpleQueue()
-        self._recent: deque[_Entry] = deque(maxlen=_STEPS_KEPT)
-        self._failed = False
+        """`options` is `logger.wandb`, and `config` is the run's config without its secrets."""
+        self._options: dict[str, Any] = {
+            "dir": folder,
+            "config": config,
+            "id": os.environ.get("WANDB_RUN_ID") or run_id,
+        }
+        if resumed:
+            self._options["resume"] = "allow"
+        self._options |= options
+        if "config" in options:  # The user's config replaces ours, so it is redacted like ours.
+            key = ("logger", "wandb", "config")
+            self._options["config"] = without_secrets(options["config"], key)
+        self._queue: SimpleQueue[_Step | None] = SimpleQueue()  # None means that the run is over.
+        self._recent: deque[_Step] = deque(maxlen=_STEPS_KEPT)
+        self._run_failed = False
         self._refusal: Exception | None = None
-        self._has_begun = threading.Event()
-        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._past_start = threading.Event()
+
+        with ExitStack() as session:
+            self._wandb = session.enter_context(_wandb_session())
+            known = inspect.signature(self._wandb.init).parameters
+            if unknown := sorted(options.keys() - known):
+                hint = did_you_mean(unknown[0], known)
+                raise UserError(f"unknown key logger.wandb.{unknown[0]}; {hint}")
+            self._thread = threading.Thread(
+                target=self._serve, args=(session.pop_all(),), name="wandb", daemon=True
+            )
         self._thread.start()
-        if self._has_begun.wait(_REFUSAL_SECONDS) and self._refusal:
+        if self._past_start.wait(_REFUSAL_SECONDS) and self._refusal:
+            self._thread.join()
             raise UserError(
                 f"wandb did not start: {self._refusal}\nLog in, or set logger.wandb.mode=offline"
             )
-        self._has_begun.set()
+        self._past_start.set()
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
         if self._thread.is_alive():
-            shown = {kind: it[:: math.ceil(len(it) / _TABLE_ROWS)] for kind, it in samples.items()}
-            self._steps.put((step, metrics, shown))
+            shown = {
+                kind: records[:: math.ceil(len(records) / _TABLE_ROWS)]
+                for kind, records in samples.items()
+            }
+            self._queue.put((step, metrics, shown))
 
     def rewind(self, step: int) -> None:
-        """wandb cannot take a step back, so it keeps what it was first told."""
+        """Do nothing: wandb cannot take a step back, so it keeps the step's first values."""
 
     def close(self, failure: type[BaseException] | None) -> None:
-        self._failed = failure is not None
-        self._steps.put(None)
+        self._run_failed = failure is not None
+        self._queue.put(None)
         if failure is not KeyboardInterrupt:
             self._thread.join()
 
-    def _serve(self) -> None:
-        # Slurm's SIGTERM also ends wandb's own process, with the steps that it had not yet sent.
-        for outcome in ("starts once more", "gets no more steps"):
-            try:
-                return self._upload()
-            except Exception as error:
-                log.warning("wandb failed, and %s: %r", outcome, error)
-                self._options["resume"] = "allow"
-                with suppress(Exception):
-                    self._wandb.teardown()
+    def _serve(self, session: ExitStack) -> None:
+        with session:
+            for outcome in ("starts once more", "gets no more steps"):
+                try:
+                    return self._upload()
+                except Exception as error:
+                    log.warning("wandb failed, and %s: %r", outcome, error)
+                    self._options["resume"] = "allow"
+                    _tear_down(self._wandb)
 
     def _upload(self) -> None:
-        run = self._begin()
-        self._has_begun.set()
+        """Start a wandb run, send it every step that it lacks, and finish it."""
+        run = self._start_run()
+        self._past_start.set()
         if run is None:
             return
-        next_step = run.step if run.resumed else 0
-        for step, metrics, samples in self._unsent():
-            if step >= next_step:
-                tables = {f"rollouts/{kind}": self._table(it) for kind, it in samples.items()}
-                run.log({**metrics, **tables}, step=step, commit=True)
-                next_step = step + 1
-        run.finish(exit_code=int(self._failed))
+        try:
+            next_step = run.step if run.resumed else 0
+            for step, metrics, samples in self._steps_to_send():
+                if step >= next_step:
+                    run.log({**metrics, **self._tables(samples)}, step=step, commit=True)
+                    next_step = step + 1
+            run.finish(exit_code=int(self._run_failed))
+        except Exception:
+            # If wandb-core is dead, wandb 0.32's `finish` and `teardown` both fail before they
+            # unhook the console, and every later print would log an error. Nothing public unhooks.
+            run._console_stop()
+            raise
 
-    def _unsent(self) -> Iterator[_Entry]:
-        yield from [*self._recent]
-        for entry in iter(self._steps.get, None):
-            self._recent.append(entry)
-            yield entry
-        self._steps.put(None)
+    def _steps_to_send(self) -> Iterator[_Step]:
+        """Yield the steps that an earlier start may have lost, and then new steps as they come."""
+        yield from list(self._recent)
+        for step in iter(self._queue.get, None):
+            self._recent.append(step)
+            yield step
+        self._queue.put(None)  # If `finish` fails, the second start must also see the end.
 
-    def _begin(self) -> Any:
+    def _start_run(self) -> Any:
+        """Return a wandb run, which is offline if the server is down, or None after a refusal."""
         wandb = self._wandb
         try:
             settings = {"finish_timeout": _UPLOAD_SECONDS, **(self._options.get("settings") or {})}
             self._options["settings"] = settings
             return wandb.init(**self._options)
         except Exception as error:
-            mistakes = wandb.errors.UsageError, ValueError, TypeError
-            if isinstance(error, mistakes) and not self._has_begun.is_set():
+            is_users_mistake = isinstance(error, wandb.errors.UsageError | ValueError | TypeError)
+            if is_users_mistake and not self._past_start.is_set():
                 self._refusal = error
                 return None
             log.warning("wandb did not start, so it logs offline, for `wandb sync`: %r", error)
-        wandb.teardown()
+        _tear_down(wandb)
         return wandb.init(**self._options | {"mode": "offline"})
 
-    def _table(self, records: Any) -> Any:
-        # A column holds one type, and answers may be lists or maps.
+    def _tables(self, samples: Samples) -> dict[str, Any]:
+        return {f"rollouts/{kind}": self._table(records) for kind, records in samples.items()}
+
+    def _table(self, records: Sequence[Mapping[str, Any]]) -> Any:
+        # Answers become text: they may be lists or maps, and a wandb column holds only one type.
         rows = [list({**record, "answer": str(record["answer"])}.values()) for record in records]
         return self._wandb.Table(columns=list(records[0]), data=rows)

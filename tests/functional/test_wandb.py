@@ -1,6 +1,7 @@
-"""The real wandb client, against a server of our own that can go down."""
+"""These tests run the real wandb client against a server of our own, which can go down."""
 
 import json
+import os
 import sys
 
 import psutil
@@ -24,7 +25,6 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HOME", str(tmp_path))
         yield server
-        sys.modules["wandb"].teardown()
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_resumed_run_continues_its_wandb_run_and_sends_no_secret(server, track
             log(first, [1, 2, 3])
         with tracker(resumed=True) as second:
             log(second, [3, 4])
-    history = [(it["_step"], it["part"]) for it in map(json.loads, server.history)]
+    history = [(row["_step"], row["part"]) for row in map(json.loads, server.history)]
     assert history == [(1, "exp_001"), (2, "exp_001"), (3, "exp_001"), (4, "exp_002")]
     assert server.run_ids - {None} == {"ourid"}
     assert b"max_new_tokens" in server.received and KEY.encode() not in server.received
@@ -81,14 +81,34 @@ def test_an_outage_midway_holds_up_neither_steps_nor_the_end(
     assert len(metrics(tmp_path)) == 99
 
 
-def test_no_step_is_lost_with_wandbs_own_process(server, tracker, monkeypatch):
+def wandb_cores():
+    children = psutil.Process().children()
+    alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in alive if child.name() == "wandb-core"]
+
+
+def test_a_sigterm_to_wandb_core_loses_no_step_and_leaves_no_hook_on_the_console(
+    server, tracker, monkeypatch
+):
     monkeypatch.setattr(wandb_sink, "_REFUSAL_SECONDS", 300)
     with tracker() as run:
+        hooks = sys.modules["wandb.sdk.lib.console_capture"]
+        assert hooks._stdout_callbacks and hooks._stderr_callbacks
         log(run, [1, 2])
-        (core,) = (it for it in psutil.Process().children() if it.name() == "wandb-core")
+        (core,) = wandb_cores()
         core.terminate()
+        core.wait(60)
         log(run, [3])
     assert [json.loads(line)["_step"] for line in server.history] == [1, 2, 3]
+    assert not hooks._stdout_callbacks and not hooks._stderr_callbacks
+
+
+def test_a_finished_run_leaves_no_process_variable_or_changed_command_line(tracker, monkeypatch):
+    monkeypatch.delenv("WANDB_ERROR_REPORTING", raising=False)
+    variables = dict(os.environ)
+    with tracker("logger.wandb.mode=offline"):
+        assert os.environ["WANDB_ERROR_REPORTING"] == "false" and KEY not in str(sys.argv)
+    assert dict(os.environ) == variables and KEY in str(sys.argv) and not wandb_cores()
 
 
 def test_a_bad_setting_is_no_outage(tracker, monkeypatch):
