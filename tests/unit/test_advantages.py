@@ -30,13 +30,11 @@ def test_advantages_match_values_worked_by_hand(rewards, settings, first, last):
 @pytest.mark.parametrize("value", [0.35, 0.1, 1 / 3, 1e6 + 0.1])
 @pytest.mark.parametrize("leave_one_out", [True, False])
 def test_equal_rewards_give_exactly_zero(value, leave_one_out):
-    """G6."""
     for size in (2, 7, 8):
         assert advantages([value] * size, use_leave_one_out_baseline=leave_one_out) == [0] * size
 
 
 def test_a_sample_whose_peers_are_equal_is_not_divided():
-    """G6."""
     assert advantages([0] + [0.35] * 7)[0] == pytest.approx(-0.35)
 
 
@@ -45,7 +43,7 @@ def test_a_sample_whose_peers_are_equal_is_not_divided():
     [[0.1 + 0.2, 0.3, 0.3], [0.1 + 0.2 - 0.3, 0, 0], [np.float32(0.1) + np.float32(0.6), 0.7, 0.7]],
 )
 def test_nor_is_one_whose_peers_differ_by_rounding(peers):
-    """G6. Turns are summed, and a reward may have been computed in float32."""
+    """Turns are summed, and a reward may have been computed in float32."""
     assert advantages([1, *peers])[0] == pytest.approx(1 - peers[-1])
 
 

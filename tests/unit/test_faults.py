@@ -28,7 +28,7 @@ from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.sinks import FileSink
 from nemo_rl.tracking.timer import Timer
 from tests.functional.command import read_lines
-from tests.unit.test_store import open_store, staging_dir
+from tests.unit.stores import open_store, stage_step
 
 DEATH, ECHO = ActorFailed("policy 1 died"), ActorFailed("policy 0 failed")
 
@@ -106,9 +106,9 @@ def test_a_late_signal_still_ends_on_a_saved_step(config_file, signalled_in, las
 
 def test_a_checkpoint_is_on_the_disk_before_it_replaces_another(tmp_path, monkeypatch):
     store, flushed = open_store(tmp_path, keep_top_k=1), []
-    staging_dir(store, 1)
+    stage_step(store, 1)
     store.publish(1)
-    staging_dir(store, 2)
+    stage_step(store, 2)
 
     def fsync(descriptor):
         path = os.path.relpath(os.readlink(f"/proc/self/fd/{descriptor}"), tmp_path)
@@ -137,7 +137,7 @@ def files_of_at_most(size):
 def test_a_full_disk_is_named_whichever_library_meets_it(tmp_path):
     with pytest.raises(RunStopped, match="No space left on device"), writing(tmp_path):
         tiny.tokenizer().backend_tokenizer.save("/dev/full")
-    model = SimpleNamespace(held=lambda: {"weight": torch.zeros(10**6)})
+    model = SimpleNamespace(local_shards=lambda: {"weight": torch.zeros(10**6)})
     with pytest.raises(RunStopped, match="File too large"), files_of_at_most(10**6):
         save_weights(model, tmp_path)
 

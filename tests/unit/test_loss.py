@@ -164,7 +164,7 @@ def test_on_policy_kl_is_weighted_by_the_ratio_to_the_generator():
 
 
 def test_kl_uses_the_unfiltered_distribution():
-    """M5. Top-p raises the sampled log-probability, which is not a move from the reference."""
+    """Top-p raises the sampled log-probability, which is not a move from the reference."""
     assert evaluate([-0.3133], [1.0], unfiltered=[-0.4076], ref=[-0.4076])[2]["kl_penalty"] == 0
 
 
@@ -201,7 +201,6 @@ def test_a_sample_past_the_error_threshold_leaves_the_loss_but_not_the_mismatch(
     ],
 )
 def test_a_bad_value_at_a_masked_position_changes_nothing(bad, objective):
-    """G7."""
     clean = {"cur": [-1.0, -2.0], "old": [-1.1, -2.0], "gen": [-1.2, -1.9], "ref": [-1.5, -2.5]}
     settings = {
         "advantages": [2.0],

@@ -91,7 +91,6 @@ def test_the_address_of_a_dashboard_or_of_ray_client_is_refused(address, monkeyp
 
 
 def test_a_held_port_is_taken_and_yet_a_server_can_listen_on_it():
-    """H3."""
     probe = NodeProbe()
     port = probe.hold_port()
     with socket.socket() as other, pytest.raises(OSError, match="in use"):

@@ -24,7 +24,7 @@ def test_scaling_clips_to_the_source_range_and_maps_it_to_the_target():
 def test_shaping_lowers_the_reward_of_long_or_truncated_responses(settings, expected):
     config = RewardShapingConfig(overlong_buffer_length=4, overlong_buffer_penalty=2, **settings)
     lengths = torch.tensor([1, 6, 7, 10, 11])
-    assert shaped(torch.ones(5), lengths, lengths == 10, config, longest=10).tolist() == expected
+    assert shaped(torch.ones(5), lengths, lengths == 10, config, 10).tolist() == expected
 
 
 def test_a_failed_sample_never_does_better_than_one_that_was_judged():
