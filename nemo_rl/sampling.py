@@ -1,4 +1,4 @@
-"""The distribution that tokens are drawn from, defined once for generator and trainer."""
+"""This module defines the distribution that tokens are drawn from, for generator and trainer."""
 
 from dataclasses import dataclass
 
@@ -8,17 +8,23 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sampling:
+    """These settings turn logits into a distribution: temperature, then top-k, then top-p."""
+
     temperature: float = 1.0
-    """0 is greedy, which only a generator accepts."""
+    """A temperature of 0 means greedy decoding, which only a generator accepts."""
     top_p: float = 1.0
     top_k: int | None = None
 
     @property
     def filters(self) -> bool:
+        """This is true if top-k or top-p may rule tokens out."""
         return self.top_p < 1 or self.top_k is not None
 
     def nucleus_floor(self, logits: Tensor) -> Tensor:
-        """[tokens, 1] The lowest of `logits` [tokens, vocab] that top-k and then top-p keep."""
+        """Return the lowest logit [tokens, 1] that top-k and then top-p keep.
+
+        `logits` is [tokens, vocab], and is already divided by the temperature.
+        """
         ranked = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1])).values
         if self.top_p == 1:
             return ranked[:, -1:]
@@ -27,7 +33,10 @@ class Sampling:
         return ranked.masked_fill(beyond, torch.inf).amin(-1, keepdim=True)
 
     def draw(self, logits: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """[tokens] An id for each row of `logits`, and its log-probability as it was drawn."""
+        """Sample from `logits` [tokens, vocab], and return ids and log-probabilities [tokens].
+
+        The log-probabilities are those of the distribution after temperature, top-k and top-p.
+        """
         logits = logits.float() / (self.temperature or 1)
         if self.filters:
             logits = logits.masked_fill(logits < self.nucleus_floor(logits), -torch.inf)

@@ -1,4 +1,4 @@
-"""CPU stand-ins for torch's two flash kernels, so that the code around them runs without a GPU."""
+"""These CPU stand-ins for torch's two flash kernels let the code around them run without a GPU."""
 
 from itertools import pairwise
 
@@ -6,9 +6,14 @@ import torch
 
 
 def _probabilities(query, key, cu_seqlens_q, cu_seqlens_k, settings, options):
-    """[heads, queries, keys] A segment's last query is level with its last key."""
-    *longest, _, is_causal = settings
-    assert longest[0] >= cu_seqlens_q.diff().max() and longest[1] >= cu_seqlens_k.diff().max()
+    """Return the attention weights [heads, queries, keys].
+
+    A segment's last query is aligned with its last key.
+    """
+    *max_seqlens, _, is_causal = settings
+    assert (
+        max_seqlens[0] >= cu_seqlens_q.diff().max() and max_seqlens[1] >= cu_seqlens_k.diff().max()
+    )
     assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(query), len(key))
     left, right = (options[f"window_size_{side}"] % len(key) for side in ("left", "right"))
     right = 0 if is_causal else right
@@ -21,7 +26,10 @@ def _probabilities(query, key, cu_seqlens_q, cu_seqlens_k, settings, options):
 
 
 def _by_head(*states):
-    return [it.float().repeat_interleave(states[0].shape[1] // it.shape[1], 1) for it in states]
+    return [
+        tensor.float().repeat_interleave(states[0].shape[1] // tensor.shape[1], 1)
+        for tensor in states
+    ]
 
 
 def _forward(query, key, value, cu_seqlens_q, cu_seqlens_k, *rest, **options):
@@ -34,16 +42,16 @@ def _forward(query, key, value, cu_seqlens_q, cu_seqlens_k, *rest, **options):
 def _backward(grad, query, key, value, output, _, cu_seqlens_q, cu_seqlens_k, *rest, **options):
     q, k, v, grad, output = _by_head(query, key, value, grad, output)
     weights = _probabilities(q, k, cu_seqlens_q, cu_seqlens_k, rest[:4], options)
-    pull = torch.einsum("qhd,khd->hqk", grad, v) - (grad * output).sum(-1).T[..., None]
-    slopes = weights * pull * options["scale"]
+    dweights = torch.einsum("qhd,khd->hqk", grad, v) - (grad * output).sum(-1).T[..., None]
+    dscores = weights * dweights * options["scale"]
     grads = (
-        torch.einsum("hqk,khd->qhd", slopes, k),
-        torch.einsum("hqk,qhd->khd", slopes, q),
+        torch.einsum("hqk,khd->qhd", dscores, k),
+        torch.einsum("hqk,qhd->khd", dscores, q),
         torch.einsum("hqk,qhd->khd", weights, grad),
     )
     return tuple(
-        it.unflatten(1, (like.shape[1], -1)).sum(2).to(like.dtype).contiguous()
-        for it, like in zip(grads, (query, key, value), strict=True)
+        tensor.unflatten(1, (like.shape[1], -1)).sum(2).to(like.dtype).contiguous()
+        for tensor, like in zip(grads, (query, key, value), strict=True)
     )
 
 

@@ -1,1 +1,1 @@
-"""Hot operations: a plain torch reference beside each fast path. Private."""
+"""This private package holds the hot operations, with a torch reference beside each fast path."""

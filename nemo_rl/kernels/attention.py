@@ -1,4 +1,4 @@
-"""Attention over a packed row of samples."""
+"""This module computes attention over a packed row: several samples laid end to end."""
 
 from itertools import accumulate
 
@@ -14,10 +14,12 @@ _QUERY_CHUNK = 2048
 
 
 class Segments:
-    """Which keys each query of a packed row may see.
+    """Segments say which keys each query of a packed row may attend to.
 
-    A segment's keys end with its own tokens. It has more keys than queries when it continues a
-    prompt that an earlier segment computed. Like `PackedMetadata`, this cannot be a dataclass.
+    A segment is a run of queries and the keys that they see. Its keys end with its own tokens. It
+    has more keys than queries when it continues a shared prefix that an earlier segment computed.
+
+    This is not a dataclass: torch 2.11 would look inside one, and recompile a block for each row.
     """
 
     def __init__(
@@ -28,49 +30,61 @@ class Segments:
         causal: bool = True,
     ) -> None:
         self.causal = causal
-        """If not, a query also sees the later keys of its segment, and the segments may leave out
-        tokens of the row: there is a query only for those that they hold."""
-        self.query_lengths, self.key_lengths = query_lengths, key_lengths
+        """If this is false, a query also sees the later keys of its segment. The segments then
+        need not cover the row, and only the tokens that they cover have queries."""
+        self.query_lengths = query_lengths
+        self.key_lengths = key_lengths
         self.key_index = key_index
-        """[keys] The place in the row of each segment's keys."""
+        """[keys] This gives the index in the row of every key, segment after segment."""
         self.cu_seqlens_q, self.cu_seqlens_k = (
             torch.tensor([0, *accumulate(lengths)]).int().to(key_index.device, non_blocking=True)
             for lengths in (query_lengths, key_lengths)
         )
         self.longest = torch.tensor([max(query_lengths), max(key_lengths)], device="cpu")
+        """[2] These are the largest query length and the largest key length, kept on the CPU."""
         mark_dynamic([key_index, self.cu_seqlens_q, self.cu_seqlens_k], 0)
 
 
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
-    """[tokens, heads, head_dim] in and out; `key` and `value` may have fewer heads.
+    """Return softmax(scale * query @ key.T) @ value, computed within each segment.
 
-    A query sees the last `window` keys of its segment up to itself, or all of them. Unless the
-    segments are causal, it also sees all that follow.
+    `query` and the result are [tokens, heads, head_dim]. `key` and `value` are
+    [tokens, kv_heads, head_dim], where kv_heads divides heads.
+
+    A query sees the last `window` keys of its segment up to and including itself, or all of them if
+    `window` is None. If the segments are not causal, it also sees every later key of its segment.
     """
     if not has_fast_kernels(query.device, query.dtype):
         return _reference(query, key, value, segments, scale, window)
-    states = query.contiguous(), key.contiguous(), value.contiguous()
+    qkv = query.contiguous(), key.contiguous(), value.contiguous()
     layout = segments.cu_seqlens_q, segments.cu_seqlens_k, segments.key_index, segments.longest
-    output: Tensor = flash_attention(*states, *layout, scale, window, segments.causal)[0]
+    output: Tensor = flash_attention(*qkv, *layout, scale, window, segments.causal)[0]
     return output
 
 
 def _reference(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
+    """Compute `packed_attention` in plain torch, one chunk of a segment's queries at a time."""
+
+    def gather_by_segment(states: Tensor) -> tuple[Tensor, ...]:
+        # The gather is in float32, so that a shared prefix's gradients are summed in float32.
+        gathered = states.float().index_select(0, segments.key_index).to(states.dtype)
+        return gathered.transpose(0, 1)[None].split(segments.key_lengths, dim=2)
+
+    # Each segment becomes [1, heads, tokens, head_dim].
     queries = query.transpose(0, 1)[None].split(segments.query_lengths, dim=2)
-    # A shared prompt's gradients are summed in float32.
-    gathered = (it.float().index_select(0, segments.key_index).to(it.dtype) for it in (key, value))
-    keys, values = (it.transpose(0, 1)[None].split(segments.key_lengths, dim=2) for it in gathered)
+    keys, values = gather_by_segment(key), gather_by_segment(value)
     outputs = []
-    for segment, k, v in zip(queries, keys, values, strict=True):
-        places = torch.arange(k.shape[2], device=k.device)
-        query_places = places[-segment.shape[2] :].split(_QUERY_CHUNK)
-        for q, at in zip(segment.split(_QUERY_CHUNK, dim=2), query_places, strict=True):
-            distance = at[:, None] - places
-            visible = distance < (window or len(places))
+    for segment_queries, k, v in zip(queries, keys, values, strict=True):
+        key_positions = torch.arange(k.shape[2], device=k.device)
+        query_positions = key_positions[-segment_queries.shape[2] :].split(_QUERY_CHUNK)
+        query_chunks = segment_queries.split(_QUERY_CHUNK, dim=2)
+        for q, positions in zip(query_chunks, query_positions, strict=True):
+            distance = positions[:, None] - key_positions
+            visible = distance < (window or len(key_positions))
             if segments.causal:
                 visible &= distance >= 0
             outputs.append(

@@ -1,4 +1,4 @@
-"""torch.compile for rows of any length, around operations that must stay outside it."""
+"""This module sets up torch.compile so that one compilation serves rows of any length."""
 
 import logging
 import os
@@ -16,32 +16,33 @@ from torch.utils._pytree import tree_leaves
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# One function serves each kind of block, in policy and reference, with gradients and without.
-_VARIANTS = 64
-# The locals in which transformers 5.17 carries a row's length past an eager part.
-_LENGTHS = r"L\['(input|orig)_shape'\]\[1\],L\['sequence_length'\]"
-# The backward pass computes elementwise results again, inside kernels that it runs anyway.
-_KEEP_LITTLE = {
+# One function is compiled many times: for each kind of block, in the policy and in the reference
+# model, with gradients and without.
+_RECOMPILE_LIMIT = 64
+# transformers 5.17 carries a row's length across a graph break in these local variables.
+_DYNAMIC_SOURCES = r"L\['(input|orig)_shape'\]\[1\],L\['sequence_length'\]"
+# These options let the backward pass recompute elementwise results and not save them. That is
+# cheap, because it happens inside kernels that the backward pass runs anyway.
+_RECOMPUTE_MORE = {
     "ban_recompute_materialized_backward": False,
     "ban_recompute_used_far_apart": False,
     "ban_recompute_long_fusible_chains": False,
 }
 
-# torch 2.11 warns of shortcuts that its compiler did not take, which no user should act on.
+# torch 2.11 warns of optimizations that its compiler skipped. No user should act on these.
 warnings.filterwarnings("ignore", r"\s*Online softmax is disabled|TensorFloat32 tensor cores")
 logging.getLogger("torch.utils._sympy.interp").setLevel(logging.ERROR)
 
 
 def compiled(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
-    """Compiled on first use, for any size of its arguments' dimension `tokens_at`."""
+    """Wrap `function` in torch.compile, with dimension `tokens_at` of its tensors dynamic."""
     optimized = torch.compile(function, backend=_backend)
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         mark_dynamic((args, kwargs), tokens_at)
-        with (
-            torch._dynamo.config.patch(recompile_limit=_VARIANTS),
-            torch.compiler.config.patch(dynamic_sources=_LENGTHS),  # type: ignore[attr-defined]
+        with torch.compiler.config.patch(  # type: ignore[attr-defined]
+            recompile_limit=_RECOMPILE_LIMIT, dynamic_sources=_DYNAMIC_SOURCES
         ):
             return optimized(*args, **kwargs)
 
@@ -49,9 +50,10 @@ def compiled(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
 
 
 def graph_break(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
-    """Run as written, between two compiled parts of its caller.
+    """Make `function` run eagerly, between two compiled parts of its caller.
 
-    This is for collectives, for others' kernels, and for whatever reads a row's lengths.
+    Use this for collectives, for other libraries' kernels, and for code that reads a row's lengths.
+    Dimension `tokens_at` of the result is marked dynamic for the compiled part that follows.
     """
 
     @wraps(function)
@@ -60,25 +62,34 @@ def graph_break(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
         mark_dynamic(result, tokens_at)
         return result
 
-    outside: Callable[P, R] = torch.compiler.disable(run)
-    return outside
+    eager: Callable[P, R] = torch.compiler.disable(run)
+    return eager
 
 
 def mark_inputs_dynamic(module: nn.Module, tokens_at: int) -> None:
-    """For a module inside a compiled one, whose inputs a hook such as FSDP's replaces."""
-    passing = graph_break(lambda _, args, kwargs: (args, kwargs), tokens_at)
-    module.register_forward_pre_hook(passing, with_kwargs=True)
+    """Mark dimension `tokens_at` of the inputs as dynamic whenever `module` is called.
+
+    A module inside a compiled one needs this if a hook, such as FSDP's, replaces its inputs.
+    """
+    hook = graph_break(lambda _, args, kwargs: (args, kwargs), tokens_at)
+    module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def keep_caches() -> None:
-    """Unless the user says where. torch's own choice, under /tmp, seldom outlives a job."""
+    """Put Inductor's cache in the user's cache folder, unless the user has chosen a place.
+
+    torch's default is under /tmp, which seldom outlives a job.
+    """
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "nemo_rl" / "inductor")
 
 
 def mark_dynamic(tensors: object, dim: int) -> None:
-    """Or torch would compile for the first length that it sees, and again for the second."""
+    """Mark dimension `dim` as dynamic in every tensor of the nested structure `tensors`.
+
+    Otherwise torch would compile for the first length that it sees, and again for the second.
+    """
     for tensor in tree_leaves(tensors):
         if isinstance(tensor, Tensor) and tensor.ndim > dim:
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
@@ -86,13 +97,14 @@ def mark_dynamic(tensors: object, dim: int) -> None:
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     inductor: Any = torch._dynamo.lookup_backend("inductor")
-    # torch 2.11 fails an assertion in this analysis, in some of NemotronV3's backward graphs.
+    # The tiling analysis is off: in torch 2.11 it fails an assertion on some of NemotronV3's
+    # backward graphs.
     return inductor(graph, inputs, config_patches={"triton.coalesce_tiling_analysis": False})
 
 
-_BACKEND = _inductor
+_BACKEND = _inductor  # Tests put a quicker backend here.
 
 
 def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    with torch._functorch.config.patch(_KEEP_LITTLE):
+    with torch._functorch.config.patch(_RECOMPUTE_MORE):
         return torch._dynamo.lookup_backend(_BACKEND)(graph, inputs)

@@ -1,4 +1,4 @@
-"""The short causal convolution of the recurrent mixers, with its SiLU."""
+"""This module computes the short causal convolution and SiLU of the recurrent layers."""
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,13 @@ from nemo_rl.kernels.selection import has_fast_kernels
 def causal_convolution(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents
 ) -> Tensor:
-    """[tokens, channels] in and out. `weight` [channels, taps] ends with the present token's."""
+    """Convolve each channel over the tokens of each document, and apply SiLU.
+
+        output[t] = silu(bias + sum over i of weight[:, i] * inputs[t - (taps - 1) + i])
+
+    `inputs` and the result are [tokens, channels], `weight` is [channels, taps], and `bias` is
+    [channels]. Inputs from before the start of token t's document count as zero.
+    """
     convolve = _fla if has_fast_kernels(inputs.device, inputs.dtype) else _reference
     return convolve(inputs, weight, bias, documents)
 
@@ -32,10 +38,10 @@ def _fla(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documen
 
 def _reference(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
     tokens, taps = len(inputs), weight.shape[1]
-    places = torch.arange(tokens, device=inputs.device) - documents.bounds[documents.numbers()]
+    positions = torch.arange(tokens, device=inputs.device) - documents.bounds[documents.numbers()]
     padded = F.pad(inputs.float(), (0, 0, taps - 1, 0))
     output = padded.new_zeros(()) if bias is None else bias.float()
     for tap in range(taps):
-        seen = (places >= taps - 1 - tap)[:, None]
-        output = output + torch.where(seen, padded[tap : tap + tokens], 0) * weight[:, tap]
+        in_document = (positions >= taps - 1 - tap)[:, None]
+        output = output + torch.where(in_document, padded[tap : tap + tokens], 0) * weight[:, tap]
     return F.silu(output).to(inputs.dtype)

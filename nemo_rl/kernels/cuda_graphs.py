@@ -1,8 +1,9 @@
-"""CUDA graphs of a function of tensors, forward and backward.
+"""This module runs a function of tensors as two CUDA graphs, one forward and one backward.
 
-A graph keeps nothing between replays: its inputs, weights included, are copied in, its outputs are
-copied out, and the backward graph runs the forward pass again. So graphs share their memory, and
-may run in any order, under FSDP, whose weights move, and under activation checkpointing.
+A graph keeps nothing between replays. Its inputs, weights included, are copied in, its outputs are
+copied out, and the backward graph runs the forward pass again. So the graphs can share their memory
+and run in any order. They also work under FSDP, which moves the weights, and under activation
+checkpointing.
 """
 
 import math
@@ -14,81 +15,103 @@ import torch
 from torch import Tensor
 
 Function = Callable[..., Sequence[Tensor]]
-RouterReplay = Callable[[Sequence[Tensor]], list[Tensor]]
+GraphReplay = Callable[[Sequence[Tensor]], list[Tensor]]
 
-_WARM_UPS = 2  # To compile, tune and allocate workspaces, none of which can be captured.
-# Kept for good: one that was collected during another's capture would spoil it, or free the pool.
+# Warm-up runs compile, tune and allocate workspaces, none of which can be captured.
+_WARM_UPS = 2
+# Graphs are never freed. If one were garbage-collected during the capture of another, it would
+# spoil that capture or free the memory pool.
 _captured: list[torch.cuda.CUDAGraph] = []
 
 
 def bucket(size: int, steps: int = 4) -> int:
-    """Rounded up to one of `steps` sizes for each doubling, so that few graphs are needed."""
-    step = max(1 << size.bit_length() - 1, steps) // steps if size else 1
-    return -(-size // step) * step
+    """Round `size` up to one of `steps` sizes per doubling, so that few graphs are needed."""
+    if size == 0:
+        return 0
+    power_of_two = 1 << (size.bit_length() - 1)
+    step = max(power_of_two, steps) // steps
+    return math.ceil(size / step) * step
 
 
 class Graphs:
-    """Those of one part of a model, captured as each shape first comes."""
+    """This holds the CUDA graphs of one part of a model, and captures one for each new shape."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[RouterReplay, RouterReplay | None]] = {}
+        self._replays: dict[Hashable, tuple[GraphReplay, GraphReplay | None]] = {}
 
     def run(self, function: Function, inputs: Sequence[Tensor], constants: Hashable = ()) -> Any:
-        """`function(*inputs)`. All else that it reads must be fixed, or be in `constants`."""
-        wanted = tuple(it.requires_grad and torch.is_grad_enabled() for it in inputs)
-        key = (constants, wanted, *((it.shape, it.dtype) for it in inputs))
-        if key not in self._known:
-            # Checkpointing would otherwise take what a capture saves for its own.
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda it: it):
-                self._known[key] = _capture_both(function, inputs, wanted)
-        return _Replayed.apply(*self._known[key], *inputs)
+        """Return `function(*inputs)`, computed by replaying a graph.
+
+        Whatever else `function` reads must either never change or be listed in `constants`, which
+        is part of the key under which the graph is kept.
+        """
+        needs_grad = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs)
+        key = (constants, needs_grad, *((tensor.shape, tensor.dtype) for tensor in inputs))
+        if key not in self._replays:
+            # These hooks hide the tensors that a capture saves from activation checkpointing,
+            # which would otherwise take them for tensors of the pass that it is recording.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+                self._replays[key] = _capture_both(function, inputs, needs_grad)
+        return _Replayed.apply(*self._replays[key], *inputs)
 
 
 class _Replayed(torch.autograd.Function):
+    """This autograd function replays the forward graph, and later the backward graph."""
+
     @staticmethod
     def forward(
-        ctx: Any, forward: RouterReplay, backward: RouterReplay, *inputs: Tensor
+        ctx: Any, forward: GraphReplay, backward: GraphReplay, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.replay = backward
         ctx.save_for_backward(*inputs)
         outputs = forward(inputs)
-        ctx.floating = [it.is_floating_point() for it in outputs]
+        ctx.is_floating = [output.is_floating_point() for output in outputs]
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        pulls = [it for it, floating in zip(grads, ctx.floating, strict=True) if floating]
-        found = iter(ctx.replay([*ctx.saved_tensors, *pulls]))
-        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+        grad_outputs = [
+            grad for grad, floating in zip(grads, ctx.is_floating, strict=True) if floating
+        ]
+        input_grads = iter(ctx.replay([*ctx.saved_tensors, *grad_outputs]))
+        return tuple(next(input_grads) if needed else None for needed in ctx.needs_input_grad)
 
 
 @torch.no_grad()
 def _capture_both(
-    function: Function, inputs: Sequence[Tensor], wanted: Sequence[bool]
-) -> tuple[RouterReplay, RouterReplay | None]:
+    function: Function, inputs: Sequence[Tensor], needs_grad: Sequence[bool]
+) -> tuple[GraphReplay, GraphReplay | None]:
+    """Capture the forward graph, and the backward graph if any input needs a gradient."""
+
     def run(*tensors: Tensor) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """With gradients on in both graphs, or compiled code might round, and so route, apart."""
-        leaves = [it.detach().requires_grad_(on) for it, on in zip(tensors, wanted, strict=True)]
-        with torch.set_grad_enabled(any(wanted)):
-            return [it for it in leaves if it.requires_grad], function(*leaves)
+        """Return the inputs that need a gradient, and the function's outputs."""
+        leaves = [
+            tensor.detach().requires_grad_(needed)
+            for tensor, needed in zip(tensors, needs_grad, strict=True)
+        ]
+        # Grad mode is the same in both captures. Compiled no-grad code may round differently, so
+        # the forward pass inside the backward graph could otherwise choose other experts.
+        with torch.set_grad_enabled(any(needs_grad)):
+            return [leaf for leaf in leaves if leaf.requires_grad], function(*leaves)
 
     def gradients(*tensors: Tensor) -> Sequence[Tensor]:
-        leaves, outputs = run(*tensors[: len(wanted)])
-        floating = [it for it in outputs if it.is_floating_point()]
-        return torch.autograd.grad(floating, leaves, tensors[len(wanted) :])
+        leaves, outputs = run(*tensors[: len(needs_grad)])
+        floating = [output for output in outputs if output.is_floating_point()]
+        return torch.autograd.grad(floating, leaves, tensors[len(needs_grad) :])
 
     forward = _capture(lambda *tensors: run(*tensors)[1], inputs)
-    if not any(wanted):
+    if not any(needs_grad):
         return forward, None
-    pulls = [it for it in forward(inputs) if it.is_floating_point()]
-    return forward, _capture(gradients, [*inputs, *pulls])
+    grad_outputs = [output for output in forward(inputs) if output.is_floating_point()]
+    return forward, _capture(gradients, [*inputs, *grad_outputs])
 
 
-def _capture(function: Function, examples: Sequence[Tensor]) -> RouterReplay:
-    inputs = _fixed("in", examples)
+def _capture(function: Function, examples: Sequence[Tensor]) -> GraphReplay:
+    """Capture `function` for inputs shaped like `examples`, and return its replay."""
+    inputs = _static_buffers("in", examples)
     torch._foreach_copy_(inputs, list(examples))
     for _ in range(_WARM_UPS):
-        outputs = _fixed("out", function(*inputs))
+        outputs = _static_buffers("out", function(*inputs))
     launch = _record(
         lambda: torch._foreach_copy_(outputs, [*map(Tensor.detach, function(*inputs))])
     )
@@ -96,22 +119,24 @@ def _capture(function: Function, examples: Sequence[Tensor]) -> RouterReplay:
     def replay(tensors: Sequence[Tensor]) -> list[Tensor]:
         torch._foreach_copy_(inputs, list(tensors))
         launch()
-        return [it.clone() for it in outputs]
+        return [output.clone() for output in outputs]
 
     return replay
 
 
-def _fixed(side: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Tensors like `tensors`, at addresses that never change."""
-    rounded = (bucket(it.numel(), steps=1) for it in tensors)
-    return [
-        _buffer(side, place, size, it.dtype, it.device)[: math.prod(it.shape)].view(it.shape)
-        for place, (it, size) in enumerate(zip(tensors, rounded, strict=True))
-    ]
+def _static_buffers(side: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return uninitialized tensors shaped like `tensors`, at addresses that never change."""
+    views = []
+    for index, tensor in enumerate(tensors):
+        size = bucket(tensor.numel(), steps=1)
+        buffer = _buffer(side, index, size, tensor.dtype, tensor.device)
+        views.append(buffer[: math.prod(tensor.shape)].view(tensor.shape))
+    return views
 
 
 @cache
-def _buffer(side: str, place: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _buffer(side: str, index: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the one buffer that all graphs use for input or output `index` of this size."""
     return torch.empty(size, dtype=dtype, device=device)
 
 
@@ -121,11 +146,13 @@ def _stream_and_pool() -> tuple[torch.cuda.Stream, Any]:
 
 
 def _record(work: Callable[[], object]) -> Callable[[], None]:
-    graph, (stream, pool) = torch.cuda.CUDAGraph(), _stream_and_pool()
+    """Capture `work` in a CUDA graph, and return the function that launches the graph."""
+    graph = torch.cuda.CUDAGraph()
+    stream, pool = _stream_and_pool()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        work()  # cuBLAS and cuDNN keep a workspace for each stream.
-    # In the global mode, NCCL's watchdog thread would break the capture.
+        work()  # This warms up the stream: cuBLAS and cuDNN keep a workspace for each one.
+    # The error mode is thread-local. In the global mode, NCCL's watchdog would break the capture.
     with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
         work()
     _captured.append(graph)

@@ -1,7 +1,12 @@
-"""The gated delta rule of Gated DeltaNet.
+"""This module computes the gated delta rule, which is the recurrence of Gated DeltaNet.
 
-For each token: S *= exp(decay); S += key (write * (value - key S)); output = query S. Queries and
-keys are first given unit length, and queries are scaled by key_dim ** -0.5.
+Each head has a state S [key_dim, value_dim]. For each token:
+
+    S = exp(log_decay) * S
+    S = S + outer(key, beta * (value - key @ S))
+    output = query @ S
+
+Queries and keys are first normalized to unit length, and queries are scaled by key_dim ** -0.5.
 """
 
 from dataclasses import dataclass
@@ -17,15 +22,18 @@ _CHUNK = 64
 
 @dataclass(frozen=True)
 class DeltaRule:
+    """These are the inputs of the gated delta rule for a run of tokens. See `Recurrence`."""
+
     query: Tensor
     """[tokens, key_heads, key_dim]"""
     key: Tensor
+    """[tokens, key_heads, key_dim]"""
     value: Tensor
-    """[tokens, heads, value_dim] Neighbouring heads share a key head."""
+    """[tokens, heads, value_dim] Neighboring heads share a key head."""
     decay: Tensor
-    """[tokens, heads] A logarithm, in float32."""
+    """[tokens, heads] This is the logarithm of the state's decay, in float32."""
     write: Tensor
-    """[tokens, heads]"""
+    """[tokens, heads] This is the strength with which a token writes to the state."""
 
     def scan(self, documents: Documents) -> Tensor:
         return self._scan(documents, None)[0]
@@ -37,37 +45,43 @@ class DeltaRule:
         return output, states[-1]
 
     def carry(self, tokens: int) -> Carry:
-        """With no values to write, a scan from the identity leaves the transition as its state."""
+        """Return what the first `tokens` do with a starting state.
+
+        This scans from the identity matrix with all values zero. The final state is then the
+        transition, and each output is what its token reads from the starting state.
+        """
         heads, key_dim = self.value.shape[1], self.key.shape[-1]
-        nothing = self.value.new_zeros(tokens, heads, key_dim)
-        query, key, decay, write = (it[:tokens] for it in (self.query, self.key, *self._gates))
+        zero_values = self.value.new_zeros(tokens, heads, key_dim)
+        query, key = self.query[:tokens], self.key[:tokens]
+        log_decay, beta = self.decay[:tokens], self.write[:tokens]
         identity = torch.eye(key_dim, device=key.device).repeat(1, heads, 1, 1)
-        reads, transitions = DeltaRule(query, key, nothing, decay, write)._scan(
+        reads, transitions = DeltaRule(query, key, zero_values, log_decay, beta)._scan(
             Documents.of([tokens], key.device), identity
         )
         return Carry(
             transitions[0], lambda state: torch.einsum("thk,hkv->thv", reads, state.to(reads.dtype))
         )
 
-    @property
-    def _gates(self) -> tuple[Tensor, Tensor]:
-        return self.decay, self.write
+    def _scan(self, documents: Documents, initial_states: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the outputs and, if `initial_states` is given, each document's final state.
 
-    def _scan(self, documents: Documents, starts: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Given each document's starting state, each one's final state comes second."""
+        States are [documents, heads, key_dim, value_dim].
+        """
         scan = _fla if has_fast_kernels(self.value.device, self.value.dtype) else _reference
-        return scan((self.query, self.key, self.value, *self._gates), documents, starts)
+        return scan(
+            (self.query, self.key, self.value, self.decay, self.write), documents, initial_states
+        )
 
 
 def _fla(
-    inputs: tuple[Tensor, ...], documents: Documents, starts: Tensor | None
+    inputs: tuple[Tensor, ...], documents: Documents, initial_states: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     output, states = chunk_gated_delta_rule(
-        *(it[None] for it in inputs),
-        initial_state=starts,
-        output_final_state=starts is not None,
+        *(tensor[None] for tensor in inputs),
+        initial_state=initial_states,
+        output_final_state=initial_states is not None,
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=documents.bounds,
         cu_seqlens_cpu=documents.host_bounds,
@@ -76,37 +90,47 @@ def _fla(
 
 
 def _reference(
-    inputs: tuple[Tensor, ...], documents: Documents, starts: Tensor | None
+    inputs: tuple[Tensor, ...], documents: Documents, initial_states: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    query, key, value, decay, write = (it.float().transpose(0, 1) for it in inputs)
+    query, key, value, log_decay, beta = (tensor.float().transpose(0, 1) for tensor in inputs)
     heads, key_dim = len(value), key.shape[-1]
-    query, key = (
-        (it * (it.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
-            heads // len(it), dim=0
-        )
-        for it in (query, key)
-    )
-    by_head = (query * key_dim**-0.5, key, value, decay[..., None], write[..., None])
+    query = _l2_normalize(query).repeat_interleave(heads // len(query), dim=0)
+    key = _l2_normalize(key).repeat_interleave(heads // len(key), dim=0)
+    by_head = (query * key_dim**-0.5, key, value, log_decay[..., None], beta[..., None])
     outputs, states = [], []
-    by_document = zip(*(it.split(documents.lengths, 1) for it in by_head), strict=True)
+    by_document = zip(*(tensor.split(documents.lengths, 1) for tensor in by_head), strict=True)
     for number, document in enumerate(by_document):
-        state = key.new_zeros(heads, key_dim, value.shape[-1]) if starts is None else starts[number]
-        for chunk in zip(*(it.split(_CHUNK, 1) for it in document), strict=True):
+        if initial_states is None:
+            state = key.new_zeros(heads, key_dim, value.shape[-1])
+        else:
+            state = initial_states[number]
+        for chunk in zip(*(tensor.split(_CHUNK, 1) for tensor in document), strict=True):
             output, state = _chunk(state, *chunk)
             outputs.append(output)
         states.append(state)
     return torch.cat(outputs, 1).transpose(0, 1).to(inputs[2].dtype), torch.stack(states)
 
 
+def _l2_normalize(vectors: Tensor) -> Tensor:
+    return vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+
 def _chunk(
-    state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, write: Tensor
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """[heads, tokens, ...] What each token writes depends on those before: a triangular system."""
-    total = decay.cumsum(1)
-    from_start, between = total.exp(), (total - total.mT).tril().exp().tril()
+    """Return one chunk's outputs and the state after it. Inputs are [heads, tokens, ...].
+
+    What a token writes depends on what earlier tokens wrote, so the writes solve a triangular
+    system.
+    """
+    cumulative = log_decay.cumsum(1)
+    from_start = cumulative.exp()  # This is the decay from the chunk's start to each token.
+    between = (
+        (cumulative - cumulative.mT).tril().exp().tril()
+    )  # [t, s] is the decay from token s to t.
     written = torch.linalg.solve_triangular(
-        write * (key @ key.mT) * between,
-        write * (value - from_start * (key @ state)),
+        beta * (key @ key.mT) * between,
+        beta * (value - from_start * (key @ state)),
         upper=False,
         unitriangular=True,
     )

@@ -1,7 +1,8 @@
-"""torch's variable-length flash attention, as one operation that a compiled block can hold.
+"""This module wraps torch's variable-length flash attention in an op that can be compiled.
 
-torch's own `varlen_attn` takes the longest lengths as integers, for which a block would be
-compiled anew, and would keep each sample's copy of a shared prompt's keys for the backward pass.
+torch's own `varlen_attn` does not serve, for two reasons. It takes the maximum lengths as integers,
+so a block would be recompiled whenever they change. And it would save each sample's copy of a
+shared prefix's keys for the backward pass.
 """
 
 from typing import Any
@@ -18,72 +19,81 @@ def flash_attention(
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     key_index: Tensor,
-    longest: Tensor,
+    max_seqlens: Tensor,
     scale: float,
     window: int | None,
     causal: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp of each query's scores [heads, tokens].
+    """Return the output of `packed_attention`, and the log-sum-exp of each query's scores.
 
-    The states are contiguous. The four tensors that follow them are those of `Segments`.
+    `query` and the output are [tokens, heads, head_dim], `key` and `value` are
+    [tokens, kv_heads, head_dim], and the log-sum-exp is [heads, tokens]. The three inputs must be
+    contiguous. The four tensors after them come from `Segments`.
     """
-    output, totals, *_ = torch.ops.aten._flash_attention_forward.default(
+    output, lse, *_ = torch.ops.aten._flash_attention_forward.default(
         query,
-        *_gathered(key, value, key_index, causal),
+        *_gather_keys_and_values(key, value, key_index, causal),
         cu_seqlens_q,
         cu_seqlens_k,
-        *longest.tolist(),
+        *max_seqlens.tolist(),
         return_debug_mask=False,
         **_options(scale, window, causal),
     )
-    return output, totals
+    return output, lse
 
 
 @torch.library.custom_op("nemo_rl::flash_attention_grads", mutates_args=())
 def _grads(
-    grad: Tensor,
+    grad_output: Tensor,
     output: Tensor,
-    totals: Tensor,
+    lse: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     key_index: Tensor,
-    longest: Tensor,
+    max_seqlens: Tensor,
     scale: float,
     window: int | None,
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of `query`, `key` and `value`, gathering the keys and values again."""
     query_grad, *grads = torch.ops.aten._flash_attention_backward.default(
-        grad,
+        grad_output,
         query,
-        *_gathered(key, value, key_index, causal),
+        *_gather_keys_and_values(key, value, key_index, causal),
         output,
-        totals,
+        lse,
         cu_seqlens_q,
         cu_seqlens_k,
-        *longest.tolist(),
+        *max_seqlens.tolist(),
         rng_state=query.new_empty(2, dtype=torch.uint64),
         unused=query.new_empty(0),
         **_options(scale, window, causal),
     )
     if not keys_in_place(key, key_index, causal):
-        # A shared prompt's gradients are summed in float32.
+        # A key that several segments share gets the sum of their gradients, taken in float32.
         zeros = torch.zeros_like(key, dtype=torch.float32)
-        grads = [zeros.index_add(0, key_index, it.float()).to(it.dtype) for it in grads]
+        grads = [zeros.index_add(0, key_index, grad.float()).to(grad.dtype) for grad in grads]
     return query_grad, grads[0], grads[1]
 
 
 def keys_in_place(key: Tensor, index: Tensor, causal: bool) -> bool:
-    """Causal segments cover the row in order, so only a shared prompt makes their keys differ."""
+    """Return whether gathering `key` by `index` would change nothing.
+
+    Causal segments cover the row in order, so they need a gather only if they share a prefix, which
+    makes `index` longer than `key`.
+    """
     return causal and len(index) == len(key)
 
 
-def _gathered(key: Tensor, value: Tensor, index: Tensor, causal: bool) -> list[Tensor]:
-    return [
-        it if keys_in_place(it, index, causal) else it.index_select(0, index) for it in (key, value)
-    ]
+def _gather_keys_and_values(
+    key: Tensor, value: Tensor, index: Tensor, causal: bool
+) -> list[Tensor]:
+    if keys_in_place(key, index, causal):
+        return [key, value]
+    return [key.index_select(0, index), value.index_select(0, index)]
 
 
 def _options(scale: float, window: int | None, causal: bool) -> dict[str, Any]:
@@ -103,19 +113,20 @@ def _(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @_grads.register_fake
-def _(grad: Tensor, output: Tensor, totals: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+def _(grad_output: Tensor, output: Tensor, lse: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     return tuple(map(torch.empty_like, inputs[:3]))
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.scale, ctx.window, ctx.causal = inputs
     ctx.save_for_backward(*output, *tensors)
     ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     options = ctx.scale, ctx.window, ctx.causal
-    return *_grads(grad.contiguous(), *ctx.saved_tensors, *options), *[None] * 7
+    # Only the first three of the op's ten arguments have gradients.
+    return *_grads(grad_output.contiguous(), *ctx.saved_tensors, *options), *[None] * 7
 
 
-flash_attention.register_autograd(_backward, setup_context=_keep)
+flash_attention.register_autograd(_backward, setup_context=_setup_context)

@@ -1,4 +1,4 @@
-"""One matmul for each expert, over rows that are sorted by expert."""
+"""This module computes one matmul for each expert, over matrix rows that are sorted by expert."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,11 @@ from nemo_rl.kernels.selection import has_fast_kernels
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """`weights[e]` [out, in] applies to the next `counts[e]` of `rows` [rows, in]."""
+    """Return [rows, out]: each expert's group of `rows` times the transpose of its weight.
+
+    `rows` is [rows, in], `weights` is [experts, out, in], and `counts` is [experts]. The first
+    `counts[0]` rows belong to expert 0, the next `counts[1]` to expert 1, and so on.
+    """
     if has_fast_kernels(rows.device, rows.dtype):
         return F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
     groups = zip(rows.split(counts.tolist()), weights, strict=True)
@@ -16,15 +20,16 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 
 def aligned_groups(rows: Tensor, counts: Tensor, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Pad each group with zero rows to a `multiple`. Returns rows, counts, and each row's place.
+    """Pad each expert's group of `rows` [rows, width] with zeros, to a multiple of `multiple`.
 
-    The total is an upper bound, which needs no host sync. The last group takes up the slack, or
-    a matmul would leave those rows unwritten.
+    Return the padded rows, the padded counts [experts], and the new index of each original row
+    [rows]. The padded total is an upper bound, so finding it needs no host sync. The last group
+    takes up the slack, because a matmul would not write the output of rows that are in no group.
     """
     total = (len(rows) // multiple + len(counts)) * multiple
     padding = -counts % multiple
     shifts = (padding.cumsum(0) - padding).repeat_interleave(counts, output_size=len(rows))
-    places = torch.arange(len(rows), device=rows.device) + shifts
-    padded = (counts + padding)[:-1]
-    padded = torch.cat([padded, total - padded.sum(0, keepdim=True)])
-    return rows.new_zeros(total, rows.shape[1]).index_copy(0, places, rows), padded, places
+    indices = torch.arange(len(rows), device=rows.device) + shifts
+    new_counts = (counts + padding)[:-1]
+    new_counts = torch.cat([new_counts, total - new_counts.sum(0, keepdim=True)])
+    return rows.new_zeros(total, rows.shape[1]).index_copy(0, indices, rows), new_counts, indices

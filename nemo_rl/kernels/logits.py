@@ -1,4 +1,4 @@
-"""Float32 logits, a chunk of tokens at a time."""
+"""This module computes float32 logits, one chunk of tokens at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,46 +6,63 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-NEVER = -1e30  # Its exponential is 0, but unlike -inf it gives no NaN when subtracted from itself.
+# This is the logit of a token that is ruled out. Its exponential is 0, but unlike -inf it gives
+# no NaN when subtracted from itself.
+NEVER = -1e30
 _LOGITS_PER_CHUNK = {"cpu": 2**27, "cuda": 2**29}
-_TILE = 128  # Rows of a matmul's tile.
+_TILE = 128  # A matmul's tile has this many rows.
 
 
 @dataclass(frozen=True)
 class HeadSlice:
-    """Which rows of the head are at hand. Any past `vocab_size` are padding."""
+    """This says which part of the vocabulary a rank's shard of the head covers.
+
+    Row i of the shard belongs to token id `first_id + i`. Ids from `vocab_size` on are padding.
+    """
 
     first_id: int
     vocab_size: int
     join: Callable[[Tensor], Tensor] = lambda logits: logits
-    """From these rows' logits [tokens, rows] to all of them. Only top-k and top-p need that."""
+    """This all-gathers logits [tokens, shard] into [tokens, vocab], for top-k and top-p."""
 
 
 def tokens_per_chunk(device: torch.device, logits_per_token: int) -> int:
+    """Return how many tokens' logits fit in one chunk, in whole tiles if a tile fits."""
     fitting = max(1, _LOGITS_PER_CHUNK[device.type] // logits_per_token)
-    return fitting // _TILE * _TILE or fitting
+    return fitting if fitting < _TILE else fitting // _TILE * _TILE
 
 
 def chunks_of(hidden: Tensor, logits_per_token: int, size: int | None = None) -> list[slice]:
+    """Split the tokens of `hidden` [tokens, width] into slices of `size`, or of what fits."""
     size = size or tokens_per_chunk(hidden.device, logits_per_token)
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
-def logits_of(hidden: Tensor, head: Tensor, temperature: float, part: HeadSlice) -> Tensor:
+def logits_of(hidden: Tensor, head: Tensor, temperature: float, head_slice: HeadSlice) -> Tensor:
+    """Return hidden @ head.T / temperature in float32, with padding ids set to `NEVER`.
+
+    `hidden` is [tokens, width], `head` is [shard, width], and the result is [tokens, shard].
+    """
     logits = matmul_float32(hidden, head.T)
     logits = logits if temperature == 1 else logits.div_(temperature)
-    logits[:, max(part.vocab_size - part.first_id, 0) :] = NEVER
+    logits[:, max(head_slice.vocab_size - head_slice.first_id, 0) :] = NEVER
     return logits
 
 
 def log_sum_exp(logits: Tensor) -> Tensor:
-    """[tokens, 1] Spelt in the way that the compiler turns into one pass."""
+    """Return log(sum(exp(logits))) [tokens, 1] for `logits` [tokens, vocab].
+
+    It is written out in the form that the compiler turns into a single pass.
+    """
     largest = logits.amax(-1, keepdim=True)
     return largest + (logits - largest).exp().sum(-1, keepdim=True).log()
 
 
 def matmul_float32(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """Added to `onto`, if given. A GPU does not round its float32 accumulator to bfloat16."""
+    """Return left @ right in float32. If `onto` is given, add the product to it in place.
+
+    On a GPU the result is the float32 accumulator itself, which is never rounded to bfloat16.
+    """
     if not left.is_cuda or left.dtype == torch.float32:
         product = torch.mm(left, right).float()
         return product if onto is None else onto.add_(product)

@@ -1,6 +1,7 @@
-"""The head and the log-softmax in one, a chunk of tokens at a time.
+"""This module fuses the head with the log-softmax, and works on one chunk of tokens at a time.
 
-No [tokens, vocab] tensor outlives its chunk: the backward pass computes the logits again.
+No [tokens, vocab] tensor outlives its chunk, because the backward pass computes the logits again.
+Below, "lse" is a log-sum-exp, and the "nucleus" is the set of tokens that top-k and top-p keep.
 """
 
 from typing import Any, NamedTuple
@@ -19,25 +20,30 @@ from nemo_rl.kernels.logits import (
 from nemo_rl.kernels.selection import compile_on_cuda
 from nemo_rl.sampling import Sampling
 
-_RANKING_COPIES = 4  # Top-p sorts the logits.
+_RANKING_COPIES = 4  # Top-p sorts the logits, so a chunk must have room for this many copies.
 
 
 class Logprobs(NamedTuple):
-    """[targets] each, at the sampling temperature."""
+    """These are the log-probabilities of target tokens, at the sampling temperature."""
 
     sampled: Tensor
-    """Normalised over the tokens that top-k and top-p keep; finite for the others too."""
+    """[targets] These are normalized over the nucleus, and stay finite outside it."""
     unfiltered: Tensor
-    """Normalised over the whole vocabulary."""
+    """[targets] These are normalized over the whole vocabulary."""
     in_nucleus: Tensor
-    """Whether top-k and top-p keep the target."""
+    """[targets] This is true where top-k and top-p keep the target."""
 
     @classmethod
-    def of(cls, scores: Tensor, floor: Tensor) -> "Logprobs":
-        """From `head_scores` over the whole vocabulary."""
-        picked, total, kept = scores.unbind(1)
-        # Not `>=`: a NaN must count as inside, so that it reaches the gradient and is noticed.
-        return cls(picked - kept, picked - total, ~(picked < floor[:, 0]))
+    def of(cls, scores: Tensor, nucleus_threshold: Tensor) -> "Logprobs":
+        """Build them from the results of `head_scores`, combined over the whole vocabulary."""
+        target_logit, lse, nucleus_lse = scores.unbind(1)
+        # "Not below" is true for a NaN, unlike `>=`. A NaN must count as inside the nucleus, so
+        # that it reaches the gradient and is noticed.
+        return cls(
+            sampled=target_logit - nucleus_lse,
+            unfiltered=target_logit - lse,
+            in_nucleus=~(target_logit < nucleus_threshold[:, 0]),
+        )
 
 
 def head_scores(
@@ -46,36 +52,63 @@ def head_scores(
     targets: Tensor,
     sampling: Sampling,
     chunk_size: int | None,
-    part: HeadSlice,
+    head_slice: HeadSlice,
 ) -> tuple[Tensor, Tensor]:
-    """`hidden` [targets, width] predicts `targets` [targets] through `head` [rows, width].
+    """Return the terms of each target's log-probability, for one shard of the vocabulary.
 
-    The first result [targets, 3] is the log-sum-exp, among these rows, of the target's logit, of
-    all logits, and of those in the nucleus. The second [targets, 1] is the lowest of the nucleus.
+    `hidden` [targets, width] predicts the ids `targets` [targets] through `head` [shard, width],
+    with logits = hidden @ head.T / temperature. The results are:
+
+        scores [targets, 3]
+            0: the target's logit, or `NEVER` if the target is in another shard
+            1: the lse of the shard's logits
+            2: the lse of the shard's logits that are in the nucleus
+        nucleus_threshold [targets, 1]
+            the lowest logit in the nucleus, or `NEVER` without top-k and top-p
+
+    A log-sum-exp over the shards' scores gives the scores of the whole vocabulary.
     """
-    width = _RANKING_COPIES * part.vocab_size if sampling.filters else len(head)
-    chunks = chunks_of(hidden, width, chunk_size)
-    scores, floor = _HeadScores.apply(hidden, head, targets, sampling, chunks, part)
-    return scores, floor
+    logits_per_token = _RANKING_COPIES * head_slice.vocab_size if sampling.filters else len(head)
+    chunks = chunks_of(hidden, logits_per_token, chunk_size)
+    scores, nucleus_threshold = _HeadScores.apply(
+        hidden, head, targets, sampling, chunks, head_slice
+    )
+    return scores, nucleus_threshold
 
 
 @compile_on_cuda
-def _total(logits: Tensor, floor: Tensor | None) -> Tensor:
-    return log_sum_exp(logits if floor is None else logits.masked_fill(logits < floor, NEVER))
+def _lse(logits: Tensor, nucleus_threshold: Tensor | None) -> Tensor:
+    """Return the lse [tokens, 1] of the logits that reach the threshold, or of all of them."""
+    return log_sum_exp(
+        logits
+        if nucleus_threshold is None
+        else logits.masked_fill(logits < nucleus_threshold, NEVER)
+    )
 
 
 @compile_on_cuda
 def _logits_grad(
-    logits: Tensor, columns: Tensor, totals: Tensor, floor: Tensor | None, pull: Tensor, out: Tensor
+    logits: Tensor,
+    columns: Tensor,
+    both_lse: Tensor,
+    nucleus_threshold: Tensor | None,
+    grad_output: Tensor,
+    out: Tensor,
 ) -> None:
-    (total, kept), (by_picked, by_total, by_kept) = totals.split(1, dim=1), pull.split(1, dim=1)
-    if floor is None:
-        grad = (logits - total).exp() * (by_total + by_kept)
+    """Write the gradient of `logits` [tokens, shard] into `out`.
+
+    `grad_output` [tokens, 3] is the gradient of the three scores. The derivative of the target's
+    logit is one-hot, and that of an lse is the softmax over the logits that it sums.
+    """
+    lse, nucleus_lse = both_lse.split(1, dim=1)
+    target_grad, lse_grad, nucleus_grad = grad_output.split(1, dim=1)
+    if nucleus_threshold is None:
+        dlogits = (logits - lse).exp() * (lse_grad + nucleus_grad)
     else:
-        nucleus = (logits - kept).exp().masked_fill(logits < floor, 0)
-        grad = (logits - total).exp() * by_total + nucleus * by_kept
+        nucleus_probs = (logits - nucleus_lse).exp().masked_fill(logits < nucleus_threshold, 0)
+        dlogits = (logits - lse).exp() * lse_grad + nucleus_probs * nucleus_grad
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns
-    out.copy_(torch.where(is_target, grad + by_picked, grad))
+    out.copy_(torch.where(is_target, dlogits + target_grad, dlogits))
 
 
 class _HeadScores(torch.autograd.Function):
@@ -87,41 +120,52 @@ class _HeadScores(torch.autograd.Function):
         targets: Tensor,
         sampling: Sampling,
         chunks: list[slice],
-        part: HeadSlice,
+        head_slice: HeadSlice,
     ) -> tuple[Tensor, Tensor]:
-        columns = targets[:, None] - part.first_id
-        here = (columns >= 0) & (columns < len(head))
-        columns = columns * here
-        picked, total, kept, floor = (
+        columns = targets[:, None] - head_slice.first_id
+        in_shard = (columns >= 0) & (columns < len(head))
+        columns = (
+            columns * in_shard
+        )  # A target of another shard reads column 0, and is masked below.
+        target_logit, lse, nucleus_lse, nucleus_threshold = (
             hidden.new_full((len(hidden), 1), NEVER, dtype=torch.float32) for _ in range(4)
         )
-        for rows in chunks:
-            logits = logits_of(hidden[rows], head, sampling.temperature, part)
-            picked[rows] = logits.gather(-1, columns[rows])
-            total[rows] = kept[rows] = _total(logits, None)
+        for chunk in chunks:
+            logits = logits_of(hidden[chunk], head, sampling.temperature, head_slice)
+            target_logit[chunk] = logits.gather(-1, columns[chunk])
+            lse[chunk] = nucleus_lse[chunk] = _lse(logits, None)
             if sampling.filters:
-                floor[rows] = sampling.nucleus_floor(part.join(logits))
-                kept[rows] = _total(logits, floor[rows])
+                nucleus_threshold[chunk] = sampling.nucleus_floor(head_slice.join(logits))
+                nucleus_lse[chunk] = _lse(logits, nucleus_threshold[chunk])
             del logits
-        ctx.save_for_backward(hidden, head, columns, torch.cat([total, kept], dim=1), floor)
-        ctx.sampling, ctx.chunks, ctx.part = sampling, chunks, part
-        ctx.mark_non_differentiable(floor)
-        return torch.cat([picked.masked_fill_(~here, NEVER), total, kept], dim=1), floor
+        ctx.save_for_backward(
+            hidden, head, columns, torch.cat([lse, nucleus_lse], dim=1), nucleus_threshold
+        )
+        ctx.sampling = sampling
+        ctx.chunks = chunks
+        ctx.head_slice = head_slice
+        ctx.mark_non_differentiable(nucleus_threshold)
+        return torch.cat(
+            [target_logit.masked_fill_(~in_shard, NEVER), lse, nucleus_lse], dim=1
+        ), nucleus_threshold
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, head, columns, totals, floor = ctx.saved_tensors
-        sampling, pull = ctx.sampling, grads[0] / ctx.sampling.temperature
+        hidden, head, columns, both_lse, nucleus_threshold = ctx.saved_tensors
+        sampling = ctx.sampling
+        grad_output = grads[0] / sampling.temperature
         hidden_grad = torch.empty_like(hidden)
         head_grad = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows in ctx.chunks:
-            logits = logits_of(hidden[rows], head, sampling.temperature, ctx.part)
-            lowest = floor[rows] if sampling.filters else None
-            grad = torch.empty_like(logits, dtype=head.dtype)
-            _logits_grad(logits, columns[rows], totals[rows], lowest, pull[rows], grad)
-            hidden_grad[rows] = grad @ head
+        for chunk in ctx.chunks:
+            logits = logits_of(hidden[chunk], head, sampling.temperature, ctx.head_slice)
+            threshold = nucleus_threshold[chunk] if sampling.filters else None
+            dlogits = torch.empty_like(logits, dtype=head.dtype)
+            _logits_grad(
+                logits, columns[chunk], both_lse[chunk], threshold, grad_output[chunk], dlogits
+            )
+            hidden_grad[chunk] = dlogits @ head
             if head_grad is not None:
-                matmul_float32(grad.T, hidden[rows], onto=head_grad)
-            del logits, grad
+                matmul_float32(dlogits.T, hidden[chunk], onto=head_grad)
+            del logits, dlogits
         head_grad = None if head_grad is None else head_grad.to(head.dtype)
         return hidden_grad, head_grad, None, None, None, None

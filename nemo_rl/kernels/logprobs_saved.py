@@ -1,7 +1,8 @@
-"""The head and the log-softmax for a rank that has the whole vocabulary and memory to spare.
+"""This module fuses the head with the log-softmax, and spends memory to save a matmul.
 
-It keeps the gradient of the logits, two bytes for each target and row of the head. The backward
-pass is then two matmuls, where `head_scores` needs three and a pass over the logits.
+It is for a rank that has the whole vocabulary and memory to spare. The forward pass saves the
+gradient of the logits, which takes two bytes per target and vocabulary entry. The backward pass is
+then two matmuls, where `head_scores` needs three and a pass over the logits.
 """
 
 from typing import Any
@@ -16,42 +17,50 @@ from nemo_rl.kernels.selection import compile_on_cuda
 def kept_logprobs(
     hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, vocab_size: int
 ) -> Tensor:
-    """[targets] `hidden` [targets, width] predicts `targets` through `head` [rows, width]."""
-    logprobs: Tensor = _KeptHead.apply(hidden, head, targets, temperature, vocab_size)
+    """Return log_softmax(hidden @ head.T / temperature) at each target id, as [targets].
+
+    `hidden` is [targets, width], `targets` is [targets], and `head` is [vocab, width]. Rows of
+    `head` from `vocab_size` on are padding.
+    """
+    logprobs: Tensor = _SavedLogprobs.apply(hidden, head, targets, temperature, vocab_size)
     return logprobs
 
 
 @compile_on_cuda
-def _logprobs_and_slopes(logits: Tensor, targets: Tensor, slopes: Tensor) -> Tensor:
-    """One minus a probability is taken before rounding, or a likely target's would be lost."""
-    total = log_sum_exp(logits)
+def _logprobs_and_dlogits(logits: Tensor, targets: Tensor, dlogits: Tensor) -> Tensor:
+    """Return the log-probabilities [tokens, 1], and fill `dlogits` [tokens, vocab].
+
+    dlogits = one_hot(target) - softmax(logits). The subtraction comes before the rounding to the
+    dtype of `dlogits`, or the small gradient of a likely target would be lost.
+    """
+    lse = log_sum_exp(logits)
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    slopes.copy_(is_target.float() - (logits - total).exp())
-    return logits.gather(1, targets) - total
+    dlogits.copy_(is_target.float() - (logits - lse).exp())
+    return logits.gather(1, targets) - lse
 
 
-class _KeptHead(torch.autograd.Function):
+class _SavedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, vocab_size: int
     ) -> Tensor:
         logprobs = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
-        slopes = hidden.new_empty(len(hidden), len(head))
-        for rows in chunks_of(hidden, len(head)):
-            logprobs[rows] = _logprobs_and_slopes(
-                logits_of(hidden[rows], head, temperature, HeadSlice(0, vocab_size)),
-                targets[rows, None],
-                slopes[rows],
+        dlogits = hidden.new_empty(len(hidden), len(head))
+        for chunk in chunks_of(hidden, len(head)):
+            logprobs[chunk] = _logprobs_and_dlogits(
+                logits_of(hidden[chunk], head, temperature, HeadSlice(0, vocab_size)),
+                targets[chunk, None],
+                dlogits[chunk],
             )
-        ctx.save_for_backward(hidden, head, slopes)
+        ctx.save_for_backward(hidden, head, dlogits)
         ctx.temperature = temperature
         return logprobs[:, 0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, head, slopes = ctx.saved_tensors
-        pull = grad[:, None] / ctx.temperature
-        hidden_grad = (pull * matmul_float32(slopes, head)).to(hidden.dtype)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head, dlogits = ctx.saved_tensors
+        scaled_grad = grad_output[:, None] / ctx.temperature
+        hidden_grad = (scaled_grad * matmul_float32(dlogits, head)).to(hidden.dtype)
         if not ctx.needs_input_grad[1]:
             return hidden_grad, None, None, None, None
-        return hidden_grad, slopes.T @ (pull * hidden).to(hidden.dtype), None, None, None
+        return hidden_grad, dlogits.T @ (scaled_grad * hidden).to(hidden.dtype), None, None, None

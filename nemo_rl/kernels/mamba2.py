@@ -1,7 +1,12 @@
-"""The scan of Mamba2, as matmuls over chunks.
+"""This module computes the scan of Mamba2 as matmuls over chunks of tokens.
 
-For each token: S = exp(decay) S + key value; output = query S. In the paper's terms the query is C,
-the key B, the value dt x, and the decay dt A. A GPU runs the same function, compiled.
+Each head has a state S [key_dim, value_dim]. For each token:
+
+    S = exp(log_decay) * S + outer(key, value)
+    output = query @ S
+
+In the paper's terms, the query is C, the key is B, the value is dt * x, and log_decay is dt * A. A
+GPU runs the same function as a CPU, but compiled.
 """
 
 from dataclasses import dataclass
@@ -14,18 +19,21 @@ from nemo_rl.kernels.recurrence import Carry, Documents
 from nemo_rl.kernels.selection import compile_on_cuda, has_fast_kernels
 
 _CHUNK = 128
-_CHUNKS_AT_ONCE = 64  # Passing states between chunks costs the square of their number.
+_CHUNKS_AT_ONCE = 64  # This bounds a span: passing states costs the square of its chunks.
 
 
 @dataclass(frozen=True)
 class Mamba2Scan:
+    """These are the inputs of the Mamba2 scan for a run of tokens. See `Recurrence`."""
+
     query: Tensor
     """[tokens, groups, key_dim]"""
     key: Tensor
+    """[tokens, groups, key_dim]"""
     value: Tensor
-    """[tokens, heads, value_dim] Neighbouring heads share a group."""
+    """[tokens, heads, value_dim] Neighboring heads share a group."""
     decay: Tensor
-    """[tokens, heads] A logarithm, in float32."""
+    """[tokens, heads] This is the logarithm of the state's decay, in float32."""
 
     def scan(self, documents: Documents) -> Tensor:
         return self.scan_to_state(documents)[0]
@@ -34,25 +42,30 @@ class Mamba2Scan:
         tokens, heads, value_dim = self.value.shape
         # Padding neither writes nor decays, and belongs to the last document.
         padding = -tokens % _CHUNK
-        numbers = F.pad(documents.numbers(), (0, padding), value=len(documents.lengths) - 1)
-        before = F.pad(numbers[_CHUNK - 1 : -1 : _CHUNK], (1, 0))
+        document = F.pad(documents.numbers(), (0, padding), value=len(documents.lengths) - 1)
+        document_before = F.pad(document[_CHUNK - 1 : -1 : _CHUNK], (1, 0))
         inputs = (self.query, self.key, self.value, self.decay)
-        padded = [F.pad(it, (0, 0) * (it.ndim - 1) + (0, padding)) for it in inputs]
-        chunked = [it.unflatten(0, (-1, _CHUNK)) for it in (*padded, numbers)]
+        padded = [F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, padding)) for tensor in inputs]
+        chunked = [tensor.unflatten(0, (-1, _CHUNK)) for tensor in (*padded, document)]
 
         scan = (
-            _fused_scan if has_fast_kernels(self.value.device, self.value.dtype) else _scan_chunks
+            _compiled_scan
+            if has_fast_kernels(self.value.device, self.value.dtype)
+            else _scan_chunks
         )
         state = self.decay.new_zeros(heads, self.key.shape[-1], value_dim)
-        state.requires_grad_(self.decay.requires_grad)  # As later spans' do: one compilation.
+        # The first state needs a gradient if later ones do, so that one compilation serves all.
+        state.requires_grad_(self.decay.requires_grad)
         outputs = []
-        for span in zip(*(it.split(_CHUNKS_AT_ONCE) for it in (*chunked, before)), strict=True):
+        spans = (tensor.split(_CHUNKS_AT_ONCE) for tensor in (*chunked, document_before))
+        for span in zip(*spans, strict=True):
             output, state = scan(state, *span)
             outputs.append(output)
         return torch.cat(outputs).flatten(0, 1)[:tokens], state
 
     def carry(self, tokens: int) -> Carry:
-        query, from_start = self.query[:tokens], self.decay[:tokens].cumsum(0).exp()
+        query = self.query[:tokens]
+        from_start = self.decay[:tokens].cumsum(0).exp()
 
         def effect(state: Tensor) -> Tensor:
             by_group = state.to(query.dtype).unflatten(0, (query.shape[1], -1))
@@ -67,43 +80,54 @@ def _scan_chunks(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    decay: Tensor,
+    log_decay: Tensor,
     document: Tensor,
-    before: Tensor,
+    document_before: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Inputs are [chunks, tokens, ...]. `before` [chunks] is the document that precedes each.
+    """Scan one span of chunks from `state`, and return its outputs and its final state.
 
-    In the subscripts: chunk c, tokens t and s, group g, head of the group h, key k and value v.
+    The inputs are [chunks, tokens, ...], and `document` numbers each token's document.
+    `document_before` [chunks] is the document of the token just before each chunk.
+
+    The einsum subscripts are: chunk c, tokens t and s, group g, head of the group h, key k, value
+    v, and chunk edges e and d.
     """
-    dtype, groups, last = value.dtype, key.shape[2], document[:, -1]
+    dtype = value.dtype
+    groups = key.shape[2]
+    last_document = document[:, -1]
     value = value.unflatten(2, (groups, -1))
-    total = decay.cumsum(1).unflatten(2, (groups, -1))
+    cumulative = log_decay.cumsum(1).unflatten(2, (groups, -1))
 
-    by_head = total.permute(0, 2, 3, 1)
+    # 1. Each token reads what its own chunk has written so far in the same document.
+    by_head = cumulative.permute(0, 2, 3, 1)
     same = (document[:, :, None] == document[:, None]).tril()[:, None, None]
     between = _exp_where(same, by_head[..., None] - by_head[..., None, :])
     scores = torch.einsum("ctgk,csgk->cgts", query, key)[:, :, None] * between
     within = torch.einsum("cghts,csghv->ctghv", scores.to(dtype), value)
 
-    to_end = _exp_where((document == last[:, None])[..., None, None], total[:, -1:] - total)
+    # 2. Each chunk produces a state. The state at an edge between chunks is the decayed sum of
+    # the starting state and of all that its document has produced before that edge.
+    to_end = _exp_where(
+        (document == last_document[:, None])[..., None, None], cumulative[:, -1:] - cumulative
+    )
     produced = torch.einsum("csgk,csghv->cghkv", key, (value * to_end[..., None]).to(dtype))
-    # The state at each edge between chunks is a decayed sum of what was produced up to it.
-    sources = torch.cat([state[None], produced.flatten(1, 2).float()])
-    at_edges = F.pad(total[:, -1].flatten(1).double().cumsum(0), (0, 0, 1, 0)).T
-    owners = torch.cat([before[:1], last])
-    linked = (owners[:, None] == owners).tril()
+    summands = torch.cat([state[None], produced.flatten(1, 2).float()])
+    at_edges = F.pad(cumulative[:, -1].flatten(1).double().cumsum(0), (0, 0, 1, 0)).T
+    edge_document = torch.cat([document_before[:1], last_document])
+    linked = (edge_document[:, None] == edge_document).tril()
     passed = _exp_where(linked, (at_edges[:, :, None] - at_edges[:, None]).float())
-    states = torch.einsum("hed,dhkv->ehkv", passed, sources)
+    states = torch.einsum("hed,dhkv->ehkv", passed, summands)
 
+    # 3. Each token reads the state at its chunk's start, if that belongs to its document.
     starts = states[:-1].to(dtype).unflatten(1, (groups, -1))
-    from_start = _exp_where((document == before[:, None])[..., None, None], total)
+    from_start = _exp_where((document == document_before[:, None])[..., None, None], cumulative)
     carried = torch.einsum("ctgk,cghkv->ctghv", query, starts) * from_start[..., None]
     return (within + carried).to(dtype).flatten(2, 3), states[-1].contiguous()
 
 
-_fused_scan = compile_on_cuda(_scan_chunks)
+_compiled_scan = compile_on_cuda(_scan_chunks)
 
 
 def _exp_where(mask: Tensor, exponent: Tensor) -> Tensor:
-    """Masked first: what is left out would overflow."""
+    """Return exp(exponent) under `mask`, else 0. It masks first, as the rest would overflow."""
     return exponent.masked_fill(~mask, -torch.inf).exp()

@@ -1,4 +1,7 @@
-"""MXFP8 on any device, with torchao's quantisation: E4M3 values, and a scale for each 32."""
+"""This module emulates MXFP8 on any device, with torchao's quantization.
+
+MXFP8 stores values as E4M3, with one power-of-two scale for each block of 32.
+"""
 
 from typing import Any
 
@@ -14,12 +17,16 @@ _ELEMENT = torch.float8_e4m3fn
 
 
 def quantize(values: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., n] to bytes [..., n] and [..., n / 32]. Scales are rounded up, so nothing clips."""
+    """Quantize `values` [..., n] into elements [..., n] and scales [..., n / 32], as bytes.
+
+    Scales are rounded up, so that no value is clipped.
+    """
     scales, elements = to_mx(values.contiguous(), _ELEMENT, BLOCK, ScaleCalculationMode.RCEIL)
     return elements.view(torch.uint8), scales.view(torch.uint8)
 
 
 def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the values [..., n] that the results of `quantize` stand for."""
     typed = elements.contiguous().view(_ELEMENT), scales.contiguous().view(torch.float8_e8m0fnu)
     values: Tensor = to_dtype(*typed, _ELEMENT, BLOCK, dtype)
     return values
@@ -27,20 +34,24 @@ def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 @graph_break
 def linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """[rows, in] by [out, in], with the operands of all three matmuls rounded as on Blackwell."""
+    """Return rows @ weight.T, for `rows` [rows, in] and `weight` [out, in].
+
+    The operands of this matmul and of the two in the backward pass are rounded as on Blackwell.
+    """
     output: Tensor = _Linear.apply(rows, weight)
     return output
 
 
 @graph_break
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Compute `grouped.grouped_linear`, with each expert's operands rounded as in `linear`."""
     return torch.cat([*map(_Linear.apply, rows.split(counts.tolist()), weights)])
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T, with blocks along the dimension that is summed over."""
-    padded = (F.pad(it, (0, -it.shape[1] % BLOCK)) for it in (left, right))
-    return F.linear(*(dequantize(*quantize(it), it.dtype) for it in padded))
+    """Return left @ right.T, with both quantized in blocks along the summed dimension."""
+    padded = (F.pad(matrix, (0, -matrix.shape[1] % BLOCK)) for matrix in (left, right))
+    return F.linear(*(dequantize(*quantize(matrix), matrix.dtype) for matrix in padded))
 
 
 class _Linear(torch.autograd.Function):
@@ -50,6 +61,6 @@ class _Linear(torch.autograd.Function):
         return _product(rows, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
         rows, weight = ctx.saved_tensors
-        return _product(grad, weight.T), _product(grad.T, rows.T)
+        return _product(grad_output, weight.T), _product(grad_output.T, rows.T)

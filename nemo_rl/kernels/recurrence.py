@@ -1,4 +1,7 @@
-"""What the recurrent kernels share: the bounds of documents, and the form of a recurrence."""
+"""This module defines what the recurrent kernels have in common: documents, and a protocol.
+
+A "slice" is the part of a packed row that one context-parallel rank holds.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,13 +14,15 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Documents:
-    """The runs of a slice of tokens, between which no state may pass."""
+    """These are the documents in a slice of tokens. No state may pass from one to the next."""
 
     lengths: list[int]
     earlier: int
-    """How many tokens the first document has in earlier slices."""
+    """The first document has this many more tokens in earlier slices."""
     bounds: Tensor
+    """[documents + 1] These are the cumulative lengths (`cu_seqlens`), on the device."""
     host_bounds: Tensor
+    """[documents + 1] This is the same tensor on the CPU."""
 
     @classmethod
     def of(cls, lengths: list[int], device: torch.device, earlier: int = 0) -> "Documents":
@@ -25,30 +30,33 @@ class Documents:
         return cls(lengths, earlier, bounds.to(device, non_blocking=True), bounds)
 
     def numbers(self) -> Tensor:
-        """[tokens] The document of each token, counted from 0."""
+        """Return the index of each token's document, as [tokens]."""
         return torch.repeat_interleave(self.bounds.diff(), output_size=sum(self.lengths))
 
 
 class Carry(NamedTuple):
-    """What a run of tokens does with the state that it starts from."""
+    """A carry describes what a run of tokens does with the state that it starts from."""
 
     transition: Tensor
-    """[heads, key_dim, key_dim], or [heads, 1, 1] for a plain decay."""
+    """This multiplies the starting state to give its contribution to the final state.
+
+    It is [heads, key_dim, key_dim], or [heads, 1, 1] if the state only decays.
+    """
     effect: Callable[[Tensor], Tensor]
-    """From that state to its share of the run's outputs."""
+    """This maps the starting state to its contribution to the run's outputs."""
 
 
 class Recurrence(Protocol):
-    """A slice's inputs to a recurrence that is linear in its state [heads, key_dim, value_dim].
+    """This holds one slice's inputs to a recurrence that is linear in its state.
 
-    Outputs are [tokens, heads, value_dim]. States are float32.
+    A state is [heads, key_dim, value_dim], in float32. Outputs are [tokens, heads, value_dim].
     """
 
     def scan(self, documents: Documents) -> Tensor:
-        """The outputs, with each document starting from a zero state."""
+        """Return the outputs, with each document starting from a zero state."""
 
     def scan_to_state(self, documents: Documents) -> tuple[Tensor, Tensor]:
-        """Those, and the state after the last token."""
+        """Return the outputs of `scan`, and the state after the last token."""
 
     def carry(self, tokens: int) -> Carry:
-        """For the first `tokens`, which are of one document."""
+        """Return the carry of the first `tokens`, which must lie in one document."""

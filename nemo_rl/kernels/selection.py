@@ -1,4 +1,4 @@
-"""Which implementation of each hot operation runs."""
+"""This module decides which implementation of each hot operation runs."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -22,24 +22,31 @@ _FAST = {
 
 
 def has_fast_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the fast paths run, and not the torch references."""
     return device.type == "cuda" and dtype == torch.bfloat16
 
 
 def compiles(device: torch.device) -> bool:
+    """Return whether `compile_on_cuda` compiles functions for `device`."""
     return device.type == "cuda"
 
 
 def captures_graphs(device: torch.device) -> bool:
+    """Return whether CUDA graphs can be captured on `device`."""
     return device.type == "cuda"
 
 
 def compiles_blocks(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the model's blocks are compiled. Disabling Dynamo turns that off."""
     off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
     return has_fast_kernels(device, dtype) and not off
 
 
 def compile_on_cuda(function: Callable[P, R]) -> Callable[P, R]:
-    """Compiled if its first argument is on a GPU. The first dimension of its tensors may vary."""
+    """Compile `function` for the calls whose first argument is on a GPU.
+
+    The first dimension of its tensors is dynamic.
+    """
     fast = cache(lambda: compiled(function))
 
     @wraps(function)
@@ -53,10 +60,17 @@ def compile_on_cuda(function: Callable[P, R]) -> Callable[P, R]:
 def describe(
     operations: set[str], device: torch.device, dtype: torch.dtype, others: Mapping[str, str] = {}
 ) -> str:
-    """`others` are the paths that the user chose."""
+    """Return a line for the log that names the implementation of each of `operations`.
+
+    `others` maps operations to implementations that the user chose, which replace the defaults.
+    """
     fast = has_fast_kernels(device, dtype)
-    usual = {it: _FAST[it] if fast else "torch reference" for it in _FAST if it in operations}
-    chosen = ", ".join(f"{operation}: {path}" for operation, path in {**usual, **others}.items())
+    defaults = {
+        operation: fast_path if fast else "torch reference"
+        for operation, fast_path in _FAST.items()
+        if operation in operations
+    }
+    chosen = ", ".join(f"{operation}: {path}" for operation, path in {**defaults, **others}.items())
     if fast:
         return f"{chosen}. On a new machine, the first step compiles and tunes for minutes."
     return chosen

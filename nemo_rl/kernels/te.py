@@ -1,7 +1,8 @@
-"""Transformer Engine's kernels, as functions of our own weights.
+"""This module calls Transformer Engine's kernels as functions of our own weights.
 
-Its modules are built empty and lent each weight, so no name, shard or checkpoint knows of them.
-No recipe here keeps state from one call to the next.
+Transformer Engine's modules are built on the meta device, and are lent the weights for each call.
+So they appear in no weight name, shard or checkpoint. None of the FP8 recipes here keeps state from
+one call to the next.
 """
 
 import ctypes
@@ -25,8 +26,9 @@ HOW_TO_INSTALL = (
     "in a clone, on every node, run 3rdparty/transformer_engine/install.sh [PYTHON], which builds "
     "the `te` extra"
 )
-_FP8_MULTIPLE = 32  # Of every dimension of a matmul. It is MXFP8's; the others need 16.
-_FUSED_MULTIPLE = 256  # Of an expert's rows.
+# Every dimension of an FP8 matmul is padded to a multiple of this. MXFP8 needs 32, the others 16.
+_FP8_MULTIPLE = 32
+_FUSED_MULTIPLE = 256  # The fused MLP needs each expert's row count to be a multiple of this.
 _OLDEST_CUDNN = (9, 19)  # On Hopper, 9.14 gives wrong gradients for packed heads wider than 128.
 _RECIPES = {
     "tensorwise": "Float8CurrentScaling",
@@ -36,7 +38,7 @@ _RECIPES = {
 
 
 def fp8_recipes(capability: tuple[int, int]) -> tuple[str, ...]:
-    """Those that a card of that compute capability has."""
+    """Return the FP8 recipes that a GPU of this compute capability supports."""
     present = {
         "tensorwise": capability >= (8, 9),
         "blockwise": capability >= (9, 0),
@@ -47,12 +49,14 @@ def fp8_recipes(capability: tuple[int, int]) -> tuple[str, ...]:
 
 @cache
 def _library() -> Any:
-    """Imported only by a worker, which has the recipe's environment."""
-    # Where cuDNN has no kernel, attention would silently take memory by the square of the length.
+    """Import Transformer Engine. Only workers do, since they have the recipe's environment."""
+    # Unfused attention is off. Where cuDNN has no kernel, it would silently take over, and its
+    # memory grows with the square of the length.
     os.environ.setdefault("NVTE_UNFUSED_ATTN", "0")
-    # torch loads the parts of its cuDNN as it needs them. The system's would be mixed with those.
-    for part in sorted(Path(torch.__file__).parents[1].glob("nvidia/cudnn/lib/*.so.*")):
-        ctypes.CDLL(str(part), ctypes.RTLD_GLOBAL)
+    # All of torch's cuDNN libraries are loaded now. torch loads them only as it needs them, so
+    # they would otherwise be mixed with the system's.
+    for library in sorted(Path(torch.__file__).parents[1].glob("nvidia/cudnn/lib/*.so.*")):
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     try:
         import transformer_engine.common.recipe
         import transformer_engine.pytorch
@@ -64,12 +68,15 @@ def _library() -> Any:
 
 @graph_break
 def linear(rows: Tensor, weight: Tensor, recipe: str | None = None) -> Tensor:
-    """[rows, in] by [out, in]."""
+    """Return rows @ weight.T, for `rows` [rows, in] and `weight` [out, in].
+
+    With a `recipe`, the matmuls are in FP8.
+    """
     count, width = len(rows), len(weight)
     if recipe:
         rows, weight = _padded(rows, 2), _padded(weight, 2)
-    module = _empty("Linear", recipe, rows.dtype, weight.shape[1], len(weight))
-    with _precision(recipe):
+    module = _meta_module("Linear", recipe, rows.dtype, weight.shape[1], len(weight))
+    with _autocast(recipe):
         output: Tensor = functional_call(module, {"weight": weight}, (rows,), tie_weights=False)
     return output if output.shape == (count, width) else output[:count, :width]
 
@@ -78,51 +85,64 @@ def linear(rows: Tensor, weight: Tensor, recipe: str | None = None) -> Tensor:
 def grouped_linear(
     rows: Tensor, weights: Tensor, counts: Tensor, recipe: str | None = None
 ) -> Tensor:
-    """`weights[e]` [out, in] applies to the next `counts[e]` of `rows` [rows, in]."""
-    width, places = weights.shape[1], None
+    """Compute `grouped.grouped_linear`, in FP8 if there is a `recipe`.
+
+    `rows` is [rows, in], `weights` is [experts, out, in], and the result is [rows, out].
+    """
+    width = weights.shape[1]
+    indices = None
     if recipe:
-        rows, counts, places = aligned_groups(_padded(rows, 1), counts, _FP8_MULTIPLE)
+        rows, counts, indices = aligned_groups(_padded(rows, 1), counts, _FP8_MULTIPLE)
         weights = _padded(weights, 2)
     experts, outputs, inputs = weights.shape
-    module = _empty("GroupedLinear", recipe, rows.dtype, experts, inputs, outputs)
-    with _precision(recipe):
+    module = _meta_module("GroupedLinear", recipe, rows.dtype, experts, inputs, outputs)
+    with _autocast(recipe):
         output: Tensor = functional_call(
-            module, _numbered(weights), (rows, counts.tolist()), tie_weights=False
+            module, _weights_by_name(weights), (rows, counts.tolist()), tie_weights=False
         )
-    return output if places is None else output.index_select(0, places)[:, :width]
+    return output if indices is None else output.index_select(0, indices)[:, :width]
 
 
 @graph_break
 def grouped_swiglu(
     rows: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, recipe: str | None, interleave: int
 ) -> Tensor:
-    """Both of the experts' layers, through the op fuser. `gate_up` has all gate rows first."""
+    """Return down(silu(gate(rows)) * up(rows)) for each expert's rows, through the op fuser.
+
+    `rows` and the result are [rows, width], and `down` is [experts, width, inner]. `gate_up` is
+    [experts, 2 * inner, width], with the gate's half first. The kernel wants the two halves to
+    alternate in blocks of `interleave`.
+    """
     ops = _library().pytorch.ops
 
     def layer(weights: Tensor) -> Any:
         experts, outputs, inputs = weights.shape
-        empty = ops.GroupedLinear(experts, inputs, outputs, bias=False, device="meta")
-        return _given(empty, _numbered(weights))
+        op = ops.GroupedLinear(experts, inputs, outputs, bias=False, device="meta")
+        return _with_weights(op, _weights_by_name(weights))
 
-    alternating = gate_up.unflatten(1, (2, -1, interleave)).transpose(1, 2).flatten(1, 3)
-    mlp = ops.Sequential(layer(alternating), ops.ScaledSwiGLU(interleave), layer(down))
-    rows, counts, places = aligned_groups(rows, counts, _FUSED_MULTIPLE)
-    with _precision(recipe):
+    interleaved = gate_up.unflatten(1, (2, -1, interleave)).transpose(1, 2).flatten(1, 3)
+    mlp = ops.Sequential(layer(interleaved), ops.ScaledSwiGLU(interleave), layer(down))
+    rows, counts, indices = aligned_groups(rows, counts, _FUSED_MULTIPLE)
+    with _autocast(recipe):
         output: Tensor = mlp(rows, counts, rows.new_ones(len(rows)), counts)
-    return output.index_select(0, places)
+    return output.index_select(0, indices)
 
 
 def fuses_grouped_swiglu() -> bool:
+    """Return whether Transformer Engine can run `grouped_swiglu` fused on this machine."""
     return bool(_library().pytorch.ops.fused.GroupedMLP_CuTeGEMMGLU.is_supported())
 
 
 @graph_break
 def rms_norm(rows: Tensor, weight: Tensor, eps: float, zero_centred: bool) -> Tensor:
-    """[rows, width] A zero-centred norm multiplies by 1 + `weight`."""
-    empty = _library().pytorch.ops.RMSNorm(
+    """Return rows / sqrt(mean(rows ** 2) + eps) * weight, for `rows` [rows, width].
+
+    A zero-centered norm multiplies by 1 + `weight` in place of `weight` [width].
+    """
+    op = _library().pytorch.ops.RMSNorm(
         len(weight), eps=eps, zero_centered_gamma=zero_centred, device="meta"
     )
-    output: Tensor = _given(empty, {"weight": weight})(rows)
+    output: Tensor = _with_weights(op, {"weight": weight})(rows)
     return output
 
 
@@ -130,26 +150,29 @@ def rms_norm(rows: Tensor, weight: Tensor, eps: float, zero_centred: bool) -> Te
 def attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
-    """As `packed_attention`."""
+    """Compute `packed_attention` with Transformer Engine's kernels."""
     index = segments.key_index
     if not keys_in_place(key, index, segments.causal):
-        # A shared prompt's gradients are summed in float32.
-        key, value = (it.float().index_select(0, index).to(it.dtype) for it in (key, value))
+        # The gather is in float32, so that a shared prefix's gradients are summed in float32.
+        key, value = (
+            states.float().index_select(0, index).to(states.dtype) for states in (key, value)
+        )
     _, heads, head_dim = query.shape
-    longest_query, longest_key = segments.longest.tolist()
+    max_seqlen_q, max_seqlen_k = segments.longest.tolist()
     if not segments.causal:
-        mask, sight = "padding", (-1, -1) if window is None else (window - 1, longest_key)
+        mask = "padding"
+        window_size = (-1, -1) if window is None else (window - 1, max_seqlen_k)
     else:
         mask = "padding_causal" if len(key) == len(query) else "padding_causal_bottom_right"
-        sight = (-1 if window is None else window - 1, 0)
+        window_size = (-1 if window is None else window - 1, 0)
     output: Tensor = _attention(heads, key.shape[1], head_dim, scale)(
-        *(it.contiguous() for it in (query, key, value)),
+        *(states.contiguous() for states in (query, key, value)),
         cu_seqlens_q=segments.cu_seqlens_q,
         cu_seqlens_kv=segments.cu_seqlens_k,
-        max_seqlen_q=longest_query,
-        max_seqlen_kv=longest_key,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_kv=max_seqlen_k,
         attn_mask_type=mask,
-        window_size=sight,
+        window_size=window_size,
         bottom_right_diagonal=mask != "padding_causal",
         pad_between_seqs=False,
     )
@@ -169,29 +192,37 @@ def _attention(heads: int, key_heads: int, head_dim: int, scale: float) -> Any:
         head_dim,
         num_gqa_groups=key_heads,
         qkv_format="thd",
-        attention_type="cross",  # With "self", its fallback would take key lengths for queries'.
+        # With "self", the fallback would assume that keys and queries have the same lengths.
+        attention_type="cross",
         attn_mask_type="padding_causal",
         softmax_scale=scale,
     )
 
 
 @cache
-def _empty(kind: str, recipe: str | None, dtype: torch.dtype, *sizes: int) -> Any:
-    """One for each `recipe`, since a module keeps the quantisers of the last that it ran in."""
+def _meta_module(kind: str, recipe: str | None, dtype: torch.dtype, *sizes: int) -> Any:
+    """Return a cached module of the class `kind`, with its weights on the meta device.
+
+    Each `recipe` gets its own, since a module keeps the quantizers of the last recipe that it ran
+    in.
+    """
     return getattr(_library().pytorch, kind)(*sizes, bias=False, params_dtype=dtype, device="meta")
 
 
-def _given(op: Any, weights: dict[str, Tensor]) -> Any:
-    """An op of 2.19 reads its weights again in the backward pass, so it serves a single call."""
+def _with_weights(op: Any, weights: dict[str, Tensor]) -> Any:
+    """Put `weights` into `op`, which must then serve only one call.
+
+    In Transformer Engine 2.19, an op reads its weights again in the backward pass.
+    """
     op._parameters.update(weights)
     return op
 
 
-def _numbered(weights: Tensor) -> dict[str, Tensor]:
+def _weights_by_name(weights: Tensor) -> dict[str, Tensor]:
     return {f"weight{expert}": weight for expert, weight in enumerate(weights.unbind())}
 
 
-def _precision(recipe: str | None) -> Any:
+def _autocast(recipe: str | None) -> Any:
     return _library().pytorch.autocast(enabled=recipe is not None, recipe=_recipe(recipe))
 
 
@@ -201,7 +232,7 @@ def _recipe(name: str | None) -> Any:
 
 
 def _padded(tensor: Tensor, dimensions: int) -> Tensor:
-    """With zeros in its last `dimensions`."""
+    """Pad the last `dimensions` dimensions with zeros, to multiples of `_FP8_MULTIPLE`."""
     sizes = reversed(tensor.shape[-dimensions:])
     padding = [side for size in sizes for side in (0, -size % _FP8_MULTIPLE)]
     return F.pad(tensor, padding) if any(padding) else tensor

@@ -1,4 +1,4 @@
-"""The bfloat16 fast paths against their float32 references."""
+"""These tests compare the bfloat16 fast paths with their float32 references."""
 
 from functools import partial
 
@@ -20,11 +20,11 @@ def assert_fast_equals_reference(function, *shapes, tolerance=1e-2):
     rounded = [torch.randn(shape, device="cuda").bfloat16() for shape in shapes]
     outcomes = []
     for dtype in (torch.bfloat16, torch.float32):
-        inputs = [it.to(dtype, copy=True).requires_grad_() for it in rounded]
+        inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in rounded]
         output = function(*inputs).float()
-        pull = torch.arange(output.numel(), device="cuda").view(output.shape).sin()
-        found = [output.detach(), *torch.autograd.grad(output, inputs, pull)]
-        outcomes.append(dict(enumerate(it.float().cpu() for it in found)))
+        grad_output = torch.arange(output.numel(), device="cuda").view(output.shape).sin()
+        found = [output.detach(), *torch.autograd.grad(output, inputs, grad_output)]
+        outcomes.append(dict(enumerate(tensor.float().cpu() for tensor in found)))
     assert_near(*outcomes, tolerance)
 
 
@@ -42,9 +42,9 @@ def test_varlen_attention(group_size, window, head_dim):
 @pytest.mark.parametrize("window", [None, 5, 100, 1024])
 @pytest.mark.parametrize("head_dim", [128, 256])
 @pytest.mark.parametrize("tokens", [1500, 4000], ids=["more keys than tokens", "fewer"])
-def test_two_way_attention(window, head_dim, tokens):
-    """Three images of one sample, and one that opens another. Only their tokens are queries."""
-    keys = [torch.arange(*it) for it in ((20, 300), (20, 700), (20, 1200), (1244, 1500))]
+def test_bidirectional_attention(window, head_dim, tokens):
+    """One sample has three images, and another starts with one. Only images have queries."""
+    keys = [torch.arange(*span) for span in ((20, 300), (20, 700), (20, 1200), (1244, 1500))]
     segments = Segments([256, 256, 37, 256], [*map(len, keys)], torch.cat(keys).cuda(), False)
     assert_fast_equals_reference(
         lambda *states: packed_attention(*states, segments, head_dim**-0.5, window),
@@ -76,7 +76,7 @@ def test_kept_head(monkeypatch, vocab_size):
     assert_fast_equals_reference(logprobs, (300, 64), (1008, 64))
 
 
-# At the real models' head sizes. Documents end inside slices, on an edge and inside a halo.
+# The head sizes are the real models'. Documents end inside slices, on an edge and inside a halo.
 TOKENS = 2048
 PACKED = [300, 212, 1, 1021, 514]
 ROWS = pytest.mark.parametrize(
@@ -113,12 +113,16 @@ def test_mamba2_scan_over_several_spans():
 
 
 @ROWS
-@pytest.mark.parametrize(("channels", "biases"), [(8192, 0), (6144, 1)], ids=["qwen", "nemotron"])
-def test_convolution(lengths, count, channels, biases):
+@pytest.mark.parametrize(
+    ("channels", "has_bias"), [(8192, False), (6144, True)], ids=["qwen", "nemotron"]
+)
+def test_convolution(lengths, count, channels, has_bias):
     def convolved(inputs, weight, bias=None):
         return slices.in_slices(slices.convolution(weight, bias), lengths, count, inputs)
 
-    shapes = [(TOKENS, channels), (channels, 4), *[(channels,)] * biases]
+    shapes = [(TOKENS, channels), (channels, 4)]
+    if has_bias:
+        shapes.append((channels,))
     assert_fast_equals_reference(convolved, *shapes)
 
 

@@ -1,4 +1,4 @@
-"""The chunked references, packed and in slices, against a loop over each document's tokens."""
+"""These tests compare the chunked recurrences, packed and in slices, with a loop over tokens."""
 
 import pytest
 import torch
@@ -23,23 +23,25 @@ def random_inputs(*shapes):
 
 
 def assert_same_with_gradients(ours, plain, inputs):
-    pull = torch.randn_like(plain)
-    results = ([it, *torch.autograd.grad(it, inputs, pull)] for it in (ours, plain))
+    grad_output = torch.randn_like(plain)
+    results = (
+        [tensor, *torch.autograd.grad(tensor, inputs, grad_output)] for tensor in (ours, plain)
+    )
     for found, expected in zip(*results, strict=True):
         assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
-def token_loop(lengths, query, key, value, decay, write=None):
-    query, key = (it.repeat_interleave(2, dim=1) for it in (query, key))
+def token_loop(lengths, query, key, value, log_decay, beta=None):
+    query, key = (tensor.repeat_interleave(2, dim=1) for tensor in (query, key))
     outputs = []
     for document in torch.arange(TOKENS).split(lengths):
         state = 0 * key[0, :, :, None] * value[0, :, None]
         for t in document.tolist():
-            state = state * decay[t].exp()[:, None, None]
-            news = value[t]
-            if write is not None:
-                news = write[t, :, None] * (news - (key[t, :, :, None] * state).sum(1))
-            state = state + key[t, :, :, None] * news[:, None]
+            state = state * log_decay[t].exp()[:, None, None]
+            update = value[t]
+            if beta is not None:
+                update = beta[t, :, None] * (update - (key[t, :, :, None] * state).sum(1))
+            state = state + key[t, :, :, None] * update[:, None]
             outputs.append((query[t, :, :, None] * state).sum(1))
     return torch.stack(outputs)
 
@@ -50,10 +52,9 @@ SHAPES = [(TOKENS, 2, 8), (TOKENS, 2, 8), (TOKENS, 4, 6), (TOKENS, 4)]
 @ROWS
 @SLICES
 def test_the_delta_rule(lengths, count):
-    """M1."""
-    query, key, value, decay, write = inputs = random_inputs(*SHAPES, (TOKENS, 4))
+    query, key, value, decay, beta = inputs = random_inputs(*SHAPES, (TOKENS, 4))
     query, key = F.normalize(query, dim=-1) / 8**0.5, F.normalize(key, dim=-1)
-    plain = token_loop(lengths, query, key, value, slices.slow_decay(decay), (write - 2).sigmoid())
+    plain = token_loop(lengths, query, key, value, slices.slow_decay(decay), (beta - 2).sigmoid())
     ours = slices.in_slices(slices.delta_rule, lengths, count, *inputs)
     assert_same_with_gradients(ours, plain, inputs)
 
@@ -61,7 +62,7 @@ def test_the_delta_rule(lengths, count):
 @ROWS
 @SLICES
 def test_the_mamba2_scan(lengths, count, monkeypatch):
-    """M1. Slices end inside a chunk, and a row takes several rounds of chunks."""
+    """Slices end inside a chunk, and a row takes several rounds of chunks."""
     monkeypatch.setattr(mamba2, "_CHUNK", 24)
     monkeypatch.setattr(mamba2, "_CHUNKS_AT_ONCE", 5)
     inputs = random_inputs(*SHAPES)
@@ -73,7 +74,6 @@ def test_the_mamba2_scan(lengths, count, monkeypatch):
 @ROWS
 @SLICES
 def test_the_convolution(lengths, count):
-    """M1."""
     signal, weight, bias = inputs = random_inputs((TOKENS, 5), (5, 4), (5,))
     plain = [
         F.silu(F.conv1d(F.pad(document.T, (3, 0)), weight[:, None], bias, groups=5)).T
@@ -84,7 +84,6 @@ def test_the_convolution(lengths, count):
 
 
 def test_four_mamba2_heads_read_two_groups_as_0_0_1_1():
-    """M3."""
     key = torch.tensor([[[10.0], [20.0]]])
     scan = mamba2.Mamba2Scan(torch.ones(1, 2, 1), key, torch.ones(1, 4, 1), torch.zeros(1, 4))
     assert scan.scan(Documents.of([1], key.device)).flatten().tolist() == [10, 10, 20, 20]
@@ -93,9 +92,12 @@ def test_four_mamba2_heads_read_two_groups_as_0_0_1_1():
 @pytest.mark.parametrize("operation", [slices.delta_rule, slices.mamba2])
 def test_a_steep_decay_leaves_outputs_and_gradients_finite(operation, monkeypatch):
     monkeypatch.setattr(slices, "slow_decay", lambda raw: -200 * raw.sigmoid())
-    inputs = random_inputs(*SHAPES, *[(TOKENS, 4)] * (operation is slices.delta_rule))
+    shapes = [*SHAPES, (TOKENS, 4)] if operation is slices.delta_rule else SHAPES
+    inputs = random_inputs(*shapes)
     output = slices.in_slices(operation, [100, 284], 2, *inputs)
-    assert all(it.isfinite().all() for it in (output, *torch.autograd.grad(output.sum(), inputs)))
+    assert all(
+        tensor.isfinite().all() for tensor in (output, *torch.autograd.grad(output.sum(), inputs))
+    )
 
 
 def test_the_grouped_matmul_equals_a_matmul_for_each_expert(monkeypatch):
