@@ -1,4 +1,4 @@
-"""Loading a tokenizer from a folder, and checking that it gives back the text that it is given."""
+"""This module loads a tokenizer, and checks that encoding and decoding leaves text unchanged."""
 
 from fnmatch import fnmatch
 from pathlib import Path
@@ -37,7 +37,8 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def _is_listed_as_misnamed(folder: Path) -> bool:
-    """The hub's cache keeps a repository in models--OWNER--NAME/snapshots/COMMIT."""
+    """Return whether transformers lists this download as naming the wrong tokenizer class."""
+    # The hub's cache keeps a repository in models--OWNER--NAME/snapshots/COMMIT.
     name = folder.parent.parent.name.removeprefix("models--").replace("--", "/").lower()
     return any(fnmatch(name, pattern) for pattern in MODEL_IDS_TO_TOKENIZERS_BACKEND)
 

@@ -1,1 +1,4 @@
-"""Weights on disk: Hugging Face folders in and out, and our own checkpoints. Private."""
+"""This private package saves, verifies, loads and exports the checkpoints of a run.
+
+The "base model" is the model that a run started from. A "step folder" is one checkpoint, step_N.
+"""

@@ -1,7 +1,7 @@
-"""Checksums of a checkpoint's files, so that a damaged one is refused and never trained on.
+"""This module checksums a checkpoint's files, so that a damaged one is never trained on.
 
 A folder's `checksums.json` maps relative paths to XXH3-128 hashes. Each folder of shards has its
-own, which the ranks fill and check side by side.
+own, which the ranks compute and check in parallel.
 """
 
 import hashlib
@@ -26,6 +26,7 @@ _THREADS = 8
 
 
 def checksums_of(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+    """Return the checksum of each of `files`, under its path relative to `folder`."""
     return {file.relative_to(folder).as_posix(): _checksum(file) for file in sorted(files)}
 
 
@@ -34,7 +35,10 @@ def write_checksums(folder: Path, checksums: Mapping[str, str]) -> None:
 
 
 def damaged_files(folder: Path, rank: int = 0, world_size: int = 1) -> list[Path]:
-    """Check this rank's share of the files that the folder's checksums cover."""
+    """Return the files that are missing or do not match the folder's checksums.
+
+    The files are divided among `world_size` ranks, and only those of `rank` are checked.
+    """
     checks = {
         folder / name: partial(_has_checksum, checksum)
         for name, checksum in read_json(folder / CHECKSUMS_FILE).items()
@@ -43,10 +47,10 @@ def damaged_files(folder: Path, rank: int = 0, world_size: int = 1) -> list[Path
 
 
 def damaged_shards(folder: Path, rank: int = 0, world_size: int = 1) -> list[Path]:
-    """The same for a folder that torch.distributed.checkpoint wrote.
+    """Return the `damaged_files` of a folder that torch.distributed.checkpoint wrote.
 
-    Format 1 has no checksums of ours. But each tensor in a shard is a zip archive with a CRC,
-    which torch writes and does not check.
+    Format 1 has no `checksums.json`. There we use the fact that each tensor in a shard is a zip
+    archive with a CRC, which torch writes but does not check.
     """
     if (folder / CHECKSUMS_FILE).exists():
         return damaged_files(folder, rank, world_size)
@@ -62,6 +66,7 @@ def damaged_shards(folder: Path, rank: int = 0, world_size: int = 1) -> list[Pat
 
 
 def refuse_damaged(files: list[Path]) -> None:
+    """Raise a UserError that names the first of the damaged `files`, if there are any."""
     if files:
         others = f" (and {len(files) - 1} more)" if len(files) > 1 else ""
         raise UserError(
@@ -74,6 +79,8 @@ def refuse_damaged(files: list[Path]) -> None:
 def _failing(
     checks: Mapping[Path, Callable[[Path], bool]], rank: int, world_size: int
 ) -> list[Path]:
+    """Run this rank's part of `checks`, and return the files that are missing or fail."""
+
     def passes(file: Path) -> bool:
         try:
             return file.is_file() and checks[file](file)

@@ -1,7 +1,7 @@
-"""Weights and optimizer state, through torch.distributed.checkpoint.
+"""This module saves and loads weights and optimizer state with torch.distributed.checkpoint.
 
-Both are flat maps of whole tensors, so any layout can read what any other wrote. The
-optimizer's settings are not stored: they come from the config.
+Both are stored as flat maps of full tensors, so any parallel layout can read what any other wrote.
+The optimizer's hyperparameters are not stored, because they come from the config.
 """
 
 import copy
@@ -36,25 +36,27 @@ T = TypeVar("T")
 
 
 def save_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
+    """Save the weights, or with `lora` only the adapters. Every rank must call this."""
     _save(_weights(model, lora), folder)
 
 
 def load_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
+    """Verify and load what `save_weights` wrote. Every rank must call this."""
     _verify(folder)
     load_shards(_weights(model, lora), folder)
 
 
 def load_shards(shards: dict[str, LocalShard], folder: Path) -> None:
-    """Fill this rank's part of each named weight, from a folder that has been verified."""
+    """Fill this rank's shard of each named weight, from a folder that has been verified."""
     with _reading(folder):
         dcp.load(shards, checkpoint_id=folder, planner=ShardLoadPlanner())
 
 
 def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
-    """The whole tensors `names`, in a process that has no process group."""
+    """Read the full tensors `names`. This needs no process group."""
     if not names:
         return {}
-    stored = dict(_stored(folder))
+    stored = dict(_read_metadata(folder))
     state = {name: _empty(stored[name]) for name in names}
     with _reading(folder), warnings.catch_warnings(action="ignore", category=UserWarning):
         dcp.load(state, checkpoint_id=folder, no_dist=True)
@@ -62,6 +64,7 @@ def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
 
 
 def save_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
+    """Save the optimizer's state. Every rank must call this."""
     state = _optimizer_state(model, optimizer)
     # Some fused optimizers count steps for each group, not for each parameter.
     state["group_steps"] = (optimizer.param_groups[0].get("step"),)
@@ -69,36 +72,42 @@ def save_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
 
 
 def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
+    """Verify and load what `save_optimizer` wrote. Every rank must call this."""
     _verify(folder)
     parameters = dict(model.named_parameters())
-    for key, stored in _stored(folder):
+    # A new optimizer has no state yet, so each saved entry first needs something to load into.
+    for key, stored in _read_metadata(folder):
         name, _, entry = key.partition("/")
         if entry:
-            blank = _blank(stored, parameters[name], model.shard_specs[name])
+            blank = _load_target(stored, parameters[name], model.shard_specs[name])
             optimizer.state[parameters[name]][entry] = blank
     state = _optimizer_state(model, optimizer)
     state["group_steps"] = None
     with _reading(folder):
         dcp.load(state, checkpoint_id=folder, planner=ShardLoadPlanner())
-    if (step := state.pop("group_steps")[0]) is not None:
+    step = state.pop("group_steps")[0]
+    if step is not None:
         for group in optimizer.param_groups:
             group["step"] = copy.deepcopy(step)
     for key, value in state.items():
         name, _, entry = key.partition("/")
         if not isinstance(value, LocalShard):
             optimizer.state[parameters[name]][entry] = value
-    # The optimizer's own loader knows on which device each entry, such as `step`, belongs.
+    # This moves each entry, such as `step`, to the device on which the optimizer wants it.
     optimizer.load_state_dict(optimizer.state_dict())
 
 
 def _weights(model: Parallelizable, lora: LoraSpec | None) -> dict[str, LocalShard]:
-    """With `lora`, only the adapters: the rest is in the starting model."""
-    held = model.local_shards()
-    return {name: held[name] for name in lora.weights} if lora else held
+    """Return the shards to save. With `lora` they are the adapters: the base has the rest."""
+    shards = model.local_shards()
+    return {name: shards[name] for name in lora.weights} if lora else shards
 
 
 def _optimizer_state(model: Parallelizable, optimizer: Optimizer) -> dict[str, Any]:
-    """An entry that is shaped like its parameter is cut like it."""
+    """Return the optimizer's state under the keys "parameter name/entry".
+
+    An entry that is shaped like its parameter is sharded like it.
+    """
     return {
         f"{name}/{entry}": (
             model.shard_specs[name].local_shard(value)
@@ -111,24 +120,28 @@ def _optimizer_state(model: Parallelizable, optimizer: Optimizer) -> dict[str, A
 
 
 class _Writer(dcp.FileSystemWriter):
+    """This writer raises the operating system's error when a write fails."""
+
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().write_data(*args, **kwargs)
         except RuntimeError as error:
-            # torch 2.11 reports a full disk as "unexpected pos", and sends ranks only that.
+            # torch 2.11 reports a full disk as "unexpected pos". The cause is found here, because
+            # it is lost when the error is sent to the other ranks.
             raise system_error(error) or error from None
 
 
 def _save(state: dict[str, Any], folder: Path) -> None:
+    """Write `state` and its checksums. Each rank hashes the files that it wrote."""
     with writing(folder):
         try:
             dcp.save(state, storage_writer=_Writer(folder), planner=ShardSavePlanner())
         except dcp.CheckpointException as error:
             raise next(iter(error.failures.values()))[0] from None
-        own = [*folder.glob(f"__{dist.get_rank()}_*.distcp")]
+        own_files = [*folder.glob(f"__{dist.get_rank()}_*.distcp")]
         if dist.get_rank() == 0:
-            own.append(folder / ".metadata")
-        checksums = dict(_from_all_ranks([*checksums_of(folder, own).items()]))
+            own_files.append(folder / ".metadata")
+        checksums = dict(_from_all_ranks([*checksums_of(folder, own_files).items()]))
         if dist.get_rank() == 0:
             write_checksums(folder, checksums)
 
@@ -138,6 +151,7 @@ def _verify(folder: Path) -> None:
 
 
 def _from_all_ranks(entries: list[T]) -> list[T]:
+    """All-gather every rank's `entries` into one list."""
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, entries)
     return [entry for ranks_entries in gathered for entry in ranks_entries]
@@ -145,6 +159,7 @@ def _from_all_ranks(entries: list[T]) -> list[T]:
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
+    """Turn a failure to read `folder` into a UserError."""
     try:
         yield
     except (dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
@@ -153,7 +168,7 @@ def _reading(folder: Path) -> Iterator[None]:
         raise UserError(f"cannot read {folder}, which may be damaged: {cause!r}") from error
 
 
-def _stored(folder: Path) -> list[tuple[str, Any]]:
+def _read_metadata(folder: Path) -> list[tuple[str, Any]]:
     with _reading(folder):
         return list(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items())
 
@@ -162,10 +177,13 @@ def _empty(stored: TensorStorageMetadata) -> torch.Tensor:
     return torch.empty(stored.size, dtype=stored.properties.dtype)
 
 
-def _blank(stored: Any, parameter: nn.Parameter, piece: ShardSpec) -> Any:
-    """Something for `stored` to be read into. Padding is in no file, and stays zero."""
+def _load_target(stored: Any, parameter: nn.Parameter, shard_spec: ShardSpec) -> Any:
+    """Return a value for `stored` to be loaded into.
+
+    An entry that is shaped like its parameter starts as zeros, because its padding is in no file.
+    """
     if not isinstance(stored, TensorStorageMetadata):
         return None
-    if tuple(stored.size) == piece.shape:
+    if tuple(stored.size) == shard_spec.shape:
         return torch.zeros_like(parameter, dtype=stored.properties.dtype)
     return _empty(stored)

@@ -1,4 +1,7 @@
-"""A checkpoint's record of its starting model, from which its weights become a model again."""
+"""This module writes and reads source.json, a checkpoint's record of its base model.
+
+An export needs that record to turn the checkpoint's weights back into a Hugging Face model.
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -16,70 +19,79 @@ _SOURCE_FILE = "source.json"
 
 @dataclass(frozen=True)
 class Description:
+    """This is what a checkpoint records about its base model and how it was trained."""
+
     tensors: dict[str, StoredTensor]
-    """The starting model's tensors, as its files hold them."""
-    places: dict[str, WeightSlice]
-    """Where each of those that the run held lies in the checkpoint's weights."""
+    """These are the base model's tensors, as its files hold them."""
+    slices: dict[str, WeightSlice]
+    """This maps each tensor that the run held to its slice of the checkpoint's weights."""
     base_folder: Path
-    """Where the starting model was. If relative, it is the checkpoint's own copy of a tower."""
+    """The base model was here. A relative path is the checkpoint's own copy of a tower."""
     base_fingerprint: str
     precision: str
-    """The dtype of the run's forward pass."""
+    """This is the dtype of the run's forward pass."""
     lora: LoraSpec | None
 
     @property
     def holds_tower(self) -> bool:
-        return any(place.weight.startswith("tower.") for place in self.places.values())
+        return any(
+            weight_slice.weight.startswith("tower.") for weight_slice in self.slices.values()
+        )
 
 
-def describe_source(source: HfCheckpoint, policy_folder: Path, precision: str = "float32") -> None:
-    """Record in a checkpoint what an export needs to know about the starting model."""
+def describe_source(
+    base_model: HfCheckpoint, policy_folder: Path, precision: str = "float32"
+) -> None:
+    """Record in a checkpoint what an export needs to know about the base model."""
     model_folder = policy_folder / MODEL_FOLDER
     model_folder.mkdir(exist_ok=True)
-    # auto_map names the source's own code, which was not used and is not copied.
-    stated = {key: value for key, value in source.config.stated.items() if key != "auto_map"}
-    (model_folder / "config.json").write_text(json.dumps(stated, indent=2))
-    for name, content in source.settings.items():
+    # auto_map is dropped: it names the base model's own code, which is neither used nor copied.
+    raw_config = {key: value for key, value in base_model.config.raw.items() if key != "auto_map"}
+    (model_folder / "config.json").write_text(json.dumps(raw_config, indent=2))
+    for name, content in base_model.settings.items():
         (model_folder / name).write_bytes(content)
     tensors = {
-        name: asdict(stored) | {"trained_as": None} for name, stored in source.tensors.items()
+        name: asdict(stored) | {"trained_as": None} for name, stored in base_model.tensors.items()
     }
-    for name, place in source.trained.items():
-        tensors[name]["trained_as"] = place.weight
-        if place.expert is not None:
-            tensors[name] |= {"expert": place.expert, "first_row": place.first_row}
-    base_folder, base_fingerprint = source.base_for_export(policy_folder)
+    for name, weight_slice in base_model.trained.items():
+        tensors[name]["trained_as"] = weight_slice.weight
+        if weight_slice.expert is not None:
+            tensors[name] |= {"expert": weight_slice.expert, "first_row": weight_slice.first_row}
+    base_folder, base_fingerprint = base_model.base_for_export(policy_folder)
     description: dict[str, Any] = {
         "folder": str(base_folder),
         "fingerprint": base_fingerprint,
         "precision": precision,
         "tensors": tensors,
     }
-    if source.config.lora:
-        description["lora"] = asdict(source.config.lora)
+    if base_model.config.lora:
+        description["lora"] = asdict(base_model.config.lora)
     (policy_folder / _SOURCE_FILE).write_text(json.dumps(description))
 
 
 def read_description(policy_folder: Path) -> Description:
-    stated = read_json(policy_folder / _SOURCE_FILE)
-    if "precision" not in stated:  # Format 1 has these two only in the step's other files.
+    """Read what `describe_source` wrote, in any format of checkpoint."""
+    record = read_json(policy_folder / _SOURCE_FILE)
+    if "precision" not in record:  # Format 1 has these two only in the step's other files.
         step_folder = policy_folder.parent
-        stated["fingerprint"] = read_training_info(step_folder).model_fingerprint
-        stated["precision"] = read_saved_config(step_folder)["policy"]["precision"]
-    tensors, places = {}, {}
-    for name, entry in stated["tensors"].items():
+        record["fingerprint"] = read_training_info(step_folder).model_fingerprint
+        record["precision"] = read_saved_config(step_folder)["policy"]["precision"]
+    tensors, slices = {}, {}
+    for name, entry in record["tensors"].items():
         tensors[name] = StoredTensor(entry["file"], entry["shape"], entry["dtype"])
         if weight := entry["trained_as"]:
             shape = tuple(entry["shape"])
-            places[name] = WeightSlice(
+            slices[name] = WeightSlice(
                 weight, shape, entry.get("expert"), entry.get("first_row", 0)
             )
-    lora = stated.get("lora")
+    lora = None
+    if lora_fields := record.get("lora"):
+        lora = LoraSpec(**lora_fields | {"layers": tuple(lora_fields["layers"])})
     return Description(
         tensors,
-        places,
-        Path(stated["folder"]),
-        stated["fingerprint"],
-        stated["precision"],
-        LoraSpec(**lora | {"layers": tuple(lora["layers"])}) if lora else None,
+        slices,
+        Path(record["folder"]),
+        record["fingerprint"],
+        record["precision"],
+        lora,
     )

@@ -1,4 +1,4 @@
-"""Writing to a disk that may fill up, or lose power."""
+"""This module guards writes against a disk that fills up or loses power."""
 
 import os
 import re
@@ -10,17 +10,18 @@ from nemo_rl.errors import RunStopped, UserError
 
 
 def system_error(error: BaseException) -> OSError | None:
-    """What the system refused, if that is behind `error`."""
+    """Return the operating system's error that caused `error`, or None if there is none."""
     if isinstance(error, OSError):
         return error
-    if code := re.search(r"\(os error (\d+)\)", str(error)):  # From tokenizers and safetensors.
+    # tokenizers and safetensors raise no OSError, and give the errno only in their message.
+    if code := re.search(r"\(os error (\d+)\)", str(error)):
         return OSError(int(code[1]), os.strerror(int(code[1])))
     return system_error(error.__context__) if error.__context__ else None
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """A write that fails stops the run: a restart would only meet the same disk."""
+    """Turn a failed write to `folder` into `RunStopped`: a restart would meet the same disk."""
     try:
         yield
     except (RunStopped, UserError):
@@ -32,6 +33,7 @@ def writing(folder: Path) -> Iterator[None]:
 
 
 def flush_to_disk(*paths: Path) -> None:
+    """Call fsync on each file or folder."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,4 +1,7 @@
-"""From a checkpoint to a Hugging Face folder, with the names, shapes and files of its source."""
+"""This module exports a checkpoint as a Hugging Face folder.
+
+The export has the same tensor names, shapes and files as the base model.
+"""
 
 import json
 import logging
@@ -36,6 +39,7 @@ from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.tokenizer import load_tokenizer
 
 DTYPES = ("float32", "bfloat16", "float16")
+# Loaders look for these files first, so an unfinished export cannot pass for a whole one.
 _WRITTEN_LAST = ("config.json", CONFIG_FILE)
 
 log = logging.getLogger(__name__)
@@ -46,17 +50,21 @@ def export(
 ) -> str:
     """Write the whole model, with any adapters merged into its weights, and return its dtype.
 
-    By default that is the narrowest which keeps what the run's forward pass saw. `base_model` is
-    the folder or hub name of the starting model, if that has moved.
+    The default dtype is the narrowest that keeps the weights as the run's forward pass saw them.
+    `base_model` is the folder or hub name of the base model, if that has moved.
     """
     _check_free(target)
-    moved_base = fetch(base_model, "--base-model", weights=True) if base_model else None
-    saved = SavedModel(step_folder, moved_base and (step_folder_of(moved_base) or moved_base))
+    moved_base = None
+    if base_model:
+        model_folder = fetch(base_model, "--base-model", weights=True)
+        moved_base = step_folder_of(model_folder) or model_folder
+    saved = SavedModel(step_folder, moved_base)
     saved.check_base()
-    stored, chosen = saved.tensors_in(dtype), dtype or saved.lossless_dtype
+    stored = saved.tensors_in(dtype)
+    chosen = dtype or saved.lossless_dtype
     if chosen not in ("float32", saved.lossless_dtype):
         log.warning("%s rounds the weights that the run's forward pass saw.", chosen)
-    with _drafting(saved.policy_folder, target) as staging_dir:
+    with _staging(saved.policy_folder, target) as staging_dir:
         _copy_files(saved.policy_folder / MODEL_FOLDER, staging_dir)
         (staging_dir / "config.json").write_text(
             json.dumps(_with_dtype(saved.config, chosen), indent=2)
@@ -67,7 +75,7 @@ def export(
                 tensors[name] = _cast(name, tensor, stored[name].dtype)
             save_file(tensors, staging_dir / file, metadata={"format": "pt"})
             size += sum(tensor.nbytes for tensor in tensors.values())
-            tensors.clear()  # Before the next file is read.
+            tensors.clear()  # This frees them before the next file is read.
         files = {name: tensor.file for name, tensor in stored.items()}
         if set(files.values()) != {WEIGHTS_FILE}:
             index = {"metadata": {"total_size": size}, "weight_map": files}
@@ -80,37 +88,43 @@ def export_adapter(
 ) -> str:
     """Write the adapters alone, for peft, and return their dtype."""
     _check_free(target)
-    saved, dtype = SavedModel(step_folder), dtype or "float32"
-    if not (lora := saved.description.lora):
+    saved = SavedModel(step_folder)
+    dtype = dtype or "float32"
+    lora = saved.description.lora
+    if not lora:
         raise UserError(f"{step_folder} was trained without LoRA; export it without --adapter")
-    start = saved.description.base_folder
-    if not base_model and (is_step_folder(start) or re.fullmatch(r"step_\d+", start.name)):
+    base_folder = saved.description.base_folder
+    if not base_model and (
+        is_step_folder(base_folder) or re.fullmatch(r"step_\d+", base_folder.name)
+    ):
         raise UserError(
-            f"these adapters were trained on the checkpoint {start}, which peft cannot load; "
+            f"these adapters were trained on the checkpoint {base_folder}, which peft cannot load; "
             "export that checkpoint first, and name its export in --base-model"
         )
-    base = base_model or read_saved_config(step_folder)["policy"]["model_name"]
-    with _drafting(saved.policy_folder, target) as staging_dir:
+    base_name = base_model or read_saved_config(step_folder)["policy"]["model_name"]
+    with _staging(saved.policy_folder, target) as staging_dir:
         write_adapter(
-            lora, saved.weights_folder, saved.config, base, staging_dir, getattr(torch, dtype)
+            lora, saved.weights_folder, saved.config, base_name, staging_dir, getattr(torch, dtype)
         )
     return dtype
 
 
 def export_model(
-    model: Parallelizable, source: HfCheckpoint, target: Path, dtype: str | None = None
+    model: Parallelizable, base_model: HfCheckpoint, target: Path, dtype: str | None = None
 ) -> None:
     """Export a model in memory. Every rank must call this, and see the same disk."""
     if dtype not in (None, *DTYPES):
         raise UserError(f"dtype={dtype} is none of {', '.join(DTYPES)}")
     _check_free(target)
     step_folder = target.with_name(f".{target.name}.shards")
-    policy = step_folder / "policy"
-    save_weights(model, policy / "weights")
+    policy_folder = step_folder / "policy"
+    save_weights(model, policy_folder / "weights")
     if dist.get_rank() == 0:
-        describe_source(source, policy, model.mesh.layout.precision)
-        load_tokenizer(tokenizer_folder(source.folder)).save_pretrained(policy / TOKENIZER_FOLDER)
-        write_training_info(step_folder, TrainingInfo.without_a_run(source.fingerprint))
+        describe_source(base_model, policy_folder, model.mesh.layout.precision)
+        load_tokenizer(tokenizer_folder(base_model.folder)).save_pretrained(
+            policy_folder / TOKENIZER_FOLDER
+        )
+        write_training_info(step_folder, TrainingInfo.without_a_run(base_model.fingerprint))
         print(f"Exported to {target} in {export(step_folder, target, dtype)}")
         shutil.rmtree(step_folder)
     dist.barrier()
@@ -122,12 +136,12 @@ def _check_free(target: Path) -> None:
 
 
 @contextmanager
-def _drafting(policy: Path, target: Path) -> Iterator[Path]:
-    """A folder with the tokenizer in it, which fills `target` once every file is ready."""
+def _staging(policy_folder: Path, target: Path) -> Iterator[Path]:
+    """Give a staging folder that holds the tokenizer, and move its files to `target` after."""
     parent = make_folder(target if target.is_dir() else target.parent, "OUT_DIR")
     with writing(target), tempfile.TemporaryDirectory(dir=parent) as scratch:
         staging_dir = Path(scratch)
-        _copy_files(policy / TOKENIZER_FOLDER, staging_dir)
+        _copy_files(policy_folder / TOKENIZER_FOLDER, staging_dir)
         yield staging_dir
         target.mkdir(exist_ok=True)
         for path in sorted(staging_dir.iterdir(), key=lambda path: path.name in _WRITTEN_LAST):
@@ -135,7 +149,10 @@ def _drafting(policy: Path, target: Path) -> Iterator[Path]:
 
 
 def _copy_files(origin: Path, folder: Path) -> None:
-    """`shutil.copytree` would also copy the permissions of a checkpoint that is read-only."""
+    """Copy the files without their permissions, since a checkpoint may be read-only.
+
+    `shutil.copytree` would copy the permissions too.
+    """
     for file in origin.rglob("*"):
         if file.is_file():
             copy = folder / file.relative_to(origin)
@@ -151,7 +168,10 @@ def _cast(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """Loaders cast the weights to this dtype. Older files call the key `torch_dtype`."""
+    """Set `dtype` in `config` and its sub-configs, since loaders cast the weights to it.
+
+    Older files call the key `torch_dtype`.
+    """
 
     def replaced(section: dict[str, Any]) -> dict[str, Any]:
         section = dict(section)

@@ -1,4 +1,4 @@
-"""A checkpoint's step folder as the starting model of another run."""
+"""This module lets a checkpoint's step folder be the base model of another run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ from nemo_rl.models.causal_lm import CausalLM
 
 
 def open_weights(folder: Path, config: ModelConfig) -> HfCheckpoint:
-    """The weights that go with the config in `folder`, which `fetch` gave."""
+    """Open the weights for a `folder` from `fetch`: a Hugging Face model, or a checkpoint."""
     if step_folder := step_folder_of(folder):
         return FromCheckpoint.open_step(step_folder, folder, config)
     return HfCheckpoint.open(folder, config)
@@ -25,36 +25,54 @@ def open_weights(folder: Path, config: ModelConfig) -> HfCheckpoint:
 
 @dataclass(frozen=True)
 class FromCheckpoint(HfCheckpoint):
-    """It has the names and dtypes of the checkpoint's export, but its values are not rounded."""
+    """This presents one of our checkpoints as if it were a Hugging Face model.
+
+    It has the tensor names and dtypes that its export would have, but its values are not rounded.
+    """
 
     saved: SavedModel = field(kw_only=True)
 
     @classmethod
     def open_step(cls, step_folder: Path, model_folder: Path, config: ModelConfig) -> Self:
+        """Open the checkpoint in `step_folder`, whose config is in `model_folder`."""
         saved = SavedModel(step_folder)
-        places, tensors = saved.description.places, saved.tensors_in()
-        # Two names are known to hold the same values if they were trained as one.
-        identities = {name: str(places.get(name, name)) for name in tensors}
-        described = HfCheckpoint.of(model_folder, config, tensors, identities)
-        described = replace(described, fingerprint=fingerprint_of_step(step_folder))
-        if saved.description.lora or {*described.trained, *described.towers} - places.keys():
+        slices = saved.description.slices
+        tensors = saved.tensors_in()
+        # These stand in for hashes of values: two names are equal if they were trained as one.
+        identities = {name: str(slices.get(name, name)) for name in tensors}
+        checkpoint = HfCheckpoint.of(model_folder, config, tensors, identities)
+        checkpoint = replace(checkpoint, fingerprint=fingerprint_of_step(step_folder))
+        lacking = {*checkpoint.trained, *checkpoint.towers} - slices.keys()
+        if saved.description.lora or lacking:
             saved.check_base()
-        return cls(**vars(described), saved=saved)
+        return cls(**vars(checkpoint), saved=saved)
 
     def load_into(self, model: CausalLM) -> None:
-        """Each rank reads only its own shards of the weights that the checkpoint has whole."""
-        held, description = model.local_shards(), self.saved.description
-        places = {} if description.lora else description.places
-        whole = {place.weight for name, place in self.trained.items() if places.get(name) == place}
-        if whole:
-            load_shards({weight: held[weight] for weight in whole}, self.saved.weights_folder)
-        rest = (name for name, place in self.trained.items() if place.weight not in whole)
+        """Fill a parallelized `model`.
+
+        If the checkpoint holds a weight as the model needs it, each rank reads only its own shard.
+        The other weights are read in full, from the base model or with adapters merged, and then
+        sliced.
+        """
+        shards = model.local_shards()
+        description = self.saved.description
+        slices = {} if description.lora else description.slices
+        direct = {
+            weight_slice.weight
+            for name, weight_slice in self.trained.items()
+            if slices.get(name) == weight_slice
+        }
+        if direct:
+            load_shards({weight: shards[weight] for weight in direct}, self.saved.weights_folder)
+        rest = (
+            name for name, weight_slice in self.trained.items() if weight_slice.weight not in direct
+        )
         for _, tensors in self.saved.by_file(rest):
             for name, tensor in tensors.items():
-                place = self.trained[name]
-                if overlap := held[place.weight].overlap(*place.box):
+                weight_slice = self.trained[name]
+                if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
-                    values.copy_(tensor[index[-len(place.shape) :]])
+                    values.copy_(tensor[index[-len(weight_slice.shape) :]])
 
     def read_towers(self) -> Iterator[tuple[str, Tensor]]:
         for _, tensors in self.saved.by_file(self.towers):
@@ -62,13 +80,16 @@ class FromCheckpoint(HfCheckpoint):
                 yield name, tensor.to(getattr(torch, self.tensors[name].dtype))
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
-        """The first run's starting model, if that will do, since that run may prune its step."""
-        first = self.saved.description
+        """Return the earlier run's base model if it will do, and otherwise its checkpoint.
+
+        The base model is preferred, because the earlier run may prune the checkpoint.
+        """
+        earlier = self.saved.description
         lacking = self.tensors.keys() - self.trained.keys()
-        needs_step = self.config.lora or (not first.lora and lacking & first.places.keys())
-        if needs_step or not first.base_folder.is_absolute():
+        needs_step = self.config.lora or (not earlier.lora and lacking & earlier.slices.keys())
+        if needs_step or not earlier.base_folder.is_absolute():
             return self.saved.step_folder, self.fingerprint
-        return first.base_folder, first.base_fingerprint
+        return earlier.base_folder, earlier.base_fingerprint
 
     def _read(self, names: list[str]) -> dict[str, Tensor]:
         return self.saved.read(names)

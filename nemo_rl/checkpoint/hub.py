@@ -1,4 +1,4 @@
-"""Turning a hub name or a path into a folder on this machine."""
+"""This module turns a Hugging Face hub name or a path into a folder on this machine."""
 
 from pathlib import Path
 
@@ -21,9 +21,11 @@ _WEIGHTS = ["model*.safetensors"]
 
 
 def fetch(name: str, key: str, weights: bool = False) -> Path:
-    """The folder for `name`, the value of the config key `key`; downloaded if it is a hub name.
+    """Return the local folder of the model `name`, and download it if it is a hub name.
 
-    For a checkpoint's step folder, it is the folder inside that holds the model's config.
+    The download includes the weights only if `weights` is true. For a checkpoint's step folder, the
+    result is the folder inside it that holds the model's config. Error messages name the config key
+    `key`.
     """
     folder = expanded(name)
     if is_step_folder(folder):
@@ -44,7 +46,7 @@ def fetch(name: str, key: str, weights: bool = False) -> Path:
 
 
 def tokenizer_folder(model_folder: Path) -> Path:
-    """Where the tokenizer of a folder from `fetch` is. A checkpoint keeps it apart."""
-    return (
-        model_folder.with_name(TOKENIZER_FOLDER) if step_folder_of(model_folder) else model_folder
-    )
+    """Return the tokenizer's folder for a result of `fetch`. A checkpoint has a separate one."""
+    if step_folder_of(model_folder):
+        return model_folder.with_name(TOKENIZER_FOLDER)
+    return model_folder

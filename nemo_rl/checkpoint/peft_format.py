@@ -1,4 +1,4 @@
-"""A checkpoint's adapters, as the files that peft loads onto the stock model."""
+"""This module writes a checkpoint's LoRA adapters in the format that peft loads."""
 
 import json
 from pathlib import Path
@@ -16,13 +16,16 @@ CONFIG_FILE = "adapter_config.json"
 
 def write_adapter(
     lora: LoraSpec,
-    weights: Path,
+    weights_folder: Path,
     model_config: dict[str, object],
-    base: str,
+    base_name: str,
     folder: Path,
     dtype: torch.dtype,
 ) -> None:
-    """`base` is the name of the starting model, and `model_config` is its config.json."""
+    """Write the adapters from `weights_folder` into `folder`, with peft's config file.
+
+    `base_name` is the name of the base model, and `model_config` is the content of its config.json.
+    """
     model_type = str(model_config["model_type"])
     for name in family_of(model_type).not_in_peft:
         if any(layer.endswith(f".{name}") for layer in lora.layers):
@@ -32,7 +35,7 @@ def write_adapter(
             )
     body = "model.language_model." if "text_config" in model_config else "model."
     paths = {layer: body + layer.removeprefix("model.") for layer in lora.layers}
-    trained = read_weights(weights, set(lora.weights))
+    trained = read_weights(weights_folder, set(lora.weights))
     tensors = {
         f"base_model.model.{path}.lora_{letter}.weight": trained[name].to(dtype)
         for layer, path in paths.items()
@@ -42,7 +45,7 @@ def write_adapter(
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base_name,
         "r": lora.dim,
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,

@@ -1,6 +1,6 @@
-"""Lets torch.distributed.checkpoint save and load boxes of whole tensors.
+"""These planners let torch.distributed.checkpoint save and load `LocalShard` values.
 
-Its own planners would take a rank's piece for the whole tensor, and would keep the padding.
+Its own planners would take a rank's shard for the full tensor, and would keep the padding.
 """
 
 from collections.abc import Mapping
@@ -32,15 +32,15 @@ from nemo_rl.parallel.shards import LocalShard
 
 
 class ShardSavePlanner(DefaultSavePlanner):
-    """Of the ranks that hold the same box, one writes it."""
+    """This saves each shard at its offset. If several ranks hold a shard, one writes it."""
 
     def __init__(self) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
 
     def create_local_plan(self) -> SavePlan:
-        boxes, others = _apart(self.state_dict)
+        shards, others = _split_off_shards(self.state_dict)
         plan = create_default_local_save_plan(others, self.is_coordinator)
-        items = [_write_item(name, box) for name, box in boxes.items() if box.values.numel()]
+        items = [_write_item(name, shard) for name, shard in shards.items() if shard.values.numel()]
         self.plan = replace(plan, items=plan.items + items)
         return self.plan
 
@@ -50,26 +50,31 @@ class ShardSavePlanner(DefaultSavePlanner):
 
 
 class ShardLoadPlanner(DefaultLoadPlanner):
+    """This fills each shard from the saved chunks that overlap it, whatever their layout."""
+
     def __init__(self) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
 
     def set_up_planner(
         self, state_dict: dict[str, Any], metadata: Any = None, is_coordinator: bool = False
     ) -> None:
-        """The default would replace each box, a type that it does not know, with None."""
+        """Keep `state_dict` from the base class, which would replace each shard with None.
+
+        It does that to any type that it does not know.
+        """
         super().set_up_planner({}, metadata, is_coordinator)
         self.state_dict = self.original_state_dict = state_dict
 
     def create_local_plan(self) -> LoadPlan:
         assert self.metadata is not None
-        boxes, others = _apart(self.state_dict)
+        shards, others = _split_off_shards(self.state_dict)
         plan = create_default_local_load_plan(others, self.metadata)
-        for name, box in boxes.items():
+        for name, shard in shards.items():
             stored: Any = self.metadata.state_dict_metadata[name]
-            if tuple(stored.size) != box.full_shape:
-                raise ValueError(f"{name} has shape {tuple(stored.size)}, not {box.full_shape}")
-            if box.values.numel():
-                plan.items += create_read_items_for_chunk_list(name, stored, [_chunk(box)])
+            if tuple(stored.size) != shard.full_shape:
+                raise ValueError(f"{name} has shape {tuple(stored.size)}, not {shard.full_shape}")
+            if shard.values.numel():
+                plan.items += create_read_items_for_chunk_list(name, stored, [_chunk(shard)])
         return plan
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
@@ -78,16 +83,16 @@ class ShardLoadPlanner(DefaultLoadPlanner):
         return tensor
 
 
-def _apart(state: Mapping[str, Any]) -> tuple[dict[str, LocalShard], dict[str, Any]]:
-    boxes = {name: value for name, value in state.items() if isinstance(value, LocalShard)}
-    return boxes, {name: value for name, value in state.items() if name not in boxes}
+def _split_off_shards(state: Mapping[str, Any]) -> tuple[dict[str, LocalShard], dict[str, Any]]:
+    shards = {name: value for name, value in state.items() if isinstance(value, LocalShard)}
+    return shards, {name: value for name, value in state.items() if name not in shards}
 
 
-def _chunk(box: LocalShard) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(box.offset), box.values.shape)
+def _chunk(shard: LocalShard) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(shard.offset), shard.values.shape)
 
 
-def _write_item(name: str, box: LocalShard) -> WriteItem:
-    properties = TensorProperties(dtype=box.values.dtype)
-    data = TensorWriteData(_chunk(box), properties, torch.Size(box.full_shape))
-    return WriteItem(MetadataIndex(name, box.offset), WriteItemType.SHARD, tensor_data=data)
+def _write_item(name: str, shard: LocalShard) -> WriteItem:
+    properties = TensorProperties(dtype=shard.values.dtype)
+    data = TensorWriteData(_chunk(shard), properties, torch.Size(shard.full_shape))
+    return WriteItem(MetadataIndex(name, shard.offset), WriteItemType.SHARD, tensor_data=data)

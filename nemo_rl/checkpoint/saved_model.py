@@ -1,4 +1,4 @@
-"""The model that a checkpoint stands for, read under the names of its starting model."""
+"""This module reads a checkpoint as a whole model, under its base model's tensor names."""
 
 import hashlib
 import json
@@ -24,14 +24,16 @@ _Reader = Callable[[list[str]], dict[str, Tensor]]
 
 
 class SavedModel:
-    """Joins a checkpoint's weights with whatever it lacks from the starting model.
+    """A saved model joins a checkpoint's weights with what it lacks from the base model.
 
-    It lacks the tensors that the run did not hold, such as an unused vision tower, and with LoRA
-    everything but the adapters. `moved_base` is where the starting model is now, if it has moved.
+    A checkpoint lacks the tensors that the run did not hold, such as an unused vision tower. With
+    LoRA, it lacks everything but the adapters. `moved_base` is where the base model is now, if it
+    has moved.
     """
 
     def __init__(self, step_folder: Path, moved_base: Path | None = None) -> None:
-        self.step_folder, self.policy_folder = step_folder, step_folder / "policy"
+        self.step_folder = step_folder
+        self.policy_folder = step_folder / "policy"
         self.weights_folder = self.policy_folder / "weights"
         self._moved_base = moved_base
         verify_step(step_folder)
@@ -41,34 +43,35 @@ class SavedModel:
 
     @cached_property
     def stored_dtype(self) -> str:
-        """The dtype in which the starting model held most of its weights."""
+        """This is the dtype in which the base model held most of its weights."""
         sizes: Counter[str] = Counter()
-        for name in self.description.places:
+        for name in self.description.slices:
             stored = self.description.tensors[name]
             sizes[stored.dtype] += prod(stored.shape)
         return sizes.most_common(1)[0][0]
 
     @property
     def lossless_dtype(self) -> str:
-        """The narrowest dtype that keeps what the run's forward pass saw.
+        """This is the narrowest dtype that keeps the weights as the forward pass saw them.
 
-        That pass adds LoRA's update to a layer's output, so it is not rounded with the weight.
+        With LoRA it is float32. The forward pass adds LoRA's update to a layer's output, so the
+        update was never rounded together with the weight.
         """
-        was_narrow = self.description.precision == "bfloat16" and not self.description.lora
-        if was_narrow and self.stored_dtype in ("bfloat16", "float16"):
+        ran_in_bfloat16 = self.description.precision == "bfloat16" and not self.description.lora
+        if ran_in_bfloat16 and self.stored_dtype in ("bfloat16", "float16"):
             return "bfloat16"
         return "float32"
 
     def tensors_in(self, dtype: str | None = None) -> dict[str, StoredTensor]:
-        """How an export in `dtype` holds each tensor. None is the lossless dtype."""
+        """Describe each tensor as an export in `dtype` holds it. None means `lossless_dtype`."""
         sensitive = family_of(self.config["model_type"]).float32_weights
 
         def dtype_of(name: str, stored: str) -> str:
-            is_copied = dtype is None and name not in self.description.places
-            stays_wide = stored == "float32" and (
+            is_copied = dtype is None and name not in self.description.slices
+            stays_float32 = stored == "float32" and (
                 name.endswith(sensitive) or self.stored_dtype != "float32"
             )
-            if is_copied or stays_wide or "float" not in stored:
+            if is_copied or stays_float32 or "float" not in stored:
                 return stored
             return dtype or self.lossless_dtype
 
@@ -78,16 +81,20 @@ class SavedModel:
         }
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """Whole tensors, unrounded. They may share memory."""
-        places, lora = self.description.places, self.description.lora
+        """Read the full tensors `names`, unrounded and with adapters merged.
+
+        The results may share memory.
+        """
+        slices = self.description.slices
+        lora = self.description.lora
         names = list(names)
-        saved = [] if lora else [name for name in names if name in places]
-        weights = read_weights(self.weights_folder, {places[name].weight for name in saved})
-        tensors = {name: places[name].of(weights[places[name].weight]) for name in saved}
+        saved = [] if lora else [name for name in names if name in slices]
+        weights = read_weights(self.weights_folder, {slices[name].weight for name in saved})
+        tensors = {name: slices[name].of(weights[slices[name].weight]) for name in saved}
         if lacking := [name for name in names if name not in tensors]:
             tensors |= self._read_base(lacking)
         if lora:
-            factors = {name: lora.factors(places[name].weight) for name in names if name in places}
+            factors = {name: lora.factors(slices[name].weight) for name in names if name in slices}
             needed = {factor for pair in factors.values() for factor in pair}
             adapters = read_weights(self.weights_folder, needed)
             for name, pair in factors.items():
@@ -97,7 +104,7 @@ class SavedModel:
         return tensors
 
     def by_file(self, names: Iterable[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """The same, for one of the starting model's files at a time, which bounds the memory."""
+        """Read `names` for one file of the base model at a time, to bound the memory."""
         files = defaultdict(list)
         for name in names:
             files[self.description.tensors[name].file].append(name)
@@ -105,24 +112,28 @@ class SavedModel:
             yield file, self.read(files[file])
 
     def check_base(self) -> None:
-        """Fail now if the starting model is needed and cannot be found."""
+        """Fail now if the base model is needed and cannot be found."""
         description = self.description
-        if description.lora or description.tensors.keys() - description.places.keys():
+        if description.lora or description.tensors.keys() - description.slices.keys():
             _ = self._read_base
 
     @cached_property
     def _read_base(self) -> _Reader:
-        recorded, moved = self.description.base_folder, self._moved_base
+        """This function reads tensors of the base model, which is located on first use."""
+        recorded = self.description.base_folder
+        moved = self._moved_base
         if not recorded.is_absolute():
             return partial(read_tensors, self.policy_folder / recorded, self.description.tensors)
         reader = self._open_if_base(moved or recorded, None)
         if not reader and moved and is_step_folder(recorded):
-            reader = self._open_if_base(recorded, moved)  # Its own starting model may have moved.
+            # The base model is itself a checkpoint, and it may be that one's base that has moved.
+            reader = self._open_if_base(recorded, moved)
         if not reader:
             raise self._no_base()
         return reader
 
     def _open_if_base(self, folder: Path, moved_base: Path | None) -> _Reader | None:
+        """Return a reader for `folder` if it has the base model's fingerprint, or else None."""
         expected = self.description.base_fingerprint
         if is_step_folder(folder):
             if fingerprint_of_step(folder) == expected:
@@ -150,7 +161,7 @@ class SavedModel:
 
 
 def fingerprint_of_step(step_folder: Path) -> str:
-    """Tells checkpoints apart wherever they are stored."""
+    """Return a hash that identifies a checkpoint, wherever it is stored."""
     info = read_training_info(step_folder)
     identity = [info.run_id, info.step, info.model_fingerprint, sorted(info.metrics.items())]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""The folder of a run's checkpoints: naming, locking, finding the newest, and pruning."""
+"""This module manages a run's folder of checkpoints: it locks, names, finds and prunes them."""
 
 import json
 import re
@@ -25,37 +25,39 @@ from nemo_rl.errors import UserError
 from nemo_rl.files import make_folder, read_text
 
 FORMAT_VERSION = 2
-MODEL_FOLDER, TOKENIZER_FOLDER = "model", "tokenizer"  # Both are inside policy/.
+# These two folders are inside a checkpoint's policy/.
+MODEL_FOLDER = "model"
+TOKENIZER_FOLDER = "tokenizer"
 CONFIG_FILE = "config.yaml"
 _INFO_FILE = "training_info.json"
 
 
 class TrainingInfo(BaseModel):
-    """What the controller needs in order to resume."""
+    """This is what the controller needs to resume. Its fields are training_info.json's keys."""
 
     format_version: int = FORMAT_VERSION
     step: int
     epoch: int
     prompts_drawn: int
-    """So far in this epoch."""
+    """This many data rows have been drawn so far in this epoch."""
     tokens_carried: int = 0
-    """Of packed text: those at the end of the drawn rows that no step has had yet."""
+    """With packed text, this many tokens at the end of the drawn rows are not yet used."""
     model_fingerprint: str
     data_fingerprint: str
     tokens_that_fit: int | None
-    """The micro-batch budget that was taken from free GPU memory."""
+    """This is the micro-batch token budget that was derived from free GPU memory."""
     run_id: str | None = None
-    """Shared by the parts of a resumed run, and its id in wandb."""
+    """A run keeps this id when it resumes. It is also the run's id in wandb."""
     metrics: dict[str, float]
-    """The step's finite metrics, for ranking."""
+    """These are the step's finite metrics, by which checkpoints are ranked."""
     experiment: dict[str, str] = {}
-    """A hash of each part of what is being run, such as its reward. Format 1 has none."""
+    """This has a hash of each part of the experiment, such as its reward. Format 1 has none."""
     inherited_steps: int = 0
     """Checkpoints up to this step are another experiment's, and are never ranked or pruned."""
 
     @classmethod
     def without_a_run(cls, model_fingerprint: str) -> Self:
-        """For weights that are saved only in order to be exported."""
+        """Return the info for weights that are saved only in order to be exported."""
         return cls(
             step=0,
             epoch=0,
@@ -72,31 +74,32 @@ def is_step_folder(folder: Path) -> bool:
 
 
 def step_folder_of(model_folder: Path) -> Path | None:
-    """The checkpoint whose policy/model this is, if any."""
+    """Return the step folder if `model_folder` is a checkpoint's policy/model, or else None."""
     step_folder = model_folder.parent.parent
     is_inside = model_folder == step_folder / "policy" / MODEL_FOLDER
     return step_folder if is_inside and is_step_folder(step_folder) else None
 
 
 def read_training_info(step_folder: Path) -> TrainingInfo:
+    """Read training_info.json, and refuse it if it is damaged or of an unknown format."""
     path = step_folder / _INFO_FILE
     if not path.is_file():
         raise UserError(f"{step_folder} has no {_INFO_FILE}; expected a checkpoint's step_N folder")
     try:
-        stated = json.loads(read_text(path))
-        version = stated.get("format_version")
+        raw = json.loads(read_text(path))
+        version = raw.get("format_version")
         if version not in range(1, FORMAT_VERSION + 1):
             raise UserError(
                 f"{path} has format_version {version}, and this release reads 1 to "
                 f"{FORMAT_VERSION}; it was written by a later release or by another program"
             )
-        return TrainingInfo.model_validate(stated)
+        return TrainingInfo.model_validate(raw)
     except (json.JSONDecodeError, AttributeError, ValidationError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
 
 
 def read_saved_config(step_folder: Path) -> dict[str, Any]:
-    """The run's config as plain data, since an earlier release may have had other keys."""
+    """Return the run's config as plain data, since an earlier release may have other keys."""
     path = step_folder / CONFIG_FILE
     try:
         config = yaml.safe_load(read_text(path))
@@ -108,7 +111,7 @@ def read_saved_config(step_folder: Path) -> dict[str, Any]:
 
 
 def verify_step(step_folder: Path) -> TrainingInfo:
-    """Check the files beside the shards. The shards are checked by whoever reads them."""
+    """Verify a checkpoint's files, and return its info. Shards are verified when read."""
     info = read_training_info(step_folder)
     if info.format_version > 1 or (step_folder / CHECKSUMS_FILE).exists():
         refuse_damaged(damaged_files(step_folder))
@@ -116,20 +119,28 @@ def verify_step(step_folder: Path) -> TrainingInfo:
 
 
 def ranking_metric(config: CheckpointingConfig) -> str | None:
-    """The logged name of `metric_name`: validation/accuracy for val:accuracy."""
+    """Return the name under which `metric_name` is logged.
+
+    For example, val:accuracy is logged as validation/accuracy.
+    """
     if config.metric_name is None:
         return None
     return re.sub("^val:", "validation:", config.metric_name).replace(":", "/", 1)
 
 
 class CheckpointStore:
+    """The store is the folder that holds one run's checkpoints.
+
+    A checkpoint is written into tmp_step_N, and is renamed to step_N once it is complete.
+    """
+
     def __init__(self, config: CheckpointingConfig) -> None:
         self._config = config
         self.folder = make_folder(config.checkpoint_dir, "checkpointing.checkpoint_dir")
 
     @contextmanager
     def locked(self) -> Iterator["CheckpointStore"]:
-        """Hold the folder against other runs. The lock dies with this process."""
+        """Lock the folder against other runs. The lock is released if this process dies."""
         try:
             lock = FileLock(self.folder / ".lock").acquire(timeout=0)
         except Timeout as error:
@@ -145,6 +156,7 @@ class CheckpointStore:
                 self.discard_staging_dirs()
 
     def discard_staging_dirs(self) -> None:
+        """Delete the checkpoints that were never finished."""
         for unfinished in self._numbered("tmp_step_").values():
             shutil.rmtree(unfinished, ignore_errors=True)  # A dying worker may still be writing.
 
@@ -153,13 +165,16 @@ class CheckpointStore:
         return steps[max(steps)] if steps else None
 
     def staging_dir(self, step: int) -> Path:
-        """The folder to write a checkpoint into. It does not count until it is published."""
+        """Make the folder to write a checkpoint into. It does not count until published."""
         folder = self.folder / f"tmp_step_{step}"
         folder.mkdir()
         return folder
 
     def publish(self, step: int) -> None:
-        """The checkpoint is on the disk before it is named, and named before another goes."""
+        """Flush the staged checkpoint to disk, give it its real name, and then prune.
+
+        In that order, a power cut can neither leave half a checkpoint nor lose the last whole one.
+        """
         staging_dir = self.folder / f"tmp_step_{step}"
         flush_to_disk(*staging_dir.rglob("*"), staging_dir)
         staging_dir.rename(self.folder / f"step_{step}")
@@ -171,9 +186,11 @@ class CheckpointStore:
         return {int(match[1]): self.folder / match[0] for match in matches if match}
 
     def _prune(self) -> None:
+        """Delete this experiment's checkpoints, except the best `keep_top_k` and the newest."""
         if self._config.keep_top_k is None:
             return
-        steps, metric = self._numbered("step_"), ranking_metric(self._config)
+        steps = self._numbered("step_")
+        metric = ranking_metric(self._config)
         inherited = read_training_info(steps[max(steps)]).inherited_steps
         steps = {step: folder for step, folder in steps.items() if step > inherited}
         sign = 1 if self._config.higher_is_better else -1
@@ -184,14 +201,15 @@ class CheckpointStore:
 
         for step in sorted(steps, key=merit, reverse=True)[self._config.keep_top_k :]:
             if step != max(steps):
-                # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+                # The rename comes first, so a kill cannot leave half a checkpoint as step_N.
                 shutil.rmtree(steps[step].rename(self.folder / f"tmp_step_{step}"))
 
 
 def write_training_info(step_folder: Path, info: TrainingInfo) -> None:
-    """Write this last, since it also records the checksums of the other files.
+    """Write training_info.json and the checksums of the other files. Call this last.
 
-    They leave out config.yaml, which users may edit, and the optimizer, which they may delete.
+    The checksums leave out config.yaml, which users may edit, and the optimizer, which they may
+    delete.
     """
     (step_folder / _INFO_FILE).write_text(info.model_dump_json(indent=2))
     policy = step_folder / "policy"

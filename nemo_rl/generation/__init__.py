@@ -1,1 +1,1 @@
-"""The engines that sample rollouts, and the actors that hold them. Private."""
+"""This private package holds the engines that sample rollouts, and their actors."""

@@ -1,4 +1,4 @@
-"""The protocol that both engines follow: groups go in, and come back as they finish."""
+"""This module defines the protocol of an engine: requests go in, and finished groups come out."""
 
 import importlib
 from collections.abc import Sequence
@@ -18,21 +18,24 @@ from nemo_rl.weight_sync.transports import BucketHandle, ReceiverConfig
 
 @dataclass(frozen=True)
 class EngineAllocation:
-    """How engines occupy each device that generates."""
+    """This says how engines use the memory of each device that generates."""
 
     engines: int = 1
+    """This many engines run on each device."""
     memory_fraction: float = 1.0
-    """Of a GPU's memory, for all of them while they are awake."""
+    """While they are awake, the engines together take this fraction of a GPU's memory."""
     sleeps: bool = False
-    """Whether they give that up while the policy trains."""
+    """If this is true, the engines give up that memory while the policy trains."""
     samples: int | None = None
-    """The most that one engine runs at once, if its cache is sized here."""
+    """One engine runs at most this many samples at once. None leaves the sizing to vLLM."""
     cache_bytes: int | None = None
-    """Of that cache. Without it, an engine takes what its share leaves."""
+    """This is the size of one engine's KV cache. With None, it fills the engine's memory."""
 
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """The spec holds everything that an actor needs to build its engine."""
+
     backend: str
     policy: PolicyConfig
     base_model: HfCheckpoint
@@ -41,9 +44,9 @@ class EngineSpec:
     device_type: str
     allocation: EngineAllocation = EngineAllocation()
     interleaves: bool = False
-    """Whether requests or weights may come while others are being served."""
+    """If this is true, requests or weights may arrive while other requests are running."""
     routed_layers: Sequence[int] = ()
-    """The blocks whose choices of experts come back with each response."""
+    """Each response reports the experts that were chosen in these blocks, for router replay."""
 
     @property
     def expert_dtype(self) -> type[np.integer]:
@@ -55,11 +58,15 @@ class EngineSpec:
 
     @property
     def module(self) -> str:
-        """Imported only in generation actors: vLLM changes how transformers reads configs."""
+        """This names the engine's module, which only generation actors may import.
+
+        Importing vLLM changes how transformers reads configs.
+        """
         return f"nemo_rl.generation.{self.backend}.engine"
 
     @property
     def shares_gpus(self) -> bool:
+        """This is true if the engines run on the same GPUs as the trainer."""
         return self.device_type == "cuda" and self.policy.generation.colocated.enabled
 
     @property
@@ -69,14 +76,15 @@ class EngineSpec:
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt, to be continued `samples` times."""
+    """A request asks for `samples` continuations of one prompt."""
 
     prompt: np.ndarray
+    """[prompt_tokens] These are the prompt's token ids."""
     samples: int
     max_new_tokens: int
     sampling: Sampling
     priority: int = 0
-    """The lowest is served first."""
+    """Requests with a lower number are served first."""
     images: Sequence[Image] = ()
     id: int = 0
     """The generator sets this to a number that is unique in the run."""
@@ -84,55 +92,71 @@ class Request:
 
 @dataclass(frozen=True)
 class Response:
+    """A response is one sampled continuation of a prompt."""
+
     tokens: np.ndarray
-    """As sampled, with the end token if there was one."""
+    """[tokens] These are the sampled ids, including the end token if there was one."""
     logprobs: np.ndarray
-    """Under the distribution that was sampled: after temperature, top-k and top-p."""
+    """[tokens] These are the log-probabilities after temperature, top-k and top-p."""
     truncated: bool
+    """This is true if the response reached a length limit before it stopped."""
     experts: np.ndarray | None = None
-    """[prompt + tokens - 1, routed layers, top_k] Those that each input went to."""
+    """[prompt_tokens + tokens - 1, routed_layers, top_k] These are each input's experts."""
 
 
 @dataclass(frozen=True)
 class Group:
+    """A group holds all the responses to one request."""
+
     request_id: int
     responses: list[Response]
 
 
 class Engine(Protocol):
-    """Starts on meaningless weights, so that a sync that does not happen cannot go unnoticed."""
+    """An engine samples from one replica of the model, whose weights a sync replaces.
+
+    It starts with meaningless weights, so that a missing sync cannot go unnoticed.
+    """
 
     def submit(self, requests: list[Request], seed: int | None) -> None:
-        """Queue `requests`. With a `seed`, all sampling starts anew from it."""
+        """Queue `requests`. A `seed` restarts the random stream of all the engine's sampling."""
 
     def collect(self, seconds: float) -> list[Group]:
-        """Work until at least one group has finished, or for `seconds`, but one step at least."""
+        """Sample until a group finishes or `seconds` pass, and return the finished groups.
 
-    def connect(self, receiver_config: ReceiverConfig) -> None: ...
+        If there is any work, at least one decoding step runs.
+        """
 
-    def begin_update(self) -> None: ...
+    def connect(self, receiver_config: ReceiverConfig) -> None:
+        """Set up the transport over which weights will arrive."""
 
-    def update(self, weights: BucketHandle | DiskWeights) -> None: ...
+    def begin_update(self) -> None:
+        """Start a sync, by filling the weights with NaN."""
+
+    def update(self, weights: BucketHandle | DiskWeights) -> None:
+        """Load one bucket of weights, or all the weights from disk."""
 
     def finish_update(self) -> list[str]:
-        """Drop all that was cached under the old weights, and name any that were not replaced.
+        """End a sync, and return the names of any weights that it did not replace.
 
-        Unfinished samples keep their tokens, and are computed again before they go on.
+        Everything that was cached under the old weights is dropped. Unfinished samples keep their
+        tokens, and their cache is computed again before they go on.
         """
 
     def checksums(self) -> dict[str, int]:
-        """Of each tensor that the engine holds, under the engine's own name for it."""
+        """Return a checksum of each of the engine's tensors, under the engine's own names."""
 
     def sleep(self) -> None:
         """Give up GPU memory. The weights are lost."""
 
     def wake_weights(self) -> None:
-        """Take back the memory for weights, ahead of an update."""
+        """Take back the memory for the weights, before a sync."""
 
     def wake_cache(self) -> None:
-        """Take back the rest, after it."""
+        """Take back the memory for the KV cache, after a sync."""
 
 
 def start_engine(spec: EngineSpec) -> Engine:
+    """Import the backend that `spec` names, and build its engine in this process."""
     engine: Engine = importlib.import_module(spec.module).ENGINE(spec)
     return engine

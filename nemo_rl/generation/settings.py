@@ -1,4 +1,4 @@
-"""From the generation config to an engine and the distributions that it samples."""
+"""This module checks the generation config, and derives the backend and sampling from it."""
 
 import importlib.metadata
 import importlib.util
@@ -18,6 +18,7 @@ def training_sampling(config: GenerationConfig) -> Sampling:
 
 
 def validation_sampling(config: GenerationConfig) -> Sampling:
+    """Return the sampling for validation. A `val_` key that is unset takes training's value."""
     return Sampling(
         config.temperature if config.val_temperature is None else config.val_temperature,
         config.top_p if config.val_top_p is None else config.val_top_p,
@@ -30,6 +31,7 @@ def _top_k(setting: int | None) -> int | None:
 
 
 def choose_backend(config: Config, device_type: str) -> str:
+    """Return "vllm" or "transformers", and refuse a choice that cannot run here."""
     generation = config.policy.generation
     backend: str = generation.backend
     in_process = config.cluster.in_process
@@ -53,20 +55,24 @@ def choose_backend(config: Config, device_type: str) -> str:
 
 
 def reports_experts(backend: str, device_type: str) -> bool:
-    """On a CPU, vLLM's kernels route by themselves."""
+    """Return whether the engine can report the experts that it chose.
+
+    vLLM cannot on a CPU, where its kernels do the routing themselves.
+    """
     return backend == "transformers" or device_type == "cuda"
 
 
 def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
-    width, vocab_size = config.vllm_cfg.tensor_parallel_size, model.text.vocab_size
+    """Refuse generation settings that do not fit the model or each other."""
+    tp_size = config.vllm_cfg.tensor_parallel_size
     heads, kv_heads = model.dimensions.query_heads, model.dimensions.kv_heads
-    if heads % width or (kv_heads % width and width % kv_heads):
+    if heads % tp_size or (kv_heads % tp_size and tp_size % kv_heads):
         raise UserError(
-            f"policy.generation.vllm_cfg.tensor_parallel_size={width} does not fit the model's "
+            f"policy.generation.vllm_cfg.tensor_parallel_size={tp_size} does not fit the model's "
             f"{heads} attention heads and {kv_heads} key-value heads"
         )
     engines = config.vllm_cfg.engines_per_gpu
-    if engines not in ("auto", 1) and (width > 1 or not config.colocated.enabled):
+    if engines not in ("auto", 1) and (tp_size > 1 or not config.colocated.enabled):
         raise UserError(
             f"policy.generation.vllm_cfg.engines_per_gpu={engines} needs colocated engines with "
             "tensor_parallel_size=1; use auto"
@@ -75,7 +81,8 @@ def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
         value = config.vllm_kwargs.get(key)
         if value is not None and not (type(value) is int and value > 0):
             raise UserError(f"vllm_kwargs.{key}={value} must be a positive whole number")
-    if beyond := [it for it in config.stop_token_ids or [] if it >= vocab_size]:
+    vocab_size = model.text.vocab_size
+    if beyond := [token for token in config.stop_token_ids or [] if token >= vocab_size]:
         raise UserError(
             f"policy.generation.stop_token_ids holds {beyond[0]}, but the model has only "
             f"{vocab_size} tokens"
@@ -83,10 +90,13 @@ def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
 
 
 def _check_nothing_needs_vllm(generation: GenerationConfig) -> None:
+    """Warn of vLLM's settings that will be ignored, and refuse tensor parallelism."""
     config, default = generation.vllm_cfg, VllmConfig()
     for_vllm = ("enforce_eager", "precision", "kv_cache_dtype", "engines_per_gpu")
-    unused = [f"vllm_cfg.{it}" for it in for_vllm if getattr(config, it) != getattr(default, it)]
-    if unused := unused + [f"vllm_kwargs.{key}" for key in generation.vllm_kwargs]:
+    changed = [key for key in for_vllm if getattr(config, key) != getattr(default, key)]
+    unused = [f"vllm_cfg.{key}" for key in changed]
+    unused += [f"vllm_kwargs.{key}" for key in generation.vllm_kwargs]
+    if unused:
         log.warning("The transformers engine ignores %s", ", ".join(unused))
     if config.tensor_parallel_size > 1:
         raise UserError(

@@ -1,1 +1,1 @@
-"""Reads models in the Hugging Face layout: their configs, weights and weight names."""
+"""This package reads models in the Hugging Face layout: configs, weights and weight names."""

@@ -1,4 +1,4 @@
-"""What a sync of the starting model should deliver, read from its files with no trainer between."""
+"""This module reads from disk the tensors that a sync of the base model should deliver."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,23 +13,29 @@ from nemo_rl.models.causal_lm import CausalLM
 
 @dataclass(frozen=True)
 class DiskWeights:
-    source: HfCheckpoint
+    """An engine can load these weights from the base model's files, without a trainer."""
+
+    base_model: HfCheckpoint
     dtype: torch.dtype
     float32_weights: frozenset[str]
+    """These weights stay in float32, and the others are cast to `dtype`."""
     factor: float = 1.0
-    """Any other gives weights that the next sync must replace."""
+    """This multiplies each of the model's weights.
+
+    The doctor sets 0.5 to corrupt the engine, and checks that the next sync repairs it.
+    """
 
     @classmethod
-    def of(cls, source: HfCheckpoint, precision: str) -> "DiskWeights":
-        model = CausalLM(source.config.parsed, tower=source.config.tower)
+    def of(cls, base_model: HfCheckpoint, precision: str) -> "DiskWeights":
+        model = CausalLM(base_model.config.parsed, tower=base_model.config.tower)
         buffers = frozenset(dict(model.named_buffers()))
-        return cls(source, getattr(torch, precision), buffers | source.float32_weights)
+        return cls(base_model, getattr(torch, precision), buffers | base_model.float32_weights)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for weight, parts in groupby(
-            self.source.engine_names.items(), lambda entry: entry[1].weight
-        ):
+        """Yield each tensor under the name and in the dtype that a sync would send it."""
+        by_weight = groupby(self.base_model.engine_names.items(), lambda entry: entry[1].weight)
+        for weight, slices in by_weight:
             dtype = torch.float32 if weight in self.float32_weights else self.dtype
-            whole = self.source.read_whole(weight).mul_(self.factor).to(dtype)
-            yield from ((name, place.of(whole)) for name, place in parts)
-        yield from self.source.read_towers()
+            full_tensor = self.base_model.read_whole(weight).mul_(self.factor).to(dtype)
+            yield from ((name, weight_slice.of(full_tensor)) for name, weight_slice in slices)
+        yield from self.base_model.read_towers()

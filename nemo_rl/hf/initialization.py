@@ -1,7 +1,8 @@
-"""How transformers would initialise a model, found out without making its matrices.
+"""This module finds out how transformers would initialize a model, without allocating it.
 
-Its own initialisation runs on a model whose vectors are real and whose other weights are on the
-meta device. So each family gets its own rules, and none of them is restated here.
+It runs transformers' own initialization on a model whose vectors are real and whose other weights
+are on the meta device, and traces what is written to those. So each family gets its own rules, and
+none of them is repeated here.
 """
 
 import copy
@@ -26,43 +27,54 @@ _ELEMENTWISE = ("add", "mul", "div", "erfinv", "clamp")
 
 
 @dataclass(frozen=True)
-class Initial:
+class InitialWeight:
+    """This describes the initial values of one weight."""
+
     shape: tuple[int, ...]
     values: Distribution | np.ndarray
-    """A vector comes whole, as its elements may depend on their place."""
+    """A matrix has a distribution. A vector has its values, which may depend on position."""
 
 
 def initial_weights(
     config: PreTrainedConfig, seed: int
-) -> tuple[dict[str, Initial], dict[str, Initial]]:
-    """The text model's under `CausalLM`'s names, and any tower's under their names on disk."""
-    stock = _stock_model(config)
+) -> tuple[dict[str, InitialWeight], dict[str, InitialWeight]]:
+    """Return the initial weights of the text model, and those of any towers.
+
+    The text model's are under `CausalLM`'s names, and the towers' are under their names on disk.
+    """
+    hf_model = _build_hf_model(config)
     with torch.random.fork_rng(devices=[]), _Tracer() as tracer:
         torch.default_generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
-        stock.initialize_weights()
+        hf_model.initialize_weights()
 
-    def initial(name: str, weight: Tensor) -> Initial:
+    def initial(name: str, weight: Tensor) -> InitialWeight:
         values = tracer.distribution(weight) if weight.is_meta else weight.detach().numpy()
         if values is None or (isinstance(values, np.ndarray) and np.isnan(values).any()):
             raise UserError(
                 f"policy.init=random cannot tell how transformers initialises {name} of a "
                 f"{config.model_type} model; save one from transformers, and start from that"
             )
-        return Initial(tuple(weight.shape), values)
+        return InitialWeight(tuple(weight.shape), values)
 
-    parts = nn.ModuleDict({"model": stock.get_decoder(), "lm_head": stock.get_output_embeddings()})
+    parts = nn.ModuleDict(
+        {"model": hf_model.get_decoder(), "lm_head": hf_model.get_output_embeddings()}
+    )
     text = parts.state_dict(keep_vars=True)
     in_text = set(text.values())
-    rest = {name: it for name, it in stock.state_dict(keep_vars=True).items() if it not in in_text}
-    towers = revert_weight_conversion(stock, rest)
+    all_weights = hf_model.state_dict(keep_vars=True)
+    rest = {name: weight for name, weight in all_weights.items() if weight not in in_text}
+    towers = revert_weight_conversion(hf_model, rest)
     return (
-        {name: initial(name, it) for name, it in text.items()},
-        {name: initial(name, it) for name, it in towers.items()},
+        {name: initial(name, weight) for name, weight in text.items()},
+        {name: initial(name, weight) for name, weight in towers.items()},
     )
 
 
-def _stock_model(config: PreTrainedConfig) -> Any:
-    """Its vectors are NaN. Its head is not tied, or it would overwrite the embedding."""
+def _build_hf_model(config: PreTrainedConfig) -> Any:
+    """Build the Hugging Face model with vectors of NaN, and all else on the meta device.
+
+    The head is not tied, or its initialization would overwrite the embedding's.
+    """
     is_multimodal = config.get_text_config() is not config
     if is_multimodal and not family_of(config.model_type).towers:
         raise UserError(
@@ -71,21 +83,25 @@ def _stock_model(config: PreTrainedConfig) -> Any:
         )
     auto = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     with without_fla(), no_tie_weights(), torch.device("meta"):
-        stock = auto.from_config(copy.deepcopy(config), dtype=torch.float32)
-    # A padding token may be EOS too. A sample that began with its row of zeros would stay zero in
-    # every block, and each norm would multiply the gradient by 1 / sqrt(eps), until it overflowed.
-    stock.get_input_embeddings().padding_idx = None
+        hf_model = auto.from_config(copy.deepcopy(config), dtype=torch.float32)
+    # The padding token gets a random embedding, not zeros, because it may be EOS too. A sample that
+    # began with zeros would stay zero in every block, and each norm would multiply the gradient by
+    # 1 / sqrt(eps), until it overflowed.
+    hf_model.get_input_embeddings().padding_idx = None
     vectors = {
-        name: torch.full(it.shape, math.nan)
-        for name, it in stock.state_dict().items()
-        if it.ndim <= 1
+        name: torch.full(weight.shape, math.nan)
+        for name, weight in hf_model.state_dict().items()
+        if weight.ndim <= 1
     }
-    stock.load_state_dict(vectors, strict=False, assign=True)
-    return stock
+    hf_model.load_state_dict(vectors, strict=False, assign=True)
+    return hf_model
 
 
 class _Tracer(TorchDispatchMode):
-    """Follows what is written to tensors on the meta device, and forgets what it cannot follow."""
+    """The tracer records which distribution is written to each tensor on the meta device.
+
+    After an operation that it cannot follow, a tensor's distribution is None.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -95,25 +111,27 @@ class _Tracer(TorchDispatchMode):
         return self._known.get(tensor.untyped_storage())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
         if not (args and isinstance(args[0], Tensor) and args[0].is_meta) or func.is_view:
             return func(*args, **kwargs)
         result = args[0] if name.endswith("_") else func(*args, **kwargs)
         if isinstance(result, Tensor):
-            plain = all(it is None for it in kwargs.values())
-            after = self._after(name.removesuffix("_"), *args) if plain else None
+            has_no_options = all(value is None for value in kwargs.values())
+            after = self._after(name.removesuffix("_"), *args) if has_no_options else None
             self._known[result.untyped_storage()] = after
         return result
 
     def _after(self, operation: str, tensor: Tensor, *args: Any) -> Distribution | None:
+        """Return the distribution of `tensor` after `operation`, or None if it is unknown."""
         if tensor.nbytes < tensor.untyped_storage().nbytes():
-            return None
+            return None  # The operation writes to only a part of the weight.
         if operation == "copy":
             return self.distribution(args[0]) if args[0].shape == tensor.shape else None
-        if any(isinstance(it, Tensor) for it in args):
+        if any(isinstance(arg, Tensor) for arg in args):
             return None
         if operation in ("normal", "uniform"):
-            first, second = args + (0.0, 1.0)[len(args) :]  # Defaults are left out.
+            first, second = args + (0.0, 1.0)[len(args) :]  # torch leaves defaults out of `args`.
             if operation == "normal":
                 return Distribution("normal", first, second)
             return Distribution("uniform", first, second - first)

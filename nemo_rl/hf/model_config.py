@@ -1,4 +1,4 @@
-"""A model's config.json, with the user's overrides."""
+"""This module reads a model's config.json, and applies the user's overrides to it."""
 
 import copy
 from collections.abc import Mapping
@@ -23,16 +23,18 @@ from nemo_rl.models.lora_targets import adapted_layers
 from nemo_rl.parallel.layout import Dimensions
 
 _OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")
-_KEY = "policy.hf_config_overrides"
+_OVERRIDES_KEY = "policy.hf_config_overrides"
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """This is a model's config, with its sizes and with how a run uses towers and LoRA."""
+
     parsed: PreTrainedConfig
-    stated: dict[str, Any]
-    """The file as it would read with the overrides written into it."""
+    raw: dict[str, Any]
+    """This is the content of config.json, with the overrides written into it."""
     changes: dict[str, Any]
-    """The entries of `stated` that differ from the file."""
+    """These are the entries of `raw` that differ from the file."""
     dimensions: Dimensions
     costs: Costs
     tower: TowerUse = "absent"
@@ -44,17 +46,21 @@ class ModelConfig:
 
     @property
     def text(self) -> PreTrainedConfig:
-        """The part of `parsed` that describes the text model."""
+        """This is the part of `parsed` that describes the text model."""
         return self.parsed.get_text_config()
 
     @property
     def routed_layers(self) -> list[int]:
-        """The blocks that have a router."""
+        """These are the indices of the blocks that have an MoE router."""
         model = CausalLM(self.parsed)
-        return [i for i, it in enumerate(model.blocks) if model.routers.keys() & it.modules()]
+        return [
+            index
+            for index, block in enumerate(model.blocks)
+            if model.routers.keys() & block.modules()
+        ]
 
     def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
-        """The vision tower is part of the model if it is trained, or has images to encode."""
+        """Return a config that includes the vision tower, if it trains or has images to see."""
         if frozen and not has_images:
             return self
         if not tower_of(self.parsed):
@@ -66,6 +72,7 @@ class ModelConfig:
         return replace(self, tower=use, costs=CausalLM(self.parsed, tower=use).costs)
 
     def with_lora(self, config: LoraConfig, seed: int) -> "ModelConfig":
+        """Return a config that includes the LoRA adapters, if `config` enables them."""
         if not config.enabled:
             return self
         model = CausalLM(self.parsed)
@@ -74,18 +81,23 @@ class ModelConfig:
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":
+        """Read the config.json in `folder`, and apply `overrides`."""
         refuse_quantized_folder(folder)
         return cls.of(read_json(folder / "config.json"), overrides, str(folder))
 
     @classmethod
     def of(cls, in_file: dict[str, Any], overrides: Mapping[str, Any], name: str) -> "ModelConfig":
-        kind = in_file.get("model_type")
-        if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
-            raise UserError(f"{name} holds a model of type {kind}, unknown to transformers")
+        """Apply `overrides` to the content of a config.json, and refuse unsupported models.
+
+        Error messages call the model `name`.
+        """
+        model_type = in_file.get("model_type")
+        if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+            raise UserError(f"{name} holds a model of type {model_type}, unknown to transformers")
         try:
-            stated = _overridden(in_file, _parse(in_file), overrides)
-            refuse_quantized_config(stated, name)
-            parsed = _parse(stated)
+            raw = _overridden(in_file, _parse(in_file), overrides)
+            refuse_quantized_config(raw, name)
+            parsed = _parse(raw)
             _check_supported(parsed, name)
             model = CausalLM(parsed)
             dimensions, costs = model.dimensions, model.costs
@@ -93,16 +105,17 @@ class ModelConfig:
             raise
         except Exception as error:  # Any model's code runs here, and may fail in any way.
             raise UserError(
-                f"no model can be built from the config of {name} and {_KEY}: {error!r}"
+                f"no model can be built from the config of {name} and {_OVERRIDES_KEY}: {error!r}"
             ) from error
-        changes = {key: value for key, value in stated.items() if in_file.get(key) != value}
-        return cls(parsed, stated, changes, dimensions, costs)
+        changes = {key: value for key, value in raw.items() if in_file.get(key) != value}
+        return cls(parsed, raw, changes, dimensions, costs)
 
 
-def _parse(stated: dict[str, Any]) -> PreTrainedConfig:
-    """transformers 5.17 writes an infinity as a map, and decodes it only when it opens the file."""
-    kind = CONFIG_MAPPING[stated["model_type"]]
-    return kind.from_dict(kind._decode_special_floats(copy.deepcopy(stated)))
+def _parse(raw: dict[str, Any]) -> PreTrainedConfig:
+    """Turn the content of a config.json into transformers' config object."""
+    config_class = CONFIG_MAPPING[raw["model_type"]]
+    # transformers 5.17 writes an infinity as a map, and decodes it only when it opens the file.
+    return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(raw)))
 
 
 def _check_supported(config: PreTrainedConfig, name: str) -> None:
@@ -120,28 +133,34 @@ def _check_supported(config: PreTrainedConfig, name: str) -> None:
 
 
 def _overridden(
-    stated: dict[str, Any], parsed: PreTrainedConfig, overrides: Mapping[str, Any]
+    raw: dict[str, Any], parsed: PreTrainedConfig, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    known = stated.keys() | parsed.to_dict().keys() | set(_OLD_ROPE_KEYS)
-    stated = dict(stated)
+    """Return `raw` with `overrides` applied. A sub-config is merged key by key."""
+    known = raw.keys() | parsed.to_dict().keys() | set(_OLD_ROPE_KEYS)
+    raw = dict(raw)
     for key, value in overrides.items():
-        inner = getattr(parsed, key, None)
+        current = getattr(parsed, key, None)
         if key not in known:
-            raise UserError(f"{_KEY} has no key {key}; {did_you_mean(key, known)}")
-        if isinstance(inner, PreTrainedConfig):
+            raise UserError(f"{_OVERRIDES_KEY} has no key {key}; {did_you_mean(key, known)}")
+        if isinstance(current, PreTrainedConfig):
             if not isinstance(value, dict):
-                raise UserError(f"{_KEY}.{key}={value} must be a map of the keys to change")
-            stated[key] = _overridden(stated.get(key) or {}, inner, value)
+                raise UserError(
+                    f"{_OVERRIDES_KEY}.{key}={value} must be a map of the keys to change"
+                )
+            raw[key] = _overridden(raw.get(key) or {}, current, value)
         elif key not in _OLD_ROPE_KEYS:
-            stated[key] = value
+            raw[key] = value
     if overrides.keys() & {*_OLD_ROPE_KEYS, "rope_parameters"}:
-        stated = {key: value for key, value in stated.items() if key not in _OLD_ROPE_KEYS}
-        stated["rope_parameters"] = _rope_parameters(parsed, overrides)
-    return stated
+        raw = {key: value for key, value in raw.items() if key not in _OLD_ROPE_KEYS}
+        raw["rope_parameters"] = _rope_parameters(parsed, overrides)
+    return raw
 
 
 def _rope_parameters(parsed: PreTrainedConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 5.17 would reset whatever an override leaves out, such as the base frequency."""
+    """Merge the rotary overrides, in their old or new spelling, into the present settings.
+
+    transformers 5.17 would reset whatever an override leaves out, such as the base frequency.
+    """
     present = getattr(parsed, "rope_parameters", None) or {}
     changes = (overrides.get("rope_scaling") or {}) | (overrides.get("rope_parameters") or {})
     if "rope_scaling" in overrides and overrides["rope_scaling"] is None:
@@ -152,7 +171,8 @@ def _rope_parameters(parsed: PreTrainedConfig, overrides: Mapping[str, Any]) -> 
         changes["rope_theta"] = overrides["rope_theta"]
     if "rope_theta" in present:
         return present | changes
+    # Otherwise the model has separate settings for each type of layer.
     if changes.keys() - present.keys():
-        places = " or ".join(f"rope_parameters.{kind}" for kind in present) or "text_config"
-        raise UserError(f"{_KEY}: this model's rotary settings go under {places}")
+        valid_keys = " or ".join(f"rope_parameters.{kind}" for kind in present) or "text_config"
+        raise UserError(f"{_OVERRIDES_KEY}: this model's rotary settings go under {valid_keys}")
     return {kind: settings | changes.get(kind, {}) for kind, settings in present.items()}

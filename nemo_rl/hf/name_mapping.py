@@ -1,4 +1,8 @@
-"""The names under which files and generators hold a model's weights."""
+"""This module maps the tensor names of files and of engines to slices of the model's weights.
+
+Each map goes from such a name to a `WeightSlice`. The model keeps a layer's experts fused in one
+tensor, which a file or an engine may hold as one tensor for each expert and projection.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +16,11 @@ from nemo_rl.models.layers.experts import Experts
 
 @dataclass(frozen=True)
 class WeightSlice:
-    """Where a stored tensor of `shape` lies in the model: all of a weight, or an expert's part."""
+    """This says where a stored tensor of `shape` lies in the model's weight named `weight`.
+
+    If `expert` is None, the tensor is the whole weight. Otherwise it is the rows of that expert's
+    matrix from `first_row` on.
+    """
 
     weight: str
     shape: tuple[int, ...]
@@ -21,25 +29,28 @@ class WeightSlice:
 
     @property
     def box(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Its corner and its shape, in the dimensions of the weight."""
+        """These are the slice's offset and shape, in the dimensions of the full weight."""
         if self.expert is None:
             return (0,) * len(self.shape), self.shape
         return (self.expert, self.first_row, 0), (1, *self.shape)
 
-    def of(self, whole: Tensor) -> Tensor:
-        """A view."""
+    def of(self, full_tensor: Tensor) -> Tensor:
+        """Return this slice of the full weight, as a view."""
         if self.expert is None:
-            return whole
-        return whole[self.expert, self.first_row : self.first_row + self.shape[0]]
+            return full_tensor
+        return full_tensor[self.expert, self.first_row : self.first_row + self.shape[0]]
 
 
-def places(model: CausalLM, prefixes: Prefixes, fused: bool) -> dict[str, WeightSlice]:
-    """Each weight of a text model that is not yet split, once, in one way of naming them."""
-    return dict(_places(model, prefixes, fused))
+def text_name_map(model: CausalLM, prefixes: Prefixes, fused: bool) -> dict[str, WeightSlice]:
+    """Map the text model's weights under one naming scheme. `model` must not be sharded yet.
+
+    With `fused`, a layer's experts stay in one tensor.
+    """
+    return dict(_text_slices(model, prefixes, fused))
 
 
-def tower_places(model: CausalLM) -> dict[str, WeightSlice]:
-    """Under every name that a file may use."""
+def tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:
+    """Map the tower's weights under every name that a file may use."""
     if model.tower is None:
         return {}
     return {
@@ -50,42 +61,53 @@ def tower_places(model: CausalLM) -> dict[str, WeightSlice]:
 
 
 def engine_tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:
-    """Each once, under the first of its names, which is the one that vLLM reads."""
-    first_names = {place: name for name, place in reversed(tower_places(model).items())}
-    return {name: place for place, name in first_names.items()}
+    """Map each weight of the tower under its first name only, which is the one vLLM reads."""
+    first_names = {
+        weight_slice: name for name, weight_slice in reversed(tower_name_map(model).items())
+    }
+    return {name: weight_slice for weight_slice, name in first_names.items()}
 
 
 def engine_name_map(model: CausalLM) -> dict[str, WeightSlice]:
-    """As a generator is sent them. vLLM drops some of the other forms without an error."""
-    return places(model, model.family.prefixes[0], model.family.sends_fused_experts)
+    """Map the text model's weights under the names that a sync sends to the engines.
+
+    vLLM drops tensors with some of the other names, and raises no error.
+    """
+    return text_name_map(model, model.family.prefixes[0], model.family.sends_fused_experts)
 
 
-def known_places(model: CausalLM) -> dict[str, WeightSlice]:
-    """Under every name that a file may use, a tied head's included."""
-    known = tower_places(model)
+def file_name_map(model: CausalLM) -> dict[str, WeightSlice]:
+    """Map all weights under every name that a file may use, including that of a tied head."""
+    known = tower_name_map(model)
     for prefixes in model.family.prefixes:
-        known |= places(model, prefixes, fused=False) | places(model, prefixes, fused=True)
+        known |= text_name_map(model, prefixes, fused=False) | text_name_map(
+            model, prefixes, fused=True
+        )
     if model.lm_head is None:
-        table = next(name for name, it in model.named_modules() if it is model.vocabulary_tables[0])
-        embedding = next(it for it in known.values() if it.weight == f"{table}.weight")
+        table = model.vocabulary_tables[0]
+        path = next(name for name, module in model.named_modules() if module is table)
+        embedding = next(entry for entry in known.values() if entry.weight == f"{path}.weight")
         known |= {f"{prefixes.head}weight": embedding for prefixes in model.family.prefixes}
     return known
 
 
-def _places(model: CausalLM, prefixes: Prefixes, fused: bool) -> Iterator[tuple[str, WeightSlice]]:
+def _text_slices(
+    model: CausalLM, prefixes: Prefixes, fused: bool
+) -> Iterator[tuple[str, WeightSlice]]:
     for name, weight in model.state_dict().items():
         root, _, rest = name.partition(".")
         if root == "tower":
             continue
-        stored = (prefixes.body if root == "model" else prefixes.head) + rest
+        stored_name = (prefixes.body if root == "model" else prefixes.head) + rest
         path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)
         if fused or not isinstance(owner, Experts):
-            yield stored, WeightSlice(name, tuple(weight.shape))
+            yield stored_name, WeightSlice(name, tuple(weight.shape))
             continue
-        parts, experts = owner.parts[attribute], stored.removesuffix(attribute)
-        shape = (weight.shape[1] // len(parts), weight.shape[2])
+        projections = owner.parts[attribute]
+        experts_prefix = stored_name.removesuffix(attribute)
+        shape = (weight.shape[1] // len(projections), weight.shape[2])
         for expert in range(len(weight)):
-            for number, part in enumerate(parts):
-                place = WeightSlice(name, shape, expert, number * shape[0])
-                yield f"{experts}{expert}.{part}.weight", place
+            for number, projection in enumerate(projections):
+                weight_slice = WeightSlice(name, shape, expert, number * shape[0])
+                yield f"{experts_prefix}{expert}.{projection}.weight", weight_slice

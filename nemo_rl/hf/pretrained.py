@@ -1,4 +1,4 @@
-"""A model in the Hugging Face layout: its config, and its tensors read slice by slice."""
+"""This module opens a model in the Hugging Face layout, and reads its tensors slice by slice."""
 
 import hashlib
 import json
@@ -18,14 +18,14 @@ from nemo_rl.hf.name_mapping import (
     WeightSlice,
     engine_name_map,
     engine_tower_name_map,
-    known_places,
-    places,
+    file_name_map,
+    text_name_map,
 )
 from nemo_rl.models.causal_lm import CausalLM
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_SETTINGS = (
+_SETTINGS_FILES = (
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
@@ -36,27 +36,32 @@ _UNQUANTIZED = ("bfloat16", "float16", "float32", "float64")
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """This describes one tensor of a safetensors file. Its fields are keys of source.json."""
+
     file: str
     shape: list[int]
     dtype: str
-    """Its name in torch, such as `bfloat16`."""
+    """This is the dtype's name in torch, such as `bfloat16`."""
 
 
 @dataclass(frozen=True)
 class HfCheckpoint:
+    """This is a Hugging Face model on disk, whose tensors are read only when asked for."""
+
     folder: Path
     config: ModelConfig
     tensors: dict[str, StoredTensor]
+    """These are all the tensors in the files, by name."""
     fingerprint: str
-    """Tells models apart wherever they are stored: a hash of each tensor's name and first row."""
+    """This hash of each tensor's name and first row identifies the model in any folder."""
     trained: dict[str, WeightSlice]
-    """Those of `tensors` that the model holds."""
+    """This maps each stored tensor that the trainer's model holds to its slice of a weight."""
     towers: list[str]
-    """Those of a tower that the model does not hold, and that a generator may."""
+    """These tensors belong to a tower that the trainer leaves out, but an engine may hold."""
     engine_names: dict[str, WeightSlice]
-    """The model's weights, as a generator is sent them."""
+    """This maps each name that a sync sends to its slice of a weight."""
     settings: dict[str, bytes]
-    """The small files that go with the config. They are read now, as the folder may not last."""
+    """These are the small files beside the config, read at once as the folder may not last."""
 
     @classmethod
     def open(cls, folder: Path, config: ModelConfig) -> "HfCheckpoint":
@@ -69,59 +74,78 @@ class HfCheckpoint:
         folder: Path,
         config: ModelConfig,
         tensors: dict[str, StoredTensor],
-        first_rows: dict[str, str],
+        row_hashes: dict[str, str],
     ) -> Self:
+        """Match `tensors` to the weights of the model, and refuse them if they do not fit.
+
+        `row_hashes` has a string for each tensor, which must be equal for tensors that are tied.
+        The fingerprint is a hash of these.
+        """
         model = CausalLM(config.parsed, tower=config.tower)
-        trained = {name: place for name, place in known_places(model).items() if name in tensors}
+        known = file_name_map(model)
+        trained = {name: weight_slice for name, weight_slice in known.items() if name in tensors}
         prefixes = tuple(model.family.towers)
         towers = [name for name in tensors if name.startswith(prefixes) and model.tower is None]
         engine_names = engine_name_map(model) | engine_tower_name_map(model)
-        present = (name for name in _SETTINGS if (folder / name).is_file())
+        present = (name for name in _SETTINGS_FILES if (folder / name).is_file())
         settings = {name: (folder / name).read_bytes() for name in present}
-        fingerprint = _fingerprint(first_rows)
-        pretrained = cls(
+        fingerprint = _fingerprint(row_hashes)
+        checkpoint = cls(
             folder, config, tensors, fingerprint, trained, towers, engine_names, settings
         )
-        pretrained._check_unquantized()
-        pretrained._check_complete(model)
-        pretrained._check_fit(model, first_rows)
-        return pretrained
+        checkpoint._check_unquantized()
+        checkpoint._check_complete(model)
+        checkpoint._check_fit(model, row_hashes)
+        return checkpoint
 
     @property
     def float32_weights(self) -> frozenset[str]:
-        """The model's names for the sensitive weights that the files hold in float32."""
+        """These are the model's precision-sensitive weights that the files hold in float32."""
         return frozenset(
-            place.weight
-            for name, place in self.trained.items()
+            weight_slice.weight
+            for name, weight_slice in self.trained.items()
             if name.endswith(self.config.family.float32_weights)
             and self.tensors[name].dtype == "float32"
         )
 
     def load_into(self, model: CausalLM) -> None:
         """Fill a parallelized `model`, reading only this rank's part of each tensor."""
-        held = model.local_shards()
+        shards = model.local_shards()
         with self._readers(self.trained) as readers:
-            for name, place in self.trained.items():
-                if overlap := held[place.weight].overlap(*place.box):
+            for name, weight_slice in self.trained.items():
+                if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
-                    values.copy_(readers[name].get_slice(name)[index[-len(place.shape) :]])
+                    values.copy_(readers[name].get_slice(name)[index[-len(weight_slice.shape) :]])
 
     def read_towers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the name and the stored value of each tensor in `towers`."""
         with self._readers(self.towers) as readers:
             for name in self.towers:
                 yield name, readers[name].get_tensor(name)
 
     def read_whole(self, weight: str) -> torch.Tensor:
-        """As `load_into` would give it to one rank. Files may hold its experts one by one."""
-        parts = {name: place for name, place in self.trained.items() if place.weight == weight}
-        ends = torch.stack([torch.tensor(place.box).sum(0) for place in parts.values()])
-        whole = torch.empty(ends.amax(0).tolist())
-        for name, tensor in self._read(list(parts)).items():
-            parts[name].of(whole).copy_(tensor)
-        return whole
+        """Return the full value of the model's `weight`, in float32.
+
+        If the files hold its experts one by one, they are put together.
+        """
+        slices = {
+            name: weight_slice
+            for name, weight_slice in self.trained.items()
+            if weight_slice.weight == weight
+        }
+        ends = torch.stack(
+            [torch.tensor(weight_slice.box).sum(0) for weight_slice in slices.values()]
+        )
+        full_tensor = torch.empty(ends.amax(0).tolist())
+        for name, tensor in self._read(list(slices)).items():
+            slices[name].of(full_tensor).copy_(tensor)
+        return full_tensor
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
-        """Where an export finds what a checkpoint lacks, and the fingerprint of that model."""
+        """Return the folder and fingerprint of the model that has what a checkpoint lacks.
+
+        An export of the checkpoint in `policy_folder` will read the missing tensors from there.
+        """
         return self.folder, self.fingerprint
 
     def _read(self, names: list[str]) -> dict[str, torch.Tensor]:
@@ -132,7 +156,7 @@ class HfCheckpoint:
             }
 
     def _readers(self, names: Iterable[str]) -> AbstractContextManager[dict[str, Any]]:
-        return _opened_files(self.folder, {name: self.tensors[name].file for name in names})
+        return _open_files(self.folder, {name: self.tensors[name].file for name in names})
 
     def _check_unquantized(self) -> None:
         for name in self.trained:
@@ -143,32 +167,40 @@ class HfCheckpoint:
                 )
 
     def _check_complete(self, model: CausalLM) -> None:
-        """Against the way of naming that the files come closest to."""
+        """Refuse files that lack a weight, and name it in the scheme that is closest to theirs."""
         found = set(self.trained.values())
-        whole = {place.weight for place in found if place.expert is None}
-        fused = all(place.expert is None for place in found)
-        namings = (places(model, prefixes, fused) for prefixes in model.family.prefixes)
+        found_whole = {weight_slice.weight for weight_slice in found if weight_slice.expert is None}
+        fused = all(weight_slice.expert is None for weight_slice in found)
+        namings = (text_name_map(model, prefixes, fused) for prefixes in model.family.prefixes)
         naming = max(namings, key=lambda names: len(names.keys() & self.tensors.keys()))
         naming |= engine_tower_name_map(model)
-        if missing := [n for n, it in naming.items() if it not in found and it.weight not in whole]:
+        missing = [
+            name
+            for name, weight_slice in naming.items()
+            if weight_slice not in found and weight_slice.weight not in found_whole
+        ]
+        if missing:
             raise UserError(
                 f"{self.folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
             )
 
-    def _check_fit(self, model: CausalLM, first_rows: Mapping[str, str]) -> None:
-        # Such as biases or layers that the config leaves out. Old files also hold rotary tables.
+    def _check_fit(self, model: CausalLM, row_hashes: Mapping[str, str]) -> None:
+        """Refuse tensors that are extra, have the wrong shape, or differ although they are tied."""
+        # Extra tensors may be biases or layers that the config leaves out. The rotary tables that
+        # old files hold are harmless.
         bodies = (*(prefixes.body for prefixes in model.family.prefixes), *model.family.towers)
         for name in sorted(self.tensors.keys() - self.trained.keys() - set(self.towers)):
             if name.startswith(bodies) and not name.endswith("inv_freq"):
                 raise UserError(f"the config of {self.folder} has no place for its tensor {name}")
         first_names: dict[WeightSlice, str] = {}
-        for name, place in self.trained.items():
-            if self.tensors[name].shape != list(place.shape):
+        for name, weight_slice in self.trained.items():
+            if self.tensors[name].shape != list(weight_slice.shape):
                 raise UserError(
                     f"{name} in {self.folder} has shape {self.tensors[name].shape}, but the "
-                    f"model's config gives {list(place.shape)}"
+                    f"model's config gives {list(weight_slice.shape)}"
                 )
-            if first_rows[name] != first_rows[first := first_names.setdefault(place, name)]:
+            first = first_names.setdefault(weight_slice, name)
+            if row_hashes[name] != row_hashes[first]:
                 raise UserError(
                     f"the config of {self.folder} ties {name} to {first}, but they differ; set "
                     "policy.hf_config_overrides.tie_word_embeddings=false"
@@ -176,37 +208,37 @@ class HfCheckpoint:
 
 
 def identify(folder: Path) -> tuple[str, dict[str, StoredTensor]]:
-    """The fingerprint of the model in `folder`, and its tensors."""
-    tensors, first_rows = _read_headers(folder)
-    return _fingerprint(first_rows), tensors
+    """Return the fingerprint and the stored tensors of the model in `folder`."""
+    tensors, row_hashes = _read_headers(folder)
+    return _fingerprint(row_hashes), tensors
 
 
-def _fingerprint(first_rows: Mapping[str, str]) -> str:
-    return hashlib.sha256(json.dumps(first_rows, sort_keys=True).encode()).hexdigest()
+def _fingerprint(row_hashes: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(row_hashes, sort_keys=True).encode()).hexdigest()
 
 
 def _read_headers(folder: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """Each tensor, and a hash of its first row."""
+    """Return each tensor's description, and a hash of each tensor's first row."""
     if (folder / WEIGHTS_FILE).exists():
         files = [WEIGHTS_FILE]
     elif (folder / INDEX_FILE).exists():
         files = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
     else:
         raise UserError(f"{folder} has no {WEIGHTS_FILE}; weights must be in safetensors files")
-    tensors, first_rows = {}, {}
+    tensors, row_hashes = {}, {}
     for file in files:
-        with _opened(folder / file) as reader:
+        with _open_file(folder / file) as reader:
             for name in reader.keys():  # noqa: SIM118 (a reader is not iterable)
                 stored = reader.get_slice(name)
                 row = stored[:1] if stored.get_shape() else reader.get_tensor(name)
                 dtype = str(row.dtype).removeprefix("torch.")
                 tensors[name] = StoredTensor(file, stored.get_shape(), dtype)
-                first_rows[name] = hashlib.sha256(row.float().numpy().tobytes()).hexdigest()
-    return tensors, first_rows
+                row_hashes[name] = hashlib.sha256(row.float().numpy().tobytes()).hexdigest()
+    return tensors, row_hashes
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_file(path: Path) -> Iterator[Any]:
     try:
         reader = safe_open(path, framework="pt")
     except (OSError, SafetensorError) as error:
@@ -218,14 +250,16 @@ def _opened(path: Path) -> Iterator[Any]:
 def read_tensors(
     folder: Path, stored: Mapping[str, StoredTensor], names: Iterable[str]
 ) -> dict[str, torch.Tensor]:
-    """The tensors `names`, from the files in `folder` that `stored` gives for them."""
-    with _opened_files(folder, {name: stored[name].file for name in names}) as readers:
+    """Read the tensors `names` from `folder`. `stored` says which file holds each."""
+    with _open_files(folder, {name: stored[name].file for name in names}) as readers:
         return {name: reader.get_tensor(name) for name, reader in readers.items()}
 
 
 @contextmanager
-def _opened_files(folder: Path, files: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-    """The open file of each tensor."""
+def _open_files(folder: Path, files: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    """Open each file once, and give the reader for each tensor name in `files`."""
     with ExitStack() as stack:
-        opened = {file: stack.enter_context(_opened(folder / file)) for file in {*files.values()}}
+        opened = {
+            file: stack.enter_context(_open_file(folder / file)) for file in {*files.values()}
+        }
         yield {name: opened[file] for name, file in files.items()}

@@ -1,4 +1,4 @@
-"""How a quantized checkpoint shows itself in its config files."""
+"""This module recognizes a quantized checkpoint by its config files, and refuses it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,9 +13,9 @@ _FILES = (
     "quant_config.json",
     "quantization_config.json",
 )
-# The keys of transformers, of older compressed-tensors checkpoints, and of MLX.
+# These keys are written by transformers, by older versions of compressed-tensors, and by MLX.
 _KEYS = ("quantization_config", "compression_config", "quantization")
-_NARROW_DTYPES = ("float8", "float4", "int", "uint")
+_QUANTIZED_DTYPES = ("float8", "float4", "int", "uint")
 
 
 def refuse_quantized_folder(folder: Path) -> None:
@@ -30,11 +30,11 @@ def refuse_quantized_config(config: Mapping[str, Any], name: str, prefix: str = 
     for key, value in config.items():
         if key in _KEYS and value:
             raise _refusal(name, f"its config has {prefix}{key}")
-        if key in ("dtype", "torch_dtype") and str(value).startswith(_NARROW_DTYPES):
+        if key in ("dtype", "torch_dtype") and str(value).startswith(_QUANTIZED_DTYPES):
             raise _refusal(name, f"its config has {prefix}{key}={value}")
         if isinstance(value, dict):
             refuse_quantized_config(value, name, f"{prefix}{key}.")
 
 
-def _refusal(name: str, sign: str) -> UserError:
-    return UserError(f"{name} is quantised ({sign}); train from its unquantised weights")
+def _refusal(name: str, evidence: str) -> UserError:
+    return UserError(f"{name} is quantised ({evidence}); train from its unquantised weights")

@@ -1,4 +1,4 @@
-"""A new model, read like a checkpoint whose tensors are drawn as they are asked for."""
+"""This module makes a randomly initialized model look like a checkpoint on disk."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-from nemo_rl.hf.initialization import Initial, initial_weights
+from nemo_rl.hf.initialization import InitialWeight, initial_weights
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.name_mapping import engine_name_map
 from nemo_rl.hf.pretrained import WEIGHTS_FILE, HfCheckpoint, StoredTensor
@@ -27,37 +27,51 @@ _FROZEN_FOLDER = "frozen"
 
 @dataclass(frozen=True)
 class RandomInitCheckpoint(HfCheckpoint):
-    """`folder` holds only a config. The weights are a function of that and of `seed`."""
+    """This is a new model, whose tensors are drawn at random as they are asked for.
+
+    `folder` holds only a config. The weights are a function of that config and of `seed`.
+    """
 
     seed: int = 0
-    initial: Mapping[str, Initial] = field(default_factory=dict)
-    """For each of `tensors`."""
+    initial: Mapping[str, InitialWeight] = field(default_factory=dict)
+    """This gives the initial values of each of `tensors`."""
 
     @classmethod
     def draw(cls, folder: Path, config: ModelConfig, seed: int) -> Self:
+        """Describe the model that `config` and `seed` define. No matrix is drawn yet."""
         model = CausalLM(config.parsed)
         text, towers = initial_weights(config.parsed, seed)
-        places = engine_name_map(model)
-        initial = {name: replace(text[it.weight], shape=it.shape) for name, it in places.items()}
+        slices = engine_name_map(model)
+        initial = {
+            name: replace(text[weight_slice.weight], shape=weight_slice.shape)
+            for name, weight_slice in slices.items()
+        }
         initial |= towers
 
-        # An export reads a whole weight for each file that holds one of its experts.
-        groups = [[*it] for _, it in groupby(places, lambda name: places[name].weight)]
+        # The experts of a weight go into one file, because an export reads the whole weight again
+        # for each file that holds a part of it.
+        groups = [list(names) for _, names in groupby(slices, lambda name: slices[name].weight)]
         groups += [[name] for name in towers]
-        dtype, sensitive = config.parsed.dtype or config.text.dtype, model.family.float32_weights
+        dtype = config.parsed.dtype or config.text.dtype
+        sensitive = model.family.float32_weights
         dtypes = dict.fromkeys(initial, dtype or torch.float32)
-        dtypes |= {name: torch.float32 for name in places if name.endswith(sensitive)}
-        sizes = {name: math.prod(it.shape) * dtypes[name].itemsize for name, it in initial.items()}
+        dtypes |= {name: torch.float32 for name in slices if name.endswith(sensitive)}
+        sizes = {name: math.prod(initial[name].shape) * dtypes[name].itemsize for name in initial}
         tensors = {
             name: StoredTensor(file, [*initial[name].shape], str(dtypes[name]).split(".")[1])
-            for name, file in _files(groups, sizes).items()
+            for name, file in _assign_files(groups, sizes).items()
         }
-        identity = json.dumps([seed, config.stated], sort_keys=True)
-        described = cls.of(folder, _with_class(config), tensors, dict.fromkeys(tensors, identity))
-        return replace(described, seed=seed, initial=initial)
+        identity = json.dumps([seed, config.raw], sort_keys=True)
+        checkpoint = cls.of(
+            folder, _with_architectures(config), tensors, dict.fromkeys(tensors, identity)
+        )
+        return replace(checkpoint, seed=seed, initial=initial)
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
-        """The checkpoint gets its own copy, since no other file holds them."""
+        """Write the tensors that the run does not hold into the checkpoint, as no file has them.
+
+        Return their folder, relative to `policy_folder`, and this model's fingerprint.
+        """
         frozen = [name for name in self.tensors if name not in self.trained]
         for file, names in groupby(frozen, lambda name: self.tensors[name].file):
             (policy_folder / _FROZEN_FOLDER).mkdir(exist_ok=True)
@@ -66,41 +80,46 @@ class RandomInitCheckpoint(HfCheckpoint):
         return Path(_FROZEN_FOLDER), self.fingerprint
 
     def get_slice(self, name: str) -> Tensor | RandomTensor:
-        """In float32, to be indexed with a slice for each dimension."""
+        """Return a float32 tensor, or a lazy one, to index with a slice for each dimension.
+
+        With `get_tensor`, this lets the object stand in for a safetensors reader.
+        """
         initial = self.initial[name]
         if not isinstance(initial.values, Distribution):
             return torch.tensor(initial.values)
         return RandomTensor(initial.values, initial.shape, key_of(self.seed, name))
 
     def get_tensor(self, name: str) -> Tensor:
+        """Draw the whole tensor `name`, in its stored dtype."""
         stored = self.tensors[name]
-        whole = self.get_slice(name)[(slice(None),) * len(stored.shape)]
-        return whole.to(getattr(torch, stored.dtype))
+        full_tensor = self.get_slice(name)[(slice(None),) * len(stored.shape)]
+        return full_tensor.to(getattr(torch, stored.dtype))
 
     @contextmanager
     def _readers(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
         yield dict.fromkeys(names, self)
 
 
-def _with_class(config: ModelConfig) -> ModelConfig:
-    """vLLM needs `architectures`, which a config that was saved without a model lacks."""
-    if config.stated.get("architectures"):
+def _with_architectures(config: ModelConfig) -> ModelConfig:
+    """Add `architectures`, which vLLM needs and a config saved without a model lacks."""
+    if config.raw.get("architectures"):
         return config
     classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if config.text is not config.parsed:
         classes = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     entry = {"architectures": [classes[config.parsed.model_type]]}
-    return replace(config, stated=config.stated | entry, changes=config.changes | entry)
+    return replace(config, raw=config.raw | entry, changes=config.changes | entry)
 
 
-def _files(groups: list[list[str]], sizes: Mapping[str, int]) -> dict[str, str]:
-    """The file of each tensor in an export. A group is not parted."""
+def _assign_files(groups: list[list[str]], sizes: Mapping[str, int]) -> dict[str, str]:
+    """Return the file that holds each tensor in an export. Each group stays in one file."""
     numbers: dict[str, int] = {}
     count = filled = 0
     for group in groups:
         size = sum(sizes[name] for name in group)
         if not count or filled + size > _FILE_BYTES:
-            count, filled = count + 1, 0
+            count += 1
+            filled = 0
         numbers |= dict.fromkeys(group, count)
         filled += size
     return {

@@ -1,1 +1,1 @@
-"""Moves weights from the policy workers to the generation engines."""
+"""This package moves weights from the policy workers to the generation engines."""

@@ -1,4 +1,4 @@
-"""A stream of named tensors, cut into flat buffers of bounded size."""
+"""This module packs a stream of named tensors into flat buffers of bounded size."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -14,6 +14,8 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 @dataclass(frozen=True)
 class TensorMeta:
+    """This describes one tensor in a bucket. `start` and `end` are offsets in bytes."""
+
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -26,12 +28,14 @@ class TensorMeta:
 
 @dataclass(frozen=True)
 class Bucket:
+    """A bucket holds several tensors in one buffer, so that one transfer moves them all."""
+
     entries: list[TensorMeta]
     data: Tensor
-    """[bytes]"""
+    """[bytes] This is the buffer, as uint8."""
 
     def tensors(self) -> list[tuple[str, Tensor]]:
-        """Views of `data`."""
+        """Return each tensor with its name, as a view of `data`."""
         return [
             (entry.name, self.data[entry.start : entry.end].view(entry.dtype).view(entry.shape))
             for entry in self.entries
@@ -39,21 +43,23 @@ class Bucket:
 
 
 def in_buckets(stream: NamedTensors, limit: int) -> Iterator[Bucket]:
-    """No bucket passes `limit` bytes, except to hold one tensor that does."""
+    """Yield buckets of at most `limit` bytes. A larger tensor gets a bucket of its own."""
     entries: list[TensorMeta] = []
     tensors: list[Tensor] = []
     for name, tensor in stream:
         start = math.ceil(entries[-1].end / _ALIGNMENT) * _ALIGNMENT if entries else 0
         if entries and start + tensor.nbytes > limit:
-            yield _drained(entries, tensors)
-            entries, start = [], 0
+            yield _drain_into_bucket(entries, tensors)
+            entries = []
+            start = 0
         entries.append(TensorMeta(name, tensor.dtype, tuple(tensor.shape), start))
         tensors.append(tensor)
     if entries:
-        yield _drained(entries, tensors)
+        yield _drain_into_bucket(entries, tensors)
 
 
-def _drained(entries: list[TensorMeta], tensors: list[Tensor]) -> Bucket:
+def _drain_into_bucket(entries: list[TensorMeta], tensors: list[Tensor]) -> Bucket:
+    """Copy `tensors` into a new bucket, and empty the list so that they can be freed."""
     bucket = Bucket(entries, tensors[0].new_empty(entries[-1].end, dtype=torch.uint8))
     torch._foreach_copy_([view for _, view in bucket.tensors()], tensors)
     tensors.clear()

@@ -19,17 +19,18 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from nemo_rl.weight_sync.buckets import Bucket, TensorMeta
 
 _TIMEOUT = timedelta(minutes=30)
-_DEVICE_ARGUMENT = 6  # Of rebuild_cuda_tensor.
+_DEVICE_ARGUMENT = 6  # This argument of `rebuild_cuda_tensor` is the index of the GPU.
 
 
 @dataclass(frozen=True)
 class Broadcast:
-    """A group of the sender, as rank 0, and every generation device."""
+    """This describes a process group of the sender, as rank 0, and every engine's ranks."""
 
     rendezvous: str
     size: int
 
     def join(self, rank: int, device: torch.device) -> Any:
+        """Join as `rank`, and return a process group that is apart from torch's default one."""
         store, _, _ = next(dist.rendezvous(self.rendezvous, rank, self.size, timeout=_TIMEOUT))
         backend = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         return backend(store, rank, self.size, _TIMEOUT)  # type: ignore[arg-type]
@@ -37,22 +38,25 @@ class Broadcast:
 
 @dataclass(frozen=True)
 class ReceiverConfig:
-    """How one engine gets its weights: by `broadcast`, or else by CUDA IPC."""
+    """This says how an engine gets weights from other processes: by `broadcast`, or IPC."""
 
     broadcast: Broadcast | None
     first_rank: int
-    """Of its devices, in the broadcast."""
+    """The engine's first device has this rank in the broadcast."""
     engine_index: int
-    """Its number among the engines of its GPU."""
+    """This is the engine's index among the engines on its GPU."""
 
 
 @dataclass(frozen=True)
 class BucketHandle:
-    """What an engine needs in order to fetch one bucket."""
+    """A handle holds what an engine needs in order to fetch one bucket."""
 
     entries: list[TensorMeta]
     ipc_handles: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
-    """By the UUID of the GPU, one for each tenant: torch counts on one reader for a handle."""
+    """This maps a GPU's UUID to one CUDA IPC handle for each engine on that GPU.
+
+    Engines cannot use the same one, because torch counts on a handle having a single reader.
+    """
     data: torch.Tensor | None = None
     """This is the bucket itself, if the engine is in the sender's process."""
 
@@ -71,6 +75,8 @@ class SenderConfig:
 
 
 class Sender:
+    """A sender makes a policy worker's buckets available to the engines."""
+
     def __init__(self, config: SenderConfig, rank: int, device: torch.device) -> None:
         self._config = config
         self._by_ipc = config.broadcast is None and not config.in_process
@@ -78,8 +84,12 @@ class Sender:
         self._offered: deque[torch.Tensor] = deque(maxlen=2)
 
     def offer(self, bucket: Bucket) -> BucketHandle:
-        """Hold `bucket` through the next offer, during which engines read it."""
-        self._offered.append(data := bucket.data)
+        """Return a handle to `bucket`, and keep the bucket alive until the offer after next.
+
+        The engines read it while the next bucket is being filled and offered.
+        """
+        data = bucket.data
+        self._offered.append(data)
         if self._config.in_process:
             return BucketHandle(bucket.entries, data=data)
         if not self._by_ipc:
@@ -89,29 +99,31 @@ class Sender:
         return BucketHandle(bucket.entries, {_uuid(data.device): handles})
 
     def send(self) -> None:
-        """Runs at the same time as the receivers' `fetched`."""
+        """Broadcast the last bucket, if this rank does so. Receivers must be in `fetched`."""
         if self._group is not None:
             self._group.broadcast(self._offered[-1], 0).wait()
 
     def release(self) -> None:
+        """Free the buckets, once the engines have loaded the last one."""
         self._offered.clear()
         if self._by_ipc:
             torch.cuda.ipc_collect()
 
 
 class Receiver:
-    def __init__(self, receiver_config: ReceiverConfig, rank: int, device: torch.device) -> None:
-        """`rank` counts within the engine."""
-        self._device, self._engine_index = device, receiver_config.engine_index
+    """A receiver fetches buckets for one rank of an engine."""
+
+    def __init__(self, config: ReceiverConfig, rank: int, device: torch.device) -> None:
+        """Join the broadcast, if there is one. `rank` is the rank within the engine."""
+        self._device = device
+        self._engine_index = config.engine_index
         self._group = (
-            receiver_config.broadcast.join(receiver_config.first_rank + rank, device)
-            if receiver_config.broadcast
-            else None
+            config.broadcast.join(config.first_rank + rank, device) if config.broadcast else None
         )
 
     @contextmanager
     def fetched(self, bucket_handle: BucketHandle) -> Iterator[Bucket]:
-        """A bucket that is good only inside the block, since it may be the sender's memory."""
+        """Give the bucket, which is valid only in the block: it may be the sender's memory."""
         if bucket_handle.data is not None:
             yield Bucket(bucket_handle.entries, bucket_handle.data)
         elif self._group is not None:
@@ -122,6 +134,7 @@ class Receiver:
             yield Bucket(bucket_handle.entries, data)
         else:
             handle = list(bucket_handle.ipc_handles[_uuid(self._device)][self._engine_index])
+            # The same GPU may have another index in this process than in the sender's.
             handle[_DEVICE_ARGUMENT] = torch.cuda.current_device()
             yield Bucket(bucket_handle.entries, rebuild_cuda_tensor(*handle))
             torch.cuda.synchronize(self._device)

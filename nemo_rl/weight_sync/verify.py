@@ -1,4 +1,7 @@
-"""Proof that a sync replaced every weight: fill them with NaN before it, and find none after."""
+"""This module proves that a sync replaced every weight of an engine.
+
+The weights are filled with NaN ("poisoned") before the sync, and none may be NaN after it.
+"""
 
 import zlib
 from collections.abc import Iterator
@@ -9,12 +12,16 @@ from torch import nn
 
 
 def poison(model: nn.Module) -> None:
-    torch._foreach_mul_([*_floating(model).values()], torch.nan)
+    """Fill the model's floating-point parameters with NaN, except those of one byte."""
+    torch._foreach_mul_([*_float_parameters(model).values()], torch.nan)
 
 
 @contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """Make `torch.empty` give NaN, for a loader that builds a layer anew from its parts."""
+    """Make `torch.empty` give NaN, for a loader that rebuilds a layer from its parts.
+
+    This is a side effect of torch's deterministic mode.
+    """
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -25,13 +32,17 @@ def poisoned_allocations() -> Iterator[None]:
 
 
 def still_poisoned(model: nn.Module) -> list[str]:
-    weights = _floating(model)
+    """Return the names of the parameters that hold a NaN."""
+    weights = _float_parameters(model)
     poisoned = torch.stack(torch._foreach_norm([*weights.values()])).isnan().tolist()
-    return [name for name, bad in zip(weights, poisoned, strict=True) if bad]
+    return [name for name, has_nan in zip(weights, poisoned, strict=True) if has_nan]
 
 
 def checksums(model: nn.Module) -> dict[str, int]:
-    return {name: _checksum(it) for name, it in model.state_dict().items() if it.numel()}
+    """Return a CRC-32 of the values of each tensor in the model's state dict."""
+    return {
+        name: _checksum(tensor) for name, tensor in model.state_dict().items() if tensor.numel()
+    }
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -41,7 +52,7 @@ def _checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(values.numpy().data)
 
 
-def _floating(model: nn.Module) -> dict[str, torch.Tensor]:
+def _float_parameters(model: nn.Module) -> dict[str, torch.Tensor]:
     return {
         name: parameter.data
         for name, parameter in model.named_parameters()

@@ -1,4 +1,4 @@
-"""policy.init=random, against transformers' own initialisation."""
+"""These tests compare policy.init=random with transformers' own initialization."""
 
 import math
 import resource
@@ -29,33 +29,37 @@ def draw(folder, seed=0, **overrides):
     return RandomInitCheckpoint.draw(folder, ModelConfig.read(folder, overrides), seed)
 
 
-def tensors_of(source):
-    return {name: source.get_tensor(name) for name in source.tensors}
+def tensors_of(checkpoint):
+    return {name: checkpoint.get_tensor(name) for name in checkpoint.tensors}
 
 
 def all_values(tensors):
-    return torch.cat([it.flatten() for it in tensors]).sort().values
+    return torch.cat([tensor.flatten() for tensor in tensors]).sort().values
 
 
 def largest_gap(first, second):
-    """Between two samples' distribution functions: Kolmogorov and Smirnov's statistic."""
+    """Return the Kolmogorov-Smirnov statistic of two samples."""
     first, second = first.flatten().sort().values, second.flatten().sort().values
     points = torch.cat([first, second])
-    below = [torch.searchsorted(it, points, right=True) / len(it) for it in (first, second)]
+    below = [
+        torch.searchsorted(sample, points, right=True) / len(sample) for sample in (first, second)
+    ]
     return (below[0] - below[1]).abs().max().item()
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "mistral"])
-def test_every_tensor_is_distributed_as_in_stock_transformers(tmp_path, family):
+def test_every_tensor_is_distributed_as_in_transformers(tmp_path, family):
     config = tiny.model_config(family, initializer_range=0.05, **MANY_HEADS.get(family, {}))
     torch.manual_seed(0)
     first, second = tiny.from_config(config), tiny.from_config(config)
     first.save_pretrained(tmp_path)
-    source = draw(tmp_path)
-    assert {*filter(tiny.is_tower, load_file(tmp_path / "model.safetensors"))} == {*source.towers}
+    checkpoint = draw(tmp_path)
+    assert {*filter(tiny.is_tower, load_file(tmp_path / "model.safetensors"))} == {
+        *checkpoint.towers
+    }
 
-    # Stock transformers renames and fuses them, so ours are compared as it loads them.
-    save_file(ours := tensors_of(source), tmp_path / "model.safetensors")
+    # transformers renames and fuses them, so ours are compared as it loads them.
+    save_file(ours := tensors_of(checkpoint), tmp_path / "model.safetensors")
     loaded = tiny.stock_model(tmp_path).state_dict(keep_vars=True)
     assert torch.equal(all_values(ours.values()), all_values({*loaded.values()}))
     for name, one in first.state_dict().items():
@@ -71,15 +75,15 @@ def test_every_tensor_is_distributed_as_in_stock_transformers(tmp_path, family):
 
 def test_a_seed_gives_one_model_whose_tensors_all_differ(tmp_path):
     tiny.model_config("nemotron_h").save_pretrained(tmp_path)
-    sources = draw(tmp_path), draw(tmp_path), draw(tmp_path, seed=2**70)
-    first, again, other = map(tensors_of, sources)
+    checkpoints = draw(tmp_path), draw(tmp_path), draw(tmp_path, seed=2**70)
+    first, again, other = map(tensors_of, checkpoints)
     torch.testing.assert_close(first, again, rtol=0, atol=0)
-    drawn = [name for name, it in first.items() if it.ndim > 1 or name.endswith("dt_bias")]
-    beginnings = [it[name].flatten()[:4].tolist() for it in (first, other) for name in drawn]
-    assert len({tuple(it) for it in beginnings}) == 2 * len(drawn)
+    drawn = [name for name in first if first[name].ndim > 1 or name.endswith("dt_bias")]
+    beginnings = [model[name].flatten()[:4].tolist() for model in (first, other) for name in drawn]
+    assert len(set(map(tuple, beginnings))) == 2 * len(drawn)
     changed = draw(tmp_path, initializer_range=0.1)
-    assert sources[0].fingerprint == sources[1].fingerprint
-    assert len({it.fingerprint for it in (*sources, changed)}) == 3
+    assert checkpoints[0].fingerprint == checkpoints[1].fingerprint
+    assert len({checkpoint.fingerprint for checkpoint in (*checkpoints, changed)}) == 3
 
 
 @pytest.mark.parametrize("shape", [(40, 7), (3, 100), (5, 9, 11), (6, 1, 4)])
@@ -102,18 +106,17 @@ def test_qwen3_235b_is_described_and_drawn_from_in_little_memory(tmp_path):
     shape |= {"num_experts": 128, "moe_intermediate_size": 1536, "dtype": "bfloat16"}
     tiny.model_config("qwen3_moe", **shape).save_pretrained(tmp_path)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    source = draw(tmp_path)
-    expert = source.get_tensor("model.layers.93.mlp.experts.127.down_proj.weight")
-    rows = source.get_slice("lm_head.weight")[150_000:150_100, 1000:2000]
+    checkpoint = draw(tmp_path)
+    expert = checkpoint.get_tensor("model.layers.93.mlp.experts.127.down_proj.weight")
+    rows = checkpoint.get_slice("lm_head.weight")[150_000:150_100, 1000:2000]
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 2**20  # KiB
     assert [expert.float().std().item(), rows.std().item()] == pytest.approx([0.02, 0.02], rel=0.02)
-    sizes = dict.fromkeys((it.file for it in source.tensors.values()), 0)
-    for it in source.tensors.values():
-        sizes[it.file] += 2 * math.prod(it.shape)
+    sizes = dict.fromkeys((stored.file for stored in checkpoint.tensors.values()), 0)
+    for stored in checkpoint.tensors.values():
+        sizes[stored.file] += 2 * math.prod(stored.shape)
     assert sum(sizes.values()) == pytest.approx(2 * 235.09e9, rel=1e-4)
-    assert max(sizes.values()) <= 5e9 and {it.dtype for it in source.tensors.values()} == {
-        "bfloat16"
-    }
+    assert max(sizes.values()) <= 5e9
+    assert {stored.dtype for stored in checkpoint.tensors.values()} == {"bfloat16"}
 
 
 @pytest.mark.parametrize(
@@ -128,11 +131,11 @@ def test_a_rule_that_cannot_be_followed_is_refused(tmp_path, monkeypatch, name, 
     config = tiny.model_config("llama")
     config.save_pretrained(tmp_path)
     kind = type(tiny.from_config(config))
-    stock = kind.initialize_weights
+    hf_rule = kind.initialize_weights
 
     @torch.no_grad()
     def with_another_rule(model):
-        stock(model)
+        hf_rule(model)
         initialize(getattr(model.model, name))
 
     model = ModelConfig.read(tmp_path, {})
@@ -152,6 +155,6 @@ def test_no_weights_are_downloaded(tmp_path, config_file, monkeypatch):
 
     monkeypatch.setattr(hub, "snapshot_download", download)
     overrides = ["policy.model_name=someone/model", "policy.init=random", "grpo.seed=7"]
-    source = read_generation_inputs(load_config(config_file, overrides))[0].base_model
-    assert source.fingerprint == draw(tmp_path / "hub", seed=7).fingerprint
-    assert "*.json" in asked and not any("safetensors" in it for it in asked)
+    checkpoint = read_generation_inputs(load_config(config_file, overrides))[0].base_model
+    assert checkpoint.fingerprint == draw(tmp_path / "hub", seed=7).fingerprint
+    assert "*.json" in asked and not any("safetensors" in pattern for pattern in asked)

@@ -1,3 +1,5 @@
+"""These tests check how a model's config is overridden, and which models are refused."""
+
 import json
 
 import pytest
@@ -29,8 +31,8 @@ FP8 = {"quant_method": "fp8"}
     ],
 )
 def test_a_rotary_override_changes_only_what_it_names(tmp_path, in_file, overrides, expected):
-    stated = {"model_type": "qwen3", "num_hidden_layers": 1} | in_file
-    (tmp_path / "config.json").write_text(json.dumps(stated))
+    raw = {"model_type": "qwen3", "num_hidden_layers": 1} | in_file
+    (tmp_path / "config.json").write_text(json.dumps(raw))
     config = ModelConfig.read(tmp_path, overrides)
     assert config.parsed.rope_parameters.items() >= expected.items()
     assert config.changes == {"rope_parameters": expected}

@@ -1,1 +1,1 @@
-"""The generation engine that runs a transformers model, on any device."""
+"""This package holds the engine that generates with a transformers model, on any device."""

@@ -1,4 +1,4 @@
-"""A batch of requests that a stock transformers model continues, one token at a time."""
+"""This module decodes a batch of requests with a Hugging Face model, one token at a time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from nemo_rl.generation.engine import Group, Request, Response
-from nemo_rl.generation.transformers.model import HfModel, Rows
+from nemo_rl.generation.transformers.model import HfModel, PaddedBatch
 
 
 def cached_tokens(requests: Sequence[Request]) -> int:
+    """Return the most tokens, padding included, that a batch of `requests` may cache."""
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
     return longest * sum(request.samples for request in requests)
 
@@ -34,44 +35,62 @@ class _Sample:
 
 
 class Decoding:
+    """This is a batch of requests that are being decoded together."""
+
     def __init__(self, requests: Sequence[Request], model: HfModel) -> None:
-        """They all have one `sampling`."""
-        self.requests, self._model = requests, model
-        self._groups = {it.id: [_Sample(it) for _ in range(it.samples)] for it in requests}
+        """Start on `requests`, which must all have the same `sampling`."""
+        self.requests = requests
+        self._model = model
+        self._groups = {
+            request.id: [_Sample(request) for _ in range(request.samples)] for request in requests
+        }
         self.running = [sample for group in self._groups.values() for sample in group]
-        self._rows: Rows | None = None
+        self._batch: PaddedBatch | None = None
 
     def drop_cache(self) -> None:
-        self._rows = None
+        """Drop the KV cache. The next step computes it again from the tokens."""
+        self._batch = None
 
     @torch.no_grad()
     def step(
         self, random: torch.Generator, has_stopped: Callable[[list[int]], bool]
     ) -> list[Group]:
-        """Returns the groups that this token ends."""
-        rows, places = (self._rows, range(len(self.running))) if self._rows else self._lay_out()
-        logits, experts = self._model.run(rows)
-        drawn, logprobs = self.requests[0].sampling.draw(logits[[*places]], random)
-        outcomes = self.running, places, drawn.tolist(), logprobs.tolist()
-        for sample, place, token, logprob in zip(*outcomes, strict=True):
+        """Sample one token for each running sample, and return the groups that have finished."""
+        indices: Sequence[int]
+        if self._batch:
+            batch, indices = self._batch, range(len(self.running))
+        else:
+            batch, indices = self._prefill_batch()
+        logits, experts = self._model.run(batch)
+        drawn, logprobs = self.requests[0].sampling.draw(logits[[*indices]], random)
+        outcomes = self.running, indices, drawn.tolist(), logprobs.tolist()
+        for sample, index, token, logprob in zip(*outcomes, strict=True):
             if experts is not None:
                 new_inputs = 1 if sample.tokens else len(sample.request.prompt)
-                sample.experts.append(experts[place, -new_inputs:])
+                sample.experts.append(experts[index, -new_inputs:])
             sample.tokens.append(token)
             sample.logprobs.append(logprob)
             sample.has_stopped = has_stopped(sample.tokens)
 
-        going = [i for i, sample in enumerate(self.running) if sample.is_running]
-        self._rows = rows.continued([places[i] for i in going], drawn[going])
-        self.running = [self.running[i] for i in going]
-        ended = sorted(self._groups.keys() - {it.request.id for it in self.running})
-        return [Group(it, [sample.response() for sample in self._groups.pop(it)]) for it in ended]
+        unfinished = [i for i, sample in enumerate(self.running) if sample.is_running]
+        self._batch = batch.continued([indices[i] for i in unfinished], drawn[unfinished])
+        self.running = [self.running[i] for i in unfinished]
+        ended = sorted(self._groups.keys() - {sample.request.id for sample in self.running})
+        return [self._pop_group(request_id) for request_id in ended]
 
-    def _lay_out(self) -> tuple[Rows, Sequence[int]]:
-        """With each running sample's place. Samples that are equal so far are computed once."""
-        keys = [(it.request.id, *it.tokens) for it in self.running]
+    def _pop_group(self, request_id: int) -> Group:
+        return Group(request_id, [sample.response() for sample in self._groups.pop(request_id)])
+
+    def _prefill_batch(self) -> tuple[PaddedBatch, Sequence[int]]:
+        """Return a batch of all tokens so far, and each running sample's index in it.
+
+        Samples of one request that have the same tokens so far are computed once.
+        """
+        keys = [(sample.request.id, *sample.tokens) for sample in self.running]
         distinct = dict(zip(keys, self.running, strict=True))
-        texts = [[*it.request.prompt.tolist(), *it.tokens] for it in distinct.values()]
-        rows = self._model.begin(texts, [it.request.images for it in distinct.values()])
-        places = {key: place for place, key in enumerate(distinct)}
-        return rows, [places[key] for key in keys]
+        sequences = [
+            [*sample.request.prompt.tolist(), *sample.tokens] for sample in distinct.values()
+        ]
+        batch = self._model.pad(sequences, [sample.request.images for sample in distinct.values()])
+        indices = {key: index for index, key in enumerate(distinct)}
+        return batch, [indices[key] for key in keys]

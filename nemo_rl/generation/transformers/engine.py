@@ -1,4 +1,4 @@
-"""Generation with a stock transformers model: slow, and runs anywhere."""
+"""This module generates with a Hugging Face model. That is slow, but runs anywhere."""
 
 import time
 
@@ -13,19 +13,22 @@ from nemo_rl.weight_sync.buckets import NamedTensors
 from nemo_rl.weight_sync.transports import BucketHandle, Receiver, ReceiverConfig
 from nemo_rl.weight_sync.verify import checksums, poison, still_poisoned
 
-_CACHED_TOKENS = 32_768
-_MOST_BATCHES = 4  # That take turns. A batch cannot take in requests that come after it began.
+_MAX_CACHED_TOKENS = 32_768
+# Up to this many batches take turns, because a batch cannot take in requests once it has begun.
+_MAX_BATCHES = 4
 
 
 class TransformersEngine:
+    """This `Engine` decodes padded batches with transformers' own model code."""
+
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
         self._device = torch.device(spec.device_type)
         self._stop_strings = spec.policy.generation.stop_strings or []
         if self._stop_strings:
             self._tokenizer = load_tokenizer(spec.tokenizer_folder)
-        self._stock = HfModel(spec)
-        self._model = self._stock.module
+        self._hf_model = HfModel(spec)
+        self._model = self._hf_model.module
         self.wake_weights()
         self._queue: list[Request] = []
         self._batches: list[Decoding] = []
@@ -34,18 +37,19 @@ class TransformersEngine:
     def submit(self, requests: list[Request], seed: int | None) -> None:
         if seed is not None:
             self._random.manual_seed(seed)
-        self._queue = sorted(self._queue + requests, key=lambda it: it.priority)
+        self._queue = sorted(self._queue + requests, key=lambda request: request.priority)
 
     def collect(self, seconds: float) -> list[Group]:
-        finished, end = list[Group](), time.monotonic() + seconds
+        finished: list[Group] = []
+        deadline = time.monotonic() + seconds
         while (self._queue or self._batches) and not finished:
             self._admit()
-            batch = min(self._batches, key=lambda it: it.requests[0].priority)
+            batch = min(self._batches, key=lambda batch: batch.requests[0].priority)
             finished = batch.step(self._random, self._has_stopped)
             self._batches.remove(batch)
             if batch.running:
                 self._batches.append(batch)
-            if time.monotonic() >= end:
+            if time.monotonic() >= deadline:
                 break
         return finished
 
@@ -78,34 +82,36 @@ class TransformersEngine:
         self._model.to(self._device)
 
     def wake_cache(self) -> None:
-        """The cache lives only as long as a batch."""
+        """Do nothing, since a cache lives only as long as its batch."""
 
     def _load(self, tensors: NamedTensors) -> None:
         weights = self._model.state_dict()
         for name, tensor in tensors:
-            # The rest are of a tower that no prompt needs.
-            if place := self._spec.base_model.engine_names.get(name):
-                place.of(weights[self._stock.name_of(place.weight)]).copy_(tensor)
+            # A name that is not in the map belongs to a tower that no prompt needs.
+            if weight_slice := self._spec.base_model.engine_names.get(name):
+                weight_slice.of(weights[self._hf_model.name_of(weight_slice.weight)]).copy_(tensor)
 
     def _replace_weights(self, device: torch.device) -> None:
         weights = {
-            name: torch.zeros_like(w, device=device) for name, w in self._model.named_parameters()
+            name: torch.zeros_like(weight, device=device)
+            for name, weight in self._model.named_parameters()
         }
         self._model.load_state_dict(weights, strict=False, assign=True)
         self._model.tie_weights()
 
     def _admit(self) -> None:
         """Start a batch from the head of the queue, if there is room for it or it is urgent."""
-        queue, running = self._queue, [it.requests for it in self._batches]
+        queue = self._queue
+        running = [batch.requests for batch in self._batches]
         if not queue:
             return
         size = 1
         while size < len(queue) and _fit_together(queue[: size + 1]):
             size += 1
         needed = sum(map(cached_tokens, [queue[:size], *running]))
-        is_urgent = all(queue[0].priority < it[0].priority for it in running)
-        if is_urgent or (needed <= _CACHED_TOKENS and len(running) < _MOST_BATCHES):
-            self._batches.append(Decoding(queue[:size], self._stock))
+        is_urgent = all(queue[0].priority < requests[0].priority for requests in running)
+        if is_urgent or (needed <= _MAX_CACHED_TOKENS and len(running) < _MAX_BATCHES):
+            self._batches.append(Decoding(queue[:size], self._hf_model))
             del queue[:size]
 
     def _has_stopped(self, tokens: list[int]) -> bool:
@@ -116,9 +122,10 @@ class TransformersEngine:
 
 
 def _fit_together(requests: list[Request]) -> bool:
+    """Return whether the last of `requests` may join the batch that the others form."""
     first, last = requests[0], requests[-1]
     alike = (first.sampling, first.priority) == (last.sampling, last.priority)
-    return alike and cached_tokens(requests) <= _CACHED_TOKENS
+    return alike and cached_tokens(requests) <= _MAX_CACHED_TOKENS
 
 
 ENGINE = TransformersEngine

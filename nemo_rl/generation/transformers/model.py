@@ -1,7 +1,8 @@
-"""transformers' own model, run on padded rows with a cache."""
+"""This module runs transformers' own model on padded batches, with a KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,95 +17,121 @@ from nemo_rl.models.meta_init import build_skeleton, keep_in_float32
 
 
 @dataclass
-class Rows:
-    """Padded on the left. The inputs are those that the cache lacks."""
+class PaddedBatch:
+    """This is a batch of sequences, padded on the left, and its KV cache."""
 
     inputs: Tensor
-    """[rows, inputs]"""
+    """[sequences, inputs] These are the token ids that are not in the cache yet."""
     mask: Tensor
-    """[rows, cached + inputs] 0 at padding."""
+    """[sequences, cached + inputs] This is 0 at padding and 1 elsewhere."""
     positions: Tensor
-    """[rows, inputs], or [3, rows, inputs] where images have positions of their own."""
+    """[sequences, inputs], or [3, sequences, inputs] if images have positions on a grid."""
     in_images: Tensor | None = None
-    """[rows, inputs]"""
+    """[sequences, inputs] This is 1 at the tokens of images."""
     image_inputs: dict[str, Tensor] = field(default_factory=dict)
     cache: Any = None
 
-    def continued(self, places: Sequence[int], tokens: Tensor) -> "Rows":
-        """The rows at `places`, each with one of `tokens` as its next input."""
-        kept, inputs = tokens.new_tensor(places), tokens[:, None]
+    def continued(self, indices: Sequence[int], tokens: Tensor) -> "PaddedBatch":
+        """Return a batch of the sequences at `indices`, with `tokens` as their next inputs.
+
+        The new batch takes over the cache.
+        """
+        kept = tokens.new_tensor(indices)
+        inputs = tokens[:, None]
         self.cache.reorder_cache(kept)
         last = self.positions.view(-1, *self.inputs.shape).amax((0, 2))[kept]
         mask = torch.cat([self.mask[kept], torch.ones_like(inputs)], dim=1)
-        return Rows(inputs, mask, last[:, None] + 1, cache=self.cache)
+        return PaddedBatch(inputs, mask, last[:, None] + 1, cache=self.cache)
 
 
 class HfModel:
+    """This wraps the Hugging Face model of the transformers engine."""
+
     def __init__(self, spec: EngineSpec) -> None:
-        self._spec, self._device = spec, torch.device(spec.device_type)
-        self._config, dtype = spec.base_model.config.parsed, getattr(torch, spec.policy.precision)
+        self._spec = spec
+        self._device = torch.device(spec.device_type)
+        self._config = spec.base_model.config.parsed
+        dtype = getattr(torch, spec.policy.precision)
         self._tower = tower_of(self._config) if spec.takes_images else None
         self.module: Any = build_skeleton(self._config, dtype, "sdpa", spec.takes_images)
         keep_in_float32(self.module, set(map(self.name_of, spec.base_model.float32_weights)))
-        self._chosen: list[Tensor] = []
-        for module in self.module.modules() if spec.routed_layers else ():
-            if type(module).__name__ in spec.base_model.config.family.routers:
-                module.register_forward_hook(lambda _, args, output: self._chosen.append(output[2]))
+        self._chosen_experts: list[Tensor] = []
+        if spec.routed_layers:
+            for module in self.module.modules():
+                if type(module).__name__ in spec.base_model.config.family.routers:
+                    module.register_forward_hook(self._record_experts)
 
     def name_of(self, weight: str) -> str:
-        """From the trainer's name."""
+        """Return this model's name for what the trainer calls `weight`."""
         root, _, rest = weight.partition(".")
         roots = {"model": "model.language_model", "tower": "model"} if self._tower else {}
         return f"{roots.get(root, root)}.{rest}"
 
-    def begin(self, texts: Sequence[Sequence[int]], images: Images) -> Rows:
-        tokens = [torch.tensor(text) for text in texts]
-        inputs, mask = (
-            pad_sequence(rows, batch_first=True, padding_side="left").to(self._device)
-            for rows in (tokens, [torch.ones_like(it) for it in tokens])
-        )
-        rows = Rows(inputs, mask, (mask.cumsum(1) - 1).clamp(min=0))
+    def pad(self, sequences: Sequence[Sequence[int]], images: Images) -> PaddedBatch:
+        """Return a batch of `sequences` and their `images`, with nothing cached yet."""
+        tokens = [torch.tensor(sequence) for sequence in sequences]
+        inputs = self._pad_left(tokens)
+        mask = self._pad_left([torch.ones_like(ids) for ids in tokens])
+        batch = PaddedBatch(inputs, mask, (mask.cumsum(1) - 1).clamp(min=0))
         if any(images):
-            self._show(rows, [inputs.shape[1] - len(text) for text in texts], images)
-        return rows
+            self._add_images(
+                batch, [inputs.shape[1] - len(sequence) for sequence in sequences], images
+            )
+        return batch
 
-    def run(self, rows: Rows) -> tuple[Tensor, np.ndarray | None]:
-        """The last logits [rows, vocab], and any experts [rows, inputs, routed layers, top_k]."""
-        self._chosen.clear()
+    def run(self, batch: PaddedBatch) -> tuple[Tensor, np.ndarray | None]:
+        """Run the model on the batch's inputs, and add them to its cache.
+
+        Return the last position's logits [sequences, vocab] and, with router replay, the chosen
+        experts [sequences, inputs, routed_layers, top_k].
+        """
+        self._chosen_experts.clear()
         output = self.module(
-            **self._embedded(rows),
-            attention_mask=rows.mask,
-            position_ids=rows.positions,
-            past_key_values=rows.cache,
+            **self._model_inputs(batch),
+            attention_mask=batch.mask,
+            position_ids=batch.positions,
+            past_key_values=batch.cache,
             use_cache=True,
             logits_to_keep=1,
         )
-        rows.cache, experts = output.past_key_values, None
-        if self._chosen:
-            chosen = torch.stack(self._chosen, dim=1).unflatten(0, rows.inputs.shape)
+        batch.cache = output.past_key_values
+        experts = None
+        if self._chosen_experts:
+            chosen = torch.stack(self._chosen_experts, dim=1).unflatten(0, batch.inputs.shape)
             experts = chosen.cpu().numpy().astype(self._spec.expert_dtype)
         return output.logits[:, -1], experts
 
-    def _show(self, rows: Rows, paddings: Sequence[int], images: Images) -> None:
+    def _record_experts(self, router: Any, args: Any, output: tuple[Tensor, ...]) -> None:
+        self._chosen_experts.append(output[2])
+
+    def _pad_left(self, sequences: list[Tensor]) -> Tensor:
+        return pad_sequence(sequences, batch_first=True, padding_side="left").to(self._device)
+
+    def _add_images(self, batch: PaddedBatch, paddings: Sequence[int], images: Images) -> None:
         assert self._tower
-        rows.in_images = marks = torch.zeros_like(rows.inputs)
-        for row, padding, own in zip(marks, paddings, images, strict=True):
-            for image in own:
-                row[padding + image.start : padding + image.stop] = 1
-        each = [self._tower.hf_inputs(self._config, it) for own in images for it in own]
-        given = {name: torch.cat([it[name] for it in each]).to(self._device) for name in each[0]}
-        rows.image_inputs = given
+        batch.in_images = marks = torch.zeros_like(batch.inputs)
+        for own_marks, padding, own_images in zip(marks, paddings, images, strict=True):
+            for image in own_images:
+                own_marks[padding + image.start : padding + image.stop] = 1
+        per_image = [self._tower.hf_inputs(self._config, image) for image in chain(*images)]
+        batch.image_inputs = {
+            name: torch.cat([inputs[name] for inputs in per_image]).to(self._device)
+            for name in per_image[0]
+        }
         if self._tower.grid_positions:
-            rows.positions, _ = self.module.model.get_rope_index(
-                rows.inputs, marks, given["image_grid_thw"], attention_mask=rows.mask
+            batch.positions, _ = self.module.model.get_rope_index(
+                batch.inputs, marks, batch.image_inputs["image_grid_thw"], attention_mask=batch.mask
             )
 
-    def _embedded(self, rows: Rows) -> dict[str, Tensor]:
-        """transformers would look for images by their token's id, which a reply may hold too."""
-        if rows.in_images is None or self._tower is None:
-            return {"input_ids": rows.inputs}
-        embedded = self.module.get_input_embeddings()(rows.inputs)
-        features = self.module.model.get_image_features(**rows.image_inputs, return_dict=True)
-        embedded[rows.in_images.bool()] = torch.cat([*features.pooler_output]).to(embedded.dtype)
-        bidirectional = {"token_type_ids": rows.in_images} if self._tower.bidirectional else {}
+    def _model_inputs(self, batch: PaddedBatch) -> dict[str, Tensor]:
+        """Return the token ids or, if there are images, embeddings with the images in place.
+
+        transformers would find images by their token id, which a sampled reply may hold too.
+        """
+        if batch.in_images is None or self._tower is None:
+            return {"input_ids": batch.inputs}
+        embedded = self.module.get_input_embeddings()(batch.inputs)
+        features = self.module.model.get_image_features(**batch.image_inputs, return_dict=True)
+        embedded[batch.in_images.bool()] = torch.cat([*features.pooler_output]).to(embedded.dtype)
+        bidirectional = {"token_type_ids": batch.in_images} if self._tower.bidirectional else {}
         return {"inputs_embeds": embedded, **bidirectional}

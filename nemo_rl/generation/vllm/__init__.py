@@ -1,1 +1,1 @@
-"""The vLLM engine. Only generation actors import this package."""
+"""This package holds the vLLM engine. Only generation actors import it."""

@@ -1,4 +1,4 @@
-"""Generation with vLLM, whose engine runs in this process and is stepped by `collect`."""
+"""This module generates with vLLM, whose engine runs in this process and steps in `collect`."""
 
 import copy
 import hashlib
@@ -26,6 +26,11 @@ from nemo_rl.weight_sync.transports import BucketHandle, ReceiverConfig
 
 
 def _engine_args(spec: EngineSpec) -> EngineArgs:
+    """Return vLLM's arguments.
+
+    In rising order of precedence, they are our defaults, the family's arguments, the user's
+    `vllm_kwargs`, and the fixed ones that the rest of the config decides.
+    """
     policy = spec.policy
     config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
     precision = {"dtype": policy.engine_precision}
@@ -42,8 +47,9 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
         "max_model_len": policy.engine_length,
         "enforce_eager": config.enforce_eager,
         "enable_sleep_mode": spec.allocation.sleeps,
-        # Otherwise log-probabilities ignore the temperature, and the model's defaults join in.
+        # By default, vLLM's log-probabilities would ignore the temperature.
         "logprobs_mode": "processed_logprobs",
+        # By default, vLLM would also apply the model's own sampling settings.
         "generation_config": "vllm",
         "enable_return_routed_experts": bool(spec.routed_layers),
         "weight_transfer_config": {"backend": worker.TRANSFER_BACKEND},
@@ -55,7 +61,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     if spec.takes_images:
         fixed["language_model_only"] = False
     elif tower_of(spec.base_model.config.parsed):
-        # vLLM would still prepare for Gemma3's images, which rules out FlashAttention 3.
+        # Without this, vLLM prepares for Gemma3's images anyway, which rules out FlashAttention 3.
         fixed["hf_overrides"] = fixed["hf_overrides"] | {"is_mm_prefix_lm": False}
     known = {field.name for field in fields(EngineArgs)}
     for key in extra:
@@ -74,79 +80,92 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     if spec.allocation.samples:
         defaults["kv_cache_memory_bytes"] = spec.allocation.cache_bytes
         defaults["max_num_seqs"] = spec.allocation.samples
-        # Freeing what has left a sliding window multiplies the scheduler's work.
+        # The hybrid manager is off unless the model has recurrent state. It frees the blocks that
+        # have left a sliding window, which multiplies the scheduler's work.
         defaults["disable_hybrid_kv_cache_manager"] = not spec.base_model.config.costs.state_size
     return EngineArgs(**(defaults | dict(spec.base_model.config.family.vllm_args) | extra | fixed))
 
 
-def _model_args(source: HfCheckpoint) -> dict[str, Any]:
-    """The engine reads only a config, since it starts on dummy weights."""
-    config = source.config
+def _model_args(base_model: HfCheckpoint) -> dict[str, Any]:
+    """Return the arguments that name the model. vLLM reads only its config, not its weights.
+
+    A text model that vLLM knows only as part of a multimodal one gets a config that wraps it.
+    """
+    config = base_model.config
     if config.family.vllm_wrapper is None or config.text is not config.parsed:
-        return {"model": str(source.folder), "hf_overrides": config.changes}
+        return {"model": str(base_model.folder), "hf_overrides": config.changes}
     model_type, architecture = config.family.vllm_wrapper
     wrapped = {
         "model_type": model_type,
         "architectures": [architecture],
         "tie_word_embeddings": config.text.tie_word_embeddings,
-        "text_config": config.stated,
+        "text_config": config.raw,
     }
-    # Named by its content, since the path is part of the key of vLLM's compilation cache.
+    # The folder is named by its content, since the path is in the key of vLLM's compilation cache.
     text = json.dumps(wrapped)
     folder = Path(envs.VLLM_CACHE_ROOT, "nemo_rl", hashlib.sha256(text.encode()).hexdigest())
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / uuid.uuid4().hex
-    draft.write_text(text)
-    draft.replace(folder / "config.json")
+    staging_file = folder / uuid.uuid4().hex
+    staging_file.write_text(text)
+    staging_file.replace(folder / "config.json")
     return {"model": str(folder), "hf_overrides": {}}
 
 
 class VllmEngine:
+    """This `Engine` sends each sample to vLLM's core as a request of its own."""
+
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
-        # The context picks the batch limits of offline use; the default allows 128 samples.
+        # LLM_CLASS selects the batch limits of offline use. The default allows only 128 samples.
         self._engine = LLMEngine.from_engine_args(_engine_args(spec), UsageContext.LLM_CLASS)
         if spec.policy.generation.stop_strings:
-            # vLLM's own copy is loaded from the folder by class, which for some models is wrong.
+            # We load our own, as vLLM trusts the class that the folder names, which may be wrong.
             self._tokenizer = load_tokenizer(spec.tokenizer_folder)
         self._samples: dict[str, Sample] = {}
         self._groups: dict[int, list[Response | None]] = {}
         self._submitted = 0
 
     def submit(self, requests: list[Request], seed: int | None) -> None:
-        engine, stop_strings = self._engine, self._spec.policy.generation.stop_strings
-        # A seed on each request would put vLLM's sampler on a slow path, one request at a time.
+        engine = self._engine
+        stop_strings = self._spec.policy.generation.stop_strings
+        # The workers are seeded, not the requests: vLLM samples seeded requests one at a time.
         if seed is not None:
             engine.collective_rpc("reseed", args=(seed,))
         for request in requests:
-            prompt, params = to_prompt(request, self._spec), self._sampling_params(request)
-            checked = engine.input_processor.process_inputs("", prompt, params, ("generate",))
-            checked.priority = request.priority
+            prompt = to_prompt(request, self._spec)
+            params = self._sampling_params(request)
+            processed = engine.input_processor.process_inputs("", prompt, params, ("generate",))
+            processed.priority = request.priority
             self._groups[request.id] = [None] * request.samples
-            for place in range(request.samples):
+            for index in range(request.samples):
                 self._submitted += 1
-                one, text = copy.copy(checked), None
-                one.request_id = one.external_req_id = str(self._submitted)
+                core_request = copy.copy(processed)
+                core_request.request_id = core_request.external_req_id = str(self._submitted)
+                detokenizer = None
                 if stop_strings:
-                    text = IncrementalDetokenizer.from_new_request(self._tokenizer, one)
-                self._samples[one.request_id] = Sample(request, place, text)
-                engine.engine_core.add_request(one)
+                    detokenizer = IncrementalDetokenizer.from_new_request(
+                        self._tokenizer, core_request
+                    )
+                self._samples[core_request.request_id] = Sample(request, index, detokenizer)
+                engine.engine_core.add_request(core_request)
 
     def collect(self, seconds: float) -> list[Group]:
-        core, finished, end = self._engine.engine_core, list[Group](), time.monotonic() + seconds
+        core = self._engine.engine_core
+        finished: list[Group] = []
+        deadline = time.monotonic() + seconds
         while self._samples and not finished:
             for output in core.get_output().outputs:
                 sample = self._samples.get(output.request_id)
                 if sample and (response := sample.extend(output, self._spec)):
                     del self._samples[output.request_id]
-                    if output.finish_reason is None:
+                    if output.finish_reason is None:  # The core does not look for stop strings.
                         core.abort_requests([output.request_id])
                     responses = self._groups[sample.request.id]
-                    responses[sample.place] = response
+                    responses[sample.index] = response
                     if all(responses):
                         del self._groups[sample.request.id]
                         finished.append(Group(sample.request.id, [*filter(None, responses)]))
-            if time.monotonic() >= end:
+            if time.monotonic() >= deadline:
                 break
         return finished
 
@@ -172,8 +191,8 @@ class VllmEngine:
         return [name for names in self._engine.collective_rpc("still_poisoned") for name in names]
 
     def checksums(self) -> dict[str, int]:
-        ranks = self._engine.collective_rpc("checksums")
-        return {name: hash(tuple(it[name] for it in ranks)) for name in ranks[0]}
+        by_rank = self._engine.collective_rpc("checksums")
+        return {name: hash(tuple(of_rank[name] for of_rank in by_rank)) for name in by_rank[0]}
 
     def sleep(self) -> None:
         self._engine.sleep(level=2)
@@ -192,7 +211,7 @@ class VllmEngine:
             top_p=request.sampling.top_p,
             top_k=request.sampling.top_k or 0,
             stop_token_ids=self._spec.stop_token_ids,
-            ignore_eos=True,  # stop_token_ids is the whole list.
+            ignore_eos=True,  # Only `stop_token_ids` may end a sample.
             stop=stop_strings,
             detokenize=bool(stop_strings),
             skip_special_tokens=False,

@@ -1,4 +1,7 @@
-"""A request as vLLM's core takes it. vLLM processes no image, so both sides see the same pixels."""
+"""This module turns a request into the input that vLLM's core takes.
+
+Images go in already processed, so that the engine and the trainer see the same pixels.
+"""
 
 from typing import Any
 
@@ -11,12 +14,15 @@ from nemo_rl.models.families import tower_of
 
 
 def to_prompt(request: Request, spec: EngineSpec) -> Any:
-    tokens, images, config = request.prompt.tolist(), request.images, spec.base_model.config.parsed
+    """Return the request's token ids and any images as a vLLM input."""
+    tokens = request.prompt.tolist()
+    images = request.images
+    config = spec.base_model.config.parsed
     if not images or (tower := tower_of(config)) is None:
         return tokens_input(tokens)
-    each = [tower.hf_inputs(config, image) for image in images]
-    inputs = {name: torch.cat([it[name] for it in each]) for name in each[0]}
-    sizes = torch.tensor([len(it["pixel_values"]) for it in each])
+    per_image = [tower.hf_inputs(config, image) for image in images]
+    inputs = {name: torch.cat([own[name] for own in per_image]) for name in per_image[0]}
+    sizes = torch.tensor([len(own["pixel_values"]) for own in per_image])
     if "image_grid_thw" not in inputs:
         inputs["num_patches"] = sizes
     fields = dict.fromkeys(inputs, MultiModalFieldConfig.batched("image", keep_on_cpu=True))

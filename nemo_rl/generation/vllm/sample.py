@@ -1,6 +1,7 @@
-"""One sample, as it comes from vLLM's core.
+"""This module puts one sample together from the outputs of vLLM's core.
 
-vLLM's own output processor would make several objects a token, and the host limits rollouts.
+It replaces vLLM's output processor, which makes several objects for each token. That matters
+because the CPU limits the speed of rollouts.
 """
 
 from dataclasses import dataclass, field
@@ -15,16 +16,19 @@ from nemo_rl.generation.engine import EngineSpec, Request, Response
 
 @dataclass(slots=True)
 class Sample:
+    """This holds what vLLM has generated so far for one sample of a request."""
+
     request: Request
-    place: int
-    text: IncrementalDetokenizer | None
-    """Only to look for stop strings."""
+    index: int
+    """This is the sample's position in its group."""
+    detokenizer: IncrementalDetokenizer | None
+    """This is only used to look for stop strings."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[np.ndarray] = field(default_factory=list)
     experts: list[np.ndarray] = field(default_factory=list)
 
     def extend(self, output: EngineCoreOutput, spec: EngineSpec) -> Response | None:
-        """The response, if `output` ends it."""
+        """Append `output`, and return the response if the sample has ended."""
         reason, tokens = output.finish_reason, output.new_token_ids
         if reason is not None and reason not in (FinishReason.STOP, FinishReason.LENGTH):
             raise RunStopped(f"vLLM ended a sample early, with the reason {reason}")
@@ -34,7 +38,7 @@ class Sample:
         self.logprobs.append(output.new_logprobs.logprobs)
         if output.routed_experts is not None:
             self.experts.append(output.routed_experts)
-        if self.text and self.text.update(tokens, reason == FinishReason.STOP):
+        if self.detokenizer and self.detokenizer.update(tokens, reason == FinishReason.STOP):
             reason = FinishReason.STOP
         if reason is None:
             return None
@@ -45,7 +49,11 @@ class Sample:
         return Response(np.array(self.tokens, np.int32), logprobs, truncated, experts)
 
     def _chosen_experts(self, spec: EngineSpec) -> np.ndarray:
-        """vLLM 0.26 leaves zeros where a kernel routes by itself, and in blocks with no router."""
+        """Return the experts [inputs, routed_layers, top_k], or stop if any are missing.
+
+        vLLM 0.26 leaves zeros in blocks with no router, and where a kernel does the routing itself.
+        The latter shows as a token that has the same expert twice.
+        """
         if sum(map(len, self.experts)) == len(self.request.prompt) + len(self.tokens) - 1:
             experts: np.ndarray = np.concatenate(self.experts)[:, spec.routed_layers]
             if experts.shape[2] == 1 or (experts[..., 0] != experts[..., 1]).all():

@@ -1,4 +1,4 @@
-"""What runs inside vLLM's workers, through its extension points."""
+"""This module runs inside vLLM's workers, through vLLM's extension points."""
 
 import tempfile
 from dataclasses import dataclass, replace
@@ -32,7 +32,10 @@ TRANSFER_BACKEND = LOAD_FORMAT = "nemo_rl"
 
 
 class WorkerExtension:
-    """Mixed into each worker. Naming it also makes every worker import this module."""
+    """vLLM mixes this class into each worker, and the engine calls its methods by name.
+
+    Naming the class also makes every worker import this module, which registers the classes below.
+    """
 
     def reseed(self, seed: int) -> None:
         set_random_seed(seed)
@@ -45,7 +48,10 @@ class WorkerExtension:
 
 
 class SingleProcessExecutor(UniProcExecutor):
-    """Meets itself through a file. vLLM 0.26 would open a port, which replicas can race for."""
+    """This executor sets up its process group through a file.
+
+    vLLM 0.26 would open a TCP port, which replicas can race for.
+    """
 
     def _distributed_args(self) -> tuple[str, int, int]:
         self._scratch = tempfile.TemporaryDirectory(prefix="nemo_rl_vllm_")
@@ -54,7 +60,7 @@ class SingleProcessExecutor(UniProcExecutor):
 
 @register_model_loader(LOAD_FORMAT)
 class _PlaceholderLoader(DummyModelLoader):
-    """Starts on dummy weights, with room for those that a sync may send in float32.
+    """This loader makes dummy weights, in float32 where a sync may send float32.
 
     vLLM 0.26 holds `dt_bias`, among others, in the compute dtype and would round it on arrival.
     """
@@ -64,7 +70,7 @@ class _PlaceholderLoader(DummyModelLoader):
         for name, weight in model.named_parameters():
             if name.endswith(sensitive) and weight.dtype != torch.float32:
                 weight.data = weight.data.float()
-                # A layerwise reload builds the layer anew, with the dtypes that are on record.
+                # The new dtype is recorded, as a layerwise reload rebuilds layers from the record.
                 with weight.device:
                     record_metadata_for_reloading(model.get_submodule(name.rpartition(".")[0]))
         super().load_weights(model, model_config)
@@ -82,14 +88,18 @@ class _Update(WeightTransferUpdateInfo):
 
 
 class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
-    """vLLM's own transfer engines need vLLM in the sender, and the trainer must not import it."""
+    """This transfer engine loads our buckets into vLLM's model.
+
+    vLLM's own transfer engines need vLLM in the sender, and the trainer must not import it.
+    """
 
     init_info_cls = _Setup
     update_info_cls = _Update
 
     def init_transfer_engine(self, init_info: _Setup) -> None:
         self._receiver = Receiver(init_info.receiver_config, self.parallel_config.rank, self.device)
-        # Otherwise kernels keep weights in a form of their own, and vLLM must rebuild each layer.
+        # Only a dense, unquantized model can be updated in place. In others, the kernels keep the
+        # weights in a form of their own, so vLLM must rebuild each layer.
         self._in_place = init_info.dense and self.model_config.quantization is None
 
     def start_weight_update(self) -> None:
@@ -99,38 +109,43 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
 
     def receive_weights(self, update_info: _Update) -> None:
         model: Any = self.model
-        if isinstance(weights := update_info.weights, DiskWeights):
-            model.load_weights((name, it.to(self.device)) for name, it in weights.tensors())
+        weights = update_info.weights
+        if isinstance(weights, DiskWeights):
+            model.load_weights((name, tensor.to(self.device)) for name, tensor in weights.tensors())
             return
         with self._receiver.fetched(weights) as bucket:
             if self._in_place:
                 model.load_weights(bucket.tensors())
             else:
-                # vLLM may hold these tensors until later ones arrive.
-                own = replace(bucket, data=bucket.data.clone())
+                # The bucket is copied, since vLLM may hold its tensors until later ones arrive.
+                copied = replace(bucket, data=bucket.data.clone())
                 with poisoned_allocations():
-                    model.load_weights(own.tensors())
+                    model.load_weights(copied.tensors())
 
     def finish_weight_update(self) -> None:
         if not self._in_place:
-            partial = [*filter(_is_quantized_from_a_part, self.model.modules())]
+            incomplete = [*filter(_is_quantized_and_incomplete, self.model.modules())]
             with poisoned_allocations():
                 finalize_layerwise_reload(self.model, self.model_config)
-            for layer in partial:
+            for layer in incomplete:
                 poison(layer)
             torch.cuda.empty_cache()
 
     def shutdown(self) -> None:
-        """The link ends with the process."""
+        """Do nothing, since the connection ends with the process."""
 
     @staticmethod
     def trainer_send_weights(iterator: Any, trainer_args: Any) -> None:
         raise TypeError("weights are sent by nemo_rl.weight_sync.transports.Sender")
 
 
-def _is_quantized_from_a_part(layer: torch.nn.Module) -> bool:
-    """Quantising may lose the NaN that marks what a sync left out."""
-    info, method = get_layerwise_info(layer), getattr(layer, "quant_method", None)
+def _is_quantized_and_incomplete(layer: torch.nn.Module) -> bool:
+    """Return whether `layer` is about to be quantized with only some of its weights loaded.
+
+    Quantizing may lose the NaN that marks what a sync left out, so the caller poisons it again.
+    """
+    info = get_layerwise_info(layer)
+    method = getattr(layer, "quant_method", None)
     is_quantized = getattr(method, "uses_meta_device", False)
     return bool(is_quantized and 0 < info.load_numel < (info.load_numel_total or 0))
 
