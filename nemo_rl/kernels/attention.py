@@ -69,10 +69,10 @@ def _reference(
 ) -> Tensor:
     """Compute `packed_attention` in plain torch, one chunk of a segment's queries at a time."""
 
-    def gather_by_segment(states: Tensor) -> tuple[Tensor, ...]:
+    def gather_by_segment(states: Tensor) -> list[Tensor]:
         # The gather is in float32, so that a shared prefix's gradients are summed in float32.
         gathered = states.float().index_select(0, segments.key_index).to(states.dtype)
-        return gathered.transpose(0, 1)[None].split(segments.key_lengths, dim=2)
+        return list(gathered.transpose(0, 1)[None].split(segments.key_lengths, dim=2))
 
     # Each segment becomes [1, heads, tokens, head_dim].
     queries = query.transpose(0, 1)[None].split(segments.query_lengths, dim=2)

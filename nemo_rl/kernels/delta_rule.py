@@ -68,9 +68,8 @@ class DeltaRule:
         States are [documents, heads, key_dim, value_dim].
         """
         scan = _fla if has_fast_kernels(self.value.device, self.value.dtype) else _reference
-        return scan(
-            (self.query, self.key, self.value, self.decay, self.write), documents, initial_states
-        )
+        inputs = (self.query, self.key, self.value, self.decay, self.write)
+        return scan(inputs, documents, initial_states)
 
 
 def _fla(
@@ -124,10 +123,9 @@ def _chunk(
     system.
     """
     cumulative = log_decay.cumsum(1)
-    from_start = cumulative.exp()  # This is the decay from the chunk's start to each token.
-    between = (
-        (cumulative - cumulative.mT).tril().exp().tril()
-    )  # [t, s] is the decay from token s to t.
+    # These are the decays from the chunk's start to token t, and at [t, s] from token s to t.
+    from_start = cumulative.exp()
+    between = (cumulative - cumulative.mT).tril().exp().tril()
     written = torch.linalg.solve_triangular(
         beta * (key @ key.mT) * between,
         beta * (value - from_start * (key @ state)),

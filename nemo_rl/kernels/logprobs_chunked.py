@@ -79,11 +79,9 @@ def head_scores(
 @compile_on_cuda
 def _lse(logits: Tensor, nucleus_threshold: Tensor | None) -> Tensor:
     """Return the lse [tokens, 1] of the logits that reach the threshold, or of all of them."""
-    return log_sum_exp(
-        logits
-        if nucleus_threshold is None
-        else logits.masked_fill(logits < nucleus_threshold, NEVER)
-    )
+    if nucleus_threshold is None:
+        return log_sum_exp(logits)
+    return log_sum_exp(logits.masked_fill(logits < nucleus_threshold, NEVER))
 
 
 @compile_on_cuda
@@ -124,9 +122,8 @@ class _HeadScores(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         columns = targets[:, None] - head_slice.first_id
         in_shard = (columns >= 0) & (columns < len(head))
-        columns = (
-            columns * in_shard
-        )  # A target of another shard reads column 0, and is masked below.
+        # A target in another shard reads column 0, and is masked below.
+        columns = columns * in_shard
         target_logit, lse, nucleus_lse, nucleus_threshold = (
             hidden.new_full((len(hidden), 1), NEVER, dtype=torch.float32) for _ in range(4)
         )
@@ -138,16 +135,14 @@ class _HeadScores(torch.autograd.Function):
                 nucleus_threshold[chunk] = sampling.nucleus_floor(head_slice.join(logits))
                 nucleus_lse[chunk] = _lse(logits, nucleus_threshold[chunk])
             del logits
-        ctx.save_for_backward(
-            hidden, head, columns, torch.cat([lse, nucleus_lse], dim=1), nucleus_threshold
-        )
+        both_lse = torch.cat([lse, nucleus_lse], dim=1)
+        ctx.save_for_backward(hidden, head, columns, both_lse, nucleus_threshold)
         ctx.sampling = sampling
         ctx.chunks = chunks
         ctx.head_slice = head_slice
         ctx.mark_non_differentiable(nucleus_threshold)
-        return torch.cat(
-            [target_logit.masked_fill_(~in_shard, NEVER), lse, nucleus_lse], dim=1
-        ), nucleus_threshold
+        target_logit.masked_fill_(~in_shard, NEVER)
+        return torch.cat([target_logit, lse, nucleus_lse], dim=1), nucleus_threshold
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -25,7 +25,7 @@ class PaddedBatch:
     mask: Tensor
     """[sequences, cached + inputs] This is 0 at padding and 1 elsewhere."""
     positions: Tensor
-    """[sequences, inputs], or [3, sequences, inputs] if images have positions on a grid."""
+    """[sequences, inputs] These are the position ids. Images on a grid add a first dim of 3."""
     in_images: Tensor | None = None
     """[sequences, inputs] This is 1 at the tokens of images."""
     image_inputs: dict[str, Tensor] = field(default_factory=dict)
@@ -74,9 +74,8 @@ class HfModel:
         mask = self._pad_left([torch.ones_like(ids) for ids in tokens])
         batch = PaddedBatch(inputs, mask, (mask.cumsum(1) - 1).clamp(min=0))
         if any(images):
-            self._add_images(
-                batch, [inputs.shape[1] - len(sequence) for sequence in sequences], images
-            )
+            paddings = [inputs.shape[1] - len(sequence) for sequence in sequences]
+            self._add_images(batch, paddings, images)
         return batch
 
     def run(self, batch: PaddedBatch) -> tuple[Tensor, np.ndarray | None]:
