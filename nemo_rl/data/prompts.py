@@ -16,9 +16,9 @@ from nemo_rl.data.chat.prompt_template import PromptTemplate
 from nemo_rl.data.chat.template import read_variables
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.chat.tools import read_tools
+from nemo_rl.data.image_files import ImageFile
 from nemo_rl.data.images.attachments import attached, detached
 from nemo_rl.data.images.content_parts import images_in, with_tags, without_images
-from nemo_rl.data.images.files import ImageFile
 from nemo_rl.data.images.processor import ExpandedText
 from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.row_cache import Stored

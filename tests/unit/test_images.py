@@ -22,7 +22,7 @@ from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
 from nemo_rl.config.policy import PolicyConfig, TokenizerConfig
-from nemo_rl.data.images.files import decoded
+from nemo_rl.data.image_files import decoded
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.sft import to_batch
 from nemo_rl.errors import UserError

@@ -6,7 +6,7 @@ Checkpoints of format 1 recognize a row by its pickled bytes, so nothing is adde
 from collections.abc import Sequence
 from typing import Any
 
-from nemo_rl.data.images.files import ImageFile
+from nemo_rl.data.image_files import ImageFile
 
 
 def attached(files: Sequence[ImageFile], variables: dict[str, Any]) -> tuple[Any, ...]:

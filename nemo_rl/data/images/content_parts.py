@@ -7,7 +7,7 @@ it need not know of images. The message lists them under `_IMAGES`, as the row s
 import re
 from typing import Any
 
-from nemo_rl.data.images.files import names_an_image
+from nemo_rl.data.image_files import names_an_image
 from nemo_rl.errors import UserError
 
 IMAGE_MARK = "\U0010fffe"  # A code point that is reserved for a program's own use.

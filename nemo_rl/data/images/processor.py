@@ -17,8 +17,8 @@ from torch import Tensor
 from transformers import AutoProcessor, PreTrainedConfig
 
 from nemo_rl.batch.packing import Image
+from nemo_rl.data.image_files import ImageFile, decoded
 from nemo_rl.data.images.content_parts import IMAGE_MARK
-from nemo_rl.data.images.files import ImageFile, decoded
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import tower_of
 from nemo_rl.models.layers.vision import Grid

@@ -1,4 +1,8 @@
-"""An image as a row states it: a path, or the bytes of a file. Nothing is ever fetched."""
+"""This module reads an image that a row gives as a path or as bytes. No URL is ever fetched.
+
+It cannot move into `images/`. Format-1 checkpoints identify a row by its pickled bytes, which spell
+out the module and the name of `ImageFile`.
+"""
 
 import base64
 import io
