@@ -1,4 +1,4 @@
-"""Turning the bytes of a file into text, in the encoding that chardet finds."""
+"""This module turns the bytes of a file into text, in the encoding that chardet detects."""
 
 import codecs
 import io
@@ -25,7 +25,7 @@ _OTHER_SCRIPTS = (
 )
 _OTHER_LATIN = ("cp1250", "cp1254", "cp1257", "mac-roman", "cp850")
 # With few accents to go by, chardet 7.8 may score another Latin code page this much too high.
-_NOISE = 0.025
+_CONFIDENCE_MARGIN = 0.025
 _START_BYTES = 32
 _WORD = re.compile(rb"[@-\xff]+")  # A Chinese or Japanese character may end in any of these bytes.
 
@@ -40,10 +40,11 @@ def text_stream(stream: IO[bytes], name: str, context: int) -> TextIO:
 
 
 class _BlockStream(io.RawIOBase):
-    """An iterator of blocks as a file, so that the standard library can split it into lines."""
+    """This wraps an iterator of byte blocks as a file, so that `io` can split it into lines."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._rest = filter(None, blocks), memoryview(b"")
+        self._blocks = filter(None, blocks)  # An empty block would look like the end of the file.
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -51,7 +52,8 @@ class _BlockStream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         self._rest = self._rest or memoryview(next(self._blocks, b""))
         size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
         return size
 
 
@@ -61,16 +63,17 @@ def _utf8_blocks(stream: IO[bytes], name: str, context: int) -> Iterator[bytes]:
     ASCII says nothing about the encoding, and a large file's first accent may be far down. So
     chardet is asked at the first block that holds anything else.
     """
-    blocks, line = iter(partial(stream.read, _BLOCK_BYTES), b""), 1
+    blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
+    line = 1
     for first in blocks:
-        if not first.isascii() or (line == 1 and _may_be_wide(first)):
+        if not first.isascii() or (line == 1 and _may_be_utf_16_or_32(first)):
             break
         line += first.count(b"\n")
         yield first
     else:
         return
     sample = first + next(blocks, b"")
-    encoding = _encoding(sample)
+    encoding = _detect_encoding(sample)
     if encoding == "cp1252":
         _announce_windows_1252(name)
     decoder = codecs.getincrementaldecoder(encoding)()
@@ -95,8 +98,8 @@ def _utf8_blocks(stream: IO[bytes], name: str, context: int) -> Iterator[bytes]:
         yield utf8
 
 
-def _may_be_wide(block: bytes) -> bool:
-    """Whether a block starts as UTF-16 and UTF-32 do: with their BOM, or with a zero byte."""
+def _may_be_utf_16_or_32(block: bytes) -> bool:
+    """Say whether a block starts as UTF-16 and UTF-32 do: with their BOM, or with a zero byte."""
     return b"\0" in block[:4] or b"\xfe" in block[:2]
 
 
@@ -105,9 +108,9 @@ def _announce_windows_1252(name: str) -> None:
     log.warning("%s is not UTF-8, and is read as Windows-1252", name)
 
 
-def _encoding(sample: bytes) -> str:
+def _detect_encoding(sample: bytes) -> str:
     """Return UTF-16, UTF-32 or Windows-1252 if chardet finds one of them, and otherwise UTF-8."""
-    evidence = sample if _may_be_wide(sample) else _distinct_words(sample)
+    evidence = sample if _may_be_utf_16_or_32(sample) else _distinct_words(sample)
     guesses = chardet.detect_all(
         evidence,
         ignore_threshold=True,
@@ -117,20 +120,24 @@ def _encoding(sample: bytes) -> str:
     best = guesses[0]["encoding"]
     if best not in ("cp1252", *_OTHER_LATIN):
         return best if best and best in _UTF_16_AND_32 else "utf-8"
-    close = (guess for guess in guesses if guess["confidence"] >= guesses[0]["confidence"] - _NOISE)
+    # Windows-1252 is accepted if it gives the same text as any guess that is close to the best.
+    threshold = guesses[0]["confidence"] - _CONFIDENCE_MARGIN
+    close = [guess for guess in guesses if guess["confidence"] >= threshold]
     readings = {evidence.decode(guess["encoding"] or "cp1252", "replace") for guess in close}
     return "cp1252" if evidence.decode("cp1252", "replace") in readings else "utf-8"
 
 
 def _distinct_words(sample: bytes) -> bytes:
-    """Return each word once, of the sample's start and of the lines that are not ASCII.
+    """Return the distinct words of the sample's first bytes and of its lines that are not ASCII.
 
     chardet scores all that it is given, so rows of ASCII would drown the evidence, and a symbol
-    that is repeated in every row would outweigh it. A word alone would be too little to go by.
+    that is repeated in every row would outweigh it. The non-ASCII words alone would be too little
+    to go by.
     """
     start = sample[:_START_BYTES].decode("ascii", "ignore").encode()
     if len(sample) >= 2 * _BLOCK_BYTES:  # The file goes on, so the last character may be cut.
         sample = sample.rstrip(bytes(range(128, 256)))
     lines = [start, *(line for line in sample.splitlines() if not line.isascii())]
     words = dict.fromkeys(word for line in lines for word in _WORD.findall(line))
-    return b",".join(words) + b"."  # Or a last accent would pass for UTF-8, cut short.
+    # Without the full stop, a final accent would pass for the start of a UTF-8 character.
+    return b",".join(words) + b"."

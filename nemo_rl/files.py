@@ -1,4 +1,4 @@
-"""Finding and reading the text files that users name."""
+"""This module finds and reads the text files that users name, and creates output folders."""
 
 import bz2
 import gzip
@@ -32,19 +32,24 @@ COMPRESSIONS: dict[str, Callable[[Path, str], Any]] = {
     ".xz": lzma.open,
     ".zst": _open_zstandard,
 }
-"""The function that opens a compressed file, by the last suffix of its name."""
+"""This maps the last suffix of a compressed file's name to the function that opens it."""
 
 
 def expanded(name: str | Path) -> Path:
-    """With a leading `~` resolved, if it names a user."""
+    """Replace a leading `~` or `~user` with the home folder. An unknown user is left as it is."""
     return Path(os.path.expanduser(name))
 
 
 def locate(name: str | Path, folder: Path = Path()) -> Path:
-    """`name` under `folder`, or else the config or prompt file of that name that ships with us."""
-    path, bundled = folder / expanded(name), BUNDLED / name
-    ships = Path(name).parts[:1] in (("configs",), ("examples",))
-    return bundled if ships and not path.exists() and bundled.exists() else path
+    """Return the path `name` under `folder`, or the bundled file of that name if that is missing.
+
+    Only names under `configs/` and `examples/` fall back to a bundled file.
+    """
+    path = folder / expanded(name)
+    may_be_bundled = Path(name).parts[:1] in (("configs",), ("examples",))
+    if may_be_bundled and not path.exists() and (BUNDLED / name).exists():
+        return BUNDLED / name
+    return path
 
 
 @contextmanager
@@ -62,6 +67,7 @@ def open_text(path: Path, context: int = 30) -> Iterator[TextIO]:
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a user's file, in whichever supported encoding it was saved."""
     with open_text(path) as stream:
         text = stream.read()
     if "\0" in text:

@@ -1,4 +1,4 @@
-"""Reading a source as GRPO does, with no tokenizer."""
+"""These helpers read a source as GRPO does, with no tokenizer."""
 
 from nemo_rl.config.data import SourceConfig
 from nemo_rl.data.chat.columns import Columns

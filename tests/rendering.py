@@ -1,4 +1,4 @@
-"""Rows as the model sees them, with a tokenizer of bytes and templates that mimic real ones."""
+"""These helpers show rows as the model sees them, with a tokenizer of bytes and mock templates."""
 
 import functools
 import tempfile

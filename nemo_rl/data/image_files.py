@@ -19,54 +19,66 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-from nemo_rl.data.formats.base import folder_of
+from nemo_rl.data.formats.base import RowLabel
+from nemo_rl.data.formats.image_folders import is_image
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _URL = re.compile(r"\w+://")
-# It begins as a JPEG, PNG, GIF or WebP file does.
+# This matches base64 that begins as a JPEG, PNG, GIF or WebP file does.
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{32,}")
-_LIKE_AN_IMAGE = re.compile(
-    r"^(data:|(file|https?|s3|gs|hf)://)"
-    r"|\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|jxl|p[bgp]m|svg|dcm|pdf)$",
-    re.IGNORECASE,
-)
+_URI_PREFIXES = ("data:", "file://", "http://", "https://", "s3://", "gs://", "hf://")
+# A column of images may name these too, though in a data folder they do not count as images.
+_OTHER_PICTURE_SUFFIXES = (".jxl", ".svg", ".dcm", ".pdf")
 
 
 @dataclass(frozen=True, slots=True)
 class ImageFile:
-    """It holds no folder, so that a run can resume once its data has moved."""
+    """This is one image of a checked row.
 
-    source: str | bytes
+    A path is kept as the row gave it, without the row's folder, so that a run can resume after its
+    data has moved.
+    """
+
+    path_or_bytes: str | bytes
     size_on_disk: int = 0
+    """This is the size of the named file, or 0 if the row holds the bytes."""
 
     @classmethod
-    def checked(cls, stated: Any, where: str) -> "ImageFile":
-        """Quickly: only the header is read."""
-        source = _source(stated, where)
-        with cls(source)._opened(where) as stream:
+    def checked(cls, raw: Any, where: RowLabel) -> "ImageFile":
+        """Return the image that a row's value gives. Only the file's header is read and checked."""
+        path_or_bytes = _path_or_bytes(raw, where)
+        with cls(path_or_bytes)._opened(where) as stream:
             _open(stream)
-            return cls(source, stream.seek(0, io.SEEK_END) if isinstance(source, str) else 0)
+            return cls(
+                path_or_bytes, stream.seek(0, io.SEEK_END) if isinstance(path_or_bytes, str) else 0
+            )
 
     @property
     def identity(self) -> bytes:
-        return self.source.encode(errors="replace") if isinstance(self.source, str) else self.source
+        """These bytes tell this image from others, when rows are grouped by their problem."""
+        return (
+            self.path_or_bytes.encode(errors="replace")
+            if isinstance(self.path_or_bytes, str)
+            else self.path_or_bytes
+        )
 
-    def read(self, where: str) -> tuple[bytes, tuple[int, int]]:
-        """The file, which is known to decode, and the width and height of its picture."""
+    def read(self, where: RowLabel) -> tuple[bytes, tuple[int, int]]:
+        """Check that the file decodes, and return its bytes and its upright (width, height)."""
         with self._opened(where) as stream:
             encoded = stream.read()
-            return encoded, decoded(encoded).size
+            return encoded, decode_image(encoded).size
 
     @contextmanager
-    def _opened(self, where: str) -> Iterator[BinaryIO]:
+    def _opened(self, where: RowLabel) -> Iterator[BinaryIO]:
+        """Open the image, and turn any failure inside the block into a UserError."""
         name = "an image that it holds"
         try:
-            if isinstance(self.source, bytes):
-                yield io.BytesIO(self.source)
+            if isinstance(self.path_or_bytes, bytes):
+                yield io.BytesIO(self.path_or_bytes)
                 return
-            path = _path(self.source, where)
+            path = _resolve_path(self.path_or_bytes, where)
             name = f"the image {path}"
             if not path.is_file():
                 raise FileNotFoundError("there is no such file")
@@ -78,15 +90,27 @@ class ImageFile:
             raise UserError(f"{where}: cannot read {name}: {error}") from error
 
 
-def names_an_image(text: str, where: str) -> bool:
-    """Also one that cannot be read, so that its row is refused and not learnt without it."""
+def names_an_image(text: str, where: RowLabel) -> bool:
+    """Say whether a cell's text is meant as an image: a URL, base64, or a file's name.
+
+    An image that cannot be read counts too, so that its row is refused and not trained without it.
+    """
     text = text.strip()
-    is_plain = _LIKE_AN_IMAGE.search(text) or _BARE_BASE64.fullmatch(text)
-    return bool(is_plain) or os.path.isfile(_path(text, where))
+    lowered = text.lower()
+    return (
+        lowered.startswith(_URI_PREFIXES)
+        or is_image(text)
+        or lowered.endswith(_OTHER_PICTURE_SUFFIXES)
+        or _BARE_BASE64.fullmatch(text) is not None
+        or os.path.isfile(_resolve_path(text, where))
+    )
 
 
-def decoded(encoded: bytes) -> PIL.Image.Image:
-    """Upright and in RGB. `convert` alone would clip 16 bits, and show what is transparent."""
+def decode_image(encoded: bytes) -> PIL.Image.Image:
+    """Decode an image file, and turn it upright and into RGB on a white background.
+
+    Pillow's `convert` alone would clip 16-bit pixels, and reveal the colors of transparent ones.
+    """
     image = PIL.ImageOps.exif_transpose(_open(io.BytesIO(encoded)))
     if image.mode.startswith("I;16"):
         image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -103,27 +127,29 @@ def _open(stream: BinaryIO) -> PIL.Image.Image:
     return image
 
 
-def _path(stated: str, where: str) -> Path:
-    return expanded(folder_of(where)) / expanded(stated)
+def _resolve_path(path: str, where: RowLabel) -> Path:
+    return where.folder / expanded(path)
 
 
-def _source(stated: Any, where: str) -> str | bytes:
-    if isinstance(stated, dict):
-        stated = stated.get("bytes") or stated.get("path") or stated.get("url")
-    if isinstance(stated, bytes):
-        return stated
-    if not (isinstance(stated, str) and (stated := stated.strip())):
+def _path_or_bytes(raw: Any, where: str) -> str | bytes:
+    """Return the path or the bytes from any form in which a row may give an image."""
+    if isinstance(raw, dict):
+        raw = raw.get("bytes") or raw.get("path") or raw.get("url")
+    if isinstance(raw, bytes):
+        return raw
+    if not (isinstance(raw, str) and raw.strip()):
         raise UserError(f"{where}: an image is a path, a data: URI or the bytes of a file")
-    if stated.startswith("data:") or _BARE_BASE64.fullmatch(stated):
+    text = raw.strip()
+    if text.startswith("data:") or _BARE_BASE64.fullmatch(text):
         try:
-            return base64.b64decode(stated.rpartition(",")[2])
+            return base64.b64decode(text.rpartition(",")[2])
         except ValueError as error:
             raise UserError(f"{where}: an image that it holds is not valid base64") from error
-    if stated.startswith("file://"):
-        return unquote(stated.removeprefix("file://"))
-    if _URL.match(stated):
+    if text.startswith("file://"):
+        return unquote(text.removeprefix("file://"))
+    if _URL.match(text):
         raise UserError(
-            f"{where}: the image {stated[:200]} is a URL, and none is fetched; download it, and "
+            f"{where}: the image {text[:200]} is a URL, and none is fetched; download it, and "
             "give its path"
         )
-    return stated
+    return text

@@ -1,4 +1,4 @@
-"""From data sources to the tokenised rows of a supervised run."""
+"""This module loads data sources as the tokenized examples of an SFT run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,23 +12,21 @@ from nemo_rl.batch.packing import Image
 from nemo_rl.config.data import SourceConfig
 from nemo_rl.config.sft import SFTRun
 from nemo_rl.data.chat.assistant_spans import Conversation, Span
-from nemo_rl.data.chat.columns import Columns, as_bytes, check_text
-from nemo_rl.data.chat.messages import Messages, carries_loss, standardized
+from nemo_rl.data.chat.columns import Columns
+from nemo_rl.data.chat.messages import Messages, as_bytes, carries_loss, check_text, standardized
 from nemo_rl.data.chat.prompt_template import PromptTemplate
 from nemo_rl.data.chat.template import read_variables
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.chat.tools import read_tools
-from nemo_rl.data.image_files import ImageFile
-from nemo_rl.data.images.attachments import attached, detached
+from nemo_rl.data.formats.base import RowLabel
+from nemo_rl.data.images.attachments import extract_images, pack_attachments, unpack_attachments
 from nemo_rl.data.images.content_parts import (
     column_images,
     has_unfilled_tag,
-    images_in,
-    without_images,
 )
 from nemo_rl.data.images.processor import ExpandedText
 from nemo_rl.data.sources.dataset import Dataset
-from nemo_rl.data.sources.row_cache import Stored
+from nemo_rl.data.sources.row_cache import CheckedRow
 from nemo_rl.data.sources.source import Outcome
 from nemo_rl.data.sources.splits import read_splits
 from nemo_rl.data.token_rows import TOKEN_COLUMNS, read_token_row
@@ -39,25 +37,31 @@ _NOTHING_TO_LEARN = "dropped {} rows that have no token to learn"
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """An example is one tokenized row. `tokens` and `loss_mask` are both `[tokens]`."""
+
     tokens: np.ndarray
     loss_mask: np.ndarray
+    """This is true for each token that the model is trained to predict."""
     images: Sequence[Image] = ()
     is_document: bool = False
-    """Whole, and yet to be joined with others and cut into samples."""
+    """A document is plain text that is not truncated: text packing will join it and cut it up."""
 
 
 @dataclass(frozen=True)
-class _Text:
+class _Rendered:
+    """This is a row as text, before it is tokenized."""
+
     text: str
     spans: list[Span]
-    """The characters that carry loss."""
-    shown: ExpandedText | None = None
+    """These ranges of characters carry loss."""
+    expanded: ExpandedText | None = None
     notices: tuple[str, ...] = ()
     literals: Sequence[int] = ()
-    """Where `text` spells a control token that must stay text."""
+    """At these offsets, `text` spells a control token that must stay text."""
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
+    """Return a batch with one sample for each example."""
     return Batch.from_samples(
         [torch.tensor(example.tokens) for example in examples],
         [torch.tensor(example.loss_mask) for example in examples],
@@ -68,20 +72,31 @@ def to_batch(examples: Sequence[Example]) -> Batch:
 def load_examples(
     config: SFTRun, chat: ChatTokenizer, vocab_size: int
 ) -> tuple[Dataset[Example], Dataset[Example]]:
-    """For training, and for validation."""
+    """Return the training examples and the validation examples."""
     return read_splits(config.data, lambda source: _ExampleReader(source, config, chat, vocab_size))
 
 
 class _ExampleReader:
+    """This is SFT's `Reader`. A row's cached content has one of three forms.
+
+    - `("input_ids", tokens, loss_mask)`, with both arrays as bytes;
+    - `("text", text)`;
+    - `("messages", messages, tools, *attachments)`.
+    """
+
     def __init__(
         self, source: SourceConfig, config: SFTRun, chat: ChatTokenizer, vocab_size: int
     ) -> None:
-        self.columns, self._framing = Columns(source), PromptTemplate(source)
-        self._source, self._config, self._chat, self._vocab_size = source, config, chat, vocab_size
-        longest = config.policy.max_total_sequence_length
-        self._longest = min(longest, config.data.max_input_seq_length or longest)
+        self.columns = Columns(source)
+        self._prompt_template = PromptTemplate(source)
+        self._source = source
+        self._config = config
+        self._chat = chat
+        self._vocab_size = vocab_size
+        max_length = config.policy.max_total_sequence_length
+        self._max_length = min(max_length, config.data.max_input_seq_length or max_length)
 
-    def check(self, row: Any, where: str) -> tuple[bytes, Any]:
+    def check(self, row: Any, where: RowLabel) -> tuple[bytes, Any]:
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with messages, text or input_ids")
         has_ids = row.get("input_ids") is not None and not self._source.input_key
@@ -105,47 +120,40 @@ class _ExampleReader:
         for message in messages:
             if len(message) > 2:
                 carries_loss(message, where)  # It refuses a mark that cannot be followed.
-        problem, files = as_bytes(messages[:-1]), []
-        if stated := images_in(messages):
-            self._chat.processor.require(where)
-            files = [ImageFile.checked(it, where) for it in stated]
-            problem += b"".join(it.identity for it in files)
-            messages = without_images(messages)
-        sides = self.columns.side_columns(row)
-        attachments = attached(files, read_variables(sides, where))
-        return problem, ("messages", messages, read_tools(sides, where), *attachments)
+        messages, files = extract_images(messages, self._chat.processor, where)
+        problem = as_bytes(messages[:-1]) + b"".join([file.identity for file in files])
+        side_columns = self.columns.side_columns(row)
+        attachments = pack_attachments(files, read_variables(side_columns, where))
+        return problem, ("messages", messages, read_tools(side_columns, where), *attachments)
 
     def bytes_in_files(self, content: Any) -> int:
-        files, _ = detached(content[3:])
+        files, _ = unpack_attachments(content[3:])
         return sum(file.size_on_disk for file in files)
 
-    def tokenize(self, rows: list[Stored]) -> list[Outcome[Example]]:
-        rendered = [(where, self._rendered(content, where)) for where, content in rows]
-        texts = [it.text for _, it in rendered if isinstance(it, _Text)]
-        encoded, outcomes = self._chat.encode_with_ends(texts), []
-        for (where, it), (_, content) in zip(rendered, rows, strict=True):
-            notices = it.notices if isinstance(it, _Text) else ()
-            if isinstance(it, _Text):
-                ids, ends = next(encoded)
-                if it.literals:
-                    ids, ends = self._chat.encode_literally(it.text, it.literals)
-                shown, it = it.shown, _masked(it, ids, ends, self._config, self._chat)
-                if shown:
-                    it = _with_images(it, shown.place(it.tokens, where))
-                self._check_vocabulary(it.tokens, where)
+    def tokenize(self, rows: list[CheckedRow]) -> list[Outcome[Example]]:
+        rendered = [self._render(content, where) for where, content in rows]
+        texts = [row.text for row in rendered if isinstance(row, _Rendered)]
+        encoded = self._chat.encode_with_ends(texts)
+        outcomes = []
+        for (where, content), row in zip(rows, rendered, strict=True):
+            if isinstance(row, Example):
+                outcomes.append(self._truncated(row, ()))
+                continue
+            ids, ends = next(encoded)
+            example = self._to_example(row, ids, ends, where)
             if content == ("text", ""):
                 outcomes.append(Outcome[Example](None, (_NOTHING_TO_LEARN,)))
             elif content[0] == "text" and self._config.packs_text:
-                document = Example(it.tokens.astype(np.int32), it.loss_mask, is_document=True)
-                outcomes.append(Outcome(document))
+                tokens = example.tokens.astype(np.int32)
+                outcomes.append(Outcome(Example(tokens, example.loss_mask, is_document=True)))
             else:
-                outcomes.append(self._truncated(it, notices))
+                outcomes.append(self._truncated(example, row.notices))
         return outcomes
 
     def all_dropped(self, count: int, name: str) -> str:
         return (
             f"none of the {count} rows of {name} has a token to learn among its first "
-            f"{self._longest}"
+            f"{self._max_length}"
         )
 
     def _read_text(self, row: dict[str, Any], where: str) -> str:
@@ -154,20 +162,23 @@ class _ExampleReader:
                 f"{where} has no messages, {self._source.named.input_key}, text or input_ids to "
                 f"read among its columns {list(row)}; input_key names another for the prompts"
             )
-        if not isinstance(text := row["text"], str | None):
+        text = row["text"]
+        if not isinstance(text, str | None):
             raise UserError(f"{where}: text holds a {type(text).__name__}, and not text")
         return check_text(text or "", where)
 
-    def _rendered(self, content: tuple[Any, ...], where: str) -> Example | _Text:
+    def _render(self, content: tuple[Any, ...], where: RowLabel) -> Example | _Rendered:
+        """Return a row's text, or the example itself if the row is already tokenized."""
         match content:
             case "input_ids", tokens, loss_mask:
                 return Example(np.frombuffer(tokens, np.int32), np.frombuffer(loss_mask, bool))
             case "text", text:
-                return _Text(text, [(0, len(text))])
+                return _Rendered(text, [(0, len(text))])
         _, stored, tools, *attachments = content
-        files, variables = detached(attachments)
-        messages, _ = self._framing(standardized(stored, where))
-        variables = variables | ({"tools": tools} if tools else {})
+        files, variables = unpack_attachments(attachments)
+        messages, _ = self._prompt_template(standardized(stored, where))
+        if tools:
+            variables = variables | {"tools": tools}
         conversation = Conversation(self._chat, messages, variables, where, for_generation=False)
         text, replies = conversation.text_and_replies(self._config.data.add_generation_prompt)
         if not any(start < end for start, end in replies.values()):
@@ -175,12 +186,23 @@ class _ExampleReader:
         indices = [max(replies)] if self._config.sft.only_unmask_final else list(replies)
         spans = [replies[index] for index in indices if carries_loss(messages[index], where)]
         notices = conversation.notices + _notices(messages, min(replies))
-        literals = conversation.literal_places(text)
+        literals = conversation.literal_offsets(text)
         if not files:
-            return _Text(text, spans, None, notices, literals)
-        shown = self._chat.processor.show(text, files, where)
-        spans = [(shown.moved(start), shown.moved(end)) for start, end in spans]
-        return _Text(shown.text, spans, shown, notices, [shown.moved(place) for place in literals])
+            return _Rendered(text, spans, None, notices, literals)
+        expanded = self._chat.processor.expand_image_tokens(text, files, where)
+        spans = [(expanded.shift_offset(start), expanded.shift_offset(end)) for start, end in spans]
+        literals = [expanded.shift_offset(offset) for offset in literals]
+        return _Rendered(expanded.text, spans, expanded, notices, literals)
+
+    def _to_example(self, row: _Rendered, ids: list[int], ends: np.ndarray, where: str) -> Example:
+        """Return the whole example, given its text's ids and the offset at which each ends."""
+        if row.literals:
+            ids, ends = self._chat.encode_literally(row.text, row.literals)
+        example = _with_loss_mask(row, ids, ends, self._config, self._chat)
+        if row.expanded:
+            example = _with_images(example, row.expanded.place_images(example.tokens, where))
+        self._check_vocabulary(example.tokens, where)
+        return example
 
     def _check_vocabulary(self, tokens: np.ndarray, where: str) -> None:
         # Read as unsigned, a negative id is a large one.
@@ -191,15 +213,16 @@ class _ExampleReader:
             )
 
     def _truncated(self, whole: Example, notices: tuple[str, ...]) -> Outcome[Example]:
-        longest = self._longest
-        end = min(longest, len(whole.tokens))
+        """Cut an example to the length limit, never inside an image. Drop it if no loss is left."""
+        max_length = self._max_length
+        end = min(max_length, len(whole.tokens))
         # A sample's last token is no input, so an image must end before it.
-        images = [it for it in whole.images if it.stop < end]
-        end = min([end, *(it.start for it in whole.images[len(images) :])])
+        images = [image for image in whole.images if image.stop < end]
+        end = min([end, *(image.start for image in whole.images[len(images) :])])
         example = Example(whole.tokens[:end].astype(np.int32), whole.loss_mask[:end].copy(), images)
         example.loss_mask[:1] = False  # Nothing predicts it.
-        if len(whole.tokens) > longest:
-            notices += (f"truncated {{}} rows to {longest} tokens",)
+        if len(whole.tokens) > max_length:
+            notices += (f"truncated {{}} rows to {max_length} tokens",)
         if example.loss_mask.any():
             return Outcome(example, notices)
         return Outcome(None, (*notices, _NOTHING_TO_LEARN))
@@ -216,10 +239,13 @@ def _notices(messages: Messages, first_reply: int) -> tuple[str, ...]:
     return tuple(notices)
 
 
-def _masked(
-    row: _Text, ids: list[int], ends: np.ndarray, config: SFTRun, chat: ChatTokenizer
+def _with_loss_mask(
+    row: _Rendered, ids: list[int], ends: np.ndarray, config: SFTRun, chat: ChatTokenizer
 ) -> Example:
-    """A token carries loss if its last character does."""
+    """Mask a row's tokens, and add BOS and EOS as configured.
+
+    A token carries loss if its last character does.
+    """
     spans = row.spans or [(0, 0)]
     mask = np.any([(start < ends) & (ends <= end) for start, end in spans], axis=0).tolist()
     adds_bos = chat.adds_bos if config.data.add_bos is None else config.data.add_bos
@@ -235,6 +261,7 @@ def _masked(
 
 
 def _with_images(example: Example, images: Sequence[Image]) -> Example:
+    """Attach images to an example, and turn off the loss on their tokens."""
     loss_mask = example.loss_mask.copy()
     for image in images:
         loss_mask[image.start : image.stop] = False

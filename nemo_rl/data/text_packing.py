@@ -1,4 +1,4 @@
-"""Documents joined end to end, and cut into samples of one length."""
+"""Text packing joins documents end to end, and cuts them into samples of one length."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,26 +16,33 @@ _NOTHING = Example(np.zeros(0, np.int32), np.zeros(0, bool))
 
 
 def first_samples(rows: Iterable[Example], length: int, count: int | None) -> list[Example]:
-    """Up to `count`, or all. The last of those that documents make may be shorter."""
+    """Return the first `count` samples that `rows` give, or all of them if `count` is None.
+
+    Documents are packed into samples of `length` tokens, of which the last may be shorter. Any
+    other row is one sample.
+    """
     documents: list[Example] = []
     others: list[Example] = []
     tokens = 0
     for row in rows:
-        (documents if row.is_document else others).append(row)
-        tokens += len(row.tokens) if row.is_document else 0
+        if row.is_document:
+            documents.append(row)
+            tokens += len(row.tokens)
+        else:
+            others.append(row)
         if count and len(others) + tokens // length >= count:
             break
     text = _join(documents)
-    samples = (_sample(text, start, length) for start in range(0, tokens, length))
-    return (others + [it for it in samples if it.loss_mask.any()])[:count]
+    samples = (_cut_sample(text, start, length) for start in range(0, tokens, length))
+    return (others + [sample for sample in samples if sample.loss_mask.any()])[:count]
 
 
 @dataclass
 class PackedTextSampler(RowSampler[Example]):
-    """A step is `per_step` samples: `length` tokens of documents, or one row of another kind.
+    """This draws `per_step` samples a step: `length` tokens of documents, or any other row.
 
-    The `carried` tokens are the end of the documents before `drawn`, which a resumed run reads
-    again.
+    The `carried` tokens are the unused end of the documents before `drawn`. A resumed run tokenizes
+    those documents again to recover them.
     """
 
     length: int = field(kw_only=True)
@@ -46,19 +53,26 @@ class PackedTextSampler(RowSampler[Example]):
         return f"{super().fingerprint} joined"
 
     def steps_left(self, epochs: int) -> int:
-        """A guess from the lengths of the next step's rows, but if it is not 0 there is a step."""
-        if self.epoch >= epochs or (end := self._next_step().result().end).epoch >= epochs:
+        """Estimate the remaining steps from the lengths of the next step's rows.
+
+        If the result is not 0, there is at least one more step.
+        """
+        end = self._next_end(epochs)
+        if end is None:
             return 0
         start = self.position if self.epoch == end.epoch else Position(end.epoch)
-        in_hand = end.carried / self.length
-        read = self.per_step + in_hand - start.carried / self.length
-        per_row = read / (end.drawn - start.drawn) if end.drawn > start.drawn else 1
-        in_its_epoch = (in_hand + (len(self.rows) - end.drawn) * per_row) / self.per_step
-        in_each_later = math.floor(len(self.rows) * per_row / self.per_step)
-        return 1 + math.floor(in_its_epoch) + (epochs - end.epoch - 1) * in_each_later
+        carried_samples = end.carried / self.length
+        samples_read = self.per_step + carried_samples - start.carried / self.length
+        rows_read = end.drawn - start.drawn
+        samples_per_row = samples_read / rows_read if rows_read > 0 else 1
+        samples_left = carried_samples + (len(self.rows) - end.drawn) * samples_per_row
+        steps_this_epoch = samples_left / self.per_step
+        steps_per_epoch = math.floor(len(self.rows) * samples_per_row / self.per_step)
+        return 1 + math.floor(steps_this_epoch) + (epochs - end.epoch - 1) * steps_per_epoch
 
-    def _step_after(self, start: Position) -> Step[Example]:
-        order, drawn = self._order(start.epoch), start.drawn
+    def _load_step(self, start: Position) -> Step[Example]:
+        order = self._order(start.epoch)
+        drawn = start.drawn
         documents = [self._left_over.get(start) or self._last_tokens(order[:drawn], start.carried)]
         others: list[Example] = []
         tokens = len(documents[0].tokens)
@@ -71,43 +85,47 @@ class PackedTextSampler(RowSampler[Example]):
                     "rows make once their text is packed; lower it, or set data.pack_text=false"
                 )
             if not rows:
-                return self._step_after(Position(start.epoch + 1))
-            others += [it for it in rows if not it.is_document]
-            documents += [it for it in rows if it.is_document]
-            tokens += sum(len(it.tokens) for it in rows if it.is_document)
+                return self._load_step(Position(start.epoch + 1))
+            others += [row for row in rows if not row.is_document]
+            documents += [row for row in rows if row.is_document]
+            tokens += sum(len(row.tokens) for row in rows if row.is_document)
             drawn += used
 
-        text, needed = _join(documents), (self.per_step - len(others)) * self.length
+        text = _join(documents)
+        needed = (self.per_step - len(others)) * self.length
         end = Position(start.epoch, drawn, tokens - needed)
-        self._left_over = {end: _from(text, needed)}
-        samples = [_sample(text, it, self.length) for it in range(0, needed, self.length)]
+        self._left_over = {end: _tokens_from(text, needed)}
+        samples = [
+            _cut_sample(text, offset, self.length) for offset in range(0, needed, self.length)
+        ]
         return Step(others + samples, end)
 
-    def _last_tokens(self, places: np.ndarray, count: int) -> Example:
+    def _last_tokens(self, indices: np.ndarray, count: int) -> Example:
+        """Return the last `count` tokens of the documents at `indices`, reading from the end."""
         documents: list[Example] = []
-        backwards = places[::-1]
-        while len(backwards) and sum(len(it.tokens) for it in documents) < count:
+        backwards = indices[::-1]
+        while len(backwards) and sum(len(row.tokens) for row in documents) < count:
             rows, used = self.rows.take(backwards, _ROWS_AT_ONCE)
-            documents += [it for it in rows if it.is_document]
+            documents += [row for row in rows if row.is_document]
             backwards = backwards[used:]
         text = _join(documents[::-1])
-        return _from(text, max(len(text.tokens) - count, 0))
+        return _tokens_from(text, max(len(text.tokens) - count, 0))
 
 
 def _join(documents: Sequence[Example]) -> Example:
     if len(documents) <= 1:
         return documents[0] if documents else _NOTHING
     return Example(
-        np.concatenate([it.tokens for it in documents]),
-        np.concatenate([it.loss_mask for it in documents]),
+        np.concatenate([document.tokens for document in documents]),
+        np.concatenate([document.loss_mask for document in documents]),
     )
 
 
-def _from(text: Example, start: int) -> Example:
+def _tokens_from(text: Example, start: int) -> Example:
     return Example(text.tokens[start:], text.loss_mask[start:])
 
 
-def _sample(text: Example, start: int, length: int) -> Example:
+def _cut_sample(text: Example, start: int, length: int) -> Example:
     loss_mask = text.loss_mask[start : start + length].copy()
     loss_mask[0] = False  # Nothing predicts it.
     return Example(text.tokens[start : start + length], loss_mask)

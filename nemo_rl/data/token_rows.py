@@ -1,4 +1,4 @@
-"""Reading a row that is already tokenized: its ids, and the columns that say which carry loss."""
+"""This module reads a row that is already tokenized: its ids, and which of them carry loss."""
 
 import struct
 from typing import Any
@@ -13,6 +13,7 @@ TOKEN_COLUMNS = (
     *("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths"),
     *_LOSS_MASKS,
 )
+"""These are the columns that are read from a tokenized row."""
 
 
 def read_token_row(row: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndarray]:

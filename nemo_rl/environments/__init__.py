@@ -1,7 +1,7 @@
-"""What your own rewards and environments can use: two outcomes of a turn, and the maths rewards.
+"""This package scores replies. It exports a turn's two outcomes and the math rewards.
 
-docs/guides/rewards.md and docs/guides/environments.md describe them. The modules of this package
-are private.
+docs/guides/rewards.md and docs/guides/environments.md describe how your own code can use them. The
+modules of this package are private.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ __all__ = ["End", "Observation", "answer_line_reward", "math_reward"]
 
 
 def __getattr__(name: str) -> Any:
-    """Import the maths rewards only when they are asked for, since SymPy is slow to load."""
+    """Import the math rewards only when they are asked for, since SymPy is slow to load."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from nemo_rl.environments.math import rewards
@@ -24,7 +24,7 @@ def __getattr__(name: str) -> Any:
 
 @dataclass(frozen=True)
 class Observation:
-    """The conversation goes on, with `text` as a message from `role`."""
+    """An environment returns this to go on with the conversation: `role` answers with `text`."""
 
     text: str
     reward: float = 0.0
@@ -33,6 +33,6 @@ class Observation:
 
 @dataclass(frozen=True)
 class End:
-    """It ends. Its reward is the sum of those of its turns."""
+    """An environment returns this to end the conversation. The rewards of all turns are summed."""
 
     reward: float

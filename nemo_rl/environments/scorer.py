@@ -1,4 +1,4 @@
-"""Scoring replies in processes that can be killed, so that no reply can freeze a run."""
+"""This module scores replies in processes that can be killed, so that no reply can freeze a run."""
 
 import math
 import pickle
@@ -16,17 +16,24 @@ _LONGEST_ROLE = 100
 
 
 class Score(NamedTuple):
+    """This is an environment's verdict on one reply."""
+
     reward: float
     error: str | None = None
-    """Why the reward is 0 although the reply was not judged."""
+    """If the reply could not be judged, this says why, and the reward is 0."""
     observation: Observation | None = None
-    """None ends the conversation."""
+    """This is the environment's answer to the reply. None ends the conversation."""
     state: bytes | None = None
-    """The environment as it then is. Its next turn may run in any process."""
+    """This is the environment after the turn, pickled so that any process can run the next."""
 
 
 def _load(spec: RewardSpec) -> Callable[..., Score]:
-    judge = partial(_step, spec.load_class()) if spec.own_name else partial(_call, spec.load())
+    """Return the function that a worker process calls for each reply."""
+    judge = (
+        partial(_step_environment, spec.load_class())
+        if spec.own_name
+        else partial(_call_reward, spec.load())
+    )
     return partial(_score, judge)
 
 
@@ -37,19 +44,22 @@ def _score(judge: Callable[..., Score], *args: Any) -> Score:
         return Score(0.0, excerpt(f"{type(error).__name__}: {error}"))
 
 
-def _call(reward: Reward, prompt: str, response: str, answer: Any, state: bytes | None) -> Score:
-    return _finite(reward(prompt, response, answer), "the reward function returned")
+def _call_reward(
+    reward: Reward, prompt: str, response: str, answer: Any, state: bytes | None
+) -> Score:
+    return _finite_score(reward(prompt, response, answer), "the reward function returned")
 
 
-def _step(
+def _step_environment(
     start: Callable[[str, Any], Any], prompt: str, response: str, answer: Any, state: bytes | None
 ) -> Score:
+    """Run one turn of the user's environment, which is built anew if there is no `state`."""
     environment = pickle.loads(state) if state else start(prompt, answer)
     outcome = environment.step(response)
     if not isinstance(outcome, End | Observation):
-        shown = excerpt(repr(outcome))
-        return Score(0.0, f"step returned {shown}, and not an Observation or an End")
-    score = _finite(outcome.reward, "step gave the reward")
+        described = excerpt(repr(outcome))
+        return Score(0.0, f"step returned {described}, and not an Observation or an End")
+    score = _finite_score(outcome.reward, "step gave the reward")
     if isinstance(outcome, End) or score.error:
         return score
     if len(role := str(outcome.role)) > _LONGEST_ROLE:
@@ -59,13 +69,15 @@ def _step(
     return Score(score.reward, None, plain, pickle.dumps(environment))
 
 
-def _finite(value: Any, origin: str) -> Score:
+def _finite_score(value: Any, origin: str) -> Score:
     if not hasattr(value, "__float__") or not math.isfinite(value):
         return Score(0.0, f"{origin} {excerpt(repr(value))}, not a finite number")
     return Score(float(value))
 
 
 class Scorer:
+    """The scorer runs one environment in a pool of workers. A reply that fails scores 0."""
+
     def __init__(self, spec: RewardSpec, cores: int) -> None:
         self._seconds = spec.scoring.timeout_seconds
         size = min(spec.scoring.num_workers, cores)
@@ -78,10 +90,12 @@ class Scorer:
     def score(
         self, prompt: str, responses: Sequence[str], answer: Any, state: bytes | None = None
     ) -> list[Score]:
+        """Score the responses in parallel. After the first turn, `state` is the last `Score`'s."""
         futures = [self._pool.submit(prompt, response, answer, state) for response in responses]
         return [self._outcome(future) for future in futures]
 
     def close(self) -> None:
+        """Kill the workers, and every program that they started."""
         self._pool.close()
 
     def _outcome(self, future: Future[Score]) -> Score:

@@ -1,6 +1,6 @@
-"""Reading the code of a user's reward or environment, so that a resume can tell if it changed.
+"""This module reads the code of a user's reward, so that a resumed run can tell if it changed.
 
-The controller runs none of the user's code, so imports are followed by reading them.
+The controller runs none of the user's code, so imports are followed by parsing them.
 """
 
 import ast
@@ -11,21 +11,22 @@ from nemo_rl.files import expanded
 
 
 def code_of(target: str) -> list[str]:
-    """The code behind `file.py:name` or `module:name`, without comments, layout or paths.
+    """Return the code behind `file.py:name` or `module:name`, without comments, layout or paths.
 
-    It includes whatever that imports from beside the file or from under the current folder. An
-    installed module counts by its name.
+    The result includes whatever that code imports from beside the file or from under the current
+    folder. An installed module counts only by its name.
     """
-    place, _, name = target.rpartition(":")
+    location, _, name = target.rpartition(":")
     roots = [Path.cwd()]
-    if place.endswith(".py"):
-        pending = [expanded(place).resolve()]
+    if location.endswith(".py"):
+        pending = [expanded(location).resolve()]
         roots.append(pending[0].parent)
     else:
-        pending = list(_files_of(place, roots))
+        pending = list(_files_of(location, roots))
     code: dict[Path, str] = {}
     while pending:
-        if (file := pending.pop()) in code:
+        file = pending.pop()
+        if file in code:
             continue
         try:
             tree = ast.parse(file.read_bytes())
@@ -33,7 +34,7 @@ def code_of(target: str) -> list[str]:
             continue  # If it is broken, loading it will say how.
         code[file] = ast.unparse(tree)
         pending += _imported_files(tree, file, roots)
-    return [name, *sorted(filter(None, code.values()))] if code else [name, place]
+    return [name, *sorted(filter(None, code.values()))] if code else [name, location]
 
 
 def _imported_files(tree: ast.AST, file: Path, roots: list[Path]) -> Iterator[Path]:
@@ -48,7 +49,10 @@ def _imported_files(tree: ast.AST, file: Path, roots: list[Path]) -> Iterator[Pa
 
 
 def _files_of(module: str, folders: list[Path]) -> Iterator[Path]:
-    """The files that importing `module` would run. Ours are left out, as upgrades change them."""
+    """Yield the files in `folders` that importing `module` would run.
+
+    Those of `nemo_rl` are left out, since an upgrade changes them.
+    """
     parts = module.split(".")
     if parts[0] == "nemo_rl":
         return

@@ -1,4 +1,4 @@
-"""Worker processes that can be killed, together with every program that they started.
+"""This module runs worker processes that can be killed, with every program that they started.
 
 Each worker is the child of a keeper, which runs none of the user's code. The keeper adopts the
 worker's orphans, and kills all its descendants when the worker ends, when it is told to, or when
@@ -36,16 +36,18 @@ class WorkerDied(Exception):
 
 
 class WorkerPool(Generic[R]):
-    """Calls a function in `size` processes, each of which gets it once from `load`.
+    """The pool calls a function in `size` processes, each of which gets it once from `load`.
 
     A call raises TimeoutError after `seconds`, or WorkerDied, and its worker is then replaced.
     Loading does not count against the limit, and may raise UserError.
     """
 
     def __init__(self, load: Callable[[], Callable[..., R]], size: int, seconds: float) -> None:
-        self._load, self._seconds = pickle.dumps(load), seconds
+        self._load = pickle.dumps(load)
+        self._seconds = seconds
         self._threads = ThreadPoolExecutor(size)
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_closed = False
         self._workers = [_Worker(self._load) for _ in range(size)]
         self._idle: SimpleQueue[int] = SimpleQueue()
         for slot in range(size):
@@ -58,9 +60,11 @@ class WorkerPool(Generic[R]):
             raise
 
     def submit(self, *args: Any) -> Future[R]:
+        """Call the function with `args` in the next worker that is idle."""
         return self._threads.submit(self._call, args)
 
     def close(self) -> None:
+        """Kill the workers and their programs, and cancel the calls that have not begun."""
         atexit.unregister(self.close)
         with self._lock:
             self._is_closed = True
@@ -71,7 +75,7 @@ class WorkerPool(Generic[R]):
     def _call(self, args: Iterable[Any]) -> R:
         slot = self._idle.get()
         try:
-            if self._workers[slot].has_ended():  # No call is to blame for that.
+            if self._workers[slot].has_ended():  # It died while idle, so this call must not fail.
                 self._replace(slot)
             result: R = self._workers[slot].call(args, self._seconds)
             return result
@@ -89,13 +93,18 @@ class WorkerPool(Generic[R]):
 
 
 class _Worker:
-    """The pool's end of one keeper and its worker."""
+    """This is the pool's handle on one keeper and its worker.
+
+    Calls and results go to and from the worker through one pipe. The other, the lifeline, goes to
+    the keeper, which kills the worker when it is written to or closed, and sends back the exit
+    status.
+    """
 
     def __init__(self, load: bytes) -> None:
         context = multiprocessing.get_context("spawn")
         self._calls, their_calls = context.Pipe()
         self._lifeline, their_lifeline = context.Pipe()
-        self._keeper = context.Process(target=_keep, args=(load, their_calls, their_lifeline))
+        self._keeper = context.Process(target=_run_keeper, args=(load, their_calls, their_lifeline))
         with their_calls, their_lifeline:
             self._keeper.start()
         self._is_loaded = False
@@ -137,7 +146,8 @@ class _Worker:
         raise WorkerDied(status)
 
 
-def _keep(load: bytes, calls: Connection, lifeline: Connection) -> None:
+def _run_keeper(load: bytes, calls: Connection, lifeline: Connection) -> None:
+    """Fork the worker, wait until it ends, and then kill whatever it left running."""
     # A signal to the whole job or to the owner's process group must not end the keeper early.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     os.setsid()
@@ -145,7 +155,7 @@ def _keep(load: bytes, calls: Connection, lifeline: Connection) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     if not (worker := os.fork()):
         lifeline.close()
-        _work(load, calls)
+        _run_worker(load, calls)
 
     def kill_when_cut_off() -> None:
         lifeline.poll(None)  # The owner has asked, or has died.
@@ -165,7 +175,7 @@ def _keep(load: bytes, calls: Connection, lifeline: Connection) -> None:
 
 
 def _kill_descendants() -> bool:
-    """Send each SIGKILL, and return whether any was still running."""
+    """Send SIGKILL to every descendant, and return whether any was still running."""
     any_running = False
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -175,7 +185,8 @@ def _kill_descendants() -> bool:
     return any_running
 
 
-def _work(load: bytes, calls: Connection) -> NoReturn:
+def _run_worker(load: bytes, calls: Connection) -> NoReturn:
+    """Load the function, report None or why that failed, and then answer calls until killed."""
     try:
         _outlast_sigterm()
         function = pickle.loads(load)()
@@ -195,9 +206,10 @@ def _work(load: bytes, calls: Connection) -> NoReturn:
 
 
 def _outlast_sigterm() -> None:
-    """A run finishes its step after SIGTERM, but a reward must be able to end what it starts.
+    """Make the worker survive SIGTERM, after which a run still finishes its step.
 
-    Programs would inherit a blocked or an ignored signal, and they do not inherit a handler.
+    A reward must be able to end the programs that it starts. They would inherit a blocked or an
+    ignored signal, so this installs a handler, which they do not inherit.
     """
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

@@ -1,3 +1,5 @@
+"""Sources become prompts, are split for validation, and are drawn in an order that can resume."""
+
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,7 +31,9 @@ def load(model_folder, tmp_path):
 
 def test_numeric_answers_beside_text_ones_become_their_text(tmp_path):
     answers = [7, "007", 1.5, "NA", 10**30, 0]
-    path = tiny.write_rows(tmp_path / "a.jsonl", [{"input": "q", "output": it} for it in answers])
+    path = tiny.write_rows(
+        tmp_path / "a.jsonl", [{"input": "q", "output": answer} for answer in answers]
+    )
     assert [row["output"] for row in read(path)] == ["7", "007", "1.5", "NA", str(10**30), "0"]
 
 
@@ -109,7 +113,6 @@ def test_validation_sources_take_turns(model_folder, tmp_path):
 
 
 def test_overlong_prompts_are_dropped_and_counted(load, caplog):
-    """D1."""
     train, _ = load([{"input": "a" * size, "output": "1"} for size in (4, 5, 1)], max_length=10)
     assert [len(prompt.tokens) for prompt in train] == [10, 7]
     assert "dropped 1 of 3 prompts that are longer than 10 tokens" in caplog.text
@@ -150,7 +153,9 @@ def test_a_prompt_file_needs_exactly_one_slot(load, tmp_path, template):
 
 def test_no_held_out_prompt_is_trained_on(load):
     rows = [{"input": str(number % 20), "output": "1"} for number in range(60)]
-    train, held_out = ([it.text for it in part] for part in load(rows, split_validation_size=0.25))
+    train, held_out = (
+        [prompt.text for prompt in part] for part in load(rows, split_validation_size=0.25)
+    )
     assert (len(train), len(held_out)) == (45, 5) and not set(train) & set(held_out)
 
 
@@ -169,7 +174,6 @@ def test_the_quick_start_holds_out_whole_pairs_in_both_orders():
     [(True, False, 1), (False, True, 1), (True, True, 1), (False, False, 0)],
 )
 def test_a_prompt_has_one_bos_whoever_adds_it(tmp_path, by_tokenizer, by_template, count):
-    """M6."""
     template = "{{ bos_token }}" * by_template + tiny.TEMPLATE
     tiny.tokenizer(by_tokenizer, template).save_pretrained(tmp_path)
     chat = ChatTokenizer(tmp_path, TokenizerConfig())
@@ -178,7 +182,6 @@ def test_a_prompt_has_one_bos_whoever_adds_it(tmp_path, by_tokenizer, by_templat
 
 
 def test_ids_beyond_the_tokenizer_decode_to_nothing(model_folder):
-    """M9."""
     chat = ChatTokenizer(model_folder, TokenizerConfig())
     assert len(chat.tokenizer) < tiny.VOCAB
     assert chat.decode([[5, tiny.VOCAB - 1, 6, tiny.EOS]]) == ["12"]
@@ -186,12 +189,14 @@ def test_ids_beyond_the_tokenizer_decode_to_nothing(model_folder):
 
 @pytest.mark.parametrize("stop", range(10))
 def test_resuming_at_any_step_draws_the_same_prompts(stop):
-    """C2. Steps 3 and 6 end an epoch."""
-    rows = Dataset.in_order([SimpleNamespace(tokenize=list)], [np.arange(10)])
+    """Steps 3 and 6 end an epoch."""
+    rows = Dataset.concatenated([SimpleNamespace(tokenize=list)], [np.arange(10)])
     unbroken = RowSampler(rows, 3, seed=1)
     expected = [unbroken.draw() for _ in range(9)]
     first = RowSampler(rows, 3, seed=1)
     drawn = [first.draw() for _ in range(stop)]
     resumed = RowSampler(rows, 3, 1, first.epoch, first.drawn)
     assert drawn + [resumed.draw() for _ in range(resumed.steps_left(3))] == expected
-    assert len({it for step in expected[:3] for it in step}) == 9 and expected[:3] != expected[3:6]
+    assert (
+        len({row for step in expected[:3] for row in step}) == 9 and expected[:3] != expected[3:6]
+    )

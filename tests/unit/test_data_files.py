@@ -109,7 +109,7 @@ def test_a_json_list_is_the_same_wherever_its_reads_end(tmp_path, monkeypatch, l
         ("a.csv", b"input,output,note\na,1,\nb, c,2,\n", "line 3 has 4 cells"),
         ("a.csv", b"input,output\na,1\nTotal,1\n", "line 3 looks like a row of totals"),
     ],
-    ids=lambda it: repr(it[:30]),
+    ids=lambda value: repr(value[:30]),
 )
 def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)

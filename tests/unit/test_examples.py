@@ -1,4 +1,4 @@
-"""The rows of a supervised run, and which of their tokens carry loss."""
+"""An SFT run's rows become the right tokens, of which the right ones carry loss."""
 
 import pytest
 
@@ -40,7 +40,7 @@ def read(tmp_path):
         settings += ["data.validation=null", "sft.val_period=0", *overrides]
         config = load_config(SFT_EXAMPLE, settings)
         chat = ChatTokenizer(tmp_path, config.policy.tokenizer)
-        return [shown(chat, it) for it in load_examples(config, chat, tiny.VOCAB)[0]]
+        return [shown(chat, example) for example in load_examples(config, chat, tiny.VOCAB)[0]]
 
     return run
 
@@ -90,8 +90,8 @@ def test_an_opening_greeting_and_the_templates_preamble_carry_no_loss(read):
     assert read([row], template="rules " + CLOSING) == ["<s>rules a:hi</s>\nu:a</s>\n[a:b</s>\n]"]
 
 
-def test_rows_are_the_same_however_many_are_tokenised_at_once(read, monkeypatch):
-    rows = [{"text": "ab" * it} for it in range(1, 6)] + [{"input_ids": [4, 5]}]
+def test_rows_are_the_same_however_many_are_tokenized_at_once(read, monkeypatch):
+    rows = [{"text": "ab" * size} for size in range(1, 6)] + [{"input_ids": [4, 5]}]
     at_once = read(rows)
     monkeypatch.setattr(source, "_BYTES_AT_ONCE", 5)
     assert read(rows) == at_once and len(at_once) == 6

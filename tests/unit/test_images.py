@@ -1,7 +1,8 @@
-"""Rows with images: how they are read, cut and packed, and what a tower adds to a plan."""
+"""Rows with images are read, cut and packed correctly, and a vision tower counts in a plan."""
 
 import base64
 import gc
+import os
 import re
 import shutil
 import socket
@@ -22,20 +23,16 @@ from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import SFT_EXAMPLE, load_config
 from nemo_rl.config.policy import PolicyConfig, TokenizerConfig
-from nemo_rl.data.image_files import decoded
+from nemo_rl.data.image_files import decode_image
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.sft import to_batch
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
-from nemo_rl.kernels import attention
-from nemo_rl.kernels.attention import Segments
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.shapes import count_rank_parameters
 from nemo_rl.policy.memory_estimate import persistent_bytes
 from nemo_rl.run import preflight
-from tests import flash_on_cpu
-from tests.distributed.ranks import run_on_ranks
 from tests.functional.command import ROOT
 from tests.image_batches import asked, chat_of, examples_of, says
 from tests.oracle import hf_inputs
@@ -68,16 +65,18 @@ def user(*content):
     return {"messages": [{"role": "user", "content": [*content]}, YES]}
 
 
-def assert_as_stock(example, model, folder, row):
+def assert_matches_hf(example, model, folder, row):
     (expected,) = hf_inputs(model, folder, [row])
     assert example.tokens.tolist() == expected["input_ids"][0].tolist()
-    assert torch.equal(torch.cat([it.pixels() for it in example.images]), expected["pixel_values"])
+    assert torch.equal(
+        torch.cat([image.pixels() for image in example.images]), expected["pixel_values"]
+    )
 
 
-def test_each_way_to_state_an_image_gives_the_stock_processors_input(read, qwen, picture):
+def test_each_way_to_give_an_image_gives_the_hf_processors_input(read, qwen, picture):
     text = {"type": "text", "text": "what"}
     uri = "data:image/png;base64," + base64.b64encode(picture.read_bytes()).decode()
-    spaced, bare = (shutil.copy(picture, picture.with_name(it)) for it in ("a b.png", "0001"))
+    spaced, bare = (shutil.copy(picture, picture.with_name(name)) for name in ("a b.png", "0001"))
     rows = [
         asked("a.png", "what"),
         user({"type": "image", "path": str(picture)}, text),
@@ -86,22 +85,22 @@ def test_each_way_to_state_an_image_gives_the_stock_processors_input(read, qwen,
         user({"type": "image"}, text) | {"images": ["a.png"]},
         asked("<image>what") | {"Images": [{"path": "a.png"}]},
         *(
-            asked("what") | {"image": it}
-            for it in ("a.png", "a.png ", bare.name, uri.split(",")[1])
+            asked("what") | {"image": image}
+            for image in ("a.png", "a.png ", bare.name, uri.split(",")[1])
         ),
         {"input": "what", "output": "yes", "images": "a.png"},
     ]
     examples = read(*rows)
     assert len(examples) == len(rows)
     for example in examples:
-        assert_as_stock(example, qwen, picture.parent, rows[0])
+        assert_matches_hf(example, qwen, picture.parent, rows[0])
 
 
 def test_a_columns_images_go_to_their_tags_in_order(read, qwen, tmp_path):
     tiny.write_image(tmp_path / "b.png", 8, 32)
     (example,) = read(asked("is <image> like <image>") | {"images": ["b.png", "a.png"]})
-    assert_as_stock(example, qwen, tmp_path, asked("is ", "b.png", " like ", "a.png"))
-    assert [(it.start, it.grid) for it in example.images] == [(7, (4, 1)), (19, (2, 3))]
+    assert_matches_hf(example, qwen, tmp_path, asked("is ", "b.png", " like ", "a.png"))
+    assert [(image.start, image.grid) for image in example.images] == [(7, (4, 1)), (19, (2, 3))]
 
 
 @pytest.mark.parametrize("typed", [True, False], ids=["image feature", "plain bytes"])
@@ -115,7 +114,19 @@ def test_parquet_holds_images_as_bytes(qwen, tmp_path, picture, typed, path):
     (tmp_path / "data").mkdir()
     table.to_parquet(tmp_path / "data/train.parquet")
     (example,) = examples_of(qwen, tmp_path / path)[0]
-    assert_as_stock(example, qwen, tmp_path, asked("a.png", "what"))
+    assert_matches_hf(example, qwen, tmp_path, asked("a.png", "what"))
+
+
+def test_a_relative_path_starts_at_the_folder_of_its_own_data_file(qwen, tmp_path):
+    """The folders' names look like parts of a row's label, or are not UTF-8."""
+    widths = {"a, line 2": 8, "b (train)": 16, os.fsdecode(b"caf\xe9"): 24}
+    for name, width in widths.items():
+        folder = tmp_path / "data" / name
+        folder.mkdir(parents=True)
+        tiny.write_image(folder / "a.png", width, 16)
+        tiny.write_rows(folder / "rows.jsonl", [asked("a.png")] * 2)
+    examples, _ = examples_of(qwen, tmp_path / "data")
+    assert [example.images[0].grid[1] for example in examples] == [1, 1, 2, 2, 3, 3]
 
 
 def test_a_photograph_is_turned_upright_and_made_rgb(read, tmp_path):
@@ -145,13 +156,13 @@ INK = np.dstack([0 * GREYS] * 3 + [255 - GREYS])
 def test_an_image_is_read_as_it_looks_on_a_white_page(tmp_path, name, pixels, mode, options):
     image = PIL.Image.fromarray(pixels)
     (image.convert(mode) if mode else image).save(tmp_path / name, **options)
-    assert np.array_equal(decoded((tmp_path / name).read_bytes()), np.dstack([GREYS] * 3))
+    assert np.array_equal(decode_image((tmp_path / name).read_bytes()), np.dstack([GREYS] * 3))
 
 
 def test_tags_that_get_no_image_are_counted(read, caplog):
     rows = [asked("<image>what") | {key: "a.png"} for key in ("image", "image_path")]
     examples = read(*rows, asked("<video>what") | {"videos": ["a.mp4"]})
-    assert [len(it.images) for it in examples] == [1, 0, 0]
+    assert [len(example.images) for example in examples] == [1, 0, 0]
     assert "2 of 3 rows keep an <image> or <video> tag as text" in caplog.text
 
 
@@ -165,22 +176,22 @@ def test_a_column_that_only_shares_the_name_is_no_image(read, model_folder):
     assert not example.images and to_batch([example]).images is None
 
 
-def shown(example):
+def as_text(example):
     words = tiny.processor("qwen3_5").tokenizer.convert_ids_to_tokens(example.tokens)
     brief = dict(zip(tiny.IMAGE_MARKS["qwen3_5"], "(#)", strict=True))
-    pairs = zip((brief.get(it, it) for it in words), example.loss_mask, strict=True)
+    pairs = zip((brief.get(word, word) for word in words), example.loss_mask, strict=True)
     return "".join(f"[{word}]" if loss else word for word, loss in pairs).replace("][", "")
 
 
 def test_only_replies_carry_loss_and_never_an_image_token(read):
     row = {"messages": [says("user", "a.png", "x"), says("assistant", "y", "a.png", "z")]}
-    assert shown(*read(row)) == "<s>u:(######)x\n[a:y(]######[)z\n]"
+    assert as_text(*read(row)) == "<s>u:(######)x\n[a:y(]######[)z\n]"
 
 
 def test_with_no_chat_template_an_image_is_still_written_out(read, qwen, tmp_path):
     bare = shutil.copytree(qwen, tmp_path / "bare")
     (bare / "chat_template.jinja").unlink()
-    assert shown(*read(asked("a.png", "x"), model=bare)) == "<s>(######)x[\nyes]"
+    assert as_text(*read(asked("a.png", "x"), model=bare)) == "<s>(######)x[\nyes]"
 
 
 @pytest.mark.parametrize(
@@ -190,7 +201,7 @@ def test_with_no_chat_template_an_image_is_still_written_out(read, qwen, tmp_pat
 def test_truncation_keeps_an_image_whole_or_not_at_all(read, length, tail, images):
     row = {"messages": [*asked("abc", reply="yz")["messages"], *asked("a.png")["messages"]]}
     (example,) = read(row, length=length)
-    assert shown(example) == f"<s>u:abc\n[a:yz\n]u:{tail}" and len(example.images) == images
+    assert as_text(example) == f"<s>u:abc\n[a:yz\n]u:{tail}" and len(example.images) == images
 
 
 @pytest.mark.parametrize(
@@ -272,7 +283,7 @@ def test_one_question_about_several_images_is_several_problems(qwen, tmp_path):
     rows = [asked(f"{number // 2}.png", "what") for number in range(8)]
     path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
     train, held_out = examples_of(qwen, path, split_validation_size=0.25)
-    assert len(train) == 6 and held_out[0].images not in [it.images for it in train]
+    assert len(train) == 6 and held_out[0].images not in [example.images for example in train]
 
 
 def test_images_are_not_all_held_in_memory(read, qwen, tmp_path):
@@ -297,46 +308,23 @@ def test_a_prompt_is_shared_only_with_its_images_and_never_cuts_one():
     assert reusable_prefixes(samples, masks, images) == [0, 6, 0]
     assert reusable_prefixes(samples, masks, [image(b"a", start=3)] * 3) == [0, 0, 0]
     row = pack(samples, masks, torch.device("cpu"), images=images)
-    assert [(it.image.digest, it.start) for it in row.placed_images()] == [(b"a", 1), (b"b", 13)]
-
-
-def _two_way_three_times(window):
-    """By the definition, by the reference, and through the flash operation."""
-    torch.manual_seed(0)
-    states = [
-        torch.randn(size, heads, 8, requires_grad=True)
-        for size, heads in ((7, 4), (20, 2), (20, 2))
+    assert [(placed.image.digest, placed.start) for placed in row.placed_images()] == [
+        (b"a", 1),
+        (b"b", 13),
     ]
-    keys = [torch.arange(2, 8), torch.arange(2, 14)]
-    segments = Segments([4, 3], [6, 12], torch.cat(keys), causal=False)
-    places, ends = torch.tensor([[4, 5, 6, 7, 11, 12, 13], [8] * 4 + [14] * 3])[..., None]
-    seen = (torch.arange(20) > (places - (window or 99)).clamp(min=1)) & (torch.arange(20) < ends)
-    heads_first = (it.transpose(0, 1)[None] for it in states)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    outputs = [attend(*heads_first, seen, scale=0.3, enable_gqa=True)[0].transpose(0, 1)]
-    flash_on_cpu.install()
-    for fast in (False, True):
-        attention.has_fast_kernels = lambda *_, fast=fast: fast
-        outputs.append(attention.packed_attention(*states, segments, 0.3, window))
-    pull = torch.randn(7, 4, 8)
-    return [(it.detach(), *torch.autograd.grad(it, states, pull)) for it in outputs]
-
-
-@pytest.mark.parametrize("window", [None, 2])
-def test_two_way_attention_has_a_window_on_its_left_only(window):
-    expected, *paths = run_on_ranks(1, _two_way_three_times, window)[0]
-    torch.testing.assert_close(paths, [expected] * 2)
 
 
 def test_a_plan_counts_a_trained_tower(capsys):
     """27 blocks of 15,239,504, and 35,104,640 in the embeddings and the merger, on 8 ranks."""
     settings = ["cluster.gpu_type=H200", "policy.freeze_vision_tower=false"]
-    without, trained = (make_plan(load_config(RECIPE, it)) for it in (settings[:1], settings))
+    without, trained = (
+        make_plan(load_config(RECIPE, overrides)) for overrides in (settings[:1], settings)
+    )
     weights = 4 * (27 * 15_239_504 + 35_104_640) / 8
     more = [after - before for before, after in zip(without.state, trained.state, strict=True)]
     assert more == pytest.approx([weights, weights, 2 * weights, 0])
     layout = trained.config.policy.layout
-    kept = [it.model.costs.activations(layout, True)[0] for it in (without, trained)]
+    kept = [plan.model.costs.activations(layout, True)[0] for plan in (without, trained)]
     assert kept[1] > kept[0]
     assert main(["plan", "--config", str(RECIPE), *settings]) == 0
     assert re.search(r"Vision: +0.45B more, in a trained tower", capsys.readouterr().out)
@@ -346,14 +334,16 @@ def test_a_frozen_tower_costs_its_weights_and_a_forward_pass(qwen):
     policy, text = PolicyConfig(model_name=str(qwen)), ModelConfig.read(qwen, {})
     frozen, tower = text.with_tower(True, has_images=True), tiny.stock_model(qwen).model.visual
     before, after = (
-        persistent_bytes(count_rank_parameters(it, policy.layout, 1), policy, False)
-        for it in (text, frozen)
+        persistent_bytes(count_rank_parameters(model, policy.layout, 1), policy, False)
+        for model in (text, frozen)
     )
     assert after == before._replace(weights=before.weights + 4 * tower.num_parameters())
     with FlopCounterMode(display=False) as counter:
         tower(torch.zeros(24, 96), torch.tensor([[1, 4, 6]]))
     counts = counter.get_flop_counts().items()
-    in_blocks = sum(sum(it.values()) for name, it in counts if re.search(r"blocks\.\d+$", name))
+    in_blocks = sum(
+        sum(flops.values()) for name, flops in counts if re.search(r"blocks\.\d+$", name)
+    )
     assert frozen.costs.tower.flops(6) == in_blocks
 
 
@@ -398,5 +388,5 @@ def test_gemmas_tower_is_sent_under_vllms_names_however_it_was_saved(tmp_path, l
     ]
     assert len(tower) == sum(map(tiny.is_tower, source.tensors))
     assert all(
-        it.startswith(("vision_tower.vision_model.", "multi_modal_projector.")) for it in tower
+        name.startswith(("vision_tower.vision_model.", "multi_modal_projector.")) for name in tower
     )

@@ -1,4 +1,4 @@
-"""Sources too large to tokenise at the start, or to hold in memory."""
+"""A large source is neither tokenized at the start nor held in memory."""
 
 import csv
 import json
@@ -28,7 +28,7 @@ OVERLONG = "x" * 30
 
 
 def write(path, inputs):
-    rows = [{"input": it, "output": "1"} for it in inputs]
+    rows = [{"input": text, "output": "1"} for text in inputs]
     if path.suffix == ".parquet":
         parquet.write_table(pa.Table.from_pylist(rows), path)
     elif path.suffix == ".json":
@@ -63,15 +63,15 @@ def large(monkeypatch):
     monkeypatch.setattr(source, "_SAMPLE_ROWS", 4)
 
 
-def run(stream, epochs):
+def run(sampler, epochs):
     steps = []
-    while stream.steps_left(epochs):
-        steps.append([prompt.text for prompt in stream.draw()])
+    while sampler.steps_left(epochs):
+        steps.append([prompt.text for prompt in sampler.draw()])
     return steps
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_few_rows_are_tokenised_and_none_is_held(load, chat, tmp_path, monkeypatch, form):
+def test_few_rows_are_tokenized_and_none_is_held(load, chat, tmp_path, monkeypatch, form):
     path = write(tmp_path / f"rows.{form}", (f"{n:04000}" for n in range(5000)))
     monkeypatch.setattr(base, "MAX_ROW_BYTES", 10_000)  # A JSON list is read this far ahead.
     monkeypatch.setattr(source, "_SAMPLE_ROWS", 10)
@@ -82,8 +82,8 @@ def test_few_rows_are_tokenised_and_none_is_held(load, chat, tmp_path, monkeypat
     tracemalloc.start()
     try:
         train, held_out = load(path, 5000, split_validation_size=0.1)
-        stream = RowSampler(train, 4, seed=0)
-        assert len(stream.draw()) == len(held_out[:4]) == 4 and stream.steps_left(1) == 1124
+        sampler = RowSampler(train, 4, seed=0)
+        assert len(sampler.draw()) == len(held_out[:4]) == 4 and sampler.steps_left(1) == 1124
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -96,7 +96,6 @@ def test_few_rows_are_tokenised_and_none_is_held(load, chat, tmp_path, monkeypat
     [("jsonl", "line 200"), ("json", "row 200"), ("csv", "line 201"), ("parquet", "row 200")],
 )
 def test_the_last_row_is_checked_at_the_start(load, large, form, place):
-    """D1."""
     with pytest.raises(UserError, match=f"rows.{form}, {place}: input is empty"):
         load(["a"] * 199 + [""], name=f"rows.{form}")
 
@@ -120,13 +119,12 @@ def test_a_fault_of_all_rows_is_found_at_the_start(load, large):
         load([OVERLONG] * 50)
 
 
-def test_a_small_source_has_every_row_tokenised_at_the_start(load):
+def test_a_small_source_has_every_row_tokenized_at_the_start(load):
     with pytest.raises(UserError, match="line 1501: the chat template failed"):
         load(["a"] * 1500 + ["broken"])
 
 
 def test_rows_found_unusable_later_are_dropped_named_and_counted_once(load, large, caplog):
-    """D1."""
     good = [str(number) for number in range(36)]
     train, _ = load([*good[:2], "broken", *good[2:], *[OVERLONG] * 4])
     steps = run(RowSampler(train, 3, seed=1), epochs=2)
@@ -134,13 +132,13 @@ def test_rows_found_unusable_later_are_dropped_named_and_counted_once(load, larg
     for epoch in (steps[:12], steps[12:]):
         assert sorted(text for step in epoch for text in step) == sorted(good)
     assert caplog.text.count("rows.jsonl, line 3: the chat template failed") == 1
-    counts = [it.split("dropped ")[1].split()[0] for it in caplog.messages if "longer" in it]
+    counts = [line.split("dropped ")[1].split()[0] for line in caplog.messages if "longer" in line]
     assert counts[-1] == "4"
 
 
 @pytest.mark.parametrize("seed", [None, 0, 1, 2])
 def test_resuming_at_any_step_draws_the_same_prompts_and_ends_at_the_same_step(load, large, seed):
-    """C1, C2. With no seed, an epoch ends in more than a step's worth of dropped rows."""
+    """With no seed, an epoch ends in more than a step's worth of dropped rows."""
     inputs = [OVERLONG if number % 4 == 1 or number > 13 else str(number) for number in range(19)]
     first = RowSampler(load(inputs)[0], 3, seed)
     expected = run(RowSampler(load(inputs)[0], 3, seed), epochs=3)
@@ -188,7 +186,7 @@ def test_supervised_validation_has_an_exact_length(chat, tmp_path, large):
     """Its loop cuts batches by that length."""
     path = write(tmp_path / "rows.jsonl", ["a", OVERLONG] * 10)
     sources = [
-        f"data.{it}={{_override_: true, data_path: {path}}}" for it in ("train", "validation")
+        f"data.{split}={{_override_: true, data_path: {path}}}" for split in ("train", "validation")
     ]
     settings = ["policy.max_total_sequence_length=20"]
     _, held_out = load_examples(load_config(SFT_EXAMPLE, sources + settings), chat, tiny.VOCAB)

@@ -1,4 +1,4 @@
-"""Which answers the maths rewards pay, in whatever way they are written and stated."""
+"""The math rewards pay the right answers and no others, in whatever way they are written."""
 
 # ruff: noqa: RUF001
 
@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from nemo_rl.environments import answer_line_reward, math_reward
-from nemo_rl.environments.rewards import first_integer_reward
+from nemo_rl.environments.first_integer import first_integer_reward
 
 # Each line is an expected answer and then guesses, with " | " between them.
 RIGHT = r"""

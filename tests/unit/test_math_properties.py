@@ -1,4 +1,4 @@
-"""Seeded searches for a wrong answer that the maths rewards pay, or a right one that they miss."""
+"""Seeded searches find no wrong answer that the math rewards pay, and no right one they miss."""
 
 import random
 from decimal import Decimal

@@ -1,4 +1,4 @@
-"""How the maths rewards read answers that stand in sentences, in replies and in rows."""
+"""The math rewards read answers that stand in sentences, in replies and in rows."""
 
 import pytest
 

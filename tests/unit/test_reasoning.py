@@ -1,4 +1,4 @@
-"""The text that rewards get from a model that reasons, wherever its reasoning was opened."""
+"""Rewards can tell a model's reasoning from its answer, wherever the reasoning was opened."""
 
 import string
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""What a reward leaves behind: neither running programs nor huge messages."""
+"""A reward leaves behind neither running programs nor huge messages."""
 
 import os
 import signal

@@ -1,3 +1,5 @@
+"""The rewards pay right answers, and no failure of a reward stops the scorer."""
+
 import multiprocessing
 import runpy
 import signal
@@ -8,7 +10,8 @@ import pytest
 from nemo_rl.cluster.signals import keep_signals_blocked
 from nemo_rl.config.data import EnvConfig
 from nemo_rl.environments import answer_line_reward, math_reward
-from nemo_rl.environments.rewards import RewardSpec, first_integer_reward
+from nemo_rl.environments.first_integer import first_integer_reward
+from nemo_rl.environments.rewards import RewardSpec
 from nemo_rl.environments.scorer import Score, Scorer
 from nemo_rl.errors import UserError
 from tests.functional.command import ROOT
@@ -31,8 +34,7 @@ from tests.functional.command import ROOT
         (r"\{1,2\}", r"\boxed{\{2, 1\}}", 1),
     ],
 )
-def test_final_answers_are_compared_as_maths(answer, response, reward):
-    """R3 is the second row."""
+def test_final_answers_are_compared_as_math(answer, response, reward):
     assert math_reward("", response, answer) == reward
 
 
@@ -63,7 +65,6 @@ def test_the_example_reward_does_not_take_a_longer_number_for_the_answer():
 
 
 def test_a_reply_that_freezes_the_verifier_is_killed_and_the_rest_are_scored():
-    """R2."""
     spec = RewardSpec.of("math", EnvConfig(math={"timeout_seconds": 3, "num_workers": 1}))
     others = set(multiprocessing.active_children())
     with closing(Scorer(spec, cores=1)) as scorer:
@@ -98,6 +99,14 @@ def test_a_users_reward_can_fail_in_any_way_without_taking_others_along(tmp_path
         "the reward's process ended with status 3",
         None,
     ]
+
+
+def test_a_reward_is_found_in_a_module_whose_name_is_no_identifier(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my-rewards").mkdir()
+    (tmp_path / "my-rewards/01_short.py").write_text("def score(*texts): return 0.5")
+    with closing(Scorer(python_spec("my-rewards.01_short:score"), cores=1)) as scorer:
+        assert scorer.score("", [""], "") == [Score(0.5)]
 
 
 def test_a_reward_outlasts_sigterm_and_what_it_starts_does_not(tmp_path, monkeypatch):

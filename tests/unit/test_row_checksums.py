@@ -89,8 +89,8 @@ GRPO_CHECKSUMS = {
 IMAGE_CHECKSUMS = [2029850755, 3541541211]
 
 
-def checksum(selection):
-    return int(selection.sources[0].spool.checksums[0])
+def checksum(dataset):
+    return int(dataset.sources[0].spool.checksums[0])
 
 
 def image_row():

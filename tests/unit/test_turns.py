@@ -1,4 +1,4 @@
-"""Environments of several turns, and the tokens and loss of their conversations."""
+"""Environments keep their state over several turns, and only the replies carry loss."""
 
 import runpy
 from contextlib import closing
@@ -61,7 +61,7 @@ def test_only_sampled_tokens_carry_loss():
         return Rollout(Prompt(np.array(prompt), "", "", ""), turns, "", Score(0), False, 0)
 
     batch = to_batch([rollout([1, 2], ([], [10]), ([3, 4], [11, 12])), rollout([5], ([], [13]))])
-    assert [it.tolist() for it in batch.samples()[0]] == [[1, 2, 10, 3, 4, 11, 12], [5, 13]]
+    assert [sample.tolist() for sample in batch.samples()[0]] == [[1, 2, 10, 3, 4, 11, 12], [5, 13]]
     assert batch.tokens[batch.loss_mask].tolist() == [10, 11, 12, 13]
     assert batch["generation_logprobs"].tolist() == [-10, -11, -12, -13]
     assert batch.target_counts.tolist() == [3, 1]
@@ -82,7 +82,11 @@ def test_each_conversation_has_its_own_state_and_its_own_failures(tmp_path):
     with closing(Scorer(spec(f"{tmp_path}/mine.py:Echo", glue="+"), cores=2)) as scorer:
         first, second, *failed = scorer.score("p", ["x", "y", "number", "inf", "int", "lock"], "a")
         again, end = scorer.score("p", ["z", "end"], "a", first.state)
-    assert [it.observation.text for it in (first, second, again)] == ["pa+x", "pa+y", "pa+x+z"]
+    assert [score.observation.text for score in (first, second, again)] == [
+        "pa+x",
+        "pa+y",
+        "pa+x+z",
+    ]
     assert (again.reward, end) == (0.5, Score(2))
     causes = ["not an Observation or an End", "not a finite number", "'int'", "cannot pickle"]
     for score, cause in zip(failed, causes, strict=True):
@@ -134,7 +138,7 @@ def test_the_resolved_config_keeps_a_users_environment(config_file):
         ("1 +\0", "Error"),
         ("1+" * 999 + "1", "Error"),
     ],
-    ids=lambda it: repr(it)[:20],
+    ids=lambda value: repr(value)[:20],
 )
 def test_the_calculator_knows_only_arithmetic(expression, told):
     calculator = runpy.run_path(str(CALCULATOR))["Calculator"]("", "1")
@@ -144,7 +148,7 @@ def test_the_calculator_knows_only_arithmetic(expression, told):
 def test_the_calculator_rewards_the_last_number_and_limits_its_calls():
     calculator = runpy.run_path(str(CALCULATOR))["Calculator"]("", "1200", max_calls=1)
     replies = ["30 x 40 is 1,200.", "1200 or 7", "none", "<think>1200", "<think>1200</think>"]
-    assert [calculator.step(it).reward for it in replies] == [1, 0, 0, 0, 0]
+    assert [calculator.step(reply).reward for reply in replies] == [1, 0, 0, 0, 0]
     outcomes = [type(calculator.step("<calc>1200</calc>")).__name__ for _ in range(2)]
     assert outcomes == ["Observation", "End"]
 

@@ -1,1 +1,1 @@
-"""Turns a row into messages, and messages into tokens through the chat template."""
+"""This package turns a row into messages, and messages into tokens through the chat template."""

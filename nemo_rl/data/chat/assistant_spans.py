@@ -1,4 +1,7 @@
-"""A row's messages as text, and where the assistant's messages lie in it, whatever the template."""
+"""This module renders a row's messages, and finds the assistant's replies in the rendered text.
+
+It works with any chat template, by comparing renderings of the same messages.
+"""
 
 import copy
 from itertools import accumulate
@@ -15,10 +18,14 @@ _LITERAL_MARK = "\U0010fffb"
 _SPEAKERS = ("system", "user", "assistant")  # Any other role, such as `ipython`, is a tool's.
 
 Span = tuple[int, int]
+"""A span is the start and the end of a range of characters."""
 
 
 class Conversation:
-    """Messages of which the template is known to write every part that matters."""
+    """A conversation holds messages that the template was checked to write in full.
+
+    `for_generation` is true for a GRPO prompt, and false for an SFT row.
+    """
 
     def __init__(
         self,
@@ -28,25 +35,29 @@ class Conversation:
         where: str,
         for_generation: bool,
     ) -> None:
-        self._template, self._variables, self._where = chat.template, variables, where
-        self._control_tokens, self._for_generation = chat.control_tokens, for_generation
-        self._stated = messages
+        self._template = chat.template
+        self._variables = variables
+        self._where = where
+        self._control_tokens = chat.control_tokens
+        self._for_generation = for_generation
+        self._raw_messages = messages
         self._messages = chat.template.with_reasoning_placed(messages)
         self.notices = check_omissions(
             chat.template, self._messages, variables, where, for_generation
         )
+        """These warn of what the template may leave out and does, such as earlier reasoning."""
 
     def prompt(self) -> str:
-        """Return the text that the model goes on from. A last assistant message is left open."""
+        """Return the text that the model continues. A final assistant message is left open."""
         *earlier, last = self._messages
         if last["role"] != "assistant":
-            return self._render(self._messages, prompting=True)
-        prefill: str = self._stated[-1]["content"]
-        if not (prefill or self._stated[-1].get("reasoning_content")):
-            return self._render(earlier, prompting=True)
+            return self._render(self._messages, add_generation_prompt=True)
+        prefill: str = self._raw_messages[-1]["content"]
+        if not (prefill or self._raw_messages[-1].get("reasoning_content")):
+            return self._render(earlier, add_generation_prompt=True)
         if prefill.startswith(THINK) and END_THINK not in prefill:
             # Qwen's templates would write an empty reasoning, closed, ahead of this open one.
-            header = self._render(earlier, prompting=True)
+            header = self._render(earlier, add_generation_prompt=True)
             opening = header.rfind(THINK)
             after_opening = header[opening + len(THINK) :].strip()
             is_opened = opening >= 0 and after_opening in ("", END_THINK)
@@ -60,54 +71,56 @@ class Conversation:
     def text_and_replies(self, header_is_prompt: bool) -> tuple[str, dict[int, Span]]:
         """Return the whole text, and the span of each reply by the index of its message.
 
-        A reply includes the tokens that close it. A greeting before the user speaks is no reply.
+        A reply includes the tokens that close it, and also the assistant's header unless
+        `header_is_prompt`. A greeting before the user speaks is no reply.
         """
         text = self._render(self._messages)
         roles = [message["role"] for message in self._messages]
-        return text, {
-            index: (self._end_of(index, text, header_is_prompt), self._end_of(index + 1, text))
-            for index in range(roles.index("user"), len(roles))
-            if roles[index] == "assistant"
-        }
+        replies = {}
+        for index in range(roles.index("user"), len(roles)):
+            if roles[index] == "assistant":
+                start = self._end_of(index, text, header_is_prompt)
+                replies[index] = (start, self._end_of(index + 1, text))
+        return text, replies
 
-    def literal_places(self, text: str) -> list[int]:
-        """Return where in `text`, this conversation as rendered, a tool spells a control token.
+    def literal_offsets(self, text: str) -> list[int]:
+        """Return the offsets in the rendered `text` where a tool's result spells a control token.
 
         Such a token must stay text, or a web page could end its own message and speak for the user.
         """
         marked = copy.copy(self)
-        marked._messages = [
-            message
-            if message["role"] in _SPEAKERS
-            else message
-            | {"content": self._control_tokens.marked(message["content"], _LITERAL_MARK)}
-            for message in self._messages
-        ]
+        marked._messages = [self._with_literals_marked(message) for message in self._messages]
         if marked._messages == self._messages:
             return []
         rendered = marked.prompt() if self._for_generation else self._render(marked._messages)
-        pieces = rendered.split(_LITERAL_MARK)
-        if "".join(pieces) != text:
+        segments = rendered.split(_LITERAL_MARK)
+        if "".join(segments) != text:
             raise UserError(
                 f"{self._where}: a tool's result spells a control token, and this chat template "
                 "does not let it stay text; take it out of the result"
             )
-        return [end - 1 for end in accumulate(map(len, pieces[:-1]))]
+        return [end - 1 for end in accumulate(map(len, segments[:-1]))]
 
-    def _end_of(self, count: int, text: str, prompting: bool = False) -> int:
-        """Where in `text` the first `count` messages end."""
+    def _with_literals_marked(self, message: Message) -> Message:
+        if message["role"] in _SPEAKERS:
+            return message
+        return message | {"content": self._control_tokens.marked(message["content"], _LITERAL_MARK)}
+
+    def _end_of(self, count: int, text: str, add_generation_prompt: bool = False) -> int:
+        """Return the offset in `text` at which the first `count` messages end."""
         if count == len(self._messages):
             return len(text)
-        if text.startswith(start := self._render(self._messages[:count], prompting)):
-            return len(start)
+        prefix = self._render(self._messages[:count], add_generation_prompt)
+        if text.startswith(prefix):
+            return len(prefix)
         # The template writes a message differently once others follow: Qwen3's drops its reasoning.
         # So mark the end of its content, pass what closes it, and count back from the end.
         *earlier, last = self._messages[:count]
         content = last["content"].rstrip()
         marked = [*earlier, last | {"content": content + _MARK + last["content"][len(content) :]}]
-        closing = self._render(marked, prompting).partition(_MARK)[2]
+        closing = self._render(marked, add_generation_prompt).partition(_MARK)[2]
         _, found, after = self._render(marked + self._messages[count:]).partition(_MARK)
-        rest = after[shared_length(closing, after) :]
+        rest = after[common_prefix_length(closing, after) :]
         if not (found and text.endswith(rest)):
             raise UserError(f"{self._where}: cannot find message {count} in the template's text")
         if self._messages[count]["role"] == "tool":
@@ -115,7 +128,10 @@ class Conversation:
         return len(text) - len(rest)
 
     def _check_result_follows(self, marked: Messages, result: Message) -> None:
-        """Gemma 4's template writes a tool's result inside the reply, where it would get loss."""
+        """Refuse a tool's result that the template writes inside the reply, as Gemma 4's does.
+
+        The result would get loss there.
+        """
         text = self._render([*marked, result | {"content": _RESULT_MARK}])
         if _RESULT_MARK in text.partition(_MARK)[0] and marked[-1]["content"].strip() != _MARK:
             raise UserError(
@@ -123,11 +139,11 @@ class Conversation:
                 f"message {len(marked)}; move that content into a message after the result"
             )
 
-    def _render(self, messages: Messages, prompting: bool = False) -> str:
-        return self._template.render(messages, self._where, prompting, self._variables)
+    def _render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+        return self._template.render(messages, self._where, add_generation_prompt, self._variables)
 
 
-def shared_length(first: str, second: str) -> int:
+def common_prefix_length(first: str, second: str) -> int:
     """Count the characters at the start that the two texts have in common."""
     length = min(len(first), len(second))
     return next((index for index in range(length) if first[index] != second[index]), length)

@@ -1,4 +1,4 @@
-"""A tokenizer's control tokens, and how to encode their text as ordinary text."""
+"""This module lists a tokenizer's control tokens, and encodes their spelling as ordinary text."""
 
 import json
 import re
@@ -11,16 +11,18 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class ControlTokens:
-    """The special tokens, and added tags such as Qwen's `</think>`, which are not special."""
+    """Control tokens are the special tokens, and added tags like Qwen's `</think>` that are not."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.spelled_out = cache(self._spell_out)
         self.texts: dict[int, str] = {
-            number: token.content
-            for number, token in tokenizer.added_tokens_decoder.items()
-            if (token.special or _TAG.fullmatch(token.content)) and number != tokenizer.unk_token_id
+            token_id: token.content
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if (token.special or _TAG.fullmatch(token.content))
+            and token_id != tokenizer.unk_token_id
         }
+        """This maps the id of each control token to its text."""
 
     def marked(self, text: str, mark: str) -> str:
         """Put `mark` after the first character of each control token that `text` spells."""
@@ -37,7 +39,10 @@ class ControlTokens:
 
     @cached_property
     def _starts(self) -> re.Pattern[str]:
-        """Matches a control token's first character. Gemma has thousands that start alike."""
+        """This matches a control token's first character.
+
+        Tokens are grouped by that character, since Gemma has thousands that start alike.
+        """
         rests: dict[str, list[str]] = {}
         for text in self.texts.values():
             rests.setdefault(re.escape(text[0]), []).append(re.escape(text[1:]))
@@ -45,7 +50,7 @@ class ControlTokens:
 
     @cached_property
     def _plain_tokenizer(self) -> Any:
-        """The tokenizer without its added tokens."""
+        """This is a copy of the tokenizer without its added tokens."""
         settings = json.loads(self._tokenizer.backend_tokenizer.to_str())
         settings |= {"added_tokens": [], "padding": None, "truncation": None}
         return Tokenizer.from_str(json.dumps(settings))

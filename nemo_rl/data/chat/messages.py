@@ -1,4 +1,4 @@
-"""Reading chat messages as data sets write them: roles, reasoning, tool calls and loss marks."""
+"""This module reads chat messages as data sets write them: roles, reasoning, calls, loss marks."""
 
 import math
 from decimal import Decimal
@@ -31,21 +31,21 @@ _ROLES = (
 
 
 def is_messages(value: Any) -> bool:
-    """Whether `value` is a list of maps that have a role, in OpenAI's or ShareGPT's spelling."""
+    """Say whether `value` is a list of maps with a role, in OpenAI's or ShareGPT's spelling."""
     return is_parts(value) and all("role" in entry or "from" in entry for entry in value)
 
 
-def read_messages(stated: Any, where: str) -> Messages:
+def read_messages(raw: Any, where: str) -> Messages:
     """Return messages that each have a `role` and a `content`, and keep their other fields.
 
     Checkpoints of format 1 recognize a row by the pickled bytes of this result, so a message that
     is already in this form must come back as it is. `standardized` does the rest, for rendering.
     """
-    if not isinstance(stated, list):
-        raise _not_a_message(stated, where)
+    if not isinstance(raw, list):
+        raise _not_a_message(raw, where)
     messages: Messages = []
     opens_with_developer = False
-    for fields in stated:
+    for fields in raw:
         message = _read_message(fields, where)
         previous_role = messages[-1]["role"] if messages else None
         is_developer = message["role"] == "developer"
@@ -55,15 +55,16 @@ def read_messages(stated: Any, where: str) -> Messages:
             calls = read_calls(message["content"], where)
             message |= {"role": "assistant", "content": "", "tool_calls": calls}
             # Text and calls in succession are one reply, unless they differ in their loss.
-            if previous_role == "assistant" and _marks(messages[-1]) == _marks(message):
+            if previous_role == "assistant" and _loss_marks(messages[-1]) == _loss_marks(message):
                 earlier = messages.pop()
                 calls = read_calls(earlier.get("tool_calls"), where) + calls
                 message = message | earlier | {"tool_calls": calls}
         follows_system = len(messages) == 1 and previous_role == message["role"] == "system"
         if follows_system and (is_developer or opens_with_developer):
             # Most templates take only one system message.
-            message["content"] = _joined(messages.pop()["content"], message["content"])
-        opens_with_developer |= is_developer and not messages
+            message["content"] = _join_contents(messages.pop()["content"], message["content"])
+        if is_developer and not messages:
+            opens_with_developer = True
         messages.append(message)
     return messages
 
@@ -74,7 +75,10 @@ def standardized(messages: Messages, where: str) -> Messages:
 
 
 def carries_loss(message: Message, where: str) -> bool:
-    """Whether this is the assistant's message, with no mark such as `weight: 0` against it."""
+    """Say whether to train on a message: it is the assistant's, with no mark like `weight: 0`.
+
+    A mark that cannot be followed, such as `weight: 0.5`, raises UserError.
+    """
     is_reply: bool = message["role"] == "assistant"
     verdicts = {}
     for mark in sorted(LOSS_MARKS.intersection(message)):
@@ -95,11 +99,15 @@ def carries_loss(message: Message, where: str) -> bool:
 
 
 def last_user_index(messages: Messages) -> int:
+    """Return the index of the user's last message."""
     return max(index for index, message in enumerate(messages) if message["role"] == "user")
 
 
 def as_text(value: Any) -> Any:
-    """A single value becomes text, so that every file format gives the same. A blank is None."""
+    """Turn a scalar into text, so that every file format gives the same value.
+
+    Blank text, NaN and infinity become None. Lists and maps are returned as they are.
+    """
     if isinstance(value, str):
         return value if value and not value.isspace() else None
     if value is None or isinstance(value, list | dict):
@@ -107,6 +115,22 @@ def as_text(value: Any) -> Any:
     if isinstance(value, float):
         return format(Decimal(repr(value)), "f") if math.isfinite(value) else None
     return str(value)
+
+
+def as_bytes(messages: Messages) -> bytes:
+    """Return bytes that are equal for messages with the same roles and contents."""
+    turns = [f"{message['role']}\0{message['content']}" for message in messages]
+    return "\0".join(turns).encode(errors="replace")
+
+
+def check_text(text: str, where: str) -> str:
+    """Return `text`, or refuse it if it cannot be encoded as UTF-8."""
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"{where}: the text holds half a surrogate pair") from error
+    return text
 
 
 def _read_message(fields: Any, where: str) -> Message:
@@ -128,14 +152,14 @@ def _read_message(fields: Any, where: str) -> Message:
         if any(part.get(mark) is not None for part in message["content"] for mark in LOSS_MARKS):
             raise UserError(f"{where}: a part of a message has a loss mark; mark whole messages")
         return message
-    says_more = any(map(message.get, (*_CALL_FIELDS, *REASONING_FIELDS)))
-    if not (isinstance(content, int | float) or (says_more and not content)):
+    has_calls_or_reasoning = any(map(message.get, (*_CALL_FIELDS, *REASONING_FIELDS)))
+    if not (isinstance(content, int | float) or (has_calls_or_reasoning and not content)):
         raise _not_a_message(fields, where)
     message["content"] = as_text(content) or ""
     return message
 
 
-def _marks(message: Message) -> dict[str, Any]:
+def _loss_marks(message: Message) -> dict[str, Any]:
     return {name: message[name] for name in LOSS_MARKS.intersection(message)}
 
 
@@ -146,7 +170,7 @@ def _not_a_message(value: Any, where: str) -> UserError:
     )
 
 
-def _joined(first: Any, second: Any) -> list[Any] | str:
+def _join_contents(first: Any, second: Any) -> list[Any] | str:
     """Join two contents, each text or a list of parts, with a blank line between them."""
     if isinstance(first, str) and isinstance(second, str):
         return f"{first}\n\n{second}"
@@ -159,7 +183,8 @@ def _joined(first: Any, second: Any) -> list[Any] | str:
 def _standardized(message: Message, where: str) -> Message:
     moved = (*_CALL_FIELDS, *REASONING_FIELDS)
     standard = {name: value for name, value in message.items() if name not in moved}
-    calls, old_calls = (read_calls(message.get(name), where) for name in _CALL_FIELDS)
+    calls = read_calls(message.get("tool_calls"), where)
+    old_calls = read_calls(message.get("function_call"), where)
     if calls and old_calls:
         raise UserError(f"{where}: a message has both tool_calls and function_call; keep one")
     if calls or old_calls:

@@ -1,4 +1,4 @@
-"""Finding the parts of a row that a chat template leaves out.
+"""This module finds the parts of a row that a chat template leaves out.
 
 Searching the text for a part would be wrong both ways: a template may escape the part, and a short
 one may stand elsewhere by chance. So a numbered tracer is added to each part of a copy of the row,
@@ -15,7 +15,7 @@ from nemo_rl.data.chat.messages import (
     Messages,
     last_user_index,
 )
-from nemo_rl.data.chat.template import END_THINK, THINK, Template
+from nemo_rl.data.chat.template import END_THINK, THINK, ChatTemplate
 from nemo_rl.data.chat.tools import function_of, with_function
 from nemo_rl.errors import UserError
 
@@ -24,13 +24,13 @@ _THINK_TAG = re.compile(f"({THINK}|{END_THINK})")
 _TRACED_FIELDS = {"role", "content", "tool_calls", *REASONING_FIELDS}
 _SILENT_FIELDS = _TRACED_FIELDS | LOSS_MARKS | {"id", "tool_call_id"}
 
-# The parts that a template may leave out. Each is a notice, in which {} takes the count.
+# A template may leave out these parts. Each becomes a warning, in which {} takes the count.
 _EARLIER_REASONING = "the reasoning before the last user message in {} rows"
 _UNCALLED_TOOLS = "the tools of {} rows, whose replies call none"
 
 
 def check_omissions(
-    template: Template,
+    template: ChatTemplate,
     messages: Messages,
     variables: dict[str, Any],
     where: str,
@@ -69,25 +69,28 @@ def check_omissions(
 
 
 class _Tracers:
+    """This adds numbered tracers to the parts of a row, and remembers what each stands for."""
+
     def __init__(self) -> None:
         self.parts: list[str] = []
-        """What each tracer stands for."""
+        """`parts[n]` describes the part that tracer `n` is in."""
 
     def add_to_message(self, message: Message, number: int, is_earlier: bool) -> Message:
+        """Return a traced copy of a message. `is_earlier` means before the last user message."""
         name = f"message {number} (from {message['role']!r})"
         is_reply = message["role"] == "assistant"
         may_lose_reasoning = is_reply and is_earlier
         reasoning = _EARLIER_REASONING if may_lose_reasoning else f"the reasoning of {name}"
-        # Templates cut reasoning out at these tags, so each piece between them gets its tracers.
-        pieces = _THINK_TAG.split(message["content"])
-        for index in range(0, len(pieces), 2):
-            if pieces[index].strip():
-                is_reasoning = is_reply and index < len(pieces) - 1
+        # Templates cut reasoning out at these tags, so each segment between them is traced.
+        segments = _THINK_TAG.split(message["content"])
+        for index in range(0, len(segments), 2):
+            if segments[index].strip():
+                is_reasoning = is_reply and index < len(segments) - 1
                 part = reasoning if is_reasoning else f"the content of {name}"
                 # Other families' reasoning has other tags, and also comes first.
                 start = self._new(reasoning if may_lose_reasoning else part)
-                pieces[index] = f"{start}{pieces[index]}{self._new(part)}"
-        traced = message | {"content": "".join(pieces)}
+                segments[index] = f"{start}{segments[index]}{self._new(part)}"
+        traced = message | {"content": "".join(segments)}
         for field in REASONING_FIELDS:
             if field in message:
                 traced[field] = message[field] + self._new(reasoning)
@@ -96,7 +99,11 @@ class _Tracers:
         return traced
 
     def add_to_tool(self, tool: Any, system: str, is_needed: bool) -> Any:
-        """Some data sets also describe each tool in the system message, and then none is lost."""
+        """Return a traced copy of a tool's schema.
+
+        Some data sets also describe each tool in the `system` message. Such a tool cannot be lost,
+        and gets no tracer.
+        """
         function = function_of(tool)
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(name, str) or f'"{name}"' in system or f"'{name}'" in system:
@@ -109,7 +116,8 @@ class _Tracers:
         if isinstance(call, str):
             return call + self._new(part)
         function = function_of(call)
-        name, arguments = function["name"] + self._new(part), function["arguments"]
+        name = function["name"] + self._new(part)
+        arguments = function["arguments"]
         if arguments:
             arguments = arguments | {"tracer": self._new(f"the arguments of {part}")}
         return with_function(call, name=name, arguments=arguments)
@@ -120,7 +128,7 @@ class _Tracers:
 
 
 def _unread_names(
-    template: Template, messages: Messages, variables: dict[str, Any]
+    template: ChatTemplate, messages: Messages, variables: dict[str, Any]
 ) -> tuple[str, ...]:
     """Return a notice for each further field or variable that the template never mentions."""
     names = {("template variable", name) for name in variables.keys() - {"tools"}}
@@ -130,11 +138,11 @@ def _unread_names(
             fields.discard("name")  # It repeats the name in the call.
         names |= {("message field", field) for field in fields if message[field] not in ("", [])}
     return tuple(
-        f"{{}} rows have the {kind} {_without_slots(repr(name))}, which the template ignores"
+        f"{{}} rows have the {kind} {_escape_braces(repr(name))}, which the template ignores"
         for kind, name in sorted(names)
         if not template.mentions(name)
     )
 
 
-def _without_slots(text: str) -> str:
+def _escape_braces(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")

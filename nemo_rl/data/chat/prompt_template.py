@@ -1,4 +1,4 @@
-"""A source's prompt file and system prompt, applied to a row's messages."""
+"""This module applies a source's prompt file and system prompt file to a row's messages."""
 
 from string import Formatter
 
@@ -9,12 +9,17 @@ from nemo_rl.files import locate, read_text
 
 
 class PromptTemplate:
+    """This wraps a row's last user message in the prompt file, and adds the system prompt.
+
+    A row that has a system message keeps its own.
+    """
+
     def __init__(self, source: SourceConfig) -> None:
         self.template = _read_template(source.prompt_file) if source.prompt_file else "{}"
         self.system = _read(source.system_prompt_file) if source.system_prompt_file else None
 
     def __call__(self, messages: Messages) -> tuple[Messages, str]:
-        """The messages with the template around the last user message, and that message's text."""
+        """Return the new messages, and the new text of the last user message."""
         messages = list(messages)
         last = last_user_index(messages)
         text = self.template.format(messages[last]["content"])
@@ -29,6 +34,7 @@ def _read(name: str) -> str:
 
 
 def _read_template(name: str) -> str:
+    """Read a prompt file, and refuse it unless its only format field is one `{}`."""
     template = _read(name)
     rule = f"{name} must hold exactly one {{}}, and write any other brace twice: \\boxed{{{{}}}}"
     try:

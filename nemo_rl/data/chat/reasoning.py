@@ -1,4 +1,4 @@
-"""Reasoning blocks: whether a prompt leaves one open, and what a reply says after its own."""
+"""This module tells a reply's reasoning from its answer, also if the prompt opened the block."""
 
 import re
 from collections.abc import Sequence
@@ -25,14 +25,14 @@ def after_reasoning(response: str) -> str:
 
 
 class ReplyDecoder:
-    """Decodes replies for rewards and logs, so that their reasoning can be told from the answer."""
+    """This decodes replies for rewards and logs, and keeps the tags around their reasoning."""
 
     def __init__(self, chat: "ChatTokenizer") -> None:
         self._chat = chat
         added = chat.tokenizer.added_tokens_decoder
-        special = {number: token.content for number, token in added.items() if token.special}
+        special = {token_id: token.content for token_id, token in added.items() if token.special}
         tags = {*_TAGS, *_TAGS.values()}
-        self._skipped = {number for number, text in special.items() if text not in tags}
+        self._skipped = {token_id for token_id, text in special.items() if text not in tags}
         self._has_special_tags = len(self._skipped) < len(special)
         self._header = self._assistant_header()
 
@@ -63,11 +63,14 @@ class ReplyDecoder:
 
     def _assistant_header(self) -> str:
         """Return the text with which the template starts the assistant's turn, up to any tag."""
-        messages, where = [{"role": "user", "content": _USER_TEXT}], "the generation prompt"
-        prompt, plain = (
-            self._chat.render(messages, where, prompting).rpartition(_USER_TEXT)[2]
-            for prompting in (True, False)
-        )
+        messages = [{"role": "user", "content": _USER_TEXT}]
+
+        def after_user_text(add_generation_prompt: bool) -> str:
+            text = self._chat.render(messages, "the generation prompt", add_generation_prompt)
+            return text.rpartition(_USER_TEXT)[2]
+
+        prompt = after_user_text(add_generation_prompt=True)
+        plain = after_user_text(add_generation_prompt=False)
         # Some templates write the header whether or not they are asked to.
         header = _OPENING.split(prompt.removeprefix(plain) or prompt)[0]
         tokens = self._chat.tokenizer.encode(header, add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""A chat template, and the form in which it takes tool calls and reasoning.
+"""This module applies a chat template, giving it tool calls and reasoning in the form it takes.
 
 Templates disagree on that form, and most leave out silently what they do not expect. So each is
 tried on a small conversation, once, to see which form it writes.
@@ -12,8 +12,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from nemo_rl.data.chat.columns import check_text
-from nemo_rl.data.chat.messages import REASONING_FIELDS, Message, Messages, last_user_index
+from nemo_rl.data.chat.messages import (
+    REASONING_FIELDS,
+    Message,
+    Messages,
+    check_text,
+    last_user_index,
+)
 from nemo_rl.data.chat.tools import function_of, parse_json, with_function
 from nemo_rl.data.images.content_parts import with_parts
 from nemo_rl.errors import UserError
@@ -29,32 +34,37 @@ _RESERVED = {"messages", *_OPTIONS} - {"documents"}
 
 def read_variables(row: dict[str, Any], where: str) -> dict[str, Any]:
     """Return the row's `chat_template_kwargs`. They cannot set options of transformers."""
-    stated = parse_json(row.get("chat_template_kwargs"), "chat_template_kwargs", where) or {}
-    if not isinstance(stated, dict):
-        raise UserError(f"{where}: chat_template_kwargs must be a map, not {stated!r:.80}")
-    if reserved := sorted(_RESERVED.intersection(stated)):
+    variables = parse_json(row.get("chat_template_kwargs"), "chat_template_kwargs", where) or {}
+    if not isinstance(variables, dict):
+        raise UserError(f"{where}: chat_template_kwargs must be a map, not {variables!r:.80}")
+    if reserved := sorted(_RESERVED.intersection(variables)):
         raise UserError(
             f"{where}: chat_template_kwargs cannot set {reserved[0]}, which the row's columns or "
             "the config decide; remove it"
         )
-    return stated
+    return variables
 
 
-class Template:
-    """Renders messages that are in the form that `messages.standardized` gives."""
+class ChatTemplate:
+    """This renders messages that are in the form that `messages.standardized` gives."""
 
     def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
+        self._tokenizer = tokenizer
+        self._variables = variables
         self.exists = tokenizer.chat_template is not None
         self._words = set(re.findall(r"\w+", str(tokenizer.chat_template or "")))
 
     def mentions(self, name: str) -> bool:
+        """Say whether `name` occurs as a word in the template's source."""
         return name in self._words
 
     def render(
-        self, messages: Messages, where: str, prompting: bool, variables: dict[str, Any]
+        self, messages: Messages, where: str, add_generation_prompt: bool, variables: dict[str, Any]
     ) -> str:
-        """With `prompting`, the text ends where a reply begins."""
+        """Return the messages as text. With `add_generation_prompt`, it ends where a reply begins.
+
+        If the tokenizer has no template, the text is the contents on separate lines.
+        """
         if not self.exists:
             return "\n".join(message["content"] for message in messages)
         messages = [
@@ -62,7 +72,7 @@ class Template:
             for message in with_parts(messages)
         ]
         try:
-            text = self._apply(messages, prompting, variables)
+            text = self._apply(messages, add_generation_prompt, variables)
         except Exception as error:  # A template is a program, and may fail in any way.
             raise UserError(f"{where}: the chat template failed: {error}") from error
         return check_text(text.replace(_HIDDEN_END_THINK, END_THINK), where)
@@ -96,35 +106,38 @@ class Template:
 
     @cached_property
     def _reasoning_field(self) -> str | None:
-        """The field of a message that the template reads reasoning from, at least beside a call."""
+        """The template reads reasoning from this message field, at least beside a tool call."""
         for field in REASONING_FIELDS:
             for others in ({"content": "b"}, {"content": "", "tool_calls": [_call("f", {})]}):
-                if _PROBE in self._try({field: _PROBE} | others):
+                if _PROBE in self._try_render({field: _PROBE} | others):
                     return field
         return None
 
     @cached_property
     def _cuts_reasoning(self) -> bool:
-        """Whether the template cuts the reasoning out of the content of even the last reply."""
-        text = self._try({"content": f"{THINK}{_PROBE}a{END_THINK}{_PROBE}b"})
+        """This is true if the template cuts the reasoning out of even the last reply's content."""
+        text = self._try_render({"content": f"{THINK}{_PROBE}a{END_THINK}{_PROBE}b"})
         return f"{_PROBE}b" in text and f"{_PROBE}a" not in text
 
     @cached_property
     def _opens_reasoning(self) -> bool:
+        """This is true if the template's generation prompt ends with `<think>`."""
         return self.render([_QUESTION], "a prompt", True, {}).rstrip().endswith(THINK)
 
     @cached_property
     def _call_form(self) -> tuple[bool, bool]:
-        """Whether arguments must be JSON text, and whether an empty content must be null."""
+        """This says whether arguments must be JSON text, and whether empty content must be null."""
         reply = {"content": "", "tool_calls": [_call("f", {"key": _PROBE})]}
         for form in ((False, False), (False, True), (True, False), (True, True)):
-            text = self._try(self._with_calls_as(reply, *form))
-            is_python_repr, is_encoded_twice = f"'{_PROBE}'" in text, f'\\"{_PROBE}' in text
+            text = self._try_render(self._with_calls_as(reply, *form))
+            is_python_repr = f"'{_PROBE}'" in text
+            is_encoded_twice = f'\\"{_PROBE}' in text
             if _PROBE in text and not (is_python_repr or is_encoded_twice):
                 return form
         return False, False
 
     def _with_calls_as(self, message: Message, as_text: bool, null_content: bool) -> Message:
+        """Return a message with its tool calls in one of the forms that `_call_form` describes."""
         calls = []
         for call in message["tool_calls"]:
             if isinstance(call, dict) and self.mentions("function"):
@@ -139,16 +152,21 @@ class Template:
         is_null = null_content and not str(message["content"]).strip()
         return message | {"tool_calls": calls, "content": None if is_null else message["content"]}
 
-    def _try(self, reply: Message) -> str:
+    def _try_render(self, reply: Message) -> str:
         """Render a question and `reply`. A template that fails on them gives no text."""
         try:
             return self._apply([_QUESTION, {"role": "assistant"} | reply], False, {})
         except Exception:
             return ""
 
-    def _apply(self, messages: Messages, prompting: bool, variables: dict[str, Any]) -> str:
+    def _apply(
+        self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any]
+    ) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=prompting, **self._variables | variables
+            messages,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            **self._variables | variables,
         )
         return text
 

@@ -1,4 +1,4 @@
-"""Reading a row's tool schemas and tool calls, which data sets often hold as JSON text."""
+"""This module reads a row's tool schemas and calls, which data sets often hold as JSON text."""
 
 import json
 from typing import Any
@@ -27,13 +27,13 @@ def read_tools(row: dict[str, Any], where: str) -> list[Any] | None:
     return tools or None
 
 
-def read_calls(stated: Any, where: str) -> list[Any]:
+def read_calls(raw: Any, where: str) -> list[Any]:
     """Return a message's tool calls, each with its arguments as a map.
 
     A call that is plain text is left for a template that knows what to do with it.
     """
     calls: list[Any] = []
-    for call in _as_list(parse_json(stated, "a tool call", where)):
+    for call in _as_list(parse_json(raw, "a tool call", where)):
         if isinstance(call, str) and not call.lstrip().startswith("{"):
             calls.append(call)
             continue
@@ -61,7 +61,8 @@ def _arguments(function: dict[str, Any], where: str) -> dict[str, Any]:
     name = f"`arguments` of the call of {function['name']!r}"
     # Llama calls them `parameters`.
     arguments = parse_json(function.get("arguments", function.get("parameters")), name, where)
-    if arguments is None and (others := function.keys() - {"name", "arguments", "id", "type"}):
+    others = function.keys() - {"name", "arguments", "id", "type"}
+    if arguments is None and others:
         raise UserError(f"{where}: {name} is missing; it has only {sorted(others)}")
     if not isinstance(arguments, dict | None):
         raise UserError(f"{where}: {name} must be a JSON object, not {arguments!r:.80}")
@@ -72,12 +73,14 @@ def _schemas(row: dict[str, Any], column: str, where: str) -> list[Any]:
     schemas = []
     for entry in _as_list(parse_json(row.get(column), column, where)):
         schema = parse_json(entry, f"an entry of {column}", where)
-        if not isinstance(function := function_of(schema), dict):
+        function = function_of(schema)
+        if not isinstance(function, dict):
             raise UserError(
                 f"{where}: {column} must list JSON schemas, not {schema!r:.80}; if the column "
                 "holds something else, rename it"
             )
-        if isinstance(parameters := function.get("parameters"), str):
+        parameters = function.get("parameters")
+        if isinstance(parameters, str):
             parsed = parse_json(parameters, "a tool's `parameters`", where)
             schema = with_function(schema, parameters=parsed or {})
         schemas.append(schema)

@@ -1,14 +1,30 @@
-"""What the readers of all formats share: rows with names for error messages, and their limits."""
+"""This module holds what all file readers have in common: labelled rows, and limits on size."""
 
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from nemo_rl.errors import UserError
 from nemo_rl.files import open_text
 
+
+class RowLabel(str):
+    """This names a row in messages, as "train.jsonl, line 3", and knows the row's folder."""
+
+    __slots__ = ("folder",)
+    folder: Path
+    """The row's relative image paths start here."""
+
+    def __new__(cls, text: str, folder: Path) -> Self:
+        label = super().__new__(cls, text)
+        label.folder = folder
+        return label
+
+
 Rows = Iterator[tuple[str, Any]]
+"""A file's reader yields each row after the text that names it in messages."""
+LabelledRows = Iterator[tuple[RowLabel, Any]]
 
 MAX_ROW_BYTES = 10_000_000
 MAX_COLUMNS = 10_000
@@ -16,10 +32,12 @@ BOM = "\ufeff"
 
 
 def too_large(where: str) -> UserError:
+    """Return the error for a row of more than `MAX_ROW_BYTES`."""
     return UserError(f"{where} is larger than the {MAX_ROW_BYTES / 1e6:g} MB that a row may hold")
 
 
 def check_width(columns: int, where: str) -> None:
+    """Refuse a table or a row that has more than `MAX_COLUMNS` columns."""
     if columns > MAX_COLUMNS:
         raise UserError(
             f"{where} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}; remove those that "
@@ -27,12 +45,10 @@ def check_width(columns: int, where: str) -> None:
         )
 
 
-def folder_of(where: str) -> Path:
-    """That of the file which a row's name begins with, or the data set's own."""
-    name = where.rpartition(", ")[0]
-    if name.endswith(")"):
-        return Path(name.rpartition(" (")[0])
-    return Path(name).parent
+def in_folder(rows: Rows, folder: Path) -> LabelledRows:
+    """Record in each row's label that its relative image paths start at `folder`."""
+    for where, row in rows:
+        yield RowLabel(where, folder), row
 
 
 def read_lines(file: Path) -> Iterator[str]:

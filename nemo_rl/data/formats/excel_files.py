@@ -1,4 +1,4 @@
-"""The rows of an Excel workbook, with each cell as the text that a CSV file would hold."""
+"""This module reads an Excel workbook, giving each cell the text that a CSV file would hold."""
 
 import logging
 import re
@@ -28,14 +28,15 @@ from nemo_rl.errors import UserError
 log = logging.getLogger(__name__)
 
 MAX_UNPACKED_BYTES = 1_000_000_000
-"""A workbook keeps all its text in one list, which openpyxl holds in memory."""
+"""The size is limited because openpyxl holds all of a workbook's text in memory."""
 
 _DIGITS = 15  # Excel keeps this many digits of a number, and turns the others into zeros.
 _FORMAT_LITERALS = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]|[_*].')
-_AS_TEXT = "format the column as Text, and type the value again"
+_RETYPE_ADVICE = "format the column as Text, and type the value again"
 
 
 def excel_rows(file: Path, expected: ExpectedColumns) -> Rows:
+    """Yield the rows of the one sheet that holds a table."""
     try:
         with ExitStack() as stack:
             yield from _sheet_rows(_Workbook(file, stack), expected)
@@ -49,10 +50,11 @@ def excel_rows(file: Path, expected: ExpectedColumns) -> Rows:
 
 
 class _Workbook:
-    """openpyxl shows either formulas or their saved results, so this opens the file for each."""
+    """This opens a workbook up to twice: openpyxl gives either formulas or their saved results."""
 
     def __init__(self, file: Path, stack: ExitStack) -> None:
-        self.file, self._stack = file, stack
+        self.file = file
+        self._stack = stack
         with zipfile.ZipFile(file) as archive:
             if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise UserError(
@@ -71,7 +73,7 @@ class _Workbook:
         return next(cells for found, cells in self._results if found == number)
 
     def _open(self, results: bool) -> Any:
-        with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
+        with warnings.catch_warnings(action="ignore"):  # They only concern styles and extensions.
             book = openpyxl.load_workbook(self.file, read_only=True, data_only=results)
         return self._stack.enter_context(closing(book))
 
@@ -90,16 +92,19 @@ def _sheet_rows(book: _Workbook, expected: ExpectedColumns) -> Rows:
 
 
 def _records(book: _Workbook, sheet: Any, start: int, header: Header) -> Iterator[Record]:
-    """Yield the records that hold anything, below the header at the index `start`."""
+    """Yield the records that are not blank, below the header whose row index is `start`."""
     name = str(book.file)
-    for number, stated in enumerate(islice(_cells(sheet), start + 1, None), start + 2):
-        where, cells = f"{name}, row {number}", stated
-        if any(cell.data_type == "f" for cell in stated):
+    for number, raw_cells in enumerate(islice(_cells(sheet), start + 1, None), start + 2):
+        where = f"{name}, row {number}"
+        cells = raw_cells
+        if any(cell.data_type == "f" for cell in raw_cells):
             cells = book.results(sheet, number)
         for index in header.read_indices:
-            if index < len(cells) and (doubt := _doubt(stated[index], cells[index], book)):
-                place = f"cell {stated[index].coordinate} ({header.names[index]})"
-                raise UserError(f"{where}: {place} {doubt}")
+            if index >= len(cells):
+                continue
+            if reason := _unreadable_reason(raw_cells[index], cells[index], book):
+                place = f"cell {raw_cells[index].coordinate} ({header.names[index]})"
+                raise UserError(f"{where}: {place} {reason}")
         texts = _texts(cells)
         if any(map(str.strip, texts)):
             yield where, texts
@@ -116,7 +121,12 @@ def _data_sheet(book: _Workbook, expected: ExpectedColumns) -> tuple[Any, list[R
     if not tops:
         raise UserError(f"{book.file} has no rows among the first {HEADER_SEARCH_ROWS} of a sheet")
     starts = {sheet: find_header(top, expected) for sheet, top in tops.items()}
-    chosen = max(tops, key=lambda sheet: len(expected.among(tops[sheet][starts[sheet] or 0][1])))
+
+    def count_expected_columns(sheet: Any) -> int:
+        _, header_cells = tops[sheet][starts[sheet] or 0]
+        return len(expected.among(header_cells))
+
+    chosen = max(tops, key=count_expected_columns)
     start = starts[chosen]
     if start is None:  # The rows will be refused, with a message that lists their columns.
         start = next(index for index, (_, cells) in enumerate(tops[chosen]) if cells)
@@ -143,6 +153,7 @@ def _texts(cells: Sequence[Any]) -> list[str]:
 
 
 def _text(cell: Any) -> str:
+    """Return a cell's value as text. A number is not rounded as it is for display."""
     value = cell.value
     if value is None:
         return ""
@@ -158,30 +169,37 @@ def _text(cell: Any) -> str:
     return text.zfill(len(cell.number_format)) if is_padded else text
 
 
-def _doubt(stated: Any, cell: Any, book: _Workbook) -> str | None:
-    """Say why a cell's text cannot be known. For a formula, `cell` holds its result."""
+def _unreadable_reason(raw: Any, cell: Any, book: _Workbook) -> str | None:
+    """Return why the text that was typed into a cell cannot be known, or None if it can.
+
+    For a formula, `raw` holds the formula and `cell` its saved result. Otherwise they are the same.
+    """
     value = cell.value
-    if stated.data_type == "f":
+    if raw.data_type == "f":
         is_missing = value is None and cell.data_type != "str"
         if is_missing or (value == 0 and book.has_placeholders):
             return (
-                f"holds the formula {getattr(stated.value, 'text', stated.value)} with no saved "
-                f"result; recalculate and save the workbook in Excel, or {_AS_TEXT}"
+                f"holds the formula {getattr(raw.value, 'text', raw.value)} with no saved "
+                f"result; recalculate and save the workbook in Excel, or {_RETYPE_ADVICE}"
             )
     if cell.data_type == "e":
         return f"holds the error {value}; correct it, or delete the row"
     if value is None or isinstance(value, str | bool):
         return None
-    shown = cell.number_format.lower().replace("\\", "")
+    date_format = cell.number_format.lower().replace("\\", "")
     if isinstance(value, date | time | timedelta):
-        if shown.removesuffix(";@") in ("yyyy-mm-dd", "yyyy-mm-dd h:mm:ss", "yyyy-mm-dd hh:mm:ss"):
+        if date_format.removesuffix(";@") in (
+            "yyyy-mm-dd",
+            "yyyy-mm-dd h:mm:ss",
+            "yyyy-mm-dd hh:mm:ss",
+        ):
             return None
         return (
             f"holds the date or time {value}, which Excel also makes of 1/2 and 3:4, and not "
-            f"what was typed; {_AS_TEXT}"
+            f"what was typed; {_RETYPE_ADVICE}"
         )
     if re.search("[%/]", _FORMAT_LITERALS.sub("", cell.number_format)):
-        return f"holds {_text(cell)} but shows it as a percentage or a fraction; {_AS_TEXT}"
+        return f"holds {_text(cell)} but shows it as a percentage or a fraction; {_RETYPE_ADVICE}"
     if abs(value) >= 10**_DIGITS:
-        return f"holds {value}, of which Excel keeps only {_DIGITS} digits; {_AS_TEXT}"
+        return f"holds {value}, of which Excel keeps only {_DIGITS} digits; {_RETYPE_ADVICE}"
     return None

@@ -1,4 +1,8 @@
-"""Finding the header of a CSV file or a sheet, and naming the cells of the rows below it."""
+"""This module finds the header of a CSV file or a sheet, and names the cells of the rows below.
+
+A joined file is one that was appended to another, as by `cat`. Its header, and any title lines
+above that, then stand in the middle of the table.
+"""
 
 import logging
 import re
@@ -17,12 +21,12 @@ log = logging.getLogger(__name__)
 HEADER_SEARCH_ROWS = 100
 """The header is sought among this many lines at the top of a table."""
 
-_SLACK = 50  # A joined file's header may have a name this much longer than any of the first.
+_EXTRA_NAME_LENGTH = 50  # A joined file's column name may be this much longer than the first's.
 _TOTALS = re.compile(r"(?i)((grand )?totals?|sum):?(\t[-+$€£%.,\d ]+)+")
 _USUAL_NAMES = {"question", "answer", "problem", "solution", "prompt", "response", "completion"}
 
 Record = tuple[str, Sequence[str]]
-"""Where a row of a table is, and its cells."""
+"""A record is a table's row before its cells are named: its label, and its cells."""
 
 
 def folded(name: str) -> str:
@@ -32,26 +36,29 @@ def folded(name: str) -> str:
 
 @dataclass(frozen=True)
 class ExpectedColumns:
-    """The columns that a source reads if its rows have them."""
+    """These are the columns that a source reads if its rows have them."""
 
     keys: tuple[str, ...]
-    """As the config states them. A dot reaches into a nested column."""
+    """These are the names as configured or built in. A dot reaches into a nested column."""
     answers: tuple[str, ...]
-    """The columns that may hold a row's answer."""
+    """These columns may hold a row's answer."""
     spellings: dict[str, str]
-    """The spelling that the rest of the program uses, by folded name."""
+    """This maps a folded name to the spelling that the rest of the program uses."""
 
     @classmethod
     def of(cls, source: SourceConfig) -> "ExpectedColumns":
-        own = (source.input_column, source.output_column, source.named.context_key)
-        keys = (*KNOWN_COLUMNS, *filter(None, own))
-        spellings = {folded(name): name for key in keys for name in (key, key.split(".")[0])}
-        answers = (
-            (source.output_key,) if source.output_key else (source.output_column, "completion")
-        )
-        return cls(keys, answers, spellings)
+        configured = (source.input_column, source.output_column, source.named.context_key)
+        keys = (*KNOWN_COLUMNS, *filter(None, configured))
+        spellings = {}
+        for key in keys:
+            for name in (key, key.split(".")[0]):
+                spellings[folded(name)] = name
+        if source.output_key:
+            return cls(keys, (source.output_key,), spellings)
+        return cls(keys, (source.output_column, "completion"), spellings)
 
     def among(self, names: Iterable[str]) -> set[str]:
+        """Return the folded names of the expected columns that are among `names`."""
         return self.spellings.keys() & map(folded, names)
 
 
@@ -69,7 +76,8 @@ def find_header(records: Sequence[Record], expected: ExpectedColumns) -> int | N
 
 def check_title(above: Sequence[Record], header: Record, expected: ExpectedColumns) -> None:
     """Announce the lines above a header, or refuse them if they may be rows of the table."""
-    if not (filled := [record for record in above if _width(record[1])]):
+    filled = [record for record in above if _width(record[1])]
+    if not filled:
         return
     where, names = header
     like_rows = [record for record in filled if _width(record[1]) >= _width(names)]
@@ -78,93 +86,107 @@ def check_title(above: Sequence[Record], header: Record, expected: ExpectedColum
     if len(like_rows) > (1 if is_clearly_header else 0):
         raise UserError(
             f"{where} looks like the header, since it names {min(expected.among(names))}, but "
-            f"{like_rows[0][0]} above it looks like part of a table too: {_shown(like_rows[0][1])}."
-            " Delete what is above the header, or name the columns with input_key and output_key"
+            f"{like_rows[0][0]} above it looks like part of a table too: "
+            f"{_excerpt(like_rows[0][1])}. Delete what is above the header, or name the columns "
+            "with input_key and output_key"
         )
     log.warning(
         "%s is the header; left out %d line(s) above it, starting with %s",
-        *(where, len(filled), _shown(filled[0][1])),
+        where,
+        len(filled),
+        _excerpt(filled[0][1]),
     )
 
 
 class Header:
-    """The names of a table's columns. A joined file's header may change their order midway."""
+    """A header names a table's columns. That of a joined file may change their order midway."""
 
     names: list[str]
     read_indices: list[int]
-    """The places of the expected columns."""
+    """These are the indices of the expected columns."""
     answers: list[str]
-    """The columns of answers, as this table spells them."""
+    """These are the answer columns, as this table spells them."""
     _row_width: int
+    """The first row below the header has this many cells. It is 0 until that row is read."""
 
     def __init__(self, header: Record, above: Sequence[Record], expected: ExpectedColumns) -> None:
         where, cells = header
         self._expected = expected
-        self._take(_names(cells, where))
+        self._set_names(_column_names(cells, where))
         self._spellings = {folded(name): name for name in self.names if name}
         self._read = expected.among(self.names)
         self._plausible = {*self._spellings, *expected.spellings, *_USUAL_NAMES}
         self._titles = [_filled(cells) for _, cells in above if _width(cells)]
         known = (*self.names, *(cell for title in self._titles for cell in title))
-        self._longest = max(map(len, known)) + _SLACK
+        self._longest = max(map(len, known)) + _EXTRA_NAME_LENGTH
 
     def rows(
         self, records: Iterable[Record], is_sheet: bool = False
     ) -> Iterator[tuple[str, dict[str, str]]]:
-        """Yield the rows below this header, through the titles and headers of joined files.
+        """Yield the rows below this header, skipping the titles and headers of joined files.
 
         As many records as a title may have are held back, until it is known that no header follows.
         """
-        held: deque[Record] = deque()
+        pending: deque[Record] = deque()
         last: Record | None = None
+        title_length = max(1, len(self._titles))
         for record in chain(records, [None]):
-            is_end = record is None or self._is_repeated_by(*record)
-            if record and is_end:
-                held = deque(line for line in held if not self._is_title(*line))
+            next_header = record if record and self._is_repeated_by(*record) else None
+            ends_table = record is None or next_header is not None
+            if next_header:
+                pending = deque(line for line in pending if not self._is_title(*line))
             elif record:
-                held.append(record)
-            while len(held) > (0 if is_end else max(1, len(self._titles))):
-                where, cells = last = held.popleft()
+                pending.append(record)
+            while len(pending) > (0 if ends_table else title_length):
+                last = pending.popleft()
+                where, cells = last
                 if is_sheet:  # A note beside the table has no header, and is left out.
-                    cells = [*cells, *[""] * len(self.names)][: len(self.names)]
+                    padding = [""] * len(self.names)
+                    cells = [*cells, *padding][: len(self.names)]
                 yield where, self._row(cells, where)
-            if last and is_end:
-                _check_no_totals(last[0], last[1][: len(self.names)])
-            if record and is_end:
-                self._follow(*record)
+            if last and ends_table:
+                where, cells = last
+                _check_no_totals(where, cells[: len(self.names)])
+            if next_header:
+                self._switch_header(*next_header)
 
     def _is_repeated_by(self, where: str, cells: Sequence[str]) -> bool:
-        """Whether this is the header of a joined file."""
-        if max(map(len, cells)) > self._longest or (filled := _filled(cells)) in self._titles:
+        """Say whether a record is the header of a joined file."""
+        if max(map(len, cells)) > self._longest:
+            return False
+        filled = _filled(cells)
+        if filled in self._titles:
             return False
         if len(self._spellings) == 1:  # Under the header "text", a row may well be "Text".
             return filled == _filled(self.names)
         return self._is_header(set(map(folded, filled)), cells, where)
 
     def _is_title(self, where: str, cells: Sequence[str]) -> bool:
-        """Whether a record above a joined file's header is its title. Refuse one that may be."""
+        """Say whether a record above a joined file's header is a title. Refuse it if in doubt."""
         filled = _filled(cells)
         if filled in self._titles:
             return True
         is_lone_cell = filled == (cells[0].strip(),) and len(self._read) > 1
         if is_lone_cell and (self._titles or len(cells) == 1):
-            log.warning("%s is the title of a joined file; left out %s", where, _shown(filled))
+            log.warning("%s is the title of a joined file; left out %s", where, _excerpt(filled))
             return True
         is_like_first_title = any(len(filled) <= len(title) for title in self._titles)
         if is_lone_cell or is_like_first_title:
             _check_no_totals(where, cells)
             raise UserError(
                 f"{where} may be a row, or the title of the joined file whose header follows: "
-                f"{_shown(cells)}. Delete the titles, or make each file a source of its own"
+                f"{_excerpt(cells)}. Delete the titles, or make each file a source of its own"
             )
         return False
 
-    def _follow(self, where: str, cells: Sequence[str]) -> None:
-        """Let a joined file's header take effect."""
-        names = _names(cells, where)
+    def _switch_header(self, where: str, cells: Sequence[str]) -> None:
+        """Name the following rows by a joined file's header, in the first header's spelling."""
+        names = _column_names(cells, where)
         if sorted(names) != sorted(self.names):
-            names = _names([self._spellings.get(folded(name), name) for name in names], where)
-        self._take(names)
+            names = _column_names(
+                [self._spellings.get(folded(name), name) for name in names], where
+            )
+        self._set_names(names)
 
     def _row(self, cells: Sequence[str], where: str) -> dict[str, str]:
         """Name a row's cells.
@@ -175,31 +197,34 @@ class Header:
         if len(cells) == self._row_width == len(self.names):
             return dict(zip(self.names, cells, strict=True))
         self._row_width = self._row_width or len(cells)
-        shared = min(len(cells), len(self.names))
-        if len(cells) != self._row_width or any((*cells[shared:], *self.names[shared:])):
-            is_odd = len(cells) != len(self.names)
-            other = (
-                f"the header {len(self.names)}" if is_odd else f"the row above {self._row_width}"
-            )
+        paired = min(len(cells), len(self.names))
+        if len(cells) != self._row_width or any((*cells[paired:], *self.names[paired:])):
+            if len(cells) != len(self.names):
+                other = f"the header {len(self.names)}"
+            else:
+                other = f"the row above {self._row_width}"
             raise UserError(
-                f"{where} has {len(cells)} cells, and {other}: {_shown(self.names)}. The header "
+                f"{where} has {len(cells)} cells, and {other}: {_excerpt(self.names)}. The header "
                 "names each column, and a cell that holds the separator is put in quotes"
             )
         return dict(zip(self.names, cells, strict=False))
 
-    def _take(self, names: list[str]) -> None:
-        self.names, self._row_width = names, 0
+    def _set_names(self, names: list[str]) -> None:
+        self.names = names
+        self._row_width = 0
         self.read_indices = [i for i, name in enumerate(names) if self._expected.among([name])]
         answers = set(map(folded, self._expected.answers))
         self.answers = [name for name in names if folded(name) in answers]
 
     def _is_header(self, names: set[str], cells: Sequence[str], where: str) -> bool:
+        """Say whether the folded `names` repeat this header. Refuse a header of other columns."""
         if names == self._spellings.keys() or (len(self._read) > 1 and names >= self._read):
             return True
         if len(names) > 1 and names <= self._plausible:
             raise UserError(
-                f"{where} looks like the header of a joined file, but its columns {_shown(cells)} "
-                f"are not {_shown(self.names)}; rename them, or make each file a source of its own"
+                f"{where} looks like the header of a joined file, but its columns "
+                f"{_excerpt(cells)} are not {_excerpt(self.names)}; rename them, or make each file "
+                "a source of its own"
             )
         return False
 
@@ -208,10 +233,11 @@ def _check_no_totals(where: str, cells: Sequence[str]) -> None:
     """Refuse a spreadsheet's row of totals, which would be trained on as a problem."""
     filled = _filled(cells)
     if len(filled) > 1 and _TOTALS.fullmatch("\t".join(filled)):
-        raise UserError(f"{where} looks like a row of totals: {_shown(filled)}; delete it")
+        raise UserError(f"{where} looks like a row of totals: {_excerpt(filled)}; delete it")
 
 
-def _names(cells: Sequence[str], where: str) -> list[str]:
+def _column_names(cells: Sequence[str], where: str) -> list[str]:
+    """Return a header's cells without surrounding spaces. Refuse a name that is repeated."""
     check_width(len(cells), where)
     names = [cell.strip() for cell in cells]
     for name, count in Counter(names).items():
@@ -221,12 +247,14 @@ def _names(cells: Sequence[str], where: str) -> list[str]:
 
 
 def _filled(cells: Iterable[str]) -> tuple[str, ...]:
+    """Return the cells that are not blank, without surrounding spaces."""
     return tuple(filter(None, map(str.strip, cells)))
 
 
 def _width(cells: Iterable[str]) -> int:
+    """Count the cells that are not blank."""
     return len(_filled(cells))
 
 
-def _shown(cells: Sequence[str]) -> str:
+def _excerpt(cells: Sequence[str]) -> str:
     return str([cell[:60] for cell in cells[:20]])

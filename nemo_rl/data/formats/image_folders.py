@@ -1,4 +1,4 @@
-"""The hub's layout for a folder of images: a `metadata` file names each row's in `file_name`.
+"""This module reads the hub's image folders, in which a `metadata` file names each row's image.
 
 `datasets` reads this layout too, but would turn an answer such as "007" into a number.
 """
@@ -10,12 +10,17 @@ from typing import Any
 
 from nemo_rl.data.formats.base import Rows
 
-_IMAGE_SUFFIX = re.compile(r"(?i)\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m)$")
+# Pillow's own list lacks HEIC, and has formats that hold tables or video, such as HDF5 and MPEG.
+_IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".avif", ".heic", ".heif", ".jp2", ".pbm", ".pgm", ".ppm"),
+)
 _FILE_NAME_KEY = re.compile(r"(?:(.+)_)?file_name(s?)")
 
 
 def is_image(file: Path | str) -> bool:
-    return bool(_IMAGE_SUFFIX.search(str(file)))
+    """Say whether a name ends like that of an image file, in any letter case."""
+    return str(file).lower().endswith(_IMAGE_SUFFIXES)
 
 
 def with_images(rows: Rows, folder: Path) -> Rows:
@@ -30,17 +35,19 @@ def _with_images(value: Any, folder: Path) -> Any:
     if not isinstance(value, dict):
         return value
     fields = {}
-    for key, stated in value.items():
+    for key, field in value.items():
         match = _FILE_NAME_KEY.fullmatch(key)
-        names = stated if isinstance(stated, list) else [stated]
+        names = field if isinstance(field, list) else [field]
         if match and any(isinstance(name, str) and is_image(name) for name in names):
             images = [_image(str(name), folder) for name in names]
-            fields[match[1] or f"image{match[2]}"] = images if names is stated else images[0]
+            prefix, plural = match.groups()
+            fields[prefix or f"image{plural}"] = images if isinstance(field, list) else images[0]
         else:
-            fields.setdefault(key, _with_images(stated, folder))
+            fields.setdefault(key, _with_images(field, folder))
     return fields
 
 
 def _image(name: str, folder: Path) -> dict[str, Any]:
+    """Return an image file's absolute path, in the form that `datasets` gives an image."""
     relative = os.path.normpath(name).replace("\\", "/")
     return {"bytes": None, "path": os.path.join(folder.absolute(), relative)}

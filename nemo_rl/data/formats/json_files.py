@@ -1,7 +1,8 @@
-"""The rows of JSON and JSON Lines files.
+"""This module reads the rows of JSON and JSON Lines files.
 
-The JSON reader of `datasets` 5.2 turns text such as "2020-01-01" into dates, and does not say
-which line is broken. So the standard library reads these formats.
+The JSON reader of `datasets` 5.2 turns text such as "2020-01-01" into dates, and does not say which
+line is broken. So the standard library decodes each row. `json.load` would hold a whole file in
+memory, could not stop at the limit on a row's size, and refuses files that were joined.
 """
 
 import json
@@ -34,71 +35,84 @@ def json_line_rows(file: Path) -> Rows:
 
 
 def _line_rows(file: Path) -> Rows:
-    """Where files were joined, a line may hold a BOM, or two objects with no line end between."""
+    """Yield the objects of a JSON Lines file.
+
+    Where files were joined, a line may hold a BOM, or two objects with no line end between them.
+    """
     name = str(file)
     for number, line in enumerate(read_lines(file), 1):
-        where, line, place = f"{name}, line {number}", line.rstrip(), 0
-        while place < len(line):
-            if line[place] != "{":
-                is_first = place == 0
-                place = _SPACE_OR_BOM.match(line, place).end()  # type: ignore[union-attr]
-                if place == len(line):
+        where = f"{name}, line {number}"
+        line = line.rstrip()
+        offset = 0
+        while offset < len(line):
+            if line[offset] != "{":
+                is_first = offset == 0
+                offset = _after_space(line, offset)
+                if offset == len(line):
                     break
-                if not is_first and line[place] != "{":
-                    raise _not_json(where, json.JSONDecodeError("Extra data", line, place))
+                if not is_first and line[offset] != "{":
+                    raise _not_json(where, json.JSONDecodeError("Extra data", line, offset))
             try:
-                row, place = _decode(line, place)
+                row, offset = _decode(line, offset)
             except (ValueError, RecursionError) as error:
                 raise _not_json(where, error) from error
             yield where, row
 
 
 def json_rows(file: Path) -> Rows:
+    """Yield the rows of a .json file: a list, a series of indented objects, or JSON Lines."""
     with open_text(file) as stream:
-        window = _Window(stream)
+        window = _TextWindow(stream)
         if window.skip("["):
             yield from _json_list_rows(window, str(file))
-        elif _INDENTED_OBJECT.match(window.text, window.place):
+        elif _INDENTED_OBJECT.match(window.text, window.offset):
             yield from _indented_rows(window, str(file))
         else:
             yield from _line_rows(file)
 
 
-class _Window:
-    """A place in a stream, with enough text ahead of it for the largest row."""
+class _TextWindow:
+    """This is a sliding window over a file, with enough text after `offset` for the largest row."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream, self._lines_before = stream, 0
-        self.text, self.place, self.is_last = "", 0, False
+        self._stream = stream
+        self._lines_before = 0
+        self.text = ""
+        self.offset = 0
+        self.is_at_end = False
 
     def skip_space(self) -> None:
-        """Pass any space, and the BOMs of joined files."""
+        """Skip white space and the BOMs of joined files, and refill the window."""
         while True:
-            self.place = _SPACE_OR_BOM.match(self.text, self.place).end()  # type: ignore[union-attr]
-            if self.is_last or len(self.text) - self.place > base.MAX_ROW_BYTES:
+            self.offset = _after_space(self.text, self.offset)
+            if self.is_at_end or len(self.text) - self.offset > base.MAX_ROW_BYTES:
                 break
-            self._lines_before += self.text.count("\n", 0, self.place)
+            self._lines_before += self.text.count("\n", 0, self.offset)
             more = self._stream.read(base.MAX_ROW_BYTES // 2)
-            self.text, self.place, self.is_last = self.text[self.place :] + more, 0, not more
+            self.text = self.text[self.offset :] + more
+            self.offset = 0
+            self.is_at_end = not more
 
     def skip(self, mark: str) -> bool:
-        """Pass any space, and then `mark` if it is next."""
+        """Skip white space, and then `mark` if it is next. Return whether it was."""
         self.skip_space()
-        found = self.text.startswith(mark, self.place)
-        self.place += found
+        found = self.text.startswith(mark, self.offset)
+        if found:
+            self.offset += len(mark)
         return found
 
     def skip_to_next_list(self) -> bool:
-        """Pass the opening bracket of a list of objects, if one is next."""
+        """Skip the opening bracket of a list of objects if one is next. Return whether it was."""
         self.skip_space()
-        return bool(_LIST_OF_OBJECTS.match(self.text, self.place)) and self.skip("[")
+        return bool(_LIST_OF_OBJECTS.match(self.text, self.offset)) and self.skip("[")
 
-    def line_at(self, place: int) -> int:
-        return self._lines_before + self.text.count("\n", 0, place) + 1
+    def line_at(self, offset: int) -> int:
+        """Return the file's line number for an offset in `text`."""
+        return self._lines_before + self.text.count("\n", 0, offset) + 1
 
 
-def _json_list_rows(window: _Window, name: str) -> Rows:
-    """`json.load` would hold the whole list."""
+def _json_list_rows(window: _TextWindow, name: str) -> Rows:
+    """Yield the elements of a list one at a time. Its opening bracket is already skipped."""
     for number in count(1):
         # A second list of objects follows where two files were joined.
         if window.skip("]"):
@@ -107,26 +121,27 @@ def _json_list_rows(window: _Window, name: str) -> Rows:
             window.skip_space()
         where = f"{name}, row {number}"
         yield where, _next_value(window, where)
-        if not (window.skip(",") or window.text.startswith("]", window.place)):
-            raise _not_json(f"{name}, line {window.line_at(window.place)}", "Expecting , or ]")
-    if window.text[window.place :].strip():
-        raise _not_json(f"{name}, line {window.line_at(window.place)}", "Text follows the list")
+        if not (window.skip(",") or window.text.startswith("]", window.offset)):
+            raise _not_json(f"{name}, line {window.line_at(window.offset)}", "Expecting , or ]")
+    if window.text[window.offset :].strip():
+        raise _not_json(f"{name}, line {window.line_at(window.offset)}", "Text follows the list")
 
 
-def _indented_rows(window: _Window, name: str) -> Rows:
+def _indented_rows(window: _TextWindow, name: str) -> Rows:
     """Yield objects that follow each other over several lines each, as jq prints them."""
     for number in count(1):
         where = f"{name}, row {number}"
         yield where, _next_value(window, where)
         window.skip_space()
-        if window.place == len(window.text):
+        if window.offset == len(window.text):
             return
 
 
-def _next_value(window: _Window, where: str) -> Any:
-    start = window.place
+def _next_value(window: _TextWindow, where: str) -> Any:
+    """Decode the JSON value at the window's offset, and move past it."""
+    start = window.offset
     try:
-        value, window.place = _decode(window.text, start)
+        value, window.offset = _decode(window.text, start)
     except json.JSONDecodeError as error:
         reached = len(window.text) if error.msg.startswith("Unterminated") else error.pos
         if reached - start > base.MAX_ROW_BYTES:
@@ -134,9 +149,16 @@ def _next_value(window: _Window, where: str) -> Any:
         raise _not_json(f"{where} (line {window.line_at(error.pos)})", error) from error
     except (ValueError, RecursionError) as error:
         raise _not_json(where, error) from error
-    if window.place - start > base.MAX_ROW_BYTES:
+    if window.offset - start > base.MAX_ROW_BYTES:
         raise too_large(where)
     return value
+
+
+def _after_space(text: str, offset: int) -> int:
+    """Return the first offset from `offset` on that holds neither white space nor a BOM."""
+    space = _SPACE_OR_BOM.match(text, offset)
+    assert space, "the pattern also matches empty text"
+    return space.end()
 
 
 def _not_json(where: str, cause: Exception | str) -> UserError:

@@ -1,11 +1,11 @@
-"""Choosing the reader of a data file by the suffix of its name."""
+"""This module chooses the reader of a data file by the suffix of its name."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from nemo_rl.data.formats.arrow_tables import arrow_rows, parquet_rows
-from nemo_rl.data.formats.base import Rows
+from nemo_rl.data.formats.base import LabelledRows, Rows, in_folder
 from nemo_rl.data.formats.headers import ExpectedColumns
 from nemo_rl.data.formats.image_folders import with_images
 from nemo_rl.data.formats.json_files import json_line_rows, json_rows
@@ -17,9 +17,8 @@ _Reader = Callable[[Path, ExpectedColumns], Rows]
 
 
 def _excel_rows(file: Path, expected: ExpectedColumns) -> Rows:
-    from nemo_rl.data.formats.excel_files import (
-        excel_rows,  # openpyxl is slow to import, and seldom used.
-    )
+    # openpyxl is slow to import, and seldom used.
+    from nemo_rl.data.formats.excel_files import excel_rows
 
     return excel_rows(file, expected)
 
@@ -39,6 +38,7 @@ READERS: dict[str, _Reader] = {
     **_TEXT_READERS,
     ".xlsx": _excel_rows,
 }
+"""This maps a suffix to its reader. Among copies of a file, the earliest format here is read."""
 
 
 def format_of(file: Path) -> str | None:
@@ -48,14 +48,19 @@ def format_of(file: Path) -> str | None:
     return suffix if suffix in (_TEXT_READERS if is_compressed else READERS) else None
 
 
-def file_rows(file: Path, expected: ExpectedColumns) -> Rows:
-    if (suffix := format_of(file)) is None:
+def file_rows(file: Path, expected: ExpectedColumns) -> LabelledRows:
+    """Yield the rows of one data file of any supported format."""
+    suffix = format_of(file)
+    if suffix is None:
         raise unknown_format(file)
     rows = READERS[suffix](file, expected)
-    return with_images(rows, file.parent) if file.stem == "metadata" else rows
+    if file.stem == "metadata":
+        rows = with_images(rows, file.parent)
+    return in_folder(rows, file.parent)
 
 
 def unknown_format(file: Path | str) -> UserError:
+    """Return the error for a file whose suffix has no reader."""
     return UserError(
         f"{file}: a data file's name must end in {', '.join(READERS)}, and a text file's may add "
         f"{', '.join(COMPRESSIONS)}; unpack, convert or rename it"

@@ -1,4 +1,4 @@
-"""The rows of CSV, TSV and plain text files.
+"""This module reads the rows of CSV, TSV and plain text files.
 
 The CSV reader of `datasets` 5.2 turns text such as "007" into numbers, and does not say which line
 is broken. So CleverCSV finds the delimiter, and the standard library reads the cells as text.
@@ -38,21 +38,24 @@ _THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}\D*")
 def delimited_rows(file: Path, expected: ExpectedColumns, default_delimiter: str = ",") -> Rows:
     """Yield the rows of a table. A header of one column shows no delimiter, and has the default."""
     csv.field_size_limit(base.MAX_ROW_BYTES)
-    name, lines = str(file), read_lines(file)
+    name = str(file)
+    lines = read_lines(file)
     top = _top_lines(lines)
     hint = _EXCEL_HINT.fullmatch(top[0]) if top else None
-    start, delimiter = _header_place(top, hint, default_delimiter, name, expected)
+    start, delimiter = _locate_header(top, hint, default_delimiter, name, expected)
     above = [
         (f"{name}, line {number}", next(csv.reader([line], delimiter=delimiter)))
         for number, line in enumerate(top[:start], 1)
     ]
     # A space after a delimiter is part of the cell, as in code, unless the header has one too.
-    _, typed = next(_records(top[start:], name, start, delimiter=delimiter), ("", []))
-    dialect = {"delimiter": delimiter, "skipinitialspace": any(c[:1] == " " for c in typed[1:])}
-    if delimiter == "\t" and _is_unquoted(file, start, typed, dialect):
+    _, header_cells = next(_records(top[start:], name, start, delimiter=delimiter), ("", []))
+    has_spaces = any(cell.startswith(" ") for cell in header_cells[1:])
+    dialect = {"delimiter": delimiter, "skipinitialspace": has_spaces}
+    if delimiter == "\t" and _is_unquoted(file, start, header_cells, dialect):
         dialect["quoting"] = csv.QUOTE_NONE
     records = _filled_records(chain(top[start:], lines), name, start, dialect)
-    if (first := next(records, None)) is None:
+    first = next(records, None)
+    if first is None:
         return
     check_title(above[1:] if hint else above, first, expected)
     header = Header(first, above, expected)
@@ -74,46 +77,53 @@ def text_rows(file: Path, expected: ExpectedColumns) -> Rows:
 
 
 def holds_table(file: Path, expected: ExpectedColumns) -> bool:
-    """Whether a line near the top of a text file names two expected columns, between tabs."""
+    """Say whether a line near the top of a text file names two expected columns, between tabs."""
     rows = (line.replace('"', "").split("\t", MAX_COLUMNS) for line in _top_lines(read_lines(file)))
     return any(len(expected.among(cells)) > 1 for cells in rows)
 
 
 def _top_lines(lines: Iterator[str]) -> list[str]:
     """Take the lines among which the header is sought."""
-    top, size = [], 0
+    top = []
+    size = 0
     for line in islice(lines, HEADER_SEARCH_ROWS):
         top.append(line)
-        if (size := size + len(line)) > base.MAX_ROW_BYTES:
+        size += len(line)
+        if size > base.MAX_ROW_BYTES:
             break
     return top
 
 
-def _header_place(
+def _locate_header(
     top: list[str], hint: re.Match[str] | None, default: str, name: str, expected: ExpectedColumns
 ) -> tuple[int, str]:
     """Return the number of lines above the header, and its delimiter.
 
     Only the header says what the delimiter is, since prompts are full of commas and semicolons.
-    If no line names an expected column, the first one with any text is the header.
+    `hint` is the match of Excel's `sep=;` line, if there is one. If no line names an expected
+    column, the first one with any text is the header.
     """
-    places: list[tuple[int, str]] = []
+    candidates: list[tuple[int, str]] = []
     records: list[Record] = []
     start = 1 if hint else 0
     while start < len(top):
-        delimiter = (
-            hint[1] if hint else _sniffed_delimiter(top[start:], expected, not places) or default
-        )
+        if hint:
+            delimiter = hint[1]
+        else:
+            is_first = not candidates
+            delimiter = _sniffed_delimiter(top[start:], expected, is_first) or default
         where, cells = next(
             _records(top[start:], name, start, delimiter=delimiter, skipinitialspace=True)
         )
         if any(map(str.strip, cells)):
-            places.append((start, delimiter))
+            candidates.append((start, delimiter))
             records.append((where, cells[:MAX_COLUMNS]))
             if len(expected.among(records[-1][1])) > 1:
                 break
         start += 1 + sum(cell.count("\n") for cell in cells)
-    return places[find_header(records, expected) or 0] if places else (len(top), default)
+    if not candidates:
+        return len(top), default
+    return candidates[find_header(records, expected) or 0]
 
 
 def _sniffed_delimiter(lines: list[str], expected: ExpectedColumns, is_first: bool) -> str | None:
@@ -136,34 +146,40 @@ def _sniffed_delimiter(lines: list[str], expected: ExpectedColumns, is_first: bo
 
 
 def _sets_off(delimiter: str, line: str, expected: ExpectedColumns) -> bool:
+    """Say whether splitting `line` at `delimiter` gives the name of an expected column."""
     return bool(expected.among(line.split(delimiter, MAX_COLUMNS)))
 
 
 def _is_unquoted(file: Path, start: int, names: Sequence[str], dialect: dict[str, Any]) -> bool:
-    """Whether the quotes in a table with tabs are text. Excel quotes cells, and scripts seldom do.
+    """Say whether the quotes in a tab-separated table are text, and do not enclose cells.
 
-    The reading counts in which fewer records differ from the header in their number of cells.
+    Excel quotes cells, and scripts seldom do. So the file is read both ways, and the reading wins
+    in which fewer records differ from the header in their number of cells.
     """
     widths = {len(names), len("\t".join(names).rstrip("\t").split("\t"))}
 
-    def misfits(quoting: int) -> tuple[float, str | None]:
-        """Count the misfits of a reading, and find its first record of several lines."""
-        lines, count, spanning = islice(read_lines(file), start, None), 0, None
+    def count_misfits(quoting: int) -> tuple[float, str | None]:
+        """Count the records of the wrong width, and label the first that spans several lines."""
+        count = 0
+        spanning = None
+        lines = islice(read_lines(file), start, None)
         records = _filled_records(lines, str(file), start, dialect | {"quoting": quoting})
         try:
             if next(records, ("", names))[1] != names:  # The header itself has quotes.
                 return math.inf, None
             for where, cells in records:
-                count += len(cells) not in widths
-                spanning = spanning or (where if "\n" in "".join(cells) else None)
+                if len(cells) not in widths:
+                    count += 1
+                if spanning is None and "\n" in "".join(cells):
+                    spanning = where
         except UserError:  # The reading that is chosen will raise it again.
             return math.inf, None
         return count, spanning
 
-    quoted, spanning = misfits(csv.QUOTE_MINIMAL)
+    quoted, spanning = count_misfits(csv.QUOTE_MINIMAL)
     if not (quoted or spanning):
         return False
-    plain, _ = misfits(csv.QUOTE_NONE)
+    plain, _ = count_misfits(csv.QUOTE_NONE)
     if spanning and plain == quoted and len(names) > 1:  # Any line fits a single column.
         raise UserError(
             f"{spanning} opens a quote that closes on a later line, and those lines also fit the "
@@ -181,14 +197,17 @@ def _filled_records(
 
 def _records(lines: Iterable[str], name: str, lines_above: int, **dialect: Any) -> Iterator[Record]:
     """Split lines into records, each of which may span several lines inside quotes."""
-    where, size = "", 0
+    where = ""
+    size = 0
 
     def counted_lines() -> Iterator[str]:
         nonlocal where, size
         for number, line in enumerate(lines, lines_above + 1):
             if not size:  # This line starts a record, and perhaps a joined file.
-                where, line = f"{name}, line {number}", line.removeprefix(BOM)
-            if (size := size + len(line)) > base.MAX_ROW_BYTES:
+                where = f"{name}, line {number}"
+                line = line.removeprefix(BOM)
+            size += len(line)
+            if size > base.MAX_ROW_BYTES:
                 raise UserError(f"{too_large(where)}; is a quote left open?")
             yield line
 

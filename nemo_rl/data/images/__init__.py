@@ -1,1 +1,1 @@
-"""Finds the images of a row, and turns them into image tokens and pixels."""
+"""This package finds the images of a row, and turns them into image tokens and pixels."""

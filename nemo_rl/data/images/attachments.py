@@ -1,20 +1,37 @@
-"""The optional end of a checked row: its image files, and then its template variables.
+"""A checked row may end in attachments: its image files, and then its template variables.
 
-Checkpoints of format 1 recognize a row by its pickled bytes, so nothing is added to other rows.
+Format-1 checkpoints recognize a row by its pickled bytes, so a row with neither must get no extra
+field.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+from nemo_rl.data.chat.messages import Messages
+from nemo_rl.data.formats.base import RowLabel
 from nemo_rl.data.image_files import ImageFile
+from nemo_rl.data.images.content_parts import images_in, without_images
+from nemo_rl.data.images.processor import Processor
 
 
-def attached(files: Sequence[ImageFile], variables: dict[str, Any]) -> tuple[Any, ...]:
+def extract_images(
+    messages: Messages, processor: Processor, where: RowLabel
+) -> tuple[Messages, list[ImageFile]]:
+    """Check the images of a row's messages, and return the messages and the images apart."""
+    images = images_in(messages)
+    if not images:
+        return messages, []
+    processor.require(where)
+    return without_images(messages), [ImageFile.checked(image, where) for image in images]
+
+
+def pack_attachments(files: Sequence[ImageFile], variables: dict[str, Any]) -> tuple[Any, ...]:
+    """Return the entries to append to a checked row. There may be none."""
     return (*files, variables) if variables else tuple(files)
 
 
-def detached(attachments: Sequence[Any]) -> tuple[Sequence[ImageFile], dict[str, Any]]:
-    """Undo `attached`."""
+def unpack_attachments(attachments: Sequence[Any]) -> tuple[Sequence[ImageFile], dict[str, Any]]:
+    """Return the image files and the template variables that `pack_attachments` was given."""
     if attachments and isinstance(attachments[-1], dict):
         return attachments[:-1], attachments[-1]
     return attachments, {}

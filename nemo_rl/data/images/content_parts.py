@@ -1,12 +1,14 @@
-"""Where a row's images stand among its text.
+"""This module records where a row's images stand among its text.
 
-A message's content is kept as one text with a mark for each image, so that what frames or searches
-it need not know of images. The message lists them under `_IMAGES`, as the row states them.
+A message's content is kept as one string with an `IMAGE_MARK` for each image, so that code which
+formats or searches it need not know about images. The message lists the images themselves under the
+key `_IMAGES`, in the form that the row gave them.
 """
 
 import re
 from typing import Any
 
+from nemo_rl.data.formats.base import RowLabel
 from nemo_rl.data.image_files import names_an_image
 from nemo_rl.errors import UserError
 
@@ -19,92 +21,113 @@ Message = dict[str, Any]
 
 
 def is_parts(content: Any) -> bool:
+    """Say whether `content` is a list of one or more dicts, like the parts of a message."""
     return isinstance(content, list) and {*map(type, content)} == {dict}
 
 
-def column_images(row: dict[str, Any], where: str) -> list[Any]:
-    """Data sets also have a column `image` for other things, such as the name of a container."""
-    stated = row.get("images")
-    if stated in (None, "", []):
-        stated = row.get("image")
-        is_named = isinstance(stated, str) and names_an_image(stated, where)
-        if not (is_named or isinstance(stated, bytes | dict | list)):
+def column_images(row: dict[str, Any], where: RowLabel) -> list[Any]:
+    """Return the images in the row's `images` column, or else in its `image` column.
+
+    Data sets also use `image` for other things, such as a container's name, which are ignored.
+    """
+    cell = row.get("images")
+    if cell in (None, "", []):
+        cell = row.get("image")
+        is_named = isinstance(cell, str) and names_an_image(cell, where)
+        if not (is_named or isinstance(cell, bytes | dict | list)):
             return []
-    return stated if isinstance(stated, list) else [stated]
+    return cell if isinstance(cell, list) else [cell]
 
 
-def flattened(messages: list[Message], row: dict[str, Any], where: str) -> list[Message]:
-    """The column's images go to the parts that name none, or else to the `<image>` tags, or else
-    ahead of the first message from the user."""
-    if any(it.get("images") or it.get("image") for it in messages):
+def flatten_contents(
+    messages: list[Message], row: dict[str, Any], where: RowLabel
+) -> list[Message]:
+    """Turn each message's content into one string with image marks, and attach its images.
+
+    The images of the row's column go to the parts that name no image, or else to the `<image>`
+    tags, or else ahead of the first message from the user.
+    """
+    if any(message.get("images") or message.get("image") for message in messages):
         raise UserError(
             f"{where}: a message names images beside its content; make them parts of the content, "
             "or move them to the row's column `images`"
         )
-    spare = column_images(row, where)
-    if not spare and all(isinstance(it["content"], str) for it in messages):
+    unassigned = column_images(row, where)
+    if not unassigned and all(isinstance(message["content"], str) for message in messages):
         return messages
-    read = [_read(it["content"], where) for it in messages]
-    texts, stated = [text for text, _ in read], [images for _, images in read]
-    if spare and not any(stated):
+    contents = [_text_and_images(message["content"], where) for message in messages]
+    texts = [text for text, _ in contents]
+    slots = [images for _, images in contents]  # None stands for an image from the column.
+    if unassigned and not any(slots):
         if any(_TAG in text for text in texts):
-            stated = [[None] * text.count(_TAG) for text in texts]
+            slots = [[None] * text.count(_TAG) for text in texts]
             texts = [text.replace(_TAG, IMAGE_MARK) for text in texts]
         else:
-            first = next((i for i, it in enumerate(messages) if it["role"] == "user"), 0)
-            texts[first], stated[first] = IMAGE_MARK * len(spare) + texts[first], [*spare]
-            spare = []
-    if (wanted := sum(it.count(None) for it in stated)) != len(spare):
+            roles = [message["role"] for message in messages]
+            first = roles.index("user") if "user" in roles else 0
+            texts[first] = IMAGE_MARK * len(unassigned) + texts[first]
+            slots[first] = [None] * len(unassigned)
+    wanted = sum(images.count(None) for images in slots)
+    if wanted != len(unassigned):
         raise UserError(
             f"{where}: the messages leave room for {wanted} image(s), and the images column has "
-            f"{len(spare)}"
+            f"{len(unassigned)}"
         )
-    remaining = iter(spare)
-    return [
-        message
-        | {"content": text}
-        | ({_IMAGES: [next(remaining) if it is None else it for it in images]} if images else {})
-        for message, text, images in zip(messages, texts, stated, strict=True)
-    ]
+    remaining = iter(unassigned)
+    flattened = []
+    for message, text, images in zip(messages, texts, slots, strict=True):
+        flat = message | {"content": text}
+        if images:
+            flat[_IMAGES] = [next(remaining) if image is None else image for image in images]
+        flattened.append(flat)
+    return flattened
 
 
 def has_unfilled_tag(messages: list[Message]) -> bool:
-    """It may be mere text, as in SVG, or stand for something in a column that was not read."""
-    return any(tag in it["content"] for it in messages for tag in (_TAG, "<video>"))
+    """Say whether a message still holds an `<image>` or `<video>` tag.
+
+    The tag may be mere text, as in SVG, or stand for something in a column that was not read.
+    """
+    return any(tag in message["content"] for message in messages for tag in (_TAG, "<video>"))
 
 
 def images_in(messages: list[Message]) -> list[Any]:
+    """Return the images that `flatten_contents` attached to the messages, in order."""
     return [image for message in messages for image in message.get(_IMAGES, ())]
 
 
 def without_images(messages: list[Message]) -> list[Message]:
-    """Their marks stay."""
-    return [{key: it for key, it in message.items() if key != _IMAGES} for message in messages]
+    """Return the messages without their attached images. The marks stay in their text."""
+    return [
+        {key: value for key, value in message.items() if key != _IMAGES} for message in messages
+    ]
 
 
 def with_tags(content: str) -> str:
-    """For a person or a reward to read."""
+    """Replace each image mark with `<image>`, for a person or a reward to read."""
     return content.replace(IMAGE_MARK, _TAG)
 
 
 def with_parts(messages: list[Message]) -> list[Message]:
-    """As a chat template expects them."""
+    """Turn each content that has image marks into the list of parts that a template expects."""
     return [
-        it | {"content": _parts(it["content"])} if IMAGE_MARK in it["content"] else it
-        for it in messages
+        message | {"content": _parts(message["content"])}
+        if IMAGE_MARK in message["content"]
+        else message
+        for message in messages
     ]
 
 
 def _parts(content: str) -> list[dict[str, str]]:
     return [
-        {"type": "image"} if it == IMAGE_MARK else {"type": "text", "text": it}
-        for it in re.split(f"({IMAGE_MARK})", content)
-        if it
+        {"type": "image"} if segment == IMAGE_MARK else {"type": "text", "text": segment}
+        for segment in re.split(f"({IMAGE_MARK})", content)
+        if segment
     ]
 
 
-def _read(content: str | list[dict[str, Any]], where: str) -> tuple[str, list[Any]]:
-    """The marked text, and what each image part names, which may be nothing."""
+def _text_and_images(content: str | list[dict[str, Any]], where: str) -> tuple[str, list[Any]]:
+    """Return a content's marked text, and each image part's image, or None if it names none."""
     if isinstance(content, str):
         return content, []
     text, images = "", []

@@ -1,1 +1,1 @@
-"""Checks and stores the rows of each data source, and decides the order of their use."""
+"""This package checks and caches the rows of each data source, and decides their order."""

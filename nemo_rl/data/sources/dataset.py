@@ -1,4 +1,4 @@
-"""Rows from several sources as one sequence, which holds only their numbers."""
+"""This module presents the rows of several sources as one sequence."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -14,26 +14,31 @@ _ROWS_AT_ONCE = 256
 
 @dataclass(frozen=True, eq=False)
 class Dataset(Sequence[Row]):
-    """Reading it tokenises from the first row on, and passes over those that are dropped.
+    """A dataset is a sequence of rows that holds only their numbers, and tokenizes them on demand.
 
-    Which rows of a large source those are is not known beforehand, so `len` is an upper bound.
+    Iterating and indexing tokenize from the first row on, and skip the rows that are dropped. For a
+    large source those are not known beforehand, so `len` is an upper bound.
     """
 
     sources: Sequence[Source[Row]]
     owners: np.ndarray
-    """For each place, the index of its source."""
+    """`owners[i]` is the index in `sources` of the source that holds entry `i`."""
     numbers: np.ndarray
-    """For each place, its row in that source."""
+    """`numbers[i]` is the number of entry `i` among the rows of its source."""
 
     @classmethod
-    def in_order(cls, sources: Sequence[Source[Row]], numbers: Sequence[np.ndarray]) -> Self:
-        owners = np.repeat(np.arange(len(sources), dtype=np.int32), [len(it) for it in numbers])
+    def concatenated(cls, sources: Sequence[Source[Row]], numbers: Sequence[np.ndarray]) -> Self:
+        """Take the rows `numbers[k]` of each source `k`, one whole source after another."""
+        counts = [len(of_source) for of_source in numbers]
+        owners = np.repeat(np.arange(len(sources), dtype=np.int32), counts)
         return cls(sources, owners, np.concatenate(numbers))
 
     @classmethod
-    def in_turns(cls, sources: Sequence[Source[Row]], numbers: Sequence[np.ndarray]) -> Self:
-        joined = cls.in_order(sources, numbers)
-        order = np.argsort(np.concatenate([np.arange(len(it)) for it in numbers]), kind="stable")
+    def interleaved(cls, sources: Sequence[Source[Row]], numbers: Sequence[np.ndarray]) -> Self:
+        """Take the rows `numbers[k]` of each source `k`, one row from each source in turn."""
+        joined = cls.concatenated(sources, numbers)
+        turns = np.concatenate([np.arange(len(of_source)) for of_source in numbers])
+        order = np.argsort(turns, kind="stable")
         return cls(sources, joined.owners[order], joined.numbers[order])
 
     def __len__(self) -> int:
@@ -41,37 +46,45 @@ class Dataset(Sequence[Row]):
 
     def __iter__(self) -> Iterator[Row]:
         for start in range(0, len(self), _ROWS_AT_ONCE):
-            yield from self._at(np.arange(start, min(start + _ROWS_AT_ONCE, len(self))))
+            yield from self._tokenize_at(np.arange(start, min(start + _ROWS_AT_ONCE, len(self))))
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
     @overload
     def __getitem__(self, index: slice) -> list[Row]: ...
     def __getitem__(self, index: int | slice) -> Row | list[Row]:
-        wanted = np.arange(len(self))[index]
-        return self.take(np.arange(len(self)), np.max(wanted, initial=-1) + 1)[0][index]
+        indices = np.arange(len(self))
+        rows, _ = self.take(indices, np.max(indices[index], initial=-1) + 1)
+        return rows[index]
 
-    def take(self, places: np.ndarray, count: int) -> tuple[list[Row], int]:
-        """Up to `count` rows from the start of `places`, and how many places that used."""
+    def take(self, indices: np.ndarray, count: int) -> tuple[list[Row], int]:
+        """Return the first `count` usable rows among `indices`, and how many indices that took.
+
+        There are fewer rows if the indices run out.
+        """
         rows: list[Row] = []
         used = 0
-        while len(more := places[used : used + count - len(rows)]):
-            rows, used = rows + self._at(more), used + len(more)
+        while len(rows) < count and used < len(indices):
+            chunk = indices[used : used + count - len(rows)]
+            rows += self._tokenize_at(chunk)
+            used += len(chunk)
         return rows, used
 
     @property
     def digest(self) -> bytes:
-        """Of what the rows hold, place by place."""
+        """This is a hash of the rows' checksums in order, for format-1 checkpoints."""
         checksums = np.empty(len(self), dtype="<u4")
         for owner, source in enumerate(self.sources):
             owned = self.owners == owner
             checksums[owned] = source.spool.checksums[self.numbers[owned]]
         return hashlib.sha256(checksums.data).digest()
 
-    def _at(self, places: np.ndarray) -> list[Row]:
-        owners, numbers = self.owners[places], self.numbers[places]
+    def _tokenize_at(self, indices: np.ndarray) -> list[Row]:
+        """Tokenize the entries at `indices`, and return those that are not dropped, in order."""
+        owners, numbers = self.owners[indices], self.numbers[indices]
         tokenized = {
             owner: iter(self.sources[owner].tokenize(numbers[owners == owner].tolist()))
             for owner in np.unique(owners)
         }
-        return [row for owner in owners if (row := next(tokenized[owner])) is not None]
+        rows = [next(tokenized[owner]) for owner in owners]
+        return [row for row in rows if row is not None]

@@ -1,4 +1,4 @@
-"""A hash of a source's rows, by which a checkpoint recognises the data that it was trained on."""
+"""This module hashes a source's rows, so that a checkpoint can recognize its training data."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class RowsDigest:
-    """Hashes rows as they were read, so it depends on no file name, format or column order."""
+    """This hashes rows as they were read, regardless of file name, format and column order."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
@@ -22,7 +22,7 @@ class RowsDigest:
 
 
 def _as_text(value: Any) -> str:
-    """Stand in for a table's cell that JSON cannot hold. A decoded object counts by its type."""
+    """Return text for a cell that JSON cannot hold. A decoded object counts only by its type."""
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     return str(value) if isinstance(value, date | time | Decimal) else type(value).__name__

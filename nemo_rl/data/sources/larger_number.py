@@ -1,4 +1,4 @@
-"""The quick start's task, which needs no download: pick the larger of two numbers."""
+"""This module generates the quick start's task, "pick the larger number", with no download."""
 
 import random
 from itertools import combinations
@@ -10,7 +10,7 @@ _HELD_OUT_PAIRS = 64
 
 
 def larger_number_rows(split: str) -> Rows:
-    """Each pair comes in both orders, so copying the first number scores one half."""
+    """Yield each pair of a split in both orders, so that copying the first number scores 0.5."""
     pairs = list(combinations(range(10, 100), 2))
     random.Random(0).shuffle(pairs)
     splits = {"validation": pairs[:_HELD_OUT_PAIRS], "train": pairs[_HELD_OUT_PAIRS:]}

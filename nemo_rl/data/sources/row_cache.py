@@ -1,4 +1,4 @@
-"""Checked rows, kept on disk and read back by number."""
+"""This module keeps checked rows on disk, and reads them back by number."""
 
 import os
 import pickle
@@ -6,24 +6,35 @@ import tempfile
 import weakref
 import zlib
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from nemo_rl.data.formats.base import MAX_ROW_BYTES, too_large
+from nemo_rl.data.formats.base import MAX_ROW_BYTES, RowLabel, too_large
 from nemo_rl.errors import UserError
 
-Stored = tuple[str, Any]
-"""Where a row came from, and its content."""
+CheckedRow = tuple[RowLabel, Any]
+"""This pairs a row's label with the content that `Reader.check` kept of it."""
 
 
 class RowCache:
-    """The file has no name, so it goes with the process, and no edit to the data reaches a run."""
+    """The cache pickles a source's rows into a temporary file.
 
-    def __init__(self, rows: Iterable[Stored]) -> None:
-        ends, checksums = array("q", [0]), array("I")
+    The file has no name, so it disappears with the process. Since it is a copy, editing the data
+    does not affect a run that has started.
+    """
+
+    def __init__(self, rows: Iterable[CheckedRow]) -> None:
+        ends = array("q", [0])
+        checksums = array("I")
+        """These are the CRC-32 of each row's pickled content, which leaves out its label."""
+        # Consecutive rows mostly have the same folder, so only the changes are recorded.
+        self._folders: list[Path] = []
+        self._folder_starts: list[int] = []
         try:
             self._file = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
             weakref.finalize(self, _discard, self._file)
@@ -31,6 +42,9 @@ class RowCache:
                 pickled = pickle.dumps(content, protocol=5)
                 if len(pickled) > MAX_ROW_BYTES:
                     raise too_large(where)
+                if not self._folders or where.folder is not self._folders[-1]:
+                    self._folders.append(where.folder)
+                    self._folder_starts.append(len(checksums))
                 record = where.encode(errors="replace") + b"\0" + pickled
                 ends.append(ends[-1] + self._file.write(record))
                 checksums.append(zlib.crc32(pickled))
@@ -47,16 +61,19 @@ class RowCache:
     def __len__(self) -> int:
         return len(self.checksums)
 
-    def __getitem__(self, number: int) -> Stored:
+    def __getitem__(self, number: int) -> CheckedRow:
         record = os.pread(self._file.fileno(), self.size_of(number), self._ends[number])
         where, _, pickled = record.partition(b"\0")
-        return where.decode(), pickle.loads(pickled)
+        folder = self._folders[bisect_right(self._folder_starts, number) - 1]
+        return RowLabel(where.decode(), folder), pickle.loads(pickled)
 
     def size_of(self, number: int) -> int:
+        """Return the bytes that one row takes in the file."""
         return self._ends[number + 1] - self._ends[number]
 
     @property
     def size(self) -> int:
+        """This is the size of the whole file, in bytes."""
         return self._ends[-1]
 
 

@@ -1,4 +1,4 @@
-"""Finding a source's rows: in a file, a glob, a folder, a hub data set, or a generator."""
+"""This module finds a source's rows: in a file, a glob, a folder, a hub data set or a generator."""
 
 import logging
 import os
@@ -19,13 +19,9 @@ from yaml import YAMLError
 
 from nemo_rl.config.data import SourceConfig
 from nemo_rl.data.formats.arrow_tables import data_set_rows
-from nemo_rl.data.formats.base import Rows, check_width
-from nemo_rl.data.formats.folders import (
-    announce_unread_splits,
-    folder_splits,
-    glob_files,
-    without_copies,
-)
+from nemo_rl.data.formats.base import LabelledRows, check_width, in_folder
+from nemo_rl.data.formats.copies import without_copies
+from nemo_rl.data.formats.folders import announce_unread_splits, folder_splits, glob_files
 from nemo_rl.data.formats.headers import ExpectedColumns, folded
 from nemo_rl.data.formats.readers import file_rows, format_of, unknown_format
 from nemo_rl.data.sources.larger_number import larger_number_rows
@@ -35,33 +31,37 @@ from nemo_rl.files import expanded
 log = logging.getLogger(__name__)
 
 
-def read_rows(source: SourceConfig) -> Rows:
-    """Each row as (where it is, its content). A column may be named in any letter case."""
+def read_rows(source: SourceConfig) -> LabelledRows:
+    """Yield each row of a source after its label.
+
+    An expected column may be in any letter case, and is renamed to its standard spelling.
+    """
     expected = ExpectedColumns.of(source)
 
     @lru_cache
     def renamed(names: tuple[str, ...]) -> dict[str, str]:
-        meant = {name: expected.spellings.get(folded(name), name) for name in names}
-        return {name: spelling for name, spelling in meant.items() if spelling not in meant}
+        """Map each name that needs it to its standard spelling, unless the row has that too."""
+        standard = {name: expected.spellings.get(folded(name), name) for name in names}
+        return {name: spelling for name, spelling in standard.items() if spelling not in standard}
 
     for where, row in _rows_as_saved(source, expected):
         if isinstance(row, dict):
             check_width(len(row), where)
-            for name, meant in renamed(tuple(row)).items():
-                if meant in row:
-                    raise UserError(f"{where} has more than one column named {meant}")
-                row[meant] = row.pop(name)
+            for name, standard in renamed(tuple(row)).items():
+                if standard in row:
+                    raise UserError(f"{where} has more than one column named {standard}")
+                row[standard] = row.pop(name)
         yield where, row
 
 
-def _rows_as_saved(source: SourceConfig, expected: ExpectedColumns) -> Rows:
+def _rows_as_saved(source: SourceConfig, expected: ExpectedColumns) -> LabelledRows:
     if source.dataset_name == "larger_number":
         if source.data_path:
             raise UserError(
                 f"larger_number is generated; to read {source.data_path}, also set "
                 "dataset_name=ResponseDataset"
             )
-        return larger_number_rows(source.split or "train")
+        return in_folder(larger_number_rows(source.split or "train"), Path())
     name = source.data_path or source.named.hub_name
     if name is None:
         raise UserError(f"a {source.dataset_name or 'data'} source needs a data_path")
@@ -81,7 +81,7 @@ def _rows_as_saved(source: SourceConfig, expected: ExpectedColumns) -> Rows:
     return _rows_of_files(files, expected)
 
 
-def _rows_of_files(files: list[Path], expected: ExpectedColumns) -> Rows:
+def _rows_of_files(files: list[Path], expected: ExpectedColumns) -> LabelledRows:
     files = without_copies(files, expected)
     if len(files) > 1:
         log.info("Reading %d files, from %s to %s", len(files), files[0], files[-1])
@@ -89,12 +89,12 @@ def _rows_of_files(files: list[Path], expected: ExpectedColumns) -> Rows:
         yield from file_rows(file, expected)
 
 
-def _folder_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> Rows:
+def _folder_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> LabelledRows:
     folder = expanded(name)
     with _loading(name):
         splits = None
         if not _lists_its_files(folder):
-            subset = _subset(folder, source) or ""
+            subset = _chosen_subset(folder, source) or ""
             if not (folder / subset).is_dir() and subset != "default":
                 raise UserError(f"{name} has no folder {subset}; set subset to another, or to null")
             root = folder / subset if (folder / subset).is_dir() else folder
@@ -103,23 +103,24 @@ def _folder_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> 
             yield from _data_set_rows(name, source, expected)
             return
         readers = {key: partial(_rows_of_files, files, expected) for key, files in splits.items()}
-        split = _split(splits, source)
-        announce_unread_splits(splits, [split, *_words(split)])
+        split = _chosen_split(splits, source)
+        announce_unread_splits(splits, [split, *_split_names(split)])
         yield from _sliced_rows(readers, split)
 
 
 def _lists_its_files(folder: Path) -> bool:
-    """Whether a data set's card, as on the hub, says which files make up its subsets and splits."""
-    card = folder / "README.md"
-    has_configs = card.is_file() and DatasetCard.load(card).data.get("configs")
+    """Say whether a data set's README lists the files of its subsets and splits, as on the hub."""
+    readme = folder / "README.md"
+    has_configs = readme.is_file() and DatasetCard.load(readme).data.get("configs")
     return bool(has_configs) or (folder / ".huggingface.yaml").is_file()
 
 
-def _data_set_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> Rows:
+def _data_set_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> LabelledRows:
     """Read a hub data set, or a folder whose files `datasets` must find."""
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would call a server that is not the hub.
     folder = expanded(name)
-    is_local, subset = os.path.isdir(folder), _subset(folder, source)
+    is_local = os.path.isdir(folder)
+    subset = _chosen_subset(folder, source)
     with _loading(name):
         if not is_local:
             validate_repo_id(name)
@@ -130,24 +131,26 @@ def _data_set_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -
                 key: [file for file in files if Path(file).stem == "metadata"] or files
                 for key, files in splits.items()
             }
-        split = _split(splits, source)
-        files = [file for key in splits if key in _words(split) for file in splits[key]]
+        split = _chosen_split(splits, source)
+        files = [file for key in splits if key in _split_names(split) for file in splits[key]]
         if is_local:
             _check_letter_case(files)
-            announce_unread_splits(splits, _words(split))
+            announce_unread_splits(splits, _split_names(split))
         # The hub's Parquet goes through the cache of `datasets`, which also serves offline. Plain
-        # text goes there too, since a card may say how to divide it into rows.
-        theirs = {None, ".arrow", ".txt"} | (set() if is_local else {".parquet"})
-        others = [file for file in files if format_of(Path(file)) in theirs]
-        if files and not others:
+        # text goes there too, since the README may say how to divide it into rows.
+        library_formats = {None, ".arrow", ".txt"}
+        if not is_local:
+            library_formats.add(".parquet")
+        library_files = [file for file in files if format_of(Path(file)) in library_formats]
+        if files and not library_files:
             readers = {key: partial(_downloaded_rows, splits[key], expected) for key in splits}
             yield from _sliced_rows(readers, split)
             return
-        if others and builder.name in ("csv", "json"):  # It would read 007 as 7.
-            raise unknown_format(others[0])
+        if library_files and builder.name in ("csv", "json"):  # `datasets` would read 007 as 7.
+            raise unknown_format(library_files[0])
         datasets.enable_progress_bars()
         table = datasets.load_dataset(str(folder), subset, split=split)
-    yield from data_set_rows(table, f"{name} ({split})", expected)
+    yield from in_folder(data_set_rows(table, f"{name} ({split})", expected), folder)
 
 
 def _check_letter_case(files: list[str]) -> None:
@@ -161,6 +164,7 @@ def _check_letter_case(files: list[str]) -> None:
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
+    """Turn the errors of `datasets` and the hub into a UserError that names the data set."""
     try:
         yield
     except HFValidationError as error:
@@ -169,44 +173,53 @@ def _loading(name: str) -> Iterator[None]:
         raise UserError(f"cannot load the data set {name}: {error.__cause__ or error}") from error
 
 
-def _subset(folder: Path, source: SourceConfig) -> str | None:
-    """A local copy of a named set need not be laid out as it is on the hub."""
+def _chosen_subset(folder: Path, source: SourceConfig) -> str | None:
+    """Return the subset to read. A named set's default is dropped if a local copy lacks it."""
     named = source.named.subset
     is_plain_copy = os.path.isdir(folder) and not os.path.isdir(folder / (named or ""))
     return source.subset or (None if is_plain_copy else named)
 
 
-def _split(splits: Mapping[str, Any], source: SourceConfig) -> str:
-    named = source.named.split
-    split = source.split or ("train" if splits and named not in splits else named)
+def _chosen_split(splits: Mapping[str, Any], source: SourceConfig) -> str:
+    """Return the configured split, or the named set's default if the data has it, or `train`."""
+    default = source.named.split
+    if splits and default not in splits:
+        default = "train"
+    split = source.split or default
     return "+".join(splits) if splits and split == "all" else split
 
 
-def _words(split: str) -> list[str]:
+def _split_names(split: str) -> list[str]:
+    """Return the words of an expression such as `train[:10%]+test`, which include its splits."""
     return re.findall(r"[\w.]+", split)
 
 
-def _sliced_rows(readers: Mapping[str, Callable[[], Rows]], split: str) -> Rows:
-    """`split` is a name, or is written as for `datasets`: `train[:10%]+test`."""
+def _sliced_rows(readers: Mapping[str, Callable[[], LabelledRows]], split: str) -> LabelledRows:
+    """Yield the rows of `split`, which is a name or a `datasets` slice like `train[:10%]+test`."""
     if split in readers:
         yield from readers[split]()
         return
     counts = {
-        name: sum(1 for _ in read()) if name in _words(split) else 0
+        name: sum(1 for _ in read()) if name in _split_names(split) else 0
         for name, read in readers.items()
     }
     for part in datasets.ReadInstruction.from_spec(split).to_absolute(counts):
         yield from islice(readers[part.splitname](), part.from_, part.to)
 
 
-def _downloaded_rows(locations: Iterable[str], expected: ExpectedColumns) -> Rows:
+def _downloaded_rows(locations: Iterable[str], expected: ExpectedColumns) -> LabelledRows:
     for location in locations:
         yield from file_rows(_downloaded(location), expected)
 
 
 def _downloaded(location: str) -> Path:
+    """Return a file's local path, downloading it first if it is on the hub."""
     if not location.startswith("hf://"):
         return Path(location)
     file: Any = HfFileSystem().resolve_path(location)
-    name, revision = file.path_in_repo, file.revision
-    return Path(hf_hub_download(file.repo_id, name, repo_type="dataset", revision=revision))
+
+    return Path(
+        hf_hub_download(
+            file.repo_id, file.path_in_repo, repo_type="dataset", revision=file.revision
+        )
+    )

@@ -1,4 +1,4 @@
-"""The order in which training rows are drawn."""
+"""This module decides the order in which training rows are drawn."""
 
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +14,7 @@ from nemo_rl.errors import UserError
 
 
 class Position(NamedTuple):
-    """All of a stream's state."""
+    """A position is all of a sampler's state. `RowSampler` describes its fields."""
 
     epoch: int
     drawn: int = 0
@@ -23,27 +23,31 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Step(Generic[Row]):
+    """This holds the rows of one training step, and the sampler's position after them."""
+
     rows: list[Row]
     end: Position
 
 
 @dataclass
 class RowSampler(Generic[Row]):
-    """Epoch after epoch of `rows`. The integers of `position` are all of its state.
+    """The sampler draws `per_step` rows at a time, epoch after epoch.
 
-    While a step runs, a thread tokenises the rows of the next.
+    Rows that do not fill a step at the end of an epoch are skipped. The integers of `position` are
+    all the state that a checkpoint needs. While a step runs, a thread tokenizes the rows of the
+    next.
     """
 
     rows: Dataset[Row]
     per_step: int
     seed: int | None
-    """None keeps the order of the source."""
+    """This seeds the shuffle of each epoch. None keeps the order of the dataset."""
     epoch: int = 0
     drawn: int = 0
-    """Places in this epoch's order that are used up, with those of dropped rows."""
+    """So many entries of this epoch's order are used up, including the rows that were dropped."""
     carried: int = 0
-    """Tokens of those rows that are left for later steps, in a stream that cuts rows."""
-    _ahead: dict[Position, Future[Step[Row]]] = field(default_factory=dict, init=False)
+    """So many tokens of the drawn rows are left for later steps. Only text packing leaves any."""
+    _prefetched: dict[Position, Future[Step[Row]]] = field(default_factory=dict, init=False)
 
     @property
     def position(self) -> Position:
@@ -55,42 +59,56 @@ class RowSampler(Generic[Row]):
 
     @cached_property
     def fingerprint(self) -> str:
-        """The hash of the rows and their order by which format-1 checkpoints know their data."""
+        """Format-1 checkpoints recognize their data by this hash of the rows and their order."""
         return hashlib.sha256(str(self.seed).encode() + self.rows.digest).hexdigest()
 
     def steps_left(self, epochs: int) -> int:
-        """Rows that are yet to be dropped may make it fewer, but if it is not 0 there is a step."""
-        if self.epoch >= epochs or (end := self._next_step().result().end).epoch >= epochs:
+        """Return an upper bound on the steps that remain in a run of `epochs` epochs.
+
+        Rows that are dropped later may lower it. If it is not 0, there is at least one more step.
+        """
+        end = self._next_end(epochs)
+        if end is None:
             return 0
         in_its_epoch = 1 + (len(self.rows) - end.drawn) // self.per_step
         return in_its_epoch + (epochs - end.epoch - 1) * (len(self.rows) // self.per_step)
 
     def draw(self) -> list[Row]:
+        """Return the rows of the next step, and start to tokenize those of the step after."""
         step = self._next_step().result()
-        self._ahead = {at: it for at, it in self._ahead.items() if at != self.position}
+        del self._prefetched[self.position]
         self.position = step.end
         self._next_step()
         return step.rows
 
     def peek(self, skipped: int) -> list[Row]:
-        """What `draw` will give after `skipped` other draws."""
+        """Return what `draw` will give after `skipped` other draws, without moving the sampler."""
         step = self._next_step().result()
         for _ in range(skipped):
-            step = self._step_from(step.end).result()
-        self._step_from(step.end)
+            step = self._prefetch(step.end).result()
+        self._prefetch(step.end)
         return step.rows
 
+    def _next_end(self, epochs: int) -> Position | None:
+        """Return the position after the next step, or None if `epochs` epochs hold no such step."""
+        if self.epoch >= epochs:
+            return None
+        end = self._next_step().result().end
+        return end if end.epoch < epochs else None
+
     def _next_step(self) -> Future[Step[Row]]:
-        return self._step_from(self.position)
+        return self._prefetch(self.position)
 
-    def _step_from(self, start: Position) -> Future[Step[Row]]:
-        if start not in self._ahead:
+    def _prefetch(self, start: Position) -> Future[Step[Row]]:
+        """Start a thread that loads the step at `start`, unless one was started already."""
+        if start not in self._prefetched:
             thread = ThreadPoolExecutor(1)
-            self._ahead[start] = thread.submit(self._step_after, start)
+            self._prefetched[start] = thread.submit(self._load_step, start)
             thread.shutdown(wait=False)
-        return self._ahead[start]
+        return self._prefetched[start]
 
-    def _step_after(self, start: Position) -> Step[Row]:
+    def _load_step(self, start: Position) -> Step[Row]:
+        """Tokenize the step at `start`, or the next epoch's first if too few rows are left."""
         rows, used = self.rows.take(self._order(start.epoch)[start.drawn :], self.per_step)
         if len(rows) == self.per_step:
             return Step(rows, Position(start.epoch, start.drawn + used))
@@ -98,7 +116,7 @@ class RowSampler(Generic[Row]):
             raise UserError(
                 f"a step takes {self.per_step} rows, and only {len(rows)} training rows can be used"
             )
-        return self._step_after(Position(start.epoch + 1))
+        return self._load_step(Position(start.epoch + 1))
 
     def _order(self, epoch: int) -> np.ndarray:
         return _order(len(self.rows), self.seed, epoch)

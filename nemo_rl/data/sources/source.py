@@ -1,4 +1,4 @@
-"""One source's rows: all are checked at the start, and each is tokenised when it is needed."""
+"""This module checks all rows of a source at the start, and tokenizes each when it is needed."""
 
 import logging
 from array import array
@@ -12,22 +12,25 @@ import numpy as np
 
 from nemo_rl.config.data import SourceConfig
 from nemo_rl.data.chat.columns import BlankAnswer, Columns
+from nemo_rl.data.formats.base import RowLabel
 from nemo_rl.data.sources.digest import RowsDigest
-from nemo_rl.data.sources.row_cache import RowCache, Stored
+from nemo_rl.data.sources.row_cache import CheckedRow, RowCache
 from nemo_rl.data.sources.rows import read_rows
 from nemo_rl.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# A source within both limits is tokenised whole at the start; of any other, a sample is.
+# A source within both small limits is tokenized whole at the start. A larger one is sampled.
 _SMALL_ROWS, _SMALL_BYTES = 10_000, 8_000_000
 _SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2_000_000
-_BYTES_AT_ONCE = 2**19  # The tokenizer needs some hundred bytes for each.
+_BYTES_AT_ONCE = 2**19  # The tokenizer needs some hundred bytes of memory for each byte of text.
 _ROWS_BETWEEN_REPORTS = 250_000
 _MOST_COLUMNS_NAMED = 20
 
 
 class Tokenized(Protocol):
+    """A reader turns each row into an object of this kind, such as a prompt or an SFT example."""
+
     @property
     def tokens(self) -> np.ndarray: ...
 
@@ -37,65 +40,80 @@ Row = TypeVar("Row", bound=Tokenized)
 
 @dataclass(frozen=True)
 class Outcome(Generic[Row]):
+    """This is the result of tokenizing one row."""
+
     row: Row | None
-    """None if it is dropped."""
-    counts_as: tuple[str, ...] = ()
-    """Notices such as "dropped {} rows", in which {} takes the count."""
+    """This is None if the row is dropped."""
+    notices: tuple[str, ...] = ()
+    """The row counts toward these warnings, such as "dropped {} rows". The {} takes the count."""
 
 
 class Reader(Protocol[Row]):
-    """What an algorithm makes of a row. `check` and `tokenize` raise UserError for a broken one."""
+    """A reader turns raw rows into an algorithm's inputs. It raises UserError for a broken row."""
 
     columns: Columns
 
-    def check(self, row: Any, where: str) -> tuple[bytes, Any]:
-        """Quickly, with no tokenizer: the problem that the row poses, and what to keep of it."""
+    def check(self, row: Any, where: RowLabel) -> tuple[bytes, Any]:
+        """Check a row quickly, with no tokenizer, and return its problem and its content.
+
+        The problem is the prompt as bytes: rows with equal problems stay on the same side of a
+        validation split. The content is cached, and later given to `tokenize`.
+        """
 
     def bytes_in_files(self, content: Any) -> int:
-        """What tokenising a row reads besides what `check` kept of it."""
+        """Return the size of the files, such as images, that tokenizing this content will read."""
 
-    def tokenize(self, rows: list[Stored]) -> list[Outcome[Row]]: ...
+    def tokenize(self, rows: list[CheckedRow]) -> list[Outcome[Row]]:
+        """Return one outcome for each row, in order."""
 
     def all_dropped(self, count: int, name: str) -> str:
-        """The error if none of that many rows can be used."""
+        """Return the error message for the source `name`, none of whose `count` rows is usable."""
 
 
 class Source(Generic[Row]):
+    """A source holds the checked rows of one entry of `data.train` or `data.validation`."""
+
     def __init__(self, config: SourceConfig, reader: Reader[Row]) -> None:
-        self.config, self._reader = config, reader
+        self.config = config
+        self._reader = reader
         self.name = config.data_path or config.dataset_name or ""
-        self._problems = array("Q")
-        self._in_files = array("I")
+        self._problem_hashes = array("Q")
+        self._file_bytes = array("I")
         self.digest = RowsDigest()
-        self.spool = RowCache(self._checked())
+        self.spool = RowCache(self._checked_rows())
         if not self.spool:
             raise UserError(f"{self.name} has no rows")
         self._is_counted = np.zeros(len(self.spool), dtype=bool)
         self._counts: Counter[str] = Counter()
         self._reported: Counter[str] = Counter()
-        self.numbers = self._try_out()
-        """Of the rows in the spool that are not yet known to be dropped."""
+        self.numbers = self._tokenize_at_start()
+        """These are the numbers of the cached rows that were not dropped at the start."""
 
     @property
     def problems(self) -> np.ndarray:
-        """For each of `numbers`, a hash of its problem. Only a source that is split has them."""
-        problems: np.ndarray = np.asarray(self._problems)[self.numbers]
+        """This has a hash of the problem of each row in `numbers`, if the source is to be split."""
+        problems: np.ndarray = np.asarray(self._problem_hashes)[self.numbers]
         return problems
 
     def tokenize(self, numbers: list[int]) -> list[Row | None]:
-        """A run may be days old by now, so a broken row is only named and dropped."""
+        """Tokenize the rows with these numbers, giving None for each that is dropped.
+
+        A run may be days old by now, so a broken row is logged and dropped, and does not end it.
+        """
         rows = []
-        for lot in self._in_lots(numbers):
+        for chunk in self._in_chunks(numbers):
             try:
-                rows += self._tokenize(lot)
+                rows += self._tokenize(chunk)
             except UserError:
-                rows += [self._tokenize_or_drop(number) for number in lot]
-        self._report(" (of the rows tokenised so far)")
+                rows += [self._tokenize_or_drop(number) for number in chunk]
+        self._report(" (of the rows tokenized so far)")
         return rows
 
-    def _checked(self) -> Iterator[Stored]:
+    def _checked_rows(self) -> Iterator[CheckedRow]:
+        """Read, hash and check every row, and yield what is to be cached."""
         is_split = self.config.split_validation_size
-        count, blanks, first_blank = 0, 0, None
+        count = blanks = 0
+        first_blank = None
         for count, (where, row) in enumerate(read_rows(self.config), 1):
             self.digest.add(row)
             try:
@@ -103,13 +121,14 @@ class Source(Generic[Row]):
             except BlankAnswer as error:
                 if not self.config.named.hub_name:  # Users can mend their own files.
                     raise
-                blanks, first_blank = blanks + 1, first_blank or error
+                blanks += 1
+                first_blank = first_blank or error
                 continue
-            self._in_files.append(min(self._reader.bytes_in_files(content), 2**32 - 1))
-            if self._in_files[-1]:
-                self.digest.add(self._in_files[-1])  # Other images may have the same names.
+            self._file_bytes.append(min(self._reader.bytes_in_files(content), 2**32 - 1))
+            if self._file_bytes[-1]:
+                self.digest.add(self._file_bytes[-1])  # Other images may have the same names.
             if is_split:
-                self._problems.frombytes(blake2b(problem, digest_size=8).digest())
+                self._problem_hashes.frombytes(blake2b(problem, digest_size=8).digest())
             if count % _ROWS_BETWEEN_REPORTS == 0:
                 log.info("%s: checked %d rows", self.name, count)
             yield where, content
@@ -118,7 +137,7 @@ class Source(Generic[Row]):
         self._report_checks(count, blanks)
 
     def _report_checks(self, total: int, blanks: int) -> None:
-        """Say what the pass over all rows left out."""
+        """Log the rows, messages and columns that checking left out."""
         columns = self._reader.columns
         notices = columns.notices + Counter({"dropped {} rows whose answer is blank": blanks})
         for notice, count in notices.items():
@@ -128,35 +147,43 @@ class Source(Generic[Row]):
             named = ", ".join(unread[:_MOST_COLUMNS_NAMED])
             log.warning("%s: these columns are not used: %s%s", self.name, named, more)
 
-    def _try_out(self) -> np.ndarray:
-        total, size = len(self.spool), self.spool.size + sum(self._in_files)
+    def _tokenize_at_start(self) -> np.ndarray:
+        """Tokenize a small source or a sample of a large one, so that faults show before training.
+
+        Return the numbers of the rows to use. For a large source, that is all of them.
+        """
+        total = len(self.spool)
+        size = self.spool.size + sum(self._file_bytes)
         numbers = tried = np.arange(total)
         is_small = total <= _SMALL_ROWS and size <= _SMALL_BYTES
         if not is_small:
             count = min(total, _SAMPLE_ROWS, max(4, total * _SAMPLE_BYTES // size))
             tried = np.sort(np.random.default_rng(0).choice(total, count, replace=False))
-        kept = [row is not None for lot in self._in_lots(tried) for row in self._tokenize(lot)]
+        kept = []
+        for chunk in self._in_chunks(tried):
+            kept += [row is not None for row in self._tokenize(chunk)]
         if not any(kept):
             name = self.name if is_small else f"a sample of {self.name}"
             raise UserError(self._reader.all_dropped(len(tried), name))
         self._report("" if is_small else f" (a sample of its {total} rows)")
         return numbers[kept] if is_small else numbers
 
-    def _in_lots(self, numbers: Iterable[int]) -> Iterator[list[int]]:
-        lot, size = [], 0
+    def _in_chunks(self, numbers: Iterable[int]) -> Iterator[list[int]]:
+        """Group row numbers into chunks of about `_BYTES_AT_ONCE`, to bound the memory in use."""
+        chunk, size = [], 0
         for number in numbers:
-            lot.append(number)
-            size += self.spool.size_of(number) + self._in_files[number]
+            chunk.append(number)
+            size += self.spool.size_of(number) + self._file_bytes[number]
             if size >= _BYTES_AT_ONCE:
-                yield lot
-                lot, size = [], 0
-        if lot:
-            yield lot
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
 
-    def _tokenize(self, lot: list[int]) -> list[Row | None]:
-        outcomes = self._reader.tokenize([self.spool[number] for number in lot])
-        for number, outcome in zip(lot, outcomes, strict=True):
-            self._count(number, outcome.counts_as)
+    def _tokenize(self, chunk: list[int]) -> list[Row | None]:
+        outcomes = self._reader.tokenize([self.spool[number] for number in chunk])
+        for number, outcome in zip(chunk, outcomes, strict=True):
+            self._count(number, outcome.notices)
         return [outcome.row for outcome in outcomes]
 
     def _tokenize_or_drop(self, number: int) -> Row | None:
@@ -169,14 +196,15 @@ class Source(Generic[Row]):
             return None
 
     def _count(self, number: int, notices: tuple[str, ...]) -> None:
+        """Count a row toward its notices, only the first time that it is tokenized."""
         if not self._is_counted[number]:
             self._is_counted[number] = True
             self._counts.update(notices)
 
     def _report(self, scope: str) -> None:
-        """Each count that has doubled since it was last given."""
+        """Log each notice whose count has doubled since it was last logged."""
         for notice, count in self._counts.items():
             if count >= 2 * self._reported[notice]:
                 self._reported[notice] = count
-                share = f"{count} of {np.count_nonzero(self._is_counted)}"
-                log.warning("%s: %s%s", self.name, notice.format(share), scope)
+                fraction = f"{count} of {np.count_nonzero(self._is_counted)}"
+                log.warning("%s: %s%s", self.name, notice.format(fraction), scope)

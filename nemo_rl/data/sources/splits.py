@@ -1,4 +1,4 @@
-"""Dividing the rows of a run's sources between training and validation."""
+"""This module divides the rows of a run's sources between training and validation."""
 
 from collections.abc import Callable
 
@@ -13,30 +13,38 @@ from nemo_rl.errors import UserError
 def read_splits(
     config: DataConfig, reader: Callable[[SourceConfig], Reader[Row]]
 ) -> tuple[Dataset[Row], Dataset[Row]]:
-    """The training rows, and the validation rows with their sources taking turns.
+    """Read every source, and return the training rows and the validation rows.
 
-    So a limit on the number of validation rows leaves out no source.
+    The validation sources take turns, so that a limit on the number of rows leaves none out.
     """
-    train = [Source(it, reader(it)) for it in config.train_sources]
-    others = [Source(it, reader(it)) for it in config.validation_sources]
-    kept, held_out = zip(*map(_split, train), strict=True)
-    validation = Dataset.in_turns(train + others, [*held_out, *(it.numbers for it in others)])
-    if validation and not validation[:1]:
+    train_sources = [Source(entry, reader(entry)) for entry in config.train_sources]
+    validation_sources = [Source(entry, reader(entry)) for entry in config.validation_sources]
+    kept, held_out = zip(*map(_split, train_sources), strict=True)
+    validation = Dataset.interleaved(
+        train_sources + validation_sources,
+        [*held_out, *(source.numbers for source in validation_sources)],
+    )
+    if validation and not validation[:1]:  # Slicing tokenizes up to the first usable row.
         raise UserError("every row that is held out is dropped; raise split_validation_size")
-    return Dataset.in_order(train, kept), validation
+    return Dataset.concatenated(train_sources, kept), validation
 
 
 def _split(source: Source[Row]) -> tuple[np.ndarray, np.ndarray]:
-    """By distinct problem, since data sets repeat a problem with several solutions."""
-    share, seed = source.config.split_validation_size, source.config.seed
-    if not share:
+    """Return the numbers of a source's training rows, and of one row for each held-out problem.
+
+    The split is by distinct problem, since data sets repeat a problem with several solutions.
+    """
+    fraction = source.config.split_validation_size
+    if not fraction:
         return source.numbers, source.numbers[:0]
     _, first_rows, problems = np.unique(source.problems, return_index=True, return_inverse=True)
     distinct = len(first_rows)
-    if (count := max(1, round(share * distinct))) == distinct:
+    count = max(1, round(fraction * distinct))
+    if count == distinct:
         raise UserError(
-            f"split_validation_size={share} holds out all {distinct} distinct prompt(s) of "
+            f"split_validation_size={fraction} holds out all {distinct} distinct prompt(s) of "
             f"{source.name}; lower it, or name a source in data.validation"
         )
-    held_out = np.random.default_rng(42 if seed is None else seed).permutation(distinct)[:count]
+    seed = 42 if source.config.seed is None else source.config.seed
+    held_out = np.random.default_rng(seed).permutation(distinct)[:count]
     return source.numbers[~np.isin(problems, held_out)], source.numbers[first_rows[held_out]]

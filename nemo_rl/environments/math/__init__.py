@@ -1,1 +1,6 @@
-"""The math rewards: they find the answer in a reply and compare it with the right one."""
+"""The math rewards find the answer in a reply, and compare it with the expected one.
+
+`extraction` finds the answer's text, `notation` normalizes it, `units` splits off its unit,
+`parsing` turns it into SymPy, and `equivalence` compares the values. Throughout, `gold` is the
+expected answer and `guess` is the reply's.
+"""

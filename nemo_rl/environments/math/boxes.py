@@ -1,4 +1,4 @@
-"""Finds a reply's last boxed answer."""
+"""This module finds a reply's last boxed answer."""
 
 import re
 from itertools import pairwise
@@ -15,17 +15,23 @@ _BOX_NAME = re.compile(r"\b([a-zA-Z])(?:_\{?\d\}?)? ?= ?$")
 
 
 def boxed_answer(text: str, kind: Kind = "list") -> str | None:
-    """Return the last closed box, or "" if a box was opened and none closed, or else None."""
+    """Return the content of the last closed box, joined with any boxes listed just before it.
+
+    The result is "" if a box was opened and none was closed, and None if there is no box.
+    """
     if not re.search(_BOX, text):
         return None
-    boxes: list[Span] = []
+    boxes: list[Span] = []  # The text of a box with braces is filled in afterwards.
     opened: list[re.Match[str]] = []
     for token in _BRACES.finditer(text):
         if token["bare"]:
             boxes.append(Span(*token.span(), token["bare"]))
         elif token[0].endswith("{") and token[0] != r"\{":
             opened.append(token)
-        elif token[0] == "}" and opened and (opening := opened.pop())["box"]:
+        elif token[0] == "}" and opened:
+            opening = opened.pop()
+            if not opening["box"]:
+                continue
             while boxes and boxes[-1].start > opening.start():
                 boxes.pop()  # That one is inside this one.
             boxes.append(Span(opening.start(), token.end(), ""))
@@ -33,14 +39,19 @@ def boxed_answer(text: str, kind: Kind = "list") -> str | None:
     filled = [box for box in contents if box.text.strip()]
     if not filled:
         return "" if any(opening["box"] for opening in opened) else None
-    parts = [filled[-1].text]
-    for later, earlier in pairwise(reversed(filled)):
+    return _last_list(text, filled, kind)
+
+
+def _last_list(text: str, boxes: list[Span], kind: Kind) -> str:
+    """Join the last box with those before it that "or", "and" or a comma links to it."""
+    parts = [boxes[-1].text]
+    for later, earlier in pairwise(reversed(boxes)):
         between = _BETWEEN_BOXES.sub("", text[earlier.end : later.start])
-        if not (conjunction := _CONJUNCTION.fullmatch(between)):
+        conjunction = _CONJUNCTION.fullmatch(between)
+        if not conjunction:
             break
-        names = {
-            name for box in (earlier, later) for name in _BOX_NAME.findall(text_before(text, box))
-        }
+        names = set(_BOX_NAME.findall(text_before(text, earlier)))
+        names.update(_BOX_NAME.findall(text_before(text, later)))
         if len(names) == 2 and kind == "value" and conjunction[1] != "or":
             break  # They are two steps, as in "r = 3, and A = 18".
         parts += [f" {conjunction[1] or ','} ", earlier.text]

@@ -1,4 +1,4 @@
-"""Decides whether two parsed answers are the same.
+"""This module decides whether two parsed answers are the same.
 
 Math-Verify's own comparison is not used, as a policy can exploit it: it rounds to six decimal
 places, takes any equation for its right side, and solves an equation that is merely restated.
@@ -22,6 +22,7 @@ _CONDITIONS = (Relational, sympy.And, sympy.Or)
 
 
 def are_equivalent(gold: Parsed, guess: Parsed) -> bool:
+    """Say whether a reply's answer has the expected value. One that SymPy fails on does not."""
     try:
         return _Comparison(gold.decimals, guess.decimals).same(gold.value, guess.value)
     except Exception:  # SymPy fails in many ways on what has no value, such as a sum of sets.
@@ -29,7 +30,7 @@ def are_equivalent(gold: Parsed, guess: Parsed) -> bool:
 
 
 class _Comparison:
-    """Compares an expected value (`gold`) with a reply's, given the decimals written in each."""
+    """This compares an expected value with a reply's, allowing for how each was rounded."""
 
     def __init__(self, gold: Sequence[Decimal], guess: Sequence[Decimal]) -> None:
         self._gold_errors = _rounding_errors(gold) | _float_errors(gold)
@@ -49,7 +50,8 @@ class _Comparison:
             return self._same_conditions(gold, guess)
         if gold_name is not None or guess_name is not None:
             return self.same(gold_value, guess_value)
-        if isinstance(guess, sympy.Eq | sympy.And) and (result := self._result(guess)) is not None:
+        result = self._result(guess) if isinstance(guess, sympy.Eq | sympy.And) else None
+        if result is not None:
             return self.same(gold, result)
         if _is_condition(gold) or _is_condition(guess):
             return self._same_conditions(gold, guess)
@@ -79,7 +81,7 @@ class _Comparison:
         return None
 
     def _same_quantities(self, gold: Any, guess: Any) -> bool:
-        """50% is 0.5. It is also 50, since many data sets leave the sign out of their answers."""
+        """Compare two scalars. 50% equals 0.5, and also 50, since many data sets omit the sign."""
         as_fraction = (side.subs(PERCENT, sympy.Rational(1, 100)) for side in (gold, guess))
         if self._same_values(*as_fraction):
             return True
@@ -89,6 +91,7 @@ class _Comparison:
         return bool(gold.is_Rational and abs(gold) >= 1) and self._same_values(gold, guess)
 
     def _same_values(self, gold: Any, guess: Any) -> bool:
+        """Compare two scalars exactly, or within the rounding error of a long decimal."""
         if gold.has(sympy.nan, sympy.zoo) or guess.has(sympy.nan, sympy.zoo):
             return False
         if gold == guess:
@@ -97,11 +100,13 @@ class _Comparison:
         if not difference.is_number:
             return bool(sympy_symbolic_eq(gold, guess))
         gold_error = self._gold_errors.get(abs(gold), 0)
-        if error := max(gold_error, self._guess_errors.get(abs(guess), 0)):
+        error = max(gold_error, self._guess_errors.get(abs(guess), 0))
+        if error:
             return bool(abs(difference) <= error)
         return difference.is_zero is not False and difference.equals(0) is True
 
     def _same_collections(self, gold: Any, guess: Any) -> bool:
+        """Compare two values of which at least one is a set, an interval, a tuple or a list."""
         if _is_interval(gold) and _is_interval(guess):
             if isinstance(gold, sympy.Interval) and isinstance(guess, sympy.Interval):
                 same_ends = self._same_in_order([gold.start, gold.end], [guess.start, guess.end])
@@ -136,7 +141,7 @@ class _Comparison:
         return len(golds) == len(guesses) and all(map(self.same, golds, guesses))
 
     def _same_conditions(self, gold: Any, guess: Any) -> bool:
-        """At least one is an equation or an inequality."""
+        """Compare two values of which at least one is an equation or an inequality."""
         if gold == guess:
             return True
         if _is_solved(gold):
@@ -167,7 +172,7 @@ def _rounding_errors(decimals: Sequence[Decimal]) -> dict[Any, Any]:
 
 
 def _float_errors(decimals: Sequence[Decimal]) -> dict[Any, Any]:
-    """Do the same for decimals such as 0.30000000000000004, which came from floating point."""
+    """Map each decimal that came from a float, such as 0.30000000000000004, to its error."""
     floats = [
         number
         for number in decimals
@@ -177,6 +182,7 @@ def _float_errors(decimals: Sequence[Decimal]) -> dict[Any, Any]:
 
 
 def _digits(number: Decimal) -> int:
+    """Count a number's significant digits."""
     return len("".join(map(str, number.as_tuple().digits)).strip("0"))
 
 
@@ -185,7 +191,7 @@ def _is_condition(value: Any) -> bool:
 
 
 def _is_interval(value: Any) -> bool:
-    """Whether it is a set that is not given by listing its members."""
+    """Say whether a value is a set that is not given by listing its members."""
     return isinstance(value, sympy.Set) and not isinstance(value, sympy.FiniteSet)
 
 
@@ -194,7 +200,7 @@ def _is_singleton(value: Any) -> bool:
 
 
 def _is_ordered(value: Any) -> bool:
-    """`(1, 2)` is parsed as an open interval, though it may be a pair."""
+    """Say whether a value may be a tuple. `(1, 2)` may, though it is parsed as an open interval."""
     return isinstance(value, sympy.Tuple) or (isinstance(value, sympy.Interval) and value.is_open)
 
 
@@ -209,7 +215,7 @@ def _items(value: Any) -> list[Any]:
 
 
 def _has_distinct_names(items: Sequence[Any]) -> bool:
-    """True of `x = 1, y = 2`, but not of the roots `x_1 = 1, x_2 = 2`."""
+    """Say whether items assign different variables: `x = 1, y = 2` do, `x_1 = 1, x_2 = 2` don't."""
     if not all(isinstance(item, sympy.Eq) and _is_name(item.lhs) for item in items):
         return False
     return len({str(item.lhs).partition("_")[0] for item in items}) > 1
@@ -224,7 +230,10 @@ def _sides(value: Any) -> list[Any]:
 
 
 def _is_name(value: Any) -> bool:
-    r"""True of `x`, `f(x)`, `(x, y)`, `\angle ABC` and limits, but not of `x + y` or `xy`."""
+    r"""Say whether a value can stand on the left of an answer, as its name.
+
+    `x`, `f(x)`, `(x, y)`, `\angle ABC` and limits can. `x + y` and `xy` cannot.
+    """
     if isinstance(value, sympy.Tuple):
         return all(map(_is_name, value))
     if isinstance(value, sympy.Mul):
@@ -233,7 +242,7 @@ def _is_name(value: Any) -> bool:
 
 
 def _is_solved(value: Any) -> bool:
-    """Whether it is a set, or only compares one bare variable with constants."""
+    """Say whether a value is a set, or only compares one bare variable with constants."""
     if not _is_condition(value):
         return isinstance(value, sympy.Set)
     sides = [side for relation in value.atoms(Relational) for side in relation.args]
@@ -250,7 +259,7 @@ def _as_set(value: Any) -> Any:
 
 
 def _are_proportional(gold: Any, guess: Any) -> bool:
-    """Whether one relation is the other with terms moved, or multiplied by a constant."""
+    """Say whether one relation is the other with terms moved, or multiplied by a constant."""
     ratio = sympy.simplify(((gold.lhs - gold.rhs) / (guess.lhs - guess.rhs)).doit())
     if not (ratio.is_number and ratio.is_finite and ratio.is_nonzero and gold.free_symbols):
         return False

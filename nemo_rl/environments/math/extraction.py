@@ -1,4 +1,4 @@
-"""Finds the one answer that a reply gives, in time that is linear in the reply's length.
+"""This module finds the one answer that a reply gives, in time linear in the reply's length.
 
 Only the kind of the expected answer guides the choice, and never its value, so a reply gains
 nothing by offering several. Answers joined by "or", "and" or a comma come back as one list.
@@ -19,7 +19,7 @@ from nemo_rl.environments.math.formulas import (
 )
 from nemo_rl.environments.math.wording import group_lists, join_list, joint_between
 
-# What announces an answer that has no box.
+# These phrases announce an answer that has no box.
 _ANSWER_LINE = re.compile(r"(?i)answer[ *]{0,4}:")
 _ANSWER_PHRASE = re.compile(
     r"(?im)<answer>|^####(?= *\S*\d *$)|(?<!/)\b(?:answers?|correct (?:option|choice))"
@@ -45,7 +45,7 @@ _SOLUTION = re.compile(
 )
 _OPTION = re.compile(r"\(?[A-J][).:] |(?:All|None|Both) of ")
 
-# For choosing among the numbers of one sentence.
+# These patterns choose among the numbers of one sentence.
 _LEAD_IN = re.compile(r"(?i)\W*(?:(?:about|approximately|exactly|therefore|negative|minus)\W+)?")
 _BOLD = re.compile(r"\*\*([^*]+)\*\*")
 _CIRCUMSTANCE = re.compile(
@@ -66,7 +66,7 @@ def expected_answer(text: str) -> str:
     *before, rest = _ANSWER_PHRASE.split(text)
     if before:
         rest = _without_stray_braces(rest)
-        return _stated(rest, "list") or _stated(rest, "words") or text
+        return _announced_answer(rest, "list") or _announced_answer(rest, "words") or text
     if is_prose(text) and _SOLUTION.search(text):
         return _last_formula(text, "value") or text
     return text
@@ -79,8 +79,9 @@ def final_answer(text: str, kind: Kind) -> str:
     text = _JSON_ANSWER.sub(r"\nAnswer: \1\2\n", text)
     end = len(text)
     for phrase in reversed(list(_ANSWER_PHRASE.finditer(text))):
-        if (stated := _stated(_without_stray_braces(text[phrase.end() : end]), kind)) is not None:
-            return stated
+        answer = _announced_answer(_without_stray_braces(text[phrase.end() : end]), kind)
+        if answer is not None:
+            return answer
         end = phrase.start()
     if kind != "words":
         return _last_formula(text, kind)
@@ -101,28 +102,33 @@ def answer_line(text: str, kind: Kind) -> str:
     plain = without_markup(clause)
     is_sentence = is_prose(plain) and not _starts_with_formula(plain)
     if (is_sentence and kind != "words") or _STEPS.match(rest):
-        return boxed_answer(rest, kind) or _stated(rest, kind) or ""
-    return _stated(rest, kind) or boxed_answer(rest, kind) or ""
+        return boxed_answer(rest, kind) or _announced_answer(rest, kind) or ""
+    return _announced_answer(rest, kind) or boxed_answer(rest, kind) or ""
 
 
 def _without_stray_braces(text: str) -> str:
     r"""Drop the braces that were opened before `text`, as in `\boxed{Answer: 5}`."""
-    kept, depth = [], 0
-    for piece in re.split(r"(\\.|[{}])", text):
-        depth += (piece == "{") - (piece == "}")
-        if depth >= 0:
-            kept.append(piece)
-        depth = max(depth, 0)
+    kept = []
+    depth = 0
+    for part in re.split(r"(\\.|[{}])", text):
+        if part == "{":
+            depth += 1
+        elif part == "}":
+            if depth == 0:
+                continue
+            depth -= 1
+        kept.append(part)
     return "".join(kept)
 
 
 def _first_clause(text: str) -> str:
+    """Return `text` up to the end of its first sentence, or up to a word such as "because"."""
     text = re.sub(r"^[\s*:]*(?:(?<=\n)- )?", "", text)
     end = next((found.start() for found in _SENTENCE_END.finditer(text) if found["end"]), None)
     return text[:end]
 
 
-def _stated(text: str, kind: Kind) -> str | None:
+def _announced_answer(text: str, kind: Kind) -> str | None:
     """Return the answer that `text` starts to give, or None if its first clause has none."""
     if _STEPS.match(text):
         return None if kind == "words" else _last_formula(text, kind)
@@ -142,6 +148,7 @@ def _stated(text: str, kind: Kind) -> str | None:
 
 
 def _starts_with_formula(clause: str) -> bool:
+    """Say whether a clause opens with its answer, perhaps after a word such as "about"."""
     first = next(formulas_in(clause), None)
     if first is None or _PREDICATE.match(clause, first.end):
         return False
@@ -149,11 +156,15 @@ def _starts_with_formula(clause: str) -> bool:
 
 
 def _main_list(clause: str, lists: list[list[Span]], styled: str) -> list[Span]:
-    """Return the last that is bold, or else the last that is no circumstance like "in 2 weeks"."""
+    """Choose the list of formulas that is a sentence's answer.
+
+    That is the last one in bold, or else the last that is no circumstance like "in 2 weeks".
+    `styled` is the clause with its markup.
+    """
     lists = [spans for spans in lists if join_list(clause, spans)] or lists  # Some are denied.
-    bold = {
-        span.text for part in _BOLD.findall(styled) for span in formulas_in(without_markup(part))
-    }
+    bold: set[str] = set()
+    for part in _BOLD.findall(styled):
+        bold.update(span.text for span in formulas_in(without_markup(part)))
     stressed = [spans for spans in lists if spans[0].text in bold]
     direct = [
         spans
@@ -164,6 +175,7 @@ def _main_list(clause: str, lists: list[list[Span]], styled: str) -> list[Span]:
 
 
 def _last_formula(text: str, kind: Kind) -> str:
+    """Return the last formula or list of formulas in `text`, or "" if there is none."""
     text = without_markup(text)
     spans = [span for span in formulas_in(text) if not re.fullmatch(r" *[a-zA-Z] *", span.text)]
     if not spans:

@@ -1,4 +1,4 @@
-"""Finds the formulas and numbers that stand in a reply's prose."""
+"""This module finds the formulas and numbers that stand in a reply's prose."""
 
 import re
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from nemo_rl.environments.math.notation import (
 from nemo_rl.environments.math.units import is_word
 
 Kind = Literal["value", "list", "words"]
-"""What the expected answer is. Words, which include choices, are a clause and not a number."""
+"""This is the kind of the expected answer. Words, choices included, are read as a whole clause."""
 
-# Maths between $$, \[, \( or $. A sentence does not end inside it.
+# This matches math between $$, \[, \( or $. A sentence does not end inside it.
 DELIMITED = (
     r"\$\$(?P<display>[^$]+)\$\$|(?<!\\)\\\[(?P<bracket>(?:[^\\]|\\[^\[\]])+)\\\]"
     r"|(?<!\\)\\\((?P<paren>(?:[^\\]|\\[^()])+)\\\)"
@@ -23,7 +23,7 @@ DELIMITED = (
 _MATH = re.compile(DELIMITED)
 _ALIGNMENT = re.compile(r"\\(?:begin|end)\{align(?:ed|\*)?\}")
 
-# For telling prose from maths. GSM8K writes its calculations between << and >>.
+# These patterns tell prose from math. GSM8K writes its calculations between << and >>.
 _EMOJI = "[\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]"
 _MARKUP = re.compile(_EMOJI + r"|<<[^<>]*>>|(?<![\w)])\*{2,3}|\*{2,3}(?![\d(])|`|</?[a-z]{2,}>")
 COMMANDS = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
@@ -31,7 +31,7 @@ _LETTERS = re.compile(r"(?<![a-zA-Z\d])[a-zA-Z]{2,}")
 _MATH_WORDS = re.compile(rf"{FUNCTIONS}|pi|or|and")
 _SHORT_WORDS = re.compile(r"(?i)is|in|of|to|so|it|he|we|at|on|be|no|not|for|if|as|my")
 
-# For formulas that stand in prose without delimiters.
+# These patterns find formulas that stand in prose without delimiters.
 _WORD = re.compile(r"\S+")
 _LABEL_OR_QUOTE = re.compile(r"^[a-zA-Z]{2,}[:=]|^[\"'*_]+(?=[\d$-])")
 _SYMBOL = re.compile(r"[\d\\]|^[-+*/=^<>]+$|^[a-zA-Z]\W?$|^[a-z][-+*/=^]")
@@ -39,20 +39,24 @@ _NAME_WITH_DIGITS = re.compile(r"(?!sqrt)[a-zA-Z]+\d+[a-zA-Z]*\W*")  # As in CO2
 _OPERATOR = r"(?:[-+*/=^<>]|\\(?:times|cdot|div|pm|approx|[lg]eq?|cup))"
 _ENDS_OPEN = re.compile(rf"{_OPERATOR}$")
 _STARTS_OPEN = re.compile(rf"{_OPERATOR}(?![a-z])")
-NEARBY = 32  # Characters.
+NEARBY = 32  # So many characters on each side of a formula are searched for words that change it.
 
 
 class Span(NamedTuple):
+    """A span is a formula's range in a reply, with its text, which may have been cleaned up."""
+
     start: int
     end: int
     text: str
 
 
 def without_markup(text: str) -> str:
+    """Return `text` in ASCII symbols, without emoji, bold marks, backticks and tags."""
     return _MARKUP.sub("", ascii_symbols(text))
 
 
 def is_prose(text: str) -> bool:
+    """Say whether `text` has an ordinary word outside its LaTeX commands."""
     words = _LETTERS.findall(COMMANDS.sub(" ", text))
     return any(
         (is_word(word) or _SHORT_WORDS.fullmatch(word)) and not _MATH_WORDS.fullmatch(word)
@@ -90,6 +94,7 @@ def _bare_spans(text: str, start: int, end: int) -> Iterator[Span]:
 
 
 def _continues(text: str, run: list[Span], word: Span) -> bool:
+    """Say whether `word` belongs to the same formula as the words of `run` before it."""
     last = run[-1]
     if "\n" in text[last.end : word.start] or last.text.endswith((".", ":", ";", "!", "?")):
         return False
@@ -120,4 +125,5 @@ def _trimmed(run: list[Span]) -> Iterator[Span]:
 
 
 def text_before(text: str, span: Span) -> str:
+    """Return the `NEARBY` characters before a span."""
     return text[max(span.start - NEARBY, 0) : span.start]

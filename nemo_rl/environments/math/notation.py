@@ -1,10 +1,10 @@
-"""Rewrites the many ways to type one answer into a single form of LaTeX, without evaluating it."""
+"""This module rewrites the many ways to type an answer into one form of LaTeX, unevaluated."""
 
 import re
 import unicodedata
 
 WORD_MARK = "\ue000"
-"""Precedes each word that was inside `\\text{}`, and so is not a product of variables."""
+r"""This precedes each word that was inside `\text{}`, and so is not a product of variables."""
 FUNCTIONS = "arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|exp|sqrt"
 
 _SYMBOLS = str.maketrans(
@@ -45,18 +45,20 @@ def ascii_symbols(text: str) -> str:
     """Replace Unicode signs, digits and spaces by their ASCII or LaTeX spelling."""
     if text.isascii():
         return text
-    text = _SUPERSCRIPTS.sub(lambda found: f"^{{{_compatible(found[0])}}}", text)
-    text = _SUBSCRIPTS.sub(lambda found: f"_{{{_compatible(found[0])}}}", text)
-    text = _FRACTIONS.sub(lambda found: r"\frac{{{0}}}{{{2}}}".format(*_parts(found[0])), text)
-    return _compatible(text.translate(_SYMBOLS)).translate(_SYMBOLS)
+    text = _SUPERSCRIPTS.sub(lambda found: f"^{{{_nfkc(found[0])}}}", text)
+    text = _SUBSCRIPTS.sub(lambda found: f"_{{{_nfkc(found[0])}}}", text)
+    text = _FRACTIONS.sub(
+        lambda found: r"\frac{{{0}}}{{{2}}}".format(*_fraction_parts(found[0])), text
+    )
+    return _nfkc(text.translate(_SYMBOLS)).translate(_SYMBOLS)
 
 
-def _compatible(text: str) -> str:
+def _nfkc(text: str) -> str:
     return unicodedata.normalize("NFKC", text)
 
 
-def _parts(fraction: str) -> tuple[str, str, str]:
-    return _compatible(fraction).partition("\N{FRACTION SLASH}")
+def _fraction_parts(fraction: str) -> tuple[str, str, str]:
+    return _nfkc(fraction).partition("\N{FRACTION SLASH}")
 
 
 def without_digit_groups(text: str) -> str:
@@ -79,7 +81,7 @@ def normalized(answer: str) -> str:
     """Return `answer` without styling, with its words marked and each notation spelled one way."""
     text = _DECORATION.sub("", ascii_symbols(answer))
     for _ in range(2):  # Styles nest.
-        text = _STYLE.sub(r" \1 ", _TEXT.sub(_marked, text))
+        text = _STYLE.sub(r" \1 ", _TEXT.sub(_mark_words, text))
     text = re.sub(" +", " ", _SPACE.sub(" ", text.replace(r"\\", r"\\ "))).strip()
     text = without_digit_groups(re.sub(r"(?<!\.) ?\.$", "", text))
     if re.search(r"\\(?:sin|cos|tan|cot)", text):  # There, degrees are a factor and not a unit.
@@ -89,16 +91,18 @@ def normalized(answer: str) -> str:
     return text.strip()
 
 
-def _marked(text: re.Match[str]) -> str:
+def _mark_words(text: re.Match[str]) -> str:
     words = re.sub(r"(?<![\\a-zA-Z\ue000])(?=[a-zA-Z])", WORD_MARK, text[1])
     return f" {words} "
 
 
-def _word(names: str) -> str:
+def _word_pattern(names: str) -> str:
+    """Return a regex that captures one of the `|`-separated `names` as a whole word."""
     return rf"{WORD_MARK}?(?<![\\a-zA-Z])({names})(?![a-zA-Z])"
 
 
-def _repeating(found: re.Match[str]) -> str:
+def _repeating_as_fraction(found: re.Match[str]) -> str:
+    r"""Write a repeating decimal, such as `0.1\overline{6}`, as a fraction."""
     whole, fixed, cycle = found.groups()
     numerator = int(whole + fixed + cycle) - int(whole + fixed or "0")
     return rf"\frac{{{numerator}}}{{{'9' * len(cycle)}{'0' * len(fixed)}}}"
@@ -111,23 +115,23 @@ _SPELLINGS = [
         (r"\*\*", "^"),
         (r"\^(-\d+)", r"^{\1}"),
         (r"(?<=\d)\{,\}(?=\d)|(?<=^0),(?=\d+$)", "."),  # A decimal comma.
-        (r"(?<![\d.])(\d*)\.(\d*) ?\\(?:overline|bar)\{(\d+)\}", _repeating),
+        (r"(?<![\d.])(\d*)\.(\d*) ?\\(?:overline|bar)\{(\d+)\}", _repeating_as_fraction),
         (r"(?<![\d.])\.(?=\d)", "0."),
         (r"(?<![\w.^/])(\d+) (\d+)/(\d+)\b", r"\1\\frac{\2}{\3}"),
         (r"(?<=\d) x (?=\d)", r" \\cdot "),
-        (rf" ?(?:\\?%|{_word(f'per ?{WORD_MARK}?cent|pct')})", "%"),
+        (rf" ?(?:\\?%|{_word_pattern(f'per ?{WORD_MARK}?cent|pct')})", "%"),
         (_DEGREES, f" {WORD_MARK}degrees "),
         (rf"(?<=\d) ?(?:\^\{{ ?{WORD_MARK}?|{WORD_MARK})(?:st|nd|rd|th)\b ?\}}?", ""),
         (r"(?<=1)st\b|(?<=2)nd\b|(?<=3)rd\b|(?<=[04-9])th\b|(?<=1\d)th\b", ""),
-        (rf"{_word(FUNCTIONS)}(?= ?[\w({{^\\])", r" \\\1 "),
+        (rf"{_word_pattern(FUNCTIONS)}(?= ?[\w({{^\\])", r" \\\1 "),
         (r"\\sqrt ?\(([^()]*)\)", r"\\sqrt{\1}"),
         (r"\\sqrt (\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
         (rf"(?i)(?<=\d) ?{WORD_MARK}?([ap])\. ?{WORD_MARK}?m\b\.?", rf" {WORD_MARK}\1m"),
-        (_word("pi"), r"\\pi "),
-        (_word("[iI]nfinity|inf"), r"\\infty "),
-        (rf"^{_word('negative|minus')} ?(?=[\d\\])", "-"),
-        (rf"(\\\$ ?[\d.]+) ?{_word('M')}", r"\1 million"),  # Elsewhere, M is a unit.
-        (rf"(?<=[\d}}]) ?{_word(f'(?i:{SCALE_WORDS})')}", lambda found: _scale(found[1])),
+        (_word_pattern("pi"), r"\\pi "),
+        (_word_pattern("[iI]nfinity|inf"), r"\\infty "),
+        (rf"^{_word_pattern('negative|minus')} ?(?=[\d\\])", "-"),
+        (rf"(\\\$ ?[\d.]+) ?{_word_pattern('M')}", r"\1 million"),  # Elsewhere, M is a unit.
+        (rf"(?<=[\d}}]) ?{_word_pattern(f'(?i:{SCALE_WORDS})')}", lambda found: _scale(found[1])),
     )
 ]
 

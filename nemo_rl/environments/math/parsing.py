@@ -1,4 +1,4 @@
-"""Parses normalized LaTeX into SymPy with Math-Verify's grammar, keeping every number exact."""
+"""This module parses normalized LaTeX into SymPy with Math-Verify's grammar, with exact numbers."""
 
 import re
 from decimal import Decimal
@@ -58,13 +58,15 @@ _DENYING_LABEL = re.compile(
 
 
 class BareList(FiniteSet):
-    """Items with commas and no brackets, which may be meant as a set or as a tuple."""
+    """This holds items with commas and no brackets, which may be meant as a set or as a tuple."""
 
 
 class Parsed(NamedTuple):
+    """This is an answer as a SymPy value."""
+
     value: Any
     decimals: tuple[Decimal, ...]
-    """Its numbers as they were written, which shows how far they may have been rounded."""
+    """These are its numbers as they were written, which shows how far they may be rounded."""
 
 
 @lru_cache(maxsize=256)
@@ -89,11 +91,12 @@ def parse(latex: str) -> Parsed | None:
 
 
 def exact(number: Decimal) -> Any:
+    """Return a decimal as a SymPy rational, with no rounding."""
     return sympy.Rational(*number.as_integer_ratio())
 
 
 def _joined(value: Any, conjunctions: set[str]) -> Any:
-    """Between inequalities, "and" and "or" are not mere commas."""
+    """Turn a list of inequalities that were linked by "and" or by "or" into one condition."""
     if isinstance(value, BareList) and len(conjunctions) == 1:
         kinds = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge, sympy.Ne, sympy.And)
         if all(isinstance(item, kinds) for item in value.args):
@@ -102,19 +105,19 @@ def _joined(value: Any, conjunctions: set[str]) -> Any:
 
 
 class _Converter(_Latex2Sympy):
-    """Corrects the places where latex2sympy2_extended 1.11 gives two answers the same value."""
+    """This corrects the cases in which latex2sympy2_extended 1.11 gives two answers one value."""
 
     def __init__(self) -> None:
         super().__init__(is_real=True, config=ConversionConfig(lowercase_symbols=False))
         self.decimals: list[Decimal] = []
 
     def parse_number(self, text: str) -> Any:
-        """The library rounds decimals to floats."""
+        """Keep a decimal exact, and record it. The library would round it to a float."""
         self.decimals.append(Decimal(text))
         return exact(self.decimals[-1])
 
     def convert_atom(self, atom: Any) -> Any:
-        """The library ignores the base of a number such as `101_2`."""
+        """Read a percent sign, and keep the base of `101_2`, which the library would ignore."""
         if atom.getText() == r"\text{hundredths}":
             return PERCENT
         if atom.number_subexpr() and "_" in atom.getText():
@@ -122,7 +125,7 @@ class _Converter(_Latex2Sympy):
         return super().convert_atom(atom)
 
     def convert_unary(self, unary: Any) -> Any:
-        """A derivative becomes a name, since SymPy would take y for a constant and dy/dx for 0."""
+        """Turn a derivative into a name, as SymPy would take y for a constant and dy/dx for 0."""
         value = super().convert_unary(unary)
         if not isinstance(value, sympy.Expr) or not value.has(sympy.Derivative):
             return value
@@ -130,7 +133,11 @@ class _Converter(_Latex2Sympy):
         return value.xreplace({part: sympy.Symbol(str(part)) for part in derivatives})
 
     def convert_postfix_list(self, factors: list[Any], start: int = 0) -> Any:
-        """The library takes any two adjacent numbers for a mixed number: `2(3)` and `2 3` are 5."""
+        """Multiply adjacent factors, unless they are an integer and a fraction.
+
+        The library takes any two adjacent numbers for a mixed number, so `2(3)` and `2 3` would be
+        5.
+        """
         texts = [factor.getText() for factor in factors[start : start + 2]]
         if len(texts) < 2:
             return super().convert_postfix_list(factors, start)
@@ -147,7 +154,10 @@ class _Converter(_Latex2Sympy):
         return value * self.convert_postfix_list(factors, start + 1)
 
     def convert_interval(self, interval: Any) -> Any:
-        """The library turns `[2, 2]` into a point, and every backward interval into one set."""
+        """Keep `[2, 2]` as a pair, and refuse a backward interval.
+
+        The library turns the first into a point, and every backward interval into the empty set.
+        """
         value = super().convert_interval(interval)
         if isinstance(value, sympy.Interval | sympy.Tuple):
             return value
@@ -156,7 +166,7 @@ class _Converter(_Latex2Sympy):
         return sympy.Tuple(*map(self.convert_expr, interval.expr()))
 
     def convert_elements_to_set_or_tuple(self, elements: list[Any]) -> Any:
-        """The library gives `1, 2` the same value as the set with braces."""
+        """Return `1, 2` as a `BareList`. The library would make it equal to the set with braces."""
         value = super().convert_elements_to_set_or_tuple(elements)
         is_single = len(elements) == 1 and len(elements[0]) == 1
         return value if is_single else BareList(*value._unsorted_args)

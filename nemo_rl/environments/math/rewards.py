@@ -1,4 +1,4 @@
-"""Rewards for maths problems. They set no time limit: the process that runs them is killed."""
+"""These are the math rewards. They set no time limit: the scorer kills a process that is slow."""
 
 import re
 from collections.abc import Callable
@@ -49,21 +49,21 @@ def answer_line_reward(prompt: str, response: str, answer: str) -> float:
 def _reward(extract: Callable[[str, Kind], str], prompt: str, response: str, answer: str) -> float:
     gold = normalized(expected_answer(after_reasoning(str(answer))))
     if not gold:
-        raise ValueError(f"cannot read the expected answer {answer!r} as maths")
-    stated = extract(after_reasoning(response), _kind(gold))
-    if len(stated) > max(_LONGEST_ANSWER, 4 * len(gold)):
+        raise ValueError(f"cannot read the expected answer {answer!r} as math")
+    extracted = extract(after_reasoning(response), _kind(gold))
+    if len(extracted) > max(_LONGEST_ANSWER, 4 * len(gold)):
         return 0.0
-    guesses = {stated}
+    guesses = {extracted}
     if scale := _ASKED_SCALE.search(prompt):  # Asked "how many million?", 5 million may mean 5.
-        guesses.add(re.sub(f"(?i){scale[1]}s?", "", stated))
-    name, *values = _EQUALS.split(stated, maxsplit=1)
+        guesses.add(re.sub(f"(?i){scale[1]}s?", "", extracted))
+    name, *values = _EQUALS.split(extracted, maxsplit=1)
     if values and "=" not in gold and not _SEVERAL.search(gold) and _is_asked_for(name, prompt):
         guesses.add(values[0])
     return float(any(_is_right(gold, normalized(guess)) for guess in guesses))
 
 
 def _kind(gold: str) -> Kind:
-    """An answer is in words if it is a choice, or has words other than its unit, like `May 3`."""
+    """Return the expected answer's kind. A choice is words, and so is `May 3`, but not `3 cm`."""
     words = re.findall(r"(?<![\\{a-zA-Z])(?!and\b)[a-zA-Z]+", next(readings(gold)).value)
     if _choice(gold) is not None or _is_text(gold) or any(map(is_word, words)):
         return "words"
@@ -71,7 +71,7 @@ def _kind(gold: str) -> Kind:
 
 
 def _is_asked_for(formula: str, prompt: str) -> bool:
-    """Whether the prompt has `formula` by itself, as in "Find m + n", and not in an equation."""
+    """Say whether the prompt has `formula` alone, as in "Find m + n", and not in an equation."""
     symbols = re.sub(r"[ {}]", "", normalized(formula))
     if not re.search("[a-zA-Z]", symbols):
         return False
@@ -85,6 +85,7 @@ def _is_asked_for(formula: str, prompt: str) -> bool:
 
 
 def _is_right(gold: str, guess: str) -> bool:
+    """Compare two normalized answers, either of which may name a choice such as `(C) 12`."""
     gold_choice, guess_choice = _choice(gold), _choice(guess)
     if gold_choice and re.fullmatch(rf"{WORD_MARK}?[a-j]", guess):
         guess_choice = guess[-1].upper(), ""
@@ -99,7 +100,10 @@ def _is_right(gold: str, guess: str) -> bool:
 
 
 def _choice(answer: str) -> tuple[str, str] | None:
-    """Split `(C) 12` into its letter and its value, which may be empty. Two choices are none."""
+    """Split `(C) 12` into its letter and its value, which may be empty.
+
+    Return None unless the answer names exactly one choice.
+    """
     choice = _CHOICE.fullmatch(re.sub(" +", " ", answer.replace(WORD_MARK, "")))
     if not choice or _ANOTHER_CHOICE.search(choice[3] or ""):
         return None
@@ -107,7 +111,7 @@ def _choice(answer: str) -> tuple[str, str] | None:
 
 
 def _is_text(answer: str) -> bool:
-    """Whether it is words, whose letters have an order, and not a product such as `xy`."""
+    """Say whether an answer is words, whose letters have an order, and not a product like `xy`."""
     letters = answer.replace(WORD_MARK, "")
     if not _WORDS.fullmatch(letters):
         return False
@@ -119,6 +123,7 @@ def _is_text(answer: str) -> bool:
 
 
 def _same_answers(gold: str, guess: str) -> bool:
+    """Compare words as text, and anything else under each way to read its unit."""
     if _is_text(gold):
         return _as_text(gold) == _as_text(guess)
     return any(
@@ -133,9 +138,9 @@ def _as_text(answer: str) -> str:
 
 def _same_readings(gold: Reading, guess: Reading, expected: str, written: str) -> bool:
     # `2m` is not 2, whichever is expected, but `2 m` may be.
-    if gold.is_doubtful and not guess.units and not re.match(r"-?[\d.]+ [a-zA-Z]", expected):
+    if gold.is_ambiguous and not guess.units and not re.match(r"-?[\d.]+ [a-zA-Z]", expected):
         return False
-    if guess.is_doubtful and not gold.units and not written.startswith(f"{guess.value} "):
+    if guess.is_ambiguous and not gold.units and not written.startswith(f"{guess.value} "):
         return False
     return have_compatible_units(gold, guess) and _same_values(gold.value, guess.value)
 

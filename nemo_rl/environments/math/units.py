@@ -1,4 +1,4 @@
-"""Splits an answer into its value and its unit, so that `5 cm` is 5 but `4ab` is not 4."""
+"""This module splits an answer into a value and a unit, so that `5 cm` is 5 but `4ab` is not 4."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nemo_rl.environments.math.notation import SCALE_WORDS, WORD_MARK
 
-# Each unit's name, and then its other spellings. Plurals in -s are found without being listed.
+# Each entry is a unit's name, and then its other spellings. Plurals in -s need not be listed.
 _SPELLINGS = """
     meter metre m; centimeter centimetre cm; millimeter millimetre mm; kilometer kilometre km;
     inch inches in; foot feet ft; yard yd; mile mi; acre; hectare; mph; kph kmph;
@@ -44,16 +44,16 @@ _BASE = re.compile(r"(\d+(?:\.\d+)?)_\{?(\d+)\}?")
 
 
 class Reading(NamedTuple):
-    """One way to read an answer."""
+    """A reading is one way to split an answer into a value and units."""
 
     value: str
     units: frozenset[str]
-    is_doubtful: bool = False
-    """Whether the unit could also be a variable, like the m of `5 m`."""
+    is_ambiguous: bool = False
+    """This is true if the unit could also be a variable, like the m of `5 m`."""
 
 
 def readings(answer: str) -> Iterator[Reading]:
-    """Yield the plain reading of a normalized answer, and then any doubtful one."""
+    """Yield the plain reading of a normalized answer, and then any ambiguous one."""
     currencies = {name for sign, name in _CURRENCIES.items() if sign in answer}
     for sign in _CURRENCIES:
         answer = answer.replace(sign, "")
@@ -64,19 +64,19 @@ def readings(answer: str) -> Iterator[Reading]:
         yield Reading(counted[1], frozenset([counted[2]]))
         return
     seen = None
-    for is_doubtful in (False, True):
-        items = [_split(item, is_doubtful) for item in answer.split(",")]
+    for is_ambiguous in (False, True):
+        items = [_split(item, is_ambiguous) for item in answer.split(",")]
         if len({frozenset(units) for _, units in items if units}) > 1:
             items = [(answer, set())]  # In "2 cats, 3 dogs", the words tell the items apart.
         value = ",".join(value for value, _ in items)
         if value != seen:
             units = frozenset(currencies).union(*(units for _, units in items))
-            yield Reading(value, units, is_doubtful)
+            yield Reading(value, units, is_ambiguous)
         seen = value
 
 
 def have_compatible_units(one: Reading, other: Reading) -> bool:
-    """Whether both can have the same unit. Either may leave out the unit, or some of its words."""
+    """Say whether two readings can have the same unit. Either may omit it, or some of its words."""
     first, second = one.units, other.units
     if ("%" in one.value) != ("%" in other.value) and (first | second) & _MEASURES:
         return False
@@ -86,12 +86,12 @@ def have_compatible_units(one: Reading, other: Reading) -> bool:
 
 
 def is_measure(word: str) -> bool:
-    """Whether `word` can only be a unit of measurement."""
-    return _name(word) in _MEASURES and (len(word) > 2 or word in _NEVER_VARIABLES)
+    """Say whether `word` can only be a unit of measurement."""
+    return _unit_name(word) in _MEASURES and (len(word) > 2 or word in _NEVER_VARIABLES)
 
 
 def is_word(letters: str) -> bool:
-    """Whether `letters` look like a word, and not like a product such as `abc` or `mgh`."""
+    """Say whether `letters` look like a word, and not like a product such as `abc` or `mgh`."""
     if re.fullmatch("[A-Z]{2,}s", letters):  # As in TVs.
         return True
     is_ordered = letters in ascii_lowercase or (len(letters) == 3 and [*letters] == sorted(letters))
@@ -99,18 +99,19 @@ def is_word(letters: str) -> bool:
     return len(letters) > 2 and has_vowel and letters[1:].islower() and not is_ordered
 
 
-def _split(item: str, allow_doubtful: bool) -> tuple[str, set[str]]:
+def _split(item: str, allow_ambiguous: bool) -> tuple[str, set[str]]:
     """Split one item of a list before the first word that starts a unit."""
     for word in _WORD.finditer(item):
         value, unit = item[: word.start()], item[word.start() :]
-        if _starts_unit(word, value, allow_doubtful):
+        if _starts_unit(word, value, allow_ambiguous):
             if (names := _unit_names(unit)) is None:
                 break
             return value.rstrip(" /("), names
     return item, set()
 
 
-def _starts_unit(word: re.Match[str], before: str, allow_doubtful: bool) -> bool:
+def _starts_unit(word: re.Match[str], before: str, allow_ambiguous: bool) -> bool:
+    """Say whether `word` begins the unit of the value `before` it."""
     is_marked, letters = word.groups()
     if not re.search(r"(?:[\d})%]|\\pi) ?[/(]? ?$", before[-6:]):
         return False
@@ -119,7 +120,7 @@ def _starts_unit(word: re.Match[str], before: str, allow_doubtful: bool) -> bool
     if is_marked:
         is_hyphenated = word.string.startswith("-", word.end())
         return letters in _NAMES or len(letters) > 2 or letters == "a" or is_hyphenated
-    if is_measure(letters) or (allow_doubtful and letters in _NAMES):
+    if is_measure(letters) or (allow_ambiguous and letters in _NAMES):
         return True
     return is_word(letters) and (before.endswith(" ") or len(letters) > 4)
 
@@ -136,11 +137,12 @@ def _unit_names(unit: str) -> set[str] | None:
     if words == ["a"] or any(len(word) == 1 and word not in (*_NAMES, "a") for word in words):
         return None
     # After the first word, "in" is the preposition.
-    names = {_name(words[0]), *(_name(word) for word in words[1:] if word != "in")}
+    names = {_unit_name(words[0]), *(_unit_name(word) for word in words[1:] if word != "in")}
     return (names | powers) - {"per", "a", "unit"}
 
 
-def _name(word: str) -> str:
+def _unit_name(word: str) -> str:
+    """Return the standard name of a unit, or else the word itself without a plural -s."""
     if word in _NAMES or len(word) <= 2:
         return _NAMES.get(word, word)
     singular = word.lower().removesuffix("s")

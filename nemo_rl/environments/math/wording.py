@@ -1,15 +1,13 @@
-"""Reads the words around a number, which may join it to others, change it or deny it."""
+"""This module reads the words around a number, which may join it to others, change or deny it."""
 
 import re
 from itertools import pairwise
 
 from nemo_rl.environments.math.formulas import COMMANDS, NEARBY, Span, text_before
-from nemo_rl.environments.math.notation import (
-    SCALE_WORDS,
-)
+from nemo_rl.environments.math.notation import SCALE_WORDS
 from nemo_rl.environments.math.units import is_measure, is_word
 
-# For the words around a number that change what it means.
+# These patterns match the words around a number that change what it means.
 _QUALIFIER = re.compile(rf"(?i){SCALE_WORDS}|%|\\%|percent|squared|cubed|factorial|thirds?|\w+ths")
 _OPERATION = r"times|plus|minus|(?:divided|multiplied) by|to the power of"
 _RELATION = r"to|over|(?:out )?of|(?:more|less|fewer) than"
@@ -45,6 +43,7 @@ def group_lists(text: str, spans: list[Span]) -> list[list[Span]]:
 
 
 def joint_between(text: str, earlier: Span, later: Span) -> str:
+    """Return the " or ", " and " or ", " that links two spans, or "" if nothing does."""
     between = text[earlier.end : later.start]
     noun = re.match(r" [a-z]+\b", between)
     if noun and text.startswith(noun[0], later.end):  # As in "5 cats or 6 cats".
@@ -55,6 +54,7 @@ def joint_between(text: str, earlier: Span, later: Span) -> str:
 
 
 def join_list(text: str, spans: list[Span]) -> str:
+    """Return a group of spans as one answer, leaving out those that the text denies or hedges."""
     rest = (
         joint_between(text, one, other) + _in_context(text, other) for one, other in pairwise(spans)
     )
@@ -72,7 +72,10 @@ def _result(formula: str) -> str:
 
 
 def _in_context(text: str, span: Span) -> str:
-    """Return the span's result, with the words around it that change what it means."""
+    """Return the span's result with its sign and unit words, or "" if it is no plain answer.
+
+    It is none if the words around it deny it, hedge it, or make it part of a calculation.
+    """
     before, after = text_before(text, span), text[span.end : span.end + NEARBY]
     value = _result(span.text)
     is_operand = value == span.text and _OPERAND.search(before) and not _CHANGE.search(before)

@@ -1,0 +1,100 @@
+"""This module assembles one conversation from a row's history, system prompt, input and reply."""
+
+import re
+from typing import Any
+
+from nemo_rl.data.chat.messages import (
+    LOSS_MARKS,
+    Messages,
+    check_text,
+    is_messages,
+    read_messages,
+    standardized,
+)
+from nemo_rl.data.chat.tools import parse_json
+from nemo_rl.data.formats.base import RowLabel
+from nemo_rl.data.images.content_parts import flatten_contents
+from nemo_rl.errors import UserError
+
+_OPENS_A_LIST_OF_MAPS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["']""")
+_NAMES_A_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
+
+
+def read_history(history: Any, where: str) -> Messages:
+    """Read Alpaca's earlier turns, which are pairs of a prompt and a reply, or messages."""
+    if isinstance(history, str) and history.lstrip().startswith(("[[", "[{")):
+        history = parse_json(history, "history", where)
+    if not (history and isinstance(history, list)):
+        return []
+    if not is_messages(history):
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise UserError(f"{where}: history must list [prompt, reply] pairs, or messages")
+        history = [
+            {"role": role, "content": content}
+            for pair in history
+            for role, content in zip(("user", "assistant"), pair, strict=True)
+        ]
+    return read_messages(history, where)
+
+
+def with_system(messages: Messages, system: Any, column: str, where: RowLabel) -> Messages:
+    """Start the messages with the `system` text, unless their system message already holds it."""
+    if not isinstance(system, str):
+        raise UserError(f"{where}: {column} must be the text of a system message")
+    if messages[0]["role"] == "system":
+        existing = flatten_contents(messages[:1], {}, where)[0]["content"]
+        if system.strip() in existing:
+            return messages
+        if existing.strip():
+            raise UserError(
+                f"{where}: the column {column} differs from the row's system message; keep one "
+                "of them"
+            )
+        messages = messages[1:]
+    return [{"role": "system", "content": system}, *messages]
+
+
+def with_reply(prompt: Messages, reply: Any, key: str, where: str) -> Messages:
+    """Append the reply from the column `key`. If that is `completion`, only it carries loss."""
+    if not isinstance(reply, str):
+        raise UserError(f"{where}: {key} must be the text of a reply, or a list of messages")
+    refuse_messages_as_text(reply, key, where)
+    earlier = without_loss(prompt) if key == "completion" else prompt
+    return [*earlier, {"role": "assistant", "content": reply}]
+
+
+def without_loss(prompt: Messages) -> Messages:
+    """Turn off the loss on a prompt's assistant messages, unless they have marks of their own."""
+    return [
+        message | {"weight": 0}
+        if message["role"] == "assistant" and LOSS_MARKS.isdisjoint(message)
+        else message
+        for message in prompt
+    ]
+
+
+def refuse_messages_as_text(text: str, key: str, where: str) -> None:
+    """Refuse text that is the JSON or the Python repr of a list of messages, as in a CSV file."""
+    is_list = _OPENS_A_LIST_OF_MAPS.match(text) and text.rstrip().endswith("]")
+    if is_list and _NAMES_A_ROLE.search(text) and _NAMES_A_CONTENT.search(text):
+        raise messages_as_text_error(key, where)
+
+
+def messages_as_text_error(key: str, where: str) -> UserError:
+    """Return the error for a column that holds its messages as text."""
+    return UserError(
+        f"{where}: {key} must be a list, not text that holds one; save the messages as a list in "
+        "JSON Lines or Parquet, or, if the text is meant, make it the content of a message"
+    )
+
+
+def check_conversation(messages: Messages, where: str) -> None:
+    """Refuse broken tool calls, reasoning or text, and messages of which none is the user's."""
+    for message in standardized(messages, where):
+        check_text(message["content"], where)
+    roles = {message["role"] for message in messages}
+    if "user" not in roles:
+        raise UserError(
+            f"{where}: the messages include none from the user, only from {sorted(roles)}"
+        )

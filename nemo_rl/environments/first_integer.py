@@ -1,0 +1,23 @@
+"""This module holds the quick start's reward, which reads the first number of a reply."""
+
+import re
+from decimal import Decimal
+
+from nemo_rl.data.chat.reasoning import after_reasoning
+from nemo_rl.environments.math.notation import ascii_symbols, without_digit_groups
+
+_NUMBER = re.compile(r"(-?(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+))(/\d|[eE][-+]?\d|\^)?")
+
+
+def first_integer_reward(prompt: str, response: str, answer: str) -> float:
+    """Return 1 if the first number after the reasoning has the value of `answer`."""
+    expected = _NUMBER.fullmatch(_plain_numbers(answer).strip())
+    if not expected or expected[2]:
+        raise ValueError(f"cannot read the expected answer {answer!r} as an integer")
+    first = _NUMBER.search(_plain_numbers(after_reasoning(response)))
+    # In 12/5, 12e3 or 12^2, the 12 is only a part of the number.
+    return float(first is not None and not first[2] and Decimal(first[1]) == Decimal(expected[1]))
+
+
+def _plain_numbers(text: str) -> str:
+    return without_digit_groups(ascii_symbols(text))
