@@ -94,9 +94,9 @@ def export_adapter(
     if not lora:
         raise UserError(f"{step_folder} was trained without LoRA; export it without --adapter")
     base_folder = saved.description.base_folder
-    if not base_model and (
-        is_step_folder(base_folder) or re.fullmatch(r"step_\d+", base_folder.name)
-    ):
+    # The name shows that the base was a checkpoint even if it has been pruned since.
+    named_like_a_step = re.fullmatch(r"step_\d+", base_folder.name)
+    if not base_model and (is_step_folder(base_folder) or named_like_a_step):
         raise UserError(
             f"these adapters were trained on the checkpoint {base_folder}, which peft cannot load; "
             "export that checkpoint first, and name its export in --base-model"
@@ -121,9 +121,8 @@ def export_model(
     save_weights(model, policy_folder / "weights")
     if dist.get_rank() == 0:
         describe_source(base_model, policy_folder, model.mesh.layout.precision)
-        load_tokenizer(tokenizer_folder(base_model.folder)).save_pretrained(
-            policy_folder / TOKENIZER_FOLDER
-        )
+        tokenizer = load_tokenizer(tokenizer_folder(base_model.folder))
+        tokenizer.save_pretrained(policy_folder / TOKENIZER_FOLDER)
         write_training_info(step_folder, TrainingInfo.without_a_run(base_model.fingerprint))
         print(f"Exported to {target} in {export(step_folder, target, dtype)}")
         shutil.rmtree(step_folder)
@@ -137,7 +136,7 @@ def _check_free(target: Path) -> None:
 
 @contextmanager
 def _staging(policy_folder: Path, target: Path) -> Iterator[Path]:
-    """Give a staging folder that holds the tokenizer, and move its files to `target` after."""
+    """Yield a staging folder that holds the tokenizer, then move its files to `target`."""
     parent = make_folder(target if target.is_dir() else target.parent, "OUT_DIR")
     with writing(target), tempfile.TemporaryDirectory(dir=parent) as scratch:
         staging_dir = Path(scratch)

@@ -38,7 +38,7 @@ class FromCheckpoint(HfCheckpoint):
         saved = SavedModel(step_folder)
         slices = saved.description.slices
         tensors = saved.tensors_in()
-        # These stand in for hashes of values: two names are equal if they were trained as one.
+        # These stand in for hashes of values: two tensors are equal if they were trained as one.
         identities = {name: str(slices.get(name, name)) for name in tensors}
         checkpoint = HfCheckpoint.of(model_folder, config, tensors, identities)
         checkpoint = replace(checkpoint, fingerprint=fingerprint_of_step(step_folder))

@@ -257,7 +257,7 @@ def read_tensors(
 
 @contextmanager
 def _open_files(folder: Path, files: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-    """Open each file once, and give the reader for each tensor name in `files`."""
+    """Open each file once, and yield a map from each tensor name in `files` to its reader."""
     with ExitStack() as stack:
         opened = {
             file: stack.enter_context(_open_file(folder / file)) for file in {*files.values()}

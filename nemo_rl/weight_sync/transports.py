@@ -123,7 +123,7 @@ class Receiver:
 
     @contextmanager
     def fetched(self, bucket_handle: BucketHandle) -> Iterator[Bucket]:
-        """Give the bucket, which is valid only in the block: it may be the sender's memory."""
+        """Yield the bucket, which is valid only in the block: it may be the sender's memory."""
         if bucket_handle.data is not None:
             yield Bucket(bucket_handle.entries, bucket_handle.data)
         elif self._group is not None:
