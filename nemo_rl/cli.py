@@ -1,4 +1,4 @@
-"""The `nemo-rl` command."""
+"""This module is the `nemo-rl` command. It parses the arguments, and turns errors into statuses."""
 
 import argparse
 import errno
@@ -8,23 +8,22 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from nemo_rl.config.algorithms import ALGORITHMS
+from nemo_rl.config.algorithms import ALGORITHMS, Algorithm
 from nemo_rl.config.grpo_run import GRPORun
-from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config, to_yaml
-from nemo_rl.config.sft import SFTRun
+from nemo_rl.config.load import QUICK_START, load_config, to_yaml
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.layout import check_layout
-from nemo_rl.redaction import HIDDEN, ends_in_secret, redact_assignments, redacted_output
+from nemo_rl.redaction import redact_assignments, redacted_output
 
 __all__ = ["main"]
 
-_DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
+_ACCESS_DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 @contextmanager
@@ -77,17 +76,13 @@ def _logging_to_stderr() -> Iterator[None]:
 
 @_process_set_up()
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 2 for a user's mistake, 1 for a stopped run."""
-    parser = _parser()
-    arguments, rest = parser.parse_known_args(argv)
-    # argparse leaves over any overrides that follow `--config` when others come before it.
-    if rest and (arguments.run is _export or any(word.startswith("-") for word in rest)):
-        words = sys.argv[1:] if argv is None else argv
-        cut_off = {word for previous, word in pairwise(words) if ends_in_secret(previous)}
-        shown = (HIDDEN if word in cut_off else word for word in rest)
-        parser.error(f"unrecognized arguments: {' '.join(shown)}")
-    if rest:
-        arguments.overrides += rest
+    """Run a command, such as `["grpo", "grpo.seed=1"]`, and return its exit status.
+
+    The status is 0 on success, 2 for a mistake in the command, config or data, and 1 for a run that
+    failed or stopped itself. Arguments that cannot be parsed raise `SystemExit`, and a signal may
+    too.
+    """
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
         arguments.run(arguments)
     except (UserError, RunStopped) as error:
@@ -97,39 +92,70 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in _DENIED and error.filename:
+        if isinstance(error, OSError) and error.errno in _ACCESS_DENIED and error.filename:
             print(f"error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
             return 2
-        traceback.print_exc()  # Here, where secrets are hidden.
+        traceback.print_exc()  # Python would print it after `main`, with no redaction.
         return 1
     return 0
 
 
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    arguments, left_over = parser.parse_known_args(words)
+    # When overrides stand both before and after `--config`, argparse leaves the later ones over.
+    takes_overrides = "overrides" in arguments
+    unknown = [word for word in left_over if word.startswith("-") or not takes_overrides]
+    if unknown:
+        # Like an override that cannot be read, the word is not quoted: it may be part of a secret.
+        positions = [str(number) for number, word in enumerate(words, 1) if word in unknown]
+        arguments.parser.error(
+            f"unrecognized arguments: number {', '.join(positions)}, counting from the command"
+        )
+    if left_over:
+        arguments.overrides += left_over
+    return arguments
+
+
 class _RedactingParser(argparse.ArgumentParser):
+    """This parser redacts argparse's own messages, which quote the word that they refuse."""
+
     def error(self, message: str) -> NoReturn:
         super().error(redact_assignments(message))
+
+
+_Command = Callable[[argparse.Namespace], None]
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _RedactingParser(prog="nemo-rl", description="RL post-training.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, default, summary in (
-        ("grpo", _grpo, QUICK_START, "train with GRPO"),
-        ("sft", _sft, SFT_EXAMPLE, "fine-tune on examples"),
-        ("doctor", _doctor, QUICK_START, "find out why trainer and generator disagree"),
-        ("config", _config, QUICK_START, "print the resolved, validated config"),
-        ("preview", _preview, QUICK_START, "show the first rows as the model will see them"),
-        ("plan", _plan, QUICK_START, "check the layout, and estimate GPU memory"),
-    ):
+
+    def add(
+        name: str, run: _Command, summary: str, config: Path | None = QUICK_START
+    ) -> argparse.ArgumentParser:
+        """Add a command. `config` is its default config file, or None if it reads no config."""
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("--config", default=default, help=f"default: configs/{default.name}")
-        command.add_argument("overrides", nargs="*", help="key=value, +key=value or ~key")
-        command.set_defaults(run=run)
-    command = commands.choices["preview"]
-    command.add_argument("--rows", type=_count, default=5, metavar="N", help="default: 5")
-    command.add_argument("--json", action="store_true", help="print one JSON object for each row")
-    summary = "write a checkpoint as a Hugging Face folder"
-    command = commands.add_parser("export", help=summary, description=summary)
+        command.set_defaults(run=run, parser=command)
+        if config:
+            command.add_argument("--config", default=config, help=f"default: configs/{config.name}")
+            command.add_argument("overrides", nargs="*", help="key=value, +key=value or ~key")
+        return command
+
+    for name, algorithm in ALGORITHMS.items():
+        add(name, partial(_train, algorithm), algorithm.summary, algorithm.default_config)
+    add("doctor", _doctor, "find out why trainer and generator disagree")
+    add("config", _config, "print the resolved, validated config")
+    preview = add("preview", _preview, "show the first rows as the model will see them")
+    preview.add_argument("--rows", type=_count, default=5, metavar="N", help="default: 5")
+    preview.add_argument("--json", action="store_true", help="print one JSON object for each row")
+    add("plan", _plan, "check the layout, and estimate GPU memory")
+    export = add("export", _export, "write a checkpoint as a Hugging Face folder", config=None)
+    _add_export_arguments(export)
+    return parser
+
+
+def _add_export_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("checkpoint", type=Path, metavar="CHECKPOINT_STEP_DIR")
     command.add_argument("target", type=Path, metavar="OUT_DIR")
     command.add_argument(
@@ -145,8 +171,6 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--base-model", help="where the starting model is now: a folder or a hub name"
     )
-    command.set_defaults(run=_export)
-    return parser
 
 
 def _count(text: str) -> int:
@@ -155,19 +179,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
-# Each command imports what it needs: torch and Ray take seconds, and `config` needs neither.
+# Each command does its own imports, because torch and Ray take seconds and `config` needs neither.
 
 
-def _grpo(arguments: argparse.Namespace) -> None:
+def _train(algorithm: Algorithm, arguments: argparse.Namespace) -> None:
     started = time.monotonic()
-    config = load_config(arguments.config, arguments.overrides, GRPORun)
-    ALGORITHMS["grpo"].load().run(config, started)
-
-
-def _sft(arguments: argparse.Namespace) -> None:
-    started = time.monotonic()
-    config = load_config(arguments.config, arguments.overrides, SFTRun)
-    ALGORITHMS["sft"].load().run(config, started)
+    config = load_config(arguments.config, arguments.overrides, algorithm.config_class)
+    algorithm.load().run(config, started)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
@@ -185,7 +203,7 @@ def _config(arguments: argparse.Namespace) -> None:
 
 def _preview(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
-    with redirect_stdout(sys.stderr):  # Whatever a library prints must not come between the rows.
+    with redirect_stdout(sys.stderr):  # A library's prints must not end up between the rows.
         from nemo_rl.diagnostics.preview import preview
 
         rows = preview(config, arguments.rows)

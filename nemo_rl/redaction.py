@@ -46,7 +46,6 @@ _CREDENTIALS_IN_TEXT = (
     ),
 )
 _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)['\"]?[ \t]*[=:][ \t]*")
-_NAME_WITHOUT_COLON = re.compile(r"(?m)^([ \t]*[\w-]+)[ \t]+(?=[^\s:=])")
 
 _from_configs: set[str] = set()
 """The values to hide in any text."""
@@ -209,20 +208,6 @@ def redact_assignments(text: str) -> str:
 def _assigns_secret(key: Key, beginning: str) -> bool:
     """The beginning of a value is enough to tell a switch or an empty map, which hide nothing."""
     return is_hidden(key, beginning) and not is_switch(beginning) and beginning[:2] != "{}"
-
-
-def holds_secret(text: str) -> bool:
-    """Whether unparsed config text does. A complaint about it must then quote no part of it."""
-    # The colon after a name may be missing, and a value may stand below its name.
-    joined = re.sub(r":\s+", ": ", _NAME_WITHOUT_COLON.sub(r"\1: ", text))
-    return redact_assignments(joined) != joined
-
-
-def ends_in_secret(word: str) -> bool:
-    """Whether the next word of a command line may be a secret, or the rest of one."""
-    if "=" not in word:
-        return holds_secret(f"{word}=...")
-    return holds_secret(f"{word}..." if word.endswith("=") else word)
 
 
 def without_secrets(tree: Any, key: Key = ()) -> Any:

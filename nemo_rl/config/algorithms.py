@@ -19,7 +19,9 @@ class Algorithm:
     summary: str
     """`nemo-rl --help` shows this."""
     default_config: Path
+    """The command reads this file when it gets no `--config`."""
     module: str
+    """This module defines `run(config, started)`, and `first_rows` for `nemo-rl preview`."""
 
     def load(self) -> ModuleType:
         """Import the module. That takes seconds, so commands that only read a config do not."""
@@ -34,3 +36,5 @@ ALGORITHMS = {
         SFTRun, "fine-tune on examples", BUNDLED / "configs/sft.yaml", "nemo_rl.algorithms.sft"
     ),
 }
+DEFAULT_ALGORITHM = "grpo"
+"""A config that has no algorithm's section is read as this algorithm's."""

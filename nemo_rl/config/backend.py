@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from nemo_rl.config.section import Natural, Section
+from nemo_rl.config.section import Feature, Natural, Section
 from nemo_rl.errors import UserError
 
 Library = Literal["torch", "te"]
@@ -29,7 +29,7 @@ class BackendConfig(Section):
     """The rows of gate and of up that alternate for that kernel. Weights on disk never do."""
 
 
-class FP8Config(Section):
+class FP8Config(Feature):
     enabled: bool = False
     """Run the matmuls of linear layers and experts in FP8."""
     recipe: Literal["tensorwise", "blockwise", "mxfp8"] = "tensorwise"

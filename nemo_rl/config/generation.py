@@ -12,7 +12,7 @@ from nemo_rl.config.section import (
     Positive,
     Section,
     Variables,
-    only,
+    unsupported_unless,
 )
 
 Fraction = Annotated[Positive, Field(le=1)]
@@ -39,8 +39,8 @@ class VllmConfig(Section):
     """Environment variables for the generation actors."""
     async_engine: bool = False
     """Either value gives the same engine, which returns groups as they finish."""
-    pipeline_parallel_size: Annotated[Count, only(1, "pipeline parallelism")] = 1
-    expert_parallel_size: Annotated[Count, only(1, "expert parallelism")] = 1
+    pipeline_parallel_size: Annotated[Count, unsupported_unless(1, "pipeline parallelism")] = 1
+    expert_parallel_size: Annotated[Count, unsupported_unless(1, "expert parallelism")] = 1
 
     @field_validator("precision", mode="before")
     @classmethod

@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from nemo_rl.config.run import ScheduleConfig
-from nemo_rl.config.section import Count, Natural, NonNegative, Number, Positive, Section
+from nemo_rl.config.section import Count, Feature, Natural, NonNegative, Number, Positive, Section
 
 
-class RewardShapingConfig(Section):
+class RewardShapingConfig(Feature):
     enabled: bool = False
     """Lower the reward of long responses."""
     overlong_buffer_length: Count = 128
@@ -21,7 +21,7 @@ class RewardShapingConfig(Section):
     """If set, there is no penalty by length, and a truncated sample's reward is times this."""
 
 
-class RewardScalingConfig(Section):
+class RewardScalingConfig(Feature):
     enabled: bool = False
     """Clip each reward to the source range, and map that linearly to the target range."""
     source_min: Number = 0.0
@@ -42,7 +42,7 @@ class RewardScalingConfig(Section):
         return self
 
 
-class AsyncConfig(Section):
+class AsyncConfig(Feature):
     enabled: bool = False
     """Generate later steps' rollouts while the policy trains."""
     max_trajectory_age_steps: Natural = 1

@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from nemo_rl.config.data import BUILT_IN_ENVIRONMENTS, EnvConfig
 from nemo_rl.config.grpo import GRPOConfig, LossConfig
-from nemo_rl.config.schema import Config, Device
+from nemo_rl.config.schema import Config, Device, RolloutSizes
 from nemo_rl.errors import did_you_mean
 
 _RESOURCES = "policy.generation.colocated.resources"
@@ -66,21 +66,38 @@ class GRPORun(Config):
         return [device for device in self.devices if device not in taken]
 
     @property
-    def idle_keys(self) -> list[str]:
-        idle = super().idle_keys
+    def rollout_sizes(self) -> RolloutSizes:
+        grpo = self.grpo
+        draws_ahead = grpo.async_grpo.max_age if grpo.async_grpo.in_flight_weight_updates else 0
+        return RolloutSizes(
+            prompts_per_step=grpo.num_prompts_per_step,
+            prompts_per_draw=grpo.prompts_per_draw,
+            samples_per_prompt=grpo.num_generations_per_prompt,
+            draws_in_flight=1 + draws_ahead,
+            validation_batch_size=grpo.val_batch_size if grpo.validates else 0,
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = super().warnings
+        if self.loss_fn.weights_may_vanish:
+            warnings.append(
+                "GSPO's importance weight is a product over a sample's tokens, and leaves a long "
+                "one almost no gradient. Bound it with tis and "
+                "truncated_importance_sampling_ratio_min, and watch train/importance_weight."
+            )
+        return warnings
+
+    def _other_idle_keys(self) -> dict[str, bool]:
+        idle = super()._other_idle_keys()
         colocated = self.policy.generation.colocated
-        if colocated.enabled:
-            idle += [f"{_RESOURCES}.{key}" for key, value in colocated.resources if value]
-        for name in ("reward_shaping", "reward_scaling", "async_grpo"):
-            if not (section := getattr(self.grpo, name)).enabled:
-                idle += [f"grpo.{name}.{key}" for key in section.model_dump(exclude_defaults=True)]
-        keys = set[str]()
-        if not self.grpo.use_dynamic_sampling:
-            keys |= {"batch_multiplier", "dynamic_sampling_max_gen_batches"}
-        if not self.env.own:
-            keys.add("max_rollout_turns")
-        stated = self.grpo.model_dump(include=keys, exclude_defaults=True)
-        return idle + [f"grpo.{key}" for key in stated]
+        for name, value in colocated.resources:
+            idle[f"{_RESOURCES}.{name}"] = colocated.enabled and value is not None
+        changed = self.grpo.model_dump(exclude_defaults=True)
+        idle["grpo.max_rollout_turns"] = "max_rollout_turns" in changed and not self.env.own
+        for name in ("dynamic_sampling_max_gen_batches", "batch_multiplier"):
+            idle[f"grpo.{name}"] = name in changed and not self.grpo.use_dynamic_sampling
+        return idle
 
     def _check_devices(self) -> None:
         if not self.policy.generation.colocated.enabled:

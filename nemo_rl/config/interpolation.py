@@ -1,4 +1,7 @@
-"""Resolving `${...}` within limits, and tracing which values came from the environment."""
+"""This module resolves a config's `${...}` within limits, and records what each value read.
+
+Redaction needs that record, to hide a value that came from the environment or from a secret.
+"""
 
 import math
 import operator
@@ -8,8 +11,13 @@ from typing import Any
 from unittest.mock import patch
 
 from omegaconf import Container, DictConfig, Node, OmegaConf
-from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
+from omegaconf.errors import (
+    InterpolationKeyError,
+    InterpolationResolutionError,
+    OmegaConfBaseException,
+)
 
+from nemo_rl.config.nemo_rl_keys import is_dropped, is_within_dropped
 from nemo_rl.errors import UserError
 from nemo_rl.redaction import Key, Source, entries, is_free_form, is_hidden
 
@@ -34,11 +42,15 @@ for _name, _resolver in _RESOLVERS.items():
     OmegaConf.register_resolver(_name, _resolver, replace=True)
 
 
-class ExpansionBudget:
-    """What all of a config's `${...}` may produce. A few lines can otherwise double for ever."""
+class _ExpansionBudget:
+    """This limits what a config's `${...}` produce in all.
+
+    Without it, a few lines that each repeat the one before would double in size without end.
+    """
 
     def __init__(self) -> None:
-        self._values = self._characters = 0
+        self._values = 0
+        self._characters = 0
 
     def spend(self, result: Any) -> None:
         """Count the result of one `${...}`, each time that it is evaluated."""
@@ -50,6 +62,7 @@ class ExpansionBudget:
         return self._values > MAX_VALUES or self._characters > MAX_CHARACTERS
 
     def check(self, key: Key) -> None:
+        """Refuse the config if it is over budget. `key` names the value that was being resolved."""
         if self.is_exceeded:
             raise UserError(
                 f"{'.'.join(key)}: the config's ${{...}} expand past the limit of {MAX_VALUES:,} "
@@ -59,51 +72,76 @@ class ExpansionBudget:
 
 
 def resolve(tree: dict[str, Any]) -> tuple[Any, dict[Key, list[Source]]]:
-    """Return `tree` with each `${...}` resolved, and what each interpolated value was made from."""
+    """Return `tree` with each `${...}` resolved, and what each interpolated value was made from.
+
+    The keys that only NeMo RL needs are left out. Their values may name keys that we do not have,
+    so one is resolved only if a key that we keep refers to it.
+    """
     tracer = _Tracer()
     try:
         config = OmegaConf.create(tree)
         with tracer.watching():
-            tracer.walk(config, (), [])
-        # The walk has shown that this stays within the limits.
-        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True), tracer.sources
+            return tracer.resolved(config, (), []), tracer.sources
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
 class _Tracer:
-    """Evaluates a config's values one at a time, and watches each `${...}` on the way."""
+    """This has OmegaConf evaluate a config's values one at a time, and watches each `${...}`."""
 
     def __init__(self) -> None:
         self.sources: dict[Key, list[Source]] = {}
-        self._budget = ExpansionBudget()
-        self._read: list[Source] = []
+        self._budget = _ExpansionBudget()
+        self._read: list[Source] = []  # The value that is being evaluated has read these so far.
+        self._not_found: Key = ()  # It referred to this key, which does not exist.
 
-    def walk(self, node: Any, key: Key, inherited: list[Source]) -> None:
-        for name in node if isinstance(node, DictConfig) else range(len(node)):
-            place = (*key, str(name))
-            self._read = list(inherited)
-            try:
-                value = node[name]
-            except InterpolationResolutionError as error:
-                self._budget.check(place)
-                raise self._refusal(place, error) from None
-            self._budget.check(place)
-            if isinstance(value, Container):
-                self.walk(value, place, self._read)
-            elif self._read:
-                self.sources |= {leaf: self._read for leaf, _ in entries(value, place)}
+    def resolved(self, node: Any, key: Key, inherited: list[Source]) -> Any:
+        """Return the map or list `node` as plain values.
+
+        `key` is where the result goes. If a `${...}` led here, `inherited` is what that read.
+        """
+        if not isinstance(node, DictConfig):
+            return [self._evaluate(node, index, key, inherited) for index in range(len(node))]
+        own_key = _key_of(node)
+        return {
+            name: self._evaluate(node, name, key, inherited)
+            for name in node
+            if not is_dropped((*own_key, str(name)))
+        }
+
+    def _evaluate(self, node: Any, name: Any, parent_key: Key, inherited: list[Source]) -> Any:
+        key = (*parent_key, str(name))
+        self._read = list(inherited)
+        self._not_found = ()
+        try:
+            value = node[name]
+        except InterpolationResolutionError as error:
+            self._budget.check(key)
+            raise self._refusal(key, error) from None
+        self._budget.check(key)
+        if isinstance(value, Container):
+            return self.resolved(value, key, self._read)
+        if self._read:
+            self.sources |= {leaf: self._read for leaf, _ in entries(value, key)}
+        return value
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """OmegaConf 2.4 has no limit on interpolation and no hook into it, so wrap two methods.
+        """Wrap the two methods with which OmegaConf evaluates `${a.b}` and `${resolver:...}`.
 
-        One evaluates each `${a.b}`, and the other each `${resolver:...}`.
+        OmegaConf 2.4 has no limit on interpolation, and no public hook into it.
         """
-        look_up, call = Container._resolve_node_interpolation, Container._evaluate_custom_resolver
+        look_up = Container._resolve_node_interpolation
+        call = Container._evaluate_custom_resolver
 
         def watched_look_up(container: Container, **arguments: Any) -> Node:
-            node = look_up(container, **arguments)
+            try:
+                node = look_up(container, **arguments)
+            except InterpolationKeyError:
+                if not self._not_found:  # The innermost reference of a chain fails first.
+                    start, path = container._resolve_key_and_root(arguments["inter_key"])
+                    self._not_found = (*_key_of(start), *path.split("."))
+                raise
             value = self._spend(node)
             self._read.append(Source(_key_of(node), value, is_variable=False))
             return node
@@ -130,11 +168,16 @@ class _Tracer:
             result = result._value()
         self._budget.spend(result)
         if self._budget.is_exceeded:
-            raise InterpolationResolutionError  # It unwinds to `walk`, which names the limit.
+            raise InterpolationResolutionError  # `_evaluate` catches it and names the limit.
         return result
 
     def _refusal(self, key: Key, error: Exception) -> UserError:
-        """OmegaConf quotes the value's text, which may be a password with `${` in it."""
+        """Reword OmegaConf's error, which may quote a password that has `${` in it."""
+        if is_within_dropped(self._not_found):
+            return UserError(
+                f"{'.'.join(key)} refers to {'.'.join(self._not_found)}, which has a default only "
+                "in NeMo RL; set that key, or write the value in its place"
+            )
         cause = str(error).splitlines()[0]
         holds_variable = is_free_form(key) and any(source.is_variable for source in self._read)
         if "RecursionError" in cause:
@@ -148,5 +191,6 @@ class _Tracer:
 
 
 def _key_of(node: Node) -> Key:
+    """Return the key at which `node` is defined, whichever reference led to it."""
     parent = node._get_parent()
     return () if parent is None else (*_key_of(parent), str(node._key()))

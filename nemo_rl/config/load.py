@@ -1,146 +1,131 @@
-"""From a YAML file and overrides to a validated config, and back to YAML."""
+"""This module turns a YAML file and overrides into a validated config, and a config back into YAML.
+
+Loading has three stages: `merge` applies the files and overrides in order, `interpolation` resolves
+each `${...}`, and the algorithm's config class validates the result.
+"""
 
 import logging
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar, get_args, overload
+from typing import Any, TypeVar, overload
 
-import yaml
 from omegaconf import OmegaConf
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
-from nemo_rl.config.data import EnvConfig, OwnEnvConfig
+from nemo_rl.config.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from nemo_rl.config.generation import GenerationConfig
-from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.interpolation import resolve
-from nemo_rl.config.merge import Layers, Tree
-from nemo_rl.config.nemo_rl_keys import drop_foreign_keys
+from nemo_rl.config.merge import MergedConfig, Tree
+from nemo_rl.config.nemo_rl_keys import check_nemo_rl_keys
 from nemo_rl.config.schema import Config
 from nemo_rl.config.section import Section
-from nemo_rl.config.sft import SFTRun
-from nemo_rl.config.topology import crossing_notice
-from nemo_rl.errors import UserError, did_you_mean
-from nemo_rl.files import BUNDLED, locate
+from nemo_rl.config.validation_errors import explain
+from nemo_rl.errors import UserError
+from nemo_rl.files import locate
 from nemo_rl.redaction import (
     HIDDEN,
-    Key,
-    ends_in_secret,
     entries,
-    holds_secret,
-    is_hidden,
     redact_assignments,
     remember_resolved,
     remember_secrets,
     without_secrets,
 )
 
-QUICK_START = BUNDLED / "configs" / "quickstart.yaml"
-SFT_EXAMPLE = BUNDLED / "configs" / "sft.yaml"
-
-_SECTIONS = sorted(GRPORun.model_fields | SFTRun.model_fields)
-_OVERRIDE = re.compile(rf"[+~]*({'|'.join(_SECTIONS)})([.=]|$)")
+QUICK_START = ALGORITHMS["grpo"].default_config
+SFT_EXAMPLE = ALGORITHMS["sft"].default_config
 
 log = logging.getLogger(__name__)
-Kind = TypeVar("Kind", bound=Config)
+Run = TypeVar("Run", bound=Config)
 
 
 @overload
 def load_config(path: str | Path = ..., overrides: Sequence[str] = ...) -> Config: ...
 @overload
-def load_config(path: str | Path, overrides: Sequence[str], kind: type[Kind]) -> Kind: ...
+def load_config(path: str | Path, overrides: Sequence[str], config_class: type[Run]) -> Run: ...
 def load_config(
-    path: str | Path = QUICK_START, overrides: Sequence[str] = (), kind: type[Config] | None = None
+    path: str | Path = QUICK_START,
+    overrides: Sequence[str] = (),
+    config_class: type[Config] | None = None,
 ) -> Config:
-    """Without a `kind`, it is SFT if there is an `sft` section, and otherwise GRPO."""
-    layers = _read_layers(path, overrides)
-    drop_foreign_keys(layers.tree)
-    stated = next((it for it in (SFTRun, GRPORun) if it.algorithm in layers.tree), None)
-    kind = kind or stated or GRPORun
-    if stated and kind.algorithm not in layers.tree:
-        raise UserError(f"{path} has a section {stated.algorithm}; run nemo-rl {stated.algorithm}")
+    """Read and validate a config, and log its warnings.
+
+    Without a `config_class`, the config is for the algorithm whose section it has.
+    """
+    merged = MergedConfig()
+    merged.add_file(locate(path))
+    merged.add_overrides(overrides, _all_sections())
+    remember_secrets(merged.tree)
+    _refuse_secrets_in_keys(merged)
+    _refuse_unsaved_secrets(merged)
+    check_nemo_rl_keys(merged.tree)
+    config_class = _choose_config_class(merged.tree, config_class, path)
     try:
-        config = kind.model_validate(_interpolated(layers.tree, kind))
+        config = config_class.model_validate(_interpolated(merged.tree, config_class))
     except ValidationError as error:
-        problems = dict.fromkeys(_explain(problem, layers, kind) for problem in error.errors())
-        raise UserError("\n".join(problems)) from None  # Pydantic's error quotes any secret.
-    if idle := config.idle_keys:
-        log.warning("These keys have no effect, given the others: %s", ", ".join(idle))
-    if isinstance(config, GRPORun) and config.loss_fn.weights_may_vanish:
-        log.warning(
-            "GSPO's importance weight is a product over a sample's tokens, and leaves a long one "
-            "almost no gradient. Bound it with tis and truncated_importance_sampling_ratio_min, "
-            "and watch train/importance_weight."
-        )
-    ranks, per_node = len(config.policy_devices), config.cluster.gpus_per_node
-    if notice := crossing_notice(config.policy.layout, ranks, per_node):
-        log.warning(notice)
+        # The cause is dropped because pydantic's own message would quote any secret.
+        raise UserError(explain(error, merged, config_class)) from None
+    for warning in config.warnings:
+        log.warning(warning)
     return config
 
 
-def _read_layers(path: str | Path, overrides: Sequence[str]) -> Layers:
-    layers = Layers()
-    layers.add_file(locate(path))
-    for previous, override in pairwise(["", *overrides]):
-        # A space may have cut a secret from its name, and a later error would quote the rest.
-        if ends_in_secret(previous) and not _OVERRIDE.match(override):
-            raise UserError(
-                f"cannot read the override after {redact_assignments(previous)!r}; write key=value "
-                f"or ~key, with no space, for a key in {', '.join(_SECTIONS)}"
-            )
-        layers.add_override(override)
-    remember_secrets(layers.tree)
-    unsaved = []
-    for key, value in entries(layers.tree):
-        if any(holds_secret(part) for part in key if ":" in part or "=" in part):
-            raise UserError(
-                f"YAML reads {redact_assignments('.'.join(key))!r} in {layers.origin(key)} as a "
-                "key; write a colon and a space between a name and its value"
-            )
-        if isinstance(value, str) and HIDDEN in value:
-            unsaved.append(
-                f"{'.'.join(key)} in {layers.origin(key)} held a secret, which was not saved; "
-                "set it again"
-            )
-    if unsaved:
-        raise UserError("\n".join(unsaved))
-    return layers
+def _all_sections() -> set[str]:
+    return {
+        section
+        for algorithm in ALGORITHMS.values()
+        for section in algorithm.config_class.model_fields
+    }
 
 
-def to_yaml(config: Config) -> str:
-    """Every key of `config`, as a file that loads to the same run, but for its secrets."""
-    tree: dict[str, Any] = {config.algorithm: {}} | config.model_dump(mode="json")
-    if isinstance(config, SFTRun) and config.policy.generation == GenerationConfig():
-        del tree["policy"]["generation"]
-    tree["data"]["train"] = [source.model_dump() for source in config.data.train_sources]
-    if config.data.validation:
-        tree["data"]["validation"] = [
-            source.model_dump() | {"split_validation_size": None}
-            for source in config.data.validation_sources
-        ]
-    for key in ("train", "validation"):
-        if len(tree["data"][key] or []) == 1:
-            (tree["data"][key],) = tree["data"][key]
-    return OmegaConf.to_yaml(_escaped(without_secrets(tree)))
+def _choose_config_class(tree: Tree, wanted: type[Config] | None, path: str | Path) -> type[Config]:
+    """Return `wanted`, unless the config is for another algorithm, or else the config's own."""
+    present = [name for name in ALGORITHMS if name in tree]
+    if wanted is None:
+        return ALGORITHMS[present[0] if present else DEFAULT_ALGORITHM].config_class
+    if present and wanted.algorithm not in present:
+        raise UserError(f"{path} has a section {present[0]}; run nemo-rl {present[0]}")
+    return wanted
 
 
-def _escaped(value: Any) -> Any:
-    """`value`, with any `${` in its text kept from being read as an interpolation."""
-    if isinstance(value, dict):
-        return {name: _escaped(entry) for name, entry in value.items()}
-    if isinstance(value, list):
-        return [_escaped(entry) for entry in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+def _refuse_secrets_in_keys(merged: MergedConfig) -> None:
+    """Refuse a key such as `api_key:abc` or `api_key=abc`, which is valid YAML.
+
+    Only values are redacted, so such a key would be saved and uploaded with its secret.
+    """
+    for key, _ in entries(merged.tree):
+        for depth, name in enumerate(key):
+            if ":" not in name and "=" not in name:
+                continue
+            assignment = re.sub(r"\s+", "=", name, count=1)  # The colon may also be missing.
+            if redact_assignments(assignment) != assignment:
+                parent = ".".join(key[:depth]) or "the top level"
+                raise UserError(
+                    f"YAML reads a name and its value as one key, under {parent} in "
+                    f"{merged.origin(key)}; write a colon and a space between them"
+                )
 
 
-def _interpolated(tree: Tree, kind: type[Config]) -> Tree:
-    """Resolve each `${...}`, which may also name a key that is left at its default."""
-    resolved, sources = resolve(_with_defaults(tree, kind))
+def _refuse_unsaved_secrets(merged: MergedConfig) -> None:
+    """Refuse a saved config that still has the placeholder where a secret was."""
+    problems = [
+        f"{'.'.join(key)} in {merged.origin(key)} held a secret, which was not saved; set it again"
+        for key, value in entries(merged.tree)
+        if isinstance(value, str) and HIDDEN in value
+    ]
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def _interpolated(tree: Tree, config_class: type[Config]) -> Tree:
+    """Resolve each `${...}`, which may also name a key that is left at its default.
+
+    The defaults are taken out again, because the schema tells a configured key from a default.
+    """
+    resolved, sources = resolve(_with_defaults(tree, config_class))
     remember_resolved(resolved, sources)
-    stated: Tree = _stated(resolved, tree)
-    return stated
+    configured: Tree = _without_defaults(resolved, tree)
+    return configured
 
 
 def _with_defaults(tree: Any, section: type[Section]) -> Any:
@@ -155,50 +140,39 @@ def _with_defaults(tree: Any, section: type[Section]) -> Any:
     return filled
 
 
-def _stated(resolved: Any, tree: Any) -> Any:
+def _without_defaults(resolved: Any, tree: Any) -> Any:
+    """Return the part of `resolved` whose keys are also in `tree`."""
     if not isinstance(tree, dict):
         return resolved
-    return {name: _stated(resolved[name], value) for name, value in tree.items()}
+    return {
+        name: _without_defaults(resolved[name], value)
+        for name, value in tree.items()
+        if name in resolved
+    }
 
 
-def _section_in(annotation: Any) -> type[Section] | None:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        return annotation
-    return next(filter(None, map(_section_in, get_args(annotation))), None)
+def to_yaml(config: Config) -> str:
+    """Write out every key of `config`. The text loads to the same run, except for its secrets."""
+    tree: dict[str, Any] = {config.algorithm: {}} | config.model_dump(mode="json")
+    if not config.generates and config.policy.generation == GenerationConfig():
+        del tree["policy"]["generation"]
+    # Each source is written with `data.default` filled in, or its nulls would override the default.
+    tree["data"]["train"] = [source.model_dump() for source in config.data.train_sources]
+    if config.data.validation:
+        tree["data"]["validation"] = [
+            source.model_dump() | {"split_validation_size": None}
+            for source in config.data.validation_sources
+        ]
+    for key in ("train", "validation"):
+        if len(tree["data"][key] or []) == 1:
+            (tree["data"][key],) = tree["data"][key]
+    return OmegaConf.to_yaml(_escaped(without_secrets(tree)))
 
 
-def _explain(problem: ErrorDetails, layers: Layers, kind: type[Config]) -> str:
-    """One line that names the key, where it was set, and what is wrong with it."""
-    key: Key = ()
-    node: Any = layers.tree
-    section: type[Section] | None = kind
-    known: list[str] = []
-    for part in problem["loc"]:
-        if isinstance(part, int):
-            if isinstance(node, list):
-                key, node = (*key, str(part)), node[part]
-            continue
-        if section is None:
-            break  # What follows a value's key is pydantic's name for one of its types.
-        key, known = (*key, part), list(section.model_fields)
-        node = node.get(part) if isinstance(node, dict) else None
-        field = section.model_fields.get(part)
-        others = OwnEnvConfig if section is EnvConfig else None
-        section = _section_in(field.annotation) if field else others
-
-    name, message = ".".join(key), problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "missing":
-        return f"{name} is required"
-    if problem["type"] == "extra_forbidden":
-        return f"unknown key {name} in {layers.origin(key)}; {did_you_mean(key[-1], known)}"
-    if problem["type"] == "model_type":
-        message = "expected a map of keys"
-    elif isinstance(problem["input"], dict) or section is not None:
-        return f"{name}: {message}" if name else message
-    place, given = tuple(map(str, problem["loc"])), problem["input"]
-    # Text in place of a free-form map is often a name and its secret, with no colon between them.
-    may_be_secret = problem["type"] == "dict_type" and isinstance(given, str | list)
-    shown = HIDDEN if may_be_secret or is_hidden(place, given) else without_secrets(given, place)
-    value = yaml.safe_dump(shown, default_flow_style=True).removesuffix("...\n").strip()
-    value = redact_assignments(value)
-    return f"{name}={value} in {layers.origin(key)}: {message}"
+def _escaped(value: Any) -> Any:
+    """Escape each `${` in `value`, so that it is not read back as an interpolation."""
+    if isinstance(value, dict):
+        return {name: _escaped(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_escaped(entry) for entry in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value

@@ -1,16 +1,22 @@
-"""YAML files, their `defaults:` and command-line overrides, merged into one plain tree."""
+"""This module merges YAML files, their `defaults:` and command-line overrides into one plain tree.
+
+It does not use `OmegaConf.merge`. In OmegaConf 2.4 that refuses to replace a list with a map or a
+map with a list, as recipes do with `policy.scheduler` and `data.train`. It also resolves a `${...}`
+that it merges into, before the overrides have applied and outside our limits.
+"""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.yaml_text import parse_file, parse_value
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.files import locate
-from nemo_rl.redaction import Key, redact_assignments
+from nemo_rl.redaction import Key
 
 Tree = dict[str, Any]
 
@@ -19,14 +25,16 @@ _MAX_FILES = 100
 
 
 @dataclass
-class Layers:
-    """Unresolved values, and for each key the file or override that last set it."""
+class MergedConfig:
+    """This holds a config's unresolved values, and remembers where each was set."""
 
     tree: Tree = field(default_factory=dict)
     origins: dict[Key, str] = field(default_factory=dict)
+    """This maps each value's key to the file, or the command line, that set it last."""
 
     def add_file(self, path: Path) -> None:
-        # Files that share parents can reach exponentially many in a few levels.
+        """Merge in all the files that `path` inherits from, and then `path` itself."""
+        # The count is limited because shared parents can multiply exponentially in a few levels.
         lineage = list(islice(_lineage(path, [], {}), _MAX_FILES + 1))
         if len(lineage) > _MAX_FILES:
             raise UserError(
@@ -36,38 +44,70 @@ class Layers:
         for file, values in lineage:
             self.tree = self._merged(self.tree, values, (), str(file))
 
-    def add_override(self, override: str) -> None:
-        """Apply `a.b=1`, `+a.b=1`, `++a.b=1` or `~a.b`. A number in the key indexes a list."""
-        name, equals, text = override.partition("=")
-        key = tuple(part.strip() for part in name.lstrip("+~").split("."))
-        shown = repr(redact_assignments(override))
-        if not all(key) or not (equals or name.startswith("~")):
-            raise UserError(f"cannot read the override {shown}; write key=value or ~key")
-        node: Any = self.tree
-        for part in key[:-1]:
-            slot = _slot(node, part, shown)
-            if isinstance(node, dict) and not isinstance(node.get(slot), dict | list):
-                node[slot] = {}
-            node = node[slot]
-        slot = _slot(node, key[-1], shown)
-        if name.startswith("~"):
-            if isinstance(node, dict) and slot not in node:
-                raise UserError(f"cannot apply {shown}: the config does not set that key")
-            del node[slot]
-            return
-        old = node.get(slot) if isinstance(node, dict) else node[slot]
-        node[slot] = self._merged(old, parse_value(text, override), key, "the command line")
+    def add_overrides(self, overrides: Sequence[str], sections: Collection[str]) -> None:
+        """Apply each `a.b=1`, `+a.b=1`, `++a.b=1` or `~a.b`. A number in a key indexes a list.
+
+        An error gives the override's number and key, and never its value. A word that does not
+        start with one of `sections` is not quoted at all: a stray space may have cut it off a
+        secret.
+        """
+        for number, override in enumerate(overrides, 1):
+            name, equals, text = override.partition("=")
+            key = tuple(part.strip() for part in name.lstrip("+~").split("."))
+            removes = name.startswith("~")
+            starts_with_section = key[0] in sections or key[0] in self.tree
+            label = f"override {number}"
+            if starts_with_section and re.fullmatch(r"[\w.-]+", ".".join(key)):
+                label += f" ({'.'.join(key)})"
+            if not all(key) or not (equals or removes):
+                raise UserError(f"cannot read {label}; write key=value or ~key, with no space")
+            if not starts_with_section:
+                raise UserError(
+                    f"{label} has an unknown key, which starts with no section of a config; "
+                    f"{did_you_mean(key[0], sections)}"
+                )
+            if removes:
+                self._remove(key, label)
+            else:
+                self._set(key, parse_value(text, label), label)
 
     def origin(self, key: Key) -> str | None:
-        """Where `key`, something under it, or the list that holds it was set."""
-        under = (origin for known, origin in self.origins.items() if known[: len(key)] == key)
-        above = (self.origins[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.origins)
-        return next(under, None) or next(above, None)
+        """Say where `key` was set, or else something under it, or else the list that holds it."""
+        for known, origin in self.origins.items():
+            if known[: len(key)] == key:
+                return origin
+        for length in range(len(key), 0, -1):
+            if key[:length] in self.origins:
+                return self.origins[key[:length]]
+        return None
+
+    def _set(self, key: Key, value: Any, label: str) -> None:
+        parent, index = self._parent_of(key, label)
+        old = parent.get(index) if isinstance(parent, dict) else parent[index]
+        parent[index] = self._merged(old, value, key, "the command line")
+
+    def _remove(self, key: Key, label: str) -> None:
+        parent, index = self._parent_of(key, label)
+        if isinstance(parent, dict) and index not in parent:
+            raise UserError(f"cannot apply {label}: the config does not set that key")
+        del parent[index]
+
+    def _parent_of(self, key: Key, label: str) -> tuple[Any, Any]:
+        """Return the map or list that holds `key`, and the index into it. Missing maps are made."""
+        node: Any = self.tree
+        for part in key[:-1]:
+            index = _index_into(node, part, label)
+            if isinstance(node, dict) and not isinstance(node.get(index), dict | list):
+                node[index] = {}
+            node = node[index]
+        return node, _index_into(node, key[-1], label)
 
     def _merged(self, old: Any, new: Any, key: Key, origin: str) -> Any:
+        """Return `new` merged over `old`. Maps merge key by key, and anything else is replaced."""
         if not isinstance(new, dict):
             if isinstance(old, dict):
-                self.origins = {k: v for k, v in self.origins.items() if k[: len(key)] != key}
+                for replaced in [known for known in self.origins if known[: len(key)] == key]:
+                    del self.origins[replaced]
             self.origins[key] = origin
             return new
         inherits = isinstance(old, dict) and not new.get("_override_")
@@ -78,31 +118,39 @@ class Layers:
         return merged
 
 
-def _slot(node: Any, part: str, shown: str) -> Any:
+def _index_into(node: Any, part: str, label: str) -> Any:
+    """Turn one part of a dotted key into a key of the map `node`, or an index of the list."""
     if isinstance(node, dict):
         return part
-    if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
-        return int(part)
-    is_list = isinstance(node, list)
-    found = f"a list of {len(node)}; pick an entry by number" if is_list else "a single value"
-    raise UserError(f"cannot apply {shown}: {redact_assignments(part)!r} is looked up in {found}")
+    if not isinstance(node, list):
+        raise UserError(f"cannot apply {label}: the key looks inside a single value")
+    if not (part.isdecimal() and int(part) < len(node)):
+        raise UserError(
+            f"cannot apply {label}: the key looks inside a list of {len(node)}; pick an entry by "
+            "number, counting from 0"
+        )
+    return int(part)
 
 
 def _lineage(path: Path, heirs: list[str], parsed: dict[str, Tree]) -> Iterator[tuple[Path, Tree]]:
-    """`path` and all that it inherits, in the order in which they apply."""
-    if (real := os.path.realpath(path)) in heirs:
+    """Yield each file that `path` inherits from and then `path`, each with its values.
+
+    `heirs` are the files that led here, and `parsed` caches the files by their real paths.
+    """
+    real_path = os.path.realpath(path)
+    if real_path in heirs:
         raise UserError(f"{path} inherits from itself through `defaults`")
     if len(heirs) > _MAX_LEVELS:
         raise UserError(
             f"{heirs[0]} inherits from {path} through more than {_MAX_LEVELS} levels of "
             "`defaults`; merge some of the files"
         )
-    if real not in parsed:
-        parsed[real] = parse_file(path)
-    values = dict(parsed[real])
+    if real_path not in parsed:
+        parsed[real_path] = parse_file(path)
+    values = dict(parsed[real_path])
     parents = values.pop("defaults", None) or []
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str):
             raise UserError(f"{path}: `defaults` must be a path or a list of paths")
-        yield from _lineage(locate(parent, path.parent), [*heirs, real], parsed)
+        yield from _lineage(locate(parent, path.parent), [*heirs, real_path], parsed)
     yield path, values

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from nemo_rl.config.backend import BackendConfig, FP8Config, GraphScope, check_fused_mlp
 from nemo_rl.config.generation import GenerationConfig, Precision
-from nemo_rl.config.section import Count, Name, NonNegative, Positive, Section, Variables
+from nemo_rl.config.section import Count, Feature, Name, NonNegative, Positive, Section, Variables
 from nemo_rl.parallel.layout import Layout
 
 
@@ -19,7 +19,7 @@ class TokenizerConfig(Section):
     """Variables for the template, such as enable_thinking."""
 
 
-class LoraConfig(Section):
+class LoraConfig(Feature):
     enabled: bool = False
     """Freeze the model, and train low-rank adapters on its linear layers."""
     dim: Count = 8
@@ -47,7 +47,7 @@ class LoraConfig(Section):
         return self
 
 
-class RouterReplayConfig(Section):
+class RouterReplayConfig(Feature):
     enabled: bool = False
     """For GRPO of a mixture of experts: train each token on the experts that generated it."""
 
@@ -72,7 +72,7 @@ class DTensorConfig(Section):
     lora_cfg: LoraConfig = LoraConfig()
 
 
-class TokenBudgetConfig(Section):
+class TokenBudgetConfig(Feature):
     enabled: bool = False
     """Take micro-batch token budgets from this section. Samples are packed either way."""
     train_mb_tokens: Count | Literal["auto"] = "auto"

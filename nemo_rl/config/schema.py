@@ -8,8 +8,8 @@ from pydantic import model_validator
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.run import CheckpointingConfig, ClusterConfig, LoggerConfig, ScheduleConfig
-from nemo_rl.config.section import Section
-from nemo_rl.config.topology import check_groups
+from nemo_rl.config.section import Section, keys_of_disabled_features
+from nemo_rl.config.topology import check_groups, crossing_notice
 from nemo_rl.errors import did_you_mean
 
 
@@ -18,6 +18,19 @@ class Device(NamedTuple):
 
     node: int
     index_on_node: int
+
+
+class RolloutSizes(NamedTuple):
+    """This says how much a run samples at once, from which its engines are sized."""
+
+    prompts_per_step: int
+    prompts_per_draw: int
+    """The engines get this many prompts at a time. Dynamic sampling may draw more than it keeps."""
+    samples_per_prompt: int
+    draws_in_flight: int
+    """The engines work on this many draws at the same time."""
+    validation_batch_size: int
+    """Validation samples this many prompts at a time, once each. It is 0 with no validation."""
 
 
 class Config(Section):
@@ -53,6 +66,11 @@ class Config(Section):
         return []
 
     @property
+    def rollout_sizes(self) -> RolloutSizes:
+        """A config whose `generates` is true overrides this. No other config is asked for it."""
+        raise NotImplementedError(f"{type(self).__name__} must define rollout_sizes to generate")
+
+    @property
     def frozen_models(self) -> tuple[str, ...]:
         """These name the models that each policy worker holds beside the one that it trains."""
         return ()
@@ -67,27 +85,41 @@ class Config(Section):
         return self.devices
 
     @property
+    def warnings(self) -> list[str]:
+        """These messages point out settings that are valid, but are probably not what was meant."""
+        warnings = []
+        if idle := self.idle_keys:
+            warnings.append(f"These keys have no effect, given the others: {', '.join(idle)}")
+        ranks = len(self.policy_devices)
+        if notice := crossing_notice(self.policy.layout, ranks, self.cluster.gpus_per_node):
+            warnings.append(notice)
+        return warnings
+
+    @property
     def idle_keys(self) -> list[str]:
-        """Keys that are set, and that another key leaves without effect."""
-        idle = [
-            f"policy.{name}.{key}"
-            for name in ("sequence_packing", "dynamic_batching")
-            for key, value in getattr(self.policy, name)
-            if getattr(self.policy, name) is not self.policy.token_budgets
-            and value != "auto"
-            and key != "enabled"
-        ]
-        if not (fp8 := self.policy.fp8_cfg).enabled:
-            idle += [f"policy.fp8_cfg.{key}" for key in fp8.model_dump(exclude_defaults=True)]
-        elif fp8.param_all_gather and len(self.policy_devices) == 1:
-            idle.append("policy.fp8_cfg.param_all_gather")
-        axes = self.policy.dtensor_cfg
-        if axes.sequence_parallel and axes.tensor_parallel_size == 1:
-            idle.append("policy.dtensor_cfg.sequence_parallel")
-        if not axes.lora_cfg.enabled:
-            changed = axes.lora_cfg.model_dump(exclude_defaults=True)
-            idle += [f"policy.dtensor_cfg.lora_cfg.{key}" for key in changed]
-        return idle
+        """These keys are set, but another key leaves them without effect."""
+        others = [key for key, is_idle in self._other_idle_keys().items() if is_idle]
+        return [*keys_of_disabled_features(self), *others]
+
+    def _other_idle_keys(self) -> dict[str, bool]:
+        """Say whether each key is idle, for the keys that no `Feature.enabled` accounts for."""
+        policy = self.policy
+        fp8, axes, packing = policy.fp8_cfg, policy.dtensor_cfg, policy.sequence_packing
+        packing_is_overruled = packing.enabled and policy.dynamic_batching.enabled
+        return {
+            "policy.sequence_packing.train_mb_tokens": (
+                packing_is_overruled and packing.train_mb_tokens != "auto"
+            ),
+            "policy.sequence_packing.logprob_mb_tokens": (
+                packing_is_overruled and packing.logprob_mb_tokens != "auto"
+            ),
+            "policy.fp8_cfg.param_all_gather": (
+                fp8.enabled and fp8.param_all_gather and len(self.policy_devices) == 1
+            ),
+            "policy.dtensor_cfg.sequence_parallel": (
+                axes.sequence_parallel and axes.tensor_parallel_size == 1
+            ),
+        }
 
     def rendering_settings(self, tokenizer_adds_bos: bool) -> list[object]:
         """Return this algorithm's settings that decide a row's tokens, and which carry loss."""
@@ -100,8 +132,8 @@ class Config(Section):
                 f"cluster.gpus_per_node ask for {len(self.devices)}; set both to 1, or "
                 "cluster.in_process=false"
             )
-        shares = Counter(device.node for device in self.policy_devices)
-        check_groups(self.policy.layout, shares.values(), self.cluster.gpus_per_node)
+        ranks_by_node = Counter(device.node for device in self.policy_devices)
+        check_groups(self.policy.layout, ranks_by_node.values(), self.cluster.gpus_per_node)
 
     @model_validator(mode="after")
     def _devices_are_usable(self) -> Self:

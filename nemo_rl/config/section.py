@@ -1,6 +1,7 @@
 """What every section of the schema shares."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,23 @@ class Section(BaseModel):
     )
 
 
+class Feature(Section):
+    """A feature is a section whose other keys do nothing while its `enabled` is false."""
+
+    enabled: bool = False
+
+
+def keys_of_disabled_features(section: Section, prefix: str = "") -> Iterator[str]:
+    """Yield each key under `section` that is changed from its default in a feature that is off."""
+    if isinstance(section, Feature) and not section.enabled:
+        for name in section.model_dump(exclude_defaults=True, exclude={"enabled"}):
+            yield prefix + name
+        return
+    for name, value in section:
+        if isinstance(value, Section):
+            yield from keys_of_disabled_features(value, f"{prefix}{name}.")
+
+
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
@@ -24,8 +42,13 @@ def _not_a_flag(value: Any) -> Any:
 
 
 def _all_text(variables: Any) -> Any:
-    for name, value in variables.items() if isinstance(variables, dict) else ():
-        # YAML takes `NAME=value`, `NAME:value` and `NAME value` for names. The value stays unsaid.
+    if variables is None:
+        return {}
+    if not isinstance(variables, dict):
+        return variables  # Pydantic refuses it next.
+    for name, value in variables.items():
+        # YAML reads each of `NAME=value`, `NAME:value` and `NAME value` as one key. The messages
+        # give only the NAME, because the value may be a secret.
         variable, *rest = re.split(r"[=:\s]", str(name), maxsplit=1)
         if value is None and rest:
             raise ValueError(f"write {variable}: value, with no `=` and a space after the colon")
@@ -33,7 +56,12 @@ def _all_text(variables: Any) -> Any:
             raise ValueError(
                 f"YAML does not read the value of {variable} as text; put it in quotes"
             )
-    return {} if variables is None else variables
+    return variables
+
+
+def _number_as_name(value: Any) -> Any:
+    """Accept a folder with a name such as 2026, which YAML reads as a number."""
+    return str(value) if type(value) is int else value
 
 
 Number = Annotated[float, BeforeValidator(_not_a_flag)]
@@ -43,10 +71,10 @@ Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Name = Annotated[str, Field(min_length=1)]
 Variables = Annotated[dict[str, str], BeforeValidator(_all_text)]
-Folder = Annotated[Path, BeforeValidator(lambda it: str(it) if type(it) is int else it)]
+Folder = Annotated[Path, BeforeValidator(_number_as_name)]
 
 
-def only(off: object, feature: str) -> AfterValidator:
+def unsupported_unless(off: object, feature: str) -> AfterValidator:
     """Marks the switch of a feature that we lack: any value but `off` is refused by name."""
 
     def check(value: object) -> object:

@@ -59,10 +59,9 @@ class SFTRun(Config):
     def packs_text(self) -> bool:
         return self.policy.init == "random" if self.data.pack_text is None else self.data.pack_text
 
-    @property
-    def idle_keys(self) -> list[str]:
+    def _other_idle_keys(self) -> dict[str, bool]:
         sources = self.data.train_sources + self.data.validation_sources
-        idle = {
+        return super()._other_idle_keys() | {
             "policy.generation": self.policy.generation != GenerationConfig(),
             "policy.router_replay": self.policy.router_replay.enabled,
             "env_name": any(source.env_name for source in sources),
@@ -74,7 +73,6 @@ class SFTRun(Config):
             ),
             "logger.num_val_samples_to_print": self.logger.num_val_samples_to_print > 0,
         }
-        return super().idle_keys + [key for key, is_idle in idle.items() if is_idle]
 
     def rendering_settings(self, tokenizer_adds_bos: bool) -> list[object]:
         data = self.data

@@ -1,4 +1,8 @@
-"""YAML in files and in overrides, read as plain values within limits."""
+"""This module parses the YAML of files and overrides into plain values, within limits on size.
+
+An error gives the place and the cause, and never quotes a value. In text that does not parse, a
+secret cannot be told from anything else.
+"""
 
 import io
 import re
@@ -14,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_rl.config.interpolation import MAX_VALUES
 from nemo_rl.errors import UserError
 from nemo_rl.files import open_text
-from nemo_rl.redaction import HIDDEN, holds_secret, redact_assignments
+from nemo_rl.redaction import HIDDEN, redact_assignments
 
 _MAX_CHARACTERS = 1_000_000
 _MAX_NESTING = 32
@@ -22,14 +26,22 @@ _EXPANDED_LIMITS = {"nodes": 10_000, "characters": _MAX_CHARACTERS, "references"
 # YAML reads 010 as 8, in base 8, and 1:30 as 90, in base 60.
 _ODD_BASE = re.compile(r"[-+]?(0[0-7]+|[1-9][0-9]*(:[0-5]?[0-9])+)")
 _QUOTED = re.compile(r"(?s)['\"].*")
-# These quote only YAML's own punctuation.
+# The messages of these errors quote nothing but YAML's own punctuation.
 _SYNTAX_ERRORS = (yaml.reader.ReaderError, yaml.scanner.ScannerError, yaml.parser.ParserError)
-# PyYAML 6 lets these escape from `!!bool x`, an empty `!!int` and `!!timestamp x`.
-_MISFITS = (KeyError, IndexError, AttributeError)
-_ERRORS = (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError, *_MISFITS)
+# PyYAML 6 raises these bare errors for `!!bool x`, an empty `!!int` and `!!timestamp x`.
+_TAG_ERRORS = (KeyError, IndexError, AttributeError)
+_ERRORS = (
+    yaml.YAMLError,
+    OmegaConfBaseException,
+    OSError,
+    ValueError,
+    RecursionError,
+    *_TAG_ERRORS,
+)
 
 
 def parse_file(path: Path) -> dict[str, Any]:
+    """Parse a config file, and leave its `defaults` and each `${...}` as they are."""
     try:
         with open_text(path, context=0) as file:
             text = file.read(_MAX_CHARACTERS + 1)
@@ -37,41 +49,41 @@ def parse_file(path: Path) -> dict[str, Any]:
         raise UserError(redact_assignments(str(error))) from None
     if len(text) > _MAX_CHARACTERS:
         raise UserError(f"{path} is longer than the {_MAX_CHARACTERS:,} characters of a config")
-    stream, lines = io.StringIO(text), [*text.splitlines(), "", ""]  # The parser may mark the end.
-    stream.name, secret = str(path), holds_secret(text)
+    stream = io.StringIO(text)
+    stream.name = str(path)  # PyYAML puts this name beside the line and column.
     try:
-        _check(stream, lambda line: f"{path}, line {line + 1}", secret)
+        _check(stream, lambda line: f"{path}, line {line + 1}")
         stream.seek(0)
         values = OmegaConf.to_container(OmegaConf.load(stream))
     except _ERRORS as error:
-        mark = getattr(error, "problem_mark", None)
-        shown = _shown(lines[mark.line], secret) if mark else ""
-        raise UserError(f"{path} is not valid YAML: {_complaint(error, secret)}{shown}") from None
+        hint = "; that line holds a tab" if "\t" in _faulty_line(error, text) else ""
+        raise UserError(f"{path} is not valid YAML: {_cause(error)}{hint}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold a map of config sections")
     return {str(name): value for name, value in values.items()}
 
 
-def parse_value(text: str, override: str) -> Any:
+def parse_value(text: str, label: str) -> Any:
+    """Parse the value of an override. An error calls the override by `label`."""
     if _ODD_BASE.fullmatch(text):
-        return text  # Such as a DD:HH:MM:SS duration. A shell would take away any quotes.
-    shown, secret = repr(redact_assignments(override)), holds_secret(override)
+        return text  # A value such as 1:03:45:00 stays text, since a shell removes any quotes.
     try:
-        _check(io.StringIO(text), lambda _: shown, secret)
+        _check(io.StringIO(text), lambda _: label)
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
     except _ERRORS as error:
         raise UserError(
-            f"cannot read the value in {shown}; put text in quotes. {_complaint(error, secret)}"
+            f"cannot read the value of {label}; put text in quotes. {_cause(error)}"
         ) from None
     return parsed["value"]
 
 
 class _ExpandedSize:
-    """The size of YAML text with its aliases expanded."""
+    """This adds up, event by event, how large YAML text is once its aliases are expanded."""
 
     def __init__(self) -> None:
         self.total = Counter[str]()
-        self._anchored: dict[str | None, Counter[str]] = {}
+        self._anchored: dict[str | None, Counter[str]] = {}  # This holds each anchor's size.
+        # Each open map or list has its anchor here, and the total from before it opened.
         self._open: list[tuple[str | None, Counter[str]]] = []
 
     def add(self, event: yaml.Event) -> None:
@@ -89,16 +101,19 @@ class _ExpandedSize:
             self._anchored[anchor] = self.total - before
 
 
-def _check(stream: io.StringIO, where: Callable[[int], str], secret: bool) -> None:
-    """Refuse what the loader would misread, or overflow its stack on, or take too long over.
+def _check(stream: io.StringIO, describe_line: Callable[[int], str]) -> None:
+    """Refuse text that the loader would misread, overflow its stack on, or take too long over.
 
-    `where` puts a line's index in words. Nothing is quoted from a stream that holds a `secret`.
+    `describe_line` turns a line's index into the words with which an error starts.
     """
-    depth, size = 0, _ExpandedSize()
+    depth = 0
+    size = _ExpandedSize()
     for event in yaml.parse(stream, yaml.CSafeLoader):
-        place = where(event.start_mark.line if event.start_mark else 0)
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
+        place = describe_line(event.start_mark.line if event.start_mark else 0)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > _MAX_NESTING:
             raise UserError(f"{place}: maps and lists nest more than {_MAX_NESTING} deep")
         size.add(event)
@@ -110,31 +125,28 @@ def _check(stream: io.StringIO, where: Callable[[int], str], secret: bool) -> No
                 )
         unquoted = event.value if isinstance(event, yaml.ScalarEvent) and event.implicit[0] else ""
         if _ODD_BASE.fullmatch(unquoted):
-            if secret:
-                raise UserError(f"{place}: YAML reads a value in base 8 or 60; put it in quotes")
             raise UserError(
-                f"{place}: YAML reads {unquoted} as the number {yaml.safe_load(unquoted)}; "
-                f'write "{unquoted}", in quotes'
+                f"{place}: YAML reads a value with a leading zero or a colon as a number in base "
+                "8 or 60; put it in quotes"
             )
         if unquoted.startswith("\xa0") or ":\xa0" in unquoted:
-            shown = "it" if secret else repr(unquoted)
-            raise UserError(f"{place}: {shown} holds a no-break space; type a plain one")
+            raise UserError(f"{place} holds a no-break space; type a plain one")
 
 
-def _shown(line: str, secret: bool) -> str:
-    """A faulty line, in a form that shows its tabs and odd spaces."""
-    if secret:
-        return "; that line holds a tab" if "\t" in line else ""
-    return f": {line[:100]!r}" if line else ""
+def _faulty_line(error: Exception, text: str) -> str:
+    """Return the line of `text` that `error` points at, or nothing if it points at none."""
+    mark = getattr(error, "problem_mark", None)
+    lines = text.splitlines()
+    return lines[mark.line] if mark and mark.line < len(lines) else ""
 
 
-def _complaint(error: Exception, secret: bool) -> str:
-    """The loader's words, without what they quote from a text that holds a `secret`."""
-    if type(error) in _MISFITS:
+def _cause(error: Exception) -> str:
+    """Return the loader's message, without the text that it quotes."""
+    if type(error) in _TAG_ERRORS:
         return "a value does not fit its !! tag"
     if isinstance(error, RecursionError):
         return "a value nests too many ${...} inside each other"
-    if not secret or isinstance(error, _SYNTAX_ERRORS):
+    if isinstance(error, _SYNTAX_ERRORS):
         return str(error)
     if isinstance(error, yaml.MarkedYAMLError):
         error.context = _QUOTED.sub(HIDDEN, error.context) if error.context else None

@@ -1,6 +1,5 @@
 """Whether a config suits its model, whatever the devices' memory."""
 
-from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import check_generation
@@ -26,5 +25,5 @@ def check_model(model: ModelConfig, config: Config) -> None:
         if is_set and not model.dimensions.experts:
             raise UserError(f"policy.{key} is set, and {policy.model_name} has no router")
     check_for_model(policy, model)
-    if isinstance(config, GRPORun):
+    if config.generates:
         check_generation(policy.generation, model)

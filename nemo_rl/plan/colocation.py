@@ -2,8 +2,8 @@
 
 import math
 
-from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.hf.model_config import ModelConfig
@@ -23,7 +23,7 @@ _SAMPLES_PER_ENGINE = 128
 _CORES_PER_ENGINE = 3
 
 
-def allocation_on_cpus(config: GRPORun, backend: str) -> EngineAllocation:
+def allocation_on_cpus(config: Config, backend: str) -> EngineAllocation:
     vllm = config.policy.generation.vllm_cfg
     stated = vllm.engines_per_gpu
     engines = 1 if stated == "auto" or backend != "vllm" else stated
@@ -31,7 +31,7 @@ def allocation_on_cpus(config: GRPORun, backend: str) -> EngineAllocation:
 
 
 def choose_allocation(
-    config: GRPORun, model: ModelConfig, share: RankParameterCounts, gpu: Gpu
+    config: Config, model: ModelConfig, share: RankParameterCounts, gpu: Gpu
 ) -> EngineAllocation:
     policy, generation, costs = config.policy, config.policy.generation, model.costs
     allowed, stated = (
@@ -79,35 +79,35 @@ def least_for_an_engine(policy: PolicyConfig, model: ModelConfig) -> int:
     return engine_weights(policy, model) + _cache(policy, model.costs) // parts + _ENGINE_OVERHEAD
 
 
-def _can_stay_awake(config: GRPORun, share: RankParameterCounts, left: int) -> bool:
+def _can_stay_awake(config: Config, share: RankParameterCounts, left: int) -> bool:
     policy, ranks = config.policy, len(config.policy_devices)
-    lasting = persistent_bytes(share, policy, config.loss_fn.uses_reference).on_gpu(policy)
+    lasting = persistent_bytes(share, policy, "reference" in config.frozen_models).on_gpu(policy)
     room = left - sum(lasting) - overhead(ranks)
     allowed = not policy.generation.colocated.always_sleep
     return allowed and trains_at_full_speed_in(room, share, policy, ranks)
 
 
-def _worthwhile(config: GRPORun, costs: Costs, gpu: Gpu) -> int:
+def _worthwhile(config: Config, costs: Costs, gpu: Gpu) -> int:
     """NCCL, which carries weights to GPUs that do not train, refuses two ranks on one."""
     if not config.policy.generation.colocated.enabled:
         return 1
-    grpo, gpus = config.grpo, len(config.generation_devices)
+    sizes, gpus = config.rollout_sizes, len(config.generation_devices)
     by_size = (it for size, it in _ENGINES_UP_TO_PARAMETERS.items() if costs.parameters <= size)
     limits = (
         max(by_size, default=1),
-        grpo.num_prompts_per_step // gpus,
-        grpo.samples_per_step // gpus // _SAMPLES_PER_ENGINE,
+        sizes.prompts_per_step // gpus,
+        sizes.prompts_per_step * sizes.samples_per_prompt // gpus // _SAMPLES_PER_ENGINE,
         gpu.cores // _CORES_PER_ENGINE,
     )
     return max(1, min(limits))
 
 
-def _samples_at_once(config: GRPORun, engines: int) -> int:
-    grpo, replicas = config.grpo, engines * len(config.generation_devices)
-    training = math.ceil(grpo.prompts_per_draw / replicas) * grpo.num_generations_per_prompt
-    if grpo.async_grpo.in_flight_weight_updates:
-        training *= 1 + grpo.async_grpo.max_age
-    validation = grpo.val_batch_size if grpo.validates else 0
+def _samples_at_once(config: Config, engines: int) -> int:
+    sizes = config.rollout_sizes
+    replicas = engines * len(config.generation_devices)
+    groups = math.ceil(sizes.prompts_per_draw / replicas) * sizes.draws_in_flight
+    training = groups * sizes.samples_per_prompt
+    validation = sizes.validation_batch_size
     stated = config.policy.generation.vllm_kwargs
     most: int = stated.get("max_num_seqs") or _MOST_SAMPLES
     most = min(most, stated.get("max_num_batched_tokens") or most)

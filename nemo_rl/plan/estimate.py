@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.schema import Config
 from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.hf.model_config import ModelConfig
@@ -73,9 +72,7 @@ class Plan:
 def estimate(config: Config, model: ModelConfig, share: RankParameterCounts, gpu: Gpu) -> Plan:
     """`config` has its precision decided."""
     policy, ranks = config.policy, len(config.policy_devices)
-    allocation = (
-        choose_allocation(config, model, share, gpu) if isinstance(config, GRPORun) else None
-    )
+    allocation = choose_allocation(config, model, share, gpu) if config.generates else None
     margin = unused(allocation, policy, model.costs) if allocation else 0
     awake = int(allocation.memory_fraction * gpu.bytes) - margin if allocation else 0
     beside = set_aside = 0
@@ -83,7 +80,7 @@ def estimate(config: Config, model: ModelConfig, share: RankParameterCounts, gpu
         beside = allocation.engines * _ASLEEP if allocation.sleeps else awake
         set_aside = 0 if allocation.sleeps else margin
 
-    with_reference = isinstance(config, GRPORun) and config.loss_fn.uses_reference
+    with_reference = "reference" in config.frozen_models
     lasting = persistent_bytes(share, policy, with_reference)
     between = Phase(*lasting.on_gpu(policy), engines=beside, overhead=overhead(ranks))
     tokens = token_budgets(

@@ -39,6 +39,16 @@ def test_override_marker_drops_the_inherited_map_at_any_depth(recipe):
     assert (source.prompt_file, source.split_validation_size) == (None, None)
 
 
+def test_a_map_replaces_a_list_and_a_list_replaces_a_map():
+    constant = "policy.scheduler={name: torch.optim.lr_scheduler.ConstantLR}"
+    config = load_config(BASE, [constant, "data.train=[{split_validation_size: 0.1}]"])
+    assert len(config.policy.scheduler) == 1 and config.data.train[0].dataset_name is None
+
+
+def test_an_override_can_remove_an_unknown_section(recipe):
+    assert load_config(recipe(f"defaults: {BASE}\nextra: 1"), ["~extra"]) == load_config(BASE)
+
+
 def test_overrides_of_every_form_apply_before_interpolation():
     overrides = [
         "policy.max_total_sequence_length=64",

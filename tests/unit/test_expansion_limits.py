@@ -31,7 +31,7 @@ def test_references_that_double_are_refused(tmp_path, form):
         load(tmp_path, logger={"wandb": doubling(form, 14)})
 
 
-def test_so_are_those_among_keys_that_are_ignored(tmp_path):
+def test_references_that_double_among_dropped_keys_are_refused(tmp_path):
     policy = {"megatron_cfg": doubling("text", 20)}
     with pytest.raises(UserError, match="limit of 2,000 values"):
         load(tmp_path, policy=policy, logger={"wandb": {"name": "${policy.megatron_cfg.a20}"}})
@@ -56,7 +56,7 @@ def test_references_below_the_limit_resolve(tmp_path):
 def test_a_very_long_chain_is_refused(tmp_path, key):
     section, name = key.split(".")
     chain = {f"a{n}": f"${{.a{n + 1}}}" for n in range(400)} | {"a400": 1}
-    with pytest.raises(UserError, match=r"name (it|the last key) directly"):
+    with pytest.raises(UserError, match="name the last key directly"):
         load(tmp_path, grpo={"seed": f"${{{key}.a0}}"}, **{section: {name: chain}})
 
 

@@ -144,6 +144,11 @@ def test_a_foreign_key_is_dropped_from_each_source_of_a_list(config):
     assert config(text).err == f"{NOTICE}data.validation.processor\n"
 
 
+def test_a_foreign_key_is_dropped_from_a_map_that_a_reference_copies(config):
+    text = "data: {train: {processor: a, split_validation_size: 0}, validation: '${data.train}'}"
+    assert config(text).err == f"{NOTICE}data.train.processor\n"
+
+
 def test_interpolations_see_dropped_keys_after_overrides(recipe):
     text = r"""
 grpo:
@@ -170,8 +175,15 @@ logger:
     ("policy", "cause"),
     [
         ("{}", "grpo.seed refers to policy.generation_batch_size, which has a default only in"),
-        ("{generation_batch_size: '${.generation_batch_size}'}", "batch_size refers to itself"),
-        ("{generation_batch_size: ['${policy.generation_batch_size}']}", "refers to itself"),
+        ("{generation_batch_size: '${.megatron_cfg.n}'}", "to policy.megatron_cfg.n, which has a"),
+        (
+            "{generation_batch_size: '${.generation_batch_size}'}",
+            "Recursive interpolation",
+        ),
+        (
+            "{generation_batch_size: ['${policy.generation_batch_size}']}",
+            "to parent node",
+        ),
     ],
 )
 def test_a_dropped_key_that_has_no_value_is_named(config, policy, cause):
@@ -191,11 +203,25 @@ def test_a_dropped_key_that_has_no_value_is_named(config, policy, cause):
         "grpo.batch_multiplier=2",
         "policy.dtensor_cfg.lora_cfg.dim=64",
         "grpo.max_rollout_turns=2",
+        "policy.dtensor_cfg.sequence_parallel=true",
     ],
 )
 def test_a_setting_of_a_feature_that_is_off_gets_the_notice(config, setting):
     key = setting.partition("=")[0]
     assert config("", setting).err == f"These keys have no effect, given the others: {key}\n"
+
+
+@pytest.mark.parametrize(
+    ("switch", "key", "value"),
+    [
+        ("dynamic_batching.enabled=true", "policy.sequence_packing.train_mb_tokens", 512),
+        ("sequence_packing.enabled=false", "policy.sequence_packing.logprob_mb_tokens", 512),
+        ("fp8_cfg.enabled=true", "policy.fp8_cfg.param_all_gather", True),
+    ],
+)
+def test_a_setting_that_another_overrules_gets_the_notice(config, switch, key, value):
+    notice = config("", f"policy.{switch}", f"{key}={value}").err
+    assert notice == f"These keys have no effect, given the others: {key}\n"
 
 
 def test_the_choice_of_vllms_asynchronous_engine_gets_the_notice(config):
@@ -212,7 +238,7 @@ def test_token_budgets_may_be_worked_out_from_the_base_files_batch_sizes(recipe,
 
 def test_settings_that_sft_does_not_use_get_a_notice(config):
     keys = ["sft.val_micro_batch_size", "logger.num_val_samples_to_print"]
-    err = config("policy: {logprob_batch_size: 2}", *(f"{it}=4" for it in keys), base=SFT).err
+    err = config("policy: {logprob_batch_size: 2}", *(f"{key}=4" for key in keys), base=SFT).err
     assert err.endswith(f"no effect, given the others: {', '.join(keys)}\n")
 
 

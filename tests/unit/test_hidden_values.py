@@ -45,7 +45,7 @@ def test_a_secrets_name_counts_in_any_case_and_position():
     assert [name for name in names.split() if without_secrets({name: "zq"})[name] != HIDDEN] == []
 
 
-def test_the_names_of_settings_do_not():
+def test_the_names_of_settings_are_no_secrets():
     names = """eos_token input_key max_new_tokens train_mb_tokens stop_token_ids tokenizer monkey
         tokenizer_mode additional_special_tokens image_token answer_key keyword author bypass path
         num_key_value_heads token_type HF_TOKEN_PATH SSH_AUTH_SOCK RAY_AUTH_MODE pattern"""
@@ -231,7 +231,8 @@ def test_a_variable_that_is_not_set_is_still_named():
 def test_the_value_of_a_mistaken_flag_is_not_echoed(capsys):
     with pytest.raises(SystemExit):
         main(["config", "grpo.seed=1", "--hf-token", SECRET])
-    assert "--hf-token <hidden>" in capsys.readouterr().err
+    shown = capsys.readouterr().err
+    assert "unrecognized arguments: number 3" in shown and SECRET not in shown
 
 
 def test_neither_the_log_folder_nor_wandb_gets_a_hidden_value(tmp_path, monkeypatch):

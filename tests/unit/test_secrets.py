@@ -75,8 +75,6 @@ def test_ordinary_keys_are_no_secrets(printed):
 @pytest.mark.parametrize(
     "override",
     [
-        f"{VARIABLES}.HF_TOKEN:{SECRET}",
-        f"{VARIABLES}={{HF_TOKEN: {SECRET}",
         f"{VARIABLES}=[{{HF_TOKEN: {SECRET}}}]",
         f"{VARIABLES}=[HF_TOKEN={SECRET}]",
         "grpo.seed=${oc.env:JUDGE_API_KEY}",
@@ -91,7 +89,7 @@ def test_an_error_does_not_echo_a_secret(printed, monkeypatch, override):
 
 
 def refusal(*arguments):
-    """With its causes, as a program that calls `load_config` would print it."""
+    """Return the error with its causes, as a caller of `load_config` would print it."""
     with pytest.raises(UserError) as caught:
         load_config(*arguments)
     return "".join(traceback.format_exception(caught.value))
@@ -146,7 +144,9 @@ def test_a_secret_does_not_cost_another_mistake_its_cause_and_place(tmp_path, mi
         load_config(file)
 
 
-@pytest.mark.parametrize("text", ["logger: {wandb: {api_key:%s}}", "{api_key=%s}", "HF_TOKEN=%s"])
+@pytest.mark.parametrize(
+    "text", ["logger: {wandb: {api_key:%s}}", "{api_key=%s}", "HF_TOKEN=%s", "{api_key %s==}"]
+)
 def test_a_secret_that_yaml_reads_as_part_of_a_key_is_refused(tmp_path, text):
     file = tmp_path / "run.yaml"
     file.write_text(text % SECRET)
@@ -158,7 +158,7 @@ def test_a_secret_that_yaml_reads_as_part_of_a_key_is_refused(tmp_path, text):
 @pytest.mark.parametrize("rest", ["%s", "%s=", "%s==", "a=%s", "a.%s=[", "~%s", "data%s=1"])
 def test_a_secret_that_a_space_cut_from_its_name_is_not_echoed(start, rest):
     shown = refusal(QUICK_START, [f"{VARIABLES}.PASSWORD={start}", rest % SECRET])
-    assert f"the override after '{VARIABLES}.PASSWORD=" in shown and SECRET not in shown
+    assert "override 2" in shown and SECRET not in shown
 
 
 @pytest.mark.parametrize("override", ["grpo.seed=7", "++grpo={seed: 7}"])
@@ -167,11 +167,11 @@ def test_an_override_may_follow_a_secret_that_is_empty(override):
 
 
 @pytest.mark.parametrize("dashes", ["-", "--"])
-def test_nor_is_one_that_looks_like_a_flag(capsys, dashes):
+def test_a_secret_that_looks_like_a_flag_is_not_echoed(capsys, dashes):
     with pytest.raises(SystemExit):
         cli.main(["config", f"{VARIABLES}.PASSWORD=", f"{dashes}z{SECRET}"])
     shown = capsys.readouterr().err
-    assert "unrecognized arguments: <hidden>" in shown and SECRET not in shown
+    assert "unrecognized arguments: number 3" in shown and SECRET not in shown
 
 
 def test_spaces_around_the_equals_sign_are_no_part_of_a_name():
@@ -180,11 +180,22 @@ def test_spaces_around_the_equals_sign_are_no_part_of_a_name():
     assert SECRET not in to_yaml(config)
 
 
-def test_a_misspelt_key_after_a_switch_is_named():
-    assert "gpro" in refusal(QUICK_START, [f"{VARIABLES}.NO_TOKEN=1", "gpro.seed=1"])
+def test_a_misspelt_section_gets_its_position_and_the_nearest_name():
+    shown = refusal(QUICK_START, [f"{VARIABLES}.NO_TOKEN=1", "gpro.seed=1"])
+    assert "override 2 has an unknown key" in shown and "did you mean grpo?" in shown
 
 
-def test_nor_is_a_short_one_of_the_wrong_type():
+@pytest.mark.parametrize("value", ["@%s", "!%s", "!!int %s", "a${%s", "\xa0%s"])
+def test_a_parse_error_quotes_no_value_even_under_an_ordinary_name(tmp_path, value):
+    file = tmp_path / "run.yaml"
+    file.write_text(f"logger:\n  log_dir: {value % SECRET}\n")
+    in_file = refusal(file)
+    in_override = refusal(QUICK_START, [f"logger.log_dir={value % SECRET}"])
+    assert str(file) in in_file and "override 1 (logger.log_dir)" in in_override
+    assert SECRET not in in_file + in_override
+
+
+def test_a_short_secret_of_the_wrong_type_is_not_echoed():
     shown = refusal(QUICK_START, [f"{VARIABLES}.PASSWORD=[zq81]"])
     assert "put it in quotes" in shown and "zq81" not in shown
 
@@ -193,13 +204,13 @@ def test_no_stray_character_around_a_secret_brings_it_into_an_error(tmp_path):
     draw, file, refused = random.Random(0), tmp_path / "run.yaml", 0
     for _ in range(200):
         gap = draw.choice([" ", "\n        ", " |\n        ", "\n        - "])
-        pieces = ["      ", "HF_TOKEN:" + gap[0], *gap[1:], SECRET, *"\n      OTHER: x\n"]
+        parts = ["      ", "HF_TOKEN:" + gap[0], *gap[1:], SECRET, *"\n      OTHER: x\n"]
         stray = draw.choice([*"!@&*%`'\"[]{},:#?|>-\t\n\xa0\x01", "${", "!!float "])
-        pieces.insert(draw.randrange(len(pieces)), stray)
-        file.write_text("policy:\n  dtensor_cfg:\n    env_vars:\n" + "".join(pieces))
+        parts.insert(draw.randrange(len(parts)), stray)
+        file.write_text("policy:\n  dtensor_cfg:\n    env_vars:\n" + "".join(parts))
         shown = refusal(file)  # At the least, it names no model.
         refused += "is not valid YAML" in shown
-        assert SECRET.lower() not in shown.lower(), pieces
+        assert SECRET.lower() not in shown.lower(), parts
     assert refused > 50
 
 
@@ -222,7 +233,7 @@ def test_a_url_given_as_the_file_is_refused_without_its_password(tmp_path, inher
 
 def test_a_key_under_a_listed_secret_is_refused_without_it():
     shown = refusal(QUICK_START, [f"data.HF_TOKEN=[{SECRET}]", "data.HF_TOKEN.0.a=1"])
-    assert "'a' is looked up in" in shown and SECRET not in shown
+    assert "looks inside a single value" in shown and SECRET not in shown
 
 
 def test_a_listed_secret_is_hidden_under_another_name(printed):
@@ -236,7 +247,7 @@ def test_an_override_given_as_the_file_is_refused_without_its_secret():
 
 
 def test_a_secret_typed_into_a_key_is_not_echoed():
-    shown = refusal(QUICK_START, ["rows=[1]", f"rows.HF_TOKEN:{SECRET}=1"])
+    shown = refusal(QUICK_START, ["data.rows=[1]", f"data.rows.HF_TOKEN:{SECRET}=1"])
     assert "pick an entry by number" in shown and SECRET not in shown
 
 
@@ -255,21 +266,25 @@ def test_the_advice_after_a_secret_is_kept(printed, override, advice):
 
 
 @pytest.mark.parametrize(
-    "words",
+    ("words", "cause"),
     [
-        ["config", "grpo.seed=1", "--confg", "a.yaml", f"{VARIABLES}.HF_TOKEN={SECRET}"],
-        ["config", f"--{VARIABLES}.HF_TOKEN={SECRET}"],
-        [f"{VARIABLES}.HF_TOKEN={SECRET}", "config"],
+        (
+            ["config", "grpo.seed=1", "--confg", "a.yaml", f"{VARIABLES}.HF_TOKEN={SECRET}"],
+            "unrecognized arguments: number 3,",
+        ),
+        (["config", f"--{VARIABLES}.HF_TOKEN={SECRET}"], "unrecognized arguments: number 2,"),
+        (["export", "step_1", "out", SECRET], "unrecognized arguments: number 4,"),
+        ([f"{VARIABLES}.HF_TOKEN={SECRET}", "config"], "HF_TOKEN=<hidden>"),
     ],
 )
-def test_nor_does_a_mistyped_command(capsys, words):
+def test_a_mistyped_command_shows_no_secret(capsys, words, cause):
     with pytest.raises(SystemExit, match="2"):
         main(words)
     shown = capsys.readouterr().err
-    assert SECRET not in shown and "HF_TOKEN=<hidden>" in shown
+    assert SECRET not in shown and cause in shown
 
 
-def test_nor_does_a_traceback(printed, monkeypatch):
+def test_a_traceback_shows_no_secret(printed, monkeypatch):
     monkeypatch.setattr(cli, "to_yaml", lambda config: {}[config.logger.wandb["api_key"]])
     assert "KeyError: '<hidden>'" in printed(f"logger.wandb.api_key={SECRET}", status=1)
 

@@ -36,12 +36,12 @@ def test_a_file_loads_however_it_was_saved(load, text):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("'007'", "007", 'line 5: YAML reads 007 as the number 7; write "007", in quotes'),
-        (": 10", ": 010", "line 3: YAML reads 010 as the number 8"),
-        ("'007'", "12:30", "line 5: YAML reads 12:30 as the number 750"),
-        ("  seed", "\tseed", r"'\\tseed: 10'"),
-        ("  seed", "\xa0\xa0seed", "line 3: .* holds a no-break space"),
-        ("seed: ", "seed:\xa0", "line 3: .* holds a no-break space"),
+        ("'007'", "007", "line 5: YAML reads .* in base 8 or 60; put it in quotes"),
+        (": 10", ": 010", "line 3: YAML reads .* leading zero"),
+        ("'007'", "12:30", "line 5: YAML reads .* or a colon as a number"),
+        ("  seed", "\tseed", "line 3, column 1; that line holds a tab"),
+        ("  seed", "\xa0\xa0seed", "line 3 holds a no-break space"),
+        ("seed: ", "seed:\xa0", "line 3 holds a no-break space"),
         ("seed", "Seed", "did you mean seed"),
         (": 10", ": !!int ten", "is not valid YAML"),
         (": 10", ": !!int", "does not fit its !! tag"),
