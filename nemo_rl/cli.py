@@ -27,7 +27,7 @@ _ACCESS_DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 @contextmanager
-def _process_set_up() -> Iterator[None]:
+def _set_up_process() -> Iterator[None]:
     """Set this process up for one command, and put everything back afterwards.
 
     `main` may be called from a notebook, a test or a user's program, which goes on after it.
@@ -74,7 +74,7 @@ def _logging_to_stderr() -> Iterator[None]:
         logger.propagate = propagate
 
 
-@_process_set_up()
+@_set_up_process()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, such as `["grpo", "grpo.seed=1"]`, and return its exit status.
 
