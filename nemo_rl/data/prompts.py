@@ -148,7 +148,8 @@ class _PromptReader:
 
     def _within_limits(self, prompt: Prompt, notices: tuple[str, ...]) -> Outcome[Prompt]:
         """Drop a prompt that is too long, and refuse one whose tokens the model does not have."""
-        longest, vocab_size = self._limits.max_length, self._limits.vocab_size
+        longest = self._limits.max_length
+        vocab_size = self._limits.vocab_size
         if not len(prompt.tokens) or prompt.tokens.max() >= vocab_size:
             raise UserError(
                 f"{prompt.where}: the prompt has no tokens, or some beyond the model's "

@@ -1,4 +1,4 @@
-"""This module reads a row that is already tokenized: its ids, and which of them carry loss."""
+"""A row may come already tokenized, with columns that say which of its ids carry loss."""
 
 import struct
 from typing import Any
@@ -54,7 +54,8 @@ def _refuse_packed(row: dict[str, Any], kept: np.ndarray | slice, where: str) ->
 
 
 def _mask(row: dict[str, Any], column: str, where: str) -> np.ndarray:
-    values, length = row[column], len(row["input_ids"])
+    values = row[column]
+    length = len(row["input_ids"])
     is_list = isinstance(values, list)
     if not (is_list and len(values) == length == values.count(1) + values.count(0)):
         raise UserError(

@@ -1,4 +1,4 @@
-"""This module holds the quick start's reward, which reads the first number of a reply."""
+"""The quick start's reward compares the first number of a reply with the answer."""
 
 import re
 from decimal import Decimal

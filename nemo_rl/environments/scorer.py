@@ -1,4 +1,4 @@
-"""This module scores replies in processes that can be killed, so that no reply can freeze a run."""
+"""Replies are scored in processes that can be killed, so that no reply can freeze a run."""
 
 import math
 import pickle

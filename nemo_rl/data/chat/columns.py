@@ -72,9 +72,8 @@ class Columns:
         messages, used = self._read_input(row, input_key, where)
         answer = as_text(lookup(row, output_key))
         if is_messages(answer) and (self._source.needs_text or output_key != self._output_key):
-            answer = as_text(
-                flatten_contents(read_messages(answer, where), {}, where)[-1]["content"]
-            )
+            answer_messages = flatten_contents(read_messages(answer, where), {}, where)
+            answer = as_text(answer_messages[-1]["content"])
         replies = []
         continues = self._source.continue_final_message
         while len(messages) > 1 and messages[-1]["role"] == "assistant" and not continues:
@@ -141,7 +140,7 @@ class Columns:
         return messages
 
     def side_columns(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Return the row without its input and output, whose columns may be named, say, `tools`."""
+        """Return the row's other columns, so that an input named `tools` is not read as tools."""
         return {name: value for name, value in row.items() if name not in self._own_columns}
 
     def note_unread(self, row: dict[str, Any], used: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""This module lists a tokenizer's control tokens, and encodes their spelling as ordinary text."""
+"""Control tokens structure a conversation, so a tool's text that spells one must stay text."""
 
 import json
 import re

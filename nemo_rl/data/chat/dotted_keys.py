@@ -1,4 +1,4 @@
-"""This module looks up a row's columns by keys such as `answers.text.0`, which may be nested."""
+"""A dotted key such as `answers.text.0` names a value in a row's nested columns."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This module finds the tokens between two replies, so that no reply is tokenized again."""
+"""An observation is tokenized by itself, so that the sampled replies keep their own tokens."""
 
 import copy
 import re

@@ -1,4 +1,4 @@
-"""This module applies a source's prompt file and system prompt file to a row's messages."""
+"""A source may frame each row's messages with a prompt file and a system prompt file."""
 
 from string import Formatter
 

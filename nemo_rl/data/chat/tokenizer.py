@@ -1,4 +1,4 @@
-"""This module turns messages into token ids through the chat template, and ids back into text."""
+"""The chat tokenizer turns messages into token ids, and ids back into text."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

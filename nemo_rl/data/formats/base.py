@@ -1,4 +1,4 @@
-"""This module holds what all file readers have in common: labelled rows, and limits on size."""
+"""All file readers yield labelled rows, and keep to the limits on size that are set here."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,7 +23,7 @@ class RowLabel(str):
 
 
 Rows = Iterator[tuple[str, Any]]
-"""A file's reader yields each row after the text that names it in messages."""
+"""A file's reader yields pairs: the text that names a row in messages, and the row."""
 LabelledRows = Iterator[tuple[RowLabel, Any]]
 
 MAX_ROW_BYTES = 10_000_000

@@ -1,4 +1,4 @@
-"""This module finds data files that are copies of each other, so that no row is read twice."""
+"""A data file may be a copy of another in a second format, whose rows must not be read twice."""
 
 import logging
 from array import array

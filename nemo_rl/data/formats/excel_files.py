@@ -1,4 +1,4 @@
-"""This module reads an Excel workbook, giving each cell the text that a CSV file would hold."""
+"""An Excel workbook is read as a table, with each cell as the text that a CSV file would hold."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""This module tells a folder's data files from its READMEs, settings, code and notes."""
+"""These filters tell a folder's data files from its READMEs, settings, code and notes."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""This module chooses the reader of a data file by the suffix of its name."""
+"""The suffix of a data file's name chooses its reader."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""This module sorts files into splits by their names, following the Hugging Face hub's rules."""
+"""File and folder names say which split a file is in, by the rules of the Hugging Face hub."""
 
 import re
 from collections import defaultdict

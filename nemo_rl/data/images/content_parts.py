@@ -130,7 +130,8 @@ def _text_and_images(content: str | list[dict[str, Any]], where: str) -> tuple[s
     """Return a content's marked text, and each image part's image, or None if it names none."""
     if isinstance(content, str):
         return content, []
-    text, images = "", []
+    text = ""
+    images = []
     for part in content:
         kind = part.get("type")
         if kind == "text" and isinstance(part.get("text"), str):

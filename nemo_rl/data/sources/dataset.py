@@ -1,4 +1,4 @@
-"""This module presents the rows of several sources as one sequence."""
+"""A dataset presents the rows of several sources as one sequence."""
 
 import hashlib
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""This module hashes a source's rows, so that a checkpoint can recognize its training data."""
+"""A checkpoint recognizes its training data by a hash of each source's rows."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""This module keeps checked rows on disk, and reads them back by number."""
+"""Checked rows are kept on disk, and read back by number."""
 
 import os
 import pickle
@@ -31,7 +31,6 @@ class RowCache:
     def __init__(self, rows: Iterable[CheckedRow]) -> None:
         ends = array("q", [0])
         checksums = array("I")
-        """These are the CRC-32 of each row's pickled content, which leaves out its label."""
         # Consecutive rows mostly have the same folder, so only the changes are recorded.
         self._folders: list[Path] = []
         self._folder_starts: list[int] = []
@@ -56,7 +55,7 @@ class RowCache:
             ) from error
         self._ends = ends
         self.checksums = np.asarray(checksums)
-        """Of each row's content, wherever it came from."""
+        """Each row has the CRC-32 of its pickled content, which leaves out its label."""
 
     def __len__(self) -> int:
         return len(self.checksums)

@@ -1,4 +1,4 @@
-"""This module finds a source's rows: in a file, a glob, a folder, a hub data set or a generator."""
+"""A source's rows are read from a file, a glob, a folder or a hub data set, or are generated."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def read_rows(source: SourceConfig) -> LabelledRows:
-    """Yield each row of a source after its label.
+    """Yield the label and the content of each row of a source.
 
     An expected column may be in any letter case, and is renamed to its standard spelling.
     """

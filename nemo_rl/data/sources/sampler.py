@@ -1,4 +1,4 @@
-"""This module decides the order in which training rows are drawn."""
+"""The sampler decides the order in which training rows are drawn."""
 
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""This module checks all rows of a source at the start, and tokenizes each when it is needed."""
+"""All rows of a source are checked at the start, and each is tokenized when it is needed."""
 
 import logging
 from array import array
@@ -170,13 +170,15 @@ class Source(Generic[Row]):
 
     def _in_chunks(self, numbers: Iterable[int]) -> Iterator[list[int]]:
         """Group row numbers into chunks of about `_BYTES_AT_ONCE`, to bound the memory in use."""
-        chunk, size = [], 0
+        chunk = []
+        size = 0
         for number in numbers:
             chunk.append(number)
             size += self.spool.size_of(number) + self._file_bytes[number]
             if size >= _BYTES_AT_ONCE:
                 yield chunk
-                chunk, size = [], 0
+                chunk = []
+                size = 0
         if chunk:
             yield chunk
 

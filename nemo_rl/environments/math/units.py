@@ -1,4 +1,4 @@
-"""This module splits an answer into a value and a unit, so that `5 cm` is 5 but `4ab` is not 4."""
+"""An answer is split into a value and a unit, so that `5 cm` equals 5 but `4ab` is not 4."""
 
 import re
 from collections.abc import Iterator

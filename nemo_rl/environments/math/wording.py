@@ -1,4 +1,4 @@
-"""This module reads the words around a number, which may join it to others, change or deny it."""
+"""The words around a number may join it to others, change it or deny it, and are read here."""
 
 import re
 from itertools import pairwise
