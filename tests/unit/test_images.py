@@ -316,10 +316,12 @@ def test_a_prompt_is_shared_only_with_its_images_and_never_cuts_one():
 
 def test_a_plan_counts_a_trained_tower(capsys):
     """27 blocks of 15,239,504, and 35,104,640 in the embeddings and the merger, on 8 ranks."""
-    settings = ["cluster.gpu_type=H200", "policy.freeze_vision_tower=false"]
-    without, trained = (
-        make_plan(load_config(RECIPE, overrides)) for overrides in (settings[:1], settings)
-    )
+    # The tower is whole, and the text model is cut short so that it is quick to build.
+    layers = "{num_hidden_layers: 2, layer_types: [linear_attention, full_attention]}"
+    text_only = ["cluster.gpu_type=H200", f"policy.hf_config_overrides={{text_config: {layers}}}"]
+    settings = [*text_only, "policy.freeze_vision_tower=false"]
+    without = make_plan(load_config(RECIPE, text_only))
+    trained = make_plan(load_config(RECIPE, settings))
     weights = 4 * (27 * 15_239_504 + 35_104_640) / 8
     more = [after - before for before, after in zip(without.state, trained.state, strict=True)]
     assert more == pytest.approx([weights, weights, 2 * weights, 0])

@@ -72,7 +72,7 @@ def run(sampler, epochs):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_few_rows_are_tokenized_and_none_is_held(load, chat, tmp_path, monkeypatch, form):
-    path = write(tmp_path / f"rows.{form}", (f"{n:04000}" for n in range(5000)))
+    path = write(tmp_path / f"rows.{form}", (f"{n:08000}" for n in range(2000)))
     monkeypatch.setattr(base, "MAX_ROW_BYTES", 10_000)  # A JSON list is read this far ahead.
     monkeypatch.setattr(source, "_SAMPLE_ROWS", 10)
     counts, encode = [], chat.encode
@@ -81,14 +81,14 @@ def test_few_rows_are_tokenized_and_none_is_held(load, chat, tmp_path, monkeypat
     )
     tracemalloc.start()
     try:
-        train, held_out = load(path, 5000, split_validation_size=0.1)
+        train, held_out = load(path, 9000, split_validation_size=0.1)
         sampler = RowSampler(train, 4, seed=0)
-        assert len(sampler.draw()) == len(held_out[:4]) == 4 and sampler.steps_left(1) == 1124
+        assert len(sampler.draw()) == len(held_out[:4]) == 4 and sampler.steps_left(1) == 449
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert (len(train), len(held_out)) == (4500, 500)
-    assert sum(counts) < 30 and peak < 5000 * 4000 / 3
+    assert (len(train), len(held_out)) == (1800, 200)
+    assert sum(counts) < 30 and peak < 2000 * 8000 / 3
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,9 @@ def test_rows_found_unusable_later_are_dropped_named_and_counted_once(load, larg
     assert counts[-1] == "4"
 
 
-@pytest.mark.parametrize("seed", [None, 0, 1, 2])
+@pytest.mark.parametrize(
+    "seed", [None, 0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))]
+)
 def test_resuming_at_any_step_draws_the_same_prompts_and_ends_at_the_same_step(load, large, seed):
     """With no seed, an epoch ends in more than a step's worth of dropped rows."""
     inputs = [OVERLONG if number % 4 == 1 or number > 13 else str(number) for number in range(19)]

@@ -158,20 +158,29 @@ def pairs(table):
     return [(gold, guess) for gold, *guesses in rows for guess in guesses]
 
 
-@pytest.mark.parametrize(("table", "reward"), [(RIGHT, 1), (WRONG, 0)], ids=["right", "wrong"])
-def test_only_right_answers_are_paid(table, reward):
+# Parsing is slow, so the default tier takes every wrong answer, and every third right one.
+@pytest.mark.parametrize(
+    ("cases", "reward"),
+    [
+        pytest.param(pairs(WRONG), 0, id="wrong"),
+        pytest.param(pairs(RIGHT)[::3], 1, id="some right"),
+        pytest.param(pairs(RIGHT), 1, id="right", marks=pytest.mark.slow),
+    ],
+)
+def test_only_right_answers_are_paid(cases, reward):
     forms = [(math_reward, r"So we get \boxed{{{}}}."), (answer_line_reward, "Answer: ${}$")]
     misjudged = [
         (gold, form.format(guess))
-        for gold, guess in pairs(table)
+        for gold, guess in cases
         for grade, form in forms
         if grade("", form.format(guess), gold) != reward
     ]
     assert misjudged == []
 
 
-def test_every_expected_answer_is_equal_to_itself():
-    answers = {answer for pair in pairs(RIGHT) + pairs(WRONG) for answer in pair}
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_every_expected_answer_is_equal_to_itself(stride):
+    answers = {answer for pair in pairs(RIGHT)[::stride] + pairs(WRONG) for answer in pair}
     assert [gold for gold in answers if not math_reward("", rf"\boxed{{{gold}}}", gold)] == []
 
 

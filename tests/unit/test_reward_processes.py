@@ -15,7 +15,7 @@ from nemo_rl.environments.scorer import Score, Scorer
 from nemo_rl.errors import UserError
 
 STARTS_PROGRAMS = """
-import os, pathlib, subprocess, time
+import ctypes, os, pathlib, subprocess
 
 def reward(prompt, response, answer):
     if response == "pid":
@@ -30,7 +30,7 @@ def reward(prompt, response, answer):
     if response == "crash":
         os.kill(os.getpid(), 9)
     if response == "freeze":
-        9**9**9
+        ctypes.PyDLL(None).sleep(120)  # This holds the GIL, as a huge calculation would.
     return 1
 """
 OWNER = """

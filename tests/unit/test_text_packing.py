@@ -79,7 +79,9 @@ def test_rows_of_other_kinds_stay_samples_of_their_own(load):
     assert len(samples) > len(MIXED[::4]) + len(tokens_of(MIXED)) // LENGTH - PER_STEP
 
 
-@pytest.mark.parametrize("rows", [DOCUMENTS, MIXED], ids=["text", "mixed"])
+@pytest.mark.parametrize(
+    "rows", [pytest.param(DOCUMENTS, marks=pytest.mark.slow), MIXED], ids=["text", "mixed"]
+)
 def test_a_sampler_resumes_exactly_from_any_step(load, rows):
     train = load(rows)[0]
     unbroken = run(sampler_of(train, seed=1), epochs=2)
