@@ -1,5 +1,5 @@
-# GRPO on maths problems, on one GPU. Recipes name this file in `defaults` and hold only what differs.
-# docs/reference/configuration.md describes every key.
+# This config trains with GRPO on math problems, on one GPU. A recipe names it in `defaults`, and
+# holds only what differs. docs/reference/configuration.md describes every key.
 
 grpo:
   num_prompts_per_step: 32

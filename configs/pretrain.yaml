@@ -1,5 +1,5 @@
-# Pretraining from random weights. Name a model, for its config and tokenizer, and set
-# data.train.data_path to your rows. docs/guides/pretraining.md describes them.
+# This config pretrains from random weights. Set policy.model_name to a model whose architecture and
+# tokenizer you want, and data.train.data_path to your rows. docs/guides/pretraining.md explains both.
 defaults: sft.yaml
 
 sft:

@@ -1,4 +1,4 @@
-# Teaches a 135M model to pick the larger of two numbers, in minutes on a laptop.
+# This config teaches a 135M model to pick the larger of two numbers, in minutes on a laptop.
 # With a GPU, the same file trains in bfloat16 and generates with vLLM.
 
 grpo:

@@ -1,4 +1,4 @@
-# Supervised fine-tuning on SQuAD, on one GPU. Recipes name this file in `defaults` and hold only what
+# This config fine-tunes on SQuAD, on one GPU. A recipe names it in `defaults`, and holds only what
 # differs. docs/reference/configuration.md describes every key.
 
 sft:
@@ -17,7 +17,7 @@ policy:
   model_name: meta-llama/Llama-3.2-1B
   tokenizer:
     name: ${policy.model_name}
-    # Set this to null for a model that has its own template.
+    # This base model has no chat template. Set this to null for a model that has its own.
     chat_template: >-
       {{- bos_token or '' -}}
       {%- set labels = {'system': 'Context', 'user': 'Question'} -%}

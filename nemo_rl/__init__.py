@@ -1,4 +1,4 @@
-"""Reinforcement-learning post-training for language models.
+"""This package post-trains language models with reinforcement learning and supervised learning.
 
 The public Python surface is `nemo_rl.cli.main`, `nemo_rl.api`, and the names that
 `nemo_rl.environments` exports. Every other module is private and may change in any release.

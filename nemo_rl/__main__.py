@@ -1,3 +1,5 @@
+"""`python -m nemo_rl` runs the `nemo-rl` command."""
+
 import sys
 
 from nemo_rl.cli import main

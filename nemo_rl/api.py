@@ -1,4 +1,7 @@
-"""The parallelizer, for a training script of your own. docs/guides/parallelism.md describes it."""
+"""This module lets a training script of your own use our parallel models, with no Ray.
+
+examples/torchrun_parallelize.py is a whole script that uses it.
+"""
 
 import math
 from pathlib import Path
@@ -26,7 +29,11 @@ __all__ = [
 
 
 def open_model(name: str) -> tuple[CausalLM, HfCheckpoint]:
-    """Open a hub name, folder or checkpoint as a model on the meta device, and its weights."""
+    """Open a hub name, a model folder or a checkpoint's step folder.
+
+    Return the model on the meta device, and its weights on disk. Call `parallelize` on the model,
+    and then `weights.load_into(model)`.
+    """
     folder = fetch(name, "name", weights=True)
     weights = open_weights(folder, ModelConfig.read(folder, {}))
     return CausalLM(weights.config.parsed, float32_weights=weights.float32_weights), weights
@@ -35,12 +42,19 @@ def open_model(name: str) -> tuple[CausalLM, HfCheckpoint]:
 def save_model(
     model: CausalLM, weights: HfCheckpoint, folder: str | Path, dtype: str | None = None
 ) -> None:
-    """A Hugging Face folder like that of `weights`. `state_dict` has only this rank's pieces."""
+    """Write `model` as a Hugging Face folder, laid out like the one that `weights` came from.
+
+    Every rank must call this. Do not save `model.state_dict()` instead: it holds only this rank's
+    shards.
+    """
     export_model(model, weights, Path(folder).resolve(), dtype)
 
 
 def clip_grad_norm(model: CausalLM, max_norm: float) -> float:
-    """Returns the norm from before. torch's own function cannot tell pieces from copies."""
+    """Clip the gradients to a total norm of `max_norm`, and return their norm before that.
+
+    Use this in place of torch's function, which cannot tell a weight's shards from its replicas.
+    """
     norm = math.sqrt(sum(squared_norms(model).values()))
     if norm > max_norm:
         scale_gradients(model, max_norm / norm)

@@ -1,7 +1,8 @@
-"""Keeping secrets out of whatever a run writes. docs/guides/faults.md states the rules.
+"""This module keeps secrets out of whatever a run writes. docs/guides/faults.md has the rules.
 
-A value of the config is hidden where it stands because of its name, its place or its origin. A
-value that is long enough to be recognized is also hidden in any other text.
+A config value is hidden at its own key because of its name, the map that it is in, or what it was
+interpolated from. A hidden value that is long enough to be recognized is also hidden in any other
+text.
 """
 
 import os
@@ -16,30 +17,32 @@ from nemo_rl.secret_names import is_secret, is_switch, is_tuning_variable
 HIDDEN = "<hidden>"
 
 Key = tuple[str, ...]
+"""A key is the path to a value in a config, such as `("policy", "scheduler", "0", "name")`."""
 
-_SHORTEST = 8  # To hide a shorter value wherever it occurs would garble ordinary text.
-# Nor is a number, a plain word or a value with one of the node's `$NAME`s hidden in other text,
-# unless its name says that it is a secret.
+_SHORTEST = 8  # A shorter value is not hidden in other text, since that would garble it.
+# A number, a plain word, or a value with a `$NAME` in it is not hidden in other text either, unless
+# its name says that it is a secret.
 _ORDINARY_VALUE = re.compile(r"^([-+.\de]+|[a-z]{1,10})$|(^|[/:= ])\$\{?[A-Z_]")
-_WORKING_FOLDERS = ("PWD", "OLDPWD")  # The shell's. Anywhere else, `pwd` is a password.
-_SCHEME = r"(://|\b(?:https?|s?ftp|s3):/)"  # A Path folds // into /.
+_WORKING_FOLDERS = ("PWD", "OLDPWD")  # The shell sets these. Elsewhere, `pwd` means a password.
+_SCHEME = r"(://|\b(?:https?|s?ftp|s3):/)"  # A `Path` turns a URL's // into /.
 # Each pattern's first group is kept, and the rest is hidden.
 _CREDENTIALS_IN_TEXT = (
-    # A URL's password with a `/` in it. A colon and digits before a `/` are a port.
+    # These two match a URL's user and password. The first allows a `/` in the password, but takes
+    # a colon and digits before a `/` for a port.
     re.compile(_SCHEME + r"[\w.%+-]+:(?!\d+[/?#])[^\s'\"@/]{0,200}/[^\s'\"@]{0,200}(?=@)"),
     re.compile(_SCHEME + r"[^/\s]+(?=@)"),
-    # A parameter of a URL or of a connection string.
+    # This matches a parameter of a URL or of a connection string.
     re.compile(
         r"(?i)([?&;](?:[\w-]*(?:token|key|signature|credential|secret|password)|sig|pwd|auth)=)"
         r"[^&\s'\"]+"
     ),
-    # An option of a command line, or a password among settings that spaces part.
+    # This matches a command-line option, or a password among settings separated by spaces.
     re.compile(
         r"(?i)((?<![\w-])--[\w-]{0,40}(?:token|api-?key|secret|password)[= ]"
         r"|(?<![\w.-])(?:password|passwd|pwd)=)(?!<hidden>)[^\s'\"]+"
     ),
     re.compile(r"\b(Bearer )[\w.~+/=-]{20,}"),
-    # Tokens of Hugging Face, OpenAI, Anthropic, GitHub, GitLab, NVIDIA, Slack and AWS.
+    # These are tokens of Hugging Face, OpenAI, Anthropic, GitHub, GitLab, NVIDIA, Slack and AWS.
     re.compile(
         r"\b()(?:(?:hf_|sk-|gh[pousr]_)[A-Za-z0-9]{32,}|AKIA[A-Z0-9]{16}\b"
         r"|(?:sk-proj-|sk-ant-|github_pat_|glpat-|nvapi-|xox[abp]-)[\w-]{20,})"
@@ -47,14 +50,17 @@ _CREDENTIALS_IN_TEXT = (
 )
 _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)['\"]?[ \t]*[=:][ \t]*")
 
-_from_configs: set[str] = set()
-"""The values to hide in any text."""
-_derived: set[tuple[Key, str]] = set()
-"""The key, without list indices, and the text of each value that is hidden for its origin."""
+_hidden_anywhere: set[str] = set()
+"""These values, from the configs that were loaded, are hidden in any text."""
+_hidden_at_key: set[tuple[Key, str]] = set()
+"""These values are hidden for what they were made from, or for the name beside them.
+
+Each entry is a key without its list indices, and the value as text.
+"""
 
 
 class Source(NamedTuple):
-    """Something that a `${...}` read: a key of the config, or an environment variable."""
+    """This is something that a `${...}` read: a key of the config, or an environment variable."""
 
     key: Key
     value: Any
@@ -62,6 +68,7 @@ class Source(NamedTuple):
 
     @property
     def is_private(self) -> bool:
+        """It is true if a value in a free-form map must be hidden for having read this."""
         if not self.is_variable:
             return is_hidden(self.key, self.value)
         name = str(self.key[0])
@@ -69,7 +76,7 @@ class Source(NamedTuple):
 
 
 def entries(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Each value in nested maps and lists, with its key."""
+    """Yield the key and the value of each leaf in nested maps and lists."""
     if isinstance(tree, dict | list):
         for name, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from entries(value, (*key, str(name)))
@@ -78,53 +85,59 @@ def entries(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def is_free_form(key: Key) -> bool:
-    """Whether `key` lies in a map whose keys the user chooses, such as an environment's kwargs."""
+    """Say whether `key` lies in a map whose keys the user chooses, such as any `kwargs`."""
     return bool(_free_form_names(key))
 
 
 def _free_form_names(key: Key) -> Key:
-    """The end of `key`, from the name of the free-form map that it lies in."""
+    """Return the end of `key` from its free-form map's name on, or nothing if it is in none."""
     for index, name in enumerate(key):
         if name == "hf_config_overrides":
-            break  # Its keys are the model's, and a resume must see their values.
+            break  # These keys are the model's own, and a resume must compare their values.
         if name == "env_vars" or name.endswith("kwargs") or key[: index + 1] == ("logger", "wandb"):
             return key[index:]
     return ()
 
 
-def _names(key: Key) -> Key:
+def _without_indices(key: Key) -> Key:
     return tuple(part for part in key if not part.isdecimal())
 
 
 def _is_named_secret(key: Key, value: Any) -> bool:
-    """In a free-form map, a name such as `credentials` covers everything below it."""
-    names = _names(_free_form_names(key) or key)
+    """Say whether the value's name marks it as a secret.
+
+    In a free-form map, a name such as `credentials` also covers everything below it.
+    """
+    names = _without_indices(_free_form_names(key) or key)
     return any(is_secret(name, value) for name in (names if is_free_form(key) else names[-1:]))
 
 
 def is_hidden(key: Key, value: Any) -> bool:
-    """Whether the whole of a config's value is hidden."""
+    """Say whether the config value at `key` is hidden as a whole."""
     if value is None:
         return False
     if "env_vars" in key and not is_tuning_variable(key[-1]):
         return True
-    return _is_named_secret(key, value) or (_names(key), str(value)) in _derived
+    return _is_named_secret(key, value) or (_without_indices(key), str(value)) in _hidden_at_key
 
 
 def remember_secrets(tree: Any) -> None:
-    """Hide the values with secrets' names from now on, wherever they turn up."""
+    """From now on, hide each value of `tree` that has a secret's name, wherever it turns up."""
     for key, value in entries(tree):
         # Only a value's own name counts: the `user` in a map of credentials is in many paths.
-        if key and is_secret("".join(_names(key)[-1:]), value):
-            _from_configs.add(str(value))
+        if key and is_secret("".join(_without_indices(key)[-1:]), value):
+            _hidden_anywhere.add(str(value))
     for key, name, value in _named_by_neighbor(tree):
         if is_free_form(key) and is_secret(name, value):
-            _derived.add((_names(key), str(value)))
-            _from_configs.add(str(value))
+            _hidden_at_key.add((_without_indices(key), str(value)))
+            _hidden_anywhere.add(str(value))
 
 
 def _named_by_neighbor(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any]]:
-    """The key, name and value of each `[--name, value]`, `[[name, value]]` or `{name, value}`."""
+    """Yield the key, the name and the value of each value that a neighbor names.
+
+    The forms are `[--name, value]`, `[[name, value]]` and `{name: ..., value: ...}`.
+    """
     if isinstance(tree, dict):
         if "value" in tree:
             yield (*key, "value"), tree.get("name") or tree.get("key"), tree["value"]
@@ -139,39 +152,50 @@ def _named_by_neighbor(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any
 
 
 def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
-    """Do the same for a resolved config, and add what is hidden for its place or its origin."""
+    """Remember the secrets of a config whose `${...}` are resolved.
+
+    Besides those with a secret's name, these are the values that are hidden for the map that they
+    are in, or for the `sources` that they read.
+    """
     remember_secrets(tree)
-    private, readable = list[Any](), list[str]()
+    private: list[Any] = []
+    readable: list[str] = []
     for key, value in entries(tree):
-        taken = [source for source in sources.get(key, []) if source.is_private]
-        if is_tuning_variable(key[-1]):  # It stays readable unless it takes a named secret.
-            taken = [source for source in taken if _is_named_secret(source.key, source.value)]
-        if taken and is_free_form(key):
-            _derived.add((_names(key), str(value)))
-            if "env_vars" in key:  # An actor's variables are judged as a map of their own.
-                _derived.add((key[-1:], str(value)))
-        copies_hidden_value = any(not source.is_variable for source in taken)
-        # The model's settings are hidden only by value, as a resume compares them without a key.
-        if is_hidden(key, value) or (taken and "hf_config_overrides" in key):
-            private += [value, *(source.value for source in taken)]
+        private_inputs = [source for source in sources.get(key, []) if source.is_private]
+        if is_tuning_variable(key[-1]):
+            # A tuning variable stays readable, unless it reads a value with a secret's name.
+            private_inputs = [
+                source for source in private_inputs if _is_named_secret(source.key, source.value)
+            ]
+        if private_inputs and is_free_form(key):
+            _hidden_at_key.add((_without_indices(key), str(value)))
+            if "env_vars" in key:  # An actor redacts its variables as a map of their own.
+                _hidden_at_key.add((key[-1:], str(value)))
+        copies_hidden_value = any(not source.is_variable for source in private_inputs)
+        # The model's settings can be hidden only by value: a resume compares them without keys.
+        if is_hidden(key, value) or (private_inputs and "hf_config_overrides" in key):
+            private += [value, *(source.value for source in private_inputs)]
         elif is_tuning_variable(key[-1]) or not (is_free_form(key) or copies_hidden_value):
             readable += [*key, str(value)]
     # A variable often repeats a setting, such as a folder or the model's name, which must stay.
     settings = "\n".join(readable)
     for value in private:
         if isinstance(value, str) and not _ORDINARY_VALUE.search(value) and value not in settings:
-            _from_configs.add(value)
+            _hidden_anywhere.add(value)
 
 
 def _known_secrets() -> list[str]:
-    """The texts to hide wherever they occur, longest first, also as a traceback would show them."""
-    variables = ((name, os.getenv(name, "")) for name in os.environ)  # Other threads remove some.
-    values = _from_configs | {
+    """Return the texts to hide anywhere, longest first, also as a traceback would escape them."""
+    # Another thread may remove a variable between the listing and the look-up.
+    variables = ((name, os.getenv(name, "")) for name in os.environ)
+    values = _hidden_anywhere | {
         value
         for name, value in variables
         if name not in _WORKING_FOLDERS and is_secret(name, value)
     }
-    forms = {form for value in values for form in (value, repr(value)[1:-1], *value.splitlines())}
+    forms: set[str] = set()
+    for value in values:
+        forms |= {value, repr(value)[1:-1], *value.splitlines()}
     return sorted((form for form in forms if len(form) >= _SHORTEST), key=len, reverse=True)
 
 
@@ -188,12 +212,15 @@ def _without_credentials(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """`text` without the secrets of the config and the environment, or anything shaped like one."""
+    """Hide the config's and the environment's secrets in `text`, and anything shaped like one."""
     return _without_credentials(_replaced(text, _known_secrets()))
 
 
 def redact_assignments(text: str) -> str:
-    """For text that quotes an unparsed config: a line is cut short after a hidden value's name."""
+    """Redact `text`, and also cut each line short after a `name=` or `name:` that names a secret.
+
+    This is for text that no config has been loaded from, such as a command line.
+    """
 
     def cut(line: str) -> str:
         for found in _ASSIGNMENT.finditer(line):
@@ -206,16 +233,16 @@ def redact_assignments(text: str) -> str:
 
 
 def _assigns_secret(key: Key, beginning: str) -> bool:
-    """The beginning of a value is enough to tell a switch or an empty map, which hide nothing."""
+    """Say whether a value that starts with `beginning` is a secret. A switch or `{}` is not."""
     return is_hidden(key, beginning) and not is_switch(beginning) and beginning[:2] != "{}"
 
 
 def without_secrets(tree: Any, key: Key = ()) -> Any:
-    """A copy of a config, or of its part at `key`, that is safe to show and to save."""
+    """Return a copy of a config, or of its part at `key`, that is safe to show and to save."""
     secrets = _known_secrets()
 
-    def shown(place: Key, value: Any) -> Any:
-        if is_hidden(place, value):
+    def shown(value_key: Key, value: Any) -> Any:
+        if is_hidden(value_key, value):
             return HIDDEN
         return _without_credentials(_replaced(value, secrets)) if isinstance(value, str) else value
 
@@ -223,7 +250,7 @@ def without_secrets(tree: Any, key: Key = ()) -> Any:
 
 
 def without_known_secrets(data: Any) -> Any:
-    """A copy of data, such as samples, in which only the run's own secrets are hidden.
+    """Return a copy of data, such as samples, in which only the run's own secrets are hidden.
 
     Names and shapes do not count here, since a prompt may well be about passwords or URLs.
     """
@@ -236,6 +263,7 @@ def without_known_secrets(data: Any) -> Any:
 
 
 def _mapped(tree: Any, key: Key, change: Callable[[Key, Any], Any]) -> Any:
+    """Return a copy of `tree` in which `change` has replaced each leaf."""
     if isinstance(tree, dict):
         return {name: _mapped(value, (*key, str(name)), change) for name, value in tree.items()}
     if isinstance(tree, list):
@@ -244,6 +272,8 @@ def _mapped(tree: Any, key: Key, change: Callable[[Key, Any], Any]) -> Any:
 
 
 class _RedactingStream:
+    """This wraps a text stream, and redacts whatever is written to it."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -262,12 +292,12 @@ def redacted_output() -> Iterator[None]:
     On exit, the secrets that were learned inside are forgotten, so that one command's secrets do
     not blank out text in the next.
     """
-    from_configs, derived = set(_from_configs), set(_derived)
+    hidden_anywhere, hidden_at_key = set(_hidden_anywhere), set(_hidden_at_key)
     out = cast(TextIO, _RedactingStream(sys.stdout))
     err = cast(TextIO, _RedactingStream(sys.stderr))
     try:
         with redirect_stdout(out), redirect_stderr(err):
             yield
     finally:
-        _from_configs.intersection_update(from_configs)
-        _derived.intersection_update(derived)
+        _hidden_anywhere.intersection_update(hidden_anywhere)
+        _hidden_at_key.intersection_update(hidden_at_key)

@@ -1,4 +1,4 @@
-"""What a name says about its value: that it is a secret, or that it only tunes a library."""
+"""This module judges from a name whether its value is a secret, or only tunes a library."""
 
 import re
 from functools import lru_cache
@@ -10,6 +10,7 @@ _LONG_NUMBER = re.compile(r"\d{8,}")
 # The patterns below read a name as lower-case words with one space around each, so that
 # `clientSecret`, `CLIENT_SECRET_2` and `client-secret` are alike.
 _WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+# These words always mean a secret.
 _CREDENTIAL = re.compile(
     r"(secret|password|passwd|passphrase|passcode|pwd|credential|authorization|cookie)s? "
     r"| (creds?|bearer|jwt|dsn|webhook|sshpass) "
@@ -17,7 +18,8 @@ _CREDENTIAL = re.compile(
     r"| (hf|hub|github|gh|refresh|session) ?tokens? "
     r"| (db|pg|smtp|user|admin) ?(pass|pw) "
 )
-# These words also occur in settings, as in `eos_token` and `input_key`.
+# These words may mean a secret, but also occur in settings such as `eos_token` and `input_key`.
+# `_SETTING` lists the settings that we know.
 _MAYBE_CREDENTIAL = re.compile(r"tokens? | (keys?|auth|pat|pass|pw) ")
 _LAST_WORD = re.compile(r"(token| key| auth| pat| pass| pw) $")
 _SETTING = re.compile(
@@ -32,10 +34,11 @@ _SETTING = re.compile(
 # run of letters and digits.
 _CREDENTIAL_PART = re.compile(r"key|token(?!i[sz]er)|auth|pass| pat | pw ")
 _GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z0-9]{12})[\w+=.-]{16,2000}")
+# A name that ends like this says where a secret is, and does not hold it.
 _LOCATION = re.compile(r" (path|file|dir|directory|sock) $")
 
 _TUNING_VARIABLE = re.compile(
-    # The numerical and communication libraries, and Ray.
+    # These prefixes belong to the numerical and communication libraries, and to Ray.
     r"(NCCL|GLOO|UCX|FI|NVSHMEM|CUDA|CUBLAS|CUBLASLT|CUDNN|NVTE|TORCH|PYTORCH|TORCHINDUCTOR"
     r"|TORCHDYNAMO|TRITON|TILELANG|FLA|FLASHINFER|FLASH_ATTENTION|VLLM|OMP|GOMP|KMP|MKL|OPENBLAS"
     r"|NUMEXPR|TOKENIZERS|TRANSFORMERS|HF_HUB|TQDM|RAY)_\w+"
@@ -47,46 +50,51 @@ _TUNING_VARIABLE = re.compile(
 
 
 def is_secret(name: object, value: object) -> bool:
-    """Whether a key or an environment variable holds a secret, going by its name.
+    """Say whether a key or an environment variable holds a secret, going by its name.
 
     A switch is never a secret. A number is one only if the name or its length leaves little doubt,
     since most numbers under a name such as `total_tokens` are counts.
     """
     if not isinstance(value, str | int | float) or is_switch(value):
         return False
-    words, text = _words(str(name)), str(value)
+    words = _words(str(name))
     if _LOCATION.search(words):
         return False
     if is_credential(name, value):
         return True
     if not _MAYBE_CREDENTIAL.search(_SETTING.sub(" ", words)):
         return False
+    text = str(value)
     if not _NUMBER.fullmatch(text):
         return True
-    return bool(_LAST_WORD.search(words) and (value == text or _LONG_NUMBER.fullmatch(text)))
+    is_quoted_or_long = isinstance(value, str) or _LONG_NUMBER.fullmatch(text)
+    return bool(_LAST_WORD.search(words) and is_quoted_or_long)
 
 
 def is_credential(name: object, value: object) -> bool:
-    """Whether a value is surely a secret: by a name that means nothing else, or by a doubtful name
-    together with a value that looks generated."""
+    """Say whether a value is certainly a secret.
+
+    It is if its name can mean nothing else, or if its name is doubtful and it looks generated.
+    """
     words = _words(str(name))
     is_generated = _CREDENTIAL_PART.search(words) and _GENERATED.fullmatch(str(value))
     return bool(_CREDENTIAL.search(words) or is_generated) and not _LOCATION.search(words)
 
 
 def is_switch(value: object) -> bool:
-    """Whether a value only turns something on or off, as in `HF_HUB_DISABLE_IMPLICIT_TOKEN=1`."""
+    """Say whether a value only turns something on or off, as `1` and `false` do."""
     return str(value).lower() in _SWITCHES
 
 
 def is_tuning_variable(name: str) -> bool:
-    """Whether an environment variable is known to set up a library or a process.
+    """Say whether an environment variable is known to set up a library or a process.
 
     Ask `is_secret` as well: `VLLM_API_KEY` has the prefix of a tuning variable.
     """
     return bool(_TUNING_VARIABLE.fullmatch(name))
 
 
-@lru_cache(maxsize=4096)  # Each write to the console goes through the whole environment.
+@lru_cache(maxsize=4096)  # Each write to the console checks every environment variable's name.
 def _words(name: str) -> str:
+    """Split a name into lower-case words, with one space around each."""
     return f" {' '.join(_WORD.findall(name)).lower()} "

@@ -1,4 +1,4 @@
-"""Writes the tables of docs/reference/configuration.md from the schema."""
+"""This script writes the tables of docs/reference/configuration.md from the keys' docstrings."""
 
 import json
 from collections.abc import Iterator
@@ -6,18 +6,18 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
+from nemo_rl.config.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from nemo_rl.config.data import OwnEnvConfig
-from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.section import Section
-from nemo_rl.config.sft import SFTRun
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "configuration.md"
 MARKER = "<!-- tools/config_reference.py writes the rest of this page. -->\n"
 _HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
+_SECTIONS = ("grpo", "loss_fn", "policy", "data", "env", "checkpointing", "logger", "cluster")
 
 
 def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:
-    """Keys with no description belong to features that are refused."""
+    """Yield a table row for each key. A key with no docstring is for a feature that we refuse."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from _rows(field.annotation, f"{prefix}{name}.")
@@ -25,20 +25,36 @@ def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:
             default = "required"
             if not field.is_required():
                 default = f"`{json.dumps(to_jsonable_python(field.default))}`"
-            yield f"| `{prefix}{name}` | {default} | {field.description} |\n"
+            meaning = " ".join(field.description.split())
+            yield f"| `{prefix}{name}` | {default} | {meaning} |\n"
+
+
+def _sections(algorithm: str) -> dict[str, type[Section]]:
+    fields = ALGORITHMS[algorithm].config_class.model_fields
+    return {name: field.annotation for name, field in fields.items()}
+
+
+def _differences(algorithm: str) -> Iterator[str]:
+    """Yield the rows of `algorithm` that the default algorithm's tables do not have."""
+    default_sections = _sections(DEFAULT_ALGORITHM)
+    for name, section in _sections(algorithm).items():
+        listed = set(_rows(default_sections.get(name, Section), f"{name}."))
+        yield from (row for row in _rows(section, f"{name}.") if row not in listed)
 
 
 def current_page() -> str:
+    """Return the page with its prose as it is, and its tables written anew."""
     page = PAGE.read_text().partition(MARKER)[0] + MARKER
-    sections = {name: field.annotation for name, field in GRPORun.model_fields.items()}
-    for name in ("grpo", "loss_fn", "policy", "data", "env", "checkpointing", "logger", "cluster"):
+    sections = _sections(DEFAULT_ALGORITHM)
+    for name in _SECTIONS:
         page += f"\n### {name}\n\n{_HEADER}{''.join(_rows(sections[name]))}"
         if name == "env":
             page += "".join(_rows(OwnEnvConfig, "YOUR_NAME."))
-    page += f"\n### For SFT\n\nKeys that are added, or that have another default.\n\n{_HEADER}"
-    for name, field in SFTRun.model_fields.items():
-        shared = set(_rows(sections.get(name, Section), f"{name}."))
-        page += "".join(row for row in _rows(field.annotation, f"{name}.") if row not in shared)
+    for algorithm in ALGORITHMS:
+        if algorithm != DEFAULT_ALGORITHM:
+            page += f"\n### For {algorithm.upper()}\n\n"
+            page += f"`nemo-rl {algorithm}` adds these keys, or gives them another default.\n\n"
+            page += _HEADER + "".join(_differences(algorithm))
     return page
 
 

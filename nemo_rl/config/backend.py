@@ -1,4 +1,4 @@
-"""`policy.backend` and `policy.fp8_cfg`: whose kernels run, and in which precision."""
+"""This module defines the sections that choose the trainer's kernels and their precision."""
 
 from collections.abc import Mapping
 from typing import Literal, Self
@@ -15,44 +15,54 @@ _FUSED_MLP = "NVTE_CUTEDSL_FUSED_GROUPED_MLP"
 
 
 class BackendConfig(Section):
+    """The `policy.backend` section chooses between torch's and Transformer Engine's kernels."""
+
     attn: Library = "torch"
-    """torch, or te for Transformer Engine: the attention kernel."""
+    """Attention runs on this library's kernel: `torch`, or `te` for Transformer Engine."""
     linear: Library = "torch"
-    """The same for the linear layers inside blocks."""
+    """The linear layers inside blocks run on this library's kernels: `torch` or `te`."""
     experts: Library = "torch"
-    """The same for the routed experts' grouped matmuls."""
+    """The routed experts' grouped matmuls run on this library's kernels: `torch` or `te`."""
     rms_norm: Library = "torch"
-    """The same for the RMS norms that have no gate."""
+    """The RMS norms that have no gate run on this library's kernels: `torch` or `te`."""
     te_op_fuser: bool = False
-    """Run the experts as Transformer Engine's fused grouped MLP, in MXFP8."""
+    """If true, the experts run as Transformer Engine's fused grouped MLP, in MXFP8."""
     glu_interleave_size: Literal[32] | None = None
-    """The rows of gate and of up that alternate for that kernel. Weights on disk never do."""
+    """The fused grouped MLP interleaves the gate and up weights in blocks of this many rows. Saved
+    weights are never interleaved.
+    """
 
 
 class FP8Config(Feature):
+    """The `policy.fp8_cfg` section sets up training in FP8."""
+
     enabled: bool = False
-    """Run the matmuls of linear layers and experts in FP8."""
+    """If true, the matmuls of linear layers and experts run in FP8."""
     recipe: Literal["tensorwise", "blockwise", "mxfp8"] = "tensorwise"
-    """tensorwise or blockwise, from Hopper on, or mxfp8 on Blackwell."""
+    """This says how values are scaled into FP8. `tensorwise` and `blockwise` need Hopper or later,
+    and `mxfp8` needs Blackwell.
+    """
     param_all_gather: bool = False
-    """Send those layers' weights through FSDP's all-gather in FP8."""
+    """If true, FSDP all-gathers the weights of the FP8 layers in FP8."""
     emulate: bool = False
-    """Give the numerics of mxfp8 on any device, slowly."""
+    """If true, the rounding of `mxfp8` is emulated, which works on any device but is slow."""
     num_first_layers_in_bf16: Natural = 0
-    """Leading blocks that stay in policy.precision."""
+    """This many blocks at the start of the model stay in `policy.precision`."""
     num_last_layers_in_bf16: Natural = 0
-    """Trailing blocks that do."""
+    """This many blocks at the end of the model stay in `policy.precision`."""
 
     @property
     def is_native(self) -> bool:
+        """It is true if the matmuls run on the GPU's FP8 hardware, and are not emulated."""
         return self.enabled and not self.emulate
 
     def covers(self, layers: int) -> range:
-        """The blocks that run in FP8."""
+        """Return the indices of the blocks that run in FP8, in a model of `layers` blocks."""
         end = layers - self.num_last_layers_in_bf16 if self.enabled else 0
         return range(self.num_first_layers_in_bf16, end)
 
     def check_runs_on(self, device: str, recipes: tuple[str, ...]) -> None:
+        """Refuse a recipe that is not among the `recipes` that `device` supports."""
         if self.is_native and self.recipe not in recipes:
             present = f"its recipes are {' and '.join(recipes)}" if recipes else "it has no FP8"
             raise UserError(
@@ -68,14 +78,18 @@ class FP8Config(Feature):
 
 
 def check_fused_mlp(backend: BackendConfig, fp8: FP8Config, env_vars: Mapping[str, str]) -> None:
-    """With any of these missing, Transformer Engine would run unfused and say nothing."""
+    """Refuse a config that has some of the fused grouped MLP's settings, but not all.
+
+    With any of them missing, Transformer Engine would silently run the unfused kernels.
+    """
+    variable = env_vars.get(_FUSED_MLP, "0")
+    if variable not in ("0", "1"):
+        raise ValueError(f"dtensor_cfg.env_vars.{_FUSED_MLP}={variable} must be 0 or 1")
     switches = {
         "backend.te_op_fuser=true": backend.te_op_fuser,
         "backend.glu_interleave_size=32": backend.glu_interleave_size is not None,
-        f"dtensor_cfg.env_vars.{_FUSED_MLP}=1": env_vars.get(_FUSED_MLP, "0") != "0",
+        f"dtensor_cfg.env_vars.{_FUSED_MLP}=1": variable == "1",
     }
-    if (value := env_vars.get(_FUSED_MLP, "0")) not in ("0", "1"):
-        raise ValueError(f"dtensor_cfg.env_vars.{_FUSED_MLP}={value} must be 0 or 1")
     needs = switches | {
         "backend.experts=te": backend.experts == "te",
         "fp8_cfg.enabled=true": fp8.enabled,

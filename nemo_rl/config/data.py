@@ -1,4 +1,4 @@
-"""The `data` and `env` sections."""
+"""This module defines the `data` and `env` sections."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,41 +12,64 @@ BUILT_IN_ENVIRONMENTS = ("math", "python", "first_integer")
 
 
 class SourceConfig(Section):
+    """A source is one data set, with how its rows are read and which reward scores them."""
+
     dataset_name: Name | None = None
-    """A named set, or ResponseDataset, which is the default."""
+    """This names a built-in data set, such as `GSM8K`. With null or `ResponseDataset`, the rows are
+    your own, from `data_path`.
+    """
     data_path: Name | None = None
-    """A file, a glob, a folder or a hub data set. For a named set: a local copy."""
+    """The rows come from this file, glob, folder or hub data set. With a built-in data set, this is
+    a local copy of it.
+    """
     input_key: Name | None = None
-    """The column of prompts; `input` by default."""
+    """This column holds the prompts. With null, it is the built-in data set's column, or else
+    `input`.
+    """
     output_key: Name | None = None
-    """The column of answers; `output` by default. A dot reaches into a nested column."""
+    """This column holds the answers, and a dot reaches into a nested column. With null, it is the
+    built-in data set's column, or else `output`.
+    """
     subset: Name | None = None
-    """The subset of a folder or a hub data set."""
+    """The rows come from this subset of a folder or a hub data set."""
     split: Name | None = None
-    """The split of a folder or a hub data set; `train` by default."""
+    """The rows come from this split of a folder or a hub data set. With null, it is the built-in
+    data set's split, or else `train`.
+    """
     split_validation_size: Annotated[NonNegative, Field(lt=1)] | None = None
-    """The share of a training source's prompts to hold out for validation."""
+    """This fraction of a training source's distinct prompts is held out for validation."""
     seed: Natural | None = None
-    """Seeds that split; 42 by default."""
+    """This seeds the choice of the held-out prompts. With null, the seed is 42."""
     prompt_file: Name | None = None
-    """A template whose one {} takes the input."""
+    """This file holds a template for each prompt, in which the row's input replaces the one `{}`.
+    """
     system_prompt_file: Name | None = None
-    """A file that holds the system message."""
+    """This file holds the system message for each row."""
     continue_final_message: bool = False
-    """GRPO continues a row's last assistant message as a prefill, and does not leave it out."""
+    """If true, GRPO treats a row's last assistant message as the start of the response, and
+    continues it. Otherwise that message is left out.
+    """
     env_name: Name | None = None
-    """The reward: math (the default), python, first_integer, or a name of yours under env."""
+    """This environment scores the responses: `math`, `python`, `first_integer`, or one of your own
+    under `env`. With null, it is `math`.
+    """
 
     @field_validator("dataset_name")
     @classmethod
     def _is_known(cls, name: str | None) -> str | None:
-        known = {known.lower(): known for known in NAMED_SETS}
-        if name is not None and name.lower() not in known:
+        """Accept a data set's name in any case, and return its usual spelling."""
+        if name is None:
+            return None
+        spellings = {known.lower(): known for known in NAMED_SETS}
+        if name.lower() not in spellings:
             raise ValueError(f"no such data set; {did_you_mean(name, NAMED_SETS)}")
-        return name and known[name.lower()]
+        return spellings[name.lower()]
 
     @property
     def named(self) -> NamedSet:
+        """This is the built-in data set that `dataset_name` names, or the defaults if it names
+        none.
+        """
         return NAMED_SETS[self.dataset_name or "ResponseDataset"]
 
     @property
@@ -63,23 +86,32 @@ class SourceConfig(Section):
 
     @property
     def needs_text(self) -> bool:
-        """Whether the source's reward takes only text as an answer."""
+        """It is true if the source's reward takes only text as an answer."""
         return self.environment in ("math", "first_integer")
 
     def filled_from(self, default: "SourceConfig") -> "SourceConfig":
-        """This source, with `default` for keys that it does not state. A stated null stays."""
+        """Return this source with `default`'s values for the keys that it does not set.
+
+        A key that is set to null counts as set.
+        """
         return default.model_copy(update=self.model_dump(exclude_unset=True))
 
 
 class DataConfig(Section):
+    """The `data` section lists the sources of the training and validation rows."""
+
     max_input_seq_length: Count | None = None
-    """GRPO drops longer prompts, and those with no room for a response. SFT truncates."""
+    """GRPO drops a prompt with more tokens than this, as it does one that leaves no room for a
+    response. SFT truncates a row to this length.
+    """
     shuffle: bool = True
-    """Draw training rows in a new order each epoch."""
+    """If true, the training rows are drawn in a new random order in each epoch."""
     train: Annotated[list[SourceConfig], Field(min_length=1)]
-    """One source or a list."""
+    """The training rows come from this source, or this list of sources."""
     validation: list[SourceConfig] | None = None
-    """One source or a list, added to whatever the training sources hold out."""
+    """The validation rows come from this source or list of sources, in addition to any that the
+    training sources hold out.
+    """
     default: SourceConfig = SourceConfig()
 
     @field_validator("train", "validation", mode="before")
@@ -89,51 +121,69 @@ class DataConfig(Section):
 
     @property
     def train_sources(self) -> list[SourceConfig]:
+        """These are the training sources, with `default` filled in."""
         return [source.filled_from(self.default) for source in self.train]
 
     @property
     def validation_sources(self) -> list[SourceConfig]:
+        """These are the validation sources, with `default` filled in."""
         return [source.filled_from(self.default) for source in self.validation or []]
 
     @property
     def has_validation(self) -> bool:
-        return bool(self.validation) or any(it.split_validation_size for it in self.train_sources)
+        holds_out = any(source.split_validation_size for source in self.train_sources)
+        return bool(self.validation) or holds_out
 
     @property
     def env_names(self) -> set[str]:
+        """These name the environments that any source uses."""
         sources = self.train_sources + self.validation_sources
         return {source.environment for source in sources}
 
 
 class ScoringConfig(Section):
+    """These keys are common to the settings of every environment."""
+
     num_workers: Count = 8
-    """Processes that score replies, up to the number of cores."""
+    """This many processes score replies, but never more than there are cores."""
     timeout_seconds: Positive = 5.0
-    """A reply that takes longer scores 0, and counts in train/reward_errors."""
+    """A reply that takes longer than this to score gets 0, and counts in `train/reward_errors`."""
 
 
 class MathConfig(ScoringConfig):
+    """The `env.math` section sets up the built-in math reward."""
+
     math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
-    """dapo_math_verify is for replies that end in `Answer: X`."""
+    """This says where the reward finds a reply's answer. `hf_math_verify` looks first for the last
+    box, and `dapo_math_verify` for the last `Answer: X`.
+    """
 
 
 class PythonConfig(ScoringConfig):
+    """The `env.python` section names a reward function of the user's."""
+
     timeout_seconds: Positive = 60.0
-    """A reply that takes longer scores 0, and counts in train/reward_errors."""
+    """A reply that takes longer than this to score gets 0, and counts in `train/reward_errors`."""
     reward: Name | None = None
-    """path/to/file.py:function or module:function."""
+    """This names your reward function, as `path/to/file.py:function` or `module:function`."""
 
 
 class OwnEnvConfig(ScoringConfig):
+    """This section names an environment class of the user's, under a name of their choice."""
+
     timeout_seconds: Positive = 60.0
-    """For one turn. A conversation with a longer one scores 0, and counts as a reward error."""
+    """If one turn takes longer than this, the conversation scores 0, and counts in
+    `train/reward_errors`.
+    """
     class_path: Name
-    """path/to/file.py:Class or module:Class."""
+    """This names your environment's class, as `path/to/file.py:Class` or `module:Class`."""
     kwargs: dict[str, Any] = {}
-    """Further arguments for the class."""
+    """These keyword arguments are also passed to the class."""
 
 
 class EnvConfig(Section):
+    """The `env` section holds each environment's settings. Any other key defines a new one."""
+
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, OwnEnvConfig] = Field(init=False)
 
@@ -142,18 +192,20 @@ class EnvConfig(Section):
 
     @property
     def own(self) -> dict[str, OwnEnvConfig]:
-        """The user's, by name."""
+        """These are the user's own environments, by name."""
         return self.__pydantic_extra__
 
     @model_validator(mode="before")
     @classmethod
-    def _others_name_a_class(cls, stated: Any) -> Any:
-        for name in stated.keys() - cls.model_fields.keys() if isinstance(stated, dict) else ():
+    def _others_name_a_class(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        for name in raw.keys() - cls.model_fields.keys():
             if name in BUILT_IN_ENVIRONMENTS:
                 raise ValueError(f"{name} is built in and has no settings; choose another name")
-            if not (isinstance(stated[name], dict) and "class_path" in stated[name]):
+            if not (isinstance(raw[name], dict) and "class_path" in raw[name]):
                 raise ValueError(
                     f"unknown key env.{name}; {did_you_mean(str(name), cls.model_fields)} (An "
                     f"environment of your own needs env.{name}.class_path.)"
                 )
-        return stated
+        return raw

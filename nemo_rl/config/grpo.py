@@ -1,4 +1,4 @@
-"""The `grpo` and `loss_fn` sections."""
+"""This module defines the `grpo` and `loss_fn` sections."""
 
 from typing import Annotated, Literal, Self
 
@@ -9,29 +9,40 @@ from nemo_rl.config.section import Count, Feature, Natural, NonNegative, Number,
 
 
 class RewardShapingConfig(Feature):
+    """The `grpo.reward_shaping` section penalizes long responses, as DAPO does."""
+
     enabled: bool = False
-    """Lower the reward of long responses."""
+    """If true, long or truncated responses get a lower reward."""
     overlong_buffer_length: Count = 128
-    """The penalty grows over this many tokens before max_response_length."""
+    """The penalty starts this many tokens before `max_response_length`, and grows linearly from 0.
+    """
     overlong_buffer_penalty: NonNegative = 1.0
-    """The penalty at max_response_length."""
+    """A response of `max_response_length` tokens loses this much reward."""
     max_response_length: Count | None = None
-    """In sampled tokens, over all turns; null is where a limit would first cut each sample off."""
+    """A response gets the full penalty at this many sampled tokens, counted over all turns. With
+    null, that is the length at which a limit would first cut the sample off.
+    """
     stop_properly_penalty_coef: Annotated[NonNegative, Field(le=1)] | None = None
-    """If set, there is no penalty by length, and a truncated sample's reward is times this."""
+    """If this is set, a truncated sample's reward is multiplied by it, and there is no penalty by
+    length.
+    """
 
 
 class RewardScalingConfig(Feature):
+    """The `grpo.reward_scaling` section maps rewards from one range to another."""
+
     enabled: bool = False
-    """Clip each reward to the source range, and map that linearly to the target range."""
+    """If true, each reward is clipped to the source range, and then mapped linearly onto the target
+    range.
+    """
     source_min: Number = 0.0
-    """The low end of the source range."""
+    """A reward at or below this becomes `target_min`."""
     source_max: Number = 1.0
-    """Its high end."""
+    """A reward at or above this becomes `target_max`."""
     target_min: Number = 0.0
-    """The low end of the target range."""
+    """This is the lowest reward after scaling."""
     target_max: Number = 1.0
-    """Its high end."""
+    """This is the highest reward after scaling."""
 
     @model_validator(mode="after")
     def _ranges_rise(self) -> Self:
@@ -43,49 +54,70 @@ class RewardScalingConfig(Feature):
 
 
 class AsyncConfig(Feature):
+    """The `grpo.async_grpo` section lets generation run ahead of training."""
+
     enabled: bool = False
-    """Generate later steps' rollouts while the policy trains."""
+    """If true, the rollouts of later steps are generated while the policy trains."""
     max_trajectory_age_steps: Natural = 1
-    """The most steps that the policy may take between a sample's start and its use."""
+    """The policy takes at most this many steps between the start of a rollout and the step that
+    trains on it.
+    """
     in_flight_weight_updates: bool = False
-    """Sync in the middle of rollouts, which go on under the new weights."""
+    """If true, a weight sync does not wait for running rollouts, which go on under the new weights.
+    """
 
     @property
     def max_age(self) -> int:
+        """This is the age limit in force, which is 0 for a synchronous run."""
         return self.max_trajectory_age_steps if self.enabled else 0
 
 
 class GRPOConfig(ScheduleConfig):
+    """The `grpo` section says what a step samples, and how rewards become advantages."""
+
     num_prompts_per_step: Count = 32
-    """Prompts drawn for each step."""
+    """Each step trains on this many prompts."""
     num_generations_per_prompt: Count = 16
-    """Samples in each prompt's group; at least 2."""
+    """Each prompt gets this many responses, which form its group. A group needs at least 2."""
     normalize_rewards: bool = True
-    """Divide advantages by the group's standard deviation."""
+    """If true, advantages are divided by the standard deviation of the group's rewards."""
     use_leave_one_out_baseline: bool = True
-    """Leave each sample out of its own baseline."""
+    """If true, a sample is compared with the rest of its group, without its own reward."""
     advantage_clip_low: Number | None = None
-    """Lower bound on advantages; null is -2 sqrt(group size) with normalize_rewards, else none."""
+    """Advantages are clipped from below at this value. With null, `normalize_rewards` brings a
+    [default bound](../algorithms/grpo.md) that depends on the group's size, and otherwise there is
+    none.
+    """
     advantage_clip_high: Number | None = None
-    """Upper bound on advantages; null is 2 sqrt(group size) with normalize_rewards, else none."""
+    """Advantages are clipped from above at this value. Null means the same as for
+    `advantage_clip_low`.
+    """
     max_val_samples: Count | None = 256
-    """Validate on this many prompts at most; null uses all."""
+    """A validation uses at most this many prompts. With null, it uses them all."""
     val_batch_size: Count = 256
-    """Validation prompts generated at once."""
+    """A validation generates for this many prompts at a time."""
     seq_logprob_error_threshold: Positive | None = None
-    """Leave a sample out of the loss when its own token_mult_prob_error is above this."""
+    """A sample is left out of the loss if its own `token_mult_prob_error` is above this. With null,
+    none is.
+    """
     max_gen_kl_error: Positive | None = 0.1
-    """Stop the run when train/gen_kl_error is above this; null never stops."""
+    """The run stops if `train/gen_kl_error`, the disagreement between trainer and generator, is
+    above this. With null, it never stops for that.
+    """
     max_rollout_turns: Count = 1
-    """The most replies in a conversation with an environment."""
+    """The policy replies at most this many times in a conversation with an environment."""
     use_dynamic_sampling: bool = False
-    """Drop each group whose rewards are all equal, and draw more until the step is full."""
+    """If true, a group whose rewards are all equal is dropped, and more prompts are drawn until the
+    step is full.
+    """
     dynamic_sampling_max_gen_batches: Count = 10
-    """The run stops if this many draws do not fill a step."""
+    """With dynamic sampling, the run stops if this many draws of prompts do not fill a step."""
     batch_multiplier: Positive = 1.0
-    """With dynamic sampling, a draw has this many times num_prompts_per_step."""
+    """With dynamic sampling, each draw has this many times `num_prompts_per_step` prompts."""
     overlong_filtering: bool = False
-    """Leave truncated samples out of the loss. They still count in their group's baseline."""
+    """If true, truncated samples are left out of the loss. They still count in their group's
+    baseline.
+    """
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
     async_grpo: AsyncConfig = AsyncConfig()
@@ -96,11 +128,13 @@ class GRPOConfig(ScheduleConfig):
 
     @property
     def prompts_per_draw(self) -> int:
+        """The engines get this many prompts at a time."""
         multiplier = self.batch_multiplier if self.use_dynamic_sampling else 1
         return max(round(self.num_prompts_per_step * multiplier), 1)
 
     @property
     def validates(self) -> bool:
+        """It is true if the run validates at any step."""
         return self.val_period > 0 or self.val_at_start or self.val_at_end
 
     @model_validator(mode="after")
@@ -137,53 +171,86 @@ class GRPOConfig(ScheduleConfig):
 
 
 class LossConfig(Section):
+    """The `loss_fn` section chooses the terms of the GRPO loss.
+
+    docs/algorithms/grpo.md gives the formulas.
+    """
+
     reference_policy_kl_penalty: NonNegative = 0.01
-    """Weight of the KL term. At 0 no reference model is loaded."""
+    """This weights the KL penalty towards the starting model. At 0, no reference model is loaded.
+    """
     reference_policy_kl_type: Literal["k1", "k2", "k3"] = "k3"
-    """The KL estimator: k1, k2 or k3."""
+    """The KL penalty uses this estimator: `k1`, `k2` or `k3`."""
     kl_input_clamp_value: Positive | None = 20.0
-    """Bound on the log-ratio that enters the KL estimator."""
+    """The log-ratio that enters the KL estimator is clamped to plus or minus this. With null, it is
+    not clamped.
+    """
     kl_output_clamp_value: Positive | None = 10.0
-    """Bound on each token's KL."""
+    """Each token's KL term is clamped to plus or minus this. With null, it is not clamped."""
     use_on_policy_kl_approximation: bool = False
-    """Weight each token's KL by its probability ratio to the generator."""
+    """If true, each token's KL term is weighted by the ratio of its current probability to the
+    generator's.
+    """
     ratio_clip_min: NonNegative = 0.2
-    """The ratio is clipped below at 1 minus this."""
+    """The ratio of a token's current probability to its old one is clipped from below at 1 minus
+    this.
+    """
     ratio_clip_max: NonNegative = 0.2
-    """The ratio is clipped above at 1 plus this."""
+    """The ratio of a token's current probability to its old one is clipped from above at 1 plus
+    this.
+    """
     token_level_loss: bool = True
-    """Average over all tokens; false averages within each sample, then over samples."""
+    """If true, the loss is the mean over all tokens of an update. If false, it is averaged within
+    each sample, and then over the samples.
+    """
     force_on_policy_ratio: bool = False
-    """Insist on a ratio of exactly 1, by refusing more than one update a step."""
+    """If true, a config with more than one update a step is refused, so the probability ratio is
+    always exactly 1.
+    """
     use_importance_sampling_correction: bool = False
-    """Weight each token by the ratio of the trainer's probability to the generator's."""
+    """If true, each token's loss gets an importance weight: the ratio of the trainer's probability
+    to the generator's.
+    """
     ratio_clip_c: Annotated[Number, Field(gt=1)] | None = None
-    """Dual clipping: where the advantage is negative, the ratio counts up to this."""
+    """Where the advantage is negative, the probability ratio is capped at this value (dual
+    clipping). With null, there is no cap.
+    """
     sequence_level_importance_ratios: bool = False
-    """GSPO: one ratio for each sample. It needs token_level_loss=false."""
+    """If true, all tokens of a sample use one probability ratio, as in GSPO. This needs
+    `token_level_loss=false`.
+    """
     use_cispo: bool = False
-    """CISPO: the clipped ratio is a weight with no gradient, so that no token loses its own."""
+    """If true, the clipped ratio is a constant weight on each token's log-probability, as in CISPO,
+    so a clipped token keeps its gradient.
+    """
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
-    """What becomes of an importance weight that is out of bounds; null is tis, which clips it."""
+    """This says what happens to an importance weight that is out of bounds. `tis` and null clip it,
+    and `icepop` sets it to 0. `seq-mask-tis` sets a whole sample's weights to 0 if their geometric
+    mean is out of bounds.
+    """
     truncated_importance_sampling_ratio: Positive | None = None
-    """The upper bound; null truncates nothing."""
+    """This is the upper bound on importance weights. With null, no weight is truncated."""
     truncated_importance_sampling_ratio_min: NonNegative | None = None
-    """The lower bound; null is 0."""
+    """This is the lower bound on importance weights. With null, it is 0."""
 
     @property
     def uses_reference(self) -> bool:
+        """It is true if the loss needs the starting model's log-probabilities."""
         return self.reference_policy_kl_penalty > 0
 
     @property
     def weights_may_vanish(self) -> bool:
-        """A product over a long sample's tokens is near 0, unless it is clipped from below."""
+        """It is true if each sample has one importance weight, and nothing clips it from below.
+
+        That weight is a product over the sample's tokens, so it is near 0 for a long sample.
+        """
         is_clipped = self.truncated_importance_sampling_type in (None, "tis")
         has_floor = is_clipped and self.truncated_importance_sampling_ratio_min
         by_sample = self.sequence_level_importance_ratios
         return by_sample and self.use_importance_sampling_correction and not has_floor
 
     @model_validator(mode="after")
-    def _objective_is_one_thing(self) -> Self:
+    def _variants_combine(self) -> Self:
         if self.sequence_level_importance_ratios and self.token_level_loss:
             raise ValueError("sequence_level_importance_ratios needs token_level_loss=false")
         if self.use_cispo and self.ratio_clip_c is not None:
@@ -192,7 +259,8 @@ class LossConfig(Section):
 
     @model_validator(mode="after")
     def _truncation_is_complete(self) -> Self:
-        key, high = "truncated_importance_sampling", self.truncated_importance_sampling_ratio
+        key = "truncated_importance_sampling"
+        high = self.truncated_importance_sampling_ratio
         low = self.truncated_importance_sampling_ratio_min
         if high is None:
             if self.truncated_importance_sampling_type or low is not None:

@@ -1,4 +1,4 @@
-"""The whole config of a GRPO run, and the rules that span its sections."""
+"""This module defines the config of a GRPO run, and the rules that span its sections."""
 
 from typing import Self
 
@@ -13,6 +13,8 @@ _RESOURCES = "policy.generation.colocated.resources"
 
 
 class GRPORun(Config):
+    """This is the whole config of `nemo-rl grpo`."""
+
     algorithm = "grpo"
     generates = True
     rankings = (
@@ -43,22 +45,27 @@ class GRPORun(Config):
 
     @property
     def interleaves(self) -> bool:
-        """Whether requests or weights may reach an engine that is at work."""
+        """It is true if requests or weights may reach an engine while it is generating."""
         return self.grpo.async_grpo.enabled or self.grpo.max_rollout_turns > 1
 
     @property
     def updates_per_step(self) -> int:
+        """A step's samples make this many optimizer updates."""
         return self.grpo.samples_per_step // self.policy.train_global_batch_size
 
     @property
     def generation_devices(self) -> list[Device]:
-        """Every device when colocated; otherwise the last ones of the last nodes."""
+        """Colocated engines use every device, and others the last devices of the last nodes."""
         colocated = self.policy.generation.colocated
         if colocated.enabled:
             return self.devices
         first_node = self.cluster.num_nodes - (colocated.resources.num_nodes or 1)
         first_index = self.cluster.gpus_per_node - (colocated.resources.gpus_per_node or 0)
-        return [d for d in self.devices if d.node >= first_node and d.index_on_node >= first_index]
+        return [
+            device
+            for device in self.devices
+            if device.node >= first_node and device.index_on_node >= first_index
+        ]
 
     @property
     def policy_devices(self) -> list[Device]:
@@ -106,7 +113,8 @@ class GRPORun(Config):
 
     def _check_generation_resources(self) -> None:
         colocated, cluster = self.policy.generation.colocated, self.cluster
-        per_node, nodes = colocated.resources.gpus_per_node, colocated.resources.num_nodes
+        per_node = colocated.resources.gpus_per_node
+        nodes = colocated.resources.num_nodes
         if per_node is None or (nodes is None and cluster.num_nodes > 1):
             missing = "gpus_per_node" if per_node is None else "num_nodes"
             raise ValueError(f"generation that is not colocated needs {_RESOURCES}.{missing}")
@@ -119,13 +127,13 @@ class GRPORun(Config):
             )
 
     @model_validator(mode="after")
-    def _routers_are_left_alone(self) -> Self:
+    def _has_no_router_aux_loss(self) -> Self:
         if self.policy.router_aux_loss_coef:
             raise ValueError("policy.router_aux_loss_coef is for SFT; set it to 0")
         return self
 
     @model_validator(mode="after")
-    def _nothing_drops_out(self) -> Self:
+    def _has_no_lora_dropout(self) -> Self:
         lora = self.policy.dtensor_cfg.lora_cfg
         if lora.enabled and lora.dropout:
             raise ValueError(
@@ -145,14 +153,14 @@ class GRPORun(Config):
         return self
 
     @model_validator(mode="after")
-    def _can_overlap(self) -> Self:
-        overlap = self.grpo.async_grpo
-        if overlap.enabled and self.policy.generation.colocated.enabled:
+    def _async_is_usable(self) -> Self:
+        async_grpo = self.grpo.async_grpo
+        if async_grpo.enabled and self.policy.generation.colocated.enabled:
             raise ValueError(
                 "grpo.async_grpo needs devices that only generate; set "
                 f"policy.generation.colocated.enabled=false and {_RESOURCES}"
             )
-        if overlap.max_age and not self.loss_fn.use_importance_sampling_correction:
+        if async_grpo.max_age and not self.loss_fn.use_importance_sampling_correction:
             raise ValueError(
                 "grpo.async_grpo samples from earlier weights, which would bias the gradient; set "
                 "loss_fn.use_importance_sampling_correction=true"
@@ -160,10 +168,11 @@ class GRPORun(Config):
         return self
 
     @model_validator(mode="after")
-    def _short_responses_are_not_penalised(self) -> Self:
+    def _short_responses_are_not_penalized(self) -> Self:
         shaping = self.grpo.reward_shaping
         by_length = shaping.enabled and shaping.stop_properly_penalty_coef is None
-        length, reply = self.policy.max_total_sequence_length, self.policy.generation.max_new_tokens
+        length = self.policy.max_total_sequence_length
+        reply = self.policy.generation.max_new_tokens
         if shaping.max_response_length:
             longest, key = shaping.max_response_length, "grpo.reward_shaping.max_response_length"
         elif reply and reply < length:
@@ -179,7 +188,8 @@ class GRPORun(Config):
 
     @model_validator(mode="after")
     def _batches_divide(self) -> Self:
-        grpo, batch = self.grpo, self.policy.train_global_batch_size
+        grpo = self.grpo
+        batch = self.policy.train_global_batch_size
         if grpo.samples_per_step % batch:
             raise ValueError(
                 f"policy.train_global_batch_size={batch} does not divide the "
@@ -195,7 +205,7 @@ class GRPORun(Config):
         return self
 
     @model_validator(mode="after")
-    def _replicas_divide(self) -> Self:
+    def _engines_divide_a_node(self) -> Self:
         per_node = len({device.index_on_node for device in self.generation_devices})
         width = self.policy.generation.vllm_cfg.tensor_parallel_size
         if per_node % width:
@@ -220,8 +230,10 @@ class GRPORun(Config):
                 "env.python.reward is set and no source uses it; set data.default.env_name=python"
             )
         known = [*BUILT_IN_ENVIRONMENTS, *self.env.own]
-        for name in sorted(self.data.env_names - {*known}):
+        if unknown := self.data.env_names - set(known):
+            name = min(unknown)
             raise ValueError(f"env_name={name} is no environment; {did_you_mean(name, known)}")
-        for name in sorted(self.env.own.keys() - self.data.env_names):
+        if unused := self.env.own.keys() - self.data.env_names:
+            name = min(unused)
             raise ValueError(f"no source uses env.{name}; set data.default.env_name={name}")
         return self

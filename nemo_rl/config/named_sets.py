@@ -1,22 +1,24 @@
-"""The data sets that `dataset_name` can name."""
+"""This module lists the built-in data sets that `dataset_name` can name."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class NamedSet:
+    """This says where a built-in data set is on the hub, and which columns to read."""
+
     hub_name: str | None = None
     input_key: str = "input"
     output_key: str = "output"
     subset: str | None = None
     split: str = "train"
     answer_marker: str | None = None
-    """If set, the answer is what follows this in the output."""
+    """If this is set, the answer is the text that follows it in the output column."""
     context_key: str | None = None
-    """If set, this column's text is the system message."""
+    """If this is set, that column's text is the system message."""
 
 
-_DAPO = ("prompt", "reward_model.ground_truth")
+_DAPO_COLUMNS = ("prompt", "reward_model.ground_truth")
 NAMED_SETS = {
     "ResponseDataset": NamedSet(),
     "openai_format": NamedSet(),
@@ -26,8 +28,8 @@ NAMED_SETS = {
         "nvidia/OpenMathInstruct-2", "problem", "expected_answer", split="train_1M"
     ),
     "DeepScaler": NamedSet("agentica-org/DeepScaleR-Preview-Dataset", "problem", "answer"),
-    "DAPOMath17K": NamedSet("BytedTsinghua-SIA/DAPO-Math-17k", *_DAPO),
-    "DAPOMathAIME2024": NamedSet("BytedTsinghua-SIA/AIME-2024", *_DAPO),
+    "DAPOMath17K": NamedSet("BytedTsinghua-SIA/DAPO-Math-17k", *_DAPO_COLUMNS),
+    "DAPOMathAIME2024": NamedSet("BytedTsinghua-SIA/AIME-2024", *_DAPO_COLUMNS),
     "AIME2024": NamedSet("HuggingFaceH4/aime_2024", "problem", "answer"),
     "tulu3_sft_mixture": NamedSet("allenai/tulu-3-sft-mixture"),
     "squad": NamedSet("rajpurkar/squad", "question", "answers.text.0", context_key="context"),

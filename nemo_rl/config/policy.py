@@ -1,4 +1,4 @@
-"""The `policy` section."""
+"""This module defines the `policy` section, which describes the model and how it is trained."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,31 +9,42 @@ from nemo_rl.config.generation import GenerationConfig, Precision
 from nemo_rl.config.section import Count, Feature, Name, NonNegative, Positive, Section, Variables
 from nemo_rl.parallel.layout import Layout
 
+_DEFAULT_LR = 5e-6
+
 
 class TokenizerConfig(Section):
+    """The `policy.tokenizer` section chooses the tokenizer and its chat template."""
+
     name: Name | None = None
-    """Hub name or folder; null takes the model's."""
+    """The tokenizer comes from this hub name or folder. With null, it is the model's own."""
     chat_template: Name | None = None
-    """Jinja text or a .jinja file; null or `default` takes the tokenizer's own."""
+    """This chat template, given as Jinja text or a `.jinja` file, renders the messages. With null
+    or `default`, the tokenizer's own does.
+    """
     chat_template_kwargs: dict[str, Any] | None = None
-    """Variables for the template, such as enable_thinking."""
+    """These variables, such as `enable_thinking`, are passed to the chat template."""
 
 
 class LoraConfig(Feature):
+    """The `policy.dtensor_cfg.lora_cfg` section sets up training with LoRA."""
+
     enabled: bool = False
-    """Freeze the model, and train low-rank adapters on its linear layers."""
+    """If true, the model is frozen, and low-rank adapters are trained on its linear layers."""
     dim: Count = 8
-    """The rank of each adapter."""
+    """Each adapter has this rank."""
     alpha: Positive = 32
-    """An adapter's output is multiplied by alpha / dim."""
+    """An adapter's output is multiplied by `alpha / dim`."""
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
-    """For SFT: the share of an adapter's inputs that is dropped in training."""
+    """This fraction of an adapter's inputs is dropped in training. Only SFT allows it."""
     target_modules: list[Name] = []
-    """The layers to adapt: names such as q_proj, wildcards such as `*.mlp.*`, or all-linear."""
+    """These layers get adapters. Give names such as `q_proj`, wildcards such as `*.mlp.*`, or
+    `all-linear`.
+    """
     exclude_modules: list[Name] = []
-    """Layers to leave out, named in the same way."""
+    """These layers get no adapter. They are named as in `target_modules`."""
     match_all_linear: bool = True
-    """With no target_modules, adapt the linear layers of every block."""
+    """If this is true and `target_modules` is empty, the linear layers of every block get adapters.
+    """
 
     @field_validator("target_modules", "exclude_modules", mode="before")
     @classmethod
@@ -48,58 +59,93 @@ class LoraConfig(Feature):
 
 
 class RouterReplayConfig(Feature):
+    """The `policy.router_replay` section makes the trainer route as the generator did."""
+
     enabled: bool = False
-    """For GRPO of a mixture of experts: train each token on the experts that generated it."""
+    """If true, GRPO trains each token of a mixture of experts on the experts that the generator
+    chose for it.
+    """
 
 
 class DTensorConfig(Section):
+    """The `policy.dtensor_cfg` section says how the model is split over the policy workers."""
+
     dp_replicate_size: Count = 1
-    """Copies of the sharded model (HSDP); must divide the number of policy workers."""
+    """The workers hold this many copies of the model, each sharded by FSDP (HSDP). It must divide
+    the number of policy workers.
+    """
     activation_checkpointing: bool = False
-    """Recompute each block in the backward pass, to save memory."""
+    """If true, each block is recomputed in the backward pass, which saves memory and costs time."""
     cpu_offload: bool = False
-    """Keep weights, gradients and optimizer state in host memory."""
+    """If true, weights, gradients and optimizer state are kept in host memory."""
     env_vars: Variables = {}
-    """Environment variables for the policy workers."""
+    """These environment variables are set in the policy workers."""
     tensor_parallel_size: Count = 1
-    """Ranks that split each layer's heads, MLP width and vocabulary."""
+    """This many ranks split each layer's attention heads and MLP width, and the vocabulary."""
     sequence_parallel: bool = False
-    """Between layers, split the tokens over those ranks too."""
+    """If true, the tensor-parallel ranks also split the tokens between layers, which saves
+    activation memory.
+    """
     context_parallel_size: Count = 1
-    """Ranks that split the tokens of each micro-batch."""
+    """This many ranks split the tokens of each micro-batch."""
     expert_parallel_size: Count = 1
-    """Ranks that split the experts. They are the same ranks as those of the other axes."""
+    """This many ranks split each layer's experts. They are the ranks of the other axes, so this
+    needs no further GPUs.
+    """
     lora_cfg: LoraConfig = LoraConfig()
 
 
 class TokenBudgetConfig(Feature):
+    """This section sets the size of micro-batches in tokens.
+
+    It is `policy.dynamic_batching`, and the base of `policy.sequence_packing`.
+    """
+
     enabled: bool = False
-    """Take micro-batch token budgets from this section. Samples are packed either way."""
+    """If true, this section sets the size of micro-batches, in place of `sequence_packing`. Samples
+    are packed either way.
+    """
     train_mb_tokens: Count | Literal["auto"] = "auto"
-    """Tokens in a training micro-batch."""
+    """A training micro-batch has at most this many tokens. `auto` sizes it from the free GPU
+    memory.
+    """
     logprob_mb_tokens: Count | Literal["auto"] = "auto"
-    """Tokens in a micro-batch that needs no gradient."""
+    """A micro-batch that needs no gradient has at most this many tokens. `auto` sizes it from the
+    free GPU memory.
+    """
 
 
 class SequencePackingConfig(TokenBudgetConfig):
+    """The `policy.sequence_packing` section is the token budget that is on by default."""
+
     enabled: bool = True
-    """Take micro-batch token budgets from this section, unless dynamic_batching is enabled."""
+    """If true, this section sets the size of micro-batches, unless `dynamic_batching` is enabled.
+    Samples are packed either way.
+    """
 
 
 class OptimizerConfig(Section):
+    """The `policy.optimizer` section names the optimizer and its arguments."""
+
     name: Name = "torch.optim.AdamW"
-    """Dotted name of an optimizer class."""
-    kwargs: dict[str, Any] = {"lr": 5e-6, "weight_decay": 0.01, "betas": [0.9, 0.999], "eps": 1e-8}
-    """Its arguments. Without lr, the rate is 5e-6."""
+    """This is the dotted name of the optimizer's class."""
+    kwargs: dict[str, Any] = {
+        "lr": _DEFAULT_LR,
+        "weight_decay": 0.01,
+        "betas": [0.9, 0.999],
+        "eps": 1e-8,
+    }
+    """These arguments are passed to the optimizer. If they have no `lr`, the default one applies.
+    """
 
     @field_validator("kwargs")
     @classmethod
     def _default_rate(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {"lr": 5e-6} | kwargs
+        return {"lr": _DEFAULT_LR} | kwargs
 
 
 class SchedulerEntry(Section):
-    """A scheduler, or the milestones that close a list of them."""
+    """This is one learning-rate scheduler, or the milestones that end a list of them."""
 
     name: Name | None = None
     kwargs: dict[str, Any] = {}
@@ -107,34 +153,52 @@ class SchedulerEntry(Section):
 
 
 class PolicyConfig(Section):
+    """The `policy` section names the model, and says how it is trained and sampled."""
+
     model_name: Name
-    """Hub name or folder of a model with safetensors weights, or a checkpoint's step folder."""
+    """Training starts from this model: a hub name or a folder with safetensors weights, or a
+    checkpoint's step folder.
+    """
     init: Literal["pretrained", "random"] = "pretrained"
-    """random draws new weights from the run's seed, and needs only a config and a tokenizer."""
+    """`pretrained` loads the model's weights. `random` draws new ones from the run's seed, and
+    needs only the model's config and tokenizer.
+    """
     hf_config_overrides: dict[str, Any] = {}
-    """Changes to the model's config.json."""
+    """These values replace those in the model's `config.json`."""
     train_global_batch_size: Count = 512
-    """Samples in one optimizer update; must divide the samples of a step."""
+    """One optimizer update trains on this many samples. In GRPO, it must divide the number of
+    samples in a step.
+    """
     train_micro_batch_size: Count = 4
-    """Times max_total_sequence_length: the token budget on a CPU, or with no section enabled."""
+    """A training micro-batch has room for this many samples of full length. This applies only to an
+    `auto` budget on a CPU, or if neither `sequence_packing` nor `dynamic_batching` is enabled.
+    """
     logprob_batch_size: Count | None = None
-    """The same for passes with no gradient; null takes train_micro_batch_size."""
+    """This replaces `train_micro_batch_size` in passes that need no gradient, unless it is null."""
     max_total_sequence_length: Count = 512
-    """Limit on prompt plus response, in tokens."""
+    """A sample has at most this many tokens, counting both prompt and response."""
     precision: Literal["auto", Precision] = "bfloat16"
-    """Compute dtype; auto is bfloat16 on a GPU and float32 on a CPU. Masters stay float32."""
+    """The trainer computes in `bfloat16` or `float32`, and `auto` chooses the first on a GPU and
+    the second on a CPU. The master weights are always float32.
+    """
     logprob_chunk_size: Count | None = None
-    """Tokens whose logits exist at once; null lets the head choose, and spend memory on speed."""
+    """Logits are computed for this many tokens at a time, which bounds their memory. With null, the
+    trainer chooses, and may use more memory to be faster.
+    """
     max_grad_norm: Positive | None = 1.0
-    """Clip the gradient to this norm; null does not clip."""
+    """The gradient is clipped to this norm. With null, it is not clipped."""
     router_aux_loss_coef: NonNegative = 0.0
-    """For SFT of a mixture of experts: the weight of the routers' balancing loss."""
+    """This weights the loss that balances the load on a mixture's experts. Only SFT allows it."""
     freeze_vision_tower: bool = True
-    """Leave a multimodal model's vision tower and projector as they are; false trains them."""
+    """If true, a multimodal model's vision tower and projector are not trained."""
     scheduler: list[SchedulerEntry] | None = None
-    """One {name, kwargs}, or a list of them closed by {milestones}. It ticks once a step."""
+    """This is the learning-rate schedule: one `{name, kwargs}`, or a list of them that ends with
+    `{milestones}`. It advances once a step. With null, the rate is constant.
+    """
     cuda_graph_scope: list[GraphScope] = []
-    """The parts that run as CUDA graphs: any of attn, moe_router and moe_preprocess."""
+    """These parts of each block run as CUDA graphs: any of `attn`, `moe_router` and
+    `moe_preprocess`.
+    """
     backend: BackendConfig = BackendConfig()
     fp8_cfg: FP8Config = FP8Config()
     router_replay: RouterReplayConfig = RouterReplayConfig()
@@ -152,6 +216,7 @@ class PolicyConfig(Section):
 
     @property
     def engine_length(self) -> int:
+        """An engine accepts samples of up to this many tokens."""
         return self.generation.vllm_cfg.max_model_len or self.max_total_sequence_length
 
     @property
@@ -160,25 +225,31 @@ class PolicyConfig(Section):
 
     @property
     def token_budgets(self) -> TokenBudgetConfig | None:
-        """The section that sets micro-batch token budgets, if one is enabled."""
+        """This is the section that sets the size of micro-batches, if one is enabled."""
         sections = (self.dynamic_batching, self.sequence_packing)
         return next((section for section in sections if section.enabled), None)
 
     @property
     def transformer_engine_keys(self) -> list[str]:
-        """The settings that need it."""
+        """These are the config's settings that need Transformer Engine, as `key=value`."""
         keys = [f"backend.{name}=te" for name, value in self.backend if value == "te"]
-        return keys + ["fp8_cfg.enabled=true"] * self.fp8_cfg.is_native
+        if self.fp8_cfg.is_native:
+            keys.append("fp8_cfg.enabled=true")
+        return keys
 
     @field_validator("cuda_graph_scope", mode="before")
     @classmethod
     def _as_scopes(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else [] if value is None else value
+        if value is None:
+            return []
+        return [value] if isinstance(value, str) else value
 
     @field_validator("scheduler", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, dict) and value else value or None
+        if not value:
+            return None
+        return [value] if isinstance(value, dict) else value
 
     @field_validator("scheduler")
     @classmethod
@@ -202,9 +273,11 @@ class PolicyConfig(Section):
     def _kernels_combine(self) -> Self:
         check_fused_mlp(self.backend, self.fp8_cfg, self.dtensor_cfg.env_vars)
         captures_attention = "attn" in self.cuda_graph_scope
-        keys = self.transformer_engine_keys + ["cuda_graph_scope=attn"] * captures_attention
-        if keys and self.precision == "float32":
-            raise ValueError(f"{keys[0]} needs precision=bfloat16")
+        need_bfloat16 = self.transformer_engine_keys
+        if captures_attention:
+            need_bfloat16.append("cuda_graph_scope=attn")
+        if need_bfloat16 and self.precision == "float32":
+            raise ValueError(f"{need_bfloat16[0]} needs precision=bfloat16")
         if captures_attention and self.dtensor_cfg.context_parallel_size > 1:
             raise ValueError(
                 "cuda_graph_scope cannot have attn under context parallelism, which puts "
@@ -214,7 +287,8 @@ class PolicyConfig(Section):
 
     @model_validator(mode="after")
     def _lora_combines(self) -> Self:
-        if not (lora := self.dtensor_cfg.lora_cfg).enabled:
+        lora = self.dtensor_cfg.lora_cfg
+        if not lora.enabled:
             return self
         if self.init == "random":
             raise ValueError(

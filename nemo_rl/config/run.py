@@ -1,4 +1,4 @@
-"""What every run has: a schedule, and the `checkpointing`, `logger` and `cluster` sections."""
+"""This module defines what every run has: a schedule, `checkpointing`, `logger` and `cluster`."""
 
 import re
 from pathlib import Path
@@ -10,43 +10,59 @@ from nemo_rl.config.section import Count, Folder, Name, Natural, Positive, Secti
 
 
 class ScheduleConfig(Section):
-    """The keys that the `grpo` and `sft` sections share."""
+    """These keys set a run's length, seed and validation. Each algorithm's section extends them."""
 
     max_num_epochs: Count = 1
-    """Passes over the training rows. Each drops its last, partial step."""
+    """The run makes at most this many passes over the training rows. Rows left over after a pass's
+    last full step are skipped.
+    """
     max_num_steps: Count = 1_000_000
-    """The run ends here or after its last epoch, whichever is first."""
+    """The run ends after this many steps, or after its last epoch if that comes first."""
     seed: Natural = 42
-    """Seeds the order of rows, and any sampling."""
+    """This seeds the order of the rows, any sampling, and any random weights."""
     val_period: Natural = 10
-    """Steps between validations; 0 turns periodic validation off."""
+    """The run validates every this many steps. 0 turns periodic validation off."""
     val_at_start: bool = False
-    """Validate before the first step, as step 0."""
+    """If true, the run validates before its first step, and logs that as step 0."""
     val_at_end: bool = False
-    """Validate after the last step."""
+    """If true, the run validates after its last step."""
 
 
 class CheckpointingConfig(Section):
+    """The `checkpointing` section says when checkpoints are saved, and which are kept."""
+
     enabled: bool = True
-    """Save checkpoints, and resume from the newest."""
+    """If true, the run saves checkpoints, and resumes from the newest one that it finds."""
     checkpoint_dir: Folder = Path("results/grpo")
-    """Holds one folder for each saved step."""
+    """Checkpoints go into this folder, with one subfolder for each saved step."""
     metric_name: str | None = "val:accuracy"
-    """val:NAME or train:NAME, to rank checkpoints by; null keeps the newest."""
+    """This metric, written as `val:NAME` or `train:NAME`, ranks the checkpoints for `keep_top_k`.
+    With null, the newest ones are kept.
+    """
     higher_is_better: bool = True
-    """The direction of that metric."""
+    """If true, a higher value of `metric_name` ranks a checkpoint higher."""
     keep_top_k: Count | None = 3
-    """Keep this many of the best, and the newest; null keeps all."""
+    """The run keeps this many of the best checkpoints, and also the newest. With null, it keeps
+    them all.
+    """
     save_period: Count = 10
-    """Steps between saves. The last step is saved too."""
+    """The run saves every this many steps, and at its last step."""
     checkpoint_must_save_by: str | None = None
-    """DD:HH:MM:SS. Save and exit before the run has lasted this long."""
+    """The run saves and exits before it has lasted this long, given as `DD:HH:MM:SS`. Set it below
+    a job's time limit.
+    """
     save_consolidated: bool = False
-    """Also export each checkpoint to its policy/consolidated."""
+    """If true, each checkpoint also gets a Hugging Face export, in its `policy/consolidated`
+    folder.
+    """
     save_optimizer: bool = True
-    """Without the optimizer's state, a resumed run is not exact."""
+    """If true, checkpoints include the optimizer's state. Without it they are smaller, but a
+    resumed run is not exact.
+    """
     resume_with_changes: bool = False
-    """Resume although the rows, reward or seed differ. Earlier checkpoints are then all kept."""
+    """If true, the run resumes even though its rows, reward or seed differ from the checkpoint's.
+    The earlier checkpoints are then all kept.
+    """
 
     @field_validator("checkpoint_must_save_by")
     @classmethod
@@ -57,6 +73,7 @@ class CheckpointingConfig(Section):
 
     @property
     def time_limit_seconds(self) -> int | None:
+        """This is `checkpoint_must_save_by` in seconds."""
         if self.checkpoint_must_save_by is None:
             return None
         days, hours, minutes, seconds = map(int, self.checkpoint_must_save_by.split(":"))
@@ -64,40 +81,58 @@ class CheckpointingConfig(Section):
 
 
 class TensorBoardConfig(Section):
+    """The `logger.tensorboard` section says where TensorBoard's files go."""
+
     log_dir: Folder | None = None
-    """Where events go; null takes tensorboard/ in the run's log folder."""
+    """TensorBoard's event files go into this folder. With null, they go into `tensorboard/` in the
+    run's log folder.
+    """
 
 
 class LoggerConfig(Section):
+    """The `logger` section says where metrics and samples go."""
+
     log_dir: Folder = Path("logs")
-    """Each run makes the next exp_NNN folder here."""
+    """Each run creates the next `exp_NNN` folder here, for its config, metrics and samples."""
     wandb_enabled: bool = False
-    """Log to Weights & Biases."""
+    """If true, the run also logs to Weights & Biases."""
     tensorboard_enabled: bool = False
-    """Log to TensorBoard."""
+    """If true, the run also logs to TensorBoard."""
     monitor_gpus: bool = True
-    """Log each GPU's memory and use."""
+    """If true, each step logs the memory and utilization of every GPU."""
     num_val_samples_to_print: Natural = 0
-    """Validation samples to show on the console."""
+    """Each validation prints this many of its samples on the console."""
     wandb: dict[str, Any] = {}
-    """Arguments for wandb.init, such as project and name."""
+    """These arguments, such as `project` and `name`, are passed to `wandb.init`."""
     tensorboard: TensorBoardConfig = TensorBoardConfig()
 
 
 class ClusterConfig(Section):
+    """The `cluster` section says which hardware the run uses, and how it handles faults."""
+
     gpus_per_node: Count = 1
-    """GPUs to use on each node. On a CPU: worker processes."""
+    """The run uses this many GPUs on each node. On a CPU, it starts this many workers instead."""
     num_nodes: Count = 1
-    """More than one needs a running Ray cluster, named by RAY_ADDRESS."""
+    """The run uses this many nodes. More than one needs a running Ray cluster, named by
+    `RAY_ADDRESS`.
+    """
     device: Literal["auto", "cuda", "cpu"] = "auto"
-    """auto is cuda where there is a GPU."""
+    """The run trains on `cuda` or on the `cpu`. `auto` chooses `cuda` if there is a GPU."""
     in_process: bool = False
-    """Run one worker inside the command's own process, with no Ray, for debugging and trials."""
+    """If true, one worker runs inside the command's own process, with no Ray. That starts quickly,
+    and works with a debugger.
+    """
     gpu_type: Name | None = None
-    """The card that memory is planned for; null takes the one present, or else H100."""
+    """Memory is planned for this GPU, given as a name such as `H200` or a size such as `48GiB`.
+    With null, it is the GPU that is present, or else an H100.
+    """
     check_memory: bool = True
-    """Refuse to start a run that the memory plan says will not fit."""
+    """If true, a run is refused at its start if the memory plan says that it will not fit."""
     max_restarts: Natural = 2
-    """Times to go back to the last checkpoint after an actor dies, fails or hangs."""
+    """The run goes back to its last checkpoint at most this many times after an actor dies, fails
+    or hangs.
+    """
     hang_timeout_seconds: Positive = 3600
-    """The longest wait for an actor's answer to one call, such as an update or a save."""
+    """An actor counts as hung if it takes longer than this to answer one call, such as an update or
+    a save.
+    """

@@ -1,4 +1,4 @@
-"""What the configs of all kinds of run have in common."""
+"""This module defines `Config`, the base class of every algorithm's config."""
 
 from collections import Counter
 from typing import ClassVar, NamedTuple, Self
@@ -14,7 +14,7 @@ from nemo_rl.errors import did_you_mean
 
 
 class Device(NamedTuple):
-    """A place in the cluster: the `index`-th device of the `node`-th node."""
+    """A device is a GPU, or a worker's slot on a CPU, given by its node and its index there."""
 
     node: int
     index_on_node: int
@@ -34,10 +34,16 @@ class RolloutSizes(NamedTuple):
 
 
 class Config(Section):
+    """This holds the sections that every algorithm has.
+
+    A subclass adds its own section, and overrides the properties that describe its run. The code
+    that all algorithms share asks those properties, and never tests a config's type.
+    """
+
     algorithm: ClassVar[str]
-    """The name of its command, and of its section."""
+    """This is the name of the algorithm's command, and of its own section."""
     rankings: ClassVar[tuple[str, ...]]
-    """The metrics that can rank its checkpoints."""
+    """`checkpointing.metric_name` may name any of these metrics."""
     generates: ClassVar[bool] = False
     """It is true if the run samples from its policy, and so has generation engines."""
 
@@ -49,20 +55,24 @@ class Config(Section):
 
     @property
     def schedule(self) -> ScheduleConfig:
+        """This is the algorithm's own section, which has the run's length, seed and validation."""
         section: ScheduleConfig = getattr(self, self.algorithm)
         return section
 
     @property
     def rows_per_step(self) -> int:
+        """A step draws this many data rows at a time."""
         return self.policy.train_global_batch_size
 
     @property
     def devices(self) -> list[Device]:
+        """These are all the devices of the run, node by node."""
         nodes, per_node = self.cluster.num_nodes, self.cluster.gpus_per_node
         return [Device(node, index) for node in range(nodes) for index in range(per_node)]
 
     @property
     def generation_devices(self) -> list[Device]:
+        """The generation engines run on these devices."""
         return []
 
     @property
@@ -82,6 +92,7 @@ class Config(Section):
 
     @property
     def policy_devices(self) -> list[Device]:
+        """The policy workers run on these devices, in the order of their ranks."""
         return self.devices
 
     @property
@@ -142,7 +153,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _can_rank_checkpoints(self) -> Self:
-        if (metric := self.checkpointing.metric_name) and metric not in self.rankings:
+        metric = self.checkpointing.metric_name
+        if metric and metric not in self.rankings:
             hint = did_you_mean(metric, self.rankings)
             raise ValueError(f"checkpointing.metric_name={metric} cannot rank checkpoints; {hint}")
         return self

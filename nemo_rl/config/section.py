@@ -1,4 +1,4 @@
-"""What every section of the schema shares."""
+"""This module has the base class of every config section, and the types that keys share."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 
 class Section(BaseModel):
+    """A section is an immutable map of config keys. It refuses any key that it does not declare."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -36,12 +38,14 @@ def keys_of_disabled_features(section: Section, prefix: str = "") -> Iterator[st
 
 
 def _not_a_flag(value: Any) -> Any:
+    """Refuse `true` and `false`, which pydantic would take for 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
 def _all_text(variables: Any) -> Any:
+    """Refuse an environment variable whose value YAML has read as a boolean, null, list or map."""
     if variables is None:
         return {}
     if not isinstance(variables, dict):
@@ -75,7 +79,7 @@ Folder = Annotated[Path, BeforeValidator(_number_as_name)]
 
 
 def unsupported_unless(off: object, feature: str) -> AfterValidator:
-    """Marks the switch of a feature that we lack: any value but `off` is refused by name."""
+    """Return a validator for a feature that we lack, which refuses any value but `off`."""
 
     def check(value: object) -> object:
         if value != off:

@@ -1,4 +1,4 @@
-"""The whole config of a supervised run."""
+"""This module defines the config of a supervised run, and the sections that only it has."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -13,41 +13,59 @@ from nemo_rl.config.section import Count, Folder
 
 
 class SFTConfig(ScheduleConfig):
+    """The `sft` section sets the schedule and the validation of a supervised run."""
+
     max_num_steps: Count = 60
-    """The run ends here or after its last epoch, whichever is first."""
+    """The run ends after this many steps, or after its last epoch if that comes first."""
     val_at_start: bool = True
-    """Validate before the first step, as step 0, if there is data for it."""
+    """If true and there is validation data, the run validates before its first step, and logs that
+    as step 0.
+    """
     val_batches: Annotated[int, Field(ge=-1)] = 8
-    """Validate on this many batches at most; 0 and -1 use all."""
+    """A validation reads at most this many batches. With 0 or -1, it reads them all."""
     val_global_batch_size: Count = 32
-    """Rows in a validation batch."""
+    """A validation batch has this many rows."""
     val_micro_batch_size: Count = 1
-    """Stands in for a null policy.logprob_batch_size."""
+    """Validation uses this in place of `policy.logprob_batch_size` if that is null."""
     only_unmask_final: bool = False
-    """Only the last assistant message of a row carries loss."""
+    """If true, only the last assistant message of a row carries loss. Otherwise all of them do."""
 
 
 class SFTDataConfig(DataConfig):
+    """This extends the `data` section with how SFT turns a row into tokens."""
+
     add_bos: bool | None = None
-    """Start each row with a BOS token, if it has none. null: if the tokenizer does, as in GRPO."""
+    """If true, a row that does not start with the BOS token gets one. With null, it gets one only
+    if the tokenizer adds it, as in GRPO.
+    """
     add_eos: bool = True
-    """End each row with its EOS token, if the row does not."""
+    """If true, a row that does not end with the EOS token gets one."""
     add_generation_prompt: bool = False
-    """Count the header of an assistant message as prompt, so that it carries no loss."""
+    """If true, the header of an assistant message counts as part of the prompt, and carries no
+    loss.
+    """
     pack_text: bool | None = None
-    """Join `text` rows, and cut them into full samples. null: only with policy.init=random."""
+    """If true, `text` rows are joined end to end and cut into samples of full length. With null,
+    that happens only under `policy.init=random`.
+    """
 
 
 class SFTCheckpointingConfig(CheckpointingConfig):
+    """This is the `checkpointing` section with the defaults for SFT."""
+
     checkpoint_dir: Folder = Path("results/sft")
-    """Holds one folder for each saved step."""
+    """Checkpoints go into this folder, with one subfolder for each saved step."""
     metric_name: str | None = "val:val_loss"
-    """val:NAME or train:NAME, to rank checkpoints by; null keeps the newest."""
+    """This metric, written as `val:NAME` or `train:NAME`, ranks the checkpoints for `keep_top_k`.
+    With null, the newest ones are kept.
+    """
     higher_is_better: bool = False
-    """The direction of that metric."""
+    """If true, a higher value of `metric_name` ranks a checkpoint higher."""
 
 
 class SFTRun(Config):
+    """This is the whole config of `nemo-rl sft`, which both fine-tunes and pretrains."""
+
     algorithm = "sft"
     rankings = ("val:val_loss", "train:loss", "train:grad_norm")
 

@@ -1,1 +1,1 @@
-"""Whether a run fits its cards, worked out with no GPU and no weights. Private."""
+"""This package works out whether a run fits its GPUs, and needs no GPU or weights to do so."""

@@ -1,5 +1,5 @@
-# The shapes of the models that the shipped configs name, as settings of transformers' configs.
-# Only the text model is described, and only what decides a size.
+# These are the shapes of the models that the shipped configs name, so that planning them needs no
+# hub. Each entry has only those settings of transformers' config that decide the text model's size.
 
 google/gemma-3-1b-it:
   model_type: gemma3_text

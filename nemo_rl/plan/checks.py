@@ -1,4 +1,4 @@
-"""Whether a config suits its model, whatever the devices' memory."""
+"""This module checks that a config suits its model, apart from memory."""
 
 from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
@@ -9,6 +9,7 @@ from nemo_rl.plan.precision import check_for_model
 
 
 def check_model(model: ModelConfig, config: Config) -> None:
+    """Refuse a layout, a sequence length or a feature that the model cannot have."""
     policy = config.policy
     check_layout(policy.layout, len(config.policy_devices), model.dimensions)
     positions = getattr(model.text, "max_position_embeddings", policy.max_total_sequence_length)

@@ -1,4 +1,4 @@
-"""Choosing how many engines a GPU gets, and whether they must make way for the trainer."""
+"""This module decides how many engines each GPU gets, and whether they sleep during training."""
 
 import math
 
@@ -12,128 +12,161 @@ from nemo_rl.plan.gpus import GIB, Gpu
 from nemo_rl.policy.memory import overhead, trains_at_full_speed_in
 from nemo_rl.policy.memory_estimate import RankParameterCounts, persistent_bytes
 
-# Set aside for its CUDA context and graphs, and the activations of a usual batch.
+# Each engine gets this much for its CUDA context, its graphs and the activations of a usual batch.
 _ENGINE_OVERHEAD = 4 * GIB
-_USUAL_BATCH = 16_384  # Tokens. This and the next are vLLM's defaults on a large card.
-_MOST_SAMPLES = 1024  # At once.
-# vLLM's scheduler has work for each sample in each step, and one core to do it on. Another engine
-# pays while that outlasts the GPU's part of the step, where each engine reads all weights again.
+# On a large GPU, vLLM by default runs this many tokens in a batch, and this many samples at once.
+_DEFAULT_BATCH_TOKENS = 16_384
+_DEFAULT_MAX_SAMPLES = 1024
+# A model of up to this many parameters gets up to this many engines. vLLM's scheduler has work to
+# do for each sample in each decode step, and one core to do it on. Another engine pays off while
+# that takes longer than the GPU's part of the step, in which every engine reads all the weights.
 _ENGINES_UP_TO_PARAMETERS = {500_000_000: 4, 2_000_000_000: 2}
 _SAMPLES_PER_ENGINE = 128
 _CORES_PER_ENGINE = 3
 
 
 def allocation_on_cpus(config: Config, backend: str) -> EngineAllocation:
+    """Return the allocation for a run on CPUs, where `auto` is one engine and none ever sleeps."""
     vllm = config.policy.generation.vllm_cfg
-    stated = vllm.engines_per_gpu
-    engines = 1 if stated == "auto" or backend != "vllm" else stated
+    configured = vllm.engines_per_gpu
+    engines = 1 if configured == "auto" or backend != "vllm" else configured
     return EngineAllocation(engines, vllm.gpu_memory_utilization)
 
 
 def choose_allocation(
-    config: Config, model: ModelConfig, share: RankParameterCounts, gpu: Gpu
+    config: Config, model: ModelConfig, counts: RankParameterCounts, gpu: Gpu
 ) -> EngineAllocation:
-    policy, generation, costs = config.policy, config.policy.generation, model.costs
-    allowed, stated = (
-        generation.vllm_cfg.gpu_memory_utilization,
-        generation.vllm_cfg.engines_per_gpu,
-    )
-    alone = EngineAllocation(1, allowed, sleeps=generation.colocated.enabled)
-    wide = generation.vllm_cfg.tensor_parallel_size > 1
-    is_vllm = generation.backend != "transformers" and not config.cluster.in_process
-    if not is_vllm or wide or not costs.cached_per_token:
-        return alone
+    """Choose the number of engines on each GPU, their memory, and whether they sleep.
 
-    for engines in range(_worthwhile(config, costs, gpu), 0, -1) if stated == "auto" else [stated]:
+    This takes the most engines whose KV caches hold all their samples at full length. They stay
+    awake if the trainer is as fast in the memory that is left. If not even one such engine fits,
+    one engine gets all of `gpu_memory_utilization`, sizes its own cache, and sleeps if colocated.
+    """
+    policy = config.policy
+    generation = policy.generation
+    allowed_fraction = generation.vllm_cfg.gpu_memory_utilization
+    configured = generation.vllm_cfg.engines_per_gpu
+    colocated = generation.colocated.enabled
+    fallback = EngineAllocation(1, allowed_fraction, sleeps=colocated)
+    is_vllm = generation.backend != "transformers" and not config.cluster.in_process
+    spans_gpus = generation.vllm_cfg.tensor_parallel_size > 1
+    if not is_vllm or spans_gpus or not model.costs.cached_per_token:
+        return fallback
+
+    if configured == "auto":
+        candidates = list(range(_most_useful_engines(config, model.costs, gpu), 0, -1))
+    else:
+        candidates = [configured]
+    for engines in candidates:
         samples = _samples_at_once(config, engines)
         cache = generation.vllm_kwargs.get("kv_cache_memory_bytes")
-        cache = cache or samples * _cache(policy, costs)
-        needed = engines * (cache + _besides_cache(policy, model, samples))
-        if needed <= allowed * gpu.bytes:
-            sleeps = alone.sleeps and not _can_stay_awake(config, share, gpu.bytes - needed)
+        cache = cache or samples * _cache_per_sample(policy, model.costs)
+        needed = engines * (cache + _bytes_besides_cache(policy, model, samples))
+        if needed <= allowed_fraction * gpu.bytes:
+            sleeps = colocated and not _can_stay_awake(config, counts, gpu.bytes - needed)
             return EngineAllocation(engines, needed / gpu.bytes, sleeps, samples, cache)
-    if stated not in ("auto", 1):
+    if configured not in ("auto", 1):
         raise UserError(
-            f"policy.generation.vllm_cfg.engines_per_gpu={stated} needs {needed / GIB:.0f} GiB, "
-            f"and gpu_memory_utilization={allowed} gives {allowed * gpu.bytes / GIB:.0f}; "
-            "use auto"
+            f"policy.generation.vllm_cfg.engines_per_gpu={configured} needs {needed / GIB:.0f} "
+            f"GiB, and gpu_memory_utilization={allowed_fraction} gives "
+            f"{allowed_fraction * gpu.bytes / GIB:.0f}; use auto"
         )
-    return alone
+    return fallback
 
 
-def unused(allocation: EngineAllocation, policy: PolicyConfig, costs: Costs) -> int:
-    """Bytes of the engines' share that are only a margin. A cache that vLLM sizes leaves none."""
-    used = GIB + _itemsize(policy) * _USUAL_BATCH * _widest_block(costs)
-    return allocation.engines * max(_ENGINE_OVERHEAD - used, 0) if allocation.samples else 0
+def safety_margin(allocation: EngineAllocation, policy: PolicyConfig, costs: Costs) -> int:
+    """Return the bytes of the engines' memory that are set aside but not expected to be used.
+
+    There are none if vLLM sizes the cache, since the cache then takes all that is left.
+    """
+    if not allocation.samples:
+        return 0
+    used = GIB + _engine_itemsize(policy) * _DEFAULT_BATCH_TOKENS * _activations_per_token(costs)
+    return allocation.engines * max(_ENGINE_OVERHEAD - used, 0)
 
 
 def engine_weights(policy: PolicyConfig, model: ModelConfig) -> int:
-    """Bytes on each of its GPUs."""
-    width = policy.generation.vllm_cfg.tensor_parallel_size
-    return _itemsize(policy) * model.costs.parameters // width
+    """Return the bytes of weights that one engine holds on each of its GPUs."""
+    tp = policy.generation.vllm_cfg.tensor_parallel_size
+    return _engine_itemsize(policy) * model.costs.parameters // tp
 
 
-def least_for_an_engine(policy: PolicyConfig, model: ModelConfig) -> int:
-    """Bytes on each of its GPUs, with a cache for one sample."""
-    parts = min(policy.generation.vllm_cfg.tensor_parallel_size, model.dimensions.kv_heads)
-    return engine_weights(policy, model) + _cache(policy, model.costs) // parts + _ENGINE_OVERHEAD
+def engine_minimum(policy: PolicyConfig, model: ModelConfig) -> int:
+    """Return the bytes that one engine needs on each of its GPUs to generate a single sample."""
+    cache_shards = min(policy.generation.vllm_cfg.tensor_parallel_size, model.dimensions.kv_heads)
+    cache = _cache_per_sample(policy, model.costs) // cache_shards
+    return engine_weights(policy, model) + cache + _ENGINE_OVERHEAD
 
 
-def _can_stay_awake(config: Config, share: RankParameterCounts, left: int) -> bool:
-    policy, ranks = config.policy, len(config.policy_devices)
-    lasting = persistent_bytes(share, policy, "reference" in config.frozen_models).on_gpu(policy)
-    room = left - sum(lasting) - overhead(ranks)
-    allowed = not policy.generation.colocated.always_sleep
-    return allowed and trains_at_full_speed_in(room, share, policy, ranks)
+def _can_stay_awake(config: Config, counts: RankParameterCounts, bytes_left: int) -> bool:
+    """Say whether the trainer runs at full speed in the `bytes_left` beside the engines."""
+    policy = config.policy
+    if policy.generation.colocated.always_sleep:
+        return False
+    ranks = len(config.policy_devices)
+    persistent = persistent_bytes(counts, policy, "reference" in config.frozen_models)
+    room = bytes_left - sum(persistent.on_gpu(policy)) - overhead(ranks)
+    return trains_at_full_speed_in(room, counts, policy, ranks)
 
 
-def _worthwhile(config: Config, costs: Costs, gpu: Gpu) -> int:
-    """NCCL, which carries weights to GPUs that do not train, refuses two ranks on one."""
+def _most_useful_engines(config: Config, costs: Costs, gpu: Gpu) -> int:
+    """Return the number of engines on a GPU beyond which another would not speed generation up."""
     if not config.policy.generation.colocated.enabled:
-        return 1
-    sizes, gpus = config.rollout_sizes, len(config.generation_devices)
-    by_size = (it for size, it in _ENGINES_UP_TO_PARAMETERS.items() if costs.parameters <= size)
+        return 1  # These GPUs get their weights by NCCL, which refuses two ranks on one GPU.
+    sizes = config.rollout_sizes
+    gpus = len(config.generation_devices)
+    by_model_size = [
+        engines for size, engines in _ENGINES_UP_TO_PARAMETERS.items() if costs.parameters <= size
+    ]
     limits = (
-        max(by_size, default=1),
-        sizes.prompts_per_step // gpus,
+        max(by_model_size, default=1),
+        sizes.prompts_per_step // gpus,  # A prompt's whole group goes to one engine.
         sizes.prompts_per_step * sizes.samples_per_prompt // gpus // _SAMPLES_PER_ENGINE,
         gpu.cores // _CORES_PER_ENGINE,
     )
     return max(1, min(limits))
 
 
-def _samples_at_once(config: Config, engines: int) -> int:
+def _samples_at_once(config: Config, engines_per_gpu: int) -> int:
+    """Return the most samples that one engine will generate at the same time."""
     sizes = config.rollout_sizes
-    replicas = engines * len(config.generation_devices)
-    groups = math.ceil(sizes.prompts_per_draw / replicas) * sizes.draws_in_flight
-    training = groups * sizes.samples_per_prompt
-    validation = sizes.validation_batch_size
-    stated = config.policy.generation.vllm_kwargs
-    most: int = stated.get("max_num_seqs") or _MOST_SAMPLES
-    most = min(most, stated.get("max_num_batched_tokens") or most)
-    return min(most, max(training, math.ceil(validation / replicas)))
+    engines = engines_per_gpu * len(config.generation_devices)
+    groups = math.ceil(sizes.prompts_per_draw / engines) * sizes.draws_in_flight
+    in_training = groups * sizes.samples_per_prompt
+    in_validation = math.ceil(sizes.validation_batch_size / engines)
+    vllm_kwargs = config.policy.generation.vllm_kwargs
+    limit: int = vllm_kwargs.get("max_num_seqs") or _DEFAULT_MAX_SAMPLES
+    limit = min(limit, vllm_kwargs.get("max_num_batched_tokens") or limit)
+    return min(limit, max(in_training, in_validation))
 
 
-def _besides_cache(policy: PolicyConfig, model: ModelConfig, samples: int) -> int:
-    """Given the size of its cache, vLLM does not measure this."""
+def _bytes_besides_cache(policy: PolicyConfig, model: ModelConfig, samples: int) -> int:
+    """Estimate an engine's memory apart from its KV cache.
+
+    vLLM does not measure this itself when it is told the size of the cache.
+    """
     costs = model.costs
-    stated_tokens: int = policy.generation.vllm_kwargs.get("max_num_batched_tokens") or 0
-    numbers = costs.parameters + stated_tokens * _widest_block(costs)
+    batch_tokens: int = policy.generation.vllm_kwargs.get("max_num_batched_tokens") or 0
+    elements = costs.parameters + batch_tokens * _activations_per_token(costs)
     if not model.family.is_dense:
-        numbers += 2 * costs.head_size  # A sync copies a tensor, and builds its layer anew.
-    logits = 4 * 4 * samples * costs.vocab_size  # The sampler's copies, in float32.
-    return _itemsize(policy) * numbers + logits + _ENGINE_OVERHEAD
+        elements += 2 * costs.head_size  # A sync copies a tensor, and builds its layer anew.
+    logits = 4 * 4 * samples * costs.vocab_size  # The sampler holds four copies in float32.
+    return _engine_itemsize(policy) * elements + logits + _ENGINE_OVERHEAD
 
 
-def _widest_block(costs: Costs) -> int:
-    return max(it.between + it.inside for it in costs.kept)
+def _activations_per_token(costs: Costs) -> int:
+    """Return the elements that one token's activations take in the widest block."""
+    return max(block.between + block.inside for block in costs.kept)
 
 
-def _cache(policy: PolicyConfig, costs: Costs) -> int:
-    """For one sample. vLLM pads a recurrent state, in float32, to the size of its pages."""
-    in_pages = policy.engine_length + 32  # The last one is part empty, and vLLM keeps one back.
-    return _itemsize(policy) * costs.cached_per_token * in_pages + 2 * 4 * costs.state_size
+def _cache_per_sample(policy: PolicyConfig, costs: Costs) -> int:
+    """Return the bytes of KV cache and recurrent state for one sample of full length."""
+    # The sample's last page is partly empty, and vLLM keeps one more page back.
+    tokens = policy.engine_length + 32
+    # A recurrent state is in float32, and counts twice since vLLM pads it to the size of a page.
+    recurrent_state = 2 * 4 * costs.state_size
+    return _engine_itemsize(policy) * costs.cached_per_token * tokens + recurrent_state
 
 
-def _itemsize(policy: PolicyConfig) -> int:
+def _engine_itemsize(policy: PolicyConfig) -> int:
     return 4 if policy.engine_precision == "float32" else 2

@@ -1,11 +1,11 @@
-"""What a GPU holds in each phase of a step."""
+"""This module estimates what a GPU holds in each phase of a step."""
 
 from dataclasses import dataclass, replace
 
 from nemo_rl.config.schema import Config
 from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.plan.colocation import choose_allocation, engine_weights, least_for_an_engine, unused
+from nemo_rl.plan.colocation import choose_allocation, engine_minimum, engine_weights, safety_margin
 from nemo_rl.plan.gpus import GIB, Gpu
 from nemo_rl.policy.memory import overhead, token_budgets, tokens_in
 from nemo_rl.policy.memory_estimate import (
@@ -16,13 +16,14 @@ from nemo_rl.policy.memory_estimate import (
     transient_bytes,
 )
 
-_ASLEEP = 3 * GIB  # An engine's CUDA context and graphs.
-_COPIES_IN_A_SYNC = 5  # Of a weight: its pieces, the whole, two buckets, and the engine's.
+_SLEEPING_ENGINE = 3 * GIB  # An engine that sleeps keeps its CUDA context and graphs.
+# During a sync, a weight exists as its shards, gathered whole, in two buckets, and in the engine.
+_COPIES_IN_A_SYNC = 5
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Bytes on one GPU."""
+    """This gives the bytes on one GPU at the fullest moment of a phase, by what they hold."""
 
     weights: int = 0
     gradients: int = 0
@@ -40,63 +41,77 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan is the memory estimate for one config, model and GPU."""
+
     config: Config
     model: ModelConfig
     share: RankParameterCounts
+    """This counts the parameters that the first rank holds."""
     gpu: Gpu
     state: PersistentBytes
+    """The trainer keeps these bytes between micro-batches, on the GPU or on the host."""
     tokens: int
-    """In a micro-batch that trains."""
+    """A training micro-batch has at most this many tokens."""
     allocation: EngineAllocation | None
+    """This says how the engines use each GPU. It is None if the run does not generate."""
     phases: dict[str, Phase]
 
     @property
     def problems(self) -> list[str]:
-        found = [
-            f"{name} needs {phase.total / GIB:.1f} GiB of a card's {self.gpu.bytes / GIB:.1f}"
+        """These say why the run does not fit. There are none if it does."""
+        problems = [
+            f"{name} needs {phase.total / GIB:.1f} GiB of a GPU's {self.gpu.bytes / GIB:.1f}"
             for name, phase in self.phases.items()
             if phase.total > self.gpu.bytes
         ]
         is_vllm = self.config.policy.generation.backend != "transformers"
-        if is_vllm and self.allocation and not self.allocation.samples:
-            least = least_for_an_engine(self.config.policy, self.model)
-            if least > (given := self.allocation.memory_fraction * self.gpu.bytes):
-                found.append(
-                    f"the generator needs {least / GIB:.1f} GiB for its weights and one sample, "
+        if is_vllm and self.allocation and not self.allocation.samples:  # vLLM sizes the cache.
+            needed = engine_minimum(self.config.policy, self.model)
+            given = self.allocation.memory_fraction * self.gpu.bytes
+            if needed > given:
+                problems.append(
+                    f"the generator needs {needed / GIB:.1f} GiB for its weights and one sample, "
                     f"and gpu_memory_utilization={self.allocation.memory_fraction} gives "
                     f"{given / GIB:.1f}"
                 )
-        return found
+        return problems
 
 
-def estimate(config: Config, model: ModelConfig, share: RankParameterCounts, gpu: Gpu) -> Plan:
-    """`config` has its precision decided."""
-    policy, ranks = config.policy, len(config.policy_devices)
-    allocation = choose_allocation(config, model, share, gpu) if config.generates else None
-    margin = unused(allocation, policy, model.costs) if allocation else 0
-    awake = int(allocation.memory_fraction * gpu.bytes) - margin if allocation else 0
-    beside = set_aside = 0
-    if allocation and policy.generation.colocated.enabled:
-        beside = allocation.engines * _ASLEEP if allocation.sleeps else awake
-        set_aside = 0 if allocation.sleeps else margin
+def estimate(config: Config, model: ModelConfig, counts: RankParameterCounts, gpu: Gpu) -> Plan:
+    """Estimate one GPU's memory in each phase. `policy.precision` must no longer be `auto`."""
+    policy = config.policy
+    ranks = len(config.policy_devices)
+    allocation = None
+    engines_awake = 0
+    engines_in_training = 0
+    withheld = 0  # The trainer may not use these bytes, although the engines do not fill them.
+    if config.generates:
+        allocation = choose_allocation(config, model, counts, gpu)
+        margin = safety_margin(allocation, policy, model.costs)
+        engines_awake = int(allocation.memory_fraction * gpu.bytes) - margin
+        if allocation.sleeps:
+            engines_in_training = allocation.engines * _SLEEPING_ENGINE
+        elif policy.generation.colocated.enabled:
+            engines_in_training = engines_awake
+            withheld = margin
 
-    with_reference = "reference" in config.frozen_models
-    lasting = persistent_bytes(share, policy, with_reference)
-    between = Phase(*lasting.on_gpu(policy), engines=beside, overhead=overhead(ranks))
-    tokens = token_budgets(
-        policy, tokens_in(gpu.bytes - between.total - set_aside, share, policy, ranks)
-    ).train
-    fullest = max(transient_bytes(share, policy, ranks, tokens), key=sum)
-    phases = {"training": replace(between, **fullest._asdict())}
+    persistent = persistent_bytes(counts, policy, "reference" in config.frozen_models)
+    between_passes = Phase(
+        *persistent.on_gpu(policy), engines=engines_in_training, overhead=overhead(ranks)
+    )
+    room = gpu.bytes - between_passes.total - withheld
+    tokens = token_budgets(policy, tokens_in(room, counts, policy, ranks)).train
+    peak = max(transient_bytes(counts, policy, ranks, tokens), key=sum)
+    phases = {"training": replace(between_passes, **peak._asdict())}
     if allocation and allocation.sleeps:
-        # The trainer moves all else to the host, if the engines need the room.
+        # These two are minimums: the trainer moves the rest to the host if the engines need room.
         phases["the sync"] = Phase(
-            weights=between.weights,
-            gathered=_COPIES_IN_A_SYNC * itemsize(policy) * share.largest_whole,
-            engines=beside + allocation.engines * engine_weights(policy, model),
-            overhead=between.overhead,
+            weights=between_passes.weights,
+            gathered=_COPIES_IN_A_SYNC * itemsize(policy) * counts.largest_whole,
+            engines=engines_in_training + allocation.engines * engine_weights(policy, model),
+            overhead=between_passes.overhead,
         )
-        phases["generation"] = Phase(engines=awake, overhead=between.overhead)
-    elif allocation and not beside:
-        phases["generation"] = Phase(engines=awake)
-    return Plan(config, model, share, gpu, lasting, tokens, allocation, phases)
+        phases["generation"] = Phase(engines=engines_awake, overhead=between_passes.overhead)
+    elif allocation and not policy.generation.colocated.enabled:
+        phases["generation"] = Phase(engines=engines_awake)
+    return Plan(config, model, counts, gpu, persistent, tokens, allocation, phases)

@@ -1,4 +1,4 @@
-"""The memory and speed of the cards that we know."""
+"""This module lists the memory and speed of the GPUs that we know."""
 
 import re
 from typing import NamedTuple
@@ -7,8 +7,9 @@ from nemo_rl.errors import UserError, did_you_mean
 
 GIB = 2**30
 UNNAMED = "GPU"
-# The GiB that CUDA reports, which is less than a card is sold as, and the compute capability.
-_CARDS = {
+"""This is the name of a GPU that is known only by its size."""
+# Each GPU has the GiB that CUDA reports, which is less than advertised, and its compute capability.
+_GPUS = {
     "A10G": (22.0, (8, 6)),
     "L4": (22.0, (8, 9)),
     "L40S": (44.3, (8, 9)),
@@ -21,7 +22,7 @@ _CARDS = {
     "B300": (267.6, (10, 3)),
     "GB300": (276.5, (10, 3)),
 }
-# Dense bfloat16 FLOP/s, by the first of these that the card's name contains.
+# These are dense bfloat16 FLOP/s. A GPU takes the first entry that its name contains.
 _PEAK_FLOPS = {
     "H100 PCIe": 756e12,
     "H100 NVL": 835e12,
@@ -37,34 +38,37 @@ _PEAK_FLOPS = {
 
 
 class Gpu(NamedTuple):
+    """This describes one GPU, as far as the plan needs it."""
+
     name: str
     bytes: int
     cores: int = 12
-    """Of the host, for each card."""
+    """The host has this many CPU cores for each GPU."""
     capability: tuple[int, int] | None = None
+    """This is the CUDA compute capability, or None if it is unknown."""
 
 
 def known_gpu(name: str) -> Gpu | None:
-    """By our name for it, by its driver's or Ray's, or by a size such as 48GiB."""
+    """Look a GPU up by our name for it, the driver's or Ray's, or by a size such as `48GiB`."""
     if size := re.fullmatch(r"([1-9]\d*(?:\.\d+)?) ?GiB", name, re.IGNORECASE):
         return Gpu(UNNAMED, int(float(size[1]) * GIB))
     words = set(re.split(r"[ -]", re.sub(r"40G\b", "40GB", name.upper())))
-    matching = (
-        Gpu(it, int(gib * GIB), capability=capability)
-        for it, (gib, capability) in _CARDS.items()
-        if {*it.split("-")} <= words
-    )
-    return next(matching, None)
+    for known_name, (gib, capability) in _GPUS.items():
+        if set(known_name.split("-")) <= words:
+            return Gpu(known_name, int(gib * GIB), capability=capability)
+    return None
 
 
 def configured_gpu(gpu_type: str) -> Gpu:
+    """Return the GPU that `cluster.gpu_type` names, or refuse an unknown one."""
     if gpu := known_gpu(gpu_type):
         return gpu
     raise UserError(
-        f"cluster.gpu_type={gpu_type} is not a known card; give its memory, such as 48GiB, or its "
-        f"name: {did_you_mean(gpu_type, _CARDS)}"
+        f"cluster.gpu_type={gpu_type} is not a known GPU; give its memory, such as 48GiB, or its "
+        f"name: {did_you_mean(gpu_type, _GPUS)}"
     )
 
 
 def peak_flops(device_name: str) -> float | None:
+    """Return the GPU's peak FLOP/s in dense bfloat16, or None if it is unknown."""
     return next((flops for gpu, flops in _PEAK_FLOPS.items() if gpu in device_name), None)

@@ -1,4 +1,4 @@
-"""From a config to its plan: for `nemo-rl plan`, and for a run that is about to start."""
+"""This module makes the plan, both for `nemo-rl plan` and for a run that is about to start."""
 
 import logging
 from typing import TypeVar
@@ -27,32 +27,36 @@ Run = TypeVar("Run", bound=Config)
 
 
 def make_plan(config: Config) -> Plan:
-    config, cluster = with_precision(config, "cuda"), config.cluster
-    gpu = _stated_card(cluster) or _local_card(cluster) or configured_gpu("H100")
+    """Check `config` and estimate its memory, for `cluster.gpu_type`, the local GPU, or an H100."""
+    config = with_precision(config, "cuda")
+    cluster = config.cluster
+    gpu = _gpu_from_config(cluster) or _local_gpu(cluster) or configured_gpu("H100")
     check_optimizer(config.policy)
     model = architecture(config.policy)
     model = model.with_lora(config.policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
     check_for_gpu(config.policy, gpu)
-    share = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
-    return estimate(config, model, share, gpu)
+    counts = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
+    return estimate(config, model, counts, gpu)
 
 
-def check_memory(config: Config, model: ModelConfig, share: RankParameterCounts) -> None:
-    """Against the cards that the run will get, whichever it was planned for."""
-    if gpu := _card_of_the_run(config.cluster):
+def check_memory(config: Config, model: ModelConfig, counts: RankParameterCounts) -> None:
+    """Refuse a run that does not suit or fit the GPUs that it will really get."""
+    gpu = _gpu_of_the_run(config.cluster)
+    if gpu:
         check_for_gpu(config.policy, gpu)
     if not config.cluster.check_memory:
         return
     if not gpu:
-        log.warning("The cluster's cards are unknown. To check memory, set cluster.gpu_type.")
+        log.warning("The cluster's GPUs are unknown. To check memory, set cluster.gpu_type.")
         return
-    plan = estimate(config, model, share, gpu)
+    plan = estimate(config, model, counts, gpu)
     way_out = "This is an estimate; cluster.check_memory=false starts the run all the same."
     refuse_unless_it_fits(plan, f"\n\n{describe(plan)}\n\n{way_out}")
 
 
 def with_precision(config: Run, device_type: DeviceType) -> Run:
+    """Return `config` with a `policy.precision` of `auto` decided for `device_type`."""
     if config.policy.precision != "auto":
         return config
     precision = "bfloat16" if device_type == "cuda" else "float32"
@@ -60,21 +64,24 @@ def with_precision(config: Run, device_type: DeviceType) -> Run:
     return config.model_copy(update={"policy": policy})
 
 
-def _stated_card(cluster: ClusterConfig) -> Gpu | None:
+def _gpu_from_config(cluster: ClusterConfig) -> Gpu | None:
     return configured_gpu(cluster.gpu_type) if cluster.gpu_type else None
 
 
-def _card_of_the_run(cluster: ClusterConfig) -> Gpu | None:
-    stated = _stated_card(cluster)
+def _gpu_of_the_run(cluster: ClusterConfig) -> Gpu | None:
+    """Return the GPU that the run will get, or else the one that `cluster.gpu_type` names."""
+    configured = _gpu_from_config(cluster)
     if cluster.in_process or not cluster_address():
-        return _local_card(cluster) or stated
-    named = known_gpu(gpu_name(cluster) or "")
-    # Ray gives one name to cards of several sizes, such as the A100s of 40 and 80 GB.
-    is_more_exact = stated and named and stated.name.split("-")[0] in (named.name, UNNAMED)
-    return stated if is_more_exact else named or stated
+        return _local_gpu(cluster) or configured
+    from_ray = known_gpu(gpu_name(cluster) or "")
+    # Ray gives one name to GPUs of several sizes, such as the A100s of 40 and 80 GB.
+    is_more_exact = (
+        configured and from_ray and configured.name.split("-")[0] in (from_ray.name, UNNAMED)
+    )
+    return configured if is_more_exact else from_ray or configured
 
 
-def _local_card(cluster: ClusterConfig) -> Gpu | None:
+def _local_gpu(cluster: ClusterConfig) -> Gpu | None:
     if cluster.device == "cpu" or not torch.cuda.device_count():
         return None
     gpu = torch.cuda.get_device_properties(0)  # This makes no CUDA context.

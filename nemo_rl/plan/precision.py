@@ -1,4 +1,4 @@
-"""Whether backends, FP8 and CUDA graphs suit the model, the cards and what is installed."""
+"""This module checks kernels, FP8 and CUDA graphs against the model, the GPU and the packages."""
 
 import importlib.util
 
@@ -9,13 +9,18 @@ from nemo_rl.kernels.te import HOW_TO_INSTALL, fp8_recipes
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.plan.gpus import Gpu
 
-_FUSED_MULTIPLE = 64  # Of the widths of the fused grouped MLP.
+_FUSED_MULTIPLE = 64  # The fused grouped MLP needs widths that are multiples of this.
 
 
 def check_for_model(policy: PolicyConfig, model: ModelConfig) -> None:
-    fp8, layers, name = policy.fp8_cfg, model.text.num_hidden_layers, policy.model_name
-    asked = [*policy.transformer_engine_keys, *["fp8_cfg.enabled=true"] * fp8.enabled]
-    asked += [f"cuda_graph_scope={it}" for it in policy.cuda_graph_scope]
+    """Refuse kernels, FP8 settings and CUDA graphs that the model cannot use."""
+    fp8 = policy.fp8_cfg
+    name = policy.model_name
+    layers = model.text.num_hidden_layers
+    asked = policy.transformer_engine_keys
+    if fp8.enabled:
+        asked.append("fp8_cfg.enabled=true")
+    asked += [f"cuda_graph_scope={scope}" for scope in policy.cuda_graph_scope]
     if asked and not model.dimensions.splittable:
         raise UserError(f"policy.{asked[0]} needs a declared family, and {name} is of none")
     if fp8.enabled and not fp8.covers(layers):
@@ -34,7 +39,10 @@ def check_for_model(policy: PolicyConfig, model: ModelConfig) -> None:
 
 
 def check_for_gpu(policy: PolicyConfig, gpu: Gpu) -> None:
-    """A card that is known only by its size passes. Each worker checks its own again."""
+    """Refuse FP8 settings that `gpu` cannot run.
+
+    A GPU that is known only by its size passes. Each worker checks its own GPU again.
+    """
     if gpu.capability is None:
         return
     recipes = fp8_recipes(gpu.capability)
@@ -44,12 +52,17 @@ def check_for_gpu(policy: PolicyConfig, gpu: Gpu) -> None:
 
 
 def check_for_run(policy: PolicyConfig, device_type: str) -> None:
-    """What `plan` does not need. Only a worker may import Transformer Engine."""
+    """Refuse settings that need a GPU or a package that this machine lacks.
+
+    `nemo-rl plan` skips this, since it may plan for another machine. Transformer Engine is looked
+    for without importing it, which only a worker may do.
+    """
     if device_type == "cpu":
         policy.fp8_cfg.check_runs_on("a CPU", ())
     if device_type == "cpu" and policy.generation.vllm_cfg.precision == "fp8":
         raise UserError("policy.generation.vllm_cfg.precision=fp8 needs a GPU")
-    if not (keys := policy.transformer_engine_keys):
+    keys = policy.transformer_engine_keys
+    if not keys:
         return
     if importlib.util.find_spec("transformer_engine") is None:
         raise UserError(
@@ -64,5 +77,6 @@ def _has_fusable_experts(model: ModelConfig) -> bool:
     return (
         GatedExperts in model.family.swaps.values()
         and text.hidden_act in ("silu", "swish")
-        and text.hidden_size % _FUSED_MULTIPLE == text.moe_intermediate_size % _FUSED_MULTIPLE == 0
+        and text.hidden_size % _FUSED_MULTIPLE == 0
+        and text.moe_intermediate_size % _FUSED_MULTIPLE == 0
     )

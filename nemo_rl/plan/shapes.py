@@ -1,4 +1,4 @@
-"""A model's shapes, whole and on one rank, with no weights and no other process."""
+"""This module finds a model's shapes, whole and on one rank, with no weights or other processes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,27 +26,34 @@ ARCHITECTURES: dict[str, dict[str, Any]] = yaml.safe_load(
 TOWERS: dict[str, dict[str, Any]] = yaml.safe_load(
     read_text(Path(__file__).with_name("towers.yaml"))
 )
-_PARTS = ("text_config", "vision_config")
+_SUB_CONFIGS = ("text_config", "vision_config")
 
 
 def architecture(policy: PolicyConfig) -> ModelConfig:
-    """Needs the hub only for a model that is neither a folder nor one of `ARCHITECTURES`."""
-    name, overrides = policy.model_name, policy.hf_config_overrides
+    """Return the config of the policy's model.
+
+    This asks the hub only for a model that is neither a local folder nor in `ARCHITECTURES`.
+    """
+    name = policy.model_name
+    overrides = policy.hf_config_overrides
     if name not in ARCHITECTURES or expanded(name).is_dir():
         model = ModelConfig.read(fetch(name, "policy.model_name"), overrides)
     elif name in TOWERS and not policy.freeze_vision_tower:
         model = ModelConfig.of(TOWERS[name] | {"text_config": ARCHITECTURES[name]}, overrides, name)
     else:
-        # They describe the text model alone.
+        # The shipped shapes describe only the text model, so its overrides move to the top.
         overrides = {**overrides.get("text_config", {}), **overrides}
-        overrides = {key: it for key, it in overrides.items() if key not in _PARTS}
+        overrides = {key: value for key, value in overrides.items() if key not in _SUB_CONFIGS}
         model = ModelConfig.of(ARCHITECTURES[name], overrides, name)
     return model.with_tower(policy.freeze_vision_tower)
 
 
 @contextmanager
 def as_first_of(ranks: int) -> Iterator[None]:
-    """A process group whose other ranks do not exist. Uneven shards are largest on the first."""
+    """Make this process rank 0 of a fake process group, whose other ranks do not exist.
+
+    Rank 0 is the one to plan for, because it gets the largest of any uneven shards.
+    """
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         yield
@@ -55,6 +62,7 @@ def as_first_of(ranks: int) -> Iterator[None]:
 
 
 def count_rank_parameters(model: ModelConfig, layout: Layout, ranks: int) -> RankParameterCounts:
+    """Parallelize the model on the meta device, and count what the first rank holds."""
     with as_first_of(ranks):
         shapes = CausalLM(model.parsed, tower=model.tower)
         if model.lora:

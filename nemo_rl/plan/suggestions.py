@@ -1,87 +1,121 @@
-"""The smallest changes to a config that make it fit."""
+"""This module searches for the smallest changes to a config that make the run fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
 from itertools import combinations, product
 from typing import Any
 
 from pydantic import ValidationError
 
+from nemo_rl.config.run import ClusterConfig
 from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.estimate import Plan, estimate
 
 Change = dict[str, Any]
-"""Values for dotted keys."""
+"""A change maps dotted config keys to their new values."""
 
-_AXES, _VLLM = "policy.dtensor_cfg", "policy.generation.vllm_cfg"
-_MOST_CHANGES = 3
+_AXES = "policy.dtensor_cfg"
+_VLLM = "policy.generation.vllm_cfg"
+_MAX_KINDS_COMBINED = 3
 _GPUS_PER_NODE = 8
+_FACTORS = (2, 4, 8)
 
 
 def suggestions(plan: Plan) -> list[Change]:
-    """Each makes `plan` fit by itself, and no fewer changes would."""
-    ladders = [*filter(None, _ladders(plan))]
-    for count in range(1, _MOST_CHANGES + 1):
-        found = []
-        for chosen in combinations(ladders, count):
-            joined = (reduce(lambda one, other: one | other, rungs) for rungs in product(*chosen))
-            found.append(next((change for change in joined if _fits(plan, change)), {}))
-        if any(found):
-            return [*filter(None, found)]
+    """Return changes that each make `plan` fit, and that combine as few kinds as possible."""
+    kinds = list(_candidate_changes(plan))
+    for count in range(1, _MAX_KINDS_COMBINED + 1):
+        mildest = [_mildest_that_fits(plan, chosen) for chosen in combinations(kinds, count)]
+        if found := [change for change in mildest if change]:
+            return found
     return []
 
 
-def _ladders(plan: Plan) -> Iterator[list[Change]]:
-    """Each kind of change, mildest first. Those that cost the least speed or money lead."""
-    policy, cluster = plan.config.policy, plan.config.cluster
-    axes, vllm = policy.dtensor_cfg, policy.generation.vllm_cfg
+def _mildest_that_fits(plan: Plan, kinds: Sequence[list[Change]]) -> Change | None:
+    """Return the first combination of one change from each kind that fits, if there is one."""
+    for parts in product(*kinds):
+        change: Change = {}
+        for part in parts:
+            change |= part
+        if _fits(plan, change):
+            return change
+    return None
+
+
+def _candidate_changes(plan: Plan) -> Iterator[list[Change]]:
+    """Yield a list of changes for each kind of change, with the mildest change first.
+
+    The kinds that cost the least speed or money come first.
+    """
+    policy = plan.config.policy
+    axes = policy.dtensor_cfg
+    vllm = policy.generation.vllm_cfg
     if policy.token_budgets is None or policy.token_budgets.train_mb_tokens != "auto":
         section = "dynamic_batching" if policy.dynamic_batching.enabled else "sequence_packing"
         enabled = {} if policy.token_budgets else {f"policy.{section}.enabled": True}
         yield [enabled | {f"policy.{section}.train_mb_tokens": "auto"}]
     if plan.allocation:
-        shares = sorted((0.6, 0.7, 0.8, 0.9), key=lambda it: abs(it - vllm.gpu_memory_utilization))
-        yield [{f"{_VLLM}.gpu_memory_utilization": it} for it in shares]
-        yield [
-            {f"{_VLLM}.tensor_parallel_size": it * vllm.tensor_parallel_size} for it in (2, 4, 8)
-        ]
-    yield [{f"{_AXES}.activation_checkpointing": True}] * (not axes.activation_checkpointing)
-    yield [{f"{_AXES}.sequence_parallel": True}] * (axes.tensor_parallel_size > 1)
-    yield [{f"{_AXES}.dp_replicate_size": 1}] * (axes.dp_replicate_size > 1)
-    yield [{f"{_AXES}.context_parallel_size": it * axes.context_parallel_size} for it in (2, 4, 8)]
-    per_node = max(cluster.gpus_per_node, _GPUS_PER_NODE)
-    full = {"cluster.gpus_per_node": per_node} if per_node > cluster.gpus_per_node else {}
-    yield [
-        *({"cluster.gpus_per_node": it} for it in (2, 4, 8) if it > cluster.gpus_per_node),
-        *(full | {"cluster.num_nodes": it * cluster.num_nodes} for it in (2, 4, 8)),
-    ]
-    yield [{f"{_AXES}.cpu_offload": True}] * (not axes.cpu_offload)
+        current = vllm.gpu_memory_utilization
+        fractions = sorted((0.6, 0.7, 0.8, 0.9), key=lambda fraction: abs(fraction - current))
+        yield [{f"{_VLLM}.gpu_memory_utilization": fraction} for fraction in fractions]
+        yield _multiples(f"{_VLLM}.tensor_parallel_size", vllm.tensor_parallel_size)
+    if not axes.activation_checkpointing:
+        yield [{f"{_AXES}.activation_checkpointing": True}]
+    if axes.tensor_parallel_size > 1:
+        yield [{f"{_AXES}.sequence_parallel": True}]
+    if axes.dp_replicate_size > 1:
+        yield [{f"{_AXES}.dp_replicate_size": 1}]
+    yield _multiples(f"{_AXES}.context_parallel_size", axes.context_parallel_size)
+    yield _larger_clusters(plan.config.cluster)
+    if not axes.cpu_offload:
+        yield [{f"{_AXES}.cpu_offload": True}]
+
+
+def _multiples(key: str, value: int) -> list[Change]:
+    return [{key: factor * value} for factor in _FACTORS]
+
+
+def _larger_clusters(cluster: ClusterConfig) -> list[Change]:
+    """Return changes that first fill each node with GPUs, and then add nodes."""
+    fuller = [{"cluster.gpus_per_node": gpus} for gpus in (2, 4, 8) if gpus > cluster.gpus_per_node]
+    is_full = cluster.gpus_per_node >= _GPUS_PER_NODE
+    full_nodes = {} if is_full else {"cluster.gpus_per_node": _GPUS_PER_NODE}
+    more_nodes = _multiples("cluster.num_nodes", cluster.num_nodes)
+    return [*fuller, *(full_nodes | change for change in more_nodes)]
 
 
 def _fits(plan: Plan, change: Change) -> bool:
-    """None of these changes alters a piece, only the number of ranks that FSDP shards it over."""
+    """Say whether the changed config is valid and fits.
+
+    The model is not parallelized again. No candidate changes how TP or EP split a weight, only how
+    many ranks FSDP shards it over, so a rank's parameter counts can simply be scaled.
+    """
     try:
         config = _changed(plan.config, change)
         check_model(plan.model, config)
-        before, after, share = _shards(plan.config), _shards(config), plan.share
-        share = replace(
-            share, held=share.held * before // after, frozen=share.frozen * before // after
+        before, after = _ranks_per_replica(plan.config), _ranks_per_replica(config)
+        counts = replace(
+            plan.share,
+            held=plan.share.held * before // after,
+            frozen=plan.share.frozen * before // after,
         )
-        return not estimate(config, plan.model, share, plan.gpu).problems
+        return not estimate(config, plan.model, counts, plan.gpu).problems
     except (ValidationError, UserError):
         return False
 
 
-def _shards(config: Config) -> int:
+def _ranks_per_replica(config: Config) -> int:
     return len(config.policy_devices) // config.policy.dtensor_cfg.dp_replicate_size
 
 
 def _changed(config: Config, change: Change) -> Config:
     tree = config.model_dump(exclude_unset=True)
     for key, value in change.items():
-        *path, name = key.split(".")
-        reduce(lambda node, part: node.setdefault(part, {}), path, tree)[name] = value
+        *parents, name = key.split(".")
+        section = tree
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[name] = value
     return config.model_validate(tree)

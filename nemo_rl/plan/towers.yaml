@@ -1,4 +1,4 @@
-# What the multimodal models of architectures.yaml have around their text model.
+# These settings add the vision tower to the multimodal models of architectures.yaml.
 
 google/gemma-3-27b-it:
   model_type: gemma3

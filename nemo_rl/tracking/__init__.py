@@ -1,1 +1,1 @@
-"""Metrics and samples, to the console, files, wandb and TensorBoard. Private."""
+"""This package logs metrics and samples to the console, to files, to wandb and to TensorBoard."""

@@ -1,4 +1,4 @@
-"""GPU memory and use, sampled on each node."""
+"""This module samples the memory and utilization of the GPUs on every node."""
 
 import threading
 from statistics import fmean
@@ -12,17 +12,19 @@ _SAMPLE_SECONDS = 0.5
 
 
 class _NodeMonitor:
-    """Reads NVML, which needs no CUDA context."""
+    """This actor polls one node's GPUs from a thread. It reads NVML, and makes no CUDA context."""
 
     def __init__(self, node: int, gpus: int) -> None:
-        self._node, self._gpus = node, gpus
+        self._node = node
+        self._gpus = gpus
         self._samples = [self._sample()]
         self._closed = threading.Event()
         threading.Thread(target=self._keep_sampling, daemon=True).start()
 
     def read(self) -> dict[str, float]:
-        """Mean use and peak memory since the last read."""
-        samples, self._samples = [*self._samples, self._sample()], []
+        """Return each GPU's mean utilization and peak memory since the last read."""
+        samples = [*self._samples, self._sample()]
+        self._samples = []
         metrics = {}
         for gpu, readings in enumerate(zip(*samples, strict=True)):
             name = f"ray/node.{self._node}.gpu.{gpu}"
@@ -34,16 +36,19 @@ class _NodeMonitor:
         self._closed.set()
 
     def _sample(self) -> list[tuple[int, int]]:
+        """Return each GPU's utilization in percent, and its used memory in bytes."""
         gpus = range(self._gpus)
         return [(torch.cuda.utilization(gpu), torch.cuda.device_memory_used(gpu)) for gpu in gpus]
 
     def _keep_sampling(self) -> None:
         while not self._closed.wait(_SAMPLE_SECONDS):
-            sample = self._sample()
+            sample = self._sample()  # `read` may replace the list meanwhile, so look it up after.
             self._samples.append(sample)
 
 
 class GpuMonitor:
+    """This starts a monitor on each node that has GPUs, and collects their readings."""
+
     def __init__(self, cluster: Cluster, enabled: bool) -> None:
         self._monitors: list[Actor[_NodeMonitor]] = []
         self._building = []
@@ -54,6 +59,7 @@ class GpuMonitor:
                 self._monitors.append(monitor)
 
     def read(self) -> dict[str, float]:
+        """Return the metrics of all GPUs since the last read, or nothing if monitoring is off."""
         results(self._building)
         readings = results([monitor.call(_NodeMonitor.read) for monitor in self._monitors])
         return {name: value for reading in readings for name, value in reading.items()}

@@ -1,4 +1,4 @@
-"""The places that metrics go to."""
+"""This module defines what a sink is, and the sinks for files and for TensorBoard."""
 
 import json
 import math
@@ -10,20 +10,23 @@ from typing import Any, Protocol
 
 Metrics = Mapping[str, float]
 Samples = Mapping[str, Sequence[Mapping[str, Any]]]
-"""For `train` and `val`, a record of each rollout."""
+"""This maps `train` and `val` to a record of each rollout."""
 
 
 class Sink(Protocol):
+    """A sink is one place that a run's metrics and samples go to."""
+
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None: ...
 
     def rewind(self, step: int) -> None:
-        """`step` and all later ones will be logged again."""
+        """Forget `step` and all later steps, because a restart will log them again."""
 
-    def close(self, failure: type[BaseException] | None) -> None: ...
+    def close(self, failure: type[BaseException] | None) -> None:
+        """Finish the log. `failure` is the type of the error that ended the run, if one did."""
 
 
 def _json_line(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN, so a value that is not finite is written as null."""
+    """Return `record` as a line of JSON. JSON has no NaN, so a non-finite value becomes null."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in record.items()
@@ -32,8 +35,11 @@ def _json_line(record: Mapping[str, Any]) -> str:
 
 
 class FileSink:
+    """This sink appends each step to `metrics.jsonl`, and writes its samples to files beside it."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._metrics = folder, folder / "metrics.jsonl"
+        self._folder = folder
+        self._metrics = folder / "metrics.jsonl"
         self._metrics.touch()
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
@@ -45,7 +51,7 @@ class FileSink:
             with self._metrics.open("a", encoding="utf-8") as file:
                 file.write(_json_line({"step": step, **metrics}))
         except OSError:
-            os.truncate(self._metrics, size)  # A full disk leaves no half line.
+            os.truncate(self._metrics, size)  # A full disk must not leave half a line.
             raise
 
     def rewind(self, step: int) -> None:
@@ -57,10 +63,12 @@ class FileSink:
                 path.unlink()
 
     def close(self, failure: type[BaseException] | None) -> None:
-        """No file is left open."""
+        """Do nothing: no file stays open between steps."""
 
 
 class TensorBoardSink:
+    """This sink writes the metrics, but no samples, as TensorBoard events."""
+
     def __init__(self, folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 

@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""This module measures where a step's time goes."""
 
 import time
 from collections import defaultdict
@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Timer:
+    """A timer adds up the seconds spent in each `with timer(name):` block, by name."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
 

@@ -1,4 +1,4 @@
-"""A run's log folder, and all of its sinks behind one call."""
+"""This module creates a run's log folder, and passes each step on to every sink."""
 
 import re
 from contextlib import suppress
@@ -17,6 +17,7 @@ from nemo_rl.tracking.wandb_sink import WandbSink
 
 
 def _next_experiment(root: Path) -> Path:
+    """Create the `exp_NNN` folder that follows the highest one in `root`, and return it."""
     taken = (re.fullmatch(r"exp_(\d+)", path.name) for path in root.iterdir())
     numbers = count(max((int(match[1]) for match in taken if match), default=0) + 1)
     while True:
@@ -29,6 +30,11 @@ def _next_experiment(root: Path) -> Path:
 
 
 class Tracker:
+    """A tracker saves the run's config in a new log folder, and owns the sinks that are enabled.
+
+    It is a context manager, which closes the sinks on exit.
+    """
+
     def __init__(self, config: Config, last_step: int, run_id: str, resumed: bool) -> None:
         logger = config.logger
         self.folder = _next_experiment(make_folder(logger.log_dir, "logger.log_dir"))
@@ -46,14 +52,16 @@ class Tracker:
             self._sinks.append(WandbSink(self.folder, logger.wandb, shown, run_id, resumed))
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
-        # A tool's error, and so an observation, can quote the key that the tool was given.
+        """Send one step to every sink, with the run's secrets hidden in its samples."""
+        # An observation can hold a tool's error, which may quote the API key that the tool got.
         samples = without_known_secrets({kind: list(records) for kind, records in samples.items()})
         for sink in self._sinks:
-            # Ctrl-C also ends a `tee` that we print to, and the step must still be saved.
+            # A broken pipe is ignored: Ctrl-C also ends a `tee`, and the step must still be saved.
             with writing(self.folder), suppress(BrokenPipeError):
                 sink.log(step, metrics, samples)
 
     def rewind(self, step: int) -> None:
+        """Forget `step` and all later steps, because a restart will log them again."""
         for sink in self._sinks:
             sink.rewind(step)
 
@@ -62,5 +70,5 @@ class Tracker:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         for sink in self._sinks:
-            with suppress(OSError):  # `log` has reported a full disk.
+            with suppress(OSError):  # If the disk is full, `log` has already reported it.
                 sink.close(failure)

@@ -25,8 +25,8 @@ OWN_ENVIRONMENT = ["env.quiz.class_path=quiz.py:Quiz", "data.default.env_name=qu
 
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
-    monkeypatch.setattr(redaction, "_from_configs", set())
-    monkeypatch.setattr(redaction, "_derived", set())
+    monkeypatch.setattr(redaction, "_hidden_anywhere", set())
+    monkeypatch.setattr(redaction, "_hidden_at_key", set())
 
 
 def saved(*overrides):

@@ -183,7 +183,7 @@ def test_names_of_cards(name, gpu, gib):
 @pytest.mark.parametrize(
     ("device", "cards", "name"), [("auto", 1, "mine"), ("auto", 0, "H100"), ("cpu", 1, "H100")]
 )
-def test_a_plan_is_for_the_local_card_and_joins_no_cluster(device, cards, name, monkeypatch):
+def test_a_plan_is_for_the_local_gpu_and_joins_no_cluster(device, cards, name, monkeypatch):
     gpu = SimpleNamespace(name="mine", major=9, minor=0, total_memory=50 * GIB)
     monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
     monkeypatch.setattr(planning, "gpu_name", lambda _: pytest.fail("it was asked"))
@@ -206,7 +206,7 @@ def test_a_plan_is_for_the_local_card_and_joins_no_cluster(device, cards, name, 
 def test_a_clusters_cards_count_and_gpu_type_may_give_their_size(in_ray, stated, gib, monkeypatch):
     monkeypatch.setattr(planning, "cluster_address", lambda: "head:6379")
     monkeypatch.setattr(planning, "gpu_name", lambda _: in_ray)
-    assert planning._card_of_the_run(ClusterConfig(gpu_type=stated)).bytes == int(gib * GIB)
+    assert planning._gpu_of_the_run(ClusterConfig(gpu_type=stated)).bytes == int(gib * GIB)
 
 
 @pytest.mark.parametrize(("checked", "status"), [(True, 2), (False, 7)])
@@ -217,7 +217,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_takes_a_gpu(
         raise SystemExit(7)
 
     monkeypatch.setattr(generation, "choose_device_type", lambda _: "cuda")
-    monkeypatch.setattr(planning, "_local_card", lambda _: Gpu("small card", GIB))
+    monkeypatch.setattr(planning, "_local_gpu", lambda _: Gpu("small card", GIB))
     monkeypatch.setattr(launch, "open_cluster", open_cluster)
     words = ["grpo", "--config", str(config_file), H100, f"cluster.check_memory={checked}"]
     with pytest.raises(SystemExit, match=str(status)):

@@ -15,8 +15,8 @@ VARIABLES = "policy.dtensor_cfg.env_vars"
 
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
-    monkeypatch.setattr(redaction, "_from_configs", set())
-    monkeypatch.setattr(redaction, "_derived", set())
+    monkeypatch.setattr(redaction, "_hidden_anywhere", set())
+    monkeypatch.setattr(redaction, "_hidden_at_key", set())
 
 
 @pytest.fixture

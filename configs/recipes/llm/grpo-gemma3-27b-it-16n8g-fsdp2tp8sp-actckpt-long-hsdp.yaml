@@ -1,4 +1,4 @@
-# Two copies of the model, each sharded over 8 nodes.
+# This recipe trains two copies of the model (HSDP), each sharded over 8 nodes.
 defaults: grpo-gemma3-27b-it-16n8g-fsdp2tp8sp-actckpt-long.yaml
 
 policy:

@@ -10,7 +10,7 @@ loss_fn:
 policy:
   train_global_batch_size: 128
   router_replay:
-    enabled: true  # One tipped router could move a sample's ratio past these clips.
+    enabled: true  # One different choice of expert could move a sample's ratio past these clips.
 
 checkpointing:
   checkpoint_dir: results/grpo-qwen3.5-35ba3b-2n8g-fsdp2ep16cp2-gspo

@@ -2,7 +2,7 @@ defaults: ../../grpo_math_1B.yaml
 
 grpo:
   max_num_steps: 40
-  max_num_epochs: 2  # So that a local extract of GSM8K lasts too.
+  max_num_epochs: 2  # A smaller, local copy of GSM8K would run out in one epoch.
   val_at_start: true
 
 policy:

@@ -11,7 +11,7 @@ policy:
   model_name: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16
   tokenizer:
     chat_template: null
-  train_global_batch_size: 8  # One row for each context-parallel group.
+  train_global_batch_size: 8  # Each context-parallel group gets one row.
   max_total_sequence_length: 225280
   dtensor_cfg:
     expert_parallel_size: 4
