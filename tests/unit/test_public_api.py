@@ -1,0 +1,84 @@
+"""The documented Python names keep their signatures, so that users' programs keep working.
+
+A change that fails here breaks a released interface. It needs an upgrade step in CHANGELOG.md.
+"""
+
+import inspect
+
+import pytest
+import torch
+
+import nemo_rl.environments
+from nemo_rl import api, cli
+from nemo_rl.checkpoint.from_checkpoint import FromCheckpoint
+from nemo_rl.plan.shapes import as_first_of
+
+SIGNATURES = {
+    cli: {"main": "(argv=None)"},
+    api: {
+        "Layout": (
+            "(*, dp_replicate_size=1, tensor_parallel_size=1, sequence_parallel=False, "
+            "context_parallel_size=1, expert_parallel_size=1, activation_checkpointing=False, "
+            "cpu_offload=False, precision='bfloat16')"
+        ),
+        "UserError": None,
+        "clip_grad_norm": "(model, max_norm)",
+        "open_model": "(name)",
+        "parallelize": "(model, layout, device)",
+        "parameter_groups": "(model)",
+        "save_model": "(model, weights, folder, dtype=None)",
+    },
+    nemo_rl.environments: {
+        "End": "(reward)",
+        "Observation": "(text, reward=0.0, role='user')",
+        "answer_line_reward": "(prompt, response, answer)",
+        "math_reward": "(prompt, response, answer)",
+    },
+}
+
+
+def signature(function, documented=None):
+    """Return the signature without its types. Parameters after the `documented` first ones are
+    private, and must be optional."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if documented is not None:
+        assert all(extra.default is not extra.empty for extra in parameters[documented:])
+    untyped = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    return str(inspect.Signature(untyped[:documented]))
+
+
+@pytest.mark.parametrize("module", SIGNATURES, ids=lambda module: module.__name__)
+def test_a_public_module_exports_exactly_these_signatures(module):
+    pinned = SIGNATURES[module]
+    assert sorted(module.__all__) == sorted(pinned)
+    for name, expected in pinned.items():
+        if expected is not None:
+            assert signature(getattr(module, name)) == expected, name
+
+
+def test_errors_and_outcomes_keep_what_callers_read():
+    assert issubclass(api.UserError, Exception) and str(api.UserError("why")) == "why"
+    observation = nemo_rl.environments.Observation("Again.", -1.0, "tool")
+    assert (observation.text, observation.reward, observation.role) == ("Again.", -1.0, "tool")
+    assert nemo_rl.environments.End(1.0).reward == 1.0
+
+
+def test_the_objects_that_the_api_returns_have_their_documented_members(model_folder):
+    model, weights = api.open_model(str(model_folder))
+    assert signature(weights.load_into) == "(model)"
+    assert signature(FromCheckpoint.load_into) == "(self, model)"  # A step folder gives these.
+    assert signature(model.pack, documented=2) == "(samples, loss_masks)"
+    assert signature(model.forward, documented=1) == "(row)"
+
+    with as_first_of(1):
+        mesh = api.parallelize(model, api.Layout(precision="float32"), torch.device("cpu"))
+        weights.load_into(model)
+        optimizer = torch.optim.SGD(api.parameter_groups(model))
+        row = model.pack([torch.arange(4)], [torch.ones(4, dtype=torch.bool)])
+        logprobs = model(row).logprobs.unfiltered
+        logprobs.sum().backward()
+        norm = api.clip_grad_norm(model, 1.0)
+        optimizer.step()
+    assert (mesh.data_rank, mesh.data_size) == (0, 1)
+    assert logprobs.shape == (3,)  # The first token is never a target.
+    assert isinstance(norm, float) and norm > 0
