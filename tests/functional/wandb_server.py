@@ -1,4 +1,4 @@
-"""As much of a wandb server as one run needs, on this machine."""
+"""This loopback server implements as much of wandb's API as one run needs."""
 
 import gzip
 import json
@@ -31,7 +31,8 @@ class _Handler(BaseHTTPRequestHandler):
             return {"data": {"upsertBucket": {"bucket": run}}}
         if "createRunFiles" in request["query"]:
             address = f"http://127.0.0.1:{self.server.server_port}/files"
-            files = [{"name": it, "uploadUrl": address} for it in request["variables"]["files"]]
+            names = request["variables"]["files"]
+            files = [{"name": name, "uploadUrl": address} for name in names]
             return {"data": {"createRunFiles": {"uploadHeaders": [], "files": files}}}
         if "RunResumeStatus" in request["query"]:
             if not history:

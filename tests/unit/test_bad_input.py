@@ -149,7 +149,6 @@ def test_vllm_with_no_gpu_names_the_other_engine(refusal):
     ],
 )
 def test_a_broken_last_row_is_named_with_its_file(refusal, tmp_path, line, cause):
-    """D1."""
     with (tmp_path / "train.jsonl").open("a") as rows:
         rows.write(line)
     assert cause in refusal()
@@ -161,7 +160,6 @@ def model_copy(model_folder, tmp_path):
 
 
 def test_a_missing_tensor_is_an_error(refusal, model_copy):
-    """M4."""
     tensors = load_file(model_copy / "model.safetensors")
     del tensors["model.layers.1.mlp.up_proj.weight"]
     save_file(tensors, model_copy / "model.safetensors")
@@ -213,7 +211,6 @@ def test_a_model_of_no_declared_family_is_refused_for_the_other_axes(refusal, tm
 
 
 def test_one_missing_expert_is_named(refusal, tmp_path):
-    """M4."""
     weights = tiny.save_model(tmp_path / "model", "nemotron_h") / "model.safetensors"
     tensors, name = load_file(weights), "backbone.layers.4.mixer.experts.5.up_proj.weight"
     del tensors[name]

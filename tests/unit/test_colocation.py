@@ -1,4 +1,7 @@
-"""How many engines a GPU gets and whether they sleep, for real models on real cards."""
+"""These tests cover how many engines a GPU gets and whether they sleep, for real models' shapes."""
+
+import json
+from functools import cache
 
 import pytest
 
@@ -9,14 +12,18 @@ from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.colocation import choose_allocation
 from nemo_rl.plan.gpus import GIB, Gpu
-from nemo_rl.plan.shapes import count_rank_parameters
+from tests.plans import VLLM, cached_counts
 
 SMALL = GEMMA3_1B | {"num_hidden_layers": 2}  # 0.36B parameters.
 STEP = (
     "grpo={num_prompts_per_step: 32, num_generations_per_prompt: 16}",
     "policy={train_global_batch_size: 512, max_total_sequence_length: 1024, precision: bfloat16}",
 )
-VLLM = "policy.generation.vllm_cfg"
+
+
+@cache
+def model_of(shape_as_json):
+    return ModelConfig.of(json.loads(shape_as_json), {}, "shape")
 
 
 @pytest.fixture
@@ -25,10 +32,10 @@ def choose(config_file):
         config = load_config(
             config_file, [*STEP, *overrides, f"policy.generation.backend={backend}"]
         )
-        model = ModelConfig.of(shape, {}, "shape")
-        share = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
+        model = model_of(json.dumps(shape))
+        counts = cached_counts(model, config.policy.layout, len(config.policy_devices))
         gpu = Gpu("GPU", gib * GIB, cores // config.cluster.gpus_per_node)
-        return choose_allocation(config, model, share, gpu)
+        return choose_allocation(config, model, counts, gpu)
 
     return allocation
 
@@ -88,28 +95,28 @@ def test_engines_sleep_if_asked_to_or_if_the_trainer_needs_their_memory(choose, 
     ],
     ids=["large", "long", "wide", "transformers"],
 )
-def test_otherwise_one_engine_takes_its_whole_share_and_sleeps(choose, shape, overrides, backend):
+def test_otherwise_one_engine_takes_all_its_memory_and_sleeps(choose, shape, overrides, backend):
     assert choose(shape, *overrides, backend=backend) == EngineAllocation(1, 0.6, sleeps=True)
 
 
 def test_each_replica_of_hsdp_needs_room_for_the_whole_state(choose):
     four_billion, node = GEMMA3_1B | {"intermediate_size": 40_000}, "cluster.gpus_per_node=8"
     saving = "policy.dtensor_cfg.activation_checkpointing=true"
-    replicas = (f"policy.dtensor_cfg.dp_replicate_size={it}" for it in (1, 8))
-    sleeps = [choose(four_billion, node, saving, it, gib=80).sleeps for it in replicas]
+    replicas = (f"policy.dtensor_cfg.dp_replicate_size={size}" for size in (1, 8))
+    sleeps = [choose(four_billion, node, saving, hsdp, gib=80).sleeps for hsdp in replicas]
     assert sleeps == [False, True]
 
 
 @pytest.mark.parametrize(
-    ("stated", "samples"),
+    ("configured", "samples"),
     [("{}", 1024), ("{max_num_seqs: 1200}", 1200), ("{max_num_batched_tokens: 512}", 512)],
 )
-def test_no_cache_is_held_for_samples_that_must_wait(choose, stated, samples):
-    many, kwargs = "grpo.num_prompts_per_step=320", f"policy.generation.vllm_kwargs={stated}"
+def test_no_cache_is_held_for_samples_that_must_wait(choose, configured, samples):
+    many, kwargs = "grpo.num_prompts_per_step=320", f"policy.generation.vllm_kwargs={configured}"
     assert choose(SMALL, many, kwargs).samples == samples
 
 
-def test_a_share_covers_the_sampler_and_the_copies_of_a_sync(choose):
+def test_an_engines_memory_covers_the_sampler_and_the_copies_of_a_sync(choose):
     """512 samples' logits four times in float32, and the embedding twice in bfloat16."""
     allocation = choose(QWEN3_5_SLICE, f"{VLLM}.engines_per_gpu=1")
     weights, logits, copies = 2 * 1.97e9, 16 * 512 * 248_320, 4 * 2048 * 248_320

@@ -1,4 +1,4 @@
-"""Recipes written as NeMo RL's users write them, placed in configs/recipes/llm/."""
+"""A recipe that was written for NeMo RL loads from configs/recipes/llm/ and keeps its meaning."""
 
 import shutil
 import sys
@@ -115,7 +115,7 @@ def recipe(tmp_path):
 
 @pytest.fixture
 def config(recipe, capsys):
-    """What `nemo-rl config` prints."""
+    """Return a function that runs `nemo-rl config` and returns what it printed."""
 
     def run(text="", *overrides, base=GRPO, status=0):
         assert main(["config", "--config", str(recipe(text, base)), *overrides]) == status

@@ -1,4 +1,4 @@
-"""Which values count as secrets, by name, place and origin, and which stay readable."""
+"""These tests say which values are secrets, by name, place and origin, and which stay readable."""
 
 import json
 from typing import get_origin

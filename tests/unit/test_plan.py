@@ -1,38 +1,39 @@
-"""`nemo-rl plan` on the real models' shapes, and the same checks at the start of a run."""
+"""These tests run `nemo-rl plan` on real models' shapes, and the same checks at a run's start."""
 
 import re
 from types import SimpleNamespace
 
 import pytest
 
-from nemo_rl.checkpoint import hub
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
 from nemo_rl.config.run import ClusterConfig
-from nemo_rl.plan import planning
+from nemo_rl.plan import planning, suggestions
 from nemo_rl.plan.gpus import GIB, Gpu, known_gpu
-from nemo_rl.plan.planning import make_plan
 from nemo_rl.run import generation, launch
-from tests.functional.command import ROOT
+from tests.plans import (
+    AXES,
+    BUDGET,
+    H100,
+    RECIPES,
+    VLLM,
+    plan_of,
+    plan_offline_with_cached_shapes,
+    recipe,
+)
 
-RECIPES = sorted((ROOT / "configs/recipes").glob("*/*.yaml"))
-BUDGET, AXES = "policy.sequence_packing.train_mb_tokens", "policy.dtensor_cfg"
-VLLM = "policy.generation.vllm_cfg"
-H100 = "cluster.gpu_type=H100"
+# The other recipes take seconds each to shard, and are planned only in the slow tier.
+QUICK_RECIPES = ("grpo-smollm2*", "grpo-gemma3-1b*", "grpo-qwen3.5*", "*-long.yaml")
 
 
 @pytest.fixture(autouse=True)
-def _no_hub(monkeypatch):
-    monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: pytest.fail("asked the hub"))
+def offline(monkeypatch):
+    plan_offline_with_cached_shapes(monkeypatch)
 
 
-def recipe(pattern):
-    (path,) = (it for it in RECIPES if it.match(f"{pattern}.yaml"))
-    return path
-
-
-def plan_of(pattern, *overrides):
-    return make_plan(load_config(recipe(pattern), [H100, *overrides]))
+def in_its_tier(path):
+    is_quick = any(path.match(pattern) for pattern in QUICK_RECIPES)
+    return pytest.param(path.stem, marks=() if is_quick else pytest.mark.slow)
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def command(capsys):
     return plan
 
 
-@pytest.mark.parametrize("name", [it.stem for it in RECIPES])
+@pytest.mark.parametrize("name", [in_its_tier(path) for path in RECIPES])
 def test_each_recipe_fits(command, name):
     gpu = load_config(recipe(name)).cluster.gpu_type or "H100"
     status, out, _ = command(name, f"cluster.gpu_type={gpu}")
@@ -104,14 +105,14 @@ def test_a_whole_gpu_stays_near_what_the_one_gpu_recipe_held():
         ("policy.optimizer.name=not_installed.FusedAdam", (1, 1, 2, 0.5)),
     ],
 )
-def test_lasting_state_in_copies_of_a_ranks_float32_weights(override, copies):
+def test_persistent_state_in_copies_of_a_ranks_float32_weights(override, copies):
     phase = plan_of("grpo-smollm2*", "cluster.gpus_per_node=4", override).phases["training"]
     held = (phase.weights, phase.gradients, phase.optimizer, phase.reference)
-    assert held == pytest.approx([it * 4 * 361_821_120 / 4 for it in copies], rel=1e-3)
+    assert held == pytest.approx([count * 4 * 361_821_120 / 4 for count in copies], rel=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("pattern", "overrides", "problem", "remedy"),
+    ("pattern", "overrides", "problem", "suggestion"),
     [
         ("grpo-smollm2*", [f"{BUDGET}=131072"], "training needs", f"{BUDGET}=auto"),
         ("grpo-gemma3-1b*tp1", ["cluster.gpu_type=8GiB"], "gives 4.8", "utilization="),
@@ -121,25 +122,25 @@ def test_lasting_state_in_copies_of_a_ranks_float32_weights(override, copies):
         ),
     ],
 )
-def test_each_remedy_that_is_offered_fits(command, pattern, overrides, problem, remedy):
+def test_each_suggestion_that_is_offered_fits(command, pattern, overrides, problem, suggestion):
     status, out, error = command(pattern, *overrides)
     assert status == 2 and "total" in out and "It fits" not in out
-    assert problem in error and remedy in error
+    assert problem in error and suggestion in error
     for line in re.findall(r"^  (\S+=.*)", error, re.MULTILINE):
         assert command(pattern, *overrides, *line.split())[0] == 0
 
 
-def test_remedies_that_are_only_tried_give_no_notices(command):
+def test_suggestions_that_are_only_tried_give_no_notices(command):
     """Among them is context parallelism over 4 and 8 ranks, on nodes of 2."""
     nodes = "cluster={num_nodes: 4, gpus_per_node: 2}"
     status, _, error = command("grpo-smollm2*", nodes, f"{BUDGET}=131072")
     assert status == 2 and error.startswith("error:")
 
 
-def test_only_vllm_is_held_to_its_share():
-    share = f"{VLLM}.gpu_memory_utilization=0.01"
-    assert plan_of("grpo-smollm2*", share).problems
-    assert not plan_of("grpo-smollm2*", share, "policy.generation.backend=transformers").problems
+def test_only_vllm_is_held_to_its_memory_fraction():
+    fraction = f"{VLLM}.gpu_memory_utilization=0.01"
+    assert plan_of("grpo-smollm2*", fraction).problems
+    assert not plan_of("grpo-smollm2*", fraction, "policy.generation.backend=transformers").problems
 
 
 def test_generation_apart_is_planned_apart():
@@ -176,25 +177,25 @@ def test_a_mistake_is_named(command, override, message):
         ("47.5 GiB", "GPU", 47.5),
     ],
 )
-def test_names_of_cards(name, gpu, gib):
+def test_names_of_gpus(name, gpu, gib):
     assert known_gpu(name)[:2] == (gpu, int(gib * GIB))
 
 
 @pytest.mark.parametrize(
-    ("device", "cards", "name"), [("auto", 1, "mine"), ("auto", 0, "H100"), ("cpu", 1, "H100")]
+    ("device", "gpus", "name"), [("auto", 1, "mine"), ("auto", 0, "H100"), ("cpu", 1, "H100")]
 )
-def test_a_plan_is_for_the_local_gpu_and_joins_no_cluster(device, cards, name, monkeypatch):
+def test_a_plan_is_for_the_local_gpu_and_joins_no_cluster(device, gpus, name, monkeypatch):
     gpu = SimpleNamespace(name="mine", major=9, minor=0, total_memory=50 * GIB)
     monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
     monkeypatch.setattr(planning, "gpu_name", lambda _: pytest.fail("it was asked"))
-    cuda = SimpleNamespace(device_count=lambda: cards, get_device_properties=lambda _: gpu)
+    cuda = SimpleNamespace(device_count=lambda: gpus, get_device_properties=lambda _: gpu)
     monkeypatch.setattr(planning, "torch", SimpleNamespace(cuda=cuda))
     plan = plan_of("grpo-smollm2*", "cluster.gpu_type=null", f"cluster.device={device}")
     assert plan.gpu.name == name
 
 
 @pytest.mark.parametrize(
-    ("in_ray", "stated", "gib"),
+    ("in_ray", "configured", "gib"),
     [
         ("H200", "H100", 139.7),
         ("A100", None, 79.1),
@@ -203,10 +204,10 @@ def test_a_plan_is_for_the_local_gpu_and_joins_no_cluster(device, cards, name, m
         ("Z9", "H100", 79.1),
     ],
 )
-def test_a_clusters_cards_count_and_gpu_type_may_give_their_size(in_ray, stated, gib, monkeypatch):
+def test_rays_gpus_count_and_gpu_type_may_give_their_size(in_ray, configured, gib, monkeypatch):
     monkeypatch.setattr(planning, "cluster_address", lambda: "head:6379")
     monkeypatch.setattr(planning, "gpu_name", lambda _: in_ray)
-    assert planning._gpu_of_the_run(ClusterConfig(gpu_type=stated)).bytes == int(gib * GIB)
+    assert planning._gpu_of_the_run(ClusterConfig(gpu_type=configured)).bytes == int(gib * GIB)
 
 
 @pytest.mark.parametrize(("checked", "status"), [(True, 2), (False, 7)])
@@ -217,9 +218,10 @@ def test_a_run_that_cannot_fit_is_refused_before_it_takes_a_gpu(
         raise SystemExit(7)
 
     monkeypatch.setattr(generation, "choose_device_type", lambda _: "cuda")
-    monkeypatch.setattr(planning, "_local_gpu", lambda _: Gpu("small card", GIB))
+    monkeypatch.setattr(planning, "_local_gpu", lambda _: Gpu("small GPU", GIB))
     monkeypatch.setattr(launch, "open_cluster", open_cluster)
+    monkeypatch.setattr(suggestions, "_MAX_KINDS_COMBINED", 1)  # Nothing fits, so search briefly.
     words = ["grpo", "--config", str(config_file), H100, f"cluster.check_memory={checked}"]
     with pytest.raises(SystemExit, match=str(status)):
         raise SystemExit(main([*words, "policy.generation.backend=transformers"]))
-    assert ("does not fit on small card" in capsys.readouterr().err) == checked
+    assert ("does not fit on small GPU" in capsys.readouterr().err) == checked

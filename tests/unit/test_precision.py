@@ -1,4 +1,4 @@
-"""MXFP8's rounding, and the settings of backends, FP8 and CUDA graphs that are refused."""
+"""These tests cover MXFP8's rounding, and the kernel, FP8 and CUDA graph settings we refuse."""
 
 import importlib.util
 import math
@@ -15,7 +15,7 @@ from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.grouped import aligned_groups
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.precision import check_for_run
-from tests.unit.test_plan import VLLM, plan_of
+from tests.plans import VLLM, plan_of, plan_offline_with_cached_shapes
 
 MXFP8 = "policy.fp8_cfg={enabled: true, recipe: mxfp8}"
 FUSED = (
@@ -27,6 +27,11 @@ FUSED = (
 )
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    plan_offline_with_cached_shapes(monkeypatch)
+
+
 def rounded(values):
     return mxfp8.dequantize(*mxfp8.quantize(values), values.dtype)
 
@@ -34,9 +39,8 @@ def rounded(values):
 def test_a_value_keeps_three_bits_and_each_block_has_its_own_scale():
     values = torch.zeros(96)
     values[[0, 1, 2, 32, 33]] = torch.tensor([500, 1.3, 1e-4, 1.3 * 2**-40, -1.07 * 2**-40])
-    expected = torch.zeros(
-        96
-    )  # 500 is past E4M3's 448, and is not clipped. The last block is zero.
+    # 500 is past E4M3's 448, and is not clipped. The last block is zero.
+    expected = torch.zeros(96)
     expected[[0, 1, 32, 33]] = torch.tensor([512, 1.25, 1.25 * 2**-40, -1.125 * 2**-40])
     assert torch.equal(rounded(values), expected)
 
@@ -48,10 +52,10 @@ def test_rounding_hides_no_value_that_is_not_finite(value):
 
 def test_all_three_matmuls_round_both_operands():
     """1.3 becomes 1.25, and 1.07 becomes 1.125."""
-    rows, weight = (torch.full(it, 1.3, requires_grad=True) for it in ((3, 40), (5, 40)))
+    rows, weight = (torch.full(shape, 1.3, requires_grad=True) for shape in ((3, 40), (5, 40)))
     output = mxfp8.linear(rows, weight)
     output.backward(torch.full_like(output, 1.07))
-    found = [it.unique().item() for it in (output, rows.grad, weight.grad)]
+    found = [tensor.unique().item() for tensor in (output, rows.grad, weight.grad)]
     assert found == [40 * 1.25 * 1.25, 5 * 1.125 * 1.25, 3 * 1.125 * 1.25]
 
 

@@ -1,4 +1,4 @@
-"""Config files as people save them, and the limits on them."""
+"""A config file loads however it was saved, and one beyond a limit is refused."""
 
 import pytest
 
