@@ -89,15 +89,16 @@ def _choose_config_class(tree: Tree, wanted: type[Config] | None, path: str | Pa
 
 
 def _refuse_secrets_in_keys(merged: MergedConfig) -> None:
-    """Refuse a key such as `api_key:abc` or `api_key=abc`, which is valid YAML.
+    """Refuse a key such as `api_key:abc`, `api_key=abc` or `{api_key abc}`, which is valid YAML.
 
     Only values are redacted, so such a key would be saved and uploaded with its secret.
     """
-    for key, _ in entries(merged.tree):
+    for key, value in entries(merged.tree):
         for depth, name in enumerate(key):
-            if ":" not in name and "=" not in name:
+            has_no_value = depth == len(key) - 1 and value is None
+            if not (":" in name or "=" in name or has_no_value):
                 continue
-            assignment = re.sub(r"\s+", "=", name, count=1)  # The colon may also be missing.
+            assignment = re.sub(r"\s+", "=", name, count=1)
             if redact_assignments(assignment) != assignment:
                 parent = ".".join(key[:depth]) or "the top level"
                 raise UserError(

@@ -47,25 +47,24 @@ class MergedConfig:
     def add_overrides(self, overrides: Sequence[str], sections: Collection[str]) -> None:
         """Apply each `a.b=1`, `+a.b=1`, `++a.b=1` or `~a.b`. A number in a key indexes a list.
 
-        An error gives the override's number and key, and never its value. A word that does not
-        start with one of `sections` is not quoted at all: a stray space may have cut it off a
-        secret.
+        An error gives the override's position, and never its value. It also gives the key if that
+        is well formed and starts with one of `sections`. Anything else may be part of a secret that
+        a stray space or a missing `=` has cut off.
         """
         for number, override in enumerate(overrides, 1):
             name, equals, text = override.partition("=")
             key = tuple(part.strip() for part in name.lstrip("+~").split("."))
             removes = name.startswith("~")
-            starts_with_section = key[0] in sections or key[0] in self.tree
             label = f"override {number}"
-            if starts_with_section and re.fullmatch(r"[\w.-]+", ".".join(key)):
-                label += f" ({'.'.join(key)})"
             if not all(key) or not (equals or removes):
                 raise UserError(f"cannot read {label}; write key=value or ~key, with no space")
-            if not starts_with_section:
+            if key[0] not in sections and key[0] not in self.tree:
                 raise UserError(
                     f"{label} has an unknown key, which starts with no section of a config; "
                     f"{did_you_mean(key[0], sections)}"
                 )
+            if re.fullmatch(r"[\w.-]+", ".".join(key)):
+                label += f" ({'.'.join(key)})"
             if removes:
                 self._remove(key, label)
             else:

@@ -145,7 +145,14 @@ def test_a_secret_does_not_cost_another_mistake_its_cause_and_place(tmp_path, mi
 
 
 @pytest.mark.parametrize(
-    "text", ["logger: {wandb: {api_key:%s}}", "{api_key=%s}", "HF_TOKEN=%s", "{api_key %s==}"]
+    "text",
+    [
+        "logger: {wandb: {api_key:%s}}",
+        "{api_key=%s}",
+        "HF_TOKEN=%s",
+        "{api_key %s==}",
+        "logger: {wandb: {api_key %s}}",
+    ],
 )
 def test_a_secret_that_yaml_reads_as_part_of_a_key_is_refused(tmp_path, text):
     file = tmp_path / "run.yaml"
@@ -255,6 +262,7 @@ def test_a_secret_typed_into_a_key_is_not_echoed():
     ("override", "advice"),
     [
         (f"{VARIABLES}.HF_TOKEN:{SECRET}", "write key=value or ~key"),
+        (f"{VARIABLES}.HF_TOKEN-{SECRET}", "write key=value or ~key"),
         (f"{VARIABLES}={{HF_TOKEN: {SECRET}", "put text in quotes"),
         (f"~{VARIABLES}.HF_TOKEN={SECRET}", "the config does not set that key"),
         (f"{VARIABLES}.HF_TOKEN=[{SECRET}]", "put it in quotes"),
