@@ -47,14 +47,14 @@ def curve(model: Path, recipe: str, options: argparse.Namespace) -> torch.Tensor
         },
     )
     base_model = HfCheckpoint.open(model, ModelConfig.read(model, {}))
-    trainer = Trainer(config, base_model, torch.device(options.device), False)
+    trainer = Trainer(config, base_model, torch.device(options.device))
     text = torch.tensor(list(options.text.read_bytes())).unfold(0, options.length + 1, 1)
     random, losses = torch.Generator().manual_seed(0), []
     for _ in range(options.steps):
         rows = text[torch.randint(len(text), (options.samples,), generator=random)]
         batch = Batch.of([*rows[:, :1]], [*rows[:, 1:]])
         losses.append(trainer.update([batch], Sampling(), cross_entropy_loss).loss)
-        trainer.schedule.advance()
+        trainer.finish_step()
     means = torch.stack([it.mean() for it in torch.tensor(losses).split(WINDOW)])
     print(f"{recipe}: {' '.join(f'{it:.3f}' for it in means)}", flush=True)
     return means

@@ -45,18 +45,20 @@ def randomize(model: CausalLM) -> None:
 
 def full_micro_batch(plan: Plan) -> Batch:
     length = plan.config.policy.max_total_sequence_length
-    samples = torch.randint(plan.memory_fraction.head_rows // 2, (plan.tokens // length, length))
+    samples = torch.randint(plan.share.head_rows // 2, (plan.tokens // length, length))
     return Batch.of([*samples[:, :1]], [*samples[:, 1:]])
 
 
 @contextmanager
 def lone_trainer(plan: Plan, device: torch.device) -> Iterator[Trainer]:
-    source: Any = SimpleNamespace(config=plan.model, load_into=randomize)
+    base_model: Any = SimpleNamespace(
+        config=plan.model, float32_weights=frozenset(), load_into=randomize
+    )
     with (
         as_first_of(len(plan.config.policy_devices)),
         patch.multiple(dist, reduce_scatter_tensor=echo, all_to_all_single=echo),
     ):
-        yield Trainer(plan.config.policy, source, device, plan.state.reference > 0)
+        yield Trainer(plan.config.policy, base_model, device, plan.config.frozen_models)
 
 
 def train(plan: Plan, device: torch.device) -> None:
@@ -64,8 +66,8 @@ def train(plan: Plan, device: torch.device) -> None:
     with lone_trainer(plan, device) as trainer:
         for _ in range(2):
             batches = [full_micro_batch(plan) for _ in range(2)]
-            if trainer.reference:
-                trainer.logprobs(batches, Sampling(), reference=True)
+            for name in plan.config.frozen_models:
+                trainer.logprobs(batches, Sampling(), name)
             if not trainer.update(batches, Sampling(), cross_entropy_loss).applied:
                 raise RuntimeError("the gradient was not finite, so the optimizer did not step")
 

@@ -32,6 +32,13 @@ def with_advantages(batch, per_sample):
     return batch.with_columns("target", advantages=batch.for_each_target(per_sample))
 
 
+def with_random_experts(batch, routed_layers):
+    """Give each token 2 of the tiny models' 8 experts in each layer, for router replay."""
+    random = torch.Generator().manual_seed(0)
+    scores = torch.rand(len(batch.tokens), routed_layers, 8, generator=random)
+    return batch.with_columns("token", routed_experts=scores.topk(2).indices.to(torch.uint8))
+
+
 def batch_of(lengths, vocab=tiny.VOCAB):
     """Random samples, each with the given lengths of prompt and response."""
     random = torch.Generator().manual_seed(0)
@@ -89,6 +96,12 @@ def stock_gradients(folder, batch, inputs=None, with_tower=False):
     weights = tiny.text_tensors(model.named_parameters())
     weights |= tiny.tower_tensors(model.named_parameters()) if with_tower else {}
     return loss.item(), {name: weight.grad for name, weight in weights.items()}
+
+
+def hf_gradients_and_norm(folder, batch):
+    """Return what `stock_gradients` does, and the norm of all the gradients together."""
+    loss, gradients = stock_gradients(folder, batch)
+    return loss, gradients, torch.nn.utils.get_total_norm(gradients.values()).item()
 
 
 def assert_step_follows(logged, loss, model, optimizer):

@@ -62,6 +62,10 @@ class PackedRow:
     """[tokens + 1] On the host: how many targets the inputs before each place predict."""
     images: Images
     """Of each segment's sample, with those in a prompt that it reuses."""
+    routed_experts: Tensor | None = None
+    """[local tokens, routed layers, top_k] Router replay sends this rank's tokens to these."""
+    dropout_key: str = ""
+    """This seeds LoRA's dropout masks, so that a block that is recomputed drops the same inputs."""
 
     def placed_images(self) -> Iterator[PlacedImage]:
         """Those whose tokens are in the row."""

@@ -12,6 +12,7 @@ from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import family_of, tower_of
 from nemo_rl.models.family import Family
+from nemo_rl.models.heads import Head, LogprobHead, Predictions
 from nemo_rl.models.layers.attention import PACKED_ATTENTION
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.image_tokens import BidirectionalSegments, grid_positions
@@ -19,23 +20,31 @@ from nemo_rl.models.layers.packed_metadata import PackedMetadata
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.models.layers.vision import Tower, TowerUse
 from nemo_rl.models.meta_init import build_skeleton, build_tower, keep_in_float32
-from nemo_rl.models.moe.aux_loss import Recorder, imbalance
+from nemo_rl.models.moe.aux_loss import router_aux_loss
+from nemo_rl.models.moe.routers import RoutingRecorder, find_routers
 from nemo_rl.parallel.images import with_images
 from nemo_rl.parallel.layout import Dimensions
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.parallel.tensor import MlpTP, Split
-from nemo_rl.parallel.vocabulary import embed, row_logprobs
+from nemo_rl.parallel.vocabulary import embed
 from nemo_rl.sampling import Sampling
 
 _PLAIN = Sampling()
 
 
 class Output(NamedTuple):
-    """For a whole row, and the same on all ranks that work on it."""
+    """This is the model's result for a whole row. It is the same on all ranks that work on it."""
 
-    logprobs: Logprobs
-    imbalance: Tensor | None
-    """The routers' balancing loss, summed over the targets."""
+    predictions: Predictions
+    """This is what the head returned."""
+    aux_loss: Tensor | None
+    """This is the routers' load-balancing loss, summed over the targets, if it was asked for."""
+
+    @property
+    def logprobs(self) -> Logprobs:
+        """These are the predictions of the default head."""
+        assert isinstance(self.predictions, Logprobs)
+        return self.predictions
 
 
 class CausalLM(Parallelizable):
@@ -49,9 +58,10 @@ class CausalLM(Parallelizable):
         self,
         config: PreTrainedConfig,
         dtype: torch.dtype = torch.float32,
-        balancing: bool = False,
+        with_aux_loss: bool = False,
         tower: TowerUse = "absent",
         float32_weights: Set[str] = frozenset(),
+        head: Head | None = None,
     ) -> None:
         super().__init__()
         stock = build_skeleton(config, dtype, PACKED_ATTENTION)
@@ -68,12 +78,9 @@ class CausalLM(Parallelizable):
         self.float32_weights = float32_weights
         keep_in_float32(self, float32_weights)
         self.splits = {self.model.get_submodule(path): split for path, split in splits.items()}
-        self.routers = {
-            module: scoring
-            for module in self.modules()
-            if (scoring := self.family.routers.get(type(module).__name__))
-        }
-        self._recorder = Recorder(self.routers if balancing else {})
+        self.routers = find_routers(self, self.family.routers)
+        self._recorder = RoutingRecorder(self.routers if with_aux_loss else {})
+        self.head = head or LogprobHead()
         self.blocks = list(self.model.layers)
         self.vocabulary_tables = [*filter(None, [self.model.get_input_embeddings(), self.lm_head])]
         self.dimensions = self._dimensions(config.model_type)
@@ -84,7 +91,7 @@ class CausalLM(Parallelizable):
         self.costs = Costs.of(self.blocks, self.config, self.tower)
         # A recurrent state, and a sample's load on the experts, need the sample in one run.
         recurrent = any(isinstance(it, RecurrentMixer) for it in self.modules())
-        self.shares_prefixes = not (balancing or recurrent)
+        self.shares_prefixes = not (with_aux_loss or recurrent)
 
     @property
     def operations(self) -> set[str]:
@@ -105,33 +112,41 @@ class CausalLM(Parallelizable):
     def forward(
         self, row: PackedRow, sampling: Sampling = _PLAIN, chunk_size: int | None = None
     ) -> Output:
-        mesh = self.mesh
-        embedded = embed(self.model.get_input_embeddings(), mesh.cp.local_chunk(row.tokens), mesh)
-        positions, bidirectional = mesh.cp.local_chunk(row.positions)[None], None
+        """Run the three steps: the embedding, the blocks, and the head."""
+        embedded = self.embed(row)
+        with self._recorder.recording() as routings:
+            hidden = self.body(embedded, row)
+        predictions = self.head(self, hidden, row, sampling, chunk_size)
+        aux_loss = router_aux_loss(routings, row, self.mesh.cp_tp) if routings else None
+        return Output(predictions, aux_loss)
+
+    def embed(self, row: PackedRow) -> Tensor:
+        """Return the embeddings [tokens, width] of this rank's part of `row`, images included.
+
+        Like `body` and the head, it runs only inside `forward`, where FSDP gathers its weights.
+        """
+        tokens = self.mesh.cp.local_chunk(row.tokens)
+        embedded = embed(self.model.get_input_embeddings(), tokens, self.mesh)
         if self.tower is not None:
-            embedded = with_images(embedded, self.tower, row, mesh)
+            embedded = with_images(embedded, self.tower, row, self.mesh)
+        return embedded
+
+    def body(self, hidden: Tensor, row: PackedRow) -> Tensor:
+        """Run the blocks and the last norm on `hidden` [tokens, width], keeping its shape."""
+        positions = self.mesh.cp.local_chunk(row.positions)[None]
+        bidirectional = None
+        if self.tower is not None:
             if self.tower.grid_positions:
-                positions = mesh.cp.local_chunk(grid_positions(row)).T[:, None]
+                positions = self.mesh.cp.local_chunk(grid_positions(row)).T[:, None]
             if self.tower.bidirectional and any(row.images):
                 bidirectional = BidirectionalSegments(row)
-        with self._recorder.recording() as routings:
-            hidden = self.model(
-                inputs_embeds=embedded[None],
-                position_ids=positions,
-                use_cache=False,
-                row=PackedMetadata(
-                    mesh,
-                    row.segments,
-                    row.documents_in_slice(mesh.cp_tp.rank, mesh.cp_tp.size),
-                    bidirectional,
-                ),
-            ).last_hidden_state.squeeze(0)
-        head, vocab_size = self.vocabulary_tables[-1].weight, self.config.vocab_size
-        assert isinstance(head, Tensor)
-        return Output(
-            row_logprobs(hidden, head, vocab_size, row, mesh, sampling, chunk_size),
-            imbalance(routings, row, mesh.cp_tp) if routings else None,
-        )
+        output: Tensor = self.model(
+            inputs_embeds=hidden[None],
+            position_ids=positions,
+            use_cache=False,
+            row=PackedMetadata(row, self.mesh, bidirectional),
+        ).last_hidden_state
+        return output.squeeze(0)
 
     def _dimensions(self, name: str) -> Dimensions:
         heads = self.config.num_attention_heads

@@ -9,17 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
+from nemo_rl.models.layers.attention import IGNORED_KEYWORDS
 from nemo_rl.models.meta_init import build_skeleton
 
 _PROBE = "nemo_rl_probe"
-_UNDERSTOOD = {
-    "dropout",
-    "scaling",
-    "sliding_window",
-    "position_ids",
-    "use_cache",
-    "logits_to_keep",
-}
+_UNDERSTOOD = {"scaling", "sliding_window", *IGNORED_KEYWORDS}
 
 
 def _record(

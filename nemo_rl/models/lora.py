@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
@@ -48,6 +50,11 @@ class LoraSpec:
             outputs, inputs = base.get_parameter("weight").shape
             adapter = Adapter(outputs, inputs, self.dim, self.scale, self.dropout)
             model.set_submodule(path, AdaptedLinear(base, adapter))
+        if self.dropout:
+            for path, block in model.named_modules():
+                if block in model.blocks:
+                    seed_dropout = partial(_seed_dropout, _adapters(block, path))
+                    block.register_forward_pre_hook(seed_dropout, with_kwargs=True)
 
     def initialize(self, model: CausalLM) -> None:
         """As peft does, and the same under any layout. `up` stays zero."""
@@ -59,11 +66,10 @@ class LoraSpec:
                 uniform, (values, index) = Distribution("uniform", -bound, 2 * bound), overlap
                 values.copy_(RandomTensor(uniform, shape, key_of(self.seed, name))[index])
 
-    def choose_masks(self, model: CausalLM, update: int, micro_batch: int) -> None:
-        """Dropout is a function of these numbers, so a checkpoint needs no random state."""
-        if self.dropout:
-            for path, adapter in _adapters(model).items():
-                adapter.mask_key = f"{self.seed} {update} {micro_batch} {path}"
+    def dropout_key(self, update: int, micro_batch: int) -> str:
+        """Return a row's `dropout_key`. It is all that a mask depends on but layer and rank, so a
+        checkpoint needs no random state."""
+        return f"{self.seed} {update} {micro_batch}"
 
     @contextmanager
     def switched_off(self, model: CausalLM) -> Iterator[None]:
@@ -76,5 +82,19 @@ class LoraSpec:
             torch._foreach_add_(scales, self.scale)
 
 
-def _adapters(model: CausalLM) -> dict[str, Adapter]:
-    return {path: it for path, it in model.named_modules() if isinstance(it, Adapter)}
+def _adapters(parent: nn.Module, prefix: str = "") -> dict[str, Adapter]:
+    modules = parent.named_modules(prefix=prefix)
+    return {path: module for path, module in modules if isinstance(module, Adapter)}
+
+
+def _seed_dropout(
+    adapters: dict[str, Adapter], block: nn.Module, args: Any, kwargs: dict[str, Any]
+) -> None:
+    """Hand the row's key to a block's adapters, which transformers calls without the row.
+
+    This hook runs at each call of the block, including the call that activation checkpointing
+    repeats. It lies outside the compiled `forward`, and adds nothing to its trace.
+    """
+    row = kwargs["row"]
+    for path, adapter in adapters.items():
+        adapter.seed_dropout(f"{row.dropout_key} {path}", row.mesh.stage.rank)

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
@@ -36,10 +35,10 @@ def shard(unit: nn.Module, split: Axis, pieces: ShardSpecs, mesh: Mesh) -> Shard
         for name, weight in module.named_parameters(recurse=False)
         if not isinstance(weight, DTensor)
     }
-    layout, holders = mesh.layout, mesh.holders(split)
+    layout, holders = mesh.layout, mesh.fsdp_mesh(split)
     # Frozen weights need no cast, so keeping them gathered would only hold them twice.
     trained = all(getattr(*place).requires_grad for place in own)
-    stays = trained and stays_gathered(layout, dist.get_world_size())
+    stays = trained and stays_gathered(layout, mesh.stage.size)
     fully_shard(
         unit,
         mesh=holders,

@@ -31,11 +31,12 @@ def squared_norms(model: Parallelizable) -> dict[str, float]:
     # A CPU adds float32 in one long run, which loses 0.5% over 60 million elements.
     norms = torch.stack(torch._foreach_norm(parts, 2, torch.float64 if parts[0].is_cpu else None))
     holders = [
-        model.shard_specs[name].replica_count(gradient) for name, gradient in gradients.items()
+        model.shard_specs[name].replica_count(gradient, model.mesh.stage.size)
+        for name, gradient in gradients.items()
     ]
     squares = norms.to(model.mesh.device_type, torch.float64).square()
     squares /= squares.new_tensor(holders)
-    dist.all_reduce(squares)
+    dist.all_reduce(squares, group=model.mesh.stage.group)
     return dict(zip(gradients, squares.tolist(), strict=True))
 
 

@@ -4,7 +4,6 @@ import hashlib
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -27,14 +26,18 @@ class Adapter(nn.Module):
         self.up = nn.Parameter(torch.empty(outputs, dim, dtype=torch.float32, device="meta"))
         # A tensor, so that compiled code and CUDA graphs see it change.
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32), persistent=False)
-        self.mask_key = ""
-        """Decides what dropout drops, so that a pass that is computed again drops the same."""
-        self._dropout, self._ranks_per_input = dropout, 1
+        self._dropout = dropout
+        self._mask_key = ""
+        self._ranks_per_input = 1
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self._dropout and torch.is_grad_enabled():
             hidden = self._dropped(hidden)
         return F.linear(F.linear(hidden, self.down) * self.scale, self.up)
+
+    def seed_dropout(self, key: str, rank: int) -> None:
+        """Fix the dropout mask of the next call. Ranks that see the same input get the same."""
+        self._mask_key = f"{key} {rank // self._ranks_per_input}"
 
     def split_outputs(self, tp: Axis, copies: Axis) -> ShardSpecs:
         self._ranks_per_input = tp.size
@@ -45,8 +48,7 @@ class Adapter(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _dropped(self, hidden: Tensor) -> Tensor:
-        key = f"{self.mask_key} {dist.get_rank() // self._ranks_per_input}"
-        seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8])
+        seed = int.from_bytes(hashlib.sha256(self._mask_key.encode()).digest()[:8])
         random = torch.Generator(hidden.device).manual_seed(seed)
         kept = torch.empty(hidden.shape, dtype=torch.bool, device=hidden.device)
         dropped = hidden * kept.bernoulli_(1 - self._dropout, generator=random)

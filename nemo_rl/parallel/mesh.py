@@ -1,60 +1,107 @@
-"""A layout's process groups. Ranks count through TP first, then CP, then shards, then replicas."""
+"""A mesh holds the process groups of one model under one layout.
+
+The ranks that hold a model between them are its stage. They count through TP first, then CP, then
+FSDP's shards, then replicas. Every group lies inside the stage, so other ranks need take no part.
+"""
 
 from dataclasses import dataclass
 from functools import cache
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.layout import Layout
 
+_GRID_DIMS = ("outer", "middle", "inner")
+
 
 @dataclass(frozen=True)
 class Mesh:
+    """A mesh gives this rank's place on each parallel axis."""
+
     layout: Layout
     device_type: str
+    stage: Axis
+    """These are all the ranks that hold the model. Sums over a whole update run over them."""
     tp: Axis
     cp: Axis
     cp_tp: Axis
-    """CP and TP joined: all that work on this rank's samples, in the order of their tokens."""
+    """CP and TP joined are the ranks that work on the same row, in the order of their tokens."""
     ep: Axis
-    """Another view of the same ranks; it adds none."""
+    """EP groups the stage's ranks in another way, and needs no ranks of its own."""
     data_rank: int
+    """Ranks with the same data rank must bring the same samples."""
     data_size: int
 
     @classmethod
-    def build(cls, layout: Layout, device_type: str) -> "Mesh":
+    def build(cls, layout: Layout, device_type: str, stage: dist.ProcessGroup) -> "Mesh":
+        """Create the groups of `layout`. Every rank of `stage` must call this."""
         tp, cp_tp = layout.tensor_parallel_size, layout.cp_tp_size
         return cls(
             layout,
             device_type,
-            tp=axis(device_type, tp),
-            cp=axis(device_type, layout.context_parallel_size, stride=tp),
-            cp_tp=axis(device_type, cp_tp),
-            ep=axis(device_type, layout.expert_parallel_size),
-            data_rank=dist.get_rank() // cp_tp,
-            data_size=dist.get_world_size() // cp_tp,
+            stage=Axis(stage.size(), stage.rank(), stage),
+            tp=axis(device_type, tp, stage=stage),
+            cp=axis(device_type, layout.context_parallel_size, stride=tp, stage=stage),
+            cp_tp=axis(device_type, cp_tp, stage=stage),
+            ep=axis(device_type, layout.expert_parallel_size, stage=stage),
+            data_rank=stage.rank() // cp_tp,
+            data_size=stage.size() // cp_tp,
         )
 
-    def holders(self, split: Axis) -> DeviceMesh:
-        """For FSDP: the ranks that have this rank's piece of a weight that is cut over `split`."""
+    def neighbors(self, size: int) -> Axis:
+        """Return this rank's group of `size` consecutive ranks."""
+        return axis(self.device_type, size, stage=self.stage.group)
+
+    def fsdp_mesh(self, split: Axis) -> DeviceMesh:
+        """Return the ranks that have the same part as this one of a weight split over `split`.
+
+        FSDP shards that part over them. Under HSDP the mesh is [replicas, shards].
+        """
         replicas = self.layout.dp_replicate_size
-        ranks = _grid(dist.group.WORLD, self.device_type, replicas, -1, split.size)
-        return ranks["outer", "middle"] if replicas > 1 else ranks["middle"]
+        grid = _grid(self.stage.group, self.device_type, replicas, -1, split.size)
+        return grid["outer", "middle"] if replicas > 1 else grid["middle"]
 
 
-def axis(device_type: str, size: int, stride: int = 1) -> Axis:
-    """This rank's group of `size` ranks, each `stride` after the last."""
+def default_stage() -> dist.ProcessGroup:
+    """Return the default process group, which is the stage of a caller who names none."""
+    if dist.group.WORLD is None:
+        raise ValueError("there is no process group; call torch.distributed.init_process_group")
+    return dist.group.WORLD
+
+
+def axis(
+    device_type: str, size: int, stride: int = 1, stage: dist.ProcessGroup | None = None
+) -> Axis:
+    """Return this rank's group of `size` ranks of `stage`, each `stride` after the last."""
     if size == 1:
         return ALONE
-    ranks = _grid(dist.group.WORLD, device_type, -1, size, stride)["middle"]
+    ranks = _grid(stage or default_stage(), device_type, -1, size, stride)["middle"]
     return Axis(size, ranks.get_local_rank(), ranks.get_group())
 
 
 @cache
-def _grid(world: dist.ProcessGroup, device_type: str, *sizes: int) -> DeviceMesh:
-    """Cached, so that a policy and its reference share communicators. A size of -1 is the rest."""
-    rest = world.size() // -(sizes[0] * sizes[1] * sizes[2])
-    shape = tuple(rest if size == -1 else size for size in sizes)
-    return init_device_mesh(device_type, shape, mesh_dim_names=("outer", "middle", "inner"))
+def _grid(stage: dist.ProcessGroup, device_type: str, *sizes: int) -> DeviceMesh:
+    """Arrange the stage's ranks in three dimensions. A size of -1 takes the ranks that are left.
+
+    It is cached so that a policy and its reference use the same communicators.
+    """
+    ranks = torch.tensor(dist.get_process_group_ranks(stage)).view(sizes)
+    if stage is default_stage():
+        return init_device_mesh(device_type, tuple(ranks.shape), mesh_dim_names=_GRID_DIMS)
+    # In torch 2.11 a DeviceMesh makes its groups with calls that every rank of the world must join.
+    groups = [_group_along(ranks, dim, stage) for dim in range(ranks.ndim)]
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=_GRID_DIMS)
+
+
+def _group_along(ranks: torch.Tensor, dim: int, stage: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Create the group of the `ranks` that differ from this one only along `dim`."""
+    if ranks.shape[dim] == stage.size():
+        return stage
+    own_rank = dist.get_global_rank(stage, stage.rank())
+    lines = ranks.movedim(dim, -1).flatten(0, -2).tolist()
+    members = next(line for line in lines if own_rank in line)
+    group: dist.ProcessGroup = dist.new_group(members, use_local_synchronization=True)
+    return group

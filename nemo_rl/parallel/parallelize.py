@@ -14,7 +14,7 @@ from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.float32_gather import gather_in_float32
 from nemo_rl.parallel.fsdp import reshard, reshard_around_passes, shard
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
-from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.parallel.mesh import Mesh, default_stage
 from nemo_rl.parallel.shards import LocalShard, ShardSpec, ShardSpecs, local
 from nemo_rl.parallel.single_rank import divert_gradients, stays_gathered
 from nemo_rl.parallel.tensor import SequenceSharded, Split
@@ -50,14 +50,21 @@ class Parallelizable(nn.Module):
         super().zero_grad(set_to_none)
 
 
-def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> Mesh:
+def parallelize(
+    model: Parallelizable,
+    layout: Layout,
+    device: torch.device,
+    stage: dist.ProcessGroup | None = None,
+) -> Mesh:
     """Split and shard `model` in place, and give it zeroed memory for the caller to load.
 
     Its parameters become DTensors. Their gradients are summed over all samples of all ranks,
-    never averaged, so that no layout changes them.
+    never averaged, so that no layout changes them. `stage` is the group of the ranks that hold
+    the model between them, by default all ranks.
     """
-    check_layout(layout, dist.get_world_size(), model.dimensions)
-    model.mesh = mesh = Mesh.build(layout, "cpu" if device.type == "meta" else device.type)
+    stage = stage or default_stage()
+    check_layout(layout, stage.size(), model.dimensions)
+    model.mesh = mesh = Mesh.build(layout, "cpu" if device.type == "meta" else device.type, stage)
     splits = model.splits if mesh.tp.size > 1 else {}
     experts = [it for it in model.modules() if isinstance(it, RoutedExperts) and mesh.ep.size > 1]
     mixers = [module for module, split in splits.items() if isinstance(split, SequenceSharded)]
@@ -86,7 +93,7 @@ def parallelize(model: Parallelizable, layout: Layout, device: torch.device) -> 
     reshard_around_passes(model)
 
     _allocate(model, layout, device)
-    if stays_gathered(layout, dist.get_world_size()):
+    if stays_gathered(layout, stage.size()):
         divert_gradients([unit for unit, _ in units])
     model.shard_specs = {
         name: pieces.get(_place(model, name)) or ShardSpec(tuple(tensor.shape))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -81,11 +80,11 @@ class ShardSpec:
             tensor = pieces.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
         return tensor[tuple(map(slice, self.shape))]
 
-    def replica_count(self, tensor: Tensor) -> int:
+    def replica_count(self, tensor: Tensor, stage_size: int) -> int:
         """How many ranks have each element."""
         assert isinstance(tensor, DTensor)
         parts = tensor.device_mesh.shape[-1] * self.axis.size // self.copies.size
-        return dist.get_world_size() // parts
+        return stage_size // parts
 
 
 ShardSpecs = dict[tuple[nn.Module, str], ShardSpec]

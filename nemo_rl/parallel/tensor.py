@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.lora import AdaptedLinear, Adapter
-from nemo_rl.parallel.mesh import Mesh, axis
+from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
 
@@ -22,7 +22,7 @@ class AttentionTP:
     """Attention. A rank has some query heads, and the key-value heads that they read."""
 
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
-        copies = axis(mesh.device_type, max(mesh.tp.size // kv_heads, 1))
+        copies = mesh.neighbors(max(mesh.tp.size // kv_heads, 1))
         pieces = _split_outputs(module, ("k_proj", "v_proj"), mesh.tp, copies)
         return pieces | MlpTP(("q_proj",), "o_proj").apply(module, mesh, kv_heads)
 

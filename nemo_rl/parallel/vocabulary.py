@@ -23,7 +23,7 @@ _ROW_ALIGNMENT = 8  # Matmuls on tensor cores need it.
 
 def split_vocabulary(table: nn.Module, mesh: Mesh) -> ShardSpecs:
     """Pad `table.weight` [vocab, width] so that all ranks have equal shards."""
-    shards = mesh.holders(mesh.tp).shape[-1]
+    shards = mesh.fsdp_mesh(mesh.tp).shape[-1]
     pieces = shard_parameter(table, "weight", 0, mesh.tp, multiple=math.lcm(shards, _ROW_ALIGNMENT))
     if isinstance(table, nn.Embedding) and table.padding_idx is not None:
         row = table.padding_idx - mesh.tp.rank * len(table.weight)
@@ -47,6 +47,27 @@ def keeps_logits(layout: Layout, device: torch.device, chunk_size: int | None) -
     return fast and layout.cp_tp_size == 1 and not (layout.saves_memory or chunk_size)
 
 
+def predictor_states(hidden: Tensor, row: PackedRow, mesh: Mesh) -> Tensor:
+    """Return the hidden states [slice's targets, width] that predict this CP slice's targets.
+
+    `hidden` [tokens, width] is in the between-module layout. All TP ranks get the same result.
+    """
+    hidden = all_tokens(hidden, mesh)
+    in_slice = row.targets_in_slice(mesh.cp.rank, mesh.cp.size)
+    return hidden.index_select(0, row.predictors[in_slice] - mesh.cp.rank * len(hidden))
+
+
+def join_targets(values: Tensor, row: PackedRow, mesh: Mesh) -> Tensor:
+    """Join the CP slices' `values` [slice's targets, n] into the whole row's [targets, n].
+
+    All TP ranks must bring the same values. Every rank may go on to compute the same loss from the
+    result, and its gradient will count once.
+    """
+    in_slice = row.targets_in_slice(mesh.cp.rank, mesh.cp.size)
+    placed = F.pad(values, (0, 0, in_slice.start, len(row.targets) - in_slice.stop))
+    return counted_once(mesh.cp.all_reduce(placed), mesh.cp_tp)
+
+
 def row_logprobs(
     hidden: Tensor,
     head: Tensor,
@@ -56,17 +77,23 @@ def row_logprobs(
     sampling: Sampling,
     chunk_size: int | None,
 ) -> Logprobs:
-    """For all targets of `row`, on every rank that works on it."""
-    hidden, tp = all_tokens(hidden, mesh), mesh.tp
-    mine = row.targets_in_slice(mesh.cp.rank, mesh.cp.size)
-    hidden = hidden.index_select(0, row.predictors[mine] - mesh.cp.rank * len(hidden))
-    keeps = keeps_logits(mesh.layout, hidden.device, chunk_size) and not sampling.filters
-    if keeps and hidden.requires_grad:
+    """Return the log-probabilities of all targets of `row`, on every rank that works on it.
+
+    `head` [local vocabulary, width] is this TP rank's shard of the output embedding.
+    """
+    tp = mesh.tp
+    hidden = predictor_states(hidden, row, mesh)
+    saves_logits = keeps_logits(mesh.layout, hidden.device, chunk_size) and not sampling.filters
+    if saves_logits and hidden.requires_grad:
         logprobs = kept_logprobs(hidden, head, row.targets, sampling.temperature, vocab_size)
         return Logprobs(logprobs, logprobs, torch.ones_like(logprobs, dtype=torch.bool))
-    part = HeadSlice(tp.rank * len(head), vocab_size, lambda logits: tp.all_gather(logits.T).T)
-    scores, floor = head_scores(hidden, head, row.targets[mine], sampling, chunk_size, part)
-    # A target's logit is on one rank, and the others give the logarithm of zero in its place.
-    scores = tp.all_gather(scores[None]).logsumexp(0) if tp.size > 1 else scores
-    placed = F.pad(torch.cat([scores, floor], 1), (0, 0, mine.start, len(row.targets) - mine.stop))
-    return Logprobs.of(*counted_once(mesh.cp.all_reduce(placed), mesh.cp_tp).split([3, 1], dim=1))
+    targets = row.targets[row.targets_in_slice(mesh.cp.rank, mesh.cp.size)]
+    head_slice = HeadSlice(
+        tp.rank * len(head), vocab_size, lambda logits: tp.all_gather(logits.T).T
+    )
+    scores, nucleus_threshold = head_scores(hidden, head, targets, sampling, chunk_size, head_slice)
+    if tp.size > 1:
+        # A target's logit is on one rank, and the others give the logarithm of zero in its place.
+        scores = tp.all_gather(scores[None]).logsumexp(0)
+    joined = join_targets(torch.cat([scores, nucleus_threshold], 1), row, mesh)
+    return Logprobs.of(*joined.split([3, 1], dim=1))

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from nemo_rl.config.policy import PolicyConfig
@@ -19,7 +20,11 @@ from nemo_rl.parallel.tensor import AttentionTP
 
 
 def prepare(
-    model: CausalLM, config: PolicyConfig, device: torch.device, lora: LoraSpec | None = None
+    model: CausalLM,
+    config: PolicyConfig,
+    device: torch.device,
+    lora: LoraSpec | None = None,
+    stage: dist.ProcessGroup | None = None,
 ) -> None:
     """Choose the kernels of a `model` on the meta device, add any adapters, and parallelize it."""
     if device.type == "cuda":
@@ -50,7 +55,7 @@ def prepare(
     ]
     if lora:
         lora.add_to(model)
-    parallelize(model, config.layout, device)
+    parallelize(model, config.layout, device, stage)
     if config.fp8_cfg.param_all_gather:
         gather_in_fp8(model, {block.get_submodule(path) for block, path in narrow})
 

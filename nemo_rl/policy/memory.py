@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.config.policy import PolicyConfig
@@ -59,7 +58,7 @@ def tokens_in(room: int, share: RankParameterCounts, config: PolicyConfig, ranks
 
 def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device) -> int:
     """Call it before the first update."""
-    share, ranks = RankParameterCounts.of(model), dist.get_world_size()
+    share, ranks = RankParameterCounts.of(model), model.mesh.stage.size
     coming = persistent_bytes(share, config, with_reference=False).on_gpu(config)
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)

@@ -60,7 +60,7 @@ class NonFiniteWatch:
     def _least(self, numbers: Iterable[int], default: int) -> int:
         """Over all ranks."""
         least = torch.tensor(min(numbers, default=default), device=self._model.mesh.device_type)
-        dist.all_reduce(least, dist.ReduceOp.MIN)
+        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._model.mesh.stage.group)
         return int(least)
 
     def _depth(self, name: str) -> int:

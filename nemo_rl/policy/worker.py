@@ -1,6 +1,6 @@
-"""The trainer as a Ray actor holds it: with a process group, and a way to hand over its weights."""
+"""A worker is the trainer as an actor: it joins the process group, and sends its weights out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -12,6 +12,7 @@ from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.policy.backends import describe
 from nemo_rl.policy.memory import CpuOffload, cap_memory_fraction, leaves_room, tokens_that_fit
+from nemo_rl.policy.runner import ModelRunner
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.weight_sync.buckets import Bucket, in_buckets
 from nemo_rl.weight_sync.transports import BucketHandle, Sender, SenderConfig
@@ -19,17 +20,29 @@ from nemo_rl.weight_sync.transports import BucketHandle, Sender, SenderConfig
 
 @dataclass(frozen=True)
 class RankInfo:
+    """This tells a worker its place in the process group, and which device it has."""
+
     rendezvous: str
+    """This is the URL at which the ranks find each other."""
     rank: int
     world_size: int
     device: torch.device
     engine_memory_fraction: float = 0
-    """Of the GPU, which engines hold at all times."""
+    """This fraction of the GPU's memory is reserved for colocated engines that never sleep."""
 
 
 class PolicyWorker(Trainer):
+    """One worker runs on each training device. The controller calls them all through `Policy`.
+
+    Only the worker knows the world group. It tells its models which ranks hold them.
+    """
+
     def __init__(
-        self, rank_info: RankInfo, config: PolicyConfig, source: HfCheckpoint, with_reference: bool
+        self,
+        rank_info: RankInfo,
+        config: PolicyConfig,
+        base_model: HfCheckpoint,
+        frozen_models: Sequence[str],
     ) -> None:
         if rank_info.device.type == "cuda":
             torch.cuda.set_device(rank_info.device)
@@ -43,7 +56,7 @@ class PolicyWorker(Trainer):
             rank_info.world_size,
             rank_info.rank,
         )
-        super().__init__(config, source, rank_info.device, with_reference)
+        super().__init__(config, base_model, rank_info.device, frozen_models, dist.group.WORLD)
         self._cpu_offload = CpuOffload()
         self._buckets: Iterator[Bucket] | None = None
 
@@ -51,29 +64,19 @@ class PolicyWorker(Trainer):
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
     def shares_prefixes(self) -> bool:
-        return self.model.shares_prefixes
+        """Return whether samples with the same prompt compute it only once."""
+        return self.policy.model.shares_prefixes
 
     def kernels(self) -> str:
-        return describe(self.config, self.model, self.device)
+        """Describe the kernels that the policy runs, for the log."""
+        return describe(self.config, self.policy.model, self.device)
 
     def tokens_that_fit(self) -> int:
-        return tokens_that_fit(self.model, self.config, self.device)
-
-    def warm_up(self, tokens: int) -> None:
-        """Compile and tune, by a pass over about `tokens` that changes nothing."""
-        length = self.config.max_total_sequence_length
-        ids = torch.arange(length) % self.model.config.vocab_size
-        samples = [ids.roll(it) for it in range(max(1, tokens // length))]
-        row = self.model.pack(samples, [torch.arange(length) > 0] * len(samples))
-        output = self.model(row, chunk_size=self.config.logprob_chunk_size)
-        output.logprobs.sampled.sum().backward()
-        self.model.zero_grad()
-        self._watch.clear()
-
-    def finish_step(self) -> None:
-        self.schedule.advance()
+        """Return the size of the largest micro-batch that this GPU has room to train on."""
+        return tokens_that_fit(self.policy.model, self.config, self.device)
 
     def connect(self, sender_config: SenderConfig) -> None:
+        """Set up the transport that carries weights to the engines."""
         self._sender = Sender(sender_config, dist.get_rank(), self.device)
 
     def close(self) -> None:
@@ -81,32 +84,47 @@ class PolicyWorker(Trainer):
         dist.destroy_process_group()
 
     def next_bucket(self, bucket_bytes: int) -> BucketHandle | None:
-        """The next bucket of a sync, or None after its last."""
+        """Fill the next bucket of a weight sync and return its handle, or None after the last."""
         self._buckets = self._buckets or in_buckets(self.weights(), bucket_bytes)
         bucket = next(self._buckets, None)
         return self._sender.offer(bucket) if bucket else None
 
     def send_weights(self) -> None:
+        """Send the bucket that `next_bucket` filled."""
         self._sender.send()
 
     def release_weights(self) -> None:
-        """Once the generator has loaded them all."""
+        """End a weight sync, and free its buffers. The engines must have loaded every bucket."""
         self._buckets = None
         self._sender.release()
 
-    def offload(self, share: float, keep_weights: bool) -> bool:
-        """Move state to the host until `share` of the GPU is free. Returns whether any moved."""
-        moments = [value for entry in self.optimizer.state.values() for value in entry.values()]
-        reference = list(self.reference.parameters()) if self.reference else []
-        weights = [] if keep_weights else list(self.model.parameters())
+    def offload(self, fraction: float, keep_weights: bool) -> bool:
+        """Move state to the host until `fraction` of the GPU is free. Return whether any moved.
+
+        The optimizer's state goes first, then the frozen models, and last the policy's weights.
+        """
+        moments, frozen, weights = [], [], []
+        for runner in self.runners.values():
+            if not isinstance(runner, ModelRunner):
+                continue  # It has no weights of its own.
+            if runner.optimizer is None:
+                frozen += list(runner.model.parameters())
+                continue
+            for state in runner.optimizer.state.values():
+                moments += list(state.values())
+            if not keep_weights:
+                weights += list(runner.model.parameters())
         moved = False
         torch.cuda.empty_cache()
-        for tensors in (moments, reference, weights):
-            if tensors and not leaves_room(share, self.device):
-                self._cpu_offload.offload(t for t in tensors if torch.is_tensor(t) and t.is_cuda)
+        for values in (moments, frozen, weights):
+            if values and not leaves_room(fraction, self.device):
+                self._cpu_offload.offload(
+                    value for value in values if torch.is_tensor(value) and value.is_cuda
+                )
                 torch.cuda.empty_cache()
                 moved = True
         return moved
 
     def onload(self) -> None:
+        """Bring back to the GPU whatever `offload` moved."""
         self._cpu_offload.restore()

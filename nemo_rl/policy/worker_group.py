@@ -16,7 +16,8 @@ from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.base import LossFunction, PredictsZeroGradient
 from nemo_rl.policy.memory import token_budgets
-from nemo_rl.policy.trainer import Update
+from nemo_rl.policy.runner import Update
+from nemo_rl.policy.trainer import check_model_name
 from nemo_rl.policy.worker import PolicyWorker, RankInfo
 from nemo_rl.sampling import Sampling
 
@@ -42,15 +43,15 @@ class Policy:
 
     def load(
         self,
-        source: HfCheckpoint,
+        base_model: HfCheckpoint,
         frozen_models: Sequence[str],
         token_limit: int | None,
         engine_memory_fraction: float,
     ) -> None:
         """`token_limit` caps a budget that is taken from free memory."""
+        self._models = ("policy", *frozen_models)
         on_gpus = self._cluster.device_type == "cuda"
         rendezvous = self._cluster.rendezvous(self.devices[0].node)
-        with_reference = "reference" in frozen_models
         building = []
         for rank, (worker, (_, index)) in enumerate(zip(self._workers, self.devices, strict=True)):
             device = torch.device("cuda", index) if on_gpus else torch.device("cpu")
@@ -58,7 +59,7 @@ class Policy:
                 rendezvous, rank, len(self._workers), device, engine_memory_fraction
             )
             building.append(
-                worker.build(PolicyWorker, rank_info, self.config, source, with_reference)
+                worker.build(PolicyWorker, rank_info, self.config, base_model, frozen_models)
             )
         results(building)
         self.device_name = results(self.on_all(PolicyWorker.device_name))[0]
@@ -76,9 +77,10 @@ class Policy:
         return [worker.call(method, *args, **kwargs) for worker in self._workers]
 
     def logprobs(self, batch: Batch, sampling: Sampling, model: str = "policy") -> Logprobs:
+        check_model_name(model, self._models)
         plan = self._plan(batch, range(len(batch)), self.budgets.logprob)
         calls = [
-            worker.call(PolicyWorker.logprobs, micro_batches, sampling, model == "reference")
+            worker.call(PolicyWorker.logprobs, micro_batches, sampling, model)
             for worker, micro_batches in zip(self._workers, self._dealt(batch, plan), strict=True)
         ]
         return self._in_batch_order(results(calls), batch, plan)

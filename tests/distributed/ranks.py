@@ -20,7 +20,8 @@ from nemo_rl.kernels import attention, compiling, grouped, selection
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests import flash_on_cpu
-from tests.oracle import assert_near, stock_gradients, weighted_likelihood
+from tests.oracle import assert_near, hf_gradients_and_norm, weighted_likelihood
+from tests.peft_oracle import LORA
 
 multiprocessing.set_forkserver_preload([__name__, "tests.distributed.warm"])
 
@@ -56,28 +57,28 @@ def as_on_a_gpu(backend="aot_eager_decomp_partition"):
     compiling._BACKEND = backend
 
 
-def open_source(folder):
+def open_checkpoint(folder):
     return HfCheckpoint.open(folder, ModelConfig.read(folder, {}))
 
 
-def make_trainer(folder, device="cpu", with_reference=False, **settings):
+def make_trainer(folder, device="cpu", frozen_models=(), **settings):
     config = PolicyConfig(**{"model_name": str(folder), "precision": "float32", **settings})
-    return Trainer(config, open_source(folder), torch.device(device), with_reference)
+    return Trainer(config, open_checkpoint(folder), torch.device(device), frozen_models)
 
 
-def my_share(trainer, batch, budget=64):
-    model = trainer.model
+def own_micro_batches(trainer, batch, budget=64):
+    model = trainer.policy.model
     plan = plan_for(batch, model.mesh.data_size, budget, model.shares_prefixes)
     return [batch.select(samples) for samples in plan[model.mesh.data_rank]]
 
 
 def update(trainer, batch, objective=weighted_likelihood):
-    return trainer.update(my_share(trainer, batch), Sampling(), objective)
+    return trainer.update(own_micro_batches(trainer, batch), Sampling(), objective)
 
 
-def whole(trainer, tensors):
+def full_tensors(trainer, tensors):
     """Each name is a weight's, alone or before a slash. Scalars are on every rank as they are."""
-    pieces = trainer.model.shard_specs
+    pieces = trainer.policy.model.shard_specs
     return {
         name: (
             pieces[name.split("/")[0]].full_tensor(it, it.dtype, trainer.device) if it.ndim else it
@@ -92,19 +93,21 @@ def whole_state(trainer):
     """Weights, stored buffers and optimizer state, by name."""
     moments = [
         (f"{name}/{key}", value)
-        for name, weight in trainer.model.named_parameters()
-        for key, value in trainer.optimizer.state.get(weight, {}).items()
+        for name, weight in trainer.policy.model.named_parameters()
+        for key, value in trainer.policy.optimizer.state.get(weight, {}).items()
     ]
-    return whole(trainer, [*trainer.model.state_dict().items(), *moments])
+    return full_tensors(trainer, [*trainer.policy.model.state_dict().items(), *moments])
 
 
 def loss_and_gradients(trainer, batch, budget, sampling=None):
     """The loss, each parameter's gradient, and the norm that the trainer reports."""
-    share = my_share(trainer, batch, budget)
-    sums = trainer.accumulate_gradients(share, sampling or Sampling(), weighted_likelihood)
-    gradients = ((name, it.grad / sums["weight"]) for name, it in trainer.model.named_parameters())
-    gradients = whole(trainer, gradients)
-    return sums["total"] / sums["weight"], gradients, trainer.apply_gradients(sums["weight"])
+    share = own_micro_batches(trainer, batch, budget)
+    sums = trainer.policy.accumulate_gradients(share, sampling or Sampling(), weighted_likelihood)
+    gradients = (
+        (name, it.grad / sums["weight"]) for name, it in trainer.policy.model.named_parameters()
+    )
+    gradients = full_tensors(trainer, gradients)
+    return sums["total"] / sums["weight"], gradients, trainer.policy.apply_gradients(sums["weight"])
 
 
 def gradients_under(folder, batch, budget, settings, first, chunk_size):
@@ -116,8 +119,7 @@ def gradients_under(folder, batch, budget, settings, first, chunk_size):
 
 def assert_equal_to_stock(folder, batch, ranks, budget, settings, first=None, chunk_size=7):
     """The loss, the norm and every gradient, on every rank. Each rank calls `first` first."""
-    expected_loss, expected = stock_gradients(folder, batch)
-    expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
+    expected_loss, expected, expected_norm = hf_gradients_and_norm(folder, batch)
     zeros = [name for name, it in expected.items() if it.norm() < 1e-9 * expected_norm]
     expected = {name: it for name, it in expected.items() if name not in zeros}
     outcomes = run_on_ranks(
@@ -136,3 +138,30 @@ def spoil(phase, module, inputs, output):
     if phase == "forward":
         return output.index_fill(0, torch.tensor(0), math.nan)
     output.register_hook(lambda grad: grad.index_fill(0, torch.tensor(0), math.inf))
+
+
+def lora_trainer(folder, layout=None, lora=None, seed=0, images=False, dtype="float32", **settings):
+    layout = (layout or {}) | {"lora_cfg": LORA | (lora or {})}
+    model = ModelConfig.read(folder, {}).with_tower(frozen=True, has_images=images)
+    if not model.dimensions.experts:
+        layout["expert_parallel_size"] = 1
+    config = PolicyConfig(model_name=str(folder), dtensor_cfg=layout, **settings)
+    source = HfCheckpoint.open(folder, model.with_lora(config.dtensor_cfg.lora_cfg, seed))
+    # A run may not use float32 with every kernel, which their stand-ins here can.
+    config = config.model_copy(update={"precision": dtype})
+    return Trainer(config, source, torch.device("cpu"), frozen_models=["reference"])
+
+
+def trained_parameters(trainer):
+    return {name: it for name, it in trainer.policy.model.named_parameters() if it.requires_grad}
+
+
+def randomize_adapters(trainer, size=0.1):
+    """While `up` is zero, so is the gradient of `down`. Returns all adapters."""
+    random = torch.Generator().manual_seed(0)
+    for name, held in trainer.policy.model.local_shards().items():
+        if name.endswith("adapter.up"):
+            values = size * torch.randn(held.full_shape, generator=random)
+            if overlap := held.overlap((0, 0), held.full_shape):
+                overlap[0].copy_(values[overlap[1]])
+    return full_tensors(trainer, trained_parameters(trainer).items())

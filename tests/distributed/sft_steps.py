@@ -20,7 +20,7 @@ from nemo_rl.run.preflight import read_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
-from tests.distributed.ranks import my_share, whole_state
+from tests.distributed.ranks import own_micro_batches, whole_state
 from tests.oracle import random_batch
 
 PROBE = random_batch(2, 2)
@@ -58,7 +58,7 @@ def train(folder, model, *overrides):
 def _train(config_file, overrides):
     inputs = read_inputs(load_config(config_file, overrides), "cpu", read_examples)
     progress = TrainState(inputs, CheckpointStore(inputs.config.checkpointing), 0)
-    trainer = Trainer(inputs.config.policy, inputs.base_model, torch.device("cpu"), False)
+    trainer = Trainer(inputs.config.policy, inputs.base_model, torch.device("cpu"))
     if progress.checkpoint:
         trainer.resume(progress.checkpoint / "policy", progress.step)
     first, sent = whole_state(trainer), dict(trainer.weights())
@@ -66,7 +66,7 @@ def _train(config_file, overrides):
     policy = SimpleNamespace(save=trainer.save, tokens_that_fit=None)
     for _ in progress.steps():
         batch = to_batch(progress.rows.draw())
-        update = trainer.update(my_share(trainer, batch), Sampling(), cross_entropy_loss)
+        update = trainer.update(own_micro_batches(trainer, batch), Sampling(), cross_entropy_loss)
         with progress.saving(policy, {"train/loss": update.loss}, Timer()):
             pass
     last = {name: tensor for name, tensor in whole_state(trainer).items() if "/" not in name}

@@ -13,11 +13,11 @@ from tests import graphs_on_cpu, te_on_cpu
 from tests.distributed.cases import EVERYTHING, SCOPES, TE, axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
+    full_tensors,
     loss_and_gradients,
     make_trainer,
-    open_source,
+    open_checkpoint,
     run_on_ranks,
-    whole,
 )
 from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, weighted_likelihood
 
@@ -33,14 +33,14 @@ def exact_trainer(folder, **settings):
     te_on_cpu.install()
     config = PolicyConfig(model_name=str(folder), **settings)
     config = config.model_copy(update={"precision": "float32"})
-    return Trainer(config, open_source(folder), torch.device("cpu"), False)
+    return Trainer(config, open_checkpoint(folder), torch.device("cpu"))
 
 
 def _gradients(folder, first, settings):
     if first:
         first()
     trainer = exact_trainer(folder, **settings)
-    weights = whole(trainer, trainer.model.state_dict().items())
+    weights = full_tensors(trainer, trainer.policy.model.state_dict().items())
     return (
         loss_and_gradients(trainer, BATCH, 160)[1],
         weights,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fixtures import tiny
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import axes
-from tests.distributed.ranks import make_trainer, my_share, run_on_ranks, whole
+from tests.distributed.ranks import full_tensors, make_trainer, own_micro_batches, run_on_ranks
 from tests.oracle import assert_near, batch_of, random_batch, weighted_likelihood
 
 WEIGHT = 0.7
@@ -43,8 +43,12 @@ def _nothing(logprobs, batch):
 
 def _balancing(folder, batch, settings):
     trainer = make_trainer(folder, dtensor_cfg=settings, router_aux_loss_coef=WEIGHT)
-    sums = trainer.accumulate_gradients(my_share(trainer, batch, 100), Sampling(), _nothing)
-    gradients = whole(trainer, [(name, it.grad) for name, it in trainer.model.named_parameters()])
+    sums = trainer.policy.accumulate_gradients(
+        own_micro_batches(trainer, batch, 100), Sampling(), _nothing
+    )
+    gradients = full_tensors(
+        trainer, [(name, it.grad) for name, it in trainer.policy.model.named_parameters()]
+    )
     return sums["router_aux_loss"], {name: it for name, it in gradients.items() if it.any()}
 
 
@@ -84,8 +88,10 @@ def _stock_load(folder, batch):
 def _loads(folder, batches, settings, weight):
     trainer = make_trainer(folder, dtensor_cfg=settings, router_aux_loss_coef=weight)
     trainer.count_expert_load()
-    shares = (my_share(trainer, it, 64) for it in batches)
-    return [trainer.accumulate_gradients(it, Sampling(), weighted_likelihood) for it in shares]
+    shares = (own_micro_batches(trainer, it, 64) for it in batches)
+    return [
+        trainer.policy.accumulate_gradients(it, Sampling(), weighted_likelihood) for it in shares
+    ]
 
 
 @pytest.mark.parametrize(

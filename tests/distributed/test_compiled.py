@@ -87,10 +87,10 @@ def _bytes_for_a_token(folder, compiled):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda it: it):
-            row = trainer.model.pack(*batch_of([(1, 64)] * (tokens // 64)).samples())
-            trainer.model(row).logprobs.sampled.sum().backward()
+            row = trainer.policy.model.pack(*batch_of([(1, 64)] * (tokens // 64)).samples())
+            trainer.policy.model(row).logprobs.sampled.sum().backward()
         kept.append(sum(storages.values()))
-    estimate, _ = trainer.model.costs.activations(trainer.config.layout, compiled)
+    estimate, _ = trainer.policy.model.costs.activations(trainer.config.layout, compiled)
     return (kept[1] - kept[0]) / 256, 2 * estimate
 
 

@@ -16,7 +16,7 @@ from tests.distributed.ranks import (
     as_on_a_gpu,
     loss_and_gradients,
     make_trainer,
-    open_source,
+    open_checkpoint,
     run_on_ranks,
 )
 from tests.oracle import assert_near, random_batch, stock_gradients
@@ -31,16 +31,16 @@ def _seen_and_sent(folder, settings):
     source = HfCheckpoint.open(
         folder, ModelConfig.read(folder, {}).with_lora(config.dtensor_cfg.lora_cfg, 0)
     )
-    trainer, seen = Trainer(config, source, torch.device("cpu"), with_reference=True), []
+    trainer, seen = Trainer(config, source, torch.device("cpu"), frozen_models=["reference"]), []
 
     def note(mixer, inputs, output):
         seen.append({"A_log": mixer.A_log.clone(), "dt_bias": mixer.dt_bias.clone()})
 
-    for model in filter(None, (trainer.model, trainer.reference)):
+    for model in [runner.model for runner in trainer.runners.values() if hasattr(runner, "model")]:
         mixer = next(module for module in model.modules() if isinstance(module, RecurrentMixer))
         mixer.register_forward_hook(note, prepend=True)
-    for reference in (False, True):
-        trainer.logprobs([BATCH], Sampling(), reference)
+    for name in trainer.runners:
+        trainer.logprobs([BATCH], Sampling(), name)
     return seen, dict(trainer.weights())
 
 
@@ -59,7 +59,7 @@ def test_the_forward_pass_and_a_sync_have_the_files_values(tmp_path, family, ran
     exact = tiny.store_sensitive_weights_in_float32(folder)
     by_ending = {name.rpartition(".")[2]: tensor for name, tensor in exact.items()}
     expected = {name: by_ending[name] for name in ("A_log", "dt_bias")}
-    from_disk = dict(DiskWeights.of(open_source(folder), "bfloat16").tensors())
+    from_disk = dict(DiskWeights.of(open_checkpoint(folder), "bfloat16").tensors())
     for seen, sent in run_on_ranks(ranks, _seen_and_sent, folder, settings):
         torch.testing.assert_close(seen, [expected] * 2, **EXACT)
         torch.testing.assert_close({name: sent[name] for name in exact}, exact, **EXACT)

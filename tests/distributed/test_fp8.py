@@ -17,12 +17,12 @@ from nemo_rl.models.layers.dense import Linear
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import axes
 from tests.distributed.ranks import (
+    full_tensors,
     loss_and_gradients,
     make_trainer,
     run_on_ranks,
     spoil,
     update,
-    whole,
     whole_state,
 )
 from tests.oracle import assert_near, random_batch, stock_gradients
@@ -96,7 +96,7 @@ def test_training_tracks_bfloat16(tmp_path, family):
 
 def _linear_layers_in_fp8(folder):
     fp8 = EMULATED | {"num_first_layers_in_bf16": 1, "num_last_layers_in_bf16": 1}
-    model = make_trainer(folder, fp8_cfg=fp8).model
+    model = make_trainer(folder, fp8_cfg=fp8).policy.model
     kernels = {name: getattr(it, "grouped_linear", None) for name, it in model.named_modules()}
     return {
         name
@@ -119,12 +119,14 @@ def _gathered(folder, fp8, precision):
     """Each block's weights as its pass sees them, and the bytes that this rank sent for them."""
     trainer = make_trainer(folder, fp8_cfg=fp8, precision=precision)
     update(trainer, BATCH, cross_entropy_loss)
-    masters = whole(trainer, trainer.model.model.layers.named_parameters("model.layers"))
+    masters = full_tensors(
+        trainer, trainer.policy.model.model.layers.named_parameters("model.layers")
+    )
     with patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather:
-        for unit in trainer.model.blocks:
+        for unit in trainer.policy.model.blocks:
             unit.unshard()
     sent = sum(it.args[0].nbytes for it in gather.call_args_list) / dist.get_world_size()
-    seen = dict(trainer.model.model.layers.named_parameters("model.layers"))
+    seen = dict(trainer.policy.model.model.layers.named_parameters("model.layers"))
     return masters, {name: it.detach().clone() for name, it in seen.items()}, sent
 
 
@@ -149,7 +151,7 @@ def _bad_updates(folder, phase):
     update(trainer, BATCH)
     before = whole_state(trainer)
     if dist.get_rank() == 1:
-        trainer.model.blocks[1].mlp.experts.register_forward_hook(partial(spoil, phase))
+        trainer.policy.model.blocks[1].mlp.experts.register_forward_hook(partial(spoil, phase))
     applied = [update(trainer, BATCH).applied for _ in range(2)]
     with pytest.raises(RunStopped) as stop:
         update(trainer, BATCH)
@@ -169,7 +171,7 @@ def test_one_ranks_bad_expert_stops_all_and_its_layer_is_named(tmp_path, phase):
 def _with_a_bad_weight(folder, name):
     trainer = make_trainer(folder, fp8_cfg=GATHERED, dtensor_cfg=axes(ep=2))
     if dist.get_rank() == 1:
-        trainer.model.local_shards()[name].values[0] = math.nan
+        trainer.policy.model.local_shards()[name].values[0] = math.nan
     assert not any(update(trainer, BATCH).applied for _ in range(2))
     with pytest.raises(RunStopped) as stop:
         update(trainer, BATCH)
@@ -186,7 +188,7 @@ def test_a_weight_that_is_not_finite_on_one_rank_is_named(tmp_path, name):
 
 def _with_idle_and_zero_experts(folder):
     trainer = make_trainer(folder, fp8_cfg=GATHERED, dtensor_cfg=axes(ep=2))
-    held = trainer.model.local_shards()
+    held = trainer.policy.model.local_shards()
     held["model.layers.1.mixer.gate.e_score_correction_bias"].values[:2] = 9
     held["model.layers.1.mixer.experts.up_proj"].values[0] = 0
     return loss_and_gradients(trainer, BATCH, 160)[1]

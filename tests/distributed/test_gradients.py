@@ -12,7 +12,7 @@ from tests.distributed.ranks import (
     assert_equal_to_stock,
     loss_and_gradients,
     make_trainer,
-    my_share,
+    own_micro_batches,
     run_on_ranks,
 )
 from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, stock_logprobs
@@ -73,7 +73,7 @@ def _mean_loss(folder, budgets):
     batch = batch.with_columns("target", advantages=torch.tensor([4.0, 0.0, 0.0, 0.0]))
     trainer = make_trainer(folder)
     return [
-        trainer.update(my_share(trainer, batch, it), Sampling(), _stated_losses).loss
+        trainer.update(own_micro_batches(trainer, batch, it), Sampling(), _stated_losses).loss
         for it in budgets
     ]
 
@@ -85,8 +85,8 @@ def test_the_token_mean_is_over_the_whole_update(model_folder, ranks):
 
 
 def _logprobs(folder, batch):
-    trainer = make_trainer(folder, with_reference=True)
-    return [trainer.logprobs([batch], Sampling(), reference).sampled for reference in (False, True)]
+    trainer = make_trainer(folder, frozen_models=["reference"])
+    return [trainer.logprobs([batch], Sampling(), name).sampled for name in trainer.runners]
 
 
 def test_policy_and_reference_start_with_stock_logprobs(model_folder):

@@ -15,7 +15,14 @@ from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import SAVING, axes
-from tests.distributed.ranks import as_on_a_gpu, my_share, run_on_ranks, spoil, update, whole
+from tests.distributed.ranks import (
+    as_on_a_gpu,
+    full_tensors,
+    own_micro_batches,
+    run_on_ranks,
+    spoil,
+    update,
+)
 from tests.image_batches import FAMILIES, ROWS, batch_of_rows, open_with_tower, write_images
 from tests.oracle import (
     assert_near,
@@ -58,9 +65,9 @@ def data(tmp_path_factory):
     return write_images(tmp_path_factory.mktemp("data"))
 
 
-def trainer_of(folder, frozen=False, settings=None, precision="float32", with_reference=False):
+def trainer_of(folder, frozen=False, settings=None, precision="float32", frozen_models=()):
     config = PolicyConfig(model_name=str(folder), precision=precision, dtensor_cfg=settings or {})
-    return Trainer(config, open_with_tower(folder, frozen), torch.device("cpu"), with_reference)
+    return Trainer(config, open_with_tower(folder, frozen), torch.device("cpu"), frozen_models)
 
 
 def _gradients(folder, batch, settings, frozen, shares, first, precision):
@@ -68,13 +75,15 @@ def _gradients(folder, batch, settings, frozen, shares, first, precision):
         first()
     trainer = trainer_of(folder, frozen, settings, precision)
     if shares:
-        share = [batch.select(it) for it in shares[trainer.model.mesh.data_rank]]
+        share = [batch.select(it) for it in shares[trainer.policy.model.mesh.data_rank]]
     else:
-        share = my_share(trainer, batch, 200)
-    sums = trainer.accumulate_gradients(share, Sampling(), weighted_likelihood)
-    weight, named = sums["weight"], trainer.model.named_parameters()
-    gradients = whole(trainer, ((n, it.grad / weight) for n, it in named if it.grad is not None))
-    return sums["total"] / weight, gradients, trainer.apply_gradients(weight)
+        share = own_micro_batches(trainer, batch, 200)
+    sums = trainer.policy.accumulate_gradients(share, Sampling(), weighted_likelihood)
+    weight, named = sums["weight"], trainer.policy.model.named_parameters()
+    gradients = full_tensors(
+        trainer, ((n, it.grad / weight) for n, it in named if it.grad is not None)
+    )
+    return sums["total"] / weight, gradients, trainer.policy.apply_gradients(weight)
 
 
 def assert_equal_to_stock(
@@ -154,7 +163,7 @@ def _with_a_bad_tower(folder, batch):
     messages = {}
     for phase in ("forward", "backward"):
         trainer = trainer_of(folder)
-        trainer.model.tower.blocks[1].mlp.register_forward_hook(partial(spoil, phase))
+        trainer.policy.model.tower.blocks[1].mlp.register_forward_hook(partial(spoil, phase))
         assert not any(update(trainer, batch).applied for _ in range(2))
         with pytest.raises(RunStopped) as stop:
             update(trainer, batch)
@@ -172,9 +181,9 @@ def test_a_block_of_the_tower_that_goes_bad_is_named(models, data, family):
 
 
 def _logprobs_and_sync(folder, batch):
-    trainer = trainer_of(folder, with_reference=True)
-    trainer.update(my_share(trainer, batch, 200), Sampling(), weighted_likelihood)
-    reference = trainer.logprobs([batch], Sampling(), reference=True).sampled
+    trainer = trainer_of(folder, frozen_models=["reference"])
+    trainer.update(own_micro_batches(trainer, batch, 200), Sampling(), weighted_likelihood)
+    reference = trainer.logprobs([batch], Sampling(), model="reference").sampled
     return reference, [(name, it.clone()) for name, it in trainer.weights()]
 
 

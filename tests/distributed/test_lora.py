@@ -10,15 +10,23 @@ from fixtures import tiny
 from nemo_rl.checkpoint.description import describe_source
 from nemo_rl.checkpoint.export import export, export_adapter
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
-from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
-from nemo_rl.policy.trainer import Trainer
+from nemo_rl.policy.runner import WithoutAdapters
 from nemo_rl.sampling import Sampling
 from tests import graphs_on_cpu, te_on_cpu
 from tests.distributed.cases import LAYOUTS, SAVING, SCOPES, TE, axes, case
-from tests.distributed.ranks import as_on_a_gpu, my_share, run_on_ranks, update, whole
+from tests.distributed.ranks import (
+    as_on_a_gpu,
+    full_tensors,
+    lora_trainer,
+    own_micro_batches,
+    randomize_adapters,
+    run_on_ranks,
+    trained_parameters,
+    update,
+)
 from tests.image_batches import batch_of_rows
 from tests.oracle import (
     assert_near,
@@ -27,45 +35,20 @@ from tests.oracle import (
     stock_logprobs,
     weighted_likelihood,
 )
-from tests.peft_oracle import LORA, load_adapter, peft_gradients, with_peft
+from tests.peft_oracle import load_adapter, peft_gradients, with_peft
 
 BATCH = random_batch(4, 3, longest=40)
 FAMILIES = ("gemma3", "qwen3_5_moe", "nemotron_h")
 EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, **SAVING)
 
 
-def lora_trainer(folder, layout=None, lora=None, seed=0, images=False, dtype="float32", **settings):
-    layout = (layout or {}) | {"lora_cfg": LORA | (lora or {})}
-    model = ModelConfig.read(folder, {}).with_tower(frozen=True, has_images=images)
-    if not model.dimensions.experts:
-        layout["expert_parallel_size"] = 1
-    config = PolicyConfig(model_name=str(folder), dtensor_cfg=layout, **settings)
-    source = HfCheckpoint.open(folder, model.with_lora(config.dtensor_cfg.lora_cfg, seed))
-    # A run may not use float32 with every kernel, which their stand-ins here can.
-    config = config.model_copy(update={"precision": dtype})
-    return Trainer(config, source, torch.device("cpu"), with_reference=True)
-
-
-def trained(trainer):
-    return {name: it for name, it in trainer.model.named_parameters() if it.requires_grad}
-
-
-def randomize(trainer, size=0.1):
-    """While `up` is zero, so is the gradient of `down`. Returns all adapters."""
-    random = torch.Generator().manual_seed(0)
-    for name, held in trainer.model.local_shards().items():
-        if name.endswith("adapter.up"):
-            values = size * torch.randn(held.full_shape, generator=random)
-            if overlap := held.overlap((0, 0), held.full_shape):
-                overlap[0].copy_(values[overlap[1]])
-    return whole(trainer, trained(trainer).items())
-
-
 def loss_and_gradients(trainer, batch=BATCH):
-    share = my_share(trainer, batch, 160)
-    sums = trainer.accumulate_gradients(share, Sampling(), weighted_likelihood)
-    named, weight = trainer.model.named_parameters(), sums["weight"]
-    gradients = whole(trainer, ((n, it.grad / weight) for n, it in named if it.grad is not None))
+    share = own_micro_batches(trainer, batch, 160)
+    sums = trainer.policy.accumulate_gradients(share, Sampling(), weighted_likelihood)
+    named, weight = trainer.policy.model.named_parameters(), sums["weight"]
+    gradients = full_tensors(
+        trainer, ((n, it.grad / weight) for n, it in named if it.grad is not None)
+    )
     return sums["total"] / weight, gradients, weight
 
 
@@ -73,11 +56,13 @@ def _outcome(folder, batch, first, settings):
     if first:
         first()
     trainer = lora_trainer(folder, **settings)
-    adapters = randomize(trainer)
+    adapters = randomize_adapters(trainer)
     # Compiled code and graphs must see the adapters go off, and come on again.
-    policy, reference = (trainer.logprobs([batch], Sampling(), it).sampled for it in (False, True))
+    policy, reference = (
+        trainer.logprobs([batch], Sampling(), name).sampled for name in trainer.runners
+    )
     loss, gradients, weight = loss_and_gradients(trainer, batch)
-    return adapters, policy, reference, loss, gradients, trainer.apply_gradients(weight)
+    return adapters, policy, reference, loss, gradients, trainer.policy.apply_gradients(weight)
 
 
 def assert_equal_to_peft(folder, ranks, first=None, batch=BATCH, inputs=None, **settings):
@@ -175,13 +160,13 @@ def test_a_frozen_tower_shows_images_to_the_adapters(tmp_path, family):
 
 def _in_bfloat16(folder, layout, settings):
     trainer = lora_trainer(folder, layout, dtype="bfloat16", **settings)
-    dtypes = {(it.requires_grad, it.dtype) for it in trainer.model.parameters()}
+    dtypes = {(it.requires_grad, it.dtype) for it in trainer.policy.model.parameters()}
     assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}
-    assert trainer.reference is None
-    adapters, path, seen = randomize(trainer), "model.layers.0.mlp.up_proj.adapter", []
-    adapter = trainer.model.get_submodule(path)
+    assert isinstance(trainer.runners["reference"], WithoutAdapters)
+    adapters, path, seen = randomize_adapters(trainer), "model.layers.0.mlp.up_proj.adapter", []
+    adapter = trainer.policy.model.get_submodule(path)
     adapter.register_forward_pre_hook(lambda it, _: seen.append(it.down.clone()))
-    first, last, sharded = trainer.model.blocks[0], trainer.model.blocks[-1], []
+    first, last, sharded = trainer.policy.model.blocks[0], trainer.policy.model.blocks[-1], []
     last.register_forward_pre_hook(lambda *_: sharded.extend(first.parameters()))
     gradients = loss_and_gradients(trainer)[1]
     assert {type(it) for it in sharded} == {DTensor}, "a block's gathered copy is freed"
@@ -209,7 +194,7 @@ def test_one_base_is_held_in_the_compute_dtype(model_folder, ranks, layout, sett
 
 def _new_adapters(folder, layout, seeds):
     trainers = (lora_trainer(folder, layout, seed=seed) for seed in seeds)
-    return [whole(it, trained(it).items()) for it in trainers]
+    return [full_tensors(it, trained_parameters(it).items()) for it in trainers]
 
 
 @pytest.mark.slow
@@ -226,11 +211,15 @@ def test_new_adapters_change_nothing_and_depend_only_on_the_seed(model_folder):
 
 def _train_and_save(folder, step, lora, size):
     trainer = lora_trainer(folder, axes(tp=2, ep=2), lora)
-    randomize(trainer, size)
+    randomize_adapters(trainer, size)
     update(trainer, BATCH)
     trainer.save(step / "policy", with_optimizer=False)
     sent = {name: it.clone() for name, it in trainer.weights()}
-    return whole(trainer, trained(trainer).items()), sent, trainer._source
+    return (
+        full_tensors(trainer, trained_parameters(trainer).items()),
+        sent,
+        trainer.policy.base_model,
+    )
 
 
 def save_step(folder, step, lora=None, size=0.1):
@@ -295,12 +284,12 @@ def _under_dropout(folder, layout, first):
     if first:
         first()
     trainer = lora_trainer(folder, layout, {"dropout": 0.5})
-    adapters = randomize(trainer)
+    adapters = randomize_adapters(trainer)
     evaluated = trainer.logprobs([BATCH], Sampling()).sampled
     loss, gradients, _ = loss_and_gradients(trainer)
     norm, moved = torch.nn.utils.get_total_norm(gradients.values()), []
     for step in (0.01, -0.01):
-        for name, held in trainer.model.local_shards().items():
+        for name, held in trainer.policy.model.local_shards().items():
             if name in adapters and (overlap := held.overlap((0, 0), held.full_shape)):
                 overlap[0].copy_((adapters[name] + step * gradients[name] / norm)[overlap[1]])
         moved.append(loss_and_gradients(trainer)[0])
@@ -323,7 +312,7 @@ def _dropped_ones(folder):
     trainer, seen = lora_trainer(folder, lora={"dropout": 0.25}), []
     for _ in range(2):
         update(trainer, BATCH)
-        adapter = trainer.model.get_submodule("model.layers.0.mlp.up_proj.adapter")
+        adapter = trainer.policy.model.get_submodule("model.layers.0.mlp.up_proj.adapter")
         seen.append(adapter._dropped(torch.ones(500, 64)))
     return seen
 

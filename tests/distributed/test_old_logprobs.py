@@ -13,7 +13,7 @@ from tests.distributed.ranks import (
     WITH_MOMENTUM,
     as_on_a_gpu,
     make_trainer,
-    my_share,
+    own_micro_batches,
     run_on_ranks,
     update,
     whole_state,
@@ -27,6 +27,7 @@ def policy_around(trainer):
     cluster = SimpleNamespace(spawn=lambda *_: worker, nodes=[SimpleNamespace(gpu_ids=[])])
     policy = worker_group.Policy(cluster, trainer.config, [(0, 0)])
     policy.budgets, policy._shares_prefixes = SimpleNamespace(train=90, logprob=400), True
+    policy._models = list(trainer.runners)
     worker_group.results = list
     return policy
 
@@ -44,6 +45,8 @@ def _gaps_in_an_update(folder):
             return torch.arange(len(batch)) % 3 == 0
 
     batch = random_batch(4, 4, longest=30)
+    with pytest.raises(ValueError, match="no model named 'refrence'"):
+        policy.logprobs(batch, Sampling(), model="refrence")
     old = policy.old_logprobs(batch, Sampling(0.7), Recording()).sampled
     policy._update(batch.with_columns("target", old_logprobs=old), Sampling(0.7), Recording())
     return torch.cat(gaps), policy.logprobs(batch, Sampling(0.7)).sampled - old
@@ -61,7 +64,7 @@ def _two_updates(folder, settings, takes_old_logprobs):
     for seed in (0, 1):
         batch = random_batch(4, 2, seed)
         if takes_old_logprobs:
-            trainer.old_logprobs(my_share(trainer, batch, 24), Sampling())
+            trainer.old_logprobs(own_micro_batches(trainer, batch, 24), Sampling())
         update(trainer, batch)
     return whole_state(trainer)
 

@@ -7,7 +7,7 @@ from fixtures import tiny
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import axes
 from tests.distributed.ranks import loss_and_gradients, make_trainer, run_on_ranks
-from tests.oracle import assert_near, random_batch, stock_gradients
+from tests.oracle import assert_near, random_batch, stock_gradients, with_random_experts
 
 ROUTERS = {"qwen3_moe": 1, "qwen3_5_moe": 2, "nemotron_h": 2}
 LAYOUTS = {
@@ -17,12 +17,6 @@ LAYOUTS = {
     "tp2 sp cp2 ep2": (4, axes(tp=2, sp=True, cp=2, ep=2)),
 }
 IN_CI = {("nemotron_h", "fsdp2 cp2 ep4 saving"), ("qwen3_moe", "one")}
-
-
-def with_random_experts(batch, family):
-    random = torch.Generator().manual_seed(0)
-    scores = torch.rand(len(batch.tokens), ROUTERS[family], 8, generator=random)
-    return batch.with_columns("token", routed_experts=scores.topk(2).indices.to(torch.uint8))
 
 
 def force_stock_routers(monkeypatch, batch):
@@ -54,7 +48,7 @@ def replayed(folder, batch, settings):
 )
 def test_gradients_follow_the_given_experts(tmp_path, monkeypatch, family, layout):
     folder, (ranks, settings) = tiny.save_model(tmp_path, family), LAYOUTS[layout]
-    batch = with_random_experts(random_batch(3, 3), family)
+    batch = with_random_experts(random_batch(3, 3), ROUTERS[family])
     unforced, _ = stock_gradients(folder, batch)
     force_stock_routers(monkeypatch, batch)
     expected_loss, expected = stock_gradients(folder, batch)
@@ -72,7 +66,7 @@ def with_and_without(folder, batch):
 
 
 def test_a_batch_with_no_experts_is_routed_as_ever(tmp_path):
-    batch = with_random_experts(random_batch(2, 2), "qwen3_moe")
+    batch = with_random_experts(random_batch(2, 2), ROUTERS["qwen3_moe"])
     folder = tiny.save_model(tmp_path, "qwen3_moe")
     ((plain, forced, after),) = run_on_ranks(1, with_and_without, folder, batch)
     assert (forced - plain).abs().max() > 1e-3

@@ -5,12 +5,11 @@ import torch
 
 from fixtures import tiny
 from nemo_rl.api import clip_grad_norm, parameter_groups
-from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.sampling import Sampling
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
     make_trainer,
-    my_share,
+    own_micro_batches,
     run_on_ranks,
     update,
     whole_state,
@@ -29,12 +28,12 @@ def _logprobs_between_updates(folder, scratch):
     trainer.save(scratch, with_optimizer=False)
     look()
     for seed in (1, 2):
-        share = my_share(trainer, random_batch(8, 4, seed=seed))
+        share = own_micro_batches(trainer, random_batch(8, 4, seed=seed))
         assert len(share) > 1
-        sums = trainer.accumulate_gradients(share, Sampling(), weighted_likelihood)
+        sums = trainer.policy.accumulate_gradients(share, Sampling(), weighted_likelihood)
         look()
-        trainer.apply_gradients(sums["weight"])
-        trainer.optimizer.zero_grad()
+        trainer.policy.apply_gradients(sums["weight"])
+        trainer.policy.optimizer.zero_grad()
         look()
     trainer.resume(scratch, 0)
     look()
@@ -56,7 +55,7 @@ def test_every_pass_sees_the_present_weights(tmp_path, family):
 def _state_after_an_update(folder, warm):
     trainer = make_trainer(folder, optimizer=WITH_MOMENTUM, max_total_sequence_length=32)
     if warm:
-        PolicyWorker.warm_up(trainer, 64)
+        trainer.warm_up(64)
     update(trainer, random_batch(4, 4))
     return whole_state(trainer)
 
@@ -70,7 +69,7 @@ def test_warming_up_changes_nothing(tmp_path, ranks):
 
 def _a_script_of_ones_own(folder, looking):
     """With `looking`, it runs forward passes that have gradients on and get no backward pass."""
-    model = make_trainer(folder).model
+    model = make_trainer(folder).policy.model
     model.model.norm.requires_grad_(False)
     row, losses = model.pack(*random_batch(2, 2).samples()), []
 

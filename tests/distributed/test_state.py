@@ -14,7 +14,7 @@ from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
 from tests.distributed.cases import axes
 from tests.distributed.ranks import (
     make_trainer,
-    open_source,
+    open_checkpoint,
     run_on_ranks,
     update,
     whole_state,
@@ -36,7 +36,7 @@ def for_family(family, **sizes):
 
 def _loaded(folder, settings):
     trainer = make_trainer(folder, dtensor_cfg=settings)
-    return whole_state(trainer), dict(trainer.model.named_buffers()), dict(trainer.weights())
+    return whole_state(trainer), dict(trainer.policy.model.named_buffers()), dict(trainer.weights())
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, l
     as_sent = {name: it.float() for name, it in stored(as_sent).items()}
     if family in ("qwen3_5_text", "qwen3_5_moe_text"):
         as_sent = {re.sub("^model", "model.language_model", n): it for n, it in as_sent.items()}
-    towers = {name: stored(folder)[name] for name in open_source(folder).towers}
+    towers = {name: stored(folder)[name] for name in open_checkpoint(folder).towers}
     assert bool(towers) == (family in ("gemma3", "qwen3_5", "qwen3_5_moe"))
     as_sent = {name: it for name, it in as_sent.items() if not tiny.is_tower(name)} | towers
 
@@ -80,11 +80,15 @@ def _train(folder, settings, resume_from, seeds, save_to, precision="float32"):
         trainer.resume(resume_from / "policy", seeds[0])
     for seed in seeds:
         update(trainer, random_batch(4, 2, seed))
-        trainer.schedule.advance()
+        trainer.finish_step()
     if save_to:
         trainer.save(save_to / "policy", with_optimizer=True)
-    table = trainer.model.vocabulary_tables[0].weight
-    return whole_state(trainer), len(table) * trainer.model.mesh.tp.size, dict(trainer.weights())
+    table = trainer.policy.model.vocabulary_tables[0].weight
+    return (
+        whole_state(trainer),
+        len(table) * trainer.policy.model.mesh.tp.size,
+        dict(trainer.weights()),
+    )
 
 
 @pytest.mark.parametrize(
@@ -107,7 +111,7 @@ def test_a_checkpoint_resumes_under_another_layout_and_padding(tmp_path, family)
 
 def exported(folder, step):
     """The rest of a checkpoint, which the controller would write, and then its export."""
-    describe_source(open_source(folder), step / "policy", "bfloat16")
+    describe_source(open_checkpoint(folder), step / "policy", "bfloat16")
     tiny.tokenizer().save_pretrained(step / "policy" / "tokenizer")
     place = {"step": 1, "epoch": 0, "prompts_drawn": 0, "tokens_that_fit": None, "metrics": {}}
     write_training_info(step, TrainingInfo(**place, model_fingerprint="", data_fingerprint=""))

@@ -18,7 +18,7 @@ from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models import random_tensors
 from nemo_rl.policy.trainer import Trainer
 from tests.distributed.cases import axes
-from tests.distributed.ranks import open_source, run_on_ranks, update
+from tests.distributed.ranks import open_checkpoint, run_on_ranks, update
 
 
 def _draw(folder):
@@ -31,11 +31,14 @@ def _build_and_export(folder, layouts, target):
     source, outcomes = _draw(folder), []
     for settings in layouts:
         config = PolicyConfig(model_name=str(folder), precision="float32", dtensor_cfg=settings)
-        trainer = Trainer(config, source, torch.device("cpu"), with_reference=True)
-        held, reference = trainer.model.local_shards(), trainer.reference.local_shards()
+        trainer = Trainer(config, source, torch.device("cpu"), frozen_models=["reference"])
+        held, reference = (
+            trainer.policy.model.local_shards(),
+            trainer.runners["reference"].model.local_shards(),
+        )
         is_same = all(torch.equal(it.values, held[name].values) for name, it in reference.items())
         outcomes.append(({name: it.clone() for name, it in trainer.weights()}, is_same))
-    export_model(trainer.model, source, target)
+    export_model(trainer.policy.model, source, target)
     return outcomes if dist.get_rank() == 0 else [(None, it) for _, it in outcomes]
 
 
@@ -61,7 +64,7 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
     shutil.rmtree(folder)
     files = [*map(load_file, target.glob("*.safetensors"))]
     exported = {name: it for file in files for name, it in file.items()}
-    assert len(files) > 1 and open_source(target).tensors.keys() == expected.keys()
+    assert len(files) > 1 and open_checkpoint(target).tensors.keys() == expected.keys()
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
     model = tiny.stock_model(target)
     assert model.config.architectures == [type(model).__name__]
@@ -72,7 +75,7 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
 
 def _gradient_norm(folder, tokens):
     config = PolicyConfig(model_name=str(folder), precision="float32")
-    trainer = Trainer(config, _draw(folder), torch.device("cpu"), with_reference=False)
+    trainer = Trainer(config, _draw(folder), torch.device("cpu"))
     return update(trainer, Batch.of([tokens[:1]], [tokens[1:]]), cross_entropy_loss).grad_norm
 
 

@@ -19,7 +19,7 @@ from tests.distributed.cases import axes
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
     make_trainer,
-    my_share,
+    own_micro_batches,
     run_on_ranks,
     update,
     whole_state,
@@ -32,11 +32,11 @@ BATCH = random_batch(4, 4)
 def _hundred_small_steps(folder):
     adam = {"name": "torch.optim.Adam", "kwargs": {"lr": 1e-6}}
     trainer = make_trainer(folder, precision="bfloat16", optimizer=adam, max_grad_norm=None)
-    weight = trainer.model.model.norm.weight
+    weight = trainer.policy.model.model.norm.weight
     local(weight).fill_(1)
     for _ in range(100):
         weight.grad = torch.ones_like(weight)
-        trainer.apply_gradients(1)
+        trainer.policy.apply_gradients(1)
     return local(weight)
 
 
@@ -76,7 +76,7 @@ def _spoiled(block, value, logprobs, batch):
 
 def _bad_updates(folder, value):
     trainer = make_trainer(folder)
-    block = trainer.model.blocks[1]
+    block = trainer.policy.model.blocks[1]
     block.post_attention_layernorm.register_forward_hook(
         lambda norm, *_: vars(norm).update(gathered=norm.weight)
     )
@@ -120,17 +120,19 @@ def test_an_update_with_no_valid_token_changes_nothing(model_folder):
 
 
 def _two_updates(folder, interrupt):
-    trainer = make_trainer(folder, with_reference=True)
-    reference = trainer.logprobs([BATCH], Sampling(), reference=True).sampled
+    trainer = make_trainer(folder, frozen_models=["reference"])
+    reference = trainer.logprobs([BATCH], Sampling(), model="reference").sampled
     update(trainer, BATCH)
     if interrupt:
         trainer.logprobs([BATCH], Sampling())
         parking = CpuOffload()
-        parking.offload(trainer.model.parameters())
-        assert not any(local(it).untyped_storage().nbytes() for it in trainer.model.parameters())
+        parking.offload(trainer.policy.model.parameters())
+        assert not any(
+            local(it).untyped_storage().nbytes() for it in trainer.policy.model.parameters()
+        )
         parking.restore()
     update(trainer, BATCH)
-    assert torch.equal(trainer.logprobs([BATCH], Sampling(), reference=True).sampled, reference)
+    assert torch.equal(trainer.logprobs([BATCH], Sampling(), model="reference").sampled, reference)
     return whole_state(trainer)
 
 
@@ -142,12 +144,12 @@ def test_a_logprob_pass_and_a_stay_in_host_memory_change_nothing(tmp_path):
 
 def _norm_of_stated_gradients(folder):
     trainer = make_trainer(folder, dtensor_cfg=axes(tp=2, ep=2))
-    for weight in trainer.model.parameters():
+    for weight in trainer.policy.model.parameters():
         weight.grad = torch.zeros_like(weight)
-    gradients = {name: local(it.grad) for name, it in trainer.model.named_parameters()}
+    gradients = {name: local(it.grad) for name, it in trainer.policy.model.named_parameters()}
     gradients["model.layers.1.mlp.experts.down_proj"][0, 0, 0] = 3 + dist.get_rank()
     gradients["model.norm.weight"][0] = 12
-    return trainer.apply_gradients(1)
+    return trainer.policy.apply_gradients(1)
 
 
 def test_the_norm_counts_every_expert_and_each_copy_once(tmp_path):
@@ -158,9 +160,9 @@ def test_the_norm_counts_every_expert_and_each_copy_once(tmp_path):
 
 def _norm_of_a_large_gradient(folder):
     trainer = make_trainer(folder)
-    table = trainer.model.vocabulary_tables[0].weight
+    table = trainer.policy.model.vocabulary_tables[0].weight
     table.grad = torch.full_like(table, 0.1)
-    return trainer.apply_gradients(1)
+    return trainer.policy.apply_gradients(1)
 
 
 def test_the_norm_of_a_large_shard_is_exact(tmp_path):
@@ -177,9 +179,9 @@ def _two_grpo_updates(folder, zeros, skipping):
         batch = batch.with_columns("target", advantages=batch["advantages"] * kept)
         moving, inert = split_forward_only(batch, loss.zero_gradient(batch) & skipping)
         moving = batch.select(moving)
-        idle = my_share(trainer, batch.select(inert), 999) if inert else []
+        idle = own_micro_batches(trainer, batch.select(inert), 999) if inert else []
         updates.append(
-            trainer.update(my_share(trainer, moving, 999), Sampling(top_p=0.9), loss, idle)
+            trainer.update(own_micro_batches(trainer, moving, 999), Sampling(top_p=0.9), loss, idle)
         )
     return updates, whole_state(trainer)
 

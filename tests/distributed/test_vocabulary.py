@@ -21,7 +21,7 @@ from tests.oracle import assert_near, batch_of, random_batch, stock_logprobs
 def _with_zero_logits(folder, batch, out):
     trainer = make_trainer(folder, dtensor_cfg=axes(tp=2))
     trainer.save(out, with_optimizer=False)
-    head = trainer.model.lm_head.weight
+    head = trainer.policy.model.lm_head.weight
     sent = {name: it.shape for name, it in trainer.weights()}
     local(head).zero_()
     return trainer.logprobs([batch], Sampling()).sampled, len(local(head)), sent

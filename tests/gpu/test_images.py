@@ -20,7 +20,7 @@ def test_gradients_equal_stock(tmp_path, family, backend):
     data = write_images(tmp_path)
     folder = save_model(tmp_path, family, images=True)
     config = PolicyConfig(model_name=str(folder), precision="bfloat16", backend=backend)
-    trainer = Trainer(config, open_with_tower(folder, frozen=False), torch.device("cuda:0"), False)
+    trainer = Trainer(config, open_with_tower(folder, frozen=False), torch.device("cuda:0"))
     batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
     gradients = loss_and_gradients(trainer, batch, 200)[1]
     expected = stock_gradients(folder, batch, inputs, with_tower=True)[1]

@@ -50,8 +50,10 @@ def gradients(plan, device, precision):
         patch.object(dist, "all_gather_into_tensor", gather_unlike_shards),
         patch.object(torch, "topk", choose_by_position),
     ):
-        trainer.accumulate_gradients([full_micro_batch(plan)], Sampling(), cross_entropy_loss)
-        return {name: local(it.grad).cpu() for name, it in trainer.model.named_parameters()}
+        trainer.policy.accumulate_gradients(
+            [full_micro_batch(plan)], Sampling(), cross_entropy_loss
+        )
+        return {name: local(it.grad).cpu() for name, it in trainer.policy.model.named_parameters()}
 
 
 def gaps_from_float32(plan, device):

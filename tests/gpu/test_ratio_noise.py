@@ -52,7 +52,7 @@ def test_unchanged_weights_give_a_ratio_of_exactly_one(tmp_path, shape, replay):
         scheduler=None,
     )
     batch = batch_of([(20 + 3 * it, REPLY) for it in range(SAMPLES)], vocab=100_000)
-    micro_batches = (with_random_experts(batch, trainer.model) if replay else batch).split(4)
+    micro_batches = (with_random_experts(batch, trainer.policy.model) if replay else batch).split(4)
     old = trainer.old_logprobs(micro_batches, Sampling()).sampled
     before, after = (logprobs_of_an_update(trainer, micro_batches) for _ in range(2))
     print_noise("after an update at a rate of 1e-8", after - old)

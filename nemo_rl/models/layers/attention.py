@@ -7,12 +7,24 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from nemo_rl.errors import UserError
 from nemo_rl.kernels.attention import packed_attention
 from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.models.layers.packed_metadata import PackedMetadata
 from nemo_rl.parallel.context import ulysses_attention
 
 PACKED_ATTENTION = "nemo_rl_packed"
+IGNORED_KEYWORDS = (
+    "dropout",  # Models are trained without dropout.
+    # transformers 5.17 hands attention every keyword of the model's call, and any of the vision
+    # keys that its config has. None of these changes what attention computes.
+    "position_ids",
+    "use_cache",
+    "logits_to_keep",
+    "vision_aspect_ratio",
+    "vision_feature_layer",
+    "vision_feature_select_strategy",
+)
 
 
 def _attend(
@@ -25,15 +37,29 @@ def _attend(
     row: PackedMetadata,
     scaling: float,
     sliding_window: int | None = None,
-    **_: Any,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    """[1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. There is no dropout."""
+    """Attend over states [1, heads, tokens, head_dim], and return [1, tokens, heads, head_dim]."""
+    for name, setting in options.items():
+        if name not in IGNORED_KEYWORDS and not _is_off(name, setting):
+            raise UserError(
+                f"{type(module).__name__} gives its attention `{name}`, which packed attention "
+                "does not implement; training would compute another model, so choose a model or "
+                "a config without it"
+            )
     query, key, value = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
     kernel = getattr(module, "attention_kernel", packed_attention)
     attend = partial(_attend_whole, kernel, row, scaling, sliding_window)
     if row.is_whole:
         return attend(query, key, value)[None], None
     return _attend_across(attend, query, key, value, row)[None], None
+
+
+def _is_off(name: str, value: Any) -> bool:
+    """Return whether a keyword has the value that leaves attention plain and causal."""
+    if name == "is_causal":
+        return value is None or value is True
+    return value is None or value is False
 
 
 def _attend_whole(

@@ -1,27 +1,29 @@
-"""What travels through the model beside the hidden states, as the keyword `row`."""
+"""This module defines what travels through the blocks beside the hidden states, as `row=`."""
 
-from nemo_rl.kernels.attention import Segments
-from nemo_rl.kernels.recurrence import Documents
+from nemo_rl.batch.packing import PackedRow
 from nemo_rl.models.layers.image_tokens import BidirectionalSegments
 from nemo_rl.parallel.mesh import Mesh
 
 
 class PackedMetadata:
-    """No dataclass: torch 2.11 would look inside one, and compile a block anew for each row."""
+    """This holds all that a block needs to know of its micro-batch, but for the hidden states.
+
+    Activation checkpointing keeps it with the block's other inputs, so a recomputed block sees its
+    own micro-batch even if another has run since. It is not a dataclass: torch 2.11 would look
+    inside one, and compile a block anew for each row.
+    """
 
     def __init__(
-        self,
-        mesh: Mesh,
-        segments: Segments,
-        documents: Documents,
-        bidirectional: BidirectionalSegments | None = None,
+        self, row: PackedRow, mesh: Mesh, bidirectional: BidirectionalSegments | None = None
     ) -> None:
         self.mesh = mesh
         self.is_whole = mesh.cp.size == 1
-        """Whether this rank's attention has all of the row's tokens at hand."""
-        self.segments = segments
-        """Of the whole row, which attention sees."""
+        """It is true if this rank's attention has all of the row's tokens, as it has without CP."""
+        self.segments = row.segments
+        """Attention uses these bounds of the samples in the whole row."""
         self.bidirectional = bidirectional
-        """Of the whole row too, if it has images whose tokens all see each other."""
-        self.documents = documents
-        """Of this rank's slice over CP and TP, which a recurrent mixer sees."""
+        """These are the whole row's images, if the tokens of an image all see each other."""
+        self.documents = row.documents_in_slice(mesh.cp_tp.rank, mesh.cp_tp.size)
+        """A recurrent mixer uses these bounds of the samples in this rank's CP and TP slice."""
+        self.routed_experts = row.routed_experts
+        self.dropout_key = row.dropout_key

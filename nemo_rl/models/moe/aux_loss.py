@@ -3,53 +3,18 @@
 It is taken for each sample and layer, so that no packing or layout changes it.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nemo_rl.batch.packing import PackedRow
-from nemo_rl.kernels.compiling import graph_break
+from nemo_rl.models.moe.routers import Routing
 from nemo_rl.parallel.collectives import Axis, counted_once
 
 
-class Routing(NamedTuple):
-    scoring: str
-    logits: Tensor
-    """[tokens, experts]"""
-    chosen: Tensor
-    """[tokens, top_k]"""
-
-
-class Recorder:
-    """Its hooks stay on the routers, since compiled code does not notice one come or go."""
-
-    def __init__(self, routers: Mapping[nn.Module, str]) -> None:
-        self._routings: list[Routing] | None = None
-        for router, scoring in routers.items():
-            router.register_forward_hook(graph_break(partial(self._record, scoring)))
-
-    @contextmanager
-    def recording(self) -> Iterator[list[Routing]]:
-        """What the routers decide inside the block, and not when a backward pass reruns them."""
-        self._routings = []
-        try:
-            yield self._routings
-        finally:
-            self._routings = None
-
-    def _record(self, scoring: str, router: nn.Module, inputs: Any, output: Any) -> Any:
-        if self._routings is not None:
-            self._routings.append(Routing(scoring, output[0], output[2]))
-        return output
-
-
-def imbalance(routings: list[Routing], row: PackedRow, axis: Axis) -> Tensor:
+def router_aux_loss(routings: list[Routing], row: PackedRow, axis: Axis) -> Tensor:
     """The sum over the targets of their sample's loss, which is top_k if its load is even.
 
     A layer's loss is experts * sum_e (share of tokens that chose e) * (mean probability of e).

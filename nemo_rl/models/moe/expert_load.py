@@ -8,16 +8,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_rl.batch.packing import PackedRow
-from nemo_rl.models.moe.aux_loss import Recorder
-from nemo_rl.parallel.collectives import Axis
+from nemo_rl.models.moe.routers import RouterInfo, RoutingRecorder
+from nemo_rl.parallel.mesh import Mesh
 
 
 class ExpertLoad:
     """With no `routers` it does nothing. Make it before the first pass compiles them."""
 
-    def __init__(self, routers: Mapping[nn.Module, str], axis: Axis) -> None:
-        """`axis` is the ranks that divide a row's tokens for routing."""
-        self._recorder, self._axis = Recorder(routers), axis
+    def __init__(self, routers: Mapping[nn.Module, RouterInfo], mesh: Mesh) -> None:
+        self._recorder = RoutingRecorder(routers)
+        self._mesh = mesh
         self._counts: Tensor | None = None
         """[layers, experts] On this rank, and on its device."""
 
@@ -34,7 +34,7 @@ class ExpertLoad:
         uses = torch.zeros_like(row.tokens).index_add_(0, inputs, torch.ones_like(inputs))
         if self._counts is None:
             self._counts = uses.new_zeros(len(routings), routings[0].logits.shape[1])
-        uses = self._axis.local_chunk(uses)[:, None].expand_as(routings[0].chosen).flatten()
+        uses = self._mesh.cp_tp.local_chunk(uses)[:, None].expand_as(routings[0].chosen).flatten()
         for counts, routing in zip(self._counts, routings, strict=True):
             counts.index_add_(0, routing.chosen.flatten(), uses)
 
@@ -43,7 +43,7 @@ class ExpertLoad:
         counts, self._counts = self._counts, None
         if counts is None:
             return {}
-        dist.all_reduce(counts)
+        dist.all_reduce(counts, group=self._mesh.stage.group)
         loads = counts.cpu().double()
         loads /= loads.mean(1, keepdim=True)
         return {

@@ -1,10 +1,10 @@
-"""Router replay: each token goes to the experts that the generator chose for it.
+"""Router replay sends each token to the experts that the generator chose for it.
 
-The weights that mix them are still the router's own, so it learns as before.
+The weights that mix those experts are still the router's own, so the router learns as before.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,40 +12,64 @@ from torch import Tensor, nn
 
 from nemo_rl.batch.packing import PackedRow
 from nemo_rl.kernels.compiling import graph_break
+from nemo_rl.models.moe.routers import RouterInfo
 from nemo_rl.parallel.collectives import Axis
 
 
-class RouterReplay:
-    def __init__(self, routers: Mapping[nn.Module, str], axis: Axis) -> None:
-        """`axis` is the ranks that divide a row's tokens. Make it before the first pass."""
-        self._axis = axis
-        self._chosen: Tensor | None = None
-        for layer, (router, scoring) in enumerate(routers.items()):
-            router.register_forward_hook(
-                graph_break(partial(self._route, layer, scoring)), prepend=True
-            )
+def with_routed_experts(
+    row: PackedRow, experts: Tensor, lengths: Sequence[int], cp_tp: Axis
+) -> PackedRow:
+    """Return `row` with the experts to replay for this rank's slice of its tokens.
 
-    def follow(self, experts: Tensor | None, lengths: Sequence[int], row: PackedRow) -> None:
-        """Until the next call, so that a backward pass that reruns a block routes as it did.
+    `experts` [tokens, routed layers, top_k] covers whole samples of `lengths`, end to end. Those
+    samples must share no prefix in `row`.
+    """
+    assert row.segments.query_lengths == row.segments.key_lengths
+    # A sample's last token is not an input.
+    inputs = [sample[:-1] for sample in experts.split(list(lengths))] if lengths else []
+    padding = len(row.tokens) - sum(map(len, inputs))
+    filler = torch.arange(experts.shape[2]).to(experts).expand(padding, *experts.shape[1:])
+    local_experts = cp_tp.local_chunk(torch.cat([*inputs, filler]))
+    return replace(row, routed_experts=local_experts.to(row.tokens.device, non_blocking=True))
 
-        `experts` [tokens, routers, top_k] are of samples of `lengths`, which share no prompt in
-        `row`. With None, the routers choose.
-        """
-        if experts is None:
-            self._chosen = None
-            return
-        assert row.segments.query_lengths == row.segments.key_lengths
-        inputs = [sample[:-1] for sample in experts.split(list(lengths))] if lengths else []
-        padding = len(row.tokens) - sum(map(len, inputs))
-        filler = torch.arange(experts.shape[2]).to(experts).expand(padding, *experts.shape[1:])
-        own = self._axis.local_chunk(torch.cat([*inputs, filler]))
-        self._chosen = own.to(row.tokens.device, non_blocking=True)
 
-    def _route(self, layer: int, scoring: str, router: nn.Module, inputs: Any, output: Any) -> Any:
-        if self._chosen is None:
+def replay_routing(blocks: Sequence[nn.Module], routers: Mapping[nn.Module, RouterInfo]) -> None:
+    """Make `routers` follow the `routed_experts` of any row that has them.
+
+    Call this before the first pass, since compiled code does not notice a new hook.
+    """
+    for block in blocks:
+        for module in block.modules():
+            if module in routers:
+                replay = _RouterReplay(routers[module])
+                block.register_forward_pre_hook(replay.read_row, with_kwargs=True)
+                module.register_forward_hook(graph_break(replay.route), prepend=True)
+
+
+class _RouterReplay:
+    """These two hooks replay one router.
+
+    transformers gives the row to a block, but not to its router. So the block's hook hands the
+    experts over at each call, including the call that activation checkpointing repeats with the
+    original row. That hook lies outside the compiled `forward`, and adds nothing to its trace.
+    """
+
+    def __init__(self, info: RouterInfo) -> None:
+        self._info = info
+        self._routed_experts: Tensor | None = None
+
+    def read_row(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self._routed_experts = kwargs["row"].routed_experts
+
+    def route(self, router: nn.Module, inputs: Any, output: Any) -> Any:
+        if self._routed_experts is None:
             return output
-        (logits, own_weights, _), chosen = output, self._chosen[:, layer].long()
-        scores = logits.float().sigmoid() if scoring == "sigmoid" else logits.float().softmax(-1)
+        logits, own_weights, _ = output
+        chosen = self._routed_experts[:, self._info.routed_layer].long()
+        if self._info.scoring == "sigmoid":
+            scores = logits.float().sigmoid()
+        else:
+            scores = logits.float().softmax(-1)
         weights = scores.gather(1, chosen)
         if getattr(router, "norm_topk_prob", True):
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

@@ -1,0 +1,64 @@
+"""This module finds a model's routers, and records what they decide."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from nemo_rl.kernels.compiling import graph_break
+
+
+class RouterInfo(NamedTuple):
+    """This says where a router is in its model, and how it scores the experts."""
+
+    routed_layer: int
+    """This counts the routers before it in the whole model, whichever of them this rank runs."""
+    scoring: str
+    """It is "softmax" or "sigmoid": the function that turns its logits into scores."""
+
+
+def find_routers(model: nn.Module, scorings: Mapping[str, str]) -> dict[nn.Module, RouterInfo]:
+    """Number the routers of a whole `model`. `scorings` is `Family.routers`."""
+    routers = [module for module in model.modules() if type(module).__name__ in scorings]
+    return {
+        router: RouterInfo(routed_layer, scorings[type(router).__name__])
+        for routed_layer, router in enumerate(routers)
+    }
+
+
+class Routing(NamedTuple):
+    """This is what one router decided for this rank's tokens."""
+
+    scoring: str
+    logits: Tensor
+    """[tokens, experts] These are the router's outputs before scoring."""
+    chosen: Tensor
+    """[tokens, top_k] These are the experts that each token goes to."""
+
+
+class RoutingRecorder:
+    """A recorder collects the routers' decisions during a forward pass.
+
+    Its hooks stay on the routers for good, since compiled code does not notice one come or go.
+    """
+
+    def __init__(self, routers: Mapping[nn.Module, RouterInfo]) -> None:
+        self._routings: list[Routing] | None = None
+        for router, info in routers.items():
+            router.register_forward_hook(graph_break(partial(self._record, info.scoring)))
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Routing]]:
+        """Collect decisions inside the `with`, so not those that a later backward pass repeats."""
+        self._routings = []
+        try:
+            yield self._routings
+        finally:
+            self._routings = None
+
+    def _record(self, scoring: str, router: nn.Module, inputs: Any, output: Any) -> Any:
+        if self._routings is not None:
+            self._routings.append(Routing(scoring, logits=output[0], chosen=output[2]))
+        return output

@@ -1,0 +1,332 @@
+"""A runner computes with one rank's shard of one model, and trains it if it has an optimizer."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nemo_rl.batch.batch import Batch
+from nemo_rl.batch.packing import PackedRow
+from nemo_rl.checkpoint import dcp
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.errors import RunStopped
+from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.losses.base import LossFunction
+from nemo_rl.models.causal_lm import CausalLM, Output
+from nemo_rl.models.heads import Head, Predictions
+from nemo_rl.models.moe.expert_load import ExpertLoad
+from nemo_rl.models.moe.router_replay import replay_routing, with_routed_experts
+from nemo_rl.parallel.fsdp import reshard
+from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
+from nemo_rl.policy.backends import prepare
+from nemo_rl.policy.non_finite import NonFiniteWatch
+from nemo_rl.policy.optimizer import Schedule, build_optimizer
+from nemo_rl.sampling import Sampling
+
+MAX_NON_FINITE_UPDATES = 3
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Update:
+    """This is the outcome of one optimizer step. It is the same on every rank."""
+
+    loss: float
+    grad_norm: float
+    """This is the gradient's norm before clipping."""
+    lr: float
+    applied: bool
+    """It is false if the step was skipped: no token counted, or the gradient was not finite."""
+    flops: float
+    sums: dict[str, float]
+    """These are the loss function's own sums over all ranks, and the routers' metrics."""
+
+
+class ModelRunner:
+    """A runner holds one parallelized model, its head, and an optimizer unless it is `frozen`.
+
+    `stage` is the group of the ranks that hold the model between them, by default all ranks. They
+    must make the same calls, with the same number of micro-batches. The default `head` predicts
+    log-probabilities.
+    """
+
+    def __init__(
+        self,
+        config: PolicyConfig,
+        base_model: HfCheckpoint,
+        device: torch.device,
+        stage: dist.ProcessGroup | None = None,
+        *,
+        frozen: bool = False,
+        head: Head | None = None,
+    ) -> None:
+        self.config = config
+        self.base_model = base_model
+        self.device = device
+        self.lora = base_model.config.lora
+        if config.dtensor_cfg.lora_cfg.enabled != (self.lora is not None):
+            raise ValueError("`base_model.config` must come from `with_lora` of this lora_cfg")
+        self._compute_dtype: torch.dtype = getattr(torch, config.precision)
+        self.model = self._load_model(stage, frozen, head)
+
+        self.optimizer: Optimizer | None = None
+        self._replays_routing = False
+        if frozen:
+            return
+        self.optimizer = build_optimizer(parameter_groups(self.model), config.optimizer)
+        self.schedule = Schedule(self.optimizer, config.scheduler)
+        self._updates = 0
+        self._non_finite_updates = 0
+        self._watch = NonFiniteWatch(self.model)
+        self._expert_load = ExpertLoad({}, self.model.mesh)
+        if config.router_replay.enabled and self.model.routers:
+            replay_routing(self.model.blocks, self.model.routers)
+            self._replays_routing = True
+            # Two samples may have recorded different experts for the same prompt token.
+            self.model.shares_prefixes = False
+
+    def count_expert_load(self) -> None:
+        """Add the experts' load to the `sums` of every update. Call this before the first pass."""
+        self._expert_load = ExpertLoad(self.model.routers, self.model.mesh)
+
+    def pack(self, batch: Batch, index: int = 0) -> PackedRow:
+        """Pack micro-batch number `index` of an update into a row, with all that its passes need.
+
+        Nothing about the micro-batch is kept here, so the passes of several rows may interleave.
+        """
+        row = self.model.pack(*batch.samples(), batch.images)
+        if self._replays_routing and "routed_experts" in batch:
+            experts, lengths = batch["routed_experts"], batch.lengths.tolist()
+            row = with_routed_experts(row, experts, lengths, self.model.mesh.cp_tp)
+        if self.lora and self.optimizer:
+            row = replace(row, dropout_key=self.lora.dropout_key(self._updates, index))
+        return row
+
+    def forward(self, row: PackedRow, sampling: Sampling) -> Output:
+        """Run the model and its head on one row."""
+        output: Output = self.model(row, sampling, self.config.logprob_chunk_size)
+        return output
+
+    @torch.no_grad()
+    def predict(self, micro_batches: Sequence[Batch], sampling: Sampling) -> Predictions:
+        """Return the head's predictions for the targets of all `micro_batches`, on the CPU."""
+        return _joined([self._detached_predictions(batch, sampling) for batch in micro_batches])
+
+    def predict_as_in_update(
+        self, micro_batches: Sequence[Batch], sampling: Sampling, forward_only: Sequence[Batch] = ()
+    ) -> Predictions:
+        """Return exactly what `update` would now predict for these micro-batches, on the CPU.
+
+        Compiled blocks and the head use other kernels when gradients are off, and those round
+        differently. So gradients are on wherever the update has them on.
+        """
+        parts = []
+        for batches, with_gradients in ((micro_batches, True), (forward_only, False)):
+            with torch.set_grad_enabled(with_gradients):
+                for index, batch in enumerate(batches):
+                    parts.append(self._detached_predictions(batch, sampling, index))
+        reshard(self.model)
+        return _joined(parts)
+
+    def update(
+        self,
+        micro_batches: Sequence[Batch],
+        sampling: Sampling,
+        loss_fn: LossFunction,
+        forward_only: Sequence[Batch] = (),
+    ) -> Update:
+        """Take one optimizer step.
+
+        The micro-batches in `forward_only` count towards the loss, but get no backward pass.
+        Every rank must bring the same number of each kind.
+        """
+        optimizer = self._require_optimizer()
+        sums = self.accumulate_gradients(micro_batches, sampling, loss_fn, forward_only)
+        total, weight, flops = sums.pop("total"), sums.pop("weight"), sums.pop("flops")
+        lr = float(optimizer.param_groups[0]["lr"])
+        grad_norm = self.apply_gradients(weight) if weight else 0.0
+        optimizer.zero_grad()
+        self._updates += 1
+        loss = total / weight if weight else 0.0
+        applied = weight > 0 and math.isfinite(grad_norm)
+        return Update(loss, grad_norm, lr, applied, flops, sums)
+
+    def accumulate_gradients(
+        self,
+        micro_batches: Sequence[Batch],
+        sampling: Sampling,
+        loss_fn: LossFunction,
+        forward_only: Sequence[Batch] = (),
+    ) -> dict[str, float]:
+        """Add the gradient of the loss's total to the parameters, and return the loss's sums.
+
+        Both are summed over all micro-batches of all ranks.
+        """
+        self._watch.clear()
+        sums: dict[str, Tensor] = defaultdict(
+            lambda: torch.zeros((), dtype=torch.float64, device=self.device)
+        )
+        for batches, with_backward in ((forward_only, False), (micro_batches, True)):
+            for index, batch in enumerate(batches):
+                with torch.set_grad_enabled(with_backward):
+                    terms = self._forward_backward(batch, index, sampling, loss_fn)
+                for name, value in terms.items():
+                    sums[name] += value
+        mesh = self.model.mesh
+        totals = torch.stack(list(sums.values()))
+        if mesh.cp_tp.rank > 0:
+            totals.zero_()  # All ranks that work on a row have the same sums, so one counts.
+        dist.all_reduce(totals, group=mesh.stage.group)
+        return dict(zip(sums, totals.tolist(), strict=True)) | self._expert_load.take()
+
+    def apply_gradients(self, weight: float) -> float:
+        """Divide the gradient by `weight`, clip it and step. Return its norm before clipping.
+
+        If the norm is not finite, the step is skipped. Too many of those in a row stop the run.
+        """
+        optimizer = self._require_optimizer()
+        squares = squared_norms(self.model)
+        norm = math.sqrt(sum(squares.values())) / weight
+        if not math.isfinite(norm):
+            self._non_finite_updates += 1
+            origin = self._watch.origin(squares)
+            if self._non_finite_updates >= MAX_NON_FINITE_UPDATES:
+                raise RunStopped(
+                    f"the gradient was not finite in {self._non_finite_updates} updates in a row, "
+                    f"none of which was applied; {origin}"
+                )
+            if self.model.mesh.stage.rank == 0:
+                log.warning("Skipping an update whose gradient is not finite; %s.", origin)
+            return norm
+        self._non_finite_updates = 0
+        limit = self.config.max_grad_norm or math.inf
+        scale_gradients(self.model, (limit / norm if norm > limit else 1.0) / weight)
+        optimizer.step()
+        return norm
+
+    def warm_up(self, tokens: int) -> None:
+        """Compile and tune the kernels, by a pass over about `tokens` that changes nothing."""
+        length = self.config.max_total_sequence_length
+        ids = torch.arange(length) % self.model.config.vocab_size
+        samples = [ids.roll(shift) for shift in range(max(1, tokens // length))]
+        row = self.model.pack(samples, [torch.arange(length) > 0] * len(samples))
+        self.forward(row, Sampling()).predictions[0].sum().backward()
+        self.model.zero_grad()
+        self._watch.clear()
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield full tensors under the engine's names, in the dtypes that the forward pass uses.
+
+        Adapters are merged in. Each tensor is all-gathered, so every rank must iterate.
+        """
+        state = self.model.state_dict(keep_vars=True)
+
+        def gathered(name: str, dtype: torch.dtype) -> Tensor:
+            return self.model.shard_specs[name].full_tensor(state[name], dtype, self.device)
+
+        engine_names = self.base_model.engine_names.items()
+        for name, slices in groupby(engine_names, lambda entry: entry[1].weight):
+            is_parameter = isinstance(state[name], nn.Parameter)
+            is_cast = is_parameter and name not in self.model.float32_weights
+            full = gathered(name, self._compute_dtype if is_cast else state[name].dtype)
+            if self.lora and (factors := self.lora.factors(name)):
+                down, up = (gathered(factor, torch.float32) for factor in factors)
+                full = self.lora.merged(full, down, up)
+            for engine_name, weight_slice in slices:
+                yield engine_name, weight_slice.of(full)
+        for name, tensor in self.base_model.read_towers():
+            yield name, tensor.to(self.device)
+
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        """Write this rank's shards of the trained weights, and of the optimizer's state."""
+        dcp.save_weights(self.model, folder / "weights", self.lora)
+        if with_optimizer:
+            dcp.save_optimizer(self.model, self._require_optimizer(), folder / "optimizer")
+
+    def resume(self, folder: Path, step: int) -> None:
+        """Load what `save` wrote at `step`, and bring the learning rate to that step."""
+        optimizer = self._require_optimizer()
+        dcp.load_weights(self.model, folder / "weights", self.lora)
+        if (folder / "optimizer").exists():
+            dcp.load_optimizer(self.model, optimizer, folder / "optimizer")
+        self.schedule.advance(step)
+        # The count only seeds dropout. Only SFT has dropout, and each of its steps is one update.
+        self._updates = step
+
+    def _load_model(
+        self, stage: dist.ProcessGroup | None, frozen: bool, head: Head | None
+    ) -> CausalLM:
+        # Only weights that are trained need float32 masters.
+        trains_all_weights = not (frozen or self.lora)
+        model = CausalLM(
+            self.base_model.config.parsed,
+            dtype=torch.float32 if trains_all_weights else self._compute_dtype,
+            with_aux_loss=not frozen and self.config.router_aux_loss_coef > 0,
+            tower=self.base_model.config.tower,
+            float32_weights=self.base_model.float32_weights,
+            head=head,
+        )
+        if frozen:
+            model.requires_grad_(False)
+        prepare(model, self.config, self.device, self.lora, stage)
+        self.base_model.load_into(model)
+        if self.lora:
+            self.lora.initialize(model)
+        return model
+
+    def _require_optimizer(self) -> Optimizer:
+        if self.optimizer is None:
+            raise ValueError("this model is frozen: it has no optimizer, and can only predict")
+        return self.optimizer
+
+    def _detached_predictions(
+        self, batch: Batch, sampling: Sampling, index: int = 0
+    ) -> Predictions:
+        """Run one forward pass. What it saved for a backward pass is freed as this returns."""
+        predictions = self.forward(self.pack(batch, index), sampling).predictions
+        return predictions._make(tensor.detach() for tensor in predictions)
+
+    def _forward_backward(
+        self, batch: Batch, index: int, sampling: Sampling, loss_fn: LossFunction
+    ) -> dict[str, Tensor | float]:
+        """Return one micro-batch's sums, and run its backward pass if gradients are on."""
+        row = self.pack(batch, index)
+        with self._expert_load.counting(row, batch.lengths):
+            predictions, aux_loss = self.forward(row, sampling)
+        loss = loss_fn(predictions, batch.to(self.device))
+        terms = loss.sums | {"total": loss.total, "weight": loss.weight}
+        total = loss.total
+        if aux_loss is not None:
+            terms["router_aux_loss"] = aux_loss
+            total = total + self.config.router_aux_loss_coef * aux_loss
+        flops = self.model.costs.training_flops(row, torch.is_grad_enabled())
+        if torch.is_grad_enabled():
+            total.backward()
+        return {name: value.detach() for name, value in terms.items()} | {"flops": flops}
+
+
+class WithoutAdapters:
+    """This runs a LoRA model with its adapters off: the base model, at no cost in memory."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+
+    def predict(self, micro_batches: Sequence[Batch], sampling: Sampling) -> Predictions:
+        """Return the base model's predictions, as `ModelRunner.predict` does."""
+        assert self._runner.lora
+        with self._runner.lora.switched_off(self._runner.model):
+            return self._runner.predict(micro_batches, sampling)
+
+
+def _joined(parts: Sequence[Predictions]) -> Predictions:
+    """Concatenate the predictions of several micro-batches field by field, on the CPU."""
+    return parts[0]._make(torch.cat(field).cpu() for field in zip(*parts, strict=True))
