@@ -1,4 +1,4 @@
-"""Laying samples out as one row of tokens, with no padding between them."""
+"""Packing lays samples end to end as one row of tokens, with no padding between them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,19 +13,25 @@ from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.recurrence import Documents
 
 ALIGNMENT = 32
+"""Each rank's slice of a row is a multiple of this many tokens."""
 
 
 @dataclass(frozen=True)
 class Image:
-    """A run of a sample's tokens, whose embeddings come from a picture. A token follows it."""
+    """An image is a run of a sample's tokens whose embeddings come from a picture.
+
+    At least one more token follows it in the sample.
+    """
 
     start: int
+    """This is the position of its first token in the sample."""
     grid: tuple[int, int]
-    """The rows and columns of its tokens."""
+    """This is its height and width, in tokens."""
     digest: bytes
-    """Equal only for equal pictures."""
+    """Two images have the same digest only if their pictures are equal."""
     pixels: Callable[[], Tensor] = field(compare=False, repr=False)
-    """The vision tower's input. It is large, so only the rank that needs it makes it."""
+    """This makes the vision tower's input, which is large, so only the rank that needs it calls it.
+    """
 
     @property
     def size(self) -> int:
@@ -37,54 +43,64 @@ class Image:
 
 
 Images = Sequence[Sequence[Image]]
-"""Each sample's, in order."""
+"""This lists the images of each sample, in order."""
 
 
 class PlacedImage(NamedTuple):
+    """This says where an image lies in a packed row."""
+
     image: Image
     segment: int
     start: int
-    """In the row."""
+    """This is the position of its first token in the row."""
 
 
 @dataclass(frozen=True)
 class PackedRow:
+    """A row is one micro-batch as the model takes it. Each sample is one segment of the row."""
+
     tokens: Tensor
-    """[tokens] The inputs: each sample but for its last token, and any prompt that it reuses."""
+    """[tokens] These are the inputs: each sample, less its last token and any prefix it reuses."""
     positions: Tensor
-    """[tokens] Each input's place in its own sample."""
+    """[tokens] This is each input's position in its own sample."""
     segments: Segments
+    """These say which keys each sample's queries attend to."""
     predictors: Tensor
-    """[targets] The place in the row of the token before each target."""
+    """[targets] This is the position in the row of the token before each target."""
     targets: Tensor
-    """[targets] The ids that carry loss, in the order of the samples."""
+    """[targets] These are the ids that carry loss, in the order of the samples."""
     targets_before: np.ndarray
-    """[tokens + 1] On the host: how many targets the inputs before each place predict."""
+    """[tokens + 1] Entry i counts the targets that the first i inputs predict. It is on the host.
+    """
     images: Images
-    """Of each segment's sample, with those in a prompt that it reuses."""
+    """These are the images of each segment's sample, including those in a prefix that it reuses."""
     routed_experts: Tensor | None = None
     """[local tokens, routed layers, top_k] Router replay sends this rank's tokens to these."""
     dropout_key: str = ""
     """This seeds LoRA's dropout masks, so that a block that is recomputed drops the same inputs."""
 
     def placed_images(self) -> Iterator[PlacedImage]:
-        """Those whose tokens are in the row."""
-        queries, keys = self.segments.query_lengths, self.segments.key_lengths
+        """Yield the images whose tokens are in the row, so those of a shared prefix only once."""
+        queries = self.segments.query_lengths
+        keys = self.segments.key_lengths
         for segment, end in enumerate(accumulate(queries)):
             for image in self.images[segment]:
                 if image.start >= keys[segment] - queries[segment]:
                     yield PlacedImage(image, segment, end - keys[segment] + image.start)
 
     def targets_in_slice(self, rank: int, size: int) -> slice:
-        """The targets that this rank's slice of the row predicts."""
-        return slice(*self.targets_before[list(self._slice(rank, size))].tolist())
+        """Return the range of `targets` that slice `rank` of `size` equal slices predicts."""
+        start, end = self._slice(rank, size)
+        return slice(int(self.targets_before[start]), int(self.targets_before[end]))
 
     def documents_in_slice(self, rank: int, size: int) -> Documents:
+        """Return the runs of tokens that each sample has in slice `rank` of `size` equal slices."""
         start, end = self._slice(rank, size)
         bounds = [0, *accumulate(self.segments.query_lengths)]
         cuts = [start, *(bound for bound in bounds if start < bound < end), end]
         earlier = start - max(bound for bound in bounds if bound <= start)
-        return Documents.of([b - a for a, b in pairwise(cuts)], self.tokens.device, earlier)
+        lengths = [stop - first for first, stop in pairwise(cuts)]
+        return Documents.of(lengths, self.tokens.device, earlier)
 
     def _slice(self, rank: int, size: int) -> tuple[int, int]:
         length = len(self.tokens) // size
@@ -94,26 +110,28 @@ class PackedRow:
 def reusable_prefixes(
     samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
 ) -> list[int]:
-    """For each sample, how many leading tokens it can take from the sample before it.
+    """Return, for each sample, how many leading tokens it can take from the sample before it.
 
     If their prompts are equal, that is all but the prompt's last token, which predicts a target.
-    Their images must be equal too, as the ids of image tokens say nothing.
+    Their images must be equal too, as the ids of image tokens do not tell pictures apart.
     """
     prefixes = [
         sample[: max(int(mask.numpy().argmax()) - 1, 0)]
         for sample, mask in zip(samples, loss_masks, strict=True)
     ]
-    shown = [
-        [image for image in own if image.start < len(prefix)]
-        for prefix, own in zip(prefixes, images or [()] * len(samples), strict=True)
+    prefix_images = [
+        [image for image in sample_images if image.start < len(prefix)]
+        for prefix, sample_images in zip(prefixes, images or [()] * len(samples), strict=True)
     ]
 
-    def is_reusable(i: int) -> bool:
-        splits_an_image = any(image.stop > len(prefixes[i]) for image in shown[i])
-        same_images = shown[i] == shown[i - 1] and not splits_an_image
-        return same_images and torch.equal(prefixes[i], prefixes[i - 1])
+    def is_reusable(index: int) -> bool:
+        splits_an_image = any(image.stop > len(prefixes[index]) for image in prefix_images[index])
+        same_images = prefix_images[index] == prefix_images[index - 1] and not splits_an_image
+        return same_images and torch.equal(prefixes[index], prefixes[index - 1])
 
-    return [len(prefix) if i and is_reusable(i) else 0 for i, prefix in enumerate(prefixes)]
+    return [
+        len(prefix) if index and is_reusable(index) else 0 for index, prefix in enumerate(prefixes)
+    ]
 
 
 def pack(
@@ -124,35 +142,44 @@ def pack(
     share_prefixes: bool = True,
     images: Images | None = None,
 ) -> PackedRow:
-    """One row for `samples`, which can be cut into `slices` aligned slices.
+    """Pack `samples` into one row, padded at its end so that it divides into `slices` slices.
 
-    With `share_prefixes`, neighbours with the same prompt compute it once.
-    `loss_masks[i][t]` says that token t of sample i is a target. With no samples the row is all
-    padding, which lets an idle rank take part in the collectives of the others.
+    With `share_prefixes`, neighbors with the same prompt compute it once. `loss_masks[i][t]` says
+    that token t of sample i is a target. With no samples the row is all padding, which lets an idle
+    rank take part in the collectives of the others.
     """
     images = images or [()] * len(samples)
     reused = (
         reusable_prefixes(samples, loss_masks, images) if share_prefixes else [0] * len(samples)
     )
     used = sum(len(sample) - 1 for sample in samples) - sum(reused)
-    if padding := -used % (slices * ALIGNMENT) if used else slices * ALIGNMENT:
+    multiple = slices * ALIGNMENT
+    padding = -used % multiple if used else multiple
+    if padding:  # The padding is one more sample, with no target.
         filler = torch.zeros(padding + 1, dtype=torch.long)
-        samples, loss_masks = [*samples, filler], [*loss_masks, filler.bool()]
-        images, reused = [*images, ()], [*reused, 0]
+        samples = [*samples, filler]
+        loss_masks = [*loss_masks, filler.bool()]
+        images = [*images, ()]
+        reused = [*reused, 0]
 
-    inputs, targets, is_target, positions, keys, shown = [], [], [], [], [], []
+    inputs, targets, is_target, positions, keys, segment_images = [], [], [], [], [], []
     start = prompt_start = 0
-    for sample, mask, skip, own in zip(samples, loss_masks, reused, images, strict=True):
-        length = len(sample) - 1 - skip
+    for sample, mask, prefix_length, sample_images in zip(
+        samples, loss_masks, reused, images, strict=True
+    ):
+        length = len(sample) - 1 - prefix_length
         if length == 0:
             continue
-        prompt_start = prompt_start if skip else start
-        inputs.append(sample.numpy()[skip:-1])
-        targets.append(sample.numpy()[skip + 1 :])
-        is_target.append(mask.numpy()[skip + 1 :])
-        positions.append(skip + np.arange(length))
-        keys.append(np.concatenate([prompt_start + np.arange(skip), start + np.arange(length)]))
-        shown.append(own)
+        if not prefix_length:
+            prompt_start = start
+        inputs.append(sample.numpy()[prefix_length:-1])
+        targets.append(sample.numpy()[prefix_length + 1 :])
+        is_target.append(mask.numpy()[prefix_length + 1 :])
+        positions.append(prefix_length + np.arange(length))
+        keys.append(
+            np.concatenate([prompt_start + np.arange(prefix_length), start + np.arange(length)])
+        )
+        segment_images.append(sample_images)
         start += length
 
     def joined(parts: list[np.ndarray]) -> Tensor:
@@ -167,5 +194,5 @@ def pack(
         predictors=predictors,
         targets=joined(targets)[predictors],
         targets_before=np.concatenate([[0], predicts.cumsum()]),
-        images=shown,
+        images=segment_images,
     )

@@ -1,1 +1,1 @@
-"""Model families, and the causal language model built from them. Private."""
+"""This private package has the model families, and the causal language model built from them."""

@@ -1,4 +1,4 @@
-"""A transformers model that takes a packed row and returns its targets' log-probabilities."""
+"""`CausalLM` runs a transformers model on a packed row, and predicts the row's targets."""
 
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
@@ -29,7 +29,7 @@ from nemo_rl.parallel.tensor import MlpTP, Split
 from nemo_rl.parallel.vocabulary import embed
 from nemo_rl.sampling import Sampling
 
-_PLAIN = Sampling()
+_DEFAULT_SAMPLING = Sampling()
 
 
 class Output(NamedTuple):
@@ -48,10 +48,11 @@ class Output(NamedTuple):
 
 
 class CausalLM(Parallelizable):
-    """The text model of `config`, on the meta device, with transformers' names for its weights.
+    """This is the text model of `config`, with transformers' names for its weights.
 
-    It runs once it has been through `parallelize`. It takes images if it has a `tower`.
-    The weights named in `float32_weights` are held and used in float32, whatever the precision.
+    It is built on the meta device, and can run once it has been through `parallelize`. It takes
+    images if it has a `tower`. The weights named in `float32_weights` are held and used in float32,
+    whatever the precision. The default `head` gives log-probabilities.
     """
 
     def __init__(
@@ -64,12 +65,12 @@ class CausalLM(Parallelizable):
         head: Head | None = None,
     ) -> None:
         super().__init__()
-        stock = build_skeleton(config, dtype, PACKED_ATTENTION)
-        self.config = stock.config
+        hf_model = build_skeleton(config, dtype, PACKED_ATTENTION)
+        self.config = hf_model.config
         self.family = family_of(config.model_type)
-        self.model = stock.base_model
+        self.model = hf_model.base_model
         # A tied head is no module at all, so that nothing can untie it.
-        self.lm_head = None if self.config.tie_word_embeddings else stock.get_output_embeddings()
+        self.lm_head = None if self.config.tie_word_embeddings else hf_model.get_output_embeddings()
 
         splits = dict(_declared_splits(self.model, self.family))
         for path, module in list(self.model.named_modules()):
@@ -82,35 +83,43 @@ class CausalLM(Parallelizable):
         self._recorder = RoutingRecorder(self.routers if with_aux_loss else {})
         self.head = head or LogprobHead()
         self.blocks = list(self.model.layers)
-        self.vocabulary_tables = [*filter(None, [self.model.get_input_embeddings(), self.lm_head])]
+        tables = [self.model.get_input_embeddings(), self.lm_head]
+        self.vocabulary_tables = [table for table in tables if table is not None]
         self.dimensions = self._dimensions(config.model_type)
         self.tower: Tower | None = None
         if tower != "absent" and (kind := tower_of(config)):
             self.tower = build_tower(kind, config, dtype).requires_grad_(tower == "trained")
             self.tower_units = [*self.tower.blocks, self.tower]
         self.costs = Costs.of(self.blocks, self.config, self.tower)
-        # A recurrent state, and a sample's load on the experts, need the sample in one run.
-        recurrent = any(isinstance(it, RecurrentMixer) for it in self.modules())
+        # A recurrent state and a sample's auxiliary loss both need all its tokens in one run, so
+        # either rules out computing a common prompt only once.
+        recurrent = any(isinstance(module, RecurrentMixer) for module in self.modules())
         self.shares_prefixes = not (with_aux_loss or recurrent)
 
     @property
     def operations(self) -> set[str]:
-        """The hot operations that this model has."""
-        mixers = {it.operation for it in self.modules() if isinstance(it, RecurrentMixer)}
+        """These are the names of this model's costly operations, for the log of kernels."""
+        mixers = {
+            module.operation for module in self.modules() if isinstance(module, RecurrentMixer)
+        }
         others = {"attention": self.costs.windows, "convolution": mixers, "experts": self.routers}
         return mixers | {name for name, present in others.items() if present}
 
     def pack(
         self, samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
     ) -> PackedRow:
-        """`loss_masks[i][t]` says that token t of sample i is a target. The first never is."""
+        """Pack samples of token ids into one row for this model.
+
+        `loss_masks[i][t]` says that token t of sample i is a target. A sample's first token never
+        is.
+        """
         if self.tower is None and any(images or ()):
             raise ValueError("the samples have images, and this model was built with no tower")
         device = torch.device(self.mesh.device_type)
         return pack(samples, loss_masks, device, self.mesh.cp_tp.size, self.shares_prefixes, images)
 
     def forward(
-        self, row: PackedRow, sampling: Sampling = _PLAIN, chunk_size: int | None = None
+        self, row: PackedRow, sampling: Sampling = _DEFAULT_SAMPLING, chunk_size: int | None = None
     ) -> Output:
         """Run the three steps: the embedding, the blocks, and the head."""
         embedded = self.embed(row)
@@ -160,14 +169,19 @@ class CausalLM(Parallelizable):
                 for module, split in self.splits.items()
                 if isinstance(split, MlpTP)
             ),
-            experts=next((it.count for it in self.modules() if isinstance(it, Experts)), 0),
+            experts=next(
+                (module.count for module in self.modules() if isinstance(module, Experts)), 0
+            ),
         )
 
 
 def _declared_splits(
     module: nn.Module, family: Family, prefix: str = ""
 ) -> Iterator[tuple[str, Split]]:
-    """The outermost ones, by path: an MLP that is a shared expert goes with its block."""
+    """Yield the path and split of each outermost module that `family` declares a split for.
+
+    An MLP that is a shared expert therefore goes with its mixture-of-experts block.
+    """
     for name, child in module.named_children():
         if split := family.splits.get(type(child).__name__):
             yield prefix + name, split

@@ -1,4 +1,4 @@
-"""The parts of a model that can run as CUDA graphs. Rows are padded to a few sizes for that."""
+"""This module runs parts of a model as CUDA graphs, with their inputs padded to a few sizes."""
 
 import copy
 from collections.abc import Callable, Collection
@@ -22,54 +22,64 @@ _SEGMENT_TENSORS = ("query_bounds", "key_bounds", "key_index")
 
 
 def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None:
-    """Only a module's own forward pass is captured; its hooks, with any collectives, are not."""
+    """Make the parts of `model` that `scopes` names run as CUDA graphs.
+
+    Only a module's own forward pass is captured. Its hooks, which hold any collectives, are not.
+    """
     for module in model.modules():
         forward = module.forward
         if "attn" in scopes and isinstance(model.splits.get(module), AttentionTP):
             forward = compiled(forward, tokens_at=1) if compiles else forward
-            module.forward = graph_break(_attention(module, forward), tokens_at=1)
+            module.forward = graph_break(_graphed_attention(module, forward), tokens_at=1)
         elif "moe_router" in scopes and module in model.routers:
             module.forward = graph_break(
-                _router(module, compiled(forward) if compiles else forward)
+                _graphed_router(module, compiled(forward) if compiles else forward)
             )
         elif "moe_preprocess" in scopes and isinstance(module, RoutedExperts):
-            module.sort = graph_break(_sorting())
+            module.sort = graph_break(_graphed_sort())
 
 
-def _attention(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap attention's `forward`. Weights and segment bounds become inputs of the graph."""
     graphs = Graphs()
 
     def run(hidden_states: Tensor, *, row: PackedMetadata, **others: Any) -> Any:
-        if row.bidirectional:  # Its shapes differ from row to row.
+        if row.bidirectional:  # The images' shapes differ from row to row, so no graph fits.
             return forward(hidden_states=hidden_states, row=row, **others)
-        segments, rotations = _bucketed(row.segments), others.get("position_embeddings") or ()
-        by_token = [
-            _padded(it, 1, sum(segments.query_lengths)) for it in (hidden_states, *rotations)
+        segments = _bucketed(row.segments)
+        rotations = others.get("position_embeddings") or ()
+        per_token = [
+            _padded(tensor, 1, sum(segments.query_lengths))
+            for tensor in (hidden_states, *rotations)
         ]
         weights = dict(module.named_parameters())
 
         def attend(*tensors: Tensor) -> list[Tensor]:
-            given, view = iter(tensors), copy.copy(row)
-            hidden, *angles = (next(given) for _ in by_token)
-            view.segments = copy.copy(segments)
-            vars(view.segments).update(zip(_SEGMENT_TENSORS, given, strict=False))
-            mark_dynamic([getattr(view.segments, it) for it in _SEGMENT_TENSORS], 0)
+            given = iter(tensors)
+            padded_row = copy.copy(row)
+            hidden, *angles = (next(given) for _ in per_token)
+            padded_row.segments = copy.copy(segments)
+            vars(padded_row.segments).update(zip(_SEGMENT_TENSORS, given, strict=False))
+            mark_dynamic([getattr(padded_row.segments, name) for name in _SEGMENT_TENSORS], 0)
             with _reparametrize_module(module, dict(zip(weights, given, strict=True))):
                 options = {"position_embeddings": tuple(angles), "attention_mask": None}
-                return [forward(hidden_states=hidden, row=view, **options)[0]]
+                return [forward(hidden_states=hidden, row=padded_row, **options)[0]]
 
-        layout = [getattr(segments, name) for name in _SEGMENT_TENSORS]
-        longest = tuple(segments.longest.tolist())
-        (output,) = graphs.run(attend, [*by_token, *layout, *weights.values()], longest)
+        segment_tensors = [getattr(segments, name) for name in _SEGMENT_TENSORS]
+        max_seqlens = tuple(segments.longest.tolist())
+        (output,) = graphs.run(
+            attend, [*per_token, *segment_tensors, *weights.values()], max_seqlens
+        )
         return output[:, : hidden_states.shape[1]], None
 
     return run
 
 
-@lru_cache(maxsize=1)  # Every layer asks for the same.
+@lru_cache(maxsize=1)  # Every layer of a pass asks for the same segments.
 def _bucketed(segments: Segments) -> Segments:
-    """With one more segment for the padding, and then empty ones."""
-    queries, keys = sum(segments.query_lengths), len(segments.key_index)
+    """Pad `segments` to bucketed sizes, with one segment for the padding and then empty ones."""
+    queries = sum(segments.query_lengths)
+    keys = len(segments.key_index)
     # Shared prompts make more keys than queries. Keys of padding then need a query of padding.
     more_queries = bucket(queries + (keys > queries)) - queries
     more_keys = bucket(keys + more_queries) - keys if keys > queries else more_queries
@@ -82,11 +92,12 @@ def _bucketed(segments: Segments) -> Segments:
         [*segments.key_lengths, more_keys, *empty],
         torch.cat([index, padding]),
     )
-    padded.longest = torch.tensor([bucket(it, steps=1) for it in padded.longest.tolist()])
+    padded.longest = torch.tensor([bucket(length, steps=1) for length in padded.longest.tolist()])
     return padded
 
 
-def _router(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+def _graphed_router(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a router's `forward`. Its weights and buffers become inputs of the graph."""
     graphs = Graphs()
 
     def run(hidden_states: Tensor) -> tuple[Tensor, ...]:
@@ -98,26 +109,28 @@ def _router(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any
                 return forward(hidden)
 
         outputs = graphs.run(route, [_padded(hidden, 0, bucket(len(hidden))), *state.values()])
-        return tuple(it[: len(hidden)] for it in outputs)
+        return tuple(output[: len(hidden)] for output in outputs)
 
     return run
 
 
-def _sorting() -> Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]]:
+def _graphed_sort() -> Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]]:
     graphs = Graphs()
 
     def run(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The padding chooses one expert more, and so sorts last."""
+        """Sort as `sort_by_expert` does. Padding goes to an extra expert, and so sorts last."""
         size = len(experts)
         padded = F.pad(experts, (0, bucket(size) - size), value=count)
-        counts, order, back = graphs.run(lambda it: sort_by_expert(it, count + 1), [padded], count)
-        return counts[:count], order[:size], back[:size]
+        counts, order, inverse = graphs.run(
+            lambda ids: sort_by_expert(ids, count + 1), [padded], count
+        )
+        return counts[:count], order[:size], inverse[:size]
 
     return run
 
 
 def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:
-    """`dim` is the last but one."""
-    return (
-        F.pad(tensor, (0, 0, 0, size - tensor.shape[dim])) if size > tensor.shape[dim] else tensor
-    )
+    """Pad `tensor` with zeros up to `size` along `dim`, which must be its second to last."""
+    if size <= tensor.shape[dim]:
+        return tensor
+    return F.pad(tensor, (0, 0, 0, size - tensor.shape[dim]))

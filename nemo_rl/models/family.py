@@ -1,4 +1,4 @@
-"""What a model family declares. Modules are named by their class in transformers."""
+"""A `Family` declares how to parallelize and load one architecture of transformers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from nemo_rl.parallel.tensor import Split
 
 
 class Prefixes(NamedTuple):
-    """How a checkpoint begins the names of the text model's tensors, and of the head's."""
+    """These begin the names of the text model's tensors, and of the head's, in a checkpoint."""
 
     body: str = "model."
     head: str = "lm_head."
@@ -19,41 +19,56 @@ class Prefixes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """A family declares what is particular to its `model_types`.
+
+    Its mappings name a module by the name of its class in transformers.
+    """
+
     model_types: tuple[str, ...]
     splits: Mapping[str, Split] = field(default_factory=dict)
-    """How TP splits a module, with all that is inside it. With none, there is only FSDP."""
+    """This says how TP splits a module, with all that is inside it. If empty, only FSDP works."""
     swaps: Mapping[str, Callable[[Any], nn.Module]] = field(default_factory=dict)
-    """Our layer for a stock one, which it is built from."""
+    """Each function builds our replacement for a Hugging Face module, from that module."""
     routers: Mapping[str, Literal["softmax", "sigmoid"]] = field(default_factory=dict)
-    """With the function that scores their logits. A router returns (logits, weights, experts)."""
-    norms: Mapping[str, Literal["plain", "zero-centred"]] = field(default_factory=dict)
-    """RMS norms that another backend may replace. A zero-centred one multiplies by 1 + weight."""
+    """This names the routers, each with the function that scores its logits.
+
+    A router must return (logits, weights, experts).
+    """
+    norms: Mapping[str, Literal["plain", "zero-centered"]] = field(default_factory=dict)
+    """Another backend may replace these RMS norms. A zero-centered one multiplies by 1 + weight."""
     gates: tuple[str, ...] = ()
-    """Attribute names of narrow linear layers that steer others, and never run in FP8."""
+    """Linear layers with these attribute names are small, steer others, and never run in FP8."""
     float32_weights: tuple[str, ...] = ()
-    """Endings of the names of small weights that are too sensitive to round. Where the starting
-    model stores one in float32, it stays so in the forward pass, in a sync and in an export."""
+    """Weights whose names end like this are small, and too sensitive to round.
+
+    If the base model stores one in float32, it stays so in the forward pass, in a weight sync and
+    in an export.
+    """
     not_in_peft: tuple[str, ...] = ()
-    """Attribute names of linear layers that peft will not adapt. LoRA does only if asked to."""
+    """peft will not adapt linear layers with these attribute names, so LoRA does only if asked."""
     refused: tuple[str, ...] = ()
-    """Keys of the text model's config that must be off, as we would not compute them."""
+    """These keys of the text model's config must be off, as we do not compute what they ask for."""
 
     prefixes: tuple[Prefixes, ...] = (Prefixes(),)
-    """Those that checkpoints use. A generator is sent the first."""
+    """A checkpoint may use any of these. Weights are sent to a generator under the first."""
     sends_fused_experts: bool = False
-    """Whether vLLM reads [experts, ...] tensors. Checkpoints may hold either kind."""
+    """It is true if vLLM reads [experts, ...] tensors. Checkpoints may hold fused or separate ones.
+    """
     tower: type[Tower] | None = None
-    """What encodes images, if the config has a `vision_config`."""
+    """This class encodes images, if the config has a `vision_config`."""
     towers: Mapping[str, str] = field(default_factory=dict)
-    """Prefixes of a tower's tensors in checkpoints, each with the module of `tower` that has them.
-    A generator is sent a module under the first. While the model has no tower, syncs and exports
-    carry them from the starting model."""
+    """This maps each prefix of a tower's tensors in checkpoints to the module of `tower` with them.
+
+    A module is sent to a generator under its first prefix. If the model was built with no tower,
+    syncs and exports copy these tensors from the base model.
+    """
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
-    """Engine arguments, which `vllm_kwargs` may override."""
+    """These are default arguments for vLLM's engine, which `vllm_kwargs` may override."""
     vllm_wrapper: tuple[str, str] | None = None
-    """For a text model that vLLM knows only as part of another: that one's type and class."""
+    """If vLLM knows the text model only inside a multimodal one, this is that one's type and class.
+    """
 
     @property
     def is_dense(self) -> bool:
-        """Whether it is known to have only attention and MLPs."""
+        """It is true if the family is known to have only attention and MLPs."""
         return bool(self.splits) and not self.swaps

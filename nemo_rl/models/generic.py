@@ -1,6 +1,6 @@
-"""Whether a model of no declared family can be trained as it is, under FSDP alone.
+"""This module checks whether a model of no declared family can be trained under FSDP alone.
 
-We replace its attention and its head, so anything unusual in them would be lost without a sound.
+We replace its attention and its head, so anything unusual in them would be silently lost.
 """
 
 from typing import Any
@@ -19,6 +19,7 @@ _UNDERSTOOD = {"scaling", "sliding_window", *IGNORED_KEYWORDS}
 def _record(
     module: nn.Module, query: Tensor, *_: Any, row: list[dict[str, Any]], **options: Any
 ) -> tuple[Tensor, None]:
+    """Stand in for attention, and append the keywords that have a value to the list `row`."""
     row.append(
         {name: value for name, value in options.items() if value is not None and value is not False}
     )
@@ -29,9 +30,9 @@ AttentionInterface.register(_PROBE, _record)
 
 
 def unsupported_reason(config: PreTrainedConfig) -> str | None:
-    """What is not plain about the model, found by running it on the meta device."""
+    """Return why the model cannot be trained, or None. It finds out by a run on the meta device."""
     try:
-        return _obstacle(config)
+        return _probe(config)
     except Exception as error:  # Any model's code may run here, and may fail in any way.
         return f"it does not run on a packed row ({error!r})"
 
@@ -46,36 +47,42 @@ def uneven_layers(config: PreTrainedConfig) -> str | None:
     return None
 
 
-def _obstacle(config: PreTrainedConfig) -> str | None:
+def _probe(config: PreTrainedConfig) -> str | None:
     if config.get_text_config() is not config:
         return "it is multimodal"
     if reason := uneven_layers(config):
         return reason
-    stock = build_skeleton(config, torch.float32, _PROBE).to("meta")
-    if not (hasattr(stock, "lm_head") and hasattr(getattr(stock, "model", None), "layers")):
+    hf_model = build_skeleton(config, torch.float32, _PROBE).to("meta")
+    if not (hasattr(hf_model, "lm_head") and hasattr(getattr(hf_model, "model", None), "layers")):
         return "its modules are not named model.layers and lm_head"
-    if stock.lm_head.bias is not None:
+    if hf_model.lm_head.bias is not None:
         return "its head has a bias"
-    if odd := [name for name, weight in stock.named_parameters() if weight.ndim > 2]:
+    if odd := [name for name, weight in hf_model.named_parameters() if weight.ndim > 2]:
         return f"{odd[0]} belongs to experts or a convolution"
 
     seen: dict[str, Any] = {}
-    stock.model.register_forward_hook(lambda _, args, out: seen.update(body=out.last_hidden_state))
-    stock.lm_head.register_forward_hook(lambda _, args, out: seen.update(head=args[0], logits=out))
-    tokens, calls = torch.zeros(1, 8, dtype=torch.long, device="meta"), list[dict[str, Any]]()
-    logits = stock(input_ids=tokens, use_cache=False, row=calls).logits
+    hf_model.model.register_forward_hook(
+        lambda _, args, out: seen.update(body=out.last_hidden_state)
+    )
+    hf_model.lm_head.register_forward_hook(
+        lambda _, args, out: seen.update(head=args[0], logits=out)
+    )
+    tokens = torch.zeros(1, 8, dtype=torch.long, device="meta")
+    calls: list[dict[str, Any]] = []
+    logits = hf_model(input_ids=tokens, use_cache=False, row=calls).logits
 
     head_reads_body = seen["head"].untyped_storage() is seen["body"].untyped_storage()
     if logits is not seen["logits"] or not head_reads_body:
         return "it scales or caps its logits"
-    if len(calls) != len(stock.model.layers) or not all("scaling" in call for call in calls):
+    if len(calls) != len(hf_model.model.layers) or not all("scaling" in call for call in calls):
         return "not every block has plain attention"
     if unknown := {name for call in calls for name in call} - _UNDERSTOOD:
         return f"its attention takes {min(unknown)}"
     window = getattr(config, "sliding_window", None)
     default = "sliding_attention" if window else "full_attention"
     kinds = getattr(config, "layer_types", None) or [default] * len(calls)
-    windows = [{"full_attention": None, "sliding_attention": window}.get(it, 0) for it in kinds]
+    window_of = {"full_attention": None, "sliding_attention": window}
+    windows = [window_of.get(kind, 0) for kind in kinds]  # An unknown kind matches no call.
     if windows != [call.get("sliding_window") for call in calls]:
         return "it limits attention by a mask"
     return None

@@ -1,4 +1,4 @@
-"""LoRA: a frozen model, with a trained adapter on some of its linear layers."""
+"""LoRA freezes a model, and trains a low-rank adapter on some of its linear layers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +16,10 @@ from nemo_rl.parallel.lora import AdaptedLinear, Adapter
 
 @dataclass(frozen=True)
 class LoraSpec:
+    """This describes a model's adapters. Its fields are saved in a checkpoint's source.json."""
+
     layers: tuple[str, ...]
-    """The paths of the linear layers that have an adapter."""
+    """The linear layers at these paths have an adapter."""
     dim: int
     alpha: float
     dropout: float
@@ -29,20 +31,20 @@ class LoraSpec:
 
     @property
     def weights(self) -> list[str]:
-        """The names of all that is trained."""
+        """These are the names of all the weights that are trained."""
         return [name for layer in self.layers for name in self.factors(f"{layer}.weight")]
 
     def factors(self, weight: str) -> tuple[str, ...]:
-        """The names of `down` and `up` for the weight of that name; none if it has no adapter."""
+        """Return the names of `down` and `up` for the named weight, or () if it has no adapter."""
         layer = weight.removesuffix(".weight")
         return (f"{layer}.adapter.down", f"{layer}.adapter.up") if layer in self.layers else ()
 
     def merged(self, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        """From whole tensors. It is rounded once, to the dtype of `weight`."""
+        """Return `weight` plus its adapter, from full tensors, rounded once to its dtype."""
         return torch.addmm(weight.float(), up, down, alpha=self.scale).to(weight.dtype)
 
     def add_to(self, model: CausalLM) -> None:
-        """Freeze a `model` that has its kernels and is not yet split, and give it the adapters."""
+        """Freeze `model` and add the adapters. It must have its kernels, and not yet be sharded."""
         model.requires_grad_(False)
         model.costs = replace(model.costs, is_frozen=True)
         for path in self.layers:
@@ -57,24 +59,29 @@ class LoraSpec:
                     block.register_forward_pre_hook(seed_dropout, with_kwargs=True)
 
     def initialize(self, model: CausalLM) -> None:
-        """As peft does, and the same under any layout. `up` stays zero."""
-        held = model.local_shards()
-        for name in self.weights[::2]:
-            shape = held[name].full_shape
-            if overlap := held[name].overlap((0, 0), shape):
+        """Draw each `down` as peft does, with the same values under any layout. `up` stays zero."""
+        shards = model.local_shards()
+        for layer in self.layers:
+            name, _ = self.factors(f"{layer}.weight")
+            shape = shards[name].full_shape
+            if overlap := shards[name].overlap((0, 0), shape):
+                values, index = overlap
                 bound = shape[1] ** -0.5
-                uniform, (values, index) = Distribution("uniform", -bound, 2 * bound), overlap
+                uniform = Distribution("uniform", -bound, 2 * bound)
                 values.copy_(RandomTensor(uniform, shape, key_of(self.seed, name))[index])
 
     def dropout_key(self, update: int, micro_batch: int) -> str:
-        """Return a row's `dropout_key`. It is all that a mask depends on but layer and rank, so a
-        checkpoint needs no random state."""
+        """Return the `dropout_key` for a row.
+
+        A mask depends only on this key, the layer and the rank, so a checkpoint needs no random
+        state.
+        """
         return f"{self.seed} {update} {micro_batch}"
 
     @contextmanager
     def switched_off(self, model: CausalLM) -> Iterator[None]:
-        """Meanwhile, `model` is the starting model."""
-        scales = [it.scale for it in _adapters(model).values()]
+        """Zero every adapter's scale inside the `with`, which makes `model` the base model."""
+        scales = [adapter.scale for adapter in _adapters(model).values()]
         torch._foreach_zero_(scales)
         try:
             yield

@@ -1,4 +1,4 @@
-"""From the names and wildcards of `lora_cfg` to the linear layers that get an adapter."""
+"""This module finds the linear layers that the names and wildcards of `lora_cfg` choose."""
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -43,23 +43,32 @@ def adapted_layers(
 
 
 def _matching(paths: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """A pattern matches a whole path, or its end from any dot."""
-    return [it for it in paths if any(fnmatchcase(f".{it}", f"*.{end}") for end in patterns)]
+    """Return the paths that a pattern matches, whole or from any dot to their end."""
+    return [path for path in paths if any(fnmatchcase(f".{path}", f"*.{end}") for end in patterns)]
+
+
+def _expert_paths(model: CausalLM) -> list[str]:
+    """Return the names by which a user might mean routed experts, fused or one by one."""
+    paths = []
+    for path, module in model.named_modules():
+        if isinstance(module, Experts):
+            paths.append(path)
+            for weight, parts in module.parts.items():
+                paths.append(f"{path}.{weight}")
+                paths += [f"{path}.0.{part}" for part in parts]
+    return paths
 
 
 def _hint(model: CausalLM, linears: Sequence[str], pattern: str) -> str:
+    """Say why `pattern` matches nothing, or which name the user may have meant."""
     modules = dict(model.named_modules())
     others = {
         "the head": ["lm_head"],
-        "the embedding": [path for path, it in modules.items() if isinstance(it, nn.Embedding)],
-        "a router": [path for path, it in modules.items() if it in model.routers],
-        "routed experts": [
-            path + end
-            for path, it in modules.items()
-            if isinstance(it, Experts)
-            for weight, parts in it.parts.items()
-            for end in ("", f".{weight}", *(f".0.{part}" for part in parts))
+        "the embedding": [
+            path for path, module in modules.items() if isinstance(module, nn.Embedding)
         ],
+        "a router": [path for path, module in modules.items() if module in model.routers],
+        "routed experts": _expert_paths(model),
     }
     for kind, paths in others.items():
         if _matching(paths, [pattern]):

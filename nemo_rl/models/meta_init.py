@@ -1,4 +1,4 @@
-"""transformers' own modules for a config, with no weights yet."""
+"""This module builds transformers' own modules for a config, with no memory for their weights."""
 
 import copy
 import sys
@@ -18,7 +18,7 @@ from nemo_rl.models.layers.vision import Tower
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy. A multimodal model's outer config decides whether the head is tied."""
+    """Return a copy of the text model's config. The outer config says if the head is tied."""
     text = copy.deepcopy(config.get_text_config())
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
     return text
@@ -27,7 +27,7 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
 def build_skeleton(
     config: PreTrainedConfig, dtype: torch.dtype, attention: str, multimodal: bool = False
 ) -> PreTrainedModel:
-    """With real buffers, parameters on the meta device, and no dropout."""
+    """Build a Hugging Face model with meta parameters, real buffers and no dropout."""
     kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
     config = copy.deepcopy(config) if multimodal else text_config(config)
     with without_fla(), torch.device("meta"):
@@ -41,13 +41,13 @@ def build_skeleton(
             buffer.data = buffer.float()  # A router's bias decides between close scores.
     for module in model.modules():
         if hasattr(module, "time_step_limit"):
-            # transformers 5.17 clamps Mamba2's step at time_step_min, a setting for initialisation.
+            # transformers 5.17 clamps Mamba2's step at time_step_min, a setting for initialization.
             module.time_step_limit = tuple(model.config.time_step_limit)
     return model.eval()
 
 
 def build_tower(kind: type[Tower], config: PreTrainedConfig, dtype: torch.dtype) -> Tower:
-    """The same for a vision tower."""
+    """Build a vision tower with parameters on the meta device, real buffers and no dropout."""
     with without_fla(), torch.device("meta"):
         tower = kind(config)
     for part in tower.children():
@@ -80,7 +80,10 @@ def _compute_buffers(model: PreTrainedModel) -> None:
 
 @contextmanager
 def without_fla() -> Iterator[None]:
-    """transformers 5.17 binds fla's GPU kernels as it imports a model, whatever the device."""
+    """Hide the fla package inside the `with`.
+
+    transformers 5.17 binds fla's GPU kernels as it imports a model, whatever the device.
+    """
     present = sys.modules.pop("fla", None)
     sys.modules["fla"] = None  # type: ignore[assignment]
     try:

@@ -1,4 +1,4 @@
-"""The distribution of a new weight, from which any box can be drawn without the rest."""
+"""This module draws any shard of a random weight without drawing the rest of it."""
 
 import hashlib
 import math
@@ -12,28 +12,31 @@ import torch
 from torch import Tensor
 
 _CHUNK = 2**16
-"""Neighbouring elements that one stream of random numbers fills. It decides what a seed gives."""
+"""One stream of random numbers fills this many elements. Changing it changes what a seed gives."""
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """Of each element, independently."""
+    """Each element of a new weight is drawn independently from such a distribution."""
 
     kind: Literal["normal", "uniform", "constant"]
     shift: float
     scale: float = 0.0
     """An element is `shift` + `scale` x (a standard normal number, or a uniform one in [0, 1))."""
     steps: tuple[tuple[str, tuple[Any, ...]], ...] = ()
-    """In-place methods of a tensor, with their arguments, that it then goes through."""
+    """These in-place tensor methods, each with its arguments, are then applied in order."""
 
 
 def key_of(seed: int, name: str) -> int:
+    """Return the random key of the weight `name` under `seed`."""
     return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest())
 
 
 @dataclass(frozen=True)
 class RandomTensor:
-    """Slices like a tensor. An element depends only on `key` and its place."""
+    """This is a lazy random tensor, which can be sliced. An element depends only on `key` and its
+    position.
+    """
 
     distribution: Distribution
     shape: tuple[int, ...]
@@ -41,24 +44,27 @@ class RandomTensor:
 
     def __getitem__(self, index: Sequence[slice]) -> Tensor:
         box = [range(size)[part] for size, part in zip(self.shape, index, strict=True)]
-        values = torch.empty([len(it) for it in box], dtype=torch.float32)
+        values = torch.empty([len(span) for span in box], dtype=torch.float32)
         self._fill(values, box, 0)
         return values
 
     def _fill(self, values: Tensor, box: list[range], origin: int) -> None:
-        """`box` is in the last dimensions, of the part that starts at the flat place `origin`."""
-        rows, inner = box[0], self.shape[len(self.shape) - len(box) + 1 :]
+        """Fill `values` with `box`, a box of the last dimensions that begin at flat `origin`."""
+        rows = box[0]
+        inner = self.shape[len(self.shape) - len(box) + 1 :]
         stride = math.prod(inner)
         if stride > _CHUNK:
             for row, part in zip(rows, values, strict=True):
                 self._fill(part, box[1:], origin + row * stride)
             return
-        index, at_once = [slice(it.start, it.stop) for it in box[1:]], _CHUNK // stride
+        index = [slice(span.start, span.stop) for span in box[1:]]
+        at_once = _CHUNK // stride
         for row, part in zip(rows[::at_once], values.split(at_once), strict=False):
             flat = self._flat(origin + row * stride, len(part) * stride)
             part.copy_(flat.view(-1, *inner)[:, *index])
 
     def _flat(self, start: int, count: int) -> Tensor:
+        """Return `count` elements of the flattened tensor, from `start`."""
         numbers = range(start // _CHUNK, (start + count - 1) // _CHUNK + 1)
         chunks = torch.cat([_chunk(self, number) for number in numbers])
         return chunks[start % _CHUNK :][:count]
@@ -66,14 +72,15 @@ class RandomTensor:
 
 @lru_cache(maxsize=1)  # Most runs of rows begin in the chunk where the last one ended.
 def _chunk(tensor: RandomTensor, number: int) -> Tensor:
-    """NumPy draws it, since torch's normal numbers depend on the device and its instruction set."""
-    it, size = tensor.distribution, min(_CHUNK, math.prod(tensor.shape) - number * _CHUNK)
-    if it.kind == "constant":
-        values = torch.full([size], it.shift, dtype=torch.float32)
+    """Draw one chunk with NumPy. torch's normal numbers vary by device and instruction set."""
+    distribution = tensor.distribution
+    size = min(_CHUNK, math.prod(tensor.shape) - number * _CHUNK)
+    if distribution.kind == "constant":
+        values = torch.full([size], distribution.shift, dtype=torch.float32)
     else:
         stream = np.random.default_rng([tensor.key, number])
-        draw = stream.standard_normal if it.kind == "normal" else stream.random
-        values = torch.from_numpy(draw(size, np.float32) * it.scale + it.shift)
-    for method, arguments in it.steps:
+        draw = stream.standard_normal if distribution.kind == "normal" else stream.random
+        values = torch.from_numpy(draw(size, np.float32) * distribution.scale + distribution.shift)
+    for method, arguments in distribution.steps:
         getattr(values, method)(*arguments)
     return values

@@ -1,1 +1,1 @@
-"""Laying a model and its tokens out over ranks. Private."""
+"""This private package lays a model and its tokens out over ranks: FSDP, TP, SP, CP and EP."""

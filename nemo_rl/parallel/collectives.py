@@ -1,7 +1,8 @@
-"""Collectives over one axis of the mesh, on the first dimension of plain tensors.
+"""An `Axis` runs differentiable collectives on the first dimension of plain tensors.
 
-The backward pass of each is its exact adjoint. So the gradient of a tensor that several ranks hold
-is the sum of theirs, whether it is a weight or an activation, and no layer needs a special case.
+The backward pass of each is its exact adjoint: that of an all-gather is a reduce-scatter, and so
+on. So the gradient of a tensor that several ranks hold is the sum of theirs, whether it is a weight
+or an activation, and no layer needs a special case.
 
 Every rank must keep every collective in its autograd graph, or the backward pass hangs.
 """
@@ -15,49 +16,59 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
-_Move = Callable[[Tensor], Tensor]
+_Collective = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Axis:
-    """The ranks that differ from this one along one axis. By default, this rank alone."""
+    """An axis is the group of ranks that differ from this one along one dimension of the mesh.
+
+    By default it is this rank alone, and its collectives do nothing.
+    """
 
     size: int = 1
     rank: int = 0
     group: dist.ProcessGroup | None = None
 
-    def local_chunk(self, whole: Tensor) -> Tensor:
-        """[size * n, ...] to this rank's [n, ...]."""
-        return whole if self.size == 1 else whole.unflatten(0, (self.size, -1))[self.rank]
+    def local_chunk(self, full: Tensor) -> Tensor:
+        """Return this rank's chunk [n, ...] of `full` [size * n, ...], with no communication."""
+        return full if self.size == 1 else full.unflatten(0, (self.size, -1))[self.rank]
 
-    def all_gather(self, part: Tensor) -> Tensor:
-        """[n, ...] to everyone's [size * n, ...]."""
-        return self._linear(part, self._all_gather, self._reduce_scatter)
+    def all_gather(self, shard: Tensor) -> Tensor:
+        """Concatenate every rank's `shard` [n, ...] into [size * n, ...], on every rank."""
+        return self._differentiable(shard, self._all_gather, self._reduce_scatter)
 
     def all_reduce(self, term: Tensor) -> Tensor:
-        return self._linear(term, self._all_reduce, self._all_reduce)
+        """Return the sum of every rank's `term`, on every rank."""
+        return self._differentiable(term, self._all_reduce, self._all_reduce)
 
     def reduce_scatter(self, term: Tensor) -> Tensor:
-        """`local_chunk(all_reduce(term))`, for half the traffic."""
-        return self._linear(term, self._reduce_scatter, self._all_gather)
+        """Return `local_chunk(all_reduce(term))`, for half the traffic."""
+        return self._differentiable(term, self._reduce_scatter, self._all_gather)
 
     def all_to_all(
-        self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None
+        self, tensor: Tensor, sent: list[int] | None = None, received: list[int] | None = None
     ) -> Tensor:
-        """Send rank r the next `sent[r]` rows, and get `received[r]`. By default, equal shares."""
-        there, back = (
-            partial(self._all_to_all, *it) for it in ((sent, received), (received, sent))
+        """Send rank r the next `sent[r]` entries of `tensor`, and get `received[r]` from it.
+
+        By default every rank sends and gets equal chunks.
+        """
+        there = partial(self._all_to_all, sent, received)
+        back = partial(self._all_to_all, received, sent)
+        return self._differentiable(tensor, there, back)
+
+    def _differentiable(
+        self, tensor: Tensor, collective: _Collective, adjoint: _Collective
+    ) -> Tensor:
+        result: Tensor = (
+            tensor if self.size == 1 else _WithAdjoint.apply(tensor, collective, adjoint)
         )
-        return self._linear(rows, there, back)
+        return result
 
-    def _linear(self, tensor: Tensor, move: _Move, adjoint: _Move) -> Tensor:
-        moved: Tensor = tensor if self.size == 1 else _Linear.apply(tensor, move, adjoint)
-        return moved
-
-    def _all_gather(self, part: Tensor) -> Tensor:
-        whole = part.new_empty(self.size * len(part), *part.shape[1:])
-        dist.all_gather_into_tensor(whole, part, group=self.group)
-        return whole
+    def _all_gather(self, shard: Tensor) -> Tensor:
+        full = shard.new_empty(self.size * len(shard), *shard.shape[1:])
+        dist.all_gather_into_tensor(full, shard, group=self.group)
+        return full
 
     def _all_reduce(self, term: Tensor) -> Tensor:
         total = term.clone()
@@ -65,26 +76,30 @@ class Axis:
         return total
 
     def _reduce_scatter(self, term: Tensor) -> Tensor:
-        part = term.new_empty(len(term) // self.size, *term.shape[1:])
-        dist.reduce_scatter_tensor(part, term, group=self.group)
-        return part
+        shard = term.new_empty(len(term) // self.size, *term.shape[1:])
+        dist.reduce_scatter_tensor(shard, term, group=self.group)
+        return shard
 
     def _all_to_all(
-        self, sent: list[int] | None, received: list[int] | None, rows: Tensor
+        self, sent: list[int] | None, received: list[int] | None, tensor: Tensor
     ) -> Tensor:
-        arrived = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
-        dist.all_to_all_single(arrived, rows, received, sent, group=self.group)
+        arrived = tensor.new_empty(
+            len(tensor) if received is None else sum(received), *tensor.shape[1:]
+        )
+        dist.all_to_all_single(arrived, tensor, received, sent, group=self.group)
         return arrived
 
 
 ALONE = Axis()
 
 
-class _Linear(Function):
+class _WithAdjoint(Function):
+    """This applies a linear map in the forward pass, and a given adjoint in the backward pass."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, move: _Move, adjoint: _Move) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, collective: _Collective, adjoint: _Collective) -> Tensor:
         ctx.adjoint = adjoint
-        return move(tensor.contiguous())
+        return collective(tensor.contiguous())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -92,6 +107,10 @@ class _Linear(Function):
 
 
 def counted_once(result: Tensor, axis: Axis) -> Tensor:
-    """For a result from which every rank of `axis` goes on to compute the same loss."""
-    shared: Tensor = _Linear.apply(result, Tensor.clone, lambda grad: grad / axis.size)
-    return shared
+    """Return `result`, but divide its gradient by the size of `axis`.
+
+    Use it where every rank of `axis` goes on to compute the same loss from `result`. Their
+    gradients are summed, so the loss would otherwise count once for each rank.
+    """
+    copy: Tensor = _WithAdjoint.apply(result, Tensor.clone, lambda grad: grad / axis.size)
+    return copy

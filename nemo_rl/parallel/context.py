@@ -1,4 +1,8 @@
-"""Context parallelism: attention and recurrences over a row that is cut into slices."""
+"""Context parallelism (CP) cuts a row into consecutive slices, one for each rank.
+
+Attention crosses the slices by Ulysses' all-to-all, a convolution by a halo of a few tokens, and a
+recurrence by passing its state. A document is one sample's run of tokens in a slice.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,22 +22,28 @@ def ulysses_attention(
     value: Tensor,
     cp: Axis,
 ) -> Tensor:
-    """[tokens, heads, head_dim] Trade a slice of all heads for some heads of the whole row."""
+    """Attend over the whole row, as DeepSpeed Ulysses does. States are [tokens, heads, head_dim].
+
+    An all-to-all trades this rank's slice of all heads for some heads of the whole row, and a
+    second trades the output back. Key-value heads are repeated until the ranks divide them.
+    """
     repeats = cp.size // math.gcd(cp.size, key.shape[1])
     key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
-    output = attend(
-        *(
-            cp.all_to_all(states.unflatten(1, (cp.size, -1)).transpose(0, 1)).flatten(0, 1)
-            for states in (query, key, value)
-        )
-    )
+
+    def to_whole_row(states: Tensor) -> Tensor:
+        return cp.all_to_all(states.unflatten(1, (cp.size, -1)).transpose(0, 1)).flatten(0, 1)
+
+    output = attend(to_whole_row(query), to_whole_row(key), to_whole_row(value))
     return cp.all_to_all(output.unflatten(0, (cp.size, -1))).transpose(0, 1).flatten(1, 2)
 
 
 def context_parallel_convolution(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents, axis: Axis
 ) -> Tensor:
-    """[tokens, channels] A document that began in the slice before needs its last few tokens."""
+    """Run a causal convolution over this rank's slice of `inputs` [tokens, channels].
+
+    A document that began in the previous slice needs that slice's last few tokens: the halo.
+    """
     if axis.size == 1:
         return causal_convolution(inputs, weight, bias, documents)
     reach = weight.shape[-1] - 1
@@ -46,17 +56,19 @@ def context_parallel_convolution(
 
 
 def context_parallel_scan(recurrence: Recurrence, documents: Documents, axis: Axis) -> Tensor:
-    """[tokens, heads, value_dim] Pass on the state, not the tokens.
+    """Scan this rank's slice of a recurrence, and return [tokens, heads, value_dim].
 
-    A slice turns the state S that it is handed into `transition @ S + produced`. Each rank scans
-    from a zero state, shares those two, and adds what its true starting state would have given.
+    Ranks exchange states, not tokens. A slice turns its initial state S into `transition @ S +
+    produced`. Each rank scans from a zero state, all-gathers those two tensors, and adds what its
+    true initial state would have contributed.
     """
     if axis.size == 1:
         return recurrence.scan(documents)
     output, produced = recurrence.scan_to_state(documents)
-    first = documents.lengths[0]
-    transition, effect = recurrence.carry(first)
-    # Multiplied by zero and never skipped, so that all ranks have the same autograd graph.
+    first_length = documents.lengths[0]
+    transition, effect = recurrence.carry(first_length)
+    # A state that must not carry over is multiplied by zero, and never skipped, so that all ranks
+    # have the same autograd graph.
     continues = documents.earlier > 0
     transition = transition * (continues and len(documents.lengths) == 1)
 
@@ -66,5 +78,7 @@ def context_parallel_scan(recurrence: Recurrence, documents: Documents, axis: Ax
         axis.all_gather(transition[None]), axis.all_gather(produced[None]), strict=True
     ):
         states.append(apply(their_transition, states[-1]) + their_state)
-    handed = torch.stack(states)[axis.rank] * continues
-    return torch.cat([(output[:first] + effect(handed)).to(output.dtype), output[first:]])
+    initial_state = torch.stack(states)[axis.rank] * continues
+    return torch.cat(
+        [(output[:first_length] + effect(initial_state)).to(output.dtype), output[first_length:]]
+    )

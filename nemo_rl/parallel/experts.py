@@ -1,4 +1,4 @@
-"""Expert parallelism: taking each token to the experts that it chose, and bringing it back."""
+"""Expert parallelism (EP) takes each token to the ranks of its experts, and brings it back."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,74 +13,89 @@ from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
 
 class RoutedExperts(nn.Module):
-    """Every parameter is [experts, ...]. A subclass says what the experts compute."""
+    """This layer dispatches tokens to their experts, and combines the experts' outputs.
+
+    Every parameter is [experts, ...]. A subclass says what the experts compute.
+    """
 
     count: int
+    """This is the number of experts on all ranks together."""
     ep: Axis = ALONE
 
     def __init__(self) -> None:
         super().__init__()
         self.sort: Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]] = sort_by_expert
 
-    def compute(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """`rows` has `counts[e]` rows, at least one, for each of this rank's experts in turn."""
+    def compute(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        """Apply this rank's experts to `tokens` [sum(counts), width], which are sorted by expert.
+
+        Local expert e has `counts[e]` of them, and at least one.
+        """
         raise NotImplementedError
 
-    def spread_over(self, ep: Axis) -> ShardSpecs:
+    def shard_over(self, ep: Axis) -> ShardSpecs:
+        """Keep only this rank's experts, and return how each parameter was sharded."""
         self.ep = ep
-        pieces: ShardSpecs = {}
+        specs: ShardSpecs = {}
         for name in dict(self.named_parameters()):
-            pieces |= shard_parameter(self, name, 0, ep)
-        return pieces
+            specs |= shard_parameter(self, name, 0, ep)
+        return specs
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """`hidden` [tokens, width] goes to the experts `chosen` [tokens, top_k]."""
+        """Send `hidden` [tokens, width] to the experts `chosen` [tokens, top_k].
+
+        Return the sum of their outputs [tokens, width], each multiplied by its entry of `weights`.
+        """
         top_k = chosen.shape[1]
-        # A few zero tokens visit every expert: a grouped matmul need not write an empty group.
+        # A few all-zero tokens visit every expert, since a grouped matmul may leave the result of
+        # an empty group unwritten.
         fillers = -(-self.count // top_k)
-        everyone = torch.arange(fillers * top_k, device=chosen.device) % self.count
-        experts = torch.cat([chosen.flatten(), everyone])
-        counts, order, back = self.sort(experts, self.count)
-        rows = _Permute.apply(F.pad(hidden, (0, 0, 0, fillers)), order, back, top_k)
-        outputs = self.compute(rows, counts) if self.ep.size == 1 else self._dispatch(rows, counts)
-        outputs = _Permute.apply(outputs, back, order, 1).unflatten(0, (-1, top_k))[:-fillers]
+        filler_experts = torch.arange(fillers * top_k, device=chosen.device) % self.count
+        experts = torch.cat([chosen.flatten(), filler_experts])
+        counts, order, inverse = self.sort(experts, self.count)
+        tokens = _Permute.apply(F.pad(hidden, (0, 0, 0, fillers)), order, inverse, top_k)
+        outputs = (
+            self.compute(tokens, counts) if self.ep.size == 1 else self._dispatch(tokens, counts)
+        )
+        outputs = _Permute.apply(outputs, inverse, order, 1).unflatten(0, (-1, top_k))[:-fillers]
         mixed: Tensor = (outputs * weights[..., None].to(outputs.dtype)).sum(1)
         return mixed
 
     @graph_break
-    def _dispatch(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def _dispatch(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        """Send sorted `tokens` to their experts' ranks by all-to-all, compute, and send back."""
         ep = self.ep
-        arriving = ep.all_to_all(counts).view(ep.size, -1)  # [senders, own experts]
+        arriving = ep.all_to_all(counts).view(ep.size, -1)  # [senders, local experts]
         sent, received = torch.stack([counts.view(ep.size, -1), arriving]).sum(-1).tolist()
-        own = torch.arange(arriving.shape[1], device=rows.device).repeat(ep.size)
-        experts = own.repeat_interleave(arriving.flatten(), output_size=sum(received))
-        order, back = _sorting(experts)
-        rows = _Permute.apply(ep.all_to_all(rows, sent, received), order, back, 1)
-        outputs = _Permute.apply(self.compute(rows, arriving.sum(0)), back, order, 1)
+        local_experts = torch.arange(arriving.shape[1], device=tokens.device).repeat(ep.size)
+        experts = local_experts.repeat_interleave(arriving.flatten(), output_size=sum(received))
+        order, inverse = _sorting(experts)
+        tokens = _Permute.apply(ep.all_to_all(tokens, sent, received), order, inverse, 1)
+        outputs = _Permute.apply(self.compute(tokens, arriving.sum(0)), inverse, order, 1)
         return ep.all_to_all(outputs, received, sent)
 
 
 def sort_by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """How often each of `count` experts is in `experts`, the order that sorts it, and back."""
+    """Return each of `count` experts' number of tokens, the sorting order, and its inverse."""
     counts = experts.new_zeros(count).index_add_(0, experts, torch.ones_like(experts))
     return counts, *_sorting(experts)
 
 
 def _sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The order that sorts `keys`, and its inverse."""
+    """Return the order that sorts `keys`, and its inverse."""
     order = keys.argsort(stable=True)
-    places = torch.arange(len(keys), device=keys.device)
-    return order, torch.empty_like(order).scatter_(0, order, places)
+    positions = torch.arange(len(keys), device=keys.device)
+    return order, torch.empty_like(order).scatter_(0, order, positions)
 
 
 class _Permute(torch.autograd.Function):
-    """Repeat each row, and reorder. Indexing would add its gradient atomically."""
+    """This repeats each token and reorders them. Plain indexing would add gradients atomically."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, back: Tensor, repeats: int) -> Tensor:
-        ctx.save_for_backward(back)
+    def forward(ctx: Any, tokens: Tensor, order: Tensor, inverse: Tensor, repeats: int) -> Tensor:
+        ctx.save_for_backward(inverse)
         ctx.repeats = repeats
-        return rows.index_select(0, order // repeats)
+        return tokens.index_select(0, order // repeats)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

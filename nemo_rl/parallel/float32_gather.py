@@ -1,7 +1,7 @@
-"""Keeps a few weights of an FSDP unit in float32 while the rest are cast to the compute dtype.
+"""This module keeps a few weights of an FSDP unit in float32, while FSDP casts the rest.
 
-torch 2.11 takes one dtype for a whole unit, although it can gather a mix. A unit of their own would
-rename these weights, and put FSDP's hooks inside a compiled block.
+torch 2.11 takes one dtype for a whole unit, although it can all-gather a mix. Giving these weights
+a unit of their own would rename them, and put FSDP's hooks inside a compiled block.
 """
 
 from collections.abc import Set
@@ -18,13 +18,13 @@ _UNCAST = MixedPrecisionPolicy(param_dtype=None, reduce_dtype=torch.float32)
 
 
 def gather_in_float32(
-    unit: nn.Module, places: Set[tuple[nn.Module, str]], compute_dtype: torch.dtype
+    unit: nn.Module, float32_weights: Set[tuple[nn.Module, str]], compute_dtype: torch.dtype
 ) -> None:
-    """Exempt from the cast those weights of a sharded `unit` that `places` names."""
+    """Exempt `float32_weights`, each a (module, attribute), from a sharded `unit`'s cast."""
     exempt = [
         weight
         for weight in fsdp_params(unit)
-        if (weight._module_info.module, weight._module_info.param_name) in places
+        if (weight._module_info.module, weight._module_info.param_name) in float32_weights
     ]
     if not exempt or compute_dtype == torch.float32:
         return
@@ -32,7 +32,10 @@ def gather_in_float32(
         weight.init_dtype_attrs = partial(_without_cast, weight.init_dtype_attrs)
 
     def match_gradient_dtypes(*_: object) -> None:
-        """FSDP reduces gradients of one dtype. The gathered weights first exist in a pass."""
+        """Give the exempt gradients the others' dtype, since FSDP reduces only one dtype.
+
+        This runs in the first forward pass, as the gathered weights do not exist before it.
+        """
         for weight in exempt:
             weight.unsharded_param.grad_dtype = compute_dtype
         first_pass.remove()
@@ -40,5 +43,5 @@ def gather_in_float32(
     first_pass = unit.register_forward_pre_hook(match_gradient_dtypes)
 
 
-def _without_cast(init_dtype_attrs: Any, units_policy: MixedPrecisionPolicy) -> None:
+def _without_cast(init_dtype_attrs: Any, unit_policy: MixedPrecisionPolicy) -> None:
     init_dtype_attrs(_UNCAST)

@@ -1,7 +1,7 @@
-"""FSDP's all-gather, with the weights of FP8 layers sent as MXFP8.
+"""This module replaces FSDP's all-gather with one that sends FP8 layers' weights as MXFP8.
 
-A block of 32 lies within one row of one shard, so no rank needs another's scale, and no layout
-changes the result. The weights arrive in the compute dtype again, for any kernel to use.
+A block of 32 values lies within one matrix row of one shard, so no rank needs another's scale, and
+no layout changes the result. The weights arrive in the compute dtype again, for any kernel to use.
 """
 
 from collections.abc import Sequence, Set
@@ -17,23 +17,29 @@ from nemo_rl.parallel.fsdp import fsdp_params
 
 
 def gather_in_fp8(model: nn.Module, layers: Set[nn.Module]) -> None:
-    """For the matrices of `layers`, in a `model` that has been sharded."""
+    """Make FSDP all-gather the matrices of `layers` in FP8. `model` must already be sharded."""
     for unit in model.modules():
         weights = fsdp_params(unit)
-        narrow = [it._module_info.module in layers and _has_whole_blocks(it) for it in weights]
-        if any(narrow):
-            unit.set_custom_all_gather(_Gather(weights, narrow))  # type: ignore[operator]
+        in_fp8 = [
+            weight._module_info.module in layers and _has_whole_blocks(weight) for weight in weights
+        ]
+        if any(in_fp8):
+            unit.set_custom_all_gather(_Fp8AllGather(weights, in_fp8))  # type: ignore[operator]
 
 
 def _has_whole_blocks(weight: Any) -> bool:
     return len(weight.sharded_size) > 1 and weight.sharded_size[-1] % mxfp8.BLOCK == 0
 
 
-class _Gather:
-    """FSDP calls it on its all-gather stream, so both conversions overlap the last block's work."""
+class _Fp8AllGather:
+    """This quantizes one unit's shards, all-gathers them, and dequantizes the result.
 
-    def __init__(self, weights: list[Any], narrow: list[bool]) -> None:
-        self._weights, self._narrow = weights, narrow
+    FSDP calls it on its all-gather stream, so both conversions overlap the previous block's work.
+    """
+
+    def __init__(self, weights: list[Any], in_fp8: list[bool]) -> None:
+        self._weights = weights
+        self._in_fp8 = in_fp8
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -49,20 +55,21 @@ class _Gather:
         ]
         parts: list[Tensor] = []
         shards = input_tensor.view(torch.uint8).split(sizes)
-        for shard, dtype, narrow in zip(shards, dtypes, self._narrow, strict=True):
-            parts += _quantize(shard.view(dtype).view(-1, mxfp8.BLOCK)) if narrow else [shard]
-        sent = torch.cat([it.flatten() for it in parts])
+        for shard, dtype, in_fp8 in zip(shards, dtypes, self._in_fp8, strict=True):
+            parts += _quantize(shard.view(dtype).view(-1, mxfp8.BLOCK)) if in_fp8 else [shard]
+        sent = torch.cat([part.flatten() for part in parts])
         received = sent.new_empty(group.size(), len(sent))
         dist.all_gather_into_tensor(received.view(-1), sent, group=group)
 
-        arrived = iter(received.split([it.numel() for it in parts], dim=1))
-        places = output_tensor.view(torch.uint8).view(group.size(), -1).split(sizes, dim=1)
-        for place, dtype, narrow in zip(places, dtypes, self._narrow, strict=True):
-            if narrow:
+        arrived = iter(received.split([part.numel() for part in parts], dim=1))
+        outputs = output_tensor.view(torch.uint8).view(group.size(), -1).split(sizes, dim=1)
+        for output, dtype, in_fp8 in zip(outputs, dtypes, self._in_fp8, strict=True):
+            if in_fp8:
                 blocks = next(arrived).reshape(-1, mxfp8.BLOCK), next(arrived).reshape(-1, 1)
-                place.view(dtype).copy_(_dequantize(*blocks, dtype).view(group.size(), -1))
+                output.view(dtype).copy_(_dequantize(*blocks, dtype).view(group.size(), -1))
             else:
-                place.copy_(next(arrived))
+                output.copy_(next(arrived))
 
 
-_quantize, _dequantize = compile_on_cuda(mxfp8.quantize), compile_on_cuda(mxfp8.dequantize)
+_quantize = compile_on_cuda(mxfp8.quantize)
+_dequantize = compile_on_cuda(mxfp8.dequantize)

@@ -1,4 +1,4 @@
-"""FSDP2 and HSDP, and the sum of gradients over the ranks that FSDP does not cover."""
+"""This module applies FSDP2 and HSDP, and sums gradients over the ranks that they leave out."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,27 +23,28 @@ from nemo_rl.parallel.shards import ShardSpec, ShardSpecs
 from nemo_rl.parallel.single_rank import stays_gathered
 
 
-def shard(unit: nn.Module, split: Axis, pieces: ShardSpecs, mesh: Mesh) -> ShardSpecs:
-    """Shard the parameters of `unit` that no inner unit has, whose pieces are cut over `split`.
+def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardSpecs:
+    """Make `unit` an FSDP unit, for those of its parameters that no inner unit has taken.
 
-    Returns the pieces of all of them. One that was not cut is a copy on each rank of `split`.
+    `specs` says which of them TP or EP has sharded over `split`. Any other is replicated on each
+    rank of `split`, and its gradient is summed over them. Return the specs of both kinds.
     """
-    own = {
-        (module, name): pieces.get((module, name))
-        or ShardSpec(tuple(weight.shape), 0, split, split)
-        for module in unit.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if not isinstance(weight, DTensor)
-    }
-    layout, holders = mesh.layout, mesh.fsdp_mesh(split)
+    unit_specs: ShardSpecs = {}
+    for module in unit.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if not isinstance(weight, DTensor):
+                replicated = ShardSpec(tuple(weight.shape), 0, axis=split, copies=split)
+                unit_specs[module, name] = specs.get((module, name), replicated)
+    layout = mesh.layout
+    fsdp_mesh = mesh.fsdp_mesh(split)
     # Frozen weights need no cast, so keeping them gathered would only hold them twice.
-    trained = all(getattr(*place).requires_grad for place in own)
+    trained = all(getattr(module, name).requires_grad for module, name in unit_specs)
     stays = trained and stays_gathered(layout, mesh.stage.size)
     fully_shard(
         unit,
-        mesh=holders,
+        mesh=fsdp_mesh,
         reshard_after_forward=False if stays else None,
-        shard_placement_fn=partial(_placement, holders),
+        shard_placement_fn=partial(_placement, fsdp_mesh),
         mp_policy=MixedPrecisionPolicy(
             getattr(torch, layout.precision), torch.float32, cast_forward_inputs=False
         ),
@@ -54,17 +55,22 @@ def shard(unit: nn.Module, split: Axis, pieces: ShardSpecs, mesh: Mesh) -> Shard
         ),
     )
     assert isinstance(unit, FSDPModule)
-    if holders.size() > 1:  # On one rank, this would cost a pass over the gradients.
+    if fsdp_mesh.size() > 1:  # On one rank, this would cost a pass over the gradients.
         # torch 2.11 needs both for a plain sum on gloo.
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
-    if copied := [(*place, it.copies) for place, it in own.items() if it.copies.size > 1]:
+    copied = [
+        (module, name, spec.copies)
+        for (module, name), spec in unit_specs.items()
+        if spec.copies.size > 1
+    ]
+    if copied:
         unit.register_forward_pre_hook(partial(_sum_over_copies, copied, WeakIdKeyDictionary()))
-    return own
+    return unit_specs
 
 
 def fsdp_params(unit: nn.Module) -> list[Any]:
-    """FSDP's record of each weight that `unit` itself gathers, in the order of its buffer.
+    """Return FSDP's record of each weight that `unit` itself gathers, in its buffer's order.
 
     torch 2.11 has no public way to reach these.
     """
@@ -73,7 +79,7 @@ def fsdp_params(unit: nn.Module) -> list[Any]:
 
 
 def reshard(model: nn.Module, *_: object) -> None:
-    """Put the master weights back in their modules. Only a backward pass does so by itself.
+    """Put the sharded master weights back in their modules, as only a backward pass would.
 
     Weights left gathered would hide the gradients, and miss the next optimizer step.
     """
@@ -83,14 +89,25 @@ def reshard(model: nn.Module, *_: object) -> None:
 
 
 def reshard_around_passes(model: nn.Module) -> None:
-    """Before each, in case the last got no backward pass, and after any that cannot get one."""
+    """Reshard `model` before every forward pass, and after one that has gradients off.
+
+    The first is needed because the previous forward pass may have had no backward pass.
+    """
     model.register_forward_pre_hook(reshard, prepend=True)
-    model.register_forward_hook(lambda it, *_: None if torch.is_grad_enabled() else reshard(it))
+    model.register_forward_hook(_reshard_if_forward_only)
 
 
-def _placement(holders: DeviceMesh, weight: nn.Parameter) -> Shard:
-    """FSDP pads the first dimension, which would multiply the size of a few experts."""
-    shards = holders.shape[-1]
+def _reshard_if_forward_only(model: nn.Module, *_: object) -> None:
+    if not torch.is_grad_enabled():
+        reshard(model)
+
+
+def _placement(fsdp_mesh: DeviceMesh, weight: nn.Parameter) -> Shard:
+    """Choose the dimension to shard: the first, unless that is a few experts.
+
+    FSDP pads the first dimension to a multiple of the ranks, which would multiply their size.
+    """
+    shards = fsdp_mesh.shape[-1]
     few_experts = weight.ndim == 3 and len(weight) % shards and weight.shape[1] % shards == 0
     return Shard(1 if few_experts else 0)
 
@@ -98,13 +115,15 @@ def _placement(holders: DeviceMesh, weight: nn.Parameter) -> Shard:
 def _sum_over_copies(
     copied: Sequence[tuple[nn.Module, str, Axis]], hooked: WeakIdKeyDictionary, *_: object
 ) -> None:
-    """Each copy saw only its own heads or tokens. Its hook goes on the weight as FSDP gathers it,
-    which first exists in a forward pass."""
+    """Make each replicated weight all-reduce its gradient, as a copy saw only some heads or tokens.
+
+    The hook goes on the gathered weight, which first exists in a forward pass.
+    """
     for module, name, copies in copied:
         weight: Tensor = getattr(module, name)
         if weight.requires_grad and weight not in hooked:
-            hooked[weight] = weight.register_hook(partial(_summed, copies))
+            hooked[weight] = weight.register_hook(partial(_all_reduce_gradient, copies))
 
 
-def _summed(copies: Axis, grad: Tensor) -> Tensor:
+def _all_reduce_gradient(copies: Axis, grad: Tensor) -> Tensor:
     return copies.all_reduce(grad.float()).to(grad.dtype)

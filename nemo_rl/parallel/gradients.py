@@ -1,4 +1,4 @@
-"""What an optimizer step needs from a model whose parameters lie on several meshes."""
+"""These functions give an optimizer step what it needs, though weights lie on several meshes."""
 
 from collections import defaultdict
 from typing import Any
@@ -14,7 +14,7 @@ from nemo_rl.parallel.shards import local
 
 
 def parameter_groups(model: Parallelizable) -> list[dict[str, Any]]:
-    """For an optimizer, whose fused steps cannot mix meshes."""
+    """Return the trained parameters in one group for each mesh: a fused step cannot mix meshes."""
     reshard(model)
     groups = defaultdict(list)
     for weight in model.parameters():
@@ -25,25 +25,31 @@ def parameter_groups(model: Parallelizable) -> list[dict[str, Any]]:
 
 
 def squared_norms(model: Parallelizable) -> dict[str, float]:
-    """Of each whole gradient, with every element counted once. Every rank must call this."""
+    """Return the squared norm of each full gradient, counting a replicated element only once.
+
+    Every rank must call this.
+    """
     gradients = _gradients(model)
-    parts = [*map(local, gradients.values())]
+    shards = [*map(local, gradients.values())]
     # A CPU adds float32 in one long run, which loses 0.5% over 60 million elements.
-    norms = torch.stack(torch._foreach_norm(parts, 2, torch.float64 if parts[0].is_cpu else None))
-    holders = [
+    norms = torch.stack(torch._foreach_norm(shards, 2, torch.float64 if shards[0].is_cpu else None))
+    replica_counts = [
         model.shard_specs[name].replica_count(gradient, model.mesh.stage.size)
         for name, gradient in gradients.items()
     ]
     squares = norms.to(model.mesh.device_type, torch.float64).square()
-    squares /= squares.new_tensor(holders)
+    squares /= squares.new_tensor(replica_counts)
     dist.all_reduce(squares, group=model.mesh.stage.group)
     return dict(zip(gradients, squares.tolist(), strict=True))
 
 
 def scale_gradients(model: Parallelizable, factor: float) -> None:
+    """Multiply every gradient by `factor`, in place."""
     torch._foreach_mul_([*map(local, _gradients(model).values())], factor)
 
 
 def _gradients(model: Parallelizable) -> dict[str, Tensor]:
     reshard(model)
-    return {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
+    return {
+        name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None
+    }

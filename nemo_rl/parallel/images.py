@@ -1,4 +1,4 @@
-"""The images of a row, divided among the ranks that work on it."""
+"""This module divides the images of a row among the ranks that work on that row."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,27 +13,37 @@ from nemo_rl.parallel.mesh import Mesh
 def with_images(
     embedded: Tensor, encode: Callable[[Sequence[Image]], Tensor], row: PackedRow, mesh: Mesh
 ) -> Tensor:
-    """`embedded` [tokens, width], as it is held between modules, with its image tokens replaced.
+    """Return `embedded` [tokens, width] with the embeddings of its image tokens replaced.
 
-    Each image is encoded by one rank, which sends its tokens to the slices that they lie in.
-    All ranks make the same calls, with or without images, so their collectives stay in step.
+    Both are in the between-module layout of tensor.py. One rank encodes each image, and sends its
+    tokens to the slices that they lie in. All ranks make the same calls, with or without images, so
+    that their collectives stay in step.
     """
-    axis, placed = mesh.cp_tp, list(row.placed_images())
+    axis = mesh.cp_tp
+    placed = list(row.placed_images())
     length = len(row.tokens) // axis.size
-    sizes = np.array([it.image.size for it in placed], dtype=np.int64)
+    sizes = np.array([placement.image.size for placement in placed], dtype=np.int64)
+    # The ranks take consecutive images, each about an equal number of tokens.
     encoders = (sizes.cumsum() - sizes + sizes // 2) * axis.size // max(sizes.sum(), 1)
-    # For each image token of the row, in order.
-    places = np.concatenate([sizes[:0], *(it.start + np.arange(it.image.size) for it in placed)])
-    sources, slices = encoders.repeat(sizes), places // length
-
-    mine = [it.image for it, rank in zip(placed, encoders, strict=True) if rank == axis.rank]
-    arrived = axis.all_to_all(
-        encode(mine).to(embedded.dtype),
-        sent=np.bincount(slices[sources == axis.rank], minlength=axis.size).tolist(),
-        received=np.bincount(sources[slices == axis.rank], minlength=axis.size).tolist(),
+    # Each image token has a position in the row, a rank that encodes it, and a rank that needs it.
+    positions = np.concatenate(
+        [sizes[:0], *(placement.start + np.arange(placement.image.size) for placement in placed)]
     )
-    here = torch.from_numpy(places[slices == axis.rank] % length)
-    here = here.to(embedded.device, non_blocking=True)
+    senders = encoders.repeat(sizes)
+    receivers = positions // length
+
+    local_images = [
+        placement.image
+        for placement, rank in zip(placed, encoders, strict=True)
+        if rank == axis.rank
+    ]
+    arrived = axis.all_to_all(
+        encode(local_images).to(embedded.dtype),
+        sent=np.bincount(receivers[senders == axis.rank], minlength=axis.size).tolist(),
+        received=np.bincount(senders[receivers == axis.rank], minlength=axis.size).tolist(),
+    )
+    local_positions = torch.from_numpy(positions[receivers == axis.rank] % length)
+    local_positions = local_positions.to(embedded.device, non_blocking=True)
     if mesh.layout.sequence_parallel:
-        return embedded.index_copy(0, here, arrived)
-    return mesh.tp.all_gather(mesh.tp.local_chunk(embedded).index_copy(0, here, arrived))
+        return embedded.index_copy(0, local_positions, arrived)
+    return mesh.tp.all_gather(mesh.tp.local_chunk(embedded).index_copy(0, local_positions, arrived))

@@ -1,4 +1,4 @@
-"""The sizes of the parallel axes, and whether they fit a model and a number of ranks."""
+"""A layout gives the sizes of the parallel axes. This module checks that one can work."""
 
 import math
 from collections.abc import Iterator
@@ -7,17 +7,19 @@ from itertools import product
 
 from nemo_rl.errors import UserError
 
-_SIZES = (
-    "dp_replicate_size",
-    "tensor_parallel_size",
-    "context_parallel_size",
-    "expert_parallel_size",
-)
+_REPLICAS = "dp_replicate_size"
+_TP = "tensor_parallel_size"
+_CP = "context_parallel_size"
+_EP = "expert_parallel_size"
+_SIZES = (_REPLICAS, _TP, _CP, _EP)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Named as in `policy.dtensor_cfg`. Ranks that these leave over take other samples."""
+    """A layout says how to parallelize a model. Its fields are named as in `policy.dtensor_cfg`.
+
+    Ranks that these sizes leave over are data-parallel: they take other samples, under FSDP.
+    """
 
     dp_replicate_size: int = 1
     tensor_parallel_size: int = 1
@@ -30,21 +32,22 @@ class Layout:
 
     @property
     def cp_tp_size(self) -> int:
-        """How many neighbouring ranks work on the same samples."""
+        """This many consecutive ranks work on the same samples."""
         return self.tensor_parallel_size * self.context_parallel_size
 
     @property
     def saves_memory(self) -> bool:
-        """If not, a little more memory may be spent on speed."""
+        """It is true if the user asked to save memory. If not, a little may be spent on speed."""
         return self.activation_checkpointing or self.cpu_offload
 
 
 @dataclass(frozen=True)
 class Dimensions:
-    """What the axes divide in a model."""
+    """These are the sizes of a model that the parallel axes must divide."""
 
     name: str
     splittable: bool
+    """It is true if the model's family declares splits. If not, only FSDP can be used."""
     query_heads: int
     kv_heads: int
     mlp_widths: frozenset[int]
@@ -52,19 +55,20 @@ class Dimensions:
 
 
 def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) -> None:
-    """Refuse a layout that cannot work, with the nearest ones that can."""
+    """Refuse a layout that does not fit `ranks` or `model`, and name the nearest that do."""
     if small := [name for name in _SIZES if getattr(layout, name) < 1]:
-        raise UserError(f"{_stated(layout, small)} must be at least 1")
-    if not (clashes := list(_clashes(layout, ranks, model))):
+        raise UserError(f"{_as_settings(layout, small)} must be at least 1")
+    clashes = list(_clashes(layout, ranks, model))
+    if not clashes:
         return
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     candidates = (
         replace(layout, **dict(zip(_SIZES, sizes, strict=True)))  # type: ignore[arg-type]
         for sizes in product(divisors, repeat=len(_SIZES))
     )
-    working = [it for it in candidates if not any(_clashes(it, ranks, model))]
+    working = [other for other in candidates if not any(_clashes(other, ranks, model))]
     nearest = sorted(working, key=lambda other: _distance(layout, other))[:3]
-    options = "".join(f"\n  {_stated(it, _differing(layout, it))}" for it in nearest)
+    options = "".join(f"\n  {_as_settings(other, _differing(layout, other))}" for other in nearest)
     raise UserError(
         f"{'; '.join(clashes)}. The nearest layouts that work on {ranks} rank(s) change "
         f"policy.dtensor_cfg to:{options}"
@@ -72,23 +76,24 @@ def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) ->
 
 
 def _clashes(layout: Layout, ranks: int, model: Dimensions | None) -> Iterator[str]:
+    """Yield a sentence for each reason why `layout` cannot work."""
     replicas, tp, cp, ep = (getattr(layout, name) for name in _SIZES)
 
     def product_of(*names: str) -> str:
-        return _stated(layout, [name for name in names if getattr(layout, name) > 1], " x ")
+        return _as_settings(layout, [name for name in names if getattr(layout, name) > 1], " x ")
 
     if ranks % (replicas * tp * cp):
-        yield f"{product_of(*_SIZES[:3])} does not divide the {ranks} policy workers"
+        yield f"{product_of(_REPLICAS, _TP, _CP)} does not divide the {ranks} policy workers"
     if ep > 1 and ranks % (replicas * ep):
-        yield f"{product_of(_SIZES[0], _SIZES[3])} does not divide the {ranks} policy workers"
+        yield f"{product_of(_REPLICAS, _EP)} does not divide the {ranks} policy workers"
     if model is None:
         return
     if not model.splittable and tp * cp * ep > 1:
-        yield f"{model.name} trains under FSDP alone, not {product_of(*_SIZES[1:])}"
+        yield f"{model.name} trains under FSDP alone, not {product_of(_TP, _CP, _EP)}"
         return
     if model.query_heads % (tp * cp):
         heads = f"{model.query_heads} attention heads of {model.name}"
-        yield f"{product_of(*_SIZES[1:3])} does not divide the {heads}"
+        yield f"{product_of(_TP, _CP)} does not divide the {heads}"
     if model.kv_heads % tp and tp % model.kv_heads:
         heads = f"{model.kv_heads} key-value heads of {model.name}"
         yield f"tensor_parallel_size={tp} is neither a divisor nor a multiple of the {heads}"
@@ -107,10 +112,10 @@ def _differing(layout: Layout, other: Layout) -> list[str]:
 
 
 def _distance(layout: Layout, other: Layout) -> float:
-    """The factors by which sizes change, and a little more for each that does."""
+    """Add up the log of the factor by which each size changes, and a little for each change."""
     ratios = (getattr(other, name) / getattr(layout, name) for name in _differing(layout, other))
     return sum(0.1 + abs(math.log(ratio)) for ratio in ratios)
 
 
-def _stated(layout: Layout, names: list[str], between: str = " ") -> str:
+def _as_settings(layout: Layout, names: list[str], between: str = " ") -> str:
     return between.join(f"{name}={getattr(layout, name)}" for name in names)

@@ -1,4 +1,4 @@
-"""A low-rank update to a linear layer's weight, and how TP cuts it."""
+"""This module has LoRA's layers, and says how tensor parallelism shards them."""
 
 import hashlib
 from typing import Any
@@ -13,9 +13,10 @@ from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
 
 class Adapter(nn.Module):
-    """`scale` x `up` [outputs, dim] @ `down` [dim, inputs], with float32 master weights.
+    """An adapter is the low-rank update `scale` x `up` [outputs, dim] @ `down` [dim, inputs].
 
-    TP cuts one of the two. The other is a copy on each rank, whose gradients `shard` sums.
+    Its master weights are float32. TP shards one of the two. The other is replicated, and
+    `fsdp.shard` sums its gradients.
     """
 
     scale: Tensor
@@ -24,7 +25,7 @@ class Adapter(nn.Module):
         super().__init__()
         self.down = nn.Parameter(torch.empty(dim, inputs, dtype=torch.float32, device="meta"))
         self.up = nn.Parameter(torch.empty(outputs, dim, dtype=torch.float32, device="meta"))
-        # A tensor, so that compiled code and CUDA graphs see it change.
+        # The scale is a tensor, so that compiled code and CUDA graphs see it change.
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32), persistent=False)
         self._dropout = dropout
         self._mask_key = ""
@@ -39,31 +40,39 @@ class Adapter(nn.Module):
         """Fix the dropout mask of the next call. Ranks that see the same input get the same."""
         self._mask_key = f"{key} {rank // self._ranks_per_input}"
 
-    def split_outputs(self, tp: Axis, copies: Axis) -> ShardSpecs:
+    def make_column_parallel(self, tp: Axis, copies: Axis) -> ShardSpecs:
+        """Shard `up` by its outputs, to match a column-parallel base layer."""
         self._ranks_per_input = tp.size
         return shard_parameter(self, "up", 0, tp, copies)
 
-    def split_inputs(self, tp: Axis) -> ShardSpecs:
+    def make_row_parallel(self, tp: Axis) -> ShardSpecs:
+        """Shard `down` by its inputs, to match a row-parallel base layer."""
         return shard_parameter(self, "down", 1, tp)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _dropped(self, hidden: Tensor) -> Tensor:
+        """Apply dropout with a mask that depends only on the key from `seed_dropout`."""
         seed = int.from_bytes(hashlib.sha256(self._mask_key.encode()).digest()[:8])
-        random = torch.Generator(hidden.device).manual_seed(seed)
+        generator = torch.Generator(hidden.device).manual_seed(seed)
         kept = torch.empty(hidden.shape, dtype=torch.bool, device=hidden.device)
-        dropped = hidden * kept.bernoulli_(1 - self._dropout, generator=random)
+        dropped = hidden * kept.bernoulli_(1 - self._dropout, generator=generator)
         dropped = dropped / (1 - self._dropout)
         mark_dynamic(dropped, dropped.ndim - 2)
         return dropped
 
 
 class AdaptedLinear(nn.Module):
-    """A class, and not a hook: torch 2.11 would share one compiled block between layers that
-    differ only in their hooks."""
+    """This linear layer adds an adapter's output to its own.
+
+    It is a class and not a hook, because torch 2.11 would use one compiled block for layers that
+    differ only in their hooks.
+    """
 
     def __init__(self, base: Any, adapter: Adapter) -> None:
         super().__init__()
-        self.weight, self.bias, self.adapter = base.weight, base.bias, adapter
+        self.weight = base.weight
+        self.bias = base.bias
+        self.adapter = adapter
         self.linear = getattr(base, "linear", F.linear)  # The layer may have its own kernel.
 
     def forward(self, hidden: Tensor) -> Tensor:

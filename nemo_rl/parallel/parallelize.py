@@ -1,4 +1,4 @@
-"""`parallelize`: from a model on the meta device to its shards on this rank."""
+"""`parallelize` turns a model on the meta device into this rank's shard of it."""
 
 from collections.abc import Mapping, Sequence, Set
 
@@ -22,27 +22,32 @@ from nemo_rl.parallel.vocabulary import split_vocabulary
 
 
 class Parallelizable(nn.Module):
-    """What `parallelize` needs to know of a model, and what it leaves on it."""
+    """This base class declares what `parallelize` reads from a model, and what it adds to it."""
 
     dimensions: Dimensions
     blocks: Sequence[nn.Module]
-    """The units that are checkpointed, compiled and gathered. They take [1, tokens, width]."""
+    """Each of these is checkpointed, compiled and all-gathered as a unit. It takes [1, tokens,
+    width].
+    """
     splits: Mapping[nn.Module, Split]
-    """Under TP. Whatever lies between these modules must treat each token on its own."""
+    """TP splits these modules. Whatever lies between them must treat each token on its own."""
     vocabulary_tables: Sequence[nn.Module]
+    """These are the input embedding and, unless it is tied, the output embedding."""
     tower_units: Sequence[nn.Module] = ()
-    """A vision tower's blocks, and then the tower. Only FSDP splits them."""
+    """These are a vision tower's blocks, and then the tower itself. Only FSDP shards them."""
     float32_weights: Set[str] = frozenset()
-    """The names of weights that FSDP must not cast to the compute dtype."""
+    """FSDP must not cast the weights with these names to the compute dtype."""
 
     mesh: Mesh
+    """`parallelize` sets this and `shard_specs`."""
     shard_specs: dict[str, ShardSpec]
-    """For each entry of the state dict."""
+    """This says how TP or EP has sharded each entry of the state dict."""
 
     def local_shards(self) -> dict[str, LocalShard]:
-        """This rank's box of each entry of the state dict, sharing its memory."""
+        """Return this rank's shard of each entry of the state dict, as a view of its memory."""
         return {
-            name: self.shard_specs[name].local_shard(it) for name, it in self.state_dict().items()
+            name: self.shard_specs[name].local_shard(tensor)
+            for name, tensor in self.state_dict().items()
         }
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -66,29 +71,34 @@ def parallelize(
     check_layout(layout, stage.size(), model.dimensions)
     model.mesh = mesh = Mesh.build(layout, "cpu" if device.type == "meta" else device.type, stage)
     splits = model.splits if mesh.tp.size > 1 else {}
-    experts = [it for it in model.modules() if isinstance(it, RoutedExperts) and mesh.ep.size > 1]
-    mixers = [module for module, split in splits.items() if isinstance(split, SequenceSharded)]
+    experts = []
+    if mesh.ep.size > 1:
+        experts = [module for module in model.modules() if isinstance(module, RoutedExperts)]
+    sequence_sharded = [
+        module for module, split in splits.items() if isinstance(split, SequenceSharded)
+    ]
 
-    pieces: ShardSpecs = {}
+    specs: ShardSpecs = {}
     for table in model.vocabulary_tables:
-        pieces |= split_vocabulary(table, mesh)
+        specs |= split_vocabulary(table, mesh)
     for module, split in splits.items():
-        pieces |= split.apply(module, mesh, model.dimensions.kv_heads)
+        specs |= split.apply(module, mesh, model.dimensions.kv_heads)
     for module in experts:
-        pieces |= module.spread_over(mesh.ep)
+        specs |= module.shard_over(mesh.ep)
     if layout.activation_checkpointing:
         for block in (*model.blocks, *model.tower_units[:-1]):
             checkpoint(block, preserve_rng_state=False)
     if selection.compiles_blocks(device, getattr(torch, layout.precision)):
-        _compile(model.blocks, mixers, experts)
+        _compile(model.blocks, sequence_sharded, experts)
 
-    # Innermost first. What TP leaves whole is sharded over the TP ranks too.
+    # FSDP takes the innermost units first, each with the axis that has already split it. Mixers and
+    # the tower keep full weights under TP, so FSDP shards them over the TP ranks too.
     units: list[tuple[nn.Module, Axis]] = [(module, mesh.ep) for module in experts]
-    units += [(module, ALONE) for module in (*mixers, *model.tower_units)]
+    units += [(module, ALONE) for module in (*sequence_sharded, *model.tower_units)]
     units += [(module, mesh.tp) for module in (*model.blocks, model)]
-    uncast = {_place(model, name) for name in model.float32_weights}
-    for unit, cut_over in units:
-        pieces |= shard(unit, cut_over, pieces, mesh)
+    uncast = {_owner_and_attribute(model, name) for name in model.float32_weights}
+    for unit, split_over in units:
+        specs |= shard(unit, split_over, specs, mesh)
         gather_in_float32(unit, uncast, getattr(torch, layout.precision))
     reshard_around_passes(model)
 
@@ -96,35 +106,41 @@ def parallelize(
     if stays_gathered(layout, stage.size()):
         divert_gradients([unit for unit, _ in units])
     model.shard_specs = {
-        name: pieces.get(_place(model, name)) or ShardSpec(tuple(tensor.shape))
+        name: specs.get(_owner_and_attribute(model, name)) or ShardSpec(tuple(tensor.shape))
         for name, tensor in model.state_dict().items()
     }
     return mesh
 
 
 def _compile(
-    blocks: Sequence[nn.Module], mixers: Sequence[nn.Module], spread: Sequence[RoutedExperts]
+    blocks: Sequence[nn.Module],
+    sequence_sharded: Sequence[nn.Module],
+    sharded_experts: Sequence[RoutedExperts],
 ) -> None:
-    """Not with `Module.compile`, which would trace the hooks of FSDP and of checkpointing."""
+    """Compile each block's `forward`. `Module.compile` would trace FSDP's and checkpointing's
+    hooks.
+    """
     for block in blocks:
         block.forward = compiled(block.forward, tokens_at=1)
-    for mixer in mixers:
+    for mixer in sequence_sharded:
         mark_inputs_dynamic(mixer, tokens_at=1)
-    for experts in spread:
+    for experts in sharded_experts:
         mark_inputs_dynamic(experts, tokens_at=0)
         experts.compute = compiled(experts.compute)  # type: ignore[method-assign]
 
 
-def _place(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+def _owner_and_attribute(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     owner, _, attribute = name.rpartition(".")
     return model.get_submodule(owner), attribute
 
 
 def _allocate(model: nn.Module, layout: Layout, device: torch.device) -> None:
-    """Buffers, such as rotary tables, are in no checkpoint and must keep their values."""
+    """Give the parameters zeroed memory. Buffers, such as rotary tables, keep their values, since
+    no checkpoint has them.
+    """
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device="cpu" if layout.cpu_offload else device)
     for weight in model.parameters():
         local(weight).zero_()  # Nothing loads the padding of the vocabulary.
     for name, buffer in buffers.items():
-        setattr(*_place(model, name), buffer.to(device))
+        setattr(*_owner_and_attribute(model, name), buffer.to(device))

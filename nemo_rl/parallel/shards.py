@@ -1,7 +1,8 @@
-"""Where a rank's part of a weight lies in the whole weight.
+"""This module knows where a rank's shard of a weight lies in the full weight.
 
-TP and EP cut a weight into pieces, which are plain parameters. FSDP then shards each piece as a
-DTensor. Only this file undoes the two, so vocabulary padding and repeated heads go no further.
+A weight is sharded twice. TP or EP first splits it into plain parameters, and FSDP then shards each
+of those as a DTensor. Only this file undoes the two, so no other code sees the vocabulary's padding
+or repeated key-value heads.
 """
 
 from collections.abc import Sequence
@@ -16,14 +17,14 @@ from nemo_rl.parallel.collectives import ALONE, Axis
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of `tensor`, sharing its memory."""
+    """Return this rank's data of a DTensor, or a plain tensor itself, as a detached view."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 @dataclass(frozen=True)
 class LocalShard:
-    """A box of a whole tensor."""
+    """A local shard is a box of a full tensor: its `values`, and the `offset` where they start."""
 
     values: Tensor
     offset: tuple[int, ...]
@@ -32,70 +33,84 @@ class LocalShard:
     def overlap(
         self, offset: Sequence[int], shape: Sequence[int]
     ) -> tuple[Tensor, tuple[slice, ...]] | None:
-        """What this box shares with another: a view of `values`, and an index into the other."""
-        here, there = [], []
-        for mine, held, theirs, size in zip(
+        """Intersect this shard with the box of `shape` at `offset`.
+
+        Return a view of `values` and the matching index into that box, or None if they do not meet.
+        """
+        own_index, other_index = [], []
+        for own_start, own_size, other_start, other_size in zip(
             self.offset, self.values.shape, offset, shape, strict=True
         ):
-            start, end = max(mine, theirs), min(mine + held, theirs + size)
+            start, end = (
+                max(own_start, other_start),
+                min(own_start + own_size, other_start + other_size),
+            )
             if start >= end:
                 return None
-            here.append(slice(start - mine, end - mine))
-            there.append(slice(start - theirs, end - theirs))
-        return self.values[tuple(here)], tuple(there)
+            own_index.append(slice(start - own_start, end - own_start))
+            other_index.append(slice(start - other_start, end - other_start))
+        return self.values[tuple(own_index)], tuple(other_index)
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """How a weight of `shape` is cut along `dim` over `axis`.
+    """This says how TP or EP splits a full weight of `shape` along `dim`, over the ranks of `axis`.
 
-    The methods take this rank's piece, or anything that is laid out like it, such as its gradient.
+    The methods take this rank's parameter, or anything laid out like it, such as its gradient.
     """
 
     shape: tuple[int, ...]
     dim: int = 0
     axis: Axis = ALONE
     copies: Axis = ALONE
-    """The neighbours in `axis` that have the same piece."""
+    """These neighbors within `axis` have the same shard, as they do of a repeated key-value head.
+    """
 
     def local_shard(self, tensor: Tensor) -> LocalShard:
-        """What this rank has, without padding. It shares the memory of `tensor`."""
+        """Return what this rank has of `tensor`, without padding, as a view of its memory."""
         offset = [0] * tensor.ndim
         if isinstance(tensor, DTensor):
             placed = (tensor.shape, tensor.device_mesh, tensor.placements)
             offset = list(compute_local_shape_and_global_offset(*placed)[1])
         if self.axis.size > self.copies.size:
             offset[self.dim] += self.axis.rank // self.copies.size * tensor.shape[self.dim]
-        real = (slice(max(size - start, 0)) for size, start in zip(self.shape, offset, strict=True))
-        return LocalShard(local(tensor)[tuple(real)], tuple(offset), self.shape)
+        unpadded = (
+            slice(max(size - start, 0)) for size, start in zip(self.shape, offset, strict=True)
+        )
+        return LocalShard(local(tensor)[tuple(unpadded)], tuple(offset), self.shape)
 
     def full_tensor(self, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Every rank must call this."""
+        """All-gather the full tensor, without padding. Every rank must call this."""
         if isinstance(tensor, DTensor) and tensor.device_mesh.size() == 1:
             tensor = tensor._local_tensor  # Each operation on a DTensor costs the host far more.
         tensor = tensor.detach().to(device, dtype)
         tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         if self.axis.size > self.copies.size:
-            pieces = self.axis.all_gather(tensor[None])[:: self.copies.size]
-            tensor = pieces.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
+            shards = self.axis.all_gather(tensor[None])[:: self.copies.size]
+            tensor = shards.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
         return tensor[tuple(map(slice, self.shape))]
 
     def replica_count(self, tensor: Tensor, stage_size: int) -> int:
-        """How many ranks have each element."""
+        """Return how many of the `stage_size` ranks that hold the model have each element."""
         assert isinstance(tensor, DTensor)
-        parts = tensor.device_mesh.shape[-1] * self.axis.size // self.copies.size
-        return stage_size // parts
+        shard_count = tensor.device_mesh.shape[-1] * self.axis.size // self.copies.size
+        return stage_size // shard_count
 
 
 ShardSpecs = dict[tuple[nn.Module, str], ShardSpec]
+"""Each parameter is keyed by its module and its attribute name."""
 
 
 def shard_parameter(
     module: nn.Module, name: str, dim: int, axis: Axis, copies: Axis = ALONE, multiple: int = 1
 ) -> ShardSpecs:
-    """Shrink a parameter on the meta device to one rank's piece, rounded up to `multiple`."""
-    whole = module.get_parameter(name)
-    shape, parts = list(whole.shape), axis.size // copies.size
-    shape[dim] = -(-shape[dim] // (parts * multiple)) * multiple
-    setattr(module, name, nn.Parameter(whole.new_empty(shape), whole.requires_grad))
-    return {(module, name): ShardSpec(tuple(whole.shape), dim, axis, copies)}
+    """Shrink a parameter on the meta device to one rank's shard, and return its spec.
+
+    The shard's size along `dim` is rounded up to a multiple of `multiple`.
+    """
+    full = module.get_parameter(name)
+    shape = list(full.shape)
+    shard_count = axis.size // copies.size
+    shape[dim] = -(-shape[dim] // (shard_count * multiple)) * multiple
+    setattr(module, name, nn.Parameter(full.new_empty(shape), full.requires_grad))
+    return {(module, name): ShardSpec(tuple(full.shape), dim, axis, copies)}

@@ -1,4 +1,4 @@
-"""What FSDP is spared when there is no other rank to gather from or to reduce with."""
+"""These shortcuts skip FSDP's work when there is no other rank to gather from or reduce with."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,14 +10,18 @@ from nemo_rl.parallel.layout import Layout
 
 
 def stays_gathered(layout: Layout, ranks: int) -> bool:
-    """Until the backward pass. On one rank, resharding would only cast the weights twice."""
+    """Return whether weights stay gathered from the forward pass until the backward pass.
+
+    On one rank, resharding between the two would only cast the weights twice.
+    """
     return ranks == 1 and not layout.saves_memory
 
 
 def divert_gradients(units: Sequence[nn.Module]) -> None:
-    """Add the gradients of FSDP's `units`, innermost first, straight to their master weights'.
+    """Add the gradients of FSDP's `units` straight to those of their master weights.
 
     FSDP would copy each twice, and plan the first copy on the host, a few kilobytes at a time.
+    `units` must list inner units before the units that contain them.
     """
     taken: set[nn.Parameter] = set()
     for unit in units:
@@ -27,11 +31,12 @@ def divert_gradients(units: Sequence[nn.Module]) -> None:
 
 
 def _on_first_pass(unit: nn.Module, masters: dict[str, nn.Parameter]) -> None:
-    """The hooks go on the weights as FSDP gathers them, which do not exist before."""
+    """Hook the gathered weights in `unit`'s first forward pass, as they do not exist before it."""
 
     def attach(*_: object) -> None:
         for name, master in masters.items():
-            if (gathered := unit.get_parameter(name)).requires_grad:
+            gathered = unit.get_parameter(name)
+            if gathered.requires_grad:
                 gathered.register_post_accumulate_grad_hook(partial(_add_to, master))
         once.remove()
 
@@ -39,10 +44,12 @@ def _on_first_pass(unit: nn.Module, masters: dict[str, nn.Parameter]) -> None:
 
 
 def _add_to(master: Tensor, gathered: Tensor) -> None:
-    grad, gathered.grad = gathered.grad, None
+    grad = gathered.grad
+    gathered.grad = None
     assert grad is not None and isinstance(master, DTensor)
     # Each public operation on a DTensor costs the host more than the addition does.
-    if isinstance(total := master.grad, DTensor):
+    total = master.grad
+    if isinstance(total, DTensor):
         total._local_tensor.add_(grad)
     else:
         master.grad = DTensor(grad.to(master.dtype), master._spec, requires_grad=False)

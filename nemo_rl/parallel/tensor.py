@@ -1,6 +1,8 @@
-"""Tensor and sequence parallelism: the ways in which a family can declare a module to be split.
+"""Tensor and sequence parallelism (TP, SP) split the modules that a model's family declares.
 
-Between such modules a rank has all tokens of its CP slice, or under SP its share of them.
+As in Megatron, column-parallel layers are followed by a row-parallel one. Between such modules,
+hidden states are in the between-module layout: a rank has all tokens of its CP slice, or under SP
+its own chunk of them.
 """
 
 from collections.abc import Callable
@@ -19,42 +21,53 @@ from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
 @dataclass(frozen=True)
 class AttentionTP:
-    """Attention. A rank has some query heads, and the key-value heads that they read."""
+    """This splits attention by heads: q, k and v are column-parallel, and o is row-parallel.
+
+    A rank has some query heads, and the key-value heads that they read. Those are replicated if
+    there are more ranks than key-value heads.
+    """
 
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
+        """Split `module` in place, and return how its parameters were sharded."""
         copies = mesh.neighbors(max(mesh.tp.size // kv_heads, 1))
-        pieces = _split_outputs(module, ("k_proj", "v_proj"), mesh.tp, copies)
-        return pieces | MlpTP(("q_proj",), "o_proj").apply(module, mesh, kv_heads)
+        specs = _make_column_parallel(module, ("k_proj", "v_proj"), mesh.tp, copies)
+        return specs | MlpTP(("q_proj",), "o_proj").apply(module, mesh, kv_heads)
 
 
 @dataclass(frozen=True)
 class MlpTP:
-    """An MLP. A rank has some of its hidden units."""
+    """This splits an MLP by hidden units: `inputs` are column-parallel, `output` row-parallel."""
 
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")
     output: str = "down_proj"
 
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
+        """Split `module` in place, and return how its parameters were sharded."""
         output = RowParallelLinear(module.get_submodule(self.output), mesh.tp)
         module.set_submodule(self.output, output)
-        _wrap(module, mesh, all_tokens, summed)
-        pieces = _split_outputs(module, self.inputs, mesh.tp) | shard_parameter(
-            output, "weight", 1, mesh.tp
-        )
-        return pieces | (output.adapter.split_inputs(mesh.tp) if output.adapter else {})
+        _redistribute_around(module, mesh, gather_sequence, reduce_over_tp)
+        specs = _make_column_parallel(module, self.inputs, mesh.tp)
+        specs |= shard_parameter(output, "weight", 1, mesh.tp)
+        if output.adapter:
+            specs |= output.adapter.make_row_parallel(mesh.tp)
+        return specs
 
 
 @dataclass(frozen=True)
 class SequenceSharded:
-    """A recurrent mixer or a mixture of experts. A rank has some tokens, and all weights."""
+    """This splits a module by tokens: a rank has some tokens, and all weights.
+
+    It suits a recurrent mixer or a mixture of experts.
+    """
 
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
+        """Give `module` only this rank's tokens, as SP already does. No parameter is sharded."""
         if not mesh.layout.sequence_parallel:
-            _wrap(
+            _redistribute_around(
                 module,
                 mesh,
-                lambda it, _: mesh.tp.local_chunk(it),
-                lambda it, _: mesh.tp.all_gather(it),
+                lambda hidden, _: mesh.tp.local_chunk(hidden),
+                lambda hidden, _: mesh.tp.all_gather(hidden),
             )
         return {}
 
@@ -62,26 +75,34 @@ class SequenceSharded:
 Split = AttentionTP | MlpTP | SequenceSharded
 
 
-def all_tokens(hidden: Tensor, mesh: Mesh) -> Tensor:
-    """From how `hidden` [tokens, width] is held between modules, to the whole CP slice."""
+def gather_sequence(hidden: Tensor, mesh: Mesh) -> Tensor:
+    """Return the whole CP slice of `hidden` [tokens, width], which is an all-gather under SP."""
     return mesh.tp.all_gather(hidden) if mesh.layout.sequence_parallel else hidden
 
 
-def summed(term: Tensor, mesh: Mesh) -> Tensor:
-    """From each rank's term for the whole CP slice, to their sum as it is held between modules."""
+def reduce_over_tp(term: Tensor, mesh: Mesh) -> Tensor:
+    """Sum the TP ranks' `term` [CP slice's tokens, width] into the between-module layout.
+
+    That is a reduce-scatter under SP, and otherwise an all-reduce.
+    """
     return (
         mesh.tp.reduce_scatter(term) if mesh.layout.sequence_parallel else mesh.tp.all_reduce(term)
     )
 
 
 class RowParallelLinear(nn.Module):
-    """A linear layer whose outputs are summed over `tp`, so that one rank adds the bias."""
+    """A row-parallel layer has some input features, and its outputs must be summed over `tp`.
 
-    def __init__(self, whole: Any, tp: Axis) -> None:
+    Only the first rank adds the bias, so that the sum has it once.
+    """
+
+    def __init__(self, base: Any, tp: Axis) -> None:
         super().__init__()
-        self.weight, self.bias, self._adds_bias = whole.weight, whole.bias, tp.rank == 0
-        self._linear = getattr(whole, "linear", F.linear)  # The layer may have its own kernel.
-        self.adapter: Adapter | None = getattr(whole, "adapter", None)
+        self.weight = base.weight
+        self.bias = base.bias
+        self._adds_bias = tp.rank == 0
+        self._linear = getattr(base, "linear", F.linear)  # The layer may have its own kernel.
+        self.adapter: Adapter | None = getattr(base, "adapter", None)
 
     def forward(self, hidden: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias * self._adds_bias
@@ -89,23 +110,26 @@ class RowParallelLinear(nn.Module):
         return output if self.adapter is None else output + self.adapter(hidden)
 
 
-def _split_outputs(
+def _make_column_parallel(
     module: nn.Module, names: tuple[str, ...], tp: Axis, copies: Axis = ALONE
 ) -> ShardSpecs:
-    pieces: ShardSpecs = {}
+    """Shard each of the linear layers `names` by its output features."""
+    specs: ShardSpecs = {}
     for linear in map(module.get_submodule, names):
         for name in dict(linear.named_parameters(recurse=False)):
-            pieces |= shard_parameter(linear, name, 0, tp, copies)
+            specs |= shard_parameter(linear, name, 0, tp, copies)
         if isinstance(linear, AdaptedLinear):
-            pieces |= linear.adapter.split_outputs(tp, copies)
-    return pieces
+            specs |= linear.adapter.make_column_parallel(tp, copies)
+    return specs
 
 
-_Move = Callable[[Tensor, Mesh], Tensor]
+_Redistribute = Callable[[Tensor, Mesh], Tensor]
 
 
-def _wrap(module: nn.Module, mesh: Mesh, enter: _Move, leave: _Move) -> None:
-    """Move the hidden states [1, tokens, width] on their way into `module`, and out of it."""
+def _redistribute_around(
+    module: nn.Module, mesh: Mesh, enter: _Redistribute, leave: _Redistribute
+) -> None:
+    """Apply `enter` to the hidden states [1, tokens, width] before `module`, and `leave` after."""
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:

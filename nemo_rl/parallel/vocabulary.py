@@ -1,4 +1,4 @@
-"""The embedding and the head, with the vocabulary padded and cut over TP."""
+"""This module has the vocabulary-parallel embedding and head: TP shards a padded vocabulary."""
 
 import math
 
@@ -15,34 +15,39 @@ from nemo_rl.parallel.collectives import counted_once
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
-from nemo_rl.parallel.tensor import all_tokens, summed
+from nemo_rl.parallel.tensor import gather_sequence, reduce_over_tp
 from nemo_rl.sampling import Sampling
 
-_ROW_ALIGNMENT = 8  # Matmuls on tensor cores need it.
+_VOCAB_ALIGNMENT = 8  # Matmuls on tensor cores need a multiple of this.
 
 
 def split_vocabulary(table: nn.Module, mesh: Mesh) -> ShardSpecs:
-    """Pad `table.weight` [vocab, width] so that all ranks have equal shards."""
+    """Shard `table.weight` [vocab, width] over TP, padded so that all ranks have equal shards."""
     shards = mesh.fsdp_mesh(mesh.tp).shape[-1]
-    pieces = shard_parameter(table, "weight", 0, mesh.tp, multiple=math.lcm(shards, _ROW_ALIGNMENT))
+    specs = shard_parameter(
+        table, "weight", 0, mesh.tp, multiple=math.lcm(shards, _VOCAB_ALIGNMENT)
+    )
     if isinstance(table, nn.Embedding) and table.padding_idx is not None:
-        row = table.padding_idx - mesh.tp.rank * len(table.weight)
-        table.padding_idx = row if 0 <= row < len(table.weight) else None
-    return pieces
+        local_id = table.padding_idx - mesh.tp.rank * len(table.weight)
+        table.padding_idx = local_id if 0 <= local_id < len(table.weight) else None
+    return specs
 
 
 def embed(table: nn.Embedding, tokens: Tensor, mesh: Mesh) -> Tensor:
-    """[tokens, width] for the `tokens` of a CP slice, as they are held between modules."""
+    """Embed the `tokens` of a CP slice, and return [tokens, width] in the between-module layout."""
     if mesh.tp.size == 1:
         embedded: Tensor = table(tokens)
         return embedded
-    rows = tokens - mesh.tp.rank * len(table.weight)
-    here = (rows >= 0) & (rows < len(table.weight))
-    return summed(table(rows * here) * here[:, None], mesh)
+    local_ids = tokens - mesh.tp.rank * len(table.weight)
+    is_local = (local_ids >= 0) & (local_ids < len(table.weight))
+    return reduce_over_tp(table(local_ids * is_local) * is_local[:, None], mesh)
 
 
 def keeps_logits(layout: Layout, device: torch.device, chunk_size: int | None) -> bool:
-    """Whether the head trades memory for a matmul. It does not if asked to save memory."""
+    """Return whether the head saves its logits for the backward pass, to spare a matmul.
+
+    That costs memory, so it does not if the user has asked to save memory.
+    """
     fast = selection.has_fast_kernels(device, getattr(torch, layout.precision))
     return fast and layout.cp_tp_size == 1 and not (layout.saves_memory or chunk_size)
 
@@ -52,7 +57,7 @@ def predictor_states(hidden: Tensor, row: PackedRow, mesh: Mesh) -> Tensor:
 
     `hidden` [tokens, width] is in the between-module layout. All TP ranks get the same result.
     """
-    hidden = all_tokens(hidden, mesh)
+    hidden = gather_sequence(hidden, mesh)
     in_slice = row.targets_in_slice(mesh.cp.rank, mesh.cp.size)
     return hidden.index_select(0, row.predictors[in_slice] - mesh.cp.rank * len(hidden))
 
@@ -83,8 +88,8 @@ def row_logprobs(
     """
     tp = mesh.tp
     hidden = predictor_states(hidden, row, mesh)
-    saves_logits = keeps_logits(mesh.layout, hidden.device, chunk_size) and not sampling.filters
-    if saves_logits and hidden.requires_grad:
+    keeps = keeps_logits(mesh.layout, hidden.device, chunk_size) and not sampling.filters
+    if keeps and hidden.requires_grad:
         logprobs = kept_logprobs(hidden, head, row.targets, sampling.temperature, vocab_size)
         return Logprobs(logprobs, logprobs, torch.ones_like(logprobs, dtype=torch.bool))
     targets = row.targets[row.targets_in_slice(mesh.cp.rank, mesh.cp.size)]

@@ -1,1 +1,1 @@
-"""The trainer, and the group of Ray workers that runs it. Private."""
+"""This private package trains the policy. `Policy` calls workers, which hold model runners."""

@@ -1,4 +1,4 @@
-"""Giving a model the kernels that `policy.backend`, `fp8_cfg` and `cuda_graph_scope` ask for."""
+"""This module gives a model the kernels set by `backend`, `fp8_cfg` and `cuda_graph_scope`."""
 
 from functools import partial
 
@@ -28,15 +28,18 @@ def prepare(
 ) -> None:
     """Choose the kernels of a `model` on the meta device, add any adapters, and parallelize it."""
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        config.fp8_cfg.check_runs_on(card.name, te.fp8_recipes((card.major, card.minor)))
+        gpu = torch.cuda.get_device_properties(device)
+        config.fp8_cfg.check_runs_on(gpu.name, te.fp8_recipes((gpu.major, gpu.minor)))
     in_fp8 = config.fp8_cfg.covers(len(model.blocks))
     for number, block in enumerate(model.blocks):
-        (_use_fp8 if number in in_fp8 else _use_full_precision)(block, model, config)
+        if number in in_fp8:
+            _use_fp8(block, model, config)
+        else:
+            _use_full_precision(block, model, config)
     if config.backend.rms_norm == "te":
         for path, module in list(model.model.named_modules()):
             if kind := model.family.norms.get(type(module).__name__):
-                norm = RMSNorm(module, te.rms_norm, zero_centred=kind == "zero-centred")
+                norm = RMSNorm(module, te.rms_norm, zero_centered=kind == "zero-centered")
                 model.model.set_submodule(path, norm)
     if config.backend.attn == "te":
         for module, split in model.splits.items():
@@ -46,8 +49,8 @@ def prepare(
         compiles = selection.compiles_blocks(device, getattr(torch, config.precision))
         use_graphs(model, config.cuda_graph_scope, compiles)
 
-    # By path, since LoRA and TP replace some modules.
-    narrow = [
+    # The FP8 layers are noted by path, since LoRA and TP will replace some of their modules.
+    fp8_layers = [
         (model.blocks[number], path)
         for number in in_fp8
         for path, module in model.blocks[number].named_modules()
@@ -57,14 +60,19 @@ def prepare(
         lora.add_to(model)
     parallelize(model, config.layout, device, stage)
     if config.fp8_cfg.param_all_gather:
-        gather_in_fp8(model, {block.get_submodule(path) for block, path in narrow})
+        gather_in_fp8(model, {block.get_submodule(path) for block, path in fp8_layers})
 
 
 def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str:
-    """The kernels that run, for the log."""
-    backend, fp8 = config.backend, config.fp8_cfg
-    chosen = {"attention": backend.attn, "experts": backend.experts}
-    chosen |= {"linear layers": backend.linear, "norms": backend.rms_norm}
+    """Describe the kernels that `model` runs, for the log."""
+    backend = config.backend
+    fp8 = config.fp8_cfg
+    chosen = {
+        "attention": backend.attn,
+        "experts": backend.experts,
+        "linear layers": backend.linear,
+        "norms": backend.rms_norm,
+    }
     others = {name: "Transformer Engine" for name, library in chosen.items() if library == "te"}
     if fp8.enabled:
         layers = fp8.covers(len(model.blocks))
@@ -87,8 +95,10 @@ def _use_full_precision(block: nn.Module, model: CausalLM, config: PolicyConfig)
 
 
 def _use_fp8(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
-    recipe, interleave = config.fp8_cfg.recipe, config.backend.glu_interleave_size
-    linear, grouped = (partial(it, recipe=recipe) for it in (te.linear, te.grouped_linear))
+    recipe = config.fp8_cfg.recipe
+    interleave = config.backend.glu_interleave_size
+    linear = partial(te.linear, recipe=recipe)
+    grouped = partial(te.grouped_linear, recipe=recipe)
     emulate = config.fp8_cfg.emulate
     for path, module in _matmuls(block, model):
         if not isinstance(module, Experts):
@@ -101,7 +111,10 @@ def _use_fp8(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
 
 
 def _matmuls(block: nn.Module, model: CausalLM) -> list[tuple[str, nn.Module]]:
-    """A router is neither a linear layer nor an expert."""
+    """Return the linear layers and experts whose kernel may be replaced, with their paths.
+
+    Gates are left out. So are routers, which are of neither class.
+    """
     return [
         (path, module)
         for path, module in block.named_modules()

@@ -1,4 +1,4 @@
-"""The GPU memory that one rank needs in order to train, worked out from shapes alone."""
+"""This module estimates the GPU memory that one rank needs to train, from shapes alone."""
 
 import math
 from dataclasses import dataclass
@@ -18,26 +18,26 @@ from nemo_rl.parallel.vocabulary import keeps_logits
 from nemo_rl.policy.optimizer import moments
 
 _GPU = torch.device("cuda")
-_MASTER = torch.float32.itemsize  # Of weights, gradients, moments, and logits.
+_MASTER = torch.float32.itemsize  # Master weights, gradients, moments and logits have this size.
 
 
 @dataclass(frozen=True)
 class RankParameterCounts:
-    """One rank's part of a parallelized model, in numbers of parameters."""
+    """These count the parameters that one rank has of a parallelized model."""
 
     costs: Costs
     held: int
-    """After every axis, FSDP included."""
+    """The rank stores this many, after every axis has sharded them, FSDP included."""
     frozen: int
-    """Those of `held` that have no gradient."""
+    """This many of `held` get no gradient."""
     blocks: list[int]
-    """As FSDP gathers them."""
+    """Each block has this many once FSDP has all-gathered it."""
     outside_blocks: int
-    """The embedding, the head and the last norm, which FSDP gathers together."""
+    """The embedding, the head and the last norm have this many. FSDP all-gathers them together."""
     head_rows: int
-    """Those that this TP rank computes with, padding included."""
+    """This TP rank computes logits for this many tokens of the vocabulary, padding included."""
     largest_whole: int
-    """Of a weight that no axis has cut, as a sync sends it."""
+    """The largest full weight has this many, as a weight sync sends it."""
 
     @classmethod
     def of(cls, model: CausalLM) -> "RankParameterCounts":
@@ -47,16 +47,18 @@ class RankParameterCounts:
         return cls(
             model.costs,
             held=sum(local(weight).numel() for weight in model.parameters()),
-            frozen=sum(local(it).numel() for it in model.parameters() if not it.requires_grad),
+            frozen=sum(
+                local(weight).numel() for weight in model.parameters() if not weight.requires_grad
+            ),
             blocks=[*map(size, model.blocks)],
             outside_blocks=size(model) - sum(map(size, [*model.blocks, *model.tower_units[-1:]])),
             head_rows=len(model.vocabulary_tables[-1].get_parameter("weight")),
-            largest_whole=max(math.prod(piece.shape) for piece in model.shard_specs.values()),
+            largest_whole=max(math.prod(spec.shape) for spec in model.shard_specs.values()),
         )
 
 
 class PersistentBytes(NamedTuple):
-    """Bytes that last from one micro-batch to the next."""
+    """These bytes stay allocated from one micro-batch to the next."""
 
     weights: int
     gradients: int
@@ -64,79 +66,94 @@ class PersistentBytes(NamedTuple):
     reference: int
 
     def on_gpu(self, config: PolicyConfig) -> "PersistentBytes":
+        """Return the part that is on the GPU, which is none under `cpu_offload`."""
         return PersistentBytes(0, 0, 0, 0) if config.dtensor_cfg.cpu_offload else self
 
 
 class TransientBytes(NamedTuple):
-    """Bytes that a micro-batch holds besides, at one moment."""
+    """A micro-batch holds these bytes at one moment, on top of the persistent ones."""
 
     gathered: int
-    """Weights in the compute dtype, and their gradients on the way to being reduced."""
+    """These hold all-gathered weights in the compute dtype, and gradients not yet reduced."""
     activations: int
 
 
 def persistent_bytes(
-    share: RankParameterCounts, config: PolicyConfig, with_reference: bool
+    counts: RankParameterCounts, config: PolicyConfig, with_reference: bool
 ) -> PersistentBytes:
-    master, trained = _MASTER * share.held, _MASTER * (share.held - share.frozen)
-    reference = itemsize(config) * share.held if with_reference else 0
-    if share.costs.is_frozen:  # The base needs no master weights, and is its own reference.
-        master, reference = trained + itemsize(config) * share.frozen, 0
+    """Estimate the bytes of one rank's weights, gradients, optimizer state and reference model."""
+    master = _MASTER * counts.held
+    trained = _MASTER * (counts.held - counts.frozen)
+    reference = itemsize(config) * counts.held if with_reference else 0
+    if counts.costs.is_frozen:  # The base needs no master weights, and is its own reference.
+        master = trained + itemsize(config) * counts.frozen
+        reference = 0
     return PersistentBytes(master, trained, moments(config.optimizer) * trained, reference)
 
 
 def transient_bytes(
-    share: RankParameterCounts, config: PolicyConfig, ranks: int, tokens: int
+    counts: RankParameterCounts, config: PolicyConfig, ranks: int, tokens: int
 ) -> list[TransientBytes]:
-    """At the fullest moments of a backward pass over `tokens`: head, blocks and embedding."""
-    layout, size = config.layout, itemsize(config)
+    """Estimate the bytes at each peak of a backward pass over `tokens`.
+
+    There is one peak in the head, one for each kind of block, and one in the embedding.
+    """
+    layout = config.layout
+    size = itemsize(config)
     compiled = compiles_blocks(_GPU, getattr(torch, config.precision))
-    # Compiled code keeps less by computing it again, which it cannot across another's kernel.
-    in_pieces = config.fp8_cfg.enabled or config.backend.linear == "te"
-    kept, passing = share.costs.activations(layout, compiled and not in_pieces)
-    head = share.head_rows * share.costs.width
-    if stays_gathered(layout, ranks) and not share.costs.is_frozen:
-        gathered, per_weight = size * share.held, size
-        at_the_end = size * (share.outside_blocks + 2 * head)
+    # Compiled code saves less by recomputing, which it cannot do across another library's kernel.
+    has_outside_kernels = config.fp8_cfg.enabled or config.backend.linear == "te"
+    saved, added_by_block = counts.costs.activations(layout, compiled and not has_outside_kernels)
+    head = counts.head_rows * counts.costs.width
+    if stays_gathered(layout, ranks) and not counts.costs.is_frozen:
+        gathered = size * counts.held
+        per_weight = size
+        at_the_end = size * (counts.outside_blocks + 2 * head)
     else:
         # A gradient is copied to float32 to be reduced, while the next block is gathered.
-        gathered, per_weight = size * share.outside_blocks, 2 * size + _MASTER
-        at_the_end = (size + _MASTER) * share.outside_blocks + size * head
-    if share.costs.is_frozen:  # The adapters' gradients are too small to count.
-        head, at_the_end, per_weight = 0, 0, 2 * size
+        gathered = size * counts.outside_blocks
+        per_weight = 2 * size + _MASTER
+        at_the_end = (size + _MASTER) * counts.outside_blocks + size * head
+    if counts.costs.is_frozen:  # The adapters' gradients are too small to count.
+        head = at_the_end = 0
+        per_weight = 2 * size
     if config.fp8_cfg.is_native:
         # Transformer Engine keeps each weight for the backward pass, by rows and by columns.
-        narrow = [share.blocks[it] for it in config.fp8_cfg.covers(len(share.blocks))]
-        gathered += 2 * (max(narrow) if layout.activation_checkpointing else sum(narrow))
+        fp8_blocks = [counts.blocks[number] for number in config.fp8_cfg.covers(len(counts.blocks))]
+        gathered += 2 * (max(fp8_blocks) if layout.activation_checkpointing else sum(fp8_blocks))
         if config.backend.te_op_fuser:  # It keeps its copy of gate and up, checkpointed or not.
-            gathered += size * sum(narrow) * 2 // 3
+            gathered += size * sum(fp8_blocks) * 2 // 3
 
-    in_head = _in_head(share, config, tokens // layout.context_parallel_size)
+    in_head = _in_head(counts, config, tokens // layout.context_parallel_size)
     return [
         TransientBytes(
-            gathered + in_head.gathered, int(size * tokens * kept) + in_head.activations
+            gathered + in_head.gathered, int(size * tokens * saved) + in_head.activations
         ),
         *(
             TransientBytes(
-                gathered + size * head + per_weight * weights, int(size * tokens * (kept + more))
+                gathered + size * head + per_weight * weights, int(size * tokens * (saved + added))
             )
-            for weights, more in set(zip(share.blocks, passing, strict=True))
+            for weights, added in set(zip(counts.blocks, added_by_block, strict=True))
         ),
         TransientBytes(at_the_end, 0),
     ]
 
 
-def _in_head(share: RankParameterCounts, config: PolicyConfig, targets: int) -> TransientBytes:
-    size, rows, width = itemsize(config), share.head_rows, share.costs.width
-    chunk = min(targets, config.logprob_chunk_size or tokens_per_chunk(_GPU, rows))
-    inputs_and_logits = 3 * size * targets * width + _MASTER * chunk * rows
+def _in_head(counts: RankParameterCounts, config: PolicyConfig, targets: int) -> TransientBytes:
+    """Estimate what the head adds to the peak, for this many `targets` on one rank."""
+    size = itemsize(config)
+    vocab_rows = counts.head_rows
+    width = counts.costs.width
+    chunk = min(targets, config.logprob_chunk_size or tokens_per_chunk(_GPU, vocab_rows))
+    inputs_and_logits = 3 * size * targets * width + _MASTER * chunk * vocab_rows
     if keeps_logits(config.layout, _GPU, config.logprob_chunk_size):
-        return TransientBytes(0, inputs_and_logits + size * targets * rows)
-    gradient = 0 if share.costs.is_frozen else _MASTER * rows * width
-    gradient_and_last_block = gradient + size * share.blocks[-1]
-    return TransientBytes(gradient_and_last_block, inputs_and_logits + size * chunk * rows)
+        return TransientBytes(0, inputs_and_logits + size * targets * vocab_rows)
+    gradient = 0 if counts.costs.is_frozen else _MASTER * vocab_rows * width
+    gradient_and_last_block = gradient + size * counts.blocks[-1]
+    return TransientBytes(gradient_and_last_block, inputs_and_logits + size * chunk * vocab_rows)
 
 
 def itemsize(config: PolicyConfig) -> int:
+    """Return the bytes of one element in the compute dtype."""
     dtype: torch.dtype = getattr(torch, config.precision)
     return dtype.itemsize

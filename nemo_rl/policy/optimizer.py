@@ -1,4 +1,4 @@
-"""The optimizer and its schedule, built from their dotted names."""
+"""This module builds the optimizer and its learning-rate schedule from their dotted names."""
 
 import importlib.util
 import pkgutil
@@ -17,6 +17,7 @@ _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
 
 def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> Optimizer:
+    """Build the configured optimizer. An Adam is fused unless its kwargs say otherwise."""
     kwargs = dict(config.kwargs)
     if issubclass(_resolve(config.name, Optimizer), Adam) and not kwargs.get("foreach"):
         kwargs.setdefault("fused", True)
@@ -25,7 +26,7 @@ def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> Optim
 
 
 class Schedule:
-    """The learning rate as a function of the step, so that it needs no checkpoint."""
+    """A schedule sets the learning rate from the step number alone, so it needs no checkpoint."""
 
     def __init__(self, optimizer: Optimizer, entries: list[SchedulerEntry] | None) -> None:
         schedulers = [
@@ -38,6 +39,7 @@ class Schedule:
         self._schedulers = schedulers
 
     def advance(self, steps: int = 1) -> None:
+        """Move the learning rate on by `steps` steps."""
         # torch warns of a tick before the first update, which a resume or a skip makes.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             for scheduler in self._schedulers:
@@ -46,33 +48,41 @@ class Schedule:
 
 
 def moments(config: OptimizerConfig) -> int:
-    """The numbers of state for each weight. Another package's optimizer is taken to be an Adam."""
+    """Return how many elements of state the optimizer keeps for each weight.
+
+    An optimizer from outside torch is assumed to keep two, as Adam does.
+    """
     if not config.name.startswith("torch."):
         return 2
     weight = torch.zeros(64, 64)
     weight.grad = torch.ones_like(weight)
-    kwargs = {name: it for name, it in config.kwargs.items() if name != "capturable"}  # GPUs only.
+    # This trial step is on the CPU, and `capturable` works only on a GPU.
+    kwargs = {name: value for name, value in config.kwargs.items() if name != "capturable"}
     optimizer = build_optimizer([weight], config.model_copy(update={"kwargs": kwargs}))
     try:
         optimizer.step()
     except (TypeError, RuntimeError, AssertionError) as error:
         raise UserError(f"{config.name} cannot take a plain step: {error}") from error
     entries = optimizer.state[weight].values()
-    return sum(getattr(it, "shape", None) == weight.shape for it in entries)
+    return sum(getattr(entry, "shape", None) == weight.shape for entry in entries)
 
 
 def check_installed(config: OptimizerConfig) -> None:
+    """Refuse an optimizer whose package is not installed, without importing that package."""
     package = config.name.partition(".")[0]
     if not package or importlib.util.find_spec(package) is None:
         raise UserError(f"policy.optimizer.name={config.name}: {package} is not installed")
 
 
 def check_optimizer(config: PolicyConfig) -> None:
-    """Try the settings on one small parameter. Only a worker imports another package's class."""
+    """Refuse bad optimizer or scheduler settings, by trying them on one small parameter.
+
+    Only a worker imports an optimizer from outside torch, so the default one stands in for it here.
+    """
     optimizer = config.optimizer
     layout = config.dtensor_cfg
-    cuts_weights = layout.tensor_parallel_size * layout.expert_parallel_size > 1
-    if cuts_weights and optimizer.name.rpartition(".")[2] in _NOT_ELEMENTWISE:
+    splits_weights = layout.tensor_parallel_size * layout.expert_parallel_size > 1
+    if splits_weights and optimizer.name.rpartition(".")[2] in _NOT_ELEMENTWISE:
         raise UserError(
             f"policy.optimizer.name={optimizer.name} needs whole matrices, which tensor and expert "
             "parallelism cut; use an optimizer that treats each element alone, such as AdamW"

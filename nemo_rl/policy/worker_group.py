@@ -1,4 +1,4 @@
-"""The policy workers of a run, as one policy."""
+"""`Policy` lets the controller use all the training workers of a run as one model."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,10 +26,14 @@ R = TypeVar("R")
 
 
 class Policy:
+    """A policy starts one worker on each of `devices`, and divides every batch among them."""
+
     def __init__(self, cluster: Cluster, config: PolicyConfig, devices: Sequence[Device]) -> None:
-        self.config, self.devices, self._cluster = config, devices, cluster
+        self.config = config
+        self.devices = devices
+        self._cluster = cluster
         self.version = 0
-        """Changes whenever the weights do."""
+        """This number changes whenever the weights do."""
         self._workers: list[Actor[PolicyWorker]] = [
             cluster.spawn(
                 f"policy {rank}",
@@ -48,7 +52,12 @@ class Policy:
         token_limit: int | None,
         engine_memory_fraction: float,
     ) -> None:
-        """`token_limit` caps a budget that is taken from free memory."""
+        """Load the policy and the named `frozen_models` on every worker, and size the
+        micro-batches.
+
+        `token_limit` caps a budget that is taken from free memory. `engine_memory_fraction` of each
+        GPU is left to colocated engines that never sleep.
+        """
         self._models = ("policy", *frozen_models)
         on_gpus = self._cluster.device_type == "cuda"
         rendezvous = self._cluster.rendezvous(self.devices[0].node)
@@ -74,27 +83,31 @@ class Policy:
     def on_all(
         self, method: Callable[Concatenate[PolicyWorker, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> list[Pending[R]]:
+        """Start the same call on every worker, and return without waiting for the results."""
         return [worker.call(method, *args, **kwargs) for worker in self._workers]
 
     def logprobs(self, batch: Batch, sampling: Sampling, model: str = "policy") -> Logprobs:
+        """Return the named model's log-probabilities of the targets of `batch`, in its order."""
         check_model_name(model, self._models)
         plan = self._plan(batch, range(len(batch)), self.budgets.logprob)
         calls = [
             worker.call(PolicyWorker.logprobs, micro_batches, sampling, model)
-            for worker, micro_batches in zip(self._workers, self._dealt(batch, plan), strict=True)
+            for worker, micro_batches in zip(
+                self._workers, self._for_each_worker(batch, plan), strict=True
+            )
         ]
         return self._in_batch_order(results(calls), batch, plan)
 
     def old_logprobs(self, batch: Batch, sampling: Sampling, loss_fn: LossFunction) -> Logprobs:
-        """What an update on `batch` would compute now, bit for bit.
+        """Return the log-probabilities that an update on `batch` would compute now, bit for bit.
 
         It runs the update's own micro-batches, since rounding depends on their shapes too.
         """
         plans = self._plan_update(batch, loss_fn)
-        shares = (self._dealt(batch, plan) for plan in plans)
+        by_kind = (self._for_each_worker(batch, plan) for plan in plans)
         calls = [
             worker.call(PolicyWorker.old_logprobs, with_grad, sampling, forward_only)
-            for worker, with_grad, forward_only in zip(self._workers, *shares, strict=True)
+            for worker, with_grad, forward_only in zip(self._workers, *by_kind, strict=True)
         ]
         joined = [first + second for first, second in zip(*plans, strict=True)]
         return self._in_batch_order(results(calls), batch, joined)
@@ -102,29 +115,31 @@ class Policy:
     def train(
         self, batches: Sequence[Batch], sampling: Sampling, loss_fn: LossFunction
     ) -> list[Update]:
-        """One step: an update for each of `batches`, then a scheduler tick."""
+        """Take one training step: an update for each of `batches`, then a scheduler tick."""
         updates = [self._update(batch, sampling, loss_fn) for batch in batches]
         results(self.on_all(PolicyWorker.finish_step))
         self.version += 1
         return updates
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
+        """Have every worker write its shards into `folder`."""
         results(self.on_all(PolicyWorker.save, folder, with_optimizer))
 
     def resume(self, folder: Path, step: int) -> None:
+        """Have every worker load what `save` wrote into `folder` at `step`."""
         results(self.on_all(PolicyWorker.resume, folder, step))
         self.version += 1
 
     def _update(self, batch: Batch, sampling: Sampling, loss_fn: LossFunction) -> Update:
-        shares = (self._dealt(batch, plan) for plan in self._plan_update(batch, loss_fn))
+        by_kind = (self._for_each_worker(batch, plan) for plan in self._plan_update(batch, loss_fn))
         calls: list[Pending[Update]] = [
             worker.call(PolicyWorker.update, with_grad, sampling, loss_fn, forward_only)
-            for worker, with_grad, forward_only in zip(self._workers, *shares, strict=True)
+            for worker, with_grad, forward_only in zip(self._workers, *by_kind, strict=True)
         ]
         return results(calls)[0]
 
     def _plan_update(self, batch: Batch, loss_fn: LossFunction) -> tuple[Plan, Plan]:
-        """The micro-batches that get a backward pass, and those that do not."""
+        """Plan the micro-batches that get a backward pass, and those that run forward only."""
         zero_gradient = None
         if isinstance(loss_fn, PredictsZeroGradient):
             zero_gradient = loss_fn.zero_gradient(batch)
@@ -135,22 +150,34 @@ class Policy:
         )
 
     def _plan(self, batch: Batch, samples: Sequence[int], budget: int) -> Plan:
-        rows = len(self._workers) // self.config.layout.cp_tp_size
+        """Divide the `samples` of `batch` into micro-batches for each data rank."""
+        data_size = len(self._workers) // self.config.layout.cp_tp_size
         if not samples:
-            return [[] for _ in range(rows)]
+            return [[] for _ in range(data_size)]
         chosen = batch if len(samples) == len(batch) else batch.select(samples)
         return [
-            [[samples[place] for place in micro_batch] for micro_batch in row]
-            for row in plan_for(chosen, rows, budget, self._shares_prefixes)
+            [[samples[index] for index in micro_batch] for micro_batch in rank_plan]
+            for rank_plan in plan_for(chosen, data_size, budget, self._shares_prefixes)
         ]
 
-    def _dealt(self, batch: Batch, plan: Plan) -> list[list[Batch]]:
-        """Each worker's micro-batches. The workers of one row all get the same."""
-        rows = [[batch.select(samples) for samples in row] for row in plan]
-        return [row for row in rows for _ in range(self.config.layout.cp_tp_size)]
+    def _for_each_worker(self, batch: Batch, plan: Plan) -> list[list[Batch]]:
+        """Return each worker's micro-batches. The CP and TP ranks of one data rank all get the
+        same.
+        """
+        by_data_rank = [
+            [batch.select(samples) for samples in micro_batches] for micro_batches in plan
+        ]
+        return [
+            micro_batches
+            for micro_batches in by_data_rank
+            for _ in range(self.config.layout.cp_tp_size)
+        ]
 
     def _in_batch_order(self, by_worker: Sequence[Logprobs], batch: Batch, plan: Plan) -> Logprobs:
-        order = [sample for row in plan for micro_batch in row for sample in micro_batch]
-        back = batch.target_index(order).argsort()
+        """Join the workers' results, and undo the plan's reordering of the samples."""
+        order = [
+            sample for rank_plan in plan for micro_batch in rank_plan for sample in micro_batch
+        ]
+        inverse = batch.target_index(order).argsort()
         parts = by_worker[:: self.config.layout.cp_tp_size]
-        return Logprobs(*(torch.cat(part)[back] for part in zip(*parts, strict=True)))
+        return Logprobs(*(torch.cat(part)[inverse] for part in zip(*parts, strict=True)))

@@ -15,14 +15,20 @@ from nemo_rl.models.layers import attention, recurrent
 from nemo_rl.parallel import context, experts, fsdp, shards, tensor, vocabulary
 from nemo_rl.parallel.collectives import ALONE
 from tests.distributed.cases import axes, case
-from tests.distributed.ranks import assert_equal_to_stock
+from tests.distributed.ranks import assert_equal_to_stock, run_on_ranks
 from tests.oracle import batch_of, random_batch
 
 
+def swap(owner, name, stand_in):
+    """Replace an attribute for the rest of a rank's life. A name that is gone raises an error."""
+    patch.object(owner, name, stand_in).start()
+
+
 def state_passing():
-    recurrent.context_parallel_scan = lambda scan, documents, _: context.context_parallel_scan(
-        scan, documents, ALONE
-    )
+    def alone(scan, documents, _):
+        return context.context_parallel_scan(scan, documents, ALONE)
+
+    swap(recurrent, "context_parallel_scan", alone)
 
 
 def transitions():
@@ -32,13 +38,14 @@ def transitions():
             transition, effect = carry(self, tokens)
             return 0 * transition, effect
 
-        kind.carry = carry
+        swap(kind, "carry", carry)
 
 
 def halo():
-    recurrent.context_parallel_convolution = lambda *inputs: context.context_parallel_convolution(
-        *inputs[:-1], ALONE
-    )
+    def alone(*inputs):
+        return context.context_parallel_convolution(*inputs[:-1], ALONE)
+
+    swap(recurrent, "context_parallel_convolution", alone)
 
 
 def document_bounds():
@@ -46,12 +53,12 @@ def document_bounds():
         length = len(row.tokens) // size
         return Documents.of([length], row.tokens.device, rank * length)
 
-    packing.PackedRow.documents_in_slice = as_one
+    swap(packing.PackedRow, "documents_in_slice", as_one)
 
 
 def sliding_window():
     attend = attention.packed_attention
-    attention.packed_attention = lambda *arguments: attend(*arguments[:-1], window=None)
+    swap(attention, "packed_attention", lambda *arguments: attend(*arguments[:-1], window=None))
 
 
 def order_of_repeated_kv_heads():
@@ -60,35 +67,41 @@ def order_of_repeated_kv_heads():
             attend, query, key.repeat(1, 2, 1), value.repeat(1, 2, 1), cp
         )
 
-    attention.ulysses_attention = interleaved
+    swap(attention, "ulysses_attention", interleaved)
 
 
 def sum_over_copies():
-    fsdp._summed = lambda copies, grad: grad
+    swap(fsdp, "_all_reduce_gradient", lambda copies, grad: grad)
 
 
 def sum_over_repeated_kv_heads():
-    summed = fsdp._summed
-    fsdp._summed = lambda copies, grad: summed(copies, grad) if copies.size == 4 else grad
+    all_reduce = fsdp._all_reduce_gradient
+
+    def only_over_all_of_tp(copies, grad):
+        return all_reduce(copies, grad) if copies.size == 4 else grad
+
+    swap(fsdp, "_all_reduce_gradient", only_over_all_of_tp)
 
 
 def bias_added_once():
-    tensor.RowParallelLinear.forward = torch.nn.Linear.forward
+    swap(tensor.RowParallelLinear, "forward", torch.nn.Linear.forward)
 
 
 def loss_counted_once():
-    vocabulary.counted_once = lambda result, axis: result
+    swap(vocabulary, "counted_once", lambda result, axis: result)
 
 
 def padding_masked():
     masked = logprobs_chunked.logits_of
-    logprobs_chunked.logits_of = lambda *inputs: masked(
-        *inputs[:-1], replace(inputs[-1], vocab_size=999)
-    )
+
+    def unmasked(*inputs):
+        return masked(*inputs[:-1], replace(inputs[-1], vocab_size=999))
+
+    swap(logprobs_chunked, "logits_of", unmasked)
 
 
 def padding_token_has_no_gradient():
-    vocabulary.nn = type("nn", (), {"Embedding": type(None)})
+    swap(vocabulary, "nn", type("nn", (), {"Embedding": type(None)}))
 
 
 def experts_regrouped_on_arrival():
@@ -98,11 +111,11 @@ def experts_regrouped_on_arrival():
         with patch.object(experts, "_sorting", lambda keys: sorting(0 * keys)):
             return dispatch(*inputs)
 
-    experts.RoutedExperts._dispatch = as_they_arrive
+    swap(experts.RoutedExperts, "_dispatch", as_they_arrive)
 
 
 def copies_counted_once_in_the_norm():
-    shards.ShardSpec.replica_count = lambda *_: 1
+    swap(shards.ShardSpec, "replica_count", lambda *_: 1)
 
 
 def without(removed, family, ranks, quick=False, **sizes):
@@ -110,26 +123,36 @@ def without(removed, family, ranks, quick=False, **sizes):
     return case(removed, family, ranks, axes(**sizes), quick=quick, id=name)
 
 
-@pytest.mark.parametrize(
-    ("removed", "family", "ranks", "settings"),
-    [
-        without(state_passing, "nemotron_h", 2, cp=2, quick=True),
-        without(state_passing, "qwen3_5_moe", 2, tp=2),
-        *(without(transitions, family, 4, cp=4) for family in ("nemotron_h", "qwen3_5_moe")),
-        *(without(halo, family, 2, cp=2) for family in ("nemotron_h", "qwen3_5_moe")),
-        *(without(document_bounds, family, 1) for family in ("nemotron_h", "qwen3_5_moe")),
-        without(sliding_window, "gemma3_text", 2, cp=2),
-        without(order_of_repeated_kv_heads, "llama", 4, cp=4),
-        without(sum_over_copies, "gemma3_text", 2, tp=2, quick=True),
-        without(sum_over_repeated_kv_heads, "qwen3", 4, tp=4),
-        without(bias_added_once, "llama", 2, tp=2),
-        without(loss_counted_once, "qwen3_moe", 2, tp=2, ep=2),
-        without(padding_masked, "gemma3_text", 2, tp=2),
-        without(padding_token_has_no_gradient, "qwen3", 2, tp=2),
-        without(experts_regrouped_on_arrival, "qwen3_moe", 2, ep=2),
-        without(copies_counted_once_in_the_norm, "qwen3_moe", 2, replicas=2),
-    ],
-)
+REMOVALS = [
+    without(state_passing, "nemotron_h", 2, cp=2, quick=True),
+    without(state_passing, "qwen3_5_moe", 2, tp=2),
+    *(without(transitions, family, 4, cp=4) for family in ("nemotron_h", "qwen3_5_moe")),
+    *(without(halo, family, 2, cp=2) for family in ("nemotron_h", "qwen3_5_moe")),
+    *(without(document_bounds, family, 1) for family in ("nemotron_h", "qwen3_5_moe")),
+    without(sliding_window, "gemma3_text", 2, cp=2),
+    without(order_of_repeated_kv_heads, "llama", 4, cp=4),
+    without(sum_over_copies, "gemma3_text", 2, tp=2, quick=True),
+    without(sum_over_repeated_kv_heads, "qwen3", 4, tp=4),
+    without(bias_added_once, "llama", 2, tp=2),
+    without(loss_counted_once, "qwen3_moe", 2, tp=2, ep=2),
+    without(padding_masked, "gemma3_text", 2, tp=2),
+    without(padding_token_has_no_gradient, "qwen3", 2, tp=2),
+    without(experts_regrouped_on_arrival, "qwen3_moe", 2, ep=2),
+    without(copies_counted_once_in_the_norm, "qwen3_moe", 2, replicas=2),
+]
+
+
+def _apply_every_removal():
+    for removal in REMOVALS:
+        removal.values[0]()
+
+
+def test_every_removal_names_something_that_exists():
+    """Most removals are in the slow tier, where a stale name would be found late."""
+    run_on_ranks(1, _apply_every_removal)
+
+
+@pytest.mark.parametrize(("removed", "family", "ranks", "settings"), REMOVALS)
 def test_the_comparison_fails_without(tmp_path, removed, family, ranks, settings):
     # A sample that spans whole slices, and then some that share a prompt.
     batch = batch_of([(10, 100), (3, 15)]) if removed is transitions else random_batch(4, 2, 0, 40)

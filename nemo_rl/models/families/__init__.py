@@ -1,4 +1,4 @@
-"""One file for each family that every axis can split. Private."""
+"""This private package has one file for each model family that every parallel axis can split."""
 
 from transformers import PreTrainedConfig
 
@@ -15,9 +15,10 @@ FAMILIES: dict[str, Family] = {
 
 
 def family_of(model_type: str) -> Family:
-    """A type that no file declares has nothing split or swapped."""
+    """Return the family of `model_type`. For an undeclared type it splits and swaps nothing."""
     return FAMILIES.get(model_type, Family(model_types=(model_type,)))
 
 
 def tower_of(config: PreTrainedConfig) -> type[Tower] | None:
+    """Return the class that encodes the model's images, or None if it takes none."""
     return family_of(config.model_type).tower if hasattr(config, "vision_config") else None

@@ -1,4 +1,4 @@
-"""Gemma3: sliding and global attention, and a tied, scaled embedding."""
+"""Gemma3 mixes sliding and global attention, and has a tied, scaled embedding."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from nemo_rl.parallel.tensor import AttentionTP, MlpTP
 _TEXT = Family(
     model_types=("gemma3_text",),
     splits={"Gemma3Attention": AttentionTP(), "Gemma3MLP": MlpTP()},
-    norms={"Gemma3RMSNorm": "zero-centred"},
+    norms={"Gemma3RMSNorm": "zero-centered"},
     refused=("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
 )
 _MULTIMODAL = replace(

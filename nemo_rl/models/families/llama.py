@@ -1,4 +1,4 @@
-"""Llama, and Qwen2 and Qwen3, which have its shape."""
+"""Llama, Qwen2 and Qwen3 have the same dense blocks, so one declaration serves all three."""
 
 from nemo_rl.models.family import Family
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP

@@ -1,4 +1,4 @@
-"""NemotronV3. Each block has one `mixer`: Mamba2, attention, experts or an MLP."""
+"""NemotronV3 has one `mixer` in each block: Mamba2, attention, experts or an MLP."""
 
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import PlainExperts

@@ -1,4 +1,4 @@
-"""Qwen3.5, with experts or dense: Gated DeltaNet in most blocks, and gated attention."""
+"""Qwen3.5, dense or MoE, has Gated DeltaNet in most blocks and gated attention in the others."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ _DENSE = Family(
         "Qwen3_5MLP": MlpTP(),
     },
     swaps={"Qwen3_5GatedDeltaNet": GatedDeltaNet},
-    norms={"Qwen3_5RMSNorm": "zero-centred"},
+    norms={"Qwen3_5RMSNorm": "zero-centered"},
     gates=("in_proj_a", "in_proj_b", "shared_expert_gate"),
     float32_weights=(".A_log", ".dt_bias", ".linear_attn.norm.weight"),
     prefixes=(Prefixes("model.language_model."), Prefixes()),
@@ -35,7 +35,7 @@ _MOE = replace(
     },
     swaps={"Qwen3_5MoeGatedDeltaNet": GatedDeltaNet, "Qwen3_5MoeExperts": GatedExperts},
     routers={"Qwen3_5MoeTopKRouter": "softmax"},
-    norms={"Qwen3_5MoeRMSNorm": "zero-centred"},
+    norms={"Qwen3_5MoeRMSNorm": "zero-centered"},
     sends_fused_experts=True,
     vllm_args={**_DENSE.vllm_args, "moe_backend": "triton"},
     vllm_wrapper=("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),

@@ -1,4 +1,4 @@
-"""Qwen3-MoE, some of whose blocks may have a dense MLP."""
+"""Qwen3-MoE has routed experts, though some of its blocks may have a dense MLP."""
 
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.experts import GatedExperts

@@ -1,1 +1,1 @@
-"""Layers that take a packed row, for the families that need them. Private."""
+"""This private package has layers that take a packed row, for the families that need them."""

@@ -1,4 +1,4 @@
-"""Packed attention, offered to transformers' models through its attention registry."""
+"""This module registers packed attention with transformers, whose models then call it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -49,10 +49,10 @@ def _attend(
             )
     query, key, value = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
     kernel = getattr(module, "attention_kernel", packed_attention)
-    attend = partial(_attend_whole, kernel, row, scaling, sliding_window)
+    attend = partial(_attend_whole_row, kernel, row, scaling, sliding_window)
     if row.is_whole:
         return attend(query, key, value)[None], None
-    return _attend_across(attend, query, key, value, row)[None], None
+    return _attend_with_ulysses(attend, query, key, value, row)[None], None
 
 
 def _is_off(name: str, value: Any) -> bool:
@@ -62,24 +62,27 @@ def _is_off(name: str, value: Any) -> bool:
     return value is None or value is False
 
 
-def _attend_whole(
+def _attend_whole_row(
     kernel: Callable[..., Tensor],
     row: PackedMetadata,
     scale: float,
     window: int | None,
     *states: Tensor,
 ) -> Tensor:
+    """Run `kernel` on the query, key and value [tokens, heads, head_dim] of a whole row."""
     query, key, value = states
     output = kernel(query, key, value, row.segments, scale, window)
     if row.bidirectional is None:
         return output
-    places, segments = row.bidirectional.queries, row.bidirectional.segments
-    in_images = kernel(query.index_select(0, places), key, value, segments, scale, window)
-    return output.index_copy(0, places, in_images)
+    # Image tokens attend again, now to their whole image, and that result replaces the causal one.
+    image_positions = row.bidirectional.queries
+    segments = row.bidirectional.segments
+    in_images = kernel(query.index_select(0, image_positions), key, value, segments, scale, window)
+    return output.index_copy(0, image_positions, in_images)
 
 
 @graph_break
-def _attend_across(
+def _attend_with_ulysses(
     attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, row: PackedMetadata
 ) -> Tensor:
     return ulysses_attention(attend, query, key, value, row.mesh.cp)

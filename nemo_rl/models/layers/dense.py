@@ -1,4 +1,4 @@
-"""A linear layer and a norm that take their kernel as an argument, under the stock names."""
+"""These layers run a given kernel, and keep the parameter names of the layers that they replace."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,21 @@ from nemo_rl.kernels.compiling import mark_dynamic
 
 
 class Linear(nn.Module):
-    """Its kernel is not compiled, so neither is it: each shape would cost a graph of mere views."""
+    """This linear layer multiplies with `matmul`, such as an FP8 kernel.
 
-    def __init__(self, stock: Any, matmul: Callable[[Tensor, Tensor], Tensor]) -> None:
+    The kernel cannot be compiled, so neither is the layer: each shape would cost a graph that holds
+    nothing but views.
+    """
+
+    def __init__(self, hf_module: Any, matmul: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
-        self.weight, self.bias, self._matmul = stock.weight, stock.bias, matmul
+        self.weight = hf_module.weight
+        self.bias = hf_module.bias
+        self._matmul = matmul
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """As `F.linear`."""
+        """Compute what `F.linear` does, with this layer's kernel."""
         output = self._matmul(hidden.flatten(0, -2), weight).view(*hidden.shape[:-1], -1)
         output = output if bias is None else output + bias
         mark_dynamic(output, output.ndim - 2)
@@ -31,11 +37,15 @@ class Linear(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, stock: Any, kernel: Callable[..., Tensor], zero_centred: bool) -> None:
+    """This RMS norm runs `kernel`. If it is `zero_centered`, it multiplies by 1 + weight."""
+
+    def __init__(self, hf_module: Any, kernel: Callable[..., Tensor], zero_centered: bool) -> None:
         super().__init__()
-        self.weight, self._kernel, self._zero_centred = stock.weight, kernel, zero_centred
-        self.eps = stock.eps if hasattr(stock, "eps") else stock.variance_epsilon
+        self.weight = hf_module.weight
+        self._kernel = kernel
+        self._zero_centered = zero_centered
+        self.eps = hf_module.eps if hasattr(hf_module, "eps") else hf_module.variance_epsilon
 
     def forward(self, hidden: Tensor) -> Tensor:
-        rows = hidden.flatten(0, -2)
-        return self._kernel(rows, self.weight, self.eps, self._zero_centred).view(hidden.shape)
+        tokens = hidden.flatten(0, -2)
+        return self._kernel(tokens, self.weight, self.eps, self._zero_centered).view(hidden.shape)

@@ -1,4 +1,4 @@
-"""How a text model treats the tokens of an image: their positions, and what they see."""
+"""This module gives image tokens their positions in the text model, and says what they see."""
 
 from itertools import accumulate
 
@@ -12,10 +12,13 @@ from nemo_rl.kernels.compiling import mark_dynamic
 
 
 def grid_positions(row: PackedRow) -> Tensor:
-    """[tokens, 3] Time, height and width. They are equal in text, and an image uses up as many
-    positions as its longer side has tokens."""
-    parts, segments = [], row.segments
-    for images, own, length in zip(
+    """Return the rotary positions [tokens, 3] of `row`, in time, height and width (M-RoPE).
+
+    The three are equal in text. An image uses up as many positions as its longer side has tokens.
+    """
+    parts = []
+    segments = row.segments
+    for images, query_count, length in zip(
         row.images, segments.query_lengths, segments.key_lengths, strict=True
     ):
         positions = np.arange(length)[:, None].repeat(3, axis=1)
@@ -23,22 +26,26 @@ def grid_positions(row: PackedRow) -> Tensor:
             within = np.indices((1, *image.grid)).reshape(3, -1).T
             positions[image.start : image.stop] = positions[image.start] + within
             positions[image.stop :] -= image.size - max(image.grid)
-        parts.append(positions[length - own :])
+        parts.append(positions[length - query_count :])
     return torch.from_numpy(np.concatenate(parts)).to(row.tokens.device, non_blocking=True)
 
 
 class BidirectionalSegments:
-    """A segment for each image: its tokens, which see their sample up to the image's end.
+    """These segments let each image's tokens attend to their sample up to the image's end.
 
-    Like `PackedMetadata`, this cannot be a dataclass.
+    Like `PackedMetadata`, and for the same reason, this cannot be a dataclass.
     """
 
     def __init__(self, row: PackedRow) -> None:
-        placed, whole = list(row.placed_images()), row.segments
-        first_keys = [0, *accumulate(whole.key_lengths)]
-        keys = [whole.key_index[first_keys[it.segment] :][: it.image.stop] for it in placed]
-        sizes = [it.image.size for it in placed]
-        self.queries = torch.cat([it[-size:] for it, size in zip(keys, sizes, strict=True)])
-        """[image tokens] Their places in the row."""
+        placed = list(row.placed_images())
+        row_segments = row.segments
+        first_keys = [0, *accumulate(row_segments.key_lengths)]
+        keys = [
+            row_segments.key_index[first_keys[placement.segment] :][: placement.image.stop]
+            for placement in placed
+        ]
+        sizes = [placement.image.size for placement in placed]
+        self.queries = torch.cat([seen[-size:] for seen, size in zip(keys, sizes, strict=True)])
+        """[image tokens] These are the positions of the image tokens in the row."""
         self.segments = Segments(sizes, [*map(len, keys)], torch.cat(keys), causal=False)
         mark_dynamic(self.queries, 0)

@@ -1,4 +1,4 @@
-"""The recurrent mixers. transformers' own would leak state from one packed sample to the next."""
+"""These recurrent mixers replace transformers', which leak state between packed samples."""
 
 from typing import Any, ClassVar
 
@@ -14,23 +14,30 @@ from nemo_rl.parallel.context import context_parallel_convolution, context_paral
 
 
 class RecurrentMixer(nn.Module):
-    """Takes over the parameters and submodules of a stock mixer, under their names."""
+    """This takes over the parameters and submodules of a Hugging Face mixer, under their names."""
 
     operation: ClassVar[str]
-    kept_per_value: ClassVar[int]
-    """The numbers that its convolution and scan keep for the backward pass, as measured."""
+    """This is the recurrence's name in the log of kernels."""
+    saved_per_value: ClassVar[int]
+    """The convolution and scan save this many elements for each element of the values (measured).
+    """
 
     def __init__(
-        self, stock: Any, heads: int, key_heads: int, key_dim: int, value_dim: int
+        self, hf_module: Any, heads: int, key_heads: int, key_dim: int, value_dim: int
     ) -> None:
         super().__init__()
-        if stock.activation not in ("silu", "swish"):
-            raise ValueError(f"{self.operation} needs a SiLU, not {stock.activation}")
-        self.heads, self.key_heads = heads, key_heads
-        self.key_dim, self.value_dim = key_dim, value_dim
+        if hf_module.activation not in ("silu", "swish"):
+            raise ValueError(f"{self.operation} needs a SiLU, not {hf_module.activation}")
+        self.heads = heads
+        self.key_heads = key_heads
+        self.key_dim = key_dim
+        self.value_dim = value_dim
         self.state_size = heads * key_dim * value_dim
-        self.A_log, self.dt_bias = stock.A_log, stock.dt_bias
-        self.conv1d, self.norm, self.out_proj = stock.conv1d, stock.norm, stock.out_proj
+        self.A_log = hf_module.A_log
+        self.dt_bias = hf_module.dt_bias
+        self.conv1d = hf_module.conv1d
+        self.norm = hf_module.norm
+        self.out_proj = hf_module.out_proj
 
     @graph_break
     def _convolved(self, inputs: Tensor, row: PackedMetadata) -> Tensor:
@@ -43,21 +50,26 @@ class RecurrentMixer(nn.Module):
 
 
 class GatedDeltaNet(RecurrentMixer):
-    operation = "Gated DeltaNet"
-    kept_per_value = 4
+    """This is Qwen3.5's linear attention: a short convolution, then the gated delta rule."""
 
-    def __init__(self, stock: Any) -> None:
-        heads = (stock.num_v_heads, stock.num_k_heads)
-        super().__init__(stock, *heads, stock.head_k_dim, stock.head_v_dim)
-        self.in_proj_qkv, self.in_proj_z = stock.in_proj_qkv, stock.in_proj_z
-        self.in_proj_b, self.in_proj_a = stock.in_proj_b, stock.in_proj_a
+    operation = "Gated DeltaNet"
+    saved_per_value = 4
+
+    def __init__(self, hf_module: Any) -> None:
+        heads = (hf_module.num_v_heads, hf_module.num_k_heads)
+        super().__init__(hf_module, *heads, hf_module.head_k_dim, hf_module.head_v_dim)
+        self.in_proj_qkv = hf_module.in_proj_qkv
+        self.in_proj_z = hf_module.in_proj_z
+        self.in_proj_b = hf_module.in_proj_b
+        self.in_proj_a = hf_module.in_proj_a
 
     def forward(self, hidden_states: Tensor, *, row: PackedMetadata, **_: Any) -> Tensor:
-        """[1, tokens, width] in and out."""
+        """Mix `hidden_states` [1, tokens, width] along each sample, and keep their shape."""
         hidden = hidden_states.squeeze(0)
-        keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
+        key_width = self.key_heads * self.key_dim
+        value_width = self.heads * self.value_dim
         mixed = self._convolved(self.in_proj_qkv(hidden), row)
-        query, key, value = mixed.split([keys, keys, values], dim=1)
+        query, key, value = mixed.split([key_width, key_width, value_width], dim=1)
         step = F.softplus(self.in_proj_a(hidden).float() + self.dt_bias)
         rule = DeltaRule(
             query.unflatten(1, (self.key_heads, -1)),
@@ -73,20 +85,29 @@ class GatedDeltaNet(RecurrentMixer):
 
 
 class Mamba2(RecurrentMixer):
-    operation = "Mamba2"
-    kept_per_value = 10
+    """This is NemotronV3's state-space layer: a short convolution, then Mamba2's scan."""
 
-    def __init__(self, stock: Any) -> None:
-        heads = (stock.num_heads, stock.n_groups)
-        super().__init__(stock, *heads, stock.ssm_state_size, stock.head_dim)
-        self.in_proj, self.D, self.step_limits = stock.in_proj, stock.D, stock.time_step_limit
+    operation = "Mamba2"
+    saved_per_value = 10
+
+    def __init__(self, hf_module: Any) -> None:
+        heads = (hf_module.num_heads, hf_module.n_groups)
+        super().__init__(hf_module, *heads, hf_module.ssm_state_size, hf_module.head_dim)
+        self.in_proj = hf_module.in_proj
+        self.D = hf_module.D
+        self.step_limits = hf_module.time_step_limit
 
     def forward(self, hidden_states: Tensor, *, row: PackedMetadata, **_: Any) -> Tensor:
-        """[1, tokens, width] in and out."""
-        keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
+        """Mix `hidden_states` [1, tokens, width] along each sample, and keep their shape."""
+        key_width = self.key_heads * self.key_dim
+        value_width = self.heads * self.value_dim
         fused = self.in_proj(hidden_states.squeeze(0))
-        gate, mixed, step = fused.split([values, values + 2 * keys, self.heads], dim=1)
-        value, key, query = self._convolved(mixed, row).split([values, keys, keys], dim=1)
+        gate, mixed, step = fused.split(
+            [value_width, value_width + 2 * key_width, self.heads], dim=1
+        )
+        value, key, query = self._convolved(mixed, row).split(
+            [value_width, key_width, key_width], dim=1
+        )
         value = value.unflatten(1, (self.heads, -1))
         step = F.softplus(step.float() + self.dt_bias).clamp(*self.step_limits)
         scan = Mamba2Scan(

@@ -1,4 +1,4 @@
-"""Vision towers: transformers' own modules, from an image's pixels to its tokens' embeddings."""
+"""A vision tower turns an image's pixels into embeddings, with transformers' own modules."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -13,58 +13,64 @@ from nemo_rl.batch.packing import Image
 
 TowerUse = Literal["absent", "frozen", "trained"]
 Grid = tuple[int, int]
+"""A grid is an image's height and width, in tokens."""
 
 
 class Tower(nn.Module, ABC):
-    """With its projector. It is built from the config of the whole multimodal model."""
+    """A tower is a vision encoder with its projector, built from the multimodal model's config."""
 
     placeholder: ClassVar[str]
-    """What stands for an image in a text, where there is no chat template to say."""
+    """This text stands for an image, where there is no chat template to write one."""
     grid_positions: ClassVar[bool] = False
-    """Whether the text model's rotary positions follow an image's rows and columns."""
+    """It is true if the text model's rotary positions follow an image's height and width."""
     bidirectional: ClassVar[bool] = False
-    """Whether the tokens of an image all see each other in the text model."""
+    """It is true if the tokens of an image all see each other in the text model."""
 
     blocks: Sequence[nn.Module]
     patches_per_token: int
 
     def forward(self, images: Sequence[Image]) -> Tensor:
-        """[their tokens, width] With no image it runs on a blank, as FSDP needs it to run."""
-        pixels, grids = [it.pixels() for it in images], [it.grid for it in images]
+        """Return the embeddings [tokens, width] of all `images`, end to end.
+
+        With no image it runs on a blank one, since FSDP needs every rank to run it.
+        """
+        pixels = [image.pixels() for image in images]
+        grids = [image.grid for image in images]
         if not images:
             blank, grid = self.blank()
             pixels, grids = [blank], [grid]
         device = next(self.buffers()).device
         encoded = self.encode(torch.cat(pixels).to(device, non_blocking=True), grids)
-        return encoded[: sum(it.size for it in images)]
+        return encoded[: sum(image.size for image in images)]
 
     @abstractmethod
-    def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> Tensor: ...
+    def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
+        """Return the embeddings [tokens, width] of images whose `pixels` are concatenated."""
 
     @abstractmethod
     def blank(self) -> tuple[Tensor, Grid]:
-        """The smallest input."""
+        """Return the pixels and the grid of the smallest image that the tower takes."""
 
     @staticmethod
     def hf_inputs(config: PreTrainedConfig, image: Image) -> dict[str, Tensor]:
-        """As the model's processor would give them for this one image."""
+        """Return the inputs that the model's Hugging Face processor would give for this image."""
         return {"pixel_values": image.pixels()}
 
     @staticmethod
     @abstractmethod
     def grid(config: PreTrainedConfig, processed: Mapping[str, Tensor]) -> Grid | None:
-        """Of one image's tokens, or None if the processor's output does not suit the tower."""
+        """Return the grid of one `processed` image, or None if that does not suit the tower."""
 
 
 class QwenTower(Tower):
-    """An image keeps its proportions, and each square of patches becomes a token."""
+    """Qwen3.5's tower keeps an image's proportions, and makes a token of each square of patches."""
 
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
     grid_positions = True
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
-        self.visual = _stock(config)
+        self.visual = _hf_vision_model(config)
         self.blocks = list(self.visual.blocks)
         self._merge = config.vision_config.spatial_merge_size
         self.patches_per_token = self._merge**2
@@ -77,11 +83,11 @@ class QwenTower(Tower):
         return encoded
 
     def blank(self) -> tuple[Tensor, Grid]:
-        return torch.zeros(self.patches_per_token, _patch_size(self.visual.config)), (1, 1)
+        return torch.zeros(self.patches_per_token, _values_per_patch(self.visual.config)), (1, 1)
 
     @staticmethod
     def hf_inputs(config: PreTrainedConfig, image: Image) -> dict[str, Tensor]:
-        rows, columns = (it * config.vision_config.spatial_merge_size for it in image.grid)
+        rows, columns = (side * config.vision_config.spatial_merge_size for side in image.grid)
         return {
             "pixel_values": image.pixels(),
             "image_grid_thw": torch.tensor([[1, rows, columns]]),
@@ -90,14 +96,14 @@ class QwenTower(Tower):
     @staticmethod
     def grid(config: PreTrainedConfig, processed: Mapping[str, Tensor]) -> Grid | None:
         vision = config.vision_config
-        if processed["pixel_values"].shape[1:] != (_patch_size(vision),):
+        if processed["pixel_values"].shape[1:] != (_values_per_patch(vision),):
             return None
         _, rows, columns = processed["image_grid_thw"][0].tolist()
         return rows // vision.spatial_merge_size, columns // vision.spatial_merge_size
 
 
 class GemmaTower(Tower):
-    """SigLIP on a square of one size, pooled to a fixed number of tokens."""
+    """Gemma3's tower runs SigLIP on a square of one size, and pools it to a fixed token count."""
 
     placeholder = "<start_of_image>"
     bidirectional = True
@@ -106,7 +112,7 @@ class GemmaTower(Tower):
         from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
         super().__init__()
-        self.vision_tower = _stock(config)
+        self.vision_tower = _hf_vision_model(config)
         self.multi_modal_projector = projector = Gemma3MultiModalProjector(config)
         self.blocks = list(self.vision_tower.encoder.layers)
         self.patches_per_token = projector.kernel_size**2
@@ -117,23 +123,23 @@ class GemmaTower(Tower):
 
     def blank(self) -> tuple[Tensor, Grid]:
         side = self.multi_modal_projector.tokens_per_side
-        return torch.zeros(_square(self.vision_tower.config)), (side, side)
+        return torch.zeros(_pixels_shape(self.vision_tower.config)), (side, side)
 
     @staticmethod
     def grid(config: PreTrainedConfig, processed: Mapping[str, Tensor]) -> Grid | None:
         side = int(config.mm_tokens_per_image**0.5)
-        fits = processed["pixel_values"].shape == _square(config.vision_config)
+        fits = processed["pixel_values"].shape == _pixels_shape(config.vision_config)
         return (side, side) if fits else None
 
 
-def _stock(config: PreTrainedConfig) -> Any:
+def _hf_vision_model(config: PreTrainedConfig) -> Any:
     vision = copy.deepcopy(config.vision_config)
     return AutoModel.from_config(vision, dtype=torch.float32, attn_implementation="sdpa")
 
 
-def _patch_size(vision: PreTrainedConfig) -> int:
+def _values_per_patch(vision: PreTrainedConfig) -> int:
     return int(vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
 
 
-def _square(vision: PreTrainedConfig) -> tuple[int, ...]:
+def _pixels_shape(vision: PreTrainedConfig) -> tuple[int, ...]:
     return 1, vision.num_channels, vision.image_size, vision.image_size

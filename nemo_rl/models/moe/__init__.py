@@ -1,1 +1,1 @@
-"""What mixture-of-experts models add: router replay, the auxiliary loss and load counts."""
+"""This package adds router replay, an auxiliary loss and load counts to a mixture of experts."""

@@ -1,6 +1,6 @@
-"""The loss that pushes routers to load their experts evenly.
+"""The auxiliary loss pushes routers to load their experts evenly.
 
-It is taken for each sample and layer, so that no packing or layout changes it.
+It is computed for each sample and layer, so that no packing or layout changes it.
 """
 
 from itertools import accumulate
@@ -14,22 +14,23 @@ from nemo_rl.models.moe.routers import Routing
 from nemo_rl.parallel.collectives import Axis, counted_once
 
 
-def router_aux_loss(routings: list[Routing], row: PackedRow, axis: Axis) -> Tensor:
-    """The sum over the targets of their sample's loss, which is top_k if its load is even.
+def router_aux_loss(routings: list[Routing], row: PackedRow, cp_tp: Axis) -> Tensor:
+    """Return the sum, over the targets of `row`, of their sample's load-balancing loss.
 
-    A layer's loss is experts * sum_e (share of tokens that chose e) * (mean probability of e).
+    A layer's loss is experts * sum_e (fraction of tokens that chose e) * (mean probability of e),
+    which is top_k if the load is even. A sample's loss is the mean over the layers.
     """
     lengths = row.segments.cu_seqlens_q.diff()
-    owners = axis.local_chunk(torch.repeat_interleave(lengths, output_size=len(row.tokens)))
+    owners = cp_tp.local_chunk(torch.repeat_interleave(lengths, output_size=len(row.tokens)))
     sums = torch.stack([_sums(routing, owners, len(lengths)) for routing in routings], dim=1)
-    shares, probabilities = (axis.all_reduce(sums) / lengths[:, None, None, None]).unbind(2)
-    losses = shares.shape[-1] * (shares * probabilities).sum(-1).mean(1)
+    fractions, probabilities = (cp_tp.all_reduce(sums) / lengths[:, None, None, None]).unbind(2)
+    losses = fractions.shape[-1] * (fractions * probabilities).sum(-1).mean(1)
     targets = np.diff(row.targets_before[[0, *accumulate(row.segments.query_lengths)]])
-    return counted_once(losses @ losses.new_tensor(targets), axis)
+    return counted_once(losses @ losses.new_tensor(targets), cp_tp)
 
 
 def _sums(routing: Routing, owners: Tensor, samples: int) -> Tensor:
-    """[samples, 2, experts] Choices and probabilities, summed over each sample's tokens here."""
+    """Sum the choices and probabilities of each sample's local tokens: [samples, 2, experts]."""
     logits = routing.logits.float()
     if routing.scoring == "sigmoid":
         logits = torch.nn.functional.logsigmoid(logits)

@@ -1,4 +1,4 @@
-"""Counting the tokens that each expert gets over an update."""
+"""This module counts the tokens that each expert gets over an update."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,23 +13,28 @@ from nemo_rl.parallel.mesh import Mesh
 
 
 class ExpertLoad:
-    """With no `routers` it does nothing. Make it before the first pass compiles them."""
+    """This counts the choices of `routers`, and turns them into the `expert_load/` metrics.
+
+    With no routers it does nothing. Create it before the first pass compiles them.
+    """
 
     def __init__(self, routers: Mapping[nn.Module, RouterInfo], mesh: Mesh) -> None:
         self._recorder = RoutingRecorder(routers)
         self._mesh = mesh
         self._counts: Tensor | None = None
-        """[layers, experts] On this rank, and on its device."""
+        """[layers, experts] These are this rank's counts so far. They stay on its device."""
 
     @contextmanager
     def counting(self, row: PackedRow, lengths: Tensor) -> Iterator[None]:
-        """Around the forward pass of `row`. `lengths` are those of its samples, on the host."""
+        """Count the forward pass of `row` inside the `with`. `lengths` are its samples', on the
+        host.
+        """
         with self._recorder.recording() as routings:
             yield
         if not routings:
             return
-        # A token counts for each sample that has it: a shared prompt's for several, and padding,
-        # which comes last, for none.
+        # A token counts once for each sample that has it. So a shared prefix counts several times,
+        # and the padding, which comes last, does not count.
         inputs = row.segments.key_index[: int((lengths - 1).sum())]
         uses = torch.zeros_like(row.tokens).index_add_(0, inputs, torch.ones_like(inputs))
         if self._counts is None:
@@ -39,8 +44,9 @@ class ExpertLoad:
             counts.index_add_(0, routing.chosen.flatten(), uses)
 
     def take(self) -> dict[str, float]:
-        """The metrics of all ranks' passes since the last call, which every rank must make."""
-        counts, self._counts = self._counts, None
+        """Return the metrics of all ranks' passes since the last call. Every rank must call it."""
+        counts = self._counts
+        self._counts = None
         if counts is None:
             return {}
         dist.all_reduce(counts, group=self._mesh.stage.group)
