@@ -18,7 +18,7 @@ from nemo_rl.models.layers.packed_metadata import PackedMetadata
 from nemo_rl.parallel.experts import RoutedExperts, sort_by_expert
 from nemo_rl.parallel.tensor import AttentionTP
 
-_SEGMENT_TENSORS = ("query_bounds", "key_bounds", "key_index")
+_SEGMENT_TENSORS = ("cu_seqlens_q", "cu_seqlens_k", "key_index")
 
 
 def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None:
