@@ -39,6 +39,7 @@ LAYOUTS = {
     "ep2": (2, axes(ep=2)),
     "ep8": (8, axes(ep=8)),
     "tp2 ep2 without sp": (2, axes(tp=2, ep=2)),
+    "tp2 sp cp2 ep2": (4, axes(tp=2, sp=True, cp=2, ep=2)),
     "fsdp2 tp2 cp2 ep2 without sp": (8, axes(tp=2, cp=2, ep=2)),
     "hsdp2x2 tp2 sp ep2": (8, axes(replicas=2, tp=2, sp=True, ep=2)),
     "fsdp2 tp2 sp cp2 ep4": (8, axes(tp=2, sp=True, cp=2, ep=4)),

@@ -117,9 +117,11 @@ def gradients_under(folder, batch, budget, settings, first, chunk_size):
     return loss_and_gradients(trainer, batch, budget)
 
 
-def assert_equal_to_stock(folder, batch, ranks, budget, settings, first=None, chunk_size=7):
+def assert_equal_to_stock(
+    folder, batch, ranks, budget, settings, first=None, chunk_size=7, oracle=None
+):
     """The loss, the norm and every gradient, on every rank. Each rank calls `first` first."""
-    expected_loss, expected, expected_norm = hf_gradients_and_norm(folder, batch)
+    expected_loss, expected, expected_norm = oracle or hf_gradients_and_norm(folder, batch)
     zeros = [name for name, it in expected.items() if it.norm() < 1e-9 * expected_norm]
     expected = {name: it for name, it in expected.items() if name not in zeros}
     outcomes = run_on_ranks(

@@ -16,25 +16,24 @@ from tests.oracle import batch_of, random_batch, stock_gradients
     ids=["inside a slice", "on its edge", "inside the halo", "just past the edge", "two tokens"],
 )
 def test_no_state_passes_from_one_sample_to_the_next(tmp_path, family, inputs):
-    """M1. The slices meet at token 32."""
+    """The slices meet at token 32."""
     batch = batch_of([(1, length) for length in inputs])
     assert_equal_to_stock(tiny.save_model(tmp_path, family), batch, 2, 64, axes(cp=2))
 
 
 def test_a_sliding_window_reaches_across_slices(tmp_path):
-    """M2. A sample of 16 tokens lies half in each slice, under a window of 4."""
+    """A sample of 16 tokens lies half in each slice, under a window of 4."""
     folder, batch = tiny.save_model(tmp_path, "gemma3_text"), batch_of([(1, 24), (1, 16)])
     assert_equal_to_stock(folder, batch, 2, 64, axes(cp=2))
 
 
 def test_a_slice_with_no_target_still_passes_gradients_back(tmp_path):
-    """G2."""
     folder, batch = tiny.save_model(tmp_path, "qwen3_5_moe"), batch_of([(100, 20)])
     assert_equal_to_stock(folder, batch, 4, 128, axes(tp=2, sp=True, cp=2, ep=2))
 
 
 def test_experts_with_no_token_and_a_rank_with_no_sample_finish(tmp_path):
-    """H1. The bias sends every token to the first rank's experts."""
+    """The bias sends every token to the first rank's experts."""
     folder, batch = tiny.save_model(tmp_path, "nemotron_h"), batch_of([(5, 15)] * 3)
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():

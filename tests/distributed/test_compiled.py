@@ -33,7 +33,7 @@ MAIN = ("gemma3_text", "qwen3_5_moe", "nemotron_h")
     [
         *(on_ranks(family, 1, axes(), family == "gemma3_text") for family in tiny.FAMILIES),
         *(on_ranks(family, 2, axes(tp=2, ep=2)) for family in MAIN),
-        *(on_ranks(family, 4, EVERYTHING, family == "nemotron_h") for family in MAIN),
+        *(on_ranks(family, 4, EVERYTHING) for family in MAIN),
     ],
 )
 def test_gradients_equal_stock(tmp_path, family, ranks, settings):

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from fixtures import tiny
 from nemo_rl import api
 from nemo_rl.cli import main
-from nemo_rl.errors import UserError
 from tests.distributed.ranks import run_on_ranks
 from tests.distributed.sft_steps import PROBE, train
 from tests.oracle import stock_logprobs
@@ -51,6 +50,7 @@ def test_the_dtype_is_the_narrowest_that_keeps_what_was_trained(
 ):
     model = tiny.save_model(tmp_path / "model", dtype=start)
     run = train(tmp_path / "run", model, "checkpointing.save_consolidated=true", *overrides)
+    capsys.readouterr()
     folder = export(tmp_path / "run/step_2", tmp_path / "out")
     assert f"in {expected}" in capsys.readouterr().out
     for written in (folder, tmp_path / "run/step_2/policy/consolidated"):
@@ -205,8 +205,8 @@ def test_no_damaged_file_is_exported(saved, tmp_path, capsys, harm):
 
 
 @pytest.mark.parametrize("part", ["weights", "optimizer"])
-def test_a_damaged_shard_is_not_resumed_from(saved, tmp_path, model_folder, part):
+def test_a_damaged_shard_is_not_resumed_from(saved, tmp_path, model_folder, capsys, part):
     shutil.copytree(saved, tmp_path / "step_2")
     damage(tmp_path / "step_2/policy" / part / "__0_0.distcp")
-    with pytest.raises(UserError, match=f"{part}, which may be damaged: __0_0.distcp"):
-        train(tmp_path, model_folder, "sft.max_num_steps=3")
+    train(tmp_path, model_folder, "sft.max_num_steps=3", status=2)
+    assert f"{part}, which may be damaged: __0_0.distcp" in capsys.readouterr().err

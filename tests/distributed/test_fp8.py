@@ -161,7 +161,7 @@ def _bad_updates(folder, phase):
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_one_ranks_bad_expert_stops_all_and_its_layer_is_named(tmp_path, phase):
-    """G8. Blocks on both sides of it get bad gradients too, or those before it."""
+    """Blocks on both sides of it get bad gradients too, or those before it."""
     folder = tiny.save_model(tmp_path, "qwen3_moe", num_hidden_layers=3)
     for applied, message in run_on_ranks(2, _bad_updates, folder, phase):
         assert applied == [False, False]
@@ -180,7 +180,6 @@ def _with_a_bad_weight(folder, name):
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.experts.down_proj", "lm_head.weight"])
 def test_a_weight_that_is_not_finite_on_one_rank_is_named(tmp_path, name):
-    """G8."""
     folder = tiny.save_model(tmp_path, "qwen3_moe", tie_word_embeddings=False)
     for message in run_on_ranks(2, _with_a_bad_weight, folder, name):
         assert f"{name} is itself not finite" in message
@@ -195,7 +194,6 @@ def _with_idle_and_zero_experts(folder):
 
 
 def test_zero_blocks_and_a_rank_whose_experts_get_no_token_stay_finite(tmp_path):
-    """G9."""
     gradients = run_on_ranks(
         4, _with_idle_and_zero_experts, tiny.save_model(tmp_path, "nemotron_h")
     )

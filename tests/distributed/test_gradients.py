@@ -1,5 +1,7 @@
 """Every parameter's gradient against stock transformers."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from fixtures import tiny
 from nemo_rl.batch.batch import Batch
 from nemo_rl.losses.base import Loss
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import LAYOUTS, SAVING, axes
+from tests.distributed.cases import LAYOUTS, SAVING, axes, case
 from tests.distributed.ranks import (
     assert_equal_to_stock,
     loss_and_gradients,
@@ -15,30 +17,51 @@ from tests.distributed.ranks import (
     own_micro_batches,
     run_on_ranks,
 )
-from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, stock_logprobs
+from tests.oracle import (
+    assert_near,
+    batch_of,
+    hf_gradients_and_norm,
+    random_batch,
+    stock_gradients,
+    stock_logprobs,
+)
+
+BATCH = random_batch(4, 3, longest=40)
 
 
 def _is_quick(family, layout):
-    """Every family under all axes together, and every layout on one family."""
-    return layout == "fsdp2 tp2 sp cp2 ep4" or family == "nemotron_h"
+    """Every family runs once under all axes on 4 ranks, and one with FSDP as well on 8."""
+    return layout == "tp2 sp cp2 ep2" or (family, layout) == ("nemotron_h", "fsdp2 tp2 sp cp2 ep4")
 
 
 CASES = [
-    pytest.param(family, layout, marks=() if _is_quick(family, layout) else pytest.mark.slow)
+    case(family, layout, quick=_is_quick(family, layout))
     for family in tiny.FAMILIES
     for layout in LAYOUTS
     if family in tiny.WITH_EXPERTS or not (layout.startswith(("ep", "tp2 ep")))
 ]
 
 
+@pytest.fixture(scope="module")
+def model_and_oracle(tmp_path_factory):
+    """Save each family's model and compute its gradients once, for all its layouts."""
+
+    @cache
+    def prepare(family):
+        folder = tiny.save_model(tmp_path_factory.mktemp(family), family)
+        return folder, hf_gradients_and_norm(folder, BATCH)
+
+    return prepare
+
+
 @pytest.mark.parametrize(("family", "layout"), CASES)
-def test_no_layout_changes_a_gradient(tmp_path, family, layout):
-    """G2. A family with no experts leaves out EP."""
+def test_no_layout_changes_a_gradient(model_and_oracle, family, layout):
+    """A family with no experts leaves out EP."""
     ranks, settings = LAYOUTS[layout]
     if family not in tiny.WITH_EXPERTS:
         settings = settings | {"expert_parallel_size": 1}
-    folder = tiny.save_model(tmp_path, family)
-    assert_equal_to_stock(folder, random_batch(4, 3, longest=40), ranks, 160, settings)
+    folder, oracle = model_and_oracle(family)
+    assert_equal_to_stock(folder, BATCH, ranks, 160, settings, oracle=oracle)
 
 
 def _in_bfloat16(folder, batch, settings):
@@ -46,7 +69,7 @@ def _in_bfloat16(folder, batch, settings):
     return loss_and_gradients(trainer, batch, 160)[1]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h"])
+@pytest.mark.parametrize("family", [case("qwen3_5_moe", quick=True), case("nemotron_h")])
 def test_all_axes_in_bfloat16_stay_near(tmp_path, family):
     """Every token goes to all experts, or rounding would change some choices."""
     folder = tiny.save_model(tmp_path, family, num_experts_per_tok=8)
@@ -56,7 +79,7 @@ def test_all_axes_in_bfloat16_stay_near(tmp_path, family):
 
 
 def test_ranks_with_too_few_samples_finish_with_the_same_gradient(model_folder):
-    """H1. Three samples fill three of the four micro-batches, or three of four ranks."""
+    """Three samples fill three of the four micro-batches, or three of four ranks."""
     batch = batch_of([(5, 15)] * 3)
     for ranks in (2, 4):
         assert_equal_to_stock(model_folder, batch, ranks, 20, {})
@@ -80,7 +103,7 @@ def _mean_loss(folder, budgets):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_token_mean_is_over_the_whole_update(model_folder, ranks):
-    """G1. A mean for each micro-batch would give 2."""
+    """A mean for each micro-batch would give 2."""
     assert run_on_ranks(ranks, _mean_loss, model_folder, [3, 100]) == [[1.0, 1.0]] * ranks
 
 

@@ -173,7 +173,6 @@ def _with_a_bad_tower(folder, batch):
 
 @pytest.mark.parametrize("family", ONE_QUICK)
 def test_a_block_of_the_tower_that_goes_bad_is_named(models, data, family):
-    """G8."""
     batch = batch_of_rows(models[family], data, ROWS[:1])
     block = "tower.vision_tower.encoder.layers.1" if family == "gemma3" else "tower.visual.blocks.1"
     for phase, message in run_on_ranks(1, _with_a_bad_tower, models[family], batch)[0].items():

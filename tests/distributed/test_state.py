@@ -45,7 +45,7 @@ def _loaded(folder, settings):
     + [(it, False) for it in ("gemma3", "qwen3_5_text", "qwen3_5_moe", "nemotron_h")],
 )
 def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, legacy):
-    """M4 and S4, from several bfloat16 files, under the hub's names and transformers' own."""
+    """The model is in several bfloat16 files, under the hub's names and transformers' own."""
     folder = tiny.save_model(tmp_path / "model", family, torch.bfloat16, 0, "40KB", legacy)
     stock = tiny.stock_model(folder)
     expected = tiny.text_tensors(stock.state_dict().items())
@@ -124,7 +124,7 @@ def exported(folder, step):
     [("gemma3", True), ("qwen3_5_moe", True), ("qwen3_5_moe", False), ("nemotron_h", True)],
 )
 def test_an_export_is_the_source_with_the_trained_values(tmp_path, family, legacy):
-    """C4 and M10. The source has tensors that are not trained, and several dtypes."""
+    """The source has tensors that are not trained, and several dtypes."""
     folder = tiny.save_model(tmp_path / "model", family, torch.bfloat16, legacy=legacy)
     source = stored(folder) | {"mtp.fc.weight": torch.randn(3, 5).half()}
     source |= {name: it.float() for name, it in source.items() if name.endswith("A_log")}
@@ -155,7 +155,7 @@ def test_an_export_is_the_source_with_the_trained_values(tmp_path, family, legac
 
 
 def test_a_float32_router_bias_is_never_rounded(tmp_path):
-    """S5, under bfloat16 compute."""
+    """The forward pass, a sync and an export all keep it, under bfloat16 compute."""
     folder = tiny.save_model(tmp_path / "model", "nemotron_h", torch.bfloat16)
     name = "backbone.layers.1.mixer.gate.e_score_correction_bias"
     bias = torch.tensor([1.001, 1.002] * 4)

@@ -41,7 +41,6 @@ def _hundred_small_steps(folder):
 
 
 def test_small_updates_are_not_rounded_away_under_bfloat16(model_folder):
-    """G5."""
     for weight in run_on_ranks(2, _hundred_small_steps, model_folder):
         assert weight.tolist() == pytest.approx([0.9999] * len(weight), abs=2e-6)
 
@@ -94,7 +93,6 @@ def _bad_updates(folder, value):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_bad_gradient_on_one_rank_is_skipped_by_all_and_three_stop_the_run(model_folder, value):
-    """G8."""
     for applied, message in run_on_ranks(2, _bad_updates, model_folder, value):
         assert applied == [False, False, True, False, False]
         assert (
@@ -153,7 +151,6 @@ def _norm_of_stated_gradients(folder):
 
 
 def test_the_norm_counts_every_expert_and_each_copy_once(tmp_path):
-    """G3."""
     folder = tiny.save_model(tmp_path, "qwen3_moe")
     assert run_on_ranks(2, _norm_of_stated_gradients, folder) == [13, 13]
 

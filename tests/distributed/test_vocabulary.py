@@ -28,7 +28,6 @@ def _with_zero_logits(folder, batch, out):
 
 
 def test_padding_is_in_no_softmax_sync_or_checkpoint(tmp_path):
-    """M10."""
     folder = tiny.save_model(tmp_path / "model", "qwen3", vocab_size=37)
     batch = batch_of([(3, 5)], vocab=37)
     for logprobs, rows, sent in run_on_ranks(4, _with_zero_logits, folder, batch, tmp_path):
@@ -69,7 +68,6 @@ def _two_steps(folder, batch):
 
 
 def test_tied_embeddings_stay_one_weight_that_learns_from_both_uses(tmp_path):
-    """G4."""
     folder, batch = tiny.save_model(tmp_path, "gemma3_text"), random_batch(4, 2)
     stock = tiny.stock_model(folder)
     optimizer = torch.optim.SGD(stock.parameters(), lr=0.1)

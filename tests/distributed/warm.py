@@ -1,4 +1,6 @@
-"""Imported by the parent of all test ranks, so that none of them imports a model again."""
+"""The parent of all test ranks imports this, so that no rank imports a model again."""
+
+import gc
 
 import torch.distributed.fsdp  # noqa: F401
 
@@ -7,3 +9,6 @@ from nemo_rl.models.causal_lm import CausalLM
 
 for family in tiny.FAMILIES:
     CausalLM(tiny.model_config(family))
+
+# A collection in a forked rank would otherwise walk, and so copy, all that has been imported.
+gc.freeze()
