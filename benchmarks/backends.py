@@ -1,4 +1,4 @@
-"""Forward and backward on one GPU with each choice of kernels, against the defaults.
+"""Time forward and backward on one GPU with each choice of kernels, against the defaults.
 
 uv run python -m benchmarks.backends fp8       # Gemma3-27B's layers, where matmuls dominate
 uv run python -m benchmarks.backends graphs    # a narrow, deep model, where launches do
@@ -28,11 +28,13 @@ GRAPHS = {"cuda_graph_scope": ["attn", "moe_router", "moe_preprocess"]}
 
 
 class Comparison(NamedTuple):
+    """A comparison times one model on one row under several settings."""
+
     shape: dict[str, Any]
     samples: int
     length: int
     choices: dict[str, dict[str, Any]]
-    """Settings of `policy`. The first is the baseline."""
+    """Each choice holds settings of `policy`. The first is the baseline."""
 
 
 COMPARISONS = {
@@ -64,7 +66,10 @@ def milliseconds(comparison: Comparison, choice: str) -> list[float]:
         prepare(model, policy, torch.device("cuda"))
         torch.manual_seed(0)
         for weight in map(local, model.parameters()):
-            weight.normal_(0, 0.02) if weight.ndim > 1 else weight.fill_(1)
+            if weight.ndim > 1:
+                weight.normal_(0, 0.02)
+            else:
+                weight.fill_(1)
         times = []
         for _ in range(WARM_UP + TIMED):
             tokens = torch.randint(VOCABULARY, (comparison.samples, comparison.length + 1))

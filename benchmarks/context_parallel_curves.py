@@ -1,4 +1,4 @@
-"""200 SFT steps of tiny hybrid models at cp=1 and cp=2, through the real command, and their plot.
+"""Plot 200 SFT steps of tiny hybrid models at cp=1 and cp=2, run through the real command.
 
 uv run python -m benchmarks.context_parallel_curves OUT_DIR
 

@@ -1,4 +1,4 @@
-"""The loss in each FP8 recipe against bfloat16's, as a small mixture of experts learns a text.
+"""Compare each FP8 recipe's loss with bfloat16's, as a small mixture of experts learns a text.
 
 uv run python -m benchmarks.fp8_curves TEXT_FILE
 
@@ -34,7 +34,7 @@ RECIPES = {
 
 
 def curve(model: Path, recipe: str, options: argparse.Namespace) -> torch.Tensor:
-    """The mean loss of each window."""
+    """Train with `recipe`, and return the mean loss of each window of steps."""
     config = PolicyConfig(
         model_name=str(model),
         precision="bfloat16",
@@ -55,8 +55,8 @@ def curve(model: Path, recipe: str, options: argparse.Namespace) -> torch.Tensor
         batch = Batch.of([*rows[:, :1]], [*rows[:, 1:]])
         losses.append(trainer.update([batch], Sampling(), cross_entropy_loss).loss)
         trainer.finish_step()
-    means = torch.stack([it.mean() for it in torch.tensor(losses).split(WINDOW)])
-    print(f"{recipe}: {' '.join(f'{it:.3f}' for it in means)}", flush=True)
+    means = torch.stack([window.mean() for window in torch.tensor(losses).split(WINDOW)])
+    print(f"{recipe}: {' '.join(f'{mean:.3f}' for mean in means)}", flush=True)
     return means
 
 
@@ -66,7 +66,10 @@ def main(options: argparse.Namespace) -> bool:
         dist.init_process_group(backend, Path(scratch, "store").as_uri(), None, 1, 0)
         model = real_shapes.save_random_model(Path(scratch, "model"), real_shapes.SMALL_MOE, "cpu")
         plain = curve(model, "bfloat16", options)
-        gaps = {it: (curve(model, it, options) / plain - 1).abs().max() for it in options.recipes}
+        gaps = {
+            recipe: (curve(model, recipe, options) / plain - 1).abs().max()
+            for recipe in options.recipes
+        }
         dist.destroy_process_group()
     for recipe, gap in gaps.items():
         print(f"{recipe} is at most {gap:.2%} from bfloat16")

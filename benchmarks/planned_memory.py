@@ -1,4 +1,4 @@
-"""What `nemo-rl plan` estimates for training, against the peak that one rank reaches on a GPU.
+"""Compare the training memory that `nemo-rl plan` estimates with one rank's peak on a GPU.
 
 uv run python -m benchmarks.planned_memory --config RECIPE.yaml [overrides]
 
@@ -62,7 +62,7 @@ def lone_trainer(plan: Plan, device: torch.device) -> Iterator[Trainer]:
 
 
 def train(plan: Plan, device: torch.device) -> None:
-    """Two updates of two micro-batches, so that a pass meets both gradients and moments."""
+    """Run two updates of two micro-batches, so that a pass meets both gradients and moments."""
     with lone_trainer(plan, device) as trainer:
         for _ in range(2):
             batches = [full_micro_batch(plan) for _ in range(2)]
@@ -73,7 +73,7 @@ def train(plan: Plan, device: torch.device) -> None:
 
 
 def measure(plan: Plan) -> bool:
-    """Whether the estimate of what torch allocates is within the tolerance."""
+    """Return whether the estimate of what torch allocates is within the tolerance."""
     torch.cuda.set_device(0)
     keep_caches()
     train(plan, torch.device("cuda", 0))

@@ -1,4 +1,4 @@
-"""Forward and backward over a group on one GPU, with its prompt computed once or for each sample.
+"""Time a group's passes on one GPU, with its prompt computed once or for each sample.
 
 uv run python -m benchmarks.shared_prompts
 """
@@ -30,10 +30,11 @@ def seconds(model: CausalLM, prompt_length: int) -> list[float]:
 def main() -> None:
     model = our_model(config_of("GEMMA3_1B"))
     for prompt_length in (128, 2048):
-        for model.shares_prefixes in (False, True):
-            times = [1000 * it for it in seconds(model, prompt_length)]
+        for shares_prefixes in (False, True):
+            model.shares_prefixes = shares_prefixes
+            times = [1000 * duration for duration in seconds(model, prompt_length)]
             print(
-                f"{prompt_length} prompt tokens, {'shared' if model.shares_prefixes else 'apart'}: "
+                f"{prompt_length} prompt tokens, {'shared' if shares_prefixes else 'apart'}: "
                 f"{statistics.median(times):.0f} ms ({min(times):.0f} to {max(times):.0f})"
             )
 

@@ -1,4 +1,4 @@
-"""Forward and backward over one long sample on one GPU: ours, and stock transformers in bfloat16.
+"""Time forward and backward over one long sample on one GPU, against transformers in bfloat16.
 
 uv run python -m benchmarks.training_pass GEMMA3_1B 16384
 
@@ -51,7 +51,7 @@ def stock(config: transformers.PreTrainedConfig, arguments: argparse.Namespace) 
 
 
 def our_model(config: transformers.PreTrainedConfig, checkpointed: bool = False) -> CausalLM:
-    """With float32 master weights and gradients, which count towards its memory."""
+    """Build our model. Its float32 master weights and gradients count towards its memory."""
     model = CausalLM(config)
     parallelize(model, Layout(activation_checkpointing=checkpointed), torch.device("cuda"))
     with torch.device("cuda"):
@@ -83,7 +83,7 @@ def flops_per_token(arguments: argparse.Namespace) -> float:
 
 
 def measure(side: str, arguments: argparse.Namespace) -> tuple[float, float]:
-    """The median tokens a second, and the peak in GiB."""
+    """Return the median tokens a second, and the peak memory in GiB."""
     torch.manual_seed(0)
     if arguments.gib:
         total = torch.cuda.mem_get_info()[1]
@@ -98,11 +98,11 @@ def measure(side: str, arguments: argparse.Namespace) -> tuple[float, float]:
         torch.cuda.synchronize()
         rates.append(arguments.length / (time.perf_counter() - start))
     rates, peak = rates[WARM_UP:], torch.cuda.max_memory_allocated() / 2**30
-    rate, card = statistics.median(rates), torch.cuda.get_device_name()
-    utilization = rate * flops_per_token(arguments) / (peak_flops(card) or math.nan)
+    rate, gpu = statistics.median(rates), torch.cuda.get_device_name()
+    utilization = rate * flops_per_token(arguments) / (peak_flops(gpu) or math.nan)
     print(
         f"{side}: {rate:,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), "
-        f"{utilization:.0%} MFU, peak {peak:.1f} GiB, {card}",
+        f"{utilization:.0%} MFU, peak {peak:.1f} GiB, {gpu}",
         flush=True,
     )
     if arguments.profile:

@@ -1,4 +1,4 @@
-"""Rows with images as a batch, by way of the data path of a supervised run."""
+"""These helpers turn rows with images into a batch, by the data path of a supervised run."""
 
 import torch
 
@@ -14,8 +14,8 @@ from tests.oracle import with_advantages
 
 def says(role, *parts):
     """A part that ends in .png is an image."""
-    kinds = ["image" if it.endswith(".png") else "text" for it in parts]
-    content = [{"type": kind, kind: it} for kind, it in zip(kinds, parts, strict=True)]
+    kinds = ["image" if part.endswith(".png") else "text" for part in parts]
+    content = [{"type": kind, kind: part} for kind, part in zip(kinds, parts, strict=True)]
     return {"role": role, "content": content if "image" in kinds else "".join(parts)}
 
 
@@ -55,7 +55,7 @@ def chat_of(model_folder, tokenizer):
 
 
 def examples_of(model_folder, data_path, length=512, template=None, **source):
-    """For training, and for validation."""
+    """Return the examples for training, and those for validation."""
     config = SFTRun(
         policy={
             "model_name": str(model_folder),
@@ -69,7 +69,7 @@ def examples_of(model_folder, data_path, length=512, template=None, **source):
 
 
 def batch_of_rows(model_folder, data_folder, rows):
-    """With what `weighted_likelihood` needs."""
+    """Return `rows` as a batch that has the columns that `weighted_likelihood` needs."""
     path = tiny.write_rows(data_folder / "rows.jsonl", rows)
     batch = to_batch(list(examples_of(model_folder, path)[0]))
     advantages = torch.randn(len(batch), generator=torch.Generator().manual_seed(0))

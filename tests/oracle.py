@@ -1,4 +1,4 @@
-"""The reference: stock transformers in float32, in one process, one sample at a time."""
+"""The oracle is unmodified transformers in float32, in one process, one sample at a time."""
 
 import PIL.Image
 import pytest
@@ -40,7 +40,7 @@ def with_random_experts(batch, routed_layers):
 
 
 def batch_of(lengths, vocab=tiny.VOCAB):
-    """Random samples, each with the given lengths of prompt and response."""
+    """Return random samples, each with the given lengths of prompt and response."""
     random = torch.Generator().manual_seed(0)
     prompts, responses = (
         [torch.randint(vocab, (length,), generator=random) for length in part]
@@ -53,10 +53,14 @@ def batch_of(lengths, vocab=tiny.VOCAB):
 
 
 def hf_inputs(model_folder, data_folder, rows):
-    """What the stock processor makes of each row, whose image parts name files in `data_folder`."""
+    """Return the Hugging Face processor's inputs for each row, whose images are in `data_folder`."""
     processor, inputs = transformers.AutoProcessor.from_pretrained(model_folder), []
     for row in rows:
-        listed = (it["content"] for it in row["messages"] if isinstance(it["content"], list))
+        listed = (
+            message["content"]
+            for message in row["messages"]
+            if isinstance(message["content"], list)
+        )
         names = [part["image"] for parts in listed for part in parts if part["type"] == "image"]
         images = [PIL.Image.open(data_folder / name).convert("RGB") for name in names]
         text = processor.apply_chat_template(row["messages"])
@@ -65,7 +69,7 @@ def hf_inputs(model_folder, data_folder, rows):
 
 
 def stock_logprobs(model, batch, inputs=None):
-    """With `hf_inputs`, the batch gives the model nothing, and only says which are targets."""
+    """Return the targets' log-probabilities. With `inputs`, `batch` only says which are targets."""
     parts = []
     for number, (tokens, mask) in enumerate(zip(*batch.samples(), strict=True)):
         tokens, mask = tokens.to(model.device, torch.long), mask.to(model.device)
@@ -77,19 +81,19 @@ def stock_logprobs(model, batch, inputs=None):
 
 
 def target_logprobs(hidden, head, targets, sampling, chunk_size=None):
-    """Our head, over a whole vocabulary."""
+    """Run our head over a vocabulary that is not sharded."""
     whole = HeadSlice(0, len(head))
     return Logprobs.of(*head_scores(hidden, head, targets, sampling, chunk_size, whole))
 
 
 def weighted_likelihood(logprobs, batch):
-    """An objective in which every sample pulls with its own weight."""
+    """This loss weights every sample's log-likelihood by its advantage."""
     total = -(batch["advantages"] * logprobs.sampled).sum()
     return Loss(total, batch.target_counts.sum(), {})
 
 
 def stock_gradients(folder, batch, inputs=None, with_tower=False):
-    """The loss of `weighted_likelihood`, and each parameter's gradient."""
+    """Return the loss of `weighted_likelihood`, and each parameter's gradient."""
     model = tiny.stock_model(folder)
     loss = -(batch["advantages"] * stock_logprobs(model, batch, inputs)).mean()
     loss.backward()
@@ -115,7 +119,7 @@ def assert_step_follows(logged, loss, model, optimizer):
 
 
 def assert_near(actual, expected, tolerance):
-    """Each tensor, relative to its own norm. Returns the largest error."""
+    """Compare each tensor, relative to its own norm, and return the largest error."""
     assert actual.keys() == expected.keys()
     errors = {
         name: float((actual[name].cpu() - tensor).norm() / tensor.norm().clamp(min=1e-12))

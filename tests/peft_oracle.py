@@ -1,4 +1,4 @@
-"""The reference for LoRA: peft's own layers, on stock transformers."""
+"""The oracle for LoRA is peft's own layers, on unmodified transformers."""
 
 import peft
 
@@ -10,7 +10,7 @@ LORA = {"enabled": True, "dim": DIM, "alpha": ALPHA}
 
 
 def with_peft(folder, adapters):
-    """The stock model with `adapters`, and peft's parameter for each, under the trainer's names."""
+    """Return the Hugging Face model with `adapters`, and peft's parameters under our names."""
     stock = tiny.stock_model(folder)
     paths = tiny.text_tensors((f"{path}.", path) for path, _ in stock.named_modules())
     layers = {name: paths[name.partition("adapter.")[0]] for name in adapters}
@@ -25,11 +25,11 @@ def with_peft(folder, adapters):
 
 
 def peft_gradients(folder, adapters, batch, inputs=None):
-    """The loss of `weighted_likelihood`, and each adapter's gradient."""
+    """Return the loss of `weighted_likelihood`, and each adapter's gradient."""
     model, parameters = with_peft(folder, adapters)
     loss = -(batch["advantages"] * stock_logprobs(model, batch, inputs)).mean()
     loss.backward()
-    return loss.item(), {name: it.grad for name, it in parameters.items()}
+    return loss.item(), {name: weight.grad for name, weight in parameters.items()}
 
 
 def load_adapter(folder, adapter_folder):

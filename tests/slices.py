@@ -1,4 +1,4 @@
-"""Running a context-parallel operation slice after slice, in one process."""
+"""These helpers run a context-parallel operation slice after slice, in one process."""
 
 import torch
 
@@ -24,10 +24,10 @@ class Relay:
 def in_slices(operation, lengths, slices, *inputs):
     """`operation(documents, axis, *inputs)` on each slice of a row of documents of `lengths`."""
     samples = [torch.zeros(length + 1, dtype=torch.long) for length in lengths]
-    row = pack(samples, [it.bool() for it in samples], inputs[0].device, slices, False)
+    row = pack(samples, [sample.bool() for sample in samples], inputs[0].device, slices, False)
     assert len(row.tokens) == sum(lengths)
     axis, outputs = Relay(slices), []
-    for rank, parts in enumerate(zip(*(it.chunk(slices) for it in inputs), strict=True)):
+    for rank, parts in enumerate(zip(*(tensor.chunk(slices) for tensor in inputs), strict=True)):
         axis.rank = rank
         outputs.append(operation(row.documents_in_slice(axis.rank, axis.size), axis, *parts))
     return torch.cat(outputs)

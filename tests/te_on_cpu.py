@@ -53,9 +53,9 @@ class _GroupedLinear(nn.Module):
 
     def forward(self, rows, counts):
         weights = [getattr(self, f"weight{group}") for group in range(len(counts))]
-        assert [it.shape for it in weights] == self.shapes
+        assert [weight.shape for weight in weights] == self.shapes
         groups = zip(rows.split([*map(int, counts)]), weights, strict=True)
-        return torch.cat([_linear("experts", *it) for it in groups])
+        return torch.cat([_linear("experts", *group) for group in groups])
 
 
 class _RMSNorm(nn.Module):
@@ -71,7 +71,7 @@ class _RMSNorm(nn.Module):
 
 def _swiglu(interleave):
     def run(rows, scales):
-        gate, up = (it.flatten(1) for it in rows.unflatten(1, (-1, 2, interleave)).unbind(2))
+        gate, up = (half.flatten(1) for half in rows.unflatten(1, (-1, 2, interleave)).unbind(2))
         return F.silu(gate) * up * scales[:, None]
 
     return run
@@ -90,7 +90,7 @@ def _attention(heads, head_dim, num_gqa_groups, softmax_scale, **_):
     def run(query, key, value, cu_seqlens_q, cu_seqlens_kv, window_size, **options):
         calls["attn", None] += 1
         assert (query.shape[1:], key.shape[1]) == ((heads, head_dim), num_gqa_groups)
-        left, right = (len(key) if it < 0 else it for it in window_size)
+        left, right = (len(key) if side < 0 else side for side in window_size)
         visible = torch.zeros(len(query), len(key), dtype=torch.bool)
         for queries, keys in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_kv), strict=True):
             end = int(options["bottom_right_diagonal"])
@@ -98,7 +98,7 @@ def _attention(heads, head_dim, num_gqa_groups, softmax_scale, **_):
                 torch.arange(*queries)[:, None] - queries[end] + keys[end] - torch.arange(*keys)
             )
             visible[slice(*queries), slice(*keys)] = (behind <= left) & (-behind <= right)
-        states = (it.transpose(0, 1) for it in (query, key, value))
+        states = (tensor.transpose(0, 1) for tensor in (query, key, value))
         output = F.scaled_dot_product_attention(
             *states, visible, scale=softmax_scale, enable_gqa=True
         )

@@ -1,4 +1,4 @@
-"""Running a function on several ranks, forked from one parent that has done the imports."""
+"""These helpers run a function on several CPU ranks, forked from a parent that did the imports."""
 
 import math
 import multiprocessing
@@ -40,7 +40,7 @@ def _rank(rank, world_size, folder, function, args):
 
 
 def run_on_ranks(world_size, function, *args):
-    """Each rank's result."""
+    """Call `function(*args)` on each of `world_size` new ranks, and return each rank's result."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         torch.multiprocessing.start_processes(
@@ -50,7 +50,7 @@ def run_on_ranks(world_size, function, *args):
 
 
 def as_on_a_gpu(backend="aot_eager_decomp_partition"):
-    """The default traces and partitions as inductor does, but generates no code."""
+    """Turn on a GPU's paths. The default `backend` partitions as inductor does, but makes no code."""
     selection.has_fast_kernels = selection.compiles = attention.has_fast_kernels = lambda *_: True
     flash_on_cpu.install()
     grouped.has_fast_kernels = lambda _, dtype: dtype == torch.bfloat16
@@ -67,6 +67,7 @@ def make_trainer(folder, device="cpu", frozen_models=(), **settings):
 
 
 def own_micro_batches(trainer, batch, budget=64):
+    """Return this rank's micro-batches of `batch`, as the controller would plan them."""
     model = trainer.policy.model
     plan = plan_for(batch, model.mesh.data_size, budget, model.shares_prefixes)
     return [batch.select(samples) for samples in plan[model.mesh.data_rank]]
@@ -77,20 +78,22 @@ def update(trainer, batch, objective=weighted_likelihood):
 
 
 def full_tensors(trainer, tensors):
-    """Each name is a weight's, alone or before a slash. Scalars are on every rank as they are."""
-    pieces = trainer.policy.model.shard_specs
+    """All-gather named tensors. A name is a weight's, alone or before a slash. Scalars stay as is."""
+    specs = trainer.policy.model.shard_specs
     return {
         name: (
-            pieces[name.split("/")[0]].full_tensor(it, it.dtype, trainer.device) if it.ndim else it
+            specs[name.split("/")[0]].full_tensor(tensor, tensor.dtype, trainer.device)
+            if tensor.ndim
+            else tensor
         )
         .cpu()
         .clone()
-        for name, it in tensors
+        for name, tensor in tensors
     }
 
 
 def whole_state(trainer):
-    """Weights, stored buffers and optimizer state, by name."""
+    """Return the full weights, stored buffers and optimizer state, by name."""
     moments = [
         (f"{name}/{key}", value)
         for name, weight in trainer.policy.model.named_parameters()
@@ -100,11 +103,14 @@ def whole_state(trainer):
 
 
 def loss_and_gradients(trainer, batch, budget, sampling=None):
-    """The loss, each parameter's gradient, and the norm that the trainer reports."""
-    share = own_micro_batches(trainer, batch, budget)
-    sums = trainer.policy.accumulate_gradients(share, sampling or Sampling(), weighted_likelihood)
+    """Return the loss, each parameter's gradient, and the norm that the trainer reports."""
+    micro_batches = own_micro_batches(trainer, batch, budget)
+    sums = trainer.policy.accumulate_gradients(
+        micro_batches, sampling or Sampling(), weighted_likelihood
+    )
     gradients = (
-        (name, it.grad / sums["weight"]) for name, it in trainer.policy.model.named_parameters()
+        (name, weight.grad / sums["weight"])
+        for name, weight in trainer.policy.model.named_parameters()
     )
     gradients = full_tensors(trainer, gradients)
     return sums["total"] / sums["weight"], gradients, trainer.policy.apply_gradients(sums["weight"])
@@ -120,10 +126,14 @@ def gradients_under(folder, batch, budget, settings, first, chunk_size):
 def assert_equal_to_stock(
     folder, batch, ranks, budget, settings, first=None, chunk_size=7, oracle=None
 ):
-    """The loss, the norm and every gradient, on every rank. Each rank calls `first` first."""
+    """Compare the loss, the norm and every gradient with Hugging Face's, on every rank.
+
+    Each rank calls `first` first. `oracle` is the result of `hf_gradients_and_norm`, if it is
+    known.
+    """
     expected_loss, expected, expected_norm = oracle or hf_gradients_and_norm(folder, batch)
-    zeros = [name for name, it in expected.items() if it.norm() < 1e-9 * expected_norm]
-    expected = {name: it for name, it in expected.items() if name not in zeros}
+    zeros = [name for name, gradient in expected.items() if gradient.norm() < 1e-9 * expected_norm]
+    expected = {name: gradient for name, gradient in expected.items() if name not in zeros}
     outcomes = run_on_ranks(
         ranks, gradients_under, folder, batch, budget, settings, first, chunk_size
     )
@@ -155,11 +165,15 @@ def lora_trainer(folder, layout=None, lora=None, seed=0, images=False, dtype="fl
 
 
 def trained_parameters(trainer):
-    return {name: it for name, it in trainer.policy.model.named_parameters() if it.requires_grad}
+    return {
+        name: weight
+        for name, weight in trainer.policy.model.named_parameters()
+        if weight.requires_grad
+    }
 
 
 def randomize_adapters(trainer, size=0.1):
-    """While `up` is zero, so is the gradient of `down`. Returns all adapters."""
+    """Fill each `up`, since `down` has no gradient while it is zero. Return all adapters."""
     random = torch.Generator().manual_seed(0)
     for name, held in trainer.policy.model.local_shards().items():
         if name.endswith("adapter.up"):

@@ -57,7 +57,9 @@ def equal_to_stock(folder, ranks, first=None, **settings):
     return calls
 
 
-@pytest.mark.parametrize("family", [case(it, quick=it == "qwen3_5_moe") for it in tiny.FAMILIES])
+@pytest.mark.parametrize(
+    "family", [case(family, quick=family == "qwen3_5_moe") for family in tiny.FAMILIES]
+)
 def test_transformer_engine_changes_no_name_and_no_gradient_under_every_axis(tmp_path, family):
     has_experts = family in tiny.WITH_EXPERTS
     layout = EVERYTHING | {"expert_parallel_size": 1 + has_experts}
@@ -82,6 +84,7 @@ def test_fp8_pads_widths_and_experts_and_leaves_the_first_block(tmp_path):
     assert len(calls) == 2
 
 
+@pytest.mark.slow
 def test_the_fused_mlps_interleaving_reaches_no_weight_or_gradient(tmp_path):
     folder = tiny.save_model(tmp_path, "qwen3_5_moe", moe_intermediate_size=64)
     layout = axes(ep=2, env_vars={"NVTE_CUTEDSL_FUSED_GROUPED_MLP": "1"})

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fixtures import tiny
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import full_tensors, make_trainer, own_micro_batches, run_on_ranks
 from tests.oracle import assert_near, batch_of, random_batch, weighted_likelihood
 
@@ -15,7 +15,7 @@ WEIGHT = 0.7
 
 def _layer_loss(family, logits, chosen):
     if family == "nemotron_h":  # transformers has none for it. This is DeepSeek-V3's.
-        shares = F.one_hot(chosen, 8).sum(1).float().mean(0)
+        plans = F.one_hot(chosen, 8).sum(1).float().mean(0)
         return 8 * shares @ F.normalize(logits.sigmoid(), p=1).mean(0)
     from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
@@ -30,10 +30,15 @@ def _stock(folder, family, batch):
     for tokens, targets in zip(batch.samples()[0], batch.target_counts, strict=True):
         routed.clear()
         model(tokens[None, :-1].long(), use_cache=False)
-        total += targets * torch.stack([_layer_loss(family, it[0], it[2]) for it in routed]).mean()
+        total += (
+            targets
+            * torch.stack([_layer_loss(family, output[0], output[2]) for output in routed]).mean()
+        )
     (WEIGHT * total).backward()
     named = tiny.text_tensors(model.named_parameters())
-    return total.item(), {name: it.grad for name, it in named.items() if it.grad is not None}
+    return total.item(), {
+        name: weight.grad for name, weight in named.items() if weight.grad is not None
+    }
 
 
 def _nothing(logprobs, batch):
@@ -47,17 +52,19 @@ def _balancing(folder, batch, settings):
         own_micro_batches(trainer, batch, 100), Sampling(), _nothing
     )
     gradients = full_tensors(
-        trainer, [(name, it.grad) for name, it in trainer.policy.model.named_parameters()]
+        trainer, [(name, weight.grad) for name, weight in trainer.policy.model.named_parameters()]
     )
-    return sums["router_aux_loss"], {name: it for name, it in gradients.items() if it.any()}
+    return sums["router_aux_loss"], {
+        name: gradient for name, gradient in gradients.items() if gradient.any()
+    }
 
 
 @pytest.mark.parametrize(
     ("family", "ranks", "settings"),
     [
         ("qwen3_moe", 2, axes(ep=2)),
-        ("qwen3_5_moe", 4, axes(tp=2, cp=2, ep=2)),
-        ("nemotron_h", 4, axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)),
+        case("qwen3_5_moe", 4, axes(tp=2, cp=2, ep=2)),
+        case("nemotron_h", 4, axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)),
     ],
 )
 def test_no_layout_changes_it_or_its_gradient(tmp_path, family, ranks, settings):
@@ -76,7 +83,9 @@ def _stock_load(folder, batch):
     for tokens in batch.samples()[0]:
         chosen.clear()
         model(tokens[None, :-1].long(), use_cache=False)
-        counts += torch.stack([it.flatten().bincount(minlength=8) for it in chosen]).double()
+        counts += torch.stack(
+            [experts.flatten().bincount(minlength=8) for experts in chosen]
+        ).double()
     mean = 2 * (batch.lengths - 1).sum().item() / 8
     return {
         "expert_load/max_over_mean": counts.max().item() / mean,
@@ -88,9 +97,10 @@ def _stock_load(folder, batch):
 def _loads(folder, batches, settings, weight):
     trainer = make_trainer(folder, dtensor_cfg=settings, router_aux_loss_coef=weight)
     trainer.count_expert_load()
-    shares = (own_micro_batches(trainer, it, 64) for it in batches)
+    plans = (own_micro_batches(trainer, batch, 64) for batch in batches)
     return [
-        trainer.policy.accumulate_gradients(it, Sampling(), weighted_likelihood) for it in shares
+        trainer.policy.accumulate_gradients(micro_batches, Sampling(), weighted_likelihood)
+        for micro_batches in shares
     ]
 
 
@@ -98,14 +108,14 @@ def _loads(folder, batches, settings, weight):
     ("family", "ranks", "settings", "weight"),
     [
         ("qwen3_moe", 2, axes(ep=2), 0),  # It computes a shared prompt once.
-        ("nemotron_h", 2, axes(tp=2, ep=2, activation_checkpointing=True), WEIGHT),
-        pytest.param("qwen3_5_moe", 4, axes(tp=2, sp=True, cp=2, ep=4), 0, marks=pytest.mark.slow),
+        case("nemotron_h", 2, axes(tp=2, ep=2, activation_checkpointing=True), WEIGHT),
+        case("qwen3_5_moe", 4, axes(tp=2, sp=True, cp=2, ep=4), 0),
     ],
 )
 def test_an_updates_load_is_that_of_its_own_tokens(tmp_path, family, ranks, settings, weight):
     folder = tiny.save_model(tmp_path, family)
     batches = [random_batch(3, 3, longest=40), batch_of([(2, 1)])]
-    expected = [_stock_load(folder, it) for it in batches]
+    expected = [_stock_load(folder, batch) for batch in batches]
     assert expected[1]["expert_load/idle_share"] >= 0.5
     for updates in run_on_ranks(ranks, _loads, folder, batches, settings, weight):
         for sums, metrics in zip(updates, expected, strict=True):

@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from fixtures import tiny
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import assert_equal_to_stock
 from tests.oracle import batch_of, random_batch, stock_gradients
 
@@ -12,8 +12,13 @@ from tests.oracle import batch_of, random_batch, stock_gradients
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h"])
 @pytest.mark.parametrize(
     "inputs",
-    [[20, 44], [32, 32], [30, 34], [33, 31], [1, 1]],
-    ids=["inside a slice", "on its edge", "inside the halo", "just past the edge", "two tokens"],
+    [
+        case([20, 44], id="inside a slice"),
+        case([32, 32], id="on its edge"),
+        case([30, 34], id="inside the halo", quick=True),
+        case([33, 31], id="just past the edge"),
+        case([1, 1], id="two tokens"),
+    ],
 )
 def test_no_state_passes_from_one_sample_to_the_next(tmp_path, family, inputs):
     """The slices meet at token 32."""
@@ -59,12 +64,13 @@ def test_wide_axes(tmp_path, family, settings):
     assert_equal_to_stock(folder, random_batch(3, 2, longest=150), 8, 600, settings)
 
 
+@pytest.mark.slow
 def test_fewer_experts_than_shards(tmp_path):
     folder = tiny.save_model(tmp_path, "qwen3_moe", num_experts=6)
     assert_equal_to_stock(folder, random_batch(4, 2), 4, 64, axes(ep=2))
 
 
-@pytest.mark.parametrize("family", ["mistral", "phi3"])
+@pytest.mark.parametrize("family", ["mistral", case("phi3")])
 def test_another_model_with_plain_attention_trains_under_fsdp(tmp_path, family):
     folder = tiny.save_model(tmp_path, family, sliding_window=5, head_dim=16)
     assert_equal_to_stock(folder, random_batch(4, 2), 2, 64, axes())

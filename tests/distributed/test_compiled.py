@@ -86,7 +86,7 @@ def _bytes_for_a_token(folder, compiled):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda it: it):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             row = trainer.policy.model.pack(*batch_of([(1, 64)] * (tokens // 64)).samples())
             trainer.policy.model(row).logprobs.sampled.sum().backward()
         kept.append(sum(storages.values()))
@@ -95,7 +95,8 @@ def _bytes_for_a_token(folder, compiled):
 
 
 @pytest.mark.parametrize(
-    ("family", "compiled"), [("gemma3_text", True), ("gemma3_text", False), ("qwen3_moe", True)]
+    ("family", "compiled"),
+    [case("gemma3_text", True), ("gemma3_text", False), case("qwen3_moe", True)],
 )
 def test_the_estimate_of_activations_errs_by_less_than_a_budgets_margin(tmp_path, family, compiled):
     """Uncompiled, Gemma3 keeps the most, for its six norms to a block."""

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from fixtures import tiny
 from nemo_rl import api
 from nemo_rl.cli import main
+from tests.distributed.cases import case
 from tests.distributed.ranks import run_on_ranks
 from tests.distributed.sft_steps import PROBE, train
 from tests.oracle import stock_logprobs
@@ -56,7 +57,7 @@ def test_the_dtype_is_the_narrowest_that_keeps_what_was_trained(
     for written in (folder, tmp_path / "run/step_2/policy/consolidated"):
         assert dtypes(written) == ({expected}, expected)
     if LORA not in overrides:
-        rounded = {name: it.to(getattr(torch, expected)) for name, it in run.last.items()}
+        rounded = {name: weight.to(getattr(torch, expected)) for name, weight in run.last.items()}
         torch.testing.assert_close(stored(folder), rounded, **EXACT)
 
 
@@ -121,12 +122,12 @@ def test_an_export_can_be_told_where_the_starting_model_is_now(tmp_path, capsys,
 @pytest.mark.parametrize(
     ("family", "first", "second"),
     [
-        ("nemotron_h", (BFLOAT16,), ()),
+        case("nemotron_h", (BFLOAT16,), ()),
         ("gemma3", (LORA,), ()),
-        ("qwen3_moe", (), (LORA,)),
-        pytest.param("qwen3_5", ("policy.freeze_vision_tower=false",), (), marks=pytest.mark.slow),
-        pytest.param("qwen3_5", (), ("policy.freeze_vision_tower=false",), marks=pytest.mark.slow),
-        pytest.param("qwen3_5", ("policy.init=random",), (LORA,), marks=pytest.mark.slow),
+        case("qwen3_moe", (), (LORA,)),
+        case("qwen3_5", ("policy.freeze_vision_tower=false",), ()),
+        case("qwen3_5", (), ("policy.freeze_vision_tower=false",)),
+        case("qwen3_5", ("policy.init=random",), (LORA,)),
     ],
 )
 def test_a_run_starts_from_a_step_folders_float32_weights(tmp_path, family, first, second):
@@ -136,7 +137,9 @@ def test_a_run_starts_from_a_step_folders_float32_weights(tmp_path, family, firs
     exported = export(tmp_path / "first/step_2", tmp_path / "exported", "--dtype", "float32")
     direct = train(tmp_path / "direct", tmp_path / "first/step_2", *second)
     indirect = train(tmp_path / "indirect", exported, *second)
-    assert any(not torch.equal(it, it.bfloat16().float()) for it in direct.first.values())
+    assert any(
+        not torch.equal(weight, weight.bfloat16().float()) for weight in direct.first.values()
+    )
     torch.testing.assert_close(direct.first, indirect.first, **EXACT)
     torch.testing.assert_close(direct.first_sent, indirect.first_sent, check_dtype=False, **EXACT)
     exports = [
@@ -195,7 +198,7 @@ def damage(file):
 @pytest.mark.parametrize("harm", [damage, lambda file: file.unlink()], ids=["changed", "deleted"])
 def test_no_damaged_file_is_exported(saved, tmp_path, capsys, harm):
     files = [path.relative_to(saved) for path in saved.rglob("*") if path.is_file()]
-    files = [it for it in files if "optimizer" not in it.parts and it.name != "config.yaml"]
+    files = [file for file in files if "optimizer" not in file.parts and file.name != "config.yaml"]
     assert len(files) > 8
     for number, file in enumerate(files):
         step = shutil.copytree(saved, tmp_path / str(number))

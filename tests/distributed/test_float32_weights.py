@@ -11,7 +11,7 @@ from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
     loss_and_gradients,
@@ -50,7 +50,7 @@ def _seen_and_sent(folder, settings):
         ("qwen3_5_moe", 1, {}),
         ("nemotron_h", 2, {"dtensor_cfg": axes(tp=2)}),
         ("nemotron_h", 2, {"dtensor_cfg": {"lora_cfg": {"enabled": True}, "cpu_offload": True}}),
-        ("qwen3_5_moe", 3, {"fp8_cfg": FP8_GATHER}),
+        case("qwen3_5_moe", 3, {"fp8_cfg": FP8_GATHER}),
     ],
     ids=["one rank", "tp", "lora", "fp8 gather"],
 )
@@ -78,9 +78,9 @@ def _gradients(folder, settings, first):
     ("family", "ranks", "settings", "first"),
     [
         ("qwen3_5_text", 2, axes(activation_checkpointing=True), None),
-        pytest.param("qwen3_5_text", 1, axes(), as_on_a_gpu, marks=pytest.mark.slow),
-        pytest.param("nemotron_h", 2, axes(), as_on_a_gpu, marks=pytest.mark.slow),
-        pytest.param("nemotron_h", 4, axes(tp=2, sp=True, cp=2), None, marks=pytest.mark.slow),
+        case("qwen3_5_text", 1, axes(), as_on_a_gpu),
+        case("nemotron_h", 2, axes(), as_on_a_gpu),
+        case("nemotron_h", 4, axes(tp=2, sp=True, cp=2), None),
     ],
 )
 def test_their_gradients_are_reduced_with_the_rest(tmp_path, family, ranks, settings, first):

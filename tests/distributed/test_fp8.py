@@ -15,7 +15,7 @@ from nemo_rl.kernels import mxfp8
 from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models.layers.dense import Linear
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import (
     full_tensors,
     loss_and_gradients,
@@ -43,8 +43,8 @@ def flat(tensors):
 @pytest.mark.parametrize(
     "family",
     [
-        "qwen3_5_moe",
-        *(pytest.param(it, marks=pytest.mark.slow) for it in ("gemma3", "qwen3_moe", "nemotron_h")),
+        "qwen3_moe",
+        *(case(family) for family in ("gemma3", "qwen3_5_moe", "nemotron_h")),
     ],
 )
 def test_gradients_are_rounded_and_stay_near_under_every_axis(tmp_path, family):
@@ -68,7 +68,7 @@ def _losses(folder, fp8):
     )
     random, losses = torch.Generator().manual_seed(0), []
     for _ in range(40):
-        first, stride = (torch.randint(1, it, (8, 1), generator=random) for it in (50, 4))
+        first, stride = (torch.randint(1, limit, (8, 1), generator=random) for limit in (50, 4))
         rows = (first + stride * torch.arange(17)) % tiny.VOCAB
         batch = Batch.of([*rows[:, :1]], [*rows[:, 1:]])
         losses.append(trainer.update([batch], Sampling(), cross_entropy_loss).loss)
@@ -82,26 +82,27 @@ def _both_curves(folder):
 @pytest.mark.parametrize(
     "family",
     [
-        "qwen3_moe",
-        *(pytest.param(it, marks=pytest.mark.slow) for it in ("gemma3_text", "nemotron_h")),
+        *(case(family) for family in ("qwen3_moe", "gemma3_text", "nemotron_h")),
     ],
 )
 def test_training_tracks_bfloat16(tmp_path, family):
     plain, rounded = run_on_ranks(1, _both_curves, tiny.save_model(tmp_path, family))[0]
     assert plain[-1] < plain[0] / 2 and not torch.equal(plain, rounded)
     torch.testing.assert_close(
-        *(it.view(4, 10).mean(1) for it in (rounded, plain)), rtol=0.02, atol=0
+        *(losses.view(4, 10).mean(1) for losses in (rounded, plain)), rtol=0.02, atol=0
     )
 
 
 def _linear_layers_in_fp8(folder):
     fp8 = EMULATED | {"num_first_layers_in_bf16": 1, "num_last_layers_in_bf16": 1}
     model = make_trainer(folder, fp8_cfg=fp8).policy.model
-    kernels = {name: getattr(it, "grouped_linear", None) for name, it in model.named_modules()}
+    kernels = {
+        name: getattr(module, "grouped_linear", None) for name, module in model.named_modules()
+    }
     return {
         name
-        for name, it in model.named_modules()
-        if isinstance(it, Linear) or kernels[name] is mxfp8.grouped_linear
+        for name, module in model.named_modules()
+        if isinstance(module, Linear) or kernels[name] is mxfp8.grouped_linear
     }
 
 
@@ -109,8 +110,11 @@ def test_routers_gates_the_head_and_the_outer_blocks_are_left_out(tmp_path):
     shape = {"num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
     folder = tiny.save_model(tmp_path, "qwen3_5_moe", **shape)
     assert run_on_ranks(1, _linear_layers_in_fp8, folder)[0] == {
-        *(f"model.layers.1.linear_attn.{it}" for it in ("in_proj_qkv", "in_proj_z", "out_proj")),
-        *(f"model.layers.1.mlp.shared_expert.{it}_proj" for it in ("gate", "up", "down")),
+        *(
+            f"model.layers.1.linear_attn.{name}"
+            for name in ("in_proj_qkv", "in_proj_z", "out_proj")
+        ),
+        *(f"model.layers.1.mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")),
         "model.layers.1.mlp.experts",
     }
 
@@ -125,13 +129,13 @@ def _gathered(folder, fp8, precision):
     with patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather:
         for unit in trainer.policy.model.blocks:
             unit.unshard()
-    sent = sum(it.args[0].nbytes for it in gather.call_args_list) / dist.get_world_size()
+    sent = sum(call.args[0].nbytes for call in gather.call_args_list) / dist.get_world_size()
     seen = dict(trainer.policy.model.model.layers.named_parameters("model.layers"))
-    return masters, {name: it.detach().clone() for name, it in seen.items()}, sent
+    return masters, {name: weight.detach().clone() for name, weight in seen.items()}, sent
 
 
 def _gathered_both_ways(folder):
-    return [_gathered(folder, it, "bfloat16") for it in (EMULATED, GATHERED)]
+    return [_gathered(folder, fp8, "bfloat16") for fp8 in (EMULATED, GATHERED)]
 
 
 def test_the_all_gather_sends_fp8_layers_in_half_the_bytes_and_all_else_exactly(tmp_path):
@@ -159,7 +163,7 @@ def _bad_updates(folder, phase):
     return applied, str(stop.value)
 
 
-@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("phase", [case("forward"), "backward"])
 def test_one_ranks_bad_expert_stops_all_and_its_layer_is_named(tmp_path, phase):
     """Blocks on both sides of it get bad gradients too, or those before it."""
     folder = tiny.save_model(tmp_path, "qwen3_moe", num_hidden_layers=3)
@@ -178,7 +182,7 @@ def _with_a_bad_weight(folder, name):
     return str(stop.value)
 
 
-@pytest.mark.parametrize("name", ["model.layers.1.mlp.experts.down_proj", "lm_head.weight"])
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.experts.down_proj", case("lm_head.weight")])
 def test_a_weight_that_is_not_finite_on_one_rank_is_named(tmp_path, name):
     folder = tiny.save_model(tmp_path, "qwen3_moe", tie_word_embeddings=False)
     for message in run_on_ranks(2, _with_a_bad_weight, folder, name):

@@ -96,8 +96,8 @@ def _mean_loss(folder, budgets):
     batch = batch.with_columns("target", advantages=torch.tensor([4.0, 0.0, 0.0, 0.0]))
     trainer = make_trainer(folder)
     return [
-        trainer.update(own_micro_batches(trainer, batch, it), Sampling(), _stated_losses).loss
-        for it in budgets
+        trainer.update(own_micro_batches(trainer, batch, budget), Sampling(), _stated_losses).loss
+        for budget in budgets
     ]
 
 

@@ -14,7 +14,7 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import SAVING, axes
+from tests.distributed.cases import SAVING, axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
     full_tensors,
@@ -43,16 +43,16 @@ LAYOUTS = {
     "tp2 cp2 ep2": (4, axes(tp=2, cp=2, ep=2)),
     "fsdp2 tp2 sp cp2 ep4": (8, axes(tp=2, sp=True, cp=2, ep=4)),
 }
-QUICK = [("gemma3", "tp2 cp2 ep2"), ("qwen3_5_moe", "tp2 sp")]
-ONE_QUICK = [FAMILIES[0], pytest.param(FAMILIES[1], marks=pytest.mark.slow)]
+QUICK = ("gemma3", "tp2 sp")
+ONE_QUICK = [FAMILIES[0], case(FAMILIES[1])]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """Gemma3's window is narrower than an image."""
     return {
-        it: tiny.save_model(tmp_path_factory.mktemp(it), it, images=True, **changes)
-        for it, changes in {
+        family: tiny.save_model(tmp_path_factory.mktemp(family), family, images=True, **changes)
+        for family, changes in {
             "gemma3": {"sliding_window": 3},
             "qwen3_5": {},
             "qwen3_5_moe": {},
@@ -70,18 +70,21 @@ def trainer_of(folder, frozen=False, settings=None, precision="float32", frozen_
     return Trainer(config, open_with_tower(folder, frozen), torch.device("cpu"), frozen_models)
 
 
-def _gradients(folder, batch, settings, frozen, shares, first, precision):
+def _gradients(folder, batch, settings, frozen, plans, first, precision):
     if first:
         first()
     trainer = trainer_of(folder, frozen, settings, precision)
-    if shares:
-        share = [batch.select(it) for it in shares[trainer.policy.model.mesh.data_rank]]
+    if plans:
+        micro_batches = [
+            batch.select(samples) for samples in plans[trainer.policy.model.mesh.data_rank]
+        ]
     else:
-        share = own_micro_batches(trainer, batch, 200)
-    sums = trainer.policy.accumulate_gradients(share, Sampling(), weighted_likelihood)
+        micro_batches = own_micro_batches(trainer, batch, 200)
+    sums = trainer.policy.accumulate_gradients(micro_batches, Sampling(), weighted_likelihood)
     weight, named = sums["weight"], trainer.policy.model.named_parameters()
     gradients = full_tensors(
-        trainer, ((n, it.grad / weight) for n, it in named if it.grad is not None)
+        trainer,
+        ((n, parameter.grad / weight) for n, parameter in named if parameter.grad is not None),
     )
     return sums["total"] / weight, gradients, trainer.policy.apply_gradients(weight)
 
@@ -96,9 +99,9 @@ def assert_equal_to_stock(
     expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
     # A bias on all keys changes no attention.
     zeros = [name for name in expected if name.endswith("k_proj.bias")]
-    expected = {name: it for name, it in expected.items() if name not in zeros}
+    expected = {name: gradient for name, gradient in expected.items() if name not in zeros}
     tolerance = 1e-4 if precision == "float32" else 0.1
-    arguments = folder, batch, settings, frozen, shares, first, precision
+    arguments = folder, batch, settings, frozen, plans, first, precision
     for loss, gradients, norm in run_on_ranks(ranks, _gradients, *arguments):
         assert loss == pytest.approx(expected_loss, rel=tolerance)
         assert all(gradients.pop(name).norm() < tolerance / 100 * expected_norm for name in zeros)
@@ -109,7 +112,7 @@ def assert_equal_to_stock(
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        pytest.param(family, layout, marks=() if (family, layout) in QUICK else pytest.mark.slow)
+        case(family, layout, quick=(family, layout) == QUICK)
         for family in tiny.IMAGE_MARKS
         for layout in LAYOUTS
     ],
@@ -118,13 +121,13 @@ def test_no_layout_changes_a_gradient_of_tower_or_text_model(models, data, famil
     assert_equal_to_stock(models[family], data, *LAYOUTS[layout])
 
 
-@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("frozen", [False, case(True)])
 @pytest.mark.parametrize("family", ONE_QUICK)
 def test_ranks_with_no_image_or_no_sample_keep_in_step(models, data, family, frozen):
     """A frozen tower gets no gradient."""
-    shares = [[[0, 1, 2, 3], [5, 6, 7], []], [[], [], [4]]]
+    plans = [[[0, 1, 2, 3], [5, 6, 7], []], [[], [], [4]]]
     settings = axes(cp=2, ep=2, activation_checkpointing=True)
-    assert_equal_to_stock(models[family], data, 4, settings, frozen, shares)
+    assert_equal_to_stock(models[family], data, 4, settings, frozen, plans)
 
 
 @pytest.mark.slow
@@ -183,17 +186,14 @@ def _logprobs_and_sync(folder, batch):
     trainer = trainer_of(folder, frozen_models=["reference"])
     trainer.update(own_micro_batches(trainer, batch, 200), Sampling(), weighted_likelihood)
     reference = trainer.logprobs([batch], Sampling(), model="reference").sampled
-    return reference, [(name, it.clone()) for name, it in trainer.weights()]
+    return reference, [(name, tensor.clone()) for name, tensor in trainer.weights()]
 
 
 @pytest.mark.parametrize(
     "prefix",
     [
         "vision_tower.vision_model.",
-        *(
-            pytest.param(it, marks=pytest.mark.slow)
-            for it in ("vision_tower.", "model.vision_tower.")
-        ),
+        *(case(prefix) for prefix in ("vision_tower.", "model.vision_tower.")),
     ],
 )
 def test_a_tower_is_read_under_any_of_its_names_and_sent_under_vllms(tmp_path, data, prefix):
@@ -202,14 +202,17 @@ def test_a_tower_is_read_under_any_of_its_names_and_sent_under_vllms(tmp_path, d
     batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
     expected = stock_logprobs(tiny.stock_model(folder), batch, inputs).detach()
     stored = {
-        name.replace("vision_model.", "").replace("vision_tower.", prefix): it
-        for name, it in load_file(folder / "model.safetensors").items()
+        name.replace("vision_model.", "").replace("vision_tower.", prefix): tensor
+        for name, tensor in load_file(folder / "model.safetensors").items()
     }
     save_file(stored, folder / "model.safetensors")
 
     reference, sent = run_on_ranks(1, _logprobs_and_sync, folder, batch)[0]
     torch.testing.assert_close(reference, expected)
-    stored = {name.replace(prefix, "vision_tower.vision_model."): it for name, it in stored.items()}
+    stored = {
+        name.replace(prefix, "vision_tower.vision_model."): tensor
+        for name, tensor in stored.items()
+    }
     assert sorted(name for name, _ in sent) == sorted(stored)
     name = "vision_tower.vision_model.encoder.layers.1.mlp.fc1.weight"
     assert 0 < (dict(sent)[name] - stored[name]).abs().max() < 1e-4

@@ -43,11 +43,12 @@ EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, **SAVING)
 
 
 def loss_and_gradients(trainer, batch=BATCH):
-    share = own_micro_batches(trainer, batch, 160)
-    sums = trainer.policy.accumulate_gradients(share, Sampling(), weighted_likelihood)
+    micro_batches = own_micro_batches(trainer, batch, 160)
+    sums = trainer.policy.accumulate_gradients(micro_batches, Sampling(), weighted_likelihood)
     named, weight = trainer.policy.model.named_parameters(), sums["weight"]
     gradients = full_tensors(
-        trainer, ((n, it.grad / weight) for n, it in named if it.grad is not None)
+        trainer,
+        ((n, parameter.grad / weight) for n, parameter in named if parameter.grad is not None),
     )
     return sums["total"] / weight, gradients, weight
 
@@ -81,13 +82,13 @@ def assert_equal_to_peft(folder, ranks, first=None, batch=BATCH, inputs=None, **
     return list(adapters)
 
 
-QUICK = [("gemma3", "tp4 above the kv heads"), ("nemotron_h", "everything")]
+QUICK = ("nemotron_h", "everything")
 
 
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        case(family, layout, quick=(family, layout) in QUICK)
+        case(family, layout, quick=(family, layout) == QUICK)
         for family in FAMILIES
         for layout in (
             *("one rank", "hsdp2x2", "checkpointed", "tp4 above the kv heads", "tp2 sp", "cp2"),
@@ -160,16 +161,16 @@ def test_a_frozen_tower_shows_images_to_the_adapters(tmp_path, family):
 
 def _in_bfloat16(folder, layout, settings):
     trainer = lora_trainer(folder, layout, dtype="bfloat16", **settings)
-    dtypes = {(it.requires_grad, it.dtype) for it in trainer.policy.model.parameters()}
+    dtypes = {(weight.requires_grad, weight.dtype) for weight in trainer.policy.model.parameters()}
     assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}
     assert isinstance(trainer.runners["reference"], WithoutAdapters)
     adapters, path, seen = randomize_adapters(trainer), "model.layers.0.mlp.up_proj.adapter", []
     adapter = trainer.policy.model.get_submodule(path)
-    adapter.register_forward_pre_hook(lambda it, _: seen.append(it.down.clone()))
+    adapter.register_forward_pre_hook(lambda module, _: seen.append(module.down.clone()))
     first, last, sharded = trainer.policy.model.blocks[0], trainer.policy.model.blocks[-1], []
     last.register_forward_pre_hook(lambda *_: sharded.extend(first.parameters()))
     gradients = loss_and_gradients(trainer)[1]
-    assert {type(it) for it in sharded} == {DTensor}, "a block's gathered copy is freed"
+    assert {type(weight) for weight in sharded} == {DTensor}, "a block's gathered copy is freed"
     assert torch.equal(seen[0], adapters[f"{path}.down"].bfloat16()), "never gathered in FP8"
     return adapters, gradients
 
@@ -194,19 +195,22 @@ def test_one_base_is_held_in_the_compute_dtype(model_folder, ranks, layout, sett
 
 def _new_adapters(folder, layout, seeds):
     trainers = (lora_trainer(folder, layout, seed=seed) for seed in seeds)
-    return [full_tensors(it, trained_parameters(it).items()) for it in trainers]
+    return [full_tensors(trainer, trained_parameters(trainer).items()) for trainer in trainers]
 
 
 @pytest.mark.slow
 def test_new_adapters_change_nothing_and_depend_only_on_the_seed(model_folder):
     first, other = run_on_ranks(1, _new_adapters, model_folder, {}, [0, 1])[0]
     assert_near(run_on_ranks(4, _new_adapters, model_folder, axes(tp=2), [0])[0][0], first, 0)
-    for name, it in first.items():
+    for name, weight in first.items():
         if name.endswith(".up"):
-            assert not it.any()
+            assert not weight.any()
         else:
-            assert 0.9 < it.abs().max() * it.shape[1] ** 0.5 <= 1 and it.min() < 0 < it.max()
-            assert not torch.equal(it, other[name])
+            assert (
+                0.9 < weight.abs().max() * weight.shape[1] ** 0.5 <= 1
+                and weight.min() < 0 < weight.max()
+            )
+            assert not torch.equal(weight, other[name])
 
 
 def _train_and_save(folder, step, lora, size):
@@ -214,7 +218,7 @@ def _train_and_save(folder, step, lora, size):
     randomize_adapters(trainer, size)
     update(trainer, BATCH)
     trainer.save(step / "policy", with_optimizer=False)
-    sent = {name: it.clone() for name, it in trainer.weights()}
+    sent = {name: tensor.clone() for name, tensor in trainer.weights()}
     return (
         full_tensors(trainer, trained_parameters(trainer).items()),
         sent,
@@ -243,7 +247,9 @@ def save_step(folder, step, lora=None, size=0.1):
     return adapters, sent
 
 
-@pytest.mark.parametrize("family", [case(it, quick=it == "qwen3_5_moe") for it in tiny.FAMILIES])
+@pytest.mark.parametrize(
+    "family", [case(family, quick=family == "qwen3_5_moe") for family in tiny.FAMILIES]
+)
 def test_a_sync_and_both_exports_are_the_model_that_was_trained(tmp_path, family):
     folder, step = (
         tiny.save_model(tmp_path / "model", family, shard_size="200KB"),

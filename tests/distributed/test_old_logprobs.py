@@ -8,7 +8,7 @@ import torch
 from fixtures import tiny
 from nemo_rl.policy import worker_group
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
     as_on_a_gpu,
@@ -74,7 +74,7 @@ def _with_and_without(folder, settings):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "settings"), [(1, axes()), (2, axes(ep=2, activation_checkpointing=True))]
+    ("ranks", "settings"), [(1, axes()), case(2, axes(ep=2, activation_checkpointing=True))]
 )
 def test_a_pass_that_gets_no_backward_pass_leaves_no_trace(tmp_path, ranks, settings):
     folder = tiny.save_model(tmp_path, "qwen3_moe")

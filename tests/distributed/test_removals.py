@@ -124,7 +124,7 @@ def without(removed, family, ranks, quick=False, **sizes):
 
 
 REMOVALS = [
-    without(state_passing, "nemotron_h", 2, cp=2, quick=True),
+    without(state_passing, "nemotron_h", 2, cp=2),
     without(state_passing, "qwen3_5_moe", 2, tp=2),
     *(without(transitions, family, 4, cp=4) for family in ("nemotron_h", "qwen3_5_moe")),
     *(without(halo, family, 2, cp=2) for family in ("nemotron_h", "qwen3_5_moe")),

@@ -5,7 +5,7 @@ import torch
 
 from fixtures import tiny
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import loss_and_gradients, make_trainer, run_on_ranks
 from tests.oracle import assert_near, random_batch, stock_gradients, with_random_experts
 
@@ -16,13 +16,13 @@ LAYOUTS = {
     "tp2 ep2": (2, axes(tp=2, ep=2)),
     "tp2 sp cp2 ep2": (4, axes(tp=2, sp=True, cp=2, ep=2)),
 }
-IN_CI = {("nemotron_h", "fsdp2 cp2 ep4 saving"), ("qwen3_moe", "one")}
+QUICK = {("qwen3_moe", "fsdp2 cp2 ep4 saving"), ("nemotron_h", "one")}
 
 
 def force_stock_routers(monkeypatch, batch):
     """Their last top-k is their choice. The oracle runs one whole sample at a time."""
     samples = batch["routed_experts"].long().split(batch.lengths.tolist())
-    choices = (it for sample in samples for it in sample.unbind(1))
+    choices = (layer for sample in samples for layer in sample.unbind(1))
 
     def forced(scores, k, dim, **options):
         if scores.shape[dim] != 8:
@@ -41,7 +41,7 @@ def replayed(folder, batch, settings):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        pytest.param(family, layout, marks=[] if (family, layout) in IN_CI else pytest.mark.slow)
+        case(family, layout, quick=(family, layout) in QUICK)
         for family in ROUTERS
         for layout in LAYOUTS
     ],
@@ -62,7 +62,7 @@ def with_and_without(folder, batch):
     plain, replaying = make_trainer(folder), make_trainer(folder, router_replay={"enabled": True})
     bare = batch.without("routed_experts")
     passes = [(plain, bare), (replaying, batch), (replaying, bare)]
-    return [trainer.logprobs([it], Sampling()).sampled for trainer, it in passes]
+    return [trainer.logprobs([micro_batch], Sampling()).sampled for trainer, micro_batch in passes]
 
 
 def test_a_batch_with_no_experts_is_routed_as_ever(tmp_path):

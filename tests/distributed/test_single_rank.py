@@ -28,9 +28,9 @@ def _logprobs_between_updates(folder, scratch):
     trainer.save(scratch, with_optimizer=False)
     look()
     for seed in (1, 2):
-        share = own_micro_batches(trainer, random_batch(8, 4, seed=seed))
-        assert len(share) > 1
-        sums = trainer.policy.accumulate_gradients(share, Sampling(), weighted_likelihood)
+        micro_batches = own_micro_batches(trainer, random_batch(8, 4, seed=seed))
+        assert len(micro_batches) > 1
+        sums = trainer.policy.accumulate_gradients(micro_batches, Sampling(), weighted_likelihood)
         look()
         trainer.policy.apply_gradients(sums["weight"])
         trainer.policy.optimizer.zero_grad()
@@ -63,7 +63,7 @@ def _state_after_an_update(folder, warm):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_warming_up_changes_nothing(tmp_path, ranks):
     folder = tiny.save_model(tmp_path, "qwen3_moe")
-    cold, warm = (run_on_ranks(ranks, _state_after_an_update, folder, it)[0] for it in (0, 1))
+    cold, warm = (run_on_ranks(ranks, _state_after_an_update, folder, warms)[0] for warms in (0, 1))
     torch.testing.assert_close(warm, cold, rtol=0, atol=0)
 
 
@@ -96,6 +96,7 @@ def _a_script_of_ones_own(folder, looking):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_forward_pass_with_no_backward_pass_changes_nothing(model_folder, ranks):
     plain, looking = (
-        run_on_ranks(ranks, _a_script_of_ones_own, model_folder, it)[0] for it in (False, True)
+        run_on_ranks(ranks, _a_script_of_ones_own, model_folder, looks)[0]
+        for looks in (False, True)
     )
     assert len(plain.unique()) == 4 and torch.equal(looking, plain)

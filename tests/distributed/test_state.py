@@ -11,7 +11,7 @@ from fixtures import tiny
 from nemo_rl.checkpoint.description import describe_source
 from nemo_rl.checkpoint.export import export
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import (
     make_trainer,
     open_checkpoint,
@@ -26,7 +26,9 @@ EXACT = {"rtol": 0, "atol": 0}
 
 def stored(folder):
     return {
-        name: it for file in folder.glob("*.safetensors") for name, it in load_file(file).items()
+        name: tensor
+        for file in folder.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
     }
 
 
@@ -41,8 +43,14 @@ def _loaded(folder, settings):
 
 @pytest.mark.parametrize(
     ("family", "legacy"),
-    [(it, True) for it in tiny.FAMILIES]
-    + [(it, False) for it in ("gemma3", "qwen3_5_text", "qwen3_5_moe", "nemotron_h")],
+    [
+        case(family, True, quick=family in ("gemma3", "qwen3_5_moe", "nemotron_h"))
+        for family in tiny.FAMILIES
+    ]
+    + [
+        case(family, False, quick=family == "qwen3_5_moe")
+        for family in ("gemma3", "qwen3_5_text", "qwen3_5_moe", "nemotron_h")
+    ],
 )
 def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, legacy):
     """The model is in several bfloat16 files, under the hub's names and transformers' own."""
@@ -54,12 +62,14 @@ def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, l
     # What vLLM reads: Qwen3.5's experts are fused there, and all else is named as on the hub.
     fused = family.startswith("qwen3_5_moe")
     as_sent = tiny.save_model(tmp_path / "sent", family, torch.bfloat16, legacy=not fused)
-    as_sent = {name: it.float() for name, it in stored(as_sent).items()}
+    as_sent = {name: tensor.float() for name, tensor in stored(as_sent).items()}
     if family in ("qwen3_5_text", "qwen3_5_moe_text"):
-        as_sent = {re.sub("^model", "model.language_model", n): it for n, it in as_sent.items()}
+        as_sent = {
+            re.sub("^model", "model.language_model", n): tensor for n, tensor in as_sent.items()
+        }
     towers = {name: stored(folder)[name] for name in open_checkpoint(folder).towers}
     assert bool(towers) == (family in ("gemma3", "qwen3_5", "qwen3_5_moe"))
-    as_sent = {name: it for name, it in as_sent.items() if not tiny.is_tower(name)} | towers
+    as_sent = {name: tensor for name, tensor in as_sent.items() if not tiny.is_tower(name)} | towers
 
     for weights, buffers, sent in run_on_ranks(2, _loaded, folder, for_family(family, tp=2)):
         torch.testing.assert_close(weights, expected, **EXACT)
@@ -93,7 +103,7 @@ def _train(folder, settings, resume_from, seeds, save_to, precision="float32"):
 
 @pytest.mark.parametrize(
     "family",
-    ["nemotron_h", *(pytest.param(it, marks=pytest.mark.slow) for it in ("gemma3", "qwen3_5_moe"))],
+    ["nemotron_h", *(case(family) for family in ("gemma3", "qwen3_5_moe"))],
 )
 def test_a_checkpoint_resumes_under_another_layout_and_padding(tmp_path, family):
     folder = tiny.save_model(tmp_path / "model", family)
@@ -121,13 +131,18 @@ def exported(folder, step):
 
 @pytest.mark.parametrize(
     ("family", "legacy"),
-    [("gemma3", True), ("qwen3_5_moe", True), ("qwen3_5_moe", False), ("nemotron_h", True)],
+    [
+        case("gemma3", True),
+        ("qwen3_5_moe", True),
+        case("qwen3_5_moe", False),
+        case("nemotron_h", True),
+    ],
 )
 def test_an_export_is_the_source_with_the_trained_values(tmp_path, family, legacy):
     """The source has tensors that are not trained, and several dtypes."""
     folder = tiny.save_model(tmp_path / "model", family, torch.bfloat16, legacy=legacy)
     source = stored(folder) | {"mtp.fc.weight": torch.randn(3, 5).half()}
-    source |= {name: it.float() for name, it in source.items() if name.endswith("A_log")}
+    source |= {name: tensor.float() for name, tensor in source.items() if name.endswith("A_log")}
     save_file(source, folder / "model.safetensors", {"format": "pt"})
     (folder / "preprocessor_config.json").write_text("{}")
     config = json.loads((folder / "config.json").read_text())
@@ -137,8 +152,8 @@ def test_an_export_is_the_source_with_the_trained_values(tmp_path, family, legac
 
     result = exported(folder, tmp_path)
     written = stored(result)
-    assert {name: (it.shape, it.dtype) for name, it in written.items()} == {
-        name: (it.shape, it.dtype) for name, it in source.items()
+    assert {name: (tensor.shape, tensor.dtype) for name, tensor in written.items()} == {
+        name: (tensor.shape, tensor.dtype) for name, tensor in source.items()
     }
     for name in source:
         if tiny.is_tower(name) or name.startswith("mtp."):

@@ -17,7 +17,7 @@ from nemo_rl.hf.random_init import RandomInitCheckpoint
 from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.models import random_tensors
 from nemo_rl.policy.trainer import Trainer
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import open_checkpoint, run_on_ranks, update
 
 
@@ -36,15 +36,17 @@ def _build_and_export(folder, layouts, target):
             trainer.policy.model.local_shards(),
             trainer.runners["reference"].model.local_shards(),
         )
-        is_same = all(torch.equal(it.values, held[name].values) for name, it in reference.items())
-        outcomes.append(({name: it.clone() for name, it in trainer.weights()}, is_same))
+        is_same = all(
+            torch.equal(shard.values, held[name].values) for name, shard in reference.items()
+        )
+        outcomes.append(({name: tensor.clone() for name, tensor in trainer.weights()}, is_same))
     export_model(trainer.policy.model, source, target)
-    return outcomes if dist.get_rank() == 0 else [(None, it) for _, it in outcomes]
+    return outcomes if dist.get_rank() == 0 else [(None, same) for _, same in outcomes]
 
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(it, marks=[pytest.mark.slow] * (it != "qwen3_5_moe")) for it in tiny.FAMILIES],
+    [case(family, quick=family == "qwen3_5_moe") for family in tiny.FAMILIES],
 )
 def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeypatch, family):
     folder, target = tmp_path / "config", tmp_path / "export"
@@ -63,13 +65,15 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
 
     shutil.rmtree(folder)
     files = [*map(load_file, target.glob("*.safetensors"))]
-    exported = {name: it for file in files for name, it in file.items()}
+    exported = {name: tensor for file in files for name, tensor in file.items()}
     assert len(files) > 1 and open_checkpoint(target).tensors.keys() == expected.keys()
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
     model = tiny.stock_model(target)
     assert model.config.architectures == [type(model).__name__]
     loaded = {*model.state_dict(keep_vars=True).values()}
-    totals = [sum(it.double().abs().sum().item() for it in x) for x in (loaded, expected.values())]
+    totals = [
+        sum(tensor.double().abs().sum().item() for tensor in x) for x in (loaded, expected.values())
+    ]
     assert totals[0] == pytest.approx(totals[1], rel=1e-12)
 
 

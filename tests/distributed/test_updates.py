@@ -15,7 +15,7 @@ from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.parallel.shards import local
 from nemo_rl.policy.memory import CpuOffload
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
     make_trainer,
@@ -61,7 +61,7 @@ def test_the_step_is_the_clipped_gradient_and_the_norm_is_from_before(model_fold
     norm, moved = run_on_ranks(2, _one_sgd_step, model_folder, limit)[0]
     assert norm == pytest.approx(expected_norm, rel=1e-5)
     scale = 0.5 / expected_norm if limit == 0.5 else 1
-    assert_near(moved, {name: scale * it for name, it in gradients.items()}, 1e-3)
+    assert_near(moved, {name: scale * gradient for name, gradient in gradients.items()}, 1e-3)
 
 
 def _spoiled(block, value, logprobs, batch):
@@ -91,7 +91,7 @@ def _bad_updates(folder, value):
     return applied, str(stop.value)
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("value", [math.nan, case(math.inf)])
 def test_a_bad_gradient_on_one_rank_is_skipped_by_all_and_three_stop_the_run(model_folder, value):
     for applied, message in run_on_ranks(2, _bad_updates, model_folder, value):
         assert applied == [False, False, True, False, False]
@@ -126,7 +126,7 @@ def _two_updates(folder, interrupt):
         parking = CpuOffload()
         parking.offload(trainer.policy.model.parameters())
         assert not any(
-            local(it).untyped_storage().nbytes() for it in trainer.policy.model.parameters()
+            local(weight).untyped_storage().nbytes() for weight in trainer.policy.model.parameters()
         )
         parking.restore()
     update(trainer, BATCH)
@@ -136,7 +136,9 @@ def _two_updates(folder, interrupt):
 
 def test_a_logprob_pass_and_a_stay_in_host_memory_change_nothing(tmp_path):
     folder = tiny.save_model(tmp_path, "qwen3")
-    plain, interrupted = (run_on_ranks(2, _two_updates, folder, it)[0] for it in (False, True))
+    plain, interrupted = (
+        run_on_ranks(2, _two_updates, folder, interrupt)[0] for interrupt in (False, True)
+    )
     torch.testing.assert_close(interrupted, plain, rtol=0, atol=0)
 
 
@@ -144,7 +146,9 @@ def _norm_of_stated_gradients(folder):
     trainer = make_trainer(folder, dtensor_cfg=axes(tp=2, ep=2))
     for weight in trainer.policy.model.parameters():
         weight.grad = torch.zeros_like(weight)
-    gradients = {name: local(it.grad) for name, it in trainer.policy.model.named_parameters()}
+    gradients = {
+        name: local(weight.grad) for name, weight in trainer.policy.model.named_parameters()
+    }
     gradients["model.layers.1.mlp.experts.down_proj"][0, 0, 0] = 3 + dist.get_rank()
     gradients["model.norm.weight"][0] = 12
     return trainer.policy.apply_gradients(1)
@@ -183,14 +187,14 @@ def _two_grpo_updates(folder, zeros, skipping):
     return updates, whole_state(trainer)
 
 
-@pytest.mark.parametrize("zeros", [5, 16], ids=["some", "all"])
+@pytest.mark.parametrize("zeros", [case(5, id="some", quick=True), case(16, id="all")])
 def test_leaving_out_the_backward_pass_of_zero_advantages_changes_only_the_work(tmp_path, zeros):
     folder = tiny.save_model(tmp_path, "qwen3_moe")
     plain, quick = (
-        run_on_ranks(4, _two_grpo_updates, folder, zeros, it)[0] for it in (False, True)
+        run_on_ranks(4, _two_grpo_updates, folder, zeros, skipping)[0] for skipping in (False, True)
     )
     assert_near(quick[1], plain[1], 1e-5)
     for before, after in zip(plain[0], quick[0], strict=True):
         assert (after.loss, after.grad_norm) == pytest.approx((before.loss, before.grad_norm), 1e-5)
         assert after.sums == pytest.approx(before.sums, rel=1e-5)
-    assert sum(it.flops for it in quick[0]) < 0.9 * sum(it.flops for it in plain[0])
+    assert sum(step.flops for step in quick[0]) < 0.9 * sum(step.flops for step in plain[0])

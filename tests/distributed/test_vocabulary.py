@@ -7,7 +7,7 @@ from fixtures import tiny
 from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.parallel.shards import local
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import axes
+from tests.distributed.cases import axes, case
 from tests.distributed.ranks import (
     loss_and_gradients,
     make_trainer,
@@ -22,7 +22,7 @@ def _with_zero_logits(folder, batch, out):
     trainer = make_trainer(folder, dtensor_cfg=axes(tp=2))
     trainer.save(out, with_optimizer=False)
     head = trainer.policy.model.lm_head.weight
-    sent = {name: it.shape for name, it in trainer.weights()}
+    sent = {name: tensor.shape for name, tensor in trainer.weights()}
     local(head).zero_()
     return trainer.logprobs([batch], Sampling()).sampled, len(local(head)), sent
 
@@ -46,7 +46,9 @@ def _filtered(folder, batch, settings, sampling):
     return logprobs, loss_and_gradients(trainer, batch, 999, sampling)[1]
 
 
-@pytest.mark.parametrize("sampling", [Sampling(0.7, top_p=0.6), Sampling(top_k=3)], ids=["p", "k"])
+@pytest.mark.parametrize(
+    "sampling", [Sampling(0.7, top_p=0.6), case(Sampling(top_k=3))], ids=["p", "k"]
+)
 def test_a_nucleus_is_taken_over_all_slices_of_the_vocabulary(tmp_path, sampling):
     """With 37 rows on 4 ranks, the last rank has nothing but padding."""
     folder = tiny.save_model(tmp_path, "qwen3", vocab_size=37)

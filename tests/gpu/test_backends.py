@@ -34,15 +34,15 @@ def random(*shape):
 
 
 def output_and_gradients(function, inputs):
-    leaves = [it.clone().requires_grad_() for it in inputs]
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
     output = function(*leaves)
     torch.manual_seed(1)
     gradients = torch.autograd.grad(output, leaves, random(*output.shape))
-    return dict(enumerate(it.detach().float().cpu() for it in (output, *gradients)))
+    return dict(enumerate(tensor.detach().float().cpu() for tensor in (output, *gradients)))
 
 
 def assert_alike(function, reference, *inputs, recipe=None):
-    actual, expected = (output_and_gradients(it, inputs) for it in (function, reference))
+    actual, expected = (output_and_gradients(kernel, inputs) for kernel in (function, reference))
     assert_near(actual, expected, TOLERANCES[recipe])
     if recipe:
         assert (actual[0] - expected[0]).norm() > 0.01 * expected[0].norm(), "it was not FP8"
@@ -146,7 +146,7 @@ def test_cuda_graphs_change_no_gradient(tmp_path, backend, checkpointed):
     assert_near(graphed, gradients(folder, **settings), 0.02)
 
 
-def test_a_worker_refuses_a_recipe_that_its_card_lacks(tmp_path):
+def test_a_worker_refuses_a_recipe_that_its_gpu_lacks(tmp_path):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     with pytest.raises(UserError, match="its recipes are tensorwise and blockwise"):

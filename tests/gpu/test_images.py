@@ -24,6 +24,8 @@ def test_gradients_equal_stock(tmp_path, family, backend):
     batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
     gradients = loss_and_gradients(trainer, batch, 200)[1]
     expected = stock_gradients(folder, batch, inputs, with_tower=True)[1]
-    for name in [it for it in expected if it.endswith("k_proj.bias")]:  # Its gradient is zero.
+    for name in [
+        name for name in expected if name.endswith("k_proj.bias")
+    ]:  # Its gradient is zero.
         del expected[name], gradients[name]
     assert_near(gradients, expected, 0.1)

@@ -53,19 +53,23 @@ def gradients(plan, device, precision):
         trainer.policy.accumulate_gradients(
             [full_micro_batch(plan)], Sampling(), cross_entropy_loss
         )
-        return {name: local(it.grad).cpu() for name, it in trainer.policy.model.named_parameters()}
+        return {
+            name: local(weight.grad).cpu()
+            for name, weight in trainer.policy.model.named_parameters()
+        }
 
 
 def gaps_from_float32(plan, device):
     """For each parameter, of its gradient in bfloat16: compiled, and not."""
     compiled = gradients(plan, device, "bfloat16")
     with torch._dynamo.config.patch(disable=True):
-        graph_break, exact = (gradients(plan, device, it) for it in ("bfloat16", "float32"))
+        eager, exact = (gradients(plan, device, precision) for precision in ("bfloat16", "float32"))
     return {
         name: [
-            float((rounded[name] - it).norm() / it.norm()) for rounded in (compiled, graph_break)
+            float((rounded[name] - gradient).norm() / gradient.norm())
+            for rounded in (compiled, eager)
         ]
-        for name, it in exact.items()
+        for name, gradient in exact.items()
     }
 
 
@@ -79,9 +83,9 @@ def test_compiled_gradients_are_as_near_to_float32_as_eager_ones(recipe):
     plan = make_plan(load_config(ROOT / f"configs/recipes/llm/{recipe}.yaml", overrides))
     gaps = gaps_from_float32(plan, torch.device("cuda", 0))
     print(gaps)
-    assert any(compiled != graph_break for compiled, graph_break in gaps.values())
+    assert any(compiled != eager for compiled, eager in gaps.values())
     # A shard may be two numbers, whose gap is a matter of luck. Its like in other layers steady it.
     kinds = {name: re.sub(r"layers\.\d+", "", name) for name in gaps}
     for name, (compiled, _) in gaps.items():
-        graph_break = max(gaps[other][1] for other in gaps if kinds[other] == kinds[name])
-        assert compiled < min(2 * graph_break + 0.02, 0.5), name
+        eager = max(gaps[other][1] for other in gaps if kinds[other] == kinds[name])
+        assert compiled < min(2 * eager + 0.02, 0.5), name

@@ -33,7 +33,7 @@ def logprobs_of_an_update(trainer, micro_batches):
 def print_noise(name, log_ratios):
     means = log_ratios.view(SAMPLES, REPLY).mean(1)
     clipped = ((means < -3e-4) | (means > 4e-4)).float().mean()
-    token, sample = (it.square().mean().sqrt().item() for it in (log_ratios, means))
+    token, sample = (values.square().mean().sqrt().item() for values in (log_ratios, means))
     print(f"{name}: rms {token:.4f} a token and {sample:.5f} a sample; GSPO clips {clipped:.2f}")
 
 
@@ -51,7 +51,7 @@ def test_unchanged_weights_give_a_ratio_of_exactly_one(tmp_path, shape, replay):
         optimizer={"name": "torch.optim.AdamW", "kwargs": {"lr": 1e-8}},
         scheduler=None,
     )
-    batch = batch_of([(20 + 3 * it, REPLY) for it in range(SAMPLES)], vocab=100_000)
+    batch = batch_of([(20 + 3 * sample, REPLY) for sample in range(SAMPLES)], vocab=100_000)
     micro_batches = (with_random_experts(batch, trainer.policy.model) if replay else batch).split(4)
     old = trainer.old_logprobs(micro_batches, Sampling()).sampled
     before, after = (logprobs_of_an_update(trainer, micro_batches) for _ in range(2))

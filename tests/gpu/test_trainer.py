@@ -48,7 +48,7 @@ def test_a_resumed_trainer_takes_the_same_step(tmp_path, model_folder, offload):
 def test_rounding_costs_no_more_than_it_does_stock_transformers(tmp_path, shape):
     """In bfloat16 some tokens change experts. A fault in a fast path would add to that."""
     folder = save_random_model(tmp_path / "model", getattr(real_shapes, shape))
-    batch = batch_of([(20, 150 + 7 * it) for it in range(12)], vocab=100_000)
+    batch = batch_of([(20, 150 + 7 * sample) for sample in range(12)], vocab=100_000)
     trainer = make_trainer(folder, "cuda:0", precision="bfloat16")
     ours = trainer.logprobs([batch], Sampling()).sampled
     with torch.no_grad():
@@ -56,6 +56,6 @@ def test_rounding_costs_no_more_than_it_does_stock_transformers(tmp_path, shape)
             stock_logprobs(tiny.stock_model(folder, dtype).cuda(), batch).cpu()
             for dtype in (torch.float32, torch.bfloat16)
         )
-    our_gap, stock_gap = ((it - exact).abs().mean().item() for it in (ours, rounded))
+    our_gap, stock_gap = ((logprobs - exact).abs().mean().item() for logprobs in (ours, rounded))
     print(f"{shape}: mean gap from float32 {our_gap:.4f}, and for stock {stock_gap:.4f}")
     assert our_gap < 1.2 * stock_gap

@@ -53,5 +53,7 @@ def test_what_a_generator_holds(family):
     stock, costs = tiny.from_config(config), CausalLM(config).costs
     assert costs.parameters == stock.num_parameters() - config.hidden_size  # But the last norm.
     layers = stock(torch.arange(10)[None], use_cache=True).past_key_values.layers
-    cached = [it for it in layers if getattr(it, "keys", None) is not None]
-    assert 10 * costs.cached_per_token == sum(it.keys.numel() + it.values.numel() for it in cached)
+    cached = [layer for layer in layers if getattr(layer, "keys", None) is not None]
+    assert 10 * costs.cached_per_token == sum(
+        layer.keys.numel() + layer.values.numel() for layer in cached
+    )

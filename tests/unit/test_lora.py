@@ -33,11 +33,11 @@ def layers(family, targets=(), excluded=()):
     ],
 )
 def test_names_and_wildcards_choose_layers(targets, excluded, names):
-    assert [it.rpartition(".")[2] for it in layers("llama", targets, excluded)] == names
+    assert [path.rpartition(".")[2] for path in layers("llama", targets, excluded)] == names
 
 
 def test_a_layer_that_peft_refuses_is_adapted_only_if_asked_for():
-    assert not any(it.endswith(".out_proj") for it in layers("nemotron_h"))
+    assert not any(path.endswith(".out_proj") for path in layers("nemotron_h"))
     assert layers("nemotron_h", ["out_proj"]) == ("model.layers.0.mixer.out_proj",)
     assert layers("nemotron_h", ["all-linear", "out_proj"]) == layers("nemotron_h", ["*"])
 

@@ -13,8 +13,8 @@ CPU = torch.device("cpu")
 
 
 def test_a_shared_prompt_is_laid_out_once():
-    prompts = [torch.tensor(it) for it in ([1, 2, 3], [1, 2, 3], [1, 9, 3])]
-    responses = [torch.tensor(it) for it in ([4, 5], [6, 7], [8])]
+    prompts = [torch.tensor(ids) for ids in ([1, 2, 3], [1, 2, 3], [1, 9, 3])]
+    responses = [torch.tensor(ids) for ids in ([4, 5], [6, 7], [8])]
     row = pack(*Batch.of(prompts, responses).samples(), CPU)
     assert row.tokens[:9].tolist() == [1, 2, 3, 4, 3, 6, 1, 9, 3]
     assert row.positions[:9].tolist() == [0, 1, 2, 3, 2, 3, 0, 1, 2]
@@ -45,7 +45,7 @@ def test_the_copies_of_a_shared_prompts_keys_count_towards_the_budget():
     batch = Batch.of([torch.arange(1000)] * 64, [torch.arange(8)] * 64)
     (share,) = plan_for(batch, 1, 4096, shares_prefixes=True)
     rows = [pack(*batch.select(samples).samples(), CPU) for samples in share]
-    assert max(len(it.segments.key_index) for it in rows) < 8 * 4096
+    assert max(len(row.segments.key_index) for row in rows) < 8 * 4096
 
 
 def test_ranks_get_like_loads_from_skewed_lengths():
