@@ -53,7 +53,7 @@ def batch_of(lengths, vocab=tiny.VOCAB):
 
 
 def hf_inputs(model_folder, data_folder, rows):
-    """Return the Hugging Face processor's inputs for each row, whose images are in `data_folder`."""
+    """Return what the Hugging Face processor makes of each row. Images are in `data_folder`."""
     processor, inputs = transformers.AutoProcessor.from_pretrained(model_folder), []
     for row in rows:
         listed = (

@@ -50,7 +50,7 @@ def run_on_ranks(world_size, function, *args):
 
 
 def as_on_a_gpu(backend="aot_eager_decomp_partition"):
-    """Turn on a GPU's paths. The default `backend` partitions as inductor does, but makes no code."""
+    """Turn on a GPU's paths. The default `backend` partitions like inductor, with no codegen."""
     selection.has_fast_kernels = selection.compiles = attention.has_fast_kernels = lambda *_: True
     flash_on_cpu.install()
     grouped.has_fast_kernels = lambda _, dtype: dtype == torch.bfloat16
@@ -78,7 +78,7 @@ def update(trainer, batch, objective=weighted_likelihood):
 
 
 def full_tensors(trainer, tensors):
-    """All-gather named tensors. A name is a weight's, alone or before a slash. Scalars stay as is."""
+    """All-gather named tensors. A name is a weight's, alone or before a slash. Scalars pass."""
     specs = trainer.policy.model.shard_specs
     return {
         name: (

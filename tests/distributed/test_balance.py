@@ -15,8 +15,8 @@ WEIGHT = 0.7
 
 def _layer_loss(family, logits, chosen):
     if family == "nemotron_h":  # transformers has none for it. This is DeepSeek-V3's.
-        plans = F.one_hot(chosen, 8).sum(1).float().mean(0)
-        return 8 * shares @ F.normalize(logits.sigmoid(), p=1).mean(0)
+        fractions = F.one_hot(chosen, 8).sum(1).float().mean(0)
+        return 8 * fractions @ F.normalize(logits.sigmoid(), p=1).mean(0)
     from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
     return load_balancing_loss_func((logits,), num_experts=8, top_k=2)
@@ -97,10 +97,10 @@ def _stock_load(folder, batch):
 def _loads(folder, batches, settings, weight):
     trainer = make_trainer(folder, dtensor_cfg=settings, router_aux_loss_coef=weight)
     trainer.count_expert_load()
-    plans = (own_micro_batches(trainer, batch, 64) for batch in batches)
+    updates = (own_micro_batches(trainer, batch, 64) for batch in batches)
     return [
         trainer.policy.accumulate_gradients(micro_batches, Sampling(), weighted_likelihood)
-        for micro_batches in shares
+        for micro_batches in updates
     ]
 
 

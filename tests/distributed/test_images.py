@@ -70,13 +70,13 @@ def trainer_of(folder, frozen=False, settings=None, precision="float32", frozen_
     return Trainer(config, open_with_tower(folder, frozen), torch.device("cpu"), frozen_models)
 
 
-def _gradients(folder, batch, settings, frozen, plans, first, precision):
+def _gradients(folder, batch, settings, frozen, plan, first, precision):
     if first:
         first()
     trainer = trainer_of(folder, frozen, settings, precision)
-    if plans:
+    if plan:
         micro_batches = [
-            batch.select(samples) for samples in plans[trainer.policy.model.mesh.data_rank]
+            batch.select(samples) for samples in plan[trainer.policy.model.mesh.data_rank]
         ]
     else:
         micro_batches = own_micro_batches(trainer, batch, 200)
@@ -90,7 +90,7 @@ def _gradients(folder, batch, settings, frozen, plans, first, precision):
 
 
 def assert_equal_to_stock(
-    folder, data, ranks, settings, frozen=False, shares=None, first=None, precision="float32"
+    folder, data, ranks, settings, frozen=False, plan=None, first=None, precision="float32"
 ):
     if "moe" not in folder.name:
         settings = settings | {"expert_parallel_size": 1}
@@ -101,7 +101,7 @@ def assert_equal_to_stock(
     zeros = [name for name in expected if name.endswith("k_proj.bias")]
     expected = {name: gradient for name, gradient in expected.items() if name not in zeros}
     tolerance = 1e-4 if precision == "float32" else 0.1
-    arguments = folder, batch, settings, frozen, plans, first, precision
+    arguments = folder, batch, settings, frozen, plan, first, precision
     for loss, gradients, norm in run_on_ranks(ranks, _gradients, *arguments):
         assert loss == pytest.approx(expected_loss, rel=tolerance)
         assert all(gradients.pop(name).norm() < tolerance / 100 * expected_norm for name in zeros)
@@ -125,9 +125,9 @@ def test_no_layout_changes_a_gradient_of_tower_or_text_model(models, data, famil
 @pytest.mark.parametrize("family", ONE_QUICK)
 def test_ranks_with_no_image_or_no_sample_keep_in_step(models, data, family, frozen):
     """A frozen tower gets no gradient."""
-    plans = [[[0, 1, 2, 3], [5, 6, 7], []], [[], [], [4]]]
+    plan = [[[0, 1, 2, 3], [5, 6, 7], []], [[], [], [4]]]
     settings = axes(cp=2, ep=2, activation_checkpointing=True)
-    assert_equal_to_stock(models[family], data, 4, settings, frozen, plans)
+    assert_equal_to_stock(models[family], data, 4, settings, frozen, plan)
 
 
 @pytest.mark.slow
