@@ -1,7 +1,7 @@
-"""An environment with a tool. docs/guides/environments.md shows how to run it.
+"""This environment gives the model a calculator. docs/guides/environments.md shows how to run it.
 
 The model writes `<calc>12 * 34</calc>` and is told the value. Its text is parsed as arithmetic,
-and never run.
+and is never executed.
 """
 
 import ast
@@ -21,23 +21,29 @@ LONGEST_EXPRESSION = 200
 
 
 class Calculator:
-    """Each conversation has one of its own."""
+    """A calculator runs one conversation: it answers tool calls, then grades the final number."""
 
     def __init__(self, prompt: str, answer: str, max_calls: int = 3) -> None:
-        self.answer, self.calls_left = Fraction(answer.replace(",", "")), max_calls
+        self.answer = Fraction(answer.replace(",", ""))
+        self.calls_left = max_calls
 
     def step(self, reply: str) -> Observation | End:
+        """Answer the reply's tool call. If it has none, end with 1 if its last number is right."""
         reply = reply.rpartition("</think>")[2]
         if "<think>" in reply:  # The reasoning was cut off.
             return End(0.0)
         if call := re.search(r"<calc>(.*?)</calc>", reply, re.DOTALL):
             self.calls_left -= 1
-            return Observation(calculate(call[1])) if self.calls_left >= 0 else End(0.0)
+            if self.calls_left < 0:
+                return End(0.0)
+            return Observation(calculate(call[1]))
         numbers = re.findall(r"-?\d+(?:\.\d+)?", reply.replace(",", ""))
-        return End(float(bool(numbers) and Fraction(numbers[-1]) == self.answer))
+        is_right = bool(numbers) and Fraction(numbers[-1]) == self.answer
+        return End(1.0 if is_right else 0.0)
 
 
 def calculate(expression: str) -> str:
+    """Return the value of `expression` as text, or an error message for the model to read."""
     if len(expression) > LONGEST_EXPRESSION:
         return "Error: that is too long."
     try:
@@ -48,6 +54,7 @@ def calculate(expression: str) -> str:
 
 
 def evaluate(node: ast.expr) -> Fraction:
+    """Compute a syntax tree exactly. Raise ValueError if it holds anything but arithmetic."""
     match node:
         case ast.Constant(int() | float() as number):
             return Fraction(str(number))

@@ -1,4 +1,4 @@
-# GSM8K with a calculator. Run it from the top of the repository.
+# This config trains on GSM8K with the tool in calculator.py. Run it from the top of the repository.
 defaults: ../configs/grpo_math_1B.yaml
 
 grpo:
@@ -10,7 +10,7 @@ policy:
   precision: auto
   generation:
     max_new_tokens: 256
-    stop_strings: [</calc>]
+    stop_strings: [</calc>]  # A reply ends at its tool call, so that the tool can answer.
 
 data:
   train:

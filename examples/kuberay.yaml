@@ -1,8 +1,10 @@
-# GRPO on two nodes of 8 GPUs, with the controller on a head that has none. See docs/guides/clusters.md.
+# This RayJob runs GRPO on two nodes of 8 GPUs. The controller runs on a head node with no GPU.
+# docs/guides/clusters.md explains it. Replace YOUR_IMAGE below, and then run:
 #
 #   kubectl apply -f examples/kuberay.yaml
 #
-# It needs an image with this package and ray[default], and a ReadWriteMany claim named nemo-rl.
+# The image needs this package and ray[default]. The cluster needs a ReadWriteMany volume claim
+# named nemo-rl.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

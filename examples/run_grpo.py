@@ -1,4 +1,7 @@
-"""Train with GRPO: `uv run examples/run_grpo.py [--config X.yaml] [key=value ...]`."""
+"""This script trains with GRPO. It is the same as `nemo-rl grpo`.
+
+uv run examples/run_grpo.py [--config X.yaml] [key=value ...]
+"""
 
 import sys
 

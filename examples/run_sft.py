@@ -1,4 +1,7 @@
-"""Fine-tune on examples: `uv run examples/run_sft.py [--config X.yaml] [key=value ...]`."""
+"""This script fine-tunes a model on examples. It is the same as `nemo-rl sft`.
+
+uv run examples/run_sft.py [--config X.yaml] [key=value ...]
+"""
 
 import sys
 

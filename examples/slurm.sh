@@ -1,15 +1,18 @@
 #!/usr/bin/env bash
-# Start Ray on a Slurm allocation, and run a command on it. See docs/guides/clusters.md.
+# This script starts Ray on a Slurm allocation, and runs a command on that cluster.
+# docs/guides/clusters.md explains it.
 #
 #   sbatch --nodes=2 examples/slurm.sh nemo-rl grpo --config RECIPE.yaml [overrides]
 #
-# Submit it with the environment activated. Every node must mount that, this folder and HF_HOME.
+# Submit it with the Python environment activated. Every node must mount that environment, the
+# working folder and HF_HOME.
 #SBATCH --job-name=nemo-rl
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=04:00:00
-# A warning, to this shell alone. Leave time for a step and a save.
+# Slurm warns this shell, and no other process, 900 seconds before the time limit. That must be
+# enough for the run to finish a step and save it.
 #SBATCH --signal=B:USR1@900
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -19,9 +22,11 @@ set -euo pipefail
 export RAY_USAGE_STATS_ENABLED=0
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
-head=$SLURMD_NODENAME port=6379 others=$((SLURM_JOB_NUM_NODES - 1))
+head=$SLURMD_NODENAME
+port=6379
+others=$((SLURM_JOB_NUM_NODES - 1))
 
-# Slurm ends these steps when this script ends.
+# Ray runs in background job steps, which Slurm ends when this script ends.
 step=(srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE")
 "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" \
   ray start --block --head --port=$port --include-dashboard=false --disable-usage-stats &
@@ -36,11 +41,13 @@ if ((others)); then
 fi
 
 RAY_ADDRESS=$head:$port "$@" cluster.num_nodes="$SLURM_JOB_NUM_NODES" cluster.device=cuda &
-run=$! warned=false status=0
+run=$!
+warned=false
+status=0
 trap 'warned=true; kill -TERM $run' USR1
 wait $run || status=$?
 if $warned; then
-  # The warning cut that wait short. The run now finishes its step, saves, and exits with 143.
+  # Slurm's warning interrupted the wait above. The run now finishes its step, saves, and exits with 143.
   status=0
   wait $run || status=$?
   if ((status == 143)); then scontrol requeue "$SLURM_JOB_ID"; fi

@@ -1,8 +1,8 @@
-"""The parallelizer with no Ray: teach a model to count, under TP, SP and CP.
+"""This script uses the parallelizer without Ray. It teaches a model to count, under TP, SP and CP.
 
 uv run torchrun --standalone --nproc-per-node 4 examples/torchrun_parallelize.py MODEL OUT_DIR
 
-MODEL is a hub name or a folder, with a multiple of 4 attention heads.
+MODEL is a Hub name or a folder. The model's number of attention heads must be a multiple of 4.
 """
 
 import os
@@ -20,7 +20,8 @@ from nemo_rl.api import (
     save_model,
 )
 
-SAMPLES, LENGTH = 8, 24
+SAMPLES = 8
+LENGTH = 24
 
 on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
@@ -39,12 +40,13 @@ mesh = parallelize(model, layout, device)
 weights.load_into(model)
 optimizer = torch.optim.AdamW(parameter_groups(model), lr=1e-3)
 
-# Ranks with the same data_rank bring the same samples.
+# Each sample counts up from its own start. Ranks with the same data_rank work on one micro-batch
+# together, so they must be given the same samples.
 samples = [start + torch.arange(LENGTH) for start in range(SAMPLES)]
 samples = samples[mesh.data_rank :: mesh.data_size]
 row = model.pack(samples, [torch.arange(LENGTH) > 0 for _ in samples])
 for step in range(1, 11):
-    # Gradients are summed over ranks, so divide by the targets of all of them.
+    # Gradients are summed over the ranks, so divide by the number of targets on all ranks.
     loss = -model(row).logprobs.unfiltered.sum() / (SAMPLES * (LENGTH - 1))
     loss.backward()
     norm = clip_grad_norm(model, 1.0)
