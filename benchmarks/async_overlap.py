@@ -1,11 +1,13 @@
-"""A GRPO step with asynchronous rollouts and without, when generating takes as long as training.
+"""This benchmark times a GRPO step with asynchronous rollouts and without.
 
 uv run python -m benchmarks.async_overlap [OVERRIDE ...]
 
 A trainer and a generator have a device each, for a small model with random weights. The devices
-are one CPU core each, unless `cluster.device=cuda` is given. Overrides can balance the two.
+are one CPU core each, unless `cluster.device=cuda` is given. Generating must take about as long as
+training; if it does not, balance the two with overrides.
 """
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -14,10 +16,9 @@ from statistics import median
 
 from benchmarks.grpo_step import spread
 from fixtures import tiny
-from tests.functional.command import NEMO_RL, metrics
 
 WARM_UP, TIMED, AGE = 2, 8, 1
-MOST_IMBALANCE = 0.15
+MAX_IMBALANCE = 0.15
 SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
 RUN = (
     # The last step starts no rollouts, so it is not timed.
@@ -36,15 +37,25 @@ RUN = (
 
 
 def measure(model: Path, *overrides: str) -> dict[str, list[float]]:
-    """The seconds of each part of each timed step."""
+    """Run GRPO, and return the seconds that each part took in each timed step."""
     with tempfile.TemporaryDirectory() as scratch:
         config = tiny.write_config(Path(scratch), model)
-        command = [*NEMO_RL, "grpo", "--config", str(config), *RUN, *overrides]
+        command = [
+            sys.executable,
+            "-m",
+            "nemo_rl",
+            "grpo",
+            "--config",
+            str(config),
+            *RUN,
+            *overrides,
+        ]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-        steps = list(metrics(Path(scratch)).values())[WARM_UP : WARM_UP + TIMED]
+        lines = Path(scratch, "logs/exp_001/metrics.jsonl").read_bytes().splitlines()
+    steps = [json.loads(line) for line in lines[WARM_UP : WARM_UP + TIMED]]
 
     def seconds(*parts: str) -> list[float]:
-        return [sum(it.get(f"timing/train/{part}", 0) for part in parts) for it in steps]
+        return [sum(step.get(f"timing/train/{part}", 0) for part in parts) for step in steps]
 
     return {
         "step": seconds("total_step_time"),
@@ -59,11 +70,12 @@ def main(overrides: list[str]) -> None:
     overlap = f"grpo.async_grpo={{enabled: true, max_trajectory_age_steps: {AGE}}}"
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny.save_model(Path(scratch), **SHAPE)
-        in_turn, at_once = measure(model, *overrides), measure(model, overlap, *overrides)
+        in_turn = measure(model, *overrides)
+        at_once = measure(model, overlap, *overrides)
     for part in in_turn:
         print(f"{part}: synchronous {spread(in_turn[part])}, asynchronous {spread(at_once[part])}")
     balance = median(in_turn["waiting for rollouts"]) / median(in_turn["training"])
-    if abs(balance - 1) > MOST_IMBALANCE:
+    if abs(balance - 1) > MAX_IMBALANCE:
         sys.exit(f"Generating took {balance:.2f} times as long as training. Balance them.")
     ratio = sum(at_once["step"]) / sum(in_turn["step"])
     print(f"The asynchronous steps take {ratio:.2f} of the time.")

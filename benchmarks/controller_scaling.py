@@ -1,6 +1,8 @@
-"""The controller's CPU time and memory as a GRPO step grows, on a tiny model with no GPU.
+"""This benchmark measures the controller's CPU time and memory as a GRPO step grows.
 
 uv run python -m benchmarks.controller_scaling [--samples N ...] [--new-tokens N]
+
+It uses a tiny model, and needs no GPU.
 """
 
 import argparse
@@ -15,18 +17,21 @@ import psutil
 
 from fixtures import tiny
 
-SIZES, GROUP, NEW_TOKENS, STEPS = (512, 1280, 2560, 5120), 16, 64, 5
+SIZES = (512, 1280, 2560, 5120)
+GROUP = 16
+NEW_TOKENS = 64
+STEPS = 5
 
 
 def measure(folder: Path, samples: int, new_tokens: int) -> tuple[list[float], float]:
-    """The CPU seconds of each step but the first, and the largest resident MiB after a step."""
+    """Return the CPU seconds of each step but the first, and the most resident MiB after a step."""
     config = tiny.write_config(folder, folder / "model")
     prompts = max(*SIZES, samples) // GROUP
     rows = [{"input": f"say {number}", "output": "-"} for number in range(prompts)]
     tiny.write_rows(folder / "train.jsonl", rows)
     overrides = [
         f"grpo={{num_prompts_per_step: {samples // GROUP}, num_generations_per_prompt: {GROUP}}}",
-        # One more step, so that the process is still there to be read.
+        # The run takes one more step, so that the process is still there to be read.
         f"grpo.max_num_steps={STEPS + 1}",
         f"policy={{train_global_batch_size: {samples}, max_total_sequence_length: 96}}",
         f"policy.generation={{max_new_tokens: {new_tokens}, stop_token_ids: []}}",

@@ -1,4 +1,4 @@
-"""The time and memory that a large data set takes before a run's first step.
+"""This benchmark measures the time and memory that a large data set takes before the first step.
 
 uv run python -m benchmarks.data_start [--rows 1000000] [CASE ...]
 """
@@ -6,6 +6,7 @@ uv run python -m benchmarks.data_start [--rows 1000000] [CASE ...]
 import argparse
 import csv
 import json
+import math
 import random
 import tempfile
 import time
@@ -66,11 +67,15 @@ def _write_file(path: Path, rows: Iterable[dict[str, Any]]) -> None:
             json.dump(list(rows), file)
         else:
             first, *others = rows
-            csv.writer(file).writerows([first, first.values(), *(it.values() for it in others)])
+            csv.writer(file).writerows([first, first.values(), *(row.values() for row in others)])
 
 
 def write(folder: Path, case: str, count: int) -> Path:
-    """`shards` and `arrow` are folders. The second has a card, so `datasets` prepares it."""
+    """Write `count` rows in the form that `case` names, and return their path.
+
+    The forms `shards` and `arrow` are folders. `arrow` has a data set card, so the `datasets`
+    library prepares it.
+    """
     kind, form = case.split(".")
     rows = map(ROWS[kind], range(count))
     if form not in ("shards", "arrow"):
@@ -82,12 +87,14 @@ def write(folder: Path, case: str, count: int) -> Path:
         (folder / "set/README.md").write_text(card)
     for shard in range(4):
         name = f"train-{shard}.{'parquet' if form == 'shards' else form}"
-        _write_file(folder / "set" / name, islice(rows, -(-count // 4)))
+        _write_file(folder / "set" / name, islice(rows, math.ceil(count / 4)))
     return folder / "set"
 
 
 @dataclass(frozen=True)
 class Start:
+    """This records what it cost to get from a new process to the rows of a first step."""
+
     seconds: float
     import_seconds: float
     cpu_seconds: float
@@ -104,7 +111,7 @@ class Start:
 
 
 def measure(path: Path, case: str, cache: Path) -> Start:
-    """In a new process, from before its imports until it has a first step and validation rows."""
+    """Measure the imports, the first step's rows and the validation rows. Use a new process."""
     began = time.perf_counter()
     import datasets
 
@@ -120,22 +127,24 @@ def measure(path: Path, case: str, cache: Path) -> Start:
     overrides = [f"data.train={source}", "data.validation=null"]
     config = load_config(SFT_EXAMPLE, [*overrides, "policy.tokenizer.chat_template=null"])
     chat = ChatTokenizer(fetch(TOKENIZER, "the tokenizer"), config.policy.tokenizer)
-    imported, before = time.perf_counter() - began, _peak_mib()
+    import_seconds = time.perf_counter() - began
+    import_mib = _peak_mib()
     if case.startswith("prompts"):
         train, held_out = load_prompts(config.data, chat, PromptLimits(512, len(chat.tokenizer)))
     else:
         train, held_out = load_examples(config, chat, len(chat.tokenizer))
-    stream = RowSampler(train, PER_STEP, seed=0)
-    assert held_out[:256] and stream.fingerprint and stream.draw()
-    started, cpu = time.perf_counter(), time.process_time()
+    sampler = RowSampler(train, PER_STEP, seed=0)
+    assert held_out[:256] and sampler.fingerprint and sampler.draw()
+    started = time.perf_counter()
+    cpu_seconds = time.process_time()
     for _ in range(STEPS):
-        stream.draw()
+        sampler.draw()
     draw = (time.perf_counter() - started) / STEPS
-    return Start(started - began, imported, cpu, _peak_mib(), before, draw)
+    return Start(started - began, import_seconds, cpu_seconds, _peak_mib(), import_mib, draw)
 
 
 def _peak_mib() -> float:
-    """`getrusage` would start from the size of the process that began this one."""
+    """Return the peak resident memory. `getrusage` would start from the parent's size."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
@@ -148,6 +157,6 @@ if __name__ == "__main__":
     for case in arguments.cases or CASES:
         with tempfile.TemporaryDirectory() as scratch:
             path = apart(write, Path(scratch), case, arguments.rows)
-            size = sum(it.stat().st_size for it in Path(scratch).rglob("*")) / 1e6
+            size = sum(file.stat().st_size for file in Path(scratch).rglob("*")) / 1e6
             result = apart(measure, path, case, Path(scratch, "cache"))
             print(f"{case:17} {size:5.0f} MB: {result}", flush=True)

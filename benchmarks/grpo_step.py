@@ -1,4 +1,4 @@
-"""A GRPO step on one GPU with vLLM colocated: ours, and TRL's.
+"""This benchmark times our GRPO step and TRL's, on one GPU with vLLM colocated.
 
 uv run --group benchmark python -m benchmarks.grpo_step smollm2 GSM8K.jsonl
 
@@ -26,8 +26,10 @@ import yaml
 from benchmarks.processes import apart
 from fixtures import real_shapes
 
-GROUP, WARM_UP, TIMED, LONGEST = 16, 2, 4, 1024
-# vLLM's compilation cache goes by a model's path, so this one stays.
+GROUP = 16
+WARM_UP, TIMED = 2, 4
+LONGEST = 1024
+# This path is the same in every run, because vLLM's compilation cache goes by the model's path.
 GEMMA3_FOLDER = Path("results/gemma3-1b-shape").absolute()
 PARTS = {
     "sync": "timing/train/prepare_for_generation/total",
@@ -35,27 +37,32 @@ PARTS = {
     "rewards": "timing/train/reward_calculation",
     "update": "timing/train/policy_training",
 }
-# The fastest that we found. The correction would cost TRL a forward pass, and we apply none.
+# These are the fastest settings that we found for TRL. Its importance sampling correction is off,
+# because it would cost a forward pass, and our side applies none.
 TRL_SETTINGS = {
     "vllm_importance_sampling_correction": False,
     "gradient_checkpointing": False,
     "use_liger_kernel": torch.cuda.is_available(),
     "vllm_gpu_memory_utilization": 0.12,
 }
-TRL_MICRO_BATCH = {"smollm2": 256, "gemma3": 64}  # Sized for an H200.
+TRL_MICRO_BATCH = {"smollm2": 256, "gemma3": 64}  # These sizes suit an H200.
 
 
 class Steps(NamedTuple):
+    """This records when each step of a run ended, and how much it generated."""
+
     ended_at: list[float]
     new_tokens: list[float]
-    """The mean for each step's samples."""
+    """Each entry is the mean over one step's samples."""
 
 
 def spread(seconds: list[float]) -> str:
+    """Format the median and the range of `seconds`."""
     return f"{median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f})"
 
 
 def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
+    """Run `nemo-rl grpo`, and print how long each part of a step took."""
     reward = folder / "reward.py"
     reward.write_text("import random\n\ndef noise(*_):\n    return random.random()\n")
     config = {
@@ -101,10 +108,12 @@ def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
 
 
 def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
+    """Run TRL's GRPO trainer on the same work."""
     import datasets
     import trl
 
-    steps, on_gpu = Steps([], []), torch.cuda.is_available()
+    steps = Steps([], [])
+    on_gpu = torch.cuda.is_available()
     scored_at: list[float] = []
 
     def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -140,7 +149,7 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
         report_to="none",
         disable_tqdm=True,
     )
-    questions = (json.loads(it)["question"] for it in options.rows.read_text().splitlines())
+    questions = (json.loads(line)["question"] for line in options.rows.read_text().splitlines())
     prompts = [[{"role": "user", "content": question}] for question in questions]
     rows = datasets.Dataset.from_dict({"prompt": prompts})
     trl.GRPOTrainer(model, noise, settings, rows, callbacks=[Stopwatch()]).train()
@@ -155,7 +164,7 @@ def save_gemma3_shape(tokenizer: str) -> None:
 
 
 def measure(side: str, options: argparse.Namespace) -> tuple[float, float]:
-    """The median seconds of a step, and the mean new tokens of a sample."""
+    """Return the median seconds of a step, and the mean new tokens of a sample."""
     model = str(GEMMA3_FOLDER) if options.model == "gemma3" else options.smollm2
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
@@ -196,5 +205,5 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("OMP_NUM_THREADS", "2")  # As our actors have. More would slow TRL down.
+    os.environ.setdefault("OMP_NUM_THREADS", "2")  # Our actors have two. More would slow TRL down.
     main(parse(sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""The controller's CPU time to serve many calls that are pending at once.
+"""This benchmark measures the controller's CPU time when many calls are pending at once.
 
 uv run python -m benchmarks.pending_calls
 """
@@ -13,6 +13,8 @@ from nemo_rl.cluster.runtime import running_ray
 
 
 def measure(actor: Actor[str], loop: BackgroundLoop, calls: int) -> float:
+    """Make `calls` calls together, and return the CPU seconds that this process spent on them."""
+
     async def call_all() -> None:
         await asyncio.gather(*(actor.call(str.upper) for _ in range(calls)))
 

@@ -7,5 +7,6 @@ from typing import Any
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` in a new process, and return its result."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
