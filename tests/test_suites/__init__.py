@@ -1,0 +1,1 @@
+"""This package runs each recipe from a script, and checks the metrics that it logged."""

@@ -1,4 +1,4 @@
-"""A run's metrics, joined over its parts, and pass marks on them."""
+"""This module reads a run's metrics, and judges them by checks such as `max(train/loss) < 3`."""
 
 import json
 import math
@@ -21,11 +21,14 @@ class NoValue(Exception):
 
 
 def read_metrics(log_dir):
-    """By step. A part that goes back to a step replaces it and all that followed it."""
+    """Return the metrics by step, joined over the `exp_NNN` folders of a run that was resumed.
+
+    A later folder that goes back to a step replaces that step and all that followed it.
+    """
     files = log_dir.glob("exp_[0-9]*/metrics.jsonl")
     lines = []
-    for file in sorted(files, key=lambda it: (len(it.parent.name), it.parent.name)):
-        # A part that was killed may end in half a line.
+    for file in sorted(files, key=lambda path: (len(path.parent.name), path.parent.name)):
+        # The file of a run that was killed may end in half a line.
         for line in map(json.loads, file.read_bytes().split(b"\n")[:-1]):
             while lines and lines[-1]["step"] >= line["step"]:
                 lines.pop()
@@ -35,7 +38,7 @@ def read_metrics(log_dir):
 
 @dataclass(frozen=True)
 class Statistic:
-    """Of one metric, from step `first` to step `last`, both included."""
+    """A statistic sums up one metric from step `first` to step `last`, both included."""
 
     name: str
     metric: str
@@ -46,6 +49,7 @@ class Statistic:
         return f"{self.name}({self.metric}, {self.first}..{self.last})"
 
     def of(self, metrics):
+        """Compute the statistic, or raise `NoValue` if a step lacks a finite value."""
         steps = range(self.first, self.last + 1)
         if self.metric.startswith("validation/"):
             steps = [step for step in steps if _validated(metrics.get(step, {}))]
@@ -54,13 +58,15 @@ class Statistic:
         for step in steps:
             if self.metric not in metrics.get(step, {}):
                 raise NoValue(f"step {step} has no {self.metric}")
-            if (value := metrics[step][self.metric]) is None or not math.isfinite(value):
+            value = metrics[step][self.metric]
+            if value is None or not math.isfinite(value):
                 raise NoValue(f"{self.metric} is not finite at step {step}")
         return STATISTICS[self.name]([metrics[step][self.metric] for step in steps])
 
     def shrunk(self, steps, fewer):
-        """Over the same share of a run of `fewer` steps, rounded outwards."""
-        first, last = (self.first - 1) * fewer // steps + 1, math.ceil(self.last * fewer / steps)
+        """Scale the range from a run of `steps` to one of `fewer` steps, rounding outward."""
+        first = (self.first - 1) * fewer // steps + 1
+        last = math.ceil(self.last * fewer / steps)
         return replace(self, first=first, last=last)
 
 
@@ -70,6 +76,8 @@ def _validated(line):
 
 @dataclass(frozen=True)
 class Check:
+    """A check compares a statistic with a number, or with another statistic."""
+
     left: Statistic
     sign: str
     right: Statistic | float
@@ -79,7 +87,7 @@ class Check:
 
     @classmethod
     def parse(cls, text, steps):
-        """`steps` is the length of the run, which a statistic with no range covers."""
+        """Read a check for a run of `steps`. A statistic with no range covers the whole run."""
         parts = [part.strip() for part in re.split(r"([<>]=?)", text)]
         if len(parts) != 3:
             raise UserError(f"the check {text!r} needs exactly one of {' '.join(COMPARISONS)}")
@@ -88,11 +96,12 @@ class Check:
         return cls(_statistic(left, steps), sign, limit)
 
     def shrunk(self, steps, fewer):
+        """Scale both ranges from a run of `steps` to one of `fewer` steps."""
         right = self.right.shrunk(steps, fewer) if isinstance(self.right, Statistic) else self.right
         return Check(self.left.shrunk(steps, fewer), self.sign, right)
 
     def verdict(self, metrics):
-        """Whether it holds, and on what evidence."""
+        """Return whether the check holds, and the evidence as text."""
         try:
             left = self.left.of(metrics)
             right = self.right.of(metrics) if isinstance(self.right, Statistic) else self.right
@@ -102,7 +111,8 @@ class Check:
 
 
 def _statistic(text, steps):
-    if not (match := _STATISTIC.fullmatch(text)):
+    match = _STATISTIC.fullmatch(text)
+    if not match:
         raise UserError(
             f"cannot read {text!r} in a check; write mean(METRIC) or mean(METRIC, FIRST..LAST), "
             f"with one of {', '.join(STATISTICS)}"

@@ -1,4 +1,4 @@
-"""A recipe cut down for a CPU: a tiny random model, generated rows, and its axes at size 2."""
+"""A rehearsal cuts a recipe down for a CPU: a tiny random model, generated rows, and axes of 2."""
 
 import json
 import string
@@ -19,7 +19,12 @@ FAMILIES = {
 }
 _LENGTH = 160
 _ROWS = 200
-_AXES = ("dp_replicate", "tensor_parallel", "context_parallel", "expert_parallel")
+_AXIS_SIZES = (
+    "dp_replicate_size",
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "expert_parallel_size",
+)
 
 
 def prepare(recipe, folder):
@@ -44,8 +49,8 @@ def prepare(recipe, folder):
 
 
 def shrunk(recipe):
-    """The settings that do not name a file."""
-    axes = {f"{it}_size": min(getattr(recipe.policy.layout, f"{it}_size"), 2) for it in _AXES}
+    """Return the settings that make the recipe small, except for those that name a file."""
+    axes = {key: min(getattr(recipe.policy.layout, key), 2) for key in _AXIS_SIZES}
     replicas, tp, _, _ = axes.values()
     # The two ranks that shard the weights are also those of CP and EP.
     ranks = replicas * tp * min(len(recipe.devices) // (replicas * tp), 2)
@@ -61,12 +66,15 @@ def shrunk(recipe):
         "policy.scheduler": None,
         **_kernels_for_a_cpu(recipe.policy),
     }
-    return settings | (_rollouts(recipe, ranks) if recipe.algorithm == "grpo" else {})
+    if recipe.algorithm == "grpo":
+        settings |= _rollouts(recipe, ranks)
+    return settings
 
 
 def _kernels_for_a_cpu(policy):
-    """MXFP8 is emulated. Transformer Engine and its variables go, and so do CUDA graphs."""
-    kept = {name: it for name, it in policy.dtensor_cfg.env_vars.items() if "NVTE" not in name}
+    """Emulate MXFP8, and turn off CUDA graphs, Transformer Engine and its variables."""
+    variables = policy.dtensor_cfg.env_vars
+    kept = {name: value for name, value in variables.items() if "NVTE" not in name}
     return {
         "policy.backend": {"_override_": True},
         "policy.fp8_cfg.emulate": policy.fp8_cfg.enabled,
@@ -76,6 +84,7 @@ def _kernels_for_a_cpu(policy):
 
 
 def _rollouts(recipe, ranks):
+    """Return the settings that only GRPO has, for a policy on `ranks` devices."""
     width = min(recipe.policy.generation.vllm_cfg.tensor_parallel_size, 2)
     settings = {
         "grpo": {"num_prompts_per_step": 4, "num_generations_per_prompt": 8, "max_val_samples": 8},
@@ -83,14 +92,15 @@ def _rollouts(recipe, ranks):
         "policy.generation.max_new_tokens": 6,
         "policy.router_replay.enabled": False,  # On a CPU, vLLM does not report its experts.
         "policy.generation.vllm_cfg.tensor_parallel_size": width,
-        # A random model solves no problem, so it would get no gradient from the maths reward.
+        # A random model solves no problem, so it would get no gradient from the math reward.
         "data.default.env_name": "python",
         "env.python.num_workers": 1,
     }
     if recipe.grpo.reward_shaping.enabled:
         mild = {"overlong_buffer_length": 2, "overlong_buffer_penalty": 0.1}
         settings["grpo.reward_shaping"] = mild | {"max_response_length": 6}
-    if recipe.grpo.use_dynamic_sampling:  # A task that is wholly learnt leaves it no group.
+    if recipe.grpo.use_dynamic_sampling:
+        # Once the task is wholly learned, no group has rewards that differ, and the run stops.
         settings["policy.optimizer.kwargs.lr"] = 0.005
     if _is_rounded(recipe):
         settings["policy.generation.vllm_cfg.precision"] = "bfloat16"
@@ -101,7 +111,7 @@ def _rollouts(recipe, ranks):
 
 
 def checks(recipe):
-    """Marks that a tiny model reaches only if it learns, and if each sync arrives."""
+    """Return checks that a tiny model passes only if it learns, and if each sync arrives."""
     last = f"{STEPS}..{STEPS}"
     if recipe.algorithm == "sft":
         texts = [f"max(train/loss, {last}) < 3"]  # A uniform guess has log(53) = 3.97.
@@ -116,18 +126,19 @@ def checks(recipe):
 
 
 def _family(recipe):
-    if (name := recipe.policy.model_name) not in FAMILIES:
+    name = recipe.policy.model_name
+    if name not in FAMILIES:
         raise UserError(f"add the family of {name} to FAMILIES in {__file__}")
     return FAMILIES[name]
 
 
 def _is_rounded(recipe):
-    """On a CPU, vLLM runs Qwen3.5 only in bfloat16."""
+    """Say whether vLLM must run in bfloat16. On a CPU, it runs Qwen3.5 in nothing else."""
     return _family(recipe).startswith("qwen3_5")
 
 
 def _row(recipe, number):
-    """With the columns of the recipe's own data set. SFT's rows run on past the length."""
+    """Return a row with the columns of the recipe's data. Some SFT rows exceed the length limit."""
     if recipe.algorithm == "grpo":
         named = recipe.data.train_sources[0].named
         answer = f"{named.answer_marker or ''}{number}"

@@ -1,4 +1,4 @@
-"""Runs a recipe and checks its metrics. The scripts reach it through common.sh."""
+"""This program runs a recipe and checks its metrics. The scripts start it through common.sh."""
 
 import argparse
 import sys
@@ -12,6 +12,7 @@ from tests.test_suites.checks import Check, read_metrics
 
 
 def parser():
+    """Return the parser. Its help hides the options that the script itself passes."""
     parser = argparse.ArgumentParser(prog="NAME.sh", allow_abbrev=False)
     parser.add_argument("--rehearse", action="store_true", help="on a CPU, with a tiny model")
     parser.add_argument("overrides", nargs="*", help="key=value, as for nemo-rl")
@@ -25,7 +26,7 @@ def parser():
 
 
 def main(argv=None):
-    """0 for a pass, 1 for a run that stopped short or missed a mark, 2 for a user's mistake."""
+    """Return 0 for a pass, 1 if the run stopped short or failed a check, and 2 for a mistake."""
     try:
         return _run(parser().parse_intermixed_args(argv))
     except UserError as error:
@@ -34,7 +35,8 @@ def main(argv=None):
 
 
 def _run(script):
-    steps, recipe = script.steps, load_config(script.recipe)
+    steps = script.steps
+    recipe = load_config(script.recipe)
     checks = [Check.parse(text, steps) for text in script.check]
     for_trained = [Check.parse(text, steps) for text in script.trained_model_check]
     if not checks:
@@ -49,10 +51,13 @@ def _run(script):
         from tests.test_suites import rehearsal  # It imports torch, which takes seconds.
 
         overrides += rehearsal.prepare(recipe, Path("results/rehearsals", script.recipe.stem))
-        checks = [it.shrunk(steps, rehearsal.STEPS) for it in checks] + rehearsal.checks(recipe)
-        steps, skipped = rehearsal.STEPS, for_trained
+        checks = [check.shrunk(steps, rehearsal.STEPS) for check in checks]
+        checks += rehearsal.checks(recipe)
+        steps = rehearsal.STEPS
+        skipped = for_trained
     else:
-        checks, skipped = checks + for_trained, []
+        checks += for_trained
+        skipped = []
     overrides += script.overrides
 
     if status := cli.main([recipe.algorithm, "--config", str(script.recipe), *overrides]):
@@ -63,7 +68,9 @@ def _run(script):
 
 
 def _report(metrics, steps, checks, skipped):
-    if (reached := max(metrics, default=0)) < steps:
+    """Print each check's verdict, and return the exit status."""
+    reached = max(metrics, default=0)
+    if reached < steps:
         print(f"FAIL  the log ends at step {reached} of {steps}; run the script again to resume")
         return 1
     verdicts = [check.verdict(metrics) for check in checks]
@@ -71,7 +78,7 @@ def _report(metrics, steps, checks, skipped):
         print(f"{'PASS' if holds else 'FAIL'}  {check}: {evidence}")
     for check in skipped:
         print(f"SKIP  {check}: it means nothing for a random model")
-    return int(not all(holds for holds, _ in verdicts))
+    return 0 if all(holds for holds, _ in verdicts) else 1
 
 
 if __name__ == "__main__":
