@@ -1,10 +1,12 @@
+"""These fixtures give any test a tiny model, and a GRPO config that trains it."""
+
 import os
 
 import pytest
 
 from fixtures import tiny
 
-# Every process would compile its imports anew, which doubles the time that it takes to start.
+# With this variable, each new process compiles its imports again, and takes twice as long to start.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 

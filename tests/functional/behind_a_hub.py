@@ -1,4 +1,4 @@
-"""`MODEL_FOLDER COMMAND...`: run the command where the only server is a hub with that one model.
+"""`behind_a_hub MODEL_FOLDER COMMAND...` runs a command beside a hub that has only that model.
 
 It must be started in a new network namespace, which has no route out.
 """
@@ -30,11 +30,11 @@ class Hub(BaseHTTPRequestHandler):
             listing = [
                 {
                     "type": "file",
-                    "path": it,
-                    "size": len(files[it]),
-                    "oid": hashlib.sha1(files[it]).hexdigest(),
+                    "path": name,
+                    "size": len(files[name]),
+                    "oid": hashlib.sha1(files[name]).hexdigest(),
                 }
-                for it in files
+                for name in files
             ]
             body = json.dumps(listing).encode()
         else:
@@ -58,7 +58,6 @@ if __name__ == "__main__":
     threading.Thread(target=server.serve_forever, daemon=True).start()
     hub = {"HF_ENDPOINT": f"http://127.0.0.1:{PORT}", "HF_HOME": str(Path("hub").absolute())}
     # The run must be quiet on its own, with no help from the variables that tests inherit.
-    own = {
-        k: v for k, v in os.environ.items() if not k.startswith(("HF_", "RAY_", "VLLM_", "WANDB_"))
-    }
+    inherited = ("HF_", "RAY_", "VLLM_", "WANDB_")
+    own = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
     sys.exit(subprocess.run(sys.argv[2:], env=own | hub).returncode)

@@ -1,4 +1,4 @@
-"""A Ray cluster of several nodes on this machine, in a network namespace that has only loopback.
+"""This module holds a Ray cluster of several nodes, in a network namespace with only loopback.
 
 Each node has an address and an interface of its own. The head offers no CPU, as on Kubernetes.
 Run as a program, this holds the cluster, and adds a node for each line that it reads.
@@ -28,6 +28,8 @@ _SET_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 1
 
 
 class Nodes:
+    """This is a test's handle on the process that holds the cluster."""
+
     def __init__(self, holder):
         self._holder = holder
         self.address = self.add(num_cpus=0)
@@ -38,7 +40,7 @@ class Nodes:
         return json.loads(self._holder.stdout.readline())
 
     def inside(self, folder):
-        """The words that run a command on the head, in `folder`, with RAY_ADDRESS set."""
+        """Return the words that run a command on the head, in `folder`, with RAY_ADDRESS set."""
         variables = (f"RAY_ADDRESS={self.address}", f"PYTHONPATH={ROOT}")
         return (*_NSENTER, f"--target={self._holder.pid}", "env", f"--chdir={folder}", *variables)
 

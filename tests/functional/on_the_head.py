@@ -1,4 +1,4 @@
-"""What a controller meets on a joined cluster. `test_cluster` runs these tests on its head.
+"""These tests cover what a controller meets on a joined cluster. `test_cluster` runs them.
 
 One worker node has 2 GPUs and the other 4, which exist only in Ray's books.
 """
@@ -31,7 +31,7 @@ def impatient(monkeypatch):
 
 @pytest.fixture
 def private(tmp_path):
-    """A folder that the nodes have too, but whose contents only this process sees."""
+    """The nodes have this folder too, but only this process sees its contents."""
     folder = tmp_path / "private"
     folder.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "none", folder], check=True)
@@ -39,7 +39,7 @@ def private(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_the_cards_are_those_of_the_nodes_and_not_of_the_head():
+def test_the_gpus_are_those_of_the_nodes_and_not_of_the_head():
     assert choose_device_type(ClusterConfig(num_nodes=2, gpus_per_node=2)) == "cuda"
     assert gpu_name(ClusterConfig(gpus_per_node=4)) == "H200"
     assert gpu_name(ClusterConfig(gpus_per_node=8)) is None
@@ -55,14 +55,12 @@ def test_the_cards_are_those_of_the_nodes_and_not_of_the_head():
 def test_what_is_needed_and_present_is_named_at_once_and_at_the_end(
     impatient, caplog, asked, message
 ):
-    """H3."""
     with pytest.raises(UserError, match="after 1 s of waiting") as refusal:
         choose_device_type(ClusterConfig(**asked))
     assert message in str(refusal.value) and message in caplog.text
 
 
 def test_gpus_that_others_hold_are_not_awaited_for_ever(impatient, tmp_path):
-    """H3."""
     with running_ray(0):
         assert ray.util.placement_group([{"GPU": 3}]).wait(120)
         with pytest.raises(UserError, match=r"needs 2 GPU.* each of 2 .* of the cluster's 6 free"):
@@ -77,13 +75,14 @@ def test_leaving_ends_even_a_frozen_actor_and_frees_the_reservation():
     with pytest.raises(KeyError), open_cluster(TWO_NODES, "cpu") as cluster:  # noqa: PT012
         actors = [cluster.spawn("resident", "os", node) for node in (0, 1)]
         results([actor.build(Resident) for actor in actors])
-        processes = [*map(psutil.Process, results([it.call(Resident.pid) for it in actors]))]
+        pids = results([actor.call(Resident.pid) for actor in actors])
+        processes = [psutil.Process(pid) for pid in pids]
         processes[0].send_signal(signal.SIGSTOP)
         raise KeyError
     assert psutil.wait_procs(processes, timeout=60)[1] == []
     with open_cluster(TWO_NODES, "cpu"):
-        states = [it["state"] for it in ray.util.placement_group_table().values()]
-        assert [it for it in states if it != "REMOVED"] == ["CREATED"]
+        states = [group["state"] for group in ray.util.placement_group_table().values()]
+        assert [state for state in states if state != "REMOVED"] == ["CREATED"]
 
 
 def test_folders_that_only_the_controller_sees_are_named(private, tmp_path):
@@ -127,7 +126,7 @@ def test_a_submitted_job_keeps_no_checkpoints_in_its_working_dir(tmp_path, monke
 
 @pytest.mark.parametrize(("port", "cause"), [(":6000", "Timed out"), ("", "Invalid address")])
 def test_an_address_where_nothing_listens_is_named(port, cause):
-    """In a process of its own, since Ray reads its time limit once."""
+    """This needs a process of its own, since Ray reads its time limit once."""
     address = os.environ["RAY_ADDRESS"].partition(":")[0] + port
     join = "from nemo_rl.cluster.runtime import running_ray\nwith running_ray(0): pass"
     variables = {"RAY_ADDRESS": address, "RAY_py_gcs_connect_timeout_s": "1"}

@@ -1,4 +1,4 @@
-"""`FOLDER DTYPE OUT TOKEN...` saves the log-probabilities that vLLM gives, loading by itself."""
+"""`plain_vllm FOLDER DTYPE OUT TOKEN...` has vLLM load a model, and saves its logprobs."""
 
 import os
 import sys

@@ -1,3 +1,5 @@
+"""These tests check how the controller learns that one of its Ray actors has failed."""
+
 import os
 import time
 
@@ -16,7 +18,7 @@ def ray_is_running():
 
 
 def ranks(count):
-    """Actors with nothing to import, and their processes."""
+    """Start actors that have nothing to import. Return their class, them and their processes."""
 
     class Rank:
         def pid(self):
@@ -30,11 +32,11 @@ def ranks(count):
 
     actors = [RayActor(f"rank {number}", "os") for number in range(count)]
     results([actor.build(Rank) for actor in actors])
-    return Rank, actors, [*map(psutil.Process, results([it.call(Rank.pid) for it in actors]))]
+    pids = results([actor.call(Rank.pid) for actor in actors])
+    return Rank, actors, [psutil.Process(pid) for pid in pids]
 
 
 def test_a_failure_ends_the_wait_for_the_others_and_then_the_others():
-    """H2."""
     with pytest.raises(ActorFailed) as failure, watching_actors(3600):  # noqa: PT012
         rank, (first, second), processes = ranks(2)
         results([first.call(rank.wait_for_peers), second.call(rank.fail, "out of memory")])
@@ -42,7 +44,7 @@ def test_a_failure_ends_the_wait_for_the_others_and_then_the_others():
     assert psutil.wait_procs(processes, timeout=60)[1] == []
 
 
-def test_a_death_is_reported_and_not_its_echo():
+def test_a_death_is_reported_and_not_the_error_that_it_causes_in_a_peer():
     with pytest.raises(ActorFailed, match="rank 1 died"), watching_actors(3600):  # noqa: PT012
         rank, (first, _), processes = ranks(2)
         processes[1].kill()

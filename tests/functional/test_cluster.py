@@ -1,4 +1,4 @@
-"""The real command on a joined cluster: a head that only holds the controller, and two workers."""
+"""These tests join a Ray cluster of two worker nodes, whose head holds only the controller."""
 
 import json
 import subprocess
@@ -11,10 +11,14 @@ from safetensors.torch import load_file
 
 from fixtures import tiny
 from nemo_rl.checkpoint.dcp import read_weights
-from tests.functional.command import NEMO_RL, ROOT, WITH_FAULTS, grpo, metrics, read_lines, run
+from tests.functional.command import NEMO_RL, ROOT, metrics, run
+from tests.functional.launching import WITH_FAULTS, grpo
 from tests.functional.nodes import ray_nodes
+from tests.functional.outputs import samples
 
-# A user's optimizer, in the working folder, that notes by a relative path where its worker is.
+pytestmark = pytest.mark.slow
+
+# This optimizer lies in the working folder, and notes by a relative path where its worker is.
 WITNESS = """
 import json, pathlib, ray, torch
 from nemo_rl.parallel.mesh import axis
@@ -35,7 +39,7 @@ TP2 = "policy.dtensor_cfg.tensor_parallel_size=2"
 
 
 def devices(nodes, per_node, generating):
-    """`generating` is generation's nodes, and its devices on each."""
+    """Return the overrides. `generating` holds generation's nodes and its devices on each."""
     resources = "{{num_nodes: {}, gpus_per_node: {}}}".format(*generating)
     return (
         f"cluster={{num_nodes: {nodes}, gpus_per_node: {per_node}}}",
@@ -43,13 +47,13 @@ def devices(nodes, per_node, generating):
     )
 
 
-def with_cards(count, name):
+def with_gpus(count, name):
     return {"num_gpus": count, "resources": {f"accelerator_type:{name}": 1}}
 
 
 @pytest.fixture(scope="module")
 def nodes():
-    with ray_nodes(with_cards(2, "H100"), with_cards(4, "H200")) as started:
+    with ray_nodes(with_gpus(2, "H100"), with_gpus(4, "H200")) as started:
         yield started
 
 
@@ -61,8 +65,9 @@ def train(folder, model_folder, *overrides, on=None):
 
 @pytest.fixture(scope="module")
 def runs(nodes, tmp_path_factory, model_folder):
-    """H3: two runs side by side on the cluster, and then the same two on one node."""
-    folders = {it: tmp_path_factory.mktemp(it) for it in ("both", "apart", "both_1", "apart_1")}
+    """Two runs share the cluster and must not clash over ports. The same two then use one node."""
+    names = ("both", "apart", "both_1", "apart_1")
+    folders = {name: tmp_path_factory.mktemp(name) for name in names}
     (folders["both"] / "witness.py").write_text(WITNESS)
     witness = "policy.optimizer.name=witness.AdamW"
     plans = {
@@ -73,11 +78,13 @@ def runs(nodes, tmp_path_factory, model_folder):
     }
     for pair in (("both", "apart"), ("both_1", "apart_1")):
         with ThreadPoolExecutor() as pool:
-            started = [
-                pool.submit(train, folders[it], model_folder, *plans[it][1:], on=plans[it][0])
-                for it in pair
-            ]
-        assert all(it.result() for it in started)
+            started = []
+            for name in pair:
+                cluster, *overrides = plans[name]
+                started.append(
+                    pool.submit(train, folders[name], model_folder, *overrides, on=cluster)
+                )
+        assert all(future.result() for future in started)
     return folders
 
 
@@ -85,22 +92,21 @@ def runs(nodes, tmp_path_factory, model_folder):
 def test_two_nodes_give_the_results_of_one(runs, model_folder, name):
     two, one = runs[name], runs[f"{name}_1"]
     for step in (1, 2):
-        samples = (
-            read_lines(it / f"logs/exp_001/train_data_step{step}.jsonl") for it in (two, one)
-        )
-        assert len({tuple(sample["response"] for sample in it) for it in samples}) == 1
+        responses = [sample["response"] for sample in samples(two, step)]
+        assert responses == [sample["response"] for sample in samples(one, step)]
         ours, theirs = metrics(two)[step], metrics(one)[step]
         assert ours["train/grad_norm"] == pytest.approx(theirs["train/grad_norm"], rel=1e-4)
         assert ours["train/token_mult_prob_error"] < 1.001
     start = load_file(model_folder / "model.safetensors")
-    saved = [read_weights(it / "results/step_2/policy/weights", set(start)) for it in (two, one)]
-    torch.testing.assert_close(*saved, atol=3e-4, rtol=0)  # A tenth of one update.
+    weights = "results/step_2/policy/weights"
+    saved = [read_weights(folder / weights, set(start)) for folder in (two, one)]
+    torch.testing.assert_close(*saved, atol=3e-4, rtol=0)  # That is a tenth of one update.
     assert all((saved[0][key] - start[key]).abs().max() > 3e-3 for key in start)
 
 
 def test_tp_groups_stay_within_nodes_that_generation_takes_a_part_of(runs):
-    seen = [json.loads((runs["both"] / f"rank_{it}.json").read_text()) for it in range(4)]
-    homes = {frozenset(seen[rank]["node"] for rank in it["tp"]) for it in seen}
+    seen = [json.loads((runs["both"] / f"rank_{rank}.json").read_text()) for rank in range(4)]
+    homes = {frozenset(seen[rank]["node"] for rank in worker["tp"]) for worker in seen}
     assert homes == {frozenset(["127.0.0.11"]), frozenset(["127.0.0.12"])}
 
 
@@ -110,7 +116,6 @@ def test_what_a_controller_meets_on_a_joined_cluster(nodes, tmp_path):
     run(*nodes.inside(ROOT), *own_mounts, *tests, f"--basetemp={tmp_path / 'head'}", cwd=ROOT)
 
 
-@pytest.mark.slow
 def test_vllm_has_a_node_that_joins_late_and_a_killed_worker_is_replaced(config_file, tmp_path):
     vllm = (*devices(2, 1, (1, 1)), "policy.generation.backend=vllm", "checkpointing.save_period=1")
     words = (*WITH_FAULTS, "2 kill policy 0", "grpo", "--config", config_file, *vllm)
@@ -122,9 +127,10 @@ def test_vllm_has_a_node_that_joins_late_and_a_killed_worker_is_replaced(config_
     ):
         assert any("to join: cluster.num_nodes=2, but Ray has 1" in line for line in job.stderr)
         nodes.add()
-        print(said := job.stderr.read())
+        said = job.stderr.read()
+        print(said)
     assert job.returncode == 0
     assert "policy 0 died" in said and f"Restart 1 of 2, from {tmp_path}/results/step_1" in said
-    errors = {step: it["train/token_mult_prob_error"] for step, it in metrics(tmp_path).items()}
+    errors = {step: line["train/token_mult_prob_error"] for step, line in metrics(tmp_path).items()}
     assert errors == pytest.approx({1: 1, 2: 1}, abs=1e-3)
     assert (tmp_path / "results/step_2").is_dir()

@@ -5,46 +5,44 @@ import re
 import pytest
 
 from fixtures import tiny
-from tests.functional.command import NEMO_RL, WITH_MISMATCH, run
+from tests.functional.launching import IN_PROCESS, TWO_WORKERS, doctor
 
 VLLM = "policy.generation.backend=vllm"
 REPLAY = "policy.router_replay.enabled=true"
 BFLOAT16 = "policy.precision=bfloat16"
-SPLIT = ("cluster.gpus_per_node=2", "policy.dtensor_cfg={expert_parallel_size: 2}")
+SPLIT = (TWO_WORKERS, "policy.dtensor_cfg={expert_parallel_size: 2}")
+ROUTING = r"expert routing\n.*\n.*router_replay"
 
 
-def case(name, family, fault, overrides, report, slow=True):
-    return pytest.param(family, fault, overrides, report, id=name, marks=[pytest.mark.slow] * slow)
+def case(name, family, fault, report, *overrides):
+    """Return a case. It is slow if it needs vLLM or several workers, and in-process otherwise."""
+    if VLLM in overrides or TWO_WORKERS in overrides:
+        return pytest.param(family, fault, overrides, report, id=name, marks=pytest.mark.slow)
+    return pytest.param(family, fault, (*overrides, IN_PROCESS), report, id=name)
 
 
 CASES = [
-    case(
-        "swapped",
-        "llama",
-        "swapped",
-        (),
-        r"weights\n.* 2 of.*\n.*1.*k_proj.weight\n.*v_proj",
-        False,
-    ),
-    case("swapped-vllm", "llama", "swapped", (VLLM,), r"weights\n.* 1 of.*\n.*\.1\..*qkv_proj"),
-    case("stale", "llama", "stale", (), r"weights\n.* differ from"),
-    case("withheld", "llama", "withheld", (), r"weights\n.*unset or NaN:\n.*0.mlp.up_proj"),
-    case("sampling", "qwen3_moe", "sampling", (), r"sampling.*\n.*\n.*=0.7 top_p=1 top_k=20,"),
-    case("routing", "qwen3_5_moe", "routing", SPLIT, r"expert routing\n.*\n.*router_replay"),
-    case("replayed", "nemotron_h", "routing", (REPLAY,), "rounding"),
-    case("activation", "llama", "activation", (), "unexplained"),
-    case("bfloat16", "gemma3", None, (BFLOAT16,), "rounding"),
-    case("bfloat16-vllm", "llama", None, (BFLOAT16, VLLM), "rounding"),
-    case("nucleus", "llama", "nucleus", (BFLOAT16, VLLM), r"sampling.*\n.*\n.*=1 top_p=0.95 top_k"),
-    case("vllm", "nemotron_h", None, (VLLM,), "rounding"),
+    case("swapped", "llama", "swapped", r"weights\n.* 2 of.*\n.*1.*k_proj.weight\n.*v_proj"),
+    case("swapped-vllm", "llama", "swapped", r"weights\n.* 1 of.*\n.*\.1\..*qkv_proj", VLLM),
+    case("stale", "llama", "stale", r"weights\n.* differ from"),
+    case("withheld", "llama", "withheld", r"weights\n.*unset or NaN:\n.*0.mlp.up_proj"),
+    case("sampling", "qwen3_moe", "sampling", r"sampling.*\n.*\n.*=0.7 top_p=1 top_k=20,"),
+    case("routing", "qwen3_5_moe", "routing", ROUTING),
+    case("routing-ep2", "qwen3_5_moe", "routing", ROUTING, *SPLIT),
+    case("replayed", "nemotron_h", "routing", "rounding", REPLAY),
+    case("activation", "llama", "activation", "unexplained"),
+    case("bfloat16", "gemma3", None, "rounding", BFLOAT16),
+    case("bfloat16-vllm", "llama", None, "rounding", BFLOAT16, VLLM),
+    case("nucleus", "llama", "nucleus", r"sampling.*\n.*\n.*=1 top_p=0.95 top_k", BFLOAT16, VLLM),
+    case("vllm", "nemotron_h", None, "rounding", VLLM),
 ]
 
 
 @pytest.mark.parametrize(("family", "fault", "overrides", "report"), CASES)
 def test_the_cause_is_named(tmp_path, family, fault, overrides, report):
     config = tiny.write_config(tmp_path, tiny.save_model(tmp_path / "model", family))
-    command, status = (*WITH_MISMATCH, fault) if fault else NEMO_RL, int(report != "rounding")
-    done = run(*command, "doctor", "--config", config, *overrides, cwd=tmp_path, status=status)
+    status = 0 if report == "rounding" else 1
+    done = doctor(config, *overrides, mismatch=fault, status=status)
     assert re.search(f"Cause: {report}", done.stdout) and "Traceback" not in done.stderr
     assert not (tmp_path / "results").exists() and not (tmp_path / "logs").exists()
     if fault != "withheld":

@@ -1,3 +1,5 @@
+"""This test scores replies in real Ray actors, and checks that they leave no process behind."""
+
 import numpy as np
 import psutil
 
@@ -17,7 +19,7 @@ def reward(prompt, response, answer):
 
 
 def test_the_verifier_works_in_an_actor_and_ends_with_the_run(tmp_path):
-    """R1 and R2. The last reply is still being judged when the run ends."""
+    """One reply freezes the verifier. Another is still being judged when the run ends."""
     (tmp_path / "mine.py").write_text(STARTS_A_PROGRAM)
     config = EnvConfig(python={"reward": f"{tmp_path}/mine.py:reward", "num_workers": 1})
     prompt, frozen = Prompt(np.zeros(1), "", "1/2", "math"), r"\boxed{9^{9^{9^9}}}"
@@ -27,7 +29,7 @@ def test_the_verifier_works_in_an_actor_and_ends_with_the_run(tmp_path):
         environments.wait_until_ready()
         (score,) = environments.score(Prompt(np.zeros(1), "", "", "python"), [""]).result()
         program = psutil.Process(int(score.reward))
-        environments._actors["python"].kill()  # As a restart does.
+        environments._actors["python"].kill()  # A restart does the same.
         assert psutil.wait_procs([program], timeout=20)[1] == []
         scores = environments.score(prompt, [r"\boxed{0.5}", frozen, r"\boxed{2}", "0.5"]).result()
         assert scores == [Score(1), Score(0, "no result within 5 s"), Score(0), Score(1)]
@@ -35,4 +37,5 @@ def test_the_verifier_works_in_an_actor_and_ends_with_the_run(tmp_path):
         environments.score(prompt, ["1"]).result()
         started = set(psutil.Process().children(recursive=True)) - others
     _, alive = psutil.wait_procs(started, timeout=20)
-    assert [it.cmdline() for it in alive if it.status() != psutil.STATUS_ZOMBIE] == []
+    running = [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    assert [process.cmdline() for process in running] == []

@@ -1,4 +1,4 @@
-"""GRPO through the real command, for each family, with every axis on."""
+"""These tests launch GRPO for each model family, with every parallel axis on."""
 
 import sys
 
@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 
 from fixtures import tiny
 from nemo_rl.cli import main
-from tests.functional.command import grpo, metrics, run
+from tests.functional.command import metrics, run
+from tests.functional.launching import grpo, slow
 
 STEPS = 10
 EVERY_AXIS = (
@@ -17,20 +18,20 @@ EVERY_AXIS = (
     "cluster.gpus_per_node=5",
     "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}",
 )
-
-
-def case(family, backend, slow=True):
-    return pytest.param(
-        (family, backend), id=f"{family}-{backend}", marks=[pytest.mark.slow] * slow
-    )
-
-
+VLLM_FAMILIES = (
+    "nemotron_h",
+    "gemma3",
+    "gemma3_text",
+    "qwen3_5",
+    "qwen3_moe",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+)
+TRANSFORMERS_FAMILIES = ("gemma3", "qwen3_5_moe", "nemotron_h")
 CASES = [
-    case("qwen3_5_moe", "vllm", slow=False),
-    case("nemotron_h", "vllm"),
-    *(case(family, "vllm") for family in ("gemma3", "gemma3_text", "qwen3_5", "qwen3_moe")),
-    *(case(family, "vllm") for family in ("qwen3_5_text", "qwen3_5_moe_text")),
-    *(case(family, "transformers") for family in ("gemma3", "qwen3_5_moe", "nemotron_h")),
+    pytest.param(("qwen3_5_moe", "vllm"), id="qwen3_5_moe-vllm"),
+    *(slow((name, "vllm"), id=f"{name}-vllm") for name in VLLM_FAMILIES),
+    *(slow((name, "transformers"), id=f"{name}-transformers") for name in TRANSFORMERS_FAMILIES),
 ]
 
 
@@ -45,9 +46,12 @@ def finished(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     overrides = [f"grpo.max_num_steps={STEPS}", f"policy.generation.backend={backend}"]
     overrides += ["policy.optimizer.kwargs.lr=1e-2", "policy.train_micro_batch_size=16"]
-    overrides += ["policy.dtensor_cfg.expert_parallel_size=2"] * (family in tiny.WITH_EXPERTS)
-    overrides += ["policy.generation.vllm_cfg.precision=bfloat16"] * is_rounded(family, backend)
-    overrides += ["policy.hf_config_overrides.text_config.sliding_window=2"] * (family == "gemma3")
+    if family in tiny.WITH_EXPERTS:
+        overrides.append("policy.dtensor_cfg.expert_parallel_size=2")
+    if is_rounded(family, backend):
+        overrides.append("policy.generation.vllm_cfg.precision=bfloat16")
+    if family == "gemma3":
+        overrides.append("policy.hf_config_overrides.text_config.sliding_window=2")
     model = tiny.save_model(folder / "model", family)
     done = grpo(tiny.write_config(folder, model), *EVERY_AXIS, *overrides)
     assert main(["export", str(folder / f"results/step_{STEPS}"), str(folder / "export")]) == 0
@@ -55,7 +59,7 @@ def finished(request, tmp_path_factory):
 
 
 def test_reward_rises_and_each_sync_gives_the_trainers_logprobs(finished):
-    """S4: every expert differs, so one in another's slot would show."""
+    """Every expert differs, so one that is synced into another's slot would show."""
     family, backend, folder, done = finished
     log = metrics(folder)
     assert log[1]["train/reward"] < 0.3 and log[STEPS]["train/reward"] > 0.6
@@ -66,20 +70,19 @@ def test_reward_rises_and_each_sync_gives_the_trainers_logprobs(finished):
 
 
 def test_the_export_has_the_sources_tensors_and_its_towers_unchanged(finished):
-    source, export = (
-        load_file(finished[2] / it / "model.safetensors") for it in ("model", "export")
-    )
-    assert {name: (it.shape, it.dtype) for name, it in export.items()} == {
-        name: (it.shape, it.dtype) for name, it in source.items()
+    _, _, folder, _ = finished
+    source = load_file(folder / "model/model.safetensors")
+    export = load_file(folder / "export/model.safetensors")
+    assert {name: (tensor.shape, tensor.dtype) for name, tensor in export.items()} == {
+        name: (tensor.shape, tensor.dtype) for name, tensor in source.items()
     }
-    assert {name for name, it in export.items() if torch.equal(it, source[name])} == {
+    assert {name for name, tensor in export.items() if torch.equal(tensor, source[name])} == {
         name for name in source if tiny.is_tower(name) or name.endswith("correction_bias")
     }
 
 
 @pytest.mark.slow
-def test_vllm_loads_the_export_and_agrees_with_stock_transformers(finished):
-    """C4."""
+def test_vllm_loads_the_export_and_agrees_with_transformers(finished):
     family, backend, folder, _ = finished
     if backend != "vllm" or family in ("qwen3_5_text", "qwen3_5_moe_text"):
         pytest.skip("covered by another case" if backend != "vllm" else "vLLM has no such class")

@@ -1,51 +1,50 @@
-"""Faults planted in real runs. CI strikes one algorithm with each, and the slow tier the other."""
+"""These tests kill, freeze, signal and starve real runs, which must lose nothing."""
 
+import errno
+import os
 import signal
 import tempfile
 import time
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fixtures import tiny
-from tests.functional import test_sft
-from tests.functional.command import NEMO_RL, WITH_FAULTS, read_lines, run
+from nemo_rl.checkpoint.store import CheckpointStore
+from nemo_rl.policy.worker_group import Policy
+from tests.functional.command import NEMO_RL, read_lines, run
+from tests.functional.jobs import write_sft_config
+from tests.functional.launching import IN_PROCESS, TWO_WORKERS, WITH_FAULTS, cli
 from tests.functional.nodes import ray_nodes
-from tests.functional.test_resume import tensors
+from tests.functional.outputs import assert_same_state, untimed_lines
 from tests.functional.wandb_log import QUIET_WANDB, read_history
 
 STEPS = 6
 SECRET = "hf_Zq81mVx0PlantedValue"
-
-
-def in_ci(algorithm):
-    other = pytest.param({"grpo": "sft", "sft": "grpo"}[algorithm], marks=pytest.mark.slow)
-    return pytest.mark.parametrize("job", [algorithm, other], indirect=True)
+HOLDS_A_SECRET = f"policy.dtensor_cfg.env_vars.HF_TOKEN={SECRET}"
+each_algorithm = pytest.mark.parametrize("job", ["grpo", "sft"], indirect=True)
 
 
 class Job:
-    """Two workers, six steps, and a save at every other one."""
+    """A job launches one command in its folder, as often as it is called."""
 
-    def __init__(self, algorithm, folder, model):
-        self.algorithm, self.folder = algorithm, folder
+    def __init__(self, algorithm, config_file, *overrides):
+        self.algorithm = algorithm
+        self.folder = config_file.parent
+        self.arguments = (algorithm, "--config", config_file, *overrides)
         self._excused = set()
-        write = tiny.write_config if algorithm == "grpo" else test_sft.write_config
-        self.arguments = (
-            *(algorithm, "--config", write(folder, model), "cluster.gpus_per_node=2"),
-            f"{algorithm}={{max_num_steps: {STEPS}, val_period: 0, val_at_start: true}}",
-            "checkpointing={checkpoint_dir: results, save_period: 2, keep_top_k: 1}",
-            *(["data.train.split_validation_size=0.25"] if algorithm == "grpo" else []),
-        )
 
     def __call__(self, faults, *overrides, status=0, env=None):
+        """Launch the command with `faults` planted, and check that it leaves no process."""
         command = (*WITH_FAULTS, faults) if faults else NEMO_RL
         done = run(*command, *self.arguments, *overrides, cwd=self.folder, status=status, env=env)
-        if status == -signal.SIGKILL:  # These two first keep trying to tell the dead cluster.
-            self._excused |= {it for it, name in self._processes() if name.endswith("Agent")}
+        if status == -signal.SIGKILL:  # Ray's two agents keep trying to reach the dead cluster.
+            agents = {process for process, name in self._processes() if name.endswith("Agent")}
+            self._excused |= agents
         self.assert_no_process_is_left()
         return done
 
@@ -66,18 +65,28 @@ class Job:
         return sorted(path.name for path in self.folder.glob("results/*step*"))
 
     def lines(self, experiment):
-        lines = read_lines(self.folder / f"logs/exp_{experiment:03d}/metrics.jsonl")
-        timed = ("timing", "performance")
-        return [{k: v for k, v in line.items() if not k.startswith(timed)} for line in lines]
+        return untimed_lines(self.folder, experiment)
 
-    def state(self):
-        policy = self.folder / f"results/step_{STEPS}/policy"
-        return [tensors(policy / kind) for kind in ("weights", "optimizer")]
+    def checkpoint(self, step=STEPS):
+        return self.folder / f"results/step_{step}"
+
+
+def short_job(algorithm, folder, model):
+    """Return a job of two workers and six steps, which saves at every other step."""
+    overrides = [
+        TWO_WORKERS,
+        f"{algorithm}={{max_num_steps: {STEPS}, val_period: 0, val_at_start: true}}",
+        "checkpointing={checkpoint_dir: results, save_period: 2, keep_top_k: 1}",
+    ]
+    if algorithm == "sft":
+        return Job(algorithm, write_sft_config(folder, model), *overrides)
+    held_out = "data.train.split_validation_size=0.25"
+    return Job(algorithm, tiny.write_config(folder, model), *overrides, held_out)
 
 
 @pytest.fixture
 def job(request, tmp_path, model_folder):
-    return Job(request.param, tmp_path, model_folder)
+    return short_job(request.param, tmp_path, model_folder)
 
 
 @pytest.fixture(scope="module")
@@ -88,48 +97,107 @@ def finished_jobs():
 @pytest.fixture
 def unbroken(job, finished_jobs, tmp_path_factory, model_folder):
     if job.algorithm not in finished_jobs:
-        other = Job(job.algorithm, tmp_path_factory.mktemp("unbroken"), model_folder)
+        other = short_job(job.algorithm, tmp_path_factory.mktemp("unbroken"), model_folder)
         other(None)
         finished_jobs[job.algorithm] = other
     return finished_jobs[job.algorithm]
 
 
-@in_ci("grpo")
+def assert_the_secret_stayed_hidden(done, *folders):
+    """Check the output of a run with the fault `leak`, which keeps the secret in `received`."""
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    assert [path.name for path in files if SECRET.encode() in path.read_bytes()] == ["received"]
+    assert "The token is <hidden>" in done.stdout and SECRET not in done.stdout + done.stderr
+
+
+def assert_trackers_hold_each_step_once(folder, stopped_at, last_step):
+    """Check a run of two parts, whose first took some steps again after a restart."""
+    logs = sorted(folder.glob("logs/exp_*"))
+    events = EventAccumulator(str(logs[0] / "tensorboard")).Reload().Scalars("train/loss")
+    assert [event.step for event in events] == [*range(1, stopped_at + 1)]
+    first, second = (list(read_history(part)[0]) for part in logs)
+    assert first == [*range(stopped_at + 1)] and second == [*range(stopped_at + 1, last_step + 1)]
+    wandb_runs = {file.name for part in logs for file in part.glob("wandb/offline-*/*.wandb")}
+    assert len(wandb_runs) == 1
+
+
+def test_a_run_that_is_killed_and_resumed_equals_the_finished_run(finished_grpo, tmp_path):
+    """A worker dies two steps past a save, and SIGTERM then stops the restarted run."""
+    config = tiny.write_config(tmp_path, finished_grpo.folder / "model")
+    job = Job("grpo", config, *finished_grpo.overrides, HOLDS_A_SECRET)
+    with tempfile.TemporaryDirectory() as rays_logs:  # Ray's sockets need a short path.
+        faults = "7 kill policy 1; 8 terminate_all; 8 leak policy 0"
+        done = job(faults, status=128 + signal.SIGTERM, env={"RAY_TMPDIR": rays_logs})
+        assert job.saved == ["step_5", "step_8"]
+        job(None)
+        assert_the_secret_stayed_hidden(done, job.folder, Path(rays_logs))
+
+    assert "policy 1 died" in done.stderr
+    assert f"Restart 1 of 2, from {job.checkpoint(5)}" in done.stderr
+    assert job.lines(1) + job.lines(2) == untimed_lines(finished_grpo.folder)
+    last = finished_grpo.steps
+    assert_same_state(job.checkpoint(last), finished_grpo.folder / f"results/step_{last}")
+    assert_trackers_hold_each_step_once(job.folder, 8, last)
+
+
+@each_algorithm
+def test_ctrl_c_and_a_full_disk_lose_no_checkpoint_in_process(job, monkeypatch):
+    def in_process(*overrides, status=0):
+        one_worker = (IN_PROCESS, "cluster.gpus_per_node=1")
+        return cli(*job.arguments, *one_worker, *overrides, cwd=job.folder, status=status)
+
+    train = Policy.train
+
+    @wraps(train)
+    def interrupted_in_step_three(policy, *arguments):
+        if policy.version == 2:
+            signal.raise_signal(signal.SIGINT)
+        return train(policy, *arguments)
+
+    def out_of_space(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    in_process("checkpointing.checkpoint_dir=unbroken")
+    with monkeypatch.context() as planted:
+        planted.setattr(Policy, "train", interrupted_in_step_three)
+        done = in_process(status=128 + signal.SIGINT)
+    assert job.saved == ["step_3"] and "Traceback" not in done.stderr
+
+    with monkeypatch.context() as planted:
+        planted.setattr(CheckpointStore, "publish", out_of_space)
+        done = in_process(status=1)
+    assert job.saved == ["step_3"] and done.stderr.endswith("No space left on device\n")
+
+    in_process()
+    assert job.lines(2) + job.lines(4) == job.lines(1)
+    assert_same_state(job.checkpoint(), job.folder / f"unbroken/step_{STEPS}")
+
+
+@pytest.mark.slow
+@each_algorithm
 def test_deaths_and_a_sigterm_change_nothing(job, unbroken):
-    """One death before any save, and one a step past a save. Nor is a secret written anywhere."""
+    """One actor dies before any save, and one a step past a save. No secret is written anywhere."""
     first = "generator 0" if job.algorithm == "grpo" else "policy 0"
-    settings = (
-        "logger={wandb_enabled: true, tensorboard_enabled: true}",
-        QUIET_WANDB,
-        f"policy.dtensor_cfg.env_vars.HF_TOKEN={SECRET}",
-    )
-    with tempfile.TemporaryDirectory() as rays_logs:  # Its sockets need a short path.
+    trackers = "logger={wandb_enabled: true, tensorboard_enabled: true}"
+    settings = (trackers, QUIET_WANDB, HOLDS_A_SECRET)
+    with tempfile.TemporaryDirectory() as rays_logs:  # Ray's sockets need a short path.
         faults = f"1 kill {first}; 4 kill policy 1; 5 terminate_all; 5 leak policy 0"
         done = job(faults, *settings, status=128 + signal.SIGTERM, env={"RAY_TMPDIR": rays_logs})
         assert job.saved == ["step_5"]
         job(None, *settings)
-        files = [
-            it for top in (job.folder, Path(rays_logs)) for it in top.rglob("*") if it.is_file()
-        ]
-        assert [it.name for it in files if SECRET.encode() in it.read_bytes()] == ["received"]
-    assert "The token is <hidden>" in done.stdout and SECRET not in done.stdout + done.stderr
+        assert_the_secret_stayed_hidden(done, job.folder, Path(rays_logs))
 
     assert f"{first} died" in done.stderr and "Restart 1 of 2, from the start" in done.stderr
     assert "policy 1 died" in done.stderr
     assert f"Restart 2 of 2, from {job.folder}/results/step_2" in done.stderr
     assert job.lines(1) + job.lines(2) == unbroken.lines(1)
-    torch.testing.assert_close(job.state(), unbroken.state(), rtol=0, atol=0)
-
-    logs = sorted(job.folder.glob("logs/exp_*"))
-    events = EventAccumulator(str(logs[0] / "tensorboard")).Reload().Scalars("train/loss")
-    assert [event.step for event in events] == [1, 2, 3, 4, 5]
-    assert [list(read_history(it)[0]) for it in logs] == [[0, 1, 2, 3, 4, 5], [6]]
-    assert len({file.name for it in logs for file in it.glob("wandb/offline-*/*.wandb")}) == 1
+    assert_same_state(job.checkpoint(), unbroken.checkpoint())
+    assert_trackers_hold_each_step_once(job.folder, 5, STEPS)
 
 
-@in_ci("sft")
+@pytest.mark.slow
+@each_algorithm
 def test_ctrl_c_a_kill_in_a_save_and_a_full_disk_lose_no_checkpoint(job, unbroken):
-    """C3."""
     done = job("3 ctrl_c", status=128 + signal.SIGINT)
     assert job.saved == ["step_3"] and "Traceback" not in done.stderr
 
@@ -143,7 +211,7 @@ def test_ctrl_c_a_kill_in_a_save_and_a_full_disk_lose_no_checkpoint(job, unbroke
     done = job("4 die_writing policy 1")
     assert "policy 1 died" in done.stderr and "results/step_3.\n" in done.stderr
     assert job.lines(1) + job.lines(4) == unbroken.lines(1)
-    torch.testing.assert_close(job.state(), unbroken.state(), rtol=0, atol=0)
+    assert_same_state(job.checkpoint(), unbroken.checkpoint())
 
 
 @pytest.mark.slow
@@ -166,9 +234,9 @@ def test_a_restart_on_a_joined_cluster_gets_its_nodes_back(job):
     assert [line["step"] for line in job.lines(1)] == [*range(STEPS + 1)]
 
 
-@in_ci("sft")
+@pytest.mark.slow
+@each_algorithm
 def test_a_hang_is_ended_and_the_first_error_is_the_last_word(job):
-    """H2."""
     done = job("1 freeze policy 1; 1 kill policy 0", "cluster.max_restarts=1", status=1)
     assert done.stderr.count("Restart 1 of 1") == 1 and "policy 0 died" in done.stderr
     last = done.stderr.splitlines()[-1]
@@ -176,26 +244,25 @@ def test_a_hang_is_ended_and_the_first_error_is_the_last_word(job):
     assert "policy 1 (update)" in last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["sft"], indirect=True)
 def test_the_time_limit_is_that_of_the_config(job):
     done = job(None, "cluster={hang_timeout_seconds: 0.001, max_restarts: 0}", status=1)
     assert "hang_timeout_seconds=0.001 from policy 0 (start-up), policy 1" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["sft"], indirect=True)
-@pytest.mark.parametrize(
-    ("fault", "status"),
-    [("0 terminate_all", 143), pytest.param("1 ctrl_c_twice", 130, marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("fault", "status"), [("0 terminate_all", 143), ("1 ctrl_c_twice", 130)])
 def test_a_signal_in_start_up_or_a_second_one_stops_at_once(job, fault, status):
     assert "Traceback" not in job(fault, status=status).stderr
     assert job.saved == [] and len(job.lines(1)) <= 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("job", ["grpo", "sft"], indirect=True)
+@each_algorithm
 def test_host_memory_is_flat_over_two_hundred_steps(job):
-    """H4, for each process. The first hundred let allocators and caches settle."""
+    """Each process is weighed. The first hundred steps let allocators and caches settle."""
     schedule = f"{job.algorithm}={{max_num_steps: 200, max_num_epochs: 200, val_period: 10}}"
     job("101 weigh; 200 weigh", schedule, "checkpointing.save_period=20", "cluster.gpus_per_node=1")
     before, after = read_lines(job.folder / "memory.jsonl")

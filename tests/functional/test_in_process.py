@@ -8,14 +8,19 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from fixtures import tiny
 from nemo_rl.cli import main
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.policy.trainer import Trainer
 from tests.functional.command import metrics
+from tests.functional.jobs import write_sft_config
+from tests.functional.launching import IN_PROCESS, cli
+from tests.functional.outputs import assert_same_state, samples, untimed_lines
 
 
 def grpo(config_file, *overrides):
-    return main(["grpo", "--config", str(config_file), "cluster.in_process=true", *overrides])
+    """Call the bare `main`, since `launching.grpo` would clean up what a run leaves behind."""
+    return main(["grpo", "--config", str(config_file), IN_PROCESS, *overrides])
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +75,30 @@ def test_an_error_in_the_trainer_shows_its_own_traceback_and_is_not_retried(
 def test_what_needs_another_process_is_refused(config_file, override, message, capsys):
     assert grpo(config_file, override) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["grpo", "sft"])
+def test_a_run_equals_the_same_run_on_ray_bit_for_bit(tmp_path, algorithm):
+    """This is why the other tests of one worker need not be repeated on Ray."""
+    model = tiny.save_model(tmp_path / "model", "qwen3_5_moe")
+    overrides = [f"{algorithm}={{max_num_steps: 4, val_period: 2}}"]
+    if algorithm == "grpo":
+        config = tiny.write_config(tmp_path, model)
+        overrides += ["data.train.split_validation_size=0.25", "policy.train_global_batch_size=8"]
+    else:
+        config = write_sft_config(tmp_path, model)
+    # Rounding depends on the number of threads, and `cli` runs in-process on one.
+    one_thread = (
+        "policy.dtensor_cfg.env_vars.OMP_NUM_THREADS=1",
+        "policy.generation.vllm_cfg.env_vars.OMP_NUM_THREADS=1",
+    )
+    words = (algorithm, "--config", config, *overrides)
+    cli(*words, IN_PROCESS, "checkpointing.checkpoint_dir=in_process", cwd=tmp_path)
+    cli(*words, *one_thread, "checkpointing.checkpoint_dir=on_ray", cwd=tmp_path)
+
+    assert untimed_lines(tmp_path, 1) == untimed_lines(tmp_path, 2)
+    assert metrics(tmp_path)[4]["train/grad_norm"] > 0
+    if algorithm == "grpo":
+        assert all(samples(tmp_path, step, 1) == samples(tmp_path, step, 2) for step in range(1, 5))
+    assert_same_state(tmp_path / "in_process/step_4", tmp_path / "on_ray/step_4")

@@ -1,4 +1,4 @@
-"""The package, installed outside the checkout."""
+"""These tests install the package outside the checkout, and train with it."""
 
 import shutil
 import sys
@@ -15,7 +15,7 @@ def _wheel(folder):
 
 
 def _git_url(folder):
-    """A repository of the working tree, so that uncommitted changes are tested too."""
+    """Commit the working tree to a new repository, so that uncommitted changes are tested too."""
     run("git", "init", "-q", "source", cwd=folder)
     git = ("git", f"--git-dir={folder}/source/.git", f"--work-tree={ROOT}")
     wanted = (
@@ -32,8 +32,9 @@ def _git_url(folder):
     return f"git+{(folder / 'source').as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
-@pytest.mark.parametrize("package", [_wheel, pytest.param(_git_url, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("package", [_wheel, _git_url])
 def test_the_installed_command_trains_with_its_own_config_and_prompts(
     tmp_path, model_folder, package
 ):

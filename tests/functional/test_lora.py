@@ -1,13 +1,14 @@
-"""LoRA through the real commands."""
+"""These tests train, resume and export LoRA adapters."""
 
 import pytest
 import torch
 
 from fixtures import tiny
 from nemo_rl.cli import main
-from tests.functional.command import NEMO_RL, grpo, metrics, run
-from tests.functional.test_resume import tensors
-from tests.functional.test_sft import ROWS, stock_loss, write_config
+from tests.functional.command import metrics
+from tests.functional.jobs import SFT_ROWS, hf_sft_loss, write_sft_config
+from tests.functional.launching import IN_PROCESS, TWO_WORKERS, grpo, in_process_and_on_ray, sft
+from tests.functional.outputs import assert_same_state, saved_tensors
 from tests.oracle import random_batch, stock_logprobs
 from tests.peft_oracle import load_adapter
 
@@ -21,22 +22,22 @@ def finished(tmp_path_factory, model_folder):
     config = tiny.write_config(folder, model_folder)
     # The frozen head of a random model gives only small logits, which would cap the reward.
     sharper = "policy.generation.temperature=0.4"
-    grpo(config, f"{KEY}.enabled=true", f"grpo.max_num_steps={STEPS}", sharper)
+    grpo(config, f"{KEY}.enabled=true", f"grpo.max_num_steps={STEPS}", sharper, IN_PROCESS)
     return config, folder / f"results/step_{STEPS}"
 
 
 def test_reward_rises_while_the_generator_follows_and_the_reference_stays(finished):
     log = metrics(finished[0].parent)
-    rewards = [it["train/reward"] for it in log.values()]
+    rewards = [line["train/reward"] for line in log.values()]
     assert sum(rewards[:3]) / 3 < 0.4 and sum(rewards[-5:]) / 5 > 0.8
-    assert all(it["train/token_mult_prob_error"] < 1.001 for it in log.values())
+    assert all(line["train/token_mult_prob_error"] < 1.001 for line in log.values())
     assert log[1]["train/kl_penalty"] < 1e-6 and log[STEPS]["train/kl_penalty"] > 0.1
 
 
 def test_a_checkpoint_holds_only_adapters_and_exports_both_ways(finished, model_folder, tmp_path):
     step, batch = finished[1], random_batch(2, 2)
     for kind in ("weights", "optimizer"):
-        assert all(".adapter." in name for name in tensors(step / "policy" / kind))
+        assert all(".adapter." in name for name in saved_tensors(step / "policy" / kind))
     assert main(["export", str(step), str(tmp_path / "merged")]) == 0
     assert main(["export", str(step), str(tmp_path / "adapter"), "--adapter"]) == 0
     merged = stock_logprobs(tiny.stock_model(tmp_path / "merged"), batch)
@@ -52,28 +53,26 @@ def test_a_resume_with_other_adapters_is_refused(finished, capsys, change):
     assert "this run's adapters differ" in capsys.readouterr().err
 
 
-@pytest.mark.slow
-def test_sft_with_dropout_learns_and_resumes_bit_for_bit(tmp_path):
+@in_process_and_on_ray(
+    TWO_WORKERS, "policy.dtensor_cfg={tensor_parallel_size: 2, expert_parallel_size: 2}"
+)
+def test_sft_with_dropout_learns_and_resumes_bit_for_bit(tmp_path, layout):
     folder = tiny.save_model(tmp_path / "model", "qwen3_5_moe")
-    split = "{tensor_parallel_size: 2, expert_parallel_size: 2, activation_checkpointing: true}"
-    command = (
-        *(*NEMO_RL, "sft", "--config", write_config(tmp_path, folder), "cluster.gpus_per_node=2"),
-        *(f"policy.dtensor_cfg={split}", f"{KEY}={{enabled: true, dropout: 0.1}}"),
+    job = (
+        write_sft_config(tmp_path, folder),
+        *layout,
+        "policy.dtensor_cfg.activation_checkpointing=true",
+        f"{KEY}={{enabled: true, dropout: 0.1}}",
     )
-    run(*command, "checkpointing.checkpoint_dir=unbroken", cwd=tmp_path)
-    run(*command, "sft.max_num_steps=3", cwd=tmp_path)
-    run(*command, cwd=tmp_path)
+    sft(*job, "checkpointing.checkpoint_dir=unbroken")
+    sft(*job, "sft.max_num_steps=3")
+    sft(*job)
 
     assert list(metrics(tmp_path, 3)) == [4, 5, 6]
-    for kind in ("weights", "optimizer"):
-        first, again = (
-            tensors(tmp_path / it / "step_6/policy" / kind) for it in ("unbroken", "results/sft")
-        )
-        torch.testing.assert_close(again, first, rtol=0, atol=0)
+    assert_same_state(tmp_path / "results/sft/step_6", tmp_path / "unbroken/step_6")
     before, after = (metrics(tmp_path)[step]["validation/val_loss"] for step in (0, 6))
     assert after < 0.9 * before
     assert main(["export", str(tmp_path / "unbroken/step_6"), str(tmp_path / "merged")]) == 0
     for model, loss in ((folder, before), (tmp_path / "merged", after)):
-        assert stock_loss(tiny.stock_model(model), ROWS[-5:]).item() == pytest.approx(
-            loss, rel=1e-4
-        )
+        expected = hf_sft_loss(tiny.stock_model(model), SFT_ROWS[-5:]).item()
+        assert expected == pytest.approx(loss, rel=1e-4)

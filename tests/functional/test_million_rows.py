@@ -1,3 +1,5 @@
+"""This test measures the memory that a large data set takes before the first step."""
+
 import pytest
 
 from benchmarks.data_start import measure, write

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from tests.functional import behind_a_hub
-from tests.functional.command import NEMO_RL, grpo, run
+from tests.functional.command import NEMO_RL, run
+from tests.functional.launching import IN_PROCESS, grpo, slow
 from tests.functional.wandb_log import QUIET_WANDB
 
 _UNSHARE = ("unshare", "--net", *(() if os.geteuid() == 0 else ("--map-root-user",)))
@@ -18,7 +19,7 @@ _DNS = 53
 
 @pytest.fixture
 def watched(tmp_path, model_folder):
-    """The words that put a command under watch, and a function that lists where it went."""
+    """Return the words that put a command under watch, and a function that lists where it went."""
     tools = shutil.which("strace") and shutil.which("unshare")
     if not tools or subprocess.run([*_UNSHARE, "true"]).returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
@@ -46,16 +47,24 @@ def watched(tmp_path, model_folder):
 
 
 def outside(destinations):
-    return {it for it in destinations if it[0] not in ("127.0.0.1", "::1") or it[1] == _DNS}
+    loopback = ("127.0.0.1", "::1")
+    return {(host, port) for host, port in destinations if host not in loopback or port == _DNS}
 
 
-@pytest.mark.parametrize("backend", [pytest.param("transformers", marks=pytest.mark.slow), "vllm"])
-def test_a_run_contacts_only_the_hub(watched, config_file, backend):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        pytest.param("policy.generation.backend=vllm", id="vllm"),
+        pytest.param(IN_PROCESS, id="in-process"),
+        slow("policy.generation.backend=transformers", id="transformers"),
+    ],
+)
+def test_a_run_contacts_only_the_hub(watched, config_file, setting):
     watch, destinations = watched
     grpo(
         config_file,
         "policy.model_name=tiny/model",
-        f"policy.generation.backend={backend}",
+        setting,
         "logger={wandb_enabled: true, tensorboard_enabled: true}",
         QUIET_WANDB,
         command=(*watch, *NEMO_RL),

@@ -1,7 +1,7 @@
-"""Checkpoints that earlier releases wrote. Add one for each format, and never write one anew.
+"""These tests read checkpoints that earlier releases wrote.
 
-Each folder holds a run of four steps: its config, model and rows, its checkpoint of step 2, and
-the losses that it went on to have.
+Add one for each format, and never write one anew. Each folder holds a run of four steps: its
+config, model and rows, its checkpoint of step 2, and the losses that it went on to have.
 """
 
 import json
@@ -13,7 +13,8 @@ import torch
 from fixtures import tiny
 from nemo_rl.checkpoint.store import FORMAT_VERSION
 from nemo_rl.cli import main
-from tests.functional.command import NEMO_RL, ROOT, metrics, read_lines, run
+from tests.functional.command import ROOT, metrics, read_lines
+from tests.functional.launching import IN_PROCESS, sft
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -23,12 +24,13 @@ def old(request, tmp_path):
 
 
 def losses(folder):
-    return {int(step): it for step, it in json.loads((folder / "losses.json").read_text()).items()}
+    by_step = json.loads((folder / "losses.json").read_text())
+    return {int(step): loss for step, loss in by_step.items()}
 
 
 def test_it_resumes_as_its_own_run_went_on(old):
     """Step 3 needs the weights and the place in the rows, and step 4 the optimizer's state."""
-    done = run(*NEMO_RL, "sft", "--config", "sft.yaml", cwd=old)
+    done = sft(old / "sft.yaml", IN_PROCESS)
     resumed = {step: line["train/loss"] for step, line in metrics(old).items()}
     assert resumed == pytest.approx(losses(old), rel=1e-4)
     assert "have changed" not in done.stderr

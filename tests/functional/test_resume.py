@@ -1,31 +1,27 @@
-import torch
-from torch.distributed.checkpoint import FileSystemReader
+"""This test stops and resumes a GRPO run, which must change nothing."""
 
-from nemo_rl.checkpoint.dcp import read_weights
-from tests.functional.command import grpo, metrics, read_lines
+from tests.functional.command import metrics
+from tests.functional.launching import TWO_WORKERS, grpo, in_process_and_on_ray
+from tests.functional.outputs import assert_same_state, samples
 
-# Six prompts a step, so that step 2 ends an epoch.
+# A step takes six prompts, so that step 2 ends an epoch.
 SETTINGS = (
     "grpo={num_prompts_per_step: 6, max_num_epochs: 2, max_num_steps: 99}",
     "policy.train_global_batch_size=12",
     "policy.scheduler=[{name: torch.optim.lr_scheduler.LinearLR, kwargs: {total_iters: 3}}, "
     "{name: torch.optim.lr_scheduler.ExponentialLR, kwargs: {gamma: 0.5}}, {milestones: [2]}]",
     "loss_fn.reference_policy_kl_penalty=0.1",
-    "cluster.gpus_per_node=2",
 )
 
 
-def tensors(folder):
-    names = FileSystemReader(folder).read_metadata().state_dict_metadata.keys() - {"group_steps"}
-    return read_weights(folder, names)
-
-
-def test_a_run_in_three_parts_equals_an_unbroken_one(config_file, tmp_path):
-    """C1 and C2. The first part ends with its epoch, and the second runs out of time."""
-    grpo(config_file, *SETTINGS, "checkpointing.checkpoint_dir=unbroken")
-    grpo(config_file, *SETTINGS, "grpo.max_num_steps=2")
-    hurried = grpo(config_file, *SETTINGS, "checkpointing.checkpoint_must_save_by=00:00:00:01")
-    grpo(config_file, *SETTINGS)
+@in_process_and_on_ray(TWO_WORKERS)
+def test_a_run_in_three_parts_equals_an_unbroken_one(config_file, tmp_path, layout):
+    """The first part ends with its epoch, and the second runs out of time."""
+    job = (config_file, *SETTINGS, *layout)
+    grpo(*job, "checkpointing.checkpoint_dir=unbroken")
+    grpo(*job, "grpo.max_num_steps=2")
+    hurried = grpo(*job, "checkpointing.checkpoint_must_save_by=00:00:00:01")
+    grpo(*job)
 
     unbroken, *parts = (metrics(tmp_path, experiment) for experiment in (1, 2, 3, 4))
     assert [list(part) for part in parts] == [[1, 2], [3], [4]]
@@ -36,13 +32,5 @@ def test_a_run_in_three_parts_equals_an_unbroken_one(config_file, tmp_path):
         for step, line in part.items():
             names = [name for name in line if name.startswith("train/")]
             assert [line[name] for name in names] == [unbroken[step][name] for name in names]
-            first, again = (
-                read_lines(tmp_path / f"logs/exp_00{it}/train_data_step{step}.jsonl")
-                for it in (1, experiment)
-            )
-            assert first == again
-    for kind in ("weights", "optimizer"):
-        first, again = (
-            tensors(tmp_path / it / "step_4/policy" / kind) for it in ("unbroken", "results")
-        )
-        torch.testing.assert_close(again, first, rtol=0, atol=0)
+            assert samples(tmp_path, step, experiment) == samples(tmp_path, step, 1)
+    assert_same_state(tmp_path / "results/step_4", tmp_path / "unbroken/step_4")

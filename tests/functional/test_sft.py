@@ -1,84 +1,48 @@
-"""Supervised runs through the real command, and the parallelizer under torchrun."""
+"""These tests run SFT, and the example that uses the parallelizer under torchrun."""
 
 import re
 import sys
 
 import pytest
 import torch
-import yaml
 
 from fixtures import tiny
 from nemo_rl.cli import main
-from tests.functional.command import NEMO_RL, ROOT, metrics, run
+from tests.functional.command import ROOT, metrics, run
+from tests.functional.jobs import SFT_ROWS, hf_sft_loss, write_sft_config
+from tests.functional.launching import IN_PROCESS, TWO_WORKERS, sft
 from tests.oracle import assert_step_follows
 
-ROWS = [[4 + (start + i) % 40 for i in range(12 + 3 * start)] for start in range(16)]
 
-
-def write_config(folder, model):
-    rows = [{"input_ids": ids, "labels": [-100] * 5 + ids[5:]} for ids in ROWS]
-    config = {
-        "sft": {
-            "max_num_steps": 6,
-            "max_num_epochs": 9,
-            "val_period": 3,
-            "val_global_batch_size": 4,
-        },
-        "policy": {
-            "model_name": str(model),
-            "train_global_batch_size": 8,
-            "max_total_sequence_length": 64,
-            "precision": "float32",
-            "optimizer": {"kwargs": {"lr": 3e-3}},
-        },
-        "data": {
-            "shuffle": False,
-            "train": {"data_path": str(tiny.write_rows(folder / "train.jsonl", rows))},
-            "validation": {"data_path": str(tiny.write_rows(folder / "val.jsonl", rows[-5:]))},
-        },
-        "cluster": {"device": "cpu"},
-    }
-    (folder / "sft.yaml").write_text(yaml.safe_dump(config))
-    return folder / "sft.yaml"
-
-
-def stock_loss(model, rows):
-    ids = [torch.tensor([row]) for row in rows]
-    losses = [model(it, labels=it.where(torch.arange(it.shape[1]) >= 5, -100)).loss for it in ids]
-    counts = torch.tensor([len(row) - 5.0 for row in rows])
-    return torch.stack(losses) @ counts / counts.sum()
-
-
-def test_a_run_that_resumes_under_another_layout_follows_stock_transformers(tmp_path):
+def test_a_run_that_resumes_under_another_layout_follows_transformers(tmp_path):
     folder = tiny.save_model(tmp_path / "model", "qwen3_5_moe")
-    arguments = ("--config", write_config(tmp_path, folder))
+    config = write_sft_config(tmp_path, folder)
     split = "policy.dtensor_cfg={context_parallel_size: 2, expert_parallel_size: 2}"
-    first = ("cluster.gpus_per_node=2", split, "sft.max_num_steps=3")
-    run(sys.executable, ROOT / "examples/run_sft.py", *arguments, *first, cwd=tmp_path)
-    done = run(*NEMO_RL, "sft", *arguments, cwd=tmp_path)
+    first = (TWO_WORKERS, split, "sft.max_num_steps=3")
+    run(sys.executable, ROOT / "examples/run_sft.py", "--config", config, *first, cwd=tmp_path)
+    done = sft(config, IN_PROCESS)
     log = metrics(tmp_path, 1) | metrics(tmp_path, 2)
 
     model = tiny.stock_model(folder)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for step in range(7):
         if step:
-            loss = stock_loss(model, ROWS[:8] if step % 2 else ROWS[8:])
+            loss = hf_sft_loss(model, SFT_ROWS[:8] if step % 2 else SFT_ROWS[8:])
             assert_step_follows(log[step], loss, model, optimizer)
         if step % 3 == 0:
-            expected = stock_loss(model, ROWS[-5:]).item()
+            expected = hf_sft_loss(model, SFT_ROWS[-5:]).item()
             assert log[step]["validation/val_loss"] == pytest.approx(expected, rel=1e-3)
     assert log[6]["validation/val_loss"] < 0.7 * log[0]["validation/val_loss"]
     assert "step 6/6 | loss" in done.stdout and "step 6/6 | validation loss" in done.stdout
     assert done.stdout.endswith(f"Checkpoint: {tmp_path}/results/sft/step_6\n")
 
 
-@pytest.mark.slow
 def test_balancing_evens_the_load_on_the_experts(tmp_path):
-    config = write_config(tmp_path, tiny.save_model(tmp_path / "model", "qwen3_moe"))
+    config = write_sft_config(tmp_path, tiny.save_model(tmp_path / "model", "qwen3_moe"))
     settings = ("policy.router_aux_loss_coef=10", "data.validation=null", "sft.val_period=0")
     # At a higher rate the load swings from expert to expert, while only the loss falls.
     settings += ("policy.optimizer.kwargs.lr=3e-4", "sft.max_num_steps=9")
-    run(*NEMO_RL, "sft", "--config", config, *settings, cwd=tmp_path)
+    sft(config, *settings, IN_PROCESS)
     log = metrics(tmp_path)
     # Both steps have the same rows, and an even load would give 2.
     first, last = (log[step]["train/router_aux_loss"] - 2 for step in (1, 9))
@@ -101,17 +65,19 @@ def test_balancing_evens_the_load_on_the_experts(tmp_path):
 )
 def test_a_bad_setting_is_named(tmp_path, model_folder, capsys, monkeypatch, arguments, cause):
     monkeypatch.chdir(tmp_path)
-    assert main([*arguments.split(), "--config", str(write_config(tmp_path, model_folder))]) == 2
+    config = write_sft_config(tmp_path, model_folder)
+    assert main([*arguments.split(), "--config", str(config)]) == 2
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_torchrun_example_learns_and_saves_what_it_learnt(tmp_path):
     launch = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4")
     local = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
     folder = tiny.save_model(tmp_path / "model", "nemotron_h")
     example = (ROOT / "examples/torchrun_parallelize.py", folder, "trained")
     done = run(*launch, *local, *example, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
-    losses = [float(it) for it in re.findall(r"the loss ([\d.]+)", done.stdout)]
+    losses = [float(loss) for loss in re.findall(r"the loss ([\d.]+)", done.stdout)]
     assert len(losses) == 10 and losses[-1] < 0.6 * losses[0]
     samples = torch.arange(8)[:, None] + torch.arange(24)
     saved = tiny.stock_model(tmp_path / "trained")(samples, labels=samples, use_cache=False).loss

@@ -1,12 +1,12 @@
-"""The optional parts of the GRPO loop, all in one run."""
+"""These tests turn on all the optional parts of GRPO at once."""
 
 from statistics import fmean
 
 import pytest
 
-from tests.functional.command import NEMO_RL, WITH_MISMATCH, grpo, metrics, run
-from tests.functional.test_async import overlapping
-from tests.functional.test_image_prompts import write_job
+from tests.functional.command import metrics
+from tests.functional.jobs import overlapping, write_image_prompts
+from tests.functional.launching import IN_PROCESS, doctor, grpo
 
 STEPS = 16
 LORA = "policy.dtensor_cfg.lora_cfg.enabled=true"
@@ -22,7 +22,7 @@ class Digits:
 def test_reward_rises_across_a_resume_with_every_part_on(tmp_path):
     (tmp_path / "digits.py").write_text(ENVIRONMENT)
     settings = (
-        *write_job(tmp_path, "qwen3_5_moe"),
+        *write_image_prompts(tmp_path, "qwen3_5_moe"),
         *overlapping(1, in_flight=True),
         LORA,
         "cluster.gpus_per_node=3",
@@ -39,18 +39,16 @@ def test_reward_rises_across_a_resume_with_every_part_on(tmp_path):
         "loss_fn.truncated_importance_sampling_ratio_min=0.5",
     )
     for steps in (STEPS // 2, STEPS):
-        grpo(*settings, f"grpo.max_num_steps={steps}", command=(*WITH_MISMATCH, "routing"))
+        grpo(*settings, f"grpo.max_num_steps={steps}", mismatch="routing")
     log = metrics(tmp_path, 1) | metrics(tmp_path, 2)
-    rewards = [it["train/reward"] for it in log.values()]
+    rewards = [line["train/reward"] for line in log.values()]
     assert list(metrics(tmp_path, 2)) == [*range(STEPS // 2 + 1, STEPS + 1)]
     assert rewards[0] < 0.4 and fmean(rewards[-3:]) > 0.6
-    assert max(it["train/max_trajectory_age"] for it in log.values()) == 1
-    assert all(it["train/avg_turns_per_sample"] == 2 for it in log.values())
-    assert all(it["train/gen_kl_error"] < 1e-8 for it in log.values())
+    assert max(line["train/max_trajectory_age"] for line in log.values()) == 1
+    assert all(line["train/avg_turns_per_sample"] == 2 for line in log.values())
+    assert all(line["train/gen_kl_error"] < 1e-8 for line in log.values())
 
 
-@pytest.mark.slow
 def test_the_doctor_examines_adapters_and_images(tmp_path):
-    config, *settings = write_job(tmp_path, "gemma3")
-    done = run(*NEMO_RL, "doctor", "--config", config, *settings, LORA, cwd=tmp_path)
+    done = doctor(*write_image_prompts(tmp_path, "gemma3"), LORA, IN_PROCESS)
     assert "Cause: rounding" in done.stdout and "adapters start at zero" in done.stdout

@@ -1,4 +1,4 @@
-"""The calculator example with the quick start's model, on a GPU if there is one."""
+"""This test runs the calculator example with the quick start's model, on a GPU if there is one."""
 
 import random
 from statistics import fmean
@@ -8,7 +8,7 @@ import torch
 
 from fixtures import tiny
 from tests.functional.command import NEMO_RL, ROOT, metrics, run
-from tests.functional.test_quick_start import MODEL
+from tests.functional.jobs import QUICK_START_MODEL
 
 SFT_STEPS = 20
 # Weights in bfloat16 follow small updates late.
@@ -20,7 +20,7 @@ SETTINGS = (
 
 
 def lesson(left, right, with_tool):
-    """A conversation that uses the calculator, or one that guesses."""
+    """Return a conversation that uses the calculator, or one that guesses."""
     turns = [("system", (ROOT / "examples/prompts/calculator.txt").read_text())]
     turns += [("user", f"What is {left} times {right}?")]
     if with_tool:
@@ -36,7 +36,8 @@ def test_a_model_that_often_guesses_learns_to_use_the_calculator(tmp_path):
     pairs = [draw.sample(range(100, 1000), 2) for _ in range(400)]
     lessons = [lesson(*pair, number % 2) for number, pair in enumerate(pairs[:320])]
     run(
-        *(*NEMO_RL, "sft", "policy.model_name=HuggingFaceTB/SmolLM2-135M-Instruct", *MODEL),
+        *(*NEMO_RL, "sft", "policy.model_name=HuggingFaceTB/SmolLM2-135M-Instruct"),
+        *QUICK_START_MODEL,
         *SETTINGS,
         f"sft={{max_num_steps: {SFT_STEPS}, val_period: 0, val_at_start: false}}",
         "policy={train_global_batch_size: 16, optimizer: {kwargs: {lr: 5e-5}}}",

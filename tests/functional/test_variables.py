@@ -1,4 +1,4 @@
-"""A recipe's env_vars, as its workers' processes see them."""
+"""These tests check that a recipe's env_vars reach the processes of its workers."""
 
 import json
 from contextlib import ExitStack
@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from nemo_rl.cli import main
-from tests.functional.command import ROOT, WITH_FAULTS, grpo
+from tests.functional.command import ROOT
+from tests.functional.launching import WITH_FAULTS, grpo
 from tests.functional.nodes import ray_nodes
 
 SECRET = "hf_Zq81mVx0PlantedValue"
@@ -16,14 +17,14 @@ WITNESS = """
 import json, os, pathlib, sys
 
 def variables():
-    return {name: it for name, it in os.environ.items() if name.startswith("WITNESS_")}
+    return {name: value for name, value in os.environ.items() if name.startswith("WITNESS_")}
 
 AT_START = variables()
 
 class Finder:
     def find_spec(self, name, path=None, target=None):
         if name in ("torch", "transformers", "triton", "transformer_engine", "vllm"):
-            sys.meta_path = [it for it in sys.meta_path if it is not self]
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
             node = sys.modules["ray"].util.get_node_ip_address()
             seen = json.dumps({"start": AT_START, "import": variables(), "node": node})
             pathlib.Path(__file__).with_name(f"{os.getpid()}.json").write_text(seen)
@@ -43,14 +44,16 @@ def recipe_variables(folder, role):
     }
 
 
-@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2])
 def test_they_reach_each_worker_before_any_import_and_are_logged(config_file, tmp_path, nodes):
-    """On two nodes, also after a restart."""
-    (folder := tmp_path / "witness").mkdir()
+    """On two nodes, they must also reach the workers of a restart."""
+    folder = tmp_path / "witness"
+    folder.mkdir()
     (folder / "sitecustomize.py").write_text(WITNESS)
     keys = {"policy": "policy.dtensor_cfg", "generator": "policy.generation.vllm_cfg"}
-    stated = {role: recipe_variables(folder, role) for role in keys}
-    overrides = [f"{key}.env_vars={json.dumps(stated[role])}" for role, key in keys.items()]
+    configured = {role: recipe_variables(folder, role) for role in keys}
+    overrides = [f"{key}.env_vars={json.dumps(configured[role])}" for role, key in keys.items()]
     with ExitStack() as stack:
         options = {}
         if nodes == 2:
@@ -62,9 +65,10 @@ def test_they_reach_each_worker_before_any_import_and_are_logged(config_file, tm
     seen = [json.loads(path.read_text()) for path in folder.glob("*.json")]
     starts = 1 + done.stderr.count("Restart 1 of")
     assert starts == nodes
-    for role, variables in stated.items():
-        workers = [it for it in seen if it["start"].get("WITNESS_ROLE") == role]
-        assert len(workers) == nodes * starts and len({it["node"] for it in workers}) == nodes
+    for role, variables in configured.items():
+        workers = [worker for worker in seen if worker["start"].get("WITNESS_ROLE") == role]
+        assert len(workers) == nodes * starts
+        assert len({worker["node"] for worker in workers}) == nodes
         for worker in workers:
             assert worker["start"] == {"WITNESS_ROLE": role, "WITNESS_FUSED": "a b"}
             assert worker["import"] | {"PYTHONPATH": variables["PYTHONPATH"]} == variables

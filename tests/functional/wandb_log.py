@@ -1,4 +1,4 @@
-"""Reading back an offline wandb run."""
+"""These helpers read back an offline wandb run."""
 
 import json
 import struct
@@ -13,7 +13,7 @@ _BLOCK, _HEADER, _WHOLE, _LAST = 32_768, 7, 1, 4
 
 
 def _records(data):
-    """A LevelDB log: blocks of fragments, each with a checksum, a length and a kind."""
+    """Yield the records of a LevelDB log, whose fragments have a checksum, a length and a kind."""
     at, fragments = _HEADER, b""
     while at + _HEADER <= len(data):
         if (left := -at % _BLOCK) and left < _HEADER:
@@ -28,7 +28,7 @@ def _records(data):
 
 
 def read_history(log_folder):
-    """For each step, its values, and its tables as lists of rows."""
+    """Return each step's values, and each step's tables as lists of rows."""
     path = max(log_folder.glob("wandb/offline-run-*/*.wandb"))
     history, tables = {}, {}
     for record in _records(path.read_bytes()):

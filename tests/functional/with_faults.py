@@ -1,7 +1,8 @@
-"""`nemo-rl` with planted faults: `'STEP FAULT [WHOM]; ...' ARGUMENTS...`.
+"""`with_faults 'STEP FAULT [ACTOR]; ...' WORDS...` runs `nemo-rl WORDS...` with planted faults.
 
-Each strikes once, in turn: a signal as its step begins, so that every actor is called after it, and
-any other just before the update. Step 0 is the loading of the policy.
+Each fault is a function of this module, and strikes once, in the order given. A signal strikes as
+its step begins, so that every actor is called after it. Any other fault strikes just before the
+update. Step 0 is the loading of the policy.
 """
 
 import json
@@ -26,7 +27,8 @@ FROZEN = []
 
 
 def inside(label, function):
-    (actor,) = (it for it in actors._watch.get().actors if it.label == label)
+    """Call `function` in the process of the actor with this label."""
+    (actor,) = (actor for actor in actors._watch.get().actors if actor.label == label)
     return ray.get(actor.handle.__ray_call__.remote(lambda _: function()))
 
 
@@ -43,7 +45,7 @@ def kill(label):
 
 
 def freeze(label):
-    """The limit is shortened only now, so that a slow start-up cannot meet it."""
+    """Suspend an actor. The time limit shrinks only now, so that a slow start cannot meet it."""
     FROZEN.append(process_of(label))
     FROZEN[-1].suspend()
     actors._watch.get().seconds = 5
@@ -54,7 +56,7 @@ def fill_disk(label):
 
 
 def die_writing(label):
-    """Part of the way through its first large file."""
+    """Make an actor die part of the way through its first large file."""
     inside(label, lambda: signal.signal(signal.SIGXFSZ, signal.SIG_DFL))
     process_of(label).rlimit(resource.RLIMIT_CORE, (0, 0))
     fill_disk(label)
@@ -71,7 +73,7 @@ def ctrl_c_twice():
 
 
 def terminate_all():
-    """As Slurm does, and then once more, as a launcher that passes it on does."""
+    """Send SIGTERM to every process as Slurm does, and again to ours as a launcher does."""
     for process in [*everyone(), psutil.Process()]:
         with suppress(psutil.NoSuchProcess):
             process.terminate()
@@ -88,36 +90,49 @@ def leak(label):
 
 
 def list_holders():
-    reservations = [it["state"] != "REMOVED" for it in ray.util.placement_group_table().values()]
-    counts = {"reservations": sum(reservations), "frozen": sum(it.is_running() for it in FROZEN)}
+    reservations = [
+        group["state"] != "REMOVED" for group in ray.util.placement_group_table().values()
+    ]
+    frozen = sum(process.is_running() for process in FROZEN)
+    counts = {"reservations": sum(reservations), "frozen": frozen}
     Path("holders.json").write_text(json.dumps(counts))
 
 
 def weigh():
-    sizes = {it.pid: (it.name(), it.memory_info().rss) for it in everyone()}
+    sizes = {process.pid: (process.name(), process.memory_info().rss) for process in everyone()}
     with Path("memory.jsonl").open("a") as file:
         print(json.dumps(sizes), file=file)
 
 
 def plant(plan):
-    faults = [it.split(maxsplit=2) for it in plan.split("; ")]
-    now, steps, load, train = [0], TrainState.steps, Policy.load, Policy.train
+    faults = [fault.split(maxsplit=2) for fault in plan.split("; ")]
+    steps, load, train = TrainState.steps, Policy.load, Policy.train
+    present_step = 0
 
     def strike(step, kinds=""):
         while faults and int(faults[0][0]) == step and faults[0][1].startswith(kinds):
-            _, name, *whom = faults.pop(0)
-            globals()[name](*whom)
+            _, name, *actor = faults.pop(0)
+            globals()[name](*actor)
             if name in ("kill", "freeze"):
-                return  # Any other at this step is for the restart.
+                return  # Any other fault at this step is meant for the restarted run.
 
-    def counted(progress):
-        for now[0] in steps(progress):
-            strike(now[0], ("ctrl_c", "terminate"))
-            yield now[0]
+    def steps_with_signals(state):
+        nonlocal present_step
+        for present_step in steps(state):
+            strike(present_step, ("ctrl_c", "terminate"))
+            yield present_step
 
-    TrainState.steps = counted
-    Policy.load = lambda *arguments: strike(0) or load(*arguments)
-    Policy.train = lambda *arguments: strike(now[0]) or train(*arguments)
+    def load_after_faults(*arguments):
+        strike(0)
+        return load(*arguments)
+
+    def train_after_faults(*arguments):
+        strike(present_step)
+        return train(*arguments)
+
+    TrainState.steps = steps_with_signals
+    Policy.load = load_after_faults
+    Policy.train = train_after_faults
 
 
 if __name__ == "__main__":

@@ -1,86 +1,133 @@
-"""`nemo-rl` with a generator that is wrong: `FAULT ARGUMENTS...`."""
+"""This module plants faults that make the generator disagree with the trainer.
+
+As a program, `with_mismatch 'FAULT [ARGUMENT]' WORDS...` runs `nemo-rl WORDS...` with one of them.
+"""
 
 import sys
 from dataclasses import replace
+from functools import wraps
+from itertools import count
 
+import pytest
 import torch
 
 from nemo_rl.cli import main
+from nemo_rl.cluster.in_process import InProcessActor
 from nemo_rl.generation.generator import Generator
 from nemo_rl.rollouts import weight_sync
 from nemo_rl.sampling import Sampling
 from nemo_rl.weight_sync.transports import BucketHandle
-from tests.functional.withhold_syncs import allow_syncs
 
 
-def change_parcels(change):
-    weight_sync.BucketHandle = lambda entries, *rest: BucketHandle(change(entries), *rest)
+def plant(fault, monkeypatch):
+    """Call the function of this module that `fault` names."""
+    name, *arguments = fault.split()
+    globals()[name](monkeypatch, *arguments)
 
 
-def swapped():
-    """The second block's keys and values."""
+def swapped(monkeypatch):
+    """Swap the second block's key and value projections in each sync."""
+    keys, values = "layers.1.self_attn.k_proj.weight", "layers.1.self_attn.v_proj.weight"
 
-    def other(name):
-        keys, values = "layers.1.self_attn.k_proj.weight", "layers.1.self_attn.v_proj.weight"
-        return name.replace(keys, values) if keys in name else name.replace(values, keys)
+    def swap(entry):
+        old, new = (keys, values) if keys in entry.name else (values, keys)
+        return replace(entry, name=entry.name.replace(old, new))
 
-    change_parcels(lambda entries: [replace(it, name=other(it.name)) for it in entries])
-
-
-def withheld():
-    change_parcels(lambda entries: [it for it in entries if "0.mlp.up_proj.weight" not in it.name])
+    _change_buckets(monkeypatch, lambda entries: [swap(entry) for entry in entries])
 
 
-def stale():
-    allow_syncs(1)
+def withheld(monkeypatch):
+    """Leave one tensor out of each sync."""
+
+    def without_one(entries):
+        return [entry for entry in entries if "0.mlp.up_proj.weight" not in entry.name]
+
+    _change_buckets(monkeypatch, without_one)
 
 
-def sample_with(other):
+def stale(monkeypatch, syncs="1"):
+    """Skip every weight sync after the first `syncs`."""
+    calls, transfer = count(), weight_sync.WeightSync.transfer
+
+    def transfer_or_skip(sync):
+        if next(calls) < int(syncs):
+            transfer(sync)
+
+    monkeypatch.setattr(weight_sync.WeightSync, "transfer", transfer_or_skip)
+
+
+def sampling(monkeypatch):
+    """Sample at another temperature, and with top-k."""
+    _sample_with(monkeypatch, Sampling(0.7, top_k=20))
+
+
+def nucleus(monkeypatch):
+    """Sample with a top-p so mild that it could pass for rounding in bfloat16."""
+    _sample_with(monkeypatch, Sampling(top_p=0.95))
+
+
+def routing(monkeypatch):
+    """Make the routers pass over the last expert that they should choose, and take the next."""
+
+    def second_best(scores, k, dim, **_):
+        values, experts = scores.topk(min(k + 1, scores.shape[dim]), dim)
+        kept = [*range(k - 1), -1]
+        return values[..., kept], experts[..., kept]
+
+    _patch_engines(monkeypatch, torch, "topk", second_best)
+
+
+def activation(monkeypatch):
+    """Give the generator another activation function, with the same weights and settings."""
+    _patch_engines(monkeypatch, torch.nn.functional, "silu", lambda x, **_: torch.tanh(x))
+
+
+def _change_buckets(monkeypatch, change):
+    def changed(entries, *rest):
+        return BucketHandle(change(entries), *rest)
+
+    monkeypatch.setattr(weight_sync, "BucketHandle", changed)
+
+
+def _sample_with(monkeypatch, other):
     submit = Generator.submit
-    Generator.submit = lambda generator, jobs, seed: submit(
-        generator, [(key, replace(request, sampling=other)) for key, request in jobs], seed
-    )
+
+    def submit_changed(generator, requests, seed):
+        changed = [(key, replace(request, sampling=other)) for key, request in requests]
+        return submit(generator, changed, seed)
+
+    monkeypatch.setattr(Generator, "submit", submit_changed)
 
 
-def sampling():
-    sample_with(Sampling(0.7, top_k=20))
-
-
-def nucleus():
-    """So mild that it could pass for rounding in bfloat16."""
-    sample_with(Sampling(top_p=0.95))
-
-
-def inside_engines(function):
+def _patch_engines(monkeypatch, module, name, replacement):
+    """Replace a function of `module` for the engines, and not for the trainer."""
     start = Generator.start
 
-    def started(generator):
+    def start_patched(generator):
         for replica in generator._replicas:
-            replica.actor.handle.__ray_call__.remote(lambda _: function())
+            if isinstance(replica.actor, InProcessActor):
+                _patch_during_calls(replica.actor, module, name, replacement)
+            else:
+                call_inside = replica.actor.handle.__ray_call__
+                call_inside.remote(lambda _: setattr(module, name, replacement))
         return start(generator)
 
-    Generator.start = started
+    monkeypatch.setattr(Generator, "start", start_patched)
 
 
-def routing():
-    """Routers pass over the last expert that they should choose, for the next."""
+def _patch_during_calls(actor, module, name, replacement):
+    """Patch only while `actor` runs, since the trainer is in the same process."""
+    call = actor.call
 
-    def plant():
-        def second_best(scores, k, dim, **_):
-            values, experts = scores.topk(min(k + 1, scores.shape[dim]), dim)
-            kept = [*range(k - 1), -1]
-            return values[..., kept], experts[..., kept]
+    @wraps(call)
+    def call_patched(*args, **kwargs):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(module, name, replacement)
+            return call(*args, **kwargs)
 
-        torch.topk = second_best
-
-    inside_engines(plant)
-
-
-def activation():
-    """The same weights and settings, in another function."""
-    inside_engines(lambda: setattr(torch.nn.functional, "silu", torch.tanh))
+    actor.call = call_patched
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    plant(sys.argv[1], pytest.MonkeyPatch())
     sys.exit(main(sys.argv[2:]))

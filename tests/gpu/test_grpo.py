@@ -1,40 +1,20 @@
-"""GRPO with real vLLM, colocated, on random weights at the real models' layer shapes."""
+"""These tests run GRPO with colocated vLLM, on random weights at the real models' layer shapes."""
 
 import pytest
 import torch
 
-from fixtures import real_shapes, tiny
 from nemo_rl.config.load import load_config
 from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.planning import make_plan
-from tests.functional.command import WITHHOLDING_SYNCS, grpo, metrics
+from tests.functional.command import metrics
+from tests.functional.launching import grpo
+from tests.gpu.jobs import SHAPES, write_job
 
-SHAPES = ["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"]
 SYNCS = 8
-REWARD = """def even(prompt, response, answer):
-    numbers = [int(word) for word in response.split()]
-    return sum(number % 2 == 0 for number in numbers) / max(len(numbers), 1)
-"""
-
-
-def write_job(folder, shape):
-    """Its config file, and the overrides that go with it."""
-    real_shapes.save_random_model(folder / "model", getattr(real_shapes, shape))
-    config = tiny.write_config(folder, folder / "model")
-    (folder / "reward.py").write_text(REWARD)
-    prompts = (" ".join(map(str, range(first, 3 * first))) for first in range(10, 42))
-    tiny.write_rows(folder / "train.jsonl", [{"input": it, "output": "-"} for it in prompts])
-    return (
-        config,
-        f"env.python.reward={folder}/reward.py:even",
-        "policy={precision: bfloat16, generation: {backend: vllm}}",
-        "checkpointing.enabled=false",
-        "cluster.device=cuda",
-    )
 
 
 def run_until_a_sync_is_withheld(folder, shape, *overrides):
-    """Checks the steps that had a sync. Returns the process, and each step's gen_kl_error."""
+    """Check the steps that had a sync. Return the process, and each step's gen_kl_error."""
     done = grpo(
         *write_job(folder, shape),
         f"grpo.max_num_steps={SYNCS + 8}",
@@ -47,7 +27,7 @@ def run_until_a_sync_is_withheld(folder, shape, *overrides):
         "policy.generation.vllm_cfg.gpu_memory_utilization=0.1",
         "policy.generation.vllm_kwargs={kv_cache_memory_bytes: 3000000000, max_num_seqs: 64}",
         *overrides,
-        command=(*WITHHOLDING_SYNCS, SYNCS),
+        mismatch=f"stale {SYNCS}",
         status=1,
     )
     log = metrics(folder)
@@ -71,7 +51,6 @@ def test_the_generator_follows_the_trainer_until_a_sync_is_withheld(tmp_path, sh
 
 @pytest.mark.slow
 def test_a_generator_that_sleeps_gets_its_weights_back_from_each_sync(tmp_path):
-    """S1, S2, S3."""
     sleeping = "policy.generation.colocated.always_sleep=true"
     done, _ = run_until_a_sync_is_withheld(tmp_path, "NEMOTRON_SLICE", sleeping)
     assert f"stopped at step {SYNCS + 1}" in done.stderr
@@ -79,7 +58,7 @@ def test_a_generator_that_sleeps_gets_its_weights_back_from_each_sync(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["GEMMA3_1B", "SMALL_MOE"])
-def test_a_generator_in_fp8_is_quantised_again_at_each_sync(tmp_path, shape):
+def test_a_generator_in_fp8_is_quantized_again_at_each_sync(tmp_path, shape):
     grpo(
         *write_job(tmp_path, shape),
         f"grpo={{max_num_steps: {SYNCS}, num_prompts_per_step: 8, num_generations_per_prompt: 8}}",
@@ -111,14 +90,14 @@ FULL_STEPS = (
 @pytest.mark.slow
 @pytest.mark.parametrize(("shape", "engines"), [*zip(SHAPES, (2, 1, 2), strict=True)])
 def test_a_whole_run_holds_what_its_plan_says(tmp_path, shape, engines):
-    """It reads the whole card's memory, so no other job may start or end on it meanwhile."""
+    """It reads the whole GPU's memory, so no other job may start or end on it meanwhile."""
     config, *overrides = *write_job(tmp_path, shape), *FULL_STEPS
     overrides.append(f"policy.generation.vllm_cfg.engines_per_gpu={engines}")
     plan = make_plan(load_config(config, overrides))
     assert not plan.allocation.sleeps  # The plan would then give only the least that a run needs.
     before = torch.cuda.device_memory_used(0) / GIB
     grpo(config, *overrides)
-    held = max(it["ray/node.0.gpu.0.mem_gb"] for it in metrics(tmp_path).values()) - before
+    held = max(line["ray/node.0.gpu.0.mem_gb"] for line in metrics(tmp_path).values()) - before
     planned = plan.phases["training"].total / GIB
     print(f"planned {planned:.1f} GiB, held {held:.1f}")
     assert planned == pytest.approx(held, rel=0.15)

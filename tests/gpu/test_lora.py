@@ -1,9 +1,10 @@
-"""LoRA with real vLLM, which is sent merged weights, on the real models' layer shapes."""
+"""This test trains LoRA at the real models' layer shapes, and sends vLLM the merged weights."""
 
 import pytest
 
-from tests.functional.command import grpo, metrics
-from tests.gpu.test_grpo import SHAPES, write_job
+from tests.functional.command import metrics
+from tests.functional.launching import grpo
+from tests.gpu.jobs import SHAPES, write_job
 
 STEPS = {"GEMMA3_1B": 12, "QWEN3_5_SLICE": 12, "NEMOTRON_SLICE": 32}
 

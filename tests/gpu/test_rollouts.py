@@ -1,4 +1,4 @@
-"""Router replay, GSPO, conversations and images, with real vLLM."""
+"""These tests run router replay, GSPO, conversations, images and the doctor with real vLLM."""
 
 import re
 from statistics import fmean
@@ -6,10 +6,10 @@ from statistics import fmean
 import pytest
 
 from fixtures import tiny
-from tests.functional import test_image_prompts
-from tests.functional.command import NEMO_RL, WITH_MISMATCH, grpo, metrics, run
-from tests.functional.test_turns import write_environment
-from tests.gpu.test_grpo import write_job
+from tests.functional.command import metrics
+from tests.functional.jobs import write_image_prompts, write_two_turn_environment
+from tests.functional.launching import doctor, grpo
+from tests.gpu.jobs import write_job
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,8 @@ def assert_replay_halves_the_mismatch(folder, *job):
     errors = []
     for experiment, enabled in enumerate((True, False), 1):
         grpo(*job, "grpo.max_num_steps=4", f"policy.router_replay.enabled={enabled}")
-        errors.append([it["train/gen_kl_error"] for it in metrics(folder, experiment).values()])
+        log = metrics(folder, experiment)
+        errors.append([line["train/gen_kl_error"] for line in log.values()])
         print(f"replay {enabled}: gen_kl_error {errors[-1]}")
     assert max(errors[0]) < min(errors[1]) / 2
 
@@ -48,10 +49,10 @@ def test_router_replay_lowers_the_mismatch(tmp_path, shape):
 @pytest.mark.parametrize("shape", ["SMALL_MOE", "NEMOTRON_SLICE"])
 def test_the_generators_experts_fit_every_turn(tmp_path, shape):
     """A later turn finds its start in the prefix cache, or has its recurrence computed again."""
-    job = (*write_job(tmp_path, shape), *SMALL, *write_environment(tmp_path))
+    job = (*write_job(tmp_path, shape), *SMALL, *write_two_turn_environment(tmp_path))
     longer = "policy={max_total_sequence_length: 256, generation: {max_new_tokens: 48}}"
     assert_replay_halves_the_mismatch(tmp_path, *job, longer)
-    assert all(it["train/avg_turns_per_sample"] > 1 for it in metrics(tmp_path).values())
+    assert all(line["train/avg_turns_per_sample"] > 1 for line in metrics(tmp_path).values())
 
 
 @pytest.mark.parametrize(
@@ -67,32 +68,32 @@ def test_gspo_clips_nothing_while_the_weights_stand_still(tmp_path, shape, setti
         "policy={train_global_batch_size: 16, optimizer: {kwargs: {lr: 0}}}",
         "policy={max_total_sequence_length: 1024, generation: {max_new_tokens: 896}}",
     )
-    rates = [it["train/probs_ratio_clamped_rate"] for it in metrics(tmp_path).values()]
+    rates = [line["train/probs_ratio_clamped_rate"] for line in metrics(tmp_path).values()]
     print(f"clipped at a rate of 0: {rates}")
     assert max(rates) == 0
 
 
 def test_reward_rises_in_conversations(config_file, tmp_path):
-    grpo(config_file, *ON_A_GPU, *write_environment(tmp_path), "grpo.max_num_steps=24")
+    grpo(config_file, *ON_A_GPU, *write_two_turn_environment(tmp_path), "grpo.max_num_steps=24")
     log = metrics(tmp_path).values()
-    rewards = [it["train/env/twice/reward"] for it in log if "train/env/twice/reward" in it]
-    errors = [it["train/token_mult_prob_error"] for it in log]
+    rewards = [line["train/env/twice/reward"] for line in log if "train/env/twice/reward" in line]
+    errors = [line["train/token_mult_prob_error"] for line in log]
     print(f"reward {rewards[0]:.2f} to {fmean(rewards[-6:]):.2f}; largest error {max(errors):.4f}")
     assert rewards[0] < 0.5 and fmean(rewards[-6:]) > 0.65 and max(errors) < 1.05
-    assert not any(it["train/reward_errors"] for it in log)
+    assert not any(line["train/reward_errors"] for line in log)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_5_moe"])
 def test_vllm_sees_the_images_that_the_trainer_does(tmp_path, family):
     # vLLM's kernel needs keys and values of one width.
     changes = {"linear_key_head_dim": 32} if family != "gemma3" else {}
-    job = test_image_prompts.write_job(tmp_path, family, **changes)
+    job = write_image_prompts(tmp_path, family, **changes)
     steps, replay = (80, [REPLAY]) if family == "qwen3_5_moe" else (40, [])
     settings = ("policy.freeze_vision_tower=false", f"grpo.max_num_steps={steps}")
     grpo(*job, *ON_A_GPU, *replay, *settings)
     log = list(metrics(tmp_path).values())
-    reward = fmean(it["train/reward"] for it in log[-5:])
-    errors = [it["train/token_mult_prob_error"] for it in log]
+    reward = fmean(line["train/reward"] for line in log[-5:])
+    errors = [line["train/token_mult_prob_error"] for line in log]
     print(f"reward {reward:.2f}; errors from {errors[0]:.4f} up to {max(errors):.4f}")
     assert reward > 0.5 and max(errors) < 1.03
     assert errors[0] < 1.01, "Gemma3 gives 1.02 if an image's tokens do not see each other"
@@ -102,19 +103,18 @@ def test_a_gemma3_that_is_given_no_images_generates_with_flash_attention(tmp_pat
     config = tiny.write_config(tmp_path, tiny.save_model(tmp_path / "model", "gemma3"))
     done = grpo(config, *ON_A_GPU, env={"VLLM_LOGGING_LEVEL": "INFO"})
     assert "Using FLASH_ATTN attention backend" in done.stdout + done.stderr
-    assert all(it["train/token_mult_prob_error"] < 1.01 for it in metrics(tmp_path).values())
+    assert all(line["train/token_mult_prob_error"] < 1.01 for line in metrics(tmp_path).values())
 
 
 def test_the_doctor_names_a_tensor_of_vllms(tmp_path):
     config = tiny.write_config(tmp_path, tiny.save_model(tmp_path / "model", "qwen3_moe"))
     sleeping = "policy.generation.colocated.always_sleep=true"
-    words = ("doctor", "--config", config, *ON_A_GPU, sleeping)
-    done = run(*WITH_MISMATCH, "swapped", *words, cwd=tmp_path, status=1)
+    done = doctor(config, *ON_A_GPU, sleeping, mismatch="swapped", status=1)
     assert re.search(r"Cause: weights\n.* 1 of.*\n.*\.1\..*qkv_proj", done.stdout)
 
 
 def test_the_doctor_tells_a_mild_filter_from_rounding(tmp_path):
-    words = ("doctor", "--config", *write_job(tmp_path, "GEMMA3_1B"), *SMALL)
-    assert "Cause: rounding" in run(*NEMO_RL, *words, cwd=tmp_path).stdout
-    done = run(*WITH_MISMATCH, "nucleus", *words, cwd=tmp_path, status=1)
+    job = (*write_job(tmp_path, "GEMMA3_1B"), *SMALL)
+    assert "Cause: rounding" in doctor(*job).stdout
+    done = doctor(*job, mismatch="nucleus", status=1)
     assert "nearer to temperature=1 top_p=0.95 top_k=null" in done.stdout

@@ -1,3 +1,5 @@
+"""These tests check how a script's pass marks are read and judged."""
+
 import json
 import math
 
@@ -36,7 +38,9 @@ def test_verdicts_worked_by_hand(text, holds, evidence):
 
 
 @pytest.mark.parametrize("statistic", ["min", "max", "mean", "median"])
-@pytest.mark.parametrize("line", [{}, *({"train/loss": it} for it in (None, math.nan, -math.inf))])
+@pytest.mark.parametrize(
+    "line", [{}, {"train/loss": None}, {"train/loss": math.nan}, {"train/loss": -math.inf}]
+)
 def test_one_step_without_a_finite_value_fails_any_check_that_covers_it(statistic, line):
     log = LOG | {2: line}
     holds, evidence = Check.parse(f"{statistic}(train/loss) < 9", 4).verdict(log)
@@ -66,7 +70,7 @@ def test_a_check_that_cannot_be_read_is_refused(text):
     ("full", "short"),
     [("1..200", "1..6"), ("1..20", "1..1"), ("151..200", "5..6"), ("0..0", "0..0")],
 )
-def test_a_range_keeps_its_share_of_a_shorter_run(full, short):
+def test_a_range_keeps_its_fraction_of_a_shorter_run(full, short):
     text = "min(a, {0}) < max(a, {0})"
     assert str(Check.parse(text.format(full), 200).shrunk(200, 6)) == text.format(short)
 

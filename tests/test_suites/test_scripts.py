@@ -1,4 +1,4 @@
-"""The recipes and their scripts, with no training."""
+"""These tests check the recipes and their scripts, without training."""
 
 import math
 import os
@@ -13,25 +13,15 @@ from nemo_rl.config.load import load_config
 from tests.functional.command import ROOT, run
 from tests.test_suites import rehearsal, suite
 from tests.test_suites.checks import Check
-from tests.test_suites.scripts import RECIPES, SCRIPTS, run_script
+from tests.test_suites.scripts import RECIPES, SCRIPTS, suite_arguments, write_echo
 
 ONE_GPU = "grpo-smollm2-360m-instruct-1n1g-fsdp2tp1"
 each_recipe = pytest.mark.parametrize("name", RECIPES)
 
 
-@pytest.fixture
-def echo(tmp_path):
-    """A program called uv that prints its arguments, one to a line."""
-    (tmp_path / "a folder").mkdir()
-    program = tmp_path / "a folder/uv"
-    program.write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
-    program.chmod(0o755)
-    return program
-
-
 def test_recipes_and_scripts_pair_up_and_each_is_documented():
-    assert RECIPES and {name: it.parent.name for name, it in RECIPES.items()} == {
-        name: it.parent.name for name, it in SCRIPTS.items()
+    assert RECIPES and {name: path.parent.name for name, path in RECIPES.items()} == {
+        name: path.parent.name for name, path in SCRIPTS.items()
     }
     page = (ROOT / "docs/reference/recipes.md").read_text()
     assert [name for name in RECIPES if f"[{name}]" not in page] == []
@@ -68,11 +58,14 @@ def settings(tree, prefix=""):
 
 
 def test_the_two_recipes_with_images_differ_only_in_precision_and_nodes():
-    plain, narrow = (
-        dict(settings(load_config(RECIPES[f"pretrain-qwen3.5-vl-35ba3b-{it}-gb300"]).model_dump()))
-        for it in ("4n4g-fsdp2ep8", "2n4g-fsdp2ep8-mxfp8")
+    bf16, fp8 = (
+        dict(settings(load_config(RECIPES[name]).model_dump()))
+        for name in (
+            "pretrain-qwen3.5-vl-35ba3b-4n4g-fsdp2ep8-gb300",
+            "pretrain-qwen3.5-vl-35ba3b-2n4g-fsdp2ep8-mxfp8-gb300",
+        )
     )
-    assert {key for key in plain | narrow if plain.get(key) != narrow.get(key)} == {
+    assert {key for key in bf16 | fp8 if bf16.get(key) != fp8.get(key)} == {
         "policy.backend.te_op_fuser",
         "policy.backend.glu_interleave_size",
         "policy.dtensor_cfg.env_vars.NVTE_CUTEDSL_FUSED_GROUPED_MLP",
@@ -94,12 +87,17 @@ def environments(tree):
 
 
 def hidden_variables(recipe):
-    """Those that the recipe's workers get, or might, though it does not show them."""
-    stated = list(environments(OmegaConf.to_container(OmegaConf.load(recipe))))
-    merged = [name for it in stated if it.get("_override_") is not True for name in it]
-    resolved = environments(load_config(recipe).model_dump())
-    shown = [it.keys() - {"_override_"} for it in stated]
-    return merged + [name for it in resolved if it.keys() not in shown for name in it]
+    """Return the variables that the recipe does not show, though its workers may get them."""
+    raw = list(environments(OmegaConf.to_container(OmegaConf.load(recipe))))
+    shown = [variables.keys() - {"_override_"} for variables in raw]
+    hidden = []
+    for variables in raw:
+        if variables.get("_override_") is not True:
+            hidden += variables
+    for variables in environments(load_config(recipe).model_dump()):
+        if variables.keys() not in shown:
+            hidden += variables
+    return hidden
 
 
 @each_recipe
@@ -120,22 +118,21 @@ def test_a_merged_or_inherited_environment_is_noticed(tmp_path, own, hidden):
 
 @each_recipe
 def test_a_recipe_restates_no_value_of_its_base(name):
-    """But for its environment, which it states whole."""
-    stated = OmegaConf.to_container(OmegaConf.load(RECIPES[name]))
-    base = load_config(RECIPES[name].parent / stated.pop("defaults")).model_dump(mode="json")
+    """Its environment is the exception, since a recipe states that whole."""
+    raw = OmegaConf.to_container(OmegaConf.load(RECIPES[name]))
+    base = load_config(RECIPES[name].parent / raw.pop("defaults")).model_dump(mode="json")
     # Unless a recipe states it, this follows the recipe's own length.
     base["data"]["max_input_seq_length"] = load_config(
         RECIPES[name]
     ).policy.max_total_sequence_length
     (base["data"]["train"],) = base["data"]["train"]
-    inherited = [it for it in settings(base) if ".env_vars." not in it[0]]
-    assert [setting for setting in settings(stated) if setting in inherited] == []
+    inherited = [(key, value) for key, value in settings(base) if ".env_vars." not in key]
+    assert [setting for setting in settings(raw) if setting in inherited] == []
 
 
 @each_recipe
-def test_a_script_agrees_with_its_recipe(name, echo, tmp_path):
-    words = run_script(name, python=echo, cwd=tmp_path).stdout.splitlines()
-    script = suite.parser().parse_args(words[words.index(suite.__name__) + 1 :])
+def test_a_script_agrees_with_its_recipe(name):
+    script = suite.parser().parse_args(suite_arguments(name))
     config = load_config(script.recipe)
     assert script.recipe == RECIPES[name].resolve()
     assert (script.nodes, script.steps) == (config.cluster.num_nodes, config.schedule.max_num_steps)
@@ -157,7 +154,9 @@ def test_a_rehearsal_has_the_recipes_axes_at_size_two(name, tmp_path):
     assert sizes(small) == [min(size, 2) for size in sizes(full)]
 
 
-def test_a_script_uses_uv_by_default_and_passes_its_arguments_whole(echo, tmp_path):
+def test_a_script_uses_uv_by_default_and_passes_its_arguments_whole(tmp_path):
+    (tmp_path / "a folder").mkdir()
+    echo = write_echo(tmp_path / "a folder/uv")
     (tmp_path / "link.sh").symlink_to(SCRIPTS[ONE_GPU])
     env = {"PATH": f"{echo.parent}:{os.environ['PATH']}", "NEMO_RL_PYTHON": ""}
     overrides = ["a=[1, 2]", "b=${c} *", "~d"]
@@ -168,7 +167,7 @@ def test_a_script_uses_uv_by_default_and_passes_its_arguments_whole(echo, tmp_pa
 
 @pytest.fixture
 def run_suite(tmp_path, monkeypatch, capsys):
-    """Of three steps, over a stand-in for training that logs `rewards` and ends with `status`."""
+    """Run a script of three steps, whose training only logs `rewards` and ends with `status`."""
     monkeypatch.chdir(tmp_path)
 
     def run(rewards, *words, status=0):
@@ -176,7 +175,7 @@ def run_suite(tmp_path, monkeypatch, capsys):
             run.config = load_config(argv[2], argv[3:])
             folder = run.config.logger.log_dir / "exp_001"
             folder.mkdir(parents=True)
-            lines = [{"step": n, "train/reward": it} for n, it in enumerate(rewards, start=1)]
+            lines = [{"step": step, "train/reward": value} for step, value in enumerate(rewards, 1)]
             tiny.write_rows(folder / "metrics.jsonl", lines)
             return status
 

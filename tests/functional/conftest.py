@@ -1,0 +1,54 @@
+"""These fixtures are real launches, each of which serves the tests of several modules."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import CompletedProcess
+
+import pytest
+import torch
+
+from fixtures import tiny
+from tests.functional.jobs import CONVERSATION_STEPS, overlapping, write_two_turn_environment
+from tests.functional.launching import TWO_WORKERS, grpo
+from tests.functional.wandb_log import QUIET_WANDB
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """A run has ended in `folder`. Tests may read its files, and must not change them."""
+
+    folder: Path
+    steps: int
+    overrides: tuple[str, ...]
+    done: CompletedProcess
+
+
+@pytest.fixture(scope="session")
+def finished_grpo(tmp_path_factory):
+    """This run has two workers, two updates a step, a filtered distribution and every tracker."""
+    folder, steps = tmp_path_factory.mktemp("grpo"), 12
+    model = tiny.save_model(folder / "model", "qwen3", torch.bfloat16, shard_size="80KB")
+    overrides = (
+        f"grpo={{max_num_steps: {steps}, val_period: 5, val_at_start: true, val_at_end: true}}",
+        "data.train.split_validation_size=0.25",
+        TWO_WORKERS,
+        "policy.train_global_batch_size=8",
+        "policy.generation={temperature: 0.8, top_p: 0.95}",
+        "checkpointing={save_period: 5, keep_top_k: null, save_consolidated: true}",
+        "logger={wandb_enabled: true, tensorboard_enabled: true, num_val_samples_to_print: 1}",
+        QUIET_WANDB,
+    )
+    return FinishedRun(folder, steps, overrides, grpo(tiny.write_config(folder, model), *overrides))
+
+
+@pytest.fixture(scope="session")
+def finished_async(tmp_path_factory, model_folder):
+    """This run has two environments, one of two turns, and rollouts that are up to a step old."""
+    folder = tmp_path_factory.mktemp("async")
+    config = tiny.write_config(folder, model_folder)
+    overrides = (
+        *write_two_turn_environment(folder),
+        *overlapping(1, in_flight=True),
+        f"grpo.max_num_steps={CONVERSATION_STEPS}",
+    )
+    return FinishedRun(folder, CONVERSATION_STEPS, overrides, grpo(config, *overrides))

@@ -1,0 +1,112 @@
+"""This test holds the tables of docs/reference/metrics.md to what real runs log."""
+
+import re
+from fnmatch import fnmatch
+
+import pytest
+
+from fixtures import tiny
+from nemo_rl.config.grpo_run import GRPORun
+from tests.functional.command import ROOT, metrics
+from tests.functional.jobs import write_sft_config
+from tests.functional.launching import IN_PROCESS, grpo, sft
+
+# A documented metric must be in the last step of a plain GRPO run, unless it matches one of these.
+WITH_DYNAMIC_SAMPLING = ("train/filtered_reward", "train/dynamic_sampling_*")
+IN_THE_ASYNC_RUN = (
+    "train/env/*",
+    "train/importance_*",
+    "train/*_trajectory_age",
+    "train/stale_kl_error",
+    "timing/train/mismatch_probe",
+)
+IN_SFT = ("validation/val_loss", "train/router_aux_loss", "train/expert_load/*")
+IN_VALIDATION_OF_SEVERAL_ENVIRONMENTS = ("validation/env/*",)
+ONLY_ON_A_GPU = ("performance/train_fp_utilization", "ray/*")
+
+
+def documented_metrics(page):
+    """Return the names in the first column of the page's tables, as shell patterns.
+
+    A name with no `/` lies in the folder of the name before it, and `{a,b}` lists several. If a
+    name ends in `...`, the names in its description complete it.
+    """
+    names = []
+    for first, description in re.findall(r"(?m)^\| *(`\w+/\w[^|]*)\|(.*)", page):
+        folder = ""
+        for name in re.findall(r"`([^`]+)`", first):
+            if "/" in name:
+                folder = name.rpartition("/")[0]
+            else:
+                name = f"{folder}/{name}"
+            start, _, choices = name.removesuffix("}").partition("{")
+            if name.endswith("/...") and "`" in description:
+                names += [f"{folder}/{part}" for part in re.findall(r"`([^`]+)`", description)]
+            else:
+                names += [start + choice.strip() for choice in choices.split(",")]
+    return {name.replace("NAME", "*").replace("...", "*") for name in names}
+
+
+def test_every_form_of_name_in_a_table_is_read():
+    page = """
+| `metrics.jsonl` | A file |
+| `wandb/` | A folder |
+| `train/loss`, `lr`, `validation/reward_errors` | Means of `r` |
+| `train/advantages/{min,max}` | Over samples |
+| `train/env/NAME/...` | For each environment |
+| `timing/train/...` | Its parts: `generation` and `prepare/total` |
+"""
+    assert documented_metrics(page) == {
+        *("train/loss", "train/lr", "validation/reward_errors"),
+        *("train/advantages/min", "train/advantages/max", "train/env/*/*"),
+        *("timing/train/generation", "timing/train/prepare/total"),
+    }
+
+
+@pytest.fixture
+def logged_with_dynamic_sampling(tmp_path_factory, model_folder):
+    """This run also validates on two environments."""
+    folder = tmp_path_factory.mktemp("dynamic")
+    rows = f"data_path: {folder}/train.jsonl"
+    grpo(
+        tiny.write_config(folder, model_folder),
+        IN_PROCESS,
+        "grpo={max_num_steps: 1, val_at_end: true, use_dynamic_sampling: true}",
+        f"data.validation=[{{{rows}}}, {{{rows}, env_name: first_integer}}]",
+    )
+    return metrics(folder)[1]
+
+
+@pytest.fixture
+def logged_by_sft(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sft")
+    config = write_sft_config(folder, tiny.save_model(folder / "model", "qwen3_moe"))
+    sft(config, IN_PROCESS, "sft.max_num_steps=3", "policy.router_aux_loss_coef=0.01")
+    return metrics(folder)[3]
+
+
+def test_every_documented_metric_is_logged(
+    finished_grpo, finished_async, logged_with_dynamic_sampling, logged_by_sft
+):
+    names = documented_metrics((ROOT / "docs/reference/metrics.md").read_text())
+    assert len(names) > 50, "the page's tables were not read"
+    names |= {name.replace("val:", "validation/").replace(":", "/") for name in GRPORun.rankings}
+    logged_async = {name for line in metrics(finished_async.folder).values() for name in line}
+    runs = {
+        WITH_DYNAMIC_SAMPLING: logged_with_dynamic_sampling,
+        IN_VALIDATION_OF_SEVERAL_ENVIRONMENTS: logged_with_dynamic_sampling,
+        IN_THE_ASYNC_RUN: logged_async,
+        IN_SFT: logged_by_sft,
+    }
+    plain = metrics(finished_grpo.folder)[finished_grpo.steps]
+
+    def is_logged(name):
+        logged = next((runs[patterns] for patterns in runs if matches(name, patterns)), plain)
+        return any(fnmatch(key, name) for key in logged)
+
+    missing = [name for name in names if not matches(name, ONLY_ON_A_GPU) and not is_logged(name)]
+    assert missing == []
+
+
+def matches(name, patterns):
+    return any(fnmatch(name, pattern) for pattern in patterns)
