@@ -35,11 +35,15 @@ SIGNATURES = {
         "math_reward": "(prompt, response, answer)",
     },
 }
+# Only this many leading parameters are documented. `parallelize` also takes a private `stage`.
+DOCUMENTED_PARAMETERS = {"parallelize": 3}
 
 
 def signature(function, documented=None):
-    """Return the signature without its types. Parameters after the `documented` first ones are
-    private, and must be optional."""
+    """Return the signature without its types.
+
+    Any parameters after the first `documented` ones are private, and must be optional.
+    """
     parameters = list(inspect.signature(function).parameters.values())
     if documented is not None:
         assert all(extra.default is not extra.empty for extra in parameters[documented:])
@@ -53,7 +57,8 @@ def test_a_public_module_exports_exactly_these_signatures(module):
     assert sorted(module.__all__) == sorted(pinned)
     for name, expected in pinned.items():
         if expected is not None:
-            assert signature(getattr(module, name)) == expected, name
+            found = signature(getattr(module, name), DOCUMENTED_PARAMETERS.get(name))
+            assert found == expected, name
 
 
 def test_errors_and_outcomes_keep_what_callers_read():
