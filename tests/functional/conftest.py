@@ -1,4 +1,4 @@
-"""These fixtures are real launches, each of which serves the tests of several modules."""
+"""The session's fixtures here are real launches, each of which serves several test modules."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +9,15 @@ import torch
 
 from fixtures import tiny
 from tests.functional.jobs import CONVERSATION_STEPS, overlapping, write_two_turn_environment
-from tests.functional.launching import TWO_WORKERS, grpo
+from tests.functional.launching import TWO_WORKERS, grpo, one_thread
 from tests.functional.wandb_log import QUIET_WANDB
+
+
+@pytest.fixture(autouse=True)
+def _on_one_thread():
+    """A test's own tiny models, such as its Hugging Face reference, are faster on one thread."""
+    with one_thread():
+        yield
 
 
 @dataclass(frozen=True)

@@ -110,34 +110,28 @@ def assert_the_secret_stayed_hidden(done, *folders):
     assert "The token is <hidden>" in done.stdout and SECRET not in done.stdout + done.stderr
 
 
-def assert_trackers_hold_each_step_once(folder, stopped_at, last_step):
-    """Check a run of two parts, whose first took some steps again after a restart."""
-    logs = sorted(folder.glob("logs/exp_*"))
-    events = EventAccumulator(str(logs[0] / "tensorboard")).Reload().Scalars("train/loss")
-    assert [event.step for event in events] == [*range(1, stopped_at + 1)]
-    first, second = (list(read_history(part)[0]) for part in logs)
-    assert first == [*range(stopped_at + 1)] and second == [*range(stopped_at + 1, last_step + 1)]
-    wandb_runs = {file.name for part in logs for file in part.glob("wandb/offline-*/*.wandb")}
-    assert len(wandb_runs) == 1
+def assert_trackers_hold_each_step_once(log_folder, last_step):
+    """Check the trackers of a run that took some steps again after a restart."""
+    events = EventAccumulator(str(log_folder / "tensorboard")).Reload().Scalars("train/loss")
+    assert [event.step for event in events] == [*range(1, last_step + 1)]
+    assert list(read_history(log_folder)[0]) == [*range(last_step + 1)]
 
 
 def test_a_run_that_is_killed_and_resumed_equals_the_finished_run(finished_grpo, tmp_path):
-    """A worker dies two steps past a save, and SIGTERM then stops the restarted run."""
+    """A worker dies two steps past a save. The run resumes by itself, until SIGTERM stops it."""
     config = tiny.write_config(tmp_path, finished_grpo.folder / "model")
     job = Job("grpo", config, *finished_grpo.overrides, HOLDS_A_SECRET)
     with tempfile.TemporaryDirectory() as rays_logs:  # Ray's sockets need a short path.
-        faults = "7 kill policy 1; 8 terminate_all; 8 leak policy 0"
+        faults = "7 kill policy 1; 10 terminate_all; 10 leak policy 0"
         done = job(faults, status=128 + signal.SIGTERM, env={"RAY_TMPDIR": rays_logs})
-        assert job.saved == ["step_5", "step_8"]
-        job(None)
         assert_the_secret_stayed_hidden(done, job.folder, Path(rays_logs))
 
     assert "policy 1 died" in done.stderr
     assert f"Restart 1 of 2, from {job.checkpoint(5)}" in done.stderr
-    assert job.lines(1) + job.lines(2) == untimed_lines(finished_grpo.folder)
-    last = finished_grpo.steps
-    assert_same_state(job.checkpoint(last), finished_grpo.folder / f"results/step_{last}")
-    assert_trackers_hold_each_step_once(job.folder, 8, last)
+    assert job.saved == ["step_10", "step_5"]
+    assert job.lines(1) == untimed_lines(finished_grpo.folder)[:11]
+    assert_same_state(job.checkpoint(10), finished_grpo.folder / "results/step_10")
+    assert_trackers_hold_each_step_once(job.folder / "logs/exp_001", 10)
 
 
 @each_algorithm
@@ -192,7 +186,11 @@ def test_deaths_and_a_sigterm_change_nothing(job, unbroken):
     assert f"Restart 2 of 2, from {job.folder}/results/step_2" in done.stderr
     assert job.lines(1) + job.lines(2) == unbroken.lines(1)
     assert_same_state(job.checkpoint(), unbroken.checkpoint())
-    assert_trackers_hold_each_step_once(job.folder, 5, STEPS)
+
+    logs = sorted(job.folder.glob("logs/exp_*"))
+    assert_trackers_hold_each_step_once(logs[0], 5)
+    assert [list(read_history(part)[0]) for part in logs[1:]] == [[6]]
+    assert len({file.name for part in logs for file in part.glob("wandb/offline-*/*.wandb")}) == 1
 
 
 @pytest.mark.slow

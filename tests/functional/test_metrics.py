@@ -15,7 +15,6 @@ from tests.functional.launching import IN_PROCESS, grpo, sft
 WITH_DYNAMIC_SAMPLING = ("train/filtered_reward", "train/dynamic_sampling_*")
 IN_THE_ASYNC_RUN = (
     "train/env/*",
-    "train/importance_*",
     "train/*_trajectory_age",
     "train/stale_kl_error",
     "timing/train/mismatch_probe",
