@@ -45,18 +45,30 @@ def _gaps_in_an_update(folder):
             return torch.arange(len(batch)) % 3 == 0
 
     batch = random_batch(4, 4, longest=30)
-    with pytest.raises(ValueError, match="no model named 'refrence'"):
-        policy.logprobs(batch, Sampling(), model="refrence")
     old = policy.old_logprobs(batch, Sampling(0.7), Recording()).sampled
     policy._update(batch.with_columns("target", old_logprobs=old), Sampling(0.7), Recording())
     return torch.cat(gaps), policy.logprobs(batch, Sampling(0.7)).sampled - old
 
 
+@pytest.mark.slow
 def test_old_logprobs_are_those_of_the_update_bit_for_bit(tmp_path):
     folder = tiny.save_model(tmp_path, "gemma3_text", num_hidden_layers=2)
     ((gaps, gaps_without_gradients),) = run_on_ranks(1, _gaps_in_an_update, folder)
     assert len(gaps) == len(gaps_without_gradients) and not gaps.any()
     assert gaps_without_gradients.any()
+
+
+def _ask_for_a_misspelled_model(folder):
+    policy = policy_around(make_trainer(folder, frozen_models=["reference"]))
+    policy._workers[0].call = lambda *_: pytest.fail("a worker was called")
+    with pytest.raises(
+        ValueError, match="no model named 'refrence'; choose from policy, reference"
+    ):
+        policy.logprobs(random_batch(2, 2), Sampling(), model="refrence")
+
+
+def test_the_controller_refuses_an_unknown_model_before_it_calls_a_worker(model_folder):
+    run_on_ranks(1, _ask_for_a_misspelled_model, model_folder)
 
 
 def _two_updates(folder, settings, takes_old_logprobs):

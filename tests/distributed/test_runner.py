@@ -168,7 +168,7 @@ def _gradients_in_both_orders(folder, feature, first):
     if first:
         first()
     settings = axes(activation_checkpointing=True)
-    # The rows are of one size, so one row's experts or masks would fit the other without an error.
+    # The rows are of one size, so that one row's experts or masks would fit the other.
     batch = batch_of([(5, 20)] * 4)
     if feature == "replay":
         trainer = make_trainer(folder, dtensor_cfg=settings, router_replay={"enabled": True})
