@@ -7,6 +7,7 @@ one worker and the transformers engine should use `IN_PROCESS`.
 
 import io
 import os
+import signal
 import subprocess
 import sys
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
@@ -28,6 +29,7 @@ TWO_WORKERS = "cluster.gpus_per_node=2"
 # The next word lists the faults that strike the run.
 WITH_FAULTS = (sys.executable, "-m", "tests.functional.with_faults")
 _WITH_MISMATCH = (sys.executable, "-m", with_mismatch.__name__)
+_STOPPED_BY_A_SIGNAL = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
 def slow(*values, id=None):
@@ -90,6 +92,8 @@ def call_main(entry_point, *words, cwd, status=0, env=None):
         returned = stop.code
     finally:
         print(out.getvalue(), err.getvalue())
+    if returned != status and returned in _STOPPED_BY_A_SIGNAL:
+        raise KeyboardInterrupt  # The run took a signal that was meant for pytest.
     assert returned == status
     return subprocess.CompletedProcess(arguments, returned, out.getvalue(), err.getvalue())
 

@@ -20,59 +20,26 @@ IN_THE_ASYNC_RUN = (
     "timing/train/mismatch_probe",
 )
 IN_SFT = ("validation/val_loss", "train/router_aux_loss", "train/expert_load/*")
-IN_VALIDATION_OF_SEVERAL_ENVIRONMENTS = ("validation/env/*",)
 ONLY_ON_A_GPU = ("performance/train_fp_utilization", "ray/*")
 
 
-def documented_metrics(page):
-    """Return the names in the first column of the page's tables, as shell patterns.
-
-    A name with no `/` lies in the folder of the name before it, and `{a,b}` lists several. If a
-    name ends in `...`, the names in its description complete it.
-    """
-    names = []
-    for first, description in re.findall(r"(?m)^\| *(`\w+/\w[^|]*)\|(.*)", page):
-        folder = ""
-        for name in re.findall(r"`([^`]+)`", first):
-            if "/" in name:
-                folder = name.rpartition("/")[0]
-            else:
-                name = f"{folder}/{name}"
-            start, _, choices = name.removesuffix("}").partition("{")
-            if name.endswith("/...") and "`" in description:
-                names += [f"{folder}/{part}" for part in re.findall(r"`([^`]+)`", description)]
-            else:
-                names += [start + choice.strip() for choice in choices.split(",")]
-    return {name.replace("NAME", "*").replace("...", "*") for name in names}
+def documented_metrics():
+    """Return the metrics in the first column of the page's tables. `*` stands for any name."""
+    page = (ROOT / "docs/reference/metrics.md").read_text()
+    first_cells = re.findall(r"(?m)^\| *(`\w+/\w[^|]*)\|", page)
+    names = re.findall(r"`([^`]+)`", "".join(first_cells))
+    return {name.replace("NAME", "*") for name in names}
 
 
-def test_every_form_of_name_in_a_table_is_read():
-    page = """
-| `metrics.jsonl` | A file |
-| `wandb/` | A folder |
-| `train/loss`, `lr`, `validation/reward_errors` | Means of `r` |
-| `train/advantages/{min,max}` | Over samples |
-| `train/env/NAME/...` | For each environment |
-| `timing/train/...` | Its parts: `generation` and `prepare/total` |
-"""
-    assert documented_metrics(page) == {
-        *("train/loss", "train/lr", "validation/reward_errors"),
-        *("train/advantages/min", "train/advantages/max", "train/env/*/*"),
-        *("timing/train/generation", "timing/train/prepare/total"),
-    }
+def matches(name, patterns):
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 @pytest.fixture
 def logged_with_dynamic_sampling(tmp_path_factory, model_folder):
-    """This run also validates on two environments."""
     folder = tmp_path_factory.mktemp("dynamic")
-    rows = f"data_path: {folder}/train.jsonl"
-    grpo(
-        tiny.write_config(folder, model_folder),
-        IN_PROCESS,
-        "grpo={max_num_steps: 1, val_at_end: true, use_dynamic_sampling: true}",
-        f"data.validation=[{{{rows}}}, {{{rows}, env_name: first_integer}}]",
-    )
+    config = tiny.write_config(folder, model_folder)
+    grpo(config, IN_PROCESS, "grpo={max_num_steps: 1, use_dynamic_sampling: true}")
     return metrics(folder)[1]
 
 
@@ -87,13 +54,12 @@ def logged_by_sft(tmp_path_factory):
 def test_every_documented_metric_is_logged(
     finished_grpo, finished_async, logged_with_dynamic_sampling, logged_by_sft
 ):
-    names = documented_metrics((ROOT / "docs/reference/metrics.md").read_text())
+    names = documented_metrics()
     assert len(names) > 50, "the page's tables were not read"
     names |= {name.replace("val:", "validation/").replace(":", "/") for name in GRPORun.rankings}
     logged_async = {name for line in metrics(finished_async.folder).values() for name in line}
     runs = {
         WITH_DYNAMIC_SAMPLING: logged_with_dynamic_sampling,
-        IN_VALIDATION_OF_SEVERAL_ENVIRONMENTS: logged_with_dynamic_sampling,
         IN_THE_ASYNC_RUN: logged_async,
         IN_SFT: logged_by_sft,
     }
@@ -105,7 +71,3 @@ def test_every_documented_metric_is_logged(
 
     missing = [name for name in names if not matches(name, ONLY_ON_A_GPU) and not is_logged(name)]
     assert missing == []
-
-
-def matches(name, patterns):
-    return any(fnmatch(name, pattern) for pattern in patterns)

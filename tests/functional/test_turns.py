@@ -85,7 +85,7 @@ def test_the_calculator_example_answers_calls_and_reward_rises(tmp_path):
     tokenizer.save_pretrained(model)
     rows = [{"question": f"sum {number}", "answer": "#### 7"} for number in range(16)]
     cli(
-        *("grpo", "--config", "examples/calculator.yaml", IN_PROCESS),
+        *("grpo", "--config", "examples/calculator.yaml"),
         f"data.train.data_path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}",
         "grpo={num_prompts_per_step: 4, max_num_epochs: 99, val_period: 0}",
         f"grpo.max_num_steps={CALCULATOR_STEPS}",
