@@ -1,7 +1,8 @@
 """This module saves and loads weights and optimizer state with torch.distributed.checkpoint.
 
 Both are stored as flat maps of full tensors, so any parallel layout can read what any other wrote.
-The optimizer's hyperparameters are not stored, because they come from the config.
+The optimizer's hyperparameters are not stored, because they come from the config. "Every rank"
+here means every rank of the model's stage.
 """
 
 import copy
@@ -29,6 +30,7 @@ from nemo_rl.checkpoint.disk import system_error, writing
 from nemo_rl.checkpoint.planners import ShardLoadPlanner, ShardSavePlanner
 from nemo_rl.errors import UserError
 from nemo_rl.models.lora import LoraSpec
+from nemo_rl.parallel.collectives import Axis
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.parallel.shards import LocalShard, ShardSpec
 
@@ -37,19 +39,21 @@ T = TypeVar("T")
 
 def save_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
     """Save the weights, or with `lora` only the adapters. Every rank must call this."""
-    _save(_weights(model, lora), folder)
+    _save(_weights(model, lora), folder, model.mesh.stage)
 
 
 def load_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
     """Verify and load what `save_weights` wrote. Every rank must call this."""
-    _verify(folder)
-    load_shards(_weights(model, lora), folder)
+    _verify(folder, model.mesh.stage)
+    load_shards(_weights(model, lora), folder, model.mesh.stage)
 
 
-def load_shards(shards: dict[str, LocalShard], folder: Path) -> None:
+def load_shards(shards: dict[str, LocalShard], folder: Path, stage: Axis) -> None:
     """Fill this rank's shard of each named weight, from a folder that has been verified."""
     with _reading(folder):
-        dcp.load(shards, checkpoint_id=folder, planner=ShardLoadPlanner())
+        dcp.load(
+            shards, checkpoint_id=folder, planner=ShardLoadPlanner(), process_group=stage.group
+        )
 
 
 def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
@@ -68,12 +72,12 @@ def save_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
     state = _optimizer_state(model, optimizer)
     # Some fused optimizers count steps for each group, not for each parameter.
     state["group_steps"] = (optimizer.param_groups[0].get("step"),)
-    _save(state, folder)
+    _save(state, folder, model.mesh.stage)
 
 
 def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
     """Verify and load what `save_optimizer` wrote. Every rank must call this."""
-    _verify(folder)
+    _verify(folder, model.mesh.stage)
     parameters = dict(model.named_parameters())
     # A new optimizer has no state yet, so each saved entry first needs something to load into.
     for key, stored in _read_metadata(folder):
@@ -83,8 +87,7 @@ def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
             optimizer.state[parameters[name]][entry] = blank
     state = _optimizer_state(model, optimizer)
     state["group_steps"] = None
-    with _reading(folder):
-        dcp.load(state, checkpoint_id=folder, planner=ShardLoadPlanner())
+    load_shards(state, folder, model.mesh.stage)
     step = state.pop("group_steps")[0]
     if step is not None:
         for group in optimizer.param_groups:
@@ -131,29 +134,34 @@ class _Writer(dcp.FileSystemWriter):
             raise system_error(error) or error from None
 
 
-def _save(state: dict[str, Any], folder: Path) -> None:
+def _save(state: dict[str, Any], folder: Path, stage: Axis) -> None:
     """Write `state` and its checksums. Each rank hashes the files that it wrote."""
     with writing(folder):
         try:
-            dcp.save(state, storage_writer=_Writer(folder), planner=ShardSavePlanner())
+            dcp.save(
+                state,
+                storage_writer=_Writer(folder),
+                planner=ShardSavePlanner(),
+                process_group=stage.group,
+            )
         except dcp.CheckpointException as error:
             raise next(iter(error.failures.values()))[0] from None
-        own_files = [*folder.glob(f"__{dist.get_rank()}_*.distcp")]
-        if dist.get_rank() == 0:
+        own_files = [*folder.glob(f"__{stage.rank}_*.distcp")]
+        if stage.rank == 0:
             own_files.append(folder / ".metadata")
-        checksums = dict(_from_all_ranks([*checksums_of(folder, own_files).items()]))
-        if dist.get_rank() == 0:
+        checksums = dict(_from_all_ranks([*checksums_of(folder, own_files).items()], stage))
+        if stage.rank == 0:
             write_checksums(folder, checksums)
 
 
-def _verify(folder: Path) -> None:
-    refuse_damaged(_from_all_ranks(damaged_shards(folder, dist.get_rank(), dist.get_world_size())))
+def _verify(folder: Path, stage: Axis) -> None:
+    refuse_damaged(_from_all_ranks(damaged_shards(folder, stage.rank, stage.size), stage))
 
 
-def _from_all_ranks(entries: list[T]) -> list[T]:
+def _from_all_ranks(entries: list[T], stage: Axis) -> list[T]:
     """All-gather every rank's `entries` into one list."""
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, entries)
+    gathered: list[Any] = [None] * stage.size
+    dist.all_gather_object(gathered, entries, group=stage.group)
     return [entry for ranks_entries in gathered for entry in ranks_entries]
 
 

@@ -63,7 +63,8 @@ class FromCheckpoint(HfCheckpoint):
             if slices.get(name) == weight_slice
         }
         if direct:
-            load_shards({weight: shards[weight] for weight in direct}, self.saved.weights_folder)
+            wanted = {weight: shards[weight] for weight in direct}
+            load_shards(wanted, self.saved.weights_folder, model.mesh.stage)
         rest = (
             name for name, weight_slice in self.trained.items() if weight_slice.weight not in direct
         )

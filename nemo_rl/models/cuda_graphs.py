@@ -62,7 +62,8 @@ def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callab
             vars(padded_row.segments).update(zip(_SEGMENT_TENSORS, given, strict=False))
             mark_dynamic([getattr(padded_row.segments, name) for name in _SEGMENT_TENSORS], 0)
             with _reparametrize_module(module, dict(zip(weights, given, strict=True))):
-                options = {"position_embeddings": tuple(angles), "attention_mask": None}
+                # A model with no rotary embedding would pass an empty tuple on to its attention.
+                options = {"position_embeddings": tuple(angles) or None, "attention_mask": None}
                 return [forward(hidden_states=hidden, row=padded_row, **options)[0]]
 
         segment_tensors = [getattr(segments, name) for name in _SEGMENT_TENSORS]

@@ -29,6 +29,7 @@ from tests.distributed.ranks import (
     randomize_adapters,
     run_on_ranks,
     update,
+    whole_state,
 )
 from tests.oracle import (
     assert_near,
@@ -108,6 +109,10 @@ def _train_on_own_half(halves):
     outcome = loss_and_gradients(trainer, batch, 64)
     if half == 1:  # The search for the origin of a bad gradient has collectives too.
         assert not update(trainer, batch, _not_finite).applied
+    trainer.save(folder.with_name(f"saved_{half}") / str(size), with_optimizer=True)
+    resumed = Trainer(config, open_checkpoint(folder), CPU, stage=stage)
+    resumed.resume(folder.with_name(f"saved_{half}") / str(size), step=1)
+    torch.testing.assert_close(whole_state(resumed), whole_state(trainer), rtol=0, atol=0)
     return outcome
 
 
@@ -156,7 +161,7 @@ def test_only_the_worker_and_the_default_stage_know_the_world():
     root = Path(nemo_rl.__file__).parent
     uses = {
         (path.name, function)
-        for package in ("policy", "parallel", "models")
+        for package in ("policy", "parallel", "models", "checkpoint", "hf")
         for path in (root / package).rglob("*.py")
         for function in _uses_of_the_world(path)
         if path.name != "worker.py"

@@ -21,6 +21,7 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.load import load_config
 from nemo_rl.environments.scorer import Score
 from nemo_rl.errors import RunStopped, UserError
+from nemo_rl.parallel.collectives import ALONE
 from nemo_rl.rollouts.types import Rollout
 from nemo_rl.run import generation, launch
 from nemo_rl.run.generation import read_generation_inputs
@@ -137,7 +138,9 @@ def files_of_at_most(size):
 def test_a_full_disk_is_named_whichever_library_meets_it(tmp_path):
     with pytest.raises(RunStopped, match="No space left on device"), writing(tmp_path):
         tiny.tokenizer().backend_tokenizer.save("/dev/full")
-    model = SimpleNamespace(local_shards=lambda: {"weight": torch.zeros(10**6)})
+    model = SimpleNamespace(
+        mesh=SimpleNamespace(stage=ALONE), local_shards=lambda: {"weight": torch.zeros(10**6)}
+    )
     with pytest.raises(RunStopped, match="File too large"), files_of_at_most(10**6):
         save_weights(model, tmp_path)
 

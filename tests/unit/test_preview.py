@@ -22,9 +22,7 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def preview(model, tmp_path, capsys, monkeypatch):
-    # The command would leave its own handler on the package's logger, for later tests to find.
-    monkeypatch.setattr("nemo_rl.cli._set_up_process", lambda: None)
+def preview(model, tmp_path, capsys):
 
     def run(config, rows, *arguments, status=0):
         path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
