@@ -45,7 +45,7 @@ def randomize(model: CausalLM) -> None:
 
 def full_micro_batch(plan: Plan) -> Batch:
     length = plan.config.policy.max_total_sequence_length
-    samples = torch.randint(plan.share.head_rows // 2, (plan.tokens // length, length))
+    samples = torch.randint(plan.parameter_counts.head_rows // 2, (plan.tokens // length, length))
     return Batch.of([*samples[:, :1]], [*samples[:, 1:]])
 
 

@@ -20,7 +20,7 @@ class Sampling:
         """This is true if top-k or top-p may rule tokens out."""
         return self.top_p < 1 or self.top_k is not None
 
-    def nucleus_floor(self, logits: Tensor) -> Tensor:
+    def nucleus_threshold(self, logits: Tensor) -> Tensor:
         """Return the lowest logit [tokens, 1] that top-k and then top-p keep.
 
         `logits` is [tokens, vocab], and is already divided by the temperature.
@@ -39,7 +39,7 @@ class Sampling:
         """
         logits = logits.float() / (self.temperature or 1)
         if self.filters:
-            logits = logits.masked_fill(logits < self.nucleus_floor(logits), -torch.inf)
+            logits = logits.masked_fill(logits < self.nucleus_threshold(logits), -torch.inf)
         logprobs = logits.log_softmax(-1)
         if self.temperature == 0:
             ids = logprobs.argmax(-1, keepdim=True)

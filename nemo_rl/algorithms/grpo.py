@@ -20,7 +20,7 @@ from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.settings import training_sampling, validation_sampling
 from nemo_rl.losses.advantages import advantage_metrics, group_advantages
 from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
-from nemo_rl.policy.trainer import Update
+from nemo_rl.policy.runner import Update
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import RolloutBuffer, StepRollouts
 from nemo_rl.rollouts.collector import PROBING, VALIDATION, Collector, RolloutRequest

@@ -17,7 +17,7 @@ from nemo_rl.data.text_packing import first_samples
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.losses.cross_entropy import cross_entropy_loss
-from nemo_rl.policy.trainer import Update
+from nemo_rl.policy.runner import Update
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.run.launch import launch, load_policy

@@ -39,7 +39,7 @@ class Description:
         )
 
 
-def describe_source(
+def describe_base_model(
     base_model: HfCheckpoint, policy_folder: Path, precision: str = "float32"
 ) -> None:
     """Record in a checkpoint what an export needs to know about the base model."""
@@ -70,7 +70,7 @@ def describe_source(
 
 
 def read_description(policy_folder: Path) -> Description:
-    """Read what `describe_source` wrote, in any format of checkpoint."""
+    """Read what `describe_base_model` wrote, in any format of checkpoint."""
     record = read_json(policy_folder / _SOURCE_FILE)
     if "precision" not in record:  # Format 1 has these two only in the step's other files.
         step_folder = policy_folder.parent

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from nemo_rl.checkpoint.dcp import save_weights
-from nemo_rl.checkpoint.description import describe_source
+from nemo_rl.checkpoint.description import describe_base_model
 from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
 from nemo_rl.checkpoint.peft_format import CONFIG_FILE, write_adapter
@@ -120,7 +120,7 @@ def export_model(
     policy_folder = step_folder / "policy"
     save_weights(model, policy_folder / "weights")
     if model.mesh.stage.rank == 0:
-        describe_source(base_model, policy_folder, model.mesh.layout.precision)
+        describe_base_model(base_model, policy_folder, model.mesh.layout.precision)
         tokenizer = load_tokenizer(tokenizer_folder(base_model.folder))
         tokenizer.save_pretrained(policy_folder / TOKENIZER_FOLDER)
         write_training_info(step_folder, TrainingInfo.without_a_run(base_model.fingerprint))

@@ -40,7 +40,7 @@ class Segments:
             torch.tensor([0, *accumulate(lengths)]).int().to(key_index.device, non_blocking=True)
             for lengths in (query_lengths, key_lengths)
         )
-        self.longest = torch.tensor([max(query_lengths), max(key_lengths)], device="cpu")
+        self.max_seqlens = torch.tensor([max(query_lengths), max(key_lengths)], device="cpu")
         """[2] These are the largest query length and the largest key length, kept on the CPU."""
         mark_dynamic([key_index, self.cu_seqlens_q, self.cu_seqlens_k], 0)
 
@@ -59,7 +59,7 @@ def packed_attention(
     if not has_fast_kernels(query.device, query.dtype):
         return _reference(query, key, value, segments, scale, window)
     qkv = query.contiguous(), key.contiguous(), value.contiguous()
-    layout = segments.cu_seqlens_q, segments.cu_seqlens_k, segments.key_index, segments.longest
+    layout = segments.cu_seqlens_q, segments.cu_seqlens_k, segments.key_index, segments.max_seqlens
     output: Tensor = flash_attention(*qkv, *layout, scale, window, segments.causal)[0]
     return output
 

@@ -30,9 +30,9 @@ class DeltaRule:
     """[tokens, key_heads, key_dim]"""
     value: Tensor
     """[tokens, heads, value_dim] Neighboring heads share a key head."""
-    decay: Tensor
+    log_decay: Tensor
     """[tokens, heads] This is the logarithm of the state's decay, in float32."""
-    write: Tensor
+    beta: Tensor
     """[tokens, heads] This is the strength with which a token writes to the state."""
 
     def scan(self, documents: Documents) -> Tensor:
@@ -41,7 +41,7 @@ class DeltaRule:
     def scan_to_state(self, documents: Documents) -> tuple[Tensor, Tensor]:
         heads, value_dim = self.value.shape[1:]
         shape = (len(documents.lengths), heads, self.key.shape[-1], value_dim)
-        output, states = self._scan(documents, self.decay.new_zeros(shape))
+        output, states = self._scan(documents, self.log_decay.new_zeros(shape))
         return output, states[-1]
 
     def carry(self, tokens: int) -> Carry:
@@ -53,7 +53,7 @@ class DeltaRule:
         heads, key_dim = self.value.shape[1], self.key.shape[-1]
         zero_values = self.value.new_zeros(tokens, heads, key_dim)
         query, key = self.query[:tokens], self.key[:tokens]
-        log_decay, beta = self.decay[:tokens], self.write[:tokens]
+        log_decay, beta = self.log_decay[:tokens], self.beta[:tokens]
         identity = torch.eye(key_dim, device=key.device).repeat(1, heads, 1, 1)
         reads, transitions = DeltaRule(query, key, zero_values, log_decay, beta)._scan(
             Documents.of([tokens], key.device), identity
@@ -68,7 +68,7 @@ class DeltaRule:
         States are [documents, heads, key_dim, value_dim].
         """
         scan = _fla if has_fast_kernels(self.value.device, self.value.dtype) else _reference
-        inputs = (self.query, self.key, self.value, self.decay, self.write)
+        inputs = (self.query, self.key, self.value, self.log_decay, self.beta)
         return scan(inputs, documents, initial_states)
 
 

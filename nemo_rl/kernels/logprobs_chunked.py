@@ -132,7 +132,7 @@ class _HeadScores(torch.autograd.Function):
             target_logit[chunk] = logits.gather(-1, columns[chunk])
             lse[chunk] = nucleus_lse[chunk] = _lse(logits, None)
             if sampling.filters:
-                nucleus_threshold[chunk] = sampling.nucleus_floor(head_slice.join(logits))
+                nucleus_threshold[chunk] = sampling.nucleus_threshold(head_slice.join(logits))
                 nucleus_lse[chunk] = _lse(logits, nucleus_threshold[chunk])
             del logits
         both_lse = torch.cat([lse, nucleus_lse], dim=1)

@@ -14,7 +14,7 @@ from nemo_rl.kernels.logits import HeadSlice, chunks_of, log_sum_exp, logits_of,
 from nemo_rl.kernels.selection import compile_on_cuda
 
 
-def kept_logprobs(
+def saved_logprobs(
     hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, vocab_size: int
 ) -> Tensor:
     """Return log_softmax(hidden @ head.T / temperature) at each target id, as [targets].

@@ -32,7 +32,7 @@ class Mamba2Scan:
     """[tokens, groups, key_dim]"""
     value: Tensor
     """[tokens, heads, value_dim] Neighboring heads share a group."""
-    decay: Tensor
+    log_decay: Tensor
     """[tokens, heads] This is the logarithm of the state's decay, in float32."""
 
     def scan(self, documents: Documents) -> Tensor:
@@ -44,7 +44,7 @@ class Mamba2Scan:
         padding = -tokens % _CHUNK
         document = F.pad(documents.numbers(), (0, padding), value=len(documents.lengths) - 1)
         document_before = F.pad(document[_CHUNK - 1 : -1 : _CHUNK], (1, 0))
-        inputs = (self.query, self.key, self.value, self.decay)
+        inputs = (self.query, self.key, self.value, self.log_decay)
         padded = [F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, padding)) for tensor in inputs]
         chunked = [tensor.unflatten(0, (-1, _CHUNK)) for tensor in (*padded, document)]
 
@@ -53,9 +53,9 @@ class Mamba2Scan:
             if has_fast_kernels(self.value.device, self.value.dtype)
             else _scan_chunks
         )
-        state = self.decay.new_zeros(heads, self.key.shape[-1], value_dim)
+        state = self.log_decay.new_zeros(heads, self.key.shape[-1], value_dim)
         # The first state needs a gradient if later ones do, so that one compilation serves all.
-        state.requires_grad_(self.decay.requires_grad)
+        state.requires_grad_(self.log_decay.requires_grad)
         outputs = []
         spans = (tensor.split(_CHUNKS_AT_ONCE) for tensor in (*chunked, document_before))
         for span in zip(*spans, strict=True):
@@ -65,7 +65,7 @@ class Mamba2Scan:
 
     def carry(self, tokens: int) -> Carry:
         query = self.query[:tokens]
-        from_start = self.decay[:tokens].cumsum(0).exp()
+        from_start = self.log_decay[:tokens].cumsum(0).exp()
 
         def effect(state: Tensor) -> Tensor:
             by_group = state.to(query.dtype).unflatten(0, (query.shape[1], -1))

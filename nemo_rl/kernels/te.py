@@ -134,13 +134,13 @@ def fuses_grouped_swiglu() -> bool:
 
 
 @graph_break
-def rms_norm(rows: Tensor, weight: Tensor, eps: float, zero_centred: bool) -> Tensor:
+def rms_norm(rows: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
     """Return rows / sqrt(mean(rows ** 2) + eps) * weight, for `rows` [rows, width].
 
     A zero-centered norm multiplies by 1 + `weight` in place of `weight` [width].
     """
     op = _library().pytorch.ops.RMSNorm(
-        len(weight), eps=eps, zero_centered_gamma=zero_centred, device="meta"
+        len(weight), eps=eps, zero_centered_gamma=zero_centered, device="meta"
     )
     output: Tensor = _with_weights(op, {"weight": weight})(rows)
     return output
@@ -158,7 +158,7 @@ def attention(
             states.float().index_select(0, index).to(states.dtype) for states in (key, value)
         )
     _, heads, head_dim = query.shape
-    max_seqlen_q, max_seqlen_k = segments.longest.tolist()
+    max_seqlen_q, max_seqlen_k = segments.max_seqlens.tolist()
     if not segments.causal:
         mask = "padding"
         window_size = (-1, -1) if window is None else (window - 1, max_seqlen_k)

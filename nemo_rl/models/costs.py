@@ -92,7 +92,7 @@ class Costs:
     """One layer's attention takes this many products for each query and key that it sees."""
     windows: list[int | None]
     """This is each attention layer's sliding window, or None where it has none."""
-    kept: list[SavedActivations]
+    saved_activations: list[SavedActivations]
     """This is what each block saves for the backward pass."""
     cached_per_token: int
     """A generator's key-value cache holds this many elements for each token."""
@@ -134,7 +134,7 @@ class Costs:
             state_size=sum(
                 module.state_size for module in modules if isinstance(module, RecurrentMixer)
             ),
-            kept=[_saved_by(block, width, top_k) for block in blocks],
+            saved_activations=[_saved_by(block, width, top_k) for block in blocks],
             tower=TowerCosts.of(tower) if tower else TowerCosts(),
         )
 
@@ -166,7 +166,7 @@ class Costs:
         gathered = 2 * self.width if slices > 1 else 0
         factor = 1 if compiled else _UNCOMPILED
         blocks = []
-        for saved in self.kept:
+        for saved in self.saved_activations:
             computed = (saved.between / slices + saved.inside / tp) * factor
             for_ep = saved.for_ep if layout.expert_parallel_size > 1 else 0
             for_cp = saved.for_cp if cp > 1 else 0

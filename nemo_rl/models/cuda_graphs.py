@@ -67,7 +67,7 @@ def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callab
                 return [forward(hidden_states=hidden, row=padded_row, **options)[0]]
 
         segment_tensors = [getattr(segments, name) for name in _SEGMENT_TENSORS]
-        max_seqlens = tuple(segments.longest.tolist())
+        max_seqlens = tuple(segments.max_seqlens.tolist())
         (output,) = graphs.run(
             attend, [*per_token, *segment_tensors, *weights.values()], max_seqlens
         )
@@ -93,7 +93,9 @@ def _bucketed(segments: Segments) -> Segments:
         [*segments.key_lengths, more_keys, *empty],
         torch.cat([index, padding]),
     )
-    padded.longest = torch.tensor([bucket(length, steps=1) for length in padded.longest.tolist()])
+    padded.max_seqlens = torch.tensor(
+        [bucket(length, steps=1) for length in padded.max_seqlens.tolist()]
+    )
     return padded
 
 

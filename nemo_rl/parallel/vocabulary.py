@@ -10,7 +10,7 @@ from nemo_rl.batch.packing import PackedRow
 from nemo_rl.kernels import selection
 from nemo_rl.kernels.logits import HeadSlice
 from nemo_rl.kernels.logprobs_chunked import Logprobs, head_scores
-from nemo_rl.kernels.logprobs_saved import kept_logprobs
+from nemo_rl.kernels.logprobs_saved import saved_logprobs
 from nemo_rl.parallel.collectives import counted_once
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.mesh import Mesh
@@ -90,7 +90,7 @@ def row_logprobs(
     hidden = predictor_states(hidden, row, mesh)
     keeps = keeps_logits(mesh.layout, hidden.device, chunk_size) and not sampling.filters
     if keeps and hidden.requires_grad:
-        logprobs = kept_logprobs(hidden, head, row.targets, sampling.temperature, vocab_size)
+        logprobs = saved_logprobs(hidden, head, row.targets, sampling.temperature, vocab_size)
         return Logprobs(logprobs, logprobs, torch.ones_like(logprobs, dtype=torch.bool))
     targets = row.targets[row.targets_in_slice(mesh.cp.rank, mesh.cp.size)]
     head_slice = HeadSlice(

@@ -156,7 +156,7 @@ def _bytes_besides_cache(policy: PolicyConfig, model: ModelConfig, samples: int)
 
 def _activations_per_token(costs: Costs) -> int:
     """Return the elements that one token's activations take in the widest block."""
-    return max(block.between + block.inside for block in costs.kept)
+    return max(block.between + block.inside for block in costs.saved_activations)
 
 
 def _cache_per_sample(policy: PolicyConfig, costs: Costs) -> int:

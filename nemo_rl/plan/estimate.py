@@ -45,7 +45,7 @@ class Plan:
 
     config: Config
     model: ModelConfig
-    share: RankParameterCounts
+    parameter_counts: RankParameterCounts
     """This counts the parameters that the first rank holds."""
     gpu: Gpu
     state: PersistentBytes
@@ -107,7 +107,7 @@ def estimate(config: Config, model: ModelConfig, counts: RankParameterCounts, gp
         # These two are minimums: the trainer moves the rest to the host if the engines need room.
         phases["the sync"] = Phase(
             weights=between_passes.weights,
-            gathered=_COPIES_IN_A_SYNC * itemsize(policy) * counts.largest_whole,
+            gathered=_COPIES_IN_A_SYNC * itemsize(policy) * counts.largest_full_weight,
             engines=engines_in_training + allocation.engines * engine_weights(policy, model),
             overhead=between_passes.overhead,
         )

@@ -72,7 +72,7 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     if ep > 1:
         each = plan.model.dimensions.experts // ep
         yield "Experts", f"{ep} EP x {ranks // replicas // ep} shard, {each} on each EP rank"
-    padded = plan.share.head_rows * tp
+    padded = plan.parameter_counts.head_rows * tp
     yield "Vocabulary", f"{costs.vocab_size:,} + {padded - costs.vocab_size:,} rows of padding"
     yield "Micro-batch", f"up to {plan.tokens:,} tokens, in {policy.precision}"
     if allocation := plan.allocation:

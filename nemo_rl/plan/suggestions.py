@@ -97,9 +97,9 @@ def _fits(plan: Plan, change: Change) -> bool:
         check_model(plan.model, config)
         before, after = _ranks_per_replica(plan.config), _ranks_per_replica(config)
         counts = replace(
-            plan.share,
-            held=plan.share.held * before // after,
-            frozen=plan.share.frozen * before // after,
+            plan.parameter_counts,
+            held=plan.parameter_counts.held * before // after,
+            frozen=plan.parameter_counts.frozen * before // after,
         )
         return not estimate(config, plan.model, counts, plan.gpu).problems
     except (ValidationError, UserError):

@@ -36,7 +36,7 @@ class RankParameterCounts:
     """The embedding, the head and the last norm have this many. FSDP all-gathers them together."""
     head_rows: int
     """This TP rank computes logits for this many tokens of the vocabulary, padding included."""
-    largest_whole: int
+    largest_full_weight: int
     """The largest full weight has this many, as a weight sync sends it."""
 
     @classmethod
@@ -53,7 +53,7 @@ class RankParameterCounts:
             blocks=[*map(size, model.blocks)],
             outside_blocks=size(model) - sum(map(size, [*model.blocks, *model.tower_units[-1:]])),
             head_rows=len(model.vocabulary_tables[-1].get_parameter("weight")),
-            largest_whole=max(math.prod(spec.shape) for spec in model.shard_specs.values()),
+            largest_full_weight=max(math.prod(spec.shape) for spec in model.shard_specs.values()),
         )
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from nemo_rl.config.schema import Config
 from nemo_rl.plan.gpus import peak_flops
-from nemo_rl.policy.trainer import Update
+from nemo_rl.policy.runner import Update
 
 
 def summed(updates: Sequence[Update]) -> dict[str, float]:

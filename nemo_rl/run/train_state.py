@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic
 
-from nemo_rl.checkpoint.description import describe_source
+from nemo_rl.checkpoint.description import describe_base_model
 from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.export import export
 from nemo_rl.checkpoint.store import (
@@ -143,7 +143,9 @@ class TrainState(Generic[Row]):
     def _write(self, folder: Path, policy: Policy, metrics: Mapping[str, float]) -> None:
         policy.save(folder / "policy", self._config.checkpointing.save_optimizer)
         self._inputs.chat.tokenizer.save_pretrained(folder / "policy" / TOKENIZER_FOLDER)
-        describe_source(self._inputs.base_model, folder / "policy", self._config.policy.precision)
+        describe_base_model(
+            self._inputs.base_model, folder / "policy", self._config.policy.precision
+        )
         (folder / CONFIG_FILE).write_text(to_yaml(self._config), encoding="utf-8")
         info = TrainingInfo(
             step=self.step,

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from fixtures import tiny
-from nemo_rl.checkpoint.description import describe_source
+from nemo_rl.checkpoint.description import describe_base_model
 from nemo_rl.checkpoint.export import export, export_adapter
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
 from nemo_rl.errors import UserError
@@ -229,7 +229,7 @@ def _train_and_save(folder, step, lora, size):
 def save_step(folder, step, lora=None, size=0.1):
     """Returns the adapters, and what a generator would be sent."""
     adapters, sent, source = run_on_ranks(2, _train_and_save, folder, step, lora, size)[0]
-    describe_source(source, step / "policy")
+    describe_base_model(source, step / "policy")
     tiny.tokenizer().save_pretrained(step / "policy/tokenizer")
     (step / "config.yaml").write_text(f"policy: {{model_name: {folder}}}")
     write_training_info(

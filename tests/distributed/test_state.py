@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fixtures import tiny
-from nemo_rl.checkpoint.description import describe_source
+from nemo_rl.checkpoint.description import describe_base_model
 from nemo_rl.checkpoint.export import export
 from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
 from tests.distributed.cases import axes, case
@@ -121,7 +121,7 @@ def test_a_checkpoint_resumes_under_another_layout_and_padding(tmp_path, family)
 
 def exported(folder, step):
     """The rest of a checkpoint, which the controller would write, and then its export."""
-    describe_source(open_checkpoint(folder), step / "policy", "bfloat16")
+    describe_base_model(open_checkpoint(folder), step / "policy", "bfloat16")
     tiny.tokenizer().save_pretrained(step / "policy" / "tokenizer")
     place = {"step": 1, "epoch": 0, "prompts_drawn": 0, "tokens_that_fit": None, "metrics": {}}
     write_training_info(step, TrainingInfo(**place, model_fingerprint="", data_fingerprint=""))

@@ -86,15 +86,15 @@ def test_the_op_fusers_mlp(recipe):
 
 
 @needs_te
-@pytest.mark.parametrize("zero_centred", [False, True])
-def test_two_norms_of_one_width_keep_their_own_weights(zero_centred):
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_two_norms_of_one_width_keep_their_own_weights(zero_centered):
     def twice(norm):
         return lambda rows, first, second: norm(norm(rows, first), second)
 
     def reference(rows, weight):
-        return torch.nn.functional.rms_norm(rows, (256,), weight + zero_centred, 1e-6)
+        return torch.nn.functional.rms_norm(rows, (256,), weight + zero_centered, 1e-6)
 
-    ours = partial(te.rms_norm, eps=1e-6, zero_centred=zero_centred)
+    ours = partial(te.rms_norm, eps=1e-6, zero_centered=zero_centered)
     assert_alike(twice(ours), twice(reference), random(96, 256), random(256), random(256))
 
 

@@ -9,7 +9,7 @@ from nemo_rl.batch.packing import pack
 from nemo_rl.kernels import logits
 from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
-from nemo_rl.kernels.logprobs_saved import kept_logprobs
+from nemo_rl.kernels.logprobs_saved import saved_logprobs
 from nemo_rl.sampling import Sampling
 from tests import slices
 from tests.oracle import assert_near, random_batch, target_logprobs
@@ -70,7 +70,7 @@ def test_kept_head(monkeypatch, vocab_size):
 
     def logprobs(hidden, head):
         if hidden.dtype == torch.bfloat16:
-            return kept_logprobs(hidden, head, targets, 8.0, vocab_size)
+            return saved_logprobs(hidden, head, targets, 8.0, vocab_size)
         return (hidden @ head[:vocab_size].T / 8).log_softmax(1).diagonal()
 
     assert_fast_equals_reference(logprobs, (300, 64), (1008, 64))

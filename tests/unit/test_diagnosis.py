@@ -22,7 +22,7 @@ def verdict(asked, used, seed, tokens=32, spread=3.5, least=1e-4):
     def logprobs(part, sampling):
         rows = part.tokens[part.loss_mask]
         scores = logits[rows] / sampling.temperature
-        kept = scores.masked_fill(scores < sampling.nucleus_floor(scores), -torch.inf)
+        kept = scores.masked_fill(scores < sampling.nucleus_threshold(scores), -torch.inf)
         return scores.gather(1, ids[rows, None])[:, 0] - kept.logsumexp(1)
 
     error = kl_error(logprobs, batch, asked)

@@ -8,7 +8,7 @@ from nemo_rl.batch.batch import Batch
 from nemo_rl.config.grpo import LossConfig
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
-from nemo_rl.policy.trainer import Update
+from nemo_rl.policy.runner import Update
 from nemo_rl.rollouts.mismatch import mismatch_metrics
 from nemo_rl.run.metrics import update_metrics
 

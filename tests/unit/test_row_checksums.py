@@ -90,7 +90,7 @@ IMAGE_CHECKSUMS = [2029850755, 3541541211]
 
 
 def checksum(dataset):
-    return int(dataset.sources[0].spool.checksums[0])
+    return int(dataset.sources[0].row_cache.checksums[0])
 
 
 def image_row():

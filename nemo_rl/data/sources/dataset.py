@@ -76,7 +76,7 @@ class Dataset(Sequence[Row]):
         checksums = np.empty(len(self), dtype="<u4")
         for owner, source in enumerate(self.sources):
             owned = self.owners == owner
-            checksums[owned] = source.spool.checksums[self.numbers[owned]]
+            checksums[owned] = source.row_cache.checksums[self.numbers[owned]]
         return hashlib.sha256(checksums.data).digest()
 
     def _tokenize_at(self, indices: np.ndarray) -> list[Row]:

@@ -80,10 +80,10 @@ class Source(Generic[Row]):
         self._problem_hashes = array("Q")
         self._file_bytes = array("I")
         self.digest = RowsDigest()
-        self.spool = RowCache(self._checked_rows())
-        if not self.spool:
+        self.row_cache = RowCache(self._checked_rows())
+        if not self.row_cache:
             raise UserError(f"{self.name} has no rows")
-        self._is_counted = np.zeros(len(self.spool), dtype=bool)
+        self._is_counted = np.zeros(len(self.row_cache), dtype=bool)
         self._counts: Counter[str] = Counter()
         self._reported: Counter[str] = Counter()
         self.numbers = self._tokenize_at_start()
@@ -152,8 +152,8 @@ class Source(Generic[Row]):
 
         Return the numbers of the rows to use. For a large source, that is all of them.
         """
-        total = len(self.spool)
-        size = self.spool.size + sum(self._file_bytes)
+        total = len(self.row_cache)
+        size = self.row_cache.size + sum(self._file_bytes)
         numbers = tried = np.arange(total)
         is_small = total <= _SMALL_ROWS and size <= _SMALL_BYTES
         if not is_small:
@@ -174,7 +174,7 @@ class Source(Generic[Row]):
         size = 0
         for number in numbers:
             chunk.append(number)
-            size += self.spool.size_of(number) + self._file_bytes[number]
+            size += self.row_cache.size_of(number) + self._file_bytes[number]
             if size >= _BYTES_AT_ONCE:
                 yield chunk
                 chunk = []
@@ -183,7 +183,7 @@ class Source(Generic[Row]):
             yield chunk
 
     def _tokenize(self, chunk: list[int]) -> list[Row | None]:
-        outcomes = self._reader.tokenize([self.spool[number] for number in chunk])
+        outcomes = self._reader.tokenize([self.row_cache[number] for number in chunk])
         for number, outcome in zip(chunk, outcomes, strict=True):
             self._count(number, outcome.notices)
         return [outcome.row for outcome in outcomes]

@@ -75,8 +75,8 @@ class GatedDeltaNet(RecurrentMixer):
             query.unflatten(1, (self.key_heads, -1)),
             key.unflatten(1, (self.key_heads, -1)),
             value.unflatten(1, (self.heads, -1)),
-            decay=-self.A_log.float().exp() * step,
-            write=self.in_proj_b(hidden).sigmoid(),
+            log_decay=-self.A_log.float().exp() * step,
+            beta=self.in_proj_b(hidden).sigmoid(),
         )
         output = self._scanned(rule, row)
         output = self.norm(output, self.in_proj_z(hidden).view(output.shape))
@@ -114,7 +114,7 @@ class Mamba2(RecurrentMixer):
             query.unflatten(1, (self.key_heads, -1)),
             key.unflatten(1, (self.key_heads, -1)),
             (value * step[..., None]).to(value.dtype),
-            decay=-self.A_log.float().exp() * step,
+            log_decay=-self.A_log.float().exp() * step,
         )
         output = self._scanned(scan, row).addcmul(value, self.D[:, None]).to(value.dtype)
         projected: Tensor = self.out_proj(self.norm(output.flatten(1), gate))
