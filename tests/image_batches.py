@@ -3,7 +3,7 @@
 import torch
 
 from fixtures import tiny
-from nemo_rl.config.sft import SFTRun
+from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.images.processor import Processor
 from nemo_rl.data.sft import load_examples, to_batch

@@ -68,7 +68,7 @@ def hf_inputs(model_folder, data_folder, rows):
     return inputs
 
 
-def stock_logprobs(model, batch, inputs=None):
+def hf_logprobs(model, batch, inputs=None):
     """Return the targets' log-probabilities. With `inputs`, `batch` only says which are targets."""
     parts = []
     for number, (tokens, mask) in enumerate(zip(*batch.samples(), strict=True)):
@@ -92,10 +92,10 @@ def weighted_likelihood(logprobs, batch):
     return Loss(total, batch.target_counts.sum(), {})
 
 
-def stock_gradients(folder, batch, inputs=None, with_tower=False):
+def hf_gradients(folder, batch, inputs=None, with_tower=False):
     """Return the loss of `weighted_likelihood`, and each parameter's gradient."""
-    model = tiny.stock_model(folder)
-    loss = -(batch["advantages"] * stock_logprobs(model, batch, inputs)).mean()
+    model = tiny.hf_model(folder)
+    loss = -(batch["advantages"] * hf_logprobs(model, batch, inputs)).mean()
     loss.backward()
     weights = tiny.text_tensors(model.named_parameters())
     weights |= tiny.tower_tensors(model.named_parameters()) if with_tower else {}
@@ -103,8 +103,8 @@ def stock_gradients(folder, batch, inputs=None, with_tower=False):
 
 
 def hf_gradients_and_norm(folder, batch):
-    """Return what `stock_gradients` does, and the norm of all the gradients together."""
-    loss, gradients = stock_gradients(folder, batch)
+    """Return what `hf_gradients` does, and the norm of all the gradients together."""
+    loss, gradients = hf_gradients(folder, batch)
     return loss, gradients, torch.nn.utils.get_total_norm(gradients.values()).item()
 
 

@@ -3,7 +3,7 @@
 import peft
 
 from fixtures import tiny
-from tests.oracle import stock_logprobs
+from tests.oracle import hf_logprobs
 
 DIM, ALPHA = 3, 7.5
 LORA = {"enabled": True, "dim": DIM, "alpha": ALPHA}
@@ -11,7 +11,7 @@ LORA = {"enabled": True, "dim": DIM, "alpha": ALPHA}
 
 def with_peft(folder, adapters):
     """Return the Hugging Face model with `adapters`, and peft's parameters under our names."""
-    stock = tiny.stock_model(folder)
+    stock = tiny.hf_model(folder)
     paths = tiny.text_tensors((f"{path}.", path) for path, _ in stock.named_modules())
     layers = {name: paths[name.partition("adapter.")[0]] for name in adapters}
     config = peft.LoraConfig(r=DIM, lora_alpha=ALPHA, target_modules=[*{*layers.values()}])
@@ -27,10 +27,10 @@ def with_peft(folder, adapters):
 def peft_gradients(folder, adapters, batch, inputs=None):
     """Return the loss of `weighted_likelihood`, and each adapter's gradient."""
     model, parameters = with_peft(folder, adapters)
-    loss = -(batch["advantages"] * stock_logprobs(model, batch, inputs)).mean()
+    loss = -(batch["advantages"] * hf_logprobs(model, batch, inputs)).mean()
     loss.backward()
     return loss.item(), {name: weight.grad for name, weight in parameters.items()}
 
 
 def load_adapter(folder, adapter_folder):
-    return peft.PeftModel.from_pretrained(tiny.stock_model(folder), adapter_folder)
+    return peft.PeftModel.from_pretrained(tiny.hf_model(folder), adapter_folder)

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from fixtures import tiny
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.config.sft import SFTRun
+from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import PromptLimits, load_prompts
 from nemo_rl.data.sft import load_examples

@@ -10,7 +10,7 @@ from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.cluster.placement import choose_device_type
 from nemo_rl.cluster.signals import StopRequest
-from nemo_rl.config.sft import SFTRun
+from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sft import Example, load_examples, to_batch
 from nemo_rl.data.text_packing import first_samples

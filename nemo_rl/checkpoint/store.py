@@ -20,7 +20,7 @@ from nemo_rl.checkpoint.checksums import (
     write_checksums,
 )
 from nemo_rl.checkpoint.disk import flush_to_disk
-from nemo_rl.config.run import CheckpointingConfig
+from nemo_rl.config.common_sections import CheckpointingConfig
 from nemo_rl.errors import UserError
 from nemo_rl.files import make_folder, read_text
 

@@ -13,7 +13,7 @@ from nemo_rl.cluster.in_process import in_process_cluster
 from nemo_rl.cluster.ray_cluster import RayCluster
 from nemo_rl.cluster.resources import device_type_of, joined_device_type, shortage
 from nemo_rl.cluster.runtime import cluster_address, running_ray
-from nemo_rl.config.run import ClusterConfig
+from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.errors import UserError
 
 

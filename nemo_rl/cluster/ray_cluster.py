@@ -13,7 +13,7 @@ from nemo_rl.cluster.node import Node, NodeProbe
 from nemo_rl.cluster.ray_actor import RayActor
 from nemo_rl.cluster.resources import reserve
 from nemo_rl.cluster.runtime import cluster_address, ray
-from nemo_rl.config.run import ClusterConfig
+from nemo_rl.config.common_sections import ClusterConfig
 
 
 class RayCluster:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_rl.cluster.base import DeviceType
 from nemo_rl.cluster.runtime import cluster_address, ray, running_ray
-from nemo_rl.config.run import ClusterConfig
+from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.errors import UserError
 
 log = logging.getLogger(__name__)

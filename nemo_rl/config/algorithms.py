@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from nemo_rl.config.base_run import Config
 from nemo_rl.config.grpo_run import GRPORun
-from nemo_rl.config.schema import Config
-from nemo_rl.config.sft import SFTRun
+from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.files import BUNDLED
 
 

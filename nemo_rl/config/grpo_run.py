@@ -4,9 +4,9 @@ from typing import Self
 
 from pydantic import model_validator
 
+from nemo_rl.config.base_run import Config, Device, RolloutSizes
 from nemo_rl.config.data import BUILT_IN_ENVIRONMENTS, EnvConfig
-from nemo_rl.config.grpo import GRPOConfig, LossConfig
-from nemo_rl.config.schema import Config, Device, RolloutSizes
+from nemo_rl.config.grpo_sections import GRPOConfig, LossConfig
 from nemo_rl.errors import did_you_mean
 
 _RESOURCES = "policy.generation.colocated.resources"

@@ -14,11 +14,11 @@ from omegaconf import OmegaConf
 from pydantic import ValidationError
 
 from nemo_rl.config.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
+from nemo_rl.config.base_run import Config
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.interpolation import resolve
 from nemo_rl.config.merge import MergedConfig, Tree
 from nemo_rl.config.nemo_rl_keys import check_nemo_rl_keys
-from nemo_rl.config.schema import Config
 from nemo_rl.config.section import Section
 from nemo_rl.config.validation_errors import explain
 from nemo_rl.errors import UserError

@@ -10,7 +10,7 @@ import torch
 from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.packing import Image
 from nemo_rl.config.data import SourceConfig
-from nemo_rl.config.sft import SFTRun
+from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.data.chat.assistant_spans import Conversation, Span
 from nemo_rl.data.chat.columns import Columns
 from nemo_rl.data.chat.messages import Messages, as_bytes, carries_loss, check_text, standardized

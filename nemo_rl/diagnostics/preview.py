@@ -10,7 +10,7 @@ import numpy as np
 
 from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.config.algorithms import ALGORITHMS
-from nemo_rl.config.schema import Config
+from nemo_rl.config.base_run import Config
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.run.preflight import TokenizedRow, open_chat

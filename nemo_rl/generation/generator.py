@@ -13,7 +13,7 @@ import numpy as np
 
 from nemo_rl.cluster.actors import Actor, Pending
 from nemo_rl.cluster.base import Cluster
-from nemo_rl.config.schema import Device
+from nemo_rl.config.base_run import Device
 from nemo_rl.generation.engine import Engine, EngineSpec, Request, Response, start_engine
 from nemo_rl.weight_sync.transports import Broadcast, ReceiverConfig
 

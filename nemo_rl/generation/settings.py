@@ -4,8 +4,8 @@ import importlib.metadata
 import importlib.util
 import logging
 
+from nemo_rl.config.base_run import Config
 from nemo_rl.config.generation import GenerationConfig, VllmConfig
-from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.sampling import Sampling

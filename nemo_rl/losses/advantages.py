@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from nemo_rl.config.grpo import GRPOConfig
+from nemo_rl.config.grpo_sections import GRPOConfig
 
 _EPSILON = 1e-6
 # Rewards may have been computed in float32, so they count as equal if they differ by no more than

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.config.grpo import LossConfig
+from nemo_rl.config.grpo_sections import LossConfig
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.base import Loss
 from nemo_rl.losses.mismatch import mismatch_sums

@@ -43,10 +43,10 @@ class Mesh:
             layout,
             device_type,
             stage=Axis(stage.size(), stage.rank(), stage),
-            tp=axis(device_type, tp, stage=stage),
-            cp=axis(device_type, layout.context_parallel_size, stride=tp, stage=stage),
-            cp_tp=axis(device_type, cp_tp, stage=stage),
-            ep=axis(device_type, layout.expert_parallel_size, stage=stage),
+            tp=axis(stage, device_type, tp),
+            cp=axis(stage, device_type, layout.context_parallel_size, stride=tp),
+            cp_tp=axis(stage, device_type, cp_tp),
+            ep=axis(stage, device_type, layout.expert_parallel_size),
             data_rank=stage.rank() // cp_tp,
             data_size=stage.size() // cp_tp,
         )
@@ -72,13 +72,11 @@ def default_stage() -> dist.ProcessGroup:
     return dist.group.WORLD
 
 
-def axis(
-    device_type: str, size: int, stride: int = 1, stage: dist.ProcessGroup | None = None
-) -> Axis:
+def axis(stage: dist.ProcessGroup, device_type: str, size: int, stride: int = 1) -> Axis:
     """Return this rank's group of `size` ranks of `stage`, each `stride` after the last."""
     if size == 1:
         return ALONE
-    ranks = _grid(stage or default_stage(), device_type, -1, size, stride)["middle"]
+    ranks = _grid(stage, device_type, -1, size, stride)["middle"]
     return Axis(size, ranks.get_local_rank(), ranks.get_group())
 
 

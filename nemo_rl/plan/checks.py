@@ -1,6 +1,6 @@
 """This module checks that a config suits its model, apart from memory."""
 
-from nemo_rl.config.schema import Config
+from nemo_rl.config.base_run import Config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import check_generation
 from nemo_rl.hf.model_config import ModelConfig

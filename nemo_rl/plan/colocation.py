@@ -2,8 +2,8 @@
 
 import math
 
+from nemo_rl.config.base_run import Config
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.config.schema import Config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.hf.model_config import ModelConfig

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from nemo_rl.config.schema import Config
+from nemo_rl.config.base_run import Config
 from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.colocation import choose_allocation, engine_minimum, engine_weights, safety_margin

@@ -9,8 +9,8 @@ from nemo_rl.cluster.base import DeviceType
 from nemo_rl.cluster.node import usable_cores
 from nemo_rl.cluster.resources import gpu_name
 from nemo_rl.cluster.runtime import cluster_address
-from nemo_rl.config.run import ClusterConfig
-from nemo_rl.config.schema import Config
+from nemo_rl.config.base_run import Config
+from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.estimate import Plan, estimate

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nemo_rl.config.run import ClusterConfig
-from nemo_rl.config.schema import Config
+from nemo_rl.config.base_run import Config
+from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.errors import UserError
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.estimate import Plan, estimate

@@ -10,8 +10,8 @@ from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.microbatches import Plan, plan_for, split_forward_only
 from nemo_rl.cluster.actors import Actor, Pending, results
 from nemo_rl.cluster.base import Cluster
+from nemo_rl.config.base_run import Device
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.config.schema import Device
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.base import LossFunction, PredictsZeroGradient

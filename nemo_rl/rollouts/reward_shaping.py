@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nemo_rl.config.grpo import GRPOConfig, RewardScalingConfig, RewardShapingConfig
 from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.grpo_sections import GRPOConfig, RewardScalingConfig, RewardShapingConfig
 from nemo_rl.rollouts.types import Rollout
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from nemo_rl.config.schema import Config
+from nemo_rl.config.base_run import Config
 from nemo_rl.plan.gpus import peak_flops
 from nemo_rl.policy.runner import Update
 

@@ -22,8 +22,8 @@ from nemo_rl.checkpoint.store import (
     write_training_info,
 )
 from nemo_rl.cluster.signals import StopRequest
+from nemo_rl.config.base_run import Config
 from nemo_rl.config.load import to_yaml
-from nemo_rl.config.schema import Config
 from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.sampler import Position, RowSampler
 from nemo_rl.data.sources.splits import Row

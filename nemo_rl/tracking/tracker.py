@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Self
 
 from nemo_rl.checkpoint.disk import writing
+from nemo_rl.config.base_run import Config
 from nemo_rl.config.load import to_yaml
-from nemo_rl.config.schema import Config
 from nemo_rl.files import make_folder
 from nemo_rl.redaction import without_known_secrets, without_secrets
 from nemo_rl.tracking.console import ConsoleSink

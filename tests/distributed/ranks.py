@@ -123,7 +123,7 @@ def gradients_under(folder, batch, budget, settings, first, chunk_size):
     return loss_and_gradients(trainer, batch, budget)
 
 
-def assert_equal_to_stock(
+def assert_equal_to_hf(
     folder, batch, ranks, budget, settings, first=None, chunk_size=7, oracle=None
 ):
     """Compare the loss, the norm and every gradient with Hugging Face's, on every rank.

@@ -19,7 +19,7 @@ from tests.distributed.ranks import (
     open_checkpoint,
     run_on_ranks,
 )
-from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, weighted_likelihood
+from tests.oracle import assert_near, batch_of, hf_gradients, random_batch, weighted_likelihood
 
 FUSED = {
     "backend": TE | {"te_op_fuser": True, "glu_interleave_size": 32},
@@ -48,11 +48,11 @@ def _gradients(folder, first, settings):
     )
 
 
-def equal_to_stock(folder, ranks, first=None, **settings):
+def equal_to_hf(folder, ranks, first=None, **settings):
     """Checks the weights as a checkpoint holds them, and the gradients. Returns what was called."""
     gradients, weights, calls = run_on_ranks(ranks, _gradients, folder, first, settings)[0]
-    assert_near(gradients, stock_gradients(folder, BATCH)[1], 1e-4)
-    stock = tiny.text_tensors(tiny.stock_model(folder).state_dict().items())
+    assert_near(gradients, hf_gradients(folder, BATCH)[1], 1e-4)
+    stock = tiny.text_tensors(tiny.hf_model(folder).state_dict().items())
     assert_near(weights, {name: stock[name] for name in weights}, 0)
     return calls
 
@@ -63,14 +63,14 @@ def equal_to_stock(folder, ranks, first=None, **settings):
 def test_transformer_engine_changes_no_name_and_no_gradient_under_every_axis(tmp_path, family):
     has_experts = family in tiny.WITH_EXPERTS
     layout = EVERYTHING | {"expert_parallel_size": 1 + has_experts}
-    calls = equal_to_stock(tiny.save_model(tmp_path, family), 4, backend=TE, dtensor_cfg=layout)
+    calls = equal_to_hf(tiny.save_model(tmp_path, family), 4, backend=TE, dtensor_cfg=layout)
     assert {kind for kind, _ in calls} == TE.keys() - (set() if has_experts else {"experts"})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_moe", "nemotron_h"])
 def test_nor_inside_compiled_blocks(tmp_path, family):
-    assert equal_to_stock(tiny.save_model(tmp_path, family), 1, as_on_a_gpu, backend=TE)
+    assert equal_to_hf(tiny.save_model(tmp_path, family), 1, as_on_a_gpu, backend=TE)
 
 
 def test_fp8_pads_widths_and_experts_and_leaves_the_first_block(tmp_path):
@@ -78,7 +78,7 @@ def test_fp8_pads_widths_and_experts_and_leaves_the_first_block(tmp_path):
     shape = {"num_hidden_layers": 3, "mlp_only_layers": [1], "moe_intermediate_size": 24}
     fp8 = {"enabled": True, "recipe": "blockwise", "num_first_layers_in_bf16": 1}
     folder = tiny.save_model(tmp_path, "qwen3_moe", **shape)
-    calls = equal_to_stock(folder, 2, fp8_cfg=fp8, dtensor_cfg=axes(tp=2, ep=2))
+    calls = equal_to_hf(folder, 2, fp8_cfg=fp8, dtensor_cfg=axes(tp=2, ep=2))
     passes = calls["experts", "Float8BlockScaling"] // (2 * 4)
     assert calls["linear", "Float8BlockScaling"] == passes * (4 + 3 + 4) > 0
     assert len(calls) == 2
@@ -88,7 +88,7 @@ def test_fp8_pads_widths_and_experts_and_leaves_the_first_block(tmp_path):
 def test_the_fused_mlps_interleaving_reaches_no_weight_or_gradient(tmp_path):
     folder = tiny.save_model(tmp_path, "qwen3_5_moe", moe_intermediate_size=64)
     layout = axes(ep=2, env_vars={"NVTE_CUTEDSL_FUSED_GROUPED_MLP": "1"})
-    assert equal_to_stock(folder, 2, dtensor_cfg=layout, **FUSED)["fused", "MXFP8BlockScaling"]
+    assert equal_to_hf(folder, 2, dtensor_cfg=layout, **FUSED)["fused", "MXFP8BlockScaling"]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_the_fused_mlps_interleaving_reaches_no_weight_or_gradient(tmp_path):
 def test_graphs_change_no_gradient(tmp_path, family, ranks, layout):
     scopes = SCOPES if family in tiny.WITH_EXPERTS else ["attn"]
     folder = tiny.save_model(tmp_path, family)
-    calls = equal_to_stock(
+    calls = equal_to_hf(
         folder, ranks, graphs_on_cpu.install, cuda_graph_scope=scopes, dtensor_cfg=layout
     )
     assert calls["replayed"] > calls["captured"] > 0

@@ -23,7 +23,7 @@ def _layer_loss(family, logits, chosen):
 
 
 def _stock(folder, family, batch):
-    model, routed, total = tiny.stock_model(folder), [], 0
+    model, routed, total = tiny.hf_model(folder), [], 0
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
             module.register_forward_hook(lambda _, inputs, output: routed.append(output))
@@ -76,7 +76,7 @@ def test_no_layout_changes_it_or_its_gradient(tmp_path, family, ranks, settings)
 
 
 def _stock_load(folder, batch):
-    model, chosen, counts = tiny.stock_model(folder), [], 0
+    model, chosen, counts = tiny.hf_model(folder), [], 0
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
             module.register_forward_hook(lambda _, inputs, output: chosen.append(output[2]))

@@ -5,8 +5,8 @@ from safetensors.torch import load_file, save_file
 
 from fixtures import tiny
 from tests.distributed.cases import axes, case
-from tests.distributed.ranks import assert_equal_to_stock
-from tests.oracle import batch_of, random_batch, stock_gradients
+from tests.distributed.ranks import assert_equal_to_hf
+from tests.oracle import batch_of, hf_gradients, random_batch
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h"])
@@ -23,18 +23,18 @@ from tests.oracle import batch_of, random_batch, stock_gradients
 def test_no_state_passes_from_one_sample_to_the_next(tmp_path, family, inputs):
     """The slices meet at token 32."""
     batch = batch_of([(1, length) for length in inputs])
-    assert_equal_to_stock(tiny.save_model(tmp_path, family), batch, 2, 64, axes(cp=2))
+    assert_equal_to_hf(tiny.save_model(tmp_path, family), batch, 2, 64, axes(cp=2))
 
 
 def test_a_sliding_window_reaches_across_slices(tmp_path):
     """A sample of 16 tokens lies half in each slice, under a window of 4."""
     folder, batch = tiny.save_model(tmp_path, "gemma3_text"), batch_of([(1, 24), (1, 16)])
-    assert_equal_to_stock(folder, batch, 2, 64, axes(cp=2))
+    assert_equal_to_hf(folder, batch, 2, 64, axes(cp=2))
 
 
 def test_a_slice_with_no_target_still_passes_gradients_back(tmp_path):
     folder, batch = tiny.save_model(tmp_path, "qwen3_5_moe"), batch_of([(100, 20)])
-    assert_equal_to_stock(folder, batch, 4, 128, axes(tp=2, sp=True, cp=2, ep=2))
+    assert_equal_to_hf(folder, batch, 4, 128, axes(tp=2, sp=True, cp=2, ep=2))
 
 
 def test_experts_with_no_token_and_a_rank_with_no_sample_finish(tmp_path):
@@ -45,8 +45,8 @@ def test_experts_with_no_token_and_a_rank_with_no_sample_finish(tmp_path):
         if name.endswith("correction_bias"):
             tensor[:2] = 10
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    assert not stock_gradients(folder, batch)[1]["model.layers.1.mixer.experts.up_proj"][2:].any()
-    assert_equal_to_stock(folder, batch, 4, 20, axes(ep=4))
+    assert not hf_gradients(folder, batch)[1]["model.layers.1.mixer.experts.up_proj"][2:].any()
+    assert_equal_to_hf(folder, batch, 4, 20, axes(ep=4))
 
 
 @pytest.mark.slow
@@ -61,16 +61,16 @@ def test_experts_with_no_token_and_a_rank_with_no_sample_finish(tmp_path):
 )
 def test_wide_axes(tmp_path, family, settings):
     folder = tiny.save_model(tmp_path, family, num_attention_heads=8)
-    assert_equal_to_stock(folder, random_batch(3, 2, longest=150), 8, 600, settings)
+    assert_equal_to_hf(folder, random_batch(3, 2, longest=150), 8, 600, settings)
 
 
 @pytest.mark.slow
 def test_fewer_experts_than_shards(tmp_path):
     folder = tiny.save_model(tmp_path, "qwen3_moe", num_experts=6)
-    assert_equal_to_stock(folder, random_batch(4, 2), 4, 64, axes(ep=2))
+    assert_equal_to_hf(folder, random_batch(4, 2), 4, 64, axes(ep=2))
 
 
 @pytest.mark.parametrize("family", ["mistral", case("phi3")])
 def test_another_model_with_plain_attention_trains_under_fsdp(tmp_path, family):
     folder = tiny.save_model(tmp_path, family, sliding_window=5, head_dim=16)
-    assert_equal_to_stock(folder, random_batch(4, 2), 2, 64, axes())
+    assert_equal_to_hf(folder, random_batch(4, 2), 2, 64, axes())

@@ -12,7 +12,7 @@ from nemo_rl.sampling import Sampling
 from tests.distributed.cases import EVERYTHING, axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
-    assert_equal_to_stock,
+    assert_equal_to_hf,
     make_trainer,
     run_on_ranks,
 )
@@ -38,14 +38,14 @@ MAIN = ("gemma3_text", "qwen3_5_moe", "nemotron_h")
 )
 def test_gradients_equal_stock(tmp_path, family, ranks, settings):
     folder, batch = tiny.save_model(tmp_path, family), random_batch(4, 3, longest=40)
-    assert_equal_to_stock(folder, batch, ranks, 160, settings, as_on_a_gpu, chunk_size=None)
+    assert_equal_to_hf(folder, batch, ranks, 160, settings, as_on_a_gpu, chunk_size=None)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", MAIN)
 def test_gradients_equal_stock_in_generated_code(tmp_path, family):
     folder, batch = tiny.save_model(tmp_path, family), random_batch(4, 3, longest=40)
-    assert_equal_to_stock(folder, batch, 1, 160, {}, partial(as_on_a_gpu, "inductor"), None)
+    assert_equal_to_hf(folder, batch, 1, 160, {}, partial(as_on_a_gpu, "inductor"), None)
 
 
 def _graphs_after_each_row(folder, settings, balancing):

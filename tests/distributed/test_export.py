@@ -13,7 +13,7 @@ from nemo_rl.cli import main
 from tests.distributed.cases import case
 from tests.distributed.ranks import run_on_ranks
 from tests.distributed.sft_steps import PROBE, train
-from tests.oracle import stock_logprobs
+from tests.oracle import hf_logprobs
 
 EXACT = {"rtol": 0, "atol": 0}
 BFLOAT16 = "policy.precision=bfloat16"
@@ -65,11 +65,11 @@ def test_the_dtype_is_the_narrowest_that_keeps_what_was_trained(
 def test_an_update_below_the_resolution_of_bfloat16_reaches_transformers(tmp_path, overrides):
     model = tiny.save_model(tmp_path / "model", dtype=torch.bfloat16)
     trained = train(tmp_path / "run", model, *overrides).logprobs
-    update = (trained - stock_logprobs(tiny.stock_model(model), PROBE)).norm()
+    update = (trained - hf_logprobs(tiny.hf_model(model), PROBE)).norm()
 
     def error(*options):
         folder = export(tmp_path / "run/step_2", tmp_path / f"out{len(options)}", *options)
-        return (stock_logprobs(tiny.stock_model(folder, "auto"), PROBE) - trained).norm()
+        return (hf_logprobs(tiny.hf_model(folder, "auto"), PROBE) - trained).norm()
 
     assert error() < 0.01 * update
     assert error("--dtype", "bfloat16") > 0.1 * update
@@ -82,7 +82,7 @@ def test_a_narrower_dtype_spares_sensitive_weights_and_covers_the_tower(tmp_path
     wide = {name for name, tensor in stored(folder).items() if tensor.dtype != torch.float16}
     mixer = "model.language_model.layers.0.linear_attn"
     assert wide == {f"{mixer}.A_log", f"{mixer}.dt_bias", f"{mixer}.norm.weight"}
-    assert tiny.stock_model(folder, "auto").lm_head.weight.dtype == torch.float16
+    assert tiny.hf_model(folder, "auto").lm_head.weight.dtype == torch.float16
 
 
 def _save_from_a_script(model_folder, target, precision, dtype):

@@ -19,7 +19,7 @@ from tests.distributed.ranks import (
     open_checkpoint,
     run_on_ranks,
 )
-from tests.oracle import assert_near, random_batch, stock_gradients
+from tests.oracle import assert_near, hf_gradients, random_batch
 
 BATCH = random_batch(4, 2, longest=30)
 EXACT = {"rtol": 0, "atol": 0}
@@ -89,4 +89,4 @@ def test_their_gradients_are_reduced_with_the_rest(tmp_path, family, ranks, sett
     folder = tiny.save_model(tmp_path, family, torch.bfloat16, **changes)
     tiny.store_sensitive_weights_in_float32(folder)
     gradients = run_on_ranks(ranks, _gradients, folder, settings, first)[0]
-    assert_near(gradients, stock_gradients(folder, BATCH)[1], 0.1)
+    assert_near(gradients, hf_gradients(folder, BATCH)[1], 0.1)

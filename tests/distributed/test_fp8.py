@@ -25,7 +25,7 @@ from tests.distributed.ranks import (
     update,
     whole_state,
 )
-from tests.oracle import assert_near, random_batch, stock_gradients
+from tests.oracle import assert_near, hf_gradients, random_batch
 
 EMULATED = {"enabled": True, "recipe": "mxfp8", "emulate": True}
 GATHERED = EMULATED | {"param_all_gather": True}
@@ -56,7 +56,7 @@ def test_gradients_are_rounded_and_stay_near_under_every_axis(tmp_path, family):
     layout = axes(tp=2, sp=True, cp=2, ep=1 + has_experts, activation_checkpointing=True)
     settings = {"fp8_cfg": GATHERED, "dtensor_cfg": layout}
     gradients = run_on_ranks(4, _gradients, folder, settings)[0]
-    expected = stock_gradients(folder, BATCH)[1]
+    expected = hf_gradients(folder, BATCH)[1]
     assert 0.02 < (flat(gradients) - flat(expected)).norm() / flat(expected).norm() < 0.2
     assert_near(gradients, expected, 0.4)
 

@@ -11,7 +11,7 @@ from nemo_rl.losses.base import Loss
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import LAYOUTS, SAVING, axes, case
 from tests.distributed.ranks import (
-    assert_equal_to_stock,
+    assert_equal_to_hf,
     loss_and_gradients,
     make_trainer,
     own_micro_batches,
@@ -20,10 +20,10 @@ from tests.distributed.ranks import (
 from tests.oracle import (
     assert_near,
     batch_of,
+    hf_gradients,
     hf_gradients_and_norm,
+    hf_logprobs,
     random_batch,
-    stock_gradients,
-    stock_logprobs,
 )
 
 BATCH = random_batch(4, 3, longest=40)
@@ -61,7 +61,7 @@ def test_no_layout_changes_a_gradient(model_and_oracle, family, layout):
     if family not in tiny.WITH_EXPERTS:
         settings = settings | {"expert_parallel_size": 1}
     folder, oracle = model_and_oracle(family)
-    assert_equal_to_stock(folder, BATCH, ranks, 160, settings, oracle=oracle)
+    assert_equal_to_hf(folder, BATCH, ranks, 160, settings, oracle=oracle)
 
 
 def _in_bfloat16(folder, batch, settings):
@@ -75,14 +75,14 @@ def test_all_axes_in_bfloat16_stay_near(tmp_path, family):
     folder = tiny.save_model(tmp_path, family, num_experts_per_tok=8)
     batch, settings = random_batch(4, 3, longest=40), axes(tp=2, sp=True, cp=2, ep=2, **SAVING)
     gradients = run_on_ranks(4, _in_bfloat16, folder, batch, settings)[0]
-    assert_near(gradients, stock_gradients(folder, batch)[1], 0.05)
+    assert_near(gradients, hf_gradients(folder, batch)[1], 0.05)
 
 
 def test_ranks_with_too_few_samples_finish_with_the_same_gradient(model_folder):
     """Three samples fill three of the four micro-batches, or three of four ranks."""
     batch = batch_of([(5, 15)] * 3)
     for ranks in (2, 4):
-        assert_equal_to_stock(model_folder, batch, ranks, 20, {})
+        assert_equal_to_hf(model_folder, batch, ranks, 20, {})
 
 
 def _stated_losses(logprobs, batch):
@@ -114,6 +114,6 @@ def _logprobs(folder, batch):
 
 def test_policy_and_reference_start_with_stock_logprobs(model_folder):
     batch = random_batch(3, 3)
-    expected = stock_logprobs(tiny.stock_model(model_folder), batch).detach()
+    expected = hf_logprobs(tiny.hf_model(model_folder), batch).detach()
     for logprobs in run_on_ranks(2, _logprobs, model_folder, batch)[0]:
         torch.testing.assert_close(logprobs, expected)

@@ -26,9 +26,9 @@ from tests.distributed.ranks import (
 from tests.image_batches import FAMILIES, ROWS, batch_of_rows, open_with_tower, write_images
 from tests.oracle import (
     assert_near,
+    hf_gradients,
     hf_inputs,
-    stock_gradients,
-    stock_logprobs,
+    hf_logprobs,
     weighted_likelihood,
 )
 
@@ -89,13 +89,13 @@ def _gradients(folder, batch, settings, frozen, plan, first, precision):
     return sums["total"] / weight, gradients, trainer.policy.apply_gradients(weight)
 
 
-def assert_equal_to_stock(
+def assert_equal_to_hf(
     folder, data, ranks, settings, frozen=False, plan=None, first=None, precision="float32"
 ):
     if "moe" not in folder.name:
         settings = settings | {"expert_parallel_size": 1}
     batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
-    expected_loss, expected = stock_gradients(folder, batch, inputs, with_tower=not frozen)
+    expected_loss, expected = hf_gradients(folder, batch, inputs, with_tower=not frozen)
     expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
     # A bias on all keys changes no attention.
     zeros = [name for name in expected if name.endswith("k_proj.bias")]
@@ -118,7 +118,7 @@ def assert_equal_to_stock(
     ],
 )
 def test_no_layout_changes_a_gradient_of_tower_or_text_model(models, data, family, layout):
-    assert_equal_to_stock(models[family], data, *LAYOUTS[layout])
+    assert_equal_to_hf(models[family], data, *LAYOUTS[layout])
 
 
 @pytest.mark.parametrize("frozen", [False, case(True)])
@@ -127,7 +127,7 @@ def test_ranks_with_no_image_or_no_sample_keep_in_step(models, data, family, fro
     """A frozen tower gets no gradient."""
     plan = [[[0, 1, 2, 3], [5, 6, 7], []], [[], [], [4]]]
     settings = axes(cp=2, ep=2, activation_checkpointing=True)
-    assert_equal_to_stock(models[family], data, 4, settings, frozen, plan)
+    assert_equal_to_hf(models[family], data, 4, settings, frozen, plan)
 
 
 @pytest.mark.slow
@@ -136,13 +136,13 @@ def test_ranks_with_no_image_or_no_sample_keep_in_step(models, data, family, fro
     [("gemma3", "one rank"), ("gemma3", "tp2 cp2 ep2"), ("qwen3_5_moe", "one rank")],
 )
 def test_gradients_equal_stock_in_compiled_blocks_and_flash_attention(models, data, family, layout):
-    assert_equal_to_stock(models[family], data, *LAYOUTS[layout], first=as_on_a_gpu)
+    assert_equal_to_hf(models[family], data, *LAYOUTS[layout], first=as_on_a_gpu)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_bfloat16_stays_near(models, data, family):
-    assert_equal_to_stock(models[family], data, 2, axes(cp=2), precision="bfloat16")
+    assert_equal_to_hf(models[family], data, 2, axes(cp=2), precision="bfloat16")
 
 
 def _graphs_after_each_row(folder, batch):
@@ -200,7 +200,7 @@ def test_a_tower_is_read_under_any_of_its_names_and_sent_under_vllms(tmp_path, d
     """The first is that of the hub's Gemma3. The reference keeps the starting tower."""
     folder = tiny.save_model(tmp_path, "gemma3", images=True)
     batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
-    expected = stock_logprobs(tiny.stock_model(folder), batch, inputs).detach()
+    expected = hf_logprobs(tiny.hf_model(folder), batch, inputs).detach()
     stored = {
         name.replace("vision_model.", "").replace("vision_tower.", prefix): tensor
         for name, tensor in load_file(folder / "model.safetensors").items()

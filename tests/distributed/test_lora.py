@@ -31,8 +31,8 @@ from tests.image_batches import batch_of_rows
 from tests.oracle import (
     assert_near,
     hf_inputs,
+    hf_logprobs,
     random_batch,
-    stock_logprobs,
     weighted_likelihood,
 )
 from tests.peft_oracle import load_adapter, peft_gradients, with_peft
@@ -72,7 +72,7 @@ def assert_equal_to_peft(folder, ranks, first=None, batch=BATCH, inputs=None, **
     adapters = outcomes[0][0]
     expected_loss, expected = peft_gradients(folder, adapters, batch, inputs)
     expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
-    base = stock_logprobs(tiny.stock_model(folder), batch, inputs).detach()
+    base = hf_logprobs(tiny.hf_model(folder), batch, inputs).detach()
     for _, policy, reference, loss, gradients, norm in outcomes:
         assert loss == pytest.approx(expected_loss, rel=1e-4)
         assert_near(gradients, expected, 1e-4)
@@ -259,11 +259,11 @@ def test_a_sync_and_both_exports_are_the_model_that_was_trained(tmp_path, family
     export(step, tmp_path / "merged")
     export_adapter(step, tmp_path / "adapter")
 
-    expected = stock_logprobs(with_peft(folder, adapters)[0], BATCH)
-    assert (expected - stock_logprobs(tiny.stock_model(folder), BATCH)).abs().max() > 0.01
-    merged = tiny.stock_model(tmp_path / "merged")
+    expected = hf_logprobs(with_peft(folder, adapters)[0], BATCH)
+    assert (expected - hf_logprobs(tiny.hf_model(folder), BATCH)).abs().max() > 0.01
+    merged = tiny.hf_model(tmp_path / "merged")
     for model in (merged, load_adapter(folder, tmp_path / "adapter")):
-        torch.testing.assert_close(stock_logprobs(model, BATCH), expected, rtol=0, atol=1e-4)
+        torch.testing.assert_close(hf_logprobs(model, BATCH), expected, rtol=0, atol=1e-4)
     weights = tiny.text_tensors(merged.state_dict().items())
     places = HfCheckpoint.open(folder, ModelConfig.read(folder, {})).engine_names
     assert not any("adapter" in name for name in sent)
@@ -309,7 +309,7 @@ def test_a_block_that_is_computed_again_drops_the_same_inputs(model_folder, firs
     adapters, evaluated, loss, norm, slope = outcome
     assert slope == pytest.approx(norm, rel=0.01)
     assert loss != pytest.approx(peft_gradients(model_folder, adapters, BATCH)[0], rel=1e-4)
-    undropped = stock_logprobs(with_peft(model_folder, adapters)[0], BATCH)
+    undropped = hf_logprobs(with_peft(model_folder, adapters)[0], BATCH)
     torch.testing.assert_close(evaluated, undropped, rtol=0, atol=1e-4)
 
 

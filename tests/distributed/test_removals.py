@@ -15,7 +15,7 @@ from nemo_rl.models.layers import attention, recurrent
 from nemo_rl.parallel import context, experts, fsdp, shards, tensor, vocabulary
 from nemo_rl.parallel.collectives import ALONE
 from tests.distributed.cases import axes, case
-from tests.distributed.ranks import assert_equal_to_stock, run_on_ranks
+from tests.distributed.ranks import assert_equal_to_hf, run_on_ranks
 from tests.oracle import batch_of, random_batch
 
 
@@ -157,7 +157,7 @@ def test_the_comparison_fails_without(tmp_path, removed, family, ranks, settings
     # A sample that spans whole slices, and then some that share a prompt.
     batch = batch_of([(10, 100), (3, 15)]) if removed is transitions else random_batch(4, 2, 0, 40)
     folder = tiny.save_model(tmp_path, family)
-    compare = partial(assert_equal_to_stock, folder, batch, ranks, 160, settings)
+    compare = partial(assert_equal_to_hf, folder, batch, ranks, 160, settings)
     compare()
     with pytest.raises(AssertionError):
         compare(first=removed)

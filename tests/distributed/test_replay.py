@@ -7,7 +7,7 @@ from fixtures import tiny
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import axes, case
 from tests.distributed.ranks import loss_and_gradients, make_trainer, run_on_ranks
-from tests.oracle import assert_near, random_batch, stock_gradients, with_random_experts
+from tests.oracle import assert_near, hf_gradients, random_batch, with_random_experts
 
 ROUTERS = {"qwen3_moe": 1, "qwen3_5_moe": 2, "nemotron_h": 2}
 LAYOUTS = {
@@ -49,9 +49,9 @@ def replayed(folder, batch, settings):
 def test_gradients_follow_the_given_experts(tmp_path, monkeypatch, family, layout):
     folder, (ranks, settings) = tiny.save_model(tmp_path, family), LAYOUTS[layout]
     batch = with_random_experts(random_batch(3, 3), ROUTERS[family])
-    unforced, _ = stock_gradients(folder, batch)
+    unforced, _ = hf_gradients(folder, batch)
     force_stock_routers(monkeypatch, batch)
-    expected_loss, expected = stock_gradients(folder, batch)
+    expected_loss, expected = hf_gradients(folder, batch)
     assert expected_loss != pytest.approx(unforced, rel=1e-4)
     for loss, gradients, _ in run_on_ranks(ranks, replayed, folder, batch, settings):
         assert loss == pytest.approx(expected_loss, rel=1e-5)

@@ -82,7 +82,7 @@ def _train_values(folder, settings):
 
 
 def test_another_head_predicts_and_trains_through_a_runner(model_folder):
-    hf_model, parts = tiny.stock_model(model_folder), []
+    hf_model, parts = tiny.hf_model(model_folder), []
     for tokens, mask in zip(*BATCH.samples(), strict=True):
         hidden = hf_model.model(tokens[None, :-1].long()).last_hidden_state[0]
         parts.append(hidden[mask[1:], 0])

@@ -19,7 +19,7 @@ from tests.distributed.ranks import (
     update,
     whole_state,
 )
-from tests.oracle import assert_near, random_batch, stock_logprobs
+from tests.oracle import assert_near, hf_logprobs, random_batch
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -55,7 +55,7 @@ def _loaded(folder, settings):
 def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, legacy):
     """The model is in several bfloat16 files, under the hub's names and transformers' own."""
     folder = tiny.save_model(tmp_path / "model", family, torch.bfloat16, 0, "40KB", legacy)
-    stock = tiny.stock_model(folder)
+    stock = tiny.hf_model(folder)
     expected = tiny.text_tensors(stock.state_dict().items())
     if stock.config.tie_word_embeddings:
         del expected["lm_head.weight"]
@@ -161,12 +161,12 @@ def test_an_export_is_the_source_with_the_trained_values(tmp_path, family, legac
     assert json.loads((result / "config.json").read_text()) == config
     assert (result / "preprocessor_config.json").exists()
 
-    expected, batch = tiny.stock_model(folder), random_batch(2, 2)
-    before = stock_logprobs(expected, batch)
+    expected, batch = tiny.hf_model(folder), random_batch(2, 2)
+    before = hf_logprobs(expected, batch)
     for name, weight in tiny.text_tensors(expected.named_parameters()).items():
         weight.data = trained[name] if name.endswith("A_log") else trained[name].bfloat16().float()
-    after = stock_logprobs(tiny.stock_model(result), batch)
-    assert torch.equal(after, stock_logprobs(expected, batch)) and not torch.allclose(after, before)
+    after = hf_logprobs(tiny.hf_model(result), batch)
+    assert torch.equal(after, hf_logprobs(expected, batch)) and not torch.allclose(after, before)
 
 
 def test_a_float32_router_bias_is_never_rounded(tmp_path):

@@ -68,7 +68,7 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
     exported = {name: tensor for file in files for name, tensor in file.items()}
     assert len(files) > 1 and open_checkpoint(target).tensors.keys() == expected.keys()
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
-    model = tiny.stock_model(target)
+    model = tiny.hf_model(target)
     assert model.config.architectures == [type(model).__name__]
     loaded = {*model.state_dict(keep_vars=True).values()}
     totals = [

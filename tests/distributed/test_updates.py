@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from fixtures import tiny
 from nemo_rl.batch.microbatches import split_forward_only
-from nemo_rl.config.grpo import LossConfig
+from nemo_rl.config.grpo_sections import LossConfig
 from nemo_rl.errors import RunStopped
 from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.parallel.shards import local
@@ -24,7 +24,7 @@ from tests.distributed.ranks import (
     update,
     whole_state,
 )
-from tests.oracle import assert_near, random_batch, stock_gradients, weighted_likelihood
+from tests.oracle import assert_near, hf_gradients, random_batch, weighted_likelihood
 
 BATCH = random_batch(4, 4)
 
@@ -55,7 +55,7 @@ def _one_sgd_step(folder, limit):
 
 @pytest.mark.parametrize("limit", [None, 0.5, 1000.0])
 def test_the_step_is_the_clipped_gradient_and_the_norm_is_from_before(model_folder, limit):
-    _, gradients = stock_gradients(model_folder, BATCH)
+    _, gradients = hf_gradients(model_folder, BATCH)
     expected_norm = torch.nn.utils.get_total_norm(gradients.values()).item()
     assert 0.5 < expected_norm < 1000
     norm, moved = run_on_ranks(2, _one_sgd_step, model_folder, limit)[0]

@@ -15,7 +15,7 @@ from tests.distributed.ranks import (
     update,
     whole_state,
 )
-from tests.oracle import assert_near, batch_of, random_batch, stock_logprobs
+from tests.oracle import assert_near, batch_of, hf_logprobs, random_batch
 
 
 def _with_zero_logits(folder, batch, out):
@@ -71,11 +71,11 @@ def _two_steps(folder, batch):
 
 def test_tied_embeddings_stay_one_weight_that_learns_from_both_uses(tmp_path):
     folder, batch = tiny.save_model(tmp_path, "gemma3_text"), random_batch(4, 2)
-    stock = tiny.stock_model(folder)
+    stock = tiny.hf_model(folder)
     optimizer = torch.optim.SGD(stock.parameters(), lr=0.1)
     for _ in range(2):
         optimizer.zero_grad()
-        (-batch["advantages"] * stock_logprobs(stock, batch)).mean().backward()
+        (-batch["advantages"] * hf_logprobs(stock, batch)).mean().backward()
         optimizer.step()
     assert stock.lm_head.weight is stock.model.embed_tokens.weight
     expected = {name: weight.detach() for name, weight in stock.named_parameters()}

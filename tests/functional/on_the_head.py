@@ -18,7 +18,7 @@ from nemo_rl.cluster.placement import choose_device_type, open_cluster
 from nemo_rl.cluster.resources import gpu_name
 from nemo_rl.cluster.runtime import ray, running_ray
 from nemo_rl.cluster.shared_fs import check_shared
-from nemo_rl.config.run import ClusterConfig
+from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.errors import UserError
 
 TWO_NODES = ClusterConfig(num_nodes=2, device="cpu")

@@ -4,8 +4,8 @@ import numpy as np
 import psutil
 
 from nemo_rl.cluster.placement import open_cluster
+from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.config.data import EnvConfig
-from nemo_rl.config.run import ClusterConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
 from nemo_rl.environments.scorer import Score

@@ -90,7 +90,7 @@ def test_vllm_loads_the_export_and_agrees_with_transformers(finished):
     dtype = "bfloat16" if is_rounded(family, backend) else "float32"
     arguments = (folder / "export", dtype, folder / "logprobs.pt", *tokens)
     run(sys.executable, "-m", "tests.functional.plain_vllm", *arguments, cwd=folder)
-    logits = tiny.stock_model(folder / "export")(torch.tensor([tokens]), use_cache=False).logits
+    logits = tiny.hf_model(folder / "export")(torch.tensor([tokens]), use_cache=False).logits
     expected = logits[0, :-1].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
     gaps = (torch.load(folder / "logprobs.pt") - expected).abs()
     assert gaps.mean() < (0.05 if dtype == "bfloat16" else 1e-4)

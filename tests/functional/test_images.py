@@ -10,7 +10,7 @@ from tests.functional.command import metrics
 from tests.functional.jobs import IMAGE_OPTIMIZER, write_image_sft_config
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS, sft, slow
 from tests.image_batches import batch_of_rows
-from tests.oracle import assert_near, assert_step_follows, hf_inputs, stock_logprobs
+from tests.oracle import assert_near, assert_step_follows, hf_inputs, hf_logprobs
 
 
 def is_tower_as_it_was(model, export):
@@ -37,21 +37,21 @@ def test_a_run_and_its_export_follow_transformers(tmp_path, capsys, family, froz
     sft(config, IN_PROCESS)
     log = metrics(tmp_path, 1) | metrics(tmp_path, 2 if resumes else 1)
 
-    model, batch = tiny.stock_model(folder), batch_of_rows(folder, data, rows)
+    model, batch = tiny.hf_model(folder), batch_of_rows(folder, data, rows)
     inputs = hf_inputs(folder, data, rows)
     for weight in tiny.tower_tensors(model.named_parameters()).values():
         weight.requires_grad_(not frozen)
     optimizer = torch.optim.AdamW(model.parameters(), **IMAGE_OPTIMIZER)
     for step in range(1, 5):
-        loss = -stock_logprobs(model, batch, inputs).mean()
+        loss = -hf_logprobs(model, batch, inputs).mean()
         assert_step_follows(log[step], loss, model, optimizer)
 
     export = tmp_path / "export"
     assert main(["export", str(tmp_path / "results/sft/step_4"), str(export)]) == 0
     assert is_tower_as_it_was(folder, export) == frozen
-    exported = tiny.stock_model(export)
+    exported = tiny.hf_model(export)
     assert_near(exported.state_dict(), model.state_dict(), 1e-3)
-    loss = -stock_logprobs(exported, batch, hf_inputs(export, data, rows)).mean()
+    loss = -hf_logprobs(exported, batch, hf_inputs(export, data, rows)).mean()
     assert log[4]["validation/val_loss"] == pytest.approx(loss.item(), rel=1e-4)
 
     text_only = write_image_sft_config(tmp_path, folder, rows[3::4], frozen=True)

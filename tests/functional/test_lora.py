@@ -9,7 +9,7 @@ from tests.functional.command import metrics
 from tests.functional.jobs import SFT_ROWS, hf_sft_loss, write_sft_config
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS, grpo, in_process_and_on_ray, sft
 from tests.functional.outputs import assert_same_state, saved_tensors
-from tests.oracle import random_batch, stock_logprobs
+from tests.oracle import hf_logprobs, random_batch
 from tests.peft_oracle import load_adapter
 
 KEY = "policy.dtensor_cfg.lora_cfg"
@@ -40,10 +40,10 @@ def test_a_checkpoint_holds_only_adapters_and_exports_both_ways(finished, model_
         assert all(".adapter." in name for name in saved_tensors(step / "policy" / kind))
     assert main(["export", str(step), str(tmp_path / "merged")]) == 0
     assert main(["export", str(step), str(tmp_path / "adapter"), "--adapter"]) == 0
-    merged = stock_logprobs(tiny.stock_model(tmp_path / "merged"), batch)
-    adapted = stock_logprobs(load_adapter(model_folder, tmp_path / "adapter"), batch)
+    merged = hf_logprobs(tiny.hf_model(tmp_path / "merged"), batch)
+    adapted = hf_logprobs(load_adapter(model_folder, tmp_path / "adapter"), batch)
     torch.testing.assert_close(adapted, merged, rtol=0, atol=1e-4)
-    assert (merged - stock_logprobs(tiny.stock_model(model_folder), batch)).abs().max() > 0.1
+    assert (merged - hf_logprobs(tiny.hf_model(model_folder), batch)).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("change", ["enabled=false", "dim=4", "alpha=8", "target_modules=[q_proj]"])
@@ -74,5 +74,5 @@ def test_sft_with_dropout_learns_and_resumes_bit_for_bit(tmp_path, layout):
     assert after < 0.9 * before
     assert main(["export", str(tmp_path / "unbroken/step_6"), str(tmp_path / "merged")]) == 0
     for model, loss in ((folder, before), (tmp_path / "merged", after)):
-        expected = hf_sft_loss(tiny.stock_model(model), SFT_ROWS[-5:]).item()
+        expected = hf_sft_loss(tiny.hf_model(model), SFT_ROWS[-5:]).item()
         assert expected == pytest.approx(loss, rel=1e-4)

@@ -39,7 +39,7 @@ def test_it_resumes_as_its_own_run_went_on(old):
 def test_it_exports_the_model_that_took_step_three(old):
     assert main(["export", str(old / "saved/step_2"), str(old / "out")]) == 0
     ids = torch.tensor([row["input_ids"] for row in read_lines(old / "rows.jsonl")[4:6]])
-    loss = tiny.stock_model(old / "out")(ids, labels=ids).loss
+    loss = tiny.hf_model(old / "out")(ids, labels=ids).loss
     assert loss.item() == pytest.approx(losses(old)[3], rel=1e-4)
 
 

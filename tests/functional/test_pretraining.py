@@ -88,7 +88,7 @@ def test_the_export_needs_only_the_checkpoint_and_has_learnt(finished, tmp_path)
     exported = load_file(tmp_path / "export/model.safetensors")
     assert all(torch.equal(exported[name], source.get_tensor(name)) for name in source.towers)
     ids = torch.tensor([tiny.tokenizer().encode("abcdefg" * 4)])
-    loss = tiny.stock_model(tmp_path / "export")(ids, labels=ids, use_cache=False).loss
+    loss = tiny.hf_model(tmp_path / "export")(ids, labels=ids, use_cache=False).loss
     assert loss < 0.6 * math.log(tiny.VOCAB)
 
 

@@ -23,7 +23,7 @@ def test_a_run_that_resumes_under_another_layout_follows_transformers(tmp_path):
     done = sft(config, IN_PROCESS)
     log = metrics(tmp_path, 1) | metrics(tmp_path, 2)
 
-    model = tiny.stock_model(folder)
+    model = tiny.hf_model(folder)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for step in range(7):
         if step:
@@ -80,7 +80,7 @@ def test_the_torchrun_example_learns_and_saves_what_it_learnt(tmp_path):
     losses = [float(loss) for loss in re.findall(r"the loss ([\d.]+)", done.stdout)]
     assert len(losses) == 10 and losses[-1] < 0.6 * losses[0]
     samples = torch.arange(8)[:, None] + torch.arange(24)
-    saved = tiny.stock_model(tmp_path / "trained")(samples, labels=samples, use_cache=False).loss
+    saved = tiny.hf_model(tmp_path / "trained")(samples, labels=samples, use_cache=False).loss
     assert 0.7 * losses[-1] < saved < losses[-1]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "trained"]
 

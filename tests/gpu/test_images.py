@@ -9,7 +9,7 @@ from tests.distributed.cases import TE
 from tests.distributed.ranks import loss_and_gradients
 from tests.gpu.support import assert_near, needs_te, save_model
 from tests.image_batches import FAMILIES, ROWS, batch_of_rows, open_with_tower, write_images
-from tests.oracle import hf_inputs, stock_gradients
+from tests.oracle import hf_gradients, hf_inputs
 
 pytestmark = pytest.mark.usefixtures("process_group")
 
@@ -23,7 +23,7 @@ def test_gradients_equal_stock(tmp_path, family, backend):
     trainer = Trainer(config, open_with_tower(folder, frozen=False), torch.device("cuda:0"))
     batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
     gradients = loss_and_gradients(trainer, batch, 200)[1]
-    expected = stock_gradients(folder, batch, inputs, with_tower=True)[1]
+    expected = hf_gradients(folder, batch, inputs, with_tower=True)[1]
     for name in [
         name for name in expected if name.endswith("k_proj.bias")
     ]:  # Its gradient is zero.

@@ -8,7 +8,7 @@ from fixtures.real_shapes import save_random_model
 from nemo_rl.sampling import Sampling
 from tests.distributed.ranks import loss_and_gradients, make_trainer, update, whole_state
 from tests.gpu.support import REAL_HEADS
-from tests.oracle import assert_near, batch_of, random_batch, stock_gradients, stock_logprobs
+from tests.oracle import assert_near, batch_of, hf_gradients, hf_logprobs, random_batch
 
 pytestmark = pytest.mark.usefixtures("process_group")
 
@@ -27,7 +27,7 @@ def test_gradients_equal_stock(tmp_path, family, precision, tolerance, saving):
     settings = {"activation_checkpointing": saving, "cpu_offload": saving}
     trainer = make_trainer(folder, "cuda:0", precision=precision, dtensor_cfg=settings)
     _, gradients, _ = loss_and_gradients(trainer, batch, 256)
-    assert_near(gradients, stock_gradients(folder, batch)[1], tolerance)
+    assert_near(gradients, hf_gradients(folder, batch)[1], tolerance)
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -53,7 +53,7 @@ def test_rounding_costs_no_more_than_it_does_stock_transformers(tmp_path, shape)
     ours = trainer.logprobs([batch], Sampling()).sampled
     with torch.no_grad():
         exact, rounded = (
-            stock_logprobs(tiny.stock_model(folder, dtype).cuda(), batch).cpu()
+            hf_logprobs(tiny.hf_model(folder, dtype).cuda(), batch).cpu()
             for dtype in (torch.float32, torch.bfloat16)
         )
     our_gap, stock_gap = ((logprobs - exact).abs().mean().item() for logprobs in (ours, rounded))

@@ -1,7 +1,7 @@
 """Checkpoint stores whose steps hold only their training info."""
 
 from nemo_rl.checkpoint.store import CheckpointStore, TrainingInfo, write_training_info
-from nemo_rl.config.run import CheckpointingConfig
+from nemo_rl.config.common_sections import CheckpointingConfig
 
 
 def open_store(folder, **settings):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_rl.config.grpo import GRPOConfig
+from nemo_rl.config.grpo_sections import GRPOConfig
 from nemo_rl.losses.advantages import group_advantages
 
 

@@ -9,7 +9,7 @@ import torch
 from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.microbatches import plan_for, split_forward_only
 from nemo_rl.batch.packing import pack
-from nemo_rl.config.grpo import LossConfig
+from nemo_rl.config.grpo_sections import LossConfig
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.grpo import GRPOLoss
 from tests.oracle import random_batch

@@ -334,7 +334,7 @@ def test_a_plan_counts_a_trained_tower(capsys):
 
 def test_a_frozen_tower_costs_its_weights_and_a_forward_pass(qwen):
     policy, text = PolicyConfig(model_name=str(qwen)), ModelConfig.read(qwen, {})
-    frozen, tower = text.with_tower(True, has_images=True), tiny.stock_model(qwen).model.visual
+    frozen, tower = text.with_tower(True, has_images=True), tiny.hf_model(qwen).model.visual
     before, after = (
         persistent_bytes(count_rank_parameters(model, policy.layout, 1), policy, False)
         for model in (text, frozen)
@@ -371,7 +371,7 @@ def test_a_run_checks_its_memory_with_a_frozen_tower(qwen, tmp_path, picture, mo
     assert (
         checked[-1]
         == read.parameter_counts.frozen
-        == tiny.stock_model(qwen).model.visual.num_parameters()
+        == tiny.hf_model(qwen).model.visual.num_parameters()
     )
 
 

@@ -60,7 +60,7 @@ def test_every_tensor_is_distributed_as_in_transformers(tmp_path, family):
 
     # transformers renames and fuses them, so ours are compared as it loads them.
     save_file(ours := tensors_of(checkpoint), tmp_path / "model.safetensors")
-    loaded = tiny.stock_model(tmp_path).state_dict(keep_vars=True)
+    loaded = tiny.hf_model(tmp_path).state_dict(keep_vars=True)
     assert torch.equal(all_values(ours.values()), all_values({*loaded.values()}))
     for name, one in first.state_dict().items():
         mine, other = loaded[name].detach(), second.state_dict()[name]

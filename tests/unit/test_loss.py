@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.config.grpo import LossConfig
+from nemo_rl.config.grpo_sections import LossConfig
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
 from nemo_rl.policy.runner import Update

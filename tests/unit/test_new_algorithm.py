@@ -9,9 +9,9 @@ import yaml
 
 from nemo_rl.cli import main
 from nemo_rl.config.algorithms import ALGORITHMS, Algorithm
+from nemo_rl.config.base_run import Config, RolloutSizes
+from nemo_rl.config.common_sections import CheckpointingConfig, ScheduleConfig
 from nemo_rl.config.load import load_config
-from nemo_rl.config.run import CheckpointingConfig, ScheduleConfig
-from nemo_rl.config.schema import Config, RolloutSizes
 from nemo_rl.config.section import Count, Feature
 from nemo_rl.plan.planning import make_plan
 

@@ -8,8 +8,8 @@ import pytest
 from nemo_rl.cli import main
 from nemo_rl.cluster import placement, runtime
 from nemo_rl.cluster.node import NodeProbe
+from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.config.load import load_config
-from nemo_rl.config.run import ClusterConfig
 from nemo_rl.config.topology import check_groups
 from nemo_rl.errors import UserError
 from nemo_rl.parallel.layout import Layout

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from nemo_rl.cli import main
+from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.config.load import load_config
-from nemo_rl.config.run import ClusterConfig
 from nemo_rl.plan import planning, suggestions
 from nemo_rl.plan.gpus import GIB, Gpu, known_gpu
 from nemo_rl.run import generation, launch

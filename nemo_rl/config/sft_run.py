@@ -5,10 +5,10 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from nemo_rl.config.base_run import Config
+from nemo_rl.config.common_sections import CheckpointingConfig, ScheduleConfig
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.generation import GenerationConfig
-from nemo_rl.config.run import CheckpointingConfig, ScheduleConfig
-from nemo_rl.config.schema import Config
 from nemo_rl.config.section import Count, Folder
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from nemo_rl.config.run import ScheduleConfig
+from nemo_rl.config.common_sections import ScheduleConfig
 from nemo_rl.config.section import Count, Feature, Natural, NonNegative, Number, Positive, Section
 
 

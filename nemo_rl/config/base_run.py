@@ -5,9 +5,14 @@ from typing import ClassVar, NamedTuple, Self
 
 from pydantic import model_validator
 
+from nemo_rl.config.common_sections import (
+    CheckpointingConfig,
+    ClusterConfig,
+    LoggerConfig,
+    ScheduleConfig,
+)
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.config.run import CheckpointingConfig, ClusterConfig, LoggerConfig, ScheduleConfig
 from nemo_rl.config.section import Section, keys_of_disabled_features
 from nemo_rl.config.topology import check_groups, crossing_notice
 from nemo_rl.errors import did_you_mean
