@@ -53,7 +53,8 @@ class Mesh:
 
     def neighbors(self, size: int) -> Axis:
         """Return this rank's group of `size` consecutive ranks."""
-        return axis(self.device_type, size, stage=self.stage.group)
+        assert self.stage.group is not None
+        return axis(self.stage.group, self.device_type, size)
 
     def fsdp_mesh(self, split: Axis) -> DeviceMesh:
         """Return the ranks that have the same part as this one of a weight split over `split`.
