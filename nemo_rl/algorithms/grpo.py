@@ -86,7 +86,10 @@ class GRPO:
     def _roll_out(
         self, buffer: RolloutBuffer, step: int, timer: Timer
     ) -> tuple[StepRollouts, Sums | None]:
-        """Return the step's rollouts and, if they began on earlier weights, a probe's mismatch."""
+        """Return the step's rollouts, and the sums of a `MismatchProbe` or None.
+
+        The probe runs only if the rollouts began on earlier weights than the policy's present ones.
+        """
         oldest, grpo = buffer.oldest, self.config.grpo
         if oldest is None or oldest.version == self.policy.version:
             return buffer.take(step, timer), None
@@ -148,7 +151,11 @@ class GRPO:
 def batches_for_updates(
     policy: Policy, batch: Batch, size: int, sampling: Sampling, loss_fn: GRPOLoss
 ) -> list[Batch]:
-    """Split a step's batch into updates of `size`, with the log-probabilities that each needs."""
+    """Split a step's batch into one batch of `size` samples for each update.
+
+    Each gets the reference model's log-probabilities, if the loss uses them. Each but the first
+    also gets `old_logprobs`, which the policy computes now, before any of the updates.
+    """
     if loss_fn.config.uses_reference:
         unrouted = batch.without("routed_experts")  # The reference chooses its own experts.
         reference = policy.logprobs(unrouted, Sampling(sampling.temperature), model="reference")
@@ -164,7 +171,10 @@ def batches_for_updates(
 
 
 def run(config: GRPORun, started: float) -> None:
-    """Check the inputs, start the actors and train. `started` is a `time.monotonic`."""
+    """Check the inputs, start the actors and train.
+
+    `started` is the `time.monotonic` at which the command began.
+    """
     with StopRequest().listening() as stop:
         inputs, engine = read_generation_inputs(config)
         launch(inputs, partial(start_actors, engine), started, stop)
@@ -177,7 +187,7 @@ def start_actors(
     state: TrainState[Prompt],
     tracker: Tracker,
 ) -> GRPO:
-    """Start the actors on `cluster`, from the checkpoint at which `state` stands."""
+    """Start the actors on `cluster`, load any checkpoint of `state`, and return the loop."""
     config = inputs.config
     gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
     policy, collector, weight_sync = start_policy_and_rollouts(engine, inputs, cluster, state)

@@ -82,7 +82,7 @@ class SFT:
 
 
 def _router_metrics(update: Update) -> dict[str, float]:
-    """Describe how evenly the routers loaded their experts. A dense model gives no metric."""
+    """Return the metrics of expert load and of the auxiliary loss. A dense model has none."""
     sums = update.sums
     metrics = {
         f"train/{name}": value for name, value in sums.items() if name.startswith("expert_load/")
@@ -93,7 +93,10 @@ def _router_metrics(update: Update) -> dict[str, float]:
 
 
 def run(config: SFTRun, started: float) -> None:
-    """Check the inputs, start the workers and train. `started` is a `time.monotonic`."""
+    """Check the inputs, start the workers and train.
+
+    `started` is the `time.monotonic` at which the command began.
+    """
     with StopRequest().listening() as stop:
         inputs = read_inputs(config, choose_device_type(config.cluster), read_examples)
         launch(inputs, start_actors, started, stop)
@@ -123,7 +126,7 @@ def start_actors(
     state: TrainState[Example],
     tracker: Tracker,
 ) -> SFT:
-    """Start the workers on `cluster`, from the checkpoint at which `state` stands."""
+    """Start the workers on `cluster`, load any checkpoint of `state`, and return the loop."""
     config = inputs.config
     size = config.policy.logprob_batch_size or config.sft.val_micro_batch_size
     policy_config = config.policy.model_copy(update={"logprob_batch_size": size})

@@ -1,1 +1,1 @@
-"""The batch of samples that a loss sees, its micro-batches, and their packing into one row."""
+"""This package defines a batch of samples, divides it into micro-batches, and packs those."""

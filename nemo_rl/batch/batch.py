@@ -34,7 +34,7 @@ class Batch:
     """
 
     tokens: Tensor
-    """[tokens] These are the ids of all samples."""
+    """[tokens] These are the token ids of all samples, end to end."""
     loss_mask: Tensor
     """[tokens] It is true at the targets."""
     lengths: Tensor
@@ -46,7 +46,7 @@ class Batch:
     images: Images | None = None
     """These are the images of each sample, or None if no sample has any."""
     group_ids: Sequence[int] | None = None
-    """Samples with the same id reach the loss in one micro-batch. None lets all be parted."""
+    """Samples with the same id stay in one micro-batch. With None, any two may be separated."""
     columns: Mapping[str, Column] = field(default_factory=dict)
 
     @classmethod
@@ -115,7 +115,10 @@ class Batch:
         return self.tokens.split(lengths), self.loss_mask.split(lengths)
 
     def groups(self) -> list[list[int]]:
-        """Return the indices of each set of samples that must stay together."""
+        """Return the indices of the samples, in one list for each of the `group_ids`.
+
+        These need not be GRPO's groups. Without `group_ids`, each sample is in a list of its own.
+        """
         groups: dict[int, list[int]] = {}
         for sample, group_id in enumerate(self.group_ids or range(len(self))):
             groups.setdefault(group_id, []).append(sample)
@@ -181,7 +184,10 @@ class Batch:
 
 
 def _ragged_index(sizes: Tensor, chosen: Tensor) -> Tensor:
-    """Return the positions of the `chosen` runs' elements, among runs of `sizes` end to end."""
+    """Return the indices of the elements of the `chosen` runs in a flat tensor.
+
+    That tensor holds consecutive runs of elements, whose lengths are `sizes`.
+    """
     taken = sizes[chosen]
     shift = sizes.cumsum(0)[chosen] - taken.cumsum(0)
     return torch.arange(int(taken.sum())) + shift.repeat_interleave(taken)

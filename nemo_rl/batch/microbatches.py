@@ -1,4 +1,8 @@
-"""This module divides a batch into micro-batches of like size, as many for each rank."""
+"""This module divides a batch into micro-batches of similar size, the same number for each rank.
+
+A group here is a set of samples with the same id in `Batch.group_ids`, which must stay in one
+micro-batch. It need not be a GRPO group.
+"""
 
 import heapq
 import math
@@ -13,8 +17,8 @@ from nemo_rl.batch.packing import reusable_prefixes
 Plan = list[list[list[int]]]
 """A plan gives, for each data-parallel rank, the sample indices of each of its micro-batches."""
 
-# A shared prefix is not free: attention copies its keys for each sample. One token of the budget is
-# charged for this many of its tokens.
+# A shared prefix is not free: attention copies its keys for each sample. So a sample that reuses a
+# prefix is charged one token of the budget for every this many tokens of the prefix.
 _KEYS_PER_TOKEN = 8
 # A separate forward-only pass pays only if it takes at least this fraction of an update's tokens.
 _MIN_FORWARD_ONLY_FRACTION = 1 / 8
@@ -45,9 +49,10 @@ def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Pl
 def split_forward_only(batch: Batch, zero_gradient: Tensor | None) -> tuple[list[int], list[int]]:
     """Return the samples that need a backward pass, and those to run forward only.
 
-    `zero_gradient` [samples] marks those that the loss will give no gradient. They are split off
-    if they hold enough tokens to be worth it, and only in whole groups. The first list is never
-    empty, since the optimizer must step on a zero gradient too.
+    `zero_gradient` [samples] marks those that the loss will give no gradient. They are split off if
+    they hold enough tokens to be worth it. Samples with the same id in `batch.group_ids` are split
+    off all together or not at all. The first list is never empty, since the optimizer must step on
+    a zero gradient too.
     """
     everything = list(range(len(batch)))
     if zero_gradient is None:
@@ -70,11 +75,11 @@ def plan_micro_batches(
     budget: int,
     groups: Sequence[Sequence[int]] | None = None,
 ) -> Plan:
-    """Deal samples out to micro-batches, some of which may be empty.
+    """Assign the samples to micro-batches, the same number for each rank. Some may be empty.
 
     Sample i takes `sizes[i]` tokens, or `reusable[i]` fewer if it directly follows sample i - 1.
-    Each of `groups` stays in one micro-batch; by default every sample is a group of its own. No
-    micro-batch passes `budget`, unless one group does.
+    Each of `groups` lists samples that must stay in one micro-batch; by default every sample is on
+    its own. No micro-batch exceeds `budget`, unless one of `groups` does.
     """
     whole_groups = [
         _Bundle(_tokens_of(group, sizes, reusable), list(group))
@@ -87,7 +92,8 @@ def plan_micro_batches(
         even_size = min(budget, math.ceil(total / (ranks * rounds)))
         bins = _spread(_join_by_prefix(whole_groups, reusable, even_size), ranks * rounds)
         if bins[0].tokens <= budget:
-            # Ranks wait for each other in every round, so bins of like size go in the same one.
+            # A round is one micro-batch on each rank. Ranks wait for each other in every round, so
+            # bins of similar size go in the same one.
             return [[sorted(bin.samples) for bin in bins[rank::ranks]] for rank in range(ranks)]
         rounds += math.ceil(rounds / 16)
 
@@ -116,7 +122,10 @@ def _join_by_prefix(
 
 
 def _spread(bundles: list[_Bundle], count: int) -> list[_Bundle]:
-    """Put each bundle, largest first, into the emptiest of `count` bins. The fullest is first."""
+    """Put each bundle, largest first, into the emptiest of `count` bins.
+
+    Return the bins from fullest to emptiest.
+    """
     bins: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
         tokens, number, samples = bins[0]

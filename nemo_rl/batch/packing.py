@@ -1,4 +1,7 @@
-"""Packing lays samples end to end as one row of tokens, with no padding between them."""
+"""Packing joins the samples of a micro-batch end to end, with no padding between them.
+
+The result is a packed row. In this module a row is always that, and never a record of a data file.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +16,7 @@ from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.recurrence import Documents
 
 ALIGNMENT = 32
-"""Each rank's slice of a row is a multiple of this many tokens."""
+"""Each rank's slice of a packed row is a multiple of this many tokens."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Image:
     digest: bytes
     """Two images have the same digest only if their pictures are equal."""
     pixels: Callable[[], Tensor] = field(compare=False, repr=False)
-    """This makes the vision tower's input, which is large, so only the rank that needs it calls it.
+    """This builds the vision tower's input. That is large, so only the rank that needs it does so.
     """
 
     @property
@@ -57,7 +60,7 @@ class PlacedImage(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedRow:
-    """A row is one micro-batch as the model takes it. Each sample is one segment of the row."""
+    """A packed row is one micro-batch as the model takes it. Each sample is one segment of it."""
 
     tokens: Tensor
     """[tokens] These are the inputs: each sample, less its last token and any prefix it reuses."""
@@ -75,12 +78,12 @@ class PackedRow:
     images: Images
     """These are the images of each segment's sample, including those in a prefix that it reuses."""
     routed_experts: Tensor | None = None
-    """[local tokens, routed layers, top_k] Router replay sends this rank's tokens to these."""
+    """[local tokens, routed layers, top_k] These are the experts that router replay must use."""
     dropout_key: str = ""
-    """This seeds LoRA's dropout masks, so that a block that is recomputed drops the same inputs."""
+    """This seeds LoRA's dropout, so that a recomputed transformer block drops the same inputs."""
 
     def placed_images(self) -> Iterator[PlacedImage]:
-        """Yield the images whose tokens are in the row, so those of a shared prefix only once."""
+        """Yield each image whose tokens are in the row. One in a shared prefix is yielded once."""
         queries = self.segments.query_lengths
         keys = self.segments.key_lengths
         for segment, end in enumerate(accumulate(queries)):
@@ -112,8 +115,9 @@ def reusable_prefixes(
 ) -> list[int]:
     """Return, for each sample, how many leading tokens it can take from the sample before it.
 
-    If their prompts are equal, that is all but the prompt's last token, which predicts a target.
-    Their images must be equal too, as the ids of image tokens do not tell pictures apart.
+    If the two prompts are equal, that is all of the prompt but its last token, which predicts a
+    target. Otherwise it is 0. The images must be equal too, as the ids of image tokens do not tell
+    pictures apart.
     """
     prefixes = [
         sample[: max(int(mask.numpy().argmax()) - 1, 0)]

@@ -88,7 +88,7 @@ _watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
 
 @contextmanager
 def watching_actors(seconds: float) -> Iterator[None]:
-    """Inside the block, a wait fails if it gets no answer for `seconds`.
+    """Inside the `with`, raise `ActorFailed` from any wait that gets no answer for `seconds`.
 
     After any actor's failure all are killed, so that a restart finds their memory free. If an actor
     has died, that error is raised, and not the collective error that it caused in its peers.

@@ -19,7 +19,10 @@ def _by_key(policy: PolicyConfig) -> dict[str, dict[str, str]]:
 
 
 def check_variables(policy: PolicyConfig, in_process: bool) -> None:
-    """Refuse a variable that cannot be set. Ray would try again and again to start its process."""
+    """Refuse an environment variable in the config that cannot be set for its actors.
+
+    Given a malformed one, Ray would try again and again to start the actor's process.
+    """
     for key, variables in _by_key(policy).items():
         for name, value in variables.items():
             if not name or "=" in name or "\0" in name + value:

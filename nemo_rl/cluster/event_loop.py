@@ -36,7 +36,7 @@ class BackgroundLoop:
 
 @contextmanager
 def background_loop() -> Iterator[BackgroundLoop]:
-    """Run a loop for the length of the block. Coroutines that outlast it are cancelled."""
+    """Run an event loop on its own thread. Leaving the `with` cancels any coroutines left on it."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:

@@ -40,7 +40,7 @@ class InProcessActor(Generic[T]):
         self._object = factory(*args, **kwargs)
         if self._threads:
             self._cleanup.callback(self._threads.shutdown, cancel_futures=True)
-        # No process ends with this actor, so its object must give back what it holds.
+        # No process exits when this actor ends, so its object must free its own resources.
         if close := getattr(self._object, "close", None):
             self._cleanup.callback(close)
         return Pending(_finished(None), self._label, "start-up")
@@ -88,7 +88,11 @@ class InProcessCluster:
         env: Mapping[str, str] | None = None,
         threads: int = 1,
     ) -> Actor[Any]:
-        """Return an actor. It ignores `env`: `check_variables` has seen to the user's part."""
+        """Return an actor in this process.
+
+        `env` is ignored. `check_variables` has made sure that the variables which the config sets
+        already have those values here.
+        """
         return InProcessActor(label, threads, self._cleanup)
 
     def rendezvous(self, node: int) -> str:
@@ -97,7 +101,7 @@ class InProcessCluster:
 
 @contextmanager
 def in_process_cluster(device_type: DeviceType, scratch: Path) -> Iterator[InProcessCluster]:
-    """Open the cluster. Its actors are closed when the block ends."""
+    """Open an in-process cluster. Its actors are closed when the `with` ends."""
     with ExitStack() as cleanup:
         # Left alone, gloo would look up the host's name and listen on its outward address.
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -47,7 +47,7 @@ class NodeProbe:
     def hold_port(self) -> int:
         """Reserve a port: the kernel gives it to nobody else, but torch's store can listen on it.
 
-        One that was only seen to be free could go to another run before the store starts.
+        A port that was only checked to be free could go to another run before the store starts.
         """
         holder = socket.socket()
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -34,7 +34,7 @@ def choose_device_type(config: ClusterConfig) -> DeviceType:
 
 @contextmanager
 def open_cluster(config: ClusterConfig, device_type: DeviceType) -> Iterator[Cluster]:
-    """Open the run's cluster. Its actors and its reservation end with the block."""
+    """Open the run's cluster. Its actors and its reservation end when the `with` does."""
     with tempfile.TemporaryDirectory(prefix="nemo_rl_") as scratch:
         if config.in_process:
             with in_process_cluster(device_type, Path(scratch)) as cluster:

@@ -18,7 +18,11 @@ P = ParamSpec("P")
 
 
 class _Host:
-    """Ray runs this class. A call builds its object, so that a failure returns like any other."""
+    """This is the class that Ray runs as an actor. It holds the object that serves the calls.
+
+    `build` creates that object, and not `__init__`, so that an error in its constructor reaches the
+    controller like the error of any other call.
+    """
 
     def __init__(self, label: str, module: str, secrets: Mapping[str, str]) -> None:
         self._label = label
@@ -47,7 +51,8 @@ class RayActor(Generic[T]):
     ) -> None:
         self.label = label
         variables = dict(env or {})
-        # Ray writes a runtime_env to its logs and shows it on its dashboard, so secrets go apart.
+        # Ray writes a runtime_env to its logs and shows it on its dashboard, so secrets are passed
+        # to the constructor instead.
         public = dict(sorted(variables.items() & without_secrets(variables).items()))
         secrets = {name: value for name, value in variables.items() if name not in public}
         host = ray.remote(_Host).options(num_cpus=0, runtime_env={"env_vars": public}, **options)
@@ -70,7 +75,7 @@ class RayActor(Generic[T]):
         ray.kill(self.handle)
 
     def _pending(self, ref: Any, method: str) -> Pending[Any]:
-        """Wrap one of Ray's object references, so that its errors arrive as ours."""
+        """Wrap a Ray object reference in a `Pending`, which raises this package's own errors."""
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # A call that has been sent cannot be cancelled.
 

@@ -19,8 +19,8 @@ from nemo_rl.config.common_sections import ClusterConfig
 class RayCluster:
     """This cluster holds one reservation on each node, and a probe actor that owns its GPUs.
 
-    Other actors are given GPUs by name and not through Ray, so a trainer and an engine can use the
-    same one.
+    Other actors get their GPUs through CUDA_VISIBLE_DEVICES and not from Ray's scheduler, so a
+    trainer and an engine can use the same GPU.
     """
 
     in_process = False
@@ -60,7 +60,7 @@ class RayCluster:
         gpu_ids = self.nodes[node].gpu_ids[gpus.start : gpus.stop]
         variables = {
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-            # vLLM takes an empty list to mean that GPUs will come later.
+            # "-1" hides all GPUs. vLLM would take an empty list to mean that GPUs will come later.
             "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids) or "-1",
             "OMP_NUM_THREADS": str(self._threads_per_device(node)),
             "VLLM_HOST_IP": "127.0.0.1",
@@ -91,7 +91,7 @@ class RayCluster:
 
     def _threads_per_device(self, node: int) -> int:
         cores = max(1, self.nodes[node].cores // self._config.gpus_per_node)
-        # Beside a GPU, more threads only spin.
+        # An actor that computes on a GPU gains nothing from more threads, which only busy-wait.
         return min(cores, 2) if self.device_type == "cuda" else cores
 
     def _on(self, node: int) -> Any:

@@ -108,7 +108,10 @@ def _live_nodes() -> list[Resources]:
 
 
 def _bundle(config: ClusterConfig, device_type: DeviceType) -> Resources:
-    """Return what the run takes of each node. A head node that offers no CPU is thus left alone."""
+    """Return the resources that the run reserves on each node.
+
+    A run on CPUs asks for a fraction of one, so that it is not placed on a head node that has none.
+    """
     return {"GPU": config.gpus_per_node} if device_type == "cuda" else {"CPU": 0.01}
 
 

@@ -11,7 +11,7 @@ from unittest.mock import patch
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-# We report the first failure of a group of calls. The others are its consequences.
+# When several calls fail together, we report only the first. The others are its consequences.
 os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
 
 import ray
@@ -37,8 +37,8 @@ def cluster_address() -> str | None:
 
 @contextmanager
 def running_ray(local_gpus: int) -> Iterator[None]:
-    """Join the cluster at RAY_ADDRESS, or else start one here that ends with the block."""
-    # The caller may have imported Ray before we could set the variable.
+    """Join the Ray cluster at RAY_ADDRESS, or else run a local one until the `with` ends."""
+    # The caller may have imported Ray before this module set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     try:
         if address := cluster_address():

@@ -45,7 +45,8 @@ def _check_outlives_the_job(folder: Path) -> None:
 
 
 def _check_writable(cluster: RayCluster, folder: Path) -> None:
-    # A node may have a folder of its own at that path, but not with this one in it.
+    # A node may have an unshared folder at the same path. That folder would lack this new
+    # subfolder, so each node tries to write there.
     trial = folder / f".shared_{uuid.uuid4().hex}"
     trial.mkdir()
     try:

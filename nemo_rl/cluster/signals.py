@@ -65,7 +65,7 @@ class StopRequest:
 def keep_signals_blocked() -> None:
     """Start multiprocessing's resource tracker in an actor, without unblocking its signals.
 
-    Python 3.12.1 unblocks both signals when it starts the tracker by itself.
+    Python 3.12.1 unblocks SIGINT and SIGTERM when it starts the tracker by itself.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     resource_tracker.ensure_running()
@@ -74,9 +74,11 @@ def keep_signals_blocked() -> None:
 
 @contextmanager
 def _ray_kept_from_signals() -> Iterator[None]:
-    """Start a local Ray with both signals blocked, which its actors and their children inherit.
+    """Make Ray start its processes with SIGINT and SIGTERM blocked, which actors then inherit.
 
-    Slurm and `timeout` signal every process, and Ray 2.61's would exit in the middle of a step.
+    Slurm and `timeout` signal every process, and Ray 2.61's processes would exit in the middle of a
+    step. Inside the `with`, Ray also installs no SIGTERM handler, and its shutdown kills its
+    processes and their descendants outright.
     """
     services, node = ray._private.services, ray._private.node.Node
     start, kill = services.start_ray_process, node.kill_all_processes
@@ -97,7 +99,7 @@ def _ray_kept_from_signals() -> Iterator[None]:
 
     with (
         patch.object(ray._private.utils, "set_sigterm_handler"),
-        # Its crash reporter takes SIGTERM too, and ends the process by an alarm.
+        # Ray's crash reporter handles SIGTERM too, and ends the process by an alarm.
         patch.object(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         patch.object(services, "start_ray_process", start_blocked),
         patch.object(node, "kill_all_processes", kill_with_descendants),

@@ -1,1 +1,1 @@
-"""Commands that examine a run without training it: `doctor` and `preview`."""
+"""This package has the commands that examine a run without training: `doctor` and `preview`."""

@@ -16,7 +16,8 @@ TrainerLogprobs = Callable[[Batch, Sampling], Tensor]
 _ROUNDING = {"float32": 1e-6, "bfloat16": 2e-3, "fp8": 2e-2}
 # A cause is named if removing it leaves at most this fraction of the error.
 _EXPLAINED = 0.25
-# Sampling settings may leave this larger fraction, if what is left could pass for rounding.
+# Sampling settings are named even if they leave up to this larger fraction of the error, provided
+# that what is left is small enough to be rounding.
 _IMPROVED = 0.75
 # The best of many settings removes some rounding error by chance: this fraction of it, or in a
 # short batch the error of this many tokens. A setting must remove more than that to be named.
@@ -44,7 +45,7 @@ class Diagnosis:
 
 
 def wrong_weights(names: Sequence[str], how: str) -> Diagnosis:
-    """Blame the generator's tensors `names`, where `how` says what is wrong with them."""
+    """Return a diagnosis that the generator's tensors `names` are wrong. `how` says in what way."""
     listed = [f"  {name}" for name in names[:_MOST_NAMED]]
     if len(names) > _MOST_NAMED:
         listed.append(f"  and {len(names) - _MOST_NAMED} more")
@@ -113,9 +114,9 @@ def _best_fit(logprobs: TrainerLogprobs, batch: Batch, start: Sampling) -> Sampl
 
 
 def _varied(sampling: Sampling, setting: str) -> Iterator[Sampling]:
-    """Try each value of `setting`, both with the present filters and without them.
+    """Yield `sampling` with each candidate value of `setting`, with and without its other filters.
 
-    One filter can pass for another, so a wrong one that was found first must be able to go.
+    Top-k and top-p can look alike, so the search must be able to drop one that it chose wrongly.
     """
     for value in _CANDIDATES[setting]:
         for others in (sampling, Sampling(sampling.temperature)):

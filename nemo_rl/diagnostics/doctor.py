@@ -42,7 +42,8 @@ def run_doctor(config: GRPORun) -> None:
     """Print a report, and raise `RunStopped` unless the cause of the mismatch is rounding."""
     inputs, engine = read_generation_inputs(config)
     config, model = inputs.config, inputs.base_model.config
-    # Ask for the generator's experts whatever the run does, unless its kernel may not report them.
+    # Ask for the generator's experts even if the run has no router replay. The exception is a
+    # `moe_backend` that the user chose, which may not report them.
     has_own_kernel = "moe_backend" in config.policy.generation.vllm_kwargs
     if reports_experts(engine.backend, inputs.device_type) and not has_own_kernel:
         engine = replace(engine, routed_layers=model.routed_layers)
@@ -82,7 +83,7 @@ def _examine(
     files = DiskWeights.of(inputs.base_model, config.policy.precision)
     timer = Timer()
 
-    # A sync must give the engine what it gets from the model's files.
+    # After a sync, the engine must hold the same weights as after loading the model's files.
     weight_sync.sync_weights(timer)
     synced = results(generator.on_all(Engine.checksums))
     _load(generator, files)
@@ -132,7 +133,7 @@ def _coarsest_precision(config: GRPORun) -> str:
 def _worst_tokens(
     rollouts: Sequence[Rollout], batch: Batch, trainer: Tensor, chat: ChatTokenizer
 ) -> str:
-    """List the tokens on which the two sides differ most, each behind its context."""
+    """List the tokens on which trainer and generator differ most, each with its context."""
     generator = batch["generation_logprobs"]
     places = batch.loss_mask.nonzero()[:, 0].tolist()
     owners = batch.for_each_target(torch.arange(len(batch))).tolist()

@@ -69,7 +69,8 @@ def _decoded(chat: ChatTokenizer, row: TokenizedRow) -> PreviewRow:
     ids = tokens.tolist()
     spans = []
     for start, stop in pairwise([0, *(np.flatnonzero(np.diff(loss_mask)) + 1), len(ids)]):
-        # SentencePiece drops a leading space, so a span is decoded behind the tokens before it.
+        # SentencePiece drops a leading space, so a span is decoded together with a few of the
+        # tokens before it.
         context = ids[max(start - _CONTEXT_TOKENS, 0) : start]
         span = decode(context + ids[start:stop])[len(decode(context)) :]
         spans.append((span, bool(loss_mask[start])))

@@ -1,1 +1,1 @@
-"""The loss functions, and the advantages that the GRPO loss is given."""
+"""This package has the loss functions, GRPO's advantages, and the measures of mismatch."""

@@ -14,13 +14,22 @@ _ROUNDING = 1e-6
 
 
 def are_equal(some: Tensor, group: Tensor) -> Tensor:
-    """Say whether `some` of the rewards of a `group` are all equal, along the last axis."""
+    """Say whether the rewards in `some` are all equal along the last axis, up to rounding.
+
+    `group` holds all the rewards of their group. Its largest magnitude sets the tolerance.
+    """
     scale = group.abs().amax(-1).clamp(min=_EPSILON)
     return some.amax(-1) - some.amin(-1) <= _ROUNDING * scale
 
 
 def group_advantages(rewards: Tensor, config: GRPOConfig) -> Tensor:
-    """Return each reward less the mean of its peers' rewards. Both are [groups, samples]."""
+    """Return the advantages [groups, samples] of `rewards` [groups, samples].
+
+    An advantage is a reward minus the mean reward of its peers. The peers are its whole group, or
+    with `use_leave_one_out_baseline` the rest of its group. With `normalize_rewards` it is divided
+    by the peers' standard deviation, unless their rewards are all equal. It is then clipped to
+    `_bounds`.
+    """
     rewards = rewards.double()
     size = rewards.shape[1]
     peers = rewards[:, None].expand(-1, size, size)
@@ -35,11 +44,14 @@ def group_advantages(rewards: Tensor, config: GRPOConfig) -> Tensor:
 
 
 def _bounds(group_size: int, config: GRPOConfig) -> tuple[float, float]:
-    """Return the lowest and highest advantage. A side with no clip set has the default bound.
+    """Return the range to which advantages are clipped.
 
-    Under leave-one-out, a sample whose peers have nearly equal rewards is divided by their tiny
-    deviation, and would dominate the update. Rewards of 0 and 1 never give an advantage beyond
-    sqrt(group_size), so the default of twice that leaves them as they are.
+    `advantage_clip_low` and `advantage_clip_high` set it. Either one that is unset defaults to a
+    magnitude of 2 * sqrt(group_size) with `normalize_rewards`, and to no limit without.
+
+    The default exists for leave-one-out: a sample whose peers have nearly equal rewards is divided
+    by their tiny standard deviation, and would dominate the update. Rewards of 0 and 1 never give
+    an advantage beyond sqrt(group_size), so the default leaves them as they are.
     """
     default = 2 * math.sqrt(group_size) if config.normalize_rewards else math.inf
     low, high = config.advantage_clip_low, config.advantage_clip_high

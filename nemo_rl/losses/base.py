@@ -33,7 +33,7 @@ class PredictsZeroGradient(Protocol):
     """A loss function may have this method too, to spare some samples their backward pass."""
 
     def zero_gradient(self, batch: Batch) -> Tensor | None:
-        """Return [samples], true for those that will get no gradient, or None if none is known.
+        """Return a mask [samples] of the samples that will get no gradient, or None if unknown.
 
         They still count in the loss's weight and in its metrics.
         """

@@ -45,7 +45,10 @@ class GRPOLoss:
 
     config: LossConfig
     max_sample_prob_error: float | None = None
-    """A sample is left out if trainer and generator differ on it by more than this factor."""
+    """A sample is left out if its multiplicative probability error is above this limit.
+
+    That error is the mean, over the sample's targets, of exp(|old_logprobs - generation_logprobs|).
+    """
 
     def __call__(self, logprobs: Logprobs, batch: Batch) -> Loss:
         old = batch["old_logprobs"] if "old_logprobs" in batch else logprobs.sampled.detach()
@@ -59,7 +62,10 @@ class GRPOLoss:
         counts = batch.sum_each_sample(valid.float())
 
         def masked(values: Tensor) -> Tensor:
-            """Zero the invalid targets. Inputs need it too: NaN times a zero gradient is NaN."""
+            """Zero `values` at the targets that the loss leaves out.
+
+            The inputs of the loss are masked too, since NaN times a zero gradient is NaN.
+            """
             return torch.where(valid, values, 0)
 
         def sample_mean(values: Tensor) -> Tensor:
@@ -138,7 +144,7 @@ class GRPOLoss:
         return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), outside
 
     def _trusted(self, gap: Tensor, batch: Batch) -> Tensor:
-        """Return [targets], false in samples on which trainer and generator disagree too much."""
+        """Return a mask [targets] that is false in samples above `max_sample_prob_error`."""
         if self.max_sample_prob_error is None:
             return torch.ones_like(gap, dtype=torch.bool)
         errors = batch.sum_each_sample(gap.abs().exp()) / batch.target_counts
@@ -154,7 +160,9 @@ class GRPOLoss:
             case "k3":
                 log_ratio = _capped(log_ratio)
                 estimate = log_ratio.expm1() - log_ratio
-        # This weight carries the gradient of the sampling itself, even where its value is 1.
+        # The estimate is multiplied by an importance weight, whose gradient is the score-function
+        # term of the KL's gradient. Without `use_on_policy_kl_approximation` the weight's value is
+        # 1, but it still has that gradient.
         sampler = generation if self.config.use_on_policy_kl_approximation else current.detach()
         return _bounded(_ratio(current - sampler) * estimate, self.config.kl_output_clamp_value)
 

@@ -8,10 +8,11 @@ _MAX_LOG_MISMATCH = 600.0
 
 
 def mismatch_sums(trainer: Tensor, generator: Tensor) -> dict[str, Tensor]:
-    """Return the sums behind the mismatch metrics, from both sides' log-probabilities [targets].
+    """Return the sums behind the mismatch metrics, from two sets of log-probabilities [targets].
 
     Tokens that the loss masks are counted too. Otherwise wrong weights could hide by getting every
-    token masked. Tokens at which the trainer itself is not finite are left to the gradient's check.
+    token masked. Tokens whose `trainer` value is not finite are left out, since the check for a
+    non-finite gradient deals with those.
     """
     compared = trainer.isfinite()
     gap = (trainer - generator).double().clamp(-_MAX_LOG_MISMATCH, _MAX_LOG_MISMATCH)

@@ -33,7 +33,7 @@ _DEFAULT_SAMPLING = Sampling()
 
 
 class Output(NamedTuple):
-    """This is the model's result for a whole row. It is the same on all ranks that work on it."""
+    """This is the model's result for a whole packed row, the same on all ranks that work on it."""
 
     predictions: Predictions
     """This is what the head returned."""
@@ -91,8 +91,8 @@ class CausalLM(Parallelizable):
             self.tower = build_tower(kind, config, dtype).requires_grad_(tower == "trained")
             self.tower_units = [*self.tower.blocks, self.tower]
         self.costs = Costs.of(self.blocks, self.config, self.tower)
-        # A recurrent state and a sample's auxiliary loss both need all its tokens in one run, so
-        # either rules out computing a common prompt only once.
+        # A recurrent state and a sample's auxiliary loss both need all of the sample's tokens to be
+        # contiguous, so either rules out prefix sharing.
         recurrent = any(isinstance(module, RecurrentMixer) for module in self.modules())
         self.shares_prefixes = not (with_aux_loss or recurrent)
 
@@ -108,7 +108,7 @@ class CausalLM(Parallelizable):
     def pack(
         self, samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
     ) -> PackedRow:
-        """Pack samples of token ids into one row for this model.
+        """Join samples of token ids into one packed row for this model.
 
         `loss_masks[i][t]` says that token t of sample i is a target. A sample's first token never
         is.
@@ -121,7 +121,7 @@ class CausalLM(Parallelizable):
     def forward(
         self, row: PackedRow, sampling: Sampling = _DEFAULT_SAMPLING, chunk_size: int | None = None
     ) -> Output:
-        """Run the three steps: the embedding, the blocks, and the head."""
+        """Run the embedding, the blocks and the head on `row`, and compute any auxiliary loss."""
         embedded = self.embed(row)
         with self._recorder.recording() as routings:
             hidden = self.body(embedded, row)

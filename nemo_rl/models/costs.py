@@ -16,7 +16,8 @@ from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.models.layers.vision import Tower
 from nemo_rl.parallel.layout import Layout
 
-# An uncompiled block saves this many times more: its elementwise results too, many in float32.
+# An uncompiled block keeps this many times as many activations as a compiled one, since it keeps
+# its elementwise results too, many of them in float32.
 _UNCOMPILED = 3
 
 
@@ -30,7 +31,7 @@ class SavedActivations(NamedTuple):
     for_ep: int
     """EP adds these, in the copies of tokens that cross ranks."""
     for_cp: int
-    """CP adds these, likewise."""
+    """CP adds these, in the copies of states that cross ranks."""
 
 
 class TowerCosts(NamedTuple):
@@ -69,7 +70,7 @@ class TowerCosts(NamedTuple):
         return (6.0 if self.is_trained else 2.0) * products
 
     def saved(self, layout: Layout) -> float:
-        """Return the elements that one rank saves for each token of a row that is all images."""
+        """Return the activation elements per token on one rank, if a packed row is all images."""
         if not self.is_trained:
             return 0.0
         per_patch = self.blocks * self.saved_per_patch
@@ -155,7 +156,7 @@ class Costs:
         return flops - 2.0 * dense if self.is_frozen else flops
 
     def activations(self, layout: Layout, compiled: bool) -> tuple[float, list[float]]:
-        """Estimate the elements of activations on one rank, for each token of a row.
+        """Estimate the elements of activations on one rank, for each token of a packed row.
 
         Return those that are held as the backward pass starts, and a list of those that each block
         adds to them while its own backward pass runs.
@@ -196,7 +197,10 @@ def _products(module: nn.Module, top_k: int) -> int:
 
 
 def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
-    """Count the outputs of norms and matmuls, and what the kernels between compiled parts save."""
+    """Count the elements per token that a compiled `block` keeps for the backward pass.
+
+    They are the outputs of norms and matmuls, and what the kernels between compiled parts keep.
+    """
     inside = for_ep = for_cp = 0
     for name, module in block.named_modules():
         if isinstance(module, Experts):

@@ -78,7 +78,10 @@ def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callab
 
 @lru_cache(maxsize=1)  # Every layer of a pass asks for the same segments.
 def _bucketed(segments: Segments) -> Segments:
-    """Pad `segments` to bucketed sizes, with one segment for the padding and then empty ones."""
+    """Pad `segments` up to one of a few fixed sizes, so that packed rows can share a graph.
+
+    One added segment holds the padding tokens, and empty segments round up the number of segments.
+    """
     queries = sum(segments.query_lengths)
     keys = len(segments.key_index)
     # Shared prompts make more keys than queries. Keys of padding then need a query of padding.

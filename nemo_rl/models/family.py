@@ -37,7 +37,7 @@ class Family:
     norms: Mapping[str, Literal["plain", "zero-centered"]] = field(default_factory=dict)
     """Another backend may replace these RMS norms. A zero-centered one multiplies by 1 + weight."""
     gates: tuple[str, ...] = ()
-    """Linear layers with these attribute names are small, steer others, and never run in FP8."""
+    """Linear layers with these attribute names compute small gates, and never run in FP8."""
     float32_weights: tuple[str, ...] = ()
     """Weights whose names end like this are small, and too sensitive to round.
 
@@ -45,19 +45,21 @@ class Family:
     in an export.
     """
     not_in_peft: tuple[str, ...] = ()
-    """peft will not adapt linear layers with these attribute names, so LoRA does only if asked."""
+    """peft will not adapt linear layers with these attribute names, so `all-linear` omits them."""
     refused: tuple[str, ...] = ()
     """These keys of the text model's config must be off, as we do not compute what they ask for."""
 
     prefixes: tuple[Prefixes, ...] = (Prefixes(),)
     """A checkpoint may use any of these. Weights are sent to a generator under the first."""
     sends_fused_experts: bool = False
-    """It is true if vLLM reads [experts, ...] tensors. Checkpoints may hold fused or separate ones.
+    """It is true if a weight sync sends vLLM a layer's experts fused, as [experts, ...] tensors.
+
+    A checkpoint may hold fused or separate experts either way.
     """
     tower: type[Tower] | None = None
     """This class encodes images, if the config has a `vision_config`."""
     towers: Mapping[str, str] = field(default_factory=dict)
-    """This maps each prefix of a tower's tensors in checkpoints to the module of `tower` with them.
+    """This maps each prefix of vision tensors in a checkpoint to the submodule of `tower` for them.
 
     A module is sent to a generator under its first prefix. If the model was built with no tower,
     syncs and exports copy these tensors from the base model.
@@ -65,7 +67,9 @@ class Family:
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
     """These are default arguments for vLLM's engine, which `vllm_kwargs` may override."""
     vllm_wrapper: tuple[str, str] | None = None
-    """If vLLM knows the text model only inside a multimodal one, this is that one's type and class.
+    """This is the model type and class name of a multimodal model that contains the text model.
+
+    It is set if vLLM implements the text model only inside that one.
     """
 
     @property

@@ -19,7 +19,10 @@ _UNDERSTOOD = {"scaling", "sliding_window", *IGNORED_KEYWORDS}
 def _record(
     module: nn.Module, query: Tensor, *_: Any, row: list[dict[str, Any]], **options: Any
 ) -> tuple[Tensor, None]:
-    """Stand in for attention, and append the keywords that have a value to the list `row`."""
+    """Stand in for attention, and append to `row` the options that are neither None nor False.
+
+    The probe passes a list as `row=`, in place of the `PackedMetadata` of a real pass.
+    """
     row.append(
         {name: value for name, value in options.items() if value is not None and value is not False}
     )

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from nemo_rl.models.causal_lm import CausalLM
 
 Predictions: TypeAlias = Any
-"""Each head returns a NamedTuple of its own, of [targets] tensors. The first has a gradient."""
+"""A head returns its own NamedTuple of [targets] tensors, whose first field is differentiable."""
 
 
 class Head(Protocol):

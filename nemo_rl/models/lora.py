@@ -71,7 +71,7 @@ class LoraSpec:
                 values.copy_(RandomTensor(uniform, shape, key_of(self.seed, name))[index])
 
     def dropout_key(self, update: int, micro_batch: int) -> str:
-        """Return the `dropout_key` for a row.
+        """Return the `dropout_key` of the packed row for this micro-batch of this update.
 
         A mask depends only on this key, the layer and the rank, so a checkpoint needs no random
         state.
@@ -97,10 +97,11 @@ def _adapters(parent: nn.Module, prefix: str = "") -> dict[str, Adapter]:
 def _seed_dropout(
     adapters: dict[str, Adapter], block: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> None:
-    """Hand the row's key to a block's adapters, which transformers calls without the row.
+    """Seed the dropout of a block's adapters from the packed row's `dropout_key`.
 
-    This hook runs at each call of the block, including the call that activation checkpointing
-    repeats. It lies outside the compiled `forward`, and adds nothing to its trace.
+    transformers passes the packed row to the block, but not to its adapters. This hook runs at each
+    call of the block, including the call that activation checkpointing repeats. It lies outside the
+    compiled `forward`, and adds nothing to its trace.
     """
     row = kwargs["row"]
     for path, adapter in adapters.items():

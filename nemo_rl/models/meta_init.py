@@ -18,7 +18,7 @@ from nemo_rl.models.layers.vision import Tower
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Return a copy of the text model's config. The outer config says if the head is tied."""
+    """Return a copy of the text model's config, with the outer config's `tie_word_embeddings`."""
     text = copy.deepcopy(config.get_text_config())
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
     return text
@@ -41,7 +41,8 @@ def build_skeleton(
             buffer.data = buffer.float()  # A router's bias decides between close scores.
     for module in model.modules():
         if hasattr(module, "time_step_limit"):
-            # transformers 5.17 clamps Mamba2's step at time_step_min, a setting for initialization.
+            # transformers 5.17 clamps Mamba2's step at time_step_min, which is meant only for
+            # initialization. Use the config's time_step_limit instead.
             module.time_step_limit = tuple(model.config.time_step_limit)
     return model.eval()
 
@@ -68,8 +69,8 @@ def keep_in_float32(model: nn.Module, names: Set[str]) -> None:
 def _compute_buffers(model: PreTrainedModel) -> None:
     """Give a model on the meta device real buffers, such as rotary tables.
 
-    `from_pretrained` does it in the same way: initialization fills them, and costs the
-    parameters nothing.
+    As in `from_pretrained`, the model's weight initialization fills them. That does no work for the
+    parameters, which stay on the meta device.
     """
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):

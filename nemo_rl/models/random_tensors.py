@@ -34,8 +34,9 @@ def key_of(seed: int, name: str) -> int:
 
 @dataclass(frozen=True)
 class RandomTensor:
-    """This is a lazy random tensor, which can be sliced. An element depends only on `key` and its
-    position.
+    """This is a random tensor whose elements are drawn only when it is sliced.
+
+    An element's random number depends only on `key` and its position, and not on the slice.
     """
 
     distribution: Distribution
@@ -49,7 +50,11 @@ class RandomTensor:
         return values
 
     def _fill(self, values: Tensor, box: list[range], origin: int) -> None:
-        """Fill `values` with `box`, a box of the last dimensions that begin at flat `origin`."""
+        """Fill `values` with the elements that `box` selects, one range for each dimension.
+
+        `box` indexes a subtensor made of the last `len(box)` dimensions, which begins at index
+        `origin` of the flattened tensor.
+        """
         rows = box[0]
         inner = self.shape[len(self.shape) - len(box) + 1 :]
         stride = math.prod(inner)

@@ -1,4 +1,4 @@
-"""Context parallelism (CP) cuts a row into consecutive slices, one for each rank.
+"""Context parallelism (CP) cuts a packed row into consecutive slices, one for each rank.
 
 Attention crosses the slices by Ulysses' all-to-all, a convolution by a halo of a few tokens, and a
 recurrence by passing its state. A document is one sample's run of tokens in a slice.
@@ -22,7 +22,9 @@ def ulysses_attention(
     value: Tensor,
     cp: Axis,
 ) -> Tensor:
-    """Attend over the whole row, as DeepSpeed Ulysses does. States are [tokens, heads, head_dim].
+    """Attend over the whole packed row, as DeepSpeed Ulysses does.
+
+    `query`, `key`, `value` and the result are [this rank's tokens, heads, head_dim].
 
     An all-to-all trades this rank's slice of all heads for some heads of the whole row, and a
     second trades the output back. Key-value heads are repeated until the ranks divide them.

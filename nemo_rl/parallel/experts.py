@@ -89,7 +89,10 @@ def _sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _Permute(torch.autograd.Function):
-    """This repeats each token and reorders them. Plain indexing would add gradients atomically."""
+    """This repeats each token and reorders the copies.
+
+    Its backward pass is a gather and a sum, where that of plain indexing would use atomic adds.
+    """
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, order: Tensor, inverse: Tensor, repeats: int) -> Tensor:

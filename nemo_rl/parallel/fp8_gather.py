@@ -1,7 +1,8 @@
 """This module replaces FSDP's all-gather with one that sends FP8 layers' weights as MXFP8.
 
-A block of 32 values lies within one matrix row of one shard, so no rank needs another's scale, and
-no layout changes the result. The weights arrive in the compute dtype again, for any kernel to use.
+MXFP8 gives one scale to each 32 consecutive values. Those lie within one matrix row of one shard,
+so no rank needs another's scale, and no layout changes the result. The weights arrive in the
+compute dtype again, for any kernel to use.
 """
 
 from collections.abc import Sequence, Set

@@ -1,4 +1,4 @@
-"""This module applies FSDP2 and HSDP, and sums gradients over the ranks that they leave out."""
+"""This module applies FSDP2 and HSDP, and sums the gradients of weights that TP replicates."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -56,7 +56,7 @@ def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardS
     )
     assert isinstance(unit, FSDPModule)
     if fsdp_mesh.size() > 1:  # On one rank, this would cost a pass over the gradients.
-        # torch 2.11 needs both for a plain sum on gloo.
+        # torch 2.11 needs both calls to sum gradients on gloo, and not average them.
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
     copied = [
@@ -79,9 +79,10 @@ def fsdp_params(unit: nn.Module) -> list[Any]:
 
 
 def reshard(model: nn.Module, *_: object) -> None:
-    """Put the sharded master weights back in their modules, as only a backward pass would.
+    """Put the sharded master weights back in their modules, in place of the gathered ones.
 
-    Weights left gathered would hide the gradients, and miss the next optimizer step.
+    FSDP by itself does that for every unit only in a backward pass. Weights left gathered would
+    hide the gradients, and miss the next optimizer step.
     """
     for unit in model.modules():
         if isinstance(unit, FSDPModule):
@@ -91,7 +92,7 @@ def reshard(model: nn.Module, *_: object) -> None:
 def reshard_around_passes(model: nn.Module) -> None:
     """Reshard `model` before every forward pass, and after one that has gradients off.
 
-    The first is needed because the previous forward pass may have had no backward pass.
+    It is needed before a pass because the previous forward pass may have had no backward pass.
     """
     model.register_forward_pre_hook(reshard, prepend=True)
     model.register_forward_hook(_reshard_if_forward_only)
@@ -103,9 +104,11 @@ def _reshard_if_forward_only(model: nn.Module, *_: object) -> None:
 
 
 def _placement(fsdp_mesh: DeviceMesh, weight: nn.Parameter) -> Shard:
-    """Choose the dimension to shard: the first, unless that is a few experts.
+    """Choose the dimension that FSDP shards, which is the first for nearly all weights.
 
-    FSDP pads the first dimension to a multiple of the ranks, which would multiply their size.
+    Stacked experts are sharded along the second if the ranks divide that and not the first. FSDP
+    pads the first dimension to a multiple of the ranks, which would multiply the size of a few
+    experts.
     """
     shards = fsdp_mesh.shape[-1]
     few_experts = weight.ndim == 3 and len(weight) % shards and weight.shape[1] % shards == 0

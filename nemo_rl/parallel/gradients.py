@@ -1,4 +1,4 @@
-"""These functions give an optimizer step what it needs, though weights lie on several meshes."""
+"""These functions group parameters, and measure and scale gradients, across device meshes."""
 
 from collections import defaultdict
 from typing import Any
@@ -31,7 +31,8 @@ def squared_norms(model: Parallelizable) -> dict[str, float]:
     """
     gradients = _gradients(model)
     shards = [*map(local, gradients.values())]
-    # A CPU adds float32 in one long run, which loses 0.5% over 60 million elements.
+    # On a CPU the norm is taken in float64. A float32 sum is sequential there, and loses 0.5% over
+    # 60 million elements.
     norms = torch.stack(torch._foreach_norm(shards, 2, torch.float64 if shards[0].is_cpu else None))
     replica_counts = [
         model.shard_specs[name].replica_count(gradient, model.mesh.stage.size)

@@ -1,4 +1,4 @@
-"""This module divides the images of a row among the ranks that work on that row."""
+"""This module divides the encoding of a packed row's images among its CP and TP ranks."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,9 +15,9 @@ def with_images(
 ) -> Tensor:
     """Return `embedded` [tokens, width] with the embeddings of its image tokens replaced.
 
-    Both are in the between-module layout of tensor.py. One rank encodes each image, and sends its
-    tokens to the slices that they lie in. All ranks make the same calls, with or without images, so
-    that their collectives stay in step.
+    The input and the result are in the between-module layout that tensor.py describes. One rank
+    encodes each image, and sends its embeddings to the ranks whose slices hold its tokens. All
+    ranks make the same calls, with or without images, so that their collectives stay in step.
     """
     axis = mesh.cp_tp
     placed = list(row.placed_images())

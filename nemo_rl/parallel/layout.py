@@ -37,7 +37,10 @@ class Layout:
 
     @property
     def saves_memory(self) -> bool:
-        """It is true if the user asked to save memory. If not, a little may be spent on speed."""
+        """It is true under activation checkpointing or CPU offload, which ask to save memory.
+
+        Otherwise a little memory may be spent on speed.
+        """
         return self.activation_checkpointing or self.cpu_offload
 
 

@@ -15,7 +15,7 @@ from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 class Adapter(nn.Module):
     """An adapter is the low-rank update `scale` x `up` [outputs, dim] @ `down` [dim, inputs].
 
-    Its master weights are float32. TP shards one of the two. The other is replicated, and
+    Its master weights are float32. TP shards either `up` or `down`. The other is replicated, and
     `fsdp.shard` sums its gradients.
     """
 
@@ -37,7 +37,7 @@ class Adapter(nn.Module):
         return F.linear(F.linear(hidden, self.down) * self.scale, self.up)
 
     def seed_dropout(self, key: str, rank: int) -> None:
-        """Fix the dropout mask of the next call. Ranks that see the same input get the same."""
+        """Seed the next call's dropout mask. Ranks that see the same input get the same mask."""
         self._mask_key = f"{key} {rank // self._ranks_per_input}"
 
     def make_column_parallel(self, tp: Axis, copies: Axis) -> ShardSpecs:

@@ -1,7 +1,8 @@
 """A mesh holds the process groups of one model under one layout.
 
-The ranks that hold a model between them are its stage. They count through TP first, then CP, then
-FSDP's shards, then replicas. Every group lies inside the stage, so other ranks need take no part.
+A model's stage is the process group of the ranks that hold the model between them. In the numbering
+of those ranks, TP varies fastest, then CP, then FSDP's shards, then HSDP's replicas. Every other
+process group lies inside the stage, so ranks outside it need take no part.
 """
 
 from dataclasses import dataclass
@@ -28,11 +29,11 @@ class Mesh:
     tp: Axis
     cp: Axis
     cp_tp: Axis
-    """CP and TP joined are the ranks that work on the same row, in the order of their tokens."""
+    """These CP and TP ranks work on the same packed row. They are in the order of their tokens."""
     ep: Axis
     """EP groups the stage's ranks in another way, and needs no ranks of its own."""
     data_rank: int
-    """Ranks with the same data rank must bring the same samples."""
+    """This is the data-parallel rank. Ranks that share it must be given the same samples."""
     data_size: int
 
     @classmethod
@@ -67,7 +68,7 @@ class Mesh:
 
 
 def default_stage() -> dist.ProcessGroup:
-    """Return the default process group, which is the stage of a caller who names none."""
+    """Return the world process group, which is a model's stage if the caller gives no other."""
     if dist.group.WORLD is None:
         raise ValueError("there is no process group; call torch.distributed.init_process_group")
     return dist.group.WORLD

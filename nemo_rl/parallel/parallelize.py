@@ -26,8 +26,9 @@ class Parallelizable(nn.Module):
 
     dimensions: Dimensions
     blocks: Sequence[nn.Module]
-    """Each of these is checkpointed, compiled and all-gathered as a unit. It takes [1, tokens,
-    width].
+    """These are the transformer blocks, which take hidden states [1, tokens, width].
+
+    Each is checkpointed, compiled and all-gathered as a unit.
     """
     splits: Mapping[nn.Module, Split]
     """TP splits these modules. Whatever lies between them must treat each token on its own."""
@@ -39,7 +40,7 @@ class Parallelizable(nn.Module):
     """FSDP must not cast the weights with these names to the compute dtype."""
 
     mesh: Mesh
-    """`parallelize` sets this and `shard_specs`."""
+    """This holds the model's process groups. `parallelize` sets it, and `shard_specs` too."""
     shard_specs: dict[str, ShardSpec]
     """This says how TP or EP has sharded each entry of the state dict."""
 
@@ -63,8 +64,9 @@ def parallelize(
 ) -> Mesh:
     """Split and shard `model` in place, and give it zeroed memory for the caller to load.
 
-    Its parameters become DTensors. Their gradients are summed over all samples of all ranks,
-    never averaged, so that no layout changes them. `stage` is the group of the ranks that hold
+    It also applies any activation checkpointing, and compiles the blocks where that is supported.
+    The parameters become DTensors. Their gradients are summed over all samples of all ranks, never
+    averaged, so that no layout changes them. `stage` is the process group of the ranks that hold
     the model between them, by default all ranks.
     """
     stage = stage or default_stage()
@@ -117,8 +119,9 @@ def _compile(
     sequence_sharded: Sequence[nn.Module],
     sharded_experts: Sequence[RoutedExperts],
 ) -> None:
-    """Compile each block's `forward`. `Module.compile` would trace FSDP's and checkpointing's
-    hooks.
+    """Compile the `forward` of each block, and the `compute` of experts that EP has sharded.
+
+    `Module.compile` is not used, since it would trace the hooks of FSDP and of checkpointing.
     """
     for block in blocks:
         block.forward = compiled(block.forward, tokens_at=1)
@@ -135,8 +138,9 @@ def _owner_and_attribute(model: nn.Module, name: str) -> tuple[nn.Module, str]:
 
 
 def _allocate(model: nn.Module, layout: Layout, device: torch.device) -> None:
-    """Give the parameters zeroed memory. Buffers, such as rotary tables, keep their values, since
-    no checkpoint has them.
+    """Give the parameters zeroed memory, and move the buffers to `device`.
+
+    Buffers, such as rotary tables, keep their values, since no checkpoint has them.
     """
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device="cpu" if layout.cpu_offload else device)

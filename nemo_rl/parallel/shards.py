@@ -24,7 +24,7 @@ def local(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LocalShard:
-    """A local shard is a box of a full tensor: its `values`, and the `offset` where they start."""
+    """A local shard is a rectangular part of a full tensor: its `values`, and their `offset`."""
 
     values: Tensor
     offset: tuple[int, ...]
@@ -63,8 +63,7 @@ class ShardSpec:
     dim: int = 0
     axis: Axis = ALONE
     copies: Axis = ALONE
-    """These neighbors within `axis` have the same shard, as they do of a repeated key-value head.
-    """
+    """These consecutive ranks of `axis` hold the same shard, such as a repeated key-value head."""
 
     def local_shard(self, tensor: Tensor) -> LocalShard:
         """Return what this rank has of `tensor`, without padding, as a view of its memory."""

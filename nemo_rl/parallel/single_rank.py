@@ -18,10 +18,10 @@ def stays_gathered(layout: Layout, ranks: int) -> bool:
 
 
 def divert_gradients(units: Sequence[nn.Module]) -> None:
-    """Add the gradients of FSDP's `units` straight to those of their master weights.
+    """Make each gathered weight of `units` add its gradient straight to its master weight's.
 
-    FSDP would copy each twice, and plan the first copy on the host, a few kilobytes at a time.
-    `units` must list inner units before the units that contain them.
+    FSDP would copy each gradient twice, and plan the first copy on the host, a few kilobytes at a
+    time. `units` must list inner units before the units that contain them.
     """
     taken: set[nn.Parameter] = set()
     for unit in units:

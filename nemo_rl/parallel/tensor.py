@@ -76,7 +76,7 @@ Split = AttentionTP | MlpTP | SequenceSharded
 
 
 def gather_sequence(hidden: Tensor, mesh: Mesh) -> Tensor:
-    """Return the whole CP slice of `hidden` [tokens, width], which is an all-gather under SP."""
+    """Return the whole CP slice of `hidden` [tokens, width]. Under SP that takes an all-gather."""
     return mesh.tp.all_gather(hidden) if mesh.layout.sequence_parallel else hidden
 
 

@@ -44,9 +44,11 @@ def embed(table: nn.Embedding, tokens: Tensor, mesh: Mesh) -> Tensor:
 
 
 def keeps_logits(layout: Layout, device: torch.device, chunk_size: int | None) -> bool:
-    """Return whether the head saves its logits for the backward pass, to spare a matmul.
+    """Return whether the head keeps the gradient of its logits for the backward pass.
 
-    That costs memory, so it does not if the user has asked to save memory.
+    Keeping it spares the matmul that would recompute the logits, but costs memory. So the head does
+    it only with fast kernels, without TP or CP, and if neither `layout` nor a `chunk_size` asks to
+    save memory.
     """
     fast = selection.has_fast_kernels(device, getattr(torch, layout.precision))
     return fast and layout.cp_tp_size == 1 and not (layout.saves_memory or chunk_size)
@@ -63,7 +65,7 @@ def predictor_states(hidden: Tensor, row: PackedRow, mesh: Mesh) -> Tensor:
 
 
 def join_targets(values: Tensor, row: PackedRow, mesh: Mesh) -> Tensor:
-    """Join the CP slices' `values` [slice's targets, n] into the whole row's [targets, n].
+    """Join the CP slices' `values` [slice's targets, n] into the packed row's [targets, n].
 
     All TP ranks must bring the same values. Every rank may go on to compute the same loss from the
     result, and its gradient will count once.

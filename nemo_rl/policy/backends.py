@@ -1,4 +1,7 @@
-"""This module gives a model the kernels set by `backend`, `fp8_cfg` and `cuda_graph_scope`."""
+"""This module prepares a model to run: it sets its kernels, adds LoRA, and parallelizes it.
+
+The keys `backend`, `fp8_cfg` and `cuda_graph_scope` of the policy's config choose the kernels.
+"""
 
 from functools import partial
 
@@ -26,7 +29,11 @@ def prepare(
     lora: LoraSpec | None = None,
     stage: dist.ProcessGroup | None = None,
 ) -> None:
-    """Choose the kernels of a `model` on the meta device, add any adapters, and parallelize it."""
+    """Choose the kernels of a `model` on the meta device, add any adapters, and parallelize it.
+
+    `stage` is the process group of the ranks that hold the model between them, by default all
+    ranks.
+    """
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         config.fp8_cfg.check_runs_on(gpu.name, te.fp8_recipes((gpu.major, gpu.minor)))
@@ -113,7 +120,8 @@ def _use_fp8(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
 def _matmuls(block: nn.Module, model: CausalLM) -> list[tuple[str, nn.Module]]:
     """Return the linear layers and experts whose kernel may be replaced, with their paths.
 
-    Gates are left out. So are routers, which are of neither class.
+    The small layers that `Family.gates` names are left out. So are routers, which are neither
+    `nn.Linear` nor `Experts`.
     """
     return [
         (path, module)

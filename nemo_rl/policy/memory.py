@@ -29,7 +29,7 @@ class TokenBudgets(NamedTuple):
 
 
 def token_budgets(config: PolicyConfig, fitting: int | None) -> TokenBudgets:
-    """Return the budgets that `config` asks for.
+    """Return the micro-batches' token budgets that `config` asks for.
 
     `fitting` is how many tokens a GPU has room to train on, or None on a CPU. It replaces "auto".
     """
@@ -55,7 +55,8 @@ def overhead(ranks: int) -> int:
 def tokens_in(room: int, counts: RankParameterCounts, config: PolicyConfig, ranks: int) -> int:
     """Return the tokens of the largest micro-batch that can be trained in `room` bytes.
 
-    Each rank's slice of it is a power of two, so that runs with slightly different room agree.
+    Each rank's slice of the micro-batch is a power of two, so that runs with slightly different
+    free memory choose the same size.
     """
     layout = config.layout
     tokens = _LARGEST_AUTO_BUDGET

@@ -23,21 +23,21 @@ _MASTER = torch.float32.itemsize  # Master weights, gradients, moments and logit
 
 @dataclass(frozen=True)
 class RankParameterCounts:
-    """These count the parameters that one rank has of a parallelized model."""
+    """These are the numbers of parameters on one rank of a parallelized model."""
 
     costs: Costs
     held: int
-    """The rank stores this many, after every axis has sharded them, FSDP included."""
+    """The rank stores this many parameters, after every axis has sharded them, FSDP included."""
     frozen: int
-    """This many of `held` get no gradient."""
+    """This many of the `held` parameters get no gradient."""
     blocks: list[int]
-    """Each block has this many once FSDP has all-gathered it."""
+    """This is the number of parameters in each block, once FSDP has all-gathered it."""
     outside_blocks: int
-    """The embedding, the head and the last norm have this many. FSDP all-gathers them together."""
+    """This counts the parameters of the embedding, head and last norm, which are one FSDP unit."""
     head_rows: int
     """This TP rank computes logits for this many tokens of the vocabulary, padding included."""
     largest_full_weight: int
-    """The largest full weight has this many, as a weight sync sends it."""
+    """This is the number of elements in the largest unsharded weight, as a weight sync sends it."""
 
     @classmethod
     def of(cls, model: CausalLM) -> "RankParameterCounts":
@@ -101,7 +101,8 @@ def transient_bytes(
     layout = config.layout
     size = itemsize(config)
     compiled = compiles_blocks(_GPU, getattr(torch, config.precision))
-    # Compiled code saves less by recomputing, which it cannot do across another library's kernel.
+    # Compiled code keeps fewer activations because it recomputes some, which it cannot do across
+    # another library's kernel.
     has_outside_kernels = config.fp8_cfg.enabled or config.backend.linear == "te"
     saved, added_by_block = counts.costs.activations(layout, compiled and not has_outside_kernels)
     head = counts.head_rows * counts.costs.width

@@ -1,4 +1,4 @@
-"""This module finds where a non-finite gradient began, since it spreads through the whole pass."""
+"""This module finds the layer in which a NaN or an infinity began, before it spread to others."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from nemo_rl.parallel.shards import local
 
 
 class NonFiniteWatch:
-    """A watch notes the largest output of each block, to name the first that was not finite.
+    """A watch notes each block's largest output, so it can name the first that was not finite.
 
     It costs one kernel for each block, and no host sync while all is well.
     """
@@ -42,8 +42,9 @@ class NonFiniteWatch:
             name = next((other for other in spoiled if other.startswith(f"{layer}.")), None)
             where = f"is {layer}, in the forward pass"
         else:
-            # The backward pass spoils all that comes before the origin, so that is the deepest.
-            # A tower comes before the text model, and lists its weights in the order of their use.
+            # The backward pass carries a NaN to every earlier layer, so the origin is the deepest
+            # layer with a bad gradient. A vision tower comes before the text model, and lists its
+            # weights in the order of their use.
             in_text = (other for other in spoiled if not other.startswith("tower."))
             name = max(in_text, key=self._depth, default=spoiled[-1])
             where = "is outside the blocks"

@@ -40,7 +40,8 @@ class Schedule:
 
     def advance(self, steps: int = 1) -> None:
         """Move the learning rate on by `steps` steps."""
-        # torch warns of a tick before the first update, which a resume or a skip makes.
+        # torch warns if a scheduler steps before the optimizer has. That happens on a resume, and
+        # when the first update is skipped.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             for scheduler in self._schedulers:
                 for _ in range(steps):

@@ -54,9 +54,9 @@ class Update:
 class ModelRunner:
     """A runner holds one parallelized model, its head, and an optimizer unless it is `frozen`.
 
-    `stage` is the group of the ranks that hold the model between them, by default all ranks. They
-    must make the same calls, with the same number of micro-batches. The default `head` predicts
-    log-probabilities.
+    `stage` is the process group of the ranks that hold the model between them, by default all
+    ranks. They must make the same calls, with the same number of micro-batches. The default `head`
+    predicts log-probabilities.
     """
 
     def __init__(
@@ -99,9 +99,10 @@ class ModelRunner:
         self._expert_load = ExpertLoad(self.model.routers, self.model.mesh)
 
     def pack(self, batch: Batch, index: int = 0) -> PackedRow:
-        """Pack micro-batch number `index` of an update into a row, with all that its passes need.
+        """Pack micro-batch number `index` of an update, with its experts and its dropout key.
 
-        Nothing about the micro-batch is kept here, so the passes of several rows may interleave.
+        The packed row holds all that its passes need, and the runner keeps nothing about it. So the
+        passes of several micro-batches may interleave.
         """
         row = self.model.pack(*batch.samples(), batch.images)
         if self._replays_routing and "routed_experts" in batch:
@@ -112,7 +113,7 @@ class ModelRunner:
         return row
 
     def forward(self, row: PackedRow, sampling: Sampling) -> Output:
-        """Run the model and its head on one row."""
+        """Run the model and its head on one packed row."""
         output: Output = self.model(row, sampling, self.config.logprob_chunk_size)
         return output
 
@@ -169,7 +170,9 @@ class ModelRunner:
     ) -> dict[str, float]:
         """Add the gradient of the loss's total to the parameters, and return the loss's sums.
 
-        Both are summed over all micro-batches of all ranks.
+        The gradient and the sums cover all micro-batches of all ranks. The gradient includes that
+        of any auxiliary loss of the routers. The sums also have the keys `total`, `weight` and
+        `flops`.
         """
         self._watch.clear()
         sums: dict[str, Tensor] = defaultdict(
@@ -259,7 +262,8 @@ class ModelRunner:
         if (folder / "optimizer").exists():
             dcp.load_optimizer(self.model, optimizer, folder / "optimizer")
         self.schedule.advance(step)
-        # The count only seeds dropout. Only SFT has dropout, and each of its steps is one update.
+        # `_updates` only seeds LoRA's dropout. Only SFT has dropout, and each of its steps is one
+        # update.
         self._updates = step
 
     def _load_model(

@@ -1,4 +1,4 @@
-"""The trainer holds one rank's models by name. It knows no Ray, and starts no process group."""
+"""A `Trainer` holds one rank's models by name. It uses no Ray, and starts no process group."""
 
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ from nemo_rl.policy.runner import ModelRunner, Update, WithoutAdapters
 from nemo_rl.sampling import Sampling
 
 FROZEN_MODELS = ("reference",)
-"""A trainer can hold these beside the policy. The reference stays the base model for good."""
+"""A trainer can hold these frozen models beside the policy. The reference is the base model."""
 
 
 def check_model_name(name: str, known: Collection[str]) -> None:
@@ -28,7 +28,8 @@ def check_model_name(name: str, known: Collection[str]) -> None:
 class Trainer:
     """A trainer has a runner for the "policy", which it trains, and one for each frozen model.
 
-    `stage` is the group of the ranks that hold these models between them, by default all ranks.
+    `stage` is the process group of the ranks that hold these models between them, by default all
+    ranks.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A worker is the trainer as an actor: it joins the process group, and sends its weights out."""
+"""A worker is a `Trainer` run as an actor. It also sends weights, and offloads to the host."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,8 @@ class RankInfo:
 class PolicyWorker(Trainer):
     """One worker runs on each training device. The controller calls them all through `Policy`.
 
-    Only the worker knows the world group. It tells its models which ranks hold them.
+    The worker joins the world process group, and passes it to its models as their stage: the ranks
+    that hold a model between them.
     """
 
     def __init__(
@@ -102,6 +103,7 @@ class PolicyWorker(Trainer):
         """Move state to the host until `fraction` of the GPU is free. Return whether any moved.
 
         The optimizer's state goes first, then the frozen models, and last the policy's weights.
+        With `keep_weights`, those stay on the GPU whatever is free.
         """
         moments, frozen, weights = [], [], []
         for runner in self.runners.values():

@@ -52,8 +52,7 @@ class Policy:
         token_limit: int | None,
         engine_memory_fraction: float,
     ) -> None:
-        """Load the policy and the named `frozen_models` on every worker, and size the
-        micro-batches.
+        """Load the policy and the named `frozen_models` on every worker, and set token budgets.
 
         `token_limit` caps a budget that is taken from free memory. `engine_memory_fraction` of each
         GPU is left to colocated engines that never sleep.
@@ -115,7 +114,7 @@ class Policy:
     def train(
         self, batches: Sequence[Batch], sampling: Sampling, loss_fn: LossFunction
     ) -> list[Update]:
-        """Take one training step: an update for each of `batches`, then a scheduler tick."""
+        """Take one step: an update for each of `batches`, then one advance of the LR schedule."""
         updates = [self._update(batch, sampling, loss_fn) for batch in batches]
         results(self.on_all(PolicyWorker.finish_step))
         self.version += 1
@@ -150,7 +149,7 @@ class Policy:
         )
 
     def _plan(self, batch: Batch, samples: Sequence[int], budget: int) -> Plan:
-        """Divide the `samples` of `batch` into micro-batches for each data rank."""
+        """Divide the `samples` of `batch` into micro-batches for each data-parallel rank."""
         data_size = len(self._workers) // self.config.layout.cp_tp_size
         if not samples:
             return [[] for _ in range(data_size)]
@@ -161,8 +160,9 @@ class Policy:
         ]
 
     def _for_each_worker(self, batch: Batch, plan: Plan) -> list[list[Batch]]:
-        """Return each worker's micro-batches. The CP and TP ranks of one data rank all get the
-        same.
+        """Return each worker's micro-batches.
+
+        The CP and TP ranks of one data-parallel rank all get the same micro-batches.
         """
         by_data_rank = [
             [batch.select(samples) for samples in micro_batches] for micro_batches in plan

@@ -1,1 +1,1 @@
-"""Turns prompts into scored rollouts, and keeps the generator on the policy's weights."""
+"""This package turns prompts into scored rollouts, and syncs the generator's weights."""

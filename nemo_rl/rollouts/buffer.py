@@ -1,8 +1,9 @@
 """The rollout buffer decides which groups of rollouts a step trains on.
 
 A draw is the next `grpo.num_prompts_per_step` prompts, times any `batch_multiplier`. A step takes
-one draw, or under dynamic sampling as many as it needs. Asynchronous training only starts later
-draws early. So the position in the rows, which a checkpoint keeps, moves just as it does without.
+one draw, or under dynamic sampling as many as it needs. Asynchronous training starts later draws
+early, but does not count their rows as used until a step takes them. So the position in the rows,
+which a checkpoint keeps, moves just as it does in synchronous training.
 """
 
 from collections import deque

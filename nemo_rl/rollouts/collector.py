@@ -1,7 +1,7 @@
 """The collector turns prompts into scored rollouts.
 
 Each conversation is a coroutine that goes back and forth between the generator and its environment.
-The coroutines run on the cluster's loop, so they can go on while the policy trains.
+The coroutines run on the cluster's event loop, so they can go on while the policy trains.
 """
 
 import asyncio
@@ -53,14 +53,14 @@ class PendingRollouts:
 
     request: RolloutRequest
     version: int
-    """This is the version of the weights from which they began."""
+    """This is the version of the policy's weights when the rollouts began."""
     future: Future[list[Rollout]] = field(init=False)
     began: float = field(default_factory=time.perf_counter)
     last_reply: float = 0.0
     last_score: float = 0.0
 
     def wait(self, timer: Timer) -> list[Rollout]:
-        """Block until all have ended, and return them group by group."""
+        """Wait for all the rollouts, add their times to `timer`, and return them group by group."""
         asked = time.perf_counter()
         rollouts = coroutine_result(self.future)
         timer.seconds["generation"] += self.last_reply - self.began
@@ -103,12 +103,13 @@ class Collector:
                     coroutine_result(pending.future)
 
     def _submit(self, pending: PendingRollouts) -> list[Coroutine[Any, Any, list[Rollout]]]:
-        """Submit all first turns together, and return the coroutines that take them from there."""
+        """Submit all first turns together, and return the coroutines that finish the rollouts."""
         request = pending.request
         first_turns: list[RoutedRequest] = []
         for group, prompt in enumerate(request.prompts):
             if self._may_converse(request, prompt):
-                # A conversation must not wait for the rest of its group, so each is asked alone.
+                # A conversation must not wait for the rest of its group, so each one gets a request
+                # of its own.
                 first_turns += [self._ask(request, group, prompt.tokens, 1)] * request.samples
             else:
                 first_turns.append(self._ask(request, group, prompt.tokens, request.samples))
@@ -123,7 +124,7 @@ class Collector:
     async def _score_single_turns(
         self, pending: PendingRollouts, group: int, coming: Awaitable[list[Response]]
     ) -> list[Rollout]:
-        """Score a group's replies in one call, since none of them will get an answer."""
+        """Score a group's replies in one call, since no observation will follow any of them."""
         prompt = pending.request.prompts[group]
         replies = await coming
         pending.last_reply = time.perf_counter()
@@ -187,7 +188,10 @@ class Collector:
     def _ask(
         self, request: RolloutRequest, group: int, tokens: np.ndarray, samples: int
     ) -> RoutedRequest:
-        """Ask for `samples` replies to `tokens`. All requests of a group go to one replica."""
+        """Build a request for `samples` replies to `tokens`.
+
+        All requests of a group go to the same engine.
+        """
         room = self._max_length - len(tokens)
         limit = min(room, self._max_new_tokens or room, request.unscored_tokens or room)
         images = request.prompts[group].images

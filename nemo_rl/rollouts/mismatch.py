@@ -1,7 +1,7 @@
 """Every step checks that the generator samples from the policy that is being trained.
 
-The check compares the two sides' log-probabilities of the sampled tokens. If they are too far
-apart, the run stops before it saves the step.
+The check compares the trainer's and the generator's log-probabilities of the sampled tokens. If
+they are too far apart, the run stops before it saves the step.
 """
 
 import math
@@ -26,7 +26,7 @@ _METRICS = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")
 
 
 class MismatchProbe:
-    """The probe draws a few short samples from each replica, on the present weights.
+    """The probe generates a few short samples on each engine, with the present weights.
 
     An asynchronous step needs it, since its own rollouts began on earlier weights, and so differ
     from the trainer even when all is well.
@@ -82,7 +82,8 @@ def judge_mismatch(
 ) -> tuple[dict[str, float], str | None]:
     """Return a step's mismatch metrics and, if the run must stop, the reason.
 
-    `trained` is from the step's own rollouts. If there was a probe, it is judged in their place.
+    `trained` holds the sums of the step's own rollouts, and `probed` those of a `MismatchProbe`, if
+    one ran. The probe's sums are then the ones that are compared with `limit`.
     """
     sums = probed or trained
     metrics = mismatch_metrics(sums)
@@ -98,6 +99,6 @@ def judge_mismatch(
 
 
 def _is_past(sums: Sums, limit: float | None) -> bool:
-    """Say whether the mean error is above `limit`. A NaN counts as above."""
+    """Say whether the mean `gen_kl_error` is above `limit`. A NaN counts as above."""
     count = sums["compared_tokens"]
     return limit is not None and count > 0 and not sums["gen_kl_error"] / count <= limit

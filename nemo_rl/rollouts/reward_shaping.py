@@ -15,7 +15,7 @@ from nemo_rl.rollouts.types import Rollout
 
 
 def scaled_rewards(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
-    """Return the rewards after scaling and before shaping. Dynamic sampling judges these."""
+    """Return the rewards after scaling and before shaping. Dynamic sampling filters on these."""
     scores = _by_group([rollout.score.reward for rollout in rollouts], config)
     return scaled(with_failures_last(scores, _failed(rollouts, config)), config.reward_scaling)
 
@@ -58,7 +58,12 @@ def shaped(
     config: RewardShapingConfig,
     full_penalty_length: Tensor | int,
 ) -> Tensor:
-    """Penalize truncated rollouts, or else those whose sampled `lengths` come near their limit."""
+    """Apply one of two length penalties to `rewards`, if shaping is enabled.
+
+    If `stop_properly_penalty_coef` is set, it multiplies the rewards of truncated rollouts. If not,
+    a penalty grows linearly with `lengths`, from `overlong_buffer_length` tokens before
+    `full_penalty_length`.
+    """
     if not config.enabled:
         return rewards
     if config.stop_properly_penalty_coef is not None:

@@ -35,7 +35,7 @@ class Rollout:
     text: str
     """This is the text of everything that follows the prompt."""
     score: Score
-    """Its reward is the sum over the turns."""
+    """The score's reward is the sum over the turns, or 0 if the scoring of a turn failed."""
     truncated: bool
     """It is true if a limit on length cut a reply off, or left no room for the next."""
     version: int
@@ -103,7 +103,8 @@ def _tokens_and_loss_mask(rollout: Rollout) -> tuple[torch.Tensor, torch.Tensor]
 def _routed_experts(rollouts: Sequence[Rollout]) -> torch.Tensor:
     """Return the experts that the engine chose for each token: [tokens, routed layers, top_k].
 
-    Each turn reports the whole conversation again, and a token keeps the first report of it.
+    The engine reports experts for the whole conversation in every turn. Each token keeps those of
+    the earliest turn that reported it.
     """
     parts = []
     for rollout in rollouts:
@@ -112,6 +113,6 @@ def _routed_experts(rollouts: Sequence[Rollout]) -> torch.Tensor:
             assert turn.reply.experts is not None
             parts.append(turn.reply.experts[known:])
             known = len(turn.reply.experts)
-        # The last token is never an input, so its entry only fills the place.
+        # The last token is never an input, so its entry is only a placeholder.
         parts.append(parts[-1][-1:])
     return torch.from_numpy(np.concatenate(parts))

@@ -1,7 +1,8 @@
 """The weight sync hands the policy's weights to the generator, once in every step.
 
-This is the controller's side. It also passes a GPU back and forth when the two cannot both fit on
-it. The package `nemo_rl.weight_sync` moves the bytes.
+This module is the controller's side of it, and the package `nemo_rl.weight_sync` moves the bytes.
+If the trainer and the generator do not fit on a GPU together, this module also makes them take
+turns: the generator sleeps during training, and the trainer is offloaded as needed during rollouts.
 """
 
 import logging
@@ -35,7 +36,7 @@ class IncompleteSync(RunStopped):
 
 
 class WeightSync:
-    """This keeps the collector's generator on the policy's weights.
+    """This copies the policy's weights to the collector's generator whenever it needs them.
 
     Rollouts may start between `sync_weights` and `release_gpus`. With `in_flight`, rollouts that
     are still running go on under the new weights; without it, a sync waits for them to end.
@@ -97,7 +98,10 @@ class WeightSync:
             raise IncompleteSync(unset)
 
     def _next_bucket(self, loading: Sequence[Pending[Any]]) -> BucketHandle | None:
-        """Have the workers fill the next bucket while `loading` ends. After the last, give None."""
+        """Have the workers fill the next bucket, and wait for that and for the `loading` calls.
+
+        Return the bucket's handle, or None if no weights are left to send.
+        """
         filling = self._policy.on_all(PolicyWorker.next_bucket, _BUCKET_BYTES)
         handles = [handle for handle in results([*loading, *filling]) if handle]
         if not handles:

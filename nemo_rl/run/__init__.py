@@ -1,1 +1,1 @@
-"""The life of a run, whatever its algorithm: checks, start, checkpoints, resume and restart."""
+"""This package checks, starts, saves, resumes and restarts a run of any algorithm."""

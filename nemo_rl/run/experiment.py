@@ -85,7 +85,7 @@ def _rows(rows: Dataset[Any]) -> list[Any]:
 
 
 def _rendering(inputs: RunInputs[Any, Any]) -> list[Any]:
-    """Return the settings that turn a row into tokens, and say which of them carry loss."""
+    """Return the settings that decide a row's tokens, and which of those tokens carry loss."""
     config, tokenizer = inputs.config, inputs.chat.tokenizer
     settings = [
         tokenizer.encode(_PROBE, add_special_tokens=False),

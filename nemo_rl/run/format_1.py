@@ -1,6 +1,7 @@
 """This module tells whether a format-1 checkpoint is from this experiment.
 
-That format hashes only the training rows, so the other parts are judged by its saved config.
+Format 1 hashes only the training rows. The validation rows, the reward and the seed are therefore
+compared through the config that the checkpoint saved.
 """
 
 import filecmp
@@ -23,7 +24,10 @@ _PROMPT_FILES = ("prompt_file", "system_prompt_file")
 
 
 def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: bool) -> list[str]:
-    """Name the parts that differ between two saved configs: the checkpoint's and this run's."""
+    """Name the parts of the experiment that differ between two configs in their saved form.
+
+    `before` is the checkpoint's config, and `after` is this run's.
+    """
 
     def same_sources(side: str, file_keys: tuple[str, ...]) -> bool:
         old, new = sources_of(before, side), sources_of(after, side)
@@ -34,7 +38,7 @@ def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: 
         )
 
     def rewards(config: dict[str, Any]) -> tuple[list[Any], list[str]]:
-        """Return the reward settings with each function's name, and apart from them its file."""
+        """Return the reward settings, which name each function, and those functions' files."""
         files = []
 
         def name_of(target: str) -> str:
@@ -56,7 +60,10 @@ def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: 
 
 
 def check_same_bos(before: dict[str, Any], inputs: RunInputs[Any, Any]) -> None:
-    """Refuse to change an SFT run's tokens halfway. `data.add_bos` was true by default then."""
+    """Refuse to resume an SFT run whose rows began with a BOS token, if they no longer would.
+
+    `data.add_bos` was true by default when format-1 checkpoints were written.
+    """
     bos = inputs.chat.tokenizer.bos_token_id
     if not before["data"].get("add_bos") or inputs.config.data.add_bos is not None or bos is None:
         return
@@ -72,7 +79,10 @@ def check_same_bos(before: dict[str, Any], inputs: RunInputs[Any, Any]) -> None:
 
 
 def _same_file(old: str | None, new: str | None) -> bool:
-    """Compare two files. One that is gone from its old path is taken to have moved to the new."""
+    """Return whether two paths name files with the same content.
+
+    A file that is gone from its old path is taken to have moved to the new one.
+    """
     if old == new or not (old and new):
         return old == new
     old_path, new_path = locate(old), locate(new)

@@ -78,7 +78,8 @@ def start_policy_and_rollouts(
     config = inputs.config
     allocation = _allocate_engines(inputs, engine.backend, cluster)
     engine = replace(engine, allocation=allocation)
-    # All the actors import side by side, but no model loads until the rewards are known to load.
+    # All the actors import their modules in parallel, but no model is loaded until the environments
+    # have started without an error.
     environments = Environments(cluster, config.env, config.data.env_names)
     generator = Generator(cluster, engine, config.generation_devices)
     policy = Policy(cluster, config.policy, config.policy_devices)
@@ -87,7 +88,8 @@ def start_policy_and_rollouts(
     _log_engines(engine)
     starting = generator.start()
     if allocation.sleeps:
-        # There may not be room for both, and vLLM may size its cache from the memory that it sees.
+        # The engines and the trainer may not fit on a GPU together, and vLLM may size its cache
+        # from the memory that it sees. So the engines start and sleep before the policy loads.
         results(starting)
         results(generator.on_all(Engine.sleep))
     stays_on_trainers_gpus = engine.shares_gpus and not allocation.sleeps

@@ -98,7 +98,8 @@ def _with_restarts(
         if state.folder is None and state.step > 1:
             # Starting again would replace the log, which is all that is left of those steps.
             raise RunStopped(f"{failures[-1]}\nThere is no restart, as checkpointing is off.")
-        # Ray reuses object ids, so an old reference that was freed later would free a new object.
+        # Collect the failed attempt's object references now. Ray reuses object ids, so an old
+        # reference that was freed later would free a new object.
         gc.collect()
         state.rewind()
         tracker.rewind(state.step + 1 if state.checkpoint else 0)

@@ -48,7 +48,7 @@ class RunInputs(Generic[Run, Row]):
     """These are a run's config, model, tokenizer and rows, all of which have been checked."""
 
     config: Run
-    """Here `precision: auto` has been resolved."""
+    """This is the run's config, with `precision: auto` resolved to a dtype."""
     device_type: DeviceType
     base_model: HfCheckpoint
     parameter_counts: RankParameterCounts | None
@@ -65,7 +65,10 @@ def read_inputs(
     device_type: DeviceType,
     read_rows: Callable[[Run, ModelConfig, ChatTokenizer], Splits[Row]],
 ) -> RunInputs[Run, Row]:
-    """Read and check everything. The quick checks come first, and the download of weights last."""
+    """Check the config and the model, and read the tokenizer and the rows.
+
+    The quick checks come first, and the download of the weights comes last.
+    """
     config = with_precision(config, device_type)
     policy = config.policy
     check_variables(policy, config.cluster.in_process)

@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any]) -> None:
-    """Refuse a checkpoint whose weights or optimizer state do not fit this run's model."""
+    """Refuse a checkpoint whose algorithm, starting model, adapters or optimizer differ.
+
+    The overrides of the model's config must match too, and so must whether it has a vision tower.
+    """
     config, policy, base_model = inputs.config, inputs.config.policy, inputs.base_model
     before = read_saved_config(folder)
     description = read_description(folder / "policy")
@@ -79,7 +82,8 @@ def check_same_experiment(
 ) -> int:
     """Refuse another experiment's checkpoint, unless the user has asked to go on from it.
 
-    Returns the last step whose checkpoint this run must leave alone.
+    Return the last step that belongs to an earlier experiment, or 0. Checkpoints up to that step
+    are never ranked or pruned.
     """
     config = inputs.config
     before, after = read_saved_config(folder), yaml.safe_load(to_yaml(config))
@@ -100,7 +104,8 @@ def check_same_experiment(
         )
     if keys:
         log.warning("These keys differ from those of %s: %s", folder, keys)
-    # If the key has just been set, it may be for a change that no hash shows, such as to a judge.
+    # If `resume_with_changes` has just been turned on, it may be for a change that no hash shows,
+    # such as one to a judge model.
     was_allowed = before["checkpointing"].get("resume_with_changes")
     if changes or (is_allowed and not was_allowed):
         log.info("Checkpoints up to step %d will be kept, and not ranked.", info.step)
@@ -109,7 +114,7 @@ def check_same_experiment(
 
 
 def _adapters(lora: LoraSpec | None) -> object:
-    """Return what gives a checkpoint's adapters their meaning. Dropout and the seed may change."""
+    """Return the LoRA settings that must match on a resume. Dropout and the seed may change."""
     return lora and (lora.layers, lora.dim, lora.alpha)
 
 

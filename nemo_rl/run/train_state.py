@@ -1,4 +1,4 @@
-"""This module tracks where a run stands: which steps remain, and when to validate and save."""
+"""This module tracks a run's progress, says when to validate, and saves and resumes checkpoints."""
 
 import logging
 import math
@@ -80,7 +80,7 @@ class TrainState(Generic[Row]):
 
     @property
     def last_step(self) -> int:
-        """This is the step at which the run will end, as far as the rows can tell by now.
+        """This is the step at which the run will end, given its limits and the rows that remain.
 
         Read it between steps, or after a step has drawn its rows.
         """
@@ -89,11 +89,17 @@ class TrainState(Generic[Row]):
         return min(schedule.max_num_steps, self.step + left)
 
     def steps_left(self) -> int:
-        """Count the steps after the present one. The rule for `last_step` applies here too."""
+        """Count the steps after the present one.
+
+        Call this between steps, or after a step has drawn its rows.
+        """
         return self.last_step - self.step
 
     def steps(self) -> Iterator[int]:
-        """Yield each remaining step. From now on, a signal waits for a step to be saved."""
+        """Yield the number of each remaining step, until the run ends or must stop early.
+
+        Once this has begun, a first SIGINT or SIGTERM lets the present step finish and be saved.
+        """
         self._stop.can_wait = True
         while self.step < self.last_step and not self.out_of_time:
             self.step += 1
@@ -114,10 +120,10 @@ class TrainState(Generic[Row]):
 
     @contextmanager
     def saving(self, policy: Policy, metrics: Mapping[str, float], timer: Timer) -> Iterator[None]:
-        """If a checkpoint is due, write it before the block and publish it after.
+        """If a checkpoint is due, write it on entering the `with`, and publish it on leaving.
 
-        The block logs the step. So the log has the time that the save took, and a checkpoint is
-        never ahead of the log.
+        The caller logs the step inside the `with`. So the log has the time that the save took, and
+        a checkpoint is never ahead of the log.
         """
         if self._store is None or not self._save_is_due():
             yield
@@ -134,7 +140,8 @@ class TrainState(Generic[Row]):
         config = self._config.checkpointing
         now = time.monotonic()
         if (limit := config.time_limit_seconds) is not None and self.step < self.last_step:
-            # One more step must fit, and then its save, for which we allow as long again.
+            # Go on only if there is time for one more step and its save. Each is assumed to take as
+            # long as the longest step so far.
             longest = max(self._longest_step, now - self._step_began)
             self.out_of_time = now - self._started + 2 * longest >= limit
         ending = self.out_of_time or self._stop.signal is not None or self.step == self.last_step

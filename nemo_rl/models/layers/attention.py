@@ -39,7 +39,11 @@ def _attend(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Attend over states [1, heads, tokens, head_dim], and return [1, tokens, heads, head_dim]."""
+    """Attend within each sample of a packed row.
+
+    `query`, `key` and `value` are [1, heads, tokens, head_dim], and the output is [1, tokens,
+    heads, head_dim]. An option that packed attention does not implement is refused.
+    """
     for name, setting in options.items():
         if name not in IGNORED_KEYWORDS and not _is_off(name, setting):
             raise UserError(

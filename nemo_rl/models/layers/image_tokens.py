@@ -33,7 +33,8 @@ def grid_positions(row: PackedRow) -> Tensor:
 class BidirectionalSegments:
     """These segments let each image's tokens attend to their sample up to the image's end.
 
-    Like `PackedMetadata`, and for the same reason, this cannot be a dataclass.
+    This cannot be a dataclass: torch 2.11 would look inside one, and compile a block anew for each
+    packed row.
     """
 
     def __init__(self, row: PackedRow) -> None:

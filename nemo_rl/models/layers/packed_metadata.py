@@ -6,7 +6,7 @@ from nemo_rl.parallel.mesh import Mesh
 
 
 class PackedMetadata:
-    """This holds all that a block needs to know of its micro-batch, but for the hidden states.
+    """This holds what a transformer block needs of its packed row, other than hidden states.
 
     Activation checkpointing keeps it with the block's other inputs, so a recomputed block sees its
     own micro-batch even if another has run since. It is not a dataclass: torch 2.11 would look

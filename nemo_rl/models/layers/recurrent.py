@@ -1,4 +1,7 @@
-"""These recurrent mixers replace transformers', which leak state between packed samples."""
+"""These recurrent layers replace those of transformers, which leak state between packed samples.
+
+A mixer is the part of a block that mixes information across tokens, as attention does.
+"""
 
 from typing import Any, ClassVar
 

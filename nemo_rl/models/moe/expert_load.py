@@ -15,7 +15,8 @@ from nemo_rl.parallel.mesh import Mesh
 class ExpertLoad:
     """This counts the choices of `routers`, and turns them into the `expert_load/` metrics.
 
-    With no routers it does nothing. Create it before the first pass compiles them.
+    With no routers it does nothing. Create it before the first pass, since compiled code does not
+    notice a new hook.
     """
 
     def __init__(self, routers: Mapping[nn.Module, RouterInfo], mesh: Mesh) -> None:
@@ -26,8 +27,9 @@ class ExpertLoad:
 
     @contextmanager
     def counting(self, row: PackedRow, lengths: Tensor) -> Iterator[None]:
-        """Count the forward pass of `row` inside the `with`. `lengths` are its samples', on the
-        host.
+        """Count the experts that the forward pass of `row` chooses inside the `with`.
+
+        `lengths` [samples] holds the lengths of the row's samples, on the host.
         """
         with self._recorder.recording() as routings:
             yield

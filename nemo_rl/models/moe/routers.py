@@ -14,7 +14,8 @@ class RouterInfo(NamedTuple):
     """This says where a router is in its model, and how it scores the experts."""
 
     routed_layer: int
-    """This counts the routers before it in the whole model, whichever of them this rank runs."""
+    """This is the router's index among all the model's routers, whichever of them this rank runs.
+    """
     scoring: str
     """It is "softmax" or "sigmoid": the function that turns its logits into scores."""
 
@@ -51,7 +52,10 @@ class RoutingRecorder:
 
     @contextmanager
     def recording(self) -> Iterator[list[Routing]]:
-        """Collect decisions inside the `with`, so not those that a later backward pass repeats."""
+        """Yield a list that collects the routers' decisions inside the `with`.
+
+        A forward pass that activation checkpointing repeats later is therefore not recorded.
+        """
         self._routings = []
         try:
             yield self._routings
