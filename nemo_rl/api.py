@@ -29,10 +29,11 @@ __all__ = [
 
 
 def open_model(name: str) -> tuple[CausalLM, HfCheckpoint]:
-    """Open a hub name, a model folder or a checkpoint's step folder.
+    """Build the model that `name` describes, with no weights loaded, and open its weight files.
 
-    Return the model on the meta device, and its weights on disk. Call `parallelize` on the model,
-    and then `weights.load_into(model)`.
+    `name` is a hub name, which is downloaded, a model folder, or a checkpoint's step folder. Return
+    `(model, weights)`: the model is on the meta device, and `weights` reads from disk on demand.
+    Call `parallelize` on the model, and then `weights.load_into(model)`.
     """
     folder = fetch(name, "name", weights=True)
     weights = open_weights(folder, ModelConfig.read(folder, {}))

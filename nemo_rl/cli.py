@@ -1,4 +1,4 @@
-"""This module is the `nemo-rl` command. It parses the arguments, and turns errors into statuses."""
+"""This module is the `nemo-rl` command: it runs a subcommand, and returns an exit status."""
 
 import argparse
 import errno
@@ -78,9 +78,9 @@ def _logging_to_stderr() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, such as `["grpo", "grpo.seed=1"]`, and return its exit status.
 
-    The status is 0 on success, 2 for a mistake in the command, config or data, and 1 for a run that
-    failed or stopped itself. Arguments that cannot be parsed raise `SystemExit`, and a signal may
-    too.
+    The status is 0 on success, 2 for a mistake in the command, config or data, 1 for a run that
+    failed or stopped itself, and 130 after a `KeyboardInterrupt`. Arguments that cannot be parsed
+    raise `SystemExit`, and a signal may too.
     """
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, OSError) and error.errno in _ACCESS_DENIED and error.filename:
             print(f"error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
             return 2
-        traceback.print_exc()  # Python would print it after `main`, with no redaction.
+        traceback.print_exc()  # Left to Python, it would be printed after redaction ends.
         return 1
     return 0
 
@@ -107,7 +107,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     takes_overrides = "overrides" in arguments
     unknown = [word for word in left_over if word.startswith("-") or not takes_overrides]
     if unknown:
-        # Like an override that cannot be read, the word is not quoted: it may be part of a secret.
+        # The error gives the word's position and does not quote it: it may be part of a secret.
         positions = [str(number) for number, word in enumerate(words, 1) if word in unknown]
         arguments.parser.error(
             f"unrecognized arguments: number {', '.join(positions)}, counting from the command"

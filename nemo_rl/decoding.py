@@ -33,7 +33,8 @@ _WORD = re.compile(rb"[@-\xff]+")  # A Chinese or Japanese character may end in 
 def text_stream(stream: IO[bytes], name: str, context: int) -> TextIO:
     """Return the text of `stream`, without a leading BOM and with every line end as a newline.
 
-    An error shows the bytes that cannot be read, with `context` more on each side.
+    An error calls the file `name`, and shows the bytes that cannot be decoded, with `context` more
+    bytes on each side.
     """
     blocks = _BlockStream(_utf8_blocks(stream, name, context))
     return io.TextIOWrapper(io.BufferedReader(blocks, _BLOCK_BYTES), encoding="utf-8-sig")
@@ -130,8 +131,8 @@ def _detect_encoding(sample: bytes) -> str:
 def _distinct_words(sample: bytes) -> bytes:
     """Return the distinct words of the sample's first bytes and of its lines that are not ASCII.
 
-    chardet scores all that it is given, so rows of ASCII would drown the evidence, and a symbol
-    that is repeated in every row would outweigh it. The non-ASCII words alone would be too little
+    chardet scores all that it is given, so lines of ASCII would drown the evidence, and a symbol
+    that is repeated in every line would outweigh it. The non-ASCII words alone would be too little
     to go by.
     """
     start = sample[:_START_BYTES].decode("ascii", "ignore").encode()

@@ -1,4 +1,4 @@
-"""The command line reports these two kinds of failure as a message, without a traceback."""
+"""This module defines the errors that the command line reports as a message, with no traceback."""
 
 import difflib
 from collections.abc import Iterable

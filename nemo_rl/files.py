@@ -41,7 +41,7 @@ def expanded(name: str | Path) -> Path:
 
 
 def locate(name: str | Path, folder: Path = Path()) -> Path:
-    """Return the path `name` under `folder`, or the bundled file of that name if that is missing.
+    """Return `folder / name` or, if that does not exist, the package's bundled file `name`.
 
     Only names under `configs/` and `examples/` fall back to a bundled file.
     """
@@ -54,9 +54,9 @@ def locate(name: str | Path, folder: Path = Path()) -> Path:
 
 @contextmanager
 def open_text(path: Path, context: int = 30) -> Iterator[TextIO]:
-    """Open a text file in the encoding that it was saved in, unpacking it as it is read.
+    """Open a text file in the encoding that it was saved in, decompressing it if need be.
 
-    An error shows the bytes that cannot be read, with `context` more on each side.
+    An error shows the bytes that cannot be decoded, with `context` more bytes on each side.
     """
     try:
         with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as stream:
@@ -91,7 +91,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def make_folder(path: Path, key: str) -> Path:
-    """Create the folder that the config key `key` names, and return its absolute path."""
+    """Create the folder `path`, check that it is writable, and return its absolute path.
+
+    An error names `key`, the config key that set the path.
+    """
     folder = expanded(path).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)

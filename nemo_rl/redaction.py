@@ -1,8 +1,8 @@
-"""This module keeps secrets out of whatever a run writes. docs/guides/faults.md has the rules.
+"""This module hides secrets in a run's printed output, saved config and logged samples.
 
 A config value is hidden at its own key because of its name, the map that it is in, or what it was
 interpolated from. A hidden value that is long enough to be recognized is also hidden in any other
-text.
+text. docs/guides/faults.md has the rules.
 """
 
 import os
@@ -53,9 +53,9 @@ _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)['\"]?[ \t]*[=:][ \t]*")
 _hidden_anywhere: set[str] = set()
 """These values, from the configs that were loaded, are hidden in any text."""
 _hidden_at_key: set[tuple[Key, str]] = set()
-"""These values are hidden for what they were made from, or for the name beside them.
+"""These values are hidden because of what their `${...}` read, or a neighbor that names them.
 
-Each entry is a key without its list indices, and the value as text.
+Each entry is a key without its list indices, and the value as text. The value is hidden only there.
 """
 
 
@@ -68,7 +68,7 @@ class Source(NamedTuple):
 
     @property
     def is_private(self) -> bool:
-        """It is true if a value in a free-form map must be hidden for having read this."""
+        """It is true if a value in a free-form map must be hidden when its `${...}` reads this."""
         if not self.is_variable:
             return is_hidden(self.key, self.value)
         name = str(self.key[0])
@@ -154,8 +154,8 @@ def _named_by_neighbor(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any
 def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
     """Remember the secrets of a config whose `${...}` are resolved.
 
-    Besides those with a secret's name, these are the values that are hidden for the map that they
-    are in, or for the `sources` that they read.
+    A value is a secret if it has a secret's name, if the map that it is in makes it one, or if it
+    was interpolated from something private. `sources` lists what each key's `${...}` read.
     """
     remember_secrets(tree)
     private: list[Any] = []
@@ -177,7 +177,8 @@ def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
             private += [value, *(source.value for source in private_inputs)]
         elif is_tuning_variable(key[-1]) or not (is_free_form(key) or copies_hidden_value):
             readable += [*key, str(value)]
-    # A variable often repeats a setting, such as a folder or the model's name, which must stay.
+    # A hidden variable often repeats an ordinary setting, such as a folder or the model's name.
+    # Such a value is not hidden in other text, so that the setting stays readable.
     settings = "\n".join(readable)
     for value in private:
         if isinstance(value, str) and not _ORDINARY_VALUE.search(value) and value not in settings:
@@ -252,7 +253,8 @@ def without_secrets(tree: Any, key: Key = ()) -> Any:
 def without_known_secrets(data: Any) -> Any:
     """Return a copy of data, such as samples, in which only the run's own secrets are hidden.
 
-    Names and shapes do not count here, since a prompt may well be about passwords or URLs.
+    Nothing is hidden for its key's name or for looking like a credential, since a prompt may well
+    be about passwords or URLs.
     """
     secrets = _known_secrets()
     if not secrets:
@@ -287,10 +289,13 @@ class _RedactingStream:
 
 @contextmanager
 def redacted_output() -> Iterator[None]:
-    """Redact everything that is printed, including what Ray relays from its actors.
+    """Redact the text that is written through `sys.stdout.write` and `sys.stderr.write`.
 
-    On exit, the secrets that were learned inside are forgotten, so that one command's secrets do
-    not blank out text in the next.
+    That covers `print`, and what Ray relays from its actors. It does not cover writes straight to
+    the file descriptors, such as those of a C library or a child process.
+
+    On exit, the secrets that were learned inside the `with` statement are forgotten, so that one
+    command's secrets do not blank out text in the next.
     """
     hidden_anywhere, hidden_at_key = set(_hidden_anywhere), set(_hidden_at_key)
     out = cast(TextIO, _RedactingStream(sys.stdout))

@@ -43,17 +43,17 @@ _TUNING_VARIABLE = re.compile(
     r"|TORCHDYNAMO|TRITON|TILELANG|FLA|FLASHINFER|FLASH_ATTENTION|VLLM|OMP|GOMP|KMP|MKL|OPENBLAS"
     r"|NUMEXPR|TOKENIZERS|TRANSFORMERS|HF_HUB|TQDM|RAY)_\w+"
     r"|NVIDIA_TF32_OVERRIDE|THP_MEM_ALLOC_ENABLE|RAYON_NUM_THREADS|HF_HOME"
-    # The loader, the C library and Python read these as a process starts. They must stay in this
-    # list, because a hidden variable may be set only after that.
+    # The dynamic loader, the C library and Python read these as a process starts. They must stay in
+    # this list, because a hidden variable may be set only after the process has started.
     r"|(LD|MALLOC|TCMALLOC|MIMALLOC|LC)_\w+|PYTHON[A-Z]+|GLIBC_TUNABLES|PATH|HOME|TMPDIR|LANG|TZ"
 )
 
 
 def is_secret(name: object, value: object) -> bool:
-    """Say whether a key or an environment variable holds a secret, going by its name.
+    """Say whether a key or an environment variable holds a secret, going mainly by its name.
 
-    A switch is never a secret. A number is one only if the name or its length leaves little doubt,
-    since most numbers under a name such as `total_tokens` are counts.
+    An on/off value is never a secret. A number is one only if the name or the number's length
+    leaves little doubt, since most numbers under a name such as `total_tokens` are counts.
     """
     if not isinstance(value, str | int | float) or is_switch(value):
         return False
@@ -74,7 +74,8 @@ def is_secret(name: object, value: object) -> bool:
 def is_credential(name: object, value: object) -> bool:
     """Say whether a value is certainly a secret.
 
-    It is if its name can mean nothing else, or if its name is doubtful and it looks generated.
+    It is if its name can mean nothing else, or if its name might mean a secret and the value looks
+    like a generated key.
     """
     words = _words(str(name))
     is_generated = _CREDENTIAL_PART.search(words) and _GENERATED.fullmatch(str(value))

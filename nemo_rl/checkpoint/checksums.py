@@ -1,7 +1,7 @@
 """This module checksums a checkpoint's files, so that a damaged one is never trained on.
 
 A folder's `checksums.json` maps relative paths to XXH3-128 hashes. Each folder of shards has its
-own, which the ranks compute and check in parallel.
+own `checksums.json`, whose hashes the ranks compute and check in parallel.
 """
 
 import hashlib

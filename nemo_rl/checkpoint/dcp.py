@@ -1,8 +1,8 @@
 """This module saves and loads weights and optimizer state with torch.distributed.checkpoint.
 
 Both are stored as flat maps of full tensors, so any parallel layout can read what any other wrote.
-The optimizer's hyperparameters are not stored, because they come from the config. "Every rank"
-here means every rank of the model's stage.
+The optimizer's hyperparameters are not stored, because they come from the config. "Every rank" here
+means all the ranks that hold the model between them, which the code calls its `stage`.
 """
 
 import copy
@@ -70,7 +70,7 @@ def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
 def save_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
     """Save the optimizer's state. Every rank must call this."""
     state = _optimizer_state(model, optimizer)
-    # Some fused optimizers count steps for each group, not for each parameter.
+    # Some fused optimizers count steps for each parameter group, not for each parameter.
     state["group_steps"] = (optimizer.param_groups[0].get("step"),)
     _save(state, folder, model.mesh.stage)
 
@@ -101,7 +101,7 @@ def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
 
 
 def _weights(model: Parallelizable, lora: LoraSpec | None) -> dict[str, LocalShard]:
-    """Return the shards to save. With `lora` they are the adapters: the base has the rest."""
+    """Return the shards to save. With `lora`, only the adapters differ from the base model."""
     shards = model.local_shards()
     return {name: shards[name] for name in lora.weights} if lora else shards
 

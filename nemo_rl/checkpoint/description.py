@@ -26,7 +26,10 @@ class Description:
     slices: dict[str, WeightSlice]
     """This maps each tensor that the run held to its slice of the checkpoint's weights."""
     base_folder: Path
-    """The base model was here. A relative path is the checkpoint's own copy of a tower."""
+    """The base model was in this folder when the checkpoint was saved.
+
+    A path that is relative lies in the checkpoint, which then has its own copy of any unused tower.
+    """
     base_fingerprint: str
     precision: str
     """This is the dtype of the run's forward pass."""
@@ -70,9 +73,10 @@ def describe_base_model(
 
 
 def read_description(policy_folder: Path) -> Description:
-    """Read what `describe_base_model` wrote, in any format of checkpoint."""
+    """Read what `describe_base_model` wrote, in any version of the checkpoint format."""
     record = read_json(policy_folder / _SOURCE_FILE)
-    if "precision" not in record:  # Format 1 has these two only in the step's other files.
+    # Format version 1 has the fingerprint and the precision only in the step's other files.
+    if "precision" not in record:
         step_folder = policy_folder.parent
         record["fingerprint"] = read_training_info(step_folder).model_fingerprint
         record["precision"] = read_saved_config(step_folder)["policy"]["precision"]

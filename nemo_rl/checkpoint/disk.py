@@ -1,4 +1,4 @@
-"""This module guards writes against a disk that fills up or loses power."""
+"""This module reports failed writes, such as to a full disk, and flushes files to the disk."""
 
 import os
 import re

@@ -50,8 +50,8 @@ def export(
 ) -> str:
     """Write the whole model, with any adapters merged into its weights, and return its dtype.
 
-    The default dtype is the narrowest that keeps the weights as the run's forward pass saw them.
-    `base_model` is the folder or hub name of the base model, if that has moved.
+    The default dtype is the narrowest that keeps the weights as the run's forward pass saw them. If
+    the base model has moved, `base_model` gives its new folder or hub name.
     """
     _check_free(target)
     moved_base = None
@@ -112,7 +112,10 @@ def export_adapter(
 def export_model(
     model: Parallelizable, base_model: HfCheckpoint, target: Path, dtype: str | None = None
 ) -> None:
-    """Export a model in memory. Every rank must call this, and see the same disk."""
+    """Export a live, parallelized model, by way of a temporary checkpoint beside `target`.
+
+    Every rank must call this, and all of them must see the same disk.
+    """
     if dtype not in (None, *DTYPES):
         raise UserError(f"dtype={dtype} is none of {', '.join(DTYPES)}")
     _check_free(target)
@@ -136,7 +139,7 @@ def _check_free(target: Path) -> None:
 
 @contextmanager
 def _staging(policy_folder: Path, target: Path) -> Iterator[Path]:
-    """Yield a staging folder that holds the tokenizer, then move its files to `target`."""
+    """Yield a staging folder with the tokenizer in it. On success, move its files to `target`."""
     parent = make_folder(target if target.is_dir() else target.parent, "OUT_DIR")
     with writing(target), tempfile.TemporaryDirectory(dir=parent) as scratch:
         staging_dir = Path(scratch)

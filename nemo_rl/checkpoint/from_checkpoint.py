@@ -81,9 +81,11 @@ class FromCheckpoint(HfCheckpoint):
                 yield name, tensor.to(getattr(torch, self.tensors[name].dtype))
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
-        """Return the earlier run's base model if it will do, and otherwise its checkpoint.
+        """Return the folder and fingerprint of the model that supplies tensors a checkpoint omits.
 
-        The base model is preferred, because the earlier run may prune the checkpoint.
+        That is the base model of the run that wrote `saved`, if its files have the right values for
+        those tensors, and otherwise `saved` itself. The base model is preferred, because the
+        earlier run may prune its checkpoint.
         """
         earlier = self.saved.description
         lacking = self.tensors.keys() - self.trained.keys()

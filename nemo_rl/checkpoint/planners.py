@@ -58,9 +58,9 @@ class ShardLoadPlanner(DefaultLoadPlanner):
     def set_up_planner(
         self, state_dict: dict[str, Any], metadata: Any = None, is_coordinator: bool = False
     ) -> None:
-        """Keep `state_dict` from the base class, which would replace each shard with None.
+        """Set `state_dict` ourselves, and give the base class an empty one.
 
-        It does that to any type that it does not know.
+        It replaces any value of a type that it does not know, such as `LocalShard`, with None.
         """
         super().set_up_planner({}, metadata, is_coordinator)
         self.state_dict = self.original_state_dict = state_dict

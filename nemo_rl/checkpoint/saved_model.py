@@ -24,7 +24,7 @@ _Reader = Callable[[list[str]], dict[str, Tensor]]
 
 
 class SavedModel:
-    """A saved model joins a checkpoint's weights with what it lacks from the base model.
+    """A saved model reads a checkpoint's weights, and takes any that it lacks from the base model.
 
     A checkpoint lacks the tensors that the run did not hold, such as an unused vision tower. With
     LoRA, it lacks everything but the adapters. `moved_base` is where the base model is now, if it
@@ -126,7 +126,7 @@ class SavedModel:
             return partial(read_tensors, self.policy_folder / recorded, self.description.tensors)
         reader = self._open_if_base(moved or recorded, None)
         if not reader and moved and is_step_folder(recorded):
-            # The base model is itself a checkpoint, and it may be that one's base that has moved.
+            # The base model is itself a checkpoint, so `moved` may be that checkpoint's own base.
             reader = self._open_if_base(recorded, moved)
         if not reader:
             raise self._no_base()

@@ -33,7 +33,7 @@ _INFO_FILE = "training_info.json"
 
 
 class TrainingInfo(BaseModel):
-    """This is what the controller needs to resume. Its fields are training_info.json's keys."""
+    """This is what the controller needs in order to resume. It is saved as training_info.json."""
 
     format_version: int = FORMAT_VERSION
     step: int
@@ -99,7 +99,7 @@ def read_training_info(step_folder: Path) -> TrainingInfo:
 
 
 def read_saved_config(step_folder: Path) -> dict[str, Any]:
-    """Return the run's config as plain data, since an earlier release may have other keys."""
+    """Return a checkpoint's config unvalidated, since an earlier release may have other keys."""
     path = step_folder / CONFIG_FILE
     try:
         config = yaml.safe_load(read_text(path))
@@ -111,7 +111,10 @@ def read_saved_config(step_folder: Path) -> dict[str, Any]:
 
 
 def verify_step(step_folder: Path) -> TrainingInfo:
-    """Verify a checkpoint's files, and return its info. Shards are verified when read."""
+    """Verify a checkpoint's files, and return its info.
+
+    Shards are left out: they are verified when they are read.
+    """
     info = read_training_info(step_folder)
     if info.format_version > 1 or (step_folder / CHECKSUMS_FILE).exists():
         refuse_damaged(damaged_files(step_folder))

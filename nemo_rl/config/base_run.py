@@ -26,7 +26,7 @@ class Device(NamedTuple):
 
 
 class RolloutSizes(NamedTuple):
-    """This says how much a run samples at once, from which its engines are sized."""
+    """This says how much a run samples at once. The engines are sized from it."""
 
     prompts_per_step: int
     prompts_per_draw: int
@@ -118,7 +118,9 @@ class Config(Section):
         return [*keys_of_disabled_features(self), *others]
 
     def _other_idle_keys(self) -> dict[str, bool]:
-        """Say whether each key is idle, for the keys that no `Feature.enabled` accounts for."""
+        """Map keys to whether they are set without effect, apart from those of a disabled
+        `Feature`.
+        """
         policy = self.policy
         fp8, axes, packing = policy.fp8_cfg, policy.dtensor_cfg, policy.sequence_packing
         packing_is_overruled = packing.enabled and policy.dynamic_batching.enabled
@@ -138,7 +140,10 @@ class Config(Section):
         }
 
     def rendering_settings(self, tokenizer_adds_bos: bool) -> list[object]:
-        """Return this algorithm's settings that decide a row's tokens, and which carry loss."""
+        """Return this algorithm's settings that decide a row's tokens, and which tokens carry loss.
+
+        A resume compares them with the checkpoint's, to notice if they have changed.
+        """
         return []
 
     def _check_devices(self) -> None:

@@ -123,8 +123,9 @@ class ClusterConfig(Section):
     and works with a debugger.
     """
     gpu_type: Name | None = None
-    """Memory is planned for this GPU, given as a name such as `H200` or a size such as `48GiB`.
-    With null, it is the GPU that is present, or else an H100.
+    """`nemo-rl plan` plans for this GPU, given as a name such as `H200` or a size such as `48GiB`.
+    With null, it plans for the GPU that is present, or else an H100. A run checks its memory
+    against its real GPU, and uses this only if it cannot identify that GPU or its size.
     """
     check_memory: bool = True
     """If true, a run is refused at its start if the memory plan says that it will not fit."""

@@ -67,9 +67,7 @@ class SourceConfig(Section):
 
     @property
     def named(self) -> NamedSet:
-        """This is the built-in data set that `dataset_name` names, or the defaults if it names
-        none.
-        """
+        """This is the built-in data set that `dataset_name` names, or else the default columns."""
         return NAMED_SETS[self.dataset_name or "ResponseDataset"]
 
     @property

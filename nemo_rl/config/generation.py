@@ -86,8 +86,8 @@ class ColocationConfig(Section):
     of its own, as `resources` says.
     """
     always_sleep: bool = False
-    """If true, colocated engines free their memory during training, even if the plan says that both
-    would fit.
+    """If true, colocated engines free their memory during training, even if the memory plan says
+    that they would fit beside the trainer.
     """
     resources: GenerationResources = GenerationResources()
 
@@ -100,8 +100,8 @@ class GenerationConfig(Section):
     transformers on a CPU or under `cluster.in_process`.
     """
     max_new_tokens: Count | None = None
-    """A response has at most this many tokens. It also ends when the sample reaches
-    `policy.max_total_sequence_length`.
+    """A response has at most this many tokens in each turn. It also ends when the sample reaches
+    `policy.max_total_sequence_length`, which is the only limit if this is null.
     """
     temperature: Annotated[Positive, Field(ge=0.01)] = 1.0
     """The logits are divided by this, in both the generator and the trainer."""

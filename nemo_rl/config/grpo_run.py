@@ -55,7 +55,7 @@ class GRPORun(Config):
 
     @property
     def generation_devices(self) -> list[Device]:
-        """Colocated engines use every device, and others the last devices of the last nodes."""
+        """Colocated engines use every device. Otherwise they use the last nodes' last devices."""
         colocated = self.policy.generation.colocated
         if colocated.enabled:
             return self.devices

@@ -80,17 +80,19 @@ class GRPOConfig(ScheduleConfig):
     num_generations_per_prompt: Count = 16
     """Each prompt gets this many responses, which form its group. A group needs at least 2."""
     normalize_rewards: bool = True
-    """If true, advantages are divided by the standard deviation of the group's rewards."""
+    """If true, advantages are divided by the standard deviation of the group's rewards. With
+    `use_leave_one_out_baseline`, that leaves out the sample's own reward.
+    """
     use_leave_one_out_baseline: bool = True
     """If true, a sample is compared with the rest of its group, without its own reward."""
     advantage_clip_low: Number | None = None
-    """Advantages are clipped from below at this value. With null, `normalize_rewards` brings a
-    [default bound](../algorithms/grpo.md) that depends on the group's size, and otherwise there is
-    none.
+    """Advantages are clipped from below at this value. With null, the
+    [bound](../algorithms/grpo.md) is `-2 sqrt(n)` for a group of `n` samples if `normalize_rewards`
+    is true, and otherwise there is none.
     """
     advantage_clip_high: Number | None = None
-    """Advantages are clipped from above at this value. Null means the same as for
-    `advantage_clip_low`.
+    """Advantages are clipped from above at this value. With null, the bound is `2 sqrt(n)` for a
+    group of `n` samples if `normalize_rewards` is true, and otherwise there is none.
     """
     max_val_samples: Count | None = 256
     """A validation uses at most this many prompts. With null, it uses them all."""

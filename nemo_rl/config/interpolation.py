@@ -87,18 +87,19 @@ def resolve(tree: dict[str, Any]) -> tuple[Any, dict[Key, list[Source]]]:
 
 
 class _Tracer:
-    """This has OmegaConf evaluate a config's values one at a time, and watches each `${...}`."""
+    """The tracer evaluates a config's values one by one, and records what each `${...}` reads."""
 
     def __init__(self) -> None:
         self.sources: dict[Key, list[Source]] = {}
         self._budget = _ExpansionBudget()
         self._read: list[Source] = []  # The value that is being evaluated has read these so far.
-        self._not_found: Key = ()  # It referred to this key, which does not exist.
+        self._not_found: Key = ()  # That value referred to this key, which does not exist.
 
     def resolved(self, node: Any, key: Key, inherited: list[Source]) -> Any:
         """Return the map or list `node` as plain values.
 
-        `key` is where the result goes. If a `${...}` led here, `inherited` is what that read.
+        `key` is where the result goes in the resolved config. If `node` was reached through a
+        `${...}`, `inherited` lists the sources that were read on the way.
         """
         if not isinstance(node, DictConfig):
             return [self._evaluate(node, index, key, inherited) for index in range(len(node))]

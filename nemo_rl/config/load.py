@@ -1,7 +1,7 @@
 """This module turns a YAML file and overrides into a validated config, and a config back into YAML.
 
-Loading has three stages: `merge` applies the files and overrides in order, `interpolation` resolves
-each `${...}`, and the algorithm's config class validates the result.
+To load a config, `merge` applies the files and overrides in order, `interpolation` resolves each
+`${...}`, and the algorithm's config class validates the result.
 """
 
 import logging
@@ -79,7 +79,10 @@ def _all_sections() -> set[str]:
 
 
 def _choose_config_class(tree: Tree, wanted: type[Config] | None, path: str | Path) -> type[Config]:
-    """Return `wanted`, unless the config is for another algorithm, or else the config's own."""
+    """Return the config class to validate with, and refuse a config for another algorithm.
+
+    If `wanted` is None, this is the class of the algorithm whose section the config has.
+    """
     present = [name for name in ALGORITHMS if name in tree]
     if wanted is None:
         return ALGORITHMS[present[0] if present else DEFAULT_ALGORITHM].config_class

@@ -71,7 +71,11 @@ class MergedConfig:
                 self._set(key, parse_value(text, label), label)
 
     def origin(self, key: Key) -> str | None:
-        """Say where `key` was set, or else something under it, or else the list that holds it."""
+        """Return the file, or the command line, that set `key`.
+
+        For a map, this is the origin of a value in it. For an entry of a list, it is the list's
+        origin.
+        """
         for known, origin in self.origins.items():
             if known[: len(key)] == key:
                 return origin

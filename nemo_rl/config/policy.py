@@ -89,7 +89,7 @@ class DTensorConfig(Section):
     context_parallel_size: Count = 1
     """This many ranks split the tokens of each micro-batch."""
     expert_parallel_size: Count = 1
-    """This many ranks split each layer's experts. They are the ranks of the other axes, so this
+    """This many ranks split each layer's experts. EP reuses the ranks of the other axes, so it
     needs no further GPUs.
     """
     lora_cfg: LoraConfig = LoraConfig()
@@ -107,7 +107,7 @@ class TokenBudgetConfig(Feature):
     """
     train_mb_tokens: Count | Literal["auto"] = "auto"
     """A training micro-batch has at most this many tokens. `auto` sizes it from the free GPU
-    memory.
+    memory, or on a CPU from `policy.train_micro_batch_size`.
     """
     logprob_mb_tokens: Count | Literal["auto"] = "auto"
     """A micro-batch that needs no gradient has at most this many tokens. `auto` sizes it from the
@@ -135,8 +135,7 @@ class OptimizerConfig(Section):
         "betas": [0.9, 0.999],
         "eps": 1e-8,
     }
-    """These arguments are passed to the optimizer. If they have no `lr`, the default one applies.
-    """
+    """These arguments are passed to the optimizer. If they have no `lr`, it is 5e-6."""
 
     @field_validator("kwargs")
     @classmethod
@@ -145,7 +144,7 @@ class OptimizerConfig(Section):
 
 
 class SchedulerEntry(Section):
-    """This is one learning-rate scheduler, or the milestones that end a list of them."""
+    """This is one learning-rate scheduler, or a list's last entry, which holds the milestones."""
 
     name: Name | None = None
     kwargs: dict[str, Any] = {}
@@ -170,16 +169,17 @@ class PolicyConfig(Section):
     samples in a step.
     """
     train_micro_batch_size: Count = 4
-    """A training micro-batch has room for this many samples of full length. This applies only to an
-    `auto` budget on a CPU, or if neither `sequence_packing` nor `dynamic_batching` is enabled.
+    """A training micro-batch has room for this many samples of full length. This applies only if
+    `train_mb_tokens` is `auto` on a CPU, or if neither `sequence_packing` nor `dynamic_batching` is
+    enabled.
     """
     logprob_batch_size: Count | None = None
     """This replaces `train_micro_batch_size` in passes that need no gradient, unless it is null."""
     max_total_sequence_length: Count = 512
     """A sample has at most this many tokens, counting both prompt and response."""
     precision: Literal["auto", Precision] = "bfloat16"
-    """The trainer computes in `bfloat16` or `float32`, and `auto` chooses the first on a GPU and
-    the second on a CPU. The master weights are always float32.
+    """The trainer computes in `bfloat16` or `float32`. `auto` chooses `bfloat16` on a GPU and
+    `float32` on a CPU. The master weights are always float32.
     """
     logprob_chunk_size: Count | None = None
     """Logits are computed for this many tokens at a time, which bounds their memory. With null, the
@@ -188,7 +188,7 @@ class PolicyConfig(Section):
     max_grad_norm: Positive | None = 1.0
     """The gradient is clipped to this norm. With null, it is not clipped."""
     router_aux_loss_coef: NonNegative = 0.0
-    """This weights the loss that balances the load on a mixture's experts. Only SFT allows it."""
+    """This weights a mixture of experts' auxiliary load-balancing loss. Only SFT allows it."""
     freeze_vision_tower: bool = True
     """If true, a multimodal model's vision tower and projector are not trained."""
     scheduler: list[SchedulerEntry] | None = None

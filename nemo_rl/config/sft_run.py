@@ -26,7 +26,7 @@ class SFTConfig(ScheduleConfig):
     val_global_batch_size: Count = 32
     """A validation batch has this many rows."""
     val_micro_batch_size: Count = 1
-    """Validation uses this in place of `policy.logprob_batch_size` if that is null."""
+    """If `policy.logprob_batch_size` is null, validation uses this value for it."""
     only_unmask_final: bool = False
     """If true, only the last assistant message of a row carries loss. Otherwise all of them do."""
 

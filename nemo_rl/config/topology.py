@@ -1,6 +1,7 @@
-"""This module checks that tensor- and context-parallel groups stay within a node.
+"""This module checks that tensor- and context-parallel process groups stay within a node.
 
-Those groups communicate the most. Ranks count through TP first and then CP, and fill the policy's
+Those process groups communicate the most. Only CP may cross nodes, with a warning, and only if
+CP x TP is larger than a node. Ranks count through TP first and then CP, and fill the policy's
 devices on one node before the next.
 """
 
@@ -11,10 +12,10 @@ from nemo_rl.parallel.layout import Layout
 
 
 def check_groups(layout: Layout, ranks_by_node: Collection[int], per_node: int) -> None:
-    """Refuse a layout whose groups would straddle nodes.
+    """Refuse a layout whose TP or CP process groups would straddle nodes.
 
-    `ranks_by_node` gives the number of policy workers on each node, and a node has `per_node`
-    devices in all.
+    If CP x TP is larger than a node, only TP is checked. `ranks_by_node` gives the number of policy
+    workers on each node, and a node has `per_node` devices in all.
     """
     tp, cp_tp = layout.tensor_parallel_size, layout.cp_tp_size
     if len(ranks_by_node) == 1 or sum(ranks_by_node) % cp_tp:

@@ -78,7 +78,7 @@ def parse_value(text: str, label: str) -> Any:
 
 
 class _ExpandedSize:
-    """This adds up, event by event, how large YAML text is once its aliases are expanded."""
+    """This adds up the size of YAML text with its aliases expanded, from the parser's events."""
 
     def __init__(self) -> None:
         self.total = Counter[str]()

@@ -101,7 +101,11 @@ class Response:
     truncated: bool
     """This is true if the response reached a length limit before it stopped."""
     experts: np.ndarray | None = None
-    """[prompt_tokens + tokens - 1, routed_layers, top_k] These are each input's experts."""
+    """[prompt_tokens + tokens - 1, routed_layers, top_k] These are the experts that were chosen.
+
+    The last sampled token has none, because the model never ran on it. This is None without router
+    replay.
+    """
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from nemo_rl.weight_sync.transports import Broadcast, ReceiverConfig
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# An engine takes no other call while it collects. Where one may come, it looks up this often.
+# An engine takes no other call during `collect`. If another call may arrive while it samples,
+# `collect` returns after this many seconds, so that the call does not have to wait.
 _MAX_COLLECT_SECONDS = 0.05
 
 
@@ -106,13 +107,13 @@ class Generator:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Keep the engines from sampling between the calls that are made inside the block."""
+        """Start no new `collect` call inside the `with` statement, so that sampling pauses."""
         self.loop.call(self._may_sample.clear)
         yield
         self.loop.call(self._may_sample.set)
 
     async def generate(self, routed: RoutedRequest) -> list[Response]:
-        """Sample the responses to one request, from the random stream that is under way."""
+        """Sample the responses to one request, without reseeding the engine."""
         (responses,) = self.submit([routed], seed=None)
         return await responses
 
@@ -121,8 +122,9 @@ class Generator:
     ) -> list[Awaitable[list[Response]]]:
         """Queue `requests`, and return something to await for the responses of each.
 
-        Each replica gets its requests in one call and in order, and samples from its own stream of
-        `seed`. That is why a resumed run draws the same samples as an unbroken one.
+        Each replica gets its requests in one call and in order, and is reseeded with its own seed,
+        derived from `seed`. That is why a resumed run draws the same samples as an unbroken one.
+        With a `seed` of None, no replica is reseeded.
         """
         by_replica: dict[int, list[Request]] = {}
         responses: list[Awaitable[list[Response]]] = []

@@ -1,4 +1,4 @@
-"""This module reads from disk the tensors that a sync of the base model should deliver."""
+"""This module reads the base model's tensors from disk, as a weight sync would send them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class DiskWeights:
     factor: float = 1.0
     """This multiplies each of the model's weights.
 
-    The doctor sets 0.5 to corrupt the engine, and checks that the next sync repairs it.
+    `nemo-rl doctor` sets 0.5 to corrupt the engine, and checks that the next sync repairs it.
     """
 
     @classmethod

@@ -1,8 +1,8 @@
 """This module finds out how transformers would initialize a model, without allocating it.
 
-It runs transformers' own initialization on a model whose vectors are real and whose other weights
-are on the meta device, and traces what is written to those. So each family gets its own rules, and
-none of them is repeated here.
+It runs transformers' own initialization on a model whose vectors are allocated and whose other
+weights are on the meta device, and traces which distribution is written to each meta weight. So
+each family gets its own rules, and none of them is repeated here.
 """
 
 import copy

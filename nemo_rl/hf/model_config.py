@@ -1,4 +1,4 @@
-"""This module reads a model's config.json, and applies the user's overrides to it."""
+"""This module reads a model's config.json, applies overrides, and refuses unsupported models."""
 
 import copy
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ _OVERRIDES_KEY = "policy.hf_config_overrides"
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """This is a model's config, with its sizes and with how a run uses towers and LoRA."""
+    """This is a model's config and sizes, with how the run uses its vision tower and LoRA."""
 
     parsed: PreTrainedConfig
     raw: dict[str, Any]
@@ -60,7 +60,7 @@ class ModelConfig:
         ]
 
     def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
-        """Return a config that includes the vision tower, if it trains or has images to see."""
+        """Return a config that includes the vision tower, if it trains or the data has images."""
         if frozen and not has_images:
             return self
         if not tower_of(self.parsed):
@@ -81,7 +81,7 @@ class ModelConfig:
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":
-        """Read the config.json in `folder`, and apply `overrides`."""
+        """Read the config.json in `folder`, apply `overrides`, and refuse unsupported models."""
         refuse_quantized_folder(folder)
         return cls.of(read_json(folder / "config.json"), overrides, str(folder))
 
@@ -157,7 +157,7 @@ def _overridden(
 
 
 def _rope_parameters(parsed: PreTrainedConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge the rotary overrides, in their old or new spelling, into the present settings.
+    """Merge overrides of `rope_scaling`, `rope_theta` or `rope_parameters` into the model's own.
 
     transformers 5.17 would reset whatever an override leaves out, such as the base frequency.
     """

@@ -36,7 +36,10 @@ _UNQUANTIZED = ("bfloat16", "float16", "float32", "float64")
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """This describes one tensor of a safetensors file. Its fields are keys of source.json."""
+    """This describes one tensor of a safetensors file.
+
+    Its field names are also keys in a checkpoint's source.json.
+    """
 
     file: str
     shape: list[int]
@@ -57,11 +60,17 @@ class HfCheckpoint:
     trained: dict[str, WeightSlice]
     """This maps each stored tensor that the trainer's model holds to its slice of a weight."""
     towers: list[str]
-    """These tensors belong to a tower that the trainer leaves out, but an engine may hold."""
+    """These name the tensors of any tower, such as a vision encoder, that the trainer leaves out.
+
+    An engine may still hold them.
+    """
     engine_names: dict[str, WeightSlice]
-    """This maps each name that a sync sends to its slice of a weight."""
+    """This maps each tensor name that a weight sync sends to its slice of a weight."""
     settings: dict[str, bytes]
-    """These are the small files beside the config, read at once as the folder may not last."""
+    """This maps the names of small files, such as generation_config.json, to their contents.
+
+    They are read when the model is opened, because its folder may be deleted during the run.
+    """
 
     @classmethod
     def open(cls, folder: Path, config: ModelConfig) -> "HfCheckpoint":
@@ -142,9 +151,9 @@ class HfCheckpoint:
         return full_tensor
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
-        """Return the folder and fingerprint of the model that has what a checkpoint lacks.
+        """Return the folder and fingerprint of the model that supplies tensors a checkpoint omits.
 
-        An export of the checkpoint in `policy_folder` will read the missing tensors from there.
+        An export of the checkpoint in `policy_folder` will read those tensors from there.
         """
         return self.folder, self.fingerprint
 
@@ -167,7 +176,7 @@ class HfCheckpoint:
                 )
 
     def _check_complete(self, model: CausalLM) -> None:
-        """Refuse files that lack a weight, and name it in the scheme that is closest to theirs."""
+        """Refuse files that lack a weight. The error spells its name as these files would."""
         found = set(self.trained.values())
         found_whole = {weight_slice.weight for weight_slice in found if weight_slice.expert is None}
         fused = all(weight_slice.expert is None for weight_slice in found)

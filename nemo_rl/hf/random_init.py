@@ -68,9 +68,10 @@ class RandomInitCheckpoint(HfCheckpoint):
         return replace(checkpoint, seed=seed, initial=initial)
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
-        """Write the tensors that the run does not hold into the checkpoint, as no file has them.
+        """Save the tensors that the trainer leaves out, such as an unused tower, in the checkpoint.
 
-        Return their folder, relative to `policy_folder`, and this model's fingerprint.
+        A random model has no files from which an export could read them. Return their folder,
+        relative to `policy_folder`, and this model's fingerprint.
         """
         frozen = [name for name in self.tensors if name not in self.trained]
         for file, names in groupby(frozen, lambda name: self.tensors[name].file):
@@ -112,7 +113,7 @@ def _with_architectures(config: ModelConfig) -> ModelConfig:
 
 
 def _assign_files(groups: list[list[str]], sizes: Mapping[str, int]) -> dict[str, str]:
-    """Return the file that holds each tensor in an export. Each group stays in one file."""
+    """Map each tensor to its file in an export. Each list in `groups` stays in one file."""
     numbers: dict[str, int] = {}
     count = filled = 0
     for group in groups:

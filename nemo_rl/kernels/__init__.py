@@ -1,1 +1,1 @@
-"""This private package holds the hot operations, with a torch reference beside each fast path."""
+"""This private package holds the performance-critical kernels, and their torch references."""

@@ -16,10 +16,12 @@ _QUERY_CHUNK = 2048
 class Segments:
     """Segments say which keys each query of a packed row may attend to.
 
-    A segment is a run of queries and the keys that they see. Its keys end with its own tokens. It
-    has more keys than queries when it continues a shared prefix that an earlier segment computed.
+    A segment is some consecutive queries, and the keys that they see. Its keys end with its own
+    tokens. It has more keys than queries when it continues a shared prefix that an earlier segment
+    computed.
 
-    This is not a dataclass: torch 2.11 would look inside one, and recompile a block for each row.
+    This is not a dataclass: torch 2.11 would look inside one, and recompile a block for each packed
+    row.
     """
 
     def __init__(
@@ -35,7 +37,7 @@ class Segments:
         self.query_lengths = query_lengths
         self.key_lengths = key_lengths
         self.key_index = key_index
-        """[keys] This gives the index in the row of every key, segment after segment."""
+        """[keys] This gives the index in the packed row of every key, segment after segment."""
         self.cu_seqlens_q, self.cu_seqlens_k = (
             torch.tensor([0, *accumulate(lengths)]).int().to(key_index.device, non_blocking=True)
             for lengths in (query_lengths, key_lengths)

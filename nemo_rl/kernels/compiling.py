@@ -1,4 +1,4 @@
-"""This module sets up torch.compile so that one compilation serves rows of any length."""
+"""This module sets up torch.compile so that one compilation serves packed rows of any length."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ R = TypeVar("R")
 # One function is compiled many times: for each kind of block, in the policy and in the reference
 # model, with gradients and without.
 _RECOMPILE_LIMIT = 64
-# transformers 5.17 carries a row's length across a graph break in these local variables.
+# transformers 5.17 carries the sequence length across a graph break in these local variables.
 _DYNAMIC_SOURCES = r"L\['(input|orig)_shape'\]\[1\],L\['sequence_length'\]"
 # These options let the backward pass recompute elementwise results and not save them. That is
 # cheap, because it happens inside kernels that the backward pass runs anyway.
@@ -52,8 +52,9 @@ def compiled(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
 def graph_break(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
     """Make `function` run eagerly, between two compiled parts of its caller.
 
-    Use this for collectives, for other libraries' kernels, and for code that reads a row's lengths.
-    Dimension `tokens_at` of the result is marked dynamic for the compiled part that follows.
+    Use this for collectives, for other libraries' kernels, and for code that reads the lengths of a
+    packed row's samples. Dimension `tokens_at` of the result is marked dynamic for the compiled
+    part that follows.
     """
 
     @wraps(function)

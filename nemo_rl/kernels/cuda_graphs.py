@@ -2,8 +2,8 @@
 
 A graph keeps nothing between replays. Its inputs, weights included, are copied in, its outputs are
 copied out, and the backward graph runs the forward pass again. So the graphs can share their memory
-and run in any order. They also work under FSDP, which moves the weights, and under activation
-checkpointing.
+and run in any order. They also work under FSDP, which changes the weights' addresses, and under
+activation checkpointing.
 """
 
 import math

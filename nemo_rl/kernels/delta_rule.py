@@ -22,7 +22,7 @@ _CHUNK = 64
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """These are the inputs of the gated delta rule for a run of tokens. See `Recurrence`."""
+    """This `Recurrence` holds the inputs of the gated delta rule for consecutive tokens."""
 
     query: Tensor
     """[tokens, key_heads, key_dim]"""
@@ -45,7 +45,7 @@ class DeltaRule:
         return output, states[-1]
 
     def carry(self, tokens: int) -> Carry:
-        """Return what the first `tokens` do with a starting state.
+        """Return how a starting state would affect the first `tokens` outputs and the state after.
 
         This scans from the identity matrix with all values zero. The final state is then the
         transition, and each output is what its token reads from the starting state.
@@ -123,7 +123,8 @@ def _chunk(
     system.
     """
     cumulative = log_decay.cumsum(1)
-    # These are the decays from the chunk's start to token t, and at [t, s] from token s to t.
+    # `from_start[t]` is the decay from the chunk's start to token t, and `between[t, s]` is the
+    # decay from token s to token t.
     from_start = cumulative.exp()
     between = (cumulative - cumulative.mT).tril().exp().tril()
     written = torch.linalg.solve_triangular(

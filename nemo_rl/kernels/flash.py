@@ -27,8 +27,8 @@ def flash_attention(
     """Return the output of `packed_attention`, and the log-sum-exp of each query's scores.
 
     `query` and the output are [tokens, heads, head_dim], `key` and `value` are
-    [tokens, kv_heads, head_dim], and the log-sum-exp is [heads, tokens]. The three inputs must be
-    contiguous. The four tensors after them come from `Segments`.
+    [tokens, kv_heads, head_dim], and the log-sum-exp is [heads, tokens]. `query`, `key` and `value`
+    must be contiguous. The other tensors are the attributes of `Segments` that have the same names.
     """
     output, lse, *_ = torch.ops.aten._flash_attention_forward.default(
         query,
@@ -82,8 +82,8 @@ def _grads(
 def keys_in_place(key: Tensor, index: Tensor, causal: bool) -> bool:
     """Return whether gathering `key` by `index` would change nothing.
 
-    Causal segments cover the row in order, so they need a gather only if they share a prefix, which
-    makes `index` longer than `key`.
+    Causal segments cover the packed row in order, so they need a gather only if they share a
+    prefix, which makes `index` longer than `key`.
     """
     return causal and len(index) == len(key)
 

@@ -8,7 +8,7 @@ from nemo_rl.kernels.selection import has_fast_kernels
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """Return [rows, out]: each expert's group of `rows` times the transpose of its weight.
+    """Multiply each expert's `rows` by the transpose of its weight, and return [rows, out].
 
     `rows` is [rows, in], `weights` is [experts, out, in], and `counts` is [experts]. The first
     `counts[0]` rows belong to expert 0, the next `counts[1]` to expert 1, and so on.
@@ -20,11 +20,12 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 
 def aligned_groups(rows: Tensor, counts: Tensor, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Pad each expert's group of `rows` [rows, width] with zeros, to a multiple of `multiple`.
+    """Add rows of zeros to `rows` [rows, width], until each expert has a multiple of `multiple`.
 
     Return the padded rows, the padded counts [experts], and the new index of each original row
-    [rows]. The padded total is an upper bound, so finding it needs no host sync. The last group
-    takes up the slack, because a matmul would not write the output of rows that are in no group.
+    [rows]. The padded total is an upper bound, so finding it needs no host sync. The last expert
+    gets the spare rows, because a grouped matmul would not write the output of rows that belong to
+    no expert.
     """
     total = (len(rows) // multiple + len(counts)) * multiple
     padding = -counts % multiple

@@ -19,19 +19,21 @@ from nemo_rl.kernels.recurrence import Carry, Documents
 from nemo_rl.kernels.selection import compile_on_cuda, has_fast_kernels
 
 _CHUNK = 128
-_CHUNKS_AT_ONCE = 64  # This bounds a span: passing states costs the square of its chunks.
+# The scan takes a span of this many chunks at a time, because the cost of passing states between
+# chunks grows with the square of their number.
+_CHUNKS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
 class Mamba2Scan:
-    """These are the inputs of the Mamba2 scan for a run of tokens. See `Recurrence`."""
+    """This `Recurrence` holds the inputs of the Mamba2 scan for consecutive tokens."""
 
     query: Tensor
     """[tokens, groups, key_dim]"""
     key: Tensor
     """[tokens, groups, key_dim]"""
     value: Tensor
-    """[tokens, heads, value_dim] Neighboring heads share a group."""
+    """[tokens, heads, value_dim] Neighboring heads form a group, which shares a query and a key."""
     log_decay: Tensor
     """[tokens, heads] This is the logarithm of the state's decay, in float32."""
 
@@ -129,5 +131,8 @@ _compiled_scan = compile_on_cuda(_scan_chunks)
 
 
 def _exp_where(mask: Tensor, exponent: Tensor) -> Tensor:
-    """Return exp(exponent) under `mask`, else 0. It masks first, as the rest would overflow."""
+    """Return exp(exponent) where `mask` is true, and 0 elsewhere.
+
+    The mask is applied first, because the masked exponents would overflow.
+    """
     return exponent.masked_fill(~mask, -torch.inf).exp()

@@ -36,7 +36,8 @@ def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 def linear(rows: Tensor, weight: Tensor) -> Tensor:
     """Return rows @ weight.T, for `rows` [rows, in] and `weight` [out, in].
 
-    The operands of this matmul and of the two in the backward pass are rounded as on Blackwell.
+    The operands of this matmul, and of the two matmuls in the backward pass, are rounded to MXFP8
+    as on a Blackwell GPU.
     """
     output: Tensor = _Linear.apply(rows, weight)
     return output

@@ -1,6 +1,7 @@
-"""This module defines what the recurrent kernels have in common: documents, and a protocol.
+"""This module defines the interface that the Gated DeltaNet and Mamba2 kernels share.
 
-A "slice" is the part of a packed row that one context-parallel rank holds.
+A "slice" is the part of a packed row that one context-parallel rank holds. A "document" is one
+independent sequence in that row.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,7 @@ class Documents:
     bounds: Tensor
     """[documents + 1] These are the cumulative lengths (`cu_seqlens`), on the device."""
     host_bounds: Tensor
-    """[documents + 1] This is the same tensor on the CPU."""
+    """[documents + 1] This is a copy of `bounds` on the CPU."""
 
     @classmethod
     def of(cls, lengths: list[int], device: torch.device, earlier: int = 0) -> "Documents":
@@ -35,7 +36,7 @@ class Documents:
 
 
 class Carry(NamedTuple):
-    """A carry describes what a run of tokens does with the state that it starts from."""
+    """A carry says how a starting state affects consecutive tokens' outputs and final state."""
 
     transition: Tensor
     """This multiplies the starting state to give its contribution to the final state.
@@ -43,7 +44,7 @@ class Carry(NamedTuple):
     It is [heads, key_dim, key_dim], or [heads, 1, 1] if the state only decays.
     """
     effect: Callable[[Tensor], Tensor]
-    """This maps the starting state to its contribution to the run's outputs."""
+    """This maps the starting state to its contribution to the tokens' outputs."""
 
 
 class Recurrence(Protocol):

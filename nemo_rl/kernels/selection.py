@@ -1,4 +1,4 @@
-"""This module decides which implementation of each hot operation runs."""
+"""This module decides when the fast kernels, compilation and CUDA graphs can be used."""
 
 import os
 from collections.abc import Callable, Mapping

@@ -49,7 +49,7 @@ def fp8_recipes(capability: tuple[int, int]) -> tuple[str, ...]:
 
 @cache
 def _library() -> Any:
-    """Import Transformer Engine. Only workers do, since they have the recipe's environment."""
+    """Import Transformer Engine. Only workers do, since only they have the config's `env_vars`."""
     # Unfused attention is off. Where cuDNN has no kernel, it would silently take over, and its
     # memory grows with the square of the length.
     os.environ.setdefault("NVTE_UNFUSED_ATTN", "0")

@@ -17,16 +17,17 @@ _ENGINE_OVERHEAD = 4 * GIB
 # On a large GPU, vLLM by default runs this many tokens in a batch, and this many samples at once.
 _DEFAULT_BATCH_TOKENS = 16_384
 _DEFAULT_MAX_SAMPLES = 1024
-# A model of up to this many parameters gets up to this many engines. vLLM's scheduler has work to
-# do for each sample in each decode step, and one core to do it on. Another engine pays off while
-# that takes longer than the GPU's part of the step, in which every engine reads all the weights.
+# This maps a model's largest size in parameters to the most engines that each GPU gets. vLLM's
+# scheduler has work to do for each sample in each decode step, and one core to do it on. Another
+# engine pays off while that takes longer than the GPU's part of the step, in which every engine
+# reads all the weights.
 _ENGINES_UP_TO_PARAMETERS = {500_000_000: 4, 2_000_000_000: 2}
 _SAMPLES_PER_ENGINE = 128
 _CORES_PER_ENGINE = 3
 
 
 def allocation_on_cpus(config: Config, backend: str) -> EngineAllocation:
-    """Return the allocation for a run on CPUs, where `auto` is one engine and none ever sleeps."""
+    """Return the allocation for CPUs, where `engines_per_gpu=auto` is 1 and no engine sleeps."""
     vllm = config.policy.generation.vllm_cfg
     configured = vllm.engines_per_gpu
     engines = 1 if configured == "auto" or backend != "vllm" else configured
@@ -38,9 +39,12 @@ def choose_allocation(
 ) -> EngineAllocation:
     """Choose the number of engines on each GPU, their memory, and whether they sleep.
 
-    This takes the most engines whose KV caches hold all their samples at full length. They stay
-    awake if the trainer is as fast in the memory that is left. If not even one such engine fits,
-    one engine gets all of `gpu_memory_utilization`, sizes its own cache, and sleeps if colocated.
+    This takes the most engines that are useful and whose KV caches hold all their samples at full
+    length. They stay awake if the trainer runs at full speed in the memory that is left.
+
+    The fallback is one engine that gets all of `gpu_memory_utilization`, sizes its own cache, and
+    sleeps if colocated. It applies if not even one engine of the first kind fits, and always to the
+    transformers engine, a tensor-parallel engine, or a model with no KV cache.
     """
     policy = config.policy
     generation = policy.generation

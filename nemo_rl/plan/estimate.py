@@ -104,7 +104,8 @@ def estimate(config: Config, model: ModelConfig, counts: RankParameterCounts, gp
     peak = max(transient_bytes(counts, policy, ranks, tokens), key=sum)
     phases = {"training": replace(between_passes, **peak._asdict())}
     if allocation and allocation.sleeps:
-        # These two are minimums: the trainer moves the rest to the host if the engines need room.
+        # The estimates for the sync and for generation are minimums: the trainer moves the rest of
+        # its state to the host if the engines need room.
         phases["the sync"] = Phase(
             weights=between_passes.weights,
             gathered=_COPIES_IN_A_SYNC * itemsize(policy) * counts.largest_full_weight,

@@ -49,7 +49,7 @@ class Gpu(NamedTuple):
 
 
 def known_gpu(name: str) -> Gpu | None:
-    """Look a GPU up by our name for it, the driver's or Ray's, or by a size such as `48GiB`."""
+    """Look a GPU up by our name for it, the driver's name, Ray's name, or a size like `48GiB`."""
     if size := re.fullmatch(r"([1-9]\d*(?:\.\d+)?) ?GiB", name, re.IGNORECASE):
         return Gpu(UNNAMED, int(float(size[1]) * GIB))
     words = set(re.split(r"[ -]", re.sub(r"40G\b", "40GB", name.upper())))

@@ -27,7 +27,11 @@ Run = TypeVar("Run", bound=Config)
 
 
 def make_plan(config: Config) -> Plan:
-    """Check `config` and estimate its memory, for `cluster.gpu_type`, the local GPU, or an H100."""
+    """Check `config` against its model, and estimate its memory.
+
+    The estimate is for the GPU that `cluster.gpu_type` names, or else the local GPU, or else an
+    H100.
+    """
     config = with_precision(config, "cuda")
     cluster = config.cluster
     gpu = _gpu_from_config(cluster) or _local_gpu(cluster) or configured_gpu("H100")

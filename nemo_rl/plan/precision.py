@@ -1,4 +1,7 @@
-"""This module checks kernels, FP8 and CUDA graphs against the model, the GPU and the packages."""
+"""This module refuses kernel, FP8 and CUDA graph settings that cannot work.
+
+It checks them against the model, the GPU and the installed packages.
+"""
 
 import importlib.util
 

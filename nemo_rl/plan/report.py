@@ -1,4 +1,4 @@
-"""This module prints a plan, and words the refusal of a run that does not fit."""
+"""This module formats a plan as text, and refuses a run that does not fit."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ def describe(plan: Plan) -> str:
 
 
 def refuse_unless_it_fits(plan: Plan, postscript: str = "") -> None:
-    """Refuse a plan that has problems, with overrides that would make it fit."""
+    """Refuse a plan that has problems. The error suggests overrides that would make it fit."""
     if not plan.problems:
         return
     lines = [_as_overrides(change) for change in suggestions(plan)[:_MAX_SUGGESTIONS]]

@@ -1,4 +1,7 @@
-"""This module finds a model's shapes, whole and on one rank, with no weights or other processes."""
+"""This module finds a model's config and one rank's parameter counts, from one process.
+
+It loads no weights.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,7 +44,8 @@ def architecture(policy: PolicyConfig) -> ModelConfig:
     elif name in TOWERS and not policy.freeze_vision_tower:
         model = ModelConfig.of(TOWERS[name] | {"text_config": ARCHITECTURES[name]}, overrides, name)
     else:
-        # The shipped shapes describe only the text model, so its overrides move to the top.
+        # `ARCHITECTURES` describes only the text model, so the `text_config` overrides move to the
+        # top level.
         overrides = {**overrides.get("text_config", {}), **overrides}
         overrides = {key: value for key, value in overrides.items() if key not in _SUB_CONFIGS}
         model = ModelConfig.of(ARCHITECTURES[name], overrides, name)

@@ -24,7 +24,11 @@ _FACTORS = (2, 4, 8)
 
 
 def suggestions(plan: Plan) -> list[Change]:
-    """Return changes that each make `plan` fit, and that combine as few kinds as possible."""
+    """Return alternative changes that each make `plan` fit, combining as few as possible.
+
+    A kind of change is one remedy, such as more GPUs or activation checkpointing. Single kinds are
+    tried first, then pairs, and so on up to `_MAX_KINDS_COMBINED`.
+    """
     kinds = list(_candidate_changes(plan))
     for count in range(1, _MAX_KINDS_COMBINED + 1):
         mildest = [_mildest_that_fits(plan, chosen) for chosen in combinations(kinds, count)]

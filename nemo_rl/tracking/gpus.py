@@ -42,7 +42,8 @@ class _NodeMonitor:
 
     def _keep_sampling(self) -> None:
         while not self._closed.wait(_SAMPLE_SECONDS):
-            sample = self._sample()  # `read` may replace the list meanwhile, so look it up after.
+            # The sample is taken first, because `read` may replace `_samples` during that call.
+            sample = self._sample()
             self._samples.append(sample)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 Metrics = Mapping[str, float]
 Samples = Mapping[str, Sequence[Mapping[str, Any]]]
-"""This maps `train` and `val` to a record of each rollout."""
+"""This maps `train` and `val` to their rollouts, with one record for each rollout."""
 
 
 class Sink(Protocol):

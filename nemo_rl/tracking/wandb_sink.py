@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 _Step = tuple[int, Metrics, Samples]
 
 _TABLE_ROWS = 16
-_STEPS_KEPT = 64  # A second start sends these again, since the first may not have uploaded them.
+# If wandb is restarted, it is sent this many recent steps again, as it may not have uploaded them.
+_STEPS_KEPT = 64
 _REFUSAL_SECONDS = 10  # wandb reports a bad setting or a missing login within this time.
 _UPLOAD_SECONDS = 60
 
@@ -159,7 +160,10 @@ class WandbSink:
         self._queue.put(None)  # If `finish` fails, the second start must also see the end.
 
     def _start_run(self) -> Any:
-        """Return a wandb run, which is offline if the server is down, or None after a refusal."""
+        """Start a wandb run and return it. If wandb fails to start online, the run is offline.
+
+        Return None if wandb rejects the user's settings or login while `__init__` is still waiting.
+        """
         wandb = self._wandb
         try:
             settings = {"finish_timeout": _UPLOAD_SECONDS, **(self._options.get("settings") or {})}

@@ -1,4 +1,4 @@
-"""A bucket of weights reaches an engine in one of three ways.
+"""This module moves a bucket of weights from the trainer to an engine, in one of three ways.
 
 An engine in the trainer's own process reads the bucket itself. Processes on the same GPU share its
 memory through CUDA IPC. All others join a broadcast from the first policy worker: NCCL between
@@ -67,7 +67,10 @@ def _uuid(device: torch.device) -> str:
 
 @dataclass(frozen=True)
 class SenderConfig:
-    """This says how the policy workers send their weights. With neither option, it is CUDA IPC."""
+    """This says how the policy workers send their weights.
+
+    They use CUDA IPC unless `broadcast` or `in_process` is set.
+    """
 
     engines_per_gpu: int
     broadcast: Broadcast | None = None
@@ -84,7 +87,7 @@ class Sender:
         self._offered: deque[torch.Tensor] = deque(maxlen=2)
 
     def offer(self, bucket: Bucket) -> BucketHandle:
-        """Return a handle to `bucket`, and keep the bucket alive until the offer after next.
+        """Return a handle to `bucket`, and keep the bucket alive until two more have been offered.
 
         The engines read it while the next bucket is being filled and offered.
         """
@@ -99,7 +102,10 @@ class Sender:
         return BucketHandle(bucket.entries, {_uuid(data.device): handles})
 
     def send(self) -> None:
-        """Broadcast the last bucket, if this rank does so. Receivers must be in `fetched`."""
+        """Broadcast the bucket that was offered last. Only rank 0 of a broadcast does anything.
+
+        Every receiver must call `Receiver.fetched` at the same time, since this is a collective.
+        """
         if self._group is not None:
             self._group.broadcast(self._offered[-1], 0).wait()
 
@@ -123,7 +129,11 @@ class Receiver:
 
     @contextmanager
     def fetched(self, bucket_handle: BucketHandle) -> Iterator[Bucket]:
-        """Yield the bucket, which is valid only in the block: it may be the sender's memory."""
+        """Receive the bucket that `bucket_handle` describes, and yield it.
+
+        Use its tensors only inside the `with` statement, because they may be views of the sender's
+        memory.
+        """
         if bucket_handle.data is not None:
             yield Bucket(bucket_handle.entries, bucket_handle.data)
         elif self._group is not None:

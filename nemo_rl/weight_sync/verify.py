@@ -1,4 +1,4 @@
-"""This module proves that a sync replaced every weight of an engine.
+"""This module checks that a sync replaced an engine's weights, and computes their checksums.
 
 The weights are filled with NaN ("poisoned") before the sync, and none may be NaN after it.
 """
@@ -12,15 +12,16 @@ from torch import nn
 
 
 def poison(model: nn.Module) -> None:
-    """Fill the model's floating-point parameters with NaN, except those of one byte."""
+    """Fill the model's floating-point parameters with NaN, except one-byte ones such as FP8."""
     torch._foreach_mul_([*_float_parameters(model).values()], torch.nan)
 
 
 @contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """Make `torch.empty` give NaN, for a loader that rebuilds a layer from its parts.
+    """Make `torch.empty` return NaN, so that any part of a new tensor that is not loaded shows.
 
-    This is a side effect of torch's deterministic mode.
+    This is for a loader that rebuilds a layer from its parts. It works by turning on torch's
+    deterministic mode, which has that side effect.
     """
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()

@@ -100,7 +100,10 @@ class TransformersEngine:
         self._model.tie_weights()
 
     def _admit(self) -> None:
-        """Start a batch from the head of the queue, if there is room for it or it is urgent."""
+        """Start a batch from the head of the queue, if there is room for it.
+
+        A batch whose priority is ahead of every running batch's starts even if there is no room.
+        """
         queue = self._queue
         running = [batch.requests for batch in self._batches]
         if not queue:

@@ -25,7 +25,11 @@ class PaddedBatch:
     mask: Tensor
     """[sequences, cached + inputs] This is 0 at padding and 1 elsewhere."""
     positions: Tensor
-    """[sequences, inputs] These are the position ids. Images on a grid add a first dim of 3."""
+    """[sequences, inputs] These are the position ids.
+
+    They are [3, sequences, inputs] if there are images and the model gives their tokens positions
+    on a grid (multimodal RoPE).
+    """
     in_images: Tensor | None = None
     """[sequences, inputs] This is 1 at the tokens of images."""
     image_inputs: dict[str, Tensor] = field(default_factory=dict)

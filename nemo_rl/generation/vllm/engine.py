@@ -80,8 +80,8 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     if spec.allocation.samples:
         defaults["kv_cache_memory_bytes"] = spec.allocation.cache_bytes
         defaults["max_num_seqs"] = spec.allocation.samples
-        # The hybrid manager is off unless the model has recurrent state. It frees the blocks that
-        # have left a sliding window, which multiplies the scheduler's work.
+        # vLLM's hybrid KV cache manager is off unless the model has recurrent state. It frees the
+        # cache pages that have left a sliding window, which multiplies the scheduler's work.
         defaults["disable_hybrid_kv_cache_manager"] = not spec.base_model.config.costs.state_size
     return EngineArgs(**(defaults | dict(spec.base_model.config.family.vllm_args) | extra | fixed))
 
@@ -119,7 +119,8 @@ class VllmEngine:
         # LLM_CLASS selects the batch limits of offline use. The default allows only 128 samples.
         self._engine = LLMEngine.from_engine_args(_engine_args(spec), UsageContext.LLM_CLASS)
         if spec.policy.generation.stop_strings:
-            # We load our own, as vLLM trusts the class that the folder names, which may be wrong.
+            # We load the tokenizer ourselves: vLLM trusts the class that the folder names, which
+            # may be wrong.
             self._tokenizer = load_tokenizer(spec.tokenizer_folder)
         self._samples: dict[str, Sample] = {}
         self._groups: dict[int, list[Response | None]] = {}

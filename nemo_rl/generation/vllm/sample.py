@@ -49,10 +49,10 @@ class Sample:
         return Response(np.array(self.tokens, np.int32), logprobs, truncated, experts)
 
     def _chosen_experts(self, spec: EngineSpec) -> np.ndarray:
-        """Return the experts [inputs, routed_layers, top_k], or stop if any are missing.
+        """Return the experts [inputs, routed_layers, top_k], or stop the run if any are missing.
 
-        vLLM 0.26 leaves zeros in blocks with no router, and where a kernel does the routing itself.
-        The latter shows as a token that has the same expert twice.
+        vLLM 0.26 reports zeros for a block with no router, and also where a kernel does the routing
+        itself. We recognize such a kernel by a token that has the same expert twice.
         """
         if sum(map(len, self.experts)) == len(self.request.prompt) + len(self.tokens) - 1:
             experts: np.ndarray = np.concatenate(self.experts)[:, spec.routed_layers]

@@ -1,4 +1,4 @@
-"""This module runs inside vLLM's workers, through vLLM's extension points."""
+"""This module plugs our weight sync and its checks into vLLM's workers, as vLLM extensions."""
 
 import tempfile
 from dataclasses import dataclass, replace
