@@ -4,6 +4,7 @@
 `chat` and `images` render them as tokens, for `prompts` (GRPO) and `sft`.
 
 Throughout, a row is one record of a data set, and a source is one entry of `data.train` or
-`data.validation`. A parameter named `where` labels a row in error messages, as "train.jsonl, line
-3".
+`data.validation`. A named set is a built-in data set, such as GSM8K, that `dataset_name` selects. A
+parameter named `where` labels a row in error messages, as in "train.jsonl, line 3". Format 1 is an
+older checkpoint format, from which a run can still resume.
 """

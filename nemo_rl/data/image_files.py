@@ -35,7 +35,7 @@ _OTHER_PICTURE_SUFFIXES = (".jxl", ".svg", ".dcm", ".pdf")
 
 @dataclass(frozen=True, slots=True)
 class ImageFile:
-    """This is one image of a checked row.
+    """This is one image of a checked row: either the path of its file, or the file's bytes.
 
     A path is kept as the row gave it, without the row's folder, so that a run can resume after its
     data has moved.
@@ -57,7 +57,7 @@ class ImageFile:
 
     @property
     def identity(self) -> bytes:
-        """These bytes tell this image from others, when rows are grouped by their problem."""
+        """This is the path or the bytes. A validation split compares rows' images by it."""
         return (
             self.path_or_bytes.encode(errors="replace")
             if isinstance(self.path_or_bytes, str)
@@ -72,7 +72,7 @@ class ImageFile:
 
     @contextmanager
     def _opened(self, where: RowLabel) -> Iterator[BinaryIO]:
-        """Open the image, and turn any failure inside the block into a UserError."""
+        """Open the image, and turn any error, also in the `with` body, into a UserError."""
         name = "an image that it holds"
         try:
             if isinstance(self.path_or_bytes, bytes):

@@ -37,7 +37,7 @@ class Prompt:
     answer: Any
     env_name: str
     where: str = ""
-    """This names the prompt's row in messages, as "train.jsonl, line 3"."""
+    """This names the prompt's row in error messages, as "train.jsonl, line 3"."""
     images: Sequence[Image] = ()
 
 
@@ -66,7 +66,7 @@ class _Rendered:
     expanded: ExpandedText | None
     notices: tuple[str, ...]
     literals: list[int]
-    """At these offsets, `text` spells a control token that must stay text."""
+    """At these offsets, a tool's result spells a control token, to be encoded as ordinary text."""
 
 
 def load_prompts(

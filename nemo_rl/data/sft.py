@@ -44,7 +44,7 @@ class Example:
     """This is true for each token that the model is trained to predict."""
     images: Sequence[Image] = ()
     is_document: bool = False
-    """A document is plain text that is not truncated: text packing will join it and cut it up."""
+    """This is true for a plain text row that is left untruncated, for text packing to cut up."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _Rendered:
     expanded: ExpandedText | None = None
     notices: tuple[str, ...] = ()
     literals: Sequence[int] = ()
-    """At these offsets, `text` spells a control token that must stay text."""
+    """At these offsets, a tool's result spells a control token, to be encoded as ordinary text."""
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
@@ -119,7 +119,7 @@ class _ExampleReader:
         messages = self.columns.conversation(row, where)
         for message in messages:
             if len(message) > 2:
-                carries_loss(message, where)  # It refuses a mark that cannot be followed.
+                carries_loss(message, where)  # This call only refuses invalid loss marks.
         messages, files = extract_images(messages, self._chat.processor, where)
         problem = as_bytes(messages[:-1]) + b"".join([file.identity for file in files])
         side_columns = self.columns.side_columns(row)
@@ -195,7 +195,7 @@ class _ExampleReader:
         return _Rendered(expanded.text, spans, expanded, notices, literals)
 
     def _to_example(self, row: _Rendered, ids: list[int], ends: np.ndarray, where: str) -> Example:
-        """Return the whole example, given its text's ids and the offset at which each ends."""
+        """Return the untruncated example, given its token ids and the offset at which each ends."""
         if row.literals:
             ids, ends = self._chat.encode_literally(row.text, row.literals)
         example = _with_loss_mask(row, ids, ends, self._config, self._chat)
@@ -216,11 +216,11 @@ class _ExampleReader:
         """Cut an example to the length limit, never inside an image. Drop it if no loss is left."""
         max_length = self._max_length
         end = min(max_length, len(whole.tokens))
-        # A sample's last token is no input, so an image must end before it.
+        # A sample's last token is only predicted, never an input, so an image must end before it.
         images = [image for image in whole.images if image.stop < end]
         end = min([end, *(image.start for image in whole.images[len(images) :])])
         example = Example(whole.tokens[:end].astype(np.int32), whole.loss_mask[:end].copy(), images)
-        example.loss_mask[:1] = False  # Nothing predicts it.
+        example.loss_mask[:1] = False  # No earlier token predicts the first.
         if len(whole.tokens) > max_length:
             notices += (f"truncated {{}} rows to {max_length} tokens",)
         if example.loss_mask.any():
@@ -242,9 +242,10 @@ def _notices(messages: Messages, first_reply: int) -> tuple[str, ...]:
 def _with_loss_mask(
     row: _Rendered, ids: list[int], ends: np.ndarray, config: SFTRun, chat: ChatTokenizer
 ) -> Example:
-    """Mask a row's tokens, and add BOS and EOS as configured.
+    """Return a row's tokens with their loss mask, and add BOS and EOS as configured.
 
-    A token carries loss if its last character does.
+    A token carries loss if its last character is in one of `row.spans`. An added EOS carries loss
+    if the last span reaches the end of the text.
     """
     spans = row.spans or [(0, 0)]
     mask = np.any([(start < ends) & (ends <= end) for start, end in spans], axis=0).tolist()

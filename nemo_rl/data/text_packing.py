@@ -39,10 +39,11 @@ def first_samples(rows: Iterable[Example], length: int, count: int | None) -> li
 
 @dataclass
 class PackedTextSampler(RowSampler[Example]):
-    """This draws `per_step` samples a step: `length` tokens of documents, or any other row.
+    """This sampler draws `per_step` samples a step, and packs documents into them.
 
-    The `carried` tokens are the unused end of the documents before `drawn`. A resumed run tokenizes
-    those documents again to recover them.
+    A sample is either `length` tokens cut from the joined documents, or one row that is not a
+    document. `carried` counts the tokens at the end of the documents drawn so far that no sample
+    has used yet. A resumed run tokenizes those documents again to recover the tokens.
     """
 
     length: int = field(kw_only=True)
@@ -127,5 +128,5 @@ def _tokens_from(text: Example, start: int) -> Example:
 
 def _cut_sample(text: Example, start: int, length: int) -> Example:
     loss_mask = text.loss_mask[start : start + length].copy()
-    loss_mask[0] = False  # Nothing predicts it.
+    loss_mask[0] = False  # No earlier token predicts the first.
     return Example(text.tokens[start : start + length], loss_mask)

@@ -43,7 +43,7 @@ def read_token_row(row: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndar
 
 
 def _refuse_packed(row: dict[str, Any], kept: np.ndarray | slice, where: str) -> None:
-    """Refuse a row that holds several samples, which would attend to each other here."""
+    """Refuse a row that is already packed, since its samples would attend to each other."""
     rule = "so the row packs several samples; give each a row of its own, and they are packed here"
     if row.get("seq_lengths") is not None and len(_integers(row, "seq_lengths", where)) > 1:
         raise UserError(f"{where}: seq_lengths has more than one entry, {rule}")
@@ -69,7 +69,7 @@ def _integers(row: dict[str, Any], column: str, where: str) -> np.ndarray:
     values = row[column]
     try:
         if isinstance(values, list) and values and type(values[0]) is int:
-            # NumPy alone would round fractions, and parse text.
+            # `struct` refuses floats and strings, which NumPy would convert to integers.
             return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
     except struct.error:
         pass

@@ -1,4 +1,4 @@
-"""This package scores replies. It exports a turn's two outcomes and the math rewards.
+"""This package scores replies. It exports `Observation`, `End` and the two math rewards.
 
 docs/guides/rewards.md and docs/guides/environments.md describe how your own code can use them. The
 modules of this package are private.
@@ -24,7 +24,10 @@ def __getattr__(name: str) -> Any:
 
 @dataclass(frozen=True)
 class Observation:
-    """An environment returns this to go on with the conversation: `role` answers with `text`."""
+    """An environment returns this to continue the conversation with a message from `role`.
+
+    `text` is the message, and `reward` is the reward for this turn.
+    """
 
     text: str
     reward: float = 0.0

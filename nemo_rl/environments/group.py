@@ -1,4 +1,4 @@
-"""This is the controller's side of the environments: one scoring actor for each."""
+"""This module starts one scorer actor for each environment, and calls it from the controller."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,13 +11,14 @@ from nemo_rl.environments.scorer import Score, Scorer
 
 _VARIABLES = {
     "OMP_NUM_THREADS": "1",
-    # As an actor exits, Ray 2.61 would kill its children before they have killed their own.
+    # As an actor exits, Ray 2.61 would kill its child processes. Those are the keepers of
+    # `workers.py`, which must first kill the programs that the reward started.
     "RAY_kill_child_processes_on_worker_exit": "0",
 }
 
 
 class Environments:
-    """This starts an actor for each named environment, and sends each reply to its own."""
+    """This starts a scorer for each named environment, and routes replies by their `env_name`."""
 
     def __init__(self, cluster: Cluster, config: EnvConfig, names: Iterable[str]) -> None:
         self._actors: dict[str, Actor[Scorer]] = {}
@@ -45,6 +46,6 @@ class Environments:
     def score(
         self, prompt: Prompt, responses: Sequence[str], state: bytes | None = None
     ) -> Pending[list[Score]]:
-        """Score replies to `prompt`. In a later turn, `state` is that of the last `Score`."""
+        """Start to score replies to `prompt`. After the first turn, pass the last `Score.state`."""
         actor = self._actors[prompt.env_name]
         return actor.call(Scorer.score, prompt.text, responses, prompt.answer, state)

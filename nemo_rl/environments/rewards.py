@@ -25,9 +25,10 @@ _LONGEST_SECRET = 10_000
 
 
 def excerpt(text: str) -> str:
-    """Shorten a message from the user's code, since it is logged for every sample that it fails.
+    """Shorten a message from the user's code, since it may be logged for every failed sample.
 
-    Part of a secret would not be recognized later, so the cut is made between words.
+    A long message is redacted and then cut between words, because later redaction would not
+    recognize a secret that was cut in two.
     """
     if len(text) <= _LONGEST_EXCERPT:
         return text
@@ -42,7 +43,7 @@ def _warm_up_math(reward: Reward) -> None:
 
 @dataclass(frozen=True)
 class RewardSpec:
-    """This tells a worker process what to load for one environment, and with which limits."""
+    """This tells a scorer's child process what to load for one environment, with which limits."""
 
     target: str
     """This is `path/to/file.py:name` or `module:name`, of a function or a class."""
@@ -96,7 +97,7 @@ class RewardSpec:
 
     @contextmanager
     def _checking_target(self, key: str, noun: str, wanted: str) -> Iterator[Any]:
-        """Import the target and yield it. Any error, in the block too, becomes a UserError."""
+        """Import and yield the target. Any error, also in the `with` body, becomes a UserError."""
         location, _, name = self.target.rpartition(":")
         if not location or not name:
             raise UserError(f"{key}={self.target}: write path/to/file.py:{noun} or module:{noun}")

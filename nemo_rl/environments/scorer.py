@@ -1,4 +1,7 @@
-"""Replies are scored in processes that can be killed, so that no reply can freeze a run."""
+"""This module defines the scorer, the actor that runs one reward or environment.
+
+It scores replies in child processes that can be killed, so that no reply can freeze a run.
+"""
 
 import math
 import pickle
@@ -28,7 +31,7 @@ class Score(NamedTuple):
 
 
 def _load(spec: RewardSpec) -> Callable[..., Score]:
-    """Return the function that a worker process calls for each reply."""
+    """Load the reward or environment, and return the function that scores one reply with it."""
     judge = (
         partial(_step_environment, spec.load_class())
         if spec.own_name
@@ -64,7 +67,8 @@ def _step_environment(
         return score
     if len(role := str(outcome.role)) > _LONGEST_ROLE:
         return Score(0.0, f"step gave a role of over {_LONGEST_ROLE} characters: {excerpt(role)}")
-    # The controller must not need the user's classes, or meet half a surrogate pair.
+    # Copy the observation with plain types, so the controller needs none of the user's classes.
+    # Encoding the text also fails here, and not in the controller, on half a surrogate pair.
     plain = Observation(str.encode(outcome.text).decode(), score.reward, role)
     return Score(score.reward, None, plain, pickle.dumps(environment))
 
@@ -76,7 +80,7 @@ def _finite_score(value: Any, origin: str) -> Score:
 
 
 class Scorer:
-    """The scorer runs one environment in a pool of workers. A reply that fails scores 0."""
+    """The scorer runs one environment in a pool of child processes. A failed call scores 0."""
 
     def __init__(self, spec: RewardSpec, cores: int) -> None:
         self._seconds = spec.scoring.timeout_seconds
@@ -90,12 +94,12 @@ class Scorer:
     def score(
         self, prompt: str, responses: Sequence[str], answer: Any, state: bytes | None = None
     ) -> list[Score]:
-        """Score the responses in parallel. After the first turn, `state` is the last `Score`'s."""
+        """Score the responses in parallel. After the first turn, pass the last `Score.state`."""
         futures = [self._pool.submit(prompt, response, answer, state) for response in responses]
         return [self._outcome(future) for future in futures]
 
     def close(self) -> None:
-        """Kill the workers, and every program that they started."""
+        """Kill the child processes, and every program that they started."""
         self._pool.close()
 
     def _outcome(self, future: Future[Score]) -> Score:
@@ -105,5 +109,5 @@ class Scorer:
             return Score(0.0, f"no result within {self._seconds:g} s")
         except WorkerDied as status:
             return Score(0.0, f"the reward's process ended with status {status}")
-        except UserError as error:  # It loaded at the start, but not in a later process.
+        except UserError as error:  # The reward loaded in the first process, but not in this one.
             return Score(0.0, str(error))

@@ -11,10 +11,11 @@ from nemo_rl.files import expanded
 
 
 def code_of(target: str) -> list[str]:
-    """Return the code behind `file.py:name` or `module:name`, without comments, layout or paths.
+    """Return `name` and the code behind `file.py:name` or `module:name`, as a list of texts.
 
-    The result includes whatever that code imports from beside the file or from under the current
-    folder. An installed module counts only by its name.
+    Comments, formatting and file paths are left out. The result includes the modules that the code
+    imports from beside the file or from under the current folder. An installed module's code is not
+    read, so only its name is included.
     """
     location, _, name = target.rpartition(":")
     roots = [Path.cwd()]

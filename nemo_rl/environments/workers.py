@@ -1,8 +1,10 @@
 """This module runs worker processes that can be killed, with every program that they started.
 
-Each worker is the child of a keeper, which runs none of the user's code. The keeper adopts the
-worker's orphans, and kills all its descendants when the worker ends, when it is told to, or when
-the process that owns the pool dies. A pool that only kills its workers would leave those running.
+A worker here is a process that runs a reward, and not a policy worker. Each is the child of a
+keeper process, which runs none of the user's code. On Linux the keeper is a subreaper, so it adopts
+the worker's orphans. It kills all its descendants when the worker ends, when the pool tells it to,
+or when the process that owns the pool dies. Killing only the worker would leave its programs
+running.
 """
 
 import atexit
@@ -36,10 +38,11 @@ class WorkerDied(Exception):
 
 
 class WorkerPool(Generic[R]):
-    """The pool calls a function in `size` processes, each of which gets it once from `load`.
+    """The pool runs calls to one function in `size` worker processes.
 
-    A call raises TimeoutError after `seconds`, or WorkerDied, and its worker is then replaced.
-    Loading does not count against the limit, and may raise UserError.
+    Each worker calls `load` once to get the function. A call raises TimeoutError after `seconds`,
+    or WorkerDied if its worker ends, and the worker is then replaced. Loading does not count
+    against the time limit, and may raise UserError.
     """
 
     def __init__(self, load: Callable[[], Callable[..., R]], size: int, seconds: float) -> None:
@@ -75,7 +78,7 @@ class WorkerPool(Generic[R]):
     def _call(self, args: Iterable[Any]) -> R:
         slot = self._idle.get()
         try:
-            if self._workers[slot].has_ended():  # It died while idle, so this call must not fail.
+            if self._workers[slot].has_ended():  # A death while idle is not this call's fault.
                 self._replace(slot)
             result: R = self._workers[slot].call(args, self._seconds)
             return result
@@ -95,9 +98,9 @@ class WorkerPool(Generic[R]):
 class _Worker:
     """This is the pool's handle on one keeper and its worker.
 
-    Calls and results go to and from the worker through one pipe. The other, the lifeline, goes to
-    the keeper, which kills the worker when it is written to or closed, and sends back the exit
-    status.
+    One pipe carries calls to the worker and results back. A second pipe, the lifeline, goes to the
+    keeper. When the pool writes to the lifeline or closes it, the keeper kills the worker. The
+    keeper also sends the worker's exit status back through it.
     """
 
     def __init__(self, load: bytes) -> None:
@@ -127,11 +130,11 @@ class _Worker:
         return self._lifeline.poll()
 
     def stop(self) -> None:
-        """Return once the worker and all that it started are gone."""
+        """Kill the worker and every program that it started, and wait until they are gone."""
         with suppress(OSError):
             self._lifeline.send(None)
         self._keeper.join()
-        if self._keeper.exitcode and self._keeper.pid:  # It was killed before it could clean up.
+        if self._keeper.exitcode and self._keeper.pid:  # The keeper died before cleaning up.
             with suppress(OSError):
                 os.killpg(self._keeper.pid, signal.SIGKILL)
 
@@ -186,7 +189,10 @@ def _kill_descendants() -> bool:
 
 
 def _run_worker(load: bytes, calls: Connection) -> NoReturn:
-    """Load the function, report None or why that failed, and then answer calls until killed."""
+    """Load the function, and then answer calls until killed.
+
+    The first message to the pool is None if loading worked, or else the text of its UserError.
+    """
     try:
         _outlast_sigterm()
         function = pickle.loads(load)()
@@ -206,10 +212,11 @@ def _run_worker(load: bytes, calls: Connection) -> NoReturn:
 
 
 def _outlast_sigterm() -> None:
-    """Make the worker survive SIGTERM, after which a run still finishes its step.
+    """Make the worker survive SIGTERM, since a run that gets SIGTERM still finishes its step.
 
-    A reward must be able to end the programs that it starts. They would inherit a blocked or an
-    ignored signal, so this installs a handler, which they do not inherit.
+    This installs a handler that does nothing, and does not block or ignore the signal. Programs
+    that a reward starts would inherit a blocked or ignored signal, and the reward could then not
+    terminate them. They do not inherit a handler.
     """
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

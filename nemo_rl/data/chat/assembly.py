@@ -22,7 +22,7 @@ _NAMES_A_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
 
 
 def read_history(history: Any, where: str) -> Messages:
-    """Read Alpaca's earlier turns, which are pairs of a prompt and a reply, or messages."""
+    """Read a row's `history` column as messages. It lists [prompt, reply] pairs, or messages."""
     if isinstance(history, str) and history.lstrip().startswith(("[[", "[{")):
         history = parse_json(history, "history", where)
     if not (history and isinstance(history, list)):
@@ -39,7 +39,10 @@ def read_history(history: Any, where: str) -> Messages:
 
 
 def with_system(messages: Messages, system: Any, column: str, where: RowLabel) -> Messages:
-    """Start the messages with the `system` text, unless their system message already holds it."""
+    """Start the messages with the `system` text, unless their system message already holds it.
+
+    A blank system message is replaced, and one with other text is refused.
+    """
     if not isinstance(system, str):
         raise UserError(f"{where}: {column} must be the text of a system message")
     if messages[0]["role"] == "system":
@@ -56,7 +59,10 @@ def with_system(messages: Messages, system: Any, column: str, where: RowLabel) -
 
 
 def with_reply(prompt: Messages, reply: Any, key: str, where: str) -> Messages:
-    """Append the reply from the column `key`. If that is `completion`, only it carries loss."""
+    """Append `reply`, the text of the column `key`, as an assistant message.
+
+    If the column is `completion`, the prompt's own assistant messages get no loss by default.
+    """
     if not isinstance(reply, str):
         raise UserError(f"{where}: {key} must be the text of a reply, or a list of messages")
     refuse_messages_as_text(reply, key, where)
@@ -65,7 +71,7 @@ def with_reply(prompt: Messages, reply: Any, key: str, where: str) -> Messages:
 
 
 def without_loss(prompt: Messages) -> Messages:
-    """Turn off the loss on a prompt's assistant messages, unless they have marks of their own."""
+    """Turn off the loss on a prompt's assistant messages, except those that have a loss mark."""
     return [
         message | {"weight": 0}
         if message["role"] == "assistant" and LOSS_MARKS.isdisjoint(message)
@@ -90,7 +96,7 @@ def messages_as_text_error(key: str, where: str) -> UserError:
 
 
 def check_conversation(messages: Messages, where: str) -> None:
-    """Refuse broken tool calls, reasoning or text, and messages of which none is the user's."""
+    """Refuse malformed tool calls, reasoning or text, and a conversation with no user message."""
     for message in standardized(messages, where):
         check_text(message["content"], where)
     roles = {message["role"] for message in messages}

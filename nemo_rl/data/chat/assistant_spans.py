@@ -22,9 +22,10 @@ Span = tuple[int, int]
 
 
 class Conversation:
-    """A conversation holds messages that the template was checked to write in full.
+    """A conversation renders one row's messages with the chat template.
 
-    `for_generation` is true for a GRPO prompt, and false for an SFT row.
+    Building it refuses a row of which the template leaves out a required part. `for_generation` is
+    true for a GRPO prompt, and false for an SFT row.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Conversation:
         self.notices = check_omissions(
             chat.template, self._messages, variables, where, for_generation
         )
-        """These warn of what the template may leave out and does, such as earlier reasoning."""
+        """These warn of optional parts that the template leaves out, such as earlier reasoning."""
 
     def prompt(self) -> str:
         """Return the text that the model continues. A final assistant message is left open."""
@@ -56,7 +57,7 @@ class Conversation:
         if not (prefill or self._raw_messages[-1].get("reasoning_content")):
             return self._render(earlier, add_generation_prompt=True)
         if prefill.startswith(THINK) and END_THINK not in prefill:
-            # Qwen's templates would write an empty reasoning, closed, ahead of this open one.
+            # Qwen's templates would write an empty <think></think> before the prefill's <think>.
             header = self._render(earlier, add_generation_prompt=True)
             opening = header.rfind(THINK)
             after_opening = header[opening + len(THINK) :].strip()
@@ -71,8 +72,9 @@ class Conversation:
     def text_and_replies(self, header_is_prompt: bool) -> tuple[str, dict[int, Span]]:
         """Return the whole text, and the span of each reply by the index of its message.
 
-        A reply includes the tokens that close it, and also the assistant's header unless
-        `header_is_prompt`. A greeting before the user speaks is no reply.
+        A reply includes the tokens that close it. Unless `header_is_prompt`, it also includes the
+        header, which is the text with which the template opens an assistant message. An assistant
+        message before the first user message is not counted as a reply.
         """
         text = self._render(self._messages)
         roles = [message["role"] for message in self._messages]
@@ -114,7 +116,8 @@ class Conversation:
         if text.startswith(prefix):
             return len(prefix)
         # The template writes a message differently once others follow: Qwen3's drops its reasoning.
-        # So mark the end of its content, pass what closes it, and count back from the end.
+        # So mark the end of the message's content, render all messages, and skip the text that
+        # closes the message. What remains is a suffix of `text`, whose length gives the offset.
         *earlier, last = self._messages[:count]
         content = last["content"].rstrip()
         marked = [*earlier, last | {"content": content + _MARK + last["content"][len(content) :]}]
@@ -128,9 +131,10 @@ class Conversation:
         return len(text) - len(rest)
 
     def _check_result_follows(self, marked: Messages, result: Message) -> None:
-        """Refuse a tool's result that the template writes inside the reply, as Gemma 4's does.
+        """Refuse a row if the template writes a tool's result inside the reply, as Gemma 4's does.
 
-        The result would get loss there.
+        The result would carry loss there. `marked` holds the messages up to that reply, whose
+        content has `_MARK` at its end.
         """
         text = self._render([*marked, result | {"content": _RESULT_MARK}])
         if _RESULT_MARK in text.partition(_MARK)[0] and marked[-1]["content"].strip() != _MARK:

@@ -45,11 +45,11 @@ KNOWN_COLUMNS = (
 
 
 class BlankAnswer(UserError):
-    """A row has its answer column, but the cell is empty. A named hub set drops such a row."""
+    """A row's answer is blank. A named set from the hub drops the row, and others refuse it."""
 
 
 class Columns:
-    """This knows which columns of a source hold its prompts and answers, and reads them."""
+    """This reads a source's rows as prompts with answers (GRPO), or as conversations (SFT)."""
 
     def __init__(self, source: SourceConfig) -> None:
         self._source = source
@@ -58,7 +58,7 @@ class Columns:
         self._output_key = source.output_column
         self._own_columns = {key.partition(".")[0] for key in (self._input_key, self._output_key)}
         self.unread: set[str] = set()
-        """These columns held something in some row, and were not used."""
+        """These columns had a value in at least one row that did not use them."""
         self.notices: Counter[str] = Counter()
         """This counts the rows that each warning applies to. A warning's {} takes the count."""
 
@@ -98,8 +98,9 @@ class Columns:
     def holds_conversation(self, row: dict[str, Any], where: str) -> bool:
         """Say whether SFT reads the row as a conversation, and not as plain text.
 
-        A row that has a `text` column as well is a conversation if it has `messages`, the source's
-        input column, or a reply.
+        Every row is a conversation if the source sets `input_key`. Otherwise a row that has a
+        `text` column is one only if it also has `messages`, the source's input column, or a prompt
+        with a reply.
         """
         if self._source.input_key or is_filled(row, self._input_key) or row.get("messages"):
             return True
@@ -130,7 +131,8 @@ class Columns:
             used.append(output_key)
         elif output == messages[-1]["content"]:
             used.append(output_key)
-        elif input_key not in _MESSAGE_COLUMNS:  # Beside those, an output is the final answer.
+        # Beside a column such as `messages`, an output is a final answer, and not a second reply.
+        elif input_key not in _MESSAGE_COLUMNS:
             raise UserError(
                 f"{where}: {input_key} ends with the assistant's reply, and {output_key} holds "
                 "another; keep one of them"
@@ -140,7 +142,10 @@ class Columns:
         return messages
 
     def side_columns(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Return the row's other columns, so that an input named `tools` is not read as tools."""
+        """Return the row without the source's input and output columns.
+
+        An input column that happens to be named `tools` is then not read as tool schemas too.
+        """
         return {name: value for name, value in row.items() if name not in self._own_columns}
 
     def note_unread(self, row: dict[str, Any], used: Collection[str]) -> None:
@@ -153,7 +158,8 @@ class Columns:
     def _keys(self, row: Any, where: str) -> tuple[str, str]:
         """Return the names of the row's input and output columns.
 
-        A known column such as `prompt` stands in for an empty one only if the config names none.
+        If the input column is empty and `input_key` is not set, another known column, such as
+        `messages` or `prompt`, is the input. Likewise, `completion` may be the output of `prompt`.
         """
         input_key, output_key = self._input_key, self._output_key
         if not isinstance(row, dict):
@@ -169,9 +175,11 @@ class Columns:
     def _read_input(
         self, row: dict[str, Any], key: str, where: RowLabel, output_key: str | None = None
     ) -> tuple[Messages, list[str]]:
-        """Return the row's messages, and the columns that went into them or go to the template.
+        """Return the row's messages, and the names of the columns that count as used.
 
-        If the column `output_key` holds messages, they are appended, and they alone carry loss.
+        The messages come from the input column `key`, with the row's history, system prompt and
+        images. If the column `output_key` holds messages, they are appended, and the earlier
+        assistant messages get no loss by default.
         """
         used = [key, *_SYSTEM_COLUMNS, *_TEMPLATE_COLUMNS]
         content = as_text(lookup(row, key))
@@ -217,7 +225,10 @@ class Columns:
         return flatten_contents(messages, row, where), used
 
     def _final_answer(self, answer: str, where: str) -> str:
-        """Return what follows the named set's marker, such as GSM8K's `####`, if it has one."""
+        """Return the text after the named set's answer marker, such as GSM8K's `####`.
+
+        If the set defines no marker, the whole answer is returned.
+        """
         marker = self._named.answer_marker
         if marker is None:
             return answer

@@ -1,4 +1,7 @@
-"""Control tokens structure a conversation, so a tool's text that spells one must stay text."""
+"""This module finds a tokenizer's control tokens, and can encode their text as ordinary tokens.
+
+Control tokens structure a conversation, so a tool's result that spells one must stay text.
+"""
 
 import json
 import re
@@ -11,7 +14,7 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class ControlTokens:
-    """Control tokens are the special tokens, and added tags like Qwen's `</think>` that are not."""
+    """Control tokens are the special tokens, and other added tags such as Qwen's `</think>`."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -34,7 +37,7 @@ class ControlTokens:
         ids: list[int] = encode(text, add_special_tokens=False).ids
         if self.texts.keys().isdisjoint(ids):
             return ids
-        # The vocabulary itself holds the token, so it has to be taken apart.
+        # The base vocabulary holds the control token too, so encode one character at a time.
         return [token for part in text for token in encode(part, add_special_tokens=False).ids]
 
     @cached_property

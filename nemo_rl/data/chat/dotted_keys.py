@@ -23,7 +23,7 @@ def is_filled(row: dict[str, Any], key: str) -> bool:
 
 
 def describe_missing(row: dict[str, Any], key: str) -> str:
-    """Return the words of an error for a column that has no value: it is empty, or absent."""
+    """Return the part of an error message that says why `key` has no value in the row."""
     if key in row:
         return f"{key} is empty"
     if key.partition(".")[0] not in row:

@@ -1,4 +1,8 @@
-"""This module reads chat messages as data sets write them: roles, reasoning, calls, loss marks."""
+"""This module reads chat messages in the forms that data sets use, and standardizes them.
+
+That covers roles, reasoning, tool calls and loss marks. A loss mark is a field, such as `weight`,
+that says whether SFT trains on the message.
+"""
 
 import math
 from decimal import Decimal
@@ -14,7 +18,8 @@ Messages = list[Message]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CALL_FIELDS = ("tool_calls", "function_call")
 
-# A weight scales the loss that a message has anyway, and a flag says whether it has any.
+# A weight multiplies a message's loss, so 1 is allowed on any role. A true flag asks for loss, so
+# it is refused on a message that is not the assistant's.
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")
 _FLAGS = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")
 _INVERTED_FLAG = "masked"
@@ -38,8 +43,10 @@ def is_messages(value: Any) -> bool:
 def read_messages(raw: Any, where: str) -> Messages:
     """Return messages that each have a `role` and a `content`, and keep their other fields.
 
-    Checkpoints of format 1 recognize a row by the pickled bytes of this result, so a message that
-    is already in this form must come back as it is. `standardized` does the rest, for rendering.
+    Roles get their standard names, and a message whose role is a tool call becomes the assistant's.
+    Format-1 checkpoints recognize a row by the pickled bytes of this result, so a message that
+    needs no such change must come back as it is. For that reason reasoning and tool call fields are
+    only converted later, by `standardized`.
     """
     if not isinstance(raw, list):
         raise _not_a_message(raw, where)
@@ -54,7 +61,7 @@ def read_messages(raw: Any, where: str) -> Messages:
         if message["role"] in _CALL_ROLES:
             calls = read_calls(message["content"], where)
             message |= {"role": "assistant", "content": "", "tool_calls": calls}
-            # Text and calls in succession are one reply, unless they differ in their loss.
+            # A call joins the assistant message before it, unless their loss marks differ.
             if previous_role == "assistant" and _loss_marks(messages[-1]) == _loss_marks(message):
                 earlier = messages.pop()
                 calls = read_calls(earlier.get("tool_calls"), where) + calls
@@ -77,7 +84,7 @@ def standardized(messages: Messages, where: str) -> Messages:
 def carries_loss(message: Message, where: str) -> bool:
     """Say whether to train on a message: it is the assistant's, with no mark like `weight: 0`.
 
-    A mark that cannot be followed, such as `weight: 0.5`, raises UserError.
+    An unsupported loss mark, such as `weight: 0.5`, raises UserError. So do marks that disagree.
     """
     is_reply: bool = message["role"] == "assistant"
     verdicts = {}
@@ -136,7 +143,7 @@ def check_text(text: str, where: str) -> str:
 def _read_message(fields: Any, where: str) -> Message:
     if not isinstance(fields, dict):
         raise _not_a_message(fields, where)
-    # A table gives every message the fields of all, as nulls.
+    # In a Parquet or Arrow table, a message has a null for each field that only others have.
     message = {name: value for name, value in fields.items() if value is not None}
     for sharegpt_name, name in (("from", "role"), ("value", "content")):
         if name not in message and sharegpt_name in message:

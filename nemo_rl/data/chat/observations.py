@@ -1,4 +1,7 @@
-"""An observation is tokenized by itself, so that the sampled replies keep their own tokens."""
+"""This module tokenizes an environment's observation, apart from the conversation before it.
+
+The sampled replies are thus never tokenized again, and keep the ids that were sampled.
+"""
 
 import copy
 import re
@@ -26,9 +29,9 @@ class Observations:
     def tokens(self, last_sampled: int, text: str, role: str) -> np.ndarray:
         """Return the tokens that close a reply, give `text` from `role`, and open the next reply.
 
-        The first closing token is left out if it is `last_sampled`, the reply's own last token. The
-        template writes `text`, so it is trimmed or escaped as it would be when served. It stays
-        text, even where it spells a control token.
+        `last_sampled` is the reply's last token. If that is already the first closing token, it is
+        not repeated. `text` goes through the chat template, so it is trimmed or escaped as it would
+        be when the model is served. Any control token that it spells becomes ordinary tokens.
         """
         before, after = self._frame(role)
         written = self._after_reply(_NOT_TEXT.sub("\ufffd", text), role)
@@ -38,7 +41,8 @@ class Observations:
         control = self._chat.control_tokens
         ids: list[int] = []
         for token, (first, stop) in zip(encoded.ids, encoded.offsets, strict=True):
-            # The offsets of one of the template's own tokens may take in spaces of the text.
+            # Spell out a control token that overlaps the observation's text. An overlap of only
+            # spaces does not count, since a template's own token may absorb the spaces beside it.
             if token in control.texts and written[max(first, start) : min(stop, end)].strip():
                 ids += control.spelled_out(written[first:stop])
             else:
@@ -59,7 +63,7 @@ class Observations:
         return before, after
 
     def _after_reply(self, text: str, role: str) -> str:
-        """Return all that the template writes after a reply that `role` answers with `text`."""
+        """Render a reply and then `text` from `role`, and return all after the reply's content."""
         turns = [("user", "a"), ("assistant", _REPLY), (role, text)]
         messages = [{"role": speaker, "content": content} for speaker, content in turns]
         rendered = self._chat.render(messages, f"an observation with the role {role}")

@@ -1,8 +1,8 @@
 """This module finds the parts of a row that a chat template leaves out.
 
-Searching the text for a part would be wrong both ways: a template may escape the part, and a short
-one may stand elsewhere by chance. So a numbered tracer is added to each part of a copy of the row,
-and the tracers are looked for in the copy's text.
+A tracer, which is a short numbered string, is added to each part of a copy of the row. The copy is
+rendered, and a part whose tracer is missing was left out. Searching the text for the part itself
+would be unreliable: a template may escape the part, and a short one may occur elsewhere by chance.
 """
 
 import re
@@ -36,10 +36,12 @@ def check_omissions(
     where: str,
     for_generation: bool,
 ) -> tuple[str, ...]:
-    """Refuse a row of which the template leaves out a part, and return notices about the rest.
+    """Refuse a row if the template leaves out a required part, and otherwise return notices.
 
-    The reasoning of earlier turns is only counted, since a model is served without it too. So are
-    the tools of an SFT row that calls none, since no reply depends on them.
+    Two parts are optional, and their omission only gives a notice. One is the reasoning of earlier
+    turns, since a model is served without it too. The other is the tools of an SFT row that calls
+    none, since no reply depends on them. Fields and variables that the template ignores also give
+    notices.
     """
     notices = _unread_names(template, messages, variables)
     if len(messages) == 1 and len(messages[0]) == 2 and not variables:
@@ -87,7 +89,8 @@ class _Tracers:
             if segments[index].strip():
                 is_reasoning = is_reply and index < len(segments) - 1
                 part = reasoning if is_reasoning else f"the content of {name}"
-                # Other families' reasoning has other tags, and also comes first.
+                # Some models put reasoning between other tags, also at the start of the content.
+                # So a lost first tracer in an earlier reply counts as lost reasoning.
                 start = self._new(reasoning if may_lose_reasoning else part)
                 segments[index] = f"{start}{segments[index]}{self._new(part)}"
         traced = message | {"content": "".join(segments)}
@@ -99,10 +102,11 @@ class _Tracers:
         return traced
 
     def add_to_tool(self, tool: Any, system: str, is_needed: bool) -> Any:
-        """Return a traced copy of a tool's schema.
+        """Return a traced copy of a tool's schema. `is_needed` makes its omission an error.
 
-        Some data sets also describe each tool in the `system` message. Such a tool cannot be lost,
-        and gets no tracer.
+        A tool whose name is quoted in `system`, the text of the system messages, gets no tracer.
+        Some data sets describe their tools there, so the model sees them whatever the template
+        does.
         """
         function = function_of(tool)
         name = function.get("name") if isinstance(function, dict) else None
@@ -130,7 +134,10 @@ class _Tracers:
 def _unread_names(
     template: ChatTemplate, messages: Messages, variables: dict[str, Any]
 ) -> tuple[str, ...]:
-    """Return a notice for each further field or variable that the template never mentions."""
+    """Return a notice for each nonstandard message field or variable that the template ignores.
+
+    A name counts as ignored if it does not occur in the template's source.
+    """
     names = {("template variable", name) for name in variables.keys() - {"tools"}}
     for message in messages:
         fields = message.keys() - _SILENT_FIELDS

@@ -1,4 +1,4 @@
-"""A source may frame each row's messages with a prompt file and a system prompt file."""
+"""This module applies a source's `prompt_file` and `system_prompt_file` to a row's messages."""
 
 from string import Formatter
 

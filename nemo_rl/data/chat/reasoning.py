@@ -1,4 +1,8 @@
-"""This module tells a reply's reasoning from its answer, also if the prompt opened the block."""
+"""This module decodes replies with their reasoning tags, and finds the text after the reasoning.
+
+A reasoning block is the text between a pair of tags such as `<think>` and `</think>`. Its opening
+tag may be in the prompt, and not in the reply.
+"""
 
 import re
 from collections.abc import Sequence
@@ -51,7 +55,10 @@ class ReplyDecoder:
         return [opening + text for text in texts]
 
     def _open_tag(self, context: str) -> str:
-        """Return the tag, and the white space after it, that the assistant's turn leaves open."""
+        """Return the reasoning tag that the assistant's turn in `context` leaves open, or "".
+
+        The white space after the tag is included.
+        """
         openings = list(_OPENING.finditer(context))
         if not openings or _CLOSING.search(context, openings[-1].end()):
             return ""
@@ -62,7 +69,10 @@ class ReplyDecoder:
         return last[0] if in_own_turn or last.end() == len(context) else ""
 
     def _assistant_header(self) -> str:
-        """Return the text with which the template starts the assistant's turn, up to any tag."""
+        """Return the text with which the template opens the assistant's turn.
+
+        It stops before any reasoning tag.
+        """
         messages = [{"role": "user", "content": _USER_TEXT}]
 
         def after_user_text(add_generation_prompt: bool) -> str:

@@ -1,7 +1,7 @@
 """This module applies a chat template, giving it tool calls and reasoning in the form it takes.
 
-Templates disagree on that form, and most leave out silently what they do not expect. So each is
-tried on a small conversation, once, to see which form it writes.
+Templates expect different forms, and most silently leave out what they do not expect. So a template
+is probed once with small conversations, to find the form that it renders correctly.
 """
 
 import inspect
@@ -33,7 +33,11 @@ _RESERVED = {"messages", *_OPTIONS} - {"documents"}
 
 
 def read_variables(row: dict[str, Any], where: str) -> dict[str, Any]:
-    """Return the row's `chat_template_kwargs`. They cannot set options of transformers."""
+    """Return the row's `chat_template_kwargs`, which are variables for the chat template.
+
+    `messages` and the parameters of `apply_chat_template`, except `documents`, are refused as
+    names.
+    """
     variables = parse_json(row.get("chat_template_kwargs"), "chat_template_kwargs", where) or {}
     if not isinstance(variables, dict):
         raise UserError(f"{where}: chat_template_kwargs must be a map, not {variables!r:.80}")
@@ -80,8 +84,9 @@ class ChatTemplate:
     def with_reasoning_placed(self, messages: Messages) -> Messages:
         """Put each reply's reasoning where this template will write it, if it has such a place.
 
-        DeepSeek-R1's cuts all reasoning out, as it is meant for prompts alone. So the tag that it
-        cuts at is hidden from it in the replies to the last question, which the model is to learn.
+        DeepSeek-R1's template is meant only for prompts, and cuts every reply's reasoning off at
+        `</think>`. But the model must learn the reasoning of replies after the last user message.
+        So in those replies the tag is replaced with a placeholder, which `render` turns back.
         """
         last_question = last_user_index(messages)
         return [
@@ -100,13 +105,16 @@ class ChatTemplate:
             return message
         if reasoning:
             content = f"{THINK}\n{reasoning.strip()}\n{END_THINK}\n\n{content}"
-        elif THINK not in content and self._opens_reasoning:  # As the model itself replies.
+        elif THINK not in content and self._opens_reasoning:  # A sampled reply lacks the tag too.
             content = f"{THINK}\n{content}"
         return others | {"content": content.replace(END_THINK, _HIDDEN_END_THINK)}
 
     @cached_property
     def _reasoning_field(self) -> str | None:
-        """The template reads reasoning from this message field, at least beside a tool call."""
+        """This is the message field from which the template reads reasoning, or None.
+
+        A field counts even if the template reads it only in a message that has a tool call.
+        """
         for field in REASONING_FIELDS:
             for others in ({"content": "b"}, {"content": "", "tool_calls": [_call("f", {})]}):
                 if _PROBE in self._try_render({field: _PROBE} | others):
@@ -126,7 +134,11 @@ class ChatTemplate:
 
     @cached_property
     def _call_form(self) -> tuple[bool, bool]:
-        """This says whether arguments must be JSON text, and whether empty content must be null."""
+        """This pair of flags says in which form the template takes a message with tool calls.
+
+        The first is true if arguments must be JSON text, and the second if empty content must be
+        None.
+        """
         reply = {"content": "", "tool_calls": [_call("f", {"key": _PROBE})]}
         for form in ((False, False), (False, True), (True, False), (True, True)):
             text = self._try_render(self._with_calls_as(reply, *form))
@@ -153,7 +165,7 @@ class ChatTemplate:
         return message | {"tool_calls": calls, "content": None if is_null else message["content"]}
 
     def _try_render(self, reply: Message) -> str:
-        """Render a question and `reply`. A template that fails on them gives no text."""
+        """Render a user message followed by `reply`, or return "" if the template fails."""
         try:
             return self._apply([_QUESTION, {"role": "assistant"} | reply], False, {})
         except Exception:

@@ -35,7 +35,7 @@ class ChatTokenizer:
         self.control_tokens = ControlTokens(self.tokenizer)
         self._bos = self.tokenizer.bos_token_id
         self.adds_bos: bool = self.tokenizer("a")["input_ids"][:1] == [self._bos]
-        """This is true if the tokenizer, left to itself, starts a text with its BOS token."""
+        """This is true if the tokenizer by default starts a text with its BOS token."""
         probes = ([{"role": "user", "content": text}] for text in "ab")
         if len({self.render(messages, str(folder)) for messages in probes}) == 1:
             raise UserError(
@@ -43,7 +43,7 @@ class ChatTokenizer:
             )
 
     def render(self, messages: Messages, where: str, add_generation_prompt: bool = True) -> str:
-        """Return the messages as text, as `ChatTemplate.render` does, with no row's variables."""
+        """Render the messages with the config's template variables, and none from a row."""
         return self.template.render(messages, where, add_generation_prompt, variables={})
 
     def encode(self, texts: list[str], literals: Sequence[Sequence[int]] = ()) -> list[list[int]]:
@@ -58,13 +58,19 @@ class ChatTokenizer:
         return [self._with_one_bos(ids) for ids in encoded]
 
     def encode_with_ends(self, texts: list[str]) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Yield each text's ids, with none added, and the character offset at which each ends."""
+        """Yield each text's token ids, and the character offset at which each token ends.
+
+        No BOS or EOS is added.
+        """
         encoded = self.tokenizer(texts, **_WITH_OFFSETS)
         for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
             yield ids, np.array([end for _, end in offsets])
 
     def encode_literally(self, text: str, offsets: Sequence[int]) -> tuple[list[int], np.ndarray]:
-        """Do as `encode_with_ends`, but encode a control token at any of `offsets` as text."""
+        """Return one text's token ids, and the character offset at which each token ends.
+
+        A control token that covers any of the character `offsets` is encoded as ordinary tokens.
+        """
         encoded = self.tokenizer(text, **_WITH_OFFSETS)
         literal = set(offsets)
         ids, ends = [], []
@@ -79,7 +85,7 @@ class ChatTokenizer:
         return ids, np.array(ends)
 
     def decode(self, responses: Sequence[Sequence[int]]) -> list[str]:
-        """Return each response as text, without special tokens and ids beyond the vocabulary."""
+        """Decode each response, skipping special tokens and ids beyond the vocabulary."""
         texts: list[str] = self.tokenizer.batch_decode(
             responses, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )

@@ -30,7 +30,7 @@ def read_tools(row: dict[str, Any], where: str) -> list[Any] | None:
 def read_calls(raw: Any, where: str) -> list[Any]:
     """Return a message's tool calls, each with its arguments as a map.
 
-    A call that is plain text is left for a template that knows what to do with it.
+    An entry that is text, and not a JSON object, is passed to the chat template unchanged.
     """
     calls: list[Any] = []
     for call in _as_list(parse_json(raw, "a tool call", where)):
@@ -59,7 +59,7 @@ def with_function(entry: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 def _arguments(function: dict[str, Any], where: str) -> dict[str, Any]:
     name = f"`arguments` of the call of {function['name']!r}"
-    # Llama calls them `parameters`.
+    # In Llama's format, a call's arguments are named `parameters`.
     arguments = parse_json(function.get("arguments", function.get("parameters")), name, where)
     others = function.keys() - {"name", "arguments", "id", "type"}
     if arguments is None and others:

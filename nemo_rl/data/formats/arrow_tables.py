@@ -1,7 +1,8 @@
 """This module reads Parquet and Arrow tables, and restores each row to its original form.
 
-A table gives every nested object the fields of all the others, with nulls for those that it did not
-have, and some programs save text as bytes. Both are undone here.
+In a table, a nested object has a null for each field that only other rows have. Those nulls are
+dropped here. In the expected columns, text that a program saved as bytes is also decoded, and a
+float32 becomes the decimal that it prints as.
 """
 
 import re
@@ -20,13 +21,13 @@ from nemo_rl.data.formats.base import Rows, check_width
 from nemo_rl.data.formats.headers import ExpectedColumns, folded
 from nemo_rl.errors import UserError
 
-_ROWS_AT_ONCE = 64  # So many rows are converted to Python objects together.
+_ROWS_AT_ONCE = 64  # This many rows are converted to Python objects together.
 _IMAGE_FIELDS = {"image", "images", "image_url", "bytes"}
 _CONTROL_BYTES = re.compile(rb"[\0-\x08\x0e-\x1a]")
 _BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 Restore = Callable[[Any], Any]
-"""Such a function turns a table's value, which is not None, back into its original form."""
+"""A `Restore` turns a non-null value from a table back into its original form."""
 
 
 def parquet_rows(file: Path, expected: ExpectedColumns) -> Rows:
@@ -55,8 +56,8 @@ def arrow_rows(file: Path, expected: ExpectedColumns) -> Rows:
 def data_set_rows(table: Dataset, name: str, expected: ExpectedColumns) -> Rows:
     """Yield the rows of a data set that the `datasets` library has prepared.
 
-    A whole split is read from its cache files. Through the library's memory map, every page that
-    was read would count as this process's memory.
+    A whole split is streamed from its cache files, and only a slice uses the library's memory map.
+    With the map, every page that was read would count as this process's memory.
     """
     files = [cached["filename"] for cached in table.cache_files]
     is_whole_split = files and str(table.split) in table.info.splits
@@ -77,7 +78,7 @@ def _reading(file: Path) -> Iterator[None]:
 def _table_rows(batches: Iterable[Any], schema: Any, name: str, expected: ExpectedColumns) -> Rows:
     if len(set(schema.names)) < len(schema):
         raise UserError(f"{name} has more than one column of the same name: {schema.names[:20]}")
-    # `datasets` 5.2 has no feature for Arrow's maps, and they need none.
+    # `datasets` 5.2 has no `Features` type for Arrow's maps, and they need no decoding by it.
     described = [field for field in schema if "map<" not in str(field.type)]
     features = Features.from_arrow_schema(pa.schema(described, schema.metadata))
     _leave_images_encoded(features)
@@ -112,8 +113,9 @@ def _restorer_for(
 ) -> Restore | None:
     """Return a function that restores values of `arrow_type`, or None if they need no change.
 
-    `path` leads to these values, and `keys` are the paths of the expected columns. Deciding by type
-    avoids a walk over long lists of token ids, and keeps the nulls in a column of JSON.
+    `path` holds the field names that lead to the values, and `keys` are the paths of the expected
+    columns. Deciding from the type, and not from each value, avoids a walk over long lists of token
+    ids, and keeps the nulls in a column of JSON.
     """
     if pa.types.is_struct(arrow_type):
         if {field.name for field in arrow_type} == {"bytes", "path"}:

@@ -1,4 +1,4 @@
-"""All file readers yield labelled rows, and keep to the limits on size that are set here."""
+"""This module defines what the file readers share: row labels, size limits and line reading."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +10,7 @@ from nemo_rl.files import open_text
 
 
 class RowLabel(str):
-    """This names a row in messages, as "train.jsonl, line 3", and knows the row's folder."""
+    """This names a row in errors, as "train.jsonl, line 3", and knows its data file's folder."""
 
     __slots__ = ("folder",)
     folder: Path
@@ -23,7 +23,7 @@ class RowLabel(str):
 
 
 Rows = Iterator[tuple[str, Any]]
-"""A file's reader yields pairs: the text that names a row in messages, and the row."""
+"""A file's reader yields pairs: the text that names a row in error messages, and the row."""
 LabelledRows = Iterator[tuple[RowLabel, Any]]
 
 MAX_ROW_BYTES = 10_000_000
@@ -52,7 +52,10 @@ def in_folder(rows: Rows, folder: Path) -> LabelledRows:
 
 
 def read_lines(file: Path) -> Iterator[str]:
-    """Yield each line with its end. The file is read no further than a line that is too long."""
+    """Yield each line with its newline. A line over the limit on a row's size is refused.
+
+    Reading stops at the limit, so such a line is never held in memory whole.
+    """
     with open_text(file) as stream:
         for number, line in enumerate(iter(partial(stream.readline, MAX_ROW_BYTES + 1), ""), 1):
             if len(line) > MAX_ROW_BYTES:

@@ -1,4 +1,4 @@
-"""A data file may be a copy of another in a second format, whose rows must not be read twice."""
+"""This module finds data files that are copies in another format, so no row is read twice."""
 
 import logging
 from array import array
@@ -16,7 +16,11 @@ log = logging.getLogger(__name__)
 
 
 def without_copies(files: list[Path], expected: ExpectedColumns) -> list[Path]:
-    """Keep one of the files that hold the same rows in several formats, as a.csv and a.jsonl."""
+    """Return `files` with only one of each set of copies, such as a.csv and a.jsonl.
+
+    Files are compared if they have the same folder and stem. Two that share some rows, but are not
+    the same row for row, are refused.
+    """
     by_stem = defaultdict(list)
     for file in files:
         suffix = format_of(file)

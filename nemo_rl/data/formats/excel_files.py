@@ -50,7 +50,11 @@ def excel_rows(file: Path, expected: ExpectedColumns) -> Rows:
 
 
 class _Workbook:
-    """This opens a workbook up to twice: openpyxl gives either formulas or their saved results."""
+    """This gives a workbook's sheets, and the saved results of their formulas.
+
+    openpyxl loads either formulas or results, so the file is opened a second time if it has to give
+    a result.
+    """
 
     def __init__(self, file: Path, stack: ExitStack) -> None:
         self.file = file
@@ -67,19 +71,22 @@ class _Workbook:
         self._results: Iterator[tuple[int, Sequence[Any]]] | None = None
 
     def results(self, sheet: Any, number: int) -> Sequence[Any]:
-        """Return a row with results in place of formulas. Ask for rows in rising order."""
+        """Return the cells of row `number`, counted from 1, with results in place of formulas.
+
+        All calls must be for the same sheet, with increasing numbers.
+        """
         if self._results is None:
             self._results = enumerate(_cells(self._open(results=True)[sheet.title]), 1)
         return next(cells for found, cells in self._results if found == number)
 
     def _open(self, results: bool) -> Any:
-        with warnings.catch_warnings(action="ignore"):  # They only concern styles and extensions.
+        with warnings.catch_warnings(action="ignore"):  # It warns of styles and extensions.
             book = openpyxl.load_workbook(self.file, read_only=True, data_only=results)
         return self._stack.enter_context(closing(book))
 
 
 def _cells(sheet: Any) -> Iterator[Sequence[Any]]:
-    sheet.reset_dimensions()  # Some programs state too small a size, which would cut rows off.
+    sheet.reset_dimensions()  # Some programs understate a sheet's size, which would cut rows off.
     rows: Iterator[Sequence[Any]] = sheet.iter_rows()
     return rows
 
@@ -111,7 +118,10 @@ def _records(book: _Workbook, sheet: Any, start: int, header: Header) -> Iterato
 
 
 def _data_sheet(book: _Workbook, expected: ExpectedColumns) -> tuple[Any, list[Record], int]:
-    """Return the one sheet that holds rows, its top rows, and the index of its header."""
+    """Return the sheet that holds the table, its top rows, and the index of its header.
+
+    A workbook with a table on more than one sheet is refused.
+    """
     tops = {}
     for sheet in book.sheets:
         rows = enumerate(islice(_cells(sheet), HEADER_SEARCH_ROWS), 1)

@@ -39,7 +39,10 @@ def is_never_data(file: Path) -> bool:
 
 
 def is_ignored(file: Path, expected: ExpectedColumns) -> bool:
-    """Say whether a file's name marks it as no data, and its content does not show otherwise."""
+    """Say whether to skip a file because of its name.
+
+    A file with a name such as README or config.json is still kept if it holds rows.
+    """
     if file.name not in FILES_TO_IGNORE and not _SELDOM_DATA.fullmatch(file.name):
         return is_never_data(file)
     try:
@@ -68,7 +71,7 @@ def data_files_among(files: Iterable[Path], expected: ExpectedColumns) -> list[P
 
 
 def _is_settings(file: Path, expected: ExpectedColumns) -> bool:
-    """Say whether a file is one JSON object that neither is nor lists a row, like stats.json."""
+    """Say whether a file is one JSON object that holds no rows, as stats.json is."""
     if file.suffix.lower() != ".json" or not file.is_file():
         return False
     try:
@@ -89,8 +92,11 @@ def _has_columns(content: Any, expected: ExpectedColumns) -> bool:
 
 
 def holds_rows(file: Path, expected: ExpectedColumns) -> bool:
-    """Say whether a file starts with a row of expected columns, or is a table with no reader."""
-    if format_of(file) is None:  # An archive here is likely to be of images.
+    """Say whether a file's first row has an expected column, or it is an unsupported table.
+
+    A .txt file counts only if `holds_table` finds a header in it.
+    """
+    if format_of(file) is None:  # An archive does not count, since it likely holds images.
         return bool(_TABLE_SUFFIXES.intersection(suffix.lower() for suffix in file.suffixes))
     if format_of(file) == ".txt":
         return holds_table(file, expected)
@@ -98,7 +104,7 @@ def holds_rows(file: Path, expected: ExpectedColumns) -> bool:
 
 
 def without_text_notes(files: list[Path], expected: ExpectedColumns) -> list[Path]:
-    """Leave out plain text beside tables, such as a prompt file, unless most files are text."""
+    """Leave out .txt files that are not tables, such as prompt files, unless most files are so."""
     notes = [
         file for file in files if format_of(file) == ".txt" and not holds_table(file, expected)
     ]

@@ -1,7 +1,7 @@
 """This module finds the data files of a folder or a glob, and the split of each.
 
-`datasets` would find the files too, but it silently leaves out those of another format, and those
-whose name says no split.
+`datasets` would find the files too, but it reads only one format in a folder and silently leaves
+out the others. It also leaves out files whose name has no split, if other names have one.
 """
 
 import glob
@@ -33,7 +33,10 @@ _MOST_FILES_NAMED = 10
 
 
 def glob_files(pattern: str, expected: ExpectedColumns) -> list[Path]:
-    """Return the data files that match, or lie in a folder that does. A suffix matches any case."""
+    """Return the data files that match the glob, or that lie below a folder that matches it.
+
+    The pattern's suffix, such as `.jsonl`, matches in any letter case.
+    """
     stem, dot, suffixes = re.split(r"(\.)(?=[\w.]+$)|$", pattern, maxsplit=1)
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffixes)
     found: set[Path] = set()
@@ -50,7 +53,7 @@ def glob_files(pattern: str, expected: ExpectedColumns) -> list[Path]:
 def folder_splits(folder: Path, expected: ExpectedColumns) -> Splits | None:
     """Return the files of each split, or None for a folder that `datasets` must read.
 
-    Such a folder holds only formats that have no reader here, or images with a stray text file.
+    Such a folder holds only formats that have no reader here, or images and fewer .txt files.
     """
     if (folder / "dataset_dict.json").is_file() or _is_saved_data_set(folder):
         return _saved_splits(folder)
@@ -82,7 +85,10 @@ def folder_splits(folder: Path, expected: ExpectedColumns) -> Splits | None:
 
 
 def announce_unread_splits(splits: Mapping[str, Sequence[Any]], read: Collection[str]) -> None:
-    """Log the files of the splits that are not read. A name like dev_ops.csv says one by chance."""
+    """Warn of the files in the splits that are not read.
+
+    A file may be in a split by accident: the "dev" of dev_ops.csv puts it in `validation`.
+    """
     for split, files in splits.items():
         if split not in read:
             log.warning("This source does not read the split %s: %s", split, _listed(files))

@@ -1,7 +1,7 @@
 """This module finds the header of a CSV file or a sheet, and names the cells of the rows below.
 
-A joined file is one that was appended to another, as by `cat`. Its header, and any title lines
-above that, then stand in the middle of the table.
+A title is any line with text above a header. A joined file is one that was appended to another, as
+by `cat`. Its title and its header then stand in the middle of the table.
 """
 
 import logging
@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 HEADER_SEARCH_ROWS = 100
 """The header is sought among this many lines at the top of a table."""
 
-_EXTRA_NAME_LENGTH = 50  # A joined file's column name may be this much longer than the first's.
+# A joined file's column name may be this many characters longer than any cell of the first file's
+# header and title.
+_EXTRA_NAME_LENGTH = 50
 _TOTALS = re.compile(r"(?i)((grand )?totals?|sum):?(\t[-+$€£%.,\d ]+)+")
 _USUAL_NAMES = {"question", "answer", "problem", "solution", "prompt", "response", "completion"}
 
@@ -43,7 +45,7 @@ class ExpectedColumns:
     answers: tuple[str, ...]
     """These columns may hold a row's answer."""
     spellings: dict[str, str]
-    """This maps a folded name to the spelling that the rest of the program uses."""
+    """This maps a name, as `folded` returns it, to the spelling that the program uses."""
 
     @classmethod
     def of(cls, source: SourceConfig) -> "ExpectedColumns":
@@ -63,7 +65,11 @@ class ExpectedColumns:
 
 
 def find_header(records: Sequence[Record], expected: ExpectedColumns) -> int | None:
-    """Return the index of the first record that names an expected column, if any does."""
+    """Return the index of the header, or None if no record names an expected column.
+
+    The header is the first record that names one. But a record that names only one is taken for a
+    title if the next record that is not blank names several.
+    """
     filled = [index for index, (_, cells) in enumerate(records) if _width(cells)]
     for index, following in zip(filled, [*filled[1:], None], strict=False):
         if expected.among(records[index][1]):
@@ -75,7 +81,7 @@ def find_header(records: Sequence[Record], expected: ExpectedColumns) -> int | N
 
 
 def check_title(above: Sequence[Record], header: Record, expected: ExpectedColumns) -> None:
-    """Announce the lines above a header, or refuse them if they may be rows of the table."""
+    """Warn that the lines above a header are skipped, or refuse them if they may be rows."""
     filled = [record for record in above if _width(record[1])]
     if not filled:
         return
@@ -99,7 +105,10 @@ def check_title(above: Sequence[Record], header: Record, expected: ExpectedColum
 
 
 class Header:
-    """A header names a table's columns. That of a joined file may change their order midway."""
+    """A header turns a table's records into rows, by giving each cell its column's name.
+
+    If a joined file's header is met, the rows below it follow that header's order of columns.
+    """
 
     names: list[str]
     read_indices: list[int]
@@ -125,7 +134,9 @@ class Header:
     ) -> Iterator[tuple[str, dict[str, str]]]:
         """Yield the rows below this header, skipping the titles and headers of joined files.
 
-        As many records as a title may have are held back, until it is known that no header follows.
+        A record may turn out to be the title of a joined file. So the latest records, as many as
+        the first title has lines and at least one, are held back until no header follows them. A
+        row of totals at the end of a table is refused. `is_sheet` is true for an Excel sheet.
         """
         pending: deque[Record] = deque()
         last: Record | None = None
@@ -191,8 +202,8 @@ class Header:
     def _row(self, cells: Sequence[str], where: str) -> dict[str, str]:
         """Name a row's cells.
 
-        Empty cells at the end of the header, or of every row, are padding. At the end of only some
-        rows, they are a sign of a separator that should have been in quotes.
+        Extra empty cells at the end of the header, or of every row, are ignored as padding. Rows of
+        differing widths are refused, since they suggest a delimiter that should have been quoted.
         """
         if len(cells) == self._row_width == len(self.names):
             return dict(zip(self.names, cells, strict=True))

@@ -24,7 +24,11 @@ def is_image(file: Path | str) -> bool:
 
 
 def with_images(rows: Rows, folder: Path) -> Rows:
-    """Turn `file_name` into `image`, `file_names` into `images` and `x_file_name` into `x`."""
+    """Turn the columns of a `metadata` file that name image files into columns of images.
+
+    `file_name` becomes `image`, `file_names` becomes `images`, and `x_file_name` becomes `x`. The
+    paths start at `folder`.
+    """
     for where, row in rows:
         yield where, _with_images(row, folder)
 

@@ -2,7 +2,7 @@
 
 The JSON reader of `datasets` 5.2 turns text such as "2020-01-01" into dates, and does not say which
 line is broken. So the standard library decodes each row. `json.load` would hold a whole file in
-memory, could not stop at the limit on a row's size, and refuses files that were joined.
+memory, could not stop at the limit on a row's size, and refuses concatenated files.
 """
 
 import json
@@ -37,7 +37,7 @@ def json_line_rows(file: Path) -> Rows:
 def _line_rows(file: Path) -> Rows:
     """Yield the objects of a JSON Lines file.
 
-    Where files were joined, a line may hold a BOM, or two objects with no line end between them.
+    Where files were concatenated, a line may hold a byte order mark (BOM), or two objects.
     """
     name = str(file)
     for number, line in enumerate(read_lines(file), 1):
@@ -82,7 +82,7 @@ class _TextWindow:
         self.is_at_end = False
 
     def skip_space(self) -> None:
-        """Skip white space and the BOMs of joined files, and refill the window."""
+        """Skip white space and concatenated files' byte order marks, and refill the window."""
         while True:
             self.offset = _after_space(self.text, self.offset)
             if self.is_at_end or len(self.text) - self.offset > base.MAX_ROW_BYTES:
@@ -114,7 +114,7 @@ class _TextWindow:
 def _json_list_rows(window: _TextWindow, name: str) -> Rows:
     """Yield the elements of a list one at a time. Its opening bracket is already skipped."""
     for number in count(1):
-        # A second list of objects follows where two files were joined.
+        # A second list of objects follows where two files were concatenated.
         if window.skip("]"):
             if not window.skip_to_next_list():
                 break

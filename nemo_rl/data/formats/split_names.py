@@ -22,7 +22,10 @@ _IN_FILE_NAME = (f"{{}}{_GAP}*", f"*{_GAP}{{}}{_GAP}*")
 
 
 def named_splits(folder: Path, files: list[Path]) -> Splits:
-    """Sort files into splits by their names. Those whose names say none are left out."""
+    """Sort files into splits by their paths, leaving out those whose path names no split.
+
+    A path that names two splits is refused, and so is a split whose files use two naming schemes.
+    """
     prioritized: dict[str, list[tuple[int, str]]] = defaultdict(list)
     schemes: dict[str, tuple[str, Path]] = {}
     for file in files:
@@ -66,7 +69,10 @@ def _splits_in_name(path: Path) -> tuple[str, dict[str, int]]:
 
 
 def check_one_image_split(folder: Path, files: list[Path], everything: list[Path]) -> None:
-    """Refuse one `metadata` file for the images of several splits, as all would be trained on."""
+    """Refuse a `metadata` file that is in no split, if the image folders name several splits.
+
+    The images of every split would otherwise be trained on.
+    """
     metadata = [file for file in files if file.stem == "metadata"]
     if not metadata:
         return

@@ -36,7 +36,10 @@ _THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}\D*")
 
 
 def delimited_rows(file: Path, expected: ExpectedColumns, default_delimiter: str = ",") -> Rows:
-    """Yield the rows of a table. A header of one column shows no delimiter, and has the default."""
+    """Yield the rows of a CSV or TSV file, whose delimiter is detected from its header.
+
+    `default_delimiter` applies if none is detected, as when the header has only one column.
+    """
     csv.field_size_limit(base.MAX_ROW_BYTES)
     name = str(file)
     lines = read_lines(file)
@@ -47,7 +50,7 @@ def delimited_rows(file: Path, expected: ExpectedColumns, default_delimiter: str
         (f"{name}, line {number}", next(csv.reader([line], delimiter=delimiter)))
         for number, line in enumerate(top[:start], 1)
     ]
-    # A space after a delimiter is part of the cell, as in code, unless the header has one too.
+    # A space after a delimiter is kept, since it may indent code, unless the header has one too.
     _, header_cells = next(_records(top[start:], name, start, delimiter=delimiter), ("", []))
     has_spaces = any(cell.startswith(" ") for cell in header_cells[1:])
     dialect = {"delimiter": delimiter, "skipinitialspace": has_spaces}
@@ -67,7 +70,10 @@ def delimited_rows(file: Path, expected: ExpectedColumns, default_delimiter: str
 
 
 def text_rows(file: Path, expected: ExpectedColumns) -> Rows:
-    """Yield a row for each line, unless the file is a table, as Excel saves "Unicode Text"."""
+    """Yield each line of a .txt file as a row with the column `text`.
+
+    A file with a tab-separated header, as Excel saves "Unicode Text", is read as a table instead.
+    """
     if holds_table(file, expected):
         yield from delimited_rows(file, expected, "\t")
         return
@@ -127,10 +133,11 @@ def _locate_header(
 
 
 def _sniffed_delimiter(lines: list[str], expected: ExpectedColumns, is_first: bool) -> str | None:
-    """Return the delimiter that CleverCSV finds in the record with which `lines` start.
+    """Return the delimiter that CleverCSV finds in the record with which `lines` start, or None.
 
-    It is offered only the delimiters that set off an expected column. If none does, the record
-    matters only as a file's first, which stands in for a header that is not found.
+    CleverCSV chooses among the delimiters that split the name of an expected column off the record.
+    If none does, the result is None, unless the record `is_first` in its file. The first record
+    serves as the header if no other is found, so for it every delimiter is tried.
     """
     quotes = accumulate(line.count('"') for line in lines)
     end = next((number for number, total in enumerate(quotes, 1) if total % 2 == 0), 1)
@@ -153,8 +160,9 @@ def _sets_off(delimiter: str, line: str, expected: ExpectedColumns) -> bool:
 def _is_unquoted(file: Path, start: int, names: Sequence[str], dialect: dict[str, Any]) -> bool:
     """Say whether the quotes in a tab-separated table are text, and do not enclose cells.
 
-    Excel quotes cells, and scripts seldom do. So the file is read both ways, and the reading wins
-    in which fewer records differ from the header in their number of cells.
+    Excel quotes cells, and scripts seldom do. So the file is read both ways, and the quotes are
+    text if fewer records then differ from the header in their number of cells. A tie is refused if
+    a quote spans lines and there are several columns.
     """
     widths = {len(names), len("\t".join(names).rstrip("\t").split("\t"))}
 
@@ -220,10 +228,11 @@ def _records(lines: Iterable[str], name: str, lines_above: int, **dialect: Any) 
 
 
 def _check_decimal_comma(answer: str, delimiter: str, where: str) -> None:
-    """Refuse an answer such as 1,5, which a reward would read as a list or as thousands.
+    """Refuse a numeric answer whose comma may be a decimal mark, as in 1,5.
 
-    Spreadsheets use semicolons just where the comma is the decimal mark. Tabs are used everywhere,
-    so between tabs 1,234 is taken as it stands.
+    A reward would read that comma as separating a list or thousands. Spreadsheets put semicolons
+    between columns only in locales that have a decimal comma, so with semicolons even 1,234 is
+    refused. Tabs are used in every locale, so with tabs or `|`, 1,234 is accepted as thousands.
     """
     if _NUMBER_WITH_COMMA.fullmatch(answer) and (
         delimiter == ";" or not _THOUSANDS.fullmatch(answer)

@@ -1,7 +1,7 @@
-"""A checked row may end in attachments: its image files, and then its template variables.
+"""This module stores a row's attachments, which are its image files and template variables.
 
-Format-1 checkpoints recognize a row by its pickled bytes, so a row with neither must get no extra
-field.
+They go at the end of the tuple that is cached for the row. Format-1 checkpoints recognize a row by
+the pickled bytes of that tuple, so a row with no attachments must get no extra entry.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from nemo_rl.data.images.processor import Processor
 def extract_images(
     messages: Messages, processor: Processor, where: RowLabel
 ) -> tuple[Messages, list[ImageFile]]:
-    """Check the images of a row's messages, and return the messages and the images apart."""
+    """Check the images of a row's messages. Return the messages without them, and the images."""
     images = images_in(messages)
     if not images:
         return messages, []

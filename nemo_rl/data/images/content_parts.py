@@ -28,7 +28,8 @@ def is_parts(content: Any) -> bool:
 def column_images(row: dict[str, Any], where: RowLabel) -> list[Any]:
     """Return the images in the row's `images` column, or else in its `image` column.
 
-    Data sets also use `image` for other things, such as a container's name, which are ignored.
+    Data sets also use `image` for other things, such as a Docker image's name. So text there is
+    ignored unless `names_an_image` accepts it.
     """
     cell = row.get("images")
     if cell in (None, "", []):
@@ -44,8 +45,9 @@ def flatten_contents(
 ) -> list[Message]:
     """Turn each message's content into one string with image marks, and attach its images.
 
-    The images of the row's column go to the parts that name no image, or else to the `<image>`
-    tags, or else ahead of the first message from the user.
+    The images in the row's `images` or `image` column fill the image parts that name no image. If
+    there are no image parts, they replace the `<image>` tags. If there are no tags either, they go
+    at the start of the first user message.
     """
     if any(message.get("images") or message.get("image") for message in messages):
         raise UserError(
@@ -127,7 +129,10 @@ def _parts(content: str) -> list[dict[str, str]]:
 
 
 def _text_and_images(content: str | list[dict[str, Any]], where: str) -> tuple[str, list[Any]]:
-    """Return a content's marked text, and each image part's image, or None if it names none."""
+    """Return a content as text with image marks, and a list with each image part's image.
+
+    The list has None for a part that names no image.
+    """
     if isinstance(content, str):
         return content, []
     text = ""

@@ -42,7 +42,10 @@ class ExpandedText:
         return offset + sum(added for start, added in self.growth if start < offset)
 
     def place_images(self, tokens: np.ndarray, where: str) -> list[Image]:
-        """Return the images, each with the index of its first token in `tokens`, the text's ids."""
+        """Return the images, each with its `start` set to its first index in `tokens`.
+
+        `tokens` holds the token ids of `text`.
+        """
         (positions,) = np.nonzero(tokens == self.image_token)
         firsts = np.cumsum([0, *(image.size for image in self.unplaced)])
         if len(positions) != firsts[-1]:
@@ -58,7 +61,7 @@ class ExpandedText:
 
 
 class Processor:
-    """This wraps the model's processor, and loads it only when the first row has an image."""
+    """This wraps the model's processor, and loads it only once a row has an image."""
 
     def __init__(
         self, folder: Path, model: PreTrainedConfig, tokenizer_folder: Path | None = None
@@ -95,7 +98,7 @@ class Processor:
             raise UserError(f"{cause}: {error}") from error
         if not hasattr(hf_processor, "image_processor"):
             raise UserError(f"{cause}: it has no preprocessor_config.json")
-        # transformers 5.17 applies these only when it is given text and images together.
+        # transformers 5.17 applies these defaults only when it is given text and images together.
         options = hf_processor.valid_processor_kwargs._defaults.get("images_kwargs", {})
         self._process = partial(hf_processor.image_processor, return_tensors="pt", **options)
         self._hf_processor = hf_processor
@@ -139,7 +142,7 @@ class Processor:
         )
 
     def _expand(self, size: tuple[int, int]) -> tuple[str, Grid]:
-        """Return an image's tokens as text, and its grid. Both depend only on its size."""
+        """Return the tokens, as text, and the grid of any image of this (width, height)."""
         assert self._tower
         processed = self._process([PIL.Image.new("RGB", size)])
         if (grid := self._tower.grid(self._model, processed)) is None:

@@ -16,8 +16,9 @@ _ROWS_AT_ONCE = 256
 class Dataset(Sequence[Row]):
     """A dataset is a sequence of rows that holds only their numbers, and tokenizes them on demand.
 
-    Iterating and indexing tokenize from the first row on, and skip the rows that are dropped. For a
-    large source those are not known beforehand, so `len` is an upper bound.
+    Iterating and indexing skip the rows that tokenizing drops, such as prompts that are too long.
+    So `dataset[i]` has to tokenize every row up to the one that it returns. A large source's
+    dropped rows are not known beforehand, so `len` is an upper bound.
     """
 
     sources: Sequence[Source[Row]]

@@ -22,7 +22,10 @@ class RowsDigest:
 
 
 def _as_text(value: Any) -> str:
-    """Return text for a cell that JSON cannot hold. A decoded object counts only by its type."""
+    """Return text to hash for a value that JSON cannot hold.
+
+    Anything but bytes, a date, a time or a decimal is represented only by the name of its type.
+    """
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     return str(value) if isinstance(value, date | time | Decimal) else type(value).__name__

@@ -10,7 +10,10 @@ _HELD_OUT_PAIRS = 64
 
 
 def larger_number_rows(split: str) -> Rows:
-    """Yield each pair of a split in both orders, so that copying the first number scores 0.5."""
+    """Yield two rows for each pair of numbers in the split, one for each order.
+
+    A model that always copies the first number thus scores 0.5.
+    """
     pairs = list(combinations(range(10, 100), 2))
     random.Random(0).shuffle(pairs)
     splits = {"validation": pairs[:_HELD_OUT_PAIRS], "train": pairs[_HELD_OUT_PAIRS:]}

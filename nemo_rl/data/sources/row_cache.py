@@ -55,7 +55,7 @@ class RowCache:
             ) from error
         self._ends = ends
         self.checksums = np.asarray(checksums)
-        """Each row has the CRC-32 of its pickled content, which leaves out its label."""
+        """This holds the CRC-32 of each row's pickled content, without the row's label."""
 
     def __len__(self) -> int:
         return len(self.checksums)

@@ -109,7 +109,7 @@ def _folder_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> 
 
 
 def _lists_its_files(folder: Path) -> bool:
-    """Say whether a data set's README lists the files of its subsets and splits, as on the hub."""
+    """Say whether a folder's README or .huggingface.yaml lists the files of its splits."""
     readme = folder / "README.md"
     has_configs = readme.is_file() and DatasetCard.load(readme).data.get("configs")
     return bool(has_configs) or (folder / ".huggingface.yaml").is_file()
@@ -117,7 +117,7 @@ def _lists_its_files(folder: Path) -> bool:
 
 def _data_set_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> LabelledRows:
     """Read a hub data set, or a folder whose files `datasets` must find."""
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would call a server that is not the hub.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Counting would call a non-hub server.
     folder = expanded(name)
     is_local = os.path.isdir(folder)
     subset = _chosen_subset(folder, source)
@@ -154,7 +154,10 @@ def _data_set_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -
 
 
 def _check_letter_case(files: list[str]) -> None:
-    """Refuse a file that `datasets` passed over, since it knows only suffixes in lower case."""
+    """Refuse a data file beside `files` that `datasets` skipped for the case of its suffix.
+
+    `datasets` knows only suffixes in lower case.
+    """
     listed = set(map(Path, files))
     for folder in {file.parent for file in listed if format_of(file)}:
         for file in sorted(set(folder.iterdir()) - listed):
@@ -190,7 +193,10 @@ def _chosen_split(splits: Mapping[str, Any], source: SourceConfig) -> str:
 
 
 def _split_names(split: str) -> list[str]:
-    """Return the words of an expression such as `train[:10%]+test`, which include its splits."""
+    """Return the words of an expression such as `train[:10%]+test`.
+
+    They include the names of its splits, and also numbers such as 10.
+    """
     return re.findall(r"[\w.]+", split)
 
 

@@ -44,9 +44,9 @@ class RowSampler(Generic[Row]):
     """This seeds the shuffle of each epoch. None keeps the order of the dataset."""
     epoch: int = 0
     drawn: int = 0
-    """So many entries of this epoch's order are used up, including the rows that were dropped."""
+    """This many entries of this epoch's order are used up, including rows that were dropped."""
     carried: int = 0
-    """So many tokens of the drawn rows are left for later steps. Only text packing leaves any."""
+    """This many tokens of the drawn rows are left for later steps. Only text packing leaves any."""
     _prefetched: dict[Position, Future[Step[Row]]] = field(default_factory=dict, init=False)
 
     @property
@@ -65,7 +65,8 @@ class RowSampler(Generic[Row]):
     def steps_left(self, epochs: int) -> int:
         """Return an upper bound on the steps that remain in a run of `epochs` epochs.
 
-        Rows that are dropped later may lower it. If it is not 0, there is at least one more step.
+        Rows that are dropped later may leave fewer steps. If the result is not 0, there is at least
+        one more step.
         """
         end = self._next_end(epochs)
         if end is None:

@@ -20,7 +20,8 @@ from nemo_rl.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# A source within both small limits is tokenized whole at the start. A larger one is sampled.
+# A source within `_SMALL_ROWS` and `_SMALL_BYTES` is tokenized whole at the start. Of a larger one,
+# only a random sample is.
 _SMALL_ROWS, _SMALL_BYTES = 10_000, 8_000_000
 _SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2_000_000
 _BYTES_AT_ONCE = 2**19  # The tokenizer needs some hundred bytes of memory for each byte of text.
@@ -91,14 +92,18 @@ class Source(Generic[Row]):
 
     @property
     def problems(self) -> np.ndarray:
-        """This has a hash of the problem of each row in `numbers`, if the source is to be split."""
+        """This holds a hash of the problem, or prompt, of each row in `numbers`.
+
+        It is only available if the source sets `split_validation_size`.
+        """
         problems: np.ndarray = np.asarray(self._problem_hashes)[self.numbers]
         return problems
 
     def tokenize(self, numbers: list[int]) -> list[Row | None]:
         """Tokenize the rows with these numbers, giving None for each that is dropped.
 
-        A run may be days old by now, so a broken row is logged and dropped, and does not end it.
+        A broken row is logged and dropped. It raises no error, since this is called during
+        training, when the run may be days old.
         """
         rows = []
         for chunk in self._in_chunks(numbers):
@@ -119,14 +124,14 @@ class Source(Generic[Row]):
             try:
                 problem, content = self._reader.check(row, where)
             except BlankAnswer as error:
-                if not self.config.named.hub_name:  # Users can mend their own files.
+                if not self.config.named.hub_name:  # Users can fix their own files.
                     raise
                 blanks += 1
                 first_blank = first_blank or error
                 continue
             self._file_bytes.append(min(self._reader.bytes_in_files(content), 2**32 - 1))
             if self._file_bytes[-1]:
-                self.digest.add(self._file_bytes[-1])  # Other images may have the same names.
+                self.digest.add(self._file_bytes[-1])  # The same paths may name other images.
             if is_split:
                 self._problem_hashes.frombytes(blake2b(problem, digest_size=8).digest())
             if count % _ROWS_BETWEEN_REPORTS == 0:
@@ -204,7 +209,7 @@ class Source(Generic[Row]):
             self._counts.update(notices)
 
     def _report(self, scope: str) -> None:
-        """Log each notice whose count has doubled since it was last logged."""
+        """Log each notice that is new, or whose count has doubled since it was last logged."""
         for notice, count in self._counts.items():
             if count >= 2 * self._reported[notice]:
                 self._reported[notice] = count

@@ -15,7 +15,8 @@ def read_splits(
 ) -> tuple[Dataset[Row], Dataset[Row]]:
     """Read every source, and return the training rows and the validation rows.
 
-    The validation sources take turns, so that a limit on the number of rows leaves none out.
+    The validation rows are interleaved, one from each source in turn, so that a limit on their
+    number does not leave out the last sources.
     """
     train_sources = [Source(entry, reader(entry)) for entry in config.train_sources]
     validation_sources = [Source(entry, reader(entry)) for entry in config.validation_sources]
@@ -32,7 +33,8 @@ def read_splits(
 def _split(source: Source[Row]) -> tuple[np.ndarray, np.ndarray]:
     """Return the numbers of a source's training rows, and of one row for each held-out problem.
 
-    The split is by distinct problem, since data sets repeat a problem with several solutions.
+    A problem is a distinct prompt. All rows of a held-out problem leave the training set, since
+    data sets repeat a problem with several solutions.
     """
     fraction = source.config.split_validation_size
     if not fraction:

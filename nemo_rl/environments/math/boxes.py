@@ -33,7 +33,7 @@ def boxed_answer(text: str, kind: Kind = "list") -> str | None:
             if not opening["box"]:
                 continue
             while boxes and boxes[-1].start > opening.start():
-                boxes.pop()  # That one is inside this one.
+                boxes.pop()  # Drop a box that is nested in the one that just closed.
             boxes.append(Span(opening.start(), token.end(), ""))
     contents = [box._replace(text=box.text or _inside(text, box)) for box in boxes]
     filled = [box for box in contents if box.text.strip()]

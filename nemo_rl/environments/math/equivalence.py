@@ -15,14 +15,15 @@ from sympy.core.relational import Relational
 
 from nemo_rl.environments.math.parsing import PERCENT, BareList, Parsed, exact
 
-# A decimal may stand for a value that rounds to it, if it has this many places and digits.
+# A decimal matches any value that rounds to it, if it has at least this many decimal places and
+# significant digits.
 _ROUNDED_PLACES, _ROUNDED_DIGITS = 6, 5
 _FLOAT_DIGITS = 15
 _CONDITIONS = (Relational, sympy.And, sympy.Or)
 
 
 def are_equivalent(gold: Parsed, guess: Parsed) -> bool:
-    """Say whether a reply's answer has the expected value. One that SymPy fails on does not."""
+    """Say whether a reply's answer has the expected value. If SymPy raises, the result is False."""
     try:
         return _Comparison(gold.decimals, guess.decimals).same(gold.value, guess.value)
     except Exception:  # SymPy fails in many ways on what has no value, such as a sum of sets.
@@ -65,7 +66,7 @@ class _Comparison:
         return self._same_quantities(gold.doit(), guess.doit())
 
     def _assigned(self, value: Any) -> tuple[Any, Any]:
-        """Split `x = 5` or `x = 2 + 3 = 5` into name and value. Anything else has no name."""
+        """Split `x = 5` or `x = 2 + 3 = 5` into name and value, or else return (None, value)."""
         name, *sides = _sides(value) or [None]
         if _is_name(name) and all(
             _is_name(side) or self.same(sides[-1], side) for side in sides[:-1]
@@ -81,7 +82,10 @@ class _Comparison:
         return None
 
     def _same_quantities(self, gold: Any, guess: Any) -> bool:
-        """Compare two scalars. 50% equals 0.5, and also 50, since many data sets omit the sign."""
+        """Compare two scalars, either of which may be a percentage.
+
+        50% equals 0.5. From 1% up, it also equals 50, since many data sets omit the percent sign.
+        """
         as_fraction = (side.subs(PERCENT, sympy.Rational(1, 100)) for side in (gold, guess))
         if self._same_values(*as_fraction):
             return True
@@ -200,12 +204,15 @@ def _is_singleton(value: Any) -> bool:
 
 
 def _is_ordered(value: Any) -> bool:
-    """Say whether a value may be a tuple. `(1, 2)` may, though it is parsed as an open interval."""
+    """Say whether a value may be a tuple. Open intervals count, since `(1, 2)` is parsed as one."""
     return isinstance(value, sympy.Tuple) or (isinstance(value, sympy.Interval) and value.is_open)
 
 
 def _items(value: Any) -> list[Any]:
-    """Return the items as written, but `y = 2, x = 1` in the order of the names."""
+    """Return the items of a tuple, list or finite set in their written order, or else [].
+
+    Assignments to different variables, such as `y = 2, x = 1`, are sorted by variable.
+    """
     if _is_ordered(value):
         return [value.start, value.end] if isinstance(value, sympy.Interval) else [*value.args]
     if not isinstance(value, sympy.FiniteSet):

@@ -36,8 +36,8 @@ _SENTENCE_END = re.compile(
     r"|</answer>|,? (?:because|since|which|as)\b| - (?=(?:an?|the) [a-z]{3}))",
     re.MULTILINE,
 )
-# An expected answer in prose is a solution if it has two sentences, a line of working, or one
-# sentence that gives one result.
+# An expected answer in prose counts as a worked solution if it has two sentences, a line with a
+# calculation, or one sentence that gives one result.
 _SOLUTION = re.compile(
     r"(?<!\b[A-Z][a-z])[.!?]\s+[A-Z]|^(?:He|She|They|It|We|So|Thus|Therefore)\b(?!.*not\b)"
     r"|[-+*/x(] ?\$?\.?\d[^=\n]{0,40}=.*\n|\n.*[-+*/x(] ?\$?\.?\d[^=\n]{0,40}="
@@ -52,12 +52,12 @@ _CIRCUMSTANCE = re.compile(
     r"(?i)\b(?:in|for|after|over|during|within|per|every|on|with|from|at|by|across|among|all|the"
     r"|his|her|their|these|those) $|\d(?: [a-z]+)? to [a-z]+ $"
 )
-# After an opening number, these make it the subject, as in "3 boxes cost $18".
+# These words show that an opening number is the subject, not the answer: "3 boxes cost $18".
 _PREDICATE = re.compile(r"(?: [a-z]+)? (?:is|are|(?:cost|weigh|take|give|make|hold)s?) \W{0,4}\d")
 
 
 def expected_answer(text: str) -> str:
-    """Return the final answer of a worked solution. A mere answer comes back as it is."""
+    """Return the final answer of a worked solution. A bare answer is returned as it is."""
     text = text.rpartition("####")[2].strip()  # GSM8K's solutions end in "#### 72".
     if box := boxed_answer(text):
         return box
@@ -107,7 +107,10 @@ def answer_line(text: str, kind: Kind) -> str:
 
 
 def _without_stray_braces(text: str) -> str:
-    r"""Drop the braces that were opened before `text`, as in `\boxed{Answer: 5}`."""
+    r"""Drop closing braces that match no opening one in `text`.
+
+    The text after `Answer:` in `\boxed{Answer: 5}` has such a brace.
+    """
     kept = []
     depth = 0
     for part in re.split(r"(\\.|[{}])", text):
@@ -129,7 +132,11 @@ def _first_clause(text: str) -> str:
 
 
 def _announced_answer(text: str, kind: Kind) -> str | None:
-    """Return the answer that `text` starts to give, or None if its first clause has none."""
+    """Return the answer in `text`, which follows a phrase such as "the answer is".
+
+    The result is None if the first clause holds no answer. If `text` opens with a list of steps,
+    its last formula is the answer, unless words are expected.
+    """
     if _STEPS.match(text):
         return None if kind == "words" else _last_formula(text, kind)
     styled = _first_clause(text)
@@ -143,7 +150,7 @@ def _announced_answer(text: str, kind: Kind) -> str | None:
     if not lists:
         return None
     chosen = lists[0] if _starts_with_formula(clause) else _main_list(clause, lists, styled)
-    # What is denied, or is only part of a calculation, leaves the answer to what follows.
+    # If the chosen formula is denied or is part of a calculation, use the last one in the text.
     return join_list(clause, chosen) or _last_formula(text, kind)
 
 
@@ -158,8 +165,9 @@ def _starts_with_formula(clause: str) -> bool:
 def _main_list(clause: str, lists: list[list[Span]], styled: str) -> list[Span]:
     """Choose the list of formulas that is a sentence's answer.
 
-    That is the last one in bold, or else the last that is no circumstance like "in 2 weeks".
-    `styled` is the clause with its markup.
+    That is the last one in bold. With none in bold, it is the last that is neither in parentheses
+    nor in a phrase like "in 2 weeks", or else simply the last. `styled` is the clause with its
+    markup.
     """
     lists = [spans for spans in lists if join_list(clause, spans)] or lists  # Some are denied.
     bold: set[str] = set()

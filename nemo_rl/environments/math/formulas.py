@@ -12,7 +12,10 @@ from nemo_rl.environments.math.notation import (
 from nemo_rl.environments.math.units import is_word
 
 Kind = Literal["value", "list", "words"]
-"""This is the kind of the expected answer. Words, choices included, are read as a whole clause."""
+"""This says whether the expected answer is one value, a list of values, or words.
+
+A multiple-choice letter counts as words. For words, a whole clause of the reply is extracted.
+"""
 
 # This matches math between $$, \[, \( or $. A sentence does not end inside it.
 DELIMITED = (
@@ -39,7 +42,7 @@ _NAME_WITH_DIGITS = re.compile(r"(?!sqrt)[a-zA-Z]+\d+[a-zA-Z]*\W*")  # As in CO2
 _OPERATOR = r"(?:[-+*/=^<>]|\\(?:times|cdot|div|pm|approx|[lg]eq?|cup))"
 _ENDS_OPEN = re.compile(rf"{_OPERATOR}$")
 _STARTS_OPEN = re.compile(rf"{_OPERATOR}(?![a-z])")
-NEARBY = 32  # So many characters on each side of a formula are searched for words that change it.
+NEARBY = 32  # This many characters on each side of a formula are searched for words that change it.
 
 
 class Span(NamedTuple):
@@ -69,10 +72,10 @@ def formulas_in(text: str) -> Iterator[Span]:
     start = 0
     for math in _MATH.finditer(text):
         if math["inline"] and is_prose(math["inline"]):
-            continue  # These are dollar signs.
+            continue  # These dollar signs are currency, and not math delimiters.
         yield from _bare_spans(text, start, math.start())
         formula, is_aligned = _ALIGNMENT.subn("", math[math.lastgroup or 0])
-        if is_aligned:  # The last row has the result.
+        if is_aligned:  # The last line of an `align` environment has the result.
             formula = formula.rstrip("\\ \n").rpartition(r"\\")[2].replace("&", "")
         yield Span(*math.span(), formula.strip().rstrip(".,"))
         start = math.end()

@@ -1,4 +1,7 @@
-"""This module rewrites the many ways to type an answer into one form of LaTeX, unevaluated."""
+"""This module rewrites the many ways to type an answer into one form of LaTeX.
+
+It changes only the notation, and does not evaluate the answer.
+"""
 
 import re
 import unicodedata
@@ -62,7 +65,10 @@ def _fraction_parts(fraction: str) -> tuple[str, str, str]:
 
 
 def without_digit_groups(text: str) -> str:
-    r"""Join `1,000`, `1 000`, `1{,}000` and `1\,000`, but not the pair `(1,100)`."""
+    r"""Remove the separators from numbers such as `1,000`, `1 000`, `1{,}000` and `1\,000`.
+
+    The pair `(1,100)` is left as it is.
+    """
 
     def joined(found: re.Match[str]) -> str:
         return re.sub(r"\D", "", found[0])
@@ -78,13 +84,16 @@ def without_digit_groups(text: str) -> str:
 
 
 def normalized(answer: str) -> str:
-    """Return `answer` without styling, with its words marked and each notation spelled one way."""
+    r"""Return `answer` without styling, and with each notation spelled one way.
+
+    Each word that was inside `\text{}` gets `WORD_MARK` before it.
+    """
     text = _DECORATION.sub("", ascii_symbols(answer))
     for _ in range(2):  # Styles nest.
         text = _STYLE.sub(r" \1 ", _TEXT.sub(_mark_words, text))
     text = re.sub(" +", " ", _SPACE.sub(" ", text.replace(r"\\", r"\\ "))).strip()
     text = without_digit_groups(re.sub(r"(?<!\.) ?\.$", "", text))
-    if re.search(r"\\(?:sin|cos|tan|cot)", text):  # There, degrees are a factor and not a unit.
+    if re.search(r"\\(?:sin|cos|tan|cot)", text):  # In trigonometry, degrees become radians.
         text = re.sub(rf"(\d+(?:\.\d+)?){_DEGREES}", r"\\frac{\1\\pi}{180}", text)
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)

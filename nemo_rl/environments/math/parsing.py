@@ -27,10 +27,10 @@ _FOR_THE_GRAMMAR = [
         (r"(?<![\w.^/])(\d\.\d+) ?\\(?:times|cdot) ?10\^\{(-\d+)\}", r"\1E\2"),
         # The library would drop the prime of f'.
         (r"(?<=[a-zA-Z])('+)", lambda primes: f"_{{{'p' * len(primes[1])}}}"),
-        # It would take the inverse function, and dy/dx, for quotients.
+        # The library would read the inverse function f^{-1}(x), and dy/dx, as quotients.
         (r"(?<![\\a-zA-Z])([fgh])\^\{-1\}(?= ?\()", r"\1_{inverse}"),
         (r"\bd([a-z]) ?/ ?d([a-z])\b", r"\\frac{d\1}{d\2}"),
-        # What only introduces the answer is dropped, or becomes a name.
+        # A lead-in such as "Answer:" is dropped, and words before "=" become one variable's name.
         (rf"^\\approx|^=|^(?:{WORD_MARK}\w+ )*{WORD_MARK}(?:is |\w\w+ ?:)", ""),
         (r"(?i)^(?:final )?answer ?:", ""),
         (r"^([^\d=]+)\\approx", r"\1="),
@@ -44,13 +44,14 @@ _FOR_THE_GRAMMAR = [
         (r"\\langle", "("),
         (r"\\rangle", ")"),
         (r"\\varnothing", r"\\emptyset"),
-        (r"(?<=\d),", ", "),  # The commas that group digits are gone.
+        (r"(?<=\d),", ", "),  # Thousands separators are already gone, so this is a list.
         ("%", r"\\text{hundredths}"),  # The grammar has percent signs only after digits.
     )
 ]
 # The grammar would drop an ellipsis and a transpose, and read `5!!` as the factorial of 120.
 _UNREADABLE = re.compile(r"\\[lc]?dots|\.\.|!!|\d\^\{?T")
-# A label before the answer is dropped, so it must not deny or change it.
+# A label before the answer is normally dropped. One that denies or changes the answer, such as
+# "wrong:", makes it unreadable instead.
 _DENYING_LABEL = re.compile(
     r"(?i)^[^\d=:]*(?:n't|\b(?:not|never|wrong|incorrect|except|than|at \W?(?:least|most)|minus"
     r"|negative|twice|half))\b[^\d=:]*(?:[:=]|\bis\b)"
@@ -78,7 +79,7 @@ def parse(latex: str) -> Parsed | None:
         return None
     conjunctions = set(_CONJUNCTION.findall(latex))
     text = _CONJUNCTION.sub(",", latex)
-    if text.count(r"\pm") == 1 and "," not in text:  # The grammar has it only at the top level.
+    if text.count(r"\pm") == 1 and "," not in text:  # The grammar cannot read a nested \pm.
         text = ", ".join(text.replace(r"\pm", sign) for sign in "+-")
     for pattern, replacement in _FOR_THE_GRAMMAR:
         text = pattern.sub(replacement, text)
@@ -105,7 +106,7 @@ def _joined(value: Any, conjunctions: set[str]) -> Any:
 
 
 class _Converter(_Latex2Sympy):
-    """This corrects the cases in which latex2sympy2_extended 1.11 gives two answers one value."""
+    """This corrects cases in which latex2sympy2_extended 1.11 parses different answers as equal."""
 
     def __init__(self) -> None:
         super().__init__(is_real=True, config=ConversionConfig(lowercase_symbols=False))
@@ -133,10 +134,10 @@ class _Converter(_Latex2Sympy):
         return value.xreplace({part: sympy.Symbol(str(part)) for part in derivatives})
 
     def convert_postfix_list(self, factors: list[Any], start: int = 0) -> Any:
-        """Multiply adjacent factors, unless they are an integer and a fraction.
+        """Multiply adjacent factors, but add an integer and a fraction, which are a mixed number.
 
-        The library takes any two adjacent numbers for a mixed number, so `2(3)` and `2 3` would be
-        5.
+        The library takes any two adjacent numbers for a mixed number, so it would read both `2(3)`
+        and `2 3` as 5. Here the first is a product, and the second raises ValueError.
         """
         texts = [factor.getText() for factor in factors[start : start + 2]]
         if len(texts) < 2:

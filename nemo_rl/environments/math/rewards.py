@@ -27,8 +27,9 @@ _PRODUCT = re.compile(r"[^aeiouAEIOU]+|a?b?c?d?x?y?z?|uv|[a-z](?:[,-]+[a-z])+|[A
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)")
 _ASKED_SCALE = re.compile(rf"(?i)\b(?:in|many) ({SCALE_WORDS})s?\b")
 _SEVERAL = re.compile(r"[,;]|\\pm|\\begin|\b(?:and|or)\b")
-_EQUALS = re.compile(r"=(?![^{}]*\})")  # Not that of \sum_{k=1}.
-# These make a formula part of a longer one, or of an equation. `m + n = ?` is no equation.
+_EQUALS = re.compile(r"=(?![^{}]*\})")  # This skips an = in braces, as in \sum_{k=1}.
+# Beside a formula in the prompt, these show that it is part of a longer formula or of an equation.
+# `m + n = ?` does not count as an equation.
 _CONTINUES_LEFT = re.compile(r"(?:[-+*/^=<>]|(?:root|zero)e?s? of) ?$")
 _CONTINUES_RIGHT = re.compile(r" ?(?:[-+*/^<>]|\\[lgn]eq?\b|= ?(?:[-(a-zA-Z\d]|\\(?!under)[a-z]))")
 
@@ -63,7 +64,7 @@ def _reward(extract: Callable[[str, Kind], str], prompt: str, response: str, ans
 
 
 def _kind(gold: str) -> Kind:
-    """Return the expected answer's kind. A choice is words, and so is `May 3`, but not `3 cm`."""
+    """Return the expected answer's kind. `(C)` and `May 3` are "words", and `3 cm` is a "value"."""
     words = re.findall(r"(?<![\\{a-zA-Z])(?!and\b)[a-zA-Z]+", next(readings(gold)).value)
     if _choice(gold) is not None or _is_text(gold) or any(map(is_word, words)):
         return "words"
@@ -137,7 +138,8 @@ def _as_text(answer: str) -> str:
 
 
 def _same_readings(gold: Reading, guess: Reading, expected: str, written: str) -> bool:
-    # `2m` is not 2, whichever is expected, but `2 m` may be.
+    # A letter that may be a unit or a variable can be omitted only if a space precedes it. So `2 m`
+    # matches 2, and `2m` does not, whichever side is the expected answer.
     if gold.is_ambiguous and not guess.units and not re.match(r"-?[\d.]+ [a-zA-Z]", expected):
         return False
     if guess.is_ambiguous and not gold.units and not written.startswith(f"{guess.value} "):

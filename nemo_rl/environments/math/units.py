@@ -23,7 +23,8 @@ _NAMES = {
     spelling: entry.split()[0] for entry in _SPELLINGS.split(";") for spelling in entry.split()
 }
 _MEASURES = {*_NAMES.values()}
-# Outside `\text{}`, any other unit of one or two letters could as well be a product of variables.
+# These short spellings are always units. Outside `\text{}`, any other unit of one or two letters
+# could as well be a product of variables.
 _NEVER_VARIABLES = {"cm", "mm", "km", "kg", "ft", "lb", "oz", "sq", "ml", "mL", "Hz", "MB", "GB"}
 _CURRENCIES = {r"\$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee", "¢": "cent"}
 # After a number, these words change it, deny it or offer another.
@@ -38,7 +39,8 @@ _NOT_A_UNIT = re.compile(
 _WORD = re.compile(rf"(?<![\\a-zA-Z{WORD_MARK}])({WORD_MARK}?)([a-zA-Z]+)")
 _POWER = re.compile(r"\^ ?\{? ?(-?\d) ?\}?")
 _UNIT_TEXT = re.compile(rf"[a-zA-Z{WORD_MARK} /.'()-]*")
-# The characters left out mean "or", "not", "half", "negative" and the powers of ten.
+# This matches a value with a Chinese unit. The unit cannot hold the characters for "or", "not",
+# "half", "negative" and the powers of ten.
 _CHINESE_UNIT = re.compile(r"(.*[\d}]) ?((?:(?![或不半负十百千万亿])[\u4e00-\u9fff]){1,4})")
 _BASE = re.compile(r"(\d+(?:\.\d+)?)_\{?(\d+)\}?")
 
@@ -53,7 +55,11 @@ class Reading(NamedTuple):
 
 
 def readings(answer: str) -> Iterator[Reading]:
-    """Yield the plain reading of a normalized answer, and then any ambiguous one."""
+    """Yield the ways to split a normalized answer into a value and units.
+
+    The first takes letters that may be variables, like the m of `5 m`, for variables. If the answer
+    has such letters, a second reading takes them for units.
+    """
     currencies = {name for sign, name in _CURRENCIES.items() if sign in answer}
     for sign in _CURRENCIES:
         answer = answer.replace(sign, "")
@@ -100,7 +106,7 @@ def is_word(letters: str) -> bool:
 
 
 def _split(item: str, allow_ambiguous: bool) -> tuple[str, set[str]]:
-    """Split one item of a list before the first word that starts a unit."""
+    """Split one item of a list into its value and the names of its units, which may be none."""
     for word in _WORD.finditer(item):
         value, unit = item[: word.start()], item[word.start() :]
         if _starts_unit(word, value, allow_ambiguous):
@@ -126,7 +132,7 @@ def _starts_unit(word: re.Match[str], before: str, allow_ambiguous: bool) -> boo
 
 
 def _unit_names(unit: str) -> set[str] | None:
-    """Return the words and powers of `unit`, or None if it is more than a unit."""
+    """Return the standard names and powers in `unit`, or None if it holds more than a unit."""
     powers = {f"^{power.lstrip('-')}" for power in _POWER.findall(unit)} - {"^1"}
     text = _POWER.sub(" ", unit).replace(r"\cdot", " ")
     if not _UNIT_TEXT.fullmatch(text) or _NOT_A_UNIT.search(text.replace(WORD_MARK, "")):

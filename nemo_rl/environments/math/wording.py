@@ -1,4 +1,4 @@
-"""The words around a number may join it to others, change it or deny it, and are read here."""
+"""This module reads the words around a number, which may list it, change it or deny it."""
 
 import re
 from itertools import pairwise
@@ -54,7 +54,7 @@ def joint_between(text: str, earlier: Span, later: Span) -> str:
 
 
 def join_list(text: str, spans: list[Span]) -> str:
-    """Return a group of spans as one answer, leaving out those that the text denies or hedges."""
+    """Return a list of spans as one answer, leaving out those that the text denies or hedges."""
     rest = (
         joint_between(text, one, other) + _in_context(text, other) for one, other in pairwise(spans)
     )
@@ -72,9 +72,9 @@ def _result(formula: str) -> str:
 
 
 def _in_context(text: str, span: Span) -> str:
-    """Return the span's result with its sign and unit words, or "" if it is no plain answer.
+    """Return the span's result, with any sign and unit words that stand beside it.
 
-    It is none if the words around it deny it, hedge it, or make it part of a calculation.
+    Return "" if the words around the span deny it, hedge it, or make it part of a calculation.
     """
     before, after = text_before(text, span), text[span.end : span.end + NEARBY]
     value = _result(span.text)
