@@ -115,8 +115,9 @@ def measure(path: Path, case: str, cache: Path) -> Start:
     began = time.perf_counter()
     import datasets
 
+    from fixtures.configs import SFT_EXAMPLE
     from nemo_rl.checkpoint.hub import fetch
-    from nemo_rl.config.load import SFT_EXAMPLE, load_config
+    from nemo_rl.config.load import load_config
     from nemo_rl.data.chat.tokenizer import ChatTokenizer
     from nemo_rl.data.prompts import PromptLimits, load_prompts
     from nemo_rl.data.sft import load_examples

@@ -53,6 +53,6 @@ for step in range(1, 11):
     optimizer.step()
     optimizer.zero_grad()
     if dist.get_rank() == 0:
-        print(f"step {step}: this row's share of the loss {loss.item():.4f}, grad norm {norm:.4f}")
+        print(f"step {step}: this rank's part of the loss {loss.item():.4f}, grad norm {norm:.4f}")
 save_model(model, weights, sys.argv[2])
 dist.destroy_process_group()

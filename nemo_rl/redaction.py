@@ -283,6 +283,9 @@ class _RedactingStream:
         self._stream.write(redact(text) if isinstance(text, str) else text)
         return len(text)
 
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 

@@ -11,15 +11,15 @@ LORA = {"enabled": True, "dim": DIM, "alpha": ALPHA}
 
 def with_peft(folder, adapters):
     """Return the Hugging Face model with `adapters`, and peft's parameters under our names."""
-    stock = tiny.hf_model(folder)
-    paths = tiny.text_tensors((f"{path}.", path) for path, _ in stock.named_modules())
+    hf_model = tiny.hf_model(folder)
+    paths = tiny.text_tensors((f"{path}.", path) for path, _ in hf_model.named_modules())
     layers = {name: paths[name.partition("adapter.")[0]] for name in adapters}
     config = peft.LoraConfig(r=DIM, lora_alpha=ALPHA, target_modules=[*{*layers.values()}])
-    stock.config.model_type = "any"  # Or peft would refuse Mamba2's out_proj, for a GPU's sake.
-    model, parameters = peft.get_peft_model(stock, config), {}
+    hf_model.config.model_type = "any"  # Or peft would refuse Mamba2's out_proj, for a GPU's sake.
+    model, parameters = peft.get_peft_model(hf_model, config), {}
     for name, path in layers.items():
         factor = "lora_A" if name.endswith(".down") else "lora_B"
-        parameters[name] = stock.get_parameter(f"{path}.{factor}.default.weight")
+        parameters[name] = hf_model.get_parameter(f"{path}.{factor}.default.weight")
         parameters[name].data.copy_(adapters[name])
     return model, parameters
 

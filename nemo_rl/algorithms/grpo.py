@@ -54,7 +54,8 @@ class GRPO:
 
     def train(self) -> None:
         """Run all the steps that remain."""
-        grpo, state = self.config.grpo, self.state
+        grpo = self.config.grpo
+        state = self.state
         buffer = RolloutBuffer(self.config, self.collector, state.rows, state.steps_left)
         if state.step == 0 and state.should_validate:
             metrics, records = self._validate(0)
@@ -90,7 +91,8 @@ class GRPO:
 
         The probe runs only if the rollouts began on earlier weights than the policy's present ones.
         """
-        oldest, grpo = buffer.oldest, self.config.grpo
+        grpo = self.config.grpo
+        oldest = buffer.oldest
         if oldest is None or oldest.version == self.policy.version:
             return buffer.take(step, timer), None
         seed = (grpo.seed, PROBING, step)

@@ -45,7 +45,8 @@ class SFT:
 
     def train(self) -> None:
         """Run all the steps that remain."""
-        policy, state = self.policy, self.state
+        policy = self.policy
+        state = self.state
         if state.step == 0 and state.should_validate:
             self.tracker.log(0, self._validate(), {})
 
@@ -68,7 +69,8 @@ class SFT:
                 self.tracker.log(step, metrics | speed | self.gpus.read(), {})
 
     def _validate(self) -> dict[str, float]:
-        examples, size = self.validation_examples, self.config.sft.val_global_batch_size
+        examples = self.validation_examples
+        size = self.config.sft.val_global_batch_size
         logprobs = []
         timer = Timer()
         with timer("total"):

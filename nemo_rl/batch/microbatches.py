@@ -107,7 +107,7 @@ def _tokens_of(group: Sequence[int], sizes: Sequence[int], reusable: Sequence[in
 def _join_by_prefix(
     groups: Sequence[_Bundle], reusable: Sequence[int], limit: int
 ) -> list[_Bundle]:
-    """Join neighbouring groups that share a prefix, as long as they stay within `limit` tokens."""
+    """Join neighboring groups that share a prefix, as long as they stay within `limit` tokens."""
     bundles: list[_Bundle] = []
     for group in groups:
         first = group.samples[0]

@@ -142,7 +142,8 @@ def coroutine_result(future: futures.Future[R]) -> R:
     It may take any time, as long as coroutines keep getting answers. A single call has no limit of
     its own here, since it may be queued behind thousands of others.
     """
-    watch, began = _watch.get(), time.monotonic()
+    watch = _watch.get()
+    began = time.monotonic()
     while watch and watch.seconds is not None and not future.done():
         seconds_left = max(began, watch.last_answer) + watch.seconds - time.monotonic()
         if seconds_left <= 0:

@@ -39,8 +39,8 @@ class FP8Config(Feature):
     enabled: bool = False
     """If true, the matmuls of linear layers and experts run in FP8."""
     recipe: Literal["tensorwise", "blockwise", "mxfp8"] = "tensorwise"
-    """This says how values are scaled into FP8. `tensorwise` and `blockwise` need Hopper or later,
-    and `mxfp8` needs Blackwell.
+    """This says how values are scaled into FP8. `tensorwise` needs Ada or later, `blockwise` needs
+    Hopper or later, and `mxfp8` needs Blackwell.
     """
     param_all_gather: bool = False
     """If true, FSDP all-gathers the weights of the FP8 layers in FP8."""

@@ -107,7 +107,7 @@ class _Tracer:
         return {
             name: self._evaluate(node, name, key, inherited)
             for name in node
-            if not is_dropped((*own_key, str(name)))
+            if not (is_dropped((*own_key, str(name))) or is_dropped((*key, str(name))))
         }
 
     def _evaluate(self, node: Any, name: Any, parent_key: Key, inherited: list[Source]) -> Any:

@@ -33,7 +33,6 @@ from nemo_rl.redaction import (
 )
 
 QUICK_START = ALGORITHMS["grpo"].default_config
-SFT_EXAMPLE = ALGORITHMS["sft"].default_config
 
 log = logging.getLogger(__name__)
 Run = TypeVar("Run", bound=Config)
@@ -84,10 +83,13 @@ def _choose_config_class(tree: Tree, wanted: type[Config] | None, path: str | Pa
     If `wanted` is None, this is the class of the algorithm whose section the config has.
     """
     present = [name for name in ALGORITHMS if name in tree]
+    # An algorithm that extends another's config has both sections. It is the one that knows both.
+    classes = [ALGORITHMS[name].config_class for name in present or [DEFAULT_ALGORITHM]]
+    own = max(classes, key=lambda config_class: len(config_class.model_fields.keys() & present))
     if wanted is None:
-        return ALGORITHMS[present[0] if present else DEFAULT_ALGORITHM].config_class
+        return own
     if present and wanted.algorithm not in present:
-        raise UserError(f"{path} has a section {present[0]}; run nemo-rl {present[0]}")
+        raise UserError(f"{path} has a section {own.algorithm}; run nemo-rl {own.algorithm}")
     return wanted
 
 

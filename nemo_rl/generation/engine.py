@@ -70,7 +70,7 @@ class EngineSpec:
         return self.device_type == "cuda" and self.policy.generation.colocated.enabled
 
     @property
-    def devices_per_replica(self) -> int:
+    def devices_per_engine(self) -> int:
         return self.policy.generation.vllm_cfg.tensor_parallel_size
 
 
@@ -117,7 +117,7 @@ class Group:
 
 
 class Engine(Protocol):
-    """An engine samples from one replica of the model, whose weights a sync replaces.
+    """An engine samples from its own copy of the model, whose weights a sync replaces.
 
     It starts with meaningless weights, so that a missing sync cannot go unnoticed.
     """

@@ -26,14 +26,14 @@ _MAX_COLLECT_SECONDS = 0.05
 
 
 class RoutedRequest(NamedTuple):
-    """Requests with the same routing key go to the same replica, which has cached their prefix."""
+    """Requests with the same routing key go to the same engine, which has cached their prefix."""
 
     routing_key: int
     request: Request
 
 
 @dataclass(eq=False)
-class _Replica:
+class _EngineHandle:
     actor: Actor[Engine]
     unanswered: dict[int, asyncio.Future[list[Response]]] = field(default_factory=dict)
     """The future of each unfinished request is kept here under the request's id."""
@@ -54,7 +54,7 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
 
 
 class Generator:
-    """The generator is all the engine replicas of a run, behind one interface.
+    """The generator is all the engines of a run, behind one interface.
 
     `submit` and `generate` are for coroutines on the cluster's loop. The other methods are for the
     main thread.
@@ -67,13 +67,13 @@ class Generator:
         """This many processes receive each weight sync."""
         self.weights_version: int | None = None
         """This is the `version` of the policy whose weights the engines were last given."""
-        first_devices = list(devices[:: spec.devices_per_replica]) * spec.allocation.engines
-        self._replicas: list[_Replica] = []
+        first_devices = list(devices[:: spec.devices_per_engine]) * spec.allocation.engines
+        self._engines: list[_EngineHandle] = []
         for number, (node, first_gpu) in enumerate(first_devices):
-            gpus = range(first_gpu, first_gpu + spec.devices_per_replica)
+            gpus = range(first_gpu, first_gpu + spec.devices_per_engine)
             label = f"generator {number}"
             actor = cluster.spawn(label, spec.module, node, gpus, _environment(spec))
-            self._replicas.append(_Replica(actor))
+            self._engines.append(_EngineHandle(actor))
         # In one process, a call that collects blocks the loop, and with it a signal's clean-up.
         may_be_interrupted = spec.interleaves or cluster.in_process
         self._collect_seconds = _MAX_COLLECT_SECONDS if may_be_interrupted else math.inf
@@ -83,27 +83,27 @@ class Generator:
         self._may_sample.set()
 
     def __len__(self) -> int:
-        return len(self._replicas)
+        return len(self._engines)
 
     def start(self) -> list[Pending[None]]:
         """Begin to build the engines."""
-        return [replica.actor.build(start_engine, self.spec) for replica in self._replicas]
+        return [engine.actor.build(start_engine, self.spec) for engine in self._engines]
 
     def connect(self, broadcast: Broadcast | None) -> list[Pending[None]]:
         """Tell each engine how its weights will arrive."""
-        replicas_per_engine_index = len(self) // self.spec.allocation.engines
+        engines_per_index = len(self) // self.spec.allocation.engines
         calls = []
-        for number, replica in enumerate(self._replicas):
-            first_rank = 1 + number * self.spec.devices_per_replica  # The sender is rank 0.
-            config = ReceiverConfig(broadcast, first_rank, number // replicas_per_engine_index)
-            calls.append(replica.actor.call(Engine.connect, config))
+        for number, engine in enumerate(self._engines):
+            first_rank = 1 + number * self.spec.devices_per_engine  # The sender is rank 0.
+            config = ReceiverConfig(broadcast, first_rank, number // engines_per_index)
+            calls.append(engine.actor.call(Engine.connect, config))
         return calls
 
     def on_all(
         self, method: Callable[Concatenate[Engine, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> list[Pending[R]]:
         """Call a method of every engine."""
-        return [replica.actor.call(method, *args, **kwargs) for replica in self._replicas]
+        return [engine.actor.call(method, *args, **kwargs) for engine in self._engines]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -122,51 +122,53 @@ class Generator:
     ) -> list[Awaitable[list[Response]]]:
         """Queue `requests`, and return something to await for the responses of each.
 
-        Each replica gets its requests in one call and in order, and is reseeded with its own seed,
+        Each engine gets its requests in one call and in order, and is reseeded with its own seed,
         derived from `seed`. That is why a resumed run draws the same samples as an unbroken one.
-        With a `seed` of None, no replica is reseeded.
+        With a `seed` of None, no engine is reseeded.
         """
-        by_replica: dict[int, list[Request]] = {}
+        by_engine: dict[int, list[Request]] = {}
         responses: list[Awaitable[list[Response]]] = []
         for routing_key, request in requests:
-            number, request_id = routing_key % len(self), next(self._request_ids)
-            by_replica.setdefault(number, []).append(replace(request, id=request_id))
+            number = routing_key % len(self)
+            request_id = next(self._request_ids)
+            by_engine.setdefault(number, []).append(replace(request, id=request_id))
             future = asyncio.get_running_loop().create_future()
-            self._replicas[number].unanswered[request_id] = future
+            self._engines[number].unanswered[request_id] = future
             responses.append(future)
         seeds = np.random.SeedSequence(seed).generate_state(len(self)).tolist() if seed else None
-        for number, own_requests in by_replica.items():
-            replica = self._replicas[number]
+        for number, own_requests in by_engine.items():
+            engine = self._engines[number]
             own_seed = seeds[number] if seeds else None
-            self._supervise(replica, replica.actor.call(Engine.submit, own_requests, own_seed))
-            if not replica.is_collecting:
-                replica.is_collecting = True
-                self._supervise(replica, asyncio.create_task(self._collect(replica)))
+            self._supervise(engine, engine.actor.call(Engine.submit, own_requests, own_seed))
+            if not engine.is_collecting:
+                engine.is_collecting = True
+                self._supervise(engine, asyncio.create_task(self._collect(engine)))
         return responses
 
-    async def _collect(self, replica: _Replica) -> None:
+    async def _collect(self, engine: _EngineHandle) -> None:
         """Keep the engine at work, and hand out its responses, until it has answered everything."""
         try:
-            while replica.unanswered:
+            while engine.unanswered:
                 if not self._may_sample.is_set():
                     await self._may_sample.wait()
                     continue  # Another pause may have begun before this task woke.
-                for group in await replica.actor.call(Engine.collect, self._collect_seconds):
-                    future = replica.unanswered.pop(group.request_id)
-                    if not future.cancelled():
+                for group in await engine.actor.call(Engine.collect, self._collect_seconds):
+                    # It is gone if another call to this engine has failed meanwhile.
+                    future = engine.unanswered.pop(group.request_id, None)
+                    if future and not future.cancelled():
                         future.set_result(group.responses)
         finally:
-            replica.is_collecting = False
+            engine.is_collecting = False
 
-    def _supervise(self, replica: _Replica, work: Awaitable[None]) -> None:
-        """Await `work` in the background. If it fails, so does every request of the replica."""
+    def _supervise(self, engine: _EngineHandle, work: Awaitable[None]) -> None:
+        """Await `work` in the background. If it fails, so does every request of the engine."""
 
         async def supervised() -> None:
             try:
                 await work
             except Exception as error:
-                while replica.unanswered:
-                    _, future = replica.unanswered.popitem()
+                while engine.unanswered:
+                    _, future = engine.unanswered.popitem()
                     if not future.cancelled():
                         future.set_exception(error)
 

@@ -54,6 +54,11 @@ def choose_backend(config: Config, device_type: str) -> str:
     return backend
 
 
+def uses_vllm_on_gpus(config: Config) -> bool:
+    """Return whether the run's engines would be vLLM's if it ran on GPUs, as a plan assumes."""
+    return config.policy.generation.backend != "transformers" and not config.cluster.in_process
+
+
 def reports_experts(backend: str, device_type: str) -> bool:
     """Return whether the engine can report the experts that it chose.
 
@@ -101,5 +106,5 @@ def _check_nothing_needs_vllm(generation: GenerationConfig) -> None:
     if config.tensor_parallel_size > 1:
         raise UserError(
             f"policy.generation.vllm_cfg.tensor_parallel_size={config.tensor_parallel_size} needs "
-            "vLLM; the transformers engine runs one replica on each device"
+            "vLLM; the transformers engine runs on one device"
         )

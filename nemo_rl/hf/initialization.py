@@ -51,7 +51,7 @@ def initial_weights(
         values = tracer.distribution(weight) if weight.is_meta else weight.detach().numpy()
         if values is None or (isinstance(values, np.ndarray) and np.isnan(values).any()):
             raise UserError(
-                f"policy.init=random cannot tell how transformers initialises {name} of a "
+                f"policy.init=random cannot tell how transformers initializes {name} of a "
                 f"{config.model_type} model; save one from transformers, and start from that"
             )
         return InitialWeight(tuple(weight.shape), values)

@@ -171,8 +171,8 @@ class HfCheckpoint:
         for name in self.trained:
             if (dtype := self.tensors[name].dtype) not in _UNQUANTIZED:
                 raise UserError(
-                    f"{self.folder} is quantised, as {name} is {dtype}; train from its "
-                    "unquantised weights"
+                    f"{self.folder} is quantized, as {name} is {dtype}; train from its "
+                    "unquantized weights"
                 )
 
     def _check_complete(self, model: CausalLM) -> None:

@@ -37,4 +37,4 @@ def refuse_quantized_config(config: Mapping[str, Any], name: str, prefix: str = 
 
 
 def _refusal(name: str, evidence: str) -> UserError:
-    return UserError(f"{name} is quantised ({evidence}); train from its unquantised weights")
+    return UserError(f"{name} is quantized ({evidence}); train from its unquantized weights")

@@ -43,7 +43,7 @@ def embed(table: nn.Embedding, tokens: Tensor, mesh: Mesh) -> Tensor:
     return reduce_over_tp(table(local_ids * is_local) * is_local[:, None], mesh)
 
 
-def keeps_logits(layout: Layout, device: torch.device, chunk_size: int | None) -> bool:
+def keeps_logit_gradients(layout: Layout, device: torch.device, chunk_size: int | None) -> bool:
     """Return whether the head keeps the gradient of its logits for the backward pass.
 
     Keeping it spares the matmul that would recompute the logits, but costs memory. So the head does
@@ -90,7 +90,7 @@ def row_logprobs(
     """
     tp = mesh.tp
     hidden = predictor_states(hidden, row, mesh)
-    keeps = keeps_logits(mesh.layout, hidden.device, chunk_size) and not sampling.filters
+    keeps = keeps_logit_gradients(mesh.layout, hidden.device, chunk_size) and not sampling.filters
     if keeps and hidden.requires_grad:
         logprobs = saved_logprobs(hidden, head, row.targets, sampling.temperature, vocab_size)
         return Logprobs(logprobs, logprobs, torch.ones_like(logprobs, dtype=torch.bool))

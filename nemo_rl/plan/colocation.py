@@ -6,6 +6,7 @@ from nemo_rl.config.base_run import Config
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import EngineAllocation
+from nemo_rl.generation.settings import uses_vllm_on_gpus
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.costs import Costs
 from nemo_rl.plan.gpus import GIB, Gpu
@@ -52,7 +53,7 @@ def choose_allocation(
     configured = generation.vllm_cfg.engines_per_gpu
     colocated = generation.colocated.enabled
     fallback = EngineAllocation(1, allowed_fraction, sleeps=colocated)
-    is_vllm = generation.backend != "transformers" and not config.cluster.in_process
+    is_vllm = uses_vllm_on_gpus(config)
     spans_gpus = generation.vllm_cfg.tensor_parallel_size > 1
     if not is_vllm or spans_gpus or not model.costs.cached_per_token:
         return fallback

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from nemo_rl.config.base_run import Config
 from nemo_rl.generation.engine import EngineAllocation
+from nemo_rl.generation.settings import uses_vllm_on_gpus
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.colocation import choose_allocation, engine_minimum, engine_weights, safety_margin
 from nemo_rl.plan.gpus import GIB, Gpu
@@ -64,7 +65,7 @@ class Plan:
             for name, phase in self.phases.items()
             if phase.total > self.gpu.bytes
         ]
-        is_vllm = self.config.policy.generation.backend != "transformers"
+        is_vllm = uses_vllm_on_gpus(self.config)
         if is_vllm and self.allocation and not self.allocation.samples:  # vLLM sizes the cache.
             needed = engine_minimum(self.config.policy, self.model)
             given = self.allocation.memory_fraction * self.gpu.bytes

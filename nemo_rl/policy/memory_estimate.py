@@ -14,7 +14,7 @@ from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs
 from nemo_rl.parallel.shards import local
 from nemo_rl.parallel.single_rank import stays_gathered
-from nemo_rl.parallel.vocabulary import keeps_logits
+from nemo_rl.parallel.vocabulary import keeps_logit_gradients
 from nemo_rl.policy.optimizer import moments
 
 _GPU = torch.device("cuda")
@@ -147,7 +147,7 @@ def _in_head(counts: RankParameterCounts, config: PolicyConfig, targets: int) ->
     width = counts.costs.width
     chunk = min(targets, config.logprob_chunk_size or tokens_per_chunk(_GPU, vocab_rows))
     inputs_and_logits = 3 * size * targets * width + _MASTER * chunk * vocab_rows
-    if keeps_logits(config.layout, _GPU, config.logprob_chunk_size):
+    if keeps_logit_gradients(config.layout, _GPU, config.logprob_chunk_size):
         return TransientBytes(0, inputs_and_logits + size * targets * vocab_rows)
     gradient = 0 if counts.costs.is_frozen else _MASTER * vocab_rows * width
     gradient_and_last_block = gradient + size * counts.blocks[-1]

@@ -60,7 +60,8 @@ class WeightSync:
 
     def sync_weights(self, timer: Timer) -> None:
         """Give the generator the policy's present weights, and wake it if it sleeps."""
-        generator, version = self._generator, self._policy.version
+        generator = self._generator
+        version = self._policy.version
         if not self._in_flight:
             self._collector.finish_older_than(version, timer)
         with timer("prepare_for_generation/total"):

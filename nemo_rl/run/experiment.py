@@ -19,14 +19,17 @@ from nemo_rl.environments.user_code import code_of
 from nemo_rl.run.preflight import RunInputs
 from nemo_rl.secret_names import is_credential
 
-TRAINING_ROWS, VALIDATION_ROWS = "training rows", "validation rows"
-REWARD, SEED = "reward or environment", "seed"
+TRAINING_ROWS = "training rows"
+VALIDATION_ROWS = "validation rows"
+REWARD = "reward or environment"
+SEED = "seed"
 _PROBE = "The sum of 12 and 30 is 42."
 
 
 def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
     """Hash each part of the experiment, under the name that an error would give it."""
-    config, data = inputs.config.model_dump(mode="json"), inputs.config.data
+    config = inputs.config.model_dump(mode="json")
+    data = inputs.config.data
     config["data"]["train"] = [source.model_dump() for source in data.train_sources]
     config["data"]["validation"] = [source.model_dump() for source in data.validation_sources]
     return {
@@ -48,7 +51,7 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
 
     `identify` turns a user's `file.py:name` into whatever should be compared.
     """
-    if "grpo" not in config:
+    if "env" not in config:
         return []
 
     def reward_of(source: dict[str, Any]) -> Any:
@@ -61,7 +64,12 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
     sources = sources_of(config, "train") + sources_of(config, "validation")
     # One more source with the same reward changes the rows, and not the reward.
     rewards = [reward for reward, _ in groupby(map(reward_of, sources))]
-    shaping = (config["grpo"][key] for key in ("reward_shaping", "reward_scaling"))
+    shaping = [
+        section[key]
+        for section in config.values()
+        for key in ("reward_shaping", "reward_scaling")
+        if section is not config["env"] and key in section
+    ]
     return [*rewards, *(settings for settings in shaping if settings["enabled"])]
 
 

@@ -1,3 +1,5 @@
+"""These fixtures are shared by the tests that run on several ranks."""
+
 import pytest
 import torch
 

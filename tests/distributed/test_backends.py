@@ -52,8 +52,8 @@ def equal_to_hf(folder, ranks, first=None, **settings):
     """Checks the weights as a checkpoint holds them, and the gradients. Returns what was called."""
     gradients, weights, calls = run_on_ranks(ranks, _gradients, folder, first, settings)[0]
     assert_near(gradients, hf_gradients(folder, BATCH)[1], 1e-4)
-    stock = tiny.text_tensors(tiny.hf_model(folder).state_dict().items())
-    assert_near(weights, {name: stock[name] for name in weights}, 0)
+    hf_model = tiny.text_tensors(tiny.hf_model(folder).state_dict().items())
+    assert_near(weights, {name: hf_model[name] for name in weights}, 0)
     return calls
 
 

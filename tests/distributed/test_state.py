@@ -55,9 +55,9 @@ def _loaded(folder, settings):
 def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, legacy):
     """The model is in several bfloat16 files, under the hub's names and transformers' own."""
     folder = tiny.save_model(tmp_path / "model", family, torch.bfloat16, 0, "40KB", legacy)
-    stock = tiny.hf_model(folder)
-    expected = tiny.text_tensors(stock.state_dict().items())
-    if stock.config.tie_word_embeddings:
+    hf_model = tiny.hf_model(folder)
+    expected = tiny.text_tensors(hf_model.state_dict().items())
+    if hf_model.config.tie_word_embeddings:
         del expected["lm_head.weight"]
     # What vLLM reads: Qwen3.5's experts are fused there, and all else is named as on the hub.
     fused = family.startswith("qwen3_5_moe")
@@ -73,7 +73,7 @@ def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, l
 
     for weights, buffers, sent in run_on_ranks(2, _loaded, folder, for_family(family, tp=2)):
         torch.testing.assert_close(weights, expected, **EXACT)
-        torch.testing.assert_close(buffers, tiny.text_tensors(stock.named_buffers()), **EXACT)
+        torch.testing.assert_close(buffers, tiny.text_tensors(hf_model.named_buffers()), **EXACT)
         torch.testing.assert_close(sent, as_sent, **EXACT)
 
 

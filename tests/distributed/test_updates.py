@@ -123,12 +123,12 @@ def _two_updates(folder, interrupt):
     update(trainer, BATCH)
     if interrupt:
         trainer.logprobs([BATCH], Sampling())
-        parking = CpuOffload()
-        parking.offload(trainer.policy.model.parameters())
+        offload = CpuOffload()
+        offload.offload(trainer.policy.model.parameters())
         assert not any(
             local(weight).untyped_storage().nbytes() for weight in trainer.policy.model.parameters()
         )
-        parking.restore()
+        offload.restore()
     update(trainer, BATCH)
     assert torch.equal(trainer.logprobs([BATCH], Sampling(), model="reference").sampled, reference)
     return whole_state(trainer)
@@ -178,11 +178,13 @@ def _two_grpo_updates(folder, zeros, skipping):
         batch = random_batch(4, 4, longest=60)
         kept = batch.for_each_target(torch.arange(16) >= zeroed)
         batch = batch.with_columns("target", advantages=batch["advantages"] * kept)
-        moving, inert = split_forward_only(batch, loss.zero_gradient(batch) & skipping)
-        moving = batch.select(moving)
-        idle = own_micro_batches(trainer, batch.select(inert), 999) if inert else []
+        with_grad, skipped = split_forward_only(batch, loss.zero_gradient(batch) & skipping)
+        with_grad = batch.select(with_grad)
+        forward_only = own_micro_batches(trainer, batch.select(skipped), 999) if skipped else []
         updates.append(
-            trainer.update(own_micro_batches(trainer, moving, 999), Sampling(top_p=0.9), loss, idle)
+            trainer.update(
+                own_micro_batches(trainer, with_grad, 999), Sampling(top_p=0.9), loss, forward_only
+            )
         )
     return updates, whole_state(trainer)
 

@@ -71,12 +71,12 @@ def _two_steps(folder, batch):
 
 def test_tied_embeddings_stay_one_weight_that_learns_from_both_uses(tmp_path):
     folder, batch = tiny.save_model(tmp_path, "gemma3_text"), random_batch(4, 2)
-    stock = tiny.hf_model(folder)
-    optimizer = torch.optim.SGD(stock.parameters(), lr=0.1)
+    hf_model = tiny.hf_model(folder)
+    optimizer = torch.optim.SGD(hf_model.parameters(), lr=0.1)
     for _ in range(2):
         optimizer.zero_grad()
-        (-batch["advantages"] * hf_logprobs(stock, batch)).mean().backward()
+        (-batch["advantages"] * hf_logprobs(hf_model, batch)).mean().backward()
         optimizer.step()
-    assert stock.lm_head.weight is stock.model.embed_tokens.weight
-    expected = {name: weight.detach() for name, weight in stock.named_parameters()}
+    assert hf_model.lm_head.weight is hf_model.model.embed_tokens.weight
+    expected = {name: weight.detach() for name, weight in hf_model.named_parameters()}
     assert_near(run_on_ranks(4, _two_steps, folder, batch)[0], expected, 1e-4)

@@ -128,8 +128,8 @@ def test_a_reply_ends_at_any_end_token_or_stop_string_or_else_is_cut_off(rig):
     assert max(len(reply(rollout).tokens) for rollout in rig.roll([prompt(318)])) == 2
 
 
-def test_samples_differ_across_replicas_and_seeds_and_repeat_for_a_seed(rig):
-    """With two replicas, each gets one copy of the prompt."""
+def test_samples_differ_across_engines_and_seeds_and_repeat_for_a_seed(rig):
+    """With two engines, each gets one copy of the prompt."""
     first, again, other = (
         [reply(rollout).tokens.tolist() for rollout in rig.roll([prompt(5)] * 2, seed=seed)]
         for seed in (1, 1, 2)

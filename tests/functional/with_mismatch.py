@@ -104,11 +104,11 @@ def _patch_engines(monkeypatch, module, name, replacement):
     start = Generator.start
 
     def start_patched(generator):
-        for replica in generator._replicas:
-            if isinstance(replica.actor, InProcessActor):
-                _patch_during_calls(replica.actor, module, name, replacement)
+        for engine in generator._engines:
+            if isinstance(engine.actor, InProcessActor):
+                _patch_during_calls(engine.actor, module, name, replacement)
             else:
-                call_inside = replica.actor.handle.__ray_call__
+                call_inside = engine.actor.handle.__ray_call__
                 call_inside.remote(lambda _: setattr(module, name, replacement))
         return start(generator)
 

@@ -1,3 +1,5 @@
+"""These tests need a GPU, and are skipped without one."""
+
 import pytest
 import torch
 import torch.distributed as dist

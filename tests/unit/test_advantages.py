@@ -1,3 +1,5 @@
+"""Advantages match values worked out by hand, and stay bounded."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""Configs are merged, resolved and validated as documented."""
+
 import io
 from contextlib import redirect_stdout
 

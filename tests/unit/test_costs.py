@@ -30,9 +30,9 @@ RECURRENT = 2 * 4 * 16 * 32 + 4 * (2 * 2 * 16 + 4 * 32)  # A write, a read, and 
 )
 def test_only_chosen_experts_and_visible_keys_count(family, mixing):
     config, batch = tiny.model_config(family), batch_of([(1, TOKENS)])
-    stock = tiny.from_config(config, experts_implementation="eager")
+    hf_model = tiny.from_config(config, experts_implementation="eager")
     with FlopCounterMode(display=False) as counter:
-        stock(batch.tokens[None, :-1].long(), use_cache=False)
+        hf_model(batch.tokens[None, :-1].long(), use_cache=False)
     counts = counter.get_flop_counts()["Global"]
     matrices = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
     ours = CausalLM(config).costs.training_flops(pack(*batch.samples(), CPU))
@@ -50,9 +50,9 @@ def test_a_shared_prompt_counts_once():
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text", "nemotron_h"])
 def test_what_a_generator_holds(family):
     config = tiny.model_config(family)
-    stock, costs = tiny.from_config(config), CausalLM(config).costs
-    assert costs.parameters == stock.num_parameters() - config.hidden_size  # But the last norm.
-    layers = stock(torch.arange(10)[None], use_cache=True).past_key_values.layers
+    hf_model, costs = tiny.from_config(config), CausalLM(config).costs
+    assert costs.parameters == hf_model.num_parameters() - config.hidden_size  # But the last norm.
+    layers = hf_model(torch.arange(10)[None], use_cache=True).past_key_values.layers
     cached = [layer for layer in layers if getattr(layer, "keys", None) is not None]
     assert 10 * costs.cached_per_token == sum(
         layer.keys.numel() + layer.values.numel() for layer in cached

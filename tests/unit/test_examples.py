@@ -3,7 +3,8 @@
 import pytest
 
 from fixtures import tiny
-from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
+from fixtures.configs import SFT_EXAMPLE
+from nemo_rl.config.load import load_config, to_yaml
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sft import load_examples
 from nemo_rl.data.sources import source

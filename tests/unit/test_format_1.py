@@ -4,8 +4,9 @@ import pytest
 import yaml
 
 from fixtures import tiny
+from fixtures.configs import SFT_EXAMPLE
 from nemo_rl.algorithms.sft import read_examples
-from nemo_rl.config.load import SFT_EXAMPLE, load_config, to_yaml
+from nemo_rl.config.load import load_config, to_yaml
 from nemo_rl.errors import UserError
 from nemo_rl.run import format_1
 from nemo_rl.run.preflight import read_inputs

@@ -39,7 +39,7 @@ def generator():
 
 
 def actor_of(generator, number):
-    return generator._replicas[number].actor
+    return generator._engines[number].actor
 
 
 def submit(generator, routing_keys, seed=None):
@@ -59,7 +59,7 @@ def let_the_loop_settle(generator):
         generator.loop.call(list)
 
 
-def test_each_replica_gets_its_requests_in_order_with_its_own_seed(generator):
+def test_each_engine_gets_its_requests_in_order_with_its_own_seed(generator):
     responses = submit(generator, [0, 1, 2, 1], seed=[7])
     seeds = set()
     for number, places in enumerate([[0, 2], [1, 3]]):
@@ -97,3 +97,16 @@ def test_a_failed_call_fails_the_requests_that_wait_for_its_engine(generator, fa
     calls[failing].set_exception(ActorDied("generator 0 died"))
     with pytest.raises(ActorDied):
         responses.result(60)
+
+
+def test_a_late_answer_to_a_failed_request_does_not_fail_the_next(generator):
+    actor = actor_of(generator, 0)
+    failed = submit(generator, [0])
+    submitted, ([first], _) = actor.expect("submit")
+    collected, _ = actor.expect("collect")
+    submitted.set_exception(ActorDied("generator 0 died"))
+    assert failed.exception(60)
+    responses = submit(generator, [0])
+    _, ([second], _) = actor.expect("submit")
+    collected.set_result([Group(first.id, ["late"]), Group(second.id, ["reply"])])
+    assert responses.result(60) == [["reply"]]

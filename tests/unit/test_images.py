@@ -17,11 +17,12 @@ from pyarrow import parquet
 from torch.utils.flop_counter import FlopCounterMode
 
 from fixtures import tiny
+from fixtures.configs import SFT_EXAMPLE
 from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.batch.packing import Image, pack, reusable_prefixes
 from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
-from nemo_rl.config.load import SFT_EXAMPLE, load_config
+from nemo_rl.config.load import load_config
 from nemo_rl.config.policy import PolicyConfig, TokenizerConfig
 from nemo_rl.data.image_files import decode_image
 from nemo_rl.data.prompts import PromptLimits, load_prompts

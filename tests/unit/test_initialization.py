@@ -140,7 +140,7 @@ def test_a_rule_that_cannot_be_followed_is_refused(tmp_path, monkeypatch, name, 
 
     model = ModelConfig.read(tmp_path, {})
     monkeypatch.setattr(kind, "initialize_weights", with_another_rule)
-    with pytest.raises(UserError, match=f"cannot tell how transformers initialises model.{name}"):
+    with pytest.raises(UserError, match=f"cannot tell how transformers initializes model.{name}"):
         RandomInitCheckpoint.draw(tmp_path, model, 0)
 
 

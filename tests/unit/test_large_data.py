@@ -10,8 +10,9 @@ import pytest
 from pyarrow import parquet
 
 from fixtures import tiny
+from fixtures.configs import SFT_EXAMPLE
 from nemo_rl.config.data import DataConfig
-from nemo_rl.config.load import SFT_EXAMPLE, load_config
+from nemo_rl.config.load import load_config
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.formats import base

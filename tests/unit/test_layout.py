@@ -1,3 +1,5 @@
+"""A layout is accepted only if it fits the model and the ranks."""
+
 import random
 import re
 from dataclasses import replace

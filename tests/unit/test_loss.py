@@ -1,3 +1,5 @@
+"""The GRPO loss and its gradient match values worked out by hand."""
+
 import itertools
 import math
 

@@ -44,7 +44,7 @@ def test_a_rotary_override_changes_only_what_it_names(tmp_path, in_file, overrid
 def test_a_folder_with_a_quantizers_file_is_refused(tmp_path, file):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     (tmp_path / file).write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(UserError, match=f"is quantised .it holds {file}"):
+    with pytest.raises(UserError, match=f"is quantized .it holds {file}"):
         ModelConfig.read(tmp_path, {})
 
 
@@ -59,7 +59,7 @@ def test_a_folder_with_a_quantizers_file_is_refused(tmp_path, file):
     ],
 )
 def test_a_config_that_describes_quantized_weights_is_refused(config, sign):
-    with pytest.raises(UserError, match=f"is quantised .its config has {sign}"):
+    with pytest.raises(UserError, match=f"is quantized .its config has {sign}"):
         ModelConfig.of(config, {}, "model")
 
 
@@ -91,5 +91,5 @@ def test_quantized_weights_are_refused_although_no_config_says_so(tmp_path, dtyp
     name = "model.layers.1.mlp.up_proj.weight"
     tensors = load_file(file)
     save_file(tensors | {name: tensors[name].to(dtype)}, file)
-    with pytest.raises(UserError, match=f"is quantised, as {name} is"):
+    with pytest.raises(UserError, match=f"is quantized, as {name} is"):
         HfCheckpoint.open(tmp_path, ModelConfig.read(tmp_path, {}))

@@ -11,9 +11,11 @@ from nemo_rl.cli import main
 from nemo_rl.config.algorithms import ALGORITHMS, Algorithm
 from nemo_rl.config.base_run import Config, RolloutSizes
 from nemo_rl.config.common_sections import CheckpointingConfig, ScheduleConfig
-from nemo_rl.config.load import load_config
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.load import QUICK_START, load_config
 from nemo_rl.config.section import Count, Feature
 from nemo_rl.plan.planning import make_plan
+from nemo_rl.run.experiment import rewards_of
 
 
 class Filtering(Feature):
@@ -99,3 +101,27 @@ def test_the_other_commands_know_its_config_by_its_section(recipe, capsys, comma
 def test_the_plan_counts_its_engines_and_its_frozen_model(recipe):
     plan = make_plan(load_config(recipe))
     assert plan.allocation.samples == 8 * 3 and plan.phases["training"].reference > 0
+
+
+class ExtendedRun(GRPORun):
+    algorithm = "extended"
+
+    extended: BestOfConfig = BestOfConfig()
+
+
+def test_an_algorithm_that_extends_grpos_config_is_told_from_grpo(monkeypatch):
+    monkeypatch.setitem(ALGORITHMS, "extended", Algorithm(ExtendedRun, "", QUICK_START, ""))
+    assert type(load_config(QUICK_START)) is GRPORun
+    assert type(load_config(QUICK_START, ["extended.candidates=2"])) is ExtendedRun
+
+
+def test_its_reward_and_shaping_are_part_of_its_experiment():
+    def rewards(target, enabled):
+        config = {
+            "best_of": {"reward_shaping": {"enabled": enabled}},
+            "data": {"train": {"env_name": "python"}},
+            "env": {"python": {"reward": target}},
+        }
+        return rewards_of(config, str)
+
+    assert rewards("a.py:f", False) != rewards("b.py:f", False) != rewards("b.py:f", True)

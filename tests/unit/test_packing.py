@@ -1,3 +1,5 @@
+"""Samples are packed into rows and micro-batches without loss or excess."""
+
 import random
 
 import pytest

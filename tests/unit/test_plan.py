@@ -141,6 +141,8 @@ def test_only_vllm_is_held_to_its_memory_fraction():
     fraction = f"{VLLM}.gpu_memory_utilization=0.01"
     assert plan_of("grpo-smollm2*", fraction).problems
     assert not plan_of("grpo-smollm2*", fraction, "policy.generation.backend=transformers").problems
+    in_process = ("policy.generation.backend=auto", "cluster.in_process=true")
+    assert not plan_of("grpo-smollm2*", fraction, *in_process).problems
 
 
 def test_generation_apart_is_planned_apart():

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from fixtures import tiny
+from fixtures.configs import SFT_EXAMPLE
 from nemo_rl.cli import main
-from nemo_rl.config.load import QUICK_START, SFT_EXAMPLE, load_config
+from nemo_rl.config.load import QUICK_START, load_config
 from nemo_rl.files import BUNDLED
 from nemo_rl.plan.planning import with_precision
 from tests.rendering import VOCAB, assistant, save_tokenizer, user

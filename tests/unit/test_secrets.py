@@ -1,4 +1,7 @@
+"""No secret reaches an error, a log or a saved config."""
+
 import random
+import sys
 import traceback
 
 import pytest
@@ -8,6 +11,7 @@ from nemo_rl import cli, redaction
 from nemo_rl.cli import main
 from nemo_rl.config.load import QUICK_START, load_config, to_yaml
 from nemo_rl.errors import UserError
+from nemo_rl.redaction import redacted_output
 
 SECRET = "hf_Zq81mVx0PlantedValue"
 VARIABLES = "policy.dtensor_cfg.env_vars"
@@ -51,6 +55,13 @@ def test_a_secret_is_used_and_not_shown(printed, monkeypatch, override):
     assert SECRET not in shown and "<hidden>" in shown
     config = load_config(overrides=[override])
     assert SECRET in config.model_dump_json() and SECRET not in to_yaml(config)
+
+
+def test_a_secret_is_hidden_in_lines_that_are_written_together(capsys):
+    with redacted_output():
+        load_config(overrides=[f"logger.wandb.api_key={SECRET}"])
+        sys.stderr.writelines(["The key is ", SECRET])
+    assert capsys.readouterr().err == "The key is <hidden>"
 
 
 def test_ordinary_keys_are_no_secrets(printed):

@@ -1,3 +1,5 @@
+"""Rewards are scaled and shaped as documented."""
+
 import pytest
 import torch
 

@@ -1,3 +1,5 @@
+"""The store keeps, prunes and locks the right checkpoints."""
+
 import json
 
 import pytest

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fixtures import tiny
+from fixtures.configs import SFT_EXAMPLE
 from nemo_rl.algorithms.sft import read_examples
-from nemo_rl.config.load import SFT_EXAMPLE, load_config
+from nemo_rl.config.load import load_config
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sources import source
 from nemo_rl.data.text_packing import PackedTextSampler

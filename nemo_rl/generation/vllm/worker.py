@@ -50,7 +50,7 @@ class WorkerExtension:
 class SingleProcessExecutor(UniProcExecutor):
     """This executor sets up its process group through a file.
 
-    vLLM 0.26 would open a TCP port, which replicas can race for.
+    vLLM 0.26 would open a TCP port, which engines can race for.
     """
 
     def _distributed_args(self) -> tuple[str, int, int]:
