@@ -63,7 +63,11 @@ class SavedModel:
         return "float32"
 
     def tensors_in(self, dtype: str | None = None) -> dict[str, StoredTensor]:
-        """Describe each tensor as an export in `dtype` holds it. None means `lossless_dtype`."""
+        """Describe each tensor, with the dtype that an export in `dtype` gives it.
+
+        With None, the run's tensors get `lossless_dtype`, and those that are copied from the base
+        model keep their own. Integer tensors, and some float32 ones, are never cast.
+        """
         sensitive = family_of(self.config["model_type"]).float32_weights
 
         def dtype_of(name: str, stored: str) -> str:

@@ -81,8 +81,8 @@ def fsdp_params(unit: nn.Module) -> list[Any]:
 def reshard(model: nn.Module, *_: object) -> None:
     """Put the sharded master weights back in their modules, in place of the gathered ones.
 
-    FSDP by itself does that for every unit only in a backward pass. Weights left gathered would
-    hide the gradients, and miss the next optimizer step.
+    After a forward pass alone, FSDP may leave some units gathered. Their `parameters()` are then
+    copies, which lack the gradients and which the optimizer does not update.
     """
     for unit in model.modules():
         if isinstance(unit, FSDPModule):

@@ -87,7 +87,11 @@ def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device)
 def trains_at_full_speed_in(
     room: int, counts: RankParameterCounts, config: PolicyConfig, ranks: int
 ) -> bool:
-    """Return whether `room` bytes, beside the persistent state, hold a full-speed micro-batch."""
+    """Return whether the largest configured micro-batch fits into `room` bytes.
+
+    A budget of `auto` counts as `_FULL_SPEED_TOKENS`, and none counts as less than one sample of
+    full length. `room` is what is left after the weights, gradients and optimizer state.
+    """
     needed = max(*token_budgets(config, _FULL_SPEED_TOKENS), config.max_total_sequence_length)
     return tokens_in(room, counts, config, ranks) >= needed
 

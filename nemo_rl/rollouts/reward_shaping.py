@@ -15,7 +15,10 @@ from nemo_rl.rollouts.types import Rollout
 
 
 def scaled_rewards(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
-    """Return the rewards after scaling and before shaping. Dynamic sampling filters on these."""
+    """Return the scaled rewards, before any penalty for length.
+
+    A failed rollout gets its group's lowest. Dynamic sampling drops groups where these are equal.
+    """
     scores = _by_group([rollout.score.reward for rollout in rollouts], config)
     return scaled(with_failures_last(scores, _failed(rollouts, config)), config.reward_scaling)
 

@@ -19,7 +19,7 @@ _FILE_NAME_KEY = re.compile(r"(?:(.+)_)?file_name(s?)")
 
 
 def is_image(file: Path | str) -> bool:
-    """Say whether a name ends like that of an image file, in any letter case."""
+    """Return whether `file` has an image extension, ignoring case."""
     return str(file).lower().endswith(_IMAGE_SUFFIXES)
 
 

@@ -183,7 +183,11 @@ def _main_list(clause: str, lists: list[list[Span]], styled: str) -> list[Span]:
 
 
 def _last_formula(text: str, kind: Kind) -> str:
-    """Return the last formula or list of formulas in `text`, or "" if there is none."""
+    """Return the last formula or list of formulas in `text`, ignoring lone letters.
+
+    Return "" if there is none, or if the words around it deny it, hedge it or calculate with it.
+    If `kind` is "value", a list such as `r = 3, A = 18` gives only its last member.
+    """
     text = without_markup(text)
     spans = [span for span in formulas_in(text) if not re.fullmatch(r" *[a-zA-Z] *", span.text)]
     if not spans:
