@@ -1,4 +1,8 @@
-"""This module turns the bytes of a file into text, in the encoding that chardet detects."""
+"""This module turns the bytes of a file into text, in the encoding that chardet detects.
+
+UTF-8, UTF-16, UTF-32 and Windows-1252 are supported. A file that seems to be in any other encoding
+is decoded as UTF-8, and is refused where that fails.
+"""
 
 import codecs
 import io
@@ -110,7 +114,11 @@ def _announce_windows_1252(name: str) -> None:
 
 
 def _detect_encoding(sample: bytes) -> str:
-    """Return UTF-16, UTF-32 or Windows-1252 if chardet finds one of them, and otherwise UTF-8."""
+    """Return UTF-16, UTF-32 or Windows-1252 if chardet finds one of them, and otherwise UTF-8.
+
+    If chardet finds another Latin code page, the result is still Windows-1252 if that decodes the
+    sample's words to the same text as the best guess does, or as one that is close to it.
+    """
     evidence = sample if _may_be_utf_16_or_32(sample) else _distinct_words(sample)
     guesses = chardet.detect_all(
         evidence,

@@ -43,7 +43,8 @@ def expanded(name: str | Path) -> Path:
 def locate(name: str | Path, folder: Path = Path()) -> Path:
     """Return `folder / name` or, if that does not exist, the package's bundled file `name`.
 
-    Only names under `configs/` and `examples/` fall back to a bundled file.
+    Only names under `configs/` and `examples/` fall back to a bundled file. If there is no such
+    file either, the result is `folder / name`.
     """
     path = folder / expanded(name)
     may_be_bundled = Path(name).parts[:1] in (("configs",), ("examples",))

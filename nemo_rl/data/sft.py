@@ -244,8 +244,9 @@ def _with_loss_mask(
 ) -> Example:
     """Return a row's tokens with their loss mask, and add BOS and EOS as configured.
 
-    A token carries loss if its last character is in one of `row.spans`. An added EOS carries loss
-    if the last span reaches the end of the text.
+    A token carries loss if its last character is in one of `row.spans`. Repeated BOS tokens at the
+    start are reduced to one. Neither BOS nor EOS is added if the text already has it in that place.
+    An added EOS carries loss if the last span reaches the end of the text.
     """
     spans = row.spans or [(0, 0)]
     mask = np.any([(start < ends) & (ends <= end) for start, end in spans], axis=0).tolist()

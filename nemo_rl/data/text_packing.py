@@ -18,8 +18,9 @@ _NOTHING = Example(np.zeros(0, np.int32), np.zeros(0, bool))
 def first_samples(rows: Iterable[Example], length: int, count: int | None) -> list[Example]:
     """Return the first `count` samples that `rows` give, or all of them if `count` is None.
 
-    Documents are packed into samples of `length` tokens, of which the last may be shorter. Any
-    other row is one sample.
+    Documents are packed into samples of `length` tokens, of which the last may be shorter. A packed
+    sample with no token to learn is dropped. Any other row is one sample, and those samples come
+    before the packed ones.
     """
     documents: list[Example] = []
     others: list[Example] = []

@@ -22,7 +22,10 @@ _NAMES_A_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
 
 
 def read_history(history: Any, where: str) -> Messages:
-    """Read a row's `history` column as messages. It lists [prompt, reply] pairs, or messages."""
+    """Read a row's `history` column as messages. It lists [prompt, reply] pairs, or messages.
+
+    The list may be given as JSON text. Any other value that is not a list gives no messages.
+    """
     if isinstance(history, str) and history.lstrip().startswith(("[[", "[{")):
         history = parse_json(history, "history", where)
     if not (history and isinstance(history, list)):
@@ -61,7 +64,8 @@ def with_system(messages: Messages, system: Any, column: str, where: RowLabel) -
 def with_reply(prompt: Messages, reply: Any, key: str, where: str) -> Messages:
     """Append `reply`, the text of the column `key`, as an assistant message.
 
-    If the column is `completion`, the prompt's own assistant messages get no loss by default.
+    If the column is `completion`, the assistant messages in `prompt` get no loss, unless they have
+    a loss mark.
     """
     if not isinstance(reply, str):
         raise UserError(f"{where}: {key} must be the text of a reply, or a list of messages")

@@ -49,7 +49,12 @@ class Conversation:
         """These warn of optional parts that the template leaves out, such as earlier reasoning."""
 
     def prompt(self) -> str:
-        """Return the text that the model continues. A final assistant message is left open."""
+        """Return the text that the model continues.
+
+        The text ends with the template's generation prompt, unless the last message is a prefill:
+        an assistant message with content or reasoning. A prefill is written without its closing
+        tokens. An empty assistant message at the end is left out.
+        """
         *earlier, last = self._messages
         if last["role"] != "assistant":
             return self._render(self._messages, add_generation_prompt=True)
@@ -109,7 +114,10 @@ class Conversation:
         return message | {"content": self._control_tokens.marked(message["content"], _LITERAL_MARK)}
 
     def _end_of(self, count: int, text: str, add_generation_prompt: bool = False) -> int:
-        """Return the offset in `text` at which the first `count` messages end."""
+        """Return the offset in `text` at which the first `count` messages end.
+
+        With `add_generation_prompt`, the offset is after the header of the reply that follows them.
+        """
         if count == len(self._messages):
             return len(text)
         prefix = self._render(self._messages[:count], add_generation_prompt)
@@ -133,7 +141,8 @@ class Conversation:
     def _check_result_follows(self, marked: Messages, result: Message) -> None:
         """Refuse a row if the template writes a tool's result inside the reply, as Gemma 4's does.
 
-        The result would carry loss there. `marked` holds the messages up to that reply, whose
+        The result would carry loss there, because it comes before the reply's content. A reply with
+        no content is accepted. `marked` holds the messages up to and including the reply, whose
         content has `_MARK` at its end.
         """
         text = self._render([*marked, result | {"content": _RESULT_MARK}])

@@ -45,7 +45,11 @@ KNOWN_COLUMNS = (
 
 
 class BlankAnswer(UserError):
-    """A row's answer is blank. A named set from the hub drops the row, and others refuse it."""
+    """This error says that a row's answer is blank.
+
+    A named set that comes from the hub, or a local copy of one, drops the row, unless more than
+    half of its rows are blank. Any other source is refused.
+    """
 
 
 class Columns:
@@ -65,8 +69,9 @@ class Columns:
     def problem(self, row: Any, where: RowLabel) -> tuple[Messages, Any]:
         """Return a row's prompt for GRPO, and the answer that a reply is scored against.
 
-        The answer is text, or the row's own list or map. The prompt ends with an assistant message
-        only if the model is to continue that message.
+        The answer is text, or the row's own list or map. Assistant messages at the end of the input
+        are removed from the prompt, unless the source sets `continue_final_message`. The last one
+        removed is the answer if the output column has no value and `output_key` is not set.
         """
         input_key, output_key = self._keys(row, where)
         messages, used = self._read_input(row, input_key, where)
@@ -98,9 +103,10 @@ class Columns:
     def holds_conversation(self, row: dict[str, Any], where: str) -> bool:
         """Say whether SFT reads the row as a conversation, and not as plain text.
 
-        Every row is a conversation if the source sets `input_key`. Otherwise a row that has a
-        `text` column is one only if it also has `messages`, the source's input column, or a prompt
-        with a reply.
+        It does if the source sets `input_key`, or if the row has a value in `messages` or in the
+        source's input column. Another known input column, such as `prompt`, also makes the row a
+        conversation. But if the row has a value in `text` too, such a column counts only if the row
+        holds a reply to it.
         """
         if self._source.input_key or is_filled(row, self._input_key) or row.get("messages"):
             return True
@@ -177,9 +183,12 @@ class Columns:
     ) -> tuple[Messages, list[str]]:
         """Return the row's messages, and the names of the columns that count as used.
 
-        The messages come from the input column `key`, with the row's history, system prompt and
-        images. If the column `output_key` holds messages, they are appended, and the earlier
-        assistant messages get no loss by default.
+        The messages come from the input column `key`, with the row's system prompt and images. An
+        input that is text becomes one user message, which follows the row's `history`. For an
+        Alpaca row, that message joins `instruction`, `context` and `input`.
+
+        If the column `output_key` holds messages, they are appended. The earlier assistant messages
+        then get no loss, unless they have a loss mark.
         """
         used = [key, *_SYSTEM_COLUMNS, *_TEMPLATE_COLUMNS]
         content = as_text(lookup(row, key))
@@ -227,7 +236,8 @@ class Columns:
     def _final_answer(self, answer: str, where: str) -> str:
         """Return the text after the named set's answer marker, such as GSM8K's `####`.
 
-        If the set defines no marker, the whole answer is returned.
+        If the set defines no marker, the whole answer is returned. If it defines one, an answer
+        that lacks the marker raises UserError, and one with nothing after it raises `BlankAnswer`.
         """
         marker = self._named.answer_marker
         if marker is None:

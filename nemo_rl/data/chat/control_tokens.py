@@ -14,7 +14,10 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class ControlTokens:
-    """Control tokens are the special tokens, and other added tags such as Qwen's `</think>`."""
+    """Control tokens are the special tokens, and other added tags such as Qwen's `</think>`.
+
+    The unknown token does not count as one.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

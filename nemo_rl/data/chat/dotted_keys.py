@@ -6,7 +6,10 @@ EMPTY_VALUES: tuple[Any, ...] = (None, "", [], {})
 
 
 def lookup(row: Any, key: str) -> Any:
-    """Return the value at `key`, or None if there is none. A dot steps into a map or a list."""
+    """Return the value at `key`, or None if there is none. A dot steps into a map or a list.
+
+    A column whose own name is `key`, dots included, takes precedence.
+    """
     if isinstance(row, list):
         row = {str(index): entry for index, entry in enumerate(row)}
     if not isinstance(row, dict):

@@ -43,7 +43,10 @@ def is_messages(value: Any) -> bool:
 def read_messages(raw: Any, where: str) -> Messages:
     """Return messages that each have a `role` and a `content`, and keep their other fields.
 
-    Roles get their standard names, and a message whose role is a tool call becomes the assistant's.
+    Roles get their standard names, and an unknown role is kept. A `developer` message becomes a
+    system message, and is merged with an adjacent one at the start of the conversation. A message
+    with the role `function_call` or `tool_call` becomes a tool call of the assistant.
+
     Format-1 checkpoints recognize a row by the pickled bytes of this result, so a message that
     needs no such change must come back as it is. For that reason reasoning and tool call fields are
     only converted later, by `standardized`.

@@ -1,4 +1,4 @@
-"""This module tokenizes an environment's observation, apart from the conversation before it.
+"""This module tokenizes an environment's observation without the conversation before it.
 
 The sampled replies are thus never tokenized again, and keep the ids that were sampled.
 """
@@ -32,6 +32,8 @@ class Observations:
         `last_sampled` is the reply's last token. If that is already the first closing token, it is
         not repeated. `text` goes through the chat template, so it is trimmed or escaped as it would
         be when the model is served. Any control token that it spells becomes ordinary tokens.
+
+        Surrogate code points and `IMAGE_MARK` in `text` are replaced with U+FFFD.
         """
         before, after = self._frame(role)
         written = self._after_reply(_NOT_TEXT.sub("\ufffd", text), role)

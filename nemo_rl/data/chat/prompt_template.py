@@ -11,7 +11,7 @@ from nemo_rl.files import locate, read_text
 class PromptTemplate:
     """This wraps a row's last user message in the prompt file, and adds the system prompt.
 
-    A row that has a system message keeps its own.
+    If the row starts with a system message, that is kept, and the system prompt is not added.
     """
 
     def __init__(self, source: SourceConfig) -> None:

@@ -23,7 +23,10 @@ _USER_TEXT = "\ue000"  # A code point for private use, which no template holds.
 
 
 def after_reasoning(response: str) -> str:
-    """Return the text after the last reasoning block, which is empty if that block never closed."""
+    """Return the text after the last reasoning block, which is empty if that block never closed.
+
+    A response with no reasoning tags is returned whole.
+    """
     rest = _CLOSING.split(response)[-1]
     return "" if _OPENING.search(rest) else rest
 

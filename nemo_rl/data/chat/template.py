@@ -84,9 +84,12 @@ class ChatTemplate:
     def with_reasoning_placed(self, messages: Messages) -> Messages:
         """Put each reply's reasoning where this template will write it, if it has such a place.
 
+        If the template reads reasoning from a message field, `reasoning_content` is moved there.
+
         DeepSeek-R1's template is meant only for prompts, and cuts every reply's reasoning off at
         `</think>`. But the model must learn the reasoning of replies after the last user message.
-        So in those replies the tag is replaced with a placeholder, which `render` turns back.
+        So with such a template, those replies get their reasoning in the content, with a
+        placeholder for `</think>`. `render` turns the placeholder back into the tag.
         """
         last_question = last_user_index(messages)
         return [

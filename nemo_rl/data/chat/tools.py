@@ -19,7 +19,10 @@ def parse_json(value: Any, name: str, where: str) -> Any:
 
 
 def read_tools(row: dict[str, Any], where: str) -> list[Any] | None:
-    """Return the schemas in the row's `tools` column and in OpenAI's older `functions` column."""
+    """Return the schemas in the row's `tools` column and in OpenAI's older `functions` column.
+
+    The result is None if the row has no schemas.
+    """
     tools = _schemas(row, "tools", where) + [
         schema if "function" in schema else {"type": "function", "function": schema}
         for schema in _schemas(row, "functions", where)
@@ -30,7 +33,8 @@ def read_tools(row: dict[str, Any], where: str) -> list[Any] | None:
 def read_calls(raw: Any, where: str) -> list[Any]:
     """Return a message's tool calls, each with its arguments as a map.
 
-    An entry that is text, and not a JSON object, is passed to the chat template unchanged.
+    `raw` is one call or a list of calls, and may be JSON text. An entry of the list that is text,
+    and does not start with `{`, is passed to the chat template unchanged.
     """
     calls: list[Any] = []
     for call in _as_list(parse_json(raw, "a tool call", where)):

@@ -18,8 +18,10 @@ log = logging.getLogger(__name__)
 def without_copies(files: list[Path], expected: ExpectedColumns) -> list[Path]:
     """Return `files` with only one of each set of copies, such as a.csv and a.jsonl.
 
-    Files are compared if they have the same folder and stem. Two that share some rows, but are not
-    the same row for row, are refused.
+    Among files with the same folder and stem, the one whose format comes first in `READERS` is
+    kept. Each of the others is compared with it, by the expected columns only. A file that shares
+    some rows with it, but is not the same row for row, is refused. So is any file of an unknown
+    format.
     """
     by_stem = defaultdict(list)
     for file in files:

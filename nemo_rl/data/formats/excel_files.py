@@ -99,7 +99,10 @@ def _sheet_rows(book: _Workbook, expected: ExpectedColumns) -> Rows:
 
 
 def _records(book: _Workbook, sheet: Any, start: int, header: Header) -> Iterator[Record]:
-    """Yield the records that are not blank, below the header whose row index is `start`."""
+    """Yield the records that are not blank, below the header whose row index is `start`.
+
+    A cell of an expected column is refused if `_unreadable_reason` gives a reason for it.
+    """
     name = str(book.file)
     for number, raw_cells in enumerate(islice(_cells(sheet), start + 1, None), start + 2):
         where = f"{name}, row {number}"
@@ -163,7 +166,10 @@ def _texts(cells: Sequence[Any]) -> list[str]:
 
 
 def _text(cell: Any) -> str:
-    """Return a cell's value as text. A number is not rounded as it is for display."""
+    """Return a cell's value as text.
+
+    A number keeps up to 15 significant digits, however few of them the cell displays.
+    """
     value = cell.value
     if value is None:
         return ""

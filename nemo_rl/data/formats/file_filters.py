@@ -104,7 +104,10 @@ def holds_rows(file: Path, expected: ExpectedColumns) -> bool:
 
 
 def without_text_notes(files: list[Path], expected: ExpectedColumns) -> list[Path]:
-    """Leave out .txt files that are not tables, such as prompt files, unless most files are so."""
+    """Leave out the .txt files that are not tables, such as prompt files.
+
+    If they are more than half of `files`, they are taken to be the data, and every file is kept.
+    """
     notes = [
         file for file in files if format_of(file) == ".txt" and not holds_table(file, expected)
     ]

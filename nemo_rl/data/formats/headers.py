@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 HEADER_SEARCH_ROWS = 100
 """The header is sought among this many lines at the top of a table."""
 
-# A joined file's column name may be this many characters longer than any cell of the first file's
-# header and title.
+# A joined file's column name may be this many characters longer than the longest cell of the first
+# file's header and title. A record with a longer cell is not taken for a header.
 _EXTRA_NAME_LENGTH = 50
 _TOTALS = re.compile(r"(?i)((grand )?totals?|sum):?(\t[-+$€£%.,\d ]+)+")
 _USUAL_NAMES = {"question", "answer", "problem", "solution", "prompt", "response", "completion"}
@@ -81,7 +81,12 @@ def find_header(records: Sequence[Record], expected: ExpectedColumns) -> int | N
 
 
 def check_title(above: Sequence[Record], header: Record, expected: ExpectedColumns) -> None:
-    """Warn that the lines above a header are skipped, or refuse them if they may be rows."""
+    """Warn that the lines above a header are skipped, or refuse them if they may be rows.
+
+    A line looks like a row if it has at least as many filled cells as the header. One such line is
+    still skipped if the header is beyond doubt: it follows a blank line, names several expected
+    columns, or has only one column, which is expected.
+    """
     filled = [record for record in above if _width(record[1])]
     if not filled:
         return
@@ -162,7 +167,10 @@ class Header:
                 self._switch_header(*next_header)
 
     def _is_repeated_by(self, where: str, cells: Sequence[str]) -> bool:
-        """Say whether a record is the header of a joined file."""
+        """Say whether a record is the header of a joined file.
+
+        A record that looks like a header, but names other columns, is refused.
+        """
         if max(map(len, cells)) > self._longest:
             return False
         filled = _filled(cells)

@@ -42,14 +42,20 @@ READERS: dict[str, _Reader] = {
 
 
 def format_of(file: Path) -> str | None:
-    """Return the suffix that chooses a file's reader, such as `.jsonl` for `a.JSONL.gz`."""
+    """Return the suffix that chooses a file's reader, such as `.jsonl` for `a.JSONL.gz`.
+
+    The result is None if no reader takes the file. Only text formats may be compressed.
+    """
     is_compressed = file.suffix.lower() in COMPRESSIONS
     suffix = (Path(file.stem) if is_compressed else file).suffix.lower()
     return suffix if suffix in (_TEXT_READERS if is_compressed else READERS) else None
 
 
 def file_rows(file: Path, expected: ExpectedColumns) -> LabelledRows:
-    """Yield the rows of one data file of any supported format."""
+    """Yield the rows of one data file of any supported format.
+
+    In a file whose stem is `metadata`, the columns that name image files become images.
+    """
     suffix = format_of(file)
     if suffix is None:
         raise unknown_format(file)

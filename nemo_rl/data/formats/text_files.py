@@ -83,7 +83,7 @@ def text_rows(file: Path, expected: ExpectedColumns) -> Rows:
 
 
 def holds_table(file: Path, expected: ExpectedColumns) -> bool:
-    """Say whether a line near the top of a text file names two expected columns, between tabs."""
+    """Say whether a tab-separated line near the top of a file names several expected columns."""
     rows = (line.replace('"', "").split("\t", MAX_COLUMNS) for line in _top_lines(read_lines(file)))
     return any(len(expected.among(cells)) > 1 for cells in rows)
 
@@ -135,9 +135,10 @@ def _locate_header(
 def _sniffed_delimiter(lines: list[str], expected: ExpectedColumns, is_first: bool) -> str | None:
     """Return the delimiter that CleverCSV finds in the record with which `lines` start, or None.
 
-    CleverCSV chooses among the delimiters that split the name of an expected column off the record.
-    If none does, the result is None, unless the record `is_first` in its file. The first record
-    serves as the header if no other is found, so for it every delimiter is tried.
+    CleverCSV chooses among the delimiters for which splitting the record gives the name of an
+    expected column. If there is no such delimiter, the result is None, unless `is_first` says that
+    this is the file's first record with any text. That record serves as the header if no other is
+    found, so for it every delimiter is tried.
     """
     quotes = accumulate(line.count('"') for line in lines)
     end = next((number for number, total in enumerate(quotes, 1) if total % 2 == 0), 1)

@@ -48,6 +48,8 @@ def flatten_contents(
     The images in the row's `images` or `image` column fill the image parts that name no image. If
     there are no image parts, they replace the `<image>` tags. If there are no tags either, they go
     at the start of the first user message.
+
+    A row is refused if the column's images are more or fewer than the parts or tags to fill.
     """
     if any(message.get("images") or message.get("image") for message in messages):
         raise UserError(

@@ -80,7 +80,11 @@ class Processor:
         return self._hf_processor is not None
 
     def require(self, where: str) -> None:
-        """Load the processor, or refuse the row at `where` if the model takes no images."""
+        """Load the processor, unless it is loaded already.
+
+        The row at `where` is refused if the model takes no images, or if no processor can be
+        loaded.
+        """
         if self._tower is None:
             raise UserError(
                 f"{where} has images, and the model has no vision tower; use a multimodal Qwen3.5 "

@@ -8,7 +8,11 @@ from typing import Any
 
 
 class RowsDigest:
-    """This hashes rows as they were read, regardless of file name, format and column order."""
+    """This hashes the values of rows as they were read, before they are checked.
+
+    The file's name and the order of the columns do not matter. The format matters only if it
+    changes a value, as when a CSV file gives "1" where a JSON file gives 1.
+    """
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()

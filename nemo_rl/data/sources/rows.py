@@ -109,7 +109,10 @@ def _folder_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -> 
 
 
 def _lists_its_files(folder: Path) -> bool:
-    """Say whether a folder's README or .huggingface.yaml lists the files of its splits."""
+    """Say whether a folder configures its own splits, so that `datasets` must find its files.
+
+    It does if its README has `configs`, or if it has a .huggingface.yaml.
+    """
     readme = folder / "README.md"
     has_configs = readme.is_file() and DatasetCard.load(readme).data.get("configs")
     return bool(has_configs) or (folder / ".huggingface.yaml").is_file()
@@ -184,7 +187,10 @@ def _chosen_subset(folder: Path, source: SourceConfig) -> str | None:
 
 
 def _chosen_split(splits: Mapping[str, Any], source: SourceConfig) -> str:
-    """Return the configured split, or the named set's default if the data has it, or `train`."""
+    """Return the configured split, or the named set's default if the data has it, or `train`.
+
+    The split `all` stands for every split of the data, joined with `+`.
+    """
     default = source.named.split
     if splits and default not in splits:
         default = "train"

@@ -23,7 +23,10 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Step(Generic[Row]):
-    """This holds the rows of one training step, and the sampler's position after them."""
+    """This holds the rows of one draw, and the sampler's position after them.
+
+    In this module, a step is one draw. With dynamic sampling, a training step may use several.
+    """
 
     rows: list[Row]
     end: Position

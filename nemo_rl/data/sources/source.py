@@ -57,8 +57,9 @@ class Reader(Protocol[Row]):
     def check(self, row: Any, where: RowLabel) -> tuple[bytes, Any]:
         """Check a row quickly, with no tokenizer, and return its problem and its content.
 
-        The problem is the prompt as bytes: rows with equal problems stay on the same side of a
-        validation split. The content is cached, and later given to `tokenize`.
+        The problem is the prompt as bytes, or the whole row if it is plain text or token ids. Rows
+        with equal problems stay on the same side of a validation split. The content is cached, and
+        later given to `tokenize`.
         """
 
     def bytes_in_files(self, content: Any) -> int:
@@ -115,7 +116,11 @@ class Source(Generic[Row]):
         return rows
 
     def _checked_rows(self) -> Iterator[CheckedRow]:
-        """Read, hash and check every row, and yield what is to be cached."""
+        """Read, hash and check every row, and yield what is to be cached.
+
+        A named set from the hub skips the rows whose answer is blank, and is refused if they are
+        more than half of its rows.
+        """
         is_split = self.config.split_validation_size
         count = blanks = 0
         first_blank = None
@@ -155,7 +160,9 @@ class Source(Generic[Row]):
     def _tokenize_at_start(self) -> np.ndarray:
         """Tokenize a small source or a sample of a large one, so that faults show before training.
 
-        Return the numbers of the rows to use. For a large source, that is all of them.
+        A broken row raises UserError here, and so does a source or sample with no usable row.
+        Return the numbers of the rows to use: those that were not dropped or, for a large source,
+        all of them.
         """
         total = len(self.row_cache)
         size = self.row_cache.size + sum(self._file_bytes)

@@ -15,8 +15,9 @@ def read_splits(
 ) -> tuple[Dataset[Row], Dataset[Row]]:
     """Read every source, and return the training rows and the validation rows.
 
-    The validation rows are interleaved, one from each source in turn, so that a limit on their
-    number does not leave out the last sources.
+    The validation rows are those that `split_validation_size` holds out of the training sources,
+    and those of `data.validation`. They are interleaved, one from each source in turn, so that a
+    limit on their number does not leave out the last sources.
     """
     train_sources = [Source(entry, reader(entry)) for entry in config.train_sources]
     validation_sources = [Source(entry, reader(entry)) for entry in config.validation_sources]
