@@ -45,8 +45,8 @@ def save_model(
 ) -> None:
     """Write `model` as a Hugging Face folder, laid out like the one that `weights` came from.
 
-    Every rank must call this. Do not save `model.state_dict()` instead: it holds only this rank's
-    shards.
+    Every rank must call this, and all must see the same disk. `folder` must be new or empty. Do not
+    save `model.state_dict()` instead: it holds only this rank's shards.
     """
     export_model(model, weights, Path(folder).resolve(), dtype)
 

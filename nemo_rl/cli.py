@@ -30,7 +30,9 @@ _ACCESS_DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
 def _set_up_process() -> Iterator[None]:
     """Set this process up for one command, and put everything back afterwards.
 
-    `main` may be called from a notebook, a test or a user's program, which goes on after it.
+    Output is redacted, stdout is UTF-8, our log goes to stderr, and the hub's telemetry is off by
+    default. All of that is undone because `main` may be called from a notebook, a test or a user's
+    program, which goes on after it.
     """
     with ExitStack() as cleanup:
         if "HF_HUB_DISABLE_TELEMETRY" not in os.environ:
@@ -78,9 +80,13 @@ def _logging_to_stderr() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, such as `["grpo", "grpo.seed=1"]`, and return its exit status.
 
-    The status is 0 on success, 2 for a mistake in the command, config or data, 1 for a run that
-    failed or stopped itself, and 130 after a `KeyboardInterrupt`. Arguments that cannot be parsed
-    raise `SystemExit`, and a signal may too.
+    The status is 0 on success, 2 for a mistake in the command, config or data or for a path to
+    which access is denied, 1 for a run that failed or stopped itself, and 130 after a
+    `KeyboardInterrupt`.
+
+    `--help` and arguments that cannot be parsed raise `SystemExit`. So does a run that SIGTERM ends
+    early, or that finishes its step and stops early after SIGINT. Its status is then 128 plus the
+    signal's number.
     """
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:

@@ -68,7 +68,11 @@ class Source(NamedTuple):
 
     @property
     def is_private(self) -> bool:
-        """It is true if a value in a free-form map must be hidden when its `${...}` reads this."""
+        """It is true if a value in a free-form map must be hidden when its `${...}` reads this.
+
+        That holds for a hidden config value, and for any environment variable except a tuning
+        variable that is no secret.
+        """
         if not self.is_variable:
             return is_hidden(self.key, self.value)
         name = str(self.key[0])
@@ -85,7 +89,11 @@ def entries(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def is_free_form(key: Key) -> bool:
-    """Say whether `key` lies in a map whose keys the user chooses, such as any `kwargs`."""
+    """Say whether `key` lies in a map whose keys the user chooses.
+
+    Those maps are `env_vars`, `logger.wandb`, and any whose name ends in `kwargs`.
+    `hf_config_overrides` is not one.
+    """
     return bool(_free_form_names(key))
 
 
@@ -113,7 +121,11 @@ def _is_named_secret(key: Key, value: Any) -> bool:
 
 
 def is_hidden(key: Key, value: Any) -> bool:
-    """Say whether the config value at `key` is hidden as a whole."""
+    """Say whether the config value at `key` is hidden as a whole.
+
+    It is if its name marks it as a secret, if it is in `env_vars` and is no tuning variable, or if
+    it was recorded in `_hidden_at_key` when its config was loaded. None is never hidden.
+    """
     if value is None:
         return False
     if "env_vars" in key and not is_tuning_variable(key[-1]):
@@ -122,7 +134,11 @@ def is_hidden(key: Key, value: Any) -> bool:
 
 
 def remember_secrets(tree: Any) -> None:
-    """From now on, hide each value of `tree` that has a secret's name, wherever it turns up."""
+    """From now on, hide each value of `tree` that has a secret's name, wherever it turns up.
+
+    In a free-form map, the name may also be a neighbor's, as in `[--api-key, value]`. A value
+    shorter than `_SHORTEST` is not hidden in other text.
+    """
     for key, value in entries(tree):
         # Only a value's own name counts: the `user` in a map of credentials is in many paths.
         if key and is_secret("".join(_without_indices(key)[-1:]), value):
@@ -186,7 +202,11 @@ def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
 
 
 def _known_secrets() -> list[str]:
-    """Return the texts to hide anywhere, longest first, also as a traceback would escape them."""
+    """Return the texts to hide anywhere, longest first.
+
+    They are the secrets of the loaded configs and of the environment. Each is listed as it is, as a
+    traceback would escape it, and line by line. Texts shorter than `_SHORTEST` are left out.
+    """
     # Another thread may remove a variable between the listing and the look-up.
     variables = ((name, os.getenv(name, "")) for name in os.environ)
     values = _hidden_anywhere | {
@@ -213,7 +233,10 @@ def _without_credentials(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Hide the config's and the environment's secrets in `text`, and anything shaped like one."""
+    """Hide the config's and the environment's secrets in `text`, and anything shaped like one.
+
+    A known secret that is shorter than `_SHORTEST` is not searched for.
+    """
     return _without_credentials(_replaced(text, _known_secrets()))
 
 
@@ -251,7 +274,7 @@ def without_secrets(tree: Any, key: Key = ()) -> Any:
 
 
 def without_known_secrets(data: Any) -> Any:
-    """Return a copy of data, such as samples, in which only the run's own secrets are hidden.
+    """Return data, such as samples, with only the run's own secrets hidden. `data` is not changed.
 
     Nothing is hidden for its key's name or for looking like a credential, since a prompt may well
     be about passwords or URLs.

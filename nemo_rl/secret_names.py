@@ -52,8 +52,9 @@ _TUNING_VARIABLE = re.compile(
 def is_secret(name: object, value: object) -> bool:
     """Say whether a key or an environment variable holds a secret, going mainly by its name.
 
-    An on/off value is never a secret. A number is one only if the name or the number's length
-    leaves little doubt, since most numbers under a name such as `total_tokens` are counts.
+    An empty or on/off value is never a secret, and nor is one whose name says where a secret is,
+    such as `token_file`. A number is one only if the name or the number's length leaves little
+    doubt, since most numbers under a name such as `total_tokens` are counts.
     """
     if not isinstance(value, str | int | float) or is_switch(value):
         return False
@@ -75,7 +76,7 @@ def is_credential(name: object, value: object) -> bool:
     """Say whether a value is certainly a secret.
 
     It is if its name can mean nothing else, or if its name might mean a secret and the value looks
-    like a generated key.
+    like a generated key. A name that says where a secret is, such as `password_file`, never counts.
     """
     words = _words(str(name))
     is_generated = _CREDENTIAL_PART.search(words) and _GENERATED.fullmatch(str(value))
@@ -83,7 +84,7 @@ def is_credential(name: object, value: object) -> bool:
 
 
 def is_switch(value: object) -> bool:
-    """Say whether a value only turns something on or off, as `1` and `false` do."""
+    """Say whether a value is empty, or only turns something on or off, as `1` and `false` do."""
     return str(value).lower() in _SWITCHES
 
 

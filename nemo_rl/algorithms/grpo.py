@@ -53,7 +53,11 @@ class GRPO:
     gpus: GpuMonitor
 
     def train(self) -> None:
-        """Run all the steps that remain."""
+        """Run all the steps that remain.
+
+        If a step's mismatch is past `grpo.max_gen_kl_error`, that step is logged but not saved, and
+        `RunStopped` is raised.
+        """
         grpo = self.config.grpo
         state = self.state
         buffer = RolloutBuffer(self.config, self.collector, state.rows, state.steps_left)
@@ -102,7 +106,10 @@ class GRPO:
             return groups, probe.sums(self.policy, grpo.max_gen_kl_error)
 
     def _learn(self, rollouts: Sequence[Rollout], advantages: Tensor, timer: Timer) -> list[Update]:
-        """Train on `rollouts`. Every sampled token gets its rollout's advantage."""
+        """Train on `rollouts`. Every sampled token gets its rollout's advantage.
+
+        With `grpo.overlong_filtering`, truncated rollouts are marked to be left out of the loss.
+        """
         config = self.config
         sampling = training_sampling(config.policy.generation)
         loss_fn = GRPOLoss(config.loss_fn, config.grpo.seq_logprob_error_threshold)
@@ -118,7 +125,11 @@ class GRPO:
             return self.policy.train(batches, sampling, loss_fn)
 
     def _validate(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        """Sample once from each validation prompt, and return the metrics and the samples."""
+        """Sample once from each validation prompt, and return the metrics and the samples.
+
+        The generator first gets the policy's present weights. If the reward fails on every sample,
+        this raises `RunStopped`.
+        """
         grpo = self.config.grpo
         sampling = validation_sampling(self.config.policy.generation)
         rollouts: list[Rollout] = []

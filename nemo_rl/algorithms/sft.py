@@ -105,7 +105,11 @@ def run(config: SFTRun, started: float) -> None:
 
 
 def read_examples(config: SFTRun, model: ModelConfig, chat: ChatTokenizer) -> Splits[Example]:
-    """Read the training and validation rows, and refuse too few of either."""
+    """Return the training rows, the held-out rows, and the samples that validation uses.
+
+    This refuses held-out rows that give no sample. Unless text is packed, it also refuses fewer
+    training rows than one step needs.
+    """
     train, held_out = load_examples(config, chat, model.text.vocab_size)
     policy, sft = config.policy, config.sft
     if policy.init == "random" and model.dimensions.experts and not policy.router_aux_loss_coef:

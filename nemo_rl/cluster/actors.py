@@ -1,7 +1,8 @@
 """An actor holds one plain object, whose methods the controller calls with their types intact.
 
-A call returns a `Pending` at once. The main thread waits for it with `results`, and a coroutine
-awaits it. Inside `watching_actors`, a call that is never answered becomes an error.
+A call returns a `Pending`: at once on Ray, but in an in-process cluster usually after the method
+has run. The main thread waits for it with `results`, and a coroutine awaits it. Inside
+`watching_actors`, a call that is never answered becomes an error.
 """
 
 import asyncio
@@ -54,7 +55,10 @@ class Pending(Generic[R]):
 
 
 class Actor(Protocol[T]):
-    """An actor starts empty, so that its process can import while the controller goes on."""
+    """This is the controller's handle on an actor, which holds no object until `build` is called.
+
+    It starts empty so that its process can import modules while the controller goes on.
+    """
 
     def build(self, factory: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Pending[None]:
         """Create the actor's object."""
@@ -137,10 +141,11 @@ def results(calls: Sequence[Pending[R]]) -> list[R]:
 
 
 def coroutine_result(future: futures.Future[R]) -> R:
-    """Block until a coroutine that calls actors has returned.
+    """Block until a coroutine that calls actors has returned, and return its result.
 
-    It may take any time, as long as coroutines keep getting answers. A single call has no limit of
-    its own here, since it may be queued behind thousands of others.
+    Inside `watching_actors`, this raises `ActorFailed` if no coroutine at all gets an answer within
+    the time limit. A single call has no limit of its own here, since it may be queued behind
+    thousands of others.
     """
     watch = _watch.get()
     began = time.monotonic()

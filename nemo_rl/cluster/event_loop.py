@@ -26,7 +26,10 @@ class BackgroundLoop:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def call(self, function: Callable[..., R], *args: Any) -> R:
-        """Call a plain function on the loop's thread, where it may touch what coroutines use."""
+        """Run a plain function on the loop's thread, wait for it, and return its result.
+
+        On that thread, it can safely use the objects that the coroutines use.
+        """
 
         async def called() -> R:
             return function(*args)

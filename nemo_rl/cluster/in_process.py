@@ -1,7 +1,8 @@
 """With `cluster.in_process=true`, the actors are plain objects in the controller's process.
 
-A call runs on the thread that makes it. So `breakpoint()` works in the trainer and the engine, and
-an error arrives with its own traceback, and causes no restart.
+A call runs on the thread that makes it, unless the actor serves several calls at a time, as a
+scorer does. So `breakpoint()` works in the trainer and the engine, and an error arrives with its
+own traceback, and causes no restart.
 """
 
 import os
@@ -28,7 +29,11 @@ P = ParamSpec("P")
 
 
 class InProcessActor(Generic[T]):
-    """This actor runs one call at a time on its caller's thread, or several on its own threads."""
+    """This actor is an object in the controller's process.
+
+    If `threads` is 1, calls run one at a time, each on its caller's thread. Otherwise they run on a
+    pool of that many threads.
+    """
 
     def __init__(self, label: str, threads: int, cleanup: ExitStack) -> None:
         self._label = label
@@ -90,8 +95,8 @@ class InProcessCluster:
     ) -> Actor[Any]:
         """Return an actor in this process.
 
-        `env` is ignored. `check_variables` has made sure that the variables which the config sets
-        already have those values here.
+        `module`, `node`, `gpus` and `env` are ignored. `check_variables` has made sure that the
+        environment variables which the config sets already have those values here.
         """
         return InProcessActor(label, threads, self._cleanup)
 

@@ -18,7 +18,10 @@ from nemo_rl.errors import UserError
 
 
 def choose_device_type(config: ClusterConfig) -> DeviceType:
-    """Return `cuda` or `cpu`, or raise `UserError` if too few devices are present."""
+    """Return `cuda` or `cpu`, or raise `UserError` if too few devices are present.
+
+    If the run joins a cluster at RAY_ADDRESS, this first waits a while for missing nodes.
+    """
     if cluster_address() and not config.in_process:
         return joined_device_type(config)
     if config.num_nodes > 1:

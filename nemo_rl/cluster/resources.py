@@ -21,7 +21,10 @@ _GPU_NAME_PREFIX = "accelerator_type:"
 
 
 def joined_device_type(config: ClusterConfig) -> DeviceType:
-    """Wait until the cluster at RAY_ADDRESS has enough nodes, and return their device type."""
+    """Wait until the cluster at RAY_ADDRESS has enough nodes, and return their device type.
+
+    If there are still too few after `_PATIENCE_SECONDS`, this raises `UserError`.
+    """
     with running_ray(0):
         nodes = _wait_for_nodes(config)
     device_type = device_type_of(config, nodes)
@@ -31,7 +34,11 @@ def joined_device_type(config: ClusterConfig) -> DeviceType:
 
 
 def gpu_name(config: ClusterConfig) -> str | None:
-    """Return Ray's name for the GPUs that the run would get on the cluster at RAY_ADDRESS."""
+    """Return Ray's name for the GPUs that the run would get on the cluster at RAY_ADDRESS.
+
+    If the nodes that are large enough differ, this is their most common name. It is None if none of
+    them reports one.
+    """
     with running_ray(0):
         nodes = _nodes_that_hold(_bundle(config, "cuda"), _live_nodes())
     names = [key for node in nodes for key in node if key.startswith(_GPU_NAME_PREFIX)]
@@ -62,7 +69,10 @@ def shortage(config: ClusterConfig, nodes: list[Resources]) -> str | None:
 
 
 def reserve(config: ClusterConfig, device_type: DeviceType) -> Any:
-    """Return a placement group that has one bundle on each of the run's nodes."""
+    """Return a placement group that has one bundle on each of the run's nodes.
+
+    This waits for devices that are busy or missing, and raises `UserError` if they do not come.
+    """
     bundle = _bundle(config, device_type)
     reservation = ray.util.placement_group([bundle] * config.num_nodes, strategy="STRICT_SPREAD")
     if not reservation.wait(min(10, _PATIENCE_SECONDS)):

@@ -30,7 +30,7 @@ _HOW_TO_JOIN = (
 
 
 def cluster_address() -> str | None:
-    """Return the address of the Ray cluster to join, if the user named one."""
+    """Return RAY_ADDRESS, the Ray cluster to join, or None if it is unset, empty or `local`."""
     address = os.environ.get("RAY_ADDRESS")
     return address if address and address != "local" else None
 
@@ -62,7 +62,7 @@ def _join(address: str) -> None:
 
     hook = {"worker_process_setup_hook": enter_folder}
     try:
-        # Ray 2.61 counts this in attempts to connect, of 40 s each, and would make 20.
+        # Ray 2.61 reads this variable as a number of 40 s attempts to connect, by default 20.
         with patch.dict(os.environ, RAY_gcs_server_port_wait_time_s="1"):
             ray.init(address, runtime_env=hook, logging_level=logging.WARNING)
     except (ConnectionError, RuntimeError, ValueError) as error:

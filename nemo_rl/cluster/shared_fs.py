@@ -15,7 +15,12 @@ _SHARED = "a file system that every node mounts at the same path"
 
 
 def check_shared(cluster: Cluster, model: Path, tokenizer: Path, checkpoints: Path | None) -> None:
-    """Refuse a run whose files some node cannot reach. Call this before any model loads."""
+    """Refuse a run whose files some node cannot reach. Call this before any model loads.
+
+    Every node must read the `model` and `tokenizer` folders, and write to `checkpoints`, which must
+    not be in a Ray job's temporary `working_dir`. Nothing is checked unless the run has joined a
+    cluster at RAY_ADDRESS.
+    """
     if not (isinstance(cluster, RayCluster) and cluster_address()):
         return
     _check_readable(cluster, model, "policy.model_name")

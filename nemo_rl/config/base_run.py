@@ -77,7 +77,7 @@ class Config(Section):
 
     @property
     def generation_devices(self) -> list[Device]:
-        """The generation engines run on these devices."""
+        """The generation engines run on these devices. A run that does not generate has none."""
         return []
 
     @property
@@ -118,8 +118,9 @@ class Config(Section):
         return [*keys_of_disabled_features(self), *others]
 
     def _other_idle_keys(self) -> dict[str, bool]:
-        """Map keys to whether they are set without effect, apart from those of a disabled
-        `Feature`.
+        """Map each key that another key can leave without effect to whether that has happened.
+
+        The keys of a disabled `Feature` are not listed here, since `idle_keys` finds them itself.
         """
         policy = self.policy
         fp8, axes, packing = policy.fp8_cfg, policy.dtensor_cfg, policy.sequence_packing

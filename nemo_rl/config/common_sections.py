@@ -46,10 +46,12 @@ class CheckpointingConfig(Section):
     them all.
     """
     save_period: Count = 10
-    """The run saves every this many steps, and at its last step."""
+    """The run saves every this many steps, at its last step, and before it stops for a first signal
+    or for `checkpoint_must_save_by`.
+    """
     checkpoint_must_save_by: str | None = None
     """The run saves and exits before it has lasted this long, given as `DD:HH:MM:SS`. Set it below
-    a job's time limit.
+    a job's time limit. It has no effect if `enabled` is false.
     """
     save_consolidated: bool = False
     """If true, each checkpoint also gets a Hugging Face export, in its `policy/consolidated`
@@ -101,7 +103,7 @@ class LoggerConfig(Section):
     monitor_gpus: bool = True
     """If true, each step logs the memory and utilization of every GPU."""
     num_val_samples_to_print: Natural = 0
-    """Each validation prints this many of its samples on the console."""
+    """Each GRPO validation prints this many of its samples on the console."""
     wandb: dict[str, Any] = {}
     """These arguments, such as `project` and `name`, are passed to `wandb.init`."""
     tensorboard: TensorBoardConfig = TensorBoardConfig()
@@ -128,12 +130,14 @@ class ClusterConfig(Section):
     against its real GPU, and uses this only if it cannot identify that GPU or its size.
     """
     check_memory: bool = True
-    """If true, a run is refused at its start if the memory plan says that it will not fit."""
+    """If true, a run on GPUs is refused at its start if the memory plan says that it will not fit.
+    """
     max_restarts: Natural = 2
-    """The run goes back to its last checkpoint at most this many times after an actor dies, fails
-    or hangs.
+    """After an actor dies, fails or hangs, the run goes back to its last checkpoint, or to the
+    start if it has none, at most this many times. With checkpointing off, it does not restart once
+    its second step has begun.
     """
     hang_timeout_seconds: Positive = 3600
-    """An actor counts as hung if it takes longer than this to answer one call, such as an update or
-    a save.
+    """The run counts as hung if it waits this long and none of the calls that it is waiting for,
+    such as an update, a save or a request for replies, is answered.
     """

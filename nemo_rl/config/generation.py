@@ -28,8 +28,8 @@ class VllmConfig(Section):
     gpu_memory_utilization: Fraction = 0.6
     """While they are awake, the engines hold at most this fraction of each GPU's memory."""
     engines_per_gpu: Count | Literal["auto"] = "auto"
-    """This many engines run on each GPU. `auto` starts several for a small model, if there are
-    enough CPU cores.
+    """This many engines run on each GPU. `auto` starts several for a small model, if generation is
+    colocated and there are enough CPU cores and memory.
     """
     max_model_len: Count | None = None
     """This is vLLM's limit on the tokens of a prompt and its response together. With null, it is

@@ -55,7 +55,11 @@ class GRPORun(Config):
 
     @property
     def generation_devices(self) -> list[Device]:
-        """Colocated engines use every device. Otherwise they use the last nodes' last devices."""
+        """These are all the devices if generation is colocated.
+
+        Otherwise they are the last `resources.gpus_per_node` devices on each of the last
+        `resources.num_nodes` nodes.
+        """
         colocated = self.policy.generation.colocated
         if colocated.enabled:
             return self.devices

@@ -80,8 +80,9 @@ class GRPOConfig(ScheduleConfig):
     num_generations_per_prompt: Count = 16
     """Each prompt gets this many responses, which form its group. A group needs at least 2."""
     normalize_rewards: bool = True
-    """If true, advantages are divided by the standard deviation of the group's rewards. With
-    `use_leave_one_out_baseline`, that leaves out the sample's own reward.
+    """If true, advantages are divided by the standard deviation of the group's rewards, unless
+    those are all equal. With `use_leave_one_out_baseline`, the sample's own reward is not among
+    them.
     """
     use_leave_one_out_baseline: bool = True
     """If true, a sample is compared with the rest of its group, without its own reward."""
@@ -109,8 +110,8 @@ class GRPOConfig(ScheduleConfig):
     max_rollout_turns: Count = 1
     """The policy replies at most this many times in a conversation with an environment."""
     use_dynamic_sampling: bool = False
-    """If true, a group whose rewards are all equal is dropped, and more prompts are drawn until the
-    step is full.
+    """If true, a group whose rewards are all equal, before any penalty for length, is dropped, and
+    more prompts are drawn until the step is full.
     """
     dynamic_sampling_max_gen_batches: Count = 10
     """With dynamic sampling, the run stops if this many draws of prompts do not fill a step."""

@@ -162,7 +162,10 @@ class _Tracer:
             yield
 
     def _spend(self, result: Any) -> Any:
-        """Count a result against the budget, and return it as a plain value."""
+        """Count a result against the budget, and return it as a plain value.
+
+        If the budget is now exceeded, this raises an error that ends the evaluation.
+        """
         if isinstance(result, Container):
             result = OmegaConf.to_container(result)
         elif isinstance(result, Node):

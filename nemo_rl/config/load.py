@@ -47,9 +47,10 @@ def load_config(
     overrides: Sequence[str] = (),
     config_class: type[Config] | None = None,
 ) -> Config:
-    """Read and validate a config, and log its warnings.
+    """Read and validate a config, and log its warnings. From then on, its secrets are redacted.
 
-    Without a `config_class`, the config is for the algorithm whose section it has.
+    Without a `config_class`, the config is for the algorithm whose section it has, or for
+    `DEFAULT_ALGORITHM` if it has no such section.
     """
     merged = MergedConfig()
     merged.add_file(locate(path))
@@ -80,7 +81,8 @@ def _all_sections() -> set[str]:
 def _choose_config_class(tree: Tree, wanted: type[Config] | None, path: str | Path) -> type[Config]:
     """Return the config class to validate with, and refuse a config for another algorithm.
 
-    If `wanted` is None, this is the class of the algorithm whose section the config has.
+    If `wanted` is None, this is the class of the algorithm whose section the config has, or else
+    that of `DEFAULT_ALGORITHM`.
     """
     present = [name for name in ALGORITHMS if name in tree]
     # An algorithm that extends another's config has both sections. It is the one that knows both.
@@ -124,9 +126,10 @@ def _refuse_unsaved_secrets(merged: MergedConfig) -> None:
 
 
 def _interpolated(tree: Tree, config_class: type[Config]) -> Tree:
-    """Resolve each `${...}`, which may also name a key that is left at its default.
+    """Resolve each `${...}`, and remember the secrets among the results for redaction.
 
-    The defaults are taken out again, because the schema tells a configured key from a default.
+    A `${...}` may name a key that is left at its default, so the defaults are filled in first. They
+    are taken out again, because the config classes must know which keys the user has set.
     """
     resolved, sources = resolve(_with_defaults(tree, config_class))
     remember_resolved(resolved, sources)
@@ -158,7 +161,11 @@ def _without_defaults(resolved: Any, tree: Any) -> Any:
 
 
 def to_yaml(config: Config) -> str:
-    """Write out every key of `config`. The text loads to the same run, except for its secrets."""
+    """Return `config` as YAML, with its defaults written out and its secrets hidden.
+
+    The text loads to the same run once the secrets are set again. `policy.generation` is left out
+    if the run does not generate and has not changed that section.
+    """
     tree: dict[str, Any] = {config.algorithm: {}} | config.model_dump(mode="json")
     if not config.generates and config.policy.generation == GenerationConfig():
         del tree["policy"]["generation"]

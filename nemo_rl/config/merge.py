@@ -71,10 +71,10 @@ class MergedConfig:
                 self._set(key, parse_value(text, label), label)
 
     def origin(self, key: Key) -> str | None:
-        """Return the file, or the command line, that set `key`.
+        """Return the file, or the command line, that set `key`, or None if nothing did.
 
         For a map, this is the origin of a value in it. For an entry of a list, it is the list's
-        origin.
+        origin, unless an override set that entry.
         """
         for known, origin in self.origins.items():
             if known[: len(key)] == key:
@@ -96,7 +96,11 @@ class MergedConfig:
         del parent[index]
 
     def _parent_of(self, key: Key, label: str) -> tuple[Any, Any]:
-        """Return the map or list that holds `key`, and the index into it. Missing maps are made."""
+        """Return the map or list that holds `key`, and the index into it.
+
+        Where a map on the way lacks the next key, or has a single value there, an empty map is put
+        in.
+        """
         node: Any = self.tree
         for part in key[:-1]:
             index = _index_into(node, part, label)
@@ -106,7 +110,10 @@ class MergedConfig:
         return node, _index_into(node, key[-1], label)
 
     def _merged(self, old: Any, new: Any, key: Key, origin: str) -> Any:
-        """Return `new` merged over `old`. Maps merge key by key, and anything else is replaced."""
+        """Return `new` merged over `old`, and record `origin` for each value that it sets.
+
+        Two maps merge key by key, unless `new` has `_override_: true`. Anything else is replaced.
+        """
         if not isinstance(new, dict):
             if isinstance(old, dict):
                 for replaced in [known for known in self.origins if known[: len(key)] == key]:

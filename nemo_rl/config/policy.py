@@ -111,7 +111,7 @@ class TokenBudgetConfig(Feature):
     """
     logprob_mb_tokens: Count | Literal["auto"] = "auto"
     """A micro-batch that needs no gradient has at most this many tokens. `auto` sizes it from the
-    free GPU memory.
+    free GPU memory, or on a CPU from `policy.logprob_batch_size`.
     """
 
 
@@ -225,7 +225,10 @@ class PolicyConfig(Section):
 
     @property
     def token_budgets(self) -> TokenBudgetConfig | None:
-        """This is the section that sets the size of micro-batches, if one is enabled."""
+        """This is the section that sets the size of micro-batches, if one is enabled.
+
+        If `dynamic_batching` and `sequence_packing` are both enabled, it is `dynamic_batching`.
+        """
         sections = (self.dynamic_batching, self.sequence_packing)
         return next((section for section in sections if section.enabled), None)
 

@@ -45,7 +45,10 @@ def _not_a_flag(value: Any) -> Any:
 
 
 def _all_text(variables: Any) -> Any:
-    """Refuse an environment variable whose value YAML has read as a boolean, null, list or map."""
+    """Refuse an environment variable whose value YAML has read as a boolean, null, list or map.
+
+    Null in place of the whole map of variables is read as an empty map.
+    """
     if variables is None:
         return {}
     if not isinstance(variables, dict):

@@ -134,7 +134,7 @@ def _check(stream: io.StringIO, describe_line: Callable[[int], str]) -> None:
 
 
 def _faulty_line(error: Exception, text: str) -> str:
-    """Return the line of `text` that `error` points at, or nothing if it points at none."""
+    """Return the line of `text` that `error` points at, or an empty string if there is none."""
     mark = getattr(error, "problem_mark", None)
     lines = text.splitlines()
     return lines[mark.line] if mark and mark.line < len(lines) else ""

@@ -19,8 +19,9 @@ _EXPLAINED = 0.25
 # Sampling settings are named even if they leave up to this larger fraction of the error, provided
 # that what is left is small enough to be rounding.
 _IMPROVED = 0.75
-# The best of many settings removes some rounding error by chance: this fraction of it, or in a
-# short batch the error of this many tokens. A setting must remove more than that to be named.
+# The best of many sampling settings removes some rounding error by chance: `_BY_CHANCE` of the
+# `_ROUNDING` limit, or the share of `_LUCKY_TOKENS` tokens in it if that is more. A setting must
+# remove more than that to be named.
 _BY_CHANCE = 0.05
 _LUCKY_TOKENS = 4
 _SAMPLES_TO_FIT = 8
@@ -62,9 +63,10 @@ def kl_error(logprobs: TrainerLogprobs, batch: Batch, sampling: Sampling) -> flo
 def diagnose(
     logprobs: TrainerLogprobs, batch: Batch, sampling: Sampling, error: float, precision: str
 ) -> Diagnosis:
-    """Explain the run's `error`, given that the generator's weights are right.
+    """Explain `error`, the run's gen_kl_error, given that the generator's weights are right.
 
-    `batch` holds the experts that the generator chose, if it reports them.
+    The cause is the first of these that fits: "sampling settings", "rounding", "expert routing" and
+    "unexplained". `batch` holds the experts that the generator chose, if it reports them.
     """
     has_experts = "routed_experts" in batch
     rounding = _ROUNDING[precision]

@@ -144,7 +144,7 @@ def _worst_tokens(
         place, owner = places[target], owners[target]
         before = batch.tokens[max(place - _CONTEXT_TOKENS_SHOWN, starts[owner]) : place].tolist()
         token = int(batch.tokens[place])
-        # They are shown as literals, so that no token can move the terminal's cursor.
+        # Texts are shown as literals, so that no token can move the terminal's cursor.
         shown, context = (repr(chat.tokenizer.decode(ids)) for ids in ([token], before))
         lines.append(
             f"  {generator[target]:9.4f} {trainer[target]:9.4f}  {shown} (id {token}) "

@@ -40,12 +40,14 @@ def choose_allocation(
 ) -> EngineAllocation:
     """Choose the number of engines on each GPU, their memory, and whether they sleep.
 
-    This takes the most engines that are useful and whose KV caches hold all their samples at full
-    length. They stay awake if the trainer runs at full speed in the memory that is left.
+    With `engines_per_gpu=auto`, this takes the most engines that are useful and whose KV caches
+    hold all their samples at full length. A configured number is the only one tried, and one above
+    1 that does not fit is refused. Colocated engines sleep if `always_sleep` is set, or if the
+    trainer would not run at full speed in the memory that is left.
 
     The fallback is one engine that gets all of `gpu_memory_utilization`, sizes its own cache, and
-    sleeps if colocated. It applies if not even one engine of the first kind fits, and always to the
-    transformers engine, a tensor-parallel engine, or a model with no KV cache.
+    sleeps if colocated. It applies if not even one engine with a full-length cache fits, and always
+    to the transformers engine, a tensor-parallel engine, or a model with no KV cache.
     """
     policy = config.policy
     generation = policy.generation
@@ -104,7 +106,10 @@ def engine_minimum(policy: PolicyConfig, model: ModelConfig) -> int:
 
 
 def _can_stay_awake(config: Config, counts: RankParameterCounts, bytes_left: int) -> bool:
-    """Say whether the trainer runs at full speed in the `bytes_left` beside the engines."""
+    """Say whether the trainer runs at full speed in the `bytes_left` beside the engines.
+
+    With `colocated.always_sleep`, the answer is always no.
+    """
     policy = config.policy
     if policy.generation.colocated.always_sleep:
         return False

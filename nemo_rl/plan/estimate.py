@@ -79,7 +79,11 @@ class Plan:
 
 
 def estimate(config: Config, model: ModelConfig, counts: RankParameterCounts, gpu: Gpu) -> Plan:
-    """Estimate one GPU's memory in each phase. `policy.precision` must no longer be `auto`."""
+    """Estimate one GPU's memory in each phase. `policy.precision` must no longer be `auto`.
+
+    Every plan has the phase "training". Engines that sleep add "the sync" and "generation", and
+    engines on GPUs of their own add "generation".
+    """
     policy = config.policy
     ranks = len(config.policy_devices)
     allocation = None

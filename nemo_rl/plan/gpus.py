@@ -49,7 +49,10 @@ class Gpu(NamedTuple):
 
 
 def known_gpu(name: str) -> Gpu | None:
-    """Look a GPU up by our name for it, the driver's name, Ray's name, or a size like `48GiB`."""
+    """Look a GPU up by our name for it, the driver's name, Ray's name, or a size like `48GiB`.
+
+    The result is None for a name that we do not know.
+    """
     if size := re.fullmatch(r"([1-9]\d*(?:\.\d+)?) ?GiB", name, re.IGNORECASE):
         return Gpu(UNNAMED, int(float(size[1]) * GIB))
     words = set(re.split(r"[ -]", re.sub(r"40G\b", "40GB", name.upper())))

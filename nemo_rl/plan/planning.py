@@ -45,7 +45,11 @@ def make_plan(config: Config) -> Plan:
 
 
 def check_memory(config: Config, model: ModelConfig, counts: RankParameterCounts) -> None:
-    """Refuse a run that does not suit or fit the GPUs that it will really get."""
+    """Refuse a run that does not fit the GPUs that it will really get, or asks for FP8 they lack.
+
+    With `cluster.check_memory=false`, only FP8 is checked. If the GPUs cannot be identified,
+    nothing is.
+    """
     gpu = _gpu_of_the_run(config.cluster)
     if gpu:
         check_for_gpu(config.policy, gpu)
@@ -73,7 +77,11 @@ def _gpu_from_config(cluster: ClusterConfig) -> Gpu | None:
 
 
 def _gpu_of_the_run(cluster: ClusterConfig) -> Gpu | None:
-    """Return the GPU that the run will get, or else the one that `cluster.gpu_type` names."""
+    """Return the GPU that the run will get, or else the one that `cluster.gpu_type` names.
+
+    The result is None if neither is known. On a joined cluster, `gpu_type` also wins if it gives a
+    size, or names a variant of the GPU that Ray reports.
+    """
     configured = _gpu_from_config(cluster)
     if cluster.in_process or not cluster_address():
         return _local_gpu(cluster) or configured

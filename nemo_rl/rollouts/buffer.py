@@ -1,9 +1,10 @@
 """The rollout buffer decides which groups of rollouts a step trains on.
 
-A draw is the next `grpo.num_prompts_per_step` prompts, times any `batch_multiplier`. A step takes
-one draw, or under dynamic sampling as many as it needs. Asynchronous training starts later draws
-early, but does not count their rows as used until a step takes them. So the position in the rows,
-which a checkpoint keeps, moves just as it does in synchronous training.
+A draw is the next `grpo.num_prompts_per_step` prompts, and a step takes one draw. Under dynamic
+sampling, a draw is `batch_multiplier` times as large, and a step takes as many as it needs.
+Asynchronous training starts later draws early, but does not count their rows as used until a step
+takes them. So the position in the rows, which a checkpoint keeps, moves just as it does in
+synchronous training.
 """
 
 from collections import deque
@@ -76,7 +77,11 @@ class RolloutBuffer:
         return self._in_flight[0] if self._in_flight else None
 
     def take(self, step: int, timer: Timer) -> StepRollouts:
-        """Block until there are enough groups for `step`, and return them."""
+        """Block until there are enough groups for `step`, and return them.
+
+        Any further usable groups in the step's draws are discarded. This raises `RunStopped` if
+        dynamic sampling reaches its limit of draws first, or if the reward fails on a whole draw.
+        """
         grpo = self._config.grpo
         self._started_in_step = 0
         rollouts = self._next_draw(step, timer)
@@ -116,7 +121,10 @@ class RolloutBuffer:
         self._in_flight.append(self._collector.start(request))
 
     def _usable_groups(self, rollouts: Sequence[Rollout]) -> list[int]:
-        """Return the groups to train on. Dynamic sampling drops those whose rewards are equal."""
+        """Return the indices of the groups that may be trained on.
+
+        That is all of them, except that dynamic sampling drops a group whose rewards are all equal.
+        """
         rewards = scaled_rewards(rollouts, self._config.grpo)
         if not self._config.grpo.use_dynamic_sampling:
             return list(range(len(rewards)))

@@ -124,7 +124,10 @@ class Collector:
     async def _score_single_turns(
         self, pending: PendingRollouts, group: int, coming: Awaitable[list[Response]]
     ) -> list[Rollout]:
-        """Score a group's replies in one call, since no observation will follow any of them."""
+        """Score a group's replies in one call, since no observation will follow any of them.
+
+        If the request has `unscored_tokens`, no environment is called, and every reply gets 0.
+        """
         prompt = pending.request.prompts[group]
         replies = await coming
         pending.last_reply = time.perf_counter()

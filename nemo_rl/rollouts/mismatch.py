@@ -1,7 +1,7 @@
 """Every step checks that the generator samples from the policy that is being trained.
 
 The check compares the trainer's and the generator's log-probabilities of the sampled tokens. If
-they are too far apart, the run stops before it saves the step.
+`grpo.max_gen_kl_error` is set and the mismatch is past it, the run stops before it saves the step.
 """
 
 import math
@@ -26,10 +26,11 @@ _METRICS = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")
 
 
 class MismatchProbe:
-    """The probe generates a few short samples on each engine, with the present weights.
+    """The probe measures the mismatch on a few short samples from the present weights.
 
-    An asynchronous step needs it, since its own rollouts began on earlier weights, and so differ
-    from the trainer even when all is well.
+    They start to generate when the probe is created, with at least one for each engine. An
+    asynchronous step needs the probe, since the step's own rollouts began on earlier weights, and
+    so differ from the trainer even when all is well.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class MismatchProbe:
 
 
 def mismatch_metrics(sums: Sums) -> dict[str, float]:
-    """Turn sums into means over the tokens that were compared."""
+    """Turn sums into means over the tokens that were compared. With no tokens, each is NaN."""
     count = sums["compared_tokens"] or math.nan
     return {f"train/{name}": sums[name] / count for name in _METRICS}
 
@@ -80,10 +81,11 @@ def mismatch_metrics(sums: Sums) -> dict[str, float]:
 def judge_mismatch(
     trained: Sums, probed: Sums | None, limit: float | None
 ) -> tuple[dict[str, float], str | None]:
-    """Return a step's mismatch metrics and, if the run must stop, the reason.
+    """Return a step's mismatch metrics, and the reason why the run must stop or None.
 
     `trained` holds the sums of the step's own rollouts, and `probed` those of a `MismatchProbe`, if
-    one ran. The probe's sums are then the ones that are compared with `limit`.
+    one ran. The probe's sums then give the metrics and are compared with `limit`, and `trained`
+    gives only `train/stale_kl_error`.
     """
     sums = probed or trained
     metrics = mismatch_metrics(sums)

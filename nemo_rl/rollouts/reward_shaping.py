@@ -17,7 +17,8 @@ from nemo_rl.rollouts.types import Rollout
 def scaled_rewards(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
     """Return the scaled rewards, before any penalty for length.
 
-    A failed rollout gets its group's lowest. Dynamic sampling drops groups where these are equal.
+    A rollout whose scoring failed gets its group's lowest reward. Dynamic sampling drops a group if
+    these scaled rewards are all equal.
     """
     scores = _by_group([rollout.score.reward for rollout in rollouts], config)
     return scaled(with_failures_last(scores, _failed(rollouts, config)), config.reward_scaling)
@@ -38,7 +39,7 @@ def shaped_rewards(rollouts: Sequence[Rollout], config: GRPORun) -> Tensor:
 
 
 def with_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:
-    """Give each failed rollout the lowest reward of its group.
+    """Give each rollout whose scoring failed the lowest reward of its group.
 
     Otherwise its 0 would beat negative rewards, and the policy would learn to cause failures.
     """
@@ -77,7 +78,11 @@ def shaped(
 
 
 def _full_penalty_length(rollout: Rollout, config: GRPORun) -> int:
-    """Return the number of sampled tokens at which this rollout would get the whole penalty."""
+    """Return the number of sampled tokens at which this rollout would get the whole penalty.
+
+    That is `max_response_length` if it is set. Otherwise it is the length at which a limit would
+    first have cut the rollout off, which for a truncated rollout is its own length.
+    """
     if configured := config.grpo.reward_shaping.max_response_length:
         return configured
     policy = config.policy

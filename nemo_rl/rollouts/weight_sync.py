@@ -1,4 +1,4 @@
-"""The weight sync hands the policy's weights to the generator, once in every step.
+"""The weight sync hands the policy's weights to the generator, before rollouts and validations.
 
 This module is the controller's side of it, and the package `nemo_rl.weight_sync` moves the bytes.
 If the trainer and the generator do not fit on a GPU together, this module also makes them take
@@ -59,7 +59,11 @@ class WeightSync:
         results(policy.on_all(PolicyWorker.connect, config) + generator.connect(broadcast))
 
     def sync_weights(self, timer: Timer) -> None:
-        """Give the generator the policy's present weights, and wake it if it sleeps."""
+        """Give the generator the policy's present weights, and wake it if it sleeps.
+
+        Nothing is sent to a generator that never sleeps and already has these weights. Before a
+        generator wakes, the trainer is offloaded as far as is needed to make room.
+        """
         generator = self._generator
         version = self._policy.version
         if not self._in_flight:
@@ -79,14 +83,20 @@ class WeightSync:
                 results(generator.on_all(Engine.wake_cache))
 
     def release_gpus(self, timer: Timer) -> None:
-        """If the trainer needs the generator's GPU memory, put the generator to sleep."""
+        """Put the generator to sleep, and move any offloaded trainer state back to the GPUs.
+
+        This does nothing if the generator never sleeps.
+        """
         with timer("prepare_for_training"):
             if self._sleeps:
                 results(self._generator.on_all(Engine.sleep))
                 results(self._policy.on_all(PolicyWorker.onload))
 
     def transfer(self) -> None:
-        """Send all weights in buckets. The policy fills one while the generator loads another."""
+        """Send all weights in buckets. The policy fills one while the generator loads another.
+
+        This raises `IncompleteSync` if any of the generator's tensors is left unset or NaN.
+        """
         policy, generator = self._policy, self._generator
         loading = generator.on_all(Engine.begin_update)
         while handle := self._next_bucket(loading):

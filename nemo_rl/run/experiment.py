@@ -1,8 +1,8 @@
 """An experiment is identified by its rows, its reward and its seed.
 
-Checkpoints record a hash of each, so that a second experiment cannot take over the first's folder.
-No hash depends on where a file is. Nor does one depend on rendered text, since some chat templates
-write today's date.
+Checkpoints record the seed and hashes of the rows and the reward, so that a second experiment
+cannot take over the first's folder. No hash depends on where a file is. Nor does one depend on
+rendered text, since some chat templates write today's date.
 """
 
 import hashlib
@@ -27,7 +27,11 @@ _PROBE = "The sum of 12 and 30 is 42."
 
 
 def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
-    """Hash each part of the experiment, under the name that an error would give it."""
+    """Map each part of the experiment, named as in error messages, to its hash.
+
+    The seed is given as it is. The hash of the training rows also covers the tokenizer, the chat
+    template and the other settings that turn a row into tokens.
+    """
     config = inputs.config.model_dump(mode="json")
     data = inputs.config.data
     config["data"]["train"] = [source.model_dump() for source in data.train_sources]
@@ -47,8 +51,9 @@ def sources_of(config: dict[str, Any], side: str) -> list[dict[str, Any]]:
 
 
 def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[Any]:
-    """Return the settings that decide a reward. Time limits and credentials are left out.
+    """Return the settings that decide a reward, including any enabled scaling and shaping.
 
+    Time limits and credentials are left out, and a config with no `env` section gives [].
     `identify` turns a user's `file.py:name` into whatever should be compared.
     """
     if "env" not in config:

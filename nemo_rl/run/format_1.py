@@ -26,7 +26,8 @@ _PROMPT_FILES = ("prompt_file", "system_prompt_file")
 def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: bool) -> list[str]:
     """Name the parts of the experiment that differ between two configs in their saved form.
 
-    `before` is the checkpoint's config, and `after` is this run's.
+    `before` is the checkpoint's config, and `after` is this run's. `has_same_rows` says whether the
+    checkpoint's hash of the training rows matches this run's.
     """
 
     def same_sources(side: str, file_keys: tuple[str, ...]) -> bool:
@@ -62,7 +63,8 @@ def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: 
 def check_same_bos(before: dict[str, Any], inputs: RunInputs[Any, Any]) -> None:
     """Refuse to resume an SFT run whose rows began with a BOS token, if they no longer would.
 
-    `data.add_bos` was true by default when format-1 checkpoints were written.
+    `data.add_bos` was true by default when format-1 checkpoints were written. A run that sets the
+    key itself, to either value, is not checked.
     """
     bos = inputs.chat.tokenizer.bos_token_id
     if not before["data"].get("add_bos") or inputs.config.data.add_bos is not None or bos is None:

@@ -74,7 +74,10 @@ def start_policy_and_rollouts(
     cluster: Cluster,
     state: TrainState[Prompt],
 ) -> tuple[Policy, Collector, WeightSync]:
-    """Start the environments, the engines and the policy workers, and connect them."""
+    """Start the environments, the engines and the policy workers, and connect them.
+
+    The workers load the starting model, and then any checkpoint that `state` resumes from.
+    """
     config = inputs.config
     allocation = _allocate_engines(inputs, engine.backend, cluster)
     engine = replace(engine, allocation=allocation)

@@ -44,6 +44,10 @@ def launch(
 ) -> None:
     """Train from the newest checkpoint, or from the start, until the run ends or is stopped.
 
+    If that checkpoint already ends the run, this prints a message and starts nothing. After an
+    actor fails, the run restarts up to `cluster.max_restarts` times, and otherwise raises
+    `RunStopped`. If a signal stopped it before its last step, this raises `SystemExit`.
+
     `started` is the `time.monotonic` from which `checkpoint_must_save_by` counts.
     """
     config = inputs.config

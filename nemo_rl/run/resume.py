@@ -23,6 +23,7 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any
     """Refuse a checkpoint whose algorithm, starting model, adapters or optimizer differ.
 
     The overrides of the model's config must match too, and so must whether it has a vision tower.
+    If the checkpoint has no optimizer state, any optimizer is accepted, with a warning.
     """
     config, policy, base_model = inputs.config, inputs.config.policy, inputs.base_model
     before = read_saved_config(folder)
@@ -80,10 +81,11 @@ def check_same_experiment(
     experiment: Mapping[str, str],
     has_same_order: bool,
 ) -> int:
-    """Refuse another experiment's checkpoint, unless the user has asked to go on from it.
+    """Refuse another experiment's checkpoint, unless `checkpointing.resume_with_changes` is true.
 
-    Return the last step that belongs to an earlier experiment, or 0. Checkpoints up to that step
-    are never ranked or pruned.
+    If the run may resume, warn of any config keys that differ from the checkpoint's. Return the
+    last step that belongs to an earlier experiment, or 0. Checkpoints up to that step are never
+    ranked or pruned.
     """
     config = inputs.config
     before, after = read_saved_config(folder), yaml.safe_load(to_yaml(config))

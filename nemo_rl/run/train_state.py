@@ -67,7 +67,11 @@ class TrainState(Generic[Row]):
         self.rewind()
 
     def rewind(self) -> None:
-        """Go to the newest checkpoint, or to the start if there is none."""
+        """Go to the newest checkpoint, or to the start if there is none.
+
+        This discards any checkpoint that was never published, and refuses a newest checkpoint that
+        this run may not resume from.
+        """
         self.rows: RowSampler[Row] = _row_sampler(self._inputs.train_rows, self._config)
         self.step = 0
         self.out_of_time = False
@@ -121,6 +125,10 @@ class TrainState(Generic[Row]):
     @contextmanager
     def saving(self, policy: Policy, metrics: Mapping[str, float], timer: Timer) -> Iterator[None]:
         """If a checkpoint is due, write it on entering the `with`, and publish it on leaving.
+
+        If checkpointing is on, one is due every `save_period` steps, at the last step, after a
+        signal, and when `checkpoint_must_save_by` is near. In that last case, this also sets
+        `out_of_time`, which ends `steps`.
 
         The caller logs the step inside the `with`. So the log has the time that the save took, and
         a checkpoint is never ahead of the log.

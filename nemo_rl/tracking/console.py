@@ -28,7 +28,10 @@ _VALIDATION_COLUMNS = (
 
 
 class ConsoleSink:
-    """This sink prints only those of its columns that a step has, so it suits any algorithm."""
+    """This sink prints only those of its columns that a step has, so it suits any algorithm.
+
+    After a validation, it also prints up to `val_samples_to_print` of the samples.
+    """
 
     def __init__(self, last_step: int, val_samples_to_print: int) -> None:
         self._last_step = last_step

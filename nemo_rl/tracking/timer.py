@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Timer:
-    """A timer adds up the seconds spent in each `with timer(name):` block, by name."""
+    """A timer adds up, by name, the seconds spent inside each `with timer(name):` statement."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)

@@ -45,7 +45,11 @@ def _import_wandb() -> Any:
 
 @contextmanager
 def _wandb_session() -> Iterator[Any]:
-    """Prepare this process for wandb and yield the module. On exit, undo that and stop wandb."""
+    """Prepare this process for wandb, and yield the module.
+
+    wandb's error reports are off by default, and `sys.argv` is redacted. On exit, that is undone,
+    and wandb-core is stopped unless our caller owns it.
+    """
     with ExitStack() as cleanup:
         if "WANDB_ERROR_REPORTING" not in os.environ:
             os.environ["WANDB_ERROR_REPORTING"] = "false"  # The reports go to a third party.
@@ -65,7 +69,11 @@ def _tear_down(wandb: Any) -> None:
 
 
 class WandbSink:
-    """This sink queues each step, and its thread passes the steps on to one wandb run."""
+    """This sink queues each step, and its thread passes the steps on to one wandb run.
+
+    Of a step's training samples, and of its validation samples, it sends at most `_TABLE_ROWS`
+    evenly spaced ones.
+    """
 
     def __init__(
         self, folder: Path, options: Mapping[str, Any], config: Any, run_id: str, resumed: bool

@@ -17,7 +17,8 @@ _BOX_NAME = re.compile(r"\b([a-zA-Z])(?:_\{?\d\}?)? ?= ?$")
 def boxed_answer(text: str, kind: Kind = "list") -> str | None:
     """Return the content of the last closed box, joined with any boxes listed just before it.
 
-    The result is "" if a box was opened and none was closed, and None if there is no box.
+    Empty boxes are ignored. If no closed box has content, the result is "" if a box was left open,
+    and otherwise None.
     """
     if not re.search(_BOX, text):
         return None
@@ -43,7 +44,10 @@ def boxed_answer(text: str, kind: Kind = "list") -> str | None:
 
 
 def _last_list(text: str, boxes: list[Span], kind: Kind) -> str:
-    """Join the last box with those before it that "or", "and" or a comma links to it."""
+    """Join the last box with those before it that "or", "and" or a comma links to it.
+
+    If `kind` is "value", boxes that assign different variables are joined only by "or".
+    """
     parts = [boxes[-1].text]
     for later, earlier in pairwise(reversed(boxes)):
         between = _BETWEEN_BOXES.sub("", text[earlier.end : later.start])

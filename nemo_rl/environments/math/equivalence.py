@@ -229,7 +229,7 @@ def _has_distinct_names(items: Sequence[Any]) -> bool:
 
 
 def _sides(value: Any) -> list[Any]:
-    """Return the sides of an equation or of a chain of them."""
+    """Return the sides of an equation or of a chain of equations, or [] for any other value."""
     equations = getattr(value, "_unsorted_args", []) if isinstance(value, sympy.And) else [value]
     if not equations or not all(isinstance(equation, sympy.Eq) for equation in equations):
         return []

@@ -73,7 +73,13 @@ def expected_answer(text: str) -> str:
 
 
 def final_answer(text: str, kind: Kind) -> str:
-    """Return the last box, or what follows the last "the answer is", or else the last formula."""
+    """Return the last box, or else the answer after the last phrase such as "the answer is".
+
+    A phrase that no answer follows is skipped. With neither a box nor such an answer, the result is
+    the last formula. If `kind` is "words", it is instead taken from the last line: its last
+    delimited formula or choice such as `(C)`, or else its first clause. The result is "" if no
+    answer is found.
+    """
     if (box := boxed_answer(text, kind)) is not None:
         return box
     text = _JSON_ANSWER.sub(r"\nAnswer: \1\2\n", text)
@@ -91,7 +97,11 @@ def final_answer(text: str, kind: Kind) -> str:
 
 
 def answer_line(text: str, kind: Kind) -> str:
-    """Return the answer that follows the last `Answer:`, on its line or below it."""
+    """Return the answer that follows the last `Answer:`, on its line or below it.
+
+    The result is "" if there is no `Answer:`, even if the text has a box, or if no answer follows
+    it.
+    """
     *before, rest = _ANSWER_LINE.split(text)
     if not before:
         return ""

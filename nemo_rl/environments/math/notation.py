@@ -86,7 +86,8 @@ def without_digit_groups(text: str) -> str:
 def normalized(answer: str) -> str:
     r"""Return `answer` without styling, and with each notation spelled one way.
 
-    Each word that was inside `\text{}` gets `WORD_MARK` before it.
+    Each word that was inside `\text{}` gets `WORD_MARK` before it. If the answer has `\sin`,
+    `\cos`, `\tan` or `\cot`, its angles in degrees are rewritten in radians.
     """
     text = _DECORATION.sub("", ascii_symbols(answer))
     for _ in range(2):  # Styles nest.

@@ -37,13 +37,18 @@ _CONTINUES_RIGHT = re.compile(r" ?(?:[-+*/^<>]|\\[lgn]eq?\b|= ?(?:[-(a-zA-Z\d]|\
 def math_reward(prompt: str, response: str, answer: str) -> float:
     """Return 1 if the last box after the reasoning equals `answer`, and otherwise 0.
 
-    Without a box, it grades what follows "the answer is", or else the last number or formula.
+    Without a box, it grades what follows "the answer is", or else the last number or formula, or
+    the last line if `answer` is words. An `answer` that is empty once it is normalized raises
+    ValueError.
     """
     return _reward(final_answer, prompt, response, answer)
 
 
 def answer_line_reward(prompt: str, response: str, answer: str) -> float:
-    """Return 1 if the last `Answer: X` after the reasoning equals `answer`, and otherwise 0."""
+    """Return 1 if the last `Answer: X` after the reasoning equals `answer`, and otherwise 0.
+
+    An `answer` that is empty once it is normalized raises ValueError.
+    """
     return _reward(answer_line, prompt, response, answer)
 
 
@@ -124,7 +129,10 @@ def _is_text(answer: str) -> bool:
 
 
 def _same_answers(gold: str, guess: str) -> bool:
-    """Compare words as text, and anything else under each way to read its unit."""
+    """Compare the answers as text if `gold` is words, and otherwise as values with units.
+
+    It is enough that one reading of `gold` matches one reading of `guess`.
+    """
     if _is_text(gold):
         return _as_text(gold) == _as_text(guess)
     return any(

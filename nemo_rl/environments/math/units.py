@@ -82,7 +82,11 @@ def readings(answer: str) -> Iterator[Reading]:
 
 
 def have_compatible_units(one: Reading, other: Reading) -> bool:
-    """Say whether two readings can have the same unit. Either may omit it, or some of its words."""
+    """Say whether two readings can have the same unit.
+
+    If both name units of measurement, those must be the same. Otherwise either may omit the unit,
+    or some of its words. If only one is a percentage, neither may have a unit of measurement.
+    """
     first, second = one.units, other.units
     if ("%" in one.value) != ("%" in other.value) and (first | second) & _MEASURES:
         return False

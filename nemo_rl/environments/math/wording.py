@@ -54,7 +54,11 @@ def joint_between(text: str, earlier: Span, later: Span) -> str:
 
 
 def join_list(text: str, spans: list[Span]) -> str:
-    """Return a list of spans as one answer, leaving out those that the text denies or hedges."""
+    """Return a list of spans as one answer, with the "or", "and" or comma between them.
+
+    A span that the text denies, hedges or calculates with becomes "", but the "or", "and" or comma
+    beside it stays. So the result is "" only for a list of one such span.
+    """
     rest = (
         joint_between(text, one, other) + _in_context(text, other) for one, other in pairwise(spans)
     )
