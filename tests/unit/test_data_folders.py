@@ -135,6 +135,21 @@ def test_splits_from_save_to_disk_are_read(tmp_path):
     assert prompts(tmp_path, split="hard+train") == "hard train"
 
 
+@pytest.mark.parametrize("unrelated", ["a.csv", "a.jsonl", "a.parquet"])
+def test_two_copies_are_read_once_beside_a_third_file_of_their_name(tmp_path, unrelated):
+    write(tmp_path, "a.csv a.jsonl a.parquet", prompt="same")
+    write(tmp_path, unrelated, prompt="other")
+    assert sorted(prompts(tmp_path).split()) == ["other", "same"]
+
+
+@pytest.mark.parametrize("name", ["a.png\n", "a.png ", " a.png"])
+def test_white_space_around_a_file_name_does_not_lose_the_image(tmp_path, name):
+    (tmp_path / "a.png").touch()
+    (tmp_path / "metadata.jsonl").write_text(json.dumps({"file_name": name, "output": "7"}))
+    ((_, row),) = read_rows(SourceConfig(data_path=str(tmp_path)))
+    assert row["image"]["path"] == str(tmp_path / "a.png")
+
+
 def test_text_files_give_lines_and_image_folders_keep_their_text(tmp_path):
     (tmp_path / "a.txt").write_bytes("un\r\n\r\n café\r\n".encode("utf-16"))
     source = SourceConfig(data_path=str(tmp_path))

@@ -18,10 +18,9 @@ log = logging.getLogger(__name__)
 def without_copies(files: list[Path], expected: ExpectedColumns) -> list[Path]:
     """Return `files` with only one of each set of copies, such as a.csv and a.jsonl.
 
-    Among files with the same folder and stem, the one whose format comes first in `READERS` is
-    kept. Each of the others is compared with it, by the expected columns only. A file that shares
-    some rows with it, but is not the same row for row, is refused. So is any file of an unknown
-    format.
+    Files with the same folder and stem are compared by their expected columns only. Of those that
+    hold the same rows, the one whose format comes first in `READERS` is kept. Two that share some
+    rows, but are not the same row for row, are refused. So is any file of an unknown format.
     """
     by_stem = defaultdict(list)
     for file in files:
@@ -31,20 +30,29 @@ def without_copies(files: list[Path], expected: ExpectedColumns) -> list[Path]:
         stem = file.name[: file.name.lower().rindex(suffix)]
         by_stem[file.parent, stem].append(file)
     copies = set()
-    for group in by_stem.values():
-        kept, *others = sorted(group, key=lambda file: list(READERS).index(format_of(file) or ""))
-        for other in others:
-            kept_hashes = array("q", _row_hashes(kept, expected))
-            other_hashes = array("q", _row_hashes(other, expected))
-            if kept_hashes == other_hashes:
-                log.warning("Left out %s: it holds the same rows as %s", other, kept.name)
-                copies.add(other)
-            elif np.isin(kept_hashes, other_hashes).any():
+    for namesakes in by_stem.values():
+        if len(namesakes) > 1:
+            copies.update(_copies_among(namesakes, expected))
+    return [file for file in files if file not in copies]
+
+
+def _copies_among(namesakes: list[Path], expected: ExpectedColumns) -> Iterator[Path]:
+    """Yield each file that holds the same rows as another in a format that is preferred."""
+    kept: dict[Path, array[int]] = {}
+    for file in sorted(namesakes, key=lambda file: list(READERS).index(format_of(file) or "")):
+        hashes = array("q", _row_hashes(file, expected))
+        for original, original_hashes in kept.items():
+            if hashes == original_hashes:
+                log.warning("Left out %s: it holds the same rows as %s", file, original.name)
+                yield file
+                break
+            if np.isin(original_hashes, hashes).any():
                 raise UserError(
-                    f"{kept} and {other.name} share a name and some rows, so one may be an "
+                    f"{original} and {file.name} share a name and some rows, so one may be an "
                     "outdated copy. Move it away, or rename it to read both"
                 )
-    return [file for file in files if file not in copies]
+        else:
+            kept[file] = hashes
 
 
 def _row_hashes(file: Path, expected: ExpectedColumns) -> Iterator[int]:

@@ -27,7 +27,7 @@ def with_images(rows: Rows, folder: Path) -> Rows:
     """Turn the columns of a `metadata` file that name image files into columns of images.
 
     `file_name` becomes `image`, `file_names` becomes `images`, and `x_file_name` becomes `x`. The
-    paths start at `folder`.
+    paths start at `folder`, and white space around a name is dropped.
     """
     for where, row in rows:
         yield where, _with_images(row, folder)
@@ -42,8 +42,8 @@ def _with_images(value: Any, folder: Path) -> Any:
     for key, field in value.items():
         match = _FILE_NAME_KEY.fullmatch(key)
         names = field if isinstance(field, list) else [field]
-        if match and any(isinstance(name, str) and is_image(name) for name in names):
-            images = [_image(str(name), folder) for name in names]
+        if match and any(isinstance(name, str) and is_image(name.strip()) for name in names):
+            images = [_image(str(name).strip(), folder) for name in names]
             prefix, plural = match.groups()
             fields[prefix or f"image{plural}"] = images if isinstance(field, list) else images[0]
         else:
