@@ -8,7 +8,7 @@ import pytest
 from fixtures import tiny
 from tests.functional.command import metrics
 from tests.functional.jobs import write_image_prompts, write_two_turn_environment
-from tests.functional.launching import doctor, grpo
+from tests.functional.launching import IN_PROCESS, doctor, grpo
 from tests.gpu.jobs import write_job
 
 pytestmark = pytest.mark.slow
@@ -71,6 +71,14 @@ def test_gspo_clips_nothing_while_the_weights_stand_still(tmp_path, shape, setti
     rates = [line["train/probs_ratio_clamped_rate"] for line in metrics(tmp_path).values()]
     print(f"clipped at a rate of 0: {rates}")
     assert max(rates) == 0
+
+
+def test_a_run_in_one_process_learns_on_a_gpu(config_file, tmp_path):
+    on_a_gpu = ("cluster.device=cuda", "policy.precision=bfloat16")
+    grpo(config_file, IN_PROCESS, *on_a_gpu, "grpo.max_num_steps=20")
+    log = list(metrics(tmp_path).values())
+    assert log[0]["train/reward"] < 0.4 and fmean(line["train/reward"] for line in log[-3:]) > 0.8
+    assert max(line["train/token_mult_prob_error"] for line in log) < 1.05
 
 
 def test_reward_rises_in_conversations(config_file, tmp_path):
