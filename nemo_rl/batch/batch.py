@@ -44,7 +44,7 @@ class Batch:
     num_targets: int
     """The sum of `target_counts` is kept on the host, so that reading it waits for no GPU."""
     images: Images | None = None
-    """These are the images of each sample, or None if no sample has any."""
+    """These are the images of each sample. None means that no sample has any."""
     group_ids: Sequence[int] | None = None
     """Samples with the same id stay in one micro-batch. With None, any two may be separated."""
     columns: Mapping[str, Column] = field(default_factory=dict)
@@ -53,7 +53,11 @@ class Batch:
     def from_samples(
         cls, samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
     ) -> Self:
-        """Build a batch from each sample's token ids, its loss mask and its images."""
+        """Build a batch from each sample's token ids, its loss mask and its images.
+
+        A mask is true at the targets. It must be false at a sample's first token, which nothing
+        predicts.
+        """
         lengths = torch.tensor([len(sample) for sample in samples])
         loss_mask = torch.cat([*loss_masks])
         targets_before = torch.cat([torch.zeros(1, dtype=torch.long), loss_mask.cumsum(0)])
@@ -93,7 +97,11 @@ class Batch:
         return self.columns[name].values if name in self.columns else None
 
     def with_columns(self, per: Unit, **columns: Tensor) -> Self:
-        """Return a batch with these columns added or replaced. Each has one entry `per` unit."""
+        """Return a batch with these columns added or replaced.
+
+        Each must have one entry for every token, target or sample, as `per` says. Any other length
+        raises `ValueError`.
+        """
         size = {"token": len(self.tokens), "target": self.num_targets, "sample": len(self)}[per]
         for name, values in columns.items():
             if len(values) != size:
@@ -151,13 +159,17 @@ class Batch:
         )
 
     def split(self, size: int) -> list[Self]:
-        """Split into consecutive batches of `size` samples, which must divide their number."""
+        """Split into consecutive batches of `size` samples.
+
+        `size` must divide the number of samples. If a cut would separate samples that have the same
+        id in `group_ids`, this raises `ValueError`.
+        """
         if any(group[0] // size != group[-1] // size for group in self.groups()):
             raise ValueError(f"batches of {size} samples would part samples with one group id")
         return [self.select(range(start, start + size)) for start in range(0, len(self), size)]
 
     def to(self, device: torch.device) -> Self:
-        """Copy the tensors from the host to `device`, without waiting for the copy."""
+        """Return a batch with the tensors and columns on `device`. The copy is not waited for."""
 
         def moved(tensor: Tensor) -> Tensor:
             return tensor.to(device, non_blocking=True)

@@ -33,9 +33,12 @@ class _Bundle:
 
 
 def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Plan:
-    """Plan the micro-batches of `batch`, of up to `budget` tokens, for data-parallel `ranks`.
+    """Divide `batch` into micro-batches, the same number for each of `ranks` data-parallel ranks.
 
-    `packing.pack` will share the same prefixes on the worker, since both ask `reusable_prefixes`.
+    A micro-batch may be empty. It holds up to `budget` tokens, or as many as the largest sample or
+    group if that is more. With `shares_prefixes`, a prompt that a sample can reuse counts as only a
+    fraction of its tokens. `packing.pack` will share the same prefixes on the worker, since both
+    ask `reusable_prefixes`.
     """
     reusable = [0] * len(batch)
     if shares_prefixes:
@@ -47,12 +50,13 @@ def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Pl
 
 
 def split_forward_only(batch: Batch, zero_gradient: Tensor | None) -> tuple[list[int], list[int]]:
-    """Return the samples that need a backward pass, and those to run forward only.
+    """Return the indices of the samples that need a backward pass, and of those that do not.
 
-    `zero_gradient` [samples] marks those that the loss will give no gradient. They are split off if
-    they hold enough tokens to be worth it. Samples with the same id in `batch.group_ids` are split
-    off all together or not at all. The first list is never empty, since the optimizer must step on
-    a zero gradient too.
+    `zero_gradient` [samples] marks those that the loss will give no gradient. The second list is
+    empty if it is None, or if the marked samples hold too few of the batch's tokens to be worth a
+    pass of their own. A group goes into the second list only if all its samples are marked. If
+    every sample is marked, the first group still gets a backward pass, since the optimizer must
+    step on a zero gradient too.
     """
     everything = list(range(len(batch)))
     if zero_gradient is None:
@@ -79,7 +83,8 @@ def plan_micro_batches(
 
     Sample i takes `sizes[i]` tokens, or `reusable[i]` fewer if it directly follows sample i - 1.
     Each of `groups` lists samples that must stay in one micro-batch; by default every sample is on
-    its own. No micro-batch exceeds `budget`, unless one of `groups` does.
+    its own. If a group is larger than `budget`, the largest group's size becomes the budget of all
+    micro-batches.
     """
     whole_groups = [
         _Bundle(_tokens_of(group, sizes, reusable), list(group))

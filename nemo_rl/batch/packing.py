@@ -60,7 +60,11 @@ class PlacedImage(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedRow:
-    """A packed row is one micro-batch as the model takes it. Each sample is one segment of it."""
+    """A packed row is one micro-batch as the model takes it.
+
+    Each sample is one segment of it, except that a sample of a single token has no input and so no
+    segment. Any padding is one more segment, at the end.
+    """
 
     tokens: Tensor
     """[tokens] These are the inputs: each sample, less its last token and any prefix it reuses."""
@@ -115,9 +119,11 @@ def reusable_prefixes(
 ) -> list[int]:
     """Return, for each sample, how many leading tokens it can take from the sample before it.
 
-    If the two prompts are equal, that is all of the prompt but its last token, which predicts a
-    target. Otherwise it is 0. The images must be equal too, as the ids of image tokens do not tell
-    pictures apart.
+    A prompt here is the tokens before a sample's first target. A sample can take all of its prompt
+    but the last token, which predicts that target, if the sample before it has the same such
+    prefix. Otherwise it takes 0, as do the first sample and one with no target. The prefix's images
+    must be equal too, as the ids of image tokens do not tell pictures apart, and the prefix must
+    not end inside an image.
     """
     prefixes = [
         sample[: max(int(mask.numpy().argmax()) - 1, 0)]
@@ -146,11 +152,12 @@ def pack(
     share_prefixes: bool = True,
     images: Images | None = None,
 ) -> PackedRow:
-    """Pack `samples` into one row, padded at its end so that it divides into `slices` slices.
+    """Pack `samples`, which are on the host, into one row on `device`.
 
-    With `share_prefixes`, neighbors with the same prompt compute it once. `loss_masks[i][t]` says
-    that token t of sample i is a target. With no samples the row is all padding, which lets an idle
-    rank take part in the collectives of the others.
+    The row is padded at its end, so that it divides into `slices` equal slices of a multiple of
+    `ALIGNMENT` tokens. With `share_prefixes`, neighbors with the same prompt compute it once.
+    `loss_masks[i][t]` says that token t of sample i is a target. With no samples the row is all
+    padding, which lets an idle rank take part in the collectives of the others.
     """
     images = images or [()] * len(samples)
     reused = (

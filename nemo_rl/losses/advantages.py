@@ -14,9 +14,10 @@ _ROUNDING = 1e-6
 
 
 def are_equal(some: Tensor, group: Tensor) -> Tensor:
-    """Say whether the rewards in `some` are all equal along the last axis, up to rounding.
+    """Return a mask [...] of where the rewards in `some` [..., n] are all equal, up to rounding.
 
-    `group` holds all the rewards of their group. Its largest magnitude sets the tolerance.
+    `group` [..., samples] holds all the rewards of their group. Its largest magnitude sets the
+    tolerance.
     """
     scale = group.abs().amax(-1).clamp(min=_EPSILON)
     return some.amax(-1) - some.amin(-1) <= _ROUNDING * scale
@@ -59,7 +60,7 @@ def _bounds(group_size: int, config: GRPOConfig) -> tuple[float, float]:
 
 
 def advantage_metrics(advantages: Tensor) -> dict[str, float]:
-    """Describe the advantages of a step's samples."""
+    """Return the mean, the minimum and the maximum of a step's advantages, as metrics."""
     return {
         "train/advantages/mean": advantages.mean().item(),
         "train/advantages/min": advantages.min().item(),

@@ -6,7 +6,10 @@ from nemo_rl.losses.base import Loss
 
 
 def cross_entropy_loss(logprobs: Logprobs, batch: Batch) -> Loss:
-    """Return the negative log-likelihood of the targets, to be averaged over all targets."""
+    """Return the targets' summed negative log-likelihood, with their number as its weight.
+
+    The likelihood is over the whole vocabulary, whatever top-k and top-p are.
+    """
     targets = batch.target_counts.sum()
     sums = {"global_valid_toks": targets, "num_valid_samples": (batch.target_counts > 0).sum()}
     return Loss(-logprobs.unfiltered.sum(), targets, sums)

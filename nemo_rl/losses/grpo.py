@@ -41,6 +41,11 @@ class GRPOLoss:
       update. They are absent in that update, whose own forward pass gives them.
     - `reference_logprobs` [targets]: what the starting model gives it, for the KL penalty.
     - `excluded` [samples]: true for samples that the loss leaves out.
+
+    A target is left out if its sample is, or if it is outside the nucleus now or under the old
+    weights. The others are valid. The loss is the mean over the valid targets with
+    `token_level_loss`, and otherwise the mean of each sample's mean, over the samples that have a
+    valid target.
     """
 
     config: LossConfig
@@ -115,7 +120,12 @@ class GRPOLoss:
         return Loss(sample_means.sum(), sums["num_valid_samples"], sums)
 
     def zero_gradient(self, batch: Batch) -> Tensor | None:
-        """Mark the samples that are excluded, or that have no advantage and no KL penalty."""
+        """Return a mask [samples] of the samples that are known to get no gradient.
+
+        Those are the `excluded` ones. If the batch has no `reference_logprobs`, there is no KL
+        penalty, so samples whose advantages are all 0 are marked too. If it has that column and
+        lacks `excluded`, the result is None.
+        """
         excluded = batch.get("excluded")
         if "reference_logprobs" in batch:
             return excluded
@@ -125,6 +135,7 @@ class GRPOLoss:
     def _surrogate(
         self, advantages: Tensor, ratio: Tensor, clipped: Tensor, current: Tensor
     ) -> Tensor:
+        """Return each target's policy loss: CISPO's, or else PPO's with any dual clip."""
         if self.config.use_cispo:
             return -advantages * clipped.detach() * current
         if self.config.ratio_clip_c is not None:
@@ -135,7 +146,12 @@ class GRPOLoss:
         return torch.maximum(-advantages * ratio, -advantages * clipped)
 
     def _truncate(self, weight: Tensor, geometric_mean: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the truncated importance weights [targets], and which were out of bounds."""
+        """Return the truncated importance weights [targets], and which were out of bounds.
+
+        "tis" clamps a weight to the bounds, and the other kinds set it to 0 outside them.
+        "seq-mask-tis" judges each target by `geometric_mean` [targets], the geometric mean of its
+        sample's per-token weights.
+        """
         kind = self.config.truncated_importance_sampling_type or "tis"
         low = self.config.truncated_importance_sampling_ratio_min or 0
         high = self.config.truncated_importance_sampling_ratio or torch.inf
@@ -151,6 +167,7 @@ class GRPOLoss:
         return batch.for_each_target(~(errors > self.max_sample_prob_error))
 
     def _kl(self, current: Tensor, reference: Tensor, generation: Tensor) -> Tensor:
+        """Return each target's estimate of the KL divergence of the policy from the reference."""
         log_ratio = _bounded(reference - current, self.config.kl_input_clamp_value)
         match self.config.reference_policy_kl_type:
             case "k1":
@@ -168,7 +185,11 @@ class GRPOLoss:
 
 
 def grpo_loss_metrics(sums: Mapping[str, float]) -> dict[str, float]:
-    """Turn the sums that `GRPOLoss` returned over a step into its metrics."""
+    """Turn the sums that `GRPOLoss` returned over a step into its metrics.
+
+    All but `tokens_outside_nucleus` are means over the targets that the loss did not leave out, and
+    are NaN if there were none.
+    """
     valid = sums["global_valid_toks"] or math.nan
     means = {f"train/{name}": sums[name] / valid for name in _MEANS_OVER_VALID_TOKENS}
     return {"train/tokens_outside_nucleus": int(sums["tokens_outside_nucleus"])} | means

@@ -10,6 +10,8 @@ _MAX_LOG_MISMATCH = 600.0
 def mismatch_sums(trainer: Tensor, generator: Tensor) -> dict[str, Tensor]:
     """Return the sums behind the mismatch metrics, from two sets of log-probabilities [targets].
 
+    Each sum divided by `compared_tokens`, which is returned too, gives the metric of its name.
+
     Tokens that the loss masks are counted too. Otherwise wrong weights could hide by getting every
     token masked. Tokens whose `trainer` value is not finite are left out, since the check for a
     non-finite gradient deals with those.

@@ -42,7 +42,7 @@ class Output(NamedTuple):
 
     @property
     def logprobs(self) -> Logprobs:
-        """These are the predictions of the default head."""
+        """These are `predictions`, typed as log-probabilities. Another head's fail an assertion."""
         assert isinstance(self.predictions, Logprobs)
         return self.predictions
 
@@ -108,10 +108,10 @@ class CausalLM(Parallelizable):
     def pack(
         self, samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
     ) -> PackedRow:
-        """Join samples of token ids into one packed row for this model.
+        """Join samples of token ids into one packed row for this model, on its device.
 
         `loss_masks[i][t]` says that token t of sample i is a target. A sample's first token never
-        is.
+        is. Images raise `ValueError` if the model has no tower.
         """
         if self.tower is None and any(images or ()):
             raise ValueError("the samples have images, and this model was built with no tower")
@@ -121,7 +121,11 @@ class CausalLM(Parallelizable):
     def forward(
         self, row: PackedRow, sampling: Sampling = _DEFAULT_SAMPLING, chunk_size: int | None = None
     ) -> Output:
-        """Run the embedding, the blocks and the head on `row`, and compute any auxiliary loss."""
+        """Run the embedding, the blocks and the head on `row`, and compute any auxiliary loss.
+
+        `sampling` gives the temperature, top-k and top-p of the log-probabilities. `chunk_size` is
+        how many targets' logits the head computes at once, which by default it chooses itself.
+        """
         embedded = self.embed(row)
         with self._recorder.recording() as routings:
             hidden = self.body(embedded, row)

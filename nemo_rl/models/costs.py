@@ -64,13 +64,16 @@ class TowerCosts(NamedTuple):
         )
 
     def flops(self, tokens: int) -> float:
-        """Return the FLOPs for one image of `tokens`, with the backward pass if there is one."""
+        """Return the FLOPs for one image of `tokens`, with a trained tower's backward pass."""
         patches = tokens * self.patches_per_token
         products = self.blocks * patches * (self.products_per_patch + 2 * self.width * patches)
         return (6.0 if self.is_trained else 2.0) * products
 
     def saved(self, layout: Layout) -> float:
-        """Return the activation elements per token on one rank, if a packed row is all images."""
+        """Return the activation elements per token on one rank, if a packed row is all images.
+
+        A frozen tower saves none.
+        """
         if not self.is_trained:
             return 0.0
         per_patch = self.blocks * self.saved_per_patch
@@ -86,7 +89,7 @@ class Costs:
     width: int
     vocab_size: int
     parameters: int
-    """This counts the text model's parameters."""
+    """This counts the parameters of the text model's blocks, embedding and head."""
     products_per_token: int
     """This counts the products in all blocks, except those between queries and keys or values."""
     products_per_pair: int

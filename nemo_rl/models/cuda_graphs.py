@@ -24,7 +24,9 @@ _SEGMENT_TENSORS = ("cu_seqlens_q", "cu_seqlens_k", "key_index")
 def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None:
     """Make the parts of `model` that `scopes` names run as CUDA graphs.
 
-    Only a module's own forward pass is captured. Its hooks, which hold any collectives, are not.
+    "attn" names the attention modules, "moe_router" the routers, and "moe_preprocess" the sorting
+    of tokens by expert. With `compiles`, the first two are compiled before they are captured. Only
+    a module's own forward pass is captured. Its hooks, which hold any collectives, are not.
     """
     for module in model.modules():
         forward = module.forward
@@ -40,7 +42,10 @@ def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None
 
 
 def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap attention's `forward`. Weights and segment bounds become inputs of the graph."""
+    """Wrap attention's `forward`. Weights and segment bounds become inputs of the graph.
+
+    A row with images whose tokens all see each other runs without a graph.
+    """
     graphs = Graphs()
 
     def run(hidden_states: Tensor, *, row: PackedMetadata, **others: Any) -> Any:
@@ -62,7 +67,7 @@ def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callab
             vars(padded_row.segments).update(zip(_SEGMENT_TENSORS, given, strict=False))
             mark_dynamic([getattr(padded_row.segments, name) for name in _SEGMENT_TENSORS], 0)
             with _reparametrize_module(module, dict(zip(weights, given, strict=True))):
-                # A model with no rotary embedding would pass an empty tuple on to its attention.
+                # With no rotary embedding, pass None: packed attention refuses an empty tuple.
                 options = {"position_embeddings": tuple(angles) or None, "attention_mask": None}
                 return [forward(hidden_states=hidden, row=padded_row, **options)[0]]
 

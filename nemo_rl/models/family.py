@@ -37,7 +37,10 @@ class Family:
     norms: Mapping[str, Literal["plain", "zero-centered"]] = field(default_factory=dict)
     """Another backend may replace these RMS norms. A zero-centered one multiplies by 1 + weight."""
     gates: tuple[str, ...] = ()
-    """Linear layers with these attribute names compute small gates, and never run in FP8."""
+    """Linear layers with these attribute names compute small gates, and keep torch's kernel.
+
+    They run neither in FP8 nor in Transformer Engine.
+    """
     float32_weights: tuple[str, ...] = ()
     """Weights whose names end like this are small, and too sensitive to round.
 
@@ -47,7 +50,7 @@ class Family:
     not_in_peft: tuple[str, ...] = ()
     """peft will not adapt linear layers with these attribute names, so `all-linear` omits them."""
     refused: tuple[str, ...] = ()
-    """These keys of the text model's config must be off, as we do not compute what they ask for."""
+    """A model is refused if its text config turns on any of these keys, which we do not support."""
 
     prefixes: tuple[Prefixes, ...] = (Prefixes(),)
     """A checkpoint may use any of these. Weights are sent to a generator under the first."""

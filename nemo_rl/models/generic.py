@@ -41,9 +41,10 @@ def unsupported_reason(config: PreTrainedConfig) -> str | None:
 
 
 def uneven_layers(config: PreTrainedConfig) -> str | None:
-    """Name a setting that differs between layers, as Gemma 4's head size does.
+    """Return a reason that names a setting that differs between layers, or None if none does.
 
-    Layouts and the memory plan take one set of sizes for the whole model.
+    Gemma 4's head size is such a setting. Layouts and the memory plan take one set of sizes for the
+    whole model.
     """
     if settings := config.get_text_config().per_layer_attributes:
         return f"its {min(settings)} differs between layers"

@@ -21,6 +21,7 @@ class LoraSpec:
     layers: tuple[str, ...]
     """The linear layers at these paths have an adapter."""
     dim: int
+    """This is the rank of each adapter's low-rank update."""
     alpha: float
     dropout: float
     seed: int
@@ -40,7 +41,10 @@ class LoraSpec:
         return (f"{layer}.adapter.down", f"{layer}.adapter.up") if layer in self.layers else ()
 
     def merged(self, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        """Return `weight` plus its adapter, from full tensors, rounded once to its dtype."""
+        """Return `weight` + `scale` x `up` @ `down`, from full tensors.
+
+        The sum is computed in float32, and rounded once to the dtype of `weight`.
+        """
         return torch.addmm(weight.float(), up, down, alpha=self.scale).to(weight.dtype)
 
     def add_to(self, model: CausalLM) -> None:

@@ -16,9 +16,11 @@ _ALL_LINEAR = "all-linear"  # peft's name for every linear layer but the head.
 def adapted_layers(
     model: CausalLM, targets: Sequence[str], excluded: Sequence[str]
 ) -> tuple[str, ...]:
-    """Return the paths of the layers to adapt, in the model's order.
+    """Return the paths of the linear layers that match `targets` and not `excluded`, in order.
 
-    `all-linear`, like an empty `targets`, stands for all those that peft could load.
+    Only layers inside the blocks can match. `all-linear`, like an empty `targets`, stands for all
+    of those but the family's `not_in_peft`. A pattern that matches no layer is refused, and so is a
+    choice that leaves no layer to adapt.
     """
     named = [target for target in targets if target.lower() != _ALL_LINEAR]
     linears = [

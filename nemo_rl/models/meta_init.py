@@ -27,7 +27,12 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
 def build_skeleton(
     config: PreTrainedConfig, dtype: torch.dtype, attention: str, multimodal: bool = False
 ) -> PreTrainedModel:
-    """Build a Hugging Face model with meta parameters, real buffers and no dropout."""
+    """Build a Hugging Face model with meta parameters, real buffers and no dropout.
+
+    It is the text model alone, unless `multimodal`. `attention` names an attention function that is
+    registered with transformers. Floating-point buffers that checkpoints store are float32,
+    whatever `dtype` is.
+    """
     kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
     config = copy.deepcopy(config) if multimodal else text_config(config)
     with without_fla(), torch.device("meta"):

@@ -42,9 +42,11 @@ def ulysses_attention(
 def context_parallel_convolution(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents, axis: Axis
 ) -> Tensor:
-    """Run a causal convolution over this rank's slice of `inputs` [tokens, channels].
+    """Run `causal_convolution` over `inputs` [tokens, channels], this rank's slice of a row.
 
-    A document that began in the previous slice needs that slice's last few tokens: the halo.
+    `axis` holds the ranks of all the slices. A document that began in the previous slice needs that
+    slice's last few tokens, the halo, so the ranks all-gather those. The result has the shape of
+    `inputs`.
     """
     if axis.size == 1:
         return causal_convolution(inputs, weight, bias, documents)

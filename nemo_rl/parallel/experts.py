@@ -76,7 +76,11 @@ class RoutedExperts(nn.Module):
 
 
 def sort_by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each of `count` experts' number of tokens, the sorting order, and its inverse."""
+    """Sort `experts` [choices], which holds ids below `count`.
+
+    Return how often each id occurs [count], the indices that sort the ids stably [choices], and the
+    indices that undo that sort [choices].
+    """
     counts = experts.new_zeros(count).index_add_(0, experts, torch.ones_like(experts))
     return counts, *_sorting(experts)
 

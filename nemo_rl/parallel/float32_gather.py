@@ -20,7 +20,11 @@ _UNCAST = MixedPrecisionPolicy(param_dtype=None, reduce_dtype=torch.float32)
 def gather_in_float32(
     unit: nn.Module, float32_weights: Set[tuple[nn.Module, str]], compute_dtype: torch.dtype
 ) -> None:
-    """Exempt `float32_weights`, each a (module, attribute), from a sharded `unit`'s cast."""
+    """Make a sharded `unit` gather `float32_weights` without casting them to `compute_dtype`.
+
+    Each weight is given as a (module, attribute), and those of other units are ignored. Their
+    gradients are still rounded to `compute_dtype` before they are reduced.
+    """
     exempt = [
         weight
         for weight in fsdp_params(unit)

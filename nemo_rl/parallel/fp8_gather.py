@@ -18,7 +18,10 @@ from nemo_rl.parallel.fsdp import fsdp_params
 
 
 def gather_in_fp8(model: nn.Module, layers: Set[nn.Module]) -> None:
-    """Make FSDP all-gather the matrices of `layers` in FP8. `model` must already be sharded."""
+    """Make FSDP all-gather the matrices of `layers` in FP8. `model` must already be sharded.
+
+    A matrix is still sent unquantized if the length of its rows is not a multiple of 32.
+    """
     for unit in model.modules():
         weights = fsdp_params(unit)
         in_fp8 = [

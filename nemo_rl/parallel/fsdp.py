@@ -72,7 +72,8 @@ def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardS
 def fsdp_params(unit: nn.Module) -> list[Any]:
     """Return FSDP's record of each weight that `unit` itself gathers, in its buffer's order.
 
-    torch 2.11 has no public way to reach these.
+    The list is empty for a module that is no FSDP unit. torch 2.11 has no public way to reach these
+    records.
     """
     state: Any = unit._get_fsdp_state() if isinstance(unit, FSDPModule) else None
     return state._fsdp_param_group.fsdp_params if state and state._fsdp_param_group else []

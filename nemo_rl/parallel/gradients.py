@@ -14,7 +14,10 @@ from nemo_rl.parallel.shards import local
 
 
 def parameter_groups(model: Parallelizable) -> list[dict[str, Any]]:
-    """Return the trained parameters in one group for each mesh: a fused step cannot mix meshes."""
+    """Return the trained parameters as an optimizer's groups, one for each device mesh.
+
+    A fused optimizer step cannot mix meshes.
+    """
     reshard(model)
     groups = defaultdict(list)
     for weight in model.parameters():
@@ -25,8 +28,9 @@ def parameter_groups(model: Parallelizable) -> list[dict[str, Any]]:
 
 
 def squared_norms(model: Parallelizable) -> dict[str, float]:
-    """Return the squared norm of each full gradient, counting a replicated element only once.
+    """Return the squared norm of each parameter's full gradient, by the parameter's name.
 
+    An element that several ranks hold counts once, and a parameter with no gradient is left out.
     Every rank must call this.
     """
     gradients = _gradients(model)

@@ -16,8 +16,9 @@ _SIZES = (_REPLICAS, _TP, _CP, _EP)
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """A layout says how to parallelize a model. Its fields are named as in `policy.dtensor_cfg`.
+    """A layout says how to parallelize a model.
 
+    `precision` is `policy.precision`, and the other fields are named as in `policy.dtensor_cfg`.
     Ranks that these sizes leave over are data-parallel: they take other samples, under FSDP.
     """
 
@@ -58,7 +59,10 @@ class Dimensions:
 
 
 def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) -> None:
-    """Refuse a layout that does not fit `ranks` or `model`, and name the nearest that do."""
+    """Refuse a layout that does not fit `ranks` or `model`, and name the nearest that do.
+
+    With no `model`, only the number of ranks is checked. A size below 1 is refused too.
+    """
     if small := [name for name in _SIZES if getattr(layout, name) < 1]:
         raise UserError(f"{_as_settings(layout, small)} must be at least 1")
     clashes = list(_clashes(layout, ranks, model))

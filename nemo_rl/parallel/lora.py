@@ -32,12 +32,16 @@ class Adapter(nn.Module):
         self._ranks_per_input = 1
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Return the update to the layer's output. Dropout applies only while gradients are on."""
         if self._dropout and torch.is_grad_enabled():
             hidden = self._dropped(hidden)
         return F.linear(F.linear(hidden, self.down) * self.scale, self.up)
 
     def seed_dropout(self, key: str, rank: int) -> None:
-        """Seed the next call's dropout mask. Ranks that see the same input get the same mask."""
+        """Seed the dropout mask of all calls from now on.
+
+        Ranks that see the same input get the same mask.
+        """
         self._mask_key = f"{key} {rank // self._ranks_per_input}"
 
     def make_column_parallel(self, tp: Axis, copies: Axis) -> ShardSpecs:

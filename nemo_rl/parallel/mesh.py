@@ -35,6 +35,7 @@ class Mesh:
     data_rank: int
     """This is the data-parallel rank. Ranks that share it must be given the same samples."""
     data_size: int
+    """This is the number of data-parallel ranks: the stage's size divided by TP x CP."""
 
     @classmethod
     def build(cls, layout: Layout, device_type: str, stage: dist.ProcessGroup) -> "Mesh":

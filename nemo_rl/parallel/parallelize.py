@@ -68,6 +68,9 @@ def parallelize(
     The parameters become DTensors. Their gradients are summed over all samples of all ranks, never
     averaged, so that no layout changes them. `stage` is the process group of the ranks that hold
     the model between them, by default all ranks.
+
+    Return the mesh, which is also set as `model.mesh`. A layout that does not fit the stage or the
+    model is refused.
     """
     stage = stage or default_stage()
     check_layout(layout, stage.size(), model.dimensions)
@@ -140,7 +143,8 @@ def _owner_and_attribute(model: nn.Module, name: str) -> tuple[nn.Module, str]:
 def _allocate(model: nn.Module, layout: Layout, device: torch.device) -> None:
     """Give the parameters zeroed memory, and move the buffers to `device`.
 
-    Buffers, such as rotary tables, keep their values, since no checkpoint has them.
+    The parameters go to the host under `cpu_offload`, and otherwise to `device`. Buffers keep their
+    values, since some of them, such as rotary tables, are in no checkpoint.
     """
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device="cpu" if layout.cpu_offload else device)

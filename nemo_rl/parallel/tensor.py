@@ -42,7 +42,10 @@ class MlpTP:
     output: str = "down_proj"
 
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
-        """Split `module` in place, and return how its parameters were sharded."""
+        """Split `module` in place, and return how its parameters were sharded.
+
+        Hooks on `module` then sum its output over the TP ranks, and under SP all-gather its input.
+        """
         output = RowParallelLinear(module.get_submodule(self.output), mesh.tp)
         module.set_submodule(self.output, output)
         _redistribute_around(module, mesh, gather_sequence, reduce_over_tp)
@@ -61,7 +64,11 @@ class SequenceSharded:
     """
 
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
-        """Give `module` only this rank's tokens, as SP already does. No parameter is sharded."""
+        """Make `module` compute only this TP rank's chunk of the tokens, and return no specs.
+
+        Under SP it already gets only that chunk. Otherwise hooks cut its input and all-gather its
+        output. No parameter is sharded.
+        """
         if not mesh.layout.sequence_parallel:
             _redistribute_around(
                 module,

@@ -34,7 +34,10 @@ def split_vocabulary(table: nn.Module, mesh: Mesh) -> ShardSpecs:
 
 
 def embed(table: nn.Embedding, tokens: Tensor, mesh: Mesh) -> Tensor:
-    """Embed the `tokens` of a CP slice, and return [tokens, width] in the between-module layout."""
+    """Embed the `tokens` of a CP slice, and return [tokens, width].
+
+    Under SP the result has only this TP rank's chunk of those tokens.
+    """
     if mesh.tp.size == 1:
         embedded: Tensor = table(tokens)
         return embedded
@@ -44,11 +47,12 @@ def embed(table: nn.Embedding, tokens: Tensor, mesh: Mesh) -> Tensor:
 
 
 def keeps_logit_gradients(layout: Layout, device: torch.device, chunk_size: int | None) -> bool:
-    """Return whether the head keeps the gradient of its logits for the backward pass.
+    """Return whether the head may keep the gradient of its logits for the backward pass.
 
-    Keeping it spares the matmul that would recompute the logits, but costs memory. So the head does
-    it only with fast kernels, without TP or CP, and if neither `layout` nor a `chunk_size` asks to
-    save memory.
+    Keeping it spares the matmul that would recompute the logits, but costs memory. So it is allowed
+    only with fast kernels, without TP or CP, and if neither `layout` nor a `chunk_size` asks to
+    save memory. Even then, `row_logprobs` does not keep it under top-k or top-p, or with gradients
+    off.
     """
     fast = selection.has_fast_kernels(device, getattr(torch, layout.precision))
     return fast and layout.cp_tp_size == 1 and not (layout.saves_memory or chunk_size)
@@ -57,7 +61,8 @@ def keeps_logit_gradients(layout: Layout, device: torch.device, chunk_size: int 
 def predictor_states(hidden: Tensor, row: PackedRow, mesh: Mesh) -> Tensor:
     """Return the hidden states [slice's targets, width] that predict this CP slice's targets.
 
-    `hidden` [tokens, width] is in the between-module layout. All TP ranks get the same result.
+    `hidden` [tokens, width] is in the between-module layout that tensor.py describes. All TP ranks
+    get the same result.
     """
     hidden = gather_sequence(hidden, mesh)
     in_slice = row.targets_in_slice(mesh.cp.rank, mesh.cp.size)
@@ -86,7 +91,9 @@ def row_logprobs(
 ) -> Logprobs:
     """Return the log-probabilities of all targets of `row`, on every rank that works on it.
 
-    `head` [local vocabulary, width] is this TP rank's shard of the output embedding.
+    `hidden` [tokens, width] is in the between-module layout that tensor.py describes. `head`
+    [local vocabulary, width] is this TP rank's shard of the output embedding, and `vocab_size` is
+    the size of the whole vocabulary, without padding.
     """
     tp = mesh.tp
     hidden = predictor_states(hidden, row, mesh)

@@ -31,8 +31,10 @@ def prepare(
 ) -> None:
     """Choose the kernels of a `model` on the meta device, add any adapters, and parallelize it.
 
-    `stage` is the process group of the ranks that hold the model between them, by default all
-    ranks.
+    The model is changed in place, and its weights are zero until the caller loads them. `stage` is
+    the process group of the ranks that hold the model between them, by default all ranks. An FP8
+    recipe or a fused kernel that the GPU cannot run is refused, and so is a layout that does not
+    fit.
     """
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
@@ -93,6 +95,7 @@ def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str
 
 
 def _use_full_precision(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
+    """Give a block that is not in FP8 the Transformer Engine matmuls that `backend` asks for."""
     for path, module in _matmuls(block, model):
         if isinstance(module, Experts):
             if config.backend.experts == "te":
@@ -102,6 +105,7 @@ def _use_full_precision(block: nn.Module, model: CausalLM, config: PolicyConfig)
 
 
 def _use_fp8(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
+    """Make a block's matmuls run in FP8, either by Transformer Engine or emulated."""
     recipe = config.fp8_cfg.recipe
     interleave = config.backend.glu_interleave_size
     linear = partial(te.linear, recipe=recipe)

@@ -31,7 +31,14 @@ class TokenBudgets(NamedTuple):
 def token_budgets(config: PolicyConfig, fitting: int | None) -> TokenBudgets:
     """Return the micro-batches' token budgets that `config` asks for.
 
-    `fitting` is how many tokens a GPU has room to train on, or None on a CPU. It replaces "auto".
+    `fitting` is how many tokens a GPU has room to train on, or None on a CPU.
+
+    With `sequence_packing` or `dynamic_batching` on, a budget that is given as a number is used as
+    it is. On a GPU, "auto" becomes `fitting`, but at least one sample of full length.
+
+    For "auto" on a CPU, and whenever both sections are off, a budget is `max_total_sequence_length`
+    times `train_micro_batch_size`. The forward-only budget takes `logprob_batch_size` in place of
+    the latter, if it is set.
     """
     length = config.max_total_sequence_length
     configured = config.token_budgets
@@ -55,8 +62,9 @@ def overhead(ranks: int) -> int:
 def tokens_in(room: int, counts: RankParameterCounts, config: PolicyConfig, ranks: int) -> int:
     """Return the tokens of the largest micro-batch that can be trained in `room` bytes.
 
-    Each rank's slice of the micro-batch is a power of two, so that runs with slightly different
-    free memory choose the same size.
+    CP, and TP under SP, cut a micro-batch into slices. The size of a slice is a power of two, so
+    that runs with slightly different free memory choose the same one. It is at most
+    `_LARGEST_AUTO_BUDGET`, and it is 1 if nothing fits.
     """
     layout = config.layout
     tokens = _LARGEST_AUTO_BUDGET
@@ -87,10 +95,10 @@ def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device)
 def trains_at_full_speed_in(
     room: int, counts: RankParameterCounts, config: PolicyConfig, ranks: int
 ) -> bool:
-    """Return whether the largest configured micro-batch fits into `room` bytes.
+    """Return whether `room` bytes are enough to train on the larger of the two token budgets.
 
-    A budget of `auto` counts as `_FULL_SPEED_TOKENS`, and none counts as less than one sample of
-    full length. `room` is what is left after the weights, gradients and optimizer state.
+    A budget of "auto" is taken to be `_FULL_SPEED_TOKENS`. There must also be room for one sample
+    of full length. `room` is what is left after the weights, gradients and optimizer state.
     """
     needed = max(*token_budgets(config, _FULL_SPEED_TOKENS), config.max_total_sequence_length)
     return tokens_in(room, counts, config, ranks) >= needed
@@ -106,7 +114,7 @@ def cap_memory_fraction(engine_fraction: float, device: torch.device) -> None:
 
 
 def leaves_room(fraction: float, device: torch.device) -> bool:
-    """Return whether `fraction` of the GPU is free, with some to spare for a weight sync."""
+    """Return whether `fraction` of the GPU is free, and 2 GiB more for a weight sync."""
     free, total = torch.cuda.mem_get_info(device)
     return bool(free >= fraction * total + 2 * _GIB)
 
@@ -118,7 +126,10 @@ class CpuOffload:
         self._offloaded: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
 
     def offload(self, tensors: Iterable[Tensor]) -> None:
-        """Copy each tensor's storage to the host, and free it on its device."""
+        """Copy each tensor's storage to the host, and free it on its device.
+
+        The tensors must not be used until `restore`. One that is already offloaded is skipped.
+        """
         for tensor in tensors:
             storage = local(tensor).untyped_storage()
             if storage.nbytes():

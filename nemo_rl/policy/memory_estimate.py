@@ -66,7 +66,7 @@ class PersistentBytes(NamedTuple):
     reference: int
 
     def on_gpu(self, config: PolicyConfig) -> "PersistentBytes":
-        """Return the part that is on the GPU, which is none under `cpu_offload`."""
+        """Return the bytes that are on the GPU: all of them, or zeros under `cpu_offload`."""
         return PersistentBytes(0, 0, 0, 0) if config.dtensor_cfg.cpu_offload else self
 
 
@@ -81,7 +81,10 @@ class TransientBytes(NamedTuple):
 def persistent_bytes(
     counts: RankParameterCounts, config: PolicyConfig, with_reference: bool
 ) -> PersistentBytes:
-    """Estimate the bytes of one rank's weights, gradients, optimizer state and reference model."""
+    """Estimate the bytes of one rank's weights, gradients, optimizer state and reference model.
+
+    Under LoRA the reference takes no bytes, even `with_reference`.
+    """
     master = _MASTER * counts.held
     trained = _MASTER * (counts.held - counts.frozen)
     reference = itemsize(config) * counts.held if with_reference else 0
@@ -94,9 +97,10 @@ def persistent_bytes(
 def transient_bytes(
     counts: RankParameterCounts, config: PolicyConfig, ranks: int, tokens: int
 ) -> list[TransientBytes]:
-    """Estimate the bytes at each peak of a backward pass over `tokens`.
+    """Estimate one rank's bytes at each peak of a backward pass over a micro-batch.
 
-    There is one peak in the head, one for each kind of block, and one in the embedding.
+    `tokens` is the size of the whole micro-batch, before CP or SP cuts it. The list has one peak in
+    the head, one for each kind of block, and one in the embedding.
     """
     layout = config.layout
     size = itemsize(config)

@@ -14,9 +14,10 @@ from nemo_rl.parallel.shards import local
 
 
 class NonFiniteWatch:
-    """A watch notes each block's largest output, so it can name the first that was not finite.
+    """A watch notes the largest output of each layer, to name the first that was not finite.
 
-    It costs one kernel for each block, and no host sync while all is well.
+    The layers are the blocks, the embedding and any vision tower. Only passes with gradients on are
+    watched. It costs one kernel for each layer, and no host sync while all is well.
     """
 
     def __init__(self, model: CausalLM) -> None:
@@ -33,7 +34,13 @@ class NonFiniteWatch:
         self._peaks.clear()
 
     def origin(self, squared_norms: Mapping[str, float]) -> str:
-        """Say in words where the gradient first went bad. Every rank must call this."""
+        """Say in words where the gradient first went bad. Every rank must call this.
+
+        `squared_norms` has the squared norm of each parameter's gradient, and at least one of them
+        must not be finite. The text names the first layer whose output was not finite, or if there
+        is none, the layer where the backward pass went bad. It also names any first weight that is
+        itself not finite.
+        """
         bad = (number for number, peak in self._peaks if not peak.isfinite())
         first = self._least(bad, default=len(self._names))
         spoiled = [name for name, square in squared_norms.items() if not math.isfinite(square)]

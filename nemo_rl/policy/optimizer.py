@@ -17,7 +17,10 @@ _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
 
 def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> Optimizer:
-    """Build the configured optimizer. An Adam is fused unless its kwargs say otherwise."""
+    """Build the configured optimizer, and refuse a name or kwargs that do not work.
+
+    Adam and its subclasses get `fused=True`, unless the kwargs set `fused` or turn on `foreach`.
+    """
     kwargs = dict(config.kwargs)
     if issubclass(_resolve(config.name, Optimizer), Adam) and not kwargs.get("foreach"):
         kwargs.setdefault("fused", True)
@@ -26,7 +29,12 @@ def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> Optim
 
 
 class Schedule:
-    """A schedule sets the learning rate from the step number alone, so it needs no checkpoint."""
+    """A schedule sets the optimizer's learning rate, and moves it on once for each step.
+
+    It needs no checkpoint, since a resumed run advances a new schedule to its step. Several
+    schedulers take turns, at the `milestones` of the last entry. With no entries the rate is
+    constant.
+    """
 
     def __init__(self, optimizer: Optimizer, entries: list[SchedulerEntry] | None) -> None:
         schedulers = [
@@ -49,9 +57,10 @@ class Schedule:
 
 
 def moments(config: OptimizerConfig) -> int:
-    """Return how many elements of state the optimizer keeps for each weight.
+    """Return how many elements of state the optimizer keeps for each element of a weight.
 
-    An optimizer from outside torch is assumed to keep two, as Adam does.
+    One of torch's optimizers is measured by a trial step, and refused if that fails. Only state of
+    the weight's own shape counts. Any other optimizer is assumed to keep two, as Adam does.
     """
     if not config.name.startswith("torch."):
         return 2
@@ -78,7 +87,9 @@ def check_installed(config: OptimizerConfig) -> None:
 def check_optimizer(config: PolicyConfig) -> None:
     """Refuse bad optimizer or scheduler settings, by trying them on one small parameter.
 
-    Only a worker imports an optimizer from outside torch, so the default one stands in for it here.
+    An optimizer that needs whole matrices, such as Muon, is also refused under TP or EP. Only a
+    worker imports an optimizer from outside torch, so here the scheduler is tried on the default
+    optimizer in its place.
     """
     optimizer = config.optimizer
     layout = config.dtensor_cfg

@@ -41,12 +41,14 @@ class Update:
     """This is the outcome of one optimizer step. It is the same on every rank."""
 
     loss: float
+    """This is the loss's total over its weight, or 0 with no weight. It has no auxiliary loss."""
     grad_norm: float
-    """This is the gradient's norm before clipping."""
+    """This is the gradient's norm before clipping, or 0 if no token counted."""
     lr: float
     applied: bool
     """It is false if the step was skipped: no token counted, or the gradient was not finite."""
     flops: float
+    """This estimates the floating-point operations of the update's passes, on all ranks."""
     sums: dict[str, float]
     """These are the loss function's own sums over all ranks, and the routers' metrics."""
 
@@ -95,14 +97,18 @@ class ModelRunner:
             self.model.shares_prefixes = False
 
     def count_expert_load(self) -> None:
-        """Add the experts' load to the `sums` of every update. Call this before the first pass."""
+        """Add the `expert_load/` metrics to the `sums` of every update, if the model has experts.
+
+        Call this before the first pass.
+        """
         self._expert_load = ExpertLoad(self.model.routers, self.model.mesh)
 
     def pack(self, batch: Batch, index: int = 0) -> PackedRow:
-        """Pack micro-batch number `index` of an update, with its experts and its dropout key.
+        """Pack `batch`, which is micro-batch number `index` of an update.
 
-        The packed row holds all that its passes need, and the runner keeps nothing about it. So the
-        passes of several micro-batches may interleave.
+        Under router replay the row gets the batch's `routed_experts`, if it has that column. Under
+        LoRA it gets a dropout key, which is all that `index` affects. The runner keeps nothing
+        about the row, so the passes of several micro-batches may interleave.
         """
         row = self.model.pack(*batch.samples(), batch.images)
         if self._replays_routing and "routed_experts" in batch:
@@ -127,8 +133,9 @@ class ModelRunner:
     ) -> Predictions:
         """Return exactly what `update` would now predict for these micro-batches, on the CPU.
 
-        Compiled blocks and the head use other kernels when gradients are off, and those round
-        differently. So gradients are on wherever the update has them on.
+        The targets of `micro_batches` come first, and then those of `forward_only`. Compiled blocks
+        and the head use other kernels when gradients are off, and those round differently. So
+        gradients are on wherever the update has them on, although no backward pass runs.
         """
         parts = []
         for batches, with_gradients in ((micro_batches, True), (forward_only, False)):
@@ -145,10 +152,13 @@ class ModelRunner:
         loss_fn: LossFunction,
         forward_only: Sequence[Batch] = (),
     ) -> Update:
-        """Take one optimizer step.
+        """Run all the micro-batches, step the optimizer, and zero the gradient.
 
-        The micro-batches in `forward_only` count towards the loss, but get no backward pass.
-        Every rank must bring the same number of each kind.
+        The micro-batches in `forward_only` count towards the loss, but get no backward pass. Every
+        rank must bring the same number of each kind.
+
+        The optimizer step is skipped if the loss's weight is 0 or the gradient is not finite, and
+        `apply_gradients` may raise `RunStopped`. The learning rate's schedule is not advanced.
         """
         optimizer = self._require_optimizer()
         sums = self.accumulate_gradients(micro_batches, sampling, loss_fn, forward_only)
@@ -192,9 +202,11 @@ class ModelRunner:
         return dict(zip(sums, totals.tolist(), strict=True)) | self._expert_load.take()
 
     def apply_gradients(self, weight: float) -> float:
-        """Divide the gradient by `weight`, clip it and step. Return its norm before clipping.
+        """Divide the gradient by `weight`, clip it, and step the optimizer.
 
-        If the norm is not finite, the step is skipped. Too many of those in a row stop the run.
+        Return the norm after the division and before clipping. If that is not finite, the step is
+        skipped with a warning, and `MAX_NON_FINITE_UPDATES` such updates in a row raise
+        `RunStopped`. The caller must zero the gradient afterwards.
         """
         optimizer = self._require_optimizer()
         squares = squared_norms(self.model)
@@ -217,7 +229,11 @@ class ModelRunner:
         return norm
 
     def warm_up(self, tokens: int) -> None:
-        """Compile and tune the kernels, by a pass over about `tokens` that changes nothing."""
+        """Compile and tune the kernels, by a forward and backward pass that changes no weight.
+
+        The pass has as many made-up samples of full length as fit into `tokens`, and at least one.
+        All gradients are cleared afterwards.
+        """
         length = self.config.max_total_sequence_length
         ids = torch.arange(length) % self.model.config.vocab_size
         samples = [ids.roll(shift) for shift in range(max(1, tokens // length))]
@@ -229,7 +245,9 @@ class ModelRunner:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield full tensors under the engine's names, in the dtypes that the forward pass uses.
 
-        Adapters are merged in. Each tensor is all-gathered, so every rank must iterate.
+        Adapters are merged in. Each tensor is all-gathered, so every rank must iterate. If the base
+        model has a vision tower that this model was built without, its tensors come last, read from
+        the base model's files.
         """
         state = self.model.state_dict(keep_vars=True)
 
@@ -250,13 +268,20 @@ class ModelRunner:
             yield name, tensor.to(self.device)
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
-        """Write this rank's shards of the trained weights, and of the optimizer's state."""
+        """Write this rank's shards of the weights, and `with_optimizer` of the optimizer's state.
+
+        Under LoRA the only weights that are written are the adapters. Every rank must call this.
+        """
         dcp.save_weights(self.model, folder / "weights", self.lora)
         if with_optimizer:
             dcp.save_optimizer(self.model, self._require_optimizer(), folder / "optimizer")
 
     def resume(self, folder: Path, step: int) -> None:
-        """Load what `save` wrote at `step`, and bring the learning rate to that step."""
+        """Load what `save` wrote at `step`, and advance the learning rate by `step` steps.
+
+        The runner must not have trained yet. If the optimizer's state was not saved, it starts
+        afresh.
+        """
         optimizer = self._require_optimizer()
         dcp.load_weights(self.model, folder / "weights", self.lora)
         if (folder / "optimizer").exists():

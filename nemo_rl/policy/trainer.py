@@ -20,7 +20,7 @@ FROZEN_MODELS = ("reference",)
 
 
 def check_model_name(name: str, known: Collection[str]) -> None:
-    """Refuse a name that is not one of the `known` models."""
+    """Raise `ValueError` if `name` is not one of the `known` models."""
     if name not in known:
         raise ValueError(f"there is no model named {name!r}; choose from {', '.join(known)}")
 
@@ -28,8 +28,8 @@ def check_model_name(name: str, known: Collection[str]) -> None:
 class Trainer:
     """A trainer has a runner for the "policy", which it trains, and one for each frozen model.
 
-    `stage` is the process group of the ranks that hold these models between them, by default all
-    ranks.
+    Under LoRA the reference is no second model, but the policy with its adapters off. `stage` is
+    the process group of the ranks that hold these models between them, by default all ranks.
     """
 
     def __init__(
@@ -64,7 +64,10 @@ class Trainer:
     def old_logprobs(
         self, micro_batches: Sequence[Batch], sampling: Sampling, forward_only: Sequence[Batch] = ()
     ) -> Logprobs:
-        """Return the log-probabilities that `update` would now compute, bit for bit, on the CPU."""
+        """Return the log-probabilities that `update` would now compute, bit for bit, on the CPU.
+
+        The targets of `micro_batches` come first, and then those of `forward_only`.
+        """
         logprobs: Logprobs = self.policy.predict_as_in_update(micro_batches, sampling, forward_only)
         return logprobs
 
@@ -75,7 +78,7 @@ class Trainer:
         loss_fn: LossFunction,
         forward_only: Sequence[Batch] = (),
     ) -> Update:
-        """Take one optimizer step on the policy. `forward_only` get no backward pass."""
+        """Take one optimizer step on the policy, or skip it, as `ModelRunner.update` describes."""
         return self.policy.update(micro_batches, sampling, loss_fn, forward_only)
 
     def finish_step(self) -> None:
@@ -83,7 +86,10 @@ class Trainer:
         self.policy.schedule.advance()
 
     def count_expert_load(self) -> None:
-        """Add the experts' load to the `sums` of every update. Call this before the first pass."""
+        """Add the `expert_load/` metrics to the `sums` of every update, if the model has experts.
+
+        Call this before the first pass.
+        """
         self.policy.count_expert_load()
 
     def warm_up(self, tokens: int) -> None:

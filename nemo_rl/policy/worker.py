@@ -85,7 +85,11 @@ class PolicyWorker(Trainer):
         dist.destroy_process_group()
 
     def next_bucket(self, bucket_bytes: int) -> BucketHandle | None:
-        """Fill the next bucket of a weight sync and return its handle, or None after the last."""
+        """Fill the next bucket of a weight sync and return its handle, or None after the last.
+
+        The first call starts the sync, and another can start only after `release_weights`. Every
+        rank must call this, since it all-gathers the weights.
+        """
         self._buckets = self._buckets or in_buckets(self.weights(), bucket_bytes)
         bucket = next(self._buckets, None)
         return self._sender.offer(bucket) if bucket else None
@@ -102,8 +106,9 @@ class PolicyWorker(Trainer):
     def offload(self, fraction: float, keep_weights: bool) -> bool:
         """Move state to the host until `fraction` of the GPU is free. Return whether any moved.
 
-        The optimizer's state goes first, then the frozen models, and last the policy's weights.
-        With `keep_weights`, those stay on the GPU whatever is free.
+        torch's cached memory is released first. Then, while too little is free, all the optimizer's
+        state goes, then all frozen models, and last the policy's weights. With `keep_weights`, the
+        policy's weights stay on the GPU. It is no error if too little is free in the end.
         """
         moments, frozen, weights = [], [], []
         for runner in self.runners.values():

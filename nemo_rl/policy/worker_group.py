@@ -26,14 +26,17 @@ R = TypeVar("R")
 
 
 class Policy:
-    """A policy starts one worker on each of `devices`, and divides every batch among them."""
+    """A policy starts one worker on each of `devices`, and divides every batch among them.
+
+    The workers hold no model until `load` is called.
+    """
 
     def __init__(self, cluster: Cluster, config: PolicyConfig, devices: Sequence[Device]) -> None:
         self.config = config
         self.devices = devices
         self._cluster = cluster
         self.version = 0
-        """This number changes whenever the weights do."""
+        """This goes up by one with each `train` or `resume`, even if no update was applied."""
         self._workers: list[Actor[PolicyWorker]] = [
             cluster.spawn(
                 f"policy {rank}",
@@ -54,8 +57,9 @@ class Policy:
     ) -> None:
         """Load the policy and the named `frozen_models` on every worker, and set token budgets.
 
-        `token_limit` caps a budget that is taken from free memory. `engine_memory_fraction` of each
-        GPU is left to colocated engines that never sleep.
+        On GPUs, a budget of "auto" is what fits the worker with the least free memory, capped at
+        `token_limit`, but never less than one sample of full length. `engine_memory_fraction` of
+        each GPU is left to colocated engines that never sleep.
         """
         self._models = ("policy", *frozen_models)
         on_gpus = self._cluster.device_type == "cuda"

@@ -39,10 +39,11 @@ def _attend(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Attend within each sample of a packed row.
+    """Attend within each sample of a packed row. Return the output, and None for the weights.
 
     `query`, `key` and `value` are [1, heads, tokens, head_dim], and the output is [1, tokens,
-    heads, head_dim]. An option that packed attention does not implement is refused.
+    heads, head_dim]. Under CP the tokens are this rank's slice. Any of the `options` that is turned
+    on is refused, unless it is in `IGNORED_KEYWORDS`.
     """
     for name, setting in options.items():
         if name not in IGNORED_KEYWORDS and not _is_off(name, setting):

@@ -32,7 +32,8 @@ class Tower(nn.Module, ABC):
     def forward(self, images: Sequence[Image]) -> Tensor:
         """Return the embeddings [tokens, width] of all `images`, end to end.
 
-        With no image it runs on a blank one, since FSDP needs every rank to run it.
+        With no image the result is [0, width]. The tower then still runs, on a blank image, since
+        FSDP needs every rank to run it.
         """
         pixels = [image.pixels() for image in images]
         grids = [image.grid for image in images]

@@ -18,7 +18,9 @@ def router_aux_loss(routings: list[Routing], row: PackedRow, cp_tp: Axis) -> Ten
     """Return the sum, over the targets of `row`, of their sample's load-balancing loss.
 
     A layer's loss is experts * sum_e (fraction of tokens that chose e) * (mean probability of e),
-    which is top_k if the load is even. A sample's loss is the mean over the layers.
+    which is top_k if the load is even. Both factors are taken over all the sample's input tokens,
+    and a sigmoid router's scores are first normalized to sum to 1. A sample's loss is the mean over
+    the layers, and it is added once for each of the sample's targets.
     """
     lengths = row.segments.cu_seqlens_q.diff()
     owners = cp_tp.local_chunk(torch.repeat_interleave(lengths, output_size=len(row.tokens)))

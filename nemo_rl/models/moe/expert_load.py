@@ -46,7 +46,10 @@ class ExpertLoad:
             counts.index_add_(0, routing.chosen.flatten(), uses)
 
     def take(self) -> dict[str, float]:
-        """Return the metrics of all ranks' passes since the last call. Every rank must call it."""
+        """Return the metrics of all ranks' passes since the last call, and start counting anew.
+
+        Every rank must call this. The result is empty if nothing was counted.
+        """
         counts = self._counts
         self._counts = None
         if counts is None:

@@ -21,7 +21,10 @@ class RouterInfo(NamedTuple):
 
 
 def find_routers(model: nn.Module, scorings: Mapping[str, str]) -> dict[nn.Module, RouterInfo]:
-    """Number the routers of a whole `model`. `scorings` is `Family.routers`."""
+    """Return each router of a whole `model` with its index and scoring, in the model's order.
+
+    `scorings` is `Family.routers`. The result is empty for a model with no experts.
+    """
     routers = [module for module in model.modules() if type(module).__name__ in scorings]
     return {
         router: RouterInfo(routed_layer, scorings[type(router).__name__])
