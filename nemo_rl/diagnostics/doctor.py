@@ -16,7 +16,7 @@ from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.diagnostics.diagnosis import Diagnosis, diagnose, kl_error, wrong_weights
 from nemo_rl.errors import RunStopped
-from nemo_rl.generation.engine import Engine
+from nemo_rl.generation.engine import Engine, EngineSpec
 from nemo_rl.generation.generator import Generator
 from nemo_rl.generation.settings import reports_experts, training_sampling
 from nemo_rl.hf.disk_weights import DiskWeights
@@ -113,7 +113,7 @@ def _examine(
     ]
     if wrong:
         return wrong_weights(wrong, "differ from what it makes of the model's files")
-    return diagnose(logprobs, batch, sampling, error, _coarsest_precision(config))
+    return diagnose(logprobs, batch, sampling, error, _coarsest_precision(generator.spec))
 
 
 def _load(generator: Generator, weights: DiskWeights) -> None:
@@ -122,11 +122,13 @@ def _load(generator: Generator, weights: DiskWeights) -> None:
     results(generator.on_all(Engine.finish_update))
 
 
-def _coarsest_precision(config: GRPORun) -> str:
-    policy = config.policy
-    if policy.fp8_cfg.enabled or policy.generation.vllm_cfg.kv_cache_dtype.startswith("fp8"):
-        return "fp8"
-    used = {policy.precision, policy.engine_precision}
+def _coarsest_precision(engine: EngineSpec) -> str:
+    """Return the coarsest precision in which the trainer or the engine computes."""
+    policy = engine.policy
+    used: set[str] = {"fp8" if policy.fp8_cfg.enabled else policy.precision}
+    if engine.backend == "vllm":  # The transformers engine ignores vLLM's settings.
+        has_fp8_cache = policy.generation.vllm_cfg.kv_cache_dtype.startswith("fp8")
+        used.add("fp8" if has_fp8_cache else policy.engine_precision)
     return next(name for name in ("fp8", "bfloat16", "float32") if name in used)
 
 
