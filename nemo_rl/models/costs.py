@@ -63,11 +63,11 @@ class TowerCosts(NamedTuple):
             saved_per_patch=10 * width + 2 * linears[-1].in_features,
         )
 
-    def flops(self, tokens: int) -> float:
-        """Return the FLOPs for one image of `tokens`, with a trained tower's backward pass."""
+    def flops(self, tokens: int, with_backward: bool = True) -> float:
+        """Return the FLOPs for one image of `tokens`. A frozen tower has no backward pass."""
         patches = tokens * self.patches_per_token
         products = self.blocks * patches * (self.products_per_patch + 2 * self.width * patches)
-        return (6.0 if self.is_trained else 2.0) * products
+        return (6.0 if self.is_trained and with_backward else 2.0) * products
 
     def saved(self, layout: Layout) -> float:
         """Return the activation elements per token on one rank, if a packed row is all images.
@@ -151,12 +151,14 @@ class Costs:
             for queries, keys in segments
         )
         dense = self.products_per_token * len(row.tokens) + self.head_size * len(row.targets)
-        images = sum(self.tower.flops(placement.image.size) for placement in row.placed_images())
-        flops = 6.0 * (dense + self.products_per_pair * pairs) + images
+        image_sizes = [placement.image.size for placement in row.placed_images()]
+        images = sum(self.tower.flops(size, with_backward) for size in image_sizes)
+        forward = 2.0 * (dense + self.products_per_pair * pairs)
         if not with_backward:
-            return flops / 3
+            return forward + images
         # A frozen weight needs no gradient, which spares one of a layer's three matmuls.
-        return flops - 2.0 * dense if self.is_frozen else flops
+        spared = 2.0 * dense if self.is_frozen else 0.0
+        return 3 * forward - spared + images
 
     def activations(self, layout: Layout, compiled: bool) -> tuple[float, list[float]]:
         """Estimate the elements of activations on one rank, for each token of a packed row.

@@ -348,6 +348,9 @@ def test_a_frozen_tower_costs_its_weights_and_a_forward_pass(qwen):
         sum(flops.values()) for name, flops in counts if re.search(r"blocks\.\d+$", name)
     )
     assert frozen.costs.tower.flops(6) == in_blocks
+    assert frozen.costs.tower.flops(6, with_backward=False) == in_blocks
+    trained = frozen.costs.tower._replace(is_trained=True)
+    assert (trained.flops(6), trained.flops(6, with_backward=False)) == (3 * in_blocks, in_blocks)
 
 
 def inputs_of(model, folder, row, device, *overrides):
