@@ -55,18 +55,21 @@ class Batch:
     ) -> Self:
         """Build a batch from each sample's token ids, its loss mask and its images.
 
-        A mask is true at the targets. It must be false at a sample's first token, which nothing
-        predicts.
+        A mask is true at the targets. Nothing predicts a sample's first token, so a mask that is
+        true there raises `ValueError`.
         """
         lengths = torch.tensor([len(sample) for sample in samples])
         loss_mask = torch.cat([*loss_masks])
         targets_before = torch.cat([torch.zeros(1, dtype=torch.long), loss_mask.cumsum(0)])
         ends = lengths.cumsum(0)
+        starts = ends - lengths
+        if loss_mask[starts[lengths > 0]].any():
+            raise ValueError("a sample's first token cannot carry loss, since nothing predicts it")
         return cls(
             tokens=torch.cat([*samples]).int(),
             loss_mask=loss_mask,
             lengths=lengths,
-            target_counts=targets_before[ends] - targets_before[ends - lengths],
+            target_counts=targets_before[ends] - targets_before[starts],
             num_targets=int(targets_before[-1]),
             images=images if images and any(images) else None,
         )
@@ -161,9 +164,11 @@ class Batch:
     def split(self, size: int) -> list[Self]:
         """Split into consecutive batches of `size` samples.
 
-        `size` must divide the number of samples. If a cut would separate samples that have the same
-        id in `group_ids`, this raises `ValueError`.
+        This raises `ValueError` if `size` does not divide the number of samples, or if a cut would
+        separate samples that have the same id in `group_ids`.
         """
+        if len(self) % size:
+            raise ValueError(f"{len(self)} samples cannot be split into batches of {size}")
         if any(group[0] // size != group[-1] // size for group in self.groups()):
             raise ValueError(f"batches of {size} samples would part samples with one group id")
         return [self.select(range(start, start + size)) for start in range(0, len(self), size)]

@@ -39,6 +39,13 @@ def test_a_column_of_the_wrong_length_or_name_is_refused():
         three_samples()["advantages"]
 
 
+def test_a_first_token_that_carries_loss_and_an_uneven_split_are_refused():
+    with pytest.raises(ValueError, match="first token cannot carry loss"):
+        Batch.of([torch.arange(2), torch.arange(0)], [torch.arange(3)] * 2)
+    with pytest.raises(ValueError, match="3 samples cannot be split into batches of 2"):
+        three_samples().split(2)
+
+
 def test_each_token_is_trained_by_its_own_advantage():
     advantages = torch.tensor([1.0, -1.0, 0.0, 0.0, 0.0, 3.0])
     logprobs = torch.full([6], -1.0, requires_grad=True)
