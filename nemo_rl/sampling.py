@@ -35,7 +35,9 @@ class Sampling:
     def draw(self, logits: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Sample from `logits` [tokens, vocab], and return ids and log-probabilities [tokens].
 
-        The log-probabilities are those of the distribution after temperature, top-k and top-p.
+        The log-probabilities are those of the distribution after temperature, top-k and top-p. At a
+        temperature of 0, the likeliest id is taken, and its log-probability is computed as at a
+        temperature of 1.
         """
         logits = logits.float() / (self.temperature or 1)
         if self.filters:

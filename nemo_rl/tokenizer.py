@@ -13,12 +13,16 @@ _PROBE = "The sum of 12 and 30 is 42 a b 1 2"
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """Load the tokenizer in `folder`, and refuse it if encoding and decoding changes plain text.
+    """Return the tokenizer in `folder`.
+
+    This refuses a tokenizer that is missing or damaged, or that changes plain text when it encodes
+    and decodes it (a "round trip").
 
     Some repositories name the wrong tokenizer class, which then rebuilds the tokenizer by its own
     rules: DeepSeek-R1-Distill-Llama's loses every space. For those, transformers 5.17 reads
-    tokenizer.json as it stands, but only when it is given the hub name. We do the same for a
-    folder, if it is the download of such a repository or if its tokenizer fails the round trip.
+    tokenizer.json as it stands, but only when it is given the hub name. We do the same for a folder
+    that has that file, if it is the download of such a repository or if its tokenizer fails the
+    round trip at first.
     """
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

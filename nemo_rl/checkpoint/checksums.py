@@ -49,8 +49,9 @@ def damaged_files(folder: Path, rank: int = 0, world_size: int = 1) -> list[Path
 def damaged_shards(folder: Path, rank: int = 0, world_size: int = 1) -> list[Path]:
     """Return the `damaged_files` of a folder that torch.distributed.checkpoint wrote.
 
-    Format 1 has no `checksums.json`. There we use the fact that each tensor in a shard is a zip
-    archive with a CRC, which torch writes but does not check.
+    Checkpoints of format version 1 have no `checksums.json`. There we use the fact that each tensor
+    in a shard is a zip archive with a CRC, which torch writes but does not check. If such a
+    folder's `.metadata` cannot be read, every rank returns that file alone.
     """
     if (folder / CHECKSUMS_FILE).exists():
         return damaged_files(folder, rank, world_size)

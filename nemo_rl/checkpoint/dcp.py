@@ -49,7 +49,10 @@ def load_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = No
 
 
 def load_shards(shards: dict[str, LocalShard], folder: Path, stage: Axis) -> None:
-    """Fill this rank's shard of each named weight, from a folder that has been verified."""
+    """Fill `shards` in place from the entries of `folder` that have the same names.
+
+    Every rank must call this. It checks no checksums, so the caller must verify `folder` first.
+    """
     with _reading(folder):
         dcp.load(
             shards, checkpoint_id=folder, planner=ShardLoadPlanner(), process_group=stage.group
@@ -57,7 +60,10 @@ def load_shards(shards: dict[str, LocalShard], folder: Path, stage: Axis) -> Non
 
 
 def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
-    """Read the full tensors `names`. This needs no process group."""
+    """Return the full tensors `names`, on the CPU and in their saved dtypes.
+
+    This needs no process group, and checks no checksums.
+    """
     if not names:
         return {}
     stored = dict(_read_metadata(folder))
@@ -101,7 +107,10 @@ def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
 
 
 def _weights(model: Parallelizable, lora: LoraSpec | None) -> dict[str, LocalShard]:
-    """Return the shards to save. With `lora`, only the adapters differ from the base model."""
+    """Return this rank's shards of the weights that a checkpoint holds.
+
+    With `lora` those are only the adapters, since the other weights are still the base model's.
+    """
     shards = model.local_shards()
     return {name: shards[name] for name in lora.weights} if lora else shards
 
@@ -186,9 +195,10 @@ def _empty(stored: TensorStorageMetadata) -> torch.Tensor:
 
 
 def _load_target(stored: Any, parameter: nn.Parameter, shard_spec: ShardSpec) -> Any:
-    """Return a value for `stored` to be loaded into.
+    """Return a value for `stored` to be loaded into, or None if it is not a tensor.
 
-    An entry that is shaped like its parameter starts as zeros, because its padding is in no file.
+    An entry that is shaped like its parameter starts as zeros, because the padding of this rank's
+    shard is in no file.
     """
     if not isinstance(stored, TensorStorageMetadata):
         return None

@@ -24,11 +24,13 @@ class Description:
     tensors: dict[str, StoredTensor]
     """These are the base model's tensors, as its files hold them."""
     slices: dict[str, WeightSlice]
-    """This maps each tensor that the run held to its slice of the checkpoint's weights."""
+    """This maps each of `tensors` that the trainer's model held to its slice of a weight."""
     base_folder: Path
     """The base model was in this folder when the checkpoint was saved.
 
-    A path that is relative lies in the checkpoint, which then has its own copy of any unused tower.
+    The path is relative only in a run from random weights, whose base model has no files. It then
+    names a folder in the checkpoint's policy/, which holds any tensors that the trainer left out,
+    such as an unused tower.
     """
     base_fingerprint: str
     precision: str
@@ -45,7 +47,12 @@ class Description:
 def describe_base_model(
     base_model: HfCheckpoint, policy_folder: Path, precision: str = "float32"
 ) -> None:
-    """Record in a checkpoint what an export needs to know about the base model."""
+    """Record in a checkpoint what an export needs to know about the base model.
+
+    This writes source.json into `policy_folder`, and the model's config.json and other small
+    settings files into its model/ folder. A base model with random weights also saves the tensors
+    that the trainer leaves out.
+    """
     model_folder = policy_folder / MODEL_FOLDER
     model_folder.mkdir(exist_ok=True)
     # auto_map is dropped: it names the base model's own code, which is neither used nor copied.

@@ -10,7 +10,7 @@ from nemo_rl.errors import RunStopped, UserError
 
 
 def system_error(error: BaseException) -> OSError | None:
-    """Return the operating system's error that caused `error`, or None if there is none."""
+    """Return `error` if it is an OSError, or else the OSError that caused it, or else None."""
     if isinstance(error, OSError):
         return error
     # tokenizers and safetensors raise no OSError, and give the errno only in their message.
@@ -21,7 +21,11 @@ def system_error(error: BaseException) -> OSError | None:
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """Turn a failed write to `folder` into `RunStopped`: a restart would meet the same disk."""
+    """Turn an operating system error in the `with` statement into `RunStopped`.
+
+    The message reports it as a failed write to `folder`. The run stops because a restart would meet
+    the same disk. `RunStopped`, `UserError` and errors with other causes pass through unchanged.
+    """
     try:
         yield
     except (RunStopped, UserError):

@@ -50,8 +50,10 @@ def export(
 ) -> str:
     """Write the whole model, with any adapters merged into its weights, and return its dtype.
 
-    The default dtype is the narrowest that keeps the weights as the run's forward pass saw them. If
-    the base model has moved, `base_model` gives its new folder or hub name.
+    `target` must be new or empty. The default dtype is `SavedModel.lossless_dtype`, and one that
+    rounds the weights further gets a warning. Some tensors keep their own dtype, as
+    `SavedModel.tensors_in` describes. If the base model has moved, `base_model` gives its new
+    folder or hub name.
     """
     _check_free(target)
     moved_base = None
@@ -86,7 +88,12 @@ def export(
 def export_adapter(
     step_folder: Path, target: Path, dtype: str | None = None, base_model: str | None = None
 ) -> str:
-    """Write the adapters alone, for peft, and return their dtype."""
+    """Write the adapters and the tokenizer for peft, and return the dtype, by default float32.
+
+    `target` must be new or empty. The adapter's config names `base_model` as the model to load them
+    onto, or by default the run's `policy.model_name`. This refuses a run without LoRA. Unless
+    `base_model` is given, it also refuses a run that started from a checkpoint.
+    """
     _check_free(target)
     saved = SavedModel(step_folder)
     dtype = dtype or "float32"
@@ -114,7 +121,8 @@ def export_model(
 ) -> None:
     """Export a live, parallelized model, by way of a temporary checkpoint beside `target`.
 
-    Every rank must call this, and all of them must see the same disk.
+    Every rank must call this, and all of them must see the same disk. `target` must be new or
+    empty. Rank 0 writes the export and prints where it is, while the others wait.
     """
     if dtype not in (None, *DTYPES):
         raise UserError(f"dtype={dtype} is none of {', '.join(DTYPES)}")

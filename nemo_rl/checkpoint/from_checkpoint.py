@@ -34,7 +34,11 @@ class FromCheckpoint(HfCheckpoint):
 
     @classmethod
     def open_step(cls, step_folder: Path, model_folder: Path, config: ModelConfig) -> Self:
-        """Open the checkpoint in `step_folder`, whose config is in `model_folder`."""
+        """Open the checkpoint in `step_folder`, whose config is in `model_folder`.
+
+        This verifies its files. If the model needs weights that the checkpoint lacks, it also
+        checks that the checkpoint's own base model can be found.
+        """
         saved = SavedModel(step_folder)
         slices = saved.description.slices
         tensors = saved.tensors_in()
@@ -48,11 +52,11 @@ class FromCheckpoint(HfCheckpoint):
         return cls(**vars(checkpoint), saved=saved)
 
     def load_into(self, model: CausalLM) -> None:
-        """Fill a parallelized `model`.
+        """Fill a parallelized `model`. Every rank must call this.
 
         If the checkpoint holds a weight as the model needs it, each rank reads only its own shard.
-        The other weights are read in full, from the base model or with adapters merged, and then
-        sliced.
+        Any other weight is read in full and then sliced. That applies to weights that come from the
+        checkpoint's own base model, and so to all weights if the checkpoint has adapters to merge.
         """
         shards = model.local_shards()
         description = self.saved.description
@@ -81,11 +85,12 @@ class FromCheckpoint(HfCheckpoint):
                 yield name, tensor.to(getattr(torch, self.tensors[name].dtype))
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
-        """Return the folder and fingerprint of the model that supplies tensors a checkpoint omits.
+        """Return the folder and fingerprint of the model that supplies what a new checkpoint omits.
 
-        That is the base model of the run that wrote `saved`, if its files have the right values for
-        those tensors, and otherwise `saved` itself. The base model is preferred, because the
-        earlier run may prune its checkpoint.
+        That is the base model of the earlier run, which wrote `saved`. It is preferred because that
+        run may prune its checkpoints. But the result is `saved` itself in three cases: the new run
+        uses LoRA; the new run leaves out a tensor that `saved` holds; or the earlier run started
+        from random weights, so that its base model has no files.
         """
         earlier = self.saved.description
         lacking = self.tensors.keys() - self.trained.keys()

@@ -23,9 +23,10 @@ _WEIGHTS = ["model*.safetensors"]
 def fetch(name: str, key: str, weights: bool = False) -> Path:
     """Return the local folder of the model `name`, and download it if it is a hub name.
 
-    The download includes the weights only if `weights` is true. For a checkpoint's step folder, the
-    result is the folder inside it that holds the model's config. Error messages name the config key
-    `key`.
+    The download includes the weights only if `weights` is true. A checkpoint's step folder is
+    checked with `verify_step`, and the result is then the folder inside it that holds the model's
+    config. A `name` that is neither a folder nor to be had from the hub is refused, with a message
+    that names the config key `key`.
     """
     folder = expanded(name)
     if is_step_folder(folder):
@@ -46,7 +47,10 @@ def fetch(name: str, key: str, weights: bool = False) -> Path:
 
 
 def tokenizer_folder(model_folder: Path) -> Path:
-    """Return the tokenizer's folder for a result of `fetch`. A checkpoint has a separate one."""
+    """Return the folder that holds the tokenizer, for a `model_folder` that `fetch` returned.
+
+    That is `model_folder` itself, except in a checkpoint, which has a tokenizer/ folder beside it.
+    """
     if step_folder_of(model_folder):
         return model_folder.with_name(TOKENIZER_FOLDER)
     return model_folder

@@ -25,6 +25,7 @@ def write_adapter(
     """Write the adapters from `weights_folder` into `folder`, with peft's config file.
 
     `base_name` is the name of the base model, and `model_config` is the content of its config.json.
+    This refuses adapters on a layer that peft cannot adapt in the model's family.
     """
     model_type = str(model_config["model_type"])
     for name in family_of(model_type).not_in_peft:

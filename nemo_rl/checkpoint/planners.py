@@ -60,7 +60,8 @@ class ShardLoadPlanner(DefaultLoadPlanner):
     ) -> None:
         """Set `state_dict` ourselves, and give the base class an empty one.
 
-        It replaces any value of a type that it does not know, such as `LocalShard`, with None.
+        The base class would replace any value of a type that it does not know, such as
+        `LocalShard`, with None.
         """
         super().set_up_planner({}, metadata, is_coordinator)
         self.state_dict = self.original_state_dict = state_dict

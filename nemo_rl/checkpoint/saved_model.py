@@ -29,6 +29,9 @@ class SavedModel:
     A checkpoint lacks the tensors that the run did not hold, such as an unused vision tower. With
     LoRA, it lacks everything but the adapters. `moved_base` is where the base model is now, if it
     has moved.
+
+    Creating one verifies the checkpoint's files, including the weights but not the optimizer, and
+    refuses damaged ones. The base model is not looked for until it is needed.
     """
 
     def __init__(self, step_folder: Path, moved_base: Path | None = None) -> None:
@@ -43,7 +46,7 @@ class SavedModel:
 
     @cached_property
     def stored_dtype(self) -> str:
-        """This is the dtype in which the base model held most of its weights."""
+        """This is the dtype that most values of the run's tensors had in the base model's files."""
         sizes: Counter[str] = Counter()
         for name in self.description.slices:
             stored = self.description.tensors[name]
@@ -52,10 +55,11 @@ class SavedModel:
 
     @property
     def lossless_dtype(self) -> str:
-        """This is the narrowest dtype that keeps the weights as the forward pass saw them.
+        """This is an export's default dtype, which keeps the weights as the forward pass saw them.
 
-        With LoRA it is float32. The forward pass adds LoRA's update to a layer's output, so the
-        update was never rounded together with the weight.
+        It is bfloat16 if the run computed in bfloat16 without LoRA, and `stored_dtype` has 16 bits.
+        Otherwise it is float32. LoRA needs float32 because the forward pass adds its update to a
+        layer's output, so the update was never rounded together with the weight.
         """
         ran_in_bfloat16 = self.description.precision == "bfloat16" and not self.description.lora
         if ran_in_bfloat16 and self.stored_dtype in ("bfloat16", "float16"):
@@ -63,10 +67,12 @@ class SavedModel:
         return "float32"
 
     def tensors_in(self, dtype: str | None = None) -> dict[str, StoredTensor]:
-        """Describe each tensor, with the dtype that an export in `dtype` gives it.
+        """Describe each of the base model's tensors, with the dtype that an export gives it.
 
-        With None, the run's tensors get `lossless_dtype`, and those that are copied from the base
-        model keep their own. Integer tensors, and some float32 ones, are never cast.
+        A tensor gets `dtype`, or `lossless_dtype` if that is None. But it keeps the dtype that it
+        has in the base model if it is not floating-point, or if `dtype` is None and the run did not
+        hold it. A float32 tensor also stays float32 if it is one of the family's `float32_weights`,
+        or if most of the base model is not float32.
         """
         sensitive = family_of(self.config["model_type"]).float32_weights
 
@@ -108,7 +114,11 @@ class SavedModel:
         return tensors
 
     def by_file(self, names: Iterable[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """Read `names` for one file of the base model at a time, to bound the memory."""
+        """Yield each file name of the base model, with those tensors of `names` that belong in it.
+
+        The values are those of `read`. Only one file's tensors are read at a time, to bound the
+        memory, and a file that has none of `names` is skipped.
+        """
         files = defaultdict(list)
         for name in names:
             files[self.description.tensors[name].file].append(name)
@@ -116,7 +126,10 @@ class SavedModel:
             yield file, self.read(files[file])
 
     def check_base(self) -> None:
-        """Fail now if the base model is needed and cannot be found."""
+        """Raise a UserError now if the base model is needed and cannot be found.
+
+        It is needed if the checkpoint lacks any of its tensors, as it always does with LoRA.
+        """
         description = self.description
         if description.lora or description.tensors.keys() - description.slices.keys():
             _ = self._read_base

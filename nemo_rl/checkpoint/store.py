@@ -45,7 +45,7 @@ class TrainingInfo(BaseModel):
     model_fingerprint: str
     data_fingerprint: str
     tokens_that_fit: int | None
-    """This is the micro-batch token budget that was derived from free GPU memory."""
+    """This is the token budget that was derived from free GPU memory, or None if none was."""
     run_id: str | None = None
     """A run keeps this id when it resumes. It is also the run's id in wandb."""
     metrics: dict[str, float]
@@ -99,7 +99,10 @@ def read_training_info(step_folder: Path) -> TrainingInfo:
 
 
 def read_saved_config(step_folder: Path) -> dict[str, Any]:
-    """Return a checkpoint's config unvalidated, since an earlier release may have other keys."""
+    """Return a checkpoint's config unvalidated, since an earlier release may have other keys.
+
+    This refuses only a file that cannot be read, is not YAML, or has no policy section.
+    """
     path = step_folder / CONFIG_FILE
     try:
         config = yaml.safe_load(read_text(path))
@@ -111,9 +114,11 @@ def read_saved_config(step_folder: Path) -> dict[str, Any]:
 
 
 def verify_step(step_folder: Path) -> TrainingInfo:
-    """Verify a checkpoint's files, and return its info.
+    """Refuse a checkpoint whose files do not match their checksums, and return its info.
 
-    Shards are left out: they are verified when they are read.
+    The shards of the weights and the optimizer are left to the code that reads them, and
+    config.yaml has no checksum. In format version 1, which has no checksums, this only checks that
+    training_info.json is valid.
     """
     info = read_training_info(step_folder)
     if info.format_version > 1 or (step_folder / CHECKSUMS_FILE).exists():
@@ -122,7 +127,7 @@ def verify_step(step_folder: Path) -> TrainingInfo:
 
 
 def ranking_metric(config: CheckpointingConfig) -> str | None:
-    """Return the name under which `metric_name` is logged.
+    """Return the name under which `metric_name` is logged, or None if it is not set.
 
     For example, val:accuracy is logged as validation/accuracy.
     """
@@ -143,7 +148,11 @@ class CheckpointStore:
 
     @contextmanager
     def locked(self) -> Iterator["CheckpointStore"]:
-        """Lock the folder against other runs. The lock is released if this process dies."""
+        """Lock the folder inside the `with` statement, or refuse at once if another run has it.
+
+        Unfinished checkpoints are deleted on entry and on exit. The lock is released even if this
+        process dies.
+        """
         try:
             lock = FileLock(self.folder / ".lock").acquire(timeout=0)
         except Timeout as error:
@@ -168,7 +177,7 @@ class CheckpointStore:
         return steps[max(steps)] if steps else None
 
     def staging_dir(self, step: int) -> Path:
-        """Make the folder to write a checkpoint into. It does not count until published."""
+        """Create and return tmp_step_N, which `newest` ignores until `publish` renames it."""
         folder = self.folder / f"tmp_step_{step}"
         folder.mkdir()
         return folder
@@ -189,7 +198,11 @@ class CheckpointStore:
         return {int(match[1]): self.folder / match[0] for match in matches if match}
 
     def _prune(self) -> None:
-        """Delete this experiment's checkpoints, except the best `keep_top_k` and the newest."""
+        """Delete this experiment's checkpoints, except the best `keep_top_k` and the newest.
+
+        Nothing is deleted if `keep_top_k` is None. Checkpoints that lack the ranking metric rank
+        below all that have it. Of two that tie, or that both lack it, the newer is better.
+        """
         if self._config.keep_top_k is None:
             return
         steps = self._numbered("step_")
@@ -212,7 +225,7 @@ def write_training_info(step_folder: Path, info: TrainingInfo) -> None:
     """Write training_info.json and the checksums of the other files. Call this last.
 
     The checksums leave out config.yaml, which users may edit, and the optimizer, which they may
-    delete.
+    delete. They cover the weights only through the weights folder's own checksums.json.
     """
     (step_folder / _INFO_FILE).write_text(info.model_dump_json(indent=2))
     policy = step_folder / "policy"

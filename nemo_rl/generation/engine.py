@@ -46,7 +46,10 @@ class EngineSpec:
     interleaves: bool = False
     """If this is true, requests or weights may arrive while other requests are running."""
     routed_layers: Sequence[int] = ()
-    """Each response reports the experts that were chosen in these blocks, for router replay."""
+    """For router replay, responses report the experts chosen in the blocks with these indices.
+
+    It is empty if router replay is off.
+    """
 
     @property
     def expert_dtype(self) -> type[np.integer]:
@@ -58,9 +61,9 @@ class EngineSpec:
 
     @property
     def module(self) -> str:
-        """This names the engine's module, which only generation actors may import.
+        """This names the engine's module, which only the process that holds an engine may import.
 
-        Importing vLLM changes how transformers reads configs.
+        The reason is that importing vLLM changes how transformers reads configs.
         """
         return f"nemo_rl.generation.{self.backend}.engine"
 
@@ -87,7 +90,7 @@ class Request:
     """Requests with a lower number are served first."""
     images: Sequence[Image] = ()
     id: int = 0
-    """The generator sets this to a number that is unique in the run."""
+    """`Generator.submit` replaces this with a number that it gives to no other request."""
 
 
 @dataclass(frozen=True)
@@ -123,12 +126,17 @@ class Engine(Protocol):
     """
 
     def submit(self, requests: list[Request], seed: int | None) -> None:
-        """Queue `requests`. A `seed` restarts the random stream of all the engine's sampling."""
+        """Queue `requests`, which are sampled only during calls of `collect`.
+
+        Unless `seed` is None, it reseeds all of the engine's sampling, including that of requests
+        that are already running.
+        """
 
     def collect(self, seconds: float) -> list[Group]:
         """Sample until a group finishes or `seconds` pass, and return the finished groups.
 
-        If there is any work, at least one decoding step runs.
+        The list is empty if time runs out first, or at once if the engine has no requests. If it
+        has any, at least one decoding step runs, even if `seconds` is 0.
         """
 
     def connect(self, receiver_config: ReceiverConfig) -> None:
@@ -141,7 +149,9 @@ class Engine(Protocol):
         """Load one bucket of weights, or all the weights from disk."""
 
     def finish_update(self) -> list[str]:
-        """End a sync, and return the names of any weights that it did not replace.
+        """End a sync, and return the names of the weights that still hold a NaN.
+
+        Those are weights that the sync did not replace in full, or that arrived with a NaN.
 
         Everything that was cached under the old weights is dropped. Unfinished samples keep their
         tokens, and their cache is computed again before they go on.
@@ -151,7 +161,7 @@ class Engine(Protocol):
         """Return a checksum of each of the engine's tensors, under the engine's own names."""
 
     def sleep(self) -> None:
-        """Give up GPU memory. The weights are lost."""
+        """Give up GPU memory. The weights are lost, so a sync must come before any sampling."""
 
     def wake_weights(self) -> None:
         """Take back the memory for the weights, before a sync."""

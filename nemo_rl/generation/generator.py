@@ -26,7 +26,10 @@ _MAX_COLLECT_SECONDS = 0.05
 
 
 class RoutedRequest(NamedTuple):
-    """Requests with the same routing key go to the same engine, which has cached their prefix."""
+    """This is a request with a key that picks its engine: the key modulo the number of engines.
+
+    So requests with the same key go to the same engine, which may have cached their prefix.
+    """
 
     routing_key: int
     request: Request
@@ -66,7 +69,7 @@ class Generator:
         self.receivers = len(devices) * spec.allocation.engines
         """This many processes receive each weight sync."""
         self.weights_version: int | None = None
-        """This is the `version` of the policy whose weights the engines were last given."""
+        """This is the `version` of the policy at the last weight sync, or None before the first."""
         first_devices = list(devices[:: spec.devices_per_engine]) * spec.allocation.engines
         self._engines: list[_EngineHandle] = []
         for number, (node, first_gpu) in enumerate(first_devices):
@@ -86,11 +89,14 @@ class Generator:
         return len(self._engines)
 
     def start(self) -> list[Pending[None]]:
-        """Begin to build the engines."""
+        """Begin to build the engines, and return a call to wait on for each."""
         return [engine.actor.build(start_engine, self.spec) for engine in self._engines]
 
     def connect(self, broadcast: Broadcast | None) -> list[Pending[None]]:
-        """Tell each engine how its weights will arrive."""
+        """Tell each engine how its weights will arrive, and return a call to wait on for each.
+
+        With a `broadcast` of None, they arrive by CUDA IPC or within this process.
+        """
         engines_per_index = len(self) // self.spec.allocation.engines
         calls = []
         for number, engine in enumerate(self._engines):
@@ -102,12 +108,16 @@ class Generator:
     def on_all(
         self, method: Callable[Concatenate[Engine, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> list[Pending[R]]:
-        """Call a method of every engine."""
+        """Call a method of every engine, and return the pending calls in the engines' order."""
         return [engine.actor.call(method, *args, **kwargs) for engine in self._engines]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Start no new `collect` call inside the `with` statement, so that sampling pauses."""
+        """Start no new `collect` call inside the `with` statement, so that sampling pauses.
+
+        This does not wait for a `collect` call that is already running, and requests may still be
+        submitted. If the body raises an error, sampling stays paused.
+        """
         self.loop.call(self._may_sample.clear)
         yield
         self.loop.call(self._may_sample.set)
@@ -122,9 +132,12 @@ class Generator:
     ) -> list[Awaitable[list[Response]]]:
         """Queue `requests`, and return something to await for the responses of each.
 
-        Each engine gets its requests in one call and in order, and is reseeded with its own seed,
-        derived from `seed`. That is why a resumed run draws the same samples as an unbroken one.
-        With a `seed` of None, no engine is reseeded.
+        Each engine gets its requests in one call and in order. An engine that gets any is reseeded
+        with a seed of its own, derived from `seed`. That is why a resumed run draws the same
+        samples as an unbroken one. If `seed` is None or empty, no engine is reseeded.
+
+        If submitting to an engine or collecting from it fails, awaiting any of that engine's
+        unanswered requests raises the error.
         """
         by_engine: dict[int, list[Request]] = {}
         responses: list[Awaitable[list[Response]]] = []
@@ -161,7 +174,7 @@ class Generator:
             engine.is_collecting = False
 
     def _supervise(self, engine: _EngineHandle, work: Awaitable[None]) -> None:
-        """Await `work` in the background. If it fails, so does every request of the engine."""
+        """Await `work` in the background. If it fails, so do the engine's unanswered requests."""
 
         async def supervised() -> None:
             try:

@@ -31,7 +31,11 @@ def _top_k(setting: int | None) -> int | None:
 
 
 def choose_backend(config: Config, device_type: str) -> str:
-    """Return "vllm" or "transformers", and refuse a choice that cannot run here."""
+    """Return "vllm" or "transformers", and refuse a choice that cannot run here.
+
+    "auto" means vLLM on GPUs, and transformers on CPUs or with `cluster.in_process`. If the result
+    is transformers, this also warns of any vLLM settings that it ignores.
+    """
     generation = config.policy.generation
     backend: str = generation.backend
     in_process = config.cluster.in_process

@@ -20,7 +20,7 @@ class DiskWeights:
     float32_weights: frozenset[str]
     """These weights stay in float32, and the others are cast to `dtype`."""
     factor: float = 1.0
-    """This multiplies each of the model's weights.
+    """This multiplies each weight, except those of a tower that the trainer leaves out.
 
     `nemo-rl doctor` sets 0.5 to corrupt the engine, and checks that the next sync repairs it.
     """
@@ -32,7 +32,10 @@ class DiskWeights:
         return cls(base_model, getattr(torch, precision), buffers | base_model.float32_weights)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield each tensor under the name and in the dtype that a sync would send it."""
+        """Yield each tensor under the name and in the dtype that a sync would send it.
+
+        The tensors of a tower that the trainer leaves out come last, in their stored dtypes.
+        """
         by_weight = groupby(self.base_model.engine_names.items(), lambda entry: entry[1].weight)
         for weight, slices in by_weight:
             dtype = torch.float32 if weight in self.float32_weights else self.dtype

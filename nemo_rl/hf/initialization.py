@@ -32,7 +32,10 @@ class InitialWeight:
 
     shape: tuple[int, ...]
     values: Distribution | np.ndarray
-    """A matrix has a distribution. A vector has its values, which may depend on position."""
+    """A weight of two or more dimensions has a distribution to draw from.
+
+    A vector or a scalar has its actual values, since they may depend on the index.
+    """
 
 
 def initial_weights(
@@ -41,6 +44,9 @@ def initial_weights(
     """Return the initial weights of the text model, and those of any towers.
 
     The text model's are under `CausalLM`'s names, and the towers' are under their names on disk.
+    `seed` decides the values of random vectors. Matrices are only described, and not drawn. This
+    refuses a model if the initialization of any weight cannot be traced, and a multimodal model
+    whose family has no towers.
     """
     hf_model = _build_hf_model(config)
     with torch.random.fork_rng(devices=[]), _Tracer() as tracer:

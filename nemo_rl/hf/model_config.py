@@ -34,7 +34,7 @@ class ModelConfig:
     raw: dict[str, Any]
     """This is the content of config.json, with the overrides written into it."""
     changes: dict[str, Any]
-    """These are the entries of `raw` that differ from the file."""
+    """These are the top-level entries of `raw` that differ from the file, or that it lacks."""
     dimensions: Dimensions
     costs: Costs
     tower: TowerUse = "absent"
@@ -60,7 +60,11 @@ class ModelConfig:
         ]
 
     def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
-        """Return a config that includes the vision tower, if it trains or the data has images."""
+        """Return a config that includes the vision tower, if it trains or the data has images.
+
+        If the tower is `frozen` and there are no images, this returns the config unchanged.
+        Otherwise it refuses a model that has no vision tower.
+        """
         if frozen and not has_images:
             return self
         if not tower_of(self.parsed):
@@ -72,7 +76,7 @@ class ModelConfig:
         return replace(self, tower=use, costs=CausalLM(self.parsed, tower=use).costs)
 
     def with_lora(self, config: LoraConfig, seed: int) -> "ModelConfig":
-        """Return a config that includes the LoRA adapters, if `config` enables them."""
+        """Return a config with the LoRA adapters of `config`, or this config if LoRA is off."""
         if not config.enabled:
             return self
         model = CausalLM(self.parsed)
@@ -135,7 +139,11 @@ def _check_supported(config: PreTrainedConfig, name: str) -> None:
 def _overridden(
     raw: dict[str, Any], parsed: PreTrainedConfig, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return `raw` with `overrides` applied. A sub-config is merged key by key."""
+    """Return a copy of `raw` with `overrides` applied, and refuse a key that is unknown.
+
+    An override replaces the whole value, except that a sub-config such as `text_config` is merged
+    key by key. Rotary settings are merged too, and are always written as `rope_parameters`.
+    """
     known = raw.keys() | parsed.to_dict().keys() | set(_OLD_ROPE_KEYS)
     raw = dict(raw)
     for key, value in overrides.items():

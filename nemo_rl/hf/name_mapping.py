@@ -44,13 +44,14 @@ class WeightSlice:
 def text_name_map(model: CausalLM, prefixes: Prefixes, fused: bool) -> dict[str, WeightSlice]:
     """Map the text model's weights under one naming scheme. `model` must not be sharded yet.
 
-    With `fused`, a layer's experts stay in one tensor.
+    `prefixes` gives the start of the names, for the body and for the head. With `fused`, each
+    weight of a layer's experts has one name. Without it, each expert's projection has its own.
     """
     return dict(_text_slices(model, prefixes, fused))
 
 
 def tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:
-    """Map the tower's weights under every name that a file may use."""
+    """Map the tower's weights under every name that a file may use, or none without a tower."""
     if model.tower is None:
         return {}
     return {
@@ -71,7 +72,8 @@ def engine_tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:
 def engine_name_map(model: CausalLM) -> dict[str, WeightSlice]:
     """Map the text model's weights under the names that a sync sends to the engines.
 
-    vLLM drops tensors with some of the other names, and raises no error.
+    Files may use other names for the same weights, but vLLM silently drops tensors that are sent
+    under some of those.
     """
     return text_name_map(model, model.family.prefixes[0], model.family.sends_fused_experts)
 

@@ -58,14 +58,20 @@ class HfCheckpoint:
     fingerprint: str
     """This hash of each tensor's name and first row identifies the model in any folder."""
     trained: dict[str, WeightSlice]
-    """This maps each stored tensor that the trainer's model holds to its slice of a weight."""
+    """This maps each stored tensor that the trainer's model holds to its slice of a weight.
+
+    It includes frozen weights, such as those under LoRA or in a frozen tower.
+    """
     towers: list[str]
     """These name the tensors of any tower, such as a vision encoder, that the trainer leaves out.
 
     An engine may still hold them.
     """
     engine_names: dict[str, WeightSlice]
-    """This maps each tensor name that a weight sync sends to its slice of a weight."""
+    """This maps each of the trainer's tensors, as a sync names it, to its slice of a weight.
+
+    It does not include `towers`.
+    """
     settings: dict[str, bytes]
     """This maps the names of small files, such as generation_config.json, to their contents.
 
@@ -74,7 +80,10 @@ class HfCheckpoint:
 
     @classmethod
     def open(cls, folder: Path, config: ModelConfig) -> "HfCheckpoint":
-        """Read the headers in `folder`, and check that they hold every parameter of `config`."""
+        """Open the model in `folder`, and refuse it if its tensors do not fit `config`.
+
+        This reads only the files' headers and each tensor's first row, for the fingerprint.
+        """
         return cls.of(folder, config, *_read_headers(folder))
 
     @classmethod
@@ -87,8 +96,9 @@ class HfCheckpoint:
     ) -> Self:
         """Match `tensors` to the weights of the model, and refuse them if they do not fit.
 
-        `row_hashes` has a string for each tensor, which must be equal for tensors that are tied.
-        The fingerprint is a hash of these.
+        They do not fit if any is quantized, missing, extra or of the wrong shape, or if tied ones
+        differ. `row_hashes` has a string that stands for each tensor's values, usually a hash of
+        its first row. Tied tensors are compared by these, and the fingerprint is a hash of them.
         """
         model = CausalLM(config.parsed, tower=config.tower)
         known = file_name_map(model)
@@ -109,7 +119,10 @@ class HfCheckpoint:
 
     @property
     def float32_weights(self) -> frozenset[str]:
-        """These are the model's precision-sensitive weights that the files hold in float32."""
+        """These name the weights among the family's `float32_weights` that are stored in float32.
+
+        The names are the trainer's, not those in the files.
+        """
         return frozenset(
             weight_slice.weight
             for name, weight_slice in self.trained.items()
@@ -194,7 +207,11 @@ class HfCheckpoint:
             )
 
     def _check_fit(self, model: CausalLM, row_hashes: Mapping[str, str]) -> None:
-        """Refuse tensors that are extra, have the wrong shape, or differ although they are tied."""
+        """Refuse tensors that are extra, have the wrong shape, or differ although they are tied.
+
+        A tensor counts as extra only if its name lies in the model's body or in a tower that the
+        trainer holds. Other unknown tensors are ignored.
+        """
         # Extra tensors may be biases or layers that the config leaves out. The rotary tables that
         # old files hold are harmless.
         bodies = (*(prefixes.body for prefixes in model.family.prefixes), *model.family.towers)

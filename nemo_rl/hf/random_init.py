@@ -29,7 +29,8 @@ _FROZEN_FOLDER = "frozen"
 class RandomInitCheckpoint(HfCheckpoint):
     """This is a new model, whose tensors are drawn at random as they are asked for.
 
-    `folder` holds only a config. The weights are a function of that config and of `seed`.
+    No weights are read from `folder`. They are a function of the config and of `seed`, so a tensor
+    has the same values whenever it is drawn.
     """
 
     seed: int = 0
@@ -102,7 +103,10 @@ class RandomInitCheckpoint(HfCheckpoint):
 
 
 def _with_architectures(config: ModelConfig) -> ModelConfig:
-    """Add `architectures`, which vLLM needs and a config saved without a model lacks."""
+    """Return `config` with `architectures` filled in, unless it already has them.
+
+    vLLM needs that key, and a config that was saved without a model lacks it.
+    """
     if config.raw.get("architectures"):
         return config
     classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

@@ -16,9 +16,10 @@ _QUERY_CHUNK = 2048
 class Segments:
     """Segments say which keys each query of a packed row may attend to.
 
-    A segment is some consecutive queries, and the keys that they see. Its keys end with its own
-    tokens. It has more keys than queries when it continues a shared prefix that an earlier segment
-    computed.
+    A segment is some consecutive queries, and the keys that they see. `query_lengths` and
+    `key_lengths` count them for each segment. A segment's keys end with its own tokens. It has more
+    keys than queries when it also sees earlier tokens, such as a shared prefix that an earlier
+    segment computed.
 
     This is not a dataclass: torch 2.11 would look inside one, and recompile a block for each packed
     row.
@@ -52,8 +53,9 @@ def packed_attention(
 ) -> Tensor:
     """Return softmax(scale * query @ key.T) @ value, computed within each segment.
 
-    `query` and the result are [tokens, heads, head_dim]. `key` and `value` are
-    [tokens, kv_heads, head_dim], where kv_heads divides heads.
+    `query` and the result are [tokens, heads, head_dim]. `key` and `value` are [tokens, kv_heads,
+    head_dim], where kv_heads divides heads. If the segments do not cover the row, `query` and the
+    result hold only the tokens that they cover.
 
     A query sees the last `window` keys of its segment up to and including itself, or all of them if
     `window` is None. If the segments are not causal, it also sees every later key of its segment.

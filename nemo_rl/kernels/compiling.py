@@ -35,7 +35,11 @@ logging.getLogger("torch.utils._sympy.interp").setLevel(logging.ERROR)
 
 
 def compiled(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
-    """Wrap `function` in torch.compile, with dimension `tokens_at` of its tensors dynamic."""
+    """Wrap `function` in torch.compile, on any device.
+
+    Dimension `tokens_at` of each tensor argument is marked dynamic, so that a new size of it needs
+    no new compilation.
+    """
     optimized = torch.compile(function, backend=_backend)
 
     @wraps(function)
@@ -77,9 +81,10 @@ def mark_inputs_dynamic(module: nn.Module, tokens_at: int) -> None:
 
 
 def keep_caches() -> None:
-    """Put Inductor's cache in the user's cache folder, unless the user has chosen a place.
+    """Point Inductor's cache at nemo_rl/inductor in `XDG_CACHE_HOME`, or else in ~/.cache.
 
-    torch's default is under /tmp, which seldom outlives a job.
+    torch's default is under /tmp, which seldom outlives a job. This does nothing if
+    `TORCHINDUCTOR_CACHE_DIR` already names any place but that default.
     """
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -89,7 +94,8 @@ def keep_caches() -> None:
 def mark_dynamic(tensors: object, dim: int) -> None:
     """Mark dimension `dim` as dynamic in every tensor of the nested structure `tensors`.
 
-    Otherwise torch would compile for the first length that it sees, and again for the second.
+    Tensors that have no such dimension are skipped. Without the mark, torch would compile for the
+    first length that it sees, and again for the second.
     """
     for tensor in tree_leaves(tensors):
         if isinstance(tensor, Tensor) and tensor.ndim > dim:

@@ -25,7 +25,11 @@ _captured: list[torch.cuda.CUDAGraph] = []
 
 
 def bucket(size: int, steps: int = 4) -> int:
-    """Round `size` up to one of `steps` sizes per doubling, so that few graphs are needed."""
+    """Round `size` up to one of `steps` sizes per doubling, so that few graphs are needed.
+
+    With 4 steps, a size from 65 to 128 becomes 80, 96, 112 or 128. With 1 step, it becomes the next
+    power of two. A power of two stays as it is, and so does 0.
+    """
     if size == 0:
         return 0
     power_of_two = 1 << (size.bit_length() - 1)
@@ -40,10 +44,12 @@ class Graphs:
         self._replays: dict[Hashable, tuple[GraphReplay, GraphReplay | None]] = {}
 
     def run(self, function: Function, inputs: Sequence[Tensor], constants: Hashable = ()) -> Any:
-        """Return `function(*inputs)`, computed by replaying a graph.
+        """Return the outputs of `function(*inputs)` as a tuple, computed by replaying a graph.
 
-        Whatever else `function` reads must either never change or be listed in `constants`, which
-        is part of the key under which the graph is kept.
+        Gradients flow back to `inputs`. A graph is captured on the first call with each combination
+        of `constants` and of the inputs' shapes, dtypes and need for gradients. `function` itself
+        is not part of that key, so whatever it reads besides `inputs` must either never change or
+        be listed in `constants`.
         """
         needs_grad = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs)
         key = (constants, needs_grad, *((tensor.shape, tensor.dtype) for tensor in inputs))
@@ -81,7 +87,10 @@ class _Replayed(torch.autograd.Function):
 def _capture_both(
     function: Function, inputs: Sequence[Tensor], needs_grad: Sequence[bool]
 ) -> tuple[GraphReplay, GraphReplay | None]:
-    """Capture the forward graph, and the backward graph if any input needs a gradient."""
+    """Capture the forward and backward graphs, and return the function that replays each.
+
+    The second is None if no input needs a gradient.
+    """
 
     def run(*tensors: Tensor) -> tuple[list[Tensor], Sequence[Tensor]]:
         """Return the inputs that need a gradient, and the function's outputs."""
@@ -125,7 +134,11 @@ def _capture(function: Function, examples: Sequence[Tensor]) -> GraphReplay:
 
 
 def _static_buffers(side: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Return uninitialized tensors shaped like `tensors`, at addresses that never change."""
+    """Return uninitialized tensors shaped like `tensors`, at addresses that never change.
+
+    They are views of buffers that all graphs share. `side` is "in" or "out", and keeps the buffers
+    of inputs apart from those of outputs.
+    """
     views = []
     for index, tensor in enumerate(tensors):
         size = bucket(tensor.numel(), steps=1)

@@ -63,9 +63,11 @@ class DeltaRule:
         )
 
     def _scan(self, documents: Documents, initial_states: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return the outputs and, if `initial_states` is given, each document's final state.
+        """Return the outputs, and each document's final state.
 
-        States are [documents, heads, key_dim, value_dim].
+        States are [documents, heads, key_dim, value_dim]. If `initial_states` is None, every
+        document starts from zeros, and the final states must not be used, because the fast kernel
+        omits them.
         """
         scan = _fla if has_fast_kernels(self.value.device, self.value.dtype) else _reference
         inputs = (self.query, self.key, self.value, self.log_decay, self.beta)

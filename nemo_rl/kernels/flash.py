@@ -80,10 +80,12 @@ def _grads(
 
 
 def keys_in_place(key: Tensor, index: Tensor, causal: bool) -> bool:
-    """Return whether gathering `key` by `index` would change nothing.
+    """Return whether `key` is known to be in the order of `index`, and so needs no gather.
 
     Causal segments cover the packed row in order, so they need a gather only if they share a
     prefix, which makes `index` longer than `key`.
+
+    For segments that are not causal, the result is always false.
     """
     return causal and len(index) == len(key)
 

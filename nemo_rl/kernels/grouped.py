@@ -20,12 +20,14 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 
 def aligned_groups(rows: Tensor, counts: Tensor, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Add rows of zeros to `rows` [rows, width], until each expert has a multiple of `multiple`.
+    """Pad each expert's part of `rows` [rows, width] with zeros, to a multiple of `multiple` rows.
 
     Return the padded rows, the padded counts [experts], and the new index of each original row
-    [rows]. The padded total is an upper bound, so finding it needs no host sync. The last expert
-    gets the spare rows, because a grouped matmul would not write the output of rows that belong to
-    no expert.
+    [rows].
+
+    The total is enough for any `counts`, so that they need not be copied to the CPU. It may be more
+    than these `counts` need. The last expert gets the spare rows, because a grouped matmul would
+    not write the output of rows that belong to no expert.
     """
     total = (len(rows) // multiple + len(counts)) * multiple
     padding = -counts % multiple

@@ -27,19 +27,25 @@ class HeadSlice:
 
 
 def tokens_per_chunk(device: torch.device, logits_per_token: int) -> int:
-    """Return how many tokens' logits fit in one chunk, in whole tiles if a tile fits."""
+    """Return how many tokens' logits fit in one chunk, but at least 1.
+
+    A number above `_TILE` is rounded down to a multiple of it.
+    """
     fitting = max(1, _LOGITS_PER_CHUNK[device.type] // logits_per_token)
     return fitting if fitting < _TILE else fitting // _TILE * _TILE
 
 
 def chunks_of(hidden: Tensor, logits_per_token: int, size: int | None = None) -> list[slice]:
-    """Split the tokens of `hidden` [tokens, width] into slices of `size`, or of what fits."""
+    """Return the slices that cut the tokens of `hidden` [tokens, width] into chunks.
+
+    A chunk has `size` tokens, or by default `tokens_per_chunk`. The last one may have fewer.
+    """
     size = size or tokens_per_chunk(hidden.device, logits_per_token)
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
 def logits_of(hidden: Tensor, head: Tensor, temperature: float, head_slice: HeadSlice) -> Tensor:
-    """Return hidden @ head.T / temperature in float32, with padding ids set to `NEVER`.
+    """Return hidden @ head.T / temperature in float32, with `NEVER` as the logit of padding ids.
 
     `hidden` is [tokens, width], `head` is [shard, width], and the result is [tokens, shard].
     """
@@ -59,9 +65,10 @@ def log_sum_exp(logits: Tensor) -> Tensor:
 
 
 def matmul_float32(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """Return left @ right in float32. If `onto` is given, add the product to it in place.
+    """Return left @ right in float32, or add it to `onto` in place and return that.
 
-    On a GPU the result is the float32 accumulator itself, which is never rounded to bfloat16.
+    On a GPU the product is the float32 accumulator itself, which is never rounded to bfloat16. On a
+    CPU it is rounded to the operands' dtype first.
     """
     if not left.is_cuda or left.dtype == torch.float32:
         product = torch.mm(left, right).float()

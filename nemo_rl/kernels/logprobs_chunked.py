@@ -27,7 +27,10 @@ class Logprobs(NamedTuple):
     """These are the log-probabilities of target tokens, at the sampling temperature."""
 
     sampled: Tensor
-    """[targets] These are normalized over the nucleus, and stay finite outside it."""
+    """[targets] Each is the target's logit minus the lse of the nucleus.
+
+    So a target outside the nucleus gets a finite value too, although it could not be sampled.
+    """
     unfiltered: Tensor
     """[targets] These are normalized over the whole vocabulary."""
     in_nucleus: Tensor
@@ -66,7 +69,9 @@ def head_scores(
         nucleus_threshold [targets, 1]
             the lowest logit in the nucleus, or `NEVER` without top-k and top-p
 
-    A log-sum-exp over the shards' scores gives the scores of the whole vocabulary.
+    A log-sum-exp over the shards' scores gives the scores of the whole vocabulary. Without top-k
+    and top-p, scores 1 and 2 are equal. With either, this calls `head_slice.join`, so the ranks of
+    all shards must call it together. A chunk has `chunk_size` targets, or with None as many as fit.
     """
     logits_per_token = _RANKING_COPIES * head_slice.vocab_size if sampling.filters else len(head)
     chunks = chunks_of(hidden, logits_per_token, chunk_size)

@@ -1,9 +1,9 @@
 """This module fuses the head with the log-softmax, and spends memory to avoid a matmul.
 
-It is for a rank that has the whole vocabulary and memory to spare. The forward pass computes and
-keeps the gradient of the logits, which takes two bytes per target and vocabulary entry. The
-backward pass is then two matmuls, where `logprobs_chunked.head_scores` needs three and a pass over
-the logits.
+It is for a rank that has the whole vocabulary and memory to spare, and it applies no top-k or
+top-p. The forward pass computes and keeps the gradient of the logits, which in bfloat16 takes two
+bytes per target and vocabulary entry. The backward pass is then two matmuls, where
+`logprobs_chunked.head_scores` needs three and a pass over the logits.
 """
 
 from typing import Any

@@ -6,7 +6,7 @@ Each head has a state S [key_dim, value_dim]. For each token:
     output = query @ S
 
 In the paper's terms, the query is C, the key is B, the value is dt * x, and log_decay is dt * A. A
-GPU runs the same function as a CPU, but compiled.
+GPU runs the same function as a CPU, and compiles it if the values are bfloat16.
 """
 
 from dataclasses import dataclass

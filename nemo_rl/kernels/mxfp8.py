@@ -19,7 +19,7 @@ _ELEMENT = torch.float8_e4m3fn
 def quantize(values: Tensor) -> tuple[Tensor, Tensor]:
     """Quantize `values` [..., n] into elements [..., n] and scales [..., n / 32], as bytes.
 
-    Scales are rounded up, so that no value is clipped.
+    n must be a multiple of 32. Scales are rounded up, so that no value is clipped.
     """
     scales, elements = to_mx(values.contiguous(), _ELEMENT, BLOCK, ScaleCalculationMode.RCEIL)
     return elements.view(torch.uint8), scales.view(torch.uint8)

@@ -18,8 +18,9 @@ class Documents:
     """These are the documents in a slice of tokens. No state may pass from one to the next."""
 
     lengths: list[int]
+    """Each document has this many tokens within the slice."""
     earlier: int
-    """The first document has this many more tokens in earlier slices."""
+    """The first document has this many more tokens in earlier slices, or 0 if it starts here."""
     bounds: Tensor
     """[documents + 1] These are the cumulative lengths (`cu_seqlens`), on the device."""
     host_bounds: Tensor

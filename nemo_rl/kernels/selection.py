@@ -22,7 +22,7 @@ _FAST = {
 
 
 def has_fast_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the fast paths run, and not the torch references."""
+    """Return whether the fast kernels replace the torch references, as in bfloat16 on a GPU."""
     return device.type == "cuda" and dtype == torch.bfloat16
 
 
@@ -37,15 +37,19 @@ def captures_graphs(device: torch.device) -> bool:
 
 
 def compiles_blocks(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the model's blocks are compiled. Disabling Dynamo turns that off."""
+    """Return whether the model's blocks are compiled.
+
+    They are wherever the fast kernels run, unless the user has disabled Dynamo.
+    """
     off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
     return has_fast_kernels(device, dtype) and not off
 
 
 def compile_on_cuda(function: Callable[P, R]) -> Callable[P, R]:
-    """Compile `function` for the calls whose first argument is on a GPU.
+    """Wrap `function` so that it runs compiled whenever its first argument is on a GPU.
 
-    The first dimension of its tensors is dynamic.
+    That argument must be a tensor. On a CPU, `function` runs as it is. The first dimension of every
+    tensor argument is dynamic, so a new size of it needs no new compilation.
     """
     fast = cache(lambda: compiled(function))
 
@@ -62,7 +66,9 @@ def describe(
 ) -> str:
     """Return a line for the log that names the implementation of each of `operations`.
 
-    `others` maps operations to implementations that the user chose, which replace the defaults.
+    Operations that have no fast kernel are left out. `others` maps operations to implementations
+    that the user chose. Each of those is listed, in place of the default if there is one. Where the
+    fast kernels run, the line also warns that the first step is slow.
     """
     fast = has_fast_kernels(device, dtype)
     defaults = {

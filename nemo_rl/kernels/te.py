@@ -49,7 +49,10 @@ def fp8_recipes(capability: tuple[int, int]) -> tuple[str, ...]:
 
 @cache
 def _library() -> Any:
-    """Import Transformer Engine. Only workers do, since only they have the config's `env_vars`."""
+    """Import and return Transformer Engine, or raise a UserError that says how to install it.
+
+    Only workers may call this, since only they have the config's `env_vars`.
+    """
     # Unfused attention is off. Where cuDNN has no kernel, it would silently take over, and its
     # memory grows with the square of the length.
     os.environ.setdefault("NVTE_UNFUSED_ATTN", "0")
@@ -107,11 +110,12 @@ def grouped_linear(
 def grouped_swiglu(
     rows: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, recipe: str | None, interleave: int
 ) -> Tensor:
-    """Return down(silu(gate(rows)) * up(rows)) for each expert's rows, through the op fuser.
+    """Return down(silu(gate(rows)) * up(rows)), through Transformer Engine's op fuser.
 
-    `rows` and the result are [rows, width], and `down` is [experts, width, inner]. `gate_up` is
-    [experts, 2 * inner, width], with the gate's half first. The kernel wants the two halves to
-    alternate in blocks of `interleave`.
+    `rows` and the result are [rows, width], sorted by expert, and `counts` [experts] gives each
+    expert's number of rows. `down` is [experts, width, inner]. `gate_up` is [experts, 2 * inner,
+    width], with the gate's half first. This function rearranges it for the kernel, so that the two
+    halves alternate in blocks of `interleave`. With a `recipe`, the matmuls are in FP8.
     """
     ops = _library().pytorch.ops
 
@@ -150,7 +154,10 @@ def rms_norm(rows: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> T
 def attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
-    """Compute `packed_attention` with Transformer Engine's kernels."""
+    """Compute `packed_attention` with Transformer Engine's kernels.
+
+    This raises a UserError if the cuDNN that is loaded is older than `_OLDEST_CUDNN`.
+    """
     index = segments.key_index
     if not keys_in_place(key, index, segments.causal):
         # The gather is in float32, so that a shared prefix's gradients are summed in float32.
@@ -210,9 +217,10 @@ def _meta_module(kind: str, recipe: str | None, dtype: torch.dtype, *sizes: int)
 
 
 def _with_weights(op: Any, weights: dict[str, Tensor]) -> Any:
-    """Put `weights` into `op`, which must then serve only one call.
+    """Put `weights` into `op` and return it. The op must then serve only one call.
 
-    In Transformer Engine 2.19, an op reads its weights again in the backward pass.
+    In Transformer Engine 2.19, an op reads its weights again in the backward pass, so a second call
+    with other weights would spoil the gradients of the first.
     """
     op._parameters.update(weights)
     return op

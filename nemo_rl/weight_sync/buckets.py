@@ -43,7 +43,11 @@ class Bucket:
 
 
 def in_buckets(stream: NamedTensors, limit: int) -> Iterator[Bucket]:
-    """Yield buckets of at most `limit` bytes. A larger tensor gets a bucket of its own."""
+    """Copy the tensors of `stream`, in order, into buckets of at most `limit` bytes.
+
+    A tensor that is larger than `limit` gets a bucket of its own. Each bucket is yielded once it is
+    full, and the last when the stream ends.
+    """
     entries: list[TensorMeta] = []
     tensors: list[Tensor] = []
     for name, tensor in stream:

@@ -30,7 +30,7 @@ class Broadcast:
     size: int
 
     def join(self, rank: int, device: torch.device) -> Any:
-        """Join as `rank`, and return a process group that is apart from torch's default one."""
+        """Join as `rank`, and return the new process group. torch's default group is untouched."""
         store, _, _ = next(dist.rendezvous(self.rendezvous, rank, self.size, timeout=_TIMEOUT))
         backend = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         return backend(store, rank, self.size, _TIMEOUT)  # type: ignore[arg-type]
@@ -38,13 +38,17 @@ class Broadcast:
 
 @dataclass(frozen=True)
 class ReceiverConfig:
-    """This says how an engine gets weights from other processes: by `broadcast`, or IPC."""
+    """This says how an engine gets weights from other processes.
+
+    It uses `broadcast`, or CUDA IPC if that is None. An engine in the sender's process needs
+    neither, because each `BucketHandle` then holds the bucket itself.
+    """
 
     broadcast: Broadcast | None
     first_rank: int
     """The engine's first device has this rank in the broadcast."""
     engine_index: int
-    """This is the engine's index among the engines on its GPU."""
+    """This is the engine's index among the engines on its GPU, which picks its IPC handle."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class BucketHandle:
     Engines cannot use the same one, because torch counts on a handle having a single reader.
     """
     data: torch.Tensor | None = None
-    """This is the bucket itself, if the engine is in the sender's process."""
+    """This is the bucket's buffer if the engine is in the sender's process, and otherwise None."""
 
 
 def _uuid(device: torch.device) -> str:
@@ -87,9 +91,10 @@ class Sender:
         self._offered: deque[torch.Tensor] = deque(maxlen=2)
 
     def offer(self, bucket: Bucket) -> BucketHandle:
-        """Return a handle to `bucket`, and keep the bucket alive until two more have been offered.
+        """Return a handle with which the engines can fetch `bucket`. Nothing is sent yet.
 
-        The engines read it while the next bucket is being filled and offered.
+        The bucket is kept alive until two more have been offered or `release` is called, because
+        the engines read it while the next one is being filled and offered.
         """
         data = bucket.data
         self._offered.append(data)
@@ -102,15 +107,16 @@ class Sender:
         return BucketHandle(bucket.entries, {_uuid(data.device): handles})
 
     def send(self) -> None:
-        """Broadcast the bucket that was offered last. Only rank 0 of a broadcast does anything.
+        """Broadcast the bucket that was offered last.
 
-        Every receiver must call `Receiver.fetched` at the same time, since this is a collective.
+        This does nothing without a broadcast, or on any worker but rank 0. A broadcast is a
+        collective, so every receiver must enter `Receiver.fetched` at the same time.
         """
         if self._group is not None:
             self._group.broadcast(self._offered[-1], 0).wait()
 
     def release(self) -> None:
-        """Free the buckets, once the engines have loaded the last one."""
+        """Free the offered buckets. Call this only after the engines have loaded the last one."""
         self._offered.clear()
         if self._by_ipc:
             torch.cuda.ipc_collect()

@@ -12,16 +12,20 @@ from torch import nn
 
 
 def poison(model: nn.Module) -> None:
-    """Fill the model's floating-point parameters with NaN, except one-byte ones such as FP8."""
+    """Fill the model's floating-point parameters with NaN.
+
+    Buffers, and parameters of one byte per value such as FP8 ones, are left as they are.
+    """
     torch._foreach_mul_([*_float_parameters(model).values()], torch.nan)
 
 
 @contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """Make `torch.empty` return NaN, so that any part of a new tensor that is not loaded shows.
+    """Make `torch.empty` fill its result with NaN, inside the `with` statement.
 
-    This is for a loader that rebuilds a layer from its parts. It works by turning on torch's
-    deterministic mode, which has that side effect.
+    This is for a loader that rebuilds a layer from its parts: a part that it does not load stays
+    NaN, where `still_poisoned` finds it. It works by turning on torch's deterministic mode, which
+    has that side effect.
     """
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -33,14 +37,18 @@ def poisoned_allocations() -> Iterator[None]:
 
 
 def still_poisoned(model: nn.Module) -> list[str]:
-    """Return the names of the parameters that hold a NaN."""
+    """Return the names of the parameters that hold a NaN, among those that `poison` fills."""
     weights = _float_parameters(model)
     poisoned = torch.stack(torch._foreach_norm([*weights.values()])).isnan().tolist()
     return [name for name, has_nan in zip(weights, poisoned, strict=True) if has_nan]
 
 
 def checksums(model: nn.Module) -> dict[str, int]:
-    """Return a CRC-32 of the values of each tensor in the model's state dict."""
+    """Return a CRC-32 of each nonempty tensor in the model's state dict, by name.
+
+    Floating-point values are hashed as float32, so the same values in a narrower dtype give the
+    same checksum.
+    """
     return {
         name: _checksum(tensor) for name, tensor in model.state_dict().items() if tensor.numel()
     }

@@ -55,7 +55,12 @@ class Decoding:
     def step(
         self, random: torch.Generator, has_stopped: Callable[[list[int]], bool]
     ) -> list[Group]:
-        """Sample one token for each running sample, and return the groups that have finished."""
+        """Sample one token for each running sample, and return the groups that have finished.
+
+        A group is returned once, by the step that ends its last sample. `has_stopped` is given a
+        sample's generated tokens, and says whether they end it. A sample also ends, as truncated,
+        when it reaches its request's `max_new_tokens`.
+        """
         indices: Sequence[int]
         if self._batch:
             batch, indices = self._batch, range(len(self.running))

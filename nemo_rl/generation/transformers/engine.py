@@ -100,9 +100,10 @@ class TransformersEngine:
         self._model.tie_weights()
 
     def _admit(self) -> None:
-        """Start a batch from the head of the queue, if there is room for it.
+        """Start at most one batch, from the requests at the head of the queue that fit together.
 
-        A batch whose priority is ahead of every running batch's starts even if there is no room.
+        There must be room for it under `_MAX_CACHED_TOKENS` and `_MAX_BATCHES`. Those limits do not
+        apply if no batch is running, or if its priority number is lower than every running batch's.
         """
         queue = self._queue
         running = [batch.requests for batch in self._batches]
@@ -125,7 +126,10 @@ class TransformersEngine:
 
 
 def _fit_together(requests: list[Request]) -> bool:
-    """Return whether the last of `requests` may join the batch that the others form."""
+    """Return whether the last of `requests` may join the batch that the others form.
+
+    It must have their sampling and priority, and keep the batch within `_MAX_CACHED_TOKENS`.
+    """
     first, last = requests[0], requests[-1]
     alike = (first.sampling, first.priority) == (last.sampling, last.priority)
     return alike and cached_tokens(requests) <= _MAX_CACHED_TOKENS

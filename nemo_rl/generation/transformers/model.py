@@ -38,7 +38,8 @@ class PaddedBatch:
     def continued(self, indices: Sequence[int], tokens: Tensor) -> "PaddedBatch":
         """Return a batch of the sequences at `indices`, with `tokens` as their next inputs.
 
-        The new batch takes over the cache.
+        `tokens` has one id for each of `indices`, which may repeat. The new batch takes over the
+        cache, so this batch cannot be run again.
         """
         kept = tokens.new_tensor(indices)
         inputs = tokens[:, None]
@@ -85,8 +86,8 @@ class HfModel:
     def run(self, batch: PaddedBatch) -> tuple[Tensor, np.ndarray | None]:
         """Run the model on the batch's inputs, and add them to its cache.
 
-        Return the last position's logits [sequences, vocab] and, with router replay, the chosen
-        experts [sequences, inputs, routed_layers, top_k].
+        Return the last position's logits [sequences, vocab], and the chosen experts [sequences,
+        inputs, routed_layers, top_k]. The experts are None without router replay.
         """
         self._chosen_experts.clear()
         output = self.module(

@@ -28,8 +28,9 @@ from nemo_rl.weight_sync.transports import BucketHandle, ReceiverConfig
 def _engine_args(spec: EngineSpec) -> EngineArgs:
     """Return vLLM's arguments.
 
-    In rising order of precedence, they are our defaults, the family's arguments, the user's
-    `vllm_kwargs`, and the fixed ones that the rest of the config decides.
+    In rising order of precedence, they are our defaults, the family's arguments, and the user's
+    `vllm_kwargs`. The rest of the config decides some other, fixed arguments. A key of
+    `vllm_kwargs` is refused if it is one of those, or if vLLM does not know it.
     """
     policy = spec.policy
     config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
@@ -89,7 +90,8 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
 def _model_args(base_model: HfCheckpoint) -> dict[str, Any]:
     """Return the arguments that name the model. vLLM reads only its config, not its weights.
 
-    A text model that vLLM knows only as part of a multimodal one gets a config that wraps it.
+    For a text model that vLLM knows only as part of a multimodal one, this writes a multimodal
+    config around the model's own into vLLM's cache folder, and names that folder as the model.
     """
     config = base_model.config
     if config.family.vllm_wrapper is None or config.text is not config.parsed:

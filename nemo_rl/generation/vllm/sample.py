@@ -28,7 +28,11 @@ class Sample:
     experts: list[np.ndarray] = field(default_factory=list)
 
     def extend(self, output: EngineCoreOutput, spec: EngineSpec) -> Response | None:
-        """Append `output`, and return the response if the sample has ended."""
+        """Append `output`. Return the response if the sample has ended, and otherwise None.
+
+        A stop string ends it too. This raises `RunStopped` if vLLM ended it for any reason but a
+        stop or a length limit, or if experts that router replay needs are missing.
+        """
         reason, tokens = output.finish_reason, output.new_token_ids
         if reason is not None and reason not in (FinishReason.STOP, FinishReason.LENGTH):
             raise RunStopped(f"vLLM ended a sample early, with the reason {reason}")
@@ -50,6 +54,8 @@ class Sample:
 
     def _chosen_experts(self, spec: EngineSpec) -> np.ndarray:
         """Return the experts [inputs, routed_layers, top_k], or stop the run if any are missing.
+
+        `inputs` counts the prompt and all sampled tokens but the last.
 
         vLLM 0.26 reports zeros for a block with no router, and also where a kernel does the routing
         itself. We recognize such a kernel by a token that has the same expert twice.

@@ -60,9 +60,10 @@ class SingleProcessExecutor(UniProcExecutor):
 
 @register_model_loader(LOAD_FORMAT)
 class _PlaceholderLoader(DummyModelLoader):
-    """This loader makes dummy weights, in float32 where a sync may send float32.
+    """This loader fills the model with dummy weights, which the first sync replaces.
 
-    vLLM 0.26 holds `dt_bias`, among others, in the compute dtype and would round it on arrival.
+    It first widens the family's `float32_weights`, such as `dt_bias`, to float32. vLLM 0.26 holds
+    them in the compute dtype, and would round the float32 values that a sync may send.
     """
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
