@@ -10,7 +10,7 @@ from tests.functional.launching import IN_PROCESS, TWO_WORKERS, doctor
 VLLM = "policy.generation.backend=vllm"
 REPLAY = "policy.router_replay.enabled=true"
 BFLOAT16 = "policy.precision=bfloat16"
-FP8_VLLM = "policy.generation.vllm_cfg.precision=fp8"
+COARSE_VLLM = "policy.generation.vllm_cfg.precision=bfloat16"
 SPLIT = (TWO_WORKERS, "policy.dtensor_cfg={expert_parallel_size: 2}")
 ROUTING = r"expert routing\n.*\n.*router_replay"
 
@@ -32,7 +32,7 @@ CASES = [
     case("routing-ep2", "qwen3_5_moe", "routing", ROUTING, *SPLIT),
     case("replayed", "nemotron_h", "routing", "rounding", REPLAY),
     case("activation", "llama", "activation", "unexplained"),
-    case("vllm-settings-unused", "llama", None, r"rounding\n.* in float32", FP8_VLLM),
+    case("vllm-settings-unused", "llama", None, r"rounding\n.* in float32", COARSE_VLLM),
     case("bfloat16", "gemma3", None, "rounding", BFLOAT16),
     case("bfloat16-vllm", "llama", None, "rounding", BFLOAT16, VLLM),
     case("nucleus", "llama", "nucleus", r"sampling.*\n.*\n.*=1 top_p=0.95 top_k", BFLOAT16, VLLM),
