@@ -96,9 +96,10 @@ def _choose_config_class(tree: Tree, wanted: type[Config] | None, path: str | Pa
 
 
 def _refuse_secrets_in_keys(merged: MergedConfig) -> None:
-    """Refuse a key such as `api_key:abc`, `api_key=abc` or `{api_key abc}`, which is valid YAML.
+    """Refuse a typo that fuses a secret with its name, such as `api_key:abc` or `{api_key abc}`.
 
-    Only values are redacted, so such a key would be saved and uploaded with its secret.
+    YAML reads the two as one key. Only values are redacted, so that key would be saved and sent to
+    wandb with the secret in it.
     """
     for key, value in entries(merged.tree):
         for depth, name in enumerate(key):

@@ -47,7 +47,7 @@ class ImageFile:
 
     @classmethod
     def checked(cls, raw: Any, where: RowLabel) -> "ImageFile":
-        """Return the image that a row's value gives. Only the file's header is read and checked."""
+        """Return the image that `raw`, a field of a row, names or holds. Check only its header."""
         path_or_bytes = _path_or_bytes(raw, where)
         with cls(path_or_bytes)._opened(where) as stream:
             _open(stream)

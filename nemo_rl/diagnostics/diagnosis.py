@@ -116,9 +116,10 @@ def _best_fit(logprobs: TrainerLogprobs, batch: Batch, start: Sampling) -> Sampl
 
 
 def _varied(sampling: Sampling, setting: str) -> Iterator[Sampling]:
-    """Yield `sampling` with each candidate value of `setting`, with and without its other filters.
+    """Yield two trials for each candidate value of `setting`, for `_best_fit` to compare.
 
-    Top-k and top-p can look alike, so the search must be able to drop one that it chose wrongly.
+    The first keeps the rest of `sampling`, and the second keeps only its temperature. Top-k and
+    top-p can look alike, so `_best_fit` must be able to drop one that it chose wrongly.
     """
     for value in _CANDIDATES[setting]:
         for others in (sampling, Sampling(sampling.temperature)):

@@ -119,9 +119,10 @@ class HfCheckpoint:
 
     @property
     def float32_weights(self) -> frozenset[str]:
-        """These name the weights among the family's `float32_weights` that are stored in float32.
+        """This names the weights that are sensitive to rounding and that the files hold in float32.
 
-        The names are the trainer's, not those in the files.
+        The model's family says which weights are sensitive. The names are the trainer's, not those
+        in the files.
         """
         return frozenset(
             weight_slice.weight

@@ -84,9 +84,10 @@ class TrainState(Generic[Row]):
 
     @property
     def last_step(self) -> int:
-        """This is the step at which the run will end, given its limits and the rows that remain.
+        """This is the latest step at which the run can end, given its limits and the rows left.
 
-        Read it between steps, or after a step has drawn its rows.
+        It ends sooner if rows are dropped, or if dynamic sampling draws extra ones. Do not read
+        this between the start of a step and its draw of rows, when that step would count twice.
         """
         schedule = self._config.schedule
         left = self.rows.steps_left(schedule.max_num_epochs)

@@ -84,7 +84,9 @@ class _Comparison:
     def _same_quantities(self, gold: Any, guess: Any) -> bool:
         """Compare two scalars, either of which may be a percentage.
 
-        50% equals 0.5. From 1% up, it also equals 50, since many data sets omit the percent sign.
+        A percentage equals its fraction, as 50% equals 0.5. It can also equal its bare number, as 50%
+    equals 50, since many data sets omit the percent sign. That needs a number that is at least 1 in
+    magnitude, because a smaller one could be a fraction.
         """
         as_fraction = (side.subs(PERCENT, sympy.Rational(1, 100)) for side in (gold, guess))
         if self._same_values(*as_fraction):

@@ -82,10 +82,11 @@ def readings(answer: str) -> Iterator[Reading]:
 
 
 def have_compatible_units(one: Reading, other: Reading) -> bool:
-    """Say whether two readings can have the same unit.
+    """Say whether the words after the numbers of two answers can mean the same thing.
 
-    If both name units of measurement, those must be the same. Otherwise either may omit the unit,
-    or some of its words. If only one is a percentage, neither may have a unit of measurement.
+    If both have known units of measurement, those must agree: 5 cm is not 5 kg. Otherwise one
+    answer's words must all be among the other's: 5 matches 5 cm, and 5 apples matches 5 red apples.
+    If only one answer is a percentage, neither may have a unit of measurement.
     """
     first, second = one.units, other.units
     if ("%" in one.value) != ("%" in other.value) and (first | second) & _MEASURES:
