@@ -51,7 +51,8 @@ def damaged_shards(folder: Path, rank: int = 0, world_size: int = 1) -> list[Pat
 
     Checkpoints of format version 1 have no `checksums.json`. There we use the fact that each tensor
     in a shard is a zip archive with a CRC, which torch writes but does not check. If such a
-    folder's `.metadata` cannot be read, every rank returns that file alone.
+    folder's `.metadata` cannot be read, the result on every rank is just `.metadata`, since the
+    shards cannot be checked without it.
     """
     if (folder / CHECKSUMS_FILE).exists():
         return damaged_files(folder, rank, world_size)

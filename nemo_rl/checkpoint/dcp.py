@@ -195,10 +195,11 @@ def _empty(stored: TensorStorageMetadata) -> torch.Tensor:
 
 
 def _load_target(stored: Any, parameter: nn.Parameter, shard_spec: ShardSpec) -> Any:
-    """Return a value for `stored` to be loaded into, or None if it is not a tensor.
+    """Return a tensor to load a saved optimizer entry into, or None if the entry is no tensor.
 
-    An entry that is shaped like its parameter starts as zeros, because the padding of this rank's
-    shard is in no file.
+    `stored` is the entry's metadata. An entry that is shaped like its parameter, such as Adam's
+    `exp_avg`, is loaded into a shard of zeros. Padding is never saved, so the load leaves the
+    shard's padding as it finds it.
     """
     if not isinstance(stored, TensorStorageMetadata):
         return None

@@ -50,10 +50,10 @@ def export(
 ) -> str:
     """Write the whole model, with any adapters merged into its weights, and return its dtype.
 
-    `target` must be new or empty. The default dtype is `SavedModel.lossless_dtype`, and one that
-    rounds the weights further gets a warning. Some tensors keep their own dtype, as
-    `SavedModel.tensors_in` describes. If the base model has moved, `base_model` gives its new
-    folder or hub name.
+    `target` must be new or empty. The default dtype is `SavedModel.lossless_dtype`. Any other
+    `dtype` but float32 gets a warning, because it rounds the weights further than the run did. Some
+    tensors keep their own dtype, as `SavedModel.tensors_in` describes. If the base model has moved,
+    `base_model` gives its new folder or hub name.
     """
     _check_free(target)
     moved_base = None
@@ -90,9 +90,10 @@ def export_adapter(
 ) -> str:
     """Write the adapters and the tokenizer for peft, and return the dtype, by default float32.
 
-    `target` must be new or empty. The adapter's config names `base_model` as the model to load them
-    onto, or by default the run's `policy.model_name`. This refuses a run without LoRA. Unless
-    `base_model` is given, it also refuses a run that started from a checkpoint.
+    `target` must be new or empty. peft's config file records which model the adapters belong on:
+    `base_model`, or by default the run's `policy.model_name`. This refuses a run without LoRA.
+    Unless `base_model` is given, it also refuses a run that started from a checkpoint, because peft
+    cannot load a checkpoint as that model.
     """
     _check_free(target)
     saved = SavedModel(step_folder)

@@ -27,7 +27,8 @@ def open_weights(folder: Path, config: ModelConfig) -> HfCheckpoint:
 class FromCheckpoint(HfCheckpoint):
     """This presents one of our checkpoints as if it were a Hugging Face model.
 
-    It has the tensor names and dtypes that its export would have, but its values are not rounded.
+    It has the tensor names and dtypes that its export would have, but the weights that it loads
+    into a model are not rounded to those dtypes.
     """
 
     saved: SavedModel = field(kw_only=True)
@@ -54,9 +55,10 @@ class FromCheckpoint(HfCheckpoint):
     def load_into(self, model: CausalLM) -> None:
         """Fill a parallelized `model`. Every rank must call this.
 
-        If the checkpoint holds a weight as the model needs it, each rank reads only its own shard.
-        Any other weight is read in full and then sliced. That applies to weights that come from the
-        checkpoint's own base model, and so to all weights if the checkpoint has adapters to merge.
+        If the checkpoint itself holds a weight under the model's name for it, each rank reads only
+        its own shard. Each rank reads any other weight in full, and then slices it. Such weights
+        include those that come from the checkpoint's own base model. With a LoRA checkpoint that is
+        every weight, because the checkpoint holds only the adapters.
         """
         shards = model.local_shards()
         description = self.saved.description
@@ -87,10 +89,13 @@ class FromCheckpoint(HfCheckpoint):
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
         """Return the folder and fingerprint of the model that supplies what a new checkpoint omits.
 
-        That is the base model of the earlier run, which wrote `saved`. It is preferred because that
-        run may prune its checkpoints. But the result is `saved` itself in three cases: the new run
-        uses LoRA; the new run leaves out a tensor that `saved` holds; or the earlier run started
-        from random weights, so that its base model has no files.
+        Say that run A wrote the checkpoint `saved`, and run B started from it and is now saving.
+        The result is usually A's base model, because A may later prune `saved`. But it is `saved`
+        itself in three cases:
+
+        - B uses LoRA, so its adapters must be merged into the weights of `saved`.
+        - B leaves out a tensor that `saved` holds, such as a tower that A trained.
+        - A started from random weights, so its base model has no files.
         """
         earlier = self.saved.description
         lacking = self.tensors.keys() - self.trained.keys()

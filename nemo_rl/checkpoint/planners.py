@@ -1,6 +1,7 @@
 """These planners let torch.distributed.checkpoint save and load `LocalShard` values.
 
-Its own planners would take a rank's shard for the full tensor, and would keep the padding.
+torch's default planners would mistake a rank's shard for the full tensor, and would save the
+shard's padding too.
 """
 
 from collections.abc import Mapping

@@ -46,7 +46,10 @@ class SavedModel:
 
     @cached_property
     def stored_dtype(self) -> str:
-        """This is the dtype that most values of the run's tensors had in the base model's files."""
+        """This is the most common dtype in the base model's files, by number of elements.
+
+        Only the tensors that the run's model held are counted, so an unused tower is not.
+        """
         sizes: Counter[str] = Counter()
         for name in self.description.slices:
             stored = self.description.tensors[name]
@@ -70,9 +73,12 @@ class SavedModel:
         """Describe each of the base model's tensors, with the dtype that an export gives it.
 
         A tensor gets `dtype`, or `lossless_dtype` if that is None. But it keeps the dtype that it
-        has in the base model if it is not floating-point, or if `dtype` is None and the run did not
-        hold it. A float32 tensor also stays float32 if it is one of the family's `float32_weights`,
-        or if most of the base model is not float32.
+        has in the base model in any of these cases:
+
+        - It is not floating-point.
+        - `dtype` is None and the run's model did not hold the tensor, as with an unused tower.
+        - It is float32 and one of the family's `float32_weights`, which are sensitive to rounding.
+        - It is float32 although `stored_dtype` is not, as in a model that is mostly bfloat16.
         """
         sensitive = family_of(self.config["model_type"]).float32_weights
 
@@ -128,7 +134,8 @@ class SavedModel:
     def check_base(self) -> None:
         """Raise a UserError now if the base model is needed and cannot be found.
 
-        It is needed if the checkpoint lacks any of its tensors, as it always does with LoRA.
+        The base model is needed if it has any tensor that the checkpoint lacks. That is always so
+        with LoRA, whose checkpoints hold only the adapters.
         """
         description = self.description
         if description.lora or description.tensors.keys() - description.slices.keys():

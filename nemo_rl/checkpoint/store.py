@@ -225,7 +225,8 @@ def write_training_info(step_folder: Path, info: TrainingInfo) -> None:
     """Write training_info.json and the checksums of the other files. Call this last.
 
     The checksums leave out config.yaml, which users may edit, and the optimizer, which they may
-    delete. They cover the weights only through the weights folder's own checksums.json.
+    delete. The shards of the weights are not hashed again. Their hashes are in the weights folder's
+    own checksums.json, and that file is hashed here.
     """
     (step_folder / _INFO_FILE).write_text(info.model_dump_json(indent=2))
     policy = step_folder / "policy"

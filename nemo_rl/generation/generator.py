@@ -59,8 +59,8 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
 class Generator:
     """The generator is all the engines of a run, behind one interface.
 
-    `submit` and `generate` are for coroutines on the cluster's loop. The other methods are for the
-    main thread.
+    Call `submit` and `generate` only from coroutines on `cluster.loop`, the asyncio event loop that
+    runs in a background thread. Call the other methods from the main thread.
     """
 
     def __init__(self, cluster: Cluster, spec: EngineSpec, devices: Sequence[Device]) -> None:
@@ -133,8 +133,9 @@ class Generator:
         """Queue `requests`, and return something to await for the responses of each.
 
         Each engine gets its requests in one call and in order. An engine that gets any is reseeded
-        with a seed of its own, derived from `seed`. That is why a resumed run draws the same
-        samples as an unbroken one. If `seed` is None or empty, no engine is reseeded.
+        with a seed of its own, derived from `seed`. Its random state then does not depend on what
+        it sampled before, which lets a resumed run draw the same samples as an unbroken one. If
+        `seed` is None or empty, no engine is reseeded.
 
         If submitting to an engine or collecting from it fails, awaiting any of that engine's
         unanswered requests raises the error.

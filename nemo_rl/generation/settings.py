@@ -59,7 +59,10 @@ def choose_backend(config: Config, device_type: str) -> str:
 
 
 def uses_vllm_on_gpus(config: Config) -> bool:
-    """Return whether the run's engines would be vLLM's if it ran on GPUs, as a plan assumes."""
+    """Return whether the run would generate with vLLM if it ran on GPUs.
+
+    This is for planning a run on GPUs, which may be done on a machine that has none.
+    """
     return config.policy.generation.backend != "transformers" and not config.cluster.in_process
 
 

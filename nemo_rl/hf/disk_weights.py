@@ -13,7 +13,7 @@ from nemo_rl.models.causal_lm import CausalLM
 
 @dataclass(frozen=True)
 class DiskWeights:
-    """An engine can load these weights from the base model's files, without a trainer."""
+    """This lets an engine load the base model's weights from its files, without a trainer."""
 
     base_model: HfCheckpoint
     dtype: torch.dtype

@@ -1,8 +1,9 @@
 """This module finds out how transformers would initialize a model, without allocating it.
 
-It runs transformers' own initialization on a model whose vectors are allocated and whose other
-weights are on the meta device, and traces which distribution is written to each meta weight. So
-each family gets its own rules, and none of them is repeated here.
+It runs transformers' own initialization, so that no family's rules need to be repeated here. Only
+vectors and scalars, such as biases, are allocated and get real values. Weights of two or more
+dimensions stay on the meta device, and a tracer records the distribution that each would be drawn
+from.
 """
 
 import copy
@@ -45,8 +46,8 @@ def initial_weights(
 
     The text model's are under `CausalLM`'s names, and the towers' are under their names on disk.
     `seed` decides the values of random vectors. Matrices are only described, and not drawn. This
-    refuses a model if the initialization of any weight cannot be traced, and a multimodal model
-    whose family has no towers.
+    refuses a model if the initialization of any weight cannot be traced. It also refuses a
+    multimodal model whose towers we do not support, which is one whose family has no `towers`.
     """
     hf_model = _build_hf_model(config)
     with torch.random.fork_rng(devices=[]), _Tracer() as tracer:
@@ -79,7 +80,8 @@ def initial_weights(
 def _build_hf_model(config: PreTrainedConfig) -> Any:
     """Build the Hugging Face model with vectors of NaN, and all else on the meta device.
 
-    The head is not tied, or its initialization would overwrite the embedding's.
+    A NaN that survives the initialization shows that a vector was missed. The head is not tied to
+    the embedding, because initializing the head would then overwrite the embedding.
     """
     is_multimodal = config.get_text_config() is not config
     if is_multimodal and not family_of(config.model_type).towers:

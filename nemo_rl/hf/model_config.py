@@ -60,7 +60,7 @@ class ModelConfig:
         ]
 
     def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
-        """Return a config that includes the vision tower, if it trains or the data has images.
+        """Return a config with the vision tower, if the tower is trained or the data has images.
 
         If the tower is `frozen` and there are no images, this returns the config unchanged.
         Otherwise it refuses a model that has no vision tower.

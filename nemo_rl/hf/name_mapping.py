@@ -18,8 +18,9 @@ from nemo_rl.models.layers.experts import Experts
 class WeightSlice:
     """This says where a stored tensor of `shape` lies in the model's weight named `weight`.
 
-    If `expert` is None, the tensor is the whole weight. Otherwise it is the rows of that expert's
-    matrix from `first_row` on.
+    If `expert` is None, the tensor is the whole weight. Otherwise it is `shape[0]` rows of that
+    expert's matrix, starting at `first_row`. For example, an expert's `up_proj` is the second half
+    of its rows in the fused `gate_up_proj`.
     """
 
     weight: str
@@ -62,7 +63,10 @@ def tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:
 
 
 def engine_tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:
-    """Map each weight of the tower under its first name only, which is the one vLLM reads."""
+    """Map each weight of the tower under the one name that a sync sends to the engines.
+
+    The family's `towers` may list several prefixes for the same weights. vLLM reads the first.
+    """
     first_names = {
         weight_slice: name for name, weight_slice in reversed(tower_name_map(model).items())
     }

@@ -97,8 +97,11 @@ class HfCheckpoint:
         """Match `tensors` to the weights of the model, and refuse them if they do not fit.
 
         They do not fit if any is quantized, missing, extra or of the wrong shape, or if tied ones
-        differ. `row_hashes` has a string that stands for each tensor's values, usually a hash of
-        its first row. Tied tensors are compared by these, and the fingerprint is a hash of them.
+        differ.
+
+        `row_hashes` maps each tensor's name to a string that stands for its values, usually a hash
+        of its first row. Two tied tensors, such as the embedding and the head, count as equal if
+        their strings are. The model's fingerprint is a hash of all of `row_hashes`.
         """
         model = CausalLM(config.parsed, tower=config.tower)
         known = file_name_map(model)

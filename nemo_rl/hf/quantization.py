@@ -1,4 +1,4 @@
-"""This module recognizes a quantized checkpoint by its config files, and refuses it."""
+"""This module recognizes a quantized model by its config files, and refuses it."""
 
 from collections.abc import Mapping
 from pathlib import Path

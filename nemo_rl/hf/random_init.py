@@ -1,4 +1,4 @@
-"""This module makes a randomly initialized model look like a checkpoint on disk."""
+"""This module makes a randomly initialized model look like a Hugging Face model on disk."""
 
 import json
 import math
@@ -29,8 +29,8 @@ _FROZEN_FOLDER = "frozen"
 class RandomInitCheckpoint(HfCheckpoint):
     """This is a new model, whose tensors are drawn at random as they are asked for.
 
-    No weights are read from `folder`. They are a function of the config and of `seed`, so a tensor
-    has the same values whenever it is drawn.
+    No weights are read from `folder`. The weights are a function of the config and of `seed`, so a
+    tensor has the same values whenever it is drawn.
     """
 
     seed: int = 0
@@ -82,9 +82,10 @@ class RandomInitCheckpoint(HfCheckpoint):
         return Path(_FROZEN_FOLDER), self.fingerprint
 
     def get_slice(self, name: str) -> Tensor | RandomTensor:
-        """Return a float32 tensor, or a lazy one, to index with a slice for each dimension.
+        """Return the tensor `name` in float32, for the caller to index with a slice per dimension.
 
-        With `get_tensor`, this lets the object stand in for a safetensors reader.
+        A weight of two or more dimensions is a `RandomTensor`, whose values are drawn only when it
+        is indexed. This method and `get_tensor` let `self` stand in for a safetensors reader.
         """
         initial = self.initial[name]
         if not isinstance(initial.values, Distribution):

@@ -17,9 +17,9 @@ class Segments:
     """Segments say which keys each query of a packed row may attend to.
 
     A segment is some consecutive queries, and the keys that they see. `query_lengths` and
-    `key_lengths` count them for each segment. A segment's keys end with its own tokens. It has more
-    keys than queries when it also sees earlier tokens, such as a shared prefix that an earlier
-    segment computed.
+    `key_lengths` count them for each segment. A segment's last keys are those of its own tokens.
+    Keys of earlier tokens may come before them. For example, a segment of 2 tokens that continues a
+    shared prefix of 3 has 2 queries and 5 keys. The prefix's queries belong to an earlier segment.
 
     This is not a dataclass: torch 2.11 would look inside one, and recompile a block for each packed
     row.
@@ -57,8 +57,9 @@ def packed_attention(
     head_dim], where kv_heads divides heads. If the segments do not cover the row, `query` and the
     result hold only the tokens that they cover.
 
-    A query sees the last `window` keys of its segment up to and including itself, or all of them if
-    `window` is None. If the segments are not causal, it also sees every later key of its segment.
+    A query sees its own key and the `window - 1` keys before it in its segment. If `window` is
+    None, it sees its own and all earlier keys of its segment. If the segments are not causal, it
+    also sees every later key of its segment.
     """
     if not has_fast_kernels(query.device, query.dtype):
         return _reference(query, key, value, segments, scale, window)

@@ -74,7 +74,8 @@ def graph_break(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
 def mark_inputs_dynamic(module: nn.Module, tokens_at: int) -> None:
     """Mark dimension `tokens_at` of the inputs as dynamic whenever `module` is called.
 
-    A module inside a compiled one needs this if a hook, such as FSDP's, replaces its inputs.
+    A module inside a compiled one needs this if a hook, such as FSDP's, replaces its inputs,
+    because the new tensors lack the mark.
     """
     hook = graph_break(lambda _, args, kwargs: (args, kwargs), tokens_at)
     module.register_forward_pre_hook(hook, with_kwargs=True)

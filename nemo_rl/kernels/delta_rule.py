@@ -45,10 +45,12 @@ class DeltaRule:
         return output, states[-1]
 
     def carry(self, tokens: int) -> Carry:
-        """Return how a starting state would affect the first `tokens` outputs and the state after.
+        """Return the `Carry` of the first `tokens` tokens.
 
-        This scans from the identity matrix with all values zero. The final state is then the
-        transition, and each output is what its token reads from the starting state.
+        This runs the scan with the identity matrix as the starting state, and with `value` set to
+        zero. The final state is then `Carry.transition`. Each token's output is a vector [key_dim]
+        for each head, and that vector @ a real starting state is what the state adds to the token's
+        real output.
         """
         heads, key_dim = self.value.shape[1], self.key.shape[-1]
         zero_values = self.value.new_zeros(tokens, heads, key_dim)

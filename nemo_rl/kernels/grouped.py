@@ -25,9 +25,9 @@ def aligned_groups(rows: Tensor, counts: Tensor, multiple: int) -> tuple[Tensor,
     Return the padded rows, the padded counts [experts], and the new index of each original row
     [rows].
 
-    The total is enough for any `counts`, so that they need not be copied to the CPU. It may be more
-    than these `counts` need. The last expert gets the spare rows, because a grouped matmul would
-    not write the output of rows that belong to no expert.
+    The total number of padded rows is enough for the worst case, so that it can be computed without
+    copying `counts` to the CPU. Some rows may therefore be spare. The last expert gets the spare
+    rows, because a grouped matmul would not write the output of rows that belong to no expert.
     """
     total = (len(rows) // multiple + len(counts)) * multiple
     padding = -counts % multiple

@@ -38,7 +38,7 @@ class Logprobs(NamedTuple):
 
     @classmethod
     def of(cls, scores: Tensor, nucleus_threshold: Tensor) -> "Logprobs":
-        """Build them from the results of `head_scores`, combined over the whole vocabulary."""
+        """Build `Logprobs` from the results of `head_scores`, combined over all the shards."""
         target_logit, lse, nucleus_lse = scores.unbind(1)
         # "Not below" is true for a NaN, unlike `>=`. A NaN must count as inside the nucleus, so
         # that it reaches the gradient and is noticed.

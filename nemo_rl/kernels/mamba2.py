@@ -92,7 +92,8 @@ def _scan_chunks(
     `document_before` [chunks] is the document of the token just before each chunk.
 
     The einsum subscripts are: chunk c, tokens t and s, group g, head of the group h, key k, value
-    v, and chunk edges e and d.
+    v, and chunk edges e and d. An edge is a point where a chunk starts or ends, so n chunks have n
+    + 1 edges.
     """
     dtype = value.dtype
     groups = key.shape[2]

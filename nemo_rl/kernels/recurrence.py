@@ -37,7 +37,11 @@ class Documents:
 
 
 class Carry(NamedTuple):
-    """A carry says how a starting state affects consecutive tokens' outputs and final state."""
+    """A carry says what a starting state adds to the results of a scan that began from zeros.
+
+    Those results are the tokens' outputs and the final state. With context parallelism, each rank
+    scans its slice from zeros, and uses a carry to add the effect of the earlier slices afterward.
+    """
 
     transition: Tensor
     """This multiplies the starting state to give its contribution to the final state.
@@ -61,4 +65,4 @@ class Recurrence(Protocol):
         """Return the outputs of `scan`, and the state after the last token."""
 
     def carry(self, tokens: int) -> Carry:
-        """Return the carry of the first `tokens`, which must lie in one document."""
+        """Return the `Carry` of the first `tokens` tokens, which must lie in one document."""

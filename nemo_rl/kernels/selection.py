@@ -22,7 +22,7 @@ _FAST = {
 
 
 def has_fast_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the fast kernels replace the torch references, as in bfloat16 on a GPU."""
+    """Return whether the fast kernels replace the plain torch code: only in bfloat16 on a GPU."""
     return device.type == "cuda" and dtype == torch.bfloat16
 
 
@@ -39,7 +39,8 @@ def captures_graphs(device: torch.device) -> bool:
 def compiles_blocks(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether the model's blocks are compiled.
 
-    They are wherever the fast kernels run, unless the user has disabled Dynamo.
+    Blocks are compiled wherever the fast kernels run, unless the user has turned torch.compile off,
+    such as with `TORCHDYNAMO_DISABLE=1`.
     """
     off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
     return has_fast_kernels(device, dtype) and not off

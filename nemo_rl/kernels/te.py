@@ -1,8 +1,8 @@
 """This module calls Transformer Engine's kernels as functions of our own weights.
 
 Transformer Engine's modules are built on the meta device, and are lent the weights for each call.
-So they appear in no weight name, shard or checkpoint. None of the FP8 recipes here keeps state from
-one call to the next.
+So those modules are no part of our model, and do not change its weight names, shards or
+checkpoints. None of the FP8 recipes here keeps state from one call to the next.
 """
 
 import ctypes

@@ -24,7 +24,11 @@ _DEVICE_ARGUMENT = 6  # This argument of `rebuild_cuda_tensor` is the index of t
 
 @dataclass(frozen=True)
 class Broadcast:
-    """This describes a process group of the sender, as rank 0, and every engine's ranks."""
+    """This describes the process group over which weights are broadcast.
+
+    Its rank 0 is the first policy worker, which sends. The other ranks receive, and there is one
+    for each device of each engine.
+    """
 
     rendezvous: str
     size: int

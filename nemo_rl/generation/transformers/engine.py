@@ -102,8 +102,9 @@ class TransformersEngine:
     def _admit(self) -> None:
         """Start at most one batch, from the requests at the head of the queue that fit together.
 
-        There must be room for it under `_MAX_CACHED_TOKENS` and `_MAX_BATCHES`. Those limits do not
-        apply if no batch is running, or if its priority number is lower than every running batch's.
+        The new batch and the running ones must together stay within `_MAX_CACHED_TOKENS` and
+        `_MAX_BATCHES`. But the new batch starts regardless if no batch is running, or if it is more
+        urgent (has a lower `priority`) than every running batch.
         """
         queue = self._queue
         running = [batch.requests for batch in self._batches]

@@ -130,7 +130,8 @@ class HfModel:
     def _model_inputs(self, batch: PaddedBatch) -> dict[str, Tensor]:
         """Return the token ids or, if there are images, embeddings with the images in place.
 
-        transformers would find images by their token id, which a sampled reply may hold too.
+        We place the images ourselves. transformers would put them wherever the image placeholder
+        token occurs, and the model may have sampled that token in a reply too.
         """
         if batch.in_images is None or self._tower is None:
             return {"input_ids": batch.inputs}

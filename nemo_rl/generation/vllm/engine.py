@@ -28,9 +28,9 @@ from nemo_rl.weight_sync.transports import BucketHandle, ReceiverConfig
 def _engine_args(spec: EngineSpec) -> EngineArgs:
     """Return vLLM's arguments.
 
-    In rising order of precedence, they are our defaults, the family's arguments, and the user's
-    `vllm_kwargs`. The rest of the config decides some other, fixed arguments. A key of
-    `vllm_kwargs` is refused if it is one of those, or if vLLM does not know it.
+    The user's `vllm_kwargs` override the family's arguments, which override our defaults. Some
+    arguments, such as `dtype` and `max_model_len`, are fixed by us or by the rest of the config. A
+    key of `vllm_kwargs` is refused if it names a fixed argument, or if vLLM does not know it.
     """
     policy = spec.policy
     config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
@@ -90,8 +90,9 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
 def _model_args(base_model: HfCheckpoint) -> dict[str, Any]:
     """Return the arguments that name the model. vLLM reads only its config, not its weights.
 
-    For a text model that vLLM knows only as part of a multimodal one, this writes a multimodal
-    config around the model's own into vLLM's cache folder, and names that folder as the model.
+    vLLM knows some text models only as part of a multimodal model. For such a model, this writes a
+    multimodal config.json whose `text_config` is the model's own config. The file goes into a
+    folder in vLLM's cache, and vLLM is given that folder as the model.
     """
     config = base_model.config
     if config.family.vllm_wrapper is None or config.text is not config.parsed:

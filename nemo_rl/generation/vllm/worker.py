@@ -34,7 +34,8 @@ TRANSFER_BACKEND = LOAD_FORMAT = "nemo_rl"
 class WorkerExtension:
     """vLLM mixes this class into each worker, and the engine calls its methods by name.
 
-    Naming the class also makes every worker import this module, which registers the classes below.
+    The engine passes this class's name to vLLM as `worker_extension_cls`. So each of vLLM's workers
+    imports this module, which registers `_PlaceholderLoader` and `_BucketTransfer` there.
     """
 
     def reseed(self, seed: int) -> None:
@@ -143,7 +144,8 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
 def _is_quantized_and_incomplete(layer: torch.nn.Module) -> bool:
     """Return whether `layer` is about to be quantized with only some of its weights loaded.
 
-    Quantizing may lose the NaN that marks what a sync left out, so the caller poisons it again.
+    The weights that a sync left out are marked by NaN, which quantizing may erase. So the caller
+    fills such a layer with NaN again afterward, with `poison`.
     """
     info = get_layerwise_info(layer)
     method = getattr(layer, "quant_method", None)
