@@ -4,7 +4,9 @@
 `chat` and `images` render them as tokens, for `prompts` (GRPO) and `sft`.
 
 Throughout, a row is one record of a data set, and a source is one entry of `data.train` or
-`data.validation`. A named set is a built-in data set, such as GSM8K, that `dataset_name` selects. A
-parameter named `where` labels a row in error messages, as in "train.jsonl, line 3". Format 1 is an
-older checkpoint format, from which a run can still resume.
+`data.validation`. A named set is a built-in data set, such as GSM8K, that `dataset_name` selects.
+The expected columns are those that a source reads if its rows have them: its input and output
+columns, and built-in ones such as `messages`. A parameter named `where` labels a row in error
+messages, as in "train.jsonl, line 3". Format 1 is an older checkpoint format, from which a run can
+still resume.
 """

@@ -1,7 +1,7 @@
 """This module reads an image that a row gives as a path or as bytes. No URL is ever fetched.
 
-It cannot move into `images/`. Format-1 checkpoints identify a row by its pickled bytes, which spell
-out the module and the name of `ImageFile`.
+Do not move this module into `images/`, or rename `ImageFile`. Format-1 checkpoints recognize a row
+by its pickled bytes, which contain the names of both the module and the class.
 """
 
 import base64

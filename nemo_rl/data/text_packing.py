@@ -1,4 +1,7 @@
-"""Text packing joins documents end to end, and cuts them into samples of one length."""
+"""Text packing joins documents end to end, and cuts them into samples of one length.
+
+A document is a row of plain text, as opposed to a conversation or a row of token ids.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,8 +22,8 @@ def first_samples(rows: Iterable[Example], length: int, count: int | None) -> li
     """Return the first `count` samples that `rows` give, or all of them if `count` is None.
 
     Documents are packed into samples of `length` tokens, of which the last may be shorter. A packed
-    sample with no token to learn is dropped. Any other row is one sample, and those samples come
-    before the packed ones.
+    sample with no token to learn is dropped. A row that is not a document is one sample, and those
+    samples come before the packed ones.
     """
     documents: list[Example] = []
     others: list[Example] = []

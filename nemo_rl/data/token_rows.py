@@ -19,9 +19,10 @@ TOKEN_COLUMNS = (
 def read_token_row(row: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the tokens and their loss mask, each `[tokens]`.
 
-    A token carries loss if the labels and every loss mask allow it, so with neither, every token
-    does. Tokens whose `attention_mask` is 0 are removed, since the model attends to every token
-    that it is given. A row that packs several samples is refused.
+    A token carries loss unless its label is -100, or a mask column such as `completion_mask` is 0
+    for it. A row need not have labels or masks. Tokens whose `attention_mask` is 0 are removed,
+    since the model attends to every token that it is given. A row that packs several samples is
+    refused.
     """
     tokens = _integers(row, "input_ids", where)
     loss_mask = tokens != _NO_LOSS

@@ -40,7 +40,7 @@ class Environments:
         results(self._building)
 
     def may_answer(self, prompt: Prompt) -> bool:
-        """Say whether the prompt's environment can answer a reply with an observation."""
+        """Say whether the prompt's environment may follow a reply with an observation."""
         return prompt.env_name in self._config.own
 
     def score(

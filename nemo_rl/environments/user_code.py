@@ -1,6 +1,7 @@
 """This module reads the code of a user's reward, so that a resumed run can tell if it changed.
 
-The controller runs none of the user's code, so imports are followed by parsing them.
+The controller runs none of the user's code, so it finds the imported files by parsing the `import`
+statements.
 """
 
 import ast
@@ -11,11 +12,12 @@ from nemo_rl.files import expanded
 
 
 def code_of(target: str) -> list[str]:
-    """Return `name` and the code behind `file.py:name` or `module:name`, as a list of texts.
+    """Return the texts that identify the code of `target`, `file.py:name` or `module:name`.
 
-    Comments, formatting and file paths are left out. The result includes the modules that the code
-    imports from beside the file or from under the current folder. An installed module's code is not
-    read, so only its name is included.
+    The first text is `name`. The others are the code of the file or module, and of the modules that
+    it imports from beside the file or from under the current folder. Comments, formatting and file
+    paths are left out. If `target` is in an installed module, the module's name stands in for its
+    code.
     """
     location, _, name = target.rpartition(":")
     roots = [Path.cwd()]

@@ -22,9 +22,10 @@ _NAMES_A_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
 
 
 def read_history(history: Any, where: str) -> Messages:
-    """Read a row's `history` column as messages. It lists [prompt, reply] pairs, or messages.
+    """Return the messages in a row's `history` column.
 
-    The list may be given as JSON text. Any other value that is not a list gives no messages.
+    The column lists either [prompt, reply] pairs or messages. The list may be given as JSON text.
+    Any other value that is not a list gives no messages.
     """
     if isinstance(history, str) and history.lstrip().startswith(("[[", "[{")):
         history = parse_json(history, "history", where)
@@ -42,9 +43,10 @@ def read_history(history: Any, where: str) -> Messages:
 
 
 def with_system(messages: Messages, system: Any, column: str, where: RowLabel) -> Messages:
-    """Start the messages with the `system` text, unless their system message already holds it.
+    """Return the messages with the text `system` as their system message.
 
-    A blank system message is replaced, and one with other text is refused.
+    If they already start with a system message that contains this text, they are unchanged. A blank
+    system message is replaced, and one that lacks the text is refused.
     """
     if not isinstance(system, str):
         raise UserError(f"{where}: {column} must be the text of a system message")

@@ -24,8 +24,8 @@ Span = tuple[int, int]
 class Conversation:
     """A conversation renders one row's messages with the chat template.
 
-    Building it refuses a row of which the template leaves out a required part. `for_generation` is
-    true for a GRPO prompt, and false for an SFT row.
+    The constructor refuses the row if the template leaves out a required part, such as a message.
+    `for_generation` is true for a GRPO prompt, and false for an SFT row.
     """
 
     def __init__(
@@ -93,7 +93,8 @@ class Conversation:
     def literal_offsets(self, text: str) -> list[int]:
         """Return the offsets in the rendered `text` where a tool's result spells a control token.
 
-        Such a token must stay text, or a web page could end its own message and speak for the user.
+        Those characters must be encoded as ordinary tokens. Otherwise a web page that a tool
+        fetched could end the tool's message, and start one that seems to be the user's.
         """
         marked = copy.copy(self)
         marked._messages = [self._with_literals_marked(message) for message in self._messages]
@@ -141,9 +142,9 @@ class Conversation:
     def _check_result_follows(self, marked: Messages, result: Message) -> None:
         """Refuse a row if the template writes a tool's result inside the reply, as Gemma 4's does.
 
-        The result would carry loss there, because it comes before the reply's content. A reply with
-        no content is accepted. `marked` holds the messages up to and including the reply, whose
-        content has `_MARK` at its end.
+        Such a template puts the result between the reply's header and its content, where the model
+        would be trained to write it. A reply with no content is accepted. `marked` holds the
+        messages up to and including the reply, whose content has `_MARK` at its end.
         """
         text = self._render([*marked, result | {"content": _RESULT_MARK}])
         if _RESULT_MARK in text.partition(_MARK)[0] and marked[-1]["content"].strip() != _MARK:

@@ -47,8 +47,9 @@ KNOWN_COLUMNS = (
 class BlankAnswer(UserError):
     """This error says that a row's answer is blank.
 
-    A named set that comes from the hub, or a local copy of one, drops the row, unless more than
-    half of its rows are blank. Any other source is refused.
+    If the source is a named set from the hub, or a local copy of one, the row is dropped. The
+    source is then refused only if more than half of its answers are blank. In any other source, one
+    blank answer is refused, since users can fix their own files.
     """
 
 
@@ -70,8 +71,8 @@ class Columns:
         """Return a row's prompt for GRPO, and the answer that a reply is scored against.
 
         The answer is text, or the row's own list or map. Assistant messages at the end of the input
-        are removed from the prompt, unless the source sets `continue_final_message`. The last one
-        removed is the answer if the output column has no value and `output_key` is not set.
+        are removed from the prompt, unless the source sets `continue_final_message`. If the output
+        column has no value and `output_key` is not set, the last of those messages is the answer.
         """
         input_key, output_key = self._keys(row, where)
         messages, used = self._read_input(row, input_key, where)
@@ -103,10 +104,12 @@ class Columns:
     def holds_conversation(self, row: dict[str, Any], where: str) -> bool:
         """Say whether SFT reads the row as a conversation, and not as plain text.
 
-        It does if the source sets `input_key`, or if the row has a value in `messages` or in the
-        source's input column. Another known input column, such as `prompt`, also makes the row a
-        conversation. But if the row has a value in `text` too, such a column counts only if the row
-        holds a reply to it.
+        The row is a conversation if the source sets `input_key`, or if the row has a value in
+        `messages` or in the source's input column.
+
+        A value in another known input column, such as `prompt`, is enough too, unless the row also
+        has a value in `text`. The row then needs a reply as well. So `prompt` with `text` is plain
+        text, and `prompt` with `text` and `completion` is a conversation.
         """
         if self._source.input_key or is_filled(row, self._input_key) or row.get("messages"):
             return True
@@ -165,7 +168,8 @@ class Columns:
         """Return the names of the row's input and output columns.
 
         If the input column is empty and `input_key` is not set, another known column, such as
-        `messages` or `prompt`, is the input. Likewise, `completion` may be the output of `prompt`.
+        `messages` or `prompt`, is the input. If the input is `prompt`, the output column is empty
+        and `output_key` is not set, the output is `completion` if the row has that column.
         """
         input_key, output_key = self._input_key, self._output_key
         if not isinstance(row, dict):

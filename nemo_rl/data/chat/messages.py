@@ -47,9 +47,9 @@ def read_messages(raw: Any, where: str) -> Messages:
     system message, and is merged with an adjacent one at the start of the conversation. A message
     with the role `function_call` or `tool_call` becomes a tool call of the assistant.
 
-    Format-1 checkpoints recognize a row by the pickled bytes of this result, so a message that
-    needs no such change must come back as it is. For that reason reasoning and tool call fields are
-    only converted later, by `standardized`.
+    Format-1 checkpoints recognize a row by the pickled bytes of this result, so a run could not
+    resume from such a checkpoint if anything more were converted here. That is why the fields for
+    reasoning and tool calls are converted later, by `standardized`.
     """
     if not isinstance(raw, list):
         raise _not_a_message(raw, where)

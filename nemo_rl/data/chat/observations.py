@@ -65,7 +65,10 @@ class Observations:
         return before, after
 
     def _after_reply(self, text: str, role: str) -> str:
-        """Render a reply and then `text` from `role`, and return all after the reply's content."""
+        """Return the text that the template writes after a reply's content, if `text` follows.
+
+        That text closes the reply, gives `text` as a message from `role`, and opens the next reply.
+        """
         turns = [("user", "a"), ("assistant", _REPLY), (role, text)]
         messages = [{"role": speaker, "content": content} for speaker, content in turns]
         rendered = self._chat.render(messages, f"an observation with the role {role}")

@@ -35,8 +35,9 @@ _RESERVED = {"messages", *_OPTIONS} - {"documents"}
 def read_variables(row: dict[str, Any], where: str) -> dict[str, Any]:
     """Return the row's `chat_template_kwargs`, which are variables for the chat template.
 
-    `messages` and the parameters of `apply_chat_template`, except `documents`, are refused as
-    names.
+    A variable may not be named `messages`, or after a parameter of `apply_chat_template` such as
+    `tools`, since the row's columns and the config decide those. `documents` is the one parameter
+    that a row may set.
     """
     variables = parse_json(row.get("chat_template_kwargs"), "chat_template_kwargs", where) or {}
     if not isinstance(variables, dict):

@@ -2,7 +2,7 @@
 
 In a table, a nested object has a null for each field that only other rows have. Those nulls are
 dropped here. In the expected columns, text that a program saved as bytes is also decoded, and a
-float32 becomes the decimal that it prints as.
+float32 is read as it prints: 0.1, and not 0.10000000149011612.
 """
 
 import re
@@ -56,8 +56,9 @@ def arrow_rows(file: Path, expected: ExpectedColumns) -> Rows:
 def data_set_rows(table: Dataset, name: str, expected: ExpectedColumns) -> Rows:
     """Yield the rows of a data set that the `datasets` library has prepared.
 
-    A whole split is streamed from its cache files, and only a slice uses the library's memory map.
-    With the map, every page that was read would count as this process's memory.
+    The library maps its cache files into memory, so every page that is read through it counts as
+    this process's memory. To avoid that, a whole split is streamed from the files. A slice, such as
+    `train[:10%]`, is still read through the library.
     """
     files = [cached["filename"] for cached in table.cache_files]
     is_whole_split = files and str(table.split) in table.info.splits

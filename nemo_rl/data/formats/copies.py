@@ -37,7 +37,7 @@ def without_copies(files: list[Path], expected: ExpectedColumns) -> list[Path]:
 
 
 def _copies_among(namesakes: list[Path], expected: ExpectedColumns) -> Iterator[Path]:
-    """Yield each file that holds the same rows as another in a format that is preferred."""
+    """Order the files by format, as in `READERS`, and yield each copy of an earlier file."""
     kept: dict[Path, array[int]] = {}
     for file in sorted(namesakes, key=lambda file: list(READERS).index(format_of(file) or "")):
         hashes = array("q", _row_hashes(file, expected))

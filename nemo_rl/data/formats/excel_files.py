@@ -52,8 +52,8 @@ def excel_rows(file: Path, expected: ExpectedColumns) -> Rows:
 class _Workbook:
     """This gives a workbook's sheets, and the saved results of their formulas.
 
-    openpyxl loads either formulas or results, so the file is opened a second time if it has to give
-    a result.
+    openpyxl loads either formulas or results, never both. So the file is opened for its formulas,
+    and opened a second time when a result is first needed.
     """
 
     def __init__(self, file: Path, stack: ExitStack) -> None:

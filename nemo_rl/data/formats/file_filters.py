@@ -53,7 +53,11 @@ def is_ignored(file: Path, expected: ExpectedColumns) -> bool:
 
 
 def data_files_among(files: Iterable[Path], expected: ExpectedColumns) -> list[Path]:
-    """Keep the files that may hold rows, including those that must be converted first."""
+    """Return the files that may hold rows.
+
+    Tables and archives that have no reader here, such as .xls or .zip files, are included, so that
+    they can be refused and are not silently skipped.
+    """
     kept, unknown = [], []
     for file in files:
         suffixes = [suffix.lower() for suffix in file.suffixes]
@@ -92,9 +96,10 @@ def _has_columns(content: Any, expected: ExpectedColumns) -> bool:
 
 
 def holds_rows(file: Path, expected: ExpectedColumns) -> bool:
-    """Say whether a file's first row has an expected column, or it is an unsupported table.
+    """Say whether a file seems to hold rows, because its first row has an expected column.
 
-    A .txt file counts only if `holds_table` finds a header in it.
+    A table that has no reader here, such as an .xls file, is assumed to hold rows. A .txt file
+    counts only if `holds_table` finds a header in it.
     """
     if format_of(file) is None:  # An archive does not count, since it likely holds images.
         return bool(_TABLE_SUFFIXES.intersection(suffix.lower() for suffix in file.suffixes))
@@ -106,7 +111,8 @@ def holds_rows(file: Path, expected: ExpectedColumns) -> bool:
 def without_text_notes(files: list[Path], expected: ExpectedColumns) -> list[Path]:
     """Leave out the .txt files that are not tables, such as prompt files.
 
-    If they are more than half of `files`, they are taken to be the data, and every file is kept.
+    If such files are more than half of `files`, they are taken to be the data, and every file is
+    kept.
     """
     notes = [
         file for file in files if format_of(file) == ".txt" and not holds_table(file, expected)

@@ -54,10 +54,10 @@ def folder_splits(folder: Path, expected: ExpectedColumns) -> Splits | None:
     """Return the files of each split, or None for a folder that `datasets` must read.
 
     `datasets` must read a folder in which no data file has a reader here. It must also read one
-    whose only readable files are .txt files, if it holds more images than those.
+    whose only readable files are .txt files, if it holds more images than .txt files.
 
-    If no file's path names a split, the only split is `train`. If only some do, each other file is
-    refused if it seems to hold rows, and is otherwise left out with a warning.
+    If no file's path names a split, the only split is `train`. If only some paths do, a file with
+    no split is refused if it seems to hold rows, and is otherwise left out with a warning.
     """
     if (folder / "dataset_dict.json").is_file() or _is_saved_data_set(folder):
         return _saved_splits(folder)

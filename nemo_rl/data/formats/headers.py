@@ -1,7 +1,8 @@
 """This module finds the header of a CSV file or a sheet, and names the cells of the rows below.
 
 A title is any line with text above a header. A joined file is one that was appended to another, as
-by `cat`. Its title and its header then stand in the middle of the table.
+b.csv is by `cat a.csv b.csv`. The joined file's title and header then stand in the middle of the
+table.
 """
 
 import logging
@@ -83,9 +84,10 @@ def find_header(records: Sequence[Record], expected: ExpectedColumns) -> int | N
 def check_title(above: Sequence[Record], header: Record, expected: ExpectedColumns) -> None:
     """Warn that the lines above a header are skipped, or refuse them if they may be rows.
 
-    A line looks like a row if it has at least as many filled cells as the header. One such line is
-    still skipped if the header is beyond doubt: it follows a blank line, names several expected
-    columns, or has only one column, which is expected.
+    A line looks like a row if it has at least as many filled cells as the header. Two or more such
+    lines are refused. A single one is skipped only if the header is beyond doubt, which means that
+    the header follows a blank line, names several expected columns, or has only one column, which
+    is expected.
     """
     filled = [record for record in above if _width(record[1])]
     if not filled:
@@ -139,9 +141,10 @@ class Header:
     ) -> Iterator[tuple[str, dict[str, str]]]:
         """Yield the rows below this header, skipping the titles and headers of joined files.
 
-        A record may turn out to be the title of a joined file. So the latest records, as many as
-        the first title has lines and at least one, are held back until no header follows them. A
-        row of totals at the end of a table is refused. `is_sheet` is true for an Excel sheet.
+        A joined file's title can be recognized only once the header below it is read. So rows are
+        yielded with a delay of as many records as the first file has title lines, and at least one.
+
+        A row of totals at the end of a table is refused. `is_sheet` is true for an Excel sheet.
         """
         pending: deque[Record] = deque()
         last: Record | None = None
@@ -208,10 +211,11 @@ class Header:
         self._set_names(names)
 
     def _row(self, cells: Sequence[str], where: str) -> dict[str, str]:
-        """Name a row's cells.
+        """Return a map from each column's name to the row's cell.
 
-        Extra empty cells at the end of the header, or of every row, are ignored as padding. Rows of
-        differing widths are refused, since they suggest a delimiter that should have been quoted.
+        Every row must have as many cells as the first row below the header, since another number
+        suggests a delimiter that should have been quoted. The header may be longer or shorter than
+        the rows, provided that the extra cells are empty.
         """
         if len(cells) == self._row_width == len(self.names):
             return dict(zip(self.names, cells, strict=True))
@@ -236,7 +240,11 @@ class Header:
         self.answers = [name for name in names if folded(name) in answers]
 
     def _is_header(self, names: set[str], cells: Sequence[str], where: str) -> bool:
-        """Say whether the folded `names` repeat this header. Refuse a header of other columns."""
+        """Say whether a record repeats this header. `names` holds its filled cells, folded.
+
+        A record that does not is refused if it has several names and all are likely column names,
+        such as `question` and `answer`. It may be the header of a joined file with other columns.
+        """
         if names == self._spellings.keys() or (len(self._read) > 1 and names >= self._read):
             return True
         if len(names) > 1 and names <= self._plausible:

@@ -51,9 +51,10 @@ def named_splits(folder: Path, files: list[Path]) -> Splits:
 def _splits_in_name(path: Path) -> tuple[str, dict[str, int]]:
     """Return a path's naming scheme ("shard", "folder" or "file"), and the splits that it names.
 
-    The schemes are tried in that order, and only the first that names a split counts. If none does,
-    the scheme is empty. Each split comes with the index of the first pattern that matched, which
-    orders its files.
+    Examples of the three are data/train-00000-of-00002.parquet, train/a.jsonl and train.jsonl. The
+    schemes are tried in that order, and only the first that names a split counts. If none does, the
+    scheme is empty. Each split comes with the index of the first pattern that matched, which orders
+    its files.
     """
     if shard := _SHARD.fullmatch(path.as_posix()):
         return "shard", {shard[1]: 0}

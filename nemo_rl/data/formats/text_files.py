@@ -161,9 +161,10 @@ def _sets_off(delimiter: str, line: str, expected: ExpectedColumns) -> bool:
 def _is_unquoted(file: Path, start: int, names: Sequence[str], dialect: dict[str, Any]) -> bool:
     """Say whether the quotes in a tab-separated table are text, and do not enclose cells.
 
-    Excel quotes cells, and scripts seldom do. So the file is read both ways, and the quotes are
-    text if fewer records then differ from the header in their number of cells. A tie is refused if
-    a quote spans lines and there are several columns.
+    Excel quotes cells, and scripts seldom do. So the file is read both ways, counting the records
+    whose number of cells differs from the header's. The quotes are text if that reading has the
+    lower count. With equal counts they enclose cells, but the file is refused as ambiguous if it
+    has several columns and a quoted cell spans lines.
     """
     widths = {len(names), len("\t".join(names).rstrip("\t").split("\t"))}
 

@@ -146,7 +146,11 @@ class Processor:
         )
 
     def _expand(self, size: tuple[int, int]) -> tuple[str, Grid]:
-        """Return the tokens, as text, and the grid of any image of this (width, height)."""
+        """Return the text that replaces an image's placeholder, and the image's grid.
+
+        The grid is the image's height and width in tokens. Both results depend only on `size`, the
+        (width, height) in pixels, so a blank image is processed.
+        """
         assert self._tower
         processed = self._process([PIL.Image.new("RGB", size)])
         if (grid := self._tower.grid(self._model, processed)) is None:

@@ -14,11 +14,12 @@ _ROWS_AT_ONCE = 256
 
 @dataclass(frozen=True, eq=False)
 class Dataset(Sequence[Row]):
-    """A dataset is a sequence of rows that holds only their numbers, and tokenizes them on demand.
+    """A dataset is a sequence of rows that are tokenized on demand.
 
-    Iterating and indexing skip the rows that tokenizing drops, such as prompts that are too long.
-    So `dataset[i]` has to tokenize every row up to the one that it returns. A large source's
-    dropped rows are not known beforehand, so `len` is an upper bound.
+    It stores only each row's source, and the row's number within that source. Iterating and
+    indexing skip the rows that tokenizing drops, such as prompts that are too long. So `dataset[i]`
+    has to tokenize every row up to the one that it returns. A large source's dropped rows are not
+    known beforehand, so `len` is an upper bound.
     """
 
     sources: Sequence[Source[Row]]
@@ -59,9 +60,10 @@ class Dataset(Sequence[Row]):
         return rows[index]
 
     def take(self, indices: np.ndarray, count: int) -> tuple[list[Row], int]:
-        """Return the first `count` usable rows among `indices`, and how many indices that took.
+        """Return the first `count` rows at `indices` that tokenizing does not drop.
 
-        There are fewer rows if the indices run out.
+        There are fewer rows if the indices run out. The second result is the number of indices that
+        were used up, including those of dropped rows.
         """
         rows: list[Row] = []
         used = 0

@@ -40,7 +40,7 @@ def read_rows(source: SourceConfig) -> LabelledRows:
 
     @lru_cache
     def renamed(names: tuple[str, ...]) -> dict[str, str]:
-        """Map each name that needs it to its standard spelling, unless the row has that too."""
+        """Map each name such as `Prompt` to its standard spelling, unless the row has both."""
         standard = {name: expected.spellings.get(folded(name), name) for name in names}
         return {name: spelling for name, spelling in standard.items() if spelling not in standard}
 
@@ -180,7 +180,10 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def _chosen_subset(folder: Path, source: SourceConfig) -> str | None:
-    """Return the subset to read. A named set's default is dropped if a local copy lacks it."""
+    """Return the source's `subset`, or else the named set's default subset.
+
+    The default is not used for a local folder that has no subfolder of that name.
+    """
     named = source.named.subset
     is_plain_copy = os.path.isdir(folder) and not os.path.isdir(folder / (named or ""))
     return source.subset or (None if is_plain_copy else named)

@@ -44,9 +44,10 @@ def boxed_answer(text: str, kind: Kind = "list") -> str | None:
 
 
 def _last_list(text: str, boxes: list[Span], kind: Kind) -> str:
-    """Join the last box with those before it that "or", "and" or a comma links to it.
+    r"""Join the last box with those before it that "or", "and" or a comma links to it.
 
-    If `kind` is "value", boxes that assign different variables are joined only by "or".
+    If `kind` is "value", boxes that assign different variables are joined only by "or". So
+    `r = \boxed{3}, s = \boxed{18}` gives 18, since the first box is a step toward the answer.
     """
     parts = [boxes[-1].text]
     for later, earlier in pairwise(reversed(boxes)):

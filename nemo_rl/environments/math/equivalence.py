@@ -1,7 +1,8 @@
 """This module decides whether two parsed answers are the same.
 
 Math-Verify's own comparison is not used, as a policy can exploit it: it rounds to six decimal
-places, takes any equation for its right side, and solves an equation that is merely restated.
+places, and treats any equation as equal to its right side. It also solves equations, so a reply
+could score by restating the problem.
 """
 
 from collections.abc import Sequence
@@ -84,9 +85,9 @@ class _Comparison:
     def _same_quantities(self, gold: Any, guess: Any) -> bool:
         """Compare two scalars, either of which may be a percentage.
 
-        A percentage equals its fraction, as 50% equals 0.5. It can also equal its bare number, as 50%
-    equals 50, since many data sets omit the percent sign. That needs a number that is at least 1 in
-    magnitude, because a smaller one could be a fraction.
+        A percentage equals its fraction, as 50% equals 0.5. It can also equal its bare number, as
+        50% equals 50, since many data sets omit the percent sign. But the expected number must then
+        be at least 1 in magnitude: 0.5% does not equal 0.5, which could mean 50%.
         """
         as_fraction = (side.subs(PERCENT, sympy.Rational(1, 100)) for side in (gold, guess))
         if self._same_values(*as_fraction):
@@ -168,7 +169,11 @@ class _Comparison:
 
 
 def _rounding_errors(decimals: Sequence[Decimal]) -> dict[Any, Any]:
-    """Map each long decimal to the most by which a value that rounds to it can differ."""
+    """Map each long decimal to its largest rounding error, as 0.333333 to 0.0000005.
+
+    A decimal is long if it has at least `_ROUNDED_PLACES` decimal places and `_ROUNDED_DIGITS`
+    significant digits.
+    """
     errors = {}
     for number in decimals:
         places = -int(number.as_tuple().exponent)
@@ -178,7 +183,10 @@ def _rounding_errors(decimals: Sequence[Decimal]) -> dict[Any, Any]:
 
 
 def _float_errors(decimals: Sequence[Decimal]) -> dict[Any, Any]:
-    """Map each decimal that came from a float, such as 0.30000000000000004, to its error."""
+    """Map each decimal that was printed from a float to the error that is allowed for it.
+
+    Only about `_FLOAT_DIGITS` significant digits are trusted, so 0.30000000000000004 matches 0.3.
+    """
     floats = [
         number
         for number in decimals
@@ -224,7 +232,10 @@ def _items(value: Any) -> list[Any]:
 
 
 def _has_distinct_names(items: Sequence[Any]) -> bool:
-    """Say whether items assign different variables: `x = 1, y = 2` do, `x_1 = 1, x_2 = 2` don't."""
+    """Say whether the items assign different variables, as `x = 1, y = 2` do.
+
+    Subscripts are ignored, so `x_1 = 1, x_2 = 2` count as two values of one variable.
+    """
     if not all(isinstance(item, sympy.Eq) and _is_name(item.lhs) for item in items):
         return False
     return len({str(item.lhs).partition("_")[0] for item in items}) > 1

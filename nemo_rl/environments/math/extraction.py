@@ -175,9 +175,10 @@ def _starts_with_formula(clause: str) -> bool:
 def _main_list(clause: str, lists: list[list[Span]], styled: str) -> list[Span]:
     """Choose the list of formulas that is a sentence's answer.
 
-    That is the last one in bold. With none in bold, it is the last that is neither in parentheses
-    nor in a phrase like "in 2 weeks", or else simply the last. `styled` is the clause with its
-    markup.
+    A lone formula that the words around it deny, hedge or calculate with is passed over, unless
+    nothing else is left. Of the remaining lists, the last one in bold is chosen. With none in bold,
+    the choice is the last that is neither in parentheses nor in a phrase like "in 2 weeks", or else
+    simply the last. `styled` is the clause with its markup.
     """
     lists = [spans for spans in lists if join_list(clause, spans)] or lists  # Some are denied.
     bold: set[str] = set()

@@ -57,8 +57,8 @@ class Reading(NamedTuple):
 def readings(answer: str) -> Iterator[Reading]:
     """Yield the ways to split a normalized answer into a value and units.
 
-    The first takes letters that may be variables, like the m of `5 m`, for variables. If the answer
-    has such letters, a second reading takes them for units.
+    A letter such as the m of `5 m` may be a variable or a unit. The first reading treats such
+    letters as variables. If the answer has any, a second reading treats them as units.
     """
     currencies = {name for sign, name in _CURRENCIES.items() if sign in answer}
     for sign in _CURRENCIES:

@@ -1,4 +1,9 @@
-"""This module reads the words around a number, which may list it, change it or deny it."""
+"""This module reads the words around a number, to tell whether a reply gives it as an answer.
+
+Words may put the number in a list ("5 or 6"), or change its value ("negative 5"). They may also
+deny it ("not 5"), hedge it ("5 or more") or calculate with it ("twice 5"), and the number is then
+not an answer.
+"""
 
 import re
 from itertools import pairwise
@@ -66,7 +71,10 @@ def join_list(text: str, spans: list[Span]) -> str:
 
 
 def _result(formula: str) -> str:
-    """Return the end of a calculation such as `5kg x 3 = 15`, but an equation as a whole."""
+    """Return the result of a calculation, such as the 15 of `5kg x 3 = 15`.
+
+    An equation such as `y = 2x + 1`, or a formula with no `=`, is returned whole.
+    """
     *steps, result = formula.split("=")
     if not steps or re.fullmatch(r" *[a-zA-Z] *", result):
         return formula
