@@ -126,9 +126,10 @@ class Batch:
         return self.tokens.split(lengths), self.loss_mask.split(lengths)
 
     def groups(self) -> list[list[int]]:
-        """Return the indices of the samples, in one list for each of the `group_ids`.
+        """Return one list of sample indices for each distinct id in `group_ids`.
 
-        These need not be GRPO's groups. Without `group_ids`, each sample is in a list of its own.
+        The samples of a list must stay in one micro-batch. They need not be one of GRPO's groups.
+        Without `group_ids`, each sample is in a list of its own.
         """
         groups: dict[int, list[int]] = {}
         for sample, group_id in enumerate(self.group_ids or range(len(self))):
@@ -203,7 +204,8 @@ class Batch:
 def _ragged_index(sizes: Tensor, chosen: Tensor) -> Tensor:
     """Return the indices of the elements of the `chosen` runs in a flat tensor.
 
-    That tensor holds consecutive runs of elements, whose lengths are `sizes`.
+    That tensor holds consecutive runs of elements, whose lengths are `sizes`. For example, with
+    sizes [2, 1, 3], choosing runs [2, 0] gives [3, 4, 5, 0, 1].
     """
     taken = sizes[chosen]
     shift = sizes.cumsum(0)[chosen] - taken.cumsum(0)

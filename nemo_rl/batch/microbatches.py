@@ -1,5 +1,8 @@
 """This module divides a batch into micro-batches of similar size, the same number for each rank.
 
+A rank here is a data-parallel rank, which stands for all the TP x CP workers that get the same
+micro-batches.
+
 A group here is a set of samples with the same id in `Batch.group_ids`, which must stay in one
 micro-batch. It need not be a GRPO group.
 """
@@ -36,9 +39,11 @@ def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Pl
     """Divide `batch` into micro-batches, the same number for each of `ranks` data-parallel ranks.
 
     A micro-batch may be empty. It holds up to `budget` tokens, or as many as the largest sample or
-    group if that is more. With `shares_prefixes`, a prompt that a sample can reuse counts as only a
-    fraction of its tokens. `packing.pack` will share the same prefixes on the worker, since both
-    ask `reusable_prefixes`.
+    group if that is more.
+
+    With `shares_prefixes`, a sample that reuses the prompt of the sample before it is charged only
+    one token for every `_KEYS_PER_TOKEN` that it reuses. `packing.pack` will share the same
+    prefixes on the worker, since it also finds them with `reusable_prefixes`.
     """
     reusable = [0] * len(batch)
     if shares_prefixes:
@@ -52,11 +57,11 @@ def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Pl
 def split_forward_only(batch: Batch, zero_gradient: Tensor | None) -> tuple[list[int], list[int]]:
     """Return the indices of the samples that need a backward pass, and of those that do not.
 
-    `zero_gradient` [samples] marks those that the loss will give no gradient. The second list is
-    empty if it is None, or if the marked samples hold too few of the batch's tokens to be worth a
-    pass of their own. A group goes into the second list only if all its samples are marked. If
-    every sample is marked, the first group still gets a backward pass, since the optimizer must
-    step on a zero gradient too.
+    `zero_gradient` [samples] marks the samples to which the loss will give no gradient. The second
+    list is empty if `zero_gradient` is None, or if the marked samples hold too few of the batch's
+    tokens to be worth a pass of their own. A group goes into the second list only if all its
+    samples are marked. If every sample is marked, the first group still gets a backward pass, since
+    the optimizer must step on a zero gradient too.
     """
     everything = list(range(len(batch)))
     if zero_gradient is None:

@@ -62,8 +62,9 @@ class PlacedImage(NamedTuple):
 class PackedRow:
     """A packed row is one micro-batch as the model takes it.
 
-    Each sample is one segment of it, except that a sample of a single token has no input and so no
-    segment. Any padding is one more segment, at the end.
+    A segment is the run of the row's tokens that belongs to one sample. A sample's last token is
+    not an input, so a sample of a single token has no segment. Any padding is one more segment, at
+    the end.
     """
 
     tokens: Tensor
@@ -96,12 +97,18 @@ class PackedRow:
                     yield PlacedImage(image, segment, end - keys[segment] + image.start)
 
     def targets_in_slice(self, rank: int, size: int) -> slice:
-        """Return the range of `targets` that slice `rank` of `size` equal slices predicts."""
+        """Return the range of `targets` that the tokens in one slice of the row predict.
+
+        The row is cut into `size` equal slices, and `rank` chooses one.
+        """
         start, end = self._slice(rank, size)
         return slice(int(self.targets_before[start]), int(self.targets_before[end]))
 
     def documents_in_slice(self, rank: int, size: int) -> Documents:
-        """Return the runs of tokens that each sample has in slice `rank` of `size` equal slices."""
+        """Return the documents in one slice of the row. Each is one sample's run of tokens there.
+
+        The row is cut into `size` equal slices, and `rank` chooses one.
+        """
         start, end = self._slice(rank, size)
         bounds = [0, *accumulate(self.segments.query_lengths)]
         cuts = [start, *(bound for bound in bounds if start < bound < end), end]
@@ -119,11 +126,13 @@ def reusable_prefixes(
 ) -> list[int]:
     """Return, for each sample, how many leading tokens it can take from the sample before it.
 
-    A prompt here is the tokens before a sample's first target. A sample can take all of its prompt
-    but the last token, which predicts that target, if the sample before it has the same such
-    prefix. Otherwise it takes 0, as do the first sample and one with no target. The prefix's images
-    must be equal too, as the ids of image tokens do not tell pictures apart, and the prefix must
-    not end inside an image.
+    A sample's prefix is the tokens before its first target, less the last of them. That token
+    predicts the target, so each sample computes it for itself. For example, a prompt of 10 tokens
+    has a prefix of 9.
+
+    A sample takes its whole prefix if the sample before it has an equal one. Otherwise it takes 0,
+    as do the first sample and one with no target. The two prefixes must have equal images too, as
+    the ids of image tokens do not tell pictures apart, and must not end inside an image.
     """
     prefixes = [
         sample[: max(int(mask.numpy().argmax()) - 1, 0)]

@@ -14,10 +14,10 @@ _ROUNDING = 1e-6
 
 
 def are_equal(some: Tensor, group: Tensor) -> Tensor:
-    """Return a mask [...] of where the rewards in `some` [..., n] are all equal, up to rounding.
+    """Return a mask [...] that is true where the n rewards of `some` [..., n] are all equal.
 
-    `group` [..., samples] holds all the rewards of their group. Its largest magnitude sets the
-    tolerance.
+    They may differ by rounding. The tolerance is relative to the largest magnitude in `group`
+    [..., samples], which holds all the rewards of the group that `some` is taken from.
     """
     scale = group.abs().amax(-1).clamp(min=_EPSILON)
     return some.amax(-1) - some.amin(-1) <= _ROUNDING * scale
@@ -50,9 +50,9 @@ def _bounds(group_size: int, config: GRPOConfig) -> tuple[float, float]:
     `advantage_clip_low` and `advantage_clip_high` set it. Either one that is unset defaults to a
     magnitude of 2 * sqrt(group_size) with `normalize_rewards`, and to no limit without.
 
-    The default exists for leave-one-out: a sample whose peers have nearly equal rewards is divided
-    by their tiny standard deviation, and would dominate the update. Rewards of 0 and 1 never give
-    an advantage beyond sqrt(group_size), so the default leaves them as they are.
+    The default exists for leave-one-out: if a sample's peers have nearly equal rewards, its
+    advantage is divided by their tiny standard deviation, and would dominate the update. Rewards of
+    0 and 1 never give an advantage beyond sqrt(group_size), so the default leaves them as they are.
     """
     default = 2 * math.sqrt(group_size) if config.normalize_rewards else math.inf
     low, high = config.advantage_clip_low, config.advantage_clip_high

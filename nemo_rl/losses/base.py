@@ -30,7 +30,7 @@ LossFunction = Callable[[Logprobs, Batch], Loss]
 
 @runtime_checkable
 class PredictsZeroGradient(Protocol):
-    """A loss function may have this method too, to spare some samples their backward pass."""
+    """A loss function may also have `zero_gradient`, to spare some samples their backward pass."""
 
     def zero_gradient(self, batch: Batch) -> Tensor | None:
         """Return a mask [samples] of the samples that will get no gradient, or None if unknown.

@@ -37,9 +37,10 @@ class GRPOLoss:
 
     - `advantages` [targets]
     - `generation_logprobs` [targets]: what the generator gave each token as it sampled it.
-    - `old_logprobs`, `in_old_nucleus` [targets]: what the trainer gave it before this step's first
-      update. They are absent in that update, whose own forward pass gives them.
-    - `reference_logprobs` [targets]: what the starting model gives it, for the KL penalty.
+    - `old_logprobs` [targets]: what the trainer gave each token before this step's first update.
+    - `in_old_nucleus` [targets]: whether the token was in the nucleus then. That first update has
+      neither of these two columns, since its own forward pass gives the same values.
+    - `reference_logprobs` [targets]: what the starting model gives each token, for the KL penalty.
     - `excluded` [samples]: true for samples that the loss leaves out.
 
     A target is left out if its sample is, or if it is outside the nucleus now or under the old
@@ -160,7 +161,11 @@ class GRPOLoss:
         return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), outside
 
     def _trusted(self, gap: Tensor, batch: Batch) -> Tensor:
-        """Return a mask [targets] that is false in samples above `max_sample_prob_error`."""
+        """Return a mask [targets], false in samples whose error is over `max_sample_prob_error`.
+
+        `gap` [targets] is the old log-probabilities minus the generator's. A sample's error is its
+        mean of exp(|gap|).
+        """
         if self.max_sample_prob_error is None:
             return torch.ones_like(gap, dtype=torch.bool)
         errors = batch.sum_each_sample(gap.abs().exp()) / batch.target_counts
@@ -201,17 +206,22 @@ def _floored(logprobs: Tensor) -> Tensor:
 
 
 def _capped(log_ratio: Tensor) -> Tensor:
-    """Cap the value of a log-ratio, and pass its gradient through.
+    """Cap a log-ratio at `_MAX_LOG_RATIO`, but pass its gradient through as if it were uncapped.
 
-    A plain clamp would drop the gradient of a token that no clip covers, such as one with a
-    negative advantage, just where the policy has moved furthest in the wrong direction.
+    A plain clamp has no gradient above its limit. That would matter where PPO does not clip a large
+    ratio, as with a negative advantage: the tokens on which the policy has moved furthest in the
+    wrong direction would get no gradient.
     """
     constant = log_ratio.detach()
     return constant.clamp(max=_MAX_LOG_RATIO) + (log_ratio - constant)
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:
-    """Exponentiate without overflow: an infinite ratio turns a clip's zero gradient to NaN."""
+    """Return exp(`log_ratio`), capped so that it cannot overflow.
+
+    The backward pass multiplies by the ratio. With an infinite one, a clipped token's gradient
+    would be 0 times infinity, which is NaN.
+    """
     return _capped(log_ratio).exp()
 
 

@@ -10,11 +10,13 @@ _MAX_LOG_MISMATCH = 600.0
 def mismatch_sums(trainer: Tensor, generator: Tensor) -> dict[str, Tensor]:
     """Return the sums behind the mismatch metrics, from two sets of log-probabilities [targets].
 
-    Each sum divided by `compared_tokens`, which is returned too, gives the metric of its name.
+    The result also has `compared_tokens`. Dividing a sum by that count gives the metric that has
+    the sum's name.
 
-    Tokens that the loss masks are counted too. Otherwise wrong weights could hide by getting every
-    token masked. Tokens whose `trainer` value is not finite are left out, since the check for a
-    non-finite gradient deals with those.
+    Tokens that the loss leaves out are counted too. If the generator had the wrong weights, the
+    loss might leave out every token, and metrics over the rest would show nothing. Tokens whose
+    `trainer` value is not finite are not counted, since the check for a non-finite gradient deals
+    with those.
     """
     compared = trainer.isfinite()
     gap = (trainer - generator).double().clamp(-_MAX_LOG_MISMATCH, _MAX_LOG_MISMATCH)

@@ -42,7 +42,7 @@ class Output(NamedTuple):
 
     @property
     def logprobs(self) -> Logprobs:
-        """These are `predictions`, typed as log-probabilities. Another head's fail an assertion."""
+        """This is `predictions` as `Logprobs`. It asserts that the head returned that type."""
         assert isinstance(self.predictions, Logprobs)
         return self.predictions
 
@@ -184,7 +184,8 @@ def _declared_splits(
 ) -> Iterator[tuple[str, Split]]:
     """Yield the path and split of each outermost module that `family` declares a split for.
 
-    An MLP that is a shared expert therefore goes with its mixture-of-experts block.
+    A split says how TP divides a module and all that is inside it. So a shared expert's MLP follows
+    the split of its mixture of experts, even if the family declares another split for MLPs.
     """
     for name, child in module.named_children():
         if split := family.splits.get(type(child).__name__):

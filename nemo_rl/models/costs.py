@@ -1,6 +1,6 @@
 """This module estimates a model's arithmetic and memory, from its shapes before any sharding.
 
-Memory is counted in elements, not bytes. A product is one multiplication with its addition.
+Memory is counted in elements, not bytes. A product is one multiply-add, which is 2 FLOPs.
 """
 
 from collections.abc import Sequence
@@ -163,8 +163,9 @@ class Costs:
     def activations(self, layout: Layout, compiled: bool) -> tuple[float, list[float]]:
         """Estimate the elements of activations on one rank, for each token of a packed row.
 
-        Return those that are held as the backward pass starts, and a list of those that each block
-        adds to them while its own backward pass runs.
+        The first result counts the elements that the forward pass has saved when the backward pass
+        starts. The second has, for each block, the further elements held during that block's
+        backward pass.
         """
         tp, cp = layout.tensor_parallel_size, layout.context_parallel_size
         slices = tp if layout.sequence_parallel else 1
@@ -186,7 +187,7 @@ class Costs:
 
 
 def _pairs(tokens: int, window: int | None) -> int:
-    """Count the pairs of a query and a key that it sees, among the first `tokens` of a sample."""
+    """Count the query-key pairs that causal attention computes in a sample's first `tokens`."""
     reach = min(tokens, window or tokens)
     return tokens * reach - reach * (reach - 1) // 2
 

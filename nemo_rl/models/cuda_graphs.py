@@ -44,7 +44,8 @@ def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None
 def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap attention's `forward`. Weights and segment bounds become inputs of the graph.
 
-    A row with images whose tokens all see each other runs without a graph.
+    If the model lets an image's tokens all attend to each other, as Gemma3 does, a row that has
+    images runs without a graph.
     """
     graphs = Graphs()
 

@@ -1,6 +1,7 @@
 """This module checks whether a model of no declared family can be trained under FSDP alone.
 
-We replace its attention and its head, so anything unusual in them would be silently lost.
+The trainer replaces the model's attention and head with its own. Without this check, anything
+unusual in the originals, such as a cap on the logits, would be silently lost.
 """
 
 from typing import Any
@@ -41,10 +42,10 @@ def unsupported_reason(config: PreTrainedConfig) -> str | None:
 
 
 def uneven_layers(config: PreTrainedConfig) -> str | None:
-    """Return a reason that names a setting that differs between layers, or None if none does.
+    """Return why the model cannot be trained if a setting differs between its layers, or None.
 
-    Gemma 4's head size is such a setting. Layouts and the memory plan take one set of sizes for the
-    whole model.
+    For example, Gemma 4's head size differs. Layouts and the memory plan take one set of sizes for
+    the whole model.
     """
     if settings := config.get_text_config().per_layer_attributes:
         return f"its {min(settings)} differs between layers"

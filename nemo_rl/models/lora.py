@@ -48,7 +48,11 @@ class LoraSpec:
         return torch.addmm(weight.float(), up, down, alpha=self.scale).to(weight.dtype)
 
     def add_to(self, model: CausalLM) -> None:
-        """Freeze `model` and add the adapters. It must have its kernels, and not yet be sharded."""
+        """Freeze `model` and add the adapters.
+
+        Call this after the model's kernels are chosen, since an adapted layer keeps the kernel that
+        it finds, and before the model is sharded.
+        """
         model.requires_grad_(False)
         model.costs = replace(model.costs, is_frozen=True)
         for path in self.layers:
@@ -75,7 +79,7 @@ class LoraSpec:
                 values.copy_(RandomTensor(uniform, shape, key_of(self.seed, name))[index])
 
     def dropout_key(self, update: int, micro_batch: int) -> str:
-        """Return the `dropout_key` of the packed row for this micro-batch of this update.
+        """Return the string that seeds the adapters' dropout in this micro-batch of this update.
 
         A mask depends only on this key, the layer and the rank, so a checkpoint needs no random
         state.

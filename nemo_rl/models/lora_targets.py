@@ -45,7 +45,10 @@ def adapted_layers(
 
 
 def _matching(paths: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """Return the paths that a pattern matches, whole or from any dot to their end."""
+    """Return the paths that any of `patterns` matches, either whole or in the part after a dot.
+
+    For example, `up_proj` and `mlp.*` both match `model.layers.0.mlp.up_proj`, but `proj` does not.
+    """
     return [path for path in paths if any(fnmatchcase(f".{path}", f"*.{end}") for end in patterns)]
 
 

@@ -65,7 +65,7 @@ def build_tower(kind: type[Tower], config: PreTrainedConfig, dtype: torch.dtype)
 
 
 def keep_in_float32(model: nn.Module, names: Set[str]) -> None:
-    """Widen the parameters with these names, in a model that has no weights yet."""
+    """Make the named parameters float32. Call this before the model's weights are loaded."""
     for name, weight in model.named_parameters():
         if name in names:
             weight.data = weight.data.float()
@@ -86,9 +86,10 @@ def _compute_buffers(model: PreTrainedModel) -> None:
 
 @contextmanager
 def without_fla() -> Iterator[None]:
-    """Hide the fla package inside the `with`.
+    """Make importing fla (flash-linear-attention) fail inside the `with`.
 
-    transformers 5.17 binds fla's GPU kernels as it imports a model, whatever the device.
+    If it can import fla, transformers 5.17 chooses fla's GPU kernels as it imports a model's code,
+    even for a model that will run on a CPU.
     """
     present = sys.modules.pop("fla", None)
     sys.modules["fla"] = None  # type: ignore[assignment]

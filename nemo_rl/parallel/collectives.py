@@ -1,8 +1,9 @@
 """An `Axis` runs differentiable collectives on the first dimension of plain tensors.
 
-The backward pass of each is its exact adjoint: that of an all-gather is a reduce-scatter, and so
-on. So the gradient of a tensor that several ranks hold is the sum of theirs, whether it is a weight
-or an activation, and no layer needs a special case.
+A collective is a linear map, and its backward pass is the adjoint (the transpose) of that map. For
+example, the backward pass of an all-gather is a reduce-scatter. So when several ranks hold copies
+of a tensor, its true gradient is the sum of the copies' gradients. That is so for weights and
+activations alike, and no layer needs a special case.
 
 Every rank must keep every collective in its autograd graph, or the backward pass hangs.
 """

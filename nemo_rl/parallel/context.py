@@ -1,7 +1,8 @@
 """Context parallelism (CP) cuts a packed row into consecutive slices, one for each rank.
 
-Attention crosses the slices by Ulysses' all-to-all, a convolution by a halo of a few tokens, and a
-recurrence by passing its state. A document is one sample's run of tokens in a slice.
+Three operations depend on other slices. Attention gets their tokens by an all-to-all, as in
+DeepSpeed Ulysses. A convolution borrows the last few tokens of the previous slice. A recurrence
+gets the state that the earlier slices end in. A document is one sample's run of tokens in a slice.
 """
 
 import math
@@ -26,8 +27,9 @@ def ulysses_attention(
 
     `query`, `key`, `value` and the result are [this rank's tokens, heads, head_dim].
 
-    An all-to-all trades this rank's slice of all heads for some heads of the whole row, and a
-    second trades the output back. Key-value heads are repeated until the ranks divide them.
+    A rank starts with all heads for its slice of the tokens. After an all-to-all it has some of the
+    heads for all tokens, and runs `attend` on those. A second all-to-all turns the output back into
+    slices. Key-value heads are first repeated until their number is a multiple of `cp.size`.
     """
     repeats = cp.size // math.gcd(cp.size, key.shape[1])
     key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
@@ -62,9 +64,10 @@ def context_parallel_convolution(
 def context_parallel_scan(recurrence: Recurrence, documents: Documents, axis: Axis) -> Tensor:
     """Scan this rank's slice of a recurrence, and return [tokens, heads, value_dim].
 
-    Ranks exchange states, not tokens. A slice turns its initial state S into `transition @ S +
-    produced`. Each rank scans from a zero state, all-gathers those two tensors, and adds what its
-    true initial state would have contributed.
+    Ranks exchange states, not tokens. A slice that starts in state S ends in state
+    `transition @ S + produced`, where neither tensor depends on S. Each rank scans its slice from a
+    zero state, and the ranks all-gather `transition` and `produced`. From those, each rank computes
+    its true initial state, and adds that state's effect to its output.
     """
     if axis.size == 1:
         return recurrence.scan(documents)

@@ -1,7 +1,8 @@
 """This module keeps a few weights of an FSDP unit in float32, while FSDP casts the rest.
 
-torch 2.11 takes one dtype for a whole unit, although it can all-gather a mix. Giving these weights
-a unit of their own would rename them, and put FSDP's hooks inside a compiled block.
+A unit is a module whose weights FSDP all-gathers together. torch 2.11 has one dtype setting for a
+whole unit, although its all-gather can carry a mix of dtypes. Giving these weights a unit of their
+own would rename them, and put FSDP's hooks inside a compiled block.
 """
 
 from collections.abc import Set
@@ -36,9 +37,10 @@ def gather_in_float32(
         weight.init_dtype_attrs = partial(_without_cast, weight.init_dtype_attrs)
 
     def match_gradient_dtypes(*_: object) -> None:
-        """Give the exempt gradients the others' dtype, since FSDP reduces only one dtype.
+        """Make the gradients of the float32 weights have `compute_dtype`, like all the others.
 
-        This runs in the first forward pass, as the gathered weights do not exist before it.
+        FSDP needs one dtype for the gradients that it reduces together. This runs in the first
+        forward pass, as the gathered weights do not exist before it.
         """
         for weight in exempt:
             weight.unsharded_param.grad_dtype = compute_dtype

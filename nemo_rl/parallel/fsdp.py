@@ -24,10 +24,12 @@ from nemo_rl.parallel.single_rank import stays_gathered
 
 
 def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardSpecs:
-    """Make `unit` an FSDP unit, for those of its parameters that no inner unit has taken.
+    """Make `unit` an FSDP unit: a module whose weights FSDP all-gathers together.
 
-    `specs` says which of them TP or EP has sharded over `split`. Any other is replicated on each
-    rank of `split`, and its gradient is summed over them. Return the specs of both kinds.
+    Parameters of a submodule that is already a unit stay with that one. `split` is the TP or EP
+    axis, or `ALONE`, and `specs` has the parameters that were sharded over it. Any other parameter
+    is replicated on each rank of `split`, and its gradient is summed over those ranks. Return a
+    spec for each of the unit's parameters, sharded or replicated.
     """
     unit_specs: ShardSpecs = {}
     for module in unit.modules():
@@ -93,7 +95,7 @@ def reshard(model: nn.Module, *_: object) -> None:
 def reshard_around_passes(model: nn.Module) -> None:
     """Reshard `model` before every forward pass, and after one that has gradients off.
 
-    It is needed before a pass because the previous forward pass may have had no backward pass.
+    The previous forward pass may have had no backward pass, and so may have left units gathered.
     """
     model.register_forward_pre_hook(reshard, prepend=True)
     model.register_forward_hook(_reshard_if_forward_only)
@@ -107,9 +109,9 @@ def _reshard_if_forward_only(model: nn.Module, *_: object) -> None:
 def _placement(fsdp_mesh: DeviceMesh, weight: nn.Parameter) -> Shard:
     """Choose the dimension that FSDP shards, which is the first for nearly all weights.
 
-    Stacked experts are sharded along the second if the ranks divide that and not the first. FSDP
-    pads the first dimension to a multiple of the ranks, which would multiply the size of a few
-    experts.
+    A weight [experts, rows, columns] is sharded by rows if the number of FSDP shards divides the
+    rows and not the experts. FSDP pads the first dimension to a multiple of the shards, so 8
+    experts in 32 shards would otherwise take the memory of 32.
     """
     shards = fsdp_mesh.shape[-1]
     few_experts = weight.ndim == 3 and len(weight) % shards and weight.shape[1] % shards == 0

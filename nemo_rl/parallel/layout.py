@@ -19,7 +19,8 @@ class Layout:
     """A layout says how to parallelize a model.
 
     `precision` is `policy.precision`, and the other fields are named as in `policy.dtensor_cfg`.
-    Ranks that these sizes leave over are data-parallel: they take other samples, under FSDP.
+    The data-parallel size is not a field, but the number of ranks divided by TP x CP. For example,
+    8 ranks with a TP of 2 form 4 data-parallel groups, which get different samples.
     """
 
     dp_replicate_size: int = 1
@@ -119,7 +120,10 @@ def _differing(layout: Layout, other: Layout) -> list[str]:
 
 
 def _distance(layout: Layout, other: Layout) -> float:
-    """Add up the log of the factor by which each size changes, and a little for each change."""
+    """Return how far `other` is from `layout`, to rank the layouts that an error suggests.
+
+    Each size that differs adds |log(new / old)|, and 0.1 more so that fewer changes are preferred.
+    """
     ratios = (getattr(other, name) / getattr(layout, name) for name in _differing(layout, other))
     return sum(0.1 + abs(math.log(ratio)) for ratio in ratios)
 

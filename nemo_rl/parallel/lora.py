@@ -68,8 +68,8 @@ class Adapter(nn.Module):
 class AdaptedLinear(nn.Module):
     """This linear layer adds an adapter's output to its own.
 
-    It is a class and not a hook, because torch 2.11 would use one compiled block for layers that
-    differ only in their hooks.
+    It is a class and not a hook, because torch 2.11 would reuse one block's compiled code for
+    another block that differs from it only in its hooks.
     """
 
     def __init__(self, base: Any, adapter: Adapter) -> None:

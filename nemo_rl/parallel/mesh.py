@@ -59,9 +59,10 @@ class Mesh:
         return axis(self.stage.group, self.device_type, size)
 
     def fsdp_mesh(self, split: Axis) -> DeviceMesh:
-        """Return the ranks that have the same part as this one of a weight split over `split`.
+        """Return the ranks over which FSDP shards a weight that TP or EP has split over `split`.
 
-        FSDP shards that part over them. Under HSDP the mesh is [replicas, shards].
+        They are the ranks to which that split gave the same part of the weight as this rank. Under
+        HSDP the mesh is [replicas, shards].
         """
         replicas = self.layout.dp_replicate_size
         grid = _grid(self.stage.group, self.device_type, replicas, -1, split.size)
@@ -76,7 +77,10 @@ def default_stage() -> dist.ProcessGroup:
 
 
 def axis(stage: dist.ProcessGroup, device_type: str, size: int, stride: int = 1) -> Axis:
-    """Return this rank's group of `size` ranks of `stage`, each `stride` after the last."""
+    """Return the group of `size` ranks of `stage`, `stride` apart, that contains this rank.
+
+    For example, with a size of 2 and a stride of 2, four ranks form the groups {0, 2} and {1, 3}.
+    """
     if size == 1:
         return ALONE
     ranks = _grid(stage, device_type, -1, size, stride)["middle"]

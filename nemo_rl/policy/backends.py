@@ -95,7 +95,10 @@ def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str
 
 
 def _use_full_precision(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
-    """Give a block that is not in FP8 the Transformer Engine matmuls that `backend` asks for."""
+    """Switch a block's matmuls to Transformer Engine where `config.backend` asks for it.
+
+    This is for a block that does not run in FP8. Its matmuls stay in the compute dtype.
+    """
     for path, module in _matmuls(block, model):
         if isinstance(module, Experts):
             if config.backend.experts == "te":

@@ -22,7 +22,7 @@ _LARGEST_AUTO_BUDGET = 65_536  # Even a model of 135M then keeps the GPU busier 
 
 
 class TokenBudgets(NamedTuple):
-    """A micro-batch may hold this many tokens in a training pass, and in a forward-only pass."""
+    """These are the token budgets of a training pass, and of a forward-only pass (`logprob`)."""
 
     train: int
     logprob: int
@@ -36,9 +36,9 @@ def token_budgets(config: PolicyConfig, fitting: int | None) -> TokenBudgets:
     With `sequence_packing` or `dynamic_batching` on, a budget that is given as a number is used as
     it is. On a GPU, "auto" becomes `fitting`, but at least one sample of full length.
 
-    For "auto" on a CPU, and whenever both sections are off, a budget is `max_total_sequence_length`
-    times `train_micro_batch_size`. The forward-only budget takes `logprob_batch_size` in place of
-    the latter, if it is set.
+    For "auto" on a CPU, and whenever `sequence_packing` and `dynamic_batching` are both off, a
+    budget is `max_total_sequence_length` times `train_micro_batch_size`. If `logprob_batch_size` is
+    set, it replaces `train_micro_batch_size` in the forward-only budget.
     """
     length = config.max_total_sequence_length
     configured = config.token_budgets
@@ -60,11 +60,12 @@ def overhead(ranks: int) -> int:
 
 
 def tokens_in(room: int, counts: RankParameterCounts, config: PolicyConfig, ranks: int) -> int:
-    """Return the tokens of the largest micro-batch that can be trained in `room` bytes.
+    """Estimate the tokens of the largest micro-batch that can be trained in `room` bytes.
 
-    CP, and TP under SP, cut a micro-batch into slices. The size of a slice is a power of two, so
-    that runs with slightly different free memory choose the same one. It is at most
-    `_LARGEST_AUTO_BUDGET`, and it is 1 if nothing fits.
+    CP, and TP under SP, cut a micro-batch into one slice for each of their ranks. The result is the
+    number of slices times the tokens of one slice. A slice's size is rounded down to a power of
+    two, so that runs with slightly different free memory usually get the same result. A slice has
+    at most `_LARGEST_AUTO_BUDGET` tokens, and has 1 if nothing fits.
     """
     layout = config.layout
     tokens = _LARGEST_AUTO_BUDGET
@@ -105,9 +106,10 @@ def trains_at_full_speed_in(
 
 
 def cap_memory_fraction(engine_fraction: float, device: torch.device) -> None:
-    """Keep torch out of the `engine_fraction` of the GPU that belongs to engines that stay awake.
+    """Limit this worker's torch allocator, so that it leaves `engine_fraction` of GPU memory.
 
-    Left alone, torch would cache memory until none was free.
+    That memory belongs to colocated engines that never sleep. With no limit, torch would cache
+    memory until none was free.
     """
     context = _CONTEXT / torch.cuda.mem_get_info(device)[1]
     torch.cuda.set_per_process_memory_fraction(1 - engine_fraction - context, device)

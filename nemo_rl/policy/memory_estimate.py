@@ -83,7 +83,8 @@ def persistent_bytes(
 ) -> PersistentBytes:
     """Estimate the bytes of one rank's weights, gradients, optimizer state and reference model.
 
-    Under LoRA the reference takes no bytes, even `with_reference`.
+    The reference counts only if `with_reference` is true. Under LoRA it takes no bytes even then,
+    since it is the policy with its adapters off.
     """
     master = _MASTER * counts.held
     trained = _MASTER * (counts.held - counts.frozen)

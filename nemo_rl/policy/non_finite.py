@@ -14,10 +14,11 @@ from nemo_rl.parallel.shards import local
 
 
 class NonFiniteWatch:
-    """A watch notes the largest output of each layer, to name the first that was not finite.
+    """A watch finds the layer in which a NaN or an infinity first appeared.
 
-    The layers are the blocks, the embedding and any vision tower. Only passes with gradients on are
-    watched. It costs one kernel for each layer, and no host sync while all is well.
+    It records the largest magnitude in the output of each block, of the embedding and of any vision
+    tower. Only passes with gradients on are watched. Recording costs one kernel for each layer, and
+    the host waits for the values only when `origin` reads them.
     """
 
     def __init__(self, model: CausalLM) -> None:
@@ -38,8 +39,8 @@ class NonFiniteWatch:
 
         `squared_norms` has the squared norm of each parameter's gradient, and at least one of them
         must not be finite. The text names the first layer whose output was not finite, or if there
-        is none, the layer where the backward pass went bad. It also names any first weight that is
-        itself not finite.
+        is none, the layer where the backward pass went bad. If some weights, and not just their
+        gradients, are not finite, it also names the first of those.
         """
         bad = (number for number, peak in self._peaks if not peak.isfinite())
         first = self._least(bad, default=len(self._names))
@@ -84,7 +85,10 @@ class NonFiniteWatch:
         return int(least)
 
     def _depth(self, name: str) -> int:
-        """Return the number of a weight's layer. The last norm and the head come after all."""
+        """Return the index, among the watched layers, of the one that holds the weight `name`.
+
+        A weight in none of them, such as the last norm's or the head's, gets an index past the end.
+        """
         inside = (
             number for number, layer in enumerate(self._names) if name.startswith(f"{layer}.")
         )

@@ -31,9 +31,11 @@ def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> Optim
 class Schedule:
     """A schedule sets the optimizer's learning rate, and moves it on once for each step.
 
-    It needs no checkpoint, since a resumed run advances a new schedule to its step. Several
-    schedulers take turns, at the `milestones` of the last entry. With no entries the rate is
-    constant.
+    It needs no checkpoint, since a resumed run advances a new schedule to its step.
+
+    `entries` is `policy.scheduler`. If it lists several schedulers, they run one after another, and
+    its last entry holds the `milestones`: the steps at which the next scheduler takes over. With no
+    entries the rate is constant.
     """
 
     def __init__(self, optimizer: Optimizer, entries: list[SchedulerEntry] | None) -> None:
@@ -87,9 +89,9 @@ def check_installed(config: OptimizerConfig) -> None:
 def check_optimizer(config: PolicyConfig) -> None:
     """Refuse bad optimizer or scheduler settings, by trying them on one small parameter.
 
-    An optimizer that needs whole matrices, such as Muon, is also refused under TP or EP. Only a
-    worker imports an optimizer from outside torch, so here the scheduler is tried on the default
-    optimizer in its place.
+    An optimizer that needs whole matrices, such as Muon, is also refused under TP or EP. An
+    optimizer from outside torch is not tried here, since only the workers import it. The scheduler
+    is then tried on the default optimizer.
     """
     optimizer = config.optimizer
     layout = config.dtensor_cfg

@@ -178,11 +178,11 @@ class ModelRunner:
         loss_fn: LossFunction,
         forward_only: Sequence[Batch] = (),
     ) -> dict[str, float]:
-        """Add the gradient of the loss's total to the parameters, and return the loss's sums.
+        """Add the gradient of `Loss.total` to the parameters' gradients, and return `Loss.sums`.
 
-        The gradient and the sums cover all micro-batches of all ranks. The gradient includes that
-        of any auxiliary loss of the routers. The sums also have the keys `total`, `weight` and
-        `flops`.
+        Both are summed over all micro-batches of all ranks, and the gradient is not yet divided by
+        `Loss.weight`. It includes the gradient of any auxiliary loss of the routers. The result
+        also has the keys `total`, `weight` and `flops`.
         """
         self._watch.clear()
         sums: dict[str, Tensor] = defaultdict(
@@ -204,8 +204,10 @@ class ModelRunner:
     def apply_gradients(self, weight: float) -> float:
         """Divide the gradient by `weight`, clip it, and step the optimizer.
 
-        Return the norm after the division and before clipping. If that is not finite, the step is
-        skipped with a warning, and `MAX_NON_FINITE_UPDATES` such updates in a row raise
+        `weight` is the update's summed `Loss.weight`, such as its number of valid tokens.
+
+        Return the gradient's norm after the division and before clipping. If that is not finite,
+        the step is skipped with a warning, and `MAX_NON_FINITE_UPDATES` such updates in a row raise
         `RunStopped`. The caller must zero the gradient afterwards.
         """
         optimizer = self._require_optimizer()
@@ -268,7 +270,7 @@ class ModelRunner:
             yield name, tensor.to(self.device)
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
-        """Write this rank's shards of the weights, and `with_optimizer` of the optimizer's state.
+        """Write this rank's shards of the weights and, if `with_optimizer`, of the optimizer state.
 
         Under LoRA the only weights that are written are the adapters. Every rank must call this.
         """

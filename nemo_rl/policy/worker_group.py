@@ -104,7 +104,9 @@ class Policy:
     def old_logprobs(self, batch: Batch, sampling: Sampling, loss_fn: LossFunction) -> Logprobs:
         """Return the log-probabilities that an update on `batch` would compute now, bit for bit.
 
-        It runs the update's own micro-batches, since rounding depends on their shapes too.
+        Rounding depends on the shapes of the micro-batches, so `batch` is divided exactly as the
+        update would divide it. That needs `loss_fn`, which may spare some samples their backward
+        pass.
         """
         plans = self._plan_update(batch, loss_fn)
         by_kind = (self._for_each_worker(batch, plan) for plan in plans)
@@ -166,7 +168,8 @@ class Policy:
     def _for_each_worker(self, batch: Batch, plan: Plan) -> list[list[Batch]]:
         """Return each worker's micro-batches.
 
-        The CP and TP ranks of one data-parallel rank all get the same micro-batches.
+        `plan` has one entry for each data-parallel group. The TP x CP workers of a group all get
+        that entry's micro-batches.
         """
         by_data_rank = [
             [batch.select(samples) for samples in micro_batches] for micro_batches in plan

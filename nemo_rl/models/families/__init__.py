@@ -15,7 +15,10 @@ FAMILIES: dict[str, Family] = {
 
 
 def family_of(model_type: str) -> Family:
-    """Return the family of `model_type`. For an undeclared type it splits and swaps nothing."""
+    """Return the family of `model_type`.
+
+    A type that no family declares gets an empty `Family`, under which only FSDP can shard it.
+    """
     return FAMILIES.get(model_type, Family(model_types=(model_type,)))
 
 

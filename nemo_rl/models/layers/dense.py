@@ -12,8 +12,8 @@ from nemo_rl.kernels.compiling import mark_dynamic
 class Linear(nn.Module):
     """This linear layer multiplies with `matmul`, such as an FP8 kernel.
 
-    The kernel cannot be compiled, so neither is the layer: each shape would cost a graph that holds
-    nothing but views.
+    The kernel cannot be compiled, so the whole layer is kept from the compiler. Otherwise torch
+    would compile the reshapes around the kernel once for each shape, for no gain.
     """
 
     def __init__(self, hf_module: Any, matmul: Callable[[Tensor, Tensor], Tensor]) -> None:

@@ -14,7 +14,8 @@ from nemo_rl.kernels.compiling import mark_dynamic
 def grid_positions(row: PackedRow) -> Tensor:
     """Return the rotary positions [tokens, 3] of `row`, in time, height and width (M-RoPE).
 
-    The three are equal in text. An image uses up as many positions as its longer side has tokens.
+    The three are equal for a text token. An image advances the position by the length of its longer
+    side: after an image of 2 x 3 tokens that starts at position 10, the text continues at 13.
     """
     parts = []
     segments = row.segments
@@ -31,7 +32,7 @@ def grid_positions(row: PackedRow) -> Tensor:
 
 
 class BidirectionalSegments:
-    """These segments let each image's tokens attend to their sample up to the image's end.
+    """These let an image's token attend to that whole image and all before it in the sample.
 
     This cannot be a dataclass: torch 2.11 would look inside one, and compile a block anew for each
     packed row.

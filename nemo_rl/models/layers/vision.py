@@ -60,7 +60,10 @@ class Tower(nn.Module, ABC):
     @staticmethod
     @abstractmethod
     def grid(config: PreTrainedConfig, processed: Mapping[str, Tensor]) -> Grid | None:
-        """Return the grid of one `processed` image, or None if that does not suit the tower."""
+        """Return the height and width, in tokens, of one image that the processor has `processed`.
+
+        Return None if its pixels do not have the shape that the tower takes.
+        """
 
 
 class QwenTower(Tower):

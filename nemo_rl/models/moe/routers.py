@@ -45,7 +45,8 @@ class Routing(NamedTuple):
 class RoutingRecorder:
     """A recorder collects the routers' decisions during a forward pass.
 
-    Its hooks stay on the routers for good, since compiled code does not notice one come or go.
+    Its hooks are never removed from the routers, since compiled code does not notice when a hook is
+    added or removed. They record only inside `recording`.
     """
 
     def __init__(self, routers: Mapping[nn.Module, RouterInfo]) -> None:
