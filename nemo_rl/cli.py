@@ -84,9 +84,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     which access is denied, 1 for a run that failed or stopped itself, and 130 after a
     `KeyboardInterrupt`.
 
-    `--help` and arguments that cannot be parsed raise `SystemExit`. So does a run that SIGTERM ends
-    early, or that finishes its step and stops early after SIGINT. Its status is then 128 plus the
-    signal's number.
+    `--help` and arguments that cannot be parsed raise `SystemExit` instead of returning. So does a
+    run that a signal ends early, with a status of 128 plus the signal's number. The exception is a
+    SIGINT that stops the run at once, without finishing a step: that is the `KeyboardInterrupt`
+    above.
     """
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:

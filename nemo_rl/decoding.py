@@ -116,8 +116,10 @@ def _announce_windows_1252(name: str) -> None:
 def _detect_encoding(sample: bytes) -> str:
     """Return UTF-16, UTF-32 or Windows-1252 if chardet finds one of them, and otherwise UTF-8.
 
-    If chardet finds another Latin code page, the result is still Windows-1252 if that decodes the
-    sample's words to the same text as the best guess does, or as one that is close to it.
+    With few accents to go by, chardet can mistake Windows-1252 for another Latin code page. So if
+    its best guess is one of `_OTHER_LATIN`, the sample's words are decoded with every guess that
+    scores within `_CONFIDENCE_MARGIN` of the best. If Windows-1252 gives the same text as any of
+    those guesses, the result is Windows-1252.
     """
     evidence = sample if _may_be_utf_16_or_32(sample) else _distinct_words(sample)
     guesses = chardet.detect_all(
@@ -139,9 +141,10 @@ def _detect_encoding(sample: bytes) -> str:
 def _distinct_words(sample: bytes) -> bytes:
     """Return the distinct words of the sample's first bytes and of its lines that are not ASCII.
 
-    chardet scores all that it is given, so lines of ASCII would drown the evidence, and a symbol
-    that is repeated in every line would outweigh it. The non-ASCII words alone would be too little
-    to go by.
+    chardet scores all the text that it is given. Lines of pure ASCII are left out because they
+    would drown the few bytes that reveal the encoding. Each word is kept once so that a symbol
+    which is repeated in every line cannot decide the result. The ASCII words of the other lines
+    stay, because the non-ASCII words alone would be too little to go by.
     """
     start = sample[:_START_BYTES].decode("ascii", "ignore").encode()
     if len(sample) >= 2 * _BLOCK_BYTES:  # The file goes on, so the last character may be cut.

@@ -1,8 +1,9 @@
 """This module hides secrets in a run's printed output, saved config and logged samples.
 
-A config value is hidden at its own key because of its name, the map that it is in, or what it was
-interpolated from. A hidden value that is long enough to be recognized is also hidden in any other
-text. docs/guides/faults.md has the rules.
+Where a config is shown or saved, a value is replaced by `<hidden>` if its name marks it as a
+secret, as `api_key` does. A value can also be hidden because it is in `env_vars`, or because of
+what its `${...}` read. Most hidden values of 8 or more characters are also replaced wherever else
+they appear, such as in a traceback. docs/guides/faults.md has the rules.
 """
 
 import os
@@ -68,10 +69,10 @@ class Source(NamedTuple):
 
     @property
     def is_private(self) -> bool:
-        """It is true if a value in a free-form map must be hidden when its `${...}` reads this.
+        """It is true if this source may hold a secret, which a `${...}` would copy elsewhere.
 
-        That holds for a hidden config value, and for any environment variable except a tuning
-        variable that is no secret.
+        A config key is private if its value is hidden. An environment variable is private unless it
+        is a tuning variable, such as `NCCL_DEBUG`, and holds no secret.
         """
         if not self.is_variable:
             return is_hidden(self.key, self.value)
@@ -98,7 +99,10 @@ def is_free_form(key: Key) -> bool:
 
 
 def _free_form_names(key: Key) -> Key:
-    """Return the end of `key` from its free-form map's name on, or nothing if it is in none."""
+    """Return the part of `key` that starts at its free-form map, or `()` if it is in none.
+
+    For `policy.optimizer.kwargs.lr`, that is `("kwargs", "lr")`.
+    """
     for index, name in enumerate(key):
         if name == "hf_config_overrides":
             break  # These keys are the model's own, and a resume must compare their values.
@@ -123,8 +127,9 @@ def _is_named_secret(key: Key, value: Any) -> bool:
 def is_hidden(key: Key, value: Any) -> bool:
     """Say whether the config value at `key` is hidden as a whole.
 
-    It is if its name marks it as a secret, if it is in `env_vars` and is no tuning variable, or if
-    it was recorded in `_hidden_at_key` when its config was loaded. None is never hidden.
+    A value other than None is hidden if its name marks it as a secret, or if it was recorded in
+    `_hidden_at_key` when its config was loaded. Everything in `env_vars` is hidden too, except that
+    a tuning variable such as `NCCL_DEBUG` needs one of those two reasons.
     """
     if value is None:
         return False
@@ -170,8 +175,12 @@ def _named_by_neighbor(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any
 def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
     """Remember the secrets of a config whose `${...}` are resolved.
 
-    A value is a secret if it has a secret's name, if the map that it is in makes it one, or if it
-    was interpolated from something private. `sources` lists what each key's `${...}` read.
+    `sources` lists what each key's `${...}` read. Beyond what `remember_secrets` finds, this hides
+    a value in a free-form map that was made from a private `Source`. A tuning variable is hidden in
+    that way only if the source has a secret's name.
+
+    Hidden values are then searched for in other text too. One with no secret's name is spared if it
+    looks ordinary, as a number does, or if it also occurs in a setting that stays readable.
     """
     remember_secrets(tree)
     private: list[Any] = []
@@ -257,7 +266,10 @@ def redact_assignments(text: str) -> str:
 
 
 def _assigns_secret(key: Key, beginning: str) -> bool:
-    """Say whether a value that starts with `beginning` is a secret. A switch or `{}` is not."""
+    """Say whether the value that is assigned to `key` is a secret, from its first characters.
+
+    `beginning` holds those characters. An empty or on/off value is no secret, and nor is `{}`.
+    """
     return is_hidden(key, beginning) and not is_switch(beginning) and beginning[:2] != "{}"
 
 

@@ -53,8 +53,11 @@ def is_secret(name: object, value: object) -> bool:
     """Say whether a key or an environment variable holds a secret, going mainly by its name.
 
     An empty or on/off value is never a secret, and nor is one whose name says where a secret is,
-    such as `token_file`. A number is one only if the name or the number's length leaves little
-    doubt, since most numbers under a name such as `total_tokens` are counts.
+    such as `token_file`.
+
+    Most numbers under a name such as `total_tokens` are counts. So a number is a secret in only two
+    cases: `is_credential` says so, as for `password`; or the name ends in a word such as `token` or
+    `key`, and the number is given as a string or has at least 8 digits.
     """
     if not isinstance(value, str | int | float) or is_switch(value):
         return False
@@ -73,10 +76,11 @@ def is_secret(name: object, value: object) -> bool:
 
 
 def is_credential(name: object, value: object) -> bool:
-    """Say whether a value is certainly a secret.
+    """Say whether a value is certainly a secret, which is a stricter test than `is_secret`.
 
-    It is if its name can mean nothing else, or if its name might mean a secret and the value looks
-    like a generated key. A name that says where a secret is, such as `password_file`, never counts.
+    Under a name such as `password` or `api_key`, any value counts. Under a name that may be an
+    ordinary setting, such as `input_key`, the value must look like a generated key: a long run of
+    letters and digits. A name that says where a secret is, such as `password_file`, never counts.
     """
     words = _words(str(name))
     is_generated = _CREDENTIAL_PART.search(words) and _GENERATED.fullmatch(str(value))
@@ -89,9 +93,10 @@ def is_switch(value: object) -> bool:
 
 
 def is_tuning_variable(name: str) -> bool:
-    """Say whether an environment variable is known to set up a library or a process.
+    """Say whether an environment variable is a known setting of a library or a process.
 
-    Ask `is_secret` as well: `VLLM_API_KEY` has the prefix of a tuning variable.
+    Such a "tuning variable", for example `NCCL_DEBUG` or `PATH`, is normally safe to show. Ask
+    `is_secret` as well: `VLLM_API_KEY` has the prefix of a tuning variable.
     """
     return bool(_TUNING_VARIABLE.fullmatch(name))
 

@@ -19,10 +19,11 @@ def load_tokenizer(folder: Path) -> Any:
     and decodes it (a "round trip").
 
     Some repositories name the wrong tokenizer class, which then rebuilds the tokenizer by its own
-    rules: DeepSeek-R1-Distill-Llama's loses every space. For those, transformers 5.17 reads
-    tokenizer.json as it stands, but only when it is given the hub name. We do the same for a folder
-    that has that file, if it is the download of such a repository or if its tokenizer fails the
-    round trip at first.
+    rules: DeepSeek-R1-Distill-Llama's loses every space. transformers 5.17 has a list of such
+    repositories, and loads their tokenizer.json unchanged. It recognizes them only by hub name, and
+    we give it a folder. So if the folder has a tokenizer.json, we load that file unchanged in two
+    cases: the folder is the download of a listed repository, or the named class fails the round
+    trip.
     """
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

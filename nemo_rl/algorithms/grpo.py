@@ -91,9 +91,10 @@ class GRPO:
     def _roll_out(
         self, buffer: RolloutBuffer, step: int, timer: Timer
     ) -> tuple[StepRollouts, Sums | None]:
-        """Return the step's rollouts, and the sums of a `MismatchProbe` or None.
+        """Return the step's rollouts, and the mismatch that a `MismatchProbe` measured or None.
 
-        The probe runs only if the rollouts began on earlier weights than the policy's present ones.
+        The probe runs only if the step's first draw began on earlier weights than the policy's
+        present ones, as happens in asynchronous training.
         """
         grpo = self.config.grpo
         oldest = buffer.oldest
@@ -166,8 +167,9 @@ def batches_for_updates(
 ) -> list[Batch]:
     """Split a step's batch into one batch of `size` samples for each update.
 
-    Each gets the reference model's log-probabilities, if the loss uses them. Each but the first
-    also gets `old_logprobs`, which the policy computes now, before any of the updates.
+    Every batch gets the reference model's log-probabilities, if the loss uses them. The loss also
+    needs the policy's log-probabilities from before the step's first update. The first batch gets
+    those from its own forward pass. For the later batches they are computed now, as `old_logprobs`.
     """
     if loss_fn.config.uses_reference:
         unrouted = batch.without("routed_experts")  # The reference chooses its own experts.

@@ -1,8 +1,9 @@
-"""An actor holds one plain object, whose methods the controller calls with their types intact.
+"""An actor holds one plain object, whose methods the controller calls.
 
-A call returns a `Pending`: at once on Ray, but in an in-process cluster usually after the method
-has run. The main thread waits for it with `results`, and a coroutine awaits it. Inside
-`watching_actors`, a call that is never answered becomes an error.
+A call names the method itself, as in `actor.call(Engine.sleep)`, so a type checker can check its
+arguments and its result. It returns a `Pending`. On Ray it returns at once, but in an in-process
+cluster usually only after the method has run. The main thread waits for a `Pending` with `results`,
+and a coroutine awaits it. Inside `watching_actors`, a call that is never answered becomes an error.
 """
 
 import asyncio

@@ -20,8 +20,8 @@ P = ParamSpec("P")
 class _Host:
     """This is the class that Ray runs as an actor. It holds the object that serves the calls.
 
-    `build` creates that object, and not `__init__`, so that an error in its constructor reaches the
-    controller like the error of any other call.
+    The object is created in `build` rather than in `__init__`, so that an error in the object's
+    constructor reaches the controller like the error of any other call.
     """
 
     def __init__(self, label: str, module: str, secrets: Mapping[str, str]) -> None:

@@ -36,8 +36,8 @@ def joined_device_type(config: ClusterConfig) -> DeviceType:
 def gpu_name(config: ClusterConfig) -> str | None:
     """Return Ray's name for the GPUs that the run would get on the cluster at RAY_ADDRESS.
 
-    If the nodes that are large enough differ, this is their most common name. It is None if none of
-    them reports one.
+    Only nodes with at least `cluster.gpus_per_node` GPUs are considered. If they have different
+    kinds of GPU, this is the most common kind. It is None if none of them reports a name.
     """
     with running_ray(0):
         nodes = _nodes_that_hold(_bundle(config, "cuda"), _live_nodes())
@@ -120,7 +120,8 @@ def _live_nodes() -> list[Resources]:
 def _bundle(config: ClusterConfig, device_type: DeviceType) -> Resources:
     """Return the resources that the run reserves on each node.
 
-    A run on CPUs asks for a fraction of one, so that it is not placed on a head node that has none.
+    A run on CPUs asks for 0.01 of a CPU. That is enough to keep it off a node that offers no CPUs,
+    such as a Ray head node that is set up to run no work.
     """
     return {"GPU": config.gpus_per_node} if device_type == "cuda" else {"CPU": 0.01}
 

@@ -25,7 +25,9 @@ _DYING_SECONDS = 30
 class StopRequest:
     """This records a signal, so that the run can finish its step and save before it stops.
 
-    While `can_wait` is false, and on a second signal, it raises KeyboardInterrupt at once instead.
+    The signal instead raises `KeyboardInterrupt` at once if `can_wait` is false, as it is before
+    the first step, or if it is a second signal. Two signals within `_DUPLICATE_SECONDS` count as
+    one.
     """
 
     def __init__(self) -> None:

@@ -118,9 +118,10 @@ class Config(Section):
         return [*keys_of_disabled_features(self), *others]
 
     def _other_idle_keys(self) -> dict[str, bool]:
-        """Map each key that another key can leave without effect to whether that has happened.
+        """Return, for each key that another key can cancel, whether it is set to no effect.
 
-        The keys of a disabled `Feature` are not listed here, since `idle_keys` finds them itself.
+        For example, `sequence_parallel=true` has no effect while `tensor_parallel_size` is 1. The
+        keys of a disabled `Feature` are not listed here, since `idle_keys` finds them itself.
         """
         policy = self.policy
         fp8, axes, packing = policy.fp8_cfg, policy.dtensor_cfg, policy.sequence_packing

@@ -67,7 +67,10 @@ class SourceConfig(Section):
 
     @property
     def named(self) -> NamedSet:
-        """This is the built-in data set that `dataset_name` names, or else the default columns."""
+        """This is the built-in data set that `dataset_name` names.
+
+        Without a `dataset_name`, it is `ResponseDataset`, which supplies the default column names.
+        """
         return NAMED_SETS[self.dataset_name or "ResponseDataset"]
 
     @property
@@ -180,7 +183,10 @@ class OwnEnvConfig(ScoringConfig):
 
 
 class EnvConfig(Section):
-    """The `env` section holds each environment's settings. Any other key defines a new one."""
+    """The `env` section holds each environment's settings, under the environment's name.
+
+    A key other than `math` and `python` defines an environment of the user's own.
+    """
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, OwnEnvConfig] = Field(init=False)

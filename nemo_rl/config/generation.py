@@ -56,7 +56,10 @@ class VllmConfig(Section):
     @field_validator("precision", mode="before")
     @classmethod
     def _auto_is_the_policys(cls, value: Any) -> Any:
-        """Read `auto` as null, because recipes write `${policy.precision}` here."""
+        """Read `auto` as null, which means the policy's precision.
+
+        Recipes write `${policy.precision}` here, and that key may be `auto`.
+        """
         return None if value == "auto" else value
 
     @model_validator(mode="after")

@@ -45,11 +45,13 @@ class MergedConfig:
             self.tree = self._merged(self.tree, values, (), str(file))
 
     def add_overrides(self, overrides: Sequence[str], sections: Collection[str]) -> None:
-        """Apply each `a.b=1`, `+a.b=1`, `++a.b=1` or `~a.b`. A number in a key indexes a list.
+        """Apply each override: `a.b=1` sets a key, and `~a.b` removes one.
 
-        An error gives the override's position, and never its value. It also gives the key if that
-        is well formed and starts with one of `sections`. Anything else may be part of a secret that
-        a stray space or a missing `=` has cut off.
+        A leading `+` or `++` is accepted and changes nothing. A number in a key indexes a list.
+
+        An error says which override it is about, as in "override 2", and never quotes the value. It
+        quotes the key only if that is well formed and starts with a known section. Any other text
+        may be part of a secret that a stray space or a missing `=` has cut off.
         """
         for number, override in enumerate(overrides, 1):
             name, equals, text = override.partition("=")
@@ -96,10 +98,10 @@ class MergedConfig:
         del parent[index]
 
     def _parent_of(self, key: Key, label: str) -> tuple[Any, Any]:
-        """Return the map or list that holds `key`, and the index into it.
+        """Return the map or list that holds `key`, and the index of `key` within it.
 
-        Where a map on the way lacks the next key, or has a single value there, an empty map is put
-        in.
+        This creates the maps that are missing on the way. For `a.b.c`, if `a.b` is absent or is
+        neither a map nor a list, it becomes an empty map.
         """
         node: Any = self.tree
         for part in key[:-1]:

@@ -116,7 +116,7 @@ class TokenBudgetConfig(Feature):
 
 
 class SequencePackingConfig(TokenBudgetConfig):
-    """The `policy.sequence_packing` section is the token budget that is on by default."""
+    """The `policy.sequence_packing` section sets the token budget, and is enabled by default."""
 
     enabled: bool = True
     """If true, this section sets the size of micro-batches, unless `dynamic_batching` is enabled.
@@ -144,7 +144,11 @@ class OptimizerConfig(Section):
 
 
 class SchedulerEntry(Section):
-    """This is one learning-rate scheduler, or a list's last entry, which holds the milestones."""
+    """This is one entry of `policy.scheduler`.
+
+    An entry is a learning-rate scheduler, with `name` and `kwargs`. If there are several, a last
+    entry holds only `milestones`, the steps at which each next scheduler takes over.
+    """
 
     name: Name | None = None
     kwargs: dict[str, Any] = {}

@@ -1,8 +1,11 @@
 """This module checks that tensor- and context-parallel process groups stay within a node.
 
-Those process groups communicate the most. Only CP may cross nodes, with a warning, and only if
-CP x TP is larger than a node. Ranks count through TP first and then CP, and fill the policy's
-devices on one node before the next.
+Those process groups communicate the most. Only CP may cross nodes, with a warning, and only if CP x
+TP is larger than a node.
+
+Consecutive ranks fill the policy's devices on one node before the next. With TP 2 and CP 2, ranks 0
+and 1 form a TP group, ranks 0 and 2 form a CP group, and so ranks 0 to 3 must share a node if it
+has at least four devices.
 """
 
 import math

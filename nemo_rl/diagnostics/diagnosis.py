@@ -102,7 +102,10 @@ def diagnose(
 
 
 def _best_fit(logprobs: TrainerLogprobs, batch: Batch, start: Sampling) -> Sampling:
-    """Find the sampling that explains `batch` best, changing one setting at a time."""
+    """Return the sampling settings that give `batch` the lowest gen_kl_error of those tried.
+
+    The search changes one setting at a time, and ends when no change lowers the error.
+    """
     errors = {trial: kl_error(logprobs, batch, trial) for trial in {start, Sampling()}}
     best = min(errors, key=errors.__getitem__)
     before = None

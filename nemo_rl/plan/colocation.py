@@ -40,10 +40,14 @@ def choose_allocation(
 ) -> EngineAllocation:
     """Choose the number of engines on each GPU, their memory, and whether they sleep.
 
-    With `engines_per_gpu=auto`, this takes the most engines that are useful and whose KV caches
-    hold all their samples at full length. A configured number is the only one tried, and one above
-    1 that does not fit is refused. Colocated engines sleep if `always_sleep` is set, or if the
-    trainer would not run at full speed in the memory that is left.
+    A number of engines fits if `gpu_memory_utilization` has room for them and their KV caches.
+    Unless `kv_cache_memory_bytes` sets its size, a cache holds all its engine's samples at full
+    length.
+
+    With `engines_per_gpu=auto`, this takes the largest number that fits, up to
+    `_most_useful_engines`. If the key is a number, only that number is tried, and it is refused if
+    it is above 1 and does not fit. Colocated engines sleep if `always_sleep` is set, or if the
+    memory that they leave is too little for the trainer's full token budget.
 
     The fallback is one engine that gets all of `gpu_memory_utilization`, sizes its own cache, and
     sleeps if colocated. It applies if not even one engine with a full-length cache fits, and always
@@ -84,7 +88,8 @@ def choose_allocation(
 def safety_margin(allocation: EngineAllocation, policy: PolicyConfig, costs: Costs) -> int:
     """Return the bytes of the engines' memory that are set aside but not expected to be used.
 
-    There are none if vLLM sizes the cache, since the cache then takes all that is left.
+    This is the part of each engine's fixed `_ENGINE_OVERHEAD` that the model is too small to need.
+    The result is 0 if vLLM sizes the KV cache itself, since the cache then takes all that is left.
     """
     if not allocation.samples:
         return 0
@@ -106,7 +111,7 @@ def engine_minimum(policy: PolicyConfig, model: ModelConfig) -> int:
 
 
 def _can_stay_awake(config: Config, counts: RankParameterCounts, bytes_left: int) -> bool:
-    """Say whether the trainer runs at full speed in the `bytes_left` beside the engines.
+    """Say whether the trainer's full token budget fits in the `bytes_left` beside the engines.
 
     With `colocated.always_sleep`, the answer is always no.
     """

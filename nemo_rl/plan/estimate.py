@@ -24,7 +24,7 @@ _COPIES_IN_A_SYNC = 5
 
 @dataclass(frozen=True)
 class Phase:
-    """This gives the bytes on one GPU at the fullest moment of a phase, by what they hold."""
+    """This is one GPU's peak memory during one phase of a step, in bytes for each use."""
 
     weights: int = 0
     gradients: int = 0

@@ -45,10 +45,10 @@ def make_plan(config: Config) -> Plan:
 
 
 def check_memory(config: Config, model: ModelConfig, counts: RankParameterCounts) -> None:
-    """Refuse a run that does not fit the GPUs that it will really get, or asks for FP8 they lack.
+    """Refuse a run that does not fit the GPUs that it will get, or needs FP8 that they lack.
 
-    With `cluster.check_memory=false`, only FP8 is checked. If the GPUs cannot be identified,
-    nothing is.
+    With `cluster.check_memory=false`, only FP8 is checked. If the GPUs cannot be identified, both
+    checks are skipped.
     """
     gpu = _gpu_of_the_run(config.cluster)
     if gpu:
@@ -79,8 +79,11 @@ def _gpu_from_config(cluster: ClusterConfig) -> Gpu | None:
 def _gpu_of_the_run(cluster: ClusterConfig) -> Gpu | None:
     """Return the GPU that the run will get, or else the one that `cluster.gpu_type` names.
 
-    The result is None if neither is known. On a joined cluster, `gpu_type` also wins if it gives a
-    size, or names a variant of the GPU that Ray reports.
+    The result is None if neither is known.
+
+    Ray gives one name to GPUs of several sizes. So on a cluster at RAY_ADDRESS, `gpu_type`
+    overrides Ray's name if it is more exact: a size such as `48GiB`, or a variant such as
+    `A100-40GB` where Ray reports `A100`.
     """
     configured = _gpu_from_config(cluster)
     if cluster.in_process or not cluster_address():

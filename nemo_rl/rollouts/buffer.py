@@ -94,9 +94,10 @@ class RolloutBuffer:
         return self._keep(usable[: grpo.num_prompts_per_step], rollouts, draws)
 
     def _next_draw(self, step: int, timer: Timer) -> list[Rollout]:
-        """Return the rollouts of the oldest draw, and keep up to `max_age` more in flight.
+        """Return the rollouts of the oldest draw, and start up to `max_age` later draws early.
 
-        A step uses at least one draw, so no rollout is ever more than `max_age` steps old.
+        Every step uses at least one draw, so each of those later draws is used within `max_age`
+        steps. That is what limits a rollout's age.
         """
         prompts = self._rows.draw()
         if not self._in_flight:

@@ -28,9 +28,9 @@ _METRICS = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")
 class MismatchProbe:
     """The probe measures the mismatch on a few short samples from the present weights.
 
-    They start to generate when the probe is created, with at least one for each engine. An
-    asynchronous step needs the probe, since the step's own rollouts began on earlier weights, and
-    so differ from the trainer even when all is well.
+    An asynchronous step needs the probe, since the step's own rollouts began on earlier weights,
+    and so differ from the trainer even when all is well. Creating the probe starts the generation
+    of its samples, and every engine gets at least one of them.
     """
 
     def __init__(
@@ -81,11 +81,11 @@ def mismatch_metrics(sums: Sums) -> dict[str, float]:
 def judge_mismatch(
     trained: Sums, probed: Sums | None, limit: float | None
 ) -> tuple[dict[str, float], str | None]:
-    """Return a step's mismatch metrics, and the reason why the run must stop or None.
+    """Return a step's mismatch metrics, and either the reason why the run must stop or None.
 
-    `trained` holds the sums of the step's own rollouts, and `probed` those of a `MismatchProbe`, if
-    one ran. The probe's sums then give the metrics and are compared with `limit`, and `trained`
-    gives only `train/stale_kl_error`.
+    `trained` is the mismatch of the step's own rollouts, and `probed` is that of a `MismatchProbe`,
+    if one ran. Without a probe, `trained` gives the metrics and is compared with `limit`. With a
+    probe, `probed` does both, and `trained` gives only `train/stale_kl_error`.
     """
     sums = probed or trained
     metrics = mismatch_metrics(sums)

@@ -64,9 +64,12 @@ def shaped(
 ) -> Tensor:
     """Apply one of two length penalties to `rewards`, if shaping is enabled.
 
-    If `stop_properly_penalty_coef` is set, it multiplies the rewards of truncated rollouts. If not,
-    a penalty grows linearly with `lengths`, from `overlong_buffer_length` tokens before
-    `full_penalty_length`.
+    If `stop_properly_penalty_coef` is set, the reward of each truncated rollout is multiplied by
+    it.
+
+    Otherwise a penalty is subtracted. It is 0 until a rollout's length is `overlong_buffer_length`
+    tokens short of `full_penalty_length`. From there it grows linearly, reaches
+    `overlong_buffer_penalty` at `full_penalty_length`, and goes on growing past that length.
     """
     if not config.enabled:
         return rewards
@@ -80,8 +83,10 @@ def shaped(
 def _full_penalty_length(rollout: Rollout, config: GRPORun) -> int:
     """Return the number of sampled tokens at which this rollout would get the whole penalty.
 
-    That is `max_response_length` if it is set. Otherwise it is the length at which a limit would
-    first have cut the rollout off, which for a truncated rollout is its own length.
+    That is `max_response_length` if it is set. Otherwise it is the tokens that the rollout sampled,
+    plus the further tokens that it had room for. The room ends when the whole conversation reaches
+    `max_total_sequence_length`, or its longest reply reaches `max_new_tokens`. A truncated rollout
+    has no room left.
     """
     if configured := config.grpo.reward_shaping.max_response_length:
         return configured

@@ -36,10 +36,12 @@ class IncompleteSync(RunStopped):
 
 
 class WeightSync:
-    """This copies the policy's weights to the collector's generator whenever it needs them.
+    """This copies the policy's weights to the generator that `collector` samples from.
 
-    Rollouts may start between `sync_weights` and `release_gpus`. With `in_flight`, rollouts that
-    are still running go on under the new weights; without it, a sync waits for them to end.
+    In each step, start rollouts only after `sync_weights` and before `release_gpus`, since the
+    generator may be asleep at other times. If `in_flight` is true, a sync does not wait for running
+    rollouts, which go on under the new weights. Otherwise it first waits for those that began on
+    earlier weights to end.
     """
 
     def __init__(

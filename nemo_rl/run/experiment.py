@@ -27,10 +27,11 @@ _PROBE = "The sum of 12 and 30 is 42."
 
 
 def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
-    """Map each part of the experiment, named as in error messages, to its hash.
+    """Return the seed, and hashes of the training rows, the validation rows and the reward.
 
-    The seed is given as it is. The hash of the training rows also covers the tokenizer, the chat
-    template and the other settings that turn a row into tokens.
+    The keys are the words that an error message uses for those four parts. The hash of the training
+    rows also covers the tokenizer, the chat template and the other settings that turn a row into
+    tokens.
     """
     config = inputs.config.model_dump(mode="json")
     data = inputs.config.data
@@ -54,7 +55,9 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
     """Return the settings that decide a reward, including any enabled scaling and shaping.
 
     Time limits and credentials are left out, and a config with no `env` section gives [].
-    `identify` turns a user's `file.py:name` into whatever should be compared.
+
+    A user's reward or environment is named as `file.py:name`. In the result, that text is replaced
+    by what `identify` returns for it, so that the comparison need not depend on the file's path.
     """
     if "env" not in config:
         return []
@@ -83,7 +86,11 @@ def _hash(entries: Iterable[Any]) -> str:
 
 
 def _rows(rows: Dataset[Any]) -> list[Any]:
-    """Describe each source: its rows as they were read, which are used, and how they are read."""
+    """Return the values to hash for each source of `rows`.
+
+    They are a digest of the source's contents, a digest of the row numbers in use, and the source's
+    column and prompt settings.
+    """
     entries = []
     for owner in np.unique(rows.owners):
         source, numbers = rows.sources[owner], rows.numbers[rows.owners == owner]

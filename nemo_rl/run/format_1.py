@@ -1,7 +1,8 @@
 """This module tells whether a format-1 checkpoint is from this experiment.
 
-Format 1 hashes only the training rows. The validation rows, the reward and the seed are therefore
-compared through the config that the checkpoint saved.
+Format 1 is the older checkpoint format, with `format_version` 1, which is still read but no longer
+written. It hashes only the training rows. The validation rows, the reward and the seed are
+therefore compared through the config that the checkpoint saved.
 """
 
 import filecmp
@@ -39,7 +40,7 @@ def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: 
         )
 
     def rewards(config: dict[str, Any]) -> tuple[list[Any], list[str]]:
-        """Return the reward settings, which name each function, and those functions' files."""
+        """Return the reward settings without the paths of the user's code, and those paths."""
         files = []
 
         def name_of(target: str) -> str:

@@ -44,9 +44,12 @@ def launch(
 ) -> None:
     """Train from the newest checkpoint, or from the start, until the run ends or is stopped.
 
-    If that checkpoint already ends the run, this prints a message and starts nothing. After an
-    actor fails, the run restarts up to `cluster.max_restarts` times, and otherwise raises
-    `RunStopped`. If a signal stopped it before its last step, this raises `SystemExit`.
+    If that checkpoint already ends the run, this prints a message and starts nothing. If a signal
+    stops the run before its last step, this raises `SystemExit`.
+
+    After an actor fails, the run restarts, up to `cluster.max_restarts` times. A further failure
+    raises `RunStopped`. So does a failure after a signal, or one after step 1 with checkpointing
+    off.
 
     `started` is the `time.monotonic` from which `checkpoint_must_save_by` counts.
     """

@@ -9,7 +9,7 @@ from nemo_rl.policy.runner import Update
 
 
 def summed(updates: Sequence[Update]) -> dict[str, float]:
-    """Add up the `sums` of a step's updates."""
+    """Add up, over a step's updates, each total that the loss and the routers report."""
     return {name: sum(update.sums[name] for update in updates) for name in updates[0].sums}
 
 

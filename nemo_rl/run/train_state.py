@@ -69,8 +69,8 @@ class TrainState(Generic[Row]):
     def rewind(self) -> None:
         """Go to the newest checkpoint, or to the start if there is none.
 
-        This discards any checkpoint that was never published, and refuses a newest checkpoint that
-        this run may not resume from.
+        This deletes any unfinished checkpoint, which is a `tmp_step_N` folder. It refuses a newest
+        checkpoint that this run may not resume from.
         """
         self.rows: RowSampler[Row] = _row_sampler(self._inputs.train_rows, self._config)
         self.step = 0
@@ -86,8 +86,10 @@ class TrainState(Generic[Row]):
     def last_step(self) -> int:
         """This is the latest step at which the run can end, given its limits and the rows left.
 
-        It ends sooner if rows are dropped, or if dynamic sampling draws extra ones. Do not read
-        this between the start of a step and its draw of rows, when that step would count twice.
+        The run ends sooner if rows are dropped, or if dynamic sampling draws extra ones.
+
+        Do not read this between the start of a step and its draw of rows. In that interval the step
+        is counted both in `step` and in the rows left, so the result can be one too high.
         """
         schedule = self._config.schedule
         left = self.rows.steps_left(schedule.max_num_epochs)
@@ -127,12 +129,13 @@ class TrainState(Generic[Row]):
     def saving(self, policy: Policy, metrics: Mapping[str, float], timer: Timer) -> Iterator[None]:
         """If a checkpoint is due, write it on entering the `with`, and publish it on leaving.
 
+        Publishing renames the folder from `tmp_step_N` to `step_N`, where a resume can find it. The
+        caller logs the step inside the `with`. So the log has the time that the save took, and no
+        step has a checkpoint before it has been logged.
+
         If checkpointing is on, one is due every `save_period` steps, at the last step, after a
         signal, and when `checkpoint_must_save_by` is near. In that last case, this also sets
         `out_of_time`, which ends `steps`.
-
-        The caller logs the step inside the `with`. So the log has the time that the save took, and
-        a checkpoint is never ahead of the log.
         """
         if self._store is None or not self._save_is_due():
             yield

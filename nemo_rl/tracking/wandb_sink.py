@@ -47,8 +47,9 @@ def _import_wandb() -> Any:
 def _wandb_session() -> Iterator[Any]:
     """Prepare this process for wandb, and yield the module.
 
-    wandb's error reports are off by default, and `sys.argv` is redacted. On exit, that is undone,
-    and wandb-core is stopped unless our caller owns it.
+    This turns wandb's error reports off unless WANDB_ERROR_REPORTING is set, and redacts
+    `sys.argv`, which wandb uploads. Both changes are undone on exit. wandb-core is then stopped
+    too, unless WANDB_SERVICE shows that it was already running for the program that called us.
     """
     with ExitStack() as cleanup:
         if "WANDB_ERROR_REPORTING" not in os.environ:
@@ -160,7 +161,11 @@ class WandbSink:
             raise
 
     def _steps_to_send(self) -> Iterator[_Step]:
-        """Yield the steps that an earlier start may have lost, and then new steps as they come."""
+        """Yield the recent steps again, and then new steps as they come.
+
+        There are recent steps only when wandb has been started again after a failure, which may
+        have lost them.
+        """
         yield from list(self._recent)
         for step in iter(self._queue.get, None):
             self._recent.append(step)
