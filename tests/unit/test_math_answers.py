@@ -193,6 +193,8 @@ def test_every_expected_answer_is_equal_to_itself(stride):
         (r"$\boxed{1}$ or $\boxed{2}$", "1, 2", "2"),
         (r"\boxed{1}, \boxed{2}, \boxed{3}", "1, 2, 3", "3"),
         (r"$x = \boxed{1}$ and $x = \boxed{2}$", "1, 2", "2"),
+        (r"$A = \boxed{1}$ or $A = \boxed{2}$", "1, 2", "2"),
+        (r"$A = \boxed{1}$, $B = \boxed{2}$", "1, 2", "1"),
         (r"\boxed{0.5} or \boxed{\frac12}", "0.5", "1"),
         (r"It is 12, so \boxed{12", None, "12"),
         (r"The answer is 42." + CHECKING, "42", "2x+1"),

@@ -7,11 +7,10 @@ from nemo_rl.environments.math.formulas import Kind, Span, text_before
 
 _BOX = r"\\(?:boxed|fbox|framebox)"
 _BRACES = re.compile(rf"(?P<box>{_BOX}\s*\{{)|{_BOX} +(?P<bare>-?[\d.]*\w+)|\\.|[{{}}]", re.DOTALL)
-_BETWEEN_BOXES = re.compile(
-    r"\\text(?:bf|rm)?|\\q?quad|\\[,;: ()\[\]]|[\s${}*]|\b[a-z](?:_\{?\d\}?)? ?="
-)
+_ASSIGNMENT = r"\b([a-zA-Z])(?:_\{?\d\}?)? ?="
+_BETWEEN_BOXES = re.compile(r"\\text(?:bf|rm)?|\\q?quad|\\[,;: ()\[\]]|[\s${}*]|" + _ASSIGNMENT)
 _CONJUNCTION = re.compile(r"[,;]|,?(or|and)(?:maybe|perhaps|possibly)?")
-_BOX_NAME = re.compile(r"\b([a-zA-Z])(?:_\{?\d\}?)? ?= ?$")
+_BOX_NAME = re.compile(_ASSIGNMENT + " ?$")
 
 
 def boxed_answer(text: str, kind: Kind = "list") -> str | None:
