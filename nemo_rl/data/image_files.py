@@ -37,8 +37,8 @@ _OTHER_PICTURE_SUFFIXES = (".jxl", ".svg", ".dcm", ".pdf")
 class ImageFile:
     """This is one image of a checked row: either the path of its file, or the file's bytes.
 
-    A path is kept as the row gave it, without the row's folder, so that a run can resume after its
-    data has moved.
+    A relative path is kept without the row's folder, so that a run can resume after its data has
+    moved. The `file_name` columns of a `metadata` file arrive here as absolute paths.
     """
 
     path_or_bytes: str | bytes
@@ -93,7 +93,8 @@ class ImageFile:
 def names_an_image(text: str, where: RowLabel) -> bool:
     """Say whether a cell's text is meant as an image: a URL, base64, or a file's name.
 
-    An image that cannot be read counts too, so that its row is refused and not trained without it.
+    A name counts if it has a picture's suffix, or if the file exists. The image need not be
+    readable, so that a row with a broken one is refused and not trained without it.
     """
     text = text.strip()
     lowered = text.lower()

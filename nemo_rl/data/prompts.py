@@ -33,7 +33,7 @@ class Prompt:
 
     tokens: np.ndarray
     text: str
-    """This is the last user message as the model sees it, but with `<image>` for each image."""
+    """This is the last user message with `prompt_file` applied, and `<image>` for each image."""
     answer: Any
     env_name: str
     where: str = ""
@@ -77,7 +77,13 @@ def load_prompts(
 
 
 class _PromptReader:
-    """This is GRPO's `Reader`. A row's cached content is `(messages, answer, *attachments)`."""
+    """This turns the rows of one source into GRPO prompts, in the two passes of a `Reader`.
+
+    At the start of a run, `check` finds each row's messages and answer. They are cached as the
+    tuple `(messages, answer, *attachments)`, where the attachments are the row's image files and
+    chat template variables, if it has any. Later, `tokenize` makes a `Prompt` of such a tuple, or
+    drops the row if the prompt is too long.
+    """
 
     def __init__(self, source: SourceConfig, chat: ChatTokenizer, limits: PromptLimits) -> None:
         self.columns = Columns(source)

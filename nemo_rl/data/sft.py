@@ -77,7 +77,11 @@ def load_examples(
 
 
 class _ExampleReader:
-    """This is SFT's `Reader`. A row's cached content has one of three forms.
+    """This turns the rows of one source into SFT examples, in the two passes of a `Reader`.
+
+    At the start of a run, `check` reduces each row to a tuple, which is cached. Later, `tokenize`
+    makes an `Example` of it, or drops a row with no token to learn. The tuple has one of three
+    forms:
 
     - `("input_ids", tokens, loss_mask)`, with both arrays as bytes;
     - `("text", text)`;

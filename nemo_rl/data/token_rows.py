@@ -21,8 +21,8 @@ def read_token_row(row: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndar
 
     A token carries loss unless its label is -100, or a mask column such as `completion_mask` is 0
     for it. A row need not have labels or masks. Tokens whose `attention_mask` is 0 are removed,
-    since the model attends to every token that it is given. A row that packs several samples is
-    refused.
+    since the model attends to every token that it is given. A row is refused if its `seq_lengths`
+    or `position_ids` show that it packs several samples.
     """
     tokens = _integers(row, "input_ids", where)
     loss_mask = tokens != _NO_LOSS

@@ -24,8 +24,8 @@ _NAMES_A_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
 def read_history(history: Any, where: str) -> Messages:
     """Return the messages in a row's `history` column.
 
-    The column lists either [prompt, reply] pairs or messages. The list may be given as JSON text.
-    Any other value that is not a list gives no messages.
+    The column lists either [prompt, reply] pairs or messages. The list may be given as JSON text
+    that starts with `[[` or `[{`. Any other value that is not a list gives no messages.
     """
     if isinstance(history, str) and history.lstrip().startswith(("[[", "[{")):
         history = parse_json(history, "history", where)

@@ -1,6 +1,7 @@
 """This module renders a row's messages, and finds the assistant's replies in the rendered text.
 
-It works with any chat template, by comparing renderings of the same messages.
+It compares renderings of the same messages, so a template need not mark its replies. A row is
+refused if its replies cannot be found that way.
 """
 
 import copy

@@ -114,7 +114,7 @@ def last_user_index(messages: Messages) -> int:
 
 
 def as_text(value: Any) -> Any:
-    """Turn a scalar into text, so that every file format gives the same value.
+    """Turn a scalar into text, so that the number 7 in JSON reads like the "7" of a CSV file.
 
     Blank text, NaN and infinity become None. Lists and maps are returned as they are.
     """

@@ -38,10 +38,10 @@ def check_omissions(
 ) -> tuple[str, ...]:
     """Refuse a row if the template leaves out a required part, and otherwise return notices.
 
-    Two parts are optional, and their omission only gives a notice. One is the reasoning of earlier
-    turns, since a model is served without it too. The other is the tools of an SFT row that calls
-    none, since no reply depends on them. Fields and variables that the template ignores also give
-    notices.
+    Two parts are optional, and their omission only gives a notice. One is the reasoning before the
+    last user message, since a model is served without it too. The other is the tools of an SFT row
+    that calls none, since no reply depends on them. Fields and variables that the template ignores
+    also give notices.
     """
     notices = _unread_names(template, messages, variables)
     if len(messages) == 1 and len(messages[0]) == 2 and not variables:

@@ -7,7 +7,7 @@ from nemo_rl.errors import UserError
 
 
 def parse_json(value: Any, name: str, where: str) -> Any:
-    """Parse `value` if it is text. Blank text gives None, and any other value is returned as is."""
+    """Parse text as JSON, giving None if it is blank. Return a value that is not text unchanged."""
     if not isinstance(value, str):
         return value
     try:

@@ -52,7 +52,7 @@ def in_folder(rows: Rows, folder: Path) -> LabelledRows:
 
 
 def read_lines(file: Path) -> Iterator[str]:
-    """Yield each line with its newline. A line over the limit on a row's size is refused.
+    """Yield each line with its newline. Refuse one of more than `MAX_ROW_BYTES` characters.
 
     Reading stops at the limit, so such a line is never held in memory whole.
     """

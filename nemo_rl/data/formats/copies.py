@@ -1,4 +1,4 @@
-"""This module finds data files that are copies in another format, so no row is read twice."""
+"""This module finds a data file's copies in other formats, such as a.csv beside a.jsonl."""
 
 import logging
 from array import array

@@ -1,4 +1,4 @@
-"""An Excel workbook is read as a table, with each cell as the text that a CSV file would hold."""
+"""This module reads one sheet of an Excel workbook as a table, with each cell's value as text."""
 
 import logging
 import re
@@ -123,7 +123,8 @@ def _records(book: _Workbook, sheet: Any, start: int, header: Header) -> Iterato
 def _data_sheet(book: _Workbook, expected: ExpectedColumns) -> tuple[Any, list[Record], int]:
     """Return the sheet that holds the table, its top rows, and the index of its header.
 
-    A workbook with a table on more than one sheet is refused.
+    It is the sheet whose header names the most expected columns. The workbook is refused if another
+    sheet seems to hold a table that is at least as wide. A narrower one is left out with a warning.
     """
     tops = {}
     for sheet in book.sheets:

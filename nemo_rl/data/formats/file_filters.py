@@ -41,7 +41,7 @@ def is_never_data(file: Path) -> bool:
 def is_ignored(file: Path, expected: ExpectedColumns) -> bool:
     """Say whether to skip a file because of its name.
 
-    A file with a name such as README or config.json is still kept if it holds rows.
+    A file with a name such as readme.txt or config.json is still kept if it holds rows.
     """
     if file.name not in FILES_TO_IGNORE and not _SELDOM_DATA.fullmatch(file.name):
         return is_never_data(file)
@@ -75,7 +75,7 @@ def data_files_among(files: Iterable[Path], expected: ExpectedColumns) -> list[P
 
 
 def _is_settings(file: Path, expected: ExpectedColumns) -> bool:
-    """Say whether a file is one JSON object that holds no rows, as stats.json is."""
+    """Say whether a .json file is one object with no expected column, as stats.json is."""
     if file.suffix.lower() != ".json" or not file.is_file():
         return False
     try:

@@ -1,7 +1,10 @@
-"""This module finds the data files of a folder or a glob, and the split of each.
+"""This module finds the data files of a folder or a glob, and sorts a folder's files into splits.
 
-`datasets` would find the files too, but it reads only one format in a folder and silently leaves
-out the others. It also leaves out files whose name has no split, if other names have one.
+A split is a named part of a data set, such as `train` or `test`. A glob has no splits, so its files
+are all read together.
+
+`datasets` could search a folder too, but it silently leaves files out. It reads only one format,
+and once some paths name a split, it skips those that name none.
 """
 
 import glob
@@ -35,7 +38,8 @@ _MOST_FILES_NAMED = 10
 def glob_files(pattern: str, expected: ExpectedColumns) -> list[Path]:
     """Return the data files that match the glob, or that lie below a folder that matches it.
 
-    The pattern's suffix, such as `.jsonl`, matches in any letter case.
+    The pattern's suffix, such as `.jsonl`, matches in any letter case. The search below a folder
+    skips subfolders whose names start with `.` or `__`.
     """
     stem, dot, suffixes = re.split(r"(\.)(?=[\w.]+$)|$", pattern, maxsplit=1)
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffixes)
@@ -56,8 +60,10 @@ def folder_splits(folder: Path, expected: ExpectedColumns) -> Splits | None:
     `datasets` must read a folder in which no data file has a reader here. It must also read one
     whose only readable files are .txt files, if it holds more images than .txt files.
 
-    If no file's path names a split, the only split is `train`. If only some paths do, a file with
-    no split is refused if it seems to hold rows, and is otherwise left out with a warning.
+    A folder that `save_to_disk` wrote lists its own files. In any other, the paths below the folder
+    name the splits, and if none does, the only split is `train`. If only some do, a file with no
+    split is refused if it seems to hold rows, or if it and the first file with a split are both
+    .txt files. Otherwise it is left out with a warning.
     """
     if (folder / "dataset_dict.json").is_file() or _is_saved_data_set(folder):
         return _saved_splits(folder)

@@ -144,7 +144,8 @@ class Header:
         A joined file's title can be recognized only once the header below it is read. So rows are
         yielded with a delay of as many records as the first file has title lines, and at least one.
 
-        A row of totals at the end of a table is refused. `is_sheet` is true for an Excel sheet.
+        A table's last row is refused if it holds only a label such as "Total" and then numbers.
+        `is_sheet` is true for an Excel sheet.
         """
         pending: deque[Record] = deque()
         last: Record | None = None
@@ -242,8 +243,9 @@ class Header:
     def _is_header(self, names: set[str], cells: Sequence[str], where: str) -> bool:
         """Say whether a record repeats this header. `names` holds its filled cells, folded.
 
-        A record that does not is refused if it has several names and all are likely column names,
-        such as `question` and `answer`. It may be the header of a joined file with other columns.
+        If the header has several expected columns, repeating those is enough. Any other record is
+        refused if it has several names and all are likely column names, such as `question` and
+        `answer`. It may be the header of a joined file with other columns.
         """
         if names == self._spellings.keys() or (len(self._read) > 1 and names >= self._read):
             return True

@@ -24,7 +24,7 @@ def is_image(file: Path | str) -> bool:
 
 
 def with_images(rows: Rows, folder: Path) -> Rows:
-    """Turn the columns of a `metadata` file that name image files into columns of images.
+    """Turn a `metadata` file's `file_name` columns into images, where they name image files.
 
     `file_name` becomes `image`, `file_names` becomes `images`, and `x_file_name` becomes `x`. The
     paths start at `folder`, and white space around a name is dropped.

@@ -54,7 +54,7 @@ def format_of(file: Path) -> str | None:
 def file_rows(file: Path, expected: ExpectedColumns) -> LabelledRows:
     """Yield the rows of one data file of any supported format.
 
-    In a file whose stem is `metadata`, the columns that name image files become images.
+    In a file whose stem is `metadata`, a `file_name` column becomes images; see `with_images`.
     """
     suffix = format_of(file)
     if suffix is None:

@@ -1,4 +1,4 @@
-"""File and folder names say which split a file is in, by the rules of the Hugging Face hub."""
+"""This module tells a file's split from its path, by the hub's keywords such as train or dev."""
 
 import re
 from collections import defaultdict
@@ -24,7 +24,9 @@ _IN_FILE_NAME = (f"{{}}{_GAP}*", f"*{_GAP}{{}}{_GAP}*")
 def named_splits(folder: Path, files: list[Path]) -> Splits:
     """Sort files into splits by their paths, leaving out those whose path names no split.
 
-    A path that names two splits is refused, and so is a split whose files use two naming schemes.
+    Folder names outrank the file's name, so train/test.jsonl is in `train`. Two splits of equal
+    rank, as in train_test.jsonl, are refused. So is a split whose files use two naming schemes, as
+    train.jsonl and train/a.jsonl do.
     """
     prioritized: dict[str, list[tuple[int, str]]] = defaultdict(list)
     schemes: dict[str, tuple[str, Path]] = {}

@@ -72,7 +72,8 @@ def delimited_rows(file: Path, expected: ExpectedColumns, default_delimiter: str
 def text_rows(file: Path, expected: ExpectedColumns) -> Rows:
     """Yield each line of a .txt file as a row with the column `text`.
 
-    A file with a tab-separated header, as Excel saves "Unicode Text", is read as a table instead.
+    If a tab-separated line near the top names several expected columns, the file is read as a table
+    instead. Excel saves "Unicode Text" in that form.
     """
     if holds_table(file, expected):
         yield from delimited_rows(file, expected, "\t")
@@ -234,7 +235,8 @@ def _check_decimal_comma(answer: str, delimiter: str, where: str) -> None:
 
     A reward would read that comma as separating a list or thousands. Spreadsheets put semicolons
     between columns only in locales that have a decimal comma, so with semicolons even 1,234 is
-    refused. Tabs are used in every locale, so with tabs or `|`, 1,234 is accepted as thousands.
+    refused. Tabs are used in every locale, so with tabs or `|`, 1,234 is accepted as thousands. A
+    file with commas between its columns is not checked.
     """
     if _NUMBER_WITH_COMMA.fullmatch(answer) and (
         delimiter == ";" or not _THOUSANDS.fullmatch(answer)

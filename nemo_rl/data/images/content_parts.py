@@ -49,7 +49,8 @@ def flatten_contents(
     there are no image parts, they replace the `<image>` tags. If there are no tags either, they go
     at the start of the first user message.
 
-    A row is refused if the column's images are more or fewer than the parts or tags to fill.
+    A row is refused if the column's images are more or fewer than the parts or tags to fill. But if
+    the column has no images, `<image>` tags stay as text.
     """
     if any(message.get("images") or message.get("image") for message in messages):
         raise UserError(

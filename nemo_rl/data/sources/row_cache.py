@@ -24,8 +24,8 @@ CheckedRow = tuple[RowLabel, Any]
 class RowCache:
     """The cache pickles a source's rows into a temporary file.
 
-    The file has no name, so it disappears with the process. Since it is a copy, editing the data
-    does not affect a run that has started.
+    The file has no name, so it disappears with the process. Since it is a copy, editing a data file
+    does not affect a run that has started. Image files that the rows name are not copied.
     """
 
     def __init__(self, rows: Iterable[CheckedRow]) -> None:

@@ -34,7 +34,8 @@ log = logging.getLogger(__name__)
 def read_rows(source: SourceConfig) -> LabelledRows:
     """Yield the label and the content of each row of a source.
 
-    An expected column may be in any letter case, and is renamed to its standard spelling.
+    An expected column such as `Prompt` is renamed to its standard spelling, `prompt`, unless the
+    row has that column too. The fields inside a nested column are not renamed.
     """
     expected = ExpectedColumns.of(source)
 

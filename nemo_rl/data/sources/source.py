@@ -50,16 +50,22 @@ class Outcome(Generic[Row]):
 
 
 class Reader(Protocol[Row]):
-    """A reader turns raw rows into an algorithm's inputs. It raises UserError for a broken row."""
+    """A reader turns a source's rows into an algorithm's inputs, such as prompts, in two passes.
+
+    `check` sees every row once, at the start of a run. `tokenize` is slower, and is called whenever
+    rows are needed. Both raise UserError for a broken row. A reader opens no data file: `read_rows`
+    supplies the rows.
+    """
 
     columns: Columns
 
     def check(self, row: Any, where: RowLabel) -> tuple[bytes, Any]:
-        """Check a row quickly, with no tokenizer, and return its problem and its content.
+        """Check a row quickly, without tokenizing it, and return its problem and its content.
 
-        The problem is the prompt as bytes, or the whole row if it is plain text or token ids. Rows
-        with equal problems stay on the same side of a validation split. The content is cached, and
-        later given to `tokenize`.
+        The problem is bytes that identify the prompt, or the whole row if it is plain text or token
+        ids. In an SFT conversation, the prompt is every message but the last. A source's rows with
+        equal problems stay on the same side of its validation split. The content is what `tokenize`
+        will need of the row, and is cached.
         """
 
     def bytes_in_files(self, content: Any) -> int:
@@ -118,8 +124,8 @@ class Source(Generic[Row]):
     def _checked_rows(self) -> Iterator[CheckedRow]:
         """Read, hash and check every row, and yield what is to be cached.
 
-        A named set from the hub skips the rows whose answer is blank, and is refused if they are
-        more than half of its rows.
+        A named set from the hub, or a local copy of one, skips the rows whose answer is blank, and
+        is refused if they are more than half of its rows.
         """
         is_split = self.config.split_validation_size
         count = blanks = 0

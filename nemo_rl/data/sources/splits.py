@@ -15,9 +15,9 @@ def read_splits(
 ) -> tuple[Dataset[Row], Dataset[Row]]:
     """Read every source, and return the training rows and the validation rows.
 
-    The validation rows are those that `split_validation_size` holds out of the training sources,
-    and those of `data.validation`. They are interleaved, one from each source in turn, so that a
-    limit on their number does not leave out the last sources.
+    The validation rows are one for each prompt that `split_validation_size` holds out of a training
+    source, and those of `data.validation`. They are interleaved, one from each source in turn, so
+    that a limit on their number does not leave out the last sources.
     """
     train_sources = [Source(entry, reader(entry)) for entry in config.train_sources]
     validation_sources = [Source(entry, reader(entry)) for entry in config.validation_sources]
@@ -34,8 +34,8 @@ def read_splits(
 def _split(source: Source[Row]) -> tuple[np.ndarray, np.ndarray]:
     """Return the numbers of a source's training rows, and of one row for each held-out problem.
 
-    A problem is a distinct prompt. All rows of a held-out problem leave the training set, since
-    data sets repeat a problem with several solutions.
+    A problem is a distinct prompt. All of this source's rows of a held-out problem leave the
+    training set, since data sets repeat a problem with several solutions.
     """
     fraction = source.config.split_validation_size
     if not fraction:
