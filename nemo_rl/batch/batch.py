@@ -23,14 +23,14 @@ class Column(NamedTuple):
 class Batch:
     """A batch holds samples end to end, with no padding, and any named columns about them.
 
-    A target is a token that carries loss. Columns follow their samples into every micro-batch, so
-    an algorithm gives its loss whatever it needs:
+    A target is a token that may carry loss, and so gets a log-probability. Columns follow their
+    samples into every micro-batch, so an algorithm gives its loss whatever it needs:
 
         batch = batch.with_columns("target", advantages=advantages)
         loss = -(batch["advantages"] * logprobs.sampled).sum()
 
-    The trainer itself reads one column, if it is there: `routed_experts`, for router replay, of
-    shape [tokens, routed layers, top_k].
+    The trainer itself reads only the column `routed_experts` [tokens, routed layers, top_k], and
+    only under router replay.
     """
 
     tokens: Tensor
@@ -76,7 +76,7 @@ class Batch:
 
     @classmethod
     def of(cls, prompts: Sequence[Tensor], responses: Sequence[Tensor]) -> Self:
-        """Build a batch whose samples are each a prompt and then a response, which carries loss."""
+        """Build a batch by joining each prompt to its response. Response tokens are targets."""
         samples = [torch.cat(pair) for pair in zip(prompts, responses, strict=True)]
         loss_masks = [
             torch.arange(len(sample)) >= len(prompt)

@@ -39,11 +39,12 @@ def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Pl
     """Divide `batch` into micro-batches, the same number for each of `ranks` data-parallel ranks.
 
     A micro-batch may be empty. It holds up to `budget` tokens, or as many as the largest sample or
-    group if that is more.
+    group if that is more. Neither padding nor a sample's last token is counted.
 
-    With `shares_prefixes`, a sample that reuses the prompt of the sample before it is charged only
-    one token for every `_KEYS_PER_TOKEN` that it reuses. `packing.pack` will share the same
-    prefixes on the worker, since it also finds them with `reusable_prefixes`.
+    With `shares_prefixes`, a sample may reuse the prefix of the sample before it, if both are in
+    one micro-batch. Every `_KEYS_PER_TOKEN` reused tokens then count as one, and the sample's other
+    tokens count in full. `packing.pack` will share those prefixes on the worker, since it also
+    finds them with `reusable_prefixes`.
     """
     reusable = [0] * len(batch)
     if shares_prefixes:
@@ -86,7 +87,7 @@ def plan_micro_batches(
 ) -> Plan:
     """Assign the samples to micro-batches, the same number for each rank. Some may be empty.
 
-    Sample i takes `sizes[i]` tokens, or `reusable[i]` fewer if it directly follows sample i - 1.
+    Sample i takes `sizes[i]` tokens, or `reusable[i]` fewer if sample i - 1 is in its micro-batch.
     Each of `groups` lists samples that must stay in one micro-batch; by default every sample is on
     its own. If a group is larger than `budget`, the largest group's size becomes the budget of all
     micro-batches.

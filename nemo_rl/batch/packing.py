@@ -31,7 +31,7 @@ class Image:
     grid: tuple[int, int]
     """This is its height and width, in tokens."""
     digest: bytes
-    """Two images have the same digest only if their pictures are equal."""
+    """This is a hash of the image file's bytes, so equal digests mean equal pictures."""
     pixels: Callable[[], Tensor] = field(compare=False, repr=False)
     """This builds the vision tower's input. That is large, so only the rank that needs it does so.
     """
@@ -68,7 +68,9 @@ class PackedRow:
     """
 
     tokens: Tensor
-    """[tokens] These are the inputs: each sample, less its last token and any prefix it reuses."""
+    """[tokens] These are the inputs: each sample, less its last token and any prefix that it
+    reuses, and then any padding.
+    """
     positions: Tensor
     """[tokens] This is each input's position in its own sample."""
     segments: Segments
@@ -105,7 +107,7 @@ class PackedRow:
         return slice(int(self.targets_before[start]), int(self.targets_before[end]))
 
     def documents_in_slice(self, rank: int, size: int) -> Documents:
-        """Return the documents in one slice of the row. Each is one sample's run of tokens there.
+        """Return the documents in one slice of the row. Each is the part of a segment there.
 
         The row is cut into `size` equal slices, and `rank` chooses one.
         """
@@ -164,9 +166,10 @@ def pack(
     """Pack `samples`, which are on the host, into one row on `device`.
 
     The row is padded at its end, so that it divides into `slices` equal slices of a multiple of
-    `ALIGNMENT` tokens. With `share_prefixes`, neighbors with the same prompt compute it once.
-    `loss_masks[i][t]` says that token t of sample i is a target. With no samples the row is all
-    padding, which lets an idle rank take part in the collectives of the others.
+    `ALIGNMENT` tokens. With `share_prefixes`, neighbors compute an equal prefix once, as
+    `reusable_prefixes` describes. `loss_masks[i][t]` says that token t of sample i is a target.
+    With no samples the row is all padding, which lets an idle rank take part in the collectives of
+    the others.
     """
     images = images or [()] * len(samples)
     reused = (

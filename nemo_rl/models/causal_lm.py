@@ -38,7 +38,9 @@ class Output(NamedTuple):
     predictions: Predictions
     """This is what the head returned."""
     aux_loss: Tensor | None
-    """This is the routers' load-balancing loss, summed over the targets, if it was asked for."""
+    """This is the sum of each sample's load-balancing loss times its number of targets. It is None
+    unless the model has routers and was built `with_aux_loss`.
+    """
 
     @property
     def logprobs(self) -> Logprobs:
@@ -51,8 +53,9 @@ class CausalLM(Parallelizable):
     """This is the text model of `config`, with transformers' names for its weights.
 
     It is built on the meta device, and can run once it has been through `parallelize`. It takes
-    images if it has a `tower`. The weights named in `float32_weights` are held and used in float32,
-    whatever the precision. The default `head` gives log-probabilities.
+    images if `config` has a vision tower and `tower` is not "absent". The weights named in
+    `float32_weights` are held and used in float32, whatever the precision. The default `head` gives
+    log-probabilities.
     """
 
     def __init__(
@@ -98,7 +101,9 @@ class CausalLM(Parallelizable):
 
     @property
     def operations(self) -> set[str]:
-        """These are the names of this model's costly operations, for the log of kernels."""
+        """These name the model's attention, convolution, recurrences and experts, where it has
+        them, for the log of kernels.
+        """
         mixers = {
             module.operation for module in self.modules() if isinstance(module, RecurrentMixer)
         }

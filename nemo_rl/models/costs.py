@@ -25,7 +25,7 @@ class SavedActivations(NamedTuple):
     """These count, for each token, the elements that a compiled block saves for backward."""
 
     between: int
-    """These lie between the modules that TP splits, so only SP divides them."""
+    """These lie between the modules that TP splits, so TP divides them only under SP."""
     inside: int
     """These lie inside the modules that TP splits."""
     for_ep: int
@@ -64,7 +64,7 @@ class TowerCosts(NamedTuple):
         )
 
     def flops(self, tokens: int, with_backward: bool = True) -> float:
-        """Return the FLOPs for one image of `tokens`. A frozen tower has no backward pass."""
+        """Return the blocks' FLOPs for an image of `tokens`. Frozen ones have no backward pass."""
         patches = tokens * self.patches_per_token
         products = self.blocks * patches * (self.products_per_patch + 2 * self.width * patches)
         return (6.0 if self.is_trained and with_backward else 2.0) * products
@@ -91,11 +91,11 @@ class Costs:
     parameters: int
     """This counts the parameters of the text model's blocks, embedding and head."""
     products_per_token: int
-    """This counts the products in all blocks, except those between queries and keys or values."""
+    """This counts one token's products in all blocks, except those in `products_per_pair`."""
     products_per_pair: int
     """One layer's attention takes this many products for each query and key that it sees."""
     windows: list[int | None]
-    """This is each attention layer's sliding window, or None where it has none."""
+    """This is each attention module's `sliding_window` attribute, or None if that is unset."""
     saved_activations: list[SavedActivations]
     """This is what each block saves for the backward pass."""
     cached_per_token: int
@@ -143,7 +143,10 @@ class Costs:
         )
 
     def training_flops(self, row: PackedRow, with_backward: bool = True) -> float:
-        """Return the FLOPs of the forward pass over `row`, and by default the backward one."""
+        """Estimate the FLOPs of the forward pass over `row`, and by default the backward one.
+
+        They are the total for all ranks that work on the row, and leave out any recomputation.
+        """
         segments = list(zip(row.segments.query_lengths, row.segments.key_lengths, strict=True))
         pairs = sum(
             self.windows.count(window) * (_pairs(keys, window) - _pairs(keys - queries, window))

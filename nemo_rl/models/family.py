@@ -35,7 +35,9 @@ class Family:
     A router must return (logits, weights, experts).
     """
     norms: Mapping[str, Literal["plain", "zero-centered"]] = field(default_factory=dict)
-    """Another backend may replace these RMS norms. A zero-centered one multiplies by 1 + weight."""
+    """`policy.backend.rms_norm=te` replaces these RMS norms with Transformer Engine's. A
+    zero-centered one multiplies by 1 + weight.
+    """
     gates: tuple[str, ...] = ()
     """Linear layers with these attribute names compute small gates, and keep torch's kernel.
 
@@ -68,7 +70,10 @@ class Family:
     syncs and exports copy these tensors from the base model.
     """
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
-    """These are default arguments for vLLM's engine, which `vllm_kwargs` may override."""
+    """These are default arguments for vLLM's engine, which `vllm_kwargs` may override.
+
+    An engine that takes images always has `language_model_only` off, whatever is given here.
+    """
     vllm_wrapper: tuple[str, str] | None = None
     """This is the model type and class name of a multimodal model that contains the text model.
 

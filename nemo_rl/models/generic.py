@@ -34,7 +34,10 @@ AttentionInterface.register(_PROBE, _record)
 
 
 def unsupported_reason(config: PreTrainedConfig) -> str | None:
-    """Return why the model cannot be trained, or None. It finds out by a run on the meta device."""
+    """Return why a model of no declared family cannot be trained, or None if it can.
+
+    It inspects the model, and runs it on the meta device.
+    """
     try:
         return _probe(config)
     except Exception as error:  # Any model's code may run here, and may fail in any way.

@@ -67,7 +67,10 @@ class LoraSpec:
                     block.register_forward_pre_hook(seed_dropout, with_kwargs=True)
 
     def initialize(self, model: CausalLM) -> None:
-        """Draw each `down` as peft does, with the same values under any layout. `up` stays zero."""
+        """Draw each `down` from the distribution that peft uses, and leave `up` at zero.
+
+        The values are the same under any layout, but are not the ones that peft would draw.
+        """
         shards = model.local_shards()
         for layer in self.layers:
             name, _ = self.factors(f"{layer}.weight")
@@ -81,8 +84,8 @@ class LoraSpec:
     def dropout_key(self, update: int, micro_batch: int) -> str:
         """Return the string that seeds the adapters' dropout in this micro-batch of this update.
 
-        A mask depends only on this key, the layer and the rank, so a checkpoint needs no random
-        state.
+        A mask's seed depends only on this key, the layer and the rank, so a checkpoint needs no
+        random state.
         """
         return f"{self.seed} {update} {micro_batch}"
 

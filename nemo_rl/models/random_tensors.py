@@ -1,4 +1,4 @@
-"""This module draws any shard of a random weight without drawing the rest of it."""
+"""This module draws any shard of a random weight, a chunk at a time, without building the rest."""
 
 import hashlib
 import math

@@ -22,7 +22,7 @@ _Collective = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Axis:
-    """An axis is the group of ranks that differ from this one along one dimension of the mesh.
+    """An axis is a group of ranks that includes this one, such as its TP or CP ranks.
 
     By default it is this rank alone, and its collectives do nothing.
     """

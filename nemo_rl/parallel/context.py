@@ -1,8 +1,9 @@
-"""Context parallelism (CP) cuts a packed row into consecutive slices, one for each rank.
+"""Context parallelism (CP) cuts a packed row into consecutive slices, one for each CP rank.
 
 Three operations depend on other slices. Attention gets their tokens by an all-to-all, as in
 DeepSpeed Ulysses. A convolution borrows the last few tokens of the previous slice. A recurrence
-gets the state that the earlier slices end in. A document is one sample's run of tokens in a slice.
+gets the state that the earlier slices end in. For those two, TP cuts each slice further. A document
+is one sample's run of tokens in a slice.
 """
 
 import math

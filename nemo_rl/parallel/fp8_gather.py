@@ -1,8 +1,8 @@
 """This module replaces FSDP's all-gather with one that sends FP8 layers' weights as MXFP8.
 
 MXFP8 gives one scale to each 32 consecutive values. Those lie within one matrix row of one shard,
-so no rank needs another's scale, and no layout changes the result. The weights arrive in the
-compute dtype again, for any kernel to use.
+so no rank needs another's scale. The weights arrive in the compute dtype again, for any kernel to
+use.
 """
 
 from collections.abc import Sequence, Set
@@ -20,7 +20,8 @@ from nemo_rl.parallel.fsdp import fsdp_params
 def gather_in_fp8(model: nn.Module, layers: Set[nn.Module]) -> None:
     """Make FSDP all-gather the matrices of `layers` in FP8. `model` must already be sharded.
 
-    A matrix is still sent unquantized if the length of its rows is not a multiple of 32.
+    A matrix is still sent unquantized if the length of its rows, after any split by TP, is not a
+    multiple of 32. A unit that has only one FSDP shard is neither sent nor quantized here.
     """
     for unit in model.modules():
         weights = fsdp_params(unit)

@@ -48,7 +48,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Dimensions:
-    """These are the sizes of a model that the parallel axes must divide."""
+    """These are the sizes of a model that decide which layouts can split it."""
 
     name: str
     splittable: bool

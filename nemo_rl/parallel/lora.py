@@ -15,8 +15,8 @@ from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 class Adapter(nn.Module):
     """An adapter is the low-rank update `scale` x `up` [outputs, dim] @ `down` [dim, inputs].
 
-    Its master weights are float32. TP shards either `up` or `down`. The other is replicated, and
-    `fsdp.shard` sums its gradients.
+    Its master weights are float32. If TP shards the adapted layer, it also shards either `up` or
+    `down`. The other is replicated, and `fsdp.shard` sums its gradients.
     """
 
     scale: Tensor

@@ -1,8 +1,9 @@
 """A mesh holds the process groups of one model under one layout.
 
 A model's stage is the process group of the ranks that hold the model between them. In the numbering
-of those ranks, TP varies fastest, then CP, then FSDP's shards, then HSDP's replicas. Every other
-process group lies inside the stage, so ranks outside it need take no part.
+of those ranks, TP varies fastest, then CP, then the data-parallel rank. Each of HSDP's replicas is
+a run of consecutive ranks. Every other process group lies inside the stage, so ranks outside it
+need take no part.
 """
 
 from dataclasses import dataclass
@@ -61,8 +62,8 @@ class Mesh:
     def fsdp_mesh(self, split: Axis) -> DeviceMesh:
         """Return the ranks over which FSDP shards a weight that TP or EP has split over `split`.
 
-        They are the ranks to which that split gave the same part of the weight as this rank. Under
-        HSDP the mesh is [replicas, shards].
+        They are the ranks that have the same place in their own TP or EP group as this rank has in
+        `split`. Under HSDP the mesh is [replicas, shards].
         """
         replicas = self.layout.dp_replicate_size
         grid = _grid(self.stage.group, self.device_type, replicas, -1, split.size)

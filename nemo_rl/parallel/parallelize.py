@@ -28,7 +28,7 @@ class Parallelizable(nn.Module):
     blocks: Sequence[nn.Module]
     """These are the transformer blocks, which take hidden states [1, tokens, width].
 
-    Each is checkpointed, compiled and all-gathered as a unit.
+    Each is an FSDP unit, and is also the unit of any activation checkpointing and compilation.
     """
     splits: Mapping[nn.Module, Split]
     """TP splits these modules. Whatever lies between them must treat each token on its own."""
@@ -64,10 +64,11 @@ def parallelize(
 ) -> Mesh:
     """Split and shard `model` in place, and give it zeroed memory for the caller to load.
 
-    It also applies any activation checkpointing, and compiles the blocks where that is supported.
-    The parameters become DTensors. Their gradients are summed over all samples of all ranks, never
-    averaged, so that no layout changes them. `stage` is the process group of the ranks that hold
-    the model between them, by default all ranks.
+    It also applies any activation checkpointing, and compiles the blocks if they run in bfloat16 on
+    a GPU and torch.compile is not turned off. The parameters become DTensors. Their gradients are
+    summed over all samples of all ranks, never averaged, so that their scale does not depend on the
+    layout. `stage` is the process group of the ranks that hold the model between them, by default
+    all ranks.
 
     Return the mesh, which is also set as `model.mesh`. A layout that does not fit the stage or the
     model is refused.

@@ -1,8 +1,8 @@
 """This module knows where a rank's shard of a weight lies in the full weight.
 
-A weight is sharded twice. TP or EP first splits it into plain parameters, and FSDP then shards each
-of those as a DTensor. `ShardSpec` maps a shard back through both steps, so code that loads, saves
-or sends weights need not know that TP pads the vocabulary and may repeat key-value heads.
+A weight may be sharded twice. TP or EP first splits it into plain parameters, and FSDP then shards
+each of those as a DTensor. `ShardSpec` maps a shard back through both steps, so code that loads,
+saves or sends weights need not know that TP pads the vocabulary and may repeat key-value heads.
 """
 
 from collections.abc import Sequence

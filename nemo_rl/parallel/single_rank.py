@@ -1,4 +1,4 @@
-"""These shortcuts skip FSDP's work when there is no other rank to gather from or reduce with."""
+"""These shortcuts skip some of FSDP's work on a single rank, unless the layout saves memory."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from nemo_rl.parallel.layout import Layout
 
 
 def stays_gathered(layout: Layout, ranks: int) -> bool:
-    """Return whether weights stay gathered from the forward pass until the backward pass.
+    """Return whether fully trained blocks stay gathered from the forward to the backward pass.
 
     On one rank, resharding between the two would only cast the weights twice.
     """

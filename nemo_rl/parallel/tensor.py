@@ -1,8 +1,8 @@
 """Tensor and sequence parallelism (TP, SP) split the modules that a model's family declares.
 
-As in Megatron, column-parallel layers are followed by a row-parallel one. Between such modules,
-hidden states are in the between-module layout: a rank has all tokens of its CP slice, or under SP
-its own chunk of them.
+In attention and MLPs, column-parallel layers are followed by a row-parallel one, as in Megatron.
+Other declared modules are split by tokens. Between the split modules, hidden states are in the
+between-module layout: a rank has all tokens of its CP slice, or under SP its own chunk of them.
 """
 
 from collections.abc import Callable
@@ -58,9 +58,10 @@ class MlpTP:
 
 @dataclass(frozen=True)
 class SequenceSharded:
-    """This splits a module by tokens: a rank has some tokens, and all weights.
+    """This splits a module over the TP ranks by tokens, and not by weights.
 
-    It suits a recurrent mixer or a mixture of experts.
+    It suits a recurrent mixer or a mixture of experts. FSDP still shards the weights, and EP still
+    splits any experts.
     """
 
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:

@@ -1,4 +1,4 @@
-"""This private package has one file for each model family that every parallel axis can split."""
+"""This private package declares the families, whose models are not limited to FSDP."""
 
 from transformers import PreTrainedConfig
 

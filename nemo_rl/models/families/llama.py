@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3 have the same dense blocks, so one declaration serves all three."""
+"""Llama, Qwen2 and Qwen3 have dense blocks that split alike, so they share one declaration."""
 
 from nemo_rl.models.family import Family
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP

@@ -67,7 +67,7 @@ class Tower(nn.Module, ABC):
 
 
 class QwenTower(Tower):
-    """Qwen3.5's tower keeps an image's proportions, and makes a token of each square of patches."""
+    """Qwen3.5's tower takes images of many sizes, and makes a token of each square of patches."""
 
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
     grid_positions = True

@@ -1,6 +1,7 @@
 """Router replay sends each token to the experts that the generator chose for it.
 
-The weights that mix those experts are still the router's own, so the router learns as before.
+The weights that mix those experts come from the scores that the trainer's router gives them, so the
+router still learns.
 """
 
 from collections.abc import Mapping, Sequence

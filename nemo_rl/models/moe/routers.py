@@ -14,8 +14,7 @@ class RouterInfo(NamedTuple):
     """This says where a router is in its model, and how it scores the experts."""
 
     routed_layer: int
-    """This is the router's index among all the model's routers, whichever of them this rank runs.
-    """
+    """This is the router's index among the model's routers. Blocks with no router do not count."""
     scoring: str
     """It is "softmax" or "sigmoid": the function that turns its logits into scores."""
 
