@@ -53,7 +53,7 @@ class GRPO:
     gpus: GpuMonitor
 
     def train(self) -> None:
-        """Run all the steps that remain.
+        """Run the remaining steps, unless a signal or the time limit stops the run early.
 
         If a step's mismatch is past `grpo.max_gen_kl_error`, that step is logged but not saved, and
         `RunStopped` is raised.
@@ -213,7 +213,10 @@ def start_actors(
 def first_rows(
     config: GRPORun, chat: ChatTokenizer, vocab_size: int, count: int
 ) -> list[TokenizedRow]:
-    """Return the first training prompts with their answers. No token of a prompt carries loss."""
+    """Return the first `count` training prompts before any shuffle, with their answers.
+
+    No token of a prompt carries loss.
+    """
     prompts, _ = load_prompts(config.data, chat, PromptLimits.of(config, vocab_size))
     return [
         TokenizedRow(prompt.tokens, np.zeros(len(prompt.tokens), bool), prompt.answer)

@@ -44,7 +44,7 @@ class SFT:
     gpus: GpuMonitor
 
     def train(self) -> None:
-        """Run all the steps that remain."""
+        """Run the remaining steps, unless a signal or the time limit stops the run early."""
         policy = self.policy
         state = self.state
         if state.step == 0 and state.should_validate:
@@ -84,7 +84,7 @@ class SFT:
 
 
 def _router_metrics(update: Update) -> dict[str, float]:
-    """Return the metrics of expert load and of the auxiliary loss. A dense model has none."""
+    """Return the metrics of expert load and of any auxiliary loss. A dense model has none."""
     sums = update.sums
     metrics = {
         f"train/{name}": value for name, value in sums.items() if name.startswith("expert_load/")
@@ -107,8 +107,8 @@ def run(config: SFTRun, started: float) -> None:
 def read_examples(config: SFTRun, model: ModelConfig, chat: ChatTokenizer) -> Splits[Example]:
     """Return the training rows, the held-out rows, and the samples that validation uses.
 
-    This refuses held-out rows that give no sample. Unless text is packed, it also refuses fewer
-    training rows than one step needs.
+    If rows are held out, this refuses the run unless they give at least one sample. Unless text is
+    packed, it also refuses fewer training rows than one step needs.
     """
     train, held_out = load_examples(config, chat, model.text.vocab_size)
     policy, sft = config.policy, config.sft
@@ -146,7 +146,7 @@ def start_actors(
 def first_rows(
     config: SFTRun, chat: ChatTokenizer, vocab_size: int, count: int
 ) -> list[TokenizedRow]:
-    """Return the first training samples, with the tokens that carry loss marked."""
+    """Return the first `count` training samples before any shuffle, with their loss masks."""
     rows, _ = load_examples(config, chat, vocab_size)
     samples = first_samples(rows, config.policy.max_total_sequence_length, count)
     return [TokenizedRow(sample.tokens, sample.loss_mask) for sample in samples]

@@ -3,7 +3,8 @@
 A call names the method itself, as in `actor.call(Engine.sleep)`, so a type checker can check its
 arguments and its result. It returns a `Pending`. On Ray it returns at once, but in an in-process
 cluster usually only after the method has run. The main thread waits for a `Pending` with `results`,
-and a coroutine awaits it. Inside `watching_actors`, a call that is never answered becomes an error.
+and a coroutine awaits it. Inside `watching_actors`, a wait that gets no answer for too long raises
+an error.
 """
 
 import asyncio
@@ -26,7 +27,10 @@ _MAX_NAMED_CALLS = 8
 
 
 class ActorFailed(Exception):
-    """An actor died, raised an error or hung. A restart with new actors may succeed."""
+    """An actor died, raised an error or hung. A restart with new actors may succeed.
+
+    A `UserError`, a `RunStopped` and any error of an in-process actor are raised as themselves.
+    """
 
 
 class ActorDied(ActorFailed):
@@ -67,7 +71,7 @@ class Actor(Protocol[T]):
     def call(
         self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> Pending[R]:
-        """Call a method of that object. Calls begin in the order in which they are made."""
+        """Call a method of that object. An actor with one thread runs its calls in order."""
 
 
 class Killable(Protocol):
@@ -95,8 +99,11 @@ _watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
 def watching_actors(seconds: float) -> Iterator[None]:
     """Inside the `with`, raise `ActorFailed` from any wait that gets no answer for `seconds`.
 
-    After any actor's failure all are killed, so that a restart finds their memory free. If an actor
-    has died, that error is raised, and not the collective error that it caused in its peers.
+    If an `ActorFailed` leaves the `with`, all the Ray actors started in it are killed, so that a
+    restart finds their memory free. If an actor has died, that error is raised, and not the
+    collective error that it caused in its peers.
+
+    An in-process call that runs on the main thread is not a wait, and so has no time limit.
     """
     watch = _Watch(seconds)
     token = _watch.set(watch)

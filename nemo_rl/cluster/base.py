@@ -16,7 +16,7 @@ class Cluster(Protocol):
     device_type: DeviceType
     nodes: Sequence[Node]
     loop: BackgroundLoop
-    """Coroutines that call this cluster's actors run here, and end before the actors do."""
+    """Coroutines that call this cluster's actors run here. Closing the cluster cancels them."""
     in_process: bool
     """It is true if all actors live in the controller's own process."""
 
@@ -31,7 +31,8 @@ class Cluster(Protocol):
     ) -> Actor[Any]:
         """Start an actor that imports `module`, with the environment variables `env`.
 
-        It sees the GPUs `gpus` of its node, and serves `threads` calls at a time.
+        It sees the GPUs `gpus` of its node, and serves `threads` calls at a time. An in-process
+        cluster ignores `module`, `node`, `gpus` and `env`.
         """
 
     def rendezvous(self, node: int) -> str:

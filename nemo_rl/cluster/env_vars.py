@@ -21,7 +21,8 @@ def _by_key(policy: PolicyConfig) -> dict[str, dict[str, str]]:
 def check_variables(policy: PolicyConfig, in_process: bool) -> None:
     """Refuse an environment variable in the config that cannot be set for its actors.
 
-    Given a malformed one, Ray would try again and again to start the actor's process.
+    Given a malformed one, Ray would try again and again to start the actor's process. With
+    `in_process`, no process starts, so each variable must already have its value in this one.
     """
     for key, variables in _by_key(policy).items():
         for name, value in variables.items():

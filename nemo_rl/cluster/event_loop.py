@@ -1,6 +1,6 @@
 """Rollouts run as coroutines, on an asyncio loop that has a thread of its own.
 
-They therefore go on while the main thread trains, logs or saves.
+In asynchronous training, they can therefore go on while the main thread trains, logs or saves.
 """
 
 import asyncio

@@ -23,11 +23,17 @@ class Node:
     gpu_bytes: int
     """This is the memory of the smallest of those GPUs."""
     interface: str | None = None
-    """Gloo uses this network interface: GLOO_SOCKET_IFNAME, or the one that has `address`."""
+    """With several nodes, gloo uses this network interface.
+
+    It is GLOO_SOCKET_IFNAME, or else the one that has `address`.
+    """
 
 
 def usable_cores() -> int:
-    """Count this process's cores. Slurm and containers allow it fewer than its host has."""
+    """Count the cores that this process may run on, which Slurm or a container may restrict.
+
+    A quota on CPU time, such as Docker's `--cpus`, does not lower the count.
+    """
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -17,10 +17,11 @@ from nemo_rl.config.common_sections import ClusterConfig
 
 
 class RayCluster:
-    """This cluster holds one reservation on each node, and a probe actor that owns its GPUs.
+    """This cluster reserves the run's devices from Ray, and starts each actor as a process.
 
-    Other actors get their GPUs through CUDA_VISIBLE_DEVICES and not from Ray's scheduler, so a
-    trainer and an engine can use the same GPU.
+    Ray assigns each node's reserved GPUs to one `NodeProbe` actor. Other actors get their GPUs
+    through CUDA_VISIBLE_DEVICES and not from Ray's scheduler, so a trainer and an engine can use
+    the same GPU.
     """
 
     in_process = False

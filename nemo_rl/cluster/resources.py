@@ -21,7 +21,7 @@ _GPU_NAME_PREFIX = "accelerator_type:"
 
 
 def joined_device_type(config: ClusterConfig) -> DeviceType:
-    """Wait until the cluster at RAY_ADDRESS has enough nodes, and return their device type.
+    """Wait until the cluster at RAY_ADDRESS has enough nodes, and return the run's device type.
 
     If there are still too few after `_PATIENCE_SECONDS`, this raises `UserError`.
     """
@@ -34,7 +34,7 @@ def joined_device_type(config: ClusterConfig) -> DeviceType:
 
 
 def gpu_name(config: ClusterConfig) -> str | None:
-    """Return Ray's name for the GPUs that the run would get on the cluster at RAY_ADDRESS.
+    """Return Ray's name for the GPUs that the run is likely to get at RAY_ADDRESS.
 
     Only nodes with at least `cluster.gpus_per_node` GPUs are considered. If they have different
     kinds of GPU, this is the most common kind. It is None if none of them reports a name.

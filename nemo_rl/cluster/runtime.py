@@ -1,4 +1,8 @@
-"""This is the only module that imports Ray. Its settings keep Ray from contacting the outside."""
+"""This is the only module that imports Ray, and it starts or joins a Ray cluster.
+
+Its settings keep a local cluster that it starts from contacting the outside. A cluster at
+RAY_ADDRESS keeps the settings that it was started with.
+"""
 
 import logging
 import os
@@ -56,7 +60,7 @@ def _join(address: str) -> None:
     folder = os.getcwd()
 
     def enter_folder() -> None:
-        """Make a relative path in the user's code mean the same on every node."""
+        """Enter the controller's folder if this node has it, so that relative paths match."""
         with suppress(OSError):
             os.chdir(folder)
 

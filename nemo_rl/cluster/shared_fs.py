@@ -1,4 +1,4 @@
-"""This module checks that every node sees the folders that the controller sees."""
+"""This module checks that every node can reach the model, the tokenizer and the checkpoints."""
 
 import shutil
 import uuid
@@ -15,7 +15,7 @@ _SHARED = "a file system that every node mounts at the same path"
 
 
 def check_shared(cluster: Cluster, model: Path, tokenizer: Path, checkpoints: Path | None) -> None:
-    """Refuse a run whose files some node cannot reach. Call this before any model loads.
+    """Refuse a run if a node cannot reach these folders. Call this before any model loads.
 
     Every node must read the `model` and `tokenizer` folders, and write to `checkpoints`, which must
     not be in a Ray job's temporary `working_dir`. Nothing is checked unless the run has joined a

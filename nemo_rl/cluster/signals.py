@@ -1,4 +1,8 @@
-"""Only the controller takes SIGINT and SIGTERM, and it ends every process that it started."""
+"""This module lets the controller decide how a run stops on SIGINT or SIGTERM.
+
+If the controller starts a local Ray, those processes block both signals, and the controller ends
+them. The processes of a cluster at RAY_ADDRESS get no such protection.
+"""
 
 import os
 import signal
@@ -76,7 +80,7 @@ def keep_signals_blocked() -> None:
 
 @contextmanager
 def _ray_kept_from_signals() -> Iterator[None]:
-    """Make Ray start its processes with SIGINT and SIGTERM blocked, which actors then inherit.
+    """Make a local Ray start its processes, and so its actors, with SIGINT and SIGTERM blocked.
 
     Slurm and `timeout` signal every process, and Ray 2.61's processes would exit in the middle of a
     step. Inside the `with`, Ray also installs no SIGTERM handler, and its shutdown kills its
@@ -110,7 +114,7 @@ def _ray_kept_from_signals() -> Iterator[None]:
 
 
 def _kill(processes: list[psutil.Process]) -> None:
-    """Kill `processes`, and wait until they have freed their memory. Init reaps them."""
+    """Kill `processes`, and wait up to `_DYING_SECONDS` for them to end. Init reaps them."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -1,1 +1,1 @@
-"""This package has the commands that examine a run without training: `doctor` and `preview`."""
+"""This package has two commands that examine a run without training: `doctor` and `preview`."""

@@ -1,4 +1,4 @@
-"""This module finds why a trainer and a generator disagree, by trying each cause in turn."""
+"""This module tries known causes in turn, to explain why a trainer and a generator disagree."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,7 @@
-"""`nemo-rl doctor` compares a run's trainer and generator on a small batch. It writes no file."""
+"""`nemo-rl doctor` compares a run's trainer and generator on a small batch.
+
+It uses the starting model, even if the run has checkpoints. It writes no logs and no checkpoint.
+"""
 
 import time
 from collections.abc import Sequence

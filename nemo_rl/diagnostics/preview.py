@@ -1,4 +1,4 @@
-"""`nemo-rl preview` shows the first training rows as the model will see them."""
+"""`nemo-rl preview` shows the first training rows, before any shuffle, as the model sees them."""
 
 import json
 from collections.abc import Sequence
@@ -47,7 +47,11 @@ class PreviewRow:
 
 
 def preview(config: Config, count: int) -> list[PreviewRow]:
-    """Read the rows as training does, and return the first `count` in the order of their files."""
+    """Read the rows as training does, and return the first `count` in the order of their files.
+
+    With packed text, these are the samples that `first_samples` makes of the rows. The sources of
+    `data.validation` are not read.
+    """
     policy = config.policy
     folder = fetch(policy.model_name, "policy.model_name")
     model = ModelConfig.read(folder, policy.hf_config_overrides)
@@ -78,7 +82,10 @@ def _decoded(chat: ChatTokenizer, row: TokenizedRow) -> PreviewRow:
 
 
 def _printable(text: str) -> str:
-    """Write control codes and invisible characters as escapes, so that no terminal acts on them."""
+    """Write control codes and invisible characters as escapes, so that no terminal acts on them.
+
+    Newlines and tabs are kept.
+    """
     return "".join(
         character if character.isprintable() or character in "\n\t" else ascii(character)[1:-1]
         for character in text

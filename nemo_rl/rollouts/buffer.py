@@ -1,10 +1,10 @@
 """The rollout buffer decides which groups of rollouts a step trains on.
 
 A draw is the next `grpo.num_prompts_per_step` prompts, and a step takes one draw. Under dynamic
-sampling, a draw is `batch_multiplier` times as large, and a step takes as many as it needs.
-Asynchronous training starts later draws early, but does not count their rows as used until a step
-takes them. So the position in the rows, which a checkpoint keeps, moves just as it does in
-synchronous training.
+sampling, a draw is `batch_multiplier` times as large, and a step takes as many as it needs, up to
+`dynamic_sampling_max_gen_batches`. Asynchronous training starts later draws early, but does not
+count their rows as used until a step takes them. So the position in the rows, which a checkpoint
+keeps, moves just as it does in synchronous training.
 """
 
 from collections import deque
@@ -52,8 +52,8 @@ class StepRollouts:
 class RolloutBuffer:
     """The buffer starts draws on the collector, and hands them out oldest first.
 
-    `steps_left` returns how many steps will follow the present one, so that no draw is started that
-    no step would take.
+    `steps_left` estimates how many steps will follow the present one, and no more draws than that
+    are started early. If the run ends sooner, some of them may go unused.
     """
 
     def __init__(
@@ -124,7 +124,8 @@ class RolloutBuffer:
     def _usable_groups(self, rollouts: Sequence[Rollout]) -> list[int]:
         """Return the indices of the groups that may be trained on.
 
-        That is all of them, except that dynamic sampling drops a group whose rewards are all equal.
+        That is all of them, except that dynamic sampling drops a group whose rewards are all equal
+        after scaling and before any penalty for length.
         """
         rewards = scaled_rewards(rollouts, self._config.grpo)
         if not self._config.grpo.use_dynamic_sampling:

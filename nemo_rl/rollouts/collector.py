@@ -42,7 +42,7 @@ class RolloutRequest:
     sampling: Sampling
     seed: Sequence[int]
     priority: int = 0
-    """The request with the lowest number is served first."""
+    """In asynchronous training, the engines serve requests with a lower number first."""
     unscored_tokens: int | None = None
     """If this is set, each rollout is a single reply of up to so many tokens, and is not scored."""
 

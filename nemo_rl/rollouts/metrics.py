@@ -46,7 +46,10 @@ def validation_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
 def environment_metrics(
     prefix: str, rollouts: Sequence[Rollout], env_names: Collection[str]
 ) -> dict[str, float]:
-    """Describe each environment's rollouts apart, if the run has more than one environment."""
+    """Return separate metrics for each environment that has any of `rollouts`.
+
+    The rewards are those before scaling and shaping. A run with one environment gets no metrics.
+    """
     if len(env_names) == 1:
         return {}
     metrics: dict[str, float] = {}

@@ -28,9 +28,9 @@ _METRICS = ("token_mult_prob_error", "gen_kl_error", "policy_kl_error")
 class MismatchProbe:
     """The probe measures the mismatch on a few short samples from the present weights.
 
-    An asynchronous step needs the probe, since the step's own rollouts began on earlier weights,
-    and so differ from the trainer even when all is well. Creating the probe starts the generation
-    of its samples, and every engine gets at least one of them.
+    A step needs the probe if its own rollouts began on earlier weights, as happens in asynchronous
+    training. Such rollouts differ from the trainer even when all is well. Creating the probe starts
+    the generation of its samples, and every engine gets at least one of them.
     """
 
     def __init__(
@@ -101,6 +101,9 @@ def judge_mismatch(
 
 
 def _is_past(sums: Sums, limit: float | None) -> bool:
-    """Say whether the mean `gen_kl_error` is above `limit`. A NaN counts as above."""
+    """Say whether the mean `gen_kl_error` is above `limit`. A NaN sum counts as above.
+
+    With no limit, or no tokens compared, the answer is no.
+    """
     count = sums["compared_tokens"]
     return limit is not None and count > 0 and not sums["gen_kl_error"] / count <= limit

@@ -1,7 +1,7 @@
 """This module turns the environments' scores into the rewards from which advantages are taken.
 
-Scores are first scaled to another range, and then shaped by a penalty for length. Every tensor here
-has the shape [groups, samples].
+Scores are first scaled to another range, and then shaped by a penalty for length. Each of the two
+happens only if the config enables it. Every tensor here has the shape [groups, samples].
 """
 
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from nemo_rl.rollouts.types import Rollout
 def scaled_rewards(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
     """Return the scaled rewards, before any penalty for length.
 
-    A rollout whose scoring failed gets its group's lowest reward. Dynamic sampling drops a group if
-    these scaled rewards are all equal.
+    A rollout whose scoring failed gets its group's lowest reward, counting its own 0. Dynamic
+    sampling drops a group if these scaled rewards are all equal.
     """
     scores = _by_group([rollout.score.reward for rollout in rollouts], config)
     return scaled(with_failures_last(scores, _failed(rollouts, config)), config.reward_scaling)
@@ -39,7 +39,7 @@ def shaped_rewards(rollouts: Sequence[Rollout], config: GRPORun) -> Tensor:
 
 
 def with_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:
-    """Give each rollout whose scoring failed the lowest reward of its group.
+    """Give each rollout whose scoring failed the lowest reward of its group, counting its own.
 
     Otherwise its 0 would beat negative rewards, and the policy would learn to cause failures.
     """
@@ -47,7 +47,10 @@ def with_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:
 
 
 def scaled(rewards: Tensor, config: RewardScalingConfig) -> Tensor:
-    """Clamp `rewards` to the source range, and map that linearly onto the target range."""
+    """Clamp `rewards` to the source range, and map that linearly onto the target range.
+
+    If scaling is not enabled, the rewards are returned unchanged.
+    """
     if not config.enabled:
         return rewards
     low, high = config.source_min, config.source_max

@@ -33,7 +33,10 @@ class Rollout:
     prompt: Prompt
     turns: Sequence[Turn]
     text: str
-    """This is the text of everything that follows the prompt."""
+    """This is the text of the replies and observations, as `ReplyDecoder.decode` gives it.
+
+    It has no special tokens, except for reasoning tags.
+    """
     score: Score
     """The score's reward is the sum over the turns, or 0 if the scoring of a turn failed."""
     truncated: bool

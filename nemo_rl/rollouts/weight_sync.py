@@ -1,8 +1,9 @@
 """The weight sync hands the policy's weights to the generator, before rollouts and validations.
 
 This module is the controller's side of it, and the package `nemo_rl.weight_sync` moves the bytes.
-If the trainer and the generator do not fit on a GPU together, this module also makes them take
-turns: the generator sleeps during training, and the trainer is offloaded as needed during rollouts.
+If `choose_allocation` has decided that colocated engines sleep, this module also makes them take
+turns with the trainer: the generator sleeps during training, and the trainer is offloaded as needed
+during rollouts.
 """
 
 import logging
@@ -25,7 +26,7 @@ _BUCKET_BYTES = 2**29
 
 
 class IncompleteSync(RunStopped):
-    """A sync did not replace all of the generator's tensors."""
+    """After a sync, some of the generator's tensors were not replaced, or hold a NaN."""
 
     def __init__(self, unset: Sequence[str]) -> None:
         self.unset = unset

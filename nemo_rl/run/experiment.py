@@ -1,8 +1,9 @@
 """An experiment is identified by its rows, its reward and its seed.
 
 Checkpoints record the seed and hashes of the rows and the reward, so that a second experiment
-cannot take over the first's folder. No hash depends on where a file is. Nor does one depend on
-rendered text, since some chat templates write today's date.
+cannot take over the first's folder. The hashes cover the contents of data files, prompt files and
+reward code, and not the paths of those files. No hash depends on rendered text, since some chat
+templates write today's date.
 """
 
 import hashlib
@@ -30,8 +31,8 @@ def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
     """Return the seed, and hashes of the training rows, the validation rows and the reward.
 
     The keys are the words that an error message uses for those four parts. The hash of the training
-    rows also covers the tokenizer, the chat template and the other settings that turn a row into
-    tokens.
+    rows also covers the chat template, the algorithm's `rendering_settings`, and how the tokenizer
+    encodes one fixed sentence.
     """
     config = inputs.config.model_dump(mode="json")
     data = inputs.config.data
@@ -52,12 +53,14 @@ def sources_of(config: dict[str, Any], side: str) -> list[dict[str, Any]]:
 
 
 def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[Any]:
-    """Return the settings that decide a reward, including any enabled scaling and shaping.
+    """Return the rewards in use with their arguments, and any enabled scaling and shaping.
 
-    Time limits and credentials are left out, and a config with no `env` section gives [].
+    Time limits, numbers of workers and credentials are left out, and a config with no `env` section
+    gives [].
 
-    A user's reward or environment is named as `file.py:name`. In the result, that text is replaced
-    by what `identify` returns for it, so that the comparison need not depend on the file's path.
+    A user's reward or environment is named as `file.py:name` or `module:name`. In the result, that
+    text is replaced by what `identify` returns for it, so that the comparison need not depend on
+    the file's path.
     """
     if "env" not in config:
         return []
@@ -105,7 +108,7 @@ def _rows(rows: Dataset[Any]) -> list[Any]:
 
 
 def _rendering(inputs: RunInputs[Any, Any]) -> list[Any]:
-    """Return the settings that decide a row's tokens, and which of those tokens carry loss."""
+    """Return the values to hash for the tokenizer, the chat template and `rendering_settings`."""
     config, tokenizer = inputs.config, inputs.chat.tokenizer
     settings = [
         tokenizer.encode(_PROBE, add_special_tokens=False),

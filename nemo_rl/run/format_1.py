@@ -2,7 +2,8 @@
 
 Format 1 is the older checkpoint format, with `format_version` 1, which is still read but no longer
 written. It hashes only the training rows. The validation rows, the reward and the seed are
-therefore compared through the config that the checkpoint saved.
+therefore compared through the config that the checkpoint saved. So a validation, prompt or reward
+file that was edited in place counts as unchanged.
 """
 
 import filecmp
@@ -28,7 +29,7 @@ def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: 
     """Name the parts of the experiment that differ between two configs in their saved form.
 
     `before` is the checkpoint's config, and `after` is this run's. `has_same_rows` says whether the
-    checkpoint's hash of the training rows matches this run's.
+    checkpoint's hash of the training rows and their order matches this run's.
     """
 
     def same_sources(side: str, file_keys: tuple[str, ...]) -> bool:
@@ -64,8 +65,8 @@ def changed_parts(before: dict[str, Any], after: dict[str, Any], has_same_rows: 
 def check_same_bos(before: dict[str, Any], inputs: RunInputs[Any, Any]) -> None:
     """Refuse to resume an SFT run whose rows began with a BOS token, if they no longer would.
 
-    `data.add_bos` was true by default when format-1 checkpoints were written. A run that sets the
-    key itself, to either value, is not checked.
+    `data.add_bos` was true by default when format-1 checkpoints were written. Only the first row of
+    each source is examined. A run that sets the key itself, to either value, is not checked.
     """
     bos = inputs.chat.tokenizer.bos_token_id
     if not before["data"].get("add_bos") or inputs.config.data.add_bos is not None or bos is None:

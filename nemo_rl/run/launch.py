@@ -45,11 +45,12 @@ def launch(
     """Train from the newest checkpoint, or from the start, until the run ends or is stopped.
 
     If that checkpoint already ends the run, this prints a message and starts nothing. If a signal
-    stops the run before its last step, this raises `SystemExit`.
+    lets a step finish and ends the run early, this raises `SystemExit`. `StopRequest` says when a
+    signal raises `KeyboardInterrupt` instead.
 
-    After an actor fails, the run restarts, up to `cluster.max_restarts` times. A further failure
-    raises `RunStopped`. So does a failure after a signal, or one after step 1 with checkpointing
-    off.
+    After an `ActorFailed` or an error of Ray's own, the run restarts, up to `cluster.max_restarts`
+    times. A further failure raises `RunStopped`. So does a failure after a signal, or one with
+    checkpointing off once step 2 has begun.
 
     `started` is the `time.monotonic` from which `checkpoint_must_save_by` counts.
     """
@@ -139,7 +140,11 @@ def _train(
 
 @contextmanager
 def cluster_for(inputs: RunInputs[Any, Any], checkpoints: Path | None) -> Iterator[Cluster]:
-    """Open the run's cluster, watch its actors, and check that its nodes see the run's files."""
+    """Open the run's cluster, and watch its actors for failures and hangs.
+
+    On a cluster at RAY_ADDRESS, this also checks that every node can reach the model, the tokenizer
+    and `checkpoints`.
+    """
     config = inputs.config.cluster
     with (
         open_cluster(config, inputs.device_type) as cluster,

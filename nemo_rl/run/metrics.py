@@ -36,7 +36,8 @@ def speed_metrics(
 ) -> dict[str, float]:
     """Describe a step's timings and throughput.
 
-    Under dynamic sampling, a step generates more tokens than it trains on.
+    Both counts of tokens include the prompts. `generated_tokens` also includes any groups that
+    dynamic sampling left out, and `trained_tokens` does not.
     """
     tokens_per_second = trained_tokens / seconds["total_step_time"]
     training_seconds = seconds["policy_training"] * len(config.policy_devices)

@@ -1,4 +1,4 @@
-"""This module reads and checks the inputs of a run, before Ray starts or any model loads."""
+"""This module reads and checks a run's config, model and data, before any actor starts."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -45,7 +45,10 @@ class TokenizedRow(NamedTuple):
 
 @dataclass(frozen=True)
 class RunInputs(Generic[Run, Row]):
-    """These are a run's config, model, tokenizer and rows, all of which have been checked."""
+    """These are a run's config, model, tokenizer and rows, after the checks at its start.
+
+    A large source's rows are tokenized on demand, so some may still be dropped during the run.
+    """
 
     config: Run
     """This is the run's config, with `precision: auto` resolved to a dtype."""
@@ -57,7 +60,7 @@ class RunInputs(Generic[Run, Row]):
     train_rows: Dataset[Row]
     held_out: Dataset[Row]
     validation_rows: Sequence[Row]
-    """These are the rows of `held_out` that validation uses, tokenized."""
+    """Validation uses these samples, which are made from the first rows of `held_out`."""
 
 
 def read_inputs(
@@ -106,7 +109,10 @@ def read_inputs(
 
 
 def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> ChatTokenizer:
-    """Load the run's tokenizer and template, and the image processor in `model_folder`."""
+    """Return the run's tokenizer, with its chat template and the model's image processor.
+
+    The tokenizer is the model's own, unless `policy.tokenizer.name` names another.
+    """
     folder = tokenizer_folder(model_folder)
     processor = Processor(model_folder, model.parsed, folder)
     if policy.tokenizer.name and policy.tokenizer.name != policy.model_name:

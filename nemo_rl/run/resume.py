@@ -23,7 +23,8 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any
     """Refuse a checkpoint whose algorithm, starting model, adapters or optimizer differ.
 
     The overrides of the model's config must match too, and so must whether it has a vision tower.
-    If the checkpoint has no optimizer state, any optimizer is accepted, with a warning.
+    LoRA's dropout may change, and so may every setting of the optimizer but its name. If the
+    checkpoint has no optimizer state, any optimizer is accepted, with a warning.
     """
     config, policy, base_model = inputs.config, inputs.config.policy, inputs.base_model
     before = read_saved_config(folder)

@@ -40,8 +40,9 @@ log = logging.getLogger(__name__)
 class TrainState(Generic[Row]):
     """This is the controller's part of a run's state: the step, and the position in the rows.
 
-    It starts from the newest checkpoint in `store`, and writes the next ones. `started` is the
-    `time.monotonic` at which the command began.
+    It starts from the newest checkpoint in `store`, if there is one, and writes the next ones. With
+    a `store` of None, it starts at step 0 and saves nothing. `started` is the `time.monotonic` at
+    which the command began.
     """
 
     def __init__(
@@ -84,9 +85,10 @@ class TrainState(Generic[Row]):
 
     @property
     def last_step(self) -> int:
-        """This is the latest step at which the run can end, given its limits and the rows left.
+        """This is the step at which the run should end, given its limits and the rows left.
 
-        The run ends sooner if rows are dropped, or if dynamic sampling draws extra ones.
+        It may fall if rows are dropped, or if dynamic sampling draws extra ones. With packed text
+        it is an estimate, which may also rise. It is never above `max_num_steps`.
 
         Do not read this between the start of a step and its draw of rows. In that interval the step
         is counted both in `step` and in the rows left, so the result can be one too high.
@@ -96,7 +98,7 @@ class TrainState(Generic[Row]):
         return min(schedule.max_num_steps, self.step + left)
 
     def steps_left(self) -> int:
-        """Count the steps after the present one.
+        """Estimate how many steps will follow the present one, going by `last_step`.
 
         Call this between steps, or after a step has drawn its rows.
         """
@@ -105,7 +107,9 @@ class TrainState(Generic[Row]):
     def steps(self) -> Iterator[int]:
         """Yield the number of each remaining step, until the run ends or must stop early.
 
-        Once this has begun, a first SIGINT or SIGTERM lets the present step finish and be saved.
+        Once this has begun, a first SIGINT or SIGTERM lets the present step finish. With
+        checkpointing on, the run stops only after a saved step, so a signal that comes too late for
+        this step's save is followed by one more step.
         """
         self._stop.can_wait = True
         while self.step < self.last_step and not self.out_of_time:
