@@ -1,4 +1,4 @@
-"""This module checksums a checkpoint's files, so that a damaged one is never trained on.
+"""This module checksums a checkpoint's files, so that damage is found before they are used.
 
 A folder's `checksums.json` maps relative paths to XXH3-128 hashes. Each folder of shards has its
 own `checksums.json`, whose hashes the ranks compute and check in parallel.
@@ -35,7 +35,7 @@ def write_checksums(folder: Path, checksums: Mapping[str, str]) -> None:
 
 
 def damaged_files(folder: Path, rank: int = 0, world_size: int = 1) -> list[Path]:
-    """Return the files that are missing or do not match the folder's checksums.
+    """Return the files listed in the folder's `checksums.json` that are missing or have changed.
 
     The files are divided among `world_size` ranks, and only those of `rank` are checked.
     """

@@ -22,11 +22,17 @@ class Description:
     """This is what a checkpoint records about its base model and how it was trained."""
 
     tensors: dict[str, StoredTensor]
-    """These are the base model's tensors, as its files hold them."""
+    """These are the base model's tensors, as its files hold them.
+
+    If the base model is itself a checkpoint, they are as its export would hold them.
+    """
     slices: dict[str, WeightSlice]
     """This maps each of `tensors` that the trainer's model held to its slice of a weight."""
     base_folder: Path
-    """The base model was in this folder when the checkpoint was saved.
+    """An export reads from this folder any tensors that the checkpoint lacks.
+
+    It is usually where the base model was when the run opened it. If the base model is itself a
+    checkpoint, it may instead be the `base_folder` of that checkpoint.
 
     The path is relative only in a run from random weights, whose base model has no files. It then
     names a folder in the checkpoint's policy/, which holds any tensors that the trainer left out,

@@ -1,6 +1,7 @@
 """This module exports a checkpoint as a Hugging Face folder.
 
-The export has the same tensor names, shapes and files as the base model.
+An export of the whole model has the base model's tensor names and shapes, in safetensors files of
+the same names. A LoRA run's adapters can also be exported alone, in peft's format.
 """
 
 import json
@@ -91,9 +92,9 @@ def export_adapter(
     """Write the adapters and the tokenizer for peft, and return the dtype, by default float32.
 
     `target` must be new or empty. peft's config file records which model the adapters belong on:
-    `base_model`, or by default the run's `policy.model_name`. This refuses a run without LoRA.
-    Unless `base_model` is given, it also refuses a run that started from a checkpoint, because peft
-    cannot load a checkpoint as that model.
+    `base_model`, or by default the run's `policy.model_name`. This refuses a run without LoRA, or
+    with an adapter on a layer that peft cannot adapt. Unless `base_model` is given, it also refuses
+    a run that started from a checkpoint, because peft cannot load a checkpoint as that model.
     """
     _check_free(target)
     saved = SavedModel(step_folder)
@@ -179,9 +180,9 @@ def _cast(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """Set `dtype` in `config` and its sub-configs, since loaders cast the weights to it.
+    """Return a copy of `config` that names `dtype`, since loaders cast the weights to it.
 
-    Older files call the key `torch_dtype`.
+    A sub-config is changed only if it already has the key, which older files call `torch_dtype`.
     """
 
     def replaced(section: dict[str, Any]) -> dict[str, Any]:

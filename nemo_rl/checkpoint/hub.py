@@ -49,7 +49,7 @@ def fetch(name: str, key: str, weights: bool = False) -> Path:
 def tokenizer_folder(model_folder: Path) -> Path:
     """Return the folder that holds the tokenizer, for a `model_folder` that `fetch` returned.
 
-    That is `model_folder` itself, except in a checkpoint, which has a tokenizer/ folder beside it.
+    That is `model_folder` itself, except for a checkpoint, where it is policy/tokenizer.
     """
     if step_folder_of(model_folder):
         return model_folder.with_name(TOKENIZER_FOLDER)

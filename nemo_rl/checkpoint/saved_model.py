@@ -58,7 +58,7 @@ class SavedModel:
 
     @property
     def lossless_dtype(self) -> str:
-        """This is an export's default dtype, which keeps the weights as the forward pass saw them.
+        """This is an export's default dtype, which rounds no further than the forward pass did.
 
         It is bfloat16 if the run computed in bfloat16 without LoRA, and `stored_dtype` has 16 bits.
         Otherwise it is float32. LoRA needs float32 because the forward pass adds its update to a
@@ -185,7 +185,11 @@ class SavedModel:
 
 
 def fingerprint_of_step(step_folder: Path) -> str:
-    """Return a hash that identifies a checkpoint, wherever it is stored."""
+    """Return a hash that identifies a checkpoint, wherever it is stored.
+
+    It covers the run's id, the step, the base model's fingerprint and the metrics, but not the
+    checkpoint's weights.
+    """
     info = read_training_info(step_folder)
     identity = [info.run_id, info.step, info.model_fingerprint, sorted(info.metrics.items())]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

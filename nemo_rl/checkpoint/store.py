@@ -45,15 +45,18 @@ class TrainingInfo(BaseModel):
     model_fingerprint: str
     data_fingerprint: str
     tokens_that_fit: int | None
-    """This is the token budget that was derived from free GPU memory, or None if none was."""
+    """A micro-batch of this many tokens was estimated to fit in GPU memory. It is None on CPUs.
+
+    Only a token budget of `auto` is derived from it.
+    """
     run_id: str | None = None
-    """A run keeps this id when it resumes. It is also the run's id in wandb."""
+    """A run keeps this id when it resumes. By default it is also the run's id in wandb."""
     metrics: dict[str, float]
-    """These are the step's finite metrics, by which checkpoints are ranked."""
+    """These are the step's finite metrics. `metric_name` picks the one that ranks checkpoints."""
     experiment: dict[str, str] = {}
     """This has a hash of each part of the experiment, such as its reward. Format 1 has none."""
     inherited_steps: int = 0
-    """Checkpoints up to this step are another experiment's, and are never ranked or pruned."""
+    """Checkpoints up to this step are not ranked or pruned, as they may be another experiment's."""
 
     @classmethod
     def without_a_run(cls, model_fingerprint: str) -> Self:
@@ -222,7 +225,10 @@ class CheckpointStore:
 
 
 def write_training_info(step_folder: Path, info: TrainingInfo) -> None:
-    """Write training_info.json and the checksums of the other files. Call this last.
+    """Write training_info.json, and the checksums of that file and of most files in policy/.
+
+    Call this after the checkpoint's files are written, since a later file, such as an export in
+    policy/consolidated, gets no checksum.
 
     The checksums leave out config.yaml, which users may edit, and the optimizer, which they may
     delete. The shards of the weights are not hashed again. Their hashes are in the weights folder's

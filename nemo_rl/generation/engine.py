@@ -23,13 +23,19 @@ class EngineAllocation:
     engines: int = 1
     """This many engines run on each device."""
     memory_fraction: float = 1.0
-    """While they are awake, the engines together take this fraction of a GPU's memory."""
+    """This fraction of a GPU's memory is set aside for all its engines while they are awake.
+
+    vLLM is told its share. The transformers engine just allocates what it needs.
+    """
     sleeps: bool = False
     """If this is true, the engines give up that memory while the policy trains."""
     samples: int | None = None
-    """One engine runs at most this many samples at once. None leaves the sizing to vLLM."""
+    """One vLLM engine is sized for this many samples at once. None leaves the sizing to vLLM."""
     cache_bytes: int | None = None
-    """This is the size of one engine's KV cache. With None, it fills the engine's memory."""
+    """This is the size of one vLLM engine's KV cache.
+
+    With None, the cache fills the rest of the engine's memory, unless `vllm_kwargs` sets its size.
+    """
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,10 @@ class Request:
     max_new_tokens: int
     sampling: Sampling
     priority: int = 0
-    """Requests with a lower number are served first."""
+    """Requests with a lower number are served first.
+
+    By default, vLLM ignores this unless `EngineSpec.interleaves` is true.
+    """
     images: Sequence[Image] = ()
     id: int = 0
     """`Generator.submit` replaces this with a number that it gives to no other request."""
@@ -100,7 +109,10 @@ class Response:
     tokens: np.ndarray
     """[tokens] These are the sampled ids, including the end token if there was one."""
     logprobs: np.ndarray
-    """[tokens] These are the log-probabilities after temperature, top-k and top-p."""
+    """[tokens] These are the log-probabilities after temperature, top-k and top-p.
+
+    Greedy decoding, at a temperature of 0, computes them as at a temperature of 1.
+    """
     truncated: bool
     """This is true if the response reached a length limit before it stopped."""
     experts: np.ndarray | None = None
@@ -143,7 +155,7 @@ class Engine(Protocol):
         """Set up the transport over which weights will arrive."""
 
     def begin_update(self) -> None:
-        """Start a sync, by filling the weights with NaN."""
+        """Start a sync, by filling the floating-point parameters with NaN, except FP8 ones."""
 
     def update(self, weights: BucketHandle | DiskWeights) -> None:
         """Load one bucket of weights, or all the weights from disk."""
@@ -151,7 +163,9 @@ class Engine(Protocol):
     def finish_update(self) -> list[str]:
         """End a sync, and return the names of the weights that still hold a NaN.
 
-        Those are weights that the sync did not replace in full, or that arrived with a NaN.
+        Those are weights that the sync did not replace in full, or that arrived with a NaN. Only
+        the parameters that `begin_update` fills are checked, so a buffer that was left out goes
+        unnoticed.
 
         Everything that was cached under the old weights is dropped. Unfinished samples keep their
         tokens, and their cache is computed again before they go on.

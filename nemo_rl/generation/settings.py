@@ -34,7 +34,8 @@ def choose_backend(config: Config, device_type: str) -> str:
     """Return "vllm" or "transformers", and refuse a choice that cannot run here.
 
     "auto" means vLLM on GPUs, and transformers on CPUs or with `cluster.in_process`. If the result
-    is transformers, this also warns of any vLLM settings that it ignores.
+    is transformers, this also warns that it ignores `vllm_kwargs` and a few keys of `vllm_cfg`, if
+    they are set.
     """
     generation = config.policy.generation
     backend: str = generation.backend

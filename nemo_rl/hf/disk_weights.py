@@ -18,7 +18,7 @@ class DiskWeights:
     base_model: HfCheckpoint
     dtype: torch.dtype
     float32_weights: frozenset[str]
-    """These weights stay in float32, and the others are cast to `dtype`."""
+    """These weights are float32, and the trainer's other weights are cast to `dtype`."""
     factor: float = 1.0
     """This multiplies each weight, except those of a tower that the trainer leaves out.
 

@@ -34,7 +34,7 @@ class ModelConfig:
     raw: dict[str, Any]
     """This is the content of config.json, with the overrides written into it."""
     changes: dict[str, Any]
-    """These are the top-level entries of `raw` that differ from the file, or that it lacks."""
+    """These are the top-level entries of `raw` that differ from the file's, or that are new."""
     dimensions: Dimensions
     costs: Costs
     tower: TowerUse = "absent"
@@ -63,7 +63,7 @@ class ModelConfig:
         """Return a config with the vision tower, if the tower is trained or the data has images.
 
         If the tower is `frozen` and there are no images, this returns the config unchanged.
-        Otherwise it refuses a model that has no vision tower.
+        Otherwise it refuses a model that has no vision tower, or one whose tower we do not support.
         """
         if frozen and not has_images:
             return self
@@ -142,7 +142,8 @@ def _overridden(
     """Return a copy of `raw` with `overrides` applied, and refuse a key that is unknown.
 
     An override replaces the whole value, except that a sub-config such as `text_config` is merged
-    key by key. Rotary settings are merged too, and are always written as `rope_parameters`.
+    key by key. An override of a rotary setting is merged too, and the result is written as
+    `rope_parameters`.
     """
     known = raw.keys() | parsed.to_dict().keys() | set(_OLD_ROPE_KEYS)
     raw = dict(raw)

@@ -56,14 +56,18 @@ class HfCheckpoint:
     tensors: dict[str, StoredTensor]
     """These are all the tensors in the files, by name."""
     fingerprint: str
-    """This hash of each tensor's name and first row identifies the model in any folder."""
+    """This hash lets the model be recognized in any folder.
+
+    For a model's files it covers each tensor's name and first row, so it misses a change to other
+    rows.
+    """
     trained: dict[str, WeightSlice]
     """This maps each stored tensor that the trainer's model holds to its slice of a weight.
 
     It includes frozen weights, such as those under LoRA or in a frozen tower.
     """
     towers: list[str]
-    """These name the tensors of any tower, such as a vision encoder, that the trainer leaves out.
+    """These name the tensors of the family's vision tower, if the trainer leaves that tower out.
 
     An engine may still hold them.
     """
@@ -82,7 +86,7 @@ class HfCheckpoint:
     def open(cls, folder: Path, config: ModelConfig) -> "HfCheckpoint":
         """Open the model in `folder`, and refuse it if its tensors do not fit `config`.
 
-        This reads only the files' headers and each tensor's first row, for the fingerprint.
+        Of the weights, this reads only the headers and each tensor's first row.
         """
         return cls.of(folder, config, *_read_headers(folder))
 
@@ -96,8 +100,8 @@ class HfCheckpoint:
     ) -> Self:
         """Match `tensors` to the weights of the model, and refuse them if they do not fit.
 
-        They do not fit if any is quantized, missing, extra or of the wrong shape, or if tied ones
-        differ.
+        They do not fit if a weight of the model is quantized, missing or of the wrong shape, or if
+        tied ones differ. An extra tensor may be refused too, as `_check_fit` describes.
 
         `row_hashes` maps each tensor's name to a string that stands for its values, usually a hash
         of its first row. Two tied tensors, such as the embedding and the head, count as equal if

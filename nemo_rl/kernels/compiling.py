@@ -1,4 +1,4 @@
-"""This module sets up torch.compile so that one compilation serves packed rows of any length."""
+"""This module sets up torch.compile so that one compilation serves many lengths of packed row."""
 
 import logging
 import os
@@ -37,8 +37,8 @@ logging.getLogger("torch.utils._sympy.interp").setLevel(logging.ERROR)
 def compiled(function: Callable[P, R], tokens_at: int = 0) -> Callable[P, R]:
     """Wrap `function` in torch.compile, on any device.
 
-    Dimension `tokens_at` of each tensor argument is marked dynamic, so that a new size of it needs
-    no new compilation.
+    Dimension `tokens_at` of each tensor argument is marked dynamic, so that a new size of it
+    usually needs no new compilation. torch still compiles separately for sizes 0 and 1.
     """
     optimized = torch.compile(function, backend=_backend)
 

@@ -71,7 +71,8 @@ def head_scores(
 
     A log-sum-exp over the shards' scores gives the scores of the whole vocabulary. Without top-k
     and top-p, scores 1 and 2 are equal. With either, this calls `head_slice.join`, so the ranks of
-    all shards must call it together. A chunk has `chunk_size` targets, or with None as many as fit.
+    all shards must call it together. A chunk has `chunk_size` targets, or with None the number that
+    `tokens_per_chunk` gives.
     """
     logits_per_token = _RANKING_COPIES * head_slice.vocab_size if sampling.filters else len(head)
     chunks = chunks_of(hidden, logits_per_token, chunk_size)

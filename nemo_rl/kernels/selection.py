@@ -47,10 +47,10 @@ def compiles_blocks(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def compile_on_cuda(function: Callable[P, R]) -> Callable[P, R]:
-    """Wrap `function` so that it runs compiled whenever its first argument is on a GPU.
+    """Wrap `function` so that it runs compiled when its first argument is on a GPU.
 
-    That argument must be a tensor. On a CPU, `function` runs as it is. The first dimension of every
-    tensor argument is dynamic, so a new size of it needs no new compilation.
+    That argument must be a tensor. On a CPU, or if torch.compile is turned off, `function` runs as
+    it is. The first dimension of every tensor argument is dynamic, as `compiled` describes.
     """
     fast = cache(lambda: compiled(function))
 

@@ -28,7 +28,7 @@ class TensorMeta:
 
 @dataclass(frozen=True)
 class Bucket:
-    """A bucket holds several tensors in one buffer, so that one transfer moves them all."""
+    """A bucket holds one or more tensors in one buffer, so that one transfer moves them all."""
 
     entries: list[TensorMeta]
     data: Tensor
@@ -45,8 +45,8 @@ class Bucket:
 def in_buckets(stream: NamedTensors, limit: int) -> Iterator[Bucket]:
     """Copy the tensors of `stream`, in order, into buckets of at most `limit` bytes.
 
-    A tensor that is larger than `limit` gets a bucket of its own. Each bucket is yielded once it is
-    full, and the last when the stream ends.
+    A tensor that is larger than `limit` gets a bucket of its own. A bucket is yielded when the next
+    tensor does not fit in it, or when the stream ends.
     """
     entries: list[TensorMeta] = []
     tensors: list[Tensor] = []

@@ -1,6 +1,7 @@
 """This module checks that a sync replaced an engine's weights, and computes their checksums.
 
-The weights are filled with NaN ("poisoned") before the sync, and none may be NaN after it.
+The parameters are filled with NaN ("poisoned") before the sync, and none may be NaN after it. This
+check does not cover buffers, or integer and FP8 parameters.
 """
 
 import zlib
@@ -21,7 +22,7 @@ def poison(model: nn.Module) -> None:
 
 @contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """Make `torch.empty` fill its result with NaN, inside the `with` statement.
+    """Make `torch.empty` fill a floating-point result with NaN, inside the `with` statement.
 
     This is for a loader that rebuilds a layer from its parts: a part that it does not load stays
     NaN, where `still_poisoned` finds it. It works by turning on torch's deterministic mode, which

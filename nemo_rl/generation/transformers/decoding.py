@@ -11,7 +11,11 @@ from nemo_rl.generation.transformers.model import HfModel, PaddedBatch
 
 
 def cached_tokens(requests: Sequence[Request]) -> int:
-    """Return the most tokens, padding included, that a batch of `requests` may cache."""
+    """Estimate how many tokens, padding included, a batch of `requests` will cache.
+
+    Each sample counts as the longest request. The cache can grow larger if a short prompt with a
+    long reply is padded to the length of a long prompt.
+    """
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
     return longest * sum(request.samples for request in requests)
 

@@ -1,1 +1,1 @@
-"""This package holds the vLLM engine. Only generation actors import it."""
+"""This package holds the vLLM engine. Only the engines' own processes import it."""

@@ -88,7 +88,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
 
 
 def _model_args(base_model: HfCheckpoint) -> dict[str, Any]:
-    """Return the arguments that name the model. vLLM reads only its config, not its weights.
+    """Return the arguments that name the model. vLLM does not read its weights from there.
 
     vLLM knows some text models only as part of a multimodal model. For such a model, this writes a
     multimodal config.json whose `text_config` is the model's own config. The file goes into a
