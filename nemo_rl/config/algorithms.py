@@ -37,4 +37,4 @@ ALGORITHMS = {
     ),
 }
 DEFAULT_ALGORITHM = "grpo"
-"""A config that has no algorithm's section is read as this algorithm's."""
+"""`load_config` assumes this algorithm if neither its caller nor the config names one."""

@@ -20,16 +20,22 @@ class BackendConfig(Section):
     attn: Library = "torch"
     """Attention runs on this library's kernel: `torch`, or `te` for Transformer Engine."""
     linear: Library = "torch"
-    """The linear layers inside blocks run on this library's kernels: `torch` or `te`."""
+    """The linear layers inside blocks run on this library's kernels: `torch` or `te`. Blocks that
+    run in FP8 ignore this.
+    """
     experts: Library = "torch"
-    """The routed experts' grouped matmuls run on this library's kernels: `torch` or `te`."""
+    """The routed experts' grouped matmuls run on this library's kernels: `torch` or `te`. Blocks
+    that run in FP8 use FP8 kernels instead.
+    """
     rms_norm: Library = "torch"
     """The RMS norms that have no gate run on this library's kernels: `torch` or `te`."""
     te_op_fuser: bool = False
-    """If true, the experts run as Transformer Engine's fused grouped MLP, in MXFP8."""
+    """If true, the experts run as Transformer Engine's fused grouped MLP, in MXFP8. This needs
+    several other settings, and the error names any that are missing.
+    """
     glu_interleave_size: Literal[32] | None = None
-    """The fused grouped MLP interleaves the gate and up weights in blocks of this many rows. Saved
-    weights are never interleaved.
+    """The fused grouped MLP interleaves the gate and up weights in blocks of this many rows. It
+    must be 32 with `te_op_fuser`, and null without. Saved weights are never interleaved.
     """
 
 
@@ -37,7 +43,9 @@ class FP8Config(Feature):
     """The `policy.fp8_cfg` section sets up training in FP8."""
 
     enabled: bool = False
-    """If true, the matmuls of linear layers and experts run in FP8."""
+    """If true, the matmuls of the linear layers and experts inside blocks run in FP8. Routers and a
+    few small gating layers do not.
+    """
     recipe: Literal["tensorwise", "blockwise", "mxfp8"] = "tensorwise"
     """This says how values are scaled into FP8. `tensorwise` needs Ada or later, `blockwise` needs
     Hopper or later, and `mxfp8` needs Blackwell.
@@ -62,7 +70,7 @@ class FP8Config(Feature):
         return range(self.num_first_layers_in_bf16, end)
 
     def check_runs_on(self, device: str, recipes: tuple[str, ...]) -> None:
-        """Refuse a recipe that is not among the `recipes` that `device` supports."""
+        """Refuse FP8 that is not emulated, if its recipe is not among the `recipes` of `device`."""
         if self.is_native and self.recipe not in recipes:
             present = f"its recipes are {' and '.join(recipes)}" if recipes else "it has no FP8"
             raise UserError(
@@ -78,9 +86,9 @@ class FP8Config(Feature):
 
 
 def check_fused_mlp(backend: BackendConfig, fp8: FP8Config, env_vars: Mapping[str, str]) -> None:
-    """Refuse a config that has some of the fused grouped MLP's settings, but not all.
+    """Refuse a config that asks for the fused grouped MLP, but lacks a setting that it needs.
 
-    With any of them missing, Transformer Engine would silently run the unfused kernels.
+    With any of those missing, Transformer Engine would silently run the unfused kernels.
     """
     variable = env_vars.get(_FUSED_MLP, "0")
     if variable not in ("0", "1"):

@@ -30,10 +30,10 @@ class RolloutSizes(NamedTuple):
 
     prompts_per_step: int
     prompts_per_draw: int
-    """The engines get this many prompts at a time. Dynamic sampling may draw more than it keeps."""
+    """One draw has this many prompts. Dynamic sampling may draw more than it keeps."""
     samples_per_prompt: int
     draws_in_flight: int
-    """The engines work on this many draws at the same time."""
+    """The engines are sized to work on this many draws at the same time."""
     validation_batch_size: int
     """Validation samples this many prompts at a time, once each. It is 0 with no validation."""
 
@@ -66,7 +66,7 @@ class Config(Section):
 
     @property
     def rows_per_step(self) -> int:
-        """A step draws this many data rows at a time."""
+        """A step draws this many data rows at a time, or this many samples of packed text."""
         return self.policy.train_global_batch_size
 
     @property
@@ -87,7 +87,7 @@ class Config(Section):
 
     @property
     def frozen_models(self) -> tuple[str, ...]:
-        """These name the models that each policy worker holds beside the one that it trains."""
+        """These name the frozen models that the run uses beside the policy, such as "reference"."""
         return ()
 
     @property
@@ -113,12 +113,12 @@ class Config(Section):
 
     @property
     def idle_keys(self) -> list[str]:
-        """These keys are set, but another key leaves them without effect."""
+        """These keys are known to have no effect, given the others. Not every such key is found."""
         others = [key for key, is_idle in self._other_idle_keys().items() if is_idle]
         return [*keys_of_disabled_features(self), *others]
 
     def _other_idle_keys(self) -> dict[str, bool]:
-        """Return, for each key that another key can cancel, whether it is set to no effect.
+        """Return, for some keys that another key can cancel, whether each is set to no effect.
 
         For example, `sequence_parallel=true` has no effect while `tensor_parallel_size` is 1. The
         keys of a disabled `Feature` are not listed here, since `idle_keys` finds them itself.

@@ -13,8 +13,8 @@ class ScheduleConfig(Section):
     """These keys set a run's length, seed and validation. Each algorithm's section extends them."""
 
     max_num_epochs: Count = 1
-    """The run makes at most this many passes over the training rows. Rows left over after a pass's
-    last full step are skipped.
+    """The run ends after this many passes over the training rows, or at `max_num_steps` if that
+    comes first. Rows left over after a pass's last full step are skipped.
     """
     max_num_steps: Count = 1_000_000
     """The run ends after this many steps, or after its last epoch if that comes first."""
@@ -36,8 +36,9 @@ class CheckpointingConfig(Section):
     checkpoint_dir: Folder = Path("results/grpo")
     """Checkpoints go into this folder, with one subfolder for each saved step."""
     metric_name: str | None = "val:accuracy"
-    """This metric, written as `val:NAME` or `train:NAME`, ranks the checkpoints for `keep_top_k`.
-    With null, the newest ones are kept.
+    """This metric ranks the checkpoints for `keep_top_k`. It is one of a fixed few, such as
+    `val:accuracy` or `train:reward`. A checkpoint whose step lacks the metric ranks last. With
+    null, the newest ones are kept.
     """
     higher_is_better: bool = True
     """If true, a higher value of `metric_name` ranks a checkpoint higher."""
@@ -50,8 +51,9 @@ class CheckpointingConfig(Section):
     or for `checkpoint_must_save_by`.
     """
     checkpoint_must_save_by: str | None = None
-    """The run saves and exits before it has lasted this long, given as `DD:HH:MM:SS`. Set it below
-    a job's time limit. It has no effect if `enabled` is false.
+    """The run aims to save and exit before the command has lasted this long, given as
+    `DD:HH:MM:SS`. It checks only after each step, so set this well below a job's time limit. It has
+    no effect if `enabled` is false.
     """
     save_consolidated: bool = False
     """If true, each checkpoint also gets a Hugging Face export, in its `policy/consolidated`
@@ -113,7 +115,9 @@ class ClusterConfig(Section):
     """The `cluster` section says which hardware the run uses, and how it handles faults."""
 
     gpus_per_node: Count = 1
-    """The run uses this many GPUs on each node. On a CPU, it starts this many workers instead."""
+    """The run uses this many GPUs on each node, including any that only generate. In a run on CPUs,
+    a process stands in for each GPU.
+    """
     num_nodes: Count = 1
     """The run uses this many nodes. More than one needs a running Ray cluster, named by
     `RAY_ADDRESS`.

@@ -24,11 +24,12 @@ class SourceConfig(Section):
     """
     input_key: Name | None = None
     """This column holds the prompts. With null, it is the built-in data set's column, or else
-    `input`.
+    `input`. A row that has no value there may use a known column such as `messages` or `prompt`.
     """
     output_key: Name | None = None
-    """This column holds the answers, and a dot reaches into a nested column. With null, it is the
-    built-in data set's column, or else `output`.
+    """This column holds GRPO's answers or SFT's replies, and a dot reaches into a nested column.
+    With null, it is the built-in data set's column, or else `output`. A row with `prompt` may then
+    use `completion` instead.
     """
     subset: Name | None = None
     """The rows come from this subset of a folder or a hub data set."""
@@ -41,13 +42,14 @@ class SourceConfig(Section):
     seed: Natural | None = None
     """This seeds the choice of the held-out prompts. With null, the seed is 42."""
     prompt_file: Name | None = None
-    """This file holds a template for each prompt, in which the row's input replaces the one `{}`.
+    """This file holds a template for a row's last user message, whose text replaces the one `{}`.
+    Write any other brace twice.
     """
     system_prompt_file: Name | None = None
-    """This file holds the system message for each row."""
+    """This file holds the system message for each conversation that does not start with its own."""
     continue_final_message: bool = False
-    """If true, GRPO treats a row's last assistant message as the start of the response, and
-    continues it. Otherwise that message is left out.
+    """If true, and a row ends with an assistant message, GRPO treats that message as the start of
+    the response, and continues it. If false, such a message is left out of the prompt.
     """
     env_name: Name | None = None
     """This environment scores the responses: `math`, `python`, `first_integer`, or one of your own
@@ -103,7 +105,8 @@ class DataConfig(Section):
 
     max_input_seq_length: Count | None = None
     """GRPO drops a prompt with more tokens than this, as it does one that leaves no room for a
-    response. SFT truncates a row to this length.
+    response. SFT truncates a longer row, unless it is packed text.
+    `policy.max_total_sequence_length` applies as well.
     """
     shuffle: bool = True
     """If true, the training rows are drawn in a new random order in each epoch."""
@@ -148,15 +151,18 @@ class ScoringConfig(Section):
     num_workers: Count = 8
     """This many processes score replies, but never more than there are cores."""
     timeout_seconds: Positive = 5.0
-    """A reply that takes longer than this to score gets 0, and counts in `train/reward_errors`."""
+    """A reply that takes longer than this to score counts in `reward_errors`. It gets 0, or in
+    training its group's lowest reward if that is lower.
+    """
 
 
 class MathConfig(ScoringConfig):
     """The `env.math` section sets up the built-in math reward."""
 
     math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
-    """This says where the reward finds a reply's answer. `hf_math_verify` looks first for the last
-    box, and `dapo_math_verify` for the last `Answer: X`.
+    """This says where the reward finds a reply's answer. `hf_math_verify` takes the last box, and
+    looks in the text if there is none. `dapo_math_verify` takes the last `Answer: X`, and gives 0
+    if there is none.
     """
 
 
@@ -164,7 +170,9 @@ class PythonConfig(ScoringConfig):
     """The `env.python` section names a reward function of the user's."""
 
     timeout_seconds: Positive = 60.0
-    """A reply that takes longer than this to score gets 0, and counts in `train/reward_errors`."""
+    """A reply that takes longer than this to score counts in `reward_errors`. It gets 0, or in
+    training its group's lowest reward if that is lower.
+    """
     reward: Name | None = None
     """This names your reward function, as `path/to/file.py:function` or `module:function`."""
 
@@ -173,8 +181,8 @@ class OwnEnvConfig(ScoringConfig):
     """This section names an environment class of the user's, under a name of their choice."""
 
     timeout_seconds: Positive = 60.0
-    """If one turn takes longer than this, the conversation scores 0, and counts in
-    `train/reward_errors`.
+    """If your class takes longer than this over one reply, the conversation ends, and counts in
+    `reward_errors`. It gets 0, or in training its group's lowest reward if that is lower.
     """
     class_path: Name
     """This names your environment's class, as `path/to/file.py:Class` or `module:Class`."""
@@ -185,7 +193,8 @@ class OwnEnvConfig(ScoringConfig):
 class EnvConfig(Section):
     """The `env` section holds each environment's settings, under the environment's name.
 
-    A key other than `math` and `python` defines an environment of the user's own.
+    To define an environment of their own, users add a key whose map has a `class_path`. The key
+    cannot be one of `BUILT_IN_ENVIRONMENTS`.
     """
 
     model_config = ConfigDict(extra="allow")

@@ -26,14 +26,17 @@ class VllmConfig(Section):
     tensor_parallel_size: Count = 1
     """Each engine is split over this many GPUs, which must be on one node."""
     gpu_memory_utilization: Fraction = 0.6
-    """While they are awake, the engines hold at most this fraction of each GPU's memory."""
+    """While they are awake, vLLM's engines together get at most this fraction of each GPU's memory.
+    """
     engines_per_gpu: Count | Literal["auto"] = "auto"
-    """This many engines run on each GPU. `auto` starts several for a small model, if generation is
-    colocated and there are enough CPU cores and memory.
+    """This many vLLM engines run on each GPU. More than one needs colocated generation and a
+    `tensor_parallel_size` of 1. `auto` then starts several for a small model, if there are enough
+    samples, CPU cores and memory.
     """
     max_model_len: Count | None = None
     """This is vLLM's limit on the tokens of a prompt and its response together. With null, it is
-    `policy.max_total_sequence_length`.
+    `policy.max_total_sequence_length`. A lower value is refused, and a higher one does not make
+    samples longer.
     """
     enforce_eager: bool = False
     """If true, vLLM skips compilation and CUDA graphs, so it starts sooner and generates more
@@ -122,10 +125,14 @@ class GenerationConfig(Section):
     val_top_k: TopK | None = None
     """Validation uses this in place of `top_k`, unless it is null."""
     stop_token_ids: list[Natural] | None = None
-    """Any of these tokens ends a response. With null, any of the model's own end tokens does."""
+    """Any of these tokens ends a response. A list replaces the model's own end tokens, which apply
+    with null.
+    """
     stop_strings: list[Name] | None = None
     """Any of these texts ends a response, and stays in it."""
     vllm_kwargs: dict[str, Any] = {}
-    """These further arguments are passed to vLLM's engine."""
+    """These further arguments are passed to vLLM's engine. One that the rest of the config decides
+    is refused.
+    """
     vllm_cfg: VllmConfig = VllmConfig()
     colocated: ColocationConfig = ColocationConfig()

@@ -12,19 +12,20 @@ class RewardShapingConfig(Feature):
     """The `grpo.reward_shaping` section penalizes long responses, as DAPO does."""
 
     enabled: bool = False
-    """If true, long or truncated responses get a lower reward."""
+    """If true, long responses lose reward, unless `stop_properly_penalty_coef` replaces that rule.
+    """
     overlong_buffer_length: Count = 128
     """The penalty starts this many tokens before `max_response_length`, and grows linearly from 0.
     """
     overlong_buffer_penalty: NonNegative = 1.0
-    """A response of `max_response_length` tokens loses this much reward."""
+    """A response of `max_response_length` tokens loses this much reward, and a longer one more."""
     max_response_length: Count | None = None
     """A response gets the full penalty at this many sampled tokens, counted over all turns. With
     null, that is the length at which a limit would first cut the sample off.
     """
     stop_properly_penalty_coef: Annotated[NonNegative, Field(le=1)] | None = None
     """If this is set, a truncated sample's reward is multiplied by it, and there is no penalty by
-    length.
+    length. That moves the reward toward 0, so a negative one rises.
     """
 
 
@@ -108,7 +109,9 @@ class GRPOConfig(ScheduleConfig):
     above this. With null, it never stops for that.
     """
     max_rollout_turns: Count = 1
-    """The policy replies at most this many times in a conversation with an environment."""
+    """The policy replies at most this many times in a conversation with an environment of your own.
+    The built-in environments always end after one reply.
+    """
     use_dynamic_sampling: bool = False
     """If true, a group whose rewards are all equal, before any penalty for length, is dropped, and
     more prompts are drawn until the step is full.
@@ -131,7 +134,7 @@ class GRPOConfig(ScheduleConfig):
 
     @property
     def prompts_per_draw(self) -> int:
-        """The engines get this many prompts at a time."""
+        """One draw has this many prompts."""
         multiplier = self.batch_multiplier if self.use_dynamic_sampling else 1
         return max(round(self.num_prompts_per_step * multiplier), 1)
 
@@ -203,16 +206,17 @@ class LossConfig(Section):
     this.
     """
     token_level_loss: bool = True
-    """If true, the loss is the mean over all tokens of an update. If false, it is averaged within
-    each sample, and then over the samples.
+    """If true, the loss is the mean over all valid tokens of an update. If false, it is averaged
+    within each sample, and then over the samples.
     """
     force_on_policy_ratio: bool = False
     """If true, a config with more than one update a step is refused, so the probability ratio is
     always exactly 1.
     """
     use_importance_sampling_correction: bool = False
-    """If true, each token's loss gets an importance weight: the ratio of the trainer's probability
-    to the generator's.
+    """If true, each token's policy loss gets an importance weight: the ratio of the trainer's old
+    probability to the generator's. With `sequence_level_importance_ratios`, the weight is the
+    product of those ratios over the sample.
     """
     ratio_clip_c: Annotated[Number, Field(gt=1)] | None = None
     """Where the advantage is negative, the probability ratio is capped at this value (dual
@@ -245,7 +249,7 @@ class LossConfig(Section):
     def weights_may_vanish(self) -> bool:
         """It is true if each sample has one importance weight, and nothing clips it from below.
 
-        That weight is a product over the sample's tokens, so it is near 0 for a long sample.
+        That weight is a product over the sample's tokens, so it can be near 0 for a long sample.
         """
         is_clipped = self.truncated_importance_sampling_type in (None, "tis")
         has_floor = is_clipped and self.truncated_importance_sampling_ratio_min

@@ -49,8 +49,9 @@ def load_config(
 ) -> Config:
     """Read and validate a config, and log its warnings. From then on, its secrets are redacted.
 
-    Without a `config_class`, the config is for the algorithm whose section it has, or for
-    `DEFAULT_ALGORITHM` if it has no such section.
+    Without a `config_class`, the config's top-level keys choose the algorithm: one with `sft:` is
+    read as an `SFTRun`, and one with `grpo:` as a `GRPORun`. Inherited files and overrides count
+    too. If no top-level key names an algorithm, `DEFAULT_ALGORITHM` is used.
     """
     merged = MergedConfig()
     merged.add_file(locate(path))
@@ -81,8 +82,8 @@ def _all_sections() -> set[str]:
 def _choose_config_class(tree: Tree, wanted: type[Config] | None, path: str | Path) -> type[Config]:
     """Return the config class to validate with, and refuse a config for another algorithm.
 
-    If `wanted` is None, this is the class of the algorithm whose section the config has, or else
-    that of `DEFAULT_ALGORITHM`.
+    If `wanted` is None, a top-level key such as `sft` or `grpo` names the algorithm. With no such
+    key, it is `DEFAULT_ALGORITHM`.
     """
     present = [name for name in ALGORITHMS if name in tree]
     # An algorithm that extends another's config has both sections. It is the one that knows both.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class NamedSet:
-    """This says where a built-in data set is on the hub, and which columns to read."""
+    """This says which columns of a built-in data set to read, and its hub name if it has one."""
 
     hub_name: str | None = None
     input_key: str = "input"
@@ -13,7 +13,7 @@ class NamedSet:
     subset: str | None = None
     split: str = "train"
     answer_marker: str | None = None
-    """If this is set, the answer is the text that follows it in the output column."""
+    """If this is set, GRPO's answer is the text after its last occurrence in the output column."""
     context_key: str | None = None
     """If this is set, that column's text is the system message."""
 

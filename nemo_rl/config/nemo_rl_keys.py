@@ -1,7 +1,7 @@
 """This module lists the keys of NeMo RL recipes that we drop or refuse.
 
-A dropped key is accepted and ignored, because it only chooses between NeMo RL's own
-implementations. `interpolation.resolve` leaves it out of the config.
+A dropped key is accepted and ignored, because it sets up something that only NeMo RL has.
+`interpolation.resolve` leaves it out of the config.
 """
 
 import logging

@@ -37,13 +37,14 @@ class LoraConfig(Feature):
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
     """This fraction of an adapter's inputs is dropped in training. Only SFT allows it."""
     target_modules: list[Name] = []
-    """These layers get adapters. Give names such as `q_proj`, wildcards such as `*.mlp.*`, or
-    `all-linear`.
+    """These linear layers inside the blocks get adapters. Give names such as `q_proj`, wildcards
+    such as `*.mlp.*`, or `all-linear`. Routers and routed experts never get one.
     """
     exclude_modules: list[Name] = []
     """These layers get no adapter. They are named as in `target_modules`."""
     match_all_linear: bool = True
-    """If this is true and `target_modules` is empty, the linear layers of every block get adapters.
+    """If this is true, an empty `target_modules` means `all-linear`: the linear layers of every
+    block, except Nemotron-H's `out_proj`. `exclude_modules` still applies.
     """
 
     @field_validator("target_modules", "exclude_modules", mode="before")
@@ -135,7 +136,9 @@ class OptimizerConfig(Section):
         "betas": [0.9, 0.999],
         "eps": 1e-8,
     }
-    """These arguments are passed to the optimizer. If they have no `lr`, it is 5e-6."""
+    """These arguments are passed to the optimizer. They replace the whole default, except that a
+    missing `lr` is 5e-6.
+    """
 
     @field_validator("kwargs")
     @classmethod

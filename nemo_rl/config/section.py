@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 
 class Section(BaseModel):
-    """A section is an immutable map of config keys. It refuses any key that it does not declare."""
+    """A section is an immutable map of config keys. By default, it refuses undeclared keys."""
 
     model_config = ConfigDict(
         extra="forbid",

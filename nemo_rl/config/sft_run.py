@@ -28,7 +28,9 @@ class SFTConfig(ScheduleConfig):
     val_micro_batch_size: Count = 1
     """If `policy.logprob_batch_size` is null, validation uses this value for it."""
     only_unmask_final: bool = False
-    """If true, only the last assistant message of a row carries loss. Otherwise all of them do."""
+    """If true, only the last assistant message of a row can carry loss. Otherwise the earlier
+    replies can too. A mark such as `weight: 0` turns a message's loss off either way.
+    """
 
 
 class SFTDataConfig(DataConfig):
@@ -36,10 +38,12 @@ class SFTDataConfig(DataConfig):
 
     add_bos: bool | None = None
     """If true, a row that does not start with the BOS token gets one. With null, it gets one only
-    if the tokenizer adds it, as in GRPO.
+    if the tokenizer adds it, as in GRPO. A row of `input_ids` never gets one.
     """
     add_eos: bool = True
-    """If true, a row that does not end with the EOS token gets one."""
+    """If true, a row that does not end with the EOS token gets one, before any truncation. A row of
+    `input_ids` never gets one.
+    """
     add_generation_prompt: bool = False
     """If true, the header of an assistant message counts as part of the prompt, and carries no
     loss.
@@ -56,8 +60,9 @@ class SFTCheckpointingConfig(CheckpointingConfig):
     checkpoint_dir: Folder = Path("results/sft")
     """Checkpoints go into this folder, with one subfolder for each saved step."""
     metric_name: str | None = "val:val_loss"
-    """This metric, written as `val:NAME` or `train:NAME`, ranks the checkpoints for `keep_top_k`.
-    With null, the newest ones are kept.
+    """This metric ranks the checkpoints for `keep_top_k`: `val:val_loss`, `train:loss` or
+    `train:grad_norm`. A checkpoint whose step lacks the metric ranks last. With null, the newest
+    ones are kept.
     """
     higher_is_better: bool = False
     """If true, a higher value of `metric_name` ranks a checkpoint higher."""

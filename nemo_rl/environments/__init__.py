@@ -26,7 +26,8 @@ def __getattr__(name: str) -> Any:
 class Observation:
     """An environment returns this to continue the conversation with a message from `role`.
 
-    `text` is the message, and `reward` is the reward for this turn.
+    `text` is the message, and `reward` is the reward for this turn. If the conversation has no turn
+    or no room left, it ends without the message, but the reward still counts.
     """
 
     text: str

@@ -27,7 +27,8 @@ class Score(NamedTuple):
     observation: Observation | None = None
     """This is the environment's answer to the reply. None ends the conversation."""
     state: bytes | None = None
-    """This is the environment after the turn, pickled so that any process can run the next."""
+    """With an observation, this is the pickled environment, so any process can run the next turn.
+    """
 
 
 def _load(spec: RewardSpec) -> Callable[..., Score]:

@@ -34,7 +34,7 @@ _PR_SET_CHILD_SUBREAPER = 36  # From linux/prctl.h.
 
 
 class WorkerDied(Exception):
-    """A worker ended in the middle of a call. The message is its exit status."""
+    """A worker ended while it was loading or running a call. The message is its exit status."""
 
 
 class WorkerPool(Generic[R]):

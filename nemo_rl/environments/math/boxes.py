@@ -14,7 +14,11 @@ _BOX_NAME = re.compile(_ASSIGNMENT + " ?$")
 
 
 def boxed_answer(text: str, kind: Kind = "list") -> str | None:
-    """Return the content of the last closed box, joined with any boxes listed just before it.
+    r"""Return the content of the last closed box, or of the list of boxes that it ends.
+
+    Boxes form a list if a comma, a semicolon, "or" or "and" links them, with no other prose between
+    them. So `\boxed{2} or \boxed{3}` gives `2 or 3`, and `\boxed{2}, so \boxed{3}` gives `3`.
+    `_last_list` says how `kind` can cut a list short.
 
     Empty boxes are ignored. If no closed box has content, the result is "" if a box was left open,
     and otherwise None.

@@ -196,7 +196,7 @@ def _float_errors(decimals: Sequence[Decimal]) -> dict[Any, Any]:
 
 
 def _digits(number: Decimal) -> int:
-    """Count a number's significant digits."""
+    """Count a number's significant digits, without trailing zeros. So 0.500000 has one."""
     return len("".join(map(str, number.as_tuple().digits)).strip("0"))
 
 

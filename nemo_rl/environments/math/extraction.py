@@ -1,7 +1,7 @@
 """This module finds the one answer that a reply gives, in time linear in the reply's length.
 
 Only the kind of the expected answer guides the choice, and never its value, so a reply gains
-nothing by offering several. Answers joined by "or", "and" or a comma come back as one list.
+nothing by offering several. Answers such as "5 or 6" and "5, 6" come back as one list.
 """
 
 import re
@@ -76,9 +76,10 @@ def final_answer(text: str, kind: Kind) -> str:
     """Return the last box, or else the answer after the last phrase such as "the answer is".
 
     A phrase that no answer follows is skipped. With neither a box nor such an answer, the result is
-    the last formula. If `kind` is "words", it is instead taken from the last line: its last
-    delimited formula or choice such as `(C)`, or else its first clause. The result is "" if no
-    answer is found.
+    the last formula. If `kind` is "words", that last resort is instead the last line's last
+    delimited formula or choice such as `(C)`, or else its first clause.
+
+    The result is "" if no answer is found, or if a box was left open and no closed one has content.
     """
     if (box := boxed_answer(text, kind)) is not None:
         return box
@@ -135,7 +136,7 @@ def _without_stray_braces(text: str) -> str:
 
 
 def _first_clause(text: str) -> str:
-    """Return `text` up to the end of its first sentence, or up to a word such as "because"."""
+    """Return `text` up to the end of its first sentence or line, or a word such as "because"."""
     text = re.sub(r"^[\s*:]*(?:(?<=\n)- )?", "", text)
     end = next((found.start() for found in _SENTENCE_END.finditer(text) if found["end"]), None)
     return text[:end]

@@ -14,7 +14,7 @@ from nemo_rl.environments.math.units import is_word
 Kind = Literal["value", "list", "words"]
 """This says whether the expected answer is one value, a list of values, or words.
 
-A multiple-choice letter counts as words. For words, a whole clause of the reply is extracted.
+A multiple-choice letter counts as words. For words, the extracted answer may be a whole clause.
 """
 
 # This matches math between $$, \[, \( or $. A sentence does not end inside it.
@@ -59,7 +59,10 @@ def without_markup(text: str) -> str:
 
 
 def is_prose(text: str) -> bool:
-    """Say whether `text` has an ordinary word outside its LaTeX commands."""
+    r"""Say whether `text` has an ordinary word outside its LaTeX commands and their `\text{}`.
+
+    "and", "or" and the names of functions do not count, since math has them too.
+    """
     words = _LETTERS.findall(COMMANDS.sub(" ", text))
     return any(
         (is_word(word) or _SHORT_WORDS.fullmatch(word)) and not _MATH_WORDS.fullmatch(word)

@@ -45,7 +45,7 @@ SCALE_WORDS = "|".join(_SCALES)
 
 
 def ascii_symbols(text: str) -> str:
-    """Replace Unicode signs, digits and spaces by their ASCII or LaTeX spelling."""
+    """Replace common Unicode math signs, digits and spaces by their ASCII or LaTeX spelling."""
     if text.isascii():
         return text
     text = _SUPERSCRIPTS.sub(lambda found: f"^{{{_nfkc(found[0])}}}", text)

@@ -72,7 +72,10 @@ class Parsed(NamedTuple):
 
 @lru_cache(maxsize=256)
 def parse(latex: str) -> Parsed | None:
-    """Return the value of `latex`, or None unless all of it can be read."""
+    """Return the value of `latex`, or None if a part of it cannot be read.
+
+    A label such as "Answer:", and an approximation that follows an exact value, are dropped first.
+    """
     if _PLAIN_NUMBER.fullmatch(latex):
         return Parsed(exact(Decimal(latex)), (Decimal(latex),))
     if _UNREADABLE.search(latex) or _DENYING_LABEL.match(latex):

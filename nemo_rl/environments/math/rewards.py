@@ -35,11 +35,11 @@ _CONTINUES_RIGHT = re.compile(r" ?(?:[-+*/^<>]|\\[lgn]eq?\b|= ?(?:[-(a-zA-Z\d]|\
 
 
 def math_reward(prompt: str, response: str, answer: str) -> float:
-    """Return 1 if the last box after the reasoning equals `answer`, and otherwise 0.
+    r"""Return 1 if the last box after the reasoning has the value of `answer`, and otherwise 0.
 
-    Without a box, it grades what follows "the answer is", or else the last number or formula, or
-    the last line if `answer` is words. An `answer` that is empty once it is normalized raises
-    ValueError.
+    Boxes that are linked, as in `\boxed{2} or \boxed{3}`, are graded together as one list. Without
+    a box, it grades what follows "the answer is", or else the last number or formula, or the last
+    line if `answer` is words. An `answer` that is empty once it is normalized raises ValueError.
     """
     return _reward(final_answer, prompt, response, answer)
 
