@@ -33,7 +33,8 @@ def open_model(name: str) -> tuple[CausalLM, HfCheckpoint]:
 
     `name` is a hub name, which is downloaded, a model folder, or a checkpoint's step folder. Return
     `(model, weights)`: the model is on the meta device, and `weights` reads from disk on demand.
-    Call `parallelize` on the model, and then `weights.load_into(model)`.
+    Call `parallelize` on the model, and then `weights.load_into(model)`. A multimodal model is
+    built without its vision tower, so it takes only text.
     """
     folder = fetch(name, "name", weights=True)
     weights = open_weights(folder, ModelConfig.read(folder, {}))
@@ -54,7 +55,8 @@ def save_model(
 def clip_grad_norm(model: CausalLM, max_norm: float) -> float:
     """Clip the gradients to a total norm of `max_norm`, and return their norm before that.
 
-    Use this in place of torch's function, which cannot tell a weight's shards from its replicas.
+    Every rank must call this. Use it in place of torch's function, which cannot tell a weight's
+    shards from its replicas.
     """
     norm = math.sqrt(sum(squared_norms(model).values()))
     if norm > max_norm:

@@ -82,12 +82,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     The status is 0 on success, 2 for a mistake in the command, config or data or for a path to
     which access is denied, 1 for a run that failed or stopped itself, and 130 after a
-    `KeyboardInterrupt`.
+    `KeyboardInterrupt`. A failure to write a log or a checkpoint during a run gives 1, even if the
+    cause is denied access.
 
     `--help` and arguments that cannot be parsed raise `SystemExit` instead of returning. So does a
-    run that a signal ends early, with a status of 128 plus the signal's number. The exception is a
-    SIGINT that stops the run at once, without finishing a step: that is the `KeyboardInterrupt`
-    above.
+    run that SIGINT or SIGTERM ends early, with a status of 128 plus the signal's number. The
+    exception is a SIGINT that stops the run at once, without finishing a step: that is the
+    `KeyboardInterrupt` above.
     """
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:

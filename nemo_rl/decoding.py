@@ -1,7 +1,7 @@
 """This module turns the bytes of a file into text, in the encoding that chardet detects.
 
-UTF-8, UTF-16, UTF-32 and Windows-1252 are supported. A file that seems to be in any other encoding
-is decoded as UTF-8, and is refused where that fails.
+UTF-8, UTF-16, UTF-32 and Windows-1252 are supported. A file in any other encoding is usually
+refused, but detection is a guess: a similar code page may be misread as Windows-1252.
 """
 
 import codecs
@@ -37,8 +37,8 @@ _WORD = re.compile(rb"[@-\xff]+")  # A Chinese or Japanese character may end in 
 def text_stream(stream: IO[bytes], name: str, context: int) -> TextIO:
     """Return the text of `stream`, without a leading BOM and with every line end as a newline.
 
-    An error calls the file `name`, and shows the bytes that cannot be decoded, with `context` more
-    bytes on each side.
+    An error calls the file `name`. If it quotes bytes that cannot be decoded, it shows `context`
+    more bytes on each side.
     """
     blocks = _BlockStream(_utf8_blocks(stream, name, context))
     return io.TextIOWrapper(io.BufferedReader(blocks, _BLOCK_BYTES), encoding="utf-8-sig")
@@ -104,7 +104,7 @@ def _utf8_blocks(stream: IO[bytes], name: str, context: int) -> Iterator[bytes]:
 
 
 def _may_be_utf_16_or_32(block: bytes) -> bool:
-    """Say whether a block starts as UTF-16 and UTF-32 do: with their BOM, or with a zero byte."""
+    """Say whether a block has a BOM of UTF-16 or UTF-32, or a zero among its first four bytes."""
     return b"\0" in block[:4] or b"\xfe" in block[:2]
 
 

@@ -9,11 +9,14 @@ class UserError(Exception):
 
 
 class RunStopped(Exception):
-    """The run stopped itself, because going on would waste it. The exit status is 1."""
+    """A run or `nemo-rl doctor` failed for a reason that the message gives. The exit status is 1.
+
+    Examples are a full disk, an actor that keeps failing, and too large a mismatch.
+    """
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """Return a hint for an unknown name: the nearest known name, or else a list of them all."""
+    """Return a hint for an unknown name: a similar known name if there is one, or else them all."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"did you mean {nearest[0]}?" if nearest else f"known: {', '.join(names)}"

@@ -55,9 +55,10 @@ def locate(name: str | Path, folder: Path = Path()) -> Path:
 
 @contextmanager
 def open_text(path: Path, context: int = 30) -> Iterator[TextIO]:
-    """Open a text file in the encoding that it was saved in, decompressing it if need be.
+    """Open a text file in any of the encodings that `nemo_rl.decoding` supports.
 
-    An error shows the bytes that cannot be decoded, with `context` more bytes on each side.
+    The file is decompressed if its name ends in a suffix of `COMPRESSIONS`. If an error quotes
+    bytes that cannot be decoded, it shows `context` more bytes on each side.
     """
     try:
         with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as stream:

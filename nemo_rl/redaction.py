@@ -179,8 +179,9 @@ def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
     a value in a free-form map that was made from a private `Source`. A tuning variable is hidden in
     that way only if the source has a secret's name.
 
-    Hidden values are then searched for in other text too. One with no secret's name is spared if it
-    looks ordinary, as a number does, or if it also occurs in a setting that stays readable.
+    Hidden strings of at least `_SHORTEST` characters are then searched for in other text too. One
+    with no secret's name is spared if it looks ordinary, as a number does, or if it also occurs in
+    a setting that stays readable.
     """
     remember_secrets(tree)
     private: list[Any] = []
@@ -242,9 +243,10 @@ def _without_credentials(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Hide the config's and the environment's secrets in `text`, and anything shaped like one.
+    """Hide the config's and the environment's secrets in `text`, and credentials in known formats.
 
-    A known secret that is shorter than `_SHORTEST` is not searched for.
+    A known secret that is shorter than `_SHORTEST` is not searched for. `_CREDENTIALS_IN_TEXT`
+    lists the formats.
     """
     return _without_credentials(_replaced(text, _known_secrets()))
 
@@ -274,7 +276,11 @@ def _assigns_secret(key: Key, beginning: str) -> bool:
 
 
 def without_secrets(tree: Any, key: Key = ()) -> Any:
-    """Return a copy of a config, or of its part at `key`, that is safe to show and to save."""
+    """Return a copy of a config, or of its part at `key`, for showing and saving.
+
+    A value is replaced as a whole if `is_hidden` says so, and the other strings are redacted. A
+    secret that no rule recognizes stays readable.
+    """
     secrets = _known_secrets()
 
     def shown(value_key: Key, value: Any) -> Any:
@@ -289,7 +295,7 @@ def without_known_secrets(data: Any) -> Any:
     """Return data, such as samples, with only the run's own secrets hidden. `data` is not changed.
 
     Nothing is hidden for its key's name or for looking like a credential, since a prompt may well
-    be about passwords or URLs.
+    be about passwords or URLs. A secret that is shorter than `_SHORTEST` is not searched for.
     """
     secrets = _known_secrets()
     if not secrets:
@@ -330,7 +336,8 @@ def redacted_output() -> Iterator[None]:
     """Redact the text that is written through `sys.stdout.write` and `sys.stderr.write`.
 
     That covers `print`, and what Ray relays from its actors. It does not cover writes straight to
-    the file descriptors, such as those of a C library or a child process.
+    the file descriptors, such as those of a C library or a child process. Each write is redacted on
+    its own, so a secret that is split over two writes is missed.
 
     On exit, the secrets that were learned inside the `with` statement are forgotten, so that one
     command's secrets do not blank out text in the next.

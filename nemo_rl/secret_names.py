@@ -52,8 +52,8 @@ _TUNING_VARIABLE = re.compile(
 def is_secret(name: object, value: object) -> bool:
     """Say whether a key or an environment variable holds a secret, going mainly by its name.
 
-    An empty or on/off value is never a secret, and nor is one whose name says where a secret is,
-    such as `token_file`.
+    A value that `is_switch` accepts is never a secret, and nor is one whose name ends in a word
+    such as `file` or `path`, as `token_file` does.
 
     Most numbers under a name such as `total_tokens` are counts. So a number is a secret in only two
     cases: `is_credential` says so, as for `password`; or the name ends in a word such as `token` or
@@ -76,11 +76,12 @@ def is_secret(name: object, value: object) -> bool:
 
 
 def is_credential(name: object, value: object) -> bool:
-    """Say whether a value is certainly a secret, which is a stricter test than `is_secret`.
+    """Say whether a value's name, or its name and its form together, clearly mark a secret.
 
-    Under a name such as `password` or `api_key`, any value counts. Under a name that may be an
-    ordinary setting, such as `input_key`, the value must look like a generated key: a long run of
-    letters and digits. A name that says where a secret is, such as `password_file`, never counts.
+    Under a name such as `password` or `api_key`, any value counts, even an empty one. Under a name
+    that may be an ordinary setting, such as `input_key`, the value must look like a generated key:
+    a long run of letters and digits. A name that ends in a word such as `file` or `path` never
+    counts.
     """
     words = _words(str(name))
     is_generated = _CREDENTIAL_PART.search(words) and _GENERATED.fullmatch(str(value))
@@ -88,7 +89,7 @@ def is_credential(name: object, value: object) -> bool:
 
 
 def is_switch(value: object) -> bool:
-    """Say whether a value is empty, or only turns something on or off, as `1` and `false` do."""
+    """Say whether a value, as text, is empty, `0`, `1`, `true` or `false`, in any letter case."""
     return str(value).lower() in _SWITCHES
 
 

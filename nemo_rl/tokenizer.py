@@ -1,4 +1,4 @@
-"""This module loads a tokenizer, and checks that encoding and decoding leaves text unchanged."""
+"""This module loads a tokenizer, and checks that it encodes and decodes a test sentence intact."""
 
 from fnmatch import fnmatch
 from pathlib import Path
@@ -15,8 +15,8 @@ _PROBE = "The sum of 12 and 30 is 42 a b 1 2"
 def load_tokenizer(folder: Path) -> Any:
     """Return the tokenizer in `folder`.
 
-    This refuses a tokenizer that is missing or damaged, or that changes plain text when it encodes
-    and decodes it (a "round trip").
+    This refuses a tokenizer that is missing or damaged, or that changes one plain test sentence
+    when it encodes and decodes it (a "round trip").
 
     Some repositories name the wrong tokenizer class, which then rebuilds the tokenizer by its own
     rules: DeepSeek-R1-Distill-Llama's loses every space. transformers 5.17 has a list of such

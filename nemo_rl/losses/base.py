@@ -13,7 +13,7 @@ class Loss(NamedTuple):
     """A loss function returns this for one micro-batch.
 
     The loss of an update is the sum of all totals divided by the sum of all weights. The division
-    comes last, so how samples fall into micro-batches and ranks changes nothing.
+    comes last, so how samples fall into micro-batches and ranks changes only the rounding.
     """
 
     total: Tensor
@@ -35,5 +35,6 @@ class PredictsZeroGradient(Protocol):
     def zero_gradient(self, batch: Batch) -> Tensor | None:
         """Return a mask [samples] of the samples that will get no gradient, or None if unknown.
 
-        They still count in the loss's weight and in its metrics.
+        They still get a forward pass and reach the loss function, which decides whether they count
+        in its weight and its metrics.
         """

@@ -33,7 +33,8 @@ _MEANS_OVER_VALID_TOKENS = (
 class GRPOLoss:
     """The loss is PPO's clipped surrogate on each sampled token, plus an optional KL penalty.
 
-    It reads these columns of the batch. All but the first two may be absent.
+    `config` can replace the surrogate with CISPO's, and multiply it by importance weights. The loss
+    reads these columns of the batch. All but the first two may be absent.
 
     - `advantages` [targets]
     - `generation_logprobs` [targets]: what the generator gave each token as it sampled it.

@@ -28,7 +28,10 @@ _CORES_PER_ENGINE = 3
 
 
 def allocation_on_cpus(config: Config, backend: str) -> EngineAllocation:
-    """Return the allocation for CPUs, where `engines_per_gpu=auto` is 1 and no engine sleeps."""
+    """Return the allocation for CPUs, where no engine sleeps.
+
+    Each device gets one engine, unless the backend is vLLM and `engines_per_gpu` is a number.
+    """
     vllm = config.policy.generation.vllm_cfg
     configured = vllm.engines_per_gpu
     engines = 1 if configured == "auto" or backend != "vllm" else configured
@@ -47,7 +50,7 @@ def choose_allocation(
     With `engines_per_gpu=auto`, this takes the largest number that fits, up to
     `_most_useful_engines`. If the key is a number, only that number is tried, and it is refused if
     it is above 1 and does not fit. Colocated engines sleep if `always_sleep` is set, or if the
-    memory that they leave is too little for the trainer's full token budget.
+    memory that they leave is too little for the trainer, as `trains_at_full_speed_in` judges.
 
     The fallback is one engine that gets all of `gpu_memory_utilization`, sizes its own cache, and
     sleeps if colocated. It applies if not even one engine with a full-length cache fits, and always
@@ -98,20 +101,23 @@ def safety_margin(allocation: EngineAllocation, policy: PolicyConfig, costs: Cos
 
 
 def engine_weights(policy: PolicyConfig, model: ModelConfig) -> int:
-    """Return the bytes of weights that one engine holds on each of its GPUs."""
+    """Estimate the bytes of the text model's weights that one engine holds on each of its GPUs.
+
+    Weights in FP8 are counted as if they were in bfloat16.
+    """
     tp = policy.generation.vllm_cfg.tensor_parallel_size
     return _engine_itemsize(policy) * model.costs.parameters // tp
 
 
 def engine_minimum(policy: PolicyConfig, model: ModelConfig) -> int:
-    """Return the bytes that one engine needs on each of its GPUs to generate a single sample."""
+    """Estimate the bytes that one engine needs on each of its GPUs to generate a single sample."""
     cache_shards = min(policy.generation.vllm_cfg.tensor_parallel_size, model.dimensions.kv_heads)
     cache = _cache_per_sample(policy, model.costs) // cache_shards
     return engine_weights(policy, model) + cache + _ENGINE_OVERHEAD
 
 
 def _can_stay_awake(config: Config, counts: RankParameterCounts, bytes_left: int) -> bool:
-    """Say whether the trainer's full token budget fits in the `bytes_left` beside the engines.
+    """Say whether the trainer can run at full speed in the `bytes_left` beside the engines.
 
     With `colocated.always_sleep`, the answer is always no.
     """
@@ -125,7 +131,7 @@ def _can_stay_awake(config: Config, counts: RankParameterCounts, bytes_left: int
 
 
 def _most_useful_engines(config: Config, costs: Costs, gpu: Gpu) -> int:
-    """Return the number of engines on a GPU beyond which another would not speed generation up."""
+    """Estimate the most engines on a GPU that still speed generation up, or 1 if not colocated."""
     if not config.policy.generation.colocated.enabled:
         return 1  # These GPUs get their weights by NCCL, which refuses two ranks on one GPU.
     sizes = config.rollout_sizes
@@ -175,7 +181,10 @@ def _activations_per_token(costs: Costs) -> int:
 
 
 def _cache_per_sample(policy: PolicyConfig, costs: Costs) -> int:
-    """Return the bytes of KV cache and recurrent state for one sample of full length."""
+    """Estimate the bytes of KV cache and recurrent state for one sample of full length.
+
+    A cache in FP8 is counted as if it were not quantized.
+    """
     # The sample's last page is partly empty, and vLLM keeps one more page back.
     tokens = policy.engine_length + 32
     # A recurrent state is in float32, and counts twice since vLLM pads it to the size of a page.

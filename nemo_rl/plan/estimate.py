@@ -24,7 +24,10 @@ _COPIES_IN_A_SYNC = 5
 
 @dataclass(frozen=True)
 class Phase:
-    """This is one GPU's peak memory during one phase of a step, in bytes for each use."""
+    """This estimates the bytes that one GPU needs in one phase of a step, for each use.
+
+    It may hold more during a sync or generation, since the trainer offloads only as needed.
+    """
 
     weights: int = 0
     gradients: int = 0

@@ -43,7 +43,7 @@ class Gpu(NamedTuple):
     name: str
     bytes: int
     cores: int = 12
-    """The host has this many CPU cores for each GPU."""
+    """The host has this many CPU cores for each GPU. The default is a guess for an unknown host."""
     capability: tuple[int, int] | None = None
     """This is the CUDA compute capability, or None if it is unknown."""
 
@@ -51,7 +51,8 @@ class Gpu(NamedTuple):
 def known_gpu(name: str) -> Gpu | None:
     """Look a GPU up by our name for it, the driver's name, Ray's name, or a size like `48GiB`.
 
-    The result is None for a name that we do not know.
+    A name matches if it has the words of one of ours, so a variant such as `H100 NVL` gets the
+    figures of `H100`. The result is None if nothing matches.
     """
     if size := re.fullmatch(r"([1-9]\d*(?:\.\d+)?) ?GiB", name, re.IGNORECASE):
         return Gpu(UNNAMED, int(float(size[1]) * GIB))

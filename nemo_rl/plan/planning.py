@@ -30,7 +30,7 @@ def make_plan(config: Config) -> Plan:
     """Check `config` against its model, and estimate its memory.
 
     The estimate is for the GPU that `cluster.gpu_type` names, or else the local GPU, or else an
-    H100.
+    H100. With `cluster.device=cpu` it is still for a GPU, but never the local one.
     """
     config = with_precision(config, "cuda")
     cluster = config.cluster

@@ -55,7 +55,7 @@ def check_for_gpu(policy: PolicyConfig, gpu: Gpu) -> None:
 
 
 def check_for_run(policy: PolicyConfig, device_type: str) -> None:
-    """Refuse settings that need a GPU or a package that this machine lacks.
+    """Refuse FP8 and Transformer Engine settings whose GPU or package the run lacks.
 
     `nemo-rl plan` skips this, since it may plan for another machine. Transformer Engine is looked
     for without importing it, which only a worker may do.

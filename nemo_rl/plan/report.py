@@ -28,7 +28,7 @@ def describe(plan: Plan) -> str:
 
 
 def refuse_unless_it_fits(plan: Plan, postscript: str = "") -> None:
-    """Refuse a plan that has problems. The error suggests overrides that would make it fit."""
+    """Refuse a plan that has problems. The error suggests overrides that fit, if any are found."""
     if not plan.problems:
         return
     lines = [_as_overrides(change) for change in suggestions(plan)[:_MAX_SUGGESTIONS]]

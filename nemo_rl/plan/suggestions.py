@@ -1,4 +1,4 @@
-"""This module searches for the smallest changes to a config that make the run fit."""
+"""This module tries a fixed set of changes to a config, to find some that make the run fit."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -83,7 +83,7 @@ def _multiples(key: str, value: int) -> list[Change]:
 
 
 def _larger_clusters(cluster: ClusterConfig) -> list[Change]:
-    """Return changes that first fill each node with GPUs, and then add nodes."""
+    """Return changes that first raise each node to `_GPUS_PER_NODE` GPUs, and then add nodes."""
     fuller = [{"cluster.gpus_per_node": gpus} for gpus in (2, 4, 8) if gpus > cluster.gpus_per_node]
     is_full = cluster.gpus_per_node >= _GPUS_PER_NODE
     full_nodes = {} if is_full else {"cluster.gpus_per_node": _GPUS_PER_NODE}

@@ -34,7 +34,7 @@ def prepare(
     The model is changed in place, and its weights are zero until the caller loads them. `stage` is
     the process group of the ranks that hold the model between them, by default all ranks. An FP8
     recipe or a fused kernel that the GPU cannot run is refused, and so is a layout that does not
-    fit.
+    suit the model or the number of ranks.
     """
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
@@ -108,7 +108,7 @@ def _use_full_precision(block: nn.Module, model: CausalLM, config: PolicyConfig)
 
 
 def _use_fp8(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
-    """Make a block's matmuls run in FP8, either by Transformer Engine or emulated."""
+    """Make the layers that `_matmuls` lists run in FP8, by Transformer Engine or emulated."""
     recipe = config.fp8_cfg.recipe
     interleave = config.backend.glu_interleave_size
     linear = partial(te.linear, recipe=recipe)

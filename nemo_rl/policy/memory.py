@@ -55,7 +55,7 @@ def token_budgets(config: PolicyConfig, fitting: int | None) -> TokenBudgets:
 
 
 def overhead(ranks: int) -> int:
-    """Return the bytes of GPU memory that a worker holds outside torch's allocator."""
+    """Estimate the bytes of GPU memory that a worker holds outside torch's allocator."""
     return _CONTEXT + _NCCL if ranks > 1 else _CONTEXT
 
 
@@ -79,7 +79,7 @@ def tokens_in(room: int, counts: RankParameterCounts, config: PolicyConfig, rank
 
 
 def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device) -> int:
-    """Return the largest micro-batch, in tokens, for the memory that is now free on `device`.
+    """Return the estimate of `tokens_in` for the memory that is now free on `device`.
 
     Call this before the first update: it sets aside room for gradients and optimizer state.
     """

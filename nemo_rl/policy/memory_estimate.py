@@ -33,7 +33,7 @@ class RankParameterCounts:
     blocks: list[int]
     """This is the number of parameters in each block, once FSDP has all-gathered it."""
     outside_blocks: int
-    """This counts the parameters of the embedding, head and last norm, which are one FSDP unit."""
+    """The embedding, head and last norm have this many parameters, once FSDP has gathered them."""
     head_rows: int
     """This TP rank computes logits for this many tokens of the vocabulary, padding included."""
     largest_full_weight: int

@@ -39,8 +39,8 @@ class NonFiniteWatch:
 
         `squared_norms` has the squared norm of each parameter's gradient, and at least one of them
         must not be finite. The text names the first layer whose output was not finite, or if there
-        is none, the layer where the backward pass went bad. If some weights, and not just their
-        gradients, are not finite, it also names the first of those.
+        is none, where the backward pass went bad, which may be just "outside the blocks". If some
+        weights, and not just their gradients, are not finite, it also names the first of those.
         """
         bad = (number for number, peak in self._peaks if not peak.isfinite())
         first = self._least(bad, default=len(self._names))

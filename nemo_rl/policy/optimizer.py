@@ -17,7 +17,7 @@ _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
 
 def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> Optimizer:
-    """Build the configured optimizer, and refuse a name or kwargs that do not work.
+    """Build the configured optimizer, and refuse an unknown name or kwargs that its class rejects.
 
     Adam and its subclasses get `fused=True`, unless the kwargs set `fused` or turn on `foreach`.
     """
@@ -87,11 +87,11 @@ def check_installed(config: OptimizerConfig) -> None:
 
 
 def check_optimizer(config: PolicyConfig) -> None:
-    """Refuse bad optimizer or scheduler settings, by trying them on one small parameter.
+    """Refuse optimizer or scheduler settings that fail a short trial on one small parameter.
 
-    An optimizer that needs whole matrices, such as Muon, is also refused under TP or EP. An
-    optimizer from outside torch is not tried here, since only the workers import it. The scheduler
-    is then tried on the default optimizer.
+    The trial builds both, and advances the schedule once. The default optimizer stands in for one
+    from outside torch, which only the workers import. Under TP or EP, a class named Adafactor,
+    LBFGS or Muon is also refused, since those need whole matrices.
     """
     optimizer = config.optimizer
     layout = config.dtensor_cfg

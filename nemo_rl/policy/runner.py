@@ -180,9 +180,9 @@ class ModelRunner:
     ) -> dict[str, float]:
         """Add the gradient of `Loss.total` to the parameters' gradients, and return `Loss.sums`.
 
-        Both are summed over all micro-batches of all ranks, and the gradient is not yet divided by
-        `Loss.weight`. It includes the gradient of any auxiliary loss of the routers. The result
-        also has the keys `total`, `weight` and `flops`.
+        Both are summed over the `micro_batches` of all ranks, and `forward_only` adds only to the
+        sums. The gradient is not yet divided by `Loss.weight`. It includes the gradient of any
+        auxiliary loss of the routers. The result also has the keys `total`, `weight` and `flops`.
         """
         self._watch.clear()
         sums: dict[str, Tensor] = defaultdict(

@@ -93,7 +93,7 @@ class Trainer:
         self.policy.count_expert_load()
 
     def warm_up(self, tokens: int) -> None:
-        """Compile and tune the policy's kernels, by a pass that changes nothing."""
+        """Compile and tune the policy's kernels, by a pass that changes no weight."""
         self.policy.warm_up(tokens)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

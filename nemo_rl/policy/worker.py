@@ -65,7 +65,7 @@ class PolicyWorker(Trainer):
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
     def shares_prefixes(self) -> bool:
-        """Return whether samples with the same prompt compute it only once."""
+        """Return whether samples of one micro-batch can share the computation of their prompt."""
         return self.policy.model.shares_prefixes
 
     def kernels(self) -> str:
@@ -73,7 +73,7 @@ class PolicyWorker(Trainer):
         return describe(self.config, self.policy.model, self.device)
 
     def tokens_that_fit(self) -> int:
-        """Return the size of the largest micro-batch that this GPU has room to train on."""
+        """Estimate how many tokens of a training micro-batch this GPU has room for."""
         return tokens_that_fit(self.policy.model, self.config, self.device)
 
     def connect(self, sender_config: SenderConfig) -> None:
@@ -95,7 +95,10 @@ class PolicyWorker(Trainer):
         return self._sender.offer(bucket) if bucket else None
 
     def send_weights(self) -> None:
-        """Send the bucket that `next_bucket` filled."""
+        """Broadcast the bucket that `next_bucket` filled, if the transport is a broadcast.
+
+        Only rank 0 sends. With any other transport, the engines read the bucket through its handle.
+        """
         self._sender.send()
 
     def release_weights(self) -> None:
@@ -109,6 +112,8 @@ class PolicyWorker(Trainer):
         torch's cached memory is released first. Then, while too little is free, all the optimizer's
         state goes, then all frozen models, and last the policy's weights. With `keep_weights`, the
         policy's weights stay on the GPU. It is no error if too little is free in the end.
+
+        `leaves_room` judges what is enough, and adds a margin for a weight sync to `fraction`.
         """
         moments, frozen, weights = [], [], []
         for runner in self.runners.values():

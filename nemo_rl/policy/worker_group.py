@@ -26,9 +26,10 @@ R = TypeVar("R")
 
 
 class Policy:
-    """A policy starts one worker on each of `devices`, and divides every batch among them.
+    """A policy starts one worker on each of `devices`, and has them compute on batches.
 
-    The workers hold no model until `load` is called.
+    It divides a batch among the data-parallel groups, and the workers of one group get the same
+    samples. The workers hold no model until `load` is called.
     """
 
     def __init__(self, cluster: Cluster, config: PolicyConfig, devices: Sequence[Device]) -> None:

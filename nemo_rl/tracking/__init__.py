@@ -1,1 +1,1 @@
-"""This package logs metrics and samples to the console, to files, to wandb and to TensorBoard."""
+"""This package logs a run to the console, to files, and optionally to wandb and TensorBoard."""

@@ -28,7 +28,7 @@ _VALIDATION_COLUMNS = (
 
 
 class ConsoleSink:
-    """This sink prints only those of its columns that a step has, so it suits any algorithm.
+    """This sink prints a line for each step that has `train/loss`, leaving out missing columns.
 
     After a validation, it also prints up to `val_samples_to_print` of the samples.
     """

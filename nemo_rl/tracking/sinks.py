@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 Metrics = Mapping[str, float]
 Samples = Mapping[str, Sequence[Mapping[str, Any]]]
-"""This maps `train` and `val` to their rollouts, with one record for each rollout."""
+"""This maps `train` or `val` to a record for each rollout. A step may have both keys, or none."""
 
 
 class Sink(Protocol):
@@ -19,14 +19,14 @@ class Sink(Protocol):
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None: ...
 
     def rewind(self, step: int) -> None:
-        """Forget `step` and all later steps, because a restart will log them again."""
+        """Forget `step` and all later steps if possible, because a restart will log them again."""
 
     def close(self, failure: type[BaseException] | None) -> None:
         """Finish the log. `failure` is the type of the error that ended the run, if one did."""
 
 
 def _json_line(record: Mapping[str, Any]) -> str:
-    """Return `record` as a line of JSON. JSON has no NaN, so a non-finite value becomes null."""
+    """Return `record` as a line of JSON. A field that is a non-finite float becomes null."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in record.items()

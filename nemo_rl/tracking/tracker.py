@@ -61,7 +61,10 @@ class Tracker:
                 sink.log(step, metrics, samples)
 
     def rewind(self, step: int) -> None:
-        """Forget `step` and all later steps, because a restart will log them again."""
+        """Forget `step` and all later steps, because a restart will log them again.
+
+        The console and wandb cannot forget, and keep what they have.
+        """
         for sink in self._sinks:
             sink.rewind(step)
 

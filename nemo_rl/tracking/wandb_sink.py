@@ -79,7 +79,10 @@ class WandbSink:
     def __init__(
         self, folder: Path, options: Mapping[str, Any], config: Any, run_id: str, resumed: bool
     ) -> None:
-        """`options` is `logger.wandb`, and `config` is the run's config without its secrets."""
+        """Start wandb, and refuse the settings or the login if it rejects them promptly.
+
+        `options` is `logger.wandb`, and `config` is the run's config without its secrets.
+        """
         self._options: dict[str, Any] = {
             "dir": folder,
             "config": config,
@@ -142,7 +145,7 @@ class WandbSink:
                     _tear_down(self._wandb)
 
     def _upload(self) -> None:
-        """Start a wandb run, send it every step that it lacks, and finish it."""
+        """Start a wandb run, send it the recent and new steps that it lacks, and finish it."""
         run = self._start_run()
         self._past_start.set()
         if run is None:
