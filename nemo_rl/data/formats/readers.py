@@ -61,7 +61,7 @@ def file_rows(file: Path, expected: ExpectedColumns) -> LabelledRows:
         raise unknown_format(file)
     rows = READERS[suffix](file, expected)
     if file.stem == "metadata":
-        rows = with_images(rows, file.parent)
+        rows = with_images(rows)
     return in_folder(rows, file.parent)
 
 
