@@ -95,6 +95,18 @@ def test_a_second_table_is_refused(workbook, other):
         read(workbook([HEADER, ["a", 1]], other))
 
 
+@pytest.mark.parametrize("other", [[HEADER, ["b", 2]], [["Sums"], ["input"], [], ["b"]]])
+def test_a_narrower_table_with_an_expected_column_is_refused(workbook, other):
+    with pytest.raises(UserError, match="more than one sheet: 'Sheet1' and 'Sheet2'"):
+        read(workbook([["id", *HEADER], [1, "a", 1]], other))
+
+
+def test_a_sheet_that_describes_the_columns_is_left_out(workbook, caplog):
+    notes = [["input", "the sum"], ["id", "its number"], ["output", "its result"]]
+    assert read(workbook([["id", *HEADER], [1, "a", 1]], notes)) == [{"input": "a", "output": "1"}]
+    assert "left out the sheet 'Sheet2'" in caplog.text
+
+
 def test_a_workbook_past_the_limit_is_refused(workbook, monkeypatch):
     monkeypatch.setattr(excel_files, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(UserError, match="unpacks to more than"):

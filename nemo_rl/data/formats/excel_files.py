@@ -124,7 +124,8 @@ def _data_sheet(book: _Workbook, expected: ExpectedColumns) -> tuple[Any, list[R
     """Return the sheet that holds the table, its top rows, and the index of its header.
 
     It is the sheet whose header names the most expected columns. The workbook is refused if another
-    sheet seems to hold a table that is at least as wide. A narrower one is left out with a warning.
+    sheet has rows below an expected column, or seems to hold a table that is at least as wide. Any
+    other sheet is left out with a warning.
     """
     tops = {}
     for sheet in book.sheets:
@@ -149,13 +150,27 @@ def _data_sheet(book: _Workbook, expected: ExpectedColumns) -> tuple[Any, list[R
         if sheet is chosen:
             continue
         wide_rows = sum(len(cells) >= len(names) for _, cells in top)
-        if wide_rows > 1 or (wide_rows and starts[sheet] is not None):
+        is_wide_table = wide_rows > 1 or (wide_rows and starts[sheet] is not None)
+        if is_wide_table or _has_expected_rows(top, starts[sheet], expected):
             raise UserError(
                 f"{book.file} has a table on more than one sheet: {chosen.title!r} and "
                 f"{sheet.title!r}. Save each sheet that you want to use as a file of its own"
             )
-        log.warning("%s: left out the sheet %r, which holds no table", book.file, sheet.title)
+        log.warning("%s: left out the sheet %r, which seems to hold notes", book.file, sheet.title)
     return chosen, tops[chosen], start
+
+
+def _has_expected_rows(top: list[Record], start: int | None, expected: ExpectedColumns) -> bool:
+    """Say whether a sheet has rows below its header, whose index `find_header` gave as `start`.
+
+    Notes that describe the columns do not count. They name the expected columns one below the
+    other, whereas a header names them side by side.
+    """
+    if start is None:
+        return False
+    header, *below = (cells for _, cells in top[start:])
+    describes_columns = len(expected.among(header)) == 1 and any(map(expected.among, below))
+    return any(below) and not describes_columns
 
 
 def _texts(cells: Sequence[Any]) -> list[str]:
