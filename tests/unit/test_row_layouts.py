@@ -55,7 +55,10 @@ def test_an_instruction_comes_before_its_input(keys, column):
     assert sft_text(row, **keys) == "user:Translate.\n\nHello</s>«assistant:Salut</s>»"
 
 
-@pytest.mark.parametrize("history", [[["Hi", "Yo"]], '[["Hi", "Yo"]]', HI_YO])
+@pytest.mark.parametrize(
+    "history",
+    [[["Hi", "Yo"]], '[["Hi", "Yo"]]', '[ ["Hi", "Yo"] ]', HI_YO, json.dumps(HI_YO, indent=2)],
+)
 def test_a_history_comes_before_the_instruction(history):
     row = {"instruction": "Q", "output": "A", "history": history, "system": "S"}
     assert sft_text(row) == "system:S</s>user:Hi</s>«assistant:Yo</s>»user:Q</s>«assistant:A</s>»"
@@ -121,6 +124,8 @@ def test_columns_that_are_not_used_are_named(row, unused, caplog):
         ({"system": "S", "messages": [message("system", "T"), *HI_YO]}, "system differs from"),
         ({"system": {"a": 1}, "messages": HI_YO}, "system must be the text of a system message"),
         ({"instruction": "Q", "output": "A", "history": ["Hi"]}, "history must list"),
+        ({"instruction": "Q", "output": "A", "history": '["Hi"]'}, "history must list"),
+        ({"instruction": "Q", "output": "A", "history": "[('Hi', 'Yo')]"}, "must be valid JSON"),
         ({"prompt": HI_YO, "completion": "No"}, "prompt ends with the assistant's reply"),
         ({"prompt": [*HI_YO, user("Q")], "completion": ""}, "completion is empty"),
         ({"prompt": json.dumps(HI_YO[:1]), "completion": "Yo"}, "prompt must be a list, not text"),

@@ -16,6 +16,8 @@ from nemo_rl.data.formats.base import RowLabel
 from nemo_rl.data.images.content_parts import flatten_contents
 from nemo_rl.errors import UserError
 
+# This matches a list of lists, maps, tuples or strings, but not prose such as "[1] Born in May".
+_OPENS_A_LIST = re.compile(r"""\s*\[\s*[\[{("']""")
 _OPENS_A_LIST_OF_MAPS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["']""")
 _NAMES_A_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
@@ -24,10 +26,10 @@ _NAMES_A_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
 def read_history(history: Any, where: str) -> Messages:
     """Return the messages in a row's `history` column.
 
-    The column lists either [prompt, reply] pairs or messages. The list may be given as JSON text
-    that starts with `[[` or `[{`. Any other value that is not a list gives no messages.
+    The column lists either [prompt, reply] pairs or messages. Text that opens as such a list does
+    must be valid JSON. Any other value that is not a list, such as prose, gives no messages.
     """
-    if isinstance(history, str) and history.lstrip().startswith(("[[", "[{")):
+    if isinstance(history, str) and _OPENS_A_LIST.match(history):
         history = parse_json(history, "history", where)
     if not (history and isinstance(history, list)):
         return []
