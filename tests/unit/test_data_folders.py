@@ -1,5 +1,6 @@
 """A folder or a glob loses no data file, and reads none twice."""
 
+import gzip
 import json
 
 import datasets
@@ -74,6 +75,7 @@ def test_splits_are_named_and_ordered_as_on_the_hub(tmp_path, train, test):
         ("a.jsonl b.xls", "b.xls: a data file's name must end in"),
         ("a.jsonl b.zip", "b.zip: a data file's name must end in"),
         ("metadata.csv train/a.png test/b.png", "serves the image folders of test and train"),
+        ("metadata.csv.gz train/a.png test/b.png", "serves the image folders of test and train"),
     ],
 )
 def test_a_file_that_cannot_be_placed_or_read_is_named(tmp_path, names, cause):
@@ -148,6 +150,17 @@ def test_white_space_around_a_file_name_does_not_lose_the_image(tmp_path, name):
     (tmp_path / "metadata.jsonl").write_text(json.dumps({"file_name": name, "output": "7"}))
     ((_, row),) = read_rows(SourceConfig(data_path=str(tmp_path)))
     assert row["image"]["path"] == "a.png"
+
+
+@pytest.mark.parametrize("has_card", [False, True])
+def test_a_compressed_metadata_file_gives_images(tmp_path, has_card):
+    write(tmp_path, "a.png b.png")
+    (tmp_path / "metadata.jsonl.gz").write_bytes(gzip.compress(b'{"file_name": "a.png"}'))
+    if has_card:
+        card = "---\nconfigs: [{config_name: default, data_files: ['*.png', '*.gz']}]\n---\n"
+        (tmp_path / "README.md").write_text(card)
+    ((_, row),) = read_rows(SourceConfig(data_path=str(tmp_path)))
+    assert row == {"image": {"bytes": None, "path": "a.png"}}
 
 
 def test_text_files_give_lines_and_image_folders_keep_their_text(tmp_path):

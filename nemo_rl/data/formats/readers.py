@@ -46,21 +46,30 @@ def format_of(file: Path) -> str | None:
 
     The result is None if no reader takes the file. Only text formats may be compressed.
     """
-    is_compressed = file.suffix.lower() in COMPRESSIONS
-    suffix = (Path(file.stem) if is_compressed else file).suffix.lower()
-    return suffix if suffix in (_TEXT_READERS if is_compressed else READERS) else None
+    plain = _without_compression(file)
+    suffix = plain.suffix.lower()
+    return suffix if suffix in (READERS if plain == file else _TEXT_READERS) else None
+
+
+def is_metadata(file: Path) -> bool:
+    """Say whether a file has the name of an image folder's rows, such as `metadata.jsonl.gz`."""
+    return _without_compression(file).stem == "metadata"
+
+
+def _without_compression(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file
 
 
 def file_rows(file: Path, expected: ExpectedColumns) -> LabelledRows:
     """Yield the rows of one data file of any supported format.
 
-    In a file whose stem is `metadata`, a `file_name` column becomes images; see `with_images`.
+    In a `metadata` file, a `file_name` column becomes images; see `with_images`.
     """
     suffix = format_of(file)
     if suffix is None:
         raise unknown_format(file)
     rows = READERS[suffix](file, expected)
-    if file.stem == "metadata":
+    if is_metadata(file):
         rows = with_images(rows)
     return in_folder(rows, file.parent)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
 
 from nemo_rl.data.formats.image_folders import is_image
+from nemo_rl.data.formats.readers import is_metadata
 from nemo_rl.errors import UserError
 
 Splits = dict[str, list[Path]]
@@ -78,7 +79,7 @@ def check_one_image_split(folder: Path, files: list[Path], everything: list[Path
 
     The images of every split would otherwise be trained on.
     """
-    metadata = [file for file in files if file.stem == "metadata"]
+    metadata = [file for file in files if is_metadata(file)]
     if not metadata:
         return
     splits: set[str] = set()

@@ -23,7 +23,7 @@ from nemo_rl.data.formats.base import LabelledRows, check_width, in_folder
 from nemo_rl.data.formats.copies import without_copies
 from nemo_rl.data.formats.folders import announce_unread_splits, folder_splits, glob_files
 from nemo_rl.data.formats.headers import ExpectedColumns, folded
-from nemo_rl.data.formats.readers import file_rows, format_of, unknown_format
+from nemo_rl.data.formats.readers import file_rows, format_of, is_metadata, unknown_format
 from nemo_rl.data.sources.larger_number import larger_number_rows
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
@@ -132,7 +132,7 @@ def _data_set_rows(name: str, source: SourceConfig, expected: ExpectedColumns) -
         splits = {str(key): files for key, files in (builder.config.data_files or {}).items()}
         if is_local and builder.name == "imagefolder":  # Its rows are in the metadata files.
             splits = {
-                key: [file for file in files if Path(file).stem == "metadata"] or files
+                key: [file for file in files if is_metadata(Path(file))] or files
                 for key, files in splits.items()
             }
         split = _chosen_split(splits, source)
