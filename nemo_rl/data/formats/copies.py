@@ -29,7 +29,7 @@ def without_copies(files: list[Path], expected: ExpectedColumns) -> list[Path]:
             raise unknown_format(file)
         stem = file.name[: file.name.lower().rindex(suffix)]
         by_stem[file.parent, stem].append(file)
-    copies = set()
+    copies: set[Path] = set()
     for namesakes in by_stem.values():
         if len(namesakes) > 1:
             copies.update(_copies_among(namesakes, expected))
