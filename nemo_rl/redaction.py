@@ -3,7 +3,8 @@
 Where a config is shown or saved, a value is replaced by `<hidden>` if its name marks it as a
 secret, as `api_key` does. A value can also be hidden because it is in `env_vars`, or because of
 what its `${...}` read. Most hidden values of 8 or more characters are also replaced wherever else
-they appear, such as in a traceback. docs/guides/faults.md has the rules.
+they appear, such as in a traceback. So is a credential inside a value, such as a URL's password.
+docs/guides/faults.md has the rules.
 """
 
 import os
@@ -12,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, NamedTuple, TextIO, cast
+from urllib.parse import unquote
 
 from nemo_rl.secret_names import is_secret, is_switch, is_tuning_variable
 
@@ -179,9 +181,9 @@ def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
     a value in a free-form map that was made from a private `Source`. A tuning variable is hidden in
     that way only if the source has a secret's name.
 
-    Hidden strings of at least `_SHORTEST` characters are then searched for in other text too. One
-    with no secret's name is spared if it looks ordinary, as a number does, or if it also occurs in
-    a setting that stays readable.
+    Hidden strings of at least `_SHORTEST` characters are then searched for in other text too, and
+    so are the credentials inside any value. One with no secret's name is spared if it looks
+    ordinary, as a number does, or if it also occurs in a setting that stays readable.
     """
     remember_secrets(tree)
     private: list[Any] = []
@@ -202,13 +204,34 @@ def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
         if is_hidden(key, value) or (private_inputs and "hf_config_overrides" in key):
             private += [value, *(source.value for source in private_inputs)]
         elif is_tuning_variable(key[-1]) or not (is_free_form(key) or copies_hidden_value):
-            readable += [*key, str(value)]
+            readable += [*key, _without_credentials(str(value))]
+        for name, credential in _credentials_in(str(value)):
+            forms = [credential, unquote(credential)]  # A URL writes an `@` as `%40`.
+            if is_secret(name, credential):
+                _hidden_anywhere.update(forms)
+            else:
+                private += forms
     # A hidden variable often repeats an ordinary setting, such as a folder or the model's name.
     # Such a value is not hidden in other text, so that the setting stays readable.
     settings = "\n".join(readable)
     for value in private:
         if isinstance(value, str) and not _ORDINARY_VALUE.search(value) and value not in settings:
             _hidden_anywhere.add(value)
+
+
+def _credentials_in(text: str) -> Iterator[tuple[str, str]]:
+    """Yield each credential of a known format in `text`, after the words that name it, if any.
+
+    A password is also yielded on its own, because an error may quote it without its surroundings.
+    """
+    for pattern in _CREDENTIALS_IN_TEXT:
+        for found in pattern.finditer(text):
+            prefix, credential = found[1], text[found.end(1) : found.end()]
+            yield prefix, credential
+            if re.fullmatch(_SCHEME, prefix):
+                yield "password", credential.partition(":")[2]
+            else:
+                yield prefix, credential.partition(";")[0]  # A connection string goes on after `;`.
 
 
 def _known_secrets() -> list[str]:

@@ -12,7 +12,13 @@ from nemo_rl.cli import main
 from nemo_rl.config.load import load_config, to_yaml
 from nemo_rl.config.section import Section
 from nemo_rl.errors import UserError
-from nemo_rl.redaction import HIDDEN, redact, redact_assignments, without_secrets
+from nemo_rl.redaction import (
+    HIDDEN,
+    redact,
+    redact_assignments,
+    without_known_secrets,
+    without_secrets,
+)
 from nemo_rl.secret_names import is_secret
 from nemo_rl.tracking import wandb_sink
 from nemo_rl.tracking.tracker import Tracker
@@ -191,6 +197,29 @@ def test_variables_that_a_process_needs_at_its_start_still_go_through_ray(monkey
 )
 def test_a_credential_of_a_known_form_needs_no_name(text):
     assert SECRET not in redact(f"cannot use {text} here")
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "secret"),
+    [
+        (f"{KWARGS}.url", "https://me:swordfish@judge.invalid/v1", "swordfish"),
+        (f"{KWARGS}.url", f"https://me:a%40{SECRET}@judge.invalid", f"a@{SECRET}"),
+        (f"{KWARGS}.url", "https://admin:pw1@judge.invalid", "admin:pw1"),
+        (f"{KWARGS}.url", f"https://{SECRET}@judge.invalid", SECRET),
+        (f"{KWARGS}.db", f"Server=db.invalid;Password={SECRET};Database=a", SECRET),
+        (f"{VARIABLES}.JUDGE", f"https://me:{SECRET}@judge.invalid", SECRET),
+        ("data.train.data_path", f"https://hub.invalid/rows?sig={SECRET}", SECRET),
+    ],
+)
+def test_a_credential_inside_a_setting_is_hidden_in_samples(key, text, secret):
+    load_config(overrides=[f"{key}={text}"])
+    assert secret not in str(without_known_secrets([f"cannot reach {text}", f"{secret} is wrong"]))
+
+
+def test_samples_keep_a_urls_ordinary_parts_and_credentials_that_are_not_the_runs():
+    load_config(overrides=[f"{KWARGS}.url=ssh://training@judge.invalid"])
+    samples = ["training on judge.invalid", f"parse https://me:{SECRET}@hub.invalid"]
+    assert without_known_secrets(samples) == samples
 
 
 def test_a_secret_is_hidden_as_a_traceback_escapes_it(monkeypatch):
