@@ -81,7 +81,6 @@ checkpointing:
   enabled: true
   checkpoint_dir: results/grpo
   metric_name: val:accuracy
-  higher_is_better: true
   keep_top_k: 3
   save_period: 10
 

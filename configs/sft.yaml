@@ -61,7 +61,6 @@ checkpointing:
   enabled: true
   checkpoint_dir: results/sft
   metric_name: val:val_loss
-  higher_is_better: false
   keep_top_k: 3
   save_period: 10
 

@@ -212,7 +212,7 @@ class CheckpointStore:
         metric = ranking_metric(self._config)
         inherited = read_training_info(steps[max(steps)]).inherited_steps
         steps = {step: folder for step, folder in steps.items() if step > inherited}
-        sign = 1 if self._config.higher_is_better else -1
+        sign = 1 if self._config.keeps_highest else -1
 
         def merit(step: int) -> tuple[bool, float, int]:
             value = read_training_info(steps[step]).metrics.get(metric or "")

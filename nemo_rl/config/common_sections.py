@@ -8,6 +8,8 @@ from pydantic import field_validator
 
 from nemo_rl.config.section import Count, Folder, Name, Natural, Positive, Section
 
+_LOWER_IS_BETTER = ("loss", "error", "penalty", "grad_norm", "truncation_rate")
+
 
 class ScheduleConfig(Section):
     """These keys set a run's length, seed and validation. Each algorithm's section extends them."""
@@ -40,8 +42,11 @@ class CheckpointingConfig(Section):
     `val:accuracy` or `train:reward`. A checkpoint whose step lacks the metric ranks last. With
     null, the newest ones are kept.
     """
-    higher_is_better: bool = True
-    """If true, a higher value of `metric_name` ranks a checkpoint higher."""
+    higher_is_better: bool | None = None
+    """If true, a higher value of `metric_name` ranks a checkpoint higher. With null, lower is
+    better if the name ends in `loss`, `error`, `penalty`, `grad_norm` or `truncation_rate`, and
+    otherwise higher is.
+    """
     keep_top_k: Count | None = 3
     """The run keeps this many of the best checkpoints, and also the newest. With null, it keeps
     them all.
@@ -74,6 +79,13 @@ class CheckpointingConfig(Section):
         if value is not None and not re.fullmatch(r"\d+:\d+:\d+:\d+", value):
             raise ValueError("expected DD:HH:MM:SS in quotes, such as '00:03:45:00'")
         return value
+
+    @property
+    def keeps_highest(self) -> bool:
+        """This is `higher_is_better`, or the direction of `metric_name` if that key is null."""
+        if self.higher_is_better is None:
+            return not (self.metric_name or "").endswith(_LOWER_IS_BETTER)
+        return self.higher_is_better
 
     @property
     def time_limit_seconds(self) -> int | None:

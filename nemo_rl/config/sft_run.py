@@ -64,8 +64,6 @@ class SFTCheckpointingConfig(CheckpointingConfig):
     `train:grad_norm`. A checkpoint whose step lacks the metric ranks last. With null, the newest
     ones are kept.
     """
-    higher_is_better: bool = False
-    """If true, a higher value of `metric_name` ranks a checkpoint higher."""
 
 
 class SFTRun(Config):

@@ -8,8 +8,8 @@ def open_store(folder, **settings):
     return CheckpointStore(CheckpointingConfig(checkpoint_dir=folder, **settings))
 
 
-def stage_step(store, step, accuracy=None):
-    metrics = {} if accuracy is None else {"validation/accuracy": accuracy}
+def stage_step(store, step, value=None, metric="validation/accuracy"):
+    metrics = {} if value is None else {metric: value}
     position = {"step": step, "epoch": 0, "prompts_drawn": 0}
     info = TrainingInfo(
         **position, model_fingerprint="", data_fingerprint="", tokens_that_fit=None, metrics=metrics

@@ -128,7 +128,9 @@ def config(recipe, capsys):
     ("base", "text"), [(GRPO, SHARED_GRPO), (SFT, SHARED_SFT)], ids=[GRPO, SFT]
 )
 def test_every_shared_key_is_known_and_the_base_file_has_its_value(config, base, text):
-    assert config(text, base=base) == (config(base=base).out, "")
+    # Our base files leave the direction to the metric.
+    direction = f"checkpointing.higher_is_better={base == GRPO}"
+    assert config(text, base=base) == (config("", direction, base=base).out, "")
 
 
 @pytest.mark.parametrize("base", [GRPO, SFT])

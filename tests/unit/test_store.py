@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from nemo_rl.checkpoint.store import (
-    read_training_info,
-)
+from nemo_rl.checkpoint.store import CheckpointStore, read_training_info
+from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from tests.unit.stores import open_store, stage_step
 
@@ -28,6 +27,25 @@ def test_the_best_and_the_newest_are_kept(tmp_path, settings, kept):
         store.publish(step)
     assert {it.name for it in tmp_path.iterdir()} == {f"step_{it}" for it in (*kept, "notes")}
     assert store.newest() == tmp_path / "step_11"
+
+
+@pytest.mark.parametrize(
+    ("metric", "overrides", "best"),
+    [
+        ("loss", [], 1),
+        ("gen_kl_error", [], 1),
+        ("reward", [], 2),
+        ("loss", ["checkpointing.higher_is_better=true"], 2),
+    ],
+)
+def test_the_direction_follows_the_metric_unless_it_is_set(tmp_path, metric, overrides, best):
+    settings = f"{{checkpoint_dir: {tmp_path}, keep_top_k: 1, metric_name: 'train:{metric}'}}"
+    config = load_config("configs/grpo_math_1B.yaml", [f"checkpointing={settings}", *overrides])
+    store = CheckpointStore(config.checkpointing)
+    for step, value in {1: 0.1, 2: 0.9, 3: 0.5}.items():
+        stage_step(store, step, value, f"train/{metric}")
+        store.publish(step)
+    assert {path.name for path in tmp_path.iterdir()} == {f"step_{best}", "step_3"}
 
 
 def test_an_unfinished_save_is_not_resumed_from(tmp_path):
