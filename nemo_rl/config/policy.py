@@ -167,7 +167,7 @@ class PolicyConfig(Section):
     """
     init: Literal["pretrained", "random"] = "pretrained"
     """`pretrained` loads the model's weights. `random` draws new ones from the run's seed, and
-    needs only the model's config and tokenizer.
+    needs only the model's config and tokenizer. It is refused with a checkpoint's step folder.
     """
     hf_config_overrides: dict[str, Any] = {}
     """These values replace those in the model's `config.json`."""

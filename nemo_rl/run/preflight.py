@@ -10,6 +10,7 @@ import numpy as np
 
 from nemo_rl.checkpoint.from_checkpoint import open_weights
 from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
+from nemo_rl.checkpoint.store import step_folder_of
 from nemo_rl.cluster.base import DeviceType
 from nemo_rl.cluster.env_vars import check_variables
 from nemo_rl.config.policy import PolicyConfig
@@ -80,6 +81,13 @@ def read_inputs(
     check_for_run(policy, device_type)
 
     folder = fetch(policy.model_name, "policy.model_name")
+    is_random = policy.init == "random"
+    if is_random and step_folder_of(folder):
+        raise UserError(
+            f"policy.init=random would discard the trained weights of {policy.model_name}; to "
+            "continue from them, set policy.init=pretrained, and data.pack_text=true if SFT should "
+            "still pack text. For new weights, name a Hugging Face model in policy.model_name"
+        )
     model = ModelConfig.read(folder, policy.hf_config_overrides)
     model = model.with_tower(policy.freeze_vision_tower)
     model = model.with_lora(policy.dtensor_cfg.lora_cfg, config.schedule.seed)
@@ -90,7 +98,6 @@ def read_inputs(
 
     if not (chat.processor.is_needed or policy.freeze_vision_tower):
         log.warning("policy.freeze_vision_tower=false trains the tower, and no row has an image.")
-    is_random = policy.init == "random"
     # Only now that the rows are read is it known whether a frozen vision tower must be loaded.
     if chat.processor.is_needed and policy.freeze_vision_tower:
         if is_random:

@@ -17,6 +17,7 @@ from nemo_rl.hf.random_init import RandomInitCheckpoint
 from nemo_rl.models import random_tensors
 from nemo_rl.models.random_tensors import Distribution, RandomTensor
 from nemo_rl.run.generation import read_generation_inputs
+from tests.functional.command import ROOT
 
 # Enough heads for a distribution to show in A_log and dt_bias.
 MANY_HEADS = {
@@ -158,3 +159,10 @@ def test_no_weights_are_downloaded(tmp_path, config_file, monkeypatch):
     checkpoint = read_generation_inputs(load_config(config_file, overrides))[0].base_model
     assert checkpoint.fingerprint == draw(tmp_path / "hub", seed=7).fingerprint
     assert "*.json" in asked and not any("safetensors" in pattern for pattern in asked)
+
+
+def test_a_checkpoints_trained_weights_are_not_thrown_away(config_file):
+    step_folder = ROOT / "tests/checkpoints/format_2/saved/step_2"
+    config = load_config(config_file, [f"policy.model_name={step_folder}", "policy.init=random"])
+    with pytest.raises(UserError, match=r"set policy\.init=pretrained"):
+        read_generation_inputs(config)
