@@ -24,8 +24,8 @@ class RewardShapingConfig(Feature):
     null, that is the length at which a limit would first cut the sample off.
     """
     stop_properly_penalty_coef: Annotated[NonNegative, Field(le=1)] | None = None
-    """If this is set, a truncated sample's reward is multiplied by it, and there is no penalty by
-    length. That moves the reward toward 0, so a negative one rises.
+    """If this is set, a truncated sample loses `(1 - coef) * abs(reward)`, and there is no penalty
+    by length. So a positive reward is multiplied by this number, and a negative one falls further.
     """
 
 

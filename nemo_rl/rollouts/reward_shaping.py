@@ -67,8 +67,7 @@ def shaped(
 ) -> Tensor:
     """Apply one of two length penalties to `rewards`, if shaping is enabled.
 
-    If `stop_properly_penalty_coef` is set, the reward of each truncated rollout is multiplied by
-    it.
+    If `stop_properly_penalty_coef` is set, each truncated rollout loses `(1 - coef) * |reward|`.
 
     Otherwise a penalty is subtracted. It is 0 until a rollout's length is `overlong_buffer_length`
     tokens short of `full_penalty_length`. From there it grows linearly, reaches
@@ -76,8 +75,10 @@ def shaped(
     """
     if not config.enabled:
         return rewards
-    if config.stop_properly_penalty_coef is not None:
-        return torch.where(truncated, rewards * config.stop_properly_penalty_coef, rewards)
+    if (coef := config.stop_properly_penalty_coef) is not None:
+        # Each product equals `reward - (1 - coef) * |reward|`, and is rounded only once.
+        penalized = torch.where(rewards >= 0, rewards * coef, rewards * (2 - coef))
+        return torch.where(truncated, penalized, rewards)
     buffer = config.overlong_buffer_length
     excess = (lengths - (full_penalty_length - buffer)).clamp(min=0).to(rewards.dtype)
     return rewards - config.overlong_buffer_penalty * excess / buffer

@@ -29,6 +29,16 @@ def test_shaping_lowers_the_reward_of_long_or_truncated_responses(settings, expe
     assert shaped(torch.ones(5), lengths, lengths == 10, config, 10).tolist() == expected
 
 
+@pytest.mark.parametrize("coef", [0, 0.3, 1])
+def test_truncation_never_raises_a_reward(coef):
+    config = RewardShapingConfig(enabled=True, stop_properly_penalty_coef=coef)
+    rewards, lengths = torch.linspace(-1, 1, 101), torch.full((101,), 10)
+    penalized = shaped(rewards, lengths, lengths == 10, config, 10)
+    torch.testing.assert_close(penalized, rewards - (1 - coef) * rewards.abs())
+    assert torch.equal(penalized[rewards >= 0], rewards[rewards >= 0] * coef)
+    assert torch.equal(shaped(rewards, lengths, lengths != 10, config, 10), rewards)
+
+
 def test_a_failed_sample_never_does_better_than_one_that_was_judged():
     rewards = torch.tensor([[-0.5, 0, 1], [0.5, 0, 1]])
     failed = torch.tensor([[False, True, False]] * 2)
