@@ -92,6 +92,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def as_json_value(value: Any) -> Any:
+    """Return a copy of `value` that holds only what JSON can, at any depth.
+
+    A float that is not finite becomes None, and an object of an unknown type becomes its text.
+    """
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+
+
 def make_folder(path: Path, key: str) -> Path:
     """Create the folder `path`, check that it is writable, and return its absolute path.
 

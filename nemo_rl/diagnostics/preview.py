@@ -12,6 +12,7 @@ from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.config.algorithms import ALGORITHMS
 from nemo_rl.config.base_run import Config
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
+from nemo_rl.files import as_json_value
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.run.preflight import TokenizedRow, open_chat
 
@@ -35,7 +36,7 @@ class PreviewRow:
         fields["trained"] = [span for span, has_loss in self.spans if has_loss]
         if self.answer is not None:
             fields["answer"] = self.answer
-        return json.dumps(fields, default=str)
+        return json.dumps(as_json_value(fields))
 
     def as_text(self, number: int) -> str:
         marked = "".join(f"⟦{span}⟧" if has_loss else span for span, has_loss in self.spans)

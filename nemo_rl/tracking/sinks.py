@@ -1,12 +1,13 @@
 """This module defines what a sink is, and the sinks for files and for TensorBoard."""
 
 import json
-import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
+
+from nemo_rl.files import as_json_value
 
 Metrics = Mapping[str, float]
 Samples = Mapping[str, Sequence[Mapping[str, Any]]]
@@ -26,12 +27,8 @@ class Sink(Protocol):
 
 
 def _json_line(record: Mapping[str, Any]) -> str:
-    """Return `record` as a line of JSON. A field that is a non-finite float becomes null."""
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in record.items()
-    }
-    return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
+    """Return `record` as a line of JSON. Any float that is not finite becomes null."""
+    return json.dumps(as_json_value(dict(record)), ensure_ascii=False) + "\n"
 
 
 class FileSink:

@@ -1,5 +1,6 @@
 """The parts of surviving a fault that need no actors."""
 
+import math
 import os
 import resource
 import signal
@@ -156,6 +157,14 @@ def test_the_metrics_file_holds_whole_lines_and_each_step_once(tmp_path):
     lines = read_lines(tmp_path / "metrics.jsonl")
     assert lines == [{"step": 1, "loss": 1.0}, {"step": 2, "loss": 2.0}]
     assert [path.name for path in tmp_path.glob("val*")] == ["val_data_step1.jsonl"]
+
+
+def test_a_number_that_json_lacks_is_logged_as_null_at_any_depth(tmp_path):
+    record = {"reward": math.nan, "answer": {"bounds": [-math.inf, 0.1], "text": "NaN"}}
+    FileSink(tmp_path).log(1, {}, {"val": [record]})
+    assert read_lines(tmp_path / "val_data_step1.jsonl") == [
+        {"reward": None, "answer": {"bounds": [None, 0.1], "text": "NaN"}}
+    ]
 
 
 def test_a_rewards_error_is_logged_without_its_secret(monkeypatch):
