@@ -45,7 +45,10 @@ class Schedule:
             if entry.name
         ]
         if entries and len(schedulers) > 1:
-            schedulers = [SequentialLR(optimizer, schedulers, entries[-1].milestones or [])]
+            try:
+                schedulers = [SequentialLR(optimizer, schedulers, entries[-1].milestones or [])]
+            except ValueError as error:
+                raise UserError(f"policy.scheduler fails to chain its entries: {error}") from error
         self._schedulers = schedulers
 
     def advance(self, steps: int = 1) -> None:
@@ -73,7 +76,7 @@ def moments(config: OptimizerConfig) -> int:
     optimizer = build_optimizer([weight], config.model_copy(update={"kwargs": kwargs}))
     try:
         optimizer.step()
-    except (TypeError, RuntimeError, AssertionError) as error:
+    except Exception as error:  # Bad kwargs may cause any error.
         raise UserError(f"{config.name} cannot take a plain step: {error}") from error
     entries = optimizer.state[weight].values()
     return sum(getattr(entry, "shape", None) == weight.shape for entry in entries)
@@ -106,7 +109,7 @@ def check_optimizer(config: PolicyConfig) -> None:
     schedule = Schedule(build_optimizer([torch.zeros(2, 2)], optimizer), config.scheduler)
     try:
         schedule.advance()
-    except (TypeError, ValueError, ArithmeticError) as error:
+    except Exception as error:  # Bad kwargs may cause any error.
         raise UserError(f"policy.scheduler fails on its first tick: {error!r}") from error
 
 
@@ -121,7 +124,10 @@ def _resolve(name: str, base: type) -> type:
 
 
 def _build(name: str, base: type, subject: object, kwargs: dict[str, Any]) -> Any:
+    constructor = _resolve(name, base)
     try:
-        return _resolve(name, base)(subject, **kwargs)
-    except (TypeError, ValueError, IndexError, ArithmeticError) as error:
+        return constructor(subject, **kwargs)
+    except torch.OutOfMemoryError:
+        raise  # Some optimizers allocate their state here, and the kwargs are not at fault.
+    except Exception as error:  # The user names the class, and it may refuse with any error.
         raise UserError(f"{name} refuses the kwargs {kwargs}: {error}") from error

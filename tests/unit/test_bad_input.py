@@ -51,6 +51,17 @@ def refusal(config_file, capsys, monkeypatch):
         ("policy.optimizer.name=torch.optim.Adom", "cannot import torch.optim.Adom"),
         ("policy.optimizer.name=absent.Adam", "absent is not installed"),
         ("policy.optimizer.kwargs.betta=1", "betta"),
+        ("policy.optimizer.kwargs.fused=true policy.optimizer.kwargs.foreach=true", "`fused` and"),
+        (
+            "policy.scheduler.name=torch.optim.lr_scheduler.ConstantLR "
+            "policy.scheduler.kwargs.last_epoch=3",
+            "ConstantLR refuses the kwargs",
+        ),
+        (
+            "policy.scheduler=[{name:\ttorch.optim.lr_scheduler.ConstantLR},"
+            "{name:\ttorch.optim.lr_scheduler.ReduceLROnPlateau},{milestones:\t[2]}]",
+            "policy.scheduler fails",
+        ),
         ("policy.scheduler=[{name:\ta},{name:\tb}]", "need a last entry with 1 milestones"),
         ("policy.generation.stop_token_ids=[53]", "has only 53 tokens"),
         ("policy.generation.vllm_kwargs.max_num_seqs=many", "must be a positive whole number"),
