@@ -103,9 +103,14 @@ def export_adapter(
     if not lora:
         raise UserError(f"{step_folder} was trained without LoRA; export it without --adapter")
     base_folder = saved.description.base_folder
-    # The name shows that the base was a checkpoint even if it has been pruned since.
-    named_like_a_step = re.fullmatch(r"step_\d+", base_folder.name)
-    if not base_model and (is_step_folder(base_folder) or named_like_a_step):
+    # If the folder is gone, only its name shows that it was a checkpoint.
+    is_pruned_step = not base_folder.exists() and re.fullmatch(r"step_\d+", base_folder.name)
+    if not base_model and is_pruned_step:
+        raise UserError(
+            f"these adapters were trained on {base_folder}, which is gone; name that model in "
+            "--base-model, or its export if it was a checkpoint, which peft cannot load"
+        )
+    if not base_model and is_step_folder(base_folder):
         raise UserError(
             f"these adapters were trained on the checkpoint {base_folder}, which peft cannot load; "
             "export that checkpoint first, and name its export in --base-model"

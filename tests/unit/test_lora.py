@@ -1,10 +1,16 @@
 """Which layers LoRA adapts, what it refuses, and the memory that it is planned to need."""
 
+import shutil
+from dataclasses import replace
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from fixtures import tiny
+from nemo_rl.checkpoint import export
 from nemo_rl.checkpoint.export import export_adapter
+from nemo_rl.checkpoint.saved_model import SavedModel
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.models.causal_lm import CausalLM
@@ -95,6 +101,25 @@ def test_a_key_is_idle_until_lora_is_enabled(config_file):
 def test_a_whole_models_checkpoint_has_no_adapter_to_export(tmp_path):
     with pytest.raises(UserError, match="trained without LoRA"):
         export_adapter(ROOT / "tests/checkpoints/format_1/saved/step_2", tmp_path / "out")
+
+
+def test_adapters_are_refused_on_a_checkpoint_but_not_on_a_model_named_like_one(
+    tmp_path, model_folder, monkeypatch
+):
+    step_folder = ROOT / "tests/checkpoints/format_2/saved/step_2"
+    saved = SavedModel(step_folder)
+    monkeypatch.setattr(export, "SavedModel", lambda _: saved)
+    monkeypatch.setattr(export, "write_adapter", write_adapter := Mock())
+
+    def export_from(base_folder):
+        saved.description = replace(saved.description, base_folder=base_folder, lora=Mock())
+        export_adapter(step_folder, tmp_path / "out")
+
+    for checkpoint in (step_folder, tmp_path / "pruned" / "step_7"):
+        with pytest.raises(UserError, match="--base-model"):
+            export_from(checkpoint)
+    export_from(shutil.copytree(model_folder, tmp_path / "step_7"))
+    write_adapter.assert_called_once()
 
 
 def test_the_plan_has_one_narrow_base_and_state_only_for_the_adapters(config_file):
