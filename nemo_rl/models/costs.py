@@ -11,6 +11,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from nemo_rl.batch.packing import PackedRow
+from nemo_rl.models.families import FAMILIES
+from nemo_rl.models.generic import configured_windows
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.models.layers.vision import Tower
@@ -95,7 +97,7 @@ class Costs:
     products_per_pair: int
     """One layer's attention takes this many products for each query and key that it sees."""
     windows: list[int | None]
-    """This is each attention module's `sliding_window` attribute, or None if that is unset."""
+    """This is each attention layer's sliding window, or None if it has none."""
     saved_activations: list[SavedActivations]
     """This is what each block saves for the backward pass."""
     cached_per_token: int
@@ -120,11 +122,12 @@ class Costs:
         modules = [module for block in blocks for module in block.modules()]
         head_dim = getattr(config, "head_dim", None) or width // heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        windows = [
-            getattr(module, "sliding_window", None)
-            for module in modules
-            if hasattr(module, "o_proj")
-        ]
+        if config.model_type in FAMILIES:
+            attentions = [module for module in modules if hasattr(module, "o_proj")]
+            windows = [getattr(module, "sliding_window", None) for module in attentions]
+        else:
+            # Other models, such as Mistral and Phi-3, may keep the window only in their config.
+            windows = configured_windows(config, len(blocks))
         tables = (1 if config.tie_word_embeddings else 2) * width * config.vocab_size
         return cls(
             width,

@@ -55,6 +55,19 @@ def uneven_layers(config: PreTrainedConfig) -> str | None:
     return None
 
 
+def configured_windows(config: PreTrainedConfig, layers: int) -> list[int | None]:
+    """Return the sliding window that `config` gives each of the `layers`, or None for no window.
+
+    A layer of an unknown kind gets 0, which matches no attention. A model of no declared family is
+    refused unless its attention uses exactly these windows.
+    """
+    window = getattr(config, "sliding_window", None)
+    default = "sliding_attention" if window else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [default] * layers
+    window_of = {"full_attention": None, "sliding_attention": window}
+    return [window_of.get(kind, 0) for kind in kinds]
+
+
 def _probe(config: PreTrainedConfig) -> str | None:
     if config.get_text_config() is not config:
         return "it is multimodal"
@@ -86,11 +99,6 @@ def _probe(config: PreTrainedConfig) -> str | None:
         return "not every block has plain attention"
     if unknown := {name for call in calls for name in call} - _UNDERSTOOD:
         return f"its attention takes {min(unknown)}"
-    window = getattr(config, "sliding_window", None)
-    default = "sliding_attention" if window else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [default] * len(calls)
-    window_of = {"full_attention": None, "sliding_attention": window}
-    windows = [window_of.get(kind, 0) for kind in kinds]  # An unknown kind matches no call.
-    if windows != [call.get("sliding_window") for call in calls]:
+    if configured_windows(config, len(calls)) != [call.get("sliding_window") for call in calls]:
         return "it limits attention by a mask"
     return None

@@ -39,6 +39,11 @@ def test_only_chosen_experts_and_visible_keys_count(family, mixing):
     assert ours == 3 * (matrices + 2 * mixing * TOKENS)
 
 
+@pytest.mark.parametrize(("family", "window"), [("mistral", 4), ("phi3", 4), ("llama", None)])
+def test_a_window_in_the_config_counts_if_the_model_uses_it(family, window):
+    assert CausalLM(tiny.model_config(family, sliding_window=4)).costs.windows == [window] * 2
+
+
 def test_a_shared_prompt_counts_once():
     costs = CausalLM(tiny.model_config("llama")).costs
     sample, mask = torch.arange(TOKENS + 1) % 50, torch.arange(TOKENS + 1) > 32
