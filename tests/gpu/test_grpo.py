@@ -24,7 +24,7 @@ def run_until_a_sync_is_withheld(folder, shape, *overrides):
         "policy.sequence_packing={train_mb_tokens: 4096, logprob_mb_tokens: 4096}",
         "policy.optimizer.kwargs.lr=3e-5",
         "policy.generation.max_new_tokens=96",
-        "policy.generation.vllm_cfg.gpu_memory_utilization=0.1",
+        "policy.generation.vllm_cfg.gpu_memory_utilization=0.2",
         "policy.generation.vllm_kwargs={kv_cache_memory_bytes: 3000000000, max_num_seqs: 64}",
         *overrides,
         mismatch=f"stale {SYNCS}",

@@ -22,7 +22,7 @@ def test_the_generator_follows_the_adapters_away_from_the_reference(tmp_path, sh
         "policy.sequence_packing={train_mb_tokens: 4096, logprob_mb_tokens: 4096}",
         "policy.optimizer.kwargs.lr=3e-4",
         "policy.generation.max_new_tokens=96",
-        "policy.generation.vllm_cfg.gpu_memory_utilization=0.1",
+        "policy.generation.vllm_cfg.gpu_memory_utilization=0.2",
         "policy.generation.vllm_kwargs={kv_cache_memory_bytes: 3000000000, max_num_seqs: 64}",
     )
     log = metrics(tmp_path)
