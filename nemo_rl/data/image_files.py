@@ -38,7 +38,7 @@ class ImageFile:
     """This is one image of a checked row: either the path of its file, or the file's bytes.
 
     A relative path is kept without the row's folder, so that a run can resume after its data has
-    moved.
+    moved. The `file_name` columns of a `metadata` file arrive here as absolute paths.
     """
 
     path_or_bytes: str | bytes

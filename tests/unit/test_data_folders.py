@@ -149,7 +149,7 @@ def test_white_space_around_a_file_name_does_not_lose_the_image(tmp_path, name):
     (tmp_path / "a.png").touch()
     (tmp_path / "metadata.jsonl").write_text(json.dumps({"file_name": name, "output": "7"}))
     ((_, row),) = read_rows(SourceConfig(data_path=str(tmp_path)))
-    assert row["image"]["path"] == "a.png"
+    assert row["image"]["path"] == str(tmp_path / "a.png")
 
 
 @pytest.mark.parametrize("has_card", [False, True])
@@ -160,7 +160,7 @@ def test_a_compressed_metadata_file_gives_images(tmp_path, has_card):
         card = "---\nconfigs: [{config_name: default, data_files: ['*.png', '*.gz']}]\n---\n"
         (tmp_path / "README.md").write_text(card)
     ((_, row),) = read_rows(SourceConfig(data_path=str(tmp_path)))
-    assert row == {"image": {"bytes": None, "path": "a.png"}}
+    assert row == {"image": {"bytes": None, "path": str(tmp_path / "a.png")}}
 
 
 def test_text_files_give_lines_and_image_folders_keep_their_text(tmp_path):
@@ -169,7 +169,7 @@ def test_text_files_give_lines_and_image_folders_keep_their_text(tmp_path):
     assert [row for _, row in read_rows(source)] == [{"text": t} for t in ("un", "", " café")]
     (tmp_path / "a.txt").rename(tmp_path / "a.png")
     (tmp_path / "metadata.csv").write_text("file_name,output\na.png,007\n")
-    image = {"bytes": None, "path": "a.png"}
+    image = {"bytes": None, "path": str(tmp_path / "a.png")}
     assert [row for _, row in read_rows(source)] == [{"image": image, "output": "007"}]
     card = "---\nconfigs: [{config_name: default, data_files: [a.png, metadata.csv]}]\n---\n"
     (tmp_path / "README.md").write_text(card)

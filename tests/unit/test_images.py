@@ -97,21 +97,6 @@ def test_each_way_to_give_an_image_gives_the_hf_processors_input(read, qwen, pic
         assert_matches_hf(example, qwen, picture.parent, rows[0])
 
 
-def test_a_moved_image_folder_keeps_its_digest_and_its_validation_split(qwen, tmp_path):
-    def identity(folder):
-        rows, held_out = examples_of(qwen, folder, split_validation_size=0.5)
-        (source,) = rows.sources
-        return source.digest.hexdigest(), source.problems.tolist(), held_out.numbers.tolist()
-
-    folder = tmp_path / "first"
-    folder.mkdir()
-    names = [tiny.write_image(folder / f"{number}.png", 8, 8).name for number in range(4)]
-    rows = [{"file_name": name, "input": "what", "output": "yes"} for name in names]
-    tiny.write_rows(folder / "metadata.jsonl", rows)
-    before = identity(folder)
-    assert identity(folder.rename(tmp_path / "second")) == before
-
-
 def test_a_columns_images_go_to_their_tags_in_order(read, qwen, tmp_path):
     tiny.write_image(tmp_path / "b.png", 8, 32)
     (example,) = read(asked("is <image> like <image>") | {"images": ["b.png", "a.png"]})

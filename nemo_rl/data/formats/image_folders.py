@@ -23,20 +23,19 @@ def is_image(file: Path | str) -> bool:
     return str(file).lower().endswith(_IMAGE_SUFFIXES)
 
 
-def with_images(rows: Rows) -> Rows:
+def with_images(rows: Rows, folder: Path) -> Rows:
     """Turn a `metadata` file's `file_name` columns into images, where they name image files.
 
     `file_name` becomes `image`, `file_names` becomes `images`, and `x_file_name` becomes `x`. The
-    paths stay relative, so that the rows are the same after their folder has moved. White space
-    around a name is dropped.
+    paths start at `folder`, and white space around a name is dropped.
     """
     for where, row in rows:
-        yield where, _with_images(row)
+        yield where, _with_images(row, folder)
 
 
-def _with_images(value: Any) -> Any:
+def _with_images(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
-        return [_with_images(entry) for entry in value]
+        return [_with_images(entry, folder) for entry in value]
     if not isinstance(value, dict):
         return value
     fields = {}
@@ -44,14 +43,15 @@ def _with_images(value: Any) -> Any:
         match = _FILE_NAME_KEY.fullmatch(key)
         names = field if isinstance(field, list) else [field]
         if match and any(isinstance(name, str) and is_image(name.strip()) for name in names):
-            images = [_image(str(name).strip()) for name in names]
+            images = [_image(str(name).strip(), folder) for name in names]
             prefix, plural = match.groups()
             fields[prefix or f"image{plural}"] = images if isinstance(field, list) else images[0]
         else:
-            fields.setdefault(key, _with_images(field))
+            fields.setdefault(key, _with_images(field, folder))
     return fields
 
 
-def _image(name: str) -> dict[str, Any]:
-    """Return an image file's path, in the form that `datasets` gives an image."""
-    return {"bytes": None, "path": os.path.normpath(name).replace("\\", "/")}
+def _image(name: str, folder: Path) -> dict[str, Any]:
+    """Return an image file's absolute path, in the form that `datasets` gives an image."""
+    relative = os.path.normpath(name).replace("\\", "/")
+    return {"bytes": None, "path": os.path.join(folder.absolute(), relative)}

@@ -70,7 +70,7 @@ def file_rows(file: Path, expected: ExpectedColumns) -> LabelledRows:
         raise unknown_format(file)
     rows = READERS[suffix](file, expected)
     if is_metadata(file):
-        rows = with_images(rows)
+        rows = with_images(rows, file.parent)
     return in_folder(rows, file.parent)
 
 
