@@ -3,11 +3,16 @@
 import os
 
 import pytest
+import torch
 
 from fixtures import tiny
+from nemo_rl.kernels.te import load_bundled_cudnn
 
 # With this variable, each new process compiles its imports again, and takes twice as long to start.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Test modules import peft, and peft imports Transformer Engine if that is installed.
+if torch.cuda.device_count():
+    load_bundled_cudnn()
 
 
 @pytest.fixture(scope="session")

@@ -47,6 +47,16 @@ def fp8_recipes(capability: tuple[int, int]) -> tuple[str, ...]:
     return tuple(recipe for recipe, runs in present.items() if runs)
 
 
+def load_bundled_cudnn() -> None:
+    """Load all of the cuDNN libraries that come with torch.
+
+    This must precede any import of Transformer Engine 2.19, which loads the system's cuDNN if there
+    is one. torch loads its own libraries only as it needs them, so the two versions would be mixed.
+    """
+    for library in sorted(Path(torch.__file__).parents[1].glob("nvidia/cudnn/lib/*.so.*")):
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
 @cache
 def _library() -> Any:
     """Import and return Transformer Engine, or raise a UserError that says how to install it.
@@ -56,10 +66,7 @@ def _library() -> Any:
     # Unfused attention is off. Where cuDNN has no kernel, it would silently take over, and its
     # memory grows with the square of the length.
     os.environ.setdefault("NVTE_UNFUSED_ATTN", "0")
-    # All of torch's cuDNN libraries are loaded now. torch loads them only as it needs them, so
-    # they would otherwise be mixed with the system's.
-    for library in sorted(Path(torch.__file__).parents[1].glob("nvidia/cudnn/lib/*.so.*")):
-        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    load_bundled_cudnn()
     try:
         import transformer_engine.common.recipe
         import transformer_engine.pytorch
