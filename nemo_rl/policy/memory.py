@@ -62,10 +62,10 @@ def overhead(ranks: int) -> int:
 def tokens_in(room: int, counts: RankParameterCounts, config: PolicyConfig, ranks: int) -> int:
     """Estimate the tokens of the largest micro-batch that can be trained in `room` bytes.
 
-    CP, and TP under SP, cut a micro-batch into one slice for each of their ranks. The result is the
-    number of slices times the tokens of one slice. A slice's size is rounded down to a power of
-    two, so that runs with slightly different free memory usually get the same result. A slice has
-    at most `_LARGEST_AUTO_BUDGET` tokens, and has 1 if nothing fits.
+    A micro-batch is cut into one slice for each CP rank, and with SP, for each TP rank as well. The
+    result is the number of slices times the tokens of one slice. Those tokens are rounded down to a
+    power of two, so that runs with slightly different free memory usually get the same result. They
+    are at most `_LARGEST_AUTO_BUDGET`, and at least 1 even if that does not fit.
     """
     layout = config.layout
     tokens = _LARGEST_AUTO_BUDGET

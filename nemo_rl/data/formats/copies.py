@@ -37,7 +37,10 @@ def without_copies(files: list[Path], expected: ExpectedColumns) -> list[Path]:
 
 
 def _copies_among(namesakes: list[Path], expected: ExpectedColumns) -> Iterator[Path]:
-    """Order the files by format, as in `READERS`, and yield each copy of an earlier file."""
+    """Yield the files to leave out, since another in a preferred format holds the same rows.
+
+    Formats are preferred in the order of `READERS`. Files that overlap only in part are refused.
+    """
     kept: dict[Path, array[int]] = {}
     for file in sorted(namesakes, key=lambda file: list(READERS).index(format_of(file) or "")):
         hashes = array("q", _row_hashes(file, expected))

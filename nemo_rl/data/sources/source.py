@@ -30,7 +30,7 @@ _MOST_COLUMNS_NAMED = 20
 
 
 class Tokenized(Protocol):
-    """A reader turns each row into an object of this kind, such as a prompt or an SFT example."""
+    """This is a row in a form that has token ids, such as a prompt or an SFT example."""
 
     @property
     def tokens(self) -> np.ndarray: ...

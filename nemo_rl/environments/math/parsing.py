@@ -121,7 +121,11 @@ class _Converter(_Latex2Sympy):
         return exact(self.decimals[-1])
 
     def convert_atom(self, atom: Any) -> Any:
-        """Read a percent sign, and keep the base of `101_2`, which the library would ignore."""
+        r"""Convert one token as the library does, except in two cases.
+
+        `\text{hundredths}`, which has replaced each percent sign, becomes `PERCENT`. A number
+        with a subscript, such as `101_2`, becomes a symbol, as the library would drop the `_2`.
+        """
         if atom.getText() == r"\text{hundredths}":
             return PERCENT
         if atom.number_subexpr() and "_" in atom.getText():
