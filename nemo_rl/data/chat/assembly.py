@@ -26,8 +26,8 @@ _NAMES_A_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
 def read_history(history: Any, where: str) -> Messages:
     """Return the messages in a row's `history` column.
 
-    The column lists either [prompt, reply] pairs or messages. Text that opens as such a list does
-    must be valid JSON. Any other value that is not a list, such as prose, gives no messages.
+    The column lists either [prompt, reply] pairs or messages. Text that starts like such a list is
+    read as JSON, and refused if it is invalid. Any other text, such as prose, gives no messages.
     """
     if isinstance(history, str) and _OPENS_A_LIST.match(history):
         history = parse_json(history, "history", where)
