@@ -46,7 +46,7 @@ def test_router_replay_lowers_the_mismatch(tmp_path, shape):
     assert_replay_halves_the_mismatch(tmp_path, *write_job(tmp_path, shape), *SMALL)
 
 
-@pytest.mark.parametrize("shape", ["SMALL_MOE", "NEMOTRON_SLICE"])
+@pytest.mark.parametrize("shape", ["SMALL_TOP_2_MOE", "NEMOTRON_SLICE"])
 def test_the_generators_experts_fit_every_turn(tmp_path, shape):
     """A later turn finds its start in the prefix cache, or has its recurrence computed again."""
     job = (*write_job(tmp_path, shape), *SMALL, *write_two_turn_environment(tmp_path))
