@@ -88,9 +88,9 @@ def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device)
     coming = persistent_bytes(counts, config, with_reference=False).on_gpu(config)
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
-    free = min(free, allowed - torch.cuda.memory_reserved(device))
-    room = free - coming.gradients - coming.optimizer - (overhead(ranks) - _CONTEXT)
-    return tokens_in(room, counts, config, ranks)
+    # NCCL has yet to take its buffers. A cap on the allocator already leaves room for them.
+    free = min(free - (overhead(ranks) - _CONTEXT), allowed - torch.cuda.memory_reserved(device))
+    return tokens_in(free - coming.gradients - coming.optimizer, counts, config, ranks)
 
 
 def trains_at_full_speed_in(
@@ -105,14 +105,15 @@ def trains_at_full_speed_in(
     return tokens_in(room, counts, config, ranks) >= needed
 
 
-def cap_memory_fraction(engine_fraction: float, device: torch.device) -> None:
+def cap_memory_fraction(engine_fraction: float, ranks: int, device: torch.device) -> None:
     """Limit this worker's torch allocator, so that it leaves `engine_fraction` of GPU memory.
 
     That memory belongs to colocated engines that never sleep. With no limit, torch would cache
-    memory until none was free.
+    memory until none was free. The limit also leaves room for what a worker that is one of `ranks`
+    holds outside the allocator.
     """
-    context = _CONTEXT / torch.cuda.mem_get_info(device)[1]
-    torch.cuda.set_per_process_memory_fraction(1 - engine_fraction - context, device)
+    outside = overhead(ranks) / torch.cuda.mem_get_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(1 - engine_fraction - outside, device)
 
 
 def leaves_room(fraction: float, device: torch.device) -> bool:

@@ -49,7 +49,9 @@ class PolicyWorker(Trainer):
             torch.cuda.set_device(rank_info.device)
             keep_caches()
         if rank_info.engine_memory_fraction:
-            cap_memory_fraction(rank_info.engine_memory_fraction, rank_info.device)
+            cap_memory_fraction(
+                rank_info.engine_memory_fraction, rank_info.world_size, rank_info.device
+            )
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if rank_info.device.type == "cuda" else "gloo",
             rank_info.rendezvous,
