@@ -30,6 +30,8 @@ class SavedActivations(NamedTuple):
     """These lie between the modules that TP splits, so TP divides them only under SP."""
     inside: int
     """These lie inside the modules that TP splits."""
+    in_experts: int
+    """This many of the `inside` elements are the routed experts'."""
     for_ep: int
     """EP adds these, in the copies of tokens that cross ranks."""
     for_cp: int
@@ -166,30 +168,41 @@ class Costs:
         spared = 2.0 * dense if self.is_frozen else 0.0
         return 3 * forward - spared + images
 
-    def activations(self, layout: Layout, compiled: bool) -> tuple[float, list[float]]:
+    def activations(
+        self, layout: Layout, compiled: bool, expert_load: float = 1
+    ) -> tuple[float, list[float]]:
         """Estimate the elements of activations on one rank, for each token of a packed row.
 
         The first result counts the elements that the forward pass has saved when the backward pass
         starts. The second has, for each block, the further elements held during that block's
         backward pass.
+
+        Under EP, the busiest rank's experts get `expert_load` times the mean number of tokens. That
+        is counted for one block at a time, since each block has its own busiest rank.
         """
         tp, cp = layout.tensor_parallel_size, layout.context_parallel_size
         slices = tp if layout.sequence_parallel else 1
         # Under SP, attention and the MLP each save their all-gathered input.
         gathered = 2 * self.width if slices > 1 else 0
         factor = 1 if compiled else _UNCOMPILED
-        blocks = []
+        blocks, surpluses = [], []
         for saved in self.saved_activations:
             computed = (saved.between / slices + saved.inside / tp) * factor
             for_ep = saved.for_ep if layout.expert_parallel_size > 1 else 0
             for_cp = saved.for_cp if cp > 1 else 0
             blocks.append(gathered + computed + (for_ep + for_cp) / tp)
-        tower = self.tower.saved(layout)
+            surpluses.append((expert_load - 1) * (saved.in_experts * factor + for_ep) / tp)
+        # A backward pass holds gradients as large as the block's activations, and also whichever of
+        # those activations are not counted among the saved ones.
         if layout.activation_checkpointing:
-            return tower + len(blocks) * self.width / slices / cp, [
-                2 * block / cp for block in blocks
-            ]
-        return tower + sum(blocks) / cp, [block / cp for block in blocks]
+            kept, copies = len(blocks) * self.width / slices, 2
+        else:
+            kept, copies = sum(blocks), 1
+        added = [
+            (copies * block + 2 * surplus) / cp
+            for block, surplus in zip(blocks, surpluses, strict=True)
+        ]
+        return self.tower.saved(layout) + kept / cp, added
 
 
 def _pairs(tokens: int, window: int | None) -> int:
@@ -213,10 +226,10 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
 
     They are the outputs of norms and matmuls, and what the kernels between compiled parts keep.
     """
-    inside = for_ep = for_cp = 0
+    inside = in_experts = for_ep = for_cp = 0
     for name, module in block.named_modules():
         if isinstance(module, Experts):
-            inside += top_k * sum(weight.shape[1] for weight in module.parameters())
+            in_experts += top_k * sum(weight.shape[1] for weight in module.parameters())
             for_ep += top_k * width
         elif isinstance(module, RecurrentMixer):
             inside += module.saved_per_value * module.heads * module.value_dim
@@ -230,4 +243,4 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
             inside += module.get_parameter("o_proj.weight").shape[1]  # It saves normed queries too.
     norms = sum("norm" in name for name, _ in block.named_children())
     between = (3 * norms + 2) * width // 4
-    return SavedActivations(between, inside, for_ep, for_cp)
+    return SavedActivations(between, inside + in_experts, in_experts, for_ep, for_cp)

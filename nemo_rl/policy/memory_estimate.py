@@ -19,6 +19,9 @@ from nemo_rl.policy.optimizer import moments
 
 _GPU = torch.device("cuda")
 _MASTER = torch.float32.itemsize  # Master weights, gradients, moments and logits have this size.
+# Random routers send most tokens to the same few experts, so the busiest EP rank is planned to get
+# this many times the mean.
+_RANDOM_ROUTER_LOAD = 5
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,10 @@ def transient_bytes(
     # Compiled code keeps fewer activations because it recomputes some, which it cannot do across
     # another library's kernel.
     has_outside_kernels = config.fp8_cfg.enabled or config.backend.linear == "te"
-    saved, added_by_block = counts.costs.activations(layout, compiled and not has_outside_kernels)
+    load = min(_RANDOM_ROUTER_LOAD, layout.expert_parallel_size) if config.init == "random" else 1
+    saved, added_by_block = counts.costs.activations(
+        layout, compiled and not has_outside_kernels, load
+    )
     head = counts.head_rows * counts.costs.width
     if stays_gathered(layout, ranks) and not counts.costs.is_frozen:
         gathered = size * counts.held

@@ -10,6 +10,7 @@ from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.config.load import load_config
 from nemo_rl.plan import planning, suggestions
 from nemo_rl.plan.gpus import GIB, Gpu, known_gpu
+from nemo_rl.policy.memory_estimate import transient_bytes
 from nemo_rl.run import generation, launch
 from tests.plans import (
     AXES,
@@ -83,6 +84,27 @@ def test_estimates_stay_near_the_peaks_of_the_benchmark(pattern, overrides, meas
     training = plan_of(pattern, *overrides).phases["training"]
     planned = training.total - training.engines - training.overhead
     assert planned / GIB == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(("ep", "load"), [(16, 5), (2, 2), (1, 1)])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_random_routers_are_planned_to_overload_one_ep_rank(ep, load, checkpointing):
+    """A token visits 8 experts. Each saves its input and output of 2,048, and 2 x 512 units."""
+    plan = plan_of("grpo-qwen3.5*cp2")
+    axes = f"{AXES}={{expert_parallel_size: {ep}, activation_checkpointing: {checkpointing}}}"
+    pretrained = load_config(recipe("grpo-qwen3.5*cp2"), [axes, "policy.precision=bfloat16"]).policy
+    even, skewed = (
+        max(peak.activations for peak in transient_bytes(plan.parameter_counts, policy, 16, 2)[1:])
+        for policy in (pretrained, pretrained.model_copy(update={"init": "random"}))
+    )
+    bytes_per_token = 2 * 8 * (2 * 2048 + 2 * 512)
+    assert skewed - even == (load - 1) * 2 * bytes_per_token  # Their gradients take as much.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["GB200", "GB300"])
+def test_the_235b_recipes_take_micro_batches_that_leave_room_for_uneven_routing(gpu):
+    assert plan_of(f"pretrain-qwen3-235b*{gpu.lower()}", f"cluster.gpu_type={gpu}").tokens == 16384
 
 
 def test_a_whole_gpu_stays_near_what_the_one_gpu_recipe_held():
