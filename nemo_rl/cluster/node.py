@@ -1,14 +1,18 @@
 """This module describes a node, through an actor that runs on it."""
 
+import ctypes
 import os
+import re
 import socket
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil  # type: ignore[import-untyped]
+import pynvml  # type: ignore[import-untyped]
 
+from nemo_rl.cluster.caches import Caches, claim_caches
 from nemo_rl.cluster.runtime import ray
 
 
@@ -27,6 +31,25 @@ class Node:
 
     It is GLOO_SOCKET_IFNAME, or else the one that has `address`.
     """
+    hostname: str = ""
+    nvlink_domain: str | None = None
+    """Nodes whose GPUs are joined by NVLink, such as those of an NVL72 rack, have the same one."""
+
+
+def in_network_order(nodes: Sequence[Node]) -> list[int]:
+    """Return the indices of `nodes`, in an order that puts those close in the network together.
+
+    The nodes of an NVLink domain are consecutive. Apart from that, they go by the numbers in their
+    host names, since clusters are usually numbered rack by rack.
+    """
+
+    def padded_name(index: int) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(10), nodes[index].hostname)
+
+    domains: dict[str | int, list[int]] = {}
+    for index in sorted(range(len(nodes)), key=padded_name):
+        domains.setdefault(nodes[index].nvlink_domain or index, []).append(index)
+    return [index for members in domains.values() for index in members]
 
 
 def usable_cores() -> int:
@@ -48,7 +71,15 @@ class NodeProbe:
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(address)
         gpu_bytes = _smallest_gpu(len(gpus)) if gpus else 0
-        return Node(address, gpus, usable_cores(), gpu_bytes, interface)
+        domain = _nvlink_domain() if gpus else None
+        return Node(
+            address, gpus, usable_cores(), gpu_bytes, interface, socket.gethostname(), domain
+        )
+
+    def hold_caches(self, node: int, num_nodes: int) -> Caches:
+        """Reserve folders for this node's compiled kernels, for as long as the probe lives."""
+        caches, self._cache_lock = claim_caches(node, num_nodes)
+        return caches
 
     def hold_port(self) -> int:
         """Reserve a port: the kernel gives it to nobody else, but torch's store can listen on it.
@@ -78,6 +109,19 @@ def _interface_with(address: str) -> str | None:
         if any(own.address == address for own in addresses):
             return str(name)
     return None
+
+
+def _nvlink_domain() -> str | None:
+    """Name this node's NVLink domain, or return None if its NVLink reaches no other node."""
+    fabric = pynvml.c_nvmlGpuFabricInfoV_t()
+    try:
+        pynvml.nvmlInit()
+        gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+        pynvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(fabric))
+    except pynvml.NVMLError:  # Most GPUs do not support the question.
+        return None
+    uuid = bytes(fabric.clusterUuid)
+    return f"{uuid.hex()}.{fabric.cliqueId}" if any(uuid) else None
 
 
 def _smallest_gpu(count: int) -> int:

@@ -8,8 +8,9 @@ from typing import Any
 
 from nemo_rl.cluster.actors import Actor, results
 from nemo_rl.cluster.base import DeviceType
+from nemo_rl.cluster.caches import Caches
 from nemo_rl.cluster.event_loop import BackgroundLoop
-from nemo_rl.cluster.node import Node, NodeProbe
+from nemo_rl.cluster.node import Node, NodeProbe, in_network_order
 from nemo_rl.cluster.ray_actor import RayActor
 from nemo_rl.cluster.resources import reserve
 from nemo_rl.cluster.runtime import cluster_address, ray
@@ -35,19 +36,22 @@ class RayCluster:
         self._scratch = scratch
         self._reservation = reserve(config, device_type)
         gpus = config.gpus_per_node if device_type == "cuda" else 0
-        self.probes: list[Actor[NodeProbe]] = [
+        probes: list[Actor[NodeProbe]] = [
             RayActor(
-                f"node {node}",
+                f"node probe {bundle}",
                 NodeProbe.__module__,
                 num_gpus=gpus,
-                scheduling_strategy=self._on(node),
+                scheduling_strategy=self._in_bundle(bundle),
             )
-            for node in range(config.num_nodes)
+            for bundle in range(config.num_nodes)
         ]
-        results([probe.build(NodeProbe) for probe in self.probes])
-        self.nodes: Sequence[Node] = results(
-            [probe.call(NodeProbe.describe) for probe in self.probes]
-        )
+        results([probe.build(NodeProbe) for probe in probes])
+        nodes = results([probe.call(NodeProbe.describe) for probe in probes])
+        # Ray puts the reservation's bundles on its nodes in no useful order.
+        self._bundles = in_network_order(nodes)
+        self.probes = [probes[bundle] for bundle in self._bundles]
+        self.nodes: Sequence[Node] = [nodes[bundle] for bundle in self._bundles]
+        self._caches = self._hold_caches()
 
     def spawn(
         self,
@@ -66,6 +70,7 @@ class RayCluster:
             "OMP_NUM_THREADS": str(self._threads_per_device(node)),
             "VLLM_HOST_IP": "127.0.0.1",
         }
+        variables |= self._caches[node].variables_for(label)
         if self.device_type == "cpu":
             # This makes torch use huge pages for large allocations.
             variables["THP_MEM_ALLOC_ENABLE"] = "1"
@@ -79,7 +84,7 @@ class RayCluster:
             label,
             module,
             variables | dict(env or {}),
-            scheduling_strategy=self._on(node),
+            scheduling_strategy=self._in_bundle(self._bundles[node]),
             max_concurrency=threads,
         )
 
@@ -90,11 +95,20 @@ class RayCluster:
         port = self.probes[node].call(NodeProbe.hold_port).result()
         return f"tcp://{self.nodes[node].address}:{port}"
 
+    def _hold_caches(self) -> list[Caches]:
+        count = len(self.probes)
+        if self.device_type == "cpu":  # No kernel is compiled.
+            return [Caches({})] * count
+        calls = [
+            probe.call(NodeProbe.hold_caches, node, count) for node, probe in enumerate(self.probes)
+        ]
+        return results(calls)
+
     def _threads_per_device(self, node: int) -> int:
         cores = max(1, self.nodes[node].cores // self._config.gpus_per_node)
         # An actor that computes on a GPU gains nothing from more threads, which only busy-wait.
         return min(cores, 2) if self.device_type == "cuda" else cores
 
-    def _on(self, node: int) -> Any:
+    def _in_bundle(self, bundle: int) -> Any:
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-        return strategy(self._reservation, placement_group_bundle_index=node)
+        return strategy(self._reservation, placement_group_bundle_index=bundle)
