@@ -86,8 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     cause is denied access.
 
     `--help` and arguments that cannot be parsed raise `SystemExit` instead of returning. So does a
-    run that SIGINT or SIGTERM ends early, with a status of 128 plus the signal's number. The
-    exception is a SIGINT that stops the run at once, without finishing a step: that is the
+    run that SIGINT, SIGTERM or SIGUSR1 ends early, with a status of 128 plus the signal's number.
+    The exception is a SIGINT that stops the run at once, without finishing a step: that is the
     `KeyboardInterrupt` above.
     """
     arguments = _parse(sys.argv[1:] if argv is None else argv)

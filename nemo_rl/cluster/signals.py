@@ -1,6 +1,6 @@
-"""This module lets the controller decide how a run stops on SIGINT or SIGTERM.
+"""This module lets the controller decide how a run stops on SIGINT, SIGTERM or SIGUSR1.
 
-If the controller starts a local Ray, those processes block both signals, and the controller ends
+If the controller starts a local Ray, those processes block these signals, and the controller ends
 them. The processes of a cluster at RAY_ADDRESS get no such protection.
 """
 
@@ -19,7 +19,7 @@ import psutil  # type: ignore[import-untyped]
 
 from nemo_rl.cluster.runtime import ray
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # A launcher such as uv passes on a signal that we were sent as well, so two signals within this
 # time count as one.
 _DUPLICATE_SECONDS = 1
@@ -32,6 +32,9 @@ class StopRequest:
     The signal instead raises `KeyboardInterrupt` at once if `can_wait` is false, as it is before
     the first step, or if it is a second signal. Two signals within `_DUPLICATE_SECONDS` count as
     one.
+
+    SIGUSR1 is a scheduler's warning, and never interrupts. A run that gets it while starting still
+    takes a step, so that a job which is requeued after each warning makes progress.
     """
 
     def __init__(self) -> None:
@@ -56,12 +59,13 @@ class StopRequest:
 
     def _receive(self, number: int, _: object) -> None:
         repeated = self.signal is not None
+        interrupts = number != signal.SIGUSR1
         now = time.monotonic()
-        if repeated and now - self._received_at < _DUPLICATE_SECONDS:
+        if repeated and (not interrupts or now - self._received_at < _DUPLICATE_SECONDS):
             return
         self.signal = signal.Signals(number)
         self._received_at = now
-        if repeated or not self.can_wait:
+        if interrupts and (repeated or not self.can_wait):
             raise KeyboardInterrupt
         notice = f"{self.signal.name}: stopping after this step. Another signal stops at once.\n"
         with suppress(OSError):
@@ -80,7 +84,7 @@ def keep_signals_blocked() -> None:
 
 @contextmanager
 def _ray_kept_from_signals() -> Iterator[None]:
-    """Make a local Ray start its processes, and so its actors, with SIGINT and SIGTERM blocked.
+    """Make a local Ray start its processes, and so its actors, with the stop signals blocked.
 
     Slurm and `timeout` signal every process, and Ray 2.61's processes would exit in the middle of a
     step. Inside the `with`, Ray also installs no SIGTERM handler, and its shutdown kills its

@@ -83,6 +83,16 @@ def test_a_signal_waits_once_and_its_echo_does_not_count(monkeypatch):
     assert signal.getsignal(signal.SIGTERM) == before
 
 
+def test_a_schedulers_warning_never_interrupts_even_during_start_up(monkeypatch):
+    stop = StopRequest()
+    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=iter([9, 19, 29]).__next__))
+    with pytest.raises(SystemExit, match="143"), stop.listening():  # noqa: PT012
+        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGUSR1)
+        assert stop.signal == signal.SIGUSR1
+        signal.raise_signal(signal.SIGTERM)
+
+
 def test_sigterm_ends_a_run_at_once_while_it_waits_for_nodes(config_file, monkeypatch):
     def terminate(_):
         assert signal.getsignal(signal.SIGTERM) != before
