@@ -1,5 +1,5 @@
 # This RayJob runs GRPO on two nodes of 8 GPUs. The controller runs on a head node with no GPU.
-# docs/guides/clusters.md explains it. Replace YOUR_IMAGE below, and then run:
+# docs/guides/clusters.md explains it. Replace YOUR_IMAGE and YOUR_DEVICE below, and then run:
 #
 #   kubectl apply -f examples/kuberay.yaml
 #
@@ -28,6 +28,7 @@ spec:
               image: &image YOUR_IMAGE
               env: &env
                 - {name: HF_HOME, value: /shared/hf_home}
+                - {name: XDG_CACHE_HOME, value: /shared/cache} # Compiled kernels outlive a retry.
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # `ray job stop` sends SIGTERM, and waits this long for a step and a save.
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "900"}
@@ -51,6 +52,10 @@ spec:
                 image: *image
                 env: *env
                 resources:
-                  limits: {nvidia.com/gpu: 8, cpu: 64, memory: 512Gi}
+                  # Without an RDMA device, NCCL silently uses TCP between nodes. Your cluster's
+                  # name for one is under Allocatable in `kubectl describe node`.
+                  limits: {nvidia.com/gpu: 8, rdma/YOUR_DEVICE: 1, cpu: 64, memory: 512Gi}
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]} # RDMA pins memory.
                 volumeMounts: *mounts
             volumes: *volumes

@@ -5,7 +5,8 @@
 #   sbatch --nodes=2 examples/slurm.sh nemo-rl grpo --config RECIPE.yaml [overrides]
 #
 # Submit it with the Python environment activated. Every node must mount that environment, the
-# working folder and HF_HOME.
+# working folder and HF_HOME. Options of sbatch override those below, so for nodes of 4 GPUs, such
+# as GB200 and GB300, add --gpus-per-node=4.
 #SBATCH --job-name=nemo-rl
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
@@ -18,38 +19,44 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 : "${1:?give the command to run, such as nemo-rl grpo --config RECIPE.yaml}"
+# A short job is warned as soon as it starts, which must not end this script or the starting run.
+trap '' USR1
 
-export RAY_USAGE_STATS_ENABLED=0
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
-head=$SLURMD_NODENAME
-port=6379
 others=$((SLURM_JOB_NUM_NODES - 1))
+on_each=(srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE")
+on_one=("${on_each[@]}" --nodes=1 --ntasks=1)
 
-# Ray runs in background job steps, which Slurm ends when this script ends.
-step=(srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE")
-"${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" \
-  ray start --block --head --port=$port --include-dashboard=false --disable-usage-stats &
+# This node is Ray's head. Its name may not resolve, or may resolve to a loopback address, so ask
+# the last node which address it sees.
+address=$("${on_one[@]}" --relative=$others printenv SLURM_LAUNCH_NODE_IPADDR):6379
+
+# Ray runs in background job steps, which Slurm ends when this script ends. They log to a file of
+# their own, or their complaints about that would bury the last words of the run.
+ray_log=slurm-$SLURM_JOB_ID-ray.out
+ray_node=(python -m nemo_rl.cluster.ray_node "$address")
+"${on_one[@]}" --nodelist="$SLURMD_NODENAME" "${ray_node[@]}" --head &>>"$ray_log" &
 for attempt in {1..10}; do
-  ray health-check --address="$head:$port" && break
-  ((attempt < 10)) || { echo "Ray did not start on $head" >&2; exit 1; }
+  ray health-check --address="$address" && break
+  ((attempt < 10)) || { echo "Ray did not start on $SLURMD_NODENAME; see $ray_log" >&2; exit 1; }
   sleep 1
 done
 if ((others)); then
-  "${step[@]}" --nodes=$others --ntasks=$others --exclude="$head" \
-    ray start --block --address="$head:$port" --disable-usage-stats &
+  "${on_each[@]}" --nodes=$others --ntasks=$others --exclude="$SLURMD_NODENAME" \
+    "${ray_node[@]}" &>>"$ray_log" &
 fi
 
-RAY_ADDRESS=$head:$port "$@" cluster.num_nodes="$SLURM_JOB_NUM_NODES" cluster.device=cuda &
+RAY_ADDRESS=$address "$@" cluster.num_nodes="$SLURM_JOB_NUM_NODES" cluster.device=cuda &
 run=$!
 warned=false
 status=0
-trap 'warned=true; kill -TERM $run' USR1
+trap 'warned=true; kill -USR1 $run' USR1
 wait $run || status=$?
 if $warned; then
-  # Slurm's warning interrupted the wait above. The run now finishes its step, saves, and exits with 143.
+  # Slurm's warning interrupted the wait above. The run now saves a step, and exits with 138.
   status=0
   wait $run || status=$?
-  if ((status == 143)); then scontrol requeue "$SLURM_JOB_ID"; fi
+  if ((status == 138)); then scontrol requeue "$SLURM_JOB_ID"; fi
 fi
 exit $status

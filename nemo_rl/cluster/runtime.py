@@ -7,7 +7,7 @@ RAY_ADDRESS keeps the settings that it was started with.
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from unittest.mock import patch
 
 # Ray 2.61 reads these as it is imported. Left alone it reports usage, copies the working folder
@@ -25,7 +25,7 @@ import ray.util.scheduling_strategies
 
 from nemo_rl.errors import UserError
 
-__all__ = ["cluster_address", "ray", "running_ray"]
+__all__ = ["cluster_address", "ray", "ray_start", "running_ray", "without_api_server"]
 
 _HOW_TO_JOIN = (
     "Run on a node of the cluster with RAY_ADDRESS=HEAD:PORT, as `ray start --head` printed it, or "
@@ -54,6 +54,22 @@ def running_ray(local_gpus: int) -> Iterator[None]:
         ray.shutdown()
 
 
+def without_api_server() -> AbstractContextManager[object]:
+    """Keep a head that starts inside the `with` from starting Ray's API server.
+
+    Even with the dashboard and usage statistics off, Ray 2.61's API server probes cloud metadata
+    addresses. Under `ray start`, it also tells Ray's usage server that statistics are off.
+    """
+    return patch.object(ray._private.node.Node, "start_api_server")
+
+
+def ray_start(*arguments: str) -> None:
+    """Run the command `ray start` in this process, and exit when it ends."""
+    from ray.scripts.scripts import start  # It is slow to import, and a run does not need it.
+
+    start(arguments)
+
+
 def _join(address: str) -> None:
     if "://" in address:
         raise UserError(f"RAY_ADDRESS={address} is for a dashboard or Ray Client. {_HOW_TO_JOIN}")
@@ -76,8 +92,7 @@ def _join(address: str) -> None:
 
 
 def _start_local(gpus: int) -> None:
-    # Even with the dashboard off, Ray 2.61's API server probes cloud metadata addresses.
-    with patch.object(ray._private.node.Node, "start_api_server"):
+    with without_api_server():
         ray.init(
             "local",
             num_cpus=1,
