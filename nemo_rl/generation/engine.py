@@ -140,8 +140,8 @@ class Engine(Protocol):
     def submit(self, requests: list[Request], seed: int | None) -> None:
         """Queue `requests`, which are sampled only during calls of `collect`.
 
-        Unless `seed` is None, it reseeds all of the engine's sampling, including that of requests
-        that are already running.
+        Unless `seed` is None, it reseeds the sampling of these requests and of later ones. It may
+        also affect requests that are already running.
         """
 
     def collect(self, seconds: float) -> list[Group]:

@@ -48,7 +48,8 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_TARGET_DEVICE": spec.device_type,
+        # On a CPU, this turns on the tests' plugin. With "cpu", vLLM would ignore all plugins.
+        "VLLM_TARGET_DEVICE": "torch_cpu" if spec.device_type == "cpu" else "cuda",
         # Its warnings are about serving, or say at every sync that rotary tables were not loaded.
         "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "ERROR"),
         "TQDM_DISABLE": "1",  # Ray would print each step of its progress bars on a new line.

@@ -44,11 +44,8 @@ def build_skeleton(
     for name, buffer in model.named_buffers():
         if name in stored and buffer.is_floating_point():
             buffer.data = buffer.float()  # A router's bias decides between close scores.
-    for module in model.modules():
-        if hasattr(module, "time_step_limit"):
-            # transformers 5.17 clamps Mamba2's step at time_step_min, which is meant only for
-            # initialization. Use the config's time_step_limit instead.
-            module.time_step_limit = tuple(model.config.time_step_limit)
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)  # transformers builds some routers in float32.
     return model.eval()
 
 

@@ -5,15 +5,13 @@ import sys
 
 if __name__ == "__main__":
     os.environ |= {
-        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_TARGET_DEVICE": "torch_cpu",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
     }
     import torch
     from vllm import LLM, SamplingParams
-
-    from nemo_rl.generation.vllm.worker import SingleProcessExecutor
 
     folder, dtype, out, *words = sys.argv[1:]
     tokens = [*map(int, words)]
@@ -23,7 +21,6 @@ if __name__ == "__main__":
         max_model_len=64,
         language_model_only=True,
         skip_tokenizer_init=True,
-        distributed_executor_backend=SingleProcessExecutor,
     )
     sampling = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
     (output,) = engine.generate({"prompt_token_ids": tokens}, sampling)

@@ -57,7 +57,7 @@ def test_what_a_generator_holds(family):
     config = tiny.model_config(family)
     hf_model, costs = tiny.from_config(config), CausalLM(config).costs
     assert costs.parameters == hf_model.num_parameters() - config.hidden_size  # But the last norm.
-    layers = hf_model(torch.arange(10)[None], use_cache=True).past_key_values.layers
+    layers = hf_model(torch.arange(10)[None], use_cache=True).cache.layers
     cached = [layer for layer in layers if getattr(layer, "keys", None) is not None]
     assert 10 * costs.cached_per_token == sum(
         layer.keys.numel() + layer.values.numel() for layer in cached

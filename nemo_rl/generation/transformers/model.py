@@ -94,11 +94,11 @@ class HfModel:
             **self._model_inputs(batch),
             attention_mask=batch.mask,
             position_ids=batch.positions,
-            past_key_values=batch.cache,
+            cache=batch.cache,
             use_cache=True,
             logits_to_keep=1,
         )
-        batch.cache = output.past_key_values
+        batch.cache = output.cache
         experts = None
         if self._chosen_experts:
             chosen = torch.stack(self._chosen_experts, dim=1).unflatten(0, batch.inputs.shape)

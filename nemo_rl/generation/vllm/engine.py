@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
@@ -17,7 +18,7 @@ from nemo_rl.errors import RunStopped, UserError, did_you_mean
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
 from nemo_rl.generation.vllm import worker
 from nemo_rl.generation.vllm.prompt import to_prompt
-from nemo_rl.generation.vllm.sample import Sample
+from nemo_rl.generation.vllm.sample import Sample, with_logprobs
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.families import tower_of
@@ -55,9 +56,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
         "enable_return_routed_experts": bool(spec.routed_layers),
         "weight_transfer_config": {"backend": worker.TRANSFER_BACKEND},
         "worker_extension_cls": f"{worker.__name__}.WorkerExtension",
-        "distributed_executor_backend": (
-            "mp" if config.tensor_parallel_size > 1 else worker.SingleProcessExecutor
-        ),
+        "distributed_executor_backend": "mp" if config.tensor_parallel_size > 1 else "uni",
     }
     if spec.takes_images:
         fixed["language_model_only"] = False
@@ -128,23 +127,26 @@ class VllmEngine:
         self._samples: dict[str, Sample] = {}
         self._groups: dict[int, list[Response | None]] = {}
         self._submitted = 0
+        self._random = np.random.default_rng()
 
     def submit(self, requests: list[Request], seed: int | None) -> None:
         engine = self._engine
         stop_strings = self._spec.policy.generation.stop_strings
-        # The workers are seeded, not the requests: vLLM samples seeded requests one at a time.
         if seed is not None:
-            engine.collective_rpc("reseed", args=(seed,))
+            self._random = np.random.default_rng(seed)
         for request in requests:
             prompt = to_prompt(request, self._spec)
             params = self._sampling_params(request)
             processed = engine.input_processor.process_inputs("", prompt, params, ("generate",))
             processed.priority = request.priority
             self._groups[request.id] = [None] * request.samples
-            for index in range(request.samples):
+            seeds = self._random.integers(2**63, size=request.samples).tolist()
+            for index, sample_seed in enumerate(seeds):
                 self._submitted += 1
                 core_request = copy.copy(processed)
                 core_request.request_id = core_request.external_req_id = str(self._submitted)
+                core_request.sampling_params = copy.copy(processed.sampling_params)
+                core_request.sampling_params.seed = sample_seed
                 detokenizer = None
                 if stop_strings:
                     detokenizer = IncrementalDetokenizer.from_new_request(
@@ -158,9 +160,9 @@ class VllmEngine:
         finished: list[Group] = []
         deadline = time.monotonic() + seconds
         while self._samples and not finished:
-            for output in core.get_output().outputs:
+            for output, logprobs in with_logprobs(core.get_output()):
                 sample = self._samples.get(output.request_id)
-                if sample and (response := sample.extend(output, self._spec)):
+                if sample and (response := sample.extend(output, logprobs, self._spec)):
                     del self._samples[output.request_id]
                     if output.finish_reason is None:  # The core does not look for stop strings.
                         core.abort_requests([output.request_id])

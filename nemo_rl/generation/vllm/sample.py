@@ -4,14 +4,25 @@ It replaces vLLM's output processor, which makes several objects for each token.
 because the CPU limits the speed of rollouts.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import EngineSpec, Request, Response
+
+
+def with_logprobs(step: EngineCoreOutputs) -> Iterator[tuple[EngineCoreOutput, list[float]]]:
+    """Yield each request's output of one step, with the log-probabilities of its new tokens."""
+    packed = step.packed_logprobs
+    # At each position, the sampled token's entry comes first.
+    logprobs = [] if packed is None else packed.logprobs[:, 0].tolist()
+    starts = [0] * len(step.outputs) if packed is None else packed.cu_num_generated_tokens
+    for output, start in zip(step.outputs, starts, strict=True):
+        yield output, logprobs[start : start + len(output.new_token_ids)]
 
 
 @dataclass(slots=True)
@@ -24,10 +35,12 @@ class Sample:
     detokenizer: IncrementalDetokenizer | None
     """This is only used to look for stop strings."""
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[np.ndarray] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     experts: list[np.ndarray] = field(default_factory=list)
 
-    def extend(self, output: EngineCoreOutput, spec: EngineSpec) -> Response | None:
+    def extend(
+        self, output: EngineCoreOutput, logprobs: list[float], spec: EngineSpec
+    ) -> Response | None:
         """Append `output`. Return the response if the sample has ended, and otherwise None.
 
         A stop string ends it too. This raises `RunStopped` if vLLM ended it for any reason but a
@@ -39,18 +52,17 @@ class Sample:
         if not tokens:
             return None
         self.tokens += tokens
-        self.logprobs.append(output.new_logprobs.logprobs)
+        self.logprobs += logprobs
         if output.routed_experts is not None:
             self.experts.append(output.routed_experts)
         if self.detokenizer and self.detokenizer.update(tokens, reason == FinishReason.STOP):
             reason = FinishReason.STOP
         if reason is None:
             return None
-        # At each position, the sampled token's entry comes first.
-        logprobs = np.concatenate(self.logprobs, dtype=np.float32)[:, 0]
         experts = self._chosen_experts(spec) if spec.routed_layers else None
         truncated = reason != FinishReason.STOP
-        return Response(np.array(self.tokens, np.int32), logprobs, truncated, experts)
+        sampled = np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32)
+        return Response(*sampled, truncated, experts)
 
     def _chosen_experts(self, spec: EngineSpec) -> np.ndarray:
         """Return the experts [inputs, routed_layers, top_k], or stop the run if any are missing.

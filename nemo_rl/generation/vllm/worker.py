@@ -1,8 +1,6 @@
 """This module plugs our weight sync and its checks into vLLM's workers, as vLLM extensions."""
 
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,21 +10,21 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import (
-    finalize_layerwise_reload,
-    initialize_layerwise_reload,
+    finish_reload,
     record_metadata_for_reloading,
+    start_reload,
 )
+from vllm.model_executor.model_loader.reload.direct import mark_loaded
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
-from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.models.families import family_of
 from nemo_rl.weight_sync.transports import BucketHandle, Receiver, ReceiverConfig
-from nemo_rl.weight_sync.verify import checksums, poison, poisoned_allocations, still_poisoned
+from nemo_rl.weight_sync.verify import checksums, poison, still_poisoned
 
 TRANSFER_BACKEND = LOAD_FORMAT = "nemo_rl"
 
@@ -38,9 +36,6 @@ class WorkerExtension:
     imports this module, which registers `_PlaceholderLoader` and `_BucketTransfer` there.
     """
 
-    def reseed(self, seed: int) -> None:
-        set_random_seed(seed)
-
     def still_poisoned(self: Any) -> list[str]:
         return still_poisoned(self.model_runner.get_model())
 
@@ -48,22 +43,11 @@ class WorkerExtension:
         return checksums(self.model_runner.get_model())
 
 
-class SingleProcessExecutor(UniProcExecutor):
-    """This executor sets up its process group through a file.
-
-    vLLM 0.26 would open a TCP port, which engines can race for.
-    """
-
-    def _distributed_args(self) -> tuple[str, int, int]:
-        self._scratch = tempfile.TemporaryDirectory(prefix="nemo_rl_vllm_")
-        return Path(self._scratch.name, "store").as_uri(), 0, 0
-
-
 @register_model_loader(LOAD_FORMAT)
 class _PlaceholderLoader(DummyModelLoader):
     """This loader fills the model with dummy weights, which the first sync replaces.
 
-    It first widens the family's `float32_weights`, such as `dt_bias`, to float32. vLLM 0.26 holds
+    It first widens the family's `float32_weights`, such as `dt_bias`, to float32. vLLM 0.36 holds
     them in the compute dtype, and would round the float32 values that a sync may send.
     """
 
@@ -107,7 +91,10 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
     def start_weight_update(self) -> None:
         poison(self.model)
         if not self._in_place:
-            initialize_layerwise_reload(self.model)
+            start_reload(self.model)
+            # vLLM would raise an error for a missing weight. The NaN that is left reports it.
+            for name, _ in self.model.named_parameters():
+                mark_loaded(self.model, name)
 
     def receive_weights(self, update_info: _Update) -> None:
         model: Any = self.model
@@ -121,14 +108,12 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
             else:
                 # The bucket is copied, since vLLM may hold its tensors until later ones arrive.
                 copied = replace(bucket, data=bucket.data.clone())
-                with poisoned_allocations():
-                    model.load_weights(copied.tensors())
+                model.load_weights(copied.tensors())
 
     def finish_weight_update(self) -> None:
         if not self._in_place:
-            incomplete = [*filter(_is_quantized_and_incomplete, self.model.modules())]
-            with poisoned_allocations():
-                finalize_layerwise_reload(self.model, self.model_config)
+            incomplete = [*filter(_is_incomplete, self.model.modules())]
+            finish_reload(self.model, self.model_config, self.device)
             for layer in incomplete:
                 poison(layer)
             torch.cuda.empty_cache()
@@ -136,21 +121,16 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
     def shutdown(self) -> None:
         """Do nothing, since the connection ends with the process."""
 
-    @staticmethod
-    def trainer_send_weights(iterator: Any, trainer_args: Any) -> None:
-        raise TypeError("weights are sent by nemo_rl.weight_sync.transports.Sender")
 
+def _is_incomplete(layer: torch.nn.Module) -> bool:
+    """Return whether vLLM is about to rebuild `layer` with only some of its weights loaded.
 
-def _is_quantized_and_incomplete(layer: torch.nn.Module) -> bool:
-    """Return whether `layer` is about to be quantized with only some of its weights loaded.
-
-    The weights that a sync left out are marked by NaN, which quantizing may erase. So the caller
-    fills such a layer with NaN again afterward, with `poison`.
+    vLLM fills the rest with zeros, so the caller fills such a layer with NaN afterward. A table of
+    the vocabulary is loaded in one piece, and only its padding can be missing.
     """
     info = get_layerwise_info(layer)
-    method = getattr(layer, "quant_method", None)
-    is_quantized = getattr(method, "uses_meta_device", False)
-    return bool(is_quantized and 0 < info.load_numel < (info.load_numel_total or 0))
+    is_partial = 0 < info.load_numel < (info.load_numel_total or 0)
+    return bool(is_partial and not isinstance(layer, VocabParallelEmbedding))
 
 
 WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, _BucketTransfer)
