@@ -26,8 +26,9 @@ def __getattr__(name: str) -> Any:
 class Observation:
     """An environment returns this to continue the conversation with a message from `role`.
 
-    `text` is the message, and `reward` is the reward for this turn. If the conversation has no turn
-    or no room left, it ends without the message, but the reward still counts.
+    `text` is the message, and `reward` is the reward for this turn. If the conversation has reached
+    its limit of turns, or the message would not fit in its limit of tokens, it ends without the
+    message, but the reward still counts.
     """
 
     text: str

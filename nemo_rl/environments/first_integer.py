@@ -12,8 +12,8 @@ _NUMBER = re.compile(r"(-?(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+))(/\d|[eE][-+]?\d|\^)
 def first_integer_reward(prompt: str, response: str, answer: str) -> float:
     """Return 1 if the first number after the reasoning has the value of `answer`, and otherwise 0.
 
-    That number must be a plain integer or decimal, so `10/2` does not match 5. An `answer` in any
-    other form raises ValueError.
+    That number must be a plain integer or decimal, so `10/2` does not match 5. An `answer` that is
+    not a plain integer or decimal raises ValueError.
     """
     expected = _NUMBER.fullmatch(_plain_numbers(answer).strip())
     if not expected or expected[2]:

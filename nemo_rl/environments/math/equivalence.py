@@ -98,7 +98,13 @@ class _Comparison:
         return bool(gold.is_Rational and abs(gold) >= 1) and self._same_values(gold, guess)
 
     def _same_values(self, gold: Any, guess: Any) -> bool:
-        """Compare two scalars exactly, or within the rounding error of a long decimal."""
+        """Say whether two scalars are equal. An undefined value, such as 1/0, equals nothing.
+
+        They must be exactly equal, unless one was written as a decimal with at least
+        `_ROUNDED_PLACES` places and `_ROUNDED_DIGITS` significant digits. They may then differ by
+        that decimal's rounding error, so 0.333333 equals 1/3, and 0.33 does not. For an expected
+        value that was printed from a float, `_float_errors` gives the error instead.
+        """
         if gold.has(sympy.nan, sympy.zoo) or guess.has(sympy.nan, sympy.zoo):
             return False
         if gold == guess:
@@ -169,10 +175,10 @@ class _Comparison:
 
 
 def _rounding_errors(decimals: Sequence[Decimal]) -> dict[Any, Any]:
-    """Map each long decimal to its largest rounding error, as 0.333333 to 0.0000005.
+    """Map each decimal's magnitude to its largest rounding error, as 0.333333 to 0.0000005.
 
-    A decimal is long if it has at least `_ROUNDED_PLACES` decimal places and `_ROUNDED_DIGITS`
-    significant digits.
+    A decimal is left out, and so must match exactly, unless it has at least `_ROUNDED_PLACES`
+    decimal places and `_ROUNDED_DIGITS` significant digits.
     """
     errors = {}
     for number in decimals:
@@ -205,7 +211,7 @@ def _is_condition(value: Any) -> bool:
 
 
 def _is_interval(value: Any) -> bool:
-    """Say whether a value is a set that is not given by listing its members."""
+    """Say whether a value is a set other than a `FiniteSet`, such as an interval or a union."""
     return isinstance(value, sympy.Set) and not isinstance(value, sympy.FiniteSet)
 
 
@@ -262,7 +268,11 @@ def _is_name(value: Any) -> bool:
 
 
 def _is_solved(value: Any) -> bool:
-    """Say whether a value is a set, or only compares one bare variable with constants."""
+    """Say whether a value states a solution, and not a problem that is still to be solved.
+
+    A set does. So does a condition that only compares one bare variable with constants, such as
+    `x = 5` or `1 < x < 2`, but not `2x = 10`.
+    """
     if not _is_condition(value):
         return isinstance(value, sympy.Set)
     sides = [side for relation in value.atoms(Relational) for side in relation.args]

@@ -76,8 +76,9 @@ def final_answer(text: str, kind: Kind) -> str:
     """Return the last box, or else the answer after the last phrase such as "the answer is".
 
     A phrase that no answer follows is skipped. With neither a box nor such an answer, the result is
-    the last formula. If `kind` is "words", that last resort is instead the last line's last
-    delimited formula or choice such as `(C)`, or else its first clause.
+    the last formula in the text. If `kind` is "words", only the last line is searched instead. The
+    result is then that line's last choice, such as `(C)`, or formula between math delimiters. If
+    the line has neither, the result is its first clause.
 
     The result is "" if no answer is found, or if a box was left open and no closed one has content.
     """
@@ -146,7 +147,7 @@ def _announced_answer(text: str, kind: Kind) -> str | None:
     """Return the answer in `text`, which follows a phrase such as "the answer is".
 
     The result is None if the first clause holds no answer. If `text` opens with a list of steps,
-    its last formula is the answer, unless words are expected.
+    such as "Step 1: ...", the result is the last formula in `text`, or None if `kind` is "words".
     """
     if _STEPS.match(text):
         return None if kind == "words" else _last_formula(text, kind)
@@ -174,12 +175,13 @@ def _starts_with_formula(clause: str) -> bool:
 
 
 def _main_list(clause: str, lists: list[list[Span]], styled: str) -> list[Span]:
-    """Choose the list of formulas that is a sentence's answer.
+    """Choose which of `lists` is the answer of `clause`. Each has one formula or several.
 
-    A lone formula that the words around it deny, hedge or calculate with is passed over, unless
-    nothing else is left. Of the remaining lists, the last one in bold is chosen. With none in bold,
-    the choice is the last that is neither in parentheses nor in a phrase like "in 2 weeks", or else
-    simply the last. `styled` is the clause with its markup.
+    A lone formula that the words around it deny ("not 5"), hedge ("5 or more") or calculate with
+    ("twice 5") is passed over, unless nothing else is left. Of the remaining lists, the last one in
+    bold is chosen. With none in bold, the choice is the last list that is neither in parentheses
+    nor in a phrase like "in 2 weeks". If there is no such list either, it is the last list.
+    `styled` is the clause with its markup.
     """
     lists = [spans for spans in lists if join_list(clause, spans)] or lists  # Some are denied.
     bold: set[str] = set()
@@ -197,8 +199,9 @@ def _main_list(clause: str, lists: list[list[Span]], styled: str) -> list[Span]:
 def _last_formula(text: str, kind: Kind) -> str:
     """Return the last formula or list of formulas in `text`, ignoring lone letters.
 
-    Return "" if there is none, or if the words around it deny it, hedge it or calculate with it.
-    If `kind` is "value", a list such as `r = 3, A = 18` gives only its last member.
+    Return "" if there is none, or if the words around it deny it ("not 5"), hedge it ("5 or more")
+    or calculate with it ("twice 5"). If `kind` is "value", assignments to different variables, such
+    as `r = 3, A = 18`, give only the last one, unless "or" links them.
     """
     text = without_markup(text)
     spans = [span for span in formulas_in(text) if not re.fullmatch(r" *[a-zA-Z] *", span.text)]

@@ -54,7 +54,12 @@ class Span(NamedTuple):
 
 
 def without_markup(text: str) -> str:
-    """Return `text` in ASCII symbols, without emoji, bold marks, backticks and tags."""
+    """Strip the markup from `text`, and respell its Unicode math signs in ASCII or LaTeX.
+
+    Markup means emoji, Markdown's bold marks, backticks, tags such as `<answer>`, and the
+    calculations that GSM8K writes between `<<` and `>>`. The `**` of a power such as `2**3` stays.
+    Other characters outside ASCII, such as Chinese ones, stay too.
+    """
     return _MARKUP.sub("", ascii_symbols(text))
 
 

@@ -133,7 +133,7 @@ class _Converter(_Latex2Sympy):
         return super().convert_atom(atom)
 
     def convert_unary(self, unary: Any) -> Any:
-        """Turn a derivative into a name, as SymPy would take y for a constant and dy/dx for 0."""
+        """Turn a derivative into a symbol, as SymPy would take y for a constant and dy/dx for 0."""
         value = super().convert_unary(unary)
         if not isinstance(value, sympy.Expr) or not value.has(sympy.Derivative):
             return value
@@ -144,7 +144,7 @@ class _Converter(_Latex2Sympy):
         """Multiply adjacent factors, but add an integer and a fraction, which are a mixed number.
 
         The library takes any two adjacent numbers for a mixed number, so it would read both `2(3)`
-        and `2 3` as 5. Here the first is a product, and the second raises ValueError.
+        and `2 3` as 5. Here `2(3)` is 6, and `2 3` raises ValueError.
         """
         texts = [factor.getText() for factor in factors[start : start + 2]]
         if len(texts) < 2:
@@ -164,7 +164,8 @@ class _Converter(_Latex2Sympy):
     def convert_interval(self, interval: Any) -> Any:
         """Keep `[2, 2]` as a pair, and refuse a backward interval.
 
-        The library turns the first into a point, and every backward interval into the empty set.
+        The library turns `[2, 2]` into a point, and every backward interval, such as `[3, 1]`, into
+        the empty set.
         """
         value = super().convert_interval(interval)
         if isinstance(value, sympy.Interval | sympy.Tuple):

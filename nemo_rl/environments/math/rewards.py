@@ -38,8 +38,9 @@ def math_reward(prompt: str, response: str, answer: str) -> float:
     r"""Return 1 if the last box after the reasoning has the value of `answer`, and otherwise 0.
 
     Boxes that are linked, as in `\boxed{2} or \boxed{3}`, are graded together as one list. Without
-    a box, it grades what follows "the answer is", or else the last number or formula, or the last
-    line if `answer` is words. An `answer` that is empty once it is normalized raises ValueError.
+    a box, it grades what follows the last phrase such as "the answer is". Without such a phrase
+    either, it grades the last number or formula, or, if `answer` is words, a part of the last line.
+    An `answer` that is empty once it is normalized raises ValueError.
     """
     return _reward(final_answer, prompt, response, answer)
 
@@ -131,7 +132,8 @@ def _is_text(answer: str) -> bool:
 def _same_answers(gold: str, guess: str) -> bool:
     """Compare the answers as text if `gold` is words, and otherwise as values with units.
 
-    It is enough that one reading of `gold` matches one reading of `guess`.
+    An answer such as `5 m` has two readings, since m may be a unit or a variable. It is enough that
+    one reading of `gold` matches one reading of `guess`.
     """
     if _is_text(gold):
         return _as_text(gold) == _as_text(guess)

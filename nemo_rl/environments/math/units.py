@@ -153,7 +153,11 @@ def _unit_names(unit: str) -> set[str] | None:
 
 
 def _unit_name(word: str) -> str:
-    """Return the standard name of a unit, or else the word itself without a plural -s."""
+    """Return the standard name of a unit, such as "meter" for "metres".
+
+    Any other word of over two letters is returned in lower case, without a plural -s. A shorter one
+    is returned as it is.
+    """
     if word in _NAMES or len(word) <= 2:
         return _NAMES.get(word, word)
     singular = word.lower().removesuffix("s")

@@ -73,7 +73,8 @@ def join_list(text: str, spans: list[Span]) -> str:
 def _result(formula: str) -> str:
     """Return the result of a calculation, such as the 15 of `5kg x 3 = 15`.
 
-    An equation such as `y = 2x + 1`, or a formula with no `=`, is returned whole.
+    An equation with a variable before its last `=`, such as `y = 2x + 1`, is returned whole. So is
+    a formula that has no `=`, or only one letter after its last `=`.
     """
     *steps, result = formula.split("=")
     if not steps or re.fullmatch(r" *[a-zA-Z] *", result):
@@ -86,7 +87,8 @@ def _result(formula: str) -> str:
 def _in_context(text: str, span: Span) -> str:
     """Return the span's result, with any sign and unit words that stand beside it.
 
-    Return "" if the words around the span deny it, hedge it, or make it part of a calculation.
+    Return "" if the words around the span deny it ("not 5"), hedge it ("5 or more"), or make it
+    part of a calculation ("twice 5").
     """
     before, after = text_before(text, span), text[span.end : span.end + NEARBY]
     value = _result(span.text)
