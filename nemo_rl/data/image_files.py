@@ -94,7 +94,8 @@ def names_an_image(text: str, where: RowLabel) -> bool:
     """Say whether a cell's text is meant as an image: a URL, base64, or a file's name.
 
     A name counts if it has a picture's suffix, or if the file exists. The image need not be
-    readable, so that a row with a broken one is refused and not trained without it.
+    readable, so that a row with a broken image is refused, rather than trained on without the
+    image.
     """
     text = text.strip()
     lowered = text.lower()

@@ -47,8 +47,9 @@ def read_history(history: Any, where: str) -> Messages:
 def with_system(messages: Messages, system: Any, column: str, where: RowLabel) -> Messages:
     """Return the messages with the text `system` as their system message.
 
-    If they already start with a system message that contains this text, they are unchanged. A blank
-    system message is replaced, and one that lacks the text is refused.
+    If they already start with a system message that contains this text, they are unchanged. If they
+    start with a blank system message, it is replaced. If they start with any other system message,
+    the row is refused.
     """
     if not isinstance(system, str):
         raise UserError(f"{where}: {column} must be the text of a system message")
@@ -69,7 +70,7 @@ def with_reply(prompt: Messages, reply: Any, key: str, where: str) -> Messages:
     """Append `reply`, the text of the column `key`, as an assistant message.
 
     If the column is `completion`, the assistant messages in `prompt` get no loss, unless they have
-    a loss mark.
+    a loss mark, such as `weight: 1`.
     """
     if not isinstance(reply, str):
         raise UserError(f"{where}: {key} must be the text of a reply, or a list of messages")
@@ -79,7 +80,7 @@ def with_reply(prompt: Messages, reply: Any, key: str, where: str) -> Messages:
 
 
 def without_loss(prompt: Messages) -> Messages:
-    """Turn off the loss on a prompt's assistant messages, except those that have a loss mark."""
+    """Give `weight: 0` to each assistant message that has no loss mark of its own."""
     return [
         message | {"weight": 0}
         if message["role"] == "assistant" and LOSS_MARKS.isdisjoint(message)

@@ -92,10 +92,11 @@ class Conversation:
         return text, replies
 
     def literal_offsets(self, text: str) -> list[int]:
-        """Return the offsets in the rendered `text` where a tool's result spells a control token.
+        """Return the offset in the rendered `text` of each control token inside a tool's result.
 
-        Those characters must be encoded as ordinary tokens. Otherwise a web page that a tool
-        fetched could end the tool's message, and start one that seems to be the user's.
+        A result may contain the text of a control token, such as `<|im_end|>`. That text must be
+        encoded as ordinary tokens. Otherwise a web page that a tool fetched could end the tool's
+        message, and start one that seems to be the user's.
         """
         marked = copy.copy(self)
         marked._messages = [self._with_literals_marked(message) for message in self._messages]

@@ -63,7 +63,7 @@ class Columns:
         self._output_key = source.output_column
         self._own_columns = {key.partition(".")[0] for key in (self._input_key, self._output_key)}
         self.unread: set[str] = set()
-        """These columns had a value in at least one row that did not use them."""
+        """These columns held a value that was ignored, in at least one row."""
         self.notices: Counter[str] = Counter()
         """This counts the rows that each warning applies to. A warning's {} takes the count."""
 
@@ -72,7 +72,8 @@ class Columns:
 
         The answer is text, or the row's own list or map. Assistant messages at the end of the input
         are removed from the prompt, unless the source sets `continue_final_message`. If the output
-        column has no value and `output_key` is not set, the last of those messages is the answer.
+        column has no value and `output_key` is not set, the answer is the last of the removed
+        messages. A row that still has no answer is refused.
         """
         input_key, output_key = self._keys(row, where)
         messages, used = self._read_input(row, input_key, where)
@@ -107,9 +108,12 @@ class Columns:
         The row is a conversation if the source sets `input_key`, or if the row has a value in
         `messages` or in the source's input column.
 
-        A value in another known input column, such as `prompt`, is enough too, unless the row also
-        has a value in `text`. The row then needs a reply as well. So `prompt` with `text` is plain
-        text, and `prompt` with `text` and `completion` is a conversation.
+        A value in another known input column, such as `prompt`, is enough too, if `text` has no
+        value. If `text` has one, the row is a conversation only if it also has a reply. That is a
+        value in the output column, an assistant message in the input, or a `completion` column
+        beside `prompt`. Unless `output_key` names another column, `completion` counts even when it
+        is blank, so that the missing reply is reported. Thus `prompt` with `text` is plain text,
+        and `prompt` with `text` and `completion` is a conversation.
         """
         if self._source.input_key or is_filled(row, self._input_key) or row.get("messages"):
             return True
@@ -191,8 +195,8 @@ class Columns:
         input that is text becomes one user message, which follows the row's `history`. For an
         Alpaca row, that message joins `instruction`, `context` and `input`.
 
-        If the column `output_key` holds messages, they are appended. The earlier assistant messages
-        then get no loss, unless they have a loss mark.
+        If the column `output_key` holds messages, they are appended. The assistant messages of the
+        input then get no loss, unless they have a loss mark, such as `weight: 1`.
         """
         used = [key, *_SYSTEM_COLUMNS, *_TEMPLATE_COLUMNS]
         content = as_text(lookup(row, key))

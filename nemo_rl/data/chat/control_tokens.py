@@ -1,6 +1,7 @@
 """This module finds a tokenizer's control tokens, and can encode their text as ordinary tokens.
 
-Control tokens structure a conversation, so a tool's result that spells one must stay text.
+Control tokens structure a conversation, as `<|im_end|>` does. Where a tool's result contains the
+text of one, that text must therefore not become the control token.
 """
 
 import json

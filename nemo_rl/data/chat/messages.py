@@ -44,8 +44,9 @@ def read_messages(raw: Any, where: str) -> Messages:
     """Return messages that each have a `role` and a `content`, and keep their other fields.
 
     Roles get their standard names, and an unknown role is kept. A `developer` message becomes a
-    system message, and is merged with an adjacent one at the start of the conversation. A message
-    with the role `function_call` or `tool_call` becomes a tool call of the assistant.
+    system message, and at the start of the conversation it is merged with the system messages next
+    to it. A message with the role `function_call` or `tool_call` becomes a tool call of the
+    assistant.
 
     Format-1 checkpoints recognize a row by the pickled bytes of this result, so a run could not
     resume from such a checkpoint if anything more were converted here. That is why the fields for

@@ -31,7 +31,8 @@ class Observations:
 
         `last_sampled` is the reply's last token. If that is already the first closing token, it is
         not repeated. `text` goes through the chat template, so it is trimmed or escaped as it would
-        be when the model is served. Any control token that it spells becomes ordinary tokens.
+        be when the model is served. If it contains the text of a control token, such as
+        `<|im_end|>`, that is encoded as ordinary tokens.
 
         Surrogate code points and `IMAGE_MARK` in `text` are replaced with U+FFFD.
         """

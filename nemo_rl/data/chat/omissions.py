@@ -38,10 +38,11 @@ def check_omissions(
 ) -> tuple[str, ...]:
     """Refuse a row if the template leaves out a required part, and otherwise return notices.
 
-    Two parts are optional, and their omission only gives a notice. One is the reasoning before the
-    last user message, since a model is served without it too. The other is the tools of an SFT row
-    that calls none, since no reply depends on them. Fields and variables that the template ignores
-    also give notices.
+    The content, reasoning and tool calls of the messages are required, and so are the row's tools.
+    Two parts are exceptions, whose omission only gives a notice, which is the text of a warning.
+    One is the reasoning before the last user message, since a model is served without it too. The
+    other is the tools of an SFT row that calls none, since no reply depends on them. Fields and
+    variables that the template ignores also give notices.
     """
     notices = _unread_names(template, messages, variables)
     if len(messages) == 1 and len(messages[0]) == 2 and not variables:

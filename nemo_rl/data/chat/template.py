@@ -85,7 +85,8 @@ class ChatTemplate:
     def with_reasoning_placed(self, messages: Messages) -> Messages:
         """Put each reply's reasoning where this template will write it, if it has such a place.
 
-        If the template reads reasoning from a message field, `reasoning_content` is moved there.
+        If the template reads reasoning from a message field, such as `thinking`, the value of
+        `reasoning_content` is moved to that field.
 
         DeepSeek-R1's template is meant only for prompts, and cuts every reply's reasoning off at
         `</think>`. But the model must learn the reasoning of replies after the last user message.

@@ -1,9 +1,9 @@
 """This module reads Parquet and Arrow tables, and undoes what storing rows in a table changes.
 
 In a table, a nested object has a null for each field that only other rows have. So the null fields
-of such objects are dropped here, including any that the row really had. In the expected columns,
-bytes other than images are also decoded as text, and a float32 is read as it prints: 0.1, and not
-0.10000000149011612.
+of such objects are dropped here, including any that the row really had. In the columns that the
+source reads, bytes other than images are also decoded as text, and a float32 is read as it prints:
+0.1, and not 0.10000000149011612.
 """
 
 import re

@@ -18,9 +18,10 @@ log = logging.getLogger(__name__)
 def without_copies(files: list[Path], expected: ExpectedColumns) -> list[Path]:
     """Return `files` with only one of each set of copies, such as a.csv and a.jsonl.
 
-    Files with the same folder and stem are compared by their expected columns only. Of those that
-    hold the same rows, the one whose format comes first in `READERS` is kept. Two that share some
-    rows, but are not the same row for row, are refused. So is any file of an unknown format.
+    Only files with the same folder and stem are compared, and only by the columns that the source
+    reads. Of those that hold the same rows, the one whose format comes first in `READERS` is kept.
+    Two that share some rows, but are not the same row for row, are refused. So is any file of an
+    unknown format.
     """
     by_stem = defaultdict(list)
     for file in files:

@@ -123,9 +123,10 @@ def _records(book: _Workbook, sheet: Any, start: int, header: Header) -> Iterato
 def _data_sheet(book: _Workbook, expected: ExpectedColumns) -> tuple[Any, list[Record], int]:
     """Return the sheet that holds the table, its top rows, and the index of its header.
 
-    It is the sheet whose header names the most expected columns. The workbook is refused if another
-    sheet has rows below an expected column, or seems to hold a table that is at least as wide. Any
-    other sheet is left out with a warning.
+    It is the sheet whose header names the most expected columns. The workbook is refused if a
+    second sheet seems to hold a table too: either it has rows below a header with an expected
+    column, or its rows are at least as wide as the chosen header. Any other sheet is left out, with
+    a warning unless its top rows are empty.
     """
     tops = {}
     for sheet in book.sheets:

@@ -41,7 +41,8 @@ def is_never_data(file: Path) -> bool:
 def is_ignored(file: Path, expected: ExpectedColumns) -> bool:
     """Say whether to skip a file because of its name.
 
-    A file with a name such as readme.txt or config.json is still kept if it holds rows.
+    Hidden files, and the caches and markers of other programs, are skipped. A file with a name such
+    as readme.txt or config.json is skipped unless `holds_rows` finds rows in it.
     """
     if file.name not in FILES_TO_IGNORE and not _SELDOM_DATA.fullmatch(file.name):
         return is_never_data(file)
@@ -111,8 +112,8 @@ def holds_rows(file: Path, expected: ExpectedColumns) -> bool:
 def without_text_notes(files: list[Path], expected: ExpectedColumns) -> list[Path]:
     """Leave out the .txt files that are not tables, such as prompt files.
 
-    If such files are more than half of `files`, they are taken to be the data, and every file is
-    kept.
+    If those .txt files are more than half of `files`, they are taken to be the data, and every file
+    is kept.
     """
     notes = [
         file for file in files if format_of(file) == ".txt" and not holds_table(file, expected)

@@ -60,10 +60,11 @@ def folder_splits(folder: Path, expected: ExpectedColumns) -> Splits | None:
     `datasets` must read a folder in which no data file has a reader here. It must also read one
     whose only readable files are .txt files, if it holds more images than .txt files.
 
-    A folder that `save_to_disk` wrote lists its own files. In any other, the paths below the folder
-    name the splits, and if none does, the only split is `train`. If only some do, a file with no
-    split is refused if it seems to hold rows, or if it and the first file with a split are both
-    .txt files. Otherwise it is left out with a warning.
+    A folder that `save_to_disk` wrote lists its own files. In any other folder, a file's path names
+    its split, as in test.jsonl or train/a.jsonl. If no path names a split, the only split is
+    `train`. If only some paths do, each file whose path names none is left out with a warning. But
+    such a file is refused if it seems to hold rows, or if it and the first file with a split are
+    both .txt files.
     """
     if (folder / "dataset_dict.json").is_file() or _is_saved_data_set(folder):
         return _saved_splits(folder)

@@ -68,8 +68,8 @@ class ExpectedColumns:
 def find_header(records: Sequence[Record], expected: ExpectedColumns) -> int | None:
     """Return the index of the header, or None if no record names an expected column.
 
-    The header is the first record that names one. But a record that names only one is taken for a
-    title if the next record that is not blank names several.
+    The header is the first record that names an expected column. But a record that names only one
+    is passed over, as a title, if the next record that is not blank names several.
     """
     filled = [index for index, (_, cells) in enumerate(records) if _width(cells)]
     for index, following in zip(filled, [*filled[1:], None], strict=False):
@@ -84,10 +84,10 @@ def find_header(records: Sequence[Record], expected: ExpectedColumns) -> int | N
 def check_title(above: Sequence[Record], header: Record, expected: ExpectedColumns) -> None:
     """Warn that the lines above a header are skipped, or refuse them if they may be rows.
 
-    A line looks like a row if it has at least as many filled cells as the header. Two or more such
-    lines are refused. A single one is skipped only if the header is beyond doubt, which means that
-    the header follows a blank line, names several expected columns, or has only one column, which
-    is expected.
+    A line looks like a row if it has at least as many filled cells as the header. If two or more
+    lines do, the table is refused. If one line does, the table is refused unless the header is
+    beyond doubt. It is beyond doubt if it follows a blank line, if it names several expected
+    columns, or if its only column is an expected one.
     """
     filled = [record for record in above if _width(record[1])]
     if not filled:
@@ -243,9 +243,10 @@ class Header:
     def _is_header(self, names: set[str], cells: Sequence[str], where: str) -> bool:
         """Say whether a record repeats this header. `names` holds its filled cells, folded.
 
-        If the header has several expected columns, repeating those is enough. Any other record is
+        It does if it has the same names, in any order. If the header has several expected columns,
+        it is enough that the record has all of those. A record that does not repeat the header is
         refused if it has several names and all are likely column names, such as `question` and
-        `answer`. It may be the header of a joined file with other columns.
+        `answer`, since it may be the header of a joined file with other columns.
         """
         if names == self._spellings.keys() or (len(self._read) > 1 and names >= self._read):
             return True

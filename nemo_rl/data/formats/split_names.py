@@ -25,9 +25,10 @@ _IN_FILE_NAME = (f"{{}}{_GAP}*", f"*{_GAP}{{}}{_GAP}*")
 def named_splits(folder: Path, files: list[Path]) -> Splits:
     """Sort files into splits by their paths, leaving out those whose path names no split.
 
-    Folder names outrank the file's name, so train/test.jsonl is in `train`. Two splits of equal
-    rank, as in train_test.jsonl, are refused. So is a split whose files use two naming schemes, as
-    train.jsonl and train/a.jsonl do.
+    Folder names outrank the file's name, so train/test.jsonl is in `train`. A file is refused if
+    its folders name two splits, or if they name none and its own name names two, as
+    train_test.jsonl does. A split is refused if its files use two naming schemes, as train.jsonl
+    and train/a.jsonl do.
     """
     prioritized: dict[str, list[tuple[int, str]]] = defaultdict(list)
     schemes: dict[str, tuple[str, Path]] = {}

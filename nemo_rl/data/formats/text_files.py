@@ -108,7 +108,7 @@ def _locate_header(
 
     Only the header says what the delimiter is, since prompts are full of commas and semicolons.
     `hint` is the match of Excel's `sep=;` line, if there is one. If no line names an expected
-    column, the first one with any text is the header.
+    column, the first line with any text is the header.
     """
     candidates: list[tuple[int, str]] = []
     records: list[Record] = []
@@ -162,10 +162,10 @@ def _sets_off(delimiter: str, line: str, expected: ExpectedColumns) -> bool:
 def _is_unquoted(file: Path, start: int, names: Sequence[str], dialect: dict[str, Any]) -> bool:
     """Say whether the quotes in a tab-separated table are text, and do not enclose cells.
 
-    Excel quotes cells, and scripts seldom do. So the file is read both ways, counting the records
-    whose number of cells differs from the header's. The quotes are text if that reading has the
-    lower count. With equal counts they enclose cells, but the file is refused as ambiguous if it
-    has several columns and a quoted cell spans lines.
+    Excel quotes cells, and scripts seldom do. So the file is read once with the quotes enclosing
+    cells, and once with the quotes as text. The reading with fewer misfits wins, where a misfit is
+    a record whose number of cells differs from the header's. In a tie the quotes enclose cells, but
+    the file is refused as ambiguous if it has several columns and a quoted cell spans lines.
     """
     widths = {len(names), len("\t".join(names).rstrip("\t").split("\t"))}
 
