@@ -55,7 +55,8 @@ class GRPO:
     def train(self) -> None:
         """Run the remaining steps, unless a signal or the time limit stops the run early.
 
-        If a step's mismatch is past `grpo.max_gen_kl_error`, that step is logged but not saved, and
+        The mismatch is the gap between the trainer's and the generator's log-probabilities. If a
+        step's mismatch is past `grpo.max_gen_kl_error`, that step is logged but not saved, and
         `RunStopped` is raised.
         """
         grpo = self.config.grpo

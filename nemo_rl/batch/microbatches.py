@@ -42,9 +42,9 @@ def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Pl
     group if that is more. Neither padding nor a sample's last token is counted.
 
     With `shares_prefixes`, a sample may reuse the prefix of the sample before it, if both are in
-    one micro-batch. Every `_KEYS_PER_TOKEN` reused tokens then count as one, and the sample's other
-    tokens count in full. `packing.pack` will share those prefixes on the worker, since it also
-    finds them with `reusable_prefixes`.
+    one micro-batch. Every `_KEYS_PER_TOKEN` reused tokens then count as one token of the budget,
+    and the sample's other tokens count in full. `packing.pack` will share those prefixes on the
+    worker, since it also finds them with `reusable_prefixes`.
     """
     reusable = [0] * len(batch)
     if shares_prefixes:
@@ -60,9 +60,10 @@ def split_forward_only(batch: Batch, zero_gradient: Tensor | None) -> tuple[list
 
     `zero_gradient` [samples] marks the samples to which the loss will give no gradient. The second
     list is empty if `zero_gradient` is None, or if the marked samples hold too few of the batch's
-    tokens to be worth a pass of their own. A group goes into the second list only if all its
-    samples are marked. If every sample is marked, the first group still gets a backward pass, since
-    the optimizer must step on a zero gradient too.
+    tokens to be worth a pass of their own. Samples with the same id in `group_ids` go into the
+    second list only if all of them are marked. If every sample of the batch is marked, the first
+    sample and any with its id still get a backward pass, since the optimizer must step on a zero
+    gradient too.
     """
     everything = list(range(len(batch)))
     if zero_gradient is None:

@@ -33,7 +33,7 @@ class Image:
     digest: bytes
     """This is a hash of the image file's bytes, so equal digests mean equal pictures."""
     pixels: Callable[[], Tensor] = field(compare=False, repr=False)
-    """This builds the vision tower's input. That is large, so only the rank that needs it does so.
+    """This builds the vision tower's input, which is large. Only a rank that needs it calls this.
     """
 
     @property
@@ -132,9 +132,10 @@ def reusable_prefixes(
     predicts the target, so each sample computes it for itself. For example, a prompt of 10 tokens
     has a prefix of 9.
 
-    A sample takes its whole prefix if the sample before it has an equal one. Otherwise it takes 0,
-    as do the first sample and one with no target. The two prefixes must have equal images too, as
-    the ids of image tokens do not tell pictures apart, and must not end inside an image.
+    A sample takes its whole prefix if the sample before it has an equal prefix. Otherwise it takes
+    0 tokens, as do the first sample and any sample with no target. The two prefixes must have equal
+    images too, as the ids of image tokens do not tell pictures apart, and must not end inside an
+    image.
     """
     prefixes = [
         sample[: max(int(mask.numpy().argmax()) - 1, 0)]

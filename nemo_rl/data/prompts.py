@@ -66,7 +66,7 @@ class _Rendered:
     expanded: ExpandedText | None
     notices: tuple[str, ...]
     literals: list[int]
-    """At these offsets, a tool's result spells a control token, to be encoded as ordinary text."""
+    """At these offsets, a tool's result has a control token's text, which must stay plain text."""
 
 
 def load_prompts(

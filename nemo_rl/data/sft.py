@@ -57,7 +57,7 @@ class _Rendered:
     expanded: ExpandedText | None = None
     notices: tuple[str, ...] = ()
     literals: Sequence[int] = ()
-    """At these offsets, a tool's result spells a control token, to be encoded as ordinary text."""
+    """At these offsets, a tool's result has a control token's text, which must stay plain text."""
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:

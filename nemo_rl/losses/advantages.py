@@ -28,8 +28,8 @@ def group_advantages(rewards: Tensor, config: GRPOConfig) -> Tensor:
 
     An advantage is a reward minus the mean reward of its peers. The peers are its whole group, or
     with `use_leave_one_out_baseline` the rest of its group. With `normalize_rewards` it is divided
-    by the peers' standard deviation, unless their rewards are all equal. It is then clipped to
-    `_bounds`.
+    by the standard deviation of the peers' rewards, unless those are all equal. In either case, it
+    is then clipped to the range that `_bounds` gives.
     """
     rewards = rewards.double()
     size = rewards.shape[1]

@@ -34,7 +34,8 @@ class GRPOLoss:
     """The loss is PPO's clipped surrogate on each sampled token, plus an optional KL penalty.
 
     `config` can replace the surrogate with CISPO's, and multiply it by importance weights. The loss
-    reads these columns of the batch. All but the first two may be absent.
+    reads these columns of the batch. Only `advantages` and `generation_logprobs` are required. The
+    nucleus is the set of tokens that top-k and top-p allow at a position.
 
     - `advantages` [targets]
     - `generation_logprobs` [targets]: what the generator gave each token as it sampled it.
@@ -44,10 +45,10 @@ class GRPOLoss:
     - `reference_logprobs` [targets]: what the starting model gives each token, for the KL penalty.
     - `excluded` [samples]: true for samples that the loss leaves out.
 
-    A target is left out if its sample is, or if it is outside the nucleus now or under the old
-    weights. The others are valid. The loss is the mean over the valid targets with
-    `token_level_loss`, and otherwise the mean of each sample's mean, over the samples that have a
-    valid target.
+    A target is left out if its sample is `excluded` or is past `max_sample_prob_error`, or if the
+    target is outside the nucleus now or under the old weights. The other targets are valid. With
+    `token_level_loss`, the loss is the mean over all valid targets. Without it, each sample is
+    first averaged over its valid targets, and the loss is the mean over the samples that have any.
     """
 
     config: LossConfig
@@ -124,9 +125,9 @@ class GRPOLoss:
     def zero_gradient(self, batch: Batch) -> Tensor | None:
         """Return a mask [samples] of the samples that are known to get no gradient.
 
-        Those are the `excluded` ones. If the batch has no `reference_logprobs`, there is no KL
-        penalty, so samples whose advantages are all 0 are marked too. If it has that column and
-        lacks `excluded`, the result is None.
+        The `excluded` samples are marked. If the batch has no `reference_logprobs`, there is no KL
+        penalty, so samples whose advantages are all 0 are marked too. If the batch has
+        `reference_logprobs` and no `excluded` column, the result is None.
         """
         excluded = batch.get("excluded")
         if "reference_logprobs" in batch:
@@ -150,9 +151,10 @@ class GRPOLoss:
     def _truncate(self, weight: Tensor, geometric_mean: Tensor) -> tuple[Tensor, Tensor]:
         """Return the truncated importance weights [targets], and which were out of bounds.
 
-        "tis" clamps a weight to the bounds, and the other kinds set it to 0 outside them.
-        "seq-mask-tis" judges each target by `geometric_mean` [targets], the geometric mean of its
-        sample's per-token weights.
+        With `truncated_importance_sampling_type` "tis", the default, a weight is clamped to the
+        bounds. With the other types, a weight that is out of bounds becomes 0. "seq-mask-tis"
+        compares the bounds not with the weight itself but with `geometric_mean` [targets], the
+        geometric mean of the per-token weights of the target's sample.
         """
         kind = self.config.truncated_importance_sampling_type or "tis"
         low = self.config.truncated_importance_sampling_ratio_min or 0

@@ -14,9 +14,8 @@ def mismatch_sums(trainer: Tensor, generator: Tensor) -> dict[str, Tensor]:
     the sum's name.
 
     Tokens that the loss leaves out are counted too. If the generator had the wrong weights, the
-    loss might leave out every token, and metrics over the rest would show nothing. Tokens whose
-    `trainer` value is not finite are not counted, since the check for a non-finite gradient deals
-    with those.
+    loss might leave out just the tokens that show it, or even every token. Tokens whose `trainer`
+    value is not finite are not counted, since the check for a non-finite gradient deals with those.
     """
     compared = trainer.isfinite()
     gap = (trainer - generator).double().clamp(-_MAX_LOG_MISMATCH, _MAX_LOG_MISMATCH)

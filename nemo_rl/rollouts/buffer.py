@@ -52,8 +52,9 @@ class StepRollouts:
 class RolloutBuffer:
     """The buffer starts draws on the collector, and hands them out oldest first.
 
-    `steps_left` estimates how many steps will follow the present one, and no more draws than that
-    are started early. If the run ends sooner, some of them may go unused.
+    `steps_left` estimates how many steps will follow the present one. The buffer never starts more
+    draws ahead than that. If the run ends sooner than estimated, some draws that were started may
+    go unused.
     """
 
     def __init__(

@@ -17,8 +17,9 @@ from nemo_rl.rollouts.types import Rollout
 def scaled_rewards(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
     """Return the scaled rewards, before any penalty for length.
 
-    A rollout whose scoring failed gets its group's lowest reward, counting its own 0. Dynamic
-    sampling drops a group if these scaled rewards are all equal.
+    A rollout whose scoring failed has a score of 0. Before scaling, that is lowered to the lowest
+    score of its group, if any is negative. Dynamic sampling drops a group if these scaled rewards
+    are all equal.
     """
     scores = _by_group([rollout.score.reward for rollout in rollouts], config)
     return scaled(with_failures_last(scores, _failed(rollouts, config)), config.reward_scaling)
@@ -39,9 +40,10 @@ def shaped_rewards(rollouts: Sequence[Rollout], config: GRPORun) -> Tensor:
 
 
 def with_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:
-    """Give each rollout whose scoring failed the lowest reward of its group, counting its own.
+    """Lower the reward of each rollout whose scoring failed to the lowest in its group.
 
-    Otherwise its 0 would beat negative rewards, and the policy would learn to cause failures.
+    A failed rollout scores 0. If that were kept, it would beat negative rewards, and the policy
+    would learn to cause failures.
     """
     return torch.where(failed, rewards.amin(1, keepdim=True), rewards)
 
@@ -69,9 +71,10 @@ def shaped(
 
     If `stop_properly_penalty_coef` is set, each truncated rollout loses `(1 - coef) * |reward|`.
 
-    Otherwise a penalty is subtracted. It is 0 until a rollout's length is `overlong_buffer_length`
-    tokens short of `full_penalty_length`. From there it grows linearly, reaches
-    `overlong_buffer_penalty` at `full_penalty_length`, and goes on growing past that length.
+    If it is not set, DAPO's overlong penalty is subtracted from every reward. That penalty is 0
+    until a rollout's length is `overlong_buffer_length` tokens short of `full_penalty_length`. From
+    there it grows linearly, reaches `overlong_buffer_penalty` at `full_penalty_length`, and goes on
+    growing past that length.
     """
     if not config.enabled:
         return rewards

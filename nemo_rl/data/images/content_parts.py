@@ -28,8 +28,8 @@ def is_parts(content: Any) -> bool:
 def column_images(row: dict[str, Any], where: RowLabel) -> list[Any]:
     """Return the images in the row's `images` column, or else in its `image` column.
 
-    Data sets also use `image` for other things, such as a Docker image's name. So text there is
-    ignored unless `names_an_image` accepts it.
+    Data sets also use `image` for other things, such as a Docker image's name. So text in `image`
+    is ignored unless `names_an_image` accepts it.
     """
     cell = row.get("images")
     if cell in (None, "", []):
@@ -45,9 +45,10 @@ def flatten_contents(
 ) -> list[Message]:
     """Turn each message's content into one string with image marks, and attach its images.
 
-    The images in the row's `images` or `image` column fill the image parts that name no image. If
-    there are no image parts, they replace the `<image>` tags. If there are no tags either, they go
-    at the start of the first user message.
+    A content may be a list of parts, each of text or an image. The images in the row's `images` or
+    `image` column fill, in order, the image parts that name no image of their own. If the messages
+    have no image parts at all, the column's images replace the `<image>` tags in the text. If there
+    are no tags either, the images go at the start of the first user message.
 
     A row is refused if the column's images are more or fewer than the parts or tags to fill. But if
     the column has no images, `<image>` tags stay as text.

@@ -149,7 +149,8 @@ class Processor:
         """Return the text that replaces an image's placeholder, and the image's grid.
 
         The grid is the image's height and width in tokens. Both results depend only on `size`, the
-        (width, height) in pixels, so a blank image is processed.
+        (width, height) in pixels, so a blank image of that size is processed in place of the real
+        one.
         """
         assert self._tower
         processed = self._process([PIL.Image.new("RGB", size)])

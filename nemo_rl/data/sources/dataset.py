@@ -18,8 +18,8 @@ class Dataset(Sequence[Row]):
 
     It stores only each row's source, and the row's number within that source. Iterating and
     indexing skip the rows that tokenizing drops, such as prompts that are too long. So `dataset[i]`
-    has to tokenize every row up to the one that it returns. A large source's dropped rows are not
-    known beforehand, so `len` is an upper bound.
+    has to tokenize every row up to the one that it returns. A large source is not tokenized whole
+    at the start, so `len` also counts its rows that will be dropped, and is only an upper bound.
     """
 
     sources: Sequence[Source[Row]]

@@ -183,7 +183,7 @@ def _loading(name: str) -> Iterator[None]:
 def _chosen_subset(folder: Path, source: SourceConfig) -> str | None:
     """Return the source's `subset`, or else the named set's default subset.
 
-    The default is not used for a local folder that has no subfolder of that name.
+    For a local folder that has no subfolder named after that default, the default is None.
     """
     named = source.named.subset
     is_plain_copy = os.path.isdir(folder) and not os.path.isdir(folder / (named or ""))

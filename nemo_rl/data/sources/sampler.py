@@ -38,7 +38,7 @@ class RowSampler(Generic[Row]):
 
     Rows that do not fill a step at the end of an epoch are skipped. The integers of `position` are
     all the state that a checkpoint needs. While a step runs, a thread tokenizes the rows of the
-    next.
+    next step.
     """
 
     rows: Dataset[Row]

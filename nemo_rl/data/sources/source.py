@@ -62,10 +62,10 @@ class Reader(Protocol[Row]):
     def check(self, row: Any, where: RowLabel) -> tuple[bytes, Any]:
         """Check a row quickly, without tokenizing it, and return its problem and its content.
 
-        The problem is bytes that identify the prompt, or the whole row if it is plain text or token
-        ids. In an SFT conversation, the prompt is every message but the last. A source's rows with
-        equal problems stay on the same side of its validation split. The content is what `tokenize`
-        will need of the row, and is cached.
+        The problem is bytes that identify the row's prompt, or the whole row if it is plain text or
+        token ids. In an SFT conversation, the prompt is every message but the last. If
+        `split_validation_size` holds a problem out, none of the source's rows with that problem is
+        trained on. The content is what `tokenize` will need of the row, and is cached.
         """
 
     def bytes_in_files(self, content: Any) -> int:
@@ -125,7 +125,8 @@ class Source(Generic[Row]):
         """Read, hash and check every row, and yield what is to be cached.
 
         A named set from the hub, or a local copy of one, skips the rows whose answer is blank, and
-        is refused if they are more than half of its rows.
+        is refused if they are more than half of its rows. In any other source, one such row is
+        refused.
         """
         is_split = self.config.split_validation_size
         count = blanks = 0

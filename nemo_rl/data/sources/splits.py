@@ -15,9 +15,10 @@ def read_splits(
 ) -> tuple[Dataset[Row], Dataset[Row]]:
     """Read every source, and return the training rows and the validation rows.
 
-    The validation rows are one for each prompt that `split_validation_size` holds out of a training
-    source, and those of `data.validation`. They are interleaved, one from each source in turn, so
-    that a limit on their number does not leave out the last sources.
+    The validation rows come from two places. A training source gives one row for each distinct
+    prompt that its `split_validation_size` holds out, and a source in `data.validation` gives all
+    its rows. They are interleaved, one from each source in turn, so that a limit on their number
+    does not leave out the last sources.
     """
     train_sources = [Source(entry, reader(entry)) for entry in config.train_sources]
     validation_sources = [Source(entry, reader(entry)) for entry in config.validation_sources]
