@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -69,6 +70,19 @@ def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardS
     if copied:
         unit.register_forward_pre_hook(partial(_sum_over_copies, copied, WeakIdKeyDictionary()))
     return unit_specs
+
+
+def prefetch_next_block(blocks: Sequence[nn.Module]) -> None:
+    """Make each block's forward pass begin the all-gathers of every unit in the next block.
+
+    By default, FSDP overlaps an all-gather with earlier work only if the host runs ahead of the
+    GPU. Under EP it cannot, since each block waits for its token counts. The backward pass always
+    prefetches.
+    """
+    for block, following in pairwise(blocks):
+        assert isinstance(block, FSDPModule)
+        units = [unit for unit in following.modules() if isinstance(unit, FSDPModule)]
+        block.set_modules_to_forward_prefetch(units)
 
 
 def fsdp_params(unit: nn.Module) -> list[Any]:
