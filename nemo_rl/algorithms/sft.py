@@ -107,8 +107,9 @@ def run(config: SFTRun, started: float) -> None:
 def read_examples(config: SFTRun, model: ModelConfig, chat: ChatTokenizer) -> Splits[Example]:
     """Return the training rows, the held-out rows, and the samples that validation uses.
 
-    If rows are held out, this refuses the run unless they give at least one sample. Unless text is
-    packed, it also refuses fewer training rows than one step needs.
+    The run is refused if rows are held out but give no sample with a token to learn. It is also
+    refused if it has fewer training rows than one step needs, except with text packing, where one
+    row may give many samples.
     """
     train, held_out = load_examples(config, chat, model.text.vocab_size)
     policy, sft = config.policy, config.sft

@@ -33,8 +33,7 @@ class Image:
     digest: bytes
     """This is a hash of the image file's bytes, so equal digests mean equal pictures."""
     pixels: Callable[[], Tensor] = field(compare=False, repr=False)
-    """This builds the vision tower's input, which is large. Only a rank that needs it calls this.
-    """
+    """This builds the vision tower's input. It is large, so a rank builds it only when needed."""
 
     @property
     def size(self) -> int:

@@ -60,8 +60,8 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
 class Generator:
     """The generator is all the engines of a run, behind one interface.
 
-    Call `submit` and `generate` only from coroutines on `cluster.loop`, the asyncio event loop that
-    runs in a background thread. Call the other methods from the main thread.
+    Call `submit` and `generate` only on `cluster.loop`, the asyncio event loop that runs in a
+    background thread. Call the other methods from the main thread.
     """
 
     def __init__(self, cluster: Cluster, spec: EngineSpec, devices: Sequence[Device]) -> None:

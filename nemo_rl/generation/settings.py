@@ -33,9 +33,9 @@ def _top_k(setting: int | None) -> int | None:
 def choose_backend(config: Config, device_type: str) -> str:
     """Return "vllm" or "transformers", and refuse a choice that cannot run here.
 
-    "auto" means vLLM on GPUs, and transformers on CPUs or with `cluster.in_process`. If the result
-    is transformers, this also warns that it ignores `vllm_kwargs` and a few keys of `vllm_cfg`, if
-    they are set.
+    "auto" means vLLM on GPUs, and transformers on CPUs or with `cluster.in_process`. The
+    transformers engine ignores `vllm_kwargs` and a few keys of `vllm_cfg`. If it is chosen, this
+    warns of any of those that are set, and refuses a `tensor_parallel_size` above 1.
     """
     generation = config.policy.generation
     backend: str = generation.backend

@@ -47,7 +47,7 @@ def initial_weights(
     The text model's are under `CausalLM`'s names, and the towers' are under their names on disk.
     `seed` decides the values of random vectors. Matrices are only described, and not drawn. This
     refuses a model if the initialization of any weight cannot be traced. It also refuses a
-    multimodal model whose towers we do not support, which is one whose family has no `towers`.
+    multimodal model whose `Family` declares no `towers`.
     """
     hf_model = _build_hf_model(config)
     with torch.random.fork_rng(devices=[]), _Tracer() as tracer:

@@ -62,8 +62,9 @@ class ModelConfig:
     def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
         """Return a config with the vision tower, if the tower is trained or the data has images.
 
-        If the tower is `frozen` and there are no images, this returns the config unchanged.
-        Otherwise it refuses a model that has no vision tower, or one whose tower we do not support.
+        If the tower is `frozen` and there are no images, no tower is needed, and this returns the
+        config unchanged. If a tower is needed, this refuses a model that has none, or whose tower
+        we do not support.
         """
         if frozen and not has_images:
             return self

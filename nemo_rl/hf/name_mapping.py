@@ -76,8 +76,8 @@ def engine_tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:
 def engine_name_map(model: CausalLM) -> dict[str, WeightSlice]:
     """Map the text model's weights under the names that a sync sends to the engines.
 
-    Files may use other names for the same weights, but vLLM silently drops tensors that are sent
-    under some of those.
+    A model's files may use other names for the same weights. A sync does not use the files' names,
+    since vLLM would silently drop the tensors under some of them.
     """
     return text_name_map(model, model.family.prefixes[0], model.family.sends_fused_experts)
 

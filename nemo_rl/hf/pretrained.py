@@ -101,7 +101,8 @@ class HfCheckpoint:
         """Match `tensors` to the weights of the model, and refuse them if they do not fit.
 
         They do not fit if a weight of the model is quantized, missing or of the wrong shape, or if
-        tied ones differ. An extra tensor may be refused too, as `_check_fit` describes.
+        two tensors that the config ties differ. An extra tensor may be refused too, as `_check_fit`
+        describes.
 
         `row_hashes` maps each tensor's name to a string that stands for its values, usually a hash
         of its first row. Two tied tensors, such as the embedding and the head, count as equal if
@@ -218,7 +219,8 @@ class HfCheckpoint:
         """Refuse tensors that are extra, have the wrong shape, or differ although they are tied.
 
         A tensor counts as extra only if its name lies in the model's body or in a tower that the
-        trainer holds. Other unknown tensors are ignored.
+        trainer holds. Other unknown tensors are ignored, as are the rotary tables (`inv_freq`) of
+        old files.
         """
         # Extra tensors may be biases or layers that the config leaves out. The rotary tables that
         # old files hold are harmless.

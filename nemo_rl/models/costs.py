@@ -27,7 +27,7 @@ class SavedActivations(NamedTuple):
     """These count, for each token, the elements that a compiled block saves for backward."""
 
     between: int
-    """These lie between the modules that TP splits, so TP divides them only under SP."""
+    """These lie between the modules that TP splits. Only sequence parallelism divides them."""
     inside: int
     """These lie inside the modules that TP splits."""
     in_experts: int
@@ -108,7 +108,7 @@ class Costs:
     """The recurrent states of one sample hold this many elements."""
     tower: TowerCosts
     is_frozen: bool = False
-    """It is true if only adapters are trained. Their own cost is left out."""
+    """It is true if only LoRA adapters are trained. The estimates omit the adapters' own cost."""
 
     @property
     def head_size(self) -> int:
@@ -177,8 +177,9 @@ class Costs:
         starts. The second has, for each block, the further elements held during that block's
         backward pass.
 
-        Under EP, the busiest rank's experts get `expert_load` times the mean number of tokens. That
-        is counted for one block at a time, since each block has its own busiest rank.
+        Under EP, the busiest rank's experts get `expert_load` times the mean number of tokens. The
+        memory for the extra tokens is counted only in the second result, and so for one block at a
+        time, since each block has its own busiest rank.
         """
         tp, cp = layout.tensor_parallel_size, layout.context_parallel_size
         slices = tp if layout.sequence_parallel else 1

@@ -25,8 +25,9 @@ def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None
     """Make the parts of `model` that `scopes` names run as CUDA graphs.
 
     "attn" names the attention modules, "moe_router" the routers, and "moe_preprocess" the sorting
-    of tokens by expert. With `compiles`, the first two are compiled before they are captured. Only
-    a module's own forward pass is captured. Its hooks, which hold any collectives, are not.
+    of tokens by expert. With `compiles`, attention and the routers are compiled before they are
+    captured. Only a module's own forward pass is captured. Its hooks, which hold any collectives,
+    are not.
     """
     for module in model.modules():
         forward = module.forward

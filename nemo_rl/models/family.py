@@ -59,7 +59,7 @@ class Family:
     sends_fused_experts: bool = False
     """It is true if a weight sync sends vLLM a layer's experts fused, as [experts, ...] tensors.
 
-    A checkpoint may hold fused or separate experts either way.
+    This does not restrict checkpoints, which may hold the experts fused or separate.
     """
     tower: type[Tower] | None = None
     """This class encodes images, if the config has a `vision_config`."""

@@ -29,8 +29,9 @@ class Head(Protocol):
     ) -> Predictions:
         """Predict for all targets of `row`, with the same result on every rank that works on it.
 
-        `hidden` [tokens, width] is this rank's part of the row. `predictor_states` and
-        `join_targets`, in parallel/vocabulary.py, get from there to the targets under any layout.
+        `hidden` [tokens, width] is this rank's part of the row. Two functions in
+        parallel/vocabulary.py work under any layout: `predictor_states` picks the states that
+        predict targets, and `join_targets` joins the ranks' results.
         """
 
 

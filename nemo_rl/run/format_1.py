@@ -66,7 +66,8 @@ def check_same_bos(before: dict[str, Any], inputs: RunInputs[Any, Any]) -> None:
     """Refuse to resume an SFT run whose rows began with a BOS token, if they no longer would.
 
     `data.add_bos` was true by default when format-1 checkpoints were written. Only the first row of
-    each source is examined. A run that sets the key itself, to either value, is not checked.
+    each source is examined. If the resuming run sets `data.add_bos`, to either value, it is not
+    checked.
     """
     bos = inputs.chat.tokenizer.bos_token_id
     if not before["data"].get("add_bos") or inputs.config.data.add_bos is not None or bos is None:

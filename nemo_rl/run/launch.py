@@ -49,8 +49,9 @@ def launch(
     signal raises `KeyboardInterrupt` instead.
 
     After an `ActorFailed` or an error of Ray's own, the run restarts, up to `cluster.max_restarts`
-    times. A further failure raises `RunStopped`. So does a failure after a signal, or one with
-    checkpointing off once step 2 has begun.
+    times. A further failure raises `RunStopped`. There is also no restart, and `RunStopped` is
+    raised at once, if a signal has asked the run to stop, or if checkpointing is off and step 2 has
+    begun.
 
     `started` is the `time.monotonic` from which `checkpoint_must_save_by` counts.
     """

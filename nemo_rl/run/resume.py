@@ -86,9 +86,11 @@ def check_same_experiment(
 
     If the run may resume, warn of any config keys that differ from the checkpoint's.
 
-    Return the last step that belongs to an earlier experiment, or 0. That is this checkpoint's step
-    if the experiment has changed, or if `resume_with_changes` has just been turned on. `keep_top_k`
-    neither counts nor deletes the checkpoints up to the returned step.
+    Return the last step that belongs to an earlier experiment. That is this checkpoint's step if
+    the experiment has changed, or if `resume_with_changes` is true now and was false when the
+    checkpoint was saved. Otherwise it is the step that the checkpoint recorded, which is 0 if the
+    experiment has never changed. `keep_top_k` neither counts nor deletes the checkpoints up to the
+    returned step.
     """
     config = inputs.config
     before, after = read_saved_config(folder), yaml.safe_load(to_yaml(config))

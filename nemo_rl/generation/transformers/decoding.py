@@ -13,8 +13,9 @@ from nemo_rl.generation.transformers.model import HfModel, PaddedBatch
 def cached_tokens(requests: Sequence[Request]) -> int:
     """Estimate how many tokens, padding included, a batch of `requests` will cache.
 
-    Each sample counts as the longest request. The cache can grow larger if a short prompt with a
-    long reply is padded to the length of a long prompt.
+    Each sample counts as the largest sum of prompt length and `max_new_tokens` among the requests.
+    The real cache can grow larger than the estimate if a short prompt with a long reply is padded
+    to the length of a long prompt.
     """
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
     return longest * sum(request.samples for request in requests)

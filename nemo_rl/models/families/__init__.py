@@ -1,4 +1,8 @@
-"""This private package declares the families, whose models are not limited to FSDP."""
+"""This private package declares the model families.
+
+A family's declaration lets its models use tensor, context and expert parallelism, where they apply.
+A model of no declared family can be sharded only by FSDP.
+"""
 
 from transformers import PreTrainedConfig
 
