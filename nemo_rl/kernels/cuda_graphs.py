@@ -89,7 +89,7 @@ def _capture_both(
 ) -> tuple[GraphReplay, GraphReplay | None]:
     """Capture the forward and backward graphs, and return the function that replays each.
 
-    The second is None if no input needs a gradient.
+    The backward function is None if no input needs a gradient.
     """
 
     def run(*tensors: Tensor) -> tuple[list[Tensor], Sequence[Tensor]]:

@@ -30,7 +30,7 @@ def tokens_per_chunk(device: torch.device, logits_per_token: int) -> int:
     """Return how many tokens' logits fit in one chunk, but at least 1.
 
     A chunk has room for a fixed number of logits on each type of device, whatever memory is free. A
-    result above `_TILE` is rounded down to a multiple of it.
+    result above `_TILE` is rounded down to a multiple of `_TILE`.
     """
     fitting = max(1, _LOGITS_PER_CHUNK[device.type] // logits_per_token)
     return fitting if fitting < _TILE else fitting // _TILE * _TILE

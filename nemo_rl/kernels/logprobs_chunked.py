@@ -27,9 +27,10 @@ class Logprobs(NamedTuple):
     """These are the log-probabilities of target tokens, at the sampling temperature."""
 
     sampled: Tensor
-    """[targets] Each is the target's logit minus the lse of the nucleus.
+    """[targets] These are normalized over the nucleus, the tokens that top-k and top-p keep.
 
-    So a target outside the nucleus gets a finite value too, although it could not be sampled.
+    Each is the target's logit minus the log-sum-exp of the nucleus's logits. So a target outside
+    the nucleus gets a finite value too, although it could not be sampled.
     """
     unfiltered: Tensor
     """[targets] These are normalized over the whole vocabulary."""
@@ -70,9 +71,9 @@ def head_scores(
             the lowest logit in the nucleus, or `NEVER` without top-k and top-p
 
     A log-sum-exp over the shards' scores gives the scores of the whole vocabulary. Without top-k
-    and top-p, scores 1 and 2 are equal. With either, this calls `head_slice.join`, so the ranks of
-    all shards must call it together. A chunk has `chunk_size` targets, or with None the number that
-    `tokens_per_chunk` gives.
+    and top-p, scores 1 and 2 are equal. If top-k or top-p is on, this calls `head_slice.join`, so
+    the ranks of all shards must call it together. A chunk has `chunk_size` targets, or with None
+    the number that `tokens_per_chunk` gives.
     """
     logits_per_token = _RANKING_COPIES * head_slice.vocab_size if sampling.filters else len(head)
     chunks = chunks_of(hidden, logits_per_token, chunk_size)

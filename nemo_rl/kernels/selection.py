@@ -67,9 +67,10 @@ def describe(
 ) -> str:
     """Return a line for the log that names the implementation of each of `operations`.
 
-    Operations that have no fast kernel are left out. `others` maps operations to implementations
-    that the user chose. Each of those is listed, in place of the default if there is one. Where the
-    fast kernels run, the line also warns that the first step is slow.
+    An operation that is not in `_FAST` is left out. `others` maps operations to implementations
+    that the user chose. Every entry of `others` is listed, and replaces that operation's default
+    implementation in the line. Where the fast kernels run, the line also warns that the first step
+    is slow.
     """
     fast = has_fast_kernels(device, dtype)
     defaults = {

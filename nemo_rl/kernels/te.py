@@ -217,8 +217,8 @@ def _attention(heads: int, key_heads: int, head_dim: int, scale: float) -> Any:
 def _meta_module(kind: str, recipe: str | None, dtype: torch.dtype, *sizes: int) -> Any:
     """Return a cached module of the class `kind`, with its weights on the meta device.
 
-    Each `recipe` gets its own, since a module keeps the quantizers of the last recipe that it ran
-    in.
+    Each `recipe` gets its own module, since a module keeps the quantizers of the last recipe that
+    it ran in.
     """
     return getattr(_library().pytorch, kind)(*sizes, bias=False, params_dtype=dtype, device="meta")
 

@@ -50,8 +50,8 @@ class LoraSpec:
     def add_to(self, model: CausalLM) -> None:
         """Freeze `model` and add the adapters.
 
-        Call this after the model's kernels are chosen, since an adapted layer keeps the kernel that
-        it finds, and before the model is sharded.
+        Call this before the model is sharded, but after its kernels are chosen, since an adapted
+        layer keeps the kernel of the layer that it replaces.
         """
         model.requires_grad_(False)
         model.costs = replace(model.costs, is_frozen=True)

@@ -18,9 +18,10 @@ def adapted_layers(
 ) -> tuple[str, ...]:
     """Return the paths of the linear layers that match `targets` and not `excluded`, in order.
 
-    Only layers inside the blocks can match. `all-linear`, like an empty `targets`, stands for all
-    of those but the family's `not_in_peft`. A pattern that matches no linear layer in the blocks is
-    refused, and so is a choice that leaves no layer to adapt.
+    Only layers inside the blocks can match. The target `all-linear` stands for every linear layer
+    in the blocks, except those that the family lists in `not_in_peft`. An empty `targets` means the
+    same. A pattern that matches no linear layer in the blocks is refused, and so is a choice that
+    leaves no layer to adapt.
     """
     named = [target for target in targets if target.lower() != _ALL_LINEAR]
     linears = [

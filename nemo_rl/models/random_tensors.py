@@ -17,7 +17,7 @@ _CHUNK = 2**16
 
 @dataclass(frozen=True)
 class Distribution:
-    """Each element of a new weight is drawn independently from such a distribution."""
+    """This is a distribution from which each element of a new weight is drawn independently."""
 
     kind: Literal["normal", "uniform", "constant"]
     shift: float

@@ -2,8 +2,8 @@
 
 Three operations depend on other slices. Attention gets their tokens by an all-to-all, as in
 DeepSpeed Ulysses. A convolution borrows the last few tokens of the previous slice. A recurrence
-gets the state that the earlier slices end in. For those two, TP cuts each slice further. A document
-is one sample's run of tokens in a slice.
+gets the state that the earlier slices end in. For convolutions and recurrences, each slice is
+further divided among the TP ranks. A document is one sample's run of tokens in a slice.
 """
 
 import math

@@ -21,7 +21,8 @@ def gather_in_fp8(model: nn.Module, layers: Set[nn.Module]) -> None:
     """Make FSDP all-gather the matrices of `layers` in FP8. `model` must already be sharded.
 
     A matrix is still sent unquantized if the length of its rows, after any split by TP, is not a
-    multiple of 32. A unit that has only one FSDP shard is neither sent nor quantized here.
+    multiple of 32. If FSDP keeps a unit in a single shard, it does no all-gather, so the unit's
+    weights are not quantized.
     """
     for unit in model.modules():
         weights = fsdp_params(unit)

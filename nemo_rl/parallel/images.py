@@ -15,9 +15,10 @@ def with_images(
 ) -> Tensor:
     """Return `embedded` [tokens, width] with the embeddings of its image tokens replaced.
 
-    The input and the result are in the between-module layout that tensor.py describes. One rank
-    encodes each image, and sends its embeddings to the ranks whose slices hold its tokens. All
-    ranks make the same calls, with or without images, so that their collectives stay in step.
+    The input and the result hold this rank's CP slice of the row, or under SP its chunk of that
+    slice. One rank encodes each image, and sends its embeddings to the ranks whose slices hold its
+    tokens. All ranks make the same calls, with or without images, so that their collectives stay in
+    step.
     """
     axis = mesh.cp_tp
     placed = list(row.placed_images())

@@ -41,7 +41,7 @@ class Layout:
     def saves_memory(self) -> bool:
         """It is true under activation checkpointing or CPU offload, which ask to save memory.
 
-        Otherwise a little memory may be spent on speed.
+        If it is false, some code uses a little more memory in order to run faster.
         """
         return self.activation_checkpointing or self.cpu_offload
 
@@ -62,7 +62,8 @@ class Dimensions:
 def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) -> None:
     """Refuse a layout that does not fit `ranks` or `model`, and name the nearest that do.
 
-    With no `model`, only the number of ranks is checked. A size below 1 is refused too.
+    A size below 1 is always refused. With no `model`, the only other check is that the sizes divide
+    the number of ranks.
     """
     if small := [name for name in _SIZES if getattr(layout, name) < 1]:
         raise UserError(f"{_as_settings(layout, small)} must be at least 1")

@@ -16,7 +16,8 @@ class Adapter(nn.Module):
     """An adapter is the low-rank update `scale` x `up` [outputs, dim] @ `down` [dim, inputs].
 
     Its master weights are float32. If TP shards the adapted layer, it also shards either `up` or
-    `down`. The other is replicated, and `fsdp.shard` sums its gradients.
+    `down`. The matrix that is not sharded is replicated on the TP ranks, and `fsdp.shard` sums its
+    gradients over them.
     """
 
     scale: Tensor

@@ -1,4 +1,7 @@
-"""These shortcuts skip some of FSDP's work on a single rank, unless the layout saves memory."""
+"""These shortcuts skip some of FSDP's work when the model is on a single rank.
+
+They cost some memory, so they are not used with activation checkpointing or CPU offload.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,9 +13,10 @@ from nemo_rl.parallel.layout import Layout
 
 
 def stays_gathered(layout: Layout, ranks: int) -> bool:
-    """Return whether fully trained blocks stay gathered from the forward to the backward pass.
+    """Return whether FSDP keeps a block's weights gathered from the forward to the backward pass.
 
-    On one rank, resharding between the two would only cast the weights twice.
+    This applies only to blocks that have no frozen weight. On one rank, resharding between the two
+    passes would only cast the weights twice.
     """
     return ranks == 1 and not layout.saves_memory
 

@@ -1,8 +1,9 @@
 """Tensor and sequence parallelism (TP, SP) split the modules that a model's family declares.
 
 In attention and MLPs, column-parallel layers are followed by a row-parallel one, as in Megatron.
-Other declared modules are split by tokens. Between the split modules, hidden states are in the
-between-module layout: a rank has all tokens of its CP slice, or under SP its own chunk of them.
+Other declared modules are split by tokens. Between the split modules, hidden states are in what is
+called the between-module layout. Without SP, each TP rank then has all the tokens of its
+context-parallel (CP) slice of the packed row. With SP, each has only its own chunk of those tokens.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""This module gives image tokens their positions in the text model, and says what they see."""
+"""This module sets the positions of image tokens in the text model, and what they attend to."""
 
 from itertools import accumulate
 

@@ -22,7 +22,9 @@ class RecurrentMixer(nn.Module):
     operation: ClassVar[str]
     """This is the recurrence's name in the log of kernels."""
     saved_per_value: ClassVar[int]
-    """The convolution and scan save this many elements for each element of the values (measured).
+    """This estimates the memory that the convolution and the scan save for the backward pass.
+
+    It was measured, in saved elements for each element of the scan's `value` input.
     """
 
     def __init__(

@@ -15,12 +15,12 @@ from nemo_rl.parallel.collectives import Axis, counted_once
 
 
 def router_aux_loss(routings: list[Routing], row: PackedRow, cp_tp: Axis) -> Tensor:
-    """Return the sum of each sample's load-balancing loss times its number of targets in `row`.
+    """Return the sum, over the samples of `row`, of (load-balancing loss * number of targets).
 
     For one sample and layer, the loss is experts * sum_e (fraction of tokens that chose expert e) *
-    (mean probability of e), which is top_k if the load is even. Both factors are taken over all the
-    sample's input tokens, and a sigmoid router's scores are first normalized to sum to 1. A
-    sample's loss is the mean over the layers.
+    (mean probability of e), which is top_k if the load is even. The fraction and the mean are taken
+    over all the sample's input tokens, and not only its targets, and a sigmoid router's scores for
+    each token are first normalized to sum to 1. A sample's loss is the mean over the layers.
     """
     lengths = row.segments.cu_seqlens_q.diff()
     owners = cp_tp.local_chunk(torch.repeat_interleave(lengths, output_size=len(row.tokens)))
