@@ -80,10 +80,10 @@ def _logging_to_stderr() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, such as `["grpo", "grpo.seed=1"]`, and return its exit status.
 
-    The status is 0 on success, 2 for a mistake in the command, config or data or for a path to
-    which access is denied, 1 for a run that failed or stopped itself, and 130 after a
-    `KeyboardInterrupt`. A failure to write a log or a checkpoint during a run gives 1, even if the
-    cause is denied access.
+    The status is 0 on success, and 130 after a `KeyboardInterrupt`. It is 2 for a mistake in the
+    command, config or data, or for a path to which access is denied. It is 1 for any other error,
+    as when a run fails or one of its checks stops it. A failure to write a log or a checkpoint
+    during a run gives 1, even if the cause is denied access.
 
     `--help` and arguments that cannot be parsed raise `SystemExit` instead of returning. So does a
     run that SIGINT, SIGTERM or SIGUSR1 ends early, with a status of 128 plus the signal's number.

@@ -66,7 +66,8 @@ def _utf8_blocks(stream: IO[bytes], name: str, context: int) -> Iterator[bytes]:
     """Yield the file as UTF-8.
 
     ASCII says nothing about the encoding, and a large file's first accent may be far down. So
-    chardet is asked at the first block that holds anything else.
+    blocks of ASCII are passed on as they are, and chardet is asked at the first block that is not
+    ASCII or that may start a UTF-16 or UTF-32 file.
     """
     blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
     line = 1

@@ -16,7 +16,10 @@ class RunStopped(Exception):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """Return a hint for an unknown name: a similar known name if there is one, or else them all."""
+    """Return a hint for an unknown name: the most similar known name, or a list of all of them.
+
+    The list is given only if no known name is similar.
+    """
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"did you mean {nearest[0]}?" if nearest else f"known: {', '.join(names)}"

@@ -56,9 +56,11 @@ _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)['\"]?[ \t]*[=:][ \t]*")
 _hidden_anywhere: set[str] = set()
 """These values, from the configs that were loaded, are hidden in any text."""
 _hidden_at_key: set[tuple[Key, str]] = set()
-"""These values are hidden because of what their `${...}` read, or a neighbor that names them.
+"""These config values are hidden although their own names do not mark them as secrets.
 
-Each entry is a key without its list indices, and the value as text. The value is hidden only there.
+Either a value's `${...}` read something private, or the entry beside it gives it a secret's name,
+as in `[--api-key, value]`. Each member of the set is a key without its list indices, and the value
+as text. This set hides the value only at that key.
 """
 
 
@@ -130,8 +132,9 @@ def is_hidden(key: Key, value: Any) -> bool:
     """Say whether the config value at `key` is hidden as a whole.
 
     A value other than None is hidden if its name marks it as a secret, or if it was recorded in
-    `_hidden_at_key` when its config was loaded. Everything in `env_vars` is hidden too, except that
-    a tuning variable such as `NCCL_DEBUG` needs one of those two reasons.
+    `_hidden_at_key` when its config was loaded. In `env_vars`, every variable is hidden whatever
+    its name, except for tuning variables such as `NCCL_DEBUG`. Those are hidden only by the rules
+    for any other value.
     """
     if value is None:
         return False
@@ -178,12 +181,13 @@ def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
     """Remember the secrets of a config whose `${...}` are resolved.
 
     `sources` lists what each key's `${...}` read. Beyond what `remember_secrets` finds, this hides
-    a value in a free-form map that was made from a private `Source`. A tuning variable is hidden in
-    that way only if the source has a secret's name.
+    a value in a free-form map that was made from a private `Source`. If the value is that of a
+    tuning variable, such as `NCCL_DEBUG`, the source must also have a secret's name.
 
     Hidden strings of at least `_SHORTEST` characters are then searched for in other text too, and
-    so are the credentials inside any value. One with no secret's name is spared if it looks
-    ordinary, as a number does, or if it also occurs in a setting that stays readable.
+    so are the credentials inside any value. But a string whose name does not mark it as a secret is
+    left visible in other text if it looks ordinary, as a number does, or if it also occurs in a
+    setting that is not hidden.
     """
     remember_secrets(tree)
     private: list[Any] = []
@@ -220,7 +224,9 @@ def remember_resolved(tree: Any, sources: Mapping[Key, list[Source]]) -> None:
 
 
 def _credentials_in(text: str) -> Iterator[tuple[str, str]]:
-    """Yield each credential of a known format in `text`, after the words that name it, if any.
+    """Yield a pair (name, credential) for each credential of a known format in `text`.
+
+    The name is the text that introduces the credential, such as `Bearer `, and may be empty.
 
     A password is also yielded on its own, because an error may quote it without its surroundings.
     """
@@ -237,8 +243,9 @@ def _credentials_in(text: str) -> Iterator[tuple[str, str]]:
 def _known_secrets() -> list[str]:
     """Return the texts to hide anywhere, longest first.
 
-    They are the secrets of the loaded configs and of the environment. Each is listed as it is, as a
-    traceback would escape it, and line by line. Texts shorter than `_SHORTEST` are left out.
+    They are the secrets of the loaded configs and of the environment. Each is listed in three
+    forms: unchanged, escaped as a traceback would show it, and split into its lines. Texts shorter
+    than `_SHORTEST` are left out.
     """
     # Another thread may remove a variable between the listing and the look-up.
     variables = ((name, os.getenv(name, "")) for name in os.environ)

@@ -56,8 +56,8 @@ def is_secret(name: object, value: object) -> bool:
     such as `file` or `path`, as `token_file` does.
 
     Most numbers under a name such as `total_tokens` are counts. So a number is a secret in only two
-    cases: `is_credential` says so, as for `password`; or the name ends in a word such as `token` or
-    `key`, and the number is given as a string or has at least 8 digits.
+    cases. Either `is_credential` says so, as for `password`, or the name ends in a word such as
+    `token` or `key`, and the number is given as a string or has at least 8 digits.
     """
     if not isinstance(value, str | int | float) or is_switch(value):
         return False

@@ -52,7 +52,7 @@ def _is_listed_as_misnamed(folder: Path) -> bool:
 def _round_trip_fault(tokenizer: Any) -> str | None:
     """Describe how encoding and decoding changes a plain sentence, or return None if it does not.
 
-    A small vocabulary may lack some of its words, so those are left out.
+    A small vocabulary may lack some of the sentence's words, so those are left out of the test.
     """
 
     def round_trip(text: str) -> str:

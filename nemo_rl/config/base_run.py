@@ -82,7 +82,10 @@ class Config(Section):
 
     @property
     def rollout_sizes(self) -> RolloutSizes:
-        """A config whose `generates` is true overrides this. No other config is asked for it."""
+        """This says how much the run samples at once.
+
+        A config whose `generates` is true must override it. For any other, it is never read.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define rollout_sizes to generate")
 
     @property
@@ -118,7 +121,7 @@ class Config(Section):
         return [*keys_of_disabled_features(self), *others]
 
     def _other_idle_keys(self) -> dict[str, bool]:
-        """Return, for some keys that another key can cancel, whether each is set to no effect.
+        """Map some keys to whether each is set, but has no effect because of another key.
 
         For example, `sequence_parallel=true` has no effect while `tensor_parallel_size` is 1. The
         keys of a disabled `Feature` are not listed here, since `idle_keys` finds them itself.

@@ -74,9 +74,9 @@ class _ExpansionBudget:
 def resolve(tree: dict[str, Any]) -> tuple[Any, dict[Key, list[Source]]]:
     """Return `tree` with each `${...}` resolved, and what each interpolated value was made from.
 
-    The result leaves out the keys of NeMo RL recipes that `nemo_rl_keys` drops. A `${...}` in a
-    dropped key may name a key that we do not have, so it is resolved only if a key that we keep
-    refers to the dropped one.
+    The result leaves out the keys of NeMo RL recipes that `nemo_rl_keys` drops. The value of a
+    dropped key may hold a `${...}` that names a key that we do not have. So that value is resolved
+    only if a key that we keep refers to it.
     """
     tracer = _Tracer()
     try:

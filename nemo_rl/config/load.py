@@ -130,8 +130,9 @@ def _refuse_unsaved_secrets(merged: MergedConfig) -> None:
 def _interpolated(tree: Tree, config_class: type[Config]) -> Tree:
     """Resolve each `${...}`, and remember the secrets among the results for redaction.
 
-    A `${...}` may name a key that is left at its default, so the defaults are filled in first. They
-    are taken out again, because the config classes must know which keys the user has set.
+    A `${...}` may name a key that is left at its default, so the defaults are filled in first. The
+    defaults are taken out again afterwards, because the config classes must know which keys the
+    user has set.
     """
     resolved, sources = resolve(_with_defaults(tree, config_class))
     remember_resolved(resolved, sources)

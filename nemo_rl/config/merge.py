@@ -50,8 +50,9 @@ class MergedConfig:
         A leading `+` or `++` is accepted and changes nothing. A number in a key indexes a list.
 
         An error says which override it is about, as in "override 2", and never quotes the value. It
-        quotes the key only if that is well formed and starts with a known section. Any other text
-        may be part of a secret that a stray space or a missing `=` has cut off.
+        quotes the key only if that is well formed, and starts with one of `sections` or with a
+        top-level key that is already set. Any other text may be part of a secret that a stray space
+        or a missing `=` has cut off.
         """
         for number, override in enumerate(overrides, 1):
             name, equals, text = override.partition("=")

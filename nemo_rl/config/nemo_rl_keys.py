@@ -52,7 +52,7 @@ _WITHOUT_EFFECT = {"policy.generation.vllm_cfg.async_engine": False}
 
 
 def check_nemo_rl_keys(tree: dict[str, Any]) -> None:
-    """Refuse a feature that we lack, and name the keys that are ignored in one warning."""
+    """Refuse a feature that we lack, and log one warning that lists all the ignored keys."""
     for key, feature in _REFUSED.items():
         if any(_values_at(tree, key)):
             raise UserError(f"{key}=true: {feature} is not supported")

@@ -27,7 +27,10 @@ class Feature(Section):
 
 
 def keys_of_disabled_features(section: Section, prefix: str = "") -> Iterator[str]:
-    """Yield each key under `section` that is changed from its default in a feature that is off."""
+    """Yield the keys that have no effect because their `Feature` is off.
+
+    Only keys under `section` that differ from their defaults are yielded.
+    """
     if isinstance(section, Feature) and not section.enabled:
         for name in section.model_dump(exclude_defaults=True, exclude={"enabled"}):
             yield prefix + name

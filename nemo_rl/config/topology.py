@@ -17,8 +17,9 @@ from nemo_rl.parallel.layout import Layout
 def check_groups(layout: Layout, ranks_by_node: Collection[int], per_node: int) -> None:
     """Refuse a layout whose TP or CP process groups would straddle nodes.
 
-    If CP x TP is larger than a node, only TP is checked. `ranks_by_node` gives the number of policy
-    workers on each node, and a node has `per_node` devices in all.
+    If CP x TP is larger than a node, only TP is checked. Nothing is checked if the policy is on one
+    node, or if CP x TP does not divide its workers, which `check_layout` refuses. `ranks_by_node`
+    gives the number of policy workers on each node, and a node has `per_node` devices in all.
     """
     tp, cp_tp = layout.tensor_parallel_size, layout.cp_tp_size
     if len(ranks_by_node) == 1 or sum(ranks_by_node) % cp_tp:

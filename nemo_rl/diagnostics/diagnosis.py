@@ -121,8 +121,9 @@ def _best_fit(logprobs: TrainerLogprobs, batch: Batch, start: Sampling) -> Sampl
 def _varied(sampling: Sampling, setting: str) -> Iterator[Sampling]:
     """Yield two trials for each candidate value of `setting`, for `_best_fit` to compare.
 
-    The first keeps the rest of `sampling`, and the second keeps only its temperature. Top-k and
-    top-p can look alike, so `_best_fit` must be able to drop one that it chose wrongly.
+    The first trial keeps the other settings of `sampling`. The second keeps only its temperature,
+    and turns off top-k and top-p before it applies the candidate. Top-k and top-p can look alike,
+    so `_best_fit` must be able to drop one that it chose wrongly.
     """
     for value in _CANDIDATES[setting]:
         for others in (sampling, Sampling(sampling.temperature)):

@@ -50,8 +50,8 @@ def keeps_logit_gradients(layout: Layout, device: torch.device, chunk_size: int 
     """Return whether the head may keep the gradient of its logits for the backward pass.
 
     Keeping it spares the matmul that would recompute the logits, but costs memory. So it is allowed
-    only with fast kernels, without TP or CP, and if neither `layout` nor a `chunk_size` asks to
-    save memory. Even then, `row_logprobs` does not keep it under top-k or top-p, or with gradients
+    only in bfloat16 on a GPU, and only without TP, CP, activation checkpointing, CPU offload or a
+    `chunk_size`. Even then, `row_logprobs` does not keep it under top-k or top-p, or with gradients
     off.
     """
     fast = selection.has_fast_kernels(device, getattr(torch, layout.precision))
@@ -72,8 +72,9 @@ def predictor_states(hidden: Tensor, row: PackedRow, mesh: Mesh) -> Tensor:
 def join_targets(values: Tensor, row: PackedRow, mesh: Mesh) -> Tensor:
     """Join the CP slices' `values` [slice's targets, n] into the packed row's [targets, n].
 
-    All TP ranks must bring the same values. Every rank may go on to compute the same loss from the
-    result, and its gradient will count once.
+    All TP ranks must bring the same values. Every CP and TP rank may go on to compute the same loss
+    from the result. The gradient is scaled so that this loss counts once, and not once for each
+    rank.
     """
     in_slice = row.targets_in_slice(mesh.cp.rank, mesh.cp.size)
     placed = F.pad(values, (0, 0, in_slice.start, len(row.targets) - in_slice.stop))

@@ -48,9 +48,10 @@ def choose_allocation(
     length.
 
     With `engines_per_gpu=auto`, this takes the largest number that fits, up to
-    `_most_useful_engines`. If the key is a number, only that number is tried, and it is refused if
-    it is above 1 and does not fit. Colocated engines sleep if `always_sleep` is set, or if the
-    memory that they leave is too little for the trainer, as `trains_at_full_speed_in` judges.
+    `_most_useful_engines`. If `engines_per_gpu` is a number, only that number is tried, and a
+    number above 1 that does not fit is refused. Colocated engines sleep if `always_sleep` is set,
+    or if the memory that they leave is too little for the trainer, as `trains_at_full_speed_in`
+    judges.
 
     The fallback is one engine that gets all of `gpu_memory_utilization`, sizes its own cache, and
     sleeps if colocated. It applies if not even one engine with a full-length cache fits, and always

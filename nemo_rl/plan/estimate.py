@@ -24,9 +24,10 @@ _COPIES_IN_A_SYNC = 5
 
 @dataclass(frozen=True)
 class Phase:
-    """This estimates the bytes that one GPU needs in one phase of a step, for each use.
+    """This estimates the bytes that one GPU needs in one phase of a step, by what they hold.
 
-    It may hold more during a sync or generation, since the trainer offloads only as needed.
+    For a sync and for generation, the figures are minimums. The GPU may really hold more then,
+    since the trainer moves its state to the host only as far as the engines need room.
     """
 
     weights: int = 0

@@ -51,8 +51,8 @@ class Gpu(NamedTuple):
 def known_gpu(name: str) -> Gpu | None:
     """Look a GPU up by our name for it, the driver's name, Ray's name, or a size like `48GiB`.
 
-    A name matches if it has the words of one of ours, so a variant such as `H100 NVL` gets the
-    figures of `H100`. The result is None if nothing matches.
+    `name` matches an entry of `_GPUS` if it contains all of that entry's words, so a variant such
+    as `H100 NVL` gets the figures of `H100`. The result is None if nothing matches.
     """
     if size := re.fullmatch(r"([1-9]\d*(?:\.\d+)?) ?GiB", name, re.IGNORECASE):
         return Gpu(UNNAMED, int(float(size[1]) * GIB))

@@ -27,8 +27,9 @@ def suggestions(plan: Plan) -> list[Change]:
     """Return alternative changes that each make `plan` fit, combining as few as possible.
 
     A kind of change is one remedy, such as more GPUs or activation checkpointing. Single kinds are
-    tried first, then pairs, and so on up to `_MAX_KINDS_COMBINED`. If none of those fits, the list
-    is empty.
+    tried first. Only if none of them fits are pairs tried, and so on up to `_MAX_KINDS_COMBINED`
+    kinds. Each kind or combination that fits gives one entry, its mildest change that fits. If
+    nothing fits, the list is empty.
     """
     kinds = list(_candidate_changes(plan))
     for count in range(1, _MAX_KINDS_COMBINED + 1):

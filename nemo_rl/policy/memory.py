@@ -22,7 +22,7 @@ _LARGEST_AUTO_BUDGET = 65_536  # Even a model of 135M then keeps the GPU busier 
 
 
 class TokenBudgets(NamedTuple):
-    """These are the token budgets of a training pass, and of a forward-only pass (`logprob`)."""
+    """These limit a micro-batch's tokens, in training and in a forward-only pass (`logprob`)."""
 
     train: int
     logprob: int
@@ -63,9 +63,9 @@ def tokens_in(room: int, counts: RankParameterCounts, config: PolicyConfig, rank
     """Estimate the tokens of the largest micro-batch that can be trained in `room` bytes.
 
     A micro-batch is cut into one slice for each CP rank, and with SP, for each TP rank as well. The
-    result is the number of slices times the tokens of one slice. Those tokens are rounded down to a
-    power of two, so that runs with slightly different free memory usually get the same result. They
-    are at most `_LARGEST_AUTO_BUDGET`, and at least 1 even if that does not fit.
+    result is the number of slices times the length of one slice. That length is rounded down to a
+    power of two, so that runs with slightly different free memory usually get the same result. It
+    is at most `_LARGEST_AUTO_BUDGET` tokens, and at least 1 even if 1 does not fit.
     """
     layout = config.layout
     tokens = _LARGEST_AUTO_BUDGET
@@ -109,8 +109,8 @@ def cap_memory_fraction(engine_fraction: float, ranks: int, device: torch.device
     """Limit this worker's torch allocator, so that it leaves `engine_fraction` of GPU memory.
 
     That memory belongs to colocated engines that never sleep. With no limit, torch would cache
-    memory until none was free. The limit also leaves room for what a worker that is one of `ranks`
-    holds outside the allocator.
+    memory until none was free. The limit also leaves room for what the worker holds outside the
+    allocator: CUDA's context, and NCCL's buffers if `ranks` is above 1.
     """
     outside = overhead(ranks) / torch.cuda.mem_get_info(device)[1]
     torch.cuda.set_per_process_memory_fraction(1 - engine_fraction - outside, device)

@@ -38,9 +38,13 @@ class NonFiniteWatch:
         """Say in words where the gradient first went bad. Every rank must call this.
 
         `squared_norms` has the squared norm of each parameter's gradient, and at least one of them
-        must not be finite. The text names the first layer whose output was not finite, or if there
-        is none, where the backward pass went bad, which may be just "outside the blocks". If some
-        weights, and not just their gradients, are not finite, it also names the first of those.
+        must not be finite.
+
+        The text names the first layer whose output in the forward pass was not finite. If every
+        output was finite, it names the first layer in the backward pass whose weights got a
+        gradient that is not finite. If those weights are the head's or the last norm's, it says
+        "outside the blocks". If some weights, and not just their gradients, are not finite, it also
+        names the first such weight.
         """
         bad = (number for number, peak in self._peaks if not peak.isfinite())
         first = self._least(bad, default=len(self._names))

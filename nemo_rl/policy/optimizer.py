@@ -92,9 +92,10 @@ def check_installed(config: OptimizerConfig) -> None:
 def check_optimizer(config: PolicyConfig) -> None:
     """Refuse optimizer or scheduler settings that fail a short trial on one small parameter.
 
-    The trial builds both, and advances the schedule once. The default optimizer stands in for one
-    from outside torch, which only the workers import. Under TP or EP, a class named Adafactor,
-    LBFGS or Muon is also refused, since those need whole matrices.
+    The trial builds both, and advances the schedule once. Only the workers import an optimizer from
+    outside torch, so such an optimizer is not tried, and the trial uses the default one in its
+    place. Under TP or EP, a class named Adafactor, LBFGS or Muon is also refused, since those need
+    whole matrices.
     """
     optimizer = config.optimizer
     layout = config.dtensor_cfg

@@ -41,7 +41,10 @@ class Update:
     """This is the outcome of one optimizer step. It is the same on every rank."""
 
     loss: float
-    """This is the loss's total over its weight, or 0 with no weight. It has no auxiliary loss."""
+    """This is the summed `Loss.total` divided by the summed `Loss.weight`, or 0 if that is 0.
+
+    It does not include the routers' auxiliary loss.
+    """
     grad_norm: float
     """This is the gradient's norm before clipping, or 0 if no token counted."""
     lr: float
@@ -134,8 +137,9 @@ class ModelRunner:
         """Return exactly what `update` would now predict for these micro-batches, on the CPU.
 
         The targets of `micro_batches` come first, and then those of `forward_only`. Compiled blocks
-        and the head use other kernels when gradients are off, and those round differently. So
-        gradients are on wherever the update has them on, although no backward pass runs.
+        and the head use other kernels when gradients are off, and those round differently. So, as
+        in the update, gradients are on for `micro_batches` and off for `forward_only`, although no
+        backward pass runs here.
         """
         parts = []
         for batches, with_gradients in ((micro_batches, True), (forward_only, False)):
@@ -154,8 +158,9 @@ class ModelRunner:
     ) -> Update:
         """Run all the micro-batches, step the optimizer, and zero the gradient.
 
-        The micro-batches in `forward_only` count towards the loss, but get no backward pass. Every
-        rank must bring the same number of each kind.
+        The micro-batches in `forward_only` count towards the loss, but get no backward pass. All
+        ranks must pass the same number of `micro_batches`, and the same number of `forward_only`
+        ones.
 
         The optimizer step is skipped if the loss's weight is 0 or the gradient is not finite, and
         `apply_gradients` may raise `RunStopped`. The learning rate's schedule is not advanced.
@@ -180,9 +185,10 @@ class ModelRunner:
     ) -> dict[str, float]:
         """Add the gradient of `Loss.total` to the parameters' gradients, and return `Loss.sums`.
 
-        Both are summed over the `micro_batches` of all ranks, and `forward_only` adds only to the
-        sums. The gradient is not yet divided by `Loss.weight`. It includes the gradient of any
-        auxiliary loss of the routers. The result also has the keys `total`, `weight` and `flops`.
+        The gradient and the sums are each added up over the `micro_batches` of all ranks. The
+        micro-batches in `forward_only` add to the sums, but not to the gradient. The gradient is
+        not yet divided by `Loss.weight`. It includes the gradient of any auxiliary loss of the
+        routers. The result also has the keys `total`, `weight` and `flops`.
         """
         self._watch.clear()
         sums: dict[str, Tensor] = defaultdict(

@@ -111,9 +111,10 @@ class PolicyWorker(Trainer):
     def offload(self, fraction: float, keep_weights: bool) -> bool:
         """Move state to the host until `fraction` of the GPU is free. Return whether any moved.
 
-        torch's cached memory is released first. Then, while too little is free, all the optimizer's
-        state goes, then all frozen models, and last the policy's weights. With `keep_weights`, the
-        policy's weights stay on the GPU. It is no error if too little is free in the end.
+        torch's cached memory is released first. Then three things are moved in this order, each one
+        whole and only if too little is still free: the optimizer's state, the frozen models, and
+        the policy's weights. With `keep_weights`, the policy's weights stay on the GPU. It is no
+        error if too little is free in the end.
 
         `leaves_room` judges what is enough, and adds a margin for a weight sync to `fraction`.
         """

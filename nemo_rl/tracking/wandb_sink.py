@@ -1,10 +1,10 @@
 """This sink sends metrics and samples to Weights & Biases.
 
-It calls wandb from a thread of its own, because `wandb.init` waits for the server and training
-must not. It also starts wandb a second time if wandb's helper process, wandb-core, dies. Slurm
-sends SIGTERM to every process of a job, and wandb-core 0.32 then exits with the steps that it has
-not yet uploaded. Starting it with the signal blocked or ignored does not help, since Go's runtime
-undoes both.
+It calls wandb from a thread of its own, because `wandb.init` waits for the server and training must
+not. It also starts wandb a second time if wandb's helper process, wandb-core, dies. Slurm sends
+SIGTERM to every process of a job, and wandb-core 0.32 then exits, and loses the steps that it has
+not yet uploaded. Starting wandb-core with the signal blocked or ignored does not help, since it is
+written in Go, whose runtime undoes both.
 """
 
 import inspect
@@ -178,7 +178,8 @@ class WandbSink:
     def _start_run(self) -> Any:
         """Start a wandb run and return it. If wandb fails to start online, the run is offline.
 
-        Return None if wandb rejects the user's settings or login while `__init__` is still waiting.
+        The exception is that wandb rejects the user's settings or login while `__init__` is still
+        waiting for it. This then returns None, and `__init__` raises the error.
         """
         wandb = self._wandb
         try:
