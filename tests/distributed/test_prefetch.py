@@ -18,7 +18,7 @@ def events_in_an_update(folder, settings):
     trainer, events = make_trainer(folder, dtensor_cfg=settings), []
     block_of = {}
     for number, block in enumerate(trainer.policy.model.blocks):
-        block_of |= dict.fromkeys(block.modules(), number)
+        block_of.update(dict.fromkeys(block.modules(), number))
         block.register_forward_pre_hook(lambda block, _: events.append(("run", block_of[block])))
     all_gather = _fsdp_param_group.foreach_all_gather
 
