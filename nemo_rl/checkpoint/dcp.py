@@ -18,6 +18,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from nemo_rl.checkpoint.checksums import (
@@ -26,8 +27,9 @@ from nemo_rl.checkpoint.checksums import (
     refuse_damaged,
     write_checksums,
 )
-from nemo_rl.checkpoint.disk import system_error, writing
+from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.planners import ShardLoadPlanner, ShardSavePlanner
+from nemo_rl.checkpoint.shard_writer import ShardWriter
 from nemo_rl.errors import UserError
 from nemo_rl.models.lora import LoraSpec
 from nemo_rl.parallel.collectives import Axis
@@ -35,17 +37,19 @@ from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.parallel.shards import LocalShard, ShardSpec
 
 T = TypeVar("T")
+State = dict[str, Any]
+"""This is one rank's part of a folder: `LocalShard`s, and whole values that all ranks share."""
 
 
 def save_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
     """Save the weights, or with `lora` only the adapters. Every rank must call this."""
-    _save(_weights(model, lora), folder, model.mesh.stage)
+    save_state(weights_state(model, lora), folder, model.mesh.stage)
 
 
 def load_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
     """Verify and load what `save_weights` wrote. Every rank must call this."""
     _verify(folder, model.mesh.stage)
-    load_shards(_weights(model, lora), folder, model.mesh.stage)
+    load_shards(weights_state(model, lora), folder, model.mesh.stage)
 
 
 def load_shards(shards: dict[str, LocalShard], folder: Path, stage: Axis) -> None:
@@ -73,16 +77,15 @@ def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
     return state
 
 
-def save_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
-    """Save the optimizer's state. Every rank must call this."""
-    state = _optimizer_state(model, optimizer)
+def optimizer_state(model: Parallelizable, optimizer: Optimizer) -> State:
+    """Return what a checkpoint holds of the optimizer, as views of its memory."""
     # Some fused optimizers count steps for each parameter group, not for each parameter.
-    state["group_steps"] = (optimizer.param_groups[0].get("step"),)
-    _save(state, folder, model.mesh.stage)
+    group_steps = (optimizer.param_groups[0].get("step"),)
+    return _parameter_states(model, optimizer) | {"group_steps": group_steps}
 
 
 def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
-    """Verify and load what `save_optimizer` wrote. Every rank must call this."""
+    """Verify and load a saved `optimizer_state`. Every rank must call this."""
     _verify(folder, model.mesh.stage)
     parameters = dict(model.named_parameters())
     # A new optimizer has no state yet, so each saved entry first needs something to load into.
@@ -91,7 +94,7 @@ def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
         if entry:
             blank = _load_target(stored, parameters[name], model.shard_specs[name])
             optimizer.state[parameters[name]][entry] = blank
-    state = _optimizer_state(model, optimizer)
+    state = _parameter_states(model, optimizer)
     state["group_steps"] = None
     load_shards(state, folder, model.mesh.stage)
     step = state.pop("group_steps")[0]
@@ -106,7 +109,7 @@ def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
     optimizer.load_state_dict(optimizer.state_dict())
 
 
-def _weights(model: Parallelizable, lora: LoraSpec | None) -> dict[str, LocalShard]:
+def weights_state(model: Parallelizable, lora: LoraSpec | None) -> dict[str, LocalShard]:
     """Return this rank's shards of the weights that a checkpoint holds.
 
     With `lora` those are only the adapters, since the other weights are still the base model's.
@@ -115,41 +118,30 @@ def _weights(model: Parallelizable, lora: LoraSpec | None) -> dict[str, LocalSha
     return {name: shards[name] for name in lora.weights} if lora else shards
 
 
-def _optimizer_state(model: Parallelizable, optimizer: Optimizer) -> dict[str, Any]:
+def _parameter_states(model: Parallelizable, optimizer: Optimizer) -> State:
     """Return the optimizer's state under the keys "parameter name/entry".
 
-    An entry that is shaped like its parameter is sharded like it.
+    An entry that is shaped like its parameter is sharded like it. Any other DTensor, such as the
+    row sums of a factored optimizer, is sharded only as its own placements say.
     """
-    return {
-        f"{name}/{entry}": (
-            model.shard_specs[name].local_shard(value)
-            if getattr(value, "shape", None) == parameter.shape
-            else value
-        )
-        for name, parameter in model.named_parameters()
-        for entry, value in optimizer.state.get(parameter, {}).items()
-    }
+    state = {}
+    for name, parameter in model.named_parameters():
+        for entry, value in optimizer.state.get(parameter, {}).items():
+            if getattr(value, "shape", None) == parameter.shape:
+                value = model.shard_specs[name].local_shard(value)
+            elif isinstance(value, DTensor):
+                value = ShardSpec(tuple(value.shape)).local_shard(value)
+            state[f"{name}/{entry}"] = value
+    return state
 
 
-class _Writer(dcp.FileSystemWriter):
-    """This writer raises the operating system's error when a write fails."""
-
-    def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().write_data(*args, **kwargs)
-        except RuntimeError as error:
-            # torch 2.11 reports a full disk as "unexpected pos". The cause is found here, because
-            # it is lost when the error is sent to the other ranks.
-            raise system_error(error) or error from None
-
-
-def _save(state: dict[str, Any], folder: Path, stage: Axis) -> None:
-    """Write `state` and its checksums. Each rank hashes the files that it wrote."""
+def save_state(state: State, folder: Path, stage: Axis) -> None:
+    """Write `state` and its checksums. Every rank must call this, and hashes its own files."""
     with writing(folder):
         try:
             dcp.save(
                 state,
-                storage_writer=_Writer(folder),
+                storage_writer=ShardWriter(folder),
                 planner=ShardSavePlanner(),
                 process_group=stage.group,
             )

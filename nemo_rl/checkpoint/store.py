@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -148,20 +149,25 @@ class CheckpointStore:
     def __init__(self, config: CheckpointingConfig) -> None:
         self._config = config
         self.folder = make_folder(config.checkpoint_dir, "checkpointing.checkpoint_dir")
+        # One thread may publish while another discards. A half-deleted folder must not be renamed.
+        self._renaming = threading.Lock()
 
     @contextmanager
     def locked(self) -> Iterator["CheckpointStore"]:
         """Lock the folder inside the `with` statement, or refuse at once if another run has it.
 
         Unfinished checkpoints are deleted on entry and on exit. The lock is released even if this
-        process dies.
+        process dies. But on a file system without flock, the lock is only a marker file, and no
+        other machine can tell that its owner has died.
         """
+        path = self.folder / ".lock"
         try:
-            lock = FileLock(self.folder / ".lock").acquire(timeout=0)
+            lock = FileLock(path).acquire(timeout=0)
         except Timeout as error:
             raise UserError(
                 f"another run is using {self.folder}; wait for it, or set "
-                "checkpointing.checkpoint_dir"
+                "checkpointing.checkpoint_dir. If you are sure that there is no such run, a killed "
+                f"one has left its lock on a file system without flock; delete {path}"
             ) from error
         with lock:
             self.discard_staging_dirs()
@@ -172,8 +178,9 @@ class CheckpointStore:
 
     def discard_staging_dirs(self) -> None:
         """Delete the checkpoints that were never finished."""
-        for unfinished in self._numbered("tmp_step_").values():
-            shutil.rmtree(unfinished, ignore_errors=True)  # A dying worker may still be writing.
+        with self._renaming:
+            for unfinished in self._numbered("tmp_step_").values():
+                shutil.rmtree(unfinished, ignore_errors=True)  # A dying worker may still write.
 
     def newest(self) -> Path | None:
         steps = self._numbered("step_")
@@ -191,10 +198,11 @@ class CheckpointStore:
         In that order, a power cut can neither leave half a checkpoint nor lose the last whole one.
         """
         staging_dir = self.folder / f"tmp_step_{step}"
-        flush_to_disk(*staging_dir.rglob("*"), staging_dir)
-        staging_dir.rename(self.folder / f"step_{step}")
-        flush_to_disk(self.folder)
-        self._prune()
+        with self._renaming:
+            flush_to_disk(*staging_dir.rglob("*"), staging_dir)
+            staging_dir.rename(self.folder / f"step_{step}")
+            flush_to_disk(self.folder)
+            self._prune()
 
     def _numbered(self, prefix: str) -> dict[int, Path]:
         matches = (re.fullmatch(rf"{prefix}(\d+)", path.name) for path in self.folder.iterdir())

@@ -73,6 +73,14 @@ class Actor(Protocol[T]):
     ) -> Pending[R]:
         """Call a method of that object. An actor with one thread runs its calls in order."""
 
+    def call_in_background(
+        self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> Pending[R]:
+        """Call a method on the actor's background thread, so that later calls do not wait for it.
+
+        It may have to wait for earlier calls.
+        """
+
 
 class Killable(Protocol):
     """An actor in a process of its own can be checked for life, and killed."""

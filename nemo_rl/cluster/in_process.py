@@ -1,8 +1,8 @@
 """With `cluster.in_process=true`, the actors are plain objects in the controller's process.
 
-A call runs on the thread that makes it, unless the actor serves several calls at a time, as a
-scorer does. So `breakpoint()` works in the trainer and the engine, and an error arrives with its
-own traceback, and causes no restart.
+A call runs on the thread that makes it, unless it is a background call or the actor serves several
+calls at a time, as a scorer does. So `breakpoint()` works in the trainer and the engine, and an
+error arrives with its own traceback, and causes no restart.
 """
 
 import os
@@ -40,6 +40,7 @@ class InProcessActor(Generic[T]):
         self._cleanup = cleanup
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(threads) if threads > 1 else None
+        self._background = ThreadPoolExecutor(1)
 
     def build(self, factory: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Pending[None]:
         self._object = factory(*args, **kwargs)
@@ -48,6 +49,7 @@ class InProcessActor(Generic[T]):
         # No process exits when this actor ends, so its object must free its own resources.
         if close := getattr(self._object, "close", None):
             self._cleanup.callback(close)
+        self._cleanup.callback(self._background.shutdown)  # This runs before `close`.
         return Pending(_finished(None), self._label, "start-up")
 
     def call(
@@ -59,6 +61,13 @@ class InProcessActor(Generic[T]):
             return Pending(self._threads.submit(bound), self._label, name)
         with self._lock:
             return Pending(_finished(bound()), self._label, name)
+
+    def call_in_background(
+        self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> Pending[R]:
+        name = method.__name__
+        future = self._background.submit(getattr(self._object, name), *args, **kwargs)
+        return Pending(future, self._label, name)
 
 
 def _finished(result: R) -> Future[R]:

@@ -16,6 +16,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
 
+# Every actor has this concurrency group of one thread. If we declared one of our own, Ray 2.61
+# would move all other calls off the main thread, where libraries expect to be.
+_BACKGROUND = "_ray_system"
+
 
 class _Host:
     """This is the class that Ray runs as an actor. It holds the object that serves the calls.
@@ -67,6 +71,13 @@ class RayActor(Generic[T]):
     ) -> Pending[R]:
         name = method.__name__
         return self._pending(self.handle.call.remote(name, args, kwargs), name)
+
+    def call_in_background(
+        self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> Pending[R]:
+        name = method.__name__
+        call = self.handle.call.options(concurrency_group=_BACKGROUND)
+        return self._pending(call.remote(name, args, kwargs), name)
 
     def ping(self) -> Pending[None]:
         return self._pending(self.handle.ping.remote(), "ping")

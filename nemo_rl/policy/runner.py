@@ -275,14 +275,21 @@ class ModelRunner:
         for name, tensor in self.base_model.read_towers():
             yield name, tensor.to(self.device)
 
-    def save(self, folder: Path, with_optimizer: bool) -> None:
-        """Write this rank's shards of the weights and, if `with_optimizer`, of the optimizer state.
+    def states(self, with_optimizer: bool) -> dict[str, dcp.State]:
+        """Return views of what this rank saves, by the name of its folder in a checkpoint.
 
-        Under LoRA the only weights that are written are the adapters. Every rank must call this.
+        That is its shards of the weights and, if `with_optimizer`, of the optimizer's state. Under
+        LoRA the only weights that are saved are the adapters.
         """
-        dcp.save_weights(self.model, folder / "weights", self.lora)
+        states = {"weights": dcp.weights_state(self.model, self.lora)}
         if with_optimizer:
-            dcp.save_optimizer(self.model, self._require_optimizer(), folder / "optimizer")
+            states["optimizer"] = dcp.optimizer_state(self.model, self._require_optimizer())
+        return states
+
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        """Write this rank's `states` into `folder`. Every rank must call this."""
+        for part, state in self.states(with_optimizer).items():
+            dcp.save_state(state, folder / part, self.model.mesh.stage)
 
     def resume(self, folder: Path, step: int) -> None:
         """Load what `save` wrote at `step`, and advance the learning rate by `step` steps.

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
+from nemo_rl.checkpoint.host_copy import HostCopy
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.logprobs_chunked import Logprobs
@@ -45,6 +46,7 @@ class Trainer:
         self.config = config
         self.device = device
         self.policy = ModelRunner(config, base_model, device, stage)
+        self._host_copy: HostCopy | None = None
         self.runners: dict[str, ModelRunner | WithoutAdapters] = {"policy": self.policy}
         if "reference" in frozen_models:
             self.runners["reference"] = (
@@ -103,6 +105,16 @@ class Trainer:
     def save(self, folder: Path, with_optimizer: bool) -> None:
         """Save the policy. Frozen models are in no checkpoint."""
         self.policy.save(folder, with_optimizer)
+
+    def copy_to_host(self, with_optimizer: bool) -> None:
+        """Copy what `save` would write to host memory. No `save_host_copy` may be running."""
+        self._host_copy = self._host_copy or HostCopy(self.policy.model.mesh.stage)
+        self._host_copy.fill(self.policy.states(with_optimizer))
+
+    def save_host_copy(self, folder: Path) -> None:
+        """Save what `copy_to_host` copied. This may run on another thread, during training."""
+        assert self._host_copy, "nothing has been copied to the host"
+        self._host_copy.save(folder)
 
     def resume(self, folder: Path, step: int) -> None:
         """Load the policy as it was at `step`. The reference stays the base model."""

@@ -131,6 +131,16 @@ class Policy:
         """Have every worker write its shards into `folder`."""
         results(self.on_all(PolicyWorker.save, folder, with_optimizer))
 
+    def save_in_background(self, folder: Path, with_optimizer: bool) -> list[Pending[None]]:
+        """Have every worker copy its shards to the host, and start to write them into `folder`.
+
+        The policy may train as soon as this returns. The writes that it returns must have ended
+        before it is called again.
+        """
+        results(self.on_all(PolicyWorker.copy_to_host, with_optimizer))
+        save = PolicyWorker.save_host_copy
+        return [worker.call_in_background(save, folder) for worker in self._workers]
+
     def resume(self, folder: Path, step: int) -> None:
         """Have every worker load what `save` wrote into `folder` at `step`."""
         results(self.on_all(PolicyWorker.resume, folder, step))

@@ -123,7 +123,7 @@ def _train(
     tracker: Tracker,
 ) -> None:
     config = inputs.config
-    with cluster_for(inputs, state.folder) as cluster:
+    with cluster_for(inputs, state.folder) as cluster, state.saving_despite_errors():
         log.info(
             "Starting %s on %d %s device(s) in %s, with %d rows and %d held out.",
             config.policy.model_name,

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic
 
@@ -30,6 +31,7 @@ from nemo_rl.data.sources.splits import Row
 from nemo_rl.data.text_packing import PackedTextSampler
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.run.experiment import TRAINING_ROWS, identify_experiment
+from nemo_rl.run.pending_save import PendingSave
 from nemo_rl.run.preflight import RunInputs
 from nemo_rl.run.resume import check_resumable, check_same_experiment
 from nemo_rl.tracking.timer import Timer
@@ -59,8 +61,10 @@ class TrainState(Generic[Row]):
         self._stop = stop or StopRequest()
         self.folder = store.folder if store else None
         self._longest_step = 0.0
+        self._longest_save = 0.0
         self._step_began = started
         self._saved_step: int | None = None
+        self._pending_save: PendingSave | None = None
         self.run_id = uuid.uuid4().hex[:12]
         self.tokens_that_fit: int | None = None
         self._experiment = identify_experiment(inputs) if store else {}
@@ -109,7 +113,8 @@ class TrainState(Generic[Row]):
 
         Once this has begun, a first SIGINT or SIGTERM lets the present step finish. With
         checkpointing on, the run stops only after a saved step, so a signal that comes too late for
-        this step's save is followed by one more step.
+        this step's save is followed by one more step. The iterator ends only when the last
+        checkpoint has been published.
         """
         self._stop.can_wait = True
         while self.step < self.last_step and not self.out_of_time:
@@ -118,7 +123,8 @@ class TrainState(Generic[Row]):
             yield self.step
             self._longest_step = max(self._longest_step, time.monotonic() - self._step_began)
             if self._stop.signal and (self._store is None or self._saved_step == self.step):
-                return
+                break
+        self.finish_save()
 
     @property
     def should_validate(self) -> bool:
@@ -131,46 +137,86 @@ class TrainState(Generic[Row]):
 
     @contextmanager
     def saving(self, policy: Policy, metrics: Mapping[str, float], timer: Timer) -> Iterator[None]:
-        """If a checkpoint is due, write it on entering the `with`, and publish it on leaving.
+        """If a checkpoint is due, begin it on entering the `with`, and let it finish on leaving.
 
-        Publishing renames the folder from `tmp_step_N` to `step_N`, where a resume can find it. The
-        caller logs the step inside the `with`. So the log has the time that the save took, and no
-        step has a checkpoint before it has been logged.
+        It records the state as it is on entering. The caller logs the step inside the `with`. So
+        the log has the time for which training paused, and no step has a checkpoint before it has
+        been logged. With `async_save`, the checkpoint is written and published while later steps
+        run. If that fails, the next call raises the error.
 
         If checkpointing is on, one is due every `save_period` steps, at the last step, after a
         signal, and when `checkpoint_must_save_by` is near. In that last case, this also sets
         `out_of_time`, which ends `steps`.
         """
+        if self._pending_save and self._pending_save.done:
+            self.finish_save()
         if self._store is None or not self._save_is_due():
             yield
             return
+        config = self._config.checkpointing
         with timer("checkpointing"), writing(self._store.folder):
-            self._write(self._store.staging_dir(self.step), policy, metrics)
+            self.finish_save()  # The workers have room for only one copy.
+            folder = self._store.staging_dir(self.step)
+            add_files = partial(self._add_files, folder, self._training_info(policy, metrics))
+            writes = []
+            if config.async_save:
+                writes = policy.save_in_background(folder / "policy", config.save_optimizer)
+            else:
+                policy.save(folder / "policy", config.save_optimizer)
         yield
-        with writing(self._store.folder):
-            self._store.publish(self.step)
-        self.checkpoint = self._store.newest()
+        self._pending_save = PendingSave(self._store, self.step, writes, add_files)
         self._saved_step = self.step
+        if not config.async_save:
+            self.finish_save()
+
+    def finish_save(self) -> None:
+        """Wait until any pending save has been published. If the wait fails, abandon the save."""
+        if self._store is None or self._pending_save is None:
+            return
+        try:
+            self._pending_save.wait()
+            self._longest_save = max(self._longest_save, self._pending_save.seconds)
+            self.checkpoint = self._store.newest()
+        finally:
+            self._abandon_save()
+
+    @contextmanager
+    def saving_despite_errors(self) -> Iterator[None]:
+        """If an error leaves the `with`, first let any pending save finish.
+
+        The workers must still be there, so that a failed step does not cost the checkpoint before
+        it. A `KeyboardInterrupt` does not wait, and abandons the save.
+        """
+        try:
+            yield
+        except Exception:
+            try:
+                self.finish_save()
+            except Exception as error:  # The first error is the one to raise.
+                log.warning("Step %d was not saved: %s", self._saved_step, error)
+            raise
+        finally:
+            self._abandon_save()
+
+    def _abandon_save(self) -> None:
+        if self._pending_save:
+            self._pending_save.abandon()
+        self._pending_save = None
 
     def _save_is_due(self) -> bool:
         config = self._config.checkpointing
         now = time.monotonic()
         if (limit := config.time_limit_seconds) is not None and self.step < self.last_step:
-            # Go on only if there is time for one more step and its save. Each is assumed to take as
-            # long as the longest step so far.
-            longest = max(self._longest_step, now - self._step_began)
-            self.out_of_time = now - self._started + 2 * longest >= limit
+            # Go on only if there is time for one more step and its save, twice over. Each is
+            # assumed to take as long as the longest so far.
+            step = max(self._longest_step, now - self._step_began)
+            save = max(self._longest_save, self._pending_save.seconds if self._pending_save else 0)
+            self.out_of_time = now - self._started + 2 * (step + save) >= limit
         ending = self.out_of_time or self._stop.signal is not None or self.step == self.last_step
         return ending or self.step % config.save_period == 0
 
-    def _write(self, folder: Path, policy: Policy, metrics: Mapping[str, float]) -> None:
-        policy.save(folder / "policy", self._config.checkpointing.save_optimizer)
-        self._inputs.chat.tokenizer.save_pretrained(folder / "policy" / TOKENIZER_FOLDER)
-        describe_base_model(
-            self._inputs.base_model, folder / "policy", self._config.policy.precision
-        )
-        (folder / CONFIG_FILE).write_text(to_yaml(self._config), encoding="utf-8")
-        info = TrainingInfo(
+    def _training_info(self, policy: Policy, metrics: Mapping[str, float]) -> TrainingInfo:
+        return TrainingInfo(
             step=self.step,
             epoch=self.rows.epoch,
             prompts_drawn=self.rows.drawn,
@@ -183,10 +229,21 @@ class TrainState(Generic[Row]):
             experiment=self._experiment,
             inherited_steps=self._inherited_steps,
         )
+
+    def _add_files(self, folder: Path, info: TrainingInfo) -> None:
+        """Write the controller's files beside the workers' shards.
+
+        Later steps may be running, so whatever they change must come from `info`.
+        """
+        self._inputs.chat.tokenizer.save_pretrained(folder / "policy" / TOKENIZER_FOLDER)
+        describe_base_model(
+            self._inputs.base_model, folder / "policy", self._config.policy.precision
+        )
+        (folder / CONFIG_FILE).write_text(to_yaml(self._config), encoding="utf-8")
         write_training_info(folder, info)
         if self._config.checkpointing.save_consolidated:
             dtype = export(folder, folder / "policy" / "consolidated")
-            log.info("Exported step %d to its policy/consolidated in %s.", self.step, dtype)
+            log.info("Exported step %d to its policy/consolidated in %s.", info.step, dtype)
 
     def _resume(self, folder: Path) -> None:
         info = verify_step(folder)

@@ -1,6 +1,7 @@
-"""These tests check how the controller learns that one of its Ray actors has failed."""
+"""These tests check how the controller calls its Ray actors, and learns that one has failed."""
 
 import os
+import threading
 import time
 
 import psutil
@@ -21,10 +22,23 @@ def ranks(count):
     """Start actors that have nothing to import. Return their class, them and their processes."""
 
     class Rank:
+        def __init__(self):
+            self.called = threading.Event()
+
         def pid(self):
             return os.getpid()
 
         def wait_for_peers(self):
+            time.sleep(3600)
+
+        def on_main_thread(self):
+            return threading.current_thread() is threading.main_thread()
+
+        def wait_for_next_call(self):
+            return self.called.wait(60)
+
+        def release_and_hang(self):
+            self.called.set()
             time.sleep(3600)
 
         def fail(self, message):
@@ -50,3 +64,13 @@ def test_a_death_is_reported_and_not_the_error_that_it_causes_in_a_peer():
         processes[1].kill()
         processes[1].wait()
         first.call(rank.fail, "Connection closed by peer").result()
+
+
+def test_a_background_call_neither_holds_up_a_later_call_nor_waits_for_it():
+    with watching_actors(120):
+        rank, (actor,), _ = ranks(1)
+        waiting = actor.call_in_background(rank.wait_for_next_call)
+        assert actor.call(rank.on_main_thread).result()
+        actor.call(rank.release_and_hang)
+        assert waiting.result()
+        actor.kill()

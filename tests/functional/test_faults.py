@@ -213,6 +213,18 @@ def test_ctrl_c_a_kill_in_a_save_and_a_full_disk_lose_no_checkpoint(job, unbroke
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("job", ["sft"], indirect=True)
+def test_a_restart_keeps_a_save_that_the_workers_can_finish_and_drops_any_other(job, unbroken):
+    error = "2 slow_disk policy 1; 3 fail_while_saving policy 1"
+    done = job(f"{error}; 4 slow_disk policy 0; 5 kill_while_saving policy 0")
+    assert f"Restart 1 of 2, from {job.checkpoint(2)}" in done.stderr
+    assert "Step 4 was not saved: policy" in done.stderr
+    assert f"Restart 2 of 2, from {job.checkpoint(2)}" in done.stderr
+    assert job.lines(1) == unbroken.lines(1)
+    assert_same_state(job.checkpoint(), unbroken.checkpoint())
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["grpo"], indirect=True)
 def test_the_processes_of_a_wide_vllm_finish_the_step_after_sigterm(job):
     wide = "policy.generation={backend: vllm, vllm_cfg: {tensor_parallel_size: 2}}"

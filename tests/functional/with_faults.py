@@ -2,7 +2,8 @@
 
 Each fault is a function of this module, and strikes once, in the order given. A signal strikes as
 its step begins, so that every actor is called after it. Any other fault strikes just before the
-update. Step 0 is the loading of the policy.
+update, once any earlier save has been published, unless its name ends in `while_saving`. Step 0 is
+the loading of the policy.
 """
 
 import json
@@ -16,10 +17,12 @@ from pathlib import Path
 
 import psutil
 
+from nemo_rl.checkpoint.host_copy import HostCopy
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cli import main
 from nemo_rl.cluster import actors
 from nemo_rl.cluster.runtime import ray
+from nemo_rl.policy.trainer import Trainer
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.run.train_state import TrainState
 
@@ -60,6 +63,29 @@ def die_writing(label):
     inside(label, lambda: signal.signal(signal.SIGXFSZ, signal.SIG_DFL))
     process_of(label).rlimit(resource.RLIMIT_CORE, (0, 0))
     fill_disk(label)
+
+
+def slow_disk(label):
+    """Make each of an actor's saves take some seconds longer to write."""
+
+    def delay_writes():
+        save = HostCopy.save
+        HostCopy.save = lambda *arguments: (time.sleep(5), save(*arguments))
+
+    inside(label, delay_writes)
+
+
+def fail_while_saving(label):
+    """Make an actor's update raise an error, which leaves its peers stuck in a collective."""
+
+    def break_updates():
+        Trainer.update = None
+
+    inside(label, break_updates)
+
+
+def kill_while_saving(label):
+    kill(label)
 
 
 def ctrl_c():
@@ -108,16 +134,20 @@ def plant(plan):
     faults = [fault.split(maxsplit=2) for fault in plan.split("; ")]
     steps, load, train = TrainState.steps, Policy.load, Policy.train
     present_step = 0
+    train_state = None
 
     def strike(step, kinds=""):
         while faults and int(faults[0][0]) == step and faults[0][1].startswith(kinds):
             _, name, *actor = faults.pop(0)
+            if train_state and not kinds and not name.endswith("while_saving"):
+                train_state.finish_save()
             globals()[name](*actor)
-            if name in ("kill", "freeze"):
+            if name.startswith(("kill", "freeze", "fail")):
                 return  # Any other fault at this step is meant for the restarted run.
 
     def steps_with_signals(state):
-        nonlocal present_step
+        nonlocal present_step, train_state
+        train_state = state
         for present_step in steps(state):
             strike(present_step, ("ctrl_c", "terminate"))
             yield present_step

@@ -1,5 +1,7 @@
 """The trainer on one GPU, against stock transformers on the CPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -41,6 +43,25 @@ def test_a_resumed_trainer_takes_the_same_step(tmp_path, model_folder, offload):
     for trainer in (first, second):
         update(trainer, random_batch(4, 2, seed=2))
     assert_near(whole_state(second), whole_state(first), 1e-5)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_host_copy_is_saved_as_it_was_copied(tmp_path, offload):
+    """The model is wide enough for some of its buffers to be pinned."""
+    folder = tiny.save_model(tmp_path / "model", intermediate_size=16_384)
+    first, second = (
+        make_trainer(folder, "cuda:0", dtensor_cfg={"cpu_offload": offload}) for _ in range(2)
+    )
+    for seed in range(2):
+        update(first, random_batch(4, 2, seed=seed))
+        first.copy_to_host(with_optimizer=True)
+    copied = whole_state(first)
+    assert any(buffer.is_pinned() for buffer in first._host_copy._buffers.values()) != offload
+    update(first, random_batch(4, 2, seed=2))
+    with ThreadPoolExecutor(1) as background:
+        background.submit(first.save_host_copy, tmp_path).result()
+    second.resume(tmp_path, 2)
+    torch.testing.assert_close(whole_state(second), copied, rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from nemo_rl.run.experiment import identify_experiment
 from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.timer import Timer
+from tests.unit.stores import WeightlessPolicy
 
 VALIDATION = "data.validation.data_path=val.jsonl"
 ALLOWED = "checkpointing.resume_with_changes=true"
@@ -41,11 +42,10 @@ def run(config_file, monkeypatch):
         settings = [VALIDATION, "checkpointing={save_period: 1, keep_top_k: 2}", *overrides]
         inputs, _ = read_generation_inputs(load_config(config_file, settings))
         progress = TrainState(inputs, CheckpointStore(inputs.config.checkpointing), 0)
-        policy = SimpleNamespace(save=lambda folder, _: folder.mkdir(), tokens_that_fit=None)
         drawn = []
         for _, accuracy in zip(progress.steps(), accuracies, strict=True):
             drawn.append([prompt.text for prompt in progress.rows.draw()])
-            with progress.saving(policy, {"validation/accuracy": accuracy}, Timer()):
+            with progress.saving(WeightlessPolicy(), {"validation/accuracy": accuracy}, Timer()):
                 pass
         return drawn
 

@@ -30,7 +30,7 @@ from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.sinks import FileSink
 from nemo_rl.tracking.timer import Timer
 from tests.functional.command import read_lines
-from tests.unit.stores import open_store, stage_step
+from tests.unit.stores import WeightlessPolicy, open_store, stage_step
 
 DEATH, ECHO = ActorFailed("policy 1 died"), ActorFailed("policy 0 failed")
 
@@ -111,7 +111,7 @@ def test_a_late_signal_still_ends_on_a_saved_step(config_file, signalled_in, las
     stop, store = StopRequest(), CheckpointStore(config.checkpointing)
     progress = TrainState(read_generation_inputs(config)[0], store, 0, stop)
     for step in progress.steps():
-        with progress.saving(Mock(tokens_that_fit=None), {}, Timer()):
+        with progress.saving(WeightlessPolicy(), {}, Timer()):
             stop.signal = signal.SIGTERM if step >= signalled_in else None
     assert (progress.step, store.newest().name) == (last, f"step_{last}")
 

@@ -1,6 +1,10 @@
 """The store keeps, prunes and locks the right checkpoints."""
 
+import errno
+import fcntl
 import json
+import socket
+from unittest.mock import Mock
 
 import pytest
 
@@ -61,6 +65,21 @@ def test_an_unfinished_save_is_not_resumed_from(tmp_path):
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with open_store(tmp_path).locked(), pytest.raises(UserError, match="another run"):
         open_store(tmp_path).locked().__enter__()
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_a_lock_that_another_machine_left_behind_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(errno.ENOSYS, "no flock")))
+    lock = tmp_path / ".lock"
+    with open_store(tmp_path).locked():
+        marker = lock.read_text()
+    assert socket.gethostname() in marker
+    lock.write_text(marker.replace(socket.gethostname(), "another-machine"))
+    with pytest.raises(UserError, match=f"delete {lock}"):
+        open_store(tmp_path).locked().__enter__()
+    lock.unlink()
+    with open_store(tmp_path).locked():
+        assert lock.exists()
 
 
 @pytest.mark.parametrize("stated", [{"format_version": 99}, {"total_steps": 3}])
