@@ -96,10 +96,24 @@ def _grid(stage: dist.ProcessGroup, device_type: str, *sizes: int) -> DeviceMesh
     """
     ranks = torch.tensor(dist.get_process_group_ranks(stage)).view(sizes)
     if stage is default_stage():
-        return init_device_mesh(device_type, tuple(ranks.shape), mesh_dim_names=_GRID_DIMS)
-    # In torch 2.11 a DeviceMesh makes its groups with calls that every rank of the world must join.
-    groups = [_group_along(ranks, dim, stage) for dim in range(ranks.ndim)]
-    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=_GRID_DIMS)
+        grid = init_device_mesh(device_type, tuple(ranks.shape), mesh_dim_names=_GRID_DIMS)
+    else:
+        # In torch 2.14 a DeviceMesh makes its groups with calls that all the world must join.
+        groups = [_group_along(ranks, dim, stage) for dim in range(ranks.ndim)]
+        grid = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=_GRID_DIMS)
+    _inherit_timeout(grid, stage)
+    return grid
+
+
+def _inherit_timeout(grid: DeviceMesh, stage: dist.ProcessGroup) -> None:
+    """Give the groups of `grid` the timeout of `stage`, in place of torch's 10 or 30 minutes.
+
+    torch 2.14 has no public way to read a timeout, and its fake process group has none.
+    """
+    backend = stage._get_backend(torch.device(grid.device_type))
+    if options := getattr(backend, "options", None):
+        for group in grid.get_all_groups():
+            dist.set_timeout(options._timeout, group)
 
 
 def _group_along(ranks: torch.Tensor, dim: int, stage: dist.ProcessGroup) -> dist.ProcessGroup:
