@@ -56,7 +56,7 @@ def lone_trainer(plan: Plan, device: torch.device) -> Iterator[Trainer]:
     )
     with (
         as_first_of(len(plan.config.policy_devices)),
-        patch.multiple(dist, reduce_scatter_tensor=echo, all_to_all_single=echo),
+        patch.multiple(dist, reduce_scatter_single=echo, all_to_all_single=echo),
     ):
         yield Trainer(plan.config.policy, base_model, device, plan.config.frozen_models)
 

@@ -68,7 +68,7 @@ class Axis:
 
     def _all_gather(self, shard: Tensor) -> Tensor:
         full = shard.new_empty(self.size * len(shard), *shard.shape[1:])
-        dist.all_gather_into_tensor(full, shard, group=self.group)
+        dist.all_gather_single(full, shard, group=self.group)
         return full
 
     def _all_reduce(self, term: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class Axis:
 
     def _reduce_scatter(self, term: Tensor) -> Tensor:
         shard = term.new_empty(len(term) // self.size, *term.shape[1:])
-        dist.reduce_scatter_tensor(shard, term, group=self.group)
+        dist.reduce_scatter_single(shard, term, group=self.group)
         return shard
 
     def _all_to_all(

@@ -1,6 +1,6 @@
 """This module keeps a few weights of an FSDP unit in float32, while FSDP casts the rest.
 
-A unit is a module whose weights FSDP all-gathers together. torch 2.11 has one dtype setting for a
+A unit is a module whose weights FSDP all-gathers together. torch 2.14 has one dtype setting for a
 whole unit, although its all-gather can carry a mix of dtypes. Giving these weights a unit of their
 own would rename them, and put FSDP's hooks inside a compiled block.
 """

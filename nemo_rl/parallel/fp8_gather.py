@@ -65,7 +65,7 @@ class _Fp8AllGather:
             parts += _quantize(shard.view(dtype).view(-1, mxfp8.BLOCK)) if in_fp8 else [shard]
         sent = torch.cat([part.flatten() for part in parts])
         received = sent.new_empty(group.size(), len(sent))
-        dist.all_gather_into_tensor(received.view(-1), sent, group=group)
+        dist.all_gather_single(received.view(-1), sent, group=group)
 
         arrived = iter(received.split([part.numel() for part in parts], dim=1))
         outputs = output_tensor.view(torch.uint8).view(group.size(), -1).split(sizes, dim=1)

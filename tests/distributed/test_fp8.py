@@ -126,7 +126,7 @@ def _gathered(folder, fp8, precision):
     masters = full_tensors(
         trainer, trainer.policy.model.model.layers.named_parameters("model.layers")
     )
-    with patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather:
+    with patch.object(dist, "all_gather_single", wraps=dist.all_gather_single) as gather:
         for unit in trainer.policy.model.blocks:
             unit.unshard()
     sent = sum(call.args[0].nbytes for call in gather.call_args_list) / dist.get_world_size()

@@ -47,7 +47,7 @@ def gradients(plan, device, precision):
     torch.manual_seed(0)
     with (
         lone_trainer(plan, device) as trainer,
-        patch.object(dist, "all_gather_into_tensor", gather_unlike_shards),
+        patch.object(dist, "all_gather_single", gather_unlike_shards),
         patch.object(torch, "topk", choose_by_position),
     ):
         trainer.policy.accumulate_gradients(
