@@ -2,6 +2,7 @@
 
 import base64
 import gc
+import json
 import os
 import re
 import shutil
@@ -95,6 +96,23 @@ def test_each_way_to_give_an_image_gives_the_hf_processors_input(read, qwen, pic
     assert len(examples) == len(rows)
     for example in examples:
         assert_matches_hf(example, qwen, picture.parent, rows[0])
+
+
+def test_gemmas_processor_overrules_its_image_processor_as_in_transformers(read, tmp_path):
+    """The processor's own defaults turn off the cropping that the saved settings ask for."""
+    model = tiny.save_model(tmp_path / "gemma", "gemma3", images=True)
+    path = model / "processor_config.json"
+    saved = json.loads(path.read_text())
+    saved["image_processor"] |= {
+        "do_pan_and_scan": True,
+        "pan_and_scan_min_crop_size": 4,
+        "pan_and_scan_max_num_crops": 4,
+        "pan_and_scan_min_ratio_to_activate": 1.2,
+    }
+    path.write_text(json.dumps(saved))
+    row = user({"type": "image", "image": "a.png"})
+    (example,) = read(row, model=model)
+    assert_matches_hf(example, model, tmp_path, row)
 
 
 def test_a_columns_images_go_to_their_tags_in_order(read, qwen, tmp_path):

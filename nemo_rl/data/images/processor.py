@@ -102,8 +102,8 @@ class Processor:
             raise UserError(f"{cause}: {error}") from error
         if not hasattr(hf_processor, "image_processor"):
             raise UserError(f"{cause}: it has no preprocessor_config.json")
-        # transformers 5.17 applies these defaults only when it is given text and images together.
-        options = hf_processor.valid_processor_kwargs._defaults.get("images_kwargs", {})
+        # transformers 5.27 applies these defaults only when it is given text and images together.
+        options = getattr(hf_processor, "images_kwargs", {})
         self._process = partial(hf_processor.image_processor, return_tensors="pt", **options)
         self._hf_processor = hf_processor
 
