@@ -19,7 +19,7 @@ def load_tokenizer(folder: Path) -> Any:
     when it encodes and decodes it (a "round trip").
 
     Some repositories name the wrong tokenizer class, which then rebuilds the tokenizer by its own
-    rules: DeepSeek-R1-Distill-Llama's loses every space. transformers 5.17 has a list of such
+    rules: DeepSeek-R1-Distill-Llama's loses every space. transformers 5.27 has a list of such
     repositories, and loads their tokenizer.json unchanged. It recognizes them only by hub name, and
     we give it a folder. So if the folder has a tokenizer.json, we load that file unchanged in two
     cases: the folder is the download of a listed repository, or the named class fails the round

@@ -119,7 +119,7 @@ class ModelConfig:
 def _parse(raw: dict[str, Any]) -> PreTrainedConfig:
     """Turn the content of a config.json into transformers' config object."""
     config_class = CONFIG_MAPPING[raw["model_type"]]
-    # transformers 5.17 writes an infinity as a map, and decodes it only when it opens the file.
+    # transformers 5.27 writes an infinity as a map, and decodes it only when it opens the file.
     return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(raw)))
 
 

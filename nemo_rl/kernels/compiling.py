@@ -19,7 +19,7 @@ R = TypeVar("R")
 # One function is compiled many times: for each kind of block, in the policy and in the reference
 # model, with gradients and without.
 _RECOMPILE_LIMIT = 64
-# transformers 5.17 carries the sequence length across a graph break in these local variables.
+# transformers 5.27 carries the sequence length across a graph break in these local variables.
 _DYNAMIC_SOURCES = r"L\['(input|orig)_shape'\]\[1\],L\['sequence_length'\]"
 # These options let the backward pass recompute elementwise results and not save them. That is
 # cheap, because it happens inside kernels that the backward pass runs anyway.
@@ -29,8 +29,8 @@ _RECOMPUTE_MORE = {
     "ban_recompute_long_fusible_chains": False,
 }
 
-# torch 2.11 warns of optimizations that its compiler skipped. No user should act on these.
-warnings.filterwarnings("ignore", r"\s*Online softmax is disabled|TensorFloat32 tensor cores")
+# torch 2.14 warns of optimizations that its compiler skipped. No user should act on these.
+warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
 logging.getLogger("torch.utils._sympy.interp").setLevel(logging.ERROR)
 
 

@@ -85,8 +85,9 @@ def _compute_buffers(model: PreTrainedModel) -> None:
 def without_fla() -> Iterator[None]:
     """Make importing fla (flash-linear-attention) fail inside the `with`.
 
-    If it can import fla, transformers 5.17 chooses fla's GPU kernels as it imports a model's code,
-    even for a model that will run on a CPU.
+    Otherwise transformers 5.27 imports fla with a model's code, even in a process that only reads
+    a config. On a GPU it would then run fla's kernels in any precision, where we use them only in
+    bfloat16.
     """
     present = sys.modules.pop("fla", None)
     sys.modules["fla"] = None  # type: ignore[assignment]

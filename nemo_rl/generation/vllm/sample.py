@@ -69,9 +69,9 @@ class Sample:
 
         `inputs` counts the prompt and all sampled tokens but the last.
 
-        vLLM 0.26 reports zeros for a block with no router, and also where a kernel does the routing
-        itself. A router never chooses one expert twice for a token, so the experts count as missing
-        if any token's first two are equal. With a top_k of 1, such zeros go unnoticed.
+        vLLM 0.36 reports zeros for any block whose choices it did not capture. A router never
+        chooses one expert twice for a token, so the experts count as missing if any token's first
+        two are equal. With a top_k of 1, such zeros go unnoticed.
         """
         if sum(map(len, self.experts)) == len(self.request.prompt) + len(self.tokens) - 1:
             experts: np.ndarray = np.concatenate(self.experts)[:, spec.routed_layers]

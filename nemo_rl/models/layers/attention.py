@@ -16,7 +16,7 @@ from nemo_rl.parallel.context import ulysses_attention
 PACKED_ATTENTION = "nemo_rl_packed"
 IGNORED_KEYWORDS = (
     "dropout",  # Models are trained without dropout.
-    # transformers 5.17 hands attention every keyword of the model's call, and any of the vision
+    # transformers 5.27 hands attention every keyword of the model's call, and any of the vision
     # keys that its config has. None of these changes what attention computes.
     "position_ids",
     "use_cache",
