@@ -1,4 +1,4 @@
-"""These tests install the package outside the checkout, and train with it."""
+"""These tests check that installing compiles nothing, and train with an installed package."""
 
 import shutil
 import sys
@@ -7,6 +7,30 @@ import sysconfig
 import pytest
 
 from tests.functional.command import ROOT, metrics, run
+
+X86, ARM = "x86_64-manylinux_2_31", "aarch64-manylinux_2_34"
+pytestmark = pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+
+
+def _plan_install(folder, platform, *options, status=0):
+    """Have uv list what it would install from the lock file, if it may build no package."""
+    only_wheels = ("--no-build", "--no-dev", "--no-install-project")
+    target = ("--python", sys.executable, "--python-platform", platform)
+    command = ("uv", "sync", "--project", ROOT, "--frozen", "--offline", "--dry-run")
+    environment = {"UV_PROJECT_ENVIRONMENT": str(folder / "venv")}
+    words = (*command, *only_wheels, *target, *options)
+    return run(*words, cwd=folder, env=environment, status=status).stderr
+
+
+@pytest.mark.parametrize("platform", [X86, ARM])
+def test_every_dependency_is_a_wheel_so_installing_needs_no_cuda_compiler(tmp_path, platform):
+    planned = _plan_install(tmp_path, platform)
+    assert "+ vllm==" in planned and "+ torch==" in planned
+
+
+def test_a_dependency_that_must_be_compiled_is_noticed(tmp_path):
+    refusal = _plan_install(tmp_path, X86, "--extra", "te", status=2)
+    assert "transformer-engine-torch" in refusal and "no binary distribution" in refusal
 
 
 def _wheel(folder):
@@ -33,7 +57,6 @@ def _git_url(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
 @pytest.mark.parametrize("package", [_wheel, _git_url])
 def test_the_installed_command_trains_with_its_own_config_and_prompts(
     tmp_path, model_folder, package
