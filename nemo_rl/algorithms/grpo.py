@@ -32,6 +32,7 @@ from nemo_rl.run.generation import read_generation_inputs, start_policy_and_roll
 from nemo_rl.run.launch import launch
 from nemo_rl.run.metrics import speed_metrics, summed, update_metrics
 from nemo_rl.run.preflight import RunInputs, TokenizedRow
+from nemo_rl.run.profiler import Profiler
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
@@ -51,6 +52,7 @@ class GRPO:
     state: TrainState[Prompt]
     tracker: Tracker
     gpus: GpuMonitor
+    profiler: Profiler
 
     def train(self) -> None:
         """Run the remaining steps, unless a signal or the time limit stops the run early.
@@ -66,8 +68,8 @@ class GRPO:
             metrics, records = self._validate(0)
             self.tracker.log(0, metrics, {"val": records})
 
-        for step in state.steps():
-            timer = Timer()
+        for step in self.profiler.tracing(state.steps()):
+            timer = Timer(self.profiler.phase)
             with timer("total_step_time"):
                 self.weight_sync.sync_weights(timer)
                 groups, probed = self._roll_out(buffer, step, timer)
@@ -135,8 +137,8 @@ class GRPO:
         grpo = self.config.grpo
         sampling = validation_sampling(self.config.policy.generation)
         rollouts: list[Rollout] = []
-        timer = Timer()
-        with timer("total"):
+        timer = Timer(self.profiler.phase)
+        with timer("validation"):
             self.weight_sync.sync_weights(timer)
             for start in range(0, len(self.validation_prompts), grpo.val_batch_size):
                 prompts = self.validation_prompts[start : start + grpo.val_batch_size]
@@ -146,7 +148,7 @@ class GRPO:
         report_errors(rollouts)
         metrics = validation_metrics(rollouts)
         metrics |= environment_metrics("validation", rollouts, self.config.data.env_names)
-        metrics["timing/validation/total_validation_time"] = timer.seconds["total"]
+        metrics["timing/validation/total_validation_time"] = timer.seconds["validation"]
         return metrics, [rollout.record() for rollout in rollouts]
 
     def _speed(
@@ -208,7 +210,8 @@ def start_actors(
     gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
     policy, collector, weight_sync = start_policy_and_rollouts(engine, inputs, cluster, state)
     prompts = inputs.validation_rows
-    return GRPO(config, policy, collector, weight_sync, prompts, state, tracker, gpus)
+    profiler = Profiler(policy, config.logger.profile_steps, state, tracker.folder)
+    return GRPO(config, policy, collector, weight_sync, prompts, state, tracker, gpus, profiler)
 
 
 def first_rows(

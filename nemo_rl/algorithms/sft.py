@@ -23,6 +23,7 @@ from nemo_rl.policy.worker_group import Policy
 from nemo_rl.run.launch import launch, load_policy
 from nemo_rl.run.metrics import speed_metrics, update_metrics
 from nemo_rl.run.preflight import RunInputs, Splits, TokenizedRow, read_inputs
+from nemo_rl.run.profiler import Profiler
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
@@ -42,6 +43,7 @@ class SFT:
     state: TrainState[Example]
     tracker: Tracker
     gpus: GpuMonitor
+    profiler: Profiler
 
     def train(self) -> None:
         """Run the remaining steps, unless a signal or the time limit stops the run early."""
@@ -50,8 +52,8 @@ class SFT:
         if state.step == 0 and state.should_validate:
             self.tracker.log(0, self._validate(), {})
 
-        for step in state.steps():
-            timer = Timer()
+        for step in self.profiler.tracing(state.steps()):
+            timer = Timer(self.profiler.phase)
             with timer("total_step_time"):
                 batch = to_batch(state.rows.draw())
                 with timer("policy_training"):
@@ -72,14 +74,14 @@ class SFT:
         examples = self.validation_examples
         size = self.config.sft.val_global_batch_size
         logprobs = []
-        timer = Timer()
-        with timer("total"):
+        timer = Timer(self.profiler.phase)
+        with timer("validation"):
             for start in range(0, len(examples), size):
                 batch = to_batch(examples[start : start + size])
                 logprobs.append(self.policy.logprobs(batch, Sampling()).unfiltered)
         return {
             "validation/val_loss": -torch.cat(logprobs).double().mean().item(),
-            "timing/validation/total_validation_time": timer.seconds["total"],
+            "timing/validation/total_validation_time": timer.seconds["validation"],
         }
 
 
@@ -141,7 +143,8 @@ def start_actors(
     gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
     load_policy(policy, inputs, state)
     results(policy.on_all(PolicyWorker.count_expert_load))
-    return SFT(config, policy, inputs.validation_rows, state, tracker, gpus)
+    profiler = Profiler(policy, config.logger.profile_steps, state, tracker.folder)
+    return SFT(config, policy, inputs.validation_rows, state, tracker, gpus, profiler)
 
 
 def first_rows(

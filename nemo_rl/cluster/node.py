@@ -60,6 +60,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def usable_memory() -> int:
+    """Return the bytes of this machine's memory, or its container's limit if that is less."""
+    return int(ray._common.utils.get_system_memory())
+
+
 class NodeProbe:
     """One of these runs on each node, and answers the controller's questions about it."""
 

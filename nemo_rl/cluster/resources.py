@@ -45,6 +45,17 @@ def gpu_name(config: ClusterConfig) -> str | None:
     return statistics.mode(names).removeprefix(_GPU_NAME_PREFIX) if names else None
 
 
+def node_memory(config: ClusterConfig) -> int | None:
+    """Return the host memory of the largest node that the run could get at RAY_ADDRESS, in bytes.
+
+    Ray divides the memory that was free as the node started into two resources.
+    """
+    with running_ray(0):
+        nodes = _nodes_that_hold(_bundle(config, "cuda"), _live_nodes())
+    sizes = [node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes]
+    return int(max(sizes, default=0)) or None
+
+
 def device_type_of(config: ClusterConfig, nodes: list[Resources]) -> DeviceType:
     """Resolve `cluster.device`, where `auto` means `cuda` if any node has a GPU."""
     if config.device != "auto":

@@ -121,6 +121,10 @@ class LoggerConfig(Section):
     """If true, the run also logs to TensorBoard."""
     monitor_gpus: bool = True
     """If true, each step logs the memory and utilization of every GPU."""
+    profile_steps: list[Count] = []
+    """Each of these steps is profiled, and every policy worker's trace of it goes into `traces/` in
+    the run's log folder.
+    """
     num_val_samples_to_print: Natural = 0
     """Each GRPO validation prints this many of its samples on the console."""
     wandb: dict[str, Any] = {}
@@ -149,6 +153,10 @@ class ClusterConfig(Section):
     """`nemo-rl plan` plans for this GPU, given as a name such as `H200` or a size such as `48GiB`.
     With null, it plans for the GPU that is present, or else an H100. A run checks its memory
     against its real GPU, and uses this only if it cannot identify that GPU or its size.
+    """
+    host_memory_gib: Positive | None = None
+    """Each node has this many GiB of host memory for the run. With null, a run finds that out, and
+    `nemo-rl plan` takes this machine's memory if it plans for this machine's GPU.
     """
     check_memory: bool = True
     """If true, a run on GPUs is refused at its start if the memory plan says that it will not fit.

@@ -8,7 +8,8 @@ from nemo_rl.generation.settings import uses_vllm_on_gpus
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.colocation import choose_allocation, engine_minimum, engine_weights, safety_margin
 from nemo_rl.plan.gpus import GIB, Gpu
-from nemo_rl.policy.memory import overhead, token_budgets, tokens_in
+from nemo_rl.plan.host_memory import HostBytes, host_bytes
+from nemo_rl.policy.memory import SYNC_MARGIN, overhead, token_budgets, tokens_in
 from nemo_rl.policy.memory_estimate import (
     PersistentBytes,
     RankParameterCounts,
@@ -60,6 +61,11 @@ class Plan:
     allocation: EngineAllocation | None
     """This says how the engines use each GPU. It is None if the run does not generate."""
     phases: dict[str, Phase]
+    host: HostBytes
+
+    @property
+    def overfills_host(self) -> bool:
+        return self.gpu.host_bytes is not None and self.host.total > self.gpu.host_bytes
 
     @property
     def problems(self) -> list[str]:
@@ -79,6 +85,11 @@ class Plan:
                     f"and gpu_memory_utilization={self.allocation.memory_fraction} gives "
                     f"{given / GIB:.1f}"
                 )
+        if self.gpu.host_bytes and self.overfills_host:
+            problems.append(
+                f"a node needs {self.host.total / GIB:.1f} GiB of host memory, and has "
+                f"{self.gpu.host_bytes / GIB:.1f}"
+            )
         return problems
 
 
@@ -112,6 +123,7 @@ def estimate(config: Config, model: ModelConfig, counts: RankParameterCounts, gp
     tokens = token_budgets(policy, tokens_in(room, counts, policy, ranks)).train
     peak = max(transient_bytes(counts, policy, ranks, tokens), key=sum)
     phases = {"training": replace(between_passes, **peak._asdict())}
+    room_in_rollouts = None
     if allocation and allocation.sleeps:
         # The estimates for the sync and for generation are minimums: the trainer moves the rest of
         # its state to the host if the engines need room.
@@ -122,6 +134,9 @@ def estimate(config: Config, model: ModelConfig, counts: RankParameterCounts, gp
             overhead=between_passes.overhead,
         )
         phases["generation"] = Phase(engines=engines_awake, overhead=between_passes.overhead)
+        unmovable = phases["the sync"].engines + between_passes.overhead + SYNC_MARGIN
+        room_in_rollouts = int((1 - allocation.memory_fraction) * gpu.bytes) - unmovable
     elif allocation and not policy.generation.colocated.enabled:
         phases["generation"] = Phase(engines=engines_awake)
-    return Plan(config, model, counts, gpu, persistent, tokens, allocation, phases)
+    host = host_bytes(config, persistent, allocation.engines if allocation else 0, room_in_rollouts)
+    return Plan(config, model, counts, gpu, persistent, tokens, allocation, phases, host)

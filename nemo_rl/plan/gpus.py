@@ -46,6 +46,8 @@ class Gpu(NamedTuple):
     """The host has this many CPU cores for each GPU. The default is a guess for an unknown host."""
     capability: tuple[int, int] | None = None
     """This is the CUDA compute capability, or None if it is unknown."""
+    host_bytes: int | None = None
+    """The GPU's node has this much host memory in all, or None if that is unknown."""
 
 
 def known_gpu(name: str) -> Gpu | None:

@@ -6,15 +6,15 @@ from typing import TypeVar
 import torch
 
 from nemo_rl.cluster.base import DeviceType
-from nemo_rl.cluster.node import usable_cores
-from nemo_rl.cluster.resources import gpu_name
+from nemo_rl.cluster.node import usable_cores, usable_memory
+from nemo_rl.cluster.resources import gpu_name, node_memory
 from nemo_rl.cluster.runtime import cluster_address
 from nemo_rl.config.base_run import Config
 from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.estimate import Plan, estimate
-from nemo_rl.plan.gpus import UNNAMED, Gpu, configured_gpu, known_gpu
+from nemo_rl.plan.gpus import GIB, UNNAMED, Gpu, configured_gpu, known_gpu
 from nemo_rl.plan.precision import check_for_gpu
 from nemo_rl.plan.report import describe, refuse_unless_it_fits
 from nemo_rl.plan.shapes import architecture, count_rank_parameters
@@ -35,6 +35,7 @@ def make_plan(config: Config) -> Plan:
     config = with_precision(config, "cuda")
     cluster = config.cluster
     gpu = _gpu_from_config(cluster) or _local_gpu(cluster) or configured_gpu("H100")
+    gpu = _with_configured_host(gpu, cluster)
     check_optimizer(config.policy)
     model = architecture(config.policy)
     model = model.with_lora(config.policy.dtensor_cfg.lora_cfg, config.schedule.seed)
@@ -58,6 +59,9 @@ def check_memory(config: Config, model: ModelConfig, counts: RankParameterCounts
     if not gpu:
         log.warning("The cluster's GPUs are unknown. To check memory, set cluster.gpu_type.")
         return
+    if cluster_address() and not config.cluster.in_process:
+        gpu = gpu._replace(host_bytes=node_memory(config.cluster))
+    gpu = _with_configured_host(gpu, config.cluster)
     plan = estimate(config, model, counts, gpu)
     way_out = "This is an estimate; cluster.check_memory=false starts the run all the same."
     refuse_unless_it_fits(plan, f"\n\n{describe(plan)}\n\n{way_out}")
@@ -70,6 +74,12 @@ def with_precision(config: Run, device_type: DeviceType) -> Run:
     precision = "bfloat16" if device_type == "cuda" else "float32"
     policy = config.policy.model_copy(update={"precision": precision})
     return config.model_copy(update={"policy": policy})
+
+
+def _with_configured_host(gpu: Gpu, cluster: ClusterConfig) -> Gpu:
+    if cluster.host_memory_gib is None:
+        return gpu
+    return gpu._replace(host_bytes=int(cluster.host_memory_gib * GIB))
 
 
 def _gpu_from_config(cluster: ClusterConfig) -> Gpu | None:
@@ -101,4 +111,4 @@ def _local_gpu(cluster: ClusterConfig) -> Gpu | None:
         return None
     gpu = torch.cuda.get_device_properties(0)  # This makes no CUDA context.
     cores = usable_cores() // cluster.gpus_per_node
-    return Gpu(gpu.name, gpu.total_memory, cores, (gpu.major, gpu.minor))
+    return Gpu(gpu.name, gpu.total_memory, cores, (gpu.major, gpu.minor), usable_memory())

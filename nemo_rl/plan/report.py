@@ -18,13 +18,20 @@ _ROW_LABELS = {
     "overhead": "CUDA and NCCL",
     "total": "total",
 }
+_HOST_LABELS = {
+    "saving": "checkpoint copy",
+    "cpu_offload": "CPU offload",
+    "rollouts": "rollout offload",
+    "processes": "processes",
+    "total": "total",
+}
 _MAX_SUGGESTIONS = 5
 
 
 def describe(plan: Plan) -> str:
-    """Return the plan as text: the model and its layout, and then a table of memory by phase."""
+    """Return the plan as text: the model and its layout, and tables of GPU and host memory."""
     facts = (f"{name + ':':<13}{text}" for name, text in _facts(plan))
-    return "\n".join([*facts, "", *_table(plan)])
+    return "\n".join([*facts, "", *_table(plan), "", *_host_table(plan)])
 
 
 def refuse_unless_it_fits(plan: Plan, postscript: str = "") -> None:
@@ -80,8 +87,6 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         place = "each GPU" if policy.generation.colocated.enabled else "GPUs of their own"
         width = policy.generation.vllm_cfg.tensor_parallel_size
         yield "Generation", f"{allocation.engines} engine(s) on {place}, TP {width}, {sleep}"
-    if layout.cpu_offload:
-        yield "Host memory", f"{sum(plan.state) / GIB:.1f} GiB for each rank"
 
 
 def _table(plan: Plan) -> Iterator[str]:
@@ -90,3 +95,14 @@ def _table(plan: Plan) -> Iterator[str]:
         sizes = (getattr(phase, field) for phase in plan.phases.values())
         cells = (f"{size / GIB:.1f}" if size else "-" for size in sizes)
         yield f"{label:<18}" + "".join(f"{cell:>12}" for cell in cells)
+
+
+def _host_table(plan: Plan) -> Iterator[str]:
+    yield f"{'GiB on each node':<18}{'host':>12}"
+    sizes = {label: getattr(plan.host, field) for field, label in _HOST_LABELS.items()}
+    for label, size in sizes.items():
+        yield f"{label:<18}{f'{size / GIB:.1f}' if size else '-':>12}"
+    if plan.gpu.host_bytes:
+        yield f"{'available':<18}{plan.gpu.host_bytes / GIB:>12.1f}"
+    else:
+        yield "To check that against your nodes, set cluster.host_memory_gib."

@@ -14,6 +14,7 @@ from nemo_rl.policy.memory_estimate import RankParameterCounts, persistent_bytes
 _GIB = 2**30
 _CONTEXT = _GIB  # CUDA's context takes this much of a GPU.
 _NCCL = 2 * _GIB  # NCCL's buffers take this much, if there are several ranks.
+SYNC_MARGIN = 2 * _GIB  # An offload leaves this much more free, for the weight sync.
 # Activations are planned to fill this fraction of their room. The rest is for the estimate's error,
 # for uneven routing, and for gaps between allocations.
 _FILLED = 0.75
@@ -117,9 +118,9 @@ def cap_memory_fraction(engine_fraction: float, ranks: int, device: torch.device
 
 
 def leaves_room(fraction: float, device: torch.device) -> bool:
-    """Return whether `fraction` of the GPU is free, and 2 GiB more for a weight sync."""
+    """Return whether `fraction` of the GPU is free, and `SYNC_MARGIN` more."""
     free, total = torch.cuda.mem_get_info(device)
-    return bool(free >= fraction * total + 2 * _GIB)
+    return bool(free >= fraction * total + SYNC_MARGIN)
 
 
 class CpuOffload:

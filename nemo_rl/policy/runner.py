@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.profiler import record_function
 
 from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.packing import PackedRow
@@ -123,7 +124,8 @@ class ModelRunner:
 
     def forward(self, row: PackedRow, sampling: Sampling) -> Output:
         """Run the model and its head on one packed row."""
-        output: Output = self.model(row, sampling, self.config.logprob_chunk_size)
+        with record_function("forward"):
+            output: Output = self.model(row, sampling, self.config.logprob_chunk_size)
         return output
 
     @torch.no_grad()
@@ -169,8 +171,9 @@ class ModelRunner:
         sums = self.accumulate_gradients(micro_batches, sampling, loss_fn, forward_only)
         total, weight, flops = sums.pop("total"), sums.pop("weight"), sums.pop("flops")
         lr = float(optimizer.param_groups[0]["lr"])
-        grad_norm = self.apply_gradients(weight) if weight else 0.0
-        optimizer.zero_grad()
+        with record_function("optimizer_step"):
+            grad_norm = self.apply_gradients(weight) if weight else 0.0
+            optimizer.zero_grad()
         self._updates += 1
         loss = total / weight if weight else 0.0
         applied = weight > 0 and math.isfinite(grad_norm)
@@ -343,10 +346,12 @@ class ModelRunner:
         self, batch: Batch, index: int, sampling: Sampling, loss_fn: LossFunction
     ) -> dict[str, Tensor | float]:
         """Return one micro-batch's sums, and run its backward pass if gradients are on."""
-        row = self.pack(batch, index)
+        with record_function("pack"):
+            row = self.pack(batch, index)
         with self._expert_load.counting(row, batch.lengths):
             predictions, aux_loss = self.forward(row, sampling)
-        loss = loss_fn(predictions, batch.to(self.device))
+        with record_function("loss"):
+            loss = loss_fn(predictions, batch.to(self.device))
         terms = loss.sums | {"total": loss.total, "weight": loss.weight}
         total = loss.total
         if aux_loss is not None:
@@ -354,7 +359,8 @@ class ModelRunner:
             total = total + self.config.router_aux_loss_coef * aux_loss
         flops = self.model.costs.training_flops(row, torch.is_grad_enabled())
         if torch.is_grad_enabled():
-            total.backward()
+            with record_function("backward"):
+                total.backward()
         return {name: value.detach() for name, value in terms.items()} | {"flops": flops}
 
 

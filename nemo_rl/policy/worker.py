@@ -13,6 +13,7 @@ from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.policy.backends import describe
 from nemo_rl.policy.memory import CpuOffload, cap_memory_fraction, leaves_room, tokens_that_fit
 from nemo_rl.policy.runner import ModelRunner
+from nemo_rl.policy.tracing import Trace
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.weight_sync.buckets import Bucket, in_buckets
 from nemo_rl.weight_sync.transports import BucketHandle, Sender, SenderConfig
@@ -61,6 +62,7 @@ class PolicyWorker(Trainer):
         )
         super().__init__(config, base_model, rank_info.device, frozen_models, dist.group.WORLD)
         self._cpu_offload = CpuOffload()
+        self._trace: Trace | None = None
         self._buckets: Iterator[Bucket] | None = None
 
     def device_name(self) -> str:
@@ -84,6 +86,9 @@ class PolicyWorker(Trainer):
 
     def close(self) -> None:
         """Leave the process group, so that another run can start in this process."""
+        if self._trace:
+            self._trace.stop()
+        self._host_copy = None
         dist.destroy_process_group()
 
     def next_bucket(self, bucket_bytes: int) -> BucketHandle | None:
@@ -143,3 +148,21 @@ class PolicyWorker(Trainer):
     def onload(self) -> None:
         """Bring back to the GPU whatever `offload` moved."""
         self._cpu_offload.restore()
+
+    def start_trace(self) -> None:
+        self._trace = Trace(self.device)
+
+    def begin_phase(self, name: str) -> None:
+        assert self._trace
+        self._trace.begin_phase(name)
+
+    def end_phase(self) -> None:
+        assert self._trace
+        self._trace.end_phase()
+
+    def finish_trace(self) -> bytes:
+        """Stop the trace, and return the contents of its file."""
+        assert self._trace
+        trace, self._trace = self._trace, None
+        trace.stop()
+        return trace.export()

@@ -2,18 +2,23 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 
 class Timer:
-    """A timer adds up, by name, the seconds spent inside each `with timer(name):` statement."""
+    """A timer adds up, by name, the seconds spent inside each `with timer(name):` statement.
 
-    def __init__(self) -> None:
+    Each such statement also enters `mark(name)`, which lets a profiler show the same phases.
+    """
+
+    def __init__(self, mark: Callable[[str], AbstractContextManager[object]] = nullcontext) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
+        self._mark = mark
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[name] += time.perf_counter() - start
+        with self._mark(name):
+            start = time.perf_counter()
+            yield
+            self.seconds[name] += time.perf_counter() - start

@@ -14,8 +14,9 @@ import pytest
 from nemo_rl.cli import main
 from nemo_rl.cluster import resources
 from nemo_rl.cluster.actors import results
+from nemo_rl.cluster.node import usable_memory
 from nemo_rl.cluster.placement import choose_device_type, open_cluster
-from nemo_rl.cluster.resources import gpu_name
+from nemo_rl.cluster.resources import gpu_name, node_memory
 from nemo_rl.cluster.runtime import ray, running_ray
 from nemo_rl.cluster.shared_fs import check_shared
 from nemo_rl.config.common_sections import ClusterConfig
@@ -43,6 +44,8 @@ def test_the_gpus_are_those_of_the_nodes_and_not_of_the_head():
     assert choose_device_type(ClusterConfig(num_nodes=2, gpus_per_node=2)) == "cuda"
     assert gpu_name(ClusterConfig(gpus_per_node=4)) == "H200"
     assert gpu_name(ClusterConfig(gpus_per_node=8)) is None
+    assert 0 < node_memory(ClusterConfig(gpus_per_node=4)) <= usable_memory()
+    assert node_memory(ClusterConfig(gpus_per_node=8)) is None
 
 
 @pytest.mark.parametrize(

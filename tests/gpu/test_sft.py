@@ -1,5 +1,7 @@
 """These tests launch SFT on one GPU."""
 
+import shutil
+
 import pytest
 
 from fixtures import tiny
@@ -7,6 +9,7 @@ from tests.distributed.cases import SCOPES, TE
 from tests.functional.command import metrics
 from tests.functional.jobs import write_image_sft_config, write_pretraining_config
 from tests.functional.launching import sft
+from tests.functional.traces import read_trace, spans_inside
 from tests.gpu.support import needs_te
 
 pytestmark = pytest.mark.slow
@@ -32,3 +35,19 @@ def test_pretraining_in_fp8_with_graphs_learns_and_resumes_on_torch(tmp_path):
     assert first[8]["validation/val_loss"] < 0.6 * first[0]["validation/val_loss"]
     assert list(resumed) == [9, 10]
     assert resumed[9]["train/loss"] == pytest.approx(first[8]["validation/val_loss"], rel=0.1)
+
+
+def test_a_trace_has_the_kernels_and_a_background_save_resumes(tmp_path):
+    """It runs in float32, so that nothing is compiled."""
+    config = write_pretraining_config(tmp_path, "llama")
+    sft(config, "cluster.device=cuda", "logger.profile_steps=[3]")
+    trace = read_trace(tmp_path / "logs/exp_001/traces/step_3/rank_0.json.gz")
+    assert spans_inside(trace, "policy_training", "kernel")
+    assert spans_inside(trace, "checkpointing", "gpu_memcpy")
+
+    for step in (6, 8):
+        shutil.rmtree(next(tmp_path.glob(f"results/*/step_{step}")))
+    sft(config, "cluster={device: cuda, in_process: true}")
+    unbroken, resumed = metrics(tmp_path), metrics(tmp_path, 2)
+    assert list(resumed) == [4, 5, 6, 7, 8]
+    assert resumed[8]["train/loss"] == pytest.approx(unbroken[8]["train/loss"], rel=1e-4)

@@ -1,0 +1,76 @@
+"""This module estimates the host memory that a run on GPUs needs on its fullest node."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from nemo_rl.checkpoint.shard_writer import FILE_BYTES
+from nemo_rl.config.base_run import Config
+from nemo_rl.plan.gpus import GIB
+from nemo_rl.policy.memory_estimate import PersistentBytes
+
+_PROCESS = 2 * GIB  # This allows for a process that has loaded torch and CUDA's libraries.
+
+
+@dataclass(frozen=True)
+class HostBytes:
+    """This estimates the bytes of host memory that one node needs, for each use.
+
+    They add up, although not all are in use at once, because pinned memory is kept for reuse.
+    """
+
+    saving: int
+    """The workers copy their shards into these bytes in order to save them."""
+    cpu_offload: int
+    rollouts: int
+    """The trainer moves these bytes off its GPUs whenever the engines wake."""
+    processes: int
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+def host_bytes(
+    config: Config, state: PersistentBytes, engines: int, room_in_rollouts: int | None
+) -> HostBytes:
+    """Estimate the needs of the node that needs most. Any node may also run the controller.
+
+    `state` is that of one rank, and each GPU that generates has `engines`. If they sleep, the
+    trainer may keep `room_in_rollouts` bytes on a GPU while they are awake. Otherwise it is None.
+    """
+    saving = _copied_in_a_save(config, state)
+    offloaded = sum(state) - sum(state.on_gpu(config.policy))
+    moved = 0
+    if room_in_rollouts is not None:
+        moved = _moved_for_rollouts(state.on_gpu(config.policy), room_in_rollouts)
+    workers = Counter(device.node for device in config.policy_devices)
+    generating = Counter(device.node for device in config.generation_devices)
+
+    def on_node(node: int) -> HostBytes:
+        ranks = workers[node]
+        actors = 0 if config.cluster.in_process else ranks + engines * generating[node]
+        return HostBytes(ranks * saving, ranks * offloaded, ranks * moved, (1 + actors) * _PROCESS)
+
+    return max(map(on_node, range(config.cluster.num_nodes)), key=lambda node: node.total)
+
+
+def _copied_in_a_save(config: Config, state: PersistentBytes) -> int:
+    checkpointing = config.checkpointing
+    if not checkpointing.enabled:
+        return 0
+    # LoRA saves only the weights that it trains, and each of those has a gradient of its own size.
+    weights = state.gradients if config.policy.dtensor_cfg.lora_cfg.enabled else state.weights
+    optimizer = state.optimizer if checkpointing.save_optimizer else 0
+    if checkpointing.async_save:
+        return weights + optimizer
+    return min(FILE_BYTES, max(weights, optimizer))
+
+
+def _moved_for_rollouts(state: PersistentBytes, room: int) -> int:
+    """Return the bytes that `PolicyWorker.offload` moves until the rest fit into `room`."""
+    parts = (state.optimizer, state.reference, state.weights)
+    moved = 0
+    for part in parts:
+        if sum(parts) - moved > room:
+            moved += part
+    return moved
