@@ -9,7 +9,7 @@ an error.
 
 import asyncio
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,13 +17,16 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
+from nemo_rl.cluster.activity import Activity
+from nemo_rl.cluster.hang_report import abridged, hang_report
+
 T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
 
 _PING_SECONDS = 3
 _DYING_SECONDS = 30
-_MAX_NAMED_CALLS = 8
+_ASKING_SECONDS = 30
 
 
 class ActorFailed(Exception):
@@ -83,9 +86,13 @@ class Actor(Protocol[T]):
 
 
 class Killable(Protocol):
-    """An actor in a process of its own can be checked for life, and killed."""
+    """An actor in a process of its own can be checked for life, asked what it does, and killed."""
+
+    label: str
 
     def ping(self) -> Pending[None]: ...
+
+    def activity(self) -> Pending[Activity | None]: ...
 
     def kill(self) -> None: ...
 
@@ -173,14 +180,22 @@ def coroutine_result(future: futures.Future[R]) -> R:
     return future.result()
 
 
+def whereabouts(actors: Sequence[Killable], awaited: Collection[str]) -> list[str]:
+    """Ask `actors` what they are doing, even if they are busy, and return their `hang_report`."""
+    asked = {actor.label: actor.activity().future for actor in actors}
+    futures.wait(asked.values(), timeout=_ASKING_SECONDS)
+    activities = {
+        label: answer.result() if answer.done() and not answer.exception() else None
+        for label, answer in asked.items()
+    }
+    return hang_report(activities, awaited)
+
+
 def _hang(calls: Sequence[Pending[Any]], watch: _Watch) -> ActorFailed:
-    silent = sorted({f"{call.actor} ({call.method})" for call in calls})
-    named = ", ".join(silent[:_MAX_NAMED_CALLS])
-    if len(silent) > _MAX_NAMED_CALLS:
-        named += f" and {len(silent) - _MAX_NAMED_CALLS} more"
-    return ActorFailed(
-        f"no answer within cluster.hang_timeout_seconds={watch.seconds:g} from {named}"
-    )
+    silent = abridged(sorted({f"{call.actor} ({call.method})" for call in calls}))
+    summary = f"no answer within cluster.hang_timeout_seconds={watch.seconds:g} from {silent}"
+    report = whereabouts(watch.actors, {call.actor for call in calls})
+    return ActorFailed("\n  ".join([summary, *report]))
 
 
 def _ping_all(actors: Sequence[Killable], seconds: float) -> list[BaseException]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from nemo_rl.cluster.activity import Activity, answer_at, ask, new_address
 from nemo_rl.cluster.actors import ActorDied, ActorFailed, Pending, add_to_watch
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.cluster.signals import keep_signals_blocked
@@ -28,9 +29,10 @@ class _Host:
     constructor reaches the controller like the error of any other call.
     """
 
-    def __init__(self, label: str, module: str, secrets: Mapping[str, str]) -> None:
+    def __init__(self, label: str, module: str, secrets: Mapping[str, str], address: str) -> None:
         self._label = label
         keep_signals_blocked()
+        answer_at(address)
         os.environ.update(secrets)
         importlib.import_module(module)
 
@@ -46,21 +48,35 @@ class _Host:
     def ping(self) -> None:
         pass
 
+    def ask(self, address: str) -> Activity | None:
+        return ask(address)
+
 
 class RayActor(Generic[T]):
-    """This is the controller's handle on a process, which starts to import `module` at once."""
+    """This is the controller's handle on a process, which starts to import `module` at once.
+
+    `neighbor` is an idle actor on the same node. Through it, this one can be asked what it is doing
+    while it is busy.
+    """
 
     def __init__(
-        self, label: str, module: str, env: Mapping[str, str] | None = None, **options: Any
+        self,
+        label: str,
+        module: str,
+        env: Mapping[str, str] | None = None,
+        neighbor: "RayActor[Any] | None" = None,
+        **options: Any,
     ) -> None:
         self.label = label
+        self._neighbor = neighbor
+        self._address = new_address()
         variables = dict(env or {})
         # Ray writes a runtime_env to its logs and shows it on its dashboard, so secrets are passed
         # to the constructor instead.
         public = dict(sorted(variables.items() & without_secrets(variables).items()))
         secrets = {name: value for name, value in variables.items() if name not in public}
         host = ray.remote(_Host).options(num_cpus=0, runtime_env={"env_vars": public}, **options)
-        self.handle: Any = host.remote(label, module, secrets)
+        self.handle: Any = host.remote(label, module, secrets, self._address)
         add_to_watch(self)
 
     def build(self, factory: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Pending[None]:
@@ -81,6 +97,10 @@ class RayActor(Generic[T]):
 
     def ping(self) -> Pending[None]:
         return self._pending(self.handle.ping.remote(), "ping")
+
+    def activity(self) -> Pending[Activity | None]:
+        asker = self._neighbor or self
+        return self._pending(asker.handle.ask.remote(self._address), "activity")
 
     def kill(self) -> None:
         ray.kill(self.handle)

@@ -36,7 +36,7 @@ class RayCluster:
         self._scratch = scratch
         self._reservation = reserve(config, device_type)
         gpus = config.gpus_per_node if device_type == "cuda" else 0
-        probes: list[Actor[NodeProbe]] = [
+        probes: list[RayActor[NodeProbe]] = [
             RayActor(
                 f"node probe {bundle}",
                 NodeProbe.__module__,
@@ -84,6 +84,7 @@ class RayCluster:
             label,
             module,
             variables | dict(env or {}),
+            neighbor=self.probes[node],
             scheduling_strategy=self._in_bundle(self._bundles[node]),
             max_concurrency=threads,
         )

@@ -1,13 +1,14 @@
 """These tests check how the controller calls its Ray actors, and learns that one has failed."""
 
 import os
+import socket
 import threading
 import time
 
 import psutil
 import pytest
 
-from nemo_rl.cluster.actors import ActorFailed, results, watching_actors
+from nemo_rl.cluster.actors import ActorFailed, add_to_watch, results, watching_actors
 from nemo_rl.cluster.ray_actor import RayActor
 from nemo_rl.cluster.runtime import running_ray
 
@@ -74,3 +75,35 @@ def test_a_background_call_neither_holds_up_a_later_call_nor_waits_for_it():
         actor.call(rank.release_and_hang)
         assert waiting.result()
         actor.kill()
+
+
+def test_a_hang_names_the_collective_and_the_rank_that_has_not_joined_it(tmp_path):
+    class Rank:
+        def __init__(self, rank):
+            import torch.distributed as dist
+
+            dist.init_process_group("gloo", (tmp_path / "store").as_uri(), None, 2, rank)
+            dist.barrier()
+            self.all_gather = lambda: dist.all_gather_object([None, None], rank)
+
+        def gather(self):
+            self.all_gather()
+
+        def dawdle(self):
+            time.sleep(3600)
+
+    neighbor, env = RayActor("neighbor", "os"), {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    first, second = (RayActor(f"rank {rank}", "os", env, neighbor) for rank in range(2))
+    results([first.build(Rank, 0), second.build(Rank, 1)])
+    calls = [first.call(Rank.gather), second.call(Rank.dawdle)]
+    while not (
+        first.activity().result().collective and "dawdle" in second.activity().result().place
+    ):
+        time.sleep(0.1)
+    with pytest.raises(ActorFailed) as failure, watching_actors(0.01):  # noqa: PT012
+        add_to_watch(first)
+        add_to_watch(second)
+        results(calls)
+    _, culprit, waiting = str(failure.value).splitlines()
+    assert culprit.startswith("  rank 1: in dawdle (")
+    assert waiting == "  rank 0: waiting in gloo:all_gather #2 of ranks 0-1, without rank 1"

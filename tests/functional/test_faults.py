@@ -4,19 +4,17 @@ import errno
 import os
 import signal
 import tempfile
-import time
-from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 
-import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fixtures import tiny
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.policy.worker_group import Policy
-from tests.functional.command import NEMO_RL, read_lines, run
+from tests.functional.command import read_lines, run
+from tests.functional.faulty_jobs import Job
 from tests.functional.jobs import write_sft_config
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS, WITH_FAULTS, cli
 from tests.functional.nodes import ray_nodes
@@ -27,48 +25,6 @@ STEPS = 6
 SECRET = "hf_Zq81mVx0PlantedValue"
 HOLDS_A_SECRET = f"policy.dtensor_cfg.env_vars.HF_TOKEN={SECRET}"
 each_algorithm = pytest.mark.parametrize("job", ["grpo", "sft"], indirect=True)
-
-
-class Job:
-    """A job launches one command in its folder, as often as it is called."""
-
-    def __init__(self, algorithm, config_file, *overrides):
-        self.algorithm = algorithm
-        self.folder = config_file.parent
-        self.arguments = (algorithm, "--config", config_file, *overrides)
-        self._excused = set()
-
-    def __call__(self, faults, *overrides, status=0, env=None):
-        """Launch the command with `faults` planted, and check that it leaves no process."""
-        command = (*WITH_FAULTS, faults) if faults else NEMO_RL
-        done = run(*command, *self.arguments, *overrides, cwd=self.folder, status=status, env=env)
-        if status == -signal.SIGKILL:  # Ray's two agents keep trying to reach the dead cluster.
-            agents = {process for process, name in self._processes() if name.endswith("Agent")}
-            self._excused |= agents
-        self.assert_no_process_is_left()
-        return done
-
-    def assert_no_process_is_left(self):
-        deadline = time.monotonic() + 30
-        while left := list(self._processes()):
-            assert time.monotonic() < deadline, left
-            time.sleep(0.2)
-
-    def _processes(self):
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.cwd() == str(self.folder) and process not in self._excused:
-                    yield process, process.name()
-
-    @property
-    def saved(self):
-        return sorted(path.name for path in self.folder.glob("results/*step*"))
-
-    def lines(self, experiment):
-        return untimed_lines(self.folder, experiment)
-
-    def checkpoint(self, step=STEPS):
-        return self.folder / f"results/step_{step}"
 
 
 def short_job(algorithm, folder, model):
@@ -164,7 +120,7 @@ def test_ctrl_c_and_a_full_disk_lose_no_checkpoint_in_process(job, monkeypatch):
 
     in_process()
     assert job.lines(2) + job.lines(4) == job.lines(1)
-    assert_same_state(job.checkpoint(), job.folder / f"unbroken/step_{STEPS}")
+    assert_same_state(job.checkpoint(STEPS), job.folder / f"unbroken/step_{STEPS}")
 
 
 @pytest.mark.slow
@@ -185,7 +141,7 @@ def test_deaths_and_a_sigterm_change_nothing(job, unbroken):
     assert "policy 1 died" in done.stderr
     assert f"Restart 2 of 2, from {job.folder}/results/step_2" in done.stderr
     assert job.lines(1) + job.lines(2) == unbroken.lines(1)
-    assert_same_state(job.checkpoint(), unbroken.checkpoint())
+    assert_same_state(job.checkpoint(STEPS), unbroken.checkpoint(STEPS))
 
     logs = sorted(job.folder.glob("logs/exp_*"))
     assert_trackers_hold_each_step_once(logs[0], 5)
@@ -209,7 +165,7 @@ def test_ctrl_c_a_kill_in_a_save_and_a_full_disk_lose_no_checkpoint(job, unbroke
     done = job("4 die_writing policy 1")
     assert "policy 1 died" in done.stderr and "results/step_3.\n" in done.stderr
     assert job.lines(1) + job.lines(4) == unbroken.lines(1)
-    assert_same_state(job.checkpoint(), unbroken.checkpoint())
+    assert_same_state(job.checkpoint(STEPS), unbroken.checkpoint(STEPS))
 
 
 @pytest.mark.slow
@@ -221,7 +177,7 @@ def test_a_restart_keeps_a_save_that_the_workers_can_finish_and_drops_any_other(
     assert "Step 4 was not saved: policy" in done.stderr
     assert f"Restart 2 of 2, from {job.checkpoint(2)}" in done.stderr
     assert job.lines(1) == unbroken.lines(1)
-    assert_same_state(job.checkpoint(), unbroken.checkpoint())
+    assert_same_state(job.checkpoint(STEPS), unbroken.checkpoint(STEPS))
 
 
 @pytest.mark.slow
@@ -249,9 +205,9 @@ def test_a_restart_on_a_joined_cluster_gets_its_nodes_back(job):
 def test_a_hang_is_ended_and_the_first_error_is_the_last_word(job):
     done = job("1 freeze policy 1; 1 kill policy 0", "cluster.max_restarts=1", status=1)
     assert done.stderr.count("Restart 1 of 1") == 1 and "policy 0 died" in done.stderr
-    last = done.stderr.splitlines()[-1]
-    assert last.startswith("error: no answer within cluster.hang_timeout_seconds=5")
-    assert "policy 1 (update)" in last
+    summary, frozen, _ = done.stderr.splitlines()[-3:]
+    assert summary.startswith("error: no answer within cluster.hang_timeout_seconds=5")
+    assert "policy 1 (update)" in summary and frozen.startswith("  policy 1: frozen")
 
 
 @pytest.mark.slow

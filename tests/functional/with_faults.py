@@ -54,6 +54,16 @@ def freeze(label):
     actors._watch.get().seconds = 5
 
 
+def stall(label):
+    """Make a policy worker's next update wait for ever, before it joins any collective."""
+
+    def wait_for_ever(*_):
+        time.sleep(1e6)
+
+    inside(label, lambda: setattr(Trainer, "update", wait_for_ever))
+    actors._watch.get().seconds = 5
+
+
 def fill_disk(label):
     process_of(label).rlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
@@ -142,7 +152,7 @@ def plant(plan):
             if train_state and not kinds and not name.endswith("while_saving"):
                 train_state.finish_save()
             globals()[name](*actor)
-            if name.startswith(("kill", "freeze", "fail")):
+            if name.startswith(("kill", "freeze", "stall", "fail")):
                 return  # Any other fault at this step is meant for the restarted run.
 
     def steps_with_signals(state):
