@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.emulation import gpus_on_card, memory_info
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.shards import local
 from nemo_rl.policy.memory_estimate import RankParameterCounts, persistent_bytes, transient_bytes
@@ -87,8 +88,8 @@ def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device)
     counts = RankParameterCounts.of(model)
     ranks = model.mesh.stage.size
     coming = persistent_bytes(counts, config, with_reference=False).on_gpu(config)
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    free, total = memory_info(device)
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * gpus_on_card() * total)
     # NCCL has yet to take its buffers. A cap on the allocator already leaves room for them.
     free = min(free - (overhead(ranks) - _CONTEXT), allowed - torch.cuda.memory_reserved(device))
     return tokens_in(free - coming.gradients - coming.optimizer, counts, config, ranks)
@@ -111,15 +112,17 @@ def cap_memory_fraction(engine_fraction: float, ranks: int, device: torch.device
 
     That memory belongs to colocated engines that never sleep. With no limit, torch would cache
     memory until none was free. The limit also leaves room for what the worker holds outside the
-    allocator: CUDA's context, and NCCL's buffers if `ranks` is above 1.
+    allocator: CUDA's context, and NCCL's buffers if `ranks` is above 1. On an emulated GPU, all
+    this is counted within the worker's share of the card.
     """
-    outside = overhead(ranks) / torch.cuda.mem_get_info(device)[1]
-    torch.cuda.set_per_process_memory_fraction(1 - engine_fraction - outside, device)
+    outside = overhead(ranks) / memory_info(device)[1]
+    fraction_of_card = (1 - engine_fraction - outside) / gpus_on_card()
+    torch.cuda.set_per_process_memory_fraction(fraction_of_card, device)
 
 
 def leaves_room(fraction: float, device: torch.device) -> bool:
     """Return whether `fraction` of the GPU is free, and `SYNC_MARGIN` more."""
-    free, total = torch.cuda.mem_get_info(device)
+    free, total = memory_info(device)
     return bool(free >= fraction * total + SYNC_MARGIN)
 
 

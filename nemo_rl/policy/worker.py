@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.emulation import choose_gpu, is_emulated
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.policy.backends import describe
@@ -46,21 +47,21 @@ class PolicyWorker(Trainer):
         base_model: HfCheckpoint,
         frozen_models: Sequence[str],
     ) -> None:
-        if rank_info.device.type == "cuda":
-            torch.cuda.set_device(rank_info.device)
+        device = rank_info.device
+        if device.type == "cuda":
+            device = choose_gpu(device.index)
+            torch.cuda.set_device(device)
             keep_caches()
-        if rank_info.engine_memory_fraction:
-            cap_memory_fraction(
-                rank_info.engine_memory_fraction, rank_info.world_size, rank_info.device
-            )
+        if rank_info.engine_memory_fraction or is_emulated():
+            cap_memory_fraction(rank_info.engine_memory_fraction, rank_info.world_size, device)
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if rank_info.device.type == "cuda" else "gloo",
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             rank_info.rendezvous,
             timedelta(days=7),  # The controller ends a hang, at cluster.hang_timeout_seconds.
             rank_info.world_size,
             rank_info.rank,
         )
-        super().__init__(config, base_model, rank_info.device, frozen_models, dist.group.WORLD)
+        super().__init__(config, base_model, device, frozen_models, dist.group.WORLD)
         self._cpu_offload = CpuOffload()
         self._trace: Trace | None = None
         self._buckets: Iterator[Bucket] | None = None

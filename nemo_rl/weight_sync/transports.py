@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
+from nemo_rl.emulation import gpu_id
 from nemo_rl.weight_sync.buckets import Bucket, TensorMeta
 
 _TIMEOUT = timedelta(minutes=30)
@@ -61,16 +62,12 @@ class BucketHandle:
 
     entries: list[TensorMeta]
     ipc_handles: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
-    """This maps a GPU's UUID to one CUDA IPC handle for each engine on that GPU.
+    """This maps a GPU's `gpu_id` to one CUDA IPC handle for each engine on that GPU.
 
     Engines cannot use the same one, because torch counts on a handle having a single reader.
     """
     data: torch.Tensor | None = None
     """This is the bucket's buffer if the engine is in the sender's process, and otherwise None."""
-
-
-def _uuid(device: torch.device) -> str:
-    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 @dataclass(frozen=True)
@@ -108,7 +105,7 @@ class Sender:
             return BucketHandle(bucket.entries)
         torch.cuda.synchronize(data.device)
         handles = [reduce_tensor(data)[1] for _ in range(self._config.engines_per_gpu)]
-        return BucketHandle(bucket.entries, {_uuid(data.device): handles})
+        return BucketHandle(bucket.entries, {gpu_id(data.device): handles})
 
     def send(self) -> None:
         """Broadcast the bucket that was offered last.
@@ -153,7 +150,7 @@ class Receiver:
             self._group.broadcast(data, 0).wait()
             yield Bucket(bucket_handle.entries, data)
         else:
-            handle = list(bucket_handle.ipc_handles[_uuid(self._device)][self._engine_index])
+            handle = list(bucket_handle.ipc_handles[gpu_id(self._device)][self._engine_index])
             # The same GPU may have another index in this process than in the sender's.
             handle[_DEVICE_ARGUMENT] = torch.cuda.current_device()
             yield Bucket(bucket_handle.entries, rebuild_cuda_tensor(*handle))

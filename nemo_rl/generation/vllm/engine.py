@@ -14,9 +14,11 @@ from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
+from nemo_rl.emulation import is_emulated
 from nemo_rl.errors import RunStopped, UserError, did_you_mean
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
 from nemo_rl.generation.vllm import worker
+from nemo_rl.generation.vllm.emulated_args import EmulatedEngineArgs
 from nemo_rl.generation.vllm.prompt import to_prompt
 from nemo_rl.generation.vllm.sample import Sample, with_logprobs
 from nemo_rl.hf.disk_weights import DiskWeights
@@ -77,13 +79,15 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     }
     if spec.takes_images:
         defaults |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
-    if spec.allocation.samples:
+    if spec.allocation.cache_bytes:
         defaults["kv_cache_memory_bytes"] = spec.allocation.cache_bytes
+    if spec.allocation.samples:
         defaults["max_num_seqs"] = spec.allocation.samples
         # vLLM's hybrid KV cache manager is off unless the model has recurrent state. It frees the
         # cache pages that have left a sliding window, which multiplies the scheduler's work.
         defaults["disable_hybrid_kv_cache_manager"] = not spec.base_model.config.costs.state_size
-    return EngineArgs(**(defaults | dict(spec.base_model.config.family.vllm_args) | extra | fixed))
+    args_class = EmulatedEngineArgs if is_emulated() else EngineArgs
+    return args_class(**(defaults | dict(spec.base_model.config.family.vllm_args) | extra | fixed))
 
 
 def _model_args(base_model: HfCheckpoint) -> dict[str, Any]:
