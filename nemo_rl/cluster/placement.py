@@ -31,7 +31,9 @@ def choose_device_type(config: ClusterConfig) -> DeviceType:
         )
     nodes = [{"CPU": 1.0, "GPU": torch.cuda.device_count()}]
     if missing := shortage(config, nodes):
-        raise UserError(f"{missing}; ask for fewer, or set cluster.device=cpu")
+        if config.emulate_gpus or not torch.cuda.device_count():
+            raise UserError(f"{missing}; use a machine with a GPU, or set cluster.device=cpu")
+        raise UserError(f"{missing}; ask for fewer, or set cluster.emulate_gpus=true")
     return device_type_of(config, nodes)
 
 
@@ -43,6 +45,6 @@ def open_cluster(config: ClusterConfig, device_type: DeviceType) -> Iterator[Clu
             with in_process_cluster(device_type, Path(scratch)) as cluster:
                 yield cluster
         else:
-            gpus = config.gpus_per_node if device_type == "cuda" else 0
+            gpus = config.real_gpus_per_node if device_type == "cuda" else 0
             with running_ray(gpus), background_loop() as loop:
                 yield RayCluster(config, device_type, Path(scratch), loop)

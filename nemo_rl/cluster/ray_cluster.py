@@ -3,9 +3,11 @@
 import socket
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nemo_rl import emulation
 from nemo_rl.cluster.actors import Actor, results
 from nemo_rl.cluster.base import DeviceType
 from nemo_rl.cluster.caches import Caches
@@ -35,7 +37,7 @@ class RayCluster:
         self._config = config
         self._scratch = scratch
         self._reservation = reserve(config, device_type)
-        gpus = config.gpus_per_node if device_type == "cuda" else 0
+        gpus = config.real_gpus_per_node if device_type == "cuda" else 0
         probes: list[RayActor[NodeProbe]] = [
             RayActor(
                 f"node probe {bundle}",
@@ -47,6 +49,8 @@ class RayCluster:
         ]
         results([probe.build(NodeProbe) for probe in probes])
         nodes = results([probe.call(NodeProbe.describe) for probe in probes])
+        if gpus and config.emulate_gpus:
+            nodes = [_with_emulated_gpus(node, config.gpus_per_node) for node in nodes]
         # Ray puts the reservation's bundles on its nodes in no useful order.
         self._bundles = in_network_order(nodes)
         self.probes = [probes[bundle] for bundle in self._bundles]
@@ -66,11 +70,13 @@ class RayCluster:
         variables = {
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             # "-1" hides all GPUs. vLLM would take an empty list to mean that GPUs will come later.
-            "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids) or "-1",
+            "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(gpu_ids)) or "-1",
             "OMP_NUM_THREADS": str(self._threads_per_device(node)),
             "VLLM_HOST_IP": "127.0.0.1",
         }
         variables |= self._caches[node].variables_for(label)
+        if gpu_ids and self._config.emulate_gpus:
+            variables |= emulation.variables(gpus, self._config.gpus_per_node)
         if self.device_type == "cpu":
             # This makes torch use huge pages for large allocations.
             variables["THP_MEM_ALLOC_ENABLE"] = "1"
@@ -113,3 +119,8 @@ class RayCluster:
     def _in_bundle(self, bundle: int) -> Any:
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
         return strategy(self._reservation, placement_group_bundle_index=bundle)
+
+
+def _with_emulated_gpus(node: Node, count: int) -> Node:
+    """Divide the node's one GPU into `count`, which all have its id."""
+    return replace(node, gpu_ids=node.gpu_ids * count, gpu_bytes=node.gpu_bytes // count)

@@ -57,10 +57,10 @@ def node_memory(config: ClusterConfig) -> int | None:
 
 
 def device_type_of(config: ClusterConfig, nodes: list[Resources]) -> DeviceType:
-    """Resolve `cluster.device`, where `auto` means `cuda` if any node has a GPU."""
+    """Resolve `cluster.device`. `auto` is `cuda` if any node has a GPU, or to emulate GPUs."""
     if config.device != "auto":
         return config.device
-    return "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
+    return "cuda" if config.emulate_gpus or any(node.get("GPU") for node in nodes) else "cpu"
 
 
 def shortage(config: ClusterConfig, nodes: list[Resources]) -> str | None:
@@ -71,6 +71,8 @@ def shortage(config: ClusterConfig, nodes: list[Resources]) -> str | None:
         return None
     if device_type == "cpu":
         return f"cluster.num_nodes={config.num_nodes}, but Ray has {usable} with CPUs to offer"
+    if config.emulate_gpus:
+        return "cluster.emulate_gpus=true needs one real GPU, and none is present"
     gpus = sorted((int(node["GPU"]) for node in nodes if node.get("GPU")), reverse=True)
     spread = f" (by node: {', '.join(map(str, gpus))})" if len(nodes) > 1 and gpus else ""
     return (
@@ -134,7 +136,7 @@ def _bundle(config: ClusterConfig, device_type: DeviceType) -> Resources:
     A run on CPUs asks for 0.01 of a CPU. That is enough to keep it off a node that offers no CPUs,
     such as a Ray head node that is set up to run no work.
     """
-    return {"GPU": config.gpus_per_node} if device_type == "cuda" else {"CPU": 0.01}
+    return {"GPU": config.real_gpus_per_node} if device_type == "cuda" else {"CPU": 0.01}
 
 
 def _nodes_that_hold(bundle: Resources, nodes: list[Resources]) -> list[Resources]:

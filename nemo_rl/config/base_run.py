@@ -130,6 +130,7 @@ class Config(Section):
         fp8, axes, packing = policy.fp8_cfg, policy.dtensor_cfg, policy.sequence_packing
         packing_is_overruled = packing.enabled and policy.dynamic_batching.enabled
         return {
+            "cluster.emulate_gpus": self.cluster.emulate_gpus and self.cluster.device == "cpu",
             "policy.sequence_packing.train_mb_tokens": (
                 packing_is_overruled and packing.train_mb_tokens != "auto"
             ),
@@ -157,6 +158,12 @@ class Config(Section):
                 f"cluster.in_process=true runs one worker, but cluster.num_nodes and "
                 f"cluster.gpus_per_node ask for {len(self.devices)}; set both to 1, or "
                 "cluster.in_process=false"
+            )
+        if self.cluster.emulate_gpus and self.cluster.num_nodes > 1:
+            raise ValueError(
+                "cluster.emulate_gpus=true emulates the GPUs of one node, but cluster.num_nodes="
+                f"{self.cluster.num_nodes}; set cluster.num_nodes=1 and raise "
+                "cluster.gpus_per_node, or set cluster.emulate_gpus=false"
             )
         ranks_by_node = Counter(device.node for device in self.policy_devices)
         check_groups(self.policy.layout, ranks_by_node.values(), self.cluster.gpus_per_node)

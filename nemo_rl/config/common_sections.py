@@ -145,6 +145,10 @@ class ClusterConfig(Section):
     """
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """The run trains on `cuda` or on the `cpu`. `auto` chooses `cuda` if there is a GPU."""
+    emulate_gpus: bool = False
+    """If true, one real GPU stands in for all `gpus_per_node`, and each gets an equal share of its
+    memory. The run uses real NCCL and kernels, but its speed means nothing. It needs `num_nodes=1`.
+    """
     in_process: bool = False
     """If true, one worker runs inside the command's own process, with no Ray. That starts quickly,
     and works with a debugger.
@@ -170,3 +174,8 @@ class ClusterConfig(Section):
     """The run counts as hung if it waits this long and none of the calls that it is waiting for,
     such as an update, a save or a request for replies, is answered.
     """
+
+    @property
+    def real_gpus_per_node(self) -> int:
+        """A run on GPUs reserves this many on each node."""
+        return 1 if self.emulate_gpus else self.gpus_per_node

@@ -1,6 +1,7 @@
 """This module decides how many engines each GPU gets, and whether they sleep during training."""
 
 import math
+from dataclasses import replace
 
 from nemo_rl.config.base_run import Config
 from nemo_rl.config.policy import PolicyConfig
@@ -65,6 +66,8 @@ def choose_allocation(
     fallback = EngineAllocation(1, allowed_fraction, sleeps=colocated)
     is_vllm = uses_vllm_on_gpus(config)
     spans_gpus = generation.vllm_cfg.tensor_parallel_size > 1
+    if is_vllm and config.cluster.emulate_gpus:
+        fallback = replace(fallback, cache_bytes=_cache_on_an_emulated_gpu(policy, model, gpu))
     if not is_vllm or spans_gpus or not model.costs.cached_per_token:
         return fallback
 
@@ -115,6 +118,17 @@ def engine_minimum(policy: PolicyConfig, model: ModelConfig) -> int:
     cache_shards = min(policy.generation.vllm_cfg.tensor_parallel_size, model.dimensions.kv_heads)
     cache = _cache_per_sample(policy, model.costs) // cache_shards
     return engine_weights(policy, model) + cache + _ENGINE_OVERHEAD
+
+
+def _cache_on_an_emulated_gpu(policy: PolicyConfig, model: ModelConfig, gpu: Gpu) -> int:
+    """Estimate the KV cache that fills an engine's memory, up to what its samples can use.
+
+    vLLM cannot measure that on a card whose free memory other processes change.
+    """
+    allowed = int(policy.generation.vllm_cfg.gpu_memory_utilization * gpu.bytes)
+    room = allowed - engine_weights(policy, model) - _ENGINE_OVERHEAD
+    sample = _cache_per_sample(policy, model.costs)
+    return min(max(room, sample), _DEFAULT_MAX_SAMPLES * sample)
 
 
 def _can_stay_awake(config: Config, counts: RankParameterCounts, bytes_left: int) -> bool:

@@ -42,7 +42,7 @@ def make_plan(config: Config) -> Plan:
     check_model(model, config)
     check_for_gpu(config.policy, gpu)
     counts = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
-    return estimate(config, model, counts, gpu)
+    return estimate(config, model, counts, _divided_if_emulating(gpu, cluster))
 
 
 def check_memory(config: Config, model: ModelConfig, counts: RankParameterCounts) -> None:
@@ -62,7 +62,7 @@ def check_memory(config: Config, model: ModelConfig, counts: RankParameterCounts
     if cluster_address() and not config.cluster.in_process:
         gpu = gpu._replace(host_bytes=node_memory(config.cluster))
     gpu = _with_configured_host(gpu, config.cluster)
-    plan = estimate(config, model, counts, gpu)
+    plan = estimate(config, model, counts, _divided_if_emulating(gpu, config.cluster))
     way_out = "This is an estimate; cluster.check_memory=false starts the run all the same."
     refuse_unless_it_fits(plan, f"\n\n{describe(plan)}\n\n{way_out}")
 
@@ -80,6 +80,13 @@ def _with_configured_host(gpu: Gpu, cluster: ClusterConfig) -> Gpu:
     if cluster.host_memory_gib is None:
         return gpu
     return gpu._replace(host_bytes=int(cluster.host_memory_gib * GIB))
+
+
+def _divided_if_emulating(gpu: Gpu, cluster: ClusterConfig) -> Gpu:
+    """Return `gpu`, or under `cluster.emulate_gpus`, one of the GPUs that it stands in for."""
+    if not cluster.emulate_gpus:
+        return gpu
+    return gpu._replace(name=f"emulated {gpu.name}", bytes=gpu.bytes // cluster.gpus_per_node)
 
 
 def _gpu_from_config(cluster: ClusterConfig) -> Gpu | None:

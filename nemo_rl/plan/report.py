@@ -41,6 +41,8 @@ def refuse_unless_it_fits(plan: Plan, postscript: str = "") -> None:
     lines = [_as_overrides(change) for change in suggestions(plan)[:_MAX_SUGGESTIONS]]
     if lines:
         advice = "\n  ".join(["It would fit with any one of these lines of overrides:", *lines])
+    elif plan.config.cluster.emulate_gpus:
+        advice = "Emulated GPUs share one card's memory, so emulate fewer, or use a smaller model."
     else:
         advice = (
             "Use more nodes with wider axes, larger GPUs, or a shorter max_total_sequence_length."

@@ -76,7 +76,8 @@ def _candidate_changes(plan: Plan) -> Iterator[list[Change]]:
     if axes.dp_replicate_size > 1:
         yield [{f"{_AXES}.dp_replicate_size": 1}]
     yield _multiples(f"{_AXES}.context_parallel_size", axes.context_parallel_size)
-    yield _larger_clusters(plan.config.cluster)
+    if not plan.config.cluster.emulate_gpus:  # More emulated GPUs would only be smaller.
+        yield _larger_clusters(plan.config.cluster)
     if not axes.cpu_offload:
         yield [{f"{_AXES}.cpu_offload": True}]
 

@@ -54,7 +54,7 @@ class GpuMonitor:
         self._monitors: list[Actor[_NodeMonitor]] = []
         self._building = []
         for number, node in enumerate(cluster.nodes if enabled else []):
-            if gpus := len(node.gpu_ids):
+            if gpus := len(set(node.gpu_ids)):  # Emulated GPUs are read as their one card.
                 monitor = cluster.spawn(f"GPU monitor {number}", __name__, number, range(gpus))
                 self._building.append(monitor.build(_NodeMonitor, number, gpus))
                 self._monitors.append(monitor)

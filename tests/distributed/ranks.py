@@ -1,4 +1,4 @@
-"""These helpers run a function on several CPU ranks, forked from a parent that did the imports."""
+"""These helpers run a function on several ranks, and compare the gradients that they compute."""
 
 import math
 import multiprocessing
@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from nemo_rl import emulation
 from nemo_rl.batch.microbatches import plan_for
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.model_config import ModelConfig
@@ -20,6 +21,7 @@ from nemo_rl.kernels import attention, compiling, grouped, selection
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests import flash_on_cpu
+from tests.cards import lacks_cards
 from tests.oracle import assert_near, hf_gradients_and_norm, weighted_likelihood
 from tests.peft_oracle import LORA
 
@@ -28,23 +30,45 @@ multiprocessing.set_forkserver_preload([__name__, "tests.distributed.warm"])
 WITH_MOMENTUM = {"name": "torch.optim.SGD", "kwargs": {"lr": 0.1, "momentum": 0.9}}
 
 
-def _rank(rank, world_size, folder, function, args):
+def _join_on_a_cpu(store, rank, world_size):
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size, rank)
+
+
+def _join_on_a_gpu(store, rank, world_size):
+    if lacks_cards(world_size):
+        os.environ.update(emulation.variables(range(world_size), world_size))
+    torch.cuda.set_device(emulation.choose_gpu(rank))
+    # A rank may wait for minutes while another compiles.
+    dist.init_process_group("cpu:gloo,cuda:nccl", store, timedelta(minutes=10), world_size, rank)
+
+
+def _rank(rank, world_size, folder, join, function, args):
     torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    dist.init_process_group(
-        "gloo", (folder / "store").as_uri(), timedelta(seconds=120), world_size, rank
-    )
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
+    join((folder / "store").as_uri(), rank, world_size)
     torch.save(function(*args), folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
 
 
 def run_on_ranks(world_size, function, *args):
-    """Call `function(*args)` on each of `world_size` new ranks, and return each rank's result."""
+    """Call `function(*args)` on each of `world_size` new CPU ranks, and return each one's result.
+
+    The ranks are forked from a parent that did the imports.
+    """
+    return _run(world_size, "forkserver", _join_on_a_cpu, function, args)
+
+
+def run_on_gpus(world_size, function, *args):
+    """Do as `run_on_ranks` does, on real or emulated GPUs. A rank's own is the device `cuda`."""
+    return _run(world_size, "spawn", _join_on_a_gpu, function, args)
+
+
+def _run(world_size, start_method, join, function, args):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         torch.multiprocessing.start_processes(
-            _rank, (world_size, folder, function, args), world_size, start_method="forkserver"
+            _rank, (world_size, folder, join, function, args), world_size, start_method=start_method
         )
         return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(world_size)]
 
@@ -63,7 +87,8 @@ def open_checkpoint(folder):
 
 def make_trainer(folder, device="cpu", frozen_models=(), **settings):
     config = PolicyConfig(**{"model_name": str(folder), "precision": "float32", **settings})
-    return Trainer(config, open_checkpoint(folder), torch.device(device), frozen_models)
+    device = torch.empty(0, device=device).device  # This gives `cuda` the current GPU's index.
+    return Trainer(config, open_checkpoint(folder), device, frozen_models)
 
 
 def own_micro_batches(trainer, batch, budget=64):

@@ -1,12 +1,20 @@
 """Replayed experts give the gradients of stock transformers when its routers are forced alike."""
 
+import json
+
 import pytest
 import torch
 
 from fixtures import tiny
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import axes, case
-from tests.distributed.ranks import loss_and_gradients, make_trainer, run_on_ranks
+from tests.distributed.ranks import (
+    as_on_a_gpu,
+    loss_and_gradients,
+    make_trainer,
+    run_on_ranks,
+    update,
+)
 from tests.oracle import assert_near, hf_gradients, random_batch, with_random_experts
 
 ROUTERS = {"qwen3_moe": 1, "qwen3_5_moe": 2, "nemotron_h": 2}
@@ -56,6 +64,27 @@ def test_gradients_follow_the_given_experts(tmp_path, monkeypatch, family, layou
     for loss, gradients, _ in run_on_ranks(ranks, replayed, folder, batch, settings):
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert_near(gradients, expected, 1e-4)
+
+
+def collectives_in_two_updates(folder, batch):
+    """Return each collective's group and operation, as the flight recorder has them."""
+    as_on_a_gpu()
+    layout = axes(cp=2, ep=2, activation_checkpointing=True)
+    trainer = make_trainer(
+        folder, precision="bfloat16", dtensor_cfg=layout, router_replay={"enabled": True}
+    )
+    assert all(update(trainer, batch).applied for _ in range(2))
+    entries = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]
+    return [(entry["process_group"], entry["profiling_name"]) for entry in entries]
+
+
+@pytest.mark.slow
+def test_compiled_and_recomputed_blocks_issue_their_collectives_in_one_order(tmp_path):
+    """NCCL hangs if two ranks do not. Each rank compiles for itself, and for other lengths."""
+    folder = tiny.save_model(tmp_path, "qwen3_5_moe")
+    batch = with_random_experts(random_batch(3, 3), ROUTERS["qwen3_5_moe"])
+    first, second = run_on_ranks(2, collectives_in_two_updates, folder, batch)
+    assert first == second and "gloo:all_to_all" in {operation for _, operation in first}
 
 
 def with_and_without(folder, batch):

@@ -21,6 +21,7 @@ from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
+from tests.cards import lacks_cards, on_gpus
 from tests.functional.launching import one_thread
 from tests.oracle import with_advantages
 
@@ -30,8 +31,10 @@ EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
 
 
 def setup(name, family, *overrides, gpus=0, slow=False):
-    """Return a case whose value is a family and its overrides. It needs `gpus` GPUs."""
-    marks = [pytest.mark.skipif(torch.cuda.device_count() < gpus, reason=f"needs {gpus} GPU(s)")]
+    """Return a case whose value is a family and its overrides. One card can emulate its `gpus`."""
+    marks = [pytest.mark.skipif(gpus > 0 and lacks_cards(1), reason="needs a GPU")]
+    if gpus > 1:
+        overrides += on_gpus(gpus)
     if slow:
         marks.append(pytest.mark.slow)
     return pytest.param((family, overrides), id=name, marks=marks)

@@ -43,8 +43,8 @@ SETUPS = [
     setup("gpu-vllm-sleeping", "llama", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
     setup("gpu-vllm-pair", "llama", VLLM, EAGER, PAIR, *GPU, gpus=1),
     setup("gpu-transformers-offloaded", "qwen3", TRANSFORMERS, CROWDED, *GPU, gpus=1),
-    setup("gpus-vllm-tp2", "qwen3", VLLM, TWO_WORKERS, WIDE, *GPU, gpus=2),
-    setup("gpus-vllm-nccl", "qwen3", VLLM, TWO_WORKERS, APART, *GPU, gpus=2),
+    setup("gpus-vllm-tp2", "qwen3", VLLM, WIDE, *GPU, gpus=2),
+    setup("gpus-vllm-nccl", "qwen3", VLLM, APART, *GPU, gpus=2),
 ]
 
 

@@ -7,9 +7,8 @@ import pytest
 from fixtures import tiny
 from tests import oracle
 
-needs_te = pytest.mark.skipif(
-    importlib.util.find_spec("transformer_engine") is None, reason="needs Transformer Engine"
-)
+HAS_TE = importlib.util.find_spec("transformer_engine") is not None
+needs_te = pytest.mark.skipif(not HAS_TE, reason="needs Transformer Engine")
 # fla takes minutes to tune its kernels for each new shape.
 REAL_HEADS = {
     "linear_num_key_heads": 16,

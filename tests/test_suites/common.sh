@@ -1,5 +1,5 @@
 # Each script sets NODES, STEPS, MINUTES and its checks, and then sources this file.
-# Usage: llm/NAME.sh [--rehearse] [overrides]. docs/reference/recipes.md has the rest.
+# Usage: llm/NAME.sh [--rehearse | --rehearse-on-gpu] [overrides]. docs/reference/recipes.md has the rest.
 set -eo pipefail
 
 script=$(realpath "$0")

@@ -1,9 +1,12 @@
-"""A rehearsal cuts a recipe down for a CPU: a tiny random model, generated rows, and axes of 2."""
+"""A rehearsal cuts a recipe down to a tiny random model, generated rows, and axes of 2.
+
+Its `device` is "cpu", or "cuda" for one GPU that emulates all of the run's.
+"""
 
 import json
 import string
 
-from fixtures import tiny
+from fixtures import gpu_shapes, tiny
 from nemo_rl.errors import UserError
 from tests.test_suites.checks import Check
 
@@ -27,11 +30,12 @@ _AXIS_SIZES = (
 )
 
 
-def prepare(recipe, folder):
+def prepare(recipe, folder, device):
     """Write the model and the rows into `folder`, and return the overrides that use them."""
     folder = folder.absolute()
     has_images = not recipe.policy.freeze_vision_tower
-    model = tiny.save_model(folder / "model", _family(recipe), images=has_images)
+    shapes = gpu_shapes if device == "cuda" else tiny
+    model = shapes.save_model(folder / "model", _family(recipe), images=has_images)
     rows = [_row(recipe, number) for number in range(_ROWS)]
     if has_images:
         rows[::2] = tiny.image_rows(folder, _ROWS // 2)
@@ -41,14 +45,18 @@ def prepare(recipe, folder):
         "data.train.data_path": str(rows),
         "checkpointing.checkpoint_dir": str(folder / "checkpoints"),
         "logger.log_dir": str(folder / "logs"),
-        **shrunk(recipe),
+        **shrunk(recipe, device),
     }
     if recipe.algorithm == "grpo":
         settings["env.python.reward"] = tiny.write_reward(folder)
+    return as_overrides(settings)
+
+
+def as_overrides(settings):
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
 
 
-def shrunk(recipe):
+def shrunk(recipe, device):
     """Return the settings that make the recipe small, except for those that name a file."""
     axes = {key: min(getattr(recipe.policy.layout, key), 2) for key in _AXIS_SIZES}
     replicas, tp, _, _ = axes.values()
@@ -57,45 +65,52 @@ def shrunk(recipe):
     settings = {
         f"{recipe.algorithm}.max_num_steps": STEPS,
         f"{recipe.algorithm}.val_period": min(recipe.schedule.val_period, STEPS // 2),
-        "cluster": {"device": "cpu", "num_nodes": 1, "gpus_per_node": ranks},
+        "cluster": {"device": device, "emulate_gpus": device == "cuda", "num_nodes": 1},
+        "cluster.gpus_per_node": ranks,
         "policy.dtensor_cfg": axes,
-        "policy.precision": "float32",
         "policy.max_total_sequence_length": _LENGTH,
         "policy.train_global_batch_size": 8,
         "policy.optimizer.kwargs.lr": 0.01,
         "policy.scheduler": None,
-        **_kernels_for_a_cpu(recipe.policy),
+        **_kernels(recipe.policy, device),
     }
     if recipe.algorithm == "grpo":
-        settings |= _rollouts(recipe, ranks)
+        settings |= _rollouts(recipe, ranks, device)
     return settings
 
 
-def _kernels_for_a_cpu(policy):
-    """Emulate MXFP8, and turn off CUDA graphs, Transformer Engine and its variables."""
+def _kernels(policy, device):
+    """Emulate MXFP8, which rules out the fused MLP. A CPU also turns off all else that it lacks."""
     variables = policy.dtensor_cfg.env_vars
     kept = {name: value for name, value in variables.items() if "NVTE" not in name}
-    return {
-        "policy.backend": {"_override_": True},
+    settings = {
+        "policy.backend": {"te_op_fuser": False, "glu_interleave_size": None},
         "policy.fp8_cfg.emulate": policy.fp8_cfg.enabled,
-        "policy.cuda_graph_scope": [],
         "policy.dtensor_cfg.env_vars": {"_override_": True, **kept},
     }
+    if device == "cpu":
+        settings |= {
+            "policy.precision": "float32",
+            "policy.backend": {"_override_": True},
+            "policy.cuda_graph_scope": [],
+        }
+    return settings
 
 
-def _rollouts(recipe, ranks):
+def _rollouts(recipe, ranks, device):
     """Return the settings that only GRPO has, for a policy on `ranks` devices."""
     width = min(recipe.policy.generation.vllm_cfg.tensor_parallel_size, 2)
     settings = {
         "grpo": {"num_prompts_per_step": 4, "num_generations_per_prompt": 8, "max_val_samples": 8},
         "policy.train_global_batch_size": 32 // min(recipe.updates_per_step, 2),
         "policy.generation.max_new_tokens": 6,
-        "policy.router_replay.enabled": False,  # On a CPU, vLLM does not report its experts.
         "policy.generation.vllm_cfg.tensor_parallel_size": width,
         # A random model solves no problem, so it would get no gradient from the math reward.
         "data.default.env_name": "python",
         "env.python.num_workers": 1,
     }
+    if device == "cpu":  # There, vLLM does not report its experts.
+        settings["policy.router_replay.enabled"] = False
     if recipe.grpo.reward_shaping.enabled:
         mild = {"overlong_buffer_length": 2, "overlong_buffer_penalty": 0.1}
         settings["grpo.reward_shaping"] = mild | {"max_response_length": 6}
@@ -110,7 +125,7 @@ def _rollouts(recipe, ranks):
     return settings
 
 
-def checks(recipe):
+def checks(recipe, device):
     """Return checks that a tiny model passes only if it learns, and if each sync arrives."""
     last = f"{STEPS}..{STEPS}"
     if recipe.algorithm == "sft":
@@ -118,9 +133,10 @@ def checks(recipe):
     else:
         scaling = recipe.grpo.reward_scaling
         half = (scaling.target_min + scaling.target_max) / 2 if scaling.enabled else 0.5
+        error = 1.05 if device == "cuda" else 1.02 if _is_rounded(recipe) else 1.001
         texts = [
             f"min(train/reward, {last}) > {half}",  # A uniform guess has about a quarter.
-            f"max(train/token_mult_prob_error) < {1.02 if _is_rounded(recipe) else 1.001}",
+            f"max(train/token_mult_prob_error) < {error}",
         ]
     return [Check.parse(text, STEPS) for text in texts]
 

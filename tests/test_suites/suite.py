@@ -14,7 +14,12 @@ from tests.test_suites.checks import Check, read_metrics
 def parser():
     """Return the parser. Its help hides the options that the script itself passes."""
     parser = argparse.ArgumentParser(prog="NAME.sh", allow_abbrev=False)
-    parser.add_argument("--rehearse", action="store_true", help="on a CPU, with a tiny model")
+    rehearsals = parser.add_mutually_exclusive_group()
+    for name, device, text in (
+        ("--rehearse", "cpu", "on a CPU, with a tiny model"),
+        ("--rehearse-on-gpu", "cuda", "likewise, on one GPU that emulates several"),
+    ):
+        rehearsals.add_argument(name, dest="device", action="store_const", const=device, help=text)
     parser.add_argument("overrides", nargs="*", help="key=value, as for nemo-rl")
     from_the_script = {"help": argparse.SUPPRESS}
     parser.add_argument("--recipe", type=Path, required=True, **from_the_script)
@@ -47,12 +52,13 @@ def _run(script):
         f"{recipe.algorithm}.max_num_steps={steps}",
         f"checkpointing.checkpoint_must_save_by=00:{hours:02}:{minutes:02}:00",
     ]
-    if script.rehearse:
+    if device := script.device:
         from tests.test_suites import rehearsal  # It imports torch, which takes seconds.
 
-        overrides += rehearsal.prepare(recipe, Path("results/rehearsals", script.recipe.stem))
+        folder = "results/rehearsals" if device == "cpu" else "results/gpu_rehearsals"
+        overrides += rehearsal.prepare(recipe, Path(folder, script.recipe.stem), device)
         checks = [check.shrunk(steps, rehearsal.STEPS) for check in checks]
-        checks += rehearsal.checks(recipe)
+        checks += rehearsal.checks(recipe, device)
         steps = rehearsal.STEPS
         skipped = for_trained
     else:

@@ -150,8 +150,15 @@ def test_a_rehearsal_has_the_recipes_axes_at_size_two(name, tmp_path):
         return axes + [size for key, size in vars(layout).items() if key != "precision"]
 
     full = load_config(RECIPES[name])
-    small = load_config(RECIPES[name], rehearsal.prepare(full, tmp_path))
+    small = load_config(RECIPES[name], rehearsal.prepare(full, tmp_path, "cpu"))
     assert sizes(small) == [min(size, 2) for size in sizes(full)]
+
+    on_a_gpu = load_config(RECIPES[name], rehearsal.prepare(full, tmp_path, "cuda"))
+    assert sizes(on_a_gpu) == sizes(small) and on_a_gpu.cluster.emulate_gpus
+    for key in ("precision", "cuda_graph_scope", "router_replay"):
+        assert getattr(on_a_gpu.policy, key) == getattr(full.policy, key)
+    assert on_a_gpu.policy.backend.experts == full.policy.backend.experts
+    assert not on_a_gpu.policy.fp8_cfg.is_native
 
 
 def test_a_script_uses_uv_by_default_and_passes_its_arguments_whole(tmp_path):

@@ -1,0 +1,52 @@
+"""`narrated WORDS...` runs `nemo-rl WORDS...`, and keeps saying where its actors are.
+
+That tells a run that compiles from one that hangs. A run that compiles keeps adding files to the
+kernel caches. If neither those nor the log grow for `_STALL_SECONDS`, this ends the run.
+"""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+from nemo_rl.cli import main
+from nemo_rl.cluster import actors, ray_actor
+
+_PERIOD_SECONDS = 15
+_STALL_SECONDS = 150
+_CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TILELANG_CACHE_DIR")
+
+
+def count_compiled_files():
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nemo_rl")
+    folders = [caches, *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
+    return sum(len(files) for folder in folders for _, _, files in os.walk(folder))
+
+
+def count_steps():
+    return sum(len(log.read_bytes().splitlines()) for log in Path().glob("logs/*/metrics.jsonl"))
+
+
+def narrate(started_actors):
+    began = last_change = time.monotonic()
+    files_before, progress = count_compiled_files(), None
+    while time.monotonic() - last_change < _STALL_SECONDS:
+        time.sleep(_PERIOD_SECONDS)
+        files, steps = count_compiled_files() - files_before, count_steps()
+        if (files, steps) != progress:
+            progress, last_change = (files, steps), time.monotonic()
+        asked = [actor for actor in started_actors if actor.label.startswith(("policy", "gen"))]
+        places = actors.whereabouts(asked, [actor.label for actor in asked])
+        heading = f"[{time.monotonic() - began:.0f} s] {steps} steps, {files} new compiled files"
+        print(heading, *places, sep="\n  ", flush=True)
+    print(f"HANG: no step and no compiled file for {_STALL_SECONDS} s", flush=True)
+    for actor in asked:
+        actor.kill()
+
+
+if __name__ == "__main__":
+    started = []
+    ray_actor.add_to_watch = lambda actor: (started.append(actor), actors.add_to_watch(actor))
+    threading.Thread(target=narrate, args=(started,), daemon=True).start()
+    sys.exit(main(sys.argv[1:]))
