@@ -1,11 +1,9 @@
 """This module lets a checkpoint's step folder be the base model of another run."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from nemo_rl.checkpoint.dcp import load_shards
@@ -80,11 +78,6 @@ class FromCheckpoint(HfCheckpoint):
                 if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
                     values.copy_(tensor[index[-len(weight_slice.shape) :]])
-
-    def read_towers(self) -> Iterator[tuple[str, Tensor]]:
-        for _, tensors in self.saved.by_file(self.towers):
-            for name, tensor in tensors.items():
-                yield name, tensor.to(getattr(torch, self.tensors[name].dtype))
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
         """Return the folder and fingerprint of the model that supplies what a new checkpoint omits.

@@ -20,7 +20,6 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.diagnostics.diagnosis import Diagnosis, diagnose, kl_error, wrong_weights
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine, EngineSpec
-from nemo_rl.generation.generator import Generator
 from nemo_rl.generation.settings import reports_experts, training_sampling
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.policy.worker_group import Policy
@@ -64,7 +63,7 @@ def run_doctor(config: GRPORun) -> None:
         raise RunStopped(str(error)) from None
     print(f"\nCause: {diagnosis.cause}\n{diagnosis.evidence}", flush=True)
     if model.lora:
-        print("LoRA's adapters start at zero, so the rounding of merged weights is not in this.")
+        print("LoRA's adapters start at zero, so this does not show whether they arrive.")
     if not diagnosis.is_healthy:
         raise RunStopped(f"trainer and generator disagree; cause: {diagnosis.cause}")
 
@@ -89,15 +88,17 @@ def _examine(
     # After a sync, the engine must hold the same weights as after loading the model's files.
     weight_sync.sync_weights(timer)
     synced = results(generator.on_all(Engine.checksums))
-    _load(generator, files)
+    weight_sync.load_from_disk(files)
     from_files = results(generator.on_all(Engine.checksums))[0]
 
-    # Some faults show only in a second sync, or after sleep, so corrupt the engine and sync again.
-    _load(generator, replace(files, factor=0.5))
-    weight_sync.release_gpus(timer)
-    policy.version += 1
-    weight_sync.sync_weights(timer)
-    synced += results(generator.on_all(Engine.checksums))
+    # Some faults show only in a later sync, or after sleep, so corrupt the engine and sync again.
+    # The last sync leaves out frozen weights, as a run's later ones do.
+    weight_sync.load_from_disk(replace(files, factor=0.5))
+    for _ in range(2):
+        weight_sync.release_gpus(timer)
+        policy.version += 1
+        weight_sync.sync_weights(timer)
+        synced += results(generator.on_all(Engine.checksums))
     rollouts = collector.start(request).wait(timer)
     weight_sync.release_gpus(timer)
 
@@ -117,12 +118,6 @@ def _examine(
     if wrong:
         return wrong_weights(wrong, "differ from what it makes of the model's files")
     return diagnose(logprobs, batch, sampling, error, _coarsest_precision(generator.spec))
-
-
-def _load(generator: Generator, weights: DiskWeights) -> None:
-    results(generator.on_all(Engine.begin_update))
-    results(generator.on_all(Engine.update, weights))
-    results(generator.on_all(Engine.finish_update))
 
 
 def _coarsest_precision(engine: EngineSpec) -> str:

@@ -13,7 +13,8 @@ from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.sampling import Sampling
-from nemo_rl.weight_sync.transports import BucketHandle, ReceiverConfig
+from nemo_rl.weight_sync.manifest import Needs
+from nemo_rl.weight_sync.receiver import Connector
 
 
 @dataclass(frozen=True)
@@ -151,25 +152,25 @@ class Engine(Protocol):
         has any, at least one decoding step runs, even if `seconds` is 0.
         """
 
-    def connect(self, receiver_config: ReceiverConfig) -> None:
-        """Set up the transport over which weights will arrive."""
+    def needs(self) -> list[Needs]:
+        """Say what each of the engine's ranks wants from a sync."""
 
-    def begin_update(self) -> None:
-        """Start a sync, by filling the floating-point parameters with NaN, except FP8 ones."""
+    def connect(self, connectors: Sequence[Connector]) -> None:
+        """Connect each of the engine's ranks to the policy workers."""
 
-    def update(self, weights: BucketHandle | DiskWeights) -> None:
-        """Load one bucket of weights, or all the weights from disk."""
+    def receive_weights(self, with_frozen: bool) -> list[str]:
+        """Run one sync, and return the names of the weights that hold a NaN afterwards.
 
-    def finish_update(self) -> list[str]:
-        """End a sync, and return the names of the weights that still hold a NaN.
-
-        Those are weights that the sync did not replace in full, or that arrived with a NaN. Only
-        the parameters that `begin_update` fills are checked, so a buffer that was left out goes
-        unnoticed.
+        The parameters that the sync should replace are first filled with NaN. So those names are
+        of weights that it did not replace in full, or that arrived with a NaN. Buffers and FP8
+        values are not filled, so a buffer that was left out goes unnoticed.
 
         Everything that was cached under the old weights is dropped. Unfinished samples keep their
         tokens, and their cache is computed again before they go on.
         """
+
+    def load_from_disk(self, weights: DiskWeights) -> list[str]:
+        """Do as `receive_weights` does, but read all the weights from the model's files."""
 
     def checksums(self) -> dict[str, int]:
         """Return a checksum of each of the engine's tensors, under the engine's own names."""

@@ -15,7 +15,7 @@ from nemo_rl.cluster.actors import Actor, Pending
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.base_run import Device
 from nemo_rl.generation.engine import Engine, EngineSpec, Request, Response, start_engine
-from nemo_rl.weight_sync.transports import Broadcast, ReceiverConfig
+from nemo_rl.weight_sync.receiver import Connector
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -67,8 +67,6 @@ class Generator:
     def __init__(self, cluster: Cluster, spec: EngineSpec, devices: Sequence[Device]) -> None:
         self.spec = spec
         self.loop = cluster.loop
-        self.receivers = len(devices) * spec.allocation.engines
-        """This many processes receive each weight sync."""
         self.weights_version: int | None = None
         """This is the `version` of the policy at the last weight sync, or None before the first."""
         first_devices = list(devices[:: spec.devices_per_engine]) * spec.allocation.engines
@@ -93,18 +91,16 @@ class Generator:
         """Begin to build the engines, and return a call to wait on for each."""
         return [engine.actor.build(start_engine, self.spec) for engine in self._engines]
 
-    def connect(self, broadcast: Broadcast | None) -> list[Pending[None]]:
+    def connect(self, connectors: Sequence[Connector]) -> list[Pending[None]]:
         """Tell each engine how its weights will arrive, and return a call to wait on for each.
 
-        With a `broadcast` of None, they arrive by CUDA IPC or within this process.
+        `connectors` has one entry for each rank of each engine.
         """
-        engines_per_index = len(self) // self.spec.allocation.engines
-        calls = []
-        for number, engine in enumerate(self._engines):
-            first_rank = 1 + number * self.spec.devices_per_engine  # The sender is rank 0.
-            config = ReceiverConfig(broadcast, first_rank, number // engines_per_index)
-            calls.append(engine.actor.call(Engine.connect, config))
-        return calls
+        ranks = self.spec.devices_per_engine
+        return [
+            engine.actor.call(Engine.connect, connectors[number * ranks : (number + 1) * ranks])
+            for number, engine in enumerate(self._engines)
+        ]
 
     def on_all(
         self, method: Callable[Concatenate[Engine, P], R], *args: P.args, **kwargs: P.kwargs

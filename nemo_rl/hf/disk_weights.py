@@ -20,7 +20,7 @@ class DiskWeights:
     float32_weights: frozenset[str]
     """These weights are float32, and the trainer's other weights are cast to `dtype`."""
     factor: float = 1.0
-    """This multiplies each weight, except those of a tower that the trainer leaves out.
+    """This multiplies each weight.
 
     `nemo-rl doctor` sets 0.5 to corrupt the engine, and checks that the next sync repairs it.
     """
@@ -32,13 +32,9 @@ class DiskWeights:
         return cls(base_model, getattr(torch, precision), buffers | base_model.float32_weights)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield each tensor under the name and in the dtype that a sync would send it.
-
-        The tensors of a tower that the trainer leaves out come last, in their stored dtypes.
-        """
+        """Yield each tensor under the name and in the dtype that a sync would send it."""
         by_weight = groupby(self.base_model.engine_names.items(), lambda entry: entry[1].weight)
         for weight, slices in by_weight:
             dtype = torch.float32 if weight in self.float32_weights else self.dtype
             full_tensor = self.base_model.read_whole(weight).mul_(self.factor).to(dtype)
             yield from ((name, weight_slice.of(full_tensor)) for name, weight_slice in slices)
-        yield from self.base_model.read_towers()

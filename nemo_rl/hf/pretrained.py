@@ -69,7 +69,7 @@ class HfCheckpoint:
     towers: list[str]
     """These name the tensors of the family's vision tower, if the trainer leaves that tower out.
 
-    An engine may still hold them.
+    The engines then leave it out too, and only an export needs it.
     """
     engine_names: dict[str, WeightSlice]
     """This maps each of the trainer's tensors, as a sync names it, to its slice of a weight.
@@ -147,12 +147,6 @@ class HfCheckpoint:
                 if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
                     values.copy_(readers[name].get_slice(name)[index[-len(weight_slice.shape) :]])
-
-    def read_towers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield the name and the stored value of each tensor in `towers`."""
-        with self._readers(self.towers) as readers:
-            for name in self.towers:
-                yield name, readers[name].get_tensor(name)
 
     def read_whole(self, weight: str) -> torch.Tensor:
         """Return the full value of the model's `weight`, in float32.

@@ -67,12 +67,12 @@ class Family:
     """This maps each prefix of vision tensors in a checkpoint to the submodule of `tower` for them.
 
     A module is sent to a generator under its first prefix. If the model was built with no tower,
-    syncs and exports copy these tensors from the base model.
+    an export copies these tensors from the base model.
     """
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
     """These are default arguments for vLLM's engine, which `vllm_kwargs` may override.
 
-    An engine that takes images always has `language_model_only` off, whatever is given here.
+    For a model with a tower, `language_model_only` is on exactly if the run has no images.
     """
     vllm_wrapper: tuple[str, str] | None = None
     """This is the model type and class name of a multimodal model that contains the text model.

@@ -19,7 +19,7 @@ from nemo_rl.policy.memory_estimate import (
 )
 
 _SLEEPING_ENGINE = 3 * GIB  # An engine that sleeps keeps its CUDA context and graphs.
-# During a sync, a weight exists as its shards, gathered whole, in two buckets, and in the engine.
+# During a sync, a weight exists in two messages, in two buckets, and as the engine's copy.
 _COPIES_IN_A_SYNC = 5
 
 

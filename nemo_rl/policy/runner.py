@@ -3,14 +3,13 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
@@ -252,31 +251,6 @@ class ModelRunner:
         self.forward(row, Sampling()).predictions[0].sum().backward()
         self.model.zero_grad()
         self._watch.clear()
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield full tensors under the engine's names, in the dtypes that the forward pass uses.
-
-        Adapters are merged in. Each tensor is all-gathered, so every rank must iterate. If the base
-        model has a vision tower that this model was built without, its tensors come last, read from
-        the base model's files.
-        """
-        state = self.model.state_dict(keep_vars=True)
-
-        def gathered(name: str, dtype: torch.dtype) -> Tensor:
-            return self.model.shard_specs[name].full_tensor(state[name], dtype, self.device)
-
-        engine_names = self.base_model.engine_names.items()
-        for name, slices in groupby(engine_names, lambda entry: entry[1].weight):
-            is_parameter = isinstance(state[name], nn.Parameter)
-            is_cast = is_parameter and name not in self.model.float32_weights
-            full = gathered(name, self._compute_dtype if is_cast else state[name].dtype)
-            if self.lora and (factors := self.lora.factors(name)):
-                down, up = (gathered(factor, torch.float32) for factor in factors)
-                full = self.lora.merged(full, down, up)
-            for engine_name, weight_slice in slices:
-                yield engine_name, weight_slice.of(full)
-        for name, tensor in self.base_model.read_towers():
-            yield name, tensor.to(self.device)
 
     def states(self, with_optimizer: bool) -> dict[str, dcp.State]:
         """Return views of what this rank saves, by the name of its folder in a checkpoint.

@@ -1,11 +1,10 @@
 """A `Trainer` holds one rank's models by name. It uses no Ray, and starts no process group."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
 from nemo_rl.checkpoint.host_copy import HostCopy
@@ -97,10 +96,6 @@ class Trainer:
     def warm_up(self, tokens: int) -> None:
         """Compile and tune the policy's kernels, by a pass that changes no weight."""
         self.policy.warm_up(tokens)
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the policy's full tensors under the engine's names. Every rank must iterate."""
-        return self.policy.weights()
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         """Save the policy. Frozen models are in no checkpoint."""

@@ -1,6 +1,6 @@
 """A worker is a `Trainer` run as an actor. It also sends weights, and offloads to the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -16,8 +16,9 @@ from nemo_rl.policy.memory import CpuOffload, cap_memory_fraction, leaves_room, 
 from nemo_rl.policy.runner import ModelRunner
 from nemo_rl.policy.tracing import Trace
 from nemo_rl.policy.trainer import Trainer
-from nemo_rl.weight_sync.buckets import Bucket, in_buckets
-from nemo_rl.weight_sync.transports import BucketHandle, Sender, SenderConfig
+from nemo_rl.weight_sync.exchange import Exchange
+from nemo_rl.weight_sync.manifest import Holdings
+from nemo_rl.weight_sync.sender import Sender, SenderConfig, holdings_of
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,6 @@ class PolicyWorker(Trainer):
         super().__init__(config, base_model, device, frozen_models, dist.group.WORLD)
         self._cpu_offload = CpuOffload()
         self._trace: Trace | None = None
-        self._buckets: Iterator[Bucket] | None = None
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
@@ -81,10 +81,6 @@ class PolicyWorker(Trainer):
         """Estimate how many tokens of a training micro-batch this GPU has room for."""
         return tokens_that_fit(self.policy.model, self.config, self.device)
 
-    def connect(self, sender_config: SenderConfig) -> None:
-        """Set up the transport that carries weights to the engines."""
-        self._sender = Sender(sender_config, dist.get_rank(), self.device)
-
     def close(self) -> None:
         """Leave the process group, so that another run can start in this process."""
         if self._trace:
@@ -92,27 +88,21 @@ class PolicyWorker(Trainer):
         self._host_copy = None
         dist.destroy_process_group()
 
-    def next_bucket(self, bucket_bytes: int) -> BucketHandle | None:
-        """Fill the next bucket of a weight sync and return its handle, or None after the last.
+    def holdings(self) -> Holdings:
+        """Describe this worker's shards of the policy, from which the weight sync is planned."""
+        return holdings_of(self.policy.model, getattr(torch, self.config.precision))
 
-        The first call starts the sync, and another can start only after `release_weights`. Every
-        rank must call this, since it all-gathers the weights.
-        """
-        self._buckets = self._buckets or in_buckets(self.weights(), bucket_bytes)
-        bucket = next(self._buckets, None)
-        return self._sender.offer(bucket) if bucket else None
+    def connect(self, sender_config: SenderConfig) -> None:
+        """Take this worker's part in the plan of the weight sync, and connect to the others."""
+        self._sender = Sender(sender_config, self.policy.model, self.device)
 
-    def send_weights(self) -> None:
-        """Broadcast the bucket that `next_bucket` filled, if the transport is a broadcast.
+    def send_weights(self, with_frozen: bool) -> None:
+        """Run one weight sync. Every worker and every engine must be called at the same time."""
+        self._sender.send(with_frozen)
 
-        Only rank 0 sends. With any other transport, the engines read the bucket through its handle.
-        """
-        self._sender.send()
-
-    def release_weights(self) -> None:
-        """End a weight sync, and free its buffers. The engines must have loaded every bucket."""
-        self._buckets = None
-        self._sender.release()
+    def exchange(self) -> Exchange:
+        """Return the source from which an engine in this same process can take the weights."""
+        return self._sender.exchange
 
     def offload(self, fraction: float, keep_weights: bool) -> bool:
         """Move state to the host until `fraction` of the GPU is free. Return whether any moved.

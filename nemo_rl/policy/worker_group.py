@@ -23,6 +23,7 @@ from nemo_rl.sampling import Sampling
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class Policy:
@@ -89,6 +90,13 @@ class Policy:
     ) -> list[Pending[R]]:
         """Start the same call on every worker, and return without waiting for the results."""
         return [worker.call(method, *args, **kwargs) for worker in self._workers]
+
+    def on_each(
+        self, method: Callable[[PolicyWorker, T], R], arguments: Sequence[T]
+    ) -> list[Pending[R]]:
+        """Start a call on every worker, each with its own one of `arguments`."""
+        pairs = zip(self._workers, arguments, strict=True)
+        return [worker.call(method, argument) for worker, argument in pairs]
 
     def logprobs(self, batch: Batch, sampling: Sampling, model: str = "policy") -> Logprobs:
         """Return the named model's log-probabilities of the targets of `batch`, in its order."""

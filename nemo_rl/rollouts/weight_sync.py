@@ -14,11 +14,17 @@ from nemo_rl.cluster.actors import Pending, results
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine
+from nemo_rl.generation.generator import Generator
+from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.collector import Collector
 from nemo_rl.tracking.timer import Timer
-from nemo_rl.weight_sync.transports import Broadcast, BucketHandle, SenderConfig
+from nemo_rl.weight_sync.groups import Rendezvous
+from nemo_rl.weight_sync.links import links_apart, links_colocated
+from nemo_rl.weight_sync.manifest import build_manifest
+from nemo_rl.weight_sync.plan import plan_sync
+from nemo_rl.weight_sync.sender import SenderConfig
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +40,43 @@ class IncompleteSync(RunStopped):
             f"the weight sync left {len(unset)} of the generator's tensors unset or NaN, the "
             f"first being {unset[0]}"
         )
+
+
+class WeightTransfer:
+    """This plans how the weights will travel from `policy` to `generator`, and connects the two."""
+
+    def __init__(self, cluster: Cluster, policy: Policy, generator: Generator) -> None:
+        self._policy = policy
+        self._generator = generator
+        self._in_process = cluster.in_process
+        holdings = results(policy.on_all(PolicyWorker.holdings))
+        needs = [need for by_rank in results(generator.on_all(Engine.needs)) for need in by_rank]
+        manifest = build_manifest(generator.spec.base_model, holdings, needs)
+        colocated = generator.spec.policy.generation.colocated.enabled
+        by_device = needs[: len(holdings)] if colocated else needs
+        plans = plan_sync(manifest, holdings, by_device, colocated, _BUCKET_BYTES)
+        url = cluster.rendezvous(policy.devices[0].node)
+        if cluster.in_process:
+            config = SenderConfig(plans[0], Rendezvous(url, rank=0, size=1))
+            results(policy.on_each(PolicyWorker.connect, [config]))
+            (exchange,) = results(policy.on_all(PolicyWorker.exchange))
+            results(generator.connect([lambda _: exchange]))
+            return
+        if colocated:
+            senders, connectors = links_colocated(plans, len(needs), url)
+        else:
+            senders, connectors = links_apart(plans, len(holdings), url)
+        results(policy.on_each(PolicyWorker.connect, senders) + generator.connect(connectors))
+
+    def run(self, with_frozen: bool) -> None:
+        """Move the weights, with one call to each actor. Raise `IncompleteSync` if any is unset."""
+        sending: list[Pending[Any]] = []
+        if not self._in_process:  # There, the engine runs the worker's exchange itself.
+            sending = self._policy.on_all(PolicyWorker.send_weights, with_frozen)
+        receiving = self._generator.on_all(Engine.receive_weights, with_frozen)
+        results(sending + receiving)  # The first failure on either side ends the wait.
+        if unset := max(results(receiving), key=len):
+            raise IncompleteSync(unset)
 
 
 class WeightSync:
@@ -54,12 +97,8 @@ class WeightSync:
         self._in_flight = in_flight
         self._sleeps = generator.spec.allocation.sleeps
         self._has_offloaded = False
-        broadcast = None
-        if not (generator.spec.shares_gpus or cluster.in_process):
-            rendezvous = cluster.rendezvous(policy.devices[0].node)
-            broadcast = Broadcast(rendezvous, 1 + generator.receivers)
-        config = SenderConfig(generator.spec.allocation.engines, broadcast, cluster.in_process)
-        results(policy.on_all(PolicyWorker.connect, config) + generator.connect(broadcast))
+        self._engines_have_frozen = False
+        self._transfer = WeightTransfer(cluster, policy, generator)
 
     def sync_weights(self, timer: Timer) -> None:
         """Give the generator the policy's present weights, and wake it if it sleeps.
@@ -92,36 +131,24 @@ class WeightSync:
         """
         with timer("prepare_for_training"):
             if self._sleeps:
+                self._engines_have_frozen = False
                 results(self._generator.on_all(Engine.sleep))
                 results(self._policy.on_all(PolicyWorker.onload))
 
     def transfer(self) -> None:
-        """Send all weights in buckets. The policy fills one while the generator loads another.
+        """Send the weights now, whether or not they have changed.
 
-        This raises `IncompleteSync` if any of the generator's tensors is left unset or NaN.
+        Frozen weights are sent only the first time, or if the engines have lost them since. This
+        raises `IncompleteSync` if any of the generator's tensors is left unset or NaN.
         """
-        policy, generator = self._policy, self._generator
-        loading = generator.on_all(Engine.begin_update)
-        while handle := self._next_bucket(loading):
-            loading = policy.on_all(PolicyWorker.send_weights)
-            loading += generator.on_all(Engine.update, handle)
-        releasing = policy.on_all(PolicyWorker.release_weights)
-        unset = max(results(generator.on_all(Engine.finish_update)), key=len)
-        results(releasing)
-        if unset:
-            raise IncompleteSync(unset)
+        self._transfer.run(with_frozen=not self._engines_have_frozen)
+        self._engines_have_frozen = True
 
-    def _next_bucket(self, loading: Sequence[Pending[Any]]) -> BucketHandle | None:
-        """Have the workers fill the next bucket, and wait for that and for the `loading` calls.
-
-        Return the bucket's handle, or None if no weights are left to send.
-        """
-        filling = self._policy.on_all(PolicyWorker.next_bucket, _BUCKET_BYTES)
-        handles = [handle for handle in results([*loading, *filling]) if handle]
-        if not handles:
-            return None
-        by_gpu = {gpu: ipc for handle in handles for gpu, ipc in handle.ipc_handles.items()}
-        return BucketHandle(handles[0].entries, by_gpu, handles[0].data)
+    def load_from_disk(self, weights: DiskWeights) -> None:
+        """Have the engines load `weights` by themselves. The next sync will replace all of them."""
+        self._engines_have_frozen = False
+        self._generator.weights_version = None
+        results(self._generator.on_all(Engine.load_from_disk, weights))
 
     def _offload_trainer(self, keep_weights: bool) -> None:
         fraction = self._generator.spec.allocation.memory_fraction

@@ -5,36 +5,20 @@ check does not cover buffers, or integer and FP8 parameters.
 """
 
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
 import torch
 from torch import nn
 
 
-def poison(model: nn.Module) -> None:
-    """Fill the model's floating-point parameters with NaN.
+def poison(model: nn.Module, names: Collection[str] | None = None) -> None:
+    """Fill the model's floating-point parameters with NaN, or only those with these `names`.
 
     Buffers, and parameters of one byte per value such as FP8 ones, are left as they are.
     """
-    torch._foreach_mul_([*_float_parameters(model).values()], torch.nan)
-
-
-@contextmanager
-def poisoned_allocations() -> Iterator[None]:
-    """Make `torch.empty` fill a floating-point result with NaN, inside the `with` statement.
-
-    This is for a loader that rebuilds a layer from its parts: a part that it does not load stays
-    NaN, where `still_poisoned` finds it. It works by turning on torch's deterministic mode, which
-    has that side effect.
-    """
-    was_on = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+    weights = _float_parameters(model)
+    if chosen := [weights[name] for name in (weights if names is None else names)]:
+        torch._foreach_mul_(chosen, torch.nan)
 
 
 def still_poisoned(model: nn.Module) -> list[str]:

@@ -10,6 +10,7 @@ from nemo_rl.cli import main
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.sampling import Sampling
 from tests.distributed.ranks import whole_state
+from tests.distributed.syncing import synced_weights
 from tests.oracle import random_batch
 
 PROBE = random_batch(2, 2)
@@ -43,7 +44,7 @@ def train(folder, model, *overrides, status=0):
     def update(worker, *arguments, update=PolicyWorker.update):
         if not hasattr(seen, "first"):
             seen.first = whole_state(worker)
-            seen.first_sent = {name: tensor.clone() for name, tensor in worker.weights()}
+            seen.first_sent = synced_weights(worker)
         return update(worker, *arguments)
 
     def close(worker, close=PolicyWorker.close):

@@ -19,6 +19,7 @@ from tests.distributed.ranks import (
     open_checkpoint,
     run_on_ranks,
 )
+from tests.distributed.syncing import synced_weights
 from tests.oracle import assert_near, hf_gradients, random_batch
 
 BATCH = random_batch(4, 2, longest=30)
@@ -41,7 +42,7 @@ def _seen_and_sent(folder, settings):
         mixer.register_forward_hook(note, prepend=True)
     for name in trainer.runners:
         trainer.logprobs([BATCH], Sampling(), name)
-    return seen, dict(trainer.weights())
+    return seen, synced_weights(trainer)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from tests.distributed.ranks import (
     spoil,
     update,
 )
+from tests.distributed.syncing import synced_weights
 from tests.image_batches import FAMILIES, ROWS, batch_of_rows, open_with_tower, write_images
 from tests.oracle import (
     assert_near,
@@ -186,7 +187,7 @@ def _logprobs_and_sync(folder, batch):
     trainer = trainer_of(folder, frozen_models=["reference"])
     trainer.update(own_micro_batches(trainer, batch, 200), Sampling(), weighted_likelihood)
     reference = trainer.logprobs([batch], Sampling(), model="reference").sampled
-    return reference, [(name, tensor.clone()) for name, tensor in trainer.weights()]
+    return reference, list(synced_weights(trainer).items())
 
 
 @pytest.mark.parametrize(
@@ -216,6 +217,16 @@ def test_a_tower_is_read_under_any_of_its_names_and_sent_under_vllms(tmp_path, d
     assert sorted(name for name, _ in sent) == sorted(stored)
     name = "vision_tower.vision_model.encoder.layers.1.mlp.fc1.weight"
     assert 0 < (dict(sent)[name] - stored[name]).abs().max() < 1e-4
+
+
+def _sent_at_first_and_later(folder):
+    trainer = trainer_of(folder, frozen=True)
+    return set(synced_weights(trainer)), set(synced_weights(trainer, with_frozen=False))
+
+
+def test_a_frozen_tower_is_left_out_of_later_syncs(models):
+    first, later = run_on_ranks(1, _sent_at_first_and_later, models["gemma3"])[0]
+    assert first - later == set(filter(tiny.is_tower, first)) != set()
 
 
 def test_a_tower_must_be_whole_only_if_it_is_used(tmp_path):

@@ -27,6 +27,7 @@ from tests.distributed.ranks import (
     trained_parameters,
     update,
 )
+from tests.distributed.syncing import synced_weights
 from tests.image_batches import batch_of_rows
 from tests.oracle import (
     assert_near,
@@ -218,7 +219,7 @@ def _train_and_save(folder, step, lora, size):
     randomize_adapters(trainer, size)
     update(trainer, BATCH)
     trainer.save(step / "policy", with_optimizer=False)
-    sent = {name: tensor.clone() for name, tensor in trainer.weights()}
+    sent = synced_weights(trainer)
     return (
         full_tensors(trainer, trained_parameters(trainer).items()),
         sent,

@@ -19,6 +19,7 @@ from nemo_rl.models import random_tensors
 from nemo_rl.policy.trainer import Trainer
 from tests.distributed.cases import axes, case
 from tests.distributed.ranks import open_checkpoint, run_on_ranks, update
+from tests.distributed.syncing import synced_weights
 
 
 def _draw(folder):
@@ -39,7 +40,7 @@ def _build_and_export(folder, layouts, target):
         is_same = all(
             torch.equal(shard.values, held[name].values) for name, shard in reference.items()
         )
-        outcomes.append(({name: tensor.clone() for name, tensor in trainer.weights()}, is_same))
+        outcomes.append((synced_weights(trainer), is_same))
     export_model(trainer.policy.model, source, target)
     return outcomes if dist.get_rank() == 0 else [(None, same) for _, same in outcomes]
 

@@ -19,6 +19,7 @@ from tests.distributed.ranks import (
     update,
     whole_state,
 )
+from tests.distributed.syncing import synced_weights
 from tests.oracle import assert_near, hf_logprobs, random_batch
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -38,7 +39,7 @@ def for_family(family, **sizes):
 
 def _loaded(folder, settings):
     trainer = make_trainer(folder, dtensor_cfg=settings)
-    return whole_state(trainer), dict(trainer.policy.model.named_buffers()), dict(trainer.weights())
+    return whole_state(trainer), dict(trainer.policy.model.named_buffers()), synced_weights(trainer)
 
 
 @pytest.mark.parametrize(
@@ -67,9 +68,8 @@ def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, l
         as_sent = {
             re.sub("^model", "model.language_model", n): tensor for n, tensor in as_sent.items()
         }
-    towers = {name: stored(folder)[name] for name in open_checkpoint(folder).towers}
-    assert bool(towers) == (family in ("gemma3", "qwen3_5", "qwen3_5_moe"))
-    as_sent = {name: tensor for name, tensor in as_sent.items() if not tiny.is_tower(name)} | towers
+    assert bool(open_checkpoint(folder).towers) == (family in ("gemma3", "qwen3_5", "qwen3_5_moe"))
+    as_sent = {name: tensor for name, tensor in as_sent.items() if not tiny.is_tower(name)}
 
     for weights, buffers, sent in run_on_ranks(2, _loaded, folder, for_family(family, tp=2)):
         torch.testing.assert_close(weights, expected, **EXACT)
@@ -97,7 +97,7 @@ def _train(folder, settings, resume_from, seeds, save_to, precision="float32"):
     return (
         whole_state(trainer),
         len(table) * trainer.policy.model.mesh.tp.size,
-        dict(trainer.weights()),
+        synced_weights(trainer),
     )
 
 

@@ -15,6 +15,7 @@ from tests.distributed.ranks import (
     update,
     whole_state,
 )
+from tests.distributed.syncing import synced_weights
 from tests.oracle import assert_near, batch_of, hf_logprobs, random_batch
 
 
@@ -22,7 +23,7 @@ def _with_zero_logits(folder, batch, out):
     trainer = make_trainer(folder, dtensor_cfg=axes(tp=2))
     trainer.save(out, with_optimizer=False)
     head = trainer.policy.model.lm_head.weight
-    sent = {name: tensor.shape for name, tensor in trainer.weights()}
+    sent = {name: tensor.shape for name, tensor in synced_weights(trainer).items()}
     local(head).zero_()
     return trainer.logprobs([batch], Sampling()).sampled, len(local(head)), sent
 

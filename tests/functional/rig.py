@@ -1,7 +1,7 @@
 """A rig holds the actors of a GRPO run, so that a test can sample, train and sync step by step."""
 
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -10,14 +10,16 @@ import torch
 from fixtures import tiny
 from nemo_rl.algorithms.grpo import GRPO, start_actors
 from nemo_rl.cluster.actors import results
-from nemo_rl.cluster.placement import open_cluster
+from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.load import load_config
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.generation.engine import Engine
 from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.rollouts.collector import RolloutRequest
 from nemo_rl.rollouts.types import to_batch
+from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs
+from nemo_rl.run.launch import cluster_for
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
@@ -56,6 +58,15 @@ class Rig:
     run: GRPO
     tolerance: float
     sent_names: list[str]
+    cluster: Cluster
+
+    def plan_again(self):
+        """Replace the run's weight sync, so that a test's patches of its planning take effect."""
+        run = self.run
+        in_flight = run.config.grpo.async_grpo.in_flight_weight_updates
+        self.run = replace(
+            run, weight_sync=WeightSync(self.cluster, run.policy, run.collector, in_flight)
+        )
 
     def roll(self, prompts, sampling=None, seed=0, samples=8):
         request = RolloutRequest(prompts, samples, sampling or Sampling(), [seed])
@@ -94,7 +105,7 @@ def open_rig(folder, model, overrides):
     inputs, engine = read_generation_inputs(
         load_config(tiny.write_config(folder, model), overrides)
     )
-    with one_thread(), open_cluster(inputs.config.cluster, inputs.device_type) as cluster:
+    with one_thread(), cluster_for(inputs, checkpoints=None) as cluster:
         run = start_actors(engine, inputs, cluster, TrainState(inputs, None, 0), tracker=None)
         tolerance = 0.1 if inputs.device_type == "cuda" else 1e-4
-        yield Rig(run, tolerance, list(inputs.base_model.engine_names))
+        yield Rig(run, tolerance, list(inputs.base_model.engine_names), cluster)

@@ -12,9 +12,9 @@ from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine
 from nemo_rl.rollouts import weight_sync as sync_module
 from nemo_rl.sampling import Sampling
-from nemo_rl.weight_sync.transports import BucketHandle
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS
 from tests.functional.rig import EAGER, GPU, VLLM, open_rig, prompt, reply, setup
+from tests.functional.with_mismatch import plant
 
 SECOND_END = 20
 STOP_STRING = "7"
@@ -148,6 +148,7 @@ def test_after_a_sync_the_generator_is_the_new_policy_and_has_no_old_prefixes(ri
     long_prompts = [prompt(300, seed) for seed in (1, 2)]
     for bucket_bytes in (2**29, 2**14):
         monkeypatch.setattr(sync_module, "_BUCKET_BYTES", bucket_bytes)
+        rig.plan_again()
         before = rig.roll(long_prompts)
         rig.train(before)
         assert rig.gaps(before).max() > 0.5
@@ -184,12 +185,9 @@ def test_samples_that_a_sync_interrupts_go_on_under_the_new_weights(rig, tmp_pat
 
 def test_a_sync_that_withholds_one_tensor_stops_the_run(rig, monkeypatch):
     """vLLM fuses or transforms this tensor as it loads. The test spoils `rig`, so it is last."""
-
-    def without_one(entries, *rest):
-        return BucketHandle([entry for entry in entries if entry.name != withheld], *rest)
-
     withheld = next(name for name in rig.sent_names if name.endswith((".k_proj.weight", ".A_log")))
-    monkeypatch.setattr(sync_module, "BucketHandle", without_one)
+    plant(f"withheld {withheld}", monkeypatch)
+    rig.plan_again()
     rig.run.policy.version += 1
     with pytest.raises(RunStopped, match=r"layers\.0\.\w+\.(k_proj|qkv_proj|A)"):
         rig.roll([prompt(5)])

@@ -16,7 +16,7 @@ from nemo_rl.cluster.in_process import InProcessActor
 from nemo_rl.generation.generator import Generator
 from nemo_rl.rollouts import weight_sync
 from nemo_rl.sampling import Sampling
-from nemo_rl.weight_sync.transports import BucketHandle
+from nemo_rl.weight_sync.manifest import build_manifest
 
 
 def plant(fault, monkeypatch):
@@ -29,20 +29,20 @@ def swapped(monkeypatch):
     """Swap the second block's key and value projections in each sync."""
     keys, values = "layers.1.self_attn.k_proj.weight", "layers.1.self_attn.v_proj.weight"
 
-    def swap(entry):
-        old, new = (keys, values) if keys in entry.name else (values, keys)
-        return replace(entry, name=entry.name.replace(old, new))
+    def swap(tensor):
+        old, new = (keys, values) if keys in tensor.name else (values, keys)
+        return tensor._replace(name=tensor.name.replace(old, new))
 
-    _change_buckets(monkeypatch, lambda entries: [swap(entry) for entry in entries])
+    _change_manifest(monkeypatch, lambda tensors: [swap(tensor) for tensor in tensors])
 
 
-def withheld(monkeypatch):
+def withheld(monkeypatch, name="0.mlp.up_proj.weight"):
     """Leave one tensor out of each sync."""
 
-    def without_one(entries):
-        return [entry for entry in entries if "0.mlp.up_proj.weight" not in entry.name]
+    def without_one(tensors):
+        return [tensor for tensor in tensors if name not in tensor.name]
 
-    _change_buckets(monkeypatch, without_one)
+    _change_manifest(monkeypatch, without_one)
 
 
 def stale(monkeypatch, syncs="1"):
@@ -82,11 +82,11 @@ def activation(monkeypatch):
     _patch_engines(monkeypatch, torch.nn.functional, "silu", lambda x, **_: torch.tanh(x))
 
 
-def _change_buckets(monkeypatch, change):
-    def changed(entries, *rest):
-        return BucketHandle(change(entries), *rest)
+def _change_manifest(monkeypatch, change):
+    def changed(*arguments):
+        return {section: change(tensors) for section, tensors in build_manifest(*arguments).items()}
 
-    monkeypatch.setattr(weight_sync, "BucketHandle", changed)
+    monkeypatch.setattr(weight_sync, "build_manifest", changed)
 
 
 def _sample_with(monkeypatch, other):

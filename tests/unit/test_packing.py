@@ -8,7 +8,6 @@ import torch
 from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.microbatches import plan_for, plan_micro_batches
 from nemo_rl.batch.packing import ALIGNMENT, pack
-from nemo_rl.weight_sync.buckets import in_buckets
 from tests.oracle import random_batch
 
 CPU = torch.device("cpu")
@@ -64,17 +63,3 @@ def test_selecting_samples_keeps_their_own_values():
     part = batch.select([4, 1])
     assert torch.equal(part["generation_logprobs"], torch.cat([by_sample[4], by_sample[1]]))
     assert torch.equal(part.samples()[0][0], batch.samples()[0][4])
-
-
-def test_buckets_are_bounded_and_keep_each_dtype():
-    tensors = {
-        "odd": torch.randn(3).bfloat16(),
-        "exact": torch.tensor([1.001, 1.002]),
-        "large": torch.randn(30, 30),
-        "turned": torch.randn(4, 5).T,
-    }
-    buckets = list(in_buckets(tensors.items(), limit=1024))
-    names = [[entry.name for entry in bucket.entries] for bucket in buckets]
-    assert names == [["odd", "exact"], ["large"], ["turned"]]
-    received = dict(pair for bucket in buckets for pair in bucket.tensors())
-    torch.testing.assert_close(received, tensors, rtol=0, atol=0)

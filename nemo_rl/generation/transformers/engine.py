@@ -1,17 +1,19 @@
 """This module generates with a Hugging Face model. That is slow, but runs anywhere."""
 
 import time
+from collections.abc import Sequence
 
 import torch
 
 from nemo_rl.generation.engine import EngineSpec, Group, Request
 from nemo_rl.generation.transformers.decoding import Decoding, cached_tokens
+from nemo_rl.generation.transformers.loader import HfLoader
 from nemo_rl.generation.transformers.model import HfModel
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.tokenizer import load_tokenizer
-from nemo_rl.weight_sync.buckets import NamedTensors
-from nemo_rl.weight_sync.transports import BucketHandle, Receiver, ReceiverConfig
-from nemo_rl.weight_sync.verify import checksums, poison, still_poisoned
+from nemo_rl.weight_sync.manifest import Needs
+from nemo_rl.weight_sync.receiver import Connector, Receiver
+from nemo_rl.weight_sync.verify import checksums
 
 _MAX_CACHED_TOKENS = 32_768
 # Up to this many batches take turns, because a batch cannot take in requests once it has begun.
@@ -29,6 +31,7 @@ class TransformersEngine:
             self._tokenizer = load_tokenizer(spec.tokenizer_folder)
         self._hf_model = HfModel(spec)
         self._model = self._hf_model.module
+        self._loader = HfLoader(self._hf_model, spec.base_model)
         self.wake_weights()
         self._queue: list[Request] = []
         self._batches: list[Decoding] = []
@@ -53,22 +56,20 @@ class TransformersEngine:
                 break
         return finished
 
-    def connect(self, receiver_config: ReceiverConfig) -> None:
-        self._receiver = Receiver(receiver_config, 0, self._device)
+    def needs(self) -> list[Needs]:
+        return [self._loader.needs]
 
-    def begin_update(self) -> None:
-        poison(self._model)
+    def connect(self, connectors: Sequence[Connector]) -> None:
+        (connect,) = connectors
+        self._receiver = Receiver(connect(self._device), self._loader, self._spec.base_model)
 
-    def update(self, weights: BucketHandle | DiskWeights) -> None:
-        if isinstance(weights, DiskWeights):
-            return self._load(weights.tensors())
-        with self._receiver.fetched(weights) as bucket:
-            self._load(bucket.tensors())
+    def receive_weights(self, with_frozen: bool) -> list[str]:
+        self._drop_caches()
+        return self._receiver.receive(with_frozen)
 
-    def finish_update(self) -> list[str]:
-        for batch in self._batches:
-            batch.drop_cache()
-        return still_poisoned(self._model)
+    def load_from_disk(self, weights: DiskWeights) -> list[str]:
+        self._drop_caches()
+        return self._receiver.load_from_disk(weights, self._device)
 
     def checksums(self) -> dict[str, int]:
         return checksums(self._model)
@@ -84,12 +85,9 @@ class TransformersEngine:
     def wake_cache(self) -> None:
         """Do nothing, since a cache lives only as long as its batch."""
 
-    def _load(self, tensors: NamedTensors) -> None:
-        weights = self._model.state_dict()
-        for name, tensor in tensors:
-            # A name that is not in the map belongs to a tower that no prompt needs.
-            if weight_slice := self._spec.base_model.engine_names.get(name):
-                weight_slice.of(weights[self._hf_model.name_of(weight_slice.weight)]).copy_(tensor)
+    def _drop_caches(self) -> None:
+        for batch in self._batches:
+            batch.drop_cache()
 
     def _replace_weights(self, device: torch.device) -> None:
         weights = {

@@ -3,8 +3,10 @@
 import copy
 import hashlib
 import json
+import os
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -19,13 +21,15 @@ from nemo_rl.errors import RunStopped, UserError, did_you_mean
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
 from nemo_rl.generation.vllm import worker
 from nemo_rl.generation.vllm.emulated_args import EmulatedEngineArgs
+from nemo_rl.generation.vllm.lora import ADAPTER, lora_args
 from nemo_rl.generation.vllm.prompt import to_prompt
 from nemo_rl.generation.vllm.sample import Sample, with_logprobs
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.families import tower_of
 from nemo_rl.tokenizer import load_tokenizer
-from nemo_rl.weight_sync.transports import BucketHandle, ReceiverConfig
+from nemo_rl.weight_sync.manifest import Needs
+from nemo_rl.weight_sync.receiver import Connector
 
 
 def _engine_args(spec: EngineSpec) -> EngineArgs:
@@ -63,6 +67,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
     if spec.takes_images:
         fixed["language_model_only"] = False
     elif tower_of(spec.base_model.config.parsed):
+        fixed["language_model_only"] = True  # No sync sends a tower that the trainer leaves out.
         # Without this, vLLM prepares for Gemma3's images anyway, which rules out FlashAttention 3.
         fixed["hf_overrides"] = fixed["hf_overrides"] | {"is_mm_prefix_lm": False}
     known = {field.name for field in fields(EngineArgs)}
@@ -77,6 +82,7 @@ def _engine_args(spec: EngineSpec) -> EngineArgs:
         "use_tqdm_on_load": False,
         "scheduling_policy": "priority" if spec.interleaves else "fcfs",
     }
+    defaults |= lora_args(spec)
     if spec.takes_images:
         defaults |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
     if spec.allocation.cache_bytes:
@@ -122,8 +128,16 @@ class VllmEngine:
 
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
+        config = spec.base_model.config
+        if (config.lora or config.tower == "frozen") and not spec.allocation.sleeps:
+            # After any other kind of reload, every sync would have to resend the frozen weights.
+            os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
         # LLM_CLASS selects the batch limits of offline use. The default allows only 128 samples.
         self._engine = LLMEngine.from_engine_args(_engine_args(spec), UsageContext.LLM_CLASS)
+        self._needs: list[Needs] = self._engine.collective_rpc(
+            "prepare_for_syncs", args=(spec.base_model,)
+        )
+        self._adapter = ADAPTER if self._needs[0].adapted else None
         if spec.policy.generation.stop_strings:
             # We load the tokenizer ourselves: vLLM trusts the class that the folder names, which
             # may be wrong.
@@ -141,7 +155,9 @@ class VllmEngine:
         for request in requests:
             prompt = to_prompt(request, self._spec)
             params = self._sampling_params(request)
-            processed = engine.input_processor.process_inputs("", prompt, params, ("generate",))
+            processed = engine.input_processor.process_inputs(
+                "", prompt, params, ("generate",), lora_request=self._adapter
+            )
             processed.priority = request.priority
             self._groups[request.id] = [None] * request.samples
             seeds = self._random.integers(2**63, size=request.samples).tolist()
@@ -179,26 +195,17 @@ class VllmEngine:
                 break
         return finished
 
-    def connect(self, receiver_config: ReceiverConfig) -> None:
-        # vLLM passes these entries to `worker._Setup` as keywords.
-        setup = {
-            "receiver_config": receiver_config,
-            "dense": self._spec.base_model.config.family.is_dense,
-        }
-        self._engine.collective_rpc("init_weight_transfer_engine", args=(setup,))
+    def needs(self) -> list[Needs]:
+        return self._needs
 
-    def begin_update(self) -> None:
-        self._engine.collective_rpc("start_weight_update")
+    def connect(self, connectors: Sequence[Connector]) -> None:
+        self._engine.collective_rpc("connect_for_syncs", args=(connectors,))
 
-    def update(self, weights: BucketHandle | DiskWeights) -> None:
-        self._engine.collective_rpc("update_weights", args=({"weights": weights},))
+    def receive_weights(self, with_frozen: bool) -> list[str]:
+        return self._update(with_frozen=with_frozen)
 
-    def finish_update(self) -> list[str]:
-        self._engine.collective_rpc("finish_weight_update")
-        if not self._engine.reset_prefix_cache(reset_running_requests=True):
-            raise RunStopped("vLLM would not drop the prefixes that it cached under old weights")
-        self._engine.reset_encoder_cache()
-        return [name for names in self._engine.collective_rpc("still_poisoned") for name in names]
+    def load_from_disk(self, weights: DiskWeights) -> list[str]:
+        return self._update(from_disk=weights)
 
     def checksums(self) -> dict[str, int]:
         by_rank = self._engine.collective_rpc("checksums")
@@ -212,6 +219,17 @@ class VllmEngine:
 
     def wake_cache(self) -> None:
         self._engine.wake_up(["kv_cache"])
+
+    def _update(self, **update: object) -> list[str]:
+        """Replace the weights as `update` says, which vLLM passes to `worker._Update`."""
+        engine = self._engine
+        engine.collective_rpc("start_weight_update")
+        engine.collective_rpc("update_weights", args=(update,))
+        engine.collective_rpc("finish_weight_update")
+        if not engine.reset_prefix_cache(reset_running_requests=True):
+            raise RunStopped("vLLM would not drop the prefixes that it cached under old weights")
+        engine.reset_encoder_cache()
+        return [name for names in engine.collective_rpc("unset_weights") for name in names]
 
     def _sampling_params(self, request: Request) -> SamplingParams:
         stop_strings = self._spec.policy.generation.stop_strings

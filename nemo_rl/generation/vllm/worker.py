@@ -1,6 +1,7 @@
 """This module plugs our weight sync and its checks into vLLM's workers, as vLLM extensions."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,21 +11,17 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-from vllm.model_executor.model_loader.reload import (
-    finish_reload,
-    record_metadata_for_reloading,
-    start_reload,
-)
-from vllm.model_executor.model_loader.reload.direct import mark_loaded
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
+from nemo_rl.generation.vllm.loader import VllmLoader
 from nemo_rl.hf.disk_weights import DiskWeights
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.families import family_of
-from nemo_rl.weight_sync.transports import BucketHandle, Receiver, ReceiverConfig
-from nemo_rl.weight_sync.verify import checksums, poison, still_poisoned
+from nemo_rl.weight_sync.manifest import Needs
+from nemo_rl.weight_sync.receiver import Connector, Receiver
+from nemo_rl.weight_sync.verify import checksums
 
 TRANSFER_BACKEND = LOAD_FORMAT = "nemo_rl"
 
@@ -36,8 +33,21 @@ class WorkerExtension:
     imports this module, which registers `_PlaceholderLoader` and `_BucketTransfer` there.
     """
 
-    def still_poisoned(self: Any) -> list[str]:
-        return still_poisoned(self.model_runner.get_model())
+    def prepare_for_syncs(self: Any, base_model: HfCheckpoint) -> Needs:
+        """Return what this rank wants from a sync. It reads the model, so it must be awake."""
+        self._sync_model = base_model
+        self._sync_loader = loader = VllmLoader(self, base_model)
+        return loader.needs
+
+    def connect_for_syncs(self: Any, connectors: Sequence[Connector]) -> None:
+        source = connectors[self.rank](self.device)
+        receiver = Receiver(source, self._sync_loader, self._sync_model)
+        self.init_weight_transfer_engine({"receiver": receiver})
+
+    def unset_weights(self: Any) -> list[str]:
+        """Return the names of the weights that the last sync left unset or NaN."""
+        unset: list[str] = self.weight_transfer_engine.unset
+        return unset
 
     def checksums(self: Any) -> dict[str, int]:
         return checksums(self.model_runner.get_model())
@@ -64,17 +74,17 @@ class _PlaceholderLoader(DummyModelLoader):
 
 @dataclass
 class _Setup(WeightTransferInitInfo):
-    receiver_config: ReceiverConfig
-    dense: bool
+    receiver: Receiver
 
 
 @dataclass
 class _Update(WeightTransferUpdateInfo):
-    weights: BucketHandle | DiskWeights
+    with_frozen: bool = True
+    from_disk: DiskWeights | None = None
 
 
 class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
-    """This transfer engine loads our buckets into vLLM's model.
+    """This transfer engine runs a whole sync as one update, through our `Receiver`.
 
     vLLM's own transfer engines need vLLM in the sender, and the trainer must not import it.
     """
@@ -83,54 +93,22 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
     update_info_cls = _Update
 
     def init_transfer_engine(self, init_info: _Setup) -> None:
-        self._receiver = Receiver(init_info.receiver_config, self.parallel_config.rank, self.device)
-        # Only a dense, unquantized model can be updated in place. In others, the kernels keep the
-        # weights in a form of their own, so vLLM must rebuild each layer.
-        self._in_place = init_info.dense and self.model_config.quantization is None
+        self._receiver = init_info.receiver
 
     def start_weight_update(self) -> None:
-        poison(self.model)
-        if not self._in_place:
-            start_reload(self.model)
-            # vLLM would raise an error for a missing weight. The NaN that is left reports it.
-            for name, _ in self.model.named_parameters():
-                mark_loaded(self.model, name)
+        """Do nothing, since the receiver starts a reload for each section that needs one."""
 
     def receive_weights(self, update_info: _Update) -> None:
-        model: Any = self.model
-        weights = update_info.weights
-        if isinstance(weights, DiskWeights):
-            model.load_weights((name, tensor.to(self.device)) for name, tensor in weights.tensors())
-            return
-        with self._receiver.fetched(weights) as bucket:
-            if self._in_place:
-                model.load_weights(bucket.tensors())
-            else:
-                # The bucket is copied, since vLLM may hold its tensors until later ones arrive.
-                copied = replace(bucket, data=bucket.data.clone())
-                model.load_weights(copied.tensors())
+        if update_info.from_disk:
+            self.unset = self._receiver.load_from_disk(update_info.from_disk, self.device)
+        else:
+            self.unset = self._receiver.receive(update_info.with_frozen)
 
     def finish_weight_update(self) -> None:
-        if not self._in_place:
-            incomplete = [*filter(_is_incomplete, self.model.modules())]
-            finish_reload(self.model, self.model_config, self.device)
-            for layer in incomplete:
-                poison(layer)
-            torch.cuda.empty_cache()
+        """Do nothing, since the receiver has finished each reload."""
 
     def shutdown(self) -> None:
         """Do nothing, since the connection ends with the process."""
-
-
-def _is_incomplete(layer: torch.nn.Module) -> bool:
-    """Return whether vLLM is about to rebuild `layer` with only some of its weights loaded.
-
-    vLLM fills the rest with zeros, so the caller fills such a layer with NaN afterward. A table of
-    the vocabulary is loaded in one piece, and only its padding can be missing.
-    """
-    info = get_layerwise_info(layer)
-    is_partial = 0 < info.load_numel < (info.load_numel_total or 0)
-    return bool(is_partial and not isinstance(layer, VocabParallelEmbedding))
 
 
 WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, _BucketTransfer)
