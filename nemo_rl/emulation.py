@@ -14,7 +14,6 @@ import torch
 
 _GPUS_ON_CARD = "NEMO_RL_EMULATED_GPUS"
 _FIRST_GPU = "NEMO_RL_FIRST_EMULATED_GPU"
-_HOST_ID = "NCCL_HOSTID"
 
 
 def variables(gpus: range, gpus_on_card: int) -> dict[str, str]:
@@ -46,17 +45,8 @@ def choose_gpu(index: int) -> torch.device:
     """
     if not is_emulated():
         return torch.device("cuda", index)
-    os.environ[_HOST_ID] = f"emulated-gpu-{int(os.environ[_FIRST_GPU]) + index}"
+    os.environ["NCCL_HOSTID"] = f"emulated-gpu-{int(os.environ[_FIRST_GPU]) + index}"
     return torch.device("cuda", 0)
-
-
-def gpu_id(device: torch.device) -> str:
-    """Return a name for `device` that two processes agree on only if they have the same GPU."""
-    return (
-        os.environ[_HOST_ID]
-        if is_emulated()
-        else str(torch.cuda.get_device_properties(device).uuid)
-    )
 
 
 def memory_info(device: torch.device) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from nemo_rl.cluster.activity import Activity, Collective
 
 _MAX_LINES = 8
 _MAX_NAMES = 8
+_SILENT = "frozen, stuck in native code, or not yet started"
 
 
 def hang_report(activities: Mapping[str, Activity | None], awaited: Collection[str]) -> list[str]:
@@ -27,7 +28,7 @@ def hang_report(activities: Mapping[str, Activity | None], awaited: Collection[s
             text = _waiting_in(activity.collective, activities.values())
             in_collectives.setdefault(text, []).append(label)
         elif label in awaited:
-            text = f"in {activity.place}" if activity else "frozen, or stuck in native code"
+            text = f"in {activity.place}" if activity else _SILENT
             elsewhere.setdefault(text, []).append(label)
     lines = [
         f"{abridged(labels)}: {text}"

@@ -18,7 +18,7 @@ def test_the_rank_that_has_not_joined_comes_first_and_a_large_group_takes_one_li
     activities[40], activities[77] = Activity("compile", 40), None
     assert report(*activities) == [
         "policy 40: in compile",
-        "policy 77: frozen, or stuck in native code",
+        "policy 77: frozen, stuck in native code, or not yet started",
         f"{', '.join(f'policy {rank}' for rank in range(8))} and 118 more: waiting in "
         "nccl:all_to_all #7 of ranks 0-127, without ranks 40, 77",
     ]

@@ -27,7 +27,7 @@ def test_qwen3_5_replays_a_wide_sleeping_engines_experts_under_cp_ep_and_recompu
     ]
     command = [sys.executable, "-m", narrated.__name__, "grpo", "--config", config, *overrides]
     path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, check=True)
+    assert subprocess.call(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}) == 0
     log = metrics(tmp_path).values()
     print("seconds by step:", [round(line["timing/train/total_step_time"]) for line in log])
     assert len(log) == 4 and max(line["train/gen_kl_error"] for line in log) < 0.002
