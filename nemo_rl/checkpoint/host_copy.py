@@ -43,6 +43,7 @@ class HostCopy:
             backend="gloo",
             use_local_synchronization=True,
         )
+        assert isinstance(group, dist.ProcessGroup)
         self._ranks = replace(stage, group=group)
         self._buffers: dict[tuple[str, str], Tensor] = {}
         self._states: dict[str, State] = {}
