@@ -13,11 +13,11 @@ from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
 
 class Adapter(nn.Module):
-    """An adapter is the low-rank update `scale` x `up` [outputs, dim] @ `down` [dim, inputs].
+    """An adapter adds the low-rank update `scale * up @ down` to a layer's weight.
 
-    Its master weights are float32. If TP shards the adapted layer, it also shards either `up` or
-    `down`. The matrix that is not sharded is replicated on the TP ranks, and `fsdp.shard` sums its
-    gradients over them.
+    `up` is [outputs, dim] and `down` is [dim, inputs], and their master weights are float32. If the
+    adapted layer is sharded by TP, so is one of the two. The other is replicated on the TP ranks,
+    and `fsdp.shard` sums its gradients over them.
     """
 
     scale: Tensor

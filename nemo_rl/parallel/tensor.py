@@ -100,9 +100,10 @@ def reduce_over_tp(term: Tensor, mesh: Mesh) -> Tensor:
 
 
 class RowParallelLinear(nn.Module):
-    """A row-parallel layer has some input features, and its outputs must be summed over `tp`.
+    """A row-parallel layer holds this rank's slice of the input features.
 
-    Only the first rank adds the bias, so that the sum has it once.
+    Its output is therefore a partial result, which the caller must sum over `tp`. Only the first
+    rank adds the bias, so that the sum has it once.
     """
 
     def __init__(self, base: Any, tp: Axis) -> None:

@@ -15,7 +15,7 @@ _PROCESS = 2 * GIB  # This allows for a process that has loaded torch and CUDA's
 class HostBytes:
     """This estimates the bytes of host memory that one node needs, for each use.
 
-    They add up, although not all are in use at once, because pinned memory is kept for reuse.
+    The node needs their sum. They are not all in use at once, but pinned memory is kept for reuse.
     """
 
     saving: int

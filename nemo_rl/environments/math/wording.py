@@ -59,10 +59,11 @@ def joint_between(text: str, earlier: Span, later: Span) -> str:
 
 
 def join_list(text: str, spans: list[Span]) -> str:
-    """Return a list of spans as one answer, with the "or", "and" or comma between them.
+    """Join the values that `text` lists at `spans` into one answer, such as "5 or 6".
 
-    A span that the text denies, hedges or calculates with becomes "", but the "or", "and" or comma
-    beside it stays. So the result is "" only for a list of one such span.
+    A value that is not given as an answer, as in "not 5", is left out. The word or comma that
+    joins it to its neighbor stays, so "not 5 or 6" gives " or 6". The result is therefore empty
+    only if the list has a single value, and that value is left out.
     """
     rest = (
         joint_between(text, one, other) + _in_context(text, other) for one, other in pairwise(spans)
