@@ -10,6 +10,7 @@ import copy
 import math
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.initialization import no_tie_weights
+from transformers.initialization import TORCH_INIT_FUNCTIONS, no_tie_weights
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import family_of
@@ -50,7 +51,8 @@ def initial_weights(
     multimodal model whose `Family` declares no `towers`.
     """
     hf_model = _build_hf_model(config)
-    with torch.random.fork_rng(devices=[]), _Tracer() as tracer:
+    traceable = patch.dict(TORCH_INIT_FUNCTIONS, _SKIPPED_ON_META)
+    with torch.random.fork_rng(devices=[]), traceable, _Tracer() as tracer:
         torch.default_generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
         hf_model.initialize_weights()
 
@@ -103,6 +105,30 @@ def _build_hf_model(config: PreTrainedConfig) -> Any:
     }
     hf_model.load_state_dict(vectors, strict=False, assign=True)
     return hf_model
+
+
+@torch.no_grad()
+def _fill_truncated_normal(
+    tensor: Tensor, mean: float, std: float, a: float, b: float, generator: torch.Generator | None
+) -> Tensor:
+    """Fill `tensor` with normal numbers between `a` and `b`, by inverting the normal's CDF."""
+    width = std * math.sqrt(2)
+    low, high = (math.erf((bound - mean) / width) for bound in (a, b))
+    tensor.uniform_(low, high, generator=generator)
+    return tensor.erfinv_().mul_(width).add_(mean).clamp_(a, b)
+
+
+@torch.no_grad()
+def _fill_untraceably(tensor: Tensor, **_: Any) -> Tensor:
+    """Stand in for an initialization whose elements are not independent, so that it is refused."""
+    return tensor.cumsum_(0)
+
+
+# In torch 2.14 these functions do nothing on the meta device, so the tracer would miss them.
+_SKIPPED_ON_META = {
+    "trunc_normal_": _fill_truncated_normal,
+    **dict.fromkeys(("dirac_", "orthogonal_", "sparse_"), _fill_untraceably),
+}
 
 
 class _Tracer(TorchDispatchMode):

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
+from transformers.initialization import orthogonal_
 
 from fixtures import tiny
 from nemo_rl.checkpoint import hub
@@ -72,6 +74,18 @@ def test_every_tensor_is_distributed_as_in_transformers(tmp_path, family):
         if one.ndim > 1:
             assert abs(mine.std() / one.std() - 1) < 5 / math.sqrt(one.numel()), name
             assert mine.any(-1).all(), f"{name} has a row of zeros"
+
+
+def test_an_initialization_that_torch_skips_on_the_meta_device_is_refused(tmp_path, monkeypatch):
+    def orthogonal_at_last(model, module):
+        transformers.PreTrainedModel._init_weights(model, module)
+        if isinstance(module, torch.nn.Linear):
+            orthogonal_(module.weight)
+
+    monkeypatch.setattr(transformers.LlamaPreTrainedModel, "_init_weights", orthogonal_at_last)
+    tiny.model_config("llama").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="cannot tell how transformers initializes"):
+        draw(tmp_path)
 
 
 def test_a_seed_gives_one_model_whose_tensors_all_differ(tmp_path):
