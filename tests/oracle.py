@@ -54,7 +54,10 @@ def batch_of(lengths, vocab=tiny.VOCAB):
 
 def hf_inputs(model_folder, data_folder, rows):
     """Return what the Hugging Face processor makes of each row. Images are in `data_folder`."""
-    processor, inputs = transformers.AutoProcessor.from_pretrained(model_folder), []
+    # For Qwen3.5, transformers would rebuild the tiny tokenizer by the real one's rules.
+    words = transformers.TokenizersBackend.from_pretrained(model_folder)
+    processor = transformers.AutoProcessor.from_pretrained(model_folder, tokenizer=words)
+    inputs = []
     for row in rows:
         listed = (
             message["content"]
