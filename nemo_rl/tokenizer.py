@@ -18,12 +18,12 @@ def load_tokenizer(folder: Path) -> Any:
     This refuses a tokenizer that is missing or damaged, or that changes one plain test sentence
     when it encodes and decodes it (a "round trip").
 
-    Some repositories name the wrong tokenizer class, which then rebuilds the tokenizer by its own
-    rules: DeepSeek-R1-Distill-Llama's loses every space. transformers 5.27 has a list of such
-    repositories, and loads their tokenizer.json unchanged. It recognizes them only by hub name, and
-    we give it a folder. So if the folder has a tokenizer.json, we load that file unchanged in two
-    cases: the folder is the download of a listed repository, or the named class fails the round
-    trip.
+    transformers 5.27 picks a tokenizer class from the folder's settings or the model's type, and
+    that class rebuilds the tokenizer by its own rules. The wrong class may lose every space.
+    transformers has a list of repositories that name a wrong one, and loads their tokenizer.json
+    unchanged. It recognizes them only by hub name, and we give it a folder. So if the folder has a
+    tokenizer.json, we load that file unchanged in two cases: the folder is the download of a listed
+    repository, or the class fails the round trip.
     """
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -36,13 +36,21 @@ def round_trip(tokenizer):
 
 def test_a_tokenizer_that_names_the_wrong_class_keeps_its_spaces_also_once_saved(tmp_path):
     folder = save_byte_level(tmp_path / "model", "LlamaTokenizerFast")
-    assert " " not in round_trip(transformers.AutoTokenizer.from_pretrained(folder))
     tokenizer = ChatTokenizer(folder, TokenizerConfig()).tokenizer
     assert round_trip(tokenizer) == TEXT
 
     tokenizer.save_pretrained(tmp_path / "export")
     tiny.model_config("llama").save_pretrained(tmp_path / "export")
     assert round_trip(transformers.AutoTokenizer.from_pretrained(tmp_path / "export")) == TEXT
+
+
+def test_a_tokenizer_that_its_models_class_would_spoil_is_loaded_unchanged(tmp_path):
+    """transformers rebuilds any Qwen3.5 tokenizer as byte-level, which the tiny one is not."""
+    tiny.model_config("qwen3_5").save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    spoiled, loaded = transformers.AutoTokenizer.from_pretrained(tmp_path), load_tokenizer(tmp_path)
+    assert spoiled.decode(spoiled.encode("a b"), skip_special_tokens=True) == "ab"
+    assert loaded.decode(loaded.encode("a b"), skip_special_tokens=True) == "a b"
 
 
 @pytest.mark.parametrize(

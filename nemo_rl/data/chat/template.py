@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from nemo_rl.data.chat.messages import (
     REASONING_FIELDS,
@@ -179,13 +180,16 @@ class ChatTemplate:
     def _apply(
         self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any]
     ) -> str:
-        text: str = self._tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
+        # In transformers 5.27, `apply_chat_template` drops a content of None. DeepSeek-R1's
+        # template writes a message's tool calls only if its content is None.
+        variables = self._tokenizer.special_tokens_map | self._variables | variables
+        (text,), _ = render_jinja_template(
+            [messages],
+            chat_template=self._tokenizer.get_chat_template(tools=variables.get("tools")),
             add_generation_prompt=add_generation_prompt,
-            **self._variables | variables,
+            **variables,
         )
-        return text
+        return str(text)
 
 
 def _call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
