@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,6 +107,7 @@ def open_rig(folder, model, overrides):
         load_config(tiny.write_config(folder, model), overrides)
     )
     with one_thread(), cluster_for(inputs, checkpoints=None) as cluster:
-        run = start_actors(engine, inputs, cluster, TrainState(inputs, None, 0), tracker=None)
+        tracker = SimpleNamespace(folder=folder)  # A rig logs nothing.
+        run = start_actors(engine, inputs, cluster, TrainState(inputs, None, 0), tracker)
         tolerance = 0.1 if inputs.device_type == "cuda" else 1e-4
         yield Rig(run, tolerance, list(inputs.base_model.engine_names), cluster)
