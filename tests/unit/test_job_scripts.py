@@ -53,8 +53,9 @@ def submit(tmp_path):
         slurm = {"SLURMD_NODENAME": "n0", "SLURM_JOB_ID": 77, "SLURM_CPUS_ON_NODE": 96}
         variables |= slurm | {"SLURM_JOB_NUM_NODES": nodes, "WAITS": "1" * warn}
         command = ("nemo-rl", "grpo", "--config", "configs/grpo_math_1B.yaml")
+        # The background steps inherit descriptor 3, so the output ends only when they all have.
         with subprocess.Popen(
-            ["bash", "-c", 'JOB=$$ exec "$@"', "-", ROOT / "examples/slurm.sh", *command],
+            ["bash", "-c", 'JOB=$$ exec "$@" 3>&1', "-", ROOT / "examples/slurm.sh", *command],
             cwd=tmp_path,
             env={"PATH": f"{tmp_path}:{os.defpath}"} | {k: str(v) for k, v in variables.items()},
             stdout=subprocess.PIPE,
