@@ -81,8 +81,9 @@ def prefetch_next_block(blocks: Sequence[nn.Module]) -> None:
     """
     for block, following in pairwise(blocks):
         assert isinstance(block, FSDPModule)
-        units = [unit for unit in following.modules() if isinstance(unit, FSDPModule)]
-        block.set_modules_to_forward_prefetch(units)
+        block.set_modules_to_forward_prefetch(
+            [unit for unit in following.modules() if isinstance(unit, FSDPModule)]
+        )
 
 
 def fsdp_params(unit: nn.Module) -> list[Any]:

@@ -123,5 +123,6 @@ def _group_along(ranks: torch.Tensor, dim: int, stage: dist.ProcessGroup) -> dis
     own_rank = dist.get_global_rank(stage, stage.rank())
     lines = ranks.movedim(dim, -1).flatten(0, -2).tolist()
     members = next(line for line in lines if own_rank in line)
-    group: dist.ProcessGroup = dist.new_group(members, use_local_synchronization=True)
+    group = dist.new_group(members, use_local_synchronization=True)
+    assert isinstance(group, dist.ProcessGroup)  # Only a rank that is no member gets none.
     return group
