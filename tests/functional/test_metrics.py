@@ -26,7 +26,7 @@ ONLY_ON_A_GPU = ("performance/train_fp_utilization", "ray/*")
 def documented_metrics():
     """Return the metrics in the first column of the page's tables. `*` stands for any name."""
     page = (ROOT / "docs/reference/metrics.md").read_text()
-    first_cells = re.findall(r"(?m)^\| *(`\w+/\w[^|]*)\|", page)
+    first_cells = re.findall(r"(?m)^\| *(`(?!traces/)\w+/\w[^|]*)\|", page)  # Traces are files.
     names = re.findall(r"`([^`]+)`", "".join(first_cells))
     return {name.replace("NAME", "*") for name in names}
 
