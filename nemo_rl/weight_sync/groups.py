@@ -31,5 +31,6 @@ class Rendezvous:
 
     @cached_property
     def _store(self) -> dist.Store:
+        store: dist.Store
         store, _, _ = next(dist.rendezvous(self.url, self.rank, self.size, timeout=_TIMEOUT))
         return store

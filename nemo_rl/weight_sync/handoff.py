@@ -99,8 +99,8 @@ class Handoff:
         if self._group.rank() > 0:
             message = bytearray(int(length))
         self._group.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0).wait()
-        offer = pickle.loads(message)
-        return offer
+        received: _Offer | None = pickle.loads(message)
+        return received
 
 
 @contextmanager
