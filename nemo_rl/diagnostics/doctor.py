@@ -20,7 +20,7 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.diagnostics.diagnosis import Diagnosis, diagnose, kl_error, wrong_weights
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine, EngineSpec
-from nemo_rl.generation.settings import reports_experts, training_sampling
+from nemo_rl.generation.settings import training_sampling
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.collector import PROBING, Collector, RolloutRequest
@@ -44,10 +44,9 @@ def run_doctor(config: GRPORun) -> None:
     """Print a report, and raise `RunStopped` unless the cause of the mismatch is rounding."""
     inputs, engine = read_generation_inputs(config)
     config, model = inputs.config, inputs.base_model.config
-    # Ask for the generator's experts even if the run has no router replay. The exception is a
-    # `moe_backend` that the user chose, which may not report them.
-    has_own_kernel = "moe_backend" in config.policy.generation.vllm_kwargs
-    if reports_experts(engine.backend, inputs.device_type) and not has_own_kernel:
+    # Ask for the generator's experts even if the run has no router replay. The exception is if the
+    # user set one of these arguments, under which vLLM may not report them.
+    if not config.policy.generation.vllm_kwargs.keys() & {"moe_backend", "enable_prefix_caching"}:
         engine = replace(engine, routed_layers=model.routed_layers)
     replay = RouterReplayConfig(enabled=bool(engine.routed_layers))
     replaying = config.policy.model_copy(update={"router_replay": replay})

@@ -13,7 +13,7 @@ from nemo_rl.environments.group import Environments
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine, EngineAllocation, EngineSpec
 from nemo_rl.generation.generator import Generator
-from nemo_rl.generation.settings import choose_backend, reports_experts
+from nemo_rl.generation.settings import choose_backend
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.colocation import allocation_on_cpus, choose_allocation
 from nemo_rl.plan.gpus import UNNAMED, Gpu
@@ -32,11 +32,6 @@ def read_generation_inputs(config: GRPORun) -> tuple[RunInputs[GRPORun, Prompt],
     """Check the run's inputs and read its prompts, and say which engine to start."""
     device_type = choose_device_type(config.cluster)
     backend = choose_backend(config, device_type)
-    if config.policy.router_replay.enabled and not reports_experts(backend, device_type):
-        raise UserError(
-            "policy.router_replay needs the generator's experts, which vLLM reports only on a GPU; "
-            "set policy.generation.backend=transformers"
-        )
     inputs = read_inputs(config, device_type, _read_prompts)
     policy, base_model = inputs.config.policy, inputs.base_model
     stop_token_ids = policy.generation.stop_token_ids

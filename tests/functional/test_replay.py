@@ -45,6 +45,8 @@ def test_replay_holds_over_turns_in_asynchronous_rollouts(tmp_path):
     "case",
     [
         setup("transformers", "qwen3_moe", IN_PROCESS),
+        setup("vllm", "qwen3_moe", VLLM, slow=True),
+        setup("vllm-nemotron", "nemotron_h", VLLM, slow=True),
         setup("gpu-vllm", "qwen3_moe", VLLM, EAGER, *GPU, gpus=1, slow=True),
     ],
 )
