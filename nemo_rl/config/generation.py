@@ -1,8 +1,8 @@
 """This module defines the `policy.generation` section."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from nemo_rl.config.section import (
     Count,
@@ -25,6 +25,10 @@ class VllmConfig(Section):
 
     tensor_parallel_size: Count = 1
     """Each engine is split over this many GPUs, which must be on one node."""
+    expert_parallel_size: Count = 1
+    """If this equals `tensor_parallel_size`, each GPU of an engine holds some whole experts. With
+    1, each holds a slice of every expert.
+    """
     gpu_memory_utilization: Fraction = 0.6
     """While they are awake, vLLM's engines together get at most this fraction of each GPU's memory.
     """
@@ -54,7 +58,6 @@ class VllmConfig(Section):
     """This has no effect: either value gives the same engine, which returns groups as they finish.
     """
     pipeline_parallel_size: Annotated[Count, unsupported_unless(1, "pipeline parallelism")] = 1
-    expert_parallel_size: Annotated[Count, unsupported_unless(1, "expert parallelism")] = 1
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -64,13 +67,6 @@ class VllmConfig(Section):
         Recipes write `${policy.precision}` here, and that key may be `auto`.
         """
         return None if value == "auto" else value
-
-    @model_validator(mode="after")
-    def _cache_scales_are_known(self) -> Self:
-        # vLLM 0.26 would take an FP8 cache's scales from the dummy weights that it starts on.
-        if self.precision == "fp8" and self.kv_cache_dtype.startswith("fp8"):
-            raise ValueError("precision=fp8 cannot have a cache in FP8; set kv_cache_dtype=auto")
-        return self
 
 
 class GenerationResources(Section):

@@ -31,11 +31,16 @@ class EngineAllocation:
     sleeps: bool = False
     """If this is true, the engines give up that memory while the policy trains."""
     samples: int | None = None
-    """One vLLM engine is sized for this many samples at once. None leaves the sizing to vLLM."""
+    """One vLLM engine generates at most this many samples at once. None leaves that to vLLM."""
     cache_bytes: int | None = None
     """This is the size of one vLLM engine's KV cache.
 
     With None, the cache fills the rest of the engine's memory, unless `vllm_kwargs` sets its size.
+    """
+    is_fitted: bool = False
+    """If this is true, the engines take only the memory that `samples` need, with their cache.
+
+    Otherwise one engine takes all that it is allowed, and samples may wait for room in its cache.
     """
 
 

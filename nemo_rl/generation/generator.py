@@ -50,6 +50,9 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
         "VLLM_NO_USAGE_STATS": "1",
         # On a CPU, this turns on the tests' plugin. With "cpu", vLLM would ignore all plugins.
         "VLLM_TARGET_DEVICE": "torch_cpu" if spec.device_type == "cpu" else "cuda",
+        # FlashInfer would compile these kernels with nvcc.
+        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
         # Its warnings are about serving, or say at every sync that rotary tables were not loaded.
         "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "ERROR"),
         "TQDM_DISABLE": "1",  # Ray would print each step of its progress bars on a new line.

@@ -6,6 +6,7 @@ import logging
 
 from nemo_rl.config.base_run import Config
 from nemo_rl.config.generation import GenerationConfig, VllmConfig
+from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.sampling import Sampling
@@ -67,12 +68,16 @@ def uses_vllm_on_gpus(config: Config) -> bool:
     return config.policy.generation.backend != "transformers" and not config.cluster.in_process
 
 
-def reports_experts(backend: str, device_type: str) -> bool:
-    """Return whether the engine can report the experts that it chose.
+def attention_backend(policy: PolicyConfig, takes_images: bool, major: int) -> str | None:
+    """Name vLLM's attention kernel for a GPU whose compute capability begins with `major`.
 
-    vLLM cannot on a CPU, where its kernels do the routing themselves.
+    On Hopper this returns None, which leaves the choice to vLLM. Elsewhere vLLM 0.36 may choose
+    FlashInfer, which compiles its kernels with nvcc or downloads them.
     """
-    return backend == "transformers" or device_type == "cuda"
+    if major == 9:
+        return None
+    is_plain = policy.generation.vllm_cfg.kv_cache_dtype == "auto" and not takes_images
+    return "FLASH_ATTN" if is_plain and policy.engine_precision != "float32" else "TRITON_ATTN"
 
 
 def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
@@ -84,6 +89,7 @@ def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
             f"policy.generation.vllm_cfg.tensor_parallel_size={tp_size} does not fit the model's "
             f"{heads} attention heads and {kv_heads} key-value heads"
         )
+    _check_expert_parallelism(config.vllm_cfg, model.dimensions.experts)
     engines = config.vllm_cfg.engines_per_gpu
     if engines not in ("auto", 1) and (tp_size > 1 or not config.colocated.enabled):
         raise UserError(
@@ -100,6 +106,20 @@ def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
             f"policy.generation.stop_token_ids holds {beyond[0]}, but the model has only "
             f"{vocab_size} tokens"
         )
+
+
+def _check_expert_parallelism(config: VllmConfig, experts: int) -> None:
+    size, tp_size = config.expert_parallel_size, config.tensor_parallel_size
+    if size == 1:
+        return
+    setting = f"policy.generation.vllm_cfg.expert_parallel_size={size}"
+    if size != tp_size:
+        raise UserError(
+            f"{setting} must be 1 or equal tensor_parallel_size={tp_size}, since an engine divides "
+            "its experts among all of its own GPUs"
+        )
+    if not experts or experts % size:
+        raise UserError(f"{setting} does not divide the model's {experts} experts; set it to 1")
 
 
 def _check_nothing_needs_vllm(generation: GenerationConfig) -> None:

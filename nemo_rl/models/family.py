@@ -74,11 +74,6 @@ class Family:
 
     For a model with a tower, `language_model_only` is on exactly if the run has no images.
     """
-    vllm_wrapper: tuple[str, str] | None = None
-    """This is the model type and class name of a multimodal model that contains the text model.
-
-    It is set if vLLM implements the text model only inside that one.
-    """
 
     @property
     def is_dense(self) -> bool:

@@ -66,6 +66,8 @@ def choose_allocation(
     fallback = EngineAllocation(1, allowed_fraction, sleeps=colocated)
     is_vllm = uses_vllm_on_gpus(config)
     spans_gpus = generation.vllm_cfg.tensor_parallel_size > 1
+    if is_vllm:
+        fallback = replace(fallback, samples=_samples_with_room(config, model, gpu))
     if is_vllm and config.cluster.emulate_gpus:
         fallback = replace(fallback, cache_bytes=_cache_on_an_emulated_gpu(policy, model, gpu))
     if not is_vllm or spans_gpus or not model.costs.cached_per_token:
@@ -82,7 +84,8 @@ def choose_allocation(
         needed = engines * (cache + _bytes_besides_cache(policy, model, samples))
         if needed <= allowed_fraction * gpu.bytes:
             sleeps = colocated and not _can_stay_awake(config, counts, gpu.bytes - needed)
-            return EngineAllocation(engines, needed / gpu.bytes, sleeps, samples, cache)
+            fraction = needed / gpu.bytes
+            return EngineAllocation(engines, fraction, sleeps, samples, cache, is_fitted=True)
     if configured not in ("auto", 1):
         raise UserError(
             f"policy.generation.vllm_cfg.engines_per_gpu={configured} needs {needed / GIB:.0f} "
@@ -98,7 +101,7 @@ def safety_margin(allocation: EngineAllocation, policy: PolicyConfig, costs: Cos
     This is the part of each engine's fixed `_ENGINE_OVERHEAD` that the model is too small to need.
     The result is 0 if vLLM sizes the KV cache itself, since the cache then takes all that is left.
     """
-    if not allocation.samples:
+    if not allocation.is_fitted:
         return 0
     used = GIB + _engine_itemsize(policy) * _DEFAULT_BATCH_TOKENS * _activations_per_token(costs)
     return allocation.engines * max(_ENGINE_OVERHEAD - used, 0)
@@ -166,7 +169,8 @@ def _most_useful_engines(config: Config, costs: Costs, gpu: Gpu) -> int:
 def _samples_at_once(config: Config, engines_per_gpu: int) -> int:
     """Return the most samples that one engine will generate at the same time."""
     sizes = config.rollout_sizes
-    engines = engines_per_gpu * len(config.generation_devices)
+    tp = config.policy.generation.vllm_cfg.tensor_parallel_size
+    engines = engines_per_gpu * len(config.generation_devices) // tp
     groups = math.ceil(sizes.prompts_per_draw / engines) * sizes.draws_in_flight
     in_training = groups * sizes.samples_per_prompt
     in_validation = math.ceil(sizes.validation_batch_size / engines)
@@ -174,6 +178,33 @@ def _samples_at_once(config: Config, engines_per_gpu: int) -> int:
     limit: int = vllm_kwargs.get("max_num_seqs") or _DEFAULT_MAX_SAMPLES
     limit = min(limit, vllm_kwargs.get("max_num_batched_tokens") or limit)
     return min(limit, max(in_training, in_validation))
+
+
+def _samples_with_room(config: Config, model: ModelConfig, gpu: Gpu) -> int:
+    """Return the most samples at once for an engine that takes all the memory that it is allowed.
+
+    However short a sample is, it needs its logits and its recurrent state, and vLLM refuses to
+    start if its cache cannot hold a state for each sample. These get at most half of the memory
+    that the weights leave, so that the rest is there for the samples' tokens.
+    """
+    vllm = config.policy.generation.vllm_cfg
+    room = vllm.gpu_memory_utilization * gpu.bytes - engine_minimum(config.policy, model)
+    state = _recurrent_state(model.costs) // vllm.tensor_parallel_size
+    fitting = int(room / 2 / (_logits(model.costs) + state))
+    return max(1, min(fitting, _samples_at_once(config, 1)))
+
+
+def _logits(costs: Costs) -> int:
+    """Return the bytes of one sample's logits, of which the sampler holds four float32 copies."""
+    return 4 * 4 * costs.vocab_size
+
+
+def _recurrent_state(costs: Costs) -> int:
+    """Return the bytes of one sample's recurrent state.
+
+    It is in float32, and counts twice since vLLM's prefix cache keeps an earlier state too.
+    """
+    return 2 * 4 * costs.state_size
 
 
 def _bytes_besides_cache(policy: PolicyConfig, model: ModelConfig, samples: int) -> int:
@@ -186,8 +217,7 @@ def _bytes_besides_cache(policy: PolicyConfig, model: ModelConfig, samples: int)
     elements = costs.parameters + batch_tokens * _activations_per_token(costs)
     if not model.family.is_dense:
         elements += 2 * costs.head_size  # A sync copies a tensor, and builds its layer anew.
-    logits = 4 * 4 * samples * costs.vocab_size  # The sampler holds four copies in float32.
-    return _engine_itemsize(policy) * elements + logits + _ENGINE_OVERHEAD
+    return _engine_itemsize(policy) * elements + samples * _logits(costs) + _ENGINE_OVERHEAD
 
 
 def _activations_per_token(costs: Costs) -> int:
@@ -202,9 +232,7 @@ def _cache_per_sample(policy: PolicyConfig, costs: Costs) -> int:
     """
     # The sample's last page is partly empty, and vLLM keeps one more page back.
     tokens = policy.engine_length + 32
-    # A recurrent state is in float32, and counts twice since vLLM pads it to the size of a page.
-    recurrent_state = 2 * 4 * costs.state_size
-    return _engine_itemsize(policy) * costs.cached_per_token * tokens + recurrent_state
+    return _engine_itemsize(policy) * costs.cached_per_token * tokens + _recurrent_state(costs)
 
 
 def _engine_itemsize(policy: PolicyConfig) -> int:

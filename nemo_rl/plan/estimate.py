@@ -76,7 +76,7 @@ class Plan:
             if phase.total > self.gpu.bytes
         ]
         is_vllm = uses_vllm_on_gpus(self.config)
-        if is_vllm and self.allocation and not self.allocation.samples:  # vLLM sizes the cache.
+        if is_vllm and self.allocation and not self.allocation.is_fitted:  # vLLM sizes the cache.
             needed = engine_minimum(self.config.policy, self.model)
             given = self.allocation.memory_fraction * self.gpu.bytes
             if needed > given:

@@ -20,6 +20,7 @@ SECOND_END = 20
 STOP_STRING = "7"
 TRANSFORMERS = "policy.generation.backend=transformers"
 WIDE = "policy.generation.vllm_cfg.tensor_parallel_size=2"
+EXPERTS_APART = "policy.generation.vllm_cfg.expert_parallel_size=2"
 APART = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
 OTHER_ROTARY = (
     "policy.hf_config_overrides={rope_theta: 50, rope_scaling: {type: linear, factor: 2.0}}"
@@ -39,11 +40,13 @@ SETUPS = [
     setup("transformers-qwen3.5", "qwen3_5_moe", IN_PROCESS, slow=True),
     setup("transformers-nemotron", "nemotron_h", IN_PROCESS, slow=True),
     setup("vllm-nemotron", "nemotron_h", VLLM, slow=True),
+    setup("vllm-ep2", "qwen3_moe", VLLM, TWO_WORKERS, WIDE, EXPERTS_APART, slow=True),
     setup("gpu-vllm-experts", "qwen3_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
     setup("gpu-vllm-sleeping", "llama", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
     setup("gpu-vllm-pair", "llama", VLLM, EAGER, PAIR, *GPU, gpus=1),
     setup("gpu-transformers-offloaded", "qwen3", TRANSFORMERS, CROWDED, *GPU, gpus=1),
     setup("gpus-vllm-tp2", "qwen3", VLLM, WIDE, *GPU, gpus=2),
+    setup("gpus-vllm-ep2", "qwen3_moe", VLLM, WIDE, EXPERTS_APART, *GPU, gpus=2),
     setup("gpus-vllm-nccl", "qwen3", VLLM, APART, *GPU, gpus=2),
 ]
 
@@ -109,6 +112,13 @@ def test_generator_and_trainer_give_the_same_logprobs(rig, sampling):
     """Rounding may move one token across the edge of the nucleus."""
     gaps = rig.gaps(rig.roll([prompt(3), prompt(17), prompt(1)], sampling), sampling)
     assert gaps.quantile(0.8 if sampling.filters else 1.0) < rig.tolerance
+
+
+def test_only_under_expert_parallelism_does_each_rank_hold_its_own_experts(rig):
+    is_split = rig.run.config.policy.generation.vllm_cfg.expert_parallel_size > 1
+    by_rank, *_ = results(rig.run.collector.generator.on_all(Engine.needs))
+    held = [needs.experts and sorted(needs.experts) for needs in by_rank]
+    assert held == ([[0, 1, 2, 3], [4, 5, 6, 7]] if is_split else [None] * len(held))
 
 
 def test_ids_beyond_the_tokenizer_are_sampled_and_trained_on_like_any_other(rig):

@@ -127,8 +127,14 @@ def refusal(config_file, capsys, monkeypatch):
         ),
         ("policy.router_replay.enabled=true", "router_replay.enabled is set, and"),
         (
-            "policy.router_replay.enabled=true policy.generation.backend=vllm",
-            "which vLLM reports only on a GPU",
+            "policy.generation.vllm_cfg.expert_parallel_size=2",
+            "expert_parallel_size=2 must be 1 or equal tensor_parallel_size=1",
+        ),
+        (
+            "cluster.gpus_per_node=2 policy.generation.backend=vllm "
+            "policy.generation.vllm_cfg.tensor_parallel_size=2 "
+            "policy.generation.vllm_cfg.expert_parallel_size=2",
+            "expert_parallel_size=2 does not divide the model's 0 experts",
         ),
         ("env.maths.num_workers=1", "unknown key env.maths; did you mean math?"),
         ("env.mine.class_path=a.py:A", "no source uses env.mine"),

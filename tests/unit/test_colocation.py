@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from fixtures.real_shapes import GEMMA3_1B, GEMMA3_27B, QWEN3_5_SLICE
+from fixtures.real_shapes import GEMMA3_1B, GEMMA3_27B, QWEN3_5_35B, QWEN3_5_SLICE
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import EngineAllocation
@@ -96,7 +96,19 @@ def test_engines_sleep_if_asked_to_or_if_the_trainer_needs_their_memory(choose, 
     ids=["large", "long", "wide", "transformers"],
 )
 def test_otherwise_one_engine_takes_all_its_memory_and_sleeps(choose, shape, overrides, backend):
-    assert choose(shape, *overrides, backend=backend) == EngineAllocation(1, 0.6, sleeps=True)
+    samples = 512 if backend == "vllm" else None
+    assert choose(shape, *overrides, backend=backend) == EngineAllocation(1, 0.6, True, samples)
+
+
+def test_a_tensor_parallel_engine_takes_no_more_samples_than_it_gets_or_has_states_for(choose):
+    """At TP 2, a GPU holds 16 heads of 128 x 128 floats for each of Qwen3.5's 30 recurrences."""
+    node, many = "cluster.gpus_per_node=8", "grpo.num_prompts_per_step=320"
+    tp_2, tp_8 = (f"{VLLM}.tensor_parallel_size={size}" for size in (2, 8))
+    assert choose(QWEN3_5_35B, node, tp_2).samples == 512 // 4
+    assert choose(QWEN3_5_35B, node, tp_8, many).samples == 1024
+    crowded = choose(QWEN3_5_35B, node, tp_2, many, gib=80).samples
+    left_by_weights = 0.6 * 80 * GIB - 35e9
+    assert 0.1 < crowded * 30 * 16 * 128 * 128 * 4 / left_by_weights < 0.5
 
 
 def test_each_replica_of_hsdp_needs_room_for_the_whole_state(choose):

@@ -250,7 +250,6 @@ def test_settings_that_sft_does_not_use_get_a_notice(config):
         ("logger.mlflow.enabled=true", "MLflow"),
         ("logger.mlflow_enabled=true", "MLflow"),
         ("logger.swanlab_enabled=true", "SwanLab"),
-        ("policy.generation.vllm_cfg.expert_parallel_size=2", "expert parallelism"),
         ("policy.generation.vllm_cfg.pipeline_parallel_size=2", "pipeline parallelism"),
         ("policy.megatron_cfg.enabled=true", "the Megatron backend"),
     ],

@@ -15,7 +15,7 @@ from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.grouped import aligned_groups
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.precision import check_for_run
-from tests.plans import VLLM, plan_of, plan_offline_with_cached_shapes
+from tests.plans import plan_of, plan_offline_with_cached_shapes
 
 MXFP8 = "policy.fp8_cfg={enabled: true, recipe: mxfp8}"
 FUSED = (
@@ -91,7 +91,6 @@ def test_a_part_of_the_fused_mlps_settings_is_refused_and_the_rest_named(left_ou
         ("grpo-smollm2*", ["policy.cuda_graph_scope=[mlp]"], "'attn', 'moe_router' or"),
         ("grpo-smollm2*", ["policy.generation.vllm_cfg.precision=fp8"], "importance_sampling"),
         ("grpo-nanov3*", ["policy.cuda_graph_scope=[attn]"], "under context parallelism"),
-        ("grpo-nanov3*", [f"{VLLM}={{precision: fp8, kv_cache_dtype: fp8}}"], "cache in FP8"),
         ("grpo-nanov3*", FUSED, "needs SwiGLU experts"),
     ],
 )

@@ -1,126 +1,25 @@
 """This module generates with vLLM, whose engine runs in this process and steps in `collect`."""
 
 import copy
-import hashlib
-import json
 import os
 import time
-import uuid
 from collections.abc import Sequence
-from dataclasses import fields
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from vllm import EngineArgs, LLMEngine, SamplingParams, envs
+from vllm import LLMEngine, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-from nemo_rl.emulation import is_emulated
-from nemo_rl.errors import RunStopped, UserError, did_you_mean
+from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
-from nemo_rl.generation.vllm import worker
-from nemo_rl.generation.vllm.emulated_args import EmulatedEngineArgs
-from nemo_rl.generation.vllm.lora import ADAPTER, lora_args
+from nemo_rl.generation.vllm.arguments import engine_args
+from nemo_rl.generation.vllm.lora import ADAPTER
 from nemo_rl.generation.vllm.prompt import to_prompt
 from nemo_rl.generation.vllm.sample import Sample, with_logprobs
 from nemo_rl.hf.disk_weights import DiskWeights
-from nemo_rl.hf.pretrained import HfCheckpoint
-from nemo_rl.models.families import tower_of
 from nemo_rl.tokenizer import load_tokenizer
 from nemo_rl.weight_sync.manifest import Needs
 from nemo_rl.weight_sync.receiver import Connector
-
-
-def _engine_args(spec: EngineSpec) -> EngineArgs:
-    """Return vLLM's arguments.
-
-    The user's `vllm_kwargs` override the family's arguments, which override our defaults. Some
-    arguments, such as `dtype` and `max_model_len`, are fixed by us or by the rest of the config. A
-    key of `vllm_kwargs` is refused if it names a fixed argument, or if vLLM does not know it.
-    """
-    policy = spec.policy
-    config, extra = policy.generation.vllm_cfg, policy.generation.vllm_kwargs
-    precision = {"dtype": policy.engine_precision}
-    if config.precision == "fp8":
-        precision = {"dtype": "bfloat16", "quantization": "fp8"}
-    fixed: dict[str, Any] = {
-        **_model_args(spec.base_model),
-        "tokenizer": str(spec.tokenizer_folder),
-        "load_format": worker.LOAD_FORMAT,
-        **precision,
-        "kv_cache_dtype": config.kv_cache_dtype,
-        "tensor_parallel_size": config.tensor_parallel_size,
-        "gpu_memory_utilization": spec.allocation.memory_fraction / spec.allocation.engines,
-        "max_model_len": policy.engine_length,
-        "enforce_eager": config.enforce_eager,
-        "enable_sleep_mode": spec.allocation.sleeps,
-        # By default, vLLM's log-probabilities would ignore the temperature.
-        "logprobs_mode": "processed_logprobs",
-        # By default, vLLM would also apply the model's own sampling settings.
-        "generation_config": "vllm",
-        "enable_return_routed_experts": bool(spec.routed_layers),
-        "weight_transfer_config": {"backend": worker.TRANSFER_BACKEND},
-        "worker_extension_cls": f"{worker.__name__}.WorkerExtension",
-        "distributed_executor_backend": "mp" if config.tensor_parallel_size > 1 else "uni",
-    }
-    if spec.takes_images:
-        fixed["language_model_only"] = False
-    elif tower_of(spec.base_model.config.parsed):
-        fixed["language_model_only"] = True  # No sync sends a tower that the trainer leaves out.
-        # Without this, vLLM prepares for Gemma3's images anyway, which rules out FlashAttention 3.
-        fixed["hf_overrides"] = fixed["hf_overrides"] | {"is_mm_prefix_lm": False}
-    known = {field.name for field in fields(EngineArgs)}
-    for key in extra:
-        if key not in known:
-            raise UserError(f"vllm_kwargs has the unknown key {key}; {did_you_mean(key, known)}")
-        if key in fixed:
-            raise UserError(f"vllm_kwargs cannot set {key}, which the rest of the config decides")
-    defaults: dict[str, Any] = {
-        "skip_tokenizer_init": not (policy.generation.stop_strings or spec.takes_images),
-        "disable_log_stats": True,
-        "use_tqdm_on_load": False,
-        "scheduling_policy": "priority" if spec.interleaves else "fcfs",
-    }
-    defaults |= lora_args(spec)
-    if spec.takes_images:
-        defaults |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
-    if spec.allocation.cache_bytes:
-        defaults["kv_cache_memory_bytes"] = spec.allocation.cache_bytes
-    if spec.allocation.samples:
-        defaults["max_num_seqs"] = spec.allocation.samples
-        # vLLM's hybrid KV cache manager is off unless the model has recurrent state. It frees the
-        # cache pages that have left a sliding window, which multiplies the scheduler's work.
-        defaults["disable_hybrid_kv_cache_manager"] = not spec.base_model.config.costs.state_size
-    args_class = EmulatedEngineArgs if is_emulated() else EngineArgs
-    return args_class(**(defaults | dict(spec.base_model.config.family.vllm_args) | extra | fixed))
-
-
-def _model_args(base_model: HfCheckpoint) -> dict[str, Any]:
-    """Return the arguments that name the model. vLLM does not read its weights from there.
-
-    vLLM knows some text models only as part of a multimodal model. For such a model, this writes a
-    multimodal config.json whose `text_config` is the model's own config. The file goes into a
-    folder in vLLM's cache, and vLLM is given that folder as the model.
-    """
-    config = base_model.config
-    if config.family.vllm_wrapper is None or config.text is not config.parsed:
-        return {"model": str(base_model.folder), "hf_overrides": config.changes}
-    model_type, architecture = config.family.vllm_wrapper
-    wrapped = {
-        "model_type": model_type,
-        "architectures": [architecture],
-        "tie_word_embeddings": config.text.tie_word_embeddings,
-        "text_config": config.raw,
-    }
-    # The folder is named by its content, since the path is in the key of vLLM's compilation cache.
-    text = json.dumps(wrapped)
-    folder = Path(envs.VLLM_CACHE_ROOT, "nemo_rl", hashlib.sha256(text.encode()).hexdigest())
-    folder.mkdir(parents=True, exist_ok=True)
-    staging_file = folder / uuid.uuid4().hex
-    staging_file.write_text(text)
-    staging_file.replace(folder / "config.json")
-    return {"model": str(folder), "hf_overrides": {}}
 
 
 class VllmEngine:
@@ -133,7 +32,7 @@ class VllmEngine:
             # After any other kind of reload, every sync would have to resend the frozen weights.
             os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
         # LLM_CLASS selects the batch limits of offline use. The default allows only 128 samples.
-        self._engine = LLMEngine.from_engine_args(_engine_args(spec), UsageContext.LLM_CLASS)
+        self._engine = LLMEngine.from_engine_args(engine_args(spec), UsageContext.LLM_CLASS)
         self._needs: list[Needs] = self._engine.collective_rpc(
             "prepare_for_syncs", args=(spec.base_model,)
         )

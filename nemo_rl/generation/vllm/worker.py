@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
+from nemo_rl.generation.vllm.all_reduce import turn_off_flashinfer
 from nemo_rl.generation.vllm.loader import VllmLoader
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
@@ -24,6 +25,8 @@ from nemo_rl.weight_sync.receiver import Connector, Receiver
 from nemo_rl.weight_sync.verify import checksums
 
 TRANSFER_BACKEND = LOAD_FORMAT = "nemo_rl"
+
+turn_off_flashinfer()  # A worker imports this module before it sets up its collectives.
 
 
 class WorkerExtension:

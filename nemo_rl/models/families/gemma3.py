@@ -28,6 +28,5 @@ _MULTIMODAL = replace(
         "model.vision_tower.": "vision_tower",
         "model.multi_modal_projector.": "multi_modal_projector",
     },
-    vllm_args={"language_model_only": True},
 )
 FAMILIES = [_TEXT, _MULTIMODAL]

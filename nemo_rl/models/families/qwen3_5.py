@@ -22,8 +22,7 @@ _DENSE = Family(
     prefixes=(Prefixes("model.language_model."), Prefixes()),
     tower=QwenTower,
     towers={"model.visual.": "visual"},
-    vllm_args={"language_model_only": True, "gdn_prefill_backend": "triton"},
-    vllm_wrapper=("qwen3_5", "Qwen3_5ForConditionalGeneration"),
+    vllm_args={"gdn_prefill_backend": "triton"},
 )
 _MOE = replace(
     _DENSE,
@@ -38,6 +37,5 @@ _MOE = replace(
     norms={"Qwen3_5MoeRMSNorm": "zero-centered"},
     sends_fused_experts=True,
     vllm_args={**_DENSE.vllm_args, "moe_backend": "triton"},
-    vllm_wrapper=("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),
 )
 FAMILIES = [_DENSE, _MOE]
