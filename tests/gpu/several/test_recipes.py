@@ -4,7 +4,7 @@ import pytest
 
 from nemo_rl.config.load import load_config
 from tests.cards import lacks_cards
-from tests.gpu.several.setups import DRY_RUN, EAGER, SMALL_ENGINES
+from tests.gpu.several.setups import DRY_RUN, EAGER
 from tests.gpu.support import HAS_TE
 from tests.test_suites import rehearsal
 from tests.test_suites.scripts import RECIPES, SCRIPTS, run_script
@@ -19,7 +19,7 @@ def test_a_rehearsal_passes(name, tmp_path):
     gpus = on_a_cpu["cluster.gpus_per_node"]
     overrides = [f"cluster.emulate_gpus={lacks_cards(gpus)}", "cluster.max_restarts=0"]
     if recipe.generates:
-        overrides += [*SMALL_ENGINES, EAGER]
+        overrides.append(EAGER)
     if not HAS_TE:
         overrides.append("policy.backend={_override_: true}")
     if DRY_RUN:
