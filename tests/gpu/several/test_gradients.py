@@ -75,7 +75,7 @@ def test_weights_gathered_in_fp8_stay_near_under_every_axis(tmp_path, fp8, kerne
     settings = under(EVERYTHING, "qwen3_moe", fp8_cfg=fp8, **kernels)
     (gradients,) = on_ranks(4, _gradients, folder, settings)[0]
     expected = hf_gradients(folder, BATCH)[1]
-    assert 0.02 < relative_error(gradients, expected) < 0.2, "bfloat16 alone gives less"
+    assert 0.04 < relative_error(gradients, expected) < 0.2, "bfloat16 alone gives less"
     assert_near(gradients, expected, 0.4)
 
 
