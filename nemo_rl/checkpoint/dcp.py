@@ -78,7 +78,7 @@ def read_weights(folder: Path, names: set[str]) -> dict[str, torch.Tensor]:
 
 
 def optimizer_state(model: Parallelizable, optimizer: Optimizer) -> State:
-    """Return what a checkpoint holds of the optimizer, as views of its memory."""
+    """Return the optimizer's state for saving. Its tensors are the live ones, not copies."""
     # Some fused optimizers count steps for each parameter group, not for each parameter.
     group_steps = (optimizer.param_groups[0].get("step"),)
     return _parameter_states(model, optimizer) | {"group_steps": group_steps}

@@ -112,7 +112,7 @@ class RowSampler(Generic[Row]):
         return self._prefetched[start]
 
     def _load_step(self, start: Position) -> Step[Row]:
-        """Tokenize the step at `start`, or the next epoch's first if too few rows are left."""
+        """Tokenize one step's rows from `start` on, or from the next epoch if too few are left."""
         rows, used = self.rows.take(self._order(start.epoch)[start.drawn :], self.per_step)
         if len(rows) == self.per_step:
             return Step(rows, Position(start.epoch, start.drawn + used))
