@@ -23,7 +23,8 @@ from tests.gpu.several.setups import (
 pytestmark = pytest.mark.slow
 
 FP8 = "policy.generation.vllm_cfg.precision=fp8"
-EXPERTS_APART = "policy.dtensor_cfg.expert_parallel_size=2"
+TRAINER_EP = "policy.dtensor_cfg.expert_parallel_size=2"
+ENGINE_EP = "policy.generation.vllm_cfg.expert_parallel_size=2"
 PROMPTS = [prompt(length, seed=length) for length in (3, 9, 20)]
 
 
@@ -31,9 +32,12 @@ PROMPTS = [prompt(length, seed=length) for length in (3, 9, 20)]
     ("family", "settings"),
     [
         pytest.param("llama", (), id="dense-graphs"),
-        pytest.param("qwen3_moe", (EAGER, EXPERTS_APART), id="experts"),
+        pytest.param("qwen3_moe", (EAGER, TRAINER_EP), id="experts"),
+        pytest.param("qwen3_moe", (EAGER, TRAINER_EP, ENGINE_EP), id="engine-ep"),
+        # The trainer shards each expert here, and the engine holds whole ones.
+        pytest.param("qwen3_moe", (EAGER, ENGINE_EP, FP8), id="engine-ep-fp8", marks=no_dry_run),
         pytest.param("gemma3_text", (EAGER, FP8), id="dense-fp8", marks=no_dry_run),
-        pytest.param("qwen3_moe", (EAGER, EXPERTS_APART, FP8), id="experts-fp8", marks=no_dry_run),
+        pytest.param("qwen3_moe", (EAGER, TRAINER_EP, FP8), id="experts-fp8", marks=no_dry_run),
     ],
 )
 def test_greedy_tokens_survive_sleeps_and_syncs_and_follow_an_update(tmp_path, family, settings):

@@ -9,7 +9,7 @@ import pytest
 from fixtures import gpu_shapes, tiny
 from tests.functional.command import ROOT, metrics
 from tests.gpu.several import narrated
-from tests.gpu.several.setups import DRY_RUN, EAGER, TWO_WIDE, grpo_on
+from tests.gpu.several.setups import EAGER, TWO_WIDE, grpo_on
 
 LAYOUT = "{context_parallel_size: 2, expert_parallel_size: 2, activation_checkpointing: true}"
 
@@ -20,7 +20,7 @@ def test_qwen3_5_replays_a_wide_sleeping_engines_experts_under_cp_ep_and_recompu
     overrides = [
         *(*grpo_on(2), TWO_WIDE, EAGER),
         f"policy.dtensor_cfg={LAYOUT}",
-        f"policy.router_replay.enabled={not DRY_RUN}",  # On a CPU, vLLM reports no experts.
+        "policy.router_replay.enabled=true",
         "policy.generation.vllm_cfg.precision=bfloat16",
         "grpo.max_num_steps=4",
         "checkpointing.enabled=false",
