@@ -109,7 +109,7 @@ def _rollouts(recipe, ranks, device):
         "data.default.env_name": "python",
         "env.python.num_workers": 1,
     }
-    if device == "cpu":  # There, vLLM does not report its experts.
+    if device == "cpu":  # There, only a stand-in reports the experts that vLLM chose.
         settings["policy.router_replay.enabled"] = False
     if recipe.grpo.reward_shaping.enabled:
         mild = {"overlong_buffer_length": 2, "overlong_buffer_penalty": 0.1}
