@@ -113,7 +113,7 @@ def _inherit_timeout(grid: DeviceMesh, stage: dist.ProcessGroup) -> None:
     backend = stage._get_backend(torch.device(grid.device_type))
     if options := getattr(backend, "options", None):
         for group in grid.get_all_groups():
-            dist.set_timeout(options._timeout, group)
+            dist.set_timeout(options._timeout, group=group)
 
 
 def _group_along(ranks: torch.Tensor, dim: int, stage: dist.ProcessGroup) -> dist.ProcessGroup:
