@@ -8,7 +8,6 @@ saves or sends weights need not know that TP pads the vocabulary and may repeat 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -77,17 +76,6 @@ class ShardSpec:
             slice(max(size - start, 0)) for size, start in zip(self.shape, offset, strict=True)
         )
         return LocalShard(local(tensor)[tuple(unpadded)], tuple(offset), self.shape)
-
-    def full_tensor(self, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """All-gather the full tensor, without padding. Every rank must call this."""
-        if isinstance(tensor, DTensor) and tensor.device_mesh.size() == 1:
-            tensor = tensor._local_tensor  # Each operation on a DTensor costs the host far more.
-        tensor = tensor.detach().to(device, dtype)
-        tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        if self.axis.size > self.copies.size:
-            shards = self.axis.all_gather(tensor[None])[:: self.copies.size]
-            tensor = shards.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
-        return tensor[tuple(map(slice, self.shape))]
 
     def replica_count(self, tensor: Tensor, stage_size: int) -> int:
         """Return how many of the `stage_size` ranks that hold the model have each element."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from nemo_rl import emulation
 from nemo_rl.batch.microbatches import plan_for
@@ -102,12 +103,22 @@ def update(trainer, batch, objective=weighted_likelihood):
     return trainer.update(own_micro_batches(trainer, batch), Sampling(), objective)
 
 
+def _all_gathered(spec, tensor, device):
+    """Return the full tensor, without padding. This shares no code with the weight sync."""
+    tensor = tensor.detach().to(device)
+    tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if spec.axis.size > spec.copies.size:
+        shards = spec.axis.all_gather(tensor[None])[:: spec.copies.size]
+        tensor = shards.movedim(0, spec.dim).flatten(spec.dim, spec.dim + 1)
+    return tensor[tuple(map(slice, spec.shape))]
+
+
 def full_tensors(trainer, tensors):
     """All-gather named tensors. A name is a weight's, alone or before a slash. Scalars pass."""
     specs = trainer.policy.model.shard_specs
     return {
         name: (
-            specs[name.split("/")[0]].full_tensor(tensor, tensor.dtype, trainer.device)
+            _all_gathered(specs[name.split("/")[0]], tensor, trainer.device)
             if tensor.ndim
             else tensor
         )
