@@ -64,7 +64,7 @@ def follows_the_adapters(rig, tolerance):
         setup("gpu-vllm-qwen3.5", "qwen3_5_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
         setup("gpu-vllm-nemotron", "nemotron_h", VLLM, EAGER, WITH_OUT_PROJ, *GPU, gpus=1),
         setup("gpu-vllm-fp8", "qwen3", VLLM, EAGER, FP8, *GPU, gpus=1),
-        setup("gpus-vllm-tp2", "qwen3", VLLM, EAGER, TWO_WORKERS, WIDE, *GPU, gpus=2),
+        setup("gpus-vllm-tp2", "qwen3", VLLM, EAGER, WIDE, *GPU, gpus=2),
     ],
 )
 def test_the_generator_applies_adapters_and_keeps_its_weights(tmp_path, case):

@@ -1,4 +1,4 @@
-"""This test trains LoRA at the real models' layer shapes, and sends vLLM the merged weights."""
+"""This test trains LoRA at the real models' layer shapes, and sends vLLM the adapters."""
 
 import pytest
 
