@@ -70,6 +70,8 @@ def _fixed_args(spec: EngineSpec) -> dict[str, Any]:
     if tower_of(spec.base_model.config.parsed):
         # No sync sends a tower that the trainer leaves out.
         fixed["language_model_only"] = not spec.takes_images
+        # Our pixels are normalized already, and vLLM 0.36 would by default do that again.
+        fixed["mm_device_do_normalize"] = False
     return fixed
 
 
