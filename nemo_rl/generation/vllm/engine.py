@@ -43,6 +43,7 @@ class VllmEngine:
             self._tokenizer = load_tokenizer(spec.tokenizer_folder)
         self._samples: dict[str, Sample] = {}
         self._groups: dict[int, list[Response | None]] = {}
+        self._finished: list[Group] = []
         self._submitted = 0
         self._random = np.random.default_rng()
 
@@ -75,23 +76,12 @@ class VllmEngine:
                 engine.engine_core.add_request(core_request)
 
     def collect(self, seconds: float) -> list[Group]:
-        core = self._engine.engine_core
-        finished: list[Group] = []
         deadline = time.monotonic() + seconds
-        while self._samples and not finished:
-            for output, logprobs in with_logprobs(core.get_output()):
-                sample = self._samples.get(output.request_id)
-                if sample and (response := sample.extend(output, logprobs, self._spec)):
-                    del self._samples[output.request_id]
-                    if output.finish_reason is None:  # The core does not look for stop strings.
-                        core.abort_requests([output.request_id])
-                    responses = self._groups[sample.request.id]
-                    responses[sample.index] = response
-                    if all(responses):
-                        del self._groups[sample.request.id]
-                        finished.append(Group(sample.request.id, [*filter(None, responses)]))
+        while self._samples and not self._finished:
+            self._step()
             if time.monotonic() >= deadline:
                 break
+        finished, self._finished = self._finished, []
         return finished
 
     def needs(self) -> list[Needs]:
@@ -111,6 +101,7 @@ class VllmEngine:
         return {name: hash(tuple(of_rank[name] for of_rank in by_rank)) for name in by_rank[0]}
 
     def sleep(self) -> None:
+        self._finish_queued_steps()
         self._engine.sleep(level=2)
 
     def wake_weights(self) -> None:
@@ -119,8 +110,38 @@ class VllmEngine:
     def wake_cache(self) -> None:
         self._engine.wake_up(["kv_cache"])
 
+    def _step(self) -> None:
+        """Step vLLM's core, and move each group that it completes to `_finished`."""
+        core = self._engine.engine_core
+        for output, logprobs in with_logprobs(core.get_output()):
+            sample = self._samples.get(output.request_id)
+            if sample and (response := sample.extend(output, logprobs, self._spec)):
+                del self._samples[output.request_id]
+                if output.finish_reason is None:  # The core does not look for stop strings.
+                    core.abort_requests([output.request_id])
+                responses = self._groups[sample.request.id]
+                responses[sample.index] = response
+                if all(responses):
+                    del self._groups[sample.request.id]
+                    self._finished.append(Group(sample.request.id, [*filter(None, responses)]))
+
+    def _finish_queued_steps(self) -> None:
+        """Take the outputs of the steps that vLLM has scheduled ahead, and schedule no more.
+
+        There may be such a step even after the last sample has ended. With router replay, vLLM 0.36
+        fails if its caches are emptied while one is queued.
+        """
+        core = self._engine.engine_core.engine_core
+        if not core.batch_queue:
+            return
+        core.pause_scheduler("keep", clear_cache=False)
+        while core.batch_queue:
+            self._step()
+        core.resume_scheduler()
+
     def _update(self, **update: object) -> list[str]:
         """Replace the weights as `update` says, which vLLM passes to `worker._Update`."""
+        self._finish_queued_steps()
         engine = self._engine
         engine.collective_rpc("start_weight_update")
         engine.collective_rpc("update_weights", args=(update,))
