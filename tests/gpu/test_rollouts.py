@@ -110,7 +110,7 @@ def test_vllm_sees_the_images_that_the_trainer_does(tmp_path, family):
 def test_a_gemma3_that_is_given_no_images_generates_with_flash_attention(tmp_path):
     config = tiny.write_config(tmp_path, tiny.save_model(tmp_path / "model", "gemma3"))
     done = grpo(config, *ON_A_GPU, env={"VLLM_LOGGING_LEVEL": "INFO"})
-    assert "Using FLASH_ATTN attention backend" in done.stdout + done.stderr
+    assert re.search(r"attention +\| +\d+ \| FLASH_ATTN ", done.stdout + done.stderr)
     assert all(line["train/token_mult_prob_error"] < 1.01 for line in metrics(tmp_path).values())
 
 

@@ -43,6 +43,7 @@ PROMPTS = [prompt(length, seed=length) for length in (3, 9, 20)]
 def test_greedy_tokens_survive_sleeps_and_syncs_and_follow_an_update(tmp_path, family, settings):
     """Each `roll` wakes the engine, syncs, samples, and puts the engine to sleep again."""
     overrides = (*grpo_on(2), TWO_WIDE, EAGER_TRAINER, "policy.optimizer.kwargs.lr=1e-2", *settings)
+    overrides += ("loss_fn.use_importance_sampling_correction=true",)  # FP8 engines need it.
     tolerance = 0.1 if FP8 in settings else 0.02
     with open_rig(tmp_path, save_model(tmp_path, family), overrides) as rig:
         assert rig.run.collector.generator.spec.allocation.sleeps or DRY_RUN
