@@ -45,17 +45,17 @@ class _SavedLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, vocab_size: int
     ) -> Tensor:
-        logprobs = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
+        logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         dlogits = hidden.new_empty(len(hidden), len(head))
         for chunk in chunks_of(hidden, len(head)):
-            logprobs[chunk] = _logprobs_and_dlogits(
+            logprobs[chunk, None] = _logprobs_and_dlogits(
                 logits_of(hidden[chunk], head, temperature, HeadSlice(0, vocab_size)),
                 targets[chunk, None],
                 dlogits[chunk],
             )
         ctx.save_for_backward(hidden, head, dlogits)
         ctx.temperature = temperature
-        return logprobs[:, 0]
+        return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,6 @@
 """This module applies FSDP2 and HSDP, and sums the gradients of weights that TP replicates."""
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -70,6 +71,16 @@ def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardS
     if copied:
         unit.register_forward_pre_hook(partial(_sum_over_copies, copied, WeakIdKeyDictionary()))
     return unit_specs
+
+
+def allow_view_outputs(units: Sequence[nn.Module]) -> None:
+    """Silence the warning of torch 2.14 that one of these FSDP `units` returns a view.
+
+    A view does harm only if it is changed in place. Each declared family adds a layer's output to
+    the residual out of place, and its gradients are tested.
+    """
+    for name in {type(unit).__name__ for unit in units}:
+        warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({name}\) returned a view")
 
 
 def prefetch_next_block(blocks: Sequence[nn.Module]) -> None:

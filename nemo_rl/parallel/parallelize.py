@@ -12,7 +12,13 @@ from nemo_rl.kernels.compiling import compiled, mark_inputs_dynamic
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.float32_gather import gather_in_float32
-from nemo_rl.parallel.fsdp import prefetch_next_block, reshard, reshard_around_passes, shard
+from nemo_rl.parallel.fsdp import (
+    allow_view_outputs,
+    prefetch_next_block,
+    reshard,
+    reshard_around_passes,
+    shard,
+)
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 from nemo_rl.parallel.mesh import Mesh, default_stage
 from nemo_rl.parallel.shards import LocalShard, ShardSpec, ShardSpecs, local
@@ -106,6 +112,7 @@ def parallelize(
     for unit, split_over in units:
         specs |= shard(unit, split_over, specs, mesh)
         gather_in_float32(unit, uncast, getattr(torch, layout.precision))
+    allow_view_outputs([*experts, *sequence_sharded])
     reshard_around_passes(model)
     if experts:
         prefetch_next_block(model.blocks)
