@@ -186,12 +186,20 @@ def _samples_with_room(config: Config, model: ModelConfig, gpu: Gpu) -> int:
     However short a sample is, it needs its logits and its recurrent state, and vLLM refuses to
     start if its cache cannot hold a state for each sample. These get at most half of the memory
     that the weights leave, so that the rest is there for the samples' tokens.
+
+    If not even one sample fits, the plan refuses the run. A user who overrules the plan knows that
+    its estimate is too high, so memory then sets no limit.
     """
     vllm = config.policy.generation.vllm_cfg
     room = vllm.gpu_memory_utilization * gpu.bytes - engine_minimum(config.policy, model)
+    if vllm.precision == "fp8":
+        room += engine_weights(config.policy, model) // 2
+    wanted = _samples_at_once(config, 1)
+    if room < 0:
+        return wanted
     state = _recurrent_state(model.costs) // vllm.tensor_parallel_size
     fitting = int(room / 2 / (_logits(model.costs) + state))
-    return max(1, min(fitting, _samples_at_once(config, 1)))
+    return max(1, min(fitting, wanted))
 
 
 def _logits(costs: Costs) -> int:

@@ -111,6 +111,15 @@ def test_a_tensor_parallel_engine_takes_no_more_samples_than_it_gets_or_has_stat
     assert 0.1 < crowded * 30 * 16 * 128 * 128 * 4 / left_by_weights < 0.5
 
 
+def test_an_engine_is_not_throttled_by_weights_that_the_plan_overestimates(choose):
+    """In bfloat16, the weights would take 65 GiB of the 48 or 72 that the engine may use."""
+    fp8 = (f"{VLLM}.precision=fp8", "loss_fn.use_importance_sampling_correction=true")
+    more = f"{VLLM}.gpu_memory_utilization=0.9"
+    in_bfloat16 = choose(QWEN3_5_35B, more, gib=80).samples
+    assert choose(QWEN3_5_35B, more, *fp8, gib=80).samples > 4 * in_bfloat16
+    assert choose(QWEN3_5_35B, gib=80).samples == 512
+
+
 def test_each_replica_of_hsdp_needs_room_for_the_whole_state(choose):
     four_billion, node = GEMMA3_1B | {"intermediate_size": 40_000}, "cluster.gpus_per_node=8"
     saving = "policy.dtensor_cfg.activation_checkpointing=true"
