@@ -64,6 +64,8 @@ def check_memory(config: Config, model: ModelConfig, counts: RankParameterCounts
     gpu = _with_configured_host(gpu, config.cluster)
     plan = estimate(config, model, counts, _divided_if_emulating(gpu, config.cluster))
     way_out = "This is an estimate; cluster.check_memory=false starts the run all the same."
+    if plan.overfills_host:
+        way_out += " If the nodes have more memory than was found, set cluster.host_memory_gib."
     refuse_unless_it_fits(plan, f"\n\n{describe(plan)}\n\n{way_out}")
 
 

@@ -79,7 +79,8 @@ def test_a_run_is_checked_against_the_memory_that_it_finds(address, monkeypatch)
     monkeypatch.setattr(planning, "node_memory", lambda _: 3 * GIB)
     monkeypatch.setattr(planning, "usable_memory", lambda: 2 * GIB)
     monkeypatch.setattr(suggestions, "_MAX_KINDS_COMBINED", 1)  # Nothing fits, so search briefly.
-    with pytest.raises(UserError, match=f"host memory, and has {3 if address else 2}.0"):
+    found = f"(?s)host memory, and has {3 if address else 2}.0.*set cluster.host_memory_gib"
+    with pytest.raises(UserError, match=found):
         planning.check_memory(plan.config, plan.model, plan.parameter_counts)
     roomy = plan_of(SMALL, "cluster.host_memory_gib=64").config
     planning.check_memory(roomy, plan.model, plan.parameter_counts)
