@@ -61,8 +61,10 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
     layouts = [axes(), axes(tp=4, sp=True, ep=ep * ep), axes(tp=2, ep=ep, replicas=2)]
     outcomes = run_on_ranks(4, _build_and_export, folder, layouts, target)
     assert all(is_same for rank in outcomes for _, is_same in rank)
+    # A run without images sends no vision tower, which only the export holds.
+    text_model = {name: tensor for name, tensor in expected.items() if name not in source.towers}
     for sent, _ in outcomes[0]:
-        torch.testing.assert_close(sent, expected, rtol=0, atol=0)
+        torch.testing.assert_close(sent, text_model, rtol=0, atol=0)
 
     shutil.rmtree(folder)
     files = [*map(load_file, target.glob("*.safetensors"))]
