@@ -121,10 +121,10 @@ def _l2_normalize(vectors: Tensor) -> Tensor:
 def _chunk(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return one chunk's outputs and the state after it. Inputs are [heads, tokens, ...].
+    """Return one chunk's outputs and the state after it.
 
-    What a token writes depends on what earlier tokens wrote, so the writes solve a triangular
-    system.
+    The state is [heads, key_dim, value_dim], and the other inputs are [heads, tokens, ...]. What a
+    token writes depends on what earlier tokens wrote, so the writes solve a triangular system.
     """
     cumulative = log_decay.cumsum(1)
     # `from_start[t]` is the decay from the chunk's start to token t, and `between[t, s]` is the

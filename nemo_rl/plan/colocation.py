@@ -124,9 +124,10 @@ def engine_minimum(policy: PolicyConfig, model: ModelConfig) -> int:
 
 
 def _cache_on_an_emulated_gpu(policy: PolicyConfig, model: ModelConfig, gpu: Gpu) -> int:
-    """Estimate the KV cache that fills an engine's memory, up to what its samples can use.
+    """Estimate the bytes of KV cache that fit into an engine's memory, beside its weights.
 
-    vLLM cannot measure that on a card whose free memory other processes change.
+    The result holds between 1 and `_DEFAULT_MAX_SAMPLES` samples of full length. vLLM cannot size
+    the cache itself on a card whose free memory other processes change.
     """
     allowed = int(policy.generation.vllm_cfg.gpu_memory_utilization * gpu.bytes)
     room = allowed - engine_weights(policy, model) - _ENGINE_OVERHEAD
