@@ -76,8 +76,8 @@ def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardS
 def allow_view_outputs(units: Sequence[nn.Module]) -> None:
     """Silence the warning of torch 2.14 that one of these FSDP `units` returns a view.
 
-    A view does harm only if it is changed in place. Each declared family adds a layer's output to
-    the residual out of place, and its gradients are tested.
+    A view does harm only if it is changed in place. No declared family does that to the output of
+    a layer or a vision tower, and each one's gradients are tested.
     """
     for name in {type(unit).__name__ for unit in units}:
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({name}\) returned a view")

@@ -112,7 +112,7 @@ def parallelize(
     for unit, split_over in units:
         specs |= shard(unit, split_over, specs, mesh)
         gather_in_float32(unit, uncast, getattr(torch, layout.precision))
-    allow_view_outputs([*experts, *sequence_sharded])
+    allow_view_outputs([*experts, *sequence_sharded, *model.tower_units])
     reshard_around_passes(model)
     if experts:
         prefetch_next_block(model.blocks)
