@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.checkpoint.dcp import State, save_state
-from nemo_rl.parallel.collectives import Axis
+from nemo_rl.parallel.collectives import GROUP_TIMEOUT, Axis
 from nemo_rl.parallel.shards import LocalShard
 
 _ALLOCATING_THREADS = 8
@@ -39,7 +38,7 @@ class HostCopy:
         # So saving has a group of its own, on gloo, which needs no GPU.
         group = dist.new_group(
             dist.get_process_group_ranks(stage.group),
-            timeout=timedelta(days=7),  # The controller ends a hang.
+            timeout=GROUP_TIMEOUT,
             backend="gloo",
             use_local_synchronization=True,
         )

@@ -10,12 +10,16 @@ Every rank must keep every collective in its autograd graph, or the backward pas
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
+
+GROUP_TIMEOUT = timedelta(days=7)
+"""Process groups wait this long, since the controller ends a hang at `hang_timeout_seconds`."""
 
 _Collective = Callable[[Tensor], Tensor]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.emulation import choose_gpu, is_emulated
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.compiling import keep_caches
+from nemo_rl.parallel.collectives import GROUP_TIMEOUT
 from nemo_rl.policy.backends import describe
 from nemo_rl.policy.memory import CpuOffload, cap_memory_fraction, leaves_room, tokens_that_fit
 from nemo_rl.policy.runner import ModelRunner
@@ -58,7 +58,7 @@ class PolicyWorker(Trainer):
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             rank_info.rendezvous,
-            timedelta(days=7),  # The controller ends a hang, at cluster.hang_timeout_seconds.
+            GROUP_TIMEOUT,
             rank_info.world_size,
             rank_info.rank,
         )

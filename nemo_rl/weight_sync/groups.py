@@ -1,15 +1,13 @@
 """This module makes the process groups of a weight sync, which span workers and engines."""
 
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
 
+from nemo_rl.parallel.collectives import GROUP_TIMEOUT
 from nemo_rl.weight_sync.plan import Ranks
-
-_TIMEOUT = timedelta(days=7)  # The controller ends a hang, at cluster.hang_timeout_seconds.
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,10 @@ class Rendezvous:
         """
         backend: Any = dist.ProcessGroupNCCL if device_type == "cuda" else dist.ProcessGroupGloo
         store = dist.PrefixStore(f"{device_type} {ranks}", self._store)
-        return backend(store, ranks.index(self.rank), len(ranks), _TIMEOUT)
+        return backend(store, ranks.index(self.rank), len(ranks), GROUP_TIMEOUT)
 
     @cached_property
     def _store(self) -> dist.Store:
         store: dist.Store
-        store, _, _ = next(dist.rendezvous(self.url, self.rank, self.size, timeout=_TIMEOUT))
+        store, _, _ = next(dist.rendezvous(self.url, self.rank, self.size, timeout=GROUP_TIMEOUT))
         return store
