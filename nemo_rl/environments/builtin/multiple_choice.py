@@ -42,6 +42,7 @@ _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
 _HEDGE = re.compile(rf"\W*+{HEDGING_WORDS}\b")
 _DENIED = re.compile(r"\W*+(?:is|are|would be) (?:not|incorrect|wrong|false)\b|\W*+isn't")
 _NEGATION = re.compile(r"(?i)\b(?:not|no|never|neither|nor|incorrect|wrong|false|except)\b|n't")
+_REJECTION = re.compile(r"\bis (?:incorrect|wrong|false)\b")
 _LOOK_AHEAD = 500
 
 # These patterns find a choice that no phrase such as "the answer is" announces.
@@ -181,7 +182,7 @@ def _unannounced_letter(text: str, options: Options) -> str | None:
     lines = list(filter(_has_words, _STEP_NUMBER.sub("", text).splitlines()))
     if not lines:
         return None
-    choices = [_opening_choice(line, options) for line in lines]
+    choices = [_choice_of_line(line, options) for line in lines]
     first, last = choices[0], choices[-1]
     has_several = len({choice.answer for choice in choices if choice}) > 1
     if last and not _has_words(last.after):
@@ -190,12 +191,21 @@ def _unannounced_letter(text: str, options: Options) -> str | None:
             return last.answer
     if has_several:
         return None
-    # In "London is in England, so it is Paris", the opening option is a subject and no choice.
-    if first and (_PUNCTUATED_LABEL.match(lines[0]) or not re.match(" [a-z]", first.after)):
+    if first:
         opening = Announcement(lines[0], "\n".join(["", *lines[1:]]), is_enclosed=False)
         reading = _read(options, opening)
         return reading.answer if reading else None
     return _letter_in_prose("\n".join(lines), options)
+
+
+def _choice_of_line(line: str, options: Options) -> Reading | None:
+    """Read the option that opens a line, unless it is only the subject of a sentence.
+
+    "London is in England, so it is Paris" does not choose London.
+    """
+    choice = _opening_choice(line, options)
+    is_subject = choice and re.match(" [a-z]", choice.after) and not _PUNCTUATED_LABEL.match(line)
+    return None if is_subject else choice
 
 
 def _letter_in_prose(text: str, options: Options) -> str | None:
@@ -206,8 +216,11 @@ def _letter_in_prose(text: str, options: Options) -> str | None:
     first, *later = _SENTENCE_BREAK.split(text)
     sentence = later[-1] if _options_in("\n".join(later), options) else first
     named = _options_in(sentence, options)
-    is_affirmed = not (_NEGATION.search(sentence) or sentence.endswith("?"))
-    return named.pop() if len(named) == 1 and is_affirmed else None
+    if len(named) != 1 or _NEGATION.search(sentence) or sentence.endswith("?"):
+        return None
+    rejections = filter(_REJECTION.search, [first, *later])
+    is_rejected = any(_options_in(rejection, options) == named for rejection in rejections)
+    return None if is_rejected else named.pop()
 
 
 def _options_in(text: str, options: Options) -> set[str]:
