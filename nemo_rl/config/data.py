@@ -1,5 +1,6 @@
 """This module defines the `data` and `env` sections."""
 
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -14,6 +15,10 @@ BUILT_IN_ENVIRONMENTS = ("math", "python", "first_integer")
 class SourceConfig(Section):
     """A source is one data set, with how its rows are read and which reward scores them."""
 
+    name: Name | None = None
+    """Scores and logged samples call the source by this name. With null, it is the built-in data
+    set's name, or else the stem of `data_path`.
+    """
     dataset_name: Name | None = None
     """This names a built-in data set, such as `GSM8K`. With null or `ResponseDataset`, the rows are
     your own, from `data_path`.
@@ -74,6 +79,13 @@ class SourceConfig(Section):
         Without a `dataset_name`, it is `ResponseDataset`, which supplies the default column names.
         """
         return NAMED_SETS[self.dataset_name or "ResponseDataset"]
+
+    @property
+    def display_name(self) -> str:
+        """This is `name`, or else the built-in data set's name, or else the stem of `data_path`."""
+        is_own = self.dataset_name in (None, "ResponseDataset", "openai_format")
+        default = PurePath(self.data_path or "").stem if is_own else self.dataset_name
+        return self.name or default or ""
 
     @property
     def input_column(self) -> str:

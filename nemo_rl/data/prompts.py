@@ -1,7 +1,7 @@
 """This module loads data sources as the tokenized prompts of a GRPO run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from nemo_rl.config.data import DataConfig, SourceConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.chat.assistant_spans import Conversation
 from nemo_rl.data.chat.columns import Columns
-from nemo_rl.data.chat.messages import as_bytes, standardized
+from nemo_rl.data.chat.messages import Messages, as_bytes, standardized
 from nemo_rl.data.chat.prompt_template import PromptTemplate
 from nemo_rl.data.chat.template import read_variables
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
@@ -39,6 +39,14 @@ class Prompt:
     where: str = ""
     """This names the prompt's row in error messages, as "train.jsonl, line 3"."""
     images: Sequence[Image] = ()
+    source: str = ""
+    """This is the `display_name` of the row's source."""
+    messages: Messages = field(default_factory=list)
+    """These are the prompt's messages with the prompt files applied, and images as in `text`."""
+    row: Mapping[str, Any] = field(default_factory=dict)
+    """This holds every column of the row, unless its environment is a built-in one."""
+    is_conversational: bool = False
+    """It is true if `row` gives the prompt as messages, and not as text."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,7 @@ class _Rendered:
 
     text: str
     last_question: str
+    messages: Messages
     expanded: ExpandedText | None
     notices: tuple[str, ...]
     literals: list[int]
@@ -87,6 +96,8 @@ class _PromptReader:
 
     def __init__(self, source: SourceConfig, chat: ChatTokenizer, limits: PromptLimits) -> None:
         self.columns = Columns(source)
+        self.keeps_columns = not source.needs_text
+        self._source_name = source.display_name
         self._prompt_template = PromptTemplate(source)
         self._env_name = source.environment
         self._needs_text = source.needs_text
@@ -118,16 +129,25 @@ class _PromptReader:
         return sum(file.size_on_disk for file in files)
 
     def tokenize(self, rows: list[CheckedRow]) -> list[Outcome[Prompt]]:
-        rendered = [self._render(content, where) for where, content in rows]
+        rendered = [self._render(content, where) for where, content, _ in rows]
         encoded = self._chat.encode(
             [row.text for row in rendered], [row.literals for row in rendered]
         )
         outcomes = []
-        for (where, content), row, ids in zip(rows, rendered, encoded, strict=True):
+        for (where, content, columns), row, ids in zip(rows, rendered, encoded, strict=True):
             tokens = np.array(ids, dtype=np.int32)
-            images = row.expanded.place_images(tokens, where) if row.expanded else ()
-            answer = content[1]
-            prompt = Prompt(tokens, row.last_question, answer, self._env_name, str(where), images)
+            prompt = Prompt(
+                tokens,
+                row.last_question,
+                answer=content[1],
+                env_name=self._env_name,
+                where=str(where),
+                images=row.expanded.place_images(tokens, where) if row.expanded else (),
+                source=self._source_name,
+                messages=row.messages,
+                row=columns,
+                is_conversational=self.columns.prompt_is_messages(columns, where),
+            )
             outcomes.append(self._within_limits(prompt, row.notices))
         return outcomes
 
@@ -139,11 +159,12 @@ class _PromptReader:
         text = conversation.prompt()
         literals = conversation.literal_offsets(text)
         if not files:
-            return _Rendered(text, question, None, conversation.notices, literals)
+            return _Rendered(text, question, messages, None, conversation.notices, literals)
         expanded = self._chat.processor.expand_image_tokens(text, files, where)
         literals = [expanded.shift_offset(offset) for offset in literals]
+        tagged = [message | {"content": with_tags(message["content"])} for message in messages]
         return _Rendered(
-            expanded.text, with_tags(question), expanded, conversation.notices, literals
+            expanded.text, with_tags(question), tagged, expanded, conversation.notices, literals
         )
 
     def all_dropped(self, count: int, name: str) -> str:

@@ -92,6 +92,7 @@ class _ExampleReader:
         self, source: SourceConfig, config: SFTRun, chat: ChatTokenizer, vocab_size: int
     ) -> None:
         self.columns = Columns(source)
+        self.keeps_columns = False
         self._prompt_template = PromptTemplate(source)
         self._source = source
         self._config = config
@@ -135,11 +136,11 @@ class _ExampleReader:
         return sum(file.size_on_disk for file in files)
 
     def tokenize(self, rows: list[CheckedRow]) -> list[Outcome[Example]]:
-        rendered = [self._render(content, where) for where, content in rows]
+        rendered = [self._render(content, where) for where, content, _ in rows]
         texts = [row.text for row in rendered if isinstance(row, _Rendered)]
         encoded = self._chat.encode_with_ends(texts)
         outcomes = []
-        for (where, content), row in zip(rows, rendered, strict=True):
+        for (where, content, _), row in zip(rows, rendered, strict=True):
             if isinstance(row, Example):
                 outcomes.append(self._truncated(row, ()))
                 continue

@@ -7,7 +7,8 @@ from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.data import EnvConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.rewards import RewardSpec
-from nemo_rl.environments.scorer import Score, Scorer
+from nemo_rl.environments.scorer import Scorer
+from nemo_rl.environments.types import Score
 
 _VARIABLES = {
     "OMP_NUM_THREADS": "1",

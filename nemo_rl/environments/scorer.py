@@ -8,27 +8,15 @@ import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from nemo_rl.environments import End, Observation
 from nemo_rl.environments.rewards import Reward, RewardSpec, excerpt
+from nemo_rl.environments.types import Score
 from nemo_rl.environments.workers import WorkerDied, WorkerPool
 from nemo_rl.errors import UserError
 
 _LONGEST_ROLE = 100
-
-
-class Score(NamedTuple):
-    """This is an environment's verdict on one reply."""
-
-    reward: float
-    error: str | None = None
-    """If the reply could not be judged, this says why, and the reward is 0."""
-    observation: Observation | None = None
-    """This is the environment's answer to the reply. None ends the conversation."""
-    state: bytes | None = None
-    """With an observation, this is the pickled environment, so any process can run the next turn.
-    """
 
 
 def _load(spec: RewardSpec) -> Callable[..., Score]:

@@ -19,7 +19,7 @@ from nemo_rl.data.chat.reasoning import ReplyDecoder
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
-from nemo_rl.environments.scorer import Score
+from nemo_rl.environments.types import Score
 from nemo_rl.generation.engine import Request, Response
 from nemo_rl.generation.generator import Generator, RoutedRequest
 from nemo_rl.rollouts.types import Rollout, Turn

@@ -10,7 +10,7 @@ import torch
 
 from nemo_rl.batch.batch import Batch
 from nemo_rl.data.prompts import Prompt
-from nemo_rl.environments.scorer import Score
+from nemo_rl.environments.types import Message, Score
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Response
 from nemo_rl.redaction import redact
@@ -43,6 +43,8 @@ class Rollout:
     """It is true if a limit on length cut a reply off, or left no room for the next."""
     version: int
     """This is the version of the policy's weights when the rollout began."""
+    messages: Sequence[Message] = ()
+    """These are the replies, and the observations between them, as chat messages."""
 
     @property
     def sampled_tokens(self) -> int:

@@ -75,7 +75,7 @@ def check_same_bos(before: dict[str, Any], inputs: RunInputs[Any, Any]) -> None:
     for source in inputs.train_rows.sources:
         first = int(source.numbers[0])
         (row,) = source.tokenize([first])
-        _, content = source.row_cache[first]
+        content = source.row_cache[first].content
         if row and content[0] != "input_ids" and row.tokens[0] != bos:
             raise UserError(
                 "the checkpoint was trained with a BOS token before each row, which this tokenizer "

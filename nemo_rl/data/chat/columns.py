@@ -102,6 +102,11 @@ class Columns:
         check_conversation(messages, where)
         return messages, answer
 
+    def prompt_is_messages(self, row: dict[str, Any], where: str) -> bool:
+        """Say whether the row's input column holds messages, and not text."""
+        input_key, _ = self._keys(row, where)
+        return isinstance(lookup(row, input_key), list)
+
     def holds_conversation(self, row: dict[str, Any], where: str) -> bool:
         """Say whether SFT reads the row as a conversation, and not as plain text.
 

@@ -1,5 +1,6 @@
 """Checked rows are kept on disk, and read back by number."""
 
+import io
 import os
 import pickle
 import tempfile
@@ -10,15 +11,22 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from nemo_rl.data.formats.base import MAX_ROW_BYTES, RowLabel, too_large
 from nemo_rl.errors import UserError
 
-CheckedRow = tuple[RowLabel, Any]
-"""This pairs a row's label with the content that `Reader.check` kept of it."""
+
+class CheckedRow(NamedTuple):
+    """This is what is cached of a row."""
+
+    where: RowLabel
+    content: Any
+    """This is what `Reader.check` kept of the row."""
+    columns: dict[str, Any]
+    """This is the whole row if `Reader.keeps_columns` is true, and is otherwise empty."""
 
 
 class RowCache:
@@ -37,7 +45,7 @@ class RowCache:
         try:
             self._file = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
             weakref.finalize(self, _discard, self._file)
-            for where, content in rows:
+            for where, content, columns in rows:
                 pickled = pickle.dumps(content, protocol=5)
                 if len(pickled) > MAX_ROW_BYTES:
                     raise too_large(where)
@@ -45,6 +53,7 @@ class RowCache:
                     self._folders.append(where.folder)
                     self._folder_starts.append(len(checksums))
                 record = where.encode(errors="replace") + b"\0" + pickled
+                record += pickle.dumps(columns, protocol=5)
                 ends.append(ends[-1] + self._file.write(record))
                 checksums.append(zlib.crc32(pickled))
             self._file.flush()
@@ -55,7 +64,7 @@ class RowCache:
             ) from error
         self._ends = ends
         self.checksums = np.asarray(checksums)
-        """This holds the CRC-32 of each row's pickled content, without the row's label."""
+        """This holds the CRC-32 of each row's pickled content, without its label and columns."""
 
     def __len__(self) -> int:
         return len(self.checksums)
@@ -64,7 +73,8 @@ class RowCache:
         record = os.pread(self._file.fileno(), self.size_of(number), self._ends[number])
         where, _, pickled = record.partition(b"\0")
         folder = self._folders[bisect_right(self._folder_starts, number) - 1]
-        return RowLabel(where.decode(), folder), pickle.loads(pickled)
+        both = io.BytesIO(pickled)
+        return CheckedRow(RowLabel(where.decode(), folder), pickle.load(both), pickle.load(both))
 
     def size_of(self, number: int) -> int:
         """Return the bytes that one row takes in the file."""

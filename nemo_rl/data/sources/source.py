@@ -58,6 +58,8 @@ class Reader(Protocol[Row]):
     """
 
     columns: Columns
+    keeps_columns: bool
+    """If this is true, `tokenize` also gets all of each row's columns, for a reward to read."""
 
     def check(self, row: Any, where: RowLabel) -> tuple[bytes, Any]:
         """Check a row quickly, without tokenizing it, and return its problem and its content.
@@ -148,7 +150,7 @@ class Source(Generic[Row]):
                 self._problem_hashes.frombytes(blake2b(problem, digest_size=8).digest())
             if count % _ROWS_BETWEEN_REPORTS == 0:
                 log.info("%s: checked %d rows", self.name, count)
-            yield where, content
+            yield CheckedRow(where, content, row if self._reader.keeps_columns else {})
         if 2 * blanks > count:
             raise UserError(f"{first_blank}. Of {count} rows, {blanks} have a blank answer")
         self._report_checks(count, blanks)
@@ -162,7 +164,10 @@ class Source(Generic[Row]):
         if unread := sorted(map(repr, columns.unread)):
             more = " and more" if len(unread) > _MOST_COLUMNS_NAMED else ""
             named = ", ".join(unread[:_MOST_COLUMNS_NAMED])
-            log.warning("%s: these columns are not used: %s%s", self.name, named, more)
+            if self._reader.keeps_columns:
+                log.info("%s: only a reward can use these columns: %s%s", self.name, named, more)
+            else:
+                log.warning("%s: these columns are not used: %s%s", self.name, named, more)
 
     def _tokenize_at_start(self) -> np.ndarray:
         """Tokenize a small source or a sample of a large one, so that faults show before training.
