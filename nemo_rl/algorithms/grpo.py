@@ -26,6 +26,7 @@ from nemo_rl.rollouts.buffer import RolloutBuffer, StepRollouts
 from nemo_rl.rollouts.collector import PROBING, VALIDATION, Collector, RolloutRequest
 from nemo_rl.rollouts.metrics import count_tokens, environment_metrics, validation_metrics
 from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
+from nemo_rl.rollouts.records import sample_records, training_records
 from nemo_rl.rollouts.types import Rollout, report_errors, to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
@@ -81,7 +82,8 @@ class GRPO:
             mismatch, fault = judge_mismatch(sums, probed, grpo.max_gen_kl_error)
             metrics = groups.metrics | advantage_metrics(advantages) | update_metrics(updates)
             metrics |= grpo_loss_metrics(sums) | mismatch
-            samples = {"train": groups.records(advantages)}
+            records = training_records(groups, advantages, updates, self.collector.token_texts)
+            samples = {"train": records}
             if fault:
                 self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
                 raise RunStopped(f"stopped at step {step}, which was not saved: {fault}")
@@ -149,7 +151,7 @@ class GRPO:
         metrics = validation_metrics(rollouts)
         metrics |= environment_metrics("validation", rollouts, self.config.data.env_names)
         metrics["timing/validation/total_validation_time"] = timer.seconds["validation"]
-        return metrics, [rollout.record() for rollout in rollouts]
+        return metrics, sample_records(rollouts, 1, self.collector.token_texts)
 
     def _speed(
         self, groups: StepRollouts, updates: Sequence[Update], timer: Timer

@@ -22,6 +22,8 @@ class Loss(NamedTuple):
     """This is how many targets or samples went into `total`."""
     sums: dict[str, Tensor]
     """These scalars are added up over the update, for metrics."""
+    per_target: Tensor | None = None
+    """[targets] These values are returned with the update, for the log. They have no gradient."""
 
 
 LossFunction = Callable[[Logprobs, Batch], Loss]

@@ -49,6 +49,8 @@ class GRPOLoss:
     target is outside the nucleus now or under the old weights. The other targets are valid. With
     `token_level_loss`, the loss is the mean over all valid targets. Without it, each sample is
     first averaged over its valid targets, and the loss is the mean over the samples that have any.
+
+    The result's `per_target` is the old log-probabilities, so logging them takes no further pass.
     """
 
     config: LossConfig
@@ -118,9 +120,9 @@ class GRPOLoss:
             "tokens_outside_nucleus": (~in_nucleus).sum(),
         }
         if config.token_level_loss:
-            return Loss(losses.sum(), sums["global_valid_toks"], sums)
+            return Loss(losses.sum(), sums["global_valid_toks"], sums, old)
         sample_means = batch.sum_each_sample(losses) / counts.clamp(min=1)
-        return Loss(sample_means.sum(), sums["num_valid_samples"], sums)
+        return Loss(sample_means.sum(), sums["num_valid_samples"], sums, old)
 
     def zero_gradient(self, batch: Batch) -> Tensor | None:
         """Return a mask [samples] of the samples that are known to get no gradient.

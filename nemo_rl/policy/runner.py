@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from nemo_rl.checkpoint import dcp
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import RunStopped
 from nemo_rl.hf.pretrained import HfCheckpoint
-from nemo_rl.losses.base import LossFunction
+from nemo_rl.losses.base import Loss, LossFunction
 from nemo_rl.models.causal_lm import CausalLM, Output
 from nemo_rl.models.heads import Head, Predictions
 from nemo_rl.models.moe.expert_load import ExpertLoad
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Update:
-    """This is the outcome of one optimizer step. It is the same on every rank."""
+    """This is the outcome of one optimizer step. All but `per_target` is the same on every rank."""
 
     loss: float
     """This is the summed `Loss.total` divided by the summed `Loss.weight`, or 0 if that is 0.
@@ -54,6 +54,12 @@ class Update:
     """This estimates the floating-point operations of the update's passes, on all ranks."""
     sums: dict[str, float]
     """These are the loss function's own sums over all ranks, and the routers' metrics."""
+    per_target: Tensor | None = field(default=None, compare=False)
+    """[targets] This joins the `Loss.per_target` of the micro-batches, if any, on the CPU.
+
+    A runner returns those of its own micro-batches, with the forward-only ones first. `Policy`
+    returns those of the whole batch, in the batch's order.
+    """
 
 
 class ModelRunner:
@@ -167,7 +173,15 @@ class ModelRunner:
         `apply_gradients` may raise `RunStopped`. The learning rate's schedule is not advanced.
         """
         optimizer = self._require_optimizer()
-        sums = self.accumulate_gradients(micro_batches, sampling, loss_fn, forward_only)
+        kept: list[Tensor] = []
+
+        def loss_that_keeps(predictions: Predictions, batch: Batch) -> Loss:
+            loss = loss_fn(predictions, batch)
+            if loss.per_target is not None:
+                kept.append(loss.per_target)  # A copy to the host now would wait for the GPU.
+            return loss
+
+        sums = self.accumulate_gradients(micro_batches, sampling, loss_that_keeps, forward_only)
         total, weight, flops = sums.pop("total"), sums.pop("weight"), sums.pop("flops")
         lr = float(optimizer.param_groups[0]["lr"])
         with record_function("optimizer_step"):
@@ -176,7 +190,8 @@ class ModelRunner:
         self._updates += 1
         loss = total / weight if weight else 0.0
         applied = weight > 0 and math.isfinite(grad_norm)
-        return Update(loss, grad_norm, lr, applied, flops, sums)
+        per_target = torch.cat(kept).cpu() if kept else None
+        return Update(loss, grad_norm, lr, applied, flops, sums, per_target)
 
     def accumulate_gradients(
         self,
@@ -353,4 +368,4 @@ class WithoutAdapters:
 
 def _joined(parts: Sequence[Predictions]) -> Predictions:
     """Concatenate the predictions of several micro-batches field by field, on the CPU."""
-    return parts[0]._make(torch.cat(field).cpu() for field in zip(*parts, strict=True))
+    return parts[0]._make(torch.cat(values).cpu() for values in zip(*parts, strict=True))

@@ -1,10 +1,12 @@
 """`Policy` lets the controller use all the training workers of a run as one model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.microbatches import Plan, plan_for, split_forward_only
@@ -108,7 +110,7 @@ class Policy:
                 self._workers, self._for_each_worker(batch, plan), strict=True
             )
         ]
-        return self._in_batch_order(results(calls), batch, plan)
+        return self._joined_logprobs(results(calls), batch, plan)
 
     def old_logprobs(self, batch: Batch, sampling: Sampling, loss_fn: LossFunction) -> Logprobs:
         """Return the log-probabilities that an update on `batch` would compute now, bit for bit.
@@ -123,8 +125,7 @@ class Policy:
             worker.call(PolicyWorker.old_logprobs, with_grad, sampling, forward_only)
             for worker, with_grad, forward_only in zip(self._workers, *by_kind, strict=True)
         ]
-        joined = [first + second for first, second in zip(*plans, strict=True)]
-        return self._in_batch_order(results(calls), batch, joined)
+        return self._joined_logprobs(results(calls), batch, _chained(*plans))
 
     def train(
         self, batches: Sequence[Batch], sampling: Sampling, loss_fn: LossFunction
@@ -155,12 +156,18 @@ class Policy:
         self.version += 1
 
     def _update(self, batch: Batch, sampling: Sampling, loss_fn: LossFunction) -> Update:
-        by_kind = (self._for_each_worker(batch, plan) for plan in self._plan_update(batch, loss_fn))
+        plans = self._plan_update(batch, loss_fn)
+        by_kind = (self._for_each_worker(batch, plan) for plan in plans)
         calls: list[Pending[Update]] = [
             worker.call(PolicyWorker.update, with_grad, sampling, loss_fn, forward_only)
             for worker, with_grad, forward_only in zip(self._workers, *by_kind, strict=True)
         ]
-        return results(calls)[0]
+        updates = results(calls)
+        by_worker = [update.per_target for update in updates if update.per_target is not None]
+        if not by_worker:
+            return updates[0]
+        plan = _chained(*reversed(plans))  # An update runs its forward-only micro-batches first.
+        return replace(updates[0], per_target=self._in_batch_order(by_worker, batch, plan))
 
     def _plan_update(self, batch: Batch, loss_fn: LossFunction) -> tuple[Plan, Plan]:
         """Plan the micro-batches that get a backward pass, and those that run forward only."""
@@ -199,11 +206,20 @@ class Policy:
             for _ in range(self.config.layout.cp_tp_size)
         ]
 
-    def _in_batch_order(self, by_worker: Sequence[Logprobs], batch: Batch, plan: Plan) -> Logprobs:
-        """Join the workers' results, and undo the plan's reordering of the samples."""
+    def _joined_logprobs(self, by_worker: Sequence[Logprobs], batch: Batch, plan: Plan) -> Logprobs:
+        fields = zip(*by_worker, strict=True)
+        return Logprobs(*(self._in_batch_order(field, batch, plan) for field in fields))
+
+    def _in_batch_order(self, by_worker: Sequence[Tensor], batch: Batch, plan: Plan) -> Tensor:
+        """Join the workers' values [targets], and undo the plan's reordering of the samples."""
         order = [
             sample for rank_plan in plan for micro_batch in rank_plan for sample in micro_batch
         ]
-        inverse = batch.target_index(order).argsort()
-        parts = by_worker[:: self.config.layout.cp_tp_size]
-        return Logprobs(*(torch.cat(part)[inverse] for part in zip(*parts, strict=True)))
+        joined = torch.cat([*by_worker[:: self.config.layout.cp_tp_size]])
+        pieces = dict(zip(order, joined.split(batch.target_counts[order].tolist()), strict=True))
+        return torch.cat([pieces[sample] for sample in range(len(batch))])
+
+
+def _chained(first: Plan, second: Plan) -> Plan:
+    """Return the plan in which each rank runs its micro-batches of `first`, and then `second`."""
+    return [before + after for before, after in zip(first, second, strict=True)]

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from statistics import fmean
-from typing import Any
 
 from torch import Tensor
 
@@ -39,14 +38,6 @@ class StepRollouts:
     ages: list[int]
     """For each rollout, this is how many steps the policy has taken since the rollout began."""
     metrics: dict[str, float]
-
-    def records(self, advantages: Tensor) -> list[dict[str, Any]]:
-        """Describe each rollout for the log of samples. `advantages` is [rollouts]."""
-        columns = self.rollouts, self.rewards.flatten().tolist(), advantages.tolist(), self.ages
-        return [
-            rollout.record() | {"shaped_reward": reward, "advantage": advantage, "age": age}
-            for rollout, reward, advantage, age in zip(*columns, strict=True)
-        ]
 
 
 class RolloutBuffer:

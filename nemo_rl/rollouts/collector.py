@@ -16,6 +16,7 @@ import numpy as np
 from nemo_rl.cluster.actors import coroutine_result
 from nemo_rl.data.chat.observations import Observations
 from nemo_rl.data.chat.reasoning import ReplyDecoder
+from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
@@ -76,6 +77,7 @@ class Collector:
         self, generator: Generator, environments: Environments, chat: ChatTokenizer, max_turns: int
     ) -> None:
         self.generator = generator
+        self.token_texts = TokenTexts(chat.tokenizer)
         self._environments = environments
         self._observations = Observations(chat)
         self._decoder = ReplyDecoder(chat)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.types import Message, Score
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Response
-from nemo_rl.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -54,20 +53,6 @@ class Rollout:
     def total_tokens(self) -> int:
         observed = sum(len(turn.observed) for turn in self.turns)
         return len(self.prompt.tokens) + observed + self.sampled_tokens
-
-    def record(self) -> dict[str, Any]:
-        """Describe the rollout for the log of samples."""
-        return {
-            "prompt": self.prompt.text,
-            "response": self.text,
-            "answer": self.prompt.answer,
-            "environment": self.prompt.env_name,
-            "reward": self.score.reward,
-            "reward_error": self.score.error and redact(self.score.error),
-            "response_tokens": self.sampled_tokens,
-            "turns": len(self.turns),
-            "truncated": self.truncated,
-        }
 
 
 def report_errors(rollouts: Sequence[Rollout]) -> None:

@@ -2,38 +2,44 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from statistics import fmean
 
 from nemo_rl.tracking.sinks import Metrics, Samples
 
-_COLUMNS = (
-    ("train/reward", "reward {:.3f}"),
-    ("train/loss", "loss {:+.4f}"),
-    ("train/grad_norm", "grad norm {:.3g}"),
-    ("train/mean_gen_tokens_per_sample", "length {:.1f}"),
-    ("train/token_mult_prob_error", "prob error {:.4f}"),
-    ("timing/train/total_step_time", "{:.1f} s"),
-)
-_WARNINGS = (
-    ("train/skipped_updates", "{:.0f} updates skipped"),
-    ("train/reward_errors", "{:.0f} reward errors"),
-)
-_VALIDATION_COLUMNS = (
-    ("validation/accuracy", "accuracy {:.3f}"),
-    ("validation/val_loss", "loss {:.4f}"),
-    ("validation/avg_length", "length {:.1f}"),
-)
+_COLUMNS = {
+    "train/reward": "reward {:.3f}",
+    "train/loss": "loss {:+.4f}",
+    "train/grad_norm": "grad norm {:.3g}",
+    "train/approx_entropy": "entropy {:.3f}",
+    "train/kl_penalty": "KL {:.3g}",
+    "train/mean_gen_tokens_per_sample": "length {:.1f}",
+    "train/truncation_rate": "truncated {:.0%}",
+    "train/token_mult_prob_error": "prob error {:.4f}",
+    "timing/train/total_step_time": "{:.1f} s",
+}
+_WARNINGS = {
+    "train/skipped_updates": "{:.0f} updates skipped",
+    "train/reward_errors": "{:.0f} reward errors",
+    "train/unscored_samples": "{:.0f} unscored",
+}
+_VALIDATION_COLUMNS = {
+    "validation/accuracy": "accuracy {:.3f}",
+    "validation/val_loss": "loss {:.4f}",
+    "validation/avg_length": "length {:.1f}",
+}
 
 
 class ConsoleSink:
     """This sink prints a line for each step that has `train/loss`, leaving out missing columns.
 
-    After a validation, it also prints up to `val_samples_to_print` of the samples.
+    After a validation, it also prints up to `val_samples_to_print` of the samples. A run without a
+    reference model measures no KL, so its line says "KL off", and not that the KL is 0.
     """
 
-    def __init__(self, last_step: int, val_samples_to_print: int) -> None:
+    def __init__(self, last_step: int, val_samples_to_print: int, has_reference: bool) -> None:
+        self._columns = _COLUMNS if has_reference else _COLUMNS | {"train/kl_penalty": "KL off"}
         self._last_step = last_step
         self._samples_to_print = val_samples_to_print
         self._durations: deque[float] = deque(maxlen=20)
@@ -43,8 +49,8 @@ class ConsoleSink:
         self._last_step = max(self._last_step, step)  # With packed text, the last step is a guess.
         head = f"step {step:>{len(str(self._last_step))}}/{self._last_step}"
         if "train/loss" in metrics:
-            cells = _cells(_COLUMNS, metrics)
-            cells += [form.format(metrics[name]) for name, form in _WARNINGS if metrics.get(name)]
+            cells = _cells(self._columns, metrics)
+            cells += _cells(_WARNINGS, {name: value for name, value in metrics.items() if value})
             print(" | ".join([head, *cells, f"{self._time_left(step, metrics)} left"]), flush=True)
         if cells := _cells(_VALIDATION_COLUMNS, metrics):
             print(f"{head} | validation {' | '.join(cells)}", flush=True)
@@ -69,5 +75,5 @@ class ConsoleSink:
         return timedelta(seconds=round(fmean(self._durations) * (self._last_step - step)))
 
 
-def _cells(columns: Sequence[tuple[str, str]], metrics: Metrics) -> list[str]:
-    return [form.format(metrics[name]) for name, form in columns if name in metrics]
+def _cells(columns: Mapping[str, str], metrics: Metrics) -> list[str]:
+    return [form.format(metrics[name]) for name, form in columns.items() if name in metrics]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nemo_rl.files import as_json_value
+from nemo_rl.tracking.token_log import save_token_logs
 
 Metrics = Mapping[str, float]
 Samples = Mapping[str, Sequence[Mapping[str, Any]]]
@@ -26,13 +27,26 @@ class Sink(Protocol):
         """Finish the log. `failure` is the type of the error that ended the run, if one did."""
 
 
-def _json_line(record: Mapping[str, Any]) -> str:
-    """Return `record` as a line of JSON. Any float that is not finite becomes null."""
-    return json.dumps(as_json_value(dict(record)), ensure_ascii=False) + "\n"
+def without_tokens(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a sample's record without its `TokenLog`, which only a file of its own can hold."""
+    return {name: value for name, value in record.items() if name != "tokens"}
+
+
+def json_line(record: Mapping[str, Any]) -> str:
+    """Return `record` as a line of JSON, without `tokens`. A float that is not finite is null."""
+    return json.dumps(as_json_value(without_tokens(record)), ensure_ascii=False) + "\n"
+
+
+def sample_files(folder: Path, kind: str, step: int | str) -> tuple[Path, Path]:
+    """Return the files for a step's `train` or `val` samples: their records, and their tokens."""
+    return folder / f"{kind}_data_step{step}.jsonl", folder / f"{kind}_tokens_step{step}.npz"
 
 
 class FileSink:
-    """This sink appends each step to `metrics.jsonl`, and writes its samples to files beside it."""
+    """This sink appends each step to `metrics.jsonl`, and writes its samples to files beside it.
+
+    The samples are written first, so a step that has its line also has whole files of samples.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -41,12 +55,14 @@ class FileSink:
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
         for kind, records in samples.items():
-            path = self._folder / f"{kind}_data_step{step}.jsonl"
-            path.write_text("".join(map(_json_line, records)), "utf-8", "backslashreplace")
+            records_file, tokens_file = sample_files(self._folder, kind, step)
+            records_file.write_text("".join(map(json_line, records)), "utf-8", "backslashreplace")
+            if token_logs := [record["tokens"] for record in records if "tokens" in record]:
+                save_token_logs(tokens_file, token_logs)
         size = self._metrics.stat().st_size
         try:
             with self._metrics.open("a", encoding="utf-8") as file:
-                file.write(_json_line({"step": step, **metrics}))
+                file.write(json_line({"step": step, **metrics}))
         except OSError:
             os.truncate(self._metrics, size)  # A full disk must not leave half a line.
             raise
@@ -55,9 +71,10 @@ class FileSink:
         with self._metrics.open("rb") as lines:
             size = sum(len(line) for line in lines if json.loads(line)["step"] < step)
         os.truncate(self._metrics, size)
-        for path in self._folder.glob("*_data_step*.jsonl"):
-            if int(path.stem.rpartition("step")[2]) >= step:
-                path.unlink()
+        for pattern in sample_files(self._folder, "*", "*"):
+            for path in self._folder.glob(pattern.name):
+                if int(path.stem.rpartition("step")[2]) >= step:
+                    path.unlink()
 
     def close(self, failure: type[BaseException] | None) -> None:
         """Do nothing: no file stays open between steps."""

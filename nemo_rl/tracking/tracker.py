@@ -40,9 +40,10 @@ class Tracker:
         self.folder = _next_experiment(make_folder(logger.log_dir, "logger.log_dir"))
         with writing(self.folder):
             (self.folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+        has_reference = "reference" in config.frozen_models
         self._sinks: list[Sink] = [
             FileSink(self.folder),
-            ConsoleSink(last_step, logger.num_val_samples_to_print),
+            ConsoleSink(last_step, logger.num_val_samples_to_print, has_reference),
         ]
         if logger.tensorboard_enabled:
             events = logger.tensorboard.log_dir or self.folder / "tensorboard"

@@ -8,6 +8,7 @@ written in Go, whose runtime undoes both.
 """
 
 import inspect
+import json
 import logging
 import math
 import os
@@ -22,7 +23,7 @@ from typing import Any
 
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.redaction import redact_assignments, without_secrets
-from nemo_rl.tracking.sinks import Metrics, Samples
+from nemo_rl.tracking.sinks import Metrics, Samples, without_tokens
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +121,7 @@ class WandbSink:
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
         if self._thread.is_alive():
             shown = {
-                kind: records[:: math.ceil(len(records) / _TABLE_ROWS)]
+                kind: list(map(_table_row, records[:: math.ceil(len(records) / _TABLE_ROWS)]))
                 for kind, records in samples.items()
             }
             self._queue.put((step, metrics, shown))
@@ -198,7 +199,25 @@ class WandbSink:
     def _tables(self, samples: Samples) -> dict[str, Any]:
         return {f"rollouts/{kind}": self._table(records) for kind, records in samples.items()}
 
-    def _table(self, records: Sequence[Mapping[str, Any]]) -> Any:
-        # Answers become text: they may be lists or maps, and a wandb column holds only one type.
-        rows = [list({**record, "answer": str(record["answer"])}.values()) for record in records]
-        return self._wandb.Table(columns=list(records[0]), data=rows)
+    def _table(self, rows: Sequence[Mapping[str, Any]]) -> Any:
+        # Samples of two environments may have different rewards, and so different columns.
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+        data = [[row.get(name) for name in columns] for row in rows]
+        return self._wandb.Table(columns=columns, data=data)
+
+
+def _table_row(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten a sample's record, because a wandb column holds values of only one type.
+
+    The answer, which may be anything, becomes text, and a list becomes JSON. Each entry of a map
+    gets a column of its own, such as `rewards/format`.
+    """
+    row = {}
+    for name, value in (without_tokens(record) | {"answer": str(record["answer"])}).items():
+        if isinstance(value, dict):
+            row |= {f"{name}/{key}": entry for key, entry in value.items()}
+        elif isinstance(value, list):
+            row[name] = json.dumps(value, ensure_ascii=False)
+        else:
+            row[name] = value
+    return row

@@ -1,5 +1,7 @@
 """These tests run GRPO on a tiny model, and check what it logs, saves and exports."""
 
+import json
+import re
 import shutil
 
 import pytest
@@ -14,7 +16,7 @@ from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
 from tests.functional.command import metrics, read_lines
 from tests.functional.launching import IN_PROCESS, grpo, in_process_and_on_ray
-from tests.functional.outputs import samples
+from tests.functional.outputs import assert_each_token_has_both_logprobs, samples
 from tests.functional.wandb_log import read_history
 
 
@@ -47,6 +49,19 @@ def test_samples_and_the_resolved_config_are_kept(finished_grpo):
     assert load_config(logs / "config.yaml").policy.generation.top_p == 0.95
 
 
+def test_two_workers_and_two_updates_log_each_tokens_logprobs_in_order(finished_grpo):
+    assert_each_token_has_both_logprobs(finished_grpo.folder, 2)
+
+
+def test_the_console_shows_entropy_kl_and_truncation(finished_grpo):
+    columns = r"step  3/.* entropy (\S+) \| KL (\S+) .* truncated (\d+)%"
+    entropy, kl, percent = map(float, re.search(columns, finished_grpo.done.stdout).groups())
+    logged = metrics(finished_grpo.folder)[3]
+    assert entropy == pytest.approx(logged["train/approx_entropy"], abs=0.001)
+    assert kl == pytest.approx(logged["train/kl_penalty"], rel=0.01)
+    assert percent == round(100 * logged["train/truncation_rate"])
+
+
 def test_wandb_and_tensorboard_hold_the_same_curve(finished_grpo):
     logs = finished_grpo.folder / "logs/exp_001"
     curve = {
@@ -55,7 +70,9 @@ def test_wandb_and_tensorboard_hold_the_same_curve(finished_grpo):
     history, tables = read_history(logs)
     assert {step: history[step]["train/reward"] for step in curve} == curve
     first = read_lines(logs / "train_data_step1.jsonl")[0]
-    assert tables[1]["rollouts/train"][0] == first
+    row = tables[1]["rollouts/train"][0]
+    row["transcript"] = json.loads(row["transcript"])
+    assert row == {name: value for name, value in first.items() if value != {}}
     events = EventAccumulator(str(logs / "tensorboard")).Reload().Scalars("train/reward")
     assert {event.step: event.value for event in events} == pytest.approx(curve)
 

@@ -8,7 +8,7 @@ import pytest
 from fixtures import tiny
 from tests.functional.command import metrics
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS, grpo, in_process_and_on_ray
-from tests.functional.outputs import samples
+from tests.functional.outputs import assert_each_token_has_both_logprobs, samples
 
 STEPS = 10
 TWO_UPDATES = (f"grpo.max_num_steps={STEPS}", "policy.train_global_batch_size=8")
@@ -63,6 +63,7 @@ def test_overlong_filtering_leaves_truncated_samples_in_the_baseline_only(config
     whole = [sample for sample in first if not sample["truncated"]]
     assert 0 < len(whole) == line["train/num_valid_samples"] < len(first)
     assert line["train/global_valid_toks"] == sum(sample["response_tokens"] for sample in whole)
+    assert_each_token_has_both_logprobs(tmp_path, 1)  # The truncated samples ran forward only.
     for _, members in groupby(first, lambda sample: sample["prompt"]):
         group = list(members)
         baseline = fmean(sample["reward"] for sample in group)

@@ -20,10 +20,8 @@ from nemo_rl.cluster import signals
 from nemo_rl.cluster.actors import ActorFailed
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.load import load_config
-from nemo_rl.environments.scorer import Score
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.collectives import ALONE
-from nemo_rl.rollouts.types import Rollout
 from nemo_rl.run import generation, launch
 from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
@@ -175,9 +173,3 @@ def test_a_number_that_json_lacks_is_logged_as_null_at_any_depth(tmp_path):
     assert read_lines(tmp_path / "val_data_step1.jsonl") == [
         {"reward": None, "answer": {"bounds": [None, 0.1], "text": "NaN"}}
     ]
-
-
-def test_a_rewards_error_is_logged_without_its_secret(monkeypatch):
-    monkeypatch.setenv("JUDGE_API_KEY", "sk-planted-value")
-    rollout = Rollout(Mock(), [], "", Score(0, "401 for sk-planted-value"), False, 0)
-    assert rollout.record()["reward_error"] == "401 for <hidden>"

@@ -1,0 +1,107 @@
+"""This module describes rollouts for the log of samples. docs/reference/metrics.md has the keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nemo_rl.data.chat.token_texts import TokenTexts
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.policy.runner import Update
+from nemo_rl.redaction import redact
+from nemo_rl.rollouts.buffer import StepRollouts
+from nemo_rl.rollouts.types import Rollout
+from nemo_rl.tracking.token_log import TokenLog
+
+
+def sample_records(
+    rollouts: Sequence[Rollout],
+    group_size: int,
+    token_texts: TokenTexts,
+    trainer_logprobs: np.ndarray | None = None,
+) -> list[dict[str, Any]]:
+    """Return a record for each of `rollouts`, which come in groups of `group_size`.
+
+    `trainer_logprobs` [sampled tokens] covers all the rollouts, end to end. A record's `tokens` is
+    a `TokenLog`, and its other values can be written as JSON.
+    """
+    rendered = [_rendered(rollout.prompt, token_texts) for rollout in rollouts[::group_size]]
+    records = []
+    end = 0
+    for index, rollout in enumerate(rollouts):
+        group = index // group_size
+        start, end = end, end + rollout.sampled_tokens
+        transcript, text_lengths = _transcript(rollout, token_texts)
+        generator = np.concatenate([turn.reply.logprobs for turn in rollout.turns])
+        trainer = None if trainer_logprobs is None else trainer_logprobs[start:end]
+        details = {
+            "group": group,
+            "rendered_prompt": rendered[group],
+            "transcript": transcript,
+            "tokens": TokenLog(text_lengths, generator, trainer),
+        }
+        records.append(_summary(rollout) | details)
+    return records
+
+
+def training_records(
+    groups: StepRollouts, advantages: Tensor, updates: Sequence[Update], token_texts: TokenTexts
+) -> list[dict[str, Any]]:
+    """Return the records of a step's rollouts, with what training made of them.
+
+    `advantages` is [rollouts], and each update's `per_target` is the trainer's log-probabilities.
+    """
+    trainer_logprobs = np.concatenate([np.asarray(update.per_target) for update in updates])
+    group_size = groups.rewards.shape[1]
+    records = sample_records(groups.rollouts, group_size, token_texts, trainer_logprobs)
+    columns = records, groups.rewards.flatten().tolist(), advantages.tolist(), groups.ages
+    return [
+        record | {"shaped_reward": reward, "advantage": advantage, "age": age}
+        for record, reward, advantage, age in zip(*columns, strict=True)
+    ]
+
+
+def _summary(rollout: Rollout) -> dict[str, Any]:
+    prompt, score = rollout.prompt, rollout.score
+    return {
+        "prompt": prompt.text,
+        "response": rollout.text,
+        "answer": prompt.answer,
+        "environment": prompt.env_name,
+        "reward": score.reward,
+        "reward_error": score.error and redact(score.error),
+        "response_tokens": rollout.sampled_tokens,
+        "turns": len(rollout.turns),
+        "truncated": rollout.truncated,
+        "rewards": dict(score.terms),
+        "reward_metrics": dict(score.extras),
+        "reward_notes": dict(score.notes),
+        "unscored": score.unscored,
+        "source": prompt.source,
+        "row": prompt.where,
+    }
+
+
+def _rendered(prompt: Prompt, token_texts: TokenTexts) -> str:
+    """Return the prompt as the model sees it, with `<image>` for all the tokens of each image."""
+    starts = [0, *(image.stop for image in prompt.images)]
+    stops = [*(image.start for image in prompt.images), len(prompt.tokens)]
+    spans = zip(starts, stops, strict=True)
+    return "<image>".join(token_texts.joined(prompt.tokens[start:stop]) for start, stop in spans)
+
+
+def _transcript(
+    rollout: Rollout, token_texts: TokenTexts
+) -> tuple[list[dict[str, Any]], np.ndarray]:
+    """Return all that follows the prompt, turn by turn, and the length of each sampled token."""
+    transcript = []
+    text_lengths: list[int] = []
+    for turn in rollout.turns:
+        if len(turn.observed):
+            text = token_texts.joined(turn.observed)
+            transcript.append({"role": "environment", "text": text, "tokens": len(turn.observed)})
+        texts = token_texts.each(turn.reply.tokens)
+        transcript.append({"role": "assistant", "text": "".join(texts), "tokens": len(texts)})
+        text_lengths += map(len, texts)
+    return transcript, np.array(text_lengths, np.uint16)
