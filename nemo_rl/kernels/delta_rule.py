@@ -9,6 +9,7 @@ Each head has a state S [key_dim, value_dim]. For each token:
 Queries and keys are first normalized to unit length, and queries are scaled by key_dim ** -0.5.
 """
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -81,6 +82,9 @@ def _fla(
 ) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+    # On Hopper, fla 0.6.2 would build a backward kernel with TileLang, nvcc and a C++ compiler. Its
+    # Triton kernel needs none of those, and has been right since Triton 3.7.1.
+    os.environ.setdefault("FLA_TILELANG", "0")
     output, states = chunk_gated_delta_rule(
         *(tensor[None] for tensor in inputs),
         initial_state=initial_states,

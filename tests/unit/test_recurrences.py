@@ -1,10 +1,13 @@
 """These tests compare the chunked recurrences, packed and in slices, with a loop over tokens."""
 
+import os
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from nemo_rl.kernels import grouped, mamba2
+from nemo_rl.kernels import delta_rule, grouped, mamba2
 from nemo_rl.kernels.recurrence import Documents
 from tests import slices
 
@@ -105,3 +108,23 @@ def test_the_grouped_matmul_equals_a_matmul_for_each_expert(monkeypatch):
     plain = grouped.grouped_linear(*inputs, counts)
     monkeypatch.setattr(grouped, "has_fast_kernels", lambda *_: True)
     assert_same_with_gradients(grouped.grouped_linear(*inputs, counts), plain, inputs)
+
+
+@pytest.mark.slow
+def test_the_fast_delta_rule_needs_no_cuda_compiler(monkeypatch):
+    """The backend is set up as on Hopper, where fla prefers it if nvcc is installed."""
+    from fla.backends import TileLangBackend
+    from fla.ops import gated_delta_rule
+
+    on_hopper, enabled = TileLangBackend(), []
+
+    def kernel(query, *_, **__):
+        enabled.append(on_hopper.is_enabled())
+        return query, None
+
+    monkeypatch.setattr(gated_delta_rule, "chunk_gated_delta_rule", kernel)
+    with patch.dict(os.environ):
+        os.environ.pop("FLA_TILELANG", None)
+        assert on_hopper.is_enabled()
+        delta_rule._fla((torch.ones(3),), Documents.of([3], torch.device("cpu")), None)
+    assert enabled == [False]
