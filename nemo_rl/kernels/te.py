@@ -50,7 +50,7 @@ def fp8_recipes(capability: tuple[int, int]) -> tuple[str, ...]:
 def load_bundled_cudnn() -> None:
     """Load all of the cuDNN libraries that come with torch.
 
-    This must precede any import of Transformer Engine 2.21, which loads the system's cuDNN if there
+    This must precede any import of Transformer Engine 2.20, which loads the system's cuDNN if there
     is one. torch loads its own libraries only as it needs them, so the two versions would be mixed.
     """
     for library in sorted(Path(torch.__file__).parents[1].glob("nvidia/cudnn/lib/*.so.*")):
@@ -226,7 +226,7 @@ def _meta_module(kind: str, recipe: str | None, dtype: torch.dtype, *sizes: int)
 def _with_weights(op: Any, weights: dict[str, Tensor]) -> Any:
     """Put `weights` into `op` and return it. The op must then serve only one call.
 
-    In Transformer Engine 2.21, an op reads its weights again in the backward pass, so a second call
+    In Transformer Engine 2.20, an op reads its weights again in the backward pass, so a second call
     with other weights would spoil the gradients of the first.
     """
     op._parameters.update(weights)
