@@ -4,7 +4,9 @@ import argparse
 import errno
 import io
 import logging
+import math
 import os
+import re
 import sys
 import time
 import traceback
@@ -160,6 +162,8 @@ def _parser() -> argparse.ArgumentParser:
     add("plan", _plan, "check the layout, and estimate GPU memory")
     export = add("export", _export, "write a checkpoint as a Hugging Face folder", config=None)
     _add_export_arguments(export)
+    report = add("report", _report, "write an HTML page of runs' curves and samples", config=None)
+    _add_report_arguments(report)
     return parser
 
 
@@ -179,6 +183,47 @@ def _add_export_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--base-model", help="where the starting model is now: a folder or a hub name"
     )
+
+
+def _add_report_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "log_dirs",
+        type=Path,
+        nargs="+",
+        metavar="LOG_DIR",
+        help="a run's log folder, such as logs/exp_001, or a folder of such folders",
+    )
+    command.add_argument(
+        "-o", "--output", type=Path, default="report.html", help="default: report.html"
+    )
+    command.add_argument(
+        "--steps",
+        type=_step_ranges,
+        default=[],
+        help="steps whose samples the page must hold in full, such as 7,100-103",
+    )
+    command.add_argument(
+        "--text-mb",
+        type=_megabytes,
+        default=30,
+        metavar="MB",
+        help="room in the page for the samples of the other steps; default: 30",
+    )
+
+
+def _step_ranges(text: str) -> list[range]:
+    matches = [re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip()) for part in text.split(",")]
+    ranges = [range(int(match[1]), int(match[2] or match[1]) + 1) for match in matches if match]
+    if len(ranges) < len(matches) or not all(ranges):
+        raise argparse.ArgumentTypeError(f"expected steps such as 7,100-103, not {text!r}")
+    return ranges
+
+
+def _megabytes(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number that is 0 or more, not {text!r}")
 
 
 def _count(text: str) -> int:
@@ -229,6 +274,13 @@ def _plan(arguments: argparse.Namespace) -> None:
     print(describe(plan), end="\n\n", flush=True)
     refuse_unless_it_fits(plan)
     print(f"It fits on {plan.gpu.name}.")
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from nemo_rl.report.page import write_report
+
+    text_bytes = arguments.text_mb * 1e6
+    print(write_report(arguments.log_dirs, arguments.output, text_bytes, arguments.steps))
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -100,6 +100,14 @@ def as_json_value(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
 
 
+def as_json_text(value: Any, **options: Any) -> str:
+    """Return `as_json_value(value)` as JSON. `options` are those of `json.dumps`."""
+    try:
+        return json.dumps(value, default=str, allow_nan=False, **options)
+    except ValueError:  # Replacing NaN takes two more passes, and is seldom needed.
+        return json.dumps(as_json_value(value), **options)
+
+
 def make_folder(path: Path, key: str) -> Path:
     """Create the folder `path`, check that it is writable, and return its absolute path.
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from nemo_rl.files import as_json_value
+from nemo_rl.files import as_json_text
 from nemo_rl.tracking.token_log import save_token_logs
 
 Metrics = Mapping[str, float]
@@ -34,7 +34,7 @@ def without_tokens(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def json_line(record: Mapping[str, Any]) -> str:
     """Return `record` as a line of JSON, without `tokens`. A float that is not finite is null."""
-    return json.dumps(as_json_value(without_tokens(record)), ensure_ascii=False) + "\n"
+    return as_json_text(without_tokens(record), ensure_ascii=False) + "\n"
 
 
 def sample_files(folder: Path, kind: str, step: int | str) -> tuple[Path, Path]:
