@@ -1,4 +1,4 @@
-"""These fixtures give any test a tiny model, and a GRPO config that trains it."""
+"""This module chooses how many tests run at once, and gives any test a tiny model and a config."""
 
 import os
 
@@ -13,6 +13,26 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Test modules import peft, and peft imports Transformer Engine if that is installed.
 if torch.cuda.device_count():
     load_bundled_cudnn()
+# An idle thread of torch's spins, on a core that the other worker needs. The variables are for the
+# processes that tests start.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Return two workers for the whole default tier, and none for any other selection.
+
+    Workers take time to start and hide the output of `-s`. Slow tests need all the cores, and a
+    test on a GPU needs the whole card.
+    """
+    is_default_tier = (
+        config.args_source is pytest.Config.ArgsSource.TESTPATHS
+        and config.getoption("markexpr") == "not slow"
+        and not (config.getoption("keyword") or config.getoption("lf", False))
+    )
+    is_captured = config.getoption("capture") != "no"
+    return 2 if is_default_tier and is_captured and not torch.cuda.device_count() else 0
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,13 @@
 """The session's fixtures here are real launches, each of which serves several test modules."""
 
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import CompletedProcess
 
 import pytest
 import torch
+from filelock import FileLock
 
 from fixtures import tiny
 from tests.functional.jobs import CONVERSATION_STEPS, overlapping, write_two_turn_environment
@@ -31,9 +33,35 @@ class FinishedRun:
 
 
 @pytest.fixture(scope="session")
-def finished_grpo(tmp_path_factory):
+def launch_once(tmp_path_factory, worker_id):
+    """Return a function that calls `launch(folder)` once for all of pytest's workers."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+
+    def finished_run(launch):
+        record = shared / f"{launch.__name__}.pickle"
+        with FileLock(record.with_suffix(".lock")):
+            if not record.exists():
+                record.write_bytes(pickle.dumps(launch(tmp_path_factory.mktemp("run"))))
+        return pickle.loads(record.read_bytes())
+
+    return finished_run
+
+
+@pytest.fixture(scope="session")
+def finished_grpo(launch_once):
     """This run has two workers, two updates a step, a filtered distribution and every tracker."""
-    folder, steps = tmp_path_factory.mktemp("grpo"), 12
+    return launch_once(_launch_grpo)
+
+
+@pytest.fixture(scope="session")
+def finished_async(launch_once):
+    """This run has two environments, one of two turns, and rollouts that are up to a step old."""
+    return launch_once(_launch_async)
+
+
+def _launch_grpo(folder):
+    steps = 12
     model = tiny.save_model(folder / "model", "qwen3", torch.bfloat16, shard_size="80KB")
     overrides = (
         f"grpo={{max_num_steps: {steps}, val_period: 5, val_at_start: true, val_at_end: true}}",
@@ -48,11 +76,8 @@ def finished_grpo(tmp_path_factory):
     return FinishedRun(folder, steps, overrides, grpo(tiny.write_config(folder, model), *overrides))
 
 
-@pytest.fixture(scope="session")
-def finished_async(tmp_path_factory, model_folder):
-    """This run has two environments, one of two turns, and rollouts that are up to a step old."""
-    folder = tmp_path_factory.mktemp("async")
-    config = tiny.write_config(folder, model_folder)
+def _launch_async(folder):
+    config = tiny.write_config(folder, tiny.save_model(folder / "model"))
     overrides = (
         *write_two_turn_environment(folder),
         *overlapping(1, in_flight=True),

@@ -104,7 +104,7 @@ def test_a_json_list_is_the_same_wherever_its_reads_end(tmp_path, monkeypatch, l
         ("a.xlsx", b"text", "cannot read .* as an Excel workbook"),
         ("a.xls", b"text", "must end in"),
         ("a.jsonl", b'{"input": 1, "output": 1} 2', "line 1 is not valid JSON: Extra data"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot read .* ended before"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot read .* ended before"),
         ("a.jsonl.zst", pa.compress(JSONL.encode(), "zstd", True)[:-9], "cannot read .*Truncated"),
         ("a.csv", b"input,output,note\na,1,\nb, c,2,\n", "line 3 has 4 cells"),
         ("a.csv", b"input,output\na,1\nTotal,1\n", "line 3 looks like a row of totals"),
