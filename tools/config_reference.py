@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from nemo_rl.config.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
-from nemo_rl.config.data import OwnEnvConfig
+from nemo_rl.config.env import OwnEnvConfig, RewardConfig
 from nemo_rl.config.section import Section
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "configuration.md"
@@ -50,6 +50,7 @@ def current_page() -> str:
         page += f"\n### {name}\n\n{_HEADER}{''.join(_rows(sections[name]))}"
         if name == "env":
             page += "".join(_rows(OwnEnvConfig, "YOUR_NAME."))
+            page += "".join(_rows(RewardConfig, "YOUR_NAME.rewards.N."))
     for algorithm in ALGORITHMS:
         if algorithm != DEFAULT_ALGORITHM:
             page += f"\n### For {algorithm.upper()}\n\n"

@@ -15,6 +15,7 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
+from nemo_rl.environments.types import TrainerState
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.settings import training_sampling, validation_sampling
@@ -80,7 +81,8 @@ class GRPO:
 
             sums = summed(updates)
             mismatch, fault = judge_mismatch(sums, probed, grpo.max_gen_kl_error)
-            metrics = groups.metrics | advantage_metrics(advantages) | update_metrics(updates)
+            metrics = groups.metrics | update_metrics(updates)
+            metrics |= advantage_metrics(advantages, groups.rewards.flatten())
             metrics |= grpo_loss_metrics(sums) | mismatch
             records = training_records(groups, advantages, updates, self.collector.token_texts)
             samples = {"train": records}
@@ -102,6 +104,7 @@ class GRPO:
         present ones, as happens in asynchronous training.
         """
         grpo = self.config.grpo
+        self.collector.environments.trainer_state = TrainerState(step - 1, self.state.last_step)
         oldest = buffer.oldest
         if oldest is None or oldest.version == self.policy.version:
             return buffer.take(step, timer), None
@@ -114,7 +117,8 @@ class GRPO:
     def _learn(self, rollouts: Sequence[Rollout], advantages: Tensor, timer: Timer) -> list[Update]:
         """Train on `rollouts`. Every sampled token gets its rollout's advantage.
 
-        With `grpo.overlong_filtering`, truncated rollouts are marked to be left out of the loss.
+        Unscored rollouts are marked to be left out of the loss, and with `grpo.overlong_filtering`
+        so are truncated ones.
         """
         config = self.config
         sampling = training_sampling(config.policy.generation)
@@ -122,9 +126,12 @@ class GRPO:
         with timer("policy_and_reference_logprobs"):
             batch = to_batch(rollouts)
             batch = batch.with_columns("target", advantages=batch.for_each_target(advantages))
-            if config.grpo.overlong_filtering:
-                truncated = torch.tensor([rollout.truncated for rollout in rollouts])
-                batch = batch.with_columns("sample", excluded=truncated)
+            excluded = [
+                rollout.score.unscored or (config.grpo.overlong_filtering and rollout.truncated)
+                for rollout in rollouts
+            ]
+            if any(excluded):
+                batch = batch.with_columns("sample", excluded=torch.tensor(excluded))
             size = config.policy.train_global_batch_size
             batches = batches_for_updates(self.policy, batch, size, sampling, loss_fn)
         with timer("policy_training"):
@@ -138,6 +145,7 @@ class GRPO:
         """
         grpo = self.config.grpo
         sampling = validation_sampling(self.config.policy.generation)
+        self.collector.environments.trainer_state = TrainerState(step, self.state.last_step)
         rollouts: list[Rollout] = []
         timer = Timer(self.profiler.phase)
         with timer("validation"):

@@ -1,15 +1,13 @@
-"""This module defines the `data` and `env` sections."""
+"""This module defines the `data` section."""
 
 from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from nemo_rl.config.named_sets import NAMED_SETS, NamedSet
-from nemo_rl.config.section import Count, Name, Natural, NonNegative, Positive, Section
+from nemo_rl.config.section import Count, Name, Natural, NonNegative, Section
 from nemo_rl.errors import did_you_mean
-
-BUILT_IN_ENVIRONMENTS = ("math", "python", "first_integer")
 
 
 class SourceConfig(Section):
@@ -155,82 +153,3 @@ class DataConfig(Section):
         """These name the environments that any source uses."""
         sources = self.train_sources + self.validation_sources
         return {source.environment for source in sources}
-
-
-class ScoringConfig(Section):
-    """These keys are common to the settings of every environment."""
-
-    num_workers: Count = 8
-    """This many processes score replies, but never more than there are cores."""
-    timeout_seconds: Positive = 5.0
-    """A reply that takes longer than this to score counts in `reward_errors`. It gets 0, or in
-    training its group's lowest reward if that is lower.
-    """
-
-
-class MathConfig(ScoringConfig):
-    """The `env.math` section sets up the built-in math reward."""
-
-    math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
-    """This says where the reward finds a reply's answer. `hf_math_verify` takes the last box, and
-    looks in the text if there is none. `dapo_math_verify` takes the last `Answer: X`, and gives 0
-    if there is none.
-    """
-
-
-class PythonConfig(ScoringConfig):
-    """The `env.python` section names a reward function of the user's."""
-
-    timeout_seconds: Positive = 60.0
-    """A reply that takes longer than this to score counts in `reward_errors`. It gets 0, or in
-    training its group's lowest reward if that is lower.
-    """
-    reward: Name | None = None
-    """This names your reward function, as `path/to/file.py:function` or `module:function`."""
-
-
-class OwnEnvConfig(ScoringConfig):
-    """This section names an environment class of the user's, under a name of their choice."""
-
-    timeout_seconds: Positive = 60.0
-    """If your class takes longer than this over one reply, the conversation ends, and counts in
-    `reward_errors`. It gets 0, or in training its group's lowest reward if that is lower.
-    """
-    class_path: Name
-    """This names your environment's class, as `path/to/file.py:Class` or `module:Class`."""
-    kwargs: dict[str, Any] = {}
-    """These keyword arguments are also passed to the class."""
-
-
-class EnvConfig(Section):
-    """The `env` section holds each environment's settings, under the environment's name.
-
-    To define an environment of their own, users add a key whose map has a `class_path`. The key
-    cannot be one of `BUILT_IN_ENVIRONMENTS`.
-    """
-
-    model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, OwnEnvConfig] = Field(init=False)
-
-    math: MathConfig = MathConfig()
-    python: PythonConfig = PythonConfig()
-
-    @property
-    def own(self) -> dict[str, OwnEnvConfig]:
-        """These are the user's own environments, by name."""
-        return self.__pydantic_extra__
-
-    @model_validator(mode="before")
-    @classmethod
-    def _others_name_a_class(cls, raw: Any) -> Any:
-        if not isinstance(raw, dict):
-            return raw
-        for name in raw.keys() - cls.model_fields.keys():
-            if name in BUILT_IN_ENVIRONMENTS:
-                raise ValueError(f"{name} is built in and has no settings; choose another name")
-            if not (isinstance(raw[name], dict) and "class_path" in raw[name]):
-                raise ValueError(
-                    f"unknown key env.{name}; {did_you_mean(str(name), cls.model_fields)} (An "
-                    f"environment of your own needs env.{name}.class_path.)"
-                )
-        return raw

@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import model_validator
 
 from nemo_rl.config.base_run import Config, Device, RolloutSizes
-from nemo_rl.config.data import BUILT_IN_ENVIRONMENTS, EnvConfig
+from nemo_rl.config.env import BUILT_IN_ENVIRONMENTS, EnvConfig
 from nemo_rl.config.grpo_sections import GRPOConfig, LossConfig
 from nemo_rl.errors import did_you_mean
 
@@ -105,7 +105,8 @@ class GRPORun(Config):
         for name, value in colocated.resources:
             idle[f"{_RESOURCES}.{name}"] = colocated.enabled and value is not None
         changed = self.grpo.model_dump(exclude_defaults=True)
-        idle["grpo.max_rollout_turns"] = "max_rollout_turns" in changed and not self.env.own
+        converses = any(own.class_path for own in self.env.own.values())
+        idle["grpo.max_rollout_turns"] = "max_rollout_turns" in changed and not converses
         for name in ("dynamic_sampling_max_gen_batches", "batch_multiplier"):
             idle[f"grpo.{name}"] = name in changed and not self.grpo.use_dynamic_sampling
         return idle

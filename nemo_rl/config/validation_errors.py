@@ -6,7 +6,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from nemo_rl.config.data import EnvConfig, OwnEnvConfig
+from nemo_rl.config.env import EnvConfig, OwnEnvConfig
 from nemo_rl.config.merge import MergedConfig, Tree
 from nemo_rl.config.section import Section
 from nemo_rl.errors import did_you_mean

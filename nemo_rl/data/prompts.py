@@ -1,6 +1,6 @@
 """This module loads data sources as the tokenized prompts of a GRPO run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,7 +44,10 @@ class Prompt:
     messages: Messages = field(default_factory=list)
     """These are the prompt's messages with the prompt files applied, and images as in `text`."""
     row: Mapping[str, Any] = field(default_factory=dict)
-    """This holds every column of the row, unless its environment is a built-in one."""
+    """This holds every column, with None for those that only other rows of the source have.
+
+    It is empty if the environment is `math` or `first_integer`, which cannot read it.
+    """
     is_conversational: bool = False
     """It is true if `row` gives the prompt as messages, and not as text."""
 
@@ -56,13 +59,16 @@ class PromptLimits:
     max_length: int
     vocab_size: int
     max_turns: int = 1
+    optional_answers: Collection[str] = ()
+    """The rows of these environments need no answer, unless one of their rewards asks for it."""
 
     @classmethod
     def of(cls, config: GRPORun, vocab_size: int) -> "PromptLimits":
         """Return a run's limits. A prompt must leave room for at least one token of a response."""
         longest = config.policy.max_total_sequence_length - 1
         longest = min(longest, config.data.max_input_seq_length or longest)
-        return cls(longest, vocab_size, config.grpo.max_rollout_turns)
+        optional = [name for name, own in config.env.own.items() if not own.class_path]
+        return cls(longest, vocab_size, config.grpo.max_rollout_turns, optional)
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,9 @@ class _PromptReader:
     """
 
     def __init__(self, source: SourceConfig, chat: ChatTokenizer, limits: PromptLimits) -> None:
-        self.columns = Columns(source)
+        # A named set from the hub always has answers, and drops the few rows that lack one.
+        is_optional = source.environment in limits.optional_answers and not source.named.hub_name
+        self.columns = Columns(source, needs_answers=not is_optional)
         self.keeps_columns = not source.needs_text
         self._source_name = source.display_name
         self._prompt_template = PromptTemplate(source)
@@ -145,7 +153,7 @@ class _PromptReader:
                 images=row.expanded.place_images(tokens, where) if row.expanded else (),
                 source=self._source_name,
                 messages=row.messages,
-                row=columns,
+                row=self.columns.names | columns if columns else {},
                 is_conversational=self.columns.prompt_is_messages(columns, where),
             )
             outcomes.append(self._within_limits(prompt, row.notices))

@@ -1,121 +1,154 @@
-"""This module finds and imports the function or class that scores an environment's replies."""
+"""This module loads a reward function in a worker process, calls it, and reads its result."""
 
-import importlib
-import importlib.util
+import asyncio
 import inspect
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from nemo_rl.config.data import EnvConfig, OwnEnvConfig, ScoringConfig
+from nemo_rl.environments.arguments import GroupArguments, Needs, SampleArguments
+from nemo_rl.environments.failures import excerpt, finite_score, score_of_exception
+from nemo_rl.environments.spec import RewardSpec
+from nemo_rl.environments.types import Problem, Reply, Score
 from nemo_rl.errors import UserError
-from nemo_rl.files import expanded
-from nemo_rl.redaction import redact
 
-Reward = Callable[[str, str, Any], float]
-"""A reward function takes the prompt, the response and the answer, and returns a number."""
-
-_LONGEST_EXCERPT = 500
-_LONGEST_SECRET = 10_000
+_MOST_EXTRAS = 100
+_RETURNED = "the reward function returned"
 
 
-def excerpt(text: str) -> str:
-    """Shorten a message from the user's code, since it may be logged for every failed sample.
+def load_reward(spec: RewardSpec) -> tuple[Callable[..., Any], Needs]:
+    """Import and check a reward, and return the function that scores with it, and its needs.
 
-    A long message is redacted and then cut between words, because later redaction would not
-    recognize a secret that was cut in two.
+    That function takes a problem and its replies, and returns a score for each reply. Unless the
+    reward is per group, there must be only one reply. It is async if the reward is.
     """
-    if len(text) <= _LONGEST_EXCERPT:
-        return text
-    start = redact(text[: _LONGEST_EXCERPT + _LONGEST_SECRET])[:_LONGEST_EXCERPT]
-    return f"{start.rpartition(' ')[0]} ... ({len(text):,} characters)".lstrip()
+    with spec.target.imported("function", "a function(prompt, response, answer)") as function:
+        if inspect.isclass(function):
+            function = function(**spec.target.kwargs)
+            spec = replace(spec, target=replace(spec.target, kwargs={}))
+        if not callable(function):
+            raise UserError(f"this {type(function).__name__} cannot be called; name a function")
+        reward = (_GroupReward if spec.is_per_group else _SampleReward)(function, spec)
+    if spec.target.path in ("math", "answer_line"):
+        # Loading the LaTeX grammar must count against no reply's time limit.
+        function("", r"Answer: $\frac{1}{2}$", "0.5")
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return reward.score_async if is_async else reward.score, reward.needs
 
 
-def _warm_up_math(reward: Reward) -> None:
-    """Score one reply, so that loading the LaTeX grammar counts against no reply's time limit."""
-    reward("", r"Answer: $\frac{1}{2}$", "0.5")
+_Reader = Callable[[Any], list[Score]]
 
 
-@dataclass(frozen=True)
-class RewardSpec:
-    """This tells a scorer's child process what to load for one environment, with which limits."""
+class _Reward:
+    """This wraps the user's function, so that whatever it raises becomes a failed score."""
 
-    target: str
-    """This is `path/to/file.py:name` or `module:name`, of a function or a class."""
-    scoring: ScoringConfig
-    folder: Path
-    """The command was run in this folder. Relative paths and the user's modules start here."""
-    warm_up: Callable[[Reward], None] | None = None
-    own_name: str | None = None
-    """This is the name of the user's environment, if `target` is a class."""
+    needs: Needs
 
-    @classmethod
-    def of(cls, name: str, config: EnvConfig) -> "RewardSpec":
-        """Return the spec of the environment that a source's `env_name` calls `name`."""
-        if own := config.own.get(name):
-            return cls(own.class_path, own, Path.cwd(), own_name=name)
-        if name == "python":
-            return cls(config.python.reward or "", config.python, Path.cwd())
-        if name == "first_integer":
-            target = "nemo_rl.environments.first_integer:first_integer_reward"
-            return cls(target, ScoringConfig(num_workers=1), Path.cwd())
-        by_line = config.math.math_verify_impl == "dapo_math_verify"
-        function = "answer_line_reward" if by_line else "math_reward"
-        return cls(
-            f"nemo_rl.environments.math.rewards:{function}", config.math, Path.cwd(), _warm_up_math
-        )
+    def __init__(self, function: Callable[..., Any], spec: RewardSpec) -> None:
+        self._function = function
+        self._spec = spec
+        self._runner = asyncio.Runner()
 
-    def load_class(self) -> Callable[[str, Any], Any]:
-        """Import the user's class, and return a function of (prompt, answer) that builds it.
-
-        Each instance gets its own copy of the kwargs, which it may change.
-        """
-        assert isinstance(self.scoring, OwnEnvConfig)
-        kwargs = self.scoring.kwargs
-        wanted = "a class with __init__(self, prompt, answer, **kwargs) and step(self, reply)"
-        with self._checking_target(
-            f"env.{self.own_name}.class_path", "Class", wanted
-        ) as environment_class:
-            inspect.signature(environment_class).bind("prompt", "answer", **kwargs)
-            inspect.signature(environment_class.step).bind("self", "reply")
-        return lambda prompt, answer: environment_class(prompt, answer, **deepcopy(kwargs))
-
-    def load(self) -> Reward:
-        """Import the reward function, check its signature, and warm it up."""
-        wanted = "a function(prompt, response, answer)"
-        with self._checking_target("env.python.reward", "function", wanted) as found:
-            reward: Reward = found
-            inspect.signature(reward).bind("prompt", "response", "answer")
-        if self.warm_up:
-            self.warm_up(reward)
-        return reward
-
-    @contextmanager
-    def _checking_target(self, key: str, noun: str, wanted: str) -> Iterator[Any]:
-        """Import and yield the target. Any error, also in the `with` body, becomes a UserError."""
-        location, _, name = self.target.rpartition(":")
-        if not location or not name:
-            raise UserError(f"{key}={self.target}: write path/to/file.py:{noun} or module:{noun}")
+    def score(self, problem: Problem, replies: Sequence[Reply]) -> list[Score]:
         try:
-            yield getattr(self._import(location), name)
-        except (Exception, SystemExit) as error:
-            cause = excerpt(f"{type(error).__name__}: {error}")
-            raise UserError(f"{key}={self.target} does not give {wanted}: {cause}") from error
+            result, read = self._call(problem, replies)
+            if inspect.iscoroutine(result):  # A plain decorator has hidden an `async def`.
+                result = self._runner.run(result)
+            return read(result)
+        except BaseException as error:  # A reward that runs the model's code may meet `sys.exit`.
+            return [score_of_exception(error)] * len(replies)
 
-    def _import(self, location: str) -> ModuleType:
-        if not location.endswith(".py"):
-            sys.path.append(str(self.folder))
-            # `pkgutil.resolve_name` would refuse a module or a folder such as `my-rewards`.
-            return importlib.import_module(location)
-        path = self.folder / expanded(location)
-        sys.path.append(str(path.parent))
-        spec = importlib.util.spec_from_file_location("user_reward", path)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
+    async def score_async(self, problem: Problem, replies: Sequence[Reply]) -> list[Score]:
+        try:
+            result, read = self._call(problem, replies)
+            return read(await result)
+        except BaseException as error:
+            return [score_of_exception(error)] * len(replies)
+
+    def _call(self, problem: Problem, replies: Sequence[Reply]) -> tuple[Any, _Reader]:
+        """Call the function, and return its result with what turns that into scores."""
+        raise NotImplementedError
+
+    def _score_of(self, result: Any, logged: Mapping[Any, Any]) -> Score:
+        """Read one sample's result, which is a number, a map or None."""
+        if isinstance(result, Mapping):
+            if "reward" not in result:
+                keys = excerpt(repr(list(result)))
+                return Score(0.0, f"{_RETURNED} a map with no `reward`, only the keys {keys}")
+            logged = {**logged, **{key: result[key] for key in result if key != "reward"}}
+            result = result["reward"]
+        if len(logged) > _MOST_EXTRAS:
+            return Score(0.0, f"{_RETURNED} {len(logged)} values to log; at most {_MOST_EXTRAS}")
+        if self._does_not_apply(result):
+            return _with_logged(Score(0.0, unscored=True), logged)
+        return _with_logged(finite_score(result, _RETURNED), logged)
+
+    def _does_not_apply(self, reward: Any) -> bool:
+        return reward is None and self._spec.name is not None
+
+
+class _SampleReward(_Reward):
+    def __init__(self, function: Callable[..., Any], spec: RewardSpec) -> None:
+        super().__init__(function, spec)
+        self._arguments = SampleArguments(inspect.signature(function), spec)
+        self.needs = self._arguments.needs
+
+    def _call(self, problem: Problem, replies: Sequence[Reply]) -> tuple[Any, _Reader]:
+        (reply,) = replies
+        args, kwargs = self._arguments(problem, reply)
+        return self._function(*args, **kwargs), lambda result: [self._score_of(result, {})]
+
+
+class _GroupReward(_Reward):
+    def __init__(self, function: Callable[..., Any], spec: RewardSpec) -> None:
+        super().__init__(function, spec)
+        self._arguments = GroupArguments(inspect.signature(function), spec)
+        self.needs = self._arguments.needs
+
+    def _call(self, problem: Problem, replies: Sequence[Reply]) -> tuple[Any, _Reader]:
+        size = len(replies)
+        logged: list[dict[str, Any]] = [{} for _ in replies]
+
+        def log_extra(column: str, values: Iterable[Any]) -> None:
+            for of_sample, value in zip(logged, values, strict=True):
+                of_sample[column] = value
+
+        def log_metric(name: str, value: float) -> None:
+            log_extra(name, [value] * size)
+
+        def read(result: Any) -> list[Score]:
+            is_list = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping)
+            if not is_list or len(result := list(result)) != size:
+                error = f"{_RETURNED} {excerpt(repr(result))}, not a list of {size} rewards"
+                return [Score(0.0, error)] * size
+            return list(map(self._score_of, result, logged))
+
+        loggers = {"log_metric": log_metric, "log_extra": log_extra}
+        return self._function(**self._arguments(problem, replies, loggers)), read
+
+    def _does_not_apply(self, reward: Any) -> bool:
+        # TRL reads NaN as None, since a tensor or an array cannot hold None.
+        return reward is None or (hasattr(reward, "__float__") and math.isnan(reward))
+
+
+def _with_logged(score: Score, logged: Mapping[Any, Any]) -> Score:
+    """Add the finite numbers of `logged` to the score's extras, and all but None to its notes."""
+    extras, notes = {}, {}
+    for key, value in logged.items():
+        if (number := _as_finite_number(value)) is not None:
+            extras[_plain_text(key)] = number
+        elif value is not None:
+            notes[_plain_text(key)] = _plain_text(value)
+    return score._replace(extras=extras, notes=notes)
+
+
+def _as_finite_number(value: Any) -> float | None:
+    if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+        return None
+    return float(value) if math.isfinite(value) else None
+
+
+def _plain_text(value: Any) -> str:
+    """Return short text that can be written as UTF-8, and needs none of the user's classes."""
+    return excerpt(str(value)).encode(errors="replace").decode()

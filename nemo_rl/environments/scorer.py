@@ -1,102 +1,179 @@
-"""This module defines the scorer, the actor that runs one reward or environment.
+"""This module defines the scorer, the actor that runs one environment's class and rewards.
 
-It scores replies in child processes that can be killed, so that no reply can freeze a run.
+Each of those runs in its own pool of child processes that can be killed, so that no reply can
+freeze a run. A scorer needs no cluster: it also works as a plain object.
 """
 
+import asyncio
+import atexit
 import math
-import pickle
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from nemo_rl.environments import End, Observation
-from nemo_rl.environments.rewards import Reward, RewardSpec, excerpt
-from nemo_rl.environments.types import Score
-from nemo_rl.environments.workers import WorkerDied, WorkerPool
+from nemo_rl.cluster.event_loop import background_loop
+from nemo_rl.config.env import CLASS_TERM
+from nemo_rl.environments.arguments import Needs
+from nemo_rl.environments.keeper import WorkerDied
+from nemo_rl.environments.pool import WorkerPool
+from nemo_rl.environments.rewards import load_reward
+from nemo_rl.environments.spec import EnvironmentSpec, RewardSpec, Target
+from nemo_rl.environments.turns import load_turns
+from nemo_rl.environments.types import Problem, Reply, Score
 from nemo_rl.errors import UserError
 
-_LONGEST_ROLE = 100
-
-
-def _load(spec: RewardSpec) -> Callable[..., Score]:
-    """Load the reward or environment, and return the function that scores one reply with it."""
-    judge = (
-        partial(_step_environment, spec.load_class())
-        if spec.own_name
-        else partial(_call_reward, spec.load())
-    )
-    return partial(_score, judge)
-
-
-def _score(judge: Callable[..., Score], *args: Any) -> Score:
-    try:
-        return judge(*args)
-    except BaseException as error:  # A reward that runs the model's code may meet `sys.exit`.
-        return Score(0.0, excerpt(f"{type(error).__name__}: {error}"))
-
-
-def _call_reward(
-    reward: Reward, prompt: str, response: str, answer: Any, state: bytes | None
-) -> Score:
-    return _finite_score(reward(prompt, response, answer), "the reward function returned")
-
-
-def _step_environment(
-    start: Callable[[str, Any], Any], prompt: str, response: str, answer: Any, state: bytes | None
-) -> Score:
-    """Run one turn of the user's environment, which is built anew if there is no `state`."""
-    environment = pickle.loads(state) if state else start(prompt, answer)
-    outcome = environment.step(response)
-    if not isinstance(outcome, End | Observation):
-        described = excerpt(repr(outcome))
-        return Score(0.0, f"step returned {described}, and not an Observation or an End")
-    score = _finite_score(outcome.reward, "step gave the reward")
-    if isinstance(outcome, End) or score.error:
-        return score
-    if len(role := str(outcome.role)) > _LONGEST_ROLE:
-        return Score(0.0, f"step gave a role of over {_LONGEST_ROLE} characters: {excerpt(role)}")
-    # Copy the observation with plain types, so the controller needs none of the user's classes.
-    # Encoding the text also fails here, and not in the controller, on half a surrogate pair.
-    plain = Observation(str.encode(outcome.text).decode(), score.reward, role)
-    return Score(score.reward, None, plain, pickle.dumps(environment))
-
-
-def _finite_score(value: Any, origin: str) -> Score:
-    if not hasattr(value, "__float__") or not math.isfinite(value):
-        return Score(0.0, f"{origin} {excerpt(repr(value))}, not a finite number")
-    return Score(float(value))
+R = TypeVar("R")
 
 
 class Scorer:
-    """The scorer runs one environment in a pool of child processes. A failed call scores 0."""
+    """The scorer judges one environment's replies. Any thread may call it. A failed call scores 0.
 
-    def __init__(self, spec: RewardSpec, cores: int) -> None:
-        self._seconds = spec.scoring.timeout_seconds
-        size = min(spec.scoring.num_workers, cores)
+    Building it raises UserError if the class or a reward cannot be loaded or called.
+    """
+
+    def __init__(self, spec: EnvironmentSpec, cores: int) -> None:
+        self._spec = spec
+        self._pools: dict[str, WorkerPool] = {}
+        """There is one for each target, by the target's key."""
+        self._needs: list[tuple[Target, Needs]] = []
+        self._in_flight = asyncio.Semaphore(spec.concurrency)
+        self._lock = threading.Lock()
+        self._cleanup = ExitStack()
+        self._loop = self._cleanup.enter_context(background_loop())
+        self._cleanup.callback(lambda: self._loop.start(self._close_pools()).result())
         try:
-            self._pool = WorkerPool(partial(_load, spec), size, self._seconds)
-        except WorkerDied as status:
-            message = f"loading {spec.target} ended its process with status {status}"
-            raise UserError(message) from None
+            self._start(self._load(min(spec.scoring.num_workers, cores))).result()
+        except BaseException:
+            self.close()
+            raise
+        atexit.register(self.close)  # multiprocessing would wait for the keepers for ever.
+
+    def needs(self) -> list[tuple[Target, Needs]]:
+        """Return what the class and each reward need of the rows and the replies."""
+        return self._needs
+
+    def step(self, problem: Problem, response: str, state: bytes | None = None) -> Score:
+        """Run one turn of the class. After the first turn, pass the last `Score.state`."""
+        return self._start(self._step(problem, response, state)).result()
 
     def score(
-        self, prompt: str, responses: Sequence[str], answer: Any, state: bytes | None = None
+        self, problem: Problem, replies: Sequence[Reply], earned: Sequence[Score] | None = None
     ) -> list[Score]:
-        """Score the responses in parallel. After the first turn, pass the last `Score.state`."""
-        futures = [self._pool.submit(prompt, response, answer, state) for response in responses]
-        return [self._outcome(future) for future in futures]
+        """Do what `submit` does, and wait for the scores."""
+        return self.submit(problem, replies, earned).result()
+
+    def submit(
+        self, problem: Problem, replies: Sequence[Reply], earned: Sequence[Score] | None = None
+    ) -> Future[list[Score]]:
+        """Start to give a group's samples their final scores.
+
+        `earned` holds what the class gave each sample over the turns that `step` ran. Without it,
+        any class is asked to judge each reply as the only turn.
+        """
+        return self._start(self._score(problem, replies, earned))
 
     def close(self) -> None:
         """Kill the child processes, and every program that they started."""
-        self._pool.close()
+        atexit.unregister(self.close)
+        with self._lock:
+            self._cleanup.close()
 
-    def _outcome(self, future: Future[Score]) -> Score:
+    def _start(self, coroutine: Coroutine[Any, Any, R]) -> Future[R]:
+        with self._lock:  # A coroutine that was started as the loop stopped would never end.
+            try:
+                return self._loop.start(coroutine)
+            except RuntimeError:
+                coroutine.close()
+                raise
+
+    async def _load(self, size: int) -> None:
+        spec = self._spec
+        loads = [(reward.target, partial(load_reward, reward)) for reward in spec.rewards]
+        if target := spec.environment_class:
+            loads.append((target, partial(load_turns, target)))
+        for target, load in loads:
+            self._pools[target.key] = WorkerPool(load, size, spec.scoring.timeout_seconds)
+        for target, _ in loads:
+            try:
+                self._needs.append((target, await self._pools[target.key].wait_until_loaded()))
+            except WorkerDied as status:
+                message = f"loading {target.path} ended its process with status {status}"
+                raise UserError(message) from None
+
+    async def _close_pools(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
+
+    async def _step(self, problem: Problem, response: str, state: bytes | None = None) -> Score:
+        target = self._spec.environment_class
+        assert target is not None
+        score: Score = await self._call(target, problem.text, problem.answer, response, state)
+        return score
+
+    async def _score(
+        self, problem: Problem, replies: Sequence[Reply], earned: Sequence[Score] | None
+    ) -> list[Score]:
+        rewards = self._spec.rewards
+        if earned is None and self._spec.environment_class:
+            turns = await asyncio.gather(*(self._step(problem, reply.text) for reply in replies))
+            earned = [turn._replace(observation=None, state=None) for turn in turns]
+        if earned is not None and not rewards:
+            return list(earned)
+        scores = await asyncio.gather(*(self._term(reward, problem, replies) for reward in rewards))
+        if rewards[0].name is None:
+            return scores[0]
+        weights = {str(reward.name): reward.weight for reward in rewards}
+        if earned is not None:
+            weights[CLASS_TERM] = 1.0
+            scores.append(list(earned))
+        return [_weighted_sum(weights, terms) for terms in zip(*scores, strict=True)]
+
+    async def _term(
+        self, reward: RewardSpec, problem: Problem, replies: Sequence[Reply]
+    ) -> list[Score]:
+        """Return what one reward gives each of the replies."""
+
+        async def call(part: Sequence[Reply]) -> list[Score]:
+            result: Score | list[Score] = await self._call(reward.target, problem, part)
+            return [result] * len(part) if isinstance(result, Score) else result
+
+        if reward.is_per_group:
+            return await call(replies)
+        return [score for (score,) in await asyncio.gather(*(call([reply]) for reply in replies))]
+
+    async def _call(self, target: Target, *args: Any) -> Any:
+        """Return the result of a call in the target's pool, or a failed `Score` if it has none."""
+        pool = self._pools[target.key]
         try:
-            return future.result()
+            async with self._in_flight if pool.is_async else nullcontext():
+                return await pool.call(*args)
         except TimeoutError:
-            return Score(0.0, f"no result within {self._seconds:g} s")
+            return Score(0.0, f"no result within {self._spec.scoring.timeout_seconds:g} s")
         except WorkerDied as status:
             return Score(0.0, f"the reward's process ended with status {status}")
         except UserError as error:  # The reward loaded in the first process, but not in this one.
             return Score(0.0, str(error))
+
+
+def _weighted_sum(weights: dict[str, float], scores: Sequence[Score]) -> Score:
+    """Combine one sample's `scores`, which are in the order of the names in `weights`.
+
+    If any term failed, so does the sample, since a sum without it might be higher than with it.
+    """
+    named = dict(zip(weights, scores, strict=True))
+    terms: dict[str, float | None] = {}
+    extras: dict[str, float] = {}
+    notes: dict[str, str] = {}
+    for name, score in named.items():
+        terms[name] = None if score.error or score.unscored else score.reward
+        extras |= {f"{name}/{key}": value for key, value in score.extras.items()}
+        notes |= {f"{name}/{key}": value for key, value in score.notes.items()}
+    total = Score(0.0, terms=terms, extras=extras, notes=notes)
+    for name, score in named.items():
+        if score.error:
+            return total._replace(error=f"{name}: {score.error}", traceback=score.traceback)
+    weighted = [weights[name] * value for name, value in terms.items() if value is not None]
+    return total._replace(reward=math.fsum(weighted), unscored=not weighted)

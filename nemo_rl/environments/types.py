@@ -21,8 +21,8 @@ class TrainerState:
 
     global_step: int = 0
     """The policy has finished this many steps."""
-    max_steps: int = 0
-    """The run is expected to end after this many steps."""
+    max_steps: int = 1
+    """The run is expected to end after this many steps. Outside training, it is 1."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Reply:
     text: str
     """This has no special tokens, except for reasoning tags."""
     raw_text: str
-    """This keeps the special tokens."""
+    """This keeps the special tokens. It may be empty if no reward asks for it."""
     token_ids: Sequence[int]
     truncated: bool
     """It is true if a limit on length cut any reply off, or left no room for the next."""

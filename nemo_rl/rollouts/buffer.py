@@ -22,7 +22,7 @@ from nemo_rl.errors import RunStopped
 from nemo_rl.generation.settings import training_sampling
 from nemo_rl.losses.advantages import are_equal
 from nemo_rl.rollouts.collector import TRAINING, Collector, PendingRollouts, RolloutRequest
-from nemo_rl.rollouts.metrics import environment_metrics, rollout_metrics
+from nemo_rl.rollouts.metrics import environment_metrics, mean_reward, rollout_metrics
 from nemo_rl.rollouts.reward_shaping import scaled_rewards, shaped_rewards
 from nemo_rl.rollouts.types import Rollout, report_errors
 from nemo_rl.tracking.timer import Timer
@@ -34,7 +34,7 @@ class StepRollouts:
 
     rollouts: list[Rollout]
     rewards: Tensor
-    """[groups, samples] These are the rewards after scaling and shaping."""
+    """[groups, samples] These are the rewards after scaling and shaping, or NaN if unscored."""
     ages: list[int]
     """For each rollout, this is how many steps the policy has taken since the rollout began."""
     metrics: dict[str, float]
@@ -135,7 +135,7 @@ class RolloutBuffer:
         metrics = rollout_metrics(rollouts, rewards)
         metrics |= environment_metrics("train", rollouts, self._config.data.env_names)
         if grpo.use_dynamic_sampling:
-            metrics["train/filtered_reward"] = rewards[groups].mean().item()
+            metrics["train/filtered_reward"] = rewards[groups].nanmean().item()
             metrics["train/dynamic_sampling_num_gen_batches"] = draws
         if grpo.async_grpo.enabled:
             metrics["train/avg_trajectory_age"] = fmean(ages)
@@ -144,7 +144,7 @@ class RolloutBuffer:
 
     def _too_few_groups(self, step: int, usable: int, rollouts: Sequence[Rollout]) -> RunStopped:
         grpo = self._config.grpo
-        reward = fmean(rollout.score.reward for rollout in rollouts)
+        reward = mean_reward(rollouts)
         return RunStopped(
             f"at step {step}, grpo.dynamic_sampling_max_gen_batches="
             f"{grpo.dynamic_sampling_max_gen_batches} draws gave {usable} of the "

@@ -8,7 +8,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Coroutine, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
-from nemo_rl.environments.types import Score
+from nemo_rl.environments.types import Message, Reply, Score
 from nemo_rl.generation.engine import Request, Response
 from nemo_rl.generation.generator import Generator, RoutedRequest
+from nemo_rl.rollouts.tracebacks import TracebackLog
 from nemo_rl.rollouts.types import Rollout, Turn
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
@@ -78,9 +80,10 @@ class Collector:
     ) -> None:
         self.generator = generator
         self.token_texts = TokenTexts(chat.tokenizer)
-        self._environments = environments
+        self.environments = environments
         self._observations = Observations(chat)
         self._decoder = ReplyDecoder(chat)
+        self._tracebacks = TracebackLog()
         self._max_turns = max_turns
         self._max_length = generator.spec.policy.max_total_sequence_length
         self._max_new_tokens = generator.spec.policy.generation.max_new_tokens
@@ -105,7 +108,7 @@ class Collector:
                     coroutine_result(pending.future)
 
     def _submit(self, pending: PendingRollouts) -> list[Coroutine[Any, Any, list[Rollout]]]:
-        """Submit all first turns together, and return the coroutines that finish the rollouts."""
+        """Submit all first turns together, and return a coroutine that finishes each group."""
         request = pending.request
         first_turns: list[RoutedRequest] = []
         for group, prompt in enumerate(request.prompts):
@@ -115,12 +118,14 @@ class Collector:
                 first_turns += [self._ask(request, group, prompt.tokens, 1)] * request.samples
             else:
                 first_turns.append(self._ask(request, group, prompt.tokens, request.samples))
+        all_replies = iter(self.generator.submit(first_turns, request.seed))
         coroutines = []
-        all_replies = self.generator.submit(first_turns, request.seed)
-        for (group, _), replies in zip(first_turns, all_replies, strict=True):
-            converses = self._may_converse(request, request.prompts[group])
-            roll_out = self._converse if converses else self._score_single_turns
-            coroutines.append(roll_out(pending, group, replies))
+        for group, prompt in enumerate(request.prompts):
+            if self._may_converse(request, prompt):
+                coming = list(islice(all_replies, request.samples))
+                coroutines.append(self._score_conversations(pending, group, coming))
+            else:
+                coroutines.append(self._score_single_turns(pending, group, next(all_replies)))
         return coroutines
 
     async def _score_single_turns(
@@ -134,26 +139,41 @@ class Collector:
         replies = await coming
         pending.last_reply = time.perf_counter()
         texts = self._decode(prompt.tokens, [reply.tokens for reply in replies])
+        rollouts = [
+            Rollout(
+                prompt,
+                [Turn(_NO_TOKENS, reply)],
+                text,
+                Score(0.0),
+                reply.truncated,
+                pending.version,
+                messages=[{"role": "assistant", "content": text}],
+            )
+            for reply, text in zip(replies, texts, strict=True)
+        ]
         if pending.request.unscored_tokens:
-            scores = [Score(0.0)] * len(replies)
-        else:
-            scores = await self._environments.score(prompt, texts)
-        pending.last_score = time.perf_counter()
-        rollouts = []
-        for reply, text, score in zip(replies, texts, scores, strict=True):
-            turns = [Turn(_NO_TOKENS, reply)]
-            final = Score(score.reward, score.error)
-            rollouts.append(Rollout(prompt, turns, text, final, reply.truncated, pending.version))
-        return rollouts
+            pending.last_score = time.perf_counter()
+            return rollouts
+        return await self._with_scores(pending, rollouts)
+
+    async def _score_conversations(
+        self, pending: PendingRollouts, group: int, coming: Sequence[Awaitable[list[Response]]]
+    ) -> list[Rollout]:
+        """Run a group's conversations, and then add what any `rewards` give them."""
+        rollouts = await asyncio.gather(*(self._converse(pending, group, it) for it in coming))
+        if not self.environments.has_rewards(pending.request.prompts[group]):
+            return rollouts
+        return await self._with_scores(pending, rollouts, [rollout.score for rollout in rollouts])
 
     async def _converse(
         self, pending: PendingRollouts, group: int, coming: Awaitable[list[Response]]
-    ) -> list[Rollout]:
+    ) -> Rollout:
         """Run one conversation, until its environment ends it or it runs out of turns or room."""
         prompt = pending.request.prompts[group]
         tokens = prompt.tokens
         observed = _NO_TOKENS
         turns: list[Turn] = []
+        messages: list[Message] = []
         reward = 0.0
         state = None
         lacks_room = False
@@ -162,10 +182,12 @@ class Collector:
             pending.last_reply = time.perf_counter()
             (text,) = self._decode(observed if turns else prompt.tokens, [reply.tokens])
             turns.append(Turn(observed, reply))
+            messages.append({"role": "assistant", "content": text})
             tokens = np.concatenate([tokens, reply.tokens])
 
-            (score,) = await self._environments.score(prompt, [text], state)
+            score = await self.environments.step(prompt, text, state)
             pending.last_score = time.perf_counter()
+            self._tracebacks.show_if_new(score, prompt)
             reward += score.reward
             state = score.state
             observation = score.observation
@@ -178,17 +200,49 @@ class Collector:
             if len(tokens) + len(observed) >= self._max_length:
                 lacks_room = True
                 break
+            messages.append({"role": observation.role, "content": observation.text})
             tokens = np.concatenate([tokens, observed])
             coming = self.generator.generate(self._ask(pending.request, group, tokens, 1))
 
         (text,) = self._decode(prompt.tokens, [tokens[len(prompt.tokens) :]])
         truncated = lacks_room or any(turn.reply.truncated for turn in turns)
         final = Score(0.0 if score.error else reward, score.error)
-        return [Rollout(prompt, turns, text, final, truncated, pending.version)]
+        return Rollout(prompt, turns, text, final, truncated, pending.version, messages)
+
+    async def _with_scores(
+        self,
+        pending: PendingRollouts,
+        group: Sequence[Rollout],
+        earned: Sequence[Score] | None = None,
+    ) -> list[Rollout]:
+        """Return a group's rollouts with their final scores."""
+        prompt = group[0].prompt
+        replies = [self._as_reply(rollout) for rollout in group]
+        scores = await self.environments.score(prompt, replies, earned)
+        pending.last_score = time.perf_counter()
+        for score in scores:
+            self._tracebacks.show_if_new(score, prompt)
+        return [replace(rollout, score=score) for rollout, score in zip(group, scores, strict=True)]
+
+    def _as_reply(self, rollout: Rollout) -> Reply:
+        """Return what a reward sees of a rollout."""
+        token_ids = completion_ids = rollout.turns[-1].reply.tokens.tolist()
+        if len(rollout.turns) > 1:
+            parts = [part for turn in rollout.turns for part in (turn.observed, turn.reply.tokens)]
+            completion_ids = np.concatenate(parts).tolist()
+        reads_raw_text = self.environments.reads_raw_text(rollout.prompt)
+        return Reply(
+            text=rollout.messages[-1]["content"],
+            raw_text=self._decoder.with_special_tokens(token_ids) if reads_raw_text else "",
+            token_ids=token_ids,
+            truncated=rollout.truncated,
+            messages=rollout.messages,
+            completion_ids=completion_ids,
+        )
 
     def _may_converse(self, request: RolloutRequest, prompt: Prompt) -> bool:
         is_scored = request.unscored_tokens is None
-        return is_scored and self._max_turns > 1 and self._environments.may_answer(prompt)
+        return is_scored and self._max_turns > 1 and self.environments.may_answer(prompt)
 
     def _ask(
         self, request: RolloutRequest, group: int, tokens: np.ndarray, samples: int

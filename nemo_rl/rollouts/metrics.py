@@ -1,5 +1,7 @@
 """These functions compute the metrics that describe a set of rollouts."""
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 
@@ -13,14 +15,41 @@ def count_tokens(rollouts: Iterable[Rollout]) -> int:
     return sum(rollout.total_tokens for rollout in rollouts)
 
 
+def mean_reward(rollouts: Iterable[Rollout]) -> float:
+    """Return the mean score of the rollouts that are not unscored, or NaN if there are none."""
+    rewards = [rollout.score.reward for rollout in rollouts if not rollout.score.unscored]
+    return fmean(rewards) if rewards else math.nan
+
+
+def term_metrics(prefix: str, rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Return the mean of each term and each extra number, over the rollouts that have it.
+
+    If any rollout was scored by `env.NAME.rewards`, the unscored ones are counted too.
+    """
+    values = defaultdict(list)
+    for rollout in rollouts:
+        for name, value in {**rollout.score.extras, **rollout.score.terms}.items():
+            if value is not None:
+                values[f"{prefix}/reward/{name}"].append(value)
+    metrics = {name: fmean(of_name) for name, of_name in values.items()}
+    if any(rollout.score.terms for rollout in rollouts):
+        metrics[f"{prefix}/unscored_samples"] = sum(rollout.score.unscored for rollout in rollouts)
+    return metrics
+
+
 def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, float]:
     """Describe a step's rollouts. `rewards` [groups, samples] are after scaling and shaping."""
     truncated = fmean(rollout.truncated for rollout in rollouts)
     scores = rewards.new_tensor([rollout.score.reward for rollout in rollouts]).view_as(rewards)
-    percent_all_zero = 100 * (scores == 0).all(1).double().mean().item()
-    percent_all_one = 100 * (scores == 1).all(1).double().mean().item()
-    return {
-        "train/reward": rewards.mean().item(),
+    unscored = rewards.isnan()
+
+    def percent_of_groups_with_only(score: float) -> float:
+        has_only = ((scores == score) | unscored).all(1)
+        return 100 * has_only[~unscored.all(1)].double().mean().item()
+
+    percent_all_zero, percent_all_one = map(percent_of_groups_with_only, (0, 1))
+    return term_metrics("train", rollouts) | {
+        "train/reward": rewards.nanmean().item(),
         "train/reward_errors": _count_errors(rollouts),
         "train/total_num_tokens": count_tokens(rollouts),
         "train/mean_prompt_length": fmean(len(rollout.prompt.tokens) for rollout in rollouts),
@@ -36,8 +65,8 @@ def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, f
 
 def validation_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     """Describe the rollouts of one validation."""
-    return {
-        "validation/accuracy": fmean(rollout.score.reward for rollout in rollouts),
+    return term_metrics("validation", rollouts) | {
+        "validation/accuracy": mean_reward(rollouts),
         "validation/avg_length": fmean(rollout.sampled_tokens for rollout in rollouts),
         "validation/reward_errors": _count_errors(rollouts),
     }
@@ -59,7 +88,7 @@ def environment_metrics(
             continue
         values = {
             "samples": len(own),
-            "reward": fmean(rollout.score.reward for rollout in own),
+            "reward": mean_reward(own),
             "reward_errors": _count_errors(own),
             "avg_length": fmean(rollout.sampled_tokens for rollout in own),
             "avg_turns_per_sample": fmean(len(rollout.turns) for rollout in own),

@@ -1,9 +1,11 @@
 """This module turns the environments' scores into the rewards from which advantages are taken.
 
 Scores are first scaled to another range, and then shaped by a penalty for length. Each of the two
-happens only if the config enables it. Every tensor here has the shape [groups, samples].
+happens only if the config enables it. Every tensor here has the shape [groups, samples]. An
+unscored sample, to which no reward applies, has NaN throughout.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -22,6 +24,8 @@ def scaled_rewards(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
     are all equal.
     """
     scores = _by_group([rollout.score.reward for rollout in rollouts], config)
+    unscored = _by_group([rollout.score.unscored for rollout in rollouts], config).bool()
+    scores = scores.masked_fill(unscored, math.nan)
     return scaled(with_failures_last(scores, _failed(rollouts, config)), config.reward_scaling)
 
 
@@ -45,7 +49,8 @@ def with_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:
     A failed rollout scores 0. If that were kept, it would beat negative rewards, and the policy
     would learn to cause failures.
     """
-    return torch.where(failed, rewards.amin(1, keepdim=True), rewards)
+    lowest = rewards.nan_to_num(math.inf).amin(1, keepdim=True)
+    return torch.where(failed, lowest, rewards)
 
 
 def scaled(rewards: Tensor, config: RewardScalingConfig) -> Tensor:

@@ -56,7 +56,10 @@ class Rollout:
 
 
 def report_errors(rollouts: Sequence[Rollout]) -> None:
-    """Warn if the reward failed on some of `rollouts`, and stop the run if it failed on all."""
+    """Warn if the reward failed on some of `rollouts`, or applies to none of them.
+
+    If it failed on all, stop the run.
+    """
     failed = [rollout for rollout in rollouts if rollout.score.error]
     errors = [f"{rollout.score.error} ({rollout.prompt.where})" for rollout in failed]
     if len(errors) == len(rollouts):
@@ -64,6 +67,9 @@ def report_errors(rollouts: Sequence[Rollout]) -> None:
     if errors:
         message = "The reward failed on %d of %d samples, which score 0; the first: %s"
         log.warning(message, len(errors), len(rollouts), errors[0])
+    if all(rollout.score.unscored for rollout in rollouts):
+        message = "Every reward returned None for all %d samples, so none counts; the first: %s"
+        log.warning(message, len(rollouts), rollouts[0].prompt.where)
 
 
 def to_batch(rollouts: Sequence[Rollout]) -> Batch:

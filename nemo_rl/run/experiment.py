@@ -14,9 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl.config.base_run import Config
+from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS
 from nemo_rl.data.chat.prompt_template import PromptTemplate
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.environments.user_code import code_of
+from nemo_rl.files import locate, read_text
 from nemo_rl.run.preflight import RunInputs
 from nemo_rl.secret_names import is_credential
 
@@ -25,6 +29,8 @@ VALIDATION_ROWS = "validation rows"
 REWARD = "reward or environment"
 SEED = "seed"
 _PROBE = "The sum of 12 and 30 is 42."
+# A judge's server may come back at another address, as when a job is requeued.
+_CONNECTION_SETTINGS = ("base_url", "api_key", "max_retries", "request_timeout_seconds")
 
 
 def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
@@ -39,9 +45,11 @@ def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
     config["data"]["train"] = [source.model_dump() for source in data.train_sources]
     config["data"]["validation"] = [source.model_dump() for source in data.validation_sources]
     return {
-        TRAINING_ROWS: _hash([*_rows(inputs.train_rows), _rendering(inputs)]),
-        VALIDATION_ROWS: _hash([*_rows(inputs.held_out), len(inputs.validation_rows)]),
-        REWARD: _hash(rewards_of(config, code_of)),
+        TRAINING_ROWS: hash_of(
+            [*rows_of(inputs.train_rows), rendering_of(inputs.config, inputs.chat)]
+        ),
+        VALIDATION_ROWS: hash_of([*rows_of(inputs.held_out), len(inputs.validation_rows)]),
+        REWARD: hash_of(rewards_of(config, code_of)),
         SEED: str(inputs.config.schedule.seed),
     }
 
@@ -55,8 +63,8 @@ def sources_of(config: dict[str, Any], side: str) -> list[dict[str, Any]]:
 def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[Any]:
     """Return the rewards in use with their arguments, and any enabled scaling and shaping.
 
-    Time limits, numbers of workers and credentials are left out, and a config with no `env` section
-    gives [].
+    Time limits, numbers of workers, `concurrency`, the names of terms and credentials are left out,
+    and a config with no `env` section gives [].
 
     A user's reward or environment is named as `file.py:name` or `module:name`. In the result, that
     text is replaced by what `identify` returns for it, so that the comparison need not depend on
@@ -65,12 +73,19 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
     if "env" not in config:
         return []
 
+    def term_of(entry: dict[str, Any]) -> Any:
+        path, kwargs = entry["path"], _without_credentials(entry["kwargs"])
+        if path in BUILT_IN_REWARDS:
+            return [path, _built_in_settings(kwargs), entry["weight"], entry["per"]]
+        return [identify(path), kwargs, entry["weight"], entry["per"]]
+
     def reward_of(source: dict[str, Any]) -> Any:
         name = source.get("env_name") or "math"
         settings = config["env"].get(name, {})
+        terms = [term_of(entry) for entry in settings.get("rewards", [])]
         if target := settings.get("reward") or settings.get("class_path"):
-            return [identify(target), _without_credentials(settings.get("kwargs"))]
-        return [name, settings.get("math_verify_impl")]
+            return [identify(target), _without_credentials(settings.get("kwargs")), *terms]
+        return terms or [name, settings.get("math_verify_impl")]
 
     sources = sources_of(config, "train") + sources_of(config, "validation")
     # One more source with the same reward changes the rows, and not the reward.
@@ -84,11 +99,12 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
     return [*rewards, *(settings for settings in shaping if settings["enabled"])]
 
 
-def _hash(entries: Iterable[Any]) -> str:
+def hash_of(entries: Iterable[Any]) -> str:
+    """Return a hash of values that JSON can hold."""
     return hashlib.sha256(json.dumps(list(entries), sort_keys=True).encode()).hexdigest()
 
 
-def _rows(rows: Dataset[Any]) -> list[Any]:
+def rows_of(rows: Dataset[Any]) -> list[Any]:
     """Return the values to hash for each source of `rows`.
 
     They are a digest of the source's contents, a digest of the row numbers in use, and the source's
@@ -107,15 +123,24 @@ def _rows(rows: Dataset[Any]) -> list[Any]:
     return entries
 
 
-def _rendering(inputs: RunInputs[Any, Any]) -> list[Any]:
+def rendering_of(config: Config, chat: ChatTokenizer) -> list[Any]:
     """Return the values to hash for the tokenizer, the chat template and `rendering_settings`."""
-    config, tokenizer = inputs.config, inputs.chat.tokenizer
+    tokenizer = chat.tokenizer
     settings = [
         tokenizer.encode(_PROBE, add_special_tokens=False),
         tokenizer.chat_template,
         config.policy.tokenizer.chat_template_kwargs or {},
     ]
-    return [*settings, *config.rendering_settings(inputs.chat.adds_bos)]
+    return [*settings, *config.rendering_settings(chat.adds_bos)]
+
+
+def _built_in_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the kwargs that decide a built-in reward's scores, with a file's text for its path."""
+    return {
+        name: read_text(locate(str(value))) if name.endswith("_file") and value else value
+        for name, value in kwargs.items()
+        if name not in _CONNECTION_SETTINGS
+    }
 
 
 def _without_credentials(tree: Any, name: str = "") -> Any:

@@ -81,7 +81,7 @@ def start_policy_and_rollouts(
     environments = Environments(cluster, config.env, config.data.env_names)
     generator = Generator(cluster, engine, config.generation_devices)
     policy = Policy(cluster, config.policy, config.policy_devices)
-    environments.wait_until_ready()
+    environments.wait_until_ready([*inputs.train_rows.sources, *inputs.held_out.sources])
 
     _log_engines(engine)
     starting = generator.start()

@@ -34,6 +34,9 @@ _TWO_TURNS = """import time
 from pathlib import Path
 from nemo_rl.environments import End, Observation
 
+async def said(messages):
+    return {"reward": 1, "messages": len(messages)}
+
 class Twice:
     def __init__(self, prompt, answer, folder):
         self.folder, self.turns = Path(folder), 0
@@ -64,6 +67,7 @@ def write_two_turn_environment(folder):
     return (
         f"data.train=[{{data_path: {folder}/train.jsonl}}, {{data_path: {path}, env_name: twice}}]",
         f"env.twice={{class_path: '{folder}/twice.py:Twice', kwargs: {{folder: {folder}}}}}",
+        f"env.twice.rewards=[{{path: '{folder}/twice.py:said', weight: 0}}]",
         "env.twice={num_workers: 2, timeout_seconds: 30}",
         "grpo.max_rollout_turns=3",
         "policy.max_total_sequence_length=48",

@@ -5,10 +5,11 @@ import psutil
 
 from nemo_rl.cluster.placement import open_cluster
 from nemo_rl.config.common_sections import ClusterConfig
-from nemo_rl.config.data import EnvConfig
+from nemo_rl.config.env import EnvConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
-from nemo_rl.environments.scorer import Score
+from nemo_rl.environments.types import Score
+from tests.scoring import replies
 
 STARTS_A_PROGRAM = """
 import subprocess
@@ -26,15 +27,17 @@ def test_the_verifier_works_in_an_actor_and_ends_with_the_run(tmp_path):
     others = set(psutil.Process().children(recursive=True))
     with open_cluster(ClusterConfig(), "cpu") as cluster:
         environments = Environments(cluster, config, ["math", "python"])
-        environments.wait_until_ready()
-        (score,) = environments.score(Prompt(np.zeros(1), "", "", "python"), [""]).result()
+        environments.wait_until_ready([])
+        (score,) = environments.score(Prompt(np.zeros(1), "", "", "python"), replies([""])).result()
         program = psutil.Process(int(score.reward))
         environments._actors["python"].kill()  # A restart does the same.
         assert psutil.wait_procs([program], timeout=20)[1] == []
-        scores = environments.score(prompt, [r"\boxed{0.5}", frozen, r"\boxed{2}", "0.5"]).result()
+        scores = environments.score(
+            prompt, replies([r"\boxed{0.5}", frozen, r"\boxed{2}", "0.5"])
+        ).result()
         assert scores == [Score(1), Score(0, "no result within 5 s"), Score(0), Score(1)]
-        environments.score(prompt, [frozen])
-        environments.score(prompt, ["1"]).result()
+        environments.score(prompt, replies([frozen]))
+        environments.score(prompt, replies(["1"])).result()
         started = set(psutil.Process().children(recursive=True)) - others
     _, alive = psutil.wait_procs(started, timeout=20)
     running = [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]

@@ -15,6 +15,8 @@ from tests.functional.launching import IN_PROCESS, grpo, sft
 WITH_DYNAMIC_SAMPLING = ("train/filtered_reward", "train/dynamic_sampling_*")
 IN_THE_ASYNC_RUN = (
     "train/env/*",
+    "train/reward/*",
+    "train/unscored_samples",
     "train/*_trajectory_age",
     "train/stale_kl_error",
     "timing/train/mismatch_probe",
@@ -28,7 +30,7 @@ def documented_metrics():
     page = (ROOT / "docs/reference/metrics.md").read_text()
     first_cells = re.findall(r"(?m)^\| *(`(?!traces/)\w+/\w[^|]*)\|", page)  # Traces are files.
     names = re.findall(r"`([^`]+)`", "".join(first_cells))
-    return {name.replace("NAME", "*") for name in names}
+    return {re.sub("NAME|KEY", "*", name) for name in names}
 
 
 def matches(name, patterns):

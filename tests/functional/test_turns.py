@@ -30,6 +30,8 @@ def assert_reward_rose_in_both_environments(folder):
     for step, line in log.items():
         logged = samples(folder, step)
         assert line["train/reward_errors"] == 0 and line["train/token_mult_prob_error"] < 1.001
+        if "train/env/twice/reward" in line:
+            assert line["train/reward/said/messages"] == 4
         sampled_tokens = sum(sample["response_tokens"] for sample in logged)
         assert line["train/global_valid_toks"] == sampled_tokens
         for sample in logged:

@@ -102,3 +102,17 @@ def test_groups_do_not_see_each_other():
     rewards = torch.rand(5, 6, generator=torch.Generator().manual_seed(0))
     together = group_advantages(rewards, GRPOConfig())
     assert together.tolist() == [advantages(group) for group in rewards.tolist()]
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("leave_one_out", [True, False])
+def test_an_unscored_sample_is_as_if_it_were_not_in_its_group(normalize, leave_one_out):
+    settings = {"normalize_rewards": normalize, "use_leave_one_out_baseline": leave_one_out}
+    random = np.random.default_rng(0)
+    for _ in range(100):
+        rewards = random.choice([np.nan, np.nan, -2, 0, 1, 1.001], size=6)
+        is_scored = ~np.isnan(rewards)
+        expected = np.zeros(6)
+        if is_scored.sum() > 1:
+            expected[is_scored] = advantages(rewards[is_scored].tolist(), **settings)
+        assert advantages(rewards.tolist(), **settings) == pytest.approx(expected.tolist())

@@ -162,6 +162,31 @@ def test_an_environments_kwargs_count_wherever_they_come_from_but_credentials(ru
             resume(judge, gold_key, "first-one")
 
 
+def test_a_term_counts_by_what_it_pays_and_not_by_its_name_or_its_server(run, tmp_path):
+    (tmp_path / "rubric.txt").write_text("Be brief.")
+    shutil.copy(tmp_path / "reward.py", tmp_path / "moved.py")
+    judge = "{path: judge, kwargs: {base_url: 'http://a', model: m, rubric_file: rubric.txt}}"
+    own = (
+        f"env={{_override_: true, mine: {{rewards: [{{path: 'reward.py:digits'}}, {judge}]}}}}",
+        "data.default.env_name=mine",
+    )
+    run(*own)
+    harmless = (
+        "concurrency=3",
+        "rewards.0={name: other, path: 'moved.py:digits'}",
+        "rewards.1.kwargs={base_url: 'http://b', api_key: rotated, max_retries: 9}",
+    )
+    assert run(*own, *(f"env.mine.{change}" for change in harmless), accuracies=()) == []
+    for change in ("0.weight=2", "0.per=group", "0.kwargs.n=1", "1.kwargs.model=n", "1.path=math"):
+        with pytest.raises(UserError, match="differs in its reward"):
+            run(*own, f"env.mine.rewards.{change}")
+    for name, old, new in [("rubric.txt", "brief", "kind"), ("scoring/rule.py", "1", "2")]:
+        edit(name, old, new)(tmp_path)
+        with pytest.raises(UserError, match="differs in its reward"):
+            run(*own)
+        edit(name, new, old)(tmp_path)
+
+
 def test_other_images_under_the_same_names_are_other_rows(run, tmp_path):
     model = tiny.save_model(tmp_path / "model", "gemma3", images=True)
     tiny.write_rows(tmp_path / "train.jsonl", tiny.image_rows(tmp_path, 12))

@@ -14,7 +14,7 @@ from nemo_rl.data.chat.reasoning import ReplyDecoder, after_reasoning
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments import Observation
-from nemo_rl.environments.scorer import Score
+from nemo_rl.environments.types import Score
 from nemo_rl.generation.engine import Response
 from nemo_rl.rollouts.collector import Collector, RolloutRequest
 from nemo_rl.tracking.timer import Timer
@@ -81,13 +81,15 @@ def test_every_turn_of_a_conversation_shows_its_environment_the_open_tag(chat_wi
         tokens = np.array(tokens_of(chat, "6</think>7</s>"))
         return [Response(tokens, np.zeros(len(tokens)), False)]
 
-    async def score(prompt, texts, state):
-        seen.extend(texts)
-        return [Score(0, None, Observation("no <think>"))]
+    async def step(prompt, text, state):
+        seen.append(text)
+        return Score(0, None, Observation("no <think>"))
 
     generation = SimpleNamespace(max_new_tokens=None)
     policy = SimpleNamespace(max_total_sequence_length=500, generation=generation)
-    environments = SimpleNamespace(may_answer=lambda _: True, score=score)
+    environments = SimpleNamespace(
+        may_answer=lambda _: True, has_rewards=lambda _: False, step=step
+    )
     tokens = np.array(tokens_of(chat, chat.render([{"role": "user", "content": "q"}], "")))
     request = RolloutRequest([Prompt(tokens, "q", "7", "game")], 1, None, [0])
     with background_loop() as loop:

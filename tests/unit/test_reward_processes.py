@@ -4,15 +4,15 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from nemo_rl.config.data import EnvConfig
-from nemo_rl.environments.rewards import RewardSpec, excerpt
-from nemo_rl.environments.scorer import Score, Scorer
+from nemo_rl.environments.failures import excerpt
+from nemo_rl.environments.types import Score
 from nemo_rl.errors import UserError
+from tests.scoring import open_scorer, score
 
 STARTS_PROGRAMS = """
 import ctypes, os, pathlib, subprocess
@@ -35,12 +35,13 @@ def reward(prompt, response, answer):
 """
 OWNER = """
 import sys
-from nemo_rl.config.data import EnvConfig
-from nemo_rl.environments.rewards import RewardSpec
+from nemo_rl.config.env import EnvConfig
 from nemo_rl.environments.scorer import Scorer
+from nemo_rl.environments.spec import EnvironmentSpec
+from nemo_rl.environments.types import Problem, Reply
 
-scorer = Scorer(RewardSpec.of("python", EnvConfig(python={"reward": "mine.py:reward"})), cores=1)
-scorer.score("pids", [sys.argv[1]], "")
+scorer = Scorer(EnvironmentSpec.of("python", EnvConfig(python={"reward": "mine.py:reward"})), 1)
+scorer.score(Problem("pids", ""), [Reply.of_text(sys.argv[1])])
 """
 SAYS_TOO_MUCH = """
 import sys
@@ -70,9 +71,8 @@ def in_own_folder(tmp_path, monkeypatch):
 
 def scorer_of(folder, source, name="python", **settings):
     (folder / "mine.py").write_text(source)
-    python = {"reward": "mine.py:reward", **settings}
-    config = EnvConfig(python=python, game={"class_path": "mine.py:Game"})
-    return closing(Scorer(RewardSpec.of(name, config), cores=1))
+    target = {"reward": "mine.py:reward"} if name == "python" else {"class_path": "mine.py:Game"}
+    return open_scorer(name, **target, **settings)
 
 
 def running(pids):
@@ -86,12 +86,12 @@ def running(pids):
 def test_programs_end_with_a_reward_that_times_out_or_crashes_and_with_the_scorer(tmp_path):
     pids = tmp_path / "pids"
     with scorer_of(tmp_path, STARTS_PROGRAMS, timeout_seconds=2) as scorer:
-        assert scorer.score("pids", ["freeze"], "") == [Score(0, "no result within 2 s")]
+        assert score(scorer, "pids", ["freeze"], "") == [Score(0, "no result within 2 s")]
         assert running(pids.read_text()) == []
         crashed = Score(0, "the reward's process ended with status -9")
-        assert scorer.score("pids", ["crash"], "") == [crashed]
+        assert score(scorer, "pids", ["crash"], "") == [crashed]
         assert running(pids.read_text()) == []
-        assert scorer.score("pids", ["return"], "") == [Score(1)]
+        assert score(scorer, "pids", ["return"], "") == [Score(1)]
         assert len(running(pids.read_text())) == 3  # A reward may keep a server for later calls.
     assert running(pids.read_text()) == []
 
@@ -110,10 +110,11 @@ def test_programs_end_with_the_process_that_owns_the_scorer(tmp_path, ending):
 
 def test_a_worker_that_died_while_idle_costs_no_reply_its_reward(tmp_path):
     with scorer_of(tmp_path, STARTS_PROGRAMS) as scorer:
-        worker = psutil.Process(int(scorer.score("", ["pid"], "")[0].reward))
+        worker = psutil.Process(int(score(scorer, "", ["pid"], "")[0].reward))
         worker.kill()
-        assert scorer._pool._workers[0]._lifeline.poll(30)
-        assert scorer.score("pids", ["return"], "") == [Score(1)]
+        (pool,) = scorer._pools.values()
+        pool._workers[0].join()
+        assert score(scorer, "pids", ["return"], "") == [Score(1)]
 
 
 @pytest.mark.parametrize(
@@ -125,8 +126,9 @@ def test_a_worker_that_died_while_idle_costs_no_reply_its_reward(tmp_path):
 )
 def test_a_huge_value_is_shortened_in_whatever_form_it_comes(tmp_path, name, replies):
     with scorer_of(tmp_path, SAYS_TOO_MUCH, name) as scorer:
-        for score in scorer.score("", replies, ""):
-            assert len(repr(score)) < 700 and "(20,000,0" in score.error
+        for failed in score(scorer, "", replies, ""):
+            assert len(repr(failed._replace(traceback=None))) < 700 and "(20,000,0" in failed.error
+            assert len(failed.traceback or "") < 1500
 
 
 @pytest.mark.parametrize(

@@ -3,18 +3,18 @@
 import multiprocessing
 import runpy
 import signal
-from contextlib import closing
 
 import pytest
 
 from nemo_rl.cluster.signals import keep_signals_blocked
-from nemo_rl.config.data import EnvConfig
 from nemo_rl.environments import answer_line_reward, math_reward
 from nemo_rl.environments.first_integer import first_integer_reward
-from nemo_rl.environments.rewards import RewardSpec
-from nemo_rl.environments.scorer import Score, Scorer
+from nemo_rl.environments.rewards import load_reward
+from nemo_rl.environments.spec import RewardSpec, Target
+from nemo_rl.environments.types import Score
 from nemo_rl.errors import UserError
 from tests.functional.command import ROOT
+from tests.scoring import open_scorer, score
 
 
 @pytest.mark.parametrize(
@@ -65,17 +65,12 @@ def test_the_example_reward_does_not_take_a_longer_number_for_the_answer():
 
 
 def test_a_reply_that_freezes_the_verifier_is_killed_and_the_rest_are_scored():
-    spec = RewardSpec.of("math", EnvConfig(math={"timeout_seconds": 3, "num_workers": 1}))
     others = set(multiprocessing.active_children())
-    with closing(Scorer(spec, cores=1)) as scorer:
+    with open_scorer("math", timeout_seconds=3) as scorer:
         (first_process,) = set(multiprocessing.active_children()) - others
-        scores = scorer.score("", [r"\boxed{4}", r"\boxed{9^{9^{9^9}}}", r"\boxed{4}"], "4")
+        scores = score(scorer, "", [r"\boxed{4}", r"\boxed{9^{9^{9^9}}}", r"\boxed{4}"], "4")
         assert scores == [Score(1), Score(0, "no result within 3 s"), Score(1)]
         assert not first_process.is_alive()
-
-
-def python_spec(target):
-    return RewardSpec.of("python", EnvConfig(python={"reward": target}))
 
 
 def test_a_users_reward_can_fail_in_any_way_without_taking_others_along(tmp_path, monkeypatch):
@@ -89,8 +84,8 @@ def test_a_users_reward_can_fail_in_any_way_without_taking_others_along(tmp_path
         "    assert (prompt, answer) == ('p', [1])\n"
         "    return os._exit(3) if response == 'exit' else OUTCOMES[response]\n"
     )
-    with closing(Scorer(python_spec("mine.py:reward"), cores=1)) as scorer:
-        scores = scorer.score("p", ["nan", "text", "other", "exit", "ok"], [1])
+    with open_scorer("python", reward="mine.py:reward") as scorer:
+        scores = score(scorer, "p", ["nan", "text", "other", "exit", "ok"], [1])
     assert [score.reward for score in scores] == [0, 0, 0, 0, 1]
     assert [score.error for score in scores] == [
         "the reward function returned nan, not a finite number",
@@ -105,8 +100,8 @@ def test_a_reward_is_found_in_a_module_whose_name_is_no_identifier(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my-rewards").mkdir()
     (tmp_path / "my-rewards/01_short.py").write_text("def score(*texts): return 0.5")
-    with closing(Scorer(python_spec("my-rewards.01_short:score"), cores=1)) as scorer:
-        assert scorer.score("", [""], "") == [Score(0.5)]
+    with open_scorer("python", reward="my-rewards.01_short:score") as scorer:
+        assert score(scorer, "", [""], "") == [Score(0.5)]
 
 
 def test_a_reward_outlasts_sigterm_and_what_it_starts_does_not(tmp_path, monkeypatch):
@@ -123,8 +118,8 @@ def test_a_reward_outlasts_sigterm_and_what_it_starts_does_not(tmp_path, monkeyp
     keep_signals_blocked()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # As in an actor.
     try:
-        with closing(Scorer(python_spec("mine.py:reward"), cores=1)) as scorer:
-            assert scorer.score("", [""], "") == [Score(-2 * signal.SIGTERM)]
+        with open_scorer("python", reward="mine.py:reward") as scorer:
+            assert score(scorer, "", [""], "") == [Score(-2 * signal.SIGTERM)]
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -135,9 +130,10 @@ def test_a_reward_outlasts_sigterm_and_what_it_starts_does_not(tmp_path, monkeyp
         ("mine.py", "write path/to/file.py:function"),
         ("gone.py:reward", "No such file"),
         ("math:reward", "has no attribute 'reward'"),
-        ("math:sqrt", "too many positional arguments"),
+        ("math:sqrt", "nothing supplies its argument `x`"),
+        ("math:pi", "this float cannot be called"),
     ],
 )
 def test_a_reward_that_cannot_be_called_is_refused(target, cause):
     with pytest.raises(UserError, match=cause):
-        python_spec(target).load()
+        load_reward(RewardSpec(Target("env.python.reward", target)))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nemo_rl.config.load import load_config
-from nemo_rl.environments.scorer import Score
+from nemo_rl.environments.types import Score
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.generation.engine import Response
 from nemo_rl.rollouts.buffer import RolloutBuffer
@@ -19,11 +19,11 @@ SHAPING = (
 )
 
 
-def rollout(*replies, given=5, reward=0.0, error=None, truncated=False):
+def rollout(*replies, given=5, reward=0.0, error=None, truncated=False, unscored=False):
     """`replies` are lengths, and `given` is the prompt's."""
     prompt = SimpleNamespace(tokens=np.zeros(given), env_name="python", where="row 1")
     turns = [Turn(np.zeros(0), Response(np.zeros(it), np.zeros(it), False)) for it in replies]
-    return Rollout(prompt, turns, "", Score(reward, error), truncated, 0)
+    return Rollout(prompt, turns, "", Score(reward, error, unscored=unscored), truncated, 0)
 
 
 @pytest.fixture
@@ -78,3 +78,27 @@ def test_breaking_the_environment_does_not_escape_the_penalty_for_length(rewards
 def test_dynamic_sampling_drops_a_group_whose_rewards_differ_by_rounding(rewards, group):
     with pytest.raises(RunStopped, match="gave 0 of the 1 groups"):
         rewards([rollout(1, reward=it) for it in group], "grpo.use_dynamic_sampling=true")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (),
+        SHAPING,
+        ("grpo.reward_shaping={enabled: true, stop_properly_penalty_coef: 0.5}",),
+        ("grpo.reward_scaling={enabled: true, source_min: -2, target_min: -1}",),
+    ],
+)
+def test_an_unscored_sample_gets_no_reward_and_changes_no_other(rewards, settings):
+    group = [rollout(2, error="crashed"), rollout(15, reward=-1), rollout(20, truncated=True)]
+    first, *others = rewards([rollout(20, truncated=True, unscored=True), *group], *settings)
+    assert np.isnan(first) and others == rewards(group, *settings)
+
+
+@pytest.mark.parametrize("scores", [(1, 1, None), (1, None, None), (None, None, None)])
+def test_dynamic_sampling_does_not_take_an_unscored_sample_for_a_difference(rewards, scores):
+    group = [rollout(1, reward=score or 0, unscored=score is None) for score in scores]
+    with pytest.raises(RunStopped, match="gave 0 of the 1 groups"):
+        rewards(group, "grpo.use_dynamic_sampling=true")
+    kept = rewards([*group, rollout(1), rollout(1, reward=2)], "grpo.use_dynamic_sampling=true")
+    assert kept[-2:] == [0, 2]

@@ -1,24 +1,25 @@
 """Environments keep their state over several turns, and only the replies carry loss."""
 
 import runpy
-from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
 
 from fixtures import tiny
-from nemo_rl.config.data import EnvConfig
 from nemo_rl.config.load import load_config, to_yaml
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.observations import Observations
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
-from nemo_rl.environments.rewards import RewardSpec
-from nemo_rl.environments.scorer import Score, Scorer
+from nemo_rl.environments.spec import EnvironmentSpec, Target
+from nemo_rl.environments.turns import load_class
+from nemo_rl.environments.types import Problem, Score
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Response
 from nemo_rl.rollouts.types import Rollout, Turn, to_batch
 from tests.functional.command import ROOT
+from tests.scoring import open_scorer
 
 CALCULATOR = ROOT / "examples/calculator.py"
 CLOSING = (
@@ -27,8 +28,8 @@ CLOSING = (
 )
 
 
-def spec(target, **kwargs):
-    return RewardSpec.of("mine", EnvConfig(mine={"class_path": target, "kwargs": kwargs}))
+def load(target, **kwargs):
+    return load_class(Target("env.mine.class_path", target, kwargs))
 
 
 @pytest.fixture
@@ -79,9 +80,11 @@ def test_each_conversation_has_its_own_state_and_its_own_failures(tmp_path):
         "        odd = {'end': End(2), 'number': 1.0, 'inf': End(1e999), 'int': Observation(4)}\n"
         "        return odd.get(reply, Observation(self.said, 0.5))\n"
     )
-    with closing(Scorer(spec(f"{tmp_path}/mine.py:Echo", glue="+"), cores=2)) as scorer:
-        first, second, *failed = scorer.score("p", ["x", "y", "number", "inf", "int", "lock"], "a")
-        again, end = scorer.score("p", ["z", "end"], "a", first.state)
+    settings = {"class_path": f"{tmp_path}/mine.py:Echo", "kwargs": {"glue": "+"}}
+    with open_scorer("mine", cores=2, **settings) as scorer:
+        step = partial(scorer.step, Problem("p", "a"))
+        first, second, *failed = map(step, ["x", "y", "number", "inf", "int", "lock"])
+        again, end = step("z", first.state), step("end", first.state)
     assert [score.observation.text for score in (first, second, again)] == [
         "pa+x",
         "pa+y",
@@ -101,7 +104,7 @@ def test_a_conversation_that_changes_its_kwargs_changes_only_its_own(tmp_path):
         "    def step(self, reply):\n"
         "        return self.hints.pop(0)\n"
     )
-    start = spec(f"{tmp_path}/mine.py:Hints", game={"hints": ["a", "b"]}).load_class()
+    start = load(f"{tmp_path}/mine.py:Hints", game={"hints": ["a", "b"]})
     assert [start("p", "a").step("") for _ in range(2)] == ["a", "a"]
 
 
@@ -115,7 +118,7 @@ def test_a_conversation_that_changes_its_kwargs_changes_only_its_own(tmp_path):
 )
 def test_a_class_that_cannot_serve_is_refused(target, kwargs, cause):
     with pytest.raises(UserError, match=f"env.mine.class_path.*{cause}"):
-        spec(target, **kwargs).load_class()
+        load(target, **kwargs)
 
 
 def test_the_resolved_config_keeps_a_users_environment(config_file):
@@ -156,5 +159,7 @@ def test_the_calculator_rewards_the_last_number_and_limits_its_calls():
 def test_the_calculators_config_finds_its_class(monkeypatch):
     monkeypatch.chdir(ROOT)
     config = load_config("examples/calculator.yaml")
-    calculator = RewardSpec.of("calculator", config.env).load_class()("", "1,200")
+    calculator = load_class(EnvironmentSpec.of("calculator", config.env).environment_class)(
+        "", "1,200"
+    )
     assert calculator.step("1200").reward == 1 and config.idle_keys == []

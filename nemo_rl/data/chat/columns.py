@@ -32,6 +32,7 @@ _OTHER_INPUTS = (*_MESSAGE_COLUMNS, "instruction", "prompt")
 _ALPACA_COLUMNS = ("instruction", "context", "input")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _TEMPLATE_COLUMNS = ("tools", "functions", "chat_template_kwargs")
+_MOST_NAMES = 1000  # Rows that each have columns of their own must not all get each other's.
 
 KNOWN_COLUMNS = (
     *_OTHER_INPUTS,
@@ -56,8 +57,9 @@ class BlankAnswer(UserError):
 class Columns:
     """This reads a source's rows as prompts with answers (GRPO), or as conversations (SFT)."""
 
-    def __init__(self, source: SourceConfig) -> None:
+    def __init__(self, source: SourceConfig, needs_answers: bool = True) -> None:
         self._source = source
+        self._needs_answers = needs_answers
         self._named = source.named
         self._input_key = source.input_column
         self._output_key = source.output_column
@@ -66,6 +68,12 @@ class Columns:
         """These columns held a value that was ignored, in at least one row."""
         self.notices: Counter[str] = Counter()
         """This counts the rows that each warning applies to. A warning's {} takes the count."""
+        self.names: dict[str, None] = {}
+        """The keys are the columns of the problems so far, in the order in which they came."""
+        self.has_answers = False
+        self.first_missing_answer: UserError | None = None
+        """Without `needs_answers`, this is the error that the first row with no answer was spared.
+        """
 
     def problem(self, row: Any, where: RowLabel) -> tuple[Messages, Any]:
         """Return a row's prompt for GRPO, and the answer that a reply is scored against.
@@ -73,7 +81,7 @@ class Columns:
         The answer is text, or the row's own list or map. Assistant messages at the end of the input
         are removed from the prompt, unless the source sets `continue_final_message`. If the output
         column has no value and `output_key` is not set, the answer is the last of the removed
-        messages. A row that still has no answer is refused.
+        messages. A row that still has no answer is refused, or without `needs_answers` gets None.
         """
         input_key, output_key = self._keys(row, where)
         messages, used = self._read_input(row, input_key, where)
@@ -95,7 +103,11 @@ class Columns:
                 "to be continued, set the source's continue_final_message=true"
             ] += 1
         if answer is None:
-            raise self._no_answer_error(row, output_key, where)
+            self._note_missing_answer(row, output_key, where)
+        else:
+            self.has_answers = True
+        if len(self.names) < _MOST_NAMES:
+            self.names.update(dict.fromkeys(row))
         if isinstance(answer, str):
             answer = self._final_answer(check_text(answer, where), where)
         self.note_unread(row, [*used, output_key])
@@ -260,6 +272,14 @@ class Columns:
             error_class = BlankAnswer if found else UserError
             raise error_class(f"{where}: a {self._source.dataset_name} answer follows {marker}")
         return final.strip()
+
+    def _note_missing_answer(self, row: dict[str, Any], key: str, where: str) -> None:
+        if self._needs_answers:
+            raise self._no_answer_error(row, key, where)
+        if self.first_missing_answer is None:
+            self.first_missing_answer = self._no_answer_error(row, key, where)
+        if key in row or self._source.output_key:
+            self.notices["{} rows have no answer, so their rewards get None as `answer`"] += 1
 
     def _no_answer_error(self, row: dict[str, Any], key: str, where: str) -> UserError:
         error_class = BlankAnswer if key in row or key.partition(".")[0] in row else UserError

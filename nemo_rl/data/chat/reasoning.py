@@ -31,6 +31,17 @@ def after_reasoning(response: str) -> str:
     return "" if _OPENING.search(rest) else rest
 
 
+def reasoning_of(response: str) -> str:
+    """Return the text of the reasoning blocks without their tags, or "" if there are none.
+
+    A block that never closed counts too. Several blocks are joined with line breaks.
+    """
+    *closed, rest = _CLOSING.split(response)
+    blocks = [_OPENING.split(part, maxsplit=1)[-1] for part in closed]
+    blocks += _OPENING.split(rest, maxsplit=1)[1:]
+    return "\n".join(block.strip() for block in blocks)
+
+
 class ReplyDecoder:
     """This decodes replies for rewards and logs, and keeps the tags around their reasoning."""
 
@@ -51,10 +62,10 @@ class ReplyDecoder:
         """
         if self._has_special_tags:
             kept = [[token for token in reply if token not in self._skipped] for reply in replies]
-            texts = [self._with_special_tokens(tokens) for tokens in kept]
+            texts = [self.with_special_tokens(tokens) for tokens in kept]
         else:
             texts = self._chat.decode(replies)
-        opening = self._open_tag(self._with_special_tokens(context))
+        opening = self._open_tag(self.with_special_tokens(context))
         return [opening + text for text in texts]
 
     def _open_tag(self, context: str) -> str:
@@ -87,8 +98,9 @@ class ReplyDecoder:
         # Some templates write the header whether or not they are asked to.
         header = _OPENING.split(prompt.removeprefix(plain) or prompt)[0]
         tokens = self._chat.tokenizer.encode(header, add_special_tokens=False)
-        return self._with_special_tokens(tokens).strip()
+        return self.with_special_tokens(tokens).strip()
 
-    def _with_special_tokens(self, tokens: Sequence[int]) -> str:
+    def with_special_tokens(self, tokens: Sequence[int]) -> str:
+        """Return the text of `tokens`, with every special token written out."""
         text: str = self._chat.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return text

@@ -85,6 +85,7 @@ class Source(Generic[Row]):
 
     def __init__(self, config: SourceConfig, reader: Reader[Row]) -> None:
         self.config = config
+        self.columns = reader.columns
         self._reader = reader
         self.name = config.data_path or config.dataset_name or ""
         self._problem_hashes = array("Q")
@@ -157,7 +158,7 @@ class Source(Generic[Row]):
 
     def _report_checks(self, total: int, blanks: int) -> None:
         """Log the rows, messages and columns that checking left out."""
-        columns = self._reader.columns
+        columns = self.columns
         notices = columns.notices + Counter({"dropped {} rows whose answer is blank": blanks})
         for notice, count in notices.items():
             log.warning("%s: %s", self.name, notice.format(f"{count} of {total}"))

@@ -1,0 +1,43 @@
+"""This module describes the failures of a user's code, briefly and without its secrets."""
+
+import math
+import traceback
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.environments.types import Score
+from nemo_rl.redaction import redact
+
+_LONGEST_EXCERPT = 500
+_LONGEST_SECRET = 10_000
+_MOST_TRACEBACK_PARTS = 100
+_CALLERS = {str(Path(__file__).with_name(name)) for name in ("rewards.py", "turns.py")}
+
+
+def excerpt(text: str) -> str:
+    """Shorten a message from the user's code, since it may be logged for every failed sample.
+
+    A long message is redacted and then cut between words, because later redaction would not
+    recognize a secret that was cut in two.
+    """
+    if len(text) <= _LONGEST_EXCERPT:
+        return text
+    start = redact(text[: _LONGEST_EXCERPT + _LONGEST_SECRET])[:_LONGEST_EXCERPT]
+    return f"{start.rpartition(' ')[0]} ... ({len(text):,} characters)".lstrip()
+
+
+def score_of_exception(error: BaseException) -> Score:
+    """Return a failed score, with a traceback that starts in the user's code."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename in _CALLERS:
+        frames = frames.tb_next
+    parts = traceback.format_exception(type(error), error, frames)[-_MOST_TRACEBACK_PARTS:]
+    shown = "\n".join(excerpt(part.removesuffix("\n")) for part in parts)
+    return Score(0.0, excerpt(f"{type(error).__name__}: {error}"), traceback=shown)
+
+
+def finite_score(value: Any, origin: str) -> Score:
+    """Return `value` as a score, which has failed unless the value is a finite number."""
+    if not hasattr(value, "__float__") or not math.isfinite(value):
+        return Score(0.0, f"{origin} {excerpt(repr(value))}, not a finite number")
+    return Score(float(value))

@@ -1,0 +1,117 @@
+"""This module turns an environment's config into what its scorer must load, and imports that."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS
+from nemo_rl.config.env import CallConfig, EnvConfig, RewardConfig, ScoringConfig
+from nemo_rl.environments.failures import excerpt
+from nemo_rl.errors import UserError
+from nemo_rl.files import expanded
+
+
+@dataclass(frozen=True)
+class Target:
+    """A target is a function or a class that the config names."""
+
+    key: str
+    """This config key names it, such as `env.python.reward`."""
+    path: str
+    """This is `path/to/file.py:name`, `module:name`, or the name of a built-in reward."""
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    folder: Path = field(default_factory=Path.cwd)
+    """The command was run in this folder. Relative paths and the user's modules start here."""
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.path}"
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.path in BUILT_IN_REWARDS
+
+    @contextmanager
+    def imported(self, noun: str, wanted: str) -> Iterator[Any]:
+        """Import and yield the target. Any error, also in the `with` body, becomes a UserError."""
+        location, _, name = BUILT_IN_REWARDS.get(self.path, self.path).rpartition(":")
+        if not location or not name:
+            raise UserError(f"{self}: write path/to/file.py:{noun} or module:{noun}")
+        try:
+            yield getattr(self._import(location), name)
+        except UserError as error:
+            raise UserError(f"{self}: {excerpt(str(error))}") from error
+        except (Exception, SystemExit) as error:
+            cause = excerpt(f"{type(error).__name__}: {error}")
+            raise UserError(f"{self} does not give {wanted}: {cause}") from error
+
+    def _import(self, location: str) -> ModuleType:
+        if not location.endswith(".py"):
+            sys.path.append(str(self.folder))
+            # `pkgutil.resolve_name` would refuse a module or a folder such as `my-rewards`.
+            return importlib.import_module(location)
+        path = self.folder / expanded(location)
+        sys.path.append(str(path.parent))
+        spec = importlib.util.spec_from_file_location("user_reward", path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+
+@dataclass(frozen=True)
+class RewardSpec:
+    """This is one reward function of an environment."""
+
+    target: Target
+    name: str | None = None
+    """An entry of `env.NAME.rewards` has a name. The one reward of a built-in environment has none.
+    """
+    weight: float = 1.0
+    is_per_group: bool = False
+
+    @classmethod
+    def of(cls, key: str, config: RewardConfig) -> Self:
+        """Return the spec of the entry of `env.NAME.rewards` at `key`."""
+        target = Target(f"{key}.path", config.path, config.kwargs)
+        return cls(target, config.display_name, config.weight, config.per == "group")
+
+
+@dataclass(frozen=True)
+class EnvironmentSpec:
+    """This tells a scorer what to load for one environment, and with which limits."""
+
+    scoring: ScoringConfig
+    rewards: Sequence[RewardSpec]
+    environment_class: Target | None = None
+
+    @classmethod
+    def of(cls, name: str, config: EnvConfig) -> Self:
+        """Return the spec of the environment that a source's `env_name` calls `name`."""
+        if own := config.own.get(name):
+            key = f"env.{name}"
+            rewards = [
+                RewardSpec.of(f"{key}.rewards.{index}", entry)
+                for index, entry in enumerate(own.rewards)
+            ]
+            if own.class_path is None:
+                return cls(own, rewards)
+            return cls(own, rewards, Target(f"{key}.class_path", own.class_path, own.kwargs))
+        if name == "python":
+            target = Target("env.python.reward", config.python.reward or "")
+            return cls(config.python, [RewardSpec(target)])
+        if name == "first_integer":
+            return cls(ScoringConfig(num_workers=1), [RewardSpec(Target("env_name", name))])
+        by_line = config.math.math_verify_impl == "dapo_math_verify"
+        target = Target("env_name", "answer_line" if by_line else "math")
+        return cls(config.math, [RewardSpec(target)])
+
+    @property
+    def concurrency(self) -> int:
+        """This many calls to `async def` rewards may be in flight."""
+        return self.scoring.concurrency if isinstance(self.scoring, CallConfig) else 1
