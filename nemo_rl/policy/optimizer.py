@@ -14,6 +14,8 @@ from nemo_rl.config.policy import OptimizerConfig, PolicyConfig, SchedulerEntry
 from nemo_rl.errors import UserError
 
 _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
+# In torch 2.14, these step with in-place operations that a DTensor refuses.
+_FAIL_UNDER_FSDP = (torch.optim.Adafactor, torch.optim.Rprop)
 
 
 def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> Optimizer:
@@ -70,15 +72,7 @@ def moments(config: OptimizerConfig) -> int:
     if not config.name.startswith("torch."):
         return 2
     weight = torch.zeros(64, 64)
-    weight.grad = torch.ones_like(weight)
-    # This trial step is on the CPU, and `capturable` works only on a GPU.
-    kwargs = {name: value for name, value in config.kwargs.items() if name != "capturable"}
-    optimizer = build_optimizer([weight], config.model_copy(update={"kwargs": kwargs}))
-    try:
-        optimizer.step()
-    except Exception as error:  # Bad kwargs may cause any error.
-        raise UserError(f"{config.name} cannot take a plain step: {error}") from error
-    entries = optimizer.state[weight].values()
+    entries = _after_a_step([weight], config).state[weight].values()
     return sum(getattr(entry, "shape", None) == weight.shape for entry in entries)
 
 
@@ -90,12 +84,12 @@ def check_installed(config: OptimizerConfig) -> None:
 
 
 def check_optimizer(config: PolicyConfig) -> None:
-    """Refuse optimizer or scheduler settings that fail a short trial on one small parameter.
+    """Refuse optimizer or scheduler settings that fail a short trial on small parameters.
 
-    The trial builds both, and advances the schedule once. Only the workers import an optimizer from
-    outside torch, so such an optimizer is not tried, and the trial uses the default one in its
-    place. Under TP or EP, a class named Adafactor, LBFGS or Muon is also refused, since those need
-    whole matrices.
+    The trial builds both, and steps each once. Only the workers import an optimizer from outside
+    torch, so such an optimizer is not tried, and the trial uses the default one in its place. Under
+    TP or EP, a class named Adafactor, LBFGS or Muon is also refused, since those need whole
+    matrices.
     """
     optimizer = config.optimizer
     layout = config.dtensor_cfg
@@ -107,11 +101,33 @@ def check_optimizer(config: PolicyConfig) -> None:
         )
     if not optimizer.name.startswith("torch."):
         optimizer = OptimizerConfig()
-    schedule = Schedule(build_optimizer([torch.zeros(2, 2)], optimizer), config.scheduler)
+    if _resolve(optimizer.name, Optimizer) in _FAIL_UNDER_FSDP:
+        raise UserError(
+            f"policy.optimizer.name={optimizer.name} cannot update weights that FSDP holds, even "
+            "on one device; use another optimizer, such as torch.optim.AdamW"
+        )
+    weights = [torch.zeros(2, 2)]
+    if not layout.lora_cfg.enabled:
+        weights.append(torch.zeros(2))  # A model has vectors too, but its adapters have none.
+    schedule = Schedule(_after_a_step(weights, optimizer), config.scheduler)
     try:
         schedule.advance()
     except Exception as error:  # Bad kwargs may cause any error.
         raise UserError(f"policy.scheduler fails on its first tick: {error!r}") from error
+
+
+def _after_a_step(weights: list[torch.Tensor], config: OptimizerConfig) -> Optimizer:
+    """Return an optimizer of `weights` that has taken a trial step, or refuse it if that fails."""
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    # This trial step is on the CPU, and `capturable` works only on a GPU.
+    kwargs = {name: value for name, value in config.kwargs.items() if name != "capturable"}
+    optimizer = build_optimizer(weights, config.model_copy(update={"kwargs": kwargs}))
+    try:
+        optimizer.step()
+    except Exception as error:  # Bad kwargs may cause any error.
+        raise UserError(f"{config.name} cannot take a plain step: {error}") from error
+    return optimizer
 
 
 def _resolve(name: str, base: type) -> type:
