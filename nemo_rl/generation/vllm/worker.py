@@ -14,6 +14,7 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+from vllm.utils.nccl import unpinned_nccl_env
 
 from nemo_rl.generation.vllm.all_reduce import turn_off_flashinfer
 from nemo_rl.generation.vllm.loader import VllmLoader
@@ -105,7 +106,10 @@ class _BucketTransfer(WeightTransferEngine[_Setup, _Update]):
         if update_info.from_disk:
             self.unset = self._receiver.load_from_disk(update_info.from_disk, self.device)
         else:
-            self.unset = self._receiver.receive(update_info.with_frozen)
+            # `VLLM_BATCH_INVARIANT=1` changes NCCL's settings in this process. A group hangs unless
+            # all its ranks agree on them, and NCCL reads them in the first sync.
+            with unpinned_nccl_env():
+                self.unset = self._receiver.receive(update_info.with_frozen)
 
     def finish_weight_update(self) -> None:
         """Do nothing, since the receiver has finished each reload."""
