@@ -169,7 +169,7 @@ def _overridden(
 def _rope_parameters(parsed: PreTrainedConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Merge overrides of `rope_scaling`, `rope_theta` or `rope_parameters` into the model's own.
 
-    transformers 5.17 would reset whatever an override leaves out, such as the base frequency.
+    transformers 5.27 would reset whatever an override leaves out, such as the base frequency.
     """
     present = getattr(parsed, "rope_parameters", None) or {}
     changes = (overrides.get("rope_scaling") or {}) | (overrides.get("rope_parameters") or {})

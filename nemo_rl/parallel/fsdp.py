@@ -60,7 +60,7 @@ def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardS
     )
     assert isinstance(unit, FSDPModule)
     if fsdp_mesh.size() > 1:  # On one rank, this would cost a pass over the gradients.
-        # torch 2.11 needs both calls to sum gradients on gloo, and not average them.
+        # torch 2.14 needs both calls to sum gradients on gloo, and not average them.
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
     copied = [
@@ -100,7 +100,7 @@ def prefetch_next_block(blocks: Sequence[nn.Module]) -> None:
 def fsdp_params(unit: nn.Module) -> list[Any]:
     """Return FSDP's record of each weight that `unit` itself gathers, in its buffer's order.
 
-    The list is empty for a module that is no FSDP unit. torch 2.11 has no public way to reach these
+    The list is empty for a module that is no FSDP unit. torch 2.14 has no public way to reach these
     records.
     """
     state: Any = unit._get_fsdp_state() if isinstance(unit, FSDPModule) else None

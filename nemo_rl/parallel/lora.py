@@ -69,7 +69,7 @@ class Adapter(nn.Module):
 class AdaptedLinear(nn.Module):
     """This linear layer adds an adapter's output to its own.
 
-    It is a class and not a hook, because torch 2.11 would reuse one block's compiled code for
+    It is a class and not a hook, because torch 2.14 would reuse one block's compiled code for
     another block that differs from it only in its hooks.
     """
 
