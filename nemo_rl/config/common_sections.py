@@ -60,10 +60,11 @@ class CheckpointingConfig(Section):
     `DD:HH:MM:SS`. It checks only after each step, so set this well below a job's time limit. It has
     no effect if `enabled` is false.
     """
-    async_save: bool = True
+    async_save: bool | Literal["auto"] = "auto"
     """If true, training pauses only while the workers copy their shards to host memory, and the
     checkpoint is written in the background. That memory is kept for the next save. If false,
-    training waits for the write, which needs little host memory.
+    training waits for the write, which needs little host memory. `auto` means true, unless the
+    memory plan finds that a node has no room for the copy.
     """
     save_consolidated: bool = False
     """If true, each checkpoint also gets a Hugging Face export, in its `policy/consolidated`

@@ -1,6 +1,7 @@
 """This module estimates what a GPU holds in each phase of a step."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from nemo_rl.config.base_run import Config
 from nemo_rl.generation.engine import EngineAllocation
@@ -62,6 +63,8 @@ class Plan:
     """This says how the engines use each GPU. It is None if the run does not generate."""
     phases: dict[str, Phase]
     host: HostBytes
+    must_block_for_saves: bool
+    """It is true if `async_save` is `auto`, and a node has no room for a background save."""
 
     @property
     def overfills_host(self) -> bool:
@@ -138,5 +141,10 @@ def estimate(config: Config, model: ModelConfig, counts: RankParameterCounts, gp
         room_in_rollouts = int((1 - allocation.memory_fraction) * gpu.bytes) - unmovable
     elif allocation and not policy.generation.colocated.enabled:
         phases["generation"] = Phase(engines=engines_awake)
-    host = host_bytes(config, persistent, allocation.engines if allocation else 0, room_in_rollouts)
-    return Plan(config, model, counts, gpu, persistent, tokens, allocation, phases, host)
+    engines = allocation.engines if allocation else 0
+    on_host = partial(host_bytes, config, persistent, engines, room_in_rollouts)
+    async_save = config.checkpointing.async_save
+    lacks_room = gpu.host_bytes is not None and on_host(async_save=True).total > gpu.host_bytes
+    blocks = config.checkpointing.enabled and async_save == "auto" and lacks_room
+    host = on_host(async_save=bool(async_save) and not blocks)
+    return Plan(config, model, counts, gpu, persistent, tokens, allocation, phases, host, blocks)

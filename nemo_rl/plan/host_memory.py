@@ -31,14 +31,18 @@ class HostBytes:
 
 
 def host_bytes(
-    config: Config, state: PersistentBytes, engines: int, room_in_rollouts: int | None
+    config: Config,
+    state: PersistentBytes,
+    engines: int,
+    room_in_rollouts: int | None,
+    async_save: bool,
 ) -> HostBytes:
     """Estimate the needs of the node that needs most. Any node may also run the controller.
 
     `state` is that of one rank, and each GPU that generates has `engines`. If they sleep, the
     trainer may keep `room_in_rollouts` bytes on a GPU while they are awake. Otherwise it is None.
     """
-    saving = _copied_in_a_save(config, state)
+    saving = _copied_in_a_save(config, state, async_save)
     offloaded = sum(state) - sum(state.on_gpu(config.policy))
     moved = 0
     if room_in_rollouts is not None:
@@ -54,14 +58,14 @@ def host_bytes(
     return max(map(on_node, range(config.cluster.num_nodes)), key=lambda node: node.total)
 
 
-def _copied_in_a_save(config: Config, state: PersistentBytes) -> int:
+def _copied_in_a_save(config: Config, state: PersistentBytes, async_save: bool) -> int:
     checkpointing = config.checkpointing
     if not checkpointing.enabled:
         return 0
     # LoRA saves only the weights that it trains, and each of those has a gradient of its own size.
     weights = state.gradients if config.policy.dtensor_cfg.lora_cfg.enabled else state.weights
     optimizer = state.optimizer if checkpointing.save_optimizer else 0
-    if checkpointing.async_save:
+    if async_save:
         return weights + optimizer
     return min(FILE_BYTES, max(weights, optimizer))
 

@@ -16,7 +16,7 @@ from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.estimate import Plan, estimate
 from nemo_rl.plan.gpus import GIB, UNNAMED, Gpu, configured_gpu, known_gpu
 from nemo_rl.plan.precision import check_for_gpu
-from nemo_rl.plan.report import describe, refuse_unless_it_fits
+from nemo_rl.plan.report import BLOCKING_SAVES, describe, refuse_unless_it_fits
 from nemo_rl.plan.shapes import architecture, count_rank_parameters
 from nemo_rl.policy.memory_estimate import RankParameterCounts
 from nemo_rl.policy.optimizer import check_optimizer
@@ -45,28 +45,34 @@ def make_plan(config: Config) -> Plan:
     return estimate(config, model, counts, _divided_if_emulating(gpu, cluster))
 
 
-def check_memory(config: Config, model: ModelConfig, counts: RankParameterCounts) -> None:
+def check_memory(config: Run, model: ModelConfig, counts: RankParameterCounts) -> Run:
     """Refuse a run that does not fit the GPUs that it will get, or needs FP8 that they lack.
 
-    With `cluster.check_memory=false`, only FP8 is checked. If the GPUs cannot be identified, both
-    checks are skipped.
+    Return `config`, with blocking saves if `async_save` is `auto` and the host needs them. With
+    `cluster.check_memory=false`, nothing is refused for its memory. If the GPUs cannot be
+    identified, this does none of that.
     """
-    gpu = _gpu_of_the_run(config.cluster)
-    if gpu:
-        check_for_gpu(config.policy, gpu)
-    if not config.cluster.check_memory:
-        return
+    cluster = config.cluster
+    gpu = _gpu_of_the_run(cluster)
     if not gpu:
-        log.warning("The cluster's GPUs are unknown. To check memory, set cluster.gpu_type.")
-        return
-    if cluster_address() and not config.cluster.in_process:
-        gpu = gpu._replace(host_bytes=node_memory(config.cluster))
-    gpu = _with_configured_host(gpu, config.cluster)
-    plan = estimate(config, model, counts, _divided_if_emulating(gpu, config.cluster))
-    way_out = "This is an estimate; cluster.check_memory=false starts the run all the same."
-    if plan.overfills_host:
-        way_out += " If the nodes have more memory than was found, set cluster.host_memory_gib."
-    refuse_unless_it_fits(plan, f"\n\n{describe(plan)}\n\n{way_out}")
+        if cluster.check_memory:
+            log.warning("The cluster's GPUs are unknown. To check memory, set cluster.gpu_type.")
+        return config
+    check_for_gpu(config.policy, gpu)
+    if cluster_address() and not cluster.in_process:
+        gpu = gpu._replace(host_bytes=node_memory(cluster))
+    gpu = _with_configured_host(gpu, cluster)
+    plan = estimate(config, model, counts, _divided_if_emulating(gpu, cluster))
+    if cluster.check_memory:
+        way_out = "This is an estimate; cluster.check_memory=false starts the run all the same."
+        if plan.overfills_host:
+            way_out += " If the nodes have more memory than was found, set cluster.host_memory_gib."
+        refuse_unless_it_fits(plan, f"\n\n{describe(plan)}\n\n{way_out}")
+    if not plan.must_block_for_saves:
+        return config
+    log.warning(BLOCKING_SAVES)
+    checkpointing = config.checkpointing.model_copy(update={"async_save": False})
+    return config.model_copy(update={"checkpointing": checkpointing})
 
 
 def with_precision(config: Run, device_type: DeviceType) -> Run:

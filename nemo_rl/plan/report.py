@@ -26,6 +26,7 @@ _HOST_LABELS = {
     "total": "total",
 }
 _MAX_SUGGESTIONS = 5
+BLOCKING_SAVES = "Training waits for each save, as a node has no room for a background save's copy."
 
 
 def describe(plan: Plan) -> str:
@@ -108,3 +109,5 @@ def _host_table(plan: Plan) -> Iterator[str]:
         yield f"{'available':<18}{plan.gpu.host_bytes / GIB:>12.1f}"
     else:
         yield "To check that against your nodes, set cluster.host_memory_gib."
+    if plan.must_block_for_saves:
+        yield BLOCKING_SAVES

@@ -58,7 +58,7 @@ def _candidate_changes(plan: Plan) -> Iterator[list[Change]]:
     policy = plan.config.policy
     axes = policy.dtensor_cfg
     vllm = policy.generation.vllm_cfg
-    if plan.overfills_host and plan.config.checkpointing.async_save:
+    if plan.overfills_host and plan.config.checkpointing.async_save is True:
         yield [{"checkpointing.async_save": False}]
     if policy.token_budgets is None or policy.token_budgets.train_mb_tokens != "auto":
         section = "dynamic_batching" if policy.dynamic_batching.enabled else "sequence_packing"

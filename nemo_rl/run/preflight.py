@@ -52,7 +52,10 @@ class RunInputs(Generic[Run, Row]):
     """
 
     config: Run
-    """This is the run's config, with `precision: auto` resolved to a dtype."""
+    """This is the run's config, with `precision: auto` resolved to a dtype.
+
+    If `async_save` is still `auto`, the run saves in the background.
+    """
     device_type: DeviceType
     base_model: HfCheckpoint
     parameter_counts: RankParameterCounts | None
@@ -92,7 +95,7 @@ def read_inputs(
     model = model.with_tower(policy.freeze_vision_tower)
     model = model.with_lora(policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
-    counts = _count_and_check_memory(config, model, device_type)
+    config, counts = _count_and_check_memory(config, model, device_type)
     chat = open_chat(policy, folder, model)
     rows = read_rows(config, model, chat)
 
@@ -106,7 +109,7 @@ def read_inputs(
                 "random; set policy.freeze_vision_tower=false"
             )
         model = model.with_tower(frozen=True, has_images=True)
-        counts = _count_and_check_memory(config, model, device_type)
+        config, counts = _count_and_check_memory(config, model, device_type)
     folder = fetch(policy.model_name, "policy.model_name", weights=not is_random)
     seed = config.schedule.seed
     base_model = (
@@ -129,9 +132,8 @@ def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> C
 
 def _count_and_check_memory(
     config: Run, model: ModelConfig, device_type: DeviceType
-) -> RankParameterCounts | None:
+) -> tuple[Run, RankParameterCounts | None]:
     if device_type != "cuda":
-        return None
+        return config, None
     counts = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
-    check_memory(config, model, counts)
-    return counts
+    return check_memory(config, model, counts), counts

@@ -56,16 +56,32 @@ def test_lora_copies_only_its_adapters():
     assert 0 < plan.host.saving == 3 * plan.state.gradients < WEIGHTS / 10
 
 
-def test_a_small_node_is_refused_with_a_way_out(capsys):
+def test_a_small_node_blocks_for_saves_unless_the_user_insists(capsys):
     """A node has a quarter of 27.01B parameters, at 12 bytes each."""
     words = ["plan", "--config", str(recipe("grpo-gemma3-27b*long")), H100]
     words += ["cluster={num_nodes: 4, host_memory_gib: 100}"]
-    assert main(words) == 2
+    assert main(words) == 0
+    out = " ".join(capsys.readouterr().out.split())
+    assert "checkpoint copy 32.0" in out and "Training waits for each save" in out
+
+    assert main([*words, "checkpointing.async_save=true"]) == 2
     out, error = capsys.readouterr()
     assert "checkpoint copy 75.5" in " ".join(out.split())
     assert "GiB of host memory, and has 100.0" in error
     assert "\n  checkpointing.async_save=false\n" in error
-    assert main([*words, "checkpointing.async_save=false"]) == 0
+    assert "Training waits" not in out
+
+
+@pytest.mark.parametrize("is_checked", [True, False])
+@pytest.mark.parametrize(("host_gib", "async_save"), [(100, False), (200, "auto")])
+def test_a_run_saves_in_the_background_only_if_it_has_room(
+    host_gib, async_save, is_checked, caplog
+):
+    cluster = f"{{num_nodes: 4, host_memory_gib: {host_gib}, check_memory: {is_checked}}}"
+    plan = plan_of("grpo-gemma3-27b*long", f"cluster={cluster}", "cluster.device=cpu")
+    config = planning.check_memory(plan.config, plan.model, plan.parameter_counts)
+    assert config.checkpointing.async_save == async_save
+    assert ("Training waits for each save" in caplog.text) == (not async_save)
 
 
 @pytest.mark.parametrize("address", [None, "head:6379"])

@@ -388,7 +388,12 @@ def test_training_a_tower_on_no_image_is_warned_of(qwen, tmp_path, picture, capl
 
 def test_a_run_checks_its_memory_with_a_frozen_tower(qwen, tmp_path, picture, monkeypatch):
     checked = []
-    monkeypatch.setattr(preflight, "check_memory", lambda *given: checked.append(given[-1].frozen))
+
+    def check_memory(config, _, counts):
+        checked.append(counts.frozen)
+        return config
+
+    monkeypatch.setattr(preflight, "check_memory", check_memory)
     read = inputs_of(qwen, tmp_path, asked("a.png"), "cuda")
     assert (
         checked[-1]
