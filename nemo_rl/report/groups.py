@@ -57,10 +57,12 @@ class Group:
         return shared | {"samples": list(map(_sample, self.records, self.tokens))}
 
     def _largest_gap(self) -> float | None:
-        gaps = [gap for log in self.tokens if log and (gap := _gaps(log)) is not None]
-        if not gaps:
+        logs = [log for log in self.tokens if log]
+        trainer = [log.trainer_logprobs for log in logs if log.trainer_logprobs is not None]
+        if not trainer:
             return None
-        sizes = np.abs(np.concatenate(gaps))
+        generator = np.concatenate([log.generator_logprobs for log in logs])
+        sizes = np.abs(_gaps(np.concatenate(trainer), generator))
         return round(float(sizes.max(initial=0, where=np.isfinite(sizes))), 4)
 
 
@@ -100,17 +102,14 @@ def _sample(record: dict[str, Any], log: TokenLog | None) -> dict[str, Any]:
     if log:
         sample["text_lengths"] = log.text_lengths.tolist()
         sample["logprobs"] = _thousandths(log.generator_logprobs)
-        if (gaps := _gaps(log)) is not None:
-            sample["gaps"] = _thousandths(gaps)
+        if log.trainer_logprobs is not None:
+            sample["gaps"] = _thousandths(_gaps(log.trainer_logprobs, log.generator_logprobs))
     return sample
 
 
-def _gaps(log: TokenLog) -> np.ndarray | None:
-    """Return the trainer's log-probabilities minus the generator's, if the trainer has any."""
-    if log.trainer_logprobs is None:
-        return None
+def _gaps(trainer: np.ndarray, generator: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):  # Both may be -inf.
-        gaps: np.ndarray = log.trainer_logprobs - log.generator_logprobs
+        gaps: np.ndarray = trainer - generator
     return gaps
 
 

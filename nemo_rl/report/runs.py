@@ -51,7 +51,14 @@ def read_runs(log_dirs: Sequence[Path]) -> list[Run]:
     parts: dict[Path, list[Path]] = {}
     origins_in = cache(_origins_in)
     for folder in dict.fromkeys(folder for path in log_dirs for folder in _log_folders(path)):
-        if (first := _first_step(folder)) is not None:
+        damage: list[str] = []
+        first = _first_step(folder, damage)
+        if damage:
+            raise UserError(
+                f"no line of {folder / _METRICS} is a step in JSON and UTF-8; use the file that "
+                "the run wrote, or leave this folder out"
+            )
+        if first is not None:
             origin = origins_in(folder.parent).get(folder, folder) if first > 1 else folder
             parts.setdefault(origin, []).append(folder)
     if not parts:
@@ -62,13 +69,13 @@ def read_runs(log_dirs: Sequence[Path]) -> list[Run]:
 
 
 def read_records(path: Path, notices: list[str], key: str) -> Iterator[dict[str, Any] | None]:
-    """Yield the object on each line of a log file, or None if it is damaged or lacks `key`.
+    """Yield the object on each line of a log file, or None if it is damaged.
 
-    Damage is added to `notices`. A last line that is cut short is no damage: the run is writing it,
-    or was killed.
+    A line is damaged unless it has a number or null at `key`. Damage is added to `notices`. A last
+    line that is cut short is no damage: the run is writing it, or was killed.
     """
     damaged = []
-    with path.open("rb") as lines:
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             if line.isspace():
                 continue
@@ -76,9 +83,9 @@ def read_records(path: Path, notices: list[str], key: str) -> Iterator[dict[str,
                 record = json.loads(line)
             except ValueError:
                 record = None
-            if isinstance(record, dict) and key in record:
+            if isinstance(record, dict) and isinstance(record.get(key, ""), int | float | None):
                 yield record
-            elif line.endswith(b"\n"):
+            elif line.endswith("\n"):
                 damaged.append(number)
                 yield None
     if damaged:
@@ -125,7 +132,7 @@ def _origins_in(log_dir: Path) -> dict[Path, Path]:
     origins = {}
     latest_origins: dict[str, Path] = {}
     for folder in _runs_in(log_dir):
-        config, first = _read_config(folder, []), _first_step(folder)
+        config, first = _read_config(folder, []), _first_step(folder, [])
         if config.get("checkpointing.enabled") and first is not None:
             checkpoints = str(config.get("checkpointing.checkpoint_dir"))
             if first <= 1 or checkpoints not in latest_origins:
@@ -134,8 +141,8 @@ def _origins_in(log_dir: Path) -> dict[Path, Path]:
     return origins
 
 
-def _first_step(folder: Path) -> int | None:
-    return next((step.number for step in _read_steps(folder, [])), None)
+def _first_step(folder: Path, notices: list[str]) -> int | None:
+    return next((step.number for step in _read_steps(folder, notices)), None)
 
 
 def _read_config(folder: Path, notices: list[str]) -> dict[str, Any]:
@@ -150,13 +157,13 @@ def _read_config(folder: Path, notices: list[str]) -> dict[str, Any]:
 
 def _read_steps(folder: Path, notices: list[str]) -> Iterator[Step]:
     for record in read_records(folder / _METRICS, notices, "step"):
-        if record and isinstance(number := record.pop("step"), int):
+        if record and (number := finite(record.pop("step"))) is not None:
             metrics = {
                 name: finite(value)
                 for name, value in record.items()
                 if isinstance(value, int | float | None)
             }
-            yield Step(number, metrics, folder)
+            yield Step(int(number), metrics, folder)
 
 
 def _read_run(folders: list[Path], root: str) -> Run:

@@ -144,6 +144,7 @@ def test_a_secret_in_a_saved_config_stays_out_of_the_page():
         (["absent"], "absent is not a folder"),
         (["empty"], "empty holds no metrics.jsonl"),
         (["starting"], "no step has been logged in starting yet"),
+        (["garbled"], "metrics.jsonl is a step in JSON and UTF-8"),
         (["run", "--steps", "9"], "--steps 9 names no logged step; the logs go from step 1 to"),
         (["run", "--output", "run/metrics.jsonl"], "must name an HTML file"),
     ],
@@ -151,6 +152,7 @@ def test_a_secret_in_a_saved_config_stays_out_of_the_page():
 def test_a_mistake_is_named_and_an_earlier_report_is_kept(capsys, words, message):
     write_run(Path("run"), [1, 2])
     write_run(Path("starting"), [])
+    (write_run(Path("garbled"), []) / "metrics.jsonl").write_text("step,reward\n1,0.5\n")
     Path("empty").mkdir()
     Path("report.html").write_text("earlier")
     assert main(["report", *words]) == 2
