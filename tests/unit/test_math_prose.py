@@ -153,3 +153,37 @@ def test_a_worked_solution_is_taken_for_its_final_answer(solution, right, wrong)
 def test_an_expected_answer_whose_reasoning_never_closed_is_an_error():
     with pytest.raises(ValueError, match="cannot read the expected answer"):
         math_reward("", r"\boxed{41}", r"<think>maybe \boxed{41}")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "calculation", "gold"),
+    [
+        ("What is 11 + 11?", "11+11", "22"),
+        ("12 \N{MULTIPLICATION SIGN} 4 = ?", "12 \N{MULTIPLICATION SIGN} 4", "48"),
+        ("What is 1.5 - 2?", "1.5 - 2", "-0.5"),
+        (r"Evaluate $\dfrac{12}{4}$.", r"\frac{12}{4}", "3"),
+        (r"Find $\sqrt{16}$.", r"\sqrt{16}", "4"),
+        ("What is 1/2 + 1/3?", "1/2 + 1/3", r"\frac{5}{6}"),
+        ("Simplify $2x + 3x$.", "2x + 3x", "5x"),
+    ],
+)
+def test_the_questions_own_calculation_is_no_answer(prompt, calculation, gold):
+    replies = [prompt, rf"\boxed{{{calculation}}}", rf"\boxed{{{calculation} = {gold}}}", gold]
+    assert [math_reward(prompt, reply, gold) for reply in replies] == [0, 0, 1, 1]
+    assert math_reward("Another question", replies[1], gold) == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "gold"),
+    [
+        ("Which is larger, 2^3 or 3^2?", "3^2", "3^2"),
+        ("Tom ate 1/2 of it. How much is left?", "1/2", "0.5"),
+        ("Which is less, -3 or 2.0?", "-3", "-3"),
+        ("Which is more, -3 or 2.0?", "2.0", "2"),
+        ("It keeps to 60 km/h. How fast is it?", "60 km/h", "60"),
+        ("One plot has 5 m^2. And its twin?", "5 m^2", "5"),
+        (r"One base angle is $30^\circ$. Find the other.", r"30^\circ", "30"),
+    ],
+)
+def test_an_answer_may_also_stand_in_the_question(prompt, reply, gold):
+    assert math_reward(prompt, rf"\boxed{{{reply}}}", gold) == 1

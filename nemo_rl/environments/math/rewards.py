@@ -32,6 +32,10 @@ _EQUALS = re.compile(r"=(?![^{}]*\})")  # This skips an = in braces, as in \sum_
 # `m + n = ?` does not count as an equation.
 _CONTINUES_LEFT = re.compile(r"(?:[-+*/^=<>]|(?:root|zero)e?s? of) ?$")
 _CONTINUES_RIGHT = re.compile(r" ?(?:[-+*/^<>]|\\[lgn]eq?\b|= ?(?:[-(a-zA-Z\d]|\\(?!under)[a-z]))")
+_OPERATION = re.compile(
+    r"[*/^!]|(?<=[\w)}]) ?[-+]|\\(?:times|cdot|div|frac|sqrt|binom|log|ln|sin|cos|tan|sum|int)"
+)
+_FRACTIONAL = re.compile(r"\.\d|%")
 
 
 def math_reward(prompt: str, response: str, answer: str) -> float:
@@ -66,7 +70,28 @@ def _reward(extract: Callable[[str, Kind], str], prompt: str, response: str, ans
     name, *values = _EQUALS.split(extracted, maxsplit=1)
     if values and "=" not in gold and not _SEVERAL.search(gold) and _is_asked_for(name, prompt):
         guesses.add(values[0])
-    return float(any(_is_right(gold, normalized(guess)) for guess in guesses))
+    right = (guess for guess in map(normalized, guesses) if _is_right(gold, guess))
+    return float(any(not _repeats_the_question(guess, gold, prompt) for guess in right))
+
+
+def _repeats_the_question(guess: str, gold: str, prompt: str) -> bool:
+    """Say whether `guess` is a calculation from the prompt that is less worked out than `gold`.
+
+    "11 + 11" has the value 22, but it is no answer to "What is 11 + 11?". A decimal point or a
+    percent sign counts as a division, so a 1/2 from the prompt can still stand for 0.5.
+    """
+    copied, expected = (
+        min((reading.value for reading in readings(answer)), key=len) for answer in (guess, gold)
+    )
+    return (
+        _OPERATION.search(copied) is not None
+        and _count_operations(copied) > _count_operations(expected)
+        and _without_spaces(copied) in _without_spaces(normalized(prompt))
+    )
+
+
+def _count_operations(formula: str) -> int:
+    return len(_OPERATION.findall(formula)) + len(_FRACTIONAL.findall(formula))
 
 
 def _kind(gold: str) -> Kind:
