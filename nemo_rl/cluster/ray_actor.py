@@ -1,5 +1,6 @@
 """A Ray actor holds one object in a process of its own, on any node of the cluster."""
 
+import gc
 import importlib
 import os
 from collections.abc import Callable, Mapping
@@ -22,6 +23,18 @@ P = ParamSpec("P")
 _BACKGROUND = "_ray_system"
 
 
+def _import_and_freeze(module: str) -> None:
+    """Import a module, and keep the garbage collector from walking all that it has created.
+
+    torch and transformers create hundreds of thousands of objects, which last as long as the
+    process does. Walking them again and again would take a tenth of the import's time.
+    """
+    gc.disable()
+    importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
 class _Host:
     """This is the class that Ray runs as an actor. It holds the object that serves the calls.
 
@@ -34,7 +47,7 @@ class _Host:
         keep_signals_blocked()
         answer_at(address)
         os.environ.update(secrets)
-        importlib.import_module(module)
+        _import_and_freeze(module)
 
     def __repr__(self) -> str:
         return self._label  # Ray puts this before each line that the actor prints.
