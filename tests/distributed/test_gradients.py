@@ -27,11 +27,18 @@ from tests.oracle import (
 )
 
 BATCH = random_batch(4, 3, longest=40)
+# One family adds FSDP on 8 ranks. The others here have the same layers as a family that is split.
+QUICK_LAYOUTS = {
+    "nemotron_h": "fsdp2 tp2 sp cp2 ep4",
+    "gemma3_text": "one rank",
+    "qwen3_5_text": "one rank",
+    "qwen3_5_moe_text": "one rank",
+}
 
 
 def _is_quick(family, layout):
-    """Every family runs once under all axes on 4 ranks, and one with FSDP as well on 8."""
-    return layout == "tp2 sp cp2 ep2" or (family, layout) == ("nemotron_h", "fsdp2 tp2 sp cp2 ep4")
+    """Every family runs once, and most of them under all axes on 4 ranks."""
+    return layout == QUICK_LAYOUTS.get(family, "tp2 sp cp2 ep2")
 
 
 CASES = [

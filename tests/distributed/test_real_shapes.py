@@ -14,8 +14,11 @@ from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.parallelize import parallelize
 from nemo_rl.parallel.shards import local
+from tests.distributed.cases import case
 
 TP8 = {"tensor_parallel_size": 8, "sequence_parallel": True}
+CP8_EP4 = {"context_parallel_size": 8, "expert_parallel_size": 4}
+CP2_EP8 = {"context_parallel_size": 2, "expert_parallel_size": 8}
 
 
 def _last_rank(config, ranks, sizes):
@@ -31,26 +34,11 @@ def _last_rank(config, ranks, sizes):
 @pytest.mark.parametrize(
     ("config", "ranks", "sizes", "billions", "rows", "real_rows"),
     [
-        (GEMMA3_27B, 128, TP8, 27.01, 2049, 1985),
-        (GEMMA3_27B, 128, TP8 | {"dp_replicate_size": 2}, 27.01, 4097, 4097),
-        (
-            NEMOTRON_30B,
-            64,
-            {"context_parallel_size": 8, "expert_parallel_size": 4},
-            31.58,
-            2048,
-            2048,
-        ),
-        (
-            QWEN3_5_35B,
-            8,
-            {"context_parallel_size": 2, "expert_parallel_size": 8},
-            34.66,
-            31040,
-            31040,
-        ),
+        case(GEMMA3_27B, 128, TP8, 27.01, 2049, 1985, quick=True, id="gemma3 fsdp16 tp8"),
+        case(GEMMA3_27B, 128, TP8 | {"dp_replicate_size": 2}, 27.01, 4097, 4097, id="gemma3 hsdp"),
+        case(NEMOTRON_30B, 64, CP8_EP4, 31.58, 2048, 2048, quick=True, id="nemotron cp8 ep4"),
+        case(QWEN3_5_35B, 8, CP2_EP8, 34.66, 31040, 31040, id="qwen3.5 cp2 ep8"),
     ],
-    ids=["gemma3 fsdp16 tp8", "gemma3 hsdp", "nemotron cp8 ep4", "qwen3.5 cp2 ep8"],
 )
 def test_a_rank_holds_an_even_share(config, ranks, sizes, billions, rows, real_rows):
     with multiprocessing.get_context("forkserver").Pool(1) as pool:

@@ -6,6 +6,7 @@ import torch
 from fixtures import tiny
 from nemo_rl.api import clip_grad_norm, parameter_groups
 from nemo_rl.sampling import Sampling
+from tests.distributed.cases import case
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
     make_trainer,
@@ -40,7 +41,7 @@ def _logprobs_between_updates(folder, scratch):
     return dict(enumerate(seen))
 
 
-@pytest.mark.parametrize("family", ["llama", "nemotron_h"])
+@pytest.mark.parametrize("family", ["llama", case("nemotron_h")])
 def test_every_pass_sees_the_present_weights(tmp_path, family):
     folder = tiny.save_model(tmp_path / "model", family)
     alone, sharded = (

@@ -10,15 +10,17 @@ from fixtures import tiny
 from nemo_rl.cli import main
 from tests.functional.command import ROOT, metrics, run
 from tests.functional.jobs import SFT_ROWS, hf_sft_loss, write_sft_config
-from tests.functional.launching import IN_PROCESS, TWO_WORKERS, sft
+from tests.functional.launching import IN_PROCESS, TWO_WORKERS, in_process_and_on_ray, sft
 from tests.oracle import assert_step_follows
 
 
-def test_a_run_that_resumes_under_another_layout_follows_transformers(tmp_path):
+@in_process_and_on_ray(
+    TWO_WORKERS, "policy.dtensor_cfg={context_parallel_size: 2, expert_parallel_size: 2}"
+)
+def test_a_run_that_resumes_on_one_worker_follows_transformers(tmp_path, layout):
     folder = tiny.save_model(tmp_path / "model", "qwen3_5_moe")
     config = write_sft_config(tmp_path, folder)
-    split = "policy.dtensor_cfg={context_parallel_size: 2, expert_parallel_size: 2}"
-    first = (TWO_WORKERS, split, "sft.max_num_steps=3")
+    first = (*layout, "sft.max_num_steps=3")
     run(sys.executable, ROOT / "examples/run_sft.py", "--config", config, *first, cwd=tmp_path)
     done = sft(config, IN_PROCESS)
     log = metrics(tmp_path, 1) | metrics(tmp_path, 2)
