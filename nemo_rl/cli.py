@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from nemo_rl.config.algorithms import ALGORITHMS, Algorithm
+from nemo_rl.config.base_run import Config
+from nemo_rl.config.eval_run import EvalRun
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import QUICK_START, load_config, to_yaml
 from nemo_rl.errors import RunStopped, UserError
@@ -154,6 +156,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for name, algorithm in ALGORITHMS.items():
         add(name, partial(_train, algorithm), algorithm.summary, algorithm.default_config)
+    add("eval", _eval, "score a model on a config's validation rows")
     add("doctor", _doctor, "find out why trainer and generator disagree")
     add("config", _config, "print the resolved, validated config")
     preview = add("preview", _preview, "show the first rows as the model will see them")
@@ -241,6 +244,20 @@ def _train(algorithm: Algorithm, arguments: argparse.Namespace) -> None:
     algorithm.load().run(config, started)
 
 
+def _eval(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides, EvalRun)
+    from nemo_rl.evaluation.command import run_eval
+
+    run_eval(config)
+
+
+def _training_config(arguments: argparse.Namespace) -> Config:
+    config = load_config(arguments.config, arguments.overrides)
+    if not config.data.train:
+        raise UserError(f"{arguments.config} has no data.train; add it, or run nemo-rl eval")
+    return config
+
+
 def _doctor(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides, GRPORun)
     from nemo_rl.diagnostics.doctor import run_doctor
@@ -255,7 +272,7 @@ def _config(arguments: argparse.Namespace) -> None:
 
 
 def _preview(arguments: argparse.Namespace) -> None:
-    config = load_config(arguments.config, arguments.overrides)
+    config = _training_config(arguments)
     with redirect_stdout(sys.stderr):  # A library's prints must not end up between the rows.
         from nemo_rl.diagnostics.preview import preview
 
@@ -266,7 +283,7 @@ def _preview(arguments: argparse.Namespace) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    config = load_config(arguments.config, arguments.overrides)
+    config = _training_config(arguments)
     from nemo_rl.plan.planning import make_plan
     from nemo_rl.plan.report import describe, refuse_unless_it_fits
 

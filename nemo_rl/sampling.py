@@ -20,6 +20,11 @@ class Sampling:
         """This is true if top-k or top-p may rule tokens out."""
         return self.top_p < 1 or self.top_k is not None
 
+    @property
+    def is_greedy(self) -> bool:
+        """This is true if only the likeliest token can be drawn."""
+        return self.temperature == 0 or self.top_k == 1
+
     def nucleus_threshold(self, logits: Tensor) -> Tensor:
         """Return the lowest logit [tokens, 1] that top-k and then top-p keep.
 

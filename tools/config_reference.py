@@ -13,7 +13,17 @@ from nemo_rl.config.section import Section
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "configuration.md"
 MARKER = "<!-- tools/config_reference.py writes the rest of this page. -->\n"
 _HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
-_SECTIONS = ("grpo", "loss_fn", "policy", "data", "env", "checkpointing", "logger", "cluster")
+_SECTIONS = (
+    "grpo",
+    "loss_fn",
+    "policy",
+    "data",
+    "env",
+    "eval",
+    "checkpointing",
+    "logger",
+    "cluster",
+)
 
 
 def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:

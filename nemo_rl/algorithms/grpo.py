@@ -17,18 +17,19 @@ from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
 from nemo_rl.environments.types import TrainerState
 from nemo_rl.errors import RunStopped
+from nemo_rl.evaluation.validation import validate
 from nemo_rl.generation.engine import EngineSpec
-from nemo_rl.generation.settings import training_sampling, validation_sampling
+from nemo_rl.generation.settings import training_sampling
 from nemo_rl.losses.advantages import advantage_metrics, group_advantages
 from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
 from nemo_rl.policy.runner import Update
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import RolloutBuffer, StepRollouts
-from nemo_rl.rollouts.collector import PROBING, VALIDATION, Collector, RolloutRequest
-from nemo_rl.rollouts.metrics import count_tokens, environment_metrics, validation_metrics
+from nemo_rl.rollouts.collector import PROBING, Collector
+from nemo_rl.rollouts.metrics import count_tokens
 from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
-from nemo_rl.rollouts.records import sample_records, training_records
-from nemo_rl.rollouts.types import Rollout, report_errors, to_batch
+from nemo_rl.rollouts.records import training_records
+from nemo_rl.rollouts.types import Rollout, to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
 from nemo_rl.run.launch import launch
@@ -138,28 +139,15 @@ class GRPO:
             return self.policy.train(batches, sampling, loss_fn)
 
     def _validate(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        """Sample once from each validation prompt, and return the metrics and the samples.
-
-        The generator first gets the policy's present weights. If the reward fails on every sample,
-        this raises `RunStopped`.
-        """
-        grpo = self.config.grpo
-        sampling = validation_sampling(self.config.policy.generation)
+        """Give the generator the policy's weights, validate, and return metrics and samples."""
         self.collector.environments.trainer_state = TrainerState(step, self.state.last_step)
-        rollouts: list[Rollout] = []
         timer = Timer(self.profiler.phase)
         with timer("validation"):
             self.weight_sync.sync_weights(timer)
-            for start in range(0, len(self.validation_prompts), grpo.val_batch_size):
-                prompts = self.validation_prompts[start : start + grpo.val_batch_size]
-                request = RolloutRequest(prompts, 1, sampling, (grpo.seed, VALIDATION, step, start))
-                rollouts += self.collector.start(request).wait(timer)
+            metrics, records = validate(self.collector, self.validation_prompts, self.config, step)
             self.weight_sync.release_gpus(timer)
-        report_errors(rollouts)
-        metrics = validation_metrics(rollouts)
-        metrics |= environment_metrics("validation", rollouts, self.config.data.env_names)
         metrics["timing/validation/total_validation_time"] = timer.seconds["validation"]
-        return metrics, sample_records(rollouts, 1, self.collector.token_texts)
+        return metrics, records
 
     def _speed(
         self, groups: StepRollouts, updates: Sequence[Update], timer: Timer

@@ -6,7 +6,8 @@ from typing import Self
 
 from torch import Tensor
 
-from nemo_rl.checkpoint.dcp import load_shards
+from nemo_rl.checkpoint.dcp import load_shards, read_weights
+from nemo_rl.checkpoint.description import read_description
 from nemo_rl.checkpoint.saved_model import SavedModel, fingerprint_of_step
 from nemo_rl.checkpoint.store import step_folder_of
 from nemo_rl.hf.model_config import ModelConfig
@@ -19,6 +20,14 @@ def open_weights(folder: Path, config: ModelConfig) -> HfCheckpoint:
     if step_folder := step_folder_of(folder):
         return FromCheckpoint.open_step(step_folder, folder, config)
     return HfCheckpoint.open(folder, config)
+
+
+def open_for_generation(folder: Path, config: ModelConfig) -> HfCheckpoint:
+    """Do as `open_weights` does, but keep a LoRA checkpoint's adapters apart from its weights."""
+    step_folder = step_folder_of(folder)
+    if step_folder and (lora := read_description(step_folder / "policy").lora):
+        return WithAdapters.open_step(step_folder, folder, replace(config, lora=lora))
+    return open_weights(folder, config)
 
 
 @dataclass(frozen=True)
@@ -99,3 +108,19 @@ class FromCheckpoint(HfCheckpoint):
 
     def _read(self, names: list[str]) -> dict[str, Tensor]:
         return self.saved.read(names)
+
+
+@dataclass(frozen=True)
+class WithAdapters(FromCheckpoint):
+    """This presents a LoRA checkpoint to an engine as its base model and its adapters.
+
+    The engine then samples as it did in training. Merging the adapters into bfloat16 weights would
+    round small updates away.
+    """
+
+    def read_adapters(self) -> dict[str, Tensor]:
+        assert self.config.lora
+        return read_weights(self.saved.weights_folder, set(self.config.lora.weights))
+
+    def _read(self, names: list[str]) -> dict[str, Tensor]:
+        return self.saved.read_base(names)

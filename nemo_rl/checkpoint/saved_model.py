@@ -108,7 +108,7 @@ class SavedModel:
         weights = read_weights(self.weights_folder, {slices[name].weight for name in saved})
         tensors = {name: slices[name].of(weights[slices[name].weight]) for name in saved}
         if lacking := [name for name in names if name not in tensors]:
-            tensors |= self._read_base(lacking)
+            tensors |= self.read_base(lacking)
         if lora:
             factors = {name: lora.factors(slices[name].weight) for name in names if name in slices}
             needed = {factor for pair in factors.values() for factor in pair}
@@ -139,10 +139,10 @@ class SavedModel:
         """
         description = self.description
         if description.lora or description.tensors.keys() - description.slices.keys():
-            _ = self._read_base
+            _ = self.read_base
 
     @cached_property
-    def _read_base(self) -> _Reader:
+    def read_base(self) -> _Reader:
         """This function reads tensors of the base model, which is located on first use."""
         recorded = self.description.base_folder
         moved = self._moved_base

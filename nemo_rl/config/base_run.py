@@ -35,7 +35,8 @@ class RolloutSizes(NamedTuple):
     draws_in_flight: int
     """The engines are sized to work on this many draws at the same time."""
     validation_batch_size: int
-    """Validation samples this many prompts at a time, once each. It is 0 with no validation."""
+    """Validation samples this many prompts at a time. It is 0 with no validation."""
+    samples_per_validation_prompt: int = 1
 
 
 class Config(Section):

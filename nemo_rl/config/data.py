@@ -1,13 +1,18 @@
 """This module defines the `data` section."""
 
+import os
+import re
+from collections import Counter
+from collections.abc import Collection
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from nemo_rl.config.named_sets import NAMED_SETS, NamedSet
 from nemo_rl.config.section import Count, Name, Natural, NonNegative, Section
 from nemo_rl.errors import did_you_mean
+from nemo_rl.files import COMPRESSIONS
 
 
 class SourceConfig(Section):
@@ -15,7 +20,7 @@ class SourceConfig(Section):
 
     name: Name | None = None
     """Scores and logged samples call the source by this name. With null, it is the built-in data
-    set's name, or else the stem of `data_path`.
+    set's name, or else the stem of `data_path`. A second source of that name gets `-2` after it.
     """
     dataset_name: Name | None = None
     """This names a built-in data set, such as `GSM8K`. With null or `ResponseDataset`, the rows are
@@ -44,6 +49,10 @@ class SourceConfig(Section):
     """This fraction of a training source's distinct prompts is held out for validation."""
     seed: Natural | None = None
     """This seeds the choice of the held-out prompts. With null, the seed is 42."""
+    repeat: Count = 1
+    """Each row of a validation source gets this many times as many samples. It still counts as one
+    prompt.
+    """
     prompt_file: Name | None = None
     """This file holds a template for a row's last user message, whose text replaces the one `{}`.
     Write any other brace twice.
@@ -62,13 +71,13 @@ class SourceConfig(Section):
     @field_validator("dataset_name")
     @classmethod
     def _is_known(cls, name: str | None) -> str | None:
-        """Accept a data set's name in any case, and return its usual spelling."""
+        """Accept a name in any case and with any punctuation, and return its usual spelling."""
         if name is None:
             return None
-        spellings = {known.lower(): known for known in NAMED_SETS}
-        if name.lower() not in spellings:
+        spellings = {_letters_and_digits(known): known for known in NAMED_SETS}
+        if _letters_and_digits(name) not in spellings:
             raise ValueError(f"no such data set; {did_you_mean(name, NAMED_SETS)}")
-        return spellings[name.lower()]
+        return spellings[_letters_and_digits(name)]
 
     @property
     def named(self) -> NamedSet:
@@ -82,7 +91,7 @@ class SourceConfig(Section):
     def display_name(self) -> str:
         """This is `name`, or else the built-in data set's name, or else the stem of `data_path`."""
         is_own = self.dataset_name in (None, "ResponseDataset", "openai_format")
-        default = PurePath(self.data_path or "").stem if is_own else self.dataset_name
+        default = _stem(self.data_path or "") if is_own else self.dataset_name
         return self.name or default or ""
 
     @property
@@ -110,6 +119,35 @@ class SourceConfig(Section):
         return default.model_copy(update=self.model_dump(exclude_unset=True))
 
 
+def _letters_and_digits(name: str) -> str:
+    return re.sub("[^a-z0-9]", "", name.lower())
+
+
+def _stem(data_path: str) -> str:
+    """Return the last part of a path without its suffixes. For a glob, that is its folder."""
+    before_wildcard, *wildcards = re.split(r"[*?]", data_path)
+    path = PurePath(os.path.abspath(os.path.dirname(before_wildcard) if wildcards else data_path))
+    if path.suffix.lower() in COMPRESSIONS:
+        path = path.with_suffix("")
+    return path.stem if path.suffix[1:].isalpha() else path.name  # Keep the .5 of `set-v1.5`.
+
+
+def _with_distinct_names(
+    sources: list[SourceConfig], reserved: Collection[str]
+) -> list[SourceConfig]:
+    """Number each source whose default name is `reserved`, or is another source's."""
+    taken = {*reserved, *(source.name for source in sources)}
+    distinct = []
+    for source in sources:
+        name, number = source.display_name, 1
+        while not source.name and name in taken:
+            number += 1
+            name = f"{source.display_name}-{number}"
+        taken.add(name)
+        distinct.append(source.model_copy(update={"name": name}) if number > 1 else source)
+    return distinct
+
+
 class DataConfig(Section):
     """The `data` section lists the sources of the training and validation rows."""
 
@@ -135,21 +173,54 @@ class DataConfig(Section):
 
     @property
     def train_sources(self) -> list[SourceConfig]:
-        """These are the training sources, with `default` filled in."""
-        return [source.filled_from(self.default) for source in self.train]
+        """These are the training sources, with `default` filled in and distinct names."""
+        sources = [source.filled_from(self.default) for source in self.train]
+        # Held-out rows are scored under their source's name, beside the validation sources.
+        holds_out = any(source.split_validation_size for source in sources)
+        reserved = [source.display_name for source in self.validation_sources if holds_out]
+        return _with_distinct_names(sources, reserved)
 
     @property
     def validation_sources(self) -> list[SourceConfig]:
-        """These are the validation sources, with `default` filled in."""
-        return [source.filled_from(self.default) for source in self.validation or []]
+        """These are the validation sources, with `default` filled in and distinct names."""
+        default = self.default.model_copy(update={"split_validation_size": None})
+        sources = [source.filled_from(default) for source in self.validation or []]
+        reserved = [source.name for source in self.train if source.name]
+        return _with_distinct_names(sources, reserved)
+
+    @property
+    def scored_sources(self) -> list[SourceConfig]:
+        """These are the training sources that hold rows out, and then the validation sources."""
+        split = [source for source in self.train_sources if source.split_validation_size]
+        return split + self.validation_sources
+
+    @property
+    def largest_repeat(self) -> int:
+        return max((source.repeat for source in self.scored_sources), default=1)
 
     @property
     def has_validation(self) -> bool:
-        holds_out = any(source.split_validation_size for source in self.train_sources)
-        return bool(self.validation) or holds_out
+        return bool(self.scored_sources)
 
     @property
     def env_names(self) -> set[str]:
         """These name the environments that any source uses."""
         sources = self.train_sources + self.validation_sources
         return {source.environment for source in sources}
+
+    @model_validator(mode="after")
+    def _scores_can_be_told_apart(self) -> Self:
+        for name, count in Counter(source.display_name for source in self.scored_sources).items():
+            if count > 1:
+                raise ValueError(f"{count} sources have name={name}; give each a name of its own")
+        return self
+
+    @model_validator(mode="after")
+    def _only_validation_is_repeated(self) -> Self:
+        for source in self.train_sources:
+            if source.repeat > 1:
+                raise ValueError(
+                    f"repeat={source.repeat} reaches the training source {source.display_name}; "
+                    "set it only in data.validation, and list a source twice to train on it twice"
+                )
+        return self

@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from nemo_rl.config.base_run import Config, Device, RolloutSizes
 from nemo_rl.config.env import BUILT_IN_ENVIRONMENTS, EnvConfig
+from nemo_rl.config.eval_section import EvalConfig
 from nemo_rl.config.grpo_sections import GRPOConfig, LossConfig
 from nemo_rl.errors import did_you_mean
 
@@ -34,6 +35,7 @@ class GRPORun(Config):
     grpo: GRPOConfig = GRPOConfig()
     loss_fn: LossConfig = LossConfig()
     env: EnvConfig = EnvConfig()
+    eval: EvalConfig = EvalConfig()
 
     @property
     def rows_per_step(self) -> int:
@@ -86,6 +88,9 @@ class GRPORun(Config):
             samples_per_prompt=grpo.num_generations_per_prompt,
             draws_in_flight=1 + draws_ahead,
             validation_batch_size=grpo.val_batch_size if grpo.validates else 0,
+            samples_per_validation_prompt=(
+                grpo.val_num_generations_per_prompt * self.data.largest_repeat
+            ),
         )
 
     @property
@@ -221,13 +226,26 @@ class GRPORun(Config):
         return self
 
     @model_validator(mode="after")
-    def _data_is_complete(self) -> Self:
+    def _has_validation_rows(self) -> Self:
         if self.grpo.validates and not self.data.has_validation:
             raise ValueError(
                 "validation is on and there is no data for it; set data.validation or "
                 "data.train.split_validation_size, or turn it off with grpo.val_period=0 "
                 "grpo.val_at_start=false grpo.val_at_end=false"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _pass_reward_exists(self) -> Self:
+        name = self.eval.pass_reward
+        known = [term.display_name for own in self.env.own.values() for term in own.rewards]
+        if name and name not in known:
+            hint = did_you_mean(name, known) if known else "no environment lists any, so remove it"
+            raise ValueError(f"eval.pass_reward={name} is not among env.NAME.rewards; {hint}")
+        return self
+
+    @model_validator(mode="after")
+    def _environments_match_sources(self) -> Self:
         if "python" in self.data.env_names and self.env.python.reward is None:
             raise ValueError("env_name=python needs env.python.reward=path/to/file.py:function")
         if "python" not in self.data.env_names and self.env.python.reward is not None:

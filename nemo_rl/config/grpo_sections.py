@@ -98,6 +98,10 @@ class GRPOConfig(ScheduleConfig):
     """
     max_val_samples: Count | None = 256
     """A validation uses at most this many prompts. With null, it uses them all."""
+    val_num_generations_per_prompt: Count = 1
+    """A validation draws this many samples for each prompt, times its source's `repeat`. Several
+    are never greedy: if the `val_` sampling keys are, they are drawn as in training.
+    """
     val_batch_size: Count = 256
     """A validation generates for this many prompts at a time."""
     seq_logprob_error_threshold: Positive | None = None

@@ -15,6 +15,8 @@ from pydantic import ValidationError
 
 from nemo_rl.config.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from nemo_rl.config.base_run import Config
+from nemo_rl.config.eval_layout import for_evaluation, is_only_for_evaluation
+from nemo_rl.config.eval_run import EvalRun
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.interpolation import resolve
 from nemo_rl.config.merge import MergedConfig, Tree
@@ -51,7 +53,8 @@ def load_config(
 
     Without a `config_class`, the config's top-level keys choose the algorithm: one with `sft:` is
     read as an `SFTRun`, and one with `grpo:` as a `GRPORun`. Inherited files and overrides count
-    too. If no top-level key names an algorithm, `DEFAULT_ALGORITHM` is used.
+    too. If no top-level key names an algorithm, `DEFAULT_ALGORITHM` is used, unless the config is
+    only for evaluation. Any config can be read as an `EvalRun`.
     """
     merged = MergedConfig()
     merged.add_file(locate(path))
@@ -60,9 +63,15 @@ def load_config(
     _refuse_secrets_in_keys(merged)
     _refuse_unsaved_secrets(merged)
     check_nemo_rl_keys(merged.tree)
-    config_class = _choose_config_class(merged.tree, config_class, path)
+    if config_class is EvalRun or (config_class is None and is_only_for_evaluation(merged.tree)):
+        config_class = EvalRun
+        written_for = _choose_config_class(merged.tree, None, path)
+        tree = for_evaluation(_interpolated(merged.tree, written_for), merged)
+    else:
+        config_class = _choose_config_class(merged.tree, config_class, path)
+        tree = _interpolated(merged.tree, config_class)
     try:
-        config = config_class.model_validate(_interpolated(merged.tree, config_class))
+        config = config_class.model_validate(tree)
     except ValidationError as error:
         # The cause is dropped because pydantic's own message would quote any secret.
         raise UserError(explain(error, merged, config_class)) from None
@@ -176,8 +185,7 @@ def to_yaml(config: Config) -> str:
     tree["data"]["train"] = [source.model_dump() for source in config.data.train_sources]
     if config.data.validation:
         tree["data"]["validation"] = [
-            source.model_dump() | {"split_validation_size": None}
-            for source in config.data.validation_sources
+            source.model_dump() for source in config.data.validation_sources
         ]
     for key in ("train", "validation"):
         if len(tree["data"][key] or []) == 1:

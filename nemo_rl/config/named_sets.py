@@ -1,6 +1,6 @@
 """This module lists the built-in data sets that `dataset_name` can name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,21 @@ class NamedSet:
     """If this is set, GRPO's answer is the text after its last occurrence in the output column."""
     context_key: str | None = None
     """If this is set, that column's text is the system message."""
+    distractor_keys: tuple[str, ...] = ()
+    """These columns hold the wrong options of a multiple-choice question.
+
+    If there are any, the prompt lists them with the right one, and the answer is its letter.
+    """
 
 
 _DAPO_COLUMNS = ("prompt", "reward_model.ground_truth")
+_GPQA = NamedSet(
+    "Idavidrein/gpqa",
+    "Question",
+    "Correct Answer",
+    subset="gpqa_main",
+    distractor_keys=("Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3"),
+)
 NAMED_SETS = {
     "ResponseDataset": NamedSet(),
     "openai_format": NamedSet(),
@@ -31,6 +43,10 @@ NAMED_SETS = {
     "DAPOMath17K": NamedSet("BytedTsinghua-SIA/DAPO-Math-17k", *_DAPO_COLUMNS),
     "DAPOMathAIME2024": NamedSet("BytedTsinghua-SIA/AIME-2024", *_DAPO_COLUMNS),
     "AIME2024": NamedSet("HuggingFaceH4/aime_2024", "problem", "answer"),
+    "AIME2025": NamedSet("MathArena/aime_2025", "problem", "answer"),
+    "MATH-500": NamedSet("HuggingFaceH4/MATH-500", "problem", "answer", split="test"),
+    "GPQA": _GPQA,
+    "GPQA-Diamond": replace(_GPQA, subset="gpqa_diamond"),
     "tulu3_sft_mixture": NamedSet("allenai/tulu-3-sft-mixture"),
     "squad": NamedSet("rajpurkar/squad", "question", "answers.text.0", context_key="context"),
 }

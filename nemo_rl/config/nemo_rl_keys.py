@@ -29,6 +29,7 @@ _DROPPED = (
     "data.processor",
     "data.train.processor",
     "data.validation.processor",
+    "generation.num_prompts_per_step",
     "logger.gpu_monitoring",
     "logger.mlflow",
     "logger.mlflow_enabled",

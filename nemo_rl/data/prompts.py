@@ -88,10 +88,10 @@ def load_prompts(
     config: DataConfig, chat: ChatTokenizer, limits: PromptLimits
 ) -> tuple[Dataset[Prompt], Dataset[Prompt]]:
     """Return the training prompts and the validation prompts."""
-    return read_splits(config, lambda source: _PromptReader(source, chat, limits))
+    return read_splits(config, lambda source: PromptReader(source, chat, limits))
 
 
-class _PromptReader:
+class PromptReader:
     """This turns the rows of one source into GRPO prompts, in the two passes of a `Reader`.
 
     At the start of a run, `check` finds each row's messages and answer. They are cached as the

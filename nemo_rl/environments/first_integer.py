@@ -18,9 +18,14 @@ def first_integer_reward(prompt: str, response: str, answer: str) -> float:
     expected = _NUMBER.fullmatch(_plain_numbers(answer).strip())
     if not expected or expected[2]:
         raise ValueError(f"cannot read the expected answer {answer!r} as an integer")
+    return float(first_number(response) == Decimal(expected[1]))
+
+
+def first_number(response: str) -> Decimal | None:
+    """Return the first number after the reasoning, or None unless it is an integer or decimal."""
     first = _NUMBER.search(_plain_numbers(after_reasoning(response)))
     # In 12/5, 12e3 or 12^2, the 12 is only a part of the number.
-    return float(first is not None and not first[2] and Decimal(first[1]) == Decimal(expected[1]))
+    return Decimal(first[1]) if first and not first[2] else None
 
 
 def _plain_numbers(text: str) -> str:

@@ -104,6 +104,11 @@ class Request:
     By default, vLLM ignores this unless `EngineSpec.interleaves` is true.
     """
     images: Sequence[Image] = ()
+    seed: int | None = None
+    """If this is set, the request has a random stream of its own, in place of the engine's.
+
+    Its samples then do not depend on the other requests, except through rounding.
+    """
     id: int = 0
     """`Generator.submit` replaces this with a number that it gives to no other request."""
 
@@ -147,7 +152,7 @@ class Engine(Protocol):
         """Queue `requests`, which are sampled only during calls of `collect`.
 
         Unless `seed` is None, it reseeds the sampling of these requests and of later ones. It may
-        also affect requests that are already running.
+        also affect requests that are already running, but none that has a seed of its own.
         """
 
     def collect(self, seconds: float) -> list[Group]:

@@ -11,11 +11,13 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from nemo_rl.cluster.actors import Actor, Pending
+from nemo_rl.cluster.actors import Actor, Pending, results
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.base_run import Device
+from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine, EngineSpec, Request, Response, start_engine
-from nemo_rl.weight_sync.receiver import Connector
+from nemo_rl.hf.disk_weights import DiskWeights
+from nemo_rl.weight_sync.receiver import Connector, NoTrainer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -104,6 +106,18 @@ class Generator:
             engine.actor.call(Engine.connect, connectors[number * ranks : (number + 1) * ranks])
             for number, engine in enumerate(self._engines)
         ]
+
+    def load_without_a_trainer(self) -> None:
+        """Have the engines read the model's files, in place of `connect` and a weight sync."""
+        spec = self.spec
+        results(self.connect([NoTrainer] * (len(self) * spec.devices_per_engine)))
+        weights = DiskWeights.of(spec.base_model, spec.policy.precision)
+        if unset := max(results(self.on_all(Engine.load_from_disk, weights)), key=len):
+            raise RunStopped(
+                f"loading {spec.policy.model_name} left {len(unset)} of the generator's tensors "
+                f"unset or NaN, the first being {unset[0]}"
+            )
+        self.weights_version = 0
 
     def on_all(
         self, method: Callable[Concatenate[Engine, P], R], *args: P.args, **kwargs: P.kwargs

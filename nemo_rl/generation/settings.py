@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def training_sampling(config: GenerationConfig) -> Sampling:
-    return Sampling(config.temperature, config.top_p, _top_k(config.top_k))
+    return Sampling(config.temperature, config.top_p, top_k_limit(config.top_k))
 
 
 def validation_sampling(config: GenerationConfig) -> Sampling:
@@ -23,11 +23,12 @@ def validation_sampling(config: GenerationConfig) -> Sampling:
     return Sampling(
         config.temperature if config.val_temperature is None else config.val_temperature,
         config.top_p if config.val_top_p is None else config.val_top_p,
-        _top_k(config.top_k if config.val_top_k is None else config.val_top_k),
+        top_k_limit(config.top_k if config.val_top_k is None else config.val_top_k),
     )
 
 
-def _top_k(setting: int | None) -> int | None:
+def top_k_limit(setting: int | None) -> int | None:
+    """Return a `top_k` key as `Sampling` takes it. The key turns the limit off with 0 or -1."""
     return setting if setting and setting > 0 else None
 
 
@@ -48,7 +49,7 @@ def choose_backend(config: Config, device_type: str) -> str:
         return backend
     if in_process:
         raise UserError(
-            "vLLM cannot share a process with the trainer, as cluster.in_process=true asks; set "
+            "vLLM cannot share a process with the controller, as cluster.in_process=true asks; set "
             "policy.generation.backend=transformers, or cluster.in_process=false"
         )
     way_out = "set policy.generation.backend=transformers policy.precision=auto"

@@ -166,6 +166,10 @@ class HfCheckpoint:
             slices[name].of(full_tensor).copy_(tensor)
         return full_tensor
 
+    def read_adapters(self) -> dict[str, torch.Tensor]:
+        """Return the saved factors of `config.lora` by name. A Hugging Face model has none."""
+        return {}
+
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
         """Return the folder and fingerprint of the model that supplies tensors a checkpoint omits.
 

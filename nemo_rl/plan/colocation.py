@@ -40,7 +40,7 @@ def allocation_on_cpus(config: Config, backend: str) -> EngineAllocation:
 
 
 def choose_allocation(
-    config: Config, model: ModelConfig, counts: RankParameterCounts, gpu: Gpu
+    config: Config, model: ModelConfig, counts: RankParameterCounts | None, gpu: Gpu
 ) -> EngineAllocation:
     """Choose the number of engines on each GPU, their memory, and whether they sleep.
 
@@ -52,7 +52,7 @@ def choose_allocation(
     `_most_useful_engines`. If `engines_per_gpu` is a number, only that number is tried, and a
     number above 1 that does not fit is refused. Colocated engines sleep if `always_sleep` is set,
     or if the memory that they leave is too little for the trainer, as `trains_at_full_speed_in`
-    judges.
+    judges. If `counts` is None there is no trainer, and no engine sleeps.
 
     The fallback is one engine that gets all of `gpu_memory_utilization`, sizes its own cache, and
     sleeps if colocated. It applies if not even one engine with a full-length cache fits, and always
@@ -62,8 +62,8 @@ def choose_allocation(
     generation = policy.generation
     allowed_fraction = generation.vllm_cfg.gpu_memory_utilization
     configured = generation.vllm_cfg.engines_per_gpu
-    colocated = generation.colocated.enabled
-    fallback = EngineAllocation(1, allowed_fraction, sleeps=colocated)
+    trainer = counts if generation.colocated.enabled else None
+    fallback = EngineAllocation(1, allowed_fraction, sleeps=trainer is not None)
     is_vllm = uses_vllm_on_gpus(config)
     spans_gpus = generation.vllm_cfg.tensor_parallel_size > 1
     if is_vllm:
@@ -83,7 +83,7 @@ def choose_allocation(
         cache = cache or samples * _cache_per_sample(policy, model.costs)
         needed = engines * (cache + _bytes_besides_cache(policy, model, samples))
         if needed <= allowed_fraction * gpu.bytes:
-            sleeps = colocated and not _can_stay_awake(config, counts, gpu.bytes - needed)
+            sleeps = bool(trainer and not _can_stay_awake(config, trainer, gpu.bytes - needed))
             fraction = needed / gpu.bytes
             return EngineAllocation(engines, fraction, sleeps, samples, cache, is_fitted=True)
     if configured not in ("auto", 1):
@@ -174,7 +174,9 @@ def _samples_at_once(config: Config, engines_per_gpu: int) -> int:
     engines = engines_per_gpu * len(config.generation_devices) // tp
     groups = math.ceil(sizes.prompts_per_draw / engines) * sizes.draws_in_flight
     in_training = groups * sizes.samples_per_prompt
-    in_validation = math.ceil(sizes.validation_batch_size / engines)
+    in_validation = (
+        math.ceil(sizes.validation_batch_size / engines) * sizes.samples_per_validation_prompt
+    )
     vllm_kwargs = config.policy.generation.vllm_kwargs
     limit: int = vllm_kwargs.get("max_num_seqs") or _DEFAULT_MAX_SAMPLES
     limit = min(limit, vllm_kwargs.get("max_num_batched_tokens") or limit)

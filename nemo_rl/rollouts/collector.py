@@ -6,7 +6,7 @@ The coroutines run on the cluster's event loop, so they can go on while the poli
 
 import asyncio
 import time
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -48,6 +48,13 @@ class RolloutRequest:
     """In asynchronous training, the engines serve requests with a lower number first."""
     unscored_tokens: int | None = None
     """If this is set, each rollout is a single reply of up to so many tokens, and is not scored."""
+    prompt_seeds: Sequence[int] = ()
+    """If these are given, each prompt has a random stream of its own, from `seed` and its number.
+
+    Its samples then do not depend on which other prompts are sampled with it.
+    """
+    on_group: Callable[[int, list[Rollout]], None] | None = None
+    """This gets each prompt's index and rollouts as soon as they end, on the loop's thread."""
 
 
 @dataclass
@@ -95,7 +102,7 @@ class Collector:
         assert version is not None, "the generator has not been given any weights"
         pending = PendingRollouts(request, version)
         loop = self.generator.loop
-        pending.future = loop.start(_joined(loop.call(self._submit, pending)))
+        pending.future = loop.start(_joined(request, loop.call(self._submit, pending)))
         self._started = [earlier for earlier in self._started if not earlier.future.done()]
         self._started.append(pending)
         return pending
@@ -115,7 +122,10 @@ class Collector:
             if self._may_converse(request, prompt):
                 # A conversation must not wait for the rest of its group, so each one gets a request
                 # of its own.
-                first_turns += [self._ask(request, group, prompt.tokens, 1)] * request.samples
+                first_turns += [
+                    self._ask(request, group, prompt.tokens, 1, sample)
+                    for sample in range(request.samples)
+                ]
             else:
                 first_turns.append(self._ask(request, group, prompt.tokens, request.samples))
         all_replies = iter(self.generator.submit(first_turns, request.seed))
@@ -160,13 +170,15 @@ class Collector:
         self, pending: PendingRollouts, group: int, coming: Sequence[Awaitable[list[Response]]]
     ) -> list[Rollout]:
         """Run a group's conversations, and then add what any `rewards` give them."""
-        rollouts = await asyncio.gather(*(self._converse(pending, group, it) for it in coming))
+        rollouts = await asyncio.gather(
+            *(self._converse(pending, group, sample, it) for sample, it in enumerate(coming))
+        )
         if not self.environments.has_rewards(pending.request.prompts[group]):
             return rollouts
         return await self._with_scores(pending, rollouts, [rollout.score for rollout in rollouts])
 
     async def _converse(
-        self, pending: PendingRollouts, group: int, coming: Awaitable[list[Response]]
+        self, pending: PendingRollouts, group: int, sample: int, coming: Awaitable[list[Response]]
     ) -> Rollout:
         """Run one conversation, until its environment ends it or it runs out of turns or room."""
         prompt = pending.request.prompts[group]
@@ -202,7 +214,7 @@ class Collector:
                 break
             messages.append({"role": observation.role, "content": observation.text})
             tokens = np.concatenate([tokens, observed])
-            coming = self.generator.generate(self._ask(pending.request, group, tokens, 1))
+            coming = self.generator.generate(self._ask(pending.request, group, tokens, 1, sample))
 
         (text,) = self._decode(prompt.tokens, [tokens[len(prompt.tokens) :]])
         truncated = lacks_room or any(turn.reply.truncated for turn in turns)
@@ -245,22 +257,35 @@ class Collector:
         return is_scored and self._max_turns > 1 and self.environments.may_answer(prompt)
 
     def _ask(
-        self, request: RolloutRequest, group: int, tokens: np.ndarray, samples: int
+        self, request: RolloutRequest, group: int, tokens: np.ndarray, samples: int, first: int = 0
     ) -> RoutedRequest:
-        """Build a request for `samples` replies to `tokens`.
+        """Build a request for `samples` replies to `tokens`, from sample `first` of their group on.
 
         All requests of a group go to the same engine.
         """
         room = self._max_length - len(tokens)
         limit = min(room, self._max_new_tokens or room, request.unscored_tokens or room)
         images = request.prompts[group].images
+        seed = None
+        if request.prompt_seeds:  # The length tells the turns of a conversation apart.
+            entropy = (*request.seed, request.prompt_seeds[group], first, len(tokens))
+            seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
         return RoutedRequest(
-            group, Request(tokens, samples, limit, request.sampling, request.priority, images)
+            group, Request(tokens, samples, limit, request.sampling, request.priority, images, seed)
         )
 
     def _decode(self, context: np.ndarray, replies: Sequence[np.ndarray]) -> list[str]:
         return self._decoder.decode(context.tolist(), [reply.tolist() for reply in replies])
 
 
-async def _joined(coroutines: Sequence[Awaitable[list[Rollout]]]) -> list[Rollout]:
-    return [rollout for rollouts in await asyncio.gather(*coroutines) for rollout in rollouts]
+async def _joined(
+    request: RolloutRequest, groups: Sequence[Awaitable[list[Rollout]]]
+) -> list[Rollout]:
+    async def reported(index: int) -> list[Rollout]:
+        rollouts = await groups[index]
+        if request.on_group:
+            request.on_group(index, rollouts)
+        return rollouts
+
+    finished = await asyncio.gather(*map(reported, range(len(groups))))
+    return [rollout for rollouts in finished for rollout in rollouts]

@@ -63,10 +63,20 @@ def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, f
     }
 
 
-def validation_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    """Describe the rollouts of one validation."""
+def validation_metrics(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
+    """Describe the rollouts of one validation, of which `groups` has a list for each prompt.
+
+    The accuracy ranks checkpoints, so a policy must not raise it with replies to which no reward
+    applies. Those count as the lowest score, which is at most their own 0.
+    """
+    rollouts = [rollout for group in groups for rollout in group]
+    lowest = min(rollout.score.reward for rollout in rollouts)
+    by_prompt = [
+        fmean(lowest if rollout.score.unscored else rollout.score.reward for rollout in group)
+        for group in groups
+    ]
     return term_metrics("validation", rollouts) | {
-        "validation/accuracy": mean_reward(rollouts),
+        "validation/accuracy": fmean(by_prompt),
         "validation/avg_length": fmean(rollout.sampled_tokens for rollout in rollouts),
         "validation/reward_errors": _count_errors(rollouts),
     }

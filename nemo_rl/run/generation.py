@@ -11,12 +11,14 @@ from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
 from nemo_rl.environments.group import Environments
 from nemo_rl.errors import UserError
-from nemo_rl.generation.engine import Engine, EngineAllocation, EngineSpec
+from nemo_rl.generation.engine import Engine, EngineSpec
 from nemo_rl.generation.generator import Generator
 from nemo_rl.generation.settings import choose_backend
 from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.plan.colocation import allocation_on_cpus, choose_allocation
 from nemo_rl.plan.gpus import UNNAMED, Gpu
+from nemo_rl.policy.memory_estimate import RankParameterCounts
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.collector import Collector
@@ -33,15 +35,22 @@ def read_generation_inputs(config: GRPORun) -> tuple[RunInputs[GRPORun, Prompt],
     device_type = choose_device_type(config.cluster)
     backend = choose_backend(config, device_type)
     inputs = read_inputs(config, device_type, _read_prompts)
-    policy, base_model = inputs.config.policy, inputs.base_model
+    return inputs, engine_spec(inputs.config, backend, inputs.base_model, inputs.chat, device_type)
+
+
+def engine_spec(
+    config: GRPORun, backend: str, base_model: HfCheckpoint, chat: ChatTokenizer, device_type: str
+) -> EngineSpec:
+    """Describe the run's engines, except for their memory, which `with_allocation` adds."""
+    policy = config.policy
     stop_token_ids = policy.generation.stop_token_ids
     if stop_token_ids is None:
-        stop_token_ids = inputs.chat.end_tokens(base_model.folder, base_model.config.parsed)
-    return inputs, EngineSpec(
+        stop_token_ids = chat.end_tokens(base_model.folder, base_model.config.parsed)
+    return EngineSpec(
         backend,
         policy,
         base_model,
-        inputs.chat.folder,
+        chat.folder,
         stop_token_ids,
         device_type,
         interleaves=config.interleaves,
@@ -74,8 +83,8 @@ def start_policy_and_rollouts(
     The workers load the starting model, and then any checkpoint that `state` resumes from.
     """
     config = inputs.config
-    allocation = _allocate_engines(inputs, engine.backend, cluster)
-    engine = replace(engine, allocation=allocation)
+    engine = with_allocation(engine, config, inputs.parameter_counts, cluster)
+    allocation = engine.allocation
     # All the actors import their modules in parallel, but no model is loaded until the environments
     # have started without an error.
     environments = Environments(cluster, config.env, config.data.env_names)
@@ -83,7 +92,8 @@ def start_policy_and_rollouts(
     policy = Policy(cluster, config.policy, config.policy_devices)
     environments.wait_until_ready([*inputs.train_rows.sources, *inputs.held_out.sources])
 
-    _log_engines(engine)
+    log_backend(engine)
+    _log_sharing(engine)
     starting = generator.start()
     if allocation.sleeps:
         # The engines and the trainer may not fit on a GPU together, and vLLM may size its cache
@@ -102,21 +112,25 @@ def start_policy_and_rollouts(
     return policy, collector, WeightSync(cluster, policy, collector, in_flight)
 
 
-def _allocate_engines(
-    inputs: RunInputs[GRPORun, Prompt], backend: str, cluster: Cluster
-) -> EngineAllocation:
-    config = inputs.config
-    if inputs.parameter_counts is None:
-        return allocation_on_cpus(config, backend)
+def with_allocation(
+    engine: EngineSpec, config: GRPORun, counts: RankParameterCounts | None, cluster: Cluster
+) -> EngineSpec:
+    """Give the engines their memory. On GPUs, `counts` is the trainer's, or None without one."""
+    if engine.device_type == "cpu":
+        return replace(engine, allocation=allocation_on_cpus(config, engine.backend))
     node = cluster.nodes[config.generation_devices[0].node]
     gpu = Gpu(UNNAMED, node.gpu_bytes, node.cores // config.cluster.gpus_per_node)
-    return choose_allocation(config, inputs.base_model.config, inputs.parameter_counts, gpu)
+    allocation = choose_allocation(config, engine.base_model.config, counts, gpu)
+    return replace(engine, allocation=allocation)
 
 
-def _log_engines(engine: EngineSpec) -> None:
+def log_backend(engine: EngineSpec) -> None:
     log.info("Generating with %s.", engine.backend)
     if engine.backend == "vllm":
         log.info("Its first start on a machine compiles for a minute or two.")
+
+
+def _log_sharing(engine: EngineSpec) -> None:
     if engine.shares_gpus:
         log.info(
             "%d engine(s) take %.0f%% of each GPU, and %s while the policy trains.",

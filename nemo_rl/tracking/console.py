@@ -1,5 +1,6 @@
 """This sink prints one line for each step, and one for each validation."""
 
+import re
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -52,7 +53,7 @@ class ConsoleSink:
             cells = _cells(self._columns, metrics)
             cells += _cells(_WARNINGS, {name: value for name, value in metrics.items() if value})
             print(" | ".join([head, *cells, f"{self._time_left(step, metrics)} left"]), flush=True)
-        if cells := _cells(_VALIDATION_COLUMNS, metrics):
+        if cells := _cells(_VALIDATION_COLUMNS, metrics) + _cells_of_sets(metrics):
             print(f"{head} | validation {' | '.join(cells)}", flush=True)
         for record in samples.get("val", [])[: self._samples_to_print]:
             # Texts are printed as literals, so that no reply can move the cursor or fake a line.
@@ -73,6 +74,16 @@ class ConsoleSink:
             self._durations.append(now - self._last_logged)
         self._last_logged = now
         return timedelta(seconds=round(fmean(self._durations) * (self._last_step - step)))
+
+
+def _cells_of_sets(metrics: Metrics) -> list[str]:
+    """Return each validation set's mean reward, if there are several sets."""
+    cells = [
+        f"{found[1]} {value:.3f}"
+        for name, value in metrics.items()
+        if (found := re.fullmatch("validation/sets/(.+)/mean_reward", name))
+    ]
+    return cells if len(cells) > 1 else []
 
 
 def _cells(columns: Mapping[str, str], metrics: Metrics) -> list[str]:

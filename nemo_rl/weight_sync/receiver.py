@@ -27,6 +27,16 @@ Connector = Callable[[torch.device], BucketSource]
 """An engine's rank calls this once, with its device, to connect to the workers."""
 
 
+class NoTrainer:
+    """This is the `Connector` and the source of an engine that only loads weights from disk."""
+
+    def __init__(self, device: torch.device) -> None:
+        """Connect to nothing."""
+
+    def buckets(self, with_frozen: bool) -> Iterator[Bucket]:
+        raise RuntimeError("an engine with no trainer cannot run a weight sync")
+
+
 Adapters = Mapping[str, tuple[Tensor, Tensor]]
 """This maps the engine's name of a weight to `down` and `up`, in float32 on the host.
 
@@ -78,11 +88,19 @@ class Receiver:
             raise
 
     def load_from_disk(self, weights: DiskWeights, device: torch.device) -> list[str]:
-        """Replace all weights, frozen or not, and return the names of those left unset or NaN."""
+        """Replace all weights, frozen or not, and return the names of those left unset or NaN.
+
+        If the files hold adapters, they are applied as after a sync. Otherwise the engine keeps any
+        adapters that it has.
+        """
         poison(self._loader.model)
+        factors = _saved_factors(weights.base_model)
+        to_merge = [(name, factors[name]) for name in factors.keys() & self._merged_factors]
+        tensors = ((name, tensor.to(device)) for name, tensor in chain(to_merge, weights.tensors()))
         with self._loader.loading() as load:
-            load((name, tensor.to(device)) for name, tensor in weights.tensors())
-        return still_poisoned(self._loader.model)
+            load(self._with_adapters_merged(tensors) if factors else tensors)
+        unset = still_poisoned(self._loader.model)
+        return unset + self._set_adapters(factors) if factors else unset
 
     def _load_sections(self, buckets: Iterator[Bucket], with_frozen: bool) -> list[str]:
         model = self._loader.model
@@ -136,3 +154,17 @@ class Receiver:
                 yield name, self._lora.merged(tensor, down, up)
             else:
                 yield name, tensor
+
+
+def _saved_factors(base_model: HfCheckpoint) -> dict[str, Tensor]:
+    """Read the factors of any adapters in the model's files, under the names that a sync uses."""
+    lora, saved = base_model.config.lora, base_model.read_adapters()
+    if not (lora and saved):
+        return {}
+    return {
+        sent_name: saved[factor]
+        for name in lora_weights(base_model)
+        for sent_name, factor in zip(
+            factor_names(name), lora.factors(base_model.engine_names[name].weight), strict=True
+        )
+    }

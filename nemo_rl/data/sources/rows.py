@@ -24,6 +24,7 @@ from nemo_rl.data.formats.copies import without_copies
 from nemo_rl.data.formats.folders import announce_unread_splits, folder_splits, glob_files
 from nemo_rl.data.formats.headers import ExpectedColumns, folded
 from nemo_rl.data.formats.readers import file_rows, format_of, is_metadata, unknown_format
+from nemo_rl.data.sources.choices import with_choices
 from nemo_rl.data.sources.larger_number import larger_number_rows
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
@@ -52,6 +53,8 @@ def read_rows(source: SourceConfig) -> LabelledRows:
                 if standard in row:
                     raise UserError(f"{where} has more than one column named {standard}")
                 row[standard] = row.pop(name)
+            if source.named.distractor_keys:
+                row = with_choices(row, source, where)
         yield where, row
 
 

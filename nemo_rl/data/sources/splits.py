@@ -22,7 +22,7 @@ def read_splits(
     """
     train_sources = [Source(entry, reader(entry)) for entry in config.train_sources]
     validation_sources = [Source(entry, reader(entry)) for entry in config.validation_sources]
-    kept, held_out = zip(*map(_split, train_sources), strict=True)
+    kept, held_out = zip(*map(split_source, train_sources), strict=True)
     validation = Dataset.interleaved(
         train_sources + validation_sources,
         [*held_out, *(source.numbers for source in validation_sources)],
@@ -32,7 +32,7 @@ def read_splits(
     return Dataset.concatenated(train_sources, kept), validation
 
 
-def _split(source: Source[Row]) -> tuple[np.ndarray, np.ndarray]:
+def split_source(source: Source[Row]) -> tuple[np.ndarray, np.ndarray]:
     """Return the numbers of a source's training rows, and of one row for each held-out problem.
 
     A problem is a distinct prompt. All of this source's rows of a held-out problem leave the

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from itertools import product
 
 from nemo_rl.data.chat.reasoning import after_reasoning
@@ -24,6 +25,7 @@ _ANOTHER_CHOICE = re.compile(
 )
 _WORDS = re.compile(r"[^\W\d_](?:[^\W\d_]|[ ,.'-])+")
 _PRODUCT = re.compile(r"[^aeiouAEIOU]+|a?b?c?d?x?y?z?|uv|[a-z](?:[,-]+[a-z])+|[A-Z](?:[,-]+[A-Z])+")
+_RATIONAL = re.compile(r"(-?)(?:\\frac\{(\d+)\}\{([1-9]\d*)\}|(\d+(?:\.\d+)?)(?:/([1-9]\d*))?)")
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)")
 _ASKED_SCALE = re.compile(rf"(?i)\b(?:in|many) ({SCALE_WORDS})s?\b")
 _SEVERAL = re.compile(r"[,;]|\\pm|\\begin|\b(?:and|or)\b")
@@ -55,6 +57,27 @@ def answer_line_reward(prompt: str, response: str, answer: str) -> float:
     An `answer` that is empty once it is normalized raises ValueError.
     """
     return _reward(answer_line, prompt, response, answer)
+
+
+def stated_answer(extract: Callable[[str, Kind], str], response: str, answer: str) -> str | None:
+    r"""Return the answer that `extract` finds in a reply, in a form in which it can be voted on.
+
+    Spellings of one rational number, such as `0.5` and `\frac{1}{2}`, give the same text. Nothing
+    is parsed further, so this is always quick. The result is None if there is no answer.
+    """
+    gold = normalized(expected_answer(after_reasoning(str(answer))))
+    extracted = extract(after_reasoning(response), _kind(gold))
+    if len(extracted) > _LONGEST_ANSWER:
+        return None
+    guess = normalized(extracted)
+    if choice := _choice(guess):
+        return choice[0]
+    value = _without_spaces(next(readings(guess)).value)
+    if number := _RATIONAL.fullmatch(value):
+        sign, *parts = number.groups()
+        numerator, denominator = [*filter(None, parts), "1"][:2]
+        return str(Fraction(sign + numerator) / int(denominator))
+    return value or None
 
 
 def _reward(extract: Callable[[str, Kind], str], prompt: str, response: str, answer: str) -> float:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nemo_rl.generation.engine import Group, Request, Response
 from nemo_rl.generation.transformers.model import HfModel, PaddedBatch
@@ -51,6 +53,11 @@ class Decoding:
         }
         self.running = [sample for group in self._groups.values() for sample in group]
         self._batch: PaddedBatch | None = None
+        self._own_streams = {
+            request.id: torch.Generator(model.device).manual_seed(request.seed)
+            for request in requests
+            if request.seed is not None
+        }
 
     def drop_cache(self) -> None:
         """Drop the KV cache. The next step computes it again from the tokens."""
@@ -72,7 +79,7 @@ class Decoding:
         else:
             batch, indices = self._prefill_batch()
         logits, experts = self._model.run(batch)
-        drawn, logprobs = self.requests[0].sampling.draw(logits[[*indices]], random)
+        drawn, logprobs = self._draw(logits[[*indices]], random)
         outcomes = self.running, indices, drawn.tolist(), logprobs.tolist()
         for sample, index, token, logprob in zip(*outcomes, strict=True):
             if experts is not None:
@@ -87,6 +94,21 @@ class Decoding:
         self.running = [self.running[i] for i in unfinished]
         ended = sorted(self._groups.keys() - {sample.request.id for sample in self.running})
         return [self._pop_group(request_id) for request_id in ended]
+
+    def _draw(self, logits: Tensor, random: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Draw a token from `logits` [running, vocab] for each sample, with its log-probability.
+
+        A request with a seed uses its own random stream, and the others share `random`.
+        """
+        streams = [self._own_streams.get(sample.request.id, random) for sample in self.running]
+        runs = [(stream, len(list(samples))) for stream, samples in groupby(streams)]
+        parts = logits.split([length for _, length in runs])
+        draws = [
+            self.requests[0].sampling.draw(part, stream)
+            for part, (stream, _) in zip(parts, runs, strict=True)
+        ]
+        tokens, logprobs = zip(*draws, strict=True)
+        return torch.cat(tokens), torch.cat(logprobs)
 
     def _pop_group(self, request_id: int) -> Group:
         return Group(request_id, [sample.response() for sample in self._groups.pop(request_id)])

@@ -54,7 +54,7 @@ class HfModel:
 
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
-        self._device = torch.device(spec.device_type)
+        self.device = torch.device(spec.device_type)
         self._config = spec.base_model.config.parsed
         dtype = getattr(torch, spec.policy.precision)
         self._tower = tower_of(self._config) if spec.takes_images else None
@@ -109,7 +109,7 @@ class HfModel:
         self._chosen_experts.append(output[2])
 
     def _pad_left(self, sequences: list[Tensor]) -> Tensor:
-        return pad_sequence(sequences, batch_first=True, padding_side="left").to(self._device)
+        return pad_sequence(sequences, batch_first=True, padding_side="left").to(self.device)
 
     def _add_images(self, batch: PaddedBatch, paddings: Sequence[int], images: Images) -> None:
         assert self._tower
@@ -119,7 +119,7 @@ class HfModel:
                 own_marks[padding + image.start : padding + image.stop] = 1
         per_image = [self._tower.hf_inputs(self._config, image) for image in chain(*images)]
         batch.image_inputs = {
-            name: torch.cat([inputs[name] for inputs in per_image]).to(self._device)
+            name: torch.cat([inputs[name] for inputs in per_image]).to(self.device)
             for name in per_image[0]
         }
         if self._tower.grid_positions:

@@ -60,7 +60,8 @@ class VllmEngine:
             )
             processed.priority = request.priority
             self._groups[request.id] = [None] * request.samples
-            seeds = self._random.integers(2**63, size=request.samples).tolist()
+            random = self._random if request.seed is None else np.random.default_rng(request.seed)
+            seeds = random.integers(2**63, size=request.samples).tolist()
             for index, sample_seed in enumerate(seeds):
                 self._submitted += 1
                 core_request = copy.copy(processed)
