@@ -144,7 +144,8 @@ def _with_logged(score: Score, logged: Mapping[Any, Any]) -> Score:
 
 
 def _as_finite_number(value: Any) -> float | None:
-    if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+    is_array = getattr(value, "ndim", 0) > 0
+    if isinstance(value, str) or is_array or not hasattr(value, "__float__"):
         return None
     return float(value) if math.isfinite(value) else None
 
