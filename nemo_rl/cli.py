@@ -157,6 +157,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, algorithm in ALGORITHMS.items():
         add(name, partial(_train, algorithm), algorithm.summary, algorithm.default_config)
     add("eval", _eval, "score a model on a config's validation rows")
+    _add_audit_arguments(add("audit", _audit, "try the reward on replies that should not be paid"))
     add("doctor", _doctor, "find out why trainer and generator disagree")
     add("config", _config, "print the resolved, validated config")
     preview = add("preview", _preview, "show the first rows as the model will see them")
@@ -168,6 +169,20 @@ def _parser() -> argparse.ArgumentParser:
     report = add("report", _report, "write an HTML page of runs' curves and samples", config=None)
     _add_report_arguments(report)
     return parser
+
+
+def _add_audit_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--rows", type=_count, default=32, metavar="N", help="rows of each source; default: 32"
+    )
+    command.add_argument(
+        "--template",
+        metavar="TEXT",
+        help="how a reply gives its answer, such as 'Result: {}'",
+    )
+    command.add_argument(
+        "--column", metavar="NAME", help="column of right replies; by default the row's answer"
+    )
 
 
 def _add_export_arguments(command: argparse.ArgumentParser) -> None:
@@ -256,6 +271,13 @@ def _training_config(arguments: argparse.Namespace) -> Config:
     if not config.data.train:
         raise UserError(f"{arguments.config} has no data.train; add it, or run nemo-rl eval")
     return config
+
+
+def _audit(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides, GRPORun)
+    from nemo_rl.diagnostics.audit.command import AuditOptions, run_audit
+
+    run_audit(config, AuditOptions(arguments.rows, arguments.template, arguments.column))
 
 
 def _doctor(arguments: argparse.Namespace) -> None:

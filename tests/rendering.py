@@ -135,3 +135,10 @@ def grpo_text(row, template=PLAIN, adds_bos=False, **settings):
     chat = chat_with(template, adds_bos)
     (prompt,) = prompts([row], chat, **settings)
     return chat.tokenizer.decode(prompt.tokens), prompt.answer
+
+
+def save_model_without_weights(folder):
+    """Write a model's config and the tokenizer of bytes into `folder`, and return it."""
+    save_tokenizer(folder)
+    tiny.model_config("llama", vocab_size=VOCAB).save_pretrained(folder)
+    return folder

@@ -1,1 +1,1 @@
-"""This package has two commands that examine a run without training: `doctor` and `preview`."""
+"""These commands examine a run without training: `audit`, `doctor` and `preview`."""

@@ -44,7 +44,7 @@ class PreviewRow:
             heading = f"Row {number}: {self.length} tokens, with loss on ⟦these⟧"
         else:
             heading = f"Row {number}: {self.length} tokens, with the answer {self.answer!r}"
-        return _printable(f"--- {heading} ---\n{marked}\n")
+        return printable(f"--- {heading} ---\n{marked}\n")
 
 
 def preview(config: Config, count: int) -> list[PreviewRow]:
@@ -82,7 +82,7 @@ def _decoded(chat: ChatTokenizer, row: TokenizedRow) -> PreviewRow:
     return PreviewRow(len(ids), decode(ids), spans, answer)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Write control codes and invisible characters as escapes, so that no terminal acts on them.
 
     Newlines and tabs are kept.

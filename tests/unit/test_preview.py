@@ -11,15 +11,12 @@ from nemo_rl.cli import main
 from nemo_rl.config.load import QUICK_START, load_config
 from nemo_rl.files import BUNDLED
 from nemo_rl.plan.planning import with_precision
-from tests.rendering import VOCAB, assistant, save_tokenizer, user
+from tests.rendering import assistant, save_model_without_weights, user
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("no_weights")
-    save_tokenizer(folder)
-    tiny.model_config("llama", vocab_size=VOCAB).save_pretrained(folder)
-    return folder
+    return save_model_without_weights(tmp_path_factory.mktemp("no_weights"))
 
 
 @pytest.fixture
