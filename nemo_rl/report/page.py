@@ -15,7 +15,7 @@ from string import Template
 from typing import Any, TextIO
 
 from nemo_rl.errors import UserError
-from nemo_rl.files import expanded, make_folder
+from nemo_rl.files import as_json_text, expanded, make_folder
 from nemo_rl.report.runs import Run, read_runs
 from nemo_rl.report.selection import Selected, pack, select_groups
 
@@ -122,9 +122,13 @@ def _describe(run: Run) -> dict[str, Any]:
         "first": run.steps[0].number,
         "last": run.steps[-1].number,
         "curves": curves,
-        "config": {key: str(value) for key, value in run.config.items()},
+        "config": {key: _as_in_yaml(value) for key, value in run.config.items()},
         "notices": run.notices,
     }
+
+
+def _as_in_yaml(value: Any) -> str:
+    return value if isinstance(value, str) else as_json_text(value)
 
 
 def _hash(source: str) -> str:

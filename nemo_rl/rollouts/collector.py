@@ -193,13 +193,13 @@ class Collector:
             (reply,) = await coming
             pending.last_reply = time.perf_counter()
             (text,) = self._decode(observed if turns else prompt.tokens, [reply.tokens])
-            turns.append(Turn(observed, reply))
             messages.append({"role": "assistant", "content": text})
             tokens = np.concatenate([tokens, reply.tokens])
 
             score = await self.environments.step(prompt, text, state)
             pending.last_score = time.perf_counter()
             self._tracebacks.show_if_new(score, prompt)
+            turns.append(Turn(observed, reply, score.reward))
             reward += score.reward
             state = score.state
             observation = score.observation

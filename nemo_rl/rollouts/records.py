@@ -95,7 +95,7 @@ def _transcript(
     rollout: Rollout, token_texts: TokenTexts
 ) -> tuple[list[dict[str, Any]], np.ndarray]:
     """Return all that follows the prompt, turn by turn, and the length of each sampled token."""
-    transcript = []
+    transcript: list[dict[str, Any]] = []
     text_lengths: list[int] = []
     for turn in rollout.turns:
         if len(turn.observed):
@@ -103,5 +103,7 @@ def _transcript(
             transcript.append({"role": "environment", "text": text, "tokens": len(turn.observed)})
         texts = token_texts.each(turn.reply.tokens)
         transcript.append({"role": "assistant", "text": "".join(texts), "tokens": len(texts)})
+        if turn.reward is not None:
+            transcript[-1]["reward"] = turn.reward
         text_lengths += map(len, texts)
     return transcript, np.array(text_lengths, np.uint16)

@@ -23,6 +23,8 @@ class Turn(NamedTuple):
     observed: np.ndarray
     """These tokens came between the last reply and this one. The first turn has none."""
     reply: Response
+    reward: float | None = None
+    """In a conversation, this is what the environment gave for this turn."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from fixtures.browser import chromium, open_report
 from nemo_rl.cli import main
+from nemo_rl.tracking.token_log import load_token_logs
 from tests.functional.outputs import samples
 from tests.logs import sample, write_run
 
@@ -52,11 +53,16 @@ def test_a_real_run_shows_each_turn_as_it_was_logged(report, finished_async):
     page = report(finished_async.folder / "logs")
     page.fill("#step", "2")
     page.select_option("#source", "twice")
-    first = next(logged for logged in samples(finished_async.folder, 2) if logged["turns"] == 2)
-    group = [it for it in samples(finished_async.folder, 2) if it["group"] == first["group"]]
+    step = samples(finished_async.folder, 2)
+    first = next(logged for logged in step if logged["turns"] == 2)
+    group = [logged for logged in step if logged["group"] == first["group"]]
     group.sort(key=lambda logged: -logged["advantage"])
     expect(page.locator("#group-title")).to_have_text(f"Step 2, group {first['group']}")
-    expect(page.locator(".token")).to_have_count(sum(it["response_tokens"] for it in group))
+    expect(page.locator(".turn:has(.token)")).to_have_count(2 * len(group))
+    # A tiny model also samples ids that its tokenizer lacks. They have no text of their own.
+    logs = load_token_logs(finished_async.folder / "logs/exp_001/train_tokens_step2.npz")
+    lengths = [length for it in group for length in logs[step.index(it)].text_lengths if length]
+    assert [len(text) for text in page.locator(".token").all_text_contents() if text] == lengths
     turns = [turn["text"] for logged in group for turn in logged["transcript"]]
     assert page.locator(".turn").all_text_contents() == turns
     assert page.text_content(".prompt details pre") == first["rendered_prompt"]

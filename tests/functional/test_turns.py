@@ -77,6 +77,7 @@ def test_an_endless_environment_meets_a_limit(config_file, tmp_path, length, tur
     logged = samples(tmp_path, 1)
     found = {(sample["turns"], sample["reward"], sample["truncated"]) for sample in logged}
     assert found == {(turns, turns / 4, truncated)}
+    assert [turn["reward"] for turn in logged[0]["transcript"][::2]] == [0.25] * turns
 
 
 @pytest.mark.slow

@@ -21,8 +21,8 @@ const summedRange = (values, start, stop) => values && sum(values.slice(start, s
 
 /**
  * Split a turn's text into its tokens, the first of which has the index `first` in the sample.
- * Tokens that share a character are shown as one. The result is null if the lengths do not fit the
- * text, which happens when a secret has been hidden in it.
+ * A token with no text of its own, such as a part of a character, is joined to the next. The result
+ * is null if the lengths do not fit the text, which happens when a secret has been hidden in it.
  */
 function splitTokens(sample, turn, first) {
   const lengths = sample.text_lengths.slice(first, first + turn.tokens);
@@ -81,6 +81,7 @@ function showToken(event) {
 function sampleFacts(sample) {
   const { reward, shaped_reward: shaped, advantage } = sample;
   const numbers = Object.entries({ ...sample.rewards, ...sample.reward_metrics });
+  const turnRewards = (sample.transcript ?? []).filter((turn) => "reward" in turn).map((turn) => turn.reward);
   const sign = advantage > 0 ? "good" : advantage < 0 ? "bad" : "plain";
   return [
     fact("reward", sample.unscored ? "none" : formatted(reward), "strong"),
@@ -89,6 +90,7 @@ function sampleFacts(sample) {
     advantage !== undefined && fact("advantage", (advantage > 0 ? "+" : "") + formatted(advantage, 3), sign),
     fact("tokens", `${sample.response_tokens}`),
     sample.turns > 1 && fact("turns", `${sample.turns}`),
+    turnRewards.length > 1 && fact("reward by turn", turnRewards.map((value) => formatted(value)).join(", ")),
     sample.age > 0 && fact("age", `${sample.age}`),
     sample.truncated === true && make("span.fact.warning", "truncated"),
   ];
