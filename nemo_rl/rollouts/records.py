@@ -96,14 +96,14 @@ def _transcript(
 ) -> tuple[list[dict[str, Any]], np.ndarray]:
     """Return all that follows the prompt, turn by turn, and the length of each sampled token."""
     transcript: list[dict[str, Any]] = []
-    text_lengths: list[int] = []
+    text_lengths = []
     for turn in rollout.turns:
         if len(turn.observed):
             text = token_texts.joined(turn.observed)
             transcript.append({"role": "environment", "text": text, "tokens": len(turn.observed)})
-        texts = token_texts.each(turn.reply.tokens)
-        transcript.append({"role": "assistant", "text": "".join(texts), "tokens": len(texts)})
+        text, lengths = token_texts.with_lengths(turn.reply.tokens)
+        text_lengths.append(lengths)
+        transcript.append({"role": "assistant", "text": text, "tokens": len(lengths)})
         if turn.reward is not None:
             transcript[-1]["reward"] = turn.reward
-        text_lengths += map(len, texts)
-    return transcript, np.array(text_lengths, np.uint16)
+    return transcript, np.concatenate(text_lengths).astype(np.uint16)

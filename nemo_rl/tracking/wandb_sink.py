@@ -212,7 +212,7 @@ def _table_row(record: Mapping[str, Any]) -> dict[str, Any]:
     The answer, which may be anything, becomes text, and a list becomes JSON. Each entry of a map
     gets a column of its own, such as `rewards/format`.
     """
-    row = {}
+    row: dict[str, Any] = {}
     for name, value in (without_tokens(record) | {"answer": str(record["answer"])}).items():
         if isinstance(value, dict):
             row |= {f"{name}/{key}": entry for key, entry in value.items()}

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -124,6 +125,11 @@ def texts_of(words, pre_tokenizer, decoder):
     return core, TokenTexts(PreTrainedTokenizerFast(tokenizer_object=core))
 
 
+def each(texts, tokens):
+    text, lengths = texts.with_lengths(tokens)
+    return [text[start:end] for start, end in pairwise([0, *lengths.cumsum()])]
+
+
 @pytest.fixture
 def byte_level():
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -133,7 +139,7 @@ def byte_level():
 def test_a_character_of_several_tokens_belongs_to_the_last(byte_level):
     core, texts = byte_level
     tokens = np.array(core.encode("é你 😀").ids)
-    assert texts.each(tokens) == ["", "é", "", "", "你", " ", "", "", "", "😀"]
+    assert each(texts, tokens) == ["", "é", "", "", "你", " ", "", "", "", "😀"]
     assert texts.joined(tokens[:-1]) == "é你 \ufffd"
 
 
@@ -146,4 +152,4 @@ def test_bytes_that_form_no_character_and_unknown_ids_decode_as_in_the_whole_tex
 
 def test_a_sentencepiece_token_keeps_its_leading_space():
     _, texts = texts_of(["▁", "a", "▁b", "c"], pre_tokenizers.Metaspace(), decoders.Metaspace())
-    assert texts.each(np.array([2, 3, 2])) == [" b", "c", " b"]
+    assert each(texts, np.array([2, 3, 2])) == [" b", "c", " b"]

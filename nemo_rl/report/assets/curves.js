@@ -136,5 +136,6 @@ function drawCurves() {
 function setUpCurves() {
   const longest = Math.max(...view.runs.map((run) => run.last - run.first));
   byId("smoothing").value = longest > 200 ? 0.9 : 0.6;
+  byId("smoothing").parentElement.hidden = longest < FEW_POINTS;
   byId("smoothing").oninput = byId("metric-search").oninput = byId("other-metrics").ontoggle = drawCurves;
 }
