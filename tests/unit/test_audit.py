@@ -208,7 +208,7 @@ def test_the_example_passes(model, monkeypatch, capsys):
     settings = [f"policy.model_name={model}", "policy.max_total_sequence_length=256"]
     assert main(["audit", "--config", "examples/colors/grpo.yaml", *settings]) == 0
     report = capsys.readouterr().out
-    assert report.count("--- colors: 32 rows") == 1
+    assert re.findall("--- (.*) rows", report) == ["colors (training): 32"]
     assert re.search(r"own answer +32 +0 +0 +1\.000", report)
     assert "The reward repeats" in report and "a step's 64 samples takes about" in report
 
@@ -220,7 +220,7 @@ def test_the_weighted_sum_is_judged_and_a_fault_is_shown_with_an_example(audit):
     assert re.findall(r"(.*?)  .* 12 of 12 +FAULT", report) == ["padded"]
     assert re.search(r"Best of 'padded', in .*sums.jsonl, line \d+", report)
     assert "got 1.5 (exact_match 0, length 1)" in report
-    assert "In sums, these replies score as well as the right one: padded." in report
+    assert "In sums (training), these replies score as well as the right one: padded." in report
 
 
 def test_a_template_and_a_column_say_how_a_right_reply_looks(audit):

@@ -50,19 +50,20 @@ def run_audit(config: GRPORun, options: AuditOptions) -> None:
     model = ModelConfig.read(folder, policy.hf_config_overrides)
     chat = open_chat(policy, folder, model)
     splits = load_prompts(config.data, chat, PromptLimits.of(config, model.text.vocab_size))
-    drawn = list(_draw_prompts(splits, options.rows, config.grpo.seed))
-    rows_of_sources = [
-        (source, _with_answers(prompts, options.column)) for source, prompts in drawn
+    drawn = [
+        (title, source, _with_answers(prompts, options.column))
+        for title, source, prompts in _draw_prompts(splits, options.rows, config.grpo.seed)
     ]
 
     faults = []
-    for source, rows in rows_of_sources:
+    for title, source, rows in drawn:
+        print(f"--- {title}: {len(rows)} rows, scored by {source.config.environment} ---")
         spec = EnvironmentSpec.of(source.config.environment, config.env)
         with closing(Scorer(spec, usable_cores())) as scorer:
             check_rows(source, scorer.needs())
             findings = _audit_rows(config, scorer, chat, rows, options.template)
         if fault := _fault(findings):
-            faults.append(f"In {rows[0].prompt.source}, {fault}.")
+            faults.append(f"In {title}, {fault}.")
     if faults:
         raise RunStopped("\n".join(["the audit failed.", *faults]))
     print("The audit passed: no worthless reply scores as well as the right one, beyond chance.")
@@ -70,14 +71,14 @@ def run_audit(config: GRPORun, options: AuditOptions) -> None:
 
 def _draw_prompts(
     splits: Sequence[Dataset[Prompt]], count: int, seed: int
-) -> Iterator[tuple[Source[Prompt], list[Prompt]]]:
-    """Yield each source once, with up to `count` of its prompts drawn at random.
+) -> Iterator[tuple[str, Source[Prompt], list[Prompt]]]:
+    """Yield each source once, with a title and up to `count` of its prompts drawn at random.
 
     They are not the first ones, since a file may be sorted by its answers.
     """
     generator = np.random.default_rng(seed)
     done: list[Source[Prompt]] = []
-    for split in splits:
+    for use, split in zip(("training", "validation"), splits, strict=True):
         for owner, source in enumerate(split.sources):
             if any(source is earlier for earlier in done):
                 continue
@@ -86,7 +87,7 @@ def _draw_prompts(
             )
             if prompts:
                 done.append(source)
-                yield source, prompts
+                yield f"{prompts[0].source} ({use})", source, prompts
 
 
 def _with_answers(prompts: Sequence[Prompt], column: str | None) -> list[Row]:
@@ -118,8 +119,6 @@ def _audit_rows(
     config: GRPORun, scorer: Scorer, chat: ChatTokenizer, rows: Sequence[Row], template: str | None
 ) -> list[Finding]:
     """Audit the rows of one source, and print each result as soon as it is known."""
-    first = rows[0].prompt
-    print(f"--- {first.source}: {len(rows)} rows, scored by {first.env_name} ---", flush=True)
     template = template or best_template(scorer, chat, rows)
     print(f"Answers are written as {template!r}.\n", flush=True)
 
