@@ -49,7 +49,7 @@ def validation_sets(model: Candidate, plans: Mapping[str, SamplingPlan]) -> list
         name = source.config.display_name
         numbers = np.flatnonzero(rows.owners == owner).tolist()
         ids: dict[object, int] = {}
-        keys = [_content(prompts[number]) or number for number in numbers]
+        keys = [_content(prompt) if (prompt := prompts[number]) else number for number in numbers]
         prompt_ids = np.array([ids.setdefault(key, len(ids)) for key in keys])
         grader = Grader(source.config.environment, model.config)
         sets.append(ValidationSet(name, numbers, prompt_ids, plans[name], grader))
@@ -83,10 +83,8 @@ def build_results(
     return results
 
 
-def _content(prompt: Prompt | None) -> bytes | None:
-    return prompt and b"".join(
-        [prompt.tokens.tobytes(), *(image.digest for image in prompt.images)]
-    )
+def _content(prompt: Prompt) -> bytes:
+    return b"".join([prompt.tokens.tobytes(), *(image.digest for image in prompt.images)])
 
 
 def _set_results(

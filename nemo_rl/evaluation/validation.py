@@ -45,7 +45,7 @@ def _set_metrics(groups: Sequence[Sequence[Record]], config: GRPORun) -> dict[st
     for group in groups:
         grader = graders[group[0]["environment"]]
         by_source[group[0]["source"]].append([grader.grade(record) for record in group])
-    metrics = {}
+    metrics: dict[str, float] = {}
     for source, grades in by_source.items():
         scores = score_rows(grades, k=len(grades[0]), lowest=lowest_reward(grades))
         values = {name: float(by_row.mean()) for name, by_row in scores.items()}

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from nemo_rl.batch.packing import Image
+from nemo_rl.cluster.base import DeviceType
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
@@ -53,7 +54,7 @@ class EngineSpec:
     base_model: HfCheckpoint
     tokenizer_folder: Path
     stop_token_ids: list[int]
-    device_type: str
+    device_type: DeviceType
     allocation: EngineAllocation = EngineAllocation()
     interleaves: bool = False
     """If this is true, requests or weights may arrive while other requests are running."""

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from nemo_rl.cluster.actors import results
-from nemo_rl.cluster.base import Cluster
+from nemo_rl.cluster.base import Cluster, DeviceType
 from nemo_rl.cluster.placement import choose_device_type
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
@@ -39,7 +39,11 @@ def read_generation_inputs(config: GRPORun) -> tuple[RunInputs[GRPORun, Prompt],
 
 
 def engine_spec(
-    config: GRPORun, backend: str, base_model: HfCheckpoint, chat: ChatTokenizer, device_type: str
+    config: GRPORun,
+    backend: str,
+    base_model: HfCheckpoint,
+    chat: ChatTokenizer,
+    device_type: DeviceType,
 ) -> EngineSpec:
     """Describe the run's engines, except for their memory, which `with_allocation` adds."""
     policy = config.policy

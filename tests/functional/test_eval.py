@@ -290,7 +290,7 @@ def test_an_sft_config_scores_its_checkpoint_into_a_default_folder(tmp_path, mod
     config = write_sft_config(tmp_path, model_folder)
     sft(config, IN_PROCESS, "sft.max_num_steps=1")
     write_sets(tmp_path)
-    (step,) = tmp_path.glob("*/step_1")
+    step = tmp_path / "results/sft/step_1"
     words = (
         "--config",
         config,

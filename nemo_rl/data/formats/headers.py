@@ -51,7 +51,7 @@ class ExpectedColumns:
     @classmethod
     def of(cls, source: SourceConfig) -> "ExpectedColumns":
         configured = (source.input_column, source.output_column, source.named.context_key)
-        keys = (*KNOWN_COLUMNS, *filter(None, configured))
+        keys = (*KNOWN_COLUMNS, *filter(None, configured), *source.named.distractor_keys)
         spellings = {}
         for key in keys:
             for name in (key, key.split(".")[0]):
