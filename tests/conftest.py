@@ -6,13 +6,9 @@ import pytest
 import torch
 
 from fixtures import tiny
-from nemo_rl.kernels.te import load_bundled_cudnn
 
 # With this variable, each new process compiles its imports again, and takes twice as long to start.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# Test modules import peft, and peft imports Transformer Engine if that is installed.
-if torch.cuda.device_count():
-    load_bundled_cudnn()
 # An idle thread of torch's spins, on a core that the other worker needs. The variables are for the
 # processes that tests start.
 if "PYTEST_XDIST_WORKER" in os.environ:
