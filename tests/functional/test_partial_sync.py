@@ -20,7 +20,10 @@ MERGING = "policy.generation.vllm_kwargs.enable_lora=false"
 WIDE = "policy.generation.vllm_cfg.tensor_parallel_size=2"
 APART = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
 SLEEPING = "policy.generation.colocated.always_sleep=true"
-FP8 = "policy.generation.vllm_cfg.precision=fp8"
+FP8 = (
+    "policy.generation.vllm_cfg.precision=fp8",
+    "loss_fn.use_importance_sampling_correction=true",
+)
 
 
 def lora_rig(folder, family, *overrides):
@@ -63,7 +66,7 @@ def follows_the_adapters(rig, tolerance):
         setup("gpu-vllm", "llama", VLLM, *GPU, gpus=1),
         setup("gpu-vllm-qwen3.5", "qwen3_5_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
         setup("gpu-vllm-nemotron", "nemotron_h", VLLM, EAGER, WITH_OUT_PROJ, *GPU, gpus=1),
-        setup("gpu-vllm-fp8", "qwen3", VLLM, EAGER, FP8, *GPU, gpus=1),
+        setup("gpu-vllm-fp8", "qwen3", VLLM, EAGER, *FP8, *GPU, gpus=1),
         setup("gpus-vllm-tp2", "qwen3", VLLM, EAGER, WIDE, *GPU, gpus=2),
     ],
 )
@@ -71,7 +74,7 @@ def test_the_generator_applies_adapters_and_keeps_its_weights(tmp_path, case):
     """No update can be rounded away, since none is added to a weight."""
     family, overrides = case
     with lora_rig(tmp_path, family, *overrides) as rig:
-        assert not follows_the_adapters(rig, 0.4 if FP8 in overrides else rig.tolerance)
+        assert not follows_the_adapters(rig, rig.tolerance)
 
 
 @pytest.mark.slow
