@@ -5,7 +5,7 @@
 grpo:
   num_prompts_per_step: 8
   num_generations_per_prompt: 8
-  max_num_steps: 10
+  max_num_steps: 24
   val_period: 0
 
 loss_fn:
@@ -37,9 +37,9 @@ env:
     num_workers: 1
     rewards:
       - path: examples/colors/rewards.py:right_color
-        weight: 0.75
+        weight: 0.5
       - path: format
-        weight: 0.25
+        weight: 0.5
         kwargs: {pattern: 'The \w+ is \w+\.'}
 
 eval:
@@ -48,4 +48,4 @@ eval:
 
 checkpointing:
   checkpoint_dir: results/colors
-  save_period: 10
+  save_period: 24

@@ -19,7 +19,7 @@ def test_eval_shows_the_gain_from_both_rewards_on_held_out_rows(tmp_path):
     config = ROOT / "examples/colors/grpo.yaml"
     start = load_config(config, QUICK_START_MODEL).policy.model_name
     run(*NEMO_RL, "grpo", "--config", config, *QUICK_START_MODEL, cwd=tmp_path)
-    models = ["policy.model_name=results/colors/step_10", f"eval.baseline={start}"]
+    models = ["policy.model_name=results/colors/step_24", f"eval.baseline={start}"]
     run(*NEMO_RL, "eval", "--config", config, *models, "eval.save_path=eval", cwd=tmp_path)
 
     results = json.loads((tmp_path / "eval/results.json").read_text())
