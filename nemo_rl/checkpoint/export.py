@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 from nemo_rl.checkpoint.dcp import save_weights
 from nemo_rl.checkpoint.description import describe_base_model
 from nemo_rl.checkpoint.disk import writing
+from nemo_rl.checkpoint.held_out import read_held_out
 from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
 from nemo_rl.checkpoint.peft_format import CONFIG_FILE, write_adapter
 from nemo_rl.checkpoint.saved_model import SavedModel
@@ -69,6 +70,7 @@ def export(
         log.warning("%s rounds the weights that the run's forward pass saw.", chosen)
     with _staging(saved.policy_folder, target) as staging_dir:
         _copy_files(saved.policy_folder / MODEL_FOLDER, staging_dir)
+        read_held_out(saved.policy_folder / MODEL_FOLDER).write(staging_dir)
         (staging_dir / "config.json").write_text(
             json.dumps(_with_dtype(saved.config, chosen), indent=2)
         )

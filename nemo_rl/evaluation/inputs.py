@@ -1,5 +1,6 @@
 """This module checks the models and reads the rows of `nemo-rl eval`, before any actor starts."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nemo_rl.checkpoint.from_checkpoint import open_for_generation
+from nemo_rl.checkpoint.held_out import HeldOut, read_held_out
 from nemo_rl.checkpoint.hub import fetch
-from nemo_rl.checkpoint.store import read_saved_config, step_folder_of
+from nemo_rl.checkpoint.store import step_folder_of
 from nemo_rl.cluster.base import DeviceType
 from nemo_rl.cluster.env_vars import check_variables
 from nemo_rl.config.eval_run import EvalRun
@@ -26,6 +28,8 @@ from nemo_rl.plan.checks import check_model
 from nemo_rl.plan.planning import with_precision
 from nemo_rl.run.generation import engine_spec
 from nemo_rl.run.preflight import open_chat
+
+log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 64
 
@@ -52,6 +56,7 @@ class _Opened(NamedTuple):
     folder: Path
     model: ModelConfig
     chat: ChatTokenizer
+    held_out: HeldOut
 
     @property
     def limits(self) -> PromptLimits:
@@ -95,7 +100,8 @@ def _open(config: EvalRun, key: str) -> _Opened:
         check_model(model, config)
     except UserError as error:
         raise UserError(f"{key}={policy.model_name}: {error}") from error
-    return _Opened(key, config, folder, model, open_chat(policy, folder, model))
+    chat = open_chat(policy, folder, model)
+    return _Opened(key, config, folder, model, chat, read_held_out(folder))
 
 
 def _for_baseline(config: EvalRun, baseline: str) -> EvalRun:
@@ -110,30 +116,43 @@ def _for_baseline(config: EvalRun, baseline: str) -> EvalRun:
 
 def _read_rows(models: Sequence[_Opened]) -> Dataset[Prompt]:
     """Return the held-out rows, and every row of each validation source, however long it is."""
-    trained = next((opened for opened in models if step_folder_of(opened.folder)), models[0])
+    # If a run recorded only its limit on length, the split is made again under that limit.
+    trained = next((opened for opened in models if opened.held_out.max_prompt_length), models[0])
+    longest = trained.held_out.max_prompt_length or trained.limits.max_length
     sources, numbers = [], []
     for entry in trained.config.data.scored_sources:
         is_split = bool(entry.split_validation_size)
-        limits = _training_limits(trained) if is_split else trained.limits
+        limits = replace(trained.limits, max_length=longest) if is_split else trained.limits
         source = Source(entry, PromptReader(entry, trained.chat, limits))
         sources.append(source)
-        numbers.append(split_source(source)[1] if is_split else np.arange(len(source.row_cache)))
+        every_row = np.arange(len(source.row_cache))
+        numbers.append(_held_out_rows(source, models) if is_split else every_row)
     return Dataset.concatenated(sources, numbers)
 
 
-def _training_limits(opened: _Opened) -> PromptLimits:
-    """Return the limits under which a checkpoint was trained, or for another model the config's.
+def _held_out_rows(source: Source[Prompt], models: Sequence[_Opened]) -> np.ndarray:
+    """Return the number of one row for each prompt of a training source that no model has seen.
 
-    Rows that are too long are dropped before any are held out. Under other limits, the split would
-    therefore hold out other rows, which the model has been trained on.
+    The config decides which prompts those are only if no model records a run on this source.
     """
-    step_folder = step_folder_of(opened.folder)
-    saved = read_saved_config(step_folder) if step_folder else {}
-    if "grpo" not in saved:
-        return opened.limits
-    longest = saved["policy"]["max_total_sequence_length"] - 1
-    longest = min(longest, saved["data"]["max_input_seq_length"] or longest)
-    return replace(opened.limits, max_length=longest)
+    problems, numbers = np.unique(source.problems, return_index=True)
+    unseen = first_rows = dict(zip(problems.tolist(), numbers.tolist(), strict=True))
+    trained = []
+    for opened in models:
+        held_out = opened.held_out.of_source(source.digest.hexdigest(), first_rows)
+        if held_out is not None:
+            unseen = {problem: unseen[problem] for problem in held_out if problem in unseen}
+            trained.append(f"{opened.key}={opened.config.policy.model_name}")
+    if not trained:
+        return split_source(source)[1]
+    names = " and ".join(trained)
+    if not unseen:
+        raise UserError(
+            f"no prompt of {source.name} was held out from the training of {names}; set that "
+            "source's split_validation_size=null, and name unseen rows in data.validation"
+        )
+    log.info("%s: scoring the %d prompt(s) held out from %s", source.name, len(unseen), names)
+    return np.array(list(unseen.values()))
 
 
 def _tokenize(rows: Dataset[Prompt], opened: _Opened, has_images: bool) -> list[Prompt | None]:

@@ -13,6 +13,7 @@ from typing import Any, Generic
 from nemo_rl.checkpoint.description import describe_base_model
 from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.export import export
+from nemo_rl.checkpoint.held_out import HeldOut
 from nemo_rl.checkpoint.store import (
     CONFIG_FILE,
     FORMAT_VERSION,
@@ -27,7 +28,7 @@ from nemo_rl.config.base_run import Config
 from nemo_rl.config.load import to_yaml
 from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.sampler import Position, RowSampler
-from nemo_rl.data.sources.splits import Row
+from nemo_rl.data.sources.splits import Row, held_out_problems
 from nemo_rl.data.text_packing import PackedTextSampler
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.run.experiment import TRAINING_ROWS, identify_experiment
@@ -239,6 +240,8 @@ class TrainState(Generic[Row]):
         describe_base_model(
             self._inputs.base_model, folder / "policy", self._config.policy.precision
         )
+        problems = held_out_problems(self._inputs.train_rows, self._inputs.held_out)
+        HeldOut(problems=problems).write(folder / "policy")
         (folder / CONFIG_FILE).write_text(to_yaml(self._config), encoding="utf-8")
         write_training_info(folder, info)
         if self._config.checkpointing.save_consolidated:

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fixtures import tiny
+from nemo_rl.checkpoint.store import read_training_info, write_training_info
 from nemo_rl.policy.trainer import Trainer
 from tests.functional.command import NEMO_RL, ROOT, metrics, read_lines
 from tests.functional.jobs import write_image_prompts, write_sft_config, write_two_turn_environment
@@ -23,6 +24,7 @@ from tests.functional.rig import VLLM
 LORA = "policy.dtensor_cfg.lora_cfg.enabled=true"
 HOLD_OUT = "data.train.split_validation_size=0.25"
 GREEDY = "policy.generation.val_temperature=0"
+LONGER = "policy.max_total_sequence_length=64"
 SETS = "data.validation=[{data_path: easy.jsonl}, {data_path: hard.jsonl, repeat: 2}]"
 SAMPLED = (
     IN_PROCESS,
@@ -216,17 +218,72 @@ def test_validation_scores_each_source_and_weighs_each_prompt_once(config_file, 
     assert log["validation/accuracy"] == pytest.approx((5 * means["easy"] + 2 * means["hard"]) / 7)
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, model_folder):
+    """Return the config of a run that dropped long rows, and the prompts that it held out."""
+    folder = tmp_path_factory.mktemp("trained")
+    config = tiny.write_config(folder, model_folder)
+    rows = [{"input": f"{n}" + "x" * 40 * (n % 3 == 0), "output": "1"} for n in range(24)]
+    tiny.write_rows(folder / "train.jsonl", rows)
+    tiny.write_rows(
+        folder / "grown.jsonl", [{"input": f"n{n}", "output": "1"} for n in range(9)] + rows
+    )
+    grpo(config, IN_PROCESS, HOLD_OUT, "grpo={max_num_steps: 1, val_at_end: true}")
+    cli("export", "results/step_1", "exported", cwd=folder)
+    return config, prompts_of(read_lines(folder / "logs/exp_001/val_data_step1.jsonl"))
+
+
+def prompts_of(records):
+    return sorted(record["prompt"] for record in records)
+
+
+@pytest.mark.parametrize(
+    ("model", "change"),
+    [
+        ("exported", LONGER),
+        ("results/step_1", "data.train.split_validation_size=0.75"),
+        ("exported", "data.train.data_path=grown.jsonl"),
+        slow("results/step_1", LONGER),
+        slow("exported", "data.train.seed=1"),
+    ],
+)
+def test_a_trained_model_is_scored_on_the_prompts_that_its_run_held_out(
+    trained, tmp_path, model, change
+):
+    config, held_out = trained
+    evaluate(config, IN_PROCESS, HOLD_OUT, f"policy.model_name={model}", change, out=tmp_path)
+    assert prompts_of(samples(config, tmp_path)) == held_out
+
+
+def test_the_export_of_a_checkpoint_without_that_record_keeps_its_limit_on_length(
+    trained, tmp_path
+):
+    config, held_out = trained
+    step = shutil.copytree(config.parent / "results/step_1", tmp_path / "step_1")
+    (step / "policy/held_out.json").unlink()
+    write_training_info(step, read_training_info(step))
+    cli("export", step, "old", cwd=tmp_path)
+    evaluate(config, IN_PROCESS, HOLD_OUT, f"eval.baseline={tmp_path}/old", LONGER, out=tmp_path)
+    assert prompts_of(samples(config, tmp_path)) == held_out
+
+
+def test_rows_cannot_be_held_out_after_training_on_them(config_file):
+    grpo(config_file, IN_PROCESS, "grpo.max_num_steps=1")
+    done = evaluate(config_file, IN_PROCESS, HOLD_OUT, "eval.baseline=results/step_1", status=2)
+    assert "held out from the training of eval.baseline=results/step_1" in done.stderr
+
+
 @pytest.mark.slow
-def test_a_longer_limit_holds_out_the_same_rows_as_training_did(config_file, tmp_path):
-    rows = [
-        {"input": f"{number}" + "x" * 40 * (number % 3 == 0), "output": "1"} for number in range(24)
-    ]
+def test_an_sft_checkpoint_is_scored_on_the_prompts_that_its_run_held_out(tmp_path, model_folder):
+    """SFT drops a row whose reply is cut off, and an evaluation would keep it."""
+    config = write_sft_config(tmp_path, model_folder)
+    rows = [{"input": f"{n:02}" + "x" * 56 * (n % 3 == 0), "output": "1"} for n in range(24)]
     tiny.write_rows(tmp_path / "train.jsonl", rows)
-    grpo(config_file, IN_PROCESS, HOLD_OUT, "grpo={max_num_steps: 1, val_at_end: true}")
-    longer = ("policy.model_name=results/step_1", "policy.max_total_sequence_length=64")
-    evaluate(config_file, IN_PROCESS, HOLD_OUT, *longer)
-    validated = replies(read_lines(tmp_path / "logs/exp_001/val_data_step1.jsonl"))
-    assert replies(samples(config_file)).keys() == validated.keys()
+    shared = (IN_PROCESS, HOLD_OUT, "data.validation=null")
+    sft(config, *shared, "sft.max_num_steps=1")
+    step = "policy={model_name: results/sft/step_1, max_total_sequence_length: 70}"
+    evaluate(config, *shared, step)
+    assert [len(prompt) for prompt in prompts_of(samples(config))] == [2] * 4
 
 
 @pytest.mark.slow

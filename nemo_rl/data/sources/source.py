@@ -102,12 +102,11 @@ class Source(Generic[Row]):
 
     @property
     def problems(self) -> np.ndarray:
-        """This holds a hash of the problem, or prompt, of each row in `numbers`.
+        """This holds a hash of the problem, or prompt, of each cached row, dropped or not.
 
-        It is only available if the source sets `split_validation_size`.
+        It is empty unless the source sets `split_validation_size`.
         """
-        problems: np.ndarray = np.asarray(self._problem_hashes)[self.numbers]
-        return problems
+        return np.asarray(self._problem_hashes)
 
     def tokenize(self, numbers: list[int]) -> list[Row | None]:
         """Tokenize the rows with these numbers, giving None for each that is dropped.

@@ -41,7 +41,8 @@ def split_source(source: Source[Row]) -> tuple[np.ndarray, np.ndarray]:
     fraction = source.config.split_validation_size
     if not fraction:
         return source.numbers, source.numbers[:0]
-    _, first_rows, problems = np.unique(source.problems, return_index=True, return_inverse=True)
+    hashes = source.problems[source.numbers]
+    _, first_rows, problems = np.unique(hashes, return_index=True, return_inverse=True)
     distinct = len(first_rows)
     count = max(1, round(fraction * distinct))
     if count == distinct:
@@ -52,3 +53,15 @@ def split_source(source: Source[Row]) -> tuple[np.ndarray, np.ndarray]:
     seed = 42 if source.config.seed is None else source.config.seed
     held_out = np.random.default_rng(seed).permutation(distinct)[:count]
     return source.numbers[~np.isin(problems, held_out)], source.numbers[first_rows[held_out]]
+
+
+def held_out_problems(train: Dataset[Row], validation: Dataset[Row]) -> dict[str, list[int]]:
+    """Map each training source's digest to the hashes of the problems that it holds out.
+
+    The arguments are the results of `read_splits`.
+    """
+    by_digest: dict[str, list[int]] = {}
+    for owner, source in enumerate(train.sources):
+        problems = source.problems[validation.numbers[validation.owners == owner]]
+        by_digest.setdefault(source.digest.hexdigest(), []).extend(problems.tolist())
+    return by_digest
