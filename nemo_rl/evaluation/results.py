@@ -20,8 +20,8 @@ from nemo_rl.evaluation.scores import (
 )
 from nemo_rl.evaluation.uncertainty import (
     CONFIDENCE,
+    paired_interval,
     paired_p_value,
-    student_interval,
     wilson_interval,
 )
 
@@ -77,7 +77,7 @@ def build_results(
             of_baseline = _set_results(subject, by_model[1], scores[1], metric)
             results["baseline"]["sets"][subject.name] = of_baseline
             results["differences"][subject.name] = {
-                name: _difference(by_row - scores[1][name], subject.prompt_ids)
+                name: _difference(by_row, scores[1][name], subject.prompt_ids)
                 for name, by_row in scores[0].items()
             }
     return results
@@ -93,11 +93,9 @@ def _set_results(
     scores: Mapping[str, np.ndarray],
     metric: str,
 ) -> Results:
-    intervals = {}
-    for name, by_row in scores.items():
-        is_fraction = by_row.min() >= 0 and by_row.max() <= 1
-        interval = wilson_interval if is_fraction else student_interval
-        intervals[name] = interval(by_row, subject.prompt_ids)
+    intervals = {
+        name: wilson_interval(by_row, subject.prompt_ids) for name, by_row in scores.items()
+    }
     return {
         "prompts": len(groups),
         **{name: float(by_row.mean()) for name, by_row in scores.items()},
@@ -116,11 +114,11 @@ def _set_results(
     }
 
 
-def _difference(by_row: np.ndarray, prompt_ids: np.ndarray) -> Results:
-    p_value = paired_p_value(by_row, prompt_ids)
+def _difference(model: np.ndarray, baseline: np.ndarray, prompt_ids: np.ndarray) -> Results:
+    p_value = paired_p_value(model - baseline, prompt_ids)
     return {
-        "difference": float(by_row.mean()),
-        "interval": student_interval(by_row, prompt_ids),
+        "difference": float((model - baseline).mean()),
+        "interval": paired_interval(model, baseline, prompt_ids),
         "p_value": p_value,
         "could_be_chance": p_value > 1 - CONFIDENCE,
     }

@@ -9,6 +9,8 @@ _COUNTED_AS_WRONG = {
     "reward_errors": "the reward failed on {} sample(s)",
     "unscored_samples": "no reward applied to {} sample(s)",
 }
+# The paired test tries too few patterns of signs to tell smaller values of p apart.
+_SMALLEST_P = 0.001
 
 
 def describe(results: Results) -> str:
@@ -42,7 +44,7 @@ def _rows(results: Results, name: str) -> Iterator[list[str]]:
             other, gap = results["baseline"]["sets"][name], results["differences"][name][metric]
             row.append(_with_interval(other[metric], other["intervals"][metric]))
             row.append(_with_interval(gap["difference"], gap["interval"], sign="+"))
-            row.append(f"{gap['p_value']:.2g}")
+            row.append(_p_value(gap["p_value"]).removeprefix("= "))
         yield row
         label = ["", ""]
 
@@ -50,6 +52,10 @@ def _rows(results: Results, name: str) -> Iterator[list[str]]:
 def _with_interval(value: float, interval: Sequence[float] | None, sign: str = "") -> str:
     bounds = ", ".join(f"{bound:{sign}.3f}" for bound in interval or ())
     return f"{value:{sign}.3f} [{bounds}]" if bounds else f"{value:{sign}.3f}"
+
+
+def _p_value(value: float) -> str:
+    return f"< {_SMALLEST_P}" if value < _SMALLEST_P else f"= {value:.2g}"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -81,7 +87,7 @@ def _caveats(scores: Results, opening: str) -> Iterator[str]:
 
 def _verdict(metric: str, differences: Results) -> str:
     gap = differences[metric]
-    measured = f"({gap['difference']:+.3f}, p = {gap['p_value']:.2g})"
+    measured = f"({gap['difference']:+.3f}, p {_p_value(gap['p_value'])})"
     if gap["could_be_chance"]:
         return f"The difference in {metric} could be chance {measured}."
     direction = "higher" if gap["difference"] > 0 else "lower"

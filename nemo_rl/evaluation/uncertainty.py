@@ -17,33 +17,58 @@ _SIGN_PATTERNS = 2**14
 Interval = tuple[float, float]
 
 
-def student_interval(values: np.ndarray, prompt_ids: np.ndarray) -> Interval | None:
-    """Return Student's interval for the mean of `values`, or None if there is only one prompt."""
-    prompts = len(np.unique(prompt_ids))
-    if prompts < 2:
-        return None
-    margin = _student_quantile(prompts - 1) * math.sqrt(_variance_of_mean(values, prompt_ids))
-    return float(values.mean() - margin), float(values.mean() + margin)
+def score_range(*scores: np.ndarray) -> Interval:
+    """Return the range from 0 to 1, widened to hold all of `scores`."""
+    values = np.concatenate([*scores, [0, 1]])
+    return float(values.min()), float(values.max())
 
 
 def wilson_interval(values: np.ndarray, prompt_ids: np.ndarray) -> Interval | None:
-    """Return Wilson's interval for the mean of `values`, which lie between 0 and 1.
+    """Return Wilson's interval for the mean of `values`, or None if there is only one prompt.
 
-    Unlike Student's, it stays within those bounds, and has a width even if no prompt is solved. It
-    is computed for the number of coin flips that would vary as much as the values do. If they do
-    not vary, that is the number of prompts. The result is None if there is only one prompt.
+    Unlike Student's, it stays within `score_range`, and has a width even if no prompt is solved. It
+    is computed for the number of coin flips that would vary as much as the values do within that
+    range. If they do not vary, that is the number of prompts.
     """
     prompts = len(np.unique(prompt_ids))
     if prompts < 2:
         return None
-    mean, variance = float(values.mean()), _variance_of_mean(values, prompt_ids)
+    lowest, highest = score_range(values)
+    fractions = (values - lowest) / (highest - lowest)
+    mean, variance = float(fractions.mean()), _variance_of_mean(fractions, prompt_ids)
     weight = _NORMAL_QUANTILE**2 / prompts
     if variance > 1e-20:  # Student's quantile allows for the error in the variance itself.
         flips = mean * (1 - mean) / variance
         weight = _student_quantile(prompts - 1) ** 2 / flips
     center = (mean + weight / 2) / (1 + weight)
     margin = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4) / (1 + weight)
-    return max(min(center - margin, mean), 0.0), min(max(center + margin, mean), 1.0)
+    low, high = np.interp([center - margin, center + margin], [0, 1], [lowest, highest])
+    return float(min(low, values.mean())), float(max(high, values.mean()))
+
+
+def paired_interval(
+    model: np.ndarray, baseline: np.ndarray, prompt_ids: np.ndarray
+) -> Interval | None:
+    """Return an interval for the mean of `model - baseline`, or None if there is only one prompt.
+
+    It is Student's, after adding one prompt that the model wins and one that it loses, each by the
+    largest difference on any row (Bonett and Price 2012). So it has a width even if all prompts
+    agree. It ends at the largest difference that `score_range` allows.
+    """
+    prompts = len(np.unique(prompt_ids))
+    if prompts < 2:
+        return None
+    lowest, highest = score_range(model, baseline)
+    limit = highest - lowest
+    differences = model - baseline
+    largest = abs(differences).max()
+    if largest < 1e-9 * limit:  # The models differ only by rounding, which gives no scale.
+        largest = limit
+    rows = round(len(differences) / prompts)
+    values = np.append(differences, np.repeat([largest, -largest], rows))
+    ids = np.append(prompt_ids, np.repeat(prompt_ids.max() + np.array([1, 2]), rows))
+    margin = _student_quantile(prompts - 1) * math.sqrt(_variance_of_mean(values, ids))
+    return max(float(values.mean() - margin), -limit), min(float(values.mean() + margin), limit)
 
 
 def paired_p_value(differences: np.ndarray, prompt_ids: np.ndarray) -> float:

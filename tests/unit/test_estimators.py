@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from nemo_rl.evaluation.estimators import cons_at_k, pass_at_k
-from nemo_rl.evaluation.uncertainty import paired_p_value, student_interval, wilson_interval
+from nemo_rl.evaluation.uncertainty import paired_interval, paired_p_value, wilson_interval
 
 
 @pytest.mark.parametrize(
@@ -72,11 +72,53 @@ def rows(*values):
     return np.array(values, float), np.arange(len(values))
 
 
-@pytest.mark.parametrize(("prompts", "t"), [(2, 12.7062), (6, 2.5706), (30, 2.0452), (10**5, 1.96)])
-def test_students_interval_has_the_quantiles_of_the_tables(prompts, t):
-    margin = t / (prompts - 1) ** 0.5  # The values have a variance of n / (n - 1).
-    interval = student_interval(*rows(*[4, 6] * (prompts // 2)))
-    assert interval == pytest.approx((5 - margin, 5 + margin), abs=1e-4)
+def against_zero(values, prompt_ids):
+    return paired_interval(values, np.zeros(len(values)), prompt_ids)
+
+
+@pytest.mark.parametrize(("prompts", "t"), [(6, 2.5706), (30, 2.0452), (10**5, 1.96)])
+def test_the_paired_interval_has_the_quantiles_of_students_tables(prompts, t):
+    margin = t / (prompts + 1) ** 0.5  # With the two added prompts, there are n + 2 values of ±1.
+    interval = against_zero(*rows(*[-1, 1] * (prompts // 2)))
+    assert interval == pytest.approx((-margin, margin), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("won", "expected"),
+    [
+        (64, (0.9091, 1)),  # 65 wins and a loss give 64/66 - 1.998 x 2/66.
+        (62, (0.8662, 1)),
+        (0, (-0.0431, 0.0431)),  # 1.998 x the root of 2 / (65 x 66).
+    ],
+)
+def test_the_paired_interval_has_a_width_and_stays_possible(won, expected):
+    model, ids = rows(*[1] * won, *[0] * (64 - won))
+    assert against_zero(model, ids) == pytest.approx(expected, abs=1e-4)
+    low, high = paired_interval(np.zeros(64), model, ids)
+    assert (-high, -low) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_small_steady_gain_is_not_drowned_by_the_added_prompts():
+    low, high = against_zero(*rows(*[0.01, 0.02] * 32))
+    assert 0.01 < low < 0.015 < high < 0.02
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(0.03, 0), (0.2, 0.1), (0.97, 0), (0.9, 0.03)])
+def test_the_paired_interval_covers_the_true_difference_on_thirty_prompts(wins, losses):
+    draw = np.random.default_rng(0)
+    covered = []
+    for _ in range(500):
+        outcomes = draw.choice(3, 30, p=[wins, losses, 1 - wins - losses])
+        low, high = paired_interval(1.0 * (outcomes == 0), 1.0 * (outcomes == 1), np.arange(30))
+        covered.append(low <= wins - losses <= high)
+    assert mean(covered) > 0.93
+
+
+def test_a_reward_on_another_scale_gets_the_same_interval_on_that_scale():
+    for values in ([1] * 30, [1] * 29 + [0]):
+        low, high = wilson_interval(*rows(*values))
+        scaled = wilson_interval(*rows(*(1.5 * value for value in values)))
+        assert scaled == pytest.approx((1.5 * low, 1.5 * high))
 
 
 def test_wilsons_interval_has_a_width_when_no_prompt_or_every_prompt_is_solved():
@@ -85,12 +127,12 @@ def test_wilsons_interval_has_a_width_when_no_prompt_or_every_prompt_is_solved()
 
 
 def test_one_prompt_has_no_interval():
-    assert wilson_interval(*rows(1)) is None and student_interval(*rows(1)) is None
+    assert wilson_interval(*rows(1)) is None and against_zero(*rows(1)) is None
 
 
 def test_repeating_the_rows_of_a_prompt_adds_no_evidence():
     values, ids = rows(0, 0.25, 1, 1, 0.5)
-    for measure in (wilson_interval, student_interval, paired_p_value):
+    for measure in (wilson_interval, against_zero, paired_p_value):
         repeated = measure(np.tile(values, 32), np.tile(ids, 32))
         assert repeated == pytest.approx(measure(values, ids))
 

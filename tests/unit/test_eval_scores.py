@@ -157,6 +157,11 @@ def test_a_baseline_is_compared_prompt_by_prompt(gained, p_value, verdict):
     assert results["baseline"]["sets"]["s"]["pass@1"] == 0.5
 
 
+def test_a_gain_on_every_prompt_is_not_printed_as_certain():
+    table = describe(results_of([[sample(1)]] * 64, [[sample(0)]] * 64))
+    assert "+1.000 [+0.909, +1.000]  < 0.001" in table and "(+1.000, p < 0.001)" in table
+
+
 def test_a_failure_cannot_beat_the_baselines_negative_reward():
     results = results_of([[FAILED], [sample(1)]], [[sample(-1)], [sample(1)]], overrides=OWN)
     assert results["differences"]["s"]["mean_reward"]["difference"] == 0
