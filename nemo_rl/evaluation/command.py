@@ -101,7 +101,9 @@ def _grade(
         return grades
 
     file.path.with_name("results.json").unlink(missing_ok=True)  # It is about other samples.
-    with _collector(candidate, {prompt.env_name for prompt in missing.values()}) as collector:
+    env_names = {prompt.env_name for prompt in missing.values()}
+    samples = sum(plans[prompt.source].samples for prompt in missing.values())
+    with _collector(candidate, env_names, samples) as collector:
         progress = Progress(name, len(grades), len(prompts))
         has_worked = bool(grades)
 
@@ -126,9 +128,12 @@ def _grade(
 
 
 @contextmanager
-def _collector(candidate: Candidate, env_names: set[str]) -> Iterator[Collector]:
+def _collector(candidate: Candidate, env_names: set[str], samples: int) -> Iterator[Collector]:
     """Open a cluster with the environments and the candidate's engines, and no trainer."""
     config, engine = candidate.config, candidate.engine
+    longest = config.policy.max_total_sequence_length
+    per_turn = config.policy.generation.max_new_tokens or longest
+    tokens = samples * min(per_turn * config.grpo.max_rollout_turns, longest)
     gc.collect()  # This frees an earlier model. Ray also reuses the ids of its objects.
     try:
         with (
@@ -136,7 +141,7 @@ def _collector(candidate: Candidate, env_names: set[str]) -> Iterator[Collector]
             watching_actors(config.cluster.hang_timeout_seconds),
         ):
             check_shared(cluster, engine.base_model.folder, candidate.chat.folder, None)
-            engine = with_allocation(engine, config, None, cluster)
+            engine = with_allocation(engine, config, None, cluster, tokens)
             environments = Environments(cluster, config.env, env_names)
             generator = Generator(cluster, engine, config.generation_devices)
             environments.wait_until_ready(candidate.rows.sources)

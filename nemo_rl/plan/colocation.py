@@ -26,6 +26,8 @@ _DEFAULT_MAX_SAMPLES = 1024
 _ENGINES_UP_TO_PARAMETERS = {500_000_000: 4, 2_000_000_000: 2}
 _SAMPLES_PER_ENGINE = 128
 _CORES_PER_ENGINE = 3
+# An engine is worth its start only if it may have this many tokens to generate.
+_TOKENS_PER_ENGINE = 1_000_000
 
 
 def allocation_on_cpus(config: Config, backend: str) -> EngineAllocation:
@@ -40,7 +42,11 @@ def allocation_on_cpus(config: Config, backend: str) -> EngineAllocation:
 
 
 def choose_allocation(
-    config: Config, model: ModelConfig, counts: RankParameterCounts | None, gpu: Gpu
+    config: Config,
+    model: ModelConfig,
+    counts: RankParameterCounts | None,
+    gpu: Gpu,
+    tokens: int | None = None,
 ) -> EngineAllocation:
     """Choose the number of engines on each GPU, their memory, and whether they sleep.
 
@@ -52,7 +58,8 @@ def choose_allocation(
     `_most_useful_engines`. If `engines_per_gpu` is a number, only that number is tried, and a
     number above 1 that does not fit is refused. Colocated engines sleep if `always_sleep` is set,
     or if the memory that they leave is too little for the trainer, as `trains_at_full_speed_in`
-    judges. If `counts` is None there is no trainer, and no engine sleeps.
+    judges. If `counts` is None there is no trainer, and no engine sleeps. `tokens` is the most that
+    the whole job can generate, if that is known.
 
     The fallback is one engine that gets all of `gpu_memory_utilization`, sizes its own cache, and
     sleeps if colocated. It applies if not even one engine with a full-length cache fits, and always
@@ -74,7 +81,7 @@ def choose_allocation(
         return fallback
 
     if configured == "auto":
-        candidates = list(range(_most_useful_engines(config, model.costs, gpu), 0, -1))
+        candidates = list(range(_most_useful_engines(config, model.costs, gpu, tokens), 0, -1))
     else:
         candidates = [configured]
     for engines in candidates:
@@ -149,7 +156,7 @@ def _can_stay_awake(config: Config, counts: RankParameterCounts, bytes_left: int
     return trains_at_full_speed_in(room, counts, policy, ranks)
 
 
-def _most_useful_engines(config: Config, costs: Costs, gpu: Gpu) -> int:
+def _most_useful_engines(config: Config, costs: Costs, gpu: Gpu, tokens: int | None) -> int:
     """Estimate the most engines on a GPU that still speed generation up, or 1 if not colocated."""
     if not config.policy.generation.colocated.enabled:
         return 1  # These GPUs get their weights by NCCL, which refuses two ranks on one GPU.
@@ -158,12 +165,14 @@ def _most_useful_engines(config: Config, costs: Costs, gpu: Gpu) -> int:
     by_model_size = [
         engines for size, engines in _ENGINES_UP_TO_PARAMETERS.items() if costs.parameters <= size
     ]
-    limits = (
+    limits = [
         max(by_model_size, default=1),
         sizes.prompts_per_step // gpus,  # A prompt's whole group goes to one engine.
         sizes.prompts_per_step * sizes.samples_per_prompt // gpus // _SAMPLES_PER_ENGINE,
         gpu.cores // _CORES_PER_ENGINE,
-    )
+    ]
+    if tokens is not None:
+        limits.append(tokens // gpus // _TOKENS_PER_ENGINE)
     return max(1, min(limits))
 
 

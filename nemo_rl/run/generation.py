@@ -117,14 +117,21 @@ def start_policy_and_rollouts(
 
 
 def with_allocation(
-    engine: EngineSpec, config: GRPORun, counts: RankParameterCounts | None, cluster: Cluster
+    engine: EngineSpec,
+    config: GRPORun,
+    counts: RankParameterCounts | None,
+    cluster: Cluster,
+    tokens: int | None = None,
 ) -> EngineSpec:
-    """Give the engines their memory. On GPUs, `counts` is the trainer's, or None without one."""
+    """Give the engines their memory. On GPUs, `counts` is the trainer's, or None without one.
+
+    `tokens` is the most that the whole job can generate, if that is known.
+    """
     if engine.device_type == "cpu":
         return replace(engine, allocation=allocation_on_cpus(config, engine.backend))
     node = cluster.nodes[config.generation_devices[0].node]
     gpu = Gpu(UNNAMED, node.gpu_bytes, node.cores // config.cluster.gpus_per_node)
-    allocation = choose_allocation(config, engine.base_model.config, counts, gpu)
+    allocation = choose_allocation(config, engine.base_model.config, counts, gpu, tokens)
     return replace(engine, allocation=allocation)
 
 

@@ -28,14 +28,14 @@ def model_of(shape_as_json):
 
 @pytest.fixture
 def choose(config_file):
-    def allocation(shape, *overrides, gib=139, cores=16, backend="vllm"):
+    def allocation(shape, *overrides, gib=139, cores=16, backend="vllm", tokens=None):
         config = load_config(
             config_file, [*STEP, *overrides, f"policy.generation.backend={backend}"]
         )
         model = model_of(json.dumps(shape))
         counts = cached_counts(model, config.policy.layout, len(config.policy_devices))
         gpu = Gpu("GPU", gib * GIB, cores // config.cluster.gpus_per_node)
-        return choose_allocation(config, model, counts, gpu)
+        return choose_allocation(config, model, counts, gpu, tokens)
 
     return allocation
 
@@ -65,6 +65,12 @@ def test_the_cache_holds_every_sample_at_full_length(choose):
 )
 def test_an_engine_needs_cores_samples_groups_and_memory(choose, overrides, cores, engines):
     assert choose(SMALL, *overrides, cores=cores).engines == engines
+
+
+@pytest.mark.parametrize(("tokens", "engines"), [(256 * 64, 1), (2_500_000, 2), (10**8, 4)])
+def test_a_short_job_starts_fewer_engines(choose, tokens, engines):
+    assert choose(SMALL, tokens=tokens).engines == engines
+    assert choose(SMALL, f"{VLLM}.engines_per_gpu=3", tokens=tokens).engines == 3
 
 
 def test_a_gpu_that_does_not_train_gets_one_engine_which_never_sleeps(choose):
