@@ -125,9 +125,21 @@ def _read_rows(models: Sequence[_Opened]) -> Dataset[Prompt]:
         limits = replace(trained.limits, max_length=longest) if is_split else trained.limits
         source = Source(entry, PromptReader(entry, trained.chat, limits))
         sources.append(source)
-        every_row = np.arange(len(source.row_cache))
-        numbers.append(_held_out_rows(source, models) if is_split else every_row)
+        numbers.append(_held_out_rows(source, models) if is_split else _all_rows(source, models))
     return Dataset.concatenated(sources, numbers)
+
+
+def _all_rows(source: Source[Prompt], models: Sequence[_Opened]) -> np.ndarray:
+    """Return the numbers of a validation source's rows. The user may mean to score trained ones."""
+    for opened in models:
+        if source.digest.hexdigest() in opened.held_out.problems:
+            log.warning(
+                "%s was trained on %s, so its scores there are not those of unseen rows. Check "
+                "that source's data_path and split in data.validation.",
+                opened.config.policy.model_name,
+                source.name,
+            )
+    return np.arange(len(source.row_cache))
 
 
 def _held_out_rows(source: Source[Prompt], models: Sequence[_Opened]) -> np.ndarray:

@@ -267,6 +267,13 @@ def test_the_export_of_a_checkpoint_without_that_record_keeps_its_limit_on_lengt
     assert prompts_of(samples(config, tmp_path)) == held_out
 
 
+def test_a_validation_source_that_the_model_was_trained_on_is_named(trained, tmp_path):
+    sets = "data.validation=[{data_path: train.jsonl}, {data_path: grown.jsonl}]"
+    done = evaluate(trained[0], IN_PROCESS, "policy.model_name=exported", sets, out=tmp_path)
+    assert "exported was trained on train.jsonl" in done.stderr
+    assert done.stderr.count("was trained on") == 1
+
+
 def test_rows_cannot_be_held_out_after_training_on_them(config_file):
     grpo(config_file, IN_PROCESS, "grpo.max_num_steps=1")
     done = evaluate(config_file, IN_PROCESS, HOLD_OUT, "eval.baseline=results/step_1", status=2)
