@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fixtures import tiny
+from nemo_rl.checkpoint.export import export
 from nemo_rl.checkpoint.store import read_training_info, write_training_info
 from nemo_rl.policy.trainer import Trainer
 from tests.functional.command import NEMO_RL, ROOT, metrics, read_lines
@@ -229,7 +230,7 @@ def trained(tmp_path_factory, model_folder):
         folder / "grown.jsonl", [{"input": f"n{n}", "output": "1"} for n in range(9)] + rows
     )
     grpo(config, IN_PROCESS, HOLD_OUT, "grpo={max_num_steps: 1, val_at_end: true}")
-    cli("export", "results/step_1", "exported", cwd=folder)
+    export(folder / "results/step_1", folder / "exported")
     return config, prompts_of(read_lines(folder / "logs/exp_001/val_data_step1.jsonl"))
 
 
@@ -262,7 +263,7 @@ def test_the_export_of_a_checkpoint_without_that_record_keeps_its_limit_on_lengt
     step = shutil.copytree(config.parent / "results/step_1", tmp_path / "step_1")
     (step / "policy/held_out.json").unlink()
     write_training_info(step, read_training_info(step))
-    cli("export", step, "old", cwd=tmp_path)
+    export(step, tmp_path / "old")
     evaluate(config, IN_PROCESS, HOLD_OUT, f"eval.baseline={tmp_path}/old", LONGER, out=tmp_path)
     assert prompts_of(samples(config, tmp_path)) == held_out
 
