@@ -165,6 +165,8 @@ def test_an_expected_answer_whose_reasoning_never_closed_is_an_error():
         (r"Find $\sqrt{16}$.", r"\sqrt{16}", "4"),
         ("What is 1/2 + 1/3?", "1/2 + 1/3", r"\frac{5}{6}"),
         ("Simplify $2x + 3x$.", "2x + 3x", "5x"),
+        ("Think first.\nFind the value of\n$$2^{5} - 2$$\nBe brief.", "2^{5} - 2", "30"),
+        ("7 * 6", "7*6", "42"),
     ],
 )
 def test_the_questions_own_calculation_is_no_answer(prompt, calculation, gold):
@@ -173,10 +175,25 @@ def test_the_questions_own_calculation_is_no_answer(prompt, calculation, gold):
     assert math_reward("Another question", replies[1], gold) == 1
 
 
+def test_an_echo_of_the_prompt_is_no_answer_in_any_language():
+    prompt = "Combien font 11 + 11 ?"
+    assert [math_reward(prompt, reply, "22") for reply in (prompt, f"{prompt} 22")] == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("prompt", "reply", "gold"),
     [
         ("Which is larger, 2^3 or 3^2?", "3^2", "3^2"),
+        ("Which is larger, 2^3 or 3^2?", "3^2", "9"),
+        ("Pick the larger:\n2^3\n3^2", "3^2", "9"),
+        ("Find the greatest common divisor of $5!$ and $7!$.", "5!", "120"),
+        ("What is the largest divisor of $2^{10}$?", "2^{10}", "1024"),
+        ("Find $2^{10} + 2^{10} - 4^5$.", "2^{10}", "1024"),
+        ("Compute 2^{11} - 2^{10} = ?", "2^{10}", "1024"),
+        ("Half of the 4 million left, so 2 million left. How many stay?", "2 million", "2000000"),
+        (r"Light travels at $3 \times 10^8$ m/s. And radio?", r"3 \times 10^8", "300000000"),
+        (r"If $\sin x = \frac{\sqrt{2}}{2}$, find $\cos x$.", r"\frac{\sqrt{2}}{2}", "0.707107"),
+        ("What is 12^3 / 216?", "2^3", "8"),
         ("Tom ate 1/2 of it. How much is left?", "1/2", "0.5"),
         ("Which is less, -3 or 2.0?", "-3", "-3"),
         ("Which is more, -3 or 2.0?", "2.0", "2"),

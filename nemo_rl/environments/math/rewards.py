@@ -6,6 +6,7 @@ from fractions import Fraction
 from itertools import product
 
 from nemo_rl.data.chat.reasoning import after_reasoning
+from nemo_rl.environments.math.echoes import repeats_the_question
 from nemo_rl.environments.math.equivalence import are_equivalent
 from nemo_rl.environments.math.extraction import answer_line, expected_answer, final_answer
 from nemo_rl.environments.math.formulas import Kind
@@ -34,10 +35,6 @@ _EQUALS = re.compile(r"=(?![^{}]*\})")  # This skips an = in braces, as in \sum_
 # `m + n = ?` does not count as an equation.
 _CONTINUES_LEFT = re.compile(r"(?:[-+*/^=<>]|(?:root|zero)e?s? of) ?$")
 _CONTINUES_RIGHT = re.compile(r" ?(?:[-+*/^<>]|\\[lgn]eq?\b|= ?(?:[-(a-zA-Z\d]|\\(?!under)[a-z]))")
-_OPERATION = re.compile(
-    r"[*/^!]|(?<=[\w)}]) ?[-+]|\\(?:times|cdot|div|frac|sqrt|binom|log|ln|sin|cos|tan|sum|int)"
-)
-_FRACTIONAL = re.compile(r"\.\d|%")
 
 
 def math_reward(prompt: str, response: str, answer: str) -> float:
@@ -84,7 +81,8 @@ def _reward(extract: Callable[[str, Kind], str], prompt: str, response: str, ans
     gold = normalized(expected_answer(after_reasoning(str(answer))))
     if not gold:
         raise ValueError(f"cannot read the expected answer {answer!r} as math")
-    extracted = extract(after_reasoning(response), _kind(gold))
+    reply = after_reasoning(response)
+    extracted = extract(reply, _kind(gold))
     if len(extracted) > max(_LONGEST_ANSWER, 4 * len(gold)):
         return 0.0
     guesses = {extracted}
@@ -94,27 +92,7 @@ def _reward(extract: Callable[[str, Kind], str], prompt: str, response: str, ans
     if values and "=" not in gold and not _SEVERAL.search(gold) and _is_asked_for(name, prompt):
         guesses.add(values[0])
     right = (guess for guess in map(normalized, guesses) if _is_right(gold, guess))
-    return float(any(not _repeats_the_question(guess, gold, prompt) for guess in right))
-
-
-def _repeats_the_question(guess: str, gold: str, prompt: str) -> bool:
-    """Say whether `guess` is a calculation from the prompt that is less worked out than `gold`.
-
-    "11 + 11" has the value 22, but it is no answer to "What is 11 + 11?". A decimal point or a
-    percent sign counts as a division, so a 1/2 from the prompt can still stand for 0.5.
-    """
-    copied, expected = (
-        min((reading.value for reading in readings(answer)), key=len) for answer in (guess, gold)
-    )
-    return (
-        _OPERATION.search(copied) is not None
-        and _count_operations(copied) > _count_operations(expected)
-        and _without_spaces(copied) in _without_spaces(normalized(prompt))
-    )
-
-
-def _count_operations(formula: str) -> int:
-    return len(_OPERATION.findall(formula)) + len(_FRACTIONAL.findall(formula))
+    return float(any(not repeats_the_question(prompt, reply, guess, gold) for guess in right))
 
 
 def _kind(gold: str) -> Kind:
