@@ -22,6 +22,9 @@ _OF_A_SAMPLE: dict[str, Callable[[Problem, Reply], Any]] = {
     "token_ids": lambda _, reply: list(reply.token_ids),
     "truncated": lambda _, reply: reply.truncated,
 }
+_OF_THE_REPLY = {"response", "messages", "reasoning", "raw_response", "token_ids", "truncated"}
+# A function that takes the first three by position may have given them these names.
+_OTHER_NAMES = ({"messages", "row"}, {"answer", "reasoning", "raw_response"}, {"response", "row"})
 _OF_A_GROUP = ("prompts", "completions", "completion_ids", "trainer_state")
 _LOGGERS = ("log_metric", "log_extra")
 _NOT_PASSED = ("prompt", "completion")  # TRL passes every column but these.
@@ -45,21 +48,20 @@ class SampleArguments:
 
     def __init__(self, signature: Signature, spec: RewardSpec) -> None:
         self._kwargs = spec.target.kwargs
-        if "completions" in signature.parameters and "completions" not in self._kwargs:
-            raise UserError(
-                "it takes `completions`, as a reward for TRL does; list it in env.NAME.rewards "
-                "with per: group"
-            )
+        _refuse_misleading(signature, spec)
         self._by_position = _FIRST_THREE if _goes_by_position(signature, spec) else ()
-        offered = [name for name in _OF_A_SAMPLE if name not in (*self._by_position, *self._kwargs)]
+        filled = _names(signature, _BY_POSITION)[: len(self._by_position)]
+        taken = (*self._by_position, *filled, *self._kwargs)
+        offered = [name for name in _OF_A_SAMPLE if name not in taken]
         # A bare `(*args, **kwargs)` is a decorator's wrapper, whose function may take nothing more.
         is_wrapper = self._by_position and not _names(signature, (*_BY_POSITION, *_BY_NAME))
         self._by_name = [] if is_wrapper else _accepted(signature, offered)
         if not self._by_position:
             _refuse_unknown(_required(signature), [*offered, *self._kwargs])
         signature.bind(*self._by_position, **dict.fromkeys(self._by_name), **self._kwargs)
+        renames_answer = bool(self._by_position) and "answer" not in signature.parameters
         self.needs = Needs(
-            answer=bool(self._by_position) or "answer" in _required(signature, self._kwargs),
+            answer=renames_answer or "answer" in _required(signature, self._kwargs),
             raw_response="raw_response" in self._by_name,
         )
 
@@ -118,30 +120,49 @@ class GroupArguments:
 def _goes_by_position(signature: Signature, spec: RewardSpec) -> bool:
     """Say whether the function gets the prompt, the response and the answer by position.
 
-    It does if it has names of its own for them, as `score(question, reply, truth)` has.
+    It does if it has names of its own for them, as `score(question, reply, truth)` has. It also
+    does if it has the usual three, since a decorator around it may take no keywords.
     """
-    parameters = signature.parameters.values()
-    leading = [parameter for parameter in parameters if parameter.kind in _BY_POSITION][:3]
-    known = (*_OF_A_SAMPLE, *spec.target.kwargs)
+    leading = [signature.parameters[name] for name in _names(signature, _BY_POSITION)[:3]]
+    if len(leading) < 3 and not _names(signature, [Parameter.VAR_POSITIONAL]):
+        return False
+    if any(parameter.name in spec.target.kwargs for parameter in leading):
+        return False
     own = [
         parameter
         for parameter in leading
-        if parameter.name not in known or parameter.kind == Parameter.POSITIONAL_ONLY
+        if parameter.name not in _OF_A_SAMPLE or parameter.kind == Parameter.POSITIONAL_ONLY
     ]
-    is_in_order = all(
-        parameter in own or parameter.name == usual
-        for parameter, usual in zip(leading, _FIRST_THREE, strict=False)
-    )
-    if len(leading) < 3:
-        return is_in_order and bool(_names(signature, [Parameter.VAR_POSITIONAL]))
     requires_own = any(parameter.default is Parameter.empty for parameter in own)
+    misplaced = [
+        (place, parameter.name)
+        for place, parameter in enumerate(leading)
+        if parameter not in own and parameter.name != _FIRST_THREE[place]
+    ]
     if spec.name:
-        return requires_own and is_in_order
+        return not misplaced and (requires_own or not own)
     # `env.python.reward` also takes `(prompt, response, truth=None)` and `(task, answer, truth)`.
-    asks_for_no_more = all(
-        parameter in own or parameter.name in _FIRST_THREE for parameter in leading
-    )
-    return bool(own) and (is_in_order or (requires_own and asks_for_no_more))
+    if not misplaced:
+        return True
+    works_by_name = not requires_own and not _OF_THE_REPLY.isdisjoint(signature.parameters)
+    return not works_by_name and all(name in _OTHER_NAMES[place] for place, name in misplaced)
+
+
+def _refuse_misleading(signature: Signature, spec: RewardSpec) -> None:
+    """Refuse a function that could be called, but perhaps not as its author meant."""
+    is_python_reward = spec.name is None
+    if is_python_reward and _names(signature, _BY_POSITION) == ["prompt", "answer", "response"]:
+        raise UserError(
+            "its `answer` could be the reply, which comes second, or the row's answer; write its "
+            "parameters as (prompt, response, answer), where `response` is the reply"
+        )
+    takes_any_keyword = bool(_names(signature, [Parameter.VAR_KEYWORD]))
+    only_renames = is_python_reward and _goes_by_position(signature, spec) and not takes_any_keyword
+    if "completions" in signature.parameters.keys() - spec.target.kwargs and not only_renames:
+        raise UserError(
+            "it takes `completions`, as a reward for TRL does; list it in env.NAME.rewards with "
+            "per: group"
+        )
 
 
 def _names(signature: Signature, kinds: Collection[Any]) -> list[str]:

@@ -70,10 +70,46 @@ def test_a_function_gets_what_it_names(load, is_python, parameters, expected):
     assert given(load, parameters, is_python=is_python) == expected
 
 
-@pytest.mark.parametrize("parameters", ["prompt, response, truth=None", "task, answer, truth"])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        "prompt, response, truth=None",
+        "task, answer, truth",
+        "prompt, answer, truth=None",
+        "question, answer, response",
+        "messages, completion, truth",
+        "prompt, raw_response, truth",
+        "question, reply, row",
+        "prompts, completions, answers",
+    ],
+)
 def test_the_python_reward_may_call_its_three_arguments_anything(load, parameters):
     seen = given(load, parameters, is_python=True)
     assert [seen[name.split("=")[0]] for name in parameters.split(", ")] == ["P", REPLY.text, "A"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ("prompt, answer, response", "could be the reply"),
+        ("response, answer, level", "nothing supplies its argument `level`"),
+        ("prompts, completions, answer, **_", "with per: group"),
+    ],
+)
+def test_a_python_reward_is_refused_rather_than_given_the_wrong_texts(load, parameters, cause):
+    with pytest.raises(UserError, match=cause):
+        given(load, parameters, is_python=True)
+
+
+@pytest.mark.parametrize("is_python", [False, True])
+@pytest.mark.parametrize("parameters", ["*args", "p, r, a"])
+def test_a_decorator_that_takes_no_keywords_gets_the_usual_three(load, is_python, parameters):
+    source = (
+        "import functools\n"
+        "def g(prompt, response, answer): return (prompt, answer) == ('P', 'A')\n"
+        f"@functools.wraps(g)\ndef f({parameters}): return g({parameters})"
+    )
+    assert load(source, is_python)(PROBLEM, [REPLY]) == [Score(1)]
 
 
 def test_a_setting_in_third_place_is_not_taken_for_the_answer(load):
