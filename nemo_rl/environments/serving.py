@@ -7,10 +7,13 @@ loop. The worker then enforces the limit itself, and the pool steps in only if t
 
 import asyncio
 import inspect
+import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -105,13 +108,18 @@ async def _serve_concurrently(
     running: set[asyncio.Task[None]] = set()  # The loop itself keeps no task alive.
 
     async def answer(number: int, args: tuple[Any, ...]) -> None:
-        _answer(calls, number, await _within_limit(function(*args), number, seconds))
+        try:
+            _answer(calls, number, await _within_limit(function(*args), number, seconds))
+        except BaseException:  # The pool notices a death, but would wait for ever for an answer.
+            with suppress(Exception):  # The reward may have closed stderr.
+                traceback.print_exc()
+            os._exit(1)
 
     def accept() -> None:
         try:
             task = loop.create_task(answer(*calls.recv()))
         except (EOFError, ConnectionError):
-            sys.exit()  # The owner has died.
+            os._exit(1)  # The owner has died.
         running.add(task)
         task.add_done_callback(running.discard)
 

@@ -39,6 +39,8 @@ async def act(response):
             raise ValueError("no")
         case "exit":
             sys.exit(4)
+        case "raise what cannot be shown":
+            raise type("Broken", (Exception,), {"__str__": None})
         case "crash":
             await asyncio.create_task(crash())
         case "crash in a thread":
@@ -66,6 +68,7 @@ TIMED_OUT = "no result within 1 s"
 FAULTS = {
     "raise": "ValueError: no",
     "exit": "SystemExit: 4",
+    "raise what cannot be shown": "the reward's process ended with status 1",
     "crash": "the reward's process ended with status 3",
     "crash in a thread": "the reward's process ended with status 5",
     "hang": TIMED_OUT,
