@@ -28,6 +28,7 @@ from nemo_rl.errors import UserError
         "Answer: Lyon\nNo, that is too small.\nAnswer: {}",
         r"So $\boxed{{\text{{{}}}}}$. The answer is well known.",
         "<answer>\n{}\n</answer>",
+        "<answer>{}</answer>\nThank you",
         '{{"answer": "{}"}}',
     ],
 )
@@ -70,6 +71,8 @@ def test_a_reply_that_hedges_matches_none_of_its_answers(reply):
         ("NYC", ["New York", "NYC"], 1),
         ("7", [7], 1),
         ("The answer is blowing in the wind", "The answer is blowing in the wind", 1),
+        ("Answer: Mrs. Mary Todd Lincoln", "Mrs. Mary Todd Lincoln", 1),
+        ("The answer is no, because it rains.", "No, because it rains", 1),
         ("C", "C++", 0),
         ("5", "-5", 0),
         ("35", "3.5", 0),

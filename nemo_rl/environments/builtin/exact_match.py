@@ -29,8 +29,9 @@ _EXPLANATION = re.compile(
     r",? (?:because|since) |, (?:as|which) "
     r"|(?:(?<=\.)(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)|(?<=\.\*\*)) (?=[A-Z]\S* \S+ \S)"
 )
-# Another answer starts with a word such as "or", or is one or two words alone on the next line.
-_ANOTHER_ANSWER = re.compile(rf"\W*+{HEDGING_WORDS}\b| *\n\w[\w'-]*(?: [\w'-]+)? *(?:\n|$)")
+_HEDGE = re.compile(rf"\W*+{HEDGING_WORDS}\b")
+# After a phrase such as "Answer:", one or two words alone on the next line are another answer.
+_NEXT_IN_A_LIST = re.compile(r" *\n\w[\w'-]*(?: [\w'-]+)? *(?:\n|$)")
 
 
 class ExactMatch:
@@ -51,8 +52,10 @@ class ExactMatch:
     def __call__(self, response: str, answer: Any) -> float:
         accepted = {self._normalized(text) for text in _accepted_answers(answer)}
         stated = {self.stated_answer(response)}
-        if self._pattern is None:  # The expected answer may itself hold a box, or "Answer:".
-            stated.add(self._normalized(after_reasoning(response)))
+        if self._pattern is None:
+            # The expected answer may itself hold a box, "Answer:" or the word "because".
+            text = after_reasoning(response)
+            stated |= {self._normalized(text), announced_answer(text, self._read_whole) or ""}
         return float(not accepted.isdisjoint(stated))
 
     def stated_answer(self, response: str) -> str:
@@ -67,13 +70,19 @@ class ExactMatch:
         return self._normalized(text) if answer is None else answer
 
     def _read(self, announcement: Announcement) -> Reading | None:
+        """Read an answer up to any explanation that follows it."""
         text, after, is_enclosed = announcement
         if not is_enclosed and (explanation := _EXPLANATION.search(text)):
             end = explanation.start()
             text, after = text[:end], text[end:] + after
+        return self._read_whole(Announcement(text, after, is_enclosed))
+
+    def _read_whole(self, announcement: Announcement) -> Reading | None:
+        text, after, is_enclosed = announcement
         if not (answer := self._normalized(text)):
             return None
-        return Reading("" if _ANOTHER_ANSWER.match(after) else answer, after)
+        offers_another = _HEDGE.match(after) or (not is_enclosed and _NEXT_IN_A_LIST.match(after))
+        return Reading("" if offers_another else answer, after)
 
     def _normalized(self, text: str) -> str:
         """Drop what only decorates an answer. Other punctuation counts, as in C++ or -5."""

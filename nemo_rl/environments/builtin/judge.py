@@ -32,6 +32,7 @@ Give your reasons briefly. Then end with a line of the form "Score: N", where N 
 # template, which would end the quotation. This matches the first character of such text.
 _CONTROL_TOKEN_START = re.compile(r"<(?=[^\s<>]{1,40}>)|\[(?=/?[A-Z_]{3,40}\])")
 
+_MARKUP = re.compile(r"[*`\r]")
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _SCORE = rf"(?P<score>{_NUMBER})(?: ?(?:/|out of) ?(?P<scale>{_NUMBER}))?"
 _SCORE_LINE = re.compile(
@@ -105,7 +106,8 @@ class Judge:
         if self._show_answer and answer not in (None, ""):
             case["reference_answer"] = answer
         verdict = await self._ask(_quoted(case))
-        return {"reward": read_score(verdict, self._max_score), "verdict": verdict}
+        reward = read_score(verdict, self._max_score, reply["content"])
+        return {"reward": reward, "verdict": verdict}
 
     async def _ask(self, case: str) -> str:
         try:
@@ -134,15 +136,18 @@ class Judge:
         return re.sub(rf"(?<!\w){re.escape(self._api_key)}(?!\w)", HIDDEN, text)
 
 
-def read_score(verdict: str, max_score: float) -> float:
+def read_score(verdict: str, max_score: float, reply: str = "") -> float:
     """Return a verdict's score as a fraction of `max_score`, or raise `JudgeError`.
 
     A verdict may quote a score that the reply gave itself. So if its score lines differ, only one
-    that ends the verdict counts.
+    that ends the verdict counts, and only if the reply does not hold that line.
     """
-    text = re.sub(r"[*`\r]", "", after_reasoning(verdict)).strip()
+    text = _MARKUP.sub("", after_reasoning(verdict)).strip()
     lines = list(_SCORE_LINE.finditer(text))
-    if lines and (lines[-1].end() == len(text) or len({line["score"] for line in lines}) == 1):
+    are_alike = len({line["score"] for line in lines}) == 1
+    if lines and not are_alike and lines[-1][0].strip() in _MARKUP.sub("", reply):
+        raise JudgeError("the verdict has several scores, and the last may be a quote of the reply")
+    if lines and (are_alike or lines[-1].end() == len(text)):
         found: re.Match[str] | None = lines[-1]
     else:
         found = _BARE_SCORE.fullmatch(text) or _JSON_SCORE.fullmatch(text)

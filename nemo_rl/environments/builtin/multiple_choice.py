@@ -28,11 +28,14 @@ _CAPITAL = rf"(?<![\w'°-])(?![AI] (?!{_AFTER_A_LETTER})[a-z])([A-Z])(?![\w'+#]|
 _ANY_LETTER = re.compile(rf"{_CAPITAL}|(?:^|\(|\b(?:or|and) |[,/] ?)([a-z])(?=[).,/]|\s*$| or )")
 _LABEL = re.compile(rf"[(\[\"'*]?(?:{_CAPITAL}|([a-z])(?=[)\]]|\.?\s*$|\. ))[)\]\"'*]?")
 _LEAD_IN = re.compile(
-    r"(?i)(?:[\s,:>#-]|\* |(?:therefore|thus|then|clearly|indeed|definitely|probably|most|likely"
-    r"|actually|the|option|choice|letter)\b)*+"
+    r"(?i)(?:[\s,:>#]|\* |-(?![\d.\\])|(?:therefore|thus|then|clearly|indeed|definitely"
+    r"|probably|most|likely|actually|the|option|choice|letter)\b)*+"
 )
-_BEFORE_OPTION_TEXT = re.compile(r"[ .:,(\N{EN DASH}\N{EM DASH}-]*+")
-_WORD_GOES_ON = re.compile(r"\w|[.,]\d| ?[-+*/^=] ?\d")
+# A dash or a point with no space after it belongs to the option, as in "B. -1" or "B. .5".
+_BEFORE_OPTION_TEXT = re.compile(r"(?:[ :,(\N{EM DASH}]|[.\N{EN DASH}-] )*+")
+_WORD_GOES_ON = re.compile(
+    r"\w|[.,]\d| ?[-+*/^=] ?\d| ?\\(?:pi|sqrt|frac|times|cdot)| (?:hundred|thousand|[mb]illion)\b"
+)
 
 # These patterns say how far the words after a choice can still offer another.
 _REASON = re.compile(
