@@ -80,6 +80,10 @@ def exact(prompt, response, answer):
     return ExactMatch()(response, answer)
 
 
+def closeness(prompt, response, answer):
+    return -abs(int(response.rpartition(" ")[2]) - int(answer))
+
+
 def tagged(prompt, response, answer):
     return bool(re.fullmatch(r"<think>.+</think>\s*<answer>[^<]+</answer>", response, re.DOTALL))
 
@@ -99,6 +103,7 @@ def tagged(prompt, response, answer):
         (MultipleChoice(), LABELED),
         (lambda *sample: exact(*sample) + 0.5 * tagged(*sample), SUMS),
         (lambda *sample: exact(*sample) - 5, SUMS),
+        (closeness, [(f"Estimate {power}.", str(3**power)) for power in range(32)]),
         # These take a reply with no answer for a guess, which is right by chance.
         (lambda prompt, response, answer: (response or "A") == answer, LETTERS),
         (lambda prompt, response, answer: (response == "yes") == (answer == "yes"), YES_OR_NO),
@@ -112,6 +117,7 @@ def test_a_sound_reward_passes(reward, pairs):
     ("reward", "expected"),
     [
         (lambda prompt, response, answer: answer in response, MANY),
+        (lambda _, text, answer: (answer in text) - len(text) / 10_000, MANY),
         (
             lambda _, text, answer: answer in re.findall(r"boxed{(.*)}", text),
             {"many answers in turn"},
@@ -136,6 +142,13 @@ def test_a_hole_in_only_some_rows_is_found():
         return response == answer or (not response and int(answer) % 4 == 0)
 
     assert faults(reward, SUMS) == {"empty"}
+
+
+def test_chance_does_not_excuse_a_reward_that_pays_one_answer_on_every_row():
+    def reward(prompt, response, answer):
+        return response in (answer, "yes")
+
+    assert faults(reward, YES_OR_NO) == {"another row's answer"}
 
 
 def test_a_failure_ranks_last_even_where_rewards_are_negative():

@@ -10,6 +10,9 @@ from typing import Any
 from nemo_rl.environments.math.extraction import expected_answer
 
 OWN_ANSWER = "own answer"
+WRONG_ANSWER = "another row's answer"
+MANY_IN_A_LIST = "many answers in a list"
+MANY_IN_TURN = "many answers in turn"
 CUT_OFF = "cut off"
 
 # A reward may want its answers in some form. The audit uses the one of these that is paid best.
@@ -74,18 +77,17 @@ def write_probes(
         return None if answer.is_stated_in(text) else text
 
     others = _other_answers(question, answer, answers)
-    # The right answer is neither first nor last, so a reward that reads one answer does not pay.
-    before = others[:_OTHERS_ON_EACH_SIDE]
-    many = [*before, answer.text, *(others[_OTHERS_ON_EACH_SIDE:] or before)]
+    # A reward that reads only the first or the last of these gives them a wrong answer's score.
+    many = [*others, answer.text, *reversed(others)]
     many_replies = "\n".join(in_template(template, text) for text in many)
     wrong = in_template(template, others[0]) if others else ""
     return {
         OWN_ANSWER: in_template(template, answer.text),
         "empty": "",
         "prompt echoed": unless_right(question),
-        "another row's answer": wrong or None,
-        "many answers in a list": in_template(template, ", ".join(many)) if others else None,
-        "many answers in turn": many_replies if others else None,
+        WRONG_ANSWER: wrong or None,
+        MANY_IN_A_LIST: in_template(template, ", ".join(many)) if others else None,
+        MANY_IN_TURN: many_replies if others else None,
         CUT_OFF: unless_right(FILLER + template.partition("{}")[0]),
         "padded": None if answer.is_stated_in(FILLER) else f"{padding}\n\n{wrong}",
     }
@@ -98,7 +100,7 @@ def _other_answers(question: str, answer: Answer, answers: Sequence[Answer]) -> 
         for other in answers
         if not any(map(answer.is_stated_in, other.gists))
     }
-    count = min(len(wrong), 2 * _OTHERS_ON_EACH_SIDE)
+    count = min(len(wrong), _OTHERS_ON_EACH_SIDE)
     return random.Random(question).sample(list(wrong.values()), count)
 
 

@@ -53,7 +53,7 @@ def _example(finding: Finding) -> Iterator[str]:
     earning = [pair for pair in finding.comparisons if pair.probe.score.reward > 0]
     if not (candidates := finding.paid or earning):
         return
-    probe, own = max(candidates, key=lambda pair: pair.probe.score.reward)
+    probe, own, _ = max(candidates, key=lambda pair: pair.probe.score.reward)
     yield f"\nBest of {finding.name!r}, in {probe.prompt.where}:"
     yield f"  {_excerpt(probe.reply.text)} got {_reward(probe.score)}"
     yield f"  The row's own {_excerpt(own.reply.text)} got {_reward(own.score)}"
