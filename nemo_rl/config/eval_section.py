@@ -39,11 +39,11 @@ class EvalConfig(Section):
     """`nemo-rl eval` samples with this `top_p`. Null means the same as for `temperature`."""
     top_k: TopK | None = None
     """`nemo-rl eval` samples with this `top_k`. Null means the same as for `temperature`."""
-    pass_threshold: Number | None = None
+    correct_threshold: Number | None = None
     """A sample passes if its reward is at least this, in `nemo-rl eval` and in validation. With
     null, it is 1, or for a list of `rewards`, the sum of their positive weights.
     """
-    pass_reward: Name | None = None
+    correct_reward: Name | None = None
     """If an environment has a reward of this name among its `rewards`, that one alone decides
-    whether a sample passes. It must reach `pass_threshold`, or with null 1, before it is weighted.
+    whether a sample passes. It must reach `correct_threshold`, or with null 1, before weighting.
     """

@@ -236,12 +236,12 @@ class GRPORun(Config):
         return self
 
     @model_validator(mode="after")
-    def _pass_reward_exists(self) -> Self:
-        name = self.eval.pass_reward
+    def _correct_reward_exists(self) -> Self:
+        name = self.eval.correct_reward
         known = [term.display_name for own in self.env.own.values() for term in own.rewards]
         if name and name not in known:
             hint = did_you_mean(name, known) if known else "no environment lists any, so remove it"
-            raise ValueError(f"eval.pass_reward={name} is not among env.NAME.rewards; {hint}")
+            raise ValueError(f"eval.correct_reward={name} is not among env.NAME.rewards; {hint}")
         return self
 
     @model_validator(mode="after")

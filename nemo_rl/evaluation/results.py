@@ -108,8 +108,8 @@ def _set_results(
         "distinct_prompts": len(np.unique(subject.prompt_ids)),
         "samples_per_prompt": subject.plan.samples,
         "sampling": asdict(subject.plan.sampling),
-        "pass_reward": subject.grader.term,
-        "pass_threshold": subject.grader.threshold,
+        "correct_reward": subject.grader.term,
+        "correct_threshold": subject.grader.threshold,
         "wrong_answers_are_told_apart": subject.grader.read_vote is not None,
     }
 

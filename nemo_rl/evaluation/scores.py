@@ -41,11 +41,11 @@ class Grader:
     def __init__(self, env_name: str, config: GRPORun) -> None:
         own = config.env.own.get(env_name)
         weights = {term.display_name: term.weight for term in own.rewards} if own else {}
-        self.term = config.eval.pass_reward if config.eval.pass_reward in weights else None
+        self.term = config.eval.correct_reward if config.eval.correct_reward in weights else None
         """If this is set, that term must reach `threshold`, and otherwise the whole reward must."""
         self.threshold = 1.0
-        if config.eval.pass_threshold is not None:
-            self.threshold = config.eval.pass_threshold
+        if config.eval.correct_threshold is not None:
+            self.threshold = config.eval.correct_threshold
         elif own and not self.term:
             from_class = 1.0 if own.class_path else 0.0
             self.threshold = from_class + sum(max(weight, 0) for weight in weights.values())

@@ -67,7 +67,7 @@ def _method(scores: Results) -> Iterator[str]:
     samples, temperature = scores["samples_per_prompt"], scores["sampling"]["temperature"]
     yield (
         f"Each prompt got {samples} sample(s) at temperature {temperature:g}, and one passes if "
-        f"its {scores['pass_reward'] or 'reward'} reaches {scores['pass_threshold']:g}."
+        f"its {scores['correct_reward'] or 'reward'} reaches {scores['correct_threshold']:g}."
     )
     if "cons@1" not in scores and not scores["wrong_answers_are_told_apart"]:
         yield "The reward names no answers, so wrong ones vote together and cons is a lower bound."

@@ -32,7 +32,7 @@ SAMPLED = (
     HOLD_OUT,
     GREEDY,
     SETS,
-    "eval={num_tests_per_prompt: 4, pass_threshold: 0.3}",
+    "eval={num_tests_per_prompt: 4, correct_threshold: 0.3}",
 )
 
 
@@ -204,7 +204,7 @@ def test_a_step_folder_and_its_baseline_reply_as_they_did_in_validation(
 def test_validation_scores_each_source_and_weighs_each_prompt_once(config_file, tmp_path):
     write_sets(tmp_path)
     several = "grpo={max_num_steps: 1, val_at_start: true, val_num_generations_per_prompt: 3}"
-    done = grpo(config_file, IN_PROCESS, GREEDY, SETS, several, "eval.pass_threshold=0.3")
+    done = grpo(config_file, IN_PROCESS, GREEDY, SETS, several, "eval.correct_threshold=0.3")
     log, records = metrics(tmp_path)[0], read_lines(tmp_path / "logs/exp_001/val_data_step0.jsonl")
     assert len({record["response"] for record in records}) > 20
     means = {}

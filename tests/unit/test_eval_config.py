@@ -148,7 +148,7 @@ def test_validation_never_draws_several_greedy_samples(keys, temperature):
         ("eval={num_tests_per_prompt: 4, top_k: 1}", "is greedy"),
         ("eval={num_tests_per_prompt: 4, k_value: 5}", "more than the 4 sample"),
         ("eval.metric=pass@4", "'pass@k', 'cons@k' or 'mean_reward'"),
-        ("eval.pass_reward=right", "eval.pass_reward=right is not among"),
+        ("eval.correct_reward=right", "eval.correct_reward=right is not among"),
         ("data.validation=null", "no validation rows to score"),
         ("data.default.repeat=2", "reaches the training source"),
         ("grpo.max_rollout_turn=2", "unknown key grpo.max_rollout_turn"),

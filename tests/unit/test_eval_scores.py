@@ -124,7 +124,7 @@ def test_a_missing_reward_scores_like_the_worst_reply_and_is_reported(worst, gro
 
 def test_a_missing_reward_does_not_pass_a_threshold_of_zero():
     assert (
-        scores_of([[FAILED, sample(0), sample(-1)]], *OWN, "eval.pass_threshold=0")["pass@1"]
+        scores_of([[FAILED, sample(0), sample(-1)]], *OWN, "eval.correct_threshold=0")["pass@1"]
         == 1 / 3
     )
 
@@ -136,8 +136,8 @@ def test_weighted_rewards_pass_at_full_marks_or_by_the_one_that_is_named():
         for tidy, math in terms
     ]
     assert scores_of([group], *WEIGHTED)["pass@1"] == 1 / 4
-    assert scores_of([group], *WEIGHTED, "eval.pass_reward=math")["pass@1"] == 2 / 4
-    assert scores_of([group], *WEIGHTED, "eval.pass_threshold=1")["pass@1"] == 3 / 4
+    assert scores_of([group], *WEIGHTED, "eval.correct_reward=math")["pass@1"] == 2 / 4
+    assert scores_of([group], *WEIGHTED, "eval.correct_threshold=1")["pass@1"] == 3 / 4
     assert scores_of([[*group, FAILED]], *WEIGHTED)["reward/math"] == 2 / 4
 
 
