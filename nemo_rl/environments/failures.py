@@ -1,6 +1,7 @@
 """This module describes the failures of a user's code, briefly and without its secrets."""
 
 import math
+import re
 import traceback
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from nemo_rl.redaction import redact
 _LONGEST_EXCERPT = 500
 _LONGEST_SECRET = 10_000
 _MOST_TRACEBACK_PARTS = 100
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # This spares \t and \n.
 _CALLERS = {str(Path(__file__).with_name(name)) for name in ("rewards.py", "turns.py")}
 
 
@@ -18,12 +20,17 @@ def excerpt(text: str) -> str:
     """Shorten a message from the user's code, since it may be logged for every failed sample.
 
     A long message is redacted and then cut between words, because later redaction would not
-    recognize a secret that was cut in two.
+    recognize a secret that was cut in two. Control characters are escaped, because the message may
+    quote the model's reply, and a terminal would obey them.
     """
     if len(text) <= _LONGEST_EXCERPT:
-        return text
+        return _escaped(text)
     start = redact(text[: _LONGEST_EXCERPT + _LONGEST_SECRET])[:_LONGEST_EXCERPT]
-    return f"{start.rpartition(' ')[0]} ... ({len(text):,} characters)".lstrip()
+    return f"{_escaped(start.rpartition(' ')[0])} ... ({len(text):,} characters)".lstrip()
+
+
+def _escaped(text: str) -> str:
+    return _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def score_of_exception(error: BaseException) -> Score:
