@@ -21,7 +21,7 @@ import psutil
 from benchmarks.processes import apart
 from fixtures.browser import chromium, open_report
 from nemo_rl.cli import main
-from nemo_rl.tracking.sinks import FileSink, sample_files
+from nemo_rl.tracking.sinks import FileSink, SampleLog, sample_files
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS, GROUP_SIZE, PROMPT_TOKENS = 32, 16, 100
@@ -66,8 +66,8 @@ def random_metrics(step: int) -> dict[str, float]:
     return metrics | {f"timing/train/{name}": value for name, value in seconds.items()}
 
 
-def write_logs(folder: Path, steps: int, tokens: int, tokenizer: str) -> float:
-    """Write a run's logs, and return the median CPU seconds to log a step's samples."""
+def write_logs(folder: Path, steps: int, tokens: int, tokenizer: str) -> tuple[float, float]:
+    """Write a run's logs, and return median CPU seconds to prepare and write a step's samples."""
     from transformers import AutoTokenizer
 
     from nemo_rl.data.chat.token_texts import TokenTexts
@@ -76,21 +76,23 @@ def write_logs(folder: Path, steps: int, tokens: int, tokenizer: str) -> float:
     token_texts = TokenTexts(AutoTokenizer.from_pretrained(tokenizer))
     (folder / "config.yaml").write_text(f"grpo: {{num_generations_per_prompt: {GROUP_SIZE}}}")
     sink = FileSink(folder)
-    seconds = []
+    preparing, writing = [], []
     for step in range(1, min(steps, DISTINCT_STEPS) + 1):
         rollouts = random_rollouts(tokens)
         generator = np.concatenate([rollout.turns[0].reply.logprobs for rollout in rollouts])
         trainer = generator * _RANDOM.normal(1, 0.02, len(generator)).astype(np.float32)
         began = time.process_time()
-        records = sample_records(rollouts, GROUP_SIZE, token_texts, trainer)
-        sink.log(step, random_metrics(step), {"train": records})
-        seconds.append(time.process_time() - began)
+        samples = SampleLog.of(sample_records(rollouts, GROUP_SIZE, token_texts))
+        prepared = time.process_time()
+        sink.log(step, random_metrics(step), {"train": samples.with_trainer_logprobs(trainer)})
+        preparing.append(prepared - began)
+        writing.append(time.process_time() - prepared)
     for step in range(DISTINCT_STEPS + 1, steps + 1):
         originals = sample_files(folder, "train", step % DISTINCT_STEPS + 1)
         for original, link in zip(originals, sample_files(folder, "train", step), strict=True):
             os.link(original, link)
         sink.log(step, random_metrics(step), {})
-    return median(seconds)
+    return median(preparing), median(writing)
 
 
 def write_page(logs: Path, page: Path) -> tuple[float, float]:
@@ -141,11 +143,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         logs = (options.keep or Path(scratch)).absolute() / "exp_001"
         logs.mkdir(parents=True)
-        logging = apart(write_logs, logs, options.steps, options.tokens, options.tokenizer)
+        prepare, write = apart(write_logs, logs, options.steps, options.tokens, options.tokenizer)
         size = sum(path.stat().st_size for path in logs.iterdir())
-        print(
-            f"log a step: {logging:.3f} CPU s and {size / options.steps / 1e6:.1f} MB", flush=True
-        )
+        print(f"prepare a step's samples, during its update: {prepare:.3f} CPU s")
+        print(f"write them: {write:.3f} CPU s and {size / options.steps / 1e6:.1f} MB", flush=True)
         report = logs.with_name("report.html")
         seconds, memory = apart(write_page, logs, report)
         print(f"write the page: {seconds:.1f} CPU s, {memory:.0f} MB of memory", flush=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import yaml
 
-from nemo_rl.tracking.sinks import FileSink
+from nemo_rl.tracking.sinks import FileSink, SampleLog
 from nemo_rl.tracking.token_log import TokenLog
 
 
@@ -44,5 +44,5 @@ def write_run(folder, steps, samples=four_groups, metrics=None, checkpoints="res
     sink = FileSink(folder)
     for step in steps:
         logged = {"train/reward": step / 10} | (metrics(step) if metrics else {})
-        sink.log(step, logged, {"train": samples(step)} if samples else {})
+        sink.log(step, logged, {"train": SampleLog.of(samples(step))} if samples else {})
     return folder

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +28,7 @@ from nemo_rl.rollouts.collector import PROBING, Collector
 from nemo_rl.rollouts.metrics import count_tokens
 from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
 from nemo_rl.rollouts.records import training_records
-from nemo_rl.rollouts.types import Rollout, to_batch
+from nemo_rl.rollouts.types import to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
 from nemo_rl.run.launch import launch
@@ -39,6 +38,7 @@ from nemo_rl.run.profiler import Profiler
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
+from nemo_rl.tracking.sinks import SampleLog
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
 
@@ -68,8 +68,8 @@ class GRPO:
         state = self.state
         buffer = RolloutBuffer(self.config, self.collector, state.rows, state.steps_left)
         if state.step == 0 and state.should_validate:
-            metrics, records = self._validate(0)
-            self.tracker.log(0, metrics, {"val": records})
+            metrics, validated = self._validate(0)
+            self.tracker.log(0, metrics, {"val": validated})
 
         for step in self.profiler.tracing(state.steps()):
             timer = Timer(self.profiler.phase)
@@ -78,15 +78,14 @@ class GRPO:
                 groups, probed = self._roll_out(buffer, step, timer)
                 self.weight_sync.release_gpus(timer)
                 advantages = group_advantages(groups.rewards, grpo).flatten()
-                updates = self._learn(groups.rollouts, advantages, timer)
+                updates, trained = self._learn(groups, advantages, timer)
 
             sums = summed(updates)
             mismatch, fault = judge_mismatch(sums, probed, grpo.max_gen_kl_error)
             metrics = groups.metrics | update_metrics(updates)
             metrics |= advantage_metrics(advantages, groups.rewards.flatten())
             metrics |= grpo_loss_metrics(sums) | mismatch
-            records = training_records(groups, advantages, updates, self.collector.token_texts)
-            samples = {"train": records}
+            samples = {"train": trained}
             if fault:
                 self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
                 raise RunStopped(f"stopped at step {step}, which was not saved: {fault}")
@@ -115,13 +114,15 @@ class GRPO:
         with timer("mismatch_probe"):
             return groups, probe.sums(self.policy, grpo.max_gen_kl_error)
 
-    def _learn(self, rollouts: Sequence[Rollout], advantages: Tensor, timer: Timer) -> list[Update]:
-        """Train on `rollouts`. Every sampled token gets its rollout's advantage.
+    def _learn(
+        self, groups: StepRollouts, advantages: Tensor, timer: Timer
+    ) -> tuple[list[Update], SampleLog]:
+        """Train on the step's rollouts, and return the updates and the samples to log.
 
-        Unscored rollouts are marked to be left out of the loss, and with `grpo.overlong_filtering`
-        so are truncated ones.
+        Every sampled token gets its rollout's advantage. Unscored rollouts are marked to be left
+        out of the loss, and with `grpo.overlong_filtering` so are truncated ones.
         """
-        config = self.config
+        config, rollouts = self.config, groups.rollouts
         sampling = training_sampling(config.policy.generation)
         loss_fn = GRPOLoss(config.loss_fn, config.grpo.seq_logprob_error_threshold)
         with timer("policy_and_reference_logprobs"):
@@ -136,9 +137,15 @@ class GRPO:
             size = config.policy.train_global_batch_size
             batches = batches_for_updates(self.policy, batch, size, sampling, loss_fn)
         with timer("policy_training"):
-            return self.policy.train(batches, sampling, loss_fn)
+            finish_training = self.policy.start_training(batches, sampling, loss_fn)
+            # The samples are decoded and encoded now, so that no GPU waits for that between steps.
+            records = training_records(groups, advantages, excluded, self.collector.token_texts)
+            samples = SampleLog.of(records)
+            updates = finish_training()
+        old_logprobs = np.concatenate([np.asarray(update.per_target) for update in updates])
+        return updates, samples.with_trainer_logprobs(old_logprobs)
 
-    def _validate(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    def _validate(self, step: int) -> tuple[dict[str, float], SampleLog]:
         """Give the generator the policy's weights, validate, and return metrics and samples."""
         self.collector.environments.trainer_state = TrainerState(step, self.state.last_step)
         timer = Timer(self.profiler.phase)
@@ -147,7 +154,7 @@ class GRPO:
             metrics, records = validate(self.collector, self.validation_prompts, self.config, step)
             self.weight_sync.release_gpus(timer)
         metrics["timing/validation/total_validation_time"] = timer.seconds["validation"]
-        return metrics, records
+        return metrics, SampleLog.of(records)
 
     def _speed(
         self, groups: StepRollouts, updates: Sequence[Update], timer: Timer

@@ -131,10 +131,26 @@ class Policy:
         self, batches: Sequence[Batch], sampling: Sampling, loss_fn: LossFunction
     ) -> list[Update]:
         """Take one step: an update for each of `batches`, then one advance of the LR schedule."""
-        updates = [self._update(batch, sampling, loss_fn) for batch in batches]
-        results(self.on_all(PolicyWorker.finish_step))
-        self.version += 1
-        return updates
+        return self.start_training(batches, sampling, loss_fn)()
+
+    def start_training(
+        self, batches: Sequence[Batch], sampling: Sampling, loss_fn: LossFunction
+    ) -> Callable[[], list[Update]]:
+        """Send the workers the first update of `train`, and return a function that does the rest.
+
+        Work that the controller does before it calls that function overlaps with that update.
+        """
+        first, *later = batches
+        finish_first = self._start_update(first, sampling, loss_fn)
+
+        def finish() -> list[Update]:
+            updates = [finish_first()]
+            updates += [self._start_update(batch, sampling, loss_fn)() for batch in later]
+            results(self.on_all(PolicyWorker.finish_step))
+            self.version += 1
+            return updates
+
+        return finish
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         """Have every worker write its shards into `folder`."""
@@ -155,18 +171,23 @@ class Policy:
         results(self.on_all(PolicyWorker.resume, folder, step))
         self.version += 1
 
-    def _update(self, batch: Batch, sampling: Sampling, loss_fn: LossFunction) -> Update:
+    def _start_update(
+        self, batch: Batch, sampling: Sampling, loss_fn: LossFunction
+    ) -> Callable[[], Update]:
+        """Send each worker its micro-batches, and return a function that waits for the update."""
         plans = self._plan_update(batch, loss_fn)
         by_kind = (self._for_each_worker(batch, plan) for plan in plans)
         calls: list[Pending[Update]] = [
             worker.call(PolicyWorker.update, with_grad, sampling, loss_fn, forward_only)
             for worker, with_grad, forward_only in zip(self._workers, *by_kind, strict=True)
         ]
-        updates = results(calls)
+        plan = _chained(*reversed(plans))  # An update runs its forward-only micro-batches first.
+        return lambda: self._joined_update(results(calls), batch, plan)
+
+    def _joined_update(self, updates: Sequence[Update], batch: Batch, plan: Plan) -> Update:
         by_worker = [update.per_target for update in updates if update.per_target is not None]
         if not by_worker:
             return updates[0]
-        plan = _chained(*reversed(plans))  # An update runs its forward-only micro-batches first.
         return replace(updates[0], per_target=self._in_batch_order(by_worker, batch, plan))
 
     def _plan_update(self, batch: Batch, loss_fn: LossFunction) -> tuple[Plan, Plan]:

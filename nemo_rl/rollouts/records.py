@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.data.prompts import Prompt
-from nemo_rl.policy.runner import Update
 from nemo_rl.redaction import redact
 from nemo_rl.rollouts.buffer import StepRollouts
 from nemo_rl.rollouts.types import Rollout
@@ -16,49 +15,40 @@ from nemo_rl.tracking.token_log import TokenLog
 
 
 def sample_records(
-    rollouts: Sequence[Rollout],
-    group_size: int,
-    token_texts: TokenTexts,
-    trainer_logprobs: np.ndarray | None = None,
+    rollouts: Sequence[Rollout], group_size: int, token_texts: TokenTexts
 ) -> list[dict[str, Any]]:
     """Return a record for each of `rollouts`, which come in groups of `group_size`.
 
-    `trainer_logprobs` [sampled tokens] covers all the rollouts, end to end. A record's `tokens` is
-    a `TokenLog`, and its other values can be written as JSON.
+    A record's `tokens` is a `TokenLog`, and its other values can be written as JSON.
     """
     rendered = [_rendered(rollout.prompt, token_texts) for rollout in rollouts[::group_size]]
     records = []
-    end = 0
     for index, rollout in enumerate(rollouts):
         group = index // group_size
-        start, end = end, end + rollout.sampled_tokens
         transcript, text_lengths = _transcript(rollout, token_texts)
         generator = np.concatenate([turn.reply.logprobs for turn in rollout.turns])
-        trainer = None if trainer_logprobs is None else trainer_logprobs[start:end]
         details = {
             "group": group,
             "rendered_prompt": rendered[group],
             "transcript": transcript,
-            "tokens": TokenLog(text_lengths, generator, trainer),
+            "tokens": TokenLog(text_lengths, generator),
         }
         records.append(_summary(rollout) | details)
     return records
 
 
 def training_records(
-    groups: StepRollouts, advantages: Tensor, updates: Sequence[Update], token_texts: TokenTexts
+    groups: StepRollouts, advantages: Tensor, excluded: Sequence[bool], token_texts: TokenTexts
 ) -> list[dict[str, Any]]:
-    """Return the records of a step's rollouts, with what training made of them.
+    """Return the records of a step's rollouts, with what training makes of them.
 
-    `advantages` is [rollouts], and each update's `per_target` is the trainer's log-probabilities.
+    `advantages` is [rollouts], and `excluded` marks the rollouts that the loss must leave out.
     """
-    trainer_logprobs = np.concatenate([np.asarray(update.per_target) for update in updates])
-    group_size = groups.rewards.shape[1]
-    records = sample_records(groups.rollouts, group_size, token_texts, trainer_logprobs)
-    columns = records, groups.rewards.flatten().tolist(), advantages.tolist(), groups.ages
+    records = sample_records(groups.rollouts, groups.rewards.shape[1], token_texts)
+    columns = records, groups.rewards.flatten().tolist(), advantages.tolist(), groups.ages, excluded
     return [
-        record | {"shaped_reward": reward, "advantage": advantage, "age": age}
-        for record, reward, advantage, age in zip(*columns, strict=True)
+        record | {"shaped_reward": reward, "advantage": advantage, "age": age, "excluded": left_out}
+        for record, reward, advantage, age, left_out in zip(*columns, strict=True)
     ]
 
 

@@ -55,7 +55,8 @@ class ConsoleSink:
             print(" | ".join([head, *cells, f"{self._time_left(step, metrics)} left"]), flush=True)
         if cells := _cells(_VALIDATION_COLUMNS, metrics) + _cells_of_sets(metrics):
             print(f"{head} | validation {' | '.join(cells)}", flush=True)
-        for record in samples.get("val", [])[: self._samples_to_print]:
+        validated = samples["val"].records if "val" in samples else []
+        for record in validated[: self._samples_to_print]:
             # Texts are printed as literals, so that no reply can move the cursor or fake a line.
             print(f"  reward {record['reward']:g}: {record['prompt']!r} -> {record['response']!r}")
 

@@ -3,16 +3,49 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
+
+import numpy as np
 
 from nemo_rl.files import as_json_text
-from nemo_rl.tracking.token_log import save_token_logs
+from nemo_rl.redaction import without_known_secrets
+from nemo_rl.tracking.token_log import TokenLog, save_token_logs
+
+
+@dataclass(frozen=True)
+class SampleLog:
+    """These are a step's training or validation samples, ready to be written.
+
+    Making one is the slow part of logging. It needs nothing from the update, so a step can do it
+    while the workers train.
+    """
+
+    records: list[dict[str, Any]]
+    """There is one for each sample, without its `tokens` and with the run's secrets hidden."""
+    json_lines: bytes
+    tokens: list[TokenLog]
+
+    @classmethod
+    def of(cls, records: Sequence[Mapping[str, Any]]) -> Self:
+        # An observation can hold a tool's error, which may quote the API key that the tool got.
+        shown = without_known_secrets(list(map(without_tokens, records)))
+        json_lines = "".join(map(json_line, shown)).encode("utf-8", "backslashreplace")
+        tokens = [record["tokens"] for record in records if "tokens" in record]
+        return cls(shown, json_lines, tokens)
+
+    def with_trainer_logprobs(self, logprobs: np.ndarray) -> Self:
+        """Give each sample its part of `logprobs` [sampled tokens], which covers all in order."""
+        ends = np.cumsum([len(log.text_lengths) for log in self.tokens])
+        parts = zip(self.tokens, np.split(logprobs, ends[:-1]), strict=True)
+        return replace(self, tokens=[replace(log, trainer_logprobs=part) for log, part in parts])
+
 
 Metrics = Mapping[str, float]
-Samples = Mapping[str, Sequence[Mapping[str, Any]]]
-"""This maps `train` or `val` to a record for each rollout. A step may have both keys, or none."""
+Samples = Mapping[str, SampleLog]
+"""This maps `train` or `val` to those samples. A step may have both keys, or none."""
 
 
 class Sink(Protocol):
@@ -54,11 +87,11 @@ class FileSink:
         self._metrics.touch()
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
-        for kind, records in samples.items():
+        for kind, sample_log in samples.items():
             records_file, tokens_file = sample_files(self._folder, kind, step)
-            records_file.write_text("".join(map(json_line, records)), "utf-8", "backslashreplace")
-            if token_logs := [record["tokens"] for record in records if "tokens" in record]:
-                save_token_logs(tokens_file, token_logs)
+            records_file.write_bytes(sample_log.json_lines)
+            if sample_log.tokens:
+                save_token_logs(tokens_file, sample_log.tokens)
         size = self._metrics.stat().st_size
         try:
             with self._metrics.open("a", encoding="utf-8") as file:

@@ -10,7 +10,7 @@ from nemo_rl.checkpoint.disk import writing
 from nemo_rl.config.base_run import Config
 from nemo_rl.config.load import to_yaml
 from nemo_rl.files import make_folder
-from nemo_rl.redaction import without_known_secrets, without_secrets
+from nemo_rl.redaction import without_secrets
 from nemo_rl.tracking.console import ConsoleSink
 from nemo_rl.tracking.sinks import FileSink, Metrics, Samples, Sink, TensorBoardSink
 from nemo_rl.tracking.wandb_sink import WandbSink
@@ -53,9 +53,7 @@ class Tracker:
             self._sinks.append(WandbSink(self.folder, logger.wandb, shown, run_id, resumed))
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
-        """Send one step to every sink, with the run's secrets hidden in its samples."""
-        # An observation can hold a tool's error, which may quote the API key that the tool got.
-        samples = without_known_secrets({kind: list(records) for kind, records in samples.items()})
+        """Send one step to every sink."""
         for sink in self._sinks:
             # A broken pipe is ignored: Ctrl-C also ends a `tee`, and the step must still be saved.
             with writing(self.folder), suppress(BrokenPipeError):

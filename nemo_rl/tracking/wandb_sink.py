@@ -23,11 +23,12 @@ from typing import Any
 
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.redaction import redact_assignments, without_secrets
-from nemo_rl.tracking.sinks import Metrics, Samples, without_tokens
+from nemo_rl.tracking.sinks import Metrics, Samples
 
 log = logging.getLogger(__name__)
 
-_Step = tuple[int, Metrics, Samples]
+_Rows = list[dict[str, Any]]
+_Step = tuple[int, Metrics, Mapping[str, _Rows]]
 
 _TABLE_ROWS = 16
 # If wandb is restarted, it is sent this many recent steps again, as it may not have uploaded them.
@@ -120,10 +121,7 @@ class WandbSink:
 
     def log(self, step: int, metrics: Metrics, samples: Samples) -> None:
         if self._thread.is_alive():
-            shown = {
-                kind: list(map(_table_row, records[:: math.ceil(len(records) / _TABLE_ROWS)]))
-                for kind, records in samples.items()
-            }
+            shown = {kind: _table_rows(sample_log.records) for kind, sample_log in samples.items()}
             self._queue.put((step, metrics, shown))
 
     def rewind(self, step: int) -> None:
@@ -196,24 +194,28 @@ class WandbSink:
         _tear_down(wandb)
         return wandb.init(**self._options | {"mode": "offline"})
 
-    def _tables(self, samples: Samples) -> dict[str, Any]:
-        return {f"rollouts/{kind}": self._table(records) for kind, records in samples.items()}
+    def _tables(self, samples: Mapping[str, _Rows]) -> dict[str, Any]:
+        return {f"rollouts/{kind}": self._table(rows) for kind, rows in samples.items()}
 
-    def _table(self, rows: Sequence[Mapping[str, Any]]) -> Any:
+    def _table(self, rows: _Rows) -> Any:
         # Samples of two environments may have different rewards, and so different columns.
         columns = list(dict.fromkeys(name for row in rows for name in row))
         data = [[row.get(name) for name in columns] for row in rows]
         return self._wandb.Table(columns=columns, data=data)
 
 
-def _table_row(record: Mapping[str, Any]) -> dict[str, Any]:
+def _table_rows(records: Sequence[dict[str, Any]]) -> _Rows:
+    return list(map(_table_row, records[:: math.ceil(len(records) / _TABLE_ROWS)]))
+
+
+def _table_row(record: dict[str, Any]) -> dict[str, Any]:
     """Flatten a sample's record, because a wandb column holds values of only one type.
 
     The answer, which may be anything, becomes text, and a list becomes JSON. Each entry of a map
     gets a column of its own, such as `rewards/format`.
     """
     row: dict[str, Any] = {}
-    for name, value in (without_tokens(record) | {"answer": str(record["answer"])}).items():
+    for name, value in (record | {"answer": str(record["answer"])}).items():
         if isinstance(value, dict):
             row |= {f"{name}/{key}": entry for key, entry in value.items()}
         elif isinstance(value, list):

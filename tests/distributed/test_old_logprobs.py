@@ -46,7 +46,8 @@ def _gaps_in_an_update(folder):
 
     batch = random_batch(4, 4, longest=30)
     old = policy.old_logprobs(batch, Sampling(0.7), Recording()).sampled
-    policy._update(batch.with_columns("target", old_logprobs=old), Sampling(0.7), Recording())
+    with_old = batch.with_columns("target", old_logprobs=old)
+    policy._start_update(with_old, Sampling(0.7), Recording())()
     return torch.cat(gaps), policy.logprobs(batch, Sampling(0.7)).sampled - old
 
 

@@ -96,7 +96,7 @@ def test_ctrl_c_and_a_full_disk_lose_no_checkpoint_in_process(job, monkeypatch):
         one_worker = (IN_PROCESS, "cluster.gpus_per_node=1")
         return cli(*job.arguments, *one_worker, *overrides, cwd=job.folder, status=status)
 
-    train = Policy.train
+    train = Policy.start_training
 
     @wraps(train)
     def interrupted_in_step_three(policy, *arguments):
@@ -109,7 +109,7 @@ def test_ctrl_c_and_a_full_disk_lose_no_checkpoint_in_process(job, monkeypatch):
 
     in_process("checkpointing.checkpoint_dir=unbroken")
     with monkeypatch.context() as planted:
-        planted.setattr(Policy, "train", interrupted_in_step_three)
+        planted.setattr(Policy, "start_training", interrupted_in_step_three)
         done = in_process(status=128 + signal.SIGINT)
     assert job.saved == ["step_3"] and "Traceback" not in done.stderr
 

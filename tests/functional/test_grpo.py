@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from functools import wraps
+from itertools import groupby
 
 import pytest
 import torch
@@ -14,6 +16,10 @@ from fixtures import tiny
 from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
+from nemo_rl.data.chat.token_texts import TokenTexts
+from nemo_rl.policy import worker_group
+from nemo_rl.policy.trainer import Trainer
+from nemo_rl.tracking.sinks import SampleLog
 from tests.functional.command import metrics, read_lines
 from tests.functional.launching import IN_PROCESS, grpo, in_process_and_on_ray
 from tests.functional.outputs import assert_each_token_has_both_logprobs, samples
@@ -51,6 +57,27 @@ def test_samples_and_the_resolved_config_are_kept(finished_grpo):
 
 def test_two_workers_and_two_updates_log_each_tokens_logprobs_in_order(finished_grpo):
     assert_each_token_has_both_logprobs(finished_grpo.folder, 2)
+
+
+def test_samples_are_prepared_for_the_log_while_the_workers_train(config_file, monkeypatch):
+    events = []
+
+    def record(owner, name, event):
+        function = getattr(owner, name)
+
+        @wraps(function)
+        def recording(*arguments):
+            events.append(event)
+            return function(*arguments)
+
+        monkeypatch.setattr(owner, name, recording)
+
+    record(Trainer, "update", "send")
+    record(TokenTexts, "with_lengths", "decode")
+    record(SampleLog, "of", "encode")
+    record(worker_group, "results", "wait")
+    grpo(config_file, IN_PROCESS, "grpo.max_num_steps=1")
+    assert [event for event, _ in groupby(events)] == ["wait", "send", "decode", "encode", "wait"]
 
 
 def test_the_console_shows_entropy_kl_and_truncation(finished_grpo):

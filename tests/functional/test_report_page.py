@@ -124,6 +124,12 @@ def test_tokens_are_colored_by_logprob_and_by_gap(report, tmp_path):
     expect(page.locator("#tooltip")).to_contain_text("generator-5.000p = 0.00674trainer-6.000")
 
 
+def test_a_sample_that_the_loss_left_out_says_so(report, tmp_path):
+    group = [sample(0, 1, advantage=1, excluded=False), sample(0, 0, advantage=-1, excluded=True)]
+    page = report(write_run(tmp_path / "run", [1], lambda _: group))
+    expect(page.locator(".sample", has_text="left out of the loss")).to_contain_text("advantage -1")
+
+
 def test_text_from_the_logs_stays_text(report, tmp_path):
     fields = dict.fromkeys(("prompt", "rendered_prompt", "answer", "row", "reward_error"), MARKUP)
     marked = sample(0, 1, (MARKUP[:5], MARKUP[5:]), MARKUP, rewards={MARKUP: 1}, **fields)

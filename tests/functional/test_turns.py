@@ -7,11 +7,12 @@ from transformers import AutoTokenizer
 
 from fixtures import tiny
 from tests.functional.command import ROOT, metrics
-from tests.functional.jobs import CONVERSATION_STEPS, overlapping, write_two_turn_environment
-from tests.functional.launching import IN_PROCESS, cli, grpo, slow
-from tests.functional.outputs import samples
+from tests.functional.jobs import APART, CONVERSATION_STEPS, overlapping, write_two_turn_environment
+from tests.functional.launching import IN_PROCESS, cli, grpo, in_process_and_on_ray, slow
+from tests.functional.outputs import assert_each_token_has_both_logprobs, samples
 
 CALCULATOR_STEPS = 24
+DP2_CP2 = ("cluster.gpus_per_node=5", "policy.dtensor_cfg.context_parallel_size=2")
 ASYNC_GSPO_TP2_CP2 = (
     *overlapping(1, in_flight=True),
     "cluster.gpus_per_node=5",
@@ -54,6 +55,23 @@ def test_reward_rises_in_two_environments(config_file, tmp_path, overrides):
 
 def test_reward_rises_in_two_environments_with_asynchronous_rollouts(finished_async):
     assert_reward_rose_in_both_environments(finished_async.folder)
+
+
+@in_process_and_on_ray(*APART, *DP2_CP2)
+def test_each_token_of_a_conversation_is_logged_with_its_logprobs(config_file, tmp_path, layout):
+    """A step has two updates, in which truncated samples run first, and forward only."""
+    grpo(
+        config_file,
+        *write_two_turn_environment(tmp_path),
+        *layout,
+        "grpo={overlong_filtering: true, num_generations_per_prompt: 8}",
+        f"policy.generation.stop_token_ids={[*range(tiny.VOCAB - 12, tiny.VOCAB)]}",
+        "checkpointing.enabled=false",
+    )
+    logged = samples(tmp_path, 1) + samples(tmp_path, 2)
+    assert {sample["excluded"] for sample in logged if sample["turns"] == 2} == {False, True}
+    for step in (1, 2):
+        assert_each_token_has_both_logprobs(tmp_path, step)
 
 
 @pytest.mark.parametrize(("length", "turns", "truncated"), [(99, 3, False), (22, 2, True)])

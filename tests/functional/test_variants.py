@@ -64,6 +64,7 @@ def test_overlong_filtering_leaves_truncated_samples_in_the_baseline_only(config
     assert 0 < len(whole) == line["train/num_valid_samples"] < len(first)
     assert line["train/global_valid_toks"] == sum(sample["response_tokens"] for sample in whole)
     assert_each_token_has_both_logprobs(tmp_path, 1)  # The truncated samples ran forward only.
+    assert [sample["excluded"] for sample in first] == [sample["truncated"] for sample in first]
     for _, members in groupby(first, lambda sample: sample["prompt"]):
         group = list(members)
         baseline = fmean(sample["reward"] for sample in group)

@@ -142,7 +142,7 @@ def weigh():
 
 def plant(plan):
     faults = [fault.split(maxsplit=2) for fault in plan.split("; ")]
-    steps, load, train = TrainState.steps, Policy.load, Policy.train
+    steps, load, train = TrainState.steps, Policy.load, Policy.start_training
     present_step = 0
     train_state = None
 
@@ -172,7 +172,7 @@ def plant(plan):
 
     TrainState.steps = steps_with_signals
     Policy.load = load_after_faults
-    Policy.train = train_after_faults
+    Policy.start_training = train_after_faults
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from nemo_rl.parallel.collectives import ALONE
 from nemo_rl.run import generation, launch
 from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
-from nemo_rl.tracking.sinks import FileSink
+from nemo_rl.tracking.sinks import FileSink, SampleLog
 from nemo_rl.tracking.timer import Timer
 from tests.functional.command import read_lines
 from tests.unit.stores import WeightlessPolicy, open_store, stage_step
@@ -157,7 +157,7 @@ def test_a_full_disk_is_named_whichever_library_meets_it(tmp_path):
 def test_the_metrics_file_holds_whole_lines_and_each_step_once(tmp_path):
     sink = FileSink(tmp_path)
     for step in (1, 2, 3):
-        sink.log(step, {"loss": 1.0}, {"val": [{}]})
+        sink.log(step, {"loss": 1.0}, {"val": SampleLog.of([{}])})
     sink.rewind(2)
     sink.log(2, {"loss": 2.0}, {})
     with pytest.raises(OSError, match="too large"), files_of_at_most(60):
@@ -169,7 +169,7 @@ def test_the_metrics_file_holds_whole_lines_and_each_step_once(tmp_path):
 
 def test_a_number_that_json_lacks_is_logged_as_null_at_any_depth(tmp_path):
     record = {"reward": math.nan, "answer": {"bounds": [-math.inf, 0.1], "text": "NaN"}}
-    FileSink(tmp_path).log(1, {}, {"val": [record]})
+    FileSink(tmp_path).log(1, {}, {"val": SampleLog.of([record])})
     assert read_lines(tmp_path / "val_data_step1.jsonl") == [
         {"reward": None, "answer": {"bounds": [None, 0.1], "text": "NaN"}}
     ]

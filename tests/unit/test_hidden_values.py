@@ -21,6 +21,7 @@ from nemo_rl.redaction import (
 )
 from nemo_rl.secret_names import is_secret
 from nemo_rl.tracking import wandb_sink
+from nemo_rl.tracking.sinks import SampleLog
 from nemo_rl.tracking.tracker import Tracker
 
 SECRET = "Zq81mVx0Planted"
@@ -273,7 +274,7 @@ def test_neither_the_log_folder_nor_wandb_gets_a_hidden_value(tmp_path, monkeypa
     config = load_config(overrides=[logger, own_config, f"{VARIABLES}.JUDGE={SECRET}"])
     sample = {"response": f"401 for {SECRET}, see https://a.invalid?key=1", "answer": "1"}
     with Tracker(config, 1, "run", resumed=False) as tracker:
-        tracker.log(1, {}, {"train": [sample]})
+        tracker.log(1, {}, {"train": SampleLog.of([sample])})
     expected = "401 for <hidden>, see https://a.invalid?key=1"
     assert (
         json.loads((tracker.folder / "train_data_step1.jsonl").read_text())["response"] == expected

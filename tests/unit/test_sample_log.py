@@ -13,12 +13,14 @@ from fixtures import tiny
 from nemo_rl.batch.packing import Image
 from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.data.prompts import Prompt
+from nemo_rl.environments.failures import score_of_exception
 from nemo_rl.environments.types import Score
 from nemo_rl.generation.engine import Response
 from nemo_rl.rollouts.records import sample_records
-from nemo_rl.rollouts.types import Rollout, Turn
+from nemo_rl.rollouts.tracebacks import TracebackLog
+from nemo_rl.rollouts.types import Rollout, Turn, report_errors
 from nemo_rl.tracking.console import ConsoleSink
-from nemo_rl.tracking.sinks import FileSink
+from nemo_rl.tracking.sinks import FileSink, SampleLog
 from nemo_rl.tracking.token_log import load_token_logs
 from nemo_rl.tracking.wandb_sink import _table_row
 from tests.functional.command import read_lines
@@ -45,7 +47,7 @@ def rollout(*turns, question="q", score=None):
 def test_a_record_holds_the_rendered_prompt_its_origin_each_turn_and_each_reward(tmp_path):
     score = Score(0.5, terms={"right": 1.0, "brief": None}, extras={"right/steps": 2})
     conversation = rollout(("", "ab</s>"), ("u:7", "c"), score=score)
-    FileSink(tmp_path).log(1, {}, {"val": sample_records([conversation], 1, TEXTS)})
+    FileSink(tmp_path).log(1, {}, {"val": SampleLog.of(sample_records([conversation], 1, TEXTS))})
     assert read_lines(tmp_path / "val_data_step1.jsonl") == [
         {
             "prompt": "q",
@@ -80,11 +82,11 @@ def test_a_record_holds_the_rendered_prompt_its_origin_each_turn_and_each_reward
 def test_each_sample_gets_its_own_group_and_trainer_logprobs_until_a_restart(tmp_path):
     replies = zip("xxyy", ["a", "abc", "ab", "a"], strict=True)
     rollouts = [rollout(("", reply), question=question) for question, reply in replies]
-    records = sample_records(rollouts, 2, TEXTS, np.arange(7.0))
+    records = sample_records(rollouts, 2, TEXTS)
     found = [(record["group"], record["rendered_prompt"]) for record in records]
     assert found == [(0, "<s>u:x"), (0, "<s>u:x"), (1, "<s>u:y"), (1, "<s>u:y")]
     sink = FileSink(tmp_path)
-    sink.log(1, {}, {"train": records})
+    sink.log(1, {}, {"train": SampleLog.of(records).with_trainer_logprobs(np.arange(7.0))})
     logs = load_token_logs(tmp_path / "train_tokens_step1.npz")
     assert [log.trainer_logprobs.tolist() for log in logs] == [[0], [1, 2, 3], [4, 5], [6]]
     sink.rewind(1)
@@ -105,9 +107,18 @@ def test_a_rewards_error_is_logged_without_its_secret(monkeypatch):
     assert sample_records([failed], 1, TEXTS)[0]["reward_error"] == "401 for <hidden>"
 
 
+@pytest.mark.parametrize("padding", [0, 600])
+def test_a_reply_that_a_rewards_error_quotes_cannot_steer_the_terminal(caplog, padding):
+    error = ValueError("cannot parse \x1b]0;title\x07\r\x9b2J é" + " x" * padding)
+    failed = rollout(("", "a"), score=score_of_exception(error))
+    TracebackLog().show_if_new(failed.score, failed.prompt)
+    report_errors([failed, rollout(("", "b"))])
+    assert [r"\x1b]0;title\x07\r\x9b2J é" in message for message in caplog.messages] == [True] * 2
+
+
 def test_wandb_gets_a_column_for_each_reward_and_the_turns_as_json():
     scored = rollout(("", "a"), score=Score(1.0, terms={"right": 1.0, "brief": None}))
-    (record,) = sample_records([scored], 1, TEXTS)
+    (record,) = SampleLog.of(sample_records([scored], 1, TEXTS)).records
     row = _table_row(record)
     assert (row["rewards/right"], row["rewards/brief"]) == (1.0, None) and "tokens" not in row
     assert json.loads(row["transcript"]) == record["transcript"]

@@ -93,6 +93,7 @@ function sampleFacts(sample) {
     turnRewards.length > 1 && fact("reward by turn", turnRewards.map((value) => formatted(value)).join(", ")),
     sample.age > 0 && fact("age", `${sample.age}`),
     sample.truncated === true && make("span.fact.warning", "truncated"),
+    sample.excluded === true && make("span.fact.warning", "left out of the loss"),
   ];
 }
 
