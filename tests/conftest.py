@@ -1,5 +1,6 @@
 """This module chooses how many tests run at once, and gives any test a tiny model and a config."""
 
+import gc
 import os
 
 import pytest
@@ -29,6 +30,11 @@ def pytest_xdist_auto_num_workers(config):
     )
     is_captured = config.getoption("capture") != "no"
     return 2 if is_default_tier and is_captured and not torch.cuda.device_count() else 0
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from going through all that the test modules imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -58,7 +58,7 @@ def equal_to_hf(folder, ranks, first=None, **settings):
 
 
 @pytest.mark.parametrize(
-    "family", [case(family, quick=family == "qwen3_5_moe") for family in tiny.FAMILIES]
+    "family", [case(family, quick=family == "qwen3_moe") for family in tiny.FAMILIES]
 )
 def test_transformer_engine_changes_no_name_and_no_gradient_under_every_axis(tmp_path, family):
     has_experts = family in tiny.WITH_EXPERTS

@@ -63,7 +63,7 @@ def _graphs_after_each_row(folder, settings, balancing):
 @pytest.mark.parametrize(
     ("family", "ranks", "settings"),
     [
-        *(on_ranks(family, 1, axes(), family == "qwen3_5_moe") for family in MAIN),
+        *(on_ranks(family, 1, axes(), family == "gemma3_text") for family in MAIN),
         *(on_ranks(family, 4, EVERYTHING) for family in MAIN),
     ],
 )

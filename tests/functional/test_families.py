@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 
 from fixtures import tiny
 from nemo_rl.cli import main
-from tests.functional.command import metrics, run
+from tests.functional.command import NEMO_RL, metrics, run
 from tests.functional.launching import grpo, slow
+from tests.functional.watching import Watch, can_watch, require_a_watch
 
 STEPS = 10
 EVERY_AXIS = (
@@ -53,7 +54,8 @@ def finished(request, tmp_path_factory):
     if family == "gemma3":
         overrides.append("policy.hf_config_overrides.text_config.sliding_window=2")
     model = tiny.save_model(folder / "model", family)
-    done = grpo(tiny.write_config(folder, model), *EVERY_AXIS, *overrides)
+    command = (*Watch(folder, model).words, *NEMO_RL) if can_watch() else NEMO_RL
+    done = grpo(tiny.write_config(folder, model), *EVERY_AXIS, *overrides, command=command)
     assert main(["export", str(folder / f"results/step_{STEPS}"), str(folder / "export")]) == 0
     return family, backend, folder, done
 
@@ -67,6 +69,13 @@ def test_reward_rises_and_each_sync_gives_the_trainers_logprobs(finished):
     assert max(line["train/token_mult_prob_error"] for line in log.values()) < limit
     assert log[STEPS]["train/kl_penalty"] > 0.1, "the reference stayed behind"
     assert "Kernels: attention: torch reference" in done.stderr
+
+
+def test_no_process_contacts_another_machine(finished):
+    require_a_watch()
+    _, _, folder, _ = finished
+    watch = Watch(folder, folder / "model")
+    assert watch.destinations() and watch.outside() == set()
 
 
 def test_the_export_has_the_sources_tensors_and_its_towers_unchanged(finished):
