@@ -94,6 +94,15 @@ def test_runs_are_overlaid_and_a_chart_leads_to_a_steps_samples(report, tmp_path
     expect(page.locator("#count")).to_have_text("4 groups")
 
 
+def test_a_short_run_is_smoothed_like_the_long_run_beside_it(report, tmp_path):
+    write_run(tmp_path / "logs/exp_001", range(1, 11), None)
+    write_run(tmp_path / "logs/exp_002", range(1, 31), None)
+    lines = report(tmp_path / "logs").locator("[data-metric='train/reward'] path[stroke]")
+    expect(lines).to_have_count(4)
+    _, short, _, long = lines.evaluate_all("lines => lines.map(line => line.getAttribute('d'))")
+    assert long.startswith(short), "equal rewards must give the same curve"
+
+
 def test_groups_are_filtered_by_step_source_and_reward(report, tmp_path):
     page = report(write_run(tmp_path / "run", [1, 2, 3]))
     listed = page.locator(".group .preview")

@@ -18,7 +18,7 @@ const SFT_ONLY = ["train/lr", "performance/tokens_per_sec"]; // GRPO has enough 
 const REWARD_TERM = /^train\/reward\/([^/]+)$/;
 const SOURCE_SCORE = /^validation\/sets\/(.+)\/mean_reward$/;
 const MOST_CHARTS = 60; // A large cluster logs thousands of metrics.
-const FEW_POINTS = 16; // A curve with no more points has dots, and is not smoothed.
+const FEW_POINTS = 16; // A curve with no more points has dots, and is smoothed only beside a longer one.
 
 /** A chart is drawn when it scrolls into view. */
 const chartObserver = new IntersectionObserver(
@@ -50,19 +50,22 @@ function smoothed(points, decay) {
 
 function drawMetric(container, metric) {
   const isShown = (point) => inRange(point.step);
+  // All runs are smoothed alike. A smoothed curve lags, so a raw one would seem to be ahead of it.
+  const isLong = shownRuns().some((run) => pointsOf(run, metric).length > FEW_POINTS);
+  const decay = isLong && !metric.startsWith("validation/") ? +byId("smoothing").value : 0;
   const lines = shownRuns().map((run) => {
     const all = pointsOf(run, metric);
-    const decay = all.length > FEW_POINTS && !metric.startsWith("validation/") ? +byId("smoothing").value : 0;
     return { run, points: all.filter(isShown), smooth: decay ? smoothed(all, decay).filter(isShown) : null };
   });
   const everyPoint = lines.flatMap((line) => line.points);
   const drawn = [...everyPoint, ...lines.flatMap((line) => line.smooth ?? [])];
   const chart = new Chart(container, paddedRange(drawn.map((point) => point.value).filter((value) => value != null)));
   for (const { run, points, smooth } of lines) {
-    chart.line(points, { stroke: run.color, opacity: smooth ? 0.22 : 1 });
+    const opacity = smooth ? 0.22 : 1;
+    chart.line(points, { stroke: run.color, opacity });
     if (smooth) chart.line(smooth, { stroke: run.color });
     for (const { step, value } of points.length <= FEW_POINTS ? points : []) {
-      if (value != null) chart.add("circle", { cx: chart.x(step), cy: chart.y(value), r: 2.5, fill: run.color });
+      if (value != null) chart.add("circle", { cx: chart.x(step), cy: chart.y(value), r: 2.5, fill: run.color, opacity });
     }
     for (const [{ step }] of chart.columns(points.filter((point) => point.value == null), 8)) {
       chart.add("text", { class: "not-finite", x: chart.x(step), y: MARGIN.top + 4, "text-anchor": "middle" }, "×");
