@@ -41,7 +41,7 @@ class EvalConfig(Section):
     """`nemo-rl eval` samples with this `top_k`. Null means the same as for `temperature`."""
     correct_threshold: Number | None = None
     """A sample passes if its reward is at least this, in `nemo-rl eval` and in validation. With
-    null, it is 1, or for a list of `rewards`, the sum of their positive weights.
+    null, it is 1, or for a list of `rewards`, the sum of the positive weights of those that apply.
     """
     correct_reward: Name | None = None
     """If an environment has a reward of this name among its `rewards`, that one alone decides

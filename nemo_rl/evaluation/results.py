@@ -110,6 +110,7 @@ def _set_results(
         "sampling": asdict(subject.plan.sampling),
         "correct_reward": subject.grader.term,
         "correct_threshold": subject.grader.threshold,
+        "needs_full_marks": bool(subject.grader.full_marks),
         "wrong_answers_are_told_apart": subject.grader.read_vote is not None,
     }
 

@@ -44,11 +44,13 @@ class Grader:
         self.term = config.eval.correct_reward if config.eval.correct_reward in weights else None
         """If this is set, that term must reach `threshold`, and otherwise the whole reward must."""
         self.threshold = 1.0
+        self.full_marks: dict[str, float] = {}
+        """If a sample needs full marks, this holds each term's part of `threshold`."""
         if config.eval.correct_threshold is not None:
             self.threshold = config.eval.correct_threshold
         elif own and not self.term:
-            from_class = 1.0 if own.class_path else 0.0
-            self.threshold = from_class + sum(max(weight, 0) for weight in weights.values())
+            self.full_marks = {name: max(weight, 0) for name, weight in weights.items()}
+            self.threshold = (1.0 if own.class_path else 0.0) + sum(self.full_marks.values())
         self.read_vote = vote_reader(env_name, config.env)
 
     def grade(self, record: Record) -> Grade:
@@ -58,10 +60,17 @@ class Grader:
                 "failed" if record["reward_error"] else "unscored"
             )
             return Grade(status, tokens=tokens, truncated=truncated)
-        deciding = record["rewards"].get(self.term) if self.term else record["reward"]
-        passed = deciding is not None and deciding >= self.threshold - _ROUNDING
+        passed = self._passes(record["reward"], record["rewards"])
         vote = self.read_vote(record) if self.read_vote and not passed else None
         return Grade("scored", record["reward"], passed, vote, record["rewards"], tokens, truncated)
+
+    def _passes(self, reward: float, terms: Mapping[str, float | None]) -> bool:
+        """Say whether a sample passes. Full marks leave out the terms that do not apply to it."""
+        omitted = sum(self.full_marks.get(name, 0) for name in terms if terms[name] is None)
+        if omitted and omitted >= self.threshold - _ROUNDING:
+            return False  # Only penalties apply, so nothing says that the sample is right.
+        deciding = terms.get(self.term) if self.term else reward
+        return deciding is not None and deciding >= self.threshold - omitted - _ROUNDING
 
 
 def lowest_reward(groups: Iterable[Sequence[Grade]]) -> float:

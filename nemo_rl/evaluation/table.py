@@ -65,9 +65,12 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def _method(scores: Results) -> Iterator[str]:
     samples, temperature = scores["samples_per_prompt"], scores["sampling"]["temperature"]
+    rule = f"its {scores['correct_reward'] or 'reward'} reaches {scores['correct_threshold']:g}"
+    if scores["needs_full_marks"]:
+        rule = "it gets full marks from the rewards that apply to it"
     yield (
         f"Each prompt got {samples} sample(s) at temperature {temperature:g}, and one passes if "
-        f"its {scores['correct_reward'] or 'reward'} reaches {scores['correct_threshold']:g}."
+        f"{rule}."
     )
     if "cons@1" not in scores and not scores["wrong_answers_are_told_apart"]:
         yield "The reward names no answers, so wrong ones vote together and cons is a lower bound."

@@ -135,7 +135,7 @@ def test_weighted_rewards_pass_at_full_marks_or_by_the_one_that_is_named():
         sample(tidy + 0.1 * (math or 0), rewards={"tidy": tidy, "math": math})
         for tidy, math in terms
     ]
-    assert scores_of([group], *WEIGHTED)["pass@1"] == 1 / 4
+    assert scores_of([group], *WEIGHTED)["pass@1"] == 2 / 4  # Math does not apply to the last.
     assert scores_of([group], *WEIGHTED, "eval.correct_reward=math")["pass@1"] == 2 / 4
     assert scores_of([group], *WEIGHTED, "eval.correct_threshold=1")["pass@1"] == 3 / 4
     assert scores_of([[*group, FAILED]], *WEIGHTED)["reward/math"] == 2 / 4
@@ -165,3 +165,21 @@ def test_a_gain_on_every_prompt_is_not_printed_as_certain():
 def test_a_failure_cannot_beat_the_baselines_negative_reward():
     results = results_of([[FAILED], [sample(1)]], [[sample(-1)], [sample(1)]], overrides=OWN)
     assert results["differences"]["s"]["mean_reward"]["difference"] == 0
+
+
+@pytest.mark.parametrize(
+    ("terms", "passes"),
+    [
+        ({"math": 1, "code": None, "length": 0}, True),
+        ({"math": None, "code": 1, "length": 0}, True),
+        ({"math": None, "code": 0.5, "length": 0}, False),
+        ({"math": 0, "code": 1, "length": None}, False),
+        ({"math": None, "code": None, "length": 0}, False),
+    ],
+)
+def test_full_marks_leave_out_the_rewards_that_do_not_apply(terms, passes):
+    weights = {"math": 1, "code": 2, "length": -1}
+    listed = ", ".join(f"{{path: f.py:{name}, weight: {weights[name]}}}" for name in weights)
+    reward = sum(weights[name] * value for name, value in terms.items() if value is not None)
+    overrides = ("data.default.env_name=mixed", f"env.mixed.rewards=[{listed}]")
+    assert scores_of([[sample(reward, rewards=terms)]], *overrides)["pass@1"] == passes
