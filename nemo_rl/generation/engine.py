@@ -89,6 +89,10 @@ class EngineSpec:
     def devices_per_engine(self) -> int:
         return self.policy.generation.vllm_cfg.tensor_parallel_size
 
+    def stop_strings(self, request: "Request") -> list[str]:
+        """Return all the strings that end a sample of `request`: the config's and its own."""
+        return [*(self.policy.generation.stop_strings or ()), *request.stop]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -109,6 +113,11 @@ class Request:
     """If this is set, the request has a random stream of its own, in place of the engine's.
 
     Its samples then do not depend on the other requests, except through rounding.
+    """
+    stop: Sequence[str] = ()
+    """These strings end a sample, as `policy.generation.stop_strings` do. None may be empty.
+
+    The response keeps the whole token that completes the string.
     """
     id: int = 0
     """`Generator.submit` replaces this with a number that it gives to no other request."""

@@ -1,7 +1,9 @@
 """These tests drive both engines directly, with real policy workers to give them weights."""
 
+import asyncio
 import json
 import zlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +11,8 @@ import torch
 from fixtures import tiny
 from nemo_rl.cluster.actors import results
 from nemo_rl.errors import RunStopped
-from nemo_rl.generation.engine import Engine
+from nemo_rl.generation.engine import Engine, Request
+from nemo_rl.generation.generator import RoutedRequest
 from nemo_rl.rollouts import weight_sync as sync_module
 from nemo_rl.sampling import Sampling
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS
@@ -136,6 +139,30 @@ def test_a_reply_ends_at_any_end_token_or_stop_string_or_else_is_cut_off(rig):
     for response in responses:
         assert not ends & set(response.tokens[: None if response.truncated else -1])
     assert max(len(reply(rollout).tokens) for rollout in rig.roll([prompt(318)])) == 2
+
+
+def test_a_request_s_stop_strings_end_only_its_own_samples(rig):
+    """The config's stop string still holds, and a string may span tokens."""
+    tokenizer, generator = tiny.tokenizer(), rig.run.collector.generator
+    plain = Request(prompt(4).tokens, 32, 6, Sampling(), seed=5)
+
+    async def submit(requests):
+        routed = [RoutedRequest(0, request) for request in requests]
+        return await asyncio.gather(*generator.submit(routed, seed=None))
+
+    with rig.generating():
+        (free,) = generator.loop.start(submit([plain])).result()
+        longest = max((response.tokens.tolist() for response in free), key=len)
+        stop = tokenizer.decode(longest[1:3])
+        together = [replace(plain, stop=[stop]), plain]
+        stopped, beside = generator.loop.start(submit(together)).result()
+
+    assert any(stop in tokenizer.decode(response.tokens[:-1]) for response in beside)
+    ended = [response for response in stopped if stop in tokenizer.decode(response.tokens)]
+    assert ended and not any(response.truncated for response in ended)
+    for response in stopped:
+        before_the_last = tokenizer.decode(response.tokens[:-1])
+        assert stop not in before_the_last and STOP_STRING not in before_the_last
 
 
 def test_samples_differ_across_engines_and_seeds_and_repeat_for_a_seed(rig):

@@ -65,13 +65,13 @@ class Decoding:
 
     @torch.no_grad()
     def step(
-        self, random: torch.Generator, has_stopped: Callable[[list[int]], bool]
+        self, random: torch.Generator, has_stopped: Callable[[Request, list[int]], bool]
     ) -> list[Group]:
         """Sample one token for each running sample, and return the groups that have finished.
 
         A group is returned once, by the step that ends its last sample. `has_stopped` is given a
-        sample's generated tokens, and says whether they end it. A sample also ends, as truncated,
-        when it reaches its request's `max_new_tokens`.
+        sample's request and generated tokens, and says whether they end it. A sample also ends, as
+        truncated, when it reaches its request's `max_new_tokens`.
         """
         indices: Sequence[int]
         if self._batch:
@@ -87,7 +87,7 @@ class Decoding:
                 sample.experts.append(experts[index, -new_inputs:])
             sample.tokens.append(token)
             sample.logprobs.append(logprob)
-            sample.has_stopped = has_stopped(sample.tokens)
+            sample.has_stopped = has_stopped(sample.request, sample.tokens)
 
         unfinished = [i for i, sample in enumerate(self.running) if sample.is_running]
         self._batch = batch.continued([indices[i] for i in unfinished], drawn[unfinished])

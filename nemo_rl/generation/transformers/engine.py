@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -26,9 +28,6 @@ class TransformersEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
         self._device = torch.device(spec.device_type)
-        self._stop_strings = spec.policy.generation.stop_strings or []
-        if self._stop_strings:
-            self._tokenizer = load_tokenizer(spec.tokenizer_folder)
         self._hf_model = HfModel(spec)
         self._model = self._hf_model.module
         self._loader = HfLoader(self._hf_model, spec.base_model)
@@ -117,11 +116,17 @@ class TransformersEngine:
             self._batches.append(Decoding(queue[:size], self._hf_model))
             del queue[:size]
 
-    def _has_stopped(self, tokens: list[int]) -> bool:
+    @cached_property
+    def _tokenizer(self) -> Any:
+        """The tokenizer is loaded at the first stop string, since nothing else needs it."""
+        return load_tokenizer(self._spec.tokenizer_folder)
+
+    def _has_stopped(self, request: Request, tokens: list[int]) -> bool:
         if tokens[-1] in self._spec.stop_token_ids:
             return True
-        text = self._tokenizer.decode(tokens) if self._stop_strings else ""
-        return any(stop in text for stop in self._stop_strings)
+        stop_strings = self._spec.stop_strings(request)
+        text = self._tokenizer.decode(tokens) if stop_strings else ""
+        return any(stop in text for stop in stop_strings)
 
 
 def _fit_together(requests: list[Request]) -> bool:

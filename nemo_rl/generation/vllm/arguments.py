@@ -78,7 +78,7 @@ def _fixed_args(spec: EngineSpec) -> dict[str, Any]:
 def _default_args(spec: EngineSpec) -> dict[str, Any]:
     generation, allocation = spec.policy.generation, spec.allocation
     defaults: dict[str, Any] = {
-        "skip_tokenizer_init": not (generation.stop_strings or spec.takes_images),
+        "skip_tokenizer_init": not spec.takes_images,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         "scheduling_policy": "priority" if spec.interleaves else "fcfs",

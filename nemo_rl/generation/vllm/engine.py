@@ -4,6 +4,8 @@ import copy
 import os
 import time
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from vllm import LLMEngine, SamplingParams
@@ -37,10 +39,6 @@ class VllmEngine:
             "prepare_for_syncs", args=(spec.base_model,)
         )
         self._adapter = ADAPTER if self._needs[0].adapted else None
-        if spec.policy.generation.stop_strings:
-            # We load the tokenizer ourselves: vLLM trusts the class that the folder names, which
-            # may be wrong.
-            self._tokenizer = load_tokenizer(spec.tokenizer_folder)
         self._samples: dict[str, Sample] = {}
         self._groups: dict[int, list[Response | None]] = {}
         self._finished: list[Group] = []
@@ -49,7 +47,6 @@ class VllmEngine:
 
     def submit(self, requests: list[Request], seed: int | None) -> None:
         engine = self._engine
-        stop_strings = self._spec.policy.generation.stop_strings
         if seed is not None:
             self._random = np.random.default_rng(seed)
         for request in requests:
@@ -59,6 +56,9 @@ class VllmEngine:
                 "", prompt, params, ("generate",), lora_request=self._adapter
             )
             processed.priority = request.priority
+            # Only our detokenizer reads these. Had vLLM seen them above, it would have asked for a
+            # tokenizer of its own, and limited their number.
+            stop_strings = processed.sampling_params.stop = self._spec.stop_strings(request)
             self._groups[request.id] = [None] * request.samples
             random = self._random if request.seed is None else np.random.default_rng(request.seed)
             seeds = random.integers(2**63, size=request.samples).tolist()
@@ -152,8 +152,15 @@ class VllmEngine:
         engine.reset_encoder_cache()
         return [name for names in engine.collective_rpc("unset_weights") for name in names]
 
+    @cached_property
+    def _tokenizer(self) -> Any:
+        """The tokenizer is loaded at the first stop string, since nothing else needs it.
+
+        We load it ourselves: vLLM trusts the class that the folder names, which may be wrong.
+        """
+        return load_tokenizer(self._spec.tokenizer_folder)
+
     def _sampling_params(self, request: Request) -> SamplingParams:
-        stop_strings = self._spec.policy.generation.stop_strings
         return SamplingParams(
             max_tokens=request.max_new_tokens,
             temperature=request.sampling.temperature,
@@ -161,8 +168,7 @@ class VllmEngine:
             top_k=request.sampling.top_k or 0,
             stop_token_ids=self._spec.stop_token_ids,
             ignore_eos=True,  # Only `stop_token_ids` may end a sample.
-            stop=stop_strings,
-            detokenize=bool(stop_strings),
+            detokenize=False,
             skip_special_tokens=False,
             logprobs=0,
         )
