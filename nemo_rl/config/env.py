@@ -11,7 +11,12 @@ from nemo_rl.errors import did_you_mean
 
 BUILT_IN_ENVIRONMENTS = ("math", "python", "first_integer")
 CLASS_TERM = "environment"
-"""Beside an environment's `rewards`, what its class gives is logged under this name."""
+"""Beside an environment's `rewards`, what its class or agent gives is logged under this name."""
+
+Kind = Literal["class", "tools", "agent"]
+_KINDS: dict[str, Kind] = {"class_path": "class", "tools": "tools", "agent": "agent"}
+"""Each of these keys makes an environment converse with the model, in the way that it maps to."""
+_DEFAULT_MAX_TURNS = 100
 
 
 class ScoringConfig(Section):
@@ -99,35 +104,92 @@ class RewardConfig(Section):
 
 
 class OwnEnvConfig(CallConfig):
-    """This section defines an environment of the user's, with a class, rewards or both."""
+    """This section defines an environment of the user's.
+
+    It has `rewards`, something that converses with the model, or both.
+    """
 
     timeout_seconds: Positive = 60.0
     """If one call to a reward or to your class takes longer than this, its sample counts in
     `reward_errors`. It gets 0, or in training its group's lowest reward if that is lower.
     """
     rewards: list[RewardConfig] = []
-    """The weighted sum of these is the reward. With `class_path`, they judge the finished
-    conversation, and are added to what the class gave.
+    """The weighted sum of these is the reward. After a conversation, they judge all of it, and are
+    added to what a class or an agent gave.
     """
     class_path: Name | None = None
     """This names a class that converses with the model, as `path/to/file.py:Class` or
     `module:Class`.
     """
+    tools: list[Name] = []
+    """The model may call these functions, each named as `path/to/file.py:function` or
+    `module:function`. The conversation ends at the first reply that calls none.
+    """
+    agent: Name | None = None
+    """This names your agent, which calls the policy through an OpenAI-compatible endpoint, as
+    `path/to/file.py:function` or `module:function`.
+    """
     kwargs: dict[str, Any] = {}
-    """These keyword arguments are also passed to the class."""
+    """These keyword arguments are also passed to the class or the agent."""
+    max_turns: Count | None = None
+    """The policy replies at most this many times in an episode. With null, the limit is
+    `grpo.max_rollout_turns`. If that is 1, every environment but a `class_path` gets 100.
+    """
+    keep_reasoning: bool = False
+    """If true, the model sees its earlier replies as it sampled them, even where the chat template
+    would drop their reasoning. It is then trained on contexts that it does not get when served.
+    """
+
+    @property
+    def kind(self) -> Kind | None:
+        """This says what converses with the model. With None, one reply is scored."""
+        return next((kind for key, kind in _KINDS.items() if getattr(self, key)), None)
+
+    @property
+    def gives_reward(self) -> bool:
+        """It is true if the conversation itself gives a reward, beside any `rewards`."""
+        return self.kind in ("class", "agent")
+
+    @property
+    def needs_prompts(self) -> bool:
+        """It is false if the environment writes the first message itself, from the row."""
+        return self.kind != "agent"
+
+    def turn_limit(self, max_rollout_turns: int) -> int:
+        """Return how often the policy may reply in an episode, given `grpo.max_rollout_turns`."""
+        if self.kind is None:
+            return 1
+        if max_rollout_turns > 1 or self.class_path:
+            return self.max_turns or max_rollout_turns
+        return self.max_turns or _DEFAULT_MAX_TURNS
+
+    @model_validator(mode="after")
+    def _converses_in_one_way(self) -> Self:
+        given = [key for key in _KINDS if getattr(self, key)]
+        if others := [key for key in given if not _go_together(key, given[0])]:
+            raise ValueError(
+                f"{given[0]} and {others[0]} would both run the conversation; keep one of them"
+            )
+        for key in ("max_turns", "keep_reasoning"):
+            if getattr(self, key) and not given:
+                raise ValueError(f"{key} is for a conversation; add one of {', '.join(_KINDS)}")
+        return self
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if not (self.class_path or self.rewards):
-            raise ValueError("nothing scores its replies; give it rewards or a class_path")
-        if self.kwargs and not self.class_path:
-            raise ValueError("kwargs is for a class_path; move it into an entry of rewards")
+        if not (self.gives_reward or self.rewards):
+            others = "" if self.kind else " or a class_path"
+            raise ValueError(f"nothing scores its replies; give it rewards{others}")
+        if self.kwargs and not (self.class_path or self.agent):
+            raise ValueError(
+                "kwargs is for a class_path or an agent; move it into an entry of rewards"
+            )
         return self
 
     @model_validator(mode="after")
     def _terms_have_distinct_names(self) -> Self:
         names = Counter(reward.display_name for reward in self.rewards)
-        if self.class_path:
+        if self.gives_reward:
             names[CLASS_TERM] += 1
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ValueError(
@@ -137,10 +199,14 @@ class OwnEnvConfig(CallConfig):
         return self
 
 
+def _go_together(key: str, other: str) -> bool:
+    return key == other or _KINDS[key] == _KINDS[other] == "tools"
+
+
 class EnvConfig(Section):
     """The `env` section holds each environment's settings, under the environment's name.
 
-    To define an environment of their own, users add a key whose map has `rewards` or a
+    To define an environment of their own, users add a key whose map has `rewards`, or a key such as
     `class_path`. The key cannot be one of `BUILT_IN_ENVIRONMENTS`.
     """
 
@@ -154,6 +220,10 @@ class EnvConfig(Section):
     def own(self) -> dict[str, OwnEnvConfig]:
         """These are the user's own environments, by name."""
         return self.__pydantic_extra__
+
+    def turn_limit(self, name: str, max_rollout_turns: int) -> int:
+        """Return how often the policy may reply in an episode of the environment `name`."""
+        return self.own[name].turn_limit(max_rollout_turns) if name in self.own else 1
 
     @model_validator(mode="before")
     @classmethod
@@ -169,9 +239,10 @@ class EnvConfig(Section):
         for name in raw.keys() - cls.model_fields.keys():
             if name in BUILT_IN_ENVIRONMENTS:
                 raise ValueError(f"{name} is built in and has no settings; choose another name")
-            if not (isinstance(raw[name], dict) and raw[name].keys() & {"rewards", "class_path"}):
+            if not (isinstance(raw[name], dict) and raw[name].keys() & {"rewards", *_KINDS}):
                 raise ValueError(
                     f"unknown key env.{name}; {did_you_mean(str(name), cls.model_fields)} (An "
-                    f"environment of your own needs env.{name}.rewards or env.{name}.class_path.)"
+                    f"environment of your own needs env.{name}.rewards or env.{name}.class_path, "
+                    "or an agent.)"
                 )
         return raw

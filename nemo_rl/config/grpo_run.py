@@ -46,9 +46,16 @@ class GRPORun(Config):
         return ("reference",) if self.loss_fn.uses_reference else ()
 
     @property
+    def most_turns(self) -> int:
+        """No episode of the run has more replies than this."""
+        limits = (own.turn_limit(self.grpo.max_rollout_turns) for own in self.env.own.values())
+        return max(limits, default=1)
+
+    @property
     def interleaves(self) -> bool:
         """It is true if requests or weights may reach an engine while it is generating."""
-        return self.grpo.async_grpo.enabled or self.grpo.max_rollout_turns > 1
+        has_agent = any(own.kind == "agent" for own in self.env.own.values())
+        return self.grpo.async_grpo.enabled or self.most_turns > 1 or has_agent
 
     @property
     def updates_per_step(self) -> int:
@@ -110,7 +117,7 @@ class GRPORun(Config):
         for name, value in colocated.resources:
             idle[f"{_RESOURCES}.{name}"] = colocated.enabled and value is not None
         changed = self.grpo.model_dump(exclude_defaults=True)
-        converses = any(own.class_path for own in self.env.own.values())
+        converses = any(own.kind and not own.max_turns for own in self.env.own.values())
         idle["grpo.max_rollout_turns"] = "max_rollout_turns" in changed and not converses
         for name in ("dynamic_sampling_max_gen_batches", "batch_multiplier"):
             idle[f"grpo.{name}"] = name in changed and not self.grpo.use_dynamic_sampling

@@ -113,8 +113,8 @@ class GRPOConfig(ScheduleConfig):
     above this. With null, it never stops for that.
     """
     max_rollout_turns: Count = 1
-    """The policy replies at most this many times in a conversation with an environment of your own.
-    The built-in environments always end after one reply.
+    """The policy replies at most this many times in a conversation with an environment of your own,
+    unless `env.NAME.max_turns` says otherwise. The built-in environments end after one reply.
     """
     use_dynamic_sampling: bool = False
     """If true, a group whose rewards are all equal, before any penalty for length, is dropped, and

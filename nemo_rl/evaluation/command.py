@@ -133,7 +133,7 @@ def _collector(candidate: Candidate, env_names: set[str], samples: int) -> Itera
     config, engine = candidate.config, candidate.engine
     longest = config.policy.max_total_sequence_length
     per_turn = config.policy.generation.max_new_tokens or longest
-    tokens = samples * min(per_turn * config.grpo.max_rollout_turns, longest)
+    tokens = samples * min(per_turn * config.most_turns, longest)
     gc.collect()  # This frees an earlier model. Ray also reuses the ids of its objects.
     try:
         with (

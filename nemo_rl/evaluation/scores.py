@@ -50,7 +50,7 @@ class Grader:
             self.threshold = config.eval.correct_threshold
         elif own and not self.term:
             self.full_marks = {name: max(weight, 0) for name, weight in weights.items()}
-            self.threshold = (1.0 if own.class_path else 0.0) + sum(self.full_marks.values())
+            self.threshold = (1.0 if own.gives_reward else 0.0) + sum(self.full_marks.values())
         self.read_vote = vote_reader(env_name, config.env)
 
     def grade(self, record: Record) -> Grade:

@@ -17,14 +17,14 @@ VoteReader = Callable[[Mapping[str, Any]], object]
 def vote_reader(env_name: str, config: EnvConfig) -> VoteReader | None:
     """Return the reader of the environment's first built-in reward that looks for an answer.
 
-    The result is None if there is no such reward, or if the environment is a class. Only the
+    The result is None if there is no such reward, or if the environment converses. Only the
     user's own code then knows which replies give the same answer.
     """
     if env_name == "math" and config.math.math_verify_impl == "dapo_math_verify":
         return _reader_of("answer_line", {})
     if env_name not in config.own:
         return _reader_of(env_name, {})
-    if config.own[env_name].class_path:  # A conversation's text holds observations too.
+    if config.own[env_name].kind:  # A conversation's text holds observations too.
         return None
     readers = (_reader_of(term.path, term.kwargs) for term in config.own[env_name].rewards)
     return next(filter(None, readers), None)
