@@ -43,13 +43,16 @@ def reasoning_of(response: str) -> str:
 
 
 class ReplyDecoder:
-    """This decodes replies for rewards and logs, and keeps the tags around their reasoning."""
+    """This decodes replies for rewards and logs, and keeps the tags around their reasoning.
 
-    def __init__(self, chat: "ChatTokenizer") -> None:
+    It also keeps `other_tags`, where those are special tokens.
+    """
+
+    def __init__(self, chat: "ChatTokenizer", other_tags: Sequence[str] = ()) -> None:
         self._chat = chat
         added = chat.tokenizer.added_tokens_decoder
         special = {token_id: token.content for token_id, token in added.items() if token.special}
-        tags = {*_TAGS, *_TAGS.values()}
+        tags = {*_TAGS, *_TAGS.values(), *other_tags}
         self._skipped = {token_id for token_id, text in special.items() if text not in tags}
         self._has_special_tags = len(self._skipped) < len(special)
         self._header = self._assistant_header()

@@ -1,0 +1,155 @@
+"""This module reads tool calls from text, in each of the formats in which models write them.
+
+The reading is done by transformers' response parser, from a description of the format. That parser
+closes a call that was cut off and skips what it does not recognize, so a call's shape is checked
+here. transformers 5.27 has descriptions of its own only in its command line, and they strip the
+indentation from a text argument.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.utils.chat_parsing import parse_response
+
+from nemo_rl.data.chat.tools import function_of
+
+Call = dict[str, Any]
+"""A call has the `name` of a tool and a map of `arguments`."""
+Schemas = list[dict[str, Any]]
+
+_MAX_DEPTH = 32
+_XML_SHAPE = re.compile(
+    r"<function=[^<>\n]++>"
+    r"(?:\s*+<parameter=[^<>\n]++>(?:(?!<parameter=|</parameter>).)*+</parameter>)*+"
+    r"\s*+</function>",
+    re.DOTALL,
+)
+_JSON_FIELD = {"content": "json"}
+_XML_FIELD = {
+    "open_pattern": r"\A<function=(?P<name>[^>]+)>",
+    "content": "xml-inline",
+    # The template puts one line break on each side of a value. Any other white space is its own.
+    "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"},
+    "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+}
+
+
+class MalformedCall(Exception):
+    """The text holds a call that cannot be read. The message says why, in words for the model."""
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """This is one way of writing calls. Without `tags`, a call is the whole reply."""
+
+    tags: tuple[str, str] | None
+    read_block: Callable[[str, Schemas], list[Call]]
+    example: str
+
+    def read(self, text: str, tools: Schemas) -> tuple[str, list[Call]]:
+        """Return the text outside the calls, and the calls, or raise MalformedCall."""
+        content, blocks = _between(text, *self.tags) if self.tags else _whole_reply(text, tools)
+        return content, [call for block in blocks for call in self.read_block(block.strip(), tools)]
+
+
+def _between(text: str, opening: str, closing: str) -> tuple[str, list[str]]:
+    """Return the text outside the pairs of tags, and the text inside each pair."""
+    content, *rest = text.split(opening)
+    pieces = [piece.split(closing) for piece in rest]
+    if closing in content or any(len(piece) != 2 for piece in pieces):
+        raise MalformedCall(f"each {opening} needs one {closing}")
+    return content + "".join(after for _, after in pieces), [inside for inside, _ in pieces]
+
+
+def _whole_reply(text: str, tools: Schemas) -> tuple[str, list[str]]:
+    """Take the reply for a call if it looks like one, since it may also be an answer in JSON."""
+    start = re.match(r'\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"]*)"', text)
+    names = [function_of(tool).get("name") for tool in tools]
+    if start and (start[1] in names or '"parameters"' in text):
+        return "", [text]
+    return text, []
+
+
+def _read_json(block: str, tools: Schemas) -> list[Call]:
+    return [_checked(_parsed(block, _JSON_FIELD), "arguments")]
+
+
+def _read_json_list(block: str, tools: Schemas) -> list[Call]:
+    calls = _parsed(block, _JSON_FIELD)
+    if not isinstance(calls, list):
+        raise MalformedCall("it is not a list of calls")
+    return [_checked(call, "arguments") for call in calls]
+
+
+def _read_llama_json(block: str, tools: Schemas) -> list[Call]:
+    return [_checked(_parsed(block, _JSON_FIELD), "parameters")]
+
+
+def _read_xml(block: str, tools: Schemas) -> list[Call]:
+    """Read a call whose arguments are all text, and give them the types that the schema names."""
+    if not _XML_SHAPE.fullmatch(block):
+        raise MalformedCall("its function and parameter tags do not match")
+    return [_checked(_parsed(block, _XML_FIELD, tools)["function"], "arguments")]
+
+
+def _parsed(block: str, field: dict[str, Any], tools: Schemas | None = None) -> Any:
+    description = {"start_anchor": "unused", "fields": {"call": field}}
+    try:
+        return parse_response(block, description, prefix="", tools=tools).get("call")
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        detail = f" ({error.__cause__})" if error.__cause__ else ""
+        raise MalformedCall(f"it is not valid JSON{detail}") from error
+
+
+def _checked(call: Any, key: str) -> Call:
+    """Return a call if it has its two parts, and can be written into a later prompt."""
+    fields = call if isinstance(call, dict) else {}
+    name, arguments = fields.get("name"), fields.get(key)
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        raise MalformedCall(f'it needs a "name" and an object of "{key}"')
+    if _is_deeper_than(arguments, _MAX_DEPTH):
+        raise MalformedCall(f"its arguments are nested more than {_MAX_DEPTH} deep")
+    try:
+        json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
+    except ValueError as error:
+        raise MalformedCall("it holds NaN, infinity or half a surrogate pair") from error
+    return {"name": name, "arguments": arguments}
+
+
+def _is_deeper_than(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper_than(child, depth - 1) for child in children)
+
+
+FORMATS = {
+    # Qwen2.5, Qwen3
+    "Hermes JSON": CallFormat(
+        ("<tool_call>", "</tool_call>"),
+        _read_json,
+        '<tool_call>\n{"name": "TOOL", "arguments": {"NAME": VALUE}}\n</tool_call>',
+    ),
+    # Qwen3.5, Nemotron 3
+    "Qwen XML": CallFormat(
+        ("<tool_call>", "</tool_call>"),
+        _read_xml,
+        "<tool_call>\n<function=TOOL>\n<parameter=NAME>\nVALUE\n</parameter>\n</function>\n"
+        "</tool_call>",
+    ),
+    # Llama 3's template refuses a message with more than one call.
+    "Llama 3 JSON": CallFormat(
+        None,
+        _read_llama_json,
+        '{"name": "TOOL", "parameters": {"NAME": VALUE}}\nwith nothing else in the reply',
+    ),
+    # Nemotron Nano 2
+    "Nemotron JSON": CallFormat(
+        ("<TOOLCALL>", "</TOOLCALL>"),
+        _read_json_list,
+        '<TOOLCALL>[{"name": "TOOL", "arguments": {"NAME": VALUE}}]</TOOLCALL>',
+    ),
+}
