@@ -152,8 +152,9 @@ def test_a_request_s_stop_strings_end_only_its_own_samples(rig):
 
     with rig.generating():
         (free,) = generator.loop.start(submit([plain])).result()
-        longest = max((response.tokens.tolist() for response in free), key=len)
-        stop = tokenizer.decode(longest[1:3])
+        # Some of the model's ids are beyond the tokenizer's, and have no text.
+        pairs = [tokenizer.decode(response.tokens[1:3]) for response in free if response.truncated]
+        stop = next(pair for pair in pairs if len(pair) == 2)
         together = [replace(plain, stop=[stop]), plain]
         stopped, beside = generator.loop.start(submit(together)).result()
 
