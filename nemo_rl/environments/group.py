@@ -1,5 +1,6 @@
 """This module starts one scorer actor for each environment, and calls it from the controller."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 
 from nemo_rl.cluster.actors import Actor, Pending, results
@@ -8,9 +9,11 @@ from nemo_rl.config.env import EnvConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.data.sources.source import Source
 from nemo_rl.environments.arguments import Needs
+from nemo_rl.environments.instances import FinishReason
 from nemo_rl.environments.row_checks import check_rows
 from nemo_rl.environments.scorer import Scorer
 from nemo_rl.environments.spec import EnvironmentSpec, Target
+from nemo_rl.environments.turns import Traits
 from nemo_rl.environments.types import Problem, Reply, Score, TrainerState
 
 _VARIABLES = {
@@ -31,6 +34,11 @@ class Environments:
         self._actors: dict[str, Actor[Scorer]] = {}
         self._building: list[Pending[None]] = []
         self._needs: dict[str, list[tuple[Target, Needs]]] = {}
+        self._traits: dict[str, Traits | None] = {}
+        self._loop = cluster.loop
+        self._opening_alone = {
+            name: asyncio.Semaphore(spec.scoring.num_workers) for name, spec in self._specs.items()
+        }
         for name, spec in self._specs.items():
             actor = cluster.spawn(
                 f"{name} environment",
@@ -50,6 +58,8 @@ class Environments:
         results(self._building)
         needs = results([actor.call(Scorer.needs) for actor in self._actors.values()])
         self._needs = dict(zip(self._actors, needs, strict=True))
+        traits = results([actor.call(Scorer.traits) for actor in self._actors.values()])
+        self._traits = dict(zip(self._actors, traits, strict=True))
         for source in sources:
             check_rows(source, self._needs.get(source.config.environment, []))
 
@@ -65,10 +75,50 @@ class Environments:
         """Say whether any of the prompt's rewards asks for `raw_response`."""
         return any(needs.raw_response for _, needs in self._needs[prompt.env_name])
 
-    def step(self, prompt: Prompt, response: str, state: bytes | None) -> Pending[Score]:
-        """Start one turn of a conversation. After the first turn, pass the last `Score.state`."""
-        problem = Problem(prompt.text, prompt.answer)
-        return self._actors[prompt.env_name].call(Scorer.step, problem, response, state)
+    def resets(self, prompt: Prompt) -> bool:
+        """Say whether the prompt's environment has a class with `reset`."""
+        traits = self._traits[prompt.env_name]
+        return traits is not None and "reset" in traits.methods
+
+    def most_open(self, prompt: Prompt) -> int | None:
+        """Return how many conversations may be open at once, if the class `has_limited_sessions`.
+
+        The caller of `open` must keep to this limit.
+        """
+        traits = self._traits[prompt.env_name]
+        is_limited = traits is not None and traits.has_limited_sessions
+        return self._specs[prompt.env_name].concurrency if is_limited else None
+
+    def open(self, prompt: Prompt, conversation: int, alone: bool = False) -> Pending[Score]:
+        """Start to build and reset an instance. Whatever comes of it, `close` must follow.
+
+        No other open conversation may have the same number. One that is `alone` gets a process to
+        itself, and so is never lost.
+        """
+        name = prompt.env_name
+        actor, problem = self._actors[name], Problem.of(prompt)
+        if not alone:
+            return actor.call(Scorer.open, problem, conversation)
+
+        async def opened() -> Score:
+            # Such a call may wait for another conversation to close. If these calls took all the
+            # actor's threads, that conversation could never go on.
+            async with self._opening_alone[name]:
+                return await actor.call(Scorer.open, problem, conversation, True)
+
+        return Pending(self._loop.start(opened()), f"{name} environment", "open")
+
+    def step(self, prompt: Prompt, conversation: int, reply: str) -> Pending[Score]:
+        """Start one turn of an open conversation."""
+        return self._actors[prompt.env_name].call(Scorer.step, conversation, reply)
+
+    def finish(self, prompt: Prompt, conversation: int, reason: FinishReason) -> Pending[Score]:
+        """Ask for the last reward of a conversation that has run out of turns or room."""
+        return self._actors[prompt.env_name].call(Scorer.finish, conversation, reason)
+
+    def close(self, prompt: Prompt, conversation: int) -> Pending[None]:
+        """Start to close a conversation's instance."""
+        return self._actors[prompt.env_name].call(Scorer.close_conversation, conversation)
 
     def score(
         self, prompt: Prompt, replies: Sequence[Reply], earned: Sequence[Score] | None = None

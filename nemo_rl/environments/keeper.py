@@ -31,13 +31,15 @@ class WorkerDied(Exception):
 
 
 class Pulse(ctypes.Structure):
-    """A worker writes this to shared memory, where it can be read even if the worker is frozen."""
+    """A worker and its owner share this memory, which works even if the worker is frozen."""
 
-    _fields_ = (("time", ctypes.c_double), ("call", ctypes.c_int64))
+    _fields_ = (("time", ctypes.c_double), ("call", ctypes.c_int64), ("overdue", ctypes.c_int64))
     time: float
     """This is the `time.monotonic` at which the worker last showed that it was not frozen."""
     call: int
     """This is the number of the call whose code is running, or 0 if that is not known."""
+    overdue: int
+    """The owner writes here the number of a call that it wants interrupted."""
 
 
 class WorkerProcess:

@@ -17,11 +17,12 @@ from typing import Any, TypeVar
 from nemo_rl.cluster.event_loop import background_loop
 from nemo_rl.config.env import CLASS_TERM
 from nemo_rl.environments.arguments import Needs
+from nemo_rl.environments.instances import FinishReason, Instances
 from nemo_rl.environments.keeper import WorkerDied
 from nemo_rl.environments.pool import WorkerPool
 from nemo_rl.environments.rewards import load_reward
 from nemo_rl.environments.spec import EnvironmentSpec, RewardSpec, Target
-from nemo_rl.environments.turns import load_turns
+from nemo_rl.environments.turns import Traits
 from nemo_rl.environments.types import Problem, Reply, Score
 from nemo_rl.errors import UserError
 
@@ -37,7 +38,8 @@ class Scorer:
     def __init__(self, spec: EnvironmentSpec, cores: int) -> None:
         self._spec = spec
         self._pools: dict[str, WorkerPool] = {}
-        """There is one for each target, by the target's key."""
+        """There is one for each reward, by its target's key."""
+        self._instances: Instances | None = None
         self._needs: list[tuple[Target, Needs]] = []
         self._in_flight = asyncio.Semaphore(spec.concurrency)
         self._lock = threading.Lock()
@@ -55,9 +57,29 @@ class Scorer:
         """Return what the class and each reward need of the rows and the replies."""
         return self._needs
 
-    def step(self, problem: Problem, response: str, state: bytes | None = None) -> Score:
-        """Run one turn of the class. After the first turn, pass the last `Score.state`."""
-        return self._start(self._step(problem, response, state)).result()
+    def traits(self) -> Traits | None:
+        """Return what the class is like, if there is one."""
+        return self._instances.traits if self._instances else None
+
+    def open(self, problem: Problem, conversation: int, alone: bool = False) -> Score:
+        """Build an instance of the class for a conversation, and return what `reset` gives."""
+        assert self._instances
+        return self._start(self._instances.open(problem, conversation, alone)).result()
+
+    def step(self, conversation: int, reply: str) -> Score:
+        """Run one turn of an open conversation."""
+        assert self._instances
+        return self._start(self._instances.step(conversation, reply)).result()
+
+    def finish(self, conversation: int, reason: FinishReason) -> Score:
+        """Return the last reward of a conversation that has run out of turns or room."""
+        assert self._instances
+        return self._start(self._instances.finish(conversation, reason)).result()
+
+    def close_conversation(self, conversation: int) -> None:
+        """Close a conversation's instance, if it is open."""
+        assert self._instances
+        self._start(self._instances.close(conversation)).result()
 
     def score(
         self, problem: Problem, replies: Sequence[Reply], earned: Sequence[Score] | None = None
@@ -76,7 +98,7 @@ class Scorer:
         return self._start(self._score(problem, replies, earned))
 
     def close(self) -> None:
-        """Kill the child processes, and every program that they started."""
+        """Close the open conversations, and then kill the child processes and their programs."""
         atexit.unregister(self.close)
         with self._lock:
             self._cleanup.close()
@@ -92,34 +114,33 @@ class Scorer:
     async def _load(self, size: int) -> None:
         spec = self._spec
         loads = [(reward.target, partial(load_reward, reward)) for reward in spec.rewards]
-        if target := spec.environment_class:
-            loads.append((target, partial(load_turns, target)))
         for target, load in loads:
             self._pools[target.key] = WorkerPool(load, size, spec.scoring.timeout_seconds)
-        for target, _ in loads:
+        loading: list[tuple[Target, WorkerPool | Instances]] = [
+            (target, self._pools[target.key]) for target, _ in loads
+        ]
+        if spec.environment_class:
+            self._instances = Instances(spec.environment_class, spec, size, self._in_flight)
+            loading.append((spec.environment_class, self._instances))
+        for target, pool in loading:
             try:
-                self._needs.append((target, await self._pools[target.key].wait_until_loaded()))
+                self._needs.append((target, await pool.wait_until_loaded()))
             except WorkerDied as status:
                 message = f"loading {target.path} ended its process with status {status}"
                 raise UserError(message) from None
 
     async def _close_pools(self) -> None:
+        if self._instances:
+            await self._instances.shut_down()
         for pool in self._pools.values():
             pool.close()
-
-    async def _step(self, problem: Problem, response: str, state: bytes | None = None) -> Score:
-        target = self._spec.environment_class
-        assert target is not None
-        score: Score = await self._call(target, problem.text, problem.answer, response, state)
-        return score
 
     async def _score(
         self, problem: Problem, replies: Sequence[Reply], earned: Sequence[Score] | None
     ) -> list[Score]:
         rewards = self._spec.rewards
-        if earned is None and self._spec.environment_class:
-            turns = await asyncio.gather(*(self._step(problem, reply.text) for reply in replies))
-            earned = [turn._replace(observation=None, state=None) for turn in turns]
+        if earned is None and (instances := self._instances):
+            earned = await asyncio.gather(*(instances.judge(problem, it.text) for it in replies))
         if earned is not None and not rewards:
             return list(earned)
         scores = await asyncio.gather(*(self._term(reward, problem, replies) for reward in rewards))

@@ -1,18 +1,20 @@
-"""This module is the worker's side of a `WorkerPool`: it loads a function, and answers calls.
+"""This module is the process's side of a `Worker`: it loads a function, and answers calls.
 
 A call is the pair `(number, args)`, and its answer is `(number, result)`. A plain function gets one
-call at a time, and the pool enforces the time limit. An `async def` gets many, which share an event
-loop. The worker then enforces the limit itself, and the pool steps in only if the loop is frozen.
+call at a time, and the owner enforces the time limit. An `async def` gets many, which share an
+event loop. The worker then enforces the limit itself, and the owner steps in only if the loop is
+frozen. The pair `(number, None)` ends the time of an `async` call at once.
 """
 
 import asyncio
 import inspect
 import os
+import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
@@ -26,7 +28,14 @@ from nemo_rl.errors import UserError
 Load = Callable[[], tuple[Callable[..., Any], Any]]
 """This returns the function, which must not raise, and a description of it for the pool's owner."""
 
+INTERRUPT = signal.SIGURG
+"""This signal interrupts an overdue call. It leaves SIGALRM to the user's code."""
+
 _MOST_THREADS = 4096
+
+
+class OutOfTime(BaseException):
+    """This is raised in the code of an overdue call. `except Exception` does not catch it."""
 
 
 class Loaded(NamedTuple):
@@ -34,6 +43,7 @@ class Loaded(NamedTuple):
 
     is_async: bool
     description: Any
+    pid: int
 
 
 def serve(load: Load, seconds: float, calls: Connection, pulse: Pulse) -> None:
@@ -44,15 +54,29 @@ def serve(load: Load, seconds: float, calls: Connection, pulse: Pulse) -> None:
         calls.send(UserError(str(error)))
         return
     is_async = inspect.iscoroutinefunction(function)
-    calls.send(Loaded(is_async, description))
+    signal.signal(INTERRUPT, lambda *_: _interrupt_if_overdue(pulse))
+    calls.send(Loaded(is_async, description, os.getpid()))
     if is_async:
         with asyncio.Runner(loop_factory=partial(_MeteredLoop, pulse)) as runner:
             runner.run(_serve_concurrently(function, seconds, calls))
     while True:
         number, args = calls.recv()
-        result = function(*args)
+        result: Any = TimeoutError()
+        pulse.time = time.monotonic()
+        with suppress(OutOfTime):
+            try:
+                pulse.call = number
+                _interrupt_if_overdue(pulse)
+                result = function(*args)
+            finally:
+                pulse.call = 0
         pulse.time = time.monotonic()
         _answer(calls, number, result)
+
+
+def _interrupt_if_overdue(pulse: Pulse) -> None:
+    if pulse.call and pulse.call == pulse.overdue:
+        raise OutOfTime
 
 
 def _answer(calls: Connection, number: int, result: Any) -> None:
@@ -106,10 +130,13 @@ async def _serve_concurrently(
     # By default, `asyncio.to_thread` would have only a few more threads than there are cores.
     loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
     running: set[asyncio.Task[None]] = set()  # The loop itself keeps no task alive.
+    stops: dict[int, asyncio.Future[None]] = {}
 
     async def answer(number: int, args: tuple[Any, ...]) -> None:
         try:
-            _answer(calls, number, await _within_limit(function(*args), number, seconds))
+            result = await _within_limit(function(*args), number, seconds, stops[number])
+            del stops[number]
+            _answer(calls, number, result)
         except BaseException:  # The pool notices a death, but would wait for ever for an answer.
             with suppress(Exception):  # The reward may have closed stderr.
                 traceback.print_exc()
@@ -117,19 +144,25 @@ async def _serve_concurrently(
 
     def accept() -> None:
         try:
-            task = loop.create_task(answer(*calls.recv()))
+            number, args = calls.recv()
         except (EOFError, ConnectionError):
             os._exit(1)  # The owner has died.
-        running.add(task)
-        task.add_done_callback(running.discard)
+        if args is not None:
+            stops[number] = loop.create_future()
+            running.add(task := loop.create_task(answer(number, args)))
+            task.add_done_callback(running.discard)
+        elif number in stops:
+            stops[number].cancel()
 
     loop.add_reader(calls.fileno(), accept)
     while True:
         await asyncio.sleep(seconds / 10)  # Each wake-up renews the pulse.
 
 
-async def _within_limit(call: Coroutine[Any, Any, Any], number: int, seconds: float) -> Any:
-    """Return the call's result, or cancel it after `seconds` and return a TimeoutError.
+async def _within_limit(
+    call: Coroutine[Any, Any, Any], number: int, seconds: float, stop: asyncio.Future[None]
+) -> Any:
+    """Return the call's result, or cancel it at `seconds` or `stop` and return a TimeoutError.
 
     The time for which other calls kept the loop busy does not count. Otherwise a call that blocks,
     as `time.sleep` does, would use up the time of all the rest.
@@ -145,8 +178,8 @@ async def _within_limit(call: Coroutine[Any, Any, Any], number: int, seconds: fl
     deadline = clock() + seconds
     task = loop.create_task(call)
     while not task.done():
-        if clock() >= deadline:
+        if clock() >= deadline or stop.done():
             task.cancel()
             return TimeoutError()
-        await asyncio.wait([task], timeout=deadline - clock())
+        await asyncio.wait([task, stop], timeout=deadline - clock(), return_when=FIRST_COMPLETED)
     return task.result()

@@ -78,10 +78,11 @@ class Score(NamedTuple):
     reward: float
     error: str | None = None
     """If the reply could not be judged, this says why, and the reward is 0."""
-    observation: Observation | None = None
-    """This is the environment's answer to the reply. None ends the conversation."""
-    state: bytes | None = None
-    """With an observation, this is the pickled environment, so any process can run the next turn.
+    observations: Sequence[Observation] = ()
+    """These are the environment's next messages. If `step` gives none, the conversation is over."""
+    is_lost: bool = False
+    """It is true if the instance ended with a process that it shared, through no known fault of its
+    own. The conversation should then start again. `error` is set too.
     """
     terms: Mapping[str, float | None] = {}
     """This holds what each of `env.NAME.rewards` gave, before its weight. None means that it does

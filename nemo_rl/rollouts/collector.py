@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,7 @@ class Collector:
         self._max_length = generator.spec.policy.max_total_sequence_length
         self._max_new_tokens = generator.spec.policy.generation.max_new_tokens
         self._started: list[PendingRollouts] = []
+        self._conversations = count()
 
     def start(self, request: RolloutRequest) -> PendingRollouts:
         """Send the prompts to the generator, and return without waiting for any reply."""
@@ -181,13 +182,13 @@ class Collector:
         self, pending: PendingRollouts, group: int, sample: int, coming: Awaitable[list[Response]]
     ) -> Rollout:
         """Run one conversation, until its environment ends it or it runs out of turns or room."""
-        prompt = pending.request.prompts[group]
+        prompt, number = pending.request.prompts[group], next(self._conversations)
+        opened = await self.environments.open(prompt, number)
         tokens = prompt.tokens
         observed = _NO_TOKENS
         turns: list[Turn] = []
         messages: list[Message] = []
         reward = 0.0
-        state = None
         lacks_room = False
         while True:
             (reply,) = await coming
@@ -196,16 +197,15 @@ class Collector:
             messages.append({"role": "assistant", "content": text})
             tokens = np.concatenate([tokens, reply.tokens])
 
-            score = await self.environments.step(prompt, text, state)
+            score = opened if opened.error else await self.environments.step(prompt, number, text)
             pending.last_score = time.perf_counter()
             self._tracebacks.show_if_new(score, prompt)
             turns.append(Turn(observed, reply, score.reward))
             reward += score.reward
-            state = score.state
-            observation = score.observation
-            if observation is None or len(turns) == self._max_turns:
+            if not score.observations or len(turns) == self._max_turns:
                 break
 
+            (observation,) = score.observations
             observed = self._observations.tokens(
                 int(tokens[-1]), observation.text, observation.role
             )
@@ -216,6 +216,7 @@ class Collector:
             tokens = np.concatenate([tokens, observed])
             coming = self.generator.generate(self._ask(pending.request, group, tokens, 1, sample))
 
+        await self.environments.close(prompt, number)
         (text,) = self._decode(prompt.tokens, [tokens[len(prompt.tokens) :]])
         truncated = lacks_room or any(turn.reply.truncated for turn in turns)
         final = Score(0.0 if score.error else reward, score.error)

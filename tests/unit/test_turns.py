@@ -1,7 +1,6 @@
 """Environments keep their state over several turns, and only the replies carry loss."""
 
 import runpy
-from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from nemo_rl.data.chat.observations import Observations
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.spec import EnvironmentSpec, Target
-from nemo_rl.environments.turns import load_class
+from nemo_rl.environments.turns import EnvironmentClass
 from nemo_rl.environments.types import Problem, Score
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Response
@@ -29,7 +28,7 @@ CLOSING = (
 
 
 def load(target, **kwargs):
-    return load_class(Target("env.mine.class_path", target, kwargs))
+    return EnvironmentClass(Target("env.mine.class_path", target, kwargs))
 
 
 @pytest.fixture
@@ -82,18 +81,16 @@ def test_each_conversation_has_its_own_state_and_its_own_failures(tmp_path):
     )
     settings = {"class_path": f"{tmp_path}/mine.py:Echo", "kwargs": {"glue": "+"}}
     with open_scorer("mine", cores=2, **settings) as scorer:
-        step = partial(scorer.step, Problem("p", "a"))
-        first, second, *failed = map(step, ["x", "y", "number", "inf", "int", "lock"])
-        again, end = step("z", first.state), step("end", first.state)
-    assert [score.observation.text for score in (first, second, again)] == [
-        "pa+x",
-        "pa+y",
-        "pa+x+z",
-    ]
+        for number in range(5):
+            assert scorer.open(Problem("p", "a"), number) == Score(0)
+        first, second, *failed = map(scorer.step, range(5), ["x", "y", "number", "inf", "int"])
+        locked, again, end = [scorer.step(0, reply) for reply in ("lock", "z", "end")]
+    texts = [score.observations[0].text for score in (first, second, locked, again)]
+    assert texts == ["pa+x", "pa+y", "pa+x+lock", "pa+x+lock+z"]
     assert (again.reward, end) == (0.5, Score(2))
-    causes = ["not an Observation or an End", "not a finite number", "'int'", "cannot pickle"]
+    causes = ["not an Observation or an End", "not a finite number", "'int'"]
     for score, cause in zip(failed, causes, strict=True):
-        assert score.reward == 0 and score.observation is None and cause in score.error
+        assert score.reward == 0 and not score.observations and cause in score.error
 
 
 def test_a_conversation_that_changes_its_kwargs_changes_only_its_own(tmp_path):
@@ -159,7 +156,7 @@ def test_the_calculator_rewards_the_last_number_and_limits_its_calls():
 def test_the_calculators_config_finds_its_class(monkeypatch):
     monkeypatch.chdir(ROOT)
     config = load_config("examples/calculator.yaml")
-    calculator = load_class(EnvironmentSpec.of("calculator", config.env).environment_class)(
+    calculator = EnvironmentClass(EnvironmentSpec.of("calculator", config.env).environment_class)(
         "", "1,200"
     )
     assert calculator.step("1200").reward == 1 and config.idle_keys == []
