@@ -96,7 +96,7 @@ def entries(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 def is_free_form(key: Key) -> bool:
     """Say whether `key` lies in a map whose keys the user chooses.
 
-    Those maps are `env_vars`, `logger.wandb`, and any whose name ends in `kwargs`.
+    Those maps are `env_vars`, `mcp_servers`, `logger.wandb`, and any whose name ends in `kwargs`.
     `hf_config_overrides` is not one.
     """
     return bool(_free_form_names(key))
@@ -110,7 +110,8 @@ def _free_form_names(key: Key) -> Key:
     for index, name in enumerate(key):
         if name == "hf_config_overrides":
             break  # These keys are the model's own, and a resume must compare their values.
-        if name == "env_vars" or name.endswith("kwargs") or key[: index + 1] == ("logger", "wandb"):
+        is_wandb = key[: index + 1] == ("logger", "wandb")
+        if name in ("env_vars", "mcp_servers") or name.endswith("kwargs") or is_wandb:
             return key[index:]
     return ()
 

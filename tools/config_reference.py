@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from nemo_rl.config.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from nemo_rl.config.env import OwnEnvConfig, RewardConfig
+from nemo_rl.config.mcp import McpServerConfig
 from nemo_rl.config.section import Section
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "configuration.md"
@@ -61,6 +62,7 @@ def current_page() -> str:
         if name == "env":
             page += "".join(_rows(OwnEnvConfig, "YOUR_NAME."))
             page += "".join(_rows(RewardConfig, "YOUR_NAME.rewards.N."))
+            page += "".join(_rows(McpServerConfig, "YOUR_NAME.mcp_servers.NAME."))
     for algorithm in ALGORITHMS:
         if algorithm != DEFAULT_ALGORITHM:
             page += f"\n### For {algorithm.upper()}\n\n"

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS
+from nemo_rl.config.mcp import McpServerConfig
 from nemo_rl.config.section import Count, Name, Number, Positive, Section
 from nemo_rl.errors import did_you_mean
 
@@ -14,7 +15,12 @@ CLASS_TERM = "environment"
 """Beside an environment's `rewards`, what its class or agent gives is logged under this name."""
 
 Kind = Literal["class", "tools", "agent"]
-_KINDS: dict[str, Kind] = {"class_path": "class", "tools": "tools", "agent": "agent"}
+_KINDS: dict[str, Kind] = {
+    "class_path": "class",
+    "tools": "tools",
+    "mcp_servers": "tools",
+    "agent": "agent",
+}
 """Each of these keys makes an environment converse with the model, in the way that it maps to."""
 _DEFAULT_MAX_TURNS = 100
 
@@ -125,6 +131,10 @@ class OwnEnvConfig(CallConfig):
     """The model may call these functions, each named as `path/to/file.py:function` or
     `module:function`. The conversation ends at the first reply that calls none.
     """
+    mcp_servers: dict[Name, McpServerConfig] = {}
+    """The model may also call the tools of these MCP servers, each under a name of your choice."""
+    max_tool_result_characters: Count = 20_000
+    """A tool's result is cut to this length before the model sees it."""
     agent: Name | None = None
     """This names your agent, which calls the policy through an OpenAI-compatible endpoint, as
     `path/to/file.py:function` or `module:function`.

@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Any, Self
 
 from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS
-from nemo_rl.config.env import CallConfig, EnvConfig, RewardConfig, ScoringConfig
+from nemo_rl.config.env import CallConfig, EnvConfig, OwnEnvConfig, RewardConfig, ScoringConfig
+from nemo_rl.config.mcp import McpServerConfig
 from nemo_rl.environments.failures import excerpt
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
@@ -37,30 +38,38 @@ class Target:
         return self.path in BUILT_IN_REWARDS
 
     @contextmanager
-    def imported(self, noun: str, wanted: str) -> Iterator[Any]:
-        """Import and yield the target. Any error, also in the `with` body, becomes a UserError."""
+    def imported(
+        self, noun: str, wanted: str, modules: dict[Path, ModuleType] | None = None
+    ) -> Iterator[Any]:
+        """Import and yield the target. Any error, also in the `with` body, becomes a UserError.
+
+        A file is run only once for all the targets that are given the same map of `modules`.
+        """
         location, _, name = BUILT_IN_REWARDS.get(self.path, self.path).rpartition(":")
         if not location or not name:
             raise UserError(f"{self}: write path/to/file.py:{noun} or module:{noun}")
         try:
-            yield getattr(self._import(location), name)
+            yield getattr(self._import(location, {} if modules is None else modules), name)
         except UserError as error:
             raise UserError(f"{self}: {excerpt(str(error))}") from error
         except (Exception, SystemExit) as error:
             cause = excerpt(f"{type(error).__name__}: {error}")
             raise UserError(f"{self} does not give {wanted}: {cause}") from error
 
-    def _import(self, location: str) -> ModuleType:
+    def _import(self, location: str, modules: dict[Path, ModuleType]) -> ModuleType:
         if not location.endswith(".py"):
             sys.path.append(str(self.folder))
             # `pkgutil.resolve_name` would refuse a module or a folder such as `my-rewards`.
             return importlib.import_module(location)
         path = self.folder / expanded(location)
+        if path.resolve() in modules:
+            return modules[path.resolve()]
         sys.path.append(str(path.parent))
-        spec = importlib.util.spec_from_file_location("user_reward", path)
+        spec = importlib.util.spec_from_file_location(f"user_reward{len(modules) or ''}", path)
         assert spec is not None and spec.loader is not None
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
+        modules[path.resolve()] = module
         return module
 
 
@@ -83,12 +92,31 @@ class RewardSpec:
 
 
 @dataclass(frozen=True)
+class ToolsSpec:
+    """These are the tools of the environment at the config's `key`."""
+
+    key: str
+    functions: Sequence[Target]
+    servers: Mapping[str, McpServerConfig]
+    max_result_characters: int
+    folder: Path = field(default_factory=Path.cwd)
+    """A server's command is run in this folder."""
+
+    @classmethod
+    def of(cls, key: str, config: OwnEnvConfig) -> Self:
+        paths = enumerate(config.tools)
+        functions = [Target(f"{key}.tools.{index}", path) for index, path in paths]
+        return cls(key, functions, config.mcp_servers, config.max_tool_result_characters)
+
+
+@dataclass(frozen=True)
 class EnvironmentSpec:
     """This tells a scorer what to load for one environment, and with which limits."""
 
     scoring: ScoringConfig
     rewards: Sequence[RewardSpec]
     environment_class: Target | None = None
+    tools: ToolsSpec | None = None
 
     @classmethod
     def of(cls, name: str, config: EnvConfig) -> Self:
@@ -99,6 +127,8 @@ class EnvironmentSpec:
                 RewardSpec.of(f"{key}.rewards.{index}", entry)
                 for index, entry in enumerate(own.rewards)
             ]
+            if own.kind == "tools":
+                return cls(own, rewards, tools=ToolsSpec.of(key, own))
             if own.class_path is None:
                 return cls(own, rewards)
             return cls(own, rewards, Target(f"{key}.class_path", own.class_path, own.kwargs))

@@ -61,7 +61,7 @@ def sources_of(config: dict[str, Any], side: str) -> list[dict[str, Any]]:
 
 
 def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[Any]:
-    """Return the rewards in use with their arguments, and any enabled scaling and shaping.
+    """Return the rewards and tools in use with their arguments, and any scaling and shaping.
 
     Time limits, numbers of workers, `concurrency`, the names of terms and credentials are left out,
     and a config with no `env` section gives [].
@@ -85,6 +85,10 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
         terms = [term_of(entry) for entry in settings.get("rewards", [])]
         if target := settings.get("reward") or settings.get("class_path"):
             return [identify(target), _without_credentials(settings.get("kwargs")), *terms]
+        tools = [identify(target) for target in settings.get("tools", [])]
+        tools += [_server_settings(server) for server in settings.get("mcp_servers", {}).values()]
+        if tools:
+            return [tools, settings["max_tool_result_characters"], *terms]
         return terms or [name, settings.get("math_verify_impl")]
 
     sources = sources_of(config, "train") + sources_of(config, "validation")
@@ -141,6 +145,16 @@ def _built_in_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
         for name, value in kwargs.items()
         if name not in _CONNECTION_SETTINGS
     }
+
+
+def _server_settings(server: dict[str, Any]) -> list[Any]:
+    """Return what identifies an MCP server: its choice of tools, and the code of its scripts.
+
+    Its address, its command's other arguments and its variables may hold credentials, or change
+    when a job is requeued, so they are left out.
+    """
+    scripts = [argument for argument in server["args"] if argument.endswith(".py")]
+    return [server["tools"], *(code_of(f"{script}:")[1:] for script in scripts)]
 
 
 def _without_credentials(tree: Any, name: str = "") -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from nemo_rl.data.chat.tools import function_of
+from nemo_rl.data.chat.tools import function_of, with_function
 
 Call = dict[str, Any]
 """A call has the `name` of a tool and a map of `arguments`."""
@@ -92,7 +92,22 @@ def _read_xml(block: str, tools: Schemas) -> list[Call]:
     """Read a call whose arguments are all text, and give them the types that the schema names."""
     if not _XML_SHAPE.fullmatch(block):
         raise MalformedCall("its function and parameter tags do not match")
-    return [_checked(_parsed(block, _XML_FIELD, tools)["function"], "arguments")]
+    call = _parsed(block, _XML_FIELD, list(map(_with_references_resolved, tools)))
+    return [_checked(call["function"], "arguments")]
+
+
+def _with_references_resolved(tool: dict[str, Any]) -> dict[str, Any]:
+    """Give each parameter the schema that its `$ref` names, which the parser does not look up."""
+    try:
+        parameters = function_of(tool)["parameters"]
+        named = {f"#/$defs/{name}": schema for name, schema in parameters["$defs"].items()}
+        properties = {}
+        for name, schema in parameters["properties"].items():
+            choices = [schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())]
+            properties[name] = {"anyOf": [named.get(each.get("$ref"), each) for each in choices]}
+    except (KeyError, TypeError, AttributeError):  # It has no `$defs`, or is not a valid schema.
+        return tool
+    return with_function(tool, parameters={"properties": properties})
 
 
 def _parsed(block: str, field: dict[str, Any], tools: Schemas | None = None) -> Any:

@@ -1,0 +1,210 @@
+"""These tests parse replies, with small templates that write calls as the real families' do."""
+
+import functools
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+import transformers
+
+from nemo_rl.config.policy import TokenizerConfig
+from nemo_rl.data.chat.reply_parser import ParsedReply, ReplyParser
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
+from tests.rendering import PLAIN, THINKING, assistant, call, message, save_tokenizer, user
+
+SMOLLM2_TOOLS = (Path(__file__).parents[2] / "examples/templates/smollm2_tools.jinja").read_text()
+
+
+def writing(calls):
+    """Return a template that writes a message's `calls` in this way."""
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
+        "{% if m.tool_calls %}{% set calls = m.tool_calls | map(attribute='function') | list %}"
+        f"{calls}"
+        "{% endif %}</s>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+
+
+HERMES = writing("{% for c in calls %}<tool_call>\n{{ c | tojson }}\n</tool_call>\n{% endfor %}")
+XML = writing(
+    "{% for c in calls %}<tool_call>\n<function={{ c.name }}>\n"
+    "{% for key, value in c.arguments | items %}<parameter={{ key }}>\n"
+    "{{ value | tojson if value is iterable and value is not string else value }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>{% endfor %}"
+)
+LLAMA = writing("{{ {'name': calls[0].name, 'parameters': calls[0].arguments} | tojson }}")
+NEMOTRON = writing("<TOOLCALL>{{ calls | tojson }}</TOOLCALL>")
+TEMPLATES = {"hermes": HERMES, "xml": XML, "llama": LLAMA, "nemotron": NEMOTRON}
+
+ARGUMENTS = {
+    "code": "    return 'é'\n",
+    "digits": "007",
+    "empty": "",
+    "count": 3,
+    "ratio": 0.5,
+    "flag": False,
+    "items": [1, {"a": None}],
+    "point": {"x": 1},
+    "nothing": None,
+}
+TYPES = dict(
+    zip(ARGUMENTS, ["string"] * 3 + ["integer", "number", "boolean", "array"], strict=False)
+)
+PARAMETERS = {
+    "$defs": {"Point": {"type": "object"}},
+    "properties": {name: {"type": kind} for name, kind in TYPES.items()}
+    | {"point": {"$ref": "#/$defs/Point"}}
+    | {"nothing": {"anyOf": [{"$ref": "#/$defs/Point"}, {"type": "null"}]}},
+}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
+GOOD = '<tool_call>{"name": "f", "arguments": {"count": 1}}</tool_call>'
+CALL = {"name": "f", "arguments": {"count": 1}}
+
+
+@functools.cache
+def chat_and_parser(template, special=()):
+    with tempfile.TemporaryDirectory() as folder:
+        save_tokenizer(folder, template)
+        if special:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+            tokenizer.add_tokens(list(special), special_tokens=True)
+            tokenizer.save_pretrained(folder)
+        chat = ChatTokenizer(Path(folder), TokenizerConfig())
+    return chat, ReplyParser(chat)
+
+
+def parsed(reply, template=HERMES, context="assistant:", tools=TOOLS, stop=(), special=()):
+    chat, parser = chat_and_parser(template, special)
+    return parser.parse(*chat.encode([context, reply]), tools, stop)
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, "smollm2"])
+def test_the_calls_that_a_template_writes_are_read_back(name):
+    template = TEMPLATES.get(name, SMOLLM2_TOOLS)
+    special = ("<|im_start|>", "<|im_end|>") if name == "smollm2" else ()
+    chat, parser = chat_and_parser(template, special)
+    calls = [call(ARGUMENTS, "f"), call({}, "g")][: 1 if name == "llama" else 2]
+    content = "" if name == "llama" else "Let me see."
+    messages = [user("q"), assistant(content, tool_calls=calls)]
+    prompt = chat.template.render(messages[:1], "", True, {"tools": TOOLS})
+    reply = chat.template.render(messages, "", False, {"tools": TOOLS}).removeprefix(prompt)
+    result = parsed(reply, template, prompt, special=special)
+    assert parser.why_no_tools is None
+    # Unlike the values themselves, their texts tell False from 0.
+    assert repr(result) == repr(ParsedReply(content, "", [each["function"] for each in calls]))
+
+
+def test_tags_that_are_special_tokens_still_mark_a_call():
+    assert parsed(f"{GOOD}</s>", special=("<tool_call>", "</tool_call>")).calls == [CALL]
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        (PLAIN, "does not show tools to the model"),
+        (None, "does not show tools to the model"),
+        (THINKING, "writes a tool call as 'probe(word=a bcount=3)</s>', which is none of"),
+        (writing("CALL{{ {'name': 'probe', 'parameters': calls[0].arguments} | tojson }}"), "CALL"),
+        ("{{ raise_exception('no tools here') if tools }}" + PLAIN, "no tools here"),
+    ],
+    ids=["no tools", "no template", "unknown", "unknown prefix", "refusing"],
+)
+def test_a_template_without_a_known_format_is_explained(template, reason):
+    why = chat_and_parser(template)[1].why_no_tools
+    assert reason in why and "policy.tokenizer.chat_template" in why
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "reason"),
+    [
+        ("hermes", GOOD.removesuffix("</tool_call>"), "needs one </tool_call>"),
+        ("hermes", GOOD.removeprefix("<tool_call>"), "needs one </tool_call>"),
+        ("hermes", f"{GOOD}<tool_call>{{", "needs one </tool_call>"),
+        ("hermes", GOOD.replace("1", "one"), "not valid JSON (Expecting value"),
+        ("hermes", GOOD.replace("1", "9" * 5000), "not valid JSON"),
+        ("hermes", GOOD.replace("1", "[" * 20_000), "not valid JSON"),
+        ("hermes", GOOD.replace("1", "[" * 40 + "]" * 40), "nested more than 32"),
+        ("hermes", GOOD.replace("1", "NaN"), "NaN"),
+        ("hermes", GOOD.replace("1", r'"\ud800"'), "surrogate"),
+        ("hermes", GOOD.replace("arguments", "args"), 'an object of "arguments"'),
+        ("hermes", GOOD.replace('"f"', "7"), 'needs a "name"'),
+        ("hermes", "<tool_call></tool_call>", 'needs a "name"'),
+        ("xml", GOOD, "tags do not match"),
+        ("xml", "<tool_call><function=f><parameter=count>1</function></tool_call>", "do not match"),
+        (
+            "xml",
+            "<tool_call><function=f><parameter=a>1<parameter=b>2</parameter></function></tool_call>",
+            "do not match",
+        ),
+        ("llama", '{"name": "f", "param', "not valid JSON"),
+        ("llama", '{"name": "f", "parameters": {}}; {"name": "f"}', "nothing else in the reply"),
+        ("nemotron", '<TOOLCALL>{"name": "f", "arguments": {}}</TOOLCALL>', "not a list"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_malformed_call_is_no_call_and_the_model_is_told_why(name, reply, reason):
+    result = parsed(reply, TEMPLATES[name])
+    assert (result.content, result.calls) == (reply, []) and reason in result.malformed
+
+
+def test_an_answer_in_json_is_not_taken_for_a_call_of_llama():
+    answer = '{"name": "Ada", "born": 1815}'
+    assert parsed(answer, LLAMA) == ParsedReply(answer)
+    assert parsed('{"name": "g", "parameters": {}}', LLAMA).calls == [
+        {"name": "g", "arguments": {}}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("context", "reply", "expected"),
+    [
+        ("assistant:", " plain\n</s>", ParsedReply(" plain\n")),
+        ("assistant:", f"<think>\nso\n</think>\n\n{GOOD}", ParsedReply("", "so", [CALL])),
+        ("assistant:", f"<think>{GOOD}</think>\n\n  no", ParsedReply("  no", GOOD)),
+        ("assistant:<think>\n", f"{GOOD}</think>no", ParsedReply("no", GOOD)),
+        ("assistant:<think>\n", GOOD, ParsedReply("", GOOD)),
+        ("user:<think></s>assistant:", GOOD, ParsedReply("", "", [CALL])),
+    ],
+)
+def test_reasoning_is_separated_and_holds_no_calls(context, reply, expected):
+    assert parsed(reply, context=context) == expected
+
+
+def test_without_tools_a_call_is_only_text():
+    assert parsed(f"<think>so</think>{GOOD}", tools=None) == ParsedReply(GOOD, "so")
+
+
+def test_the_text_from_the_first_stop_string_on_is_dropped():
+    assert parsed(f"{GOOD} a STOP b END <tool_call>", stop=["END", "STOP"]) == (
+        ParsedReply("a", "", [CALL])
+    )
+    assert parsed("so</think>a\nb", context="assistant:<think>\n", stop=["\n"]).content == "a"
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_ids_make_the_parser_raise(name):
+    chat, parser = chat_and_parser(TEMPLATES[name])
+    messages = [user("q"), assistant("", tool_calls=[call(ARGUMENTS, "f")])]
+    (valid,) = chat.encode([chat.render(messages, "", False).partition("assistant:")[2]])
+    draw, outcomes = random.Random(0), set()
+    for _ in range(200):
+        ids = list(valid)
+        for _ in range(draw.randrange(4)):
+            start = draw.randrange(len(ids))
+            others = draw.choices([*range(270), -1, 2**40], k=draw.randrange(3))
+            ids[start : start + draw.randrange(5)] = others
+        result = parser.parse([-1, 2**40], ids, TOOLS)
+        outcomes.add((bool(result.calls), bool(result.malformed)))
+    assert {(True, False), (False, True)} <= outcomes and (True, True) not in outcomes
+
+
+def test_smollm2s_tool_template_writes_a_plain_conversation_in_chatml():
+    chat, _ = chat_and_parser(SMOLLM2_TOOLS, ("<|im_start|>", "<|im_end|>"))
+    default = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    for system in ([], [message("system", "Be brief.")]):
+        assert chat.render([*system, user("a"), assistant("b"), user("c")], "") == (
+            f"<|im_start|>system\n{'Be brief.' if system else default}<|im_end|>\n"
+            "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n"
+            "<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n"
+        )
