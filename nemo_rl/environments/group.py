@@ -13,6 +13,7 @@ from nemo_rl.environments.instances import FinishReason
 from nemo_rl.environments.row_checks import check_rows
 from nemo_rl.environments.scorer import Scorer
 from nemo_rl.environments.spec import EnvironmentSpec, Target
+from nemo_rl.environments.tools.types import Arguments, Schema, ToolResult
 from nemo_rl.environments.turns import Traits
 from nemo_rl.environments.types import Problem, Reply, Score, TrainerState
 
@@ -35,6 +36,7 @@ class Environments:
         self._building: list[Pending[None]] = []
         self._needs: dict[str, list[tuple[Target, Needs]]] = {}
         self._traits: dict[str, Traits | None] = {}
+        self._tool_schemas: dict[str, list[Schema]] = {}
         self._loop = cluster.loop
         self._opening_alone = {
             name: asyncio.Semaphore(spec.scoring.num_workers) for name, spec in self._specs.items()
@@ -60,6 +62,8 @@ class Environments:
         self._needs = dict(zip(self._actors, needs, strict=True))
         traits = results([actor.call(Scorer.traits) for actor in self._actors.values()])
         self._traits = dict(zip(self._actors, traits, strict=True))
+        schemas = results([actor.call(Scorer.tool_schemas) for actor in self._actors.values()])
+        self._tool_schemas = dict(zip(self._actors, schemas, strict=True))
         for source in sources:
             check_rows(source, self._needs.get(source.config.environment, []))
 
@@ -119,6 +123,14 @@ class Environments:
     def close(self, prompt: Prompt, conversation: int) -> Pending[None]:
         """Start to close a conversation's instance."""
         return self._actors[prompt.env_name].call(Scorer.close_conversation, conversation)
+
+    def tool_schemas(self, prompt: Prompt) -> list[Schema]:
+        """Return the tools of the prompt's environment, as a chat template takes them."""
+        return self._tool_schemas[prompt.env_name]
+
+    def call_tool(self, prompt: Prompt, name: str, arguments: Arguments) -> Pending[ToolResult]:
+        """Start one of the model's tool calls. Every failure of the tool is a result too."""
+        return self._actors[prompt.env_name].call(Scorer.call_tool, name, arguments)
 
     def score(
         self, prompt: Prompt, replies: Sequence[Reply], earned: Sequence[Score] | None = None

@@ -1,4 +1,4 @@
-"""This module defines the scorer, the actor that runs one environment's class and rewards.
+"""This module defines the scorer, the actor that runs one environment's class, tools and rewards.
 
 Each of those runs in its own pool of child processes that can be killed, so that no reply can
 freeze a run. A scorer needs no cluster: it also works as a plain object.
@@ -22,6 +22,8 @@ from nemo_rl.environments.keeper import WorkerDied
 from nemo_rl.environments.pool import WorkerPool
 from nemo_rl.environments.rewards import load_reward
 from nemo_rl.environments.spec import EnvironmentSpec, RewardSpec, Target
+from nemo_rl.environments.tools.toolbox import Toolbox
+from nemo_rl.environments.tools.types import Arguments, Schema, ToolResult
 from nemo_rl.environments.turns import Traits
 from nemo_rl.environments.types import Problem, Reply, Score
 from nemo_rl.errors import UserError
@@ -32,7 +34,7 @@ R = TypeVar("R")
 class Scorer:
     """The scorer judges one environment's replies. Any thread may call it. A failed call scores 0.
 
-    Building it raises UserError if the class or a reward cannot be loaded or called.
+    Building it raises UserError if the class, a tool or a reward cannot be loaded or called.
     """
 
     def __init__(self, spec: EnvironmentSpec, cores: int) -> None:
@@ -40,6 +42,7 @@ class Scorer:
         self._pools: dict[str, WorkerPool] = {}
         """There is one for each reward, by its target's key."""
         self._instances: Instances | None = None
+        self._toolbox: Toolbox | None = None
         self._needs: list[tuple[Target, Needs]] = []
         self._in_flight = asyncio.Semaphore(spec.concurrency)
         self._lock = threading.Lock()
@@ -80,6 +83,15 @@ class Scorer:
         """Close a conversation's instance, if it is open."""
         assert self._instances
         self._start(self._instances.close(conversation)).result()
+
+    def tool_schemas(self) -> list[Schema]:
+        """Return what the model is told of each tool."""
+        return self._toolbox.schemas if self._toolbox else []
+
+    def call_tool(self, name: str, arguments: Arguments) -> ToolResult:
+        """Return the result of one of the model's tool calls."""
+        assert self._toolbox
+        return self._start(self._toolbox.call(name, arguments)).result()
 
     def score(
         self, problem: Problem, replies: Sequence[Reply], earned: Sequence[Score] | None = None
@@ -122,6 +134,9 @@ class Scorer:
         if spec.environment_class:
             self._instances = Instances(spec.environment_class, spec, size, self._in_flight)
             loading.append((spec.environment_class, self._instances))
+        if spec.tools:
+            self._toolbox = Toolbox(spec.tools, size, spec.scoring.timeout_seconds, self._in_flight)
+            await self._toolbox.wait_until_loaded()
         for target, pool in loading:
             try:
                 self._needs.append((target, await pool.wait_until_loaded()))
@@ -132,6 +147,8 @@ class Scorer:
     async def _close_pools(self) -> None:
         if self._instances:
             await self._instances.shut_down()
+        if self._toolbox:
+            self._toolbox.close()
         for pool in self._pools.values():
             pool.close()
 
