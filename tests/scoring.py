@@ -1,5 +1,6 @@
 """These helpers score texts with a real scorer."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from nemo_rl.config.env import EnvConfig
@@ -19,3 +20,14 @@ def replies(texts):
 
 def score(scorer, prompt, texts, answer):
     return scorer.score(Problem(prompt, answer), replies(texts))
+
+
+def open_tools(cores=1, **settings):
+    """Return a context with the scorer of an environment that has these tools."""
+    return open_scorer("task", cores, rewards=[{"path": "first_integer"}], **settings)
+
+
+def call_together(scorer, calls):
+    """Make all the calls at once, each a name and its arguments, and return their results."""
+    with ThreadPoolExecutor(len(calls)) as threads:
+        return list(threads.map(lambda call: scorer.call_tool(*call), calls))
