@@ -162,6 +162,23 @@ def test_an_environments_kwargs_count_wherever_they_come_from_but_credentials(ru
             resume(judge, gold_key, "first-one")
 
 
+@pytest.mark.parametrize("file", ["tool.py", "server.py"])
+def test_the_code_of_a_tool_or_of_its_server_counts_but_not_the_servers_key(run, tmp_path, file):
+    def resume(key, accuracies=()):
+        server = f"{{command: python, args: [server.py, --api-key, {key}]}}"
+        tools = f"tools: [tool.py:look], mcp_servers: {{own: {server}}}"
+        own = f"env.mine={{rewards: [{{path: math}}], {tools}}}"
+        run(own, "data.default.env_name=mine", "env.python.reward=null", accuracies=accuracies)
+
+    for name in ("tool.py", "server.py"):
+        (tmp_path / name).write_text("def look(): return 1\n")
+    resume("first-one", accuracies=[0, 0])
+    resume("rotated")
+    edit(file, "1", "2")(tmp_path)
+    with pytest.raises(UserError, match="differs in its reward"):
+        resume("first-one")
+
+
 def test_a_term_counts_by_what_it_pays_and_not_by_its_name_or_its_server(run, tmp_path):
     (tmp_path / "rubric.txt").write_text("Be brief.")
     shutil.copy(tmp_path / "reward.py", tmp_path / "moved.py")

@@ -217,7 +217,9 @@ def test_a_servers_secrets_are_not_shown(settings, capsys, monkeypatch):
     monkeypatch.setattr(redaction, "_hidden_anywhere", set())
     monkeypatch.setattr(redaction, "_hidden_at_key", set())
     monkeypatch.setenv("TEAM", SECRET)
-    assert main(["config", with_server(settings), "data.default.env_name=task"]) == 0
+    overrides = [with_server(settings), "data.default.env_name=task"]
+    assert main(["config", *overrides]) == 0
     shown = "".join(capsys.readouterr())
     assert SECRET not in shown and "<hidden>" in shown
+    load_config(overrides=overrides)
     assert redaction.redact(f"refused {SECRET}") == "refused <hidden>"
