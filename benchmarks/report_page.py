@@ -51,7 +51,7 @@ def random_rollouts(tokens: int) -> list[Any]:
         difficulty = _RANDOM.random()
         for length in _RANDOM.integers(tokens // 2, tokens * 3 // 2, GROUP_SIZE):
             logprobs = -_RANDOM.gamma(0.3, 2, length).astype(np.float32)
-            turn = Turn(np.empty(0, np.int32), Response(random_ids(length), logprobs, False))
+            turn = Turn(prompt.tokens, Response(random_ids(length), logprobs, False))
             terms = {"right": float(_RANDOM.random() > difficulty), "style": _RANDOM.random()}
             score = Score(terms["right"] + 0.2 * terms["style"], terms=terms)
             rollouts.append(Rollout(prompt, [turn], "word " * length, score, False, 0))

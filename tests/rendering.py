@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from fixtures import tiny
 from nemo_rl.config.data import DataConfig
+from nemo_rl.config.env import OwnEnvConfig
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
@@ -107,12 +108,13 @@ def examples(rows, chat, data=None, sft=None, **source):
         return load_examples(config, chat, VOCAB)[0]
 
 
-def prompts(rows, chat, max_turns=1, **source):
+def prompts(rows, chat, env=None, **source):
     """Load `rows` as GRPO does."""
     with tempfile.TemporaryDirectory() as folder:
         path = tiny.write_rows(Path(folder, "a.jsonl"), rows)
         config = DataConfig(train={"data_path": str(path), **source})
-        return load_prompts(config, chat, PromptLimits(512, VOCAB, max_turns))[0]
+        own = {source["env_name"]: OwnEnvConfig(**env)} if env else {}
+        return load_prompts(config, chat, PromptLimits(512, VOCAB, own))[0]
 
 
 def sft_texts(rows, template=PLAIN, adds_bos=False, **settings):

@@ -28,7 +28,7 @@ from nemo_rl.rollouts.collector import PROBING, Collector
 from nemo_rl.rollouts.metrics import count_tokens
 from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
 from nemo_rl.rollouts.records import training_records
-from nemo_rl.rollouts.types import to_batch
+from nemo_rl.rollouts.types import Rollout, for_each_branch, to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
 from nemo_rl.run.launch import launch
@@ -127,15 +127,17 @@ class GRPO:
         loss_fn = GRPOLoss(config.loss_fn, config.grpo.seq_logprob_error_threshold)
         with timer("policy_and_reference_logprobs"):
             batch = to_batch(rollouts)
-            batch = batch.with_columns("target", advantages=batch.for_each_target(advantages))
+            per_target = batch.for_each_target(for_each_branch(rollouts, advantages))
+            batch = batch.with_columns("target", advantages=per_target)
             excluded = [
                 rollout.score.unscored or (config.grpo.overlong_filtering and rollout.truncated)
                 for rollout in rollouts
             ]
             if any(excluded):
-                batch = batch.with_columns("sample", excluded=torch.tensor(excluded))
-            size = config.policy.train_global_batch_size
-            batches = batches_for_updates(self.policy, batch, size, sampling, loss_fn)
+                per_sample = for_each_branch(rollouts, torch.tensor(excluded))
+                batch = batch.with_columns("sample", excluded=per_sample)
+            sizes = update_sizes(rollouts, config.policy.train_global_batch_size)
+            batches = batches_for_updates(self.policy, batch, sizes, sampling, loss_fn)
         with timer("policy_training"):
             finish_training = self.policy.start_training(batches, sampling, loss_fn)
             # The samples are decoded and encoded now, so that no GPU waits for that between steps.
@@ -170,10 +172,19 @@ class GRPO:
         return metrics | self.gpus.read()
 
 
+def update_sizes(rollouts: Sequence[Rollout], per_update: int) -> list[int]:
+    """Return the number of samples in each update, which takes all branches of so many rollouts.
+
+    There is no update for rollouts that all failed before the policy was asked.
+    """
+    branches = torch.tensor([len(rollout.branches) for rollout in rollouts])
+    return [size for size in branches.view(-1, per_update).sum(1).tolist() if size]
+
+
 def batches_for_updates(
-    policy: Policy, batch: Batch, size: int, sampling: Sampling, loss_fn: GRPOLoss
+    policy: Policy, batch: Batch, sizes: Sequence[int], sampling: Sampling, loss_fn: GRPOLoss
 ) -> list[Batch]:
-    """Split a step's batch into one batch of `size` samples for each update.
+    """Split a step's batch into one batch for each update, with these numbers of samples.
 
     Every batch gets the reference model's log-probabilities, if the loss uses them. The loss also
     needs the policy's log-probabilities from before the step's first update. The first batch gets
@@ -183,7 +194,7 @@ def batches_for_updates(
         unrouted = batch.without("routed_experts")  # The reference chooses its own experts.
         reference = policy.logprobs(unrouted, Sampling(sampling.temperature), model="reference")
         batch = batch.with_columns("target", reference_logprobs=reference.unfiltered)
-    first, *later = batch.split(size)
+    first, *later = batch.split(sizes)
     batches = [first]  # The first update's own forward pass gives its old log-probabilities.
     for part in later:
         old = policy.old_logprobs(part, sampling, loss_fn)

@@ -1,7 +1,9 @@
 """`Batch` is the one container that carries samples from a rollout or a data set to the loss."""
 
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -162,17 +164,18 @@ class Batch:
             },
         )
 
-    def split(self, size: int) -> list[Self]:
-        """Split into consecutive batches of `size` samples.
+    def split(self, sizes: int | Sequence[int]) -> list[Self]:
+        """Split into consecutive batches with these numbers of samples, or all with one number.
 
-        This raises `ValueError` if `size` does not divide the number of samples, or if a cut would
-        separate samples that have the same id in `group_ids`.
+        This raises `ValueError` if the sizes do not add up to the number of samples, or if a cut
+        would separate samples that have the same id in `group_ids`.
         """
-        if len(self) % size:
-            raise ValueError(f"{len(self)} samples cannot be split into batches of {size}")
-        if any(group[0] // size != group[-1] // size for group in self.groups()):
-            raise ValueError(f"batches of {size} samples would part samples with one group id")
-        return [self.select(range(start, start + size)) for start in range(0, len(self), size)]
+        ends = list(accumulate([sizes] * (len(self) // sizes) if isinstance(sizes, int) else sizes))
+        if ends[-1:] != [len(self)]:
+            raise ValueError(f"{len(self)} samples cannot be split into batches of {sizes}")
+        if any(bisect(ends, group[0]) != bisect(ends, group[-1]) for group in self.groups()):
+            raise ValueError(f"batches of {sizes} samples would part samples with one group id")
+        return [self.select(range(start, end)) for start, end in pairwise([0, *ends])]
 
     def to(self, device: torch.device) -> Self:
         """Return a batch with the tensors and columns on `device`. The copy is not waited for."""

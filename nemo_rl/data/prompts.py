@@ -1,18 +1,20 @@
 """This module loads data sources as the tokenized prompts of a GRPO run."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from nemo_rl.batch.packing import Image
 from nemo_rl.config.data import DataConfig, SourceConfig
+from nemo_rl.config.env import OwnEnvConfig
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.chat.assistant_spans import Conversation
 from nemo_rl.data.chat.columns import Columns
 from nemo_rl.data.chat.messages import Messages, as_bytes, standardized
 from nemo_rl.data.chat.prompt_template import PromptTemplate
+from nemo_rl.data.chat.reply_parser import ReplyParser
 from nemo_rl.data.chat.template import read_variables
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.chat.tools import read_tools
@@ -42,7 +44,10 @@ class Prompt:
     source: str = ""
     """This is the `display_name` of the row's source."""
     messages: Messages = field(default_factory=list)
-    """These are the prompt's messages with the prompt files applied, and images as in `text`."""
+    """These are the prompt's messages with the prompt files applied, and images as in `text`.
+
+    If the row has no prompt, `text` describes the row, and there is at most a system message.
+    """
     row: Mapping[str, Any] = field(default_factory=dict)
     """This holds every column, with None for those that only other rows of the source have.
 
@@ -50,6 +55,8 @@ class Prompt:
     """
     is_conversational: bool = False
     """It is true if `row` gives the prompt as messages, and not as text."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """The row gives these to the chat template: its `chat_template_kwargs`, and its `tools`."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +65,16 @@ class PromptLimits:
 
     max_length: int
     vocab_size: int
-    max_turns: int = 1
-    optional_answers: Collection[str] = ()
-    """The rows of these environments need no answer, unless one of their rewards asks for it."""
+    environments: Mapping[str, OwnEnvConfig] = field(default_factory=dict)
+    """These are the user's own. Their rows need no answer, unless a class or a reward asks for it.
+    """
 
     @classmethod
     def of(cls, config: GRPORun, vocab_size: int) -> "PromptLimits":
         """Return a run's limits. A prompt must leave room for at least one token of a response."""
         longest = config.policy.max_total_sequence_length - 1
         longest = min(longest, config.data.max_input_seq_length or longest)
-        optional = [name for name, own in config.env.own.items() if not own.class_path]
-        return cls(longest, vocab_size, config.grpo.max_rollout_turns, optional)
+        return cls(longest, vocab_size, config.env.own)
 
 
 @dataclass(frozen=True)
@@ -102,8 +108,13 @@ class PromptReader:
 
     def __init__(self, source: SourceConfig, chat: ChatTokenizer, limits: PromptLimits) -> None:
         # A named set from the hub always has answers, and drops the few rows that lack one.
-        is_optional = source.environment in limits.optional_answers and not source.named.hub_name
-        self.columns = Columns(source, needs_answers=not is_optional)
+        own = limits.environments.get(source.environment)
+        is_optional = own is not None and not source.named.hub_name
+        self._is_sent = own is None or own.needs_prompts
+        self._has_own_tools = own is not None and own.kind == "tools"
+        if self._has_own_tools and (reason := ReplyParser(chat).why_no_tools):
+            raise UserError(f"env.{source.environment} has tools, but {reason}")
+        self.columns = Columns(source, needs_answers=not is_optional, needs_prompts=self._is_sent)
         self.keeps_columns = not source.needs_text
         self._source_name = source.display_name
         self._prompt_template = PromptTemplate(source)
@@ -121,12 +132,11 @@ class PromptReader:
             raise UserError(f"{where}: continue_final_message cannot continue a tool call")
         side_columns = self.columns.side_columns(row)
         variables = read_variables(side_columns, where)
-        if variables and self._limits.max_turns > 1:
-            raise UserError(
-                f"{where}: a row's chat_template_kwargs would reach only the first of its "
-                "grpo.max_rollout_turns; move them to policy.tokenizer.chat_template_kwargs"
-            )
-        if tools := read_tools(side_columns, where):
+        tools = read_tools(side_columns, where)
+        if tools and self._has_own_tools:
+            notice = "{} rows list tools, but the model is offered those of their environment"
+            self.columns.notices[notice] += 1
+        elif tools:
             variables = variables | {"tools": tools}
         messages, files = extract_images(messages, self._chat.processor, where)
         problem = as_bytes(messages) + b"".join([file.identity for file in files])
@@ -144,6 +154,7 @@ class PromptReader:
         outcomes = []
         for (where, content, columns), row, ids in zip(rows, rendered, encoded, strict=True):
             tokens = np.array(ids, dtype=np.int32)
+            has_prompt = self.columns.has_prompt(columns, where)
             prompt = Prompt(
                 tokens,
                 row.last_question,
@@ -152,9 +163,10 @@ class PromptReader:
                 where=str(where),
                 images=row.expanded.place_images(tokens, where) if row.expanded else (),
                 source=self._source_name,
-                messages=row.messages,
+                messages=row.messages if has_prompt else row.messages[:-1],
                 row=self.columns.names | columns if columns else {},
                 is_conversational=self.columns.prompt_is_messages(columns, where),
+                variables=unpack_attachments(content[2:])[1],
             )
             outcomes.append(self._within_limits(prompt, row.notices))
         return outcomes
@@ -190,6 +202,9 @@ class PromptReader:
                 f"{prompt.where}: the prompt has no tokens, or some beyond the model's "
                 f"{vocab_size}; do the tokenizer and chat template belong to this model?"
             )
+        if not (self._is_sent or prompt.images):
+            # The episode has other messages. These tokens only serve to measure the mismatch.
+            prompt = replace(prompt, tokens=prompt.tokens[-longest:])
         if len(prompt.tokens) > longest:
             return Outcome(None, (f"dropped {{}} prompts that are longer than {longest} tokens",))
         return Outcome(prompt, notices)

@@ -67,10 +67,6 @@ class Environments:
         for source in sources:
             check_rows(source, self._needs.get(source.config.environment, []))
 
-    def may_answer(self, prompt: Prompt) -> bool:
-        """Say whether the prompt's environment may follow a reply with an observation."""
-        return self._specs[prompt.env_name].environment_class is not None
-
     def has_rewards(self, prompt: Prompt) -> bool:
         """Say whether the prompt's environment has any reward function."""
         return bool(self._specs[prompt.env_name].rewards)

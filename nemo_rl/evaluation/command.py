@@ -148,6 +148,6 @@ def _collector(candidate: Candidate, env_names: set[str], samples: int) -> Itera
             log_backend(engine)
             results(generator.start())
             generator.load_without_a_trainer()
-            yield Collector(generator, environments, candidate.chat, config.grpo.max_rollout_turns)
+            yield Collector(generator, environments, candidate.chat, config)
     except ActorFailed as error:
         raise RunStopped(f"{error}\nRun the same command to go on from here.") from None

@@ -40,7 +40,11 @@ def identify(candidate: Candidate, plans: Mapping[str, SamplingPlan]) -> dict[st
         "limits on a reply": [
             policy.max_total_sequence_length,
             config.data.max_input_seq_length,
-            config.grpo.max_rollout_turns,
+            [
+                config.env.turn_limit(it.environment, config.grpo.max_rollout_turns)
+                for it in sources
+            ],
+            [name for name, own in config.env.own.items() if own.keep_reasoning],
             policy.generation.max_new_tokens,
             policy.generation.stop_strings,
             sorted(engine.stop_token_ids),

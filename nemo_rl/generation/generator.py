@@ -85,6 +85,7 @@ class Generator:
         may_be_interrupted = spec.interleaves or cluster.in_process
         self._collect_seconds = _MAX_COLLECT_SECONDS if may_be_interrupted else math.inf
         self._request_ids = count()
+        self._next_submission: tuple[list[RoutedRequest], list[Awaitable[list[Response]]]] = [], []
         self._tasks: set[asyncio.Task[None]] = set()
         self._may_sample = asyncio.Event()
         self._may_sample.set()
@@ -137,9 +138,18 @@ class Generator:
         self.loop.call(self._may_sample.set)
 
     async def generate(self, routed: RoutedRequest) -> list[Response]:
-        """Sample the responses to one request, without reseeding the engine."""
-        (responses,) = self.submit([routed], seed=None)
-        return await responses
+        """Sample the responses to one request, without reseeding the engine.
+
+        Requests that are made in the same round of the event loop reach their engines together.
+        """
+        gathered, submitted = self._next_submission
+        index = len(gathered)
+        gathered.append(routed)
+        await asyncio.sleep(0)
+        if not submitted:
+            self._next_submission = [], []
+            submitted += self.submit(gathered, seed=None)
+        return await submitted[index]
 
     def submit(
         self, requests: Sequence[RoutedRequest], seed: Sequence[int] | None

@@ -44,11 +44,13 @@ class GRPOLoss:
       neither of these two columns, since its own forward pass gives the same values.
     - `reference_logprobs` [targets]: what the starting model gives each token, for the KL penalty.
     - `excluded` [samples]: true for samples that the loss leaves out.
+    - `episode_share` [samples]: each sample's share of its episode, if an episode has several.
 
     A target is left out if its sample is `excluded` or is past `max_sample_prob_error`, or if the
     target is outside the nucleus now or under the old weights. The other targets are valid. With
     `token_level_loss`, the loss is the mean over all valid targets. Without it, each sample is
     first averaged over its valid targets, and the loss is the mean over the samples that have any.
+    That mean is weighted by `episode_share`, so an episode gains no weight by branching.
 
     The result's `per_target` is the old log-probabilities, so logging them takes no further pass.
     """
@@ -113,16 +115,19 @@ class GRPOLoss:
             "importance_weight": weight,
             "importance_truncation_rate": truncated,
         }
+        shares = counts > 0
+        if "episode_share" in batch:
+            shares = shares * batch["episode_share"]
         sums = {name: masked(values).sum() for name, values in per_valid_token.items()}
         sums |= mismatch_sums(old, batch["generation_logprobs"]) | {
             "global_valid_toks": valid.sum(),
-            "num_valid_samples": (counts > 0).sum(),
+            "num_valid_samples": shares.sum(),
             "tokens_outside_nucleus": (~in_nucleus).sum(),
         }
         if config.token_level_loss:
             return Loss(losses.sum(), sums["global_valid_toks"], sums, old)
         sample_means = batch.sum_each_sample(losses) / counts.clamp(min=1)
-        return Loss(sample_means.sum(), sums["num_valid_samples"], sums, old)
+        return Loss((shares * sample_means).sum(), sums["num_valid_samples"], sums, old)
 
     def zero_gradient(self, batch: Batch) -> Tensor | None:
         """Return a mask [samples] of the samples that are known to get no gradient.

@@ -54,7 +54,13 @@ class Group:
     def details(self) -> dict[str, Any]:
         """Return all that the page shows of the open group."""
         shared = {key: self.records[0].get(key) for key in _SHARED_KEYS}
-        return shared | {"samples": list(map(_sample, self.records, self.tokens))}
+        samples = list(map(_sample, self.records, self.tokens))
+        for sample, record in zip(samples, self.records, strict=True):
+            if (
+                record.get("rendered_prompt") != shared["rendered_prompt"]
+            ):  # An agent wrote its own.
+                sample["rendered_prompt"] = record.get("rendered_prompt")
+        return shared | {"samples": samples}
 
     def _largest_gap(self) -> float | None:
         logs = [log for log in self.tokens if log]

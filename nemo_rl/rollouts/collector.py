@@ -1,6 +1,6 @@
 """The collector turns prompts into scored rollouts.
 
-Each conversation is a coroutine that goes back and forth between the generator and its environment.
+Each episode is a coroutine that goes back and forth between the generator and its environment.
 The coroutines run on the cluster's event loop, so they can go on while the policy trains.
 """
 
@@ -9,14 +9,14 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from itertools import count, islice
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nemo_rl.cluster.actors import coroutine_result
-from nemo_rl.data.chat.observations import Observations
-from nemo_rl.data.chat.reasoning import ReplyDecoder
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.data.chat.contexts import shared_length
 from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
@@ -24,8 +24,11 @@ from nemo_rl.environments.group import Environments
 from nemo_rl.environments.types import Message, Reply, Score
 from nemo_rl.generation.engine import Request, Response
 from nemo_rl.generation.generator import Generator, RoutedRequest
+from nemo_rl.rollouts.conversation import Ending
+from nemo_rl.rollouts.drivers import Drivers
+from nemo_rl.rollouts.episode import ChatCodec, Episode, EpisodeSettings
 from nemo_rl.rollouts.tracebacks import TracebackLog
-from nemo_rl.rollouts.types import Rollout, Turn
+from nemo_rl.rollouts.types import Branch, Rollout, Turn, branches_of, chain_to
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 
@@ -33,7 +36,6 @@ from nemo_rl.tracking.timer import Timer
 TRAINING, VALIDATION, PROBING = range(3)
 
 _EXPOSED = "exposed_generation"
-_NO_TOKENS = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,8 @@ class PendingRollouts:
     """This is the version of the policy's weights when the rollouts began."""
     future: Future[list[Rollout]] = field(init=False)
     began: float = field(default_factory=time.perf_counter)
-    last_reply: float = 0.0
-    last_score: float = 0.0
+    last_reply: float = field(default_factory=time.perf_counter)
+    last_score: float = field(default_factory=time.perf_counter)
 
     def wait(self, timer: Timer) -> list[Rollout]:
         """Wait for all the rollouts, add their times to `timer`, and return them group by group."""
@@ -83,19 +85,16 @@ class Collector:
     """The collector runs rollouts on whatever weights the generator holds."""
 
     def __init__(
-        self, generator: Generator, environments: Environments, chat: ChatTokenizer, max_turns: int
+        self, generator: Generator, environments: Environments, chat: ChatTokenizer, config: GRPORun
     ) -> None:
         self.generator = generator
         self.token_texts = TokenTexts(chat.tokenizer)
         self.environments = environments
-        self._observations = Observations(chat)
-        self._decoder = ReplyDecoder(chat)
+        self._config = config
+        self._codec = ChatCodec(chat, generator.spec.stop_token_ids)
         self._tracebacks = TracebackLog()
-        self._max_turns = max_turns
-        self._max_length = generator.spec.policy.max_total_sequence_length
-        self._max_new_tokens = generator.spec.policy.generation.max_new_tokens
+        self._drivers = Drivers(environments, self._tracebacks)
         self._started: list[PendingRollouts] = []
-        self._conversations = count()
 
     def start(self, request: RolloutRequest) -> PendingRollouts:
         """Send the prompts to the generator, and return without waiting for any reply."""
@@ -116,28 +115,41 @@ class Collector:
                     coroutine_result(pending.future)
 
     def _submit(self, pending: PendingRollouts) -> list[Coroutine[Any, Any, list[Rollout]]]:
-        """Submit all first turns together, and return a coroutine that finishes each group."""
+        """Submit all single replies together, and return a coroutine that finishes each group."""
         request = pending.request
-        first_turns: list[RoutedRequest] = []
-        for group, prompt in enumerate(request.prompts):
-            if self._may_converse(request, prompt):
-                # A conversation must not wait for the rest of its group, so each one gets a request
-                # of its own.
-                first_turns += [
-                    self._ask(request, group, prompt.tokens, 1, sample)
-                    for sample in range(request.samples)
-                ]
-            else:
-                first_turns.append(self._ask(request, group, prompt.tokens, request.samples))
-        all_replies = iter(self.generator.submit(first_turns, request.seed))
-        coroutines = []
-        for group, prompt in enumerate(request.prompts):
-            if self._may_converse(request, prompt):
-                coming = list(islice(all_replies, request.samples))
-                coroutines.append(self._score_conversations(pending, group, coming))
-            else:
-                coroutines.append(self._score_single_turns(pending, group, next(all_replies)))
-        return coroutines
+        groups = range(len(request.prompts))
+        single = [group for group in groups if not self._has_episodes(request, group)]
+        asked = [RoutedRequest(group, self._ask(request, group)) for group in single]
+        coming = dict(zip(single, self.generator.submit(asked, request.seed), strict=True))
+        return [
+            self._score_single_turns(pending, group, coming[group])
+            if group in coming
+            else self._score_episodes(pending, group)
+            for group in groups
+        ]
+
+    def _has_episodes(self, request: RolloutRequest, group: int) -> bool:
+        """Say whether the group's samples are anything but one reply each to its prompt."""
+        prompt = request.prompts[group]
+        own = self._config.env.own.get(prompt.env_name)
+        if request.unscored_tokens or not (own and own.kind):
+            return False
+        has_one_turn = own.turn_limit(self._config.grpo.max_rollout_turns) == 1
+        return not (own.class_path and has_one_turn) or self.environments.resets(prompt)
+
+    def _ask(self, request: RolloutRequest, group: int) -> Request:
+        """Build the request for all the replies to one prompt."""
+        prompt, policy = request.prompts[group], self._config.policy
+        room = policy.max_total_sequence_length - len(prompt.tokens)
+        limit = min(room, policy.generation.max_new_tokens or room, request.unscored_tokens or room)
+        seed = None
+        if request.prompt_seeds:
+            entropy = (*request.seed, request.prompt_seeds[group], 0, len(prompt.tokens))
+            seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
+        sampling, priority = request.sampling, request.priority
+        return Request(
+            prompt.tokens, request.samples, limit, sampling, priority, prompt.images, seed
+        )
 
     async def _score_single_turns(
         self, pending: PendingRollouts, group: int, coming: Awaitable[list[Response]]
@@ -146,137 +158,120 @@ class Collector:
 
         If the request has `unscored_tokens`, no environment is called, and every reply gets 0.
         """
-        prompt = pending.request.prompts[group]
-        replies = await coming
+        prompt, decoder = pending.request.prompts[group], self._codec.decoder
+        responses = await coming
         pending.last_reply = time.perf_counter()
-        texts = self._decode(prompt.tokens, [reply.tokens for reply in replies])
+        texts = decoder.decode(prompt.tokens.tolist(), [it.tokens.tolist() for it in responses])
+        turns = [Turn(prompt.tokens, response, images=prompt.images) for response in responses]
         rollouts = [
-            Rollout(
-                prompt,
-                [Turn(_NO_TOKENS, reply)],
-                text,
-                Score(0.0),
-                reply.truncated,
-                pending.version,
-                messages=[{"role": "assistant", "content": text}],
-            )
-            for reply, text in zip(replies, texts, strict=True)
+            Rollout(prompt, [turn], text, Score(0.0), turn.reply.truncated, pending.version)
+            for turn, text in zip(turns, texts, strict=True)
         ]
         if pending.request.unscored_tokens:
             pending.last_score = time.perf_counter()
             return rollouts
-        return await self._with_scores(pending, rollouts)
+        replies = [
+            self._as_reply(rollout, text, [{"role": "assistant", "content": text}])
+            for rollout, text in zip(rollouts, texts, strict=True)
+        ]
+        scores = await self._scores(pending, prompt, replies)
+        return [replace(it, score=score) for it, score in zip(rollouts, scores, strict=True)]
 
-    async def _score_conversations(
-        self, pending: PendingRollouts, group: int, coming: Sequence[Awaitable[list[Response]]]
-    ) -> list[Rollout]:
-        """Run a group's conversations, and then add what any `rewards` give them."""
-        rollouts = await asyncio.gather(
-            *(self._converse(pending, group, sample, it) for sample, it in enumerate(coming))
-        )
-        if not self.environments.has_rewards(pending.request.prompts[group]):
+    async def _score_episodes(self, pending: PendingRollouts, group: int) -> list[Rollout]:
+        """Run a group's episodes, and then add what any `rewards` give them.
+
+        No episode waits for the rest of its group until it has ended.
+        """
+        prompt = pending.request.prompts[group]
+        starts = [
+            partial(self._episode, pending, group, it) for it in range(pending.request.samples)
+        ]
+        ended = await asyncio.gather(*(self._drivers.run(prompt, start) for start in starts))
+        pending.last_score = time.perf_counter()
+        rollouts = [self._rollout_of(episode, ending, pending.version) for episode, ending in ended]
+        answered = [index for index, rollout in enumerate(rollouts) if rollout.turns]
+        if not (answered and self.environments.has_rewards(prompt)):
             return rollouts
-        return await self._with_scores(pending, rollouts, [rollout.score for rollout in rollouts])
+        opening = ended[0][0].opening
+        replies = []
+        for index in answered:
+            messages, completion = ended[index][0].last_exchange
+            said = [*messages[len(opening) :], completion.message]
+            replies.append(self._as_reply(rollouts[index], completion.text, said))
+        earned = [rollouts[index].score for index in answered]
+        gives_reward = self._config.env.own[prompt.env_name].gives_reward
+        scores = await self._scores(
+            pending, replace(prompt, messages=opening), replies, earned if gives_reward else None
+        )
+        for index, score in zip(answered, scores, strict=True):
+            if gives_reward or not rollouts[index].score.error:
+                rollouts[index] = replace(rollouts[index], score=score)
+        return rollouts
 
-    async def _converse(
-        self, pending: PendingRollouts, group: int, sample: int, coming: Awaitable[list[Response]]
-    ) -> Rollout:
-        """Run one conversation, until its environment ends it or it runs out of turns or room."""
-        prompt, number = pending.request.prompts[group], next(self._conversations)
-        opened = await self.environments.open(prompt, number)
-        tokens = prompt.tokens
-        observed = _NO_TOKENS
-        turns: list[Turn] = []
-        messages: list[Message] = []
-        reward = 0.0
-        lacks_room = False
-        while True:
-            (reply,) = await coming
+    def _episode(self, pending: PendingRollouts, group: int, sample: int) -> Episode:
+        """Return a new episode. All requests of a group go to the same engine."""
+        request, config = pending.request, self._config
+        prompt = request.prompts[group]
+        own = config.env.own[prompt.env_name]
+        settings = EpisodeSettings(
+            own,
+            request.sampling,
+            (*request.seed, request.prompt_seeds[group] if request.prompt_seeds else group, sample),
+            own.turn_limit(config.grpo.max_rollout_turns),
+            config.policy.max_total_sequence_length,
+            config.policy.generation.max_new_tokens,
+            request.priority,
+        )
+
+        async def generate(asked: Request) -> Response:
+            (response,) = await self.generator.generate(RoutedRequest(group, asked))
             pending.last_reply = time.perf_counter()
-            (text,) = self._decode(observed if turns else prompt.tokens, [reply.tokens])
-            messages.append({"role": "assistant", "content": text})
-            tokens = np.concatenate([tokens, reply.tokens])
+            return response
 
-            score = opened if opened.error else await self.environments.step(prompt, number, text)
-            pending.last_score = time.perf_counter()
-            self._tracebacks.show_if_new(score, prompt)
-            turns.append(Turn(observed, reply, score.reward))
-            reward += score.reward
-            if not score.observations or len(turns) == self._max_turns:
-                break
+        return Episode(prompt, settings, self._codec, generate)
 
-            (observation,) = score.observations
-            observed = self._observations.tokens(
-                int(tokens[-1]), observation.text, observation.role
-            )
-            if len(tokens) + len(observed) >= self._max_length:
-                lacks_room = True
-                break
-            messages.append({"role": observation.role, "content": observation.text})
-            tokens = np.concatenate([tokens, observed])
-            coming = self.generator.generate(self._ask(pending.request, group, tokens, 1, sample))
+    def _rollout_of(self, episode: Episode, ending: Ending, version: int) -> Rollout:
+        branches = branches_of(episode.turns)
+        texts = []
+        for branch in branches:
+            context, *rest = branch.parts[2 * branch.inherited :]
+            texts += self._codec.decoder.decode(context.tolist(), [np.concatenate(rest).tolist()])
+        truncated = ending.lacks_room or any(turn.reply.truncated for turn in episode.turns)
+        counts = {**episode.counts, "extra_branches": len(branches[1:])}
+        text = "\n\n".join(texts)
+        return Rollout(
+            episode.prompt, episode.turns, text, ending.score, truncated, version, counts
+        )
 
-        await self.environments.close(prompt, number)
-        (text,) = self._decode(prompt.tokens, [tokens[len(prompt.tokens) :]])
-        truncated = lacks_room or any(turn.reply.truncated for turn in turns)
-        final = Score(0.0 if score.error else reward, score.error)
-        return Rollout(prompt, turns, text, final, truncated, pending.version, messages)
-
-    async def _with_scores(
+    async def _scores(
         self,
         pending: PendingRollouts,
-        group: Sequence[Rollout],
+        prompt: Prompt,
+        replies: Sequence[Reply],
         earned: Sequence[Score] | None = None,
-    ) -> list[Rollout]:
-        """Return a group's rollouts with their final scores."""
-        prompt = group[0].prompt
-        replies = [self._as_reply(rollout) for rollout in group]
+    ) -> list[Score]:
         scores = await self.environments.score(prompt, replies, earned)
         pending.last_score = time.perf_counter()
         for score in scores:
-            self._tracebacks.show_if_new(score, prompt)
-        return [replace(rollout, score=score) for rollout, score in zip(group, scores, strict=True)]
+            self._tracebacks.show_if_new(score.traceback, prompt)
+        return scores
 
-    def _as_reply(self, rollout: Rollout) -> Reply:
-        """Return what a reward sees of a rollout."""
-        token_ids = completion_ids = rollout.turns[-1].reply.tokens.tolist()
-        if len(rollout.turns) > 1:
-            parts = [part for turn in rollout.turns for part in (turn.observed, turn.reply.tokens)]
-            completion_ids = np.concatenate(parts).tolist()
+    def _as_reply(self, rollout: Rollout, text: str, messages: Sequence[Message]) -> Reply:
+        """Return what a reward sees of a rollout, whose last reply is `text`."""
+        turns = rollout.turns
+        token_ids = completion_ids = turns[-1].reply.tokens.tolist()
+        if len(turns) > 1:
+            tokens = np.concatenate(Branch(chain_to(len(turns) - 1, turns), 0).parts)
+            completion_ids = tokens[shared_length(tokens, turns[0].observed) :].tolist()
         reads_raw_text = self.environments.reads_raw_text(rollout.prompt)
         return Reply(
-            text=rollout.messages[-1]["content"],
-            raw_text=self._decoder.with_special_tokens(token_ids) if reads_raw_text else "",
+            text=text,
+            raw_text=self._codec.decoder.with_special_tokens(token_ids) if reads_raw_text else "",
             token_ids=token_ids,
             truncated=rollout.truncated,
-            messages=rollout.messages,
+            messages=messages,
             completion_ids=completion_ids,
         )
-
-    def _may_converse(self, request: RolloutRequest, prompt: Prompt) -> bool:
-        is_scored = request.unscored_tokens is None
-        return is_scored and self._max_turns > 1 and self.environments.may_answer(prompt)
-
-    def _ask(
-        self, request: RolloutRequest, group: int, tokens: np.ndarray, samples: int, first: int = 0
-    ) -> RoutedRequest:
-        """Build a request for `samples` replies to `tokens`, from sample `first` of their group on.
-
-        All requests of a group go to the same engine.
-        """
-        room = self._max_length - len(tokens)
-        limit = min(room, self._max_new_tokens or room, request.unscored_tokens or room)
-        images = request.prompts[group].images
-        seed = None
-        if request.prompt_seeds:  # The length tells the turns of a conversation apart.
-            entropy = (*request.seed, request.prompt_seeds[group], first, len(tokens))
-            seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
-        return RoutedRequest(
-            group, Request(tokens, samples, limit, request.sampling, request.priority, images, seed)
-        )
-
-    def _decode(self, context: np.ndarray, replies: Sequence[np.ndarray]) -> list[str]:
-        return self._decoder.decode(context.tolist(), [reply.tolist() for reply in replies])
 
 
 async def _joined(

@@ -1,7 +1,7 @@
 """These functions compute the metrics that describe a set of rollouts."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 
@@ -24,7 +24,7 @@ def mean_reward(rollouts: Iterable[Rollout]) -> float:
 def term_metrics(prefix: str, rollouts: Sequence[Rollout]) -> dict[str, float]:
     """Return the mean of each term and each extra number, over the rollouts that have it.
 
-    If any rollout was scored by `env.NAME.rewards`, the unscored ones are counted too.
+    If any rollout was scored by `env.NAME.rewards`, or is unscored, the unscored ones are counted.
     """
     values = defaultdict(list)
     for rollout in rollouts:
@@ -32,9 +32,17 @@ def term_metrics(prefix: str, rollouts: Sequence[Rollout]) -> dict[str, float]:
             if value is not None:
                 values[f"{prefix}/reward/{name}"].append(value)
     metrics = {name: fmean(of_name) for name, of_name in values.items()}
-    if any(rollout.score.terms for rollout in rollouts):
+    if any(rollout.score.terms or rollout.score.unscored for rollout in rollouts):
         metrics[f"{prefix}/unscored_samples"] = sum(rollout.score.unscored for rollout in rollouts)
     return metrics
+
+
+def count_metrics(prefix: str, rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Return the sum of each of the episodes' counts, such as `tool_calls`."""
+    totals: Counter[str] = Counter()
+    for rollout in rollouts:
+        totals.update(rollout.counts)
+    return {f"{prefix}/{name}": total for name, total in totals.items()}
 
 
 def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, float]:
@@ -48,11 +56,12 @@ def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, f
         return 100 * has_only[~unscored.all(1)].double().mean().item()
 
     percent_all_zero, percent_all_one = map(percent_of_groups_with_only, (0, 1))
-    return term_metrics("train", rollouts) | {
+    metrics = term_metrics("train", rollouts) | count_metrics("train", rollouts)
+    return metrics | {
         "train/reward": rewards.nanmean().item(),
         "train/reward_errors": _count_errors(rollouts),
         "train/total_num_tokens": count_tokens(rollouts),
-        "train/mean_prompt_length": fmean(len(rollout.prompt.tokens) for rollout in rollouts),
+        "train/mean_prompt_length": fmean(len(rollout.first_context[0]) for rollout in rollouts),
         "train/mean_gen_tokens_per_sample": fmean(rollout.sampled_tokens for rollout in rollouts),
         "train/avg_turns_per_sample": fmean(len(rollout.turns) for rollout in rollouts),
         "train/truncation_rate": truncated,
@@ -75,7 +84,8 @@ def validation_metrics(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
         fmean(lowest if rollout.score.unscored else rollout.score.reward for rollout in group)
         for group in groups
     ]
-    return term_metrics("validation", rollouts) | {
+    metrics = term_metrics("validation", rollouts) | count_metrics("validation", rollouts)
+    return metrics | {
         "validation/accuracy": fmean(by_prompt),
         "validation/avg_length": fmean(rollout.sampled_tokens for rollout in rollouts),
         "validation/reward_errors": _count_errors(rollouts),

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from nemo_rl.batch.packing import Image
 from nemo_rl.data.chat.token_texts import TokenTexts
-from nemo_rl.data.prompts import Prompt
 from nemo_rl.redaction import redact
 from nemo_rl.rollouts.buffer import StepRollouts
 from nemo_rl.rollouts.types import Rollout
@@ -21,15 +21,18 @@ def sample_records(
 
     A record's `tokens` is a `TokenLog`, and its other values can be written as JSON.
     """
-    rendered = [_rendered(rollout.prompt, token_texts) for rollout in rollouts[::group_size]]
+    rendered: dict[int, str] = {}  # The samples of a group usually share one array of tokens.
     records = []
     for index, rollout in enumerate(rollouts):
-        group = index // group_size
+        tokens, images = rollout.first_context
+        if id(tokens) not in rendered:
+            rendered[id(tokens)] = _rendered(tokens, images, token_texts)
         transcript, text_lengths = _transcript(rollout, token_texts)
-        generator = np.concatenate([turn.reply.logprobs for turn in rollout.turns])
+        logprobs = [reply.logprobs for reply in rollout.replies]
+        generator = np.concatenate([np.empty(0, np.float32), *logprobs])
         details = {
-            "group": group,
-            "rendered_prompt": rendered[group],
+            "group": index // group_size,
+            "rendered_prompt": rendered[id(tokens)],
             "transcript": transcript,
             "tokens": TokenLog(text_lengths, generator),
         }
@@ -73,27 +76,37 @@ def _summary(rollout: Rollout) -> dict[str, Any]:
     }
 
 
-def _rendered(prompt: Prompt, token_texts: TokenTexts) -> str:
-    """Return the prompt as the model sees it, with `<image>` for all the tokens of each image."""
-    starts = [0, *(image.stop for image in prompt.images)]
-    stops = [*(image.start for image in prompt.images), len(prompt.tokens)]
+def _rendered(tokens: np.ndarray, images: Sequence[Image], token_texts: TokenTexts) -> str:
+    """Return a context as the model sees it, with `<image>` for all the tokens of each image."""
+    starts = [0, *(image.stop for image in images)]
+    stops = [*(image.start for image in images), len(tokens)]
     spans = zip(starts, stops, strict=True)
-    return "<image>".join(token_texts.joined(prompt.tokens[start:stop]) for start, stop in spans)
+    return "<image>".join(token_texts.joined(tokens[start:stop]) for start, stop in spans)
 
 
 def _transcript(
     rollout: Rollout, token_texts: TokenTexts
 ) -> tuple[list[dict[str, Any]], np.ndarray]:
-    """Return all that follows the prompt, turn by turn, and the length of each sampled token."""
+    """Return all that follows the first context, and the length of each sampled token.
+
+    The turns come branch by branch. Each later branch opens with an entry of the role `branch`.
+    """
     transcript: list[dict[str, Any]] = []
-    text_lengths = []
-    for turn in rollout.turns:
-        if len(turn.observed):
-            text = token_texts.joined(turn.observed)
-            transcript.append({"role": "environment", "text": text, "tokens": len(turn.observed)})
-        text, lengths = token_texts.with_lengths(turn.reply.tokens)
-        text_lengths.append(lengths)
-        transcript.append({"role": "assistant", "text": text, "tokens": len(lengths)})
-        if turn.reward is not None:
-            transcript[-1]["reward"] = turn.reward
+    text_lengths = [np.empty(0, np.int32)]
+    numbers: dict[int, int] = {}  # This gives each reply's number in the transcript, by its id.
+    for branch in rollout.branches:
+        for place, turn in enumerate(branch.own_turns):
+            if numbers and (len(turn.observed) or not place):
+                images = turn.images if turn.parent is None else ()
+                text = _rendered(turn.observed, images, token_texts)
+                role = "environment" if place else "branch"
+                transcript.append({"role": role, "text": text, "tokens": len(turn.observed)})
+                if turn.parent is not None and not place:
+                    transcript[-1]["after_reply"] = numbers[id(rollout.turns[turn.parent])]
+            text, lengths = token_texts.with_lengths(turn.reply.tokens)
+            text_lengths.append(lengths)
+            transcript.append({"role": "assistant", "text": text, "tokens": len(lengths)})
+            numbers[id(turn)] = len(numbers) + 1
+            if turn.reward is not None:
+                transcript[-1]["reward"] = turn.reward
     return transcript, np.concatenate(text_lengths).astype(np.uint16)

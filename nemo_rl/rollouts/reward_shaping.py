@@ -96,7 +96,7 @@ def _full_penalty_length(rollout: Rollout, config: GRPORun) -> int:
     """Return the number of sampled tokens at which this rollout would get the whole penalty.
 
     That is `max_response_length` if it is set. Otherwise it is the tokens that the rollout sampled,
-    plus the further tokens that it had room for. The room ends when the whole conversation reaches
+    plus the further tokens that it had room for. The room ends when its longest branch reaches
     `max_total_sequence_length`, or its longest reply reaches `max_new_tokens`. A truncated rollout
     has no room left.
     """
@@ -104,15 +104,18 @@ def _full_penalty_length(rollout: Rollout, config: GRPORun) -> int:
         return configured
     policy = config.policy
     # An observation that does not fit may cut a conversation off while there is room to spare.
-    spare = 0 if rollout.truncated else policy.max_total_sequence_length - rollout.total_tokens
+    longest = max((branch.length for branch in rollout.branches), default=0)
+    spare = 0 if rollout.truncated else policy.max_total_sequence_length - longest
     if policy.generation.max_new_tokens:
-        longest_reply = max(len(turn.reply.tokens) for turn in rollout.turns)
+        longest_reply = max((len(turn.reply.tokens) for turn in rollout.turns), default=0)
         spare = min(spare, policy.generation.max_new_tokens - longest_reply)
     return rollout.sampled_tokens + spare
 
 
 def _failed(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
-    return _by_group([rollout.score.error is not None for rollout in rollouts], config).bool()
+    """Mark the failed rollouts, except those that failed before the policy could be at fault."""
+    failed = [rollout.score.error is not None and bool(rollout.turns) for rollout in rollouts]
+    return _by_group(failed, config).bool()
 
 
 def _by_group(values: Sequence[float], config: GRPOConfig) -> Tensor:

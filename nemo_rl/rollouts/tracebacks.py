@@ -1,11 +1,10 @@
-"""This module shows the traceback of a reward that raises, once for each fault."""
+"""This module shows the traceback of a reward or a tool that raises, once for each fault."""
 
 import logging
 import re
 
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.failures import excerpt
-from nemo_rl.environments.types import Score
 
 log = logging.getLogger(__name__)
 
@@ -19,19 +18,19 @@ class TracebackLog:
     def __init__(self) -> None:
         self._shown: set[tuple[str, ...]] = set()
 
-    def show_if_new(self, score: Score, prompt: Prompt) -> None:
-        """Log the score's traceback with the prompt's row, unless one like it has been logged."""
-        if score.traceback is None or len(self._shown) == _MOST_SHOWN:
+    def show_if_new(self, traceback: str | None, prompt: Prompt, who: str = "The reward") -> None:
+        """Log any traceback with the prompt's row, unless one like it has been logged."""
+        if traceback is None or len(self._shown) == _MOST_SHOWN:
             return
-        frames = tuple(_FRAME.findall(score.traceback))
+        frames = tuple(_FRAME.findall(traceback))
         if frames in self._shown:
             return
         self._shown.add(frames)
         row = prompt.row or {"prompt": prompt.text, "answer": prompt.answer}
         log.warning(
-            "The reward raised an exception on %s. This traceback is shown only once.\n%s\n"
-            "The row: %s",
+            "%s raised an exception on %s. This traceback is shown only once.\n%s\nThe row: %s",
+            who,
             prompt.where,
-            score.traceback,
+            traceback,
             excerpt(repr(row)),
         )

@@ -111,7 +111,7 @@ def start_policy_and_rollouts(
         starting += policy.on_all(PolicyWorker.warm_up, policy.budgets.train)
     results(starting)
 
-    collector = Collector(generator, environments, inputs.chat, config.grpo.max_rollout_turns)
+    collector = Collector(generator, environments, inputs.chat, config)
     in_flight = config.grpo.async_grpo.in_flight_weight_updates
     return policy, collector, WeightSync(cluster, policy, collector, in_flight)
 

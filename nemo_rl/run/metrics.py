@@ -22,7 +22,7 @@ def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
         "train/lr": updates[0].lr,
         "train/skipped_updates": sum(not update.applied for update in updates),
         "train/global_valid_toks": int(sums["global_valid_toks"]),
-        "train/num_valid_samples": int(sums["num_valid_samples"]),
+        "train/num_valid_samples": round(sums["num_valid_samples"]),
     }
 
 

@@ -1,5 +1,6 @@
 """Rows with images are read, cut and packed correctly, and a vision tower counts in a plan."""
 
+import asyncio
 import base64
 import gc
 import json
@@ -35,6 +36,7 @@ from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.shapes import count_rank_parameters
 from nemo_rl.policy.memory_estimate import persistent_bytes
 from nemo_rl.run import preflight
+from tests.episodes import CLASS, start
 from tests.functional.command import ROOT
 from tests.image_batches import asked, chat_of, examples_of, says
 from tests.oracle import hf_inputs
@@ -294,6 +296,21 @@ def test_a_prompt_with_images_is_what_the_processor_makes_of_it(qwen, tmp_path, 
     ]
     assert torch.equal(image.pixels(), whole["pixel_values"])
     assert prompt.text == "<image>what"
+
+
+def test_a_branch_of_a_conversation_keeps_its_prompts_images(qwen, tmp_path, picture):
+    """A system message moves the image, as a list of tools would."""
+    chat, row = chat_of(qwen, TokenizerConfig()), asked("a.png", "what")
+    longer = row | {"messages": [says("system", "be brief"), *row["messages"]]}
+    data = DataConfig(
+        train={"data_path": str(tiny.write_rows(tmp_path / "a.jsonl", [row, longer]))}
+    )
+    (prompt, expected), _ = load_prompts(data, chat, PromptLimits(99, tiny.VOCAB))
+    episode, policy = start(None, ["a"], CLASS, prompt, chat=chat)
+    asyncio.run(episode.reply(expected.messages))
+    ((request, _),) = policy.sampled
+    assert request.prompt.tolist() == expected.tokens.tolist()
+    assert request.images == list(expected.images) != list(prompt.images)
 
 
 def test_one_question_about_several_images_is_several_problems(qwen, tmp_path):

@@ -42,8 +42,8 @@ def evaluate(cur, advantages, sizes=None, inside=None, unfiltered=None, threshol
     batch = Batch.of([torch.zeros(1)] * len(responses), responses)
     extra["advantages"] = batch.for_each_target(torch.tensor(advantages))
     batch = batch.with_columns("target", **extra)
-    if "excluded" in given:
-        batch = batch.with_columns("sample", excluded=torch.tensor(given.pop("excluded")))
+    for name in given.keys() & {"excluded", "episode_share"}:
+        batch = batch.with_columns("sample", **{name: torch.tensor(given.pop(name))})
     logprobs = Logprobs(
         cur,
         cur if unfiltered is None else torch.tensor(unfiltered),
@@ -276,3 +276,12 @@ def test_a_generator_that_rules_out_its_own_token_is_past_any_limit_on_mismatch(
 
 def test_a_nan_from_the_model_still_spoils_the_gradient_so_that_the_update_is_skipped():
     assert math.isnan(evaluate([math.nan], [1.0], old=[-1.0], gen=[-1.0])[1][0])
+
+
+def test_an_episode_gains_no_weight_by_branching():
+    """The first episode's three targets are one sample, or two."""
+    cur, settings = [-1.0] * 4, {"token_level_loss": False}
+    whole = evaluate(cur, [1.0, -2.0], sizes=[3, 1], **settings)
+    split = evaluate(cur, [1.0, 1.0, -2.0], [2, 1, 1], episode_share=[2 / 3, 1 / 3, 1], **settings)
+    assert split[1] == pytest.approx(whole[1]) and whole[1] == pytest.approx([-1 / 6] * 3 + [1])
+    assert split[2]["num_valid_samples"] == 2

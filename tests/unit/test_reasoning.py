@@ -1,23 +1,17 @@
 """Rewards can tell a model's reasoning from its answer, wherever the reasoning was opened."""
 
 import string
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from tokenizers import AddedToken
 
 from fixtures import tiny
-from nemo_rl.cluster.event_loop import background_loop
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.reasoning import ReplyDecoder, after_reasoning
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
-from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments import Observation
 from nemo_rl.environments.types import Score
-from nemo_rl.generation.engine import Response
-from nemo_rl.rollouts.collector import Collector, RolloutRequest
-from nemo_rl.tracking.timer import Timer
+from tests.episodes import Game, collect
 
 TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
 
@@ -75,33 +69,10 @@ def test_without_a_template_only_a_tag_that_ends_the_prompt_opens_reasoning(chat
 
 @pytest.mark.parametrize(("opening", "start"), [("<think>", "<think>"), ("", "")])
 def test_every_turn_of_a_conversation_shows_its_environment_the_open_tag(chat_with, opening, start):
-    chat, seen = chat_with(opening), []
-
-    async def generate(request):
-        tokens = np.array(tokens_of(chat, "6</think>7</s>"))
-        return [Response(tokens, np.zeros(len(tokens)), False)]
-
-    async def step(prompt, text, state):
-        seen.append(text)
-        return Score(0, None, Observation("no <think>"))
-
-    generation = SimpleNamespace(max_new_tokens=None)
-    policy = SimpleNamespace(max_total_sequence_length=500, generation=generation)
-    environments = SimpleNamespace(
-        may_answer=lambda _: True, has_rewards=lambda _: False, step=step
-    )
-    tokens = np.array(tokens_of(chat, chat.render([{"role": "user", "content": "q"}], "")))
-    request = RolloutRequest([Prompt(tokens, "q", "7", "game")], 1, None, [0])
-    with background_loop() as loop:
-        generator = SimpleNamespace(
-            spec=SimpleNamespace(policy=policy),
-            loop=loop,
-            weights_version=0,
-            generate=generate,
-            submit=lambda requests, seed: [generate(request) for request in requests],
-        )
-        (rollout,) = Collector(generator, environments, chat, 3).start(request).wait(Timer())
-    assert seen == [f"{start}6</think>7"] * 3
+    game = Game(*[Score(0, None, [Observation("no <think>")])] * 3)
+    chat = chat_with(opening)
+    (rollout,) = collect(chat, [tokens_of(chat, "6</think>7</s>")] * 3, game, max_turns=3)
+    assert [call[1] for call in game.calls if call[0] == "step"] == [f"{start}6</think>7"] * 3
     assert rollout.text.startswith(f"{start}6</think>7")
 
 

@@ -133,7 +133,7 @@ def test_each_traceback_is_shown_once_whatever_its_message(caplog):
     with caplog.at_level(logging.WARNING):
         for line, message in [(1, "a"), (1, "b"), (2, "c")]:
             traceback = f'Traceback:\n  File "mine.py", line {line}, in f\nKeyError: {message}'
-            tracebacks.show_if_new(Score(0, "failed", traceback=traceback), prompt)
+            tracebacks.show_if_new(traceback, prompt)
     first, second = caplog.messages
     assert "KeyError: a" in first and "KeyError: c" in second
     assert "rows.jsonl, line 4" in first and "{'level': 3}" in first

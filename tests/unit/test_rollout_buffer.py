@@ -21,8 +21,12 @@ SHAPING = (
 
 def rollout(*replies, given=5, reward=0.0, error=None, truncated=False, unscored=False):
     """`replies` are lengths, and `given` is the prompt's."""
-    prompt = SimpleNamespace(tokens=np.zeros(given), env_name="python", where="row 1")
-    turns = [Turn(np.zeros(0), Response(np.zeros(it), np.zeros(it), False)) for it in replies]
+    prompt = SimpleNamespace(tokens=np.zeros(given), images=(), env_name="python", where="row 1")
+    turns = []
+    for length in replies:
+        observed, parent = (np.zeros(0), len(turns) - 1) if turns else (prompt.tokens, None)
+        reply = Response(np.zeros(length), np.zeros(length), False)
+        turns.append(Turn(observed, reply, parent=parent))
     return Rollout(prompt, turns, "", Score(reward, error, unscored=unscored), truncated, 0)
 
 

@@ -40,7 +40,8 @@ def rollout(*turns, question="q", score=None):
     made = []
     for seen, said in turns:
         logprobs = -np.arange(1, len(ids(said)) + 1, dtype=np.float32)
-        made.append(Turn(ids(seen), Response(ids(said), logprobs, False)))
+        observed, parent = (ids(seen), len(made) - 1) if made else (tokens, None)
+        made.append(Turn(observed, Response(ids(said), logprobs, False), parent=parent))
     return Rollout(prompt, made, "text", score or Score(1.0), False, 0)
 
 
@@ -96,7 +97,7 @@ def test_each_sample_gets_its_own_group_and_trainer_logprobs_until_a_restart(tmp
 def test_the_tokens_of_an_image_are_logged_as_one_tag():
     plain = rollout(("", "a"), question="1xxxx2yy3")
     images = [Image(4, (2, 2), b"", None), Image(9, (1, 2), b"", None)]
-    with_images = replace(plain, prompt=replace(plain.prompt, images=images))
+    with_images = replace(plain, turns=[plain.turns[0]._replace(images=images)])
     (record,) = sample_records([with_images], 1, TEXTS)
     assert record["rendered_prompt"] == "<s>u:1<image>2<image>3"
 
@@ -111,7 +112,7 @@ def test_a_rewards_error_is_logged_without_its_secret(monkeypatch):
 def test_a_reply_that_a_rewards_error_quotes_cannot_steer_the_terminal(caplog, padding):
     error = ValueError("cannot parse \x1b]0;title\x07\r\x9b2J é" + " x" * padding)
     failed = rollout(("", "a"), score=score_of_exception(error))
-    TracebackLog().show_if_new(failed.score, failed.prompt)
+    TracebackLog().show_if_new(failed.score.traceback, failed.prompt)
     report_errors([failed, rollout(("", "b"))])
     assert [r"\x1b]0;title\x07\r\x9b2J é" in message for message in caplog.messages] == [True] * 2
 

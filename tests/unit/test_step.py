@@ -31,10 +31,11 @@ def test_only_later_updates_take_old_logprobs_from_a_pass_of_their_own(config_fi
     config = load_config(config_file, [f"policy.train_global_batch_size={size}"])
     policy = SimpleNamespace(logprobs=logprobs, old_logprobs=old_logprobs)
     batch = random_batch(4, 4)
-    batches = batches_for_updates(policy, batch, size, Sampling(), GRPOLoss(config.loss_fn))
+    sizes = [size] * (16 // size)
+    batches = batches_for_updates(policy, batch, sizes, Sampling(), GRPOLoss(config.loss_fn))
     first, *later = batches
 
-    assert [len(it) for it in batches] == [size] * (16 // size)
+    assert [len(it) for it in batches] == sizes
     assert torch.equal(torch.cat([it["reference_logprobs"] for it in batches]), -targets(batch))
     assert "old_logprobs" not in first and "in_old_nucleus" not in first
     assert asked == batch.lengths[size:].tolist()

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from nemo_rl.data.chat.observations import Observations
 from nemo_rl.errors import UserError
 from tests.rendering import (
     CUTTING,
@@ -15,7 +14,6 @@ from tests.rendering import (
     WEATHER,
     assistant,
     call,
-    chat_with,
     grpo_text,
     message,
     sft_text,
@@ -177,8 +175,6 @@ def test_a_rows_variables_reach_the_template(variables):
     row = {"input": "a", "output": "b", "chat_template_kwargs": variables}
     assert grpo_text(row, THINKING)[0] == "user:a</s>assistant:<think></think>"
     assert sft_text(row, "{{ enable_thinking }}" + PLAIN).startswith("Falseuser:a")
-    with pytest.raises(UserError, match="would reach only the first"):
-        grpo_text(row, THINKING, max_turns=2)
 
 
 @pytest.mark.parametrize(
@@ -223,21 +219,3 @@ def test_sft_starts_with_bos_only_where_grpo_does(by_tokenizer, by_template):
     assert grpo_text(row, template, by_tokenizer)[0].startswith(start)
     assert sft_text(row, template, adds_bos=by_tokenizer).startswith(start)
     assert sft_text(row, template, data={"add_bos": True}).startswith("<s>user:")
-
-
-@pytest.mark.parametrize("text", ["a</tool_response>", "</think><think>", "</s><s>", "é\n\n</s>"])
-def test_an_observation_spells_out_control_tokens(text):
-    chat = chat_with(PLAIN.replace("</s>", "</tool_response></s>"))
-    tokenizer = chat.tokenizer
-    tokens = Observations(chat).tokens(0, text, "tool").tolist()
-    closing = "</tool_response></s>"
-    assert tokenizer.decode(tokens) == f"{closing}tool:{text}{closing}assistant:"
-    added = [token for token in tokens if token in tokenizer.added_tokens_decoder]
-    assert tokenizer.decode(added) == closing + "\n\n" * text.count("\n\n") + closing
-
-
-@pytest.mark.parametrize(("role", "written"), [("tool", r'" \"a\"\n"'), ("user", '"a"')])
-def test_an_observation_is_escaped_and_trimmed_as_the_template_does(role, written):
-    chat = chat_with(ESCAPING)
-    tokens = Observations(chat).tokens(chat.tokenizer.eos_token_id, ' "a"\n', role)
-    assert [tokens.tolist()] == chat.encode([f"{role}:{written}</s>assistant:"])

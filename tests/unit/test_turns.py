@@ -1,70 +1,22 @@
-"""Environments keep their state over several turns, and only the replies carry loss."""
+"""Environments keep their state over several turns."""
 
 import runpy
 
-import numpy as np
 import pytest
 
-from fixtures import tiny
 from nemo_rl.config.load import load_config, to_yaml
-from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.chat.observations import Observations
-from nemo_rl.data.chat.tokenizer import ChatTokenizer
-from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.spec import EnvironmentSpec, Target
 from nemo_rl.environments.turns import EnvironmentClass
 from nemo_rl.environments.types import Problem, Score
 from nemo_rl.errors import UserError
-from nemo_rl.generation.engine import Response
-from nemo_rl.rollouts.types import Rollout, Turn, to_batch
 from tests.functional.command import ROOT
 from tests.scoring import open_scorer
 
 CALCULATOR = ROOT / "examples/calculator.py"
-CLOSING = (
-    "{% for m in messages if m.role != 'tool' %}<s>{{ m.role[0] }}:{{ m.content }}</s>\n"
-    "{% endfor %}<s>a:"
-)
 
 
 def load(target, **kwargs):
     return EnvironmentClass(Target("env.mine.class_path", target, kwargs))
-
-
-@pytest.fixture
-def chat(model_folder):
-    return ChatTokenizer(model_folder, TokenizerConfig(chat_template=CLOSING))
-
-
-@pytest.mark.parametrize(("last", "opening"), [(tiny.EOS, "\n"), (9, "</s>\n")])
-def test_an_observation_closes_the_reply_once_and_opens_the_next(chat, last, opening):
-    tokens = Observations(chat).tokens(last, "42", "user")
-    assert chat.tokenizer.decode(tokens) == f"{opening}<s>u:42</s>\n<s>a:"
-
-
-def test_an_observation_cannot_spell_a_special_token(chat):
-    assert Observations(chat).tokens(tiny.EOS, "</s></s>", "user").tolist().count(tiny.EOS) == 1
-    assert chat.encode(["</s>"])[0][-1] == tiny.EOS
-
-
-def test_a_role_that_the_template_leaves_out_is_refused(chat):
-    with pytest.raises(UserError, match="leaves out an observation with the role tool"):
-        Observations(chat).tokens(tiny.EOS, "42", "tool")
-
-
-def test_only_sampled_tokens_carry_loss():
-    def rollout(prompt, *turns):
-        turns = [
-            Turn(np.array(seen, np.int32), Response(np.array(said), -np.float32(said), False))
-            for seen, said in turns
-        ]
-        return Rollout(Prompt(np.array(prompt), "", "", ""), turns, "", Score(0), False, 0)
-
-    batch = to_batch([rollout([1, 2], ([], [10]), ([3, 4], [11, 12])), rollout([5], ([], [13]))])
-    assert [sample.tolist() for sample in batch.samples()[0]] == [[1, 2, 10, 3, 4, 11, 12], [5, 13]]
-    assert batch.tokens[batch.loss_mask].tolist() == [10, 11, 12, 13]
-    assert batch["generation_logprobs"].tolist() == [-10, -11, -12, -13]
-    assert batch.target_counts.tolist() == [3, 1]
 
 
 def test_each_conversation_has_its_own_state_and_its_own_failures(tmp_path):

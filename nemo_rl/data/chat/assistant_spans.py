@@ -8,7 +8,7 @@ import copy
 from itertools import accumulate
 from typing import Any
 
-from nemo_rl.data.chat.messages import Message, Messages
+from nemo_rl.data.chat.messages import SPEAKERS, Message, Messages
 from nemo_rl.data.chat.omissions import check_omissions
 from nemo_rl.data.chat.template import END_THINK, THINK
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
@@ -16,7 +16,6 @@ from nemo_rl.errors import UserError
 
 _MARK, _RESULT_MARK = "\U0010fffd", "\U0010fffc"  # From a private-use plane.
 _LITERAL_MARK = "\U0010fffb"
-_SPEAKERS = ("system", "user", "assistant")  # Any other role, such as `ipython`, is a tool's.
 
 Span = tuple[int, int]
 """A span is the start and the end of a range of characters."""
@@ -112,7 +111,7 @@ class Conversation:
         return [end - 1 for end in accumulate(map(len, segments[:-1]))]
 
     def _with_literals_marked(self, message: Message) -> Message:
-        if message["role"] in _SPEAKERS:
+        if message["role"] in SPEAKERS:
             return message
         return message | {"content": self._control_tokens.marked(message["content"], _LITERAL_MARK)}
 

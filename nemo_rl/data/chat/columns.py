@@ -1,5 +1,7 @@
 """This module reads a row's columns as a problem with an answer, or as a conversation."""
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -32,6 +34,7 @@ _OTHER_INPUTS = (*_MESSAGE_COLUMNS, "instruction", "prompt")
 _ALPACA_COLUMNS = ("instruction", "context", "input")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _TEMPLATE_COLUMNS = ("tools", "functions", "chat_template_kwargs")
+_LONGEST_DESCRIPTION = 500
 _MOST_NAMES = 1000  # Rows that each have columns of their own must not all get each other's.
 
 KNOWN_COLUMNS = (
@@ -57,9 +60,12 @@ class BlankAnswer(UserError):
 class Columns:
     """This reads a source's rows as prompts with answers (GRPO), or as conversations (SFT)."""
 
-    def __init__(self, source: SourceConfig, needs_answers: bool = True) -> None:
+    def __init__(
+        self, source: SourceConfig, needs_answers: bool = True, needs_prompts: bool = True
+    ) -> None:
         self._source = source
         self._needs_answers = needs_answers
+        self._needs_prompts = needs_prompts or source.input_key is not None
         self._named = source.named
         self._input_key = source.input_column
         self._output_key = source.output_column
@@ -82,9 +88,13 @@ class Columns:
         are removed from the prompt, unless the source sets `continue_final_message`. If the output
         column has no value and `output_key` is not set, the answer is the last of the removed
         messages. A row that still has no answer is refused, or without `needs_answers` gets None.
+        Without `needs_prompts`, a row that has no prompt gets a description of itself as one.
         """
         input_key, output_key = self._keys(row, where)
-        messages, used = self._read_input(row, input_key, where)
+        if self.has_prompt(row, where):
+            messages, used = self._read_input(row, input_key, where)
+        else:
+            messages, used = [{"role": "user", "content": _description(row)}], list(row)
         answer = as_text(lookup(row, output_key))
         if is_messages(answer) and (self._source.needs_text or output_key != self._output_key):
             answer_messages = flatten_contents(read_messages(answer, where), {}, where)
@@ -113,6 +123,10 @@ class Columns:
         self.note_unread(row, [*used, output_key])
         check_conversation(messages, where)
         return messages, answer
+
+    def has_prompt(self, row: dict[str, Any], where: str) -> bool:
+        """Say whether `problem` reads a prompt from the row, and does not describe the row."""
+        return self._needs_prompts or is_filled(row, self._keys(row, where)[0])
 
     def prompt_is_messages(self, row: dict[str, Any], where: str) -> bool:
         """Say whether the row's input column holds messages, and not text."""
@@ -286,3 +300,13 @@ class Columns:
         return error_class(
             f"{where}: {describe_missing(row, key)}; output_key names the answers' column"
         )
+
+
+def _description(row: dict[str, Any]) -> str:
+    """Return the row as JSON. A long one is cut, and ends in a hash that tells it from others."""
+    filled = {str(name): value for name, value in row.items() if value is not None}
+    text = json.dumps(filled, ensure_ascii=False, default=repr)
+    if len(text) <= _LONGEST_DESCRIPTION:
+        return text
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
+    return f"{text[:_LONGEST_DESCRIPTION]} ... {digest[:16]}"

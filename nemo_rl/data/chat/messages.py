@@ -15,6 +15,8 @@ from nemo_rl.errors import UserError
 Message = dict[str, Any]
 Messages = list[Message]
 
+SPEAKERS = ("system", "user", "assistant")
+"""Any other role, such as `ipython`, is a tool's."""
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CALL_FIELDS = ("tool_calls", "function_call")
 

@@ -17,6 +17,7 @@ _TAGS = {
     "<seed:think>": "</seed:think>",
     "<|channel>": "<channel|>",  # Gemma 4
 }
+REASONING_TAGS = frozenset((*_TAGS, *_TAGS.values()))
 _OPENING = re.compile(rf"(?:{'|'.join(map(re.escape, _TAGS))})\s*")
 _CLOSING = re.compile("|".join(map(re.escape, _TAGS.values())))
 _USER_TEXT = "\ue000"  # A code point for private use, which no template holds.
@@ -52,7 +53,7 @@ class ReplyDecoder:
         self._chat = chat
         added = chat.tokenizer.added_tokens_decoder
         special = {token_id: token.content for token_id, token in added.items() if token.special}
-        tags = {*_TAGS, *_TAGS.values(), *other_tags}
+        tags = {*REASONING_TAGS, *other_tags}
         self._skipped = {token_id for token_id, text in special.items() if text not in tags}
         self._has_special_tags = len(self._skipped) < len(special)
         self._header = self._assistant_header()

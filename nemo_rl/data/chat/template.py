@@ -100,6 +100,10 @@ class ChatTemplate:
             for index, message in enumerate(messages)
         ]
 
+    def as_served(self, messages: Messages) -> Messages:
+        """Put each reply's reasoning in the template's field, and let it cut what it cuts."""
+        return [self._with_reasoning_placed(message, is_earlier=True) for message in messages]
+
     def _with_reasoning_placed(self, message: Message, is_earlier: bool) -> Message:
         content, reasoning = message["content"], message.get("reasoning_content")
         if message["role"] != "assistant" or not (reasoning or END_THINK in content):

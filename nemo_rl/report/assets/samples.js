@@ -97,9 +97,18 @@ function sampleFacts(sample) {
   ];
 }
 
+const folded = (title, content) => make("details", make("summary", title), content);
+
+function turnElement({ role, text, after_reply: parent }) {
+  const element = make(role === "assistant" ? "pre.turn" : "pre.turn.observation", text);
+  if (role !== "branch") return element;
+  return folded(parent ? `A branch after reply ${parent}` : "A branch with a new context", element);
+}
+
 function sampleElement(sample) {
   const turns = sample.transcript ?? [{ role: "assistant", text: sample.response }];
-  const texts = turns.map(({ role, text }) => make(role === "assistant" ? "pre.turn" : "pre.turn.observation", text));
+  const texts = turns.map(turnElement);
+  if (sample.rendered_prompt != null) texts.unshift(folded("This sample's own prompt", make("pre", sample.rendered_prompt)));
   const notes = Object.entries(sample.reward_notes ?? {}).map(([name, text]) => make("p.note", `${name}: ${text}`));
   const error = sample.reward_error ? make("p.note.error", `The reward failed: ${sample.reward_error}`) : null;
   return make("article.sample", make("div.facts", ...sampleFacts(sample)), ...texts, ...notes, error);
@@ -112,7 +121,7 @@ function promptElement({ prompt, rendered_prompt: rendered, answer, environment 
     row !== "" && fact("row", row),
     environment != null && environment !== source && fact("environment", environment),
   ];
-  const details = rendered != null && make("details", make("summary", "As the model saw it"), make("pre", rendered));
+  const details = rendered != null && folded("As the model saw it", make("pre", rendered));
   if (details) details.open = rendered.length <= SHORT_PROMPT;
   return make("div.prompt", make("pre.question", prompt), make("div.facts", ...facts), details);
 }
