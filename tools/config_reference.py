@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from nemo_rl.config.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
+from nemo_rl.config.ecosystem import OpenEnvConfig, VerifiersConfig
 from nemo_rl.config.env import OwnEnvConfig, RewardConfig
 from nemo_rl.config.mcp import McpServerConfig
 from nemo_rl.config.section import Section
@@ -63,6 +64,8 @@ def current_page() -> str:
             page += "".join(_rows(OwnEnvConfig, "YOUR_NAME."))
             page += "".join(_rows(RewardConfig, "YOUR_NAME.rewards.N."))
             page += "".join(_rows(McpServerConfig, "YOUR_NAME.mcp_servers.NAME."))
+            page += "".join(_rows(OpenEnvConfig, "YOUR_NAME.openenv."))
+            page += "".join(_rows(VerifiersConfig, "YOUR_NAME.verifiers."))
     for algorithm in ALGORITHMS:
         if algorithm != DEFAULT_ALGORITHM:
             page += f"\n### For {algorithm.upper()}\n\n"

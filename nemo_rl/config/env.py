@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS
+from nemo_rl.config.ecosystem import OpenEnvConfig, VerifiersConfig
 from nemo_rl.config.mcp import McpServerConfig
 from nemo_rl.config.section import Count, Name, Number, Positive, Section
 from nemo_rl.errors import did_you_mean
@@ -20,6 +21,8 @@ _KINDS: dict[str, Kind] = {
     "tools": "tools",
     "mcp_servers": "tools",
     "agent": "agent",
+    "openenv": "class",
+    "verifiers": "agent",
 }
 """Each of these keys makes an environment converse with the model, in the way that it maps to."""
 _DEFAULT_MAX_TURNS = 100
@@ -139,6 +142,10 @@ class OwnEnvConfig(CallConfig):
     """This names your agent, which calls the policy through an OpenAI-compatible endpoint, as
     `path/to/file.py:function` or `module:function`.
     """
+    openenv: OpenEnvConfig | None = None
+    """The model plays the environment of this OpenEnv server."""
+    verifiers: VerifiersConfig | None = None
+    """The model plays this taskset of the `verifiers` library."""
     kwargs: dict[str, Any] = {}
     """These keyword arguments are also passed to the class or the agent."""
     max_turns: Count | None = None
@@ -163,7 +170,7 @@ class OwnEnvConfig(CallConfig):
     @property
     def needs_prompts(self) -> bool:
         """It is false if the environment writes the first message itself, from the row."""
-        return self.kind != "agent"
+        return self.kind != "agent" and not self.openenv
 
     def turn_limit(self, max_rollout_turns: int) -> int:
         """Return how often the policy may reply in an episode, given `grpo.max_rollout_turns`."""

@@ -82,7 +82,7 @@ class Instances:
         self.traits, self._is_async = loaded.description, loaded.is_async
         width = self._spec.concurrency if self._is_async else self._size
         if self.traits.has_limited_sessions:
-            width = min(width, self._spec.concurrency)
+            width = min(width, self._spec.most_open)
         self._judging = asyncio.Semaphore(width)
         return self.traits.needs
 

@@ -117,6 +117,8 @@ class EnvironmentSpec:
     rewards: Sequence[RewardSpec]
     environment_class: Target | None = None
     tools: ToolsSpec | None = None
+    capacity: int | None = None
+    """If the class's sessions are on a server, it holds this many, up to `concurrency`."""
 
     @classmethod
     def of(cls, name: str, config: EnvConfig) -> Self:
@@ -129,6 +131,8 @@ class EnvironmentSpec:
             ]
             if own.kind == "tools":
                 return cls(own, rewards, tools=ToolsSpec.of(key, own))
+            if own.openenv:
+                return cls._of_openenv(f"{key}.openenv", own, rewards)
             if own.class_path is None:
                 return cls(own, rewards)
             return cls(own, rewards, Target(f"{key}.class_path", own.class_path, own.kwargs))
@@ -140,6 +144,24 @@ class EnvironmentSpec:
         by_line = config.math.math_verify_impl == "dapo_math_verify"
         target = Target("env_name", "answer_line" if by_line else "math")
         return cls(config.math, [RewardSpec(target)])
+
+    @classmethod
+    def _of_openenv(cls, key: str, own: OwnEnvConfig, rewards: Sequence[RewardSpec]) -> Self:
+        """Ask the server what it accepts. This raises UserError if it does not answer."""
+        # Every reward's process imports this module, and needs no HTTP client.
+        from nemo_rl.environments.openenv.survey import survey
+
+        assert own.openenv
+        actions, capacity = survey(key, own.openenv, own.concurrency, own.timeout_seconds)
+        # The rest of the time limit is left for `reset` itself.
+        kwargs = {"config": own.openenv, "actions": actions, "patience": 0.8 * own.timeout_seconds}
+        target = Target(key, "nemo_rl.environments.openenv.environment:OpenEnv", kwargs)
+        return cls(own, rewards, target, capacity=capacity)
+
+    @property
+    def most_open(self) -> int:
+        """A class that `has_limited_sessions` may have this many instances open."""
+        return self.capacity or self.concurrency
 
     @property
     def concurrency(self) -> int:
