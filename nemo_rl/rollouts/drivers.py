@@ -40,8 +40,7 @@ class Drivers:
                 if not ending.score.is_lost:
                     break
                 restarts += 1
-        if restarts:
-            episode.counts["episode_restarts"] = restarts
+        episode.counts["episode_restarts"] = restarts
         score = ending.score
         self._tracebacks.show_if_new(score.traceback, prompt, "The environment")
         if not episode.turns:

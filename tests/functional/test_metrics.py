@@ -19,6 +19,8 @@ IN_THE_ASYNC_RUN = (
     "train/unscored_samples",
     "train/*_trajectory_age",
     "train/stale_kl_error",
+    "train/extra_branches",
+    "train/episode_restarts",
     "timing/train/mismatch_probe",
 )
 IN_SFT = ("validation/val_loss", "train/router_aux_loss", "train/expert_load/*")

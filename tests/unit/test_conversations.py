@@ -106,6 +106,7 @@ def test_every_kind_of_bad_call_becomes_an_observation_and_a_count():
         "train/tool_errors": 1,
         "train/malformed_tool_calls": 1,
         "train/extra_branches": 0,
+        "train/episode_restarts": 0,
     }
 
 
