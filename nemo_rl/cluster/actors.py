@@ -27,6 +27,7 @@ P = ParamSpec("P")
 _PING_SECONDS = 3
 _DYING_SECONDS = 30
 _ASKING_SECONDS = 30
+_LAST_CALLS_SECONDS = 40
 
 
 class ActorFailed(Exception):
@@ -105,6 +106,7 @@ class _Watch:
     """These are the calls that coroutines are waiting for."""
     last_answer: float = 0.0
     """This is the `time.monotonic` at which a coroutine last got an answer."""
+    last_calls: list[Callable[[], Pending[None]]] = field(default_factory=list)
 
 
 _watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
@@ -123,7 +125,10 @@ def watching_actors(seconds: float) -> Iterator[None]:
     watch = _Watch(seconds)
     token = _watch.set(watch)
     try:
-        yield
+        try:
+            yield
+        finally:
+            futures.wait([call().future for call in watch.last_calls], _LAST_CALLS_SECONDS)
     except ActorFailed as error:
         deaths = [] if isinstance(error, ActorDied) else _ping_all(watch.actors, _PING_SECONDS)
         for actor in watch.actors:
@@ -140,6 +145,15 @@ def add_to_watch(actor: Killable) -> None:
     """Have the enclosing `watching_actors`, if there is one, look after `actor`."""
     if watch := _watch.get():
         watch.actors.append(actor)
+
+
+def call_at_end(actor: Actor[T], method: Callable[[T], None]) -> None:
+    """Let `actor` clean up when the enclosing `watching_actors` ends, for whatever reason.
+
+    The call runs before any actor is killed. If it fails or takes too long, the run ends anyway.
+    """
+    if watch := _watch.get():
+        watch.last_calls.append(lambda: actor.call_in_background(method))
 
 
 def results(calls: Sequence[Pending[R]]) -> list[R]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 
-from nemo_rl.cluster.actors import Actor, Pending, results
+from nemo_rl.cluster.actors import Actor, Pending, call_at_end, results
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.env import EnvConfig
 from nemo_rl.data.prompts import Prompt
@@ -64,6 +64,9 @@ class Environments:
         self._traits = dict(zip(self._actors, traits, strict=True))
         schemas = results([actor.call(Scorer.tool_schemas) for actor in self._actors.values()])
         self._tool_schemas = dict(zip(self._actors, schemas, strict=True))
+        for actor, of_class in zip(self._actors.values(), traits, strict=True):
+            if of_class and "close" in of_class.methods:
+                call_at_end(actor, Scorer.close_all_conversations)
         for source in sources:
             check_rows(source, self._needs.get(source.config.environment, []))
 

@@ -9,7 +9,7 @@ closed. That ends any thread or program that the call left running.
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -59,8 +59,6 @@ class Instances:
     A call to a class with an `async` method holds `in_flight` while it runs.
     """
 
-    traits: Traits
-
     def __init__(
         self, target: Target, spec: EnvironmentSpec, size: int, in_flight: asyncio.Semaphore
     ) -> None:
@@ -79,7 +77,9 @@ class Instances:
     async def wait_until_loaded(self) -> Needs:
         """Return the class's needs, or raise UserError or WorkerDied. Await this first."""
         loaded = await self._processes[0].worker.wait_until_loaded()
-        self.traits, self._is_async = loaded.description, loaded.is_async
+        self.traits: Traits = loaded.description
+        self._is_async = loaded.is_async
+        # With a plain class, each reply that `judge` gets can then have a process to itself.
         width = self._spec.concurrency if self._is_async else self._size
         if self.traits.has_limited_sessions:
             width = min(width, self._spec.most_open)
@@ -115,7 +115,10 @@ class Instances:
         return score
 
     async def shut_down(self) -> None:
-        """End the calls that are running, close every instance, and then kill the processes."""
+        """End the calls that are running, close every instance, and then kill the processes.
+
+        The calls that this ends, and all later ones, are cancelled. They must not get a score.
+        """
         self._is_shut = True
         left = [it for process in self._processes for it in process.conversations]
         if left and "close" in self.traits.methods:
@@ -200,24 +203,32 @@ class Instances:
             )
 
     async def _call(self, conversation: _Conversation, method: str, *args: Any) -> Score:
-        process, number = conversation.process, conversation.number
+        """Call a method of the conversation's instance, as soon as it is the call's turn."""
+        process = conversation.process
         async with conversation.turn, self._in_flight if self._is_async else process.turn:
-            if conversation.is_closed and method == "close":
-                return Score(0.0)
-            if conversation.is_closed or (self._is_shut and method != "close"):
-                return Score(0.0, "the conversation has been closed")
-            conversation.is_closed = method == "close"
-            if not process.worker.failure:
-                conversation.method = method
-                try:
-                    with suppress(WorkerEnded):
-                        score: Score = await process.worker.send(number, (number, method, args))
-                        return score
-                except TimeoutError as error:
-                    return Score(0.0, self._described(error))
-                finally:
-                    conversation.method = None
-        return self._after_death(conversation)
+            if method == "close":
+                was_closed, conversation.is_closed = conversation.is_closed, True
+                return Score(0.0) if was_closed else await self._send(conversation, method, args)
+            if not (self._is_shut or conversation.is_closed):
+                score = await self._send(conversation, method, args)
+                if not self._is_shut:
+                    return score
+        raise asyncio.CancelledError
+
+    async def _send(self, conversation: _Conversation, method: str, args: tuple[Any, ...]) -> Score:
+        worker, number = conversation.process.worker, conversation.number
+        if worker.failure:
+            return self._after_death(conversation)
+        conversation.method = method
+        try:
+            score: Score = await worker.send(number, (number, method, args))
+        except TimeoutError as error:
+            return Score(0.0, self._described(error))
+        except WorkerEnded:
+            return self._after_death(conversation)
+        finally:
+            conversation.method = None
+        return score
 
     def _after_death(self, conversation: _Conversation) -> Score:
         worker = conversation.process.worker

@@ -49,6 +49,9 @@ def _score_of_observations(method: str, observations: Sequence[Observation]) -> 
         if len(role := str(observation.role)) > _LONGEST_ROLE:
             shown = excerpt(role)
             return Score(0.0, f"{method} gave a role of over {_LONGEST_ROLE} characters: {shown}")
+        if not isinstance(observation.text, str):
+            kind = excerpt(repr(type(observation.text).__name__))
+            return Score(0.0, f"{method} gave an Observation of {kind}; its text must be a str")
         # Copy the observation with plain types, so the controller needs none of the user's classes.
         # Encoding the text also fails here, and not in the controller, on half a surrogate pair.
         plain.append(Observation(str.encode(observation.text).decode(), score.reward, role))

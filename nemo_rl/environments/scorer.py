@@ -84,6 +84,11 @@ class Scorer:
         assert self._instances
         self._start(self._instances.close(conversation)).result()
 
+    def close_all_conversations(self) -> None:
+        """Close every open instance, since the run is ending. No more can be opened."""
+        assert self._instances
+        self._start(self._instances.shut_down()).result()
+
     def tool_schemas(self) -> list[Schema]:
         """Return what the model is told of each tool."""
         return self._toolbox.schemas if self._toolbox else []

@@ -116,7 +116,8 @@ class _MeteredLoop(asyncio.SelectorEventLoop):
         account = _account.get(_Account(0))
         self._pulse.call = account.number
         self._pulse.time = began = time.monotonic()
-        callback(*args)
+        with suppress(OutOfTime):
+            callback(*args)
         self._pulse.call = 0
         self._pulse.time = ended = time.monotonic()
         account.seconds += ended - began
