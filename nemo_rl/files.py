@@ -5,10 +5,11 @@ import gzip
 import json
 import lzma
 import os
+import resource
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -125,3 +126,10 @@ def make_folder(path: Path, key: str) -> Path:
             f"{key}: cannot write to the folder {folder}: {error.strerror}; name another"
         ) from error
     return folder
+
+
+def allow_many_open_files() -> None:
+    """Raise this process's limit on open files as far as it may. Often it starts at only 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports no limit, and then refuses that value.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

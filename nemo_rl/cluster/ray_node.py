@@ -9,17 +9,16 @@ autoscaler or Ray Client's server. `HOST` is the head's IP address, as the other
 
 import argparse
 import os
-import resource
 from unittest.mock import patch
 
 from nemo_rl.cluster.runtime import ray, ray_start, without_api_server
+from nemo_rl.files import allow_many_open_files
 
 
 def run_node(address: str, is_head: bool) -> None:
     """Run the head at `address`, or a node that joins it."""
     # The head keeps a socket open for each process of the cluster, and the usual limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_open_files()
     # Ray would start a worker for each core. No actor could use one, as each has its own variables.
     os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
 

@@ -55,13 +55,13 @@ class SampleArguments:
         offered = [name for name in _OF_A_SAMPLE if name not in taken]
         # A bare `(*args, **kwargs)` is a decorator's wrapper, whose function may take nothing more.
         is_wrapper = self._by_position and not _names(signature, (*_BY_POSITION, *_BY_NAME))
-        self._by_name = [] if is_wrapper else _accepted(signature, offered)
+        self._by_name = [] if is_wrapper else accepted_names(signature, offered)
         if not self._by_position:
-            _refuse_unknown(_required(signature), [*offered, *self._kwargs])
+            _refuse_unknown(required_names(signature), [*offered, *self._kwargs])
         signature.bind(*self._by_position, **dict.fromkeys(self._by_name), **self._kwargs)
         renames_answer = bool(self._by_position) and "answer" not in signature.parameters
         self.needs = Needs(
-            answer=renames_answer or "answer" in _required(signature, self._kwargs),
+            answer=renames_answer or "answer" in required_names(signature, self._kwargs),
             raw_response="raw_response" in self._by_name,
         )
 
@@ -81,7 +81,7 @@ class GroupArguments:
     def __init__(self, signature: Signature, spec: RewardSpec) -> None:
         self._signature = signature
         self._kwargs = spec.target.kwargs
-        required = _required(signature, self._kwargs)
+        required = required_names(signature, self._kwargs)
         if "prompt" in required or "completion" in required:
             raise UserError(
                 "with per: group, it gets `prompts` and `completions`, and no `prompt` or "
@@ -113,7 +113,7 @@ class GroupArguments:
             "trainer_state": problem.trainer_state,
             **loggers,
         }
-        accepted = {name: offered[name] for name in _accepted(self._signature, offered)}
+        accepted = {name: offered[name] for name in accepted_names(self._signature, offered)}
         return accepted | deepcopy(dict(self._kwargs))
 
 
@@ -169,14 +169,14 @@ def _names(signature: Signature, kinds: Collection[Any]) -> list[str]:
     return [name for name, parameter in signature.parameters.items() if parameter.kind in kinds]
 
 
-def _accepted(signature: Signature, offered: Collection[str]) -> list[str]:
+def accepted_names(signature: Signature, offered: Collection[str]) -> list[str]:
     """Return those of the `offered` names that the function takes as keyword arguments."""
     if _names(signature, [Parameter.VAR_KEYWORD]):
         return list(offered)
     return [name for name in _names(signature, _BY_NAME) if name in offered]
 
 
-def _required(signature: Signature, given: Collection[str] = ()) -> list[str]:
+def required_names(signature: Signature, given: Collection[str] = ()) -> list[str]:
     """Return the names of the parameters that have no default, and are not among `given`."""
     return [
         name

@@ -15,7 +15,13 @@ _MOST_TRACEBACK_PARTS = 100
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # This spares \t and \n.
 _CALLERS = {
     str(Path(__file__).parent / name)
-    for name in ("rewards.py", "turns.py", "tools/toolbox.py", "tools/functions.py")
+    for name in (
+        "rewards.py",
+        "turns.py",
+        "tools/toolbox.py",
+        "tools/functions.py",
+        "agents/function.py",
+    )
 }
 
 

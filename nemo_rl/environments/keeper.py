@@ -16,9 +16,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn
 
 import psutil  # type: ignore[import-untyped]
@@ -65,6 +66,15 @@ class WorkerProcess:
         with suppress(OSError):  # If it has just died, `receive` says so.
             self._calls.send_bytes(pickled)
 
+    def send_connections(self, connections: Sequence[Connection]) -> bool:
+        """Send copies for the worker's `receive_connection`. Return False if it has ended."""
+        try:
+            for connection in connections:
+                send_handle(self._calls, connection.fileno(), self._keeper.pid or 0)
+        except OSError:
+            return False
+        return True
+
     def receive(self) -> Any:
         """Wait for the worker's next message, or raise WorkerDied once its programs are gone."""
         with suppress(EOFError, OSError):
@@ -91,8 +101,19 @@ class WorkerProcess:
             os.killpg(self._keeper.pid, signal.SIGKILL)
 
 
+def receive_connection(calls: Connection) -> Connection:
+    """Wait for one connection from `send_connections`. No program that is started inherits it."""
+    descriptor = recv_handle(calls)
+    os.set_inheritable(descriptor, False)
+    return Connection(descriptor)
+
+
 def _run_keeper(serve: bytes, pulse: Pulse, calls: Connection, lifeline: Connection) -> None:
-    """Fork the worker, wait until it ends, and then kill whatever it left running."""
+    keep(lambda: pickle.loads(serve)(calls, pulse), lifeline)
+
+
+def keep(work: Callable[[], None], lifeline: Connection) -> NoReturn:
+    """Become a keeper: fork a worker for `work`, wait until it ends, and kill whatever it left."""
     # A signal to the whole job or to the owner's process group must not end the keeper early.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     os.setsid()
@@ -100,7 +121,7 @@ def _run_keeper(serve: bytes, pulse: Pulse, calls: Connection, lifeline: Connect
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     if not (worker := os.fork()):
         lifeline.close()
-        _run_worker(serve, pulse, calls)
+        _run_worker(work)
 
     def kill_when_cut_off() -> None:
         lifeline.poll(None)  # The owner has asked, or has died.
@@ -109,14 +130,26 @@ def _run_keeper(serve: bytes, pulse: Pulse, calls: Connection, lifeline: Connect
     threading.Thread(target=kill_when_cut_off, daemon=True).start()
     while (ended := os.wait())[0] != worker:
         pass  # That was an adopted program.
-    while _kill_descendants():  # A program may start another just before it is killed.
+    # A program may start another just before it is killed.
+    while _reap_children() and _kill_descendants():
         time.sleep(0.01)
-    with suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+    _reap_children()
     with suppress(OSError):
         lifeline.send(os.waitstatus_to_exitcode(ended[1]))
     os._exit(0)
+
+
+def _reap_children() -> bool:
+    """Reap the children that have ended, and say whether any is left.
+
+    This is far cheaper than a search for descendants, which reads every process of the machine.
+    """
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _kill_descendants() -> bool:
@@ -130,10 +163,10 @@ def _kill_descendants() -> bool:
     return any_running
 
 
-def _run_worker(serve: bytes, pulse: Pulse, calls: Connection) -> NoReturn:
+def _run_worker(work: Callable[[], None]) -> NoReturn:
     try:
         _outlast_sigterm()
-        pickle.loads(serve)(calls, pulse)
+        work()
     except (EOFError, ConnectionError):
         pass  # The owner has died.
     except Exception:

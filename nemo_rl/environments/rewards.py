@@ -71,18 +71,7 @@ class _Reward:
         raise NotImplementedError
 
     def _score_of(self, result: Any, logged: Mapping[Any, Any]) -> Score:
-        """Read one sample's result, which is a number, a map or None."""
-        if isinstance(result, Mapping):
-            if "reward" not in result:
-                keys = excerpt(repr(list(result)))
-                return Score(0.0, f"{_RETURNED} a map with no `reward`, only the keys {keys}")
-            logged = {**logged, **{key: result[key] for key in result if key != "reward"}}
-            result = result["reward"]
-        if len(logged) > _MOST_EXTRAS:
-            return Score(0.0, f"{_RETURNED} {len(logged)} values to log; at most {_MOST_EXTRAS}")
-        if self._does_not_apply(result):
-            return _with_logged(Score(0.0, unscored=True), logged)
-        return _with_logged(finite_score(result, _RETURNED), logged)
+        return read_result(result, logged, self._does_not_apply, _RETURNED)
 
     def _does_not_apply(self, reward: Any) -> bool:
         return reward is None and self._spec.name is not None
@@ -130,6 +119,23 @@ class _GroupReward(_Reward):
     def _does_not_apply(self, reward: Any) -> bool:
         # TRL reads NaN as None, since a tensor or an array cannot hold None.
         return reward is None or (hasattr(reward, "__float__") and math.isnan(reward))
+
+
+def read_result(
+    result: Any, logged: Mapping[Any, Any], does_not_apply: Callable[[Any], bool], origin: str
+) -> Score:
+    """Read one sample's result, which is a number, a map or None. Errors begin with `origin`."""
+    if isinstance(result, Mapping):
+        if "reward" not in result:
+            keys = excerpt(repr(list(result)))
+            return Score(0.0, f"{origin} a map with no `reward`, only the keys {keys}")
+        logged = {**logged, **{key: result[key] for key in result if key != "reward"}}
+        result = result["reward"]
+    if len(logged) > _MOST_EXTRAS:
+        return Score(0.0, f"{origin} {len(logged)} values to log; at most {_MOST_EXTRAS}")
+    if does_not_apply(result):
+        return _with_logged(Score(0.0, unscored=True), logged)
+    return _with_logged(finite_score(result, origin), logged)
 
 
 def _with_logged(score: Score, logged: Mapping[Any, Any]) -> Score:

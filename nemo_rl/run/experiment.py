@@ -83,7 +83,7 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
         name = source.get("env_name") or "math"
         settings = config["env"].get(name, {})
         terms = [term_of(entry) for entry in settings.get("rewards", [])]
-        if target := settings.get("reward") or settings.get("class_path"):
+        if target := settings.get("reward") or settings.get("class_path") or settings.get("agent"):
             return [identify(target), _without_credentials(settings.get("kwargs")), *terms]
         tools = [identify(target) for target in settings.get("tools", [])]
         tools += [_server_settings(server) for server in settings.get("mcp_servers", {}).values()]

@@ -179,6 +179,21 @@ def test_the_code_of_a_tool_or_of_its_server_counts_but_not_the_servers_key(run,
         resume("first-one")
 
 
+def test_the_code_and_the_kwargs_of_an_agent_count(run, tmp_path):
+    def resume(*changes, accuracies=()):
+        own = "env.mine={agent: agent.py:run, kwargs: {depth: 1}}", "data.default.env_name=mine"
+        run(*own, "env.python.reward=null", *changes, accuracies=accuracies)
+
+    (tmp_path / "agent.py").write_text("def run(depth): return 1\n")
+    resume(accuracies=[0, 0])
+    resume("env.mine.timeout_seconds=5")
+    with pytest.raises(UserError, match="differs in its reward"):
+        resume("env.mine.kwargs.depth=2")
+    edit("agent.py", "1", "2")(tmp_path)
+    with pytest.raises(UserError, match="differs in its reward"):
+        resume()
+
+
 def test_a_term_counts_by_what_it_pays_and_not_by_its_name_or_its_server(run, tmp_path):
     (tmp_path / "rubric.txt").write_text("Be brief.")
     shutil.copy(tmp_path / "reward.py", tmp_path / "moved.py")
