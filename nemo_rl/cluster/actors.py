@@ -156,6 +156,15 @@ def call_at_end(actor: Actor[T], method: Callable[[T], None]) -> None:
         watch.last_calls.append(lambda: actor.call_in_background(method))
 
 
+def note_progress() -> None:
+    """Tell `coroutine_result` that the run has not hung, although no actor has answered.
+
+    Call it only while waiting for something that has a time limit of its own.
+    """
+    if watch := _watch.get():
+        watch.last_answer = time.monotonic()
+
+
 def results(calls: Sequence[Pending[R]]) -> list[R]:
     """Block until all `calls` have returned, and give their results in order.
 

@@ -37,3 +37,6 @@ class Cluster(Protocol):
 
     def rendezvous(self, node: int) -> str:
         """Return the address at which a new process group meets, given the node of its rank 0."""
+
+    def controller_address(self, node: int) -> str:
+        """Return the IP address at which `node` reaches the controller: loopback if that does."""

@@ -112,6 +112,9 @@ class InProcessCluster:
     def rendezvous(self, node: int) -> str:
         return (self._scratch / uuid.uuid4().hex).as_uri()
 
+    def controller_address(self, node: int) -> str:
+        return "127.0.0.1"
+
 
 @contextmanager
 def in_process_cluster(device_type: DeviceType, scratch: Path) -> Iterator[InProcessCluster]:

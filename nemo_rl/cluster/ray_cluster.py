@@ -102,6 +102,11 @@ class RayCluster:
         port = self.probes[node].call(NodeProbe.hold_port).result()
         return f"tcp://{self.nodes[node].address}:{port}"
 
+    def controller_address(self, node: int) -> str:
+        own: str = ray.util.get_node_ip_address()
+        is_here = not cluster_address() or own == self.nodes[node].address
+        return "127.0.0.1" if is_here else own
+
     def _hold_caches(self) -> list[Caches]:
         count = len(self.probes)
         if self.device_type == "cpu":  # No kernel is compiled.

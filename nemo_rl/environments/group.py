@@ -8,6 +8,7 @@ from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.env import EnvConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.data.sources.source import Source
+from nemo_rl.environments.agents.function import AgentCall
 from nemo_rl.environments.arguments import Needs
 from nemo_rl.environments.instances import FinishReason
 from nemo_rl.environments.row_checks import check_rows
@@ -37,6 +38,7 @@ class Environments:
         self._needs: dict[str, list[tuple[Target, Needs]]] = {}
         self._traits: dict[str, Traits | None] = {}
         self._tool_schemas: dict[str, list[Schema]] = {}
+        self._cluster = cluster
         self._loop = cluster.loop
         self._opening_alone = {
             name: asyncio.Semaphore(spec.scoring.num_workers) for name, spec in self._specs.items()
@@ -130,6 +132,23 @@ class Environments:
     def call_tool(self, prompt: Prompt, name: str, arguments: Arguments) -> Pending[ToolResult]:
         """Start one of the model's tool calls. Every failure of the tool is a result too."""
         return self._actors[prompt.env_name].call(Scorer.call_tool, name, arguments)
+
+    @property
+    def controller_address(self) -> str:
+        """Agents reach this process at this address. Like all scorers, they run on node 0."""
+        return self._cluster.controller_address(node=0)
+
+    def run_agent(self, prompt: Prompt, base_url: str, api_key: str, model: str) -> Pending[Score]:
+        """Start an episode of the prompt's agent. It has no time limit; see `stop_agent`.
+
+        Each takes one of the actor's threads, so the caller must keep to `concurrency` at a time.
+        """
+        call = AgentCall(base_url, api_key, model, prompt.row)
+        return self._actors[prompt.env_name].call(Scorer.run_agent, call)
+
+    def stop_agent(self, prompt: Prompt, api_key: str) -> Pending[None]:
+        """Start to kill the episode that has this key, if it is running."""
+        return self._actors[prompt.env_name].call(Scorer.stop_agent, api_key)
 
     def score(
         self, prompt: Prompt, replies: Sequence[Reply], earned: Sequence[Score] | None = None

@@ -1,7 +1,7 @@
-"""This module defines the scorer, the actor that runs one environment's class, tools and rewards.
+"""This module defines the scorer, the actor that runs the code of one environment.
 
-Each of those runs in its own pool of child processes that can be killed, so that no reply can
-freeze a run. A scorer needs no cluster: it also works as a plain object.
+Its class, tools, agent and rewards each run in child processes that can be killed, so that no reply
+can freeze a run. A scorer needs no cluster: it also works as a plain object.
 """
 
 import asyncio
@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 
 from nemo_rl.cluster.event_loop import background_loop
 from nemo_rl.config.env import CLASS_TERM
+from nemo_rl.environments.agents.function import AgentCall
+from nemo_rl.environments.agents.runner import AgentRunner
 from nemo_rl.environments.arguments import Needs
 from nemo_rl.environments.instances import FinishReason, Instances
 from nemo_rl.environments.keeper import WorkerDied
@@ -34,7 +36,7 @@ R = TypeVar("R")
 class Scorer:
     """The scorer judges one environment's replies. Any thread may call it. A failed call scores 0.
 
-    Building it raises UserError if the class, a tool or a reward cannot be loaded or called.
+    Building it raises UserError if any of the user's code cannot be loaded or called.
     """
 
     def __init__(self, spec: EnvironmentSpec, cores: int) -> None:
@@ -43,6 +45,7 @@ class Scorer:
         """There is one for each reward, by its target's key."""
         self._instances: Instances | None = None
         self._toolbox: Toolbox | None = None
+        self._agent: AgentRunner | None = None
         self._needs: list[tuple[Target, Needs]] = []
         self._in_flight = asyncio.Semaphore(spec.concurrency)
         self._lock = threading.Lock()
@@ -98,6 +101,16 @@ class Scorer:
         assert self._toolbox
         return self._start(self._toolbox.call(name, arguments)).result()
 
+    def run_agent(self, call: AgentCall) -> Score:
+        """Run one episode of the agent, until it ends or `stop_agent` kills it."""
+        assert self._agent
+        return self._agent.run(call)
+
+    def stop_agent(self, api_key: str) -> None:
+        """Start to kill the episode that has this key, if it is running."""
+        assert self._agent
+        self._agent.stop(api_key)
+
     def score(
         self, problem: Problem, replies: Sequence[Reply], earned: Sequence[Score] | None = None
     ) -> list[Score]:
@@ -109,8 +122,8 @@ class Scorer:
     ) -> Future[list[Score]]:
         """Start to give a group's samples their final scores.
 
-        `earned` holds what the class gave each sample over the turns that `step` ran. Without it,
-        any class is asked to judge each reply as the only turn.
+        `earned` holds what the class or the agent gave each sample. Without it, any class is asked
+        to judge each reply as the only turn.
         """
         return self._start(self._score(problem, replies, earned))
 
@@ -139,6 +152,9 @@ class Scorer:
         if spec.environment_class:
             self._instances = Instances(spec.environment_class, spec, size, self._in_flight)
             loading.append((spec.environment_class, self._instances))
+        if spec.agent:
+            self._agent = AgentRunner(spec.agent)
+            await asyncio.to_thread(self._agent.wait_until_loaded)
         if spec.tools:
             self._toolbox = Toolbox(spec.tools, size, spec.scoring.timeout_seconds, self._in_flight)
             await self._toolbox.wait_until_loaded()
@@ -154,6 +170,8 @@ class Scorer:
             await self._instances.shut_down()
         if self._toolbox:
             self._toolbox.close()
+        if self._agent:
+            self._agent.close()
         for pool in self._pools.values():
             pool.close()
 

@@ -117,6 +117,7 @@ class EnvironmentSpec:
     rewards: Sequence[RewardSpec]
     environment_class: Target | None = None
     tools: ToolsSpec | None = None
+    agent: Target | None = None
     capacity: int | None = None
     """If the class's sessions are on a server, it holds this many, up to `concurrency`."""
 
@@ -131,6 +132,8 @@ class EnvironmentSpec:
             ]
             if own.kind == "tools":
                 return cls(own, rewards, tools=ToolsSpec.of(key, own))
+            if own.agent:
+                return cls(own, rewards, agent=Target(f"{key}.agent", own.agent, own.kwargs))
             if own.openenv:
                 return cls._of_openenv(f"{key}.openenv", own, rewards)
             if own.class_path is None:

@@ -15,8 +15,9 @@ import pytest
 from nemo_rl.environments.agents.function import AgentCall
 from nemo_rl.environments.agents.runner import AgentRunner
 from nemo_rl.environments.spec import Target
-from nemo_rl.environments.types import Score
+from nemo_rl.environments.types import Problem, Score
 from nemo_rl.errors import UserError
+from tests.scoring import open_scorer, replies
 
 URL = "http://127.0.0.1:1/v1"
 AGENT = """
@@ -248,3 +249,16 @@ def test_an_agent_that_could_not_be_called_is_refused_as_it_loads(
 ):
     with pytest.raises(UserError, match=message), open_runner(tmp_path, source, **kwargs):
         pass
+
+
+@pytest.mark.slow
+def test_beside_rewards_the_agent_s_result_is_a_term_that_may_not_apply(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "agent.py").write_text("def run(row, bonus): return row['result'] and bonus")
+    rewards = [{"path": "first_integer", "weight": 0.5}]
+    with open_scorer("mine", agent="agent.py:run", kwargs={"bonus": 2}, rewards=rewards) as scorer:
+        calls = [AgentCall(URL, "key", "policy", {"result": result}) for result in (True, None)]
+        earned = [scorer.run_agent(call) for call in calls]
+        paid, unpaid = scorer.score(Problem("", "7"), replies(["7", "7"]), earned)
+    assert (paid.reward, paid.terms["environment"]) == (2.5, 2)
+    assert (unpaid.reward, unpaid.terms["environment"], unpaid.unscored) == (0.5, None, False)
