@@ -28,7 +28,7 @@ class SourceConfig(Section):
     """
     data_path: Name | None = None
     """The rows come from this file, glob, folder or hub data set. With a built-in data set, this is
-    a local copy of it.
+    a local copy of it. With neither key, an OpenEnv or verifiers environment gives the rows.
     """
     input_key: Name | None = None
     """This column holds the prompts. With null, it is the built-in data set's column, or else
@@ -88,8 +88,15 @@ class SourceConfig(Section):
         return NAMED_SETS[self.dataset_name or "ResponseDataset"]
 
     @property
+    def names_data(self) -> bool:
+        """If this is false, the rows can only come from the source's environment."""
+        return bool(self.data_path or self.dataset_name)
+
+    @property
     def display_name(self) -> str:
-        """This is `name`, or else the built-in data set's name, or else the stem of `data_path`."""
+        """This is `name`, or else the name of its built-in data set, file or environment."""
+        if not self.names_data:
+            return self.name or self.environment
         is_own = self.dataset_name in (None, "ResponseDataset", "openai_format")
         default = _stem(self.data_path or "") if is_own else self.dataset_name
         return self.name or default or ""

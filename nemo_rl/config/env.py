@@ -151,6 +151,7 @@ class OwnEnvConfig(CallConfig):
     max_turns: Count | None = None
     """The policy replies at most this many times in an episode. With null, the limit is
     `grpo.max_rollout_turns`. If that is 1, every environment but a `class_path` gets 100.
+    With null, `verifiers` always gets 100.
     """
     keep_reasoning: bool = False
     """If true, the model sees its earlier replies as it sampled them, even where the chat template
@@ -176,7 +177,7 @@ class OwnEnvConfig(CallConfig):
         """Return how often the policy may reply in an episode, given `grpo.max_rollout_turns`."""
         if self.kind is None:
             return 1
-        if max_rollout_turns > 1 or self.class_path:
+        if (max_rollout_turns > 1 and not self.verifiers) or self.class_path:
             return self.max_turns or max_rollout_turns
         return self.max_turns or _DEFAULT_MAX_TURNS
 

@@ -108,7 +108,7 @@ class PromptReader:
 
     def __init__(self, source: SourceConfig, chat: ChatTokenizer, limits: PromptLimits) -> None:
         # A named set from the hub always has answers, and drops the few rows that lack one.
-        own = limits.environments.get(source.environment)
+        own = self.environment = limits.environments.get(source.environment)
         is_optional = own is not None and not source.named.hub_name
         self._is_sent = own is None or own.needs_prompts
         self._has_own_tools = own is not None and own.kind == "tools"

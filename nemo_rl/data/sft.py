@@ -10,6 +10,7 @@ import torch
 from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.packing import Image
 from nemo_rl.config.data import SourceConfig
+from nemo_rl.config.env import OwnEnvConfig
 from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.data.chat.assistant_spans import Conversation, Span
 from nemo_rl.data.chat.columns import Columns
@@ -93,6 +94,7 @@ class _ExampleReader:
     ) -> None:
         self.columns = Columns(source)
         self.keeps_columns = False
+        self.environment: OwnEnvConfig | None = None
         self._prompt_template = PromptTemplate(source)
         self._source = source
         self._config = config

@@ -1,4 +1,4 @@
-"""This module starts `program.py` in the taskset's Python, and exchanges messages with it."""
+"""This module starts `program.py` in the taskset's Python, and reads what it writes."""
 
 import json
 import subprocess
@@ -14,16 +14,19 @@ _PROGRAM = Path(__file__).with_name("program.py")
 
 
 class Program:
-    """This is one process of the program. A relative `config.python` starts at `folder`."""
+    """This is one process of the program, which lists the tasks, or with `playing` plays them.
 
-    def __init__(self, command: str, config: VerifiersConfig, folder: Path) -> None:
-        python = folder / expanded(config.python)
+    A relative `config.python` starts at `folder`.
+    """
+
+    def __init__(self, config: VerifiersConfig, folder: Path, **playing: Any) -> None:
         try:
             # `-P` keeps the modules beside the program from hiding those of the taskset.
             self._process = subprocess.Popen(
-                [python, "-P", _PROGRAM, command],
+                [folder / expanded(config.python), "-P", _PROGRAM],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                pass_fds=[playing["channel"]] if playing else [],
                 cwd=folder,
                 text=True,
             )
@@ -32,12 +35,9 @@ class Program:
                 f"python={config.python} cannot be run ({error.strerror}); name the bin/python of "
                 "the virtual environment that has verifiers"
             ) from None
-        self.send(config.model_dump(mode="json"))
-
-    def send(self, message: dict[str, Any]) -> None:
         assert self._process.stdin
-        with suppress(BrokenPipeError):  # If it has ended, `receive` says so.
-            print(json.dumps(message), file=self._process.stdin, flush=True)
+        with suppress(BrokenPipeError), self._process.stdin as pipe:  # `receive` would say why.
+            json.dump(config.model_dump(mode="json") | playing, pipe)
 
     def receive(self) -> dict[str, Any]:
         """Wait for the next message. Raise UserError if the program has ended, or has to."""
@@ -48,10 +48,10 @@ class Program:
             message: dict[str, Any] = json.loads(line)
         except ValueError:
             raise UserError(f"the taskset's Python printed {line[:200]!r} as it started") from None
-        if message.keys() == {"error"}:
+        if "error" in message:
             raise UserError(message["error"])
         return message
 
     def close(self) -> None:
-        with suppress(BrokenPipeError), self._process:
+        with self._process:
             self._process.kill()

@@ -1,19 +1,23 @@
-"""This program lists or plays a taskset's tasks. It imports verifiers, and nothing of this project.
+"""This program lists or plays a taskset's tasks. It imports verifiers, and none of this project.
 
-Its argument is `list` or `play`. The first line of its input is `env.NAME.verifiers` as JSON, and
-all other lines of its input and output are JSON too:
+Its input is `env.NAME.verifiers` as JSON, and it writes lines of JSON. If it cannot start, it
+writes `{"error": ...}`. Otherwise:
 
-- `list` writes `{"task": ...}` for each task, and then `{"done": true}`.
-- `play` writes `{"ready": true}`. It answers each `{"id", "task", "base_url", "api_key", "model"}`
-  with `{"id", "result"}` or `{"id", "error"}`, and `{"cancel": id}` stops that episode.
-- If either cannot go on, it writes `{"error": ...}` and ends.
+- It writes `{"task": ...}` for each task, and then `{"done": true}`.
+- Or, if its input also has `channel`, `max_turns` and `seconds`, it writes `{"ready": true}` and
+  plays. Each episode sends it a connection through the socket `channel`, and on that connection a
+  request. The answer is `{"result": ...}` or `{"error": ...}`. Hanging up cancels the episode.
 """
 
 import asyncio
+import faulthandler
 import json
+import mmap
 import os
+import socket
 import sys
-from functools import partial
+import uuid
+from copy import deepcopy
 from itertools import islice
 from typing import Any
 
@@ -40,7 +44,7 @@ def load_environment(config: dict[str, Any]) -> tuple[Any, str]:
 
     settings = config["settings"]
     settings["taskset"] = settings.get("taskset", {}) | {"id": config["taskset"]}
-    roles = agent_config_fields(loaders.resolve_env_config(json.loads(json.dumps(settings))))
+    roles = agent_config_fields(loaders.resolve_env_config(deepcopy(settings)))
     played = [name for name, role in roles.items() if role.client is None]
     if len(played) != 1:
         raise Refusal(
@@ -53,6 +57,9 @@ def load_environment(config: dict[str, Any]) -> tuple[Any, str]:
     policy = settings[played[0]]
     if config["harness"]:
         policy["harness"] = policy.get("harness", {}) | {"id": config["harness"]}
+    if limit := config.get("max_turns"):  # At its own limit, verifiers still scores the episode.
+        own_limit = roles[played[0]].max_turns
+        policy["max_turns"] = min(limit, own_limit or limit)
     is_chosen = "id" in policy.get("harness", {})
     environment = loaders.load_environment(loaders.resolve_env_config(settings))
     harness = environment.config.agent_harnesses()[played[0]].id
@@ -75,32 +82,62 @@ def list_tasks(config: dict[str, Any]) -> None:
     write(done=True)
 
 
-async def play_tasks(config: dict[str, Any]) -> None:
+def keep_playing(config: dict[str, Any]) -> None:
+    """Play in a child process, and start another whenever one that had loaded dies."""
+    is_wanted = mmap.mmap(-1, 1)  # Both processes see this byte.
+    while child := os.fork():
+        _, status = os.waitpid(child, 0)
+        if not is_wanted[0]:
+            sys.exit(os.waitstatus_to_exitcode(status))
+        is_wanted[0] = False
     environment, role = load_environment(config)
-    running: dict[int, asyncio.Task[None]] = {}
-    async with environment.serving():
+    asyncio.run(play_tasks(environment, role, config, is_wanted))
+
+
+async def play_tasks(
+    environment: Any, role: str, config: dict[str, Any], is_wanted: mmap.mmap
+) -> None:
+    channel = socket.socket(fileno=config["channel"])
+    channel.set_inheritable(False)
+    async with environment.serving(), asyncio.TaskGroup() as episodes:
         # The shared interception server of verifiers 0.4.0 keeps a client for every key that it has
         # seen, and each episode has a new key. Without that server, each episode starts its own.
         environment._interception = None
+        watching = episodes.create_task(die_if_frozen(config["seconds"]))
+
+        def accept() -> None:
+            if descriptors := socket.recv_fds(channel, 1, 1)[1]:
+                connection = socket.socket(fileno=descriptors[0])
+                episodes.create_task(answer(environment, role, connection))
+            else:  # The run has ended.
+                asyncio.get_running_loop().remove_reader(channel)
+                is_wanted[0] = False
+                watching.cancel()
+
+        asyncio.get_running_loop().add_reader(channel, accept)
+        is_wanted[0] = True
         write(ready=True)
-        while line := await asyncio.to_thread(sys.stdin.readline):
-            request = json.loads(line)
-            if "id" in request:
-                task = asyncio.create_task(answer(environment, role, request))
-                running[request["id"]] = task
-                task.add_done_callback(partial(running.pop, request["id"]))
-            elif request["cancel"] in running:
-                running[request["cancel"]].cancel()
-        for task in running.values():
-            task.cancel()
-        await asyncio.gather(*running.values(), return_exceptions=True)
 
 
-async def answer(environment: Any, role: str, request: dict[str, Any]) -> None:
+async def die_if_frozen(seconds: float) -> None:
+    """End the process, with a traceback, if some task's code blocks all episodes for `seconds`."""
+    while True:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        await asyncio.sleep(seconds / 10)
+
+
+async def answer(environment: Any, role: str, connection: socket.socket) -> None:
+    connection.set_inheritable(False)
+    reader, writer = await asyncio.open_connection(sock=connection, limit=sys.maxsize)
     try:
-        write(id=request["id"], result=result_of(await play(environment, request), role))
-    except Exception as error:
-        write(id=request["id"], error=described(error))
+        playing = asyncio.create_task(play(environment, json.loads(await reader.readline())))
+        hanging_up = asyncio.create_task(reader.read())
+        hanging_up.add_done_callback(lambda _: playing.cancel())
+        message: dict[str, Any] = {"result": result_of(await playing, role)}
+    except (Exception, asyncio.CancelledError) as error:
+        message = {"error": described(error)}
+    writer.write(f"{json.dumps(message)}\n".encode())
+    writer.close()
 
 
 async def play(environment: Any, request: dict[str, Any]) -> Any:
@@ -113,7 +150,7 @@ async def play(environment: Any, request: dict[str, Any]) -> Any:
     data = task_class.data_type().model_validate(request["task"])
     (slot,) = environment.slots(task_class(data, environment.config.taskset.task))
     # A client reads its key from a variable. A harness inherits none with API_KEY in its name.
-    variable = f"POLICY_API_KEY_{request['id']}"
+    variable = f"POLICY_API_KEY_{uuid.uuid4().hex}"
     os.environ[variable] = request["api_key"]
     try:
         client = EvalClientConfig(base_url=request["base_url"], api_key_var=variable)
@@ -140,17 +177,17 @@ def result_of(episode: Any, role: str) -> dict[str, float] | None:
     return {"reward": trace.reward, **parts, **metrics} if parts else None
 
 
-def described(error: Exception) -> str:
+def described(error: BaseException) -> str:
     return str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
 
 
 def main() -> None:
-    config = json.loads(sys.stdin.readline())
+    config = json.load(sys.stdin)
     try:
-        if sys.argv[1] == "list":
-            list_tasks(config)
+        if "channel" in config:
+            keep_playing(config)
         else:
-            asyncio.run(play_tasks(config))
+            list_tasks(config)
     except Exception as error:
         write(error=described(error))
 

@@ -13,7 +13,7 @@ from nemo_rl.tasksets.process import Program
 def task_rows(key: str, config: VerifiersConfig) -> Iterator[dict[str, Any]]:
     """Yield a row for each task, with its data in the column `task`. `key` names `config`."""
     try:
-        with closing(Program("list", config, Path.cwd())) as program:
+        with closing(Program(config, Path.cwd())) as program:
             while "task" in (message := program.receive()):
                 yield message
     except UserError as error:

@@ -11,11 +11,12 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from nemo_rl.config.data import SourceConfig
+from nemo_rl.config.env import OwnEnvConfig
 from nemo_rl.data.chat.columns import BlankAnswer, Columns
 from nemo_rl.data.formats.base import RowLabel
 from nemo_rl.data.sources.digest import RowsDigest
+from nemo_rl.data.sources.environment_rows import rows_for
 from nemo_rl.data.sources.row_cache import CheckedRow, RowCache
-from nemo_rl.data.sources.rows import read_rows
 from nemo_rl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -53,13 +54,15 @@ class Reader(Protocol[Row]):
     """A reader turns a source's rows into an algorithm's inputs, such as prompts, in two passes.
 
     `check` sees every row once, at the start of a run. `tokenize` is slower, and is called whenever
-    rows are needed. Both raise UserError for a broken row. A reader opens no data file: `read_rows`
+    rows are needed. Both raise UserError for a broken row. A reader opens no data file: `rows_for`
     supplies the rows.
     """
 
     columns: Columns
     keeps_columns: bool
     """If this is true, `tokenize` also gets all of each row's columns, for a reward to read."""
+    environment: OwnEnvConfig | None
+    """This is the user's environment that plays the rows, if there is one."""
 
     def check(self, row: Any, where: RowLabel) -> tuple[bytes, Any]:
         """Check a row quickly, without tokenizing it, and return its problem and its content.
@@ -87,7 +90,7 @@ class Source(Generic[Row]):
         self.config = config
         self.columns = reader.columns
         self._reader = reader
-        self.name = config.data_path or config.dataset_name or ""
+        self.name = config.data_path or config.dataset_name or f"env.{config.environment}"
         self._problem_hashes = array("Q")
         self._file_bytes = array("I")
         self.digest = RowsDigest()
@@ -133,7 +136,7 @@ class Source(Generic[Row]):
         is_split = self.config.split_validation_size
         count = blanks = 0
         first_blank = None
-        for count, (where, row) in enumerate(read_rows(self.config), 1):
+        for count, (where, row) in enumerate(rows_for(self.config, self._reader.environment), 1):
             self.digest.add(row)
             try:
                 problem, content = self._reader.check(row, where)
