@@ -1,5 +1,6 @@
 """An instance of an environment class holds what it likes, and its faults cost only itself."""
 
+import re
 import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from nemo_rl.environments.spec import Target
 from nemo_rl.environments.turns import EnvironmentClass
 from nemo_rl.environments.types import Problem, Score
 from nemo_rl.errors import UserError
+from tests.functional.command import ROOT
 from tests.scoring import open_scorer, score
 
 # Each reply is an expression, and its value is the observation.
@@ -97,7 +99,9 @@ class Limited(Mixed):
         arrived.pop()
 """
 START_A_PROGRAM = "subprocess.Popen(['sleep', '120'], start_new_session=True).pid"
-both_kinds = pytest.mark.parametrize("kind", ["Plain", "Mixed"])
+both_kinds = pytest.mark.parametrize(
+    "kind", ["Plain", pytest.param("Mixed", marks=pytest.mark.slow)]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -177,6 +181,7 @@ def test_concurrency_limits_calls_and_not_open_instances():
         assert max(threads.map(lambda number: said(scorer, number, "overlap()"), range(8))) == "2"
 
 
+@pytest.mark.slow
 def test_single_turns_keep_to_a_limit_on_sessions():
     with scorer_of("Limited", concurrency=2) as scorer:
         assert scorer.traits().has_limited_sessions
@@ -265,6 +270,20 @@ def test_the_end_of_the_run_closes_an_instance_in_the_middle_of_a_call(tmp_path,
     assert closed(tmp_path) == "[0]" and not psutil.pid_exists(program)
     with pytest.raises(CancelledError):
         stepping.result()
+
+
+def test_the_guides_database_answers_queries_and_opens_no_file(tmp_path):
+    guide = (ROOT / "docs/guides/environments.md").read_text()
+    (tmp_path / "mine.py").write_text(re.search(r"import sqlite3\n[^`]*", guide)[0])
+    row = {"setup": "create table pets (age); insert into pets values (3), (4)", "result": "7"}
+    with scorer_of("Database") as scorer:
+        (tables,) = scorer.open(Problem("", None, row=row), 0).observations
+        assert tables.text == "CREATE TABLE pets (age)"
+        assert said(scorer, 0, "select sum(age) from pets") == "[(7,)]"
+        for writes_a_file in ("attach 'a.db' as a", "vacuum into 'a.db'"):
+            assert said(scorer, 0, writes_a_file).startswith("Error")
+        assert scorer.step(0, "Answer: 7") == Score(1)
+    assert not (tmp_path / "a.db").exists()
 
 
 def load(folder, body, **kwargs):
