@@ -86,12 +86,14 @@ class Environments:
         return traits is not None and "reset" in traits.methods
 
     def most_open(self, prompt: Prompt) -> int | None:
-        """Return how many conversations may be open at once, if the class `has_limited_sessions`.
+        """Return how many conversations may be open at once, or None if there is no limit.
 
-        The caller of `open` must keep to this limit.
+        An agent has one, and so has a class that `has_limited_sessions`. The caller of `run_agent`
+        or `open` must keep to it.
         """
         traits = self._traits[prompt.env_name]
-        is_limited = traits is not None and traits.has_limited_sessions
+        is_agent = self._specs[prompt.env_name].agent is not None
+        is_limited = is_agent or (traits is not None and traits.has_limited_sessions)
         return self._specs[prompt.env_name].concurrency if is_limited else None
 
     def open(self, prompt: Prompt, conversation: int, alone: bool = False) -> Pending[Score]:
@@ -139,10 +141,7 @@ class Environments:
         return self._cluster.controller_address(node=0)
 
     def run_agent(self, prompt: Prompt, base_url: str, api_key: str, model: str) -> Pending[Score]:
-        """Start an episode of the prompt's agent. It has no time limit; see `stop_agent`.
-
-        Each takes one of the actor's threads, so the caller must keep to `concurrency` at a time.
-        """
+        """Start an episode of the prompt's agent. It has no time limit; see `stop_agent`."""
         call = AgentCall(base_url, api_key, model, prompt.row)
         return self._actors[prompt.env_name].call(Scorer.run_agent, call)
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
+from nemo_rl.rollouts.agent import Agents
 from nemo_rl.rollouts.conversation import Ending, call_tools, talk_to_class
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.tracebacks import TracebackLog
@@ -20,6 +21,7 @@ class Drivers:
     def __init__(self, environments: Environments, tracebacks: TracebackLog) -> None:
         self._environments = environments
         self._tracebacks = tracebacks
+        self._agents = Agents(environments)
         self._places: dict[str, asyncio.Semaphore] = {}
         """This limits the open conversations of each environment that has a limit."""
 
@@ -48,6 +50,8 @@ class Drivers:
         return episode, ending._replace(score=score)
 
     async def _drive(self, episode: Episode, alone: bool) -> Ending:
+        if episode.settings.environment.kind == "agent":
+            return await self._agents.run(episode)
         if episode.settings.environment.kind == "tools":
             return await call_tools(episode, self._environments, self._tracebacks)
         return await talk_to_class(episode, self._environments, alone)
