@@ -94,7 +94,7 @@ class Environments:
         traits = self._traits[prompt.env_name]
         is_agent = self._specs[prompt.env_name].agent is not None
         is_limited = is_agent or (traits is not None and traits.has_limited_sessions)
-        return self._specs[prompt.env_name].concurrency if is_limited else None
+        return self._specs[prompt.env_name].most_open if is_limited else None
 
     def open(self, prompt: Prompt, conversation: int, alone: bool = False) -> Pending[Score]:
         """Start to build and reset an instance. Whatever comes of it, `close` must follow.

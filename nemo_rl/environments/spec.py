@@ -136,6 +136,8 @@ class EnvironmentSpec:
                 return cls(own, rewards, agent=Target(f"{key}.agent", own.agent, own.kwargs))
             if own.openenv:
                 return cls._of_openenv(f"{key}.openenv", own, rewards)
+            if own.verifiers:
+                return cls(own, rewards, agent=_taskset_agent(f"{key}.verifiers", own))
             if own.class_path is None:
                 return cls(own, rewards)
             return cls(own, rewards, Target(f"{key}.class_path", own.class_path, own.kwargs))
@@ -170,3 +172,9 @@ class EnvironmentSpec:
     def concurrency(self) -> int:
         """This many calls to `async def` rewards may be in flight."""
         return self.scoring.concurrency if isinstance(self.scoring, CallConfig) else 1
+
+
+def _taskset_agent(key: str, own: OwnEnvConfig) -> Target:
+    limits = {"max_turns": own.turn_limit(1), "seconds": own.timeout_seconds}
+    kwargs = {"config": own.verifiers, "folder": Path.cwd(), **limits}
+    return Target(key, "nemo_rl.tasksets.agent:TasksetAgent", kwargs)

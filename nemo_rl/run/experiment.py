@@ -85,6 +85,11 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
         terms = [term_of(entry) for entry in settings.get("rewards", [])]
         if target := settings.get("reward") or settings.get("class_path") or settings.get("agent"):
             return [identify(target), _without_credentials(settings.get("kwargs")), *terms]
+        if other := settings.get("openenv") or settings.get("verifiers"):
+            # Where it runs may change, and which rows it gives is compared with the rows.
+            unread = ("url", "python", "runtime", "num_seeds", "max_tasks")
+            kept = {key: value for key, value in other.items() if key not in unread}
+            return [_without_credentials(kept), *terms]
         tools = [identify(target) for target in settings.get("tools", [])]
         tools += [_server_settings(server) for server in settings.get("mcp_servers", {}).values()]
         if tools:

@@ -45,3 +45,8 @@ class TasksetAgent:
         if "error" in answer:
             raise TasksetError(answer["error"])
         return answer["result"]
+
+    def close(self) -> None:
+        """Have the program stop, and wait for it. In a run, its keeper kills it instead."""
+        self._channel.close()
+        self._program.wait()

@@ -52,6 +52,10 @@ class Program:
             raise UserError(message["error"])
         return message
 
+    def wait(self) -> None:
+        with self._process:
+            self._process.wait()
+
     def close(self) -> None:
         with self._process:
             self._process.kill()

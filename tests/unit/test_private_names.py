@@ -73,7 +73,16 @@ PRIVATE_NAMES = {
     "wandb/sdk/wandb_run.py": "_console_stop",
 }
 ONLY_IN_TORCHS_BINARY = {"_dump_fr_trace_json", "_dump_nccl_trace_json"}
-IN_PYTHON_ITSELF = {"_DummyThread", "_asdict", "_current_frames", "_exit", "_make", "_replace"}
+IN_VERIFIERS = {"_interception"}  # It is not installed here; test_verifiers.py checks this name.
+IN_PYTHON_ITSELF = {
+    "_DummyThread",
+    "_asdict",
+    "_current_frames",
+    "_exit",
+    "_fields",
+    "_make",
+    "_replace",
+}
 PRIVATE_PACKAGES = {"_C", "_common", "_distributed_c10d", "_dynamo", "_functorch", "_private"}
 
 
@@ -112,6 +121,6 @@ def test_every_private_name_that_we_use_is_listed():
                 case ast.FunctionDef(name=name):
                     own.add(name)
     listed = {name for names in PRIVATE_NAMES.values() for name in names.split()}
-    listed |= ONLY_IN_TORCHS_BINARY
+    listed |= ONLY_IN_TORCHS_BINARY | IN_VERIFIERS
     assert "_local_tensor" in used
     assert used - own - listed - IN_PYTHON_ITSELF - PRIVATE_PACKAGES == set()
