@@ -53,8 +53,8 @@ class CallConfig(ScoringConfig):
     """These keys are common to the environments that can call a function of the user's."""
 
     concurrency: Annotated[Count, Field(le=4096)] = 256
-    """At most this many calls to the environment's `async def` rewards are in flight at a time,
-    whatever the number of cores.
+    """At most this many calls to the environment's `async def` rewards, tools and methods are in
+    flight at a time, whatever the number of cores.
     """
 
 
