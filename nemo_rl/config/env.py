@@ -54,7 +54,7 @@ class CallConfig(ScoringConfig):
 
     concurrency: Annotated[Count, Field(le=4096)] = 256
     """At most this many calls to the environment's `async def` rewards, tools and methods are in
-    flight at a time, whatever the number of cores.
+    flight at a time, whatever the number of cores. At most this many episodes of an agent run.
     """
 
 
@@ -120,7 +120,8 @@ class OwnEnvConfig(CallConfig):
 
     timeout_seconds: Positive = 60.0
     """If one call to a reward or to your class takes longer than this, its sample counts in
-    `reward_errors`. It gets 0, or in training its group's lowest reward if that is lower.
+    `reward_errors`. It gets 0, or in training its group's lowest reward if that is lower. An agent
+    has this long from its start and from each reply, apart from waiting for the policy.
     """
     rewards: list[RewardConfig] = []
     """The weighted sum of these is the reward. After a conversation, they judge all of it, and are

@@ -176,11 +176,6 @@ class Episode:
         self._given = None if settings.environment.kind == "agent" else len(self.opening)
 
     @property
-    def is_waiting(self) -> bool:
-        """It is true while any reply is being sampled."""
-        return not all(call.done() for call in self._calls)
-
-    @property
     def turns_left(self) -> int:
         return self.settings.max_turns - len(self._calls)
 

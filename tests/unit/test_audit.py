@@ -250,6 +250,10 @@ def test_a_template_and_a_column_say_how_a_right_reply_looks(audit):
     assert "passed" in run("--column", "good", "--template", "FINAL{{}}", status=0)
 
 
+def test_an_agent_with_no_rewards_is_refused(audit):
+    assert "scores its own episodes" in audit([], "env.task.agent=mine.py:run", status=2)
+
+
 def test_noise_and_errors_are_reported(audit):
     code = (
         "import itertools\ncalls = itertools.count()\n"

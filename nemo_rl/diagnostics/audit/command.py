@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -59,7 +59,12 @@ def run_audit(config: GRPORun, options: AuditOptions) -> None:
     for title, source, rows in drawn:
         print(f"--- {title}: {len(rows)} rows, scored by {source.config.environment} ---")
         spec = EnvironmentSpec.of(source.config.environment, config.env)
-        with closing(Scorer(spec, usable_cores())) as scorer:
+        if spec.agent and not spec.rewards:
+            raise UserError(
+                f"{spec.agent} scores its own episodes, and the audit tries only `rewards` and "
+                "classes; to see what the agent pays, run nemo-rl eval"
+            )
+        with closing(Scorer(replace(spec, agent=None), usable_cores())) as scorer:
             check_rows(source, scorer.needs())
             findings = _audit_rows(config, scorer, chat, rows, options.template)
         if fault := _fault(findings):
