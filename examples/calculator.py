@@ -1,15 +1,11 @@
-"""This environment gives the model a calculator. docs/guides/environments.md shows how to run it.
+"""This tool gives the model a calculator. docs/guides/tools.md shows how to run it.
 
-The model writes `<calc>12 * 34</calc>` and is told the value. Its text is parsed as arithmetic,
-and is never executed.
+The model's text is parsed as arithmetic, and is never executed.
 """
 
 import ast
 import operator
-import re
 from fractions import Fraction
-
-from nemo_rl.environments import End, Observation
 
 OPERATORS = {
     ast.Add: operator.add,
@@ -20,30 +16,12 @@ OPERATORS = {
 LONGEST_EXPRESSION = 200
 
 
-class Calculator:
-    """A calculator runs one conversation: it answers tool calls, then grades the final number."""
-
-    def __init__(self, prompt: str, answer: str, max_calls: int = 3) -> None:
-        self.answer = Fraction(answer.replace(",", ""))
-        self.calls_left = max_calls
-
-    def step(self, reply: str) -> Observation | End:
-        """Answer the reply's tool call. If it has none, end with 1 if its last number is right."""
-        reply = reply.rpartition("</think>")[2]
-        if "<think>" in reply:  # The reasoning was cut off.
-            return End(0.0)
-        if call := re.search(r"<calc>(.*?)</calc>", reply, re.DOTALL):
-            self.calls_left -= 1
-            if self.calls_left < 0:
-                return End(0.0)
-            return Observation(calculate(call[1]))
-        numbers = re.findall(r"-?\d+(?:\.\d+)?", reply.replace(",", ""))
-        is_right = bool(numbers) and Fraction(numbers[-1]) == self.answer
-        return End(1.0 if is_right else 0.0)
-
-
 def calculate(expression: str) -> str:
-    """Return the value of `expression` as text, or an error message for the model to read."""
+    """Return the value of an arithmetic expression.
+
+    Args:
+        expression: Numbers, + - * / and brackets.
+    """
     if len(expression) > LONGEST_EXPRESSION:
         return "Error: that is too long."
     try:
