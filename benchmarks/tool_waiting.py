@@ -36,8 +36,8 @@ STEPS = 3
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = Path(__file__).parents[1] / "examples/templates/smollm2_tools.jinja"
 TOOLS = {
-    "def": "import time\ndef wait():\n    time.sleep(1)\n    return 'awake'",
-    "async def": "import asyncio\nasync def wait():\n    await asyncio.sleep(1)\n    return 'awake'",
+    "def": "import time\ndef wait(): time.sleep(1); return 'awake'",
+    "async def": "import asyncio\nasync def wait(): await asyncio.sleep(1); return 'awake'",
 }
 
 
