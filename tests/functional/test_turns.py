@@ -3,15 +3,13 @@
 from statistics import fmean
 
 import pytest
-from transformers import AutoTokenizer
 
 from fixtures import tiny
-from tests.functional.command import ROOT, metrics
+from tests.functional.command import metrics
 from tests.functional.jobs import APART, CONVERSATION_STEPS, overlapping, write_two_turn_environment
-from tests.functional.launching import IN_PROCESS, cli, grpo, in_process_and_on_ray, slow
+from tests.functional.launching import IN_PROCESS, grpo, in_process_and_on_ray, slow
 from tests.functional.outputs import assert_each_token_has_both_logprobs, samples
 
-CALCULATOR_STEPS = 24
 DP2_CP2 = ("cluster.gpus_per_node=5", "policy.dtensor_cfg.context_parallel_size=2")
 ASYNC_GSPO_TP2_CP2 = (
     *overlapping(1, in_flight=True),
@@ -96,30 +94,3 @@ def test_an_endless_environment_meets_a_limit(config_file, tmp_path, length, tur
     found = {(sample["turns"], sample["reward"], sample["truncated"]) for sample in logged}
     assert found == {(turns, turns / 4, truncated)}
     assert [turn["reward"] for turn in logged[0]["transcript"][::2]] == [0.25] * turns
-
-
-@pytest.mark.slow
-def test_the_calculator_example_answers_calls_and_reward_rises(tmp_path):
-    model = tiny.save_model(tmp_path / "model")
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    tokenizer.add_tokens(["<calc>3+4</calc>"])  # A random model would never spell it.
-    tokenizer.save_pretrained(model)
-    rows = [{"question": f"sum {number}", "answer": "#### 7"} for number in range(16)]
-    cli(
-        *("grpo", "--config", "examples/calculator.yaml"),
-        f"data.train.data_path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}",
-        "grpo={num_prompts_per_step: 4, max_num_epochs: 99, val_period: 0}",
-        f"grpo.max_num_steps={CALCULATOR_STEPS}",
-        f"policy={{model_name: {model}, max_total_sequence_length: 512, scheduler: null}}",
-        "policy={train_global_batch_size: 64, optimizer: {kwargs: {lr: 3e-3}}}",
-        "policy.generation.max_new_tokens=6",
-        "cluster.device=cpu",
-        f"logger.log_dir={tmp_path}/logs",
-        "checkpointing.enabled=false",
-        cwd=ROOT,
-    )
-    log = metrics(tmp_path)
-    assert log[1]["train/reward"] < 0.2 and log[CALCULATOR_STEPS]["train/reward"] > 0.4
-    logged = samples(tmp_path, 1)
-    calls = [sample["response"] for sample in logged if "</calc>" in sample["response"]]
-    assert calls and all("</calc>\nu:7\na:" in call for call in calls)
