@@ -39,6 +39,8 @@ class Agents:
             running = asyncio.ensure_future(
                 environments.run_agent(prompt, self._endpoint.base_url, key, MODEL)
             )
+            # If another error ends the run first, asyncio would log this one for every episode.
+            running.add_done_callback(lambda task: task.cancelled() or task.exception())
             is_overdue = await _is_overdue(running, session, seconds)
         while not running.done():
             # The scorer's threads take calls in no fixed order, so one request may come too early.

@@ -4,6 +4,7 @@ The agents here are coroutines on the endpoint's own loop, and not processes.
 """
 
 import asyncio
+import gc
 from contextlib import suppress
 
 import aiohttp
@@ -164,3 +165,15 @@ def test_the_key_is_hidden_in_what_the_agent_reports():
 
     score = run(quotes)[0].score
     assert score.error == score.traceback == score.notes["command"] == "--key <hidden>"
+
+
+def test_a_scorer_s_death_is_raised_once_and_not_logged_for_each_episode(monkeypatch, caplog):
+    async def dies(*_):
+        await asyncio.sleep(0.1)
+        raise ActorDied("mine environment died")
+
+    monkeypatch.setattr(Host, "stop_agent", dies)
+    with pytest.raises(ActorDied):
+        run(dies, seconds=0.01)
+    gc.collect()
+    assert "never retrieved" not in caplog.text
