@@ -1,16 +1,19 @@
 """This benchmark times a step's episodes, each of which calls a slow tool in four turns.
 
-uv run python -m benchmarks.tool_waiting [--concurrency N]
+uv run python -m benchmarks.tool_waiting [--concurrency N] [--agent]
 
 The episodes take a run's own path, from the collector through the scorer's actor on Ray to its
 workers. A script stands in for the model and answers at once. So the time of a step is the time
 spent waiting for tools, plus that of rendering, parsing and scoring.
+
+With `--agent`, an agent runs the same loop with OpenAI's client, and reports what its process cost.
 """
 
 import argparse
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 
 import numpy as np
@@ -39,6 +42,25 @@ TOOLS = {
     "def": "import time\ndef wait(): time.sleep(1); return 'awake'",
     "async def": "import asyncio\nasync def wait(): await asyncio.sleep(1); return 'awake'",
 }
+AGENT = """
+import asyncio, time
+import openai, psutil
+
+TOOLS = [{"type": "function", "function": {"name": "wait", "parameters": {"properties": {}}}}]
+
+async def run(model):
+    create = openai.AsyncOpenAI().chat.completions.create
+    messages = [{"role": "user", "content": "Wait, and then say 7."}]
+    while True:
+        reply = (await create(model=model, messages=messages, tools=TOOLS)).choices[0].message
+        if not reply.tool_calls:
+            break
+        await asyncio.sleep(1)
+        result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "awake"}
+        messages += [reply, result]
+    cost = {"CPU ms": 1000 * time.process_time()}
+    return cost | {"reward": None, "own MiB": psutil.Process().memory_full_info().uss / 2**20}
+"""
 
 
 class ScriptedGenerator:
@@ -74,14 +96,18 @@ def time_step(collector: Collector, chat: ChatTokenizer) -> float:
     seconds = time.perf_counter() - began
     outcomes = [(len(rollout.turns), rollout.score.reward) for rollout in rollouts]
     assert outcomes == [(CALLS + 1, 1.0)] * GROUPS * SAMPLES
+    for name in rollouts[0].score.extras:
+        print(f"{name}: {fmean(rollout.score.extras[name] for rollout in rollouts):.0f}")
     return seconds
 
 
 def measure(source: str, chat: ChatTokenizer, concurrency: int) -> list[float]:
-    """Return the seconds of each step, with the tool that `source` defines."""
+    """Return the seconds of each step, with the tool or the agent that `source` defines."""
     with tempfile.TemporaryDirectory() as folder, open_cluster(ClusterConfig(), "cpu") as cluster:
         Path(folder, "slow.py").write_text(source)
-        slow = {"tools": [f"{folder}/slow.py:wait"], "rewards": [{"path": "first_integer"}]}
+        file = f"{folder}/slow.py"
+        driver = {"agent": f"{file}:run"} if source == AGENT else {"tools": [f"{file}:wait"]}
+        slow = driver | {"rewards": [{"path": "first_integer"}]}
         config = GRPORun(
             policy={"model_name": MODEL, "max_total_sequence_length": 1024},
             data={"train": {"data_path": "unused", "env_name": "slow"}},
@@ -97,10 +123,11 @@ def measure(source: str, chat: ChatTokenizer, concurrency: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--concurrency", type=int, default=256)
+    parser.add_argument("--agent", action="store_true")
     args = parser.parse_args()
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]))
     chat = ChatTokenizer(folder, TokenizerConfig(chat_template=str(TEMPLATE)))
-    for kind, source in TOOLS.items():
+    for kind, source in ({"agent": AGENT} if args.agent else TOOLS).items():
         times = ", ".join(f"{seconds:.2f}" for seconds in measure(source, chat, args.concurrency))
         print(f"{kind}: {GROUPS * SAMPLES} episodes of {CALLS} calls in {times} s", flush=True)
 
