@@ -77,14 +77,15 @@ class Instances:
     async def wait_until_loaded(self) -> Needs:
         """Return the class's needs, or raise UserError or WorkerDied. Await this first."""
         loaded = await self._processes[0].worker.wait_until_loaded()
-        self.traits: Traits = loaded.description
+        traits: Traits = loaded.description
+        self.traits = traits
         self._is_async = loaded.is_async
         # With a plain class, each reply that `judge` gets can then have a process to itself.
         width = self._spec.concurrency if self._is_async else self._size
         if self.traits.has_limited_sessions:
             width = min(width, self._spec.most_open)
         self._judging = asyncio.Semaphore(width)
-        return self.traits.needs
+        return traits.needs
 
     async def open(self, problem: Problem, key: int, alone: bool) -> Score:
         """Build and reset an instance, which the other methods know by `key`."""

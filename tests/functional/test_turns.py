@@ -18,6 +18,35 @@ ASYNC_GSPO_TP2_CP2 = (
     "loss_fn={sequence_level_importance_ratios: true, token_level_loss: false}",
 )
 
+KEEPS_A_DATABASE = """
+import asyncio, os, sqlite3
+from pathlib import Path
+from nemo_rl.environments import Observation
+
+class Notes:
+    def __init__(self, row, folder):
+        self.db, self.folder = sqlite3.connect(":memory:"), Path(folder)
+
+    def reset(self):
+        self.db.execute("create table notes (text)")
+        return "go"
+
+    async def step(self, reply):
+        self.db.execute("insert into notes values (?)", [reply])
+        if not (self.folder / "crashed").exists():
+            (self.folder / "crashed").touch()
+            os._exit(3)
+        await asyncio.sleep(0.01)
+        return [Observation("a", 0.25), Observation("b", 0.25)]
+
+    def finish(self, reason):
+        return self.db.execute("select count(*) from notes").fetchone()[0]
+
+    def close(self):
+        with open(self.folder / "closed", "a") as file:
+            file.write("x")
+"""
+
 
 def assert_reward_rose_in_both_environments(folder):
     log = metrics(folder)
@@ -70,6 +99,25 @@ def test_each_token_of_a_conversation_is_logged_with_its_logprobs(config_file, t
     assert {sample["excluded"] for sample in logged if sample["turns"] == 2} == {False, True}
     for step in (1, 2):
         assert_each_token_has_both_logprobs(tmp_path, step)
+
+
+@pytest.mark.slow
+def test_instances_keep_their_databases_and_a_crash_costs_one_conversation(config_file, tmp_path):
+    (tmp_path / "notes.py").write_text(KEEPS_A_DATABASE)
+    grpo(
+        config_file,
+        "env={_override_: true, notes: {class_path: 'notes.py:Notes', num_workers: 1}}",
+        f"env.notes.kwargs.folder={tmp_path}",
+        "data.default.env_name=notes",
+        "grpo={max_rollout_turns: 3, max_num_steps: 1, val_period: 0}",
+        "policy={max_total_sequence_length: 128, generation: {max_new_tokens: 4}}",
+    )
+    rewards = sorted(sample["reward"] for sample in samples(tmp_path, 1))
+    assert rewards == [0] + [4.5] * (len(rewards) - 1)
+    assert (tmp_path / "closed").read_text() == "x" * (len(rewards) - 1)
+    line = metrics(tmp_path)[1]
+    assert line["train/reward_errors"] == 1 and line["train/episode_restarts"] > 0
+    assert line["train/token_mult_prob_error"] < 1.001
 
 
 @pytest.mark.parametrize(("length", "turns", "truncated"), [(99, 3, False), (22, 2, True)])
