@@ -80,6 +80,7 @@ def _warm_up_openai() -> None:
     if openai := sys.modules.get("openai"):
         with suppress(Exception):  # If no client can be built here, the episode will say why.
             _ = openai.AsyncOpenAI(api_key="unused").chat.completions
+            sys.modules["anyio"].get_available_backends()  # This imports them.
 
 
 def _warn_of_threads(target: Target) -> None:
