@@ -172,7 +172,7 @@ def result_of(episode: Any, role: str) -> dict[str, float] | None:
             f"of {len(traces)} in one episode; an episode has one reward, so it needs one such run"
         )
     (trace,) = traces
-    parts = {f"rewards/{name}": it.score for name, it in trace.rewards.items() if it is not None}
+    parts = {f"parts/{name}": it.score for name, it in trace.rewards.items() if it is not None}
     metrics = {f"metrics/{name}": it for name, it in trace.metrics.items() if it is not None}
     return {"reward": trace.reward, **parts, **metrics} if parts else None
 

@@ -13,7 +13,8 @@ from nemo_rl.environments.openenv.texts import ActionFormat, NoAction, observati
 from nemo_rl.environments.spec import EnvironmentSpec
 from nemo_rl.errors import UserError
 from tests.ecosystem import mock_openenv, real_openenv
-from tests.functional.launching import slow
+from tests.functional.command import metrics, read_lines
+from tests.functional.launching import IN_PROCESS, grpo, slow
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +97,30 @@ def test_a_wrong_address_or_field_is_refused(words):
         spec_of(words, observation_fields=["hnt"])
     with pytest.raises(UserError, match="no field wrd; did you mean word"):
         spec_of(words, action_field="wrd")
+
+
+@pytest.mark.parametrize(("server", "layout"), [("mock", [IN_PROCESS]), slow("real", [])])
+def test_a_run_needs_only_the_address_of_a_small_server(request, server, layout, config_file):
+    url = f"{request.getfixturevalue(server)}/words"
+    job = (
+        f"env.game={{openenv: {{url: '{url}', num_seeds: 4}}, max_turns: 2, num_workers: 1}}",
+        "env.python.reward=null",
+        "data.default.env_name=game",
+        "policy.max_total_sequence_length=64",
+        "checkpointing.enabled=false",
+    )
+    refusal = grpo(config_file, IN_PROCESS, *job, status=2).stderr
+    assert "line 1 has no column seed, which env.game.openenv.reset_columns" in refusal
+
+    grpo(config_file, *layout, *job, "data.train.data_path=null", "grpo.max_num_steps=1")
+    step = metrics(config_file.parent)[1]
+    samples = read_lines(config_file.parent / "logs/exp_001/train_data_step1.jsonl")
+    assert step["train/reward_errors"] == 0 and step["train/token_mult_prob_error"] < 1.001
+    assert len(samples) == 16
+    for sample in samples:
+        seed = int(sample["row"].removeprefix("env.game, seed "))
+        assert f"u:say {seed}" in sample["rendered_prompt"]
+        assert sample["reward"] in (1, 0.75, -0.5)  # It is right at once, after a miss, or never.
 
 
 @pytest.mark.slow

@@ -179,6 +179,18 @@ def test_the_code_of_a_tool_or_of_its_server_counts_but_not_the_servers_key(run,
         resume("first-one")
 
 
+def test_how_an_openenv_server_is_played_counts_but_not_its_address(run):
+    def resume(*changes, accuracies=()):
+        own = "env.mine.openenv={url: 'http://127.0.0.1:1', reset_columns: []}"
+        used = "data.default.env_name=mine", "env.python.reward=null"
+        run(own, *used, *changes, accuracies=accuracies)
+
+    resume(accuracies=[0, 0])
+    resume("env.mine.openenv.url=http://127.0.0.1:2")
+    with pytest.raises(UserError, match="differs in its reward"):
+        resume("env.mine.openenv.invalid_action_reward=-1")
+
+
 def test_the_code_and_the_kwargs_of_an_agent_count(run, tmp_path):
     def resume(*changes, accuracies=()):
         own = "env.mine={agent: agent.py:run, kwargs: {depth: 1}}", "data.default.env_name=mine"
