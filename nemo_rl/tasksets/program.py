@@ -20,6 +20,7 @@ import uuid
 from copy import deepcopy
 from itertools import islice
 from typing import Any
+from urllib.parse import urlsplit
 
 # The taskset may print, so the real output is put aside before anything of it is imported.
 _OUTPUT = os.fdopen(os.dup(1), "w")
@@ -152,11 +153,20 @@ async def play(environment: Any, request: dict[str, Any]) -> Any:
     # A client reads its key from a variable. A harness inherits none with API_KEY in its name.
     variable = f"POLICY_API_KEY_{uuid.uuid4().hex}"
     os.environ[variable] = request["api_key"]
+    bypass_proxy(urlsplit(request["base_url"]).hostname)
     try:
         client = EvalClientConfig(base_url=request["base_url"], api_key_var=variable)
         return await environment.run_slot(slot, ModelContext(request["model"], client))
     finally:
         del os.environ[variable]
+
+
+def bypass_proxy(host: str) -> None:
+    """Keep any proxy away from the policy's `host`, and from verifiers' servers on loopback."""
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if exempt != "*":
+        hosts = dict.fromkeys(filter(None, [*exempt.split(","), host, "127.0.0.1", "localhost"]))
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(hosts)
 
 
 def result_of(episode: Any, role: str) -> dict[str, float] | None:

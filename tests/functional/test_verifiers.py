@@ -1,6 +1,8 @@
 """These tests play tasksets: an imitation of the program, and in the slow tier real verifiers."""
 
 import json
+import multiprocessing
+import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +10,7 @@ from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import psutil
 import pytest
 
 from nemo_rl.config.data import SourceConfig
@@ -17,7 +20,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.tasksets.agent import TasksetAgent, TasksetError
 from tests.ecosystem import python_with
 from tests.functional.command import ROOT, metrics, read_lines
-from tests.functional.launching import IN_PROCESS, grpo
+from tests.functional.launching import grpo
 
 _IMITATION = """
 import json, socket, sys
@@ -65,6 +68,10 @@ def agent_of(python, max_turns=3, seconds=600, **changes):
     config = OwnEnvConfig(verifiers=settings_of(python, **changes)).verifiers
     with closing(TasksetAgent(config, Path.cwd(), max_turns, seconds)) as agent:
         yield agent
+
+
+def processes_with(word):
+    return [it for it in psutil.process_iter(["cmdline"]) if word in (it.info["cmdline"] or ())]
 
 
 def test_tasks_are_rows_and_an_episode_with_no_answer_fails_alone(imitation):
@@ -143,6 +150,22 @@ def test_episodes_go_on_after_a_reward_raises_crashes_or_freezes(python, policy_
 
 
 @pytest.mark.slow
+def test_killing_an_episode_stops_its_harness(python, tmp_path):
+    row = {"task": {"prompt": str(tmp_path), "answer": 9}}
+    with socket.create_server(("127.0.0.1", 0)) as silent, agent_of(python) as agent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/v1"
+        episode = multiprocessing.get_context("fork").Process(
+            target=agent, args=(url, "key", "policy", row)
+        )
+        episode.start()
+        with silent.accept()[0]:
+            (harness,) = processes_with(f"--prompt={tmp_path}")
+            episode.kill()
+            harness.wait(timeout=120)
+        episode.join()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -167,7 +190,6 @@ def test_verifiers_still_has_the_private_name_that_the_program_sets(python):
 def test_a_run_trains_on_a_taskset_and_logs_its_parts(python, config_file, tmp_path):
     grpo(
         config_file,
-        IN_PROCESS,
         f"env.sums={{verifiers: {json.dumps(settings_of(python))}, timeout_seconds: 300}}",
         "env.python.reward=null",
         "data.train={data_path: null, env_name: sums, split_validation_size: 0.25}",
@@ -185,3 +207,4 @@ def test_a_run_trains_on_a_taskset_and_logs_its_parts(python, config_file, tmp_p
     assert step["train/reward"] == pytest.approx(parts) and parts > 0
     assert step["train/reward_errors"] == 0 and step["train/token_mult_prob_error"] < 1.001
     assert step["validation/sets/sums/prompts"] == 2
+    assert not psutil.wait_procs(processes_with(str(python)), timeout=30)[1]

@@ -1,16 +1,12 @@
 """This module defines the environment class that `env.NAME.openenv` runs."""
 
-import asyncio
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from nemo_rl.config.ecosystem import OpenEnvConfig
 from nemo_rl.environments import End, Observation
-from nemo_rl.environments.openenv.session import ServerError, Session
+from nemo_rl.environments.openenv.session import ServerError, Session, begin_session
 from nemo_rl.environments.openenv.texts import ActionFormat, NoAction, observation_text
-
-_LONGEST_PAUSE = 1.0
 
 
 class OpenEnv:
@@ -33,7 +29,16 @@ class OpenEnv:
         self._session: Session | None = None
 
     async def reset(self) -> str | None:
-        result = await self._start(self._reset_arguments())
+        url, arguments = self._config.url, self._reset_arguments()
+        try:
+            self._session, result = await begin_session(url, "reset", arguments, self._patience)
+        except ServerError as error:
+            if error.limit is None:
+                raise
+            raise RuntimeError(
+                f"the OpenEnv server stayed full for {self._patience:g} s; if it has other "
+                "clients, lower this environment's concurrency or raise its timeout_seconds"
+            ) from None
         if result.get("done"):
             raise RuntimeError("the OpenEnv server ended the episode in reset, before any action")
         parts = (self._text(result), self._actions.instructions)
@@ -51,9 +56,8 @@ class OpenEnv:
         return End(reward) if result.get("done") else Observation(self._text(result), reward)
 
     async def close(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            await session.close()
+        if self._session:
+            await self._session.close()
 
     def _reset_arguments(self) -> dict[str, Any]:
         columns = {name: self._row[name] for name in self._config.reset_columns}
@@ -61,25 +65,6 @@ class OpenEnv:
             columns["seed"] = int(seed)  # A table's cells are read as text.
         given = {name: value for name, value in columns.items() if value is not None}
         return self._config.reset_kwargs | given
-
-    async def _start(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Open a session as soon as the server has room, and return the result of its `reset`."""
-        deadline, pause = time.monotonic() + self._patience, 0.02
-        while True:
-            self._session = await Session.open(self._config.url)
-            try:
-                return await self._session.request("reset", arguments)
-            except ServerError as error:
-                if error.limit is None:
-                    raise
-                if time.monotonic() + pause > deadline:
-                    raise RuntimeError(
-                        f"the OpenEnv server stayed full for {self._patience:g} s; if it has other "
-                        "clients, lower this environment's concurrency or raise its timeout_seconds"
-                    ) from None
-            await self.close()
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _text(self, result: dict[str, Any]) -> str:
         return observation_text(result["observation"], self._config.observation_fields)

@@ -1,6 +1,8 @@
 """This module speaks OpenEnv's protocol, in which each WebSocket is a session of its own."""
 
+import asyncio
 import json
+import time
 from contextlib import suppress
 from typing import Any, Self
 
@@ -8,6 +10,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
 
 _MOST_MESSAGE_BYTES = 100 * 2**20  # OpenEnv's own client has this limit.
+_LONGEST_PAUSE = 1.0
 
 
 class ServerError(Exception):
@@ -60,3 +63,24 @@ class Session:
                 await self._socket.wait_closed()
         finally:
             await self._socket.close()
+
+
+async def begin_session(
+    url: str, kind: str, data: dict[str, Any], patience: float
+) -> tuple[Session, dict[str, Any]]:
+    """Return a new session and the answer to its first request, once the server has room.
+
+    After `patience` seconds, this raises the ServerError that says that the server is full.
+    """
+    deadline, pause = time.monotonic() + patience, 0.02
+    while True:
+        session = await Session.open(url)
+        try:
+            return session, await session.request(kind, data)
+        except BaseException as error:
+            await session.close()
+            is_full = isinstance(error, ServerError) and error.limit is not None
+            if not is_full or time.monotonic() + pause > deadline:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Collection
-from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
 import httpx
@@ -10,7 +9,7 @@ from websockets.exceptions import WebSocketException
 
 from nemo_rl.cluster.event_loop import background_loop
 from nemo_rl.config.ecosystem import OpenEnvConfig
-from nemo_rl.environments.openenv.session import ServerError, Session
+from nemo_rl.environments.openenv.session import ServerError, Session, begin_session
 from nemo_rl.environments.openenv.texts import ActionFormat, action_fields
 from nemo_rl.errors import UserError, did_you_mean
 
@@ -79,10 +78,9 @@ def _check_field(key: str, name: str, fields: Collection[str]) -> None:
 
 
 async def _format_of_tools(url: str, seconds: float) -> ActionFormat:
-    async with asyncio.timeout(seconds), AsyncExitStack() as closing:
-        session = await Session.open(url)
-        closing.push_async_callback(session.close)
-        result = await session.request("step", {"type": "list_tools"})
+    async with asyncio.timeout(2 * seconds):
+        session, result = await begin_session(url, "step", {"type": "list_tools"}, seconds)
+        await session.close()
     return ActionFormat.of_tools(result["observation"]["tools"])
 
 
