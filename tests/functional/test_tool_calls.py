@@ -13,6 +13,8 @@ from tests.functional.outputs import assert_each_token_has_both_logprobs, sample
 from tests.rendering import save_tokenizer
 
 STEPS = 24
+# Each byte is a token, so whole schemas would make the prompts long.
+TEMPLATE = HERMES.replace("tools | tojson", "tools | map(attribute='function.description') | join")
 SUM = '{"name": "calculate", "arguments": {"expression": "3+4"}}'
 # Each call has the metric that counts it, and the start of the result that the model is shown.
 CALLS = {
@@ -26,11 +28,11 @@ CALLS = {
 
 def train(folder, words, *overrides):
     """Train a model that has a token for each of `words`, in ten spellings each."""
-    save_tokenizer(folder / "words", HERMES)
+    save_tokenizer(folder / "words", TEMPLATE)
     tokenizer = AutoTokenizer.from_pretrained(folder / "words")
     tokenizer.add_tokens([word + " " * spaces for word in words for spaces in range(1, 11)])
     model = tiny.save_model(
-        folder / "model", vocab_size=len(tokenizer), max_position_embeddings=1536
+        folder / "model", vocab_size=len(tokenizer), max_position_embeddings=1024
     )
     tokenizer.save_pretrained(model)
     rows = [{"question": f"sum {letter}", "answer": "#### 7"} for letter in "abcdefghijklmnop"]
@@ -38,7 +40,7 @@ def train(folder, words, *overrides):
         *("grpo", "--config", "examples/calculator.yaml"),
         f"data.train.data_path={tiny.write_rows(folder / 'rows.jsonl', rows)}",
         "grpo={num_prompts_per_step: 4, max_num_epochs: 99, val_period: 0}",
-        f"policy={{model_name: {model}, max_total_sequence_length: 1536, scheduler: null}}",
+        f"policy={{model_name: {model}, max_total_sequence_length: 1024, scheduler: null}}",
         "policy={train_global_batch_size: 64, optimizer: {kwargs: {lr: 3e-3}}}",
         "policy.generation.max_new_tokens=1",
         "env.calculator.num_workers=1",
