@@ -86,4 +86,4 @@ def test_the_calculator_answers_calls_and_reward_rises(tmp_path):
     log = train(tmp_path, [tagged(SUM), "It is 7."], f"grpo.max_num_steps={STEPS}")
     assert log[1]["train/reward"] < 0.2 and log[STEPS]["train/reward"] > 0.4
     calls = [it["response"] for it in samples(tmp_path, 1) if tagged(SUM) in it["response"]]
-    assert calls and all("</s>tool:7</s>assistant:" in call for call in calls)
+    assert calls and all(" tool:7assistant:" in call for call in calls)

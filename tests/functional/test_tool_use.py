@@ -44,7 +44,7 @@ def test_a_model_that_often_guesses_learns_to_use_the_calculator(tmp_path):
         *QUICK_START_MODEL,
         *SETTINGS,
         f"sft={{max_num_steps: {SFT_STEPS}, val_period: 0, val_at_start: false}}",
-        "policy={train_global_batch_size: 16, optimizer: {kwargs: {lr: 5e-5}}}",
+        "policy={train_global_batch_size: 8, optimizer: {kwargs: {lr: 5e-5}}}",
         # At a constant rate, how often it uses the tool swings from step to step, down to never.
         "policy.scheduler={name: torch.optim.lr_scheduler.LinearLR, kwargs: "
         f"{{start_factor: 1.0, end_factor: 0.0, total_iters: {SFT_STEPS}}}}}",
