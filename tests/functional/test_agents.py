@@ -4,8 +4,10 @@ import base64
 import gzip
 import json
 import re
+import signal
 import socket
 import subprocess
+import time
 from statistics import fmean
 
 import psutil
@@ -15,7 +17,15 @@ from fixtures import tiny
 from nemo_rl.cli import main
 from tests.functional.command import NEMO_RL, metrics, read_lines, run
 from tests.functional.jobs import overlapping
-from tests.functional.launching import IN_PROCESS, call_main, cli, grpo, in_process_and_on_ray, slow
+from tests.functional.launching import (
+    IN_PROCESS,
+    WITH_FAULTS,
+    call_main,
+    cli,
+    grpo,
+    in_process_and_on_ray,
+    slow,
+)
 from tests.functional.nodes import ray_nodes
 from tests.functional.outputs import assert_each_token_has_both_logprobs, samples
 from tests.functional.rig import VLLM
@@ -156,19 +166,27 @@ def test_an_agent_that_hangs_or_crashes_costs_only_its_episode(config_file, tmp_
 
 @pytest.mark.slow
 @in_process_and_on_ray()
-def test_no_process_of_an_agent_outlives_a_killed_run(config_file, tmp_path, layout):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT], ids=lambda it: it.name)
+def test_no_process_of_an_agent_outlives_its_run(config_file, tmp_path, layout, ending):
     agent = write_agent(tmp_path, "misbehaves", ["freeze"] * 2)
     words = "grpo", "--config", config_file, *agent, *SMALL, "env.mine.timeout_seconds=600"
     pids = tmp_path / "pids"
-    with subprocess.Popen([*NEMO_RL, *words, *layout], cwd=tmp_path) as launch:
+    with (
+        open(tmp_path / "stderr", "w") as stderr,
+        subprocess.Popen([*NEMO_RL, *words, *layout], cwd=tmp_path, stderr=stderr) as launch,
+    ):
         while not pids.exists() or len(pids.read_text().split()) < 8:
             with pytest.raises(subprocess.TimeoutExpired):
                 launch.wait(0.1)
         processes = alive(tmp_path)
-        launch.kill()
+        launch.send_signal(ending)
+        if ending == signal.SIGINT:  # The first one lets the step finish.
+            time.sleep(3)
+            launch.send_signal(ending)
     assert len(processes) == 8
     psutil.wait_procs(processes, timeout=60)
     assert alive(tmp_path) == []
+    assert "Traceback" not in (tmp_path / "stderr").read_text()
 
 
 @pytest.mark.slow
@@ -234,3 +252,13 @@ def test_an_agent_on_another_node_reaches_the_controller(config_file, tmp_path):
     head = nodes.address.partition(":")[0]
     assert metrics(tmp_path)[1]["train/reward_errors"] == 0
     assert head != "127.0.0.1" and f"http://{head}:" in json.dumps(samples(tmp_path, 1)[0])
+
+
+@pytest.mark.slow
+def test_a_run_whose_scorer_dies_restarts_with_a_new_endpoint(config_file, tmp_path):
+    overrides = *write_agent(tmp_path), *SMALL, "grpo.max_num_steps=2"
+    command = *WITH_FAULTS, "1 kill mine environment"
+    printed = grpo(config_file, *overrides, command=command).stderr
+    assert "mine environment died" in printed and "Restart 1 of" in printed
+    assert "never retrieved" not in printed
+    assert metrics(tmp_path)[2]["train/reward_errors"] == 0

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.endpoint import MODEL
@@ -81,7 +82,8 @@ class Session:
     async def finish(self) -> None:
         """Wait for the calls that the agent has left unanswered, and raise any `failure`."""
         while self._running and not self.failure.done():
-            await asyncio.wait([*self._running, self.failure], return_when=asyncio.FIRST_COMPLETED)
+            awaited: list[asyncio.Future[Any]] = [*self._running, self.failure]
+            await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         if self.failure.done():
             raise self.failure.result()
 
