@@ -61,17 +61,18 @@ def load_environment(config: dict[str, Any]) -> tuple[Any, str]:
     if limit := config.get("max_turns"):  # At its own limit, verifiers still scores the episode.
         own_limit = roles[played[0]].max_turns
         policy["max_turns"] = min(limit, own_limit or limit)
-    is_chosen = "id" in policy.get("harness", {})
-    environment = loaders.load_environment(loaders.resolve_env_config(settings))
-    harness = environment.config.agent_harnesses()[played[0]].id
-    is_on_host = getattr(environment.config, played[0]).runtime.type == "subprocess"
-    if is_on_host and not is_chosen and loaders.harness_class(harness).EXECUTES_CODE:
-        raise Refusal(
-            f"with runtime=subprocess, the default harness {harness} would run the model's "
-            'commands on this machine; choose runtime=docker, or write harness: "null" in quotes '
-            f"for a plain chat, or harness: {harness} if you mean it"
-        )
-    return environment, played[0]
+    resolved = loaders.resolve_env_config(deepcopy(settings))
+    for name, harness in resolved.agent_harnesses().items():
+        is_on_host = getattr(resolved, name).runtime.type == "subprocess"
+        is_chosen = "id" in settings[name].get("harness", {})
+        if is_on_host and not is_chosen and loaders.harness_class(harness.id).EXECUTES_CODE:
+            key = "harness" if name in played else f"settings.{name}.harness.id"
+            raise Refusal(
+                f"with runtime=subprocess, the default harness {harness.id} would run the model's "
+                f'commands on this machine; choose runtime=docker, or write {key}: "null" in '
+                f"quotes for a plain chat, or {key}: {harness.id} if you mean it"
+            )
+    return loaders.load_environment(resolved), played[0]
 
 
 def list_tasks(config: dict[str, Any]) -> None:
@@ -79,6 +80,12 @@ def list_tasks(config: dict[str, Any]) -> None:
     if not (taskset.bounded or config["max_tasks"]):
         raise Refusal("the taskset is endless; set max_tasks")
     for task in islice(taskset, config["max_tasks"]):
+        if type(task) is not taskset.task_type():  # `play` would rebuild it without its rewards.
+            name, declared = type(task).__name__, taskset.task_type().__name__
+            raise Refusal(
+                f"the taskset yields the class {name}, and declares {declared}; it must have one "
+                f"class of task, and derive from Taskset[{name}]"
+            )
         write(task=task.data.model_dump(mode="json"))
     write(done=True)
 

@@ -171,6 +171,7 @@ def test_killing_an_episode_stops_its_harness(python, tmp_path):
     [
         ({"taskset": "typo"}, "taskset 'typo' not found"),
         ({"max_tasks": None}, "endless; set max_tasks"),
+        ({"settings": {"taskset": {"has_undeclared_class": True}}}, "the class OtherTask"),
         ({"harness": None}, "would run the model's commands on this machine"),
         ({"settings": {"id": "user-sim"}}, "would play 2 of the roles assistant, user"),
     ],
