@@ -256,7 +256,7 @@ def test_an_agent_on_another_node_reaches_the_controller(config_file, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_whose_scorer_dies_restarts_with_a_new_endpoint(config_file, tmp_path):
-    overrides = *write_agent(tmp_path), *SMALL, "grpo.max_num_steps=2"
+    overrides = *write_agent(tmp_path), *SMALL, "grpo.max_num_steps=2", "checkpointing.enabled=true"
     command = *WITH_FAULTS, "1 kill mine environment"
     printed = grpo(config_file, *overrides, command=command).stderr
     assert "mine environment died" in printed and "Restart 1 of" in printed
