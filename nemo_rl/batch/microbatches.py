@@ -25,6 +25,8 @@ Plan = list[list[list[int]]]
 _KEYS_PER_TOKEN = 8
 # A separate forward-only pass pays only if it takes at least this fraction of an update's tokens.
 _MIN_FORWARD_ONLY_FRACTION = 1 / 8
+_MICRO_BATCHES_PER_STAGE = 8
+_SMALLEST_FAST_BUDGET = 4096  # A smaller micro-batch costs more than it spares a pipeline.
 
 
 @dataclass
@@ -53,6 +55,16 @@ def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Pl
     # A sample's last token is only a target, and is not an input.
     sizes = (batch.lengths - 1).tolist()
     return plan_micro_batches(sizes, saved, ranks, budget, batch.groups())
+
+
+def pipeline_budget(budget: int, tokens: int, stages: int) -> int:
+    """Lower `budget` so that one rank's `tokens` make enough micro-batches to fill a pipeline.
+
+    Of M micro-batches on P stages, each stage waits for as long as P - 1 take.
+    """
+    if stages == 1:
+        return budget
+    return min(budget, max(tokens // (_MICRO_BATCHES_PER_STAGE * stages), _SMALLEST_FAST_BUDGET))
 
 
 def split_forward_only(batch: Batch, zero_gradient: Tensor | None) -> tuple[list[int], list[int]]:

@@ -2,7 +2,7 @@
 
 Both are stored as flat maps of full tensors, so any parallel layout can read what any other wrote.
 The optimizer's hyperparameters are not stored, because they come from the config. "Every rank" here
-means all the ranks that hold the model between them, which the code calls its `stage`.
+means all the ranks that hold the model between them, on all pipeline stages.
 """
 
 import copy
@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
@@ -43,23 +42,23 @@ State = dict[str, Any]
 
 def save_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
     """Save the weights, or with `lora` only the adapters. Every rank must call this."""
-    save_state(weights_state(model, lora), folder, model.mesh.stage)
+    save_state(weights_state(model, lora), folder, model.mesh.all_stages)
 
 
 def load_weights(model: Parallelizable, folder: Path, lora: LoraSpec | None = None) -> None:
     """Verify and load what `save_weights` wrote. Every rank must call this."""
-    _verify(folder, model.mesh.stage)
-    load_shards(weights_state(model, lora), folder, model.mesh.stage)
+    _verify(folder, model.mesh.all_stages)
+    load_shards(weights_state(model, lora), folder, model.mesh.all_stages)
 
 
-def load_shards(shards: dict[str, LocalShard], folder: Path, stage: Axis) -> None:
+def load_shards(shards: dict[str, LocalShard], folder: Path, ranks: Axis) -> None:
     """Fill `shards` in place from the entries of `folder` that have the same names.
 
     Every rank must call this. It checks no checksums, so the caller must verify `folder` first.
     """
     with _reading(folder):
         dcp.load(
-            shards, checkpoint_id=folder, planner=ShardLoadPlanner(), process_group=stage.group
+            shards, checkpoint_id=folder, planner=ShardLoadPlanner(), process_group=ranks.group
         )
 
 
@@ -86,17 +85,17 @@ def optimizer_state(model: Parallelizable, optimizer: Optimizer) -> State:
 
 def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) -> None:
     """Verify and load a saved `optimizer_state`. Every rank must call this."""
-    _verify(folder, model.mesh.stage)
+    _verify(folder, model.mesh.all_stages)
     parameters = dict(model.named_parameters())
     # A new optimizer has no state yet, so each saved entry first needs something to load into.
     for key, stored in _read_metadata(folder):
         name, _, entry = key.partition("/")
-        if entry:
+        if entry and (name in parameters or model.mesh.pp.size == 1):
             blank = _load_target(stored, parameters[name], model.shard_specs[name])
             optimizer.state[parameters[name]][entry] = blank
     state = _parameter_states(model, optimizer)
     state["group_steps"] = None
-    load_shards(state, folder, model.mesh.stage)
+    load_shards(state, folder, model.mesh.all_stages)
     step = state.pop("group_steps")[0]
     if step is not None:
         for group in optimizer.param_groups:
@@ -115,7 +114,7 @@ def weights_state(model: Parallelizable, lora: LoraSpec | None) -> dict[str, Loc
     With `lora` those are only the adapters, since the other weights are still the base model's.
     """
     shards = model.local_shards()
-    return {name: shards[name] for name in lora.weights} if lora else shards
+    return {name: shards[name] for name in lora.weights if name in shards} if lora else shards
 
 
 def _parameter_states(model: Parallelizable, optimizer: Optimizer) -> State:
@@ -135,7 +134,7 @@ def _parameter_states(model: Parallelizable, optimizer: Optimizer) -> State:
     return state
 
 
-def save_state(state: State, folder: Path, stage: Axis) -> None:
+def save_state(state: State, folder: Path, ranks: Axis) -> None:
     """Write `state` and its checksums. Every rank must call this, and hashes its own files."""
     with writing(folder):
         try:
@@ -143,27 +142,25 @@ def save_state(state: State, folder: Path, stage: Axis) -> None:
                 state,
                 storage_writer=ShardWriter(folder),
                 planner=ShardSavePlanner(),
-                process_group=stage.group,
+                process_group=ranks.group,
             )
         except dcp.CheckpointException as error:
             raise next(iter(error.failures.values()))[0] from None
-        own_files = [*folder.glob(f"__{stage.rank}_*.distcp")]
-        if stage.rank == 0:
+        own_files = [*folder.glob(f"__{ranks.rank}_*.distcp")]
+        if ranks.rank == 0:
             own_files.append(folder / ".metadata")
-        checksums = dict(_from_all_ranks([*checksums_of(folder, own_files).items()], stage))
-        if stage.rank == 0:
+        checksums = dict(_from_all_ranks([*checksums_of(folder, own_files).items()], ranks))
+        if ranks.rank == 0:
             write_checksums(folder, checksums)
 
 
-def _verify(folder: Path, stage: Axis) -> None:
-    refuse_damaged(_from_all_ranks(damaged_shards(folder, stage.rank, stage.size), stage))
+def _verify(folder: Path, ranks: Axis) -> None:
+    refuse_damaged(_from_all_ranks(damaged_shards(folder, ranks.rank, ranks.size), ranks))
 
 
-def _from_all_ranks(entries: list[T], stage: Axis) -> list[T]:
+def _from_all_ranks(entries: list[T], ranks: Axis) -> list[T]:
     """All-gather every rank's `entries` into one list."""
-    gathered: list[Any] = [None] * stage.size
-    dist.all_gather_object(gathered, entries, group=stage.group)
-    return [entry for ranks_entries in gathered for entry in ranks_entries]
+    return [entry for of_rank in ranks.gather_objects(entries) for entry in of_rank]
 
 
 @contextmanager

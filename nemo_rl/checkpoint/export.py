@@ -139,14 +139,14 @@ def export_model(
     step_folder = target.with_name(f".{target.name}.shards")
     policy_folder = step_folder / "policy"
     save_weights(model, policy_folder / "weights")
-    if model.mesh.stage.rank == 0:
+    if model.mesh.all_stages.rank == 0:
         describe_base_model(base_model, policy_folder, model.mesh.layout.precision)
         tokenizer = load_tokenizer(tokenizer_folder(base_model.folder))
         tokenizer.save_pretrained(policy_folder / TOKENIZER_FOLDER)
         write_training_info(step_folder, TrainingInfo.without_a_run(base_model.fingerprint))
         print(f"Exported to {target} in {export(step_folder, target, dtype)}")
         shutil.rmtree(step_folder)
-    dist.barrier(group=model.mesh.stage.group)
+    dist.barrier(group=model.mesh.all_stages.group)
 
 
 def _check_free(target: Path) -> None:

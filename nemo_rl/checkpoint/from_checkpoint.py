@@ -76,10 +76,11 @@ class FromCheckpoint(HfCheckpoint):
             if slices.get(name) == weight_slice
         }
         if direct:
-            wanted = {weight: shards[weight] for weight in direct}
-            load_shards(wanted, self.saved.weights_folder, model.mesh.stage)
+            wanted = {weight: shards[weight] for weight in direct & shards.keys()}
+            load_shards(wanted, self.saved.weights_folder, model.mesh.all_stages)
+        missing = shards.keys() - direct
         rest = (
-            name for name, weight_slice in self.trained.items() if weight_slice.weight not in direct
+            name for name, weight_slice in self.trained.items() if weight_slice.weight in missing
         )
         for _, tensors in self.saved.by_file(rest):
             for name, tensor in tensors.items():

@@ -1,6 +1,6 @@
 """A host copy holds one rank's part of a checkpoint, so that training can go on while it is saved.
 
-torch's own `async_save` is not used, because its stagers cannot reuse buffers for a `LocalShard`.
+torch's own `async_save` is not used, because its ranksrs cannot reuse buffers for a `LocalShard`.
 """
 
 import copy
@@ -29,21 +29,21 @@ class HostCopy:
     """This copies states into buffers in host memory, and saves them from there on any thread.
 
     The buffers are kept from one save to the next, because allocating and pinning them takes far
-    longer than the copy. Every rank of `stage` must create one, and make the same calls.
+    longer than the copy. Every rank of `ranks` must create one, and make the same calls.
     """
 
-    def __init__(self, stage: Axis) -> None:
-        assert stage.group is not None
+    def __init__(self, ranks: Axis) -> None:
+        assert ranks.group is not None
         # Ranks must issue a group's collectives in the same order, which two threads cannot ensure.
         # So saving has a group of its own, on gloo, which needs no GPU.
         group = dist.new_group(
-            dist.get_process_group_ranks(stage.group),
+            dist.get_process_group_ranks(ranks.group),
             timeout=GROUP_TIMEOUT,
             backend="gloo",
             use_local_synchronization=True,
         )
         assert isinstance(group, dist.ProcessGroup)
-        self._ranks = replace(stage, group=group)
+        self._ranks = replace(ranks, group=group)
         self._buffers: dict[tuple[str, str], Tensor] = {}
         self._states: dict[str, State] = {}
 

@@ -139,7 +139,9 @@ class Config(Section):
                 packing_is_overruled and packing.logprob_mb_tokens != "auto"
             ),
             "policy.fp8_cfg.param_all_gather": (
-                fp8.enabled and fp8.param_all_gather and len(self.policy_devices) == 1
+                fp8.enabled
+                and fp8.param_all_gather
+                and len(self.policy_devices) == axes.pipeline_parallel_size
             ),
             "policy.dtensor_cfg.sequence_parallel": (
                 axes.sequence_parallel and axes.tensor_parallel_size == 1

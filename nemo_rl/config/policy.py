@@ -93,6 +93,14 @@ class DTensorConfig(Section):
     """This many ranks split each layer's experts. EP reuses the ranks of the other axes, so it
     needs no further GPUs.
     """
+    pipeline_parallel_size: Count = 1
+    """The blocks are divided among this many pipeline stages, each with an equal share of the
+    workers. The other axes split each stage.
+    """
+    virtual_pipeline_parallel_size: Count = 1
+    """Each stage holds this many separate runs of blocks. More than one shortens the time for which
+    stages wait for each other, and sends that many times as many messages.
+    """
     lora_cfg: LoraConfig = LoraConfig()
 
 
@@ -219,7 +227,7 @@ class PolicyConfig(Section):
     @property
     def layout(self) -> Layout:
         axes = self.dtensor_cfg.model_dump(exclude={"env_vars", "lora_cfg"})
-        return Layout(**axes, precision=self.precision)
+        return Layout(**axes, precision=self.precision, max_length=self.max_total_sequence_length)
 
     @property
     def engine_length(self) -> int:

@@ -142,8 +142,9 @@ class HfCheckpoint:
     def load_into(self, model: CausalLM) -> None:
         """Fill a parallelized `model`, reading only this rank's part of each tensor."""
         shards = model.local_shards()
-        with self._readers(self.trained) as readers:
-            for name, weight_slice in self.trained.items():
+        held = {name: it for name, it in self.trained.items() if it.weight in shards}
+        with self._readers(held) as readers:
+            for name, weight_slice in held.items():
                 if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
                     values.copy_(readers[name].get_slice(name)[index[-len(weight_slice.shape) :]])

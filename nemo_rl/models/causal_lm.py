@@ -1,6 +1,7 @@
 """`CausalLM` runs a transformers model on a packed row, and predicts the row's targets."""
 
 from collections.abc import Iterator, Sequence, Set
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from nemo_rl.batch.packing import Images, PackedRow, pack
+from nemo_rl.errors import UserError
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import family_of, tower_of
@@ -22,9 +24,11 @@ from nemo_rl.models.layers.vision import Tower, TowerUse
 from nemo_rl.models.meta_init import build_skeleton, build_tower, keep_in_float32
 from nemo_rl.models.moe.aux_loss import router_aux_loss
 from nemo_rl.models.moe.routers import RoutingRecorder, find_routers
+from nemo_rl.models.stage import StageBody
 from nemo_rl.parallel.images import with_images
-from nemo_rl.parallel.layout import Dimensions
+from nemo_rl.parallel.layout import Dimensions, Layout
 from nemo_rl.parallel.parallelize import Parallelizable
+from nemo_rl.parallel.stages import Part, parts_by_stage
 from nemo_rl.parallel.tensor import MlpTP, Split
 from nemo_rl.parallel.vocabulary import embed
 from nemo_rl.sampling import Sampling
@@ -36,11 +40,13 @@ class Output(NamedTuple):
     """This is the model's result for a whole packed row, the same on all ranks that work on it."""
 
     predictions: Predictions
-    """This is what the head returned."""
+    """This is what the head returned. It is None before the last part of a pipeline."""
     aux_loss: Tensor | None
     """This is the sum of each sample's load-balancing loss times its number of targets. It is None
-    unless the model has routers and was built `with_aux_loss`.
+    unless the model has routers and was built `with_aux_loss`. A part gives its own routers' share.
     """
+    hidden: Tensor | None = None
+    """[tokens, width] Before the last part, these are this rank's hidden states for the next."""
 
     @property
     def logprobs(self) -> Logprobs:
@@ -88,6 +94,10 @@ class CausalLM(Parallelizable):
         self.blocks = list(self.model.layers)
         tables = [self.model.get_input_embeddings(), self.lm_head]
         self.vocabulary_tables = [table for table in tables if table is not None]
+        self.parts = [Part(0, range(len(self.blocks)), is_last=True)]
+        self._stage_body: StageBody | None = None
+        self.routed_layers = len(self.routers)
+        """The whole model has this many routers, of which a pipeline stage holds some."""
         self.dimensions = self._dimensions(config.model_type)
         self.tower: Tower | None = None
         if tower != "absent" and (kind := tower_of(config)):
@@ -98,10 +108,42 @@ class CausalLM(Parallelizable):
         # contiguous, so either rules out prefix sharing.
         recurrent = any(isinstance(module, RecurrentMixer) for module in self.modules())
         self.shares_prefixes = not (with_aux_loss or recurrent)
+        # A pipeline stage must know these things of the whole model.
+        self._tower_kind = type(self.tower) if self.tower is not None else None
+        self.operations = self._operations()
+        paths = {module: path for path, module in self.named_modules()}
+        self.layer_paths = [paths[layer] for layer in (*self.tower_units, tables[0], *self.blocks)]
+        """These name any tower's units, the embedding and the blocks, in the order of their use."""
 
-    @property
-    def operations(self) -> set[str]:
-        """These name the model's attention, convolution, recurrences and experts, where it has
+    def stage_parts(self, layout: Layout) -> list[list[Part]]:
+        """Return the parts of each pipeline stage. The model must still be whole."""
+        costs = [
+            Costs.of([it], self.config).products_in_blocks(layout.max_length) for it in self.blocks
+        ]
+        return parts_by_stage(layout, costs, self.costs.head_size)
+
+    def keep_stage(self, layout: Layout, stage: int) -> None:
+        self.parts = parts = self.stage_parts(layout)[stage]
+        has_input, has_head = parts[0].is_first, parts[-1].is_last
+        is_tied = self.lm_head is None
+        embedding_path = self.layer_paths[len(self.tower_units)]
+        keeps_embedding = has_input or (has_head and is_tied)
+        if keeps_embedding and is_tied:
+            self.tied_weight = f"{embedding_path}.weight"
+        self._stage_body = StageBody(self.model, parts, keeps_embedding)
+        if not has_head:
+            self.lm_head = None
+        if not has_input:
+            self.tower, self.tower_units = None, ()
+        held = set(self.modules())
+        self.blocks = [block for block in self.blocks if block in held]
+        self.vocabulary_tables = [table for table in self.vocabulary_tables if table in held]
+        self.splits = {module: split for module, split in self.splits.items() if module in held}
+        self.routers = {router: info for router, info in self.routers.items() if router in held}
+        self.float32_weights = self.state_dict().keys() & self.float32_weights
+
+    def _operations(self) -> set[str]:
+        """Name the model's attention, convolution, recurrences and experts, where it has
         them, for the log of kernels.
         """
         mixers = {
@@ -118,25 +160,41 @@ class CausalLM(Parallelizable):
         `loss_masks[i][t]` says that token t of sample i is a target. A sample's first token never
         is. Images raise `ValueError` if the model has no tower.
         """
-        if self.tower is None and any(images or ()):
+        if self._tower_kind is None and any(images or ()):
             raise ValueError("the samples have images, and this model was built with no tower")
         device = torch.device(self.mesh.device_type)
         return pack(samples, loss_masks, device, self.mesh.cp_tp.size, self.shares_prefixes, images)
 
     def forward(
-        self, row: PackedRow, sampling: Sampling = _DEFAULT_SAMPLING, chunk_size: int | None = None
+        self,
+        row: PackedRow,
+        sampling: Sampling = _DEFAULT_SAMPLING,
+        chunk_size: int | None = None,
+        part: Part | None = None,
+        hidden: Tensor | None = None,
     ) -> Output:
         """Run the embedding, the blocks and the head on `row`, and compute any auxiliary loss.
 
         `sampling` gives the temperature, top-k and top-p of the log-probabilities. `chunk_size` is
-        how many targets' logits the head computes at once, which by default it chooses itself.
+        how many targets' logits the head computes at once, which by default it chooses itself. A
+        pipeline stage runs one `part` at a time, on the `hidden` states of the part before it.
         """
-        embedded = self.embed(row)
-        with self._recorder.recording() as routings:
-            hidden = self.body(embedded, row)
-        predictions = self.head(self, hidden, row, sampling, chunk_size)
-        aux_loss = router_aux_loss(routings, row, self.mesh.cp_tp) if routings else None
-        return Output(predictions, aux_loss)
+        if self._stage_body and part is None:
+            raise UserError(
+                "this model is one stage of a pipeline, and cannot be called on its own; set "
+                "pipeline_parallel_size=1, or train it with nemo-rl grpo or nemo-rl sft"
+            )
+        part = part or self.parts[0]
+        hidden = self.embed(row) if hidden is None else hidden
+        narrowed = self._stage_body.narrowed_to(part) if self._stage_body else nullcontext()
+        with self._recorder.recording() as routings, narrowed:
+            hidden = self.body(hidden, row)
+        predictions = self.head(self, hidden, row, sampling, chunk_size) if part.is_last else None
+        aux_loss = None
+        if routings:
+            aux_loss = router_aux_loss(routings, row, self.mesh.cp_tp, self.routed_layers)
+        # FSDP warns of an output that is a view.
+        return Output(predictions, aux_loss, None if part.is_last else hidden.clone())
 
     def embed(self, row: PackedRow) -> Tensor:
         """Return the embeddings [tokens, width] of this rank's part of `row`, images included.
@@ -153,10 +211,10 @@ class CausalLM(Parallelizable):
         """Run the blocks and the last norm on `hidden` [tokens, width], keeping its shape."""
         positions = self.mesh.cp.local_chunk(row.positions)[None]
         bidirectional = None
-        if self.tower is not None:
-            if self.tower.grid_positions:
+        if tower := self._tower_kind:
+            if tower.grid_positions:
                 positions = self.mesh.cp.local_chunk(grid_positions(row)).T[:, None]
-            if self.tower.bidirectional and any(row.images):
+            if tower.bidirectional and any(row.images):
                 bidirectional = BidirectionalSegments(row)
         output: Tensor = self.model(
             inputs_embeds=hidden[None],
@@ -181,6 +239,7 @@ class CausalLM(Parallelizable):
             experts=next(
                 (module.count for module in self.modules() if isinstance(module, Experts)), 0
             ),
+            blocks=len(self.blocks),
         )
 
 

@@ -147,6 +147,12 @@ class Costs:
             tower=TowerCosts.of(tower) if tower else TowerCosts(),
         )
 
+    def products_in_blocks(self, max_length: int) -> int:
+        """Estimate one token's products in the blocks, if samples have half of `max_length`."""
+        length = max(max_length // 2, 1)
+        pairs = sum(_pairs(length, window) for window in self.windows) // length
+        return self.products_per_token + self.products_per_pair * pairs
+
     def training_flops(self, row: PackedRow, with_backward: bool = True) -> float:
         """Estimate the FLOPs of the forward pass over `row`, and by default the backward one.
 

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.errors import UserError
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
+from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.lora import AdaptedLinear, Adapter
 
 
@@ -47,6 +49,16 @@ class LoraSpec:
         """
         return torch.addmm(weight.float(), up, down, alpha=self.scale).to(weight.dtype)
 
+    def check_stages(self, model: CausalLM, layout: Layout) -> None:
+        """Refuse a layout in which a pipeline stage of the whole `model` has nothing to train."""
+        adapted = {int(layer.removeprefix("model.layers.").split(".")[0]) for layer in self.layers}
+        for stage, parts in enumerate(model.stage_parts(layout)):
+            if all(adapted.isdisjoint(part.blocks) for part in parts):
+                raise UserError(
+                    f"pipeline stage {stage} would have no LoRA adapter; add to "
+                    "lora_cfg.target_modules, or lower pipeline_parallel_size"
+                )
+
     def add_to(self, model: CausalLM) -> None:
         """Freeze `model` and add the adapters.
 
@@ -74,6 +86,8 @@ class LoraSpec:
         shards = model.local_shards()
         for layer in self.layers:
             name, _ = self.factors(f"{layer}.weight")
+            if name not in shards:  # It is on another pipeline stage.
+                continue
             shape = shards[name].full_shape
             if overlap := shards[name].overlap((0, 0), shape):
                 values, index = overlap

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -21,6 +21,7 @@ from torch.autograd import Function
 GROUP_TIMEOUT = timedelta(days=7)
 """Process groups wait this long, since the controller ends a hang at `hang_timeout_seconds`."""
 
+T = TypeVar("T")
 _Collective = Callable[[Tensor], Tensor]
 
 
@@ -61,6 +62,13 @@ class Axis:
         there = partial(self._all_to_all, sent, received)
         back = partial(self._all_to_all, received, sent)
         return self._differentiable(tensor, there, back)
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Return every rank's `value`, which must be small and can be pickled, on every rank."""
+        gathered: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(gathered, value, group=self.group)
+        return gathered
 
     def _differentiable(
         self, tensor: Tensor, collective: _Collective, adjoint: _Collective

@@ -45,7 +45,9 @@ def squared_norms(model: Parallelizable) -> dict[str, float]:
     squares = norms.to(model.mesh.device_type, torch.float64).square()
     squares /= squares.new_tensor(replica_counts)
     dist.all_reduce(squares, group=model.mesh.stage.group)
-    return dict(zip(gradients, squares.tolist(), strict=True))
+    by_stage = model.mesh.pp.gather_objects(dict(zip(gradients, squares.tolist(), strict=True)))
+    # A tied weight has one name on both of its stages, and so counts once.
+    return {name: square for of_stage in by_stage for name, square in of_stage.items()}
 
 
 def scale_gradients(model: Parallelizable, factor: float) -> None:

@@ -11,7 +11,9 @@ _REPLICAS = "dp_replicate_size"
 _TP = "tensor_parallel_size"
 _CP = "context_parallel_size"
 _EP = "expert_parallel_size"
-_SIZES = (_REPLICAS, _TP, _CP, _EP)
+_PP = "pipeline_parallel_size"
+_VIRTUAL = "virtual_pipeline_parallel_size"
+_SIZES = (_REPLICAS, _TP, _CP, _EP, _PP, _VIRTUAL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +21,8 @@ class Layout:
     """A layout says how to parallelize a model.
 
     `precision` is `policy.precision`, and the other fields are named as in `policy.dtensor_cfg`.
-    The data-parallel size is not a field, but the number of ranks divided by TP x CP. For example,
-    8 ranks with a TP of 2 form 4 data-parallel groups, which get different samples.
+    The data-parallel size is not a field, but the number of ranks divided by PP x TP x CP. For
+    example, 8 ranks with a TP of 2 form 4 data-parallel groups, which get different samples.
     """
 
     dp_replicate_size: int = 1
@@ -28,9 +30,13 @@ class Layout:
     sequence_parallel: bool = False
     context_parallel_size: int = 1
     expert_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    virtual_pipeline_parallel_size: int = 1
     activation_checkpointing: bool = False
     cpu_offload: bool = False
     precision: str = "bfloat16"
+    max_length: int = 4096
+    """Samples have at most this many tokens. It only serves to balance pipeline stages."""
 
     @property
     def cp_tp_size(self) -> int:
@@ -57,6 +63,7 @@ class Dimensions:
     kv_heads: int
     mlp_widths: frozenset[int]
     experts: int
+    blocks: int
 
 
 def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) -> None:
@@ -71,9 +78,16 @@ def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) ->
     if not clashes:
         return
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    stages = layout.pipeline_parallel_size
+    options_by_size = (
+        *[divisors] * 4,
+        [size for size in divisors if size == 1 or stages / 2 <= size <= 2 * stages - 2],
+        range(1, layout.virtual_pipeline_parallel_size + 1),
+    )
     candidates = (
         replace(layout, **dict(zip(_SIZES, sizes, strict=True)))  # type: ignore[arg-type]
-        for sizes in product(divisors, repeat=len(_SIZES))
+        for sizes in product(*options_by_size)
+        if ranks % math.prod(sizes[:3]) == 0
     )
     working = [other for other in candidates if not any(_clashes(other, ranks, model))]
     nearest = sorted(working, key=lambda other: _distance(layout, other))[:3]
@@ -86,20 +100,24 @@ def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) ->
 
 def _clashes(layout: Layout, ranks: int, model: Dimensions | None) -> Iterator[str]:
     """Yield a sentence for each reason why `layout` cannot work."""
-    replicas, tp, cp, ep = (getattr(layout, name) for name in _SIZES)
+    replicas, tp, cp, ep, pp, virtual = (getattr(layout, name) for name in _SIZES)
 
     def product_of(*names: str) -> str:
         return _as_settings(layout, [name for name in names if getattr(layout, name) > 1], " x ")
 
-    if ranks % (replicas * tp * cp):
-        yield f"{product_of(_REPLICAS, _TP, _CP)} does not divide the {ranks} policy workers"
-    if ep > 1 and ranks % (replicas * ep):
-        yield f"{product_of(_REPLICAS, _EP)} does not divide the {ranks} policy workers"
+    if ranks % (pp * replicas * tp * cp):
+        yield f"{product_of(_PP, _REPLICAS, _TP, _CP)} does not divide the {ranks} policy workers"
+    if ep > 1 and ranks % (pp * replicas * ep):
+        yield f"{product_of(_PP, _REPLICAS, _EP)} does not divide the {ranks} policy workers"
+    if virtual > 1 and pp == 1:
+        yield f"{product_of(_VIRTUAL)} interleaves stages, and there is only one"
     if model is None:
         return
-    if not model.splittable and tp * cp * ep > 1:
-        yield f"{model.name} trains under FSDP alone, not {product_of(_TP, _CP, _EP)}"
+    if not model.splittable and tp * cp * ep * pp > 1:
+        yield f"{model.name} trains under FSDP alone, not {product_of(_PP, _TP, _CP, _EP)}"
         return
+    if pp * virtual > model.blocks:
+        yield f"{product_of(_PP, _VIRTUAL)} is more than the {model.blocks} blocks of {model.name}"
     if model.query_heads % (tp * cp):
         heads = f"{model.query_heads} attention heads of {model.name}"
         yield f"{product_of(_TP, _CP)} does not divide the {heads}"

@@ -1,9 +1,9 @@
 """A mesh holds the process groups of one model under one layout.
 
-A model's stage is the process group of the ranks that hold the model between them. In the numbering
-of those ranks, TP varies fastest, then CP, then the data-parallel rank. Each of HSDP's replicas is
-a run of consecutive ranks. Every other process group lies inside the stage, so ranks outside it
-need take no part.
+The ranks that hold a model are divided into pipeline stages, each a run of consecutive ranks.
+Without pipeline parallelism there is one stage. Within a stage, TP varies fastest, then CP, then
+the data-parallel rank, and each of HSDP's replicas is a run of consecutive ranks. Ranks that do not
+hold the model need take no part in any of its groups.
 """
 
 from dataclasses import dataclass
@@ -25,8 +25,12 @@ class Mesh:
 
     layout: Layout
     device_type: str
+    all_stages: Axis
+    """These are all the ranks that hold the model between them."""
+    pp: Axis
+    """These ranks have this rank's place in each stage, and pass it hidden states."""
     stage: Axis
-    """These are all the ranks that hold the model. Sums over a whole update run over them."""
+    """These ranks hold the same blocks. All the following groups lie within them."""
     tp: Axis
     cp: Axis
     cp_tp: Axis
@@ -39,12 +43,19 @@ class Mesh:
     """This is the number of data-parallel ranks: the stage's size divided by TP x CP."""
 
     @classmethod
-    def build(cls, layout: Layout, device_type: str, stage: dist.ProcessGroup) -> "Mesh":
-        """Create the groups of `layout`. Every rank of `stage` must call this."""
+    def build(cls, layout: Layout, device_type: str, group: dist.ProcessGroup) -> "Mesh":
+        """Create the groups of `layout`. Every rank of `group` must call this."""
         tp, cp_tp = layout.tensor_parallel_size, layout.cp_tp_size
+        stage, pp = group, ALONE
+        if (stages := layout.pipeline_parallel_size) > 1:
+            grid = _grid(group, device_type, stages, -1, 1)
+            stage = grid.get_group("middle")
+            pp = Axis(stages, grid.get_local_rank("outer"), grid.get_group("outer"))
         return cls(
             layout,
             device_type,
+            all_stages=Axis(group.size(), group.rank(), group),
+            pp=pp,
             stage=Axis(stage.size(), stage.rank(), stage),
             tp=axis(stage, device_type, tp),
             cp=axis(stage, device_type, layout.context_parallel_size, stride=tp),
@@ -53,6 +64,18 @@ class Mesh:
             data_rank=stage.rank() // cp_tp,
             data_size=stage.size() // cp_tp,
         )
+
+    def connect_stages(self, kv_heads: int) -> None:
+        """Create every group that any stage may need, and connect the stages to each other.
+
+        torch 2.14 names a group after how many the rank has created so far. So stages that went on
+        to create different groups could never again create one together. NCCL also needs all of
+        `pp` to take part in its first operation, and a message involves only two ranks.
+        """
+        self.neighbors(max(self.tp.size // kv_heads, 1))
+        for split in (ALONE, self.tp, self.ep):
+            self.fsdp_mesh(split)
+        self.pp.all_reduce(torch.zeros(1, device=self.device_type))
 
     def neighbors(self, size: int) -> Axis:
         """Return this rank's group of `size` consecutive ranks."""
@@ -70,8 +93,8 @@ class Mesh:
         return grid["outer", "middle"] if replicas > 1 else grid["middle"]
 
 
-def default_stage() -> dist.ProcessGroup:
-    """Return the world process group, which is a model's stage if the caller gives no other."""
+def default_group() -> dist.ProcessGroup:
+    """Return the world process group, which holds a model if the caller gives no other."""
     if dist.group.WORLD is None:
         raise ValueError("there is no process group; call torch.distributed.init_process_group")
     return dist.group.WORLD
@@ -95,7 +118,7 @@ def _grid(stage: dist.ProcessGroup, device_type: str, *sizes: int) -> DeviceMesh
     It is cached so that a policy and its reference use the same communicators.
     """
     ranks = torch.tensor(dist.get_process_group_ranks(stage)).view(sizes)
-    if stage is default_stage():
+    if stage is default_group():
         grid = init_device_mesh(device_type, tuple(ranks.shape), mesh_dim_names=_GRID_DIMS)
     else:
         # In torch 2.14 a DeviceMesh makes its groups with calls that all the world must join.

@@ -20,9 +20,10 @@ from nemo_rl.parallel.fsdp import (
     shard,
 )
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
-from nemo_rl.parallel.mesh import Mesh, default_stage
+from nemo_rl.parallel.mesh import Mesh, default_group
 from nemo_rl.parallel.shards import LocalShard, ShardSpec, ShardSpecs, local
 from nemo_rl.parallel.single_rank import divert_gradients, stays_gathered
+from nemo_rl.parallel.stages import Part
 from nemo_rl.parallel.tensor import SequenceSharded, Split
 from nemo_rl.parallel.vocabulary import split_vocabulary
 
@@ -45,10 +46,19 @@ class Parallelizable(nn.Module):
     float32_weights: Set[str] = frozenset()
     """FSDP must not cast the weights with these names to the compute dtype."""
 
+    parts: Sequence[Part]
+    """`blocks` holds these runs of the whole model's blocks. There is one, unless it is a stage."""
+    tied_weight: str | None = None
+    """If the stage at the other end of the pipeline has a copy of a weight, this is its name."""
+
     mesh: Mesh
     """This holds the model's process groups. `parallelize` sets it, and `shard_specs` too."""
     shard_specs: dict[str, ShardSpec]
     """This says how TP or EP has sharded each entry of the state dict."""
+
+    def keep_stage(self, layout: Layout, stage: int) -> None:
+        """Remove all that a pipeline stage does not hold, and update the attributes above."""
+        raise NotImplementedError
 
     def local_shards(self) -> dict[str, LocalShard]:
         """Return this rank's shard of each entry of the state dict, as a view of its memory."""
@@ -66,22 +76,25 @@ def parallelize(
     model: Parallelizable,
     layout: Layout,
     device: torch.device,
-    stage: dist.ProcessGroup | None = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Mesh:
     """Split and shard `model` in place, and give it zeroed memory for the caller to load.
 
     It also applies any activation checkpointing, and compiles the blocks if they run in bfloat16 on
     a GPU and torch.compile is not turned off. The parameters become DTensors. Their gradients are
     summed over all samples of all ranks, never averaged, so that their scale does not depend on the
-    layout. `stage` is the process group of the ranks that hold the model between them, by default
-    all ranks.
+    layout. `group` has the ranks that hold the model between them, by default all ranks. With
+    pipeline stages, the model keeps only this rank's stage.
 
-    Return the mesh, which is also set as `model.mesh`. A layout that does not fit the stage or the
+    Return the mesh, which is also set as `model.mesh`. A layout that does not fit the ranks or the
     model is refused.
     """
-    stage = stage or default_stage()
-    check_layout(layout, stage.size(), model.dimensions)
-    model.mesh = mesh = Mesh.build(layout, "cpu" if device.type == "meta" else device.type, stage)
+    group = group or default_group()
+    check_layout(layout, group.size(), model.dimensions)
+    model.mesh = mesh = Mesh.build(layout, "cpu" if device.type == "meta" else device.type, group)
+    if mesh.pp.size > 1:
+        mesh.connect_stages(model.dimensions.kv_heads)
+        model.keep_stage(layout, mesh.pp.rank)
     splits = model.splits if mesh.tp.size > 1 else {}
     experts = []
     if mesh.ep.size > 1:
@@ -115,10 +128,12 @@ def parallelize(
     allow_view_outputs([*experts, *sequence_sharded, *model.tower_units])
     reshard_around_passes(model)
     if experts:
-        prefetch_next_block(model.blocks)
+        blocks = iter(model.blocks)
+        for part in model.parts:
+            prefetch_next_block([next(blocks) for _ in part.blocks])
 
     _allocate(model, layout, device)
-    if stays_gathered(layout, stage.size()):
+    if stays_gathered(layout, mesh.stage.size):
         divert_gradients([unit for unit, _ in units])
     model.shard_specs = {
         name: specs.get(_owner_and_attribute(model, name)) or ShardSpec(tuple(tensor.shape))

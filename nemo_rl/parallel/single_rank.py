@@ -1,4 +1,4 @@
-"""These shortcuts skip some of FSDP's work when the model is on a single rank.
+"""These shortcuts skip some of FSDP's work when a model or a pipeline stage is on a single rank.
 
 They cost some memory, so they are not used with activation checkpointing or CPU offload.
 """

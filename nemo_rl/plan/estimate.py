@@ -53,7 +53,7 @@ class Plan:
     config: Config
     model: ModelConfig
     parameter_counts: RankParameterCounts
-    """This counts the parameters that the first rank holds."""
+    """This counts the parameters that the busiest rank holds."""
     gpu: Gpu
     state: PersistentBytes
     """The trainer keeps these bytes between micro-batches, on the GPU or on the host."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from nemo_rl.errors import UserError
+from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.plan.estimate import Plan
 from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.suggestions import Change, suggestions
@@ -63,7 +64,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     costs = plan.model.costs
     layout = policy.layout
     ranks = len(plan.config.policy_devices)
-    replicas = layout.dp_replicate_size
+    stages, replicas = layout.pipeline_parallel_size, layout.dp_replicate_size
+    shards = ranks // stages // replicas
     tp = layout.tensor_parallel_size
     ep = layout.expert_parallel_size
     yield "Model", f"{policy.model_name}, {costs.parameters / 1e9:.2f}B parameters"
@@ -75,13 +77,16 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Cluster", f"{cluster.num_nodes} node(s) x {cluster.gpus_per_node} {gpu}"
     yield (
         "Mesh",
-        f"{ranks} rank(s) = {replicas} replicate x {ranks // replicas // layout.cp_tp_size} "
+        f"{ranks} rank(s) = {f'{stages} PP x ' if stages > 1 else ''}{replicas} replicate x "
+        f"{shards // layout.cp_tp_size} "
         f"shard x {layout.context_parallel_size} CP x {tp} TP"
         + (" with SP" if layout.sequence_parallel and tp > 1 else ""),
     )
     if ep > 1:
         each = plan.model.dimensions.experts // ep
-        yield "Experts", f"{ep} EP x {ranks // replicas // ep} shard, {each} on each EP rank"
+        yield "Experts", f"{ep} EP x {shards // ep} shard, {each} on each EP rank"
+    if stages > 1:
+        yield from _pipeline_facts(plan)
     padded = plan.parameter_counts.head_rows * tp
     yield "Vocabulary", f"{costs.vocab_size:,} + {padded - costs.vocab_size:,} rows of padding"
     yield "Micro-batch", f"up to {plan.tokens:,} tokens, in {policy.precision}"
@@ -90,6 +95,15 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         place = "each GPU" if policy.generation.colocated.enabled else "GPUs of their own"
         width = policy.generation.vllm_cfg.tensor_parallel_size
         yield "Generation", f"{allocation.engines} engine(s) on {place}, TP {width}, {sleep}"
+
+
+def _pipeline_facts(plan: Plan) -> Iterator[tuple[str, str]]:
+    layout = plan.config.policy.layout
+    by_stage = CausalLM(plan.model.parsed).stage_parts(layout)
+    sizes = ("+".join(str(len(part.blocks)) for part in parts) for parts in by_stage)
+    yield "Stages", f"{', '.join(sizes)} blocks; the table has the most that any stage holds"
+    waiting = (layout.pipeline_parallel_size - 1) / layout.virtual_pipeline_parallel_size
+    yield "Bubble", f"in each update, a stage waits for as long as {waiting:g} micro-batch(es) take"
 
 
 def _table(plan: Plan) -> Iterator[str]:

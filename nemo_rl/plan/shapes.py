@@ -53,12 +53,12 @@ def architecture(policy: PolicyConfig) -> ModelConfig:
 
 
 @contextmanager
-def as_first_of(ranks: int) -> Iterator[None]:
-    """Make this process rank 0 of a fake process group, whose other ranks do not exist.
+def as_first_of(ranks: int, rank: int = 0) -> Iterator[None]:
+    """Make this process one `rank` of a fake process group, whose other ranks do not exist.
 
-    Rank 0 is the one to plan for, because it gets the largest of any uneven shards.
+    A stage's first rank is the one to plan for, because it gets the largest of any uneven shards.
     """
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
         yield
     finally:
@@ -66,10 +66,17 @@ def as_first_of(ranks: int) -> Iterator[None]:
 
 
 def count_rank_parameters(model: ModelConfig, layout: Layout, ranks: int) -> RankParameterCounts:
-    """Parallelize the model on the meta device, and count what the first rank holds."""
-    with as_first_of(ranks):
-        shapes = CausalLM(model.parsed, tower=model.tower)
-        if model.lora:
-            model.lora.add_to(shapes)
-        parallelize(shapes, replace(layout, cpu_offload=False), torch.device("meta"))
-        return RankParameterCounts.of(shapes)
+    """Parallelize the model on the meta device, and count what the first rank holds.
+
+    With pipeline stages, each count is the largest of any stage's first rank.
+    """
+    by_stage = []
+    for rank in range(0, ranks, ranks // layout.pipeline_parallel_size):
+        with as_first_of(ranks, rank):
+            shapes = CausalLM(model.parsed, tower=model.tower)
+            if model.lora:
+                model.lora.check_stages(shapes, layout)
+                model.lora.add_to(shapes)
+            parallelize(shapes, replace(layout, cpu_offload=False), torch.device("meta"))
+            by_stage.append(RankParameterCounts.of(shapes))
+    return RankParameterCounts.most_of(by_stage)

@@ -27,12 +27,12 @@ def prepare(
     config: PolicyConfig,
     device: torch.device,
     lora: LoraSpec | None = None,
-    stage: dist.ProcessGroup | None = None,
+    group: dist.ProcessGroup | None = None,
 ) -> None:
     """Choose the kernels of a `model` on the meta device, add any adapters, and parallelize it.
 
-    The model is changed in place, and its weights are zero until the caller loads them. `stage` is
-    the process group of the ranks that hold the model between them, by default all ranks. An FP8
+    The model is changed in place, and its weights are zero until the caller loads them. `group` has
+    the ranks that hold the model between them, by default all ranks. An FP8
     recipe or a fused kernel that the GPU cannot run is refused, and so is a layout that does not
     suit the model or the number of ranks.
     """
@@ -67,7 +67,7 @@ def prepare(
     ]
     if lora:
         lora.add_to(model)
-    parallelize(model, config.layout, device, stage)
+    parallelize(model, config.layout, device, group)
     if config.fp8_cfg.param_all_gather:
         gather_in_fp8(model, {block.get_submodule(path) for block, path in fp8_layers})
 
@@ -84,12 +84,12 @@ def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str
     }
     others = {name: "Transformer Engine" for name, library in chosen.items() if library == "te"}
     if fp8.enabled:
-        layers = fp8.covers(len(model.blocks))
+        layers = fp8.covers(model.dimensions.blocks)
         how = f"{fp8.recipe}, {'emulated' if fp8.emulate else 'by Transformer Engine'}"
         others[f"FP8 in blocks {layers[0]} to {layers[-1]}"] = how
     if scopes := ", ".join(config.cuda_graph_scope):
         others["CUDA graphs"] = scopes if selection.captures_graphs(device) else "none on a CPU"
-    if not model.routers:
+    if not model.routed_layers:
         others.pop("experts", None)
     return selection.describe(model.operations, device, getattr(torch, config.precision), others)
 

@@ -86,7 +86,7 @@ def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device)
     Call this before the first update: it sets aside room for gradients and optimizer state.
     """
     counts = RankParameterCounts.of(model)
-    ranks = model.mesh.stage.size
+    ranks = model.mesh.all_stages.size
     coming = persistent_bytes(counts, config, with_reference=False).on_gpu(config)
     free, total = memory_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * gpus_on_card() * total)

@@ -1,7 +1,8 @@
 """This module estimates the GPU memory that one rank needs to train, from shapes alone."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels.logits import tokens_per_chunk
 from nemo_rl.kernels.selection import compiles_blocks
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.costs import Costs
+from nemo_rl.models.costs import Costs, TowerCosts
+from nemo_rl.parallel.schedule import warm_up_passes
 from nemo_rl.parallel.shards import local
 from nemo_rl.parallel.single_rank import stays_gathered
 from nemo_rl.parallel.vocabulary import keeps_logit_gradients
@@ -41,23 +43,48 @@ class RankParameterCounts:
     """This TP rank computes logits for this many tokens of the vocabulary, padding included."""
     largest_full_weight: int
     """This is the number of elements in the largest unsharded weight, as a weight sync sends it."""
+    block_numbers: list[int]
+    """These are the places of `blocks` in the whole model."""
+    all_blocks: int
+    """The whole model has this many blocks."""
+    in_flight: float = 1
+    """A pipeline stage holds the activations of this many micro-batches at its peak."""
 
     @classmethod
     def of(cls, model: CausalLM) -> "RankParameterCounts":
         def size(module: nn.Module) -> int:
             return sum(weight.numel() for weight in module.parameters())
 
-        return cls(
+        numbers = [number for part in model.parts for number in part.blocks]
+        costs = replace(
             model.costs,
+            saved_activations=[model.costs.saved_activations[number] for number in numbers],
+            tower=TowerCosts() if model.tower is None else model.costs.tower,
+        )
+        tables, pp, parts = model.vocabulary_tables, model.mesh.pp, len(model.parts)
+        return cls(
+            costs,
             held=sum(local(weight).numel() for weight in model.parameters()),
             frozen=sum(
                 local(weight).numel() for weight in model.parameters() if not weight.requires_grad
             ),
             blocks=[*map(size, model.blocks)],
             outside_blocks=size(model) - sum(map(size, [*model.blocks, *model.tower_units[-1:]])),
-            head_rows=len(model.vocabulary_tables[-1].get_parameter("weight")),
+            head_rows=len(tables[-1].get_parameter("weight")) if tables else 0,
             largest_full_weight=max(math.prod(spec.shape) for spec in model.shard_specs.values()),
+            block_numbers=numbers,
+            all_blocks=model.dimensions.blocks,
+            in_flight=(warm_up_passes(pp.rank, pp.size, parts) + 1) / parts,
         )
+
+    @classmethod
+    def most_of(cls, stages: Sequence["RankParameterCounts"]) -> "RankParameterCounts":
+        """Return the counts of a stage that has the most of everything that any of `stages` has."""
+        fields = ("held", "frozen", "outside_blocks", "head_rows", "largest_full_weight")
+        most = {name: max(getattr(stage, name) for stage in stages) for name in fields}
+        most["held"] = most["frozen"] + max(stage.held - stage.frozen for stage in stages)
+        busiest = max(stages, key=lambda stage: stage.in_flight * len(stage.blocks))
+        return replace(busiest, costs=replace(busiest.costs, tower=stages[0].costs.tower), **most)
 
 
 class PersistentBytes(NamedTuple):
@@ -116,8 +143,10 @@ def transient_bytes(
     saved, added_by_block = counts.costs.activations(
         layout, compiled and not has_outside_kernels, load
     )
+    saved *= counts.in_flight
     head = counts.head_rows * counts.costs.width
-    if stays_gathered(layout, ranks) and not counts.costs.is_frozen:
+    stage_size = ranks // layout.pipeline_parallel_size
+    if stays_gathered(layout, stage_size) and not counts.costs.is_frozen:
         gathered = size * counts.held
         per_weight = size
         at_the_end = size * (counts.outside_blocks + 2 * head)
@@ -131,8 +160,11 @@ def transient_bytes(
         per_weight = 2 * size
     if config.fp8_cfg.is_native:
         # Transformer Engine keeps each weight for the backward pass, by rows and by columns.
-        fp8_blocks = [counts.blocks[number] for number in config.fp8_cfg.covers(len(counts.blocks))]
-        gathered += 2 * (max(fp8_blocks) if layout.activation_checkpointing else sum(fp8_blocks))
+        covered = config.fp8_cfg.covers(counts.all_blocks)
+        sizes = zip(counts.block_numbers, counts.blocks, strict=True)
+        fp8_blocks = [weights if number in covered else 0 for number, weights in sizes]
+        all_passes = int(counts.in_flight * sum(fp8_blocks))
+        gathered += 2 * (max(fp8_blocks) if layout.activation_checkpointing else all_passes)
         if config.backend.te_op_fuser:  # It keeps its copy of gate and up, checkpointed or not.
             gathered += size * sum(fp8_blocks) * 2 // 3
 
@@ -155,6 +187,8 @@ def _in_head(counts: RankParameterCounts, config: PolicyConfig, targets: int) ->
     """Estimate what the head adds to the peak, for this many `targets` on one rank."""
     size = itemsize(config)
     vocab_rows = counts.head_rows
+    if not vocab_rows:
+        return TransientBytes(0, 0)
     width = counts.costs.width
     chunk = min(targets, config.logprob_chunk_size or tokens_per_chunk(_GPU, vocab_rows))
     inputs_and_logits = 3 * size * targets * width + _MASTER * chunk * vocab_rows

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,13 +23,14 @@ class NonFiniteWatch:
     """
 
     def __init__(self, model: CausalLM) -> None:
-        names = {module: name for name, module in model.named_modules()}
-        layers = [*model.tower_units, model.model.get_input_embeddings(), *model.blocks]
         self._model = model
-        self._names = [names[layer] for layer in layers]
+        self._names = model.layer_paths
         self._peaks: list[tuple[int, Tensor]] = []
-        for number, module in enumerate(layers):
-            module.register_forward_hook(partial(self._note, number))
+        held = dict(model.named_modules())
+        for number, path in enumerate(self._names):
+            # A block of another pipeline stage has no weights here, and only passes its input on.
+            if path in held and [*held[path].parameters()]:
+                held[path].register_forward_hook(partial(self._note, number))
 
     def clear(self) -> None:
         """Forget the passes so far. Call this as an update begins."""
@@ -73,19 +75,20 @@ class NonFiniteWatch:
         return f"the first layer that went bad {where}{parameter}"
 
     def _first_bad_weight(self) -> str | None:
-        weights = dict(self._model.named_parameters())
-        bad = (
-            number
-            for number, weight in enumerate(weights.values())
+        weights = self._model.named_parameters()
+        bad = [
+            (number, name)
+            for number, (name, weight) in enumerate(weights)
             if not local(weight).isfinite().all()
-        )
-        first = self._least(bad, default=len(weights))
-        return list(weights)[first] if first < len(weights) else None
+        ]
+        mesh = self._model.mesh
+        firsts = mesh.all_stages.gather_objects([(mesh.pp.rank, *first) for first in bad[:1]])
+        return min(chain(*firsts))[-1] if any(firsts) else None
 
     def _least(self, numbers: Iterable[int], default: int) -> int:
         """Return the least of all ranks' `numbers`, or `default` if no rank has any."""
         least = torch.tensor(min(numbers, default=default), device=self._model.mesh.device_type)
-        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._model.mesh.stage.group)
+        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._model.mesh.all_stages.group)
         return int(least)
 
     def _depth(self, name: str) -> int:

@@ -5,6 +5,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -26,12 +28,18 @@ from nemo_rl.models.moe.expert_load import ExpertLoad
 from nemo_rl.models.moe.router_replay import replay_routing, with_routed_experts
 from nemo_rl.parallel.fsdp import reshard
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
+from nemo_rl.parallel.pipeline import run_pipeline, summing_tied_gradients
+from nemo_rl.parallel.stages import Part
 from nemo_rl.policy.backends import prepare
 from nemo_rl.policy.non_finite import NonFiniteWatch
 from nemo_rl.policy.optimizer import Schedule, build_optimizer
+from nemo_rl.policy.passes import PackedPasses, RunPart
 from nemo_rl.sampling import Sampling
 
 MAX_NON_FINITE_UPDATES = 3
+
+_Ends = tuple[Tensor | None, Tensor | None]
+"""A part's pass ends in the hidden states for the next part, and in its own loss."""
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +73,9 @@ class Update:
 class ModelRunner:
     """A runner holds one parallelized model, its head, and an optimizer unless it is `frozen`.
 
-    `stage` is the process group of the ranks that hold the model between them, by default all
-    ranks. They must make the same calls, with the same number of micro-batches. The default `head`
-    predicts log-probabilities.
+    `group` has the ranks that hold the model between them, by default all ranks. They must make the
+    same calls, with the same number of micro-batches. Only the last pipeline stage has predictions,
+    and the others return None for them. The default `head` predicts log-probabilities.
     """
 
     def __init__(
@@ -75,7 +83,7 @@ class ModelRunner:
         config: PolicyConfig,
         base_model: HfCheckpoint,
         device: torch.device,
-        stage: dist.ProcessGroup | None = None,
+        group: dist.ProcessGroup | None = None,
         *,
         frozen: bool = False,
         head: Head | None = None,
@@ -87,7 +95,7 @@ class ModelRunner:
         if config.dtensor_cfg.lora_cfg.enabled != (self.lora is not None):
             raise ValueError("`base_model.config` must come from `with_lora` of this lora_cfg")
         self._compute_dtype: torch.dtype = getattr(torch, config.precision)
-        self.model = self._load_model(stage, frozen, head)
+        self.model = self._load_model(group, frozen, head)
 
         self.optimizer: Optimizer | None = None
         self._replays_routing = False
@@ -99,7 +107,7 @@ class ModelRunner:
         self._non_finite_updates = 0
         self._watch = NonFiniteWatch(self.model)
         self._expert_load = ExpertLoad({}, self.model.mesh)
-        if config.router_replay.enabled and self.model.routers:
+        if config.router_replay.enabled and self.model.routed_layers:
             replay_routing(self.model.blocks, self.model.routers)
             self._replays_routing = True
             # Two samples may have recorded different experts for the same prompt token.
@@ -110,7 +118,9 @@ class ModelRunner:
 
         Call this before the first pass.
         """
-        self._expert_load = ExpertLoad(self.model.routers, self.model.mesh)
+        model = self.model
+        shape = model.routed_layers, model.dimensions.experts
+        self._expert_load = ExpertLoad(model.routers, model.mesh, shape)
 
     def pack(self, batch: Batch, index: int = 0) -> PackedRow:
         """Pack `batch`, which is micro-batch number `index` of an update.
@@ -127,16 +137,22 @@ class ModelRunner:
             row = replace(row, dropout_key=self.lora.dropout_key(self._updates, index))
         return row
 
-    def forward(self, row: PackedRow, sampling: Sampling) -> Output:
-        """Run the model and its head on one packed row."""
+    def forward(
+        self,
+        row: PackedRow,
+        sampling: Sampling,
+        part: Part | None = None,
+        hidden: Tensor | None = None,
+    ) -> Output:
+        """Run the model and its head on one packed row, or run one `part` of a pipeline."""
         with record_function("forward"):
-            output: Output = self.model(row, sampling, self.config.logprob_chunk_size)
+            output: Output = self.model(row, sampling, self.config.logprob_chunk_size, part, hidden)
         return output
 
     @torch.no_grad()
     def predict(self, micro_batches: Sequence[Batch], sampling: Sampling) -> Predictions:
         """Return the head's predictions for the targets of all `micro_batches`, on the CPU."""
-        return _joined([self._detached_predictions(batch, sampling) for batch in micro_batches])
+        return _joined(self._detached_predictions(micro_batches, sampling))
 
     def predict_as_in_update(
         self, micro_batches: Sequence[Batch], sampling: Sampling, forward_only: Sequence[Batch] = ()
@@ -151,8 +167,7 @@ class ModelRunner:
         parts = []
         for batches, with_gradients in ((micro_batches, True), (forward_only, False)):
             with torch.set_grad_enabled(with_gradients):
-                for index, batch in enumerate(batches):
-                    parts.append(self._detached_predictions(batch, sampling, index))
+                parts += self._detached_predictions(batches, sampling)
         reshard(self.model)
         return _joined(parts)
 
@@ -211,18 +226,12 @@ class ModelRunner:
         sums: dict[str, Tensor] = defaultdict(
             lambda: torch.zeros((), dtype=torch.float64, device=self.device)
         )
-        for batches, with_backward in ((forward_only, False), (micro_batches, True)):
-            for index, batch in enumerate(batches):
+        with summing_tied_gradients(self.model):
+            for batches, with_backward in ((forward_only, False), (micro_batches, True)):
                 with torch.set_grad_enabled(with_backward):
-                    terms = self._forward_backward(batch, index, sampling, loss_fn)
-                for name, value in terms.items():
-                    sums[name] += value
-        mesh = self.model.mesh
-        totals = torch.stack(list(sums.values()))
-        if mesh.cp_tp.rank > 0:
-            totals.zero_()  # All ranks that work on a row have the same sums, so one counts.
-        dist.all_reduce(totals, group=mesh.stage.group)
-        return dict(zip(sums, totals.tolist(), strict=True)) | self._expert_load.take()
+                    run_part = partial(self._forward_with_loss, batches, sampling, loss_fn, sums)
+                    self._run(batches, run_part, with_backward)
+        return self._summed_over_ranks(sums) | self._expert_load.take()
 
     def apply_gradients(self, weight: float) -> float:
         """Divide the gradient by `weight`, clip it, and step the optimizer.
@@ -244,7 +253,7 @@ class ModelRunner:
                     f"the gradient was not finite in {self._non_finite_updates} updates in a row, "
                     f"none of which was applied; {origin}"
                 )
-            if self.model.mesh.stage.rank == 0:
+            if self.model.mesh.all_stages.rank == 0:
                 log.warning("Skipping an update whose gradient is not finite; %s.", origin)
             return norm
         self._non_finite_updates = 0
@@ -263,7 +272,12 @@ class ModelRunner:
         ids = torch.arange(length) % self.model.config.vocab_size
         samples = [ids.roll(shift) for shift in range(max(1, tokens // length))]
         row = self.model.pack(samples, [torch.arange(length) > 0] * len(samples))
-        self.forward(row, Sampling()).predictions[0].sum().backward()
+
+        def run_part(index: int, row: PackedRow, part: Part, hidden: Tensor | None) -> _Ends:
+            predictions, _, hidden = self.forward(row, Sampling(), part, hidden)
+            return hidden, predictions[0].sum() if part.is_last else None
+
+        run_pipeline(self.model, PackedPasses(self.model, 1, lambda _: row, run_part), True)
         self.model.zero_grad()
         self._watch.clear()
 
@@ -281,7 +295,7 @@ class ModelRunner:
     def save(self, folder: Path, with_optimizer: bool) -> None:
         """Write this rank's `states` into `folder`. Every rank must call this."""
         for part, state in self.states(with_optimizer).items():
-            dcp.save_state(state, folder / part, self.model.mesh.stage)
+            dcp.save_state(state, folder / part, self.model.mesh.all_stages)
 
     def resume(self, folder: Path, step: int) -> None:
         """Load what `save` wrote at `step`, and advance the learning rate by `step` steps.
@@ -299,7 +313,7 @@ class ModelRunner:
         self._updates = step
 
     def _load_model(
-        self, stage: dist.ProcessGroup | None, frozen: bool, head: Head | None
+        self, group: dist.ProcessGroup | None, frozen: bool, head: Head | None
     ) -> CausalLM:
         # Only weights that are trained need float32 masters.
         trains_all_weights = not (frozen or self.lora)
@@ -313,7 +327,7 @@ class ModelRunner:
         )
         if frozen:
             model.requires_grad_(False)
-        prepare(model, self.config, self.device, self.lora, stage)
+        prepare(model, self.config, self.device, self.lora, group)
         self.base_model.load_into(model)
         if self.lora:
             self.lora.initialize(model)
@@ -324,33 +338,69 @@ class ModelRunner:
             raise ValueError("this model is frozen: it has no optimizer, and can only predict")
         return self.optimizer
 
-    def _detached_predictions(
-        self, batch: Batch, sampling: Sampling, index: int = 0
-    ) -> Predictions:
-        """Run one forward pass. What it saved for a backward pass is freed as this returns."""
-        predictions = self.forward(self.pack(batch, index), sampling).predictions
-        return predictions._make(tensor.detach() for tensor in predictions)
+    def _run(self, batches: Sequence[Batch], run_part: RunPart, with_backward: bool) -> None:
+        passes = PackedPasses(
+            self.model, len(batches), lambda index: self.pack(batches[index], index), run_part
+        )
+        run_pipeline(self.model, passes, with_backward)
 
-    def _forward_backward(
-        self, batch: Batch, index: int, sampling: Sampling, loss_fn: LossFunction
-    ) -> dict[str, Tensor | float]:
-        """Return one micro-batch's sums, and run its backward pass if gradients are on."""
-        with record_function("pack"):
-            row = self.pack(batch, index)
+    def _detached_predictions(
+        self, batches: Sequence[Batch], sampling: Sampling
+    ) -> list[Predictions]:
+        """Run the forward passes. What each saved for a backward pass is freed as it ends."""
+        detached = []
+
+        def run_part(index: int, row: PackedRow, part: Part, hidden: Tensor | None) -> _Ends:
+            predictions, _, hidden = self.forward(row, sampling, part, hidden)
+            if part.is_last:
+                detached.append(predictions._make(tensor.detach() for tensor in predictions))
+            return hidden, None
+
+        self._run(batches, run_part, with_backward=False)
+        return detached
+
+    def _forward_with_loss(
+        self,
+        batches: Sequence[Batch],
+        sampling: Sampling,
+        loss_fn: LossFunction,
+        sums: dict[str, Tensor],
+        index: int,
+        row: PackedRow,
+        part: Part,
+        hidden: Tensor | None,
+    ) -> _Ends:
+        """Run one part on one micro-batch, add to `sums`, and return the part's output and loss."""
+        batch = batches[index]
         with self._expert_load.counting(row, batch.lengths):
-            predictions, aux_loss = self.forward(row, sampling)
-        with record_function("loss"):
-            loss = loss_fn(predictions, batch.to(self.device))
-        terms = loss.sums | {"total": loss.total, "weight": loss.weight}
-        total = loss.total
+            predictions, aux_loss, hidden = self.forward(row, sampling, part, hidden)
+        terms: dict[str, Tensor] = {}
+        objectives = []
+        if part.is_last:
+            with record_function("loss"):
+                loss = loss_fn(predictions, batch.to(self.device))
+            terms = loss.sums | {"total": loss.total, "weight": loss.weight}
+            objectives.append(loss.total)
+            sums["flops"] += self.model.costs.training_flops(row, torch.is_grad_enabled())
         if aux_loss is not None:
             terms["router_aux_loss"] = aux_loss
-            total = total + self.config.router_aux_loss_coef * aux_loss
-        flops = self.model.costs.training_flops(row, torch.is_grad_enabled())
-        if torch.is_grad_enabled():
-            with record_function("backward"):
-                total.backward()
-        return {name: value.detach() for name, value in terms.items()} | {"flops": flops}
+            objectives.append(self.config.router_aux_loss_coef * aux_loss)
+        for name, value in terms.items():
+            sums[name] += value.detach()
+        return hidden, reduce(torch.add, objectives) if objectives else None
+
+    def _summed_over_ranks(self, sums: dict[str, Tensor]) -> dict[str, float]:
+        """Add up the sums of all ranks. Pipeline stages differ in which they have."""
+        mesh = self.model.mesh
+        of_stage = {}
+        if sums:
+            totals = torch.stack(list(sums.values()))
+            if mesh.cp_tp.rank > 0:
+                totals.zero_()  # All ranks that work on a row have the same sums, so one counts.
+            dist.all_reduce(totals, group=mesh.stage.group)
+            of_stage = dict(zip(sums, totals.tolist(), strict=True))
+        by_stage = mesh.pp.gather_objects(of_stage)
+        return {name: sum(it.get(name, 0.0) for it in by_stage) for name in chain(*by_stage)}
 
 
 class WithoutAdapters:
@@ -368,4 +418,6 @@ class WithoutAdapters:
 
 def _joined(parts: Sequence[Predictions]) -> Predictions:
     """Concatenate the predictions of several micro-batches field by field, on the CPU."""
+    if not parts:
+        return None
     return parts[0]._make(torch.cat(values).cpu() for values in zip(*parts, strict=True))

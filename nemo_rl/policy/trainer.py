@@ -28,8 +28,9 @@ def check_model_name(name: str, known: Collection[str]) -> None:
 class Trainer:
     """A trainer has a runner for the "policy", which it trains, and one for each frozen model.
 
-    Under LoRA the reference is no second model, but the policy with its adapters off. `stage` is
-    the process group of the ranks that hold these models between them, by default all ranks.
+    Under LoRA the reference is no second model, but the policy with its adapters off. `group` has
+    the ranks that hold these models between them, by default all ranks. Only the last pipeline
+    stage returns log-probabilities, and the others None.
     """
 
     def __init__(
@@ -38,20 +39,20 @@ class Trainer:
         base_model: HfCheckpoint,
         device: torch.device,
         frozen_models: Sequence[str] = (),
-        stage: dist.ProcessGroup | None = None,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         for name in frozen_models:
             check_model_name(name, FROZEN_MODELS)
         self.config = config
         self.device = device
-        self.policy = ModelRunner(config, base_model, device, stage)
+        self.policy = ModelRunner(config, base_model, device, group)
         self._host_copy: HostCopy | None = None
         self.runners: dict[str, ModelRunner | WithoutAdapters] = {"policy": self.policy}
         if "reference" in frozen_models:
             self.runners["reference"] = (
                 WithoutAdapters(self.policy)
                 if self.policy.lora
-                else ModelRunner(config, base_model, device, stage, frozen=True)
+                else ModelRunner(config, base_model, device, group, frozen=True)
             )
 
     def logprobs(
@@ -103,7 +104,7 @@ class Trainer:
 
     def copy_to_host(self, with_optimizer: bool) -> None:
         """Copy what `save` would write to host memory. No `save_host_copy` may be running."""
-        self._host_copy = self._host_copy or HostCopy(self.policy.model.mesh.stage)
+        self._host_copy = self._host_copy or HostCopy(self.policy.model.mesh.all_stages)
         self._host_copy.fill(self.policy.states(with_optimizer))
 
     def save_host_copy(self, folder: Path) -> None:

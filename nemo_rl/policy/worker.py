@@ -37,8 +37,7 @@ class RankInfo:
 class PolicyWorker(Trainer):
     """One worker runs on each training device. The controller calls them all through `Policy`.
 
-    The worker joins the world process group, and passes it to its models as their stage: the ranks
-    that hold a model between them.
+    The worker joins the world process group, whose ranks hold its models between them.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.microbatches import Plan, plan_for, split_forward_only
+from nemo_rl.batch.microbatches import Plan, pipeline_budget, plan_for, split_forward_only
 from nemo_rl.cluster.actors import Actor, Pending, results
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.base_run import Device
@@ -32,13 +32,14 @@ class Policy:
     """A policy starts one worker on each of `devices`, and has them compute on batches.
 
     It divides a batch among the data-parallel groups, and the workers of one group get the same
-    samples. The workers hold no model until `load` is called.
+    samples, on every pipeline stage. The workers hold no model until `load` is called.
     """
 
     def __init__(self, cluster: Cluster, config: PolicyConfig, devices: Sequence[Device]) -> None:
         self.config = config
         self.devices = devices
         self._cluster = cluster
+        self._stage_size = len(devices) // config.layout.pipeline_parallel_size
         self.version = 0
         """This goes up by one with each `train` or `resume`, even if no update was applied."""
         self._workers: list[Actor[PolicyWorker]] = [
@@ -203,10 +204,12 @@ class Policy:
 
     def _plan(self, batch: Batch, samples: Sequence[int], budget: int) -> Plan:
         """Divide the `samples` of `batch` into micro-batches for each data-parallel rank."""
-        data_size = len(self._workers) // self.config.layout.cp_tp_size
+        data_size = self._stage_size // self.config.layout.cp_tp_size
         if not samples:
             return [[] for _ in range(data_size)]
         chosen = batch if len(samples) == len(batch) else batch.select(samples)
+        stages = self.config.layout.pipeline_parallel_size
+        budget = pipeline_budget(budget, len(chosen.tokens) // data_size, stages)
         return [
             [[samples[index] for index in micro_batch] for micro_batch in rank_plan]
             for rank_plan in plan_for(chosen, data_size, budget, self._shares_prefixes)
@@ -216,23 +219,24 @@ class Policy:
         """Return each worker's micro-batches.
 
         `plan` has one entry for each data-parallel group. The TP x CP workers of a group all get
-        that entry's micro-batches.
+        that entry's micro-batches, on every stage.
         """
         by_data_rank = [
             [batch.select(samples) for samples in micro_batches] for micro_batches in plan
         ]
         return [
             micro_batches
+            for _ in range(self.config.layout.pipeline_parallel_size)
             for micro_batches in by_data_rank
             for _ in range(self.config.layout.cp_tp_size)
         ]
 
     def _joined_logprobs(self, by_worker: Sequence[Logprobs], batch: Batch, plan: Plan) -> Logprobs:
-        fields = zip(*by_worker, strict=True)
+        fields = zip(*by_worker[-self._stage_size :], strict=True)
         return Logprobs(*(self._in_batch_order(field, batch, plan) for field in fields))
 
     def _in_batch_order(self, by_worker: Sequence[Tensor], batch: Batch, plan: Plan) -> Tensor:
-        """Join the workers' values [targets], and undo the plan's reordering of the samples."""
+        """Join the last stage's values [targets], and undo the plan's reordering of the samples."""
         order = [
             sample for rank_plan in plan for micro_batch in rank_plan for sample in micro_batch
         ]

@@ -13,13 +13,15 @@ def case(*values, quick=False, id=None):
     return pytest.param(*values, marks=() if quick else pytest.mark.slow, id=id)
 
 
-def axes(tp=1, sp=False, cp=1, ep=1, replicas=1, **more):
+def axes(tp=1, sp=False, cp=1, ep=1, replicas=1, pp=1, virtual=1, **more):
     return {
         "tensor_parallel_size": tp,
         "sequence_parallel": sp,
         "context_parallel_size": cp,
         "expert_parallel_size": ep,
         "dp_replicate_size": replicas,
+        "pipeline_parallel_size": pp,
+        "virtual_pipeline_parallel_size": virtual,
         **more,
     }
 
@@ -44,6 +46,8 @@ LAYOUTS = {
     "hsdp2x2 tp2 sp ep2": (8, axes(replicas=2, tp=2, sp=True, ep=2)),
     "fsdp2 tp2 sp cp2 ep4": (8, axes(tp=2, sp=True, cp=2, ep=4)),
     "fsdp2 tp2 sp cp2 ep2 saving": (8, axes(tp=2, sp=True, cp=2, ep=2, **SAVING)),
+    "pp2": (2, axes(pp=2)),
+    "pp2 tp2 sp cp2 ep2": (8, axes(pp=2, tp=2, sp=True, cp=2, ep=2)),
 }
 EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
 """This layout uses every axis on 4 ranks."""

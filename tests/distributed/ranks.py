@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import socket
 import tempfile
+import zlib
 from datetime import timedelta
 from pathlib import Path
 
@@ -114,9 +115,12 @@ def _all_gathered(spec, tensor, device):
 
 
 def full_tensors(trainer, tensors):
-    """All-gather named tensors. A name is a weight's, alone or before a slash. Scalars pass."""
+    """All-gather named tensors. A name is a weight's, alone or before a slash. Scalars pass.
+
+    A weight that two pipeline stages hold must be the same on both.
+    """
     specs = trainer.policy.model.shard_specs
-    return {
+    of_stage = {
         name: (
             _all_gathered(specs[name.split("/")[0]], tensor, trainer.device)
             if tensor.ndim
@@ -126,6 +130,11 @@ def full_tensors(trainer, tensors):
         .clone()
         for name, tensor in tensors
     }
+    whole = {}
+    for gathered in trainer.policy.model.mesh.pp.gather_objects(of_stage):
+        for name, tensor in gathered.items():
+            assert whole.setdefault(name, tensor) is tensor or torch.equal(whole[name], tensor)
+    return whole
 
 
 def whole_state(trainer):
@@ -210,9 +219,9 @@ def trained_parameters(trainer):
 
 def randomize_adapters(trainer, size=0.1):
     """Fill each `up`, since `down` has no gradient while it is zero. Return all adapters."""
-    random = torch.Generator().manual_seed(0)
     for name, held in trainer.policy.model.local_shards().items():
         if name.endswith("adapter.up"):
+            random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             values = size * torch.randn(held.full_shape, generator=random)
             if overlap := held.overlap((0, 0), held.full_shape):
                 overlap[0].copy_(values[overlap[1]])

@@ -65,6 +65,8 @@ def _balancing(folder, batch, settings):
         ("qwen3_moe", 2, axes(ep=2)),
         case("qwen3_5_moe", 4, axes(tp=2, cp=2, ep=2)),
         case("nemotron_h", 4, axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)),
+        case("qwen3_moe", 2, axes(pp=2)),
+        case("nemotron_h", 4, axes(pp=2, virtual=2, cp=2, activation_checkpointing=True)),
     ],
 )
 def test_no_layout_changes_it_or_its_gradient(tmp_path, family, ranks, settings):

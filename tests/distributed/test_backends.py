@@ -85,6 +85,16 @@ def test_fp8_pads_widths_and_experts_and_leaves_the_first_block(tmp_path):
 
 
 @pytest.mark.slow
+def test_fp8_and_graphs_follow_their_blocks_onto_pipeline_stages(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen3_moe", num_hidden_layers=4)
+    fp8 = {"enabled": True, "recipe": "blockwise", "num_first_layers_in_bf16": 1}
+    layout = axes(pp=2, virtual=2, ep=2, activation_checkpointing=True)
+    settings = {"fp8_cfg": fp8, "cuda_graph_scope": SCOPES, "dtensor_cfg": layout}
+    calls = equal_to_hf(folder, 4, graphs_on_cpu.install, **settings)
+    assert calls["experts", "Float8BlockScaling"] and len(calls) > 2
+
+
+@pytest.mark.slow
 def test_the_fused_mlps_interleaving_reaches_no_weight_or_gradient(tmp_path):
     folder = tiny.save_model(tmp_path, "qwen3_5_moe", moe_intermediate_size=64)
     layout = axes(ep=2, env_vars={"NVTE_CUTEDSL_FUSED_GROUPED_MLP": "1"})

@@ -43,6 +43,7 @@ LAYOUTS = {
     "fsdp2 ep2 saving": (2, axes(ep=2, **SAVING)),
     "tp2 cp2 ep2": (4, axes(tp=2, cp=2, ep=2)),
     "fsdp2 tp2 sp cp2 ep4": (8, axes(tp=2, sp=True, cp=2, ep=4)),
+    "pp2 cp2": (4, axes(pp=2, cp=2)),
 }
 QUICK = ("gemma3", "tp2 sp")
 ONE_QUICK = [FAMILIES[0], case(FAMILIES[1])]

@@ -60,9 +60,9 @@ def _outcome(folder, batch, first, settings):
     trainer = lora_trainer(folder, **settings)
     adapters = randomize_adapters(trainer)
     # Compiled code and graphs must see the adapters go off, and come on again.
-    policy, reference = (
-        trainer.logprobs([batch], Sampling(), name).sampled for name in trainer.runners
-    )
+    logprobs = [trainer.logprobs([batch], Sampling(), name) for name in trainer.runners]
+    of_last_stage = trainer.policy.model.mesh.pp.gather_objects(logprobs)[-1]
+    policy, reference = (of_model.sampled for of_model in of_last_stage)
     loss, gradients, weight = loss_and_gradients(trainer, batch)
     return adapters, policy, reference, loss, gradients, trainer.policy.apply_gradients(weight)
 
@@ -93,7 +93,7 @@ QUICK = ("nemotron_h", "everything")
         for family in FAMILIES
         for layout in (
             *("one rank", "hsdp2x2", "checkpointed", "tp4 above the kv heads", "tp2 sp", "cp2"),
-            *("tp2 ep2 without sp", "everything"),
+            *("tp2 ep2 without sp", "pp2", "everything"),
         )
     ],
 )

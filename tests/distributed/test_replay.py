@@ -23,6 +23,7 @@ LAYOUTS = {
     "fsdp2 cp2 ep4 saving": (4, axes(cp=2, ep=4, activation_checkpointing=True)),
     "tp2 ep2": (2, axes(tp=2, ep=2)),
     "tp2 sp cp2 ep2": (4, axes(tp=2, sp=True, cp=2, ep=2)),
+    "pp2 ep2 saving": (4, axes(pp=2, ep=2, activation_checkpointing=True)),
 }
 QUICK = {("qwen3_moe", "fsdp2 cp2 ep4 saving"), ("nemotron_h", "one")}
 

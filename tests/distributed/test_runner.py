@@ -104,13 +104,13 @@ def _train_on_own_half(halves):
     stage, _ = dist.new_subgroups(size)
     folder, batch, settings = halves[half]
     config = PolicyConfig(model_name=str(folder), precision="float32", dtensor_cfg=settings)
-    trainer = Trainer(config, open_checkpoint(folder), CPU, stage=stage)
+    trainer = Trainer(config, open_checkpoint(folder), CPU, group=stage)
     trainer.count_expert_load()
     outcome = loss_and_gradients(trainer, batch, 64)
     if half == 1:  # The search for the origin of a bad gradient has collectives too.
         assert not update(trainer, batch, _not_finite).applied
     trainer.save(folder.with_name(f"saved_{half}") / str(size), with_optimizer=True)
-    resumed = Trainer(config, open_checkpoint(folder), CPU, stage=stage)
+    resumed = Trainer(config, open_checkpoint(folder), CPU, group=stage)
     resumed.resume(folder.with_name(f"saved_{half}") / str(size), step=1)
     torch.testing.assert_close(whole_state(resumed), whole_state(trainer), rtol=0, atol=0)
     return outcome
@@ -152,11 +152,19 @@ def _uses_of_the_world(path):
                 yield function.name
             elif isinstance(node, ast.Call) and ast.unparse(node.func).startswith("dist."):
                 call = ast.unparse(node)
-                if not any(mark in call for mark in ("group=", "(stage", "local_synchronization")):
+                # Each operation of `batch_isend_irecv` is a `dist.P2POp`, which names its group.
+                marks = (
+                    "group=",
+                    "(stage",
+                    ".group)",
+                    "local_synchronization",
+                    "batch_isend_irecv",
+                )
+                if not any(mark in call for mark in marks):
                     yield function.name
 
 
-def test_only_the_worker_and_the_default_stage_know_the_world():
+def test_only_the_worker_and_the_default_group_know_the_world():
     """This covers what only a GPU runs, too."""
     root = Path(nemo_rl.__file__).parent
     uses = {
@@ -166,7 +174,7 @@ def test_only_the_worker_and_the_default_stage_know_the_world():
         for function in _uses_of_the_world(path)
         if path.name != "worker.py"
     }
-    assert uses == {("mesh.py", "default_stage")}
+    assert uses == {("mesh.py", "default_group")}
 
 
 def _gradients_in_both_orders(folder, feature, first):

@@ -21,12 +21,12 @@ pytestmark = pytest.mark.slow
 # This optimizer lies in the working folder, and notes by a relative path where its worker is.
 WITNESS = """
 import json, pathlib, ray, torch
-from nemo_rl.parallel.mesh import axis, default_stage
+from nemo_rl.parallel.mesh import axis, default_group
 
 class AdamW(torch.optim.AdamW):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        group = torch.distributed.get_process_group_ranks(axis(default_stage(), "cpu", 2).group)
+        group = torch.distributed.get_process_group_ranks(axis(default_group(), "cpu", 2).group)
         seen = {"node": ray.util.get_node_ip_address(), "tp": group}
         pathlib.Path(f"rank_{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
 """

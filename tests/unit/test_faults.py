@@ -148,7 +148,7 @@ def test_a_full_disk_is_named_whichever_library_meets_it(tmp_path):
     with pytest.raises(RunStopped, match="No space left on device"), writing(tmp_path):
         tiny.tokenizer().backend_tokenizer.save("/dev/full")
     model = SimpleNamespace(
-        mesh=SimpleNamespace(stage=ALONE), local_shards=lambda: {"weight": torch.zeros(10**6)}
+        mesh=SimpleNamespace(all_stages=ALONE), local_shards=lambda: {"weight": torch.zeros(10**6)}
     )
     with pytest.raises(RunStopped, match="File too large"), files_of_at_most(10**6):
         save_weights(model, tmp_path)

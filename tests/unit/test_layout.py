@@ -11,7 +11,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 
 MODEL = Dimensions(
-    "qwen", True, query_heads=24, kv_heads=6, mlp_widths=frozenset([100]), experts=12
+    "qwen", True, query_heads=24, kv_heads=6, mlp_widths=frozenset([100]), experts=12, blocks=8
 )
 
 

@@ -38,7 +38,7 @@ def test_micro_batches_leave_room_for_nccl_exactly_once(gpu, monkeypatch, engine
     monkeypatch.setattr(memory.RankParameterCounts, "of", lambda _: None)
     monkeypatch.setattr(memory, "persistent_bytes", lambda *_, **__: PersistentBytes(0, 0, 0, 0))
     monkeypatch.setattr(memory, "tokens_in", lambda room, *_: room)
-    model = SimpleNamespace(mesh=SimpleNamespace(stage=SimpleNamespace(size=8)))
+    model = SimpleNamespace(mesh=SimpleNamespace(all_stages=SimpleNamespace(size=8)))
     if engines:
         memory.cap_memory_fraction(engines, 8, GPU)
     config = memory.PolicyConfig(model_name="any")

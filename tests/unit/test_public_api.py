@@ -18,8 +18,9 @@ SIGNATURES = {
     api: {
         "Layout": (
             "(*, dp_replicate_size=1, tensor_parallel_size=1, sequence_parallel=False, "
-            "context_parallel_size=1, expert_parallel_size=1, activation_checkpointing=False, "
-            "cpu_offload=False, precision='bfloat16')"
+            "context_parallel_size=1, expert_parallel_size=1, pipeline_parallel_size=1, "
+            "virtual_pipeline_parallel_size=1, activation_checkpointing=False, "
+            "cpu_offload=False, precision='bfloat16', max_length=4096)"
         ),
         "UserError": None,
         "clip_grad_norm": "(model, max_norm)",
@@ -35,7 +36,7 @@ SIGNATURES = {
         "math_reward": "(prompt, response, answer)",
     },
 }
-# Only this many leading parameters are documented. `parallelize` also takes a private `stage`.
+# Only this many leading parameters are documented. `parallelize` also takes a private `group`.
 DOCUMENTED_PARAMETERS = {"parallelize": 3}
 
 

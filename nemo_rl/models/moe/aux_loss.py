@@ -14,19 +14,20 @@ from nemo_rl.models.moe.routers import Routing
 from nemo_rl.parallel.collectives import Axis, counted_once
 
 
-def router_aux_loss(routings: list[Routing], row: PackedRow, cp_tp: Axis) -> Tensor:
+def router_aux_loss(routings: list[Routing], row: PackedRow, cp_tp: Axis, layers: int) -> Tensor:
     """Return the sum, over the samples of `row`, of (load-balancing loss * number of targets).
 
     For one sample and layer, the loss is experts * sum_e (fraction of tokens that chose expert e) *
     (mean probability of e), which is top_k if the load is even. The fraction and the mean are taken
     over all the sample's input tokens, and not only its targets, and a sigmoid router's scores for
-    each token are first normalized to sum to 1. A sample's loss is the mean over the layers.
+    each token are first normalized to sum to 1. A sample's loss is the mean over the model's
+    routed `layers`, of which a pipeline stage has `routings` for only some.
     """
     lengths = row.segments.cu_seqlens_q.diff()
     owners = cp_tp.local_chunk(torch.repeat_interleave(lengths, output_size=len(row.tokens)))
     sums = torch.stack([_sums(routing, owners, len(lengths)) for routing in routings], dim=1)
     fractions, probabilities = (cp_tp.all_reduce(sums) / lengths[:, None, None, None]).unbind(2)
-    losses = fractions.shape[-1] * (fractions * probabilities).sum(-1).mean(1)
+    losses = fractions.shape[-1] * (fractions * probabilities).sum(-1).sum(1) / layers
     targets = np.diff(row.targets_before[[0, *accumulate(row.segments.query_lengths)]])
     return counted_once(losses @ losses.new_tensor(targets), cp_tp)
 

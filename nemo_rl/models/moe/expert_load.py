@@ -15,14 +15,16 @@ from nemo_rl.parallel.mesh import Mesh
 class ExpertLoad:
     """This counts the choices of `routers`, and turns them into the `expert_load/` metrics.
 
-    With no routers it does nothing. Create it before the first pass, since compiled code does not
-    notice a new hook.
+    `shape` is the whole model's numbers of routers and of experts. With none, it does nothing.
+    Create it before the first pass, since compiled code does not notice a new hook.
     """
 
-    def __init__(self, routers: Mapping[nn.Module, RouterInfo], mesh: Mesh) -> None:
+    def __init__(
+        self, routers: Mapping[nn.Module, RouterInfo], mesh: Mesh, shape: tuple[int, int] = (0, 0)
+    ) -> None:
         self._recorder = RoutingRecorder(routers)
         self._mesh = mesh
-        self._counts: Tensor | None = None
+        self._counts = torch.zeros(shape, dtype=torch.long, device=mesh.device_type)
         """[layers, experts] These are this rank's counts so far. They stay on its device."""
 
     @contextmanager
@@ -39,23 +41,20 @@ class ExpertLoad:
         # and the padding, which comes last, does not count.
         inputs = row.segments.key_index[: int((lengths - 1).sum())]
         uses = torch.zeros_like(row.tokens).index_add_(0, inputs, torch.ones_like(inputs))
-        if self._counts is None:
-            self._counts = uses.new_zeros(len(routings), routings[0].logits.shape[1])
         uses = self._mesh.cp_tp.local_chunk(uses)[:, None].expand_as(routings[0].chosen).flatten()
-        for counts, routing in zip(self._counts, routings, strict=True):
-            counts.index_add_(0, routing.chosen.flatten(), uses)
+        for routing in routings:
+            self._counts[routing.routed_layer].index_add_(0, routing.chosen.flatten(), uses.long())
 
     def take(self) -> dict[str, float]:
         """Return the metrics of all ranks' passes since the last call, and start counting anew.
 
-        Every rank must call this. The result is empty if nothing was counted.
+        Every rank must call this.
         """
-        counts = self._counts
-        self._counts = None
-        if counts is None:
+        if not self._counts.numel():
             return {}
-        dist.all_reduce(counts, group=self._mesh.stage.group)
-        loads = counts.cpu().double()
+        dist.all_reduce(self._counts, group=self._mesh.all_stages.group)
+        loads = self._counts.cpu().double()
+        self._counts.zero_()
         loads /= loads.mean(1, keepdim=True)
         return {
             "expert_load/max_over_mean": loads.max().item(),

@@ -34,6 +34,7 @@ def find_routers(model: nn.Module, scorings: Mapping[str, str]) -> dict[nn.Modul
 class Routing(NamedTuple):
     """This is what one router decided for this rank's tokens."""
 
+    routed_layer: int
     scoring: str
     logits: Tensor
     """[tokens, experts] These are the router's outputs before scoring."""
@@ -51,7 +52,7 @@ class RoutingRecorder:
     def __init__(self, routers: Mapping[nn.Module, RouterInfo]) -> None:
         self._routings: list[Routing] | None = None
         for router, info in routers.items():
-            router.register_forward_hook(graph_break(partial(self._record, info.scoring)))
+            router.register_forward_hook(graph_break(partial(self._record, info)))
 
     @contextmanager
     def recording(self) -> Iterator[list[Routing]]:
@@ -65,7 +66,7 @@ class RoutingRecorder:
         finally:
             self._routings = None
 
-    def _record(self, scoring: str, router: nn.Module, inputs: Any, output: Any) -> Any:
+    def _record(self, info: RouterInfo, router: nn.Module, inputs: Any, output: Any) -> Any:
         if self._routings is not None:
-            self._routings.append(Routing(scoring, logits=output[0], chosen=output[2]))
+            self._routings.append(Routing(*info, logits=output[0], chosen=output[2]))
         return output

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 BATCH = random_batch(5, 4, longest=60)
 HSDP = axes(replicas=2, tp=2, ep=2, cpu_offload=True)
 FSDP_AND_CP = axes(cp=2, ep=4)
+STAGES = axes(pp=2, cp=2, ep=2, activation_checkpointing=True)
 
 
 def _gradients(folder, *all_settings):
@@ -40,7 +41,8 @@ def relative_error(actual, expected):
 )
 def test_no_layout_changes_a_gradient_in_float32(tmp_path, family):
     folder = save_model(tmp_path, family)
-    layouts = [under(it, family, precision="float32") for it in (EVERYTHING, HSDP, FSDP_AND_CP)]
+    every_layout = EVERYTHING, HSDP, FSDP_AND_CP, STAGES
+    layouts = [under(layout, family, precision="float32") for layout in every_layout]
     expected = hf_gradients(folder, BATCH)[1]
     for of_rank in on_ranks(4, _gradients, folder, *layouts):
         for gradients in of_rank:
