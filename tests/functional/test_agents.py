@@ -16,6 +16,7 @@ import pytest
 from fixtures import tiny
 from nemo_rl.cli import main
 from tests.functional.command import NEMO_RL, metrics, read_lines, run
+from tests.functional.documented import WITH_AN_AGENT, assert_documented_metrics_are_logged
 from tests.functional.jobs import overlapping
 from tests.functional.launching import (
     IN_PROCESS,
@@ -121,6 +122,7 @@ def test_a_step_trains_on_exactly_the_tokens_that_an_agent_sampled(config_file, 
     assert line["train/reward_errors"] == 0 and line["train/token_mult_prob_error"] < 1.001
     assert line["train/global_valid_toks"] == sum(sample["response_tokens"] for sample in logged)
     assert line["train/avg_turns_per_sample"] == 3
+    assert_documented_metrics_are_logged(WITH_AN_AGENT, line)
     assert line["train/extra_branches"] == line["train/sampling_overrides"] == 4
     assert line["train/reward/environment"] == pytest.approx(line["train/reward"])
     assert line["train/reward/said"] == 2  # A reward sees the last call and its reply.

@@ -1,13 +1,13 @@
 """This test holds the tables of docs/reference/metrics.md to what real runs log."""
 
-import re
 from fnmatch import fnmatch
 
 import pytest
 
 from fixtures import tiny
 from nemo_rl.config.grpo_run import GRPORun
-from tests.functional.command import ROOT, metrics
+from tests.functional.command import metrics
+from tests.functional.documented import WITH_AN_AGENT, WITH_TOOLS, documented_metrics, matches
 from tests.functional.jobs import write_sft_config
 from tests.functional.launching import IN_PROCESS, grpo, sft
 
@@ -25,18 +25,6 @@ IN_THE_ASYNC_RUN = (
 )
 IN_SFT = ("validation/val_loss", "train/router_aux_loss", "train/expert_load/*")
 ONLY_ON_A_GPU = ("performance/train_fp_utilization", "ray/*")
-
-
-def documented_metrics():
-    """Return the metrics in the first column of the page's tables. `*` stands for any name."""
-    page = (ROOT / "docs/reference/metrics.md").read_text()
-    first_cells = re.findall(r"(?m)^\| *(`(?!traces/)\w+/\w[^|]*)\|", page)  # Traces are files.
-    names = re.findall(r"`([^`]+)`", "".join(first_cells))
-    return {re.sub("NAME|KEY", "*", name) for name in names}
-
-
-def matches(name, patterns):
-    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 @pytest.fixture
@@ -73,5 +61,6 @@ def test_every_documented_metric_is_logged(
         logged = next((runs[patterns] for patterns in runs if matches(name, patterns)), plain)
         return any(fnmatch(key, name) for key in logged)
 
-    missing = [name for name in names if not matches(name, ONLY_ON_A_GPU) and not is_logged(name)]
+    elsewhere = (*ONLY_ON_A_GPU, *WITH_TOOLS, *WITH_AN_AGENT)
+    missing = [name for name in names if not matches(name, elsewhere) and not is_logged(name)]
     assert missing == []

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from fixtures import tiny
 from tests.episodes import HERMES
 from tests.functional.command import ROOT, metrics
+from tests.functional.documented import WITH_TOOLS, assert_documented_metrics_are_logged
 from tests.functional.launching import IN_PROCESS, cli
 from tests.functional.outputs import assert_each_token_has_both_logprobs, samples
 from tests.rendering import save_tokenizer
@@ -78,6 +79,7 @@ def test_every_kind_of_call_is_answered_and_counted(tmp_path):
     seen["tool_calls"] = seen.total() - seen["malformed_tool_calls"]
     assert {metric: log[f"train/{metric}"] for metric in seen} == seen
     assert log["train/reward_errors"] == 0
+    assert_documented_metrics_are_logged(WITH_TOOLS, log)
     assert_each_token_has_both_logprobs(tmp_path, 1)
 
 
