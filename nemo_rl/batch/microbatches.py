@@ -110,7 +110,8 @@ def plan_micro_batches(
         for group in groups or [[sample] for sample in range(len(sizes))]
     ]
     total = sum(sizes) - sum(reusable)
-    rounds = max(1, math.ceil(total / (ranks * budget)))
+    # With more rounds than the groups can fill, some would be empty on every rank.
+    rounds = max(1, math.ceil(min(total / (ranks * budget), len(whole_groups) / ranks)))
     budget = max(budget, *(group.tokens for group in whole_groups))
     while True:
         even_size = min(budget, math.ceil(total / (ranks * rounds)))

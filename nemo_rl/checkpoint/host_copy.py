@@ -1,6 +1,6 @@
 """A host copy holds one rank's part of a checkpoint, so that training can go on while it is saved.
 
-torch's own `async_save` is not used, because its ranksrs cannot reuse buffers for a `LocalShard`.
+torch's own `async_save` is not used, because its stagers cannot reuse buffers for a `LocalShard`.
 """
 
 import copy

@@ -51,6 +51,8 @@ class LoraSpec:
 
     def check_stages(self, model: CausalLM, layout: Layout) -> None:
         """Refuse a layout in which a pipeline stage of the whole `model` has nothing to train."""
+        if layout.pipeline_parallel_size == 1:
+            return
         adapted = {int(layer.removeprefix("model.layers.").split(".")[0]) for layer in self.layers}
         for stage, parts in enumerate(model.stage_parts(layout)):
             if all(adapted.isdisjoint(part.blocks) for part in parts):

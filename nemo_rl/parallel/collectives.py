@@ -8,7 +8,7 @@ activations alike, and no layer needs a special case.
 Every rank must keep every collective in its autograd graph, or the backward pass hangs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -69,6 +69,28 @@ class Axis:
         if self.size > 1:
             dist.all_gather_object(gathered, value, group=self.group)
         return gathered
+
+    def start_transfers(
+        self, sent: Sequence[tuple[Tensor, int]], received: Sequence[tuple[Tensor, int]]
+    ) -> list[dist.Work]:
+        """Start to send and to receive these tensors, each to or from the rank beside it.
+
+        Keep the tensors until the results have been waited for. No gradient flows through them.
+        """
+        return dist.batch_isend_irecv(
+            [
+                dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
+                for operation, transfers in ((dist.isend, sent), (dist.irecv, received))
+                for tensor, peer in transfers
+            ]
+        )
+
+    def swap(self, own: Tensor, peers: Sequence[int]) -> list[Tensor]:
+        """Send `own` to each of `peers`, and return what each sends back by the same call."""
+        received = [(own.new_empty(own.shape), peer) for peer in peers]
+        for transfer in self.start_transfers([(own, peer) for peer in peers], received):
+            transfer.wait()
+        return [tensor for tensor, _ in received]
 
     def _differentiable(
         self, tensor: Tensor, collective: _Collective, adjoint: _Collective

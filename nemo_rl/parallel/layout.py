@@ -78,12 +78,11 @@ def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) ->
     if not clashes:
         return
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
-    stages = layout.pipeline_parallel_size
-    options_by_size = (
-        *[divisors] * 4,
-        [size for size in divisors if size == 1 or stages / 2 <= size <= 2 * stages - 2],
-        range(1, layout.virtual_pipeline_parallel_size + 1),
-    )
+    stages, virtual = layout.pipeline_parallel_size, layout.virtual_pipeline_parallel_size
+    near_stages = [size for size in divisors if size == 1 or stages / 2 <= size <= 2 * stages - 2]
+    most_parts = (model.blocks // size if model else virtual for size in near_stages)
+    near_virtual = sorted({1, *(min(virtual, most) for most in most_parts if most)})
+    options_by_size = (*[divisors] * 4, near_stages, near_virtual)
     candidates = (
         replace(layout, **dict(zip(_SIZES, sizes, strict=True)))  # type: ignore[arg-type]
         for sizes in product(*options_by_size)

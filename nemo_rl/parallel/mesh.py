@@ -69,13 +69,19 @@ class Mesh:
         """Create every group that any stage may need, and connect the stages to each other.
 
         torch 2.14 names a group after how many the rank has created so far. So stages that went on
-        to create different groups could never again create one together. NCCL also needs all of
-        `pp` to take part in its first operation, and a message involves only two ranks.
+        to create different groups could never again create one together.
+
+        NCCL needs all of `pp` to take part in its first operation. It also connects two ranks only
+        at their first message in each direction, and holds back the whole batch of transfers until
+        then. A stage would hang if it sent its first hidden states and asked for their gradient in
+        one batch. So every link of the ring is used here, in both directions.
         """
         self.neighbors(max(self.tp.size // kv_heads, 1))
         for split in (ALONE, self.tp, self.ep):
             self.fsdp_mesh(split)
-        self.pp.all_reduce(torch.zeros(1, device=self.device_type))
+        pp = self.pp
+        zero = pp.all_reduce(torch.zeros(1, device=self.device_type))
+        pp.swap(zero, sorted({(pp.rank + step) % pp.size for step in (-1, 1)}))
 
     def neighbors(self, size: int) -> Axis:
         """Return this rank's group of `size` consecutive ranks."""

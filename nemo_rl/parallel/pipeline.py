@@ -4,13 +4,13 @@ torch 2.14's own pipelining is not used, because it fixes the shape and the numb
 Here every stage has the same packed rows, and so knows the shape of each message without asking.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.profiler import record_function
 
 from nemo_rl.parallel.collectives import Axis
@@ -92,6 +92,7 @@ class _Mailbox:
         self._outgoing: dict[Pass, Tensor] = {}
         self._incoming: dict[Pass, Tensor] = {}
         self._arriving: set[Pass] = set()
+        self._leaving: list[tuple[Tensor, int]] = []
         self._transfers: list[dist.Work] = []
 
     def put(self, source: Pass, tensor: Tensor | None) -> None:
@@ -109,16 +110,16 @@ class _Mailbox:
         if not messages:
             return
         self.wait()
-        pp, operations = self._pp, []
+        pp, received = self._pp, []
         for source, target in messages:
             sender, receiver = source.part % pp.size, target.part % pp.size
             if sender == pp.rank:
-                operations.append(_transfer(dist.isend, self._outgoing.pop(source), pp, receiver))
+                self._leaving.append((self._outgoing.pop(source), receiver))
             else:
                 tensor = self._incoming[target] = self._passes.empty_hidden(target.micro_batch)
-                operations.append(_transfer(dist.irecv, tensor, pp, sender))
+                received.append((tensor, sender))
                 self._arriving.add(target)
-        self._transfers = dist.batch_isend_irecv(operations)
+        self._transfers = pp.start_transfers(self._leaving, received)
 
     def wait(self) -> None:
         if self._transfers:
@@ -126,6 +127,7 @@ class _Mailbox:
                 while self._transfers:
                     self._transfers.pop().wait()
         self._arriving.clear()
+        self._leaving.clear()
 
 
 @contextmanager
@@ -142,20 +144,7 @@ def summing_tied_gradients(model: Parallelizable) -> Iterator[None]:
     earlier, weight.grad = weight.grad, None
     yield
     if weight.grad is not None:
-        _add_gradient_of_other_copy(weight, model.mesh.pp)
+        pp, own = model.mesh.pp, local(weight.grad)
+        own += pp.swap(own, [pp.size - 1 - pp.rank])[0]
     if earlier is not None:
         weight.grad = earlier if weight.grad is None else weight.grad + earlier
-
-
-def _add_gradient_of_other_copy(weight: nn.Parameter, pp: Axis) -> None:
-    assert weight.grad is not None
-    own = local(weight.grad)
-    other, peer = torch.empty_like(own), pp.size - 1 - pp.rank
-    operations = [_transfer(dist.isend, own, pp, peer), _transfer(dist.irecv, other, pp, peer)]
-    for transfer in dist.batch_isend_irecv(operations):
-        transfer.wait()
-    own += other
-
-
-def _transfer(operation: Callable[..., object], tensor: Tensor, pp: Axis, stage: int) -> dist.P2POp:
-    return dist.P2POp(operation, tensor, group=pp.group, group_peer=stage)  # type: ignore[arg-type]

@@ -5,9 +5,11 @@ The matrices of gradients, replay, LoRA, images and the auxiliary loss have stag
 
 import math
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from fixtures import tiny
 from nemo_rl.errors import RunStopped, UserError
@@ -18,6 +20,7 @@ from tests.distributed.ranks import (
     assert_equal_to_hf,
     full_tensors,
     lora_trainer,
+    loss_and_gradients,
     make_trainer,
     own_micro_batches,
     randomize_adapters,
@@ -82,6 +85,36 @@ def test_nor_do_fewer_micro_batches_than_stages(tmp_path, budget):
 def test_nor_do_compiled_blocks(tmp_path):
     settings = axes(pp=2, virtual=2, activation_checkpointing=True)
     assert_equal_to_hf(deep_model(tmp_path, "qwen3_5_moe"), BATCH, 2, 160, settings, as_on_a_gpu)
+
+
+def _in_bfloat16(folders, settings):
+    trainers = (make_trainer(it, dtensor_cfg=settings, precision="bfloat16") for it in folders)
+    return [loss_and_gradients(trainer, BATCH, 160)[1] for trainer in trainers]
+
+
+@pytest.mark.slow
+def test_nor_do_messages_in_bfloat16(tmp_path):
+    folders = [deep_model(tmp_path / family, family) for family in ("qwen3_5_moe", "nemotron_h")]
+    (expected,) = run_on_ranks(1, _in_bfloat16, folders, axes())
+    staged, _ = run_on_ranks(2, _in_bfloat16, folders, axes(pp=2, virtual=2))
+    for of_stages, of_one in zip(staged, expected, strict=True):
+        assert_near(of_stages, of_one, 1e-5)
+
+
+def _links_in_each_batch(folder, settings):
+    with patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as started:
+        make_trainer(folder, dtensor_cfg=settings).warm_up(64)
+    batches = (call.args[0] for call in started.call_args_list)
+    return [{(it.op.__name__, it.group_peer) for it in batch} for batch in batches]
+
+
+@pytest.mark.slow
+def test_every_link_is_first_used_in_a_batch_that_waits_for_no_pass(tmp_path):
+    """NCCL starts no transfer of a batch until it has connected all the batch's new links."""
+    by_stage = run_on_ranks(3, _links_in_each_batch, deep_model(tmp_path, "llama"), axes(pp=3))
+    for stage, (first, *later) in enumerate(by_stage):
+        assert first == {(way, peer) for way in ("isend", "irecv") for peer in {0, 1, 2} - {stage}}
+        assert later and all(links <= first for links in later)
 
 
 def _adapter_gradients(folder, settings, lora):

@@ -23,6 +23,7 @@ FAMILIES = {
 _LENGTH = 160
 _ROWS = 200
 _AXIS_SIZES = (
+    "pipeline_parallel_size",
     "dp_replicate_size",
     "tensor_parallel_size",
     "context_parallel_size",
@@ -59,9 +60,10 @@ def as_overrides(settings):
 def shrunk(recipe, device):
     """Return the settings that make the recipe small, except for those that name a file."""
     axes = {key: min(getattr(recipe.policy.layout, key), 2) for key in _AXIS_SIZES}
-    replicas, tp, _, _ = axes.values()
+    stages, replicas, tp, _, _ = axes.values()
+    axes["virtual_pipeline_parallel_size"] = 1  # A tiny model has one block for each stage.
     # The two ranks that shard the weights are also those of CP and EP.
-    ranks = replicas * tp * min(len(recipe.devices) // (replicas * tp), 2)
+    ranks = stages * replicas * tp * min(len(recipe.devices) // (stages * replicas * tp), 2)
     settings = {
         f"{recipe.algorithm}.max_num_steps": STEPS,
         f"{recipe.algorithm}.val_period": min(recipe.schedule.val_period, STEPS // 2),

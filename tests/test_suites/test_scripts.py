@@ -145,9 +145,11 @@ def test_a_script_agrees_with_its_recipe(name):
 def test_a_rehearsal_has_the_recipes_axes_at_size_two(name, tmp_path):
     def sizes(config):
         layout, engine = config.policy.layout, config.policy.generation.vllm_cfg
-        shards = len(config.policy_devices) // layout.dp_replicate_size
+        stage = len(config.policy_devices) // layout.pipeline_parallel_size
+        shards = stage // layout.dp_replicate_size
         axes = [shards // layout.tensor_parallel_size, engine.tensor_parallel_size]
-        return axes + [size for key, size in vars(layout).items() if key != "precision"]
+        not_axes = ("precision", "max_length")
+        return axes + [size for key, size in vars(layout).items() if key not in not_axes]
 
     full = load_config(RECIPES[name])
     small = load_config(RECIPES[name], rehearsal.prepare(full, tmp_path, "cpu"))
@@ -159,6 +161,16 @@ def test_a_rehearsal_has_the_recipes_axes_at_size_two(name, tmp_path):
         assert getattr(on_a_gpu.policy, key) == getattr(full.policy, key)
     assert on_a_gpu.policy.backend.experts == full.policy.backend.experts
     assert not on_a_gpu.policy.fp8_cfg.is_native
+
+
+def test_a_rehearsal_has_two_stages_that_each_keep_the_other_axes():
+    recipe = RECIPES["pretrain-qwen3-235b-a22b-16n4g-fsdp2ep32-mxfp8-gb200"]
+    axes = "policy.dtensor_cfg={pipeline_parallel_size: 4, expert_parallel_size: 16}"
+    settings = rehearsal.shrunk(load_config(recipe, [axes]), "cpu")
+    small = load_config(recipe, [axes, *rehearsal.as_overrides(settings)])
+    layout = small.policy.layout
+    assert (layout.pipeline_parallel_size, layout.expert_parallel_size) == (2, 2)
+    assert len(small.policy_devices) == 4
 
 
 def test_a_script_uses_uv_by_default_and_passes_its_arguments_whole(tmp_path):

@@ -5,10 +5,11 @@ from collections import Counter
 from itertools import accumulate, combinations, pairwise, product
 
 import pytest
+import torch
 
 from fixtures import tiny
-from nemo_rl.batch.microbatches import pipeline_budget
-from nemo_rl.config.policy import LoraConfig
+from nemo_rl.batch.microbatches import pipeline_budget, plan_micro_batches
+from nemo_rl.config.policy import LoraConfig, PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.causal_lm import CausalLM
@@ -16,6 +17,7 @@ from nemo_rl.parallel.layout import Layout, check_layout
 from nemo_rl.parallel.schedule import Pass, schedule, warm_up_passes
 from nemo_rl.parallel.stages import parts_by_stage
 from nemo_rl.plan.shapes import count_rank_parameters
+from nemo_rl.policy.backends import prepare
 
 
 def layout(stages, virtual=1):
@@ -111,6 +113,7 @@ def test_the_plan_counts_the_busiest_stage(tmp_path):
     [
         (4, (3,), "pipeline_parallel_size=3 does not divide the 4 policy workers"),
         (4, (2, 2), "is more than the 2 blocks of llama(.|\n)*virtual_pipeline_parallel_size=1"),
+        (4, (2, 10**12), "is more than the 2 blocks(.|\n)*virtual_pipeline_parallel_size=1\n"),
         (4, (1, 2), "interleaves stages, and there is only one"),
     ],
 )
@@ -121,8 +124,13 @@ def test_stages_that_do_not_fit_are_refused(tmp_path, ranks, sizes, cause):
 
 def test_a_stage_with_nothing_to_train_is_refused(tmp_path):
     lora = LoraConfig(enabled=True, target_modules=["layers.1.*"])
+    model = model_of(tmp_path, "llama").with_lora(lora, 0)
     with pytest.raises(UserError, match="stage 0 would have no LoRA adapter"):
-        count_rank_parameters(model_of(tmp_path, "llama").with_lora(lora, 0), layout(2), 2)
+        count_rank_parameters(model, layout(2), 2)
+    # A run on CPUs has no plan.
+    config = PolicyConfig(model_name=str(tmp_path), dtensor_cfg={"pipeline_parallel_size": 2})
+    with pytest.raises(UserError, match="stage 0 would have no LoRA adapter"):
+        prepare(CausalLM(model.parsed), config, torch.device("cpu"), model.lora)
 
 
 def test_micro_batches_shrink_to_fill_a_pipeline_but_stay_large_enough_to_be_fast():
@@ -132,3 +140,9 @@ def test_micro_batches_shrink_to_fill_a_pipeline_but_stay_large_enough_to_be_fas
         10_000,
         65_536,
     ]
+
+
+def test_a_budget_lowered_below_the_samples_length_makes_no_empty_micro_batches():
+    budget = pipeline_budget(32_768, 8 * 30_000, stages=4)
+    plan = plan_micro_batches([30_000] * 16, [0] * 16, 2, budget)
+    assert budget < 30_000 and [[*map(len, of_rank)] for of_rank in plan] == [[1] * 8] * 2
