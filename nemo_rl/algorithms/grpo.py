@@ -1,5 +1,6 @@
 """GRPO samples a group of replies to each prompt, and moves the policy toward the better ones."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +42,8 @@ from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.sinks import SampleLog
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -238,6 +241,14 @@ def first_rows(
     No token of a prompt carries loss.
     """
     prompts, _ = load_prompts(config.data, chat, PromptLimits.of(config, vocab_size))
+    for name in sorted({prompt.env_name for prompt in prompts[:count]} & config.env.own.keys()):
+        if (own := config.env.own[name]).kind == "tools" or not own.needs_prompts:
+            log.warning(
+                "env.%s %s, which a preview cannot show. A run logs what the model saw as each "
+                "sample's rendered_prompt.",
+                name,
+                "adds its tools to each prompt" if own.needs_prompts else "writes its own messages",
+            )
     return [
         TokenizedRow(prompt.tokens, np.zeros(len(prompt.tokens), bool), prompt.answer)
         for prompt in prompts[:count]

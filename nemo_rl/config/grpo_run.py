@@ -117,7 +117,9 @@ class GRPORun(Config):
         for name, value in colocated.resources:
             idle[f"{_RESOURCES}.{name}"] = colocated.enabled and value is not None
         changed = self.grpo.model_dump(exclude_defaults=True)
-        converses = any(own.kind and not own.max_turns for own in self.env.own.values())
+        converses = any(
+            own.kind and not (own.max_turns or own.verifiers) for own in self.env.own.values()
+        )
         idle["grpo.max_rollout_turns"] = "max_rollout_turns" in changed and not converses
         for name in ("dynamic_sampling_max_gen_batches", "batch_multiplier"):
             idle[f"grpo.{name}"] = name in changed and not self.grpo.use_dynamic_sampling

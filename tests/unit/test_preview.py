@@ -28,7 +28,7 @@ def preview(model, tmp_path, capsys):
         settings += ["data.train.dataset_name=null", "policy.tokenizer.chat_template=null"]
         settings += ["data.default.system_prompt_file=null"]
         assert main(["preview", "--config", str(config), *settings, *arguments]) == status
-        output = capsys.readouterr()
+        output = run.printed = capsys.readouterr()
         return output.err if status else output.out
 
     return run
@@ -105,3 +105,8 @@ def test_the_nemotron_recipe_adds_no_bos_of_its_own(preview):
     rows = [{"input": "a", "output": "b"}, {"text": "cd"}]
     texts = [row["text"] for row in parsed(preview(recipe, rows, "--json"))]
     assert texts == ["user:a</s>assistant:b</s>", "cd</s>"]
+
+
+def test_a_preview_says_that_an_agent_writes_its_own_messages(preview):
+    preview(QUICK_START, [{"task": 1}], "env.mine.agent=a.py:run", "data.default.env_name=mine")
+    assert "env.mine writes its own messages, which a preview cannot show" in preview.printed.err
