@@ -1,6 +1,5 @@
 """GRPO samples a group of replies to each prompt, and moves the policy toward the better ones."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +27,7 @@ from nemo_rl.rollouts.buffer import RolloutBuffer, StepRollouts
 from nemo_rl.rollouts.collector import PROBING, Collector
 from nemo_rl.rollouts.metrics import count_tokens
 from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
+from nemo_rl.rollouts.openings import first_contexts
 from nemo_rl.rollouts.records import training_records
 from nemo_rl.rollouts.types import Rollout, for_each_branch, to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
@@ -42,8 +42,6 @@ from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.sinks import SampleLog
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -241,15 +239,8 @@ def first_rows(
     No token of a prompt carries loss.
     """
     prompts, _ = load_prompts(config.data, chat, PromptLimits.of(config, vocab_size))
-    for name in sorted({prompt.env_name for prompt in prompts[:count]} & config.env.own.keys()):
-        if (own := config.env.own[name]).kind == "tools" or not own.needs_prompts:
-            log.warning(
-                "env.%s %s, which a preview cannot show. A run logs what the model saw as each "
-                "sample's rendered_prompt.",
-                name,
-                "adds its tools to each prompt" if own.needs_prompts else "writes its own messages",
-            )
+    first = prompts[:count]
     return [
-        TokenizedRow(prompt.tokens, np.zeros(len(prompt.tokens), bool), prompt.answer)
-        for prompt in prompts[:count]
+        TokenizedRow(tokens, np.zeros(len(tokens), bool), prompt.answer)
+        for prompt, tokens in zip(first, first_contexts(first, config.env, chat), strict=True)
     ]

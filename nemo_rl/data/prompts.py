@@ -112,6 +112,7 @@ class PromptReader:
         is_optional = own is not None and not source.named.hub_name
         self._is_sent = own is None or own.needs_prompts
         self._has_own_tools = own is not None and own.kind == "tools"
+        self._has_agent = own is not None and own.kind == "agent"
         if self._has_own_tools and (reason := ReplyParser(chat).why_no_tools):
             raise UserError(f"env.{source.environment} has tools, but {reason}")
         self.columns = Columns(source, needs_answers=not is_optional, needs_prompts=self._is_sent)
@@ -130,7 +131,8 @@ class PromptReader:
         (last,) = standardized(messages[-1:], where)
         if last["role"] == "assistant" and "tool_calls" in last:
             raise UserError(f"{where}: continue_final_message cannot continue a tool call")
-        side_columns = self.columns.side_columns(row)
+        # An agent brings its own tools and variables, and its columns may mean anything.
+        side_columns = {} if self._has_agent else self.columns.side_columns(row)
         variables = read_variables(side_columns, where)
         tools = read_tools(side_columns, where)
         if tools and self._has_own_tools:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nemo_rl.data.chat.reasoning import reasoning_of
 from nemo_rl.environments.spec import RewardSpec
-from nemo_rl.environments.types import Problem, Reply
+from nemo_rl.environments.types import Message, Problem, Reply
 from nemo_rl.errors import UserError
 
 _FIRST_THREE = ("prompt", "response", "answer")
@@ -97,24 +97,32 @@ class GroupArguments:
     ) -> dict[str, Any]:
         """Return the keyword arguments. `loggers` has `log_metric` and `log_extra`."""
         if problem.is_conversational or any(len(reply.messages) > 1 for reply in replies):
-            prompt: Any = list(problem.messages)
-            completions: list[Any] = [list(reply.messages) for reply in replies]
+            pairs: list[tuple[Any, Any]] = [_divided(problem, reply) for reply in replies]
         else:
-            prompt, completions = problem.text, [reply.text for reply in replies]
+            pairs = [(problem.text, reply.text) for reply in replies]
         offered = {
             **{
                 name: [value] * len(replies)
                 for name, value in problem.row.items()
                 if isinstance(name, str) and name not in _NOT_PASSED
             },
-            "prompts": [deepcopy(prompt) for _ in replies],
-            "completions": completions,
+            "prompts": [deepcopy(prompt) for prompt, _ in pairs],
+            "completions": [completion for _, completion in pairs],
             "completion_ids": [list(reply.completion_ids) for reply in replies],
             "trainer_state": problem.trainer_state,
             **loggers,
         }
         accepted = {name: offered[name] for name in accepted_names(self._signature, offered)}
         return accepted | deepcopy(dict(self._kwargs))
+
+
+def _divided(problem: Problem, reply: Reply) -> tuple[list[Message], list[Message]]:
+    """Return the messages before the first reply, and the rest.
+
+    An agent's own opening and a class's first observations thus count as the prompt.
+    """
+    first = [message["role"] for message in reply.messages].index("assistant")
+    return [*problem.messages, *reply.messages[:first]], list(reply.messages[first:])
 
 
 def _goes_by_position(signature: Signature, spec: RewardSpec) -> bool:

@@ -1,14 +1,21 @@
 """The controller takes a class through a conversation, and answers a model's tool calls."""
 
+import inspect
+import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from nemo_rl.config.env import EnvConfig
 from nemo_rl.config.grpo_sections import GRPOConfig
 from nemo_rl.environments import Observation
-from nemo_rl.environments.types import Score
+from nemo_rl.environments.arguments import GroupArguments
+from nemo_rl.environments.spec import RewardSpec, Target
+from nemo_rl.environments.types import Problem, Reply, Score
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.metrics import count_metrics
+from nemo_rl.rollouts.openings import first_contexts
 from nemo_rl.rollouts.reward_shaping import scaled_rewards
 from tests.episodes import AGENT, CLASS, HERMES, Game, collect
 from tests.rendering import PLAIN, TOOLS, assistant, chat_with, message, prompts, user
@@ -131,3 +138,32 @@ def test_an_agents_rows_need_no_prompt_and_none_is_dropped_for_its_length():
     assert first.text != second.text and first.text.startswith('{"task": "aaa')
     assert first.row["task"] == rows[0]["task"] and first.messages == []
     assert asked.messages == [message("system", "s"), user("q" * 999)] and len(asked.tokens) == 512
+
+
+@pytest.mark.parametrize("row", [{"input": {"a": 1}}, {"input": [1, 2]}, {"tools": ["search"]}])
+def test_an_agents_columns_may_hold_what_a_prompts_could_not(row):
+    (prompt,) = prompts([row], chat_with(PLAIN), AGENT, env_name="mine")
+    assert prompt.row == row and prompt.text == json.dumps(row) and prompt.messages == []
+
+
+def test_a_preview_has_the_tools_and_warns_that_an_agent_writes_its_own_messages(tmp_path, caplog):
+    (tmp_path / "tools.py").write_text("def weather(city: str): ...")
+    chat, tools = chat_with(HERMES), JUDGED | {"tools": [f"{tmp_path}/tools.py:weather"]}
+    rows = [
+        *prompts([{"input": "q", "output": "7"}], chat, tools, env_name="mine"),
+        *prompts([{"task": "q"}], chat, AGENT, env_name="free"),
+    ]
+    shown, _ = first_contexts(rows, EnvConfig(mine=tools, free=AGENT), chat)
+    schemas, rest = chat.tokenizer.decode(shown).split("user:")
+    assert json.loads(schemas)[0]["function"]["name"] == "weather" and rest == "q</s>assistant:"
+    assert "env.free writes its own messages" in caplog.text
+
+
+def test_a_group_reward_gets_an_agents_opening_as_the_prompt():
+    openings = [[message("system", "s"), user(text)] for text in "xy"]
+    said = [assistant("a"), user("more"), assistant("b")]
+    replies = [replace(Reply.of_text("b"), messages=[*opening, *said]) for opening in openings]
+    spec = RewardSpec(Target("key", "unused"))
+    arguments = GroupArguments(inspect.signature(lambda prompts, completions: None), spec)
+    given = arguments(Problem("row", None), replies, {})
+    assert given == {"prompts": openings, "completions": [said, said]}

@@ -126,7 +126,10 @@ class Columns:
 
     def has_prompt(self, row: dict[str, Any], where: str) -> bool:
         """Say whether `problem` reads a prompt from the row, and does not describe the row."""
-        return self._needs_prompts or is_filled(row, self._keys(row, where)[0])
+        if self._needs_prompts:
+            return True
+        value = as_text(lookup(row, self._keys(row, where)[0]))
+        return isinstance(value, str) or is_messages(value)
 
     def prompt_is_messages(self, row: dict[str, Any], where: str) -> bool:
         """Say whether the row's input column holds messages, and not text."""

@@ -16,13 +16,14 @@ import numpy as np
 
 from nemo_rl.batch.packing import Image
 from nemo_rl.data.chat.messages import SPEAKERS, Message, Messages
+from nemo_rl.data.chat.template import HIDDEN_END_THINK
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.chat.tools import function_of, with_function
 from nemo_rl.data.images.content_parts import IMAGE_MARK
 from nemo_rl.errors import UserError
 
 _REPLY_MARK, _LITERAL_MARK = "\U0010fffd", "\U0010fffb"  # From a private-use plane.
-_NOT_TEXT = re.compile(f"[\ud800-\udfff{IMAGE_MARK}{_REPLY_MARK}{_LITERAL_MARK}]")
+_NOT_TEXT = re.compile(f"[\ud800-\udfff{IMAGE_MARK}{HIDDEN_END_THINK}{_REPLY_MARK}{_LITERAL_MARK}]")
 _WHERE = "a conversation"
 _QUESTION, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
 
@@ -49,7 +50,7 @@ class ContextEncoder:
         tokens, and the others are replies and observations. With None, all come from an agent.
 
         Replies and an agent's own messages keep tags such as `<think>`. Surrogate code points and
-        this module's marks become U+FFFD.
+        the marks that rendering uses become U+FFFD.
         """
         protected = []
         for index, message in enumerate(messages):

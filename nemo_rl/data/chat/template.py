@@ -26,7 +26,7 @@ from nemo_rl.errors import UserError
 
 THINK, END_THINK = "<think>", "</think>"
 
-_HIDDEN_END_THINK = "\ufdd0"  # A noncharacter, which Unicode keeps for a program's own use.
+HIDDEN_END_THINK = "\ufdd0"  # A noncharacter, which Unicode keeps for a program's own use.
 _PROBE = "probe7391"
 _QUESTION = {"role": "user", "content": "a"}
 _OPTIONS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
@@ -81,7 +81,7 @@ class ChatTemplate:
             text = self._apply(messages, add_generation_prompt, variables)
         except Exception as error:  # A template is a program, and may fail in any way.
             raise UserError(f"{where}: the chat template failed: {error}") from error
-        return check_text(text.replace(_HIDDEN_END_THINK, END_THINK), where)
+        return check_text(text.replace(HIDDEN_END_THINK, END_THINK), where)
 
     def with_reasoning_placed(self, messages: Messages) -> Messages:
         """Put each reply's reasoning where this template will write it, if it has such a place.
@@ -117,7 +117,7 @@ class ChatTemplate:
             content = f"{THINK}\n{reasoning.strip()}\n{END_THINK}\n\n{content}"
         elif THINK not in content and self._opens_reasoning:  # A sampled reply lacks the tag too.
             content = f"{THINK}\n{content}"
-        return others | {"content": content.replace(END_THINK, _HIDDEN_END_THINK)}
+        return others | {"content": content.replace(END_THINK, HIDDEN_END_THINK)}
 
     @cached_property
     def _reasoning_field(self) -> str | None:
