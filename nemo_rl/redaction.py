@@ -17,6 +17,7 @@ from urllib.parse import unquote
 
 from nemo_rl.secret_names import is_secret, is_switch, is_tuning_variable
 
+_FREE_FORM_MAPS = ("env_vars", "mcp_servers", "headers", "settings")
 HIDDEN = "<hidden>"
 
 Key = tuple[str, ...]
@@ -96,7 +97,7 @@ def entries(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 def is_free_form(key: Key) -> bool:
     """Say whether `key` lies in a map whose keys the user chooses.
 
-    Those maps are `env_vars`, `mcp_servers`, `logger.wandb`, and any whose name ends in `kwargs`.
+    Those maps are `_FREE_FORM_MAPS`, `logger.wandb`, and any whose name ends in `kwargs`.
     `hf_config_overrides` is not one.
     """
     return bool(_free_form_names(key))
@@ -111,7 +112,7 @@ def _free_form_names(key: Key) -> Key:
         if name == "hf_config_overrides":
             break  # These keys are the model's own, and a resume must compare their values.
         is_wandb = key[: index + 1] == ("logger", "wandb")
-        if name in ("env_vars", "mcp_servers") or name.endswith("kwargs") or is_wandb:
+        if name in _FREE_FORM_MAPS or name.endswith("kwargs") or is_wandb:
             return key[index:]
     return ()
 

@@ -19,6 +19,8 @@ from nemo_rl.run.experiment import identify_experiment
 from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.timer import Timer
+from tests.episodes import HERMES
+from tests.rendering import VOCAB, save_tokenizer
 from tests.unit.stores import WeightlessPolicy
 
 VALIDATION = "data.validation.data_path=val.jsonl"
@@ -168,8 +170,11 @@ def test_the_code_of_a_tool_or_of_its_server_counts_but_not_the_servers_key(run,
         server = f"{{command: python, args: [server.py, --api-key, {key}]}}"
         tools = f"tools: [tool.py:look], mcp_servers: {{own: {server}}}"
         own = f"env.mine={{rewards: [{{path: math}}], {tools}}}"
-        run(own, "data.default.env_name=mine", "env.python.reward=null", accuracies=accuracies)
+        used = "data.default.env_name=mine", "env.python.reward=null"
+        run(own, *used, f"policy.model_name={model}", accuracies=accuracies)
 
+    model = tiny.save_model(tmp_path / "with_tools", vocab_size=VOCAB)
+    save_tokenizer(model, HERMES)
     for name in ("tool.py", "server.py"):
         (tmp_path / name).write_text("def look(): return 1\n")
     resume("first-one", accuracies=[0, 0])
