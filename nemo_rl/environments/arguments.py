@@ -28,8 +28,8 @@ _OTHER_NAMES = ({"messages", "row"}, {"answer", "reasoning", "raw_response"}, {"
 _OF_A_GROUP = ("prompts", "completions", "completion_ids", "trainer_state")
 _LOGGERS = ("log_metric", "log_extra")
 _NOT_PASSED = ("prompt", "completion")  # TRL passes every column but these.
-_BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 class Needs(NamedTuple):
@@ -50,11 +50,11 @@ class SampleArguments:
         self._kwargs = spec.target.kwargs
         _refuse_misleading(signature, spec)
         self._by_position = _FIRST_THREE if _goes_by_position(signature, spec) else ()
-        filled = _names(signature, _BY_POSITION)[: len(self._by_position)]
+        filled = _names(signature, BY_POSITION)[: len(self._by_position)]
         taken = (*self._by_position, *filled, *self._kwargs)
         offered = [name for name in _OF_A_SAMPLE if name not in taken]
         # A bare `(*args, **kwargs)` is a decorator's wrapper, whose function may take nothing more.
-        is_wrapper = self._by_position and not _names(signature, (*_BY_POSITION, *_BY_NAME))
+        is_wrapper = self._by_position and not _names(signature, (*BY_POSITION, *BY_NAME))
         self._by_name = [] if is_wrapper else accepted_names(signature, offered)
         if not self._by_position:
             _refuse_unknown(required_names(signature), [*offered, *self._kwargs])
@@ -131,7 +131,7 @@ def _goes_by_position(signature: Signature, spec: RewardSpec) -> bool:
     It does if it has names of its own for them, as `score(question, reply, truth)` has. It also
     does if it has the usual three, since a decorator around it may take no keywords.
     """
-    leading = [signature.parameters[name] for name in _names(signature, _BY_POSITION)[:3]]
+    leading = [signature.parameters[name] for name in _names(signature, BY_POSITION)[:3]]
     if len(leading) < 3 and not _names(signature, [Parameter.VAR_POSITIONAL]):
         return False
     if any(parameter.name in spec.target.kwargs for parameter in leading):
@@ -159,7 +159,7 @@ def _goes_by_position(signature: Signature, spec: RewardSpec) -> bool:
 def _refuse_misleading(signature: Signature, spec: RewardSpec) -> None:
     """Refuse a function that could be called, but perhaps not as its author meant."""
     is_python_reward = spec.name is None
-    if is_python_reward and _names(signature, _BY_POSITION) == ["prompt", "answer", "response"]:
+    if is_python_reward and _names(signature, BY_POSITION) == ["prompt", "answer", "response"]:
         raise UserError(
             "its `answer` could be the reply, which comes second, or the row's answer; write its "
             "parameters as (prompt, response, answer), where `response` is the reply"
@@ -181,14 +181,14 @@ def accepted_names(signature: Signature, offered: Collection[str]) -> list[str]:
     """Return those of the `offered` names that the function takes as keyword arguments."""
     if _names(signature, [Parameter.VAR_KEYWORD]):
         return list(offered)
-    return [name for name in _names(signature, _BY_NAME) if name in offered]
+    return [name for name in _names(signature, BY_NAME) if name in offered]
 
 
 def required_names(signature: Signature, given: Collection[str] = ()) -> list[str]:
     """Return the names of the parameters that have no default, and are not among `given`."""
     return [
         name
-        for name in _names(signature, (*_BY_POSITION, *_BY_NAME))
+        for name in _names(signature, (*BY_POSITION, *BY_NAME))
         if signature.parameters[name].default is Parameter.empty and name not in given
     ]
 

@@ -39,7 +39,6 @@ class Environments:
         self._traits: dict[str, Traits | None] = {}
         self._tool_schemas: dict[str, list[Schema]] = {}
         self._cluster = cluster
-        self._loop = cluster.loop
         self._opening_alone = {
             name: asyncio.Semaphore(spec.scoring.num_workers) for name, spec in self._specs.items()
         }
@@ -113,7 +112,7 @@ class Environments:
             async with self._opening_alone[name]:
                 return await actor.call(Scorer.open, problem, conversation, True)
 
-        return Pending(self._loop.start(opened()), f"{name} environment", "open")
+        return Pending(self._cluster.loop.start(opened()), f"{name} environment", "open")
 
     def step(self, prompt: Prompt, conversation: int, reply: str) -> Pending[Score]:
         """Start one turn of an open conversation."""

@@ -7,7 +7,7 @@ from copy import deepcopy
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
-from nemo_rl.environments.arguments import Needs
+from nemo_rl.environments.arguments import BY_NAME, BY_POSITION, Needs
 from nemo_rl.environments.failures import score_of_exception
 from nemo_rl.environments.outcomes import score_of_outcome
 from nemo_rl.environments.spec import Target
@@ -20,8 +20,6 @@ _PARAMETERS = {
     "finish": ("self", "reason"),
     "close": ("self",),
 }
-_BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 class Traits(NamedTuple):
@@ -75,9 +73,9 @@ def _arguments(signature: Signature, kwargs: Mapping[str, Any]) -> tuple[list[st
     names. `**kwargs` alone asks for nothing.
     """
     parameters = signature.parameters.values()
-    leading = [it.name for it in parameters if it.kind in _BY_POSITION][:2]
+    leading = [it.name for it in parameters if it.kind in BY_POSITION][:2]
     has_room = len(leading) == 2 or any(it.kind == Parameter.VAR_POSITIONAL for it in parameters)
-    named = {it.name for it in parameters if it.kind in _BY_NAME} - kwargs.keys()
+    named = {it.name for it in parameters if it.kind in BY_NAME} - kwargs.keys()
     if has_room and not any(name == "row" or name in kwargs for name in leading):
         return ["prompt", "answer"], ["row"] if "row" in named else []
     return [], [name for name in ("prompt", "answer", "row") if name in named]

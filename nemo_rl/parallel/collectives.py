@@ -73,7 +73,7 @@ class Axis:
     def start_transfers(
         self, sent: Sequence[tuple[Tensor, int]], received: Sequence[tuple[Tensor, int]]
     ) -> list[dist.Work]:
-        """Start to send and to receive these tensors, each to or from the rank beside it.
+        """Start to send and to receive tensors. Each is paired with the rank at the other end.
 
         Keep the tensors until the results have been waited for. No gradient flows through them.
         """
