@@ -37,8 +37,8 @@ def slow_decay(raw):
     return -0.01 * raw.float().sigmoid()
 
 
-def delta_rule(documents, axis, query, key, value, decay, write):
-    rule = DeltaRule(query, key, value, slow_decay(decay), (write - 2).sigmoid())
+def delta_rule(documents, axis, query, key, value, decay, write, library="fla"):
+    rule = DeltaRule(query, key, value, slow_decay(decay), (write - 2).sigmoid(), library)
     return context_parallel_scan(rule, documents, axis)
 
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from nemo_rl.config.section import Feature, Natural, Section
+from nemo_rl.config.section import Count, Feature, Natural, Section
 from nemo_rl.errors import UserError
 
 Library = Literal["torch", "te"]
@@ -15,7 +15,7 @@ _FUSED_MLP = "NVTE_CUTEDSL_FUSED_GROUPED_MLP"
 
 
 class BackendConfig(Section):
-    """The `policy.backend` section chooses between torch's and Transformer Engine's kernels."""
+    """The `policy.backend` section chooses the trainer's kernels, and how EP moves tokens."""
 
     attn: Library = "torch"
     """Attention runs on this library's kernel: `torch`, or `te` for Transformer Engine."""
@@ -29,6 +29,17 @@ class BackendConfig(Section):
     """
     rms_norm: Library = "torch"
     """The RMS norms that have no gate run on this library's kernels: `torch` or `te`."""
+    gdn: Literal["auto", "fla", "cudnn"] = "auto"
+    """Gated DeltaNet runs on this library's kernel: `fla`, or `cudnn`, which needs heads of 128 and
+    a Hopper or Blackwell GPU. `auto` is `fla`.
+    """
+    dispatcher: Literal["auto", "all_to_all", "fused"] = "auto"
+    """Under EP, this takes tokens to their experts. `all_to_all` sends a copy for each expert.
+    `fused` sends a token once to each rank, with no wait on the host, and needs more memory. `auto`
+    is `all_to_all`.
+    """
+    dispatcher_num_sms: Count = 20
+    """The `fused` dispatcher moves tokens with at most this many of a GPU's SMs."""
     te_op_fuser: bool = False
     """If true, the experts run as Transformer Engine's fused grouped MLP, in MXFP8. This needs
     several other settings, and the error names any that are missing.

@@ -20,7 +20,7 @@ from nemo_rl.config.eval_run import EvalRun
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.interpolation import resolve
 from nemo_rl.config.merge import MergedConfig, Tree
-from nemo_rl.config.nemo_rl_keys import check_nemo_rl_keys
+from nemo_rl.config.nemo_rl_keys import check_nemo_rl_keys, translate_dispatcher
 from nemo_rl.config.section import Section
 from nemo_rl.config.validation_errors import explain
 from nemo_rl.errors import UserError
@@ -63,6 +63,7 @@ def load_config(
     _refuse_secrets_in_keys(merged)
     _refuse_unsaved_secrets(merged)
     check_nemo_rl_keys(merged.tree)
+    translate_dispatcher(merged.tree)
     if config_class is EvalRun or (config_class is None and is_only_for_evaluation(merged.tree)):
         config_class = EvalRun
         written_for = _choose_config_class(merged.tree, None, path)

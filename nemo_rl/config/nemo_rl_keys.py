@@ -1,4 +1,4 @@
-"""This module lists the keys of NeMo RL recipes that we drop or refuse.
+"""This module lists the keys of NeMo RL recipes that we drop, refuse or translate.
 
 A dropped key is accepted and ignored, because it sets up something that only NeMo RL has.
 `interpolation.resolve` leaves it out of the config.
@@ -50,6 +50,26 @@ _DROPPED = (
 )
 # These keys are in our schema but change nothing. Each maps to its default.
 _WITHOUT_EFFECT = {"policy.generation.vllm_cfg.async_engine": False}
+_AUTOMODEL_BACKEND = "policy.dtensor_cfg.automodel_kwargs.backend"
+_FUSED_DISPATCHERS = ("deepep", "hybridep")
+
+
+def translate_dispatcher(tree: dict[str, Any]) -> None:
+    """Give a recipe that asks for DeepEP or HybridEP the fused dispatcher, and say so.
+
+    Automodel's keys do not override a `policy.backend` that names one of our dispatchers.
+    """
+    backend = next(_values_at(tree, "policy.backend"), None) or {}
+    theirs = next(_values_at(tree, _AUTOMODEL_BACKEND), None) or {}
+    if not (isinstance(backend, dict) and isinstance(theirs, dict)):
+        return
+    asked = backend.get("dispatcher", "auto")
+    if asked == "auto":
+        asked = "deepep" if theirs.get("enable_deepep") is True else theirs.get("dispatcher")
+    if asked in _FUSED_DISPATCHERS:
+        sms = {key: value for key, value in theirs.items() if key == "dispatcher_num_sms"}
+        tree["policy"]["backend"] = sms | backend | {"dispatcher": "fused"}
+        log.warning("Using policy.backend.dispatcher=fused in place of %s.", asked)
 
 
 def check_nemo_rl_keys(tree: dict[str, Any]) -> None:

@@ -227,7 +227,13 @@ class PolicyConfig(Section):
     @property
     def layout(self) -> Layout:
         axes = self.dtensor_cfg.model_dump(exclude={"env_vars", "lora_cfg"})
-        return Layout(**axes, precision=self.precision, max_length=self.max_total_sequence_length)
+        return Layout(
+            **axes,
+            precision=self.precision,
+            max_length=self.max_total_sequence_length,
+            dispatcher="fused" if self.backend.dispatcher == "fused" else "all_to_all",
+            dispatcher_num_sms=self.backend.dispatcher_num_sms,
+        )
 
     @property
     def engine_length(self) -> int:

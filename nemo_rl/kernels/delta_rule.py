@@ -11,12 +11,16 @@ Queries and keys are first normalized to unit length, and queries are scaled by 
 
 import os
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from nemo_rl.kernels import cudnn_delta_rule
 from nemo_rl.kernels.recurrence import Carry, Documents
 from nemo_rl.kernels.selection import has_fast_kernels
+
+Library = Literal["fla", "cudnn"]
 
 _CHUNK = 64
 
@@ -35,6 +39,8 @@ class DeltaRule:
     """[tokens, heads] This is the logarithm of the state's decay, in float32."""
     beta: Tensor
     """[tokens, heads] This is the strength with which a token writes to the state."""
+    library: Library = "fla"
+    """This library's kernel runs, wherever the fast kernels do."""
 
     def scan(self, documents: Documents) -> Tensor:
         return self._scan(documents, None)[0]
@@ -58,9 +64,8 @@ class DeltaRule:
         query, key = self.query[:tokens], self.key[:tokens]
         log_decay, beta = self.log_decay[:tokens], self.beta[:tokens]
         identity = torch.eye(key_dim, device=key.device).repeat(1, heads, 1, 1)
-        reads, transitions = DeltaRule(query, key, zero_values, log_decay, beta)._scan(
-            Documents.of([tokens], key.device), identity
-        )
+        rule = DeltaRule(query, key, zero_values, log_decay, beta, self.library)
+        reads, transitions = rule._scan(Documents.of([tokens], key.device), identity)
         return Carry(
             transitions[0], lambda state: torch.einsum("thk,hkv->thv", reads, state.to(reads.dtype))
         )
@@ -72,7 +77,8 @@ class DeltaRule:
         document starts from zeros, and the final states must not be used, because the fast kernel
         omits them.
         """
-        scan = _fla if has_fast_kernels(self.value.device, self.value.dtype) else _reference
+        fast = cudnn_delta_rule.scan if self.library == "cudnn" else _fla
+        scan = fast if has_fast_kernels(self.value.device, self.value.dtype) else _reference
         inputs = (self.query, self.key, self.value, self.log_decay, self.beta)
         return scan(inputs, documents, initial_states)
 

@@ -36,6 +36,18 @@ class SavedActivations(NamedTuple):
     """EP adds these, in the copies of tokens that cross ranks."""
     for_cp: int
     """CP adds these, in the copies of states that cross ranks."""
+    experts: int = 0
+    top_k: int = 0
+    per_expert_row: int = 0
+    """In its backward pass, the fused dispatcher holds this many for each row that could come."""
+
+    def of_fused_dispatch(self, ep: int) -> int:
+        """Count the fused dispatcher's elements for each token, whatever the routing.
+
+        One more row for each rank stands for the tokens that are on their way.
+        """
+        rows = ep * min(self.top_k, self.experts // ep)
+        return rows * self.per_expert_row + ep * self.for_ep // max(self.top_k, 1)
 
 
 class TowerCosts(NamedTuple):
@@ -185,20 +197,26 @@ class Costs:
 
         Under EP, the busiest rank's experts get `expert_load` times the mean number of tokens. The
         memory for the extra tokens is counted only in the second result, and so for one block at a
-        time, since each block has its own busiest rank.
+        time, since each block has its own busiest rank. The fused dispatcher saves none of the
+        experts' activations, and counts the worst case in the second result.
         """
         tp, cp = layout.tensor_parallel_size, layout.context_parallel_size
+        ep = layout.expert_parallel_size
         slices = tp if layout.sequence_parallel else 1
         # Under SP, attention and the MLP each save their all-gathered input.
         gathered = 2 * self.width if slices > 1 else 0
         factor = 1 if compiled else _UNCOMPILED
         blocks, surpluses = [], []
         for saved in self.saved_activations:
-            computed = (saved.between / slices + saved.inside / tp) * factor
-            for_ep = saved.for_ep if layout.expert_parallel_size > 1 else 0
-            for_cp = saved.for_cp if cp > 1 else 0
-            blocks.append(gathered + computed + (for_ep + for_cp) / tp)
-            surpluses.append((expert_load - 1) * (saved.in_experts * factor + for_ep) / tp)
+            others = saved.between / slices + (saved.inside - saved.in_experts) / tp
+            for_cp = saved.for_cp / tp if cp > 1 else 0
+            if layout.fuses_dispatch:
+                experts, surplus = 0.0, saved.of_fused_dispatch(ep) * factor / tp
+            else:
+                experts = (saved.in_experts * factor + (saved.for_ep if ep > 1 else 0)) / tp
+                surplus = 2 * (expert_load - 1) * experts
+            blocks.append(gathered + others * factor + for_cp + experts)
+            surpluses.append(surplus)
         # A backward pass holds gradients as large as the block's activations, and also whichever of
         # those activations are not counted among the saved ones.
         if layout.activation_checkpointing:
@@ -206,7 +224,7 @@ class Costs:
         else:
             kept, copies = sum(blocks), 1
         added = [
-            (copies * block + 2 * surplus) / cp
+            (copies * block + surplus) / cp
             for block, surplus in zip(blocks, surpluses, strict=True)
         ]
         return self.tower.saved(layout) + kept / cp, added
@@ -233,11 +251,16 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
 
     They are the outputs of norms and matmuls, and what the kernels between compiled parts keep.
     """
-    inside = in_experts = for_ep = for_cp = 0
+    inside = in_experts = for_ep = for_cp = experts = per_expert_row = 0
     for name, module in block.named_modules():
         if isinstance(module, Experts):
             in_experts += top_k * sum(weight.shape[1] for weight in module.parameters())
             for_ep += top_k * width
+            experts = module.count
+            # A row has the input and output of both matmuls and their gradients, but for the last
+            # output, which is freed.
+            first, second = (weight.shape for weight in module.parameters())
+            per_expert_row = 2 * (sum(first[1:]) + second[2]) + second[1]
         elif isinstance(module, RecurrentMixer):
             inside += module.saved_per_value * module.heads * module.value_dim
             for_cp += 3 * module.heads * module.value_dim
@@ -250,4 +273,6 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
             inside += module.get_parameter("o_proj.weight").shape[1]  # It saves normed queries too.
     norms = sum("norm" in name for name, _ in block.named_children())
     between = (3 * norms + 2) * width // 4
-    return SavedActivations(between, inside + in_experts, in_experts, for_ep, for_cp)
+    return SavedActivations(
+        between, inside + in_experts, in_experts, for_ep, for_cp, experts, top_k, per_expert_row
+    )

@@ -15,7 +15,8 @@ from nemo_rl.kernels.compiling import compiled, graph_break, mark_dynamic
 from nemo_rl.kernels.cuda_graphs import Graphs, bucket
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.layers.packed_metadata import PackedMetadata
-from nemo_rl.parallel.experts import RoutedExperts, sort_by_expert
+from nemo_rl.parallel.dispatch.all_to_all import AllToAllDispatcher, sort_by_expert
+from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.tensor import AttentionTP
 
 _SEGMENT_TENSORS = ("cu_seqlens_q", "cu_seqlens_k", "key_index")
@@ -39,7 +40,7 @@ def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None
                 _graphed_router(module, compiled(forward) if compiles else forward)
             )
         elif "moe_preprocess" in scopes and isinstance(module, RoutedExperts):
-            module.sort = graph_break(_graphed_sort())
+            module.dispatcher = AllToAllDispatcher(graph_break(_graphed_sort()))
 
 
 def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -29,6 +29,10 @@ class Family:
     """This says how TP splits a module, with all that is inside it. If empty, only FSDP works."""
     swaps: Mapping[str, Callable[[Any], nn.Module]] = field(default_factory=dict)
     """Each function builds our replacement for a Hugging Face module, from that module."""
+    overlapped: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """With the fused dispatcher, each function replaces the `forward` of a mixture of experts, and
+    runs its shared expert while the tokens travel.
+    """
     routers: Mapping[str, Literal["softmax", "sigmoid"]] = field(default_factory=dict)
     """This names the routers, each with the function that scores its logits.
 

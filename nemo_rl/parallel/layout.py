@@ -20,7 +20,8 @@ _SIZES = (_REPLICAS, _TP, _CP, _EP, _PP, _VIRTUAL)
 class Layout:
     """A layout says how to parallelize a model.
 
-    `precision` is `policy.precision`, and the other fields are named as in `policy.dtensor_cfg`.
+    `precision` is `policy.precision`, the dispatcher's fields are as in `policy.backend`, and the
+    others are named as in `policy.dtensor_cfg`.
     The data-parallel size is not a field, but the number of ranks divided by PP x TP x CP. For
     example, 8 ranks with a TP of 2 form 4 data-parallel groups, which get different samples.
     """
@@ -35,6 +36,8 @@ class Layout:
     activation_checkpointing: bool = False
     cpu_offload: bool = False
     precision: str = "bfloat16"
+    dispatcher: str = "all_to_all"
+    dispatcher_num_sms: int = 20
     max_length: int = 4096
     """Samples have at most this many tokens. It only serves to balance pipeline stages."""
 
@@ -42,6 +45,11 @@ class Layout:
     def cp_tp_size(self) -> int:
         """This many consecutive ranks work on the same samples."""
         return self.tensor_parallel_size * self.context_parallel_size
+
+    @property
+    def fuses_dispatch(self) -> bool:
+        """It is true if the fused dispatcher runs. With no EP, no token travels."""
+        return self.dispatcher == "fused" and self.expert_parallel_size > 1
 
     @property
     def saves_memory(self) -> bool:

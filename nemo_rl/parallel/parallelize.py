@@ -10,6 +10,7 @@ from torch.distributed._composable import checkpoint
 from nemo_rl.kernels import selection
 from nemo_rl.kernels.compiling import compiled, mark_inputs_dynamic
 from nemo_rl.parallel.collectives import ALONE, Axis
+from nemo_rl.parallel.dispatch.fused import FusedDispatcher
 from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.float32_gather import gather_in_float32
 from nemo_rl.parallel.fsdp import (
@@ -110,6 +111,10 @@ def parallelize(
         specs |= split.apply(module, mesh, model.dimensions.kv_heads)
     for module in experts:
         specs |= module.shard_over(mesh.ep)
+    if layout.fuses_dispatch and device.type != "meta":
+        dispatcher = FusedDispatcher(mesh, model.blocks, device)
+        for module in experts:
+            module.dispatcher = dispatcher
     if layout.activation_checkpointing:
         for block in (*model.blocks, *model.tower_units[:-1]):
             checkpoint(block, preserve_rng_state=False)

@@ -4,6 +4,7 @@ The keys `backend`, `fp8_cfg` and `cuda_graph_scope` of the policy's config choo
 """
 
 from functools import partial
+from types import MethodType
 
 import torch
 import torch.distributed as dist
@@ -11,11 +12,12 @@ from torch import nn
 
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
-from nemo_rl.kernels import mxfp8, selection, te
+from nemo_rl.kernels import cudnn_delta_rule, mxfp8, selection, te
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.cuda_graphs import use_graphs
 from nemo_rl.models.layers.dense import Linear, RMSNorm
 from nemo_rl.models.layers.experts import Experts, GatedExperts
+from nemo_rl.models.layers.recurrent import GatedDeltaNet
 from nemo_rl.models.lora import LoraSpec
 from nemo_rl.parallel.fp8_gather import gather_in_fp8
 from nemo_rl.parallel.parallelize import parallelize
@@ -54,6 +56,12 @@ def prepare(
         for module, split in model.splits.items():
             if isinstance(split, AttentionTP):
                 vars(module)["attention_kernel"] = te.attention
+    if config.backend.gdn == "cudnn":
+        _use_cudnn_gdn(model, device)
+    if config.layout.fuses_dispatch:
+        for module in model.modules():
+            if forward := model.family.overlapped.get(type(module).__name__):
+                module.forward = MethodType(forward, module)
     if selection.captures_graphs(device):
         compiles = selection.compiles_blocks(device, getattr(torch, config.precision))
         use_graphs(model, config.cuda_graph_scope, compiles)
@@ -92,7 +100,21 @@ def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str
         others["CUDA graphs"] = scopes if selection.captures_graphs(device) else "none on a CPU"
     if not model.routed_layers:
         others.pop("experts", None)
-    return selection.describe(model.operations, device, getattr(torch, config.precision), others)
+    if config.layout.fuses_dispatch:
+        others["dispatcher"] = "fused"
+    dtype = getattr(torch, config.precision)
+    runs_gdn = GatedDeltaNet.operation in model.operations
+    if backend.gdn == "cudnn" and runs_gdn and selection.has_fast_kernels(device, dtype):
+        others[GatedDeltaNet.operation] = "cuDNN"
+    return selection.describe(model.operations, device, dtype, others)
+
+
+def _use_cudnn_gdn(model: CausalLM, device: torch.device) -> None:
+    for module in model.modules():
+        if isinstance(module, GatedDeltaNet):
+            if device.type == "cuda":
+                cudnn_delta_rule.check_supported(device, module.key_dim, module.value_dim)
+            module.library = "cudnn"
 
 
 def _use_full_precision(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:

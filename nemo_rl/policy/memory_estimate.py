@@ -13,6 +13,7 @@ from nemo_rl.kernels.logits import tokens_per_chunk
 from nemo_rl.kernels.selection import compiles_blocks
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs, TowerCosts
+from nemo_rl.parallel.dispatch.window import WINDOW_BYTES
 from nemo_rl.parallel.schedule import warm_up_passes
 from nemo_rl.parallel.shards import local
 from nemo_rl.parallel.single_rank import stays_gathered
@@ -167,6 +168,9 @@ def transient_bytes(
         gathered += 2 * (max(fp8_blocks) if layout.activation_checkpointing else all_passes)
         if config.backend.te_op_fuser:  # It keeps its copy of gate and up, checkpointed or not.
             gathered += size * sum(fp8_blocks) * 2 // 3
+    if layout.fuses_dispatch:
+        gathered += WINDOW_BYTES
+        at_the_end += WINDOW_BYTES
 
     in_head = _in_head(counts, config, tokens // layout.context_parallel_size)
     return [

@@ -48,6 +48,12 @@ LAYOUTS = {
     "fsdp2 tp2 sp cp2 ep2 saving": (8, axes(tp=2, sp=True, cp=2, ep=2, **SAVING)),
     "pp2": (2, axes(pp=2)),
     "pp2 tp2 sp cp2 ep2": (8, axes(pp=2, tp=2, sp=True, cp=2, ep=2)),
+    "ep4 fused": (4, axes(ep=4, dispatcher="fused")),
+    "ep2 fused pp2 tp2 sp saving": (
+        8,
+        axes(pp=2, tp=2, sp=True, ep=2, dispatcher="fused", **SAVING),
+    ),
+    "ep4 fused tp2 cp2 without sp": (4, axes(tp=2, cp=2, ep=4, dispatcher="fused")),
 }
 EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
 """This layout uses every axis on 4 ranks."""

@@ -87,8 +87,15 @@ def open_checkpoint(folder):
     return HfCheckpoint.open(folder, ModelConfig.read(folder, {}))
 
 
+def policy_config(folder, dtensor_cfg=(), backend=(), **settings):
+    """A layout of the test matrices may name a dispatcher, which belongs in `backend`."""
+    layout, backend = dict(dtensor_cfg), dict(backend)
+    backend.setdefault("dispatcher", layout.pop("dispatcher", "auto"))
+    return PolicyConfig(model_name=str(folder), dtensor_cfg=layout, backend=backend, **settings)
+
+
 def make_trainer(folder, device="cpu", frozen_models=(), **settings):
-    config = PolicyConfig(**{"model_name": str(folder), "precision": "float32", **settings})
+    config = policy_config(folder, **{"precision": "float32", **settings})
     device = torch.empty(0, device=device).device  # This gives `cuda` the current GPU's index.
     return Trainer(config, open_checkpoint(folder), device, frozen_models)
 
@@ -202,7 +209,7 @@ def lora_trainer(folder, layout=None, lora=None, seed=0, images=False, dtype="fl
     model = ModelConfig.read(folder, {}).with_tower(frozen=True, has_images=images)
     if not model.dimensions.experts:
         layout["expert_parallel_size"] = 1
-    config = PolicyConfig(model_name=str(folder), dtensor_cfg=layout, **settings)
+    config = policy_config(folder, layout, **settings)
     source = HfCheckpoint.open(folder, model.with_lora(config.dtensor_cfg.lora_cfg, seed))
     # A run may not use float32 with every kernel, which their stand-ins here can.
     config = config.model_copy(update={"precision": dtype})

@@ -26,6 +26,10 @@ def on_ranks(family, ranks, settings, quick=False):
 
 
 MAIN = ("gemma3_text", "qwen3_5_moe", "nemotron_h")
+FUSED = [
+    case("qwen3_5_moe", 2, axes(ep=2, dispatcher="fused"), id="qwen3_5_moe fused"),
+    case("nemotron_h", 2, EVERYTHING | axes(ep=2, dispatcher="fused"), id="nemotron_h fused"),
+]
 
 
 @pytest.mark.parametrize(
@@ -34,6 +38,7 @@ MAIN = ("gemma3_text", "qwen3_5_moe", "nemotron_h")
         *(on_ranks(family, 1, axes(), family == "gemma3_text") for family in tiny.FAMILIES),
         *(on_ranks(family, 2, axes(tp=2, ep=2)) for family in MAIN),
         *(on_ranks(family, 4, EVERYTHING) for family in MAIN),
+        *FUSED,
     ],
 )
 def test_gradients_equal_stock(tmp_path, family, ranks, settings):
@@ -65,6 +70,7 @@ def _graphs_after_each_row(folder, settings, balancing):
     [
         *(on_ranks(family, 1, axes(), family == "gemma3_text") for family in MAIN),
         *(on_ranks(family, 4, EVERYTHING) for family in MAIN),
+        *FUSED,
     ],
 )
 def test_a_row_of_another_length_compiles_nothing(tmp_path, family, ranks, settings):

@@ -94,6 +94,7 @@ QUICK = ("nemotron_h", "everything")
         for layout in (
             *("one rank", "hsdp2x2", "checkpointed", "tp4 above the kv heads", "tp2 sp", "cp2"),
             *("tp2 ep2 without sp", "pp2", "everything"),
+            *(["ep4 fused"] if family in tiny.WITH_EXPERTS else []),
         )
     ],
 )

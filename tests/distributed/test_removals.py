@@ -12,8 +12,9 @@ from nemo_rl.batch import packing
 from nemo_rl.kernels import logprobs_chunked
 from nemo_rl.kernels.recurrence import Documents
 from nemo_rl.models.layers import attention, recurrent
-from nemo_rl.parallel import context, experts, fsdp, shards, tensor, vocabulary
+from nemo_rl.parallel import context, fsdp, shards, tensor, vocabulary
 from nemo_rl.parallel.collectives import ALONE
+from nemo_rl.parallel.dispatch import all_to_all
 from tests.distributed.cases import axes, case
 from tests.distributed.ranks import assert_equal_to_hf, run_on_ranks
 from tests.oracle import batch_of, random_batch
@@ -105,13 +106,13 @@ def padding_token_has_no_gradient():
 
 
 def experts_regrouped_on_arrival():
-    sorting, dispatch = experts._sorting, experts.RoutedExperts._dispatch
+    sorting, dispatch = all_to_all._sorting, all_to_all._compute_on_their_ranks
 
     def as_they_arrive(*inputs):
-        with patch.object(experts, "_sorting", lambda keys: sorting(0 * keys)):
+        with patch.object(all_to_all, "_sorting", lambda keys: sorting(0 * keys)):
             return dispatch(*inputs)
 
-    swap(experts.RoutedExperts, "_dispatch", as_they_arrive)
+    swap(all_to_all, "_compute_on_their_ranks", as_they_arrive)
 
 
 def copies_counted_once_in_the_norm():

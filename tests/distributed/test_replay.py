@@ -24,6 +24,11 @@ LAYOUTS = {
     "tp2 ep2": (2, axes(tp=2, ep=2)),
     "tp2 sp cp2 ep2": (4, axes(tp=2, sp=True, cp=2, ep=2)),
     "pp2 ep2 saving": (4, axes(pp=2, ep=2, activation_checkpointing=True)),
+    "pp2 ep2 fused": (4, axes(pp=2, ep=2, dispatcher="fused")),
+    "pp2 ep2 fused saving": (
+        4,
+        axes(pp=2, ep=2, dispatcher="fused", activation_checkpointing=True),
+    ),
 }
 QUICK = {("qwen3_moe", "fsdp2 cp2 ep4 saving"), ("nemotron_h", "one")}
 

@@ -87,12 +87,25 @@ ROWS = pytest.mark.parametrize(
 
 
 @ROWS
-def test_delta_rule(lengths, count):
+@pytest.mark.parametrize("library", ["fla", "cudnn"])
+def test_delta_rule(lengths, count, library):
     assert_fast_equals_reference(
-        partial(slices.in_slices, slices.delta_rule, lengths, count),
+        partial(slices.in_slices, partial(slices.delta_rule, library=library), lengths, count),
         *[(TOKENS, 16, 128), (TOKENS, 16, 128), (TOKENS, 32, 128), (TOKENS, 32), (TOKENS, 32)],
         tolerance=2e-2,
     )
+
+
+def test_cudnn_builds_one_graph_for_rows_of_like_lengths():
+    from cudnn.linear_attention.ops import gdn
+
+    graphs = []
+    for lengths in ([500] * 4 + [100], [301, 1, 1700, 202], [400] * 4 + [611]):
+        states = torch.randn(3, sum(lengths), 2, 128, device="cuda").bfloat16()
+        gates = torch.randn(2, sum(lengths), 2, device="cuda")
+        slices.in_slices(partial(slices.delta_rule, library="cudnn"), lengths, 1, *states, *gates)
+        graphs.append(len(gdn.fprop_cache))
+    assert graphs[0] > 0 and len(set(graphs)) == 1
 
 
 @ROWS

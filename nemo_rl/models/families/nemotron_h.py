@@ -3,6 +3,7 @@
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import PlainExperts
 from nemo_rl.models.layers.recurrent import Mamba2
+from nemo_rl.models.layers.shared_expert import nemotron_forward
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
 FAMILIES = [
@@ -15,6 +16,7 @@ FAMILIES = [
             "NemotronHMLP": MlpTP(inputs=("up_proj",)),
         },
         swaps={"NemotronHMamba2Mixer": Mamba2, "NemotronHExperts": PlainExperts},
+        overlapped={"NemotronHMoE": nemotron_forward},
         routers={"NemotronHTopkRouter": "sigmoid"},
         norms={"NemotronHRMSNorm": "plain"},
         float32_weights=(".A_log", ".dt_bias", ".D", ".e_score_correction_bias"),

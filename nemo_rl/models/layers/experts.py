@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.activations import ReLUSquaredActivation, SiLUActivation
 
 from nemo_rl.kernels.grouped import grouped_linear
+from nemo_rl.parallel.dispatch.base import Mlp
 from nemo_rl.parallel.experts import RoutedExperts
 
 
@@ -31,6 +33,8 @@ class GatedExperts(Experts):
     """Each of these experts computes `down(activation(gate(x)) * up(x))`."""
 
     parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    gate_up_proj: Tensor
+    down_proj: Tensor
     fused: Callable[..., Tensor] | None = None
     """If it is set, this one kernel computes both matmuls and the activation."""
 
@@ -40,12 +44,26 @@ class GatedExperts(Experts):
         gate, up = self._linear("gate_up_proj", tokens, counts).chunk(2, dim=-1)
         return self._linear("down_proj", self.activation(gate) * up, counts)
 
+    def as_mlp(self) -> Mlp | None:
+        is_silu = isinstance(self.activation, SiLUActivation | nn.SiLU)
+        if is_silu and self.grouped_linear is grouped_linear and not self.fused:
+            return Mlp(self.gate_up_proj, "swiglu", self.down_proj)
+        return None
+
 
 class PlainExperts(Experts):
     """Each of these experts computes `down(activation(up(x)))`, with no gate."""
 
     parts = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+    up_proj: Tensor
+    down_proj: Tensor
 
     def compute(self, tokens: Tensor, counts: Tensor) -> Tensor:
         up = self._linear("up_proj", tokens, counts)
         return self._linear("down_proj", self.activation(up), counts)
+
+    def as_mlp(self) -> Mlp | None:
+        is_relu2 = isinstance(self.activation, ReLUSquaredActivation)
+        if is_relu2 and self.grouped_linear is grouped_linear:
+            return Mlp(self.up_proj, "relu2", self.down_proj)
+        return None

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.kernels.compiling import graph_break
-from nemo_rl.kernels.delta_rule import DeltaRule
+from nemo_rl.kernels.delta_rule import DeltaRule, Library
 from nemo_rl.kernels.mamba2 import Mamba2Scan
 from nemo_rl.kernels.recurrence import Recurrence
 from nemo_rl.models.layers.packed_metadata import PackedMetadata
@@ -59,6 +59,7 @@ class GatedDeltaNet(RecurrentMixer):
 
     operation = "Gated DeltaNet"
     saved_per_value = 4
+    library: Library = "fla"
 
     def __init__(self, hf_module: Any) -> None:
         heads = (hf_module.num_v_heads, hf_module.num_k_heads)
@@ -82,6 +83,7 @@ class GatedDeltaNet(RecurrentMixer):
             value.unflatten(1, (self.heads, -1)),
             log_decay=-self.A_log.float().exp() * step,
             beta=self.in_proj_b(hidden).sigmoid(),
+            library=self.library,
         )
         output = self._scanned(rule, row)
         output = self.norm(output, self.in_proj_z(hidden).view(output.shape))
