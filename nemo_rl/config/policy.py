@@ -296,17 +296,11 @@ class PolicyConfig(Section):
     @model_validator(mode="after")
     def _kernels_combine(self) -> Self:
         check_fused_mlp(self.backend, self.fp8_cfg, self.dtensor_cfg.env_vars)
-        captures_attention = "attn" in self.cuda_graph_scope
         need_bfloat16 = self.transformer_engine_keys
-        if captures_attention:
+        if "attn" in self.cuda_graph_scope:
             need_bfloat16.append("cuda_graph_scope=attn")
         if need_bfloat16 and self.precision == "float32":
             raise ValueError(f"{need_bfloat16[0]} needs precision=bfloat16")
-        if captures_attention and self.dtensor_cfg.context_parallel_size > 1:
-            raise ValueError(
-                "cuda_graph_scope cannot have attn under context parallelism, which puts "
-                "collectives inside attention; take it out"
-            )
         return self
 
     @model_validator(mode="after")

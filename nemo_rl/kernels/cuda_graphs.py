@@ -106,7 +106,12 @@ def _capture_both(
     def gradients(*tensors: Tensor) -> Sequence[Tensor]:
         leaves, outputs = run(*tensors[: len(needs_grad)])
         floating = [output for output in outputs if output.is_floating_point()]
-        return torch.autograd.grad(floating, leaves, tensors[len(needs_grad) :])
+        # An output may depend on no leaf, as a frozen projection of a frozen embedding does.
+        reached = [index for index, output in enumerate(floating) if output.requires_grad]
+        grads = tensors[len(needs_grad) :]
+        return torch.autograd.grad(
+            [floating[index] for index in reached], leaves, [grads[index] for index in reached]
+        )
 
     forward = _capture(lambda *tensors: run(*tensors)[1], inputs)
     if not any(needs_grad):

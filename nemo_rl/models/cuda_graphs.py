@@ -1,8 +1,8 @@
 """This module runs parts of a model as CUDA graphs, with their inputs padded to a few sizes."""
 
 import copy
-from collections.abc import Callable, Collection
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.compiling import compiled, graph_break, mark_dynamic
 from nemo_rl.kernels.cuda_graphs import Graphs, bucket
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.layers.attention import kernel_of
 from nemo_rl.models.layers.packed_metadata import PackedMetadata
+from nemo_rl.parallel.context import ulysses_attention
 from nemo_rl.parallel.dispatch.all_to_all import AllToAllDispatcher, sort_by_expert
 from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.tensor import AttentionTP
@@ -27,8 +29,8 @@ def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None
 
     "attn" names the attention modules, "moe_router" the routers, and "moe_preprocess" the sorting
     of tokens by expert. With `compiles`, attention and the routers are compiled before they are
-    captured. Only a module's own forward pass is captured. Its hooks, which hold any collectives,
-    are not.
+    captured. No collective is captured: TP's are in a module's hooks, which stay outside its graph,
+    and CP's run between graphs.
     """
     for module in model.modules():
         forward = module.forward
@@ -44,44 +46,138 @@ def use_graphs(model: CausalLM, scopes: Collection[str], compiles: bool) -> None
 
 
 def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap attention's `forward`. Weights and segment bounds become inputs of the graph.
+    """Wrap attention's `forward`. Weights and segment bounds become inputs of the graphs.
 
     If the model lets an image's tokens all attend to each other, as Gemma3 does, a row that has
     images runs without a graph.
     """
-    graphs = Graphs()
+    whole = partial(_attend_in_one_graph, Graphs(), module, forward)
+    sliced = _UlyssesGraphs(module, forward)
 
     def run(hidden_states: Tensor, *, row: PackedMetadata, **others: Any) -> Any:
         if row.bidirectional:  # The images' shapes differ from row to row, so no graph fits.
             return forward(hidden_states=hidden_states, row=row, **others)
-        segments = _bucketed(row.segments)
-        rotations = others.get("position_embeddings") or ()
-        per_token = [
-            _padded(tensor, 1, sum(segments.query_lengths))
-            for tensor in (hidden_states, *rotations)
-        ]
-        weights = dict(module.named_parameters())
-
-        def attend(*tensors: Tensor) -> list[Tensor]:
-            given = iter(tensors)
-            padded_row = copy.copy(row)
-            hidden, *angles = (next(given) for _ in per_token)
-            padded_row.segments = copy.copy(segments)
-            vars(padded_row.segments).update(zip(_SEGMENT_TENSORS, given, strict=False))
-            mark_dynamic([getattr(padded_row.segments, name) for name in _SEGMENT_TENSORS], 0)
-            with _reparametrize_module(module, dict(zip(weights, given, strict=True))):
-                # With no rotary embedding, pass None: packed attention refuses an empty tuple.
-                options = {"position_embeddings": tuple(angles) or None, "attention_mask": None}
-                return [forward(hidden_states=hidden, row=padded_row, **options)[0]]
-
-        segment_tensors = [getattr(segments, name) for name in _SEGMENT_TENSORS]
-        max_seqlens = tuple(segments.max_seqlens.tolist())
-        (output,) = graphs.run(
-            attend, [*per_token, *segment_tensors, *weights.values()], max_seqlens
-        )
+        per_token = [hidden_states, *(others.get("position_embeddings") or ())]
+        output = (whole if row.is_whole else sliced)(row, per_token)
         return output[:, : hidden_states.shape[1]], None
 
     return run
+
+
+def _attend_in_one_graph(
+    graphs: Graphs,
+    module: nn.Module,
+    forward: Callable[..., Any],
+    row: PackedMetadata,
+    per_token: Sequence[Tensor],
+) -> Tensor:
+    """Return the module's padded output. `per_token` has the hidden states and rotary angles."""
+    segments = _bucketed(row.segments)
+    per_token = [_padded(tensor, 1, sum(segments.query_lengths)) for tensor in per_token]
+    weights = dict(module.named_parameters())
+
+    def attend(*tensors: Tensor) -> list[Tensor]:
+        given = iter(tensors)
+        padded_row = copy.copy(row)
+        inputs = [next(given) for _ in per_token]
+        padded_row.segments = _with_tensors(segments, given)
+        with _reparametrize_module(module, dict(zip(weights, given, strict=True))):
+            return [_call(forward, padded_row, *inputs)[0]]
+
+    inputs = [*per_token, *_tensors_of(segments), *weights.values()]
+    output: Tensor = graphs.run(attend, inputs, tuple(segments.max_seqlens.tolist()))[0]
+    return output
+
+
+class _UlyssesGraphs:
+    """Under CP, attention runs as three graphs, with the all-to-alls between them.
+
+    The first graph runs the module up to its query, key and value, the second runs the kernel on
+    the whole row, and the third runs `o_proj`. Between the kernel and `o_proj`, a module may only
+    multiply by a gate, as Qwen3.5's does. The first graph finds that gate by running the module to
+    its end, with ones for the kernel's output and with no `o_proj`.
+    """
+
+    def __init__(self, module: Any, forward: Callable[..., Any]) -> None:
+        self._module = module
+        self._forward = forward
+        self._before, self._kernel, self._after = Graphs(), Graphs(), Graphs()
+        self._scale_and_window: tuple[Any, ...] = ()
+
+    def __call__(self, row: PackedMetadata, per_token: Sequence[Tensor]) -> Tensor:
+        """Return what `_attend_in_one_graph` does, for this rank's slice of the row."""
+        tokens = per_token[0].shape[1]
+        gate, *states = self._project_in(row, [_padded(it, 1, bucket(tokens)) for it in per_token])
+        query, key, value = (padded[:tokens] for padded in states)
+        attend = partial(self._attend, _bucketed(row.segments))
+        attended = ulysses_attention(attend, query, key, value, row.mesh.cp)
+        return self._project_out(_padded(attended, 0, bucket(tokens)).reshape(gate.shape), gate)
+
+    def _project_in(self, row: PackedMetadata, per_token: Sequence[Tensor]) -> Any:
+        """Return the gate [1, tokens, heads * head_dim], and the query, key and value."""
+        module = self._module
+        weights = {
+            name: weight
+            for name, weight in module.named_parameters()
+            if not name.startswith("o_proj.")
+        }
+
+        def project(*tensors: Tensor) -> list[Tensor]:
+            given = iter(tensors)
+            deferring = copy.copy(row)
+            deferring.defers_attention = True
+            inputs = [next(given) for _ in per_token]
+            o_proj, module.o_proj = module.o_proj, nn.Identity()
+            try:
+                with _reparametrize_module(module, dict(zip(weights, given, strict=True))):
+                    gate, (scale, window, *states) = _call(self._forward, deferring, *inputs)
+            finally:
+                module.o_proj = o_proj
+            self._scale_and_window = scale, window
+            return [gate, *states]
+
+        return self._before.run(project, [*per_token, *weights.values()])
+
+    def _attend(self, segments: Segments, *states: Tensor) -> Tensor:
+        """Run the kernel on the whole row's query, key and value [tokens, heads, head_dim]."""
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, *bounds: Tensor) -> list[Tensor]:
+            given = _with_tensors(segments, iter(bounds))
+            return [kernel_of(self._module)(query, key, value, given, *self._scale_and_window)]
+
+        inputs = [_padded(tensor, 0, sum(segments.query_lengths)) for tensor in states]
+        inputs += _tensors_of(segments)
+        output: Tensor = self._kernel.run(attend, inputs, tuple(segments.max_seqlens.tolist()))[0]
+        return output[: len(states[0])]
+
+    def _project_out(self, attended: Tensor, gate: Tensor) -> Tensor:
+        o_proj = self._module.o_proj
+        weights = dict(o_proj.named_parameters())
+
+        def project(attended: Tensor, gate: Tensor, *tensors: Tensor) -> list[Tensor]:
+            with _reparametrize_module(o_proj, dict(zip(weights, tensors, strict=True))):
+                return [o_proj(attended * gate)]
+
+        output: Tensor = self._after.run(project, [attended, gate, *weights.values()])[0]
+        return output
+
+
+def _call(forward: Callable[..., Any], row: PackedMetadata, hidden: Tensor, *angles: Tensor) -> Any:
+    # With no rotary embedding, pass None: packed attention refuses an empty tuple.
+    options = {"position_embeddings": angles or None, "attention_mask": None}
+    return forward(hidden_states=hidden, row=row, **options)
+
+
+def _tensors_of(segments: Segments) -> list[Tensor]:
+    return [getattr(segments, name) for name in _SEGMENT_TENSORS]
+
+
+def _with_tensors(segments: Segments, tensors: Iterator[Tensor]) -> Segments:
+    """Return a copy of `segments` that has the next of `tensors` in place of its own."""
+    replaced = copy.copy(segments)
+    vars(replaced).update({name: next(tensors) for name in _SEGMENT_TENSORS})
+    mark_dynamic(_tensors_of(replaced), 0)
+    return replaced
 
 
 @lru_cache(maxsize=1)  # Every layer of a pass asks for the same segments.
@@ -144,7 +240,8 @@ def _graphed_sort() -> Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]]:
 
 
 def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:
-    """Pad `tensor` with zeros up to `size` along `dim`, which must be its second to last."""
+    """Pad `tensor` with zeros up to `size` along `dim`."""
     if size <= tensor.shape[dim]:
         return tensor
-    return F.pad(tensor, (0, 0, 0, size - tensor.shape[dim]))
+    later_dims = tensor.ndim - dim - 1
+    return F.pad(tensor, (0, 0) * later_dims + (0, size - tensor.shape[dim]))

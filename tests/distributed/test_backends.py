@@ -119,11 +119,41 @@ def test_graphs_change_no_gradient(tmp_path, family, ranks, layout):
     assert calls["replayed"] > calls["captured"] > 0
 
 
-def _compiled_frames(folder, settings):
-    """After each of some rows. A replay here runs the captured function again."""
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [
+        *(case(family, 2, axes(cp=2), quick=family == "qwen3_5_text") for family in tiny.FAMILIES),
+        case("qwen3_moe", 4, EVERYTHING),
+        case("llama", 4, axes(tp=2, cp=2)),
+        case("qwen3", 4, axes(cp=4)),
+    ],
+)
+def test_nor_do_attentions_graphs_between_the_all_to_alls_of_cp(tmp_path, family, ranks, layout):
+    """Every family is here, since these graphs assume what may lie before `o_proj`."""
+    folder = tiny.save_model(tmp_path, family)
+    calls = equal_to_hf(
+        folder, ranks, graphs_on_cpu.install, cuda_graph_scope=["attn"], dtensor_cfg=layout
+    )
+    assert calls["replayed"] > calls["captured"] > 0
+
+
+def _compiled_with_graphs():
+    """A replay here runs the captured function again, since compiled code cannot be traced."""
     as_on_a_gpu()
-    te_on_cpu.install()
     selection.captures_graphs, cuda_graphs._record = lambda _: True, lambda work: work
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "backend"), [("qwen3_5_text", {}), ("gemma3_text", TE)])
+def test_nor_when_they_are_compiled(tmp_path, family, backend):
+    settings = {"backend": backend, "cuda_graph_scope": ["attn"], "dtensor_cfg": axes(cp=2)}
+    equal_to_hf(tiny.save_model(tmp_path, family), 2, _compiled_with_graphs, **settings)
+
+
+def _compiled_frames(folder, settings):
+    """Return the number of compiled frames after each of some rows."""
+    _compiled_with_graphs()
+    te_on_cpu.install()
     trainer, frames = make_trainer(folder, precision="bfloat16", **settings), []
     for lengths in ([(9, 200), (3, 150)], [(5, 90)] * 3, [(4, 20)] * 7, [(70, 400)]):
         assert trainer.update([batch_of(lengths)], Sampling(), weighted_likelihood).applied
@@ -135,8 +165,12 @@ def _compiled_frames(folder, settings):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text"])
 @pytest.mark.parametrize(
     "settings",
-    [{"backend": TE, "fp8_cfg": {"enabled": True}}, {"cuda_graph_scope": SCOPES}],
-    ids=["te", "graphs"],
+    [
+        {"backend": TE, "fp8_cfg": {"enabled": True}},
+        {"cuda_graph_scope": SCOPES},
+        {"cuda_graph_scope": ["attn"], "dtensor_cfg": axes(cp=2)},
+    ],
+    ids=["te", "graphs", "graphs under cp"],
 )
 def test_compiling_ends_with_the_second_length_however_many_blocks_there_are(
     tmp_path, family, settings
@@ -144,7 +178,8 @@ def test_compiling_ends_with_the_second_length_however_many_blocks_there_are(
     def frames(layers):
         shape = {"num_hidden_layers": layers, "layer_types": ["full_attention"] * layers}
         folder = tiny.save_model(tmp_path / str(layers), family, **shape)
-        return run_on_ranks(1, _compiled_frames, folder, settings)[0]
+        ranks = 2 if "dtensor_cfg" in settings else 1
+        return run_on_ranks(ranks, _compiled_frames, folder, settings)[0]
 
     shallow, deep = frames(3), frames(5)
     assert shallow == deep and shallow[1:] == [shallow[1]] * 3

@@ -153,6 +153,13 @@ def test_other_kernels_change_no_gradient(tmp_path, first, settings):
 
 
 @pytest.mark.slow
+def test_graphs_under_cp_may_return_keys_that_need_no_gradient(tmp_path):
+    settings = {"lora": {"target_modules": ["q_proj", "o_proj"]}, "cuda_graph_scope": ["attn"]}
+    folder = tiny.save_model(tmp_path, "qwen3")
+    assert_equal_to_peft(folder, 2, graphs_on_cpu.install, layout=axes(cp=2), **settings)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
 def test_a_frozen_tower_shows_images_to_the_adapters(tmp_path, family):
     folder = tiny.save_model(tmp_path / "model", family, images=True)

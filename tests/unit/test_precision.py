@@ -90,7 +90,6 @@ def test_a_part_of_the_fused_mlps_settings_is_refused_and_the_rest_named(left_ou
         ("grpo-smollm2*", ["policy.cuda_graph_scope=moe_router"], "has no experts"),
         ("grpo-smollm2*", ["policy.cuda_graph_scope=[mlp]"], "'attn', 'moe_router' or"),
         ("grpo-smollm2*", ["policy.generation.vllm_cfg.precision=fp8"], "importance_sampling"),
-        ("grpo-nanov3*", ["policy.cuda_graph_scope=[attn]"], "under context parallelism"),
         ("grpo-nanov3*", FUSED, "needs SwiGLU experts"),
     ],
 )
@@ -102,6 +101,11 @@ def test_what_cannot_run_is_refused_by_the_plan(recipe, overrides, message):
 @pytest.mark.parametrize("override", ["policy.fp8_cfg.emulate=true", "cluster.gpu_type=GB200"])
 def test_mxfp8_is_planned_for_blackwell_or_emulated_anywhere(override):
     assert not plan_of("grpo-smollm2*", MXFP8, override).problems
+
+
+def test_attention_is_captured_under_context_parallelism_too():
+    overrides = "policy.cuda_graph_scope=[attn]", "policy.dtensor_cfg.context_parallel_size=2"
+    assert not plan_of("grpo-nanov3*", *overrides).problems
 
 
 def test_a_model_of_no_declared_family_keeps_the_torch_backend(tmp_path):

@@ -27,6 +27,11 @@ IGNORED_KEYWORDS = (
 )
 
 
+def kernel_of(module: nn.Module) -> Callable[..., Tensor]:
+    """Return `packed_attention`, or the kernel that the attention `module` has in its place."""
+    return getattr(module, "attention_kernel", packed_attention)
+
+
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -38,12 +43,15 @@ def _attend(
     scaling: float,
     sliding_window: int | None = None,
     **options: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, tuple[Any, ...] | None]:
     """Attend within each sample of a packed row. Return the output, and None for the weights.
 
     `query`, `key` and `value` are [1, heads, tokens, head_dim], and the output is [1, tokens,
     heads, head_dim]. Under CP the tokens are this rank's slice. Any of the `options` that is turned
     on is refused, unless it is in `IGNORED_KEYWORDS`.
+
+    If `row.defers_attention`, the output is all ones. The place of the weights, which the module
+    returns to its caller, then has the scale, the window, and the query, key and value.
     """
     for name, setting in options.items():
         if name not in IGNORED_KEYWORDS and not _is_off(name, setting):
@@ -53,10 +61,12 @@ def _attend(
                 "a config without it"
             )
     query, key, value = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
-    kernel = getattr(module, "attention_kernel", packed_attention)
-    attend = partial(_attend_whole_row, kernel, row, scaling, sliding_window)
+    attend = partial(_attend_whole_row, kernel_of(module), row, scaling, sliding_window)
     if row.is_whole:
         return attend(query, key, value)[None], None
+    if row.defers_attention:
+        ones = query.new_ones(1, *query.shape[:2], value.shape[2])
+        return ones, (scaling, sliding_window, query, key, value)
     return _attend_with_ulysses(attend, query, key, value, row)[None], None
 
 

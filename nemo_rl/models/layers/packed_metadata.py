@@ -19,6 +19,8 @@ class PackedMetadata:
         self.mesh = mesh
         self.is_whole = mesh.cp.size == 1
         """It is true if this rank's attention has all of the row's tokens, as it has without CP."""
+        self.defers_attention = False
+        """Under CP, CUDA graphs set this to get attention's inputs back, and attend later."""
         self.segments = row.segments
         """Attention uses these bounds of the samples in the whole row."""
         self.bidirectional = bidirectional

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fixtures import tiny
-from tests.distributed.cases import EVERYTHING, TE, axes
+from tests.distributed.cases import EVERYTHING, SCOPES, TE, axes
 from tests.distributed.ranks import loss_and_gradients, make_trainer, update, whole_state
 from tests.gpu.several.setups import DEVICE, no_dry_run, on_ranks, save_model
 from tests.gpu.support import assert_near, needs_te
@@ -65,8 +65,7 @@ def test_the_fast_kernels_stay_near_under_every_axis(tmp_path, family, backend):
         pytest.param({"recipe": "mxfp8", "emulate": True}, {}, id="emulated"),
         pytest.param(
             {"recipe": "blockwise"},
-            # Attention cannot be captured under CP.
-            {"backend": TE, "cuda_graph_scope": ["moe_router", "moe_preprocess"]},
+            {"backend": TE, "cuda_graph_scope": SCOPES},
             marks=[needs_te, no_dry_run],
             id="te",
         ),
