@@ -93,7 +93,7 @@ def _kernels(policy, device):
     if device == "cpu":
         settings |= {
             "policy.precision": "float32",
-            "policy.backend": {"_override_": True},
+            "policy.backend": {"_override_": True, "dispatcher": policy.backend.dispatcher},
             "policy.cuda_graph_scope": [],
         }
     return settings

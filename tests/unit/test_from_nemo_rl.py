@@ -141,6 +141,23 @@ def test_each_foreign_key_is_dropped_unresolved_and_named_in_one_line(config, ba
     assert len(notice.removeprefix(NOTICE).split(", ")) == 22
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        ("{dispatcher: hybridep}", "{}", ("fused", 20)),
+        ("{}", "{dispatcher: deepep, dispatcher_num_sms: 32}", ("fused", 32)),
+        ("{dispatcher_num_sms: 8}", "{enable_deepep: true, dispatcher_num_sms: 32}", ("fused", 8)),
+        ("{dispatcher: all_to_all}", "{dispatcher: hybridep}", ("all_to_all", 20)),
+        ("{}", "{dispatcher: torch, enable_deepep: false}", ("all_to_all", 20)),
+    ],
+)
+def test_deepep_and_hybridep_get_the_fused_dispatcher(recipe, caplog, ours, theirs, expected):
+    text = f"policy: {{backend: {ours}, dtensor_cfg: {{automodel_kwargs: {{backend: {theirs}}}}}}}"
+    layout = load_config(recipe(text)).policy.layout
+    assert (layout.dispatcher, layout.dispatcher_num_sms) == expected
+    assert ("dispatcher=fused in place of" in caplog.text) == (layout.dispatcher == "fused")
+
+
 def test_a_foreign_key_is_dropped_from_each_source_of_a_list(config):
     text = "data: {validation: [{dataset_name: AIME2024, processor: a}, {dataset_name: GSM8K}]}"
     assert config(text).err == f"{NOTICE}data.validation.processor\n"

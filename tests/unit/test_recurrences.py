@@ -1,6 +1,7 @@
 """These tests compare the chunked recurrences, packed and in slices, with a loop over tokens."""
 
 import os
+import random
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from nemo_rl.kernels import delta_rule, grouped, mamba2
+from nemo_rl.kernels.cudnn_delta_rule import padded_lengths
 from nemo_rl.kernels.recurrence import Documents
 from tests import slices
 
@@ -128,3 +130,14 @@ def test_the_fast_delta_rule_needs_no_cuda_compiler(monkeypatch):
         assert on_hopper.is_enabled()
         delta_rule._fla((torch.ones(3),), Documents.of([3], torch.device("cpu")), None)
     assert enabled == [False]
+
+
+def test_cudnns_padding_leaves_few_shapes_and_no_empty_document():
+    draw, shapes = random.Random(0), set()
+    for _ in range(500):
+        lengths = [draw.randrange(1, 1000) for _ in range(draw.randrange(16, 32))]
+        padded = padded_lengths(lengths)
+        assert padded[: len(lengths)] == lengths and min(padded) > 0
+        assert sum(padded) < 1.13 * sum(lengths)
+        shapes.add((len(padded), sum(padded)))
+    assert len(shapes) < 30

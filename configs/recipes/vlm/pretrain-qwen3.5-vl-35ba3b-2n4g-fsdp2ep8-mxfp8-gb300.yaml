@@ -2,6 +2,9 @@ defaults: pretrain-qwen3.5-vl-35ba3b-4n4g-fsdp2ep8-gb300.yaml
 
 policy:
   backend:
+    dispatcher: fused
+    dispatcher_num_sms: 32
+    gdn: cudnn
     te_op_fuser: true
     glu_interleave_size: 32
   fp8_cfg:

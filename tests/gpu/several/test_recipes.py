@@ -21,7 +21,9 @@ def test_a_rehearsal_passes(name, tmp_path):
     if recipe.generates:
         overrides.append(EAGER)
     if not HAS_TE:
-        overrides.append("policy.backend={_override_: true}")
+        overrides.append(
+            "policy.backend={attn: torch, linear: torch, experts: torch, rms_norm: torch}"
+        )
     if DRY_RUN:
         overrides += rehearsal.as_overrides(on_a_cpu)
     assert "PASS" in run_script(name, "--rehearse-on-gpu", *overrides, cwd=tmp_path).stdout
