@@ -28,6 +28,7 @@ from nemo_rl.redaction import redact_assignments, redacted_output
 __all__ = ["main"]
 
 _ACCESS_DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
+_RANKED_LAYOUTS = 5
 
 
 @contextmanager
@@ -163,7 +164,10 @@ def _parser() -> argparse.ArgumentParser:
     preview = add("preview", _preview, "show the first rows as the model will see them")
     preview.add_argument("--rows", type=_count, default=5, metavar="N", help="default: 5")
     preview.add_argument("--json", action="store_true", help="print one JSON object for each row")
-    add("plan", _plan, "check the layout, and estimate GPU memory")
+    plan = add("plan", _plan, "check the layout, and estimate GPU memory")
+    plan.add_argument(
+        "--choose", action="store_true", help="rank the layouts that fit by their predicted speed"
+    )
     export = add("export", _export, "write a checkpoint as a Hugging Face folder", config=None)
     _add_export_arguments(export)
     report = add("report", _report, "write an HTML page of runs' curves and samples", config=None)
@@ -306,9 +310,15 @@ def _preview(arguments: argparse.Namespace) -> None:
 
 def _plan(arguments: argparse.Namespace) -> None:
     config = _training_config(arguments)
-    from nemo_rl.plan.planning import make_plan
-    from nemo_rl.plan.report import describe, refuse_unless_it_fits
+    from nemo_rl.plan.planning import make_chooser, make_plan
+    from nemo_rl.plan.report import describe, describe_ranking, refuse_unless_it_fits
 
+    if arguments.choose:
+        chooser = make_chooser(config)
+        if ranked := chooser.fastest(_RANKED_LAYOUTS):
+            print(describe(ranked[0].plan), describe_ranking(chooser, ranked), sep="\n\n")
+            return
+        print("No layout fits these GPUs with the config's other settings.", end="\n\n")
     plan = make_plan(config)
     print(describe(plan), end="\n\n", flush=True)
     refuse_unless_it_fits(plan)

@@ -1,6 +1,6 @@
 """LoRA freezes a model, and trains a low-rank adapter on some of its linear layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from nemo_rl.errors import UserError
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
-from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.lora import AdaptedLinear, Adapter
+from nemo_rl.parallel.stages import Part
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ class LoraSpec:
         """
         return torch.addmm(weight.float(), up, down, alpha=self.scale).to(weight.dtype)
 
-    def check_stages(self, model: CausalLM, layout: Layout) -> None:
-        """Refuse a layout in which a pipeline stage of the whole `model` has nothing to train."""
-        if layout.pipeline_parallel_size == 1:
+    def check_stages(self, parts_by_stage: Sequence[Sequence[Part]]) -> None:
+        """Refuse a division into pipeline stages that leaves one with nothing to train."""
+        if len(parts_by_stage) == 1:
             return
         adapted = {int(layer.removeprefix("model.layers.").split(".")[0]) for layer in self.layers}
-        for stage, parts in enumerate(model.stage_parts(layout)):
+        for stage, parts in enumerate(parts_by_stage):
             if all(adapted.isdisjoint(part.blocks) for part in parts):
                 raise UserError(
                     f"pipeline stage {stage} would have no LoRA adapter; add to "

@@ -82,8 +82,8 @@ def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) ->
     """
     if small := [name for name in _SIZES if getattr(layout, name) < 1]:
         raise UserError(f"{_as_settings(layout, small)} must be at least 1")
-    clashes = list(_clashes(layout, ranks, model))
-    if not clashes:
+    reasons = list(clashes(layout, ranks, model))
+    if not reasons:
         return
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     stages, virtual = layout.pipeline_parallel_size, layout.virtual_pipeline_parallel_size
@@ -96,16 +96,16 @@ def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) ->
         for sizes in product(*options_by_size)
         if ranks % math.prod(sizes[:3]) == 0
     )
-    working = [other for other in candidates if not any(_clashes(other, ranks, model))]
+    working = [other for other in candidates if not any(clashes(other, ranks, model))]
     nearest = sorted(working, key=lambda other: _distance(layout, other))[:3]
     options = "".join(f"\n  {_as_settings(other, _differing(layout, other))}" for other in nearest)
     raise UserError(
-        f"{'; '.join(clashes)}. The nearest layouts that work on {ranks} rank(s) change "
+        f"{'; '.join(reasons)}. The nearest layouts that work on {ranks} rank(s) change "
         f"policy.dtensor_cfg to:{options}"
     )
 
 
-def _clashes(layout: Layout, ranks: int, model: Dimensions | None) -> Iterator[str]:
+def clashes(layout: Layout, ranks: int, model: Dimensions | None) -> Iterator[str]:
     """Yield a sentence for each reason why `layout` cannot work."""
     replicas, tp, cp, ep, pp, virtual = (getattr(layout, name) for name in _SIZES)
 

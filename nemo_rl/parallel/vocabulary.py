@@ -18,15 +18,13 @@ from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 from nemo_rl.parallel.tensor import gather_sequence, reduce_over_tp
 from nemo_rl.sampling import Sampling
 
-_VOCAB_ALIGNMENT = 8  # Matmuls on tensor cores need a multiple of this.
+VOCAB_ALIGNMENT = 8  # Matmuls on tensor cores need a multiple of this.
 
 
 def split_vocabulary(table: nn.Module, mesh: Mesh) -> ShardSpecs:
     """Shard `table.weight` [vocab, width] over TP, padded so that all ranks have equal shards."""
     shards = mesh.fsdp_mesh(mesh.tp).shape[-1]
-    specs = shard_parameter(
-        table, "weight", 0, mesh.tp, multiple=math.lcm(shards, _VOCAB_ALIGNMENT)
-    )
+    specs = shard_parameter(table, "weight", 0, mesh.tp, multiple=math.lcm(shards, VOCAB_ALIGNMENT))
     if isinstance(table, nn.Embedding) and table.padding_idx is not None:
         local_id = table.padding_idx - mesh.tp.rank * len(table.weight)
         table.padding_idx = local_id if 0 <= local_id < len(table.weight) else None

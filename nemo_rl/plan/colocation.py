@@ -44,7 +44,7 @@ def allocation_on_cpus(config: Config, backend: str) -> EngineAllocation:
 def choose_allocation(
     config: Config,
     model: ModelConfig,
-    counts: RankParameterCounts | None,
+    counts: list[RankParameterCounts] | None,
     gpu: Gpu,
     tokens: int | None = None,
 ) -> EngineAllocation:
@@ -58,8 +58,8 @@ def choose_allocation(
     `_most_useful_engines`. If `engines_per_gpu` is a number, only that number is tried, and a
     number above 1 that does not fit is refused. Colocated engines sleep if `always_sleep` is set,
     or if the memory that they leave is too little for the trainer, as `trains_at_full_speed_in`
-    judges. If `counts` is None there is no trainer, and no engine sleeps. `tokens` is the most that
-    the whole job can generate, if that is known.
+    judges for any stage in `counts`. If that is None there is no trainer, and no engine sleeps.
+    `tokens` is the most that the whole job can generate, if that is known.
 
     The fallback is one engine that gets all of `gpu_memory_utilization`, sizes its own cache, and
     sleeps if colocated. It applies if not even one engine with a full-length cache fits, and always
@@ -90,7 +90,8 @@ def choose_allocation(
         cache = cache or samples * _cache_per_sample(policy, model.costs)
         needed = engines * (cache + _bytes_besides_cache(policy, model, samples))
         if needed <= allowed_fraction * gpu.bytes:
-            sleeps = bool(trainer and not _can_stay_awake(config, trainer, gpu.bytes - needed))
+            left = gpu.bytes - needed
+            sleeps = not all(_can_stay_awake(config, stage, left) for stage in trainer or ())
             fraction = needed / gpu.bytes
             return EngineAllocation(engines, fraction, sleeps, samples, cache, is_fitted=True)
     if configured not in ("auto", 1):

@@ -52,19 +52,27 @@ class Plan:
 
     config: Config
     model: ModelConfig
-    parameter_counts: RankParameterCounts
-    """This counts the parameters that the busiest rank holds."""
+    parameter_counts: list[RankParameterCounts]
+    """These count the parameters that the busiest rank of each pipeline stage holds."""
+    stage_peaks: list[int]
+    """A GPU of each stage needs this many bytes in training."""
     gpu: Gpu
     state: PersistentBytes
-    """The trainer keeps these bytes between micro-batches, on the GPU or on the host."""
+    """The fullest stage keeps these bytes between micro-batches, on the GPU or on the host."""
     tokens: int
     """A training micro-batch has at most this many tokens."""
     allocation: EngineAllocation | None
     """This says how the engines use each GPU. It is None if the run does not generate."""
     phases: dict[str, Phase]
+    """Each phase is that of the stage that needs most in it."""
     host: HostBytes
     must_block_for_saves: bool
     """It is true if `async_save` is `auto`, and a node has no room for a background save."""
+
+    @property
+    def fullest_stage(self) -> int:
+        """This stage needs the most memory in training."""
+        return self.stage_peaks.index(max(self.stage_peaks))
 
     @property
     def overfills_host(self) -> bool:
@@ -96,11 +104,13 @@ class Plan:
         return problems
 
 
-def estimate(config: Config, model: ModelConfig, counts: RankParameterCounts, gpu: Gpu) -> Plan:
+def estimate(
+    config: Config, model: ModelConfig, counts: list[RankParameterCounts], gpu: Gpu
+) -> Plan:
     """Estimate one GPU's memory in each phase. `policy.precision` must no longer be `auto`.
 
     Every plan has the phase "training". Engines that sleep add "the sync" and "generation", and
-    engines on GPUs of their own add "generation".
+    engines on GPUs of their own add "generation". Each stage of `counts` is estimated on its own.
     """
     policy = config.policy
     ranks = len(config.policy_devices)
@@ -118,33 +128,43 @@ def estimate(config: Config, model: ModelConfig, counts: RankParameterCounts, gp
             engines_in_training = engines_awake
             withheld = margin
 
-    persistent = persistent_bytes(counts, policy, "reference" in config.frozen_models)
-    between_passes = Phase(
-        *persistent.on_gpu(policy), engines=engines_in_training, overhead=overhead(ranks)
+    states = [persistent_bytes(it, policy, "reference" in config.frozen_models) for it in counts]
+    outside = Phase(engines=engines_in_training, overhead=overhead(ranks))
+    between_passes = [replace(outside, **state.on_gpu(policy)._asdict()) for state in states]
+    stages = list(zip(counts, between_passes, strict=True))
+    # All stages get the same micro-batches, so the one with the least room sets their size.
+    fitting = min(
+        tokens_in(gpu.bytes - held.total - withheld, stage, policy, ranks) for stage, held in stages
     )
-    room = gpu.bytes - between_passes.total - withheld
-    tokens = token_budgets(policy, tokens_in(room, counts, policy, ranks)).train
-    peak = max(transient_bytes(counts, policy, ranks, tokens), key=sum)
-    phases = {"training": replace(between_passes, **peak._asdict())}
+    tokens = token_budgets(policy, fitting).train
+    training = [
+        replace(held, **max(transient_bytes(stage, policy, ranks, tokens), key=sum)._asdict())
+        for stage, held in stages
+    ]
+    peaks = [phase.total for phase in training]
+    fullest = peaks.index(max(peaks))
+    phases = {"training": training[fullest]}
     room_in_rollouts = None
     if allocation and allocation.sleeps:
         # The estimates for the sync and for generation are minimums: the trainer moves the rest of
-        # its state to the host if the engines need room.
+        # its state to the host if the engines need room. Any engine gets every stage's weights.
+        largest = max(stage.largest_full_weight for stage in counts)
         phases["the sync"] = Phase(
-            weights=between_passes.weights,
-            gathered=_COPIES_IN_A_SYNC * itemsize(policy) * counts.largest_full_weight,
+            weights=max(held.weights for held in between_passes),
+            gathered=_COPIES_IN_A_SYNC * itemsize(policy) * largest,
             engines=engines_in_training + allocation.engines * engine_weights(policy, model),
-            overhead=between_passes.overhead,
+            overhead=outside.overhead,
         )
-        phases["generation"] = Phase(engines=engines_awake, overhead=between_passes.overhead)
-        unmovable = phases["the sync"].engines + between_passes.overhead + SYNC_MARGIN
+        phases["generation"] = Phase(engines=engines_awake, overhead=outside.overhead)
+        unmovable = phases["the sync"].engines + outside.overhead + SYNC_MARGIN
         room_in_rollouts = int((1 - allocation.memory_fraction) * gpu.bytes) - unmovable
     elif allocation and not policy.generation.colocated.enabled:
         phases["generation"] = Phase(engines=engines_awake)
     engines = allocation.engines if allocation else 0
-    on_host = partial(host_bytes, config, persistent, engines, room_in_rollouts)
+    on_host = partial(host_bytes, config, states, engines, room_in_rollouts)
     async_save = config.checkpointing.async_save
     lacks_room = gpu.host_bytes is not None and on_host(async_save=True).total > gpu.host_bytes
     blocks = config.checkpointing.enabled and async_save == "auto" and lacks_room
     host = on_host(async_save=bool(async_save) and not blocks)
-    return Plan(config, model, counts, gpu, persistent, tokens, allocation, phases, host, blocks)
+    state = states[fullest]
+    return Plan(config, model, counts, peaks, gpu, state, tokens, allocation, phases, host, blocks)

@@ -37,6 +37,43 @@ _PEAK_FLOPS = {
 }
 
 
+class Speeds(NamedTuple):
+    """These are the speeds that a prediction of time takes for one GPU, in bytes a second.
+
+    `link`, `network` and `host` are assumptions, and have not been measured. Each is for one
+    direction, and about 80% of what the makers state.
+    """
+
+    name: str
+    flops: float
+    """This is the peak FLOP/s in dense bfloat16."""
+    memory: float
+    link: float
+    """This is the speed of NVLink, or of PCIe if the GPU has no NVLink."""
+    linked_gpus: int | None = None
+    """The link joins this many GPUs. None stands for those of one node."""
+    network: float = 40e9
+    """Each GPU is taken to have a network card of 400 Gb/s."""
+    host: float = 20e9
+    """This is the speed to and from host memory."""
+
+
+# The memory's speed is 90% of the stated one, as a large copy reaches on an H200.
+_SPEEDS = (
+    Speeds("A10G", 70e12, 0.54e12, 20e9),
+    Speeds("L4", 121e12, 0.27e12, 20e9),
+    Speeds("L40S", 362e12, 0.78e12, 20e9),
+    Speeds("A100-40GB", _PEAK_FLOPS["A100"], 1.4e12, 240e9),
+    Speeds("A100", _PEAK_FLOPS["A100"], 1.8e12, 240e9),
+    Speeds("H100", _PEAK_FLOPS["H100"], 3.0e12, 360e9),
+    Speeds("H200", _PEAK_FLOPS["H200"], 4.3e12, 360e9),
+    Speeds("B200", _PEAK_FLOPS["B200"], 7.2e12, 720e9),
+    Speeds("GB200", _PEAK_FLOPS["GB200"], 7.2e12, 720e9, linked_gpus=64),
+    Speeds("B300", _PEAK_FLOPS["B300"], 7.2e12, 720e9),
+    Speeds("GB300", _PEAK_FLOPS["GB300"], 7.2e12, 720e9, linked_gpus=64),
+)
+
+
 class Gpu(NamedTuple):
     """This describes one GPU, as far as the plan needs it."""
 
@@ -73,6 +110,13 @@ def configured_gpu(gpu_type: str) -> Gpu:
         f"cluster.gpu_type={gpu_type} is not a known GPU; give its memory, such as 48GiB, or its "
         f"name: {did_you_mean(gpu_type, _GPUS)}"
     )
+
+
+def speeds_of(gpu: Gpu) -> Speeds:
+    """Return the speeds of `gpu`, or those of an H100 if it is not known."""
+    known = known_gpu(gpu.name)
+    name = known.name if known else "H100"
+    return next(speeds for speeds in _SPEEDS if speeds.name == name)
 
 
 def peak_flops(device_name: str) -> float | None:

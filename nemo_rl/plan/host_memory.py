@@ -1,6 +1,7 @@
 """This module estimates the host memory that a run on GPUs needs on its fullest node."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nemo_rl.checkpoint.shard_writer import FILE_BYTES
@@ -32,28 +33,35 @@ class HostBytes:
 
 def host_bytes(
     config: Config,
-    state: PersistentBytes,
+    states: Sequence[PersistentBytes],
     engines: int,
     room_in_rollouts: int | None,
     async_save: bool,
 ) -> HostBytes:
     """Estimate the needs of the node that needs most. Any node may also run the controller.
 
-    `state` is that of one rank, and each GPU that generates has `engines`. If they sleep, the
-    trainer may keep `room_in_rollouts` bytes on a GPU while they are awake. Otherwise it is None.
+    `states` has that of one rank of each pipeline stage, and each GPU that generates has `engines`.
+    If they sleep, the trainer may keep `room_in_rollouts` bytes on a GPU while they are awake.
+    Otherwise it is None.
     """
-    saving = _copied_in_a_save(config, state, async_save)
-    offloaded = sum(state) - sum(state.on_gpu(config.policy))
-    moved = 0
-    if room_in_rollouts is not None:
-        moved = _moved_for_rollouts(state.on_gpu(config.policy), room_in_rollouts)
-    workers = Counter(device.node for device in config.policy_devices)
+
+    def of_a_rank(state: PersistentBytes) -> tuple[int, int, int]:
+        on_gpu = state.on_gpu(config.policy)
+        moved = 0 if room_in_rollouts is None else _moved_for_rollouts(on_gpu, room_in_rollouts)
+        return _copied_in_a_save(config, state, async_save), sum(state) - sum(on_gpu), moved
+
+    by_stage = [*map(of_a_rank, states)]
+    devices = config.policy_devices
+    workers = defaultdict(list)
+    for rank, device in enumerate(devices):
+        workers[device.node].append(by_stage[rank * len(states) // len(devices)])
     generating = Counter(device.node for device in config.generation_devices)
 
     def on_node(node: int) -> HostBytes:
         ranks = workers[node]
-        actors = 0 if config.cluster.in_process else ranks + engines * generating[node]
-        return HostBytes(ranks * saving, ranks * offloaded, ranks * moved, (1 + actors) * _PROCESS)
+        actors = 0 if config.cluster.in_process else len(ranks) + engines * generating[node]
+        saving, offloaded, moved = map(sum, zip((0, 0, 0), *ranks, strict=True))
+        return HostBytes(saving, offloaded, moved, (1 + actors) * _PROCESS)
 
     return max(map(on_node, range(config.cluster.num_nodes)), key=lambda node: node.total)
 

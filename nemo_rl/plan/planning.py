@@ -12,7 +12,9 @@ from nemo_rl.cluster.runtime import cluster_address
 from nemo_rl.config.base_run import Config
 from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.parallel.layout import Layout
 from nemo_rl.plan.checks import check_model
+from nemo_rl.plan.choose import AXES, Chooser, changed
 from nemo_rl.plan.estimate import Plan, estimate
 from nemo_rl.plan.gpus import GIB, UNNAMED, Gpu, configured_gpu, known_gpu
 from nemo_rl.plan.precision import check_for_gpu
@@ -33,6 +35,19 @@ def make_plan(config: Config) -> Plan:
     H100. With `cluster.device=cpu` it is still for a GPU, but never the local one.
     """
     config = with_precision(config, "cuda")
+    model, gpu = _checked_model_and_gpu(config)
+    counts = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
+    return estimate(config, model, counts, gpu)
+
+
+def make_chooser(config: Config) -> Chooser:
+    """Check `config` as `make_plan` does, except for its layout, which is about to be chosen."""
+    config = with_precision(config, "cuda")
+    plain = {f"policy.dtensor_cfg.{key}": getattr(Layout(), key) for key in AXES}
+    return Chooser(config, *_checked_model_and_gpu(changed(config, plain)))
+
+
+def _checked_model_and_gpu(config: Config) -> tuple[ModelConfig, Gpu]:
     cluster = config.cluster
     gpu = _gpu_from_config(cluster) or _local_gpu(cluster) or configured_gpu("H100")
     gpu = _with_configured_host(gpu, cluster)
@@ -41,11 +56,10 @@ def make_plan(config: Config) -> Plan:
     model = model.with_lora(config.policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
     check_for_gpu(config.policy, gpu)
-    counts = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))
-    return estimate(config, model, counts, _divided_if_emulating(gpu, cluster))
+    return model, _divided_if_emulating(gpu, cluster)
 
 
-def check_memory(config: Run, model: ModelConfig, counts: RankParameterCounts) -> Run:
+def check_memory(config: Run, model: ModelConfig, counts: list[RankParameterCounts]) -> Run:
     """Refuse a run that does not fit the GPUs that it will get, or needs FP8 that they lack.
 
     Return `config`, with blocking saves if `async_save` is `auto` and the host needs them. With

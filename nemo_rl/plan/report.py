@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from nemo_rl.errors import UserError
-from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.plan.choose import AXES, Change, Choice, Chooser
 from nemo_rl.plan.estimate import Plan
 from nemo_rl.plan.gpus import GIB
-from nemo_rl.plan.suggestions import Change, suggestions
+from nemo_rl.plan.step_time import MicroBatches
+from nemo_rl.plan.suggestions import suggestions
 
 _ROW_LABELS = {
     "weights": "weights",
@@ -26,7 +27,6 @@ _HOST_LABELS = {
     "processes": "processes",
     "total": "total",
 }
-_MAX_SUGGESTIONS = 5
 BLOCKING_SAVES = "Training waits for each save, as a node has no room for a background save's copy."
 
 
@@ -36,11 +36,43 @@ def describe(plan: Plan) -> str:
     return "\n".join([*facts, "", *_table(plan), "", *_host_table(plan)])
 
 
+def describe_ranking(chooser: Chooser, ranked: list[Choice]) -> str:
+    """Return a table of the `ranked` layouts and the config's own, and what its times assume."""
+    rows = [(str(place), choice) for place, choice in enumerate(ranked, 1)]
+    if own := chooser.choice({}):
+        rows.append(("yours", own))
+    table = [["", *AXES.values(), "GiB", "seconds", "transfers", "bubble"]]
+    for label, (_, plan, time) in rows:
+        sizes = (getattr(plan.config.policy.layout, key) for key in AXES)
+        axes = ["yes" if size is True else str(size or "no") for size in sizes]
+        memory = f"{plan.phases['training'].total / GIB:.1f}"
+        shares = (f"{seconds / time.total:.0%}" for seconds in (time.transfers, time.bubble))
+        table.append([label, *axes, memory, f"{time.total:.2f}", *shares])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in table]
+
+    policy, timer = chooser.config.policy, chooser.timer(chooser.config)
+    speeds, best = timer.speeds, _as_overrides(ranked[0].change)
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"The seconds are predicted for one update on {policy.train_global_batch_size:,} "
+            f"samples of {policy.max_total_sequence_length:,} tokens, on {speeds.name}s.",
+            f"Assumed, not measured: {speeds.link / 1e9:g} GB/s within {timer.linked} GPU(s), "
+            f"{speeds.network / 1e9:g} GB/s over the network, and {speeds.host / 1e9:g} GB/s to "
+            "the host.",
+            "",
+            f"For the fastest, add these overrides:\n  {best}" if best else "Yours is the fastest.",
+        ]
+    )
+
+
 def refuse_unless_it_fits(plan: Plan, postscript: str = "") -> None:
     """Refuse a plan that has problems. The error suggests overrides that fit, if any are found."""
     if not plan.problems:
         return
-    lines = [_as_overrides(change) for change in suggestions(plan)[:_MAX_SUGGESTIONS]]
+    lines = [_as_overrides(change) for change in suggestions(plan)]
     if lines:
         advice = "\n  ".join(["It would fit with any one of these lines of overrides:", *lines])
     elif plan.config.cluster.emulate_gpus:
@@ -87,7 +119,7 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "Experts", f"{ep} EP x {shards // ep} shard, {each} on each EP rank"
     if stages > 1:
         yield from _pipeline_facts(plan)
-    padded = plan.parameter_counts.head_rows * tp
+    padded = plan.parameter_counts[-1].head_rows * tp
     yield "Vocabulary", f"{costs.vocab_size:,} + {padded - costs.vocab_size:,} rows of padding"
     yield "Micro-batch", f"up to {plan.tokens:,} tokens, in {policy.precision}"
     if allocation := plan.allocation:
@@ -98,12 +130,19 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _pipeline_facts(plan: Plan) -> Iterator[tuple[str, str]]:
-    layout = plan.config.policy.layout
-    by_stage = CausalLM(plan.model.parsed).stage_parts(layout)
-    sizes = ("+".join(str(len(part.blocks)) for part in parts) for parts in by_stage)
-    yield "Stages", f"{', '.join(sizes)} blocks; the table has the most that any stage holds"
-    waiting = (layout.pipeline_parallel_size - 1) / layout.virtual_pipeline_parallel_size
-    yield "Bubble", f"in each update, a stage waits for as long as {waiting:g} micro-batch(es) take"
+    policy = plan.config.policy
+    blocks = ", ".join(str(len(stage.blocks)) for stage in plan.parameter_counts)
+    parts = policy.layout.virtual_pipeline_parallel_size
+    yield "Stages", f"{blocks} blocks" + (f", in {parts} parts each" if parts > 1 else "")
+    peaks = ", ".join(f"{peak / GIB:.1f}" for peak in plan.stage_peaks)
+    yield "Training", f"{peaks} GiB; the table has stage {plan.fullest_stage}, the fullest"
+    batches = MicroBatches.of(policy, policy.layout, len(plan.config.policy_devices), plan.tokens)
+    waiting = batches.waiting(policy.layout)
+    yield (
+        "Bubble",
+        f"{waiting / (batches.number + waiting):.0%} of an update, if it has {batches.number} "
+        f"micro-batch(es) of {batches.tokens:,.0f} tokens",
+    )
 
 
 def _table(plan: Plan) -> Iterator[str]:

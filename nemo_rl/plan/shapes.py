@@ -65,18 +65,17 @@ def as_first_of(ranks: int, rank: int = 0) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def count_rank_parameters(model: ModelConfig, layout: Layout, ranks: int) -> RankParameterCounts:
-    """Parallelize the model on the meta device, and count what the first rank holds.
-
-    With pipeline stages, each count is the largest of any stage's first rank.
-    """
+def count_rank_parameters(
+    model: ModelConfig, layout: Layout, ranks: int
+) -> list[RankParameterCounts]:
+    """Parallelize the model on the meta device, and count what each stage's first rank holds."""
     by_stage = []
     for rank in range(0, ranks, ranks // layout.pipeline_parallel_size):
         with as_first_of(ranks, rank):
             shapes = CausalLM(model.parsed, tower=model.tower)
             if model.lora:
-                model.lora.check_stages(shapes, layout)
+                model.lora.check_stages(shapes.stage_parts(layout))
                 model.lora.add_to(shapes)
             parallelize(shapes, replace(layout, cpu_offload=False), torch.device("meta"))
             by_stage.append(RankParameterCounts.of(shapes))
-    return RankParameterCounts.most_of(by_stage)
+    return by_stage

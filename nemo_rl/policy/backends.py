@@ -74,7 +74,7 @@ def prepare(
         if isinstance(module, Linear | Experts)
     ]
     if lora:
-        lora.check_stages(model, config.layout)
+        lora.check_stages(model.stage_parts(config.layout))
         lora.add_to(model)
     parallelize(model, config.layout, device, group)
     if config.fp8_cfg.param_all_gather:

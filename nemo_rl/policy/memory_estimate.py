@@ -1,7 +1,6 @@
 """This module estimates the GPU memory that one rank needs to train, from shapes alone."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from nemo_rl.kernels.selection import compiles_blocks
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs, TowerCosts
 from nemo_rl.parallel.dispatch.window import WINDOW_BYTES
+from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.schedule import warm_up_passes
 from nemo_rl.parallel.shards import local
 from nemo_rl.parallel.single_rank import stays_gathered
@@ -41,7 +41,10 @@ class RankParameterCounts:
     outside_blocks: int
     """The embedding, head and last norm have this many parameters, once FSDP has gathered them."""
     head_rows: int
-    """This TP rank computes logits for this many tokens of the vocabulary, padding included."""
+    """This TP rank computes logits for this many tokens of the vocabulary, padding included.
+
+    It is 0 on a pipeline stage that has no head.
+    """
     largest_full_weight: int
     """This is the number of elements in the largest unsharded weight, as a weight sync sends it."""
     block_numbers: list[int]
@@ -63,6 +66,7 @@ class RankParameterCounts:
             tower=TowerCosts() if model.tower is None else model.costs.tower,
         )
         tables, pp, parts = model.vocabulary_tables, model.mesh.pp, len(model.parts)
+        has_head = model.parts[-1].is_last
         return cls(
             costs,
             held=sum(local(weight).numel() for weight in model.parameters()),
@@ -71,21 +75,12 @@ class RankParameterCounts:
             ),
             blocks=[*map(size, model.blocks)],
             outside_blocks=size(model) - sum(map(size, [*model.blocks, *model.tower_units[-1:]])),
-            head_rows=len(tables[-1].get_parameter("weight")) if tables else 0,
+            head_rows=len(tables[-1].get_parameter("weight")) if has_head else 0,
             largest_full_weight=max(math.prod(spec.shape) for spec in model.shard_specs.values()),
             block_numbers=numbers,
             all_blocks=model.dimensions.blocks,
             in_flight=(warm_up_passes(pp.rank, pp.size, parts) + 1) / parts,
         )
-
-    @classmethod
-    def most_of(cls, stages: Sequence["RankParameterCounts"]) -> "RankParameterCounts":
-        """Return the counts of a stage that has the most of everything that any of `stages` has."""
-        fields = ("held", "frozen", "outside_blocks", "head_rows", "largest_full_weight")
-        most = {name: max(getattr(stage, name) for stage in stages) for name in fields}
-        most["held"] = most["frozen"] + max(stage.held - stage.frozen for stage in stages)
-        busiest = max(stages, key=lambda stage: stage.in_flight * len(stage.blocks))
-        return replace(busiest, costs=replace(busiest.costs, tower=stages[0].costs.tower), **most)
 
 
 class PersistentBytes(NamedTuple):
@@ -144,7 +139,10 @@ def transient_bytes(
     saved, added_by_block = counts.costs.activations(
         layout, compiled and not has_outside_kernels, load
     )
-    saved *= counts.in_flight
+    in_tower = counts.costs.tower.saved(layout)
+    in_blocks = saved - in_tower
+    saved = counts.in_flight * in_blocks + _in_flight_in_tower(layout) * in_tower
+    of_others = max(saved - in_blocks - in_tower, 0)  # They outlast this micro-batch's pass.
     head = counts.head_rows * counts.costs.width
     stage_size = ranks // layout.pipeline_parallel_size
     if stays_gathered(layout, stage_size) and not counts.costs.is_frozen:
@@ -183,8 +181,16 @@ def transient_bytes(
             )
             for weights, added in set(zip(counts.blocks, added_by_block, strict=True))
         ),
-        TransientBytes(at_the_end, 0),
+        TransientBytes(at_the_end, int(size * tokens * of_others)),
     ]
+
+
+def _in_flight_in_tower(layout: Layout) -> int:
+    """Return how many micro-batches' activations the first part, and so a vision tower, holds.
+
+    If stages are interleaved, that is more than the mean of the first stage's parts.
+    """
+    return layout.pipeline_parallel_size * min(layout.virtual_pipeline_parallel_size, 2)
 
 
 def _in_head(counts: RankParameterCounts, config: PolicyConfig, targets: int) -> TransientBytes:

@@ -63,6 +63,9 @@ class Schedule:
                     scheduler.step()
 
 
+_MOMENTS: dict[str, int] = {}  # A search for a layout asks thousands of times.
+
+
 def moments(config: OptimizerConfig) -> int:
     """Return how many elements of state the optimizer keeps for each element of a weight.
 
@@ -71,9 +74,12 @@ def moments(config: OptimizerConfig) -> int:
     """
     if not config.name.startswith("torch."):
         return 2
-    weight = torch.zeros(64, 64)
-    entries = _after_a_step([weight], config).state[weight].values()
-    return sum(getattr(entry, "shape", None) == weight.shape for entry in entries)
+    key = f"{config.name} {config.kwargs}"
+    if key not in _MOMENTS:
+        weight = torch.zeros(64, 64)
+        entries = _after_a_step([weight], config).state[weight].values()
+        _MOMENTS[key] = sum(getattr(entry, "shape", None) == weight.shape for entry in entries)
+    return _MOMENTS[key]
 
 
 def check_installed(config: OptimizerConfig) -> None:

@@ -119,7 +119,7 @@ def start_policy_and_rollouts(
 def with_allocation(
     engine: EngineSpec,
     config: GRPORun,
-    counts: RankParameterCounts | None,
+    counts: list[RankParameterCounts] | None,
     cluster: Cluster,
     tokens: int | None = None,
 ) -> EngineSpec:

@@ -58,8 +58,8 @@ class RunInputs(Generic[Run, Row]):
     """
     device_type: DeviceType
     base_model: HfCheckpoint
-    parameter_counts: RankParameterCounts | None
-    """These count the parameters that one GPU holds. A run on CPUs has None."""
+    parameter_counts: list[RankParameterCounts] | None
+    """These count the parameters that one GPU of each stage holds. A run on CPUs has None."""
     chat: ChatTokenizer
     train_rows: Dataset[Row]
     held_out: Dataset[Row]
@@ -132,7 +132,7 @@ def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> C
 
 def _count_and_check_memory(
     config: Run, model: ModelConfig, device_type: DeviceType
-) -> tuple[Run, RankParameterCounts | None]:
+) -> tuple[Run, list[RankParameterCounts] | None]:
     if device_type != "cuda":
         return config, None
     counts = count_rank_parameters(model, config.policy.layout, len(config.policy_devices))

@@ -165,9 +165,8 @@ def test_a_rehearsal_has_the_recipes_axes_at_size_two(name, tmp_path):
 
 def test_a_rehearsal_has_two_stages_that_each_keep_the_other_axes():
     recipe = RECIPES["pretrain-qwen3-235b-a22b-16n4g-fsdp2ep32-mxfp8-gb200"]
-    axes = "policy.dtensor_cfg={pipeline_parallel_size: 4, expert_parallel_size: 16}"
-    settings = rehearsal.shrunk(load_config(recipe, [axes]), "cpu")
-    small = load_config(recipe, [axes, *rehearsal.as_overrides(settings)])
+    settings = rehearsal.shrunk(load_config(recipe), "cpu")
+    small = load_config(recipe, rehearsal.as_overrides(settings))
     layout = small.policy.layout
     assert (layout.pipeline_parallel_size, layout.expert_parallel_size) == (2, 2)
     assert len(small.policy_devices) == 4

@@ -6,7 +6,7 @@ import pytest
 
 from nemo_rl.cli import main
 from nemo_rl.errors import UserError
-from nemo_rl.plan import planning, suggestions
+from nemo_rl.plan import planning
 from nemo_rl.plan.gpus import GIB
 from tests.plans import AXES, H100, VLLM, plan_of, plan_offline_with_cached_shapes, recipe
 
@@ -49,6 +49,12 @@ def test_as_much_moves_to_the_host_as_sleeping_engines_need_to_wake(override, mo
     """The eight ranks of a node each hold 28 GiB, of which 16 are the optimizer's."""
     plan = plan_of("grpo-qwen3.5*cp2", override)
     assert plan.host.rollouts == 8 * sum(getattr(plan.state, part) for part in moved)
+
+
+def test_a_node_holds_what_its_own_stages_hold():
+    """The first and the last stage each have a copy of the embedding."""
+    plan = plan_of(SMALL, "cluster.gpus_per_node=4", f"{AXES}.pipeline_parallel_size=4")
+    assert plan.host.saving == 3 * (WEIGHTS + 4 * plan.model.costs.head_size)
 
 
 def test_lora_copies_only_its_adapters():
@@ -94,7 +100,6 @@ def test_a_run_is_checked_against_the_memory_that_it_finds(address, monkeypatch)
     monkeypatch.setattr(planning, "gpu_name", lambda _: "H100")
     monkeypatch.setattr(planning, "node_memory", lambda _: 3 * GIB)
     monkeypatch.setattr(planning, "usable_memory", lambda: 2 * GIB)
-    monkeypatch.setattr(suggestions, "_MAX_KINDS_COMBINED", 1)  # Nothing fits, so search briefly.
     found = f"(?s)host memory, and has {3 if address else 2}.0.*set cluster.host_memory_gib"
     with pytest.raises(UserError, match=found):
         planning.check_memory(plan.config, plan.model, plan.parameter_counts)

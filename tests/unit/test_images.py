@@ -372,7 +372,7 @@ def test_a_frozen_tower_costs_its_weights_and_a_forward_pass(qwen):
     policy, text = PolicyConfig(model_name=str(qwen)), ModelConfig.read(qwen, {})
     frozen, tower = text.with_tower(True, has_images=True), tiny.hf_model(qwen).model.visual
     before, after = (
-        persistent_bytes(count_rank_parameters(model, policy.layout, 1), policy, False)
+        persistent_bytes(count_rank_parameters(model, policy.layout, 1)[0], policy, False)
         for model in (text, frozen)
     )
     assert after == before._replace(weights=before.weights + 4 * tower.num_parameters())
@@ -407,14 +407,14 @@ def test_a_run_checks_its_memory_with_a_frozen_tower(qwen, tmp_path, picture, mo
     checked = []
 
     def check_memory(config, _, counts):
-        checked.append(counts.frozen)
+        checked.append(counts[0].frozen)
         return config
 
     monkeypatch.setattr(preflight, "check_memory", check_memory)
     read = inputs_of(qwen, tmp_path, asked("a.png"), "cuda")
     assert (
         checked[-1]
-        == read.parameter_counts.frozen
+        == read.parameter_counts[0].frozen
         == tiny.hf_model(qwen).model.visual.num_parameters()
     )
 

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import accumulate, combinations, pairwise, product
 
 import pytest
@@ -13,11 +14,15 @@ from nemo_rl.config.policy import LoraConfig, PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.costs import TowerCosts
 from nemo_rl.parallel.layout import Layout, check_layout
-from nemo_rl.parallel.schedule import Pass, schedule, warm_up_passes
+from nemo_rl.parallel.schedule import Pass, _simulate, schedule, warm_up_passes
 from nemo_rl.parallel.stages import parts_by_stage
 from nemo_rl.plan.shapes import count_rank_parameters
+from nemo_rl.plan.sizes import ModelSizes
+from nemo_rl.plan.step_time import MicroBatches
 from nemo_rl.policy.backends import prepare
+from nemo_rl.policy.memory_estimate import transient_bytes
 
 
 def layout(stages, virtual=1):
@@ -101,11 +106,45 @@ def test_a_large_head_and_long_attention_count_for_what_they_cost(tmp_path):
     )
 
 
-def test_the_plan_counts_the_busiest_stage(tmp_path):
+def test_the_plan_counts_each_stage(tmp_path):
     model = model_of(tmp_path, "llama", num_hidden_layers=6)
-    whole, staged = (count_rank_parameters(model, layout(it), it) for it in (1, 3))
-    assert staged.held == whole.outside_blocks + 2 * whole.blocks[0]
-    assert (len(staged.costs.saved_activations), staged.in_flight, whole.in_flight) == (2, 3, 1)
+    (whole,), stages = (count_rank_parameters(model, layout(it), it) for it in (1, 3))
+    table, blocks = whole.head_rows * model.costs.width, 2 * whole.blocks[0]
+    assert [stage.held - blocks for stage in stages] == [table, 0, whole.outside_blocks]
+    assert [stage.head_rows for stage in stages] == [0, 0, whole.head_rows]
+    assert [stage.in_flight for stage in (*stages, whole)] == [3, 2, 1, 1]
+    assert [len(stage.costs.saved_activations) for stage in stages] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(("stages", "virtual"), [(1, 1), (2, 1), (2, 2), (3, 2), (2, 3)])
+def test_the_plan_counts_a_trained_tower_as_often_as_the_schedule_holds_it(stages, virtual):
+    first_stage = schedule(4 * stages, stages, virtual, True)[0]
+    passes = [run for _, run in first_stage if run and run.part == 0]
+    held = max(accumulate(-1 if run.is_backward else 1 for run in passes))
+
+    axes = {"pipeline_parallel_size": stages, "virtual_pipeline_parallel_size": virtual}
+    policy = PolicyConfig(model_name="-", dtensor_cfg=axes)
+    model = ModelConfig.of(tiny.model_config("llama", num_hidden_layers=6).to_dict(), {}, "llama")
+    counts = ModelSizes(model, 64).counts(policy.layout, stages)[0]
+    tower = TowerCosts(is_trained=True, blocks=1, patches_per_token=1, saved_per_patch=1000)
+    without, with_tower = (
+        transient_bytes(replace(counts, costs=replace(counts.costs, tower=it)), policy, stages, 1)
+        for it in (TowerCosts(), tower)
+    )
+    assert with_tower[0].activations - without[0].activations == 2 * 1000 * held
+
+
+@pytest.mark.parametrize(
+    ("micro_batches", "stages", "virtual"), [(8, 4, 1), (1, 4, 1), (8, 4, 2), (2, 4, 2), (6, 2, 3)]
+)
+def test_the_plans_bubble_is_that_of_the_schedule(micro_batches, stages, virtual):
+    orders = [
+        [run for _, run in steps if run] for steps in schedule(micro_batches, stages, virtual, True)
+    ]
+    starts, _ = _simulate(orders, stages * virtual)
+    in_micro_batches = (max(starts.values()) + 2) / (3 * virtual)  # A backward pass takes 2 of 3.
+    waiting = MicroBatches(micro_batches, 1).waiting(layout(stages, virtual))
+    assert in_micro_batches == pytest.approx(micro_batches + waiting)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,20 @@
 """These tests run `nemo-rl plan` on real models' shapes, and the same checks at a run's start."""
 
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from benchmarks import planned_memory
 from nemo_rl.cli import main
 from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.config.load import load_config
-from nemo_rl.plan import planning, suggestions
+from nemo_rl.plan import planning
+from nemo_rl.plan.estimate import estimate
 from nemo_rl.plan.gpus import GIB, Gpu, known_gpu
-from nemo_rl.policy.memory_estimate import transient_bytes
+from nemo_rl.policy.memory_estimate import RankParameterCounts, transient_bytes
 from nemo_rl.run import generation, launch
 from tests.plans import (
     AXES,
@@ -23,6 +27,7 @@ from tests.plans import (
     recipe,
 )
 
+CPU = torch.device("cpu")
 # The other recipes take seconds each to shard, and are planned only in the slow tier.
 QUICK_RECIPES = ("grpo-smollm2*", "grpo-gemma3-1b*", "grpo-qwen3.5*", "*-long.yaml")
 
@@ -90,11 +95,11 @@ def test_estimates_stay_near_the_peaks_of_the_benchmark(pattern, overrides, meas
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_random_routers_are_planned_to_overload_one_ep_rank(ep, load, checkpointing):
     """A token visits 8 experts. Each saves its input and output of 2,048, and 2 x 512 units."""
-    plan = plan_of("grpo-qwen3.5*cp2")
+    (counts,) = plan_of("grpo-qwen3.5*cp2").parameter_counts
     axes = f"{AXES}={{expert_parallel_size: {ep}, activation_checkpointing: {checkpointing}}}"
     pretrained = load_config(recipe("grpo-qwen3.5*cp2"), [axes, "policy.precision=bfloat16"]).policy
     even, skewed = (
-        max(peak.activations for peak in transient_bytes(plan.parameter_counts, policy, 16, 2)[1:])
+        max(peak.activations for peak in transient_bytes(counts, policy, 16, 2)[1:])
         for policy in (pretrained, pretrained.model_copy(update={"init": "random"}))
     )
     bytes_per_token = 2 * 8 * (2 * 2048 + 2 * 512)
@@ -102,9 +107,47 @@ def test_random_routers_are_planned_to_overload_one_ep_rank(ep, load, checkpoint
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", ["GB200", "GB300"])
-def test_the_235b_recipes_take_micro_batches_that_leave_room_for_uneven_routing(gpu):
-    assert plan_of(f"pretrain-qwen3-235b*{gpu.lower()}", f"cluster.gpu_type={gpu}").tokens == 16384
+@pytest.mark.parametrize(("nodes", "gpu", "stages"), [(16, "GB200", 2), (8, "GB300", 1)])
+def test_the_235b_recipes_take_micro_batches_that_leave_room_for_uneven_routing(nodes, gpu, stages):
+    plan = plan_of(f"pretrain-qwen3-235b*-{nodes}n4g*{gpu.lower()}", f"cluster.gpu_type={gpu}")
+    assert (plan.tokens, len(plan.stage_peaks)) == (16384, stages)
+
+
+@pytest.mark.parametrize(("recomputing", "fullest"), [(False, 0), (True, 1)])
+def test_the_fullest_stage_is_reported(command, recomputing, fullest):
+    """The first stage has two micro-batches' activations, and the last has the logits."""
+    axes = f"{AXES}={{pipeline_parallel_size: 2, activation_checkpointing: {recomputing}}}"
+    overrides = (axes, "cluster.gpus_per_node=2", f"{BUDGET}=4096")
+    plan = plan_of("grpo-smollm2*", *overrides)
+    assert (
+        plan.phases["training"].total == plan.stage_peaks[fullest] > plan.stage_peaks[1 - fullest]
+    )
+    assert plan.phases["training"].weights == 4 * plan.parameter_counts[fullest].held
+    _, out, _ = command("grpo-smollm2*", *overrides)
+    assert f"the table has stage {fullest}, the fullest" in out
+    assert "2% of an update, if it has 64 micro-batch(es) of 4,096 tokens" in out
+
+
+@pytest.mark.slow
+def test_the_stage_with_least_room_sizes_every_stages_micro_batches():
+    plan = plan_of("sft-qwen3.5*", f"{AXES}={{pipeline_parallel_size: 2, expert_parallel_size: 4}}")
+    alone = [estimate(plan.config, plan.model, [it], plan.gpu) for it in plan.parameter_counts]
+    assert plan.tokens == alone[0].tokens < alone[1].tokens
+
+
+@pytest.mark.slow
+def test_the_memory_benchmark_trains_the_fullest_stage(config_file):
+    overrides = ["cluster={gpus_per_node: 4, gpu_type: H100}", f"{AXES}.pipeline_parallel_size=2"]
+    overrides += [
+        "policy.precision=float32",
+        f"{BUDGET}=128",
+        "policy.max_total_sequence_length=64",
+    ]
+    plan = planning.make_plan(load_config(config_file, overrides))
+    for stage, peaks in enumerate(([1, 0], [0, 1])):
+        with planned_memory.lone_trainer(replace(plan, stage_peaks=peaks), CPU) as trainer:
+            assert RankParameterCounts.of(trainer.policy.model) == plan.parameter_counts[stage]
+        planned_memory.train(replace(plan, stage_peaks=peaks), CPU)
 
 
 def test_a_whole_gpu_stays_near_what_the_one_gpu_recipe_held():
@@ -139,6 +182,12 @@ def test_persistent_state_in_copies_of_a_ranks_float32_weights(override, copies)
         ("grpo-smollm2*", [f"{BUDGET}=131072"], "training needs", f"{BUDGET}=auto"),
         ("grpo-gemma3-1b*tp1", ["cluster.gpu_type=8GiB"], "gives 4.8", "utilization="),
         ("grpo-smollm2*", [f"{VLLM}.gpu_memory_utilization=0.01"], "gives 0.8", "utilization=0.6"),
+        (
+            "grpo-smollm2*",
+            ["cluster.gpu_type=16GiB", "policy.max_total_sequence_length=8192"],
+            "training needs",
+            "activation_checkpointing=true",
+        ),
         pytest.param(
             "sft-qwen3.5*", ["cluster.gpu_type=L40S"], "44.3", "num_nodes=2", marks=pytest.mark.slow
         ),
@@ -244,7 +293,6 @@ def test_a_run_that_cannot_fit_is_refused_before_it_takes_a_gpu(
     monkeypatch.setattr(generation, "choose_device_type", lambda _: "cuda")
     monkeypatch.setattr(planning, "_local_gpu", lambda _: Gpu("small GPU", GIB))
     monkeypatch.setattr(launch, "open_cluster", open_cluster)
-    monkeypatch.setattr(suggestions, "_MAX_KINDS_COMBINED", 1)  # Nothing fits, so search briefly.
     words = ["grpo", "--config", str(config_file), H100, f"cluster.check_memory={checked}"]
     with pytest.raises(SystemExit, match=str(status)):
         raise SystemExit(main([*words, "policy.generation.backend=transformers"]))

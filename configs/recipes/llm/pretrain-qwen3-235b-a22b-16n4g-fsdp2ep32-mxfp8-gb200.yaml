@@ -13,6 +13,7 @@ policy:
     enabled: true
     recipe: mxfp8
   dtensor_cfg:
+    pipeline_parallel_size: 2
     expert_parallel_size: 32
     activation_checkpointing: true
 

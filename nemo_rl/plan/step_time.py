@@ -1,0 +1,222 @@
+"""This module predicts how long an update takes, so that layouts can be compared.
+
+An update is taken to train on `train_global_batch_size` samples of full length, in which every
+token carries loss, and whose tokens spread evenly over the experts. A vision tower's arithmetic is
+left out. The rates of computation were fitted to passes on one H200. No link has been measured.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from nemo_rl.batch.microbatches import pipeline_budget
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.parallel.layout import Layout
+from nemo_rl.parallel.vocabulary import keeps_logit_gradients
+from nemo_rl.plan.gpus import Speeds
+from nemo_rl.plan.sizes import ModelSizes
+from nemo_rl.policy.memory_estimate import itemsize
+
+_GPU = torch.device("cuda")
+# These were fitted, as docs/results/performance.md describes. The first two are shares of the GPU's
+# peak FLOP/s, and bytes are those moved to and from its memory in a forward and backward pass.
+_MATMUL_EFFICIENCY = 0.72
+_ATTENTION_EFFICIENCY = 0.32
+_BYTES_PER_ACTIVATION = 33
+_BYTES_PER_STATE = 7  # This is for each token, and each element of a recurrent layer's state.
+_FP8_SPEEDUP = 1.6
+# The host takes this many seconds to launch the kernels of a block.
+_LAUNCH_SECONDS = 0.0036
+_TE_LAUNCH_SECONDS = 0.014
+_GRAPHED_TE_LAUNCH_SECONDS = 0.0095
+# These were counted or assumed.
+_BYTES_PER_LOGIT = 18
+_BYTES_PER_WEIGHT = 14  # A pass casts a weight, writes its gradient, and widens that to float32.
+_BYTES_PER_OPTIMIZED_WEIGHT = 32
+_FLOAT32_SLOWDOWN = 15  # Matmuls in float32 do not use the tensor cores.
+_HIDDEN_SHARE = 0.8  # At most this share of FSDP's transfers overlaps with computation.
+_MASTER = torch.float32.itemsize
+
+
+class StepTime(NamedTuple):
+    """These are the seconds of one update on the busiest stage."""
+
+    compute: float
+    transfers: float
+    """The GPU waits this long for transfers that do not overlap with computation."""
+    bubble: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class MicroBatches(NamedTuple):
+    """Each data-parallel rank runs `number` micro-batches in an update, of `tokens` on average."""
+
+    number: int
+    tokens: float
+
+    @classmethod
+    def of(cls, policy: PolicyConfig, layout: Layout, ranks: int, budget: int) -> "MicroBatches":
+        stages, length = layout.pipeline_parallel_size, layout.max_length
+        data_size = ranks // stages // layout.cp_tp_size
+        samples = math.ceil(policy.train_global_batch_size / data_size)
+        budget = pipeline_budget(budget, samples * length, stages)
+        number = math.ceil(samples / max(budget // length, 1))
+        return cls(number, samples * length / number)
+
+    def waiting(self, layout: Layout) -> float:
+        """Return for how many micro-batches' time a pipeline stage waits, if all are as fast."""
+        stages, parts = layout.pipeline_parallel_size, layout.virtual_pipeline_parallel_size
+        # Interleaving gains less if there are too few micro-batches to occupy every stage.
+        return max((stages - 1) / parts, stages - self.number + (self.number - 1) / parts)
+
+
+@dataclass(frozen=True)
+class StepTimer:
+    """This predicts the times of one policy on one cluster, under any layout."""
+
+    policy: PolicyConfig
+    sizes: ModelSizes
+    speeds: Speeds
+    ranks: int
+    gpus_per_node: int
+
+    @property
+    def linked(self) -> int:
+        """This many consecutive ranks share the fast link. Others are reached over the network."""
+        return self.speeds.linked_gpus or self.gpus_per_node
+
+    def update(self, layout: Layout, budget: int) -> StepTime:
+        """Predict an update whose micro-batches have up to `budget` tokens."""
+        batches = MicroBatches.of(self.policy, layout, self.ranks, budget)
+        share = self.sizes.busiest_share(layout)
+        compute = share * self.compute(layout, batches.tokens)
+        weights, held = self._weight_transfers(layout)
+        transfers = (
+            max(share * weights - compute, (1 - _HIDDEN_SHARE) * share * weights)
+            + share * batches.tokens * self._activation_transfers(layout)
+            + batches.tokens * self._stage_transfers(layout)
+        )
+        memory = self.speeds.host if layout.cpu_offload else self.speeds.memory
+        trained = 0 if self.sizes.costs.is_frozen else share * held
+        return StepTime(
+            batches.number * compute + _BYTES_PER_OPTIMIZED_WEIGHT * trained / memory,
+            batches.number * transfers,
+            batches.waiting(layout) * (compute + transfers),
+        )
+
+    def compute(self, layout: Layout, tokens: float) -> float:
+        """Predict one rank's seconds for a forward and backward pass through all the blocks.
+
+        The micro-batch has `tokens` tokens, in samples of `layout.max_length`.
+        """
+        policy, costs, speeds = self.policy, self.sizes.costs, self.speeds
+        # A backward pass costs two forward passes, or one if the weights need no gradient.
+        repeats = 1 if layout.activation_checkpointing else 0
+        matmuls = 2 if costs.is_frozen else 3
+        keeps_logits = keeps_logit_gradients(layout, _GPU, policy.logprob_chunk_size)
+        per_token = self.sizes.per_token
+        in_blocks = (matmuls + repeats) * costs.products_per_token
+        if layout.fuses_dispatch and not repeats:  # It always computes the experts again.
+            in_blocks += per_token.expert_products
+        if policy.fp8_cfg.is_native:
+            in_blocks = int(in_blocks / _FP8_SPEEDUP)
+        in_head = (matmuls if keeps_logits else matmuls + 1) * costs.head_size
+        products = (in_blocks + in_head) / _MATMUL_EFFICIENCY
+        products += (3 + repeats) * per_token.attention_products / _ATTENTION_EFFICIENCY
+        if policy.precision == "float32":
+            products *= _FLOAT32_SLOWDOWN
+
+        copies = 1 if layout.sequence_parallel else layout.tensor_parallel_size
+        moved = _BYTES_PER_ACTIVATION * (per_token.inside + copies * per_token.between)
+        moved += _BYTES_PER_STATE * costs.state_size
+        moved = moved * (3 + repeats) // 3 + _BYTES_PER_LOGIT * costs.vocab_size
+        on_gpu = tokens / layout.cp_tp_size * (2 * products / speeds.flops + moved / speeds.memory)
+        on_gpu += _BYTES_PER_WEIGHT * self.sizes.gathered(layout).total() / speeds.memory
+
+        per_block = _LAUNCH_SECONDS
+        if policy.backend.linear == "te":
+            per_block = (
+                _GRAPHED_TE_LAUNCH_SECONDS if policy.cuda_graph_scope else _TE_LAUNCH_SECONDS
+            )
+        return max(on_gpu, per_block * self.sizes.dimensions.blocks * (3 + repeats) / 3)
+
+    def _weight_transfers(self, layout: Layout) -> tuple[float, float]:
+        """Return the seconds of FSDP's transfers in a pass through all blocks, and a rank's shard.
+
+        Each micro-batch gathers the weights twice, and reduces their gradients in float32.
+        """
+        replicas = layout.dp_replicate_size
+        sharing = self.ranks // layout.pipeline_parallel_size // replicas
+        gradient = 0 if self.sizes.costs.is_frozen else _MASTER
+        seconds = held = 0.0
+        for split, elements in self.sizes.gathered(layout).items():
+            shards = sharing // split
+            per_element = 2 * itemsize(self.policy) + gradient
+            seconds += per_element * elements * self._ring(shards, split)
+            held += elements / shards
+        seconds += 2 * gradient * held * self._ring(replicas, sharing)
+        if layout.cpu_offload:
+            seconds += (2 * _MASTER + gradient) * held / self.speeds.host
+        return seconds, held
+
+    def _activation_transfers(self, layout: Layout) -> float:
+        """Return the seconds of TP's, CP's and EP's transfers, for each token of a micro-batch."""
+        sizes, costs = self.sizes, self.sizes.costs
+        tp, cp = layout.tensor_parallel_size, layout.context_parallel_size
+        # An all-reduce sends as much as an all-gather and a reduce-scatter.
+        gathers = 2 * sizes.weight_split_modules
+        if not layout.sequence_parallel:
+            gathers += sizes.token_split_modules
+        seconds = gathers * costs.width / cp * self._ring(tp, 1)
+        # CP sends queries, outputs, keys and values. It repeats the last two for ranks with none.
+        repeated = max(layout.cp_tp_size / sizes.dimensions.kv_heads, 1)
+        states = len(costs.windows) * costs.products_per_pair + repeated * costs.cached_per_token
+        seconds += states / layout.cp_tp_size * self._all_to_all(cp, tp)
+        passes = 3 if layout.activation_checkpointing else 2
+        return itemsize(self.policy) * (passes * seconds + self._expert_transfers(layout))
+
+    def _expert_transfers(self, layout: Layout) -> float:
+        """Return EP's seconds for each token of a micro-batch, if an element took one byte."""
+        ep, top_k = layout.expert_parallel_size, self.sizes.top_k
+        there_and_back = 2 * self.sizes.per_token.routed / layout.cp_tp_size
+        if not layout.fuses_dispatch:
+            passes = 3 if layout.activation_checkpointing else 2
+            return passes * there_and_back * self._all_to_all(ep, 1)
+        # A token goes once to every other node, and in each to the ranks that have its experts.
+        on_node = math.gcd(ep, self.gpus_per_node)
+        nodes = ep // on_node
+        is_needed = 1 - (1 - 1 / ep) ** top_k
+        seconds = nodes * (
+            self._ring(nodes, on_node) + (on_node - 1) * is_needed / self.speeds.link
+        )
+        return 3 * there_and_back / top_k * seconds
+
+    def _stage_transfers(self, layout: Layout) -> float:
+        """Return the seconds in which a stage sends one token's hidden states and gradients."""
+        if layout.pipeline_parallel_size == 1:
+            return 0.0
+        slices = layout.cp_tp_size if layout.sequence_parallel else layout.context_parallel_size
+        sent = 2 * layout.virtual_pipeline_parallel_size * self.sizes.costs.width / slices
+        link = self.speeds.link if self.ranks <= self.linked else self.speeds.network
+        return itemsize(self.policy) * sent / link
+
+    def _ring(self, size: int, stride: int) -> float:
+        """Return the seconds for each byte that `size` ranks, `stride` apart, gather.
+
+        Those that share the fast link can use all of their network cards for one ring.
+        """
+        near = max(self.linked // stride, 1)
+        speed = self.speeds.link
+        if size > near:
+            speed = min(speed, near * self.speeds.network)
+        return (size - 1) / size / speed
+
+    def _all_to_all(self, size: int, stride: int) -> float:
+        """Return the seconds for each byte that a rank deals out among `size`, `stride` apart."""
+        near = min(max(self.linked // stride, 1), size)
+        return max((near - 1) / self.speeds.link, (size - near) / self.speeds.network) / size

@@ -1,0 +1,160 @@
+"""`nemo-rl plan --choose` ranks the layouts that fit, and its shortcuts change no answer."""
+
+import random
+import re
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.predicted_time import predicted
+from fixtures import real_shapes, tiny
+from nemo_rl.cli import main
+from nemo_rl.config.load import load_config
+from nemo_rl.config.policy import LoraConfig
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.parallel.layout import Layout, clashes
+from nemo_rl.plan.choose import AXES as CHOSEN
+from nemo_rl.plan.choose import candidates
+from nemo_rl.plan.planning import make_chooser
+from nemo_rl.plan.shapes import count_rank_parameters
+from nemo_rl.plan.sizes import ModelSizes
+from tests.plans import AXES, BUDGET, H100, plan_of, plan_offline_with_cached_shapes, recipe
+
+GEMMA = "grpo-gemma3-1b*tp1"
+SIX_GEMMA_BLOCKS = real_shapes.GEMMA3_27B | {"num_hidden_layers": 6, "vocab_size": 4096}
+RECOMPUTING = {"dtensor_cfg": {"activation_checkpointing": True}}
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    plan_offline_with_cached_shapes(monkeypatch)
+
+
+def chooser_of(pattern, *overrides):
+    return make_chooser(load_config(recipe(pattern), [H100, *overrides]))
+
+
+def random_layouts(model, count):
+    """Yield layouts with their ranks. Three ranks divide few shapes, so FSDP must pad for them."""
+    draw = random.Random(0)
+    while count:
+        sizes = {key: draw.choice((1, 2, 2, 4)) for key in CHOSEN if key.endswith("size")}
+        if not model.dimensions.splittable:
+            sizes = {"dp_replicate_size": sizes["dp_replicate_size"]}
+        layout, ranks = Layout(**sizes, max_length=64), draw.choice((8, 24, 64))
+        if not any(clashes(layout, ranks, model.dimensions)):
+            count -= 1
+            yield layout, ranks
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("family", "extra"),
+    [
+        *((family, None) for family in tiny.FAMILIES),
+        ("llama", "lora"),
+        ("nemotron_h", "lora"),
+        ("gemma3", "frozen"),
+        ("qwen3_5_moe", "trained"),
+    ],
+)
+def test_arithmetic_gives_the_counts_of_the_real_parallelizer(tmp_path, family, extra, count):
+    has_tower = extra in ("frozen", "trained")
+    tiny.model_config(family, images=has_tower).save_pretrained(tmp_path)
+    model = ModelConfig.read(tmp_path, {}).with_tower(extra != "trained", has_tower)
+    model = model.with_lora(LoraConfig(enabled=extra == "lora"), seed=0)
+    sizes = ModelSizes(model, 64)
+    for layout, ranks in random_layouts(model, count):
+        assert sizes.counts(layout, ranks) == count_rank_parameters(model, layout, ranks), layout
+
+
+@pytest.mark.slow
+def test_the_fastest_layout_for_235b_has_the_plan_that_a_run_would_make():
+    name = "pretrain-qwen3-235b*gb200"
+    overrides = ("policy.fp8_cfg.recipe=blockwise", "cluster={num_nodes: 16, gpus_per_node: 8}")
+    (best,) = chooser_of(name, *overrides).fastest(1)
+    real = plan_of(name, *overrides, *(f"{key}={size}" for key, size in best.change.items()))
+    assert real.parameter_counts == best.plan.parameter_counts
+    assert real.phases == best.plan.phases and not real.problems
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gib"), [(2, 20), pytest.param(8, 14, marks=pytest.mark.slow)], ids=str
+)
+def test_the_search_finds_what_trying_every_layout_finds(gpus, gib):
+    cluster = f"cluster={{gpus_per_node: {gpus}, gpu_type: {gib}GiB}}"
+    chooser = chooser_of(GEMMA, cluster, "policy.max_total_sequence_length=8192")
+    choices = [
+        chooser.choice({f"{AXES}.{key}": getattr(layout, key) for key in CHOSEN})
+        for layout in candidates(chooser.config, chooser.model.dimensions)
+    ]
+    assert None in choices, "memory must rule some out"
+    times = sorted(choice.time.total for choice in choices if choice)
+    assert [choice.time.total for choice in chooser.fastest(5)] == times[:5]
+
+
+def test_the_printed_overrides_mend_a_layout_that_the_model_cannot_have(capsys):
+    words = ["plan", "--config", str(recipe(GEMMA)), H100, f"{AXES}.tensor_parallel_size=8"]
+    assert main([*words, "--choose"]) == 0
+    out = capsys.readouterr().out
+    assert "Assumed, not measured: 360 GB/s within 8 GPU(s), 40 GB/s over the network" in out
+    seconds = [float(row.split()[-3]) for row in re.findall(r"^ *\d .*%$", out, re.MULTILINE)]
+    assert len(seconds) == 5 and seconds == sorted(seconds) and "yours" not in out
+    assert main([*words, *out.splitlines()[-1].split()]) == 0
+    assert out.startswith(capsys.readouterr().out.removesuffix("It fits on H100.\n"))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        pytest.param(f"{BUDGET}=1000000", f"\n  {BUDGET}=auto", marks=pytest.mark.slow),
+        ("policy.max_total_sequence_length=40000", "beyond the model's 8192 positions"),
+    ],
+)
+def test_what_no_layout_can_mend_is_named(capsys, override, message):
+    words = ["plan", "--choose", "--config", str(recipe("grpo-smollm2*")), "cluster.gpu_type=24GiB"]
+    assert main([*words, "cluster.host_memory_gib=16", override]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_same_transfers_take_longer_between_nodes():
+    def transfers(gpus_per_node, **axes):
+        cluster = f"cluster={{num_nodes: {4 // gpus_per_node}, gpus_per_node: {gpus_per_node}}}"
+        chooser = chooser_of(GEMMA, cluster)
+        layout = replace(chooser.config.policy.layout, **axes)
+        return chooser.timer(chooser.config).update(layout, 16384).transfers
+
+    # FSDP sends 3/4 of 1B weights twice in bfloat16 and once in float32, for 4 micro-batches. They
+    # take less time than the computation, so that only a fifth counts.
+    assert transfers(4) == pytest.approx(4 * 0.75 * 8e9 / 360e9 / 5, rel=0.01)
+    assert transfers(1, context_parallel_size=4) > 5 * transfers(4, context_parallel_size=4)
+
+
+@pytest.mark.slow
+def test_the_dispatcher_is_kept_and_its_own_traffic_is_counted():
+    """Under EP 2, 4 of a token's 8 copies leave in each of 2 passes, or if fused, one in 3."""
+    seconds = {}
+    for dispatcher in ("all_to_all", "fused"):
+        chooser = chooser_of("sft-qwen3.5*", f"policy.backend.dispatcher={dispatcher}")
+        layout = Layout(expert_parallel_size=2, dispatcher=dispatcher)
+        seconds[dispatcher] = chooser.timer(chooser.config)._expert_transfers(layout)
+        assert chooser.fastest(1)[0].plan.config.policy.layout.dispatcher == dispatcher
+    assert seconds["fused"] / seconds["all_to_all"] == pytest.approx(3 / (2 * 4), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("shape", "length", "settings", "seconds"),
+    [
+        (real_shapes.GEMMA3_1B, 16384, {}, 16384 / 64_630),
+        (real_shapes.QWEN3_5_SLICE, 16384, {}, 16384 / 80_200),
+        (real_shapes.NEMOTRON_SLICE, 4096, {}, 4096 / 71_200),
+        (real_shapes.NEMOTRON_SLICE, 225_280, RECOMPUTING, 225_280 / 25_880),
+        (SIX_GEMMA_BLOCKS, 4096, {"samples": 4}, 0.432),
+        (SIX_GEMMA_BLOCKS, 4096, {"samples": 4, "fp8_cfg": {"enabled": True}}, 0.294),
+        (real_shapes.SMALL_MOE | {"num_hidden_layers": 24}, 512, {"samples": 2}, 0.087),
+    ],
+)
+def test_predictions_stay_near_the_passes_that_they_were_fitted_to(
+    shape, length, settings, seconds
+):
+    assert predicted(shape, length, "H200", **settings) == pytest.approx(seconds, rel=0.1)
