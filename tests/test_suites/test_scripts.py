@@ -148,7 +148,7 @@ def test_a_rehearsal_has_the_recipes_axes_at_size_two(name, tmp_path):
         stage = len(config.policy_devices) // layout.pipeline_parallel_size
         shards = stage // layout.dp_replicate_size
         axes = [shards // layout.tensor_parallel_size, engine.tensor_parallel_size]
-        not_axes = ("precision", "max_length")
+        not_axes = ("precision", "max_length", "dispatcher", "dispatcher_num_sms")
         return axes + [size for key, size in vars(layout).items() if key not in not_axes]
 
     full = load_config(RECIPES[name])
