@@ -16,6 +16,8 @@ BATCH = random_batch(5, 4, longest=60)
 HSDP = axes(replicas=2, tp=2, ep=2, cpu_offload=True)
 FSDP_AND_CP = axes(cp=2, ep=4)
 STAGES = axes(pp=2, cp=2, ep=2, activation_checkpointing=True)
+FUSED = axes(tp=2, sp=True, ep=4, dispatcher="fused")
+FUSED_STAGES = STAGES | {"dispatcher": "fused"}
 
 
 def _gradients(folder, *all_settings):
@@ -42,6 +44,8 @@ def relative_error(actual, expected):
 def test_no_layout_changes_a_gradient_in_float32(tmp_path, family):
     folder = save_model(tmp_path, family)
     every_layout = EVERYTHING, HSDP, FSDP_AND_CP, STAGES
+    if family in tiny.WITH_EXPERTS:
+        every_layout += FUSED, FUSED_STAGES
     layouts = [under(layout, family, precision="float32") for layout in every_layout]
     expected = hf_gradients(folder, BATCH)[1]
     for of_rank in on_ranks(4, _gradients, folder, *layouts):
@@ -56,6 +60,14 @@ def test_no_layout_changes_a_gradient_in_float32(tmp_path, family):
 def test_the_fast_kernels_stay_near_under_every_axis(tmp_path, family, backend):
     folder = save_model(tmp_path, family)
     (gradients,) = on_ranks(4, _gradients, folder, under(EVERYTHING, family, backend=backend))[0]
+    assert_near(gradients, hf_gradients(folder, BATCH)[1], 0.05)
+
+
+@pytest.mark.parametrize(("family", "gdn"), [("qwen3_5_moe", "cudnn"), ("nemotron_h", "auto")])
+def test_they_stay_near_with_stages_the_fused_dispatcher_and_cudnn(tmp_path, family, gdn):
+    folder = save_model(tmp_path, family)
+    settings = under(FUSED_STAGES, family, backend={"gdn": gdn})
+    (gradients,) = on_ranks(4, _gradients, folder, settings)[0]
     assert_near(gradients, hf_gradients(folder, BATCH)[1], 0.05)
 
 
