@@ -1,7 +1,7 @@
 """This module applies FSDP2 and HSDP, and sums the gradients of weights that TP replicates."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -87,14 +87,31 @@ def prefetch_next_block(blocks: Sequence[nn.Module]) -> None:
     """Make each block's forward pass begin the all-gathers of every unit in the next block.
 
     By default, FSDP overlaps an all-gather with earlier work only if the host runs ahead of the
-    GPU. Under EP it cannot, since each block waits for its token counts. The backward pass always
-    prefetches.
+    GPU. Under EP it cannot, since each block waits for its token counts.
     """
     for block, following in pairwise(blocks):
         assert isinstance(block, FSDPModule)
         block.set_modules_to_forward_prefetch(
             [unit for unit in following.modules() if isinstance(unit, FSDPModule)]
         )
+
+
+def prefetch_in_backward(blocks: Sequence[nn.Module]) -> None:
+    """Make the backward pass of each unit in `blocks` begin the all-gather of the unit before it.
+
+    By default FSDP does the same, but from a record of the forward passes that it clears after each
+    backward pass. In a pipeline, that record often lacks the part whose backward pass comes next.
+    """
+    units = [unit for block in blocks for unit in _units_innermost_first(block)]
+    for earlier, unit in pairwise(units):
+        unit.set_modules_to_backward_prefetch([earlier])
+
+
+def _units_innermost_first(module: nn.Module) -> Iterator[FSDPModule]:
+    for child in module.children():
+        yield from _units_innermost_first(child)
+    if isinstance(module, FSDPModule):
+        yield module
 
 
 def fsdp_params(unit: nn.Module) -> list[Any]:

@@ -15,6 +15,7 @@ from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.float32_gather import gather_in_float32
 from nemo_rl.parallel.fsdp import (
     allow_view_outputs,
+    prefetch_in_backward,
     prefetch_next_block,
     reshard,
     reshard_around_passes,
@@ -132,10 +133,13 @@ def parallelize(
         gather_in_float32(unit, uncast, getattr(torch, layout.precision))
     allow_view_outputs([*experts, *sequence_sharded, *model.tower_units])
     reshard_around_passes(model)
-    if experts:
-        blocks = iter(model.blocks)
-        for part in model.parts:
-            prefetch_next_block([next(blocks) for _ in part.blocks])
+    blocks = iter(model.blocks)
+    for part in model.parts:
+        of_part = [next(blocks) for _ in part.blocks]
+        if experts:
+            prefetch_next_block(of_part)
+        if mesh.pp.size > 1:
+            prefetch_in_backward(of_part)
 
     _allocate(model, layout, device)
     if stays_gathered(layout, mesh.stage.size):
