@@ -20,6 +20,9 @@ from nemo_rl.parallel.schedule import Message, Pass, schedule
 from nemo_rl.parallel.shards import local
 from nemo_rl.parallel.stages import Part
 
+PartOutput = tuple[Tensor | None, Tensor | None]
+"""A part's forward pass gives the hidden states for the next part, and its own loss."""
+
 
 class Passes(Protocol):
     """This is what the pipeline needs to know of the micro-batches."""
@@ -29,10 +32,8 @@ class Passes(Protocol):
     def empty_hidden(self, micro_batch: int) -> Tensor:
         """Return a new tensor like this rank's hidden states between two blocks."""
 
-    def forward(
-        self, micro_batch: int, part: Part, hidden: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Run one part, and return the hidden states for the next and the part's own loss.
+    def forward(self, micro_batch: int, part: Part, hidden: Tensor | None) -> PartOutput:
+        """Run one part on one micro-batch.
 
         The first part gets no `hidden`, and the last returns none. A part may have no loss.
         """

@@ -2,11 +2,9 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
-from itertools import chain
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -33,13 +31,10 @@ from nemo_rl.parallel.stages import Part
 from nemo_rl.policy.backends import prepare
 from nemo_rl.policy.non_finite import NonFiniteWatch
 from nemo_rl.policy.optimizer import Schedule, build_optimizer
-from nemo_rl.policy.passes import PackedPasses, RunPart
+from nemo_rl.policy.passes import LossSums, PackedPasses, Predicting, RunPart, warm_up_part
 from nemo_rl.sampling import Sampling
 
 MAX_NON_FINITE_UPDATES = 3
-
-_Ends = tuple[Tensor | None, Tensor | None]
-"""A part's pass ends in the hidden states for the next part, and in its own loss."""
 
 log = logging.getLogger(__name__)
 
@@ -223,15 +218,20 @@ class ModelRunner:
         routers. The result also has the keys `total`, `weight` and `flops`.
         """
         self._watch.clear()
-        sums: dict[str, Tensor] = defaultdict(
-            lambda: torch.zeros((), dtype=torch.float64, device=self.device)
+        sums = LossSums(
+            self.model,
+            self.forward,
+            sampling,
+            loss_fn,
+            self.config.router_aux_loss_coef,
+            self._expert_load,
+            self.device,
         )
         with summing_tied_gradients(self.model):
             for batches, with_backward in ((forward_only, False), (micro_batches, True)):
                 with torch.set_grad_enabled(with_backward):
-                    run_part = partial(self._forward_with_loss, batches, sampling, loss_fn, sums)
-                    self._run(batches, run_part, with_backward)
-        return self._summed_over_ranks(sums) | self._expert_load.take()
+                    self._run(batches, partial(sums.run_part, batches), with_backward)
+        return sums.over_all_ranks() | self._expert_load.take()
 
     def apply_gradients(self, weight: float) -> float:
         """Divide the gradient by `weight`, clip it, and step the optimizer.
@@ -272,11 +272,7 @@ class ModelRunner:
         ids = torch.arange(length) % self.model.config.vocab_size
         samples = [ids.roll(shift) for shift in range(max(1, tokens // length))]
         row = self.model.pack(samples, [torch.arange(length) > 0] * len(samples))
-
-        def run_part(index: int, row: PackedRow, part: Part, hidden: Tensor | None) -> _Ends:
-            predictions, _, hidden = self.forward(row, Sampling(), part, hidden)
-            return hidden, predictions[0].sum() if part.is_last else None
-
+        run_part = partial(warm_up_part, self.forward)
         run_pipeline(self.model, PackedPasses(self.model, 1, lambda _: row, run_part), True)
         self.model.zero_grad()
         self._watch.clear()
@@ -347,60 +343,9 @@ class ModelRunner:
     def _detached_predictions(
         self, batches: Sequence[Batch], sampling: Sampling
     ) -> list[Predictions]:
-        """Run the forward passes. What each saved for a backward pass is freed as it ends."""
-        detached = []
-
-        def run_part(index: int, row: PackedRow, part: Part, hidden: Tensor | None) -> _Ends:
-            predictions, _, hidden = self.forward(row, sampling, part, hidden)
-            if part.is_last:
-                detached.append(predictions._make(tensor.detach() for tensor in predictions))
-            return hidden, None
-
-        self._run(batches, run_part, with_backward=False)
-        return detached
-
-    def _forward_with_loss(
-        self,
-        batches: Sequence[Batch],
-        sampling: Sampling,
-        loss_fn: LossFunction,
-        sums: dict[str, Tensor],
-        index: int,
-        row: PackedRow,
-        part: Part,
-        hidden: Tensor | None,
-    ) -> _Ends:
-        """Run one part on one micro-batch, add to `sums`, and return the part's output and loss."""
-        batch = batches[index]
-        with self._expert_load.counting(row, batch.lengths):
-            predictions, aux_loss, hidden = self.forward(row, sampling, part, hidden)
-        terms: dict[str, Tensor] = {}
-        objectives = []
-        if part.is_last:
-            with record_function("loss"):
-                loss = loss_fn(predictions, batch.to(self.device))
-            terms = loss.sums | {"total": loss.total, "weight": loss.weight}
-            objectives.append(loss.total)
-            sums["flops"] += self.model.costs.training_flops(row, torch.is_grad_enabled())
-        if aux_loss is not None:
-            terms["router_aux_loss"] = aux_loss
-            objectives.append(self.config.router_aux_loss_coef * aux_loss)
-        for name, value in terms.items():
-            sums[name] += value.detach()
-        return hidden, reduce(torch.add, objectives) if objectives else None
-
-    def _summed_over_ranks(self, sums: dict[str, Tensor]) -> dict[str, float]:
-        """Add up the sums of all ranks. Pipeline stages differ in which they have."""
-        mesh = self.model.mesh
-        of_stage = {}
-        if sums:
-            totals = torch.stack(list(sums.values()))
-            if mesh.cp_tp.rank > 0:
-                totals.zero_()  # All ranks that work on a row have the same sums, so one counts.
-            dist.all_reduce(totals, group=mesh.stage.group)
-            of_stage = dict(zip(sums, totals.tolist(), strict=True))
-        by_stage = mesh.pp.gather_objects(of_stage)
-        return {name: sum(it.get(name, 0.0) for it in by_stage) for name in chain(*by_stage)}
+        predicting = Predicting(self.forward, sampling)
+        self._run(batches, predicting.run_part, with_backward=False)
+        return predicting.predictions
 
 
 class WithoutAdapters:
