@@ -29,7 +29,8 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
 from nemo_rl.generation.engine import Response
 from nemo_rl.generation.generator import RoutedRequest
-from nemo_rl.rollouts.collector import Collector, RolloutRequest
+from nemo_rl.rollouts.collector import Collector
+from nemo_rl.rollouts.request import RolloutRequest
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 

@@ -12,8 +12,9 @@ from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.types import Score
 from nemo_rl.generation.engine import Response
-from nemo_rl.rollouts.collector import Collector, RolloutRequest
+from nemo_rl.rollouts.collector import Collector
 from nemo_rl.rollouts.episode import ChatCodec, Episode, EpisodeSettings
+from nemo_rl.rollouts.request import RolloutRequest
 from nemo_rl.rollouts.types import Rollout, to_batch
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer

@@ -23,7 +23,8 @@ from nemo_rl.generation.engine import Engine, EngineSpec
 from nemo_rl.generation.settings import training_sampling
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.rollouts.collector import PROBING, Collector, RolloutRequest
+from nemo_rl.rollouts.collector import PROBING, Collector
+from nemo_rl.rollouts.request import RolloutRequest
 from nemo_rl.rollouts.types import Rollout, to_batch
 from nemo_rl.rollouts.weight_sync import IncompleteSync, WeightSync
 from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts

@@ -11,8 +11,9 @@ from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import top_k_limit, training_sampling, validation_sampling
-from nemo_rl.rollouts.collector import Collector, RolloutRequest
+from nemo_rl.rollouts.collector import Collector
 from nemo_rl.rollouts.records import sample_records
+from nemo_rl.rollouts.request import RolloutRequest
 from nemo_rl.rollouts.types import Rollout
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer

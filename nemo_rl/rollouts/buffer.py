@@ -21,8 +21,9 @@ from nemo_rl.data.sources.sampler import RowSampler
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.settings import training_sampling
 from nemo_rl.losses.advantages import are_equal
-from nemo_rl.rollouts.collector import TRAINING, Collector, PendingRollouts, RolloutRequest
+from nemo_rl.rollouts.collector import TRAINING, Collector
 from nemo_rl.rollouts.metrics import environment_metrics, mean_reward, rollout_metrics
+from nemo_rl.rollouts.request import PendingRollouts, RolloutRequest
 from nemo_rl.rollouts.reward_shaping import scaled_rewards, shaped_rewards
 from nemo_rl.rollouts.types import Rollout, report_errors
 from nemo_rl.tracking.timer import Timer

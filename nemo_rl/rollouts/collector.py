@@ -6,79 +6,34 @@ The coroutines run on the cluster's event loop, so they can go on while the poli
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Awaitable, Coroutine, Sequence
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from nemo_rl.cluster.actors import coroutine_result
 from nemo_rl.config.grpo_run import GRPORun
-from nemo_rl.data.chat.contexts import shared_length
 from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
-from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.group import Environments
-from nemo_rl.environments.types import Message, Reply, Score
+from nemo_rl.environments.types import Score
 from nemo_rl.generation.engine import Request, Response
 from nemo_rl.generation.generator import Generator, RoutedRequest
-from nemo_rl.rollouts.conversation import Ending
-from nemo_rl.rollouts.drivers import Drivers
-from nemo_rl.rollouts.episode import ChatCodec, Episode, EpisodeSettings
+from nemo_rl.rollouts.episode import ChatCodec, parses_replies
+from nemo_rl.rollouts.episode_groups import EpisodeGroups
+from nemo_rl.rollouts.group_scorer import GroupScorer
+from nemo_rl.rollouts.request import (
+    EXPOSED,
+    PendingRollouts,
+    RolloutRequest,
+    reply_limit,
+    seed_from,
+)
 from nemo_rl.rollouts.tracebacks import TracebackLog
-from nemo_rl.rollouts.types import Branch, Rollout, Turn, branches_of, chain_to
-from nemo_rl.sampling import Sampling
+from nemo_rl.rollouts.types import Rollout, Turn
 from nemo_rl.tracking.timer import Timer
 
 # Each use of sampling puts one of these into its seed, so that their random streams differ.
 TRAINING, VALIDATION, PROBING = range(3)
-
-_EXPOSED = "exposed_generation"
-
-
-@dataclass(frozen=True)
-class RolloutRequest:
-    """This asks for one group of `samples` rollouts for each prompt."""
-
-    prompts: Sequence[Prompt]
-    samples: int
-    sampling: Sampling
-    seed: Sequence[int]
-    priority: int = 0
-    """In asynchronous training, the engines serve requests with a lower number first."""
-    unscored_tokens: int | None = None
-    """If this is set, each rollout is a single reply of up to so many tokens, and is not scored."""
-    prompt_seeds: Sequence[int] = ()
-    """If these are given, each prompt has a random stream of its own, from `seed` and its number.
-
-    Its samples then do not depend on which other prompts are sampled with it.
-    """
-    on_group: Callable[[int, list[Rollout]], None] | None = None
-    """This gets each prompt's index and rollouts as soon as they end, on the loop's thread."""
-
-
-@dataclass
-class PendingRollouts:
-    """This stands for the rollouts of one request, which may still be running."""
-
-    request: RolloutRequest
-    version: int
-    """This is the version of the policy's weights when the rollouts began."""
-    future: Future[list[Rollout]] = field(init=False)
-    began: float = field(default_factory=time.perf_counter)
-    last_reply: float = field(default_factory=time.perf_counter)
-    last_score: float = field(default_factory=time.perf_counter)
-
-    def wait(self, timer: Timer) -> list[Rollout]:
-        """Wait for all the rollouts, add their times to `timer`, and return them group by group."""
-        asked = time.perf_counter()
-        rollouts = coroutine_result(self.future)
-        timer.seconds["generation"] += self.last_reply - self.began
-        timer.seconds[_EXPOSED] += max(self.last_reply - asked, 0)
-        timer.seconds["reward_calculation"] += self.last_score - self.last_reply
-        return rollouts
 
 
 class Collector:
@@ -91,9 +46,13 @@ class Collector:
         self.token_texts = TokenTexts(chat.tokenizer)
         self.environments = environments
         self._config = config
-        self._codec = ChatCodec(chat, generator.spec.stop_token_ids)
-        self._tracebacks = TracebackLog()
-        self._drivers = Drivers(environments, self._tracebacks)
+        parses = any(map(parses_replies, config.env.own.values()))
+        codec, tracebacks = ChatCodec(chat, generator.spec.stop_token_ids, parses), TracebackLog()
+        self._decoder = codec.decoder
+        self._scorer = GroupScorer(environments, codec.decoder, tracebacks)
+        self._episodes = EpisodeGroups(
+            generator, environments, codec, self._scorer, tracebacks, config
+        )
         self._started: list[PendingRollouts] = []
 
     def start(self, request: RolloutRequest) -> PendingRollouts:
@@ -109,7 +68,7 @@ class Collector:
 
     def finish_older_than(self, version: int, timer: Timer) -> None:
         """Block until every rollout that began on earlier weights than `version` has ended."""
-        with timer(_EXPOSED):
+        with timer(EXPOSED):
             for pending in self._started:
                 if pending.version != version:
                     coroutine_result(pending.future)
@@ -124,7 +83,7 @@ class Collector:
         return [
             self._score_single_turns(pending, group, coming[group])
             if group in coming
-            else self._score_episodes(pending, group)
+            else self._episodes.run(pending, group)
             for group in groups
         ]
 
@@ -141,11 +100,10 @@ class Collector:
         """Build the request for all the replies to one prompt."""
         prompt, policy = request.prompts[group], self._config.policy
         room = policy.max_total_sequence_length - len(prompt.tokens)
-        limit = min(room, policy.generation.max_new_tokens or room, request.unscored_tokens or room)
+        limit = reply_limit(room, policy.generation.max_new_tokens, request.unscored_tokens)
         seed = None
         if request.prompt_seeds:
-            entropy = (*request.seed, request.prompt_seeds[group], 0, len(prompt.tokens))
-            seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
+            seed = seed_from(*request.seed, request.prompt_seeds[group], 0, len(prompt.tokens))
         sampling, priority = request.sampling, request.priority
         return Request(
             prompt.tokens, request.samples, limit, sampling, priority, prompt.images, seed
@@ -158,7 +116,7 @@ class Collector:
 
         If the request has `unscored_tokens`, no environment is called, and every reply gets 0.
         """
-        prompt, decoder = pending.request.prompts[group], self._codec.decoder
+        prompt, decoder = pending.request.prompts[group], self._decoder
         responses = await coming
         pending.last_reply = time.perf_counter()
         texts = decoder.decode(prompt.tokens.tolist(), [it.tokens.tolist() for it in responses])
@@ -171,107 +129,11 @@ class Collector:
             pending.last_score = time.perf_counter()
             return rollouts
         replies = [
-            self._as_reply(rollout, text, [{"role": "assistant", "content": text}])
+            self._scorer.as_reply(rollout, text, [{"role": "assistant", "content": text}])
             for rollout, text in zip(rollouts, texts, strict=True)
         ]
-        scores = await self._scores(pending, prompt, replies)
+        scores = await self._scorer.scores(pending, prompt, replies)
         return [replace(it, score=score) for it, score in zip(rollouts, scores, strict=True)]
-
-    async def _score_episodes(self, pending: PendingRollouts, group: int) -> list[Rollout]:
-        """Run a group's episodes, and then add what any `rewards` give them.
-
-        No episode waits for the rest of its group until it has ended.
-        """
-        prompt = pending.request.prompts[group]
-        starts = [
-            partial(self._episode, pending, group, it) for it in range(pending.request.samples)
-        ]
-        ended = await asyncio.gather(*(self._drivers.run(prompt, start) for start in starts))
-        pending.last_score = time.perf_counter()
-        rollouts = [self._rollout_of(episode, ending, pending.version) for episode, ending in ended]
-        answered = [index for index, rollout in enumerate(rollouts) if rollout.turns]
-        if not (answered and self.environments.has_rewards(prompt)):
-            return rollouts
-        opening = ended[0][0].opening
-        replies = []
-        for index in answered:
-            messages, completion = ended[index][0].last_exchange
-            said = [*messages[len(opening) :], completion.message]
-            replies.append(self._as_reply(rollouts[index], completion.text, said))
-        earned = [rollouts[index].score for index in answered]
-        gives_reward = self._config.env.own[prompt.env_name].gives_reward
-        scores = await self._scores(
-            pending, replace(prompt, messages=opening), replies, earned if gives_reward else None
-        )
-        for index, score in zip(answered, scores, strict=True):
-            if gives_reward or not rollouts[index].score.error:
-                rollouts[index] = replace(rollouts[index], score=score)
-        return rollouts
-
-    def _episode(self, pending: PendingRollouts, group: int, sample: int) -> Episode:
-        """Return a new episode. All requests of a group go to the same engine."""
-        request, config = pending.request, self._config
-        prompt = request.prompts[group]
-        own = config.env.own[prompt.env_name]
-        settings = EpisodeSettings(
-            own,
-            request.sampling,
-            (*request.seed, request.prompt_seeds[group] if request.prompt_seeds else group, sample),
-            own.turn_limit(config.grpo.max_rollout_turns),
-            config.policy.max_total_sequence_length,
-            config.policy.generation.max_new_tokens,
-            request.priority,
-        )
-
-        async def generate(asked: Request) -> Response:
-            (response,) = await self.generator.generate(RoutedRequest(group, asked))
-            pending.last_reply = time.perf_counter()
-            return response
-
-        return Episode(prompt, settings, self._codec, generate)
-
-    def _rollout_of(self, episode: Episode, ending: Ending, version: int) -> Rollout:
-        branches = branches_of(episode.turns)
-        texts = []
-        for branch in branches:
-            context, *rest = branch.parts[2 * branch.inherited :]
-            texts += self._codec.decoder.decode(context.tolist(), [np.concatenate(rest).tolist()])
-        truncated = ending.lacks_room or any(turn.reply.truncated for turn in episode.turns)
-        counts = {**episode.counts, "extra_branches": len(branches[1:])}
-        text = "\n\n".join(texts)
-        return Rollout(
-            episode.prompt, episode.turns, text, ending.score, truncated, version, counts
-        )
-
-    async def _scores(
-        self,
-        pending: PendingRollouts,
-        prompt: Prompt,
-        replies: Sequence[Reply],
-        earned: Sequence[Score] | None = None,
-    ) -> list[Score]:
-        scores = await self.environments.score(prompt, replies, earned)
-        pending.last_score = time.perf_counter()
-        for score in scores:
-            self._tracebacks.show_if_new(score.traceback, prompt)
-        return scores
-
-    def _as_reply(self, rollout: Rollout, text: str, messages: Sequence[Message]) -> Reply:
-        """Return what a reward sees of a rollout, whose last reply is `text`."""
-        turns = rollout.turns
-        token_ids = completion_ids = turns[-1].reply.tokens.tolist()
-        if len(turns) > 1:
-            tokens = np.concatenate(Branch(chain_to(len(turns) - 1, turns), 0).parts)
-            completion_ids = tokens[shared_length(tokens, turns[0].observed) :].tolist()
-        reads_raw_text = self.environments.reads_raw_text(rollout.prompt)
-        return Reply(
-            text=text,
-            raw_text=self._codec.decoder.with_special_tokens(token_ids) if reads_raw_text else "",
-            token_ids=token_ids,
-            truncated=rollout.truncated,
-            messages=messages,
-            completion_ids=completion_ids,
-        )
 
 
 async def _joined(

@@ -26,6 +26,7 @@ from nemo_rl.data.chat.tools import function_of
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Request, Response
+from nemo_rl.rollouts.request import reply_limit, seed_from
 from nemo_rl.rollouts.types import Turn
 from nemo_rl.sampling import Sampling
 
@@ -69,13 +70,23 @@ class Completion:
     """If the reply has a tool call that cannot be read, this tells the model why."""
 
 
-class ChatCodec:
-    """This holds what the episodes of a run share for going between messages and tokens."""
+def parses_replies(environment: OwnEnvConfig) -> bool:
+    """Say whether the environment's replies are split into reasoning, content and tool calls."""
+    return environment.kind not in (None, "class")
 
-    def __init__(self, chat: ChatTokenizer, end_tokens: Collection[int]) -> None:
+
+class ChatCodec:
+    """This holds what the episodes of a run share for going between messages and tokens.
+
+    It has a parser only if it `parses`, as it must if any environment `parses_replies`.
+    """
+
+    def __init__(
+        self, chat: ChatTokenizer, end_tokens: Collection[int], parses: bool = True
+    ) -> None:
         self.encoder = ContextEncoder(chat, end_tokens)
         self.decoder = ReplyDecoder(chat)
-        self.parser = ReplyParser(chat)
+        self.parser = ReplyParser(chat) if parses else None
 
 
 @dataclass(frozen=True)
@@ -164,6 +175,7 @@ class Episode:
         self.counts: Counter[str] = Counter()
         """A step adds these up over its episodes, and logs each as `train/KEY`."""
         self._codec = codec
+        self._parser = codec.parser if parses_replies(settings.environment) else None
         self._generate = generate
         self._answered: list[_Answered] = []
         self._calls: list[asyncio.Task[Completion]] = []
@@ -205,15 +217,14 @@ class Episode:
         room = settings.max_length - len(context.tokens)
         if room < 1:
             raise ContextFull(len(context.tokens), settings.max_length)
-        seeds = np.random.SeedSequence((*settings.seed, len(self._calls)))
         request = Request(
             context.tokens,
             samples=1,
-            max_new_tokens=min(room, settings.max_new_tokens or room, max_tokens or room),
+            max_new_tokens=reply_limit(room, settings.max_new_tokens, max_tokens),
             sampling=settings.sampling,
             priority=settings.priority,
             images=context.images,
-            seed=int(seeds.generate_state(1, np.uint64)[0]),
+            seed=seed_from(*settings.seed, len(self._calls)),
             stop=tuple(stop),
         )
         self._calls.append(asyncio.create_task(self._sample(context, request)))
@@ -250,12 +261,8 @@ class Episode:
 
     def _check_tools(self, messages: Messages, variables: dict[str, Any]) -> None:
         uses_tools = variables.get("tools") or any("tool_calls" in message for message in messages)
-        if uses_tools and self._parses and (reason := self._codec.parser.why_no_tools):
+        if uses_tools and self._parser and (reason := self._parser.why_no_tools):
             raise UserError(reason)
-
-    @property
-    def _parses(self) -> bool:
-        return self.settings.environment.kind != "class"
 
     def _replies_among(
         self, messages: Messages, gists: list[_Gist], variables: dict[str, Any]
@@ -302,8 +309,8 @@ class Episode:
         if self._prefill and context.tokens is self.prompt.tokens:
             content = self._prefill + text.removeprefix(opening_tag)
         message, malformed = {"role": "assistant", "content": content}, None
-        if self._parses:
-            message, malformed = self._parsed(context, request, response)
+        if self._parser:
+            message, malformed = self._parsed(self._parser, context, request, response)
         reason: Literal["stop", "length", "tool_calls"] = "length" if response.truncated else "stop"
         if "tool_calls" in message and not response.truncated:
             reason = "tool_calls"
@@ -314,11 +321,11 @@ class Episode:
         return completion
 
     def _parsed(
-        self, context: _Context, request: Request, response: Response
+        self, parser: ReplyParser, context: _Context, request: Request, response: Response
     ) -> tuple[Message, str | None]:
         """Return the reply as a message, and what is wrong with its tool calls if anything is."""
         tools = context.variables.get("tools")
-        parsed = self._codec.parser.parse(
+        parsed = parser.parse(
             context.observed.tolist(), response.tokens.tolist(), tools, request.stop
         )
         message: Message = {"role": "assistant", "content": parsed.content}

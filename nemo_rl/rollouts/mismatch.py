@@ -11,7 +11,8 @@ from itertools import cycle, islice
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.losses.mismatch import mismatch_sums
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.rollouts.collector import Collector, RolloutRequest
+from nemo_rl.rollouts.collector import Collector
+from nemo_rl.rollouts.request import RolloutRequest
 from nemo_rl.rollouts.types import to_batch
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer

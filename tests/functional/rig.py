@@ -16,7 +16,7 @@ from nemo_rl.config.load import load_config
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.generation.engine import Engine
 from nemo_rl.losses.grpo import GRPOLoss
-from nemo_rl.rollouts.collector import RolloutRequest
+from nemo_rl.rollouts.request import RolloutRequest
 from nemo_rl.rollouts.types import to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs
