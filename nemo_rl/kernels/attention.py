@@ -20,9 +20,6 @@ class Segments:
     `key_lengths` count them for each segment. A segment's last keys are those of its own tokens.
     Keys of earlier tokens may come before them. For example, a segment of 2 tokens that continues a
     shared prefix of 3 has 2 queries and 5 keys. The prefix's queries belong to an earlier segment.
-
-    This is not a dataclass: torch 2.11 would look inside one, and recompile a block for each packed
-    row.
     """
 
     def __init__(

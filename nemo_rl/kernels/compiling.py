@@ -106,7 +106,7 @@ def mark_dynamic(tensors: object, dim: int) -> None:
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     inductor: Any = torch._dynamo.lookup_backend("inductor")
     # The tiling analysis is off: in torch 2.11 it fails an assertion on some of NemotronV3's
-    # backward graphs.
+    # backward graphs. torch 2.14 still has it on by default, and has not been tried with it.
     return inductor(graph, inputs, config_patches={"triton.coalesce_tiling_analysis": False})
 
 

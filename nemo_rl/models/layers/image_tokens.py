@@ -35,9 +35,6 @@ class BidirectionalSegments:
     """These let an image's token attend to that whole image and all before it in the sample.
 
     A layer's sliding window still limits how far back the token sees.
-
-    This cannot be a dataclass: torch 2.11 would look inside one, and compile a block anew for each
-    packed row.
     """
 
     def __init__(self, row: PackedRow) -> None:

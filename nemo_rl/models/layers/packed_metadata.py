@@ -9,8 +9,7 @@ class PackedMetadata:
     """This holds what a transformer block needs of its packed row, other than hidden states.
 
     Activation checkpointing keeps it with the block's other inputs, so a recomputed block sees its
-    own micro-batch even if another has run since. It is not a dataclass: torch 2.11 would look
-    inside one, and compile a block anew for each row.
+    own micro-batch even if another has run since.
     """
 
     def __init__(
