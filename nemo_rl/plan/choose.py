@@ -35,6 +35,8 @@ AXES = {
     "cpu_offload": "offload",
 }
 """These keys of `policy.dtensor_cfg` are chosen. Each has its heading in the ranking."""
+HEADROOM = 0.05
+"""A layout that leaves less of a GPU free than this ranks last, as memory is only estimated."""
 _MOST_STAGES = 16
 _VIRTUAL_STAGES = (1, 2, 4)
 
@@ -45,6 +47,10 @@ class Choice(NamedTuple):
     change: Change
     plan: Plan
     time: StepTime
+
+    @property
+    def is_tight(self) -> bool:
+        return self.plan.phases["training"].total > (1 - HEADROOM) * self.plan.gpu.bytes
 
 
 class Chooser:
@@ -82,10 +88,10 @@ class Chooser:
         return Choice(change, plan, time)
 
     def fastest(self, count: int, settings: Change | None = None) -> list[Choice]:
-        """Return up to `count` layouts that fit, fastest first. Each also has the `settings`.
+        """Return up to `count` layouts that fit, fastest first but with tight ones last.
 
-        Estimating memory is the slow part. So the layouts are tried in the order of a time that
-        they cannot beat, until none of the rest can be among the fastest.
+        Each also has the `settings`. Estimating memory is the slow part, so the layouts are tried
+        in the order of a time that they cannot beat, until none of the rest can rank.
         """
         settings = settings or {}
         config = changed(self.config, settings)
@@ -107,15 +113,16 @@ class Chooser:
         }
         best: list[Choice] = []
         for layout in sorted(bounds, key=bounds.__getitem__):
-            if len(best) == count and bounds[layout] > best[-1].time.total:
+            has_enough = len(best) == count and not best[-1].is_tight
+            if has_enough and bounds[layout] > best[-1].time.total:
                 break
             if (layout == own or choice(_leaner(layout))) and (found := choice(layout)):
                 best = sorted([*best, found], key=_order)[:count]
         return best
 
 
-def _order(choice: Choice) -> tuple[float, int]:
-    return choice.time.total, len(choice.change)
+def _order(choice: Choice) -> tuple[bool, float, int]:
+    return choice.is_tight, choice.time.total, len(choice.change)
 
 
 def _leaner(layout: Layout) -> Layout:

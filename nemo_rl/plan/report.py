@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nemo_rl.errors import UserError
-from nemo_rl.plan.choose import AXES, Change, Choice, Chooser
+from nemo_rl.plan.choose import AXES, HEADROOM, Change, Choice, Chooser
 from nemo_rl.plan.estimate import Plan
 from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.step_time import MicroBatches
@@ -62,8 +62,9 @@ def describe_ranking(chooser: Chooser, ranked: list[Choice]) -> str:
             f"Assumed, not measured: {speeds.link / 1e9:g} GB/s within {timer.linked} GPU(s), "
             f"{speeds.network / 1e9:g} GB/s over the network, and {speeds.host / 1e9:g} GB/s to "
             "the host.",
+            f"Layouts that leave less than {HEADROOM:.0%} of a GPU free rank last.",
             "",
-            f"For the fastest, add these overrides:\n  {best}" if best else "Yours is the fastest.",
+            f"For the first, add these overrides:\n  {best}" if best else "Yours is the first.",
         ]
     )
 

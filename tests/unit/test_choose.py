@@ -15,6 +15,7 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.parallel.layout import Layout, clashes
 from nemo_rl.plan.choose import AXES as CHOSEN
 from nemo_rl.plan.choose import candidates
+from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.planning import make_chooser
 from nemo_rl.plan.shapes import count_rank_parameters
 from nemo_rl.plan.sizes import ModelSizes
@@ -89,8 +90,20 @@ def test_the_search_finds_what_trying_every_layout_finds(gpus, gib):
         for layout in candidates(chooser.config, chooser.model.dimensions)
     ]
     assert None in choices, "memory must rule some out"
-    times = sorted(choice.time.total for choice in choices if choice)
-    assert [choice.time.total for choice in chooser.fastest(5)] == times[:5]
+    ranked = sorted((choice.is_tight, choice.time.total) for choice in choices if choice)
+    assert [(choice.is_tight, choice.time.total) for choice in chooser.fastest(5)] == ranked[:5]
+
+
+def test_a_layout_that_barely_fits_gives_way_to_a_slower_one():
+    one_gpu = (
+        "cluster.gpus_per_node=1",
+        "policy.generation.backend=transformers",
+        f"{BUDGET}=8192",
+    )
+    (roomy,) = chooser_of(GEMMA, *one_gpu).fastest(1)
+    gib = roomy.plan.phases["training"].total / GIB + 0.1
+    first, *_, last = chooser_of(GEMMA, *one_gpu, f"cluster.gpu_type={gib:.2f}GiB").fastest(5)
+    assert last.change == roomy.change != first.change and last.time.total < first.time.total
 
 
 def test_the_printed_overrides_mend_a_layout_that_the_model_cannot_have(capsys):
