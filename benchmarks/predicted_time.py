@@ -1,6 +1,6 @@
 """Compare the times that `nemo-rl plan --choose` predicts with passes on one GPU.
 
-uv run python -m benchmarks.predicted_time [SHAPE ...]
+uv run python -m benchmarks.predicted_time [--shapes SHAPE ...]
 
 Each pass is forward and backward over one sample, as in `benchmarks.training_pass`. One GPU has no
 transfers, so this checks only the predicted computation.
@@ -73,10 +73,11 @@ def errors_of(shape: str) -> list[float]:
 def main() -> bool:
     """Return whether every prediction is within the tolerance."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", choices=LENGTHS, help="by default, all")
+    parser.add_argument("--shapes", nargs="+", choices=LENGTHS, default=LENGTHS)
+    shapes = parser.parse_args().shapes
     errors = []
     with training_pass.group_of_one():
-        for shape in parser.parse_args().shapes or LENGTHS:
+        for shape in shapes:
             errors += errors_of(shape)
             torch.compiler.reset()
             gc.collect()

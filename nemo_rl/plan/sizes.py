@@ -135,7 +135,7 @@ class ModelSizes:
         """
         key = layout.tensor_parallel_size, layout.expert_parallel_size
         if key not in self._gathered:
-            self._gathered[key] = elements = Counter()
+            elements = self._gathered[key] = Counter[int]()
             for weight, count in self._weights.items():
                 size = self._size([weight], layout, math.lcm(*key))
                 elements[_split_over(weight, layout)] += count * size.gathered

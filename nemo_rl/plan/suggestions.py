@@ -23,6 +23,8 @@ def suggestions(plan: Plan) -> list[Change]:
     problems = [
         (len(variant.problems), change) for change in settings if (variant := chooser.plan(change))
     ]
+    if not problems:  # A user's config class may not validate what it dumps.
+        return []
     remaining, mildest = min(problems, key=lambda entry: entry[0])
     if not remaining:
         return [mildest]

@@ -24,6 +24,12 @@ from tests.plans import AXES, BUDGET, H100, plan_of, plan_offline_with_cached_sh
 GEMMA = "grpo-gemma3-1b*tp1"
 SIX_GEMMA_BLOCKS = real_shapes.GEMMA3_27B | {"num_hidden_layers": 6, "vocab_size": 4096}
 RECOMPUTING = {"dtensor_cfg": {"activation_checkpointing": True}}
+WITH_EXTRAS = [
+    ("llama", "lora"),
+    ("nemotron_h", "lora"),
+    ("gemma3", "frozen"),
+    ("qwen3_5_moe", "trained"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -48,15 +54,12 @@ def random_layouts(model, count):
             yield layout, ranks
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(8, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("family", "extra"),
+    ("family", "extra", "count"),
     [
-        *((family, None) for family in tiny.FAMILIES),
-        ("llama", "lora"),
-        ("nemotron_h", "lora"),
-        ("gemma3", "frozen"),
-        ("qwen3_5_moe", "trained"),
+        *((family, extra, 1) for family, extra in WITH_EXTRAS),
+        *(pytest.param(family, extra, 8, marks=pytest.mark.slow) for family, extra in WITH_EXTRAS),
+        *(pytest.param(family, None, 8, marks=pytest.mark.slow) for family in tiny.FAMILIES),
     ],
 )
 def test_arithmetic_gives_the_counts_of_the_real_parallelizer(tmp_path, family, extra, count):
@@ -130,6 +133,7 @@ def test_what_no_layout_can_mend_is_named(capsys, override, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_same_transfers_take_longer_between_nodes():
     def transfers(gpus_per_node, **axes):
         cluster = f"cluster={{num_nodes: {4 // gpus_per_node}, gpus_per_node: {gpus_per_node}}}"

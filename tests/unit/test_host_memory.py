@@ -51,6 +51,7 @@ def test_as_much_moves_to_the_host_as_sleeping_engines_need_to_wake(override, mo
     assert plan.host.rollouts == 8 * sum(getattr(plan.state, part) for part in moved)
 
 
+@pytest.mark.slow
 def test_a_node_holds_what_its_own_stages_hold():
     """The first and the last stage each have a copy of the embedding."""
     plan = plan_of(SMALL, "cluster.gpus_per_node=4", f"{AXES}.pipeline_parallel_size=4")

@@ -113,7 +113,9 @@ def test_the_235b_recipes_take_micro_batches_that_leave_room_for_uneven_routing(
     assert (plan.tokens, len(plan.stage_peaks)) == (16384, stages)
 
 
-@pytest.mark.parametrize(("recomputing", "fullest"), [(False, 0), (True, 1)])
+@pytest.mark.parametrize(
+    ("recomputing", "fullest"), [pytest.param(False, 0, marks=pytest.mark.slow), (True, 1)]
+)
 def test_the_fullest_stage_is_reported(command, recomputing, fullest):
     """The first stage has two micro-batches' activations, and the last has the logits."""
     axes = f"{AXES}={{pipeline_parallel_size: 2, activation_checkpointing: {recomputing}}}"
