@@ -31,13 +31,14 @@ def assert_learns(folder, agent, *overrides, most_error):
     if agent == "agents_sdk" and not find_spec("agents"):
         target = ("--python", sys.executable, "--target", "sdk", "--no-deps")
         uv("pip", "install", *target, *_SDK, cwd=folder)
+    paths = ROOT, folder / "sdk", os.environ.get("PYTHONPATH")
     run(
         *(*NEMO_RL, "grpo", "--config", "examples/agents/grpo.yaml", *overrides),
         f"env.shop.agent=examples/agents/{agent}.py:run",
         f"logger.log_dir={agent}/logs",
         "checkpointing.enabled=false",
         cwd=folder,
-        env={"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder / "sdk")])},
+        env={"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))},
     )
     rewards, turns, errors, failures = (
         [step[f"train/{name}"] for step in metrics(folder / agent).values()]
