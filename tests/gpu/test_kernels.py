@@ -100,7 +100,7 @@ def test_cudnn_builds_one_graph_for_rows_of_like_lengths():
     from cudnn.linear_attention.ops import gdn
 
     graphs = []
-    for lengths in ([500] * 4 + [100], [301, 1, 1700, 202], [400] * 4 + [611]):
+    for lengths in ([500] * 4 + [112], [301, 1, 1700, 174], [400] * 4 + [640]):
         states = torch.randn(3, sum(lengths), 2, 128, device="cuda").bfloat16()
         gates = torch.randn(2, sum(lengths), 2, device="cuda")
         slices.in_slices(partial(slices.delta_rule, library="cudnn"), lengths, 1, *states, *gates)

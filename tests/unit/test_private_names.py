@@ -30,7 +30,7 @@ PRIVATE_NAMES = {
         "_foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm _foreach_zero_"
     ),
     "torch/_C/__init__.pyi": "_accelerator_getAllocatorSettings _accelerator_setAllocatorSettings",
-    "torch/_C/_distributed_c10d.pyi": "FakeStore _get_backend _timeout",
+    "torch/_C/_distributed_c10d.pyi": "FakeStore _get_backend _timeout get_buffer",
     "torch/_dynamo/backends/registry.py": "lookup_backend",
     "torch/_dynamo/config.py": "disable",
     "torch/_dynamo/decorators.py": "maybe_mark_dynamic",
@@ -41,6 +41,7 @@ PRIVATE_NAMES = {
     "torch/_inductor/config.py": "coalesce_tiling_analysis",
     "torch/_inductor/runtime/cache_dir_utils.py": "default_cache_dir",
     "torch/distributed/_composable/checkpoint_activation.py": "checkpoint",
+    "torch/distributed/_symmetric_memory/__init__.py": "empty rendezvous",
     "torch/distributed/distributed_c10d.py": "_world pg_names",
     "torch/distributed/fsdp/_fully_shard/_fsdp_param.py": (
         "_module_info init_dtype_attrs orig_dtype padded_sharded_param_size param_dtype "

@@ -87,7 +87,7 @@ class FusedDispatcher:
         assert len(own) <= most_tokens
         padded = F.pad(own, (0, 0, 0, most_tokens - len(own)), value=padding)
         gathered = self._mesh.ep.all_gather(padded)
-        grid = gathered.unflatten(0, (-1, self._exchange.node.size, most_tokens))
+        grid = gathered.view(-1, self._exchange.node.size, most_tokens, own.shape[1])
         return grid.transpose(0, 1).flatten(1, 2)
 
     def _read_row(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -122,10 +122,9 @@ def _expert_outputs(
     experts: LocalExperts, trip: _Trip, hidden: Tensor, rows: Transfer, row_weights: Tensor
 ) -> Tensor:
     """Return the experts' output for each of the `rows` that `hidden` became, times its weight."""
-    outputs: Tensor
     if mlp := experts.as_mlp():
-        outputs = _DispatchedMlp.apply(hidden, row_weights, *mlp, trip, rows)
-        return outputs
+        weighted: Tensor = _DispatchedMlp.apply(hidden, row_weights, *mlp, trip, rows)
+        return weighted
     # Other kernels work on every row that they are given, so the host must wait for the count.
     ends = trip.route.ends.long()
     used = int(ends[-1])
