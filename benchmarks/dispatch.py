@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from fixtures.experts_layer import ExpertsLayer, Row, random_choices, random_experts
+from fixtures.experts_layer import ExpertsLayer, Row, random_choices, random_experts, use_te
 from nemo_rl import emulation
 from nemo_rl.kernels.compiling import compiled
 from nemo_rl.parallel.dispatch.route import Route
@@ -74,13 +74,16 @@ def traffic(tokens: int) -> None:
             )
 
 
-def time_one_layer(shape: Shape, layout: Layout, tokens: int, device: torch.device) -> str:
+def time_one_layer(layout: Layout, options: argparse.Namespace, device: torch.device) -> str:
+    shape, tokens = SHAPES[options.model], options.tokens
     mesh = Mesh.build(layout, "cuda", dist.group.WORLD)
     with device:
         experts = random_experts(*shape[:4])
         hidden = torch.randn(tokens, shape.width).bfloat16().requires_grad_()
         chosen = random_choices(tokens, shape.top_k, [*range(shape.experts)])
         weights = torch.rand(tokens, shape.top_k, requires_grad=True)
+    if options.te:
+        use_te(experts, options.te, options.fp8)
     layer = ExpertsLayer(experts, mesh, device, torch.bfloat16)
     experts.compute, experts.forward = compiled(experts.compute), compiled(experts.forward)
     row = Row(tokens)
@@ -128,7 +131,7 @@ def compare_times(options: argparse.Namespace) -> None:
             dispatcher=dispatcher,
             dispatcher_num_sms=options.sms,
         )
-        line = time_one_layer(SHAPES[options.model], layout, options.tokens, device)
+        line = time_one_layer(layout, options, device)
         if dist.get_rank() == 0:
             print(f"{dispatcher}: {line}", flush=True)
     dist.destroy_process_group()
@@ -140,6 +143,8 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?", choices=SHAPES, default="Qwen3.5-35B-A3B")
     parser.add_argument("--tokens", type=int, default=4096, help="on each rank")
     parser.add_argument("--sms", type=int, default=Layout.dispatcher_num_sms)
+    parser.add_argument("--te", choices=["grouped", "op fuser"], help="the experts' kernel")
+    parser.add_argument("--fp8", choices=["tensorwise", "blockwise", "mxfp8"], help="with --te")
     parser.add_argument("--checkpointed", action="store_true")
     parser.add_argument("--emulate", action="store_true", help="put all ranks on one card")
     parser.add_argument("--store", help="a file:// address at which the ranks meet")

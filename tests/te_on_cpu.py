@@ -44,8 +44,9 @@ class _Linear(nn.Linear):
 
 
 class _GroupedLinear(nn.Module):
-    def __init__(self, groups, inputs, outputs, bias, device, params_dtype=None):
+    def __init__(self, groups, inputs, outputs, bias, device, params_dtype=None, **options):
         super().__init__()
+        self.delays, self.delayed = options.get("delay_wgrad_compute"), []
         self.shapes = [(outputs, inputs)] * groups
         for group in range(groups):
             weight = nn.Parameter(torch.empty(outputs, inputs, device=device))
@@ -54,8 +55,20 @@ class _GroupedLinear(nn.Module):
     def forward(self, rows, counts):
         weights = [getattr(self, f"weight{group}") for group in range(len(counts))]
         assert [weight.shape for weight in weights] == self.shapes
-        groups = zip(rows.split([*map(int, counts)]), weights, strict=True)
-        return torch.cat([_linear("experts", *group) for group in groups])
+        sizes = [*map(int, counts)]
+        if self.delays:
+            weights = [weight.detach() for weight in weights]
+        groups = zip(rows.split(sizes), weights, strict=True)
+        output = torch.cat([_linear("experts", *group) for group in groups])
+        if self.delays and output.requires_grad:
+            inputs = rows.detach().split(sizes)
+            output.register_hook(lambda grad: self.delayed.append((inputs, grad.split(sizes))))
+        return output
+
+    def backward_dw(self):
+        calls["delayed weight gradients", None] += 1
+        for weight, rows, grad in zip(self.parameters(), *self.delayed.pop(), strict=True):
+            weight.grad = grad.T @ rows
 
 
 class _RMSNorm(nn.Module):

@@ -35,8 +35,8 @@ class BackendConfig(Section):
     """
     dispatcher: Literal["auto", "all_to_all", "fused"] = "auto"
     """Under EP, this takes tokens to their experts. `all_to_all` sends a copy for each expert.
-    `fused` sends a token once to each rank, with no wait on the host, and needs more memory. `auto`
-    is `all_to_all`.
+    `fused` sends a token once to each rank, and needs more memory. With torch's experts, its host
+    never waits. `auto` is `all_to_all`.
     """
     dispatcher_num_sms: Count = 20
     """The `fused` dispatcher moves tokens with at most this many of a GPU's SMs."""

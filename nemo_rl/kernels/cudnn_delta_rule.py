@@ -4,7 +4,6 @@ cuDNN's frontend builds and keeps a graph for each number of tokens and of docum
 of padding are added, which bring both numbers to one of a few sizes.
 """
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,14 +16,20 @@ _HEAD_DIM = 128
 _CAPABILITIES = (9, 10)  # These are Hopper and the Blackwell of data centers.
 
 
-def check_supported(device: torch.device, key_dim: int, value_dim: int) -> None:
-    """Refuse a GPU or a size of head for which cuDNN has no kernel."""
-    gpu = torch.cuda.get_device_properties(device)
-    if gpu.major not in _CAPABILITIES or {key_dim, value_dim} != {_HEAD_DIM}:
-        raise UserError(
-            f"policy.backend.gdn=cudnn needs a Hopper or Blackwell GPU and heads of {_HEAD_DIM}, "
-            f"not {gpu.name} and heads of {key_dim} x {value_dim}; set policy.backend.gdn=fla"
-        )
+def check_gpu(name: str, capability: tuple[int, int]) -> None:
+    """Refuse a GPU for which cuDNN has no kernel."""
+    if capability[0] not in _CAPABILITIES:
+        _refuse(f"a Hopper or Blackwell GPU, not {name}")
+
+
+def check_heads(key_dim: int, value_dim: int) -> None:
+    """Refuse a size of head for which cuDNN has no kernel."""
+    if {key_dim, value_dim} != {_HEAD_DIM}:
+        _refuse(f"heads of {_HEAD_DIM}, not {key_dim} x {value_dim}")
+
+
+def _refuse(need: str) -> None:
+    raise UserError(f"policy.backend.gdn=cudnn needs {need}; set policy.backend.gdn=fla")
 
 
 def padded_lengths(lengths: list[int]) -> list[int]:

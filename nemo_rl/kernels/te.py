@@ -113,34 +113,48 @@ def grouped_linear(
     return output if indices is None else output.index_select(0, indices)[:, :width]
 
 
-@graph_break
-def grouped_swiglu(
-    rows: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, recipe: str | None, interleave: int
-) -> Tensor:
-    """Return down(silu(gate(rows)) * up(rows)), through Transformer Engine's op fuser.
+class GroupedSwiglu:
+    """This computes down(silu(gate(rows)) * up(rows)) once, through Transformer Engine's op fuser.
 
-    `rows` and the result are [rows, width], sorted by expert, and `counts` [experts] gives each
-    expert's number of rows. `down` is [experts, width, inner]. `gate_up` is [experts, 2 * inner,
-    width], with the gate's half first. This function rearranges it for the kernel, so that the two
-    halves alternate in blocks of `interleave`. With a `recipe`, the matmuls are in FP8.
+    `down` is [experts, width, inner]. `gate_up` is [experts, 2 * inner, width], with the gate's
+    half first. It is rearranged for the kernel, so that the two halves alternate in blocks of
+    `interleave`. With a `recipe`, the matmuls are in FP8. With `splits_backward`, the backward pass
+    leaves out the weights, and `weight_gradients` computes their gradients afterwards.
     """
-    ops = _library().pytorch.ops
 
-    def layer(weights: Tensor) -> Any:
-        experts, outputs, inputs = weights.shape
-        op = ops.GroupedLinear(experts, inputs, outputs, bias=False, device="meta")
-        return _with_weights(op, _weights_by_name(weights))
+    def __init__(
+        self,
+        gate_up: Tensor,
+        down: Tensor,
+        recipe: str | None,
+        interleave: int,
+        splits_backward: bool = False,
+    ) -> None:
+        self.weights = gate_up, down
+        self._recipe = recipe
+        self._interleave = interleave
+        interleaved = gate_up.unflatten(1, (2, -1, interleave)).transpose(1, 2).flatten(1, 3)
+        self._layers = [_grouped_op(weights, splits_backward) for weights in (interleaved, down)]
 
-    interleaved = gate_up.unflatten(1, (2, -1, interleave)).transpose(1, 2).flatten(1, 3)
-    mlp = ops.Sequential(layer(interleaved), ops.ScaledSwiGLU(interleave), layer(down))
-    rows, counts, indices = aligned_groups(rows, counts, _FUSED_MULTIPLE)
-    with _autocast(recipe):
-        output: Tensor = mlp(rows, counts, rows.new_ones(len(rows)), counts)
-    return output.index_select(0, indices)
+    def __call__(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Map `rows` [rows, width], of which each expert in turn has its entry of `counts`."""
+        ops = _library().pytorch.ops
+        first, second = self._layers
+        mlp = ops.Sequential(first, ops.ScaledSwiGLU(self._interleave), second)
+        rows, counts, indices = aligned_groups(rows, counts, _FUSED_MULTIPLE)
+        with _autocast(self._recipe):
+            output: Tensor = mlp(rows, counts, rows.new_ones(len(rows)), counts)
+        return output.index_select(0, indices)
+
+    def weight_gradients(self) -> tuple[Tensor, Tensor]:
+        """Finish a split backward pass, and return the gradients of `weights`."""
+        interleaved, down = map(_delayed_gradient, self._layers)
+        gate_up = interleaved.unflatten(1, (-1, 2, self._interleave)).transpose(1, 2).flatten(1, 3)
+        return gate_up, down
 
 
 def fuses_grouped_swiglu() -> bool:
-    """Return whether Transformer Engine can run `grouped_swiglu` fused on this machine."""
+    """Return whether Transformer Engine can run `GroupedSwiglu` fused on this machine."""
     return bool(_library().pytorch.ops.fused.GroupedMLP_CuTeGEMMGLU.is_supported())
 
 
@@ -231,6 +245,26 @@ def _with_weights(op: Any, weights: dict[str, Tensor]) -> Any:
     """
     op._parameters.update(weights)
     return op
+
+
+def _grouped_op(weights: Tensor, delays_gradient: bool) -> Any:
+    """Return an op that multiplies by `weights` [experts, out, in], and serves only one call."""
+    experts, outputs, inputs = weights.shape
+    op = _library().pytorch.ops.GroupedLinear(
+        experts, inputs, outputs, bias=False, device="meta", delay_wgrad_compute=delays_gradient
+    )
+    named = _weights_by_name(weights)
+    if delays_gradient:  # The op writes to each weight's `grad`, so the weights must be leaves.
+        named = {name: weight.detach().requires_grad_() for name, weight in named.items()}
+    return _with_weights(op, named)
+
+
+def _delayed_gradient(op: Any) -> Tensor:
+    """Compute the gradient that the backward pass of `op` left out, and take it from the op."""
+    op.backward_dw()
+    gradient = torch.stack([weight.grad for weight in op.parameters()])
+    op.zero_grad()  # The autograd graph keeps the op until the whole micro-batch is done.
+    return gradient
 
 
 def _weights_by_name(weights: Tensor) -> dict[str, Tensor]:

@@ -21,6 +21,9 @@ from nemo_rl.parallel.layout import Layout
 # An uncompiled block keeps this many times as many activations as a compiled one, since it keeps
 # its elementwise results too, many of them in float32.
 _UNCOMPILED = 3
+# Experts that the fused dispatcher does not compute itself pad, copy and scale their rows, and so
+# hold this many times as much.
+_OTHER_EXPERT_KERNELS = 2
 
 
 class SavedActivations(NamedTuple):
@@ -40,14 +43,17 @@ class SavedActivations(NamedTuple):
     top_k: int = 0
     per_expert_row: int = 0
     """In its backward pass, the fused dispatcher holds this many for each row that could come."""
+    is_plain_mlp: bool = True
+    """It is true if the fused dispatcher has a kernel for the experts' activation."""
 
-    def of_fused_dispatch(self, ep: int) -> int:
+    def of_fused_dispatch(self, ep: int, torch_experts: bool = True) -> int:
         """Count the fused dispatcher's elements for each token, whatever the routing.
 
         One more row for each rank stands for the tokens that are on their way.
         """
         rows = ep * min(self.top_k, self.experts // ep)
-        return rows * self.per_expert_row + ep * self.for_ep // max(self.top_k, 1)
+        factor = 1 if self.is_plain_mlp and torch_experts else _OTHER_EXPERT_KERNELS
+        return factor * rows * self.per_expert_row + ep * self.for_ep // max(self.top_k, 1)
 
 
 class TowerCosts(NamedTuple):
@@ -187,7 +193,7 @@ class Costs:
         return 3 * forward - spared + images
 
     def activations(
-        self, layout: Layout, compiled: bool, expert_load: float = 1
+        self, layout: Layout, compiled: bool, expert_load: float = 1, torch_experts: bool = True
     ) -> tuple[float, list[float]]:
         """Estimate the elements of activations on one rank, for each token of a packed row.
 
@@ -198,7 +204,8 @@ class Costs:
         Under EP, the busiest rank's experts get `expert_load` times the mean number of tokens. The
         memory for the extra tokens is counted only in the second result, and so for one block at a
         time, since each block has its own busiest rank. The fused dispatcher saves none of the
-        experts' activations, and counts the worst case in the second result.
+        experts' activations, and counts the worst case in the second result. That is larger unless
+        the experts run on torch's grouped matmul, as `torch_experts` says.
         """
         tp, cp = layout.tensor_parallel_size, layout.context_parallel_size
         ep = layout.expert_parallel_size
@@ -211,7 +218,7 @@ class Costs:
             others = saved.between / slices + (saved.inside - saved.in_experts) / tp
             for_cp = saved.for_cp / tp if cp > 1 else 0
             if layout.fuses_dispatch:
-                experts, surplus = 0.0, saved.of_fused_dispatch(ep) * factor / tp
+                experts, surplus = 0.0, saved.of_fused_dispatch(ep, torch_experts) / tp
             else:
                 experts = (saved.in_experts * factor + (saved.for_ep if ep > 1 else 0)) / tp
                 surplus = 2 * (expert_load - 1) * experts
@@ -252,11 +259,12 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
     They are the outputs of norms and matmuls, and what the kernels between compiled parts keep.
     """
     inside = in_experts = for_ep = for_cp = experts = per_expert_row = 0
+    is_plain_mlp = True
     for name, module in block.named_modules():
         if isinstance(module, Experts):
             in_experts += top_k * sum(weight.shape[1] for weight in module.parameters())
             for_ep += top_k * width
-            experts = module.count
+            experts, is_plain_mlp = module.count, module.as_mlp() is not None
             # A row has the input and output of both matmuls and their gradients, but for the last
             # output, which is freed.
             first, second = (weight.shape for weight in module.parameters())
@@ -273,6 +281,5 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
             inside += module.get_parameter("o_proj.weight").shape[1]  # It saves normed queries too.
     norms = sum("norm" in name for name, _ in block.named_children())
     between = (3 * norms + 2) * width // 4
-    return SavedActivations(
-        between, inside + in_experts, in_experts, for_ep, for_cp, experts, top_k, per_expert_row
-    )
+    of_dispatch = experts, top_k, per_expert_row, is_plain_mlp
+    return SavedActivations(between, inside + in_experts, in_experts, for_ep, for_cp, *of_dispatch)

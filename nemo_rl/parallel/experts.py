@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from nemo_rl.parallel.collectives import ALONE, Axis
 from nemo_rl.parallel.dispatch.all_to_all import AllToAllDispatcher
-from nemo_rl.parallel.dispatch.base import Dispatcher, Mlp
+from nemo_rl.parallel.dispatch.base import Dispatcher, Mlp, SplitBackward
 from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
 
@@ -33,6 +33,10 @@ class RoutedExperts(nn.Module):
 
     def as_mlp(self) -> Mlp | None:
         """Return the parts of `compute`, if it is a plain MLP that a dispatcher may run itself."""
+        return None
+
+    def with_split_backward(self) -> SplitBackward | None:
+        """Return a stand-in for one call of `compute`, if the weights' gradients can come last."""
         return None
 
     def shard_over(self, ep: Axis) -> ShardSpecs:

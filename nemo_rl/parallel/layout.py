@@ -77,11 +77,13 @@ class Dimensions:
 def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) -> None:
     """Refuse a layout that does not fit `ranks` or `model`, and name the nearest that do.
 
-    A size below 1 is always refused. With no `model`, the only other check is that the sizes divide
-    the number of ranks.
+    A size below 1 or an unknown dispatcher is always refused. With no `model`, the only other check
+    is that the sizes divide the number of ranks.
     """
     if small := [name for name in _SIZES if getattr(layout, name) < 1]:
         raise UserError(f"{_as_settings(layout, small)} must be at least 1")
+    if layout.dispatcher not in ("all_to_all", "fused"):
+        raise UserError(f"dispatcher={layout.dispatcher} must be all_to_all or fused")
     reasons = list(clashes(layout, ranks, model))
     if not reasons:
         return

@@ -8,6 +8,7 @@ import importlib.util
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.kernels import cudnn_delta_rule
 from nemo_rl.kernels.te import HOW_TO_INSTALL, fp8_recipes
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.plan.gpus import Gpu
@@ -42,7 +43,7 @@ def check_for_model(policy: PolicyConfig, model: ModelConfig) -> None:
 
 
 def check_for_gpu(policy: PolicyConfig, gpu: Gpu) -> None:
-    """Refuse FP8 settings that `gpu` cannot run.
+    """Refuse FP8 settings and kernels that `gpu` cannot run.
 
     A GPU that is known only by its size passes. Each worker checks its own GPU again.
     """
@@ -52,6 +53,8 @@ def check_for_gpu(policy: PolicyConfig, gpu: Gpu) -> None:
     policy.fp8_cfg.check_runs_on(gpu.name, recipes)
     if policy.generation.vllm_cfg.precision == "fp8" and not recipes:
         raise UserError(f"policy.generation.vllm_cfg.precision=fp8, and {gpu.name} has no FP8")
+    if policy.backend.gdn == "cudnn":
+        cudnn_delta_rule.check_gpu(gpu.name, gpu.capability)
 
 
 def check_for_run(policy: PolicyConfig, device_type: str) -> None:

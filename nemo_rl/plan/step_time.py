@@ -139,7 +139,7 @@ class StepTimer:
         on_gpu += _BYTES_PER_WEIGHT * self.sizes.gathered(layout).total() / speeds.memory
 
         per_block = _LAUNCH_SECONDS
-        if policy.backend.linear == "te":
+        if policy.backend.linear == "te" or policy.fp8_cfg.is_native:
             per_block = (
                 _GRAPHED_TE_LAUNCH_SECONDS if policy.cuda_graph_scope else _TE_LAUNCH_SECONDS
             )

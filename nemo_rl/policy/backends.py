@@ -41,6 +41,8 @@ def prepare(
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         config.fp8_cfg.check_runs_on(gpu.name, te.fp8_recipes((gpu.major, gpu.minor)))
+        if config.backend.gdn == "cudnn":
+            cudnn_delta_rule.check_gpu(gpu.name, (gpu.major, gpu.minor))
     in_fp8 = config.fp8_cfg.covers(len(model.blocks))
     for number, block in enumerate(model.blocks):
         if number in in_fp8:
@@ -113,7 +115,7 @@ def _use_cudnn_gdn(model: CausalLM, device: torch.device) -> None:
     for module in model.modules():
         if isinstance(module, GatedDeltaNet):
             if device.type == "cuda":
-                cudnn_delta_rule.check_supported(device, module.key_dim, module.value_dim)
+                cudnn_delta_rule.check_heads(module.key_dim, module.value_dim)
             module.library = "cudnn"
 
 
@@ -142,7 +144,7 @@ def _use_fp8(block: nn.Module, model: CausalLM, config: PolicyConfig) -> None:
             block.set_submodule(path, Linear(module, mxfp8.linear if emulate else linear))
         elif interleave and isinstance(module, GatedExperts):
             _check_it_fuses()
-            module.fused = partial(te.grouped_swiglu, recipe=recipe, interleave=interleave)
+            module.fused = partial(te.GroupedSwiglu, recipe=recipe, interleave=interleave)
         else:
             module.grouped_linear = mxfp8.grouped_linear if emulate else grouped
 

@@ -41,19 +41,22 @@ def token_budgets(config: PolicyConfig, fitting: int | None) -> TokenBudgets:
     For "auto" on a CPU, and whenever `sequence_packing` and `dynamic_batching` are both off, a
     budget is `max_total_sequence_length` times `train_micro_batch_size`. If `logprob_batch_size` is
     set, it replaces `train_micro_batch_size` in the forward-only budget.
+
+    The fused dispatcher's buffers are as large in a forward-only pass as in training, so with it
+    the forward-only budget is at most the other.
     """
     length = config.max_total_sequence_length
     configured = config.token_budgets
     train = length * config.train_micro_batch_size
     logprob = length * (config.logprob_batch_size or config.train_micro_batch_size)
-    if configured is None:
-        return TokenBudgets(train, logprob)
-    if fitting is not None:
-        train = logprob = max(length, fitting)
-    return TokenBudgets(
-        train if configured.train_mb_tokens == "auto" else configured.train_mb_tokens,
-        logprob if configured.logprob_mb_tokens == "auto" else configured.logprob_mb_tokens,
-    )
+    if configured is not None:
+        if fitting is not None:
+            train = logprob = max(length, fitting)
+        if configured.train_mb_tokens != "auto":
+            train = configured.train_mb_tokens
+        if configured.logprob_mb_tokens != "auto":
+            logprob = configured.logprob_mb_tokens
+    return TokenBudgets(train, min(logprob, train) if config.layout.fuses_dispatch else logprob)
 
 
 def overhead(ranks: int) -> int:

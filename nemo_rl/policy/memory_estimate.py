@@ -136,8 +136,9 @@ def transient_bytes(
     # another library's kernel.
     has_outside_kernels = config.fp8_cfg.enabled or config.backend.linear == "te"
     load = min(_RANDOM_ROUTER_LOAD, layout.expert_parallel_size) if config.init == "random" else 1
+    torch_experts = config.backend.experts == "torch" and not config.fp8_cfg.enabled
     saved, added_by_block = counts.costs.activations(
-        layout, compiled and not has_outside_kernels, load
+        layout, compiled and not has_outside_kernels, load, torch_experts
     )
     in_tower = counts.costs.tower.saved(layout)
     in_blocks = saved - in_tower

@@ -5,7 +5,6 @@ import torch
 from torch._dynamo.utils import counters
 
 from fixtures import tiny
-from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels import cuda_graphs, selection
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
@@ -17,6 +16,7 @@ from tests.distributed.ranks import (
     loss_and_gradients,
     make_trainer,
     open_checkpoint,
+    policy_config,
     run_on_ranks,
 )
 from tests.oracle import assert_near, batch_of, hf_gradients, random_batch, weighted_likelihood
@@ -31,7 +31,7 @@ BATCH = random_batch(4, 3, longest=40)
 def exact_trainer(folder, **settings):
     """In float32, which a run may not use with these kernels."""
     te_on_cpu.install()
-    config = PolicyConfig(model_name=str(folder), **settings)
+    config = policy_config(folder, **settings)
     config = config.model_copy(update={"precision": "float32"})
     return Trainer(config, open_checkpoint(folder), torch.device("cpu"))
 
@@ -99,6 +99,16 @@ def test_the_fused_mlps_interleaving_reaches_no_weight_or_gradient(tmp_path):
     folder = tiny.save_model(tmp_path, "qwen3_5_moe", moe_intermediate_size=64)
     layout = axes(ep=2, env_vars={"NVTE_CUTEDSL_FUSED_GROUPED_MLP": "1"})
     assert equal_to_hf(folder, 2, dtensor_cfg=layout, **FUSED)["fused", "MXFP8BlockScaling"]
+
+
+@pytest.mark.parametrize("checkpointed", [case(False, quick=True), case(True)])
+def test_nor_when_the_fused_dispatcher_delays_its_weight_gradients(tmp_path, checkpointed):
+    folder = tiny.save_model(tmp_path, "qwen3_5_moe", moe_intermediate_size=64)
+    layout = axes(ep=2, dispatcher="fused", activation_checkpointing=checkpointed)
+    layout["env_vars"] = {"NVTE_CUTEDSL_FUSED_GROUPED_MLP": "1"}
+    calls = equal_to_hf(folder, 2, dtensor_cfg=layout, **FUSED)
+    # Each pass runs the MLP twice, and has two weights.
+    assert calls["delayed weight gradients", None] == calls["fused", "MXFP8BlockScaling"] > 0
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,27 @@
 """The fused dispatcher on CPU ranks. The matrices of gradients, replay and LoRA have it too."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
+import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from fixtures import tiny
+from nemo_rl.errors import UserError
 from nemo_rl.parallel.dispatch.exchange import Exchange, Transfer
+from nemo_rl.parallel.dispatch.fused import FusedDispatcher
+from nemo_rl.parallel.layout import Layout, check_layout
+from nemo_rl.parallel.mesh import Mesh
+from nemo_rl.policy.memory import token_budgets
 from tests.dispatching import HOSTS, check_every_routing
 from tests.distributed.cases import axes, case
 from tests.distributed.ranks import (
     assert_equal_to_hf,
     loss_and_gradients,
     make_trainer,
+    policy_config,
     run_on_ranks,
     update,
 )
@@ -38,6 +47,29 @@ def test_a_rank_with_no_sample_still_serves_its_experts(tmp_path):
 def test_experts_may_be_narrower_than_the_model(tmp_path):
     folder = tiny.save_model(tmp_path, "nemotron_h", moe_latent_size=16)
     assert_equal_to_hf(folder, random_batch(2, 2), 2, 160, FUSED)
+
+
+@pytest.mark.parametrize(("dispatcher", "logprob"), [("all_to_all", 4096), ("fused", 1024)])
+def test_a_pass_with_no_gradient_is_no_larger_than_the_planned_one(dispatcher, logprob):
+    packing = {"enabled": True, "train_mb_tokens": 1024, "logprob_mb_tokens": 4096}
+    config = policy_config("-", axes(ep=2, dispatcher=dispatcher), sequence_packing=packing)
+    assert token_budgets(config, None) == (1024, logprob)
+
+
+def test_a_misspelled_dispatcher_is_refused():
+    with pytest.raises(UserError, match="dispatcher=fuse must be"):
+        check_layout(Layout(dispatcher="fuse"), 1)
+
+
+def _in_a_group_for_gpus_only():
+    mesh = Mesh.build(Layout(), "cpu", dist.group.WORLD)
+    mesh = replace(mesh, ep=replace(mesh.ep, group=dist.new_group(backend="cuda:gloo")))
+    with pytest.raises(UserError, match="cpu:gloo,cuda:nccl"):
+        FusedDispatcher(mesh, [], torch.device("cpu"))
+
+
+def test_a_process_group_with_no_backend_for_cpus_is_refused():
+    run_on_ranks(1, _in_a_group_for_gpus_only)
 
 
 def _gradients_in_mxfp8(folder):

@@ -81,7 +81,10 @@ def test_the_op_fusers_mlp(recipe):
         return grouped_linear(torch.nn.functional.silu(gate) * up, down, counts)
 
     operands = random(sum(COUNTS) + 4, 256), random(4, 256, 256) / 16, random(4, 256, 128)
-    ours = partial(te.grouped_swiglu, counts=counts, recipe=recipe, interleave=32)
+
+    def ours(rows, gate_up, down):
+        return te.GroupedSwiglu(gate_up, down, recipe, interleave=32)(rows, counts)
+
     assert_alike(ours, reference, *operands, recipe=recipe)
 
 

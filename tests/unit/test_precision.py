@@ -90,6 +90,7 @@ def test_a_part_of_the_fused_mlps_settings_is_refused_and_the_rest_named(left_ou
         ("grpo-smollm2*", ["policy.cuda_graph_scope=moe_router"], "has no experts"),
         ("grpo-smollm2*", ["policy.cuda_graph_scope=[mlp]"], "'attn', 'moe_router' or"),
         ("grpo-smollm2*", ["policy.generation.vllm_cfg.precision=fp8"], "importance_sampling"),
+        ("sft-qwen3.5*", ["policy.backend.gdn=cudnn", "cluster.gpu_type=A100"], "GPU, not A100"),
         ("grpo-nanov3*", FUSED, "needs SwiGLU experts"),
     ],
 )

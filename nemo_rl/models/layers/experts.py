@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from transformers.activations import ReLUSquaredActivation, SiLUActivation
 
+from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.kernels.grouped import grouped_linear
-from nemo_rl.parallel.dispatch.base import Mlp
+from nemo_rl.parallel.dispatch.base import Mlp, SplitBackward
 from nemo_rl.parallel.experts import RoutedExperts
 
 
@@ -35,12 +36,12 @@ class GatedExperts(Experts):
     parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
     gate_up_proj: Tensor
     down_proj: Tensor
-    fused: Callable[..., Tensor] | None = None
-    """If it is set, this one kernel computes both matmuls and the activation."""
+    fused: Callable[..., SplitBackward] | None = None
+    """If it is set, it turns the weights into one kernel for both matmuls and the activation."""
 
     def compute(self, tokens: Tensor, counts: Tensor) -> Tensor:
         if self.fused:
-            return self.fused(tokens, self.gate_up_proj, self.down_proj, counts)
+            return self._compute_fused(tokens, counts)
         gate, up = self._linear("gate_up_proj", tokens, counts).chunk(2, dim=-1)
         return self._linear("down_proj", self.activation(gate) * up, counts)
 
@@ -49,6 +50,16 @@ class GatedExperts(Experts):
         if is_silu and self.grouped_linear is grouped_linear and not self.fused:
             return Mlp(self.gate_up_proj, "swiglu", self.down_proj)
         return None
+
+    def with_split_backward(self) -> SplitBackward | None:
+        if self.fused and self.down_proj.requires_grad:
+            return self.fused(self.gate_up_proj, self.down_proj, splits_backward=True)
+        return None
+
+    @graph_break
+    def _compute_fused(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        assert self.fused
+        return self.fused(self.gate_up_proj, self.down_proj)(tokens, counts)
 
 
 class PlainExperts(Experts):

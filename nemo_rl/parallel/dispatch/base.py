@@ -18,6 +18,18 @@ class Mlp(NamedTuple):
     """[experts, width, units]"""
 
 
+class SplitBackward(Protocol):
+    """This stands for one call of `compute`, whose backward pass leaves out the `weights`."""
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]: ...
+
+    def __call__(self, rows: Tensor, counts: Tensor) -> Tensor: ...
+
+    def weight_gradients(self) -> tuple[Tensor, ...]:
+        """Compute the gradients of `weights`, once the backward pass has run."""
+
+
 class LocalExperts(Protocol):
     """These are one rank's experts of one layer. `RoutedExperts` describes the members."""
 
@@ -27,6 +39,8 @@ class LocalExperts(Protocol):
     def compute(self, tokens: Tensor, counts: Tensor) -> Tensor: ...
 
     def as_mlp(self) -> Mlp | None: ...
+
+    def with_split_backward(self) -> SplitBackward | None: ...
 
 
 class Dispatcher(Protocol):

@@ -1,8 +1,8 @@
-"""The fused dispatcher sends a token once to each rank that needs it, and its host never waits.
+"""The fused dispatcher sends a token once to each rank that needs it.
 
-The host therefore does not know how many rows a rank's experts get, and allocates for the most that
-they could. So no token is dropped, and the memory does not depend on the routing. It holds those
-rows for only one layer at a time, and computes them again in the backward pass.
+The host does not wait to learn how many rows a rank's experts get, but allocates for the most that
+they could. So no token is dropped, and no routing needs more memory. It holds those rows for only
+one layer at a time, and computes them again in the backward pass.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nemo_rl.errors import UserError
 from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.kernels.expert_rows import activate, activation_gradients
-from nemo_rl.parallel.dispatch.base import LocalExperts
+from nemo_rl.parallel.dispatch.base import LocalExperts, SplitBackward
 from nemo_rl.parallel.dispatch.exchange import Exchange, Transfer
 from nemo_rl.parallel.dispatch.route import Route
 from nemo_rl.parallel.mesh import Mesh
@@ -34,6 +35,11 @@ class FusedDispatcher:
     """This `Dispatcher` serves all of a model's `blocks`. Every rank must create it together."""
 
     def __init__(self, mesh: Mesh, blocks: Sequence[nn.Module], device: torch.device) -> None:
+        if "cpu" not in dist.get_backend_config(mesh.ep.group):
+            raise UserError(
+                "the fused dispatcher's hosts agree on sizes through the CPU; "
+                'call init_process_group("cpu:gloo,cuda:nccl")'
+            )
         self._mesh = mesh
         self._exchange = Exchange(mesh, device, mesh.layout.dispatcher_num_sms)
         self._most_tokens = 0
@@ -56,14 +62,23 @@ class FusedDispatcher:
     ) -> Tensor:
         most_tokens = self._most_tokens  # Another micro-batch may run before a recomputation.
         pending = started.pending if started else []
+        used = 0
 
         def mix(hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            nonlocal used
             route, rows = (
                 pending.pop() if pending else self._start(experts, hidden, chosen, most_tokens)
             )
             row_weights = route.for_each_row(self._pooled(weights.float(), most_tokens, 0))
             trip = _Trip(self._exchange, route)
-            outputs = _expert_outputs(experts, trip, hidden, rows, row_weights)
+            if mlp := experts.as_mlp():
+                outputs = _DispatchedMlp.apply(hidden, row_weights, *mlp, trip, rows)
+            else:
+                # Other kernels work on every row that they are given, so the host must wait for
+                # the count. It keeps that for the recomputation.
+                used = used or int(route.ends[-1])
+                outputs = _outputs_of_other_kernels(experts, trip, hidden, rows, used)
+                outputs = outputs * row_weights[:used, None].to(outputs.dtype)
             mixed: Tensor = _Combine.apply(outputs, trip, len(hidden))
             return mixed
 
@@ -118,34 +133,43 @@ class _Trip(NamedTuple):
         return cls(ctx.exchange, Route(*saved[:size])), *saved[size:]
 
 
-def _expert_outputs(
-    experts: LocalExperts, trip: _Trip, hidden: Tensor, rows: Transfer, row_weights: Tensor
+def _outputs_of_other_kernels(
+    experts: LocalExperts, trip: _Trip, hidden: Tensor, rows: Transfer, used: int
 ) -> Tensor:
-    """Return the experts' output for each of the `rows` that `hidden` became, times its weight."""
-    if mlp := experts.as_mlp():
-        weighted: Tensor = _DispatchedMlp.apply(hidden, row_weights, *mlp, trip, rows)
-        return weighted
-    # Other kernels work on every row that they are given, so the host must wait for the count.
-    ends = trip.route.ends.long()
-    used = int(ends[-1])
-    counts = ends - trip.route.fillers
-    outputs = experts.compute(_Dispatch.apply(hidden, trip, rows, used), counts)
-    return outputs * row_weights[:used, None].to(outputs.dtype)
+    """Return the experts' output for the first `used` of the `rows` that `hidden` became."""
+    counts = trip.route.ends.long() - trip.route.fillers
+    if split := experts.with_split_backward():
+        return split(_Dispatch.apply(hidden, trip, rows, used, split, *split.weights), counts)
+    return experts.compute(_Dispatch.apply(hidden, trip, rows, used, None), counts)
 
 
 class _Dispatch(torch.autograd.Function):
-    """This gives the first `used` of the `rows` that are arriving, as a function of `hidden`."""
+    """This gives the first `used` of the `rows` that are arriving, as a function of `hidden`.
+
+    If `split` is to compute on them, the backward pass also gives the gradients of its `weights`.
+    It computes those while the gradients of the tokens travel home.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, trip: _Trip, rows: Transfer, used: int) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        trip: _Trip,
+        rows: Transfer,
+        used: int,
+        split: SplitBackward | None,
+        *weights: Tensor,
+    ) -> Tensor:
         trip.save(ctx)
-        ctx.tokens = len(hidden)
+        ctx.tokens, ctx.split = len(hidden), split
         return rows.wait()[:used]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ((exchange, route),) = _Trip.load(ctx)
-        return exchange.combine(grad.contiguous(), route, ctx.tokens).wait(), None, None, None
+        returning = exchange.combine(grad.contiguous(), route, ctx.tokens)
+        of_weights = ctx.split.weight_gradients() if ctx.split else ()
+        return returning.wait(), None, None, None, None, *of_weights
 
 
 class _Combine(torch.autograd.Function):
