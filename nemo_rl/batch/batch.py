@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from nemo_rl.batch.packing import Images
+from nemo_rl.batch.images import Images
 
 Unit = Literal["token", "target", "sample"]
 

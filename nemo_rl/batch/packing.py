@@ -3,8 +3,8 @@
 The result is a packed row. In this module a row is always that, and never a record of a data file.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -12,40 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_rl.batch.images import Image, Images
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.recurrence import Documents
 
 ALIGNMENT = 32
 """Each rank's slice of a packed row is a multiple of this many tokens."""
-
-
-@dataclass(frozen=True)
-class Image:
-    """An image is a run of a sample's tokens whose embeddings come from a picture.
-
-    At least one more token follows it in the sample.
-    """
-
-    start: int
-    """This is the position of its first token in the sample."""
-    grid: tuple[int, int]
-    """This is its height and width, in tokens."""
-    digest: bytes
-    """This is a hash of the image file's bytes, so equal digests mean equal pictures."""
-    pixels: Callable[[], Tensor] = field(compare=False, repr=False)
-    """This builds the vision tower's input. It is large, so a rank builds it only when needed."""
-
-    @property
-    def size(self) -> int:
-        return self.grid[0] * self.grid[1]
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.size
-
-
-Images = Sequence[Sequence[Image]]
-"""This lists the images of each sample, in order."""
 
 
 class PlacedImage(NamedTuple):

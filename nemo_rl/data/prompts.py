@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 from nemo_rl.config.data import DataConfig, SourceConfig
 from nemo_rl.config.env import OwnEnvConfig
 from nemo_rl.config.grpo_run import GRPORun

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 from nemo_rl.config.data import SourceConfig
 from nemo_rl.config.env import OwnEnvConfig
 from nemo_rl.config.sft_run import SFTRun

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 from nemo_rl.cluster.base import DeviceType
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.disk_weights import DiskWeights

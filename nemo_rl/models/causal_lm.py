@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from nemo_rl.batch.packing import Images, PackedRow, pack
+from nemo_rl.batch.images import Images
+from nemo_rl.batch.packing import PackedRow, pack
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.models.costs import Costs

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl.batch.packing import Image, PackedRow
+from nemo_rl.batch.images import Image
+from nemo_rl.batch.packing import PackedRow
 from nemo_rl.parallel.mesh import Mesh
 
 

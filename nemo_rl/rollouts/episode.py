@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 from nemo_rl.config.env import OwnEnvConfig
 from nemo_rl.data.chat.contexts import ContextEncoder, starts_with, with_images
 from nemo_rl.data.chat.messages import Message, Messages

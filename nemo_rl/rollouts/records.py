@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.redaction import redact
 from nemo_rl.rollouts.buffer import StepRollouts

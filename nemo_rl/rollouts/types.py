@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.types import Score
 from nemo_rl.errors import RunStopped

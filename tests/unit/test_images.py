@@ -21,7 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from fixtures import tiny
 from fixtures.configs import SFT_EXAMPLE
 from nemo_rl.algorithms.sft import read_examples
-from nemo_rl.batch.packing import Image, pack, reusable_prefixes
+from nemo_rl.batch.images import Image
+from nemo_rl.batch.packing import pack, reusable_prefixes
 from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import load_config

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from fixtures import tiny
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.failures import score_of_exception

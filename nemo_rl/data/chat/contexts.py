@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 from nemo_rl.data.chat.messages import SPEAKERS, Message, Messages
 from nemo_rl.data.chat.template import HIDDEN_END_THINK
 from nemo_rl.data.chat.tokenizer import ChatTokenizer

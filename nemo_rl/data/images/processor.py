@@ -16,7 +16,7 @@ import PIL.Image
 from torch import Tensor
 from transformers import AutoProcessor, PreTrainedConfig
 
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 from nemo_rl.data.formats.base import RowLabel
 from nemo_rl.data.image_files import ImageFile, decode_image
 from nemo_rl.data.images.content_parts import IMAGE_MARK

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nemo_rl.batch.packing import Images
+from nemo_rl.batch.images import Images
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.models.families import tower_of
 from nemo_rl.models.meta_init import build_skeleton, keep_in_float32

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig
 
-from nemo_rl.batch.packing import Image
+from nemo_rl.batch.images import Image
 
 TowerUse = Literal["absent", "frozen", "trained"]
 Grid = tuple[int, int]
