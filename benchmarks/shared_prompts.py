@@ -1,8 +1,9 @@
 """Time a group's passes on one GPU, with its prompt computed once or for each sample.
 
-uv run python -m benchmarks.shared_prompts
+uv run python -m benchmarks.shared_prompts GEMMA3_1B --prompts 128 2048
 """
 
+import argparse
 import statistics
 import time
 
@@ -27,18 +28,24 @@ def seconds(model: CausalLM, prompt_length: int) -> list[float]:
     return times[WARM_UP:]
 
 
-def main() -> None:
-    model = our_model(config_of("GEMMA3_1B"))
-    for prompt_length in (128, 2048):
-        for shares_prefixes in (False, True):
-            model.shares_prefixes = shares_prefixes
+def main(options: argparse.Namespace) -> None:
+    model = our_model(config_of(options.shape), options.checkpointed)
+    ways = {"apart": None, "shared": model.min_shared_prefix}
+    for prompt_length in options.prompts:
+        for way, shortest in ways.items():
+            model.min_shared_prefix = shortest
             times = [1000 * duration for duration in seconds(model, prompt_length)]
             print(
-                f"{prompt_length} prompt tokens, {'shared' if shares_prefixes else 'apart'}: "
+                f"{prompt_length} prompt tokens, {way}: "
                 f"{statistics.median(times):.0f} ms ({min(times):.0f} to {max(times):.0f})"
             )
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"])
+    parser.add_argument("--prompts", type=int, nargs="+", default=[4096], help="their lengths")
+    parser.add_argument("--checkpointed", action="store_true")
+    arguments = parser.parse_args()
     with group_of_one():
-        main()
+        main(arguments)

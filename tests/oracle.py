@@ -28,6 +28,37 @@ def random_batch(groups, group_size, seed=0, longest=12):
     return batch.with_columns("target", generation_logprobs=drawn)
 
 
+def agent_batch(episodes, seed=0, calls=4):
+    """Return the branches of episodes that share a system prompt, and in pairs a whole prompt.
+
+    A later call keeps any amount of an earlier branch's history, and adds an observation.
+    """
+    random = torch.Generator().manual_seed(seed)
+
+    def number(least, most):
+        return int(torch.randint(least, most + 1, (), generator=random))
+
+    def tokens(least, most):
+        return torch.randint(tiny.VOCAB, (number(least, most),), generator=random)
+
+    system, contexts, replies = tokens(64, 80), [], []
+    for episode in range(episodes):
+        if episode % 2 == 0:
+            prompt = torch.cat([system, tokens(1, 40)])
+        first = len(contexts)
+        contexts.append(prompt)
+        replies.append(tokens(1, 70))
+        for _ in range(calls - 1):
+            earlier = number(first, len(contexts) - 1)
+            history = torch.cat([contexts[earlier], replies[earlier]])
+            kept = number(len(history) * 3 // 4, len(history))
+            contexts.append(torch.cat([history[:kept], tokens(1, 30)]))
+            replies.append(tokens(1, 70))
+    batch = Batch.of(contexts, replies)
+    batch = with_advantages(batch, torch.randn(len(batch), generator=random))
+    return batch.with_columns("target", generation_logprobs=torch.zeros(batch.num_targets))
+
+
 def with_advantages(batch, per_sample):
     return batch.with_columns("target", advantages=batch.for_each_target(per_sample))
 
@@ -37,6 +68,16 @@ def with_random_experts(batch, routed_layers):
     random = torch.Generator().manual_seed(0)
     scores = torch.rand(len(batch.tokens), routed_layers, 8, generator=random)
     return batch.with_columns("token", routed_experts=scores.topk(2).indices.to(torch.uint8))
+
+
+def with_experts_by_token(batch, routed_layers):
+    """Route equal tokens alike, for router replay, except for token 70 of every third sample."""
+    random = torch.Generator().manual_seed(0)
+    by_token = torch.rand(tiny.VOCAB, routed_layers, 8, generator=random).topk(2).indices
+    batch = batch.with_columns("token", routed_experts=by_token[batch.tokens].to(torch.uint8))
+    for experts in batch.routed_experts()[::3]:
+        experts[70:71] = (experts[70:71] + 1) % 8
+    return batch
 
 
 def batch_of(lengths, vocab=tiny.VOCAB):

@@ -2,10 +2,10 @@
 
 import torch
 
-from nemo_rl.batch.packing import pack
+from nemo_rl.batch.document_tree import DocumentTree
 from nemo_rl.kernels.delta_rule import DeltaRule
 from nemo_rl.kernels.mamba2 import Mamba2Scan
-from nemo_rl.parallel.context import context_parallel_convolution, context_parallel_scan
+from nemo_rl.parallel.recurrences import tree_convolution, tree_scan
 
 
 class Relay:
@@ -21,15 +21,14 @@ class Relay:
         return torch.cat(earlier + [torch.zeros_like(part)] * (self.size - len(earlier)))
 
 
-def in_slices(operation, lengths, slices, *inputs):
-    """`operation(documents, axis, *inputs)` on each slice of a row of documents of `lengths`."""
-    samples = [torch.zeros(length + 1, dtype=torch.long) for length in lengths]
-    row = pack(samples, [sample.bool() for sample in samples], inputs[0].device, slices, False)
-    assert len(row.tokens) == sum(lengths)
+def in_slices(operation, lengths, slices, *inputs, follows=None):
+    """Run `operation(tree, axis, *inputs)` on each slice of a row with segments of `lengths`."""
+    follows = follows or [-1] * len(lengths)
     axis, outputs = Relay(slices), []
     for rank, parts in enumerate(zip(*(tensor.chunk(slices) for tensor in inputs), strict=True)):
         axis.rank = rank
-        outputs.append(operation(row.documents_in_slice(axis.rank, axis.size), axis, *parts))
+        tree = DocumentTree(lengths, follows, rank, slices, inputs[0].device)
+        outputs.append(operation(tree, axis, *parts))
     return torch.cat(outputs)
 
 
@@ -37,16 +36,14 @@ def slow_decay(raw):
     return -0.01 * raw.float().sigmoid()
 
 
-def delta_rule(documents, axis, query, key, value, decay, write, library="fla"):
+def delta_rule(tree, axis, query, key, value, decay, write, library="fla"):
     rule = DeltaRule(query, key, value, slow_decay(decay), (write - 2).sigmoid(), library)
-    return context_parallel_scan(rule, documents, axis)
+    return tree_scan(rule, tree, axis)
 
 
-def mamba2(documents, axis, query, key, value, decay):
-    return context_parallel_scan(Mamba2Scan(query, key, value, slow_decay(decay)), documents, axis)
+def mamba2(tree, axis, query, key, value, decay):
+    return tree_scan(Mamba2Scan(query, key, value, slow_decay(decay)), tree, axis)
 
 
 def convolution(weight, bias):
-    return lambda documents, axis, inputs: context_parallel_convolution(
-        inputs, weight, bias, documents, axis
-    )
+    return lambda tree, axis, inputs: tree_convolution(inputs, weight, bias, tree, axis)

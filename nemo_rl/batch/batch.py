@@ -127,6 +127,14 @@ class Batch:
         lengths = self.lengths.tolist()
         return self.tokens.split(lengths), self.loss_mask.split(lengths)
 
+    def routed_experts(self) -> Sequence[Tensor] | None:
+        """Return each sample's part of the column `routed_experts`, or None if there is none.
+
+        A batch of no samples gives one empty part, which still has the column's shape.
+        """
+        column = self.get("routed_experts")
+        return None if column is None else column.split(self.lengths.tolist() or [0])
+
     def groups(self) -> list[list[int]]:
         """Return one list of sample indices for each distinct id in `group_ids`.
 

@@ -9,13 +9,14 @@ micro-batch. It need not be a GRPO group.
 
 import heapq
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.packing import reusable_prefixes
+from nemo_rl.batch.prefixes import SharedPrefix, shared_prefixes
 
 Plan = list[list[list[int]]]
 """A plan gives, for each data-parallel rank, the sample indices of each of its micro-batches."""
@@ -23,6 +24,8 @@ Plan = list[list[list[int]]]
 # A shared prefix is not free: attention copies its keys for each sample. So a sample that reuses a
 # prefix is charged one token of the budget for every this many tokens of the prefix.
 _KEYS_PER_TOKEN = 8
+# A second plan is tried only if it might spare at least this fraction of the tokens.
+_MIN_FRACTION_SPARED = 1 / 16
 # A separate forward-only pass pays only if it takes at least this fraction of an update's tokens.
 _MIN_FORWARD_ONLY_FRACTION = 1 / 8
 _MICRO_BATCHES_PER_STAGE = 8
@@ -37,24 +40,98 @@ class _Bundle:
     samples: list[int]
 
 
-def plan_for(batch: Batch, ranks: int, budget: int, shares_prefixes: bool) -> Plan:
+def plan_for(batch: Batch, ranks: int, budget: int, min_shared_prefix: int | None) -> Plan:
     """Divide `batch` into micro-batches, the same number for each of `ranks` data-parallel ranks.
 
     A micro-batch may be empty. It holds up to `budget` tokens, or as many as the largest sample or
     group if that is more. Neither padding nor a sample's last token is counted.
 
-    With `shares_prefixes`, a sample may reuse the prefix of the sample before it, if both are in
-    one micro-batch. Every `_KEYS_PER_TOKEN` reused tokens then count as one token of the budget,
-    and the sample's other tokens count in full. `packing.pack` will share those prefixes on the
-    worker, since it also finds them with `reusable_prefixes`.
+    A sample may reuse a prefix of an earlier sample in its micro-batch. Every `_KEYS_PER_TOKEN`
+    reused tokens then count as one token of the budget, and the sample's other tokens count in
+    full. `packing.pack` shares at least as much on the worker, as it too asks `shared_prefixes`.
+
+    The usual plan joins only neighbors with the same prompt, which leaves it free to balance the
+    ranks. Where samples have much more in common, as an agent's branches do, a plan that keeps the
+    batch's order is tried too, and the one that should finish sooner is returned.
     """
-    reusable = [0] * len(batch)
-    if shares_prefixes:
-        reusable = reusable_prefixes(*batch.samples(), batch.images)
-    saved = [tokens - tokens // _KEYS_PER_TOKEN for tokens in reusable]
+    samples, loss_masks = batch.samples()
+    images, experts = batch.images, batch.routed_experts()
+
+    def prefixes_among(chosen: Sequence[int]) -> list[SharedPrefix]:
+        return shared_prefixes(
+            [samples[it] for it in chosen],
+            [loss_masks[it] for it in chosen],
+            min_shared_prefix,
+            images and [images[it] for it in chosen],
+            experts and [experts[it] for it in chosen],
+        )
+
     # A sample's last token is only a target, and is not an input.
     sizes = (batch.lengths - 1).tolist()
-    return plan_micro_batches(sizes, saved, ranks, budget, batch.groups())
+    prefixes = prefixes_among(range(len(batch)))
+    by_neighbors = [
+        _saved(prefix) if prefix.is_whole and prefix.source == sample - 1 else 0
+        for sample, prefix in enumerate(prefixes)
+    ]
+    usual = plan_micro_batches(sizes, by_neighbors, ranks, budget, batch.groups())
+    spared = sum(map(_saved, prefixes)) - sum(by_neighbors)
+    if spared <= _MIN_FRACTION_SPARED * (sum(sizes) - sum(by_neighbors)):
+        return usual
+
+    def tokens(chosen: list[int]) -> int:
+        return sum(sizes[it] for it in chosen) - sum(map(_saved, prefixes_among(chosen)))
+
+    def duration(plan: Plan) -> int:
+        return sum(max(map(tokens, of_round)) for of_round in zip(*plan, strict=True))
+
+    return min(usual, _plan_in_order(sizes, prefixes, ranks, budget, batch.groups()), key=duration)
+
+
+def _saved(prefix: SharedPrefix) -> int:
+    return prefix.length - prefix.length // _KEYS_PER_TOKEN
+
+
+def _plan_in_order(
+    sizes: Sequence[int],
+    prefixes: Sequence[SharedPrefix],
+    ranks: int,
+    budget: int,
+    groups: Sequence[Sequence[int]],
+) -> Plan:
+    """Cut `groups` into consecutive micro-batches: as few as fit, and then as even as can be."""
+
+    def tokens_beside(others: set[int], group: Sequence[int]) -> int:
+        shared = (prefixes[it] for it in group)
+        saved = sum(_saved(it) for it in shared if it.source in others or it.source in group)
+        return sum(sizes[sample] for sample in group) - saved
+
+    def filled(limit: int) -> list[_Bundle]:
+        bins, members = [_Bundle(0, [])], set[int]()
+        for group in groups:
+            added = tokens_beside(members, group)
+            if members and bins[-1].tokens + added > limit:
+                bins.append(_Bundle(0, []))
+                members.clear()
+                added = tokens_beside(members, group)
+            bins[-1].tokens += added
+            bins[-1].samples += group
+            members.update(group)
+        return bins
+
+    count = ranks * math.ceil(len(filled(budget)) / ranks)
+    # The search returns a limit that it has found to work, or else `budget`.
+    bins = filled(bisect_left(range(budget), True, key=lambda limit: len(filled(limit)) <= count))
+    bins += [_Bundle(0, [])] * (count - len(bins))
+    return _in_rounds(sorted(bins, key=lambda bin: -bin.tokens), ranks)
+
+
+def _in_rounds(bins: Sequence[_Bundle], ranks: int) -> Plan:
+    """Deal out `bins`, which go from fullest to emptiest.
+
+    A round is one micro-batch on each rank. Ranks wait for each other in every round, so bins of
+    similar size go in the same one.
+    """
+    return [[sorted(bin.samples) for bin in bins[rank::ranks]] for rank in range(ranks)]
 
 
 def pipeline_budget(budget: int, tokens: int, stages: int) -> int:
@@ -117,9 +194,7 @@ def plan_micro_batches(
         even_size = min(budget, math.ceil(total / (ranks * rounds)))
         bins = _spread(_join_by_prefix(whole_groups, reusable, even_size), ranks * rounds)
         if bins[0].tokens <= budget:
-            # A round is one micro-batch on each rank. Ranks wait for each other in every round, so
-            # bins of similar size go in the same one.
-            return [[sorted(bin.samples) for bin in bins[rank::ranks]] for rank in range(ranks)]
+            return _in_rounds(bins, ranks)
         rounds += math.ceil(rounds / 16)
 
 

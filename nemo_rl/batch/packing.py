@@ -5,16 +5,17 @@ The result is a packed row. In this module a row is always that, and never a rec
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_rl.batch.document_tree import DocumentTree
 from nemo_rl.batch.images import Image, Images
+from nemo_rl.batch.prefixes import SharedPrefix, shared_prefixes
 from nemo_rl.kernels.attention import Segments
-from nemo_rl.kernels.recurrence import Documents
 
 ALIGNMENT = 32
 """Each rank's slice of a packed row is a multiple of this many tokens."""
@@ -46,6 +47,8 @@ class PackedRow:
     """[tokens] This is each input's position in its own sample."""
     segments: Segments
     """These say which keys each sample's queries attend to."""
+    follows: list[int]
+    """For each segment, this is the position in the row of its prefix's last token, or -1."""
     predictors: Tensor
     """[targets] This is the position in the row of the token before each target."""
     targets: Tensor
@@ -74,57 +77,14 @@ class PackedRow:
 
         The row is cut into `size` equal slices, and `rank` chooses one.
         """
-        start, end = self._slice(rank, size)
+        length = len(self.tokens) // size
+        start, end = rank * length, (rank + 1) * length
         return slice(int(self.targets_before[start]), int(self.targets_before[end]))
 
-    def documents_in_slice(self, rank: int, size: int) -> Documents:
-        """Return the documents in one slice of the row. Each is the part of a segment there.
-
-        The row is cut into `size` equal slices, and `rank` chooses one.
-        """
-        start, end = self._slice(rank, size)
-        bounds = [0, *accumulate(self.segments.query_lengths)]
-        cuts = [start, *(bound for bound in bounds if start < bound < end), end]
-        earlier = start - max(bound for bound in bounds if bound <= start)
-        lengths = [stop - first for first, stop in pairwise(cuts)]
-        return Documents.of(lengths, self.tokens.device, earlier)
-
-    def _slice(self, rank: int, size: int) -> tuple[int, int]:
-        length = len(self.tokens) // size
-        return rank * length, (rank + 1) * length
-
-
-def reusable_prefixes(
-    samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
-) -> list[int]:
-    """Return, for each sample, how many leading tokens it can take from the sample before it.
-
-    A sample's prefix is the tokens before its first target, less the last of them. That token
-    predicts the target, so each sample computes it for itself. For example, a prompt of 10 tokens
-    has a prefix of 9.
-
-    A sample takes its whole prefix if the sample before it has an equal prefix. Otherwise it takes
-    0 tokens, as do the first sample and any sample with no target. The two prefixes must have equal
-    images too, as the ids of image tokens do not tell pictures apart, and must not end inside an
-    image.
-    """
-    prefixes = [
-        sample[: max(int(mask.numpy().argmax()) - 1, 0)]
-        for sample, mask in zip(samples, loss_masks, strict=True)
-    ]
-    prefix_images = [
-        [image for image in sample_images if image.start < len(prefix)]
-        for prefix, sample_images in zip(prefixes, images or [()] * len(samples), strict=True)
-    ]
-
-    def is_reusable(index: int) -> bool:
-        splits_an_image = any(image.stop > len(prefixes[index]) for image in prefix_images[index])
-        same_images = prefix_images[index] == prefix_images[index - 1] and not splits_an_image
-        return same_images and torch.equal(prefixes[index], prefixes[index - 1])
-
-    return [
-        len(prefix) if index and is_reusable(index) else 0 for index, prefix in enumerate(prefixes)
-    ]
+    def document_tree(self, rank: int, size: int) -> DocumentTree:
+        """Return the tree of the row's documents, for the holder of slice `rank` of `size`."""
+        lengths = self.segments.query_lengths
+        return DocumentTree(lengths, self.follows, rank, size, self.tokens.device)
 
 
 def pack(
@@ -132,22 +92,23 @@ def pack(
     loss_masks: Sequence[Tensor],
     device: torch.device,
     slices: int = 1,
-    share_prefixes: bool = True,
+    min_shared_prefix: int | None = 1,
     images: Images | None = None,
+    routed_experts: Sequence[Tensor] | None = None,
 ) -> PackedRow:
     """Pack `samples`, which are on the host, into one row on `device`.
 
     The row is padded at its end, so that it divides into `slices` equal slices of a multiple of
-    `ALIGNMENT` tokens. With `share_prefixes`, neighbors compute an equal prefix once, as
-    `reusable_prefixes` describes. `loss_masks[i][t]` says that token t of sample i is a target.
-    With no samples the row is all padding, which lets an idle rank take part in the collectives of
-    the others.
+    `ALIGNMENT` tokens. `loss_masks[i][t]` says that token t of sample i is a target. With no
+    samples the row is all padding, which lets an idle rank take part in the collectives of the
+    others.
+
+    A common prefix of at least `min_shared_prefix` tokens is computed once, as `shared_prefixes`
+    describes. With None, nothing is shared. `routed_experts` only limits what is shared.
     """
+    prefixes = shared_prefixes(samples, loss_masks, min_shared_prefix, images, routed_experts)
     images = images or [()] * len(samples)
-    reused = (
-        reusable_prefixes(samples, loss_masks, images) if share_prefixes else [0] * len(samples)
-    )
-    used = sum(len(sample) - 1 for sample in samples) - sum(reused)
+    used = sum(len(sample) - 1 for sample in samples) - sum(prefix.length for prefix in prefixes)
     multiple = slices * ALIGNMENT
     padding = -used % multiple if used else multiple
     if padding:  # The padding is one more sample, with no target.
@@ -155,26 +116,24 @@ def pack(
         samples = [*samples, filler]
         loss_masks = [*loss_masks, filler.bool()]
         images = [*images, ()]
-        reused = [*reused, 0]
+        prefixes = [*prefixes, SharedPrefix()]
 
-    inputs, targets, is_target, positions, keys, segment_images = [], [], [], [], [], []
-    start = prompt_start = 0
-    for sample, mask, prefix_length, sample_images in zip(
-        samples, loss_masks, reused, images, strict=True
-    ):
+    inputs, targets, is_target, positions, follows, segment_images = [], [], [], [], [], []
+    keys: dict[int, np.ndarray] = {}
+    start = 0
+    for number, (sample, mask) in enumerate(zip(samples, loss_masks, strict=True)):
+        source, prefix_length, _ = prefixes[number]
         length = len(sample) - 1 - prefix_length
         if length == 0:
             continue
-        if not prefix_length:
-            prompt_start = start
         inputs.append(sample.numpy()[prefix_length:-1])
         targets.append(sample.numpy()[prefix_length + 1 :])
         is_target.append(mask.numpy()[prefix_length + 1 :])
         positions.append(prefix_length + np.arange(length))
-        keys.append(
-            np.concatenate([prompt_start + np.arange(prefix_length), start + np.arange(length)])
-        )
-        segment_images.append(sample_images)
+        reused = np.arange(0) if source is None else keys[source][:prefix_length]
+        keys[number] = np.concatenate([reused, start + np.arange(length)])
+        follows.append(int(reused[-1]) if prefix_length else -1)
+        segment_images.append(images[number])
         start += length
 
     def joined(parts: list[np.ndarray]) -> Tensor:
@@ -185,7 +144,10 @@ def pack(
     return PackedRow(
         tokens=joined(inputs),
         positions=joined(positions),
-        segments=Segments([*map(len, inputs)], [*map(len, keys)], joined(keys)),
+        segments=Segments(
+            [*map(len, inputs)], [*map(len, keys.values())], joined([*keys.values()])
+        ),
+        follows=follows,
         predictors=predictors,
         targets=joined(targets)[predictors],
         targets_before=np.concatenate([[0], predicts.cumsum()]),

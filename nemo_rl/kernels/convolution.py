@@ -22,6 +22,12 @@ def causal_convolution(
     return convolve(inputs, weight, bias, documents)
 
 
+def convolve_windows(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve tokens whose inputs are given as `windows` [tokens, taps, channels]."""
+    output = (windows * weight.T).sum(1)
+    return F.silu(output if bias is None else output + bias)
+
+
 def _fla(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
     from fla.modules.causal_conv1d.ops import causal_conv1d
 

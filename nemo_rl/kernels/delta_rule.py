@@ -10,8 +10,10 @@ Queries and keys are first normalized to unit length, and queries are scaled by 
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -41,34 +43,42 @@ class DeltaRule:
     """[tokens, heads] This is the strength with which a token writes to the state."""
     library: Library = "fla"
     """This library's kernel runs, wherever the fast kernels do."""
+    only_decays: ClassVar[bool] = False
 
     def scan(self, documents: Documents) -> Tensor:
         return self._scan(documents, None)[0]
 
-    def scan_to_state(self, documents: Documents) -> tuple[Tensor, Tensor]:
+    def scan_from(self, documents: Documents, states: Sequence[Tensor]) -> Tensor:
+        return self._scan(documents, torch.stack([*states]))[0]
+
+    def scan_to_states(
+        self, documents: Documents, wanted: Sequence[int]
+    ) -> tuple[Tensor, list[Tensor]]:
         heads, value_dim = self.value.shape[1:]
         shape = (len(documents.lengths), heads, self.key.shape[-1], value_dim)
         output, states = self._scan(documents, self.log_decay.new_zeros(shape))
-        return output, states[-1]
+        by_document = states.unbind()
+        return output, [by_document[index] for index in wanted]
 
-    def carry(self, tokens: int) -> Carry:
-        """Return the `Carry` of the first `tokens` tokens.
+    def carries(self, documents: Documents) -> list[Carry]:
+        """Return the `Carry` of each of `documents`, which may cover only the first tokens.
 
         This runs the scan with the identity matrix as the starting state, and with `value` set to
         zero. The final state is then `Carry.transition`. Each token's output is a vector [key_dim]
         for each head, and that vector @ a real starting state is what the state adds to the token's
         real output.
         """
-        heads, key_dim = self.value.shape[1], self.key.shape[-1]
+        tokens, heads, key_dim = sum(documents.lengths), self.value.shape[1], self.key.shape[-1]
         zero_values = self.value.new_zeros(tokens, heads, key_dim)
         query, key = self.query[:tokens], self.key[:tokens]
         log_decay, beta = self.log_decay[:tokens], self.beta[:tokens]
-        identity = torch.eye(key_dim, device=key.device).repeat(1, heads, 1, 1)
+        identity = torch.eye(key_dim, device=key.device).repeat(len(documents.lengths), heads, 1, 1)
         rule = DeltaRule(query, key, zero_values, log_decay, beta, self.library)
-        reads, transitions = rule._scan(Documents.of([tokens], key.device), identity)
-        return Carry(
-            transitions[0], lambda state: torch.einsum("thk,hkv->thv", reads, state.to(reads.dtype))
-        )
+        reads, transitions = rule._scan(documents, identity)
+        return [
+            Carry(transition, partial(_read, own))
+            for transition, own in zip(transitions, reads.split(documents.lengths), strict=True)
+        ]
 
     def _scan(self, documents: Documents, initial_states: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the outputs, and each document's final state.
@@ -81,6 +91,10 @@ class DeltaRule:
         scan = fast if has_fast_kernels(self.value.device, self.value.dtype) else _reference
         inputs = (self.query, self.key, self.value, self.log_decay, self.beta)
         return scan(inputs, documents, initial_states)
+
+
+def _read(reads: Tensor, state: Tensor) -> Tensor:
+    return torch.einsum("thk,hkv->thv", reads, state.to(reads.dtype))
 
 
 def _fla(

@@ -9,11 +9,16 @@ In the paper's terms, the query is C, the key is B, the value is dt * x, and log
 GPU runs the same function as a CPU, and compiles it if the values are bfloat16.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby, pairwise
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.kernels.recurrence import Carry, Documents
 from nemo_rl.kernels.selection import compile_on_cuda, has_fast_kernels
@@ -36,11 +41,65 @@ class Mamba2Scan:
     """[tokens, heads, value_dim] Neighboring heads form a group, which shares a query and a key."""
     log_decay: Tensor
     """[tokens, heads] This is the logarithm of the state's decay, in float32."""
+    only_decays: ClassVar[bool] = True
 
     def scan(self, documents: Documents) -> Tensor:
-        return self.scan_to_state(documents)[0]
+        return self._scan(documents)[0]
 
-    def scan_to_state(self, documents: Documents) -> tuple[Tensor, Tensor]:
+    def scan_from(self, documents: Documents, states: Sequence[Tensor]) -> Tensor:
+        # Neighbors that start from the same state read it in one matmul.
+        starts, lengths = [], []
+        by_document = zip(states, documents.lengths, strict=True)
+        for _, neighbors in groupby(by_document, key=lambda pair: id(pair[0])):
+            same_states, own_lengths = zip(*neighbors, strict=True)
+            starts.append(same_states[0])
+            lengths.append(sum(own_lengths))
+
+        def effects(query: Tensor, from_start: Tensor, *starts: Tensor) -> Tensor:
+            reads = map(_read, query.split(lengths), from_start.split(lengths), starts)
+            return torch.cat([read.to(query.dtype) for read in reads])
+
+        # The reads are as large as the values and cheap to repeat, so they are not saved.
+        inputs = self.query, self._decay_from_start(documents), *starts
+        added: Tensor = checkpoint(effects, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return self.scan(documents) + added
+
+    def scan_to_states(
+        self, documents: Documents, wanted: Sequence[int]
+    ) -> tuple[Tensor, list[Tensor]]:
+        # A scan gives only its last state, so a new one starts after each wanted document.
+        cuts = sorted({0, *(index + 1 for index in wanted), len(documents.lengths)})
+        if len(cuts) == 2:
+            output, state = self._scan(documents)
+            return output, [state] if wanted else []
+        lengths = [documents.lengths[first:stop] for first, stop in pairwise(cuts)]
+        inputs = (self.query, self.key, self.value, self.log_decay)
+        results = [
+            Mamba2Scan(*parts)._scan(Documents.of(own, self.value.device))
+            for own, *parts in zip(
+                lengths, *(tensor.split([*map(sum, lengths)]) for tensor in inputs), strict=True
+            )
+        ]
+        outputs, states = zip(*results, strict=True)
+        return torch.cat(outputs), list(states[: len(wanted)])
+
+    def carries(self, documents: Documents) -> list[Carry]:
+        queries = self.query[: sum(documents.lengths)].split(documents.lengths)
+        decays = self._decay_from_start(documents).split(documents.lengths)
+        return [
+            Carry(from_start[-1, :, None, None], partial(_read, query, from_start))
+            for query, from_start in zip(queries, decays, strict=True)
+        ]
+
+    def _decay_from_start(self, documents: Documents) -> Tensor:
+        """Return how much of its document's starting state each token has left: [tokens, heads]."""
+        # Long sums are subtracted from each other, which takes float64.
+        sums = F.pad(self.log_decay[: sum(documents.lengths)].T.double().cumsum(1), (1, 0))
+        at_start = sums.index_select(1, documents.bounds[documents.numbers()])
+        return (sums[:, 1:] - at_start).float().exp().T
+
+    def _scan(self, documents: Documents) -> tuple[Tensor, Tensor]:
+        """Return the outputs of `scan`, and the state after the last token."""
         tokens, heads, value_dim = self.value.shape
         # Padding neither writes nor decays, and belongs to the last document.
         padding = -tokens % _CHUNK
@@ -65,16 +124,11 @@ class Mamba2Scan:
             outputs.append(output)
         return torch.cat(outputs).flatten(0, 1)[:tokens], state
 
-    def carry(self, tokens: int) -> Carry:
-        query = self.query[:tokens]
-        from_start = self.log_decay[:tokens].cumsum(0).exp()
 
-        def effect(state: Tensor) -> Tensor:
-            by_group = state.to(query.dtype).unflatten(0, (query.shape[1], -1))
-            reads = torch.einsum("tgk,ghkv->tghv", query, by_group).flatten(1, 2)
-            return reads * from_start[..., None]
-
-        return Carry(from_start[-1, :, None, None], effect)
+def _read(query: Tensor, from_start: Tensor, state: Tensor) -> Tensor:
+    """Return what a starting `state` adds to the outputs of tokens that have `from_start` of it."""
+    by_group = state.to(query.dtype).unflatten(0, (query.shape[1], -1))
+    return torch.einsum("tgk,ghkv->tghv", query, by_group).flatten(1, 2) * from_start[..., None]
 
 
 def _scan_chunks(

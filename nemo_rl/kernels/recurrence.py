@@ -1,13 +1,12 @@
 """This module defines the interface that the Gated DeltaNet and Mamba2 kernels share.
 
-A "slice" is the part of a packed row that one context-parallel rank holds. A "document" is one
-independent sequence in that row.
+A "document" is a run of tokens that a kernel treats as one sequence.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,21 +14,19 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Documents:
-    """These are the documents in a slice of tokens. No state may pass from one to the next."""
+    """These documents lie end to end. No state may pass from one to the next."""
 
     lengths: list[int]
-    """Each document has this many tokens within the slice."""
-    earlier: int
-    """The first document has this many more tokens in earlier slices, or 0 if it starts here."""
+    """Each document has this many tokens."""
     bounds: Tensor
     """[documents + 1] These are the cumulative lengths (`cu_seqlens`), on the device."""
     host_bounds: Tensor
     """[documents + 1] This is a copy of `bounds` on the CPU."""
 
     @classmethod
-    def of(cls, lengths: list[int], device: torch.device, earlier: int = 0) -> "Documents":
+    def of(cls, lengths: list[int], device: torch.device) -> "Documents":
         bounds = torch.tensor([0, *accumulate(lengths)])
-        return cls(lengths, earlier, bounds.to(device, non_blocking=True), bounds)
+        return cls(lengths, bounds.to(device, non_blocking=True), bounds)
 
     def numbers(self) -> Tensor:
         """Return the index of each token's document, as [tokens]."""
@@ -39,8 +36,8 @@ class Documents:
 class Carry(NamedTuple):
     """A carry says what a starting state adds to the results of a scan that began from zeros.
 
-    Those results are the tokens' outputs and the final state. With context parallelism, each rank
-    scans its slice from zeros, and uses a carry to add the effect of the earlier slices afterward.
+    Those results are the tokens' outputs and the final state. So a document can be scanned before
+    its starting state is known.
     """
 
     transition: Tensor
@@ -53,16 +50,39 @@ class Carry(NamedTuple):
 
 
 class Recurrence(Protocol):
-    """This holds one slice's inputs to a recurrence that is linear in its state.
+    """This dataclass holds some tokens' inputs to a recurrence that is linear in its state.
 
     A state is [heads, key_dim, value_dim], in float32. Outputs are [tokens, heads, value_dim].
     """
 
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    only_decays: ClassVar[bool]
+    """It is true if a `Carry.transition` is one number for each head."""
+
     def scan(self, documents: Documents) -> Tensor:
         """Return the outputs, with each document starting from a zero state."""
 
-    def scan_to_state(self, documents: Documents) -> tuple[Tensor, Tensor]:
-        """Return the outputs of `scan`, and the state after the last token."""
+    def scan_from(self, documents: Documents, states: Sequence[Tensor]) -> Tensor:
+        """Return the outputs, with each document starting from its entry of `states`."""
 
-    def carry(self, tokens: int) -> Carry:
-        """Return the `Carry` of the first `tokens` tokens, which must lie in one document."""
+    def scan_to_states(
+        self, documents: Documents, wanted: Sequence[int]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the outputs of `scan`, and the final states of the `wanted` documents.
+
+        Their indices must be in rising order.
+        """
+
+    def carries(self, documents: Documents) -> list[Carry]:
+        """Return the `Carry` of each of `documents`, which may cover only the first tokens."""
+
+
+def divided(
+    recurrence: Recurrence, divide: Callable[[Tensor], Sequence[Tensor]]
+) -> list[Recurrence]:
+    """Return one recurrence for each of the parts into which `divide` cuts an input's tokens."""
+    inputs = {name: it for name, it in vars(recurrence).items() if isinstance(it, Tensor)}
+    return [
+        replace(recurrence, **dict(zip(inputs, parts, strict=True)))
+        for parts in zip(*map(divide, inputs.values()), strict=True)
+    ]

@@ -24,6 +24,7 @@ from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.models.layers.vision import Tower, TowerUse
 from nemo_rl.models.meta_init import build_skeleton, build_tower, keep_in_float32
 from nemo_rl.models.moe.aux_loss import router_aux_loss
+from nemo_rl.models.moe.router_replay import with_routed_experts
 from nemo_rl.models.moe.routers import RoutingRecorder, find_routers
 from nemo_rl.models.stage import StageBody
 from nemo_rl.parallel.images import with_images
@@ -105,10 +106,11 @@ class CausalLM(Parallelizable):
             self.tower = build_tower(kind, config, dtype).requires_grad_(tower == "trained")
             self.tower_units = [*self.tower.blocks, self.tower]
         self.costs = Costs.of(self.blocks, self.config, self.tower)
-        # A recurrent state and a sample's auxiliary loss both need all of the sample's tokens to be
-        # contiguous, so either rules out prefix sharing.
-        recurrent = any(isinstance(module, RecurrentMixer) for module in self.modules())
-        self.shares_prefixes = not (with_aux_loss or recurrent)
+        # A sample that shares a prefix keeps a recurrent state, which the prefix must pay for.
+        key_dims = [it.key_dim for it in self.modules() if isinstance(it, RecurrentMixer)]
+        self.min_shared_prefix = None if with_aux_loss else max(key_dims, default=1)
+        """A common prefix of this many tokens or more is computed once. None shares nothing, for
+        the auxiliary loss needs each sample's tokens to be contiguous."""
         # A pipeline stage must know these things of the whole model.
         self._tower_kind = type(self.tower) if self.tower is not None else None
         self.operations = self._operations()
@@ -154,17 +156,24 @@ class CausalLM(Parallelizable):
         return mixers | {name for name, present in others.items() if present}
 
     def pack(
-        self, samples: Sequence[Tensor], loss_masks: Sequence[Tensor], images: Images | None = None
+        self,
+        samples: Sequence[Tensor],
+        loss_masks: Sequence[Tensor],
+        images: Images | None = None,
+        routed_experts: Sequence[Tensor] | None = None,
     ) -> PackedRow:
         """Join samples of token ids into one packed row for this model, on its device.
 
         `loss_masks[i][t]` says that token t of sample i is a target. A sample's first token never
-        is. Images raise `ValueError` if the model has no tower.
+        is. Images raise `ValueError` if the model has no tower. Router replay gives each sample's
+        `routed_experts` [tokens, routed layers, top_k].
         """
         if self._tower_kind is None and any(images or ()):
             raise ValueError("the samples have images, and this model was built with no tower")
         device = torch.device(self.mesh.device_type)
-        return pack(samples, loss_masks, device, self.mesh.cp_tp.size, self.shares_prefixes, images)
+        slices, shortest = self.mesh.cp_tp, self.min_shared_prefix
+        row = pack(samples, loss_masks, device, slices.size, shortest, images, routed_experts)
+        return with_routed_experts(row, routed_experts, slices) if routed_experts else row
 
     def forward(
         self,

@@ -23,7 +23,7 @@ from nemo_rl.losses.base import Loss, LossFunction
 from nemo_rl.models.causal_lm import CausalLM, Output
 from nemo_rl.models.heads import Head, Predictions
 from nemo_rl.models.moe.expert_load import ExpertLoad
-from nemo_rl.models.moe.router_replay import replay_routing, with_routed_experts
+from nemo_rl.models.moe.router_replay import replay_routing
 from nemo_rl.parallel.fsdp import reshard
 from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
 from nemo_rl.parallel.pipeline import run_pipeline, summing_tied_gradients
@@ -105,8 +105,6 @@ class ModelRunner:
         if config.router_replay.enabled and self.model.routed_layers:
             replay_routing(self.model.blocks, self.model.routers)
             self._replays_routing = True
-            # Two samples may have recorded different experts for the same prompt token.
-            self.model.shares_prefixes = False
 
     def count_expert_load(self) -> None:
         """Add the `expert_load/` metrics to the `sums` of every update, if the model has experts.
@@ -124,10 +122,8 @@ class ModelRunner:
         LoRA it gets a dropout key, which is all that `index` affects. The runner keeps nothing
         about the row, so the passes of several micro-batches may interleave.
         """
-        row = self.model.pack(*batch.samples(), batch.images)
-        if self._replays_routing and "routed_experts" in batch:
-            experts, lengths = batch["routed_experts"], batch.lengths.tolist()
-            row = with_routed_experts(row, experts, lengths, self.model.mesh.cp_tp)
+        experts = batch.routed_experts() if self._replays_routing else None
+        row = self.model.pack(*batch.samples(), batch.images, experts)
         if self.lora and self.optimizer:
             row = replace(row, dropout_key=self.lora.dropout_key(self._updates, index))
         return row

@@ -68,9 +68,9 @@ class PolicyWorker(Trainer):
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
-    def shares_prefixes(self) -> bool:
-        """Return whether samples of one micro-batch can share the computation of their prompt."""
-        return self.policy.model.shares_prefixes
+    def min_shared_prefix(self) -> int | None:
+        """Return the fewest leading tokens that samples share, or None if they share none."""
+        return self.policy.model.min_shared_prefix
 
     def kernels(self) -> str:
         """Describe the kernels that the policy runs, for the log."""

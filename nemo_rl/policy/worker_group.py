@@ -81,7 +81,7 @@ class Policy:
         results(building)
         self.device_name = results(self.on_all(PolicyWorker.device_name))[0]
         self.kernels = results(self.on_all(PolicyWorker.kernels))[0]
-        self._shares_prefixes = results(self.on_all(PolicyWorker.shares_prefixes))[0]
+        self._min_shared_prefix = results(self.on_all(PolicyWorker.min_shared_prefix))[0]
         self.tokens_that_fit = None
         if on_gpus:
             fitting = min(results(self.on_all(PolicyWorker.tokens_that_fit)))
@@ -212,7 +212,7 @@ class Policy:
         budget = pipeline_budget(budget, len(chosen.tokens) // data_size, stages)
         return [
             [[samples[index] for index in micro_batch] for micro_batch in rank_plan]
-            for rank_plan in plan_for(chosen, data_size, budget, self._shares_prefixes)
+            for rank_plan in plan_for(chosen, data_size, budget, self._min_shared_prefix)
         ]
 
     def _for_each_worker(self, batch: Batch, plan: Plan) -> list[list[Batch]]:

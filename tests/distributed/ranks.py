@@ -103,7 +103,7 @@ def make_trainer(folder, device="cpu", frozen_models=(), **settings):
 def own_micro_batches(trainer, batch, budget=64):
     """Return this rank's micro-batches of `batch`, as the controller would plan them."""
     model = trainer.policy.model
-    plan = plan_for(batch, model.mesh.data_size, budget, model.shares_prefixes)
+    plan = plan_for(batch, model.mesh.data_size, budget, model.min_shared_prefix)
     return [batch.select(samples) for samples in plan[model.mesh.data_rank]]
 
 

@@ -26,7 +26,7 @@ def policy_around(trainer):
     worker = SimpleNamespace(call=lambda method, *args: method(trainer, *args))
     cluster = SimpleNamespace(spawn=lambda *_: worker, nodes=[SimpleNamespace(gpu_ids=[])])
     policy = worker_group.Policy(cluster, trainer.config, [(0, 0)])
-    policy.budgets, policy._shares_prefixes = SimpleNamespace(train=90, logprob=400), True
+    policy.budgets, policy._min_shared_prefix = SimpleNamespace(train=90, logprob=400), 1
     policy._models = list(trainer.runners)
     worker_group.results = list
     return policy

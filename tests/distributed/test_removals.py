@@ -9,11 +9,10 @@ import torch
 
 from fixtures import tiny
 from nemo_rl.batch import packing
+from nemo_rl.batch.document_tree import DocumentTree
 from nemo_rl.kernels import logprobs_chunked
-from nemo_rl.kernels.recurrence import Documents
 from nemo_rl.models.layers import attention, recurrent
-from nemo_rl.parallel import context, fsdp, shards, tensor, vocabulary
-from nemo_rl.parallel.collectives import ALONE
+from nemo_rl.parallel import context, fsdp, recurrences, shards, tensor, vocabulary
 from nemo_rl.parallel.dispatch import all_to_all
 from tests.distributed.cases import axes, case
 from tests.distributed.ranks import assert_equal_to_hf, run_on_ranks
@@ -26,35 +25,35 @@ def swap(owner, name, stand_in):
 
 
 def state_passing():
-    def alone(scan, documents, _):
-        return context.context_parallel_scan(scan, documents, ALONE)
+    starting_states = recurrences._starting_states
 
-    swap(recurrent, "context_parallel_scan", alone)
+    def zeros(*inputs):
+        return {document: 0 * state for document, state in starting_states(*inputs).items()}
+
+    swap(recurrences, "_starting_states", zeros)
 
 
 def transitions():
     for kind in (recurrent.DeltaRule, recurrent.Mamba2Scan):
 
-        def carry(self, tokens, carry=kind.carry):
-            transition, effect = carry(self, tokens)
-            return 0 * transition, effect
+        def carries(self, documents, carries=kind.carries):
+            return [it._replace(transition=0 * it.transition) for it in carries(self, documents)]
 
-        swap(kind, "carry", carry)
+        swap(kind, "carries", carries)
 
 
 def halo():
-    def alone(*inputs):
-        return context.context_parallel_convolution(*inputs[:-1], ALONE)
+    def alone(inputs, weight, bias, tree, _):
+        return recurrences.causal_convolution(inputs, weight, bias, tree.documents(tree.own))
 
-    swap(recurrent, "context_parallel_convolution", alone)
+    swap(recurrent, "tree_convolution", alone)
 
 
 def document_bounds():
     def as_one(row, rank, size):
-        length = len(row.tokens) // size
-        return Documents.of([length], row.tokens.device, rank * length)
+        return DocumentTree([len(row.tokens)], [-1], rank, size, row.tokens.device)
 
-    swap(packing.PackedRow, "documents_in_slice", as_one)
+    swap(packing.PackedRow, "document_tree", as_one)
 
 
 def sliding_window():
@@ -120,7 +119,7 @@ def copies_counted_once_in_the_norm():
 
 
 def without(removed, family, ranks, quick=False, **sizes):
-    name = f"{removed.__name__}-{family}"
+    name = f"{removed.__name__}-{family}-{ranks}"
     return case(removed, family, ranks, axes(**sizes), quick=quick, id=name)
 
 
@@ -129,6 +128,11 @@ REMOVALS = [
     without(state_passing, "qwen3_5_moe", 2, tp=2),
     *(without(transitions, family, 4, cp=4) for family in ("nemotron_h", "qwen3_5_moe")),
     *(without(halo, family, 2, cp=2) for family in ("nemotron_h", "qwen3_5_moe")),
+    *(  # On one rank, only a shared prefix needs these.
+        without(removed, family, 1)
+        for removed in (state_passing, halo)
+        for family in ("nemotron_h", "qwen3_5_moe")
+    ),
     *(without(document_bounds, family, 1) for family in ("nemotron_h", "qwen3_5_moe")),
     without(sliding_window, "gemma3_text", 2, cp=2),
     without(order_of_repeated_kv_heads, "llama", 4, cp=4),

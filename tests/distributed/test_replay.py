@@ -15,7 +15,14 @@ from tests.distributed.ranks import (
     run_on_ranks,
     update,
 )
-from tests.oracle import assert_near, hf_gradients, random_batch, with_random_experts
+from tests.oracle import (
+    agent_batch,
+    assert_near,
+    hf_gradients,
+    random_batch,
+    with_experts_by_token,
+    with_random_experts,
+)
 
 ROUTERS = {"qwen3_moe": 1, "qwen3_5_moe": 2, "nemotron_h": 2}
 LAYOUTS = {
@@ -70,6 +77,22 @@ def test_gradients_follow_the_given_experts(tmp_path, monkeypatch, family, layou
     for loss, gradients, _ in run_on_ranks(ranks, replayed, folder, batch, settings):
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert_near(gradients, expected, 1e-4)
+
+
+def replayed_in_one_row(folder, batch, settings):
+    trainer = make_trainer(folder, dtensor_cfg=settings, router_replay={"enabled": True})
+    return len(trainer.policy.pack(batch).tokens), loss_and_gradients(trainer, batch, 4096)[1]
+
+
+@pytest.mark.parametrize("family", [case("qwen3_moe"), case("qwen3_5_moe", quick=True)])
+def test_a_prefix_is_shared_only_as_far_as_its_experts_agree(tmp_path, monkeypatch, family):
+    folder = tiny.save_model(tmp_path, family)
+    batch = with_experts_by_token(agent_batch(2), ROUTERS[family])
+    force_stock_routers(monkeypatch, batch)
+    expected = hf_gradients(folder, batch)[1]
+    length, gradients = run_on_ranks(2, replayed_in_one_row, folder, batch, axes(cp=2))[0]
+    assert length < 0.7 * len(batch.tokens)
+    assert_near(gradients, expected, 1e-4)
 
 
 def collectives_in_two_updates(folder, batch):

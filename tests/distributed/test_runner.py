@@ -12,7 +12,7 @@ import nemo_rl
 from fixtures import tiny
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.losses.base import Loss
-from nemo_rl.models.moe.router_replay import replay_routing, with_routed_experts
+from nemo_rl.models.moe.router_replay import replay_routing
 from nemo_rl.parallel.vocabulary import join_targets, predictor_states
 from nemo_rl.policy.runner import ModelRunner
 from nemo_rl.policy.trainer import Trainer
@@ -230,8 +230,7 @@ def _replay_the_last_block_alone(folder, batch):
     router = block.mlp.gate
     replay_routing([block], {router: model.routers[router]})
     router.register_forward_hook(lambda _, inputs, output: seen.append(output[2]))
-    row = model.pack(*batch.samples())
-    model(with_routed_experts(row, batch["routed_experts"], [len(batch.tokens)], model.mesh.cp_tp))
+    model(model.pack(*batch.samples(), routed_experts=batch.routed_experts()))
     return seen[0]
 
 

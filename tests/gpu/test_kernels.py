@@ -96,6 +96,29 @@ def test_delta_rule(lengths, count, library):
     )
 
 
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("name", ["fla", "cudnn", "mamba2", "convolution"])
+def test_a_prefix_tree(name, count):
+    """Three replies follow one prompt, two branches leave the first, and one sample is apart."""
+    lengths, follows = [700, 300, 2, 500, 346, 200], [-1, 399, 399, 527, -1, 640]
+
+    def in_tree(operation, *inputs):
+        return slices.in_slices(operation, lengths, count, *inputs, follows=follows)
+
+    def convolved(inputs, weight, bias):
+        return in_tree(slices.convolution(weight, bias), inputs)
+
+    if name == "convolution":
+        function, shapes = convolved, [(TOKENS, 6144), (6144, 4), (6144,)]
+    elif name == "mamba2":
+        function = partial(in_tree, slices.mamba2)
+        shapes = [(TOKENS, 8, 128), (TOKENS, 8, 128), (TOKENS, 64, 64), (TOKENS, 64)]
+    else:
+        function = partial(in_tree, partial(slices.delta_rule, library=name))
+        shapes = [*[(TOKENS, 16, 128)] * 2, (TOKENS, 32, 128), (TOKENS, 32), (TOKENS, 32)]
+    assert_fast_equals_reference(function, *shapes, tolerance=2e-2)
+
+
 def test_cudnn_builds_one_graph_for_rows_of_like_lengths():
     from cudnn.linear_attention.ops import gdn
 

@@ -64,7 +64,7 @@ def test_a_group_stays_in_one_micro_batch_within_the_budget(seed):
     batch = random_batch(6, 4, seed, longest=20)
     neighbours = [sample // 2 for sample in range(24)]
     batch = replace(batch, group_ids=chance.sample(neighbours, 24) if seed % 2 else neighbours)
-    plan = plan_for(batch, chance.randint(1, 4), 96, shares_prefixes=True)
+    plan = plan_for(batch, chance.randint(1, 4), 96, min_shared_prefix=1)
     micro_batches = [samples for rank in plan for samples in rank]
     assert sorted(sample for samples in micro_batches for sample in samples) == [*range(24)]
     for samples in micro_batches:

@@ -29,14 +29,14 @@ def test_a_plan_holds_each_sample_once_within_the_budget(seed):
     chance = random.Random(seed)
     batch = random_batch(chance.randint(1, 9), chance.randint(1, 6), seed, longest=17)
     ranks, budget = chance.randint(1, 5), chance.choice([32, 64, 320])
-    sharing = bool(seed % 3)
+    sharing = 1 if seed % 3 else None
     plan = plan_for(batch, ranks, budget, sharing)
     micro_batches = [samples for share in plan for samples in share]
     assert len(plan) == ranks and len({len(share) for share in plan}) == 1
     assert sorted(i for samples in micro_batches for i in samples) == list(range(len(batch)))
     for samples in micro_batches:
         part = batch.select(samples)
-        row = pack(*part.samples(), CPU, share_prefixes=sharing)
+        row = pack(*part.samples(), CPU, min_shared_prefix=sharing)
         assert len(row.tokens) <= budget
         assert row.targets.tolist() == part.tokens[part.loss_mask].tolist()
 
@@ -44,7 +44,7 @@ def test_a_plan_holds_each_sample_once_within_the_budget(seed):
 def test_the_copies_of_a_shared_prompts_keys_count_towards_the_budget():
     """Shared, all 64 samples would take 1,500 tokens, and 64,000 keys."""
     batch = Batch.of([torch.arange(1000)] * 64, [torch.arange(8)] * 64)
-    (share,) = plan_for(batch, 1, 4096, shares_prefixes=True)
+    (share,) = plan_for(batch, 1, 4096, min_shared_prefix=1)
     rows = [pack(*batch.select(samples).samples(), CPU) for samples in share]
     assert max(len(row.segments.key_index) for row in rows) < 8 * 4096
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
@@ -86,6 +87,39 @@ def test_the_convolution(lengths, count):
     ]
     ours = slices.in_slices(slices.convolution(weight, bias), lengths, count, signal)
     assert_same_with_gradients(ours, torch.cat(plain), inputs)
+
+
+def random_tree(seed):
+    """Return a row's segments, what each follows, and each sample's positions in the row."""
+    draw = random.Random(seed)
+    cuts = {*draw.sample(range(1, TOKENS), draw.randint(1, 9)), *draw.sample(range(126, 131), 2)}
+    lengths, follows, paths = [], [], []
+    for start, stop in pairwise([0, *sorted(cuts), TOKENS]):
+        earlier = draw.choice([[], *paths])
+        prefix = earlier[: draw.choice([1, 2, 30, 30, 64, len(earlier)])]
+        lengths.append(stop - start)
+        follows.append(prefix[-1] if prefix else -1)
+        paths.append([*prefix, *range(start, stop)])
+    return lengths, follows, paths
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("name", ["delta rule", "mamba2", "convolution"])
+def test_a_tree_gives_what_its_samples_give_apart(name, seed):
+    """Prefixes end inside a halo, inside other prefixes, and on the edges of slices."""
+    weights = random_inputs((5, 4), (5,)) if name == "convolution" else []
+    operation, shapes = {
+        "delta rule": (slices.delta_rule, [*SHAPES, (TOKENS, 4)]),
+        "mamba2": (slices.mamba2, SHAPES),
+        "convolution": (weights and slices.convolution(*weights), [(TOKENS, 5)]),
+    }[name]
+    inputs, (lengths, follows, paths) = random_inputs(*shapes), random_tree(seed)
+    apart = [
+        slices.in_slices(operation, [len(path)], 1, *(tensor[path] for tensor in inputs))[-length:]
+        for path, length in zip(paths, lengths, strict=True)
+    ]
+    ours = slices.in_slices(operation, lengths, [1, 3, 6][seed % 3], *inputs, follows=follows)
+    assert_same_with_gradients(ours, torch.cat(apart), [*inputs, *weights])
 
 
 def test_four_mamba2_heads_read_two_groups_as_0_0_1_1():

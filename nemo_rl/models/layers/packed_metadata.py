@@ -24,7 +24,7 @@ class PackedMetadata:
         """Attention uses these bounds of the samples in the whole row."""
         self.bidirectional = bidirectional
         """These are the whole row's images, if the tokens of an image all see each other."""
-        self.documents = row.documents_in_slice(mesh.cp_tp.rank, mesh.cp_tp.size)
-        """A recurrent mixer uses these bounds of the samples in this rank's CP and TP slice."""
+        self.tree = row.document_tree(mesh.cp_tp.rank, mesh.cp_tp.size)
+        """A recurrent mixer follows this through its rank's CP and TP slice of the row."""
         self.routed_experts = row.routed_experts
         self.dropout_key = row.dropout_key

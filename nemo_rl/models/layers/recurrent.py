@@ -13,7 +13,7 @@ from nemo_rl.kernels.delta_rule import DeltaRule, Library
 from nemo_rl.kernels.mamba2 import Mamba2Scan
 from nemo_rl.kernels.recurrence import Recurrence
 from nemo_rl.models.layers.packed_metadata import PackedMetadata
-from nemo_rl.parallel.context import context_parallel_convolution, context_parallel_scan
+from nemo_rl.parallel.recurrences import tree_convolution, tree_scan
 
 
 class RecurrentMixer(nn.Module):
@@ -47,11 +47,11 @@ class RecurrentMixer(nn.Module):
     @graph_break
     def _convolved(self, inputs: Tensor, row: PackedMetadata) -> Tensor:
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
-        return context_parallel_convolution(inputs, weight, bias, row.documents, row.mesh.cp_tp)
+        return tree_convolution(inputs, weight, bias, row.tree, row.mesh.cp_tp)
 
     @graph_break
     def _scanned(self, recurrence: Recurrence, row: PackedMetadata) -> Tensor:
-        return context_parallel_scan(recurrence, row.documents, row.mesh.cp_tp)
+        return tree_scan(recurrence, row.tree, row.mesh.cp_tp)
 
 
 class GatedDeltaNet(RecurrentMixer):

@@ -17,19 +17,21 @@ from nemo_rl.models.moe.routers import RouterInfo
 from nemo_rl.parallel.collectives import Axis
 
 
-def with_routed_experts(
-    row: PackedRow, experts: Tensor, lengths: Sequence[int], cp_tp: Axis
-) -> PackedRow:
+def with_routed_experts(row: PackedRow, experts: Sequence[Tensor], cp_tp: Axis) -> PackedRow:
     """Return `row` with the experts to replay for this rank's slice of its tokens.
 
-    `experts` [tokens, routed layers, top_k] covers whole samples of `lengths`, end to end. Those
-    samples must share no prefix in `row`.
+    `experts` has [tokens, routed layers, top_k] for each whole sample. `row` must have been packed
+    with them, so that its shared prefixes have the same experts in all of their samples.
     """
-    assert row.segments.query_lengths == row.segments.key_lengths
-    # A sample's last token is not an input.
-    inputs = [sample[:-1] for sample in experts.split(list(lengths))] if lengths else []
+    # A sample's last token is not an input, and the padding's segment has no sample.
+    with_segments = (sample[:-1] for sample in experts if len(sample) > 1)
+    inputs = [
+        sample[-length:]
+        for sample, length in zip(with_segments, row.segments.query_lengths, strict=False)
+    ]
     padding = len(row.tokens) - sum(map(len, inputs))
-    filler = torch.arange(experts.shape[2]).to(experts).expand(padding, *experts.shape[1:])
+    layers, top_k = experts[0].shape[1:]
+    filler = torch.arange(top_k).to(experts[0]).expand(padding, layers, top_k)
     local_experts = cp_tp.local_chunk(torch.cat([*inputs, filler]))
     return replace(row, routed_experts=local_experts.to(row.tokens.device, non_blocking=True))
 

@@ -109,7 +109,7 @@ class FusedDispatcher:
         """Find the most tokens that any EP rank has. The hosts agree on it once for each row."""
         row = kwargs["row"]
         if row not in self._most_by_row:
-            tokens = torch.tensor(sum(row.documents.lengths))
+            tokens = torch.tensor(row.tree.slice_length)
             dist.all_reduce(tokens, dist.ReduceOp.MAX, self._mesh.ep.group)
             self._most_by_row[row] = int(tokens)
         self._most_tokens = self._most_by_row[row]
