@@ -82,19 +82,35 @@ class DocumentTree:
 
     @cached_property
     def exported(self) -> list[list[int]]:
-        """For each slice, these are its documents on which a later slice may depend.
+        """For each slice, these are its documents on which a later slice depends.
 
-        They include the slice's last document, so every slice of several has some.
+        Every slice of several must send something that has a gradient, so one with no such document
+        sends another. That is a root if it has any, since a root needs no second scan.
         """
         if len(self.by_slice) == 1:
             return [[]]
-        exported = {documents[-1] for documents in self.by_slice}
+        exported: set[int] = set()
         for documents in reversed(self.by_slice):
             for document in reversed(documents):
                 parent = self.parents[document]
                 if parent is not None and (document in exported or parent not in documents):
                     exported.add(parent)
-        return [[it for it in documents if it in exported] for documents in self.by_slice]
+        return [
+            [it for it in documents if it in exported]
+            or [min(documents, key=lambda it: (self.parents[it] is not None, self.lengths[it]))]
+            for documents in self.by_slice
+        ]
+
+    @cached_property
+    def imported(self) -> set[int]:
+        """These are the documents of earlier slices on which this slice depends."""
+        ancestors: set[int] = set()
+        for document in self.own:
+            parent = self.parents[document]
+            while parent is not None and parent not in ancestors:
+                ancestors.add(parent)
+                parent = self.parents[parent]
+        return {document for document in ancestors if document not in self.own}
 
     @cached_property
     def continued(self) -> set[int]:

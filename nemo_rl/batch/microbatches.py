@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.prefixes import SharedPrefix, shared_prefixes
+from nemo_rl.batch.prefixes import PrefixTrie, SharedPrefix
 
 Plan = list[list[list[int]]]
 """A plan gives, for each data-parallel rank, the sample indices of each of its micro-batches."""
@@ -40,70 +40,77 @@ class _Bundle:
     samples: list[int]
 
 
-def plan_for(batch: Batch, ranks: int, budget: int, min_shared_prefix: int | None) -> Plan:
+def plan_for(
+    batch: Batch, ranks: int, budget: int, min_shared_prefix: int | None, stages: int = 1
+) -> Plan:
     """Divide `batch` into micro-batches, the same number for each of `ranks` data-parallel ranks.
 
     A micro-batch may be empty. It holds up to `budget` tokens, or as many as the largest sample or
-    group if that is more. Neither padding nor a sample's last token is counted.
+    group if that is more. Neither padding nor a sample's last token is counted. With several
+    pipeline `stages`, the budget is first lowered by `pipeline_budget`.
 
-    A sample may reuse a prefix of an earlier sample in its micro-batch. Every `_KEYS_PER_TOKEN`
-    reused tokens then count as one token of the budget, and the sample's other tokens count in
-    full. `packing.pack` shares at least as much on the worker, as it too asks `shared_prefixes`.
+    A sample may reuse a prefix of an earlier sample in its micro-batch, which spares most of those
+    tokens. `packing.pack` shares at least as much on the worker, as it too asks a `PrefixTrie`.
 
     The usual plan joins only neighbors with the same prompt, which leaves it free to balance the
     ranks. Where samples have much more in common, as an agent's branches do, a plan that keeps the
     batch's order is tried too, and the one that should finish sooner is returned.
     """
-    samples, loss_masks = batch.samples()
-    images, experts = batch.images, batch.routed_experts()
-
-    def prefixes_among(chosen: Sequence[int]) -> list[SharedPrefix]:
-        return shared_prefixes(
-            [samples[it] for it in chosen],
-            [loss_masks[it] for it in chosen],
-            min_shared_prefix,
-            images and [images[it] for it in chosen],
-            experts and [experts[it] for it in chosen],
-        )
-
+    trie = PrefixTrie(*batch.samples(), min_shared_prefix, batch.images, batch.routed_experts())
     # A sample's last token is only a target, and is not an input.
-    sizes = (batch.lengths - 1).tolist()
-    prefixes = prefixes_among(range(len(batch)))
+    sizes, groups = (batch.lengths - 1).tolist(), batch.groups()
+    prefixes = trie.shared_among(range(len(batch)))
+    saved = [saved_tokens(prefix, min_shared_prefix) for prefix in prefixes]
+    budget = pipeline_budget(budget, (sum(sizes) - sum(saved)) // ranks, stages)
+
     by_neighbors = [
-        _saved(prefix) if prefix.is_whole and prefix.source == sample - 1 else 0
+        saved[sample] if prefix.is_whole and prefix.source == sample - 1 else 0
         for sample, prefix in enumerate(prefixes)
     ]
-    usual = plan_micro_batches(sizes, by_neighbors, ranks, budget, batch.groups())
-    spared = sum(map(_saved, prefixes)) - sum(by_neighbors)
-    if spared <= _MIN_FRACTION_SPARED * (sum(sizes) - sum(by_neighbors)):
+    usual = plan_micro_batches(sizes, by_neighbors, ranks, budget, groups)
+    if sum(saved) - sum(by_neighbors) <= _MIN_FRACTION_SPARED * (sum(sizes) - sum(by_neighbors)):
         return usual
 
-    def tokens(chosen: list[int]) -> int:
-        return sum(sizes[it] for it in chosen) - sum(map(_saved, prefixes_among(chosen)))
+    def tokens(samples: list[int]) -> int:
+        spared = (saved_tokens(it, min_shared_prefix) for it in trie.shared_among(samples))
+        return sum(sizes[sample] for sample in samples) - sum(spared)
 
     def duration(plan: Plan) -> int:
         return sum(max(map(tokens, of_round)) for of_round in zip(*plan, strict=True))
 
-    return min(usual, _plan_in_order(sizes, prefixes, ranks, budget, batch.groups()), key=duration)
+    sources = [prefix.source for prefix in prefixes]
+    return min(usual, _plan_in_order(sizes, saved, sources, ranks, budget, groups), key=duration)
 
 
-def _saved(prefix: SharedPrefix) -> int:
-    return prefix.length - prefix.length // _KEYS_PER_TOKEN
+def saved_tokens(prefix: SharedPrefix, min_shared_prefix: int | None) -> int:
+    """Return how many fewer tokens of the budget a sample takes because it reuses `prefix`.
+
+    Besides attention's copies of the keys, the sample is charged half of `min_shared_prefix` for
+    the states that recurrent layers keep for it. That is nothing in a model without such layers.
+    """
+    if not (prefix.length and min_shared_prefix):
+        return 0
+    return prefix.length - prefix.length // _KEYS_PER_TOKEN - min_shared_prefix // 2
 
 
 def _plan_in_order(
     sizes: Sequence[int],
-    prefixes: Sequence[SharedPrefix],
+    saved: Sequence[int],
+    sources: Sequence[int | None],
     ranks: int,
     budget: int,
     groups: Sequence[Sequence[int]],
 ) -> Plan:
-    """Cut `groups` into consecutive micro-batches: as few as fit, and then as even as can be."""
+    """Cut `groups` into consecutive micro-batches: as few as fit, and then as even as can be.
+
+    Sample i takes `sizes[i]` tokens, or `saved[i]` fewer if `sources[i]` is in its micro-batch.
+    """
 
     def tokens_beside(others: set[int], group: Sequence[int]) -> int:
-        shared = (prefixes[it] for it in group)
-        saved = sum(_saved(it) for it in shared if it.source in others or it.source in group)
-        return sum(sizes[sample] for sample in group) - saved
+        return sum(
+            sizes[it] - (saved[it] if sources[it] in others or sources[it] in group else 0)
+            for it in group
+        )
 
     def filled(limit: int) -> list[_Bundle]:
         bins, members = [_Bundle(0, [])], set[int]()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nemo_rl.batch.document_tree import DocumentTree
 from nemo_rl.batch.images import Image, Images
-from nemo_rl.batch.prefixes import SharedPrefix, shared_prefixes
+from nemo_rl.batch.prefixes import PrefixTrie, SharedPrefix
 from nemo_rl.kernels.attention import Segments
 
 ALIGNMENT = 32
@@ -103,10 +103,11 @@ def pack(
     samples the row is all padding, which lets an idle rank take part in the collectives of the
     others.
 
-    A common prefix of at least `min_shared_prefix` tokens is computed once, as `shared_prefixes`
+    A common prefix of at least `min_shared_prefix` tokens is computed once, as `PrefixTrie`
     describes. With None, nothing is shared. `routed_experts` only limits what is shared.
     """
-    prefixes = shared_prefixes(samples, loss_masks, min_shared_prefix, images, routed_experts)
+    trie = PrefixTrie(samples, loss_masks, min_shared_prefix, images, routed_experts)
+    prefixes = trie.shared_among(range(len(samples)))
     images = images or [()] * len(samples)
     used = sum(len(sample) - 1 for sample in samples) - sum(prefix.length for prefix in prefixes)
     multiple = slices * ALIGNMENT

@@ -40,7 +40,10 @@ def padded_lengths(lengths: list[int]) -> list[int]:
 
 
 def scan(
-    inputs: tuple[Tensor, ...], documents: Documents, initial_states: Tensor | None
+    inputs: tuple[Tensor, ...],
+    documents: Documents,
+    initial_states: Tensor | None,
+    with_final_states: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return the outputs and the final states, as `DeltaRule._scan` describes."""
     from cudnn.linear_attention.ops import gated_delta_net
@@ -56,9 +59,9 @@ def scan(
         *(_padded(tensor, sum(lengths)) for tensor in per_token),
         Documents.of(lengths, value.device).bounds.int(),
         initial_state=initial_states,
-        output_final_state=initial_states is not None,
+        output_final_state=with_final_states,
     )
-    if initial_states is not None:
+    if with_final_states:
         states = states[: len(documents.lengths)].mT
     return output[:tokens], states
 

@@ -46,7 +46,7 @@ class DeltaRule:
     only_decays: ClassVar[bool] = False
 
     def scan(self, documents: Documents) -> Tensor:
-        return self._scan(documents, None)[0]
+        return self._scan(documents, None, with_final_states=False)[0]
 
     def scan_from(self, documents: Documents, states: Sequence[Tensor]) -> Tensor:
         return self._scan(documents, torch.stack([*states]))[0]
@@ -54,9 +54,7 @@ class DeltaRule:
     def scan_to_states(
         self, documents: Documents, wanted: Sequence[int]
     ) -> tuple[Tensor, list[Tensor]]:
-        heads, value_dim = self.value.shape[1:]
-        shape = (len(documents.lengths), heads, self.key.shape[-1], value_dim)
-        output, states = self._scan(documents, self.log_decay.new_zeros(shape))
+        output, states = self._scan(documents, None)
         by_document = states.unbind()
         return output, [by_document[index] for index in wanted]
 
@@ -80,17 +78,19 @@ class DeltaRule:
             for transition, own in zip(transitions, reads.split(documents.lengths), strict=True)
         ]
 
-    def _scan(self, documents: Documents, initial_states: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _scan(
+        self, documents: Documents, initial_states: Tensor | None, with_final_states: bool = True
+    ) -> tuple[Tensor, Tensor]:
         """Return the outputs, and each document's final state.
 
         States are [documents, heads, key_dim, value_dim]. If `initial_states` is None, every
-        document starts from zeros, and the final states must not be used, because the fast kernel
-        omits them.
+        document starts from zeros. Without `with_final_states`, the fast kernels omit the final
+        states.
         """
         fast = cudnn_delta_rule.scan if self.library == "cudnn" else _fla
         scan = fast if has_fast_kernels(self.value.device, self.value.dtype) else _reference
         inputs = (self.query, self.key, self.value, self.log_decay, self.beta)
-        return scan(inputs, documents, initial_states)
+        return scan(inputs, documents, initial_states, with_final_states)
 
 
 def _read(reads: Tensor, state: Tensor) -> Tensor:
@@ -98,7 +98,10 @@ def _read(reads: Tensor, state: Tensor) -> Tensor:
 
 
 def _fla(
-    inputs: tuple[Tensor, ...], documents: Documents, initial_states: Tensor | None
+    inputs: tuple[Tensor, ...],
+    documents: Documents,
+    initial_states: Tensor | None,
+    with_final_states: bool,
 ) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
@@ -108,7 +111,7 @@ def _fla(
     output, states = chunk_gated_delta_rule(
         *(tensor[None] for tensor in inputs),
         initial_state=initial_states,
-        output_final_state=initial_states is not None,
+        output_final_state=with_final_states,
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=documents.bounds,
         cu_seqlens_cpu=documents.host_bounds,
@@ -117,7 +120,10 @@ def _fla(
 
 
 def _reference(
-    inputs: tuple[Tensor, ...], documents: Documents, initial_states: Tensor | None
+    inputs: tuple[Tensor, ...],
+    documents: Documents,
+    initial_states: Tensor | None,
+    with_final_states: bool,
 ) -> tuple[Tensor, Tensor]:
     query, key, value, log_decay, beta = (tensor.float().transpose(0, 1) for tensor in inputs)
     heads, key_dim = len(value), key.shape[-1]

@@ -9,11 +9,11 @@ In the paper's terms, the query is C, the key is B, the value is dt * x, and log
 GPU runs the same function as a CPU, and compiles it if the values are bfloat16.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, pairwise
-from typing import ClassVar
+from itertools import groupby
+from typing import ClassVar, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,8 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.kernels.recurrence import Carry, Documents
 from nemo_rl.kernels.selection import compile_on_cuda, has_fast_kernels
+
+T = TypeVar("T")
 
 _CHUNK = 128
 # The scan takes a span of this many chunks at a time, because the cost of passing states between
@@ -59,29 +61,30 @@ class Mamba2Scan:
             reads = map(_read, query.split(lengths), from_start.split(lengths), starts)
             return torch.cat([read.to(query.dtype) for read in reads])
 
-        # The reads are as large as the values and cheap to repeat, so they are not saved.
-        inputs = self.query, self._decay_from_start(documents), *starts
-        added: Tensor = checkpoint(effects, *inputs, use_reentrant=False, preserve_rng_state=False)
+        added = _unsaved(effects, self.query, self._decay_from_start(documents), *starts)
         return self.scan(documents) + added
 
     def scan_to_states(
         self, documents: Documents, wanted: Sequence[int]
     ) -> tuple[Tensor, list[Tensor]]:
-        # A scan gives only its last state, so a new one starts after each wanted document.
-        cuts = sorted({0, *(index + 1 for index in wanted), len(documents.lengths)})
-        if len(cuts) == 2:
-            output, state = self._scan(documents)
-            return output, [state] if wanted else []
-        lengths = [documents.lengths[first:stop] for first, stop in pairwise(cuts)]
-        inputs = (self.query, self.key, self.value, self.log_decay)
-        results = [
-            Mamba2Scan(*parts)._scan(Documents.of(own, self.value.device))
-            for own, *parts in zip(
-                lengths, *(tensor.split([*map(sum, lengths)]) for tensor in inputs), strict=True
-            )
-        ]
-        outputs, states = zip(*results, strict=True)
-        return torch.cat(outputs), list(states[: len(wanted)])
+        output, last_state = self._scan(documents)
+        last = len(documents.lengths) - 1
+        earlier = [index for index in wanted if index != last]
+
+        def final_states(key: Tensor, value: Tensor, to_end: Tensor) -> list[Tensor]:
+            keys = key.split(documents.lengths)
+            decayed = (value * to_end[..., None]).to(value.dtype).unflatten(1, (key.shape[1], -1))
+            values = decayed.split(documents.lengths)
+            written = (torch.einsum("tgk,tghv->ghkv", keys[it], values[it]) for it in earlier)
+            return [state.flatten(0, 1).float() for state in written]
+
+        states = []
+        if earlier:  # The scan gives only its last state.
+            sums = self._decay_sums(documents)
+            at_end = sums.index_select(1, documents.bounds[documents.numbers() + 1])
+            to_end = (at_end - sums[:, 1:]).float().exp().T
+            states = _unsaved(final_states, self.key, self.value, to_end)
+        return output, [*states, last_state] if last in wanted else states
 
     def carries(self, documents: Documents) -> list[Carry]:
         queries = self.query[: sum(documents.lengths)].split(documents.lengths)
@@ -93,10 +96,16 @@ class Mamba2Scan:
 
     def _decay_from_start(self, documents: Documents) -> Tensor:
         """Return how much of its document's starting state each token has left: [tokens, heads]."""
-        # Long sums are subtracted from each other, which takes float64.
-        sums = F.pad(self.log_decay[: sum(documents.lengths)].T.double().cumsum(1), (1, 0))
+        sums = self._decay_sums(documents)
         at_start = sums.index_select(1, documents.bounds[documents.numbers()])
         return (sums[:, 1:] - at_start).float().exp().T
+
+    def _decay_sums(self, documents: Documents) -> Tensor:
+        """Return the sums [heads, tokens + 1] of `log_decay` before each position.
+
+        They are in float64, since long sums are subtracted from each other.
+        """
+        return F.pad(self.log_decay[: sum(documents.lengths)].T.double().cumsum(1), (1, 0))
 
     def _scan(self, documents: Documents) -> tuple[Tensor, Tensor]:
         """Return the outputs of `scan`, and the state after the last token."""
@@ -123,6 +132,12 @@ class Mamba2Scan:
             output, state = scan(state, *span)
             outputs.append(output)
         return torch.cat(outputs).flatten(0, 1)[:tokens], state
+
+
+def _unsaved(function: Callable[..., T], *inputs: Tensor) -> T:
+    """Call a cheap `function` with large intermediates, and repeat it in the backward pass."""
+    result: T = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return result
 
 
 def _read(query: Tensor, from_start: Tensor, state: Tensor) -> Tensor:

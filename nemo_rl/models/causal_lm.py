@@ -106,7 +106,8 @@ class CausalLM(Parallelizable):
             self.tower = build_tower(kind, config, dtype).requires_grad_(tower == "trained")
             self.tower_units = [*self.tower.blocks, self.tower]
         self.costs = Costs.of(self.blocks, self.config, self.tower)
-        # A sample that shares a prefix keeps a recurrent state, which the prefix must pay for.
+        # A sample that shares a prefix keeps recurrent states, each as large as the values of
+        # `key_dim` tokens. A shorter prefix would spare little more memory than they take.
         key_dims = [it.key_dim for it in self.modules() if isinstance(it, RecurrentMixer)]
         self.min_shared_prefix = None if with_aux_loss else max(key_dims, default=1)
         """A common prefix of this many tokens or more is computed once. None shares nothing, for

@@ -67,8 +67,8 @@ def tree_scan(recurrence: Recurrence, tree: DocumentTree, axis: Axis) -> Tensor:
 
     gathered = None
     if axis.size > 1:
-        gathered, of_all_slices = _all_gather(steps, tree, axis, recurrence.only_decays)
-        steps = of_all_slices | steps
+        gathered, imported = _all_gather(steps, tree, axis, recurrence.only_decays)
+        steps |= imported
     starts = _starting_states(steps, tree)
 
     pieces = list(output.split(order.lengths(_Kind.INNER, _Kind.ROOT)))
@@ -144,7 +144,7 @@ class _Step(NamedTuple):
 def _all_gather(
     steps: dict[int, _Step], tree: DocumentTree, axis: Axis, only_decays: bool
 ) -> tuple[Tensor, dict[int, _Step]]:
-    """Return the gathered tensor, and the steps in it of the earlier slices' exported documents."""
+    """Return the gathered tensor, and the steps in it that this slice depends on."""
     own = [steps[document] for document in tree.exported[axis.rank]]
     heads, key_dim, value_dim = own[0].produced.shape
     width = 1 if only_decays else key_dim
@@ -157,10 +157,12 @@ def _all_gather(
     most = max(map(len, tree.exported))
     gathered = axis.all_gather(F.pad(torch.stack(sent), (0, 0) * 3 + (0, most - len(sent))))
     received = gathered.unbind()
+    # The steps are copied, or the backward pass would keep all that was gathered.
     return gathered, {
-        document: _Step(*received[rank * most + index].split([width, value_dim], dim=-1))
-        for rank, documents in enumerate(tree.exported[: axis.rank])
+        document: _Step(*received[rank * most + index].clone().split([width, value_dim], dim=-1))
+        for rank, documents in enumerate(tree.exported)
         for index, document in enumerate(documents)
+        if document in tree.imported
     }
 
 

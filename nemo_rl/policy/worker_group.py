@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.microbatches import Plan, pipeline_budget, plan_for, split_forward_only
+from nemo_rl.batch.microbatches import Plan, plan_for, split_forward_only
 from nemo_rl.cluster.actors import Actor, Pending, results
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.base_run import Device
@@ -209,10 +209,9 @@ class Policy:
             return [[] for _ in range(data_size)]
         chosen = batch if len(samples) == len(batch) else batch.select(samples)
         stages = self.config.layout.pipeline_parallel_size
-        budget = pipeline_budget(budget, len(chosen.tokens) // data_size, stages)
         return [
             [[samples[index] for index in micro_batch] for micro_batch in rank_plan]
-            for rank_plan in plan_for(chosen, data_size, budget, self._min_shared_prefix)
+            for rank_plan in plan_for(chosen, data_size, budget, self._min_shared_prefix, stages)
         ]
 
     def _for_each_worker(self, batch: Batch, plan: Plan) -> list[list[Batch]]:

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 
 from fixtures import tiny
+from nemo_rl.batch.prefixes import PrefixTrie
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.hf.model_config import ModelConfig
@@ -24,7 +25,7 @@ from tests.distributed.ranks import (
     update,
 )
 from tests.distributed.syncing import synced_weights
-from tests.image_batches import FAMILIES, ROWS, batch_of_rows, open_with_tower, write_images
+from tests.image_batches import FAMILIES, ROWS, asked, batch_of_rows, open_with_tower, write_images
 from tests.oracle import (
     assert_near,
     hf_gradients,
@@ -92,11 +93,19 @@ def _gradients(folder, batch, settings, frozen, plan, first, precision):
 
 
 def assert_equal_to_hf(
-    folder, data, ranks, settings, frozen=False, plan=None, first=None, precision="float32"
+    folder,
+    data,
+    ranks,
+    settings,
+    frozen=False,
+    plan=None,
+    first=None,
+    precision="float32",
+    rows=ROWS,
 ):
     if "moe" not in folder.name:
         settings = settings | {"expert_parallel_size": 1}
-    batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
+    batch, inputs = batch_of_rows(folder, data, rows), hf_inputs(folder, data, rows)
     expected_loss, expected = hf_gradients(folder, batch, inputs, with_tower=not frozen)
     expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
     # A bias on all keys changes no attention.
@@ -121,6 +130,22 @@ def assert_equal_to_hf(
 )
 def test_no_layout_changes_a_gradient_of_tower_or_text_model(models, data, family, layout):
     assert_equal_to_hf(models[family], data, *LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("family", [case("gemma3"), case("qwen3_5")])
+def test_part_of_a_prompt_is_shared_with_its_images(models, data, family):
+    """Prompts part at an image or after it, and some images lie across the edge of a block."""
+    start = "x" * 20, "tall.png", "y" * 70
+    rows = [
+        asked(*start, "a.png", "z" * 60 + "1"),
+        asked(*start, "b.png", "z" * 60),
+        asked(*start, "a.png", "z" * 60 + "2", "large.png"),
+        *(asked("w" * n, "large.png", "q" * 80 + end) for n in (45, 55) for end in "ab"),
+    ]
+    batch, together = batch_of_rows(models[family], data, rows), [*range(len(rows))]
+    prefixes = PrefixTrie(*batch.samples(), images=batch.images).shared_among(together)
+    assert sum(prefix.length > 0 and not prefix.is_whole for prefix in prefixes) >= 4
+    assert_equal_to_hf(models[family], data, 2, axes(cp=2), plan=[[together]], rows=rows)
 
 
 @pytest.mark.parametrize("frozen", [False, case(True)])

@@ -23,7 +23,7 @@ from fixtures.configs import SFT_EXAMPLE
 from nemo_rl.algorithms.sft import read_examples
 from nemo_rl.batch.images import Image
 from nemo_rl.batch.packing import pack
-from nemo_rl.batch.prefixes import shared_prefixes
+from nemo_rl.batch.prefixes import PrefixTrie
 from nemo_rl.cli import main
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.load import load_config
@@ -344,7 +344,8 @@ def test_a_prompt_is_shared_only_with_its_images_and_never_cuts_one():
     samples, masks = [torch.arange(10)] * 3, [torch.arange(10) >= 7] * 3
     images = [image(b"a"), image(b"a"), image(b"b")]
     for given, lengths in (images, [0, 6, 0]), ([image(b"a", start=3)] * 3, [0, 0, 0]):
-        assert [it.length for it in shared_prefixes(samples, masks, images=given)] == lengths
+        prefixes = PrefixTrie(samples, masks, images=given).shared_among(range(3))
+        assert [prefix.length for prefix in prefixes] == lengths
     row = pack(samples, masks, torch.device("cpu"), images=images)
     assert [(placed.image.digest, placed.start) for placed in row.placed_images()] == [
         (b"a", 1),

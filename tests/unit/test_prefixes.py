@@ -7,14 +7,19 @@ import pytest
 import torch
 
 from nemo_rl.batch.batch import Batch
+from nemo_rl.batch.document_tree import DocumentTree
 from nemo_rl.batch.images import Image
 from nemo_rl.batch.microbatches import plan_for
 from nemo_rl.batch.packing import ALIGNMENT, pack
-from nemo_rl.batch.prefixes import BLOCK, shared_prefixes
+from nemo_rl.batch.prefixes import BLOCK, PrefixTrie
 from tests.oracle import agent_batch, with_experts_by_token
 
 CPU = torch.device("cpu")
 TEXT, OTHER = torch.arange(1000), torch.arange(1000, 2000)
+
+
+def shared_prefixes(samples, masks, **options):
+    return PrefixTrie(samples, masks, **options).shared_among(range(len(samples)))
 
 
 def shared(contexts, **options):
@@ -121,3 +126,26 @@ def test_a_system_prompt_leaves_the_ranks_balanced():
     lengths = packed_lengths(batch, plan_for(batch, 32, 16_384, min_shared_prefix=1))
     loads = [*map(sum, lengths)]
     assert max(loads) < 1.05 * sum(loads) / len(loads) + ALIGNMENT
+
+
+def test_a_pipeline_gets_enough_micro_batches_after_sharing():
+    prompts = [prompt for prompt in torch.arange(8 * 4096).view(8, -1) for _ in range(16)]
+    batch = Batch.of(prompts, [OTHER[:256]] * len(prompts))
+    (micro_batches,) = plan_for(batch, 1, 65_536, min_shared_prefix=1, stages=4)
+    assert len(micro_batches) >= 32
+
+
+def test_recurrent_states_count_towards_the_budget():
+    """Each sample has 2 tokens of its own, and is charged 16 for keys and 64 for states."""
+    batch = Batch.of([TEXT[:129]] * 400, [OTHER[:2]] * 400)
+    (micro_batches,) = plan_for(batch, 1, 4096, min_shared_prefix=128)
+    assert max(map(len, micro_batches)) <= 4096 // 82
+
+
+def test_a_slice_takes_only_the_states_of_its_own_ancestors():
+    """Two episodes fill two slices each, and the first has a fork in its first slice."""
+    lengths, follows = [32, 32, 64], [-1, 15, -1]
+    trees = [DocumentTree(lengths, follows, rank, 4, CPU) for rank in range(4)]
+    assert trees[0].parents == [None, 0, 0, None, 3]
+    assert [tree.imported for tree in trees] == [set(), {0}, set(), {3}]
+    assert trees[0].exported == [[0], [2], [3], [4]]

@@ -162,7 +162,7 @@ def test_the_fast_delta_rule_needs_no_cuda_compiler(monkeypatch):
     with patch.dict(os.environ):
         os.environ.pop("FLA_TILELANG", None)
         assert on_hopper.is_enabled()
-        delta_rule._fla((torch.ones(3),), Documents.of([3], torch.device("cpu")), None)
+        delta_rule._fla((torch.ones(3),), Documents.of([3], torch.device("cpu")), None, False)
     assert enabled == [False]
 
 
