@@ -56,22 +56,20 @@ class VllmEngine:
                 "", prompt, params, ("generate",), lora_request=self._adapter
             )
             processed.priority = request.priority
-            # Only our detokenizer reads these. Had vLLM seen them above, it would have asked for a
-            # tokenizer of its own, and limited their number.
-            stop_strings = processed.sampling_params.stop = self._spec.stop_strings(request)
+            stop_strings = self._spec.stop_strings(request)
             self._groups[request.id] = [None] * request.samples
             random = self._random if request.seed is None else np.random.default_rng(request.seed)
             seeds = random.integers(2**63, size=request.samples).tolist()
             for index, sample_seed in enumerate(seeds):
                 self._submitted += 1
-                core_request = copy.copy(processed)
+                core_request = _with_params(processed, seed=sample_seed)
                 core_request.request_id = core_request.external_req_id = str(self._submitted)
-                core_request.sampling_params = copy.copy(processed.sampling_params)
-                core_request.sampling_params.seed = sample_seed
                 detokenizer = None
                 if stop_strings:
+                    # Only our detokenizer may see these. vLLM would ask for a tokenizer of its own,
+                    # and under TP its workers check each request again as they unpickle it.
                     detokenizer = IncrementalDetokenizer.from_new_request(
-                        self._tokenizer, core_request
+                        self._tokenizer, _with_params(core_request, stop=stop_strings)
                     )
                 self._samples[core_request.request_id] = Sample(request, index, detokenizer)
                 engine.engine_core.add_request(core_request)
@@ -172,6 +170,15 @@ class VllmEngine:
             skip_special_tokens=False,
             logprobs=0,
         )
+
+
+def _with_params(request: Any, **changes: object) -> Any:
+    """Copy a request for vLLM's core, with `changes` to its sampling parameters."""
+    copied = copy.copy(request)
+    copied.sampling_params = copy.copy(request.sampling_params)
+    for name, value in changes.items():
+        setattr(copied.sampling_params, name, value)
+    return copied
 
 
 ENGINE = VllmEngine
