@@ -141,7 +141,9 @@ def _reference(
             output, state = _chunk(state, *chunk)
             outputs.append(output)
         states.append(state)
-    return torch.cat(outputs, 1).transpose(0, 1).to(inputs[2].dtype), torch.stack(states)
+    # The output is contiguous, as the fast kernels' are. Other strides would compile a block again.
+    by_token = torch.cat([output.transpose(0, 1) for output in outputs]).contiguous()
+    return by_token.to(inputs[2].dtype), torch.stack(states)
 
 
 def _l2_normalize(vectors: Tensor) -> Tensor:

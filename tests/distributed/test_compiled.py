@@ -16,7 +16,7 @@ from tests.distributed.ranks import (
     make_trainer,
     run_on_ranks,
 )
-from tests.oracle import batch_of, random_batch, weighted_likelihood
+from tests.oracle import agent_batch, batch_of, random_batch, weighted_likelihood
 
 
 def on_ranks(family, ranks, settings, quick=False):
@@ -59,8 +59,9 @@ def _graphs_after_each_row(folder, settings, balancing):
         folder, dtensor_cfg=settings, precision="bfloat16", router_aux_loss_coef=balancing
     )
     graphs = []
-    for lengths in ([(9, 200), (3, 150)], [(5, 90)] * 3, [(4, 20)] * 7, [(70, 400)]):
-        trainer.update([batch_of(lengths)], Sampling(), weighted_likelihood)
+    flat = [(9, 200), (3, 150)], [(5, 90)] * 3, [(4, 20)] * 7, [(70, 400)]
+    for batch in (*map(batch_of, flat), agent_batch(2)):
+        trainer.update([batch], Sampling(), weighted_likelihood)
         graphs.append((counters["stats"]["unique_graphs"], counters["frames"]["total"]))
     return graphs
 
@@ -77,7 +78,7 @@ def test_a_row_of_another_length_compiles_nothing(tmp_path, family, ranks, setti
     folder, balancing = tiny.save_model(tmp_path, family), 0.1 * (ranks > 1)
     for graphs in run_on_ranks(ranks, _graphs_after_each_row, folder, settings, balancing):
         assert graphs[0][0] >= 3
-        assert graphs == [graphs[0]] * 4
+        assert graphs == [graphs[0]] * 5
 
 
 def _bytes_for_a_token(folder, compiled):
