@@ -37,7 +37,7 @@ def assert_no_worker_sends_twice_the_mean(report):
 )
 def test_calls_do_not_grow_with_the_model_and_the_workers_share_the_sending(layout):
     small, large = measured(*((GEMMA_27B, *layout, with_layers(count)) for count in (1, 4)))
-    assert large.workers[0].sent > 1.5 * small.workers[0].sent
+    assert sum(it.sent for it in large.workers) > 1.5 * sum(it.sent for it in small.workers)
     engines = len(small.engines or small.workers) // 4
     assert small.calls == large.calls == len(small.workers) + engines
     assert_no_worker_sends_twice_the_mean(small)
