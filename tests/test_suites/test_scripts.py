@@ -57,7 +57,7 @@ def settings(tree, prefix=""):
             yield f"{prefix}{key}", value
 
 
-def test_the_two_recipes_with_images_differ_only_in_precision_and_nodes():
+def test_the_two_recipes_with_images_differ_only_in_precision_kernels_and_nodes():
     bf16, fp8 = (
         dict(settings(load_config(RECIPES[name]).model_dump()))
         for name in (
@@ -66,6 +66,9 @@ def test_the_two_recipes_with_images_differ_only_in_precision_and_nodes():
         )
     )
     assert {key for key in bf16 | fp8 if bf16.get(key) != fp8.get(key)} == {
+        "policy.backend.dispatcher",
+        "policy.backend.dispatcher_num_sms",
+        "policy.backend.gdn",
         "policy.backend.te_op_fuser",
         "policy.backend.glu_interleave_size",
         "policy.dtensor_cfg.env_vars.NVTE_CUTEDSL_FUSED_GROUPED_MLP",

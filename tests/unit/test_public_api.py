@@ -20,7 +20,8 @@ SIGNATURES = {
             "(*, dp_replicate_size=1, tensor_parallel_size=1, sequence_parallel=False, "
             "context_parallel_size=1, expert_parallel_size=1, pipeline_parallel_size=1, "
             "virtual_pipeline_parallel_size=1, activation_checkpointing=False, "
-            "cpu_offload=False, precision='bfloat16', max_length=4096)"
+            "cpu_offload=False, precision='bfloat16', dispatcher='all_to_all', "
+            "dispatcher_num_sms=20, max_length=4096)"
         ),
         "UserError": None,
         "clip_grad_norm": "(model, max_norm)",
