@@ -60,7 +60,7 @@ def plan_for(
     # A sample's last token is only a target, and is not an input.
     sizes, groups = (batch.lengths - 1).tolist(), batch.groups()
     prefixes = trie.shared_among(range(len(batch)))
-    saved = [saved_tokens(prefix, min_shared_prefix) for prefix in prefixes]
+    saved = [_saved_tokens(prefix, min_shared_prefix) for prefix in prefixes]
     budget = pipeline_budget(budget, (sum(sizes) - sum(saved)) // ranks, stages)
 
     by_neighbors = [
@@ -72,7 +72,7 @@ def plan_for(
         return usual
 
     def tokens(samples: list[int]) -> int:
-        spared = (saved_tokens(it, min_shared_prefix) for it in trie.shared_among(samples))
+        spared = (_saved_tokens(it, min_shared_prefix) for it in trie.shared_among(samples))
         return sum(sizes[sample] for sample in samples) - sum(spared)
 
     def duration(plan: Plan) -> int:
@@ -82,7 +82,7 @@ def plan_for(
     return min(usual, _plan_in_order(sizes, saved, sources, ranks, budget, groups), key=duration)
 
 
-def saved_tokens(prefix: SharedPrefix, min_shared_prefix: int | None) -> int:
+def _saved_tokens(prefix: SharedPrefix, min_shared_prefix: int | None) -> int:
     """Return how many fewer tokens of the budget a sample takes because it reuses `prefix`.
 
     Besides attention's copies of the keys, the sample is charged half of `min_shared_prefix` for

@@ -1,7 +1,5 @@
 """Every parameter's gradient against stock transformers."""
 
-from functools import cache
-
 import pytest
 import torch
 
@@ -21,7 +19,6 @@ from tests.oracle import (
     assert_near,
     batch_of,
     hf_gradients,
-    hf_gradients_and_norm,
     hf_logprobs,
     random_batch,
 )
@@ -47,18 +44,6 @@ CASES = [
     for layout in LAYOUTS
     if family in tiny.WITH_EXPERTS or not (layout.startswith(("ep", "tp2 ep")))
 ]
-
-
-@pytest.fixture(scope="module")
-def model_and_oracle(tmp_path_factory):
-    """Save each family's model and compute its gradients once, for all its layouts."""
-
-    @cache
-    def prepare(family):
-        folder = tiny.save_model(tmp_path_factory.mktemp(family), family)
-        return folder, hf_gradients_and_norm(folder, BATCH)
-
-    return prepare
 
 
 @pytest.mark.parametrize(("family", "layout"), CASES)

@@ -1,13 +1,11 @@
 """An agent's branches share their prefixes, and still give the gradients of stock transformers."""
 
-from functools import cache
-
 import pytest
 
 from fixtures import tiny
 from tests.distributed.cases import LAYOUTS, case
 from tests.distributed.ranks import assert_equal_to_hf, make_trainer, run_on_ranks
-from tests.oracle import agent_batch, hf_gradients_and_norm
+from tests.oracle import agent_batch
 
 BATCH = agent_batch(4)
 FAMILIES = ["gemma3_text", "qwen3_5_moe", "nemotron_h"]
@@ -21,16 +19,6 @@ NAMES = [
     "ep2 fused pp2 tp2 sp saving",
 ]
 QUICK = {("qwen3_5_moe", "tp2 sp cp2 ep2"), ("nemotron_h", "checkpointed")}
-
-
-@pytest.fixture(scope="module")
-def model_and_oracle(tmp_path_factory):
-    @cache
-    def prepare(family):
-        folder = tiny.save_model(tmp_path_factory.mktemp(family), family)
-        return folder, hf_gradients_and_norm(folder, BATCH)
-
-    return prepare
 
 
 @pytest.mark.parametrize(
