@@ -41,8 +41,9 @@ def delta_rule(tree, axis, query, key, value, decay, write, library="fla"):
     return tree_scan(rule, tree, axis)
 
 
-def mamba2(tree, axis, query, key, value, decay):
-    return tree_scan(Mamba2Scan(query, key, value, slow_decay(decay)), tree, axis)
+def mamba2(tree, axis, query, key, value, decay, step):
+    scan = Mamba2Scan(query, key, value, slow_decay(decay), step.float().sigmoid())
+    return tree_scan(scan, tree, axis)
 
 
 def convolution(weight, bias):

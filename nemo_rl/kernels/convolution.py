@@ -18,28 +18,17 @@ def causal_convolution(
     `inputs` and the result are [tokens, channels], `weight` is [channels, taps], and `bias` is
     [channels]. Inputs from before the start of token t's document count as zero.
     """
-    convolve = _fla if has_fast_kernels(inputs.device, inputs.dtype) else _reference
-    return convolve(inputs, weight, bias, documents)
+    if not has_fast_kernels(inputs.device, inputs.dtype):
+        return _reference(inputs, weight, bias, documents)
+    from nemo_rl.kernels import convolution_triton  # Only Linux has Triton.
+
+    return convolution_triton.convolve(inputs, weight, bias, documents)
 
 
 def convolve_windows(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Convolve tokens whose inputs are given as `windows` [tokens, taps, channels]."""
     output = (windows * weight.T).sum(1)
     return F.silu(output if bias is None else output + bias)
-
-
-def _fla(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
-    from fla.modules.causal_conv1d.ops import causal_conv1d
-
-    output: Tensor = causal_conv1d(
-        inputs[None].contiguous(),
-        weight,
-        bias,
-        activation="silu",
-        cu_seqlens=documents.bounds,
-        cu_seqlens_cpu=documents.host_bounds,
-    )[0]
-    return output.squeeze(0)
 
 
 def _reference(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:

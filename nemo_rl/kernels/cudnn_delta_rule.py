@@ -45,7 +45,7 @@ def scan(
     initial_states: Tensor | None,
     with_final_states: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Return the outputs and the final states, as `DeltaRule._scan` describes."""
+    """Return the outputs and the final states, as `Recurrence._scan` describes."""
     from cudnn.linear_attention.ops import gated_delta_net
 
     query, key, value, log_decay, beta = inputs

@@ -10,7 +10,6 @@ Queries and keys are first normalized to unit length, and queries are scaled by 
 """
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
@@ -19,44 +18,21 @@ import torch
 from torch import Tensor
 
 from nemo_rl.kernels import cudnn_delta_rule
-from nemo_rl.kernels.recurrence import Carry, Documents
+from nemo_rl.kernels.recurrence import Carry, Documents, Recurrence, decays_in_chunk, reference_scan
 from nemo_rl.kernels.selection import has_fast_kernels
 
 Library = Literal["fla", "cudnn"]
 
-_CHUNK = 64
-
 
 @dataclass(frozen=True)
-class DeltaRule:
-    """This `Recurrence` holds the inputs of the gated delta rule for consecutive tokens."""
+class DeltaRule(Recurrence):
+    """This holds the inputs of the gated delta rule."""
 
-    query: Tensor
-    """[tokens, key_heads, key_dim]"""
-    key: Tensor
-    """[tokens, key_heads, key_dim]"""
-    value: Tensor
-    """[tokens, heads, value_dim] Neighboring heads share a key head."""
-    log_decay: Tensor
-    """[tokens, heads] This is the logarithm of the state's decay, in float32."""
     beta: Tensor
     """[tokens, heads] This is the strength with which a token writes to the state."""
     library: Library = "fla"
     """This library's kernel runs, wherever the fast kernels do."""
     only_decays: ClassVar[bool] = False
-
-    def scan(self, documents: Documents) -> Tensor:
-        return self._scan(documents, None, with_final_states=False)[0]
-
-    def scan_from(self, documents: Documents, states: Sequence[Tensor]) -> Tensor:
-        return self._scan(documents, torch.stack([*states]))[0]
-
-    def scan_to_states(
-        self, documents: Documents, wanted: Sequence[int]
-    ) -> tuple[Tensor, list[Tensor]]:
-        output, states = self._scan(documents, None)
-        by_document = states.unbind()
-        return output, [by_document[index] for index in wanted]
 
     def carries(self, documents: Documents) -> list[Carry]:
         """Return the `Carry` of each of `documents`, which may cover only the first tokens.
@@ -72,21 +48,15 @@ class DeltaRule:
         log_decay, beta = self.log_decay[:tokens], self.beta[:tokens]
         identity = torch.eye(key_dim, device=key.device).repeat(len(documents.lengths), heads, 1, 1)
         rule = DeltaRule(query, key, zero_values, log_decay, beta, self.library)
-        reads, transitions = rule._scan(documents, identity)
+        reads, transitions = rule._scan(documents, identity, with_final_states=True)
         return [
             Carry(transition, partial(_read, own))
             for transition, own in zip(transitions, reads.split(documents.lengths), strict=True)
         ]
 
     def _scan(
-        self, documents: Documents, initial_states: Tensor | None, with_final_states: bool = True
+        self, documents: Documents, initial_states: Tensor | None, with_final_states: bool
     ) -> tuple[Tensor, Tensor]:
-        """Return the outputs, and each document's final state.
-
-        States are [documents, heads, key_dim, value_dim]. If `initial_states` is None, every
-        document starts from zeros. Without `with_final_states`, the fast kernels omit the final
-        states.
-        """
         fast = cudnn_delta_rule.scan if self.library == "cudnn" else _fla
         scan = fast if has_fast_kernels(self.value.device, self.value.dtype) else _reference
         inputs = (self.query, self.key, self.value, self.log_decay, self.beta)
@@ -125,25 +95,9 @@ def _reference(
     initial_states: Tensor | None,
     with_final_states: bool,
 ) -> tuple[Tensor, Tensor]:
-    query, key, value, log_decay, beta = (tensor.float().transpose(0, 1) for tensor in inputs)
-    heads, key_dim = len(value), key.shape[-1]
-    query = _l2_normalize(query).repeat_interleave(heads // len(query), dim=0)
-    key = _l2_normalize(key).repeat_interleave(heads // len(key), dim=0)
-    by_head = (query * key_dim**-0.5, key, value, log_decay[..., None], beta[..., None])
-    outputs, states = [], []
-    by_document = zip(*(tensor.split(documents.lengths, 1) for tensor in by_head), strict=True)
-    for number, document in enumerate(by_document):
-        if initial_states is None:
-            state = key.new_zeros(heads, key_dim, value.shape[-1])
-        else:
-            state = initial_states[number]
-        for chunk in zip(*(tensor.split(_CHUNK, 1) for tensor in document), strict=True):
-            output, state = _chunk(state, *chunk)
-            outputs.append(output)
-        states.append(state)
-    # The output is contiguous, as the fast kernels' are. Other strides would compile a block again.
-    by_token = torch.cat([output.transpose(0, 1) for output in outputs]).contiguous()
-    return by_token.to(inputs[2].dtype), torch.stack(states)
+    query, key = (_l2_normalize(vectors.float()) for vectors in inputs[:2])
+    normalized = query * key.shape[-1] ** -0.5, key, *inputs[2:]
+    return reference_scan(_chunk, normalized, documents, initial_states)
 
 
 def _l2_normalize(vectors: Tensor) -> Tensor:
@@ -153,16 +107,8 @@ def _l2_normalize(vectors: Tensor) -> Tensor:
 def _chunk(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return one chunk's outputs and the state after it.
-
-    The state is [heads, key_dim, value_dim], and the other inputs are [heads, tokens, ...]. What a
-    token writes depends on what earlier tokens wrote, so the writes solve a triangular system.
-    """
-    cumulative = log_decay.cumsum(1)
-    # `from_start[t]` is the decay from the chunk's start to token t, and `between[t, s]` is the
-    # decay from token s to token t.
-    from_start = cumulative.exp()
-    between = (cumulative - cumulative.mT).tril().exp().tril()
+    """What a token writes depends on earlier writes, so the writes solve a triangular system."""
+    from_start, between = decays_in_chunk(log_decay)
     written = torch.linalg.solve_triangular(
         beta * (key @ key.mT) * between,
         beta * (value - from_start * (key @ state)),

@@ -1,14 +1,17 @@
-"""This module wraps torch's variable-length flash attention in an op that can be compiled.
+"""This module wraps variable-length flash attention in an op that can be compiled.
 
-torch's own `varlen_attn` does not serve, for two reasons. It takes the maximum lengths as integers,
-so a block would be recompiled whenever they change. And it would save each sample's copy of a
-shared prefix's keys for the backward pass.
+The op runs torch's kernels, or those of `flash_hopper` where they are faster. torch's own op,
+`varlen_attn`, does not serve, for two reasons. It takes the maximum lengths as integers, so a block
+would be recompiled whenever they change. And it would save each sample's copy of a shared prefix's
+keys for the backward pass.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from nemo_rl.kernels import flash_hopper
 
 
 @torch.library.custom_op("nemo_rl::flash_attention", mutates_args=())
@@ -30,14 +33,13 @@ def flash_attention(
     [tokens, kv_heads, head_dim], and the log-sum-exp is [heads, tokens]. `query`, `key` and `value`
     must be contiguous. The other tensors are the attributes of `Segments` that have the same names.
     """
+    states = query, *_gather_keys_and_values(key, value, key_index, causal)
+    most_queries, most_keys = max_seqlens.tolist()
+    layout = cu_seqlens_q, cu_seqlens_k, most_queries, most_keys
+    if flash_hopper.is_faster(query, most_keys, window):
+        return flash_hopper.forward(states, layout, scale, window, causal)
     output, lse, *_ = torch.ops.aten._flash_attention_forward.default(
-        query,
-        *_gather_keys_and_values(key, value, key_index, causal),
-        cu_seqlens_q,
-        cu_seqlens_k,
-        *max_seqlens.tolist(),
-        return_debug_mask=False,
-        **_options(scale, window, causal),
+        *states, *layout, return_debug_mask=False, **_options(scale, window, causal)
     )
     return output, lse
 
@@ -59,19 +61,19 @@ def _grads(
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of `query`, `key` and `value`, gathering the keys and values again."""
-    query_grad, *grads = torch.ops.aten._flash_attention_backward.default(
-        grad_output,
-        query,
-        *_gather_keys_and_values(key, value, key_index, causal),
-        output,
-        lse,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        *max_seqlens.tolist(),
-        rng_state=query.new_empty(2, dtype=torch.uint64),
-        unused=query.new_empty(0),
-        **_options(scale, window, causal),
-    )
+    states = query, *_gather_keys_and_values(key, value, key_index, causal)
+    most_queries, most_keys = max_seqlens.tolist()
+    layout = cu_seqlens_q, cu_seqlens_k, most_queries, most_keys
+    if flash_hopper.is_faster(query, most_keys, window):
+        known = (*states, output, grad_output, lse)
+        query_grad, *grads = flash_hopper.backward(known, layout, scale, window, causal)
+    else:
+        query_grad, *grads = torch.ops.aten._flash_attention_backward.default(
+            *(grad_output, *states, output, lse, *layout),
+            rng_state=query.new_empty(2, dtype=torch.uint64),
+            unused=query.new_empty(0),
+            **_options(scale, window, causal),
+        )
     if not keys_in_place(key, key_index, causal):
         # A key that several segments share gets the sum of their gradients, taken in float32.
         zeros = torch.zeros_like(key, dtype=torch.float32)

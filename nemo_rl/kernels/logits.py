@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nemo_rl.kernels.selection import has_fast_kernels, is_hopper
+
 # This is the logit of a token that is ruled out. Its exponential is 0, but unlike -inf it gives
 # no NaN when subtracted from itself.
 NEVER = -1e30
@@ -45,6 +47,14 @@ def chunks_of(hidden: Tensor, logits_per_token: int, size: int | None = None) ->
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
+def fuses_head(hidden: Tensor, head: Tensor) -> bool:
+    """Return whether `head_triton` takes the place of `logits_of`, given no top-k or top-p."""
+    # Hopper copies tiles only of matrices whose rows are multiples of 16 bytes.
+    is_aligned = all(size % 8 == 0 for size in (*head.shape, head.storage_offset()))
+    is_fast = has_fast_kernels(head.device, head.dtype) and is_hopper(head.device)
+    return is_fast and is_aligned and len(hidden) > 0
+
+
 def logits_of(hidden: Tensor, head: Tensor, temperature: float, head_slice: HeadSlice) -> Tensor:
     """Return hidden @ head.T / temperature in float32, with `NEVER` as the logit of padding ids.
 
@@ -63,6 +73,25 @@ def log_sum_exp(logits: Tensor) -> Tensor:
     """
     largest = logits.amax(-1, keepdim=True)
     return largest + (logits - largest).exp().sum(-1, keepdim=True).log()
+
+
+def gradients_by_chunk(
+    hidden: Tensor,
+    head: Tensor,
+    chunks: list[slice],
+    dlogits_of: Callable[[slice], Tensor],
+    trains_head: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Return the gradients of `hidden` and `head`, from each chunk's gradient of their product."""
+    hidden_grad = torch.empty_like(hidden)
+    head_grad = torch.zeros_like(head, dtype=torch.float32) if trains_head else None
+    for chunk in chunks:
+        dlogits = dlogits_of(chunk)
+        hidden_grad[chunk] = dlogits @ head
+        if head_grad is not None:
+            matmul_float32(dlogits.T, hidden[chunk], onto=head_grad)
+        del dlogits
+    return hidden_grad, None if head_grad is None else head_grad.to(head.dtype)
 
 
 def matmul_float32(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:

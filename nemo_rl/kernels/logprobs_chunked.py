@@ -13,9 +13,10 @@ from nemo_rl.kernels.logits import (
     NEVER,
     HeadSlice,
     chunks_of,
+    fuses_head,
+    gradients_by_chunk,
     log_sum_exp,
     logits_of,
-    matmul_float32,
 )
 from nemo_rl.kernels.selection import compile_on_cuda
 from nemo_rl.sampling import Sampling
@@ -77,6 +78,11 @@ def head_scores(
     """
     logits_per_token = _RANKING_COPIES * head_slice.vocab_size if sampling.filters else len(head)
     chunks = chunks_of(hidden, logits_per_token, chunk_size)
+    if fuses_head(hidden, head) and not sampling.filters:
+        from nemo_rl.kernels.logprobs_fused import FusedScores  # Only Linux has Triton.
+
+        scores = FusedScores.apply(hidden, head, targets, sampling.temperature, chunks, head_slice)
+        return torch.cat([scores, scores[:, 1:]], 1), scores.new_full((len(scores), 1), NEVER)
     scores, nucleus_threshold = _HeadScores.apply(
         hidden, head, targets, sampling, chunks, head_slice
     )
@@ -156,18 +162,15 @@ class _HeadScores(torch.autograd.Function):
         hidden, head, columns, both_lse, nucleus_threshold = ctx.saved_tensors
         sampling = ctx.sampling
         grad_output = grads[0] / sampling.temperature
-        hidden_grad = torch.empty_like(hidden)
-        head_grad = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for chunk in ctx.chunks:
+
+        def dlogits_of(chunk: slice) -> Tensor:
             logits = logits_of(hidden[chunk], head, sampling.temperature, ctx.head_slice)
             threshold = nucleus_threshold[chunk] if sampling.filters else None
             dlogits = torch.empty_like(logits, dtype=head.dtype)
             _logits_grad(
                 logits, columns[chunk], both_lse[chunk], threshold, grad_output[chunk], dlogits
             )
-            hidden_grad[chunk] = dlogits @ head
-            if head_grad is not None:
-                matmul_float32(dlogits.T, hidden[chunk], onto=head_grad)
-            del logits, dlogits
-        head_grad = None if head_grad is None else head_grad.to(head.dtype)
-        return hidden_grad, head_grad, None, None, None, None
+            return dlogits
+
+        found = gradients_by_chunk(hidden, head, ctx.chunks, dlogits_of, ctx.needs_input_grad[1])
+        return *found, None, None, None, None

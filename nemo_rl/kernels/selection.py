@@ -14,9 +14,9 @@ R = TypeVar("R")
 
 _FAST = {
     "attention": "varlen flash attention",
-    "convolution": "fla",
+    "convolution": "Triton",
     "Gated DeltaNet": "fla",
-    "Mamba2": "compiled chunked scan",
+    "Mamba2": "Triton",
     "experts": "grouped matmul",
 }
 
@@ -24,6 +24,12 @@ _FAST = {
 def has_fast_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether the fast kernels replace the plain torch code: only in bfloat16 on a GPU."""
     return device.type == "cuda" and dtype == torch.bfloat16
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    """Return whether `device` is a GPU such as the H100, for which some kernels are written."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def compiles(device: torch.device) -> bool:

@@ -66,6 +66,8 @@ def _library() -> Any:
     # Unfused attention is off. Where cuDNN has no kernel, it would silently take over, and its
     # memory grows with the square of the length.
     os.environ.setdefault("NVTE_UNFUSED_ATTN", "0")
+    # It would prefer FlashAttention-4 to cuDNN, and has never been run with the installed one.
+    os.environ.setdefault("NVTE_FLASH_ATTN_V4", "0")
     load_bundled_cudnn()
     try:
         import transformer_engine.common.recipe

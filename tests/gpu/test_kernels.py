@@ -1,15 +1,17 @@
 """These tests compare the bfloat16 fast paths with their float32 references."""
 
+import math
 from functools import partial
 
 import pytest
 import torch
 
 from nemo_rl.batch.packing import pack
-from nemo_rl.kernels import logits
+from nemo_rl.kernels import flash_hopper, logits
 from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.kernels.logprobs_saved import saved_logprobs
+from nemo_rl.kernels.selection import is_hopper
 from nemo_rl.sampling import Sampling
 from tests import slices
 from tests.oracle import assert_near, random_batch, target_logprobs
@@ -28,6 +30,14 @@ def assert_fast_equals_reference(function, *shapes, tolerance=1e-2):
     assert_near(*outcomes, tolerance)
 
 
+@pytest.fixture(params=["torch", "flash attention 4"])
+def either_attention(request, monkeypatch):
+    if request.param != "torch" and not is_hopper(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(flash_hopper, "MIN_KEYS", math.inf if request.param == "torch" else 0)
+
+
+@pytest.mark.usefixtures("either_attention")
 @pytest.mark.parametrize("group_size", [1, 4], ids=["own prompts", "shared prompts"])
 @pytest.mark.parametrize("window", [None, 5, 100])
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
@@ -39,6 +49,7 @@ def test_varlen_attention(group_size, window, head_dim):
     )
 
 
+@pytest.mark.usefixtures("either_attention")
 @pytest.mark.parametrize("window", [None, 5, 100, 1024])
 @pytest.mark.parametrize("head_dim", [128, 256])
 @pytest.mark.parametrize("tokens", [1500, 4000], ids=["more keys than tokens", "fewer"])
@@ -53,27 +64,54 @@ def test_bidirectional_attention(window, head_dim, tokens):
     )
 
 
+@pytest.mark.parametrize("rows", [1009, 1008], ids=["unaligned", "fused on Hopper"])
 @pytest.mark.parametrize("sampling", [Sampling(8.0), Sampling(8.0, top_k=50)])
-def test_chunked_head(sampling):
+def test_chunked_head(sampling, rows):
     targets = torch.arange(300, device="cuda")
     assert_fast_equals_reference(
         lambda hidden, head: target_logprobs(hidden, head, targets, sampling, 128).sampled,
         (300, 64),
-        (1009, 64),
+        (rows, 64),
     )
 
 
-@pytest.mark.parametrize("vocab_size", [1008, 1003])
-def test_kept_head(monkeypatch, vocab_size):
-    monkeypatch.setitem(logits._LOGITS_PER_CHUNK, "cuda", 128 * 1008)
+@pytest.mark.parametrize("temperature", [8.0, 0.125], ids=["usual", "targets far below"])
+@pytest.mark.parametrize(("rows", "vocab_size"), [(1008, 1008), (1008, 1003), (1009, 1003)])
+def test_kept_head(monkeypatch, rows, vocab_size, temperature):
+    monkeypatch.setitem(logits._LOGITS_PER_CHUNK, "cuda", 128 * 1009)
     targets = torch.arange(300, device="cuda")
 
     def logprobs(hidden, head):
         if hidden.dtype == torch.bfloat16:
-            return saved_logprobs(hidden, head, targets, 8.0, vocab_size)
-        return (hidden @ head[:vocab_size].T / 8).log_softmax(1).diagonal()
+            return saved_logprobs(hidden, head, targets, temperature, vocab_size)
+        return (hidden @ head[:vocab_size].T / temperature).log_softmax(1).diagonal()
 
-    assert_fast_equals_reference(logprobs, (300, 64), (1008, 64))
+    assert_fast_equals_reference(logprobs, (300, 64), (rows, 64))
+
+
+@pytest.mark.parametrize("is_kept", [True, False], ids=["kept", "chunked"])
+def test_the_head_at_a_real_size(is_kept):
+    """The logits have over 2**31 entries. Every other target is nearly certain."""
+    tokens, vocab = 8400, 262_144
+    torch.manual_seed(0)
+    head = (torch.randn(vocab, 1152, device="cuda") / 34).bfloat16()
+    targets = torch.randint(vocab, (tokens,), device="cuda")
+    hidden = torch.randn(tokens, 1152, device="cuda").bfloat16()
+    hidden[::2] += 20 * head[targets[::2]]
+    hidden.requires_grad_()
+    if is_kept:
+        found = saved_logprobs(hidden, head, targets, 1.0, vocab)
+    else:
+        found = target_logprobs(hidden, head, targets, Sampling(), None).sampled
+    (gradient,) = torch.autograd.grad(found.sum(), hidden)
+
+    checked = torch.arange(0, tokens, 21, device="cuda")
+    exact = hidden[checked].double()
+    expected = (exact @ head.double().T).log_softmax(1).gather(1, targets[checked, None])[:, 0]
+    (exact_gradient,) = torch.autograd.grad(expected.sum(), exact)
+    assert (found[checked] - expected).abs().max() < 1e-3
+    errors = (gradient[checked] - exact_gradient).norm(dim=1) / exact_gradient.norm(dim=1)
+    assert errors[expected < -1e-3].max() < 2e-2
 
 
 # The head sizes are the real models'. Documents end inside slices, on an edge and inside a halo.
@@ -112,7 +150,7 @@ def test_a_prefix_tree(name, count):
         function, shapes = convolved, [(TOKENS, 6144), (6144, 4), (6144,)]
     elif name == "mamba2":
         function = partial(in_tree, slices.mamba2)
-        shapes = [(TOKENS, 8, 128), (TOKENS, 8, 128), (TOKENS, 64, 64), (TOKENS, 64)]
+        shapes = mamba2_shapes(TOKENS)
     else:
         function = partial(in_tree, partial(slices.delta_rule, library=name))
         shapes = [*[(TOKENS, 16, 128)] * 2, (TOKENS, 32, 128), (TOKENS, 32), (TOKENS, 32)]
@@ -131,21 +169,33 @@ def test_cudnn_builds_one_graph_for_rows_of_like_lengths():
     assert graphs[0] > 0 and len(set(graphs)) == 1
 
 
+def mamba2_shapes(tokens, groups=8, heads=64, key_dim=128, value_dim=64):
+    return *[(tokens, groups, key_dim)] * 2, (tokens, heads, value_dim), *[(tokens, heads)] * 2
+
+
 @ROWS
 def test_mamba2_scan(lengths, count):
-    assert_fast_equals_reference(
-        partial(slices.in_slices, slices.mamba2, lengths, count),
-        *[(TOKENS, 8, 128), (TOKENS, 8, 128), (TOKENS, 64, 64), (TOKENS, 64)],
-        tolerance=2e-2,
-    )
+    scan = partial(slices.in_slices, slices.mamba2, lengths, count)
+    assert_fast_equals_reference(scan, *mamba2_shapes(TOKENS))
 
 
-def test_mamba2_scan_over_several_spans():
-    assert_fast_equals_reference(
-        partial(slices.in_slices, slices.mamba2, [9000, 7500, 12], 1),
-        *[(16_512, 8, 128), (16_512, 8, 128), (16_512, 64, 64), (16_512, 64)],
-        tolerance=2e-2,
-    )
+def test_mamba2_scan_of_long_documents():
+    scan = partial(slices.in_slices, slices.mamba2, [9000, 7500, 12], 1)
+    assert_fast_equals_reference(scan, *mamba2_shapes(16_512))
+
+
+@pytest.mark.parametrize("sizes", [(2, 4, 16, 8), (8, 128, 128, 80), (1, 3, 256, 64)], ids=str)
+def test_mamba2_scan_with_other_heads(sizes):
+    scan = partial(slices.in_slices, slices.mamba2, PACKED, 1)
+    assert_fast_equals_reference(scan, *mamba2_shapes(TOKENS, *sizes))
+
+
+@pytest.mark.parametrize("steepness", [1, 30])
+def test_mamba2_scan_with_a_steep_decay(monkeypatch, steepness):
+    """The decay's gradient is then a small difference of large sums, if it is taken that way."""
+    monkeypatch.setattr(slices, "slow_decay", lambda raw: -steepness * raw.float().sigmoid())
+    scan = partial(slices.in_slices, slices.mamba2, PACKED, 1)
+    assert_fast_equals_reference(scan, *mamba2_shapes(TOKENS))
 
 
 @ROWS

@@ -15,6 +15,7 @@ import torch
 ROOT = Path(__file__).parents[2]
 # Each key is a file of a library, and its value holds the names that the file must define.
 PRIVATE_NAMES = {
+    "flash_attn/cute/interface.py": "_flash_attn_bwd _flash_attn_fwd",
     "latex2sympy2_extended/latex2sympy2.py": "_Latex2Sympy",
     "latex2sympy2_extended/sets.py": "_unsorted_args",
     "omegaconf/base.py": (

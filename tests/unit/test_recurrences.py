@@ -52,13 +52,13 @@ def token_loop(lengths, query, key, value, log_decay, beta=None):
     return torch.stack(outputs)
 
 
-SHAPES = [(TOKENS, 2, 8), (TOKENS, 2, 8), (TOKENS, 4, 6), (TOKENS, 4)]
+SHAPES = [(TOKENS, 2, 8), (TOKENS, 2, 8), (TOKENS, 4, 6), (TOKENS, 4), (TOKENS, 4)]
 
 
 @ROWS
 @SLICES
 def test_the_delta_rule(lengths, count):
-    query, key, value, decay, beta = inputs = random_inputs(*SHAPES, (TOKENS, 4))
+    query, key, value, decay, beta = inputs = random_inputs(*SHAPES)
     query, key = F.normalize(query, dim=-1) / 8**0.5, F.normalize(key, dim=-1)
     plain = token_loop(lengths, query, key, value, slices.slow_decay(decay), (beta - 2).sigmoid())
     ours = slices.in_slices(slices.delta_rule, lengths, count, *inputs)
@@ -67,12 +67,10 @@ def test_the_delta_rule(lengths, count):
 
 @ROWS
 @SLICES
-def test_the_mamba2_scan(lengths, count, monkeypatch):
-    """Slices end inside a chunk, and a row takes several rounds of chunks."""
-    monkeypatch.setattr(mamba2, "_CHUNK", 24)
-    monkeypatch.setattr(mamba2, "_CHUNKS_AT_ONCE", 5)
-    inputs = random_inputs(*SHAPES)
-    plain = token_loop(lengths, *inputs[:3], slices.slow_decay(inputs[3]))
+def test_the_mamba2_scan(lengths, count):
+    query, key, value, decay, step = inputs = random_inputs(*SHAPES)
+    written = value * step.sigmoid()[..., None]
+    plain = token_loop(lengths, query, key, written, slices.slow_decay(decay))
     ours = slices.in_slices(slices.mamba2, lengths, count, *inputs)
     assert_same_with_gradients(ours, plain, inputs)
 
@@ -109,7 +107,7 @@ def test_a_tree_gives_what_its_samples_give_apart(name, seed):
     """Prefixes end inside a halo, inside other prefixes, and on the edges of slices."""
     weights = random_inputs((5, 4), (5,)) if name == "convolution" else []
     operation, shapes = {
-        "delta rule": (slices.delta_rule, [*SHAPES, (TOKENS, 4)]),
+        "delta rule": (slices.delta_rule, SHAPES),
         "mamba2": (slices.mamba2, SHAPES),
         "convolution": (weights and slices.convolution(*weights), [(TOKENS, 5)]),
     }[name]
@@ -124,15 +122,15 @@ def test_a_tree_gives_what_its_samples_give_apart(name, seed):
 
 def test_four_mamba2_heads_read_two_groups_as_0_0_1_1():
     key = torch.tensor([[[10.0], [20.0]]])
-    scan = mamba2.Mamba2Scan(torch.ones(1, 2, 1), key, torch.ones(1, 4, 1), torch.zeros(1, 4))
+    gates = torch.zeros(1, 4), torch.ones(1, 4)
+    scan = mamba2.Mamba2Scan(torch.ones(1, 2, 1), key, torch.ones(1, 4, 1), *gates)
     assert scan.scan(Documents.of([1], key.device)).flatten().tolist() == [10, 10, 20, 20]
 
 
 @pytest.mark.parametrize("operation", [slices.delta_rule, slices.mamba2])
 def test_a_steep_decay_leaves_outputs_and_gradients_finite(operation, monkeypatch):
     monkeypatch.setattr(slices, "slow_decay", lambda raw: -200 * raw.sigmoid())
-    shapes = [*SHAPES, (TOKENS, 4)] if operation is slices.delta_rule else SHAPES
-    inputs = random_inputs(*shapes)
+    inputs = random_inputs(*SHAPES)
     output = slices.in_slices(operation, [100, 284], 2, *inputs)
     assert all(
         tensor.isfinite().all() for tensor in (output, *torch.autograd.grad(output.sum(), inputs))

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.kernels.delta_rule import DeltaRule, Library
 from nemo_rl.kernels.mamba2 import Mamba2Scan
-from nemo_rl.kernels.recurrence import Recurrence
 from nemo_rl.models.layers.packed_metadata import PackedMetadata
 from nemo_rl.parallel.recurrences import tree_convolution, tree_scan
 
@@ -37,6 +36,8 @@ class RecurrentMixer(nn.Module):
         self.key_heads = key_heads
         self.key_dim = key_dim
         self.value_dim = value_dim
+        self.key_width = key_heads * key_dim
+        self.value_width = heads * value_dim
         self.state_size = heads * key_dim * value_dim
         self.A_log = hf_module.A_log
         self.dt_bias = hf_module.dt_bias
@@ -44,14 +45,21 @@ class RecurrentMixer(nn.Module):
         self.norm = hf_module.norm
         self.out_proj = hf_module.out_proj
 
-    @graph_break
     def _convolved(self, inputs: Tensor, row: PackedMetadata) -> Tensor:
+        """Convolve `inputs` [tokens, channels] along each sample.
+
+        A subclass calls this and the scan in one graph break, since each break costs the host time.
+        """
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         return tree_convolution(inputs, weight, bias, row.tree, row.mesh.cp_tp)
 
-    @graph_break
-    def _scanned(self, recurrence: Recurrence, row: PackedMetadata) -> Tensor:
-        return tree_scan(recurrence, row.tree, row.mesh.cp_tp)
+    def _by_head(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        keys = self.key_heads, self.key_dim
+        return (
+            query.unflatten(1, keys),
+            key.unflatten(1, keys),
+            value.unflatten(1, (self.heads, -1)),
+        )
 
 
 class GatedDeltaNet(RecurrentMixer):
@@ -72,30 +80,28 @@ class GatedDeltaNet(RecurrentMixer):
     def forward(self, hidden_states: Tensor, *, row: PackedMetadata, **_: Any) -> Tensor:
         """Mix `hidden_states` [1, tokens, width] along each sample, and keep their shape."""
         hidden = hidden_states.squeeze(0)
-        key_width = self.key_heads * self.key_dim
-        value_width = self.heads * self.value_dim
-        mixed = self._convolved(self.in_proj_qkv(hidden), row)
-        query, key, value = mixed.split([key_width, key_width, value_width], dim=1)
         step = F.softplus(self.in_proj_a(hidden).float() + self.dt_bias)
-        rule = DeltaRule(
-            query.unflatten(1, (self.key_heads, -1)),
-            key.unflatten(1, (self.key_heads, -1)),
-            value.unflatten(1, (self.heads, -1)),
-            log_decay=-self.A_log.float().exp() * step,
-            beta=self.in_proj_b(hidden).sigmoid(),
-            library=self.library,
-        )
-        output = self._scanned(rule, row)
+        log_decay, beta = -self.A_log.float().exp() * step, self.in_proj_b(hidden).sigmoid()
+        output = self._mixed(self.in_proj_qkv(hidden), log_decay, beta, row)
         output = self.norm(output, self.in_proj_z(hidden).view(output.shape))
         projected: Tensor = self.out_proj(output.flatten(1))
         return projected[None]
+
+    @graph_break
+    def _mixed(
+        self, inputs: Tensor, log_decay: Tensor, beta: Tensor, row: PackedMetadata
+    ) -> Tensor:
+        widths = [self.key_width, self.key_width, self.value_width]
+        query, key, value = self._convolved(inputs, row).split(widths, dim=1)
+        rule = DeltaRule(*self._by_head(query, key, value), log_decay, beta, self.library)
+        return tree_scan(rule, row.tree, row.mesh.cp_tp)
 
 
 class Mamba2(RecurrentMixer):
     """This is NemotronV3's state-space layer: a short convolution, then Mamba2's scan."""
 
     operation = "Mamba2"
-    saved_per_value = 10
+    saved_per_value = 4
 
     def __init__(self, hf_module: Any) -> None:
         heads = (hf_module.num_heads, hf_module.n_groups)
@@ -106,23 +112,20 @@ class Mamba2(RecurrentMixer):
 
     def forward(self, hidden_states: Tensor, *, row: PackedMetadata, **_: Any) -> Tensor:
         """Mix `hidden_states` [1, tokens, width] along each sample, and keep their shape."""
-        key_width = self.key_heads * self.key_dim
-        value_width = self.heads * self.value_dim
-        fused = self.in_proj(hidden_states.squeeze(0))
-        gate, mixed, step = fused.split(
-            [value_width, value_width + 2 * key_width, self.heads], dim=1
-        )
-        value, key, query = self._convolved(mixed, row).split(
-            [value_width, key_width, key_width], dim=1
-        )
-        value = value.unflatten(1, (self.heads, -1))
+        widths = [self.value_width, self.value_width + 2 * self.key_width, self.heads]
+        gate, inputs, step = self.in_proj(hidden_states.squeeze(0)).split(widths, dim=1)
         step = F.softplus(step.float() + self.dt_bias).clamp(*self.step_limits)
-        scan = Mamba2Scan(
-            query.unflatten(1, (self.key_heads, -1)),
-            key.unflatten(1, (self.key_heads, -1)),
-            (value * step[..., None]).to(value.dtype),
-            log_decay=-self.A_log.float().exp() * step,
-        )
-        output = self._scanned(scan, row).addcmul(value, self.D[:, None]).to(value.dtype)
+        output, value = self._mixed(inputs, -self.A_log.float().exp() * step, step, row)
+        output = output.addcmul(value, self.D[:, None]).to(value.dtype)
         projected: Tensor = self.out_proj(self.norm(output.flatten(1), gate))
         return projected[None]
+
+    @graph_break
+    def _mixed(
+        self, inputs: Tensor, log_decay: Tensor, step: Tensor, row: PackedMetadata
+    ) -> tuple[Tensor, Tensor]:
+        """Return the scan's outputs and its values."""
+        widths = [self.value_width, self.key_width, self.key_width]
+        value, key, query = self._convolved(inputs, row).split(widths, dim=1)
+        scan = Mamba2Scan(*self._by_head(query, key, value), log_decay, step)
+        return tree_scan(scan, row.tree, row.mesh.cp_tp), scan.value
