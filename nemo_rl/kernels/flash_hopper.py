@@ -4,6 +4,7 @@ It compiles them on first use, with no CUDA compiler. A `layout` is `cu_seqlens_
 and the largest query and key lengths. `packed_attention` describes the other arguments.
 """
 
+import warnings
 from functools import cache
 from typing import Any
 
@@ -60,6 +61,8 @@ def _options(
 
 @cache
 def _library() -> Any:
+    # Release 4.0.0b43 passes its compiler an empty argument. No user can act on the warning.
+    warnings.filterwarnings("ignore", "Argument aux_data")
     # Its public function would save each sample's copy of a shared prefix's keys.
     from flash_attn.cute import interface
 
