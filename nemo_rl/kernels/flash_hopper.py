@@ -13,7 +13,7 @@ from torch import Tensor
 from nemo_rl.kernels.selection import is_hopper
 
 # If queries see fewer keys than this, the kernels do not repay the host's extra time for each call.
-MIN_KEYS = 4096
+MIN_KEYS = 2048
 _HEAD_DIMS = (64, 128, 256)
 
 

@@ -57,6 +57,10 @@ class Speeds(NamedTuple):
     host: float = 20e9
     """This is the speed to and from host memory."""
 
+    @property
+    def is_hopper(self) -> bool:
+        return _GPUS[self.name][1] == (9, 0)
+
 
 # The memory's speed is 90% of the stated one, as a large copy reaches on an H200.
 _SPEEDS = (

@@ -13,6 +13,7 @@ import torch
 
 from nemo_rl.batch.microbatches import pipeline_budget
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.kernels import flash_hopper
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.vocabulary import keeps_logit_gradients
 from nemo_rl.plan.gpus import Speeds
@@ -20,12 +21,13 @@ from nemo_rl.plan.sizes import ModelSizes
 from nemo_rl.policy.memory_estimate import itemsize
 
 _GPU = torch.device("cuda")
-# These were fitted, as docs/results/performance.md describes. The first two are shares of the GPU's
+# These were fitted, as docs/results/performance.md describes. The efficiencies are shares of the GPU's
 # peak FLOP/s, and bytes are those moved to and from its memory in a forward and backward pass.
 _MATMUL_EFFICIENCY = 0.72
 _ATTENTION_EFFICIENCY = 0.32
-_BYTES_PER_ACTIVATION = 33
-_BYTES_PER_STATE = 7  # This is for each token, and each element of a recurrent layer's state.
+_HOPPER_ATTENTION_EFFICIENCY = 0.45
+_BYTES_PER_ACTIVATION = 38
+_BYTES_PER_STATE = 3  # This is for each token, and each element of a recurrent layer's state.
 _FP8_SPEEDUP = 1.6
 # The host takes this many seconds to launch the kernels of a block.
 _LAUNCH_SECONDS = 0.0036
@@ -33,6 +35,7 @@ _TE_LAUNCH_SECONDS = 0.014
 _GRAPHED_TE_LAUNCH_SECONDS = 0.0095
 # These were counted or assumed.
 _BYTES_PER_LOGIT = 18
+_BYTES_PER_FUSED_LOGIT = 6
 _BYTES_PER_WEIGHT = 14  # A pass casts a weight, writes its gradient, and widens that to float32.
 _BYTES_PER_OPTIMIZED_WEIGHT = 32
 _FLOAT32_SLOWDOWN = 15  # Matmuls in float32 do not use the tensor cores.
@@ -127,14 +130,19 @@ class StepTimer:
             in_blocks = int(in_blocks / _FP8_SPEEDUP)
         in_head = (matmuls if keeps_logits else matmuls + 1) * costs.head_size
         products = (in_blocks + in_head) / _MATMUL_EFFICIENCY
-        products += (3 + repeats) * per_token.attention_products / _ATTENTION_EFFICIENCY
+        attention, per_logit = _ATTENTION_EFFICIENCY, _BYTES_PER_LOGIT
+        if speeds.is_hopper and policy.precision != "float32":
+            per_logit = _BYTES_PER_FUSED_LOGIT
+            if layout.max_length >= flash_hopper.MIN_KEYS:
+                attention = _HOPPER_ATTENTION_EFFICIENCY
+        products += (3 + repeats) * per_token.attention_products / attention
         if policy.precision == "float32":
             products *= _FLOAT32_SLOWDOWN
 
         copies = 1 if layout.sequence_parallel else layout.tensor_parallel_size
         moved = _BYTES_PER_ACTIVATION * (per_token.inside + copies * per_token.between)
         moved += _BYTES_PER_STATE * costs.state_size
-        moved = moved * (3 + repeats) // 3 + _BYTES_PER_LOGIT * costs.vocab_size
+        moved = moved * (3 + repeats) // 3 + per_logit * costs.vocab_size
         on_gpu = tokens / layout.cp_tp_size * (2 * products / speeds.flops + moved / speeds.memory)
         on_gpu += _BYTES_PER_WEIGHT * self.sizes.gathered(layout).total() / speeds.memory
 

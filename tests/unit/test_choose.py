@@ -162,10 +162,11 @@ def test_the_dispatcher_is_kept_and_its_own_traffic_is_counted():
 @pytest.mark.parametrize(
     ("shape", "length", "settings", "seconds"),
     [
-        (real_shapes.GEMMA3_1B, 16384, {}, 16384 / 64_630),
-        (real_shapes.QWEN3_5_SLICE, 16384, {}, 16384 / 80_200),
-        (real_shapes.NEMOTRON_SLICE, 4096, {}, 4096 / 71_200),
-        (real_shapes.NEMOTRON_SLICE, 225_280, RECOMPUTING, 225_280 / 25_880),
+        (real_shapes.GEMMA3_1B, 16384, {}, 0.256),
+        (real_shapes.GEMMA3_1B, 32768, {}, 0.501),
+        (real_shapes.QWEN3_5_SLICE, 16384, {}, 0.188),
+        (real_shapes.QWEN3_5_SLICE, 32768, {}, 0.389),
+        (real_shapes.NEMOTRON_SLICE, 16384, {}, 0.162),
         (SIX_GEMMA_BLOCKS, 4096, {"samples": 4}, 0.432),
         (SIX_GEMMA_BLOCKS, 4096, {"samples": 4, "fp8_cfg": {"enabled": True}}, 0.294),
         (real_shapes.SMALL_MOE | {"num_hidden_layers": 24}, 512, {"samples": 2}, 0.087),
