@@ -28,6 +28,13 @@ _RECOMPUTE_MORE = {
     "ban_recompute_used_far_apart": False,
     "ban_recompute_long_fusible_chains": False,
 }
+_INDUCTOR_OPTIONS = {
+    # In torch 2.11 this fails an assertion on some of NemotronV3's backward graphs. torch 2.14
+    # still has it on by default, and has not been tried with it.
+    "triton.coalesce_tiling_analysis": False,
+    # By default, a sum over 8 or more of a token's experts becomes a slow reduction kernel.
+    "unroll_reductions_threshold": 11,
+}
 
 # torch 2.14 warns of optimizations that its compiler skipped. No user should act on these.
 warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
@@ -105,9 +112,7 @@ def mark_dynamic(tensors: object, dim: int) -> None:
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     inductor: Any = torch._dynamo.lookup_backend("inductor")
-    # The tiling analysis is off: in torch 2.11 it fails an assertion on some of NemotronV3's
-    # backward graphs. torch 2.14 still has it on by default, and has not been tried with it.
-    return inductor(graph, inputs, config_patches={"triton.coalesce_tiling_analysis": False})
+    return inductor(graph, inputs, config_patches=_INDUCTOR_OPTIONS)
 
 
 _BACKEND = _inductor  # Tests put a quicker backend here.

@@ -6,10 +6,16 @@ They cost some memory, so they are not used with activation checkpointing or CPU
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from nemo_rl.kernels.selection import compile_on_cuda
 from nemo_rl.parallel.layout import Layout
+
+# torch's own kernels widen bfloat16 at under half of the memory's speed. From this many elements
+# on, a compiled kernel saves more than its call costs the host.
+_COMPILED_FROM = 2**26
 
 
 def stays_gathered(layout: Layout, ranks: int) -> bool:
@@ -53,7 +59,31 @@ def _add_to(master: Tensor, gathered: Tensor) -> None:
     assert grad is not None and isinstance(master, DTensor)
     # Each public operation on a DTensor costs the host more than the addition does.
     total = master.grad
+    is_large = grad.numel() >= _COMPILED_FROM and grad.dtype != master.dtype
     if isinstance(total, DTensor):
-        total._local_tensor.add_(grad)
+        if is_large:
+            _add(_flat(total._local_tensor), _flat(grad.contiguous()))
+        else:
+            total._local_tensor.add_(grad)
     else:
-        master.grad = DTensor(grad.to(master.dtype), master._spec, requires_grad=False)
+        wide = (
+            _widened(_flat(grad.contiguous())).view(grad.shape)
+            if is_large
+            else grad.to(master.dtype)
+        )
+        master.grad = DTensor(wide, master._spec, requires_grad=False)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Return a view that hides the tensor's shape, so that one compilation serves all weights."""
+    return tensor.view(-1).detach()
+
+
+@compile_on_cuda
+def _add(total: Tensor, grad: Tensor) -> None:
+    total.add_(grad)
+
+
+@compile_on_cuda
+def _widened(grad: Tensor) -> Tensor:
+    return grad.to(torch.float32)

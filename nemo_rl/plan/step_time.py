@@ -21,7 +21,7 @@ from nemo_rl.plan.sizes import ModelSizes
 from nemo_rl.policy.memory_estimate import itemsize
 
 _GPU = torch.device("cuda")
-# These were fitted, as docs/results/performance.md describes. The efficiencies are shares of the GPU's
+# These were fitted, as docs/results/performance.md describes. Efficiencies are shares of the GPU's
 # peak FLOP/s, and bytes are those moved to and from its memory in a forward and backward pass.
 _MATMUL_EFFICIENCY = 0.72
 _ATTENTION_EFFICIENCY = 0.32

@@ -5,10 +5,13 @@ import torch
 
 from fixtures import tiny
 from nemo_rl.api import clip_grad_norm, parameter_groups
+from nemo_rl.kernels import compiling, selection
+from nemo_rl.parallel import single_rank
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import case
 from tests.distributed.ranks import (
     WITH_MOMENTUM,
+    loss_and_gradients,
     make_trainer,
     own_micro_batches,
     run_on_ranks,
@@ -66,6 +69,29 @@ def test_warming_up_changes_nothing(tmp_path, ranks):
     folder = tiny.save_model(tmp_path, "qwen3_moe")
     cold, warm = (run_on_ranks(ranks, _state_after_an_update, folder, warms)[0] for warms in (0, 1))
     torch.testing.assert_close(warm, cold, rtol=0, atol=0)
+
+
+def _gradients_widened_both_ways(folder):
+    """Return the gradients of several micro-batches from each way, and how much was compiled."""
+    trainers = [make_trainer(folder, precision="bfloat16") for _ in range(2)]
+    plain = loss_and_gradients(trainers[0], random_batch(8, 4), 64)[1]
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    single_rank._COMPILED_FROM, compiling._BACKEND = 2, backend
+    selection.compiles = lambda _: True
+    compiled = loss_and_gradients(trainers[1], random_batch(8, 4), 64)[1]
+    return plain, compiled, sum("grad" in it.code and "logits" not in it.code for it in graphs)
+
+
+def test_two_compiled_kernels_widen_and_add_gradients_of_every_shape(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen3_moe")
+    ((plain, compiled, graphs),) = run_on_ranks(1, _gradients_widened_both_ways, folder)
+    torch.testing.assert_close(compiled, plain, rtol=0, atol=0)
+    assert graphs == 2
 
 
 def _a_script_of_ones_own(folder, looking):

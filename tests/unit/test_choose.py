@@ -23,7 +23,6 @@ from tests.plans import AXES, BUDGET, H100, plan_of, plan_offline_with_cached_sh
 
 GEMMA = "grpo-gemma3-1b*tp1"
 SIX_GEMMA_BLOCKS = real_shapes.GEMMA3_27B | {"num_hidden_layers": 6, "vocab_size": 4096}
-RECOMPUTING = {"dtensor_cfg": {"activation_checkpointing": True}}
 WITH_EXTRAS = [
     ("llama", "lora"),
     ("nemotron_h", "lora"),

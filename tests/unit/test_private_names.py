@@ -39,7 +39,7 @@ PRIVATE_NAMES = {
         "ban_recompute_long_fusible_chains ban_recompute_materialized_backward "
         "ban_recompute_used_far_apart"
     ),
-    "torch/_inductor/config.py": "coalesce_tiling_analysis",
+    "torch/_inductor/config.py": "coalesce_tiling_analysis unroll_reductions_threshold",
     "torch/_inductor/runtime/cache_dir_utils.py": "default_cache_dir",
     "torch/distributed/_composable/checkpoint_activation.py": "checkpoint",
     "torch/distributed/_symmetric_memory/__init__.py": "empty rendezvous",

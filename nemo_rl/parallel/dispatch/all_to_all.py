@@ -66,8 +66,9 @@ def sort_by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]
     Return how often each id occurs [count], the indices that sort the ids stably [choices], and the
     indices that undo that sort [choices].
     """
-    counts = experts.new_zeros(count).index_add_(0, experts, torch.ones_like(experts))
-    return counts, *_sorting(experts)
+    # The compiler adds 32-bit integers atomically. For 64 bits it would sort the ids once more.
+    ones = torch.ones_like(experts, dtype=torch.int32)
+    return ones.new_zeros(count).index_add_(0, experts, ones).long(), *_sorting(experts)
 
 
 def _sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
