@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from benchmarks.ranks import add_rank_options, joined_ranks
 from fixtures.experts_layer import ExpertsLayer, Row, random_choices, random_experts, use_te
-from nemo_rl import emulation
 from nemo_rl.kernels.compiling import compiled
 from nemo_rl.parallel.dispatch.route import Route
 from nemo_rl.parallel.layout import Layout
@@ -115,18 +115,10 @@ def time_one_layer(layout: Layout, options: argparse.Namespace, device: torch.de
     )
 
 
-def compare_times(options: argparse.Namespace) -> None:
-    ranks = int(os.environ["WORLD_SIZE"])
-    if options.emulate:
-        os.environ.update(emulation.variables(range(ranks), ranks))
-    device = emulation.choose_gpu(int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl", options.store, None, ranks, int(os.environ["RANK"])
-    )
+def compare_times(options: argparse.Namespace, device: torch.device) -> None:
     for dispatcher in ("all_to_all", "fused"):
         layout = Layout(
-            expert_parallel_size=ranks,
+            expert_parallel_size=dist.get_world_size(),
             activation_checkpointing=options.checkpointed,
             dispatcher=dispatcher,
             dispatcher_num_sms=options.sms,
@@ -134,7 +126,6 @@ def compare_times(options: argparse.Namespace) -> None:
         line = time_one_layer(layout, options, device)
         if dist.get_rank() == 0:
             print(f"{dispatcher}: {line}", flush=True)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
@@ -146,11 +137,11 @@ if __name__ == "__main__":
     parser.add_argument("--te", choices=["grouped", "op fuser"], help="the experts' kernel")
     parser.add_argument("--fp8", choices=["tensorwise", "blockwise", "mxfp8"], help="with --te")
     parser.add_argument("--checkpointed", action="store_true")
-    parser.add_argument("--emulate", action="store_true", help="put all ranks on one card")
-    parser.add_argument("--store", help="a file:// address at which the ranks meet")
+    add_rank_options(parser)
     arguments = parser.parse_args()
     torch.manual_seed(int(os.environ.get("RANK", 0)))
     if arguments.what == "traffic":
         traffic(arguments.tokens)
     else:
-        compare_times(arguments)
+        with joined_ranks(arguments) as own_device:
+            compare_times(arguments, own_device)

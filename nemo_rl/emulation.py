@@ -49,6 +49,13 @@ def choose_gpu(index: int) -> torch.device:
     return torch.device("cuda", 0)
 
 
+def allow_symmetric_memory() -> None:
+    """Let emulated GPUs use torch's symmetric memory, which refuses ranks that share a card."""
+    if is_emulated():
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+        os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
+
+
 def memory_info(device: torch.device) -> tuple[int, int]:
     """Return the free and the total bytes of `device`.
 

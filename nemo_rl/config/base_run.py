@@ -146,6 +146,9 @@ class Config(Section):
             "policy.dtensor_cfg.sequence_parallel": (
                 axes.sequence_parallel and axes.tensor_parallel_size == 1
             ),
+            "policy.dtensor_cfg.async_tensor_parallel": (
+                axes.async_tensor_parallel and axes.tensor_parallel_size == 1
+            ),
         }
 
     def rendering_settings(self, tokenizer_adds_bos: bool) -> list[object]:

@@ -87,6 +87,10 @@ class DTensorConfig(Section):
     """If true, the tensor-parallel ranks also split the tokens between layers, which saves
     activation memory.
     """
+    async_tensor_parallel: bool = False
+    """If true, the collectives around attention and MLPs overlap with their matmuls. It needs
+    `sequence_parallel`, and each tensor-parallel group on one node.
+    """
     context_parallel_size: Count = 1
     """This many ranks split the tokens of each micro-batch."""
     expert_parallel_size: Count = 1
@@ -301,6 +305,22 @@ class PolicyConfig(Section):
             need_bfloat16.append("cuda_graph_scope=attn")
         if need_bfloat16 and self.precision == "float32":
             raise ValueError(f"{need_bfloat16[0]} needs precision=bfloat16")
+        return self
+
+    @model_validator(mode="after")
+    def _async_tp_combines(self) -> Self:
+        others = {
+            "fp8_cfg.enabled=true": self.fp8_cfg.enabled,
+            "backend.linear=te": self.backend.linear == "te",
+            "cuda_graph_scope=attn": "attn" in self.cuda_graph_scope,
+        }
+        clashing = [key for key, is_set in others.items() if is_set]
+        if self.layout.overlaps_tp and clashing:
+            raise ValueError(
+                "dtensor_cfg.async_tensor_parallel=true runs the linear layers as torch's fused "
+                f"operations, so it cannot be combined with {' or '.join(clashing)}; turn one of "
+                "them off"
+            )
         return self
 
     @model_validator(mode="after")

@@ -39,6 +39,8 @@ class SavedActivations(NamedTuple):
     """EP adds these, in the copies of tokens that cross ranks."""
     for_cp: int
     """CP adds these, in the copies of states that cross ranks."""
+    for_async_tp: int
+    """Async TP adds these, the inputs of an MLP's last matmul, which is then not compiled."""
     experts: int = 0
     top_k: int = 0
     per_expert_row: int = 0
@@ -217,12 +219,13 @@ class Costs:
         for saved in self.saved_activations:
             others = saved.between / slices + (saved.inside - saved.in_experts) / tp
             for_cp = saved.for_cp / tp if cp > 1 else 0
+            for_async_tp = saved.for_async_tp / tp if layout.overlaps_tp else 0
             if layout.fuses_dispatch:
                 experts, surplus = 0.0, saved.of_fused_dispatch(ep, torch_experts) / tp
             else:
                 experts = (saved.in_experts * factor + (saved.for_ep if ep > 1 else 0)) / tp
                 surplus = 2 * (expert_load - 1) * experts
-            blocks.append(gathered + others * factor + for_cp + experts)
+            blocks.append(gathered + others * factor + for_cp + for_async_tp + experts)
             surpluses.append(surplus)
         # A backward pass holds gradients as large as the block's activations, and also whichever of
         # those activations are not counted among the saved ones.
@@ -258,7 +261,7 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
 
     They are the outputs of norms and matmuls, and what the kernels between compiled parts keep.
     """
-    inside = in_experts = for_ep = for_cp = experts = per_expert_row = 0
+    inside = in_experts = for_ep = for_cp = mlp_units = experts = per_expert_row = 0
     is_plain_mlp = True
     for name, module in block.named_modules():
         if isinstance(module, Experts):
@@ -277,9 +280,14 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
             for_cp += 2 * module.in_features
         elif isinstance(module, nn.Linear) and not name.endswith(("down_proj", "out_proj")):
             inside += module.out_features
+        elif isinstance(module, nn.Linear) and name.endswith("down_proj"):
+            mlp_units += module.in_features
         if hasattr(module, "q_norm"):
             inside += module.get_parameter("o_proj.weight").shape[1]  # It saves normed queries too.
     norms = sum("norm" in name for name, _ in block.named_children())
     between = (3 * norms + 2) * width // 4
     of_dispatch = experts, top_k, per_expert_row, is_plain_mlp
-    return SavedActivations(between, inside + in_experts, in_experts, for_ep, for_cp, *of_dispatch)
+    for_async_tp = 0 if experts else mlp_units  # TP does not split a shared expert.
+    return SavedActivations(
+        between, inside + in_experts, in_experts, for_ep, for_cp, for_async_tp, *of_dispatch
+    )

@@ -29,6 +29,7 @@ class Layout:
     dp_replicate_size: int = 1
     tensor_parallel_size: int = 1
     sequence_parallel: bool = False
+    async_tensor_parallel: bool = False
     context_parallel_size: int = 1
     expert_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -50,6 +51,11 @@ class Layout:
     def fuses_dispatch(self) -> bool:
         """It is true if the fused dispatcher runs. With no EP, no token travels."""
         return self.dispatcher == "fused" and self.expert_parallel_size > 1
+
+    @property
+    def overlaps_tp(self) -> bool:
+        """It is true if async TP runs. With no TP, there is no collective to overlap."""
+        return self.async_tensor_parallel and self.tensor_parallel_size > 1
 
     @property
     def saves_memory(self) -> bool:
@@ -77,13 +83,18 @@ class Dimensions:
 def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) -> None:
     """Refuse a layout that does not fit `ranks` or `model`, and name the nearest that do.
 
-    A size below 1 or an unknown dispatcher is always refused. With no `model`, the only other check
-    is that the sizes divide the number of ranks.
+    A size below 1, an unknown dispatcher and async TP without SP are always refused. With no
+    `model`, the only other check is that the sizes divide the number of ranks.
     """
     if small := [name for name in _SIZES if getattr(layout, name) < 1]:
         raise UserError(f"{_as_settings(layout, small)} must be at least 1")
     if layout.dispatcher not in ("all_to_all", "fused"):
         raise UserError(f"dispatcher={layout.dispatcher} must be all_to_all or fused")
+    if layout.overlaps_tp and not layout.sequence_parallel:
+        raise UserError(
+            "async_tensor_parallel=true overlaps only the collectives of sequence parallelism; set "
+            "sequence_parallel=true, or async_tensor_parallel=false"
+        )
     reasons = list(clashes(layout, ranks, model))
     if not reasons:
         return

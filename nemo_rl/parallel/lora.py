@@ -1,6 +1,7 @@
 """This module has LoRA's layers, and says how tensor parallelism shards them."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,11 +33,17 @@ class Adapter(nn.Module):
         self._mask_key = ""
         self._ranks_per_input = 1
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        """Return the update to the layer's output. Dropout applies only while gradients are on."""
+    def forward(
+        self, hidden: Tensor, collective: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """Return the update to the layer's output. Dropout applies only while gradients are on.
+
+        A `collective` over tokens runs between `down` and `up`, where it has the least to send.
+        """
         if self._dropout and torch.is_grad_enabled():
             hidden = self._dropped(hidden)
-        return F.linear(F.linear(hidden, self.down) * self.scale, self.up)
+        narrow = F.linear(hidden, self.down) * self.scale
+        return F.linear(narrow if collective is None else collective(narrow), self.up)
 
     def seed_dropout(self, key: str, rank: int) -> None:
         """Seed the dropout mask of all calls from now on.
@@ -45,9 +52,12 @@ class Adapter(nn.Module):
         """
         self._mask_key = f"{key} {rank // self._ranks_per_input}"
 
-    def make_column_parallel(self, tp: Axis, copies: Axis) -> ShardSpecs:
-        """Shard `up` by its outputs, to match a column-parallel base layer."""
-        self._ranks_per_input = tp.size
+    def make_column_parallel(self, tp: Axis, copies: Axis, input_is_gathered: bool) -> ShardSpecs:
+        """Shard `up` by its outputs, to match a column-parallel base layer.
+
+        If `input_is_gathered`, all ranks of `tp` see the same tokens. Otherwise each sees its own.
+        """
+        self._ranks_per_input = tp.size if input_is_gathered else 1
         return shard_parameter(self, "up", 0, tp, copies)
 
     def make_row_parallel(self, tp: Axis) -> ShardSpecs:

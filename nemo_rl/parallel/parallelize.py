@@ -21,6 +21,7 @@ from nemo_rl.parallel.fsdp import (
     reshard_around_passes,
     shard,
 )
+from nemo_rl.parallel.fused_matmuls import reserve_workspace
 from nemo_rl.parallel.layout import Dimensions, Layout, check_layout
 from nemo_rl.parallel.mesh import Mesh, default_group
 from nemo_rl.parallel.shards import LocalShard, ShardSpec, ShardSpecs, local
@@ -112,6 +113,8 @@ def parallelize(
         specs |= split.apply(module, mesh, model.dimensions.kv_heads)
     for module in experts:
         specs |= module.shard_over(mesh.ep)
+    if layout.overlaps_tp and device.type != "meta":
+        reserve_workspace(mesh, device)
     if layout.fuses_dispatch and device.type != "meta":
         dispatcher = FusedDispatcher(mesh, model.blocks, device)
         for module in experts:

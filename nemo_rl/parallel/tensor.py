@@ -6,16 +6,18 @@ called the between-module layout. Without SP, each TP rank then has all the toke
 context-parallel (CP) slice of the packed row. With SP, each has only its own chunk of those tokens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.kernels.compiling import graph_break
+from nemo_rl.parallel.async_tensor import AsyncColumnLinear, AsyncRowLinear, gather_and_project
 from nemo_rl.parallel.collectives import ALONE, Axis
-from nemo_rl.parallel.lora import AdaptedLinear, Adapter
+from nemo_rl.parallel.lora import Adapter
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
@@ -31,8 +33,8 @@ class AttentionTP:
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
         """Split `module` in place, and return how its parameters were sharded."""
         copies = mesh.neighbors(max(mesh.tp.size // kv_heads, 1))
-        specs = _make_column_parallel(module, ("k_proj", "v_proj"), mesh.tp, copies)
-        return specs | MlpTP(("q_proj",), "o_proj").apply(module, mesh, kv_heads)
+        inputs = {"q_proj": ALONE, "k_proj": copies, "v_proj": copies}
+        return _split_linears(module, inputs, "o_proj", mesh)
 
 
 @dataclass(frozen=True)
@@ -43,18 +45,8 @@ class MlpTP:
     output: str = "down_proj"
 
     def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
-        """Split `module` in place, and return how its parameters were sharded.
-
-        Hooks on `module` then sum its output over the TP ranks, and under SP all-gather its input.
-        """
-        output = RowParallelLinear(module.get_submodule(self.output), mesh.tp)
-        module.set_submodule(self.output, output)
-        _redistribute_around(module, mesh, gather_sequence, reduce_over_tp)
-        specs = _make_column_parallel(module, self.inputs, mesh.tp)
-        specs |= shard_parameter(output, "weight", 1, mesh.tp)
-        if output.adapter:
-            specs |= output.adapter.make_row_parallel(mesh.tp)
-        return specs
+        """Split `module` in place, and return how its parameters were sharded."""
+        return _split_linears(module, dict.fromkeys(self.inputs, ALONE), self.output, mesh)
 
 
 @dataclass(frozen=True)
@@ -120,17 +112,50 @@ class RowParallelLinear(nn.Module):
         return output if self.adapter is None else output + self.adapter(hidden)
 
 
-def _make_column_parallel(
-    module: nn.Module, names: tuple[str, ...], tp: Axis, copies: Axis = ALONE
+def _split_linears(
+    module: nn.Module, inputs: Mapping[str, Axis], output: str, mesh: Mesh
 ) -> ShardSpecs:
-    """Shard each of the linear layers `names` by its output features."""
+    """Shard the linear layers `inputs` by their output features, and `output` by its inputs.
+
+    `inputs` maps each layer's name to the ranks that hold the same shard of it. Hooks on `module`
+    sum its output over the TP ranks, and under SP all-gather its input.
+    """
+    tp, is_async = mesh.tp, mesh.layout.overlaps_tp
+    if is_async:
+        _move_matmuls_to_hooks(module, inputs, output, mesh)
+    else:
+        module.set_submodule(output, RowParallelLinear(module.get_submodule(output), tp))
+        _redistribute_around(module, mesh, gather_sequence, reduce_over_tp)
     specs: ShardSpecs = {}
-    for linear in map(module.get_submodule, names):
+    for path, copies in inputs.items():
+        linear = module.get_submodule(path)
         for name in dict(linear.named_parameters(recurse=False)):
             specs |= shard_parameter(linear, name, 0, tp, copies)
-        if isinstance(linear, AdaptedLinear):
-            specs |= linear.adapter.make_column_parallel(tp, copies)
+        if adapter := getattr(linear, "adapter", None):
+            specs |= adapter.make_column_parallel(tp, copies, input_is_gathered=not is_async)
+    linear = module.get_submodule(output)
+    specs |= shard_parameter(linear, "weight", 1, tp)
+    if adapter := getattr(linear, "adapter", None):
+        specs |= adapter.make_row_parallel(tp)
     return specs
+
+
+def _move_matmuls_to_hooks(
+    module: nn.Module, inputs: Mapping[str, Axis], output: str, mesh: Mesh
+) -> None:
+    """Give `module` the layers and hooks of async TP. Its weights must not yet be sharded."""
+    layers, start = [], 0
+    for path, copies in inputs.items():
+        base = module.get_submodule(path)
+        stop = start + len(base.get_parameter("weight")) * copies.size // mesh.tp.size
+        layers.append(AsyncColumnLinear(base, range(start, stop)))
+        module.set_submodule(path, layers[-1])
+        start = stop
+    last = AsyncRowLinear(module.get_submodule(output))
+    module.set_submodule(output, last)
+    _redistribute_around(
+        module, mesh, partial(gather_and_project, layers), last.project_and_scatter
+    )
 
 
 _Redistribute = Callable[[Tensor, Mesh], Tensor]

@@ -104,6 +104,8 @@ def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str
         others.pop("experts", None)
     if config.layout.fuses_dispatch:
         others["dispatcher"] = "fused"
+    if config.layout.overlaps_tp:
+        others["TP's collectives"] = "overlapped" if device.type == "cuda" else "in turn on a CPU"
     dtype = getattr(torch, config.precision)
     runs_gdn = GatedDeltaNet.operation in model.operations
     if backend.gdn == "cudnn" and runs_gdn and selection.has_fast_kernels(device, dtype):

@@ -13,6 +13,7 @@ from nemo_rl.kernels.selection import compiles_blocks
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs, TowerCosts
 from nemo_rl.parallel.dispatch.window import WINDOW_BYTES
+from nemo_rl.parallel.fused_matmuls import WORKSPACE_BYTES
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.schedule import warm_up_passes
 from nemo_rl.parallel.shards import local
@@ -170,6 +171,10 @@ def transient_bytes(
     if layout.fuses_dispatch:
         gathered += WINDOW_BYTES
         at_the_end += WINDOW_BYTES
+    if layout.overlaps_tp:
+        gathered += WORKSPACE_BYTES
+        at_the_end += WORKSPACE_BYTES
+        per_weight += size  # A module's column-parallel weights are copied into one matrix.
 
     in_head = _in_head(counts, config, tokens // layout.context_parallel_size)
     return [

@@ -27,6 +27,7 @@ def axes(tp=1, sp=False, cp=1, ep=1, replicas=1, pp=1, virtual=1, **more):
 
 
 SAVING = {"activation_checkpointing": True, "cpu_offload": True}
+ASYNC_TP = axes(tp=2, sp=True, async_tensor_parallel=True)
 LAYOUTS = {
     "one rank": (1, axes()),
     "fsdp3": (3, axes()),
@@ -54,6 +55,8 @@ LAYOUTS = {
         axes(pp=2, tp=2, sp=True, ep=2, dispatcher="fused", **SAVING),
     ),
     "ep4 fused tp2 cp2 without sp": (4, axes(tp=2, cp=2, ep=4, dispatcher="fused")),
+    "async tp4 above the kv heads": (4, ASYNC_TP | axes(tp=4, sp=True)),
+    "async tp2 pp2 cp2 ep2 saving": (8, ASYNC_TP | axes(tp=2, sp=True, pp=2, cp=2, ep=2, **SAVING)),
 }
 EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
 """This layout uses every axis on 4 ranks."""

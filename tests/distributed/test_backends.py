@@ -9,7 +9,7 @@ from nemo_rl.kernels import cuda_graphs, selection
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests import graphs_on_cpu, te_on_cpu
-from tests.distributed.cases import EVERYTHING, SCOPES, TE, axes, case
+from tests.distributed.cases import ASYNC_TP, EVERYTHING, SCOPES, TE, axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
     full_tensors,
@@ -71,6 +71,14 @@ def test_transformer_engine_changes_no_name_and_no_gradient_under_every_axis(tmp
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_moe", "nemotron_h"])
 def test_nor_inside_compiled_blocks(tmp_path, family):
     assert equal_to_hf(tiny.save_model(tmp_path, family), 1, as_on_a_gpu, backend=TE)
+
+
+@pytest.mark.slow
+def test_async_tp_works_beside_the_kernels_and_graphs_that_it_does_not_refuse(tmp_path):
+    settings = {"backend": TE | {"linear": "torch"}, "cuda_graph_scope": SCOPES[1:]}
+    folder, layout = tiny.save_model(tmp_path, "qwen3_moe"), ASYNC_TP | {"expert_parallel_size": 2}
+    calls = equal_to_hf(folder, 2, graphs_on_cpu.install, dtensor_cfg=layout, **settings)
+    assert calls["replayed"] and calls["attn", None]
 
 
 def test_fp8_pads_widths_and_experts_and_leaves_the_first_block(tmp_path):

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 from fixtures import tiny
 from nemo_rl.policy.memory import _FILLED
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import EVERYTHING, axes, case
+from tests.distributed.cases import ASYNC_TP, EVERYTHING, axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
     assert_equal_to_hf,
@@ -29,6 +29,8 @@ MAIN = ("gemma3_text", "qwen3_5_moe", "nemotron_h")
 FUSED = [
     case("qwen3_5_moe", 2, axes(ep=2, dispatcher="fused"), id="qwen3_5_moe fused"),
     case("nemotron_h", 2, EVERYTHING | axes(ep=2, dispatcher="fused"), id="nemotron_h fused"),
+    case("gemma3_text", 2, ASYNC_TP, id="gemma3_text async"),
+    case("qwen3_5_moe", 4, ASYNC_TP | EVERYTHING, id="qwen3_5_moe async"),
 ]
 
 
@@ -81,16 +83,17 @@ def test_a_row_of_another_length_compiles_nothing(tmp_path, family, ranks, setti
         assert graphs == [graphs[0]] * 5
 
 
-def _bytes_for_a_token(folder, compiled):
+def _bytes_for_a_token(folder, compiled, layout=()):
     """Kept for the backward pass, and estimated. Two lengths tell activations from weights."""
     as_on_a_gpu()
     torch._dynamo.config.disable = not compiled
-    trainer, kept = make_trainer(folder, precision="bfloat16"), []
+    trainer, kept = make_trainer(folder, dtensor_cfg=layout, precision="bfloat16"), []
     for tokens in (256, 512):
         storages = {}
 
         def keep(tensor, storages=storages):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            # The key is not the address, which is used again once FSDP has freed a weight.
+            storages[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
@@ -111,3 +114,13 @@ def test_the_estimate_of_activations_errs_by_less_than_a_budgets_margin(tmp_path
     folder = tiny.save_model(tmp_path, family, **deep)
     kept, estimate = run_on_ranks(1, _bytes_for_a_token, folder, compiled)[0]
     assert _FILLED * kept < estimate < 1.5 * kept
+
+
+@pytest.mark.slow
+def test_the_estimate_has_what_async_tp_adds_to_the_activations(tmp_path):
+    folder = tiny.save_model(tmp_path, "llama", intermediate_size=512)
+    (kept, estimate), (kept_with, estimate_with) = (
+        run_on_ranks(2, _bytes_for_a_token, folder, True, layout)[0]
+        for layout in (axes(tp=2, sp=True), ASYNC_TP)
+    )
+    assert estimate_with - estimate == pytest.approx(kept_with - kept, rel=0.01)

@@ -16,7 +16,7 @@ from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.policy.runner import WithoutAdapters
 from nemo_rl.sampling import Sampling
 from tests import graphs_on_cpu, te_on_cpu
-from tests.distributed.cases import LAYOUTS, SAVING, SCOPES, TE, axes, case
+from tests.distributed.cases import ASYNC_TP, LAYOUTS, SAVING, SCOPES, TE, axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
     full_tensors,
@@ -93,7 +93,7 @@ QUICK = ("nemotron_h", "everything")
         for family in FAMILIES
         for layout in (
             *("one rank", "hsdp2x2", "checkpointed", "tp4 above the kv heads", "tp2 sp", "cp2"),
-            *("tp2 ep2 without sp", "pp2", "everything"),
+            *("tp2 ep2 without sp", "pp2", "everything", "async tp4 above the kv heads"),
             *(["ep4 fused"] if family in tiny.WITH_EXPERTS else []),
         )
     ],
@@ -120,10 +120,17 @@ def test_nor_when_the_layers_before_the_first_adapter_need_no_gradient(tmp_path,
     assert_equal_to_peft(tiny.save_model(tmp_path, family), 4, layout=EVERYTHING, lora=lora)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["o_proj", "k_proj", "layers.1.*.up_proj"])
+def test_nor_when_async_tp_joins_adapted_layers_with_frozen_ones(model_folder, target):
+    assert_equal_to_peft(model_folder, 2, layout=ASYNC_TP, lora={"target_modules": [target]})
+
+
 @pytest.mark.parametrize(
     ("family", "ranks", "layout"),
     [
         case("llama", 1, {}),
+        case("llama", 2, ASYNC_TP),
         case("llama", 2, axes(tp=2)),
         case("nemotron_h", 4, EVERYTHING),
     ],
@@ -311,9 +318,12 @@ def _under_dropout(folder, layout, first):
     return adapters, evaluated, loss, norm.item(), (moved[0] - moved[1]) / 0.02
 
 
-@pytest.mark.parametrize("first", [case(None, quick=True), case(as_on_a_gpu)])
-def test_a_block_that_is_computed_again_drops_the_same_inputs(model_folder, first):
-    layout = axes(tp=2, sp=True, activation_checkpointing=True)
+@pytest.mark.parametrize(
+    ("first", "is_async"),
+    [case(None, False, quick=True), case(as_on_a_gpu, False), case(None, True)],
+)
+def test_a_block_that_is_computed_again_drops_the_same_inputs(model_folder, first, is_async):
+    layout = axes(tp=2, sp=True, activation_checkpointing=True, async_tensor_parallel=is_async)
     outcome = run_on_ranks(2, _under_dropout, model_folder, layout, first)[0]
     adapters, evaluated, loss, norm, slope = outcome
     assert slope == pytest.approx(norm, rel=0.01)

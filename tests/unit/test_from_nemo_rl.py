@@ -223,6 +223,7 @@ def test_a_dropped_key_that_has_no_value_is_named(config, policy, cause):
         "policy.dtensor_cfg.lora_cfg.dim=64",
         "grpo.max_rollout_turns=2",
         "policy.dtensor_cfg.sequence_parallel=true",
+        "policy.dtensor_cfg.async_tensor_parallel=true",
     ],
 )
 def test_a_setting_of_a_feature_that_is_off_gets_the_notice(config, setting):

@@ -18,6 +18,7 @@ SIGNATURES = {
     api: {
         "Layout": (
             "(*, dp_replicate_size=1, tensor_parallel_size=1, sequence_parallel=False, "
+            "async_tensor_parallel=False, "
             "context_parallel_size=1, expert_parallel_size=1, pipeline_parallel_size=1, "
             "virtual_pipeline_parallel_size=1, activation_checkpointing=False, "
             "cpu_offload=False, precision='bfloat16', dispatcher='all_to_all', "

@@ -5,7 +5,6 @@ same steps.
 """
 
 import math
-import os
 import tempfile
 from collections.abc import Callable
 from functools import cache, partial
@@ -15,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 from torch import Tensor
 
-from nemo_rl.emulation import is_emulated
+from nemo_rl.emulation import allow_symmetric_memory
 from nemo_rl.parallel.collectives import Axis
 
 WINDOW_BYTES = 2**28
@@ -42,9 +41,7 @@ class Window:
         return self._blocks[rank].view(dtype)[: math.prod(shape)].view(shape)
 
     def _map_symmetric_memory(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        if is_emulated():
-            os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-            os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
+        allow_symmetric_memory()
         self._own = symmetric_memory.empty(self.bytes, dtype=torch.uint8, device=device)
         handle = symmetric_memory.rendezvous(self._own, group)
         self._blocks = [
