@@ -1,8 +1,9 @@
 """GRPO samples a group of replies to each prompt, and moves the policy toward the better ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,11 +24,12 @@ from nemo_rl.losses.advantages import advantage_metrics, group_advantages
 from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
 from nemo_rl.policy.runner import Update
 from nemo_rl.policy.worker_group import Policy
-from nemo_rl.rollouts.buffer import RolloutBuffer, StepRollouts
+from nemo_rl.rollouts.buffer import RolloutBuffer, ScoredGroups, StepRollouts
 from nemo_rl.rollouts.collector import PROBING, Collector
 from nemo_rl.rollouts.metrics import count_tokens
 from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
 from nemo_rl.rollouts.openings import first_contexts
+from nemo_rl.rollouts.overlap import trains_while_generating
 from nemo_rl.rollouts.records import training_records
 from nemo_rl.rollouts.types import Rollout, for_each_branch, to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
@@ -42,6 +44,16 @@ from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.sinks import SampleLog
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
+
+
+class _Outcome(NamedTuple):
+    """This is what one step generated and learned."""
+
+    groups: StepRollouts
+    updates: list[Update]
+    samples: SampleLog
+    probed: Sums | None = None
+    """This is the mismatch that a `MismatchProbe` measured, if one ran."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,8 @@ class GRPO:
         grpo = self.config.grpo
         state = self.state
         buffer = RolloutBuffer(self.config, self.collector, state.rows, state.steps_left)
+        overlaps = trains_while_generating(self.config, self.collector.generator.spec.allocation)
+        take_step = self._train_while_generating if overlaps else self._generate_then_train
         if state.step == 0 and state.should_validate:
             metrics, validated = self._validate(0)
             self.tracker.log(0, metrics, {"val": validated})
@@ -76,15 +90,13 @@ class GRPO:
             timer = Timer(self.profiler.phase)
             with timer("total_step_time"):
                 self.weight_sync.sync_weights(timer)
-                groups, probed = self._roll_out(buffer, step, timer)
-                self.weight_sync.release_gpus(timer)
-                advantages = group_advantages(groups.rewards, grpo).flatten()
-                updates, trained = self._learn(groups, advantages, timer)
+                self.collector.environments.trainer_state = TrainerState(step - 1, state.last_step)
+                groups, updates, trained, probed = take_step(buffer, step, timer)
 
             sums = summed(updates)
             mismatch, fault = judge_mismatch(sums, probed, grpo.max_gen_kl_error)
             metrics = groups.metrics | update_metrics(updates)
-            metrics |= advantage_metrics(advantages, groups.rewards.flatten())
+            metrics |= advantage_metrics(self._advantages(groups), groups.rewards.flatten())
             metrics |= grpo_loss_metrics(sums) | mismatch
             samples = {"train": trained}
             if fault:
@@ -96,6 +108,31 @@ class GRPO:
             with state.saving(self.policy, metrics, timer):
                 self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
 
+    def _generate_then_train(self, buffer: RolloutBuffer, step: int, timer: Timer) -> _Outcome:
+        """Wait for all the step's groups, and then take its updates."""
+        groups, probed = self._roll_out(buffer, step, timer)
+        self.weight_sync.release_gpus(timer)
+        with timer("policy_and_reference_logprobs"):
+            sizes = update_sizes(groups.rollouts, self.config.policy.train_global_batch_size)
+            batches = self._batches(groups, sizes)
+        with timer("policy_training"):
+            finish_training = self.policy.start_training(batches, self._sampling, self._loss_fn)
+            samples = self._sample_log(groups)  # This is done now, so that no GPU waits for it.
+            updates = finish_training()
+        old_logprobs = np.concatenate([np.asarray(update.per_target) for update in updates])
+        return _Outcome(groups, updates, samples.with_trainer_logprobs(old_logprobs), probed)
+
+    def _train_while_generating(self, buffer: RolloutBuffer, step: int, timer: Timer) -> _Outcome:
+        """Add up the gradients of the step's groups as they finish, and then take its update."""
+        waves = buffer.waves(step, self.policy.tokens_to_fill, timer)
+        logs = [self._accumulate(wave, timer) for wave in waves]
+        groups = buffer.take(step, timer)
+        self.weight_sync.release_gpus(timer)
+        with timer("policy_training"):
+            update = self.policy.apply_accumulated()
+        groups = replace(groups, metrics=groups.metrics | {"performance/waves": len(logs)})
+        return _Outcome(groups, [update], SampleLog.in_group_order(logs))
+
     def _roll_out(
         self, buffer: RolloutBuffer, step: int, timer: Timer
     ) -> tuple[StepRollouts, Sums | None]:
@@ -105,7 +142,6 @@ class GRPO:
         present ones, as happens in asynchronous training.
         """
         grpo = self.config.grpo
-        self.collector.environments.trainer_state = TrainerState(step - 1, self.state.last_step)
         oldest = buffer.oldest
         if oldest is None or oldest.version == self.policy.version:
             return buffer.take(step, timer), None
@@ -115,38 +151,55 @@ class GRPO:
         with timer("mismatch_probe"):
             return groups, probe.sums(self.policy, grpo.max_gen_kl_error)
 
-    def _learn(
-        self, groups: StepRollouts, advantages: Tensor, timer: Timer
-    ) -> tuple[list[Update], SampleLog]:
-        """Train on the step's rollouts, and return the updates and the samples to log.
-
-        Every sampled token gets its rollout's advantage. Unscored rollouts are marked to be left
-        out of the loss, and with `grpo.overlong_filtering` so are truncated ones.
-        """
-        config, rollouts = self.config, groups.rollouts
-        sampling = training_sampling(config.policy.generation)
-        loss_fn = GRPOLoss(config.loss_fn, config.grpo.seq_logprob_error_threshold)
+    def _accumulate(self, wave: ScoredGroups, timer: Timer) -> SampleLog:
+        """Add the gradient of `wave` to the step's update, and return its samples to log."""
+        size = sum(len(rollout.branches) for rollout in wave.rollouts)
+        if not size:  # All its episodes failed before the policy was asked.
+            return self._sample_log(wave).with_trainer_logprobs(np.empty(0, np.float32))
         with timer("policy_and_reference_logprobs"):
-            batch = to_batch(rollouts)
-            per_target = batch.for_each_target(for_each_branch(rollouts, advantages))
-            batch = batch.with_columns("target", advantages=per_target)
-            excluded = [
-                rollout.score.unscored or (config.grpo.overlong_filtering and rollout.truncated)
-                for rollout in rollouts
-            ]
-            if any(excluded):
-                per_sample = for_each_branch(rollouts, torch.tensor(excluded))
-                batch = batch.with_columns("sample", excluded=per_sample)
-            sizes = update_sizes(rollouts, config.policy.train_global_batch_size)
-            batches = batches_for_updates(self.policy, batch, sizes, sampling, loss_fn)
+            (batch,) = self._batches(wave, [size])
         with timer("policy_training"):
-            finish_training = self.policy.start_training(batches, sampling, loss_fn)
-            # The samples are decoded and encoded now, so that no GPU waits for that between steps.
-            records = training_records(groups, advantages, excluded, self.collector.token_texts)
-            samples = SampleLog.of(records)
-            updates = finish_training()
-        old_logprobs = np.concatenate([np.asarray(update.per_target) for update in updates])
-        return updates, samples.with_trainer_logprobs(old_logprobs)
+            old_logprobs = self.policy.start_accumulating(batch, self._sampling, self._loss_fn)
+            samples = self._sample_log(wave)
+            return samples.with_trainer_logprobs(np.asarray(old_logprobs()))
+
+    def _batches(self, groups: ScoredGroups, sizes: Sequence[int]) -> list[Batch]:
+        """Turn `groups` into batches with these numbers of samples, ready for the loss.
+
+        Every sampled token gets its rollout's advantage.
+        """
+        rollouts = groups.rollouts
+        batch = to_batch(rollouts)
+        per_target = batch.for_each_target(for_each_branch(rollouts, self._advantages(groups)))
+        batch = batch.with_columns("target", advantages=per_target)
+        if any(excluded := self._excluded(groups)):
+            per_sample = for_each_branch(rollouts, torch.tensor(excluded))
+            batch = batch.with_columns("sample", excluded=per_sample)
+        return batches_for_updates(self.policy, batch, sizes, self._sampling, self._loss_fn)
+
+    def _advantages(self, groups: ScoredGroups) -> Tensor:
+        """Return each rollout's advantage [rollouts]."""
+        return group_advantages(groups.rewards, self.config.grpo).flatten()
+
+    def _excluded(self, groups: ScoredGroups) -> list[bool]:
+        """Mark the unscored rollouts, and with `grpo.overlong_filtering` the truncated ones."""
+        filters = self.config.grpo.overlong_filtering
+        return [
+            rollout.score.unscored or (filters and rollout.truncated) for rollout in groups.rollouts
+        ]
+
+    def _sample_log(self, groups: ScoredGroups) -> SampleLog:
+        advantages, excluded = self._advantages(groups), self._excluded(groups)
+        records = training_records(groups, advantages, excluded, self.collector.token_texts)
+        return SampleLog.of(records)
+
+    @property
+    def _sampling(self) -> Sampling:
+        return training_sampling(self.config.policy.generation)
+
+    @property
+    def _loss_fn(self) -> GRPOLoss:
+        return GRPOLoss(self.config.loss_fn, self.config.grpo.seq_logprob_error_threshold)
 
     def _validate(self, step: int) -> tuple[dict[str, float], SampleLog]:
         """Give the generator the policy's weights, validate, and return metrics and samples."""

@@ -151,6 +151,13 @@ def pipeline_budget(budget: int, tokens: int, stages: int) -> int:
     return min(budget, max(tokens // (_MICRO_BATCHES_PER_STAGE * stages), _SMALLEST_FAST_BUDGET))
 
 
+def tokens_to_fill(ranks: int, budget: int, stages: int) -> int:
+    """Return the fewest tokens that give each of `ranks` a full micro-batch, or a full pipeline."""
+    if stages == 1:
+        return ranks * budget
+    return ranks * _MICRO_BATCHES_PER_STAGE * stages * min(budget, _SMALLEST_FAST_BUDGET)
+
+
 def split_forward_only(batch: Batch, zero_gradient: Tensor | None) -> tuple[list[int], list[int]]:
     """Return the indices of the samples that need a backward pass, and of those that do not.
 

@@ -128,6 +128,11 @@ class GRPOConfig(ScheduleConfig):
     """If true, truncated samples are left out of the loss. They still count in their group's
     baseline.
     """
+    train_while_generating: bool | Literal["auto"] = "auto"
+    """If true, a step trains on its finished groups while the others generate,
+    [wherever that gives the same update](../guides/generation.md#train-while-generating). `auto`
+    does so only if generation has devices of its own.
+    """
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
     async_grpo: AsyncConfig = AsyncConfig()

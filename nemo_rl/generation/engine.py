@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -152,6 +152,15 @@ class Group:
     responses: list[Response]
 
 
+class Collected(NamedTuple):
+    """This is what one call of `Engine.collect` achieved."""
+
+    groups: list[Group]
+    """These groups finished, in the call's last decoding step."""
+    steps: int
+    """So many decoding steps gave tokens. Their count is a clock that no timing affects."""
+
+
 class Engine(Protocol):
     """An engine samples from its own copy of the model, whose weights a sync replaces.
 
@@ -165,11 +174,11 @@ class Engine(Protocol):
         also affect requests that are already running, but none that has a seed of its own.
         """
 
-    def collect(self, seconds: float) -> list[Group]:
-        """Sample until a group finishes or `seconds` pass, and return the finished groups.
+    def collect(self, seconds: float) -> Collected:
+        """Sample until a group finishes or `seconds` pass.
 
-        The list is empty if time runs out first, or at once if the engine has no requests. If it
-        has any, at least one decoding step runs, even if `seconds` is 0.
+        An engine that has no requests returns at once. If it has any, at least one decoding step
+        runs, even if `seconds` is 0.
         """
 
     def needs(self) -> list[Needs]:

@@ -15,7 +15,7 @@ from nemo_rl.cluster.actors import Actor, Pending, results
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.base_run import Device
 from nemo_rl.errors import RunStopped
-from nemo_rl.generation.engine import Engine, EngineSpec, Request, Response, start_engine
+from nemo_rl.generation.engine import Collected, Engine, EngineSpec, Request, Response, start_engine
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.weight_sync.receiver import Connector, NoTrainer
 
@@ -25,6 +25,8 @@ R = TypeVar("R")
 # An engine takes no other call during `collect`. If another call may arrive while it samples,
 # `collect` returns after this many seconds, so that the call does not have to wait.
 _MAX_COLLECT_SECONDS = 0.05
+# If a request's `on_steps` is compared with those on other engines, it is called this often.
+_REPORT_SECONDS = 0.25
 
 
 class RoutedRequest(NamedTuple):
@@ -35,14 +37,41 @@ class RoutedRequest(NamedTuple):
 
     routing_key: int
     request: Request
+    on_steps: Callable[[int], None] | None = None
+    """Now and then, this is told the fewest decoding steps that can bring the request's answer.
+
+    They count from its submission, and include any for which it waited. The last call comes just
+    before the answer, and gives the exact number.
+    """
+
+
+@dataclass
+class _Unanswered:
+    future: asyncio.Future[list[Response]]
+    on_steps: Callable[[int], None] | None
+    steps: int = 0
+    """Its engine has run so many decoding steps since its submission."""
 
 
 @dataclass(eq=False)
 class _EngineHandle:
     actor: Actor[Engine]
-    unanswered: dict[int, asyncio.Future[list[Response]]] = field(default_factory=dict)
-    """The future of each unfinished request is kept here under the request's id."""
+    unanswered: dict[int, _Unanswered] = field(default_factory=dict)
+    """Each unfinished request is kept here under the request's id."""
     is_collecting: bool = False
+
+    def hand_out(self, collected: Collected) -> None:
+        """Answer the requests that have finished, and report every request's steps."""
+        answers = {group.request_id: group.responses for group in collected.groups}
+        for request_id, request in list(self.unanswered.items()):
+            is_answered = request_id in answers
+            request.steps += collected.steps
+            if request.on_steps:
+                request.on_steps(request.steps if is_answered else request.steps + 1)
+            if is_answered:
+                del self.unanswered[request_id]
+                if not request.future.cancelled():
+                    request.future.set_result(answers[request_id])
 
 
 def _environment(spec: EngineSpec) -> dict[str, str]:
@@ -166,12 +195,12 @@ class Generator:
         """
         by_engine: dict[int, list[Request]] = {}
         responses: list[Awaitable[list[Response]]] = []
-        for routing_key, request in requests:
+        for routing_key, request, on_steps in requests:
             number = routing_key % len(self)
             request_id = next(self._request_ids)
             by_engine.setdefault(number, []).append(replace(request, id=request_id))
             future = asyncio.get_running_loop().create_future()
-            self._engines[number].unanswered[request_id] = future
+            self._engines[number].unanswered[request_id] = _Unanswered(future, on_steps)
             responses.append(future)
         seeds = np.random.SeedSequence(seed).generate_state(len(self)).tolist() if seed else None
         for number, own_requests in by_engine.items():
@@ -190,11 +219,10 @@ class Generator:
                 if not self._may_sample.is_set():
                     await self._may_sample.wait()
                     continue  # Another pause may have begun before this task woke.
-                for group in await engine.actor.call(Engine.collect, self._collect_seconds):
-                    # It is gone if another call to this engine has failed meanwhile.
-                    future = engine.unanswered.pop(group.request_id, None)
-                    if future and not future.cancelled():
-                        future.set_result(group.responses)
+                seconds = self._collect_seconds
+                if len(self) > 1 and any(it.on_steps for it in engine.unanswered.values()):
+                    seconds = min(seconds, _REPORT_SECONDS)
+                engine.hand_out(await engine.actor.call(Engine.collect, seconds))
         finally:
             engine.is_collecting = False
 
@@ -206,9 +234,9 @@ class Generator:
                 await work
             except Exception as error:
                 while engine.unanswered:
-                    _, future = engine.unanswered.popitem()
-                    if not future.cancelled():
-                        future.set_exception(error)
+                    _, request = engine.unanswered.popitem()
+                    if not request.future.cancelled():
+                        request.future.set_exception(error)
 
         task = asyncio.create_task(supervised())
         self._tasks.add(task)  # The loop itself holds only a weak reference.

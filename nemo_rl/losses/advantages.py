@@ -1,6 +1,9 @@
 """An advantage says how much better a sample did than the rest of its group.
 
 A reward of NaN marks an unscored sample, which these functions treat as absent from its group.
+
+No advantage depends on another group. A step that trains while it generates relies on that, so a
+setting that breaks it must be listed in `nemo_rl.rollouts.overlap`.
 """
 
 import math

@@ -91,15 +91,16 @@ class LossSums:
 
     model: CausalLM
     forward: Forward
-    sampling: Sampling
-    loss_fn: LossFunction
     aux_loss_coef: float
     expert_load: ExpertLoad
     device: torch.device
     _sums: dict[str, Tensor] = field(default_factory=dict)
+    _per_target: list[Tensor] = field(default_factory=list)
 
     def run_part(
         self,
+        sampling: Sampling,
+        loss_fn: LossFunction,
         batches: Sequence[Batch],
         index: int,
         row: PackedRow,
@@ -109,14 +110,16 @@ class LossSums:
         """Run one part on `batches[index]`, and add to the sums."""
         batch = batches[index]
         with self.expert_load.counting(row, batch.lengths):
-            predictions, aux_loss, hidden = self.forward(row, self.sampling, part, hidden)
+            predictions, aux_loss, hidden = self.forward(row, sampling, part, hidden)
         terms: dict[str, Tensor] = {}
         objectives = []
         if part.is_last:
             with record_function("loss"):
-                loss = self.loss_fn(predictions, batch.to(self.device))
+                loss = loss_fn(predictions, batch.to(self.device))
             terms = loss.sums | {"total": loss.total, "weight": loss.weight}
             objectives.append(loss.total)
+            if loss.per_target is not None:  # A copy to the host now would wait for the GPU.
+                self._per_target.append(loss.per_target)
             self._add("flops", self.model.costs.training_flops(row, torch.is_grad_enabled()))
         if aux_loss is not None:
             terms["router_aux_loss"] = aux_loss
@@ -124,6 +127,11 @@ class LossSums:
         for name, value in terms.items():
             self._add(name, value.detach())
         return hidden, reduce(torch.add, objectives) if objectives else None
+
+    def take_per_target(self) -> Tensor | None:
+        """Return the `Loss.per_target` of the passes since the last call, joined on the CPU."""
+        kept, self._per_target = self._per_target, []
+        return torch.cat(kept).cpu() if kept else None
 
     def over_all_ranks(self) -> dict[str, float]:
         """Add up the sums of all ranks. Pipeline stages differ in which they have."""

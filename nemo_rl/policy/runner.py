@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from nemo_rl.checkpoint import dcp
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import RunStopped
 from nemo_rl.hf.pretrained import HfCheckpoint
-from nemo_rl.losses.base import Loss, LossFunction
+from nemo_rl.losses.base import LossFunction
 from nemo_rl.models.causal_lm import CausalLM, Output
 from nemo_rl.models.heads import Head, Predictions
 from nemo_rl.models.moe.expert_load import ExpertLoad
@@ -65,6 +66,16 @@ class Update:
     """
 
 
+@dataclass
+class _OpenUpdate:
+    """This is what a runner keeps from an update's first micro-batch until its last."""
+
+    sums: LossSums
+    at_end: ExitStack
+    micro_batches: int = 0
+    """So many have had their backward pass."""
+
+
 class ModelRunner:
     """A runner holds one parallelized model, its head, and an optimizer unless it is `frozen`.
 
@@ -99,6 +110,7 @@ class ModelRunner:
         self.optimizer = build_optimizer(parameter_groups(self.model), config.optimizer)
         self.schedule = Schedule(self.optimizer, config.scheduler)
         self._updates = 0
+        self._open_update: _OpenUpdate | None = None
         self._non_finite_updates = 0
         self._watch = NonFiniteWatch(self.model)
         self._expert_load = ExpertLoad({}, self.model.mesh)
@@ -169,25 +181,41 @@ class ModelRunner:
         loss_fn: LossFunction,
         forward_only: Sequence[Batch] = (),
     ) -> Update:
-        """Run all the micro-batches, step the optimizer, and zero the gradient.
+        """Take a whole update: call `add_to_update` once, and then `finish_update`."""
+        per_target = self.add_to_update(micro_batches, sampling, loss_fn, forward_only)
+        return replace(self.finish_update(), per_target=per_target)
+
+    def add_to_update(
+        self,
+        micro_batches: Sequence[Batch],
+        sampling: Sampling,
+        loss_fn: LossFunction,
+        forward_only: Sequence[Batch] = (),
+    ) -> Tensor | None:
+        """Run some of an update's micro-batches, and return their `Update.per_target`.
 
         The micro-batches in `forward_only` count towards the loss, but get no backward pass. All
         ranks must pass the same number of `micro_batches`, and the same number of `forward_only`
-        ones.
+        ones. How an update is divided among calls changes only its rounding, and `predict` may be
+        called between them.
+        """
+        self._require_optimizer()
+        update = self._open_update = self._open_update or self._begin_update()
+        for batches, with_backward in ((forward_only, False), (micro_batches, True)):
+            run_part = partial(update.sums.run_part, sampling, loss_fn, batches)
+            with torch.set_grad_enabled(with_backward):
+                self._run(batches, run_part, with_backward, first_index=update.micro_batches)
+        update.micro_batches += len(micro_batches)
+        return update.sums.take_per_target()
+
+    def finish_update(self) -> Update:
+        """Step the optimizer on all that `add_to_update` has run, and zero the gradient.
 
         The optimizer step is skipped if the loss's weight is 0 or the gradient is not finite, and
         `apply_gradients` may raise `RunStopped`. The learning rate's schedule is not advanced.
         """
         optimizer = self._require_optimizer()
-        kept: list[Tensor] = []
-
-        def loss_that_keeps(predictions: Predictions, batch: Batch) -> Loss:
-            loss = loss_fn(predictions, batch)
-            if loss.per_target is not None:
-                kept.append(loss.per_target)  # A copy to the host now would wait for the GPU.
-            return loss
-
-        sums = self.accumulate_gradients(micro_batches, sampling, loss_that_keeps, forward_only)
+        sums = self._close_update()
         total, weight, flops = sums.pop("total"), sums.pop("weight"), sums.pop("flops")
         lr = float(optimizer.param_groups[0]["lr"])
         with record_function("optimizer_step"):
@@ -196,8 +224,7 @@ class ModelRunner:
         self._updates += 1
         loss = total / weight if weight else 0.0
         applied = weight > 0 and math.isfinite(grad_norm)
-        per_target = torch.cat(kept).cpu() if kept else None
-        return Update(loss, grad_norm, lr, applied, flops, sums, per_target)
+        return Update(loss, grad_norm, lr, applied, flops, sums)
 
     def accumulate_gradients(
         self,
@@ -213,21 +240,8 @@ class ModelRunner:
         not yet divided by `Loss.weight`. It includes the gradient of any auxiliary loss of the
         routers. The result also has the keys `total`, `weight` and `flops`.
         """
-        self._watch.clear()
-        sums = LossSums(
-            self.model,
-            self.forward,
-            sampling,
-            loss_fn,
-            self.config.router_aux_loss_coef,
-            self._expert_load,
-            self.device,
-        )
-        with summing_tied_gradients(self.model):
-            for batches, with_backward in ((forward_only, False), (micro_batches, True)):
-                with torch.set_grad_enabled(with_backward):
-                    self._run(batches, partial(sums.run_part, batches), with_backward)
-        return sums.over_all_ranks() | self._expert_load.take()
+        self.add_to_update(micro_batches, sampling, loss_fn, forward_only)
+        return self._close_update()
 
     def apply_gradients(self, weight: float) -> float:
         """Divide the gradient by `weight`, clip it, and step the optimizer.
@@ -330,10 +344,29 @@ class ModelRunner:
             raise ValueError("this model is frozen: it has no optimizer, and can only predict")
         return self.optimizer
 
-    def _run(self, batches: Sequence[Batch], run_part: RunPart, with_backward: bool) -> None:
-        passes = PackedPasses(
-            self.model, len(batches), lambda index: self.pack(batches[index], index), run_part
-        )
+    def _begin_update(self) -> _OpenUpdate:
+        self._watch.clear()
+        at_end = ExitStack()
+        at_end.enter_context(summing_tied_gradients(self.model))
+        aux_loss_coef = self.config.router_aux_loss_coef
+        sums = LossSums(self.model, self.forward, aux_loss_coef, self._expert_load, self.device)
+        return _OpenUpdate(sums, at_end)
+
+    def _close_update(self) -> dict[str, float]:
+        """Complete the gradient, and return the update's sums over all ranks."""
+        update, self._open_update = self._open_update, None
+        if update is None:
+            raise ValueError("there is no update to finish; call add_to_update first")
+        update.at_end.close()
+        return update.sums.over_all_ranks() | self._expert_load.take()
+
+    def _run(
+        self, batches: Sequence[Batch], run_part: RunPart, with_backward: bool, first_index: int = 0
+    ) -> None:
+        def pack(index: int) -> PackedRow:
+            return self.pack(batches[index], first_index + index)
+
+        passes = PackedPasses(self.model, len(batches), pack, run_part)
         run_pipeline(self.model, passes, with_backward)
 
     def _detached_predictions(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
 from nemo_rl.checkpoint.host_copy import HostCopy
@@ -82,6 +83,20 @@ class Trainer:
     ) -> Update:
         """Take one optimizer step on the policy, or skip it, as `ModelRunner.update` describes."""
         return self.policy.update(micro_batches, sampling, loss_fn, forward_only)
+
+    def add_to_update(
+        self,
+        micro_batches: Sequence[Batch],
+        sampling: Sampling,
+        loss_fn: LossFunction,
+        forward_only: Sequence[Batch] = (),
+    ) -> Tensor | None:
+        """Run some of an update's micro-batches, as `ModelRunner.add_to_update` describes."""
+        return self.policy.add_to_update(micro_batches, sampling, loss_fn, forward_only)
+
+    def finish_update(self) -> Update:
+        """Take the optimizer step for all that `add_to_update` has run, or skip it."""
+        return self.policy.finish_update()
 
     def finish_step(self) -> None:
         """Advance the learning rate's schedule. A step may hold several updates."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.microbatches import Plan, plan_for, split_forward_only
+from nemo_rl.batch.microbatches import Plan, plan_for, split_forward_only, tokens_to_fill
 from nemo_rl.cluster.actors import Actor, Pending, results
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.base_run import Device
@@ -40,8 +40,10 @@ class Policy:
         self.devices = devices
         self._cluster = cluster
         self._stage_size = len(devices) // config.layout.pipeline_parallel_size
+        self._data_size = self._stage_size // config.layout.cp_tp_size
+        self._holds_gradients = False
         self.version = 0
-        """This goes up by one with each `train` or `resume`, even if no update was applied."""
+        """This goes up by one with each step or `resume`, even if no update was applied."""
         self._workers: list[Actor[PolicyWorker]] = [
             cluster.spawn(
                 f"policy {rank}",
@@ -88,6 +90,12 @@ class Policy:
             self.tokens_that_fit = min(fitting, token_limit or fitting)
         self.budgets = token_budgets(self.config, self.tokens_that_fit)
 
+    @property
+    def tokens_to_fill(self) -> int:
+        """A batch of fewer tokens than this leaves the workers partly idle."""
+        stages = self.config.layout.pipeline_parallel_size
+        return tokens_to_fill(self._data_size, self.budgets.train, stages)
+
     def on_all(
         self, method: Callable[Concatenate[PolicyWorker, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> list[Pending[R]]:
@@ -104,7 +112,7 @@ class Policy:
     def logprobs(self, batch: Batch, sampling: Sampling, model: str = "policy") -> Logprobs:
         """Return the named model's log-probabilities of the targets of `batch`, in its order."""
         check_model_name(model, self._models)
-        plan = self._plan(batch, range(len(batch)), self.budgets.logprob)
+        plan = self._plan(batch, range(len(batch)), self._forward_only_budget)
         calls = [
             worker.call(PolicyWorker.logprobs, micro_batches, sampling, model)
             for worker, micro_batches in zip(
@@ -147,11 +155,29 @@ class Policy:
         def finish() -> list[Update]:
             updates = [finish_first()]
             updates += [self._start_update(batch, sampling, loss_fn)() for batch in later]
-            results(self.on_all(PolicyWorker.finish_step))
-            self.version += 1
+            self._finish_step()
             return updates
 
         return finish
+
+    def start_accumulating(
+        self, batch: Batch, sampling: Sampling, loss_fn: LossFunction
+    ) -> Callable[[], Tensor | None]:
+        """Have the workers add the gradient of `batch` to an update that has several batches.
+
+        No weight changes until `apply_accumulated`. The function that this returns waits for the
+        workers, and gives the `Loss.per_target` of `batch`, in its order.
+        """
+        calls, plan = self._send(PolicyWorker.add_to_update, batch, sampling, loss_fn)
+        self._holds_gradients = True
+        return lambda: self._joined_per_target(results(calls), batch, plan)
+
+    def apply_accumulated(self) -> Update:
+        """Take the step that `train` would take on all the accumulated batches, joined."""
+        update = results(self.on_all(PolicyWorker.finish_update))[0]
+        self._holds_gradients = False
+        self._finish_step()
+        return update
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         """Have every worker write its shards into `folder`."""
@@ -176,20 +202,45 @@ class Policy:
         self, batch: Batch, sampling: Sampling, loss_fn: LossFunction
     ) -> Callable[[], Update]:
         """Send each worker its micro-batches, and return a function that waits for the update."""
+        calls, plan = self._send(PolicyWorker.update, batch, sampling, loss_fn)
+
+        def finish() -> Update:
+            updates = results(calls)
+            by_worker = [update.per_target for update in updates]
+            return replace(updates[0], per_target=self._joined_per_target(by_worker, batch, plan))
+
+        return finish
+
+    def _send(
+        self,
+        method: Callable[[PolicyWorker, list[Batch], Sampling, LossFunction, list[Batch]], R],
+        batch: Batch,
+        sampling: Sampling,
+        loss_fn: LossFunction,
+    ) -> tuple[list[Pending[R]], Plan]:
+        """Have the workers train on `batch`. Return their calls, and the plan that they follow."""
         plans = self._plan_update(batch, loss_fn)
         by_kind = (self._for_each_worker(batch, plan) for plan in plans)
-        calls: list[Pending[Update]] = [
-            worker.call(PolicyWorker.update, with_grad, sampling, loss_fn, forward_only)
+        calls = [
+            worker.call(method, with_grad, sampling, loss_fn, forward_only)
             for worker, with_grad, forward_only in zip(self._workers, *by_kind, strict=True)
         ]
-        plan = _chained(*reversed(plans))  # An update runs its forward-only micro-batches first.
-        return lambda: self._joined_update(results(calls), batch, plan)
+        return calls, _chained(*reversed(plans))  # The forward-only micro-batches run first.
 
-    def _joined_update(self, updates: Sequence[Update], batch: Batch, plan: Plan) -> Update:
-        by_worker = [update.per_target for update in updates if update.per_target is not None]
-        if not by_worker:
-            return updates[0]
-        return replace(updates[0], per_target=self._in_batch_order(by_worker, batch, plan))
+    def _finish_step(self) -> None:
+        results(self.on_all(PolicyWorker.finish_step))
+        self.version += 1
+
+    def _joined_per_target(
+        self, by_worker: Sequence[Tensor | None], batch: Batch, plan: Plan
+    ) -> Tensor | None:
+        of_last_stage = [values for values in by_worker if values is not None]
+        return self._in_batch_order(of_last_stage, batch, plan) if of_last_stage else None
+
+    @property
+    def _forward_only_budget(self) -> int:
+        """While workers hold gradients, only training's own budget is known to fit in memory."""
+        return min(self.budgets) if self._holds_gradients else self.budgets.logprob
 
     def _plan_update(self, batch: Batch, loss_fn: LossFunction) -> tuple[Plan, Plan]:
         """Plan the micro-batches that get a backward pass, and those that run forward only."""
@@ -199,12 +250,12 @@ class Policy:
         with_grad, forward_only = split_forward_only(batch, zero_gradient)
         return (
             self._plan(batch, with_grad, self.budgets.train),
-            self._plan(batch, forward_only, self.budgets.logprob),
+            self._plan(batch, forward_only, self._forward_only_budget),
         )
 
     def _plan(self, batch: Batch, samples: Sequence[int], budget: int) -> Plan:
         """Divide the `samples` of `batch` into micro-batches for each data-parallel rank."""
-        data_size = self._stage_size // self.config.layout.cp_tp_size
+        data_size = self._data_size
         if not samples:
             return [[] for _ in range(data_size)]
         chosen = batch if len(samples) == len(batch) else batch.select(samples)

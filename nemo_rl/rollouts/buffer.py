@@ -8,7 +8,7 @@ keeps, moves just as it does in synchronous training.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from statistics import fmean
@@ -23,21 +23,29 @@ from nemo_rl.generation.settings import training_sampling
 from nemo_rl.losses.advantages import are_equal
 from nemo_rl.rollouts.collector import TRAINING, Collector
 from nemo_rl.rollouts.metrics import environment_metrics, mean_reward, rollout_metrics
-from nemo_rl.rollouts.request import PendingRollouts, RolloutRequest
+from nemo_rl.rollouts.request import EXPOSED, PendingRollouts, RolloutRequest
 from nemo_rl.rollouts.reward_shaping import scaled_rewards, shaped_rewards
 from nemo_rl.rollouts.types import Rollout, report_errors
 from nemo_rl.tracking.timer import Timer
 
 
 @dataclass(frozen=True)
-class StepRollouts:
-    """These are the groups that one step trains on, with the metrics of all that it sampled."""
+class ScoredGroups:
+    """These are some or all of the groups that one step trains on."""
 
+    numbers: Sequence[int]
+    """[groups] This is each group's place in the step."""
     rollouts: list[Rollout]
     rewards: Tensor
     """[groups, samples] These are the rewards after scaling and shaping, or NaN if unscored."""
     ages: list[int]
     """For each rollout, this is how many steps the policy has taken since the rollout began."""
+
+
+@dataclass(frozen=True)
+class StepRollouts(ScoredGroups):
+    """These are all the groups that one step trains on, with the metrics of all that it sampled."""
+
     metrics: dict[str, float]
 
 
@@ -68,6 +76,24 @@ class RolloutBuffer:
     def oldest(self) -> PendingRollouts | None:
         """This is the draw that the next step will take first, if it has been started early."""
         return self._in_flight[0] if self._in_flight else None
+
+    def waves(self, step: int, min_tokens: int, timer: Timer) -> Iterator[ScoredGroups]:
+        """Start the draw of `step`, and yield all its groups in waves, as they finish.
+
+        Call `take` afterwards, which checks the whole draw and returns it. The step must use just
+        that one draw, as `trains_while_generating` ensures. `FinishOrder` decides the waves.
+        """
+        assert not self._in_flight
+        self._started_in_step = 0
+        self._start(self._rows.peek(0), step, in_waves=True)
+        while True:
+            with timer.marking(EXPOSED):  # `take` adds up the seconds.
+                wave = self._collector.next_wave(self._in_flight[0], min_tokens)
+            if not wave:
+                return
+            rollouts = [rollout for group in wave.values() for rollout in group]
+            rewards = shaped_rewards(rollouts, self._config)
+            yield ScoredGroups(list(wave), rollouts, rewards, ages=[0] * len(rollouts))
 
     def take(self, step: int, timer: Timer) -> StepRollouts:
         """Block until there are enough groups for `step`, and return them.
@@ -102,7 +128,7 @@ class RolloutBuffer:
         report_errors(rollouts)
         return rollouts
 
-    def _start(self, prompts: Sequence[Prompt], step: int) -> None:
+    def _start(self, prompts: Sequence[Prompt], step: int, in_waves: bool = False) -> None:
         grpo = self._config.grpo
         request = RolloutRequest(
             prompts,
@@ -110,6 +136,7 @@ class RolloutBuffer:
             training_sampling(self._config.policy.generation),
             seed=(grpo.seed, TRAINING, step, self._started_in_step),
             priority=next(self._priorities),
+            in_waves=in_waves,
         )
         self._started_in_step += 1
         self._in_flight.append(self._collector.start(request))
@@ -141,7 +168,7 @@ class RolloutBuffer:
         if grpo.async_grpo.enabled:
             metrics["train/avg_trajectory_age"] = fmean(ages)
             metrics["train/max_trajectory_age"] = max(ages)
-        return StepRollouts(kept, rewards[groups], ages, metrics)
+        return StepRollouts(range(len(groups)), kept, rewards[groups], ages, metrics)
 
     def _too_few_groups(self, step: int, usable: int, rollouts: Sequence[Rollout]) -> RunStopped:
         grpo = self._config.grpo

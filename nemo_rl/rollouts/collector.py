@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Coroutine, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nemo_rl.cluster.actors import coroutine_result
@@ -20,6 +21,7 @@ from nemo_rl.generation.engine import Request, Response
 from nemo_rl.generation.generator import Generator, RoutedRequest
 from nemo_rl.rollouts.episode import ChatCodec, parses_replies
 from nemo_rl.rollouts.episode_groups import EpisodeGroups
+from nemo_rl.rollouts.finish_order import Wave
 from nemo_rl.rollouts.group_scorer import GroupScorer
 from nemo_rl.rollouts.request import (
     EXPOSED,
@@ -61,10 +63,15 @@ class Collector:
         assert version is not None, "the generator has not been given any weights"
         pending = PendingRollouts(request, version)
         loop = self.generator.loop
-        pending.future = loop.start(_joined(request, loop.call(self._submit, pending)))
+        pending.future = loop.start(_joined(pending, loop.call(self._submit, pending)))
         self._started = [earlier for earlier in self._started if not earlier.future.done()]
         self._started.append(pending)
         return pending
+
+    def next_wave(self, pending: PendingRollouts, min_tokens: int) -> Wave:
+        """Block until `FinishOrder.next_wave` has the next groups of `pending`, and return them."""
+        assert pending.request.in_waves
+        return pending.wait_for(self.generator.loop.start(pending.order.next_wave(min_tokens)))
 
     def finish_older_than(self, version: int, timer: Timer) -> None:
         """Block until every rollout that began on earlier weights than `version` has ended."""
@@ -74,14 +81,23 @@ class Collector:
                     coroutine_result(pending.future)
 
     def _submit(self, pending: PendingRollouts) -> list[Coroutine[Any, Any, list[Rollout]]]:
-        """Submit all single replies together, and return a coroutine that finishes each group."""
+        """Submit all single replies together, and return a coroutine that finishes each group.
+
+        A group's logical time is the decoding step in which it ends. If the request has episodes,
+        which reach the engines at varying times, the steps do not repeat. The time is then the most
+        tokens that one of the group's rollouts sampled.
+        """
         request = pending.request
         groups = range(len(request.prompts))
         single = [group for group in groups if not self._has_episodes(request, group)]
         asked = [RoutedRequest(group, self._ask(request, group)) for group in single]
+        counts_steps = request.in_waves and len(single) == len(groups)
+        if counts_steps:
+            advance = pending.order.advance
+            asked = [it._replace(on_steps=partial(advance, it.routing_key)) for it in asked]
         coming = dict(zip(single, self.generator.submit(asked, request.seed), strict=True))
         return [
-            self._score_single_turns(pending, group, coming[group])
+            self._score_single_turns(pending, group, coming[group], counts_steps)
             if group in coming
             else self._episodes.run(pending, group)
             for group in groups
@@ -110,7 +126,11 @@ class Collector:
         )
 
     async def _score_single_turns(
-        self, pending: PendingRollouts, group: int, coming: Awaitable[list[Response]]
+        self,
+        pending: PendingRollouts,
+        group: int,
+        coming: Awaitable[list[Response]],
+        counts_steps: bool,
     ) -> list[Rollout]:
         """Score a group's replies in one call, since no observation will follow any of them.
 
@@ -119,6 +139,8 @@ class Collector:
         prompt, decoder = pending.request.prompts[group], self._decoder
         responses = await coming
         pending.last_reply = time.perf_counter()
+        if not counts_steps:
+            pending.order.advance(group, max(len(response.tokens) for response in responses))
         texts = decoder.decode(prompt.tokens.tolist(), [it.tokens.tolist() for it in responses])
         turns = [Turn(prompt.tokens, response, images=prompt.images) for response in responses]
         rollouts = [
@@ -137,13 +159,18 @@ class Collector:
 
 
 async def _joined(
-    request: RolloutRequest, groups: Sequence[Awaitable[list[Rollout]]]
+    pending: PendingRollouts, groups: Sequence[Awaitable[list[Rollout]]]
 ) -> list[Rollout]:
     async def reported(index: int) -> list[Rollout]:
         rollouts = await groups[index]
-        if request.on_group:
-            request.on_group(index, rollouts)
+        if pending.request.on_group:
+            pending.request.on_group(index, rollouts)
+        pending.order.finish(index, rollouts)
         return rollouts
 
-    finished = await asyncio.gather(*map(reported, range(len(groups))))
+    try:
+        finished = await asyncio.gather(*map(reported, range(len(groups))))
+    except Exception as error:
+        pending.order.fail(error)
+        raise
     return [rollout for rollouts in finished for rollout in rollouts]

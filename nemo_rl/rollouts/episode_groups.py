@@ -85,9 +85,14 @@ class EpisodeGroups:
             request.priority,
         )
 
+        sampled_tokens = 0
+
         async def generate(asked: Request) -> Response:
+            nonlocal sampled_tokens
             (response,) = await self._generator.generate(RoutedRequest(group, asked))
             pending.last_reply = time.perf_counter()
+            sampled_tokens += len(response.tokens)
+            pending.order.advance(group, sampled_tokens)
             return response
 
         return Episode(prompt, settings, self._codec, generate)

@@ -9,7 +9,7 @@ from torch import Tensor
 from nemo_rl.batch.images import Image
 from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.redaction import redact
-from nemo_rl.rollouts.buffer import StepRollouts
+from nemo_rl.rollouts.buffer import ScoredGroups
 from nemo_rl.rollouts.types import Rollout
 from nemo_rl.tracking.token_log import TokenLog
 
@@ -41,13 +41,14 @@ def sample_records(
 
 
 def training_records(
-    groups: StepRollouts, advantages: Tensor, excluded: Sequence[bool], token_texts: TokenTexts
+    groups: ScoredGroups, advantages: Tensor, excluded: Sequence[bool], token_texts: TokenTexts
 ) -> list[dict[str, Any]]:
-    """Return the records of a step's rollouts, with what training makes of them.
+    """Return the records of the rollouts of `groups`, with what training makes of them.
 
     `advantages` is [rollouts], and `excluded` marks the rollouts that the loss must leave out.
     """
     records = sample_records(groups.rollouts, groups.rewards.shape[1], token_texts)
+    records = [record | {"group": groups.numbers[record["group"]]} for record in records]
     columns = records, groups.rewards.flatten().tolist(), advantages.tolist(), groups.ages, excluded
     return [
         record | {"shaped_reward": reward, "advantage": advantage, "age": age, "excluded": left_out}

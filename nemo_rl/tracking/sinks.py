@@ -36,6 +36,18 @@ class SampleLog:
         tokens = [record["tokens"] for record in records if "tokens" in record]
         return cls(shown, json_lines, tokens)
 
+    @classmethod
+    def in_group_order(cls, logs: Sequence[Self]) -> Self:
+        """Join logs that have different groups of one step, and sort the samples by `group`."""
+        samples = [
+            sample
+            for log in logs
+            for sample in zip(log.records, log.json_lines.splitlines(True), log.tokens, strict=True)
+        ]
+        samples.sort(key=lambda sample: sample[0]["group"])
+        records, lines, tokens = zip(*samples, strict=True)
+        return cls(list(records), b"".join(lines), list(tokens))
+
     def with_trainer_logprobs(self, logprobs: np.ndarray) -> Self:
         """Give each sample its part of `logprobs` [sampled tokens], which covers all in order."""
         ends = np.cumsum([len(log.text_lengths) for log in self.tokens])

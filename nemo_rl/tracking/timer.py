@@ -14,11 +14,12 @@ class Timer:
 
     def __init__(self, mark: Callable[[str], AbstractContextManager[object]] = nullcontext) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._mark = mark
+        self.marking = mark
+        """`with timer.marking(name):` shows a phase to the profiler, and does not time it."""
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        with self._mark(name):
+        with self.marking(name):
             start = time.perf_counter()
             yield
             self.seconds[name] += time.perf_counter() - start

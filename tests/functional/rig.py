@@ -96,7 +96,8 @@ class Rig:
         with collector.generator.paused():
             running = collector.start(RolloutRequest(prompts, 8, Sampling(), [3]))
             for _ in range(2):
-                assert not any(results(collector.generator.on_all(Engine.collect, 0)))
+                collected = results(collector.generator.on_all(Engine.collect, 0))
+                assert not any(of_engine.groups for of_engine in collected)
             self.run.weight_sync.transfer()
         return running.wait(Timer())
 

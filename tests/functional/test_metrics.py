@@ -23,6 +23,7 @@ IN_THE_ASYNC_RUN = (
     "train/episode_restarts",
     "timing/train/mismatch_probe",
 )
+WHILE_GENERATING = ("performance/waves",)  # test_overlap.py reads it.
 IN_SFT = ("validation/val_loss", "train/router_aux_loss", "train/expert_load/*")
 ONLY_ON_A_GPU = ("performance/train_fp_utilization", "ray/*")
 
@@ -61,6 +62,6 @@ def test_every_documented_metric_is_logged(
         logged = next((runs[patterns] for patterns in runs if matches(name, patterns)), plain)
         return any(fnmatch(key, name) for key in logged)
 
-    elsewhere = (*ONLY_ON_A_GPU, *WITH_TOOLS, *WITH_AN_AGENT)
+    elsewhere = (*ONLY_ON_A_GPU, *WHILE_GENERATING, *WITH_TOOLS, *WITH_AN_AGENT)
     missing = [name for name in names if not matches(name, elsewhere) and not is_logged(name)]
     assert missing == []

@@ -142,7 +142,7 @@ def weigh():
 
 def plant(plan):
     faults = [fault.split(maxsplit=2) for fault in plan.split("; ")]
-    steps, load, train = TrainState.steps, Policy.load, Policy.start_training
+    steps, load = TrainState.steps, Policy.load
     present_step = 0
     train_state = None
 
@@ -166,13 +166,17 @@ def plant(plan):
         strike(0)
         return load(*arguments)
 
-    def train_after_faults(*arguments):
-        strike(present_step)
-        return train(*arguments)
+    def after_faults(train):
+        def train_after_faults(*arguments):
+            strike(present_step)
+            return train(*arguments)
+
+        return train_after_faults
 
     TrainState.steps = steps_with_signals
     Policy.load = load_after_faults
-    Policy.start_training = train_after_faults
+    Policy.start_training = after_faults(Policy.start_training)
+    Policy.apply_accumulated = after_faults(Policy.apply_accumulated)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def _sample_with(monkeypatch, other):
     submit = Generator.submit
 
     def submit_changed(generator, requests, seed):
-        changed = [(key, replace(request, sampling=other)) for key, request in requests]
+        changed = [it._replace(request=replace(it.request, sampling=other)) for it in requests]
         return submit(generator, changed, seed)
 
     monkeypatch.setattr(Generator, "submit", submit_changed)

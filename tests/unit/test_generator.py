@@ -10,7 +10,7 @@ import pytest
 from nemo_rl.cluster.actors import ActorDied, Pending
 from nemo_rl.cluster.event_loop import background_loop
 from nemo_rl.config.generation import GenerationConfig
-from nemo_rl.generation.engine import EngineAllocation, EngineSpec, Group, Request
+from nemo_rl.generation.engine import Collected, EngineAllocation, EngineSpec, Group, Request
 from nemo_rl.generation.generator import Generator, RoutedRequest
 
 
@@ -42,12 +42,13 @@ def actor_of(generator, number):
     return generator._engines[number].actor
 
 
-def submit(generator, routing_keys, seed=None):
+def submit(generator, routing_keys, seed=None, on_steps=None):
     """Each request's prompt is its place in the list."""
 
     async def all_responses():
         requests = [
-            RoutedRequest(key, Request(place, 1, 1, None)) for place, key in enumerate(routing_keys)
+            RoutedRequest(key, Request(place, 1, 1, None), on_steps)
+            for place, key in enumerate(routing_keys)
         ]
         return await asyncio.gather(*generator.submit(requests, seed))
 
@@ -68,9 +69,22 @@ def test_each_engine_gets_its_requests_in_order_with_its_own_seed(generator):
         seeds.add(seed)
         for request in reversed(requests):
             collected, _ = actor_of(generator, number).expect("collect")
-            collected.set_result([Group(request.id, [request.prompt])])
+            collected.set_result(Collected([Group(request.id, [request.prompt])], 1))
     assert len(seeds - {None}) == 2
     assert responses.result(60) == [[0], [1], [2], [3]]
+
+
+def test_a_request_is_told_a_bound_on_its_steps_and_then_their_number(generator):
+    actor, told = actor_of(generator, 0), []
+    for _ in range(2):  # The steps of earlier requests do not count.
+        responses = submit(generator, [0], on_steps=told.append)
+        _, ([request], _) = actor.expect("submit")
+        collected, (seconds,) = actor.expect("collect")
+        assert seconds < 1, "groups on other engines would wait for this one's next answer"
+        collected.set_result(Collected([], 5))
+        actor.expect("collect")[0].set_result(Collected([Group(request.id, [])], 3))
+        responses.result(60)
+    assert told == [6, 8, 6, 8]
 
 
 def test_no_engine_is_asked_to_sample_during_a_pause(generator):
@@ -79,14 +93,14 @@ def test_no_engine_is_asked_to_sample_during_a_pause(generator):
     _, ([request], _) = actor.expect("submit")
     collected, _ = actor.expect("collect")
     with generator.paused():
-        collected.set_result([])
+        collected.set_result(Collected([], 1))
         let_the_loop_settle(generator)
         # One pause ends and the next begins, before the collecting task has had a turn.
         may_sample = generator._may_sample
         generator.loop.call(lambda: (may_sample.set(), may_sample.clear()))
         let_the_loop_settle(generator)
         assert actor.calls.empty()
-    actor.expect("collect")[0].set_result([Group(request.id, ["reply"])])
+    actor.expect("collect")[0].set_result(Collected([Group(request.id, ["reply"])], 1))
     assert responses.result(60) == [["reply"]]
 
 
@@ -108,5 +122,5 @@ def test_a_late_answer_to_a_failed_request_does_not_fail_the_next(generator):
     assert failed.exception(60)
     responses = submit(generator, [0])
     _, ([second], _) = actor.expect("submit")
-    collected.set_result([Group(first.id, ["late"]), Group(second.id, ["reply"])])
+    collected.set_result(Collected([Group(first.id, ["late"]), Group(second.id, ["reply"])], 1))
     assert responses.result(60) == [["reply"]]

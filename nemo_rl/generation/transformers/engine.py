@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nemo_rl.generation.engine import EngineSpec, Group, Request
+from nemo_rl.generation.engine import Collected, EngineSpec, Group, Request
 from nemo_rl.generation.transformers.decoding import Decoding, cached_tokens
 from nemo_rl.generation.transformers.loader import HfLoader
 from nemo_rl.generation.transformers.model import HfModel
@@ -41,19 +41,21 @@ class TransformersEngine:
             self._random.manual_seed(seed)
         self._queue = sorted(self._queue + requests, key=lambda request: request.priority)
 
-    def collect(self, seconds: float) -> list[Group]:
+    def collect(self, seconds: float) -> Collected:
         finished: list[Group] = []
+        steps = 0
         deadline = time.monotonic() + seconds
         while (self._queue or self._batches) and not finished:
             self._admit()
             batch = min(self._batches, key=lambda batch: batch.requests[0].priority)
             finished = batch.step(self._random, self._has_stopped)
+            steps += 1
             self._batches.remove(batch)
             if batch.running:
                 self._batches.append(batch)
             if time.monotonic() >= deadline:
                 break
-        return finished
+        return Collected(finished, steps)
 
     def needs(self) -> list[Needs]:
         return [self._loader.needs]

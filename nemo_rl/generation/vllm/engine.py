@@ -13,7 +13,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from nemo_rl.errors import RunStopped
-from nemo_rl.generation.engine import EngineSpec, Group, Request, Response
+from nemo_rl.generation.engine import Collected, EngineSpec, Group, Request, Response
 from nemo_rl.generation.vllm.arguments import engine_args
 from nemo_rl.generation.vllm.lora import ADAPTER
 from nemo_rl.generation.vllm.prompt import to_prompt
@@ -74,14 +74,15 @@ class VllmEngine:
                 self._samples[core_request.request_id] = Sample(request, index, detokenizer)
                 engine.engine_core.add_request(core_request)
 
-    def collect(self, seconds: float) -> list[Group]:
+    def collect(self, seconds: float) -> Collected:
         deadline = time.monotonic() + seconds
+        steps = 0
         while self._samples and not self._finished:
-            self._step()
+            steps += self._step()
             if time.monotonic() >= deadline:
                 break
         finished, self._finished = self._finished, []
-        return finished
+        return Collected(finished, steps)
 
     def needs(self) -> list[Needs]:
         return self._needs
@@ -109,10 +110,14 @@ class VllmEngine:
     def wake_cache(self) -> None:
         self._engine.wake_up(["kv_cache"])
 
-    def _step(self) -> None:
-        """Step vLLM's core, and move each group that it completes to `_finished`."""
+    def _step(self) -> bool:
+        """Step vLLM's core, and move each group that it completes to `_finished`.
+
+        Return whether the step gave any output. One that vLLM only scheduled ahead gives none.
+        """
         core = self._engine.engine_core
-        for output, logprobs in with_logprobs(core.get_output()):
+        step = core.get_output()
+        for output, logprobs in with_logprobs(step):
             sample = self._samples.get(output.request_id)
             if sample and (response := sample.extend(output, logprobs, self._spec)):
                 del self._samples[output.request_id]
@@ -123,6 +128,7 @@ class VllmEngine:
                 if all(responses):
                     del self._groups[sample.request.id]
                     self._finished.append(Group(sample.request.id, [*filter(None, responses)]))
+        return bool(step.outputs)
 
     def _finish_queued_steps(self) -> None:
         """Take the outputs of the steps that vLLM has scheduled ahead, and schedule no more.

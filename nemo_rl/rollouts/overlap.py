@@ -1,0 +1,48 @@
+"""This module decides whether a step trains on its finished groups while the others generate.
+
+That gives the same update because the loss is a sum over samples, which is divided only at the end,
+and because nothing that a sample adds to it depends on another group. Reward shaping, advantages
+and every filter look at one group at most. A feature that looks further, as whitening advantages
+over the batch would, must be listed in `_obstacle`.
+
+The checks that can stop or skip a step need no entry. They all run after its last group, and no
+weight changes before that.
+"""
+
+import logging
+
+from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.generation.engine import EngineAllocation
+
+log = logging.getLogger(__name__)
+
+
+def trains_while_generating(config: GRPORun, allocation: EngineAllocation) -> bool:
+    """Say whether the run does so. Unless the config turns it off, log the answer or the reason."""
+    wanted = config.grpo.train_while_generating
+    if wanted == "auto":
+        # On a shared device the two slow each other down, which may cost more than it saves.
+        wanted = not config.policy.generation.colocated.enabled
+    if not wanted:
+        return False
+    if obstacle := _obstacle(config, allocation):
+        log.info("Each step trains only when all its groups have finished, since %s.", obstacle)
+        return False
+    log.info("Each step trains on its finished groups while the others generate.")
+    return True
+
+
+def _obstacle(config: GRPORun, allocation: EngineAllocation) -> str | None:
+    """Return the reason why a step must wait for all its groups, or None if there is none."""
+    if allocation.sleeps:
+        return "the engines must sleep to make room for training"
+    if config.grpo.use_dynamic_sampling:
+        return "with grpo.use_dynamic_sampling, other groups decide whether a group is trained on"
+    if config.updates_per_step > 1:
+        return (
+            f"policy.train_global_batch_size gives it {config.updates_per_step} updates, whose old "
+            "log-probabilities must all be computed before the first"
+        )
+    if config.grpo.async_grpo.max_age:
+        return "grpo.async_grpo generates them during earlier steps"
+    return None
