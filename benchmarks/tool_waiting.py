@@ -76,6 +76,9 @@ class ScriptedGenerator:
         call = '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
         self._call, self._answer = chat.encode([f"{call}<|im_end|>", "7<|im_end|>"])
 
+    def unfinished_samples(self) -> list[int]:
+        return [0]
+
     def submit(self, requests: list[RoutedRequest], seed: object) -> list[object]:
         return [self.generate(routed) for routed in requests]
 

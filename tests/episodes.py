@@ -142,6 +142,7 @@ def collect(chat, replies, environments, env=CLASS, samples=1, max_turns=9, max_
             spec=SimpleNamespace(stop_token_ids=[chat.tokenizer.eos_token_id]),
             loop=loop,
             weights_version=0,
+            unfinished_samples=lambda: [0],
             generate=generate,
             submit=lambda requests, seed: [generate(routed) for routed in requests],
         )

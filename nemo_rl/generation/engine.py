@@ -159,6 +159,8 @@ class Collected(NamedTuple):
     """These groups finished, in the call's last decoding step."""
     steps: int
     """So many decoding steps gave tokens. Their count is a clock that no timing affects."""
+    unfinished_samples: int
+    """The engine has so many samples left, which are running or waiting."""
 
 
 class Engine(Protocol):

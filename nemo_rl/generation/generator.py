@@ -30,12 +30,9 @@ _REPORT_SECONDS = 0.25
 
 
 class RoutedRequest(NamedTuple):
-    """This is a request with a key that picks its engine: the key modulo the number of engines.
+    """This is a request with the number of the engine that must answer it."""
 
-    So requests with the same key go to the same engine, which may have cached their prefix.
-    """
-
-    routing_key: int
+    engine: int
     request: Request
     on_steps: Callable[[int], None] | None = None
     """Now and then, this is told the fewest decoding steps that can bring the request's answer.
@@ -59,6 +56,8 @@ class _EngineHandle:
     unanswered: dict[int, _Unanswered] = field(default_factory=dict)
     """Each unfinished request is kept here under the request's id."""
     is_collecting: bool = False
+    submitted_samples: int = 0
+    ended_samples: int = 0
 
     def hand_out(self, collected: Collected) -> None:
         """Answer the requests that have finished, and report every request's steps."""
@@ -121,6 +120,10 @@ class Generator:
 
     def __len__(self) -> int:
         return len(self._engines)
+
+    def unfinished_samples(self) -> list[int]:
+        """Return how many samples each engine has left, as far as it has reported."""
+        return [engine.submitted_samples - engine.ended_samples for engine in self._engines]
 
     def start(self) -> list[Pending[None]]:
         """Begin to build the engines, and return a call to wait on for each."""
@@ -195,8 +198,8 @@ class Generator:
         """
         by_engine: dict[int, list[Request]] = {}
         responses: list[Awaitable[list[Response]]] = []
-        for routing_key, request, on_steps in requests:
-            number = routing_key % len(self)
+        for number, request, on_steps in requests:
+            self._engines[number].submitted_samples += request.samples
             request_id = next(self._request_ids)
             by_engine.setdefault(number, []).append(replace(request, id=request_id))
             future = asyncio.get_running_loop().create_future()
@@ -222,7 +225,10 @@ class Generator:
                 seconds = self._collect_seconds
                 if len(self) > 1 and any(it.on_steps for it in engine.unanswered.values()):
                     seconds = min(seconds, _REPORT_SECONDS)
-                engine.hand_out(await engine.actor.call(Engine.collect, seconds))
+                submitted = engine.submitted_samples  # The answer knows nothing of later ones.
+                collected = await engine.actor.call(Engine.collect, seconds)
+                engine.ended_samples = submitted - collected.unfinished_samples
+                engine.hand_out(collected)
         finally:
             engine.is_collecting = False
 

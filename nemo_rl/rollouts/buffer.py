@@ -136,6 +136,8 @@ class RolloutBuffer:
             training_sampling(self._config.policy.generation),
             seed=(grpo.seed, TRAINING, step, self._started_in_step),
             priority=next(self._priorities),
+            # While earlier draws run, timing decides a group's engine, but must not pick its seed.
+            prompt_seeds=range(len(prompts)) if grpo.async_grpo.max_age else (),
             in_waves=in_waves,
         )
         self._started_in_step += 1

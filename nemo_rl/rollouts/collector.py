@@ -19,6 +19,7 @@ from nemo_rl.environments.group import Environments
 from nemo_rl.environments.types import Score
 from nemo_rl.generation.engine import Request, Response
 from nemo_rl.generation.generator import Generator, RoutedRequest
+from nemo_rl.rollouts.balancer import Balancer
 from nemo_rl.rollouts.episode import ChatCodec, parses_replies
 from nemo_rl.rollouts.episode_groups import EpisodeGroups
 from nemo_rl.rollouts.finish_order import Wave
@@ -52,8 +53,9 @@ class Collector:
         codec, tracebacks = ChatCodec(chat, generator.spec.stop_token_ids, parses), TracebackLog()
         self._decoder = codec.decoder
         self._scorer = GroupScorer(environments, codec.decoder, tracebacks)
+        self._balancer = Balancer(generator.unfinished_samples)
         self._episodes = EpisodeGroups(
-            generator, environments, codec, self._scorer, tracebacks, config
+            generator, self._balancer, environments, codec, self._scorer, tracebacks, config
         )
         self._started: list[PendingRollouts] = []
 
@@ -90,11 +92,12 @@ class Collector:
         request = pending.request
         groups = range(len(request.prompts))
         single = [group for group in groups if not self._has_episodes(request, group)]
-        asked = [RoutedRequest(group, self._ask(request, group)) for group in single]
+        engines = self._engines_for(request, single)
         counts_steps = request.in_waves and len(single) == len(groups)
-        if counts_steps:
-            advance = pending.order.advance
-            asked = [it._replace(on_steps=partial(advance, it.routing_key)) for it in asked]
+        asked = []
+        for group in single:
+            on_steps = partial(pending.order.advance, group) if counts_steps else None
+            asked.append(RoutedRequest(engines[group], self._ask(request, group), on_steps))
         coming = dict(zip(single, self.generator.submit(asked, request.seed), strict=True))
         return [
             self._score_single_turns(pending, group, coming[group], counts_steps)
@@ -102,6 +105,13 @@ class Collector:
             else self._episodes.run(pending, group)
             for group in groups
         ]
+
+    def _engines_for(self, request: RolloutRequest, groups: Sequence[int]) -> dict[int, int]:
+        """Choose the engine of each of these groups of single replies."""
+        if request.on_every_engine:
+            return {group: group % len(self.generator) for group in groups}
+        prompts = {group: request.prompts[group] for group in groups}
+        return self._balancer.spread(prompts, request.samples)
 
     def _has_episodes(self, request: RolloutRequest, group: int) -> bool:
         """Say whether the group's samples are anything but one reply each to its prompt."""

@@ -11,6 +11,7 @@ from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.environments.group import Environments
 from nemo_rl.generation.engine import Request, Response
 from nemo_rl.generation.generator import Generator, RoutedRequest
+from nemo_rl.rollouts.balancer import Balancer, EpisodePlacement
 from nemo_rl.rollouts.conversation import Ending
 from nemo_rl.rollouts.drivers import Drivers
 from nemo_rl.rollouts.episode import ChatCodec, Episode, EpisodeSettings
@@ -26,6 +27,7 @@ class EpisodeGroups:
     def __init__(
         self,
         generator: Generator,
+        balancer: Balancer,
         environments: Environments,
         codec: ChatCodec,
         scorer: GroupScorer,
@@ -33,6 +35,7 @@ class EpisodeGroups:
         config: GRPORun,
     ) -> None:
         self._generator = generator
+        self._balancer = balancer
         self._environments = environments
         self._codec = codec
         self._scorer = scorer
@@ -45,10 +48,16 @@ class EpisodeGroups:
         No episode waits for the rest of its group until it has ended.
         """
         prompt = pending.request.prompts[group]
-        starts = [
-            partial(self._episode, pending, group, it) for it in range(pending.request.samples)
-        ]
-        ended = await asyncio.gather(*(self._drivers.run(prompt, start) for start in starts))
+        placement = EpisodePlacement(self._balancer, pending.request.samples)
+
+        async def run_episode(sample: int) -> tuple[Episode, Ending]:
+            start = partial(self._episode, pending, group, sample, placement)
+            try:
+                return await self._drivers.run(prompt, start)
+            finally:
+                placement.end_episode()
+
+        ended = await asyncio.gather(*map(run_episode, range(pending.request.samples)))
         pending.last_score = time.perf_counter()
         rollouts = [self._rollout_of(episode, ending, pending.version) for episode, ending in ended]
         answered = [index for index, rollout in enumerate(rollouts) if rollout.turns]
@@ -70,8 +79,10 @@ class EpisodeGroups:
                 rollouts[index] = replace(rollouts[index], score=score)
         return rollouts
 
-    def _episode(self, pending: PendingRollouts, group: int, sample: int) -> Episode:
-        """Return a new episode. All requests of a group go to the same engine."""
+    def _episode(
+        self, pending: PendingRollouts, group: int, sample: int, placement: EpisodePlacement
+    ) -> Episode:
+        """Return a new episode, whose sampled tokens advance its group's logical time."""
         request, config = pending.request, self._config
         prompt = request.prompts[group]
         own = config.env.own[prompt.env_name]
@@ -89,7 +100,7 @@ class EpisodeGroups:
 
         async def generate(asked: Request) -> Response:
             nonlocal sampled_tokens
-            (response,) = await self._generator.generate(RoutedRequest(group, asked))
+            (response,) = await self._generator.generate(RoutedRequest(placement.engine(), asked))
             pending.last_reply = time.perf_counter()
             sampled_tokens += len(response.tokens)
             pending.order.advance(group, sampled_tokens)

@@ -63,7 +63,9 @@ class MismatchProbe:
         # Rounding errors are correlated within a prompt, so use as many prompts as possible.
         prompts = list(islice(cycle(self._prompts), max(samples, len(self._collector.generator))))
         seed = (*self._seed, samples)
-        request = RolloutRequest(prompts, 1, self._sampling, seed, unscored_tokens=_PROBE_TOKENS)
+        request = RolloutRequest(
+            prompts, 1, self._sampling, seed, unscored_tokens=_PROBE_TOKENS, on_every_engine=True
+        )
         self._pending = self._collector.start(request)
 
     def _compare(self, policy: Policy) -> Sums:

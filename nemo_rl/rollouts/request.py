@@ -40,6 +40,8 @@ class RolloutRequest:
     """
     on_group: Callable[[int, list[Rollout]], None] | None = None
     """This gets each prompt's index and rollouts as soon as they end, on the loop's thread."""
+    on_every_engine: bool = False
+    """If this is true, single replies go to the engines in turn, however busy those are."""
     in_waves: bool = False
     """If this is true, `Collector.next_wave` can hand out the groups as they finish."""
 

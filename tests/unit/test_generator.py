@@ -42,13 +42,13 @@ def actor_of(generator, number):
     return generator._engines[number].actor
 
 
-def submit(generator, routing_keys, seed=None, on_steps=None):
+def submit(generator, engines, seed=None, on_steps=None):
     """Each request's prompt is its place in the list."""
 
     async def all_responses():
         requests = [
-            RoutedRequest(key, Request(place, 1, 1, None), on_steps)
-            for place, key in enumerate(routing_keys)
+            RoutedRequest(engine, Request(place, 1, 1, None), on_steps)
+            for place, engine in enumerate(engines)
         ]
         return await asyncio.gather(*generator.submit(requests, seed))
 
@@ -61,7 +61,7 @@ def let_the_loop_settle(generator):
 
 
 def test_each_engine_gets_its_requests_in_order_with_its_own_seed(generator):
-    responses = submit(generator, [0, 1, 2, 1], seed=[7])
+    responses = submit(generator, [0, 1, 0, 1], seed=[7])
     seeds = set()
     for number, places in enumerate([[0, 2], [1, 3]]):
         _, (requests, seed) = actor_of(generator, number).expect("submit")
@@ -69,7 +69,7 @@ def test_each_engine_gets_its_requests_in_order_with_its_own_seed(generator):
         seeds.add(seed)
         for request in reversed(requests):
             collected, _ = actor_of(generator, number).expect("collect")
-            collected.set_result(Collected([Group(request.id, [request.prompt])], 1))
+            collected.set_result(Collected([Group(request.id, [request.prompt])], 1, 0))
     assert len(seeds - {None}) == 2
     assert responses.result(60) == [[0], [1], [2], [3]]
 
@@ -81,10 +81,23 @@ def test_a_request_is_told_a_bound_on_its_steps_and_then_their_number(generator)
         _, ([request], _) = actor.expect("submit")
         collected, (seconds,) = actor.expect("collect")
         assert seconds < 1, "groups on other engines would wait for this one's next answer"
-        collected.set_result(Collected([], 5))
-        actor.expect("collect")[0].set_result(Collected([Group(request.id, [])], 3))
+        collected.set_result(Collected([], 5, 0))
+        actor.expect("collect")[0].set_result(Collected([Group(request.id, [])], 3, 0))
         responses.result(60)
     assert told == [6, 8, 6, 8]
+
+
+def test_an_engines_unfinished_samples_include_those_sent_since_its_report(generator):
+    actor = actor_of(generator, 1)
+    submit(generator, [1, 1, 1])
+    actor.expect("submit")
+    collected, _ = actor.expect("collect")
+    submit(generator, [1, 1])
+    actor.expect("submit")
+    assert generator.loop.call(generator.unfinished_samples) == [0, 5]
+    collected.set_result(Collected([], 9, unfinished_samples=1))
+    actor.expect("collect")
+    assert generator.loop.call(generator.unfinished_samples) == [0, 3]
 
 
 def test_no_engine_is_asked_to_sample_during_a_pause(generator):
@@ -93,14 +106,14 @@ def test_no_engine_is_asked_to_sample_during_a_pause(generator):
     _, ([request], _) = actor.expect("submit")
     collected, _ = actor.expect("collect")
     with generator.paused():
-        collected.set_result(Collected([], 1))
+        collected.set_result(Collected([], 1, 0))
         let_the_loop_settle(generator)
         # One pause ends and the next begins, before the collecting task has had a turn.
         may_sample = generator._may_sample
         generator.loop.call(lambda: (may_sample.set(), may_sample.clear()))
         let_the_loop_settle(generator)
         assert actor.calls.empty()
-    actor.expect("collect")[0].set_result(Collected([Group(request.id, ["reply"])], 1))
+    actor.expect("collect")[0].set_result(Collected([Group(request.id, ["reply"])], 1, 0))
     assert responses.result(60) == [["reply"]]
 
 
@@ -122,5 +135,5 @@ def test_a_late_answer_to_a_failed_request_does_not_fail_the_next(generator):
     assert failed.exception(60)
     responses = submit(generator, [0])
     _, ([second], _) = actor.expect("submit")
-    collected.set_result(Collected([Group(first.id, ["late"]), Group(second.id, ["reply"])], 1))
+    collected.set_result(Collected([Group(first.id, ["late"]), Group(second.id, ["reply"])], 1, 0))
     assert responses.result(60) == [["reply"]]

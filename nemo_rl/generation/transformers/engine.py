@@ -55,7 +55,9 @@ class TransformersEngine:
                 self._batches.append(batch)
             if time.monotonic() >= deadline:
                 break
-        return Collected(finished, steps)
+        waiting = sum(request.samples for request in self._queue)
+        running = sum(len(batch.running) for batch in self._batches)
+        return Collected(finished, steps, waiting + running)
 
     def needs(self) -> list[Needs]:
         return [self._loader.needs]

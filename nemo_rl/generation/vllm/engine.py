@@ -82,7 +82,7 @@ class VllmEngine:
             if time.monotonic() >= deadline:
                 break
         finished, self._finished = self._finished, []
-        return Collected(finished, steps)
+        return Collected(finished, steps, len(self._samples))
 
     def needs(self) -> list[Needs]:
         return self._needs
