@@ -4,6 +4,9 @@ uv run --group benchmark python -m benchmarks.grpo_step smollm2 GSM8K.jsonl
 
 Both sides take 16 samples of each `question`, a noise reward, no KL penalty, one update a step, and
 float32 weights with bfloat16 compute. With no GPU they generate with transformers, as a rehearsal.
+
+With `--long-tail`, both sides' replies have the log-normal lengths of `benchmarks.long_tail`. That
+needs vLLM, so its rehearsal uses the tests' CPU plugin.
 """
 
 import argparse
@@ -14,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
@@ -23,17 +27,19 @@ import torch
 import transformers
 import yaml
 
+from benchmarks import long_tail
 from benchmarks.processes import apart
 from fixtures import real_shapes
 
 GROUP = 16
 WARM_UP, TIMED = 2, 4
-LONGEST = 1024
+NEW_TOKENS, LONGEST_PROMPT = 256, 768
 # This path is the same in every run, because vLLM's compilation cache goes by the model's path.
 GEMMA3_FOLDER = Path("results/gemma3-1b-shape").absolute()
 PARTS = {
     "sync": "timing/train/prepare_for_generation/total",
     "rollouts": "timing/train/generation",
+    "waiting for rollouts": "timing/train/exposed_generation",
     "rewards": "timing/train/reward_calculation",
     "update": "timing/train/policy_training",
 }
@@ -46,6 +52,7 @@ TRL_SETTINGS = {
     "vllm_gpu_memory_utilization": 0.12,
 }
 TRL_MICRO_BATCH = {"smollm2": 256, "gemma3": 64}  # These sizes suit an H200.
+TRL_LONG_TAIL_MICRO_BATCH = {"smollm2": 8, "gemma3": 2}  # TRL pads samples to the step's longest.
 
 
 class Steps(NamedTuple):
@@ -77,7 +84,7 @@ def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
             "model_name": model,
             "precision": "auto",
             "train_global_batch_size": options.prompts * GROUP,
-            "max_total_sequence_length": LONGEST,
+            "max_total_sequence_length": LONGEST_PROMPT + options.new_tokens,
             "optimizer": {"kwargs": {"lr": 1e-6}},
             "generation": {"max_new_tokens": options.new_tokens},
         },
@@ -90,6 +97,14 @@ def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
         "checkpointing": {"enabled": False},
         "logger": {"log_dir": str(folder / "logs")},
     }
+    if options.long_tail:
+        config["cluster"] = {"device": "cuda" if torch.cuda.is_available() else "cpu"}
+        config["policy"]["generation"] |= {
+            "backend": "vllm",
+            "stop_token_ids": [],
+            "vllm_kwargs": {"scheduler_cls": long_tail.SCHEDULER},
+            "vllm_cfg": {"env_vars": {"PYTHONPATH": str(Path(__file__).absolute().parents[1])}},
+        }
     (folder / "run.yaml").write_text(yaml.safe_dump(config))
     command = [sys.executable, "-m", "nemo_rl", "grpo", "--config", str(folder / "run.yaml")]
     with subprocess.Popen([*command, *options.ours], stdout=subprocess.PIPE, text=True) as run:
@@ -109,11 +124,13 @@ def ours(model: str, options: argparse.Namespace, folder: Path) -> Steps:
 
 def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
     """Run TRL's GRPO trainer on the same work."""
+    on_gpu = torch.cuda.is_available()
+    if options.long_tail and not on_gpu:
+        os.environ["VLLM_TARGET_DEVICE"] = "torch_cpu"
     import datasets
     import trl
 
     steps = Steps([], [])
-    on_gpu = torch.cuda.is_available()
     scored_at: list[float] = []
 
     def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -127,8 +144,15 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
                 torch.cuda.synchronize()
             steps.ended_at.append(time.perf_counter())
 
-    micro_batch = min(TRL_MICRO_BATCH[options.model], options.prompts * GROUP)
+    micro_batches = TRL_LONG_TAIL_MICRO_BATCH if options.long_tail else TRL_MICRO_BATCH
+    micro_batch = min(micro_batches[options.model], options.prompts * GROUP)
     tuned = TRL_SETTINGS | {"per_device_train_batch_size": micro_batch} | options.trl
+    if options.long_tail:
+        from trl.generation import vllm_generation
+
+        # TRL has no setting for further arguments of vLLM.
+        vllm_generation.LLM = partial(vllm_generation.LLM, scheduler_cls=long_tail.SCHEDULER)
+        tuned["generation_kwargs"] = {"ignore_eos": True, "stop_token_ids": []}
     settings = trl.GRPOConfig(
         **tuned,
         output_dir=str(folder / "trl"),
@@ -141,9 +165,9 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> Steps:
         beta=0.0,
         model_init_kwargs={"dtype": "float32"},
         bf16=on_gpu,
-        use_vllm=on_gpu,
+        use_vllm=on_gpu or options.long_tail,
         vllm_mode="colocate",
-        vllm_max_model_length=LONGEST,
+        vllm_max_model_length=LONGEST_PROMPT + options.new_tokens,
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
@@ -186,7 +210,7 @@ def main(options: argparse.Namespace) -> None:
     outcomes = {side: apart(measure, side, options) for side in options.sides}
     if len(outcomes) == 2:
         (our_seconds, our_tokens), (seconds, tokens) = outcomes["ours"], outcomes["TRL"]
-        if abs(our_tokens / tokens - 1) > 0.02:
+        if abs(our_tokens / tokens - 1) > (1e-9 if options.long_tail else 0.02):
             sys.exit("The sides generated different amounts, so their times cannot be compared.")
         print(f"TRL's step is {seconds / our_seconds:.2f} times as long.")
 
@@ -197,11 +221,15 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("rows", type=Path, help="JSON Lines with a column `question`")
     parser.add_argument("--smollm2", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompts", type=int, default=32)
-    parser.add_argument("--new-tokens", type=int, default=256)
+    parser.add_argument("--new-tokens", type=int, help="the limit on a reply's length")
+    parser.add_argument("--long-tail", action="store_true", help="use log-normal lengths")
     parser.add_argument("--sides", nargs="+", choices=["ours", "TRL"], default=["ours", "TRL"])
     parser.add_argument("--ours", nargs="+", default=[], help="overrides of our config")
     parser.add_argument("--trl", type=yaml.safe_load, default={}, help="a YAML map of its settings")
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if options.new_tokens is None:
+        options.new_tokens = long_tail.LONGEST if options.long_tail else NEW_TOKENS
+    return options
 
 
 if __name__ == "__main__":
