@@ -136,7 +136,7 @@ def _tiles_of_logits(
         is_target = place == target[:, None]
         if target_logit is not None:
             found = tl.sum(tl.where(is_target, products, 0), 1) * scale
-            has_target = (target >= 0) & (target < tl.minimum(tile_ids, ids - first_id))
+            has_target = (target >= 0) & (target < tl.minimum(tile_ids, real_ids - first_id))
             tl.store(target_logit + token, found, has_target)
         others = tl.where(is_target | (place >= real_ids - first_id), float("-inf"), products)
         largest = tl.maximum(tl.max(others, 1) * scale, -1e30)  # A tile may be all padding.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nemo_rl.errors import UserError
-from nemo_rl.kernels import mxfp8, te
+from nemo_rl.kernels import flash_hopper, mxfp8, te
 from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.parallel import fp8_gather
@@ -147,6 +147,13 @@ def test_cuda_graphs_change_no_gradient(tmp_path, backend, checkpointed):
     settings = {"backend": backend, "dtensor_cfg": {"activation_checkpointing": checkpointed}}
     graphed = gradients(folder, cuda_graph_scope=SCOPES, **settings)
     assert_near(graphed, gradients(folder, **settings), 0.02)
+
+
+def test_flash_attention_4_can_be_captured(tmp_path, monkeypatch):
+    folder = save_model(tmp_path, "qwen3_moe", head_dim=64)
+    expected = gradients(folder)
+    monkeypatch.setattr(flash_hopper, "MIN_KEYS", 0)
+    assert_near(gradients(folder, cuda_graph_scope=SCOPES), expected, 0.02)
 
 
 def test_a_worker_refuses_a_recipe_that_its_gpu_lacks(tmp_path):

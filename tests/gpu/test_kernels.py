@@ -12,6 +12,7 @@ from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.kernels.logprobs_saved import saved_logprobs
 from nemo_rl.kernels.selection import is_hopper
+from nemo_rl.models.cuda_graphs import _bucketed
 from nemo_rl.sampling import Sampling
 from tests import slices
 from tests.oracle import assert_near, random_batch, target_logprobs
@@ -47,6 +48,21 @@ def test_varlen_attention(group_size, window, head_dim):
         lambda *states: packed_attention(*states, row.segments, head_dim**-0.5, window),
         *((len(row.tokens), heads, head_dim) for heads in (8, 2, 2)),
     )
+
+
+@pytest.mark.usefixtures("either_attention")
+@pytest.mark.parametrize("heads", [(2, 2, 2), (7, 1, 1), (9, 3, 3)], ids=str)
+def test_attention_with_other_heads_and_a_graphs_padding(heads):
+    row = pack(*random_batch(3, 3, longest=300).samples(), torch.device("cuda"))
+    real, padded = len(row.tokens), _bucketed(row.segments)
+    assert 0 in padded.query_lengths
+
+    def attend(*states):
+        if states[0].dtype == torch.bfloat16:
+            return packed_attention(*states, padded, 0.125, None)[:real]
+        return packed_attention(*(it[:real] for it in states), row.segments, 0.125, None)
+
+    assert_fast_equals_reference(attend, *((sum(padded.query_lengths), it, 64) for it in heads))
 
 
 @pytest.mark.usefixtures("either_attention")

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from nemo_rl.kernels import convolution, logprobs_chunked, logprobs_saved, mamba2
-from nemo_rl.kernels.logits import HeadSlice
+from nemo_rl.kernels.logits import NEVER, HeadSlice
 from nemo_rl.sampling import Sampling
 from tests import slices
 
@@ -87,6 +87,8 @@ def compare_all():
     for temperature in (8.0, 0.25):
         with_head(logprobs_saved, partial(saved, temperature), (300, 72), (776, 72))
     with_head(logprobs_chunked, in_shards, (140, 8), (3 * 264, 8))
+    in_padding = head_triton.Logits(torch.ones(1, 8), torch.ones(8, 8), torch.tensor([6]), 1.0, 5)
+    assert in_padding.scores()[0] == NEVER
 
 
 def test_the_mamba2_scan_the_convolution_and_the_head_equal_their_references():
