@@ -42,7 +42,10 @@ PRIVATE_NAMES = {
     "torch/_inductor/config.py": "coalesce_tiling_analysis unroll_reductions_threshold",
     "torch/_inductor/runtime/cache_dir_utils.py": "default_cache_dir",
     "torch/distributed/_composable/checkpoint_activation.py": "checkpoint",
-    "torch/distributed/_symmetric_memory/__init__.py": "empty rendezvous",
+    "torch/distributed/_symmetric_memory/__init__.py": (
+        "_fused_all_gather_matmul _fused_all_gather_matmul_fallback _fused_matmul_reduce_scatter "
+        "_fused_matmul_reduce_scatter_fallback empty get_symm_mem_workspace rendezvous"
+    ),
     "torch/distributed/distributed_c10d.py": "_world pg_names",
     "torch/distributed/fsdp/_fully_shard/_fsdp_param.py": (
         "_module_info init_dtype_attrs orig_dtype padded_sharded_param_size param_dtype "
