@@ -72,20 +72,24 @@ def main(overrides: list[str]) -> None:
         model = tiny.save_model(Path(scratch), **SHAPE)
         in_turn = measure(model, *overrides)
         at_once = measure(model, overlap, *overrides)
-    compare(in_turn, at_once)
+    if abs(compare(in_turn, at_once) - 1) > MAX_IMBALANCE:
+        sys.exit("Generating and training took unequal times. Balance them.")
 
 
-def compare(in_turn: dict[str, list[float]], at_once: dict[str, list[float]]) -> None:
-    """Print the times of a run whose phases take turns, and of one in which they overlap."""
+def compare(in_turn: dict[str, list[float]], at_once: dict[str, list[float]]) -> float:
+    """Print the times of a run whose phases take turns, and of one in which they overlap.
+
+    Return how many times as long as training the first run's generation took.
+    """
     for part in in_turn:
         print(f"{part}: in turn {spread(in_turn[part])}, overlapped {spread(at_once[part])}")
     balance = median(in_turn["waiting for rollouts"]) / median(in_turn["training"])
-    if abs(balance - 1) > MAX_IMBALANCE:
-        sys.exit(f"Generating took {balance:.2f} times as long as training. Balance them.")
+    print(f"In turn, generating takes {balance:.2f} times as long as training.")
     ratio = sum(at_once["step"]) / sum(in_turn["step"])
     print(f"The overlapped steps take {ratio:.2f} of the time.")
     slowing = sum(at_once["training"]) / sum(in_turn["training"])
     print(f"Training beside the generator takes {slowing:.2f} times as long as alone.")
+    return balance
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 uv run python -m benchmarks.train_while_generating [OVERRIDE ...]
 
 The devices and the model are those of `benchmarks.async_overlap`. Here a reply ends when the random
-model happens to sample its end token, so the lengths have a geometric distribution. Generating must
-take about as long as training; if it does not, balance the two with overrides.
+model happens to sample its end token, so the lengths have a geometric distribution. The gain is
+largest if generating takes about as long as training.
 """
 
 import sys
