@@ -1,5 +1,7 @@
 """The oracle is unmodified transformers in float32, in one process, one sample at a time."""
 
+from dataclasses import replace
+
 import PIL.Image
 import pytest
 import torch
@@ -57,6 +59,29 @@ def agent_batch(episodes, seed=0, calls=4):
     batch = Batch.of(contexts, replies)
     batch = with_advantages(batch, torch.randn(len(batch), generator=random))
     return batch.with_columns("target", generation_logprobs=torch.zeros(batch.num_targets))
+
+
+def pair_batch(pairs):
+    """Return random preference pairs, whose prompts are long enough for any family to share."""
+    random = torch.Generator().manual_seed(0)
+
+    def tokens(least, most):
+        length = int(torch.randint(least, most, (), generator=random))
+        return torch.randint(tiny.VOCAB, (length,), generator=random)
+
+    prompts = [prompt for prompt in [tokens(40, 70) for _ in range(pairs)] for _ in range(2)]
+    batch = Batch.of(prompts, [tokens(1, 20) for _ in prompts])
+    return replace(batch, group_ids=[sample // 2 for sample in range(len(batch))])
+
+
+def hf_dpo_loss(batch, logprobs, reference, beta, sft_weight):
+    """Return DPO's loss, written out one pair at a time."""
+    counts, losses = batch.target_counts.tolist(), []
+    ours, fixed = ([part.sum() for part in it.split(counts)] for it in (logprobs, reference))
+    for chosen in range(0, len(counts), 2):
+        margin = (ours[chosen] - ours[chosen + 1]) - (fixed[chosen] - fixed[chosen + 1])
+        losses.append(-(beta * margin).sigmoid().log() - sft_weight * ours[chosen])
+    return torch.stack(losses).mean()
 
 
 def with_advantages(batch, per_sample):

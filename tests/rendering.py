@@ -56,6 +56,10 @@ CUTTING = (
 
 WEATHER = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": WEATHER}]
+CLOSING = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content | trim }}</s>\n{% endfor %}"
+    "{{ 'a:' if add_generation_prompt }}"
+)
 
 
 def save_tokenizer(folder, template=PLAIN, adds_bos=False):
@@ -144,3 +148,10 @@ def save_model_without_weights(folder):
     save_tokenizer(folder)
     tiny.model_config("llama", vocab_size=VOCAB).save_pretrained(folder)
     return folder
+
+
+def shown(chat, example):
+    """Return an example as text, with brackets around the tokens that carry loss."""
+    words = chat.tokenizer.convert_ids_to_tokens(example.tokens)
+    pairs = zip(words, example.loss_mask, strict=True)
+    return "".join(f"[{word}]" if loss else word for word, loss in pairs).replace("][", "")

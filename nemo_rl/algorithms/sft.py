@@ -22,7 +22,7 @@ from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.run.launch import launch, load_policy
 from nemo_rl.run.metrics import speed_metrics, update_metrics
-from nemo_rl.run.preflight import RunInputs, Splits, TokenizedRow, read_inputs
+from nemo_rl.run.preflight import RunInputs, Splits, TokenizedRow, check_enough_rows, read_inputs
 from nemo_rl.run.profiler import Profiler
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
@@ -114,18 +114,15 @@ def read_examples(config: SFTRun, model: ModelConfig, chat: ChatTokenizer) -> Sp
     row may give many samples.
     """
     train, held_out = load_examples(config, chat, model.text.vocab_size)
-    policy, sft = config.policy, config.sft
+    policy = config.policy
     if policy.init == "random" and model.dimensions.experts and not policy.router_aux_loss_coef:
         log.warning("Nothing balances the new routers' load; set policy.router_aux_loss_coef.")
-    limit = sft.val_batches * sft.val_global_batch_size if sft.val_batches > 0 else None
+    limit = config.sft.max_validation_rows
     validation = first_samples(held_out, policy.max_total_sequence_length, limit)
     if held_out and not validation:
         raise UserError("the validation rows have no token to learn")
-    if not config.packs_text and len(train) < config.rows_per_step:
-        raise UserError(
-            f"policy.train_global_batch_size={config.rows_per_step} is more than the {len(train)} "
-            "training rows"
-        )
+    if not config.packs_text:
+        check_enough_rows(config, train)
     return train, held_out, validation
 
 
@@ -137,9 +134,7 @@ def start_actors(
 ) -> SFT:
     """Start the workers on `cluster`, load any checkpoint of `state`, and return the loop."""
     config = inputs.config
-    size = config.policy.logprob_batch_size or config.sft.val_micro_batch_size
-    policy_config = config.policy.model_copy(update={"logprob_batch_size": size})
-    policy = Policy(cluster, policy_config, config.policy_devices)
+    policy = Policy(cluster, config.policy_for_workers, config.policy_devices)
     gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
     load_policy(policy, inputs, state)
     results(policy.on_all(PolicyWorker.count_expert_load))

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from nemo_rl.config.base_run import Config
+from nemo_rl.config.dpo_run import DPORun
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.files import BUNDLED
@@ -34,6 +35,9 @@ ALGORITHMS = {
     ),
     "sft": Algorithm(
         SFTRun, "fine-tune on examples", BUNDLED / "configs/sft.yaml", "nemo_rl.algorithms.sft"
+    ),
+    "dpo": Algorithm(
+        DPORun, "train on preference pairs", BUNDLED / "configs/dpo.yaml", "nemo_rl.algorithms.dpo"
     ),
 }
 DEFAULT_ALGORITHM = "grpo"

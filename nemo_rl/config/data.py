@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from nemo_rl.config.named_sets import NAMED_SETS, NamedSet
+from nemo_rl.config.named_sets import NAMED_SETS, OWN_ROWS, NamedSet
 from nemo_rl.config.section import Count, Name, Natural, NonNegative, Section
 from nemo_rl.errors import did_you_mean
 from nemo_rl.files import COMPRESSIONS
@@ -97,7 +97,7 @@ class SourceConfig(Section):
         """This is `name`, or else the name of its built-in data set, file or environment."""
         if not self.names_data:
             return self.name or self.environment
-        is_own = self.dataset_name in (None, "ResponseDataset", "openai_format")
+        is_own = self.dataset_name in (None, *OWN_ROWS)
         default = _stem(self.data_path or "") if is_own else self.dataset_name
         return self.name or default or ""
 
@@ -108,6 +108,11 @@ class SourceConfig(Section):
     @property
     def output_column(self) -> str:
         return self.output_key or self.named.output_key
+
+    @property
+    def reply_columns(self) -> tuple[str, ...]:
+        """In a source of pairs, these hold the chosen and the rejected replies."""
+        return ()
 
     @property
     def environment(self) -> str:
@@ -160,7 +165,7 @@ class DataConfig(Section):
 
     max_input_seq_length: Count | None = None
     """GRPO drops a prompt with more tokens than this, as it does one that leaves no room for a
-    response. SFT truncates a longer row, unless it is packed text.
+    response. SFT truncates a longer row, unless it is packed text, and DPO drops it.
     `policy.max_total_sequence_length` applies as well.
     """
     shuffle: bool = True

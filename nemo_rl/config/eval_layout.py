@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from nemo_rl.config.algorithms import ALGORITHMS
 from nemo_rl.config.data import DataConfig, SourceConfig
 from nemo_rl.config.grpo_sections import GRPOConfig
 from nemo_rl.config.merge import MergedConfig, Tree
@@ -22,7 +23,7 @@ _POLICY_KEYS = {
 _GRPO_KEYS = {"max_rollout_turns", "val_num_generations_per_prompt"}
 # This maps a section to those of its keys that only training reads. Unknown keys are still refused.
 _FOR_TRAINING: dict[Key, Collection[str]] = {
-    (): ("loss_fn", "sft", "checkpointing", "logger"),
+    (): ("loss_fn", "sft", "dpo", "checkpointing", "logger"),
     ("grpo",): GRPOConfig.model_fields.keys() - _GRPO_KEYS,
     ("policy",): PolicyConfig.model_fields.keys() - _POLICY_KEYS,
     ("policy", "generation"): ("colocated",),
@@ -40,7 +41,8 @@ _MOVES: dict[Key, Key] = {
 def is_only_for_evaluation(tree: Tree) -> bool:
     """Say whether a config has validation rows or NeMo RL's layout, and no training rows."""
     has_rows = "generation" in tree or _at(tree, ("data", "validation"))
-    return bool(has_rows) and not ({"grpo", "sft"} & tree.keys() or _at(tree, ("data", "train")))
+    trains = ALGORITHMS.keys() & tree.keys() or _at(tree, ("data", "train"))
+    return bool(has_rows) and not trains
 
 
 def for_evaluation(tree: Tree, merged: MergedConfig) -> Tree:

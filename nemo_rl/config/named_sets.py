@@ -31,9 +31,10 @@ _GPQA = NamedSet(
     subset="gpqa_main",
     distractor_keys=("Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3"),
 )
+OWN_ROWS = ("ResponseDataset", "openai_format", "PreferenceDataset", "BinaryPreferenceDataset")
+"""These names all mean that the rows are the user's own, from `data_path`."""
 NAMED_SETS = {
-    "ResponseDataset": NamedSet(),
-    "openai_format": NamedSet(),
+    **dict.fromkeys(OWN_ROWS, NamedSet()),
     "larger_number": NamedSet(),
     "GSM8K": NamedSet("openai/gsm8k", "question", "answer", subset="main", answer_marker="####"),
     "OpenMathInstruct-2": NamedSet(
@@ -48,5 +49,6 @@ NAMED_SETS = {
     "GPQA": _GPQA,
     "GPQA-Diamond": replace(_GPQA, subset="gpqa_diamond"),
     "tulu3_sft_mixture": NamedSet("allenai/tulu-3-sft-mixture"),
+    "Tulu3Preference": NamedSet("allenai/llama-3.1-tulu-3-8b-preference-mixture"),
     "squad": NamedSet("rajpurkar/squad", "question", "answers.text.0", context_key="context"),
 }

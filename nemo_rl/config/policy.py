@@ -1,6 +1,6 @@
 """This module defines the `policy` section, which describes the model and how it is trained."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -35,7 +35,7 @@ class LoraConfig(Feature):
     alpha: Positive = 32
     """An adapter's output is multiplied by `alpha / dim`."""
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
-    """This fraction of an adapter's inputs is dropped in training. Only SFT allows it."""
+    """This fraction of an adapter's inputs is dropped in training. GRPO does not allow it."""
     target_modules: list[Name] = []
     """These linear layers inside the blocks get adapters. Give names such as `q_proj`, wildcards
     such as `*.mlp.*`, or `all-linear`. Routers and routed experts never get one.
@@ -173,6 +173,9 @@ class SchedulerEntry(Section):
 class PolicyConfig(Section):
     """The `policy` section names the model, and says how it is trained and sampled."""
 
+    samples_per_row: ClassVar[int] = 1
+    """A row of the data gives this many samples, which must be in one micro-batch."""
+
     model_name: Name
     """Training starts from this model: a hub name or a folder with safetensors weights, or a
     checkpoint's step folder.
@@ -238,6 +241,11 @@ class PolicyConfig(Section):
             dispatcher="fused" if self.backend.dispatcher == "fused" else "all_to_all",
             dispatcher_num_sms=self.backend.dispatcher_num_sms,
         )
+
+    @property
+    def max_row_tokens(self) -> int:
+        """The smallest micro-batch must have room for this many tokens."""
+        return self.samples_per_row * self.max_total_sequence_length
 
     @property
     def engine_length(self) -> int:
@@ -344,15 +352,16 @@ class PolicyConfig(Section):
 
     @model_validator(mode="after")
     def _longest_sample_fits(self) -> Self:
-        limits: dict[str, object] = {
-            "generation.vllm_cfg.max_model_len": self.generation.vllm_cfg.max_model_len
-        }
+        length, key = self.max_total_sequence_length, "generation.vllm_cfg.max_model_len"
+        limits: dict[str, tuple[object, int]] = {key: (self.generation.vllm_cfg.max_model_len, 1)}
         if budgets := self.token_budgets:
-            limits |= budgets.model_dump(exclude={"enabled"})
-        for key, limit in limits.items():
-            if isinstance(limit, int) and limit < self.max_total_sequence_length:
+            for key, budget in budgets.model_dump(exclude={"enabled"}).items():
+                limits[key] = budget, self.samples_per_row
+        for key, (limit, samples) in limits.items():
+            if isinstance(limit, int) and limit < samples * length:
+                held = "a sample" if samples == 1 else f"a row's {samples} samples"
                 raise ValueError(
-                    f"{key}={limit} cannot hold a sample of max_total_sequence_length="
-                    f"{self.max_total_sequence_length} tokens; raise the first or lower the second"
+                    f"{key}={limit} cannot hold {held} of max_total_sequence_length={length} "
+                    "tokens; raise the first or lower the second"
                 )
         return self

@@ -1,7 +1,7 @@
 """This private package turns data files and hub data sets into tokenized prompts and examples.
 
 `formats` reads raw rows from files. `sources` checks them, caches them and decides their order.
-`chat` and `images` render them as tokens, for `prompts` (GRPO) and `sft`.
+`chat` and `images` render them as tokens, for `prompts` (GRPO), `sft` and `preferences` (DPO).
 
 Throughout, a row is one record of a data set, and a source is one entry of `data.train` or
 `data.validation`. A named set is a built-in data set, such as GSM8K, that `dataset_name` selects.

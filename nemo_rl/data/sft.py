@@ -1,8 +1,9 @@
 """This module loads data sources as the tokenized examples of an SFT run."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +49,17 @@ class Example:
     """This is true for a plain text row that is left untruncated, for text packing to cut up."""
 
 
+class ExampleRules(NamedTuple):
+    """These settings decide a row's tokens, and which of them carry loss."""
+
+    add_bos: bool | None
+    add_eos: bool
+    header_is_prompt: bool
+    only_last_reply: bool = False
+    packs_text: bool = False
+    max_length: int = sys.maxsize
+
+
 @dataclass(frozen=True)
 class _Rendered:
     """This is a row as text, before it is tokenized."""
@@ -74,10 +86,19 @@ def load_examples(
     config: SFTRun, chat: ChatTokenizer, vocab_size: int
 ) -> tuple[Dataset[Example], Dataset[Example]]:
     """Return the training examples and the validation examples."""
-    return read_splits(config.data, lambda source: _ExampleReader(source, config, chat, vocab_size))
+    data = config.data
+    rules = ExampleRules(
+        data.add_bos,
+        data.add_eos,
+        header_is_prompt=data.add_generation_prompt,
+        only_last_reply=config.sft.only_unmask_final,
+        packs_text=config.packs_text,
+        max_length=config.max_row_length,
+    )
+    return read_splits(data, lambda source: ExampleReader(source, rules, chat, vocab_size))
 
 
-class _ExampleReader:
+class ExampleReader:
     """This turns the rows of one source into SFT examples, in the two passes of a `Reader`.
 
     At the start of a run, `check` reduces each row to a tuple, which is cached. Later, `tokenize`
@@ -90,18 +111,16 @@ class _ExampleReader:
     """
 
     def __init__(
-        self, source: SourceConfig, config: SFTRun, chat: ChatTokenizer, vocab_size: int
+        self, source: SourceConfig, rules: ExampleRules, chat: ChatTokenizer, vocab_size: int
     ) -> None:
         self.columns = Columns(source)
         self.keeps_columns = False
         self.environment: OwnEnvConfig | None = None
         self._prompt_template = PromptTemplate(source)
         self._source = source
-        self._config = config
+        self._rules = rules
         self._chat = chat
         self._vocab_size = vocab_size
-        max_length = config.policy.max_total_sequence_length
-        self._max_length = min(max_length, config.data.max_input_seq_length or max_length)
 
     def check(self, row: Any, where: RowLabel) -> tuple[bytes, Any]:
         if not isinstance(row, dict):
@@ -123,7 +142,12 @@ class _ExampleReader:
             text = self._read_text(row, where)
             self.columns.note_unread(row, ["text"])
             return text.encode(), ("text", text)
-        messages = self.columns.conversation(row, where)
+        return self.check_messages(self.columns.conversation(row, where), row, where)
+
+    def check_messages(
+        self, messages: Messages, row: dict[str, Any], where: RowLabel
+    ) -> tuple[bytes, Any]:
+        """Do the rest of `check` for a conversation that has been read from `row`."""
         for message in messages:
             if len(message) > 2:
                 carries_loss(message, where)  # This call only refuses invalid loss marks.
@@ -150,7 +174,7 @@ class _ExampleReader:
             example = self._to_example(row, ids, ends, where)
             if content == ("text", ""):
                 outcomes.append(Outcome[Example](None, (_NOTHING_TO_LEARN,)))
-            elif content[0] == "text" and self._config.packs_text:
+            elif content[0] == "text" and self._rules.packs_text:
                 tokens = example.tokens.astype(np.int32)
                 outcomes.append(Outcome(Example(tokens, example.loss_mask, is_document=True)))
             else:
@@ -160,7 +184,7 @@ class _ExampleReader:
     def all_dropped(self, count: int, name: str) -> str:
         return (
             f"none of the {count} rows of {name} has a token to learn among its first "
-            f"{self._max_length}"
+            f"{self._rules.max_length}"
         )
 
     def _read_text(self, row: dict[str, Any], where: str) -> str:
@@ -187,10 +211,10 @@ class _ExampleReader:
         if tools:
             variables = variables | {"tools": tools}
         conversation = Conversation(self._chat, messages, variables, where, for_generation=False)
-        text, replies = conversation.text_and_replies(self._config.data.add_generation_prompt)
+        text, replies = conversation.text_and_replies(self._rules.header_is_prompt)
         if not any(start < end for start, end in replies.values()):
             raise UserError(f"{where} has no reply to learn, or the chat template leaves it out")
-        indices = [max(replies)] if self._config.sft.only_unmask_final else list(replies)
+        indices = [max(replies)] if self._rules.only_last_reply else list(replies)
         spans = [replies[index] for index in indices if carries_loss(messages[index], where)]
         notices = conversation.notices + _notices(messages, min(replies))
         literals = conversation.literal_offsets(text)
@@ -205,7 +229,7 @@ class _ExampleReader:
         """Return the untruncated example, given its token ids and the offset at which each ends."""
         if row.literals:
             ids, ends = self._chat.encode_literally(row.text, row.literals)
-        example = _with_loss_mask(row, ids, ends, self._config, self._chat)
+        example = _with_loss_mask(row, ids, ends, self._rules, self._chat)
         if row.expanded:
             example = _with_images(example, row.expanded.place_images(example.tokens, where))
         self._check_vocabulary(example.tokens, where)
@@ -221,7 +245,7 @@ class _ExampleReader:
 
     def _truncated(self, whole: Example, notices: tuple[str, ...]) -> Outcome[Example]:
         """Cut an example to the length limit, never inside an image. Drop it if no loss is left."""
-        max_length = self._max_length
+        max_length = self._rules.max_length
         end = min(max_length, len(whole.tokens))
         # A sample's last token is only predicted, never an input, so an image must end before it.
         images = [image for image in whole.images if image.stop < end]
@@ -247,7 +271,7 @@ def _notices(messages: Messages, first_reply: int) -> tuple[str, ...]:
 
 
 def _with_loss_mask(
-    row: _Rendered, ids: list[int], ends: np.ndarray, config: SFTRun, chat: ChatTokenizer
+    row: _Rendered, ids: list[int], ends: np.ndarray, rules: ExampleRules, chat: ChatTokenizer
 ) -> Example:
     """Return a row's tokens with their loss mask, and add BOS and EOS as configured.
 
@@ -257,14 +281,14 @@ def _with_loss_mask(
     """
     spans = row.spans or [(0, 0)]
     mask = np.any([(start < ends) & (ends <= end) for start, end in spans], axis=0).tolist()
-    adds_bos = chat.adds_bos if config.data.add_bos is None else config.data.add_bos
+    adds_bos = chat.adds_bos if rules.add_bos is None else rules.add_bos
     bos, eos = chat.tokenizer.bos_token_id, chat.tokenizer.eos_token_id
     while ids[:2] == [bos, bos]:
         ids, mask = ids[1:], mask[1:]
     if adds_bos and bos is not None and ids[:1] != [bos]:
         ids, mask = [bos, *ids], [False, *mask]
     ended = eos is None or row.text.rstrip().endswith(chat.tokenizer.eos_token)
-    if config.data.add_eos and not ended:
+    if rules.add_eos and not ended:
         ids, mask = [*ids, eos], [*mask, spans[-1][1] == len(row.text)]
     return Example(np.array(ids, dtype=np.int64), np.array(mask, dtype=bool))
 

@@ -30,20 +30,33 @@ class PreviewRow:
     """The text is cut wherever the loss turns on or off. Each span says whether it has loss."""
     answer: Any = None
     """GRPO scores a reply against this. An SFT row has none."""
+    rejected: "PreviewRow | None" = None
+    """In a pair, this row has the chosen reply, and that one the rejected."""
 
     def as_json(self) -> str:
+        return json.dumps(as_json_value(self._as_map()))
+
+    def as_text(self, number: int) -> str:
+        if self.rejected:
+            sides = {"chosen": self, "rejected": self.rejected}
+            return "\n".join(row._shown(f"Row {number}, {name}") for name, row in sides.items())
+        return self._shown(f"Row {number}")
+
+    def _as_map(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"text": self.text}
         fields["trained"] = [span for span, has_loss in self.spans if has_loss]
         if self.answer is not None:
             fields["answer"] = self.answer
-        return json.dumps(as_json_value(fields))
+        if self.rejected:
+            fields["rejected"] = self.rejected._as_map()
+        return fields
 
-    def as_text(self, number: int) -> str:
+    def _shown(self, title: str) -> str:
         marked = "".join(f"⟦{span}⟧" if has_loss else span for span, has_loss in self.spans)
         if self.answer is None:
-            heading = f"Row {number}: {self.length} tokens, with loss on ⟦these⟧"
+            heading = f"{title}: {self.length} tokens, with loss on ⟦these⟧"
         else:
-            heading = f"Row {number}: {self.length} tokens, with the answer {self.answer!r}"
+            heading = f"{title}: {self.length} tokens, with the answer {self.answer!r}"
         return printable(f"--- {heading} ---\n{marked}\n")
 
 
@@ -65,7 +78,7 @@ def preview(config: Config, count: int) -> list[PreviewRow]:
 
 
 def _decoded(chat: ChatTokenizer, row: TokenizedRow) -> PreviewRow:
-    tokens, loss_mask, answer = row
+    tokens, loss_mask, answer, rejected = row
 
     def decode(ids: Sequence[int]) -> str:
         text: str = chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -79,7 +92,7 @@ def _decoded(chat: ChatTokenizer, row: TokenizedRow) -> PreviewRow:
         context = ids[max(start - _CONTEXT_TOKENS, 0) : start]
         span = decode(context + ids[start:stop])[len(decode(context)) :]
         spans.append((span, bool(loss_mask[start])))
-    return PreviewRow(len(ids), decode(ids), spans, answer)
+    return PreviewRow(len(ids), decode(ids), spans, answer, rejected and _decoded(chat, rejected))
 
 
 def printable(text: str) -> str:

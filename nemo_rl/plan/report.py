@@ -57,7 +57,8 @@ def describe_ranking(chooser: Chooser, ranked: list[Choice]) -> str:
         [
             *lines,
             "",
-            f"The seconds are predicted for one update on {policy.train_global_batch_size:,} "
+            f"The seconds are predicted for one update on "
+            f"{policy.samples_per_row * policy.train_global_batch_size:,} "
             f"samples of {policy.max_total_sequence_length:,} tokens, on {speeds.name}s.",
             f"Assumed, not measured: {speeds.link / 1e9:g} GB/s within {timer.linked} GPU(s), "
             f"{speeds.network / 1e9:g} GB/s over the network, and {speeds.host / 1e9:g} GB/s to "

@@ -64,7 +64,7 @@ class MicroBatches(NamedTuple):
 
     @classmethod
     def of(cls, policy: PolicyConfig, layout: Layout, ranks: int, budget: int) -> "MicroBatches":
-        stages, length = layout.pipeline_parallel_size, layout.max_length
+        stages, length = layout.pipeline_parallel_size, policy.max_row_tokens
         data_size = ranks // stages // layout.cp_tp_size
         samples = math.ceil(policy.train_global_batch_size / data_size)
         budget = pipeline_budget(budget, samples * length, stages)

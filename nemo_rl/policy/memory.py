@@ -42,10 +42,12 @@ def token_budgets(config: PolicyConfig, fitting: int | None) -> TokenBudgets:
     budget is `max_total_sequence_length` times `train_micro_batch_size`. If `logprob_batch_size` is
     set, it replaces `train_micro_batch_size` in the forward-only budget.
 
+    Where a row is a pair, each of those samples of full length stands for two.
+
     The fused dispatcher's buffers are as large in a forward-only pass as in training, so with it
     the forward-only budget is at most the other.
     """
-    length = config.max_total_sequence_length
+    length = config.max_row_tokens
     configured = config.token_budgets
     train = length * config.train_micro_batch_size
     logprob = length * (config.logprob_batch_size or config.train_micro_batch_size)
@@ -106,7 +108,7 @@ def trains_at_full_speed_in(
     A budget of "auto" is taken to be `_FULL_SPEED_TOKENS`. There must also be room for one sample
     of full length. `room` is what is left after the weights, gradients and optimizer state.
     """
-    needed = max(*token_budgets(config, _FULL_SPEED_TOKENS), config.max_total_sequence_length)
+    needed = max(*token_budgets(config, _FULL_SPEED_TOKENS), config.max_row_tokens)
     return tokens_in(room, counts, config, ranks) >= needed
 
 

@@ -314,7 +314,7 @@ class ModelRunner:
         if (folder / "optimizer").exists():
             dcp.load_optimizer(self.model, optimizer, folder / "optimizer")
         self.schedule.advance(step)
-        # `_updates` only seeds LoRA's dropout. Only SFT has dropout, and each of its steps is one
+        # `_updates` only seeds LoRA's dropout. Only SFT and DPO have dropout, and a step is one
         # update.
         self._updates = step
 

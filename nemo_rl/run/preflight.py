@@ -13,6 +13,7 @@ from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
 from nemo_rl.checkpoint.store import step_folder_of
 from nemo_rl.cluster.base import DeviceType
 from nemo_rl.cluster.env_vars import check_variables
+from nemo_rl.config.base_run import Config
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.images.processor import Processor
@@ -42,6 +43,8 @@ class TokenizedRow(NamedTuple):
     loss_mask: np.ndarray
     answer: Any = None
     """A reply would be scored against this. A supervised row has none."""
+    rejected: "TokenizedRow | None" = None
+    """In a pair, this is the sample with the worse reply."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,15 @@ def read_inputs(
         RandomInitCheckpoint.draw(folder, model, seed) if is_random else open_weights(folder, model)
     )
     return RunInputs(config, device_type, base_model, counts, chat, *rows)
+
+
+def check_enough_rows(config: Config, train_rows: Dataset[Any]) -> None:
+    """Refuse a supervised run that has fewer training rows than one step takes."""
+    if len(train_rows) < config.rows_per_step:
+        raise UserError(
+            f"policy.train_global_batch_size={config.rows_per_step} is more than the "
+            f"{len(train_rows)} training rows"
+        )
 
 
 def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> ChatTokenizer:

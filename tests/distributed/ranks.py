@@ -154,12 +154,10 @@ def whole_state(trainer):
     return full_tensors(trainer, [*trainer.policy.model.state_dict().items(), *moments])
 
 
-def loss_and_gradients(trainer, batch, budget, sampling=None):
+def loss_and_gradients(trainer, batch, budget, sampling=None, loss_fn=weighted_likelihood):
     """Return the loss, each parameter's gradient, and the norm that the trainer reports."""
     micro_batches = own_micro_batches(trainer, batch, budget)
-    sums = trainer.policy.accumulate_gradients(
-        micro_batches, sampling or Sampling(), weighted_likelihood
-    )
+    sums = trainer.policy.accumulate_gradients(micro_batches, sampling or Sampling(), loss_fn)
     gradients = (
         (name, weight.grad / sums["weight"])
         for name, weight in trainer.policy.model.named_parameters()

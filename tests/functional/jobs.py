@@ -108,6 +108,47 @@ def write_image_prompts(folder, family, **changes):
 SFT_ROWS = [[4 + (start + i) % 40 for i in range(12 + 3 * start)] for start in range(16)]
 
 
+# The chosen reply goes on with the alphabet, and the rejected one goes back.
+DPO_ROWS = [
+    {"prompt": "from " + "abcdefghijklmnop"[: 3 + start], "chosen": after, "rejected": before}
+    for start, (after, before) in enumerate(
+        ("qrstuvwxyz"[: 2 + number % 5], "ponmlkji"[: 1 + number % 7]) for number in range(12)
+    )
+]
+
+
+def write_dpo_config(folder, model):
+    """Write a DPO run of six steps on the first eight of `DPO_ROWS`. The others validate."""
+    train = tiny.write_rows(folder / "train.jsonl", DPO_ROWS[:8])
+    validation = tiny.write_rows(folder / "val.jsonl", DPO_ROWS[8:])
+    config = {
+        "dpo": {
+            "max_num_steps": 6,
+            "max_num_epochs": 9,
+            "val_period": 3,
+            "val_global_batch_size": 3,
+            "reference_policy_kl_penalty": 0.2,
+            "sft_loss_weight": 0.01,
+        },
+        "policy": {
+            "model_name": str(model),
+            "train_global_batch_size": 4,
+            "train_micro_batch_size": 1,
+            "max_total_sequence_length": 64,
+            "precision": "float32",
+            "optimizer": {"kwargs": {"lr": 1e-3}},
+        },
+        "data": {
+            "shuffle": False,
+            "train": {"data_path": str(train)},
+            "validation": {"data_path": str(validation)},
+        },
+        "cluster": {"device": "cpu"},
+    }
+    (folder / "dpo.yaml").write_text(yaml.safe_dump(config))
+    return folder / "dpo.yaml"
+
+
 def write_sft_config(folder, model):
     """Write an SFT run of six steps on `SFT_ROWS`, whose first five tokens carry no loss."""
     rows = [{"input_ids": ids, "labels": [-100] * 5 + ids[5:]} for ids in SFT_ROWS]

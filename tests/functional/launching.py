@@ -69,6 +69,10 @@ def sft(config_file, *overrides, **options):
     return cli("sft", "--config", config_file, *overrides, cwd=config_file.parent, **options)
 
 
+def dpo(config_file, *overrides, **options):
+    return cli("dpo", "--config", config_file, *overrides, cwd=config_file.parent, **options)
+
+
 def doctor(config_file, *overrides, **options):
     return cli("doctor", "--config", config_file, *overrides, cwd=config_file.parent, **options)
 

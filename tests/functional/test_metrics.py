@@ -8,8 +8,8 @@ from fixtures import tiny
 from nemo_rl.config.grpo_run import GRPORun
 from tests.functional.command import metrics
 from tests.functional.documented import WITH_AN_AGENT, WITH_TOOLS, documented_metrics, matches
-from tests.functional.jobs import write_sft_config
-from tests.functional.launching import IN_PROCESS, grpo, sft
+from tests.functional.jobs import write_dpo_config, write_sft_config
+from tests.functional.launching import IN_PROCESS, dpo, grpo, sft
 
 # A documented metric must be in the last step of a plain GRPO run, unless it matches one of these.
 WITH_DYNAMIC_SAMPLING = ("train/filtered_reward", "train/dynamic_sampling_*")
@@ -25,6 +25,7 @@ IN_THE_ASYNC_RUN = (
 )
 WHILE_GENERATING = ("performance/waves",)  # test_overlap.py reads it.
 IN_SFT = ("validation/val_loss", "train/router_aux_loss", "train/expert_load/*")
+IN_DPO = ("validation/loss", "train/accuracy", "*/preference_loss", "*/sft_loss", "*/rewards_*")
 ONLY_ON_A_GPU = ("performance/train_fp_utilization", "ray/*")
 
 
@@ -44,8 +45,15 @@ def logged_by_sft(tmp_path_factory):
     return metrics(folder)[3]
 
 
+@pytest.fixture
+def logged_by_dpo(tmp_path_factory, model_folder):
+    folder = tmp_path_factory.mktemp("dpo")
+    dpo(write_dpo_config(folder, model_folder), IN_PROCESS, "dpo.max_num_steps=3")
+    return metrics(folder)[3]
+
+
 def test_every_documented_metric_is_logged(
-    finished_grpo, finished_async, logged_with_dynamic_sampling, logged_by_sft
+    finished_grpo, finished_async, logged_with_dynamic_sampling, logged_by_sft, logged_by_dpo
 ):
     names = documented_metrics()
     assert len(names) > 50, "the page's tables were not read"
@@ -55,6 +63,7 @@ def test_every_documented_metric_is_logged(
         WITH_DYNAMIC_SAMPLING: logged_with_dynamic_sampling,
         IN_THE_ASYNC_RUN: logged_async,
         IN_SFT: logged_by_sft,
+        IN_DPO: logged_by_dpo,
     }
     plain = metrics(finished_grpo.folder)[finished_grpo.steps]
 

@@ -132,6 +132,8 @@ def checks(recipe, device):
     last = f"{STEPS}..{STEPS}"
     if recipe.algorithm == "sft":
         texts = [f"max(train/loss, {last}) < 3"]  # A uniform guess has log(53) = 3.97.
+    elif recipe.algorithm == "dpo":  # With no preference, the loss is log(2) = 0.69.
+        texts = [f"max(train/preference_loss, {last}) < 0.3", f"min(train/accuracy, {last}) > 0.8"]
     else:
         scaling = recipe.grpo.reward_scaling
         half = (scaling.target_min + scaling.target_max) / 2 if scaling.enabled else 0.5
@@ -156,12 +158,14 @@ def _is_rounded(recipe):
 
 
 def _row(recipe, number):
-    """Return a row with the columns of the recipe's data. Some SFT rows exceed the length limit."""
+    """Return a row with the columns of the recipe's data. Some replies exceed the length limit."""
     if recipe.algorithm == "grpo":
         named = recipe.data.train_sources[0].named
         answer = f"{named.answer_marker or ''}{number}"
         return {named.input_key: f"say {number}", named.output_key: answer}
     letters = (string.ascii_lowercase * 20)[number % 26 :][: 20 + number * 37 % _ROWS]
+    if recipe.algorithm == "dpo":
+        return {"prompt": f"recite {number}", "chosen": letters, "rejected": letters[::-1]}
     if recipe.packs_text:
         return {"text": letters}
     turns = {"user": f"recite {number}", "assistant": letters}

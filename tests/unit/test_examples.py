@@ -9,11 +9,8 @@ from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sft import load_examples
 from nemo_rl.data.sources import source
 from nemo_rl.errors import UserError
+from tests.rendering import CLOSING, shown
 
-CLOSING = (
-    "{% for m in messages %}{{ m.role[0] }}:{{ m.content | trim }}</s>\n{% endfor %}"
-    "{{ 'a:' if add_generation_prompt }}"
-)
 # As Qwen3's does, this keeps the reasoning of the last message only.
 FORGETTING = CLOSING.replace(
     "m.content | trim", "m.content if loop.last else m.content.split(':')[-1]"
@@ -27,13 +24,6 @@ def turns(*contents):
 
 @pytest.fixture
 def read(tmp_path):
-    """Each row as text, with brackets around the tokens that carry loss."""
-
-    def shown(chat, example):
-        words = chat.tokenizer.convert_ids_to_tokens(example.tokens)
-        pairs = zip(words, example.loss_mask, strict=True)
-        return "".join(f"[{word}]" if loss else word for word, loss in pairs).replace("][", "")
-
     def run(rows, *overrides, template=CLOSING):
         tiny.tokenizer(template=template).save_pretrained(tmp_path)
         path = f"data.train.data_path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}"

@@ -16,6 +16,7 @@ from nemo_rl.config.load import QUICK_START, load_config
 from nemo_rl.config.section import Count, Feature
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.run.experiment import rewards_of
+from nemo_rl.run.preflight import TokenizedRow
 
 
 class Filtering(Feature):
@@ -66,7 +67,7 @@ def recipe(runs, tmp_path, model_folder, monkeypatch):
     path.write_text(yaml.safe_dump(sections))
     module = SimpleNamespace(
         run=lambda config, started: runs.append(config),
-        first_rows=lambda *_: [(np.array([4, 5]), np.array([False, False]), "its answer")],
+        first_rows=lambda *_: [TokenizedRow(np.array([4, 5]), np.zeros(2, bool), "its answer")],
     )
     monkeypatch.setitem(sys.modules, "best_of_module", module)
     entry = Algorithm(BestOfRun, "train on the best sample", path, "best_of_module")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from nemo_rl.config.algorithms import ALGORITHMS
 from nemo_rl.config.load import load_config, to_yaml
 
 GENERATED = "q7Zr41mXw09LkT3vB8"
@@ -34,3 +35,8 @@ def test_settings_in_the_same_forms_stay_readable(config_file):
     assert "<hidden>" not in to_yaml(
         load_config(config_file, [f"policy.optimizer.kwargs={kwargs}"])
     )
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_no_default_of_any_algorithm_is_taken_for_a_secret(algorithm):
+    assert "<hidden>" not in to_yaml(load_config(ALGORITHMS[algorithm].default_config))

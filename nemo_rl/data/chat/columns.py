@@ -188,6 +188,12 @@ class Columns:
         check_conversation(messages, where)
         return messages
 
+    def messages_in(
+        self, row: dict[str, Any], key: str | None, where: RowLabel
+    ) -> tuple[Messages, list[str]]:
+        """Return the messages of the column `key`, or else of the input, and the columns used."""
+        return self._read_input(row, key or self._keys(row, where)[0], where)
+
     def side_columns(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return the row without the source's input and output columns.
 

@@ -52,10 +52,13 @@ class ExpectedColumns:
     def of(cls, source: SourceConfig) -> "ExpectedColumns":
         configured = (source.input_column, source.output_column, source.named.context_key)
         keys = (*KNOWN_COLUMNS, *filter(None, configured), *source.named.distractor_keys)
+        keys += source.reply_columns
         spellings = {}
         for key in keys:
             for name in (key, key.split(".")[0]):
                 spellings[folded(name)] = name
+        if source.reply_columns:
+            return cls(keys, source.reply_columns, spellings)
         if source.output_key:
             return cls(keys, (source.output_key,), spellings)
         return cls(keys, (source.output_column, "completion"), spellings)

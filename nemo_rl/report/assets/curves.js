@@ -4,6 +4,8 @@ const MAIN_METRICS = new Map([
   ["train/reward", "Reward"],
   ["validation/accuracy", "Validation reward"],
   ["validation/val_loss", "Validation loss"],
+  ["validation/loss", "Validation loss"],
+  ["train/accuracy", "Pairs in the right order"],
   ["train/approx_entropy", "Entropy"],
   ["train/kl_penalty", "KL from the reference"],
   ["train/mean_gen_tokens_per_sample", "Reply length"],
@@ -80,6 +82,8 @@ function drawMetric(container, metric) {
 }
 
 function titleOf(metric) {
+  const hasPairs = shownRuns().some((run) => run.curves.has("train/accuracy"));
+  if (metric === "validation/accuracy" && hasPairs) return "Validation accuracy";
   const named = metric.replace(REWARD_TERM, "Reward: $1").replace(SOURCE_SCORE, "Validation: $1");
   return MAIN_METRICS.get(metric) ?? named;
 }
