@@ -133,6 +133,7 @@ def test_a_pair_that_teaches_nothing_or_is_too_long_is_dropped_whole(read, caplo
     [
         ({"prompt": "q", "chosen": "good"}, "there is no column rejected"),
         (ROW | {"rejected": " "}, "rejected is empty"),
+        (ROW | {"prompt": None}, "prompt is empty"),
         ({"chosen": "Human: q Assistant: a", "rejected": "b"}, "input_key names the prompts'"),
         (ROW | {"prompt": turns("q", "a")}, "the prompt ends with a reply"),
         (ROW | {"chosen": '[{"role": "assistant", "content": "a"}]'}, "must be a list"),

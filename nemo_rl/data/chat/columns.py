@@ -253,6 +253,8 @@ class Columns:
                 content = "\n\n".join(texts.values())
                 used += texts
         if not content:
+            if key not in row and key == self._input_key and not self._source.input_key:
+                key = next((name for name in _OTHER_INPUTS if name in sides), key)
             raise UserError(
                 f"{where}: {describe_missing(row, key)}; input_key names the prompts' column"
             )
