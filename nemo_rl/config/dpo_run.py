@@ -113,10 +113,6 @@ class DPORun(SupervisedRun):
     def frozen_models(self) -> tuple[str, ...]:
         return ("reference",)
 
-    def rendering_settings(self, tokenizer_adds_bos: bool) -> list[object]:
-        columns = [source.reply_columns for source in self.data.train_sources]
-        return [*super().rendering_settings(tokenizer_adds_bos), columns]
-
     @model_validator(mode="after")
     def _has_no_router_aux_loss(self) -> Self:
         if self.policy.router_aux_loss_coef:

@@ -5,6 +5,7 @@ from typing import Any
 
 from nemo_rl.config.algorithms import ALGORITHMS
 from nemo_rl.config.data import DataConfig, SourceConfig
+from nemo_rl.config.dpo_run import PairSourceConfig
 from nemo_rl.config.grpo_sections import GRPOConfig
 from nemo_rl.config.merge import MergedConfig, Tree
 from nemo_rl.config.policy import PolicyConfig
@@ -29,6 +30,7 @@ _FOR_TRAINING: dict[Key, Collection[str]] = {
     ("policy", "generation"): ("colocated",),
     ("data",): SFTDataConfig.model_fields.keys() - DataConfig.model_fields.keys(),
 }
+_FOR_PAIRS = PairSourceConfig.model_fields.keys() - SourceConfig.model_fields.keys()
 # This maps each key of NeMo RL's eval.yaml to its place in a training config.
 _MOVES: dict[Key, Key] = {
     ("generation", "model_name"): ("policy", "model_name"),
@@ -60,6 +62,11 @@ def for_evaluation(tree: Tree, merged: MergedConfig) -> Tree:
         if isinstance(section := _at(tree, key), dict):
             for name in names:
                 section.pop(name, None)
+    for side in ("train", "validation", "default"):
+        sources = _at(tree, ("data", side))
+        for source in sources if isinstance(sources, list) else [sources]:
+            for name in _FOR_PAIRS if isinstance(source, dict) else ():
+                source.pop(name, None)
     return tree
 
 

@@ -14,7 +14,6 @@ from nemo_rl.config.dpo_run import DPORun
 from nemo_rl.config.env import OwnEnvConfig
 from nemo_rl.data import sft
 from nemo_rl.data.chat.assembly import check_conversation, with_reply
-from nemo_rl.data.chat.columns import BlankAnswer
 from nemo_rl.data.chat.dotted_keys import describe_missing, lookup
 from nemo_rl.data.chat.messages import (
     LOSS_MARKS,
@@ -25,6 +24,7 @@ from nemo_rl.data.chat.messages import (
     is_messages,
     read_messages,
 )
+from nemo_rl.data.chat.prompt_template import PromptTemplate
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.formats.base import RowLabel
 from nemo_rl.data.images.content_parts import flatten_contents
@@ -73,16 +73,21 @@ class _Side(NamedTuple):
 class _PairReader:
     """This `Reader` makes two conversations of a row, and leaves the rest to an `ExampleReader`.
 
-    A row's content is that of the chosen conversation, that of the rejected one, and whether the
-    row ranks them equally.
+    A row's content is those of its chosen and its rejected conversation. If `check` already finds
+    a reason to drop the row, the content is that reason.
     """
 
     def __init__(
         self, source: SourceConfig, config: DPORun, chat: ChatTokenizer, vocab_size: int
     ) -> None:
+        # The prompt files are applied here, since a reply may hold a later message of the user's.
+        self._prompt_template = PromptTemplate(source)
+        plain = source.model_copy(update={"prompt_file": None, "system_prompt_file": None})
         # Nothing is truncated, since a cut could remove what makes one reply the better.
         rules = ExampleRules(config.data.add_bos, config.data.add_eos, header_is_prompt=True)
-        self._examples = ExampleReader(source, rules, chat, vocab_size)
+        self._examples = ExampleReader(plain, rules, chat, vocab_size)
+        rules = rules._replace(header_is_prompt=False)
+        self._with_headers = ExampleReader(plain, rules, chat, vocab_size)
         self.columns = self._examples.columns
         self.keeps_columns = False
         self.environment: OwnEnvConfig | None = None
@@ -95,78 +100,130 @@ class _PairReader:
             raise UserError(f"{where}: expected an object with prompt, {' and '.join(keys)}")
         if keys[0] == keys[1]:
             raise UserError(f"{where}: chosen_key and rejected_key both name {keys[0]}")
-        is_tie, prompt_key = False, None
+        prompt_key = self.columns.input_key_of(row, where)
         if row.get("completions") and lookup(row, keys[0]) is None:
             keys, is_tie = _ranked_keys(row["completions"], where)
-            prompt_key = "context" if row.get("context") and not self._source.input_key else None
-        chosen, rejected = (self._side(row, prompt_key, key, where) for key in keys)
+            if is_tie:
+                return b"", "whose replies have the same rank"
+            if row.get("context") and not self._source.input_key:
+                prompt_key = "context"
+        replies = [_reply_in(row, key, where) for key in keys]
+        if any(map(_is_blank, replies)):
+            return b"", "that have a blank reply"
+        chosen, rejected = (
+            self._side(row, prompt_key, key, reply, where)
+            for key, reply in zip(keys, replies, strict=True)
+        )
         self.columns.note_unread(row, [*chosen.columns, *rejected.columns])
 
         start = _prompt_length(chosen, rejected, where)
         prompt = [_without_loss(message) for message in chosen.messages[:start]]
-        sides = (prompt + side.messages[start:] for side in (chosen, rejected))
+        check_conversation(prompt, where)
+        sides = (
+            self._prompt_template(prompt)[0] + it.messages[start:] for it in (chosen, rejected)
+        )
         (_, first), (_, second) = (self._examples.check_messages(it, row, where) for it in sides)
-        return as_bytes(prompt), (first, second, is_tie)
+        images = b"".join(file.identity for file in self._examples.files_of(first))
+        return as_bytes(prompt) + images, (first, second)
 
     def bytes_in_files(self, content: Any) -> int:
-        return sum(map(self._examples.bytes_in_files, content[:2]))
+        return sum(map(self._examples.bytes_in_files, _sides_of(content)))
 
     def tokenize(self, rows: list[CheckedRow]) -> list[Outcome[Pair]]:
-        sides = [row._replace(content=side) for row in rows for side in row.content[:2]]
-        examples = self._examples.tokenize(sides)
-        by_row = zip(examples[::2], examples[1::2], rows, strict=True)
-        return [self._paired(chosen, rejected, row.content[2]) for chosen, rejected, row in by_row]
+        sides = [row._replace(content=side) for row in rows for side in _sides_of(row.content)]
+        examples = iter(self._examples.tokenize(sides))
+        return [
+            _dropped(row.content)
+            if isinstance(row.content, str)
+            else self._paired(row, next(examples), next(examples))
+            for row in rows
+        ]
 
     def all_dropped(self, count: int, name: str) -> str:
         return (
-            f"none of the {count} rows of {name} prefers one of two different replies that fit "
-            f"in {self._max_length} tokens with their prompt"
+            f"none of the {count} rows of {name} prefers one of two different replies that are not "
+            f"blank, and that fit in {self._max_length} tokens with their prompt"
         )
 
     def _side(
-        self, row: dict[str, Any], prompt_key: str | None, key: str, where: RowLabel
+        self, row: dict[str, Any], prompt_key: str, key: str, reply: Any, where: RowLabel
     ) -> _Side:
-        """Read the prompt, and the reply that is in the column `key`."""
-        reply = as_text(lookup(row, key))
-        if not reply:
-            error_class = BlankAnswer if key.partition(".")[0] in row else UserError
-            raise error_class(
-                f"{where}: {describe_missing(row, key)}; chosen_key and rejected_key name the "
-                "replies' columns"
-            )
-        if is_messages([reply]):  # ShareGPT's pairs have a single message in each column.
-            reply = [reply]
+        """Join the row's prompt and the `reply` that is in the column `key`."""
         prompt: Messages = []
-        if _includes_prompt(reply, where):
-            messages, used = self.columns.messages_in(row, key, where)
-            if any(message["content"] == row.get("prompt") for message in messages):
-                used.append("prompt")
+        given = as_text(lookup(row, prompt_key))
+        written = read_messages(reply, where) if is_messages(reply) else []
+        asked = [message["content"] for message in written if message["role"] == "user"]
+        if asked and (written[0]["role"] != "assistant" or not given or given in asked):
+            messages, used = self.columns.messages_in(row, key, where)  # It includes the prompt.
+            used += [prompt_key] if given in asked else []
         else:
             prompt, used = self.columns.messages_in(row, prompt_key, where)
             if prompt[-1]["role"] == "assistant":
                 raise UserError(f"{where}: the prompt ends with a reply, and {key} holds another")
-            if is_messages(reply):
-                messages = prompt + flatten_contents(read_messages(reply, where), {}, where)
+            if written:
+                messages = prompt + flatten_contents(written, {}, where)
             else:
                 messages = with_reply(prompt, reply, key, where)
         check_conversation(messages, where)
         return _Side(messages, len(prompt), [*used, key])
 
     def _paired(
-        self, chosen: Outcome[Example], rejected: Outcome[Example], is_tie: bool
+        self, row: CheckedRow, chosen: Outcome[Example], rejected: Outcome[Example]
     ) -> Outcome[Pair]:
         notices = tuple(dict.fromkeys(chosen.notices + rejected.notices))
         if not (chosen.row and rejected.row):
             return Outcome(None, notices)
-        if is_tie:
-            reason = "whose replies have the same rank"
-        elif np.array_equal(chosen.row.tokens, rejected.row.tokens):
-            reason = "whose replies are the same"
-        elif max(len(chosen.row.tokens), len(rejected.row.tokens)) > self._max_length:
+        sides = chosen.row, rejected.row
+        shorter, longer = sorted(len(side.tokens) for side in sides)
+        differs = sides[0].tokens[:shorter] != sides[1].tokens[:shorter]
+        common = int(differs.argmax()) if differs.any() else shorter
+        if common == longer:
+            return _dropped("whose replies are the same", notices)
+        if longer > self._max_length:
             reason = f"whose prompt and longer reply exceed {self._max_length} tokens"
-        else:
-            return Outcome(Pair(chosen.row, rejected.row), notices)
-        return Outcome(None, (*notices, f"dropped {{}} rows {reason}"))
+            return _dropped(reason, notices)
+        # A template may open two replies differently, as when only one of them has reasoning. The
+        # tokens in which they part are then the model's choice, and must carry loss on both sides.
+        start, last_start = sorted(map(_first_target, sides))
+        if min(start, common) < last_start:
+            (opened,) = self._with_headers.tokenize([row._replace(content=row.content[0])])
+            if not opened.row or common < _first_target(opened.row):
+                return _dropped("whose prompt the chat template writes in two ways", notices)
+            for side in sides:
+                side.loss_mask[min(start, common) : _first_target(side)] = True
+        return Outcome(Pair(*sides), notices)
+
+
+def _dropped(reason: str, notices: tuple[str, ...] = ()) -> Outcome[Pair]:
+    return Outcome(None, (*notices, f"dropped {{}} rows {reason}"))
+
+
+def _sides_of(content: Any) -> Sequence[Any]:
+    return () if isinstance(content, str) else content
+
+
+def _first_target(example: Example) -> int:
+    return int(example.loss_mask.argmax())
+
+
+def _reply_in(row: dict[str, Any], key: str, where: str) -> Any:
+    """Return the text or the list in the column `key`, or None if that is blank."""
+    if key not in row and lookup(row, key) is None:
+        raise UserError(
+            f"{where}: {describe_missing(row, key)}; chosen_key and rejected_key name the "
+            "replies' columns"
+        )
+    reply = as_text(lookup(row, key))
+    # ShareGPT's pairs have a single message in each column.
+    return [reply] if is_messages([reply]) else reply
+
+
+def _is_blank(reply: Any) -> bool:
+    """Say whether there is no reply, or its last message has no content, calls or reasoning."""
+    if not is_messages(reply):
+        return not reply
+    said = reply[-1].keys() - LOSS_MARKS - {"role", "from", "name"}
+    return not any(as_text(reply[-1][field]) for field in said)
 
 
 def _ranked_keys(completions: Any, where: str) -> tuple[tuple[str, ...], bool]:
@@ -181,11 +238,6 @@ def _ranked_keys(completions: Any, where: str) -> tuple[tuple[str, ...], bool]:
         )
     order = (0, 1) if numbers[0] < numbers[1] else (1, 0)
     return tuple(f"completions.{index}.completion" for index in order), numbers[0] == numbers[1]
-
-
-def _includes_prompt(reply: Any, where: str) -> bool:
-    """Say whether a reply's column holds a whole conversation."""
-    return is_messages(reply) and read_messages(reply, where)[0]["role"] in ("system", "user")
 
 
 def _prompt_length(chosen: _Side, rejected: _Side, where: str) -> int:

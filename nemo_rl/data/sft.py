@@ -21,6 +21,7 @@ from nemo_rl.data.chat.template import read_variables
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.chat.tools import read_tools
 from nemo_rl.data.formats.base import RowLabel
+from nemo_rl.data.image_files import ImageFile
 from nemo_rl.data.images.attachments import extract_images, pack_attachments, unpack_attachments
 from nemo_rl.data.images.content_parts import (
     column_images,
@@ -158,8 +159,10 @@ class ExampleReader:
         return problem, ("messages", messages, read_tools(side_columns, where), *attachments)
 
     def bytes_in_files(self, content: Any) -> int:
-        files, _ = unpack_attachments(content[3:])
-        return sum(file.size_on_disk for file in files)
+        return sum(file.size_on_disk for file in self.files_of(content))
+
+    def files_of(self, content: Any) -> Sequence[ImageFile]:
+        return unpack_attachments(content[3:])[0]
 
     def tokenize(self, rows: list[CheckedRow]) -> list[Outcome[Example]]:
         rendered = [self._render(content, where) for where, content, _ in rows]

@@ -123,10 +123,11 @@ def rows_of(rows: Dataset[Any]) -> list[Any]:
     for owner in np.unique(rows.owners):
         source, numbers = rows.sources[owner], rows.numbers[rows.owners == owner]
         config, prompt_template = source.config, PromptTemplate(source.config)
+        columns = config.input_column, config.output_column, *config.reply_columns
         entries += [
             source.digest.hexdigest(),
             hashlib.sha256(numbers.astype("<i8").data).hexdigest(),
-            [config.input_column, config.output_column, config.named.answer_marker],
+            [*columns, config.named.answer_marker],
             [prompt_template.template, prompt_template.system, bool(config.continue_final_message)],
         ]
     return entries

@@ -10,6 +10,7 @@ import transformers
 from fixtures import tiny
 from nemo_rl.batch.batch import Batch
 from nemo_rl.cli import main
+from nemo_rl.config.eval_run import EvalRun
 from nemo_rl.config.load import load_config
 from nemo_rl.plan.planning import make_plan
 from tests.functional.command import ROOT, metrics, run
@@ -80,11 +81,14 @@ def test_adapters_learn_and_their_export_has_the_preference(tmp_path, model_fold
     assert log[6]["validation/loss"] < 0.7 * log[0]["validation/loss"]
 
 
-def test_a_resume_notices_that_the_columns_were_swapped(tmp_path, model_folder):
+def test_a_resume_notices_swapped_columns_and_eval_reads_the_saved_config(tmp_path, model_folder):
     config = write_dpo_config(tmp_path, model_folder)
     dpo(config, IN_PROCESS, "dpo.max_num_steps=1")
-    swapped = "data.train={chosen_key: rejected, rejected_key: chosen}"
-    assert "training rows" in dpo(config, IN_PROCESS, swapped, status=2).stderr
+    for side, rows in (("train", "training rows"), ("validation", "validation rows")):
+        swapped = f"data.{side}={{chosen_key: rejected, rejected_key: chosen}}"
+        assert rows in dpo(config, IN_PROCESS, swapped, status=2).stderr
+    saved = load_config(tmp_path / "results/dpo/step_1/config.yaml", [], EvalRun)
+    assert saved.policy.model_name == str(model_folder)
 
 
 def test_preview_shows_both_replies_and_plan_counts_the_reference(tmp_path, model_folder):

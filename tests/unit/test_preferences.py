@@ -12,6 +12,8 @@ from nemo_rl.config.load import load_config
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.preferences import load_pairs
 from nemo_rl.errors import UserError
+from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.run.preflight import open_chat
 from tests.rendering import CLOSING, shown
 
 ROW = {"prompt": "q", "chosen": "good", "rejected": "bad"}
@@ -35,8 +37,8 @@ def ranked(*ranks, texts=("good", "bad", "other")):
 
 @pytest.fixture
 def load(tmp_path):
-    def run(rows, *overrides):
-        tiny.tokenizer(template=CLOSING).save_pretrained(tmp_path)
+    def run(rows, *overrides, template=CLOSING):
+        tiny.tokenizer(template=template).save_pretrained(tmp_path)
         path = tiny.write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
         source = f"data.train={{_override_: true, data_path: {path}}}"
         config = load_config(DPO_EXAMPLE, [source, "dpo.val_period=0", *overrides])
@@ -51,7 +53,7 @@ def load(tmp_path):
 
 @pytest.fixture
 def read(load):
-    return lambda *arguments: load(*arguments)[0]
+    return lambda *arguments, **options: load(*arguments, **options)[0]
 
 
 LAYOUTS = {
@@ -116,6 +118,10 @@ def test_a_reply_of_several_turns_has_loss_on_each_of_the_assistants(read):
 @pytest.mark.parametrize(
     ("row", "notice"),
     [
+        (ROW | {"rejected": " "}, "that have a blank reply"),
+        (ROW | {"chosen": None}, "that have a blank reply"),
+        (ROW | {"chosen": reply("")}, "that have a blank reply"),
+        (ROW | {"chosen": turns("q", None)}, "that have a blank reply"),
         (ranked(1, 1), "whose replies have the same rank"),
         (ROW | {"rejected": " good"}, "whose replies are the same"),
         (ROW | {"rejected": "bad" * 9}, "whose prompt and longer reply exceed 20 tokens"),
@@ -132,7 +138,6 @@ def test_a_pair_that_teaches_nothing_or_is_too_long_is_dropped_whole(read, caplo
     ("row", "cause"),
     [
         ({"prompt": "q", "chosen": "good"}, "there is no column rejected"),
-        (ROW | {"rejected": " "}, "rejected is empty"),
         (ROW | {"prompt": None}, "prompt is empty"),
         ({"chosen": "Human: q Assistant: a", "rejected": "b"}, "input_key names the prompts'"),
         (ROW | {"prompt": turns("q", "a")}, "the prompt ends with a reply"),
@@ -161,3 +166,56 @@ def test_no_prompt_is_both_trained_on_and_held_out(load):
     train, held_out = load(rows, "data.train.split_validation_size=0.5")
     prompts = [{chosen for chosen, _ in pairs} for pairs in (train, held_out)]
     assert [len(train), *map(len, prompts)] == [6, 2, 2] and not prompts[0] & prompts[1]
+
+
+def test_the_same_words_about_another_image_are_another_prompt(tmp_path):
+    model = tiny.save_model(tmp_path / "model", "qwen3_5", images=True)
+    for number in range(10):
+        tiny.write_image(tmp_path / f"{number}.png", seed=number)
+    rows = [ROW | {"images": [f"{number}.png"]} for number in range(10)]
+    source = f"{{dataset_name: null, data_path: {tiny.write_rows(tmp_path / 'rows.jsonl', rows)}}}"
+    config = load_config(
+        DPO_EXAMPLE, [f"data.train={source}", "data.train.split_validation_size=0.2"]
+    )
+    chat = open_chat(config.policy, model, ModelConfig.read(model, {}))
+    train, held_out = load_pairs(config, chat, 1000)
+    assert (len(train), len(held_out)) == (8, 2)
+    assert len(train[0].chosen.images) == len(train[0].rejected.images) == 1
+
+
+def test_the_prompt_file_wraps_the_prompt_and_no_message_of_a_reply(read, tmp_path):
+    (tmp_path / "prompt.txt").write_text("solve {}")
+    row = ROW | {"chosen": reply("x", "y", "z")}
+    ((chosen, rejected),) = read([row], f"data.train.prompt_file={tmp_path}/prompt.txt")
+    assert chosen == "<s>u:solve q</s>\na:[x</s>\n]u:y</s>\na:[z</s>\n]"
+    assert rejected == "<s>u:solve q</s>\na:[bad</s>\n]"
+
+
+@pytest.mark.parametrize("prompt", [{}, {"prompt": "q"}])
+def test_whole_conversations_may_open_with_a_greeting(read, prompt):
+    row = prompt | {"chosen": reply("hi", "q", "good"), "rejected": reply("hi", "q", "bad")}
+    assert read([row]) == [tuple(side.replace("<s>", "<s>a:hi</s>\n") for side in PAIR)]
+
+
+# As Nemotron's does, this opens the reasoning for the model. A reply with none closes it at once.
+OPENS_REASONING = (
+    "{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}"
+    "{{ 'think ' ~ m.reasoning_content if m.reasoning_content else 'think' }}:{% endif %}"
+    "{{ m.content }}</s>{% endfor %}{{ 'a:think ' if add_generation_prompt }}"
+)
+
+
+def test_the_choice_to_reason_carries_loss_on_both_sides(read):
+    row = ROW | {"chosen": [reply("good")[0] | {"reasoning_content": "hm"}]}
+    assert read([row], template=OPENS_REASONING) == [
+        ("<s>u:q</s>a:think[ hm:good</s>]", "<s>u:q</s>a:think[:bad</s>]")
+    ]
+
+
+def test_a_pair_whose_prompts_render_differently_is_dropped(read, caplog):
+    """As Mistral's does with its system prompt, the template adds to the user's last message."""
+    is_last = "m.role == 'user' and loop.revindex < 3"
+    adding = CLOSING.replace("{{ m.content", f"{{{{ 'now ' if {is_last} }}}}{{{{ m.content")
+    longer = ROW | {"chosen": reply("x", "y", "z")}
+    assert read([ROW, longer], template=adding) == [tuple(it.replace("q", "now q") for it in PAIR)]
+    assert "dropped 1 of 2 rows whose prompt the chat template writes in two ways" in caplog.text

@@ -188,11 +188,15 @@ class Columns:
         check_conversation(messages, where)
         return messages
 
+    def input_key_of(self, row: dict[str, Any], where: str) -> str:
+        """Return the name of the column that holds the row's prompt."""
+        return self._keys(row, where)[0]
+
     def messages_in(
-        self, row: dict[str, Any], key: str | None, where: RowLabel
+        self, row: dict[str, Any], key: str, where: RowLabel
     ) -> tuple[Messages, list[str]]:
-        """Return the messages of the column `key`, or else of the input, and the columns used."""
-        return self._read_input(row, key or self._keys(row, where)[0], where)
+        """Return the messages of the column `key` as an input, and the columns that were used."""
+        return self._read_input(row, key, where)
 
     def side_columns(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return the row without the source's input and output columns.
