@@ -70,7 +70,8 @@ def peer(model: str, options: argparse.Namespace, folder: Path) -> list[float]:
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            torch.get_device_module().synchronize()
+            if on_gpu:
+                torch.cuda.synchronize()
             ended_at.append(time.perf_counter())
 
     tuned = {"per_device_train_batch_size": min(32, options.pairs), "use_liger_kernel": on_gpu}
