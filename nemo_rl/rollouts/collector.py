@@ -85,22 +85,21 @@ class Collector:
     def _submit(self, pending: PendingRollouts) -> list[Coroutine[Any, Any, list[Rollout]]]:
         """Submit all single replies together, and return a coroutine that finishes each group.
 
-        A group's logical time is the decoding step in which it ends. If the request has episodes,
-        which reach the engines at varying times, the steps do not repeat. The time is then the most
-        tokens that one of the group's rollouts sampled.
+        A group's logical time is the decoding step in which it ends, unless there are episodes.
         """
         request = pending.request
         groups = range(len(request.prompts))
         single = [group for group in groups if not self._has_episodes(request, group)]
         engines = self._engines_for(request, single)
-        counts_steps = request.in_waves and len(single) == len(groups)
+        pending.order.by_arrival = len(single) < len(groups)
+        counts_steps = request.in_waves and not pending.order.by_arrival
         asked = []
         for group in single:
             on_steps = partial(pending.order.advance, group) if counts_steps else None
             asked.append(RoutedRequest(engines[group], self._ask(request, group), on_steps))
         coming = dict(zip(single, self.generator.submit(asked, request.seed), strict=True))
         return [
-            self._score_single_turns(pending, group, coming[group], counts_steps)
+            self._score_single_turns(pending, group, coming[group])
             if group in coming
             else self._episodes.run(pending, group)
             for group in groups
@@ -136,11 +135,7 @@ class Collector:
         )
 
     async def _score_single_turns(
-        self,
-        pending: PendingRollouts,
-        group: int,
-        coming: Awaitable[list[Response]],
-        counts_steps: bool,
+        self, pending: PendingRollouts, group: int, coming: Awaitable[list[Response]]
     ) -> list[Rollout]:
         """Score a group's replies in one call, since no observation will follow any of them.
 
@@ -149,8 +144,6 @@ class Collector:
         prompt, decoder = pending.request.prompts[group], self._decoder
         responses = await coming
         pending.last_reply = time.perf_counter()
-        if not counts_steps:
-            pending.order.advance(group, max(len(response.tokens) for response in responses))
         texts = decoder.decode(prompt.tokens.tolist(), [it.tokens.tolist() for it in responses])
         turns = [Turn(prompt.tokens, response, images=prompt.images) for response in responses]
         rollouts = [

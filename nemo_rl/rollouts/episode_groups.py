@@ -82,7 +82,6 @@ class EpisodeGroups:
     def _episode(
         self, pending: PendingRollouts, group: int, sample: int, placement: EpisodePlacement
     ) -> Episode:
-        """Return a new episode, whose sampled tokens advance its group's logical time."""
         request, config = pending.request, self._config
         prompt = request.prompts[group]
         own = config.env.own[prompt.env_name]
@@ -96,14 +95,9 @@ class EpisodeGroups:
             request.priority,
         )
 
-        sampled_tokens = 0
-
         async def generate(asked: Request) -> Response:
-            nonlocal sampled_tokens
             (response,) = await self._generator.generate(RoutedRequest(placement.engine(), asked))
             pending.last_reply = time.perf_counter()
-            sampled_tokens += len(response.tokens)
-            pending.order.advance(group, sampled_tokens)
             return response
 
         return Episode(prompt, settings, self._codec, generate)

@@ -2,8 +2,11 @@
 
 Gradients are rounded as they are added up, so a run repeats only if it trains on its groups in the
 same order. The order in which they arrive would depend on how fast each engine and reward was. So
-each group has a logical time instead, such as the decoding step in which its last reply ended. A
-group is handed out once it is scored, and no other group can still get an earlier time.
+each group has a logical time instead: the decoding step in which its last reply ended. A group is
+handed out once it is scored, and no other group can still get an earlier time.
+
+Episodes are the exception. They reach the engines at varying times, so their runs do not repeat
+anyway, and one that waits for its turn would hold back all the others.
 """
 
 import asyncio
@@ -25,6 +28,8 @@ class FinishOrder:
         self._min_groups = math.ceil(groups / _MAX_WAVES)
         self._times = dict.fromkeys(range(groups), 0)
         """Each group that is yet to be handed out will have at least this time."""
+        self.by_arrival = False
+        """If this is set, times are ignored, and a wave takes all the groups that are scored."""
         self._scored: Wave = {}
         self._error: Exception | None = None
         self._changed = asyncio.Event()
@@ -60,11 +65,13 @@ class FinishOrder:
         return dict(sorted(wave.items()))
 
     async def _earliest(self) -> Wave:
-        """Wait until all the groups with the least time are scored, and take them out."""
+        """Wait until the groups that come next are scored, and take them out."""
         while not self._error:
             least = min(self._times.values())
             groups = [group for group, time in self._times.items() if time == least]
-            if all(group in self._scored for group in groups):
+            if self.by_arrival:
+                groups = list(self._scored)
+            if groups and all(group in self._scored for group in groups):
                 for group in groups:
                     del self._times[group]
                 return {group: self._scored.pop(group) for group in groups}

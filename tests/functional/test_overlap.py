@@ -43,9 +43,30 @@ def job(config_file):
     return (config_file, *JOB, scored, "data.default.env_name=uneven")
 
 
-def assert_same_but_for_rounding(folder):
+def make_the_engine_wait(monkeypatch):
+    """The engine all but stops after its first groups, until the trainer has been given some."""
+    events, collect, accumulate = [], TransformersEngine.collect, Policy.start_accumulating
+
+    @wraps(collect)
+    def slowed(engine, seconds):
+        if "generated" in events and "trained" not in events:
+            time.sleep(0.2)
+        collected = collect(engine, 0)
+        events.extend("generated" for _ in collected.groups)
+        return collected
+
+    def noted(*arguments):
+        events.append("trained")
+        return accumulate(*arguments)
+
+    monkeypatch.setattr(TransformersEngine, "collect", slowed)
+    monkeypatch.setattr(Policy, "start_accumulating", noted)
+    return events
+
+
+def assert_same_but_for_rounding(folder, split_steps=(1, 2)):
     """Compare the run in `in_turn`, which was the first, with the one in `at_once`."""
-    assert all(line["performance/waves"] > 1 for line in metrics(folder, 2).values())
+    assert all(metrics(folder, 2)[step]["performance/waves"] > 1 for step in split_steps)
     assert metrics(folder, 2)[1].keys() - {"performance/waves"} == metrics(folder, 1)[1].keys()
     for line, expected in zip(untimed_lines(folder, 2), untimed_lines(folder, 1), strict=True):
         assert line == pytest.approx(expected, rel=1e-4, abs=1e-6)
@@ -86,34 +107,20 @@ def test_the_updates_and_the_logs_are_those_of_a_step_that_waits(job, tmp_path, 
 
 
 @pytest.mark.slow
-def test_episodes_give_the_update_of_a_step_that_waits(config_file, tmp_path):
+def test_episodes_give_the_update_of_a_step_that_waits(config_file, tmp_path, monkeypatch):
+    """Their waves depend on timing, so only the step whose engine waits must have several."""
     job = (config_file, IN_PROCESS, *JOB, *write_two_turn_environment(tmp_path))
     job += ("data.train=[{data_path: twice.jsonl, env_name: twice}]", "env.python.reward=null")
     grpo(*job, "checkpointing.checkpoint_dir=in_turn")
+    make_the_engine_wait(monkeypatch)
     grpo(*job, ON, "checkpointing.checkpoint_dir=at_once")
-    assert_same_but_for_rounding(tmp_path)
+    assert_same_but_for_rounding(tmp_path, split_steps=[1])
     assert metrics(tmp_path)[1]["train/avg_turns_per_sample"] > 1
 
 
 @pytest.mark.slow
 def test_training_begins_before_generation_ends(job, monkeypatch):
-    """The engine all but stops after its first groups, until the trainer has been given some."""
-    events, collect, accumulate = [], TransformersEngine.collect, Policy.start_accumulating
-
-    @wraps(collect)
-    def slowed(engine, seconds):
-        if "generated" in events and "trained" not in events:
-            time.sleep(0.2)
-        collected = collect(engine, 0)
-        events.extend("generated" for _ in collected.groups)
-        return collected
-
-    def noted(*arguments):
-        events.append("trained")
-        return accumulate(*arguments)
-
-    monkeypatch.setattr(TransformersEngine, "collect", slowed)
-    monkeypatch.setattr(Policy, "start_accumulating", noted)
+    events = make_the_engine_wait(monkeypatch)
     grpo(*job, IN_PROCESS, ON, "grpo.max_num_steps=1", "checkpointing.enabled=false")
     assert "generated" in events[events.index("trained") :]
 

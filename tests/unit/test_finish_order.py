@@ -80,3 +80,20 @@ def test_a_failure_ends_the_wait():
         assert isinstance(wave.exception(), ZeroDivisionError)
 
     asyncio.run(check())
+
+
+def test_by_arrival_a_wave_takes_what_is_scored_and_waits_for_no_other_group():
+    async def check():
+        order = FinishOrder(4)
+        order.by_arrival = True
+        for group in (3, 1):
+            order.finish(group, group_of(10))
+        assert list(await order.next_wave(1)) == [1, 3]
+        wave = asyncio.create_task(order.next_wave(15))
+        order.finish(2, group_of(10))
+        await settle()
+        assert not wave.done()
+        order.finish(0, group_of(10))
+        assert list(await wave) == [0, 2] and not await order.next_wave(1)
+
+    asyncio.run(check())
