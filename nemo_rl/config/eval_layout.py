@@ -28,6 +28,9 @@ _FOR_TRAINING: dict[Key, Collection[str]] = {
     ("grpo",): GRPOConfig.model_fields.keys() - _GRPO_KEYS,
     ("policy",): PolicyConfig.model_fields.keys() - _POLICY_KEYS,
     ("policy", "generation"): ("colocated",),
+    # With a draft, a seed's sample depends on how its steps were scheduled. A resumed evaluation
+    # would then draw its unfinished replies anew, and so favor short ones.
+    ("policy", "generation", "vllm_kwargs"): ("speculative_config",),
     ("data",): SFTDataConfig.model_fields.keys() - DataConfig.model_fields.keys(),
 }
 _FOR_PAIRS = PairSourceConfig.model_fields.keys() - SourceConfig.model_fields.keys()

@@ -128,7 +128,7 @@ class GenerationConfig(Section):
     """Any of these texts ends a response, and stays in it."""
     vllm_kwargs: dict[str, Any] = {}
     """These further arguments are passed to vLLM's engine. One that the rest of the config decides
-    is refused.
+    is refused. `speculative_config` turns on speculative decoding, from n-grams or an MTP head.
     """
     vllm_cfg: VllmConfig = VllmConfig()
     colocated: ColocationConfig = ColocationConfig()

@@ -142,6 +142,10 @@ class Response:
     The last sampled token has none, because the model never ran on it. This is None without router
     replay.
     """
+    drafted: int = 0
+    """Under speculative decoding, the policy scored this many draft tokens for the response."""
+    accepted: int = 0
+    """It accepted this many of them."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +198,8 @@ class Engine(Protocol):
 
         The parameters that the sync should replace are first filled with NaN. So those names are
         of weights that it did not replace in full, or that arrived with a NaN. Buffers and FP8
-        values are not filled, so a buffer that was left out goes unnoticed.
+        values are not filled, so a buffer that was left out goes unnoticed. The names also cover
+        an MTP head, which the engine reads from the model's files.
 
         Everything that was cached under the old weights is dropped. Unfinished samples keep their
         tokens, and their cache is computed again before they go on.

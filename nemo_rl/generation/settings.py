@@ -8,6 +8,7 @@ from nemo_rl.config.base_run import Config
 from nemo_rl.config.generation import GenerationConfig, VllmConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
+from nemo_rl.generation.speculation import check_speculation
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.sampling import Sampling
 
@@ -101,6 +102,7 @@ def check_generation(config: GenerationConfig, model: ModelConfig) -> None:
         value = config.vllm_kwargs.get(key)
         if value is not None and not (type(value) is int and value > 0):
             raise UserError(f"vllm_kwargs.{key}={value} must be a positive whole number")
+    check_speculation(config, model)
     vocab_size = model.text.vocab_size
     if beyond := [token for token in config.stop_token_ids or [] if token >= vocab_size]:
         raise UserError(

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,23 @@ class ModelConfig:
             for index, block in enumerate(model.blocks)
             if model.routers.keys() & block.modules()
         ]
+
+    @cached_property
+    def mtp_costs(self) -> Costs | None:
+        """These are the costs of the model's multi-token prediction head, if it declares one.
+
+        The parameters leave out the embedding and the output layer, which the head shares. They
+        include the layer that joins a hidden state to the next token's embedding, and three norms.
+        """
+        changes = self.family.mtp_blocks and self.family.mtp_blocks(self.text)
+        if not changes:
+            return None
+        config = copy.deepcopy(self.text)
+        config.update(dict(changes))
+        head = CausalLM(config)
+        width = config.hidden_size
+        in_blocks = sum(weight.numel() for block in head.blocks for weight in block.parameters())
+        return replace(head.costs, parameters=in_blocks + 2 * width * width + 3 * width)
 
     def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
         """Return a config with the vision tower, if the tower is trained or the data has images.

@@ -32,6 +32,7 @@ _SETTINGS_FILES = (
     "video_preprocessor_config.json",
 )
 _UNQUANTIZED = ("bfloat16", "float16", "float32", "float64")
+_TENSORS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,17 @@ class HfCheckpoint:
     def read_adapters(self) -> dict[str, torch.Tensor]:
         """Return the saved factors of `config.lora` by name. A Hugging Face model has none."""
         return {}
+
+    @property
+    def mtp_names(self) -> list[str]:
+        """These name the tensors of the multi-token prediction head, which the trainer omits."""
+        return [name for name in self.tensors if name.startswith("mtp.")]
+
+    def read_mtp(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield each of `mtp_names` with its tensor. Only a few are read at a time."""
+        names = self.mtp_names
+        for first in range(0, len(names), _TENSORS_AT_ONCE):
+            yield from self._read(names[first : first + _TENSORS_AT_ONCE]).items()
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
         """Return the folder and fingerprint of the model that supplies tensors a checkpoint omits.

@@ -73,6 +73,12 @@ class Family:
     A module is sent to a generator under its first prefix. If the model was built with no tower,
     an export copies these tensors from the base model.
     """
+    mtp_blocks: Callable[[Any], Mapping[str, Any]] | None = None
+    """This takes a text config, and returns the changes that turn its blocks into those of its
+    multi-token prediction (MTP) head. There are none if the config declares no such head.
+
+    A family has this only if vLLM can draft with its head, whose tensors are named `mtp.*`.
+    """
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
     """These are default arguments for vLLM's engine, which `vllm_kwargs` may override.
 

@@ -8,6 +8,7 @@ from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.generation.settings import uses_vllm_on_gpus
+from nemo_rl.generation.speculation import speculation_of
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.costs import Costs
 from nemo_rl.plan.gpus import GIB, Gpu
@@ -87,7 +88,7 @@ def choose_allocation(
     for engines in candidates:
         samples = _samples_at_once(config, engines)
         cache = generation.vllm_kwargs.get("kv_cache_memory_bytes")
-        cache = cache or samples * _cache_per_sample(policy, model.costs)
+        cache = cache or samples * _cache_per_sample(policy, model)
         needed = engines * (cache + _bytes_besides_cache(policy, model, samples))
         if needed <= allowed_fraction * gpu.bytes:
             left = gpu.bytes - needed
@@ -118,16 +119,22 @@ def safety_margin(allocation: EngineAllocation, policy: PolicyConfig, costs: Cos
 def engine_weights(policy: PolicyConfig, model: ModelConfig) -> int:
     """Estimate the bytes of the text model's weights that one engine holds on each of its GPUs.
 
-    Weights in FP8 are counted as if they were in bfloat16.
+    They include any MTP head that drafts. Weights in FP8 are counted as if they were in bfloat16.
     """
     tp = policy.generation.vllm_cfg.tensor_parallel_size
-    return _engine_itemsize(policy) * model.costs.parameters // tp
+    return _engine_itemsize(policy) * _engine_costs(policy, model).parameters // tp
+
+
+def mtp_weights(policy: PolicyConfig, model: ModelConfig) -> int:
+    """Estimate how many of the bytes of `engine_weights` are those of an MTP head."""
+    parameters = _engine_costs(policy, model).parameters - model.costs.parameters
+    return _engine_itemsize(policy) * parameters // policy.generation.vllm_cfg.tensor_parallel_size
 
 
 def engine_minimum(policy: PolicyConfig, model: ModelConfig) -> int:
     """Estimate the bytes that one engine needs on each of its GPUs to generate a single sample."""
     cache_shards = min(policy.generation.vllm_cfg.tensor_parallel_size, model.dimensions.kv_heads)
-    cache = _cache_per_sample(policy, model.costs) // cache_shards
+    cache = _cache_per_sample(policy, model) // cache_shards
     return engine_weights(policy, model) + cache + _ENGINE_OVERHEAD
 
 
@@ -139,7 +146,7 @@ def _cache_on_an_emulated_gpu(policy: PolicyConfig, model: ModelConfig, gpu: Gpu
     """
     allowed = int(policy.generation.vllm_cfg.gpu_memory_utilization * gpu.bytes)
     room = allowed - engine_weights(policy, model) - _ENGINE_OVERHEAD
-    sample = _cache_per_sample(policy, model.costs)
+    sample = _cache_per_sample(policy, model)
     return min(max(room, sample), _DEFAULT_MAX_SAMPLES * sample)
 
 
@@ -210,22 +217,44 @@ def _samples_with_room(config: Config, model: ModelConfig, gpu: Gpu) -> int:
     wanted = _samples_at_once(config, 1)
     if room < 0:
         return wanted
-    state = _recurrent_state(model.costs) // vllm.tensor_parallel_size
-    fitting = int(room / 2 / (_logits(model.costs) + state))
+    state = _recurrent_state(config.policy, model.costs) // vllm.tensor_parallel_size
+    fitting = int(room / 2 / (_logits(config.policy, model.costs) + state))
     return max(1, min(fitting, wanted))
 
 
-def _logits(costs: Costs) -> int:
-    """Return the bytes of one sample's logits, of which the sampler holds four float32 copies."""
-    return 4 * 4 * costs.vocab_size
+def _draft_tokens(policy: PolicyConfig) -> int:
+    """Return the most tokens that speculative decoding adds to a sample's step."""
+    speculation = speculation_of(policy.generation)
+    return speculation.num_speculative_tokens if speculation else 0
 
 
-def _recurrent_state(costs: Costs) -> int:
+def _engine_costs(policy: PolicyConfig, model: ModelConfig) -> Costs:
+    """Return the model's costs, with the weights and the KV cache of any MTP head that drafts."""
+    speculation, costs = speculation_of(policy.generation), model.costs
+    if not (speculation and speculation.uses_mtp and (head := model.mtp_costs)):
+        return costs
+    return replace(
+        costs,
+        parameters=costs.parameters + head.parameters,
+        cached_per_token=costs.cached_per_token + head.cached_per_token,
+    )
+
+
+def _logits(policy: PolicyConfig, costs: Costs) -> int:
+    """Return the bytes of one sample's logits, of which the sampler holds four float32 copies.
+
+    Each draft token has logits of its own.
+    """
+    return 4 * 4 * costs.vocab_size * (1 + _draft_tokens(policy))
+
+
+def _recurrent_state(policy: PolicyConfig, costs: Costs) -> int:
     """Return the bytes of one sample's recurrent state.
 
-    It is in float32, and counts twice since vLLM's prefix cache keeps an earlier state too.
+    It is in float32, and counts twice since vLLM's prefix cache keeps an earlier state too. vLLM
+    also keeps the state after each draft token, to go back to the last one that is accepted.
     """
-    return 2 * 4 * costs.state_size
+    return (2 + _draft_tokens(policy)) * 4 * costs.state_size
 
 
 def _bytes_besides_cache(policy: PolicyConfig, model: ModelConfig, samples: int) -> int:
@@ -233,12 +262,12 @@ def _bytes_besides_cache(policy: PolicyConfig, model: ModelConfig, samples: int)
 
     vLLM does not measure this itself when it is told the size of the cache.
     """
-    costs = model.costs
+    costs = _engine_costs(policy, model)
     batch_tokens: int = policy.generation.vllm_kwargs.get("max_num_batched_tokens") or 0
     elements = costs.parameters + batch_tokens * _activations_per_token(costs)
     if not model.family.is_dense:
         elements += 2 * costs.head_size  # A sync copies a tensor, and builds its layer anew.
-    return _engine_itemsize(policy) * elements + samples * _logits(costs) + _ENGINE_OVERHEAD
+    return _engine_itemsize(policy) * elements + samples * _logits(policy, costs) + _ENGINE_OVERHEAD
 
 
 def _activations_per_token(costs: Costs) -> int:
@@ -246,14 +275,16 @@ def _activations_per_token(costs: Costs) -> int:
     return max(block.between + block.inside for block in costs.saved_activations)
 
 
-def _cache_per_sample(policy: PolicyConfig, costs: Costs) -> int:
+def _cache_per_sample(policy: PolicyConfig, model: ModelConfig) -> int:
     """Estimate the bytes of KV cache and recurrent state for one sample of full length.
 
     A cache in FP8 is counted as if it were not quantized.
     """
+    costs = _engine_costs(policy, model)
     # The sample's last page is partly empty, and vLLM keeps one more page back.
-    tokens = policy.engine_length + 32
-    return _engine_itemsize(policy) * costs.cached_per_token * tokens + _recurrent_state(costs)
+    tokens = policy.engine_length + _draft_tokens(policy) + 32
+    cache = _engine_itemsize(policy) * costs.cached_per_token * tokens
+    return cache + _recurrent_state(policy, costs)
 
 
 def _engine_itemsize(policy: PolicyConfig) -> int:

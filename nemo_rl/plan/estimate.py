@@ -7,7 +7,13 @@ from nemo_rl.config.base_run import Config
 from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.generation.settings import uses_vllm_on_gpus
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.plan.colocation import choose_allocation, engine_minimum, engine_weights, safety_margin
+from nemo_rl.plan.colocation import (
+    choose_allocation,
+    engine_minimum,
+    engine_weights,
+    mtp_weights,
+    safety_margin,
+)
 from nemo_rl.plan.gpus import GIB, Gpu
 from nemo_rl.plan.host_memory import HostBytes, host_bytes
 from nemo_rl.policy.memory import SYNC_MARGIN, overhead, token_budgets, tokens_in
@@ -161,7 +167,8 @@ def estimate(
     elif allocation and not policy.generation.colocated.enabled:
         phases["generation"] = Phase(engines=engines_awake)
     engines = allocation.engines if allocation else 0
-    on_host = partial(host_bytes, config, states, engines, room_in_rollouts)
+    kept_in_sleep = mtp_weights(policy, model) if allocation and allocation.sleeps else 0
+    on_host = partial(host_bytes, config, states, engines, kept_in_sleep, room_in_rollouts)
     async_save = config.checkpointing.async_save
     lacks_room = gpu.host_bytes is not None and on_host(async_save=True).total > gpu.host_bytes
     blocks = config.checkpointing.enabled and async_save == "auto" and lacks_room

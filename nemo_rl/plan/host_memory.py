@@ -25,6 +25,7 @@ class HostBytes:
     rollouts: int
     """The trainer moves these bytes off its GPUs whenever the engines wake."""
     processes: int
+    """This includes any MTP head, which an engine keeps on the host while it sleeps."""
 
     @property
     def total(self) -> int:
@@ -35,6 +36,7 @@ def host_bytes(
     config: Config,
     states: Sequence[PersistentBytes],
     engines: int,
+    kept_in_sleep: int,
     room_in_rollouts: int | None,
     async_save: bool,
 ) -> HostBytes:
@@ -42,7 +44,7 @@ def host_bytes(
 
     `states` has that of one rank of each pipeline stage, and each GPU that generates has `engines`.
     If they sleep, the trainer may keep `room_in_rollouts` bytes on a GPU while they are awake.
-    Otherwise it is None.
+    Otherwise it is None. An engine moves `kept_in_sleep` bytes to the host from each of its GPUs.
     """
 
     def of_a_rank(state: PersistentBytes) -> tuple[int, int, int]:
@@ -61,7 +63,8 @@ def host_bytes(
         ranks = workers[node]
         actors = 0 if config.cluster.in_process else len(ranks) + engines * generating[node]
         saving, offloaded, moved = map(sum, zip((0, 0, 0), *ranks, strict=True))
-        return HostBytes(saving, offloaded, moved, (1 + actors) * _PROCESS)
+        processes = (1 + actors) * _PROCESS + engines * generating[node] * kept_in_sleep
+        return HostBytes(saving, offloaded, moved, processes)
 
     return max(map(on_node, range(config.cluster.num_nodes)), key=lambda node: node.total)
 

@@ -57,6 +57,9 @@ def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, f
 
     percent_all_zero, percent_all_one = map(percent_of_groups_with_only, (0, 1))
     metrics = term_metrics("train", rollouts) | count_metrics("train", rollouts)
+    replies = [turn.reply for rollout in rollouts for turn in rollout.turns]
+    if drafted := sum(reply.drafted for reply in replies):
+        metrics["train/spec_acceptance_rate"] = sum(reply.accepted for reply in replies) / drafted
     return metrics | {
         "train/reward": rewards.nanmean().item(),
         "train/reward_errors": _count_errors(rollouts),

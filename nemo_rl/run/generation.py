@@ -14,6 +14,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.engine import Engine, EngineSpec
 from nemo_rl.generation.generator import Generator
 from nemo_rl.generation.settings import choose_backend
+from nemo_rl.generation.speculation import check_mtp_weights
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.plan.colocation import allocation_on_cpus, choose_allocation
@@ -47,6 +48,8 @@ def engine_spec(
 ) -> EngineSpec:
     """Describe the run's engines, except for their memory, which `with_allocation` adds."""
     policy = config.policy
+    if backend == "vllm":
+        check_mtp_weights(policy.generation, base_model)
     stop_token_ids = policy.generation.stop_token_ids
     if stop_token_ids is None:
         stop_token_ids = chat.end_tokens(base_model.folder, base_model.config.parsed)

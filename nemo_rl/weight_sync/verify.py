@@ -4,6 +4,7 @@ The parameters are filled with NaN ("poisoned") before the sync, and none may be
 check does not cover buffers, or integer and FP8 parameters.
 """
 
+import math
 import zlib
 from collections.abc import Collection
 
@@ -23,9 +24,15 @@ def poison(model: nn.Module, names: Collection[str] | None = None) -> None:
 
 def still_poisoned(model: nn.Module) -> list[str]:
     """Return the names of the parameters that hold a NaN, among those that `poison` fills."""
+    return [name for name, norm in norms(model).items() if math.isnan(norm)]
+
+
+def norms(model: nn.Module, names: Collection[str] | None = None) -> dict[str, float]:
+    """Return the norm of each parameter that `poison` would fill, by name."""
     weights = _float_parameters(model)
-    poisoned = torch.stack(torch._foreach_norm([*weights.values()])).isnan().tolist()
-    return [name for name, has_nan in zip(weights, poisoned, strict=True) if has_nan]
+    chosen = weights.keys() if names is None else names
+    values = torch.stack(torch._foreach_norm([weights[name] for name in chosen])).tolist()
+    return dict(zip(chosen, values, strict=True))
 
 
 def checksums(model: nn.Module) -> dict[str, int]:

@@ -5,9 +5,10 @@ from fnmatch import fnmatch
 
 from tests.functional.command import ROOT
 
-# The tests that run tools and agents check these.
+# The tests that run tools, agents and speculative decoding check these.
 WITH_TOOLS = ("train/*tool_calls", "train/invalid_tool_arguments", "train/tool_errors")
 WITH_AN_AGENT = ("train/*_overrides", "train/unmet_tool_choices")
+WITH_A_DRAFT = ("train/spec_*",)
 
 
 def documented_metrics():

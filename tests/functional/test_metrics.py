@@ -7,7 +7,13 @@ import pytest
 from fixtures import tiny
 from nemo_rl.config.grpo_run import GRPORun
 from tests.functional.command import metrics
-from tests.functional.documented import WITH_AN_AGENT, WITH_TOOLS, documented_metrics, matches
+from tests.functional.documented import (
+    WITH_A_DRAFT,
+    WITH_AN_AGENT,
+    WITH_TOOLS,
+    documented_metrics,
+    matches,
+)
 from tests.functional.jobs import write_dpo_config, write_sft_config
 from tests.functional.launching import IN_PROCESS, dpo, grpo, sft
 
@@ -71,6 +77,6 @@ def test_every_documented_metric_is_logged(
         logged = next((runs[patterns] for patterns in runs if matches(name, patterns)), plain)
         return any(fnmatch(key, name) for key in logged)
 
-    elsewhere = (*ONLY_ON_A_GPU, *WHILE_GENERATING, *WITH_TOOLS, *WITH_AN_AGENT)
+    elsewhere = (*ONLY_ON_A_GPU, *WHILE_GENERATING, *WITH_TOOLS, *WITH_AN_AGENT, *WITH_A_DRAFT)
     missing = [name for name in names if not matches(name, elsewhere) and not is_logged(name)]
     assert missing == []

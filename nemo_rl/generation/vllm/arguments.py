@@ -10,9 +10,11 @@ from nemo_rl.emulation import is_emulated
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.settings import attention_backend
+from nemo_rl.generation.speculation import speculation_of
 from nemo_rl.generation.vllm import worker
 from nemo_rl.generation.vllm.emulated_args import EmulatedEngineArgs
 from nemo_rl.generation.vllm.lora import lora_args
+from nemo_rl.generation.vllm.mtp import KEPT_IN_SLEEP
 from nemo_rl.models.families import tower_of
 
 
@@ -37,7 +39,23 @@ def engine_args(spec: EngineSpec) -> EngineArgs:
         )
     of_family = dict(spec.base_model.config.family.vllm_args)
     args_class = EmulatedEngineArgs if is_emulated() else EngineArgs
-    return args_class(**(_default_args(spec) | of_family | extra | fixed))
+    arguments = _default_args(spec) | of_family | extra | fixed
+    return args_class(**(arguments | _speculation_args(spec, arguments)))
+
+
+def _speculation_args(spec: EngineSpec, others: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments for speculative decoding, which replace those among `others`."""
+    speculation = speculation_of(spec.policy.generation)
+    if speculation is None:
+        return {}
+    arguments: dict[str, Any] = {
+        "speculative_config": speculation.model_dump(exclude_none=True),
+        "per_request_spec_decode_metrics": "summary",
+    }
+    if speculation.uses_mtp:
+        kept = others.get("sleep_preserve_parameter_names") or []
+        arguments["sleep_preserve_parameter_names"] = [*kept, KEPT_IN_SLEEP]
+    return arguments
 
 
 def _fixed_args(spec: EngineSpec) -> dict[str, Any]:

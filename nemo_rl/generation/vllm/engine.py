@@ -12,7 +12,7 @@ from vllm import LLMEngine, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-from nemo_rl.errors import RunStopped
+from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.generation.engine import Collected, EngineSpec, Group, Request, Response
 from nemo_rl.generation.vllm.arguments import engine_args
 from nemo_rl.generation.vllm.lora import ADAPTER
@@ -35,6 +35,12 @@ class VllmEngine:
             os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
         # LLM_CLASS selects the batch limits of offline use. The default allows only 128 samples.
         self._engine = LLMEngine.from_engine_args(engine_args(spec), UsageContext.LLM_CLASS)
+        if (length := self._engine.model_config.max_model_len) < spec.policy.engine_length:
+            # vLLM 0.36 does this for an MTP head whose positions it cannot extend.
+            raise UserError(
+                f"vLLM would cut samples off at {length} tokens, the limit of its draft; lower "
+                "policy.max_total_sequence_length, or remove vllm_kwargs.speculative_config"
+            )
         self._needs: list[Needs] = self._engine.collective_rpc(
             "prepare_for_syncs", args=(spec.base_model,)
         )
@@ -47,6 +53,7 @@ class VllmEngine:
 
     def submit(self, requests: list[Request], seed: int | None) -> None:
         engine = self._engine
+        scheduled = engine.engine_core.engine_core.scheduler.requests
         if seed is not None:
             self._random = np.random.default_rng(seed)
         for request in requests:
@@ -71,8 +78,10 @@ class VllmEngine:
                     detokenizer = IncrementalDetokenizer.from_new_request(
                         self._tokenizer, _with_params(core_request, stop=stop_strings)
                     )
-                self._samples[core_request.request_id] = Sample(request, index, detokenizer)
                 engine.engine_core.add_request(core_request)
+                # An output has these counts only if vLLM ends the sample, so not at a stop string.
+                drafts = scheduled[core_request.request_id].spec_decode_metrics
+                self._samples[core_request.request_id] = Sample(request, index, detokenizer, drafts)
 
     def collect(self, seconds: float) -> Collected:
         deadline = time.monotonic() + seconds

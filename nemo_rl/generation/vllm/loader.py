@@ -1,7 +1,7 @@
 """This module writes the tensors of a weight sync into the model of one of vLLM's workers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -37,25 +37,30 @@ class VllmLoader:
             keeps_frozen=not (self._reloads and reloads_directly(self.model)),
         )
 
-    @contextmanager
-    def loading(self) -> Iterator[Callable[[NamedTensors], object]]:
-        model = self.model
+    def loading(self) -> AbstractContextManager[Callable[[NamedTensors], object]]:
         if not self._reloads:
-            yield model.load_weights
-            return
-        start_reload(model)
-        # vLLM would raise an error for a missing weight. The NaN that is left reports it.
-        for name, _ in model.named_parameters():
-            mark_loaded(model, name)
-        yield model.load_weights
-        incomplete = [*filter(_is_incomplete, model.modules())]
-        finish_reload(model, self._worker.model_config, self._worker.device)
-        for layer in incomplete:
-            poison(layer)
-        torch.cuda.empty_cache()
+            return nullcontext(self.model.load_weights)
+        return reloading(self.model, self._worker.model_config, self._worker.device)
 
     def set_adapters(self, adapters: Adapters) -> None:
         self._worker.add_lora(lora.request_to_replace(adapters))
+
+
+@contextmanager
+def reloading(
+    model: Any, model_config: Any, device: torch.device
+) -> Iterator[Callable[[NamedTensors], object]]:
+    """Give a function that loads tensors, and then put them in the form that the kernels need."""
+    start_reload(model)
+    # vLLM would raise an error for a missing weight. The NaN that is left reports it.
+    for name, _ in model.named_parameters():
+        mark_loaded(model, name)
+    yield model.load_weights
+    incomplete = [*filter(_is_incomplete, model.modules())]
+    finish_reload(model, model_config, device)
+    for layer in incomplete:
+        poison(layer)
+    torch.cuda.empty_cache()
 
 
 def _local_experts(model: torch.nn.Module) -> frozenset[int] | None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import EngineSpec, Request, Response
@@ -34,6 +35,8 @@ class Sample:
     """This is the sample's position in its group."""
     detokenizer: IncrementalDetokenizer | None
     """This is only used to look for stop strings."""
+    drafts: RequestSpecDecodeMetrics | None = None
+    """Under speculative decoding, vLLM's scheduler counts the sample's draft tokens in this."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     experts: list[np.ndarray] = field(default_factory=list)
@@ -55,14 +58,40 @@ class Sample:
         self.logprobs += logprobs
         if output.routed_experts is not None:
             self.experts.append(output.routed_experts)
-        if self.detokenizer and self.detokenizer.update(tokens, reason == FinishReason.STOP):
-            reason = FinishReason.STOP
-        if reason is None:
+        length = self._length_at_stop_string(tokens, reason) if self.detokenizer else None
+        if length is None and reason is None:
             return None
-        experts = self._chosen_experts(spec) if spec.routed_layers else None
-        truncated = reason != FinishReason.STOP
-        sampled = np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32)
-        return Response(*sampled, truncated, experts)
+        truncated = length is None and reason != FinishReason.STOP
+        length = length or len(self.tokens)
+        experts = None
+        if spec.routed_layers:
+            experts = self._chosen_experts(spec)[: len(self.request.prompt) + length - 1]
+        return Response(
+            np.array(self.tokens[:length], np.int32),
+            np.array(self.logprobs[:length], np.float32),
+            truncated,
+            experts,
+            *self._count_drafts(),
+        )
+
+    def _length_at_stop_string(self, new: list[int], reason: FinishReason | None) -> int | None:
+        """Return the sample's length up to the first of `new` that completes a stop string, if any.
+
+        A speculative step gives several tokens, so there may be more after that one.
+        """
+        assert self.detokenizer
+        for length, token in enumerate(new, len(self.tokens) - len(new) + 1):
+            is_end_token = reason == FinishReason.STOP and length == len(self.tokens)
+            if self.detokenizer.update([token], is_end_token):
+                return length
+        return None
+
+    def _count_drafts(self) -> tuple[int, int]:
+        """Return how many draft tokens the policy scored, and how many of them it accepted."""
+        if self.drafts is None:
+            return 0, 0
+        accepted = sum(count * steps for count, steps in enumerate(self.drafts.histogram))
+        return self.drafts.num_verified_tokens, accepted
 
     def _chosen_experts(self, spec: EngineSpec) -> np.ndarray:
         """Return the experts [inputs, routed_layers, top_k], or stop the run if any are missing.

@@ -18,6 +18,7 @@ from vllm.utils.nccl import unpinned_nccl_env
 
 from nemo_rl.generation.vllm.all_reduce import turn_off_flashinfer
 from nemo_rl.generation.vllm.loader import VllmLoader
+from nemo_rl.generation.vllm.mtp import MtpHead
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.families import family_of
@@ -38,7 +39,8 @@ class WorkerExtension:
     """
 
     def prepare_for_syncs(self: Any, base_model: HfCheckpoint) -> Needs:
-        """Return what this rank wants from a sync. It reads the model, so it must be awake."""
+        """Return what this rank wants from a sync, and load any MTP head. It must be awake."""
+        self._mtp_head = None if self.get_draft_model() is None else MtpHead(self, base_model)
         self._sync_model = base_model
         self._sync_loader = loader = VllmLoader(self, base_model)
         return loader.needs
@@ -49,9 +51,12 @@ class WorkerExtension:
         self.init_weight_transfer_engine({"receiver": receiver})
 
     def unset_weights(self: Any) -> list[str]:
-        """Return the names of the weights that the last sync left unset or NaN."""
+        """Return the names of the weights that the last sync left unset or NaN.
+
+        They include any that an MTP head lacks, although no sync sends those.
+        """
         unset: list[str] = self.weight_transfer_engine.unset
-        return unset
+        return unset + self._mtp_head.unset() if self._mtp_head else unset
 
     def checksums(self: Any) -> dict[str, int]:
         return checksums(self.model_runner.get_model())

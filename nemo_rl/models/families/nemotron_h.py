@@ -1,10 +1,18 @@
 """NemotronV3 has one `mixer` in each block: Mamba2, attention, experts or an MLP."""
 
+from typing import Any
+
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import PlainExperts
 from nemo_rl.models.layers.recurrent import Mamba2
 from nemo_rl.models.layers.shared_expert import nemotron_forward
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
+
+
+def _mtp_blocks(config: Any) -> dict[str, Any]:
+    blocks = config.mtp_layers_block_type * config.num_nextn_predict_layers
+    return {"layers_block_type": blocks} if blocks else {}
+
 
 FAMILIES = [
     Family(
@@ -23,6 +31,7 @@ FAMILIES = [
         not_in_peft=("out_proj",),
         refused=("sliding_window",),
         prefixes=(Prefixes("backbone."), Prefixes()),
+        mtp_blocks=_mtp_blocks,
         vllm_args={"moe_backend": "triton"},
     )
 ]

@@ -1,6 +1,7 @@
 """Qwen3.5, dense or MoE, has Gated DeltaNet in most blocks and gated attention in the others."""
 
 from dataclasses import replace
+from typing import Any
 
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import GatedExperts
@@ -8,6 +9,12 @@ from nemo_rl.models.layers.recurrent import GatedDeltaNet
 from nemo_rl.models.layers.shared_expert import qwen3_5_forward
 from nemo_rl.models.layers.vision import QwenTower
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
+
+
+def _mtp_blocks(config: Any) -> dict[str, Any]:
+    count = getattr(config, "mtp_num_hidden_layers", 0)
+    return {"num_hidden_layers": count, "layer_types": ["full_attention"] * count} if count else {}
+
 
 _DENSE = Family(
     model_types=("qwen3_5", "qwen3_5_text"),
@@ -23,6 +30,7 @@ _DENSE = Family(
     prefixes=(Prefixes("model.language_model."), Prefixes()),
     tower=QwenTower,
     towers={"model.visual.": "visual"},
+    mtp_blocks=_mtp_blocks,
     vllm_args={"gdn_prefill_backend": "triton"},
 )
 _MOE = replace(
