@@ -39,7 +39,8 @@ class VllmEngine:
             # vLLM 0.36 does this for an MTP head whose positions it cannot extend.
             raise UserError(
                 f"vLLM would cut samples off at {length} tokens, the limit of its draft; lower "
-                "policy.max_total_sequence_length, or remove vllm_kwargs.speculative_config"
+                "policy.max_total_sequence_length and any vllm_cfg.max_model_len, or remove "
+                "vllm_kwargs.speculative_config"
             )
         self._needs: list[Needs] = self._engine.collective_rpc(
             "prepare_for_syncs", args=(spec.base_model,)
