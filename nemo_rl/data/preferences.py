@@ -119,9 +119,8 @@ class _PairReader:
         start = _prompt_length(chosen, rejected, where)
         prompt = [_without_loss(message) for message in chosen.messages[:start]]
         check_conversation(prompt, where)
-        sides = (
-            self._prompt_template(prompt)[0] + it.messages[start:] for it in (chosen, rejected)
-        )
+        templated, _ = self._prompt_template(prompt)
+        sides = (templated + side.messages[start:] for side in (chosen, rejected))
         (_, first), (_, second) = (self._examples.check_messages(it, row, where) for it in sides)
         images = b"".join(file.identity for file in self._examples.files_of(first))
         return as_bytes(prompt) + images, (first, second)

@@ -14,7 +14,7 @@ from nemo_rl.kernels.selection import compile_on_cuda
 from nemo_rl.parallel.layout import Layout
 
 # torch's own kernels widen bfloat16 at under half of the memory's speed. From this many elements
-# on, a compiled kernel saves more than its call costs the host.
+# on, a compiled kernel is estimated to save more than its call costs the host.
 _COMPILED_FROM = 2**26
 
 

@@ -67,10 +67,7 @@ class FinishOrder:
     async def _earliest(self) -> Wave:
         """Wait until the groups that come next are scored, and take them out."""
         while not self._error:
-            least = min(self._times.values())
-            groups = [group for group, time in self._times.items() if time == least]
-            if self.by_arrival:
-                groups = list(self._scored)
+            groups = self._next_groups()
             if groups and all(group in self._scored for group in groups):
                 for group in groups:
                     del self._times[group]
@@ -78,6 +75,12 @@ class FinishOrder:
             self._changed.clear()
             await self._changed.wait()
         raise self._error
+
+    def _next_groups(self) -> list[int]:
+        if self.by_arrival:
+            return list(self._scored)
+        least = min(self._times.values())
+        return [group for group, time in self._times.items() if time == least]
 
 
 def _distinct_tokens(group: list[Rollout]) -> int:
