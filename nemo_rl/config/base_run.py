@@ -14,6 +14,7 @@ from nemo_rl.config.common_sections import (
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.section import Section, keys_of_disabled_features
+from nemo_rl.config.side_keys import naming_section
 from nemo_rl.config.topology import check_groups, crossing_notice
 from nemo_rl.errors import did_you_mean
 
@@ -37,6 +38,16 @@ class RolloutSizes(NamedTuple):
     validation_batch_size: int
     """Validation samples this many prompts at a time. It is 0 with no validation."""
     samples_per_validation_prompt: int = 1
+
+
+class SideModelConfig(NamedTuple):
+    """A side model, such as a teacher, lives in the policy's workers and reads its samples.
+
+    It has weights, a layout and token budgets of its own.
+    """
+
+    config: PolicyConfig
+    is_trained: bool = False
 
 
 class Config(Section):
@@ -91,8 +102,13 @@ class Config(Section):
 
     @property
     def frozen_models(self) -> tuple[str, ...]:
-        """These name the frozen models that the run uses beside the policy, such as "reference"."""
+        """These name the run's frozen copies of the starting model, such as "reference"."""
         return ()
+
+    @property
+    def side_models(self) -> dict[str, SideModelConfig]:
+        """These are the run's side models. Each has the name of its section of the config."""
+        return {}
 
     @property
     def packs_text(self) -> bool:
@@ -173,6 +189,9 @@ class Config(Section):
             )
         ranks_by_node = Counter(device.node for device in self.policy_devices)
         check_groups(self.policy.layout, ranks_by_node.values(), self.cluster.gpus_per_node)
+        for name, side in self.side_models.items():
+            with naming_section(name):
+                check_groups(side.config.layout, ranks_by_node.values(), self.cluster.gpus_per_node)
 
     @model_validator(mode="after")
     def _devices_are_usable(self) -> Self:

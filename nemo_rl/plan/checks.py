@@ -1,17 +1,32 @@
 """This module checks that a config suits its model, apart from memory."""
 
 from nemo_rl.config.base_run import Config
+from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.config.side_keys import naming_section
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import check_generation
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.parallel.layout import check_layout
 from nemo_rl.plan.precision import check_for_model
+from nemo_rl.plan.side_models import side_architecture
 
 
 def check_model(model: ModelConfig, config: Config) -> None:
-    """Refuse a layout, a sequence length or a feature that the model cannot have."""
-    policy = config.policy
-    check_layout(policy.layout, len(config.policy_devices), model.dimensions)
+    """Refuse a layout, a sequence length or a feature that the model cannot have.
+
+    Each side model is checked in the same way.
+    """
+    ranks = len(config.policy_devices)
+    _check_one(model, config.policy, ranks)
+    if config.generates:
+        check_generation(config.policy.generation, model)
+    for name, side in config.side_models.items():
+        with naming_section(name):
+            _check_one(side_architecture(side, config.schedule.seed), side.config, ranks)
+
+
+def _check_one(model: ModelConfig, policy: PolicyConfig, ranks: int) -> None:
+    check_layout(policy.layout, ranks, model.dimensions)
     positions = getattr(model.text, "max_position_embeddings", policy.max_total_sequence_length)
     if policy.max_total_sequence_length > positions:
         raise UserError(
@@ -26,5 +41,3 @@ def check_model(model: ModelConfig, config: Config) -> None:
         if is_set and not model.dimensions.experts:
             raise UserError(f"policy.{key} is set, and {policy.model_name} has no router")
     check_for_model(policy, model)
-    if config.generates:
-        check_generation(policy.generation, model)

@@ -12,8 +12,9 @@ from nemo_rl.generation.speculation import speculation_of
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.costs import Costs
 from nemo_rl.plan.gpus import GIB, Gpu
+from nemo_rl.plan.side_models import count_side_models, on_same_gpus, rank_states
 from nemo_rl.policy.memory import overhead, trains_at_full_speed_in
-from nemo_rl.policy.memory_estimate import RankParameterCounts, persistent_bytes
+from nemo_rl.policy.memory_estimate import RankParameterCounts
 
 # Each engine gets this much for its CUDA context, its graphs and the activations of a usual batch.
 _ENGINE_OVERHEAD = 4 * GIB
@@ -92,7 +93,7 @@ def choose_allocation(
         needed = engines * (cache + _bytes_besides_cache(policy, model, samples))
         if needed <= allowed_fraction * gpu.bytes:
             left = gpu.bytes - needed
-            sleeps = not all(_can_stay_awake(config, stage, left) for stage in trainer or ())
+            sleeps = trainer is not None and not _can_stay_awake(config, trainer, left)
             fraction = needed / gpu.bytes
             return EngineAllocation(engines, fraction, sleeps, samples, cache, is_fitted=True)
     if configured not in ("auto", 1):
@@ -150,18 +151,22 @@ def _cache_on_an_emulated_gpu(policy: PolicyConfig, model: ModelConfig, gpu: Gpu
     return min(max(room, sample), _DEFAULT_MAX_SAMPLES * sample)
 
 
-def _can_stay_awake(config: Config, counts: RankParameterCounts, bytes_left: int) -> bool:
-    """Say whether the trainer can run at full speed in the `bytes_left` beside the engines.
+def _can_stay_awake(config: Config, counts: list[RankParameterCounts], bytes_left: int) -> bool:
+    """Say whether every model can run at full speed in the `bytes_left` beside the engines.
 
     With `colocated.always_sleep`, the answer is always no.
     """
-    policy = config.policy
-    if policy.generation.colocated.always_sleep:
+    if config.policy.generation.colocated.always_sleep:
         return False
-    ranks = len(config.policy_devices)
-    persistent = persistent_bytes(counts, policy, "reference" in config.frozen_models)
-    room = bytes_left - sum(persistent.on_gpu(policy)) - overhead(ranks)
-    return trains_at_full_speed_in(room, counts, policy, ranks)
+    ranks, sides = len(config.policy_devices), count_side_models(config)
+    states = rank_states(config, counts, sides)
+    rooms = [bytes_left - sum(state.on_gpu) - overhead(ranks) for state in states]
+    models = [(config.policy, counts), *((side.config, side.stages) for side in sides)]
+    return all(
+        trains_at_full_speed_in(min(on_same_gpus(rooms, stage, len(stages))), it, settings, ranks)
+        for settings, stages in models
+        for stage, it in enumerate(stages)
+    )
 
 
 def _most_useful_engines(config: Config, costs: Costs, gpu: Gpu, tokens: int | None) -> int:

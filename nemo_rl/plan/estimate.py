@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nemo_rl.config.base_run import Config
+from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.generation.engine import EngineAllocation
 from nemo_rl.generation.settings import uses_vllm_on_gpus
 from nemo_rl.hf.model_config import ModelConfig
@@ -16,12 +17,12 @@ from nemo_rl.plan.colocation import (
 )
 from nemo_rl.plan.gpus import GIB, Gpu
 from nemo_rl.plan.host_memory import HostBytes, host_bytes
+from nemo_rl.plan.side_models import SideCounts, count_side_models, on_same_gpus, rank_states
 from nemo_rl.policy.memory import SYNC_MARGIN, overhead, token_budgets, tokens_in
 from nemo_rl.policy.memory_estimate import (
     PersistentBytes,
     RankParameterCounts,
     itemsize,
-    persistent_bytes,
     transient_bytes,
 )
 
@@ -42,6 +43,7 @@ class Phase:
     gradients: int = 0
     optimizer: int = 0
     reference: int = 0
+    side_models: int = 0
     gathered: int = 0
     activations: int = 0
     engines: int = 0
@@ -74,6 +76,8 @@ class Plan:
     host: HostBytes
     must_block_for_saves: bool
     """It is true if `async_save` is `auto`, and a node has no room for a background save."""
+    side_models: list[tuple[SideCounts, int]]
+    """Each side model comes with the most tokens that one of its micro-batches has."""
 
     @property
     def fullest_stage(self) -> int:
@@ -116,7 +120,8 @@ def estimate(
     """Estimate one GPU's memory in each phase. `policy.precision` must no longer be `auto`.
 
     Every plan has the phase "training". Engines that sleep add "the sync" and "generation", and
-    engines on GPUs of their own add "generation". Each stage of `counts` is estimated on its own.
+    engines on GPUs of their own add "generation". Each side model adds a phase for its own passes.
+    Each stage of `counts` is estimated on its own.
     """
     policy = config.policy
     ranks = len(config.policy_devices)
@@ -134,22 +139,20 @@ def estimate(
             engines_in_training = engines_awake
             withheld = margin
 
-    states = [persistent_bytes(it, policy, "reference" in config.frozen_models) for it in counts]
+    sides = count_side_models(config)
+    states = rank_states(config, counts, sides)
     outside = Phase(engines=engines_in_training, overhead=overhead(ranks))
-    between_passes = [replace(outside, **state.on_gpu(policy)._asdict()) for state in states]
-    stages = list(zip(counts, between_passes, strict=True))
-    # All stages get the same micro-batches, so the one with the least room sets their size.
-    fitting = min(
-        tokens_in(gpu.bytes - held.total - withheld, stage, policy, ranks) for stage, held in stages
-    )
-    tokens = token_budgets(policy, fitting).train
-    training = [
-        replace(held, **max(transient_bytes(stage, policy, ranks, tokens), key=sum)._asdict())
-        for stage, held in stages
-    ]
+    between_passes = [replace(outside, **state.on_gpu._asdict()) for state in states]
+    passes = partial(_passes, between_passes, gpu.bytes - withheld, ranks)
+    tokens, training = passes(policy, counts)
     peaks = [phase.total for phase in training]
     fullest = peaks.index(max(peaks))
     phases = {"training": training[fullest]}
+    side_plans = []
+    for side in sides:
+        side_tokens, by_stage = passes(side.config, side.stages)
+        phases[f"the {side.name}"] = max(by_stage, key=lambda phase: phase.total)
+        side_plans.append((side, side_tokens))
     room_in_rollouts = None
     if allocation and allocation.sleeps:
         # The estimates for the sync and for generation are minimums: the trainer moves the rest of
@@ -173,5 +176,43 @@ def estimate(
     lacks_room = gpu.host_bytes is not None and on_host(async_save=True).total > gpu.host_bytes
     blocks = config.checkpointing.enabled and async_save == "auto" and lacks_room
     host = on_host(async_save=bool(async_save) and not blocks)
-    state = states[fullest]
-    return Plan(config, model, counts, peaks, gpu, state, tokens, allocation, phases, host, blocks)
+    state = states[fullest].anywhere
+    return Plan(
+        config,
+        model,
+        counts,
+        peaks,
+        gpu,
+        state,
+        tokens,
+        allocation,
+        phases,
+        host,
+        blocks,
+        side_plans,
+    )
+
+
+def _passes(
+    between_passes: list[Phase],
+    usable_bytes: int,
+    ranks: int,
+    config: PolicyConfig,
+    counts: list[RankParameterCounts],
+) -> tuple[int, list[Phase]]:
+    """Return the token budget of one model, and the peak of each of its stages in `counts`.
+
+    `between_passes` is what each of the policy's stages holds for all the models.
+    """
+    stages = [
+        (it, max(on_same_gpus(between_passes, stage, len(counts)), key=lambda held: held.total))
+        for stage, it in enumerate(counts)
+    ]
+    # All stages get the same micro-batches, so the one with the least room sets their size.
+    fitting = min(tokens_in(usable_bytes - held.total, it, config, ranks) for it, held in stages)
+    budgets = token_budgets(config, fitting)
+    tokens = budgets.logprob if counts[0].only_predicts else budgets.train
+    return tokens, [
+        replace(held, **max(transient_bytes(it, config, ranks, tokens), key=sum)._asdict())
+        for it, held in stages
+    ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from nemo_rl.checkpoint.shard_writer import FILE_BYTES
 from nemo_rl.config.base_run import Config
 from nemo_rl.plan.gpus import GIB
+from nemo_rl.plan.side_models import RankState
 from nemo_rl.policy.memory_estimate import PersistentBytes
 
 _PROCESS = 2 * GIB  # This allows for a process that has loaded torch and CUDA's libraries.
@@ -34,7 +35,7 @@ class HostBytes:
 
 def host_bytes(
     config: Config,
-    states: Sequence[PersistentBytes],
+    states: Sequence[RankState],
     engines: int,
     kept_in_sleep: int,
     room_in_rollouts: int | None,
@@ -47,8 +48,8 @@ def host_bytes(
     Otherwise it is None. An engine moves `kept_in_sleep` bytes to the host from each of its GPUs.
     """
 
-    def of_a_rank(state: PersistentBytes) -> tuple[int, int, int]:
-        on_gpu = state.on_gpu(config.policy)
+    def of_a_rank(rank_state: RankState) -> tuple[int, int, int]:
+        state, on_gpu = rank_state
         moved = 0 if room_in_rollouts is None else _moved_for_rollouts(on_gpu, room_in_rollouts)
         return _copied_in_a_save(config, state, async_save), sum(state) - sum(on_gpu), moved
 
@@ -83,7 +84,7 @@ def _copied_in_a_save(config: Config, state: PersistentBytes, async_save: bool) 
 
 def _moved_for_rollouts(state: PersistentBytes, room: int) -> int:
     """Return the bytes that `PolicyWorker.offload` moves until the rest fit into `room`."""
-    parts = (state.optimizer, state.reference, state.weights)
+    parts = (state.optimizer, state.reference + state.side_models, state.weights)
     moved = 0
     for part in parts:
         if sum(parts) - moved > room:

@@ -11,6 +11,7 @@ from nemo_rl.cluster.resources import gpu_name, node_memory
 from nemo_rl.cluster.runtime import cluster_address
 from nemo_rl.config.base_run import Config
 from nemo_rl.config.common_sections import ClusterConfig
+from nemo_rl.config.side_keys import naming_section
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.plan.checks import check_model
@@ -55,7 +56,7 @@ def _checked_model_and_gpu(config: Config) -> tuple[ModelConfig, Gpu]:
     model = architecture(config.policy)
     model = model.with_lora(config.policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
-    check_for_gpu(config.policy, gpu)
+    _check_kernels(config, gpu)
     return model, _divided_if_emulating(gpu, cluster)
 
 
@@ -72,7 +73,7 @@ def check_memory(config: Run, model: ModelConfig, counts: list[RankParameterCoun
         if cluster.check_memory:
             log.warning("The cluster's GPUs are unknown. To check memory, set cluster.gpu_type.")
         return config
-    check_for_gpu(config.policy, gpu)
+    _check_kernels(config, gpu)
     if cluster_address() and not cluster.in_process:
         gpu = gpu._replace(host_bytes=node_memory(cluster))
     gpu = _with_configured_host(gpu, cluster)
@@ -96,6 +97,13 @@ def with_precision(config: Run, device_type: DeviceType) -> Run:
     precision = "bfloat16" if device_type == "cuda" else "float32"
     policy = config.policy.model_copy(update={"precision": precision})
     return config.model_copy(update={"policy": policy})
+
+
+def _check_kernels(config: Config, gpu: Gpu) -> None:
+    check_for_gpu(config.policy, gpu)
+    for name, side in config.side_models.items():
+        with naming_section(name):
+            check_for_gpu(side.config, gpu)
 
 
 def _with_configured_host(gpu: Gpu, cluster: ClusterConfig) -> Gpu:

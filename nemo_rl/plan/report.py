@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from nemo_rl.errors import UserError
+from nemo_rl.parallel.layout import Layout
 from nemo_rl.plan.choose import AXES, HEADROOM, Change, Choice, Chooser
 from nemo_rl.plan.estimate import Plan
 from nemo_rl.plan.gpus import GIB
@@ -14,6 +15,7 @@ _ROW_LABELS = {
     "gradients": "gradients",
     "optimizer": "optimizer",
     "reference": "reference model",
+    "side_models": "",  # This row has their names, and is left out if there are none.
     "gathered": "gathered weights",
     "activations": "activations",
     "engines": "vLLM",
@@ -109,13 +111,7 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "LoRA", f"adapters of rank {lora.dim} on {len(lora.layers)} linear layers"
     gpu = f"{plan.gpu.name} of {plan.gpu.bytes / GIB:.1f} GiB"
     yield "Cluster", f"{cluster.num_nodes} node(s) x {cluster.gpus_per_node} {gpu}"
-    yield (
-        "Mesh",
-        f"{ranks} rank(s) = {f'{stages} PP x ' if stages > 1 else ''}{replicas} replicate x "
-        f"{shards // layout.cp_tp_size} "
-        f"shard x {layout.context_parallel_size} CP x {tp} TP"
-        + (" with SP" if layout.sequence_parallel and tp > 1 else ""),
-    )
+    yield "Mesh", _mesh(layout, ranks)
     if ep > 1:
         each = plan.model.dimensions.experts // ep
         yield "Experts", f"{ep} EP x {shards // ep} shard, {each} on each EP rank"
@@ -124,11 +120,27 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     padded = plan.parameter_counts[-1].head_rows * tp
     yield "Vocabulary", f"{costs.vocab_size:,} + {padded - costs.vocab_size:,} rows of padding"
     yield "Micro-batch", f"up to {plan.tokens:,} tokens, in {policy.precision}"
+    for side, tokens in plan.side_models:
+        size = f"{side.model.costs.parameters / 1e9:.2f}B parameters"
+        yield side.name.capitalize(), f"{side.config.model_name}, {size}"
+        yield "  its mesh", _mesh(side.config.layout, ranks)
+        yield "  its passes", f"up to {tokens:,} tokens, in {side.config.precision}"
     if allocation := plan.allocation:
         sleep = "asleep during training" if allocation.sleeps else "always awake"
         place = "each GPU" if policy.generation.colocated.enabled else "GPUs of their own"
         width = policy.generation.vllm_cfg.tensor_parallel_size
         yield "Generation", f"{allocation.engines} engine(s) on {place}, TP {width}, {sleep}"
+
+
+def _mesh(layout: Layout, ranks: int) -> str:
+    stages, replicas = layout.pipeline_parallel_size, layout.dp_replicate_size
+    tp = layout.tensor_parallel_size
+    return (
+        f"{ranks} rank(s) = {f'{stages} PP x ' if stages > 1 else ''}{replicas} replicate x "
+        f"{ranks // stages // replicas // layout.cp_tp_size} "
+        f"shard x {layout.context_parallel_size} CP x {tp} TP"
+        + (" with SP" if layout.sequence_parallel and tp > 1 else "")
+    )
 
 
 def _pipeline_facts(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -149,7 +161,10 @@ def _pipeline_facts(plan: Plan) -> Iterator[tuple[str, str]]:
 
 def _table(plan: Plan) -> Iterator[str]:
     yield f"{'GiB on each GPU':<18}" + "".join(f"{name:>12}" for name in plan.phases)
-    for field, label in _ROW_LABELS.items():
+    frozen = [side.name for side, _ in plan.side_models if side.stages[0].only_predicts]
+    for field, label in (_ROW_LABELS | {"side_models": " and ".join(frozen)}).items():
+        if not label:
+            continue
         sizes = (getattr(phase, field) for phase in plan.phases.values())
         cells = (f"{size / GIB:.1f}" if size else "-" for size in sizes)
         yield f"{label:<18}" + "".join(f"{cell:>12}" for cell in cells)

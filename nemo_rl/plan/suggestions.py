@@ -49,6 +49,9 @@ def _settings(plan: Plan) -> Iterator[Change]:
         current = vllm.gpu_memory_utilization
         fractions = sorted((0.6, 0.7, 0.8, 0.9), key=lambda fraction: abs(fraction - current))
         kinds.append([{f"{_VLLM}.gpu_memory_utilization": fraction} for fraction in fractions])
+    for side, _ in plan.side_models:
+        if not side.config.dtensor_cfg.cpu_offload:
+            kinds.append([{f"{side.name}.dtensor_cfg.cpu_offload": True}])
     for parts in product(*([{}, *kind] for kind in kinds)):
         yield {key: value for part in parts for key, value in part.items()}
 

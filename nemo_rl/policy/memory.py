@@ -69,6 +69,8 @@ def overhead(ranks: int) -> int:
 def tokens_in(room: int, counts: RankParameterCounts, config: PolicyConfig, ranks: int) -> int:
     """Estimate the tokens of the largest micro-batch that can be trained in `room` bytes.
 
+    For a model that only predicts, the micro-batch is that of a forward pass.
+
     A micro-batch is cut into one slice for each CP rank, and with SP, for each TP rank as well. The
     result is the number of slices times the length of one slice. That length is rounded down to a
     power of two, so that runs with slightly different free memory usually get the same result. It
@@ -85,19 +87,27 @@ def tokens_in(room: int, counts: RankParameterCounts, config: PolicyConfig, rank
     return slices * tokens
 
 
-def tokens_that_fit(model: CausalLM, config: PolicyConfig, device: torch.device) -> int:
+def bytes_to_come(model: CausalLM, config: PolicyConfig) -> int:
+    """Estimate the GPU memory that a model's gradients and optimizer state will take."""
+    state = persistent_bytes(RankParameterCounts.of(model), config, with_reference=False)
+    return state.on_gpu(config).gradients + state.on_gpu(config).optimizer
+
+
+def tokens_that_fit(
+    model: CausalLM, config: PolicyConfig, device: torch.device, reserved: int = 0
+) -> int:
     """Return the estimate of `tokens_in` for the memory that is now free on `device`.
 
-    Call this before the first update: it sets aside room for gradients and optimizer state.
+    Call this before the first update: it sets aside room for gradients and optimizer state, and
+    `reserved` bytes for those of other models.
     """
     counts = RankParameterCounts.of(model)
     ranks = model.mesh.all_stages.size
-    coming = persistent_bytes(counts, config, with_reference=False).on_gpu(config)
     free, total = memory_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * gpus_on_card() * total)
     # NCCL has yet to take its buffers. A cap on the allocator already leaves room for them.
     free = min(free - (overhead(ranks) - _CONTEXT), allowed - torch.cuda.memory_reserved(device))
-    return tokens_in(free - coming.gradients - coming.optimizer, counts, config, ranks)
+    return tokens_in(free - bytes_to_come(model, config) - reserved, counts, config, ranks)
 
 
 def trains_at_full_speed_in(

@@ -55,6 +55,11 @@ class RankParameterCounts:
     in_flight: float = 1
     """A pipeline stage holds the activations of this many micro-batches at its peak."""
 
+    @property
+    def only_predicts(self) -> bool:
+        """It is true if no weight is trained, so that the model has no backward pass."""
+        return self.frozen == self.held
+
     @classmethod
     def of(cls, model: CausalLM) -> "RankParameterCounts":
         def size(module: nn.Module) -> int:
@@ -91,6 +96,8 @@ class PersistentBytes(NamedTuple):
     gradients: int
     optimizer: int
     reference: int
+    side_models: int = 0
+    """These are the weights of frozen side models. A trained one counts in the other fields."""
 
     def on_gpu(self, config: PolicyConfig) -> "PersistentBytes":
         """Return the bytes that are on the GPU: all of them, or zeros under `cpu_offload`."""
@@ -113,6 +120,8 @@ def persistent_bytes(
     The reference counts only if `with_reference` is true. Under LoRA it takes no bytes even then,
     since it is the policy with its adapters off.
     """
+    if counts.only_predicts:
+        return PersistentBytes(0, 0, 0, 0, side_models=itemsize(config) * counts.held)
     master = _MASTER * counts.held
     trained = _MASTER * (counts.held - counts.frozen)
     reference = itemsize(config) * counts.held if with_reference else 0
@@ -128,8 +137,11 @@ def transient_bytes(
     """Estimate one rank's bytes at each peak of a backward pass over a micro-batch.
 
     `tokens` is the size of the whole micro-batch, before CP or SP cuts it. The list has one peak in
-    the head, one for each kind of block, and one in the embedding.
+    the head, one for each kind of block, and one in the embedding. A model that only predicts has
+    the peaks of a forward pass instead.
     """
+    if counts.only_predicts:
+        return _in_a_forward_pass(counts, config, tokens)
     layout = config.layout
     size = itemsize(config)
     compiled = compiles_blocks(_GPU, getattr(torch, config.precision))
@@ -189,6 +201,29 @@ def transient_bytes(
         ),
         TransientBytes(at_the_end, int(size * tokens * of_others)),
     ]
+
+
+def _in_a_forward_pass(
+    counts: RankParameterCounts, config: PolicyConfig, tokens: int
+) -> list[TransientBytes]:
+    """Estimate the peaks of a pass with gradients off: one in the head, and one in the blocks.
+
+    A block is taken to hold at once all the activations that it would save in training.
+    """
+    layout, size = replace(config.layout, activation_checkpointing=False), itemsize(config)
+    _, in_block = counts.costs.activations(layout, compiled=False)
+    buffers = WINDOW_BYTES if layout.fuses_dispatch else 0
+    buffers += WORKSPACE_BYTES if layout.overlaps_tp else 0
+    # FSDP copies the weights that it has gathered out of its buffer, and gathers the next block's.
+    outside = size * counts.outside_blocks
+    gathered = max(2 * outside, outside + 3 * size * max(counts.blocks))
+    peaks = [TransientBytes(buffers + gathered, int(size * tokens * max(in_block)))]
+    if rows := counts.head_rows:
+        targets = tokens // layout.context_parallel_size
+        chunk = min(targets, config.logprob_chunk_size or tokens_per_chunk(_GPU, rows))
+        in_head = 3 * size * targets * counts.costs.width + _MASTER * chunk * rows
+        peaks.append(TransientBytes(buffers + outside, in_head))
+    return peaks
 
 
 def _in_flight_in_tower(layout: Layout) -> int:

@@ -1,6 +1,6 @@
 """A worker is a `Trainer` run as an actor. It also sends weights, and offloads to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +10,19 @@ from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.emulation import choose_gpu, is_emulated
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.compiling import keep_caches
+from nemo_rl.models.heads import Head
 from nemo_rl.parallel.collectives import GROUP_TIMEOUT
 from nemo_rl.policy.backends import describe
-from nemo_rl.policy.memory import CpuOffload, cap_memory_fraction, leaves_room, tokens_that_fit
+from nemo_rl.policy.memory import (
+    CpuOffload,
+    bytes_to_come,
+    cap_memory_fraction,
+    leaves_room,
+    tokens_that_fit,
+)
 from nemo_rl.policy.runner import ModelRunner
 from nemo_rl.policy.tracing import Trace
-from nemo_rl.policy.trainer import Trainer
+from nemo_rl.policy.trainer import SideModel, Trainer
 from nemo_rl.weight_sync.exchange import Exchange
 from nemo_rl.weight_sync.manifest import Holdings
 from nemo_rl.weight_sync.sender import Sender, SenderConfig, holdings_of
@@ -46,6 +53,8 @@ class PolicyWorker(Trainer):
         config: PolicyConfig,
         base_model: HfCheckpoint,
         frozen_models: Sequence[str],
+        side_models: Mapping[str, SideModel],
+        heads: Mapping[str, Head],
     ) -> None:
         device = rank_info.device
         if device.type == "cuda":
@@ -61,30 +70,35 @@ class PolicyWorker(Trainer):
             rank_info.world_size,
             rank_info.rank,
         )
-        super().__init__(config, base_model, device, frozen_models, dist.group.WORLD)
+        super().__init__(
+            config, base_model, device, frozen_models, dist.group.WORLD, side_models, heads
+        )
         self._cpu_offload = CpuOffload()
         self._trace: Trace | None = None
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
-    def min_shared_prefix(self) -> int | None:
+    def min_shared_prefix(self, model: str) -> int | None:
         """Return the fewest leading tokens that samples share, or None if they share none."""
-        return self.policy.model.min_shared_prefix
+        return self.runner(model).model.min_shared_prefix
 
     def kernels(self) -> str:
         """Describe the kernels that the policy runs, for the log."""
         return describe(self.config, self.policy.model, self.device)
 
-    def tokens_that_fit(self) -> int:
-        """Estimate how many tokens of a training micro-batch this GPU has room for."""
-        return tokens_that_fit(self.policy.model, self.config, self.device)
+    def tokens_that_fit(self, model: str) -> int:
+        """Estimate how many tokens of the named model's micro-batch this GPU has room for."""
+        runner = self.runner(model)
+        others = {self.runner(name) for name in self.runners} - {runner}
+        reserved = sum(bytes_to_come(it.model, it.config) for it in others if it.optimizer)
+        return tokens_that_fit(runner.model, runner.config, self.device, reserved)
 
     def close(self) -> None:
         """Leave the process group, so that another run can start in this process."""
         if self._trace:
             self._trace.stop()
-        self._host_copy = None
+        self._host_copies.clear()
         dist.destroy_process_group()
 
     def holdings(self) -> Holdings:
@@ -108,8 +122,8 @@ class PolicyWorker(Trainer):
 
         torch's cached memory is released first. Then three things are moved in this order, each one
         whole and only if too little is still free: the optimizer's state, the frozen models, and
-        the policy's weights. With `keep_weights`, the policy's weights stay on the GPU. It is no
-        error if too little is free in the end.
+        the trained models' weights. With `keep_weights`, the policy's weights stay on the GPU. It
+        is no error if too little is free in the end.
 
         `leaves_room` judges what is enough, and adds a margin for a weight sync to `fraction`.
         """
@@ -122,7 +136,7 @@ class PolicyWorker(Trainer):
                 continue
             for state in runner.optimizer.state.values():
                 moments += list(state.values())
-            if not keep_weights:
+            if not (keep_weights and runner is self.policy):
                 weights += list(runner.model.parameters())
         moved = False
         torch.cuda.empty_cache()

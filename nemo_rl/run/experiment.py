@@ -38,7 +38,8 @@ def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
 
     The keys are the words that an error message uses for those four parts. The hash of the training
     rows also covers the chat template, the algorithm's `rendering_settings`, and how the tokenizer
-    encodes one fixed sentence.
+    encodes one fixed sentence. Each side model adds a hash of its starting weights and its config's
+    overrides, under its own name.
     """
     config = inputs.config.model_dump(mode="json")
     data = inputs.config.data
@@ -51,6 +52,10 @@ def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
         VALIDATION_ROWS: hash_of([*rows_of(inputs.held_out), len(inputs.validation_rows)]),
         REWARD: hash_of(rewards_of(config, code_of)),
         SEED: str(inputs.config.schedule.seed),
+        **{
+            name: hash_of([side.base_model.fingerprint, side.config.hf_config_overrides])
+            for name, side in inputs.side_models.items()
+        },
     }
 
 

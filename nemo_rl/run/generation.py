@@ -1,6 +1,7 @@
 """This module prepares a run that samples from its policy, and starts its actors in order."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 from nemo_rl.cluster.actors import results
@@ -17,6 +18,7 @@ from nemo_rl.generation.settings import choose_backend
 from nemo_rl.generation.speculation import check_mtp_weights
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.models.heads import Head
 from nemo_rl.plan.colocation import allocation_on_cpus, choose_allocation
 from nemo_rl.plan.gpus import UNNAMED, Gpu
 from nemo_rl.policy.memory_estimate import RankParameterCounts
@@ -84,10 +86,11 @@ def start_policy_and_rollouts(
     inputs: RunInputs[GRPORun, Prompt],
     cluster: Cluster,
     state: TrainState[Prompt],
+    heads: Mapping[str, Head] | None = None,
 ) -> tuple[Policy, Collector, WeightSync]:
     """Start the environments, the engines and the policy workers, and connect them.
 
-    The workers load the starting model, and then any checkpoint that `state` resumes from.
+    The workers load their models and any checkpoint, as `load_policy` describes.
     """
     config = inputs.config
     engine = with_allocation(engine, config, inputs.parameter_counts, cluster)
@@ -109,7 +112,7 @@ def start_policy_and_rollouts(
         results(generator.on_all(Engine.sleep))
     stays_on_trainers_gpus = engine.shares_gpus and not allocation.sleeps
     engine_memory_fraction = allocation.memory_fraction if stays_on_trainers_gpus else 0
-    load_policy(policy, inputs, state, engine_memory_fraction)
+    load_policy(policy, inputs, state, engine_memory_fraction, heads)
     if engine.device_type == "cuda" and not allocation.sleeps:
         starting += policy.on_all(PolicyWorker.warm_up, policy.budgets.train)
     results(starting)

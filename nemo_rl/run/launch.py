@@ -3,7 +3,7 @@
 import gc
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,8 +17,10 @@ from nemo_rl.cluster.placement import open_cluster
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.cluster.shared_fs import check_shared
 from nemo_rl.cluster.signals import StopRequest
+from nemo_rl.config.side_keys import naming_section
 from nemo_rl.data.sources.splits import Row
 from nemo_rl.errors import RunStopped, UserError
+from nemo_rl.models.heads import Head
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.run.preflight import Run, RunInputs
 from nemo_rl.run.train_state import TrainState
@@ -143,8 +145,8 @@ def _train(
 def cluster_for(inputs: RunInputs[Any, Any], checkpoints: Path | None) -> Iterator[Cluster]:
     """Open the run's cluster, and watch its actors for failures and hangs.
 
-    On a cluster at RAY_ADDRESS, this also checks that every node can reach the model, the tokenizer
-    and `checkpoints`.
+    On a cluster at RAY_ADDRESS, this also checks that every node can reach the models, the
+    tokenizer and `checkpoints`.
     """
     config = inputs.config.cluster
     with (
@@ -152,6 +154,9 @@ def cluster_for(inputs: RunInputs[Any, Any], checkpoints: Path | None) -> Iterat
         watching_actors(config.hang_timeout_seconds),
     ):
         check_shared(cluster, inputs.base_model.folder, inputs.chat.folder, checkpoints)
+        for name, side in inputs.side_models.items():
+            with naming_section(name):
+                check_shared(cluster, side.base_model.folder, inputs.chat.folder, None)
         yield cluster
 
 
@@ -160,10 +165,20 @@ def load_policy(
     inputs: RunInputs[Any, Any],
     state: TrainState[Any],
     engine_memory_fraction: float = 0,
+    heads: Mapping[str, Head] | None = None,
 ) -> None:
-    """Load the starting model into the workers, and then any checkpoint to resume from."""
-    frozen_models = inputs.config.frozen_models
-    policy.load(inputs.base_model, frozen_models, state.tokens_that_fit, engine_memory_fraction)
+    """Load the run's models into the workers, and then the policy of any checkpoint.
+
+    `heads` gives the "policy" or a side model another head than its default.
+    """
+    policy.load(
+        inputs.base_model,
+        inputs.config.frozen_models,
+        state.tokens_that_fit,
+        engine_memory_fraction,
+        inputs.side_models,
+        heads or {},
+    )
     if state.checkpoint:
         log.info("Resuming from %s", state.checkpoint)
         policy.resume(state.checkpoint / "policy", state.step)

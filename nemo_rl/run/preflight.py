@@ -1,8 +1,8 @@
 """This module reads and checks a run's config, model and data, before any actor starts."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
@@ -29,6 +29,8 @@ from nemo_rl.plan.precision import check_for_run
 from nemo_rl.plan.shapes import count_rank_parameters
 from nemo_rl.policy.memory_estimate import RankParameterCounts
 from nemo_rl.policy.optimizer import check_installed, check_optimizer
+from nemo_rl.policy.trainer import SideModel
+from nemo_rl.run.side_models import check_side_models, open_side_models
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +70,7 @@ class RunInputs(Generic[Run, Row]):
     held_out: Dataset[Row]
     validation_rows: Sequence[Row]
     """Validation uses these samples, which are made from the first rows of `held_out`."""
+    side_models: Mapping[str, SideModel] = field(default_factory=dict)
 
 
 def read_inputs(
@@ -100,6 +103,7 @@ def read_inputs(
     check_model(model, config)
     config, counts = _count_and_check_memory(config, model, device_type)
     chat = open_chat(policy, folder, model)
+    check_side_models(config, chat, device_type)
     rows = read_rows(config, model, chat)
 
     if not (chat.processor.is_needed or policy.freeze_vision_tower):
@@ -113,12 +117,13 @@ def read_inputs(
             )
         model = model.with_tower(frozen=True, has_images=True)
         config, counts = _count_and_check_memory(config, model, device_type)
+    side_models = open_side_models(config, has_images=chat.processor.is_needed)
     folder = fetch(policy.model_name, "policy.model_name", weights=not is_random)
     seed = config.schedule.seed
     base_model = (
         RandomInitCheckpoint.draw(folder, model, seed) if is_random else open_weights(folder, model)
     )
-    return RunInputs(config, device_type, base_model, counts, chat, *rows)
+    return RunInputs(config, device_type, base_model, counts, chat, *rows, side_models)
 
 
 def check_enough_rows(config: Config, train_rows: Dataset[Any]) -> None:

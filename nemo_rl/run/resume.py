@@ -98,13 +98,14 @@ def check_same_experiment(
         format_1.check_same_bos(before, inputs)
         changes = format_1.changed_parts(before, after, has_same_order)
     else:
-        changes = [part for part in experiment if experiment[part] != info.experiment.get(part)]
+        parts = {**experiment, **info.experiment}
+        changes = [part for part in parts if experiment.get(part) != info.experiment.get(part)]
     keys = ", ".join(_differences(without_secrets(before), after))
     is_allowed = config.checkpointing.resume_with_changes
     if changes and not is_allowed:
-        parts = " and its ".join(changes)
+        differing = " and its ".join(changes)
         raise UserError(
-            f"{folder} is from another experiment, which differs in its {parts}. "
+            f"{folder} is from another experiment, which differs in its {differing}. "
             "Set checkpointing.checkpoint_dir to a new folder to start a new run, or "
             "checkpointing.resume_with_changes=true to go on from this checkpoint and keep it. "
             f"Keys that differ: {keys or 'none, so a file has changed'}"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fixtures import tiny
-from nemo_rl.policy import worker_group
+from nemo_rl.policy import model_group, worker_group
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import axes, case
 from tests.distributed.ranks import (
@@ -28,7 +28,7 @@ def policy_around(trainer):
     policy = worker_group.Policy(cluster, trainer.config, [(0, 0)])
     policy.budgets, policy._min_shared_prefix = SimpleNamespace(train=90, logprob=400), 1
     policy._models = list(trainer.runners)
-    worker_group.results = list
+    model_group.results = list
     return policy
 
 

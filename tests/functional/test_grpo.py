@@ -17,7 +17,7 @@ from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
 from nemo_rl.data.chat.token_texts import TokenTexts
-from nemo_rl.policy import worker_group
+from nemo_rl.policy import model_group
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.tracking.sinks import SampleLog
 from tests.functional.command import metrics, read_lines
@@ -75,7 +75,7 @@ def test_samples_are_prepared_for_the_log_while_the_workers_train(config_file, m
     record(Trainer, "update", "send")
     record(TokenTexts, "with_lengths", "decode")
     record(SampleLog, "of", "encode")
-    record(worker_group, "results", "wait")
+    record(model_group, "results", "wait")
     grpo(config_file, IN_PROCESS, "grpo.max_num_steps=1")
     assert [event for event, _ in groupby(events)] == ["wait", "send", "decode", "encode", "wait"]
 

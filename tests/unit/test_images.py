@@ -363,7 +363,7 @@ def test_a_plan_counts_a_trained_tower(capsys):
     trained = make_plan(load_config(RECIPE, settings))
     weights = 4 * (27 * 15_239_504 + 35_104_640) / 8
     more = [after - before for before, after in zip(without.state, trained.state, strict=True)]
-    assert more == pytest.approx([weights, weights, 2 * weights, 0])
+    assert more == pytest.approx([weights, weights, 2 * weights, 0, 0])
     layout = trained.config.policy.layout
     kept = [plan.model.costs.activations(layout, True)[0] for plan in (without, trained)]
     assert kept[1] > kept[0]

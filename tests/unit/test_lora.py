@@ -129,7 +129,7 @@ def test_the_plan_has_one_narrow_base_and_state_only_for_the_adapters(config_fil
     state = make_plan(load_config(config_file, [*settings, lora])).state
     adapters = 4 * (2 * 4 * (64 + 128))  # Bytes, of two layers of [128, 64].
     assert full.reference > 0
-    assert state == (full.weights // 2 + adapters, adapters, 2 * adapters, 0)
+    assert state == (full.weights // 2 + adapters, adapters, 2 * adapters, 0, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
