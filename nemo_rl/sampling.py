@@ -53,3 +53,7 @@ class Sampling:
         else:
             ids = torch.multinomial(logprobs.exp(), 1, generator=generator)
         return ids[:, 0], logprobs.gather(-1, ids)[:, 0]
+
+
+class SamplingWithEntropy(Sampling):
+    """Given this in place of a `Sampling`, the trainer also computes the distribution's entropy."""

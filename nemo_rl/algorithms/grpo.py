@@ -19,8 +19,7 @@ from nemo_rl.environments.types import TrainerState
 from nemo_rl.errors import RunStopped
 from nemo_rl.evaluation.validation import validate
 from nemo_rl.generation.engine import EngineSpec
-from nemo_rl.generation.settings import training_sampling
-from nemo_rl.losses.advantages import advantage_metrics, group_advantages
+from nemo_rl.losses.advantages import advantage_metrics
 from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
 from nemo_rl.policy.runner import Update
 from nemo_rl.policy.worker_group import Policy
@@ -31,11 +30,12 @@ from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
 from nemo_rl.rollouts.openings import first_contexts
 from nemo_rl.rollouts.overlap import trains_while_generating
 from nemo_rl.rollouts.records import training_records
-from nemo_rl.rollouts.types import Rollout, for_each_branch, to_batch
+from nemo_rl.rollouts.types import Rollout
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
 from nemo_rl.run.launch import launch
 from nemo_rl.run.metrics import speed_metrics, summed, update_metrics
+from nemo_rl.run.objective import Objective
 from nemo_rl.run.preflight import RunInputs, TokenizedRow
 from nemo_rl.run.profiler import Profiler
 from nemo_rl.run.train_state import TrainState
@@ -50,6 +50,8 @@ class _Outcome(NamedTuple):
     """This is what one step generated and learned."""
 
     groups: StepRollouts
+    advantages: Tensor
+    """[groups, samples] This is each rollout's advantage, or the mean over its targets."""
     updates: list[Update]
     samples: SampleLog
     probed: Sums | None = None
@@ -61,6 +63,7 @@ class GRPO:
     """This is the GRPO loop, over actors that have already been started."""
 
     config: GRPORun
+    objective: Objective
     policy: Policy
     collector: Collector
     weight_sync: WeightSync
@@ -91,12 +94,12 @@ class GRPO:
             with timer("total_step_time"):
                 self.weight_sync.sync_weights(timer)
                 self.collector.environments.trainer_state = TrainerState(step - 1, state.last_step)
-                groups, updates, trained, probed = take_step(buffer, step, timer)
+                groups, advantages, updates, trained, probed = take_step(buffer, step, timer)
 
             sums = summed(updates)
             mismatch, fault = judge_mismatch(sums, probed, grpo.max_gen_kl_error)
             metrics = groups.metrics | update_metrics(updates)
-            metrics |= advantage_metrics(self._advantages(groups), groups.rewards.flatten())
+            metrics |= advantage_metrics(advantages.flatten(), groups.rewards.flatten())
             metrics |= grpo_loss_metrics(sums) | mismatch
             samples = {"train": trained}
             if fault:
@@ -110,28 +113,36 @@ class GRPO:
 
     def _generate_then_train(self, buffer: RolloutBuffer, step: int, timer: Timer) -> _Outcome:
         """Wait for all the step's groups, and then take its updates."""
+        sampling, loss_fn = self.objective.sampling, self.objective.loss_fn
         groups, probed = self._roll_out(buffer, step, timer)
         self.weight_sync.release_gpus(timer)
         with timer("policy_and_reference_logprobs"):
             sizes = update_sizes(groups.rollouts, self.config.policy.train_global_batch_size)
-            batches = self._batches(groups, sizes)
+            batch, advantages = self.objective.batch(self.policy, groups)
+            batches = batches_for_updates(self.policy, batch, sizes, sampling, loss_fn)
         with timer("policy_training"):
-            finish_training = self.policy.start_training(batches, self._sampling, self._loss_fn)
-            samples = self._sample_log(groups)  # This is done now, so that no GPU waits for it.
+            finish_training = self.policy.start_training(batches, sampling, loss_fn)
+            # This is done now, so that no GPU waits for it.
+            samples = self._sample_log(groups, advantages)
             updates = finish_training()
         old_logprobs = np.concatenate([np.asarray(update.per_target) for update in updates])
-        return _Outcome(groups, updates, samples.with_trainer_logprobs(old_logprobs), probed)
+        samples = samples.with_trainer_logprobs(old_logprobs)
+        return _Outcome(groups, advantages, updates, samples, probed)
 
     def _train_while_generating(self, buffer: RolloutBuffer, step: int, timer: Timer) -> _Outcome:
         """Add up the gradients of the step's groups as they finish, and then take its update."""
-        waves = buffer.waves(step, self.policy.tokens_to_fill, timer)
-        logs = [self._accumulate(wave, timer) for wave in waves]
+        grpo = self.config.grpo
+        advantages = torch.zeros(grpo.num_prompts_per_step, grpo.num_generations_per_prompt)
+        logs = []
+        for wave in buffer.waves(step, self.policy.tokens_to_fill, timer):
+            advantages[list(wave.numbers)], samples = self._accumulate(wave, timer)
+            logs.append(samples)
         groups = buffer.take(step, timer)
         self.weight_sync.release_gpus(timer)
         with timer("policy_training"):
             update = self.policy.apply_accumulated()
         groups = replace(groups, metrics=groups.metrics | {"performance/waves": len(logs)})
-        return _Outcome(groups, [update], SampleLog.in_group_order(logs))
+        return _Outcome(groups, advantages, [update], SampleLog.in_group_order(logs))
 
     def _roll_out(
         self, buffer: RolloutBuffer, step: int, timer: Timer
@@ -151,55 +162,24 @@ class GRPO:
         with timer("mismatch_probe"):
             return groups, probe.sums(self.policy, grpo.max_gen_kl_error)
 
-    def _accumulate(self, wave: ScoredGroups, timer: Timer) -> SampleLog:
-        """Add the gradient of `wave` to the step's update, and return its samples to log."""
-        size = sum(len(rollout.branches) for rollout in wave.rollouts)
-        if not size:  # All its episodes failed before the policy was asked.
-            return self._sample_log(wave).with_trainer_logprobs(np.empty(0, np.float32))
+    def _accumulate(self, wave: ScoredGroups, timer: Timer) -> tuple[Tensor, SampleLog]:
+        """Add the gradient of `wave` to the step's update. Return its advantages and samples."""
+        if not any(rollout.turns for rollout in wave.rollouts):
+            # All its episodes failed before the policy was asked.
+            advantages = torch.zeros(wave.rewards.shape)
+            samples = self._sample_log(wave, advantages)
+            return advantages, samples.with_trainer_logprobs(np.empty(0, np.float32))
+        sampling, loss_fn = self.objective.sampling, self.objective.loss_fn
         with timer("policy_and_reference_logprobs"):
-            (batch,) = self._batches(wave, [size])
+            batch, advantages = self.objective.batch(self.policy, wave)
         with timer("policy_training"):
-            old_logprobs = self.policy.start_accumulating(batch, self._sampling, self._loss_fn)
-            samples = self._sample_log(wave)
-            return samples.with_trainer_logprobs(np.asarray(old_logprobs()))
+            old_logprobs = self.policy.start_accumulating(batch, sampling, loss_fn)
+            samples = self._sample_log(wave, advantages)
+            return advantages, samples.with_trainer_logprobs(np.asarray(old_logprobs()))
 
-    def _batches(self, groups: ScoredGroups, sizes: Sequence[int]) -> list[Batch]:
-        """Turn `groups` into batches with these numbers of samples, ready for the loss.
-
-        Every sampled token gets its rollout's advantage.
-        """
-        rollouts = groups.rollouts
-        batch = to_batch(rollouts)
-        per_target = batch.for_each_target(for_each_branch(rollouts, self._advantages(groups)))
-        batch = batch.with_columns("target", advantages=per_target)
-        if any(excluded := self._excluded(groups)):
-            per_sample = for_each_branch(rollouts, torch.tensor(excluded))
-            batch = batch.with_columns("sample", excluded=per_sample)
-        return batches_for_updates(self.policy, batch, sizes, self._sampling, self._loss_fn)
-
-    def _advantages(self, groups: ScoredGroups) -> Tensor:
-        """Return each rollout's advantage [rollouts]."""
-        return group_advantages(groups.rewards, self.config.grpo).flatten()
-
-    def _excluded(self, groups: ScoredGroups) -> list[bool]:
-        """Mark the unscored rollouts, and with `grpo.overlong_filtering` the truncated ones."""
-        filters = self.config.grpo.overlong_filtering
-        return [
-            rollout.score.unscored or (filters and rollout.truncated) for rollout in groups.rollouts
-        ]
-
-    def _sample_log(self, groups: ScoredGroups) -> SampleLog:
-        advantages, excluded = self._advantages(groups), self._excluded(groups)
-        records = training_records(groups, advantages, excluded, self.collector.token_texts)
-        return SampleLog.of(records)
-
-    @property
-    def _sampling(self) -> Sampling:
-        return training_sampling(self.config.policy.generation)
-
-    @property
-    def _loss_fn(self) -> GRPOLoss:
-        return GRPOLoss(self.config.loss_fn, self.config.grpo.seq_logprob_error_threshold)
+    def _sample_log(self, groups: ScoredGroups, advantages: Tensor) -> SampleLog:
+        excluded, texts = self.objective.excluded(groups), self.collector.token_texts
+        return SampleLog.of(training_records(groups, advantages.flatten(), excluded, texts))
 
     def _validate(self, step: int) -> tuple[dict[str, float], SampleLog]:
         """Give the generator the policy's weights, validate, and return metrics and samples."""
@@ -240,14 +220,10 @@ def batches_for_updates(
 ) -> list[Batch]:
     """Split a step's batch into one batch for each update, with these numbers of samples.
 
-    Every batch gets the reference model's log-probabilities, if the loss uses them. The loss also
-    needs the policy's log-probabilities from before the step's first update. The first batch gets
-    those from its own forward pass. For the later batches they are computed now, as `old_logprobs`.
+    The loss needs the policy's log-probabilities from before the step's first update. The first
+    batch gets those from its own forward pass. For the later batches they are computed now, as
+    `old_logprobs`.
     """
-    if loss_fn.config.uses_reference:
-        unrouted = batch.without("routed_experts")  # The reference chooses its own experts.
-        reference = policy.logprobs(unrouted, Sampling(sampling.temperature), model="reference")
-        batch = batch.with_columns("target", reference_logprobs=reference.unfiltered)
     first, *later = batch.split(sizes)
     batches = [first]  # The first update's own forward pass gives its old log-probabilities.
     for part in later:
@@ -264,12 +240,14 @@ def run(config: GRPORun, started: float) -> None:
     `started` is the `time.monotonic` at which the command began.
     """
     with StopRequest().listening() as stop:
+        objective = Objective.of(config)
         inputs, engine = read_generation_inputs(config)
-        launch(inputs, partial(start_actors, engine), started, stop)
+        launch(inputs, partial(start_actors, engine, objective), started, stop)
 
 
 def start_actors(
     engine: EngineSpec,
+    objective: Objective,
     inputs: RunInputs[GRPORun, Prompt],
     cluster: Cluster,
     state: TrainState[Prompt],
@@ -277,11 +255,14 @@ def start_actors(
 ) -> GRPO:
     """Start the actors on `cluster`, load any checkpoint of `state`, and return the loop."""
     config = inputs.config
+    objective.check_on_nodes(cluster)
     gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
     policy, collector, weight_sync = start_policy_and_rollouts(engine, inputs, cluster, state)
     prompts = inputs.validation_rows
     profiler = Profiler(policy, config.logger.profile_steps, state, tracker.folder)
-    return GRPO(config, policy, collector, weight_sync, prompts, state, tracker, gpus, profiler)
+    return GRPO(
+        config, objective, policy, collector, weight_sync, prompts, state, tracker, gpus, profiler
+    )
 
 
 def first_rows(

@@ -123,6 +123,25 @@ class GRPORun(Config):
         idle["grpo.max_rollout_turns"] = "max_rollout_turns" in changed and not converses
         for name in ("dynamic_sampling_max_gen_batches", "batch_multiplier"):
             idle[f"grpo.{name}"] = name in changed and not self.grpo.use_dynamic_sampling
+        return idle | self._idle_objective_keys()
+
+    def _idle_objective_keys(self) -> dict[str, bool]:
+        estimator, loss = self.grpo.adv_estimator, self.loss_fn
+        is_grpo = estimator.name == "grpo" and not estimator.path
+        changed = loss.model_dump(exclude_defaults=True)
+        idle = {
+            "grpo.adv_estimator.minus_baseline": (
+                not estimator.minus_baseline and estimator.name != "reinforce_plus_plus"
+            ),
+            "loss_fn.use_kl_in_reward": loss.use_kl_in_reward and not loss.kl_in_reward,
+        }
+        for name in ("normalize_rewards", "use_leave_one_out_baseline"):
+            idle[f"grpo.{name}"] = not is_grpo and not getattr(self.grpo, name)
+            idle[f"grpo.adv_estimator.{name}"] = (
+                not is_grpo and getattr(estimator, name) is not None
+            )
+        for name in ("ratio_clip_min", "ratio_clip_max"):
+            idle[f"loss_fn.{name}"] = name in changed and loss.path is not None
         return idle
 
     def _check_devices(self) -> None:
@@ -149,6 +168,15 @@ class GRPORun(Config):
     def _has_no_router_aux_loss(self) -> Self:
         if self.policy.router_aux_loss_coef:
             raise ValueError("policy.router_aux_loss_coef is for SFT; set it to 0")
+        return self
+
+    @model_validator(mode="after")
+    def _kl_reaches_the_reward(self) -> Self:
+        if self.loss_fn.use_kl_in_reward and self.grpo.adv_estimator.name != "reinforce_plus_plus":
+            raise ValueError(
+                "loss_fn.use_kl_in_reward needs a reward for each token; set it to false, or set "
+                "grpo.adv_estimator.name=reinforce_plus_plus"
+            )
         return self
 
     @model_validator(mode="after")

@@ -1,11 +1,20 @@
 """This module defines the `grpo` and `loss_fn` sections."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from nemo_rl.config.common_sections import ScheduleConfig
-from nemo_rl.config.section import Count, Feature, Natural, NonNegative, Number, Positive, Section
+from nemo_rl.config.section import (
+    Count,
+    Feature,
+    Name,
+    Natural,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+)
 
 
 class RewardShapingConfig(Feature):
@@ -73,13 +82,54 @@ class AsyncConfig(Feature):
         return self.max_trajectory_age_steps if self.enabled else 0
 
 
+class AdvantageEstimatorConfig(Section):
+    """The `grpo.adv_estimator` section chooses how rewards become advantages."""
+
+    name: Literal["grpo", "reinforce_plus_plus"] = "grpo"
+    """`grpo` compares each reward with its group's. `reinforce_plus_plus` is
+    [REINFORCE++](../algorithms/objectives.md#reinforce), which normalizes over the whole step.
+    """
+    minus_baseline: bool = True
+    """If true, REINFORCE++ first subtracts the mean reward of each sample's group."""
+    normalize_rewards: bool | None = None
+    """If this is set, it overrides `grpo.normalize_rewards`."""
+    use_leave_one_out_baseline: bool | None = None
+    """If this is set, it overrides `grpo.use_leave_one_out_baseline`."""
+    path: Name | None = None
+    """[Your own function](../guides/own-loss.md#your-own-advantages) gives the advantages, if this
+    names it as `path/to/file.py:function` or `module:function`.
+    """
+    kwargs: dict[str, Any] = {}
+    """The function at `path` also gets these keyword arguments."""
+
+    @property
+    def compares_groups(self) -> bool:
+        """It is true if an advantage may depend on the step's other groups."""
+        return self.path is not None or self.name == "reinforce_plus_plus"
+
+    @property
+    def needs_peers(self) -> bool:
+        """It is true if a sample that is alone in its group is known to get no advantage."""
+        return self.path is None and (self.name == "grpo" or self.minus_baseline)
+
+    @model_validator(mode="after")
+    def _names_one_estimator(self) -> Self:
+        if self.path and self.name != "grpo":
+            raise ValueError(f"path and name={self.name} each choose an estimator; remove one")
+        if self.kwargs and not self.path:
+            raise ValueError("kwargs are for a function of your own; set path=file.py:function")
+        return self
+
+
 class GRPOConfig(ScheduleConfig):
     """The `grpo` section says what a step samples, and how rewards become advantages."""
 
     num_prompts_per_step: Count = 32
     """Each step trains on this many prompts."""
     num_generations_per_prompt: Count = 16
-    """Each prompt gets this many responses, which form its group. A group needs at least 2."""
+    """Each prompt gets this many responses, which form its group. A group needs at least 2, unless
+    `adv_estimator` is your own or REINFORCE++ without its baseline.
+    """
     normalize_rewards: bool = True
     """If true, advantages are divided by the standard deviation of the group's rewards, unless
     those are all equal. With `use_leave_one_out_baseline`, the sample's own reward is not among
@@ -90,12 +140,14 @@ class GRPOConfig(ScheduleConfig):
     advantage_clip_low: Number | None = None
     """Advantages are clipped from below at this value. With null, the
     [bound](../algorithms/grpo.md) is `-2 sqrt(n)` for a group of `n` samples if `normalize_rewards`
-    is true, and otherwise there is none.
+    is true and the estimator is GRPO's, and otherwise there is none.
     """
     advantage_clip_high: Number | None = None
     """Advantages are clipped from above at this value. With null, the bound is `2 sqrt(n)` for a
-    group of `n` samples if `normalize_rewards` is true, and otherwise there is none.
+    group of `n` samples if `normalize_rewards` is true and the estimator is GRPO's, and otherwise
+    there is none.
     """
+    adv_estimator: AdvantageEstimatorConfig = AdvantageEstimatorConfig()
     max_val_samples: Count | None = 256
     """A validation uses at most this many prompts. With null, it uses them all."""
     val_num_generations_per_prompt: Count = 1
@@ -154,7 +206,8 @@ class GRPOConfig(ScheduleConfig):
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
-        if self.num_generations_per_prompt < 2:
+        needs_peers = self.adv_estimator.needs_peers or self.use_dynamic_sampling
+        if self.num_generations_per_prompt < 2 and needs_peers:
             raise ValueError(
                 "num_generations_per_prompt=1 leaves a sample nothing to be compared with; "
                 "use 2 or more"
@@ -191,8 +244,27 @@ class LossConfig(Section):
     docs/algorithms/grpo.md gives the formulas.
     """
 
+    path: Name | None = None
+    """[Your own function](../guides/own-loss.md) takes the place of the clipped loss, if this names
+    it as `path/to/file.py:function` or `module:function`.
+    """
+    kwargs: dict[str, Any] = {}
+    """The function at `path` also gets these keyword arguments."""
+    entropy_coef: NonNegative = 0.0
+    """This many times the policy's [entropy](../algorithms/objectives.md#entropy-bonus) is
+    subtracted from each token's loss.
+    """
     reference_policy_kl_penalty: NonNegative = 0.01
-    """This weights the KL penalty towards the starting model. At 0, no reference model is loaded.
+    """This weights the KL penalty towards the starting model. At 0, no reference model is loaded,
+    unless `load_reference` asks for it.
+    """
+    load_reference: bool = False
+    """If true, the reference model is loaded even with no KL penalty, for a loss of your own or for
+    the metric `train/kl_penalty`.
+    """
+    use_kl_in_reward: bool = False
+    """If true, the KL penalty is subtracted from the reward at each token, and is no term of the
+    loss. In GRPO, this needs `grpo.adv_estimator.name=reinforce_plus_plus`.
     """
     reference_policy_kl_type: Literal["k1", "k2", "k3"] = "k3"
     """The KL penalty uses this estimator: `k1`, `k2` or `k3`."""
@@ -251,8 +323,18 @@ class LossConfig(Section):
 
     @property
     def uses_reference(self) -> bool:
-        """It is true if the loss needs the starting model's log-probabilities."""
-        return self.reference_policy_kl_penalty > 0
+        """It is true if the run needs the starting model's log-probabilities."""
+        return self.reference_policy_kl_penalty > 0 or self.load_reference
+
+    @property
+    def kl_in_loss(self) -> float:
+        """This is the weight of the loss's KL term."""
+        return 0.0 if self.use_kl_in_reward else self.reference_policy_kl_penalty
+
+    @property
+    def kl_in_reward(self) -> float:
+        """This is the weight of the KL penalty in each token's reward."""
+        return self.reference_policy_kl_penalty if self.use_kl_in_reward else 0.0
 
     @property
     def weights_may_vanish(self) -> bool:
@@ -271,6 +353,13 @@ class LossConfig(Section):
             raise ValueError("sequence_level_importance_ratios needs token_level_loss=false")
         if self.use_cispo and self.ratio_clip_c is not None:
             raise ValueError("use_cispo bounds the ratio by itself; set ratio_clip_c=null")
+        if self.path and (self.use_cispo or self.ratio_clip_c is not None):
+            raise ValueError(
+                "use_cispo and ratio_clip_c change the clipped loss, which path replaces; set "
+                "use_cispo=false and ratio_clip_c=null"
+            )
+        if self.kwargs and not self.path:
+            raise ValueError("kwargs are for a function of your own; set path=file.py:function")
         return self
 
     @model_validator(mode="after")

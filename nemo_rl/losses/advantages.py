@@ -1,23 +1,64 @@
-"""An advantage says how much better a sample did than the rest of its group.
+"""An advantage says how much better a sample did than the samples that it is compared with.
 
 A reward of NaN marks an unscored sample, which these functions treat as absent from its group.
 
-No advantage depends on another group. A step that trains while it generates relies on that, so a
-setting that breaks it must be listed in `nemo_rl.rollouts.overlap`.
+A step that trains while it generates relies on no advantage depending on another group. So an
+estimator that looks further must say so in `AdvantageEstimatorConfig.compares_groups`.
 """
 
 import math
+from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nemo_rl.batch.batch import Batch
 from nemo_rl.config.grpo_sections import GRPOConfig
 
 _EPSILON = 1e-6
 # Rewards may have been computed in float32, so they count as equal if they differ by no more than
 # this fraction of their group's largest.
 _ROUNDING = 1e-6
+_LEAST_VARIANCE = 1e-8
+
+
+class Outcomes(NamedTuple):
+    """This is what an estimator knows of the rollouts. Every tensor is [groups, samples]."""
+
+    rewards: Tensor
+    """These are the rewards after scaling and shaping, in float64."""
+    lengths: Tensor
+    """Each rollout sampled this many tokens. In the batch, they are one run of targets."""
+    truncated: Tensor
+    reward_terms: Mapping[str, Tensor]
+    """These are the values of the entries of `env.NAME.rewards`, or NaN where one gave none."""
+
+    def for_each_target(self, per_rollout: Tensor) -> Tensor:
+        """Repeat each rollout's value for each of its targets: [groups, samples] to [targets]."""
+        return per_rollout.flatten().repeat_interleave(self.lengths.flatten())
+
+
+class Advantages(NamedTuple):
+    """An estimator gives the loss an advantage for each target, and the log one for each sample."""
+
+    per_target: Tensor
+    """[targets]"""
+    per_rollout: Tensor
+    """[groups, samples] This is the mean over the rollout's targets."""
+
+    @classmethod
+    def of_rollouts(cls, per_rollout: Tensor, outcomes: Outcomes) -> "Advantages":
+        """Give every target its rollout's advantage."""
+        return cls(outcomes.for_each_target(per_rollout), per_rollout)
+
+    @classmethod
+    def of_targets(cls, per_target: Tensor, outcomes: Outcomes) -> "Advantages":
+        lengths = outcomes.lengths
+        owners = outcomes.for_each_target(torch.arange(lengths.numel()))
+        sums = torch.bincount(owners, per_target.double(), lengths.numel()).view_as(lengths)
+        return cls(per_target.float(), (sums / lengths.clamp(min=1)).float())
 
 
 def are_equal(some: Tensor, group: Tensor) -> Tensor:
@@ -43,15 +84,55 @@ def group_advantages(rewards: Tensor, config: GRPOConfig) -> Tensor:
     rewards = rewards.double()
     size = rewards.shape[1]
     peers = rewards[:, None].expand(-1, size, size)
-    if config.use_leave_one_out_baseline:
+    if _setting(config, "use_leave_one_out_baseline"):
         peers = peers[:, ~torch.eye(size, dtype=torch.bool)].view(-1, size, size - 1)
     # Subtracting first gives exactly 0 for equal values, whose mean can be off by a rounding.
     advantages = (rewards[..., None] - peers).nanmean(-1)
-    if config.normalize_rewards:
+    if _setting(config, "normalize_rewards"):
         all_equal = are_equal(peers, rewards[:, None])
         advantages = torch.where(all_equal, advantages, advantages / (_std(peers) + _EPSILON))
     group_sizes = (~rewards.isnan()).sum(1, keepdim=True).double()
     return advantages.clamp(*_bounds(group_sizes, config)).nan_to_num(0).float()
+
+
+def reinforce_plus_plus(
+    outcomes: Outcomes, batch: Batch, config: GRPOConfig, penalties: Tensor | None = None
+) -> Advantages:
+    """Return each target's return, whitened over all the targets that are not `excluded`.
+
+    The return is the rollout's reward, less the `penalties` [targets] of that target and of the
+    later ones in its sample. With `minus_baseline`, the group's mean reward is subtracted too.
+    """
+    rewards = outcomes.rewards
+    if config.adv_estimator.minus_baseline:
+        rewards = (rewards[..., None] - rewards[:, None]).nanmean(-1)
+    returns = outcomes.for_each_target(rewards)
+    counted = ~returns.isnan()
+    if "excluded" in batch:
+        counted &= ~batch.for_each_target(batch["excluded"])
+    if penalties is not None:
+        by_sample = penalties.double().split(batch.target_counts.tolist())
+        returns = returns - torch.cat([values.flip(0).cumsum(0).flip(0) for values in by_sample])
+    return Advantages.of_targets(clipped(whitened(returns, counted), config), outcomes)
+
+
+def whitened(values: Tensor, counted: Tensor) -> Tensor:
+    """Shift and scale the `counted` values to mean 0 and variance 1. The others become 0."""
+    centered = values - values[counted].mean()
+    variance = centered[counted].square().mean().clamp(min=_LEAST_VARIANCE)
+    return torch.where(counted, centered * variance.rsqrt(), 0)
+
+
+def clipped(advantages: Tensor, config: GRPOConfig) -> Tensor:
+    """Clip `advantages` to whichever of `advantage_clip_low` and `advantage_clip_high` is set."""
+    low, high = config.advantage_clip_low, config.advantage_clip_high
+    return advantages if low is None and high is None else advantages.clamp(low, high)
+
+
+def _setting(config: GRPOConfig, name: str) -> bool:
+    """Return a switch of the `grpo` section, unless `grpo.adv_estimator` overrides it."""
+    override = getattr(config.adv_estimator, name)
+    return bool(getattr(config, name) if override is None else override)
 
 
 def _std(rewards: Tensor) -> Tensor:
@@ -71,7 +152,7 @@ def _bounds(group_size: Tensor, config: GRPOConfig) -> tuple[Tensor, Tensor]:
     0 and 1 never give an advantage beyond sqrt(group_size), so the default leaves them as they are.
     """
     full = partial(torch.full_like, group_size)
-    default = 2 * group_size.sqrt() if config.normalize_rewards else full(math.inf)
+    default = 2 * group_size.sqrt() if _setting(config, "normalize_rewards") else full(math.inf)
     low, high = config.advantage_clip_low, config.advantage_clip_high
     return -default if low is None else full(low), default if high is None else full(high)
 

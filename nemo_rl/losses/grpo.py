@@ -12,6 +12,8 @@ from nemo_rl.config.grpo_sections import LossConfig
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.base import Loss
 from nemo_rl.losses.mismatch import mismatch_sums
+from nemo_rl.losses.user_loss import METRIC_PREFIX, UserLoss
+from nemo_rl.sampling import Sampling, SamplingWithEntropy
 
 # e^20 is far past any clip, and float32 still holds the square of a product of two such ratios.
 _MAX_LOG_RATIO = 20.0
@@ -33,9 +35,10 @@ _MEANS_OVER_VALID_TOKENS = (
 class GRPOLoss:
     """The loss is PPO's clipped surrogate on each sampled token, plus an optional KL penalty.
 
-    `config` can replace the surrogate with CISPO's, and multiply it by importance weights. The loss
-    reads these columns of the batch. Only `advantages` and `generation_logprobs` are required. The
-    nucleus is the set of tokens that top-k and top-p allow at a position.
+    `config` can replace the surrogate with CISPO's, multiply it by importance weights, and add an
+    entropy bonus. The loss reads these columns of the batch. Only `advantages` and
+    `generation_logprobs` are required. The nucleus is the set of tokens that top-k and top-p allow
+    at a position.
 
     - `advantages` [targets]
     - `generation_logprobs` [targets]: what the generator gave each token as it sampled it.
@@ -61,8 +64,24 @@ class GRPOLoss:
 
     That error is the mean, over the sample's targets, of exp(|old_logprobs - generation_logprobs|).
     """
+    user_loss: UserLoss | None = None
+    """This takes the surrogate's place. All else applies to it as it does to the surrogate."""
+
+    def __post_init__(self) -> None:
+        if self.config.path and not self.user_loss:
+            raise ValueError(f"loss_fn.path={self.config.path} must be given as `user_loss`")
+
+    @property
+    def needs_entropy(self) -> bool:
+        return self.config.entropy_coef > 0 or bool(self.user_loss and self.user_loss.needs_entropy)
+
+    def sampling_for(self, sampling: Sampling) -> Sampling:
+        """Return `sampling` as the trainer must be given it, with the entropy if that is needed."""
+        return SamplingWithEntropy(**vars(sampling)) if self.needs_entropy else sampling
 
     def __call__(self, logprobs: Logprobs, batch: Batch) -> Loss:
+        if self.needs_entropy and logprobs.entropy.shape != logprobs.sampled.shape:
+            raise ValueError("this loss needs the entropy; train with what `sampling_for` returns")
         old = batch["old_logprobs"] if "old_logprobs" in batch else logprobs.sampled.detach()
         gap = _floored(old) - _floored(batch["generation_logprobs"])
         in_nucleus = logprobs.in_nucleus
@@ -93,8 +112,12 @@ class GRPOLoss:
             log_weight = batch.for_each_target(batch.sum_each_sample(log_weight))
         ratio = _ratio(log_ratio)
         clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
-        advantages = masked(batch["advantages"])
-        losses = self._surrogate(advantages, ratio, clipped, current)
+        optional_metrics: dict[str, Tensor] = {}
+        if self.user_loss:
+            computed = _user_inputs(logprobs, old, batch)
+            losses, optional_metrics = self.user_loss(computed, batch, valid)
+        else:
+            losses = self._surrogate(masked(batch["advantages"]), ratio, clipped, current)
         weight, truncated = torch.ones_like(losses), torch.zeros_like(valid)
         if config.use_importance_sampling_correction:
             weight, truncated = self._truncate(_ratio(log_weight), _ratio(sample_mean(masked(gap))))
@@ -103,9 +126,12 @@ class GRPOLoss:
         if "reference_logprobs" in batch:
             reference = masked(_floored(batch["reference_logprobs"]))
             kl = self._kl(masked(_floored(logprobs.unfiltered)), reference, generation)
-        losses = masked(losses + config.reference_policy_kl_penalty * kl)
+        if self.needs_entropy:
+            optional_metrics["entropy"] = logprobs.entropy
+            losses = losses - config.entropy_coef * masked(logprobs.entropy)
+        losses = masked(losses + config.kl_in_loss * kl)
 
-        per_valid_token = {
+        per_valid_token = optional_metrics | {
             "kl_penalty": kl,
             "approx_entropy": -_ratio(current - generation) * current,
             "probs_ratio": ratio,
@@ -132,12 +158,13 @@ class GRPOLoss:
     def zero_gradient(self, batch: Batch) -> Tensor | None:
         """Return a mask [samples] of the samples that are known to get no gradient.
 
-        The `excluded` samples are marked. If the batch has no `reference_logprobs`, there is no KL
-        penalty, so samples whose advantages are all 0 are marked too. If the batch has
-        `reference_logprobs` and no `excluded` column, the result is None.
+        The `excluded` samples are marked. So are those whose advantages are all 0, unless a KL
+        term, an entropy bonus or a user's loss may give them a gradient. In that case, if the batch
+        has no `excluded` column, the result is None.
         """
         excluded = batch.get("excluded")
-        if "reference_logprobs" in batch:
+        has_kl_term = "reference_logprobs" in batch and self.config.kl_in_loss
+        if has_kl_term or self.config.entropy_coef or self.user_loss:
             return excluded
         no_advantage = batch.sum_each_sample((batch["advantages"] != 0).long()) == 0
         return no_advantage if excluded is None else no_advantage | excluded
@@ -183,20 +210,41 @@ class GRPOLoss:
 
     def _kl(self, current: Tensor, reference: Tensor, generation: Tensor) -> Tensor:
         """Return each target's estimate of the KL divergence of the policy from the reference."""
-        log_ratio = _bounded(reference - current, self.config.kl_input_clamp_value)
-        match self.config.reference_policy_kl_type:
-            case "k1":
-                estimate = -log_ratio
-            case "k2":
-                estimate = log_ratio.square() / 2
-            case "k3":
-                log_ratio = _capped(log_ratio)
-                estimate = log_ratio.expm1() - log_ratio
+        estimate = _unbounded_kl(current, reference, self.config)
         # The estimate is multiplied by an importance weight, whose gradient is the score-function
         # term of the KL's gradient. Without `use_on_policy_kl_approximation` the weight's value is
         # 1, but it still has that gradient.
         sampler = generation if self.config.use_on_policy_kl_approximation else current.detach()
         return _bounded(_ratio(current - sampler) * estimate, self.config.kl_output_clamp_value)
+
+
+def kl_estimate(policy: Tensor, reference: Tensor, config: LossConfig) -> Tensor:
+    """Return each target's KL penalty for a reward, from two sets of log-probabilities."""
+    estimate = _unbounded_kl(_floored(policy), _floored(reference), config)
+    return _bounded(estimate, config.kl_output_clamp_value)
+
+
+def _unbounded_kl(policy: Tensor, reference: Tensor, config: LossConfig) -> Tensor:
+    log_ratio = _bounded(reference - policy, config.kl_input_clamp_value)
+    match config.reference_policy_kl_type:
+        case "k1":
+            return -log_ratio
+        case "k2":
+            return log_ratio.square() / 2
+        case "k3":
+            log_ratio = _capped(log_ratio)
+            return log_ratio.expm1() - log_ratio
+
+
+def _user_inputs(logprobs: Logprobs, old: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """Return the inputs [targets] of a user's loss that are not simply columns of the batch."""
+    all_logprobs = {"logprobs": logprobs.sampled, "unfiltered_logprobs": logprobs.unfiltered}
+    all_logprobs["old_logprobs"] = old
+    for name in ("generation_logprobs", "reference_logprobs"):
+        if name in batch:
+            all_logprobs[name] = batch[name]
+    floored = {name: _floored(values) for name, values in all_logprobs.items()}
+    return floored | {"entropy": logprobs.entropy}
 
 
 def grpo_loss_metrics(sums: Mapping[str, float]) -> dict[str, float]:
@@ -206,7 +254,8 @@ def grpo_loss_metrics(sums: Mapping[str, float]) -> dict[str, float]:
     are NaN if there were none.
     """
     valid = sums["global_valid_toks"] or math.nan
-    means = {f"train/{name}": sums[name] / valid for name in _MEANS_OVER_VALID_TOKENS}
+    optional = [name for name in sums if name == "entropy" or name.startswith(METRIC_PREFIX)]
+    means = {f"train/{name}": sums[name] / valid for name in (*_MEANS_OVER_VALID_TOKENS, *optional)}
     return {"train/tokens_outside_nucleus": int(sums["tokens_outside_nucleus"])} | means
 
 

@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from nemo_rl.batch.packing import PackedRow
 from nemo_rl.kernels import selection
 from nemo_rl.kernels.logits import HeadSlice
-from nemo_rl.kernels.logprobs_chunked import Logprobs, head_scores
+from nemo_rl.kernels.logprobs_chunked import (
+    Logprobs,
+    combined_scores,
+    head_scores,
+    needs_only_softmax,
+)
 from nemo_rl.kernels.logprobs_saved import saved_logprobs
 from nemo_rl.parallel.collectives import counted_once
 from nemo_rl.parallel.layout import Layout
@@ -49,8 +54,8 @@ def keeps_logit_gradients(layout: Layout, device: torch.device, chunk_size: int 
 
     Keeping it spares the matmul that would recompute the logits, but costs memory. So it is allowed
     only in bfloat16 on a GPU, and only without TP, CP, activation checkpointing, CPU offload or a
-    `chunk_size`. Even then, `row_logprobs` does not keep it under top-k or top-p, or with gradients
-    off.
+    `chunk_size`. Even then, `row_logprobs` does not keep it under top-k or top-p, with the entropy,
+    or with gradients off.
     """
     fast = selection.has_fast_kernels(device, getattr(torch, layout.precision))
     return fast and layout.cp_tp_size == 1 and not (layout.saves_memory or chunk_size)
@@ -96,17 +101,17 @@ def row_logprobs(
     """
     tp = mesh.tp
     hidden = predictor_states(hidden, row, mesh)
-    keeps = keeps_logit_gradients(mesh.layout, hidden.device, chunk_size) and not sampling.filters
-    if keeps and hidden.requires_grad:
+    keeps = keeps_logit_gradients(mesh.layout, hidden.device, chunk_size)
+    if keeps and needs_only_softmax(sampling) and hidden.requires_grad:
         logprobs = saved_logprobs(hidden, head, row.targets, sampling.temperature, vocab_size)
-        return Logprobs(logprobs, logprobs, torch.ones_like(logprobs, dtype=torch.bool))
+        in_nucleus = torch.ones_like(logprobs, dtype=torch.bool)
+        return Logprobs(logprobs, logprobs, in_nucleus, logprobs.new_empty(len(logprobs), 0))
     targets = row.targets[row.targets_in_slice(mesh.cp.rank, mesh.cp.size)]
     head_slice = HeadSlice(
         tp.rank * len(head), vocab_size, lambda logits: tp.all_gather(logits.T).T
     )
     scores, nucleus_threshold = head_scores(hidden, head, targets, sampling, chunk_size, head_slice)
     if tp.size > 1:
-        # A target's logit is on one rank, and the others give the logarithm of zero in its place.
-        scores = tp.all_gather(scores[None]).logsumexp(0)
+        scores = combined_scores(tp.all_gather(scores[None]))
     joined = join_targets(torch.cat([scores, nucleus_threshold], 1), row, mesh)
-    return Logprobs.of(*joined.split([3, 1], dim=1))
+    return Logprobs.of(*joined.split([scores.shape[1], 1], dim=1))

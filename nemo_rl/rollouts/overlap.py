@@ -1,9 +1,9 @@
 """This module decides whether a step trains on its finished groups while the others generate.
 
 That gives the same update because the loss is a sum over samples, which is divided only at the end,
-and because nothing that a sample adds to it depends on another group. Reward shaping, advantages
-and every filter look at one group at most. A feature that looks further, as whitening advantages
-over the batch would, must be listed in `_obstacle`.
+and because nothing that a sample adds to it depends on another group. Reward shaping, GRPO's
+advantages and every filter look at one group at most. A feature that looks further, as whitening
+advantages over the batch does, must be listed in `_obstacle`.
 
 The checks that can stop or skip a step need no entry. They all run after its last group, and no
 weight changes before that.
@@ -38,6 +38,8 @@ def _obstacle(config: GRPORun, allocation: EngineAllocation) -> str | None:
         return "the engines must sleep to make room for training"
     if config.grpo.use_dynamic_sampling:
         return "with grpo.use_dynamic_sampling, other groups decide whether a group is trained on"
+    if config.grpo.adv_estimator.compares_groups:
+        return "grpo.adv_estimator needs the rewards of all groups"
     if config.updates_per_step > 1:
         return (
             f"policy.train_global_batch_size gives it {config.updates_per_step} updates, whose old "

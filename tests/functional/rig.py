@@ -21,6 +21,7 @@ from nemo_rl.rollouts.types import to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.launch import cluster_for
+from nemo_rl.run.objective import Objective
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
@@ -109,6 +110,7 @@ def open_rig(folder, model, overrides):
     )
     with one_thread(), cluster_for(inputs, checkpoints=None) as cluster:
         tracker = SimpleNamespace(folder=folder)  # A rig logs nothing.
-        run = start_actors(engine, inputs, cluster, TrainState(inputs, None, 0), tracker)
+        objective, state = Objective.of(inputs.config), TrainState(inputs, None, 0)
+        run = start_actors(engine, objective, inputs, cluster, state, tracker)
         tolerance = 0.1 if inputs.device_type == "cuda" else 1e-4
         yield Rig(run, tolerance, list(inputs.base_model.engine_names), cluster)

@@ -110,6 +110,19 @@ def test_tp_groups_stay_within_nodes_that_generation_takes_a_part_of(runs):
     assert homes == {frozenset(["127.0.0.11"]), frozenset(["127.0.0.12"])}
 
 
+def test_a_loss_that_a_node_cannot_import_is_refused_before_a_model_loads(nodes, config_file):
+    (config_file.parent / "own.py").write_text(
+        "import ray\n"
+        "if ray.is_initialized() and ray.util.get_node_ip_address() == '127.0.0.12':\n"
+        "    import installed_elsewhere\n"
+        "def loss(logprobs): return -logprobs\n"
+    )
+    command = (*nodes.inside(config_file.parent), *NEMO_RL)
+    overrides = *devices(2, 3, (2, 1)), "loss_fn.path=own.py:loss"
+    said = grpo(config_file, *overrides, command=command, status=2).stderr
+    assert "on the node 127.0.0.12, loss_fn.path=own.py:loss" in said and "Kernels" not in said
+
+
 def test_what_a_controller_meets_on_a_joined_cluster(nodes, tmp_path):
     tests = (sys.executable, "-m", "pytest", "tests/functional/on_the_head.py")
     own_mounts = ("unshare", "--mount")

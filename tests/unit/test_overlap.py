@@ -27,6 +27,8 @@ def test_it_is_on_by_default_only_on_devices_apart(config_file, overrides, expec
         ((), True, "must sleep"),
         (("grpo.use_dynamic_sampling=true",), False, "grpo.use_dynamic_sampling"),
         (("policy.train_global_batch_size=8",), False, "gives it 2 updates"),
+        (("grpo.adv_estimator.name=reinforce_plus_plus",), False, "grpo.adv_estimator"),
+        (("grpo.adv_estimator.path=own.py:advantages",), False, "grpo.adv_estimator"),
         (overlapping(1), False, "grpo.async_grpo"),
     ],
 )

@@ -2,13 +2,18 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from nemo_rl.algorithms.grpo import batches_for_updates
 from nemo_rl.config.load import load_config
+from nemo_rl.environments.types import Score
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.grpo import GRPOLoss
+from nemo_rl.rollouts.buffer import ScoredGroups
+from nemo_rl.rollouts.types import Rollout, Turn
+from nemo_rl.run.objective import Objective
 from nemo_rl.sampling import Sampling
 from tests.oracle import random_batch
 
@@ -17,26 +22,50 @@ def targets(batch):
     return batch.tokens[batch.loss_mask].float()
 
 
+def rollout_of(tokens):
+    reply = SimpleNamespace(tokens=np.array(tokens), logprobs=np.zeros(len(tokens)), experts=None)
+    return Rollout(None, [Turn(np.array([9]), reply)], "", Score(0.0), False, 0)
+
+
+def test_the_batch_has_the_references_unfiltered_logprobs_and_their_penalty(config_file):
+    def logprobs(batch, sampling, model):
+        assert sampling == Sampling(0.5)
+        return Logprobs(
+            None, -targets(batch) if model == "reference" else -targets(batch) / 2, None
+        )
+
+    kl = "use_kl_in_reward: true, reference_policy_kl_type: k1, reference_policy_kl_penalty: 2"
+    overrides = (
+        "grpo.adv_estimator={name: reinforce_plus_plus, minus_baseline: false}",
+        f"loss_fn={{{kl}, entropy_coef: 0.1}}",
+        "policy.generation={temperature: 0.5, top_p: 0.9}",
+    )
+    objective = Objective.of(load_config(config_file, overrides))
+    rollouts = [rollout_of([1, 0, 2]), rollout_of([3])]
+    groups = ScoredGroups([0], rollouts, torch.tensor([[3.0, 5.0]]).double(), [0, 0])
+    batch, _ = objective.batch(SimpleNamespace(logprobs=logprobs), groups)
+    assert batch["reference_logprobs"].tolist() == [-1, 0, -2, -3]
+    assert batch["rewards"].tolist() == [3, 5]
+    # Each token's penalty is its id, so the returns are 0, 1, 1 and 2.
+    assert batch["advantages"].tolist() == pytest.approx([-(2**0.5), 0, 0, 2**0.5])
+
+
 @pytest.mark.parametrize("size", [4, 16])
 def test_only_later_updates_take_old_logprobs_from_a_pass_of_their_own(config_file, size):
     asked = []
 
-    def logprobs(batch, sampling, model="policy"):
-        return Logprobs(targets(batch), -targets(batch), targets(batch) > 20)
-
     def old_logprobs(batch, sampling, loss_fn):
         asked.extend(batch.lengths.tolist())
-        return logprobs(batch, sampling)
+        return Logprobs(targets(batch), -targets(batch), targets(batch) > 20)
 
     config = load_config(config_file, [f"policy.train_global_batch_size={size}"])
-    policy = SimpleNamespace(logprobs=logprobs, old_logprobs=old_logprobs)
+    policy = SimpleNamespace(old_logprobs=old_logprobs)
     batch = random_batch(4, 4)
     sizes = [size] * (16 // size)
     batches = batches_for_updates(policy, batch, sizes, Sampling(), GRPOLoss(config.loss_fn))
     first, *later = batches
 
     assert [len(it) for it in batches] == sizes
-    assert torch.equal(torch.cat([it["reference_logprobs"] for it in batches]), -targets(batch))
     assert "old_logprobs" not in first and "in_old_nucleus" not in first
     assert asked == batch.lengths[size:].tolist()
     for it in later:
