@@ -14,6 +14,9 @@ from nemo_rl.config.section import Count, Name, Natural, NonNegative, Section
 from nemo_rl.errors import did_you_mean
 from nemo_rl.files import COMPRESSIONS
 
+NO_REWARD = "no_reward"
+"""As a source's `env_name`, this means that nothing scores its replies."""
+
 
 class SourceConfig(Section):
     """A source is one data set, with how its rows are read and which reward scores them."""
@@ -65,7 +68,8 @@ class SourceConfig(Section):
     """
     env_name: Name | None = None
     """This environment scores the responses: `math`, `python`, `first_integer`, or one of your own
-    under `env`. With null, it is `math`.
+    under `env`. With null, it is `math`. A run with a teacher also takes `no_reward`, which
+    scores nothing and needs no answers.
     """
 
     @field_validator("dataset_name")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from nemo_rl.config.common_sections import ScheduleConfig
+from nemo_rl.config.rollout_run import RolloutConfig
 from nemo_rl.config.section import (
     Count,
     Feature,
@@ -121,11 +121,9 @@ class AdvantageEstimatorConfig(Section):
         return self
 
 
-class GRPOConfig(ScheduleConfig):
+class GRPOConfig(RolloutConfig):
     """The `grpo` section says what a step samples, and how rewards become advantages."""
 
-    num_prompts_per_step: Count = 32
-    """Each step trains on this many prompts."""
     num_generations_per_prompt: Count = 16
     """Each prompt gets this many responses, which form its group. A group needs at least 2, unless
     `adv_estimator` is your own or REINFORCE++ without its baseline.
@@ -148,25 +146,9 @@ class GRPOConfig(ScheduleConfig):
     there is none.
     """
     adv_estimator: AdvantageEstimatorConfig = AdvantageEstimatorConfig()
-    max_val_samples: Count | None = 256
-    """A validation uses at most this many prompts. With null, it uses them all."""
-    val_num_generations_per_prompt: Count = 1
-    """A validation draws this many samples for each prompt, times its source's `repeat`. Several
-    are never greedy: if the `val_` sampling keys are, they are drawn as in training.
-    """
-    val_batch_size: Count = 256
-    """A validation generates for this many prompts at a time."""
     seq_logprob_error_threshold: Positive | None = None
     """A sample is left out of the loss if its own `token_mult_prob_error` is above this. With null,
     none is.
-    """
-    max_gen_kl_error: Positive | None = 0.1
-    """The run stops if `train/gen_kl_error`, the disagreement between trainer and generator, is
-    above this. With null, it never stops for that.
-    """
-    max_rollout_turns: Count = 1
-    """The policy replies at most this many times in a conversation with an environment of your own,
-    unless `env.NAME.max_turns` says otherwise. The built-in environments end after one reply.
     """
     use_dynamic_sampling: bool = False
     """If true, a group whose rewards are all equal, before any penalty for length, is dropped, and
@@ -190,19 +172,10 @@ class GRPOConfig(ScheduleConfig):
     async_grpo: AsyncConfig = AsyncConfig()
 
     @property
-    def samples_per_step(self) -> int:
-        return self.num_prompts_per_step * self.num_generations_per_prompt
-
-    @property
     def prompts_per_draw(self) -> int:
         """One draw has this many prompts."""
         multiplier = self.batch_multiplier if self.use_dynamic_sampling else 1
         return max(round(self.num_prompts_per_step * multiplier), 1)
-
-    @property
-    def validates(self) -> bool:
-        """It is true if the run validates at any step."""
-        return self.val_period > 0 or self.val_at_start or self.val_at_end
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:

@@ -1,4 +1,4 @@
-"""This module loads data sources as the tokenized prompts of a GRPO run."""
+"""This module loads data sources as the tokenized prompts of a run that samples."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.batch.images import Image
-from nemo_rl.config.data import DataConfig, SourceConfig
+from nemo_rl.config.data import NO_REWARD, DataConfig, SourceConfig
 from nemo_rl.config.env import OwnEnvConfig
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.data.chat.assistant_spans import Conversation
 from nemo_rl.data.chat.columns import Columns
 from nemo_rl.data.chat.messages import Messages, as_bytes, standardized
@@ -70,7 +70,7 @@ class PromptLimits:
     """
 
     @classmethod
-    def of(cls, config: GRPORun, vocab_size: int) -> "PromptLimits":
+    def of(cls, config: RolloutRun, vocab_size: int) -> "PromptLimits":
         """Return a run's limits. A prompt must leave room for at least one token of a response."""
         longest = config.policy.max_total_sequence_length - 1
         longest = min(longest, config.data.max_input_seq_length or longest)
@@ -110,6 +110,7 @@ class PromptReader:
         # A named set from the hub always has answers, and drops the few rows that lack one.
         own = self.environment = limits.environments.get(source.environment)
         is_optional = own is not None and not source.named.hub_name
+        is_optional |= source.environment == NO_REWARD
         self._is_sent = own is None or own.needs_prompts
         self._has_own_tools = own is not None and own.kind == "tools"
         self._has_agent = own is not None and own.kind == "agent"

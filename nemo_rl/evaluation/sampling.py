@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nemo_rl.config.eval_run import EvalRun
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import top_k_limit, training_sampling, validation_sampling
@@ -29,7 +29,7 @@ class SamplingPlan(NamedTuple):
     sampling: Sampling
 
 
-def validation_plans(config: GRPORun) -> dict[str, SamplingPlan]:
+def validation_plans(config: RolloutRun) -> dict[str, SamplingPlan]:
     """Return each set's plan, by name, for validation during training.
 
     If the `val_` keys are greedy, several samples would all be the same, so they are drawn as in
@@ -38,7 +38,7 @@ def validation_plans(config: GRPORun) -> dict[str, SamplingPlan]:
     generation = config.policy.generation
     plans = {}
     for source in config.data.scored_sources:
-        samples = config.grpo.val_num_generations_per_prompt * source.repeat
+        samples = config.rollouts.val_num_generations_per_prompt * source.repeat
         sampling = validation_sampling(generation)
         if samples > 1 and sampling.is_greedy:
             sampling = training_sampling(generation)

@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.evaluation.estimators import cons_at_k, pass_at_k
 from nemo_rl.evaluation.sampling import Record
 from nemo_rl.evaluation.votes import vote_reader
@@ -38,7 +38,7 @@ class Grade:
 class Grader:
     """The grader decides which samples of one environment pass, and reads the others' answers."""
 
-    def __init__(self, env_name: str, config: GRPORun) -> None:
+    def __init__(self, env_name: str, config: RolloutRun) -> None:
         own = config.env.own.get(env_name)
         weights = {term.display_name: term.weight for term in own.rewards} if own else {}
         self.term = config.eval.correct_reward if config.eval.correct_reward in weights else None

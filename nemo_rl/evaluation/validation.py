@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.data import NO_REWARD
+from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.evaluation.sampling import Record, sample_groups, validation_plans
 from nemo_rl.evaluation.scores import Grader, describe_set, lowest_reward, score_rows
@@ -13,12 +14,20 @@ from nemo_rl.rollouts.types import Rollout, report_errors
 
 
 def validate(
-    collector: Collector, prompts: Sequence[Prompt], config: GRPORun, step: int
+    collector: Collector, prompts: Sequence[Prompt], config: RolloutRun, step: int
 ) -> tuple[dict[str, float], list[Record]]:
     """Sample `prompts` from the generator's present weights, and return metrics and records.
 
     If the reward fails on every sample, this raises `RunStopped`.
     """
+    metrics, records, _ = validate_with_rollouts(collector, prompts, config, step)
+    return metrics, records
+
+
+def validate_with_rollouts(
+    collector: Collector, prompts: Sequence[Prompt], config: RolloutRun, step: int
+) -> tuple[dict[str, float], list[Record], list[Rollout]]:
+    """Do as `validate` does, and also return the rollouts, in the order of their records."""
     groups: list[list[Rollout]] = [[] for _ in prompts]
     records: list[list[Record]] = [[] for _ in prompts]
 
@@ -26,25 +35,24 @@ def validate(
         number = of_group[0]["group"]
         groups[number], records[number] = group, of_group
 
-    grpo = config.grpo
-    seed = (grpo.seed, VALIDATION, step)
-    numbered = dict(enumerate(prompts))
-    sample_groups(collector, numbered, validation_plans(config), seed, grpo.val_batch_size, keep)
+    seed = (config.rollouts.seed, VALIDATION, step)
+    numbered, batch_size = dict(enumerate(prompts)), config.rollouts.val_batch_size
+    sample_groups(collector, numbered, validation_plans(config), seed, batch_size, keep)
 
     rollouts = [rollout for group in groups for rollout in group]
     report_errors(rollouts)
     metrics = validation_metrics(groups) | _set_metrics(records, config)
     metrics |= environment_metrics("validation", rollouts, config.data.env_names)
-    return metrics, [record for of_group in records for record in of_group]
+    return metrics, [record for of_group in records for record in of_group], rollouts
 
 
-def _set_metrics(groups: Sequence[Sequence[Record]], config: GRPORun) -> dict[str, float]:
+def _set_metrics(groups: Sequence[Sequence[Record]], config: RolloutRun) -> dict[str, float]:
     """Score each source apart. The K of pass@K and cons@K is the number of samples of a row."""
-    graders = {name: Grader(name, config) for name in config.data.env_names}
+    graders = {name: Grader(name, config) for name in config.data.env_names - {NO_REWARD}}
     by_source = defaultdict(list)
     for group in groups:
-        grader = graders[group[0]["environment"]]
-        by_source[group[0]["source"]].append([grader.grade(record) for record in group])
+        if grader := graders.get(group[0]["environment"]):
+            by_source[group[0]["source"]].append([grader.grade(record) for record in group])
     metrics: dict[str, float] = {}
     for source, grades in by_source.items():
         scores = score_rows(grades, k=len(grades[0]), lowest=lowest_reward(grades))

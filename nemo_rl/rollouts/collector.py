@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any
 
 from nemo_rl.cluster.actors import coroutine_result
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.data import NO_REWARD
+from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.environments.group import Environments
@@ -43,7 +44,11 @@ class Collector:
     """The collector runs rollouts on whatever weights the generator holds."""
 
     def __init__(
-        self, generator: Generator, environments: Environments, chat: ChatTokenizer, config: GRPORun
+        self,
+        generator: Generator,
+        environments: Environments,
+        chat: ChatTokenizer,
+        config: RolloutRun,
     ) -> None:
         self.generator = generator
         self.token_texts = TokenTexts(chat.tokenizer)
@@ -118,7 +123,7 @@ class Collector:
         own = self._config.env.own.get(prompt.env_name)
         if request.unscored_tokens or not (own and own.kind):
             return False
-        has_one_turn = own.turn_limit(self._config.grpo.max_rollout_turns) == 1
+        has_one_turn = own.turn_limit(self._config.rollouts.max_rollout_turns) == 1
         return not (own.class_path and has_one_turn) or self.environments.resets(prompt)
 
     def _ask(self, request: RolloutRequest, group: int) -> Request:
@@ -139,7 +144,8 @@ class Collector:
     ) -> list[Rollout]:
         """Score a group's replies in one call, since no observation will follow any of them.
 
-        If the request has `unscored_tokens`, no environment is called, and every reply gets 0.
+        If the request has `unscored_tokens`, or the prompt has no reward, no environment is called,
+        and every reply gets 0.
         """
         prompt, decoder = pending.request.prompts[group], self._decoder
         responses = await coming
@@ -150,7 +156,7 @@ class Collector:
             Rollout(prompt, [turn], text, Score(0.0), turn.reply.truncated, pending.version)
             for turn, text in zip(turns, texts, strict=True)
         ]
-        if pending.request.unscored_tokens:
+        if pending.request.unscored_tokens or prompt.env_name == NO_REWARD:
             pending.last_score = time.perf_counter()
             return rollouts
         replies = [

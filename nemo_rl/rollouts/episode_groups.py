@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.environments.group import Environments
 from nemo_rl.generation.engine import Request, Response
 from nemo_rl.generation.generator import Generator, RoutedRequest
@@ -32,7 +32,7 @@ class EpisodeGroups:
         codec: ChatCodec,
         scorer: GroupScorer,
         tracebacks: TracebackLog,
-        config: GRPORun,
+        config: RolloutRun,
     ) -> None:
         self._generator = generator
         self._balancer = balancer
@@ -89,7 +89,7 @@ class EpisodeGroups:
             own,
             request.sampling,
             (*request.seed, request.prompt_seeds[group] if request.prompt_seeds else group, sample),
-            own.turn_limit(config.grpo.max_rollout_turns),
+            own.turn_limit(config.rollouts.max_rollout_turns),
             config.policy.max_total_sequence_length,
             config.policy.generation.max_new_tokens,
             request.priority,

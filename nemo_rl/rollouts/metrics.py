@@ -46,8 +46,29 @@ def count_metrics(prefix: str, rollouts: Sequence[Rollout]) -> dict[str, float]:
 
 
 def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, float]:
-    """Describe a step's rollouts. `rewards` [groups, samples] are after scaling and shaping."""
+    """Describe a step's rollouts. `rewards` [groups, samples] are after scaling and shaping.
+
+    The metrics of rewards cover only the groups that have a reward, and may be absent.
+    """
     truncated = fmean(rollout.truncated for rollout in rollouts)
+    metrics = term_metrics("train", rollouts) | count_metrics("train", rollouts)
+    replies = [turn.reply for rollout in rollouts for turn in rollout.turns]
+    if drafted := sum(reply.drafted for reply in replies):
+        metrics["train/spec_acceptance_rate"] = sum(reply.accepted for reply in replies) / drafted
+    if rewarded := [rollout for rollout in rollouts if rollout.has_reward]:
+        has_reward = [rollout.has_reward for rollout in rollouts[:: rewards.shape[1]]]
+        metrics |= _reward_metrics(rewarded, rewards[has_reward])
+    return metrics | {
+        "train/total_num_tokens": count_tokens(rollouts),
+        "train/mean_prompt_length": fmean(len(rollout.first_context[0]) for rollout in rollouts),
+        "train/mean_gen_tokens_per_sample": fmean(rollout.sampled_tokens for rollout in rollouts),
+        "train/avg_turns_per_sample": fmean(len(rollout.turns) for rollout in rollouts),
+        "train/truncation_rate": truncated,
+        "train/natural_termination_rate": 1 - truncated,
+    }
+
+
+def _reward_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, float]:
     scores = rewards.new_tensor([rollout.score.reward for rollout in rollouts]).view_as(rewards)
     unscored = rewards.isnan()
 
@@ -56,19 +77,9 @@ def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, f
         return 100 * has_only[~unscored.all(1)].double().mean().item()
 
     percent_all_zero, percent_all_one = map(percent_of_groups_with_only, (0, 1))
-    metrics = term_metrics("train", rollouts) | count_metrics("train", rollouts)
-    replies = [turn.reply for rollout in rollouts for turn in rollout.turns]
-    if drafted := sum(reply.drafted for reply in replies):
-        metrics["train/spec_acceptance_rate"] = sum(reply.accepted for reply in replies) / drafted
-    return metrics | {
+    return {
         "train/reward": rewards.nanmean().item(),
         "train/reward_errors": _count_errors(rollouts),
-        "train/total_num_tokens": count_tokens(rollouts),
-        "train/mean_prompt_length": fmean(len(rollout.first_context[0]) for rollout in rollouts),
-        "train/mean_gen_tokens_per_sample": fmean(rollout.sampled_tokens for rollout in rollouts),
-        "train/avg_turns_per_sample": fmean(len(rollout.turns) for rollout in rollouts),
-        "train/truncation_rate": truncated,
-        "train/natural_termination_rate": 1 - truncated,
         "train/baseline_reward/pct_0": percent_all_zero,
         "train/baseline_reward/pct_1": percent_all_one,
         "train/baseline_reward/pct_mixed": 100 - percent_all_zero - percent_all_one,
@@ -79,20 +90,20 @@ def validation_metrics(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
     """Describe the rollouts of one validation, of which `groups` has a list for each prompt.
 
     The accuracy ranks checkpoints, so a policy must not raise it with replies to which no reward
-    applies. Those count as the lowest score, which is at most their own 0.
+    applies. Those count as the lowest score, which is at most their own 0. Prompts that have no
+    reward at all are left out of it.
     """
     rollouts = [rollout for group in groups for rollout in group]
-    lowest = min(rollout.score.reward for rollout in rollouts)
-    by_prompt = [
-        fmean(lowest if rollout.score.unscored else rollout.score.reward for rollout in group)
-        for group in groups
-    ]
     metrics = term_metrics("validation", rollouts) | count_metrics("validation", rollouts)
-    return metrics | {
-        "validation/accuracy": fmean(by_prompt),
-        "validation/avg_length": fmean(rollout.sampled_tokens for rollout in rollouts),
-        "validation/reward_errors": _count_errors(rollouts),
-    }
+    metrics["validation/avg_length"] = fmean(rollout.sampled_tokens for rollout in rollouts)
+    if rewarded := [group for group in groups if group[0].has_reward]:
+        lowest = min(rollout.score.reward for group in rewarded for rollout in group)
+        metrics["validation/accuracy"] = fmean(
+            fmean(lowest if rollout.score.unscored else rollout.score.reward for rollout in group)
+            for group in rewarded
+        )
+        metrics["validation/reward_errors"] = _count_errors(rollouts)
+    return metrics
 
 
 def environment_metrics(

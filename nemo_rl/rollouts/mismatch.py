@@ -82,7 +82,7 @@ def mismatch_metrics(sums: Sums) -> dict[str, float]:
 
 
 def judge_mismatch(
-    trained: Sums, probed: Sums | None, limit: float | None
+    trained: Sums, probed: Sums | None, limit: float | None, algorithm: str = "grpo"
 ) -> tuple[dict[str, float], str | None]:
     """Return a step's mismatch metrics, and either the reason why the run must stop or None.
 
@@ -97,9 +97,9 @@ def judge_mismatch(
     if not _is_past(sums, limit):
         return metrics, None
     return metrics, (
-        f"train/gen_kl_error is {metrics['train/gen_kl_error']:.3g}, past grpo.max_gen_kl_error="
-        f"{limit}. The generator is not sampling from the policy that is being trained. To "
-        "learn why, run nemo-rl doctor with this run's config and overrides"
+        f"train/gen_kl_error is {metrics['train/gen_kl_error']:.3g}, past "
+        f"{algorithm}.max_gen_kl_error={limit}. The generator is not sampling from the policy that "
+        "is being trained. To learn why, run nemo-rl doctor with this run's config and overrides"
     )
 
 

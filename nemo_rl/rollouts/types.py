@@ -11,6 +11,7 @@ import torch
 
 from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.images import Image
+from nemo_rl.config.data import NO_REWARD
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.types import Score
 from nemo_rl.errors import RunStopped
@@ -102,6 +103,11 @@ class Rollout:
     counts: Mapping[str, int] = field(default_factory=dict)
     """These count events of the episode, such as `tool_calls`."""
 
+    @property
+    def has_reward(self) -> bool:
+        """It is false if nothing scores the replies of the prompt's source. The score is then 0."""
+        return self.prompt.env_name != NO_REWARD
+
     @cached_property
     def branches(self) -> list[Branch]:
         return branches_of(self.turns)
@@ -133,6 +139,9 @@ def report_errors(rollouts: Sequence[Rollout]) -> None:
 
     If it failed on all, stop the run.
     """
+    rollouts = [rollout for rollout in rollouts if rollout.has_reward]
+    if not rollouts:
+        return
     failed = [rollout for rollout in rollouts if rollout.score.error]
     errors = [f"{rollout.score.error} ({rollout.prompt.where})" for rollout in failed]
     if len(errors) == len(rollouts):

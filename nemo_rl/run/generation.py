@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.base import Cluster, DeviceType
 from nemo_rl.cluster.placement import choose_device_type
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.data import NO_REWARD
+from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
 from nemo_rl.environments.group import Environments
@@ -32,8 +34,10 @@ from nemo_rl.run.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
+Run = TypeVar("Run", bound=RolloutRun)
 
-def read_generation_inputs(config: GRPORun) -> tuple[RunInputs[GRPORun, Prompt], EngineSpec]:
+
+def read_generation_inputs(config: Run) -> tuple[RunInputs[Run, Prompt], EngineSpec]:
     """Check the run's inputs and read its prompts, and say which engine to start."""
     device_type = choose_device_type(config.cluster)
     backend = choose_backend(config, device_type)
@@ -42,7 +46,7 @@ def read_generation_inputs(config: GRPORun) -> tuple[RunInputs[GRPORun, Prompt],
 
 
 def engine_spec(
-    config: GRPORun,
+    config: RolloutRun,
     backend: str,
     base_model: HfCheckpoint,
     chat: ChatTokenizer,
@@ -67,23 +71,23 @@ def engine_spec(
     )
 
 
-def _read_prompts(config: GRPORun, model: ModelConfig, chat: ChatTokenizer) -> Splits[Prompt]:
+def _read_prompts(config: RolloutRun, model: ModelConfig, chat: ChatTokenizer) -> Splits[Prompt]:
+    name = config.algorithm
     limits = PromptLimits.of(config, model.text.vocab_size)
     train, held_out = load_prompts(config.data, chat, limits)
     if len(train) < config.rows_per_step:
-        wanted = f"grpo.num_prompts_per_step={config.grpo.num_prompts_per_step}"
-        if config.rows_per_step != config.grpo.num_prompts_per_step:
-            wanted += f" x grpo.batch_multiplier={config.grpo.batch_multiplier:g}"
-        raise UserError(f"{wanted} is more than the {len(train)} training prompts")
-    limit = config.grpo.max_val_samples
+        raise UserError(f"{config.draw_settings} is more than the {len(train)} training prompts")
+    limit = config.rollouts.max_val_samples
     if limit and len(held_out) > limit:
-        log.info("grpo.max_val_samples keeps %d of %d validation prompts.", limit, len(held_out))
+        log.info(
+            "%s.max_val_samples keeps %d of %d validation prompts.", name, limit, len(held_out)
+        )
     return train, held_out, held_out[:limit]
 
 
 def start_policy_and_rollouts(
     engine: EngineSpec,
-    inputs: RunInputs[GRPORun, Prompt],
+    inputs: RunInputs[Run, Prompt],
     cluster: Cluster,
     state: TrainState[Prompt],
     heads: Mapping[str, Head] | None = None,
@@ -97,7 +101,7 @@ def start_policy_and_rollouts(
     allocation = engine.allocation
     # All the actors import their modules in parallel, but no model is loaded until the environments
     # have started without an error.
-    environments = Environments(cluster, config.env, config.data.env_names)
+    environments = Environments(cluster, config.env, config.data.env_names - {NO_REWARD})
     generator = Generator(cluster, engine, config.generation_devices)
     policy = Policy(cluster, config.policy, config.policy_devices)
     environments.wait_until_ready([*inputs.train_rows.sources, *inputs.held_out.sources])
@@ -118,13 +122,13 @@ def start_policy_and_rollouts(
     results(starting)
 
     collector = Collector(generator, environments, inputs.chat, config)
-    in_flight = config.grpo.async_grpo.in_flight_weight_updates
+    in_flight = config.syncs_in_flight
     return policy, collector, WeightSync(cluster, policy, collector, in_flight)
 
 
 def with_allocation(
     engine: EngineSpec,
-    config: GRPORun,
+    config: RolloutRun,
     counts: list[RankParameterCounts] | None,
     cluster: Cluster,
     tokens: int | None = None,
