@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.kernels import cudnn_delta_rule
+from nemo_rl.kernels.fla_tuning import shorten_tuning
 from nemo_rl.kernels.recurrence import Carry, Documents, Recurrence, decays_in_chunk, reference_scan
 from nemo_rl.kernels.selection import has_fast_kernels
 
@@ -78,6 +79,7 @@ def _fla(
     # On Hopper, fla 0.6.2 would build a backward kernel with TileLang, nvcc and a C++ compiler. Its
     # Triton kernel needs none of those, and has been right since Triton 3.7.1.
     os.environ.setdefault("FLA_TILELANG", "0")
+    shorten_tuning()
     output, states = chunk_gated_delta_rule(
         *(tensor[None] for tensor in inputs),
         initial_state=initial_states,
