@@ -56,7 +56,10 @@ def test_a_host_copy_is_saved_as_it_was_copied(tmp_path, offload):
         update(first, random_batch(4, 2, seed=seed))
         first.copy_to_host(with_optimizer=True)
     copied = whole_state(first)
-    assert any(buffer.is_pinned() for buffer in first._host_copy._buffers.values()) != offload
+    assert (
+        any(buffer.is_pinned() for buffer in first._host_copies["policy"]._buffers.values())
+        != offload
+    )
     update(first, random_batch(4, 2, seed=2))
     with ThreadPoolExecutor(1) as background:
         background.submit(first.save_host_copy, tmp_path).result()
