@@ -31,3 +31,14 @@ def call_together(scorer, calls):
     """Make all the calls at once, each a name and its arguments, and return their results."""
     with ThreadPoolExecutor(len(calls)) as threads:
         return list(threads.map(lambda call: scorer.call_tool(*call), calls))
+
+
+def open_reward_model(name, **kwargs):
+    """Return a context with the scorer of an environment whose only reward is this model."""
+    entry = {"path": "reward_model", "kwargs": {"model_name": str(name), **kwargs}}
+    return open_scorer("task", rewards=[entry])
+
+
+def score_conversations(scorer, prompt, texts):
+    problem = Problem(prompt, None, [{"role": "user", "content": prompt}])
+    return scorer.score(problem, replies(texts))

@@ -10,6 +10,7 @@ from nemo_rl.config.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from nemo_rl.config.ecosystem import OpenEnvConfig, VerifiersConfig
 from nemo_rl.config.env import OwnEnvConfig, RewardConfig
 from nemo_rl.config.mcp import McpServerConfig
+from nemo_rl.config.reward_model import RewardModelConfig
 from nemo_rl.config.section import Section
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "configuration.md"
@@ -63,6 +64,7 @@ def current_page() -> str:
         if name == "env":
             page += "".join(_rows(OwnEnvConfig, "YOUR_NAME."))
             page += "".join(_rows(RewardConfig, "YOUR_NAME.rewards.N."))
+            page += "".join(_rows(RewardModelConfig, "YOUR_NAME.rewards.N.kwargs."))
             page += "".join(_rows(McpServerConfig, "YOUR_NAME.mcp_servers.NAME."))
             page += "".join(_rows(OpenEnvConfig, "YOUR_NAME.openenv."))
             page += "".join(_rows(VerifiersConfig, "YOUR_NAME.verifiers."))

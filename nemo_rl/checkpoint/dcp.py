@@ -30,6 +30,7 @@ from nemo_rl.checkpoint.disk import writing
 from nemo_rl.checkpoint.planners import ShardLoadPlanner, ShardSavePlanner
 from nemo_rl.checkpoint.shard_writer import ShardWriter
 from nemo_rl.errors import UserError
+from nemo_rl.models.heads import SCORE_WEIGHT
 from nemo_rl.models.lora import LoraSpec
 from nemo_rl.parallel.collectives import Axis
 from nemo_rl.parallel.parallelize import Parallelizable
@@ -111,10 +112,13 @@ def load_optimizer(model: Parallelizable, optimizer: Optimizer, folder: Path) ->
 def weights_state(model: Parallelizable, lora: LoraSpec | None) -> dict[str, LocalShard]:
     """Return this rank's shards of the weights that a checkpoint holds.
 
-    With `lora` those are only the adapters, since the other weights are still the base model's.
+    With `lora` those are only the adapters and any score head, since the other weights are still
+    the base model's.
     """
     shards = model.local_shards()
-    return {name: shards[name] for name in lora.weights if name in shards} if lora else shards
+    if not lora:
+        return shards
+    return {name: shards[name] for name in (*lora.weights, SCORE_WEIGHT) if name in shards}
 
 
 def _parameter_states(model: Parallelizable, optimizer: Optimizer) -> State:

@@ -120,7 +120,13 @@ def export_adapter(
     base_name = base_model or read_saved_config(step_folder)["policy"]["model_name"]
     with _staging(saved.policy_folder, target) as staging_dir:
         write_adapter(
-            lora, saved.weights_folder, saved.config, base_name, staging_dir, getattr(torch, dtype)
+            lora,
+            saved.weights_folder,
+            saved.config,
+            base_name,
+            staging_dir,
+            getattr(torch, dtype),
+            saved.has_score_head,
         )
     return dtype
 

@@ -54,7 +54,7 @@ class FromCheckpoint(HfCheckpoint):
         identities = {name: str(slices.get(name, name)) for name in tensors}
         checkpoint = HfCheckpoint.of(model_folder, config, tensors, identities)
         checkpoint = replace(checkpoint, fingerprint=fingerprint_of_step(step_folder))
-        lacking = {*checkpoint.trained, *checkpoint.towers} - slices.keys()
+        lacking = {*checkpoint.trained, *checkpoint.towers} - slices.keys() - checkpoint.new_tensors
         if saved.description.lora or lacking:
             saved.check_base()
         return cls(**vars(checkpoint), saved=saved)
@@ -80,7 +80,7 @@ class FromCheckpoint(HfCheckpoint):
             load_shards(wanted, self.saved.weights_folder, model.mesh.all_stages)
         missing = shards.keys() - direct
         rest = (
-            name for name, weight_slice in self.trained.items() if weight_slice.weight in missing
+            name for name, weight_slice in self._in_files.items() if weight_slice.weight in missing
         )
         for _, tensors in self.saved.by_file(rest):
             for name, tensor in tensors.items():
@@ -88,6 +88,7 @@ class FromCheckpoint(HfCheckpoint):
                 if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
                     values.copy_(tensor[index[-len(weight_slice.shape) :]])
+        self._draw_new_tensors(model)
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
         """Return the folder and fingerprint of the model that supplies what a new checkpoint omits.

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import family_of
+from nemo_rl.models.heads import SCORE_WEIGHT
 from nemo_rl.models.lora import LoraSpec
 
 CONFIG_FILE = "adapter_config.json"
@@ -21,6 +22,7 @@ def write_adapter(
     base_name: str,
     folder: Path,
     dtype: torch.dtype,
+    with_score_head: bool,
 ) -> None:
     """Write the adapters from `weights_folder` into `folder`, with peft's config file.
 
@@ -42,7 +44,6 @@ def write_adapter(
         for layer, path in paths.items()
         for letter, name in zip("AB", lora.factors(f"{layer}.weight"), strict=True)
     }
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -52,4 +53,9 @@ def write_adapter(
         "lora_dropout": lora.dropout,
         "target_modules": list(paths.values()),
     }
+    if with_score_head:
+        head = read_weights(weights_folder, {SCORE_WEIGHT})[SCORE_WEIGHT]
+        tensors[f"base_model.model.{SCORE_WEIGHT}"] = head.to(dtype)
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))

@@ -14,11 +14,20 @@ from torch import Tensor
 from nemo_rl.checkpoint.checksums import damaged_shards, refuse_damaged
 from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.checkpoint.description import read_description
-from nemo_rl.checkpoint.store import MODEL_FOLDER, is_step_folder, read_training_info, verify_step
+from nemo_rl.checkpoint.store import (
+    MODEL_FOLDER,
+    TOKENIZER_FOLDER,
+    is_step_folder,
+    read_training_info,
+    verify_step,
+)
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
+from nemo_rl.hf.classifiers import with_pad_token
 from nemo_rl.hf.pretrained import StoredTensor, identify, read_tensors
 from nemo_rl.models.families import family_of
+from nemo_rl.models.heads import SCORE_WEIGHT
+from nemo_rl.tokenizer import load_tokenizer
 
 _Reader = Callable[[list[str]], dict[str, Tensor]]
 
@@ -27,8 +36,8 @@ class SavedModel:
     """A saved model reads a checkpoint's weights, and takes any that it lacks from the base model.
 
     A checkpoint lacks the tensors that the run did not hold, such as an unused vision tower. With
-    LoRA, it lacks everything but the adapters. `moved_base` is where the base model is now, if it
-    has moved.
+    LoRA, it lacks everything but the adapters and any score head. `moved_base` is where the base
+    model is now, if it has moved.
 
     Creating one verifies the checkpoint's files, including the weights but not the optimizer, and
     refuses damaged ones. The base model is not looked for until it is needed.
@@ -43,6 +52,13 @@ class SavedModel:
         refuse_damaged(damaged_shards(self.weights_folder))
         self.description = read_description(self.policy_folder)
         self.config = read_json(self.policy_folder / MODEL_FOLDER / "config.json")
+        if self.has_score_head:
+            tokenizer = load_tokenizer(self.policy_folder / TOKENIZER_FOLDER)
+            self.config = with_pad_token(self.config, tokenizer.pad_token_id)
+
+    @property
+    def has_score_head(self) -> bool:
+        return SCORE_WEIGHT in self.description.slices
 
     @cached_property
     def stored_dtype(self) -> str:
@@ -104,7 +120,7 @@ class SavedModel:
         slices = self.description.slices
         lora = self.description.lora
         names = list(names)
-        saved = [] if lora else [name for name in names if name in slices]
+        saved = [name for name in names if name in slices and (not lora or name == SCORE_WEIGHT)]
         weights = read_weights(self.weights_folder, {slices[name].weight for name in saved})
         tensors = {name: slices[name].of(weights[slices[name].weight]) for name in saved}
         if lacking := [name for name in names if name not in tensors]:

@@ -8,6 +8,7 @@ from types import ModuleType
 from nemo_rl.config.base_run import Config
 from nemo_rl.config.dpo_run import DPORun
 from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.rm_run import RMRun
 from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.files import BUNDLED
 
@@ -38,6 +39,9 @@ ALGORITHMS = {
     ),
     "dpo": Algorithm(
         DPORun, "train on preference pairs", BUNDLED / "configs/dpo.yaml", "nemo_rl.algorithms.dpo"
+    ),
+    "rm": Algorithm(
+        RMRun, "train a reward model on pairs", BUNDLED / "configs/rm.yaml", "nemo_rl.algorithms.rm"
     ),
 }
 DEFAULT_ALGORITHM = "grpo"

@@ -13,6 +13,7 @@ from nemo_rl.config.common_sections import (
 )
 from nemo_rl.config.data import DataConfig
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.config.reward_model import RewardModelConfig
 from nemo_rl.config.section import Section, keys_of_disabled_features
 from nemo_rl.config.side_keys import naming_section
 from nemo_rl.config.topology import check_groups, crossing_notice
@@ -63,6 +64,8 @@ class Config(Section):
     """`checkpointing.metric_name` may name any of these metrics."""
     generates: ClassVar[bool] = False
     """It is true if the run samples from its policy, and so has generation engines."""
+    allows_router_aux_loss: ClassVar[bool] = False
+    """It is true if `policy.router_aux_loss_coef` may be above 0."""
 
     policy: PolicyConfig
     data: DataConfig
@@ -109,6 +112,11 @@ class Config(Section):
     def side_models(self) -> dict[str, SideModelConfig]:
         """These are the run's side models. Each has the name of its section of the config."""
         return {}
+
+    @property
+    def reward_models(self) -> list[RewardModelConfig]:
+        """These models score the run's replies, on the first of its devices."""
+        return []
 
     @property
     def packs_text(self) -> bool:
@@ -196,6 +204,12 @@ class Config(Section):
     @model_validator(mode="after")
     def _devices_are_usable(self) -> Self:
         self._check_devices()
+        return self
+
+    @model_validator(mode="after")
+    def _router_aux_loss_is_allowed(self) -> Self:
+        if self.policy.router_aux_loss_coef and not self.allows_router_aux_loss:
+            raise ValueError("policy.router_aux_loss_coef is for SFT; set it to 0")
         return self
 
     @model_validator(mode="after")

@@ -1,5 +1,6 @@
 """This module lists the built-in rewards that a `path` in `env.NAME.rewards` can name."""
 
+REWARD_MODEL = "reward_model"
 BUILT_IN_REWARDS = {
     "math": "nemo_rl.environments.math.rewards:math_reward",
     "answer_line": "nemo_rl.environments.math.rewards:answer_line_reward",
@@ -8,4 +9,5 @@ BUILT_IN_REWARDS = {
     "multiple_choice": "nemo_rl.environments.builtin.multiple_choice:MultipleChoice",
     "format": "nemo_rl.environments.builtin.format:Format",
     "judge": "nemo_rl.environments.builtin.judge:Judge",
+    REWARD_MODEL: "nemo_rl.environments.reward_model:RewardModel",
 }

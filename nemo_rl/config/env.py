@@ -3,11 +3,12 @@
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS
+from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS, REWARD_MODEL
 from nemo_rl.config.ecosystem import OpenEnvConfig, VerifiersConfig
 from nemo_rl.config.mcp import McpServerConfig
+from nemo_rl.config.reward_model import RewardModelConfig
 from nemo_rl.config.section import Count, Name, Number, Positive, Section
 from nemo_rl.errors import did_you_mean
 
@@ -81,7 +82,7 @@ class RewardConfig(Section):
     """
     weight: Number = 1.0
     """The term is multiplied by this before it is added to the reward."""
-    kwargs: dict[str, Any] = {}
+    kwargs: dict[str, Any] = Field({}, validate_default=True)
     """These keyword arguments are also passed to the function. If `path` names a class, it is built
     with them, and the instance is called.
     """
@@ -93,6 +94,18 @@ class RewardConfig(Section):
     @property
     def display_name(self) -> str:
         return self.name or self.path.rpartition(":")[2]
+
+    @property
+    def model(self) -> RewardModelConfig | None:
+        """These are the entry's `kwargs`, if it is a reward model."""
+        return RewardModelConfig(**self.kwargs) if self.path == REWARD_MODEL else None
+
+    @field_validator("kwargs")
+    @classmethod
+    def _suit_a_reward_model(cls, kwargs: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if info.data.get("path") == REWARD_MODEL:
+            RewardModelConfig.check(kwargs)
+        return kwargs
 
     @field_validator("path")
     @classmethod

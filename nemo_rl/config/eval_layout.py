@@ -5,9 +5,9 @@ from typing import Any
 
 from nemo_rl.config.algorithms import ALGORITHMS
 from nemo_rl.config.data import DataConfig, SourceConfig
-from nemo_rl.config.dpo_run import PairSourceConfig
 from nemo_rl.config.grpo_sections import GRPOConfig
 from nemo_rl.config.merge import MergedConfig, Tree
+from nemo_rl.config.pairs import PairSourceConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.sft_run import SFTDataConfig
 from nemo_rl.redaction import Key
@@ -24,7 +24,7 @@ _POLICY_KEYS = {
 _GRPO_KEYS = {"max_rollout_turns", "val_num_generations_per_prompt"}
 # This maps a section to those of its keys that only training reads. Unknown keys are still refused.
 _FOR_TRAINING: dict[Key, Collection[str]] = {
-    (): ("loss_fn", "sft", "dpo", "checkpointing", "logger"),
+    (): ("loss_fn", "sft", "dpo", "rm", "checkpointing", "logger"),
     ("grpo",): GRPOConfig.model_fields.keys() - _GRPO_KEYS,
     ("policy",): PolicyConfig.model_fields.keys() - _POLICY_KEYS,
     ("policy", "generation"): ("colocated",),

@@ -46,6 +46,7 @@ _DROPPED = (
     "policy.make_sequence_length_divisible_by",
     "policy.megatron_cfg",
     "policy.offload_optimizer_for_logprob",
+    "policy.reward_model_cfg",
     "policy.sequence_packing.sequence_length_round",
 )
 # These keys are in our schema but change nothing. Each maps to its default.

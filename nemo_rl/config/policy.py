@@ -175,6 +175,8 @@ class PolicyConfig(Section):
 
     samples_per_row: ClassVar[int] = 1
     """A row of the data gives this many samples, which must be in one micro-batch."""
+    head: ClassVar[Literal["tokens", "reward", "value"]] = "tokens"
+    """The model predicts this. A reward or a value comes from a score head."""
 
     model_name: Name
     """Training starts from this model: a hub name or a folder with safetensors weights, or a

@@ -9,6 +9,7 @@ from nemo_rl.config.common_sections import ScheduleConfig
 from nemo_rl.config.data import NO_REWARD
 from nemo_rl.config.env import BUILT_IN_ENVIRONMENTS, EnvConfig
 from nemo_rl.config.eval_section import EvalConfig
+from nemo_rl.config.reward_model import RewardModelConfig
 from nemo_rl.config.section import Count, Positive
 from nemo_rl.errors import did_you_mean
 
@@ -76,6 +77,11 @@ class RolloutRun(Config):
     def draw_settings(self) -> str:
         """This names the settings that decide `rows_per_step`, for a message."""
         return f"{self.algorithm}.num_prompts_per_step={self.rollouts.num_prompts_per_step}"
+
+    @property
+    def reward_models(self) -> list[RewardModelConfig]:
+        entries = (entry for own in self.env.own.values() for entry in own.rewards)
+        return [entry.model for entry in entries if entry.model]
 
     @property
     def most_turns(self) -> int:
@@ -167,12 +173,6 @@ class RolloutRun(Config):
                 f"cluster.gpus_per_node={cluster.gpus_per_node} on {cluster.num_nodes}; it must "
                 "fit, and leave some for the policy"
             )
-
-    @model_validator(mode="after")
-    def _has_no_router_aux_loss(self) -> Self:
-        if self.policy.router_aux_loss_coef:
-            raise ValueError("policy.router_aux_loss_coef is for SFT; set it to 0")
-        return self
 
     @model_validator(mode="after")
     def _has_no_lora_dropout(self) -> Self:

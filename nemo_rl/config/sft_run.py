@@ -50,6 +50,7 @@ class SFTRun(SupervisedRun):
     """This is the whole config of `nemo-rl sft`, which both fine-tunes and pretrains."""
 
     algorithm = "sft"
+    allows_router_aux_loss = True
     rankings = ("val:val_loss", "train:loss", "train:grad_norm")
 
     sft: SFTConfig = SFTConfig()

@@ -1,4 +1,4 @@
-"""This module defines what the configs of SFT and DPO share: both learn from written replies."""
+"""This module defines what the configs share whose runs learn from written replies."""
 
 from typing import Annotated, Self
 

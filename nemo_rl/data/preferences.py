@@ -10,8 +10,8 @@ import numpy as np
 
 from nemo_rl.batch.batch import Batch
 from nemo_rl.config.data import SourceConfig
-from nemo_rl.config.dpo_run import DPORun
 from nemo_rl.config.env import OwnEnvConfig
+from nemo_rl.config.pairs import PairRun
 from nemo_rl.data import sft
 from nemo_rl.data.chat.assembly import check_conversation, with_reply
 from nemo_rl.data.chat.dotted_keys import describe_missing, lookup
@@ -54,8 +54,33 @@ def to_batch(pairs: Sequence[Pair]) -> Batch:
     return replace(batch, group_ids=[sample // 2 for sample in range(len(batch))])
 
 
+def scored_length(example: Example, pad_token_id: int) -> int:
+    """Count the tokens that a reward model reads. It gives its score at the last of them.
+
+    That is the last token that is not the pad token, as in transformers. It need not be the very
+    last, since the pad token may also be the one that ends a reply.
+    """
+    return int(np.flatnonzero(example.tokens != pad_token_id)[-1]) + 1
+
+
+def to_scored_batch(pairs: Sequence[Pair], pad_token_id: int) -> Batch:
+    """Do as `to_batch` does, but end each sample in a target for which a score head scores it all.
+
+    A head predicts a target from the tokens before it, so that target is a pad token. A reply's
+    first token stays a target too. It marks the end of the prompt, which the pair then shares.
+    """
+
+    def scored(example: Example) -> Example:
+        length = scored_length(example, pad_token_id)
+        tokens = np.append(example.tokens[:length], pad_token_id)
+        targets = np.isin(np.arange(length + 1), [_first_target(example), length])
+        return replace(example, tokens=tokens, loss_mask=targets)
+
+    return to_batch([Pair(scored(pair.chosen), scored(pair.rejected)) for pair in pairs])
+
+
 def load_pairs(
-    config: DPORun, chat: ChatTokenizer, vocab_size: int
+    config: PairRun, chat: ChatTokenizer, vocab_size: int
 ) -> tuple[Dataset[Pair], Dataset[Pair]]:
     """Return the training pairs and the validation pairs."""
     return read_splits(config.data, lambda source: _PairReader(source, config, chat, vocab_size))
@@ -78,7 +103,7 @@ class _PairReader:
     """
 
     def __init__(
-        self, source: SourceConfig, config: DPORun, chat: ChatTokenizer, vocab_size: int
+        self, source: SourceConfig, config: PairRun, chat: ChatTokenizer, vocab_size: int
     ) -> None:
         # The prompt files are applied here, since a reply may hold a later message of the user's.
         self._prompt_template = PromptTemplate(source)

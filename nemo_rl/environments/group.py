@@ -46,12 +46,15 @@ class Environments:
             actor = cluster.spawn(
                 f"{name} environment",
                 Scorer.__module__,
+                gpus=range(1 if any(reward.model for reward in spec.rewards) else 0),
                 env=_VARIABLES,
                 # A thread waits for one group, which may be only one call to a reward.
                 threads=2 * spec.scoring.num_workers + spec.concurrency,
             )
             self._actors[name] = actor
-            self._building.append(actor.build(Scorer, spec, cluster.nodes[0].cores))
+            self._building.append(
+                actor.build(Scorer, spec, cluster.nodes[0].cores, cluster.device_type)
+            )
 
     def wait_until_ready(self, sources: Iterable[Source[Prompt]]) -> None:
         """Block until every reward has loaded.

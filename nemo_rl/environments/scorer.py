@@ -1,15 +1,16 @@
 """This module defines the scorer, the actor that runs the code of one environment.
 
 Its class, tools, agent and rewards each run in child processes that can be killed, so that no reply
-can freeze a run. A scorer needs no cluster: it also works as a plain object.
+can freeze a run. Only a reward model runs in the scorer's own process. A scorer needs no cluster:
+it also works as a plain object.
 """
 
 import asyncio
 import atexit
 import math
 import threading
-from collections.abc import Coroutine, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -36,13 +37,15 @@ R = TypeVar("R")
 class Scorer:
     """The scorer judges one environment's replies. Any thread may call it. A failed call scores 0.
 
-    Building it raises UserError if any of the user's code cannot be loaded or called.
+    Building it raises UserError if any of the user's code cannot be loaded or called. Any reward
+    models are loaded onto `device`.
     """
 
-    def __init__(self, spec: EnvironmentSpec, cores: int) -> None:
+    def __init__(self, spec: EnvironmentSpec, cores: int, device: str = "cpu") -> None:
         self._spec = spec
+        self._models = _load_reward_models(spec, device)
         self._pools: dict[str, WorkerPool] = {}
-        """There is one for each reward, by its target's key."""
+        """There is one for each reward that is not a model, by its target's key."""
         self._instances: Instances | None = None
         self._toolbox: Toolbox | None = None
         self._agent: AgentRunner | None = None
@@ -50,6 +53,9 @@ class Scorer:
         self._in_flight = asyncio.Semaphore(spec.concurrency)
         self._lock = threading.Lock()
         self._cleanup = ExitStack()
+        # Models score one group at a time, since their memory is planned for only one batch.
+        self._model_thread = ThreadPoolExecutor(1)
+        self._cleanup.callback(self._model_thread.shutdown, cancel_futures=True)
         self._loop = self._cleanup.enter_context(background_loop())
         self._cleanup.callback(lambda: self._loop.start(self._close_pools()).result())
         try:
@@ -143,7 +149,8 @@ class Scorer:
 
     async def _load(self, size: int) -> None:
         spec = self._spec
-        loads = [(reward.target, partial(load_reward, reward)) for reward in spec.rewards]
+        functions = [reward for reward in spec.rewards if not reward.model]
+        loads = [(reward.target, partial(load_reward, reward)) for reward in functions]
         for target, load in loads:
             self._pools[target.key] = WorkerPool(load, size, spec.scoring.timeout_seconds)
         loading: list[tuple[Target, WorkerPool | Instances]] = [
@@ -201,6 +208,9 @@ class Scorer:
             result: Score | list[Score] = await self._call(reward.target, problem, part)
             return [result] * len(part) if isinstance(result, Score) else result
 
+        if model := self._models.get(reward.target.key):
+            scoring = self._model_thread.submit(model, problem, replies, self.tool_schemas())
+            return await asyncio.wrap_future(scoring)
         if reward.is_per_group:
             return await call(replies)
         return [score for (score,) in await asyncio.gather(*(call([reply]) for reply in replies))]
@@ -217,6 +227,18 @@ class Scorer:
             return Score(0.0, f"the reward's process ended with status {status}")
         except UserError as error:  # The reward loaded in the first process, but not in this one.
             return Score(0.0, str(error))
+
+
+def _load_reward_models(
+    spec: EnvironmentSpec, device: str
+) -> dict[str, Callable[..., list[Score]]]:
+    """Return each `RewardModel` by its target's key. Only a scorer that has one imports torch."""
+    models = {}
+    for reward in spec.rewards:
+        if reward.model:
+            with reward.target.imported("class", "a reward model") as model_class:
+                models[reward.target.key] = model_class(reward.model, reward.target.folder, device)
+    return models
 
 
 def _weighted_sum(weights: dict[str, float], scores: Sequence[Score]) -> Score:

@@ -13,6 +13,7 @@ from typing import Any, Self
 from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS
 from nemo_rl.config.env import CallConfig, EnvConfig, OwnEnvConfig, RewardConfig, ScoringConfig
 from nemo_rl.config.mcp import McpServerConfig
+from nemo_rl.config.reward_model import RewardModelConfig
 from nemo_rl.environments.failures import excerpt
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
@@ -83,12 +84,14 @@ class RewardSpec:
     """
     weight: float = 1.0
     is_per_group: bool = False
+    model: RewardModelConfig | None = None
+    """A reward model has these settings, and runs in the scorer's own process."""
 
     @classmethod
     def of(cls, key: str, config: RewardConfig) -> Self:
         """Return the spec of the entry of `env.NAME.rewards` at `key`."""
         target = Target(f"{key}.path", config.path, config.kwargs)
-        return cls(target, config.display_name, config.weight, config.per == "group")
+        return cls(target, config.display_name, config.weight, config.per == "group", config.model)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from nemo_rl.config.policy import LoraConfig
+from nemo_rl.config.policy import LoraConfig, PolicyConfig
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.files import read_json
+from nemo_rl.hf.classifiers import as_classifier, check_has_classifier
 from nemo_rl.hf.quantization import refuse_quantized_config, refuse_quantized_folder
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs
@@ -29,7 +30,7 @@ _OVERRIDES_KEY = "policy.hf_config_overrides"
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """This is a model's config and sizes, with how the run uses its vision tower and LoRA."""
+    """This is a model's config and sizes, with the run's head, vision tower and LoRA."""
 
     parsed: PreTrainedConfig
     raw: dict[str, Any]
@@ -40,6 +41,8 @@ class ModelConfig:
     costs: Costs
     tower: TowerUse = "absent"
     lora: LoraSpec | None = None
+    score_seed: int | None = None
+    """A model with a score head draws it from this seed, unless its files have one."""
 
     @property
     def family(self) -> Family:
@@ -93,6 +96,23 @@ class ModelConfig:
             )
         use: TowerUse = "frozen" if frozen else "trained"
         return replace(self, tower=use, costs=CausalLM(self.parsed, tower=use).costs)
+
+    def with_head(self, policy: PolicyConfig, seed: int) -> "ModelConfig":
+        """Return a config with the head that `policy` trains.
+
+        A reward model is refused unless transformers will be able to load its export.
+        """
+        if policy.head == "reward":
+            check_has_classifier(self.parsed.model_type, policy.model_name)
+        return self if policy.head == "tokens" else self.with_score_head(seed)
+
+    def with_score_head(self, seed: int) -> "ModelConfig":
+        """Return a config whose model gives one number for each token, in place of logits."""
+        parsed = copy.deepcopy(self.parsed)
+        parsed.get_text_config().has_score_head = True
+        costs = CausalLM(parsed, tower=self.tower).costs
+        raw = as_classifier(self.raw)
+        return replace(self, parsed=parsed, raw=raw, costs=costs, score_seed=seed)
 
     def with_lora(self, config: LoraConfig, seed: int) -> "ModelConfig":
         """Return a config with the LoRA adapters of `config`, or this config if LoRA is off."""

@@ -89,7 +89,7 @@ def file_name_map(model: CausalLM) -> dict[str, WeightSlice]:
         known |= text_name_map(model, prefixes, fused=False) | text_name_map(
             model, prefixes, fused=True
         )
-    if model.lm_head is None:
+    if model.lm_head is None and model.score is None:
         table = model.vocabulary_tables[0]
         path = next(name for name, module in model.named_modules() if module is table)
         embedding = next(entry for entry in known.values() if entry.weight == f"{path}.weight")
@@ -104,7 +104,9 @@ def _text_slices(
         root, _, rest = name.partition(".")
         if root == "tower":
             continue
-        stored_name = (prefixes.body if root == "model" else prefixes.head) + rest
+        stored_name = {"model": prefixes.body, "lm_head": prefixes.head}.get(
+            root, f"{root}."
+        ) + rest
         path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)
         if fused or not isinstance(owner, Experts):

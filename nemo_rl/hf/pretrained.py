@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
+from nemo_rl.hf.classifiers import is_classifier
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.name_mapping import (
     WeightSlice,
@@ -22,6 +24,8 @@ from nemo_rl.hf.name_mapping import (
     text_name_map,
 )
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.heads import SCORE_WEIGHT
+from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -33,6 +37,7 @@ _SETTINGS_FILES = (
 )
 _UNQUANTIZED = ("bfloat16", "float16", "float32", "float64")
 _TENSORS_AT_ONCE = 8
+_NEW_SCORE_HEAD = Distribution("normal", 0, 0.02)  # transformers draws its own so.
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class HfCheckpoint:
     folder: Path
     config: ModelConfig
     tensors: dict[str, StoredTensor]
-    """These are all the tensors in the files, by name."""
+    """These are all the tensors in the files, by name. A score head replaces the files' head."""
     fingerprint: str
     """This hash lets the model be recognized in any folder.
 
@@ -82,6 +87,8 @@ class HfCheckpoint:
 
     They are read when the model is opened, because its folder may be deleted during the run.
     """
+    new_tensors: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """These of `tensors` are in no file, and are drawn at random. Only a score head can be."""
 
     @classmethod
     def open(cls, folder: Path, config: ModelConfig) -> "HfCheckpoint":
@@ -110,6 +117,15 @@ class HfCheckpoint:
         their strings are. The model's fingerprint is a hash of all of `row_hashes`.
         """
         model = CausalLM(config.parsed, tower=config.tower)
+        new_tensors: frozenset[str] = frozenset()
+        if model.score is not None:
+            new_tensors = frozenset({SCORE_WEIGHT} - tensors.keys())
+            tensors = _with_score_head(tensors, config)
+        elif SCORE_WEIGHT in tensors and is_classifier(config.raw):
+            raise UserError(
+                f"{folder} is a reward model, which predicts no tokens; name a language model, or "
+                "list this one in an environment's rewards, with path: reward_model"
+            )
         known = file_name_map(model)
         trained = {name: weight_slice for name, weight_slice in known.items() if name in tensors}
         prefixes = tuple(model.family.towers)
@@ -121,6 +137,7 @@ class HfCheckpoint:
         checkpoint = cls(
             folder, config, tensors, fingerprint, trained, towers, engine_names, settings
         )
+        checkpoint = replace(checkpoint, new_tensors=new_tensors)
         checkpoint._check_unquantized()
         checkpoint._check_complete(model)
         checkpoint._check_fit(model, row_hashes)
@@ -143,12 +160,13 @@ class HfCheckpoint:
     def load_into(self, model: CausalLM) -> None:
         """Fill a parallelized `model`, reading only this rank's part of each tensor."""
         shards = model.local_shards()
-        held = {name: it for name, it in self.trained.items() if it.weight in shards}
+        held = {name: it for name, it in self._in_files.items() if it.weight in shards}
         with self._readers(held) as readers:
             for name, weight_slice in held.items():
                 if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
                     values.copy_(readers[name].get_slice(name)[index[-len(weight_slice.shape) :]])
+        self._draw_new_tensors(model)
 
     def read_whole(self, weight: str) -> torch.Tensor:
         """Return the full value of the model's `weight`, in float32.
@@ -189,6 +207,21 @@ class HfCheckpoint:
         An export of the checkpoint in `policy_folder` will read those tensors from there.
         """
         return self.folder, self.fingerprint
+
+    @property
+    def _in_files(self) -> dict[str, WeightSlice]:
+        """These are the entries of `trained` that can be read."""
+        return {name: it for name, it in self.trained.items() if name not in self.new_tensors}
+
+    def _draw_new_tensors(self, model: CausalLM) -> None:
+        """Fill this rank's shard of any new score head, with the same values under any layout."""
+        shards = model.local_shards()
+        for name in self.new_tensors & shards.keys():
+            assert self.config.score_seed is not None
+            shape, key = shards[name].full_shape, key_of(self.config.score_seed, name)
+            if overlap := shards[name].overlap((0, 0), shape):
+                values, index = overlap
+                values.copy_(RandomTensor(_NEW_SCORE_HEAD, shape, key)[index])
 
     def _read(self, names: list[str]) -> dict[str, torch.Tensor]:
         with self._readers(names) as readers:
@@ -247,11 +280,24 @@ class HfCheckpoint:
                     f"model's config gives {list(weight_slice.shape)}"
                 )
             first = first_names.setdefault(weight_slice, name)
-            if row_hashes[name] != row_hashes[first]:
+            if name != first and row_hashes[name] != row_hashes[first]:
                 raise UserError(
                     f"the config of {self.folder} ties {name} to {first}, but they differ; set "
                     "policy.hf_config_overrides.tie_word_embeddings=false"
                 )
+
+
+def _with_score_head(
+    tensors: dict[str, StoredTensor], config: ModelConfig
+) -> dict[str, StoredTensor]:
+    """Return `tensors` without the output embedding, and with a score head if they lack one.
+
+    The new head takes the file and the dtype of the largest tensor, for the sake of an export.
+    """
+    heads = tuple(prefixes.head for prefixes in config.family.prefixes)
+    kept = {name: stored for name, stored in tensors.items() if not name.startswith(heads)}
+    largest = max(tensors.values(), key=lambda stored: math.prod(stored.shape))
+    return {SCORE_WEIGHT: replace(largest, shape=[1, config.text.hidden_size])} | kept
 
 
 def identify(folder: Path) -> tuple[str, dict[str, StoredTensor]]:

@@ -1,9 +1,7 @@
-"""This module has the loss of direct preference optimization (DPO), and its metrics."""
+"""This module has the loss of direct preference optimization (DPO)."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,8 +9,7 @@ from nemo_rl.batch.batch import Batch
 from nemo_rl.config.dpo_run import DPOConfig
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.base import Loss
-
-_MEANS = ("preference_loss", "sft_loss", "accuracy", "rewards_chosen_mean", "rewards_rejected_mean")
+from nemo_rl.losses.pairs import summed_over_pairs
 
 
 @dataclass(frozen=True)
@@ -33,17 +30,9 @@ class DPOLoss:
         preference = -F.logsigmoid(config.reference_policy_kl_penalty * (chosen - rejected))
         sft = -_of_each_reply(logprobs.unfiltered, batch, config.averages_sft_loss)[::2]
         losses = config.preference_loss_weight * preference + config.sft_loss_weight * sft
-
-        pairs = torch.ones_like(chosen).sum()
-        by_pair = preference, sft, chosen > rejected, chosen, rejected
-        sums = {name: values.sum() for name, values in zip(_MEANS, by_pair, strict=True)}
-        sums |= {"global_valid_toks": batch.target_counts.sum(), "num_valid_samples": pairs}
-        return Loss(losses.sum(), pairs, sums)
-
-
-def pair_metrics(sums: Mapping[str, float], prefix: str) -> dict[str, float]:
-    """Turn the added `Loss.sums` of `DPOLoss` into means over the pairs."""
-    return {f"{prefix}/{name}": sums[name] / sums["num_valid_samples"] for name in _MEANS}
+        return summed_over_pairs(
+            losses, chosen, rejected, batch, preference_loss=preference, sft_loss=sft
+        )
 
 
 def _of_each_reply(per_target: Tensor, batch: Batch, is_mean: bool) -> Tensor:

@@ -15,7 +15,7 @@ from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import family_of, tower_of
 from nemo_rl.models.family import Family
-from nemo_rl.models.heads import Head, LogprobHead, Predictions
+from nemo_rl.models.heads import Head, LogprobHead, Predictions, ScoreHead, has_score_head
 from nemo_rl.models.layers.attention import PACKED_ATTENTION
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.image_tokens import BidirectionalSegments, grid_positions
@@ -63,7 +63,7 @@ class CausalLM(Parallelizable):
     It is built on the meta device, and can run once it has been through `parallelize`. It takes
     images if `config` has a vision tower and `tower` is not "absent". The weights named in
     `float32_weights` are held and used in float32, whatever the precision. The default `head` gives
-    log-probabilities.
+    log-probabilities, or scores if `config` has a score head, which replaces the output embedding.
     """
 
     def __init__(
@@ -80,8 +80,12 @@ class CausalLM(Parallelizable):
         self.config = hf_model.config
         self.family = family_of(config.model_type)
         self.model = hf_model.base_model
+        self.score: nn.Linear | None = None
+        if has_score_head(config):  # It is always trained, so it is float32 even under LoRA.
+            self.score = nn.Linear(self.config.hidden_size, 1, bias=False, device="meta")
         # A tied head is no module at all, so that nothing can untie it.
-        self.lm_head = None if self.config.tie_word_embeddings else hf_model.get_output_embeddings()
+        has_lm_head = self.score is None and not self.config.tie_word_embeddings
+        self.lm_head = hf_model.get_output_embeddings() if has_lm_head else None
 
         splits = dict(_declared_splits(self.model, self.family))
         for path, module in list(self.model.named_modules()):
@@ -92,7 +96,7 @@ class CausalLM(Parallelizable):
         self.splits = {self.model.get_submodule(path): split for path, split in splits.items()}
         self.routers = find_routers(self, self.family.routers)
         self._recorder = RoutingRecorder(self.routers if with_aux_loss else {})
-        self.head = head or LogprobHead()
+        self.head = head or (LogprobHead() if self.score is None else ScoreHead())
         self.blocks = list(self.model.layers)
         tables = [self.model.get_input_embeddings(), self.lm_head]
         self.vocabulary_tables = [table for table in tables if table is not None]
@@ -129,14 +133,14 @@ class CausalLM(Parallelizable):
     def keep_stage(self, layout: Layout, stage: int) -> None:
         self.parts = parts = self.stage_parts(layout)[stage]
         has_input, has_head = parts[0].is_first, parts[-1].is_last
-        is_tied = self.lm_head is None
+        is_tied = self.lm_head is None and self.score is None
         embedding_path = self.layer_paths[len(self.tower_units)]
         keeps_embedding = has_input or (has_head and is_tied)
         if keeps_embedding and is_tied:
             self.tied_weight = f"{embedding_path}.weight"
         self._stage_body = StageBody(self.model, parts, keeps_embedding)
         if not has_head:
-            self.lm_head = None
+            self.lm_head = self.score = None
         if not has_input:
             self.tower, self.tower_units = None, ()
         held = set(self.modules())

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from nemo_rl.batch.packing import PackedRow
 from nemo_rl.models.families import FAMILIES
 from nemo_rl.models.generic import configured_windows
+from nemo_rl.models.heads import has_score_head
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.models.layers.vision import Tower
@@ -112,6 +113,7 @@ class Costs:
 
     width: int
     vocab_size: int
+    """The head has this many outputs for each token. A score head has 1."""
     parameters: int
     """This counts the parameters of the text model's blocks, embedding and head."""
     products_per_token: int
@@ -150,10 +152,12 @@ class Costs:
         else:
             # Other models, such as Mistral and Phi-3, may keep the window only in their config.
             windows = configured_windows(config, len(blocks))
-        tables = (1 if config.tie_word_embeddings else 2) * width * config.vocab_size
+        outputs = 1 if has_score_head(config) else config.vocab_size
+        is_tied = config.tie_word_embeddings and not has_score_head(config)
+        tables = width * (config.vocab_size + (0 if is_tied else outputs))
         return cls(
             width,
-            config.vocab_size,
+            outputs,
             parameters=tables
             + sum(weight.numel() for block in blocks for weight in block.parameters()),
             products_per_token=sum(_products(module, top_k) for module in modules),

@@ -1,12 +1,14 @@
 """A head turns a model's last hidden states into a prediction for each target."""
 
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
+import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from nemo_rl.batch.packing import PackedRow
 from nemo_rl.kernels.logprobs_chunked import Logprobs
-from nemo_rl.parallel.vocabulary import row_logprobs
+from nemo_rl.parallel.vocabulary import join_targets, predictor_states, row_logprobs
 from nemo_rl.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
 Predictions: TypeAlias = Any
 """A head returns its own NamedTuple of [targets] tensors, whose first field is differentiable."""
+SCORE_WEIGHT = "score.weight"
+"""A score head's weight [1, width] has this name, here and in transformers' classifiers."""
 
 
 class Head(Protocol):
@@ -50,3 +54,32 @@ class LogprobHead:
         assert isinstance(weight, Tensor)
         vocab_size = model.config.vocab_size
         return row_logprobs(hidden, weight, vocab_size, row, model.mesh, sampling, chunk_size)
+
+
+class Scores(NamedTuple):
+    """This is what a `ScoreHead` predicts."""
+
+    values: Tensor
+    """[targets] Each is the float32 score of all the tokens that come before that target."""
+
+
+class ScoreHead:
+    """This head gives a number for each target: a reward model's reward, or a critic's value."""
+
+    def __call__(
+        self,
+        model: "CausalLM",
+        hidden: Tensor,
+        row: PackedRow,
+        sampling: Sampling,
+        chunk_size: int | None,
+    ) -> Scores:
+        assert model.score is not None
+        states = predictor_states(hidden, row, model.mesh)
+        scores = F.linear(states.float(), model.score.weight.float())
+        return Scores(join_targets(scores, row, model.mesh)[:, 0].clone())  # FSDP warns of a view.
+
+
+def has_score_head(config: PreTrainedConfig) -> bool:
+    """Say whether `ModelConfig.with_score_head` has marked this config."""
+    return bool(getattr(config.get_text_config(), "has_score_head", False))

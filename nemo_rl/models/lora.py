@@ -34,7 +34,7 @@ class LoraSpec:
 
     @property
     def weights(self) -> list[str]:
-        """These are the names of all the weights that are trained."""
+        """These are the names of all the adapters' weights."""
         return [name for layer in self.layers for name in self.factors(f"{layer}.weight")]
 
     def factors(self, weight: str) -> tuple[str, ...]:
@@ -62,12 +62,14 @@ class LoraSpec:
                 )
 
     def add_to(self, model: CausalLM) -> None:
-        """Freeze `model` and add the adapters.
+        """Freeze all of `model` but any score head, and add the adapters.
 
         Call this before the model is sharded, but after its kernels are chosen, since an adapted
         layer keeps the kernel of the layer that it replaces.
         """
         model.requires_grad_(False)
+        if model.score is not None:
+            model.score.requires_grad_(True)
         model.costs = replace(model.costs, is_frozen=True)
         for path in self.layers:
             base = model.get_submodule(path)

@@ -8,6 +8,7 @@ from nemo_rl.generation.settings import check_generation
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.parallel.layout import check_layout
 from nemo_rl.plan.precision import check_for_model
+from nemo_rl.plan.reward_models import check_reward_models
 from nemo_rl.plan.side_models import side_architecture
 
 
@@ -20,6 +21,7 @@ def check_model(model: ModelConfig, config: Config) -> None:
     _check_one(model, config.policy, ranks)
     if config.generates:
         check_generation(config.policy.generation, model)
+    check_reward_models(config)
     for name, side in config.side_models.items():
         with naming_section(name):
             _check_one(side_architecture(side, config.schedule.seed), side.config, ranks)

@@ -12,6 +12,7 @@ from nemo_rl.generation.speculation import speculation_of
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.costs import Costs
 from nemo_rl.plan.gpus import GIB, Gpu
+from nemo_rl.plan.reward_models import reward_model_bytes
 from nemo_rl.plan.side_models import count_side_models, on_same_gpus, rank_states
 from nemo_rl.policy.memory import overhead, trains_at_full_speed_in
 from nemo_rl.policy.memory_estimate import RankParameterCounts
@@ -92,7 +93,7 @@ def choose_allocation(
         cache = cache or samples * _cache_per_sample(policy, model)
         needed = engines * (cache + _bytes_besides_cache(policy, model, samples))
         if needed <= allowed_fraction * gpu.bytes:
-            left = gpu.bytes - needed
+            left = gpu.bytes - needed - reward_model_bytes(config)
             sleeps = trainer is not None and not _can_stay_awake(config, trainer, left)
             fraction = needed / gpu.bytes
             return EngineAllocation(engines, fraction, sleeps, samples, cache, is_fitted=True)

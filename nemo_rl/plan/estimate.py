@@ -17,6 +17,7 @@ from nemo_rl.plan.colocation import (
 )
 from nemo_rl.plan.gpus import GIB, Gpu
 from nemo_rl.plan.host_memory import HostBytes, host_bytes
+from nemo_rl.plan.reward_models import reward_model_bytes
 from nemo_rl.plan.side_models import SideCounts, count_side_models, on_same_gpus, rank_states
 from nemo_rl.policy.memory import SYNC_MARGIN, overhead, token_budgets, tokens_in
 from nemo_rl.policy.memory_estimate import (
@@ -44,6 +45,7 @@ class Phase:
     optimizer: int = 0
     reference: int = 0
     side_models: int = 0
+    reward_models: int = 0
     gathered: int = 0
     activations: int = 0
     engines: int = 0
@@ -141,7 +143,8 @@ def estimate(
 
     sides = count_side_models(config)
     states = rank_states(config, counts, sides)
-    outside = Phase(engines=engines_in_training, overhead=overhead(ranks))
+    always = Phase(reward_models=reward_model_bytes(config), overhead=overhead(ranks))
+    outside = replace(always, engines=engines_in_training)
     between_passes = [replace(outside, **state.on_gpu._asdict()) for state in states]
     passes = partial(_passes, between_passes, gpu.bytes - withheld, ranks)
     tokens, training = passes(policy, counts)
@@ -158,14 +161,14 @@ def estimate(
         # The estimates for the sync and for generation are minimums: the trainer moves the rest of
         # its state to the host if the engines need room. Any engine gets every stage's weights.
         largest = max(stage.largest_full_weight for stage in counts)
-        phases["the sync"] = Phase(
+        phases["the sync"] = replace(
+            always,
             weights=max(held.weights for held in between_passes),
             gathered=_COPIES_IN_A_SYNC * itemsize(policy) * largest,
             engines=engines_in_training + allocation.engines * engine_weights(policy, model),
-            overhead=outside.overhead,
         )
-        phases["generation"] = Phase(engines=engines_awake, overhead=outside.overhead)
-        unmovable = phases["the sync"].engines + outside.overhead + SYNC_MARGIN
+        phases["generation"] = replace(always, engines=engines_awake)
+        unmovable = phases["the sync"].engines + always.total + SYNC_MARGIN
         room_in_rollouts = int((1 - allocation.memory_fraction) * gpu.bytes) - unmovable
     elif allocation and not policy.generation.colocated.enabled:
         phases["generation"] = Phase(engines=engines_awake)

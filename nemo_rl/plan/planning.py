@@ -53,7 +53,7 @@ def _checked_model_and_gpu(config: Config) -> tuple[ModelConfig, Gpu]:
     gpu = _gpu_from_config(cluster) or _local_gpu(cluster) or configured_gpu("H100")
     gpu = _with_configured_host(gpu, cluster)
     check_optimizer(config.policy)
-    model = architecture(config.policy)
+    model = architecture(config.policy).with_head(config.policy, config.schedule.seed)
     model = model.with_lora(config.policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
     _check_kernels(config, gpu)

@@ -16,6 +16,7 @@ _ROW_LABELS = {
     "optimizer": "optimizer",
     "reference": "reference model",
     "side_models": "",  # This row has their names, and is left out if there are none.
+    "reward_models": "reward models",
     "gathered": "gathered weights",
     "activations": "activations",
     "engines": "vLLM",
@@ -117,8 +118,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "Experts", f"{ep} EP x {shards // ep} shard, {each} on each EP rank"
     if stages > 1:
         yield from _pipeline_facts(plan)
-    padded = plan.parameter_counts[-1].head_rows * tp
-    yield "Vocabulary", f"{costs.vocab_size:,} + {padded - costs.vocab_size:,} rows of padding"
+    if padded := plan.parameter_counts[-1].head_rows * tp:  # A score head has no vocabulary.
+        yield "Vocabulary", f"{costs.vocab_size:,} + {padded - costs.vocab_size:,} rows of padding"
     yield "Micro-batch", f"up to {plan.tokens:,} tokens, in {policy.precision}"
     for side, tokens in plan.side_models:
         size = f"{side.model.costs.parameters / 1e9:.2f}B parameters"
@@ -163,7 +164,7 @@ def _table(plan: Plan) -> Iterator[str]:
     yield f"{'GiB on each GPU':<18}" + "".join(f"{name:>12}" for name in plan.phases)
     frozen = [side.name for side, _ in plan.side_models if side.stages[0].only_predicts]
     for field, label in (_ROW_LABELS | {"side_models": " and ".join(frozen)}).items():
-        if not label:
+        if not label or (field == "reward_models" and not plan.config.reward_models):
             continue
         sizes = (getattr(phase, field) for phase in plan.phases.values())
         cells = (f"{size / GIB:.1f}" if size else "-" for size in sizes)

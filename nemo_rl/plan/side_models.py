@@ -37,7 +37,7 @@ class RankState(NamedTuple):
 
 def as_used(model: ModelConfig, config: PolicyConfig, seed: int) -> ModelConfig:
     """Return a side model's config with what the run adds to it, for both a run and its plan."""
-    return model.with_lora(config.dtensor_cfg.lora_cfg, seed)
+    return model.with_head(config, seed).with_lora(config.dtensor_cfg.lora_cfg, seed)
 
 
 def side_architecture(side: SideModelConfig, seed: int) -> ModelConfig:

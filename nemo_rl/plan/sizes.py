@@ -154,14 +154,17 @@ class ModelSizes:
         tables = [self._size(table, layout, sharing) for table in self._tables]
         tower, norm = (self._size(it, layout, sharing) for it in (self._tower, self._last_norm))
         head_rows = self._split_shape(self._tables[-1][0], layout, sharing)[0]
+        has_logits = self._model.score is None  # A score head is counted with the last norm.
         by_stage = []
         for stage, parts in enumerate(self.parts(layout)):
             has_input, has_head = parts[0].is_first, parts[-1].is_last
             numbers = [number for part in parts for number in part.blocks]
             blocks = [kinds[self._kind_of_block[number]] for number in numbers]
             outside = tables[:1] if has_input else []
+            if has_head and has_logits:
+                outside = tables if has_input else tables[-1:]
             if has_head:
-                outside = [*(tables if has_input else tables[-1:]), norm]
+                outside = [*outside, norm]
             everything = [*blocks, *outside, tower] if has_input else [*blocks, *outside]
             _, held, frozen, largest = zip(*everything, strict=True)
             costs = replace(
@@ -175,7 +178,7 @@ class ModelSizes:
                 frozen=sum(frozen),
                 blocks=[block.gathered for block in blocks],
                 outside_blocks=sum(size.gathered for size in outside),
-                head_rows=head_rows if has_head else 0,
+                head_rows=head_rows if has_head and has_logits else 0,
                 largest_full_weight=max(largest),
                 block_numbers=numbers,
                 all_blocks=self.dimensions.blocks,

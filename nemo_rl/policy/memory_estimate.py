@@ -44,7 +44,7 @@ class RankParameterCounts:
     head_rows: int
     """This TP rank computes logits for this many tokens of the vocabulary, padding included.
 
-    It is 0 on a pipeline stage that has no head.
+    It is 0 on a pipeline stage that has no head, and with a score head.
     """
     largest_full_weight: int
     """This is the number of elements in the largest unsharded weight, as a weight sync sends it."""
@@ -72,7 +72,7 @@ class RankParameterCounts:
             tower=TowerCosts() if model.tower is None else model.costs.tower,
         )
         tables, pp, parts = model.vocabulary_tables, model.mesh.pp, len(model.parts)
-        has_head = model.parts[-1].is_last
+        has_head = model.parts[-1].is_last and model.score is None
         return cls(
             costs,
             held=sum(local(weight).numel() for weight in model.parameters()),

@@ -314,8 +314,8 @@ class ModelRunner:
         if (folder / "optimizer").exists():
             dcp.load_optimizer(self.model, optimizer, folder / "optimizer")
         self.schedule.advance(step)
-        # `_updates` only seeds LoRA's dropout. Only SFT and DPO have dropout, and a step is one
-        # update.
+        # `_updates` only seeds LoRA's dropout. Only runs that sample nothing have dropout, and
+        # their step is one update.
         self._updates = step
 
     def _load_model(

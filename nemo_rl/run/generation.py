@@ -23,6 +23,7 @@ from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.heads import Head
 from nemo_rl.plan.colocation import allocation_on_cpus, choose_allocation
 from nemo_rl.plan.gpus import UNNAMED, Gpu
+from nemo_rl.plan.reward_models import reward_model_bytes
 from nemo_rl.policy.memory_estimate import RankParameterCounts
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.policy.worker_group import Policy
@@ -115,7 +116,10 @@ def start_policy_and_rollouts(
         results(starting)
         results(generator.on_all(Engine.sleep))
     stays_on_trainers_gpus = engine.shares_gpus and not allocation.sleeps
-    engine_memory_fraction = allocation.memory_fraction if stays_on_trainers_gpus else 0
+    engine_memory_fraction = 0.0
+    if stays_on_trainers_gpus:
+        reward_models = reward_model_bytes(config) / cluster.nodes[0].gpu_bytes
+        engine_memory_fraction = allocation.memory_fraction + reward_models
     load_policy(policy, inputs, state, engine_memory_fraction, heads)
     if engine.device_type == "cuda" and not allocation.sleeps:
         starting += policy.on_all(PolicyWorker.warm_up, policy.budgets.train)

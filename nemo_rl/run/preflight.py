@@ -98,7 +98,7 @@ def read_inputs(
             "still pack text. For new weights, name a Hugging Face model in policy.model_name"
         )
     model = ModelConfig.read(folder, policy.hf_config_overrides)
-    model = model.with_tower(policy.freeze_vision_tower)
+    model = model.with_tower(policy.freeze_vision_tower).with_head(policy, config.schedule.seed)
     model = model.with_lora(policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
     config, counts = _count_and_check_memory(config, model, device_type)

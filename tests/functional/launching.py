@@ -73,6 +73,10 @@ def dpo(config_file, *overrides, **options):
     return cli("dpo", "--config", config_file, *overrides, cwd=config_file.parent, **options)
 
 
+def rm(config_file, *overrides, **options):
+    return cli("rm", "--config", config_file, *overrides, cwd=config_file.parent, **options)
+
+
 def doctor(config_file, *overrides, **options):
     return cli("doctor", "--config", config_file, *overrides, cwd=config_file.parent, **options)
 

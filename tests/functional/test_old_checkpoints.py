@@ -14,7 +14,8 @@ from fixtures import tiny
 from nemo_rl.checkpoint.store import FORMAT_VERSION
 from nemo_rl.cli import main
 from tests.functional.command import ROOT, metrics, read_lines
-from tests.functional.launching import IN_PROCESS, sft
+from tests.functional.launching import IN_PROCESS, cli, sft
+from tests.reward_models import hf_classifier, hf_pair_loss
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -65,3 +66,24 @@ def test_another_experiment_cannot_take_it_over(old, monkeypatch, capsys, overri
     tiny.write_rows(old / "others.jsonl", read_lines(old / "rows.jsonl")[1:])
     assert main(["sft", "--config", "sft.yaml", override]) == 2
     assert f"differs in its {part}. " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("algorithm", ["rm"])
+def test_a_checkpoint_with_a_score_head_resumes_as_its_own_run_went_on(tmp_path, algorithm):
+    """These runs start from the model of format 2, and logged `metrics.json` at steps 3 and 4."""
+    folder = shutil.copytree(ROOT / "tests/checkpoints", tmp_path / "old") / algorithm
+    cli(algorithm, "--config", f"{algorithm}.yaml", IN_PROCESS, cwd=folder)
+    resumed = metrics(folder)
+    assert list(resumed) == [3, 4]
+    for step, logged in json.loads((folder / "metrics.json").read_text()).items():
+        assert {name: resumed[int(step)][name] for name in logged} == pytest.approx(
+            logged, rel=1e-4
+        )
+
+
+def test_the_old_reward_model_exports_the_model_that_took_step_three(tmp_path):
+    old, out = ROOT / "tests/checkpoints/rm", tmp_path / "out"
+    assert main(["export", str(old / "saved/step_2"), str(out)]) == 0
+    loss = hf_pair_loss(hf_classifier(out), out, read_lines(old / "rows.jsonl")[4:6])
+    logged = json.loads((old / "metrics.json").read_text())["3"]
+    assert loss.item() == pytest.approx(logged["train/loss"], rel=1e-4)

@@ -134,6 +134,8 @@ def checks(recipe, device):
         texts = [f"max(train/loss, {last}) < 3"]  # A uniform guess has log(53) = 3.97.
     elif recipe.algorithm == "dpo":  # With no preference, the loss is log(2) = 0.69.
         texts = [f"max(train/preference_loss, {last}) < 0.3", f"min(train/accuracy, {last}) > 0.8"]
+    elif recipe.algorithm == "rm":
+        texts = [f"max(train/loss, {last}) < 0.3", f"min(train/accuracy, {last}) > 0.8"]
     else:
         scaling = recipe.grpo.reward_scaling
         half = (scaling.target_min + scaling.target_max) / 2 if scaling.enabled else 0.5
@@ -164,7 +166,7 @@ def _row(recipe, number):
         answer = f"{named.answer_marker or ''}{number}"
         return {named.input_key: f"say {number}", named.output_key: answer}
     letters = (string.ascii_lowercase * 20)[number % 26 :][: 20 + number * 37 % _ROWS]
-    if recipe.algorithm == "dpo":
+    if recipe.algorithm in ("dpo", "rm"):
         return {"prompt": f"recite {number}", "chosen": letters, "rejected": letters[::-1]}
     if recipe.packs_text:
         return {"text": letters}

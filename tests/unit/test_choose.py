@@ -28,6 +28,7 @@ WITH_EXTRAS = [
     ("nemotron_h", "lora"),
     ("gemma3", "frozen"),
     ("qwen3_5_moe", "trained"),
+    ("qwen3", "score head"),
 ]
 
 
@@ -65,6 +66,7 @@ def test_arithmetic_gives_the_counts_of_the_real_parallelizer(tmp_path, family, 
     has_tower = extra in ("frozen", "trained")
     tiny.model_config(family, images=has_tower).save_pretrained(tmp_path)
     model = ModelConfig.read(tmp_path, {}).with_tower(extra != "trained", has_tower)
+    model = model.with_score_head(seed=0) if extra == "score head" else model
     model = model.with_lora(LoraConfig(enabled=extra == "lora"), seed=0)
     sizes = ModelSizes(model, 64)
     for layout, ranks in random_layouts(model, count):

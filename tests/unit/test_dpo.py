@@ -13,7 +13,8 @@ from nemo_rl.config.dpo_run import DPOConfig
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.logprobs_chunked import Logprobs
-from nemo_rl.losses.dpo import DPOLoss, pair_metrics
+from nemo_rl.losses.dpo import DPOLoss
+from nemo_rl.losses.pairs import pair_metrics
 from nemo_rl.policy.memory import token_budgets
 from tests.oracle import pair_batch
 
