@@ -9,8 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from nemo_rl.cluster.actors import ActorFailed, results, watching_actors
+from nemo_rl.cluster.actors import ActorFailed, watching_actors
 from nemo_rl.cluster.placement import choose_device_type, open_cluster
+from nemo_rl.cluster.progress import wait_for_start
 from nemo_rl.cluster.shared_fs import check_shared
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.eval_run import EvalRun
@@ -146,7 +147,7 @@ def _collector(candidate: Candidate, env_names: set[str], samples: int) -> Itera
             generator = Generator(cluster, engine, config.generation_devices)
             environments.wait_until_ready(candidate.rows.sources)
             log_backend(engine)
-            results(generator.start())
+            wait_for_start(generator.start())
             generator.load_without_a_trainer()
             yield Collector(generator, environments, candidate.chat, config)
     except ActorFailed as error:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.base import Cluster, DeviceType
 from nemo_rl.cluster.placement import choose_device_type
+from nemo_rl.cluster.progress import wait_for_start
 from nemo_rl.config.data import NO_REWARD
 from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
@@ -113,7 +114,7 @@ def start_policy_and_rollouts(
     if allocation.sleeps:
         # The engines and the trainer may not fit on a GPU together, and vLLM may size its cache
         # from the memory that it sees. So the engines start and sleep before the policy loads.
-        results(starting)
+        wait_for_start(starting)
         results(generator.on_all(Engine.sleep))
     stays_on_trainers_gpus = engine.shares_gpus and not allocation.sleeps
     engine_memory_fraction = 0.0
@@ -123,7 +124,7 @@ def start_policy_and_rollouts(
     load_policy(policy, inputs, state, engine_memory_fraction, heads)
     if engine.device_type == "cuda" and not allocation.sleeps:
         starting += policy.on_all(PolicyWorker.warm_up, policy.budgets.train)
-    results(starting)
+    wait_for_start(starting)
 
     collector = Collector(generator, environments, inputs.chat, config)
     in_flight = config.syncs_in_flight
