@@ -78,6 +78,8 @@ def shrunk(recipe, device):
     }
     if recipe.algorithm == "grpo":
         settings |= _rollouts(recipe, ranks, device)
+    if recipe.algorithm == "rm":  # At the higher rate, its loss swings from step to step.
+        settings["policy.optimizer.kwargs.lr"] = 0.003
     return settings
 
 
