@@ -24,21 +24,31 @@ from nemo_rl.plan.sizes import ModelSizes
 from nemo_rl.plan.step_time import StepTimer
 
 LENGTHS = {
-    "GEMMA3_1B": (16384, 2048, 32768),
+    "GEMMA3_1B": (16384, 2048, 8192, 32768),
     "QWEN3_5_SLICE": (16384, 8192, 32768),
-    "NEMOTRON_SLICE": (4096, 16384),
+    "NEMOTRON_SLICE": (4096, 8192, 16384),
 }
 PASSES = 5
 TOLERANCE = 0.25
 
 
 def predicted(
-    shape: dict[str, Any], length: int, gpu: str, samples: int = 1, **settings: Any
+    shape: dict[str, Any],
+    length: int,
+    gpu: str,
+    samples: int = 1,
+    launch: float | None = None,
+    **settings: Any,
 ) -> float:
-    """Return the seconds of a pass over `samples` of `length` tokens, under a policy's settings."""
+    """Return the seconds of a pass over `samples` of `length` tokens, under a policy's settings.
+
+    `launch` replaces the `Speeds.launch` that the plan assumes.
+    """
     policy = PolicyConfig(model_name="-", **settings)
     sizes = ModelSizes(ModelConfig.of(shape, {}, "the shape"), length)
-    timer = StepTimer(policy, sizes, speeds_of(Gpu(gpu, 0)), ranks=1, gpus_per_node=1)
+    speeds = speeds_of(Gpu(gpu, 0))
+    speeds = speeds._replace(launch=launch or speeds.launch)
+    timer = StepTimer(policy, sizes, speeds, ranks=1, gpus_per_node=1)
     return timer.compute(replace(policy.layout, max_length=length), samples * length)
 
 

@@ -56,6 +56,11 @@ class Speeds(NamedTuple):
     """Each GPU is taken to have a network card of 400 Gb/s."""
     host: float = 20e9
     """This is the speed to and from host memory."""
+    launch: float = 0.0045
+    """The host takes this many seconds to launch a block's forward and backward pass.
+
+    Hosts have been measured at 3.6 and at 5.8 ms, and this is within a quarter of both.
+    """
 
     @property
     def is_hopper(self) -> bool:

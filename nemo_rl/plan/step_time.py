@@ -25,14 +25,14 @@ _GPU = torch.device("cuda")
 # peak FLOP/s, and bytes are those moved to and from its memory in a forward and backward pass.
 _MATMUL_EFFICIENCY = 0.72
 _ATTENTION_EFFICIENCY = 0.32
-_HOPPER_ATTENTION_EFFICIENCY = 0.45
+_HOPPER_ATTENTION_EFFICIENCY = 0.56  # This is for heads of up to 128.
+_HOPPER_WIDE_HEAD_EFFICIENCY = 0.45
 _BYTES_PER_ACTIVATION = 38
 _BYTES_PER_STATE = 3  # This is for each token, and each element of a recurrent layer's state.
 _FP8_SPEEDUP = 1.6
-# The host takes this many seconds to launch the kernels of a block.
-_LAUNCH_SECONDS = 0.0036
-_TE_LAUNCH_SECONDS = 0.014
-_GRAPHED_TE_LAUNCH_SECONDS = 0.0095
+# Transformer Engine makes the host take this many times as long to launch a block.
+_TE_LAUNCH_SLOWDOWN = 3.9
+_GRAPHED_TE_LAUNCH_SLOWDOWN = 2.6
 # These were counted or assumed.
 _BYTES_PER_LOGIT = 18
 _BYTES_PER_FUSED_LOGIT = 6
@@ -117,41 +117,69 @@ class StepTimer:
 
         The micro-batch has `tokens` tokens, in samples of `layout.max_length`.
         """
-        policy, costs, speeds = self.policy, self.sizes.costs, self.speeds
-        # A backward pass costs two forward passes, or one if the weights need no gradient.
+        passes = 4 if layout.activation_checkpointing else 3  # A backward pass counts as two.
+        blocks = self._blocks(layout, tokens)
+        # The host takes about as long to launch a forward pass as a backward pass. So the GPU may
+        # wait for it in the forward pass, and still be the slower of the two from the head on.
+        launch = self._launch_of_forward()
+        waiting = max(launch - blocks / passes, 0)
+        return max(blocks + self._head(layout, tokens) + waiting, (passes - 1) * launch)
+
+    def _blocks(self, layout: Layout, tokens: float) -> float:
+        """Return the seconds of the blocks' kernels, and of casting all weights and gradients."""
+        costs, per_token = self.sizes.costs, self.sizes.per_token
         repeats = 1 if layout.activation_checkpointing else 0
-        matmuls = 2 if costs.is_frozen else 3
-        keeps_logits = keeps_logit_gradients(layout, _GPU, policy.logprob_chunk_size)
-        per_token = self.sizes.per_token
-        in_blocks = (matmuls + repeats) * costs.products_per_token
+        products = (self._matmuls + repeats) * costs.products_per_token
         if layout.fuses_dispatch and not repeats:  # It always computes the experts again.
-            in_blocks += per_token.expert_products
-        if policy.fp8_cfg.is_native:
-            in_blocks = int(in_blocks / _FP8_SPEEDUP)
-        in_head = (matmuls if keeps_logits else matmuls + 1) * costs.head_size
-        products = (in_blocks + in_head) / _MATMUL_EFFICIENCY
-        attention, per_logit = _ATTENTION_EFFICIENCY, _BYTES_PER_LOGIT
-        if speeds.is_hopper and policy.precision != "float32":
-            per_logit = _BYTES_PER_FUSED_LOGIT
-            if layout.max_length >= flash_hopper.MIN_KEYS:
-                attention = _HOPPER_ATTENTION_EFFICIENCY
-        products += (3 + repeats) * per_token.attention_products / attention
-        if policy.precision == "float32":
-            products *= _FLOAT32_SLOWDOWN
+            products += per_token.expert_products
+        speedup = _FP8_SPEEDUP if self.policy.fp8_cfg.is_native else 1
+        at_peak = products / speedup / _MATMUL_EFFICIENCY
+        at_peak += (3 + repeats) * per_token.attention_products / self._attention_efficiency(layout)
 
         copies = 1 if layout.sequence_parallel else layout.tensor_parallel_size
         moved = _BYTES_PER_ACTIVATION * (per_token.inside + copies * per_token.between)
         moved += _BYTES_PER_STATE * costs.state_size
-        moved = moved * (3 + repeats) // 3 + per_logit * costs.vocab_size
-        on_gpu = tokens / layout.cp_tp_size * (2 * products / speeds.flops + moved / speeds.memory)
-        on_gpu += _BYTES_PER_WEIGHT * self.sizes.gathered(layout).total() / speeds.memory
+        casts = _BYTES_PER_WEIGHT * self.sizes.gathered(layout).total() / self.speeds.memory
+        return casts + self._kernels(layout, tokens, at_peak, moved * (3 + repeats) / 3)
 
-        per_block = _LAUNCH_SECONDS
+    def _attention_efficiency(self, layout: Layout) -> float:
+        if not self._has_hopper_kernels or layout.max_length < flash_hopper.MIN_KEYS:
+            return _ATTENTION_EFFICIENCY
+        # A head takes a product for each element of its key, and one for each of its value.
+        head_dim = self.sizes.costs.products_per_pair / 2 / self.sizes.dimensions.query_heads
+        return _HOPPER_ATTENTION_EFFICIENCY if head_dim <= 128 else _HOPPER_WIDE_HEAD_EFFICIENCY
+
+    def _head(self, layout: Layout, tokens: float) -> float:
+        costs = self.sizes.costs
+        keeps_logits = keeps_logit_gradients(layout, _GPU, self.policy.logprob_chunk_size)
+        products = (self._matmuls if keeps_logits else self._matmuls + 1) * costs.head_size
+        per_logit = _BYTES_PER_FUSED_LOGIT if self._has_hopper_kernels else _BYTES_PER_LOGIT
+        moved = per_logit * costs.vocab_size
+        return self._kernels(layout, tokens, products / _MATMUL_EFFICIENCY, moved)
+
+    def _kernels(self, layout: Layout, tokens: float, products: float, moved: float) -> float:
+        """Return a rank's seconds, if a token takes `products` at peak speed and `moved` bytes."""
+        if self.policy.precision == "float32":
+            products *= _FLOAT32_SLOWDOWN
+        per_token = 2 * products / self.speeds.flops + moved / self.speeds.memory
+        return tokens / layout.cp_tp_size * per_token
+
+    def _launch_of_forward(self) -> float:
+        """Return the seconds that the host takes to launch a forward pass through all blocks."""
+        policy, slowdown = self.policy, 1.0
         if policy.backend.linear == "te" or policy.fp8_cfg.is_native:
-            per_block = (
-                _GRAPHED_TE_LAUNCH_SECONDS if policy.cuda_graph_scope else _TE_LAUNCH_SECONDS
-            )
-        return max(on_gpu, per_block * self.sizes.dimensions.blocks * (3 + repeats) / 3)
+            graphed = bool(policy.cuda_graph_scope)
+            slowdown = _GRAPHED_TE_LAUNCH_SLOWDOWN if graphed else _TE_LAUNCH_SLOWDOWN
+        return slowdown * self.speeds.launch / 2 * self.sizes.dimensions.blocks
+
+    @property
+    def _matmuls(self) -> int:
+        """A backward pass costs two forward passes, or one if the weights need no gradient."""
+        return 2 if self.sizes.costs.is_frozen else 3
+
+    @property
+    def _has_hopper_kernels(self) -> bool:
+        return self.speeds.is_hopper and self.policy.precision != "float32"
 
     def _weight_transfers(self, layout: Layout) -> tuple[float, float]:
         """Return the seconds of FSDP's transfers in a pass through all blocks, and a rank's shard.

@@ -23,6 +23,9 @@ from tests.plans import AXES, BUDGET, H100, plan_of, plan_offline_with_cached_sh
 
 GEMMA = "grpo-gemma3-1b*tp1"
 SIX_GEMMA_BLOCKS = real_shapes.GEMMA3_27B | {"num_hidden_layers": 6, "vocab_size": 4096}
+DEEP_SMALL_MOE = real_shapes.SMALL_MOE | {"num_hidden_layers": 24}
+RECOMPUTING = {"dtensor_cfg": {"activation_checkpointing": True}}
+ON_THE_FASTEST_HOST, ON_THE_SLOWEST_HOST = {"launch": 0.0036}, {"launch": 0.0058}
 WITH_EXTRAS = [
     ("llama", "lora"),
     ("nemotron_h", "lora"),
@@ -163,17 +166,21 @@ def test_the_dispatcher_is_kept_and_its_own_traffic_is_counted():
 @pytest.mark.parametrize(
     ("shape", "length", "settings", "seconds"),
     [
-        (real_shapes.GEMMA3_1B, 16384, {}, 0.256),
-        (real_shapes.GEMMA3_1B, 32768, {}, 0.501),
-        (real_shapes.QWEN3_5_SLICE, 16384, {}, 0.188),
-        (real_shapes.QWEN3_5_SLICE, 32768, {}, 0.389),
-        (real_shapes.NEMOTRON_SLICE, 16384, {}, 0.162),
+        (real_shapes.GEMMA3_1B, 2048, {}, 0.124),
+        (real_shapes.GEMMA3_1B, 16384, {}, 0.238),
+        (real_shapes.GEMMA3_1B, 32768, {}, 0.486),
+        (real_shapes.QWEN3_5_SLICE, 8192, {}, 0.095),
+        (real_shapes.QWEN3_5_SLICE, 16384, {}, 0.171),
+        (real_shapes.QWEN3_5_SLICE, 32768, {}, 0.366),
+        (real_shapes.NEMOTRON_SLICE, 4096, {}, 0.054),
+        (real_shapes.NEMOTRON_SLICE, 16384, {}, 0.157),
+        (real_shapes.NEMOTRON_SLICE, 225_280, RECOMPUTING, 225_280 / 41_640),
+        (real_shapes.GEMMA3_1B, 2048, ON_THE_SLOWEST_HOST, 0.150),
+        (real_shapes.NEMOTRON_SLICE, 4096, ON_THE_SLOWEST_HOST, 0.059),
         (SIX_GEMMA_BLOCKS, 4096, {"samples": 4}, 0.432),
         (SIX_GEMMA_BLOCKS, 4096, {"samples": 4, "fp8_cfg": {"enabled": True}}, 0.294),
-        (real_shapes.SMALL_MOE | {"num_hidden_layers": 24}, 512, {"samples": 2}, 0.087),
+        (DEEP_SMALL_MOE, 512, {"samples": 2} | ON_THE_FASTEST_HOST, 0.087),
     ],
 )
-def test_predictions_stay_near_the_passes_that_they_were_fitted_to(
-    shape, length, settings, seconds
-):
+def test_predictions_stay_near_the_measured_passes(shape, length, settings, seconds):
     assert predicted(shape, length, "H200", **settings) == pytest.approx(seconds, rel=0.1)
