@@ -141,7 +141,7 @@ class OptimizerConfig(Section):
     """The `policy.optimizer` section names the optimizer and its arguments."""
 
     name: Name = "torch.optim.AdamW"
-    """This is the dotted name of the optimizer's class."""
+    """This is the dotted name of the optimizer's class, or [`muon`](../guides/muon.md)."""
     kwargs: dict[str, Any] = {
         "lr": _DEFAULT_LR,
         "weight_decay": 0.01,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs, TowerCosts
+from nemo_rl.models.matrices import hidden_matrices
 from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.schedule import warm_up_passes
@@ -32,15 +33,18 @@ class _Weight(NamedTuple):
     shape: tuple[int, ...]
     cut: _Cut
     is_frozen: bool
+    is_matrix: bool
 
 
 class _Size(NamedTuple):
-    """These count elements on the first rank of a stage, except for `largest`, which is unsplit."""
+    """These count elements on the first rank of a stage, except the largest, which are unsplit."""
 
     gathered: int
     held: int
     frozen: int
     largest: int
+    in_matrices: int
+    largest_matrix: int
 
 
 class PerToken(NamedTuple):
@@ -75,6 +79,7 @@ class ModelSizes:
         self.weight_split_modules = len(model.splits) - self.token_split_modules
 
         cuts = _cuts(model)
+        matrices = {model.get_parameter(name) for name in hidden_matrices(model)}
         unseen = dict.fromkeys(model.parameters())
 
         def take(weights: Iterable[nn.Parameter]) -> tuple[_Weight, ...]:
@@ -82,8 +87,8 @@ class ModelSizes:
             for weight in taken:
                 del unseen[weight]
             return tuple(
-                _Weight(tuple(weight.shape), cuts.get(weight, "copy"), not weight.requires_grad)
-                for weight in taken
+                _Weight(tuple(it.shape), cuts.get(it, "copy"), not it.requires_grad, it in matrices)
+                for it in taken
             )
 
         blocks = [take(block.parameters()) for block in model.blocks]
@@ -166,7 +171,7 @@ class ModelSizes:
             if has_head:
                 outside = [*outside, norm]
             everything = [*blocks, *outside, tower] if has_input else [*blocks, *outside]
-            _, held, frozen, largest = zip(*everything, strict=True)
+            _, held, frozen, largest, in_matrices, largest_matrix = zip(*everything, strict=True)
             costs = replace(
                 self.costs,
                 saved_activations=[self.costs.saved_activations[number] for number in numbers],
@@ -183,13 +188,15 @@ class ModelSizes:
                 block_numbers=numbers,
                 all_blocks=self.dimensions.blocks,
                 in_flight=(warm_up_passes(stage, stages, len(parts)) + 1) / len(parts),
+                in_matrices=sum(in_matrices),
+                largest_matrix=max(largest_matrix),
             )
             by_stage.append(counts)
         return by_stage
 
     def _size(self, weights: Iterable[_Weight], layout: Layout, sharing: int) -> _Size:
         """Count the elements of `weights`, of which `sharing` ranks hold one copy between them."""
-        gathered = held = frozen = largest = 0
+        gathered = held = frozen = largest = in_matrices = largest_matrix = 0
         for weight in weights:
             shape = self._split_shape(weight, layout, sharing)
             shards = sharing // _split_over(weight, layout)
@@ -201,7 +208,10 @@ class ModelSizes:
             held += shard
             frozen += shard if weight.is_frozen else 0
             largest = max(largest, math.prod(weight.shape))
-        return _Size(gathered, held, frozen, largest)
+            if weight.is_matrix:
+                in_matrices += shard
+                largest_matrix = max(largest_matrix, math.prod(weight.shape[-2:]))
+        return _Size(gathered, held, frozen, largest, in_matrices, largest_matrix)
 
     def _split_shape(self, weight: _Weight, layout: Layout, sharing: int) -> list[int]:
         """Return the shape of a weight after TP or EP has split it, and before FSDP shards it."""

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from nemo_rl.config.muon import MUON
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels.logits import tokens_per_chunk
 from nemo_rl.kernels.selection import compiles_blocks
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs, TowerCosts
+from nemo_rl.models.matrices import hidden_matrices
 from nemo_rl.parallel.dispatch.window import WINDOW_BYTES
 from nemo_rl.parallel.fused_matmuls import WORKSPACE_BYTES
 from nemo_rl.parallel.layout import Layout
@@ -19,6 +21,7 @@ from nemo_rl.parallel.schedule import warm_up_passes
 from nemo_rl.parallel.shards import local
 from nemo_rl.parallel.single_rank import stays_gathered
 from nemo_rl.parallel.vocabulary import keeps_logit_gradients
+from nemo_rl.policy.muon import workspace_bytes
 from nemo_rl.policy.optimizer import moments
 
 _GPU = torch.device("cuda")
@@ -54,6 +57,10 @@ class RankParameterCounts:
     """The whole model has this many blocks."""
     in_flight: float = 1
     """A pipeline stage holds the activations of this many micro-batches at its peak."""
+    in_matrices: int = 0
+    """This many of the `held` parameters are in the trained matrices that Muon would step."""
+    largest_matrix: int = 0
+    """The largest of those has this many elements, unsharded. Each expert's counts on its own."""
 
     @property
     def only_predicts(self) -> bool:
@@ -73,6 +80,7 @@ class RankParameterCounts:
         )
         tables, pp, parts = model.vocabulary_tables, model.mesh.pp, len(model.parts)
         has_head = model.parts[-1].is_last and model.score is None
+        matrices = hidden_matrices(model)
         return cls(
             costs,
             held=sum(local(weight).numel() for weight in model.parameters()),
@@ -86,6 +94,10 @@ class RankParameterCounts:
             block_numbers=numbers,
             all_blocks=model.dimensions.blocks,
             in_flight=(warm_up_passes(pp.rank, pp.size, parts) + 1) / parts,
+            in_matrices=sum(local(model.get_parameter(name)).numel() for name in matrices),
+            largest_matrix=max(
+                (math.prod(model.shard_specs[name].shape[-2:]) for name in matrices), default=0
+            ),
         )
 
 
@@ -128,7 +140,10 @@ def persistent_bytes(
     if counts.costs.is_frozen:  # The base needs no master weights, and is its own reference.
         master = trained + itemsize(config) * counts.frozen
         reference = 0
-    return PersistentBytes(master, trained, moments(config.optimizer) * trained, reference)
+    optimizer = moments(config.optimizer) * trained
+    if config.optimizer.name == MUON:
+        optimizer -= _MASTER * counts.in_matrices
+    return PersistentBytes(master, trained, optimizer, reference)
 
 
 def transient_bytes(
@@ -187,6 +202,12 @@ def transient_bytes(
         gathered += WORKSPACE_BYTES
         at_the_end += WORKSPACE_BYTES
         per_weight += size  # A module's column-parallel weights are copied into one matrix.
+
+    if config.optimizer.name == MUON:  # Its step comes when the last pass has freed its memory.
+        replicas = layout.dp_replicate_size
+        workspace = workspace_bytes(counts.in_matrices, counts.largest_matrix, replicas)
+        buffers = layout.fuses_dispatch * WINDOW_BYTES + layout.overlaps_tp * WORKSPACE_BYTES
+        at_the_end = max(at_the_end, workspace + buffers)
 
     in_head = _in_head(counts, config, tokens // layout.context_parallel_size)
     return [

@@ -7,15 +7,40 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, SequentialLR
 
+from nemo_rl.config.muon import MUON, MuonSettings
 from nemo_rl.config.policy import OptimizerConfig, PolicyConfig, SchedulerEntry
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, did_you_mean
+from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.parallel.gradients import parameter_groups
+from nemo_rl.policy.muon import Muon
 
 _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 # In torch 2.14, these step with in-place operations that a DTensor refuses.
 _FAIL_UNDER_FSDP = (torch.optim.Adafactor, torch.optim.Rprop)
+
+
+def optimizer_for(model: CausalLM, config: OptimizerConfig) -> Optimizer:
+    """Build the configured optimizer for a parallelized model. All its ranks must call this."""
+    if config.name == MUON:
+        return Muon(model, muon_settings(config))
+    return build_optimizer(parameter_groups(model), config)
+
+
+def muon_settings(config: OptimizerConfig) -> MuonSettings:
+    """Return Muon's kwargs with their defaults, or refuse them."""
+    if unknown := config.kwargs.keys() - MuonSettings.model_fields.keys():
+        name, known = min(unknown), MuonSettings.model_fields
+        raise UserError(f"muon has no policy.optimizer.kwargs.{name}; {did_you_mean(name, known)}")
+    try:
+        return MuonSettings(**config.kwargs)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, ("policy.optimizer.kwargs", *first["loc"])))
+        raise UserError(f"{key}: {first['msg'].removeprefix('Value error, ')}") from error
 
 
 def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> Optimizer:
@@ -70,7 +95,8 @@ def moments(config: OptimizerConfig) -> int:
     """Return how many elements of state the optimizer keeps for each element of a weight.
 
     One of torch's optimizers is measured by a trial step, and refused if that fails. Only state of
-    the weight's own shape counts. Any other optimizer is assumed to keep two, as Adam does.
+    the weight's own shape counts. Any other optimizer is assumed to keep two, as Adam does. Muon
+    keeps only one for a hidden matrix, which the caller must allow for.
     """
     if not config.name.startswith("torch."):
         return 2
@@ -84,6 +110,10 @@ def moments(config: OptimizerConfig) -> int:
 
 def check_installed(config: OptimizerConfig) -> None:
     """Refuse an optimizer whose package is not installed, without importing that package."""
+    if config.name == MUON:
+        return
+    if config.name.lower() == MUON:
+        raise UserError(f"policy.optimizer.name={config.name} is unknown; did you mean {MUON}?")
     package = config.name.partition(".")[0]
     if not package or importlib.util.find_spec(package) is None:
         raise UserError(f"policy.optimizer.name={config.name}: {package} is not installed")
@@ -95,12 +125,19 @@ def check_optimizer(config: PolicyConfig) -> None:
     The trial builds both, and steps each once. Only the workers import an optimizer from outside
     torch, so such an optimizer is not tried, and the trial uses the default one in its place. Under
     TP or EP, a class named Adafactor, LBFGS or Muon is also refused, since those need whole
-    matrices.
+    matrices. Our own `muon` gathers them, and so is not.
     """
     optimizer = config.optimizer
     layout = config.dtensor_cfg
     splits_weights = layout.tensor_parallel_size * layout.expert_parallel_size > 1
-    if splits_weights and optimizer.name.rpartition(".")[2] in _NOT_ELEMENTWISE:
+    if optimizer.name == MUON:
+        muon_settings(optimizer)
+    elif optimizer.name == "torch.optim.Muon" and (splits_weights or not layout.lora_cfg.enabled):
+        raise UserError(
+            "policy.optimizer.name=torch.optim.Muon can train only LoRA's adapters, without tensor "
+            "or expert parallelism; set policy.optimizer.name=muon, which has no such limits"
+        )
+    elif splits_weights and optimizer.name.rpartition(".")[2] in _NOT_ELEMENTWISE:
         raise UserError(
             f"policy.optimizer.name={optimizer.name} needs whole matrices, which tensor and expert "
             "parallelism cut; use an optimizer that treats each element alone, such as AdamW"

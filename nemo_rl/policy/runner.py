@@ -26,12 +26,12 @@ from nemo_rl.models.heads import Head, Predictions
 from nemo_rl.models.moe.expert_load import ExpertLoad
 from nemo_rl.models.moe.router_replay import replay_routing
 from nemo_rl.parallel.fsdp import reshard
-from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
+from nemo_rl.parallel.gradients import scale_gradients, squared_norms
 from nemo_rl.parallel.pipeline import run_pipeline, summing_tied_gradients
 from nemo_rl.parallel.stages import Part
 from nemo_rl.policy.backends import prepare
 from nemo_rl.policy.non_finite import NonFiniteWatch
-from nemo_rl.policy.optimizer import Schedule, build_optimizer
+from nemo_rl.policy.optimizer import Schedule, optimizer_for
 from nemo_rl.policy.passes import LossSums, PackedPasses, Predicting, RunPart, warm_up_part
 from nemo_rl.sampling import Sampling
 
@@ -107,7 +107,7 @@ class ModelRunner:
         self._replays_routing = False
         if frozen:
             return
-        self.optimizer = build_optimizer(parameter_groups(self.model), config.optimizer)
+        self.optimizer = optimizer_for(self.model, config.optimizer)
         self.schedule = Schedule(self.optimizer, config.scheduler)
         self._updates = 0
         self._open_update: _OpenUpdate | None = None

@@ -1,0 +1,64 @@
+"""The reference for Muon is torch's Muon and AdamW, on the tiny models' whole tensors.
+
+It says by hand which rows of a fused weight are one layer's, and shares no code with the product.
+"""
+
+import re
+
+import torch
+
+SETTINGS = {"lr": 0.01, "weight_decay": 0.1, "betas": (0.8, 0.9), "eps": 1e-6, "adamw_lr": 0.003}
+_MATRIX = re.compile(
+    r"(layers|blocks)\.\d+\..*((_proj|_proj_qkv|_proj_z|attn\.qkv|attn\.proj|fc[12])(\.weight)?"
+    r"|adapter\.(up|down))$"
+)
+_RUNS = {
+    "in_proj_qkv.weight": [32, 32, 128],
+    "mixer.in_proj.weight": [128, 128, 32, 32, 4],
+    "qkv_proj.weight": [128, 64, 64],
+}
+
+
+def _rows_of_each_layer(name, count):
+    rows = torch.arange(count)
+    for ending, runs in _RUNS.items():
+        if name.endswith(ending):
+            return rows.split(runs)
+    if name.endswith("self_attn.q_proj.weight") and count == 256:
+        is_gate = rows // 32 % 2 == 1
+        return rows[~is_gate], rows[is_gate]
+    if name.endswith("attn.qkv.weight"):
+        return rows.chunk(3)
+    return rows.chunk(2 if name.endswith(("gate_up_proj", "gate_up_proj.weight")) else 1)
+
+
+class Reference:
+    """This holds a parameter for each matrix of `weights`, and for each other weight."""
+
+    def __init__(self, weights, adjust_lr_fn="match_rms_adamw", **muon):
+        self.weights = {name: weight.clone() for name, weight in weights.items()}
+        self.parts, matrices, others = [], [], []
+        for name, weight in weights.items():
+            indices = [...]
+            if is_matrix := _MATRIX.search(name):
+                layers = _rows_of_each_layer(name, weight.shape[-2])
+                experts = [(it,) for it in range(len(weight))] if weight.ndim == 3 else [()]
+                indices = [(*expert, rows) for expert in experts for rows in layers]
+            for index in indices:
+                self.parts.append((name, index, weight[index].clone()))
+                (matrices if is_matrix else others).append(self.parts[-1][2])
+        lr, decay, betas, eps, adamw_lr = SETTINGS.values()
+        self.optimizers = [torch.optim.Muon(matrices, lr, decay, adjust_lr_fn=adjust_lr_fn, **muon)]
+        if others:
+            self.optimizers.append(torch.optim.AdamW(others, adamw_lr, betas, eps, decay))
+
+    def step(self, gradients, rate=1):
+        """Step at `rate` times the first learning rates, and return the weights."""
+        for name, index, part in self.parts:
+            part.grad = gradients[name][index].clone() if name in gradients else None
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = rate * optimizer.defaults["lr"]
+            optimizer.step()
+        for name, index, part in self.parts:
+            self.weights[name][index] = part
+        return {name: weight.clone() for name, weight in self.weights.items()}
