@@ -67,7 +67,7 @@ class Piece(NamedTuple):
     peer: int
     key: str | int
     """On a holder this is the weight's name, and on the owner the job's place in `Round.jobs`."""
-    index: Index
+    place: Index
     """This is where the piece lies in the holder's shard, or in the owner's job."""
     shape: tuple[int, ...]
 
@@ -89,15 +89,15 @@ class Round:
 
         `read` gives the values at an index of this rank's shard of the named weight, as a stack.
         """
-        sent = (read(str(piece.key), piece.index) for piece in self.to_owners)
+        sent = (read(str(piece.key), piece.place) for piece in self.to_owners)
         wholes = [like.new_empty(job.box.shape) for job in self.jobs]
         for piece, values in self._exchange(self.to_owners, sent, self.from_holders, like):
-            wholes[int(piece.key)][piece.index] = values
+            wholes[int(piece.key)][piece.place] = values
         return wholes
 
     def scatter(self, wholes: Sequence[Tensor], like: Tensor) -> Iterator[tuple[Piece, Tensor]]:
         """Send out the results of `jobs`, and return the pieces of this rank's shards."""
-        sent = [wholes[int(piece.key)][piece.index] for piece in self.to_holders]
+        sent = [wholes[int(piece.key)][piece.place] for piece in self.to_holders]
         return self._exchange(self.to_holders, sent, self.from_owners, like)
 
     def _exchange(
@@ -154,7 +154,7 @@ def _jobs(
     if not stacked:
         yield Job(name, Box((0, 0, 0), (1, rows, columns)), range(ranks))
         return
-    by_experts = defaultdict(list)
+    by_experts: dict[tuple[int, int], list[int]] = defaultdict(list)
     for box, group in holders.items():
         by_experts[box.starts[0], box.shape[0]] += group
     for (first, count), group in by_experts.items():

@@ -73,7 +73,7 @@ class Muon(Optimizer):
         for plan in self.rounds:
             for piece, update in plan.scatter(self._updates(plan), self._like):
                 if piece.key in weights:
-                    part = weights[str(piece.key)][piece.index]
+                    part = weights[str(piece.key)][piece.place]
                     part.add_(update.to(part.device), alpha=-group["lr"])
 
     def _updates(self, plan: Round) -> list[Tensor]:

@@ -1,21 +1,45 @@
 """The commands train with Muon, and resume exactly."""
 
-import pytest
+import json
 
+import pytest
+import torch
+
+from fixtures import tiny
 from tests.functional.command import metrics
-from tests.functional.jobs import write_sft_config
+from tests.functional.jobs import SFT_ROWS, hf_sft_loss, write_sft_config
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS, grpo, sft
+from tests.muon_oracle import SETTINGS, Reference
 
 MUON = "policy.optimizer.name=muon"
 
 
-def test_sft_learns_and_resumes_bit_for_bit(tmp_path, model_folder):
+def losses_of_a_plain_loop(folder):
+    model, losses = tiny.hf_model(folder), []
+    weights = dict(model.named_parameters())
+    reference = Reference({name: weight.detach() for name, weight in weights.items()})
+    for rows in (SFT_ROWS[:8], SFT_ROWS[8:]) * 3:
+        model.zero_grad()
+        loss = hf_sft_loss(model, rows)
+        loss.backward()
+        losses.append(loss.item())
+        torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+        for name, stepped in reference.step(
+            {name: it.grad for name, it in weights.items()}
+        ).items():
+            weights[name].data = stepped
+    return losses
+
+
+def test_sft_follows_a_plain_loop_and_resumes_bit_for_bit(tmp_path, model_folder):
     config = write_sft_config(tmp_path, model_folder)
-    sft(config, IN_PROCESS, MUON, "checkpointing.enabled=false")
-    sft(config, IN_PROCESS, MUON, "sft.max_num_steps=3")
-    sft(config, IN_PROCESS, MUON)
+    job = config, IN_PROCESS, MUON, f"policy.optimizer.kwargs={json.dumps(SETTINGS)}"
+    sft(*job, "checkpointing.enabled=false")
+    sft(*job, "sft.max_num_steps=3")
+    sft(*job)
     unbroken, resumed = metrics(tmp_path, 1), metrics(tmp_path, 3)
-    assert unbroken[6]["train/loss"] < 0.8 * unbroken[1]["train/loss"]
+    losses = [unbroken[step]["train/loss"] for step in range(1, 7)]
+    assert losses == pytest.approx(losses_of_a_plain_loop(model_folder), rel=1e-3)
     assert list(resumed) == [4, 5, 6]
     assert all(resumed[step]["train/loss"] == unbroken[step]["train/loss"] for step in resumed)
 

@@ -22,6 +22,11 @@ def test_an_iteration_applies_its_polynomial_to_each_singular_value():
     torch.testing.assert_close(found, torch.stack([expected, torch.zeros(3, 2)]))
 
 
+def check(config):
+    check_installed(config.optimizer)
+    check_optimizer(config)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
@@ -35,8 +40,7 @@ def test_an_iteration_applies_its_polynomial_to_each_singular_value():
 def test_bad_settings_are_refused(optimizer, message):
     config = PolicyConfig(model_name="any", optimizer=optimizer)
     with pytest.raises(UserError, match=message):
-        check_installed(config.optimizer)
-        check_optimizer(config)
+        check(config)
 
 
 def rounds_of_each_rank(shapes, ranks):

@@ -28,7 +28,7 @@ PRIVATE_NAMES = {
     "ray/_private/services.py": "get_node_ip_address start_ray_process",
     "ray/_private/utils.py": "set_sigterm_handler",
     "torch/_C/_VariableFunctions.pyi": (
-        "_foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm _foreach_zero_"
+        "_foreach_add_ _foreach_copy_ _foreach_lerp_ _foreach_mul_ _foreach_norm _foreach_zero_"
     ),
     "torch/_C/__init__.pyi": "_accelerator_getAllocatorSettings _accelerator_setAllocatorSettings",
     "torch/_C/_distributed_c10d.pyi": "FakeStore _get_backend _timeout get_buffer",
