@@ -12,6 +12,7 @@ from nemo_rl.config.env import OwnEnvConfig, RewardConfig
 from nemo_rl.config.mcp import McpServerConfig
 from nemo_rl.config.reward_model import RewardModelConfig
 from nemo_rl.config.section import Section
+from nemo_rl.config.teacher import TeacherConfig
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "configuration.md"
 MARKER = "<!-- tools/config_reference.py writes the rest of this page. -->\n"
@@ -26,6 +27,12 @@ _SECTIONS = (
     "checkpointing",
     "logger",
     "cluster",
+)
+_AS_IN_POLICY = ("| `backend.", "| `dtensor_cfg.", "| `sequence_packing.", "| `dynamic_batching.")
+_ABOUT_THE_TEACHER = (
+    "Only [distillation](../algorithms/distillation.md) has this section. It also takes `backend`, "
+    "`dtensor_cfg`,\n`sequence_packing` and `dynamic_batching`, with the keys and defaults that "
+    "they have under `policy`."
 )
 
 
@@ -44,7 +51,7 @@ def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 def _sections(algorithm: str) -> dict[str, type[Section]]:
     fields = ALGORITHMS[algorithm].config_class.model_fields
-    return {name: field.annotation for name, field in fields.items()}
+    return {name: field.annotation for name, field in fields.items() if name != "teacher"}
 
 
 def _differences(algorithm: str) -> Iterator[str]:
@@ -68,6 +75,8 @@ def current_page() -> str:
             page += "".join(_rows(McpServerConfig, "YOUR_NAME.mcp_servers.NAME."))
             page += "".join(_rows(OpenEnvConfig, "YOUR_NAME.openenv."))
             page += "".join(_rows(VerifiersConfig, "YOUR_NAME.verifiers."))
+    rows = (row for row in _rows(TeacherConfig) if not row.startswith(_AS_IN_POLICY))
+    page += f"\n### teacher\n\n{_ABOUT_THE_TEACHER}\n\n{_HEADER}{''.join(rows)}"
     for algorithm in ALGORITHMS:
         if algorithm != DEFAULT_ALGORITHM:
             page += f"\n### For {algorithm.upper()}\n\n"

@@ -20,7 +20,7 @@ from nemo_rl.errors import RunStopped
 from nemo_rl.evaluation.validation import validate
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.losses.advantages import advantage_metrics
-from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
+from nemo_rl.losses.grpo import TEACHER_GAP_METRIC, GRPOLoss, grpo_loss_metrics
 from nemo_rl.policy.runner import Update
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import RolloutBuffer, ScoredGroups, StepRollouts
@@ -30,7 +30,7 @@ from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
 from nemo_rl.rollouts.openings import first_contexts
 from nemo_rl.rollouts.overlap import trains_while_generating
 from nemo_rl.rollouts.records import training_records
-from nemo_rl.rollouts.types import Rollout
+from nemo_rl.rollouts.types import Rollout, to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
 from nemo_rl.run.launch import launch
@@ -38,6 +38,7 @@ from nemo_rl.run.metrics import speed_metrics, summed, update_metrics
 from nemo_rl.run.objective import Objective
 from nemo_rl.run.preflight import RunInputs, TokenizedRow
 from nemo_rl.run.profiler import Profiler
+from nemo_rl.run.teacher import Teacher
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
@@ -187,8 +188,12 @@ class GRPO:
         timer = Timer(self.profiler.phase)
         with timer("validation"):
             self.weight_sync.sync_weights(timer)
-            metrics, records = validate(self.collector, self.validation_prompts, self.config, step)
+            prompts = self.validation_prompts
+            metrics, records, rollouts = validate(self.collector, prompts, self.config, step)
             self.weight_sync.release_gpus(timer)
+            if teacher := self.objective.teacher:
+                gaps = teacher.gaps(self.policy, to_batch(rollouts))
+                metrics[f"validation/{TEACHER_GAP_METRIC}"] = gaps.mean().item()
         metrics["timing/validation/total_validation_time"] = timer.seconds["validation"]
         return metrics, SampleLog.of(records)
 
@@ -258,6 +263,8 @@ def start_actors(
     objective.check_on_nodes(cluster)
     gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
     policy, collector, weight_sync = start_policy_and_rollouts(engine, inputs, cluster, state)
+    if config.teacher:
+        objective = replace(objective, teacher=Teacher.of(policy, inputs))
     prompts = inputs.validation_rows
     profiler = Profiler(policy, config.logger.profile_steps, state, tracker.folder)
     return GRPO(

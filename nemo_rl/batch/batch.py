@@ -31,8 +31,8 @@ class Batch:
         batch = batch.with_columns("target", advantages=advantages)
         loss = -(batch["advantages"] * logprobs.sampled).sum()
 
-    The trainer itself reads only the column `routed_experts` [tokens, routed layers, top_k], and
-    only under router replay.
+    The trainer itself reads only two columns: `routed_experts` [tokens, routed layers, top_k] under
+    router replay, and `candidates` [targets, k], which it passes to the head.
     """
 
     tokens: Tensor

@@ -60,6 +60,8 @@ class PackedRow:
     """These are the images of each segment's sample, including those in a prefix that it reuses."""
     routed_experts: Tensor | None = None
     """[local tokens, routed layers, top_k] These are the experts that router replay must use."""
+    candidates: Tensor | None = None
+    """[targets, k] A head that compares other ids with each target finds them here."""
     dropout_key: str = ""
     """This seeds LoRA's dropout, so that a recomputed transformer block drops the same inputs."""
 

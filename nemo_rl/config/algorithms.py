@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from nemo_rl.config.base_run import Config
+from nemo_rl.config.distillation_run import DistillationRun
 from nemo_rl.config.dpo_run import DPORun
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.rm_run import RMRun
@@ -42,6 +43,12 @@ ALGORITHMS = {
     ),
     "rm": Algorithm(
         RMRun, "train a reward model on pairs", BUNDLED / "configs/rm.yaml", "nemo_rl.algorithms.rm"
+    ),
+    "distillation": Algorithm(
+        DistillationRun,
+        "distill a teacher on the policy's own samples",
+        BUNDLED / "configs/distillation.yaml",
+        "nemo_rl.algorithms.distillation",
     ),
 }
 DEFAULT_ALGORITHM = "grpo"

@@ -4,10 +4,11 @@ from typing import Self
 
 from pydantic import model_validator
 
-from nemo_rl.config.base_run import RolloutSizes
+from nemo_rl.config.base_run import RolloutSizes, SideModelConfig
 from nemo_rl.config.data import NO_REWARD
 from nemo_rl.config.grpo_sections import GRPOConfig, LossConfig
 from nemo_rl.config.rollout_run import RESOURCES, RolloutRun
+from nemo_rl.config.teacher import TeacherConfig
 
 
 class GRPORun(RolloutRun):
@@ -30,6 +31,7 @@ class GRPORun(RolloutRun):
 
     grpo: GRPOConfig = GRPOConfig()
     loss_fn: LossConfig = LossConfig()
+    teacher: TeacherConfig | None = None
 
     @property
     def rollouts(self) -> GRPOConfig:
@@ -44,6 +46,10 @@ class GRPORun(RolloutRun):
     @property
     def frozen_models(self) -> tuple[str, ...]:
         return ("reference",) if self.loss_fn.uses_reference else ()
+
+    @property
+    def side_models(self) -> dict[str, SideModelConfig]:
+        return self.teacher.as_side_model(self.policy) if self.teacher else {}
 
     @property
     def interleaves(self) -> bool:
@@ -74,15 +80,18 @@ class GRPORun(RolloutRun):
         changed = self.grpo.model_dump(exclude_defaults=True)
         for name in ("dynamic_sampling_max_gen_batches", "batch_multiplier"):
             idle[f"grpo.{name}"] = name in changed and not self.grpo.use_dynamic_sampling
-        return idle | self._idle_objective_keys()
+        return idle | self._idle_objective_keys() | (self.teacher.idle_keys if self.teacher else {})
 
     def _idle_objective_keys(self) -> dict[str, bool]:
         estimator, loss = self.grpo.adv_estimator, self.loss_fn
-        is_grpo = estimator.name == "grpo" and not estimator.path
+        is_grpo = estimator.uses_group_advantages
         changed = loss.model_dump(exclude_defaults=True)
         idle = {
             "grpo.adv_estimator.minus_baseline": (
                 not estimator.minus_baseline and estimator.name != "reinforce_plus_plus"
+            ),
+            "grpo.adv_estimator.reward_weight": (
+                estimator.reward_weight > 0 and estimator.name != "opd"
             ),
             "loss_fn.use_kl_in_reward": loss.use_kl_in_reward and not loss.kl_in_reward,
         }
@@ -106,10 +115,26 @@ class GRPORun(RolloutRun):
 
     @model_validator(mode="after")
     def _has_rewards(self) -> Self:
-        if NO_REWARD in self.data.env_names:
+        grpo, names = self.grpo, self.data.env_names
+        needs_some = grpo.adv_estimator.reward_weight or grpo.use_dynamic_sampling
+        if NO_REWARD in names and (
+            grpo.adv_estimator.name != "opd" or (needs_some and len(names) == 1)
+        ):
             raise ValueError(
-                f"env_name={NO_REWARD} scores nothing; name an environment, such as "
-                "data.default.env_name=math"
+                f"env_name={NO_REWARD} scores nothing, and this run needs rewards; name an "
+                "environment, such as data.default.env_name=math"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _teacher_is_used(self) -> Self:
+        is_opd = self.grpo.adv_estimator.name == "opd"
+        if is_opd and not self.teacher:
+            raise ValueError("grpo.adv_estimator.name=opd needs a teacher; set teacher.model_name")
+        if self.teacher and not is_opd:
+            raise ValueError(
+                "nothing would learn from the teacher; set grpo.adv_estimator.name=opd, or "
+                "teacher=null"
             )
         return self
 

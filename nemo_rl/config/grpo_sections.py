@@ -85,10 +85,13 @@ class AsyncConfig(Feature):
 class AdvantageEstimatorConfig(Section):
     """The `grpo.adv_estimator` section chooses how rewards become advantages."""
 
-    name: Literal["grpo", "reinforce_plus_plus"] = "grpo"
+    name: Literal["grpo", "reinforce_plus_plus", "opd"] = "grpo"
     """`grpo` compares each reward with its group's. `reinforce_plus_plus` is
     [REINFORCE++](../algorithms/objectives.md#reinforce), which normalizes over the whole step.
+    `opd` [distills the `teacher`](../algorithms/distillation.md#on-the-sampled-token).
     """
+    reward_weight: NonNegative = 0.0
+    """With `opd`, this many times GRPO's advantage is added to the teacher's."""
     minus_baseline: bool = True
     """If true, REINFORCE++ first subtracts the mean reward of each sample's group."""
     normalize_rewards: bool | None = None
@@ -110,7 +113,19 @@ class AdvantageEstimatorConfig(Section):
     @property
     def needs_peers(self) -> bool:
         """It is true if a sample that is alone in its group is known to get no advantage."""
-        return self.path is None and (self.name == "grpo" or self.minus_baseline)
+        is_centered = self.name == "reinforce_plus_plus" and self.minus_baseline
+        return self.uses_group_advantages or is_centered
+
+    @property
+    def uses_group_advantages(self) -> bool:
+        """It is true if GRPO's own advantage is all or a part of the result."""
+        return (
+            self.reward_weight > 0 if self.name == "opd" else self.name == "grpo" and not self.path
+        )
+
+    @property
+    def ignores_rewards(self) -> bool:
+        return self.name == "opd" and not self.reward_weight
 
     @model_validator(mode="after")
     def _names_one_estimator(self) -> Self:
@@ -126,7 +141,7 @@ class GRPOConfig(RolloutConfig):
 
     num_generations_per_prompt: Count = 16
     """Each prompt gets this many responses, which form its group. A group needs at least 2, unless
-    `adv_estimator` is your own or REINFORCE++ without its baseline.
+    `adv_estimator` is your own, REINFORCE++ without its baseline, or `opd` alone.
     """
     normalize_rewards: bool = True
     """If true, advantages are divided by the standard deviation of the group's rewards, unless

@@ -16,12 +16,13 @@ log = logging.getLogger(__name__)
 # These switches must be off. Each maps to the feature that it would turn on.
 _REFUSED = {
     "policy.megatron_cfg.enabled": "the Megatron backend",
+    "teacher.megatron_cfg.enabled": "the Megatron backend",
     "logger.mlflow.enabled": "MLflow",
     "logger.mlflow_enabled": "MLflow",
     "logger.swanlab.enabled": "SwanLab",
     "logger.swanlab_enabled": "SwanLab",
 }
-_DROPPED = (
+_DROPPED: tuple[str, ...] = (
     "checkpointing.model_save_format",
     "cluster.segment_size",
     "data.default.processor",
@@ -48,6 +49,24 @@ _DROPPED = (
     "policy.offload_optimizer_for_logprob",
     "policy.reward_model_cfg",
     "policy.sequence_packing.sequence_length_round",
+)
+# NeMo RL's `teacher` repeats the whole of `policy`, with the keys that only training reads.
+_DROPPED += tuple(
+    key.replace("policy", "teacher", 1) for key in _DROPPED if key.startswith("policy")
+)
+_DROPPED += tuple(
+    f"teacher.{key}"
+    for key in (
+        "generation",
+        "max_grad_norm",
+        "max_total_sequence_length",
+        "optimizer",
+        "scheduler",
+        "tokenizer.chat_template",
+        "tokenizer.chat_template_kwargs",
+        "train_global_batch_size",
+        "train_micro_batch_size",
+    )
 )
 # These keys are in our schema but change nothing. Each maps to its default.
 _WITHOUT_EFFECT = {"policy.generation.vllm_cfg.async_engine": False}

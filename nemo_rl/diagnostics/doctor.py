@@ -13,8 +13,8 @@ from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
 from nemo_rl.cluster.actors import ActorFailed, results
-from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.policy import RouterReplayConfig
+from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.diagnostics.diagnosis import Diagnosis, diagnose, kl_error, wrong_weights
@@ -41,7 +41,7 @@ _WORST_TOKENS_SHOWN = 8
 _CONTEXT_TOKENS_SHOWN = 8
 
 
-def run_doctor(config: GRPORun) -> None:
+def run_doctor(config: RolloutRun) -> None:
     """Print a report, and raise `RunStopped` unless the cause of the mismatch is rounding."""
     inputs, engine = read_generation_inputs(config)
     config, model = inputs.config, inputs.base_model.config
@@ -69,7 +69,7 @@ def run_doctor(config: GRPORun) -> None:
 
 
 def _examine(
-    inputs: RunInputs[GRPORun, Prompt],
+    inputs: RunInputs[RolloutRun, Prompt],
     policy: Policy,
     collector: Collector,
     weight_sync: WeightSync,
@@ -78,7 +78,7 @@ def _examine(
     config, generator = inputs.config, collector.generator
     sampling = training_sampling(config.policy.generation)
     prompts = list(islice(cycle(drawn), max(_PROMPTS, len(generator))))
-    seed = (config.grpo.seed, PROBING)
+    seed = (config.rollouts.seed, PROBING)
     request = RolloutRequest(
         prompts, _SAMPLES_PER_PROMPT, sampling, seed, unscored_tokens=_MAX_NEW_TOKENS
     )

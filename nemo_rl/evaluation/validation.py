@@ -15,19 +15,11 @@ from nemo_rl.rollouts.types import Rollout, report_errors
 
 def validate(
     collector: Collector, prompts: Sequence[Prompt], config: RolloutRun, step: int
-) -> tuple[dict[str, float], list[Record]]:
-    """Sample `prompts` from the generator's present weights, and return metrics and records.
+) -> tuple[dict[str, float], list[Record], list[Rollout]]:
+    """Sample `prompts` from the generator's present weights. Return metrics, records and rollouts.
 
     If the reward fails on every sample, this raises `RunStopped`.
     """
-    metrics, records, _ = validate_with_rollouts(collector, prompts, config, step)
-    return metrics, records
-
-
-def validate_with_rollouts(
-    collector: Collector, prompts: Sequence[Prompt], config: RolloutRun, step: int
-) -> tuple[dict[str, float], list[Record], list[Rollout]]:
-    """Do as `validate` does, and also return the rollouts, in the order of their records."""
     groups: list[list[Rollout]] = [[] for _ in prompts]
     records: list[list[Record]] = [[] for _ in prompts]
 

@@ -116,6 +116,16 @@ def reinforce_plus_plus(
     return Advantages.of_targets(clipped(whitened(returns, counted), config), outcomes)
 
 
+def teacher_advantages(gaps: Tensor, outcomes: Outcomes, config: GRPOConfig) -> Advantages:
+    """Return each target's gap, plus `reward_weight` times its rollout's advantage in its group.
+
+    `gaps` [targets] are the teacher's log-probabilities of the sampled tokens, less the policy's.
+    """
+    if weight := config.adv_estimator.reward_weight:
+        gaps = gaps + weight * outcomes.for_each_target(group_advantages(outcomes.rewards, config))
+    return Advantages.of_targets(clipped(gaps, config), outcomes)
+
+
 def whitened(values: Tensor, counted: Tensor) -> Tensor:
     """Shift and scale the `counted` values to mean 0 and variance 1. The others become 0."""
     centered = values - values[counted].mean()

@@ -29,6 +29,8 @@ _MEANS_OVER_VALID_TOKENS = (
     "importance_weight",
     "importance_truncation_rate",
 )
+_TEACHER_SUMS = ("teacher_gap", "advantage", "squared_advantage")
+TEACHER_GAP_METRIC = "on_policy_distillation/teacher_student_logprob_gap_mean"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class GRPOLoss:
     - `in_old_nucleus` [targets]: whether the token was in the nucleus then. That first update has
       neither of these two columns, since its own forward pass gives the same values.
     - `reference_logprobs` [targets]: what the starting model gives each token, for the KL penalty.
+    - `teacher_gaps` [targets]: a teacher's log-probabilities less the policy's, only for metrics.
     - `excluded` [samples]: true for samples that the loss leaves out.
     - `episode_share` [samples]: each sample's share of its episode, if an episode has several.
 
@@ -129,6 +132,10 @@ class GRPOLoss:
         if self.needs_entropy:
             optional_metrics["entropy"] = logprobs.entropy
             losses = losses - config.entropy_coef * masked(logprobs.entropy)
+        if "teacher_gaps" in batch:
+            advantages = batch["advantages"].double()
+            by_target = batch["teacher_gaps"], advantages, advantages.square()
+            optional_metrics |= dict(zip(_TEACHER_SUMS, by_target, strict=True))
         losses = masked(losses + config.kl_in_loss * kl)
 
         per_valid_token = optional_metrics | {
@@ -256,6 +263,11 @@ def grpo_loss_metrics(sums: Mapping[str, float]) -> dict[str, float]:
     valid = sums["global_valid_toks"] or math.nan
     optional = [name for name in sums if name == "entropy" or name.startswith(METRIC_PREFIX)]
     means = {f"train/{name}": sums[name] / valid for name in (*_MEANS_OVER_VALID_TOKENS, *optional)}
+    if "teacher_gap" in sums:
+        gap, mean, mean_square = (sums[name] / valid for name in _TEACHER_SUMS)
+        means[f"train/{TEACHER_GAP_METRIC}"] = gap
+        means["train/on_policy_distillation/adv_mean"] = mean
+        means["train/on_policy_distillation/adv_std"] = math.sqrt(abs(mean_square - mean**2))
     return {"train/tokens_outside_nucleus": int(sums["tokens_outside_nucleus"])} | means
 
 

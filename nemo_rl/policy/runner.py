@@ -136,6 +136,8 @@ class ModelRunner:
         """
         experts = batch.routed_experts() if self._replays_routing else None
         row = self.model.pack(*batch.samples(), batch.images, experts)
+        if (candidates := batch.get("candidates")) is not None:
+            row = replace(row, candidates=candidates.to(self.device, non_blocking=True))
         if self.lora and self.optimizer:
             row = replace(row, dropout_key=self.lora.dropout_key(self._updates, index))
         return row

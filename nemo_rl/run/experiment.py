@@ -108,7 +108,7 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
         section[key]
         for section in config.values()
         for key in ("reward_shaping", "reward_scaling")
-        if section is not config["env"] and key in section
+        if section is not config["env"] and key in (section or ())
     ]
     return [*rewards, *(settings for settings in shaping if settings["enabled"])]
 

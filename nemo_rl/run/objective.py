@@ -16,7 +16,13 @@ from nemo_rl.config.grpo_sections import LossConfig
 from nemo_rl.environments.spec import Target
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import training_sampling
-from nemo_rl.losses.advantages import Advantages, Outcomes, group_advantages, reinforce_plus_plus
+from nemo_rl.losses.advantages import (
+    Advantages,
+    Outcomes,
+    group_advantages,
+    reinforce_plus_plus,
+    teacher_advantages,
+)
 from nemo_rl.losses.grpo import GRPOLoss, kl_estimate
 from nemo_rl.losses.user_advantages import UserEstimator
 from nemo_rl.losses.user_loss import UserLoss
@@ -24,6 +30,7 @@ from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import ScoredGroups
 from nemo_rl.rollouts.types import for_each_branch, to_batch
 from nemo_rl.run.imported_function import ImportedFunction
+from nemo_rl.run.teacher import Teacher
 from nemo_rl.sampling import Sampling
 
 _COLUMNS = ("advantages", "rewards", "reference_logprobs")
@@ -37,6 +44,8 @@ class Objective:
     config: GRPORun
     loss_fn: GRPOLoss
     user_estimator: UserEstimator | None = None
+    teacher: Teacher | None = None
+    """A run that has a teacher must set this, once the workers have loaded it."""
 
     @classmethod
     def of(cls, config: GRPORun) -> Self:
@@ -86,15 +95,22 @@ class Objective:
             unrouted = batch.without("routed_experts")  # The reference chooses its own experts.
             reference = self._unfiltered_logprobs(policy, unrouted, "reference")
             batch = batch.with_columns("target", reference_logprobs=reference)
+        if self.teacher:
+            batch = batch.with_columns("target", teacher_gaps=self.teacher.gaps(policy, batch))
         advantages = self._advantages(policy, self._outcomes(groups), batch)
         batch = batch.with_columns("target", advantages=advantages.per_target)
         return batch, advantages.per_rollout
 
     def excluded(self, groups: ScoredGroups) -> list[bool]:
-        """Mark the unscored rollouts, and with `grpo.overlong_filtering` the truncated ones."""
+        """Mark the unscored rollouts, and with `grpo.overlong_filtering` the truncated ones.
+
+        An estimator that ignores rewards keeps the unscored ones.
+        """
         filters = self.config.grpo.overlong_filtering
+        needs_scores = not self.config.grpo.adv_estimator.ignores_rewards
         return [
-            rollout.score.unscored or (filters and rollout.truncated) for rollout in groups.rollouts
+            (needs_scores and rollout.score.unscored) or (filters and rollout.truncated)
+            for rollout in groups.rollouts
         ]
 
     def _advantages(self, policy: Policy, outcomes: Outcomes, batch: Batch) -> Advantages:
@@ -104,6 +120,8 @@ class Objective:
         match grpo.adv_estimator.name:
             case "grpo":
                 return Advantages.of_rollouts(group_advantages(outcomes.rewards, grpo), outcomes)
+            case "opd":
+                return teacher_advantages(batch["teacher_gaps"], outcomes, grpo)
             case "reinforce_plus_plus":
                 penalties = None
                 if loss.kl_in_reward:

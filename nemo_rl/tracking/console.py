@@ -12,6 +12,7 @@ from nemo_rl.tracking.sinks import Metrics, Samples
 _COLUMNS = {
     "train/reward": "reward {:.3f}",
     "train/loss": "loss {:+.4f}",
+    "train/on_policy_distillation/teacher_student_logprob_gap_mean": "teacher gap {:.4f}",
     "train/accuracy": "accuracy {:.3f}",
     "train/grad_norm": "grad norm {:.3g}",
     "train/approx_entropy": "entropy {:.3f}",
@@ -30,6 +31,7 @@ _VALIDATION_COLUMNS = {
     "validation/accuracy": "accuracy {:.3f}",
     "validation/val_loss": "loss {:.4f}",
     "validation/loss": "loss {:.4f}",
+    "validation/on_policy_distillation/teacher_student_logprob_gap_mean": "teacher gap {:.4f}",
     "validation/avg_length": "length {:.1f}",
 }
 

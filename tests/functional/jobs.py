@@ -149,6 +149,39 @@ def write_dpo_config(folder, model):
     return folder / "dpo.yaml"
 
 
+def write_distillation_config(folder, student, teacher):
+    """Write a distillation run of six steps, on rows that have only a prompt."""
+    rows = [{"input": f"say {number}"} for number in range(0, 260, 13)]
+    config = {
+        "distillation": {
+            "num_prompts_per_step": 8,
+            "num_generations_per_prompt": 2,
+            "topk_logits_k": 16,
+            "max_num_steps": 6,
+            "max_num_epochs": 9,
+            "val_period": 3,
+            "val_at_start": True,
+            "val_num_generations_per_prompt": 6,
+        },
+        "teacher": {"model_name": str(teacher)},
+        "policy": {
+            "model_name": str(student),
+            "train_global_batch_size": 16,
+            "max_total_sequence_length": 32,
+            "precision": "float32",
+            "optimizer": {"kwargs": {"lr": 3e-3}},
+            "generation": {"max_new_tokens": 6},
+        },
+        "data": {
+            "train": {"data_path": str(tiny.write_rows(folder / "train.jsonl", rows[:16]))},
+            "validation": {"data_path": str(tiny.write_rows(folder / "val.jsonl", rows[16:]))},
+        },
+        "cluster": {"device": "cpu"},
+    }
+    (folder / "distillation.yaml").write_text(yaml.safe_dump(config))
+    return folder / "distillation.yaml"
+
+
 def write_sft_config(folder, model):
     """Write an SFT run of six steps on `SFT_ROWS`, whose first five tokens carry no loss."""
     rows = [{"input_ids": ids, "labels": [-100] * 5 + ids[5:]} for ids in SFT_ROWS]

@@ -77,6 +77,11 @@ def rm(config_file, *overrides, **options):
     return cli("rm", "--config", config_file, *overrides, cwd=config_file.parent, **options)
 
 
+def distillation(config_file, *overrides, **options):
+    words = "distillation", "--config", config_file, *overrides
+    return cli(*words, cwd=config_file.parent, **options)
+
+
 def doctor(config_file, *overrides, **options):
     return cli("doctor", "--config", config_file, *overrides, cwd=config_file.parent, **options)
 

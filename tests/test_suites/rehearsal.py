@@ -50,6 +50,9 @@ def prepare(recipe, folder, device):
     }
     if recipe.algorithm == "grpo":
         settings["env.python.reward"] = tiny.write_reward(folder)
+    if "teacher" in recipe.side_models:
+        family = _family_of(recipe.teacher.model_name)
+        settings["teacher.model_name"] = str(shapes.save_model(folder / "teacher", family, seed=1))
     return as_overrides(settings)
 
 
@@ -80,6 +83,8 @@ def shrunk(recipe, device):
         settings |= _rollouts(recipe, ranks, device)
     if recipe.algorithm == "rm":  # At the higher rate, its loss swings from step to step.
         settings["policy.optimizer.kwargs.lr"] = 0.003
+    if recipe.algorithm == "distillation":
+        settings |= _distillation(recipe)
     return settings
 
 
@@ -129,6 +134,19 @@ def _rollouts(recipe, ranks, device):
     return settings
 
 
+def _distillation(recipe):
+    """Return the settings that only distillation has."""
+    axes = {key: min(getattr(recipe.teacher.dtensor_cfg, key), 2) for key in _AXIS_SIZES}
+    return {
+        "distillation": {"num_prompts_per_step": 32, "topk_logits_k": 16, "max_val_samples": 32},
+        "teacher.dtensor_cfg": axes,
+        "policy.train_global_batch_size": 32,
+        "policy.optimizer.kwargs.lr": 0.003,
+        "policy.generation.max_new_tokens": 6,
+        "env.math.num_workers": 1,
+    }
+
+
 def checks(recipe, device):
     """Return checks that a tiny model passes only if it learns, and if each sync arrives."""
     last = f"{STEPS}..{STEPS}"
@@ -138,6 +156,11 @@ def checks(recipe, device):
         texts = [f"max(train/preference_loss, {last}) < 0.3", f"min(train/accuracy, {last}) > 0.8"]
     elif recipe.algorithm == "rm":
         texts = [f"max(train/loss, {last}) < 0.3", f"min(train/accuracy, {last}) > 0.8"]
+    elif recipe.algorithm == "distillation":
+        texts = [
+            f"max(validation/loss, {last}) < min(validation/loss, 0..0)",
+            f"max(train/token_mult_prob_error) < {1.05 if device == 'cuda' else 1.001}",
+        ]
     else:
         scaling = recipe.grpo.reward_scaling
         half = (scaling.target_min + scaling.target_max) / 2 if scaling.enabled else 0.5
@@ -150,7 +173,10 @@ def checks(recipe, device):
 
 
 def _family(recipe):
-    name = recipe.policy.model_name
+    return _family_of(recipe.policy.model_name)
+
+
+def _family_of(name):
     if name not in FAMILIES:
         raise UserError(f"add the family of {name} to FAMILIES in {__file__}")
     return FAMILIES[name]
@@ -163,7 +189,7 @@ def _is_rounded(recipe):
 
 def _row(recipe, number):
     """Return a row with the columns of the recipe's data. Some replies exceed the length limit."""
-    if recipe.algorithm == "grpo":
+    if recipe.generates:
         named = recipe.data.train_sources[0].named
         answer = f"{named.answer_marker or ''}{number}"
         return {named.input_key: f"say {number}", named.output_key: answer}
