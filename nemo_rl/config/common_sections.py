@@ -75,8 +75,8 @@ class CheckpointingConfig(Section):
     resumed run is not exact.
     """
     resume_with_changes: bool = False
-    """If true, the run resumes even though its rows, reward or seed differ from the checkpoint's.
-    The earlier checkpoints are then all kept.
+    """If true, the run resumes even though its rows, reward, seed or teacher differ from the
+    checkpoint's. The earlier checkpoints are then all kept.
     """
 
     @field_validator("checkpoint_must_save_by")

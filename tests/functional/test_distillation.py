@@ -11,6 +11,11 @@ from nemo_rl.cli import main
 from nemo_rl.run.teacher import Teacher
 from tests.distillation_oracle import hf_logits, top_k_kl
 from tests.functional.command import ROOT, metrics, run
+from tests.functional.documented import (
+    IN_DISTILLATION,
+    WITH_OPD,
+    assert_documented_metrics_are_logged,
+)
 from tests.functional.jobs import write_distillation_config
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS, call_main, cli, distillation, grpo
 from tests.oracle import assert_step_follows, hf_logprobs
@@ -69,6 +74,7 @@ def test_a_run_follows_transformers_learns_and_resumes(config, model_folder, tea
             assert log[step]["validation/loss"] == pytest.approx(expected.item(), rel=1e-3)
     assert log[6]["validation/loss"] < 0.9 * log[0]["validation/loss"]
     assert not {"train/reward", "validation/accuracy"} & log[6].keys()
+    assert_documented_metrics_are_logged(IN_DISTILLATION, log[6])
     assert "step 6/6 | validation loss" in done.stdout
 
 
@@ -109,6 +115,8 @@ def test_another_tokenizer_is_refused_and_the_other_commands_read_the_run(config
     words = "--config", config, IN_PROCESS
     assert "u:say 0" in cli("preview", "--rows", 1, *words, cwd=tmp_path).stdout
     assert "the teacher" in cli("plan", *words, cwd=tmp_path).stdout
+    distillation(config, IN_PROCESS, "distillation.max_num_steps=1")
+    assert ".html" in call_main(main, "report", "logs/exp_001", cwd=tmp_path).stdout
     assert "Cause: rounding" in cli("doctor", *words, cwd=tmp_path).stdout
 
 
@@ -167,6 +175,7 @@ def test_grpo_follows_the_teacher_on_the_sampled_token_with_no_reward(
             spread = log[step]["train/on_policy_distillation/adv_std"]
             assert spread == pytest.approx(gaps.std(correction=0).item(), rel=1e-3)
     assert len(judged) == 4
+    assert_documented_metrics_are_logged(WITH_OPD, log[3])
     assert log[3][f"validation/{GAP}"] == pytest.approx(gaps.mean().item(), rel=1e-3)
 
 
