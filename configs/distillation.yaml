@@ -16,7 +16,7 @@ distillation:
 loss_fn:
   kl_type: mixed
   mixed_kl_weight: 0.5
-  zero_outside_topk: false
+  zero_outside_topk: null
 
 teacher:
   model_name: HuggingFaceTB/SmolLM2-360M-Instruct

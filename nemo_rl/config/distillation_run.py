@@ -34,9 +34,10 @@ class DistillationLossConfig(Section):
     """
     mixed_kl_weight: Annotated[NonNegative, Field(le=1)] = 0.5
     """In the `mixed` loss, the forward KL has this weight, and the reverse KL has the rest."""
-    zero_outside_topk: bool = False
-    """If true, the student's probability outside the teacher's top k is penalized. If false, the
-    student too is normalized over the k tokens.
+    zero_outside_topk: bool | None = None
+    """This says [what becomes of the tokens](../algorithms/distillation.md#the-loss) outside the
+    teacher's top k. With null, they count together as one more token. If false, both models are
+    normalized over the k. If true, only the teacher is, and the student is penalized for the rest.
     """
 
     @property
@@ -103,10 +104,10 @@ class DistillationRun(RolloutRun):
 
     @model_validator(mode="after")
     def _has_a_gradient(self) -> Self:
-        if self.distillation.topk_logits_k == 1 and not self.loss_fn.zero_outside_topk:
+        if self.distillation.topk_logits_k == 1 and self.loss_fn.zero_outside_topk is False:
             raise ValueError(
                 "with distillation.topk_logits_k=1, both models give that one token a probability "
-                "of 1, so nothing is learned; raise it, or set loss_fn.zero_outside_topk=true"
+                "of 1, so nothing is learned; raise it, or set loss_fn.zero_outside_topk=null"
             )
         return self
 

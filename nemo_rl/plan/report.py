@@ -125,7 +125,7 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         size = f"{side.model.costs.parameters / 1e9:.2f}B parameters"
         yield side.name.capitalize(), f"{side.config.model_name}, {size}"
         yield "  its mesh", _mesh(side.config.layout, ranks)
-        yield "  its passes", f"up to {tokens:,} tokens, in {side.config.precision}"
+        yield "  its batch", f"up to {tokens:,} tokens, in {side.config.precision}"
     if allocation := plan.allocation:
         sleep = "asleep during training" if allocation.sleeps else "always awake"
         place = "each GPU" if policy.generation.colocated.enabled else "GPUs of their own"

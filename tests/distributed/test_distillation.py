@@ -75,13 +75,14 @@ def _gradients(folders, layouts, zero_outside_topk):
 @pytest.mark.parametrize(
     ("student", "teacher", "layout", "zero_outside_topk"),
     [
-        case("llama", "gemma3_text", "tp2 from pp2", True, quick=True),
+        case("llama", "gemma3_text", "tp2 from pp2", None, quick=True),
         case("qwen3_5_moe", "nemotron_h", "tp2 sp cp2 ep2 from tp4", False),
         case("nemotron_h", "gemma3_text", "tp2 sp cp2 ep2 from tp4", True),
         case("gemma3_text", "qwen3_5_moe", "tp4 from tp2 sp cp2 ep2", True),
         case("gemma3_text", "llama", "fsdp2 pp2 from fsdp4", False),
         case("qwen3_5_moe", "gemma3_text", "all axes from fsdp4 cp2", True),
         case("nemotron_h", "qwen3_5_moe", "all axes in both", False),
+        case("qwen3_5_moe", "nemotron_h", "all axes in both", None),
     ],
 )
 def test_no_layout_changes_a_gradient(tmp_path, student, teacher, layout, zero_outside_topk):

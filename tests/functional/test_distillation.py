@@ -60,7 +60,7 @@ def test_a_run_follows_transformers_learns_and_resumes(config, model_folder, tea
 
     def next_loss():
         batch = next(batches)
-        loss = top_k_kl(*(hf_logits(model, batch, 0.8) for model in models), 16, 0.5, False)
+        loss = top_k_kl(*(hf_logits(model, batch, 0.8) for model in models), 16, 0.5, None)
         return loss, batch.num_targets
 
     for step in range(7):

@@ -35,10 +35,14 @@ ONE_TARGET = Batch.of([torch.tensor([1])], [torch.tensor([2])])
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
+        # With the rest as a third token, q is (0.4, 0.1, 0.5) and p is (0.5, 0.25, 0.25).
+        ({"kl_type": "forward"}, 0.165687),  # 0.4 ln 0.8 + 0.1 ln 0.4 + 0.5 ln 2
+        ({"kl_type": "reverse"}, 0.167358),  # 0.5 ln 1.25 + 0.25 ln 2.5 + 0.25 ln 0.5
         # Over the teacher's two tokens, q is (0.8, 0.2) and p is (2/3, 1/3).
-        ({"kl_type": "forward"}, 0.043692),  # 0.8 ln 1.2 + 0.2 ln 0.6
-        ({"kl_type": "reverse"}, 0.048728),  # 2/3 ln(5/6) + 1/3 ln(5/3)
-        ({"mixed_kl_weight": 0.25}, 0.047469),
+        # That makes 0.8 ln 1.2 + 0.2 ln 0.6, and 2/3 ln(5/6) + 1/3 ln(5/3).
+        ({"kl_type": "forward", "zero_outside_topk": False}, 0.043692),
+        ({"kl_type": "reverse", "zero_outside_topk": False}, 0.048728),
+        ({"mixed_kl_weight": 0.25, "zero_outside_topk": False}, 0.047469),
         # Now p stays (0.5, 0.25), and the third token has 0.25.
         ({"kl_type": "forward", "zero_outside_topk": True}, 0.331374),  # 0.8 ln 1.6 + 0.2 ln 0.8
         # 0.5 ln 0.625 + 0.25 ln 1.25 + 0.25 (ln 0.25 + 100)
@@ -62,6 +66,16 @@ def test_the_loss_is_the_one_worked_out_by_hand(settings, expected):
     means = distillation_metrics(loss.sums, "train")
     names = "topk_mass", "teacher_topk_mass", "sampled_kl"
     assert [means[f"train/{name}"] for name in names] == pytest.approx([0.75, 0.5, 2])
+
+
+def test_a_top_k_that_holds_all_the_probability_gives_the_whole_kl_and_its_gradient():
+    logits = torch.tensor([[3.0, 0.1, -2.0]], requires_grad=True)
+    log_q, zero = torch.tensor([[0.2, 0.3, 0.5]]).log(), torch.zeros(1)
+    columns = {"teacher_logprobs": zero, "generation_logprobs": zero}
+    batch = ONE_TARGET.with_columns("target", teacher_top_logprobs=log_q, **columns)
+    student = CandidateLogprobs(logits.log_softmax(1), zero, zero, zero)
+    DistillationLoss(DistillationLossConfig(kl_type="forward"))(student, batch).total.backward()
+    torch.testing.assert_close(logits.grad, logits.softmax(1) - log_q.exp())
 
 
 def test_shards_give_the_scores_and_gradients_of_whole_logits_though_one_is_all_padding():
@@ -123,7 +137,11 @@ def test_tokenizers_differ_by_their_tokens_and_their_cuts_but_not_by_template_or
 @pytest.mark.parametrize(
     ("path", "overrides", "message"),
     [
-        (BASE, ["distillation.topk_logits_k=1"], "nothing is learned"),
+        (
+            BASE,
+            ["distillation.topk_logits_k=1", "loss_fn.zero_outside_topk=false"],
+            "nothing is learned",
+        ),
         (BASE, ["loss_fn.mixed_kl_weight=2"], "mixed_kl_weight"),
         (BASE, ["teacher.dtensor_cfg.lora_cfg.enabled=true"], "a teacher is not trained"),
         (BASE, ["teacher.sequence_packing.logprob_mb_tokens=8"], "teacher: logprob_mb_tokens=8"),
