@@ -62,7 +62,7 @@ class TeacherConfig(Section):
             "precision": policy.precision if self.precision == "auto" else self.precision,
         }
         try:
-            return {"teacher": SideModelConfig(PolicyConfig(**settings))}
+            return {"teacher": SideModelConfig(PolicyConfig.model_validate(settings))}
         except ValidationError as error:
             reason = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise ValueError(f"teacher: {reason}") from None
