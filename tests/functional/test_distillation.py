@@ -16,7 +16,7 @@ from tests.functional.documented import (
     WITH_OPD,
     assert_documented_metrics_are_logged,
 )
-from tests.functional.jobs import write_distillation_config
+from tests.functional.jobs import overlapping, write_distillation_config, write_two_turn_environment
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS, call_main, cli, distillation, grpo
 from tests.oracle import assert_step_follows, hf_logprobs
 
@@ -133,6 +133,20 @@ def test_a_reward_is_logged_for_the_sources_that_have_one(config, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_conversation_is_distilled_on_the_students_own_turns(config, tmp_path, judged):
+    overrides = [
+        it.replace("grpo.", "distillation.") for it in write_two_turn_environment(tmp_path)
+    ]
+    distillation(
+        config, IN_PROCESS, *overrides, "distillation={max_num_steps: 1, val_at_start: false}"
+    )
+    step = metrics(tmp_path)[1]
+    assert step["train/env/twice/avg_turns_per_sample"] == 2
+    assert judged[0].num_targets == round(16 * step["train/mean_gen_tokens_per_sample"])
+    assert step["train/token_mult_prob_error"] < 1.001
+
+
+@pytest.mark.slow
 def test_two_layouts_on_ray_with_vllm_give_the_loss_of_one_worker(config, tmp_path):
     """Validation is greedy, so both runs judge the same replies."""
     greedy = "policy.generation.val_temperature=0", "distillation.val_num_generations_per_prompt=1"
@@ -190,3 +204,19 @@ def test_a_weighted_reward_is_learned_beside_the_teacher(tmp_path, model_folder,
     log = metrics(tmp_path)
     assert log[8]["train/reward"] > log[1]["train/reward"] + 0.2
     assert log[8][f"train/{GAP}"] < 0
+
+
+@pytest.mark.slow
+def test_the_gap_to_the_teacher_closes_with_asynchronous_rollouts(tmp_path, model_folder, teacher):
+    settings = (
+        f"teacher.model_name={teacher}",
+        "grpo={adv_estimator: {name: opd}, max_num_steps: 12}",
+    )
+    grpo(
+        tiny.write_config(tmp_path, model_folder),
+        *overlapping(1),
+        *settings,
+        "loss_fn.reference_policy_kl_penalty=0",
+    )
+    gaps = [line[f"train/{GAP}"] for line in metrics(tmp_path).values()]
+    assert sum(gaps[-3:]) > sum(gaps[:3])

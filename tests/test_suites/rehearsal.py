@@ -138,7 +138,8 @@ def _distillation(recipe):
     """Return the settings that only distillation has."""
     axes = {key: min(getattr(recipe.teacher.dtensor_cfg, key), 2) for key in _AXIS_SIZES}
     return {
-        "distillation": {"num_prompts_per_step": 32, "topk_logits_k": 16, "max_val_samples": 32},
+        "distillation": {"num_prompts_per_step": 16, "num_generations_per_prompt": 2},
+        "distillation.topk_logits_k": 16,
         "teacher.dtensor_cfg": axes,
         "policy.train_global_batch_size": 32,
         "policy.optimizer.kwargs.lr": 0.003,
