@@ -21,6 +21,7 @@ from nemo_rl.config.base_run import Config
 from nemo_rl.config.eval_run import EvalRun
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.load import QUICK_START, load_config, to_yaml
+from nemo_rl.config.policy_gradient_run import PolicyGradientRun
 from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.layout import check_layout
@@ -279,7 +280,9 @@ def _training_config(arguments: argparse.Namespace) -> Config:
 
 
 def _audit(arguments: argparse.Namespace) -> None:
-    config = load_config(arguments.config, arguments.overrides, GRPORun)
+    config = load_config(arguments.config, arguments.overrides)
+    if not isinstance(config, PolicyGradientRun) or isinstance(config, EvalRun):
+        config = load_config(arguments.config, arguments.overrides, GRPORun)  # This says why not.
     from nemo_rl.diagnostics.audit.command import AuditOptions, run_audit
 
     run_audit(config, AuditOptions(arguments.rows, arguments.template, arguments.column))

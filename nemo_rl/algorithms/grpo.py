@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from nemo_rl.batch.batch import Batch
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.policy_gradient_run import PolicyGradientRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
 from nemo_rl.environments.types import TrainerState
@@ -20,7 +21,7 @@ from nemo_rl.errors import RunStopped
 from nemo_rl.evaluation.validation import validate
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.losses.advantages import advantage_metrics
-from nemo_rl.losses.grpo import TEACHER_GAP_METRIC, GRPOLoss, grpo_loss_metrics
+from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
 from nemo_rl.policy.runner import Update
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import RolloutBuffer, ScoredGroups, StepRollouts
@@ -30,15 +31,14 @@ from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
 from nemo_rl.rollouts.openings import first_contexts
 from nemo_rl.rollouts.overlap import trains_while_generating
 from nemo_rl.rollouts.records import training_records
-from nemo_rl.rollouts.types import Rollout, to_batch
+from nemo_rl.rollouts.types import Rollout
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
 from nemo_rl.run.launch import launch
 from nemo_rl.run.metrics import speed_metrics, summed, update_metrics
-from nemo_rl.run.objective import Objective
+from nemo_rl.run.objective import GRPOObjective, Objective
 from nemo_rl.run.preflight import RunInputs, TokenizedRow
 from nemo_rl.run.profiler import Profiler
-from nemo_rl.run.teacher import Teacher
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.gpus import GpuMonitor
@@ -47,7 +47,7 @@ from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
 
 
-class _Outcome(NamedTuple):
+class Outcome(NamedTuple):
     """This is what one step generated and learned."""
 
     groups: StepRollouts
@@ -61,9 +61,9 @@ class _Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class GRPO:
-    """This is the GRPO loop, over actors that have already been started."""
+    """This is the GRPO loop, over actors that have already been started. PPO extends it."""
 
-    config: GRPORun
+    config: PolicyGradientRun
     objective: Objective
     policy: Policy
     collector: Collector
@@ -78,11 +78,10 @@ class GRPO:
         """Run the remaining steps, unless a signal or the time limit stops the run early.
 
         The mismatch is the gap between the trainer's and the generator's log-probabilities. If a
-        step's mismatch is past `grpo.max_gen_kl_error`, that step is logged but not saved, and
+        step's mismatch is past `max_gen_kl_error`, that step is logged but not saved, and
         `RunStopped` is raised.
         """
-        grpo = self.config.grpo
-        state = self.state
+        state, limit = self.state, self.config.rollouts.max_gen_kl_error
         buffer = RolloutBuffer(self.config, self.collector, state.rows, state.steps_left)
         overlaps = trains_while_generating(self.config, self.collector.generator.spec.allocation)
         take_step = self._train_while_generating if overlaps else self._generate_then_train
@@ -98,7 +97,7 @@ class GRPO:
                 groups, advantages, updates, trained, probed = take_step(buffer, step, timer)
 
             sums = summed(updates)
-            mismatch, fault = judge_mismatch(sums, probed, grpo.max_gen_kl_error)
+            mismatch, fault = judge_mismatch(sums, probed, limit, self.config.algorithm)
             metrics = groups.metrics | update_metrics(updates)
             metrics |= advantage_metrics(advantages.flatten(), groups.rewards.flatten())
             metrics |= grpo_loss_metrics(sums) | mismatch
@@ -112,28 +111,35 @@ class GRPO:
             with state.saving(self.policy, metrics, timer):
                 self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
 
-    def _generate_then_train(self, buffer: RolloutBuffer, step: int, timer: Timer) -> _Outcome:
+    def _generate_then_train(self, buffer: RolloutBuffer, step: int, timer: Timer) -> Outcome:
         """Wait for all the step's groups, and then take its updates."""
-        sampling, loss_fn = self.objective.sampling, self.objective.loss_fn
         groups, probed = self._roll_out(buffer, step, timer)
         self.weight_sync.release_gpus(timer)
         with timer("policy_and_reference_logprobs"):
-            sizes = update_sizes(groups.rollouts, self.config.policy.train_global_batch_size)
             batch, advantages = self.objective.batch(self.policy, groups)
-            batches = batches_for_updates(self.policy, batch, sizes, sampling, loss_fn)
+        return self.learn(groups, batch, advantages, timer)._replace(probed=probed)
+
+    def learn(
+        self, groups: StepRollouts, batch: Batch, advantages: Tensor, timer: Timer
+    ) -> Outcome:
+        """Take a step's updates on `batch`, which the objective has made of `groups`."""
+        sampling, loss_fn = self.objective.sampling, self.objective.loss_fn
+        sizes = update_sizes(groups.rollouts, self.config.policy.train_global_batch_size)
+        epochs = self.config.epochs_per_step
+        with timer("policy_and_reference_logprobs"):
+            batches = batches_for_updates(self.policy, batch, sizes, sampling, loss_fn, epochs)
         with timer("policy_training"):
             finish_training = self.policy.start_training(batches, sampling, loss_fn)
             # This is done now, so that no GPU waits for it.
-            samples = self._sample_log(groups, advantages)
+            samples = self.sample_log(groups, advantages)
             updates = finish_training()
-        old_logprobs = np.concatenate([np.asarray(update.per_target) for update in updates])
-        samples = samples.with_trainer_logprobs(old_logprobs)
-        return _Outcome(groups, advantages, updates, samples, probed)
+        old_logprobs = np.concatenate([np.asarray(it.per_target) for it in updates[: len(sizes)]])
+        return Outcome(groups, advantages, updates, samples.with_trainer_logprobs(old_logprobs))
 
-    def _train_while_generating(self, buffer: RolloutBuffer, step: int, timer: Timer) -> _Outcome:
+    def _train_while_generating(self, buffer: RolloutBuffer, step: int, timer: Timer) -> Outcome:
         """Add up the gradients of the step's groups as they finish, and then take its update."""
-        grpo = self.config.grpo
-        advantages = torch.zeros(grpo.num_prompts_per_step, grpo.num_generations_per_prompt)
+        sizes = self.config.rollouts
+        advantages = torch.zeros(sizes.num_prompts_per_step, sizes.num_generations_per_prompt)
         logs = []
         for wave in buffer.waves(step, self.policy.tokens_to_fill, timer):
             advantages[list(wave.numbers)], samples = self._accumulate(wave, timer)
@@ -143,7 +149,7 @@ class GRPO:
         with timer("policy_training"):
             update = self.policy.apply_accumulated()
         groups = replace(groups, metrics=groups.metrics | {"performance/waves": len(logs)})
-        return _Outcome(groups, advantages, [update], SampleLog.in_group_order(logs))
+        return Outcome(groups, advantages, [update], SampleLog.in_group_order(logs))
 
     def _roll_out(
         self, buffer: RolloutBuffer, step: int, timer: Timer
@@ -153,32 +159,32 @@ class GRPO:
         The probe runs only if the step's first draw began on earlier weights than the policy's
         present ones, as happens in asynchronous training.
         """
-        grpo = self.config.grpo
+        settings = self.config.rollouts
         oldest = buffer.oldest
         if oldest is None or oldest.version == self.policy.version:
             return buffer.take(step, timer), None
-        seed = (grpo.seed, PROBING, step)
+        seed = (settings.seed, PROBING, step)
         probe = MismatchProbe(self.collector, oldest.request.prompts, oldest.request.sampling, seed)
         groups = buffer.take(step, timer)
         with timer("mismatch_probe"):
-            return groups, probe.sums(self.policy, grpo.max_gen_kl_error)
+            return groups, probe.sums(self.policy, settings.max_gen_kl_error)
 
     def _accumulate(self, wave: ScoredGroups, timer: Timer) -> tuple[Tensor, SampleLog]:
         """Add the gradient of `wave` to the step's update. Return its advantages and samples."""
         if not any(rollout.turns for rollout in wave.rollouts):
             # All its episodes failed before the policy was asked.
             advantages = torch.zeros(wave.rewards.shape)
-            samples = self._sample_log(wave, advantages)
+            samples = self.sample_log(wave, advantages)
             return advantages, samples.with_trainer_logprobs(np.empty(0, np.float32))
         sampling, loss_fn = self.objective.sampling, self.objective.loss_fn
         with timer("policy_and_reference_logprobs"):
             batch, advantages = self.objective.batch(self.policy, wave)
         with timer("policy_training"):
             old_logprobs = self.policy.start_accumulating(batch, sampling, loss_fn)
-            samples = self._sample_log(wave, advantages)
+            samples = self.sample_log(wave, advantages)
             return advantages, samples.with_trainer_logprobs(np.asarray(old_logprobs()))
 
-    def _sample_log(self, groups: ScoredGroups, advantages: Tensor) -> SampleLog:
+    def sample_log(self, groups: ScoredGroups, advantages: Tensor) -> SampleLog:
         excluded, texts = self.objective.excluded(groups), self.collector.token_texts
         return SampleLog.of(training_records(groups, advantages.flatten(), excluded, texts))
 
@@ -191,9 +197,7 @@ class GRPO:
             prompts = self.validation_prompts
             metrics, records, rollouts = validate(self.collector, prompts, self.config, step)
             self.weight_sync.release_gpus(timer)
-            if teacher := self.objective.teacher:
-                gaps = teacher.gaps(self.policy, to_batch(rollouts))
-                metrics[f"validation/{TEACHER_GAP_METRIC}"] = gaps.mean().item()
+            metrics |= self.objective.validation_metrics(self.policy, rollouts)
         metrics["timing/validation/total_validation_time"] = timer.seconds["validation"]
         return metrics, SampleLog.of(records)
 
@@ -221,22 +225,27 @@ def update_sizes(rollouts: Sequence[Rollout], per_update: int) -> list[int]:
 
 
 def batches_for_updates(
-    policy: Policy, batch: Batch, sizes: Sequence[int], sampling: Sampling, loss_fn: GRPOLoss
+    policy: Policy,
+    batch: Batch,
+    sizes: Sequence[int],
+    sampling: Sampling,
+    loss_fn: GRPOLoss,
+    epochs: int = 1,
 ) -> list[Batch]:
     """Split a step's batch into one batch for each update, with these numbers of samples.
 
-    The loss needs the policy's log-probabilities from before the step's first update. The first
-    batch gets those from its own forward pass. For the later batches they are computed now, as
-    `old_logprobs`.
+    The result repeats them for each of the `epochs`. The loss needs the policy's log-probabilities
+    from before the step's first update, so they are computed now, as `old_logprobs`. The first
+    batch gets them from its own forward pass instead, unless it will be trained on again.
     """
-    first, *later = batch.split(sizes)
-    batches = [first]  # The first update's own forward pass gives its old log-probabilities.
-    for part in later:
+    parts = batch.split(sizes)
+    batches = parts[:1] if epochs == 1 else []
+    for part in parts[len(batches) :]:
         old = policy.old_logprobs(part, sampling, loss_fn)
         batches.append(
             part.with_columns("target", old_logprobs=old.sampled, in_old_nucleus=old.in_nucleus)
         )
-    return batches
+    return batches * epochs
 
 
 def run(config: GRPORun, started: float) -> None:
@@ -245,15 +254,16 @@ def run(config: GRPORun, started: float) -> None:
     `started` is the `time.monotonic` at which the command began.
     """
     with StopRequest().listening() as stop:
-        objective = Objective.of(config)
+        objective = GRPOObjective.of(config)
         inputs, engine = read_generation_inputs(config)
-        launch(inputs, partial(start_actors, engine, objective), started, stop)
+        launch(inputs, partial(start_actors, GRPO, engine, objective), started, stop)
 
 
 def start_actors(
+    loop_class: type[GRPO],
     engine: EngineSpec,
     objective: Objective,
-    inputs: RunInputs[GRPORun, Prompt],
+    inputs: RunInputs[Any, Prompt],
     cluster: Cluster,
     state: TrainState[Prompt],
     tracker: Tracker,
@@ -263,11 +273,10 @@ def start_actors(
     objective.check_on_nodes(cluster)
     gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
     policy, collector, weight_sync = start_policy_and_rollouts(engine, inputs, cluster, state)
-    if config.teacher:
-        objective = replace(objective, teacher=Teacher.of(policy, inputs))
+    objective = objective.once_loaded(policy, inputs)
     prompts = inputs.validation_rows
     profiler = Profiler(policy, config.logger.profile_steps, state, tracker.folder)
-    return GRPO(
+    return loop_class(
         config, objective, policy, collector, weight_sync, prompts, state, tracker, gpus, profiler
     )
 

@@ -233,7 +233,7 @@ class CheckpointStore:
 
 
 def write_training_info(step_folder: Path, info: TrainingInfo) -> None:
-    """Write training_info.json, and the checksums of that file and of most files in policy/.
+    """Write training_info.json, and the checksums of that file and of most of the models'.
 
     Call this after the checkpoint's files are written, since a later file, such as an export in
     policy/consolidated, gets no checksum.
@@ -243,9 +243,11 @@ def write_training_info(step_folder: Path, info: TrainingInfo) -> None:
     own checksums.json, and that file is hashed here.
     """
     (step_folder / _INFO_FILE).write_text(info.model_dump_json(indent=2))
-    policy = step_folder / "policy"
-    files = [step_folder / _INFO_FILE, *policy.glob(f"weights/{CHECKSUMS_FILE}")]
-    for path in policy.rglob("*"):
-        if path.is_file() and path.relative_to(policy).parts[0] not in ("weights", "optimizer"):
+    files = [step_folder / _INFO_FILE, *step_folder.glob(f"*/weights/{CHECKSUMS_FILE}")]
+    for path in step_folder.glob("*/**/*"):
+        if path.is_file() and path.relative_to(step_folder).parts[1] not in (
+            "weights",
+            "optimizer",
+        ):
             files.append(path)
     write_checksums(step_folder, checksums_of(step_folder, files))

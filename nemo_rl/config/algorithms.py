@@ -9,6 +9,7 @@ from nemo_rl.config.base_run import Config
 from nemo_rl.config.distillation_run import DistillationRun
 from nemo_rl.config.dpo_run import DPORun
 from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.ppo_run import PPORun
 from nemo_rl.config.rm_run import RMRun
 from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.files import BUNDLED
@@ -34,6 +35,9 @@ class Algorithm:
 ALGORITHMS = {
     "grpo": Algorithm(
         GRPORun, "train with GRPO", BUNDLED / "configs/quickstart.yaml", "nemo_rl.algorithms.grpo"
+    ),
+    "ppo": Algorithm(
+        PPORun, "train with PPO", BUNDLED / "configs/ppo_quickstart.yaml", "nemo_rl.algorithms.ppo"
     ),
     "sft": Algorithm(
         SFTRun, "fine-tune on examples", BUNDLED / "configs/sft.yaml", "nemo_rl.algorithms.sft"

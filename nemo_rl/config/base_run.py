@@ -175,6 +175,10 @@ class Config(Section):
             ),
         }
 
+    def policy_steps_by(self, step: int) -> int:
+        """Count the steps in which the policy is trained, up to and including `step`."""
+        return step
+
     def rendering_settings(self, tokenizer_adds_bos: bool) -> list[object]:
         """Return this algorithm's settings that decide a row's tokens, and which tokens carry loss.
 

@@ -24,7 +24,19 @@ _POLICY_KEYS = {
 _GRPO_KEYS = {"max_rollout_turns", "val_num_generations_per_prompt"}
 # This maps a section to those of its keys that only training reads. Unknown keys are still refused.
 _FOR_TRAINING: dict[Key, Collection[str]] = {
-    (): ("loss_fn", "sft", "dpo", "rm", "distillation", "teacher", "checkpointing", "logger"),
+    (): (
+        "loss_fn",
+        "sft",
+        "dpo",
+        "rm",
+        "distillation",
+        "teacher",
+        "ppo",
+        "value",
+        "value_loss_fn",
+        "checkpointing",
+        "logger",
+    ),
     ("grpo",): GRPOConfig.model_fields.keys() - _GRPO_KEYS,
     ("policy",): PolicyConfig.model_fields.keys() - _POLICY_KEYS,
     ("policy", "generation"): ("colocated",),
@@ -62,7 +74,8 @@ def for_evaluation(tree: Tree, merged: MergedConfig) -> Tree:
         if _at(tree, ("data", "default")):
             tree["data"].setdefault("validation", {})  # This source has only the default's keys.
     for name in _GRPO_KEYS:
-        _move(tree, ("distillation", name), ("grpo", name), merged)
+        for section in ("distillation", "ppo"):
+            _move(tree, (section, name), ("grpo", name), merged)
     for key, names in _FOR_TRAINING.items():
         if isinstance(section := _at(tree, key), dict):
             for name in names:

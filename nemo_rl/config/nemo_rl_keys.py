@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _REFUSED = {
     "policy.megatron_cfg.enabled": "the Megatron backend",
     "teacher.megatron_cfg.enabled": "the Megatron backend",
+    "value.megatron_cfg.enabled": "the Megatron backend",
     "logger.mlflow.enabled": "MLflow",
     "logger.mlflow_enabled": "MLflow",
     "logger.swanlab.enabled": "SwanLab",
@@ -50,10 +51,14 @@ _DROPPED: tuple[str, ...] = (
     "policy.reward_model_cfg",
     "policy.sequence_packing.sequence_length_round",
 )
-# NeMo RL's `teacher` repeats the whole of `policy`, with the keys that only training reads.
+# NeMo RL's `teacher` and `value` repeat the whole of `policy`, with keys that they do not read.
 _DROPPED += tuple(
-    key.replace("policy", "teacher", 1) for key in _DROPPED if key.startswith("policy")
+    key.replace("policy", section, 1)
+    for key in _DROPPED
+    for section in ("teacher", "value")
+    if key.startswith("policy")
 )
+_DROPPED += ("value.max_total_sequence_length", "value.tokenizer.chat_template_kwargs")
 _DROPPED += tuple(
     f"teacher.{key}"
     for key in (

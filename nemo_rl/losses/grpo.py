@@ -268,7 +268,7 @@ def grpo_loss_metrics(sums: Mapping[str, float]) -> dict[str, float]:
         means[f"train/{TEACHER_GAP_METRIC}"] = gap
         means["train/on_policy_distillation/adv_mean"] = mean
         means["train/on_policy_distillation/adv_std"] = math.sqrt(abs(mean_square - mean**2))
-    return {"train/tokens_outside_nucleus": int(sums["tokens_outside_nucleus"])} | means
+    return {"train/tokens_outside_nucleus": round(sums["tokens_outside_nucleus"])} | means
 
 
 def _floored(logprobs: Tensor) -> Tensor:

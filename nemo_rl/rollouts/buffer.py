@@ -1,6 +1,6 @@
 """The rollout buffer decides which groups of rollouts a step trains on.
 
-A draw is the next `grpo.num_prompts_per_step` prompts, and a step takes one draw. Under dynamic
+A draw is the next `num_prompts_per_step` prompts, and a step takes one draw. Under dynamic
 sampling, a draw is `batch_multiplier` times as large, and a step takes as many as it needs, up to
 `dynamic_sampling_max_gen_batches`. Asynchronous training starts later draws early, but does not
 count their rows as used until a step takes them. So the position in the rows, which a checkpoint
@@ -15,7 +15,7 @@ from statistics import fmean
 
 from torch import Tensor
 
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.policy_gradient_run import PolicyGradientRun
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.data.sources.sampler import RowSampler
 from nemo_rl.errors import RunStopped
@@ -59,7 +59,7 @@ class RolloutBuffer:
 
     def __init__(
         self,
-        config: GRPORun,
+        config: PolicyGradientRun,
         collector: Collector,
         rows: RowSampler[Prompt],
         steps_left: Callable[[], int],
@@ -101,16 +101,16 @@ class RolloutBuffer:
         Any further usable groups in the step's draws are discarded. This raises `RunStopped` if
         dynamic sampling reaches its limit of draws first, or if the reward fails on a whole draw.
         """
-        grpo = self._config.grpo
+        settings = self._config.rollouts
         self._started_in_step = 0
         rollouts = self._next_draw(step, timer)
         draws = 1
-        while len(usable := self._usable_groups(rollouts)) < grpo.num_prompts_per_step:
-            if draws == grpo.dynamic_sampling_max_gen_batches:
+        while len(usable := self._usable_groups(rollouts)) < settings.num_prompts_per_step:
+            if draws == settings.dynamic_sampling_max_gen_batches:
                 raise self._too_few_groups(step, len(usable), rollouts)
             rollouts = rollouts + self._next_draw(step, timer)
             draws += 1
-        return self._keep(usable[: grpo.num_prompts_per_step], rollouts, draws)
+        return self._keep(usable[: settings.num_prompts_per_step], rollouts, draws)
 
     def _next_draw(self, step: int, timer: Timer) -> list[Rollout]:
         """Return the rollouts of the oldest draw, and start up to `max_age` later draws early.
@@ -121,7 +121,7 @@ class RolloutBuffer:
         prompts = self._rows.draw()
         if not self._in_flight:
             self._start(prompts, step)
-        ahead = min(self._config.grpo.async_grpo.max_age, self._steps_left())
+        ahead = min(self._config.rollouts.asynchrony.max_age, self._steps_left())
         while len(self._in_flight) <= ahead:
             self._start(self._rows.peek(len(self._in_flight) - 1), step)
         rollouts = self._in_flight.popleft().wait(timer)
@@ -129,15 +129,15 @@ class RolloutBuffer:
         return rollouts
 
     def _start(self, prompts: Sequence[Prompt], step: int, in_waves: bool = False) -> None:
-        grpo = self._config.grpo
+        settings = self._config.rollouts
         request = RolloutRequest(
             prompts,
-            grpo.num_generations_per_prompt,
+            settings.num_generations_per_prompt,
             training_sampling(self._config.policy.generation),
-            seed=(grpo.seed, TRAINING, step, self._started_in_step),
+            seed=(settings.seed, TRAINING, step, self._started_in_step),
             priority=next(self._priorities),
             # While earlier draws run, timing decides a group's engine, but must not pick its seed.
-            prompt_seeds=range(len(prompts)) if grpo.async_grpo.max_age else (),
+            prompt_seeds=range(len(prompts)) if settings.asynchrony.max_age else (),
             in_waves=in_waves,
         )
         self._started_in_step += 1
@@ -149,14 +149,14 @@ class RolloutBuffer:
         That is all of them, except that dynamic sampling drops a group whose rewards are all equal
         after scaling and before any penalty for length.
         """
-        rewards = scaled_rewards(rollouts, self._config.grpo)
-        if not self._config.grpo.use_dynamic_sampling:
+        rewards = scaled_rewards(rollouts, self._config.rollouts)
+        if not self._config.rollouts.use_dynamic_sampling:
             return list(range(len(rewards)))
         return (~are_equal(rewards, rewards)).nonzero()[:, 0].tolist()
 
     def _keep(self, groups: list[int], rollouts: list[Rollout], draws: int) -> StepRollouts:
-        grpo = self._config.grpo
-        size = grpo.num_generations_per_prompt
+        settings = self._config.rollouts
+        size = settings.num_generations_per_prompt
         kept = [rollouts[group * size + sample] for group in groups for sample in range(size)]
         version = self._collector.generator.weights_version
         assert version is not None
@@ -164,21 +164,21 @@ class RolloutBuffer:
         rewards = shaped_rewards(rollouts, self._config)
         metrics = rollout_metrics(rollouts, rewards)
         metrics |= environment_metrics("train", rollouts, self._config.data.env_names)
-        if grpo.use_dynamic_sampling:
+        if settings.use_dynamic_sampling:
             metrics["train/filtered_reward"] = rewards[groups].nanmean().item()
             metrics["train/dynamic_sampling_num_gen_batches"] = draws
-        if grpo.async_grpo.enabled:
+        if settings.asynchrony.enabled:
             metrics["train/avg_trajectory_age"] = fmean(ages)
             metrics["train/max_trajectory_age"] = max(ages)
         return StepRollouts(range(len(groups)), kept, rewards[groups], ages, metrics)
 
     def _too_few_groups(self, step: int, usable: int, rollouts: Sequence[Rollout]) -> RunStopped:
-        grpo = self._config.grpo
-        reward = mean_reward(rollouts)
+        settings = self._config.rollouts
+        name, reward = self._config.algorithm, mean_reward(rollouts)
         return RunStopped(
-            f"at step {step}, grpo.dynamic_sampling_max_gen_batches="
-            f"{grpo.dynamic_sampling_max_gen_batches} draws gave {usable} of the "
-            f"{grpo.num_prompts_per_step} groups with unequal rewards that a step needs. The mean "
-            f"reward was {reward:.3g}, so the prompts may be too easy or too hard; change them, or "
-            "raise that limit or grpo.batch_multiplier"
+            f"at step {step}, {name}.dynamic_sampling_max_gen_batches="
+            f"{settings.dynamic_sampling_max_gen_batches} draws gave {usable} of the "
+            f"{settings.num_prompts_per_step} groups with unequal rewards that a step needs. The "
+            f"mean reward was {reward:.3g}, so the prompts may be too easy or too hard; change "
+            f"them, or raise that limit or {name}.batch_multiplier"
         )

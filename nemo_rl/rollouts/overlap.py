@@ -11,15 +11,15 @@ weight changes before that.
 
 import logging
 
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.policy_gradient_run import PolicyGradientRun
 from nemo_rl.generation.engine import EngineAllocation
 
 log = logging.getLogger(__name__)
 
 
-def trains_while_generating(config: GRPORun, allocation: EngineAllocation) -> bool:
+def trains_while_generating(config: PolicyGradientRun, allocation: EngineAllocation) -> bool:
     """Say whether the run does so. Unless the config turns it off, log the answer or the reason."""
-    wanted = config.grpo.train_while_generating
+    wanted = config.train_while_generating
     if wanted == "auto":
         # On a shared device the two slow each other down, which may cost more than it saves.
         wanted = not config.policy.generation.colocated.enabled
@@ -32,19 +32,19 @@ def trains_while_generating(config: GRPORun, allocation: EngineAllocation) -> bo
     return True
 
 
-def _obstacle(config: GRPORun, allocation: EngineAllocation) -> str | None:
+def _obstacle(config: PolicyGradientRun, allocation: EngineAllocation) -> str | None:
     """Return the reason why a step must wait for all its groups, or None if there is none."""
     if allocation.sleeps:
         return "the engines must sleep to make room for training"
-    if config.grpo.use_dynamic_sampling:
+    if config.rollouts.use_dynamic_sampling:
         return "with grpo.use_dynamic_sampling, other groups decide whether a group is trained on"
-    if config.grpo.adv_estimator.compares_groups:
+    if config.compares_groups:
         return "grpo.adv_estimator needs the rewards of all groups"
     if config.updates_per_step > 1:
         return (
             f"policy.train_global_batch_size gives it {config.updates_per_step} updates, whose old "
             "log-probabilities must all be computed before the first"
         )
-    if config.grpo.async_grpo.max_age:
+    if config.rollouts.asynchrony.max_age:
         return "grpo.async_grpo generates them during earlier steps"
     return None

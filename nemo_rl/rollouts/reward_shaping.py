@@ -11,12 +11,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nemo_rl.config.grpo_run import GRPORun
-from nemo_rl.config.grpo_sections import GRPOConfig, RewardScalingConfig, RewardShapingConfig
+from nemo_rl.config.policy_gradient import (
+    PolicyGradientConfig,
+    RewardScalingConfig,
+    RewardShapingConfig,
+)
+from nemo_rl.config.policy_gradient_run import PolicyGradientRun
 from nemo_rl.rollouts.types import Rollout
 
 
-def scaled_rewards(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
+def scaled_rewards(rollouts: Sequence[Rollout], config: PolicyGradientConfig) -> Tensor:
     """Return the scaled rewards, before any penalty for length.
 
     A rollout whose scoring failed has a score of 0. Before scaling, that is lowered to the lowest
@@ -29,18 +33,24 @@ def scaled_rewards(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
     return scaled(with_failures_last(scores, _failed(rollouts, config)), config.reward_scaling)
 
 
-def shaped_rewards(rollouts: Sequence[Rollout], config: GRPORun) -> Tensor:
+def shaped_rewards(rollouts: Sequence[Rollout], config: PolicyGradientRun) -> Tensor:
     """Return the rewards after scaling and shaping."""
-    grpo = config.grpo
+    settings = config.rollouts
     rewards = shaped(
-        scaled_rewards(rollouts, grpo),
-        _by_group([rollout.sampled_tokens for rollout in rollouts], grpo),
-        _by_group([rollout.truncated for rollout in rollouts], grpo).bool(),
-        grpo.reward_shaping,
-        _by_group([_full_penalty_length(rollout, config) for rollout in rollouts], grpo),
+        scaled_rewards(rollouts, settings),
+        _by_group([rollout.sampled_tokens for rollout in rollouts], settings),
+        _by_group([rollout.truncated for rollout in rollouts], settings).bool(),
+        settings.reward_shaping,
+        _by_group([_full_penalty_length(rollout, config) for rollout in rollouts], settings),
     )
     # A failed rollout may be short, and must not come out ahead by escaping the length penalty.
-    return with_failures_last(rewards, _failed(rollouts, grpo))
+    failed = _failed(rollouts, settings)
+    rewards = with_failures_last(rewards, failed)
+    if not config.compares_groups:
+        return rewards
+    # Nor may a group that only failed beat the other groups.
+    all_failed = failed & (failed | rewards.isnan()).all(1, keepdim=True)
+    return with_failures_last(rewards.view(1, -1), all_failed.view(1, -1)).view_as(rewards)
 
 
 def with_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:
@@ -92,7 +102,7 @@ def shaped(
     return rewards - config.overlong_buffer_penalty * excess / buffer
 
 
-def _full_penalty_length(rollout: Rollout, config: GRPORun) -> int:
+def _full_penalty_length(rollout: Rollout, config: PolicyGradientRun) -> int:
     """Return the number of sampled tokens at which this rollout would get the whole penalty.
 
     That is `max_response_length` if it is set. Otherwise it is the tokens that the rollout sampled,
@@ -100,7 +110,7 @@ def _full_penalty_length(rollout: Rollout, config: GRPORun) -> int:
     `max_total_sequence_length`, or its longest reply reaches `max_new_tokens`. A truncated rollout
     has no room left.
     """
-    if configured := config.grpo.reward_shaping.max_response_length:
+    if configured := config.rollouts.reward_shaping.max_response_length:
         return configured
     policy = config.policy
     # An observation that does not fit may cut a conversation off while there is room to spare.
@@ -112,11 +122,11 @@ def _full_penalty_length(rollout: Rollout, config: GRPORun) -> int:
     return rollout.sampled_tokens + spare
 
 
-def _failed(rollouts: Sequence[Rollout], config: GRPOConfig) -> Tensor:
+def _failed(rollouts: Sequence[Rollout], config: PolicyGradientConfig) -> Tensor:
     """Mark the failed rollouts, except those that failed before the policy could be at fault."""
     failed = [rollout.score.error is not None and bool(rollout.turns) for rollout in rollouts]
     return _by_group(failed, config).bool()
 
 
-def _by_group(values: Sequence[float], config: GRPOConfig) -> Tensor:
+def _by_group(values: Sequence[float], config: PolicyGradientConfig) -> Tensor:
     return torch.tensor(values, dtype=torch.float64).view(-1, config.num_generations_per_prompt)

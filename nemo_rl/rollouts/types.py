@@ -175,6 +175,21 @@ def to_batch(rollouts: Sequence[Rollout]) -> Batch:
     return batch
 
 
+def targets_in_turn_order(rollouts: Sequence[Rollout]) -> torch.Tensor:
+    """Return the indices [targets] that put a batch's targets in the order of each rollout's turns.
+
+    A batch has them branch by branch, which differs only if a later turn went back to a branch.
+    """
+    indices, start = [], 0
+    for rollout in rollouts:
+        of_reply = {}
+        for reply in rollout.replies:
+            of_reply[id(reply)] = torch.arange(start, start + len(reply.tokens))
+            start += len(reply.tokens)
+        indices += [of_reply[id(turn.reply)] for turn in rollout.turns]
+    return torch.cat(indices)
+
+
 def for_each_branch(rollouts: Sequence[Rollout], per_rollout: torch.Tensor) -> torch.Tensor:
     """Repeat each rollout's value for each of its samples in a batch: [rollouts] to [samples]."""
     return per_rollout.repeat_interleave(torch.tensor([len(it.branches) for it in rollouts]))

@@ -21,6 +21,7 @@ from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.environments.user_code import code_of
 from nemo_rl.files import locate, read_text
+from nemo_rl.policy.trainer import SideModel
 from nemo_rl.run.preflight import RunInputs
 from nemo_rl.secret_names import is_credential
 
@@ -52,11 +53,12 @@ def identify_experiment(inputs: RunInputs[Any, Any]) -> dict[str, str]:
         VALIDATION_ROWS: hash_of([*rows_of(inputs.held_out), len(inputs.validation_rows)]),
         REWARD: hash_of(rewards_of(config, code_of)),
         SEED: str(inputs.config.schedule.seed),
-        **{
-            name: hash_of([side.base_model.fingerprint, side.config.hf_config_overrides])
-            for name, side in inputs.side_models.items()
-        },
+        **{name: identify_side_model(side) for name, side in inputs.side_models.items()},
     }
+
+
+def identify_side_model(side: SideModel) -> str:
+    return hash_of([side.base_model.fingerprint, side.config.hf_config_overrides])
 
 
 def sources_of(config: dict[str, Any], side: str) -> list[dict[str, Any]]:

@@ -167,7 +167,7 @@ def load_policy(
     engine_memory_fraction: float = 0,
     heads: Mapping[str, Head] | None = None,
 ) -> None:
-    """Load the run's models into the workers, and then the policy of any checkpoint.
+    """Load the run's models into the workers, and then the trained ones from any checkpoint.
 
     `heads` gives the "policy" or a side model another head than its default.
     """
@@ -181,6 +181,8 @@ def load_policy(
     )
     if state.checkpoint:
         log.info("Resuming from %s", state.checkpoint)
-        policy.resume(state.checkpoint / "policy", state.step)
+        policy.resume(state.checkpoint / "policy", inputs.config.policy_steps_by(state.step))
+        for name in inputs.trained_side_models:
+            policy.side_models[name].resume(state.checkpoint / name, state.step)
     log.info("Kernels: %s", policy.kernels)
     log.info("A micro-batch holds up to %d tokens.", policy.budgets.train)

@@ -21,7 +21,7 @@ def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
         "train/grad_norm": fmean(update.grad_norm for update in updates),
         "train/lr": updates[0].lr,
         "train/skipped_updates": sum(not update.applied for update in updates),
-        "train/global_valid_toks": int(sums["global_valid_toks"]),
+        "train/global_valid_toks": round(sums["global_valid_toks"]),
         "train/num_valid_samples": round(sums["num_valid_samples"]),
     }
 

@@ -1,8 +1,10 @@
-"""An objective is what a GRPO run optimizes: its advantages and its loss, built in or a user's."""
+"""An objective is what a run on rewards optimizes: its advantages and its loss."""
 
 import math
-from dataclasses import dataclass
-from typing import Self
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +15,8 @@ from nemo_rl.cluster.base import Cluster
 from nemo_rl.cluster.runtime import cluster_address
 from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.grpo_sections import LossConfig
+from nemo_rl.config.policy_gradient_run import PolicyGradientRun
+from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.spec import Target
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import training_sampling
@@ -23,13 +27,14 @@ from nemo_rl.losses.advantages import (
     reinforce_plus_plus,
     teacher_advantages,
 )
-from nemo_rl.losses.grpo import GRPOLoss, kl_estimate
+from nemo_rl.losses.grpo import TEACHER_GAP_METRIC, GRPOLoss, kl_estimate
 from nemo_rl.losses.user_advantages import UserEstimator
 from nemo_rl.losses.user_loss import UserLoss
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import ScoredGroups
-from nemo_rl.rollouts.types import for_each_branch, to_batch
+from nemo_rl.rollouts.types import Rollout, for_each_branch, to_batch
 from nemo_rl.run.imported_function import ImportedFunction
+from nemo_rl.run.preflight import RunInputs
 from nemo_rl.run.teacher import Teacher
 from nemo_rl.sampling import Sampling
 
@@ -38,26 +43,11 @@ _COLUMNS = ("advantages", "rewards", "reference_logprobs")
 
 
 @dataclass(frozen=True)
-class Objective:
+class Objective(ABC):
     """This turns scored groups into a batch, and holds the loss that trains on it."""
 
-    config: GRPORun
+    config: PolicyGradientRun
     loss_fn: GRPOLoss
-    user_estimator: UserEstimator | None = None
-    teacher: Teacher | None = None
-    """A run that has a teacher must set this, once the workers have loaded it."""
-
-    @classmethod
-    def of(cls, config: GRPORun) -> Self:
-        """Import and try any functions that `config` names. Raise `UserError` if one fails."""
-        grpo, user_estimator = config.grpo, None
-        if path := grpo.adv_estimator.path:
-            target = Target("grpo.adv_estimator.path", path)
-            function, kwargs = ImportedFunction(target), grpo.adv_estimator.kwargs
-            user_estimator = UserEstimator.of(str(target), function, kwargs, grpo, _terms(config))
-        threshold = grpo.seq_logprob_error_threshold
-        loss_fn = GRPOLoss(config.loss_fn, threshold, load_user_loss(config.loss_fn))
-        return cls(config, loss_fn, user_estimator)
 
     @property
     def sampling(self) -> Sampling:
@@ -67,7 +57,7 @@ class Objective:
     def check_on_nodes(self, cluster: Cluster) -> None:
         """Refuse a user's loss that a training node cannot import. Call this before a model loads.
 
-        A run on the controller's own machine needs no more than the import in `of`.
+        A run on the controller's own machine needs no more than the import in `load_loss`.
         """
         user_loss = self.loss_fn.user_loss
         function = user_loss and user_loss.function.function
@@ -83,8 +73,20 @@ class Objective:
             calls.append(checker.build(function.check_on, cluster.nodes[node].address))
         results(calls)
 
+    def once_loaded(self, policy: Policy, inputs: RunInputs[Any, Prompt]) -> Self:
+        """Return the objective to train with, now that the workers have loaded their models."""
+        return self
+
+    def validation_metrics(self, policy: Policy, rollouts: Sequence[Rollout]) -> dict[str, float]:
+        """Return any metrics of a validation other than its rewards'."""
+        return {}
+
+    @abstractmethod
     def batch(self, policy: Policy, groups: ScoredGroups) -> tuple[Batch, Tensor]:
         """Return a batch with the loss's columns, and the advantages [groups, samples] to log."""
+
+    def scored_batch(self, policy: Policy, groups: ScoredGroups) -> Batch:
+        """Return a batch with all the loss's columns but the advantages."""
         rollouts = groups.rollouts
         rewards = for_each_branch(rollouts, groups.rewards.flatten().float())
         batch = to_batch(rollouts).with_columns("sample", rewards=rewards)
@@ -95,45 +97,34 @@ class Objective:
             unrouted = batch.without("routed_experts")  # The reference chooses its own experts.
             reference = self._unfiltered_logprobs(policy, unrouted, "reference")
             batch = batch.with_columns("target", reference_logprobs=reference)
-        if self.teacher:
-            batch = batch.with_columns("target", teacher_gaps=self.teacher.gaps(policy, batch))
-        advantages = self._advantages(policy, self._outcomes(groups), batch)
-        batch = batch.with_columns("target", advantages=advantages.per_target)
-        return batch, advantages.per_rollout
+        return batch
 
     def excluded(self, groups: ScoredGroups) -> list[bool]:
-        """Mark the unscored rollouts, and with `grpo.overlong_filtering` the truncated ones.
-
-        An estimator that ignores rewards keeps the unscored ones.
-        """
-        filters = self.config.grpo.overlong_filtering
-        needs_scores = not self.config.grpo.adv_estimator.ignores_rewards
+        """Mark the rollouts that lack a score, and with `overlong_filtering` the truncated ones."""
+        filters = self.config.rollouts.overlong_filtering
         return [
-            (needs_scores and rollout.score.unscored) or (filters and rollout.truncated)
+            (self.needs_scores and rollout.score.unscored) or (filters and rollout.truncated)
             for rollout in groups.rollouts
         ]
 
-    def _advantages(self, policy: Policy, outcomes: Outcomes, batch: Batch) -> Advantages:
-        grpo, loss = self.config.grpo, self.config.loss_fn
-        if self.user_estimator:
-            return self.user_estimator(outcomes)
-        match grpo.adv_estimator.name:
-            case "grpo":
-                return Advantages.of_rollouts(group_advantages(outcomes.rewards, grpo), outcomes)
-            case "opd":
-                return teacher_advantages(batch["teacher_gaps"], outcomes, grpo)
-            case "reinforce_plus_plus":
-                penalties = None
-                if loss.kl_in_reward:
-                    own = self._unfiltered_logprobs(policy, batch, "policy")
-                    kl = kl_estimate(own, batch["reference_logprobs"], loss)
-                    penalties = loss.kl_in_reward * kl
-                return reinforce_plus_plus(outcomes, batch, grpo, penalties)
+    @property
+    def needs_scores(self) -> bool:
+        """It is false if the advantages ignore rewards, so that unscored rollouts count too."""
+        return True
+
+    def kl_penalties(self, policy: Policy, batch: Batch) -> Tensor | None:
+        """Return what `loss_fn.use_kl_in_reward` takes off each target's reward, if anything."""
+        loss = self.config.loss_fn
+        if not loss.kl_in_reward:
+            return None
+        own = self._unfiltered_logprobs(policy, batch, "policy")
+        return loss.kl_in_reward * kl_estimate(own, batch["reference_logprobs"], loss)
 
     def _unfiltered_logprobs(self, policy: Policy, batch: Batch, model: str) -> Tensor:
         return policy.logprobs(batch, Sampling(self.sampling.temperature), model=model).unfiltered
 
-    def _outcomes(self, groups: ScoredGroups) -> Outcomes:
+    def outcomes(self, groups: ScoredGroups) -> Outcomes:
+        """Return what an estimator may know of the rollouts."""
         rollouts, shape = groups.rollouts, groups.rewards.shape
 
         def term(name: str) -> Tensor:
@@ -147,6 +138,64 @@ class Objective:
             torch.tensor([rollout.truncated for rollout in rollouts]).view(shape),
             {name: term(name) for name in _terms(self.config)},
         )
+
+
+@dataclass(frozen=True)
+class GRPOObjective(Objective):
+    """This takes its advantages from `grpo.adv_estimator`, which is built in or a user's."""
+
+    config: GRPORun
+    user_estimator: UserEstimator | None = None
+    teacher: Teacher | None = None
+
+    @classmethod
+    def of(cls, config: GRPORun) -> Self:
+        """Import and try any functions that `config` names. Raise `UserError` if one fails."""
+        grpo, user_estimator = config.grpo, None
+        if path := grpo.adv_estimator.path:
+            target = Target("grpo.adv_estimator.path", path)
+            function, kwargs = ImportedFunction(target), grpo.adv_estimator.kwargs
+            user_estimator = UserEstimator.of(str(target), function, kwargs, grpo, _terms(config))
+        return cls(config, load_loss(config), user_estimator)
+
+    def once_loaded(self, policy: Policy, inputs: RunInputs[Any, Prompt]) -> Self:
+        return replace(self, teacher=Teacher.of(policy, inputs)) if self.config.teacher else self
+
+    def validation_metrics(self, policy: Policy, rollouts: Sequence[Rollout]) -> dict[str, float]:
+        if not self.teacher:
+            return {}
+        gaps = self.teacher.gaps(policy, to_batch(rollouts))
+        return {f"validation/{TEACHER_GAP_METRIC}": gaps.mean().item()}
+
+    @property
+    def needs_scores(self) -> bool:
+        return not self.config.grpo.adv_estimator.ignores_rewards
+
+    def batch(self, policy: Policy, groups: ScoredGroups) -> tuple[Batch, Tensor]:
+        batch = self.scored_batch(policy, groups)
+        if self.teacher:
+            batch = batch.with_columns("target", teacher_gaps=self.teacher.gaps(policy, batch))
+        advantages = self._advantages(policy, self.outcomes(groups), batch)
+        batch = batch.with_columns("target", advantages=advantages.per_target)
+        return batch, advantages.per_rollout
+
+    def _advantages(self, policy: Policy, outcomes: Outcomes, batch: Batch) -> Advantages:
+        grpo = self.config.grpo
+        if self.user_estimator:
+            return self.user_estimator(outcomes)
+        match grpo.adv_estimator.name:
+            case "grpo":
+                return Advantages.of_rollouts(group_advantages(outcomes.rewards, grpo), outcomes)
+            case "opd":
+                return teacher_advantages(batch["teacher_gaps"], outcomes, grpo)
+            case "reinforce_plus_plus":
+                return reinforce_plus_plus(outcomes, batch, grpo, self.kl_penalties(policy, batch))
+
+
+def load_loss(config: PolicyGradientRun) -> GRPOLoss:
+    """Return the policy's loss. Raise `UserError` if a function that it names fails."""
+    threshold = config.rollouts.seq_logprob_error_threshold
+    return GRPOLoss(config.loss_fn, threshold, load_user_loss(config.loss_fn))
 
 
 def load_user_loss(config: LossConfig) -> UserLoss | None:
@@ -163,5 +212,5 @@ def load_user_loss(config: LossConfig) -> UserLoss | None:
     return loss
 
 
-def _terms(config: GRPORun) -> list[str]:
+def _terms(config: PolicyGradientRun) -> list[str]:
     return [term.display_name for own in config.env.own.values() for term in own.rewards]

@@ -72,6 +72,11 @@ class RunInputs(Generic[Run, Row]):
     """Validation uses these samples, which are made from the first rows of `held_out`."""
     side_models: Mapping[str, SideModel] = field(default_factory=dict)
 
+    @property
+    def trained_side_models(self) -> dict[str, SideModel]:
+        """A checkpoint has a folder for each of these, beside the policy's."""
+        return {name: side for name, side in self.side_models.items() if side.is_trained}
+
 
 def read_inputs(
     config: Run,

@@ -12,8 +12,10 @@ from nemo_rl.checkpoint.store import TrainingInfo, read_saved_config
 from nemo_rl.config.load import to_yaml
 from nemo_rl.errors import UserError
 from nemo_rl.models.lora import LoraSpec
+from nemo_rl.policy.trainer import SideModel
 from nemo_rl.redaction import without_secrets
 from nemo_rl.run import format_1
+from nemo_rl.run.experiment import identify_side_model
 from nemo_rl.run.preflight import RunInputs
 
 log = logging.getLogger(__name__)
@@ -24,7 +26,8 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any
 
     The overrides of the model's config must match too, and so must whether it has a vision tower.
     LoRA's dropout may change, and so may every setting of the optimizer but its name. If the
-    checkpoint has no optimizer state, any optimizer is accepted, with a warning.
+    checkpoint has no optimizer state, any optimizer is accepted, with a warning. A side model that
+    is trained must match in the same ways.
     """
     config, policy, base_model = inputs.config, inputs.config.policy, inputs.base_model
     before = read_saved_config(folder)
@@ -73,6 +76,24 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any
             f"{folder} holds the state of {saved['optimizer']['name']}, not of "
             f"{policy.optimizer.name}; {afresh}"
         )
+    for name, side in inputs.trained_side_models.items():
+        if difference := _side_model_difference(folder / name, side, info, before):
+            raise UserError(f"{folder / name} {difference}; restore that, or {afresh}")
+
+
+def _side_model_difference(
+    folder: Path, side: SideModel, info: TrainingInfo, before: Mapping[str, Any]
+) -> str | None:
+    """Say why the state in `folder` is not that of `side`. `before` is the checkpoint's config."""
+    name = folder.name
+    if info.experiment.get(name) != identify_side_model(side):
+        return f"was trained from another {name}.model_name, or with other hf_config_overrides"
+    if _adapters(read_description(folder).lora) != _adapters(side.base_model.config.lora):
+        return f"was trained with other adapters in {name}.dtensor_cfg.lora_cfg"
+    optimizer = (before[name]["optimizer"] or before["policy"]["optimizer"])["name"]
+    if (folder / "optimizer").exists() and optimizer != side.config.optimizer.name:
+        return f"holds the state of {optimizer}, not of {side.config.optimizer.name}"
+    return None
 
 
 def check_same_experiment(

@@ -160,10 +160,12 @@ class TrainState(Generic[Row]):
             folder = self._store.staging_dir(self.step)
             add_files = partial(self._add_files, folder, self._training_info(policy, metrics))
             writes = []
-            if config.async_save:
-                writes = policy.save_in_background(folder / "policy", config.save_optimizer)
-            else:
-                policy.save(folder / "policy", config.save_optimizer)
+            sides = {name: policy.side_models[name] for name in self._inputs.trained_side_models}
+            for name, model in {"policy": policy, **sides}.items():
+                if config.async_save:
+                    writes += model.save_in_background(folder / name, config.save_optimizer)
+                else:
+                    model.save(folder / name, config.save_optimizer)
         yield
         self._pending_save = PendingSave(self._store, self.step, writes, add_files)
         self._saved_step = self.step
@@ -240,6 +242,8 @@ class TrainState(Generic[Row]):
         describe_base_model(
             self._inputs.base_model, folder / "policy", self._config.policy.precision
         )
+        for name, side in self._inputs.trained_side_models.items():
+            describe_base_model(side.base_model, folder / name, side.config.precision)
         problems = held_out_problems(self._inputs.train_rows, self._inputs.held_out)
         HeldOut(problems=problems).write(folder / "policy")
         (folder / CONFIG_FILE).write_text(to_yaml(self._config), encoding="utf-8")

@@ -13,6 +13,7 @@ _COLUMNS = {
     "train/reward": "reward {:.3f}",
     "train/loss": "loss {:+.4f}",
     "train/on_policy_distillation/teacher_student_logprob_gap_mean": "teacher gap {:.4f}",
+    "train/value_loss": "value loss {:.4f}",
     "train/accuracy": "accuracy {:.3f}",
     "train/grad_norm": "grad norm {:.3g}",
     "train/approx_entropy": "entropy {:.3f}",
@@ -24,6 +25,7 @@ _COLUMNS = {
 }
 _WARNINGS = {
     "train/skipped_updates": "{:.0f} updates skipped",
+    "train/value_skipped_updates": "{:.0f} of the critic's updates skipped",
     "train/reward_errors": "{:.0f} reward errors",
     "train/unscored_samples": "{:.0f} unscored",
 }

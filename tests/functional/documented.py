@@ -5,13 +5,14 @@ from fnmatch import fnmatch
 
 from tests.functional.command import ROOT
 
-# The tests that run tools, agents, a user's loss, a teacher and speculative decoding check these.
+# The tests that run tools, agents, a user's loss, other models and speculation check these.
 WITH_TOOLS = ("train/*tool_calls", "train/invalid_tool_arguments", "train/tool_errors")
 WITH_AN_AGENT = ("train/*_overrides", "train/unmet_tool_choices")
 WITH_AN_OWN_LOSS = ("train/entropy", "train/loss_fn/*")
 IN_DISTILLATION = ("*/forward_kl", "*/reverse_kl", "*/sampled_kl", "*topk_mass")
 IN_DISTILLATION += ("validation/entropy", "timing/train/teacher_*")
 WITH_OPD = ("*/on_policy_distillation/*",)
+IN_PPO = ("*/value*", "train/vf_clipfrac", "train/returns_mean", "train/explained_variance")
 WITH_A_DRAFT = ("train/spec_*",)
 
 

@@ -82,6 +82,10 @@ def distillation(config_file, *overrides, **options):
     return cli(*words, cwd=config_file.parent, **options)
 
 
+def ppo(config_file, *overrides, **options):
+    return cli("ppo", "--config", config_file, *overrides, cwd=config_file.parent, **options)
+
+
 def doctor(config_file, *overrides, **options):
     return cli("doctor", "--config", config_file, *overrides, cwd=config_file.parent, **options)
 

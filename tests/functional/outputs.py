@@ -40,8 +40,8 @@ def saved_tensors(folder):
     return read_weights(folder, names)
 
 
-def assert_same_state(step_folder, other_step_folder):
+def assert_same_state(step_folder, other_step_folder, model="policy"):
     """Check that two checkpoints hold the same weights and optimizer state, bit for bit."""
-    for part in ("policy/weights", "policy/optimizer"):
+    for part in (f"{model}/weights", f"{model}/optimizer"):
         actual = saved_tensors(step_folder / part)
         torch.testing.assert_close(actual, saved_tensors(other_step_folder / part), rtol=0, atol=0)

@@ -21,7 +21,7 @@ from nemo_rl.rollouts.types import to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.launch import cluster_for
-from nemo_rl.run.objective import Objective
+from nemo_rl.run.objective import GRPOObjective
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
@@ -110,7 +110,7 @@ def open_rig(folder, model, overrides):
     )
     with one_thread(), cluster_for(inputs, checkpoints=None) as cluster:
         tracker = SimpleNamespace(folder=folder)  # A rig logs nothing.
-        objective, state = Objective.of(inputs.config), TrainState(inputs, None, 0)
-        run = start_actors(engine, objective, inputs, cluster, state, tracker)
+        objective, state = GRPOObjective.of(inputs.config), TrainState(inputs, None, 0)
+        run = start_actors(GRPO, engine, objective, inputs, cluster, state, tracker)
         tolerance = 0.1 if inputs.device_type == "cuda" else 1e-4
         yield Rig(run, tolerance, list(inputs.base_model.engine_names), cluster)

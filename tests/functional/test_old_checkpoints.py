@@ -68,7 +68,7 @@ def test_another_experiment_cannot_take_it_over(old, monkeypatch, capsys, overri
     assert f"differs in its {part}. " in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("algorithm", ["rm"])
+@pytest.mark.parametrize("algorithm", ["rm", "ppo"])
 def test_a_checkpoint_with_a_score_head_resumes_as_its_own_run_went_on(tmp_path, algorithm):
     """These runs start from the model of format 2, and logged `metrics.json` at steps 3 and 4."""
     folder = shutil.copytree(ROOT / "tests/checkpoints", tmp_path / "old") / algorithm

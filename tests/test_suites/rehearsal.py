@@ -7,6 +7,7 @@ import json
 import string
 
 from fixtures import gpu_shapes, tiny
+from nemo_rl.config.policy_gradient_run import PolicyGradientRun
 from nemo_rl.errors import UserError
 from tests.test_suites.checks import Check
 
@@ -48,7 +49,7 @@ def prepare(recipe, folder, device):
         "logger.log_dir": str(folder / "logs"),
         **shrunk(recipe, device),
     }
-    if recipe.algorithm == "grpo":
+    if isinstance(recipe, PolicyGradientRun):
         settings["env.python.reward"] = tiny.write_reward(folder)
     if "teacher" in recipe.side_models:
         family = _family_of(recipe.teacher.model_name)
@@ -79,8 +80,10 @@ def shrunk(recipe, device):
         "policy.scheduler": None,
         **_kernels(recipe.policy, device),
     }
-    if recipe.algorithm == "grpo":
+    if isinstance(recipe, PolicyGradientRun):
         settings |= _rollouts(recipe, ranks, device)
+    if recipe.algorithm == "ppo":
+        settings |= {"value.optimizer.kwargs.lr": 0.003, "ppo.policy_training_start_step": 1}
     if recipe.algorithm == "rm":  # At the higher rate, its loss swings from step to step.
         settings["policy.optimizer.kwargs.lr"] = 0.003
     if recipe.algorithm == "distillation":
@@ -107,10 +110,11 @@ def _kernels(policy, device):
 
 
 def _rollouts(recipe, ranks, device):
-    """Return the settings that only GRPO has, for a policy on `ranks` devices."""
+    """Return the settings that only GRPO and PPO have, for a policy on `ranks` devices."""
     width = min(recipe.policy.generation.vllm_cfg.tensor_parallel_size, 2)
+    sizes = {"num_prompts_per_step": 4, "num_generations_per_prompt": 8, "max_val_samples": 8}
     settings = {
-        "grpo": {"num_prompts_per_step": 4, "num_generations_per_prompt": 8, "max_val_samples": 8},
+        recipe.algorithm: sizes,
         "policy.train_global_batch_size": 32 // min(recipe.updates_per_step, 2),
         "policy.generation.max_new_tokens": 6,
         "policy.generation.vllm_cfg.tensor_parallel_size": width,
@@ -120,10 +124,10 @@ def _rollouts(recipe, ranks, device):
     }
     if device == "cpu":  # There, only a stand-in reports the experts that vLLM chose.
         settings["policy.router_replay.enabled"] = False
-    if recipe.grpo.reward_shaping.enabled:
+    if recipe.rollouts.reward_shaping.enabled:
         mild = {"overlong_buffer_length": 2, "overlong_buffer_penalty": 0.1}
-        settings["grpo.reward_shaping"] = mild | {"max_response_length": 6}
-    if recipe.grpo.use_dynamic_sampling:
+        settings[f"{recipe.algorithm}.reward_shaping"] = mild | {"max_response_length": 6}
+    if recipe.rollouts.use_dynamic_sampling:
         # Once the task is wholly learned, no group has rewards that differ, and the run stops.
         settings["policy.optimizer.kwargs.lr"] = 0.005
     if _is_rounded(recipe):
@@ -163,7 +167,7 @@ def checks(recipe, device):
             f"max(train/token_mult_prob_error) < {1.05 if device == 'cuda' else 1.001}",
         ]
     else:
-        scaling = recipe.grpo.reward_scaling
+        scaling = recipe.rollouts.reward_scaling
         half = (scaling.target_min + scaling.target_max) / 2 if scaling.enabled else 0.5
         error = 1.05 if device == "cuda" else 1.02 if _is_rounded(recipe) else 1.001
         texts = [

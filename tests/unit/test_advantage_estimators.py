@@ -159,7 +159,7 @@ def test_settings_that_contradict_each_other_are_refused(config_file, overrides,
 def test_keys_that_the_chosen_objective_does_not_read_are_named(config_file):
     overrides = "grpo.normalize_rewards=false", "loss_fn={path: 'a.py:b', ratio_clip_max: 0.3}"
     config = load_config(config_file, [*NO_BASELINE, *overrides])
-    assert config.idle_keys == ["grpo.normalize_rewards", "loss_fn.ratio_clip_max"]
+    assert config.idle_keys == ["loss_fn.ratio_clip_max", "grpo.normalize_rewards"]
 
 
 def test_the_guides_functions_pass_their_trials():

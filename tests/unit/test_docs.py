@@ -27,7 +27,7 @@ PATH = re.compile(rf"(?<![\w/.-])(?:{FOLDERS})/[\w./*-]*[\w/*]")
 PYTHON_NAME = re.compile(r"(?<![\w/.])nemo_rl(?:\.\w+)+")
 BENCHMARK = re.compile(r"-m (benchmarks\.\w+)")
 CONFIG_KEY = re.compile(
-    r"(?<![\w/.-])(?:grpo|sft|dpo|rm|distillation|teacher|loss_fn|policy|data|eval|checkpointing|logger|cluster)(?:\.[a-z_0-9]+)++"
+    r"(?<![\w/.-])(?:grpo|ppo|value|value_loss_fn|sft|dpo|rm|distillation|teacher|loss_fn|policy|data|eval|checkpointing|logger|cluster)(?:\.[a-z_0-9]+)++"
     r"(?!\()"  # A call such as policy.train(...) is Python.
 )
 

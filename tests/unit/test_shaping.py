@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nemo_rl.config.grpo_sections import RewardScalingConfig, RewardShapingConfig
+from nemo_rl.config.policy_gradient import RewardScalingConfig, RewardShapingConfig
 from nemo_rl.rollouts.reward_shaping import scaled, shaped, with_failures_last
 
 

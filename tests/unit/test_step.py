@@ -13,7 +13,7 @@ from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.grpo import GRPOLoss
 from nemo_rl.rollouts.buffer import ScoredGroups
 from nemo_rl.rollouts.types import Rollout, Turn
-from nemo_rl.run.objective import Objective
+from nemo_rl.run.objective import GRPOObjective
 from nemo_rl.sampling import Sampling
 from tests.oracle import random_batch
 
@@ -40,7 +40,7 @@ def test_the_batch_has_the_references_unfiltered_logprobs_and_their_penalty(conf
         f"loss_fn={{{kl}, entropy_coef: 0.1}}",
         "policy.generation={temperature: 0.5, top_p: 0.9}",
     )
-    objective = Objective.of(load_config(config_file, overrides))
+    objective = GRPOObjective.of(load_config(config_file, overrides))
     rollouts = [rollout_of([1, 0, 2]), rollout_of([3])]
     groups = ScoredGroups([0], rollouts, torch.tensor([[3.0, 5.0]]).double(), [0, 0])
     batch, _ = objective.batch(SimpleNamespace(logprobs=logprobs), groups)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.cluster.node import usable_cores
-from nemo_rl.config.grpo_run import GRPORun
+from nemo_rl.config.policy_gradient_run import PolicyGradientRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
 from nemo_rl.data.sources.dataset import Dataset
@@ -38,7 +39,7 @@ class AuditOptions:
     column: str | None
 
 
-def run_audit(config: GRPORun, options: AuditOptions) -> None:
+def run_audit(config: PolicyGradientRun, options: AuditOptions) -> None:
     """Print a report on each source, and raise `RunStopped` if any of their rewards has a fault."""
     if options.template is not None and options.template.count("{}") != 1:
         raise UserError(
@@ -52,10 +53,12 @@ def run_audit(config: GRPORun, options: AuditOptions) -> None:
     splits = load_prompts(config.data, chat, PromptLimits.of(config, model.text.vocab_size))
     drawn = [
         (title, source, _with_answers(prompts, options.column))
-        for title, source, prompts in _draw_prompts(splits, options.rows, config.grpo.seed)
+        for title, source, prompts in _draw_prompts(splits, options.rows, config.rollouts.seed)
     ]
 
     faults = []
+    on_a_gpu = config.reward_models and config.cluster.device != "cpu" and torch.cuda.is_available()
+    device = "cuda" if on_a_gpu else "cpu"
     for title, source, rows in drawn:
         print(f"--- {title}: {len(rows)} rows, scored by {source.config.environment} ---")
         spec = EnvironmentSpec.of(source.config.environment, config.env)
@@ -64,7 +67,7 @@ def run_audit(config: GRPORun, options: AuditOptions) -> None:
                 f"{spec.agent} scores its own episodes, and the audit tries only `rewards` and "
                 "classes; to see what the agent pays, run nemo-rl eval"
             )
-        with closing(Scorer(replace(spec, agent=None), usable_cores())) as scorer:
+        with closing(Scorer(replace(spec, agent=None), usable_cores(), device)) as scorer:
             check_rows(source, scorer.needs())
             findings = _audit_rows(config, scorer, chat, rows, options.template)
         if fault := _fault(findings):
@@ -121,7 +124,11 @@ def _with_answers(prompts: Sequence[Prompt], column: str | None) -> list[Row]:
 
 
 def _audit_rows(
-    config: GRPORun, scorer: Scorer, chat: ChatTokenizer, rows: Sequence[Row], template: str | None
+    config: PolicyGradientRun,
+    scorer: Scorer,
+    chat: ChatTokenizer,
+    rows: Sequence[Row],
+    template: str | None,
 ) -> list[Finding]:
     """Audit the rows of one source, and print each result as soon as it is known."""
     template = template or best_template(scorer, chat, rows)
@@ -134,7 +141,7 @@ def _audit_rows(
     findings = judge_trials(trials, chance)
     print(describe(findings, chance), flush=True)
 
-    groups = step_groups(trials, config.rows_per_step, config.grpo.num_generations_per_prompt)
+    groups = step_groups(trials, config.rows_per_step, config.rollouts.num_generations_per_prompt)
     print(describe_time(time_step(partial(score_groups, scorer), groups)), end="\n\n", flush=True)
     return findings
 
