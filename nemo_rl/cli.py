@@ -31,6 +31,7 @@ __all__ = ["main"]
 
 _ACCESS_DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
 _RANKED_LAYOUTS = 5
+_AXES = {"tp": "tensor", "cp": "context", "ep": "expert", "pp": "pipeline", "dp": "data"}
 
 
 @contextmanager
@@ -170,6 +171,8 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--choose", action="store_true", help="rank the layouts that fit by their predicted speed"
     )
+    summary = "compare the trainer with transformers, on a small model like NAME"
+    _add_check_model_arguments(add("check-model", _check_model, summary, config=None))
     export = add("export", _export, "write a checkpoint as a Hugging Face folder", config=None)
     _add_export_arguments(export)
     report = add("report", _report, "write an HTML page of runs' curves and samples", config=None)
@@ -188,6 +191,19 @@ def _add_audit_arguments(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument(
         "--column", metavar="NAME", help="column of right replies; by default the row's answer"
+    )
+
+
+def _add_check_model_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("name", metavar="NAME", help="a hub name, a folder or a config.json")
+    axes = command.add_argument_group(
+        "axes", "With none of these, every axis that the model allows has a size of 2."
+    )
+    for flag, axis in _AXES.items():
+        axes.add_argument(f"--{flag}", type=_count, metavar="N", help=f"{axis}-parallel size")
+    axes.add_argument("--sp", action="store_true", help="use sequence parallelism")
+    command.add_argument(
+        "--seed", type=_count, default=1, metavar="N", help="of the weights and tokens; default: 1"
     )
 
 
@@ -329,6 +345,16 @@ def _plan(arguments: argparse.Namespace) -> None:
     print(describe(plan), end="\n\n", flush=True)
     refuse_unless_it_fits(plan)
     print(f"It fits on {plan.gpu.name}.")
+
+
+def _check_model(arguments: argparse.Namespace) -> None:
+    from nemo_rl.cluster.local_ranks import start_fork_server
+
+    start_fork_server(["nemo_rl.diagnostics.check_model.comparison"])
+    from nemo_rl.diagnostics.check_model.command import Axes, check_model
+
+    given = {flag: size for flag in (*_AXES, "sp") if (size := getattr(arguments, flag))}
+    check_model(arguments.name, Axes(**given) if given else None, arguments.seed)
 
 
 def _report(arguments: argparse.Namespace) -> None:

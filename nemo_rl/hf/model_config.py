@@ -162,6 +162,8 @@ def _parse(raw: dict[str, Any]) -> PreTrainedConfig:
 
 
 def _check_supported(config: PreTrainedConfig, name: str) -> None:
+    if getattr(config.get_text_config(), "is_causal", True) is False:
+        raise UserError(f"{name} sets is_causal=False, and only causal models are supported")
     if family := FAMILIES.get(config.model_type):
         if reason := uneven_layers(config):
             raise UserError(f"{name} is not supported: {reason}")

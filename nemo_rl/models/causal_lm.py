@@ -26,6 +26,7 @@ from nemo_rl.models.meta_init import build_skeleton, build_tower, keep_in_float3
 from nemo_rl.models.moe.aux_loss import router_aux_loss
 from nemo_rl.models.moe.router_replay import with_routed_experts
 from nemo_rl.models.moe.routers import RoutingRecorder, find_routers
+from nemo_rl.models.rotary import check_rotary_length
 from nemo_rl.models.stage import StageBody
 from nemo_rl.parallel.images import with_images
 from nemo_rl.parallel.layout import Dimensions, Layout
@@ -175,6 +176,8 @@ class CausalLM(Parallelizable):
         """
         if self._tower_kind is None and any(images or ()):
             raise ValueError("the samples have images, and this model was built with no tower")
+        longest = max(map(len, samples), default=0)
+        check_rotary_length(self.config, longest, f"a sample of {longest} tokens")
         device = torch.device(self.mesh.device_type)
         slices, shortest = self.mesh.cp_tp, self.min_shared_prefix
         row = pack(samples, loss_masks, device, slices.size, shortest, images, routed_experts)

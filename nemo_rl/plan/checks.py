@@ -6,6 +6,7 @@ from nemo_rl.config.side_keys import naming_section
 from nemo_rl.errors import UserError
 from nemo_rl.generation.settings import check_generation
 from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.models.rotary import check_rotary_length
 from nemo_rl.parallel.layout import check_layout
 from nemo_rl.plan.precision import check_for_model
 from nemo_rl.plan.reward_models import check_reward_models
@@ -36,6 +37,8 @@ def _check_one(model: ModelConfig, policy: PolicyConfig, ranks: int) -> None:
             f"model's {positions} positions; lower it, or extend the model with "
             "policy.hf_config_overrides"
         )
+    length = policy.max_total_sequence_length
+    check_rotary_length(model.text, length, f"policy.max_total_sequence_length={length}")
     for key, is_set in (
         ("router_aux_loss_coef", policy.router_aux_loss_coef),
         ("router_replay.enabled", policy.router_replay.enabled),

@@ -3,11 +3,8 @@
 import math
 import multiprocessing
 import os
-import socket
-import tempfile
 import zlib
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from nemo_rl import emulation
 from nemo_rl.batch.microbatches import plan_for
+from nemo_rl.cluster.local_ranks import run_in_processes, run_on_ranks
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
@@ -32,10 +30,6 @@ multiprocessing.set_forkserver_preload([__name__, "tests.distributed.warm"])
 WITH_MOMENTUM = {"name": "torch.optim.SGD", "kwargs": {"lr": 0.1, "momentum": 0.9}}
 
 
-def _join_on_a_cpu(store, rank, world_size):
-    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size, rank)
-
-
 def _join_on_a_gpu(store, rank, world_size):
     if lacks_cards(world_size):
         os.environ.update(emulation.variables(range(world_size), world_size))
@@ -44,35 +38,9 @@ def _join_on_a_gpu(store, rank, world_size):
     dist.init_process_group("cpu:gloo,cuda:nccl", store, timedelta(minutes=10), world_size, rank)
 
 
-def _rank(rank, world_size, folder, join, function, args):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    join((folder / "store").as_uri(), rank, world_size)
-    torch.save(function(*args), folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def run_on_ranks(world_size, function, *args):
-    """Call `function(*args)` on each of `world_size` new CPU ranks, and return each one's result.
-
-    The ranks are forked from a parent that did the imports.
-    """
-    return _run(world_size, "forkserver", _join_on_a_cpu, function, args)
-
-
 def run_on_gpus(world_size, function, *args):
     """Do as `run_on_ranks` does, on real or emulated GPUs. A rank's own is the device `cuda`."""
-    return _run(world_size, "spawn", _join_on_a_gpu, function, args)
-
-
-def _run(world_size, start_method, join, function, args):
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        torch.multiprocessing.start_processes(
-            _rank, (world_size, folder, join, function, args), world_size, start_method=start_method
-        )
-        return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(world_size)]
+    return run_in_processes(world_size, "spawn", _join_on_a_gpu, function, args)
 
 
 def as_on_a_gpu(backend="aot_eager_decomp_partition"):

@@ -93,3 +93,9 @@ def test_quantized_weights_are_refused_although_no_config_says_so(tmp_path, dtyp
     save_file(tensors | {name: tensors[name].to(dtype)}, file)
     with pytest.raises(UserError, match=f"is quantized, as {name} is"):
         HfCheckpoint.open(tmp_path, ModelConfig.read(tmp_path, {}))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "phi3"])
+def test_a_model_whose_tokens_see_later_ones_is_refused(model_type):
+    with pytest.raises(UserError, match="sets is_causal=False"):
+        ModelConfig.of(LLAMA | {"model_type": model_type, "is_causal": False}, {}, "model")
