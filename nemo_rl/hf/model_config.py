@@ -1,12 +1,14 @@
 """This module reads a model's config.json, applies overrides, and refuses unsupported models."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from nemo_rl.config.policy import LoraConfig, PolicyConfig
@@ -25,6 +27,7 @@ from nemo_rl.models.lora_targets import adapted_layers
 from nemo_rl.parallel.layout import Dimensions
 
 _OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 _OVERRIDES_KEY = "policy.hf_config_overrides"
 
 
@@ -158,7 +161,11 @@ def _parse(raw: dict[str, Any]) -> PreTrainedConfig:
     """Turn the content of a config.json into transformers' config object."""
     config_class = CONFIG_MAPPING[raw["model_type"]]
     # transformers 5.27 writes an infinity as a map, and decodes it only when it opens the file.
-    return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(raw)))
+    settings = config_class._decode_special_floats(copy.deepcopy(raw))
+    # Some files have 1e308 for "no limit", which torch 2.14 refuses as a bound on float32 values.
+    if limits := settings.get("time_step_limit"):
+        settings["time_step_limit"] = [math.inf if it > _FLOAT32_MAX else it for it in limits]
+    return config_class.from_dict(settings)
 
 
 def _check_supported(config: PreTrainedConfig, name: str) -> None:

@@ -16,7 +16,7 @@ from tests.distributed import ranks  # noqa: F401 (It makes the ranks start quic
 from tests.distributed.cases import case
 
 GEMMA3 = ARCHITECTURES["google/gemma-3-1b-it"]
-QWEN3_5 = ARCHITECTURES["Qwen/Qwen3.5-35B-A3B"]
+QWEN3_5 = ARCHITECTURES["Qwen/Qwen3.5-35B-A3B"] | {"num_hidden_layers": 8}
 NEMOTRON = ARCHITECTURES["nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"]
 
 
@@ -84,14 +84,16 @@ def test_a_tiny_model_passes(check, family):
 
 
 def test_a_right_model_passes_under_the_axes_that_are_asked_for(check):
-    status, output = check(NEMOTRON, "--cp", "2", "--ep", "2")
+    """Its limit on the time step is beyond float32, as a real model's is."""
+    config = NEMOTRON | {"hybrid_override_pattern": "ME*ME", "time_step_limit": [0.0, 1e308]}
+    status, output = check(config, "--cp", "2", "--ep", "2")
     assert status == 0 and "on 2 CPU rank(s): --cp 2 --ep 2\n" in output, output
 
 
 @pytest.mark.parametrize(
     ("config", "flags", "fault", "finding"),
     [
-        (GEMMA3, "--dp 1", lost_window, "output of model.layers.0.self_attn is the first"),
+        case(GEMMA3, "--dp 1", lost_window, "output of model.layers.0.self_attn is the first"),
         case(QWEN3_5, "--tp 2 --sp --pp 2", lost_decay, "output of model.layers.0.linear_attn is"),
         case(
             {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 3},
@@ -111,7 +113,11 @@ def test_a_planted_fault_fails_and_is_named(check, config, flags, fault, finding
 @pytest.mark.parametrize(
     ("config", "flags", "reason"),
     [
-        ({"model_type": "gemma2"}, "", "gemma2 model, which is not supported: it scales or caps"),
+        (
+            {"model_type": "gemma2", "num_hidden_layers": 2},
+            "",
+            "gemma2 model, which is not supported: it scales or caps",
+        ),
         (GEMMA3 | {"quantization_config": {"bits": 4}}, "", "is quantized"),
         (GEMMA3, "--tp 8", "tensor_parallel_size=8 does not divide the 4 attention heads"),
         (GEMMA3, "--ep 2", "expert_parallel_size=2 needs experts"),

@@ -9,6 +9,7 @@ from nemo_rl.parallel.layout import check_layout
 from nemo_rl.plan.shapes import ARCHITECTURES
 
 NEMOTRON = ARCHITECTURES["nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"]
+NEMOTRON = NEMOTRON | {"hybrid_override_pattern": "MEMEM*EME"}  # Fewer blocks build sooner.
 ONE_RANK = Axes()
 
 

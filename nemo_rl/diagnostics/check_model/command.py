@@ -165,7 +165,12 @@ def _prepare(folder: Path, name: str, small: ModelConfig, axes: Axes, seed: int)
     except UserError as error:
         reason = str(error).replace(str(folder), f"{name}, as transformers saves it,")
         raise UserError(reason) from error
-    reference = run_reference(folder, batch)
+    try:
+        reference = run_reference(folder, batch)
+    except Exception as error:  # Any model's code runs here, and may fail in any way.
+        raise RunStopped(
+            f"transformers cannot run the shrunken {name}, so nothing was compared: {error!r}"
+        ) from error
     torch.save(reference, folder / REFERENCE_FILE)
     return reference
 
