@@ -2,7 +2,7 @@
 
 uv run python tools/tune_fla.py [--heads KEY_HEADS,VALUE_HEADS ...]
 
-The entries for other kinds of GPU are kept. Run this again after an upgrade of fla or Triton.
+The entries for other GPUs and heads are kept. Run this again after an upgrade of fla or Triton.
 """
 
 import argparse
@@ -67,7 +67,9 @@ def main() -> None:
             start = time.perf_counter()
             run_pass(*map(int, heads.split(",")))
             print(f"Tuned {heads} in {time.perf_counter() - start:.0f} s.", flush=True)
-    configs = json.loads(fla_tuning.CONFIGS.read_text()) | {fla_tuning.capability(): winners()}
+    configs = json.loads(fla_tuning.CONFIGS.read_text())
+    for kernel, by_heads in winners().items():
+        configs.setdefault(fla_tuning.capability(), {}).setdefault(kernel, {}).update(by_heads)
     fla_tuning.CONFIGS.write_text(json.dumps(configs, indent=2, sort_keys=True) + "\n")
 
 
