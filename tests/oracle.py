@@ -95,6 +95,20 @@ def with_random_experts(batch, routed_layers):
     return batch.with_columns("token", routed_experts=scores.topk(2).indices.to(torch.uint8))
 
 
+def force_stock_routers(monkeypatch, batch):
+    """Their last top-k is their choice. The oracle runs one whole sample at a time."""
+    samples = batch["routed_experts"].long().split(batch.lengths.tolist())
+    choices = (layer for sample in samples for layer in sample.unbind(1))
+
+    def forced(scores, k, dim, **options):
+        if scores.shape[dim] != 8:
+            return scores.topk(k, dim, **options)
+        chosen = next(choices)
+        return scores.gather(1, chosen), chosen
+
+    monkeypatch.setattr(torch, "topk", forced)
+
+
 def with_experts_by_token(batch, routed_layers):
     """Route equal tokens alike, for router replay, except for token 70 of every third sample."""
     random = torch.Generator().manual_seed(0)

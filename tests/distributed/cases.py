@@ -60,3 +60,18 @@ LAYOUTS = {
 }
 EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, activation_checkpointing=True)
 """This layout uses every axis on 4 ranks."""
+
+
+# These changes give a tiny model enough blocks for interleaved stages.
+DEEP = {
+    "llama": {"num_hidden_layers": 6},
+    "gemma3_text": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+    },
+    "qwen3_5_moe": {
+        "num_hidden_layers": 6,
+        "layer_types": ["linear_attention", "full_attention"] * 3,
+    },
+    "nemotron_h": {"num_hidden_layers": 7, "hybrid_override_pattern": "ME*-EM*"},
+}

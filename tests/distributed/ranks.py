@@ -22,7 +22,7 @@ from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests import flash_on_cpu
 from tests.cards import lacks_cards
-from tests.oracle import assert_near, hf_gradients_and_norm, weighted_likelihood
+from tests.oracle import assert_near, batch_of, hf_gradients_and_norm, weighted_likelihood
 from tests.peft_oracle import LORA
 
 multiprocessing.set_forkserver_preload([__name__, "tests.distributed.warm"])
@@ -170,7 +170,9 @@ def spoil(phase, module, inputs, output):
     output.register_hook(lambda grad: grad.index_fill(0, torch.tensor(0), math.inf))
 
 
-def lora_trainer(folder, layout=None, lora=None, seed=0, images=False, dtype="float32", **settings):
+def lora_trainer(
+    folder, layout=None, lora=None, seed=0, images=False, dtype="float32", device="cpu", **settings
+):
     layout = (layout or {}) | {"lora_cfg": LORA | (lora or {})}
     model = ModelConfig.read(folder, {}).with_tower(frozen=True, has_images=images)
     if not model.dimensions.experts:
@@ -179,7 +181,9 @@ def lora_trainer(folder, layout=None, lora=None, seed=0, images=False, dtype="fl
     source = HfCheckpoint.open(folder, model.with_lora(config.dtensor_cfg.lora_cfg, seed))
     # A run may not use float32 with every kernel, which their stand-ins here can.
     config = config.model_copy(update={"precision": dtype})
-    return Trainer(config, source, torch.device("cpu"), frozen_models=["reference"])
+    return Trainer(
+        config, source, torch.empty(0, device=device).device, frozen_models=["reference"]
+    )
 
 
 def trained_parameters(trainer):
@@ -199,3 +203,14 @@ def randomize_adapters(trainer, size=0.1):
             if overlap := held.overlap((0, 0), held.full_shape):
                 overlap[0].copy_(values[overlap[1]])
     return full_tensors(trainer, trained_parameters(trainer).items())
+
+
+def gradients_with_dropout(folder, settings, lora, device="cpu"):
+    trainer = lora_trainer(folder, settings, lora, device=device)
+    randomize_adapters(trainer)
+    # The rows are of one size, so that one row's masks would fit another.
+    micro_batches = own_micro_batches(trainer, batch_of([(5, 20)] * 5), 24)
+    trainer.policy.accumulate_gradients(micro_batches, Sampling(), weighted_likelihood)
+    return full_tensors(
+        trainer, [(name, it.grad) for name, it in trained_parameters(trainer).items()]
+    )

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from fixtures import tiny
 from nemo_rl.errors import UserError
+from nemo_rl.parallel.dispatch import exchange
 from nemo_rl.parallel.dispatch.exchange import Exchange, Transfer
 from nemo_rl.parallel.dispatch.fused import FusedDispatcher
 from nemo_rl.parallel.layout import Layout, check_layout
@@ -54,6 +55,22 @@ def test_a_pass_with_no_gradient_is_no_larger_than_the_planned_one(dispatcher, l
     packing = {"enabled": True, "train_mb_tokens": 1024, "logprob_mb_tokens": 4096}
     config = policy_config("-", axes(ep=2, dispatcher=dispatcher), sequence_packing=packing)
     assert token_budgets(config, None) == (1024, logprob)
+
+
+def _sms_of_each_kernel(folder):
+    trainer = make_trainer(folder, dtensor_cfg=FUSED, backend={"dispatcher_num_sms": 7})
+    with (
+        patch.object(exchange, "spread", wraps=exchange.spread) as spread,
+        patch.object(exchange, "collect", wraps=exchange.collect) as collect,
+    ):
+        update(trainer, random_batch(2, 2))
+    return [{call.args[-1] for call in kernel.call_args_list} for kernel in (spread, collect)]
+
+
+@pytest.mark.slow
+def test_the_kernels_that_move_tokens_get_the_configured_sms(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen3_moe")
+    assert run_on_ranks(2, _sms_of_each_kernel, folder) == [[{7}, {7}]] * 2
 
 
 def test_a_misspelled_dispatcher_is_refused():

@@ -14,38 +14,24 @@ import torch.distributed as dist
 from fixtures import tiny
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.sampling import Sampling
-from tests.distributed.cases import SAVING, axes, case
+from tests.distributed.cases import DEEP, SAVING, axes, case
 from tests.distributed.ranks import (
     as_on_a_gpu,
     assert_equal_to_hf,
     full_tensors,
-    lora_trainer,
+    gradients_with_dropout,
     loss_and_gradients,
     make_trainer,
     own_micro_batches,
-    randomize_adapters,
     run_on_ranks,
     spoil,
-    trained_parameters,
     update,
     whole_state,
 )
 from tests.distributed.syncing import synced_weights
-from tests.oracle import assert_near, batch_of, hf_logprobs, random_batch, weighted_likelihood
+from tests.oracle import assert_near, hf_logprobs, random_batch, weighted_likelihood
 
 BATCH = random_batch(4, 3, longest=40)
-DEEP = {
-    "llama": {"num_hidden_layers": 6},
-    "gemma3_text": {
-        "num_hidden_layers": 6,
-        "layer_types": ["sliding_attention", "full_attention"] * 3,
-    },
-    "qwen3_5_moe": {
-        "num_hidden_layers": 6,
-        "layer_types": ["linear_attention", "full_attention"] * 3,
-    },
-    "nemotron_h": {"num_hidden_layers": 7, "hybrid_override_pattern": "ME*-EM*"},
-}
 LAYOUTS = {
     "pp3": (3, axes(pp=3)),
     "pp2 interleaved": (2, axes(pp=2, virtual=3, activation_checkpointing=True)),
@@ -117,26 +103,15 @@ def test_every_link_is_first_used_in_a_batch_that_waits_for_no_pass(tmp_path):
         assert later and all(links <= first for links in later)
 
 
-def _adapter_gradients(folder, settings, lora):
-    trainer = lora_trainer(folder, settings, lora)
-    randomize_adapters(trainer)
-    # The rows are of one size, so that one row's masks would fit another.
-    micro_batches = own_micro_batches(trainer, batch_of([(5, 20)] * 5), 24)
-    trainer.policy.accumulate_gradients(micro_batches, Sampling(), weighted_likelihood)
-    return full_tensors(
-        trainer, [(name, it.grad) for name, it in trained_parameters(trainer).items()]
-    )
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("excluded", [[], ["layers.0.*", "layers.1.*"]], ids=["all", "later"])
 def test_a_recomputed_block_drops_out_what_its_own_micro_batch_did(tmp_path, excluded):
     folder, lora = deep_model(tmp_path, "llama"), {"dropout": 0.5, "exclude_modules": excluded}
-    (expected,) = run_on_ranks(1, _adapter_gradients, folder, axes(), lora)
-    (undropped,) = run_on_ranks(1, _adapter_gradients, folder, axes(), lora | {"dropout": 0})
+    (expected,) = run_on_ranks(1, gradients_with_dropout, folder, axes(), lora)
+    (undropped,) = run_on_ranks(1, gradients_with_dropout, folder, axes(), lora | {"dropout": 0})
     assert not any(torch.allclose(expected[name], undropped[name]) for name in expected)
     settings = axes(pp=2, virtual=2, activation_checkpointing=True)
-    assert_near(run_on_ranks(2, _adapter_gradients, folder, settings, lora)[0], expected, 1e-5)
+    assert_near(run_on_ranks(2, gradients_with_dropout, folder, settings, lora)[0], expected, 1e-5)
 
 
 def _train(folder, settings, resume_from, seeds, save_to):

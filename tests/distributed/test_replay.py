@@ -18,6 +18,7 @@ from tests.distributed.ranks import (
 from tests.oracle import (
     agent_batch,
     assert_near,
+    force_stock_routers,
     hf_gradients,
     random_batch,
     with_experts_by_token,
@@ -38,20 +39,6 @@ LAYOUTS = {
     ),
 }
 QUICK = {("qwen3_moe", "fsdp2 cp2 ep4 saving"), ("nemotron_h", "one")}
-
-
-def force_stock_routers(monkeypatch, batch):
-    """Their last top-k is their choice. The oracle runs one whole sample at a time."""
-    samples = batch["routed_experts"].long().split(batch.lengths.tolist())
-    choices = (layer for sample in samples for layer in sample.unbind(1))
-
-    def forced(scores, k, dim, **options):
-        if scores.shape[dim] != 8:
-            return scores.topk(k, dim, **options)
-        chosen = next(choices)
-        return scores.gather(1, chosen), chosen
-
-    monkeypatch.setattr(torch, "topk", forced)
 
 
 def replayed(folder, batch, settings):

@@ -22,6 +22,13 @@ def assert_near(actual, expected, tolerance):
     print(f"largest error {oracle.assert_near(actual, expected, tolerance):.4f}")
 
 
+def assert_same_outcome(outcome, expected):
+    """Compare the loss, the gradients and the norm that a trainer reports, in float32."""
+    (loss, gradients, norm), (hf_loss, hf_gradients, hf_norm) = outcome, expected
+    assert_near(gradients, hf_gradients, 1e-4)
+    assert (loss, norm) == pytest.approx((hf_loss, hf_norm), rel=1e-4)
+
+
 def save_model(tmp_path, family, **changes):
     if family.startswith("qwen3_5"):
         changes |= REAL_HEADS

@@ -1,4 +1,4 @@
-"""Every parameter's gradient on four NCCL ranks, against stock transformers on the CPU."""
+"""The loss, the norm and every gradient on four NCCL ranks, against stock transformers."""
 
 import pytest
 import torch
@@ -7,8 +7,8 @@ from fixtures import tiny
 from tests.distributed.cases import EVERYTHING, SCOPES, TE, axes
 from tests.distributed.ranks import loss_and_gradients, make_trainer, update, whole_state
 from tests.gpu.several.setups import DEVICE, no_dry_run, on_ranks, save_model
-from tests.gpu.support import assert_near, needs_te
-from tests.oracle import hf_gradients, random_batch
+from tests.gpu.support import assert_near, assert_same_outcome, needs_te
+from tests.oracle import hf_gradients, hf_gradients_and_norm, random_batch
 
 pytestmark = pytest.mark.slow
 
@@ -20,9 +20,13 @@ FUSED = axes(tp=2, sp=True, ep=4, dispatcher="fused")
 FUSED_STAGES = STAGES | {"dispatcher": "fused"}
 
 
-def _gradients(folder, *all_settings):
+def _outcomes(folder, *all_settings):
     trainers = (make_trainer(folder, DEVICE, **settings) for settings in all_settings)
-    return [loss_and_gradients(trainer, BATCH, 512)[1] for trainer in trainers]
+    return [loss_and_gradients(trainer, BATCH, 512) for trainer in trainers]
+
+
+def _gradients(folder, *all_settings):
+    return [gradients for _, gradients, _ in _outcomes(folder, *all_settings)]
 
 
 def under(layout, family, **settings):
@@ -47,10 +51,10 @@ def test_no_layout_changes_a_gradient_in_float32(tmp_path, family):
     if family in tiny.WITH_EXPERTS:
         every_layout += FUSED, FUSED_STAGES
     layouts = [under(layout, family, precision="float32") for layout in every_layout]
-    expected = hf_gradients(folder, BATCH)[1]
-    for of_rank in on_ranks(4, _gradients, folder, *layouts):
-        for gradients in of_rank:
-            assert_near(gradients, expected, 1e-4)
+    expected = hf_gradients_and_norm(folder, BATCH)
+    for of_rank in on_ranks(4, _outcomes, folder, *layouts):
+        for outcome in of_rank:
+            assert_same_outcome(outcome, expected)
 
 
 @pytest.mark.parametrize(
