@@ -12,6 +12,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -29,7 +30,32 @@ _MIN_FRACTION_SPARED = 1 / 16
 # A separate forward-only pass pays only if it takes at least this fraction of an update's tokens.
 _MIN_FORWARD_ONLY_FRACTION = 1 / 8
 _MICRO_BATCHES_PER_STAGE = 8
-_SMALLEST_FAST_BUDGET = 4096  # A smaller micro-batch costs more than it spares a pipeline.
+
+
+class Pipeline(NamedTuple):
+    """Micro-batches are made smaller to fill these `stages`, but not below `fast_budget` tokens.
+
+    Of M micro-batches on P stages, each stage waits for as long as P - 1 take.
+    """
+
+    stages: int = 1
+    fast_budget: int = 1
+
+    def budget(self, budget: int, tokens: int) -> int:
+        """Lower `budget`, so that one rank's `tokens` make enough micro-batches."""
+        if self.stages == 1:
+            return budget
+        filling = tokens // (_MICRO_BATCHES_PER_STAGE * self.stages)
+        return min(budget, max(filling, self.fast_budget))
+
+    def tokens_to_fill(self, budget: int) -> int:
+        """Return the fewest tokens that give one rank a full micro-batch, or a full pipeline."""
+        if self.stages == 1:
+            return budget
+        return _MICRO_BATCHES_PER_STAGE * self.stages * min(budget, self.fast_budget)
+
+
+_ONE_STAGE = Pipeline()
 
 
 @dataclass
@@ -41,13 +67,17 @@ class _Bundle:
 
 
 def plan_for(
-    batch: Batch, ranks: int, budget: int, min_shared_prefix: int | None, stages: int = 1
+    batch: Batch,
+    ranks: int,
+    budget: int,
+    min_shared_prefix: int | None,
+    pipeline: Pipeline = _ONE_STAGE,
 ) -> Plan:
     """Divide `batch` into micro-batches, the same number for each of `ranks` data-parallel ranks.
 
     A micro-batch may be empty. It holds up to `budget` tokens, or as many as the largest sample or
-    group if that is more. Neither padding nor a sample's last token is counted. With several
-    pipeline `stages`, the budget is first lowered by `pipeline_budget`.
+    group if that is more. Neither padding nor a sample's last token is counted. A `pipeline` of
+    several stages may first lower the budget.
 
     A sample may reuse a prefix of an earlier sample in its micro-batch, which spares most of those
     tokens. `packing.pack` shares at least as much on the worker, as it too asks a `PrefixTrie`.
@@ -61,7 +91,7 @@ def plan_for(
     sizes, groups = (batch.lengths - 1).tolist(), batch.groups()
     prefixes = trie.shared_among(range(len(batch)))
     saved = [_saved_tokens(prefix, min_shared_prefix) for prefix in prefixes]
-    budget = pipeline_budget(budget, (sum(sizes) - sum(saved)) // ranks, stages)
+    budget = pipeline.budget(budget, (sum(sizes) - sum(saved)) // ranks)
 
     by_neighbors = [
         saved[sample] if prefix.is_whole and prefix.source == sample - 1 else 0
@@ -139,23 +169,6 @@ def _in_rounds(bins: Sequence[_Bundle], ranks: int) -> Plan:
     similar size go in the same one.
     """
     return [[sorted(bin.samples) for bin in bins[rank::ranks]] for rank in range(ranks)]
-
-
-def pipeline_budget(budget: int, tokens: int, stages: int) -> int:
-    """Lower `budget` so that one rank's `tokens` make enough micro-batches to fill a pipeline.
-
-    Of M micro-batches on P stages, each stage waits for as long as P - 1 take.
-    """
-    if stages == 1:
-        return budget
-    return min(budget, max(tokens // (_MICRO_BATCHES_PER_STAGE * stages), _SMALLEST_FAST_BUDGET))
-
-
-def tokens_to_fill(ranks: int, budget: int, stages: int) -> int:
-    """Return the fewest tokens that give each of `ranks` a full micro-batch, or a full pipeline."""
-    if stages == 1:
-        return ranks * budget
-    return ranks * _MICRO_BATCHES_PER_STAGE * stages * min(budget, _SMALLEST_FAST_BUDGET)
 
 
 def split_forward_only(batch: Batch, zero_gradient: Tensor | None) -> tuple[list[int], list[int]]:

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _BACKWARD_TIME = 2  # A forward pass takes 1.
+_STEADY_ROUNDS = 3
 
 
 class Pass(NamedTuple):
@@ -46,6 +47,23 @@ def warm_up_passes(stage: int, stages: int, parts_per_stage: int) -> int:
     if parts_per_stage == 1:
         return later_stages
     return 2 * later_stages + (parts_per_stage - 1) * stages
+
+
+def idle_time(micro_batches: int, stages: int, parts_per_stage: int) -> float:
+    """Return for how many micro-batches' time a stage waits in an update, if all are as fast."""
+    if parts_per_stage == 1:
+        return stages - 1
+    # Further full rounds add no waiting.
+    fewest = min(micro_batches, _STEADY_ROUNDS * stages + micro_batches % stages)
+    return _simulated_idle_time(fewest, stages, parts_per_stage)
+
+
+@lru_cache(1024)
+def _simulated_idle_time(micro_batches: int, stages: int, parts_per_stage: int) -> float:
+    orders = [_order(it, micro_batches, stages, parts_per_stage, True) for it in range(stages)]
+    starts, _ = _simulate(orders, stages * parts_per_stage)
+    end = max(starts.values()) + _BACKWARD_TIME
+    return end / ((1 + _BACKWARD_TIME) * parts_per_stage) - micro_batches
 
 
 @lru_cache(64)

@@ -1,5 +1,6 @@
 """This module ranks the layouts that fit a run's GPUs by the predicted time of an update."""
 
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -137,6 +138,7 @@ def candidates(config: Config, model: Dimensions) -> Iterator[Layout]:
     ranks, own = len(config.policy_devices), config.policy.layout
     if not any(clashes(own, ranks, model)):
         yield own
+    least_ep = _least_expert_parallel_size(config, model)
     for pp in _divisors(ranks, _MOST_STAGES):
         for replicas in _divisors(ranks // pp, config.cluster.num_nodes):
             sharing = ranks // pp // replicas
@@ -155,7 +157,7 @@ def candidates(config: Config, model: Dimensions) -> Iterator[Layout]:
                     virtual_pipeline_parallel_size=virtual,
                     dp_replicate_size=replicas,
                 )
-                if any(clashes(layout, ranks, model)):
+                if ep < least_ep or any(clashes(layout, ranks, model)):
                     continue
                 for sp, recompute, offload in product((False, True), repeat=3):
                     if tp > 1 or not sp:
@@ -165,6 +167,18 @@ def candidates(config: Config, model: Dimensions) -> Iterator[Layout]:
                             activation_checkpointing=recompute,
                             cpu_offload=offload,
                         )
+
+
+def _least_expert_parallel_size(config: Config, model: Dimensions) -> int:
+    """Transformer Engine launches kernels for each local expert, a cost that is not predicted.
+
+    So with its experts, no layout gives a rank more of them than the config's own does.
+    """
+    policy = config.policy
+    if policy.backend.experts != "te" and not policy.fp8_cfg.is_native:
+        return 1
+    own = policy.layout.expert_parallel_size
+    return math.gcd(own, len(config.policy_devices), max(model.experts, 1))
 
 
 def _divisors(number: int, largest: int) -> list[int]:

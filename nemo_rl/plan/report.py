@@ -9,6 +9,7 @@ from nemo_rl.plan.estimate import Plan
 from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.step_time import MicroBatches
 from nemo_rl.plan.suggestions import suggestions
+from nemo_rl.policy.launch_cost import pipeline_of
 
 _ROW_LABELS = {
     "weights": "weights",
@@ -151,7 +152,9 @@ def _pipeline_facts(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Stages", f"{blocks} blocks" + (f", in {parts} parts each" if parts > 1 else "")
     peaks = ", ".join(f"{peak / GIB:.1f}" for peak in plan.stage_peaks)
     yield "Training", f"{peaks} GiB; the table has stage {plan.fullest_stage}, the fullest"
-    batches = MicroBatches.of(policy, policy.layout, len(plan.config.policy_devices), plan.tokens)
+    pipeline = pipeline_of(policy, policy.layout, plan.model.costs, plan.model.dimensions.blocks)
+    ranks = len(plan.config.policy_devices)
+    batches = MicroBatches.of(policy, policy.layout, ranks, plan.tokens, pipeline)
     waiting = batches.waiting(policy.layout)
     yield (
         "Bubble",

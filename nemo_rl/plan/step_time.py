@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 import torch
 
-from nemo_rl.batch.microbatches import pipeline_budget
+from nemo_rl.batch.microbatches import Pipeline
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.kernels import flash_hopper
 from nemo_rl.parallel.layout import Layout
+from nemo_rl.parallel.schedule import idle_time
 from nemo_rl.parallel.vocabulary import keeps_logit_gradients
 from nemo_rl.plan.gpus import Speeds
 from nemo_rl.plan.sizes import ModelSizes
+from nemo_rl.policy.launch_cost import FP8_SPEEDUP, launch_slowdown, pipeline_of
 from nemo_rl.policy.memory_estimate import itemsize
 
 _GPU = torch.device("cuda")
@@ -29,10 +31,6 @@ _HOPPER_ATTENTION_EFFICIENCY = 0.56  # This is for heads of up to 128.
 _HOPPER_WIDE_HEAD_EFFICIENCY = 0.45
 _BYTES_PER_ACTIVATION = 38
 _BYTES_PER_STATE = 3  # This is for each token, and each element of a recurrent layer's state.
-_FP8_SPEEDUP = 1.6
-# Transformer Engine makes the host take this many times as long to launch a block.
-_TE_LAUNCH_SLOWDOWN = 3.9
-_GRAPHED_TE_LAUNCH_SLOWDOWN = 2.6
 # These were counted or assumed.
 _BYTES_PER_LOGIT = 18
 _BYTES_PER_FUSED_LOGIT = 6
@@ -63,19 +61,20 @@ class MicroBatches(NamedTuple):
     tokens: float
 
     @classmethod
-    def of(cls, policy: PolicyConfig, layout: Layout, ranks: int, budget: int) -> "MicroBatches":
-        stages, length = layout.pipeline_parallel_size, policy.max_row_tokens
-        data_size = ranks // stages // layout.cp_tp_size
+    def of(
+        cls, policy: PolicyConfig, layout: Layout, ranks: int, budget: int, pipeline: Pipeline
+    ) -> "MicroBatches":
+        length = policy.max_row_tokens
+        data_size = ranks // pipeline.stages // layout.cp_tp_size
         samples = math.ceil(policy.train_global_batch_size / data_size)
-        budget = pipeline_budget(budget, samples * length, stages)
+        budget = pipeline.budget(budget, samples * length)
         number = math.ceil(samples / max(budget // length, 1))
         return cls(number, samples * length / number)
 
     def waiting(self, layout: Layout) -> float:
         """Return for how many micro-batches' time a pipeline stage waits, if all are as fast."""
         stages, parts = layout.pipeline_parallel_size, layout.virtual_pipeline_parallel_size
-        # Interleaving gains less if there are too few micro-batches to occupy every stage.
-        return max((stages - 1) / parts, stages - self.number + (self.number - 1) / parts)
+        return idle_time(self.number, stages, parts)
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,8 @@ class StepTimer:
 
     def update(self, layout: Layout, budget: int) -> StepTime:
         """Predict an update whose micro-batches have up to `budget` tokens."""
-        batches = MicroBatches.of(self.policy, layout, self.ranks, budget)
+        pipeline = pipeline_of(self.policy, layout, self.sizes.costs, self.sizes.dimensions.blocks)
+        batches = MicroBatches.of(self.policy, layout, self.ranks, budget, pipeline)
         share = self.sizes.busiest_share(layout)
         compute = share * self.compute(layout, batches.tokens)
         weights, held = self._weight_transfers(layout)
@@ -132,7 +132,7 @@ class StepTimer:
         products = (self._matmuls + repeats) * costs.products_per_token
         if layout.fuses_dispatch and not repeats:  # It always computes the experts again.
             products += per_token.expert_products
-        speedup = _FP8_SPEEDUP if self.policy.fp8_cfg.is_native else 1
+        speedup = FP8_SPEEDUP if self.policy.fp8_cfg.is_native else 1
         at_peak = products / speedup / _MATMUL_EFFICIENCY
         at_peak += (3 + repeats) * per_token.attention_products / self._attention_efficiency(layout)
 
@@ -166,11 +166,7 @@ class StepTimer:
 
     def _launch_of_forward(self) -> float:
         """Return the seconds that the host takes to launch a forward pass through all blocks."""
-        policy, slowdown = self.policy, 1.0
-        if policy.backend.linear == "te" or policy.fp8_cfg.is_native:
-            graphed = bool(policy.cuda_graph_scope)
-            slowdown = _GRAPHED_TE_LAUNCH_SLOWDOWN if graphed else _TE_LAUNCH_SLOWDOWN
-        return slowdown * self.speeds.launch / 2 * self.sizes.dimensions.blocks
+        return launch_slowdown(self.policy) * self.speeds.launch / 2 * self.sizes.dimensions.blocks
 
     @property
     def _matmuls(self) -> int:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch.batch import Batch
-from nemo_rl.batch.microbatches import Plan, plan_for, split_forward_only, tokens_to_fill
+from nemo_rl.batch.microbatches import Pipeline, Plan, plan_for, split_forward_only
 from nemo_rl.cluster.actors import Actor, Pending, results
 from nemo_rl.config.policy import PolicyConfig
+from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.kernels.logprobs_chunked import Logprobs
 from nemo_rl.losses.base import LossFunction, PredictsZeroGradient
 from nemo_rl.models.heads import Predictions
+from nemo_rl.policy.launch_cost import pipeline_of
 from nemo_rl.policy.memory import token_budgets
 from nemo_rl.policy.runner import Update
 from nemo_rl.policy.worker import PolicyWorker
@@ -40,11 +42,14 @@ class ModelGroup:
         self._workers = workers
         self._stage_size = len(workers) // config.layout.pipeline_parallel_size
         self._data_size = self._stage_size // config.layout.cp_tp_size
+        self._pipeline = Pipeline()
         self._holds_gradients = False
         self.version = 0
         """This goes up by one with each step or `resume`, even if no update was applied."""
 
-    def size_micro_batches(self, on_gpus: bool, token_limit: int | None = None) -> None:
+    def size_micro_batches(
+        self, model: ModelConfig, on_gpus: bool, token_limit: int | None = None
+    ) -> None:
         """Set the token budgets, once the workers have loaded all their models.
 
         On GPUs, a budget of "auto" is what fits the worker with the least free memory, capped at
@@ -56,12 +61,13 @@ class ModelGroup:
             fitting = min(results(self.on_all(PolicyWorker.tokens_that_fit, self.name)))
             self.tokens_that_fit = min(fitting, token_limit or fitting)
         self.budgets = token_budgets(self.config, self.tokens_that_fit)
+        layout = self.config.layout
+        self._pipeline = pipeline_of(self.config, layout, model.costs, model.dimensions.blocks)
 
     @property
     def tokens_to_fill(self) -> int:
         """A batch of fewer tokens than this leaves the workers partly idle."""
-        stages = self.config.layout.pipeline_parallel_size
-        return tokens_to_fill(self._data_size, self.budgets.train, stages)
+        return self._data_size * self._pipeline.tokens_to_fill(self.budgets.train)
 
     def on_all(
         self, method: Callable[Concatenate[PolicyWorker, P], R], *args: P.args, **kwargs: P.kwargs
@@ -231,10 +237,10 @@ class ModelGroup:
         if not samples:
             return [[] for _ in range(data_size)]
         chosen = batch if len(samples) == len(batch) else batch.select(samples)
-        stages = self.config.layout.pipeline_parallel_size
+        plan = plan_for(chosen, data_size, budget, self._min_shared_prefix, self._pipeline)
         return [
             [[samples[index] for index in micro_batch] for micro_batch in rank_plan]
-            for rank_plan in plan_for(chosen, data_size, budget, self._min_shared_prefix, stages)
+            for rank_plan in plan
         ]
 
     def _for_each_worker(self, batch: Batch, plan: Plan) -> list[list[Batch]]:

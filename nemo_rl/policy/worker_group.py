@@ -66,10 +66,10 @@ class Policy(ModelGroup):
         results(building)
         self.device_name = results(self.on_all(PolicyWorker.device_name))[0]
         self.kernels = results(self.on_all(PolicyWorker.kernels))[0]
-        self.size_micro_batches(on_gpus, token_limit)
+        self.size_micro_batches(base_model.config, on_gpus, token_limit)
         for name, side in side_models.items():
             self.side_models[name] = ModelGroup(name, side.config, self._workers)
-            self.side_models[name].size_micro_batches(on_gpus)
+            self.side_models[name].size_micro_batches(side.base_model.config, on_gpus)
 
     def logprobs(self, batch: Batch, sampling: Sampling, model: str = "policy") -> Logprobs:
         """Return the named model's log-probabilities of the targets of `batch`, in its order."""

@@ -61,7 +61,7 @@ def _gradients(folders, layouts, zero_outside_topk):
     model_group.results = lambda calls: world.gather_objects(calls[world.rank])
     workers = [_OneOfTheWorkers(trainer, rank) for rank in range(world.size)]
     teacher = model_group.ModelGroup("teacher", other, workers)
-    teacher.size_micro_batches(on_gpus=False)
+    teacher.size_micro_batches(open_checkpoint(folders[1]).config, on_gpus=False)
     batch = Teacher(teacher, tiny.VOCAB + 20, TEMPERATURE).with_top_k(BATCH)
 
     settings = DistillationLossConfig(mixed_kl_weight=0.3, zero_outside_topk=zero_outside_topk)

@@ -8,17 +8,20 @@ import pytest
 
 from benchmarks.predicted_time import predicted
 from fixtures import real_shapes, tiny
+from nemo_rl.batch.microbatches import Pipeline
 from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.parallel.layout import Layout, clashes
+from nemo_rl.plan import step_time
 from nemo_rl.plan.choose import AXES as CHOSEN
 from nemo_rl.plan.choose import candidates
 from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.planning import make_chooser
 from nemo_rl.plan.shapes import count_rank_parameters
 from nemo_rl.plan.sizes import ModelSizes
+from tests.distributed.cases import SCOPES, TE
 from tests.plans import AXES, BUDGET, H100, plan_of, plan_offline_with_cached_shapes, recipe
 
 GEMMA = "grpo-gemma3-1b*tp1"
@@ -26,6 +29,7 @@ SIX_GEMMA_BLOCKS = real_shapes.GEMMA3_27B | {"num_hidden_layers": 6, "vocab_size
 DEEP_SMALL_MOE = real_shapes.SMALL_MOE | {"num_hidden_layers": 24}
 RECOMPUTING = {"dtensor_cfg": {"activation_checkpointing": True}}
 ON_THE_FASTEST_HOST, ON_THE_SLOWEST_HOST = {"launch": 0.0036}, {"launch": 0.0058}
+WITH_TE, GRAPHED = {"backend": TE}, {"cuda_graph_scope": SCOPES}
 WITH_EXTRAS = [
     ("llama", "lora"),
     ("nemotron_h", "lora"),
@@ -101,6 +105,13 @@ def test_the_search_finds_what_trying_every_layout_finds(gpus, gib):
     assert [(choice.is_tight, choice.time.total) for choice in chooser.fastest(5)] == ranked[:5]
 
 
+@pytest.mark.parametrize(("experts", "least"), [("torch", 1), ("te", 8)])
+def test_no_rank_is_given_more_of_transformer_engines_experts(experts, least):
+    chooser = chooser_of("sft-qwen3.5*", f"policy.backend.experts={experts}")
+    layouts = candidates(chooser.config, chooser.model.dimensions)
+    assert min(layout.expert_parallel_size for layout in layouts) == least
+
+
 def test_a_layout_that_barely_fits_gives_way_to_a_slower_one():
     one_gpu = (
         "cluster.gpus_per_node=1",
@@ -151,6 +162,59 @@ def test_the_same_transfers_take_longer_between_nodes():
     assert transfers(1, context_parallel_size=4) > 5 * transfers(4, context_parallel_size=4)
 
 
+def update_on_four_gpus(**axes):
+    """Predict Gemma3-1B's update on 16 x 16,384 tokens. It has 26 blocks of width 1,152."""
+    chooser = chooser_of(GEMMA, "cluster.gpus_per_node=4")
+    layout = replace(chooser.config.policy.layout, **axes)
+    return chooser.timer(chooser.config).update(layout, 16384)
+
+
+def test_each_axis_sends_the_bytes_that_were_counted_by_hand():
+    def sent(**axes):
+        return update_on_four_gpus(**axes).transfers * 360e9
+
+    # FSDP sends 8 bytes for each of 1B weights, and a fifth of that does not overlap.
+    fsdp = 8e9 / 5
+    # A rank sends half of its weights within its replica, and its half of the gradients across.
+    assert sent(dp_replicate_size=2) == pytest.approx(4 * (fsdp / 2 + 4e9 / 2 / 5), rel=0.01)
+    # Forward and backward, each of 52 modules gathers and scatters half of the hidden states.
+    tp = 2 * 52 * 2 * (16384 * 1152 * 2) / 2
+    with_tp = sent(tensor_parallel_size=2, sequence_parallel=True)
+    assert with_tp == pytest.approx(8 * (fsdp / 4 + tp), rel=0.01)
+    # A stage sends hidden states and gradients, and the busiest has a little over half the work.
+    by_fsdp = sent(pipeline_parallel_size=2) / 8 - 2 * 16384 * 1152 * 2
+    assert 0.5 < by_fsdp / (fsdp / 2) < 0.55
+
+
+def test_each_of_two_stages_waits_for_one_of_its_eight_micro_batches():
+    whole, staged = update_on_four_gpus(), update_on_four_gpus(pipeline_parallel_size=2)
+    assert 1 < staged.compute / whole.compute < 1.1
+    assert staged.bubble == pytest.approx((staged.compute + staged.transfers) / 8, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        GEMMA,
+        "pretrain-qwen3-235b*gb200",
+        *(
+            pytest.param(it, marks=pytest.mark.slow)
+            for it in ("sft-qwen3.5*", "grpo-nanov3*", "rm-*")
+        ),
+    ],
+)
+@pytest.mark.parametrize("stages", [2, 4])
+def test_no_other_size_of_a_pipelines_micro_batches_is_much_faster(monkeypatch, name, stages):
+    chooser = make_chooser(load_config(recipe(name), []))
+    timer, own = chooser.timer(chooser.config), chooser.config.policy.layout
+    experts = min(own.expert_parallel_size, timer.ranks // stages)
+    layout = replace(own, pipeline_parallel_size=stages, expert_parallel_size=experts)
+    chosen = timer.update(layout, 16384 * layout.cp_tp_size).total
+    monkeypatch.setattr(step_time, "pipeline_of", lambda *_: Pipeline(stages, 10**9))
+    others = (timer.update(layout, 2**power * layout.cp_tp_size).total for power in range(9, 15))
+    assert chosen < 1.05 * min(others)
+
+
 @pytest.mark.slow
 def test_the_dispatcher_is_kept_and_its_own_traffic_is_counted():
     """Under EP 2, 4 of a token's 8 copies leave in each of 2 passes, or if fused, one in 3."""
@@ -159,6 +223,8 @@ def test_the_dispatcher_is_kept_and_its_own_traffic_is_counted():
         chooser = chooser_of("sft-qwen3.5*", f"policy.backend.dispatcher={dispatcher}")
         layout = Layout(expert_parallel_size=2, dispatcher=dispatcher)
         seconds[dispatcher] = chooser.timer(chooser.config)._expert_transfers(layout)
+        whole = chooser.timer(chooser.config)._activation_transfers(layout)
+        assert whole == pytest.approx(2 * seconds[dispatcher]), "EP sends bfloat16"
         assert chooser.fastest(1)[0].plan.config.policy.layout.dispatcher == dispatcher
     assert seconds["fused"] / seconds["all_to_all"] == pytest.approx(3 / (2 * 4), rel=0.01)
 
@@ -173,6 +239,7 @@ def test_the_dispatcher_is_kept_and_its_own_traffic_is_counted():
         (real_shapes.QWEN3_5_SLICE, 16384, {}, 0.171),
         (real_shapes.QWEN3_5_SLICE, 32768, {}, 0.366),
         (real_shapes.NEMOTRON_SLICE, 4096, {}, 0.054),
+        (real_shapes.NEMOTRON_SLICE, 8192, {}, 0.084),
         (real_shapes.NEMOTRON_SLICE, 16384, {}, 0.157),
         (real_shapes.NEMOTRON_SLICE, 225_280, RECOMPUTING, 225_280 / 41_640),
         (real_shapes.GEMMA3_1B, 2048, ON_THE_SLOWEST_HOST, 0.150),
@@ -180,6 +247,8 @@ def test_the_dispatcher_is_kept_and_its_own_traffic_is_counted():
         (SIX_GEMMA_BLOCKS, 4096, {"samples": 4}, 0.432),
         (SIX_GEMMA_BLOCKS, 4096, {"samples": 4, "fp8_cfg": {"enabled": True}}, 0.294),
         (DEEP_SMALL_MOE, 512, {"samples": 2} | ON_THE_FASTEST_HOST, 0.087),
+        (DEEP_SMALL_MOE, 512, {"samples": 2} | ON_THE_FASTEST_HOST | WITH_TE, 0.336),
+        (DEEP_SMALL_MOE, 512, {"samples": 2} | ON_THE_FASTEST_HOST | WITH_TE | GRAPHED, 0.229),
     ],
 )
 def test_predictions_stay_near_the_measured_passes(shape, length, settings, seconds):

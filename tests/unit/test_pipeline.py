@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fixtures import tiny
-from nemo_rl.batch.microbatches import pipeline_budget, plan_micro_batches
+from nemo_rl.batch.microbatches import Pipeline, plan_micro_batches
 from nemo_rl.config.policy import LoraConfig, PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
@@ -134,9 +134,8 @@ def test_the_plan_counts_a_trained_tower_as_often_as_the_schedule_holds_it(stage
     assert with_tower[0].activations - without[0].activations == 2 * 1000 * held
 
 
-@pytest.mark.parametrize(
-    ("micro_batches", "stages", "virtual"), [(8, 4, 1), (1, 4, 1), (8, 4, 2), (2, 4, 2), (6, 2, 3)]
-)
+@pytest.mark.parametrize("micro_batches", [1, 2, 3, 5, 8, 9, 33, 47])
+@pytest.mark.parametrize(("stages", "virtual"), [(4, 1), (2, 3), (2, 4), (4, 2), (4, 4), (8, 4)])
 def test_the_plans_bubble_is_that_of_the_schedule(micro_batches, stages, virtual):
     orders = [
         [run for _, run in steps if run] for steps in schedule(micro_batches, stages, virtual, True)
@@ -173,15 +172,12 @@ def test_a_stage_with_nothing_to_train_is_refused(tmp_path):
 
 
 def test_micro_batches_shrink_to_fill_a_pipeline_but_stay_large_enough_to_be_fast():
-    assert pipeline_budget(65_536, 320_000, stages=1) == 65_536
-    assert [pipeline_budget(65_536, it, 4) for it in (9_000, 320_000, 10**8)] == [
-        4096,
-        10_000,
-        65_536,
-    ]
+    assert Pipeline(1, 4096).budget(65_536, 320_000) == 65_536
+    budgets = [Pipeline(4, 4096).budget(65_536, tokens) for tokens in (9_000, 320_000, 10**8)]
+    assert budgets == [4096, 10_000, 65_536]
 
 
 def test_a_budget_lowered_below_the_samples_length_makes_no_empty_micro_batches():
-    budget = pipeline_budget(32_768, 8 * 30_000, stages=4)
+    budget = Pipeline(4, 4096).budget(32_768, 8 * 30_000)
     plan = plan_micro_batches([30_000] * 16, [0] * 16, 2, budget)
     assert budget < 30_000 and [[*map(len, of_rank)] for of_rank in plan] == [[1] * 8] * 2

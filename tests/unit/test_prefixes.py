@@ -9,7 +9,7 @@ import torch
 from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.document_tree import DocumentTree
 from nemo_rl.batch.images import Image
-from nemo_rl.batch.microbatches import plan_for
+from nemo_rl.batch.microbatches import Pipeline, plan_for
 from nemo_rl.batch.packing import ALIGNMENT, pack
 from nemo_rl.batch.prefixes import BLOCK, PrefixTrie
 from tests.oracle import agent_batch, with_experts_by_token
@@ -131,7 +131,7 @@ def test_a_system_prompt_leaves_the_ranks_balanced():
 def test_a_pipeline_gets_enough_micro_batches_after_sharing():
     prompts = [prompt for prompt in torch.arange(8 * 4096).view(8, -1) for _ in range(16)]
     batch = Batch.of(prompts, [OTHER[:256]] * len(prompts))
-    (micro_batches,) = plan_for(batch, 1, 65_536, min_shared_prefix=1, stages=4)
+    (micro_batches,) = plan_for(batch, 1, 65_536, min_shared_prefix=1, pipeline=Pipeline(4, 4096))
     assert len(micro_batches) >= 32
 
 
