@@ -116,6 +116,7 @@ def test_a_run_in_three_parts_equals_an_unbroken_one(config, tmp_path, layout):
         assert_same_state(tmp_path / "results/step_5", tmp_path / "unbroken/step_5", model)
 
 
+@pytest.mark.slow
 def test_a_resume_refuses_another_critic_or_a_damaged_one(tmp_path, config):
     ppo(config, IN_PROCESS, "ppo.max_num_steps=1")
     other = tiny.save_model(tmp_path / "other", seed=1)

@@ -117,6 +117,7 @@ def test_the_export_pads_with_the_tokenizers_token_or_else_with_eos(tmp_path, pa
     assert ("qr⟦</s>⟧" if pad_token == "<unk>" else "q⟦r⟧</s>") in shown
 
 
+@pytest.mark.slow
 @in_process_and_on_ray(TWO_WORKERS, "policy.dtensor_cfg.pipeline_parallel_size=2")
 def test_adapters_and_the_head_learn_resume_and_export_both_ways(tmp_path, model_folder, layout):
     config = write_rm_config(tmp_path, model_folder)
@@ -138,6 +139,7 @@ def test_adapters_and_the_head_learn_resume_and_export_both_ways(tmp_path, model
     assert_scores_as_validated(adapted, export, resumed)
 
 
+@pytest.mark.slow
 def test_it_starts_from_a_step_folder_of_sft_or_of_its_own(tmp_path, model_folder):
     folders = [tmp_path / name for name in ("sft", "first", "second")]
     for folder in folders:
