@@ -52,11 +52,12 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Take one step. A matrix must have a gradient on all ranks or on none, as under FSDP."""
+        group = self.param_groups[0]
         if self._adamw:
+            self._scale_adamw_rate(group["lr"])
             # `load_state_dict` replaces both of these.
             self._adamw.state, self._adamw.param_groups = self.state, self.param_groups[1:]
             self._adamw.step()
-        group = self.param_groups[0]
         stepped = {name: it for name, it in self._matrices.items() if it.grad is not None}
         if not stepped:
             return
@@ -75,6 +76,16 @@ class Muon(Optimizer):
                 if piece.key in weights:
                     part = weights[str(piece.key)][piece.place]
                     part.add_(update.to(part.device), alpha=-group["lr"])
+
+    def _scale_adamw_rate(self, scheduled: float) -> None:
+        """Keep AdamW's rate in its configured proportion to Muon's, which is now `scheduled`.
+
+        A scheduler gives every group the same `eta_min` or `max_lr`, which suits only Muon.
+        """
+        lr, adamw_lr = self._settings.lr, self._settings.adamw_lr
+        if lr and adamw_lr is not None:
+            for group in self.param_groups[1:]:
+                group["lr"] = adamw_lr * (scheduled / lr)
 
     def _updates(self, plan: Round) -> list[Tensor]:
         """Return the update, before the learning rate, of each job that this rank owns."""

@@ -44,6 +44,27 @@ def test_sft_follows_a_plain_loop_and_resumes_bit_for_bit(tmp_path, model_folder
     assert all(resumed[step]["train/loss"] == unbroken[step]["train/loss"] for step in resumed)
 
 
+def test_a_schedule_that_names_a_rate_scales_adamws_as_it_does_muons(
+    tmp_path, model_folder, monkeypatch
+):
+    """The floor is above `adamw_lr`, which must fall all the same, also after a resume."""
+    rates, step = [], torch.optim.AdamW.step
+
+    def recording(self):
+        if self.param_groups[0]["eps"] == SETTINGS["eps"]:  # This is not the run's trial.
+            rates.append(self.param_groups[0]["lr"])
+        step(self)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", recording)
+    cosine = "{name: torch.optim.lr_scheduler.CosineAnnealingLR, kwargs: {T_max: 2, eta_min: 5e-3}}"
+    settings = f"policy.optimizer.kwargs={json.dumps(SETTINGS)}", f"policy.scheduler=[{cosine}]"
+    for steps in (2, 3):
+        config = write_sft_config(tmp_path, model_folder)
+        sft(config, IN_PROCESS, MUON, *settings, f"sft.max_num_steps={steps}")
+    assert rates == pytest.approx([3e-3, 2.25e-3, 1.5e-3])
+    assert metrics(tmp_path, 2)[3]["train/lr"] == pytest.approx(5e-3)
+
+
 @pytest.mark.slow
 def test_grpo_learns_under_tp(config_file, tmp_path):
     layout = TWO_WORKERS, "policy.dtensor_cfg.tensor_parallel_size=2"
