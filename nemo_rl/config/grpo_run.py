@@ -69,13 +69,19 @@ class GRPORun(PolicyGradientRun):
     @model_validator(mode="after")
     def _has_rewards(self) -> Self:
         grpo, names = self.grpo, self.data.env_names
-        needs_some = grpo.adv_estimator.reward_weight or grpo.use_dynamic_sampling
+        needs_some = grpo.adv_estimator.reward_weight > 0
         if NO_REWARD in names and (
             grpo.adv_estimator.name != "opd" or (needs_some and len(names) == 1)
         ):
             raise ValueError(
                 f"env_name={NO_REWARD} scores nothing, and this run needs rewards; name an "
                 "environment, such as data.default.env_name=math"
+            )
+        trains_unrewarded = any(it.environment == NO_REWARD for it in self.data.train_sources)
+        if trains_unrewarded and grpo.use_dynamic_sampling:
+            raise ValueError(
+                "grpo.use_dynamic_sampling would drop every group of a source that has "
+                f"env_name={NO_REWARD}; set it to false, or give that source a reward"
             )
         return self
 

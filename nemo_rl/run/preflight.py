@@ -108,7 +108,7 @@ def read_inputs(
     check_model(model, config)
     config, counts = _count_and_check_memory(config, model, device_type)
     chat = open_chat(policy, folder, model)
-    check_side_models(config, chat, device_type)
+    check_side_models(config, chat, model.text.vocab_size, device_type)
     rows = read_rows(config, model, chat)
 
     if not (chat.processor.is_needed or policy.freeze_vision_tower):

@@ -12,7 +12,7 @@ from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.plan.precision import check_for_run
-from nemo_rl.plan.side_models import as_used
+from nemo_rl.plan.side_models import as_used, side_architecture
 from nemo_rl.policy.optimizer import check_installed, check_optimizer
 from nemo_rl.policy.trainer import SideModel
 from nemo_rl.tokenizer import load_tokenizer
@@ -20,9 +20,15 @@ from nemo_rl.tokenizer import load_tokenizer
 _PROBE = "The sum of 12 and 3045 isn't 42.\n\n  def f(x):\treturn x  # Déjà vu, 你好"
 
 
-def check_side_models(config: Config, chat: ChatTokenizer, device_type: DeviceType) -> None:
-    """Refuse a side model that cannot run here, or that reads token ids unlike the policy."""
-    for name, (settings, is_trained) in config.side_models.items():
+def check_side_models(
+    config: Config, chat: ChatTokenizer, vocab_size: int, device_type: DeviceType
+) -> None:
+    """Refuse a side model that cannot run here, or that reads token ids unlike the policy.
+
+    `vocab_size` is the policy's, with its padding.
+    """
+    for name, side in config.side_models.items():
+        settings, is_trained = side
         with naming_section(name):
             check_for_run(settings, device_type)
             if is_trained:
@@ -38,6 +44,13 @@ def check_side_models(config: Config, chat: ChatTokenizer, device_type: DeviceTy
                 f"ids, so set {name}.model_name to a model with the same tokenizer. If one only "
                 "adds tokens to the other, you can give both the larger, with "
                 f"policy.tokenizer.name or {name}.tokenizer.name"
+            )
+        own_size = side_architecture(side, config.schedule.seed).text.vocab_size
+        if lacking := _tokens_among(range(own_size, vocab_size), chat.tokenizer):
+            raise UserError(
+                f"the {name} {settings.model_name} has a vocabulary of {own_size:,}, and so lacks "
+                f"{len(lacking):,} of the policy's tokens, such as {_shown(lacking[0])}; set "
+                f"{name}.model_name to a model that has them all"
             )
 
 
@@ -74,6 +87,13 @@ def tokenizer_difference(own: Any, other: Any) -> str | None:
     ):
         return "they have the same tokens, but cut a text into them differently"
     return None
+
+
+def _tokens_among(ids: range, tokenizer: Any) -> list[str]:
+    """Return the tokens that have these ids. Gemma's text models lack only its image token."""
+    image_token = getattr(tokenizer, "image_token", None)
+    tokens = {number: text for text, number in tokenizer.get_vocab().items()}
+    return [tokens[number] for number in ids if number in tokens and tokens[number] != image_token]
 
 
 def _shown(token: str | None) -> str:

@@ -120,6 +120,16 @@ def test_another_tokenizer_is_refused_and_the_other_commands_read_the_run(config
     assert "Cause: rounding" in cli("doctor", *words, cwd=tmp_path).stdout
 
 
+def test_a_teacher_that_has_no_row_for_a_token_is_refused(config, tmp_path):
+    """It would teach the student never to write that token, which may be the one to end a reply."""
+    tokenizer = tiny.tokenizer(mask_token="<end>")
+    tokenizer.save_pretrained(tiny.save_model(tmp_path / "chat"))
+    tiny.save_model(tmp_path / "base", vocab_size=len(tokenizer) - 1)
+    models = "policy.model_name=chat", "teacher={model_name: base, tokenizer: {name: chat}}"
+    refused = distillation(config, IN_PROCESS, *models, status=2)
+    assert 'lacks 1 of the policy\'s tokens, such as "<end>"' in refused.stderr
+
+
 def test_a_reward_is_logged_for_the_sources_that_have_one(config, tmp_path):
     (tmp_path / "one.py").write_text("def one(prompt, response, answer):\n    return 1.0\n")
     scored = tiny.write_rows(tmp_path / "scored.jsonl", [{"input": "a", "output": "b"}] * 8)

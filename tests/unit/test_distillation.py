@@ -29,6 +29,7 @@ from tests.plans import plan_of, plan_offline_with_cached_shapes
 
 BASE = ALGORITHMS["distillation"].default_config
 OPD = "grpo.adv_estimator.name=opd", "teacher.model_name=any"
+MIXED_SOURCES = "data.train=[{data_path: a.jsonl}, {data_path: b.jsonl, env_name: no_reward}]"
 ONE_TARGET = Batch.of([torch.tensor([1])], [torch.tensor([2])])
 
 
@@ -159,6 +160,11 @@ def test_tokenizers_differ_by_their_tokens_and_their_cuts_but_not_by_template_or
         (QUICK_START, OPD[1:], "nothing would learn from the teacher"),
         (QUICK_START, [*OPD, "teacher.model_nam=x"], "did you mean .*model_name"),
         (QUICK_START, ["data.default.env_name=no_reward"], "this run needs rewards"),
+        (
+            QUICK_START,
+            [*OPD, MIXED_SOURCES, "grpo.use_dynamic_sampling=true"],
+            "would drop every group of a source",
+        ),
         (
             QUICK_START,
             [*OPD, "data.default.env_name=no_reward", "grpo.adv_estimator.reward_weight=1"],
