@@ -7,6 +7,7 @@ from statistics import fmean
 
 from torch import Tensor
 
+from nemo_rl.environments.types import Score
 from nemo_rl.rollouts.types import Rollout
 
 
@@ -17,8 +18,11 @@ def count_tokens(rollouts: Iterable[Rollout]) -> int:
 
 def mean_reward(rollouts: Iterable[Rollout]) -> float:
     """Return the mean score of the rollouts that are not unscored, or NaN if there are none."""
-    rewards = [rollout.score.reward for rollout in rollouts if not rollout.score.unscored]
-    return fmean(rewards) if rewards else math.nan
+    scores = [rollout.score for rollout in rollouts if not rollout.score.unscored]
+    if not scores:
+        return math.nan
+    lowest = min(score.reward for score in scores)
+    return fmean(_counted(score, lowest) for score in scores)
 
 
 def term_metrics(prefix: str, rollouts: Sequence[Rollout]) -> dict[str, float]:
@@ -71,6 +75,10 @@ def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, f
 def _reward_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, float]:
     scores = rewards.new_tensor([rollout.score.reward for rollout in rollouts]).view_as(rewards)
     unscored = rewards.isnan()
+    failed = rewards.new_tensor([it.score.error is not None for it in rollouts]).view_as(rewards)
+    # Training leaves the 0s of a group that only failed, which may be above all other rewards.
+    only_failed = (failed.bool() | unscored).all(1, keepdim=True) & ~unscored
+    rewards = rewards.masked_fill(only_failed, rewards.nan_to_num(math.inf).min())
 
     def percent_of_groups_with_only(score: float) -> float:
         has_only = ((scores == score) | unscored).all(1)
@@ -89,9 +97,8 @@ def _reward_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, f
 def validation_metrics(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
     """Describe the rollouts of one validation, of which `groups` has a list for each prompt.
 
-    The accuracy ranks checkpoints, so a policy must not raise it with replies to which no reward
-    applies. Those count as the lowest score, which is at most their own 0. Prompts that have no
-    reward at all are left out of it.
+    The accuracy ranks checkpoints, so a policy must not raise it with replies on which the reward
+    fails, or to which none applies. Prompts that have no reward at all are left out of it.
     """
     rollouts = [rollout for group in groups for rollout in group]
     metrics = term_metrics("validation", rollouts) | count_metrics("validation", rollouts)
@@ -99,8 +106,7 @@ def validation_metrics(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
     if rewarded := [group for group in groups if group[0].has_reward]:
         lowest = min(rollout.score.reward for group in rewarded for rollout in group)
         metrics["validation/accuracy"] = fmean(
-            fmean(lowest if rollout.score.unscored else rollout.score.reward for rollout in group)
-            for group in rewarded
+            fmean(_counted(rollout.score, lowest) for rollout in group) for group in rewarded
         )
         metrics["validation/reward_errors"] = _count_errors(rollouts)
     return metrics
@@ -130,6 +136,11 @@ def environment_metrics(
         }
         metrics |= {f"{prefix}/env/{env_name}/{name}": value for name, value in values.items()}
     return metrics
+
+
+def _counted(score: Score, lowest: float) -> float:
+    """A failed or unscored sample counts as the `lowest` score, which is at most its own 0."""
+    return lowest if score.unscored or score.error is not None else score.reward
 
 
 def _count_errors(rollouts: Iterable[Rollout]) -> int:

@@ -4,19 +4,21 @@ import logging
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from fixtures import tiny
 from nemo_rl.config.load import load_config
 from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
-from nemo_rl.data.prompts import PromptLimits, load_prompts
+from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
 from nemo_rl.environments.arguments import Needs
 from nemo_rl.environments.row_checks import check_rows
 from nemo_rl.environments.spec import Target
 from nemo_rl.environments.types import Score
 from nemo_rl.errors import UserError
-from nemo_rl.rollouts.metrics import term_metrics
+from nemo_rl.rollouts.metrics import mean_reward, rollout_metrics, term_metrics, validation_metrics
 from nemo_rl.rollouts.tracebacks import TracebackLog
+from nemo_rl.rollouts.types import Rollout
 from tests.scoring import open_scorer, score
 
 REWARDS = """
@@ -137,3 +139,13 @@ def test_each_traceback_is_shown_once_whatever_its_message(caplog):
     first, second = caplog.messages
     assert "KeyError: a" in first and "KeyError: c" in second
     assert "rows.jsonl, line 4" in first and "{'level': 3}" in first
+
+
+@pytest.mark.parametrize(("scores", "mean"), [((-4.0, -2.0), -3.5), ((4.0, 2.0), 1.5)])
+def test_failures_do_not_raise_a_mean_of_negative_rewards(scores, mean):
+    """These metrics rank checkpoints. The second group has only failures."""
+    prompt, failed = Prompt([], "", None, "task"), [Score(0.0, "too long")] * 2
+    rollouts = [Rollout(prompt, [], "", it, False, 0) for it in (*map(Score, scores), *failed)]
+    assert validation_metrics([rollouts[:2], rollouts[2:]])["validation/accuracy"] == mean
+    assert rollout_metrics(rollouts, torch.tensor([scores, (0, 0)]))["train/reward"] == mean
+    assert mean_reward(rollouts) == mean
