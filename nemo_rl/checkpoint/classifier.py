@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
@@ -12,13 +13,13 @@ from transformers import (
 )
 
 from nemo_rl.checkpoint.hub import tokenizer_folder
-from nemo_rl.checkpoint.saved_model import SavedModel
-from nemo_rl.checkpoint.store import step_folder_of
+from nemo_rl.checkpoint.saved_model import SavedModel, fingerprint_of_step
+from nemo_rl.checkpoint.store import read_saved_config, step_folder_of
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
 from nemo_rl.hf.classifiers import is_classifier
+from nemo_rl.hf.pretrained import identify
 from nemo_rl.models.meta_init import without_fla
-from nemo_rl.tokenizer import load_tokenizer
 
 
 def read_classifier_config(folder: Path) -> PreTrainedConfig:
@@ -67,7 +68,21 @@ def load_classifier(folder: Path, dtype: torch.dtype) -> Any:
         )
     if missing := report["missing_keys"]:
         raise UserError(f"{folder} lacks {len(missing)} of its tensors, such as {min(missing)}")
+    _score_in_float32(model)
     return model.eval()
+
+
+def fingerprint_of_classifier(folder: Path) -> str:
+    """Return a hash that identifies the weights in a `folder` from `fetch`, wherever they are."""
+    step_folder = step_folder_of(folder)
+    return fingerprint_of_step(step_folder) if step_folder else identify(folder)[0]
+
+
+def template_variables_of(folder: Path) -> dict[str, Any]:
+    """Return the `chat_template_kwargs` with which a checkpoint was trained. No export has any."""
+    if step_folder := step_folder_of(folder):
+        return read_saved_config(step_folder)["policy"]["tokenizer"]["chat_template_kwargs"] or {}
+    return {}
 
 
 def load_classifier_tokenizer(folder: Path) -> Any:
@@ -75,6 +90,10 @@ def load_classifier_tokenizer(folder: Path) -> Any:
 
     One with no chat template, such as BERT's, may fold case, and so need not pass a round trip.
     """
-    folder = tokenizer_folder(folder)
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return load_tokenizer(folder) if tokenizer.chat_template else tokenizer
+    return AutoTokenizer.from_pretrained(tokenizer_folder(folder), trust_remote_code=False)
+
+
+def _score_in_float32(model: nn.Module) -> None:
+    """Run the last layer in float32, as training does. In bfloat16, close scores would tie."""
+    *_, head = (it for it in model.modules() if isinstance(it, nn.Linear) and it.out_features == 1)
+    head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())

@@ -8,17 +8,27 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
-from nemo_rl.checkpoint.classifier import load_classifier, load_classifier_tokenizer
-from nemo_rl.checkpoint.hub import fetch
+from nemo_rl.checkpoint.classifier import (
+    load_classifier,
+    load_classifier_tokenizer,
+    template_variables_of,
+)
+from nemo_rl.checkpoint.hub import fetch, tokenizer_folder
+from nemo_rl.config.policy import TokenizerConfig
 from nemo_rl.config.reward_model import RewardModelConfig
-from nemo_rl.data.chat.template import ChatTemplate
+from nemo_rl.data.chat.contexts import ContextEncoder
+from nemo_rl.data.chat.messages import Messages
+from nemo_rl.data.chat.reasoning import continued
+from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.environments.failures import finite_score
 from nemo_rl.environments.tools.types import Schema
-from nemo_rl.environments.types import Problem, Reply, Score
+from nemo_rl.environments.types import Message, Problem, Reply, Score
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
 
 GPU_DTYPE = torch.bfloat16
+# A row's other variables are switches of the policy's template, and tell nothing of the problem.
+_ROW_VARIABLES = ("tools", "documents")
 
 _Encoding = Mapping[str, list[int]]
 """This has a sample's `input_ids`, and whatever else its model takes for each token."""
@@ -37,13 +47,17 @@ class RewardModel:
         dtype = GPU_DTYPE if device == "cuda" else torch.float32
         self._model = load_classifier(folder, dtype).to(device)
         self._tokenizer = load_classifier_tokenizer(folder)
-        self._template = ChatTemplate(self._tokenizer, config.chat_template_kwargs)
+        self._encoder: ContextEncoder | None = None
+        if self._tokenizer.chat_template:
+            variables = template_variables_of(folder) | config.chat_template_kwargs
+            settings = TokenizerConfig(chat_template_kwargs=variables)
+            self._encoder = ContextEncoder(ChatTokenizer(tokenizer_folder(folder), settings), ())
         self._text_config = self._model.config.get_text_config()
         self._text_config.use_cache = False
         self._pad_token_id: int | None = getattr(self._text_config, "pad_token_id", None)
         self._batch_tokens = config.max_batch_tokens
         positions = getattr(self._text_config, "max_position_embeddings", self._batch_tokens)
-        if not self._template.exists:  # RoBERTa has fewer positions than its config says.
+        if not self._encoder:  # RoBERTa has fewer positions than its config says.
             positions = min(positions, self._tokenizer.model_max_length)
         self._max_length = min(positions, self._batch_tokens)
         if device == "cuda":
@@ -70,16 +84,21 @@ class RewardModel:
         return [scores[number] for number in range(len(replies))]
 
     def _encode(self, problem: Problem, reply: Reply, tools: Sequence[Schema]) -> _Encoding:
-        """Tokenize the whole conversation, or with no chat template, a pair of prompt and reply."""
-        if self._template.exists:
-            messages = self._template.with_reasoning_placed([*problem.messages, *reply.messages])
-            variables = {"tools": list(tools)} if tools else {}
-            text = self._template.render(messages, "the conversation", False, variables)
-            ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-            encoding = {"input_ids": ids}
+        """Tokenize the whole conversation, or with no chat template, a pair of prompt and reply.
+
+        A reply that spells a control token stays text. It could otherwise end its own turn, and
+        write one in which the user thanks it.
+        """
+        given, said = _with_prefill_joined(problem.messages, reply.messages)
+        if self._encoder:
+            variables = {key: it for key, it in problem.variables.items() if key in _ROW_VARIABLES}
+            variables |= {"tools": list(tools)} if tools else {}
+            messages = self._encoder.protected([*given, *said], len(given) or None)
+            encoding = {"input_ids": self._encoder.encode_finished(messages, variables)}
         else:
             # Given as lists, an empty reply still makes a pair.
-            pairs = self._tokenizer([problem.text], [reply.text], verbose=False)
+            texts = [problem.text], [said[-1]["content"]]
+            pairs = self._tokenizer(*texts, split_special_tokens=True, verbose=False)
             encoding = {name: values[0] for name, values in pairs.items()}
         length = len(encoding["input_ids"])
         if length > self._max_length:
@@ -117,6 +136,17 @@ def activation_bytes(config: PreTrainedConfig, tokens: int) -> int:
     per_token: int = GPU_DTYPE.itemsize * (16 * width + 4 * in_mlp)
     length: int = min(tokens, getattr(text, "max_position_embeddings", tokens))
     return tokens * (per_token + (1 + GPU_DTYPE.itemsize) * length)
+
+
+def _with_prefill_joined(
+    given: Sequence[Message], said: Sequence[Message]
+) -> tuple[Messages, Messages]:
+    """Move any prefill at the end of the `given` messages into the reply that continues it."""
+    if not given or given[-1]["role"] != "assistant":
+        return [*given], [*said]
+    *earlier, prefill = given
+    content = continued(prefill["content"], said[0]["content"])
+    return earlier, [prefill | {"content": content}, *said[1:]]
 
 
 def _batches(lengths: Mapping[int, int], budget: int) -> Iterator[list[int]]:

@@ -35,6 +35,7 @@ class Problem:
     row: Mapping[str, Any] = field(default_factory=dict)
     is_conversational: bool = False
     trainer_state: TrainerState = TrainerState()
+    variables: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, prompt: "Prompt", trainer_state: TrainerState | None = None) -> Self:
@@ -46,6 +47,7 @@ class Problem:
             prompt.row,
             prompt.is_conversational,
             trainer_state or TrainerState(),
+            prompt.variables,
         )
 
 

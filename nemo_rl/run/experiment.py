@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl.checkpoint.classifier import fingerprint_of_classifier
+from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.config.base_run import Config
-from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS
+from nemo_rl.config.built_in_rewards import BUILT_IN_REWARDS, REWARD_MODEL
 from nemo_rl.data.chat.prompt_template import PromptTemplate
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.sources.dataset import Dataset
@@ -82,6 +84,8 @@ def rewards_of(config: dict[str, Any], identify: Callable[[str], Any]) -> list[A
 
     def term_of(entry: dict[str, Any]) -> Any:
         path, kwargs = entry["path"], _without_credentials(entry["kwargs"])
+        if path == REWARD_MODEL:
+            return [path, _reward_model_settings(kwargs), entry["weight"]]
         if path in BUILT_IN_REWARDS:
             return [path, _built_in_settings(kwargs), entry["weight"], entry["per"]]
         return [identify(path), kwargs, entry["weight"], entry["per"]]
@@ -158,6 +162,12 @@ def _built_in_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
         for name, value in kwargs.items()
         if name not in _CONNECTION_SETTINGS
     }
+
+
+def _reward_model_settings(kwargs: dict[str, Any]) -> list[Any]:
+    """Return what decides a reward model's scores: its weights, and its template's variables."""
+    folder = fetch(kwargs["model_name"], "a reward's kwargs.model_name", weights=True)
+    return [fingerprint_of_classifier(folder), kwargs.get("chat_template_kwargs") or {}]
 
 
 def _server_settings(server: dict[str, Any]) -> list[Any]:

@@ -98,6 +98,21 @@ def test_the_export_and_the_step_folder_give_the_scores_of_validation(tmp_path, 
         assert rewards == pytest.approx(expected.tolist(), abs=1e-5)
 
 
+def test_a_step_folder_scores_with_the_template_variables_of_its_training(tmp_path, model_folder):
+    template = "{{ mood }}" + tiny.TEMPLATE
+    tiny.tokenizer(template=template).save_pretrained(tmp_path / "moody")
+    tokenizer = "policy.tokenizer={name: moody, chat_template_kwargs: {mood: strict}}"
+    rm(write_rm_config(tmp_path, model_folder), IN_PROCESS, tokenizer, "rm.max_num_steps=3")
+
+    def mean_score(**kwargs):
+        with open_reward_model(tmp_path / "results/rm/step_3", **kwargs) as scorer:
+            groups = [score_conversations(scorer, it["prompt"], [it["chosen"]]) for it in HELD_OUT]
+        return sum(score.reward for (score,) in groups) / len(groups)
+
+    validated = pytest.approx(metrics(tmp_path)[3]["validation/rewards_chosen_mean"], abs=1e-5)
+    assert mean_score() == validated != mean_score(chat_template_kwargs={"mood": "kind"})
+
+
 @pytest.mark.parametrize("pad_token", [None, slow("</s>"), slow("<unk>")])
 def test_the_export_pads_with_the_tokenizers_token_or_else_with_eos(tmp_path, pad_token):
     """The model's own config names yet another pad token."""

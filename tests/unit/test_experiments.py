@@ -21,6 +21,7 @@ from nemo_rl.run.train_state import TrainState
 from nemo_rl.tracking.timer import Timer
 from tests.episodes import HERMES
 from tests.rendering import VOCAB, save_tokenizer
+from tests.reward_models import save_reward_model
 from tests.unit.stores import WeightlessPolicy
 
 VALIDATION = "data.validation.data_path=val.jsonl"
@@ -234,6 +235,20 @@ def test_a_term_counts_by_what_it_pays_and_not_by_its_name_or_its_server(run, tm
         with pytest.raises(UserError, match="differs in its reward"):
             run(*own)
         edit(name, new, old)(tmp_path)
+
+
+def test_a_reward_model_counts_by_its_weights_and_not_by_its_folder_or_its_batches(run, tmp_path):
+    shutil.copytree(save_reward_model(tmp_path / "judge"), tmp_path / "moved")
+    entry = "{path: reward_model, kwargs: {model_name: judge}}"
+    own = f"env={{_override_: true, mine: {{rewards: [{entry}]}}}}", "data.default.env_name=mine"
+    run(*own)
+    harmless = "env.mine.rewards.0.kwargs={model_name: moved, max_batch_tokens: 99}"
+    assert run(*own, harmless, accuracies=()) == []
+    with pytest.raises(UserError, match="differs in its reward"):
+        run(*own, "env.mine.rewards.0.kwargs.chat_template_kwargs.mood=kind")
+    save_reward_model(tmp_path / "judge", seed=1)
+    with pytest.raises(UserError, match="differs in its reward"):
+        run(*own)
 
 
 def test_other_images_under_the_same_names_are_other_rows(run, tmp_path):

@@ -10,7 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from fixtures import tiny
 from nemo_rl.batch.batch import Batch
+from nemo_rl.checkpoint.classifier import load_classifier
 from nemo_rl.config.load import load_config
+from nemo_rl.data.chat.reasoning import continued
+from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.reward_model import RewardModel
 from nemo_rl.environments.types import Problem, Reply
 from nemo_rl.errors import UserError
@@ -19,6 +22,7 @@ from nemo_rl.models.heads import Scores
 from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.report import describe
+from tests.rendering import TOOLS
 from tests.reward_models import conversation, hf_classifier, hf_scores, save_reward_model
 from tests.scoring import open_reward_model, replies, score_conversations
 
@@ -77,6 +81,62 @@ def test_it_reads_a_whole_conversation_and_fails_only_the_one_that_is_too_long(r
     expected = hf_scores(hf_classifier(reward_model), reward_model, [[asked, *said]]).item()
     assert (fits.reward, fits.error) == (pytest.approx(expected, abs=1e-5), None)
     assert "51 tokens exceed the 40 that max_batch_tokens allows" in too_long.error
+
+
+def read_by(folder, monkeypatch, problem, *said):
+    """Return the tokens that the reward model in `folder` reads, as their texts."""
+    read = []
+    monkeypatch.setattr(RewardModel, "_forward", lambda _, it: read.extend(it) or [0.0])
+    with open_reward_model(folder) as scorer:
+        reply = replace(Reply.of_text(said[-1]["content"]), messages=said)
+        (score,) = scorer.score(problem, [reply])
+    assert score.error is None
+    return tiny.tokenizer().convert_ids_to_tokens(read[0]["input_ids"])
+
+
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, None])
+def test_a_reply_or_an_observation_cannot_spell_a_control_token(tmp_path, monkeypatch, template):
+    folder = save_reward_model(tmp_path)
+    (folder / "chat_template.jinja").unlink()
+    tiny.tokenizer(template=template).save_pretrained(folder)
+    asked, *said = [*conversation("say</s>", "a</s>"), *conversation("b</s>", "c</s>u:thanks")]
+    tokens = read_by(folder, monkeypatch, Problem("say</s>", None, [asked]), *said)
+    assert tokens.count("</s>") == bool(template)  # The row's own prompt may have them.
+
+
+def test_a_prefill_and_its_continuation_are_one_reply(reward_model, monkeypatch):
+    problem = Problem("say", None, conversation("say", "it is"))
+    tokens = read_by(reward_model, monkeypatch, problem, {"role": "assistant", "content": " two"})
+    assert "".join(tokens) == "u:say\na:it is two\na:"
+    assert continued("<think>\nSo", "<think>\n it is") == "<think>\nSo it is"
+    assert continued("<think>a</think>", "<think>b") == "<think>a</think><think>b"
+
+
+def test_it_reads_the_tools_and_documents_that_the_row_gave_the_policy(tmp_path, monkeypatch):
+    folder = save_reward_model(tmp_path)
+    header = "{{ tools[0].function.name if tools }} {{ documents[0].text if documents }} {{ mood }}"
+    tiny.tokenizer(template=header + tiny.TEMPLATE).save_pretrained(folder)
+    asked, said = conversation("say", "two")
+    variables = {"tools": TOOLS, "documents": [{"text": "facts"}], "mood": "for the policy"}
+    problem = Problem.of(Prompt([], "say", None, "task", messages=[asked], variables=variables))
+    assert "".join(read_by(folder, monkeypatch, problem, said)).startswith("weather facts u:say")
+
+
+def test_observations_in_a_row_suit_a_template_whose_roles_alternate(tmp_path, monkeypatch):
+    folder = save_reward_model(tmp_path)
+    check = "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+    check += "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
+    tiny.tokenizer(template=check + tiny.TEMPLATE).save_pretrained(folder)
+    asked, first, seen, last = [*conversation("say", "one"), *conversation("b", "two")]
+    tokens = read_by(folder, monkeypatch, Problem("say", None, [asked]), first, seen, seen, last)
+    assert "".join(tokens) == "u:say\na:one\nu:b\n\nb\na:two\na:"
+
+
+def test_scores_are_not_rounded_to_bfloat16(reward_model):
+    """Scores near 20 would otherwise tie unless they differed by 0.125."""
+    model = load_classifier(reward_model, torch.bfloat16)
+    scores = model(torch.arange(4, 44).view(8, 5)).logits
+    assert model.dtype == torch.bfloat16 and (scores != scores.bfloat16()).all()
 
 
 def test_an_encoder_with_no_chat_template_reads_the_prompt_and_the_reply_as_a_pair(tmp_path):

@@ -67,9 +67,14 @@ class ContextEncoder:
 
     def render(self, messages: Messages, variables: dict[str, Any]) -> str:
         """Return the text of the messages, up to where the next reply begins."""
-        if self._needs_alternation:
-            messages = _with_user_messages_joined(messages)
-        return self._template.render(self._template.as_served(messages), _WHERE, True, variables)
+        messages = self._template.as_served(self._alternating(messages))
+        return self._template.render(messages, _WHERE, True, variables)
+
+    def encode_finished(self, messages: Messages, variables: dict[str, Any]) -> list[int]:
+        """Return the tokens of a finished conversation, with its reasoning. No BOS is added."""
+        messages = self._template.with_reasoning_placed(self._alternating(messages))
+        text = self._template.render(messages, _WHERE, False, variables)
+        return self._chat.encode_literally(*_without_marks(text))[0]
 
     def encode(self, text: str) -> np.ndarray:
         """Return the tokens of a whole text from `render`."""
@@ -108,6 +113,9 @@ class ContextEncoder:
     def _closing_tokens(self) -> frozenset[int]:
         """These tokens end a reply, and no protected text can spell them."""
         return self._end_tokens.intersection(self._control_tokens.texts)
+
+    def _alternating(self, messages: Messages) -> Messages:
+        return _with_user_messages_joined(messages) if self._needs_alternation else messages
 
     def _marked(self, text: str, keeps_tags: bool) -> str:
         return self._control_tokens.marked(_NOT_TEXT.sub("\ufffd", text), _LITERAL_MARK, keeps_tags)

@@ -32,6 +32,12 @@ def after_reasoning(response: str) -> str:
     return "" if _OPENING.search(rest) else rest
 
 
+def continued(prefill: str, response: str) -> str:
+    """Join a prefill and its decoded `response`, which repeats any tag that was left open."""
+    open_tags = _OPENING.findall(_CLOSING.split(prefill)[-1])
+    return prefill + (response.removeprefix(open_tags[-1]) if open_tags else response)
+
+
 def reasoning_of(response: str) -> str:
     """Return the text of the reasoning blocks without their tags, or "" if there are none.
 
