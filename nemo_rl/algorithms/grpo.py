@@ -83,7 +83,8 @@ class GRPO:
         """
         state, limit = self.state, self.config.rollouts.max_gen_kl_error
         buffer = RolloutBuffer(self.config, self.collector, state.rows, state.steps_left)
-        overlaps = trains_while_generating(self.config, self.collector.generator.spec.allocation)
+        allocation = self.collector.generator.spec.allocation
+        overlaps = trains_while_generating(self.config, allocation, self.objective.reads_rewards)
         take_step = self._train_while_generating if overlaps else self._generate_then_train
         if state.step == 0 and state.should_validate:
             metrics, validated = self._validate(0)

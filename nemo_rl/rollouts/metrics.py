@@ -8,6 +8,7 @@ from statistics import fmean
 from torch import Tensor
 
 from nemo_rl.environments.types import Score
+from nemo_rl.rollouts.reward_shaping import with_failed_groups_last
 from nemo_rl.rollouts.types import Rollout
 
 
@@ -75,10 +76,6 @@ def rollout_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, f
 def _reward_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, float]:
     scores = rewards.new_tensor([rollout.score.reward for rollout in rollouts]).view_as(rewards)
     unscored = rewards.isnan()
-    failed = rewards.new_tensor([it.score.error is not None for it in rollouts]).view_as(rewards)
-    # Training leaves the 0s of a group that only failed, which may be above all other rewards.
-    only_failed = (failed.bool() | unscored).all(1, keepdim=True) & ~unscored
-    rewards = rewards.masked_fill(only_failed, rewards.nan_to_num(math.inf).min())
 
     def percent_of_groups_with_only(score: float) -> float:
         has_only = ((scores == score) | unscored).all(1)
@@ -86,7 +83,7 @@ def _reward_metrics(rollouts: Sequence[Rollout], rewards: Tensor) -> dict[str, f
 
     percent_all_zero, percent_all_one = map(percent_of_groups_with_only, (0, 1))
     return {
-        "train/reward": rewards.nanmean().item(),
+        "train/reward": with_failed_groups_last(rewards, rollouts).nanmean().item(),
         "train/reward_errors": _count_errors(rollouts),
         "train/baseline_reward/pct_0": percent_all_zero,
         "train/baseline_reward/pct_1": percent_all_one,

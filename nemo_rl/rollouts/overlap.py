@@ -17,7 +17,9 @@ from nemo_rl.generation.engine import EngineAllocation
 log = logging.getLogger(__name__)
 
 
-def trains_while_generating(config: PolicyGradientRun, allocation: EngineAllocation) -> bool:
+def trains_while_generating(
+    config: PolicyGradientRun, allocation: EngineAllocation, loss_reads_rewards: bool = False
+) -> bool:
     """Say whether the run does so. Unless the config turns it off, log the answer or the reason."""
     wanted = config.train_while_generating
     if wanted == "auto":
@@ -25,14 +27,16 @@ def trains_while_generating(config: PolicyGradientRun, allocation: EngineAllocat
         wanted = not config.policy.generation.colocated.enabled
     if not wanted:
         return False
-    if obstacle := _obstacle(config, allocation):
+    if obstacle := _obstacle(config, allocation, loss_reads_rewards):
         log.info("Each step trains only when all its groups have finished, since %s.", obstacle)
         return False
     log.info("Each step trains on its finished groups while the others generate.")
     return True
 
 
-def _obstacle(config: PolicyGradientRun, allocation: EngineAllocation) -> str | None:
+def _obstacle(
+    config: PolicyGradientRun, allocation: EngineAllocation, loss_reads_rewards: bool
+) -> str | None:
     """Return the reason why a step must wait for all its groups, or None if there is none."""
     if allocation.sleeps:
         return "the engines must sleep to make room for training"
@@ -40,6 +44,8 @@ def _obstacle(config: PolicyGradientRun, allocation: EngineAllocation) -> str | 
         return "with grpo.use_dynamic_sampling, other groups decide whether a group is trained on"
     if config.compares_groups:
         return "grpo.adv_estimator needs the rewards of all groups"
+    if loss_reads_rewards:
+        return "loss_fn.path reads rewards, and a group that only failed gets the step's lowest"
     if config.updates_per_step > 1:
         return (
             f"policy.train_global_batch_size gives it {config.updates_per_step} updates, whose old "

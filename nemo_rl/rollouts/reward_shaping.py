@@ -44,13 +44,19 @@ def shaped_rewards(rollouts: Sequence[Rollout], config: PolicyGradientRun) -> Te
         _by_group([_full_penalty_length(rollout, config) for rollout in rollouts], settings),
     )
     # A failed rollout may be short, and must not come out ahead by escaping the length penalty.
-    failed = _failed(rollouts, settings)
-    rewards = with_failures_last(rewards, failed)
-    if not config.compares_groups:
-        return rewards
-    # Nor may a group that only failed beat the other groups.
-    all_failed = failed & (failed | rewards.isnan()).all(1, keepdim=True)
-    return with_failures_last(rewards.view(1, -1), all_failed.view(1, -1)).view_as(rewards)
+    rewards = with_failures_last(rewards, _failed(rollouts, settings))
+    return with_failed_groups_last(rewards, rollouts) if config.compares_groups else rewards
+
+
+def with_failed_groups_last(rewards: Tensor, rollouts: Sequence[Rollout]) -> Tensor:
+    """Lower the rewards of each group that has only failures to the lowest of all groups.
+
+    This matters wherever a reward is not just compared with the others of its group.
+    """
+    failed = torch.tensor([it.score.error is not None for it in rollouts]).view_as(rewards)
+    unscored = rewards.isnan()
+    only_failed = (failed | unscored).all(1, keepdim=True) & ~unscored
+    return with_failures_last(rewards.view(1, -1), only_failed.view(1, -1)).view_as(rewards)
 
 
 def with_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:

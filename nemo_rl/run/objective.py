@@ -32,6 +32,7 @@ from nemo_rl.losses.user_advantages import UserEstimator
 from nemo_rl.losses.user_loss import UserLoss
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import ScoredGroups
+from nemo_rl.rollouts.reward_shaping import with_failed_groups_last
 from nemo_rl.rollouts.types import Rollout, for_each_branch, to_batch
 from nemo_rl.run.imported_function import ImportedFunction
 from nemo_rl.run.preflight import RunInputs
@@ -53,6 +54,12 @@ class Objective(ABC):
     def sampling(self) -> Sampling:
         """The policy computes the log-probabilities for `loss_fn` with these settings."""
         return self.loss_fn.sampling_for(training_sampling(self.config.policy.generation))
+
+    @property
+    def reads_rewards(self) -> bool:
+        """It is true if the loss is a user's that asks for `rewards`."""
+        user_loss = self.loss_fn.user_loss
+        return user_loss is not None and "rewards" in user_loss.function.inputs
 
     def check_on_nodes(self, cluster: Cluster) -> None:
         """Refuse a user's loss that a training node cannot import. Call this before a model loads.
@@ -88,7 +95,8 @@ class Objective(ABC):
     def scored_batch(self, policy: Policy, groups: ScoredGroups) -> Batch:
         """Return a batch with all the loss's columns but the advantages."""
         rollouts = groups.rollouts
-        rewards = for_each_branch(rollouts, groups.rewards.flatten().float())
+        rewards = with_failed_groups_last(groups.rewards, rollouts)
+        rewards = for_each_branch(rollouts, rewards.flatten().float())
         batch = to_batch(rollouts).with_columns("sample", rewards=rewards)
         if any(excluded := self.excluded(groups)):
             per_sample = for_each_branch(rollouts, torch.tensor(excluded))
@@ -109,7 +117,7 @@ class Objective(ABC):
 
     @property
     def needs_scores(self) -> bool:
-        """It is false if the advantages ignore rewards, so that unscored rollouts count too."""
+        """It is false if nothing learns from rewards, so that unscored rollouts count too."""
         return True
 
     def kl_penalties(self, policy: Policy, batch: Batch) -> Tensor | None:
@@ -169,7 +177,7 @@ class GRPOObjective(Objective):
 
     @property
     def needs_scores(self) -> bool:
-        return not self.config.grpo.adv_estimator.ignores_rewards
+        return self.reads_rewards or not self.config.grpo.adv_estimator.ignores_rewards
 
     def batch(self, policy: Policy, groups: ScoredGroups) -> tuple[Batch, Tensor]:
         batch = self.scored_batch(policy, groups)

@@ -25,6 +25,9 @@ def fails_late(logprobs, tokens):
 
 def by_term(reward_terms, lengths):
     return reward_terms["said"].nan_to_num(-1) * lengths
+
+def plain(logprobs, rewards):
+    return -rewards * logprobs
 """
 
 
@@ -101,6 +104,13 @@ def test_samples_with_no_advantage_are_trained_on(config_file, tmp_path, own_fil
             > log[1]["train/entropy"]
             == pytest.approx(-log[1]["train/loss"])
         )
+
+
+def test_a_loss_that_reads_rewards_waits_for_all_groups(config_file, tmp_path, own_file):
+    overlapped = "grpo={max_num_steps: 1, train_while_generating: true}"
+    done = grpo(config_file, IN_PROCESS, overlapped, f"loss_fn.path={own_file}:plain")
+    assert "loss_fn.path reads rewards" in done.stderr
+    assert "performance/waves" not in metrics(tmp_path)[1]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What a GRPO step asks of the policy ahead of its updates."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -48,6 +49,19 @@ def test_the_batch_has_the_references_unfiltered_logprobs_and_their_penalty(conf
     assert batch["rewards"].tolist() == [3, 5]
     # Each token's penalty is its id, so the returns are 0, 1, 1 and 2.
     assert batch["advantages"].tolist() == pytest.approx([-(2**0.5), 0, 0, 2**0.5])
+
+
+def test_a_loss_that_reads_rewards_gets_none_that_is_missing_or_raised_by_a_failure(config_file):
+    own = config_file.with_name("own.py")
+    own.write_text("def plain(logprobs, rewards): return -rewards * logprobs")
+    settings = f"loss_fn={{path: '{own}:plain', reference_policy_kl_penalty: 0}}"
+    opd = "grpo.adv_estimator.name=opd", "teacher.model_name=any"
+    objective = GRPOObjective.of(load_config(config_file, [settings, *opd]))
+    scores = Score(-3.0), Score(0.0, unscored=True), *[Score(0.0, "too long")] * 2
+    rollouts = [replace(rollout_of([1]), score=score) for score in scores]
+    groups = ScoredGroups([0, 1], rollouts, torch.tensor([[-3, torch.nan], [0, 0]]), [0] * 4)
+    batch = objective.scored_batch(None, groups)
+    assert batch["rewards"][~batch["excluded"]].tolist() == [-3, -3, -3]
 
 
 @pytest.mark.parametrize("size", [4, 16])
