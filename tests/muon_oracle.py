@@ -9,7 +9,7 @@ import torch
 
 SETTINGS = {"lr": 0.01, "weight_decay": 0.1, "betas": (0.8, 0.9), "eps": 1e-6, "adamw_lr": 0.003}
 _MATRIX = re.compile(
-    r"(layers|blocks)\.\d+\..*((_proj|_proj_qkv|_proj_z|attn\.qkv|attn\.proj|fc[12])(\.weight)?"
+    r"(layers|blocks)\.\d+\..*((_proj|_proj_qkvz?|_proj_z|attn\.qkv|attn\.proj|fc[12])(\.weight)?"
     r"|adapter\.(up|down))$"
 )
 _RUNS = {
@@ -27,6 +27,8 @@ def _rows_of_each_layer(name, count):
     if name.endswith("self_attn.q_proj.weight") and count == 256:
         is_gate = rows // 32 % 2 == 1
         return rows[~is_gate], rows[is_gate]
+    if name.endswith("in_proj_qkvz.weight"):
+        return [part.flatten() for part in rows.view(2, -1).split([16, 16, 64, 64], dim=1)]
     if name.endswith("attn.qkv.weight"):
         return rows.chunk(3)
     return rows.chunk(2 if name.endswith(("gate_up_proj", "gate_up_proj.weight")) else 1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.layers.experts import Experts
-from nemo_rl.models.layers.recurrent import GatedDeltaNet, Mamba2
+from nemo_rl.models.layers.recurrent import FusedGatedDeltaNet, GatedDeltaNet, Mamba2
 from nemo_rl.parallel.lora import Adapter
 
 _ROUTERS = ("gate", "router")  # A model of no declared family has these names for its routers.
@@ -68,6 +68,8 @@ def _row_split(model: CausalLM, parent: nn.Module, layer: str, rows: int) -> Row
     """Return the split of the weight of the linear layer that `parent` calls `layer`."""
     if isinstance(parent, GatedDeltaNet) and layer == "in_proj_qkv":
         return RowSplit((parent.key_width, parent.key_width, parent.value_width))
+    if isinstance(parent, FusedGatedDeltaNet) and layer == "in_proj_qkvz":
+        return RowSplit(parent.qkvz_widths, parent.key_heads)
     if isinstance(parent, Mamba2) and layer == "in_proj":
         value, key = parent.value_width, parent.key_width
         return RowSplit((value, value, key, key, parent.heads))  # These are z, x, B, C and dt.

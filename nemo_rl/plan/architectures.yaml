@@ -43,6 +43,22 @@ Qwen/Qwen3.5-35B-A3B-Base: &qwen3_5
 
 Qwen/Qwen3.5-35B-A3B: *qwen3_5
 
+Qwen/Qwen3-Next-80B-A3B-Instruct:
+  model_type: qwen3_next
+  vocab_size: 151936
+  hidden_size: 2048
+  num_hidden_layers: 48
+  num_attention_heads: 16
+  num_key_value_heads: 2
+  head_dim: 256
+  linear_num_key_heads: 16
+  linear_num_value_heads: 32
+  num_experts: 512
+  num_experts_per_tok: 10
+  moe_intermediate_size: 512
+  shared_expert_intermediate_size: 512
+  max_position_embeddings: 262144
+
 Qwen/Qwen3-235B-A22B:
   model_type: qwen3_moe
   vocab_size: 151936

@@ -83,6 +83,13 @@ def test_a_tiny_model_passes(check, family):
     assert status == 0, output
 
 
+@pytest.mark.slow
+def test_qwen3_next_passes_with_dense_blocks_and_unnormalized_routing(check):
+    config = {"model_type": "qwen3_next", "decoder_sparse_step": 2, "norm_topk_prob": False}
+    status, output = check(config, "--tp", "2", "--ep", "2")
+    assert status == 0, output
+
+
 def test_a_right_model_passes_under_the_axes_that_are_asked_for(check):
     """Its limit on the time step is beyond float32, as a real model's is."""
     config = NEMOTRON | {"hybrid_override_pattern": "ME*ME", "time_step_limit": [0.0, 1e308]}

@@ -106,11 +106,15 @@ def _bytes_for_a_token(folder, compiled, layout=()):
 
 @pytest.mark.parametrize(
     ("family", "compiled"),
-    [case("gemma3_text", True), ("gemma3_text", False), case("qwen3_moe", True)],
+    [
+        ("gemma3_text", False),
+        *(case(it, True) for it in ("gemma3_text", "qwen3_moe", "qwen3_next")),
+    ],
 )
 def test_the_estimate_of_activations_errs_by_less_than_a_budgets_margin(tmp_path, family, compiled):
     """Uncompiled, Gemma3 keeps the most, for its six norms to a block."""
-    deep = {"num_hidden_layers": 8, "layer_types": ["full_attention"] * 8}
+    kinds = ["linear_attention"] * 3 if family in tiny.WITH_DELTA_RULE else []
+    deep = {"num_hidden_layers": 8, "layer_types": ([*kinds, "full_attention"] * 8)[:8]}
     folder = tiny.save_model(tmp_path, family, **deep)
     kept, estimate = run_on_ranks(1, _bytes_for_a_token, folder, compiled)[0]
     assert _FILLED * kept < estimate < 1.5 * kept

@@ -30,6 +30,7 @@ QUICK_LAYOUTS = {
     "gemma3_text": "one rank",
     "qwen3_5_text": "one rank",
     "qwen3_5_moe_text": "one rank",
+    "qwen3_next": "one rank",
 }
 
 

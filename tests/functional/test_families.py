@@ -25,10 +25,11 @@ VLLM_FAMILIES = (
     "gemma3_text",
     "qwen3_5",
     "qwen3_moe",
+    "qwen3_next",
     "qwen3_5_text",
     "qwen3_5_moe_text",
 )
-TRANSFORMERS_FAMILIES = ("gemma3", "qwen3_5_moe", "nemotron_h")
+TRANSFORMERS_FAMILIES = ("gemma3", "qwen3_5_moe", "qwen3_next", "nemotron_h")
 CASES = [
     pytest.param(("qwen3_5_moe", "vllm"), id="qwen3_5_moe-vllm"),
     *(slow((name, "vllm"), id=f"{name}-vllm") for name in VLLM_FAMILIES),
@@ -37,8 +38,8 @@ CASES = [
 
 
 def is_rounded(family, backend):
-    """On a CPU, vLLM runs Qwen3.5 only in bfloat16."""
-    return backend == "vllm" and family.startswith("qwen3_5")
+    """On a CPU, vLLM runs Gated DeltaNet only in bfloat16."""
+    return backend == "vllm" and family in tiny.WITH_DELTA_RULE
 
 
 @pytest.fixture(scope="module", params=CASES)

@@ -24,13 +24,14 @@ FP8 = (
     "policy.generation.vllm_cfg.precision=fp8",
     "loss_fn.use_importance_sampling_correction=true",
 )
+ROUNDED = "policy.generation.vllm_cfg.precision=bfloat16"
 
 
 def lora_rig(folder, family, *overrides):
     changes = {"max_window_layers": 0} if family == "qwen2" else {}
-    if GPU[0] in overrides and family in tiny.WITH_EXPERTS:
+    if {GPU[0], ROUNDED} & {*overrides} and family in tiny.WITH_EXPERTS:
         changes["num_experts_per_tok"] = 8  # With fewer, rounding would change some choices.
-    if GPU[0] in overrides and family.startswith("qwen3_5"):
+    if GPU[0] in overrides and family in tiny.WITH_DELTA_RULE:
         changes["linear_key_head_dim"] = 32  # vLLM's kernel needs keys and values of one width.
     model = tiny.save_model(folder / "model", family, **changes)
     policy = "policy={max_total_sequence_length: 320, optimizer: {kwargs: {lr: 1.0e-2}}}"
@@ -63,6 +64,7 @@ def follows_the_adapters(rig, tolerance):
         setup("vllm-apart", "qwen2", VLLM, TWO_WORKERS, APART, slow=True),
         setup("vllm-gemma3", "gemma3", VLLM, f"{TARGETS}=[k_proj, up_proj]", slow=True),
         setup("vllm-nemotron-tp2", "nemotron_h", VLLM, TWO_WORKERS, WIDE, WITH_OUT_PROJ, slow=True),
+        setup("vllm-qwen3-next-tp2", "qwen3_next", VLLM, TWO_WORKERS, WIDE, ROUNDED, slow=True),
         setup("gpu-vllm", "llama", VLLM, *GPU, gpus=1),
         setup("gpu-vllm-qwen3.5", "qwen3_5_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
         setup("gpu-vllm-nemotron", "nemotron_h", VLLM, EAGER, WITH_OUT_PROJ, *GPU, gpus=1),

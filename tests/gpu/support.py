@@ -30,7 +30,7 @@ def assert_same_outcome(outcome, expected):
 
 
 def save_model(tmp_path, family, **changes):
-    if family.startswith("qwen3_5"):
+    if family in tiny.WITH_DELTA_RULE:
         changes |= REAL_HEADS
     if family in tiny.WITH_EXPERTS:  # All of them, or rounding would change some choices.
         changes["num_experts_per_tok"] = 8

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize("saving", [False, True], ids=["plain", "checkpointed and offloaded"])
 def test_gradients_equal_stock(tmp_path, family, precision, tolerance, saving):
     changes = {}
-    if family.startswith("qwen3_5"):
+    if family in tiny.WITH_DELTA_RULE:
         changes |= REAL_HEADS
     if family in tiny.WITH_EXPERTS and precision == "bfloat16":
         changes["num_experts_per_tok"] = 8  # All of them, or rounding would change some choices.

@@ -18,6 +18,7 @@ FAMILIES = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": "llama",
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
     "Qwen/Qwen3-235B-A22B": "qwen3_moe",
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": "qwen3_next",
     "Qwen/Qwen3.5-35B-A3B": "qwen3_5_moe",
     "Qwen/Qwen3.5-35B-A3B-Base": "qwen3_5_moe",
 }
@@ -188,8 +189,8 @@ def _family_of(name):
 
 
 def _is_rounded(recipe):
-    """Say whether vLLM must run in bfloat16. On a CPU, it runs Qwen3.5 in nothing else."""
-    return _family(recipe).startswith("qwen3_5")
+    """Say whether vLLM must run in bfloat16. On a CPU, it runs Gated DeltaNet in nothing else."""
+    return _family(recipe) in tiny.WITH_DELTA_RULE
 
 
 def _row(recipe, number):

@@ -25,6 +25,7 @@ RECURRENT = 2 * 4 * 16 * 32 + 4 * (2 * 2 * 16 + 4 * 32)  # A write, a read, and 
         ("gemma3_text", WINDOW_OF_4 + FULL),
         ("qwen3_moe", 2 * FULL),
         ("qwen3_5_moe", RECURRENT + FULL),
+        ("qwen3_next", RECURRENT + FULL),
         ("nemotron_h", RECURRENT + FULL),
     ],
 )
@@ -52,7 +53,9 @@ def test_a_shared_prompt_counts_once():
     assert shared == 2 * once - prompt
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text", "nemotron_h"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3_moe", "qwen3_5_moe_text", "qwen3_next", "nemotron_h"]
+)
 def test_what_a_generator_holds(family):
     config = tiny.model_config(family)
     hf_model, costs = tiny.from_config(config), CausalLM(config).costs

@@ -142,7 +142,7 @@ def _is_deeper_than(value: Any, depth: int) -> bool:
 
 
 FORMATS = {
-    # Qwen2.5, Qwen3
+    # Qwen2.5, Qwen3, Qwen3-Next
     "Hermes JSON": CallFormat(
         ("<tool_call>", "</tool_call>"),
         _read_json,

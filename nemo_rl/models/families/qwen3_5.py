@@ -6,7 +6,7 @@ from typing import Any
 from nemo_rl.models.family import Family, Prefixes
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.recurrent import GatedDeltaNet
-from nemo_rl.models.layers.shared_expert import qwen3_5_forward
+from nemo_rl.models.layers.shared_expert import gated_shared_forward
 from nemo_rl.models.layers.vision import QwenTower
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
@@ -42,7 +42,7 @@ _MOE = replace(
         "Qwen3_5MoeSparseMoeBlock": SequenceSharded(),
     },
     swaps={"Qwen3_5MoeGatedDeltaNet": GatedDeltaNet, "Qwen3_5MoeExperts": GatedExperts},
-    overlapped={"Qwen3_5MoeSparseMoeBlock": qwen3_5_forward},
+    overlapped={"Qwen3_5MoeSparseMoeBlock": gated_shared_forward},
     routers={"Qwen3_5MoeTopKRouter": "softmax"},
     norms={"Qwen3_5MoeRMSNorm": "zero-centered"},
     sends_fused_experts=True,

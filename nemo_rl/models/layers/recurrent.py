@@ -5,6 +5,7 @@ A mixer is the part of a block that mixes information across tokens, as attentio
 
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -68,24 +69,29 @@ class GatedDeltaNet(RecurrentMixer):
     operation = "Gated DeltaNet"
     saved_per_value = 4
     library: Library = "fla"
+    projections: ClassVar[tuple[str, ...]] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 
     def __init__(self, hf_module: Any) -> None:
         heads = (hf_module.num_v_heads, hf_module.num_k_heads)
         super().__init__(hf_module, *heads, hf_module.head_k_dim, hf_module.head_v_dim)
-        self.in_proj_qkv = hf_module.in_proj_qkv
-        self.in_proj_z = hf_module.in_proj_z
-        self.in_proj_b = hf_module.in_proj_b
-        self.in_proj_a = hf_module.in_proj_a
+        for name in self.projections:
+            self.add_module(name, hf_module.get_submodule(name))
 
     def forward(self, hidden_states: Tensor, *, row: PackedMetadata, **_: Any) -> Tensor:
         """Mix `hidden_states` [1, tokens, width] along each sample, and keep their shape."""
-        hidden = hidden_states.squeeze(0)
-        step = F.softplus(self.in_proj_a(hidden).float() + self.dt_bias)
-        log_decay, beta = -self.A_log.float().exp() * step, self.in_proj_b(hidden).sigmoid()
-        output = self._mixed(self.in_proj_qkv(hidden), log_decay, beta, row)
-        output = self.norm(output, self.in_proj_z(hidden).view(output.shape))
+        inputs, gate, beta, step = self._project(hidden_states.squeeze(0))
+        step = F.softplus(step.float() + self.dt_bias)
+        output = self._mixed(inputs, -self.A_log.float().exp() * step, beta.sigmoid(), row)
+        output = self.norm(output, gate.view(output.shape))
         projected: Tensor = self.out_proj(output.flatten(1))
         return projected[None]
+
+    def _project(self, hidden: Tensor) -> list[Tensor]:
+        """Return the convolution's inputs, the output's gate, and the logits of beta and the step.
+
+        Each is [tokens, channels]. The inputs are all queries, then all keys, then all values.
+        """
+        return [getattr(self, name)(hidden) for name in self.projections]
 
     @graph_break
     def _mixed(
@@ -95,6 +101,30 @@ class GatedDeltaNet(RecurrentMixer):
         query, key, value = self._convolved(inputs, row).split(widths, dim=1)
         rule = DeltaRule(*self._by_head(query, key, value), log_decay, beta, self.library)
         return tree_scan(rule, row.tree, row.mesh.cp_tp)
+
+
+class FusedGatedDeltaNet(GatedDeltaNet):
+    """This is Qwen3-Next's form of `GatedDeltaNet`, whose four projections are fused into two.
+
+    The outputs of each are grouped by key head.
+    """
+
+    projections = ("in_proj_qkvz", "in_proj_ba")
+    in_proj_qkvz: nn.Module
+    in_proj_ba: nn.Module
+
+    @property
+    def qkvz_widths(self) -> tuple[int, ...]:
+        """These are the widths of one key head's query, key, values and gates."""
+        values = self.value_width // self.key_heads
+        return self.key_dim, self.key_dim, values, values
+
+    def _project(self, hidden: Tensor) -> list[Tensor]:
+        qkvz = self.in_proj_qkvz(hidden).unflatten(1, (self.key_heads, -1))
+        ba = self.in_proj_ba(hidden).unflatten(1, (self.key_heads, -1))
+        parts = (*qkvz.split(self.qkvz_widths, dim=2), *ba.chunk(2, dim=2))
+        query, key, value, gate, beta, step = [part.flatten(1) for part in parts]
+        return [torch.cat([query, key, value], dim=1), gate, beta, step]
 
 
 class Mamba2(RecurrentMixer):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 
-def qwen3_5_forward(moe: Any, hidden_states: Tensor) -> Tensor:
+def gated_shared_forward(moe: Any, hidden_states: Tensor) -> Tensor:
     """Add the routed experts' output and that of a shared expert, which has a gate of its own."""
     hidden = hidden_states.squeeze(0)
     _, weights, chosen = moe.gate(hidden)
