@@ -108,16 +108,25 @@ def _bytes_for_a_token(folder, compiled, layout=()):
     ("family", "compiled"),
     [
         ("gemma3_text", False),
-        *(case(it, True) for it in ("gemma3_text", "qwen3_moe", "qwen3_next")),
+        *(case(it, True) for it in ("gemma3_text", "qwen3_moe")),
     ],
 )
 def test_the_estimate_of_activations_errs_by_less_than_a_budgets_margin(tmp_path, family, compiled):
     """Uncompiled, Gemma3 keeps the most, for its six norms to a block."""
-    kinds = ["linear_attention"] * 3 if family in tiny.WITH_DELTA_RULE else []
-    deep = {"num_hidden_layers": 8, "layer_types": ([*kinds, "full_attention"] * 8)[:8]}
+    deep = {"num_hidden_layers": 8, "layer_types": ["full_attention"] * 8}
     folder = tiny.save_model(tmp_path, family, **deep)
     kept, estimate = run_on_ranks(1, _bytes_for_a_token, folder, compiled)[0]
     assert _FILLED * kept < estimate < 1.5 * kept
+
+
+@pytest.mark.slow
+def test_the_estimate_has_what_fused_projections_add_to_gated_delta_net(tmp_path):
+    """A CPU runs the scan's reference, which keeps far more than its kernel, but alike in both."""
+    (kept, estimate), (kept_fused, estimate_fused) = (
+        run_on_ranks(1, _bytes_for_a_token, tiny.save_model(tmp_path / family, family), True)[0]
+        for family in ("qwen3_5_moe_text", "qwen3_next")
+    )
+    assert estimate_fused - estimate == pytest.approx(kept_fused - kept, abs=0.02 * estimate)
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def follows_the_adapters(rig, tolerance):
         setup("vllm-apart", "qwen2", VLLM, TWO_WORKERS, APART, slow=True),
         setup("vllm-gemma3", "gemma3", VLLM, f"{TARGETS}=[k_proj, up_proj]", slow=True),
         setup("vllm-nemotron-tp2", "nemotron_h", VLLM, TWO_WORKERS, WIDE, WITH_OUT_PROJ, slow=True),
-        setup("vllm-qwen3-next-tp2", "qwen3_next", VLLM, TWO_WORKERS, WIDE, ROUNDED, slow=True),
+        setup("vllm-qwen3-next", "qwen3_next", VLLM, ROUNDED, slow=True),
         setup("gpu-vllm", "llama", VLLM, *GPU, gpus=1),
         setup("gpu-vllm-qwen3.5", "qwen3_5_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
         setup("gpu-vllm-nemotron", "nemotron_h", VLLM, EAGER, WITH_OUT_PROJ, *GPU, gpus=1),
@@ -76,7 +76,14 @@ def test_the_generator_applies_adapters_and_keeps_its_weights(tmp_path, case):
     """No update can be rounded away, since none is added to a weight."""
     family, overrides = case
     with lora_rig(tmp_path, family, *overrides) as rig:
-        assert not follows_the_adapters(rig, rig.tolerance)
+        assert not follows_the_adapters(rig, 0.1 if ROUNDED in overrides else rig.tolerance)
+
+
+@pytest.mark.slow
+def test_a_wide_vllm_gets_qwen3_nexts_fused_projections_merged(tmp_path):
+    with lora_rig(tmp_path, "qwen3_next", VLLM, TWO_WORKERS, WIDE, ROUNDED) as rig:
+        changed = follows_the_adapters(rig, 0.1)
+    assert {name.split(".")[4] for name in changed} == {"in_proj_qkvz", "in_proj_ba"}
 
 
 @pytest.mark.slow

@@ -28,6 +28,9 @@ def lora_args(spec: EngineSpec) -> dict[str, Any]:
     if getattr(config.text, "n_groups", 0) % spec.devices_per_engine:
         # vLLM 0.36 then repeats groups in Mamba2's in_proj, but would slice its adapter evenly.
         layers.discard("in_proj")
+    if spec.devices_per_engine > 1:
+        # vLLM 0.36 would slice these adapters of Qwen3-Next as two halves, unlike their weights.
+        layers -= {"in_proj_qkvz", "in_proj_ba"}
     if not (ranks and has_kernels and layers):
         return {}
     return {
