@@ -263,14 +263,17 @@ class HfCheckpoint:
         """Refuse tensors that are extra, have the wrong shape, or differ although they are tied.
 
         A tensor counts as extra only if its name lies in the model's body or in a tower that the
-        trainer holds. Other unknown tensors are ignored, as are the rotary tables (`inv_freq`) of
-        old files.
+        trainer holds. Other unknown tensors are ignored, as are the family's `untrained` ones and
+        the rotary tables (`inv_freq`) of old files.
         """
         # Extra tensors may be biases or layers that the config leaves out. The rotary tables that
         # old files hold are harmless.
         bodies = (*(prefixes.body for prefixes in model.family.prefixes), *model.family.towers)
+        untrained = model.family.untrained(model.config)
         for name in sorted(self.tensors.keys() - self.trained.keys() - set(self.towers)):
-            if name.startswith(bodies) and not name.endswith("inv_freq"):
+            if name.startswith(bodies) and not (
+                name.endswith("inv_freq") or name.startswith(untrained)
+            ):
                 raise UserError(f"the config of {self.folder} has no place for its tensor {name}")
         first_names: dict[WeightSlice, str] = {}
         for name, weight_slice in self.trained.items():

@@ -60,6 +60,10 @@ class Family:
 
     prefixes: tuple[Prefixes, ...] = (Prefixes(),)
     """A checkpoint may use any of these. Weights are sent to a generator under the first."""
+    untrained: Callable[[Any], tuple[str, ...]] = lambda _: ()
+    """This takes a text config, and returns the prefixes of any tensors that lie in a checkpoint's
+    body but are no part of the model. They are not loaded, and an export copies them.
+    """
     sends_fused_experts: bool = False
     """It is true if a weight sync sends vLLM a layer's experts fused, as [experts, ...] tensors.
 

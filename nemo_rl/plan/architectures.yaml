@@ -72,6 +72,22 @@ Qwen/Qwen3-235B-A22B:
   moe_intermediate_size: 1536
   max_position_embeddings: 40960
 
+zai-org/GLM-4.5-Air:
+  model_type: glm4_moe
+  vocab_size: 151552
+  hidden_size: 4096
+  intermediate_size: 10944
+  num_hidden_layers: 46
+  num_attention_heads: 96
+  num_key_value_heads: 8
+  head_dim: 128
+  attention_bias: true
+  first_k_dense_replace: 1
+  n_routed_experts: 128
+  num_experts_per_tok: 8
+  moe_intermediate_size: 1408
+  max_position_embeddings: 131072
+
 nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16:
   model_type: nemotron_h
   vocab_size: 131072

@@ -39,7 +39,7 @@ from tests.oracle import (
 from tests.peft_oracle import load_adapter, peft_gradients, with_peft
 
 BATCH = random_batch(4, 3, longest=40)
-FAMILIES = ("gemma3", "qwen3_5_moe", "qwen3_next", "nemotron_h")
+FAMILIES = ("gemma3", "qwen3_5_moe", "qwen3_next", "nemotron_h", "glm4_moe")
 EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, **SAVING)
 
 

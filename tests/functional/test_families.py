@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from fixtures import tiny
 from nemo_rl.cli import main
@@ -13,6 +13,7 @@ from tests.functional.launching import grpo, slow
 from tests.functional.watching import Watch, can_watch, require_a_watch
 
 STEPS = 10
+GLM_MTP = "model.layers.2.eh_proj.weight"  # Its MTP head lies after its blocks.
 EVERY_AXIS = (
     "policy.dtensor_cfg={tensor_parallel_size: 2, sequence_parallel: true}",
     "policy.dtensor_cfg.context_parallel_size=2",
@@ -24,6 +25,7 @@ VLLM_FAMILIES = (
     "gemma3",
     "gemma3_text",
     "qwen3_5",
+    "glm4_moe",
     "qwen3_moe",
     "qwen3_next",
     "qwen3_5_text",
@@ -55,6 +57,9 @@ def finished(request, tmp_path_factory):
     if family == "gemma3":
         overrides.append("policy.hf_config_overrides.text_config.sliding_window=2")
     model = tiny.save_model(folder / "model", family)
+    if family == "glm4_moe":
+        file = model / "model.safetensors"
+        save_file(load_file(file) | {GLM_MTP: torch.randn(64, 128)}, file, {"format": "pt"})
     command = (*Watch(folder, model).words, *NEMO_RL) if can_watch() else NEMO_RL
     done = grpo(tiny.write_config(folder, model), *EVERY_AXIS, *overrides, command=command)
     assert main(["export", str(folder / f"results/step_{STEPS}"), str(folder / "export")]) == 0
@@ -87,7 +92,9 @@ def test_the_export_has_the_sources_tensors_and_its_towers_unchanged(finished):
         name: (tensor.shape, tensor.dtype) for name, tensor in source.items()
     }
     assert {name for name, tensor in export.items() if torch.equal(tensor, source[name])} == {
-        name for name in source if tiny.is_tower(name) or name.endswith("correction_bias")
+        name
+        for name in source
+        if tiny.is_tower(name) or name.endswith(("correction_bias", GLM_MTP))
     }
 
 

@@ -65,6 +65,7 @@ def follows_the_adapters(rig, tolerance):
         setup("vllm-gemma3", "gemma3", VLLM, f"{TARGETS}=[k_proj, up_proj]", slow=True),
         setup("vllm-nemotron-tp2", "nemotron_h", VLLM, TWO_WORKERS, WIDE, WITH_OUT_PROJ, slow=True),
         setup("vllm-qwen3-next", "qwen3_next", VLLM, ROUNDED, slow=True),
+        setup("vllm-glm", "glm4_moe", VLLM, slow=True),
         setup("gpu-vllm", "llama", VLLM, *GPU, gpus=1),
         setup("gpu-vllm-qwen3.5", "qwen3_5_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
         setup("gpu-vllm-nemotron", "nemotron_h", VLLM, EAGER, WITH_OUT_PROJ, *GPU, gpus=1),

@@ -21,6 +21,7 @@ FAMILIES = {
     "Qwen/Qwen3-Next-80B-A3B-Instruct": "qwen3_next",
     "Qwen/Qwen3.5-35B-A3B": "qwen3_5_moe",
     "Qwen/Qwen3.5-35B-A3B-Base": "qwen3_5_moe",
+    "zai-org/GLM-4.5-Air": "glm4_moe",
 }
 _LENGTH = 160
 _ROWS = 200

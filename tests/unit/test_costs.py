@@ -26,6 +26,7 @@ RECURRENT = 2 * 4 * 16 * 32 + 4 * (2 * 2 * 16 + 4 * 32)  # A write, a read, and 
         ("qwen3_moe", 2 * FULL),
         ("qwen3_5_moe", RECURRENT + FULL),
         ("qwen3_next", RECURRENT + FULL),
+        ("glm4_moe", 2 * FULL),
         ("nemotron_h", RECURRENT + FULL),
     ],
 )

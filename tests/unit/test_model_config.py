@@ -99,3 +99,12 @@ def test_quantized_weights_are_refused_although_no_config_says_so(tmp_path, dtyp
 def test_a_model_whose_tokens_see_later_ones_is_refused(model_type):
     with pytest.raises(UserError, match="sets is_causal=False"):
         ModelConfig.of(LLAMA | {"model_type": model_type, "is_causal": False}, {}, "model")
+
+
+def test_only_the_mtp_blocks_that_glm_declares_may_follow_its_blocks(tmp_path):
+    file = tiny.save_model(tmp_path, "glm4_moe") / "model.safetensors"
+    save_file(load_file(file) | {"model.layers.2.enorm.weight": torch.ones(64)}, file)
+    opened = HfCheckpoint.open(tmp_path, ModelConfig.read(tmp_path, {}))
+    assert opened.tensors.keys() - opened.trained.keys() == {"model.layers.2.enorm.weight"}
+    with pytest.raises(UserError, match=r"no place for its tensor model\.layers\.2\."):
+        HfCheckpoint.open(tmp_path, ModelConfig.read(tmp_path, {"num_nextn_predict_layers": 0}))

@@ -33,9 +33,16 @@ XML = writing(
     "{{ value | tojson if value is iterable and value is not string else value }}\n</parameter>\n"
     "{% endfor %}</function>\n</tool_call>{% endfor %}"
 )
+GLM = writing(
+    "{% for c in calls %}<tool_call>{{ c.name }}{{ '\\n' }}"
+    "{% for key, value in c.arguments | items %}<arg_key>{{ key }}</arg_key>{{ '\\n' }}"
+    "<arg_value>{{ value if value is string else value | tojson }}</arg_value>{{ '\\n' }}"
+    "{% endfor %}</tool_call>{% endfor %}"
+)
 LLAMA = writing("{{ {'name': calls[0].name, 'parameters': calls[0].arguments} | tojson }}")
 NEMOTRON = writing("<TOOLCALL>{{ calls | tojson }}</TOOLCALL>")
 TEMPLATES = {"hermes": HERMES, "xml": XML, "llama": LLAMA, "nemotron": NEMOTRON}
+TEMPLATES |= {"glm4.5": GLM, "glm4.7": GLM.replace("{{ '\\n' }}", "")}
 
 ARGUMENTS = {
     "code": "    return 'é'\n",
@@ -137,6 +144,8 @@ def test_a_template_without_a_known_format_is_explained(template, reason):
             "<tool_call><function=f><parameter=a>1<parameter=b>2</parameter></function></tool_call>",
             "do not match",
         ),
+        ("glm4.5", GOOD, "is not a name with pairs"),
+        ("glm4.7", "<tool_call>f<arg_key>count</arg_key><arg_value>1</tool_call>", "with pairs"),
         ("llama", '{"name": "f", "param', "not valid JSON"),
         ("llama", '{"name": "f", "parameters": {}}; {"name": "f"}', "nothing else in the reply"),
         ("nemotron", '<TOOLCALL>{"name": "f", "arguments": {}}</TOOLCALL>', "not a list"),

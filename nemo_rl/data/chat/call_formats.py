@@ -35,6 +35,18 @@ _XML_FIELD = {
     "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"},
     "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
 }
+_GLM_SHAPE = re.compile(
+    r"[^<>\s]++"
+    r"(?:\s*+<arg_key>[^<>\n]++</arg_key>"
+    r"\s*+<arg_value>(?:(?!<arg_key>|</arg_value>).)*+</arg_value>)*+",
+    re.DOTALL,
+)
+_GLM_FIELD = _XML_FIELD | {
+    "open_pattern": r"\A(?P<name>[^<>\s]+)\s*<arguments>",
+    "content_args": {
+        "tag_pattern": r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+    },
+}
 
 
 class MalformedCall(Exception):
@@ -96,6 +108,16 @@ def _read_xml(block: str, tools: Schemas) -> list[Call]:
     return [_checked(call["function"], "arguments")]
 
 
+def _read_glm(block: str, tools: Schemas) -> list[Call]:
+    """Read a call that is a name, and then keys and values. They are typed as in `_read_xml`."""
+    if not _GLM_SHAPE.fullmatch(block):
+        raise MalformedCall("it is not a name with pairs of arg_key and arg_value tags")
+    # The parser needs a mark for the end of the name, where a call with no arguments has none.
+    marked = re.sub(r"<|\Z", r"<arguments>\g<0>", block, count=1)
+    call = _parsed(marked, _GLM_FIELD, list(map(_with_references_resolved, tools)))
+    return [_checked(call["function"], "arguments")]
+
+
 def _with_references_resolved(tool: dict[str, Any]) -> dict[str, Any]:
     """Give each parameter the schema that its `$ref` names, which the parser does not look up."""
     try:
@@ -154,6 +176,12 @@ FORMATS = {
         _read_xml,
         "<tool_call>\n<function=TOOL>\n<parameter=NAME>\nVALUE\n</parameter>\n</function>\n"
         "</tool_call>",
+    ),
+    # GLM-4.5 and 4.6. GLM-4.7 leaves out the line breaks.
+    "GLM XML": CallFormat(
+        ("<tool_call>", "</tool_call>"),
+        _read_glm,
+        "<tool_call>TOOL\n<arg_key>NAME</arg_key>\n<arg_value>VALUE</arg_value>\n</tool_call>",
     ),
     # Llama 3's template refuses a message with more than one call.
     "Llama 3 JSON": CallFormat(

@@ -6,13 +6,21 @@ A model of no declared family can be sharded only by FSDP.
 
 from transformers import PreTrainedConfig
 
-from nemo_rl.models.families import gemma3, llama, nemotron_h, qwen3_5, qwen3_moe, qwen3_next
+from nemo_rl.models.families import (
+    gemma3,
+    glm4_moe,
+    llama,
+    nemotron_h,
+    qwen3_5,
+    qwen3_moe,
+    qwen3_next,
+)
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.vision import Tower
 
 FAMILIES: dict[str, Family] = {
     model_type: family
-    for file in (llama, qwen3_moe, gemma3, qwen3_5, qwen3_next, nemotron_h)
+    for file in (llama, qwen3_moe, gemma3, qwen3_5, qwen3_next, nemotron_h, glm4_moe)
     for family in file.FAMILIES
     for model_type in family.model_types
 }

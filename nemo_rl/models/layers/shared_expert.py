@@ -9,6 +9,16 @@ from typing import Any
 from torch import Tensor
 
 
+def shared_forward(moe: Any, hidden_states: Tensor) -> Tensor:
+    """Add the routed experts' output and that of a shared expert."""
+    hidden = hidden_states.squeeze(0)
+    _, weights, chosen = moe.gate(hidden)
+    started = moe.experts.dispatcher.start(moe.experts, hidden, chosen)
+    shared = moe.shared_experts(hidden)
+    output: Tensor = moe.experts(hidden, chosen, weights, started) + shared
+    return output[None]
+
+
 def gated_shared_forward(moe: Any, hidden_states: Tensor) -> Tensor:
     """Add the routed experts' output and that of a shared expert, which has a gate of its own."""
     hidden = hidden_states.squeeze(0)

@@ -1,0 +1,33 @@
+"""GLM-4.5 to 4.7 have a few dense blocks, and then routed experts beside a shared one."""
+
+from typing import Any
+
+from nemo_rl.models.family import Family
+from nemo_rl.models.layers.experts import GatedExperts
+from nemo_rl.models.layers.shared_expert import shared_forward
+from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
+
+
+def _mtp_prefixes(config: Any) -> tuple[str, ...]:
+    """The files store the multi-token prediction head as further blocks."""
+    first = config.num_hidden_layers
+    return tuple(f"model.layers.{first + number}." for number in range(config.num_mtp_layers))
+
+
+FAMILIES = [
+    Family(
+        model_types=("glm4_moe",),
+        splits={
+            "Glm4MoeAttention": AttentionTP(),
+            "Glm4MoeMLP": MlpTP(),
+            "Glm4MoeMoE": SequenceSharded(),
+        },
+        swaps={"Glm4MoeExperts": GatedExperts},
+        overlapped={"Glm4MoeMoE": shared_forward},
+        routers={"Glm4MoeTopkRouter": "sigmoid"},
+        norms={"Glm4MoeRMSNorm": "plain"},
+        float32_weights=(".mlp.gate.weight", ".e_score_correction_bias"),
+        untrained=_mtp_prefixes,
+        vllm_args={"moe_backend": "triton"},
+    )
+]
