@@ -2,16 +2,13 @@
 
 import argparse
 import errno
-import io
-import logging
 import math
-import os
 import re
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -25,7 +22,8 @@ from nemo_rl.config.policy_gradient_run import PolicyGradientRun
 from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.parallel.layout import check_layout
-from nemo_rl.redaction import redact_assignments, redacted_output
+from nemo_rl.redaction import redact_assignments
+from nemo_rl.tracking.process import set_up_process
 
 __all__ = ["main"]
 
@@ -34,57 +32,7 @@ _RANKED_LAYOUTS = 5
 _AXES = {"tp": "tensor", "cp": "context", "ep": "expert", "pp": "pipeline", "dp": "data"}
 
 
-@contextmanager
-def _set_up_process() -> Iterator[None]:
-    """Set this process up for one command, and put everything back afterwards.
-
-    Output is redacted, stdout is UTF-8, our log goes to stderr, and the hub's telemetry is off by
-    default. All of that is undone because `main` may be called from a notebook, a test or a user's
-    program, which goes on after it.
-    """
-    with ExitStack() as cleanup:
-        if "HF_HUB_DISABLE_TELEMETRY" not in os.environ:
-            os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-            cleanup.callback(os.environ.pop, "HF_HUB_DISABLE_TELEMETRY", None)
-        cleanup.enter_context(_utf8_stdout())
-        cleanup.enter_context(redacted_output())
-        cleanup.enter_context(_logging_to_stderr())
-        yield
-
-
-@contextmanager
-def _utf8_stdout() -> Iterator[None]:
-    """Print in UTF-8 in any locale, so that a printed config loads like the files that we save."""
-    stdout = sys.stdout
-    if not isinstance(stdout, io.TextIOWrapper):  # A notebook's stream has no encoding to change.
-        yield
-        return
-    encoding, errors = stdout.encoding, stdout.errors
-    stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # This flushes, and the reader of a pipe may have left.
-            stdout.reconfigure(encoding=encoding, errors=errors)
-
-
-@contextmanager
-def _logging_to_stderr() -> Iterator[None]:
-    """Send our log to the current stderr alone. A caller's handlers would not redact secrets."""
-    logger = logging.getLogger("nemo_rl")
-    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.handlers = handlers
-        logger.setLevel(level)
-        logger.propagate = propagate
-
-
-@_set_up_process()
+@set_up_process()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, such as `["grpo", "grpo.seed=1"]`, and return its exit status.
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_rl.algorithms.session import Session, StepReport
 from nemo_rl.batch.batch import Batch
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.cluster.signals import StopRequest
@@ -16,32 +17,26 @@ from nemo_rl.config.grpo_run import GRPORun
 from nemo_rl.config.policy_gradient_run import PolicyGradientRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt, PromptLimits, load_prompts
-from nemo_rl.environments.types import TrainerState
-from nemo_rl.errors import RunStopped
-from nemo_rl.evaluation.validation import validate
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.losses.advantages import advantage_metrics
 from nemo_rl.losses.grpo import GRPOLoss, grpo_loss_metrics
 from nemo_rl.policy.runner import Update
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import RolloutBuffer, ScoredGroups, StepRollouts
-from nemo_rl.rollouts.collector import PROBING, Collector
+from nemo_rl.rollouts.collector import PROBING
 from nemo_rl.rollouts.metrics import count_tokens
 from nemo_rl.rollouts.mismatch import MismatchProbe, Sums, judge_mismatch
 from nemo_rl.rollouts.openings import first_contexts
 from nemo_rl.rollouts.overlap import trains_while_generating
 from nemo_rl.rollouts.records import training_records
 from nemo_rl.rollouts.types import Rollout
-from nemo_rl.rollouts.weight_sync import WeightSync
-from nemo_rl.run.generation import read_generation_inputs, start_policy_and_rollouts
+from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.launch import launch
-from nemo_rl.run.metrics import speed_metrics, summed, update_metrics
+from nemo_rl.run.metrics import summed, update_metrics
 from nemo_rl.run.objective import GRPOObjective, Objective
 from nemo_rl.run.preflight import RunInputs, TokenizedRow
-from nemo_rl.run.profiler import Profiler
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
-from nemo_rl.tracking.gpus import GpuMonitor
 from nemo_rl.tracking.sinks import SampleLog
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
@@ -61,61 +56,34 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class GRPO:
-    """This is the GRPO loop, over actors that have already been started. PPO extends it."""
+    """This is the GRPO loop, over a session that has been started. PPO extends it."""
 
     config: PolicyGradientRun
     objective: Objective
-    policy: Policy
-    collector: Collector
-    weight_sync: WeightSync
-    validation_prompts: Sequence[Prompt]
-    state: TrainState[Prompt]
-    tracker: Tracker
-    gpus: GpuMonitor
-    profiler: Profiler
+    session: Session
+    buffer: RolloutBuffer
+    advances_schedule: bool = True
+    """If this is false, `learn` may be called often in a step, and the caller ends the step."""
+
+    @property
+    def policy(self) -> Policy:
+        return self.session.policy
 
     def train(self) -> None:
-        """Run the remaining steps, unless a signal or the time limit stops the run early.
-
-        The mismatch is the gap between the trainer's and the generator's log-probabilities. If a
-        step's mismatch is past `max_gen_kl_error`, that step is logged but not saved, and
-        `RunStopped` is raised.
-        """
-        state, limit = self.state, self.config.rollouts.max_gen_kl_error
-        buffer = RolloutBuffer(self.config, self.collector, state.rows, state.steps_left)
-        allocation = self.collector.generator.spec.allocation
+        """Run the remaining steps, unless a signal, the time limit or a fault stops the run."""
+        session = self.session
+        allocation = session.collector.generator.spec.allocation
         overlaps = trains_while_generating(self.config, allocation, self.objective.reads_rewards)
         take_step = self._train_while_generating if overlaps else self._generate_then_train
-        if state.step == 0 and state.should_validate:
-            metrics, validated = self._validate(0)
-            self.tracker.log(0, metrics, {"val": validated})
+        for step in session.steps(self.measure):
+            session.sync_weights()
+            outcome = take_step(step, session.timer)
+            session.finish_step(self.report(outcome), self.measure)
 
-        for step in self.profiler.tracing(state.steps()):
-            timer = Timer(self.profiler.phase)
-            with timer("total_step_time"):
-                self.weight_sync.sync_weights(timer)
-                self.collector.environments.trainer_state = TrainerState(step - 1, state.last_step)
-                groups, advantages, updates, trained, probed = take_step(buffer, step, timer)
-
-            sums = summed(updates)
-            mismatch, fault = judge_mismatch(sums, probed, limit, self.config.algorithm)
-            metrics = groups.metrics | update_metrics(updates)
-            metrics |= advantage_metrics(advantages.flatten(), groups.rewards.flatten())
-            metrics |= grpo_loss_metrics(sums) | mismatch
-            samples = {"train": trained}
-            if fault:
-                self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
-                raise RunStopped(f"stopped at step {step}, which was not saved: {fault}")
-            if state.should_validate:
-                validation, samples["val"] = self._validate(step)
-                metrics |= validation
-            with state.saving(self.policy, metrics, timer):
-                self.tracker.log(step, metrics | self._speed(groups, updates, timer), samples)
-
-    def _generate_then_train(self, buffer: RolloutBuffer, step: int, timer: Timer) -> Outcome:
+    def _generate_then_train(self, step: int, timer: Timer) -> Outcome:
         """Wait for all the step's groups, and then take its updates."""
-        groups, probed = self._roll_out(buffer, step, timer)
-        self.weight_sync.release_gpus(timer)
+        groups, probed = self.sample(step, timer)
+        self.session.release_gpus()
         with timer("policy_and_reference_logprobs"):
             batch, advantages = self.objective.batch(self.policy, groups)
         return self.learn(groups, batch, advantages, timer)._replace(probed=probed)
@@ -130,42 +98,44 @@ class GRPO:
         with timer("policy_and_reference_logprobs"):
             batches = batches_for_updates(self.policy, batch, sizes, sampling, loss_fn, epochs)
         with timer("policy_training"):
-            finish_training = self.policy.start_training(batches, sampling, loss_fn)
+            finish_training = self.policy.start_training(
+                batches, sampling, loss_fn, self.advances_schedule
+            )
             # This is done now, so that no GPU waits for it.
             samples = self.sample_log(groups, advantages)
             updates = finish_training()
         old_logprobs = np.concatenate([np.asarray(it.per_target) for it in updates[: len(sizes)]])
         return Outcome(groups, advantages, updates, samples.with_trainer_logprobs(old_logprobs))
 
-    def _train_while_generating(self, buffer: RolloutBuffer, step: int, timer: Timer) -> Outcome:
+    def _train_while_generating(self, step: int, timer: Timer) -> Outcome:
         """Add up the gradients of the step's groups as they finish, and then take its update."""
         sizes = self.config.rollouts
         advantages = torch.zeros(sizes.num_prompts_per_step, sizes.num_generations_per_prompt)
         logs = []
-        for wave in buffer.waves(step, self.policy.tokens_to_fill, timer):
+        for wave in self.buffer.waves(step, self.policy.tokens_to_fill, timer):
             advantages[list(wave.numbers)], samples = self._accumulate(wave, timer)
             logs.append(samples)
-        groups = buffer.take(step, timer)
-        self.weight_sync.release_gpus(timer)
+        groups = self.buffer.take(step, timer)
+        self.session.release_gpus()
         with timer("policy_training"):
             update = self.policy.apply_accumulated()
         groups = replace(groups, metrics=groups.metrics | {"performance/waves": len(logs)})
         return Outcome(groups, advantages, [update], SampleLog.in_group_order(logs))
 
-    def _roll_out(
-        self, buffer: RolloutBuffer, step: int, timer: Timer
-    ) -> tuple[StepRollouts, Sums | None]:
+    def sample(self, step: int, timer: Timer) -> tuple[StepRollouts, Sums | None]:
         """Return the step's rollouts, and the mismatch that a `MismatchProbe` measured or None.
 
         The probe runs only if the step's first draw began on earlier weights than the policy's
         present ones, as happens in asynchronous training.
         """
-        settings = self.config.rollouts
+        settings, buffer = self.config.rollouts, self.buffer
         oldest = buffer.oldest
         if oldest is None or oldest.version == self.policy.version:
             return buffer.take(step, timer), None
         seed = (settings.seed, PROBING, step)
-        probe = MismatchProbe(self.collector, oldest.request.prompts, oldest.request.sampling, seed)
+        probe = MismatchProbe(
+            self.session.collector, oldest.request.prompts, oldest.request.sampling, seed
+        )
         groups = buffer.take(step, timer)
         with timer("mismatch_probe"):
             return groups, probe.sums(self.policy, settings.max_gen_kl_error)
@@ -186,34 +156,27 @@ class GRPO:
             return advantages, samples.with_trainer_logprobs(np.asarray(old_logprobs()))
 
     def sample_log(self, groups: ScoredGroups, advantages: Tensor) -> SampleLog:
-        excluded, texts = self.objective.excluded(groups), self.collector.token_texts
+        excluded, texts = self.objective.excluded(groups), self.session.collector.token_texts
         return SampleLog.of(training_records(groups, advantages.flatten(), excluded, texts))
 
-    def _validate(self, step: int) -> tuple[dict[str, float], SampleLog]:
-        """Give the generator the policy's weights, validate, and return metrics and samples."""
-        self.collector.environments.trainer_state = TrainerState(step, self.state.last_step)
-        timer = Timer(self.profiler.phase)
-        with timer("validation"):
-            self.weight_sync.sync_weights(timer)
-            prompts = self.validation_prompts
-            metrics, records, rollouts = validate(self.collector, prompts, self.config, step)
-            self.weight_sync.release_gpus(timer)
-            metrics |= self.objective.validation_metrics(self.policy, rollouts)
-        metrics["timing/validation/total_validation_time"] = timer.seconds["validation"]
-        return metrics, SampleLog.of(records)
+    def measure(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
+        """Return the objective's own metrics of a validation."""
+        return self.objective.validation_metrics(self.policy, rollouts)
 
-    def _speed(
-        self, groups: StepRollouts, updates: Sequence[Update], timer: Timer
-    ) -> dict[str, float]:
-        metrics = speed_metrics(
-            self.config,
-            self.policy.device_name,
-            timer.seconds,
-            updates,
-            trained_tokens=count_tokens(groups.rollouts),
-            generated_tokens=int(groups.metrics["train/total_num_tokens"]),
-        )
-        return metrics | self.gpus.read()
+    def report(self, outcome: Outcome) -> StepReport:
+        """Describe a step for the log.
+
+        The mismatch is the gap between the trainer's and the generator's log-probabilities. It is a
+        fault if it is past `max_gen_kl_error`.
+        """
+        groups, advantages, updates, samples, probed = outcome
+        sums, limit = summed(updates), self.config.rollouts.max_gen_kl_error
+        mismatch, fault = judge_mismatch(sums, probed, limit, self.config.algorithm)
+        metrics = groups.metrics | update_metrics(updates)
+        metrics |= advantage_metrics(advantages.flatten(), groups.rewards.flatten())
+        metrics |= grpo_loss_metrics(sums) | mismatch
+        trained, generated = count_tokens(groups.rollouts), int(metrics["train/total_num_tokens"])
+        return StepReport(metrics, {"train": samples}, updates, trained, generated, fault)
 
 
 def update_sizes(rollouts: Sequence[Rollout], per_update: int) -> list[int]:
@@ -237,9 +200,12 @@ def batches_for_updates(
 
     The result repeats them for each of the `epochs`. The loss needs the policy's log-probabilities
     from before the step's first update, so they are computed now, as `old_logprobs`. The first
-    batch gets them from its own forward pass instead, unless it will be trained on again.
+    batch gets them from its own forward pass instead, unless it will be trained on again. If
+    `batch` already has that column, it is kept.
     """
     parts = batch.split(sizes)
+    if "old_logprobs" in batch:
+        return parts * epochs
     batches = parts[:1] if epochs == 1 else []
     for part in parts[len(batches) :]:
         old = policy.old_logprobs(part, sampling, loss_fn)
@@ -270,16 +236,10 @@ def start_actors(
     tracker: Tracker,
 ) -> GRPO:
     """Start the actors on `cluster`, load any checkpoint of `state`, and return the loop."""
-    config = inputs.config
     objective.check_on_nodes(cluster)
-    gpus = GpuMonitor(cluster, config.logger.monitor_gpus)
-    policy, collector, weight_sync = start_policy_and_rollouts(engine, inputs, cluster, state)
-    objective = objective.once_loaded(policy, inputs)
-    prompts = inputs.validation_rows
-    profiler = Profiler(policy, config.logger.profile_steps, state, tracker.folder)
-    return loop_class(
-        config, objective, policy, collector, weight_sync, prompts, state, tracker, gpus, profiler
-    )
+    session = Session.start(engine, inputs, cluster, state, tracker)
+    buffer = RolloutBuffer(inputs.config, session.collector, state.rows, state.steps_left)
+    return loop_class(inputs.config, objective.once_loaded(session.policy, inputs), session, buffer)
 
 
 def first_rows(

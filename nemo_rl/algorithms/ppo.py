@@ -59,7 +59,7 @@ class PPOObjective(Objective):
 
 @dataclass(frozen=True)
 class PPO(GRPO):
-    """This is the PPO loop, over actors that have already been started."""
+    """This is the PPO loop, over a session that has been started."""
 
     config: PPORun
 
@@ -71,7 +71,7 @@ class PPO(GRPO):
             metrics = self._train_critic(groups, _unrouted(batch))
         groups = replace(groups, metrics=groups.metrics | metrics)
         batch = batch.without("old_values").without("returns")
-        if self.config.policy_steps_by(self.state.step):
+        if self.config.policy_steps_by(self.session.state.step):
             outcome = super().learn(groups, batch, advantages, timer)
             epochs = self.config.ppo.ppo_epochs
             return outcome._replace(updates=[_share_of(it, epochs) for it in outcome.updates])

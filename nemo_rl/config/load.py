@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 from omegaconf import OmegaConf
 from pydantic import ValidationError
@@ -58,6 +58,26 @@ def load_config(
     """
     merged = MergedConfig()
     merged.add_file(locate(path))
+    return _validated(merged, overrides, config_class, path)
+
+
+def load_with_values(
+    path: str | Path | None, values: Tree, overrides: Sequence[str], config_class: type[Run]
+) -> Run:
+    """Do as `load_config` does, but apply `values` between the file, if any, and the overrides."""
+    merged = MergedConfig()
+    if path is not None:
+        merged.add_file(locate(path))
+    merged.add_values(values)
+    return cast(Run, _validated(merged, overrides, config_class, path or "the config"))
+
+
+def _validated(
+    merged: MergedConfig,
+    overrides: Sequence[str],
+    config_class: type[Config] | None,
+    path: str | Path,
+) -> Config:
     merged.add_overrides(overrides, _all_sections())
     remember_secrets(merged.tree)
     _refuse_secrets_in_keys(merged)

@@ -44,6 +44,10 @@ class MergedConfig:
         for file, values in lineage:
             self.tree = self._merged(self.tree, values, (), str(file))
 
+    def add_values(self, values: Tree) -> None:
+        """Merge in the keyword arguments of a script, as if they were a file."""
+        self.tree = self._merged(self.tree, values, (), "the keyword arguments")
+
     def add_overrides(self, overrides: Sequence[str], sections: Collection[str]) -> None:
         """Apply each override: `a.b=1` sets a key, and `~a.b` removes one.
 

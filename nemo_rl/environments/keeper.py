@@ -16,8 +16,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing import spawn
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn
@@ -25,6 +26,8 @@ from typing import Any, NoReturn
 import psutil  # type: ignore[import-untyped]
 
 _PR_SET_CHILD_SUBREAPER = 36  # From linux/prctl.h.
+_KEEPER = "nemo_rl keeper"
+_starting = threading.Lock()
 
 
 class WorkerDied(Exception):
@@ -57,8 +60,8 @@ class WorkerProcess:
         self._calls, their_calls = context.Pipe()
         self._lifeline, their_lifeline = context.Pipe()
         args = (pickle.dumps(serve), self.pulse, their_calls, their_lifeline)
-        self._keeper = context.Process(target=_run_keeper, args=args)
-        with their_calls, their_lifeline:
+        self._keeper = context.Process(target=_run_keeper, args=args, name=_KEEPER)
+        with their_calls, their_lifeline, _without_main_module():
             self._keeper.start()
 
     def send(self, pickled: bytes) -> None:
@@ -99,6 +102,30 @@ class WorkerProcess:
         assert self._keeper.pid
         with suppress(OSError):
             os.killpg(self._keeper.pid, signal.SIGKILL)
+
+
+@contextmanager
+def _without_main_module() -> Iterator[None]:
+    """Keep a keeper that starts inside the `with` from running the user's script again.
+
+    multiprocessing has a spawned process run its parent's main module, and has no switch for that.
+    A script with no `if __name__ == "__main__"` would then open its run once more in each keeper.
+    """
+
+    def without_main(name: str) -> dict[str, Any]:
+        data = prepare(name)
+        if name == _KEEPER:
+            data.pop("init_main_from_name", None)
+            data.pop("init_main_from_path", None)
+        return data
+
+    with _starting:
+        prepare = spawn.get_preparation_data
+        spawn.get_preparation_data = without_main
+        try:
+            yield
+        finally:
+            spawn.get_preparation_data = prepare
 
 
 def receive_connection(calls: Connection) -> Connection:

@@ -15,6 +15,7 @@ from nemo_rl.config.env import CallConfig, EnvConfig, OwnEnvConfig, RewardConfig
 from nemo_rl.config.mcp import McpServerConfig
 from nemo_rl.config.reward_model import RewardModelConfig
 from nemo_rl.environments.failures import excerpt
+from nemo_rl.environments.script_code import ScriptCode, is_of_a_script, named_code
 from nemo_rl.errors import UserError
 from nemo_rl.files import expanded
 
@@ -30,6 +31,11 @@ class Target:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     folder: Path = field(default_factory=Path.cwd)
     """The command was run in this folder. Relative paths and the user's modules start here."""
+    copy: ScriptCode | None = field(default=None, repr=False)
+    """If `path` stands for a function or a class of the calling script, this carries it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "copy", self.copy or named_code(self.path))
 
     def __str__(self) -> str:
         return f"{self.key}={self.path}"
@@ -49,8 +55,14 @@ class Target:
         location, _, name = BUILT_IN_REWARDS.get(self.path, self.path).rpartition(":")
         if not location or not name:
             raise UserError(f"{self}: write path/to/file.py:{noun} or module:{noun}")
+        if is_of_a_script(self.path) and not self.copy:
+            raise UserError(
+                f"{self} was defined in the script that wrote this config; run that script, or "
+                f"write path/to/file.py:{noun}"
+            )
+        modules = {} if modules is None else modules
         try:
-            yield getattr(self._import(location, {} if modules is None else modules), name)
+            yield self.copy.load() if self.copy else getattr(self._import(location, modules), name)
         except UserError as error:
             raise UserError(f"{self}: {excerpt(str(error))}") from error
         except (Exception, SystemExit) as error:

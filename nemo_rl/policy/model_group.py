@@ -109,11 +109,16 @@ class ModelGroup:
         return self.start_training(batches, sampling, loss_fn)()
 
     def start_training(
-        self, batches: Sequence[Batch], sampling: Sampling, loss_fn: LossFunction
+        self,
+        batches: Sequence[Batch],
+        sampling: Sampling,
+        loss_fn: LossFunction,
+        advances_schedule: bool = True,
     ) -> Callable[[], list[Update]]:
         """Send the workers the first update of `train`, and return a function that does the rest.
 
         Work that the controller does before it calls that function overlaps with that update.
+        If `advances_schedule` is false, the caller must `advance_schedule` once in each step.
         """
         first, *later = batches
         finish_first = self._start_update(first, sampling, loss_fn)
@@ -121,7 +126,9 @@ class ModelGroup:
         def finish() -> list[Update]:
             updates = [finish_first()]
             updates += [self._start_update(batch, sampling, loss_fn)() for batch in later]
-            self._finish_step()
+            self.version += 1
+            if advances_schedule:
+                self.advance_schedule()
             return updates
 
         return finish
@@ -142,8 +149,13 @@ class ModelGroup:
         """Take the step that `train` would take on all the accumulated batches, joined."""
         update = results(self.on_all(PolicyWorker.finish_update, self.name))[0]
         self._holds_gradients = False
-        self._finish_step()
+        self.version += 1
+        self.advance_schedule()
         return update
+
+    def advance_schedule(self) -> None:
+        """Move the learning rate on to that of the next step."""
+        results(self.on_all(PolicyWorker.finish_step, self.name))
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         """Have every worker write its shards into `folder`."""
@@ -203,10 +215,6 @@ class ModelGroup:
             for worker, with_grad, forward_only in zip(self._workers, *by_kind, strict=True)
         ]
         return calls, _chained(*reversed(plans))  # The forward-only micro-batches run first.
-
-    def _finish_step(self) -> None:
-        results(self.on_all(PolicyWorker.finish_step, self.name))
-        self.version += 1
 
     def _joined_per_target(
         self, by_worker: Sequence[Tensor | None], batch: Batch, plan: Plan

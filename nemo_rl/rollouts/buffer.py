@@ -7,7 +7,7 @@ count their rows as used until a step takes them. So the position in the rows, w
 keeps, moves just as it does in synchronous training.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -70,7 +70,8 @@ class RolloutBuffer:
         self._steps_left = steps_left
         self._in_flight: deque[PendingRollouts] = deque()
         self._priorities = count(1)
-        self._started_in_step = 0
+        self._started: Counter[int] = Counter()
+        """This counts the draws that each step has started, so that no two get one seed."""
 
     @property
     def oldest(self) -> PendingRollouts | None:
@@ -84,7 +85,6 @@ class RolloutBuffer:
         that one draw, as `trains_while_generating` ensures. `FinishOrder` decides the waves.
         """
         assert not self._in_flight
-        self._started_in_step = 0
         self._start(self._rows.peek(0), step, in_waves=True)
         while True:
             with timer.marking(EXPOSED):  # `take` adds up the seconds.
@@ -102,7 +102,6 @@ class RolloutBuffer:
         dynamic sampling reaches its limit of draws first, or if the reward fails on a whole draw.
         """
         settings = self._config.rollouts
-        self._started_in_step = 0
         rollouts = self._next_draw(step, timer)
         draws = 1
         while len(usable := self._usable_groups(rollouts)) < settings.num_prompts_per_step:
@@ -134,13 +133,13 @@ class RolloutBuffer:
             prompts,
             settings.num_generations_per_prompt,
             training_sampling(self._config.policy.generation),
-            seed=(settings.seed, TRAINING, step, self._started_in_step),
+            seed=(settings.seed, TRAINING, step, self._started[step]),
             priority=next(self._priorities),
             # While earlier draws run, timing decides a group's engine, but must not pick its seed.
             prompt_seeds=range(len(prompts)) if settings.asynchrony.max_age else (),
             in_waves=in_waves,
         )
-        self._started_in_step += 1
+        self._started[step] += 1
         self._in_flight.append(self._collector.start(request))
 
     def _usable_groups(self, rollouts: Sequence[Rollout]) -> list[int]:

@@ -5,8 +5,9 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, Self, cast
 
+from nemo_rl.environments.script_code import ScriptCode
 from nemo_rl.environments.spec import Target
 from nemo_rl.errors import UserError
 
@@ -15,7 +16,7 @@ from nemo_rl.errors import UserError
 class ImportedFunction:
     """This stands for the function at `target`, which each process imports when it first needs it.
 
-    It is imported as a reward is, so every node must have the file.
+    It is imported as a reward is, so every node must have the file, unless it is a script's.
     """
 
     target: Target = field(compare=False)
@@ -24,6 +25,12 @@ class ImportedFunction:
 
     def __call__(self, **arguments: Any) -> Any:
         return _imported(self)(**arguments)
+
+    @classmethod
+    def of_script(cls, key: str, function: Callable[..., Any]) -> Self:
+        """Copy a function of the calling script, with the values that it uses as they are now."""
+        copy = ScriptCode.of(key, function)
+        return cls(Target(key, copy.path(), copy=copy))
 
     @property
     def __signature__(self) -> inspect.Signature:

@@ -4,10 +4,10 @@ import gc
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from nemo_rl.checkpoint.store import CheckpointStore
 from nemo_rl.cluster.actors import ActorFailed, watching_actors
@@ -17,6 +17,7 @@ from nemo_rl.cluster.placement import open_cluster
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.cluster.shared_fs import check_shared
 from nemo_rl.cluster.signals import StopRequest
+from nemo_rl.config.base_run import Config
 from nemo_rl.config.side_keys import naming_section
 from nemo_rl.data.sources.splits import Row
 from nemo_rl.errors import RunStopped, UserError
@@ -35,6 +36,7 @@ class Loop(Protocol):
     def train(self) -> None: ...
 
 
+AnyLoop = TypeVar("AnyLoop", bound=Loop)
 StartActors = Callable[[RunInputs[Run, Row], Cluster, TrainState[Row], Tracker], Loop]
 
 
@@ -59,28 +61,49 @@ def launch(
     """
     config = inputs.config
     with ExitStack() as stack:
-        store = None
-        if config.checkpointing.enabled:
-            store = stack.enter_context(CheckpointStore(config.checkpointing).locked())
-        state = TrainState(inputs, store, started, stop)
-        if state.step >= state.last_step:
-            print(
-                f"Nothing is left to do: {state.checkpoint} ends this run. To go on, raise "
-                f"{config.algorithm}.max_num_steps or {config.algorithm}.max_num_epochs; to start "
-                "again, set checkpointing.checkpoint_dir."
-            )
+        state = stack.enter_context(resumed_state(inputs, started, stop))
+        if is_finished(config, state):
             return
-        tracker = Tracker(config, state.last_step, state.run_id, resumed=state.step > 0)
-        stack.enter_context(tracker)
+        tracker = stack.enter_context(tracker_for(config, state))
         attempt = partial(_train, inputs, start_actors, state, tracker)
         _with_restarts(attempt, config.cluster.max_restarts, state, tracker, stop)
+    print_summary(state, tracker)
+    if stop.signal and state.step < state.last_step:
+        log.warning("Stopped by %s after step %d.", stop.signal.name, state.step)
+        sys.exit(128 + stop.signal)
+
+
+@contextmanager
+def resumed_state(
+    inputs: RunInputs[Run, Row], started: float, stop: StopRequest
+) -> Iterator[TrainState[Row]]:
+    """Lock the run's checkpoint folder, if it has one, and go to its newest checkpoint."""
+    config = inputs.config.checkpointing
+    with CheckpointStore(config).locked() if config.enabled else nullcontext() as store:
+        yield TrainState(inputs, store, started, stop)
+
+
+def is_finished(config: Config, state: TrainState[Any]) -> bool:
+    """Say whether a run that is starting has no step left. If so, also print how to go on."""
+    if state.step < state.last_step:
+        return False
+    print(
+        f"Nothing is left to do: {state.checkpoint} ends this run. To go on, raise "
+        f"{config.algorithm}.max_num_steps or {config.algorithm}.max_num_epochs; to start "
+        "again, set checkpointing.checkpoint_dir."
+    )
+    return True
+
+
+def tracker_for(config: Config, state: TrainState[Any]) -> Tracker:
+    return Tracker(config, state.last_step, state.run_id, resumed=state.step > 0)
+
+
+def print_summary(state: TrainState[Any], tracker: Tracker) -> None:
     if state.out_of_time:
         print("Stopped ahead of checkpoint_must_save_by. Run the same command to go on.")
     print(f"Logs: {tracker.folder}")
     print(f"Checkpoint: {state.checkpoint or 'none, as checkpointing is off'}")
-    if stop.signal and state.step < state.last_step:
-        log.warning("Stopped by %s after step %d.", stop.signal.name, state.step)
-        sys.exit(128 + stop.signal)
 
 
 def _with_restarts(
@@ -124,6 +147,18 @@ def _train(
     state: TrainState[Row],
     tracker: Tracker,
 ) -> None:
+    with started_loop(inputs, start_actors, state, tracker) as loop:
+        loop.train()
+
+
+@contextmanager
+def started_loop(
+    inputs: RunInputs[Run, Row],
+    start_actors: Callable[[RunInputs[Run, Row], Cluster, TrainState[Row], Tracker], AnyLoop],
+    state: TrainState[Row],
+    tracker: Tracker,
+) -> Iterator[AnyLoop]:
+    """Open the run's cluster and start its actors, which end when the `with` does."""
     config = inputs.config
     with cluster_for(inputs, state.folder) as cluster, state.saving_despite_errors():
         log.info(
@@ -138,7 +173,7 @@ def _train(
         if config.policy.init == "random":
             log.info("Its starting weights are random, from seed %d.", config.schedule.seed)
         log_variables(config.policy)
-        start_actors(inputs, cluster, state, tracker).train()
+        yield start_actors(inputs, cluster, state, tracker)
 
 
 @contextmanager

@@ -40,17 +40,19 @@ def speed_metrics(
     dynamic sampling left out, and `trained_tokens` does not.
     """
     tokens_per_second = trained_tokens / seconds["total_step_time"]
-    training_seconds = seconds["policy_training"] * len(config.policy_devices)
     metrics = {
         "performance/tokens_per_sec": tokens_per_second,
         "performance/tokens_per_sec_per_gpu": tokens_per_second / len(config.devices),
-        "performance/policy_training_tokens_per_sec_per_gpu": trained_tokens / training_seconds,
     }
-    if config.generates:
-        generation_seconds = seconds["generation"] * len(config.generation_devices)
-        rate = generated_tokens / generation_seconds
+    # A step of a user's loop need not train, or generate.
+    training_seconds = seconds.get("policy_training", 0) * len(config.policy_devices)
+    if training_seconds:
+        rate = trained_tokens / training_seconds
+        metrics["performance/policy_training_tokens_per_sec_per_gpu"] = rate
+    if generation_seconds := seconds.get("generation"):
+        rate = generated_tokens / (generation_seconds * len(config.generation_devices))
         metrics["performance/generation_tokens_per_sec_per_gpu"] = rate
-    if peak := peak_flops(device_name):
+    if training_seconds and (peak := peak_flops(device_name)):
         flops = sum(update.flops for update in updates)
         metrics["performance/train_fp_utilization"] = flops / training_seconds / peak
     return metrics | {f"timing/train/{name}": value for name, value in seconds.items()}

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -210,8 +210,19 @@ def load_user_loss(config: LossConfig) -> UserLoss | None:
     """Import and try the function at `loss_fn.path`, if there is one."""
     if not config.path:
         return None
-    target = Target("loss_fn.path", config.path)
-    loss = UserLoss.of(str(target), ImportedFunction(target), config.kwargs, _COLUMNS)
+    function = ImportedFunction(Target("loss_fn.path", config.path))
+    return tried_loss(function, config.kwargs, config)
+
+
+def tried_loss(
+    function: ImportedFunction,
+    kwargs: Mapping[str, Any],
+    config: LossConfig,
+    columns: Collection[str] = (),
+) -> UserLoss:
+    """Try a user's loss, which may also ask for `columns`. Raise `UserError` if it fails."""
+    target = function.target
+    loss = UserLoss.of(str(target), function, kwargs, {*_COLUMNS, *columns})
     if "reference_logprobs" in loss.function.inputs and not config.uses_reference:
         raise UserError(
             f"{target} asks for reference_logprobs, and with no KL penalty there is no reference "

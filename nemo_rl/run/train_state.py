@@ -137,7 +137,9 @@ class TrainState(Generic[Row]):
         return periodic or (schedule.val_at_end and self.step == self.last_step)
 
     @contextmanager
-    def saving(self, policy: Policy, metrics: Mapping[str, float], timer: Timer) -> Iterator[None]:
+    def saving(
+        self, policy: Policy, metrics: Mapping[str, float], timer: Timer, must_save: bool = False
+    ) -> Iterator[None]:
         """If a checkpoint is due, begin it on entering the `with`, and let it finish on leaving.
 
         It records the state as it is on entering. The caller logs the step inside the `with`. So
@@ -147,11 +149,11 @@ class TrainState(Generic[Row]):
 
         If checkpointing is on, one is due every `save_period` steps, at the last step, after a
         signal, and when `checkpoint_must_save_by` is near. In that last case, this also sets
-        `out_of_time`, which ends `steps`.
+        `out_of_time`, which ends `steps`. With `must_save`, one is due in any case.
         """
         if self._pending_save and self._pending_save.done:
             self.finish_save()
-        if self._store is None or not self._save_is_due():
+        if self._store is None or not (self._save_is_due() or must_save):
             yield
             return
         config = self._config.checkpointing

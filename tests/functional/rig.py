@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fixtures import tiny
-from nemo_rl.algorithms.grpo import GRPO, start_actors
+from nemo_rl.algorithms.session import Session
 from nemo_rl.cluster.actors import results
 from nemo_rl.cluster.base import Cluster
 from nemo_rl.config.load import load_config
@@ -21,7 +21,6 @@ from nemo_rl.rollouts.types import to_batch
 from nemo_rl.rollouts.weight_sync import WeightSync
 from nemo_rl.run.generation import read_generation_inputs
 from nemo_rl.run.launch import cluster_for
-from nemo_rl.run.objective import GRPOObjective
 from nemo_rl.run.train_state import TrainState
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
@@ -57,7 +56,7 @@ def reply(rollout):
 class Rig:
     """The trainer and the generator of `run` should agree to within `tolerance`."""
 
-    run: GRPO
+    run: Session
     tolerance: float
     sent_names: list[str]
     cluster: Cluster
@@ -110,7 +109,6 @@ def open_rig(folder, model, overrides):
     )
     with one_thread(), cluster_for(inputs, checkpoints=None) as cluster:
         tracker = SimpleNamespace(folder=folder)  # A rig logs nothing.
-        objective, state = GRPOObjective.of(inputs.config), TrainState(inputs, None, 0)
-        run = start_actors(GRPO, engine, objective, inputs, cluster, state, tracker)
+        run = Session.start(engine, inputs, cluster, TrainState(inputs, None, 0), tracker)
         tolerance = 0.1 if inputs.device_type == "cuda" else 1e-4
         yield Rig(run, tolerance, list(inputs.base_model.engine_names), cluster)

@@ -4,6 +4,8 @@ A change that fails here breaks a released interface. It needs an upgrade step i
 """
 
 import inspect
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -24,9 +26,13 @@ SIGNATURES = {
             "cpu_offload=False, precision='bfloat16', dispatcher='all_to_all', "
             "dispatcher_num_sms=20, max_length=4096)"
         ),
+        "Groups": None,
+        "Run": None,
+        "RunStopped": None,
         "UserError": None,
         "clip_grad_norm": "(model, max_norm)",
         "open_model": "(name)",
+        "open_run": "(config=None, *overrides, reward=None, **sections)",
         "parallelize": "(model, layout, device)",
         "parameter_groups": "(model)",
         "save_model": "(model, weights, folder, dtype=None)",
@@ -62,6 +68,31 @@ def test_a_public_module_exports_exactly_these_signatures(module):
         if expected is not None:
             found = signature(getattr(module, name), DOCUMENTED_PARAMETERS.get(name))
             assert found == expected, name
+
+
+def test_a_run_and_its_groups_have_exactly_these_members():
+    def public(cls):
+        return {name: member for name, member in vars(cls).items() if not name.startswith("_")}
+
+    assert {name: signature(verb) for name, verb in public(api.Run).items()} == {
+        "steps": "(self)",
+        "sync_weights": "(self)",
+        "sample": "(self)",
+        "logprobs": "(self, groups, model='policy')",
+        "train": "(self, groups, loss=None, **columns)",
+        "evaluate": "(self)",
+        "log": "(self, metrics)",
+        "save": "(self)",
+        "close": "(self)",
+    }
+    members = ["prompts", "responses", "rewards", "reward_terms", "lengths", "truncated"]
+    assert list(public(api.Groups)) == members
+
+
+@pytest.mark.slow
+def test_a_torchrun_script_does_not_import_ray():
+    code = "import sys; from nemo_rl.api import parallelize; assert 'ray' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_errors_and_outcomes_keep_what_callers_read():

@@ -9,23 +9,10 @@ from pathlib import Path
 from nemo_rl.checkpoint.export import export_model
 from nemo_rl.checkpoint.from_checkpoint import open_weights
 from nemo_rl.checkpoint.hub import fetch
-from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.parallel.gradients import parameter_groups, scale_gradients, squared_norms
-from nemo_rl.parallel.layout import Layout
-from nemo_rl.parallel.parallelize import parallelize
-
-__all__ = [
-    "Layout",
-    "UserError",
-    "clip_grad_norm",
-    "open_model",
-    "parallelize",
-    "parameter_groups",
-    "save_model",
-]
+from nemo_rl.parallel.gradients import scale_gradients, squared_norms
 
 
 def open_model(name: str) -> tuple[CausalLM, HfCheckpoint]:
