@@ -1,5 +1,6 @@
 """This module turns a script's arguments into a config, and starts the run as the command does."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -71,6 +72,8 @@ def _started(
                 "a run starts or joins Ray by itself; call ray.shutdown() first, and set "
                 "RAY_ADDRESS to use a cluster"
             )
+        # Ray reuses object ids, so an earlier run's reference must not be freed during this one.
+        gc.collect()
         objective = GRPOObjective.of(config)
         inputs, engine = read_generation_inputs(config)
         start = partial(start_actors, GRPO, engine, objective)

@@ -90,8 +90,7 @@ class Run:
         As a step ends, the run validates, logs and saves as its config says. After a `break` or an
         error of yours, a new call goes on with the same step, unless that step has trained.
         """
-        if self._stop.signal == signal.SIGINT:
-            self._stop.signal = None  # The script has gone on after that Ctrl-C.
+        self._stop.forget_ctrl_c()
         goes_on = self._step is not None and not self._step.report.updates
         try:
             step = self._session.state.step if goes_on else self._next_step()
@@ -149,7 +148,7 @@ class Run:
 
     @_verb
     def train(
-        self, groups: Groups, loss: Callable[..., Any] | None = None, **columns: Tensor
+        self, /, groups: Groups, loss: Callable[..., Any] | None = None, **columns: Tensor
     ) -> dict[str, float]:
         """Pass once over `groups`, in updates of `train_global_batch_size`, and return the metrics.
 
@@ -303,7 +302,10 @@ class Run:
         self._is_closed = True
         atexit.unregister(self._abandon)
         try:
-            self._started.__exit__(error and type(error), error, error and error.__traceback__)
+            if error is None:
+                self._started.__exit__(None, None, None)
+            else:
+                self._started.__exit__(type(error), error, error.__traceback__)
         finally:
             # A notebook keeps the run, and in one process its models would stay in memory.
             del self._loop, self._session

@@ -57,6 +57,11 @@ class StopRequest:
                 print("Terminated.", file=sys.stderr)
                 sys.exit(128 + self.signal)
 
+    def forget_ctrl_c(self) -> None:
+        """Let a script or a notebook that has been interrupted take more steps."""
+        if self.signal == signal.SIGINT:
+            self.signal = None
+
     def _receive(self, number: int, _: object) -> None:
         repeated = self.signal is not None
         interrupts = number != signal.SIGUSR1

@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from functools import partial
+from textwrap import indent
 
 import psutil
 import pytest
@@ -120,6 +121,7 @@ def test_old_logprobs_stay_those_of_the_weights_that_sampled(opened):
                 assert late["train/loss_fn/moved"] > 0.01 and late["train/loss_fn/drift"] < 1e-4
 
 
+@pytest.mark.slow
 def test_two_draws_of_one_prompt_in_a_step_differ(opened, tmp_path):
     (tmp_path / "train.jsonl").write_text('{"input": "say 1", "output": "1"}\n' * 8)
     with opened() as run:
@@ -160,6 +162,7 @@ def test_engines_that_sleep_are_woken_to_sample_and_put_to_sleep_to_train(opened
             assert calls == expected, verb
 
 
+@pytest.mark.slow
 def test_a_loop_of_uneven_steps_resumes_bit_for_bit(opened, tmp_path):
     def train(folder, stop_after=None):
         settings = "grpo.max_num_steps=4", WARM_UP, f"checkpointing.checkpoint_dir={folder}"
@@ -229,6 +232,7 @@ def test_mistakes_are_refused_and_leave_the_run_usable(opened, tmp_path):
     assert list(metrics(tmp_path)) == [1, 2]
 
 
+@pytest.mark.slow
 def test_only_an_evaluation_of_the_steps_last_weights_is_logged(opened, tmp_path):
     with opened(HELD_OUT) as run:
         for step in run.steps():
@@ -261,6 +265,7 @@ def test_a_closure_is_a_reward_whose_values_identify_the_experiment(opened, tmp_
     assert "run that script" in printed
 
 
+@pytest.mark.slow
 def test_keyword_arguments_alone_open_a_run_with_classes_and_functions(config_file, monkeypatch):
     class Pays:
         def __init__(self, prompt, answer):
@@ -286,13 +291,14 @@ def test_keyword_arguments_alone_open_a_run_with_classes_and_functions(config_fi
         open_run(config_file, grpo={"max_steps": 1})
 
 
-@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [ZeroDivisionError, slow(KeyboardInterrupt)])
 def test_an_error_saves_nothing_and_leaves_nothing_behind(opened, tmp_path, error):
     children, stdout = set(psutil.Process().children()), sys.stdout
     handler = signal.getsignal(signal.SIGINT)
-    with pytest.raises(error), opened() as run:
-        next(run.steps())
-        run.train(run.sample())
+    run = opened()
+    next(run.steps())
+    run.train(run.sample())
+    with pytest.raises(error), run:
         raise error
     left = set(psutil.Process().children()) - children
     assert all("resource_tracker" in " ".join(child.cmdline()) for child in left)
@@ -300,6 +306,7 @@ def test_an_error_saves_nothing_and_leaves_nothing_behind(opened, tmp_path, erro
     assert sys.stdout is stdout and signal.getsignal(signal.SIGINT) is handler
 
 
+@pytest.mark.slow
 def test_a_failure_within_an_update_closes_the_run(opened, tmp_path):
     def fails_late(logprobs, tokens):
         assert tokens.max() < 8, "planted"
@@ -314,6 +321,7 @@ def test_a_failure_within_an_update_closes_the_run(opened, tmp_path):
     assert not list(tmp_path.glob("results/*step*"))
 
 
+@pytest.mark.slow
 def test_a_mismatch_stops_the_run_before_it_saves(opened, tmp_path, monkeypatch):
     with_mismatch.plant("stale", monkeypatch)
     with pytest.raises(RunStopped, match="stopped at step 2"):
@@ -321,16 +329,20 @@ def test_a_mismatch_stops_the_run_before_it_saves(opened, tmp_path, monkeypatch)
     assert list(metrics(tmp_path)) == [1, 2] and not list(tmp_path.glob("results/*step*"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_finishes_and_saves_the_step(opened, tmp_path):
     with opened("grpo.max_num_steps=3") as run:
+        steps = run.steps()
+        next(steps)
+        os.kill(os.getpid(), signal.SIGINT)
+        run.train(run.sample())
         with pytest.raises(KeyboardInterrupt):
-            for _ in run.steps():
-                os.kill(os.getpid(), signal.SIGINT)
-                run.train(run.sample())
+            next(steps)
         assert [folder.name for folder in tmp_path.glob("results/*step*")] == ["step_1"]
         assert list(run.steps()) == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_run_works_off_the_main_thread_and_across_cells(opened, tmp_path):
     def cell(code, *args):
         with ThreadPoolExecutor(1) as thread:
@@ -342,6 +354,45 @@ def test_a_run_works_off_the_main_thread_and_across_cells(opened, tmp_path):
     cell(run.close)
     assert (tmp_path / "results/step_1").exists()
 
+
+@pytest.mark.slow
+def test_the_guides_code_runs(config_file, tmp_path, monkeypatch):
+    page = (ROOT / "docs/guides/own-loop.md").read_text()
+    loop, weighted = re.findall(r"(?s)```python\n(.*?)```", page)
+    tiny_run = f"{str(config_file)!r}, {IN_PROCESS!r}, {HELD_OUT!r}"
+    code = loop.replace('"configs/quickstart.yaml"', tiny_run)
+    code = code.replace("    print(", indent(weighted, " " * 8) + "    print(")
+    monkeypatch.chdir(tmp_path)
+    exec(code, {"__name__": "__main__"})
+    assert metrics(tmp_path)[2]["train/reward"] < 0 and (tmp_path / "results/short/step_2").exists()
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_closes_the_run_which_can_then_resume(config_file, tmp_path):
+    (tmp_path / "script.py").write_text(DYING)
+    done = run(sys.executable, "script.py", config_file, cwd=tmp_path)
+    assert "policy 0 died" in done.stdout
+    assert list(metrics(tmp_path, 1)) == [1] and list(metrics(tmp_path, 2)) == [2]
+
+
+DYING = """import os, sys
+from nemo_rl.api import RunStopped, open_run
+
+def dies(logprobs):
+    return -logprobs if os.getpid() == CONTROLLER else os._exit(1)
+
+CONTROLLER = os.getpid()
+run = open_run(sys.argv[1])
+try:
+    for step in run.steps():
+        run.train(run.sample(), dies if step == 2 else None)
+        run.save()
+except RunStopped as error:
+    print(error)
+run = open_run(sys.argv[1])  # This one is never closed.
+for step in run.steps():
+    run.train(run.sample())
+"""
 
 SCRIPT = """import sys
 from helper import digits

@@ -79,7 +79,7 @@ def test_a_run_and_its_groups_have_exactly_these_members():
         "sync_weights": "(self)",
         "sample": "(self)",
         "logprobs": "(self, groups, model='policy')",
-        "train": "(self, groups, loss=None, **columns)",
+        "train": "(self, /, groups, loss=None, **columns)",
         "evaluate": "(self)",
         "log": "(self, metrics)",
         "save": "(self)",
