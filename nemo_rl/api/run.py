@@ -25,6 +25,7 @@ from nemo_rl.cluster.signals import StopRequest
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.rollouts.buffer import StepRollouts
 from nemo_rl.rollouts.mismatch import Sums
+from nemo_rl.rollouts.reward_shaping import with_failed_groups_last
 from nemo_rl.rollouts.types import to_batch
 from nemo_rl.run.objective import GRPOObjective
 from nemo_rl.sampling import Sampling
@@ -118,6 +119,10 @@ class Run:
         with self._closing_on_failure():
             session.sync_weights()
             sampled, probed = self._loop.sample(session.state.step, session.timer)
+        # The script may compare groups with each other, and failing must not pay.
+        sampled = replace(
+            sampled, rewards=with_failed_groups_last(sampled.rewards, sampled.rollouts)
+        )
         report.metrics |= sampled.metrics
         report.generated_tokens += int(sampled.metrics["train/total_num_tokens"])
         groups = Groups(sampled, self._loop.objective.outcomes(sampled))

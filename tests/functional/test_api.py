@@ -22,6 +22,7 @@ from nemo_rl.environments import End
 from nemo_rl.rollouts.weight_sync import WeightSync
 from tests.functional import with_mismatch
 from tests.functional.command import ROOT, metrics, run
+from tests.functional.jobs import overlapping
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS, call_main, grpo, slow
 from tests.functional.outputs import assert_same_state, samples, saved_tensors, untimed_lines
 
@@ -353,6 +354,31 @@ def test_a_run_works_off_the_main_thread_and_across_cells(opened, tmp_path):
     cell(run.train, cell(run.sample))
     cell(run.close)
     assert (tmp_path / "results/step_1").exists()
+
+
+@pytest.mark.slow
+def test_a_group_that_only_failed_has_the_lowest_reward(opened):
+    with opened("data.shuffle=false", reward=lambda answer: -1 - 13 / int(answer)) as run:
+        next(run.steps())
+        assert run.sample().rewards[:, 0].tolist() == pytest.approx([-2, -2, -1.5, -4 / 3])
+
+
+ASYNCHRONOUS = """import sys
+from nemo_rl.api import open_run
+
+with open_run(*sys.argv[1:]) as run:
+    for _ in run.steps():
+        run.train(run.sample())
+"""
+
+
+@pytest.mark.slow
+def test_asynchronous_rollouts_are_a_step_old_and_are_probed(config_file, tmp_path):
+    (tmp_path / "script.py").write_text(ASYNCHRONOUS)
+    run(sys.executable, "script.py", config_file, *overlapping(1), cwd=tmp_path)
+    last = metrics(tmp_path)[2]
+    assert last["train/max_trajectory_age"] == 1
+    assert last["train/gen_kl_error"] < 1e-6 < last["train/stale_kl_error"]
 
 
 @pytest.mark.slow
