@@ -14,7 +14,10 @@ from nemo_rl.rollouts.types import Rollout
 
 
 class Groups:
-    """`Run.sample` returns this: a group of scored samples for each of a step's prompts."""
+    """`Run.sample` returns this: a group of scored samples for each of a step's prompts.
+
+    Its tensors are copies, so arithmetic in place changes nothing that the run trains on or logs.
+    """
 
     def __init__(self, groups: StepRollouts, outcomes: Outcomes) -> None:
         self._groups = groups
@@ -33,12 +36,12 @@ class Groups:
     @property
     def rewards(self) -> Tensor:
         """[groups, samples] These are the rewards after scaling and shaping, or NaN if unscored."""
-        return self._outcomes.rewards
+        return self._outcomes.rewards.clone()
 
     @property
     def reward_terms(self) -> dict[str, Tensor]:
         """This maps the name of each entry of `env.NAME.rewards` to [groups, samples] values."""
-        return dict(self._outcomes.reward_terms)
+        return {name: values.clone() for name, values in self._outcomes.reward_terms.items()}
 
     @property
     def lengths(self) -> Tensor:
@@ -48,7 +51,7 @@ class Groups:
     @property
     def truncated(self) -> Tensor:
         """[groups, samples] This is true where a limit on length cut the sample off."""
-        return self._outcomes.truncated
+        return self._outcomes.truncated.clone()
 
     def _by_group(self, value_of: Callable[[Rollout], Any]) -> list[list[Any]]:
         values, size = [*map(value_of, self._groups.rollouts)], self.rewards.shape[1]

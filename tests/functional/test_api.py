@@ -184,6 +184,16 @@ def test_a_loop_of_uneven_steps_resumes_bit_for_bit(opened, tmp_path):
     assert rates == [pytest.approx(0.75e-3), None, pytest.approx(2.25e-3), pytest.approx(3e-3)]
 
 
+def test_arithmetic_in_place_leaves_a_draws_rewards_alone(opened):
+    with opened() as run:
+        next(run.steps())
+        groups = run.sample()
+        before = groups.rewards.tolist()
+        advantages = groups.rewards
+        advantages -= 1
+        assert groups.rewards.tolist() == before
+
+
 def test_columns_reach_the_loss_at_their_own_tokens(opened):
     def checking(logprobs, expected, number, length, scale):
         wrong = (logprobs - expected).abs() + (length - len(logprobs)).abs()
