@@ -24,7 +24,7 @@ _MAYBE_CREDENTIAL = re.compile(r"tokens? | (keys?|auth|pat|pass|pw) ")
 _LAST_WORD = re.compile(r"(token| key| auth| pat| pass| pw) $")
 _SETTING = re.compile(
     r" (bos|eos|pad|unk|sep|cls|mask|start|end|stop|special|added|image|video|audio|boi|eoi|eot"
-    r"|think|per) tokens? | (new|max|min|num|mb|batched|spec|speculative) tokens "
+    r"|think|per) tokens? | (new|max|min|num|mb|batch|batched|spec|speculative) tokens "
     r"| (input|output|prompt|answer|response|text|messages?|label|reward|sort|ignore) keys? "
     r"| (chosen|rejected) keys? "
     r"| (forward|backward) pass | key value | token level "
