@@ -1,7 +1,7 @@
 """These tests say which values are secrets, by name, place and origin, and which stay readable."""
 
 import json
-from typing import get_origin
+from typing import get_args, get_origin
 from unittest.mock import Mock
 
 import pytest
@@ -66,9 +66,14 @@ def sections(kind=Section):
 
 
 def test_no_key_of_the_schema_is_a_secret_and_each_of_its_maps_is_free_form():
-    fields = {name: field for kind in sections() for name, field in kind.model_fields.items()}
-    assert [name for name in fields if is_secret(name, "auto")] == []
-    maps = {name for name, field in fields.items() if get_origin(field.annotation) is dict}
+    # Sections may give one name different types, and a map may be optional.
+    fields = [entry for kind in sections() for entry in kind.model_fields.items()]
+    assert [name for name, _ in fields if is_secret(name, "auto")] == []
+    maps = {
+        name
+        for name, field in fields
+        if dict in map(get_origin, (field.annotation, *get_args(field.annotation)))
+    }
     fixed = {name for name in maps if not redaction.is_free_form(("logger", name, "entry"))}
     assert fixed == {"hf_config_overrides"}
 
