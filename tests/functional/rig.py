@@ -112,3 +112,21 @@ def open_rig(folder, model, overrides):
         run = Session.start(engine, inputs, cluster, TrainState(inputs, None, 0), tracker)
         tolerance = 0.1 if inputs.device_type == "cuda" else 1e-4
         yield Rig(run, tolerance, list(inputs.base_model.engine_names), cluster)
+
+
+def assert_a_sync_interrupts_cleanly(rig, folder, prompts, **rolling):
+    """Check that each token sampled across a sync comes wholly from the old or the new weights.
+
+    `rolling` goes to `rig.roll`, for the samples whose update makes the new weights.
+    """
+    policy = rig.run.policy
+    if rig.run.collector.generator.spec.allocation.sleeps:
+        pytest.skip("an engine that sleeps is never at work during a sync")
+    earlier = rig.roll(prompts, **rolling)
+    policy.save(folder, with_optimizer=False)
+    rig.train(earlier)
+    rollouts = rig.roll_across_a_sync(prompts)
+    is_new = rig.gaps(rollouts) < rig.tolerance
+    policy.resume(folder, 0)
+    is_old = rig.gaps(rollouts) < rig.tolerance
+    assert (is_old | is_new).all() and not is_old.all() and not is_new.all()

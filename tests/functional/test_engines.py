@@ -16,7 +16,16 @@ from nemo_rl.generation.generator import RoutedRequest
 from nemo_rl.rollouts import weight_sync as sync_module
 from nemo_rl.sampling import Sampling
 from tests.functional.launching import IN_PROCESS, TWO_WORKERS
-from tests.functional.rig import EAGER, GPU, VLLM, open_rig, prompt, reply, setup
+from tests.functional.rig import (
+    EAGER,
+    GPU,
+    VLLM,
+    assert_a_sync_interrupts_cleanly,
+    open_rig,
+    prompt,
+    reply,
+    setup,
+)
 from tests.functional.with_mismatch import plant
 
 SECOND_END = 20
@@ -208,17 +217,8 @@ def test_a_sync_back_to_earlier_weights_gives_the_earlier_samples(rig, tmp_path)
 
 def test_samples_that_a_sync_interrupts_go_on_under_the_new_weights(rig, tmp_path):
     """Each token comes wholly from one policy or the other, so no running sample kept its cache."""
-    policy, long_prompts = rig.run.policy, [prompt(100, seed) for seed in range(4)]
-    if rig.run.collector.generator.spec.allocation.sleeps:
-        pytest.skip("an engine that sleeps is never at work during a sync")
-    earlier = rig.roll(long_prompts)
-    policy.save(tmp_path, with_optimizer=False)
-    rig.train(earlier)
-    rollouts = rig.roll_across_a_sync(long_prompts)
-    is_new = rig.gaps(rollouts) < rig.tolerance
-    policy.resume(tmp_path, 0)
-    is_old = rig.gaps(rollouts) < rig.tolerance
-    assert (is_old | is_new).all() and not is_old.all() and not is_new.all()
+    long_prompts = [prompt(100, seed) for seed in range(4)]
+    assert_a_sync_interrupts_cleanly(rig, tmp_path, long_prompts)
 
 
 def test_a_sync_that_withholds_one_tensor_stops_the_run(rig, monkeypatch):

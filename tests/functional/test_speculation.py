@@ -24,7 +24,16 @@ from nemo_rl.tracking.timer import Timer
 from tests.functional.command import metrics
 from tests.functional.documented import WITH_A_DRAFT, assert_documented_metrics_are_logged
 from tests.functional.launching import TWO_WORKERS, grpo
-from tests.functional.rig import EAGER, GPU, VLLM, open_rig, prompt, reply, setup
+from tests.functional.rig import (
+    EAGER,
+    GPU,
+    VLLM,
+    assert_a_sync_interrupts_cleanly,
+    open_rig,
+    prompt,
+    reply,
+    setup,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -311,14 +320,4 @@ def test_after_a_sync_an_mtp_head_uses_the_new_tables(rig, tmp_path):
 
 def test_samples_that_a_sync_interrupts_go_on_under_the_new_weights(rig, tmp_path):
     """Each token comes wholly from one policy or the other, whatever had been drafted."""
-    policy, prompts = rig.run.policy, [prompt(140)]
-    if rig.run.collector.generator.spec.allocation.sleeps:
-        pytest.skip("an engine that sleeps is never at work during a sync")
-    earlier = rig.roll(prompts, samples=2)
-    policy.save(tmp_path, with_optimizer=False)
-    rig.train(earlier)
-    rollouts = rig.roll_across_a_sync(prompts)
-    is_new = rig.gaps(rollouts) < rig.tolerance
-    policy.resume(tmp_path, 0)
-    is_old = rig.gaps(rollouts) < rig.tolerance
-    assert (is_old | is_new).all() and not is_old.all() and not is_new.all()
+    assert_a_sync_interrupts_cleanly(rig, tmp_path, [prompt(140)], samples=2)
