@@ -16,7 +16,7 @@ _FAST_PRODUCTS = 8e11
 
 
 def launch_slowdown(config: PolicyConfig) -> float:
-    """Return how many times as long as torch's kernels those of `config` take to launch."""
+    """Return the time to launch a block under `config`, divided by that with torch's kernels."""
     if config.backend.linear == "te" or config.fp8_cfg.is_native:
         return _GRAPHED_TE_SLOWDOWN if config.cuda_graph_scope else _TE_SLOWDOWN
     return 1.0
