@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_core import ErrorDetails
 
 
 class Section(BaseModel):
@@ -93,3 +94,8 @@ def unsupported_unless(off: object, feature: str) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def message_of(problem: ErrorDetails) -> str:
+    """Return what a validator said, without the prefix that pydantic adds."""
+    return problem["msg"].removeprefix("Value error, ")

@@ -13,7 +13,7 @@ from nemo_rl.config.policy import (
     SequencePackingConfig,
     TokenBudgetConfig,
 )
-from nemo_rl.config.section import Count, Name, Section
+from nemo_rl.config.section import Count, Name, Section, message_of
 
 
 class TeacherTokenizerConfig(Section):
@@ -64,7 +64,7 @@ class TeacherConfig(Section):
         try:
             return {"teacher": SideModelConfig(PolicyConfig.model_validate(settings))}
         except ValidationError as error:
-            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+            reason = message_of(error.errors()[0])
             raise ValueError(f"teacher: {reason}") from None
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from nemo_rl.config.env import EnvConfig, OwnEnvConfig
 from nemo_rl.config.merge import MergedConfig, Tree
-from nemo_rl.config.section import Section
+from nemo_rl.config.section import Section, message_of
 from nemo_rl.errors import did_you_mean
 from nemo_rl.redaction import HIDDEN, Key, is_hidden, redact_assignments, without_secrets
 
@@ -22,7 +22,7 @@ def explain(error: ValidationError, merged: MergedConfig, root: type[Section]) -
 def _explain_problem(problem: ErrorDetails, merged: MergedConfig, root: type[Section]) -> str:
     key, known_keys, is_section = _locate(problem, merged.tree, root)
     name = ".".join(key)
-    message = problem["msg"].removeprefix("Value error, ")
+    message = message_of(problem)
     if problem["type"] == "missing":
         return f"{name} is required"
     if problem["type"] == "extra_forbidden":

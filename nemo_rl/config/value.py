@@ -14,7 +14,7 @@ from nemo_rl.config.policy import (
     SequencePackingConfig,
     TokenBudgetConfig,
 )
-from nemo_rl.config.section import Count, Name, Positive, Section
+from nemo_rl.config.section import Count, Name, Positive, Section, message_of
 
 # The critic samples nothing, reads only text, and starts from weights on disk.
 _ONLY_THE_POLICYS = {"init", "freeze_vision_tower", "generation", "router_replay", "tokenizer"}
@@ -86,5 +86,5 @@ class ValueConfig(Section):
         try:
             return CriticConfig(**settings)
         except ValidationError as error:
-            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+            reason = message_of(error.errors()[0])
             raise ValueError(f"value: {reason}") from None

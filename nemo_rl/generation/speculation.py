@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 from pydantic import ValidationError, field_validator, model_validator
 
 from nemo_rl.config.generation import GenerationConfig
-from nemo_rl.config.section import Count, Natural, Section
+from nemo_rl.config.section import Count, Natural, Section, message_of
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
@@ -95,7 +95,7 @@ def speculation_of(config: GenerationConfig) -> Speculation | None:
 
 def _explain(problem: Any) -> str:
     name = ".".join([_KEY, *map(str, problem["loc"])])
-    message = problem["msg"].removeprefix("Value error, ")
+    message = message_of(problem)
     if problem["type"] == "missing":
         return f"{name} is required"
     if problem["type"] == "extra_forbidden":
