@@ -75,11 +75,13 @@ def test_only_later_updates_take_old_logprobs_from_a_pass_of_their_own(config_fi
     config = load_config(config_file, [f"policy.train_global_batch_size={size}"])
     policy = SimpleNamespace(old_logprobs=old_logprobs)
     batch = random_batch(4, 4)
+    batch = batch.with_columns("target", reference_logprobs=-targets(batch))
     sizes = [size] * (16 // size)
     batches = batches_for_updates(policy, batch, sizes, Sampling(), GRPOLoss(config.loss_fn))
     first, *later = batches
 
     assert [len(it) for it in batches] == sizes
+    assert torch.equal(torch.cat([it["reference_logprobs"] for it in batches]), -targets(batch))
     assert "old_logprobs" not in first and "in_old_nucleus" not in first
     assert asked == batch.lengths[size:].tolist()
     for it in later:
