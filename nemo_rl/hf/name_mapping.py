@@ -46,9 +46,14 @@ def text_name_map(model: CausalLM, prefixes: Prefixes, fused: bool) -> dict[str,
     """Map the text model's weights under one naming scheme. `model` must not be sharded yet.
 
     `prefixes` gives the start of the names, for the body and for the head. With `fused`, each
-    weight of a layer's experts has one name. Without it, each expert's projection has its own.
+    weight of a layer's experts has one name. Without it, each expert's projection has its own, and
+    the family's `renames` apply.
     """
-    return dict(_text_slices(model, prefixes, fused))
+    renames = {} if fused else model.family.renames
+    return {
+        ".".join(renames.get(word, word) for word in name.split(".")): weight_slice
+        for name, weight_slice in _text_slices(model, prefixes, fused)
+    }
 
 
 def tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:

@@ -146,11 +146,12 @@ class Costs:
         modules = [module for block in blocks for module in block.modules()]
         head_dim = getattr(config, "head_dim", None) or width // heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        if config.model_type in FAMILIES:
+        family = FAMILIES.get(config.model_type)
+        if family and not family.window_in_config:
             attentions = [module for module in modules if hasattr(module, "o_proj")]
             windows = [getattr(module, "sliding_window", None) for module in attentions]
         else:
-            # Other models, such as Mistral and Phi-3, may keep the window only in their config.
+            # Other models, such as Phi-3, may keep the window only in their config.
             windows = configured_windows(config, len(blocks))
         outputs = 1 if has_score_head(config) else config.vocab_size
         is_tied = config.tie_word_embeddings and not has_score_head(config)

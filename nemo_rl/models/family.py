@@ -42,6 +42,8 @@ class Family:
     """`policy.backend.rms_norm=te` replaces these RMS norms with Transformer Engine's. A
     zero-centered one multiplies by 1 + weight.
     """
+    window_in_config: bool = False
+    """It is true if attention reads its sliding window from the config, and has no attribute."""
     gates: tuple[str, ...] = ()
     """Linear layers with these attribute names compute small gates, and keep torch's kernel.
 
@@ -60,6 +62,8 @@ class Family:
 
     prefixes: tuple[Prefixes, ...] = (Prefixes(),)
     """A checkpoint may use any of these. Weights are sent to a generator under the first."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Where experts are stored one by one, these words between the dots of a name are replaced."""
     untrained: Callable[[Any], tuple[str, ...]] = lambda _: ()
     """This takes a text config, and returns the prefixes of any tensors that lie in a checkpoint's
     body but are no part of the model. They are not loaded, and an export copies them.

@@ -88,6 +88,24 @@ zai-org/GLM-4.5-Air:
   moe_intermediate_size: 1408
   max_position_embeddings: 131072
 
+mistralai/Mistral-7B-Instruct-v0.3: &mistral
+  model_type: mistral
+  vocab_size: 32768
+  hidden_size: 4096
+  intermediate_size: 14336
+  num_hidden_layers: 32
+  num_attention_heads: 32
+  num_key_value_heads: 8
+  sliding_window: null
+  max_position_embeddings: 32768
+
+mistralai/Mixtral-8x7B-Instruct-v0.1:
+  <<: *mistral
+  model_type: mixtral
+  vocab_size: 32000
+  num_local_experts: 8
+  num_experts_per_tok: 2
+
 nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16:
   model_type: nemotron_h
   vocab_size: 131072

@@ -70,7 +70,7 @@ def test_fewer_experts_than_shards(tmp_path):
     assert_equal_to_hf(folder, random_batch(4, 2), 4, 64, axes(ep=2))
 
 
-@pytest.mark.parametrize("family", ["mistral", case("phi3")])
+@pytest.mark.parametrize("family", ["phi3", case("starcoder2")])
 def test_another_model_with_plain_attention_trains_under_fsdp(tmp_path, family):
     folder = tiny.save_model(tmp_path, family, sliding_window=5, head_dim=16)
     assert_equal_to_hf(folder, random_batch(4, 2), 2, 64, axes())

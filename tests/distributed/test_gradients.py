@@ -31,6 +31,8 @@ QUICK_LAYOUTS = {
     "qwen3_5_text": "one rank",
     "qwen3_5_moe_text": "one rank",
     "qwen3_next": "one rank",
+    "mistral": "one rank",
+    "mixtral": "one rank",
     "glm4_moe": "one rank",
 }
 

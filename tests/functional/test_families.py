@@ -26,6 +26,8 @@ VLLM_FAMILIES = (
     "gemma3_text",
     "qwen3_5",
     "glm4_moe",
+    "mistral",
+    "mixtral",
     "qwen3_moe",
     "qwen3_next",
     "qwen3_5_text",

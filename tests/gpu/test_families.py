@@ -12,7 +12,7 @@ STEPS = 16
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_next", "glm4_moe"])
+@pytest.mark.parametrize("family", ["qwen3_next", "glm4_moe", "mistral", "mixtral"])
 def test_a_small_model_learns_and_vllm_follows_it(tmp_path, family):
     has_experts = family in tiny.WITH_EXPERTS
     done = grpo(

@@ -16,6 +16,8 @@ FAMILIES = {
     "google/gemma-3-1b-it": "gemma3_text",
     "google/gemma-3-27b-it": "gemma3",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "llama",
+    "mistralai/Mistral-7B-Instruct-v0.3": "mistral",
+    "mistralai/Mixtral-8x7B-Instruct-v0.1": "mixtral",
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
     "Qwen/Qwen3-235B-A22B": "qwen3_moe",
     "Qwen/Qwen3-Next-80B-A3B-Instruct": "qwen3_next",

@@ -210,7 +210,7 @@ def test_an_unsupported_family_is_named(refusal, model_copy):
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "sets final_logit_softcapping=30.0"),
         ("gemma2", {"final_logit_softcapping": None}, "its attention takes softcap"),
         ("granite", {"logits_scaling": 8.0}, "it scales or caps its logits"),
-        ("mixtral", {}, "belongs to experts or a convolution"),
+        ("olmoe", {}, "belongs to experts or a convolution"),
         ("gpt2", {}, "not named model.layers and lm_head"),
     ],
 )
@@ -222,9 +222,9 @@ def test_a_model_that_we_would_compute_wrongly_is_refused(
 
 
 def test_a_model_of_no_declared_family_is_refused_for_the_other_axes(refusal, tmp_path):
-    tiny.model_config("mistral").save_pretrained(tmp_path / "model")
+    tiny.model_config("phi3").save_pretrained(tmp_path / "model")
     split = ("cluster.gpus_per_node=2", "policy.dtensor_cfg.context_parallel_size=2")
-    assert "mistral trains under FSDP alone" in refusal("policy.model_name=model", *split)
+    assert "phi3 trains under FSDP alone" in refusal("policy.model_name=model", *split)
 
 
 def test_one_missing_expert_is_named(refusal, tmp_path):

@@ -27,6 +27,7 @@ RECURRENT = 2 * 4 * 16 * 32 + 4 * (2 * 2 * 16 + 4 * 32)  # A write, a read, and 
         ("qwen3_5_moe", RECURRENT + FULL),
         ("qwen3_next", RECURRENT + FULL),
         ("glm4_moe", 2 * FULL),
+        ("mixtral", 2 * FULL),
         ("nemotron_h", RECURRENT + FULL),
     ],
 )
@@ -41,7 +42,9 @@ def test_only_chosen_experts_and_visible_keys_count(family, mixing):
     assert ours == 3 * (matrices + 2 * mixing * TOKENS)
 
 
-@pytest.mark.parametrize(("family", "window"), [("mistral", 4), ("phi3", 4), ("llama", None)])
+@pytest.mark.parametrize(
+    ("family", "window"), [("mistral", 4), ("mixtral", 4), ("phi3", 4), ("llama", None)]
+)
 def test_a_window_in_the_config_counts_if_the_model_uses_it(family, window):
     assert CausalLM(tiny.model_config(family, sliding_window=4)).costs.windows == [window] * 2
 

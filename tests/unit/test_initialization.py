@@ -50,7 +50,7 @@ def largest_gap(first, second):
     return (below[0] - below[1]).abs().max().item()
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "mistral"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "phi3"])
 def test_every_tensor_is_distributed_as_in_transformers(tmp_path, family):
     config = tiny.model_config(family, initializer_range=0.05, **MANY_HEADS.get(family, {}))
     torch.manual_seed(0)

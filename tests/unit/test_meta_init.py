@@ -29,7 +29,7 @@ def test_reading_a_config_allocates_no_weight(tmp_path, family):
     assert 0 < largest.elements <= 64
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "mistral", "olmo2", "phi3", "gemma"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "olmo2", "phi3", "gemma"])
 def test_buffers_have_the_values_that_transformers_gives_them(family):
     config = tiny.model_config(family)
     buffers = list(tiny.from_config(config).named_buffers())

@@ -72,6 +72,7 @@ def test_a_null_quantization_config_describes_unquantized_weights():
     [
         ({"model_type": "gemma4_text"}, {}, "not supported: its head_dim differs between layers"),
         ({"model_type": "gemma4"}, {}, "gemma4 model, which is not supported"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 32}, {}, "sets layer_types"),
         (LLAMA | {"per_layer_config": {"1": {"intermediate_size": 8}}}, {}, "differs between"),
         ({"model_type": ["llama"]}, {}, "unknown to transformers"),
         (LLAMA | {"torch_dtype": "auto"}, {}, "no model can be built .*auto"),

@@ -110,7 +110,7 @@ def test_attention_is_captured_under_context_parallelism_too():
 
 
 def test_a_model_of_no_declared_family_keeps_the_torch_backend(tmp_path):
-    tiny.model_config("mistral").save_pretrained(tmp_path)
+    tiny.model_config("phi3").save_pretrained(tmp_path)
     overrides = [f"policy.model_name={tmp_path}", "policy.backend.linear=te"]
     with pytest.raises(UserError, match="needs a declared family"):
         make_plan(load_config(QUICK_START, overrides))

@@ -42,6 +42,7 @@ GLM = writing(
 LLAMA = writing("{{ {'name': calls[0].name, 'parameters': calls[0].arguments} | tojson }}")
 NEMOTRON = writing("<TOOLCALL>{{ calls | tojson }}</TOOLCALL>")
 TEMPLATES = {"hermes": HERMES, "xml": XML, "llama": LLAMA, "nemotron": NEMOTRON}
+TEMPLATES |= {"mistral": writing("[TOOL_CALLS] {{ calls | tojson }}")}
 TEMPLATES |= {"glm4.5": GLM, "glm4.7": GLM.replace("{{ '\\n' }}", "")}
 
 ARGUMENTS = {
@@ -148,6 +149,7 @@ def test_a_template_without_a_known_format_is_explained(template, reason):
         ("glm4.7", "<tool_call>f<arg_key>count</arg_key><arg_value>1</tool_call>", "with pairs"),
         ("llama", '{"name": "f", "param', "not valid JSON"),
         ("llama", '{"name": "f", "parameters": {}}; {"name": "f"}', "nothing else in the reply"),
+        ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {}}', "not valid JSON"),
         ("nemotron", '<TOOLCALL>{"name": "f", "arguments": {}}</TOOLCALL>', "not a list"),
     ],
     ids=lambda value: value[:30],

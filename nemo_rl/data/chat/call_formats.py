@@ -55,9 +55,12 @@ class MalformedCall(Exception):
 
 @dataclass(frozen=True)
 class CallFormat:
-    """This is one way of writing calls. Without `tags`, a call is the whole reply."""
+    """This is one way of writing calls. Without `tags`, a call is the whole reply.
 
-    tags: tuple[str, str] | None
+    With only an opening tag, the calls are the rest of the reply.
+    """
+
+    tags: tuple[str, ...] | None
     read_block: Callable[[str, Schemas], list[Call]]
     example: str
 
@@ -67,9 +70,11 @@ class CallFormat:
         return content, [call for block in blocks for call in self.read_block(block.strip(), tools)]
 
 
-def _between(text: str, opening: str, closing: str) -> tuple[str, list[str]]:
+def _between(text: str, opening: str, closing: str | None = None) -> tuple[str, list[str]]:
     """Return the text outside the pairs of tags, and the text inside each pair."""
     content, *rest = text.split(opening)
+    if closing is None:
+        return content, rest
     pieces = [piece.split(closing) for piece in rest]
     if closing in content or any(len(piece) != 2 for piece in pieces):
         raise MalformedCall(f"each {opening} needs one {closing}")
@@ -188,6 +193,12 @@ FORMATS = {
         None,
         _read_llama_json,
         '{"name": "TOOL", "parameters": {"NAME": VALUE}}\nwith nothing else in the reply',
+    ),
+    # Mistral 7B v0.3, Mixtral 8x22B
+    "Mistral JSON": CallFormat(
+        ("[TOOL_CALLS]",),
+        _read_json_list,
+        '[TOOL_CALLS] [{"name": "TOOL", "arguments": {"NAME": VALUE}}]',
     ),
     # Nemotron Nano 2
     "Nemotron JSON": CallFormat(

@@ -10,6 +10,7 @@ from nemo_rl.models.families import (
     gemma3,
     glm4_moe,
     llama,
+    mistral,
     nemotron_h,
     qwen3_5,
     qwen3_moe,
@@ -20,7 +21,7 @@ from nemo_rl.models.layers.vision import Tower
 
 FAMILIES: dict[str, Family] = {
     model_type: family
-    for file in (llama, qwen3_moe, gemma3, qwen3_5, qwen3_next, nemotron_h, glm4_moe)
+    for file in (llama, qwen3_moe, gemma3, qwen3_5, qwen3_next, nemotron_h, glm4_moe, mistral)
     for family in file.FAMILIES
     for model_type in family.model_types
 }

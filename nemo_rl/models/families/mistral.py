@@ -1,0 +1,27 @@
+"""Mistral is like Llama, with one sliding window for all blocks. Mixtral adds routed experts."""
+
+from nemo_rl.models.family import Family
+from nemo_rl.models.layers.experts import GatedExperts
+from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
+
+FAMILIES = [
+    Family(
+        model_types=("mistral",),
+        splits={"MistralAttention": AttentionTP(), "MistralMLP": MlpTP()},
+        norms={"MistralRMSNorm": "plain"},
+        window_in_config=True,
+        # transformers loads a config with `layer_types` as another model, and only vLLM scales.
+        refused=("layer_types", "llama_4_scaling"),
+        vllm_args={"config_format": "hf"},  # The hub's folders also have Mistral's own format.
+    ),
+    Family(
+        model_types=("mixtral",),
+        splits={"MixtralAttention": AttentionTP(), "MixtralSparseMoeBlock": SequenceSharded()},
+        swaps={"MixtralExperts": GatedExperts},
+        routers={"MixtralTopKRouter": "softmax"},
+        norms={"MixtralRMSNorm": "plain"},
+        window_in_config=True,
+        renames={"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
+        vllm_args={"config_format": "hf", "moe_backend": "triton"},
+    ),
+]
