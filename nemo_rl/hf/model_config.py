@@ -20,7 +20,7 @@ from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import FAMILIES, family_of, tower_of
 from nemo_rl.models.family import Family
-from nemo_rl.models.generic import uneven_layers, unsupported_reason
+from nemo_rl.models.generic import ignored_layer_types, uneven_layers, unsupported_reason
 from nemo_rl.models.layers.vision import TowerUse
 from nemo_rl.models.lora import LoraSpec
 from nemo_rl.models.lora_targets import adapted_layers
@@ -172,7 +172,8 @@ def _check_supported(config: PreTrainedConfig, name: str) -> None:
     if getattr(config.get_text_config(), "is_causal", True) is False:
         raise UserError(f"{name} sets is_causal=False, and only causal models are supported")
     if family := FAMILIES.get(config.model_type):
-        if reason := uneven_layers(config):
+        reason = uneven_layers(config) or (family.window_in_config and ignored_layer_types(config))
+        if reason:
             raise UserError(f"{name} is not supported: {reason}")
         for key in family.refused:
             if value := getattr(config.get_text_config(), key, None):

@@ -68,6 +68,17 @@ def configured_windows(config: PreTrainedConfig, layers: int) -> list[int | None
     return [window_of.get(kind, 0) for kind in kinds]
 
 
+def ignored_layer_types(config: PreTrainedConfig) -> str | None:
+    """Return why a model with one window for all its layers cannot follow `config`, or None."""
+    window = config.sliding_window
+    if set(configured_windows(config, config.num_hidden_layers)) == {window}:
+        return None
+    return (
+        f"its layer_types give some layers another window than sliding_window={window}, which a "
+        f"{config.model_type} model uses in every layer"
+    )
+
+
 def _probe(config: PreTrainedConfig) -> str | None:
     if config.get_text_config() is not config:
         return "it is multimodal"

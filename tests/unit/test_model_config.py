@@ -12,6 +12,7 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
+ALTERNATING = ["full_attention", "sliding_attention"] * 16
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
 GEMMA3 = {"model_type": "gemma3", "text_config": {"num_hidden_layers": 1}}
 FP8 = {"quant_method": "fp8"}
@@ -72,7 +73,9 @@ def test_a_null_quantization_config_describes_unquantized_weights():
     [
         ({"model_type": "gemma4_text"}, {}, "not supported: its head_dim differs between layers"),
         ({"model_type": "gemma4"}, {}, "gemma4 model, which is not supported"),
-        ({"model_type": "mistral", "layer_types": ["full_attention"] * 32}, {}, "sets layer_types"),
+        ({"model_type": "mistral", "layer_types": ALTERNATING}, {}, "layer_types give some layers"),
+        ({"model_type": "mixtral", "layer_types": ALTERNATING, "sliding_window": 8}, {}, "window"),
+        ({"model_type": "mistral", "llama_4_scaling": {"beta": 0.1}}, {}, "sets llama_4_scaling"),
         (LLAMA | {"per_layer_config": {"1": {"intermediate_size": 8}}}, {}, "differs between"),
         ({"model_type": ["llama"]}, {}, "unknown to transformers"),
         (LLAMA | {"torch_dtype": "auto"}, {}, "no model can be built .*auto"),
@@ -109,3 +112,9 @@ def test_only_the_mtp_blocks_that_glm_declares_may_follow_its_blocks(tmp_path):
     assert opened.tensors.keys() - opened.trained.keys() == {"model.layers.2.enorm.weight"}
     with pytest.raises(UserError, match=r"no place for its tensor model\.layers\.2\."):
         HfCheckpoint.open(tmp_path, ModelConfig.read(tmp_path, {"num_nextn_predict_layers": 0}))
+
+
+@pytest.mark.parametrize(("kind", "window"), [("full_attention", None), ("sliding_attention", 8)])
+def test_mistral_takes_layer_types_that_repeat_its_one_window(kind, window):
+    in_file = {"model_type": "mistral", "layer_types": [kind] * 32, "sliding_window": window}
+    assert ModelConfig.of(in_file, {}, "model").costs.windows == [window] * 32

@@ -10,8 +10,7 @@ FAMILIES = [
         splits={"MistralAttention": AttentionTP(), "MistralMLP": MlpTP()},
         norms={"MistralRMSNorm": "plain"},
         window_in_config=True,
-        # transformers loads a config with `layer_types` as another model, and only vLLM scales.
-        refused=("layer_types", "llama_4_scaling"),
+        refused=("llama_4_scaling",),  # vLLM would scale the queries, and transformers does not.
         vllm_args={"config_format": "hf"},  # The hub's folders also have Mistral's own format.
     ),
     Family(
