@@ -6,6 +6,7 @@ It says by hand which rows of a fused weight are one layer's, and shares no code
 import re
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 SETTINGS = {"lr": 0.01, "weight_decay": 0.1, "betas": (0.8, 0.9), "eps": 1e-6, "adamw_lr": 0.003}
 _MATRIX = re.compile(
@@ -34,6 +35,18 @@ def _rows_of_each_layer(name, count):
     return rows.chunk(2 if name.endswith(("gate_up_proj", "gate_up_proj.weight")) else 1)
 
 
+class _Float32Matmuls(TorchDispatchMode):
+    """This gives torch's Muon the matmuls that ours uses on a CPU.
+
+    The iteration amplifies a rounding, so two kernels that sum in other orders end 0.8% apart.
+    """
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            return operation(*(it.float() for it in args), **kwargs or {}).to(args[0].dtype)
+        return operation(*args, **kwargs or {})
+
+
 class Reference:
     """This holds a parameter for each matrix of `weights`, and for each other weight."""
 
@@ -60,7 +73,8 @@ class Reference:
             part.grad = gradients[name][index].clone() if name in gradients else None
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = rate * optimizer.defaults["lr"]
-            optimizer.step()
+            with _Float32Matmuls():
+                optimizer.step()
         for name, index, part in self.parts:
             self.weights[name][index] = part
         return {name: weight.clone() for name, weight in self.weights.items()}

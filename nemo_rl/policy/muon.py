@@ -6,7 +6,7 @@ This one keeps the momentum sharded like its weight, and has one rank orthogonal
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -147,10 +147,22 @@ def newton_schulz(matrices: Tensor, settings: MuonSettings) -> Tensor:
     matrices = matrices.mT if is_tall else matrices  # This makes G the smaller of the two.
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=_LEAST_NORM)
     for _ in range(settings.ns_steps):
-        gram = matrices @ matrices.mT
-        gram = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        matrices = torch.baddbmm(matrices, gram, matrices, beta=a)
+        gram = _multiply(torch.bmm, matrices, matrices.mT)
+        gram = _multiply(torch.baddbmm, gram, gram, gram, beta=b, alpha=c)
+        matrices = _multiply(torch.baddbmm, matrices, gram, matrices, beta=a)
     return matrices.mT if is_tall else matrices
+
+
+def _multiply(matmul: Callable[..., Tensor], *operands: Tensor, **factors: float) -> Tensor:
+    """Call `matmul`. On a CPU it computes in float32, and only the result is rounded.
+
+    That is what a GPU's kernels do. A CPU that lacks instructions for bfloat16 would take about 30
+    times as long in it.
+    """
+    first = operands[0]
+    if first.is_cpu and first.dtype == _DTYPE:
+        return matmul(*(it.float() for it in operands), **factors).to(_DTYPE)
+    return matmul(*operands, **factors)
 
 
 def _scale(rows: int, columns: int, settings: MuonSettings) -> float:
