@@ -54,6 +54,13 @@ CUTTING = (
     "{{ 'assistant:<think>\\n' if add_generation_prompt }}"
 )
 
+# Like Gemma 4's, this template writes a tool's result as a part of the reply that called it.
+RESULTS_AFTER_CALLS = (
+    "{% for m in messages %}{% if m.role != 'tool' %}{{ m.role }}:{{ m.content }}"
+    "{% for result in messages[loop.index :] if m.tool_calls and result.role == 'tool' %}"
+    "[{{ m.tool_calls[0].function.name }}={{ result.content }}]{% endfor %}"
+    "{{ '\\n' }}{% endif %}{% endfor %}"
+)
 WEATHER = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": WEATHER}]
 CLOSING = (

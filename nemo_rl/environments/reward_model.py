@@ -93,8 +93,8 @@ class RewardModel:
         if self._encoder:
             variables = {key: it for key, it in problem.variables.items() if key in _ROW_VARIABLES}
             variables |= {"tools": list(tools)} if tools else {}
-            messages = self._encoder.protected([*given, *said], len(given) or None)
-            encoding = {"input_ids": self._encoder.encode_finished(messages, variables)}
+            ids = self._encoder.encode_finished([*given, *said], len(given) or None, variables)
+            encoding = {"input_ids": ids}
         else:
             # Given as lists, an empty reply still makes a pair.
             texts = [problem.text], [said[-1]["content"]]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from nemo_rl.algorithms.grpo import update_sizes
+from nemo_rl.data.chat.contexts import ContextEncoder
 from nemo_rl.data.chat.token_texts import TokenTexts
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import ContextFull, TurnLimit
@@ -18,6 +19,7 @@ from tests.rendering import (
     CUTTING,
     ESCAPING,
     PLAIN,
+    RESULTS_AFTER_CALLS,
     THINKING,
     WEATHER,
     assistant,
@@ -226,6 +228,16 @@ def test_an_observation_is_escaped_and_trimmed_as_the_template_does(role, writte
 def test_a_role_that_the_template_leaves_out_is_refused():
     with pytest.raises(UserError, match="leaves out an observation with the role critic"):
         converse(THINKING, ["a", "b"], [message("critic", "c")], env=CLASS)
+
+
+def test_a_template_may_write_a_tools_result_only_after_a_call():
+    encoder = ContextEncoder(chat_with(RESULTS_AFTER_CALLS), ())
+    call = {"id": "c", "type": "function", "function": {"name": "add", "arguments": {}}}
+    results = [message("tool", "one"), message("tool", "two")]
+    messages = encoder.protected([user("q"), assistant("", tool_calls=[call]), *results], 1)
+    assert "[add=one][add=two]" in encoder.render(messages, {})
+    with pytest.raises(UserError, match="leaves out an observation with the role tool"):
+        encoder.protected([user("q"), assistant("a"), *results], 1)
 
 
 def test_tools_are_refused_if_the_template_has_none():

@@ -22,7 +22,7 @@ from nemo_rl.models.heads import Scores
 from nemo_rl.plan.gpus import GIB
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.plan.report import describe
-from tests.rendering import TOOLS
+from tests.rendering import RESULTS_AFTER_CALLS, TOOLS, assistant, message
 from tests.reward_models import conversation, hf_classifier, hf_scores, save_reward_model
 from tests.scoring import open_reward_model, replies, score_conversations
 
@@ -91,7 +91,8 @@ def read_by(folder, monkeypatch, problem, *said):
         reply = replace(Reply.of_text(said[-1]["content"]), messages=said)
         (score,) = scorer.score(problem, [reply])
     assert score.error is None
-    return tiny.tokenizer().convert_ids_to_tokens(read[0]["input_ids"])
+    tokenizer = transformers.TokenizersBackend.from_pretrained(folder)
+    return tokenizer.convert_ids_to_tokens(read[0]["input_ids"])
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, None])
@@ -132,6 +133,42 @@ def test_observations_in_a_row_suit_a_template_whose_roles_alternate(tmp_path, m
     assert "".join(tokens) == "u:say\na:one\nu:b\n\nb\na:two\na:"
 
 
+CALL = {"id": "c", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+SPELLED = 'a:so\n{"name": "add", "arguments": {"a": 1}}\nu:one</s>\na:two\na:'
+REFUSING = (
+    "{% for m in messages if m.role in ROLES %}{{ raise_exception('no') }}{% endfor %}"
+    + tiny.TEMPLATE
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (RESULTS_AFTER_CALLS, "system:be\nuser:say\nassistant:so[add=one</s>]\nassistant:two\n"),
+        (tiny.TEMPLATE, "s:be\nu:say\n" + SPELLED),
+        (
+            tiny.TEMPLATE.replace("messages", "messages if m.role != 'tool'"),
+            "s:be\nu:say\n" + SPELLED,
+        ),
+        (REFUSING.replace("ROLES", "['tool']"), "s:be\nu:say\n" + SPELLED),
+        (REFUSING.replace("ROLES", "['tool', 'system']"), "u:be\nu:say\n" + SPELLED),
+    ],
+    ids=["knows tools", "omits calls", "omits results", "refuses results", "refuses a system"],
+)
+def test_it_reads_every_message_and_call_whatever_its_template_knows(
+    tmp_path, monkeypatch, template, expected
+):
+    folder = save_reward_model(tmp_path)
+    tokenizer = tiny.tokenizer(template=template)
+    tokenizer.add_tokens([*'{}[]",='])
+    tokenizer.save_pretrained(folder)
+    asked, last = conversation("say", "two")
+    said = assistant("so", tool_calls=[CALL]), message("tool", "one</s>"), last
+    problem = Problem("say", None, [message("system", "be"), asked])
+    tokens = read_by(folder, monkeypatch, problem, *said)
+    assert "".join(tokens) == expected.replace("</s>", "<unk><unk>s<unk>")  # It stays text.
+
+
 def test_scores_are_not_rounded_to_bfloat16(reward_model):
     """Scores near 20 would otherwise tie unless they differed by 0.125."""
     model = load_classifier(reward_model, torch.bfloat16)
@@ -159,12 +196,12 @@ def test_a_model_that_would_give_random_scores_is_refused(tmp_path, model_folder
     tensors = load_file(headless / "model.safetensors")
     del tensors["score.weight"]
     save_file(tensors, headless / "model.safetensors", {"format": "pt"})
-    for folder, message in (
+    for folder, cause in (
         (model_folder, "is no reward model"),
         (headless, "lacks 1 of its tensors, such as score.weight"),
         (save_reward_model(tmp_path / "two", num_labels=2), "has 2 outputs"),
     ):
-        with pytest.raises(UserError, match=f"env.task.rewards.0.path=reward_model: .*{message}"):
+        with pytest.raises(UserError, match=f"env.task.rewards.0.path=reward_model: .*{cause}"):
             open_reward_model(folder)
 
 

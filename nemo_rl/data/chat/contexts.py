@@ -16,6 +16,7 @@ import numpy as np
 
 from nemo_rl.batch.images import Image
 from nemo_rl.data.chat.messages import SPEAKERS, Message, Messages
+from nemo_rl.data.chat.plain_messages import in_a_form_for
 from nemo_rl.data.chat.template import HIDDEN_END_THINK
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.chat.tools import function_of, with_function
@@ -25,14 +26,17 @@ from nemo_rl.errors import UserError
 _REPLY_MARK, _LITERAL_MARK = "\U0010fffd", "\U0010fffb"  # From a private-use plane.
 _NOT_TEXT = re.compile(f"[\ud800-\udfff{IMAGE_MARK}{HIDDEN_END_THINK}{_REPLY_MARK}{_LITERAL_MARK}]")
 _WHERE = "a conversation"
-_QUESTION, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+_QUESTION: Message = {"role": "user", "content": "a"}
+_ANSWER: Message = {"role": "assistant", "content": "b"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+_CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
 class ContextEncoder:
     """This renders and encodes messages as a server would, except that their text stays text.
 
-    Pass messages through `protected` before any other method. `end_tokens` are the ids that end a
-    reply.
+    Pass messages through `protected` before `render` or `after_reply`. `end_tokens` are the ids
+    that end a reply.
     """
 
     def __init__(self, chat: ChatTokenizer, end_tokens: Collection[int]) -> None:
@@ -52,28 +56,34 @@ class ContextEncoder:
         Replies and an agent's own messages keep tags such as `<think>`. Surrogate code points and
         the marks that rendering uses become U+FFFD.
         """
-        protected = []
+        follows_call = False
         for index, message in enumerate(messages):
             role = message["role"]
-            is_given = given is not None and index < given
-            if role in SPEAKERS and is_given:
-                protected.append(message)
-                continue
-            if index and role != "assistant":
-                self._check_role(role)
-            keeps_tags = role == "assistant" or (given is None and role in SPEAKERS)
-            protected.append(_with_texts(message, partial(self._marked, keeps_tags=keeps_tags)))
-        return protected
+            is_given = given is not None and index < given and role in SPEAKERS
+            if index and role != "assistant" and not is_given:
+                self._check_role(role, follows_call and role == "tool")
+            follows_call = follows_call if role == "tool" else bool(message.get("tool_calls"))
+        return self._with_marks(messages, given)
 
     def render(self, messages: Messages, variables: dict[str, Any]) -> str:
         """Return the text of the messages, up to where the next reply begins."""
         messages = self._template.as_served(self._alternating(messages))
         return self._template.render(messages, _WHERE, True, variables)
 
-    def encode_finished(self, messages: Messages, variables: dict[str, Any]) -> list[int]:
-        """Return the tokens of a finished conversation, with its reasoning. No BOS is added."""
-        messages = self._template.with_reasoning_placed(self._alternating(messages))
-        text = self._template.render(messages, _WHERE, False, variables)
+    def encode_finished(
+        self, messages: Messages, given: int | None, variables: dict[str, Any]
+    ) -> list[int]:
+        """Return the tokens of a finished conversation, with its reasoning. No BOS is added.
+
+        This protects the messages itself. Where the template cannot write a role or a tool call,
+        they are changed as `in_a_form_for` describes.
+        """
+
+        def render(messages: Messages) -> str:
+            placed = self._template.with_reasoning_placed(self._alternating(messages))
+            return self._template.render(placed, _WHERE, False, variables)
+
+        text = render(in_a_form_for(render, self._with_marks(messages, given)))
         return self._chat.encode_literally(*_without_marks(text))[0]
 
     def encode(self, text: str) -> np.ndarray:
@@ -117,11 +127,26 @@ class ContextEncoder:
     def _alternating(self, messages: Messages) -> Messages:
         return _with_user_messages_joined(messages) if self._needs_alternation else messages
 
+    def _with_marks(self, messages: Messages, given: int | None) -> Messages:
+        marked = []
+        for index, message in enumerate(messages):
+            role = message["role"]
+            if role in SPEAKERS and given is not None and index < given:
+                marked.append(message)
+                continue
+            keeps_tags = role == "assistant" or (given is None and role in SPEAKERS)
+            marked.append(_with_texts(message, partial(self._marked, keeps_tags=keeps_tags)))
+        return marked
+
     def _marked(self, text: str, keeps_tags: bool) -> str:
         return self._control_tokens.marked(_NOT_TEXT.sub("\ufffd", text), _LITERAL_MARK, keeps_tags)
 
-    def _refuse_if_left_out(self, role: str) -> None:
-        text = self._try_render([_QUESTION, _ANSWER, {"role": role, "content": _REPLY_MARK}])
+    def _refuse_if_left_out(self, role: str, answers_call: bool) -> None:
+        """Gemma 4's template writes a tool's message only after a reply that has a call."""
+        reply, observation = _ANSWER, {"role": role, "content": _REPLY_MARK}
+        if answers_call:
+            reply, observation = _CALLING, observation | {"tool_call_id": "call00001", "name": "f"}
+        text = self._try_render([_QUESTION, reply, observation])
         if text is not None and _REPLY_MARK not in text:
             raise UserError(
                 f"the chat template leaves out an observation with the role {role}; give the "
