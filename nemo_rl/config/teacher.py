@@ -14,13 +14,7 @@ from nemo_rl.config.policy import (
     TokenBudgetConfig,
 )
 from nemo_rl.config.section import Count, Name, Section, message_of
-
-
-class TeacherTokenizerConfig(Section):
-    """The `teacher.tokenizer` section says which tokenizer is compared with the policy's."""
-
-    name: Name | None = None
-    """The teacher's tokenizer is in this hub model or folder. With null, it is its own."""
+from nemo_rl.config.side_keys import SideTokenizerConfig
 
 
 class TeacherConfig(Section):
@@ -38,7 +32,7 @@ class TeacherConfig(Section):
     """This is as `policy.logprob_batch_size`. With null, the policy's setting applies."""
     logprob_chunk_size: Count | None = None
     """The teacher's logits are computed for this many tokens at a time. With null, it chooses."""
-    tokenizer: TeacherTokenizerConfig = TeacherTokenizerConfig()
+    tokenizer: SideTokenizerConfig = SideTokenizerConfig()
     backend: BackendConfig = BackendConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
     sequence_packing: SequencePackingConfig = SequencePackingConfig()

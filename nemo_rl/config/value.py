@@ -15,6 +15,7 @@ from nemo_rl.config.policy import (
     TokenBudgetConfig,
 )
 from nemo_rl.config.section import Count, Name, Positive, Section, message_of
+from nemo_rl.config.side_keys import SideTokenizerConfig
 
 # The critic samples nothing, reads only text, and starts from weights on disk.
 _ONLY_THE_POLICYS = {"init", "freeze_vision_tower", "generation", "router_replay", "tokenizer"}
@@ -24,13 +25,6 @@ class CriticConfig(PolicyConfig):
     """This is the `value` section, with all that it leaves to `policy` filled in."""
 
     head = "value"
-
-
-class ValueTokenizerConfig(Section):
-    """The `value.tokenizer` section says which tokenizer is compared with the policy's."""
-
-    name: Name | None = None
-    """The critic's tokenizer is in this hub model or folder. With null, it is its own."""
 
 
 class ValueConfig(Section):
@@ -70,7 +64,7 @@ class ValueConfig(Section):
     """This replaces the whole of `policy.sequence_packing`, which applies with null."""
     dynamic_batching: TokenBudgetConfig | None = None
     """This replaces the whole of `policy.dynamic_batching`, which applies with null."""
-    tokenizer: ValueTokenizerConfig = ValueTokenizerConfig()
+    tokenizer: SideTokenizerConfig = SideTokenizerConfig()
 
     def beside(self, policy: PolicyConfig) -> CriticConfig:
         """Return the settings of the critic of `policy`."""
