@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from nemo_rl.config.common_sections import CheckpointingConfig
 from nemo_rl.config.pairs import PairRun
@@ -50,6 +50,12 @@ class DPOCheckpointingConfig(CheckpointingConfig):
     or `train:accuracy`. A checkpoint whose step lacks the metric ranks last. With null, the newest
     ones are kept.
     """
+
+    @field_validator("metric_name")
+    @classmethod
+    def _without_the_sets_name(cls, name: str | None) -> str | None:
+        """NeMo RL writes `val:loss` as `val:validation-default_loss`."""
+        return name and name.replace("val:validation-default_", "val:", 1)
 
 
 class DPORun(PairRun):

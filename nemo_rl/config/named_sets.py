@@ -50,5 +50,6 @@ NAMED_SETS = {
     "GPQA-Diamond": replace(_GPQA, subset="gpqa_diamond"),
     "tulu3_sft_mixture": NamedSet("allenai/tulu-3-sft-mixture"),
     "Tulu3Preference": NamedSet("allenai/llama-3.1-tulu-3-8b-preference-mixture"),
+    "HelpSteer3": NamedSet("nvidia/HelpSteer3", subset="preference"),
     "squad": NamedSet("rajpurkar/squad", "question", "answers.text.0", context_key="context"),
 }

@@ -1,6 +1,6 @@
 """This module defines what the configs of DPO and of reward models share: their rows are pairs."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -35,6 +35,18 @@ class PairSourceConfig(SourceConfig):
     @property
     def reply_columns(self) -> tuple[str, ...]:
         return self.chosen_key, self.rejected_key
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_prompt_key_renamed(cls, keys: Any) -> Any:
+        """NeMo RL's sources of pairs have `prompt_key` for `input_key`."""
+        if not isinstance(keys, dict) or "prompt_key" not in keys:
+            return keys
+        others = dict(keys)
+        column = others.pop("prompt_key")
+        if column is not None and others.get("input_key") not in (None, column):
+            raise ValueError("prompt_key is another name for input_key; set only one of them")
+        return others if column is None else others | {"input_key": column}
 
     @model_validator(mode="after")
     def _has_two_columns(self) -> Self:

@@ -126,8 +126,9 @@ class _PairReader:
         if keys[0] == keys[1]:
             raise UserError(f"{where}: chosen_key and rejected_key both name {keys[0]}")
         prompt_key = self.columns.input_key_of(row, where)
-        if row.get("completions") and lookup(row, keys[0]) is None:
-            keys, is_tie = _ranked_keys(row["completions"], where)
+        ranked_by = []
+        if lookup(row, keys[0]) is None and (ranking := _ranking_in(row, where)):
+            (keys, is_tie), ranked_by = ranking, ["overall_preference"]
             if is_tie:
                 return b"", "whose replies have the same rank"
             if row.get("context") and not self._source.input_key:
@@ -139,7 +140,7 @@ class _PairReader:
             self._side(row, prompt_key, key, reply, where)
             for key, reply in zip(keys, replies, strict=True)
         )
-        self.columns.note_unread(row, [*chosen.columns, *rejected.columns])
+        self.columns.note_unread(row, [*chosen.columns, *rejected.columns, *ranked_by])
 
         start = _prompt_length(chosen, rejected, where)
         prompt = [_without_loss(message) for message in chosen.messages[:start]]
@@ -248,6 +249,25 @@ def _is_blank(reply: Any) -> bool:
         return not reply
     said = reply[-1].keys() - LOSS_MARKS - {"role", "from", "name"}
     return not any(as_text(reply[-1][field]) for field in said)
+
+
+def _ranking_in(row: dict[str, Any], where: str) -> tuple[tuple[str, ...], bool] | None:
+    """If the row itself says which reply is the better, do as `_ranked_keys` does."""
+    if row.get("completions"):
+        return _ranked_keys(row["completions"], where)
+    if "overall_preference" not in row:
+        return None
+    try:
+        preference = float(row["overall_preference"])
+    except (TypeError, ValueError):
+        preference = math.nan
+    if not math.isfinite(preference):
+        raise UserError(
+            f"{where}: overall_preference must be a number, below 0 if response1 is the better "
+            "and above 0 if response2 is"
+        )
+    keys = ("response1", "response2")
+    return (keys if preference < 0 else keys[::-1]), preference == 0
 
 
 def _ranked_keys(completions: Any, where: str) -> tuple[tuple[str, ...], bool]:

@@ -40,6 +40,7 @@ def summed_over_pairs(
 
 
 def pair_metrics(sums: Mapping[str, float], prefix: str) -> dict[str, float]:
-    """Turn the added `Loss.sums` of `summed_over_pairs` into means over the pairs."""
+    """Turn the added `Loss.sums` of `summed_over_pairs` into means over the pairs, and a count."""
     pairs = sums["num_valid_samples"]
-    return {f"{prefix}/{name}": sums[name] / pairs for name in _MEANS if name in sums}
+    means = {f"{prefix}/{name}": sums[name] / pairs for name in _MEANS if name in sums}
+    return means | {f"{prefix}/num_valid_samples": round(pairs)}

@@ -9,6 +9,7 @@ import torch
 from fixtures.configs import DPO_EXAMPLE
 from nemo_rl.batch.batch import Batch
 from nemo_rl.batch.microbatches import plan_for
+from nemo_rl.checkpoint.store import ranking_metric
 from nemo_rl.config.dpo_run import DPOConfig
 from nemo_rl.config.load import load_config
 from nemo_rl.errors import UserError
@@ -63,6 +64,7 @@ def test_the_metrics_are_means_over_pairs_and_rewards_are_not_scaled():
         "train/accuracy": 0.5,
         "train/rewards_chosen_mean": -0.5,
         "train/rewards_rejected_mean": 0.25,
+        "train/num_valid_samples": 2,
     }
     assert (sums["num_valid_samples"], sums["global_valid_toks"]) == (2, 7)
 
@@ -87,6 +89,11 @@ def test_a_micro_batch_has_room_for_a_pair_of_full_length():
     assert token_budgets(policy, fitting=None).train == 2 * 2048
 
 
+def test_nemo_rls_name_for_a_validation_metric_ranks_the_checkpoints():
+    config = load_config(DPO_EXAMPLE, ["checkpointing.metric_name=val:validation-default_loss"])
+    assert ranking_metric(config.checkpointing) == "validation/loss"
+
+
 @pytest.mark.parametrize(
     ("override", "cause"),
     [
@@ -95,6 +102,7 @@ def test_a_micro_batch_has_room_for_a_pair_of_full_length():
         ("dpo.reference_policy_kl_penalty=0", "greater than 0"),
         ("policy.router_aux_loss_coef=0.01", "is for SFT"),
         ("data.train.output_key=answer", "set chosen_key and rejected_key"),
+        ("data.train={input_key: a, prompt_key: b}", "set only one of them"),
         ("data.train.split_validation_size=null", "dpo.val_period=0"),
     ],
 )

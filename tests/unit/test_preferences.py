@@ -35,6 +35,11 @@ def ranked(*ranks, texts=("good", "bad", "other")):
     return {"context": turns("q"), "completions": entries}
 
 
+def rated(preference, first="good", second="bad"):
+    replies = {"response1": first, "response2": second}
+    return {"context": turns("q"), **replies, "overall_preference": preference}
+
+
 @pytest.fixture
 def load(tmp_path):
     def run(rows, *overrides, template=CLOSING):
@@ -70,6 +75,8 @@ LAYOUTS = {
     },
     "ranked": ranked(0, 1),
     "ranked, with the worse first": ranked(2, 1, texts=("bad", "good")),
+    "helpsteer3": rated(-2),
+    "helpsteer3, with the worse first": rated(1, "bad", "good"),
 }
 
 
@@ -90,9 +97,17 @@ def test_a_table_may_spell_its_header_in_any_case_and_hold_numbers(read, tmp_pat
     assert read(tmp_path / "rows.csv") == [expected]
 
 
-def test_other_columns_can_be_named(read):
-    keys = "data.default={input_key: question, chosen_key: pair.0, rejected_key: pair.1}"
+@pytest.mark.parametrize("key", ["input_key", "prompt_key"])
+@pytest.mark.parametrize("section", ["default", "train"])
+def test_other_columns_can_be_named(read, section, key):
+    keys = f"data.{section}={{{key}: question, chosen_key: pair.0, rejected_key: pair.1}}"
     assert read([{"question": "q", "pair": ["good", "bad"]}], keys) == [PAIR]
+
+
+def test_helpsteer3_is_a_named_set_and_needs_a_number_as_its_preference(read):
+    assert read([rated(3, "bad", "good")], "data.train.dataset_name=HelpSteer3") == [PAIR]
+    with pytest.raises(UserError, match="overall_preference must be a number"):
+        read([rated(-1), rated(None)])
 
 
 @pytest.mark.parametrize(
@@ -123,6 +138,7 @@ def test_a_reply_of_several_turns_has_loss_on_each_of_the_assistants(read):
         (ROW | {"chosen": reply("")}, "that have a blank reply"),
         (ROW | {"chosen": turns("q", None)}, "that have a blank reply"),
         (ranked(1, 1), "whose replies have the same rank"),
+        (rated(0), "whose replies have the same rank"),
         (ROW | {"rejected": " good"}, "whose replies are the same"),
         (ROW | {"rejected": "bad" * 9}, "whose prompt and longer reply exceed 20 tokens"),
     ],

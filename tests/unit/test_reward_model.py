@@ -51,6 +51,7 @@ def test_the_loss_and_its_metrics():
         "train/accuracy": 0.5,
         "train/rewards_chosen_mean": 0.5,
         "train/rewards_rejected_mean": 0.75,
+        "train/num_valid_samples": 2,
     }
 
 
