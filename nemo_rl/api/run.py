@@ -213,25 +213,20 @@ class Run:
     def save(self) -> Path:
         """End the present step with a checkpoint, wait for it, and return its step folder.
 
-        With no step under way, this returns the folder of the step that ended last.
+        If the present step has not trained, it goes on, and the step before it is saved.
         """
-        state, report = self._session.state, self._step.report if self._step else None
+        state = self._session.state
         if state.folder is None:
             raise UserError("checkpointing is off; set checkpointing.enabled=true")
-        if report and report.generated_tokens and not report.updates:
-            raise UserError(
-                f"step {state.step} has sampled and not yet trained, and a run that resumed would "
-                "skip its prompts; call save() after train()"
-            )
         with self._closing_on_failure():
-            self._finish_step(must_save=True)
+            self._save_what_is_trained()
             state.finish_save()
         if state.checkpoint is None:
             raise UserError("no step has been taken, so there is nothing to save")
         return state.checkpoint
 
     def close(self) -> None:
-        """End any present step, save what has been trained, and stop the actors."""
+        """Save what has been trained, as `save` does, and stop the actors."""
         if not self._is_closed:
             self._context.run(self._close)
 
@@ -265,6 +260,14 @@ class Run:
             self._session.policy.advance_schedule()
             self._session.finish_step(report, self._loop.measure, must_save)
 
+    def _save_what_is_trained(self) -> None:
+        """A step that has not trained must not be saved, or a run that resumed would skip it."""
+        if self._step and self._step.report.updates:
+            self._finish_step(must_save=True)
+        else:
+            self._session.release_gpus()
+            self._session.state.save_step_before(self._session.policy)
+
     def _present_step(self, verb: str) -> _Step:
         if self._step is None:
             raise UserError(
@@ -297,9 +300,11 @@ class Run:
                 raise
 
     def _close(self) -> None:
-        if self._step and (self._has_trained or self._step.own_metrics):
-            with self._closing_on_failure():
-                self._finish_step(must_save=self._has_trained)
+        with self._closing_on_failure():
+            if self._has_trained:
+                self._save_what_is_trained()
+            if (step := self._step) and step.own_metrics:
+                self._session.tracker.log(self._session.state.step, step.own_metrics, {})
         with _actor_failures_reported():
             self._stop_actors(None)
 

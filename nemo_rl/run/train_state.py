@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from nemo_rl.checkpoint.description import describe_base_model
 from nemo_rl.checkpoint.disk import writing
@@ -40,6 +40,12 @@ from nemo_rl.tracking.timer import Timer
 log = logging.getLogger(__name__)
 
 
+class _EndedStep(NamedTuple):
+    number: int
+    position: Position
+    metrics: Mapping[str, float]
+
+
 class TrainState(Generic[Row]):
     """This is the controller's part of a run's state: the step, and the position in the rows.
 
@@ -64,7 +70,6 @@ class TrainState(Generic[Row]):
         self._longest_step = 0.0
         self._longest_save = 0.0
         self._step_began = started
-        self._saved_step: int | None = None
         self._pending_save: PendingSave | None = None
         self.run_id = uuid.uuid4().hex[:12]
         self.tokens_that_fit: int | None = None
@@ -87,6 +92,8 @@ class TrainState(Generic[Row]):
             self.checkpoint = self._store.newest()
         if self.checkpoint:
             self._resume(self.checkpoint)
+        self._saved_step = self.step
+        self._step_before = _EndedStep(self.step, self.rows.position, {})
 
     @property
     def last_step(self) -> int:
@@ -151,6 +158,7 @@ class TrainState(Generic[Row]):
         signal, and when `checkpoint_must_save_by` is near. In that last case, this also sets
         `out_of_time`, which ends `steps`. With `must_save`, one is due in any case.
         """
+        self._step_before = _EndedStep(self.step, self.rows.position, metrics)
         if self._pending_save and self._pending_save.done:
             self.finish_save()
         if self._store is None or not (self._save_is_due() or must_save):
@@ -173,6 +181,22 @@ class TrainState(Generic[Row]):
         self._saved_step = self.step
         if not config.async_save:
             self.finish_save()
+
+    def save_step_before(self, policy: Policy) -> None:
+        """Save the step that ended last, unless it has been saved. The present step can go on.
+
+        No weight may have changed since. A run that resumes begins the present step again, with the
+        same rows.
+        """
+        before, present = self._step_before, (self.step, self.rows.position)
+        if before.number == self._saved_step:
+            return
+        self.step, self.rows.position = before.number, before.position
+        try:
+            with self.saving(policy, before.metrics, Timer(), must_save=True):
+                pass
+        finally:
+            self.step, self.rows.position = present
 
     def finish_save(self) -> None:
         """Wait until any pending save has been published. If the wait fails, abandon the save."""

@@ -1,5 +1,6 @@
 """A script's own loop, over `nemo_rl.api.open_run`, is right in any order of the verbs."""
 
+import json
 import os
 import re
 import runpy
@@ -184,6 +185,30 @@ def test_a_loop_of_uneven_steps_resumes_bit_for_bit(opened, tmp_path):
     assert rates == [pytest.approx(0.75e-3), None, pytest.approx(2.25e-3), pytest.approx(3e-3)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["close", "save", "save and go on"])
+def test_a_step_that_is_left_before_it_trains_is_taken_again(opened, tmp_path, ending):
+    settings = "grpo={max_num_steps: 4, val_period: 2}", HELD_OUT, WARM_UP
+    train_to_the_end(opened(*settings, "checkpointing.checkpoint_dir=whole"))
+    with opened(*settings) as run:
+        for step in run.steps():
+            groups = run.sample()
+            if step == 3 and ending != "save and go on":
+                run.log({"own/stopped": 1})
+                break
+            if step == 3:
+                assert run.save().name == "step_2"
+            run.train(groups)
+        if ending == "save":
+            assert run.save().name == "step_2"
+    info = json.loads((tmp_path / "results/step_2/training_info.json").read_text())
+    assert info["metrics"]["validation/accuracy"] == metrics(tmp_path)[2]["validation/accuracy"]
+    if ending != "save and go on":
+        assert metrics(tmp_path, 2)[3]["own/stopped"] == 1
+        train_to_the_end(opened(*settings))
+    assert_same_state(tmp_path / "results/step_4", tmp_path / "whole/step_4")
+
+
 def test_arithmetic_in_place_leaves_a_draws_rewards_alone(opened):
     with opened() as run:
         next(run.steps())
@@ -223,7 +248,7 @@ def test_mistakes_are_refused_and_leave_the_run_usable(opened, tmp_path):
         assert next(run.steps()) == 1
         groups, lock = run.sample(), threading.Lock()
         rewards = groups.rewards
-        refused("after train", run.save)
+        refused("nothing to save", run.save)
         refused("load_reference", run.logprobs, groups, "reference")
         refused("load_reference", run.train, groups, lambda logprobs, reference_logprobs: logprobs)
         refused("sample\\(\\) returned", run.train, [groups])
@@ -240,7 +265,7 @@ def test_mistakes_are_refused_and_leave_the_run_usable(opened, tmp_path):
         refused("before save", run.train, groups)
         assert next(run.steps()) == 2
     refused("closed", run.sample)
-    assert list(metrics(tmp_path)) == [1, 2]
+    assert list(metrics(tmp_path)) == [1]
 
 
 @pytest.mark.slow
