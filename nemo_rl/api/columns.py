@@ -9,6 +9,7 @@ from torch import Tensor
 from nemo_rl.batch.batch import Batch
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.losses.advantages import Advantages, clipped
+from nemo_rl.losses.user_function import described
 from nemo_rl.policy.worker_group import Policy
 from nemo_rl.rollouts.buffer import ScoredGroups
 from nemo_rl.run.imported_function import ImportedFunction
@@ -34,6 +35,11 @@ def with_loss(
             "your advantages would drop the KL penalty; set loss_fn.use_kl_in_reward=false"
         )
     if loss is not None:
+        if not callable(loss):
+            raise UserError(
+                f"the loss is {described(loss)}; give the function itself, or name its file in "
+                "loss_fn.path"
+            )
         if config.use_cispo or config.ratio_clip_c is not None:
             raise UserError(
                 "loss_fn.use_cispo and loss_fn.ratio_clip_c change the clipped loss, which yours "
@@ -42,7 +48,7 @@ def with_loss(
         user_loss = tried_loss(ImportedFunction.of_script("loss", loss), {}, config, columns)
         objective = replace(objective, loss_fn=replace(objective.loss_fn, user_loss=user_loss))
     own = objective.loss_fn.user_loss
-    read = {"advantages", *(own.function.inputs if own else ())}
+    read = set(own.function.inputs) if own else {"advantages"}
     if unread := set(columns) - read:
         raise UserError(
             f"the loss has no parameter {min(unread)}; {did_you_mean(min(unread), read)}"

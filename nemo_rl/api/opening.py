@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nemo_rl.algorithms.grpo import GRPO, start_actors
 from nemo_rl.api.run import Run
 from nemo_rl.cluster.runtime import ray
@@ -97,6 +99,8 @@ def _only_run() -> Iterator[None]:
 
 def _as_config_values(value: Any, key: tuple[str, ...], codes: dict[str, ScriptCode]) -> Any:
     """Return `value` as YAML would give it. Code is added to `codes`, and replaced by its path."""
+    if isinstance(value, np.generic):  # A sweep over `np.logspace` gives these.
+        value = value.item()
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, Path):

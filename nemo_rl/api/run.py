@@ -131,16 +131,17 @@ class Run:
 
     @_verb
     def logprobs(self, groups: Groups, model: str = "policy") -> Tensor:
-        """Return each sampled token's log-probability under the "policy" now, or the "reference".
+        """Return each sampled token's log-probability under the "policy" now, or another model.
 
-        The result is [groups, samples, longest], with 0 past a sample's length. It is at the
-        sampling temperature, and without top-k and top-p.
+        That is the "reference" or the "teacher". The result is [groups, samples, longest], with 0
+        past a sample's length. It is at the sampling temperature, and without top-k and top-p.
         """
         batch = to_batch(self._draw_of(groups).groups.rollouts)
-        if model not in ("policy", *self._loop.config.frozen_models):
+        config, teacher = self._loop.config, self._objective.teacher
+        if model not in ("policy", *config.frozen_models, *config.side_models):
             raise UserError(
-                f"this run has no model {model!r}; use 'policy', or 'reference' with "
-                "loss_fn.load_reference=true"
+                f"this run has no model {model!r}; use 'policy', 'reference' with "
+                "loss_fn.load_reference=true, or 'teacher' with teacher.model_name"
             )
         if model == "reference":
             batch = batch.without("routed_experts")  # The reference chooses its own experts.
@@ -148,8 +149,11 @@ class Run:
         with self._closing_on_failure():
             self._session.release_gpus()
             with self._session.timer("policy_and_reference_logprobs"):
-                logprobs = self._session.policy.logprobs(batch, sampling, model)
-        return padded(logprobs.unfiltered, groups.lengths)
+                if teacher and model == "teacher":
+                    logprobs = teacher.logprobs(batch)
+                else:
+                    logprobs = self._session.policy.logprobs(batch, sampling, model).unfiltered
+        return padded(logprobs, groups.lengths)
 
     @_verb
     def train(
@@ -164,7 +168,7 @@ class Run:
         step, draw, session = self._present_step("train"), self._draw_of(groups), self._session
         outcomes = self._loop.objective.outcomes(draw.groups)
         checked = {name: as_column(name, values, outcomes) for name, values in columns.items()}
-        objective = with_loss(cast(GRPOObjective, self._loop.objective), loss, columns)
+        objective = with_loss(self._objective, loss, columns)
         loop = replace(self._loop, objective=objective)
         with self._closing_on_failure():
             session.release_gpus()
@@ -201,6 +205,8 @@ class Run:
     def log(self, metrics: Mapping[str, float]) -> None:
         """Add numbers of your own to the present step's metrics."""
         step = self._present_step("log")
+        if not isinstance(metrics, Mapping):
+            raise UserError("log() takes a dict, such as {'own/score': 0.5}")
         for name, value in metrics.items():
             if not isinstance(name, str) or name == "step":
                 raise UserError(f"a metric cannot be named {name!r}; use a name such as own/score")
@@ -238,6 +244,10 @@ class Run:
             self.close()
         elif not self._is_closed:
             self._context.run(self._stop_actors, error)
+
+    @property
+    def _objective(self) -> GRPOObjective:
+        return cast(GRPOObjective, self._loop.objective)
 
     @_verb
     def _next_step(self) -> int | None:

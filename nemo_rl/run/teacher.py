@@ -37,13 +37,16 @@ class Teacher:
             teacher_logprobs=self._unknown_ruled_out(top.of_targets, batch),
         )
 
+    def logprobs(self, batch: Batch) -> Tensor:
+        """Return each target's log-probability over the whole vocabulary, by the default head."""
+        return self._unknown_ruled_out(self._predict(batch).unfiltered, batch)
+
     def gaps(self, policy: Policy, batch: Batch) -> Tensor:
         """Return the teacher's log-probability of each sampled token, less the policy's.
 
         Both are over the whole vocabulary, and both models must have their default heads.
         """
-        logprobs = self._unknown_ruled_out(self._predict(batch).unfiltered, batch)
-        return logprobs - policy.logprobs(batch, Sampling(self.temperature)).unfiltered
+        return self.logprobs(batch) - policy.logprobs(batch, Sampling(self.temperature)).unfiltered
 
     def _unknown_ruled_out(self, logprobs: Tensor, batch: Batch) -> Tensor:
         return logprobs.masked_fill(batch.tokens[batch.loss_mask] >= self.vocab_size, LOG_OF_ZERO)

@@ -12,12 +12,14 @@ from contextvars import Context
 from functools import partial
 from textwrap import indent
 
+import numpy as np
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 import yaml
 
+from fixtures import tiny
 from nemo_rl.api import RunStopped, UserError, open_run
 from nemo_rl.environments import End
 from nemo_rl.rollouts.weight_sync import WeightSync
@@ -235,6 +237,19 @@ def test_columns_reach_the_loss_at_their_own_tokens(opened):
     assert result["train/loss_fn/number"] == pytest.approx(mean.item())
 
 
+@pytest.mark.slow
+def test_the_teachers_logprobs_give_the_advantages_of_opd(opened, tmp_path):
+    teacher = f"teacher.model_name={tiny.save_model(tmp_path / 'teacher', seed=1)}"
+    settings = teacher, "grpo.adv_estimator.name=opd", "policy.generation.temperature=0.7"
+    train_to_the_end(opened(*settings, "checkpointing.checkpoint_dir=built_in"))
+    with opened(*settings) as run:
+        for _ in run.steps():
+            groups = run.sample()
+            run.train(groups, advantages=run.logprobs(groups, "teacher") - run.logprobs(groups))
+    assert metrics(tmp_path, 2)[2]["train/grad_norm"] > 0.1
+    assert_same_state(tmp_path / "results/step_2", tmp_path / "built_in/step_2")
+
+
 def test_mistakes_are_refused_and_leave_the_run_usable(opened, tmp_path):
     def refused(message, verb, *args, **kwargs):
         with pytest.raises(UserError, match=message):
@@ -253,6 +268,16 @@ def test_mistakes_are_refused_and_leave_the_run_usable(opened, tmp_path):
         refused("load_reference", run.train, groups, lambda logprobs, reference_logprobs: logprobs)
         refused("sample\\(\\) returned", run.train, [groups])
         refused("did you mean advantages", run.train, groups, advantage=rewards)
+        refused(
+            "no parameter advantages",
+            run.train,
+            groups,
+            lambda logprobs: logprobs,
+            advantages=rewards,
+        )
+        refused("the function itself", run.train, groups, "loss.py:mine")
+        refused("teacher.model_name", run.logprobs, groups, "teacher")
+        refused("takes a dict", run.log, 0.5)
         refused("the run itself uses", run.train, groups, old_logprobs=rewards)
         refused("shape \\[4, 4\\]", run.train, groups, advantages=rewards.flatten())
         refused("for a scored sample", run.train, groups, advantages=rewards / 0)
@@ -315,6 +340,8 @@ def test_keyword_arguments_alone_open_a_run_with_classes_and_functions(config_fi
     terms = [{"path": lambda response, n=n: n, "name": f"n{n}"} for n in (1, 20)]
     sections["env"] = {"task": {"class_path": Pays, "rewards": terms, "num_workers": 1}}
     sections["data"]["default"]["env_name"] = "task"
+    sections["policy"]["optimizer"]["kwargs"]["lr"] = np.logspace(-3, -2, 2)[0]
+    sections["grpo"]["seed"] = np.arange(2)[1]
     sections["loss_fn"] = {"path": by_ratio}
     with open_run(None, IN_PROCESS, **sections) as run:
         next(run.steps())
