@@ -52,6 +52,10 @@ class _Step:
     validation: StepReport = field(default_factory=StepReport)
     own_metrics: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def whole_report(self) -> StepReport:
+        return self.report.followed_by(self.validation).followed_by(StepReport(self.own_metrics))
+
 
 def _verb(method: Callable[Concatenate["Run", P], R]) -> Callable[Concatenate["Run", P], R]:
     """Refuse a closed run, and call the method with the run's own context variables.
@@ -264,11 +268,9 @@ class Run:
     def _finish_step(self, must_save: bool = False) -> None:
         step, self._step = self._step, None
         if step:
-            report = step.report.followed_by(step.validation)
-            report = report.followed_by(StepReport(step.own_metrics))
             # A checkpoint holds only the step's number, from which a resumed run finds its rate.
             self._session.policy.advance_schedule()
-            self._session.finish_step(report, self._loop.measure, must_save)
+            self._session.finish_step(step.whole_report, self._loop.measure, must_save)
 
     def _save_what_is_trained(self) -> None:
         """A step that has not trained must not be saved, or a run that resumed would skip it."""
@@ -313,8 +315,9 @@ class Run:
         with self._closing_on_failure():
             if self._has_trained:
                 self._save_what_is_trained()
-            if (step := self._step) and step.own_metrics:
-                self._session.tracker.log(self._session.state.step, step.own_metrics, {})
+            if (step := self._step) and (step.own_metrics or step.validation.metrics):
+                report = step.whole_report
+                self._session.tracker.log(self._session.state.step, report.metrics, report.samples)
         with _actor_failures_reported():
             self._stop_actors(None)
 

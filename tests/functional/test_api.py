@@ -196,7 +196,7 @@ def test_a_step_that_is_left_before_it_trains_is_taken_again(opened, tmp_path, e
         for step in run.steps():
             groups = run.sample()
             if step == 3 and ending != "save and go on":
-                run.log({"own/stopped": 1})
+                accuracy = run.evaluate()["validation/accuracy"]
                 break
             if step == 3:
                 assert run.save().name == "step_2"
@@ -206,7 +206,7 @@ def test_a_step_that_is_left_before_it_trains_is_taken_again(opened, tmp_path, e
     info = json.loads((tmp_path / "results/step_2/training_info.json").read_text())
     assert info["metrics"]["validation/accuracy"] == metrics(tmp_path)[2]["validation/accuracy"]
     if ending != "save and go on":
-        assert metrics(tmp_path, 2)[3]["own/stopped"] == 1
+        assert metrics(tmp_path, 2)[3]["validation/accuracy"] == accuracy
         train_to_the_end(opened(*settings))
     assert_same_state(tmp_path / "results/step_4", tmp_path / "whole/step_4")
 
