@@ -18,7 +18,8 @@ from nemo_rl.checkpoint.store import read_saved_config, step_folder_of
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
 from nemo_rl.hf.classifiers import is_classifier
-from nemo_rl.hf.pretrained import identify
+from nemo_rl.hf.quantization import quantized_blocks, without_quantization
+from nemo_rl.hf.weight_files import WeightFiles
 from nemo_rl.models.meta_init import without_fla
 
 
@@ -62,6 +63,11 @@ def load_classifier(folder: Path, dtype: torch.dtype) -> Any:
         source, tensors = None, {}
         for _, of_file in saved.by_file(saved.description.tensors):
             tensors |= {name: tensor.contiguous() for name, tensor in of_file.items()}
+    elif quantized_blocks(read_json(folder / "config.json"), str(folder), folder) is not None:
+        # transformers would ignore the scales of some formats, and need other libraries for others.
+        files = WeightFiles.open(folder)
+        source, tensors = None, files.read(files.tensors)
+        config = type(config).from_dict(without_quantization(config.to_dict()))
     with without_fla():
         model, report = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].from_pretrained(
             source, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
@@ -75,7 +81,7 @@ def load_classifier(folder: Path, dtype: torch.dtype) -> Any:
 def fingerprint_of_classifier(folder: Path) -> str:
     """Return a hash that identifies the weights in a `folder` from `fetch`, wherever they are."""
     step_folder = step_folder_of(folder)
-    return fingerprint_of_step(step_folder) if step_folder else identify(folder)[0]
+    return fingerprint_of_step(step_folder) if step_folder else WeightFiles.open(folder).fingerprint
 
 
 def template_variables_of(folder: Path) -> dict[str, Any]:

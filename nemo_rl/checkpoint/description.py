@@ -11,7 +11,8 @@ from typing import Any
 from nemo_rl.checkpoint.store import MODEL_FOLDER, read_saved_config, read_training_info
 from nemo_rl.files import read_json
 from nemo_rl.hf.name_mapping import WeightSlice
-from nemo_rl.hf.pretrained import HfCheckpoint, StoredTensor
+from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.hf.weight_files import StoredTensor
 from nemo_rl.models.lora import LoraSpec
 
 _SOURCE_FILE = "source.json"
@@ -22,7 +23,7 @@ class Description:
     """This is what a checkpoint records about its base model and how it was trained."""
 
     tensors: dict[str, StoredTensor]
-    """These are the base model's tensors, as its files hold them.
+    """These are the base model's tensors, as its files hold them once dequantized.
 
     If the base model is itself a checkpoint, they are as its export would hold them.
     """
@@ -61,11 +62,7 @@ def describe_base_model(
     """
     model_folder = policy_folder / MODEL_FOLDER
     model_folder.mkdir(exist_ok=True)
-    # auto_map is dropped: it names the base model's own code, which is neither used nor copied.
-    raw_config = {key: value for key, value in base_model.config.raw.items() if key != "auto_map"}
-    (model_folder / "config.json").write_text(json.dumps(raw_config, indent=2))
-    for name, content in base_model.settings.items():
-        (model_folder / name).write_bytes(content)
+    base_model.write_settings(model_folder)
     tensors = {
         name: asdict(stored) | {"trained_as": None} for name, stored in base_model.tensors.items()
     }

@@ -1,7 +1,8 @@
 """This module exports a checkpoint as a Hugging Face folder.
 
 An export of the whole model has the base model's tensor names and shapes, in safetensors files of
-the same names. A LoRA run's adapters can also be exported alone, in peft's format.
+the same names. It is never quantized. A LoRA run's adapters can also be exported alone, in peft's
+format.
 """
 
 import json
@@ -36,7 +37,8 @@ from nemo_rl.checkpoint.store import (
 )
 from nemo_rl.errors import UserError
 from nemo_rl.files import make_folder
-from nemo_rl.hf.pretrained import INDEX_FILE, WEIGHTS_FILE, HfCheckpoint
+from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.hf.weight_files import INDEX_FILE, WEIGHTS_FILE
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.tokenizer import load_tokenizer
 

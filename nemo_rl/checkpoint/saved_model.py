@@ -5,7 +5,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from nemo_rl.checkpoint.store import (
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
 from nemo_rl.hf.classifiers import with_pad_token
-from nemo_rl.hf.pretrained import StoredTensor, identify, read_tensors
+from nemo_rl.hf.weight_files import StoredTensor, WeightFiles
 from nemo_rl.models.families import family_of
 from nemo_rl.models.heads import SCORE_WEIGHT
 from nemo_rl.tokenizer import load_tokenizer
@@ -163,7 +163,8 @@ class SavedModel:
         recorded = self.description.base_folder
         moved = self._moved_base
         if not recorded.is_absolute():
-            return partial(read_tensors, self.policy_folder / recorded, self.description.tensors)
+            folder = self.policy_folder / recorded
+            return WeightFiles.unquantized(folder, self.description.tensors).read
         reader = self._open_if_base(moved or recorded, None)
         if not reader and moved and is_step_folder(recorded):
             # The base model is itself a checkpoint, so `moved` may be that checkpoint's own base.
@@ -179,9 +180,9 @@ class SavedModel:
             if fingerprint_of_step(folder) == expected:
                 return SavedModel(folder, moved_base).read
         elif any(folder.glob("*.safetensors")):
-            fingerprint, stored = identify(folder)
-            if fingerprint == expected:
-                return partial(read_tensors, folder, stored)
+            files = WeightFiles.open(folder)
+            if files.fingerprint == expected:
+                return files.read
         return None
 
     def _no_base(self) -> UserError:

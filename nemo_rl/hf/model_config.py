@@ -15,7 +15,7 @@ from nemo_rl.config.policy import LoraConfig, PolicyConfig
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.files import read_json
 from nemo_rl.hf.classifiers import as_classifier, check_has_classifier
-from nemo_rl.hf.quantization import refuse_quantized_config, refuse_quantized_folder
+from nemo_rl.hf.quantization import quantized_blocks, without_quantization
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs
 from nemo_rl.models.families import FAMILIES, family_of, tower_of
@@ -37,7 +37,7 @@ class ModelConfig:
 
     parsed: PreTrainedConfig
     raw: dict[str, Any]
-    """This is the content of config.json, with the overrides written into it."""
+    """This is the content of config.json, with the overrides and without any quantization."""
     changes: dict[str, Any]
     """These are the top-level entries of `raw` that differ from the file's, or that are new."""
     dimensions: Dimensions
@@ -46,6 +46,8 @@ class ModelConfig:
     lora: LoraSpec | None = None
     score_seed: int | None = None
     """A model with a score head draws it from this seed, unless its files have one."""
+    is_quantized: bool = False
+    """It is true if the model's own config files describe a quantization, which `raw` omits."""
 
     @property
     def family(self) -> Family:
@@ -128,21 +130,27 @@ class ModelConfig:
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":
         """Read the config.json in `folder`, apply `overrides`, and refuse unsupported models."""
-        refuse_quantized_folder(folder)
-        return cls.of(read_json(folder / "config.json"), overrides, str(folder))
+        return cls.of(read_json(folder / "config.json"), overrides, str(folder), folder)
 
     @classmethod
-    def of(cls, in_file: dict[str, Any], overrides: Mapping[str, Any], name: str) -> "ModelConfig":
+    def of(
+        cls,
+        in_file: dict[str, Any],
+        overrides: Mapping[str, Any],
+        name: str,
+        folder: Path | None = None,
+    ) -> "ModelConfig":
         """Apply `overrides` to the content of a config.json, and refuse unsupported models.
 
-        Error messages call the model `name`.
+        Error messages call the model `name`. Its `folder` may hold a quantizer's own config file.
         """
         model_type = in_file.get("model_type")
         if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
             raise UserError(f"{name} holds a model of type {model_type}, unknown to transformers")
         try:
             raw = _overridden(in_file, _parse(in_file), overrides)
-            refuse_quantized_config(raw, name)
+            is_quantized = quantized_blocks(raw, name, folder) is not None
+            stated, in_file, raw = in_file, without_quantization(in_file), without_quantization(raw)
             parsed = _parse(raw)
             _check_supported(parsed, name)
             model = CausalLM(parsed)
@@ -154,7 +162,8 @@ class ModelConfig:
                 f"no model can be built from the config of {name} and {_OVERRIDES_KEY}: {error!r}"
             ) from error
         changes = {key: value for key, value in raw.items() if in_file.get(key) != value}
-        return cls(parsed, raw, changes, dimensions, costs)
+        is_quantized |= in_file != stated  # An override may have hidden the description.
+        return cls(parsed, raw, changes, dimensions, costs, is_quantized=is_quantized)
 
 
 def _parse(raw: dict[str, Any]) -> PreTrainedConfig:

@@ -1,19 +1,16 @@
 """This module opens a model in the Hugging Face layout, and reads its tensors slice by slice."""
 
-import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from nemo_rl.errors import UserError
-from nemo_rl.files import read_json
 from nemo_rl.hf.classifiers import is_classifier
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.name_mapping import (
@@ -23,12 +20,11 @@ from nemo_rl.hf.name_mapping import (
     file_name_map,
     text_name_map,
 )
+from nemo_rl.hf.weight_files import StoredTensor, WeightFiles, fingerprint_of
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.heads import SCORE_WEIGHT
 from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
 
-WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 _SETTINGS_FILES = (
     "generation_config.json",
     "preprocessor_config.json",
@@ -41,26 +37,16 @@ _NEW_SCORE_HEAD = Distribution("normal", 0, 0.02)  # transformers draws its own 
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    """This describes one tensor of a safetensors file.
-
-    Its field names are also keys in a checkpoint's source.json.
-    """
-
-    file: str
-    shape: list[int]
-    dtype: str
-    """This is the dtype's name in torch, such as `bfloat16`."""
-
-
-@dataclass(frozen=True)
 class HfCheckpoint:
     """This is a Hugging Face model on disk, whose tensors are read only when asked for."""
 
     folder: Path
     config: ModelConfig
     tensors: dict[str, StoredTensor]
-    """These are all the tensors in the files, by name. A score head replaces the files' head."""
+    """These are all the tensors in the files, by name, as they are once dequantized.
+
+    A score head replaces the files' head.
+    """
     fingerprint: str
     """This hash lets the model be recognized in any folder.
 
@@ -89,6 +75,8 @@ class HfCheckpoint:
     """
     new_tensors: frozenset[str] = field(default=frozenset(), kw_only=True)
     """These of `tensors` are in no file, and are drawn at random. Only a score head can be."""
+    files: WeightFiles | None = field(default=None, kw_only=True)
+    """This reads `tensors`, unless a subclass gets them from elsewhere."""
 
     @classmethod
     def open(cls, folder: Path, config: ModelConfig) -> "HfCheckpoint":
@@ -96,7 +84,8 @@ class HfCheckpoint:
 
         Of the weights, this reads only the headers and each tensor's first row.
         """
-        return cls.of(folder, config, *_read_headers(folder))
+        files = WeightFiles.open(folder)
+        return replace(cls.of(folder, config, dict(files.tensors), files.row_hashes()), files=files)
 
     @classmethod
     def of(
@@ -108,9 +97,9 @@ class HfCheckpoint:
     ) -> Self:
         """Match `tensors` to the weights of the model, and refuse them if they do not fit.
 
-        They do not fit if a weight of the model is quantized, missing or of the wrong shape, or if
-        two tensors that the config ties differ. An extra tensor may be refused too, as `_check_fit`
-        describes.
+        They do not fit if a weight of the model is still quantized, missing or of the wrong shape,
+        or if two tensors that the config ties differ. An extra tensor may be refused too, as
+        `_check_fit` describes.
 
         `row_hashes` maps each tensor's name to a string that stands for its values, usually a hash
         of its first row. Two tied tensors, such as the embedding and the head, count as equal if
@@ -133,7 +122,7 @@ class HfCheckpoint:
         engine_names = engine_name_map(model) | engine_tower_name_map(model)
         present = (name for name in _SETTINGS_FILES if (folder / name).is_file())
         settings = {name: (folder / name).read_bytes() for name in present}
-        fingerprint = _fingerprint(row_hashes)
+        fingerprint = fingerprint_of(row_hashes)
         checkpoint = cls(
             folder, config, tensors, fingerprint, trained, towers, engine_names, settings
         )
@@ -161,11 +150,11 @@ class HfCheckpoint:
         """Fill a parallelized `model`, reading only this rank's part of each tensor."""
         shards = model.local_shards()
         held = {name: it for name, it in self._in_files.items() if it.weight in shards}
-        with self._readers(held) as readers:
+        with self._sliceable(held) as tensors:
             for name, weight_slice in held.items():
                 if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
-                    values.copy_(readers[name].get_slice(name)[index[-len(weight_slice.shape) :]])
+                    values.copy_(tensors[name][index[-len(weight_slice.shape) :]])
         self._draw_new_tensors(model)
 
     def read_whole(self, weight: str) -> torch.Tensor:
@@ -201,6 +190,14 @@ class HfCheckpoint:
         for first in range(0, len(names), _TENSORS_AT_ONCE):
             yield from self._read(names[first : first + _TENSORS_AT_ONCE]).items()
 
+    def write_settings(self, folder: Path) -> None:
+        """Write the run's config.json and the small files of `settings` into `folder`."""
+        # auto_map is dropped: it names the base model's own code, which is neither used nor copied.
+        raw_config = {key: value for key, value in self.config.raw.items() if key != "auto_map"}
+        (folder / "config.json").write_text(json.dumps(raw_config, indent=2))
+        for name, content in self.settings.items():
+            (folder / name).write_bytes(content)
+
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
         """Return the folder and fingerprint of the model that supplies tensors a checkpoint omits.
 
@@ -224,21 +221,22 @@ class HfCheckpoint:
                 values.copy_(RandomTensor(_NEW_SCORE_HEAD, shape, key)[index])
 
     def _read(self, names: list[str]) -> dict[str, torch.Tensor]:
-        with self._readers(names) as readers:
+        with self._sliceable(names) as tensors:
             return {
-                name: readers[name].get_slice(name)[(slice(None),) * len(self.tensors[name].shape)]
+                name: tensors[name][(slice(None),) * len(self.tensors[name].shape)]
                 for name in names
             }
 
-    def _readers(self, names: Iterable[str]) -> AbstractContextManager[dict[str, Any]]:
-        return _open_files(self.folder, {name: self.tensors[name].file for name in names})
+    def _sliceable(self, names: Iterable[str]) -> AbstractContextManager[dict[str, Any]]:
+        assert self.files
+        return self.files.sliceable(names)
 
     def _check_unquantized(self) -> None:
         for name in self.trained:
             if (dtype := self.tensors[name].dtype) not in _UNQUANTIZED:
                 raise UserError(
-                    f"{self.folder} is quantized, as {name} is {dtype}; train from its "
-                    "unquantized weights"
+                    f"{self.folder} is quantized, as {name} is {dtype}, and no config file says "
+                    "how; train from its unquantized weights"
                 )
 
     def _check_complete(self, model: CausalLM) -> None:
@@ -301,61 +299,3 @@ def _with_score_head(
     kept = {name: stored for name, stored in tensors.items() if not name.startswith(heads)}
     largest = max(tensors.values(), key=lambda stored: math.prod(stored.shape))
     return {SCORE_WEIGHT: replace(largest, shape=[1, config.text.hidden_size])} | kept
-
-
-def identify(folder: Path) -> tuple[str, dict[str, StoredTensor]]:
-    """Return the fingerprint and the stored tensors of the model in `folder`."""
-    tensors, row_hashes = _read_headers(folder)
-    return _fingerprint(row_hashes), tensors
-
-
-def _fingerprint(row_hashes: Mapping[str, str]) -> str:
-    return hashlib.sha256(json.dumps(row_hashes, sort_keys=True).encode()).hexdigest()
-
-
-def _read_headers(folder: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """Return each tensor's description, and a hash of each tensor's first row."""
-    if (folder / WEIGHTS_FILE).exists():
-        files = [WEIGHTS_FILE]
-    elif (folder / INDEX_FILE).exists():
-        files = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
-    else:
-        raise UserError(f"{folder} has no {WEIGHTS_FILE}; weights must be in safetensors files")
-    tensors, row_hashes = {}, {}
-    for file in files:
-        with _open_file(folder / file) as reader:
-            for name in reader.keys():  # noqa: SIM118 (a reader is not iterable)
-                stored = reader.get_slice(name)
-                row = stored[:1] if stored.get_shape() else reader.get_tensor(name)
-                dtype = str(row.dtype).removeprefix("torch.")
-                tensors[name] = StoredTensor(file, stored.get_shape(), dtype)
-                row_hashes[name] = hashlib.sha256(row.float().numpy().tobytes()).hexdigest()
-    return tensors, row_hashes
-
-
-@contextmanager
-def _open_file(path: Path) -> Iterator[Any]:
-    try:
-        reader = safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read the weights in {path}: {error}") from error
-    with reader:
-        yield reader
-
-
-def read_tensors(
-    folder: Path, stored: Mapping[str, StoredTensor], names: Iterable[str]
-) -> dict[str, torch.Tensor]:
-    """Read the tensors `names` from `folder`. `stored` says which file holds each."""
-    with _open_files(folder, {name: stored[name].file for name in names}) as readers:
-        return {name: reader.get_tensor(name) for name, reader in readers.items()}
-
-
-@contextmanager
-def _open_files(folder: Path, files: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-    """Open each file once, and yield a map from each tensor name in `files` to its reader."""
-    with ExitStack() as stack:
-        opened = {
-            file: stack.enter_context(_open_file(folder / file)) for file in {*files.values()}
-        }
-        yield {name: opened[file] for name, file in files.items()}

@@ -17,7 +17,8 @@ from transformers.models.auto import modeling_auto
 from nemo_rl.hf.initialization import InitialWeight, initial_weights
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.name_mapping import engine_name_map
-from nemo_rl.hf.pretrained import WEIGHTS_FILE, HfCheckpoint, StoredTensor
+from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.hf.weight_files import WEIGHTS_FILE, StoredTensor
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
 
@@ -85,7 +86,7 @@ class RandomInitCheckpoint(HfCheckpoint):
         """Return the tensor `name` in float32, for the caller to index with a slice per dimension.
 
         A weight of two or more dimensions is a `RandomTensor`, whose values are drawn only when it
-        is indexed. This method and `get_tensor` let `self` stand in for a safetensors reader.
+        is indexed.
         """
         initial = self.initial[name]
         if not isinstance(initial.values, Distribution):
@@ -99,8 +100,8 @@ class RandomInitCheckpoint(HfCheckpoint):
         return full_tensor.to(getattr(torch, stored.dtype))
 
     @contextmanager
-    def _readers(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
-        yield dict.fromkeys(names, self)
+    def _sliceable(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
+        yield {name: self.get_slice(name) for name in names}
 
 
 def _with_architectures(config: ModelConfig) -> ModelConfig:

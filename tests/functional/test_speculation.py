@@ -6,7 +6,6 @@ sampler and its search for n-grams. That takes about a tenth of a second for eac
 
 import shutil
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -110,7 +109,7 @@ def assert_the_head_uses_the_engines_tables(rig, folder):
     base_model = run.collector.generator.spec.base_model
     other = shutil.copytree(base_model.folder, folder / "other")
     drafted.make_its_head_right(other)
-    weights = DiskWeights.of(replace(base_model, folder=other), run.config.policy.precision)
+    weights = DiskWeights.of(open_weights(other, base_model.config), run.config.policy.precision)
     request = RolloutRequest([prompt(4, seed) for seed in range(8)], 1, Sampling(0), [0])
     with rig.generating():
         run.weight_sync.load_from_disk(weights)

@@ -15,7 +15,6 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
 ALTERNATING = ["full_attention", "sliding_attention"] * 16
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
 GEMMA3 = {"model_type": "gemma3", "text_config": {"num_hidden_layers": 1}}
-FP8 = {"quant_method": "fp8"}
 
 
 @pytest.mark.parametrize(
@@ -40,35 +39,6 @@ def test_a_rotary_override_changes_only_what_it_names(tmp_path, in_file, overrid
 
 
 @pytest.mark.parametrize(
-    "file", ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
-)
-def test_a_folder_with_a_quantizers_file_is_refused(tmp_path, file):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
-    (tmp_path / file).write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(UserError, match=f"is quantized .it holds {file}"):
-        ModelConfig.read(tmp_path, {})
-
-
-@pytest.mark.parametrize(
-    ("config", "sign"),
-    [
-        (LLAMA | {"quantization_config": FP8}, "quantization_config"),
-        (LLAMA | {"compression_config": FP8}, "compression_config"),
-        (LLAMA | {"quantization": {"bits": 4}}, "quantization"),
-        (LLAMA | {"torch_dtype": "float8_e4m3fn"}, "torch_dtype=float8_e4m3fn"),
-        (GEMMA3 | {"text_config": {"quantization_config": FP8}}, "text_config.quantization_config"),
-    ],
-)
-def test_a_config_that_describes_quantized_weights_is_refused(config, sign):
-    with pytest.raises(UserError, match=f"is quantized .its config has {sign}"):
-        ModelConfig.of(config, {}, "model")
-
-
-def test_a_null_quantization_config_describes_unquantized_weights():
-    assert ModelConfig.of(LLAMA | {"quantization_config": None}, {}, "model").changes == {}
-
-
-@pytest.mark.parametrize(
     ("config", "overrides", "cause"),
     [
         ({"model_type": "gemma4_text"}, {}, "not supported: its head_dim differs between layers"),
@@ -87,16 +57,6 @@ def test_a_null_quantization_config_describes_unquantized_weights():
 def test_a_config_that_gives_no_model_is_refused_with_the_cause(config, overrides, cause):
     with pytest.raises(UserError, match=cause):
         ModelConfig.of(config, overrides, "model")
-
-
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint8])
-def test_quantized_weights_are_refused_although_no_config_says_so(tmp_path, dtype):
-    file = tiny.save_model(tmp_path) / "model.safetensors"
-    name = "model.layers.1.mlp.up_proj.weight"
-    tensors = load_file(file)
-    save_file(tensors | {name: tensors[name].to(dtype)}, file)
-    with pytest.raises(UserError, match=f"is quantized, as {name} is"):
-        HfCheckpoint.open(tmp_path, ModelConfig.read(tmp_path, {}))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "phi3"])

@@ -12,6 +12,7 @@ from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.settings import attention_backend
 from nemo_rl.generation.speculation import speculation_of
 from nemo_rl.generation.vllm import worker
+from nemo_rl.generation.vllm.config_folder import config_folder
 from nemo_rl.generation.vllm.emulated_args import EmulatedEngineArgs
 from nemo_rl.generation.vllm.lora import lora_args
 from nemo_rl.generation.vllm.mtp import KEPT_IN_SLEEP
@@ -62,7 +63,6 @@ def _fixed_args(spec: EngineSpec) -> dict[str, Any]:
     policy = spec.policy
     config = policy.generation.vllm_cfg
     fixed: dict[str, Any] = {
-        "model": str(spec.base_model.folder),  # vLLM reads the config from there, but no weights.
         "hf_overrides": spec.base_model.config.changes,
         "tokenizer": str(spec.tokenizer_folder),
         "load_format": worker.LOAD_FORMAT,
@@ -85,6 +85,7 @@ def _fixed_args(spec: EngineSpec) -> dict[str, Any]:
     }
     if config.precision == "fp8":
         fixed |= {"dtype": "bfloat16", "quantization": "fp8_per_tensor"}
+    fixed["model"] = str(config_folder(spec, fixed["dtype"]))
     if tower_of(spec.base_model.config.parsed):
         # No sync sends a tower that the trainer leaves out.
         fixed["language_model_only"] = not spec.takes_images
