@@ -27,7 +27,8 @@ class SFT(SupervisedLoop[SFTRun, Example]):
     validation_loss_name = "val_loss"
 
     def train(self) -> None:
-        results(self.policy.on_all(PolicyWorker.count_expert_load))
+        bias_rate = self.config.router_bias_update_rate
+        results(self.policy.on_all(PolicyWorker.count_expert_load, bias_rate))
         super().train()
 
     @property
@@ -59,7 +60,10 @@ def read_examples(config: SFTRun, model: ModelConfig, chat: ChatTokenizer) -> Sp
     """
     train, held_out = load_examples(config, chat, model.text.vocab_size)
     policy = config.policy
-    if policy.init == "random" and model.dimensions.experts and not policy.router_aux_loss_coef:
+    is_balanced = policy.router_aux_loss_coef or (
+        config.router_bias_update_rate and model.has_router_bias
+    )
+    if policy.init == "random" and model.dimensions.experts and not is_balanced:
         log.warning("Nothing balances the new routers' load; set policy.router_aux_loss_coef.")
     limit = config.sft.max_validation_rows
     validation = first_samples(held_out, policy.max_total_sequence_length, limit)

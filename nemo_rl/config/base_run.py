@@ -64,8 +64,8 @@ class Config(Section):
     """`checkpointing.metric_name` may name any of these metrics."""
     generates: ClassVar[bool] = False
     """It is true if the run samples from its policy, and so has generation engines."""
-    allows_router_aux_loss: ClassVar[bool] = False
-    """It is true if `policy.router_aux_loss_coef` may be above 0."""
+    balances_experts: ClassVar[bool] = False
+    """It is true if `router_aux_loss_coef` and `router_bias_update_rate` may be above 0."""
 
     policy: PolicyConfig
     data: DataConfig
@@ -211,9 +211,10 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _router_aux_loss_is_allowed(self) -> Self:
-        if self.policy.router_aux_loss_coef and not self.allows_router_aux_loss:
-            raise ValueError("policy.router_aux_loss_coef is for SFT; set it to 0")
+    def _balancing_is_allowed(self) -> Self:
+        for key in ("router_aux_loss_coef", "router_bias_update_rate"):
+            if getattr(self.policy, key) and not self.balances_experts:
+                raise ValueError(f"policy.{key} is for SFT; set it to 0")
         return self
 
     @model_validator(mode="after")

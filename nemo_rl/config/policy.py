@@ -213,6 +213,10 @@ class PolicyConfig(Section):
     """The gradient is clipped to this norm. With null, it is not clipped."""
     router_aux_loss_coef: NonNegative = 0.0
     """This weights a mixture of experts' auxiliary load-balancing loss. Only SFT allows it."""
+    router_bias_update_rate: NonNegative | None = None
+    """After each update, a router's bias moves this far toward the experts that got too few tokens.
+    Only SFT without LoRA allows it. Null means 0.001 in SFT with `init=random`, and otherwise 0.
+    """
     freeze_vision_tower: bool = True
     """If true, a multimodal model's vision tower and projector are not trained."""
     scheduler: list[SchedulerEntry] | None = None
@@ -343,6 +347,8 @@ class PolicyConfig(Section):
                 "LoRA would freeze the random weights of init=random; set init=pretrained, or "
                 "dtensor_cfg.lora_cfg.enabled=false"
             )
+        if self.router_bias_update_rate:
+            raise ValueError("LoRA trains only its adapters; set router_bias_update_rate=0")
         if not self.freeze_vision_tower:
             raise ValueError("LoRA trains only its adapters; set freeze_vision_tower=true")
         if lora.dropout and "attn" in self.cuda_graph_scope:

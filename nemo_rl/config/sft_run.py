@@ -50,7 +50,7 @@ class SFTRun(SupervisedRun):
     """This is the whole config of `nemo-rl sft`, which both fine-tunes and pretrains."""
 
     algorithm = "sft"
-    allows_router_aux_loss = True
+    balances_experts = True
     rankings = ("val:val_loss", "train:loss", "train:grad_norm")
 
     sft: SFTConfig = SFTConfig()
@@ -60,6 +60,13 @@ class SFTRun(SupervisedRun):
     @property
     def packs_text(self) -> bool:
         return self.policy.init == "random" if self.data.pack_text is None else self.data.pack_text
+
+    @property
+    def router_bias_update_rate(self) -> float:
+        """This resolves the policy's key. The default for new routers is DeepSeek-V3's."""
+        if (rate := self.policy.router_bias_update_rate) is not None:
+            return rate
+        return 1e-3 if self.policy.init == "random" else 0.0
 
     def rendering_settings(self, tokenizer_adds_bos: bool) -> list[object]:
         own = [self.data.add_generation_prompt, self.sft.only_unmask_final]

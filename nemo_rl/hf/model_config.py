@@ -24,6 +24,7 @@ from nemo_rl.models.generic import ignored_layer_types, uneven_layers, unsupport
 from nemo_rl.models.layers.vision import TowerUse
 from nemo_rl.models.lora import LoraSpec
 from nemo_rl.models.lora_targets import adapted_layers
+from nemo_rl.models.moe.routers import selection_bias
 from nemo_rl.parallel.layout import Dimensions
 
 _OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")
@@ -67,6 +68,11 @@ class ModelConfig:
             for index, block in enumerate(model.blocks)
             if model.routers.keys() & block.modules()
         ]
+
+    @property
+    def has_router_bias(self) -> bool:
+        """It is true if the routers have a bias that only the load on the experts can train."""
+        return any(selection_bias(router) is not None for router in CausalLM(self.parsed).routers)
 
     @cached_property
     def mtp_costs(self) -> Costs | None:

@@ -45,4 +45,9 @@ def _check_one(model: ModelConfig, policy: PolicyConfig, ranks: int) -> None:
     ):
         if is_set and not model.dimensions.experts:
             raise UserError(f"policy.{key} is set, and {policy.model_name} has no router")
+    if policy.router_bias_update_rate and not model.has_router_bias:
+        raise UserError(
+            f"policy.router_bias_update_rate is set, and {policy.model_name} has no router whose "
+            "bias only chooses experts; remove it, and balance any with policy.router_aux_loss_coef"
+        )
     check_for_model(policy, model)

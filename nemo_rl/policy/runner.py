@@ -118,14 +118,15 @@ class ModelRunner:
             replay_routing(self.model.blocks, self.model.routers)
             self._replays_routing = True
 
-    def count_expert_load(self) -> None:
+    def count_expert_load(self, bias_rate: float = 0.0) -> None:
         """Add the `expert_load/` metrics to the `sums` of every update, if the model has experts.
 
+        Each update that is applied then moves any router's bias by `bias_rate`, to even that load.
         Call this before the first pass.
         """
         model = self.model
         shape = model.routed_layers, model.dimensions.experts
-        self._expert_load = ExpertLoad(model.routers, model.mesh, shape)
+        self._expert_load = ExpertLoad(model.routers, model.mesh, shape, bias_rate)
 
     def pack(self, batch: Batch, index: int = 0) -> PackedRow:
         """Pack `batch`, which is micro-batch number `index` of an update.
@@ -226,6 +227,8 @@ class ModelRunner:
         self._updates += 1
         loss = total / weight if weight else 0.0
         applied = weight > 0 and math.isfinite(grad_norm)
+        if applied:
+            self._expert_load.update_biases()
         return Update(loss, grad_norm, lr, applied, flops, sums)
 
     def accumulate_gradients(

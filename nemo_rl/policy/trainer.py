@@ -146,12 +146,9 @@ class Trainer:
         """Advance the learning rate's schedule. A step may hold several updates."""
         self.runner(model).schedule.advance()
 
-    def count_expert_load(self) -> None:
-        """Add the `expert_load/` metrics to the `sums` of every update, if the model has experts.
-
-        Call this before the first pass.
-        """
-        self.policy.count_expert_load()
+    def count_expert_load(self, bias_rate: float = 0.0) -> None:
+        """Count the policy's load on its experts, as `ModelRunner.count_expert_load` describes."""
+        self.policy.count_expert_load(bias_rate)
 
     def warm_up(self, tokens: int) -> None:
         """Compile and tune the policy's kernels, by a pass that changes no weight."""

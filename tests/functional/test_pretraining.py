@@ -28,6 +28,7 @@ from tests.functional.launching import (
     sft,
     slow,
 )
+from tests.functional.outputs import assert_same_state
 
 
 @pytest.fixture(scope="module", params=["qwen3_5_moe", slow("nemotron_h"), slow("gemma3")])
@@ -60,6 +61,19 @@ def test_it_resumes_in_the_middle_of_a_document(finished, tmp_path, layout):
         learning = {name: line[name] for name in line if name.startswith(("train/", "valid"))}
         expected = {name: unbroken[step][name] for name in learning}
         assert learning == (expected if IN_PROCESS in layout else pytest.approx(expected, rel=1e-3))
+
+
+@pytest.mark.slow
+def test_new_routers_learn_their_bias_across_a_resume_and_export_it(tmp_path):
+    config, steps = write_pretraining_config(tmp_path, "nemotron_h"), "sft.max_num_steps=4"
+    sft(config, IN_PROCESS, steps, "checkpointing.checkpoint_dir=unbroken")
+    sft(config, IN_PROCESS, "sft.max_num_steps=2")
+    sft(config, IN_PROCESS, steps)
+    assert_same_state(tmp_path / "results/sft/step_4", tmp_path / "unbroken/step_4")
+    assert main(["export", str(tmp_path / "results/sft/step_4"), str(tmp_path / "export")]) == 0
+    exported = load_file(tmp_path / "export/model.safetensors")
+    bias = exported["backbone.layers.1.mixer.gate.e_score_correction_bias"]
+    assert bias.abs().max() == pytest.approx(4 * 0.001)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def test_balancing_evens_the_load_on_the_experts(tmp_path):
         ("sft policy.train_global_batch_size=17", "17 is more than the 16 training rows"),
         ("sft data.validation=null", "validation is on and there is no data"),
         ("sft policy.router_aux_loss_coef=0.1", "has no router"),
+        ("sft policy.router_bias_update_rate=0.1", "has no router whose bias"),
         ("sft sft.val_batchs=1", "did you mean val_batches?"),
         ("sft checkpointing.metric_name=val:accuracy", "cannot rank checkpoints"),
         ("grpo", "run nemo-rl sft"),

@@ -87,6 +87,7 @@ def refusal(config_file, capsys, monkeypatch):
             "needs whole matrices",
         ),
         ("policy.router_aux_loss_coef=0.01", "is for SFT"),
+        ("policy.router_bias_update_rate=0.01", "is for SFT"),
         ("cluster.device=cuda cluster.gpus_per_node=99", "needs 99 GPU(s), and"),
         ("cluster.num_nodes=2", "cluster.num_nodes=2, but Ray has 1"),
         ("grpo.val_period=5", "validation is on and there is no data"),

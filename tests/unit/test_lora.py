@@ -82,6 +82,7 @@ def test_a_pattern_that_adapts_nothing_is_refused(targets, excluded, message):
         ([f"{KEY}.dropout=0.1"], "is for SFT"),
         (["policy.init=random"], "would freeze the random weights"),
         (["policy.freeze_vision_tower=false"], "trains only its adapters"),
+        (["policy.router_bias_update_rate=0.1"], "trains only its adapters"),
         (
             [f"{KEY}.dropout=0.1", "policy={precision: bfloat16, cuda_graph_scope: attn}"],
             "a CUDA graph cannot draw",

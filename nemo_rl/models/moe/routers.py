@@ -31,6 +31,11 @@ def find_routers(model: nn.Module, scorings: Mapping[str, str]) -> dict[nn.Modul
     }
 
 
+def selection_bias(router: nn.Module) -> Tensor | None:
+    """Return any buffer [experts] that `router` adds to its scores only to choose the experts."""
+    return dict(router.named_buffers()).get("e_score_correction_bias")
+
+
 class Routing(NamedTuple):
     """This is what one router decided for this rank's tokens."""
 
