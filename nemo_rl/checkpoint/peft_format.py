@@ -36,7 +36,8 @@ def write_adapter(
                 f"peft refuses an adapter on the {name} of a {model_type} model, and this "
                 "checkpoint has one; export it merged, without --adapter"
             )
-    body = "model.language_model." if "text_config" in model_config else "model."
+    is_multimodal = {"text_config", "vision_config"} & model_config.keys()
+    body = "model.language_model." if is_multimodal else "model."
     paths = {layer: body + layer.removeprefix("model.") for layer in lora.layers}
     trained = read_weights(weights_folder, set(lora.weights))
     tensors = {

@@ -25,6 +25,7 @@ from nemo_rl.models.layers.vision import TowerUse
 from nemo_rl.models.lora import LoraSpec
 from nemo_rl.models.lora_targets import adapted_layers
 from nemo_rl.models.moe.routers import selection_bias
+from nemo_rl.models.rotary import unstated_mrope
 from nemo_rl.parallel.layout import Dimensions
 
 _OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")
@@ -103,7 +104,7 @@ class ModelConfig:
         if not tower_of(self.parsed):
             raise UserError(
                 f"a {self.parsed.model_type} model has no vision tower to train; set "
-                "policy.freeze_vision_tower=true, or use a multimodal Qwen3.5 or Gemma3"
+                "policy.freeze_vision_tower=true, or use a model that takes images"
             )
         use: TowerUse = "frozen" if frozen else "trained"
         return replace(self, tower=use, costs=CausalLM(self.parsed, tower=use).costs)
@@ -157,6 +158,9 @@ class ModelConfig:
             raw = _overridden(in_file, _parse(in_file), overrides)
             is_quantized = quantized_blocks(raw, name, folder) is not None
             stated, in_file, raw = in_file, without_quantization(in_file), without_quantization(raw)
+            text = _parse(raw).get_text_config()
+            if unstated := unstated_mrope(text, family_of(model_type).mrope, name):
+                raw = _overridden(raw, _parse(raw), {"text_config": {"rope_parameters": unstated}})
             parsed = _parse(raw)
             _check_supported(parsed, name)
             model = CausalLM(parsed)
@@ -209,6 +213,8 @@ def _overridden(
     key by key. An override of a rotary setting is merged too, and the result is written as
     `rope_parameters`.
     """
+    if overrides:
+        raw = _with_text_config(raw, parsed)
     known = raw.keys() | parsed.to_dict().keys() | set(_OLD_ROPE_KEYS)
     raw = dict(raw)
     for key, value in overrides.items():
@@ -227,6 +233,20 @@ def _overridden(
         raw = {key: value for key, value in raw.items() if key not in _OLD_ROPE_KEYS}
         raw["rope_parameters"] = _rope_parameters(parsed, overrides)
     return raw
+
+
+def _with_text_config(raw: dict[str, Any], parsed: PreTrainedConfig) -> dict[str, Any]:
+    """Move the text model's keys under `text_config`, if they are at the top, as Qwen2.5-VL's are.
+
+    transformers ignores those at the top once there is a `text_config`, and vLLM ignores overrides
+    of them.
+    """
+    text = parsed.get_text_config()
+    if text is parsed or raw.get("text_config"):
+        return raw
+    moved = (text.to_dict().keys() | set(_OLD_ROPE_KEYS)) - parsed.to_dict().keys()
+    outer = {key: value for key, value in raw.items() if key not in moved}
+    return outer | {"text_config": {key: value for key, value in raw.items() if key in moved}}
 
 
 def _rope_parameters(parsed: PreTrainedConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:

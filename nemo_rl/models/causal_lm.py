@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence, Set
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from nemo_rl.models.family import Family
 from nemo_rl.models.heads import Head, LogprobHead, Predictions, ScoreHead, has_score_head
 from nemo_rl.models.layers.attention import PACKED_ATTENTION
 from nemo_rl.models.layers.experts import Experts
-from nemo_rl.models.layers.image_tokens import BidirectionalSegments, grid_positions
+from nemo_rl.models.layers.image_tokens import BidirectionalSegments, grid_positions, with_images
 from nemo_rl.models.layers.packed_metadata import PackedMetadata
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.models.layers.vision import Tower, TowerUse
@@ -28,7 +28,7 @@ from nemo_rl.models.moe.router_replay import with_routed_experts
 from nemo_rl.models.moe.routers import RoutingRecorder, find_routers
 from nemo_rl.models.rotary import check_rotary_length
 from nemo_rl.models.stage import StageBody
-from nemo_rl.parallel.images import with_images
+from nemo_rl.parallel.images import encode_images
 from nemo_rl.parallel.layout import Dimensions, Layout
 from nemo_rl.parallel.parallelize import Parallelizable
 from nemo_rl.parallel.stages import Part, parts_by_stage
@@ -78,9 +78,9 @@ class CausalLM(Parallelizable):
     ) -> None:
         super().__init__()
         hf_model = build_skeleton(config, dtype, PACKED_ATTENTION)
-        self.config = hf_model.config
+        self.config = hf_model.config.get_text_config()
         self.family = family_of(config.model_type)
-        self.model = hf_model.base_model
+        self.model = hf_model.get_decoder()
         self.score: nn.Linear | None = None
         if has_score_head(config):  # It is always trained, so it is float32 even under LoRA.
             self.score = nn.Linear(self.config.hidden_size, 1, bias=False, device="meta")
@@ -105,7 +105,7 @@ class CausalLM(Parallelizable):
         self._stage_body: StageBody | None = None
         self.routed_layers = len(self.routers)
         """The whole model has this many routers, of which a pipeline stage holds some."""
-        self.dimensions = self._dimensions(config.model_type)
+        self.dimensions = self._dimensions(config)
         self.tower: Tower | None = None
         if tower != "absent" and (kind := tower_of(config)):
             self.tower = build_tower(kind, config, dtype).requires_grad_(tower == "trained")
@@ -129,7 +129,7 @@ class CausalLM(Parallelizable):
         costs = [
             Costs.of([it], self.config).products_in_blocks(layout.max_length) for it in self.blocks
         ]
-        return parts_by_stage(layout, costs, self.costs.head_size)
+        return parts_by_stage(layout, costs, self.costs.head_size, self.dimensions.first_blocks)
 
     def keep_stage(self, layout: Layout, stage: int) -> None:
         self.parts = parts = self.stage_parts(layout)[stage]
@@ -203,10 +203,10 @@ class CausalLM(Parallelizable):
                 "pipeline_parallel_size=1, or train it with nemo-rl grpo or nemo-rl sft"
             )
         part = part or self.parts[0]
-        hidden = self.embed(row) if hidden is None else hidden
+        hidden, keywords = self.embed(row) if hidden is None else (hidden, {})
         narrowed = self._stage_body.narrowed_to(part) if self._stage_body else nullcontext()
         with self._recorder.recording() as routings, narrowed:
-            hidden = self.body(hidden, row)
+            hidden = self.body(hidden, row, **keywords)
         predictions = self.head(self, hidden, row, sampling, chunk_size) if part.is_last else None
         aux_loss = None
         if routings:
@@ -214,18 +214,19 @@ class CausalLM(Parallelizable):
         # FSDP warns of an output that is a view.
         return Output(predictions, aux_loss, None if part.is_last else hidden.clone())
 
-    def embed(self, row: PackedRow) -> Tensor:
+    def embed(self, row: PackedRow) -> tuple[Tensor, dict[str, Any]]:
         """Return the embeddings [tokens, width] of this rank's part of `row`, images included.
 
-        Like `body` and the head, it runs only inside `forward`, where FSDP gathers its weights.
+        The second result has any further inputs of the first blocks, as keywords for `body`. Like
+        `body` and the head, this runs only inside `forward`, where FSDP gathers its weights.
         """
         tokens = self.mesh.cp.local_chunk(row.tokens)
         embedded = embed(self.model.get_input_embeddings(), tokens, self.mesh)
-        if self.tower is not None:
-            embedded = with_images(embedded, self.tower, row, self.mesh)
-        return embedded
+        if self.tower is None:
+            return embedded, {}
+        return with_images(embedded, *encode_images(self.tower, row, self.mesh))
 
-    def body(self, hidden: Tensor, row: PackedRow) -> Tensor:
+    def body(self, hidden: Tensor, row: PackedRow, **keywords: Any) -> Tensor:
         """Run the blocks and the last norm on `hidden` [tokens, width], keeping its shape."""
         positions = self.mesh.cp.local_chunk(row.positions)[None]
         bidirectional = None
@@ -239,13 +240,16 @@ class CausalLM(Parallelizable):
             position_ids=positions,
             use_cache=False,
             row=PackedMetadata(row, self.mesh, bidirectional),
+            **keywords,
         ).last_hidden_state
         return output.squeeze(0)
 
-    def _dimensions(self, name: str) -> Dimensions:
+    def _dimensions(self, config: PreTrainedConfig) -> Dimensions:
+        tower = tower_of(config)
+        levels = tower.deepstack_levels(config) if tower else 0
         heads = self.config.num_attention_heads
         return Dimensions(
-            name,
+            config.model_type,
             splittable=bool(self.splits),
             query_heads=heads,
             kv_heads=getattr(self.config, "num_key_value_heads", None) or heads,
@@ -258,6 +262,7 @@ class CausalLM(Parallelizable):
                 (module.count for module in self.modules() if isinstance(module, Experts)), 0
             ),
             blocks=len(self.blocks),
+            first_blocks=min(max(levels, 1), len(self.blocks)),
         )
 
 

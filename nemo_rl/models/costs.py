@@ -71,11 +71,16 @@ class TowerCosts(NamedTuple):
     """This counts the products in one block's linear layers, so not those of attention."""
     saved_per_patch: int = 0
     """One block, which is not compiled, saves this many elements for the backward pass."""
+    windows: tuple[int, ...] = ()
+    """Each block that attends only within windows has the number of patches in one here."""
 
     @classmethod
     def of(cls, tower: Tower) -> "TowerCosts":
         linears = [module for module in tower.blocks[0].modules() if isinstance(module, nn.Linear)]
         width = linears[0].in_features
+        *mlp_inputs, _ = (
+            it for it in tower.blocks[0].get_submodule("mlp").modules() if it in linears
+        )
         return cls(
             parameters=sum(weight.numel() for weight in tower.parameters()),
             is_trained=any(weight.requires_grad for weight in tower.parameters()),
@@ -85,13 +90,15 @@ class TowerCosts(NamedTuple):
             products_per_patch=sum(linear.weight.numel() for linear in linears),
             # A block saves both norms' inputs and outputs, attention's states and output, and the
             # MLP's units before and after their activation. RoPE may copy queries and keys.
-            saved_per_patch=10 * width + 2 * linears[-1].in_features,
+            saved_per_patch=10 * width + 2 * sum(it.out_features for it in mlp_inputs),
+            windows=tuple(tower.windows),
         )
 
     def flops(self, tokens: int, with_backward: bool = True) -> float:
         """Return the blocks' FLOPs for an image of `tokens`. Frozen ones have no backward pass."""
         patches = tokens * self.patches_per_token
-        products = self.blocks * patches * (self.products_per_patch + 2 * self.width * patches)
+        keys = self.blocks * patches - sum(max(patches - window, 0) for window in self.windows)
+        products = patches * (self.blocks * self.products_per_patch + 2 * self.width * keys)
         return (6.0 if self.is_trained and with_backward else 2.0) * products
 
     def saved(self, layout: Layout) -> float:

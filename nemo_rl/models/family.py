@@ -44,6 +44,10 @@ class Family:
     """
     window_in_config: bool = False
     """It is true if attention reads its sliding window from the config, and has no attribute."""
+    mrope: Mapping[str, Any] = field(default_factory=dict)
+    """These are the `mrope_section` that transformers assumes for multimodal rotary embeddings, if
+    the config has none, and the `mrope_interleaved` that it follows whatever the config says.
+    """
     gates: tuple[str, ...] = ()
     """Linear layers with these attribute names compute small gates, and keep torch's kernel.
 

@@ -4,10 +4,12 @@ import copy
 import sys
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedConfig,
@@ -32,13 +34,26 @@ def build_skeleton(
     It is the text model alone, unless `multimodal`. `attention` names an attention function that is
     registered with transformers. Floating-point buffers that checkpoints store are float32,
     whatever `dtype` is.
+
+    Some text models, such as Qwen3-VL's, have no class of their own with a head. They come in the
+    multimodal class, without its towers. `get_decoder` finds the text model in either.
     """
-    kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
-    config = copy.deepcopy(config) if multimodal else text_config(config)
+    text = text_config(config)
+    is_wrapped = hasattr(config, "text_config") and type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    kind: Any = AutoModelForCausalLM
+    if multimodal or is_wrapped:
+        kind, config = AutoModelForImageTextToText, copy.deepcopy(config)
+        config.text_config = text
+    else:
+        config = text
     with without_fla(), torch.device("meta"):
         model: PreTrainedModel = kind.from_config(
             config, dtype=dtype, attn_implementation=attention
         )
+    if is_wrapped and not multimodal:
+        for name, part in list(model.base_model.named_children()):
+            if part is not model.get_decoder():
+                delattr(model.base_model, name)
     _compute_buffers(model)
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():

@@ -1,8 +1,7 @@
-"""This module finds the rotary scalings whose frequencies change with the length of a sample.
+"""This module finds the rotary settings under which the trainer would compute another model."""
 
-transformers picks such frequencies by the largest position that it is given. On a packed row, a
-sample's result would then depend on its neighbors, and under CP on its slice.
-"""
+from collections.abc import Mapping
+from typing import Any
 
 from transformers import PreTrainedConfig
 
@@ -10,7 +9,11 @@ from nemo_rl.errors import UserError
 
 
 def fixed_rotary_length(text: PreTrainedConfig) -> int | None:
-    """Return the length up to which the model's frequencies stay the same, or None for any."""
+    """Return the length up to which the model's frequencies stay the same, or None for any.
+
+    transformers picks some frequencies by the largest position that it is given. On a packed row, a
+    sample's result would then depend on its neighbors, and under CP on its slice.
+    """
     rope = getattr(text, "rope_parameters", None) or {}
     by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)]
     lengths = []
@@ -31,3 +34,21 @@ def check_rotary_length(text: PreTrainedConfig, length: int, subject: str) -> No
             "model changes its rotary frequencies, which samples that are packed together cannot "
             f"each do; use at most {limit} tokens"
         )
+
+
+def unstated_mrope(text: PreTrainedConfig, assumed: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return the M-RoPE settings that transformers has `assumed`, and that `text` does not state.
+
+    vLLM follows only what is stated, and would give an image's tokens other angles than the trainer
+    does. A config that asks for another interleaving than transformers computes is refused.
+    """
+    if not assumed:
+        return {}
+    stated = text.rope_parameters or {}
+    interleaves = assumed["mrope_interleaved"]
+    if stated.get("mrope_interleaved", interleaves) != interleaves:
+        raise UserError(
+            f"{name} sets mrope_interleaved={not interleaves}, which transformers ignores in a "
+            f"{text.model_type} model; remove that key"
+        )
+    return {key: value for key, value in assumed.items() if value and key not in stated}

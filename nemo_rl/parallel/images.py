@@ -11,15 +11,15 @@ from nemo_rl.batch.packing import PackedRow
 from nemo_rl.parallel.mesh import Mesh
 
 
-def with_images(
-    embedded: Tensor, encode: Callable[[Sequence[Image]], Tensor], row: PackedRow, mesh: Mesh
-) -> Tensor:
-    """Return `embedded` [tokens, width] with the embeddings of its image tokens replaced.
+def encode_images(
+    encode: Callable[[Sequence[Image]], Tensor], row: PackedRow, mesh: Mesh
+) -> tuple[Tensor, Tensor]:
+    """Return the positions [image tokens] and features [image tokens, n] of this rank's images.
 
-    The input and the result hold this rank's CP slice of the row, or under SP its chunk of that
-    slice. One rank encodes each image, and sends its embeddings to the ranks whose slices hold its
-    tokens. All ranks make the same calls, with or without images, so that their collectives stay in
-    step.
+    The positions ascend, and count from the start of this rank's CP slice of the row, or under SP
+    of its chunk of that slice. One rank encodes each image, and sends its features to the ranks
+    whose slices hold its tokens. All ranks make the same calls, with or without images, so that
+    their collectives stay in step.
     """
     axis = mesh.cp_tp
     placed = list(row.placed_images())
@@ -40,12 +40,16 @@ def with_images(
         if rank == axis.rank
     ]
     arrived = axis.all_to_all(
-        encode(local_images).to(embedded.dtype),
+        encode(local_images),
         sent=np.bincount(receivers[senders == axis.rank], minlength=axis.size).tolist(),
         received=np.bincount(senders[receivers == axis.rank], minlength=axis.size).tolist(),
     )
-    local_positions = torch.from_numpy(positions[receivers == axis.rank] % length)
-    local_positions = local_positions.to(embedded.device, non_blocking=True)
     if mesh.layout.sequence_parallel:
-        return embedded.index_copy(0, local_positions, arrived)
-    return mesh.tp.all_gather(mesh.tp.local_chunk(embedded).index_copy(0, local_positions, arrived))
+        held = positions[receivers == axis.rank] % length
+    else:  # Every TP rank has the whole CP slice, and so needs what each of them received.
+        tp = mesh.tp
+        in_slice = receivers // tp.size == mesh.cp.rank
+        held = positions[in_slice] % (length * tp.size)
+        counts = np.bincount(receivers[in_slice] % tp.size, minlength=tp.size).tolist()
+        arrived = tp.all_to_all(arrived.repeat(tp.size, 1), [len(arrived)] * tp.size, counts)
+    return torch.from_numpy(held).to(arrived.device, non_blocking=True), arrived

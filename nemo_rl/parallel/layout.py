@@ -78,6 +78,13 @@ class Dimensions:
     mlp_widths: frozenset[int]
     experts: int
     blocks: int
+    first_blocks: int = 1
+    """This many blocks take features from the vision tower, and must stay in the part with it."""
+
+    @property
+    def most_parts(self) -> int:
+        """A pipeline can cut the model into at most this many parts."""
+        return self.blocks - self.first_blocks + 1
 
 
 def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) -> None:
@@ -101,7 +108,7 @@ def check_layout(layout: Layout, ranks: int, model: Dimensions | None = None) ->
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     stages, virtual = layout.pipeline_parallel_size, layout.virtual_pipeline_parallel_size
     near_stages = [size for size in divisors if size == 1 or stages / 2 <= size <= 2 * stages - 2]
-    most_parts = (model.blocks // size if model else virtual for size in near_stages)
+    most_parts = (model.most_parts // size if model else virtual for size in near_stages)
     near_virtual = sorted({1, *(min(virtual, most) for most in most_parts if most)})
     options_by_size = (*[divisors] * 4, near_stages, near_virtual)
     candidates = (
@@ -138,6 +145,11 @@ def clashes(layout: Layout, ranks: int, model: Dimensions | None) -> Iterator[st
         return
     if pp * virtual > model.blocks:
         yield f"{product_of(_PP, _VIRTUAL)} is more than the {model.blocks} blocks of {model.name}"
+    elif pp * virtual > model.most_parts:
+        yield (
+            f"{product_of(_PP, _VIRTUAL)} would part the first {model.first_blocks} of the "
+            f"{model.blocks} blocks of {model.name}, which take features from its vision tower"
+        )
     if model.query_heads % (tp * cp):
         heads = f"{model.query_heads} attention heads of {model.name}"
         yield f"{product_of(_TP, _CP)} does not divide the {heads}"

@@ -26,11 +26,16 @@ class Part(NamedTuple):
 
 
 def parts_by_stage(
-    layout: Layout, block_costs: Sequence[float], head_cost: float
+    layout: Layout, block_costs: Sequence[float], head_cost: float, first_blocks: int = 1
 ) -> list[list[Part]]:
-    """Return each stage's parts, cut so that the costliest part costs as little as it can."""
+    """Return each stage's parts, cut so that the costliest part costs as little as it can.
+
+    The first part has at least `first_blocks` blocks.
+    """
     count = layout.pipeline_parallel_size * layout.virtual_pipeline_parallel_size
-    cuts = _even_cuts([*block_costs[:-1], block_costs[-1] + head_cost], count)
+    costs = [sum(block_costs[:first_blocks]), *block_costs[first_blocks:]]
+    costs[-1] += head_cost
+    cuts = [0, *(cut + first_blocks - 1 for cut in _even_cuts(costs, count)[1:])]
     parts = [
         Part(number, range(start, stop), is_last=number == count - 1)
         for number, (start, stop) in enumerate(pairwise(cuts))

@@ -1,5 +1,6 @@
 # These are the shapes of the models that the shipped configs name, so that planning them needs no
 # hub. Each entry has only those settings of transformers' config that decide the text model's size.
+# If transformers cannot build the text model alone, the entry has the vision tower's too.
 
 google/gemma-3-1b-it:
   model_type: gemma3_text
@@ -71,6 +72,38 @@ Qwen/Qwen3-235B-A22B:
   num_experts_per_tok: 8
   moe_intermediate_size: 1536
   max_position_embeddings: 40960
+
+Qwen/Qwen2.5-VL-7B-Instruct:
+  model_type: qwen2_5_vl
+  text_config:
+    vocab_size: 152064
+    hidden_size: 3584
+    intermediate_size: 18944
+    num_hidden_layers: 28
+    num_attention_heads: 28
+    num_key_value_heads: 4
+    max_position_embeddings: 128000
+  vision_config:
+    hidden_size: 1280
+    intermediate_size: 3420
+    depth: 32
+    out_hidden_size: 3584
+
+Qwen/Qwen3-VL-8B-Instruct:
+  model_type: qwen3_vl
+  text_config:
+    vocab_size: 151936
+    hidden_size: 4096
+    intermediate_size: 12288
+    num_hidden_layers: 36
+    num_attention_heads: 32
+    num_key_value_heads: 8
+    max_position_embeddings: 262144
+  vision_config:
+    hidden_size: 1152
+    intermediate_size: 4304
+    depth: 27
+    out_hidden_size: 4096
 
 zai-org/GLM-4.5-Air:
   model_type: glm4_moe

@@ -41,11 +41,13 @@ def architecture(policy: PolicyConfig) -> ModelConfig:
     overrides = policy.hf_config_overrides
     if name not in ARCHITECTURES or expanded(name).is_dir():
         model = ModelConfig.read(fetch(name, "policy.model_name"), overrides)
+    elif "text_config" in ARCHITECTURES[name]:
+        model = ModelConfig.of(ARCHITECTURES[name], overrides, name)
     elif name in TOWERS and not policy.freeze_vision_tower:
         model = ModelConfig.of(TOWERS[name] | {"text_config": ARCHITECTURES[name]}, overrides, name)
     else:
-        # `ARCHITECTURES` describes only the text model, so the `text_config` overrides move to the
-        # top level.
+        # This entry describes only the text model, so the `text_config` overrides move to the top
+        # level.
         overrides = {**overrides.get("text_config", {}), **overrides}
         overrides = {key: value for key, value in overrides.items() if key not in _SUB_CONFIGS}
         model = ModelConfig.of(ARCHITECTURES[name], overrides, name)

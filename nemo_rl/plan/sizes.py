@@ -118,7 +118,9 @@ class ModelSizes:
         """Return the parts of each stage, as `CausalLM.stage_parts` would."""
         key = layout.pipeline_parallel_size, layout.virtual_pipeline_parallel_size
         if key not in self._parts:
-            self._parts[key] = parts_by_stage(layout, self._block_costs, self.costs.head_size)
+            self._parts[key] = parts_by_stage(
+                layout, self._block_costs, self.costs.head_size, self.dimensions.first_blocks
+            )
         return self._parts[key]
 
     def busiest_share(self, layout: Layout) -> float:

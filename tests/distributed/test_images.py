@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 
 from fixtures import tiny
+from nemo_rl.batch.images import Image
 from nemo_rl.batch.prefixes import PrefixTrie
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import RunStopped, UserError
@@ -53,14 +54,14 @@ ONE_QUICK = [FAMILIES[0], case(FAMILIES[1])]
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """Gemma3's window is narrower than an image."""
-    return {
-        family: tiny.save_model(tmp_path_factory.mktemp(family), family, images=True, **changes)
-        for family, changes in {
-            "gemma3": {"sliding_window": 3},
-            "qwen3_5": {},
-            "qwen3_5_moe": {},
-        }.items()
-    }
+
+    class Models(dict):
+        def __missing__(self, family):
+            changes = {"sliding_window": 3} if family == "gemma3" else {}
+            folder = tmp_path_factory.mktemp(family)
+            return self.setdefault(family, tiny.save_model(folder, family, images=True, **changes))
+
+    return Models()
 
 
 @pytest.fixture(scope="module")
@@ -108,8 +109,8 @@ def assert_equal_to_hf(
     batch, inputs = batch_of_rows(folder, data, rows), hf_inputs(folder, data, rows)
     expected_loss, expected = hf_gradients(folder, batch, inputs, with_tower=not frozen)
     expected_norm = torch.nn.utils.get_total_norm(expected.values()).item()
-    # A bias on all keys changes no attention.
-    zeros = [name for name in expected if name.endswith("k_proj.bias")]
+    # A bias on all keys changes no attention, unless the keys are rotated, as the text's are.
+    zeros = [name for name in expected if tiny.is_tower(name) and name.endswith("k_proj.bias")]
     expected = {name: gradient for name, gradient in expected.items() if name not in zeros}
     tolerance = 1e-4 if precision == "float32" else 0.1
     arguments = folder, batch, settings, frozen, plan, first, precision
@@ -132,7 +133,7 @@ def test_no_layout_changes_a_gradient_of_tower_or_text_model(models, data, famil
     assert_equal_to_hf(models[family], data, *LAYOUTS[layout])
 
 
-@pytest.mark.parametrize("family", [case("gemma3"), case("qwen3_5")])
+@pytest.mark.parametrize("family", [case("gemma3"), case("qwen3_5"), case("qwen3_vl")])
 def test_part_of_a_prompt_is_shared_with_its_images(models, data, family):
     """Prompts part at an image or after it, and some images lie across the edge of a block."""
     start = "x" * 20, "tall.png", "y" * 70
@@ -149,7 +150,7 @@ def test_part_of_a_prompt_is_shared_with_its_images(models, data, family):
 
 
 @pytest.mark.parametrize("frozen", [False, case(True)])
-@pytest.mark.parametrize("family", ONE_QUICK)
+@pytest.mark.parametrize("family", [*ONE_QUICK, case("qwen3_vl"), case("qwen2_5_vl")])
 def test_ranks_with_no_image_or_no_sample_keep_in_step(models, data, family, frozen):
     """A frozen tower gets no gradient."""
     plan = [[[0, 1, 2, 3], [5, 6, 7], []], [[], [], [4]]]
@@ -160,14 +161,20 @@ def test_ranks_with_no_image_or_no_sample_keep_in_step(models, data, family, fro
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("gemma3", "one rank"), ("gemma3", "tp2 cp2 ep2"), ("qwen3_5_moe", "one rank")],
+    [
+        ("gemma3", "one rank"),
+        ("gemma3", "tp2 cp2 ep2"),
+        ("qwen3_5_moe", "one rank"),
+        ("qwen3_vl", "tp2 sp"),
+        ("qwen2_5_vl", "one rank"),
+    ],
 )
 def test_gradients_equal_stock_in_compiled_blocks_and_flash_attention(models, data, family, layout):
     assert_equal_to_hf(models[family], data, *LAYOUTS[layout], first=as_on_a_gpu)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_vl", "qwen2_5_vl"])
 def test_bfloat16_stays_near(models, data, family):
     assert_equal_to_hf(models[family], data, 2, axes(cp=2), precision="bfloat16")
 
@@ -182,11 +189,42 @@ def _graphs_after_each_row(folder, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl"])
 def test_blocks_compile_for_a_row_with_images_and_one_without_and_never_again(models, data, family):
     batch = batch_of_rows(models[family], data, ROWS)
     graphs = run_on_ranks(1, _graphs_after_each_row, models[family], batch)[0]
     assert 0 < graphs[1] == graphs[-1]
+
+
+def _saved_by_the_tower(folder):
+    """Return the bytes for a token, kept and estimated. Two sizes tell activations from weights."""
+    as_on_a_gpu()
+    trainer, kept = trainer_of(folder, precision="bfloat16"), []
+    model = trainer.policy.model
+    blank, (rows, columns) = model.tower.blank()
+    for count in (8, 16):
+        storages = {}
+
+        def keep(tensor, storages=storages):
+            storages[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            model.tower([Image(0, (rows, columns), b"", lambda: blank)] * count).sum().backward()
+        kept.append(sum(storages.values()))
+    estimate = model.costs.tower.saved(trainer.config.layout)
+    return (kept[1] - kept[0]) / (8 * rows * columns), 2 * estimate
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+def test_the_estimate_of_a_towers_activations_is_near_what_it_keeps(tmp_path, family):
+    config = tiny.model_config(family)
+    config.vision_config.update({"depth": 12, "hidden_size": 128, "intermediate_size": 384})
+    tiny.from_config(config).save_pretrained(tmp_path)
+    kept, estimate = run_on_ranks(1, _saved_by_the_tower, tmp_path)[0]
+    print(kept, estimate)
+    assert 0.9 * kept < estimate < 1.5 * kept
 
 
 def _with_a_bad_tower(folder, batch):

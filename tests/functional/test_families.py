@@ -28,12 +28,14 @@ VLLM_FAMILIES = (
     "glm4_moe",
     "mistral",
     "mixtral",
+    "qwen2_5_vl",
+    "qwen3_vl",
     "qwen3_moe",
     "qwen3_next",
     "qwen3_5_text",
     "qwen3_5_moe_text",
 )
-TRANSFORMERS_FAMILIES = ("gemma3", "qwen3_5_moe", "qwen3_next", "nemotron_h")
+TRANSFORMERS_FAMILIES = ("gemma3", "qwen3_5_moe", "qwen3_next", "qwen3_vl", "nemotron_h")
 CASES = [
     pytest.param(("qwen3_5_moe", "vllm"), id="qwen3_5_moe-vllm"),
     *(slow((name, "vllm"), id=f"{name}-vllm") for name in VLLM_FAMILIES),

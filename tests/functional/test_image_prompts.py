@@ -34,6 +34,14 @@ def test_the_policy_learns_what_only_the_images_tell(tmp_path, family, frozen):
         slow("qwen3_5_moe", (*SPLIT, REPLAY), 1.001, id="cp2-ep2-replay"),
         slow("gemma3", APART, 1.001, id="async"),
         slow("qwen3_5", VLLM, 1.02, id="vllm"),
+        *(
+            slow(family, overrides, 1.001, id=f"{backend}-{family}")
+            for family in ("qwen3_vl", "qwen2_5_vl")
+            for backend, overrides in {
+                "transformers": [IN_PROCESS],
+                "vllm": VLLM_IN_FLOAT32,
+            }.items()
+        ),
         slow("gemma3", VLLM_IN_FLOAT32, 1.001, id="vllm-gemma3"),
     ],
 )

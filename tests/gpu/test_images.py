@@ -14,7 +14,7 @@ from tests.oracle import hf_gradients, hf_inputs
 pytestmark = pytest.mark.usefixtures("process_group")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen2_5_vl", "qwen3_vl"])
 @pytest.mark.parametrize("backend", [{}, pytest.param(TE, marks=needs_te)], ids=["torch", "te"])
 def test_gradients_equal_stock(tmp_path, family, backend):
     data = write_images(tmp_path)
@@ -24,8 +24,7 @@ def test_gradients_equal_stock(tmp_path, family, backend):
     batch, inputs = batch_of_rows(folder, data, ROWS), hf_inputs(folder, data, ROWS)
     gradients = loss_and_gradients(trainer, batch, 200)[1]
     expected = hf_gradients(folder, batch, inputs, with_tower=True)[1]
-    for name in [
-        name for name in expected if name.endswith("k_proj.bias")
-    ]:  # Its gradient is zero.
-        del expected[name], gradients[name]
+    for name in list(expected):
+        if name.startswith("tower.") and name.endswith("k_proj.bias"):  # Its gradient is zero.
+            del expected[name], gradients[name]
     assert_near(gradients, expected, 0.1)

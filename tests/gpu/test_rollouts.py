@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from fixtures import tiny
+from fixtures import gpu_shapes, tiny
 from tests.functional.command import metrics
 from tests.functional.jobs import write_image_prompts, write_two_turn_environment
 from tests.functional.launching import IN_PROCESS, doctor, grpo
@@ -91,12 +91,14 @@ def test_reward_rises_in_conversations(config_file, tmp_path):
     assert not any(line["train/reward_errors"] for line in log)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", tiny.IMAGE_MARKS)
 def test_vllm_sees_the_images_that_the_trainer_does(tmp_path, family):
     # vLLM's kernel needs keys and values of one width.
-    changes = {"linear_key_head_dim": 32} if family != "gemma3" else {}
+    changes = {"linear_key_head_dim": 32} if family in tiny.WITH_DELTA_RULE else {}
+    if "_vl" in family:
+        changes = gpu_shapes.changes_of(family)
     job = write_image_prompts(tmp_path, family, **changes)
-    steps, replay = (80, [REPLAY]) if family == "qwen3_5_moe" else (40, [])
+    steps, replay = (80, [REPLAY]) if family in tiny.WITH_EXPERTS else (40, [])
     settings = ("policy.freeze_vision_tower=false", f"grpo.max_num_steps={steps}")
     grpo(*job, *ON_A_GPU, *replay, *settings)
     log = list(metrics(tmp_path).values())

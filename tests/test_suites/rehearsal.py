@@ -19,6 +19,8 @@ FAMILIES = {
     "mistralai/Mistral-7B-Instruct-v0.3": "mistral",
     "mistralai/Mixtral-8x7B-Instruct-v0.1": "mixtral",
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
+    "Qwen/Qwen2.5-VL-7B-Instruct": "qwen2_5_vl",
+    "Qwen/Qwen3-VL-8B-Instruct": "qwen3_vl",
     "Qwen/Qwen3-235B-A22B": "qwen3_moe",
     "Qwen/Qwen3-Next-80B-A3B-Instruct": "qwen3_next",
     "Qwen/Qwen3.5-35B-A3B": "qwen3_5_moe",

@@ -1,5 +1,7 @@
 """The estimates of arithmetic and memory, against counts for stock transformers."""
 
+import re
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -26,6 +28,8 @@ RECURRENT = 2 * 4 * 16 * 32 + 4 * (2 * 2 * 16 + 4 * 32)  # A write, a read, and 
         ("qwen3_moe", 2 * FULL),
         ("qwen3_5_moe", RECURRENT + FULL),
         ("qwen3_next", RECURRENT + FULL),
+        ("qwen2_5_vl", FULL),  # Its two blocks have heads of half the size.
+        ("qwen3_vl", 3 * FULL),
         ("glm4_moe", 2 * FULL),
         ("mixtral", 2 * FULL),
         ("nemotron_h", RECURRENT + FULL),
@@ -69,3 +73,13 @@ def test_what_a_generator_holds(family):
     assert 10 * costs.cached_per_token == sum(
         layer.keys.numel() + layer.values.numel() for layer in cached
     )
+
+
+def test_a_towers_windows_count_only_the_keys_in_them():
+    config = tiny.model_config("qwen2_5_vl")
+    visual = tiny.from_config(config, attn_implementation="eager").model.visual
+    with FlopCounterMode(display=False) as counter:
+        visual(torch.zeros(96, 96), torch.tensor([[1, 8, 12]]))
+    counts = counter.get_flop_counts().items()
+    in_blocks = sum(sum(it.values()) for name, it in counts if re.search(r"blocks\.\d+$", name))
+    assert CausalLM(config, tower="frozen").costs.tower.flops(24) == in_blocks

@@ -10,6 +10,7 @@ from fixtures import tiny
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.models.causal_lm import CausalLM
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
 ALTERNATING = ["full_attention", "sliding_attention"] * 16
@@ -78,3 +79,39 @@ def test_only_the_mtp_blocks_that_glm_declares_may_follow_its_blocks(tmp_path):
 def test_mistral_takes_layer_types_that_repeat_its_one_window(kind, window):
     in_file = {"model_type": "mistral", "layer_types": [kind] * 32, "sliding_window": window}
     assert ModelConfig.of(in_file, {}, "model").costs.windows == [window] * 32
+
+
+FLAT_QWEN = {
+    "model_type": "qwen2_5_vl",
+    "num_hidden_layers": 2,
+    "rope_theta": 123.0,
+    "rope_scaling": {"type": "mrope", "mrope_section": [32, 16, 16]},
+    "tie_word_embeddings": True,
+    "vision_config": {"depth": 1},
+}
+
+
+def test_an_override_keeps_the_text_settings_that_a_file_has_at_its_top():
+    assert ModelConfig.of(FLAT_QWEN, {}, "model").raw == FLAT_QWEN
+    plain = ModelConfig.of(FLAT_QWEN, {}, "model").parsed
+    changed = ModelConfig.of(FLAT_QWEN, {"text_config": {"rms_norm_eps": 0.5}}, "model").parsed
+    plain.text_config.rms_norm_eps = 0.5
+    assert changed.to_dict() == plain.to_dict()
+    with pytest.raises(UserError, match="has no key rms_norm_eps"):
+        ModelConfig.of(FLAT_QWEN, {"rms_norm_eps": 0.5}, "model")
+
+
+def test_vllm_is_told_the_multimodal_rotary_settings_that_transformers_assumes():
+    def with_rope(**rope):
+        text = {"num_hidden_layers": 1, "rope_theta": 123.0, "rope_scaling": rope or None}
+        in_file = {"model_type": "qwen3_vl", "text_config": text, "vision_config": {"depth": 1}}
+        return ModelConfig.of(in_file, {}, "model")
+
+    model = with_rope()
+    assumed = CausalLM(model.parsed).model.rotary_emb.mrope_section
+    stated = {"rope_type": "default", "mrope_section": assumed, "mrope_interleaved": True}
+    assert assumed == [24, 20, 20]
+    assert model.changes["text_config"]["rope_parameters"] == stated | {"rope_theta": 123.0}
+    assert with_rope(**stated).changes == {}
+    with pytest.raises(UserError, match="mrope_interleaved=False, which transformers ignores"):
+        with_rope(**stated | {"mrope_interleaved": False})

@@ -92,6 +92,15 @@ def model_of(folder, family, **changes):
     return ModelConfig.read(folder, {})
 
 
+def test_the_blocks_that_take_a_towers_features_stay_in_its_part():
+    config = tiny.model_config("qwen3_vl", num_hidden_layers=4)
+    config.vision_config.deepstack_visual_indexes = [0, 1, 2]
+    model = CausalLM(config)
+    assert [part.blocks for (part,) in model.stage_parts(layout(2, 1))] == [range(3), range(3, 4)]
+    with pytest.raises(UserError, match="would part the first 3 of the 4 blocks of qwen3_vl"):
+        check_layout(layout(3, 1), 3, model.dimensions)
+
+
 def test_a_large_head_and_long_attention_count_for_what_they_cost(tmp_path):
     def sizes(family, length, **changes):
         model = CausalLM(model_of(tmp_path, family, num_hidden_layers=6, **changes).parsed)

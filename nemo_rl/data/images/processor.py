@@ -87,8 +87,8 @@ class Processor:
         """
         if self._tower is None:
             raise UserError(
-                f"{where} has images, and the model has no vision tower; use a multimodal Qwen3.5 "
-                "or Gemma3"
+                f"{where} has images, and the model has no vision tower; use Qwen3-VL, Qwen2.5-VL, "
+                "or a multimodal Qwen3.5 or Gemma3"
             )
         if self._hf_processor is not None:
             return

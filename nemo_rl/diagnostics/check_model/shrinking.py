@@ -38,7 +38,7 @@ _RECURRENT_HEADS = (
     ("linear_num_value_heads", "linear_num_key_heads"),
     ("mamba_num_heads", "n_groups"),
 )
-_TOWER = {
+_TOWER: dict[str, Any] = {
     "depth": 1,
     "num_hidden_layers": 1,
     "hidden_size": 32,
@@ -46,6 +46,8 @@ _TOWER = {
     "num_heads": 2,
     "num_attention_heads": 2,
     "out_hidden_size": _WIDTH,
+    "deepstack_visual_indexes": [0],
+    "fullatt_block_indexes": [0],
 }
 
 
@@ -82,7 +84,7 @@ def _blocks_needed(model: ModelConfig, layout: Layout) -> int:
     Leaving out only the last blocks keeps the meaning of any key that gives a block's index or a
     period, whatever its name.
     """
-    blocks = build_skeleton(model.parsed, torch.float32, "eager").base_model.layers
+    blocks = build_skeleton(model.parsed, torch.float32, "eager").get_decoder().layers
     kinds = [_kind(block, number, model.text) for number, block in enumerate(blocks)]
     last_new = max(kinds.index(kind) for kind in kinds)
     return min(max(last_new + 1, 2, layout.pipeline_parallel_size), len(blocks))

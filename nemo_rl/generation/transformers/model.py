@@ -1,6 +1,7 @@
 """This module runs transformers' own model on padded batches, with a KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from nemo_rl.batch.images import Images
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.models.families import tower_of
+from nemo_rl.models.layers.image_tokens import deepstack_keywords
 from nemo_rl.models.meta_init import build_skeleton, keep_in_float32
 
 
@@ -69,7 +71,8 @@ class HfModel:
     def name_of(self, weight: str) -> str:
         """Return this model's name for what the trainer calls `weight`."""
         root, _, rest = weight.partition(".")
-        roots = {"model": "model.language_model", "tower": "model"} if self._tower else {}
+        is_multimodal = self.module.get_decoder() is not self.module.base_model
+        roots = {"model": "model.language_model", "tower": "model"} if is_multimodal else {}
         return f"{roots.get(root, root)}.{rest}"
 
     def pad(self, sequences: Sequence[Sequence[int]], images: Images) -> PaddedBatch:
@@ -90,14 +93,15 @@ class HfModel:
         inputs, routed_layers, top_k]. The experts are None without router replay.
         """
         self._chosen_experts.clear()
-        output = self.module(
-            **self._model_inputs(batch),
-            attention_mask=batch.mask,
-            position_ids=batch.positions,
-            cache=batch.cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
+        with self._model_inputs(batch) as inputs:
+            output = self.module(
+                **inputs,
+                attention_mask=batch.mask,
+                position_ids=batch.positions,
+                cache=batch.cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
         batch.cache = output.cache
         experts = None
         if self._chosen_experts:
@@ -127,16 +131,26 @@ class HfModel:
                 batch.inputs, marks, batch.image_inputs["image_grid_thw"], attention_mask=batch.mask
             )
 
-    def _model_inputs(self, batch: PaddedBatch) -> dict[str, Tensor]:
-        """Return the token ids or, if there are images, embeddings with the images in place.
+    @contextmanager
+    def _model_inputs(self, batch: PaddedBatch) -> Iterator[dict[str, Tensor]]:
+        """Give the token ids or, if there are images, embeddings with the images in place.
 
         We place the images ourselves. transformers would put them wherever the image placeholder
-        token occurs, and the model may have sampled that token in a reply too.
+        token occurs, and the model may have sampled that token in a reply too. Any DeepStack
+        features go straight to the text model, since the multimodal model has no keyword for them.
         """
         if batch.in_images is None or self._tower is None:
-            return {"input_ids": batch.inputs}
+            yield {"input_ids": batch.inputs}
+            return
         embedded = self.module.get_input_embeddings()(batch.inputs)
         features = self.module.model.get_image_features(**batch.image_inputs, return_dict=True)
         embedded[batch.in_images.bool()] = torch.cat([*features.pooler_output]).to(embedded.dtype)
         bidirectional = {"token_type_ids": batch.in_images} if self._tower.bidirectional else {}
-        return {"inputs_embeds": embedded, **bidirectional}
+        deepstack = {}
+        if self._tower.deepstack_levels(self._config):
+            levels = [torch.cat(by_image) for by_image in features.deepstack_features]
+            deepstack = deepstack_keywords(batch.in_images.bool(), levels)
+        with self.module.get_decoder().register_forward_pre_hook(
+            lambda _, args, keywords: (args, keywords | deepstack), with_kwargs=True
+        ):
+            yield {"inputs_embeds": embedded, **bidirectional}

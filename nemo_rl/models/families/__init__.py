@@ -15,13 +15,24 @@ from nemo_rl.models.families import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen_vl,
 )
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.vision import Tower
 
 FAMILIES: dict[str, Family] = {
     model_type: family
-    for file in (llama, qwen3_moe, gemma3, qwen3_5, qwen3_next, nemotron_h, glm4_moe, mistral)
+    for file in (
+        llama,
+        qwen3_moe,
+        gemma3,
+        qwen3_5,
+        qwen3_next,
+        nemotron_h,
+        glm4_moe,
+        mistral,
+        qwen_vl,
+    )
     for family in file.FAMILIES
     for model_type in family.model_types
 }

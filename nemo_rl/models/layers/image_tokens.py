@@ -1,6 +1,8 @@
-"""This module sets the positions of image tokens in the text model, and what they attend to."""
+"""This module puts image tokens into the text model, with their positions and what they see."""
 
+from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +11,29 @@ from torch import Tensor
 from nemo_rl.batch.packing import PackedRow
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.compiling import mark_dynamic
+
+
+def with_images(
+    embedded: Tensor, positions: Tensor, features: Tensor
+) -> tuple[Tensor, dict[str, Any]]:
+    """Put a tower's `features` into `embedded` [tokens, width], at `positions`, which ascend.
+
+    Return the embeddings, and the text model's keywords for any DeepStack features.
+    """
+    embeddings, *deepstack = features.to(embedded.dtype).split(embedded.shape[1], dim=1)
+    embedded = embedded.index_copy(0, positions, embeddings)
+    if not (deepstack and len(positions)):
+        return embedded, {}
+    is_image = embedded.new_zeros(1, len(embedded), dtype=torch.bool).index_fill(1, positions, True)
+    return embedded, deepstack_keywords(is_image, deepstack)
+
+
+def deepstack_keywords(is_image: Tensor, levels: Sequence[Tensor]) -> dict[str, Any]:
+    """Return the keywords that make a text model add `levels[i]` to the output of its block i.
+
+    Each level is [image tokens, width], and `is_image` [samples, tokens] marks those tokens.
+    """
+    return {"visual_pos_masks": is_image, "deepstack_visual_embeds": levels}
 
 
 def grid_positions(row: PackedRow) -> Tensor:

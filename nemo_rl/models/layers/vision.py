@@ -7,13 +7,16 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, PreTrainedConfig
+from transformers import AttentionInterface, AutoModel, PreTrainedConfig
 
 from nemo_rl.batch.images import Image
+from nemo_rl.kernels.attention import Segments, packed_attention
 
 TowerUse = Literal["absent", "frozen", "trained"]
 Grid = tuple[int, int]
 """A grid is an image's height and width, in tokens."""
+# transformers 5.27 hands attention the bounds of its segments only if its name has "flash" in it.
+_PACKED_WINDOWS = "nemo_rl_flash_windows"
 
 
 class Tower(nn.Module, ABC):
@@ -28,12 +31,14 @@ class Tower(nn.Module, ABC):
 
     blocks: Sequence[nn.Module]
     patches_per_token: int
+    windows: Sequence[int] = ()
+    """Each block that attends only within windows has the number of patches in one here."""
 
     def forward(self, images: Sequence[Image]) -> Tensor:
         """Return the embeddings [tokens, width] of all `images`, end to end.
 
         With no image the result is [0, width]. The tower then still runs, on a blank image, since
-        FSDP needs every rank to run it.
+        FSDP needs every rank to run it. Each of any `deepstack_levels` adds `width` more columns.
         """
         pixels = [image.pixels() for image in images]
         grids = [image.grid for image in images]
@@ -51,6 +56,11 @@ class Tower(nn.Module, ABC):
     @abstractmethod
     def blank(self) -> tuple[Tensor, Grid]:
         """Return the pixels and the grid of the smallest image that the tower takes."""
+
+    @staticmethod
+    def deepstack_levels(config: PreTrainedConfig) -> int:
+        """Count the text model's first blocks, to whose outputs the tower adds features."""
+        return 0
 
     @staticmethod
     def hf_inputs(config: PreTrainedConfig, image: Image) -> dict[str, Tensor]:
@@ -80,11 +90,12 @@ class QwenTower(Tower):
         self.patches_per_token = self._merge**2
 
     def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
-        patches = [(1, rows * self._merge, columns * self._merge) for rows, columns in grids]
-        encoded: Tensor = self.visual(
-            pixels, torch.tensor(patches, device=pixels.device)
-        ).pooler_output
+        encoded: Tensor = self._run(pixels, grids).pooler_output
         return encoded
+
+    def _run(self, pixels: Tensor, grids: Sequence[Grid]) -> Any:
+        patches = [(1, rows * self._merge, columns * self._merge) for rows, columns in grids]
+        return self.visual(pixels, torch.tensor(patches, device=pixels.device))
 
     def blank(self) -> tuple[Tensor, Grid]:
         return torch.zeros(self.patches_per_token, _values_per_patch(self.visual.config)), (1, 1)
@@ -104,6 +115,51 @@ class QwenTower(Tower):
             return None
         _, rows, columns = processed["image_grid_thw"][0].tolist()
         return rows // vision.spatial_merge_size, columns // vision.spatial_merge_size
+
+
+class DeepStackTower(QwenTower):
+    """Qwen3-VL's tower also projects the outputs of a few inner blocks, which is called DeepStack.
+
+    The first of them is added to the image tokens after the text model's first block, and so on.
+    """
+
+    def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
+        output = self._run(pixels, grids)
+        return torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
+
+    @staticmethod
+    def deepstack_levels(config: PreTrainedConfig) -> int:
+        return len(config.vision_config.deepstack_visual_indexes)
+
+
+class WindowedTower(QwenTower):
+    """In most blocks of Qwen2.5-VL's tower, a patch attends only to a small square around it.
+
+    transformers' default would launch a kernel for each square, so packed attention takes them all.
+    """
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        vision = self.visual.config
+        vision._attn_implementation = _PACKED_WINDOWS
+        windowed = set(range(vision.depth)) - set(vision.fullatt_block_indexes)
+        self.windows = [(vision.window_size // vision.patch_size) ** 2] * len(windowed)
+
+
+def _attend_in_windows(
+    module: nn.Module, *states: Tensor, scaling: float, cu_seq_lens_q: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    """Attend within each window, or each image, that `cu_seq_lens_q` [windows + 1] bounds.
+
+    The query, key and value are [1, heads, patches, head_dim].
+    """
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in states)
+    lengths = cu_seq_lens_q.diff().tolist()
+    windows = Segments(lengths, lengths, torch.arange(len(key), device=key.device), causal=False)
+    return packed_attention(query, key, value, windows, scaling, None)[None], None
+
+
+AttentionInterface.register(_PACKED_WINDOWS, _attend_in_windows)
 
 
 class GemmaTower(Tower):

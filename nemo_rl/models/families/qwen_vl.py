@@ -1,0 +1,25 @@
+"""Qwen2.5-VL and Qwen3-VL put a vision tower before the blocks of Qwen2 and Qwen3."""
+
+from nemo_rl.models.family import Family, Prefixes
+from nemo_rl.models.layers.vision import DeepStackTower, WindowedTower
+from nemo_rl.parallel.tensor import AttentionTP, MlpTP
+
+_QWEN2_5 = Family(
+    model_types=("qwen2_5_vl",),
+    splits={"Qwen2_5_VLAttention": AttentionTP(), "Qwen2MLP": MlpTP()},
+    norms={"Qwen2_5_VLRMSNorm": "plain"},
+    mrope={"mrope_section": [16, 24, 24], "mrope_interleaved": False},
+    prefixes=(Prefixes(), Prefixes("model.language_model.")),
+    tower=WindowedTower,
+    towers={"visual.": "visual", "model.visual.": "visual"},
+)
+_QWEN3 = Family(
+    model_types=("qwen3_vl",),
+    splits={"Qwen3VLTextAttention": AttentionTP(), "Qwen3VLTextMLP": MlpTP()},
+    norms={"Qwen3VLTextRMSNorm": "plain"},
+    mrope={"mrope_section": [24, 20, 20], "mrope_interleaved": True},
+    prefixes=(Prefixes("model.language_model."),),
+    tower=DeepStackTower,
+    towers={"model.visual.": "visual"},
+)
+FAMILIES = [_QWEN2_5, _QWEN3]
