@@ -44,6 +44,10 @@ class Diagnosis:
     def is_healthy(self) -> bool:
         return self.cause == "rounding"
 
+    @property
+    def is_unexplained(self) -> bool:
+        return self.cause == "unexplained"
+
 
 def wrong_weights(names: Sequence[str], how: str) -> Diagnosis:
     """Return a diagnosis that the generator's tensors `names` are wrong. `how` says in what way."""

@@ -4,7 +4,8 @@ It uses the starting model, even if the run has checkpoints. It writes no logs a
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import cycle, islice
 
@@ -18,6 +19,7 @@ from nemo_rl.config.rollout_run import RolloutRun
 from nemo_rl.data.chat.tokenizer import ChatTokenizer
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.diagnostics.diagnosis import Diagnosis, diagnose, kl_error, wrong_weights
+from nemo_rl.diagnostics.first_layer import cut_after, first_layer, trace_layers
 from nemo_rl.errors import RunStopped
 from nemo_rl.generation.engine import Engine, EngineSpec
 from nemo_rl.generation.settings import training_sampling
@@ -53,19 +55,41 @@ def run_doctor(config: RolloutRun) -> None:
     replaying = config.policy.model_copy(update={"router_replay": replay})
     started = replace(inputs, config=config.model_copy(update={"policy": replaying}))
     state = TrainState(inputs, None, time.monotonic())
+    worst = None
     try:
-        with cluster_for(inputs, checkpoints=None) as cluster:
-            actors = start_policy_and_rollouts(engine, started, cluster, state)
-            diagnosis = _examine(inputs, *actors, state.rows.draw())
+        with _actors(engine, started, state) as actors:
+            diagnosis, worst = _examine(inputs, *actors, state.rows.draw())
     except IncompleteSync as error:
         diagnosis = wrong_weights(error.unset, "were unset or NaN")
-    except ActorFailed as error:
-        raise RunStopped(str(error)) from None
     print(f"\nCause: {diagnosis.cause}\n{diagnosis.evidence}", flush=True)
+    if worst and diagnosis.is_unexplained:
+        print("\nStarting again, uncompiled, to compare the layers on the worst token.", flush=True)
+        with _actors(_eager(engine), started, state) as (policy, collector, weight_sync):
+            by_layer = trace_layers(policy, collector.generator, weight_sync, worst)
+        print(first_layer(by_layer, _coarsest_precision(engine)), flush=True)
     if model.lora:
         print("LoRA's adapters start at zero, so this does not show whether they arrive.")
     if not diagnosis.is_healthy:
         raise RunStopped(f"trainer and generator disagree; cause: {diagnosis.cause}")
+
+
+@contextmanager
+def _actors(
+    engine: EngineSpec, inputs: RunInputs[RolloutRun, Prompt], state: TrainState[Prompt]
+) -> Iterator[tuple[Policy, Collector, WeightSync]]:
+    try:
+        with cluster_for(inputs, checkpoints=None) as cluster:
+            yield start_policy_and_rollouts(engine, inputs, cluster, state)
+    except ActorFailed as error:
+        raise RunStopped(str(error)) from None
+
+
+def _eager(engine: EngineSpec) -> EngineSpec:
+    """Return `engine` with no compilation and no CUDA graphs, under which no hook would run."""
+    generation = engine.policy.generation
+    vllm_cfg = generation.vllm_cfg.model_copy(update={"enforce_eager": True})
+    generation = generation.model_copy(update={"vllm_cfg": vllm_cfg})
+    return replace(engine, policy=engine.policy.model_copy(update={"generation": generation}))
 
 
 def _examine(
@@ -74,7 +98,8 @@ def _examine(
     collector: Collector,
     weight_sync: WeightSync,
     drawn: Sequence[Prompt],
-) -> Diagnosis:
+) -> tuple[Diagnosis, Batch]:
+    """Return the diagnosis, and the sample that ends with the token that differs most."""
     config, generator = inputs.config, collector.generator
     sampling = training_sampling(config.policy.generation)
     prompts = list(islice(cycle(drawn), max(_PROMPTS, len(generator))))
@@ -109,15 +134,17 @@ def _examine(
     as_in_a_run = batch if config.policy.router_replay.enabled else batch.without("routed_experts")
     error = kl_error(logprobs, as_in_a_run, sampling)
     print(f"\ngen_kl_error is {error:.3g}, over {batch.num_targets} sampled tokens.")
-    print(_worst_tokens(rollouts, batch, logprobs(as_in_a_run, sampling), inputs.chat))
+    of_trainer = logprobs(as_in_a_run, sampling)
+    print(_worst_tokens(rollouts, batch, of_trainer, inputs.chat))
+    worst = cut_after(batch, int((of_trainer - batch["generation_logprobs"]).abs().argmax()))
     wrong = [
         name
         for name, expected in from_files.items()
         if any(checksums[name] != expected for checksums in synced)
     ]
     if wrong:
-        return wrong_weights(wrong, "differ from what it makes of the model's files")
-    return diagnose(logprobs, batch, sampling, error, _coarsest_precision(generator.spec))
+        return wrong_weights(wrong, "differ from what it makes of the model's files"), worst
+    return diagnose(logprobs, batch, sampling, error, _coarsest_precision(generator.spec)), worst
 
 
 def _coarsest_precision(engine: EngineSpec) -> str:

@@ -13,6 +13,7 @@ from nemo_rl.cluster.base import DeviceType
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.models.layer_inputs import LayerInputs
 from nemo_rl.sampling import Sampling
 from nemo_rl.weight_sync.manifest import Needs
 from nemo_rl.weight_sync.receiver import Connector
@@ -210,6 +211,15 @@ class Engine(Protocol):
 
     def checksums(self) -> dict[str, int]:
         """Return a checksum of each of the engine's tensors, under the engine's own names."""
+
+    def record_layers(self, tokens: int) -> None:
+        """Begin to record each layer's input, for one prompt of `tokens` that is not cached.
+
+        The engine must run neither compiled code nor CUDA graphs.
+        """
+
+    def recorded_layers(self) -> LayerInputs:
+        """End the recording, and return it."""
 
     def sleep(self) -> None:
         """Give up GPU memory. The weights are lost, so a sync must come before any sampling."""

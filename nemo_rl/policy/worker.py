@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from nemo_rl.batch.batch import Batch
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.emulation import choose_gpu, is_emulated
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.kernels.compiling import keep_caches
 from nemo_rl.models.heads import Head
+from nemo_rl.models.layer_inputs import LayerInputs, LayerRecorder
 from nemo_rl.parallel.collectives import GROUP_TIMEOUT
 from nemo_rl.policy.backends import describe
 from nemo_rl.policy.memory import (
@@ -23,6 +25,7 @@ from nemo_rl.policy.memory import (
 from nemo_rl.policy.runner import ModelRunner
 from nemo_rl.policy.tracing import Trace
 from nemo_rl.policy.trainer import SideModel, Trainer
+from nemo_rl.sampling import Sampling
 from nemo_rl.weight_sync.exchange import Exchange
 from nemo_rl.weight_sync.manifest import Holdings
 from nemo_rl.weight_sync.sender import Sender, SenderConfig, holdings_of
@@ -93,6 +96,21 @@ class PolicyWorker(Trainer):
         others = {self.runner(name) for name in self.runners} - {runner}
         reserved = sum(bytes_to_come(it.model, it.config) for it in others if it.optimizer)
         return tokens_that_fit(runner.model, runner.config, self.device, reserved)
+
+    def layer_inputs(self, sample: Batch) -> LayerInputs:
+        """Run the policy on one sample, uncompiled, and return the inputs of this stage's layers.
+
+        Every rank must call this. Only a stage's first rank returns any.
+        """
+        model = self.policy.model
+        mesh = model.mesh
+        slices = mesh.cp_tp if mesh.layout.sequence_parallel else mesh.cp
+        tokens = len(sample.tokens) - 1
+        recorder = LayerRecorder(model.model, model.costs.width, tokens, slices.all_gather)
+        with torch.compiler.set_stance("force_eager"):
+            self.logprobs([sample], Sampling())
+        recorded = recorder.finish()
+        return {} if mesh.stage.rank else recorded
 
     def close(self) -> None:
         """Leave the process group, so that another run can start in this process."""

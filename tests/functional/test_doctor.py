@@ -22,6 +22,10 @@ def case(name, family, fault, report, *overrides):
     return pytest.param(family, fault, (*overrides, IN_PROCESS), report, id=name)
 
 
+def first_differs(layer):
+    return rf"unexplained\n(.*\n)+The first layer that differs is model.layers.{layer}\.\n"
+
+
 CASES = [
     case("swapped", "llama", "swapped", r"weights\n.* 2 of.*\n.*1.*k_proj.weight\n.*v_proj"),
     case("swapped-vllm", "llama", "swapped", r"weights\n.* 1 of.*\n.*\.1\..*qkv_proj", VLLM),
@@ -31,7 +35,29 @@ CASES = [
     case("routing", "qwen3_5_moe", "routing", ROUTING),
     case("routing-ep2", "qwen3_5_moe", "routing", ROUTING, *SPLIT),
     case("replayed", "nemotron_h", "routing", "rounding", REPLAY),
-    case("activation", "llama", "activation", "unexplained"),
+    case("activation", "llama", "activation", first_differs("0.mlp")),
+    case(
+        "window-vllm-tp2",
+        "gemma3",
+        "overridden sliding_window 2",
+        first_differs("0.self_attn"),
+        *(VLLM, TWO_WORKERS, "policy.generation.vllm_cfg.tensor_parallel_size=2"),
+        "policy.dtensor_cfg={tensor_parallel_size: 2, sequence_parallel: true}",
+    ),
+    case(
+        "scale-vllm-pp2",
+        "nemotron_h",
+        "overridden routed_scaling_factor 9.0",
+        first_differs("1.mixer"),
+        *(VLLM, TWO_WORKERS, "policy.dtensor_cfg.pipeline_parallel_size=2"),
+    ),
+    case(
+        "last-layer-cp2",
+        "glm4_moe",
+        "overridden routed_scaling_factor 9.0",
+        first_differs("1.mlp"),
+        *(TWO_WORKERS, BFLOAT16, "policy.dtensor_cfg.context_parallel_size=2"),
+    ),
     case("vllm-settings-unused", "llama", None, r"rounding\n.* in float32", COARSE_VLLM),
     case("bfloat16", "gemma3", None, "rounding", BFLOAT16),
     case("bfloat16-vllm", "llama", None, "rounding", BFLOAT16, VLLM),

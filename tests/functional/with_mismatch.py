@@ -3,6 +3,7 @@
 As a program, `with_mismatch 'FAULT [ARGUMENT]' WORDS...` runs `nemo-rl WORDS...` with one of them.
 """
 
+import json
 import sys
 from dataclasses import replace
 from functools import wraps
@@ -14,6 +15,7 @@ import torch
 from nemo_rl.cli import main
 from nemo_rl.cluster.in_process import InProcessActor
 from nemo_rl.generation.generator import Generator
+from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.rollouts import weight_sync
 from nemo_rl.sampling import Sampling
 from nemo_rl.weight_sync.manifest import build_manifest
@@ -80,6 +82,22 @@ def routing(monkeypatch):
 def activation(monkeypatch):
     """Give the generator another activation function, with the same weights and settings."""
     _patch_engines(monkeypatch, torch.nn.functional, "silu", lambda x, **_: torch.tanh(x))
+
+
+def overridden(monkeypatch, key, value):
+    """Change a key of the text model's config for the engines, and not for the trainer."""
+    start = Generator.start
+
+    def start_changed(generator):
+        base = generator.spec.base_model
+        overrides = {key: json.loads(value)}
+        if "text_config" in base.config.raw:
+            overrides = {"text_config": overrides}
+        config = replace(ModelConfig.read(base.folder, overrides), tower=base.config.tower)
+        generator.spec = replace(generator.spec, base_model=replace(base, config=config))
+        return start(generator)
+
+    monkeypatch.setattr(Generator, "start", start_changed)
 
 
 def _change_manifest(monkeypatch, change):

@@ -12,6 +12,7 @@ from nemo_rl.generation.transformers.decoding import Decoding, cached_tokens
 from nemo_rl.generation.transformers.loader import HfLoader
 from nemo_rl.generation.transformers.model import HfModel
 from nemo_rl.hf.disk_weights import DiskWeights
+from nemo_rl.models.layer_inputs import LayerInputs, LayerRecorder
 from nemo_rl.tokenizer import load_tokenizer
 from nemo_rl.weight_sync.manifest import Needs
 from nemo_rl.weight_sync.receiver import Connector, Receiver
@@ -76,6 +77,13 @@ class TransformersEngine:
 
     def checksums(self) -> dict[str, int]:
         return checksums(self._model)
+
+    def record_layers(self, tokens: int) -> None:
+        width = self._spec.base_model.config.costs.width
+        self._recorder = LayerRecorder(self._model.get_decoder(), width, tokens)
+
+    def recorded_layers(self) -> LayerInputs:
+        return self._recorder.finish()
 
     def sleep(self) -> None:
         self._replace_weights(torch.device("meta"))

@@ -19,6 +19,7 @@ from nemo_rl.generation.vllm.lora import ADAPTER
 from nemo_rl.generation.vllm.prompt import to_prompt
 from nemo_rl.generation.vllm.sample import Sample, with_logprobs
 from nemo_rl.hf.disk_weights import DiskWeights
+from nemo_rl.models.layer_inputs import LayerInputs
 from nemo_rl.tokenizer import load_tokenizer
 from nemo_rl.weight_sync.manifest import Needs
 from nemo_rl.weight_sync.receiver import Connector
@@ -109,6 +110,13 @@ class VllmEngine:
     def checksums(self) -> dict[str, int]:
         by_rank = self._engine.collective_rpc("checksums")
         return {name: hash(tuple(of_rank[name] for of_rank in by_rank)) for name in by_rank[0]}
+
+    def record_layers(self, tokens: int) -> None:
+        self._engine.collective_rpc("record_layers", args=(tokens,))
+
+    def recorded_layers(self) -> LayerInputs:
+        recorded: LayerInputs = self._engine.collective_rpc("recorded_layers")[0]
+        return recorded
 
     def sleep(self) -> None:
         self._finish_queued_steps()

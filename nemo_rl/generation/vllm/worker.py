@@ -14,6 +14,7 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.utils.nccl import unpinned_nccl_env
 
 from nemo_rl.generation.vllm.all_reduce import turn_off_flashinfer
@@ -22,6 +23,7 @@ from nemo_rl.generation.vllm.mtp import MtpHead
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.families import family_of
+from nemo_rl.models.layer_inputs import LayerInputs, LayerRecorder
 from nemo_rl.weight_sync.manifest import Needs
 from nemo_rl.weight_sync.receiver import Connector, Receiver
 from nemo_rl.weight_sync.verify import checksums
@@ -60,6 +62,16 @@ class WorkerExtension:
 
     def checksums(self: Any) -> dict[str, int]:
         return checksums(self.model_runner.get_model())
+
+    def record_layers(self: Any, tokens: int) -> None:
+        model = self.model_runner.get_model()
+        text = model.get_language_model() if supports_multimodal(model) else model
+        body = next(module for module in text.modules() if hasattr(module, "layers"))
+        self._recorder = LayerRecorder(body, self._sync_model.config.costs.width, tokens)
+
+    def recorded_layers(self: Any) -> LayerInputs:
+        recorded: LayerInputs = self._recorder.finish()
+        return {} if self.rank else recorded  # Every TP rank has the same.
 
 
 @register_model_loader(LOAD_FORMAT)
