@@ -70,6 +70,8 @@ def describe_base_model(
         tensors[name]["trained_as"] = weight_slice.weight
         if weight_slice.expert is not None:
             tensors[name] |= {"expert": weight_slice.expert, "first_row": weight_slice.first_row}
+        if weight_slice.is_transposed:
+            tensors[name]["is_transposed"] = True
     base_folder, base_fingerprint = base_model.base_for_export(policy_folder)
     description: dict[str, Any] = {
         "folder": str(base_folder),
@@ -96,7 +98,11 @@ def read_description(policy_folder: Path) -> Description:
         if weight := entry["trained_as"]:
             shape = tuple(entry["shape"])
             slices[name] = WeightSlice(
-                weight, shape, entry.get("expert"), entry.get("first_row", 0)
+                weight,
+                shape,
+                entry.get("expert"),
+                entry.get("first_row", 0),
+                entry.get("is_transposed", False),
             )
     lora = None
     if lora_fields := record.get("lora"):

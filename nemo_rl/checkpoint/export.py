@@ -188,7 +188,7 @@ def _copy_files(origin: Path, folder: Path) -> None:
 
 
 def _cast(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-    cast = tensor.to(getattr(torch, dtype), copy=True)
+    cast = tensor.to(getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
     if dtype == "float16" and not torch.equal(cast.isinf(), tensor.isinf()):
         raise UserError(f"{name} has values beyond the range of float16; export it as bfloat16")
     return cast

@@ -87,7 +87,7 @@ class FromCheckpoint(HfCheckpoint):
                 weight_slice = self.trained[name]
                 if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
-                    values.copy_(tensor[index[-len(weight_slice.shape) :]])
+                    values.copy_(weight_slice.read(tensor, index))
         self._draw_new_tensors(model)
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:

@@ -5,7 +5,8 @@ tensor, which a file or an engine may hold as one tensor for each expert and pro
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -27,19 +28,37 @@ class WeightSlice:
     shape: tuple[int, ...]
     expert: int | None = None
     first_row: int = 0
+    is_transposed: bool = False
+    """It is true if the tensor is a layer's fused experts, with each one's matrix transposed."""
+
+    def transposed(self) -> "WeightSlice":
+        """Return the same fused experts, as a file holds them that transposes each matrix."""
+        return replace(self, shape=_swapped(self.shape), is_transposed=not self.is_transposed)
 
     @property
     def box(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """These are the slice's offset and shape, in the dimensions of the full weight."""
         if self.expert is None:
-            return (0,) * len(self.shape), self.shape
+            return (0,) * len(self.shape), _swapped(
+                self.shape
+            ) if self.is_transposed else self.shape
         return (self.expert, self.first_row, 0), (1, *self.shape)
 
     def of(self, full_tensor: Tensor) -> Tensor:
         """Return this slice of the full weight, as a view."""
         if self.expert is None:
-            return full_tensor
+            return full_tensor.mT if self.is_transposed else full_tensor
         return full_tensor[self.expert, self.first_row : self.first_row + self.shape[0]]
+
+    def read(self, stored: Any, index: tuple[slice, ...]) -> Tensor:
+        """Read from the `stored` tensor the part that `index` picks of this slice's `box`."""
+        index = index[-len(self.shape) :]
+        part: Tensor = stored[_swapped(index)].mT if self.is_transposed else stored[index]
+        return part
+
+
+def _swapped(by_dimension: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *by_dimension[:-2], by_dimension[-1], by_dimension[-2]
 
 
 def text_name_map(model: CausalLM, prefixes: Prefixes, fused: bool) -> dict[str, WeightSlice]:
@@ -85,6 +104,25 @@ def engine_name_map(model: CausalLM) -> dict[str, WeightSlice]:
     since vLLM would silently drop the tensors under some of them.
     """
     return text_name_map(model, model.family.prefixes[0], model.family.sends_fused_experts)
+
+
+def new_file_name_map(model: CausalLM) -> dict[str, WeightSlice]:
+    """Map the text model's weights under names from which vLLM and transformers both load them."""
+    if not model.family.files_transpose_experts:
+        return engine_name_map(model)
+    fused = text_name_map(model, model.family.prefixes[0], fused=True)
+    return {name: it.transposed() if len(it.shape) == 3 else it for name, it in fused.items()}
+
+
+def as_stored(model: CausalLM, weight_slice: WeightSlice, shape: list[int]) -> WeightSlice:
+    """Return `weight_slice`, or its transpose if the family allows that and only it has `shape`.
+
+    transformers 5.27 also tells the two apart by their shapes.
+    """
+    may_transpose = model.family.files_transpose_experts and len(weight_slice.shape) == 3
+    if may_transpose and weight_slice.shape != tuple(shape) == _swapped(weight_slice.shape):
+        return weight_slice.transposed()
+    return weight_slice
 
 
 def file_name_map(model: CausalLM) -> dict[str, WeightSlice]:

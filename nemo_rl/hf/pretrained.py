@@ -15,6 +15,7 @@ from nemo_rl.hf.classifiers import is_classifier
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.name_mapping import (
     WeightSlice,
+    as_stored,
     engine_name_map,
     engine_tower_name_map,
     file_name_map,
@@ -116,7 +117,11 @@ class HfCheckpoint:
                 "list this one in an environment's rewards, with path: reward_model"
             )
         known = file_name_map(model)
-        trained = {name: weight_slice for name, weight_slice in known.items() if name in tensors}
+        trained = {
+            name: as_stored(model, weight_slice, tensors[name].shape)
+            for name, weight_slice in known.items()
+            if name in tensors
+        }
         prefixes = tuple(model.family.towers)
         towers = [name for name in tensors if name.startswith(prefixes) and model.tower is None]
         engine_names = engine_name_map(model) | engine_tower_name_map(model)
@@ -154,7 +159,7 @@ class HfCheckpoint:
             for name, weight_slice in held.items():
                 if overlap := shards[weight_slice.weight].overlap(*weight_slice.box):
                     values, index = overlap
-                    values.copy_(tensors[name][index[-len(weight_slice.shape) :]])
+                    values.copy_(weight_slice.read(tensors[name], index))
         self._draw_new_tensors(model)
 
     def read_whole(self, weight: str) -> torch.Tensor:

@@ -16,7 +16,7 @@ from transformers.models.auto import modeling_auto
 
 from nemo_rl.hf.initialization import InitialWeight, initial_weights
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.name_mapping import engine_name_map
+from nemo_rl.hf.name_mapping import new_file_name_map
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.hf.weight_files import WEIGHTS_FILE, StoredTensor
 from nemo_rl.models.causal_lm import CausalLM
@@ -43,7 +43,7 @@ class RandomInitCheckpoint(HfCheckpoint):
         """Describe the model that `config` and `seed` define. No matrix is drawn yet."""
         model = CausalLM(config.parsed)
         text, towers = initial_weights(config.parsed, seed)
-        slices = engine_name_map(model)
+        slices = new_file_name_map(model)
         initial = {
             name: replace(text[weight_slice.weight], shape=weight_slice.shape)
             for name, weight_slice in slices.items()

@@ -77,6 +77,8 @@ class Family:
 
     This does not restrict checkpoints, which may hold the experts fused or separate.
     """
+    files_transpose_experts: bool = False
+    """It is true if files may hold fused experts as [experts, inputs, outputs]."""
     tower: type[Tower] | None = None
     """This class encodes images, if the config has a `vision_config`."""
     towers: Mapping[str, str] = field(default_factory=dict)

@@ -125,6 +125,8 @@ def test_an_export_can_be_told_where_the_starting_model_is_now(tmp_path, capsys,
         case("nemotron_h", (BFLOAT16,), ()),
         ("gemma3", (LORA,), ()),
         case("qwen3_moe", (), (LORA,)),
+        case("qwen3_vl_moe", (), (LORA,)),
+        case("qwen3_vl_moe", (LORA,), ()),
         case("qwen3_5", ("policy.freeze_vision_tower=false",), ()),
         case("qwen3_5", (), ("policy.freeze_vision_tower=false",)),
         case("qwen3_5", ("policy.init=random",), (LORA,)),
@@ -168,7 +170,7 @@ def test_adapters_on_a_step_folder_need_a_base_that_peft_can_load(saved, tmp_pat
     assert config["base_model_name_or_path"] == "mine"
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", case("qwen2_5_vl")])
 def test_a_step_folder_shows_images_as_its_starting_model_does(tmp_path, capsys, family):
     model = tiny.save_model(tmp_path / "model", family, images=True)
     train(tmp_path / "run", model)

@@ -50,7 +50,14 @@ def _loaded(folder, settings):
     ]
     + [
         case(family, False, quick=family == "qwen3_5_moe")
-        for family in ("gemma3", "qwen3_5_text", "qwen3_5_moe", "nemotron_h")
+        for family in (
+            "gemma3",
+            "qwen3_5_text",
+            "qwen3_5_moe",
+            "nemotron_h",
+            "qwen2_5_vl",
+            "qwen3_vl_moe",
+        )
     ],
 )
 def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, legacy):
@@ -64,11 +71,12 @@ def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, l
     fused = family.startswith("qwen3_5_moe")
     as_sent = tiny.save_model(tmp_path / "sent", family, torch.bfloat16, legacy=not fused)
     as_sent = {name: tensor.float() for name, tensor in stored(as_sent).items()}
+    as_sent = tiny.as_sent(family, as_sent)
     if family in ("qwen3_5_text", "qwen3_5_moe_text"):
         as_sent = {
             re.sub("^model", "model.language_model", n): tensor for n, tensor in as_sent.items()
         }
-    assert bool(open_checkpoint(folder).towers) == (family in ("gemma3", "qwen3_5", "qwen3_5_moe"))
+    assert bool(open_checkpoint(folder).towers) == (family in tiny.IMAGE_MARKS)
     as_sent = {name: tensor for name, tensor in as_sent.items() if not tiny.is_tower(name)}
 
     for weights, buffers, sent in run_on_ranks(2, _loaded, folder, for_family(family, tp=2)):

@@ -30,6 +30,7 @@ VLLM_FAMILIES = (
     "mixtral",
     "qwen2_5_vl",
     "qwen3_vl",
+    "qwen3_vl_moe",
     "qwen3_moe",
     "qwen3_next",
     "qwen3_5_text",

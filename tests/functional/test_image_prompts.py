@@ -36,7 +36,7 @@ def test_the_policy_learns_what_only_the_images_tell(tmp_path, family, frozen):
         slow("qwen3_5", VLLM, 1.02, id="vllm"),
         *(
             slow(family, overrides, 1.001, id=f"{backend}-{family}")
-            for family in ("qwen3_vl", "qwen2_5_vl")
+            for family in ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl")
             for backend, overrides in {
                 "transformers": [IN_PROCESS],
                 "vllm": VLLM_IN_FLOAT32,

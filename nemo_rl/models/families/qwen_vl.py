@@ -1,8 +1,11 @@
 """Qwen2.5-VL and Qwen3-VL put a vision tower before the blocks of Qwen2 and Qwen3."""
 
+from dataclasses import replace
+
 from nemo_rl.models.family import Family, Prefixes
+from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.vision import DeepStackTower, WindowedTower
-from nemo_rl.parallel.tensor import AttentionTP, MlpTP
+from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
 _QWEN2_5 = Family(
     model_types=("qwen2_5_vl",),
@@ -22,4 +25,18 @@ _QWEN3 = Family(
     tower=DeepStackTower,
     towers={"model.visual.": "visual"},
 )
-FAMILIES = [_QWEN2_5, _QWEN3]
+_QWEN3_MOE = replace(
+    _QWEN3,
+    model_types=("qwen3_vl_moe",),
+    splits={
+        "Qwen3VLMoeTextAttention": AttentionTP(),
+        "Qwen3VLMoeTextMLP": MlpTP(),
+        "Qwen3VLMoeTextSparseMoeBlock": SequenceSharded(),
+    },
+    swaps={"Qwen3VLMoeTextExperts": GatedExperts},
+    routers={"Qwen3VLMoeTextTopKRouter": "softmax"},
+    norms={"Qwen3VLMoeTextRMSNorm": "plain"},
+    files_transpose_experts=True,
+    vllm_args={"moe_backend": "triton"},
+)
+FAMILIES = [_QWEN2_5, _QWEN3, _QWEN3_MOE]
