@@ -47,8 +47,9 @@ LOSSES = {
 COMPILED = "+compiled"
 VARIANTS = [loss + blocks for blocks in ("", COMPILED) for loss in LOSSES]
 CHECKED_TOKENS = 512
-# The logits of two unrelated models are 1.4 apart, and a rehearsal's rounding gives about 0.01.
-TOLERANCE = 0.1
+# The peer's logits may be this many times as far from float32's as transformers' own are in
+# bfloat16. That rounding is 0.11 for Qwen3.5's slice, and two unrelated models are 1.4 apart.
+TOLERANCE = 1.5
 
 Outcome = tuple[float, float]
 Timer = Callable[[str, Callable[[Tensor], None]], Outcome]
@@ -141,12 +142,20 @@ def checked_model(config: transformers.PreTrainedConfig, device: torch.device, f
     ids = torch.randint(3, text.vocab_size, (1, CHECKED_TOKENS), device=device)
     # Code that was compiled for this length would be compiled again for any length, and be slower.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        logits, expected = (each(input_ids=ids).logits.float() for each in (model, stock))
-    # A few tokens go to other experts through rounding, which the median ignores.
-    error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
-    print(f"Automodel's logits are {error:.4f} from transformers', at the median.", flush=True)
-    if not error < TOLERANCE:
-        sys.exit(f"That is more than {TOLERANCE}, so it computes another function.")
+        in_bfloat16 = [each(input_ids=ids).logits.float().cpu() for each in (model, stock)]
+        # On the GPU, fla would tune all its kernels again for float32.
+        exact = stock.cpu().float()(input_ids=ids.cpu()).logits
+    error, rounding = (
+        ((logits - exact).norm(dim=-1) / exact.norm(dim=-1)).median().item()
+        for logits in in_bfloat16
+    )
+    print(
+        f"At the median, Automodel's logits are {error:.4f} from transformers' in float32, and "
+        f"transformers' own in bfloat16 are {rounding:.4f}.",
+        flush=True,
+    )
+    if not error < TOLERANCE * rounding:
+        sys.exit(f"That is over {TOLERANCE} times as far, so it computes another function.")
     return model
 
 
