@@ -5,8 +5,8 @@ from itertools import pairwise
 import torch
 
 
-def _probabilities(query, key, cu_seqlens_q, cu_seqlens_k, settings, options):
-    """Return the attention weights [heads, queries, keys].
+def _scores(query, key, cu_seqlens_q, cu_seqlens_k, settings, options):
+    """Return the scores [heads, queries, keys], with -inf where a query does not see a key.
 
     A segment's last query is aligned with its last key.
     """
@@ -22,7 +22,7 @@ def _probabilities(query, key, cu_seqlens_q, cu_seqlens_k, settings, options):
         distance = torch.arange(*queries)[:, None] - queries[1] + keys[1] - torch.arange(*keys)
         visible[slice(*queries), slice(*keys)] = (-right <= distance) & (distance <= left)
     scores = torch.einsum("qhd,khd->hqk", query, key) * options["scale"]
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return scores.masked_fill(~visible, -torch.inf)
 
 
 def _by_head(*states):
@@ -34,14 +34,15 @@ def _by_head(*states):
 
 def _forward(query, key, value, cu_seqlens_q, cu_seqlens_k, *rest, **options):
     q, k, v = _by_head(query, key, value)
-    weights = _probabilities(q, k, cu_seqlens_q, cu_seqlens_k, rest[:4], options)
-    output = torch.einsum("hqk,khd->qhd", weights, v).to(query.dtype).contiguous()
-    return output, weights.sum(-1), *(torch.empty(0) for _ in range(3))
+    scores = _scores(q, k, cu_seqlens_q, cu_seqlens_k, rest[:4], options)
+    output = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).to(query.dtype).contiguous()
+    return output, scores.logsumexp(-1), *(torch.empty(0) for _ in range(3))
 
 
-def _backward(grad, query, key, value, output, _, cu_seqlens_q, cu_seqlens_k, *rest, **options):
+def _backward(grad, query, key, value, output, lse, cu_seqlens_q, cu_seqlens_k, *rest, **options):
+    """Like the kernel, this takes the softmax's normalizer from `lse`."""
     q, k, v, grad, output = _by_head(query, key, value, grad, output)
-    weights = _probabilities(q, k, cu_seqlens_q, cu_seqlens_k, rest[:4], options)
+    weights = (_scores(q, k, cu_seqlens_q, cu_seqlens_k, rest[:4], options) - lse[..., None]).exp()
     dweights = torch.einsum("qhd,khd->hqk", grad, v) - (grad * output).sum(-1).T[..., None]
     dscores = weights * dweights * options["scale"]
     grads = (

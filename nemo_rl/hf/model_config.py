@@ -191,12 +191,19 @@ def _check_supported(config: PreTrainedConfig, name: str) -> None:
     if getattr(config.get_text_config(), "is_causal", True) is False:
         raise UserError(f"{name} sets is_causal=False, and only causal models are supported")
     if family := FAMILIES.get(config.model_type):
-        reason = uneven_layers(config) or (family.window_in_config and ignored_layer_types(config))
-        if reason:
+        uneven = uneven_layers(config, family.per_layer)
+        if reason := uneven or (family.window_in_config and ignored_layer_types(config)):
             raise UserError(f"{name} is not supported: {reason}")
-        for key in family.refused:
+        for key in (*family.refused, *family.refused_because):
             if value := getattr(config.get_text_config(), key, None):
-                raise UserError(f"{name} sets {key}={value}, which is not supported")
+                why = f": {family.refused_because[key]}" if key in family.refused_because else ""
+                raise UserError(f"{name} sets {key}={value}, which is not supported{why}")
+        for key, assumed in family.assumed.items():
+            if (value := getattr(config.get_text_config(), key, assumed)) != assumed:
+                raise UserError(
+                    f"{name} sets {key}={value}, and transformers' {config.model_type} model "
+                    f"computes only with {key}={assumed}"
+                )
     elif reason := unsupported_reason(config):
         raise UserError(
             f"{name} is a {config.model_type} model, which is not supported: {reason}. The "

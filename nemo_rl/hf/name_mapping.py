@@ -20,8 +20,8 @@ class WeightSlice:
     """This says where a stored tensor of `shape` lies in the model's weight named `weight`.
 
     If `expert` is None, the tensor is the whole weight. Otherwise it is `shape[0]` rows of that
-    expert's matrix, starting at `first_row`. For example, an expert's `up_proj` is the second half
-    of its rows in the fused `gate_up_proj`.
+    expert's matrix or bias, starting at `first_row`. For example, an expert's `up_proj` is the
+    second half of its rows in the fused `gate_up_proj`.
     """
 
     weight: str
@@ -42,7 +42,7 @@ class WeightSlice:
             return (0,) * len(self.shape), _swapped(
                 self.shape
             ) if self.is_transposed else self.shape
-        return (self.expert, self.first_row, 0), (1, *self.shape)
+        return (self.expert, self.first_row, 0)[: 1 + len(self.shape)], (1, *self.shape)
 
     def of(self, full_tensor: Tensor) -> Tensor:
         """Return this slice of the full weight, as a view."""
@@ -108,6 +108,8 @@ def engine_name_map(model: CausalLM) -> dict[str, WeightSlice]:
 
 def new_file_name_map(model: CausalLM) -> dict[str, WeightSlice]:
     """Map the text model's weights under names from which vLLM and transformers both load them."""
+    if model.family.stores_fused_experts:
+        return text_name_map(model, model.family.prefixes[0], fused=True)
     if not model.family.files_transpose_experts:
         return engine_name_map(model)
     fused = text_name_map(model, model.family.prefixes[0], fused=True)
@@ -155,10 +157,10 @@ def _text_slices(
         if fused or not isinstance(owner, Experts):
             yield stored_name, WeightSlice(name, tuple(weight.shape))
             continue
-        projections = owner.parts[attribute]
+        pieces = owner.names_of_one(attribute)
         experts_prefix = stored_name.removesuffix(attribute)
-        shape = (weight.shape[1] // len(projections), weight.shape[2])
+        shape = (weight.shape[1] // len(pieces), *weight.shape[2:])
         for expert in range(len(weight)):
-            for number, projection in enumerate(projections):
+            for number, piece in enumerate(pieces):
                 weight_slice = WeightSlice(name, shape, expert, number * shape[0])
-                yield f"{experts_prefix}{expert}.{projection}.weight", weight_slice
+                yield f"{experts_prefix}{expert}.{piece}", weight_slice

@@ -15,7 +15,8 @@ from transformers import (
 
 from nemo_rl.models.meta_init import without_fla
 
-_TOWER_MODULES = {"visual", "vision_tower", "multi_modal_projector"}
+_TOWER_MODULES = {"visual", "vision_tower", "multi_modal_projector", "embed_vision"}
+_STORED_BUFFERS = ("correction_bias", "layer_scalar")
 
 
 def from_config(config: PreTrainedConfig, **options: Any) -> Any:
@@ -31,11 +32,16 @@ def revealing_model(config: PreTrainedConfig) -> Any:
     decay slowly, since a quick decay would hide a leak from one sample into the next.
     """
     model = from_config(config)
-    router_biases = [it for it in model.named_buffers() if it[0].endswith("correction_bias")]
-    for name, weight in [*model.named_parameters(), *router_biases]:
+    stored = [it for it in model.named_buffers() if it[0].endswith(_STORED_BUFFERS)]
+    for name, weight in [*model.named_parameters(), *stored]:
         if name.endswith(("A_log", "dt_bias")):
             weight.data.fill_(-3 if "A_log" in name else -1)
         weight.data += (0.3 if "conv1d" in name else 0.05) * torch.randn_like(weight)
+    for module in model.modules():
+        # Gemma 4 leaves it to these weights to scale its scores. Near 1, they would make each
+        # softmax so sharp that it amplified rounding.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.data *= module.head_dim**-0.5
     return model
 
 

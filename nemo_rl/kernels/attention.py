@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_rl.kernels.attention_chunked import chunked_attention
 from nemo_rl.kernels.compiling import mark_dynamic
 from nemo_rl.kernels.flash import flash_attention
 from nemo_rl.kernels.selection import has_fast_kernels
 
 _QUERY_CHUNK = 2048
+_WIDEST_FLASH_HEAD = 256
 
 
 class Segments:
@@ -46,28 +48,51 @@ class Segments:
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Return softmax(scale * query @ key.T) @ value, computed within each segment.
 
     `query` and the result are [tokens, heads, head_dim]. `key` and `value` are [tokens, kv_heads,
     head_dim], where kv_heads divides heads. If the segments do not cover the row, `query` and the
-    result hold only the tokens that they cover.
+    result hold only the tokens that they cover. The heads of `value`, and so those of the result,
+    may be narrower than the others.
 
     A query sees its own key and the `window - 1` keys before it in its segment. If `window` is
     None, it sees its own and all earlier keys of its segment. If the segments are not causal, it
     also sees every later key of its segment.
+
+    Each of `sinks` [heads] is one more score in all softmaxes of its head, whose value is zero.
     """
+    if query.shape[-1] > _WIDEST_FLASH_HEAD and segments.causal and sinks is None:
+        return chunked_attention(query, key, value, segments, scale, window)
     if not has_fast_kernels(query.device, query.dtype):
-        return _reference(query, key, value, segments, scale, window)
-    qkv = query.contiguous(), key.contiguous(), value.contiguous()
+        return _reference(query, key, value, segments, scale, window, sinks)
+    qkv = query.contiguous(), key.contiguous(), as_wide_as(key, value).contiguous()
     layout = segments.cu_seqlens_q, segments.cu_seqlens_k, segments.key_index, segments.max_seqlens
-    output: Tensor = flash_attention(*qkv, *layout, scale, window, segments.causal)[0]
-    return output
+    output: Tensor = flash_attention(*qkv, *layout, sinks, scale, window, segments.causal)[0]
+    return output if value.shape == key.shape else output[..., : value.shape[-1]]
+
+
+def as_wide_as(key: Tensor, value: Tensor) -> Tensor:
+    """Pad the heads of `value` with zeros, for a kernel that takes only one size of head."""
+    missing = key.shape[-1] - value.shape[-1]
+    return F.pad(value, (0, missing)) if missing else value
 
 
 def _reference(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Compute `packed_attention` in plain torch, one chunk of a segment's queries at a time."""
 
@@ -89,7 +114,17 @@ def _reference(
             visible = distance < (window or len(key_positions))
             if segments.causal:
                 visible &= distance >= 0
-            outputs.append(
-                F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-            )
+            outputs.append(_attend_densely(q, k, v, visible, scale, sinks))
     return torch.cat(outputs, dim=2)[0].transpose(0, 1)
+
+
+def _attend_densely(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
+    """Attend where `mask` [queries, keys] is true. The states are [1, heads, tokens, head_dim]."""
+    if sinks is not None:  # A sink is a key and a value of zeros, with a bias on its score.
+        key, value = (F.pad(states, (0, 0, 0, 1)) for states in (key, value))
+        biases = torch.where(mask, 0, -torch.inf).expand(len(sinks), -1, -1)
+        of_sinks = sinks[:, None, None].expand(-1, len(mask), 1)
+        mask = torch.cat([biases, of_sinks], dim=-1)[None].to(query.dtype)
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)

@@ -16,6 +16,7 @@ from nemo_rl.kernels.logits import (
     gradients_by_chunk,
     log_sum_exp,
     logits_of,
+    slope_of_cap,
 )
 from nemo_rl.kernels.selection import compile_on_cuda
 
@@ -90,6 +91,7 @@ def _columns_of(ids: Tensor, head: Tensor, head_slice: HeadSlice) -> tuple[Tenso
 
 
 _lse = compile_on_cuda(log_sum_exp)
+_slope_of_cap = compile_on_cuda(slope_of_cap)
 
 
 @compile_on_cuda
@@ -143,9 +145,12 @@ class _CandidateScores(torch.autograd.Function):
 
         def dlogits_of(chunk: slice) -> Tensor:
             dlogits = logits_of(hidden[chunk], head, ctx.temperature, ctx.head_slice)
+            cap = ctx.head_slice.cap
+            slopes = _slope_of_cap(dlogits, ctx.temperature, cap) if cap else None
             _replace_by_gradient(dlogits, lse_and_entropy[chunk], their_grads[chunk])
             # The two parts nearly cancel once a student is close, so they are added in float32.
-            return dlogits.scatter_add_(1, columns[chunk], chosen_grad[chunk]).to(head.dtype)
+            dlogits.scatter_add_(1, columns[chunk], chosen_grad[chunk])
+            return (dlogits if slopes is None else dlogits.mul_(slopes)).to(head.dtype)
 
         found = gradients_by_chunk(hidden, head, ctx.chunks, dlogits_of, ctx.needs_input_grad[1])
         return *found, None, None, None, None

@@ -23,6 +23,7 @@ def flash_attention(
     cu_seqlens_k: Tensor,
     key_index: Tensor,
     max_seqlens: Tensor,
+    sinks: Tensor | None,
     scale: float,
     window: int | None,
     causal: bool,
@@ -32,16 +33,23 @@ def flash_attention(
     `query` and the output are [tokens, heads, head_dim], `key` and `value` are
     [tokens, kv_heads, head_dim], and the log-sum-exp is [heads, tokens]. `query`, `key` and `value`
     must be contiguous. The other tensors are the attributes of `Segments` that have the same names.
+
+    The log-sum-exp includes any `sinks` [heads]. The backward kernels rebuild the softmax from it
+    and from the output, so they give the right gradients without knowing of the sinks.
     """
     states = query, *_gather_keys_and_values(key, value, key_index, causal)
     most_queries, most_keys = max_seqlens.tolist()
     layout = cu_seqlens_q, cu_seqlens_k, most_queries, most_keys
     if flash_hopper.is_faster(query, most_keys, window):
-        return flash_hopper.forward(states, layout, scale, window, causal)
-    output, lse, *_ = torch.ops.aten._flash_attention_forward.default(
-        *states, *layout, return_debug_mask=False, **_options(scale, window, causal)
-    )
-    return output, lse
+        output, lse = flash_hopper.forward(states, layout, scale, window, causal)
+    else:
+        output, lse, *_ = torch.ops.aten._flash_attention_forward.default(
+            *states, *layout, return_debug_mask=False, **_options(scale, window, causal)
+        )
+    if sinks is None:
+        return output, lse
+    with_sinks = torch.logaddexp(lse, sinks.float()[:, None])
+    return output.mul_((lse - with_sinks).exp().T[..., None]), with_sinks.contiguous()
 
 
 @torch.library.custom_op("nemo_rl::flash_attention_grads", mutates_args=())
@@ -129,8 +137,15 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 
 def _backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     options = ctx.scale, ctx.window, ctx.causal
-    # Only the first three of the op's ten arguments have gradients.
-    return *_grads(grad_output.contiguous(), *ctx.saved_tensors, *options), *[None] * 7
+    output, lse, *inputs, sinks = ctx.saved_tensors
+    of_states = _grads(grad_output.contiguous(), output, lse, *inputs, *options)
+    of_sinks = None
+    if sinks is not None:
+        # The output's derivative by a sink is -(the sink's share of the softmax) * output.
+        shares = (sinks.float()[:, None] - lse).exp()
+        products = (grad_output.float() * output.float()).sum(-1).T
+        of_sinks = -(shares * products).sum(1).to(sinks.dtype)
+    return *of_states, *[None] * 4, of_sinks, *[None] * 3
 
 
 flash_attention.register_autograd(_backward, setup_context=_setup_context)

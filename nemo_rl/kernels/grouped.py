@@ -19,6 +19,17 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return torch.cat([F.linear(group, weight) for group, weight in groups])
 
 
+def grouped_bias(biases: Tensor, counts: Tensor, rows: int) -> Tensor:
+    """Repeat each expert's row of `biases` [experts, out] `counts` times, to make [rows, out].
+
+    It is a matmul, so that the gradient is summed in float32 and in a fixed order. That of an
+    indexing would be summed by atomic adds, in the dtype of `biases`.
+    """
+    ends = counts.cumsum(0)
+    numbers = torch.arange(rows, device=counts.device)[:, None]
+    return ((numbers >= ends - counts) & (numbers < ends)).to(biases.dtype) @ biases
+
+
 def aligned_groups(rows: Tensor, counts: Tensor, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
     """Pad each expert's part of `rows` [rows, width] with zeros, to a multiple of `multiple` rows.
 

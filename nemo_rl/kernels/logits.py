@@ -26,6 +26,8 @@ class HeadSlice:
     vocab_size: int
     join: Callable[[Tensor], Tensor] = lambda logits: logits
     """This all-gathers logits [tokens, shard] into [tokens, vocab], for top-k and top-p."""
+    cap: float | None = None
+    """If it is set, a logit is `cap * tanh(product / cap)`, before the temperature divides it."""
 
 
 def tokens_per_chunk(device: torch.device, logits_per_token: int) -> int:
@@ -61,9 +63,16 @@ def logits_of(hidden: Tensor, head: Tensor, temperature: float, head_slice: Head
     `hidden` is [tokens, width], `head` is [shard, width], and the result is [tokens, shard].
     """
     logits = matmul_float32(hidden, head.T)
+    if cap := head_slice.cap:
+        logits.div_(cap).tanh_().mul_(cap)
     logits = logits if temperature == 1 else logits.div_(temperature)
     logits[:, max(head_slice.vocab_size - head_slice.first_id, 0) :] = NEVER
     return logits
+
+
+def slope_of_cap(logits: Tensor, temperature: float, cap: float) -> Tensor:
+    """Return the derivative of the cap at each of the results of `logits_of`, and 0 at padding."""
+    return 1 - (logits * (temperature / cap)).clamp(min=-1).square()
 
 
 def log_sum_exp(logits: Tensor) -> Tensor:

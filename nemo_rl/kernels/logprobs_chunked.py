@@ -17,6 +17,7 @@ from nemo_rl.kernels.logits import (
     gradients_by_chunk,
     log_sum_exp,
     logits_of,
+    slope_of_cap,
 )
 from nemo_rl.kernels.selection import compile_on_cuda
 from nemo_rl.sampling import Sampling, SamplingWithEntropy
@@ -86,7 +87,7 @@ def head_scores(
     """
     logits_per_token = _RANKING_COPIES * head_slice.vocab_size if sampling.filters else len(head)
     chunks = chunks_of(hidden, logits_per_token, chunk_size)
-    if fuses_head(hidden, head) and needs_only_softmax(sampling):
+    if fuses_head(hidden, head) and needs_only_softmax(sampling) and not head_slice.cap:
         from nemo_rl.kernels.logprobs_fused import FusedScores  # Only Linux has Triton.
 
         scores = FusedScores.apply(hidden, head, targets, sampling.temperature, chunks, head_slice)
@@ -149,12 +150,13 @@ def _logits_grad(
     entropy: Tensor | None,
     grad_output: Tensor,
     out: Tensor,
+    capping: tuple[float, float] | None,
 ) -> None:
     """Write the gradient of `logits` [tokens, shard] into `out`.
 
     `grad_output` [tokens, n] is the gradient of the scores. The derivative of the target's logit
     is one-hot, that of an lse is the softmax p over the logits that it sums, and that of the
-    entropy H is -p (log p + H).
+    entropy H is -p (log p + H). `capping` is the temperature and the cap, if there is a cap.
     """
     lse, nucleus_lse = both_lse.split(1, dim=1)
     target_grad, lse_grad, nucleus_grad, *entropy_grad = grad_output.split(1, dim=1)
@@ -167,7 +169,8 @@ def _logits_grad(
         logprobs = _nucleus_logprobs(logits, nucleus_lse, nucleus_threshold)
         dlogits = dlogits - logprobs.exp() * (logprobs + entropy) * entropy_grad[0]
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns
-    out.copy_(torch.where(is_target, dlogits + target_grad, dlogits))
+    dlogits = torch.where(is_target, dlogits + target_grad, dlogits)
+    out.copy_(dlogits if capping is None else dlogits * slope_of_cap(logits, *capping))
 
 
 class _HeadScores(torch.autograd.Function):
@@ -215,13 +218,14 @@ class _HeadScores(torch.autograd.Function):
         hidden, head, columns, both_lse, nucleus_threshold, entropy = ctx.saved_tensors
         sampling = ctx.sampling
         grad_output = grads[0] / sampling.temperature
+        capping = (sampling.temperature, ctx.head_slice.cap) if ctx.head_slice.cap else None
 
         def dlogits_of(chunk: slice) -> Tensor:
             logits = logits_of(hidden[chunk], head, sampling.temperature, ctx.head_slice)
             threshold = nucleus_threshold[chunk] if sampling.filters else None
             dlogits = torch.empty_like(logits, dtype=head.dtype)
             saved = both_lse[chunk], threshold, None if entropy is None else entropy[chunk]
-            _logits_grad(logits, columns[chunk], *saved, grad_output[chunk], dlogits)
+            _logits_grad(logits, columns[chunk], *saved, grad_output[chunk], dlogits, capping)
             return dlogits
 
         found = gradients_by_chunk(hidden, head, ctx.chunks, dlogits_of, ctx.needs_input_grad[1])

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from nemo_rl.errors import UserError
-from nemo_rl.kernels.attention import Segments
+from nemo_rl.kernels.attention import Segments, as_wide_as
 from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.kernels.flash import keys_in_place
 from nemo_rl.kernels.grouped import aligned_groups
@@ -106,6 +106,7 @@ def grouped_linear(
     if recipe:
         rows, counts, indices = aligned_groups(_padded(rows, 1), counts, _FP8_MULTIPLE)
         weights = _padded(weights, 2)
+    weights = weights.contiguous()  # A model may store them transposed.
     experts, outputs, inputs = weights.shape
     module = _meta_module("GroupedLinear", recipe, rows.dtype, experts, inputs, outputs)
     with _autocast(recipe):
@@ -196,7 +197,7 @@ def attention(
         mask = "padding_causal" if len(key) == len(query) else "padding_causal_bottom_right"
         window_size = (-1 if window is None else window - 1, 0)
     output: Tensor = _attention(heads, key.shape[1], head_dim, scale)(
-        *(states.contiguous() for states in (query, key, value)),
+        *(states.contiguous() for states in (query, key, as_wide_as(key, value))),
         cu_seqlens_q=segments.cu_seqlens_q,
         cu_seqlens_kv=segments.cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
@@ -206,7 +207,8 @@ def attention(
         bottom_right_diagonal=mask != "padding_causal",
         pad_between_seqs=False,
     )
-    return output.view(query.shape)
+    output = output.view(query.shape)
+    return output if value.shape == key.shape else output[..., : value.shape[-1]]
 
 
 @cache

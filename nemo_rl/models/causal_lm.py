@@ -248,11 +248,15 @@ class CausalLM(Parallelizable):
         tower = tower_of(config)
         levels = tower.deepstack_levels(config) if tower else 0
         heads = self.config.num_attention_heads
+        layers = self.config.per_layer_config if self.family.per_layer else [self.config]
+        counts = {getattr(layer, "num_key_value_heads", None) or heads for layer in layers}
+        kv_heads, *fewer_kv_heads = sorted(counts, reverse=True)
         return Dimensions(
             config.model_type,
             splittable=bool(self.splits),
             query_heads=heads,
-            kv_heads=getattr(self.config, "num_key_value_heads", None) or heads,
+            kv_heads=kv_heads,
+            fewer_kv_heads=tuple(fewer_kv_heads),
             mlp_widths=frozenset(
                 module.get_parameter(f"{split.output}.weight").shape[1]
                 for module, split in self.splits.items()

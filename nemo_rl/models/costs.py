@@ -3,9 +3,10 @@
 Memory is counted in elements, not bytes. A product is one multiply-add, which is 2 FLOPs.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedConfig
@@ -13,7 +14,7 @@ from transformers import PreTrainedConfig
 from nemo_rl.batch.packing import PackedRow
 from nemo_rl.models.families import FAMILIES
 from nemo_rl.models.generic import configured_windows
-from nemo_rl.models.heads import has_score_head
+from nemo_rl.models.heads import has_score_head, logit_cap
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.recurrent import RecurrentMixer
 from nemo_rl.models.layers.vision import Tower
@@ -48,6 +49,8 @@ class SavedActivations(NamedTuple):
     """In its backward pass, the fused dispatcher holds this many for each row that could come."""
     is_plain_mlp: bool = True
     """It is true if the fused dispatcher has a kernel for the experts' activation."""
+    on_every_rank: int = 0
+    """These lie inside the modules that TP splits, but no TP rank is spared any of them."""
 
     def of_fused_dispatch(self, ep: int, torch_experts: bool = True) -> int:
         """Count the fused dispatcher's elements for each token, whatever the routing.
@@ -57,6 +60,27 @@ class SavedActivations(NamedTuple):
         rows = ep * min(self.top_k, self.experts // ep)
         factor = 1 if self.is_plain_mlp and torch_experts else _OTHER_EXPERT_KERNELS
         return factor * rows * self.per_expert_row + ep * self.for_ep // max(self.top_k, 1)
+
+
+class AttentionCosts(NamedTuple):
+    """These are the sizes of one layer's attention."""
+
+    window: int | None
+    products_per_pair: int
+    """It takes this many products for each query and key that it sees."""
+    keys_and_values: int
+    """The keys and values of one token have this many elements."""
+    latent: int = 0
+    """If they are made from a latent, it has this many, and a generator caches only that."""
+
+    @classmethod
+    def of(cls, module: Any, window: int | None) -> "AttentionCosts":
+        """Measure the attention `module` of a declared family."""
+        values = module.o_proj.weight.shape[1]
+        if not hasattr(module, "kv_b_proj"):
+            return cls(window, 2 * values, 2 * len(module.k_proj.weight))
+        both = module.num_heads * module.qk_head_dim + values
+        return cls(window, both, both, latent=len(module.kv_a_proj_with_mqa.weight))
 
 
 class TowerCosts(NamedTuple):
@@ -124,11 +148,8 @@ class Costs:
     parameters: int
     """This counts the parameters of the text model's blocks, embedding and head."""
     products_per_token: int
-    """This counts one token's products in all blocks, except those in `products_per_pair`."""
-    products_per_pair: int
-    """One layer's attention takes this many products for each query and key that it sees."""
-    windows: list[int | None]
-    """This is each attention layer's sliding window, or None if it has none."""
+    """This counts one token's products in all blocks, except those of queries with keys."""
+    attentions: list[AttentionCosts]
     saved_activations: list[SavedActivations]
     """This is what each block saves for the backward pass."""
     cached_per_token: int
@@ -138,6 +159,12 @@ class Costs:
     tower: TowerCosts
     is_frozen: bool = False
     """It is true if only LoRA adapters are trained. The estimates omit the adapters' own cost."""
+    caps_logits: bool = False
+
+    @property
+    def windows(self) -> list[int | None]:
+        """This is each attention layer's sliding window, or None if it has none."""
+        return [attention.window for attention in self.attentions]
 
     @property
     def head_size(self) -> int:
@@ -148,18 +175,9 @@ class Costs:
         cls, blocks: Sequence[nn.Module], config: PreTrainedConfig, tower: Tower | None = None
     ) -> "Costs":
         width = config.hidden_size
-        top_k = getattr(config, "num_experts_per_tok", 0)
-        heads = config.num_attention_heads
+        top_k = getattr(config, "num_experts_per_tok", getattr(config, "top_k_experts", 0)) or 0
         modules = [module for block in blocks for module in block.modules()]
-        head_dim = getattr(config, "head_dim", None) or width // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        family = FAMILIES.get(config.model_type)
-        if family and not family.window_in_config:
-            attentions = [module for module in modules if hasattr(module, "o_proj")]
-            windows = [getattr(module, "sliding_window", None) for module in attentions]
-        else:
-            # Other models, such as Phi-3, may keep the window only in their config.
-            windows = configured_windows(config, len(blocks))
+        attentions = _attentions(blocks, config)
         outputs = 1 if has_score_head(config) else config.vocab_size
         is_tied = config.tie_word_embeddings and not has_score_head(config)
         tables = width * (config.vocab_size + (0 if is_tied else outputs))
@@ -169,21 +187,24 @@ class Costs:
             parameters=tables
             + sum(weight.numel() for block in blocks for weight in block.parameters()),
             products_per_token=sum(_products(module, top_k) for module in modules),
-            products_per_pair=2 * heads * head_dim,
-            windows=windows,
-            cached_per_token=2 * kv_heads * head_dim * len(windows),
+            attentions=attentions,
+            cached_per_token=sum(it.latent or it.keys_and_values for it in attentions),
             state_size=sum(
                 module.state_size for module in modules if isinstance(module, RecurrentMixer)
             ),
             saved_activations=[_saved_by(block, width, top_k) for block in blocks],
             tower=TowerCosts.of(tower) if tower else TowerCosts(),
+            caps_logits=bool(logit_cap(config)),
         )
 
     def products_in_blocks(self, max_length: int) -> int:
         """Estimate one token's products in the blocks, if samples have half of `max_length`."""
         length = max(max_length // 2, 1)
-        pairs = sum(_pairs(length, window) for window in self.windows) // length
-        return self.products_per_token + self.products_per_pair * pairs
+        pairs: Counter[int] = Counter()
+        for attention in self.attentions:
+            pairs[attention.products_per_pair] += _pairs(length, attention.window)
+        in_attention = sum(each * (count // length) for each, count in pairs.items())
+        return self.products_per_token + in_attention
 
     def training_flops(self, row: PackedRow, with_backward: bool = True) -> float:
         """Estimate the FLOPs of the forward pass over `row`, and by default the backward one.
@@ -191,15 +212,15 @@ class Costs:
         They are the total for all ranks that work on the row, and leave out any recomputation.
         """
         segments = list(zip(row.segments.query_lengths, row.segments.key_lengths, strict=True))
-        pairs = sum(
-            self.windows.count(window) * (_pairs(keys, window) - _pairs(keys - queries, window))
-            for window in set(self.windows)
+        in_attention = sum(
+            layers * per_pair * (_pairs(keys, window) - _pairs(keys - queries, window))
+            for (window, per_pair, *_), layers in Counter(self.attentions).items()
             for queries, keys in segments
         )
         dense = self.products_per_token * len(row.tokens) + self.head_size * len(row.targets)
         image_sizes = [placement.image.size for placement in row.placed_images()]
         images = sum(self.tower.flops(size, with_backward) for size in image_sizes)
-        forward = 2.0 * (dense + self.products_per_pair * pairs)
+        forward = 2.0 * (dense + in_attention)
         if not with_backward:
             return forward + images
         # A frozen weight needs no gradient, which spares one of a layer's three matmuls.
@@ -230,6 +251,7 @@ class Costs:
         blocks, surpluses = [], []
         for saved in self.saved_activations:
             others = saved.between / slices + (saved.inside - saved.in_experts) / tp
+            others += saved.on_every_rank
             for_cp = saved.for_cp / tp if cp > 1 else 0
             for_async_tp = saved.for_async_tp / tp if layout.overlaps_tp else 0
             if layout.fuses_dispatch:
@@ -252,6 +274,23 @@ class Costs:
         return self.tower.saved(layout) + kept / cp, added
 
 
+def _attentions(blocks: Sequence[nn.Module], config: PreTrainedConfig) -> list[AttentionCosts]:
+    family = FAMILIES.get(config.model_type)
+    if family and not family.window_in_config:
+        return [
+            AttentionCosts.of(module, getattr(module, "sliding_window", None))
+            for block in blocks
+            for module in block.modules()
+            if hasattr(module, "o_proj")
+        ]
+    # Other models, such as Phi-3, may keep the window only in their config.
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    sizes = 2 * heads * head_dim, 2 * kv_heads * head_dim
+    return [AttentionCosts(window, *sizes) for window in configured_windows(config, len(blocks))]
+
+
 def _pairs(tokens: int, window: int | None) -> int:
     """Count the query-key pairs that causal attention computes in a sample's first `tokens`."""
     reach = min(tokens, window or tokens)
@@ -261,7 +300,7 @@ def _pairs(tokens: int, window: int | None) -> int:
 def _products(module: nn.Module, top_k: int) -> int:
     """Count the products that `module` itself, without its children, takes for one token."""
     if isinstance(module, Experts):
-        return top_k * sum(weight[0].numel() for weight in module.parameters())
+        return top_k * sum(module.matrix(name)[0].numel() for name in module.parts)
     if isinstance(module, RecurrentMixer):
         return 2 * module.state_size  # Each token writes the state and reads it.
     # This covers linear layers, convolutions and routers.
@@ -274,15 +313,16 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
     They are the outputs of norms and matmuls, and what the kernels between compiled parts keep.
     """
     inside = in_experts = for_ep = for_cp = mlp_units = experts = per_expert_row = 0
-    is_plain_mlp = True
+    is_plain_mlp, on_every_rank = True, 0
+    module: Any
     for name, module in block.named_modules():
         if isinstance(module, Experts):
-            in_experts += top_k * sum(weight.shape[1] for weight in module.parameters())
+            first, second = (module.matrix(part).shape for part in module.parts)
+            in_experts += top_k * (first[1] + second[1])
             for_ep += top_k * width
             experts, is_plain_mlp = module.count, module.as_mlp() is not None
             # A row has the input and output of both matmuls and their gradients, but for the last
             # output, which is freed.
-            first, second = (weight.shape for weight in module.parameters())
             per_expert_row = 2 * (sum(first[1:]) + second[2]) + second[1]
         elif isinstance(module, RecurrentMixer):
             inside += module.saved_per_value * module.heads * module.value_dim
@@ -294,6 +334,15 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
             inside += module.out_features
         elif isinstance(module, nn.Linear) and name.endswith("down_proj"):
             mlp_units += module.in_features
+        if hasattr(module, "kv_b_proj"):
+            # Every TP rank saves the latents, before and after their norms. Attention saves keys,
+            # padded values and a padded output, in place of what the linear layers read and write.
+            made = (module.q_a_proj, module.kv_a_proj_with_mqa)
+            latents = sum(len(linear.weight) for linear in made if linear is not None)
+            on_every_rank += 2 * latents
+            keys, values = module.num_heads * module.qk_head_dim, module.o_proj.weight.shape[1]
+            inside += 3 * keys - len(module.kv_b_proj.weight) - latents
+            for_cp += 2 * (keys - values)
         if hasattr(module, "q_norm"):
             inside += module.get_parameter("o_proj.weight").shape[1]  # It saves normed queries too.
     norms = sum("norm" in name for name, _ in block.named_children())
@@ -301,5 +350,12 @@ def _saved_by(block: nn.Module, width: int, top_k: int) -> SavedActivations:
     of_dispatch = experts, top_k, per_expert_row, is_plain_mlp
     for_async_tp = 0 if experts else mlp_units  # TP does not split a shared expert.
     return SavedActivations(
-        between, inside + in_experts, in_experts, for_ep, for_cp, for_async_tp, *of_dispatch
+        between,
+        inside + in_experts,
+        in_experts,
+        for_ep,
+        for_cp,
+        for_async_tp,
+        *of_dispatch,
+        on_every_rank,
     )

@@ -108,13 +108,13 @@ class _UlyssesGraphs:
         """Return what `_attend_in_one_graph` does, for this rank's slice of the row."""
         tokens = per_token[0].shape[1]
         gate, *states = self._project_in(row, [_padded(it, 1, bucket(tokens)) for it in per_token])
-        query, key, value = (padded[:tokens] for padded in states)
+        query, key, value = (padded[:tokens] for padded in states[:3])
         attend = partial(self._attend, _bucketed(row.segments))
-        attended = ulysses_attention(attend, query, key, value, row.mesh.cp)
+        attended = ulysses_attention(attend, query, key, value, row.mesh.cp, *states[3:])
         return self._project_out(_padded(attended, 0, bucket(tokens)).reshape(gate.shape), gate)
 
     def _project_in(self, row: PackedMetadata, per_token: Sequence[Tensor]) -> Any:
-        """Return the gate [1, tokens, heads * head_dim], and the query, key and value."""
+        """Return the gate [1, tokens, heads * head_dim], the query, key, value and any sinks."""
         module = self._module
         weights = {
             name: weight
@@ -139,14 +139,18 @@ class _UlyssesGraphs:
         return self._before.run(project, [*per_token, *weights.values()])
 
     def _attend(self, segments: Segments, *states: Tensor) -> Tensor:
-        """Run the kernel on the whole row's query, key and value [tokens, heads, head_dim]."""
+        """Run the kernel on the whole row's query, key and value [tokens, heads, head_dim].
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, *bounds: Tensor) -> list[Tensor]:
-            given = _with_tensors(segments, iter(bounds))
-            return [kernel_of(self._module)(query, key, value, given, *self._scale_and_window)]
+        Any sinks follow those three in `states`.
+        """
 
-        inputs = [_padded(tensor, 0, sum(segments.query_lengths)) for tensor in states]
-        inputs += _tensors_of(segments)
+        def attend(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> list[Tensor]:
+            given = iter(others)
+            settings = _with_tensors(segments, given), *self._scale_and_window
+            return [kernel_of(self._module)(query, key, value, *settings, *given)]
+
+        inputs = [_padded(tensor, 0, sum(segments.query_lengths)) for tensor in states[:3]]
+        inputs += [*_tensors_of(segments), *states[3:]]
         output: Tensor = self._kernel.run(attend, inputs, tuple(segments.max_seqlens.tolist()))[0]
         return output[: len(states[0])]
 

@@ -33,10 +33,13 @@ class Family:
     """With the fused dispatcher, each function replaces the `forward` of a mixture of experts, and
     runs its shared expert while the tokens travel.
     """
-    routers: Mapping[str, Literal["softmax", "sigmoid"]] = field(default_factory=dict)
+    routers: Mapping[str, Literal["softmax", "sigmoid", "probabilities"]] = field(
+        default_factory=dict
+    )
     """This names the routers, each with the function that scores its logits.
 
-    A router must return (logits, weights, experts).
+    A router must return (logits, weights, experts). One of the kind "probabilities" returns the
+    softmax of its logits in their place.
     """
     norms: Mapping[str, Literal["plain", "zero-centered"]] = field(default_factory=dict)
     """`policy.backend.rms_norm=te` replaces these RMS norms with Transformer Engine's. A
@@ -59,10 +62,28 @@ class Family:
     If the base model stores one in float32, it stays so in the forward pass, in a weight sync and
     in an export.
     """
+    unusual_attention: str | None = None
+    """This names anything in attention that rules out the kernels of other libraries.
+
+    Transformer Engine's is then refused, and the transformers engine attends without a kernel.
+    """
+    attends_in_chunks: bool = False
+    """It is true if some layers need `chunked_attention`, which no CUDA graph can capture."""
+    caps_logits: bool = False
+    """It is true if the model applies its config's `final_logit_softcapping`."""
+    per_layer: tuple[str, ...] = ()
+    """Only these settings of the text config may differ between layers."""
     not_in_peft: tuple[str, ...] = ()
-    """peft will not adapt linear layers with these attribute names, so `all-linear` omits them."""
+    """`all-linear` omits the linear layers of these names: routers', and those peft refuses."""
     refused: tuple[str, ...] = ()
     """A model is refused if its text config turns on any of these keys, which we do not support."""
+    refused_because: Mapping[str, str] = field(default_factory=dict)
+    """These keys are refused too, each with its reason."""
+    assumed: Mapping[str, Any] = field(default_factory=dict)
+    """transformers computes as if these keys of the text config had these values, whatever it says.
+
+    So any other value is refused. vLLM reads the keys, and is given these values.
+    """
 
     prefixes: tuple[Prefixes, ...] = (Prefixes(),)
     """A checkpoint may use any of these. Weights are sent to a generator under the first."""
@@ -79,6 +100,8 @@ class Family:
     """
     files_transpose_experts: bool = False
     """It is true if files may hold fused experts as [experts, inputs, outputs]."""
+    stores_fused_experts: bool = False
+    """It is true if transformers can load only fused experts, which a new model then gets."""
     tower: type[Tower] | None = None
     """This class encodes images, if the config has a `vision_config`."""
     towers: Mapping[str, str] = field(default_factory=dict)
@@ -98,6 +121,9 @@ class Family:
 
     For a model with a tower, `language_model_only` is on exactly if the run has no images.
     """
+
+    vllm_attention: str | None = None
+    """This names vLLM's attention kernel for GPUs other than Hopper, if it needs a special one."""
 
     @property
     def is_dense(self) -> bool:

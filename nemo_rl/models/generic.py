@@ -4,6 +4,7 @@ The trainer replaces the model's attention and head with its own. Without this c
 unusual in the originals, such as a cap on the logits, would be silently lost.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -44,13 +45,12 @@ def unsupported_reason(config: PreTrainedConfig) -> str | None:
         return f"it does not run on a packed row ({error!r})"
 
 
-def uneven_layers(config: PreTrainedConfig) -> str | None:
+def uneven_layers(config: PreTrainedConfig, allowed: Collection[str] = ()) -> str | None:
     """Return why the model cannot be trained if a setting differs between its layers, or None.
 
-    For example, Gemma 4's head size differs. Layouts and the memory plan take one set of sizes for
-    the whole model.
+    Layouts and the memory plan take one set of sizes for the whole model, but for the `allowed`.
     """
-    if settings := config.get_text_config().per_layer_attributes:
+    if settings := set(config.get_text_config().per_layer_attributes or ()) - set(allowed):
         return f"its {min(settings)} differs between layers"
     return None
 
@@ -84,6 +84,11 @@ def _probe(config: PreTrainedConfig) -> str | None:
         return "it is multimodal"
     if reason := uneven_layers(config):
         return reason
+    if kept := getattr(config, "index_topk", None):
+        return (
+            f"an indexer picks the {kept} keys that each query sees (index_topk), and packed "
+            "attention has no kernel for such sparse attention"
+        )
     hf_model = build_skeleton(config, torch.float32, _PROBE).to("meta")
     if not (hasattr(hf_model, "lm_head") and hasattr(getattr(hf_model, "model", None), "layers")):
         return "its modules are not named model.layers and lm_head"

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.batch.packing import PackedRow
 from nemo_rl.kernels.logprobs_chunked import Logprobs
+from nemo_rl.models.families import family_of
 from nemo_rl.parallel.vocabulary import join_targets, predictor_states, row_logprobs
 from nemo_rl.sampling import Sampling
 
@@ -52,8 +53,8 @@ class LogprobHead:
     ) -> Logprobs:
         weight = model.vocabulary_tables[-1].weight
         assert isinstance(weight, Tensor)
-        vocab_size = model.config.vocab_size
-        return row_logprobs(hidden, weight, vocab_size, row, model.mesh, sampling, chunk_size)
+        vocab_size, cap = model.config.vocab_size, logit_cap(model.config)
+        return row_logprobs(hidden, weight, vocab_size, row, model.mesh, sampling, chunk_size, cap)
 
 
 class Scores(NamedTuple):
@@ -78,6 +79,12 @@ class ScoreHead:
         states = predictor_states(hidden, row, model.mesh)
         scores = F.linear(states.float(), model.score.weight.float())
         return Scores(join_targets(scores, row, model.mesh)[:, 0].clone())  # FSDP warns of a view.
+
+
+def logit_cap(config: PreTrainedConfig) -> float | None:
+    """Return the soft cap on the logits of the model of a text `config`, if it has one."""
+    is_capped = family_of(config.model_type).caps_logits
+    return config.final_logit_softcapping if is_capped else None
 
 
 def has_score_head(config: PreTrainedConfig) -> bool:

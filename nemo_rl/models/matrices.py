@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,16 +23,20 @@ class RowSplit:
     """The layers have runs of these numbers of rows. A weight that is not fused has one run."""
     repeats: int = 1
     """The runs occur this many times, such as once for each head."""
+    is_transposed: bool = False
+    """If it is true, the weight is stored with its rows as columns."""
 
     def split(self, fused: Tensor) -> list[Tensor]:
         """Return the layers' matrices [n, their rows, columns] from `fused` [n, rows, columns]."""
+        fused = fused.mT if self.is_transposed else fused
         runs = fused.unflatten(1, (self.repeats, -1)).split(list(self.widths), dim=2)
         return [run.flatten(1, 2) for run in runs]
 
     def join(self, matrices: Sequence[Tensor]) -> Tensor:
         """Undo `split`."""
         runs = [matrix.unflatten(1, (self.repeats, -1)) for matrix in matrices]
-        return torch.cat(runs, dim=2).flatten(1, 2)
+        fused = torch.cat(runs, dim=2).flatten(1, 2)
+        return fused.mT if self.is_transposed else fused
 
 
 def hidden_matrices(model: CausalLM) -> dict[str, RowSplit]:
@@ -55,8 +60,11 @@ def hidden_matrices(model: CausalLM) -> dict[str, RowSplit]:
             if not weight.requires_grad:
                 continue
             if isinstance(module, Experts):
-                count = len(module.parts[name.rpartition(".")[2]])
-                found[name] = RowSplit((shape[1] // count,) * count)
+                count = len(module.parts.get(name.rpartition(".")[2], ()))  # A bias has none.
+                if count and module.is_transposed:
+                    found[name] = RowSplit((1,) * count, shape[2] // count, is_transposed=True)
+                elif count:
+                    found[name] = RowSplit((shape[1] // count,) * count)
             elif isinstance(module, Adapter):
                 found[name] = RowSplit((shape[0],))
             elif len(shape) == 2:
@@ -64,7 +72,7 @@ def hidden_matrices(model: CausalLM) -> dict[str, RowSplit]:
     return found
 
 
-def _row_split(model: CausalLM, parent: nn.Module, layer: str, rows: int) -> RowSplit:
+def _row_split(model: CausalLM, parent: Any, layer: str, rows: int) -> RowSplit:
     """Return the split of the weight of the linear layer that `parent` calls `layer`."""
     if isinstance(parent, GatedDeltaNet) and layer == "in_proj_qkv":
         return RowSplit((parent.key_width, parent.key_width, parent.value_width))
@@ -73,6 +81,8 @@ def _row_split(model: CausalLM, parent: nn.Module, layer: str, rows: int) -> Row
     if isinstance(parent, Mamba2) and layer == "in_proj":
         value, key = parent.value_width, parent.key_width
         return RowSplit((value, value, key, key, parent.heads))  # These are z, x, B, C and dt.
+    if layer == "kv_b_proj":
+        return RowSplit((parent.qk_nope_head_dim, parent.v_head_dim), parent.num_heads)
     heads, kv_heads = model.dimensions.query_heads, model.dimensions.kv_heads
     head_dim = getattr(parent, "head_dim", 0)
     by_name = {

@@ -10,7 +10,7 @@ from nemo_rl.batch.packing import PackedRow
 from nemo_rl.kernels.candidates import candidate_scores, over_all_shards, top_logits
 from nemo_rl.kernels.logits import HeadSlice
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.heads import LogprobHead
+from nemo_rl.models.heads import LogprobHead, logit_cap
 from nemo_rl.parallel.vocabulary import join_targets, predictor_states
 from nemo_rl.sampling import Sampling
 
@@ -105,4 +105,5 @@ def _shard_of(model: CausalLM) -> tuple[Tensor, HeadSlice]:
     """Return this TP rank's shard of the output embedding, and which ids it covers."""
     head = model.vocabulary_tables[-1].weight
     assert isinstance(head, Tensor)
-    return head, HeadSlice(model.mesh.tp.rank * len(head), model.config.vocab_size)
+    first_id, config = model.mesh.tp.rank * len(head), model.config
+    return head, HeadSlice(first_id, config.vocab_size, cap=logit_cap(config))

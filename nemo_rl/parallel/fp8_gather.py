@@ -34,7 +34,9 @@ def gather_in_fp8(model: nn.Module, layers: Set[nn.Module]) -> None:
 
 
 def _has_whole_blocks(weight: Any) -> bool:
-    return len(weight.sharded_size) > 1 and weight.sharded_size[-1] % mxfp8.BLOCK == 0
+    is_bias = weight._module_info.param_name.endswith("bias")  # Experts' have two dimensions.
+    is_matrix = len(weight.sharded_size) > 1 and not is_bias
+    return is_matrix and weight.sharded_size[-1] % mxfp8.BLOCK == 0
 
 
 class _Fp8AllGather:

@@ -80,6 +80,12 @@ class Dimensions:
     blocks: int
     first_blocks: int = 1
     """This many blocks take features from the vision tower, and must stay in the part with it."""
+    fewer_kv_heads: tuple[int, ...] = ()
+    """Some layers may have one of these numbers of key-value heads, in place of `kv_heads`."""
+
+    @property
+    def all_kv_heads(self) -> tuple[int, ...]:
+        return self.kv_heads, *self.fewer_kv_heads
 
     @property
     def most_parts(self) -> int:
@@ -153,9 +159,10 @@ def clashes(layout: Layout, ranks: int, model: Dimensions | None) -> Iterator[st
     if model.query_heads % (tp * cp):
         heads = f"{model.query_heads} attention heads of {model.name}"
         yield f"{product_of(_TP, _CP)} does not divide the {heads}"
-    if model.kv_heads % tp and tp % model.kv_heads:
-        heads = f"{model.kv_heads} key-value heads of {model.name}"
-        yield f"tensor_parallel_size={tp} is neither a divisor nor a multiple of the {heads}"
+    for kv_heads in model.all_kv_heads:
+        if kv_heads % tp and tp % kv_heads:
+            heads = f"{kv_heads} key-value heads of {model.name}"
+            yield f"tensor_parallel_size={tp} is neither a divisor nor a multiple of the {heads}"
     for width in model.mlp_widths:
         if width % tp:
             yield f"tensor_parallel_size={tp} does not divide the MLP width {width} of {model.name}"

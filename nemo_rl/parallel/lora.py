@@ -60,6 +60,10 @@ class Adapter(nn.Module):
         self._ranks_per_input = tp.size if input_is_gathered else 1
         return shard_parameter(self, "up", 0, tp, copies)
 
+    def make_replicated(self, tp: Axis) -> None:
+        """Match a base layer of which all ranks of `tp` have a copy, and see the same tokens."""
+        self._ranks_per_input = tp.size
+
     def make_row_parallel(self, tp: Axis) -> ShardSpecs:
         """Shard `down` by its inputs, to match a row-parallel base layer."""
         return shard_parameter(self, "down", 1, tp)

@@ -65,7 +65,7 @@ class Mesh:
             data_size=stage.size() // cp_tp,
         )
 
-    def connect_stages(self, kv_heads: int) -> None:
+    def connect_stages(self, kv_heads: tuple[int, ...]) -> None:
         """Create every group that any stage may need, and connect the stages to each other.
 
         torch 2.14 names a group after how many the rank has created so far. So stages that went on
@@ -76,7 +76,8 @@ class Mesh:
         then. A stage would hang if it sent its first hidden states and asked for their gradient in
         one batch. So every link of the ring is used here, in both directions.
         """
-        self.neighbors(max(self.tp.size // kv_heads, 1))
+        for heads in kv_heads:
+            self.neighbors(max(self.tp.size // heads, 1))
         for split in (ALONE, self.tp, self.ep):
             self.fsdp_mesh(split)
         pp = self.pp

@@ -96,21 +96,23 @@ def parallelize(
     check_layout(layout, group.size(), model.dimensions)
     model.mesh = mesh = Mesh.build(layout, "cpu" if device.type == "meta" else device.type, group)
     if mesh.pp.size > 1:
-        mesh.connect_stages(model.dimensions.kv_heads)
+        mesh.connect_stages(model.dimensions.all_kv_heads)
         model.keep_stage(layout, mesh.pp.rank)
     splits = model.splits if mesh.tp.size > 1 else {}
     experts = []
     if mesh.ep.size > 1:
         experts = [module for module in model.modules() if isinstance(module, RoutedExperts)]
-    sequence_sharded = [
-        module for module, split in splits.items() if isinstance(split, SequenceSharded)
-    ]
+    sequence_sharded = {
+        module: split
+        for module, split in splits.items()
+        if isinstance(split, SequenceSharded) and module not in experts
+    }
 
     specs: ShardSpecs = {}
     for table in model.vocabulary_tables:
         specs |= split_vocabulary(table, mesh)
     for module, split in splits.items():
-        specs |= split.apply(module, mesh, model.dimensions.kv_heads)
+        specs |= split.apply(module, mesh)
     for module in experts:
         specs |= module.shard_over(mesh.ep)
     if layout.overlaps_tp and device.type != "meta":
@@ -156,7 +158,7 @@ def parallelize(
 
 def _compile(
     blocks: Sequence[nn.Module],
-    sequence_sharded: Sequence[nn.Module],
+    sequence_sharded: Mapping[nn.Module, SequenceSharded],
     sharded_experts: Sequence[RoutedExperts],
 ) -> None:
     """Compile the `forward` of each block, and the `compute` of experts that EP has sharded.
@@ -165,8 +167,8 @@ def _compile(
     """
     for block in blocks:
         block.forward = compiled(block.forward, tokens_at=1)
-    for mixer in sequence_sharded:
-        mark_inputs_dynamic(mixer, tokens_at=1)
+    for mixer, split in sequence_sharded.items():
+        mark_inputs_dynamic(mixer, tokens_at=0 if split.is_flat else 1)
     for experts in sharded_experts:
         mark_inputs_dynamic(experts, tokens_at=0)
         experts.compute = compiled(experts.compute)  # type: ignore[method-assign]

@@ -30,11 +30,49 @@ class AttentionTP:
     there are more ranks than key-value heads.
     """
 
-    def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
+    per_head: tuple[str, ...] = ()
+    """The module's own parameters of these names have an entry for each query head."""
+
+    def query_layers(self, module: Any) -> tuple[str, ...]:
+        """Name the linear layers of `module` that have outputs for each query head."""
+        return ("q_proj",)
+
+    def kv_layers(self, module: Any) -> tuple[str, ...]:
+        """Name those that have outputs for each key-value head. Keys may serve as values too."""
+        return ("k_proj",) if module.v_proj is None else ("k_proj", "v_proj")
+
+    def apply(self, module: nn.Module, mesh: Mesh) -> ShardSpecs:
         """Split `module` in place, and return how its parameters were sharded."""
-        copies = mesh.neighbors(max(mesh.tp.size // kv_heads, 1))
-        inputs = {"q_proj": ALONE, "k_proj": copies, "v_proj": copies}
-        return _split_linears(module, inputs, "o_proj", mesh)
+        copies = mesh.neighbors(max(mesh.tp.size // kv_heads_of(module), 1))
+        inputs = dict.fromkeys(self.query_layers(module), ALONE)
+        inputs |= dict.fromkeys(self.kv_layers(module), copies)
+        specs = _split_linears(module, inputs, "o_proj", mesh)
+        for name in self.per_head:
+            specs |= shard_parameter(module, name, 0, mesh.tp)
+        return specs
+
+
+@dataclass(frozen=True)
+class LatentAttentionTP(AttentionTP):
+    """This splits DeepSeek's latent attention by heads.
+
+    The layers that make heads are column-parallel. Every rank has a copy of the small ones before
+    them, which make the latents. Async TP leaves this module as it is, since it has no large matmul
+    for the all-gather to overlap with.
+    """
+
+    def query_layers(self, module: Any) -> tuple[str, ...]:
+        return "q_b_proj" if module.q_proj is None else "q_proj", "kv_b_proj"
+
+    def kv_layers(self, module: Any) -> tuple[str, ...]:
+        return ()
+
+    def apply(self, module: nn.Module, mesh: Mesh) -> ShardSpecs:
+        for path in ("q_a_proj", "kv_a_proj_with_mqa"):
+            if adapter := getattr(getattr(module, path), "adapter", None):
+                adapter.make_replicated(mesh.tp)
+        inputs = dict.fromkeys(self.query_layers(module), ALONE)
+        return _split_linears(module, inputs, "o_proj", mesh, may_overlap=False)
 
 
 @dataclass(frozen=True)
@@ -44,7 +82,7 @@ class MlpTP:
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")
     output: str = "down_proj"
 
-    def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
+    def apply(self, module: nn.Module, mesh: Mesh) -> ShardSpecs:
         """Split `module` in place, and return how its parameters were sharded."""
         return _split_linears(module, dict.fromkeys(self.inputs, ALONE), self.output, mesh)
 
@@ -57,23 +95,42 @@ class SequenceSharded:
     splits any experts.
     """
 
-    def apply(self, module: nn.Module, mesh: Mesh, kv_heads: int) -> ShardSpecs:
+    is_flat: bool = False
+    """If it is true, the hidden states that the module takes first are [tokens, width]."""
+    gathers: bool = True
+    """It is false for a router whose results go only to experts that are split in the same way."""
+
+    def apply(self, module: nn.Module, mesh: Mesh) -> ShardSpecs:
         """Make `module` compute only this TP rank's chunk of the tokens, and return no specs.
 
         Under SP it already gets only that chunk. Otherwise hooks cut its input and all-gather its
         output. No parameter is sharded.
         """
-        if not mesh.layout.sequence_parallel:
+        if mesh.layout.sequence_parallel:
+            return {}
+        tp = mesh.tp
+        if self.is_flat:
+            cut = graph_break(lambda _, args: (tp.local_chunk(args[0]), *args[1:]))
+            module.register_forward_pre_hook(cut)
+            if self.gathers:
+                module.register_forward_hook(graph_break(lambda _, args, out: tp.all_gather(out)))
+        else:
             _redistribute_around(
                 module,
                 mesh,
-                lambda hidden, _: mesh.tp.local_chunk(hidden),
-                lambda hidden, _: mesh.tp.all_gather(hidden),
+                lambda hidden, _: tp.local_chunk(hidden),
+                lambda hidden, _: tp.all_gather(hidden),
             )
         return {}
 
 
 Split = AttentionTP | MlpTP | SequenceSharded
+
+
+def kv_heads_of(attention: Any) -> int:
+    """Count the key-value heads of an attention module that has a `k_proj`, and is still whole."""
+    heads: int = len(attention.k_proj.weight) // attention.head_dim
+    return heads
 
 
 def gather_sequence(hidden: Tensor, mesh: Mesh) -> Tensor:
@@ -113,14 +170,14 @@ class RowParallelLinear(nn.Module):
 
 
 def _split_linears(
-    module: nn.Module, inputs: Mapping[str, Axis], output: str, mesh: Mesh
+    module: nn.Module, inputs: Mapping[str, Axis], output: str, mesh: Mesh, may_overlap: bool = True
 ) -> ShardSpecs:
     """Shard the linear layers `inputs` by their output features, and `output` by its inputs.
 
     `inputs` maps each layer's name to the ranks that hold the same shard of it. Hooks on `module`
     sum its output over the TP ranks, and under SP all-gather its input.
     """
-    tp, is_async = mesh.tp, mesh.layout.overlaps_tp
+    tp, is_async = mesh.tp, mesh.layout.overlaps_tp and may_overlap
     if is_async:
         _move_matmuls_to_hooks(module, inputs, output, mesh)
     else:

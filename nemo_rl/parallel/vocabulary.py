@@ -55,7 +55,7 @@ def keeps_logit_gradients(layout: Layout, device: torch.device, chunk_size: int 
     Keeping it spares the matmul that would recompute the logits, but costs memory. So it is allowed
     only in bfloat16 on a GPU, and only without TP, CP, activation checkpointing, CPU offload or a
     `chunk_size`. Even then, `row_logprobs` does not keep it under top-k or top-p, with the entropy,
-    or with gradients off.
+    with capped logits, or with gradients off.
     """
     fast = selection.has_fast_kernels(device, getattr(torch, layout.precision))
     return fast and layout.cp_tp_size == 1 and not (layout.saves_memory or chunk_size)
@@ -92,23 +92,24 @@ def row_logprobs(
     mesh: Mesh,
     sampling: Sampling,
     chunk_size: int | None,
+    cap: float | None = None,
 ) -> Logprobs:
     """Return the log-probabilities of all targets of `row`, on every rank that works on it.
 
     `hidden` [tokens, width] is in the between-module layout that tensor.py describes. `head`
     [local vocabulary, width] is this TP rank's shard of the output embedding, and `vocab_size` is
-    the size of the whole vocabulary, without padding.
+    the size of the whole vocabulary, without padding. `cap` is that of `HeadSlice`.
     """
     tp = mesh.tp
     hidden = predictor_states(hidden, row, mesh)
     keeps = keeps_logit_gradients(mesh.layout, hidden.device, chunk_size)
-    if keeps and needs_only_softmax(sampling) and hidden.requires_grad:
+    if keeps and needs_only_softmax(sampling) and hidden.requires_grad and not cap:
         logprobs = saved_logprobs(hidden, head, row.targets, sampling.temperature, vocab_size)
         in_nucleus = torch.ones_like(logprobs, dtype=torch.bool)
         return Logprobs(logprobs, logprobs, in_nucleus, logprobs.new_empty(len(logprobs), 0))
     targets = row.targets[row.targets_in_slice(mesh.cp.rank, mesh.cp.size)]
     head_slice = HeadSlice(
-        tp.rank * len(head), vocab_size, lambda logits: tp.all_gather(logits.T).T
+        tp.rank * len(head), vocab_size, lambda logits: tp.all_gather(logits.T).T, cap
     )
     scores, nucleus_threshold = head_scores(hidden, head, targets, sampling, chunk_size, head_slice)
     if tp.size > 1:

@@ -139,6 +139,90 @@ mistralai/Mixtral-8x7B-Instruct-v0.1:
   num_local_experts: 8
   num_experts_per_tok: 2
 
+openai/gpt-oss-20b:
+  model_type: gpt_oss
+  vocab_size: 201088
+  hidden_size: 2880
+  intermediate_size: 2880
+  num_hidden_layers: 24
+  num_attention_heads: 64
+  num_key_value_heads: 8
+  head_dim: 64
+  sliding_window: 128
+  num_local_experts: 32
+  num_experts_per_tok: 4
+  max_position_embeddings: 131072
+
+deepseek-ai/DeepSeek-V3:
+  model_type: deepseek_v3
+  vocab_size: 129280
+  hidden_size: 7168
+  intermediate_size: 18432
+  num_hidden_layers: 61
+  num_attention_heads: 128
+  num_key_value_heads: 128
+  q_lora_rank: 1536
+  kv_lora_rank: 512
+  qk_nope_head_dim: 128
+  qk_rope_head_dim: 64
+  v_head_dim: 128
+  first_k_dense_replace: 3
+  n_routed_experts: 256
+  num_experts_per_tok: 8
+  moe_intermediate_size: 2048
+  max_position_embeddings: 163840
+
+zai-org/GLM-4.7-Flash:
+  model_type: glm4_moe_lite
+  vocab_size: 154880
+  hidden_size: 2048
+  intermediate_size: 10240
+  num_hidden_layers: 47
+  num_attention_heads: 20
+  num_key_value_heads: 20
+  q_lora_rank: 768
+  kv_lora_rank: 512
+  qk_nope_head_dim: 192
+  qk_rope_head_dim: 64
+  v_head_dim: 256
+  n_routed_experts: 64
+  num_experts_per_tok: 4
+  moe_intermediate_size: 1536
+  max_position_embeddings: 202752
+
+google/gemma-2-2b-it:
+  model_type: gemma2
+  vocab_size: 256000
+  hidden_size: 2304
+  intermediate_size: 9216
+  num_hidden_layers: 26
+  num_attention_heads: 8
+  num_key_value_heads: 4
+  head_dim: 256
+  sliding_window: 4096
+  max_position_embeddings: 8192
+
+google/gemma-4-26B-A4B-it:
+  model_type: gemma4_text
+  vocab_size: 262144
+  hidden_size: 2816
+  hidden_size_per_layer_input: 0
+  intermediate_size: 2112
+  num_hidden_layers: 30
+  num_attention_heads: 16
+  num_key_value_heads: 8
+  num_global_key_value_heads: 2
+  attention_k_eq_v: true
+  head_dim: 256
+  global_head_dim: 512
+  sliding_window: 1024
+  enable_moe_block: true
+  num_experts: 128
+  top_k_experts: 8
+  moe_intermediate_size: 704
+  final_logit_softcapping: 30.0
+  max_position_embeddings: 262144
+
 nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16:
   model_type: nemotron_h
   vocab_size: 131072

@@ -136,6 +136,8 @@ def mtp_weights(policy: PolicyConfig, model: ModelConfig) -> int:
 def engine_minimum(policy: PolicyConfig, model: ModelConfig) -> int:
     """Estimate the bytes that one engine needs on each of its GPUs to generate a single sample."""
     cache_shards = min(policy.generation.vllm_cfg.tensor_parallel_size, model.dimensions.kv_heads)
+    if any(attention.latent for attention in model.costs.attentions):
+        cache_shards = 1  # All heads read the same latent, so every rank caches it.
     cache = _cache_per_sample(policy, model) // cache_shards
     return engine_weights(policy, model) + cache + _ENGINE_OVERHEAD
 

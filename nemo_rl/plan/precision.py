@@ -35,6 +35,15 @@ def check_for_model(policy: PolicyConfig, model: ModelConfig) -> None:
     for scope in policy.cuda_graph_scope:
         if scope.startswith("moe_") and not model.dimensions.experts:
             raise UserError(f"policy.cuda_graph_scope has {scope}, and {name} has no experts")
+    if "attn" in policy.cuda_graph_scope and model.family.attends_in_chunks:
+        raise UserError(
+            f"policy.cuda_graph_scope has attn, and {name} has {model.family.unusual_attention}, "
+            "whose kernel no CUDA graph can capture; take attn out"
+        )
+    if policy.backend.attn == "te" and (reason := model.family.unusual_attention):
+        raise UserError(
+            f"policy.backend.attn=te cannot run {name}, which has {reason}; set it to torch"
+        )
     if policy.backend.te_op_fuser and not _has_fusable_experts(model):
         raise UserError(
             "policy.backend.te_op_fuser needs SwiGLU experts whose widths are multiples of "
@@ -82,7 +91,7 @@ def _has_fusable_experts(model: ModelConfig) -> bool:
     text = model.text
     return (
         GatedExperts in model.family.swaps.values()
-        and text.hidden_act in ("silu", "swish")
+        and getattr(text, "hidden_act", None) in ("silu", "swish")
         and text.hidden_size % _FUSED_MULTIPLE == 0
         and text.moe_intermediate_size % _FUSED_MULTIPLE == 0
     )

@@ -20,7 +20,7 @@ from nemo_rl.parallel.experts import RoutedExperts
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.schedule import warm_up_passes
 from nemo_rl.parallel.stages import Part, parts_by_stage
-from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
+from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded, kv_heads_of
 from nemo_rl.parallel.vocabulary import VOCAB_ALIGNMENT
 from nemo_rl.policy.memory_estimate import RankParameterCounts
 
@@ -34,6 +34,8 @@ class _Weight(NamedTuple):
     cut: _Cut
     is_frozen: bool
     is_matrix: bool
+    kv_heads: int
+    """A weight that is cut by `kv_heads` has this many."""
 
 
 class _Size(NamedTuple):
@@ -73,13 +75,21 @@ class ModelSizes:
         self.costs = model.costs
         self.dimensions = model.dimensions
         self.token_split_modules = sum(
-            isinstance(split, SequenceSharded) for split in model.splits.values()
+            isinstance(split, SequenceSharded) and split.gathers for split in model.splits.values()
         )
         """TP splits this many modules by tokens, and `weight_split_modules` by their weights."""
-        self.weight_split_modules = len(model.splits) - self.token_split_modules
+        self.weight_split_modules = sum(
+            not isinstance(split, SequenceSharded) for split in model.splits.values()
+        )
 
         cuts = _cuts(model)
         matrices = {model.get_parameter(name) for name in hidden_matrices(model)}
+        kv_heads = {
+            weight: kv_heads_of(module)
+            for module in model.splits
+            for weight in module.parameters()
+            if cuts.get(weight) == "kv_heads"
+        }
         unseen = dict.fromkeys(model.parameters())
 
         def take(weights: Iterable[nn.Parameter]) -> tuple[_Weight, ...]:
@@ -87,7 +97,13 @@ class ModelSizes:
             for weight in taken:
                 del unseen[weight]
             return tuple(
-                _Weight(tuple(it.shape), cuts.get(it, "copy"), not it.requires_grad, it in matrices)
+                _Weight(
+                    tuple(it.shape),
+                    cuts.get(it, "copy"),
+                    not it.requires_grad,
+                    it in matrices,
+                    kv_heads.get(it, 0),
+                )
                 for it in taken
             )
 
@@ -222,7 +238,7 @@ class ModelSizes:
             case "outputs":
                 shape[0] //= tp
             case "kv_heads":
-                shape[0] //= min(tp, self.dimensions.kv_heads)
+                shape[0] //= min(tp, weight.kv_heads)
             case "inputs":
                 shape[1] //= tp
             case "experts":
@@ -252,9 +268,11 @@ def _cuts(model: CausalLM) -> dict[Tensor, _Cut]:
     by_outputs = ("weight", "bias", "adapter.up")
     for module, split in model.splits.items():
         if isinstance(split, AttentionTP):
-            for name in ("k_proj", "v_proj"):
+            for name in split.kv_layers(module):
                 cut(module.get_submodule(name), "kv_heads", by_outputs)
-            split = MlpTP(("q_proj",), "o_proj")
+            if split.per_head:
+                cut(module, "outputs", split.per_head)
+            split = MlpTP(split.query_layers(module), "o_proj")
         if isinstance(split, MlpTP):
             for name in split.inputs:
                 cut(module.get_submodule(name), "outputs", by_outputs)

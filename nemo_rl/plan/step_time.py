@@ -146,14 +146,17 @@ class StepTimer:
         if not self._has_hopper_kernels or layout.max_length < flash_hopper.MIN_KEYS:
             return _ATTENTION_EFFICIENCY
         # A head takes a product for each element of its key, and one for each of its value.
-        head_dim = self.sizes.costs.products_per_pair / 2 / self.sizes.dimensions.query_heads
+        per_pair = max((it.products_per_pair for it in self.sizes.costs.attentions), default=0)
+        head_dim = per_pair / 2 / self.sizes.dimensions.query_heads
         return _HOPPER_ATTENTION_EFFICIENCY if head_dim <= 128 else _HOPPER_WIDE_HEAD_EFFICIENCY
 
     def _head(self, layout: Layout, tokens: float) -> float:
         costs = self.sizes.costs
         keeps_logits = keeps_logit_gradients(layout, _GPU, self.policy.logprob_chunk_size)
+        keeps_logits = keeps_logits and not costs.caps_logits
         products = (self._matmuls if keeps_logits else self._matmuls + 1) * costs.head_size
-        per_logit = _BYTES_PER_FUSED_LOGIT if self._has_hopper_kernels else _BYTES_PER_LOGIT
+        is_fused = self._has_hopper_kernels and not costs.caps_logits
+        per_logit = _BYTES_PER_FUSED_LOGIT if is_fused else _BYTES_PER_LOGIT
         moved = per_logit * costs.vocab_size
         return self._kernels(layout, tokens, products / _MATMUL_EFFICIENCY, moved)
 
@@ -207,7 +210,9 @@ class StepTimer:
         seconds = gathers * costs.width / cp * self._ring(tp, 1)
         # CP sends queries, outputs, keys and values. It repeats the last two for ranks with none.
         repeated = max(layout.cp_tp_size / sizes.dimensions.kv_heads, 1)
-        states = len(costs.windows) * costs.products_per_pair + repeated * costs.cached_per_token
+        states = sum(
+            it.products_per_pair + repeated * it.keys_and_values for it in costs.attentions
+        )
         seconds += states / layout.cp_tp_size * self._all_to_all(cp, tp)
         passes = 3 if layout.activation_checkpointing else 2
         return itemsize(self.policy) * (passes * seconds + self._expert_transfers(layout))

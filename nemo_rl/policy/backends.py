@@ -51,7 +51,8 @@ def prepare(
             _use_full_precision(block, model, config)
     if config.backend.rms_norm == "te":
         for path, module in list(model.model.named_modules()):
-            if kind := model.family.norms.get(type(module).__name__):
+            kind = model.family.norms.get(type(module).__name__)
+            if kind and hasattr(module, "weight"):  # Some of Gemma 4's have none.
                 norm = RMSNorm(module, te.rms_norm, zero_centered=kind == "zero-centered")
                 model.model.set_submodule(path, norm)
     if config.backend.attn == "te":
@@ -110,6 +111,8 @@ def describe(config: PolicyConfig, model: CausalLM, device: torch.device) -> str
     runs_gdn = GatedDeltaNet.operation in model.operations
     if backend.gdn == "cudnn" and runs_gdn and selection.has_fast_kernels(device, dtype):
         others[GatedDeltaNet.operation] = "cuDNN"
+    if model.family.attends_in_chunks and selection.has_fast_kernels(device, dtype):
+        others["attention"] = "matmuls in chunks, where flash attention has no kernel"
     return selection.describe(model.operations, device, dtype, others)
 
 

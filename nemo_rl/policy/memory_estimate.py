@@ -264,7 +264,8 @@ def _in_head(counts: RankParameterCounts, config: PolicyConfig, targets: int) ->
     width = counts.costs.width
     chunk = min(targets, config.logprob_chunk_size or tokens_per_chunk(_GPU, vocab_rows))
     inputs_and_logits = 3 * size * targets * width + _MASTER * chunk * vocab_rows
-    if keeps_logit_gradients(config.layout, _GPU, config.logprob_chunk_size):
+    keeps = keeps_logit_gradients(config.layout, _GPU, config.logprob_chunk_size)
+    if keeps and not counts.costs.caps_logits:
         return TransientBytes(0, inputs_and_logits + size * targets * vocab_rows)
     gradient = 0 if counts.costs.is_frozen else _MASTER * vocab_rows * width
     gradient_and_last_block = gradient + size * counts.blocks[-1]

@@ -316,6 +316,7 @@ class Episode:
             reason = "tool_calls"
         completion = Completion(message, text, reason, len(context.tokens), response, malformed)
         thought = content.removesuffix(after_reasoning(content)).removeprefix(opening_tag)
+        thought = self._codec.decoder.as_in_template(thought)
         self._answered.append(_Answered(context, completion, thought, request.stop))
         self.turns.append(Turn(context.observed, response, None, context.parent, context.images))
         return completion

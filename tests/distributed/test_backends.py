@@ -6,6 +6,7 @@ from torch._dynamo.utils import counters
 
 from fixtures import tiny
 from nemo_rl.kernels import cuda_graphs, selection
+from nemo_rl.models.families import family_of
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests import graphs_on_cpu, te_on_cpu
@@ -63,8 +64,11 @@ def equal_to_hf(folder, ranks, first=None, **settings):
 def test_transformer_engine_changes_no_name_and_no_gradient_under_every_axis(tmp_path, family):
     has_experts = family in tiny.WITH_EXPERTS
     layout = EVERYTHING | {"expert_parallel_size": 1 + has_experts}
-    calls = equal_to_hf(tiny.save_model(tmp_path, family), 4, backend=TE, dtensor_cfg=layout)
-    assert {kind for kind, _ in calls} == TE.keys() - (set() if has_experts else {"experts"})
+    backend = dict(TE)
+    if family_of(family).unusual_attention:
+        del backend["attn"]
+    calls = equal_to_hf(tiny.save_model(tmp_path, family), 4, backend=backend, dtensor_cfg=layout)
+    assert {kind for kind, _ in calls} == backend.keys() - (set() if has_experts else {"experts"})
 
 
 @pytest.mark.slow
@@ -140,7 +144,11 @@ def test_graphs_change_no_gradient(tmp_path, family, ranks, layout):
 @pytest.mark.parametrize(
     ("family", "ranks", "layout"),
     [
-        *(case(family, 2, axes(cp=2), quick=family == "qwen3_5_text") for family in tiny.FAMILIES),
+        *(
+            case(family, 2, axes(cp=2), quick=family == "qwen3_5_text")
+            for family in tiny.FAMILIES
+            if not family_of(family).attends_in_chunks
+        ),
         case("qwen3_moe", 4, EVERYTHING),
         case("llama", 4, axes(tp=2, cp=2)),
         case("qwen3", 4, axes(cp=4)),

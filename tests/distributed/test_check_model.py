@@ -121,9 +121,9 @@ def test_a_planted_fault_fails_and_is_named(check, config, flags, fault, finding
     ("config", "flags", "reason"),
     [
         (
-            {"model_type": "gemma2", "num_hidden_layers": 2},
+            {"model_type": "vaultgemma", "num_hidden_layers": 2},
             "",
-            "gemma2 model, which is not supported: it scales or caps",
+            "vaultgemma model, which is not supported: it scales or caps",
         ),
         (GEMMA3 | {"quantization_config": {"bits": 4}}, "", "is quantized"),
         (GEMMA3, "--tp 8", "tensor_parallel_size=8 does not divide the 4 attention heads"),

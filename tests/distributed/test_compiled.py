@@ -108,7 +108,11 @@ def _bytes_for_a_token(folder, compiled, layout=()):
     ("family", "compiled"),
     [
         ("gemma3_text", False),
-        *(case(it, True) for it in ("gemma3_text", "qwen3_moe", "glm4_moe", "mixtral")),
+        *(
+            case(it, True)
+            for it in ("gemma3_text", "qwen3_moe", "glm4_moe", "mixtral", "gpt_oss", "deepseek_v3")
+        ),
+        *(case(it, True) for it in ("gemma2", "gemma4")),
     ],
 )
 def test_the_estimate_of_activations_errs_by_less_than_a_budgets_margin(tmp_path, family, compiled):

@@ -34,6 +34,12 @@ QUICK_LAYOUTS = {
     "mistral": "one rank",
     "mixtral": "one rank",
     "glm4_moe": "one rank",
+    "gpt_oss": "one rank",
+    "deepseek_v3": "one rank",
+    "glm4_moe_lite": None,
+    "gemma2": None,
+    "gemma4_text": None,
+    "gemma4": "one rank",
 }
 
 
@@ -58,6 +64,19 @@ def test_no_layout_changes_a_gradient(model_and_oracle, family, layout):
         settings = settings | {"expert_parallel_size": 1}
     folder, oracle = model_and_oracle(family)
     assert_equal_to_hf(folder, BATCH, ranks, 160, settings, oracle=oracle)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt_oss", {"swiglu_limit": 0.3, "swiglu_alpha": 3.0, "attention_bias": False}),
+        ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "n_shared_experts": 2}),
+    ],
+)
+def test_nor_does_a_setting_that_the_usual_tiny_model_lacks(tmp_path, family, changes):
+    ranks, settings = LAYOUTS["tp2 sp cp2 ep2"]
+    assert_equal_to_hf(tiny.save_model(tmp_path, family, **changes), BATCH, ranks, 160, settings)
 
 
 def _in_bfloat16(folder, batch, settings):

@@ -39,7 +39,16 @@ from tests.oracle import (
 from tests.peft_oracle import load_adapter, peft_gradients, with_peft
 
 BATCH = random_batch(4, 3, longest=40)
-FAMILIES = ("gemma3", "qwen3_5_moe", "qwen3_next", "nemotron_h", "glm4_moe")
+FAMILIES = (
+    "gemma3",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "nemotron_h",
+    "glm4_moe",
+    "gpt_oss",
+    "deepseek_v3",
+    "gemma4",
+)
 EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, **SAVING)
 
 

@@ -113,6 +113,8 @@ ORIGINAL = {"adjust_lr_fn": "original", "nesterov": False, "momentum": 0.5, "ns_
     [
         case("qwen3_5_moe", 2, axes(tp=2, ep=2), "plain", {}, quick=True, id="tp2 ep2"),
         case("qwen3_next", 2, axes(ep=2), "plain", {}, id="fused by key head"),
+        case("gpt_oss", 2, axes(), "plain", ORIGINAL, id="gpt_oss's transposed experts"),
+        case("deepseek_v3", 2, axes(tp=2), "plain", {}, id="deepseek_v3's latents"),
         case("nemotron_h", 1, axes(), "plain", {}, id="one rank"),
         case("nemotron_h", 3, axes(), "plain", ORIGINAL, id="uneven fsdp"),
         case("phi3", 2, axes(cpu_offload=True), "plain", {}, id="fused qkv and gate_up"),

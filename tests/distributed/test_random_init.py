@@ -19,7 +19,7 @@ from nemo_rl.models import random_tensors
 from nemo_rl.policy.trainer import Trainer
 from tests.distributed.cases import axes, case
 from tests.distributed.ranks import open_checkpoint, run_on_ranks, update
-from tests.distributed.syncing import synced_weights
+from tests.distributed.syncing import as_stored, synced_weights
 
 
 def _draw(folder):
@@ -64,7 +64,9 @@ def test_every_layout_gives_the_same_bits_and_the_export_loads(tmp_path, monkeyp
     # A run without images sends no vision tower, which only the export holds.
     text_model = {name: tensor for name, tensor in expected.items() if name not in source.towers}
     for sent, _ in outcomes[0]:
-        torch.testing.assert_close(sent, tiny.as_sent(family, text_model), rtol=0, atol=0)
+        torch.testing.assert_close(
+            as_stored(sent, family), tiny.as_sent(family, text_model), rtol=0, atol=0
+        )
 
     shutil.rmtree(folder)
     files = [*map(load_file, target.glob("*.safetensors"))]

@@ -25,7 +25,16 @@ from tests.oracle import (
     with_random_experts,
 )
 
-ROUTERS = {"qwen3_moe": 1, "qwen3_5_moe": 2, "nemotron_h": 2, "glm4_moe": 1, "mixtral": 2}
+ROUTERS = {
+    "qwen3_moe": 1,
+    "qwen3_5_moe": 2,
+    "nemotron_h": 2,
+    "glm4_moe": 1,
+    "mixtral": 2,
+    "gpt_oss": 2,
+    "deepseek_v3": 1,
+    "gemma4": 2,
+}
 LAYOUTS = {
     "one": (1, axes()),
     "fsdp2 cp2 ep4 saving": (4, axes(cp=2, ep=4, activation_checkpointing=True)),

@@ -19,7 +19,7 @@ from tests.distributed.ranks import (
     update,
     whole_state,
 )
-from tests.distributed.syncing import synced_weights
+from tests.distributed.syncing import as_stored, synced_weights
 from tests.oracle import assert_near, hf_logprobs, random_batch
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -76,13 +76,13 @@ def test_every_tensor_that_is_loaded_or_sent_equals_the_file(tmp_path, family, l
         as_sent = {
             re.sub("^model", "model.language_model", n): tensor for n, tensor in as_sent.items()
         }
-    assert bool(open_checkpoint(folder).towers) == (family in tiny.IMAGE_MARKS)
+    assert bool(open_checkpoint(folder).towers) == (family in (*tiny.IMAGE_MARKS, "gemma4"))
     as_sent = {name: tensor for name, tensor in as_sent.items() if not tiny.is_tower(name)}
 
     for weights, buffers, sent in run_on_ranks(2, _loaded, folder, for_family(family, tp=2)):
         torch.testing.assert_close(weights, expected, **EXACT)
         torch.testing.assert_close(buffers, tiny.text_tensors(hf_model.named_buffers()), **EXACT)
-        torch.testing.assert_close(sent, as_sent, **EXACT)
+        torch.testing.assert_close(as_stored(sent, family), as_sent, **EXACT)
 
 
 def _train(folder, settings, resume_from, seeds, save_to, precision="float32"):

@@ -53,6 +53,13 @@ SETUPS = [
     setup("transformers-nemotron", "nemotron_h", IN_PROCESS, slow=True),
     setup("vllm-nemotron", "nemotron_h", VLLM, slow=True),
     setup("vllm-ep2", "qwen3_moe", VLLM, TWO_WORKERS, WIDE, EXPERTS_APART, slow=True),
+    setup("vllm-gpt-oss-tp2", "gpt_oss", VLLM, WIDE, TWO_WORKERS, slow=True),
+    setup("vllm-deepseek", "deepseek_v3", VLLM, slow=True),
+    setup("vllm-gemma4", "gemma4", VLLM, slow=True),
+    setup("transformers-gpt-oss", "gpt_oss", IN_PROCESS, slow=True),
+    setup("transformers-deepseek", "deepseek_v3", IN_PROCESS, slow=True),
+    setup("transformers-gemma2", "gemma2", IN_PROCESS, slow=True),
+    setup("transformers-gemma4", "gemma4", IN_PROCESS, slow=True),
     setup("gpu-vllm-experts", "qwen3_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
     setup("gpu-vllm-sleeping", "llama", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
     setup("gpu-vllm-pair", "llama", VLLM, EAGER, PAIR, *GPU, gpus=1),
@@ -223,9 +230,10 @@ def test_samples_that_a_sync_interrupts_go_on_under_the_new_weights(rig, tmp_pat
 
 def test_a_sync_that_withholds_one_tensor_stops_the_run(rig, monkeypatch):
     """vLLM fuses or transforms this tensor as it loads. The test spoils `rig`, so it is last."""
-    withheld = next(name for name in rig.sent_names if name.endswith((".k_proj.weight", ".A_log")))
+    endings = (".k_proj.weight", ".kv_b_proj.weight", ".A_log")
+    withheld = next(name for name in rig.sent_names if name.endswith(endings))
     plant(f"withheld {withheld}", monkeypatch)
     rig.plan_again()
     rig.run.policy.version += 1
-    with pytest.raises(RunStopped, match=r"layers\.0\.\w+\.(k_proj|qkv_proj|A)"):
+    with pytest.raises(RunStopped, match=r"layers\.0\.\w+\.(k_proj|qkv_proj|kv_b_proj|A)"):
         rig.roll([prompt(5)])

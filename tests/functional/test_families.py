@@ -31,6 +31,12 @@ VLLM_FAMILIES = (
     "qwen2_5_vl",
     "qwen3_vl",
     "qwen3_vl_moe",
+    "gpt_oss",
+    "gemma2",
+    "gemma4",
+    "gemma4_text",
+    "deepseek_v3",
+    "glm4_moe_lite",
     "qwen3_moe",
     "qwen3_next",
     "qwen3_5_text",
@@ -62,7 +68,7 @@ def finished(request, tmp_path_factory):
     if family == "gemma3":
         overrides.append("policy.hf_config_overrides.text_config.sliding_window=2")
     model = tiny.save_model(folder / "model", family)
-    if family == "glm4_moe":
+    if family in ("glm4_moe", "deepseek_v3"):
         file = model / "model.safetensors"
         save_file(load_file(file) | {GLM_MTP: torch.randn(64, 128)}, file, {"format": "pt"})
     command = (*Watch(folder, model).words, *NEMO_RL) if can_watch() else NEMO_RL
@@ -99,7 +105,7 @@ def test_the_export_has_the_sources_tensors_and_its_towers_unchanged(finished):
     assert {name for name, tensor in export.items() if torch.equal(tensor, source[name])} == {
         name
         for name in source
-        if tiny.is_tower(name) or name.endswith(("correction_bias", GLM_MTP))
+        if tiny.is_tower(name) or name.endswith(("correction_bias", "layer_scalar", GLM_MTP))
     }
 
 

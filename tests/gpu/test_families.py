@@ -14,7 +14,19 @@ STEPS = 16
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    ["qwen3_next", "glm4_moe", "mistral", "mixtral", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"],
+    [
+        "qwen3_next",
+        "glm4_moe",
+        "mistral",
+        "mixtral",
+        "qwen2_5_vl",
+        "qwen3_vl",
+        "qwen3_vl_moe",
+        "gpt_oss",
+        "deepseek_v3",
+        "gemma4",
+        "gemma2",
+    ],
 )
 def test_a_small_model_learns_and_vllm_follows_it(tmp_path, family):
     has_experts = family in tiny.WITH_EXPERTS

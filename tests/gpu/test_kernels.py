@@ -9,6 +9,7 @@ import torch
 from nemo_rl.batch.packing import pack
 from nemo_rl.kernels import flash_hopper, logits
 from nemo_rl.kernels.attention import Segments, packed_attention
+from nemo_rl.kernels.attention_chunked import chunked_attention
 from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.kernels.logprobs_saved import saved_logprobs
 from nemo_rl.kernels.selection import is_hopper
@@ -47,6 +48,35 @@ def test_varlen_attention(group_size, window, head_dim):
     assert_fast_equals_reference(
         lambda *states: packed_attention(*states, row.segments, head_dim**-0.5, window),
         *((len(row.tokens), heads, head_dim) for heads in (8, 2, 2)),
+    )
+
+
+@pytest.mark.usefixtures("either_attention")
+@pytest.mark.parametrize("window", [None, 5])
+def test_attention_with_sinks(window):
+    row = pack(*random_batch(4, 4, longest=300).samples(), torch.device("cuda"))
+    assert_fast_equals_reference(
+        lambda q, k, v, sinks: packed_attention(q, k, v, row.segments, 0.125, window, 2 + sinks),
+        *((len(row.tokens), heads, 64) for heads in (8, 2, 2)),
+        (8,),
+        tolerance=2e-2,
+    )
+
+
+@pytest.mark.parametrize(("head_dim", "window", "cap"), [(512, None, None), (256, 100, 2.0)])
+def test_chunked_attention(head_dim, window, cap):
+    row = pack(*random_batch(2, 4, longest=1500).samples(), torch.device("cuda"))
+    assert_fast_equals_reference(
+        lambda *states: chunked_attention(*states, row.segments, head_dim**-0.5, window, cap),
+        *((len(row.tokens), heads, head_dim) for heads in (8, 2, 2)),
+    )
+
+
+def test_attention_with_narrower_values():
+    row = pack(*random_batch(4, 4, longest=300).samples(), torch.device("cuda"))
+    assert_fast_equals_reference(
+        lambda *states: packed_attention(*states, row.segments, 192**-0.5, None),
+        *((len(row.tokens), 4, head_dim) for head_dim in (192, 192, 128)),
     )
 
 

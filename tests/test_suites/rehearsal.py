@@ -13,19 +13,24 @@ from tests.test_suites.checks import Check
 
 STEPS = 6
 FAMILIES = {
+    "deepseek-ai/DeepSeek-V3": "deepseek_v3",
+    "google/gemma-2-2b-it": "gemma2",
     "google/gemma-3-1b-it": "gemma3_text",
     "google/gemma-3-27b-it": "gemma3",
+    "google/gemma-4-26B-A4B-it": "gemma4",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "llama",
     "mistralai/Mistral-7B-Instruct-v0.3": "mistral",
     "mistralai/Mixtral-8x7B-Instruct-v0.1": "mixtral",
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
     "Qwen/Qwen2.5-VL-7B-Instruct": "qwen2_5_vl",
     "Qwen/Qwen3-VL-8B-Instruct": "qwen3_vl",
+    "openai/gpt-oss-20b": "gpt_oss",
     "Qwen/Qwen3-235B-A22B": "qwen3_moe",
     "Qwen/Qwen3-Next-80B-A3B-Instruct": "qwen3_next",
     "Qwen/Qwen3.5-35B-A3B": "qwen3_5_moe",
     "Qwen/Qwen3.5-35B-A3B-Base": "qwen3_5_moe",
     "zai-org/GLM-4.5-Air": "glm4_moe",
+    "zai-org/GLM-4.7-Flash": "glm4_moe_lite",
 }
 _LENGTH = 160
 _ROWS = 200

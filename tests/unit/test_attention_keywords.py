@@ -22,7 +22,7 @@ def attend(**options):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("s_aux", torch.zeros(2)), ("softcap", 50.0), ("is_causal", False), ("unheard_of", 0)],
+    [("indices", torch.zeros(2)), ("is_causal", False), ("unheard_of", 0)],
 )
 def test_a_keyword_that_is_not_implemented_is_refused(name, value):
     with pytest.raises(UserError, match=f"`{name}`, which packed attention does not implement"):

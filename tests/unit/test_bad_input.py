@@ -209,7 +209,7 @@ def test_an_unsupported_family_is_named(refusal, model_copy):
     ("family", "changes", "cause"),
     [
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "sets final_logit_softcapping=30.0"),
-        ("gemma2", {"final_logit_softcapping": None}, "its attention takes softcap"),
+        ("vaultgemma", {"final_logit_softcapping": None}, "its attention takes softcap"),
         ("granite", {"logits_scaling": 8.0}, "it scales or caps its logits"),
         ("olmoe", {}, "belongs to experts or a convolution"),
         ("gpt2", {}, "not named model.layers and lm_head"),

@@ -31,7 +31,10 @@ RECURRENT = 2 * 4 * 16 * 32 + 4 * (2 * 2 * 16 + 4 * 32)  # A write, a read, and 
         ("qwen2_5_vl", FULL),  # Its two blocks have heads of half the size.
         ("qwen3_vl", 3 * FULL),
         ("glm4_moe", 2 * FULL),
+        ("gemma4", WINDOW_OF_4 + FULL * 512 / 32),
         ("mixtral", 2 * FULL),
+        ("deepseek_v3", 2 * FULL * (32 + 16) / (32 + 32)),
+        ("gpt_oss", WINDOW_OF_4 + FULL),
         ("nemotron_h", RECURRENT + FULL),
     ],
 )
@@ -62,7 +65,7 @@ def test_a_shared_prompt_counts_once():
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen3_moe", "qwen3_5_moe_text", "qwen3_next", "nemotron_h"]
+    "family", ["llama", "qwen3_moe", "qwen3_5_moe_text", "qwen3_next", "nemotron_h", "deepseek_v3"]
 )
 def test_what_a_generator_holds(family):
     config = tiny.model_config(family)

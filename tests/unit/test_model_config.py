@@ -42,8 +42,12 @@ def test_a_rotary_override_changes_only_what_it_names(tmp_path, in_file, overrid
 @pytest.mark.parametrize(
     ("config", "overrides", "cause"),
     [
-        ({"model_type": "gemma4_text"}, {}, "not supported: its head_dim differs between layers"),
-        ({"model_type": "gemma4"}, {}, "gemma4 model, which is not supported"),
+        (
+            {"model_type": "gemma4_text", "per_layer_config": {0: {"intermediate_size": 8}}},
+            {},
+            "not supported: its intermediate_size differs between layers",
+        ),
+        ({"model_type": "llama4"}, {}, "llama4 model, which is not supported"),
         ({"model_type": "mistral", "layer_types": ALTERNATING}, {}, "layer_types give some layers"),
         ({"model_type": "mixtral", "layer_types": ALTERNATING, "sliding_window": 8}, {}, "window"),
         ({"model_type": "mistral", "llama_4_scaling": {"beta": 0.1}}, {}, "sets llama_4_scaling"),
@@ -115,3 +119,19 @@ def test_vllm_is_told_the_multimodal_rotary_settings_that_transformers_assumes()
     assert with_rope(**stated).changes == {}
     with pytest.raises(UserError, match="mrope_interleaved=False, which transformers ignores"):
         with_rope(**stated | {"mrope_interleaved": False})
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("deepseek_v3", {"scoring_func": "softmax"}, "computes only with scoring_func=sigmoid"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "computes only with moe_layer_freq=1"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8}, "an embedding of its own"),
+        ("gemma4_text", {"num_kv_shared_layers": 2}, "keys and values of earlier ones"),
+        ("deepseek_v3", {"index_topk": 2048}, "sets index_topk=2048"),
+        ("deepseek_v3", {"model_type": "glm_moe_dsa"}, "an indexer picks the 2048 keys"),
+    ],
+)
+def test_a_variant_that_the_trainer_would_compute_otherwise_is_refused(family, changes, reason):
+    with pytest.raises(UserError, match=reason):
+        ModelConfig.of(tiny.model_config(family).to_dict() | changes, {}, "model")

@@ -82,6 +82,8 @@ def test_a_part_of_the_fused_mlps_settings_is_refused_and_the_rest_named(left_ou
 @pytest.mark.parametrize(
     ("recipe", "overrides", "message"),
     [
+        ("grpo-gpt-oss*", ["policy.backend.attn=te"], "which has attention sinks"),
+        ("grpo-gemma2*", ["policy.cuda_graph_scope=[attn]"], "no CUDA graph can capture"),
         ("grpo-smollm2*", [MXFP8], "on H100: its recipes are tensorwise and blockwise"),
         ("grpo-smollm2*", [MXFP8, "cluster.gpu_type=A100"], "on A100: it has no FP8"),
         ("grpo-smollm2*", ["policy.fp8_cfg={enabled: true, emulate: true}"], "set recipe=mxfp8"),

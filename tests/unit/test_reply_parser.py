@@ -44,6 +44,22 @@ NEMOTRON = writing("<TOOLCALL>{{ calls | tojson }}</TOOLCALL>")
 TEMPLATES = {"hermes": HERMES, "xml": XML, "llama": LLAMA, "nemotron": NEMOTRON}
 TEMPLATES |= {"mistral": writing("[TOOL_CALLS] {{ calls | tojson }}")}
 TEMPLATES |= {"glm4.5": GLM, "glm4.7": GLM.replace("{{ '\\n' }}", "")}
+TEMPLATES["gemma4"] = (
+    "{% macro show(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for key, it in v | items %}{{ key }}:{{ show(it) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for it in v %}{{ show(it) }}{{ ',' if not loop.last }}"
+    "{% endfor %}]{% else %}{{ v | lower if v is boolean else v }}{% endif %}{% endmacro %}"
+) + writing(
+    "{% for c in calls %}<|tool_call>call:{{ c.name }}{{ show(c.arguments) }}<tool_call|>"
+    "{% endfor %}"
+)
+for version, form in {
+    "deepseek-v3.1": "{{ c.name }}<|tool_sep|>{{ c.arguments | tojson }}",
+    "deepseek-v3": "function<|tool_sep|>{{ c.name }}\n```json\n{{ c.arguments | tojson }}\n```",
+}.items():
+    listed = "{% for c in calls %}<|tool_call_begin|>" + form + "<|tool_call_end|>{% endfor %}"
+    listed = f"<|tool_calls_begin|>{listed}<|tool_calls_end|>".replace("_", "\u2581")
+    TEMPLATES[version] = writing(listed.replace("<|", "<\uff5c").replace("|>", "\uff5c>"))
 
 ARGUMENTS = {
     "code": "    return 'é'\n",
@@ -103,6 +119,10 @@ def test_the_calls_that_a_template_writes_are_read_back(name):
     assert repr(result) == repr(ParsedReply(content, "", [each["function"] for each in calls]))
 
 
+def test_the_name_of_gemmas_channel_is_no_part_of_the_reasoning():
+    assert parsed("<|channel>thought\nWell.\n<channel|>4") == ParsedReply("4", "Well.")
+
+
 def test_tags_that_are_special_tokens_still_mark_a_call():
     assert parsed(f"{GOOD}</s>", special=("<tool_call>", "</tool_call>")).calls == [CALL]
 
@@ -147,6 +167,7 @@ def test_a_template_without_a_known_format_is_explained(template, reason):
         ),
         ("glm4.5", GOOD, "is not a name with pairs"),
         ("glm4.7", "<tool_call>f<arg_key>count</arg_key><arg_value>1</tool_call>", "with pairs"),
+        ("gemma4", '<|tool_call>call:f{code:<|"|>a}<tool_call|>', "lacks its closing"),
         ("llama", '{"name": "f", "param', "not valid JSON"),
         ("llama", '{"name": "f", "parameters": {}}; {"name": "f"}', "nothing else in the reply"),
         ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {}}', "not valid JSON"),

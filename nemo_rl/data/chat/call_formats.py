@@ -14,6 +14,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
+from nemo_rl.data.chat import harmony
 from nemo_rl.data.chat.tools import function_of, with_function
 
 Call = dict[str, Any]
@@ -47,6 +48,15 @@ _GLM_FIELD = _XML_FIELD | {
         "tag_pattern": r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
     },
 }
+_GEMMA_QUOTE = '<|"|>'
+_DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>"
+_DEEPSEEK_TAGS = tuple(map(_DEEPSEEK.format, ("call\u2581begin", "call\u2581end", "sep")))
+_DEEPSEEK_LIST = tuple(map(_DEEPSEEK.format, ("calls\u2581begin", "calls\u2581end")))
+_DEEPSEEK_SHAPE = re.compile(
+    rf"(?P<fenced>function{_DEEPSEEK_TAGS[2]}(?!\s*\{{))?(?P<name>[^<>\s]+)"
+    rf"(?(fenced)\s*```json|{_DEEPSEEK_TAGS[2]})(?P<json>.*)(?(fenced)```)",
+    re.DOTALL,
+)
 
 
 class MalformedCall(Exception):
@@ -63,6 +73,8 @@ class CallFormat:
     tags: tuple[str, ...] | None
     read_block: Callable[[str, Schemas], list[Call]]
     example: str
+    inner_tags: tuple[str, ...] = ()
+    """These tags lie within a call, and may be special tokens."""
 
     def read(self, text: str, tools: Schemas) -> tuple[str, list[Call]]:
         """Return the text outside the calls, and the calls, or raise MalformedCall."""
@@ -121,6 +133,40 @@ def _read_glm(block: str, tools: Schemas) -> list[Call]:
     marked = re.sub(r"<|\Z", r"<arguments>\g<0>", block, count=1)
     call = _parsed(marked, _GLM_FIELD, list(map(_with_references_resolved, tools)))
     return [_checked(call["function"], "arguments")]
+
+
+def _read_harmony(block: str, tools: Schemas) -> list[Call]:
+    recipient, _, arguments = block.partition(harmony.MESSAGE)
+    return [_named(recipient.removeprefix("functions."), arguments)]
+
+
+def _read_deepseek(block: str, tools: Schemas) -> list[Call]:
+    outside, written = _between(block, *_DEEPSEEK_TAGS[:2])
+    found = [_DEEPSEEK_SHAPE.fullmatch(call.strip()) for call in written]
+    if outside.strip() or not found or not all(found):
+        raise MalformedCall("it is not a list of calls that each have a name and arguments")
+    return [_named(it["name"], it["json"]) for it in found if it]
+
+
+def _read_gemma(block: str, tools: Schemas) -> list[Call]:
+    """Read a call whose arguments are like JSON, but with bare keys and a token for a quote."""
+    if not (found := re.fullmatch(r"call:([^{}\s]+)(\{.*\})", block, re.DOTALL)):
+        raise MalformedCall("it is not call:, a name, and arguments in braces")
+    pieces = found[2].split(_GEMMA_QUOTE)
+    if len(pieces) % 2 == 0:
+        raise MalformedCall(f"a text lacks its closing {_GEMMA_QUOTE}")
+    pieces[1::2] = map(json.dumps, pieces[1::2])
+    for number in range(0, len(pieces), 2):
+        quoted = re.sub(r'(?<=[{,])\s*+([^{}\[\],:"]++):', r'"\1":', pieces[number])
+        pieces[number] = re.sub(r"(?<=[:,\[])None\b", "null", quoted)  # The template writes this.
+    return [_named(found[1], "".join(pieces))]
+
+
+def _named(name: str, written: str) -> Call:
+    """Return the call of `name` with the `written` arguments."""
+    values = _parsed(f"[{written}]", _JSON_FIELD) or []  # The parser would drop an empty map.
+    arguments = values[0] if len(values) == 1 else None
+    return _checked({"name": name, "arguments": arguments}, "arguments")
 
 
 def _with_references_resolved(tool: dict[str, Any]) -> dict[str, Any]:
@@ -199,6 +245,25 @@ FORMATS = {
         ("[TOOL_CALLS]",),
         _read_json_list,
         '[TOOL_CALLS] [{"name": "TOOL", "arguments": {"NAME": VALUE}}]',
+    ),
+    # gpt-oss. These tags are those of a decoded reply.
+    "Harmony": CallFormat(
+        (harmony.CALL_OPENING, harmony.CALL),
+        _read_harmony,
+        'a message to=functions.TOOL in the commentary channel, with only {"NAME": VALUE} in it',
+    ),
+    # DeepSeek-V3.1. V3 and R1 write "function", the separator, the name, and JSON in a code fence.
+    "DeepSeek JSON": CallFormat(
+        _DEEPSEEK_LIST,
+        _read_deepseek,
+        '{0}{2}TOOL{4}{{"NAME": VALUE}}{3}{1}'.format(*_DEEPSEEK_LIST, *_DEEPSEEK_TAGS),
+        _DEEPSEEK_TAGS,
+    ),
+    "Gemma 4": CallFormat(
+        ("<|tool_call>", "<tool_call|>"),
+        _read_gemma,
+        f"<|tool_call>call:TOOL{{NAME:{_GEMMA_QUOTE}TEXT{_GEMMA_QUOTE},NAME:1}}<tool_call|>",
+        (_GEMMA_QUOTE,),
     ),
     # Nemotron Nano 2
     "Nemotron JSON": CallFormat(

@@ -8,6 +8,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from nemo_rl.data.chat import harmony
+
 if TYPE_CHECKING:  # Rewards import this module, and should not have to load transformers.
     from nemo_rl.data.chat.tokenizer import ChatTokenizer
 
@@ -43,7 +45,8 @@ def reasoning_of(response: str) -> str:
 
     A block that never closed counts too. Several blocks are joined with line breaks.
     """
-    *closed, rest = _CLOSING.split(response)
+    # Gemma 4's tag is followed by the name of its channel.
+    *closed, rest = _CLOSING.split(response.replace("<|channel>thought\n", "<|channel>"))
     blocks = [_OPENING.split(part, maxsplit=1)[-1] for part in closed]
     blocks += _OPENING.split(rest, maxsplit=1)[1:]
     return "\n".join(block.strip() for block in blocks)
@@ -52,14 +55,16 @@ def reasoning_of(response: str) -> str:
 class ReplyDecoder:
     """This decodes replies for rewards and logs, and keeps the tags around their reasoning.
 
-    It also keeps `other_tags`, where those are special tokens.
+    It also keeps `other_tags`, where those are special tokens. A reply in harmony's format is
+    decoded as `harmony.plain_reply` describes.
     """
 
     def __init__(self, chat: "ChatTokenizer", other_tags: Sequence[str] = ()) -> None:
         self._chat = chat
         added = chat.tokenizer.added_tokens_decoder
         special = {token_id: token.content for token_id, token in added.items() if token.special}
-        tags = {*REASONING_TAGS, *other_tags}
+        self._is_harmony = harmony.TAGS.issubset(token.content for token in added.values())
+        tags = {*REASONING_TAGS, *other_tags, *(harmony.TAGS if self._is_harmony else ())}
         self._skipped = {token_id for token_id, text in special.items() if text not in tags}
         self._has_special_tags = len(self._skipped) < len(special)
         self._header = self._assistant_header()
@@ -75,8 +80,15 @@ class ReplyDecoder:
             texts = [self.with_special_tokens(tokens) for tokens in kept]
         else:
             texts = self._chat.decode(replies)
-        opening = self._open_tag(self.with_special_tokens(context))
+        before = self.with_special_tokens(context)
+        if self._is_harmony:
+            return [harmony.plain_reply(before, text) for text in texts]
+        opening = self._open_tag(before)
         return [opening + text for text in texts]
+
+    def as_in_template(self, reasoning: str) -> str:
+        """Return a decoded reply's `reasoning`, with its tags, as the chat template writes it."""
+        return harmony.written_reasoning(reasoning) if self._is_harmony else reasoning
 
     def _open_tag(self, context: str) -> str:
         """Return the reasoning tag that the assistant's turn in `context` leaves open, or "".

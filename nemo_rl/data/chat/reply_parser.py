@@ -50,7 +50,7 @@ class ReplyParser:
 
     def __init__(self, chat: ChatTokenizer) -> None:
         self._chat = chat
-        tags = [tag for call_format in FORMATS.values() for tag in call_format.tags or ()]
+        tags = [tag for form in FORMATS.values() for tag in (*(form.tags or ()), *form.inner_tags)]
         self._decoder = ReplyDecoder(chat, tags)
         self._format: CallFormat | None = None
         self.why_no_tools: str | None = None

@@ -13,6 +13,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from nemo_rl.data.chat import harmony
 from nemo_rl.data.chat.messages import (
     REASONING_FIELDS,
     Message,
@@ -20,6 +21,7 @@ from nemo_rl.data.chat.messages import (
     check_text,
     last_user_index,
 )
+from nemo_rl.data.chat.reasoning import after_reasoning, reasoning_of
 from nemo_rl.data.chat.tools import function_of, parse_json, with_function
 from nemo_rl.data.images.content_parts import with_parts
 from nemo_rl.errors import UserError
@@ -59,6 +61,7 @@ class ChatTemplate:
         self._variables = variables
         self.exists = tokenizer.chat_template is not None
         self._words = set(re.findall(r"\w+", str(tokenizer.chat_template or "")))
+        self._is_harmony = harmony.MESSAGE in str(tokenizer.chat_template)
 
     def mentions(self, name: str) -> bool:
         """Say whether `name` occurs as a word in the template's source."""
@@ -109,6 +112,10 @@ class ChatTemplate:
         if message["role"] != "assistant" or not (reasoning or END_THINK in content):
             return message
         others = {name: value for name, value in message.items() if name != "reasoning_content"}
+        if self._is_harmony and self._reasoning_field and not reasoning:
+            # The template would write a decoded reply's `<think>` block as part of the answer.
+            answer = after_reasoning(content).lstrip()
+            return others | {self._reasoning_field: reasoning_of(content), "content": answer}
         if reasoning and self._reasoning_field:
             return others | {self._reasoning_field: reasoning}
         if is_earlier or not self._cuts_reasoning:

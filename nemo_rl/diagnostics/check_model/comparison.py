@@ -91,7 +91,8 @@ def _output_error(output: Tensor, by_sample: Sequence[Tensor], row: PackedRow, m
     # A segment leaves out the prefix that it shares, and the padding's segment has no sample.
     segments = zip(by_sample, row.segments.query_lengths, strict=False)
     expected = torch.cat([states[-length:] for states, length in segments])
-    slices = mesh.cp_tp if mesh.layout.sequence_parallel else mesh.cp
+    # Even without SP, a router among a block's own layers has only a TP rank's chunk.
+    slices = mesh.cp if len(output) * mesh.cp.size == len(row.tokens) else mesh.cp_tp
     positions = slices.local_chunk(torch.arange(len(row.tokens)))
     is_real = positions < len(expected)
     return _relative_error(output[is_real], expected[positions[is_real]])

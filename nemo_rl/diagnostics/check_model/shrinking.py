@@ -25,6 +25,9 @@ _AT_MOST = {
     "attention_chunk_size": 8,
     "chunk_size": 16,
     "num_experts_per_tok": 2,
+    "top_k_experts": 2,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 48,
     # Keys and values differ in size, so that one cannot stand in for the other.
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
@@ -38,6 +41,8 @@ _RECURRENT_HEADS = (
     ("linear_num_value_heads", "linear_num_key_heads"),
     ("mamba_num_heads", "n_groups"),
 )
+# Attributes that end like this tell where a block is, and not what it computes.
+_OF_PLACE = ("_idx", "store_full_length_kv")
 _TOWER: dict[str, Any] = {
     "depth": 1,
     "num_hidden_layers": 1,
@@ -45,6 +50,7 @@ _TOWER: dict[str, Any] = {
     "intermediate_size": 32,
     "num_heads": 2,
     "num_attention_heads": 2,
+    "num_key_value_heads": 2,
     "out_hidden_size": _WIDTH,
     "deepstack_visual_indexes": [0],
     "fullatt_block_indexes": [0],
@@ -57,6 +63,10 @@ def shrink(model: ModelConfig, layout: Layout) -> dict[str, Any]:
     text = settings.get("text_config", settings)
     _keep_blocks(text, model.dimensions.blocks, _blocks_needed(model, layout))
     text |= _attention_sizes(model, layout)
+    for layer in (text.get("per_layer_config") or {}).values():
+        if "num_key_value_heads" in layer:
+            fewest = math.gcd(layer["num_key_value_heads"], layout.tensor_parallel_size)
+            layer["num_key_value_heads"] = fewest
     text |= {key: min(text[key], most) for key, most in _AT_MOST.items() if text.get(key)}
     for key, width in text.items():
         if key.endswith("intermediate_size") and width:
@@ -96,7 +106,7 @@ def _kind(block: nn.Module, number: int, config: PreTrainedConfig) -> list[Any]:
         (type(module), name, value)
         for module in block.modules()
         for name, value in vars(module).items()
-        if isinstance(value, bool | int | float | str | None) and not name.endswith("_idx")
+        if isinstance(value, bool | int | float | str | None) and not name.endswith(_OF_PLACE)
     ]
     lists = _by_block(config.to_dict(), config.num_hidden_layers)
     return [*modules, *(values[number] for values in lists.values())]
@@ -114,6 +124,8 @@ def _by_block(text: dict[str, Any], blocks: int) -> dict[str, list[Any]]:
 def _keep_blocks(text: dict[str, Any], blocks: int, kept: int) -> None:
     text |= {key: values[:kept] for key, values in _by_block(text, blocks).items()}
     text["num_hidden_layers"] = kept
+    if by_layer := text.get("per_layer_config"):
+        text["per_layer_config"] = {key: it for key, it in by_layer.items() if int(key) < kept}
 
 
 def _attention_sizes(model: ModelConfig, layout: Layout) -> dict[str, int]:
@@ -123,7 +135,7 @@ def _attention_sizes(model: ModelConfig, layout: Layout) -> dict[str, int]:
     )
     # Some models take the size of a head from their width, whatever `head_dim` says.
     implied = model.text.hidden_size // real.query_heads
-    is_implied = (getattr(model.text, "head_dim", None) or implied) == implied
+    is_implied = (model.text.to_dict().get("head_dim") or implied) == implied
     return {
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,

@@ -60,7 +60,8 @@ class HfModel:
         self._config = spec.base_model.config.parsed
         dtype = getattr(torch, spec.policy.precision)
         self._tower = tower_of(self._config) if spec.takes_images else None
-        self.module: Any = build_skeleton(self._config, dtype, "sdpa", spec.takes_images)
+        attention = "eager" if spec.base_model.config.family.unusual_attention else "sdpa"
+        self.module: Any = build_skeleton(self._config, dtype, attention, spec.takes_images)
         keep_in_float32(self.module, set(map(self.name_of, spec.base_model.float32_weights)))
         self._chosen_experts: list[Tensor] = []
         if spec.routed_layers:

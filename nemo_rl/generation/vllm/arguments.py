@@ -63,7 +63,7 @@ def _fixed_args(spec: EngineSpec) -> dict[str, Any]:
     policy = spec.policy
     config = policy.generation.vllm_cfg
     fixed: dict[str, Any] = {
-        "hf_overrides": spec.base_model.config.changes,
+        "hf_overrides": {**spec.base_model.config.family.assumed, **spec.base_model.config.changes},
         "tokenizer": str(spec.tokenizer_folder),
         "load_format": worker.LOAD_FORMAT,
         "dtype": policy.engine_precision,
@@ -115,5 +115,7 @@ def _default_args(spec: EngineSpec) -> dict[str, Any]:
         defaults["disable_hybrid_kv_cache_manager"] = not spec.base_model.config.costs.state_size
     if spec.device_type == "cuda" and "attention_config" not in generation.vllm_kwargs:
         major, _ = current_platform.get_device_capability()
-        defaults["attention_backend"] = attention_backend(spec.policy, spec.takes_images, major)
+        usual = attention_backend(spec.policy, spec.takes_images, major)
+        special = spec.base_model.config.family.vllm_attention
+        defaults["attention_backend"] = usual and (special or usual)
     return defaults

@@ -7,8 +7,12 @@ A model of no declared family can be sharded only by FSDP.
 from transformers import PreTrainedConfig
 
 from nemo_rl.models.families import (
+    deepseek_v3,
+    gemma2,
     gemma3,
+    gemma4,
     glm4_moe,
+    gpt_oss,
     llama,
     mistral,
     nemotron_h,
@@ -25,13 +29,17 @@ FAMILIES: dict[str, Family] = {
     for file in (
         llama,
         qwen3_moe,
+        gemma2,
         gemma3,
+        gemma4,
         qwen3_5,
         qwen3_next,
         nemotron_h,
         glm4_moe,
         mistral,
         qwen_vl,
+        gpt_oss,
+        deepseek_v3,
     )
     for family in file.FAMILIES
     for model_type in family.model_types

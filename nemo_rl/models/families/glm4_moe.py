@@ -8,10 +8,10 @@ from nemo_rl.models.layers.shared_expert import shared_forward
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
 
-def _mtp_prefixes(config: Any) -> tuple[str, ...]:
+def mtp_prefixes(config: Any) -> tuple[str, ...]:
     """The files store the multi-token prediction head as further blocks."""
-    first = config.num_hidden_layers
-    return tuple(f"model.layers.{first + number}." for number in range(config.num_mtp_layers))
+    first, count = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 1)
+    return tuple(f"model.layers.{first + number}." for number in range(count))
 
 
 FAMILIES = [
@@ -27,7 +27,7 @@ FAMILIES = [
         routers={"Glm4MoeTopkRouter": "sigmoid"},
         norms={"Glm4MoeRMSNorm": "plain"},
         float32_weights=(".mlp.gate.weight", ".e_score_correction_bias"),
-        untrained=_mtp_prefixes,
+        untrained=mtp_prefixes,
         vllm_args={"moe_backend": "triton"},
     )
 ]

@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 from nemo_rl.errors import UserError
 from nemo_rl.kernels.attention import packed_attention
+from nemo_rl.kernels.attention_chunked import chunked_attention
 from nemo_rl.kernels.compiling import graph_break
 from nemo_rl.models.layers.packed_metadata import PackedMetadata
 from nemo_rl.parallel.context import ulysses_attention
@@ -42,16 +43,19 @@ def _attend(
     row: PackedMetadata,
     scaling: float,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    softcap: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, tuple[Any, ...] | None]:
     """Attend within each sample of a packed row. Return the output, and None for the weights.
 
     `query`, `key` and `value` are [1, heads, tokens, head_dim], and the output is [1, tokens,
-    heads, head_dim]. Under CP the tokens are this rank's slice. Any of the `options` that is turned
-    on is refused, unless it is in `IGNORED_KEYWORDS`.
+    heads, head_dim]. Under CP the tokens are this rank's slice. `s_aux` [heads] has any attention
+    sinks, and `softcap` bounds the scores. Any of the `options` that is turned on is refused,
+    unless it is in `IGNORED_KEYWORDS`.
 
     If `row.defers_attention`, the output is all ones. The place of the weights, which the module
-    returns to its caller, then has the scale, the window, and the query, key and value.
+    returns to its caller, then has the scale, the window, the query, key and value, and any sinks.
     """
     for name, setting in options.items():
         if name not in IGNORED_KEYWORDS and not _is_off(name, setting):
@@ -61,13 +65,15 @@ def _attend(
                 "a config without it"
             )
     query, key, value = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
-    attend = partial(_attend_whole_row, kernel_of(module), row, scaling, sliding_window)
+    kernel = partial(chunked_attention, cap=softcap) if softcap else kernel_of(module)
+    attend = partial(_attend_whole_row, kernel, row, scaling, sliding_window)
+    sinks = () if s_aux is None else (s_aux,)
     if row.is_whole:
-        return attend(query, key, value)[None], None
+        return attend(query, key, value, *sinks)[None], None
     if row.defers_attention:
         ones = query.new_ones(1, *query.shape[:2], value.shape[2])
-        return ones, (scaling, sliding_window, query, key, value)
-    return _attend_with_ulysses(attend, query, key, value, row)[None], None
+        return ones, (scaling, sliding_window, query, key, value, *(it.clone() for it in sinks))
+    return _attend_with_ulysses(attend, row, query, key, value, *sinks)[None], None
 
 
 def _is_off(name: str, value: Any) -> bool:
@@ -84,23 +90,28 @@ def _attend_whole_row(
     window: int | None,
     *states: Tensor,
 ) -> Tensor:
-    """Run `kernel` on the query, key and value [tokens, heads, head_dim] of a whole row."""
-    query, key, value = states
-    output = kernel(query, key, value, row.segments, scale, window)
+    """Run `kernel` on the query, key and value [tokens, heads, head_dim] of a whole row.
+
+    Any sinks follow those three in `states`.
+    """
+    query, key, value, *sinks = states
+    output = kernel(query, key, value, row.segments, scale, window, *sinks)
     if row.bidirectional is None:
         return output
     # Image tokens attend again, now to their whole image, and that result replaces the causal one.
     image_positions = row.bidirectional.queries
     segments = row.bidirectional.segments
-    in_images = kernel(query.index_select(0, image_positions), key, value, segments, scale, window)
+    query = query.index_select(0, image_positions)
+    in_images = kernel(query, key, value, segments, scale, window, *sinks)
     return output.index_copy(0, image_positions, in_images)
 
 
 @graph_break
 def _attend_with_ulysses(
-    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, row: PackedMetadata
+    attend: Callable[..., Tensor], row: PackedMetadata, *states: Tensor
 ) -> Tensor:
-    return ulysses_attention(attend, query, key, value, row.mesh.cp)
+    query, key, value, *sinks = states
+    return ulysses_attention(attend, query, key, value, row.mesh.cp, *sinks)
 
 
 AttentionInterface.register(PACKED_ATTENTION, _attend)

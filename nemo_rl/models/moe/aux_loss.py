@@ -37,6 +37,8 @@ def _sums(routing: Routing, owners: Tensor, samples: int) -> Tensor:
     logits = routing.logits.float()
     if routing.scoring == "sigmoid":
         logits = torch.nn.functional.logsigmoid(logits)
+    elif routing.scoring == "probabilities":
+        logits = logits.clamp(min=torch.finfo(logits.dtype).tiny).log()
     choices = torch.zeros_like(logits).scatter_(1, routing.chosen, 1)
     both = torch.stack([choices, logits.softmax(-1)], dim=1)
     return both.new_zeros(samples, *both.shape[1:]).index_add(0, owners, both)

@@ -64,17 +64,21 @@ class _RouterReplay:
     def read_row(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._routed_experts = kwargs["row"].routed_experts
 
-    def route(self, router: nn.Module, inputs: Any, output: Any) -> Any:
+    def route(self, router: Any, inputs: Any, output: Any) -> Any:
         if self._routed_experts is None:
             return output
         logits, own_weights, _ = output
         chosen = self._routed_experts[:, self._info.routed_layer].long()
         if self._info.scoring == "sigmoid":
             scores = logits.float().sigmoid()
+        elif self._info.scoring == "probabilities":
+            scores = logits.float()
         else:
             scores = logits.float().softmax(-1)
         weights = scores.gather(1, chosen)
         if getattr(router, "norm_topk_prob", True):
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         weights = weights * getattr(router, "routed_scaling_factor", 1.0)
+        if (by_expert := getattr(router, "per_expert_scale", None)) is not None:
+            weights = weights * by_expert.float()[chosen]
         return logits, weights.to(own_weights.dtype), chosen

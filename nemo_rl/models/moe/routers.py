@@ -16,7 +16,7 @@ class RouterInfo(NamedTuple):
     routed_layer: int
     """This is the router's index among the model's routers. Blocks with no router do not count."""
     scoring: str
-    """It is "softmax" or "sigmoid": the function that turns its logits into scores."""
+    """This says how its logits become scores, as in `Family.routers`."""
 
 
 def find_routers(model: nn.Module, scorings: Mapping[str, str]) -> dict[nn.Module, RouterInfo]:
