@@ -132,12 +132,16 @@ class Config(Section):
     def warnings(self) -> list[str]:
         """These messages point out settings that are valid, but are probably not what was meant."""
         warnings = []
-        if idle := self.idle_keys:
-            warnings.append(f"These keys have no effect, given the others: {', '.join(idle)}")
         ranks = len(self.policy_devices)
         if notice := crossing_notice(self.policy.layout, ranks, self.cluster.gpus_per_node):
             warnings.append(notice)
         return warnings
+
+    @property
+    def idle_notice(self) -> str | None:
+        """This message names the `idle_keys`, if there are any."""
+        idle = ", ".join(self.idle_keys)
+        return f"These keys have no effect, given the others: {idle}" if idle else None
 
     @property
     def idle_keys(self) -> list[str]:

@@ -1,12 +1,11 @@
 """This module turns a training config, or NeMo RL's eval.yaml, into the keys of an `EvalRun`."""
 
 from collections.abc import Collection
-from typing import Any
 
 from nemo_rl.config.algorithms import ALGORITHMS
 from nemo_rl.config.data import DataConfig, SourceConfig
 from nemo_rl.config.grpo_sections import GRPOConfig
-from nemo_rl.config.merge import MergedConfig, Tree
+from nemo_rl.config.merge import MergedConfig, Tree, over, value_at
 from nemo_rl.config.pairs import PairSourceConfig
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.config.sft_run import SFTDataConfig
@@ -57,8 +56,8 @@ _MOVES: dict[Key, Key] = {
 
 def is_only_for_evaluation(tree: Tree) -> bool:
     """Say whether a config has validation rows or NeMo RL's layout, and no training rows."""
-    has_rows = "generation" in tree or _at(tree, ("data", "validation"))
-    trains = ALGORITHMS.keys() & tree.keys() or _at(tree, ("data", "train"))
+    has_rows = "generation" in tree or value_at(tree, ("data", "validation"))
+    trains = ALGORITHMS.keys() & tree.keys() or value_at(tree, ("data", "train"))
     return bool(has_rows) and not trains
 
 
@@ -71,17 +70,17 @@ def for_evaluation(tree: Tree, merged: MergedConfig) -> Tree:
         _fill_in_from_generation(tree)
         for old, new in _MOVES.items():
             _move(tree, old, new, merged)
-        if _at(tree, ("data", "default")):
+        if value_at(tree, ("data", "default")):
             tree["data"].setdefault("validation", {})  # This source has only the default's keys.
     for name in _GRPO_KEYS:
         for section in ("distillation", "ppo"):
             _move(tree, (section, name), ("grpo", name), merged)
     for key, names in _FOR_TRAINING.items():
-        if isinstance(section := _at(tree, key), dict):
+        if isinstance(section := value_at(tree, key), dict):
             for name in names:
                 section.pop(name, None)
     for side in ("train", "validation", "default"):
-        sources = _at(tree, ("data", side))
+        sources = value_at(tree, ("data", side))
         for source in sources if isinstance(sources, list) else [sources]:
             for name in _FOR_PAIRS if isinstance(source, dict) else ():
                 source.pop(name, None)
@@ -91,42 +90,29 @@ def for_evaluation(tree: Tree, merged: MergedConfig) -> Tree:
 def _fill_in_from_generation(tree: Tree) -> None:
     """Derive what NeMo RL's eval.yaml leaves to its top-level `generation` section."""
     generation = tree["generation"]
-    if _at(tree, ("tokenizer", "name")) == generation.get("model_name") is not None:
+    if value_at(tree, ("tokenizer", "name")) == generation.get("model_name") is not None:
         del tree["tokenizer"]["name"]  # Each model then uses its own.
     if generation.get("temperature") == 0:  # Here, only validation may be greedy.
         del generation["temperature"]
         generation["val_temperature"] = generation.get("val_temperature") or 0
     derived = {"precision": "auto"}
-    if length := _at(generation, ("vllm_cfg", "max_model_len")):
+    if length := value_at(generation, ("vllm_cfg", "max_model_len")):
         derived["max_total_sequence_length"] = length
-    if (precision := _at(generation, ("vllm_cfg", "precision"))) in ("bfloat16", "float32"):
+    if (precision := value_at(generation, ("vllm_cfg", "precision"))) in ("bfloat16", "float32"):
         derived["precision"] = precision
         del generation["vllm_cfg"]["precision"]
-    tree["policy"] = _over(derived, tree.get("policy", {}))
+    tree["policy"] = over(derived, tree.get("policy", {}))
 
 
 def _move(tree: Tree, old: Key, new: Key, merged: MergedConfig) -> None:
     """Move the value at `old`, if there is one, to `new`. What is already at `new` prevails."""
-    parent = _at(tree, old[:-1])
+    parent = value_at(tree, old[:-1])
     if not (isinstance(parent, dict) and old[-1] in parent):
         return
     value = parent.pop(old[-1])
     for name in reversed(new):
         value = {name: value}
-    tree.update(_over(value, tree))
+    tree.update(over(value, tree))
     for key, origin in list(merged.origins.items()):
         if key[: len(old)] == old:
             merged.origins.setdefault(new + key[len(old) :], origin)
-
-
-def _over(lower: Any, upper: Any) -> Any:
-    """Return `upper`, with the keys that it lacks taken from `lower`, at any depth."""
-    if not (isinstance(lower, dict) and isinstance(upper, dict)):
-        return upper
-    return lower | {name: _over(lower.get(name), value) for name, value in upper.items()}
-
-
-def _at(node: Any, key: Key) -> Any:
-    for name in key:
-        node = node.get(name) if isinstance(node, dict) else None
-    return node

@@ -17,7 +17,8 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
-from nemo_rl.config.nemo_rl_keys import is_dropped, is_within_dropped
+from nemo_rl.config.from_nemo_rl.kinds import Dropped, Switched
+from nemo_rl.config.from_nemo_rl.rules import is_foreign, is_on, is_unread, rule_of
 from nemo_rl.errors import UserError
 from nemo_rl.redaction import Key, Source, entries, is_free_form, is_hidden
 
@@ -74,9 +75,9 @@ class _ExpansionBudget:
 def resolve(tree: dict[str, Any]) -> tuple[Any, dict[Key, list[Source]]]:
     """Return `tree` with each `${...}` resolved, and what each interpolated value was made from.
 
-    The result leaves out the keys of NeMo RL recipes that `nemo_rl_keys` drops. The value of a
-    dropped key may hold a `${...}` that names a key that we do not have. So that value is resolved
-    only if a key that we keep refers to it.
+    A key of NeMo RL's that is dropped, or whose section is switched off, is null in the result. Its
+    value may hold a `${...}` that names a key that we do not have. So that value is resolved only
+    if a key that we read refers to it.
     """
     tracer = _Tracer()
     try:
@@ -105,11 +106,19 @@ class _Tracer:
         if not isinstance(node, DictConfig):
             return [self._evaluate(node, index, key, inherited) for index in range(len(node))]
         own_key = _key_of(node)
-        return {
-            name: self._evaluate(node, name, key, inherited)
-            for name in node
-            if not (is_dropped((*own_key, str(name))) or is_dropped((*key, str(name))))
-        }
+        if isinstance(rule_of(key), Switched):
+            switch = (
+                self._evaluate(node, "enabled", key, inherited) if "enabled" in [*node] else None
+            )
+            if not is_on(switch):
+                return dict.fromkeys(node) | {"enabled": switch}
+        values = {}
+        for name in node:
+            if own_key != key and isinstance(rule_of((*own_key, str(name))), Dropped):
+                continue  # A reference to a map does not copy its dropped keys.
+            is_read = not is_unread((*key, str(name)))
+            values[name] = self._evaluate(node, name, key, inherited) if is_read else None
+        return values
 
     def _evaluate(self, node: Any, name: Any, parent_key: Key, inherited: list[Source]) -> Any:
         key = (*parent_key, str(name))
@@ -178,7 +187,7 @@ class _Tracer:
 
     def _refusal(self, key: Key, error: Exception) -> UserError:
         """Reword OmegaConf's error, which may quote a password that has `${` in it."""
-        if is_within_dropped(self._not_found):
+        if is_foreign(self._not_found):
             return UserError(
                 f"{'.'.join(key)} refers to {'.'.join(self._not_found)}, which has a default only "
                 "in NeMo RL; set that key, or write the value in its place"

@@ -1,7 +1,8 @@
 """This module turns a YAML file and overrides into a validated config, and a config back into YAML.
 
 To load a config, `merge` applies the files and overrides in order, `interpolation` resolves each
-`${...}`, and the algorithm's config class validates the result.
+`${...}`, `from_nemo_rl` rewrites the keys that only NeMo RL has, and the algorithm's config class
+validates the result.
 """
 
 import logging
@@ -17,10 +18,11 @@ from nemo_rl.config.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from nemo_rl.config.base_run import Config
 from nemo_rl.config.eval_layout import for_evaluation, is_only_for_evaluation
 from nemo_rl.config.eval_run import EvalRun
+from nemo_rl.config.from_nemo_rl.keys import SECTIONS
+from nemo_rl.config.from_nemo_rl.translate import translate
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.interpolation import resolve
 from nemo_rl.config.merge import MergedConfig, Tree
-from nemo_rl.config.nemo_rl_keys import check_nemo_rl_keys, translate_dispatcher
 from nemo_rl.config.section import Section
 from nemo_rl.config.validation_errors import explain
 from nemo_rl.errors import UserError
@@ -78,27 +80,33 @@ def _validated(
     config_class: type[Config] | None,
     path: str | Path,
 ) -> Config:
-    merged.add_overrides(overrides, _all_sections())
+    merged.add_overrides(overrides, _all_sections() | set(SECTIONS))
     remember_secrets(merged.tree)
     _refuse_secrets_in_keys(merged)
     _refuse_unsaved_secrets(merged)
-    check_nemo_rl_keys(merged.tree)
-    translate_dispatcher(merged.tree)
-    if config_class is EvalRun or (config_class is None and is_only_for_evaluation(merged.tree)):
-        config_class = EvalRun
-        written_for = _choose_config_class(merged.tree, None, path)
-        tree = for_evaluation(_interpolated(merged.tree, written_for), merged)
-    else:
-        config_class = _choose_config_class(merged.tree, config_class, path)
-        tree = _interpolated(merged.tree, config_class)
+    evaluates = config_class is EvalRun or (
+        config_class is None and is_only_for_evaluation(merged.tree)
+    )
+    config_class = _choose_config_class(merged.tree, None if evaluates else config_class, path)
+    tree = _interpolated(merged.tree, config_class)
+    dropped_notice = translate(tree, config_class.algorithm, merged)
+    if evaluates:
+        config_class, tree = EvalRun, for_evaluation(tree, merged)
     try:
         config = config_class.model_validate(tree)
     except ValidationError as error:
         # The cause is dropped because pydantic's own message would quote any secret.
         raise UserError(explain(error, merged, config_class)) from None
+    _log_warnings(config, dropped_notice)
+    return config
+
+
+def _log_warnings(config: Config, dropped_notice: str | None) -> None:
+    """Log the config's warnings. One notice covers all the keys that have no effect."""
+    if notices := [notice for notice in (dropped_notice, config.idle_notice) if notice]:
+        log.warning(". ".join(notices))
     for warning in config.warnings:
         log.warning(warning)
-    return config
 
 
 def _all_sections() -> set[str]:
@@ -184,7 +192,7 @@ def _with_defaults(tree: Any, section: type[Section]) -> Any:
 
 def _without_defaults(resolved: Any, tree: Any) -> Any:
     """Return the part of `resolved` whose keys are also in `tree`."""
-    if not isinstance(tree, dict):
+    if not (isinstance(tree, dict) and isinstance(resolved, dict)):
         return resolved
     return {
         name: _without_defaults(resolved[name], value)

@@ -22,6 +22,8 @@ Tree = dict[str, Any]
 
 _MAX_LEVELS = 16
 _MAX_FILES = 100
+_COMMAND_LINE = "the command line"
+_KEYWORDS = "the keyword arguments"
 
 
 @dataclass
@@ -46,7 +48,7 @@ class MergedConfig:
 
     def add_values(self, values: Tree) -> None:
         """Merge in the keyword arguments of a script, as if they were a file."""
-        self.tree = self._merged(self.tree, values, (), "the keyword arguments")
+        self.tree = self._merged(self.tree, values, (), _KEYWORDS)
 
     def add_overrides(self, overrides: Sequence[str], sections: Collection[str]) -> None:
         """Apply each override: `a.b=1` sets a key, and `~a.b` removes one.
@@ -91,10 +93,17 @@ class MergedConfig:
                 return self.origins[key[:length]]
         return None
 
+    def is_overridden(self, key: Key) -> bool:
+        """Say whether `key`, or a value under it, was set by something other than a file."""
+        return any(
+            known[: len(key)] == key and origin in (_COMMAND_LINE, _KEYWORDS)
+            for known, origin in self.origins.items()
+        )
+
     def _set(self, key: Key, value: Any, label: str) -> None:
         parent, index = self._parent_of(key, label)
         old = parent.get(index) if isinstance(parent, dict) else parent[index]
-        parent[index] = self._merged(old, value, key, "the command line")
+        parent[index] = self._merged(old, value, key, _COMMAND_LINE)
 
     def _remove(self, key: Key, label: str) -> None:
         parent, index = self._parent_of(key, label)
@@ -133,6 +142,20 @@ class MergedConfig:
             if name != "_override_":
                 merged[name] = self._merged(merged.get(name), value, (*key, str(name)), origin)
         return merged
+
+
+def over(lower: Any, upper: Any) -> Any:
+    """Return `upper`, with the keys that it lacks taken from `lower`, at any depth."""
+    if not (isinstance(lower, dict) and isinstance(upper, dict)):
+        return upper
+    return lower | {name: over(lower.get(name), value) for name, value in upper.items()}
+
+
+def value_at(node: Any, key: Key) -> Any:
+    """Return the value at `key` in nested maps, or None if there is none."""
+    for name in key:
+        node = node.get(name) if isinstance(node, dict) else None
+    return node
 
 
 def _index_into(node: Any, part: str, label: str) -> Any:

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from nemo_rl.config.backend import BackendConfig, FP8Config, GraphScope, check_fused_mlp
 from nemo_rl.config.generation import GenerationConfig, Precision
+from nemo_rl.config.muon import MUON
 from nemo_rl.config.section import Count, Feature, Name, NonNegative, Positive, Section, Variables
 from nemo_rl.parallel.layout import Layout
 
@@ -36,6 +37,10 @@ class LoraConfig(Feature):
     """An adapter's output is multiplied by `alpha / dim`."""
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
     """This fraction of an adapter's inputs is dropped in training. GRPO does not allow it."""
+    lora_A_init: Literal["uniform", "xavier"] = "uniform"
+    """An adapter's first matrix is drawn as peft draws it, or with `xavier` from Xavier's normal
+    distribution. The second starts at zero.
+    """
     target_modules: list[Name] = []
     """These linear layers inside the blocks get adapters. Give names such as `q_proj`, wildcards
     such as `*.mlp.*`, or `all-linear`. Routers and routed experts never get one.
@@ -66,6 +71,17 @@ class RouterReplayConfig(Feature):
     """If true, GRPO trains each token of a mixture of experts on the experts that the generator
     chose for it.
     """
+
+
+class RefusedPartsConfig(Section):
+    """The `refuse_models_with` section holds refusals that must wait until the model is known."""
+
+    experts: Name | None = None
+    """If this is set, a mixture of experts is refused, with this reason. Loading a
+    [Megatron recipe](../start/from-nemo-rl.md#megatron-recipes) may set it.
+    """
+    router_bias: Name | None = None
+    """If this is set, a model whose routers have a bias is refused, with this reason."""
 
 
 class DTensorConfig(Section):
@@ -151,6 +167,10 @@ class OptimizerConfig(Section):
     """These arguments are passed to the optimizer. They replace the whole default, except that a
     missing `lr` is 5e-6.
     """
+    decay_norms_and_biases: bool = True
+    """If false, weight decay leaves out biases and every weight of one dimension, as in Megatron.
+    `muon` does not read this.
+    """
 
     @field_validator("kwargs")
     @classmethod
@@ -217,6 +237,8 @@ class PolicyConfig(Section):
     """After each update, a router's bias moves this far toward the experts that got too few tokens.
     Only SFT without LoRA allows it. Null means 0.001 in SFT with `init=random`, and otherwise 0.
     """
+    freeze_moe_router: bool = False
+    """If true, the routers of a mixture of experts are not trained. `muon` does not allow it."""
     freeze_vision_tower: bool = True
     """If true, a multimodal model's vision tower and projector are not trained."""
     scheduler: list[SchedulerEntry] | None = None
@@ -230,6 +252,7 @@ class PolicyConfig(Section):
     backend: BackendConfig = BackendConfig()
     fp8_cfg: FP8Config = FP8Config()
     router_replay: RouterReplayConfig = RouterReplayConfig()
+    refuse_models_with: RefusedPartsConfig = RefusedPartsConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
@@ -335,6 +358,12 @@ class PolicyConfig(Section):
                 f"operations, so it cannot be combined with {' or '.join(clashing)}; turn one of "
                 "them off"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _routers_can_be_frozen(self) -> Self:
+        if self.freeze_moe_router and self.optimizer.name == MUON:
+            raise ValueError("muon cannot leave the routers out; set freeze_moe_router=false")
         return self
 
     @model_validator(mode="after")

@@ -10,6 +10,7 @@ from nemo_rl.config.policy import (
     DTensorConfig,
     OptimizerConfig,
     PolicyConfig,
+    RefusedPartsConfig,
     SchedulerEntry,
     SequencePackingConfig,
     TokenBudgetConfig,
@@ -50,6 +51,8 @@ class ValueConfig(Section):
     """The critic computes in `bfloat16` or `float32`. `auto` takes the policy's."""
     max_grad_norm: Positive | None = 1.0
     """The critic's gradient is clipped to this norm. With null, it is not clipped."""
+    freeze_moe_router: bool = False
+    """If true, the critic's routers are not trained."""
     optimizer: OptimizerConfig | None = None
     """This replaces the whole of `policy.optimizer`, which applies with null."""
     scheduler: list[SchedulerEntry] | SchedulerEntry | None = None
@@ -64,6 +67,7 @@ class ValueConfig(Section):
     """This replaces the whole of `policy.sequence_packing`, which applies with null."""
     dynamic_batching: TokenBudgetConfig | None = None
     """This replaces the whole of `policy.dynamic_batching`, which applies with null."""
+    refuse_models_with: RefusedPartsConfig = RefusedPartsConfig()
     tokenizer: SideTokenizerConfig = SideTokenizerConfig()
 
     def beside(self, policy: PolicyConfig) -> CriticConfig:

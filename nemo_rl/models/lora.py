@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -82,8 +82,8 @@ class LoraSpec:
                     seed_dropout = partial(_seed_dropout, _adapters(block, path))
                     block.register_forward_pre_hook(seed_dropout, with_kwargs=True)
 
-    def initialize(self, model: CausalLM) -> None:
-        """Draw each `down` from the distribution that peft uses, and leave `up` at zero.
+    def initialize(self, model: CausalLM, method: Literal["uniform", "xavier"]) -> None:
+        """Draw each `down` from peft's distribution or Xavier's normal one, and leave `up` at zero.
 
         The values are the same under any layout, but are not the ones that peft would draw.
         """
@@ -96,8 +96,10 @@ class LoraSpec:
             if overlap := shards[name].overlap((0, 0), shape):
                 values, index = overlap
                 bound = shape[1] ** -0.5
-                uniform = Distribution("uniform", -bound, 2 * bound)
-                values.copy_(RandomTensor(uniform, shape, key_of(self.seed, name))[index])
+                drawn = Distribution("uniform", -bound, 2 * bound)
+                if method == "xavier":
+                    drawn = Distribution("normal", 0.0, (2 / sum(shape[-2:])) ** 0.5)
+                values.copy_(RandomTensor(drawn, shape, key_of(self.seed, name))[index])
 
     def dropout_key(self, update: int, micro_batch: int) -> str:
         """Return the string that seeds the adapters' dropout in this micro-batch of this update.

@@ -50,4 +50,8 @@ def _check_one(model: ModelConfig, policy: PolicyConfig, ranks: int) -> None:
             f"policy.router_bias_update_rate is set, and {policy.model_name} has no router whose "
             "bias only chooses experts; remove it, and balance any with policy.router_aux_loss_coef"
         )
+    has_part = {"experts": model.dimensions.experts > 0, "router_bias": model.has_router_bias}
+    for part, reason in policy.refuse_models_with:
+        if reason and has_part[part]:
+            raise UserError(f"for {policy.model_name}, {reason}")
     check_for_model(policy, model)

@@ -15,6 +15,7 @@ from nemo_rl.config.muon import MUON, MuonSettings
 from nemo_rl.config.policy import OptimizerConfig, PolicyConfig, SchedulerEntry
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.parallel.fsdp import reshard
 from nemo_rl.parallel.gradients import parameter_groups
 from nemo_rl.policy.muon import Muon
 
@@ -23,11 +24,42 @@ _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 _FAIL_UNDER_FSDP = (torch.optim.Adafactor, torch.optim.Rprop)
 
 
-def optimizer_for(model: CausalLM, config: OptimizerConfig) -> Optimizer:
-    """Build the configured optimizer for a parallelized model. All its ranks must call this."""
+def optimizer_for(
+    model: CausalLM, config: OptimizerConfig, freezes_routers: bool = False
+) -> Optimizer:
+    """Build the configured optimizer for a parallelized model. All its ranks must call this.
+
+    If it `freezes_routers`, they get no weight decay, and the caller must `zero_router_gradients`
+    before each step.
+    """
     if config.name == MUON:
         return Muon(model, muon_settings(config))
-    return build_optimizer(parameter_groups(model), config)
+    by_mesh = parameter_groups(model)
+    undecayed = set(_router_weights(model) if freezes_routers else ())
+    if not config.decay_norms_and_biases:
+        named = model.named_parameters()
+        undecayed |= {weight for name, weight in named if weight.ndim == 1 or name.endswith("bias")}
+    groups: list[dict[str, Any]] = []
+    for weights in (group["params"] for group in by_mesh):
+        groups.append({"params": [weight for weight in weights if weight not in undecayed]})
+        exempt = [weight for weight in weights if weight in undecayed]
+        groups.append({"params": exempt, "weight_decay": 0.0})
+    return build_optimizer([group for group in groups if group["params"]], config)
+
+
+def zero_router_gradients(model: CausalLM) -> None:
+    """Keep the routers out of the gradient's norm and of the next step.
+
+    They stay in the optimizer, so that a checkpoint is the same whether or not they are frozen.
+    """
+    reshard(model)
+    for weight in _router_weights(model):
+        if weight.grad is not None:
+            weight.grad.zero_()
+
+
+def _router_weights(model: CausalLM) -> list[torch.nn.Parameter]:
+    return [weight for router in model.routers for weight in router.parameters()]
 
 
 def muon_settings(config: OptimizerConfig) -> MuonSettings:

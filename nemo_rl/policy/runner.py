@@ -31,7 +31,7 @@ from nemo_rl.parallel.pipeline import run_pipeline, summing_tied_gradients
 from nemo_rl.parallel.stages import Part
 from nemo_rl.policy.backends import prepare
 from nemo_rl.policy.non_finite import NonFiniteWatch
-from nemo_rl.policy.optimizer import Schedule, optimizer_for
+from nemo_rl.policy.optimizer import Schedule, optimizer_for, zero_router_gradients
 from nemo_rl.policy.passes import LossSums, PackedPasses, Predicting, RunPart, warm_up_part
 from nemo_rl.sampling import Sampling
 
@@ -107,7 +107,7 @@ class ModelRunner:
         self._replays_routing = False
         if frozen:
             return
-        self.optimizer = optimizer_for(self.model, config.optimizer)
+        self.optimizer = optimizer_for(self.model, config.optimizer, config.freeze_moe_router)
         self.schedule = Schedule(self.optimizer, config.scheduler)
         self._updates = 0
         self._open_update: _OpenUpdate | None = None
@@ -258,6 +258,8 @@ class ModelRunner:
         `RunStopped`. The caller must zero the gradient afterwards.
         """
         optimizer = self._require_optimizer()
+        if self.config.freeze_moe_router:
+            zero_router_gradients(self.model)
         squares = squared_norms(self.model)
         norm = math.sqrt(sum(squares.values())) / weight
         if not math.isfinite(norm):
@@ -341,7 +343,7 @@ class ModelRunner:
         prepare(model, self.config, self.device, self.lora, group)
         self.base_model.load_into(model)
         if self.lora:
-            self.lora.initialize(model)
+            self.lora.initialize(model, self.config.dtensor_cfg.lora_cfg.lora_A_init)
         return model
 
     def _require_optimizer(self) -> Optimizer:

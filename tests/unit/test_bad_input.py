@@ -141,7 +141,7 @@ def refusal(config_file, capsys, monkeypatch):
         ("env.mine.class_path=a.py:A", "no source uses env.mine"),
         ("env.mine.class_path=a.py:A env.mine.kwarg.a=1", "unknown key env.mine.kwarg in"),
         ("env.python.reward=null data.default.env_name=mat", "no environment; did you mean math?"),
-        ("policy.megatron_cfg.enabled=true", "the Megatron backend is not supported"),
+        ("policy.draft.enabled=true", "training a draft model is not supported"),
     ],
 )
 def test_a_bad_setting_is_named(refusal, overrides, cause):

@@ -269,7 +269,12 @@ def test_settings_that_sft_does_not_use_get_a_notice(config):
         ("logger.mlflow_enabled=true", "MLflow"),
         ("logger.swanlab_enabled=true", "SwanLab"),
         ("policy.generation.vllm_cfg.pipeline_parallel_size=2", "pipeline parallelism"),
-        ("policy.megatron_cfg.enabled=true", "the Megatron backend"),
+        ("policy.generation.backend=megatron", "generation with megatron"),
+        ("policy.draft.enabled=true", "training a draft model"),
+        ("grpo.invalid_tool_call_advantage=0.0", "for invalid tool calls"),
+        ("reward_penalties.penalize_empty_final_answer=true", "a penalty on empty answers"),
+        ("on_policy_distillation.enabled=true", "a teacher for each agent"),
+        ("policy.reward_model_cfg.enabled=true", "a score head on the policy model"),
     ],
 )
 def test_a_feature_that_we_lack_is_refused_by_name(config, setting, feature):
@@ -297,7 +302,7 @@ cluster: {{gpus_per_node: 8, num_nodes: 2}}
 """  # noqa: E501
     policy = yaml.safe_load(to_yaml(load_config(recipe(text))))["policy"]
     kwargs = {"lr": 1e-6, "master_weights": True}
-    assert policy["optimizer"] == {"name": FUSED_ADAM, "kwargs": kwargs}
+    assert (policy["optimizer"]["name"], policy["optimizer"]["kwargs"]) == (FUSED_ADAM, kwargs)
     assert policy["dynamic_batching"]["train_mb_tokens"] == 8192
     assert policy["dtensor_cfg"]["env_vars"] == {"OMP_NUM_THREADS": "1"}
     assert policy["generation"]["vllm_cfg"]["precision"] == "bfloat16"

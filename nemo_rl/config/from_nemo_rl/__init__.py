@@ -1,0 +1,5 @@
+"""This package reads configs that were written for NeMo RL.
+
+`keys` and `megatron_keys` are tables of the keys that only NeMo RL has, and `rules` looks them up.
+`translate` applies them to a resolved config, after `megatron` has rewritten a Megatron recipe.
+"""
