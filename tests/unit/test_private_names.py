@@ -63,7 +63,7 @@ PRIVATE_NAMES = {
     "torchgen/packaged/ATen/native/native_functions.yaml": (
         "_flash_attention_backward _flash_attention_forward"
     ),
-    "transformers/configuration_utils.py": "_decode_special_floats",
+    "transformers/configuration_utils.py": "_attn_implementation _decode_special_floats",
     "transformers/initialization.py": "TORCH_INIT_FUNCTIONS",
     "transformers/models/auto/tokenization_auto.py": "MODEL_IDS_TO_TOKENIZERS_BACKEND",
     "transformers/utils/chat_template_utils.py": "render_jinja_template",
