@@ -122,6 +122,8 @@ class Family:
     For a model with a tower, `language_model_only` is on exactly if the run has no images.
     """
 
+    merges_lora: bool = False
+    """It is true if vLLM cannot reload this model with its own LoRA on, so adapters are merged."""
     vllm_attention: str | None = None
     """This names vLLM's attention kernel for GPUs other than Hopper, if it needs a special one."""
 

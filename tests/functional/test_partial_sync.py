@@ -67,9 +67,6 @@ def follows_the_adapters(rig, tolerance):
         setup("vllm-qwen3-next", "qwen3_next", VLLM, ROUNDED, slow=True),
         setup("vllm-glm", "glm4_moe", VLLM, slow=True),
         setup("vllm-mixtral", "mixtral", VLLM, slow=True),
-        setup("vllm-gpt-oss", "gpt_oss", VLLM, slow=True),
-        setup("vllm-deepseek", "deepseek_v3", VLLM, slow=True),
-        setup("vllm-gemma4", "gemma4", VLLM, slow=True),
         setup("gpu-vllm", "llama", VLLM, *GPU, gpus=1),
         setup("gpu-vllm-qwen3.5", "qwen3_5_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),
         setup("gpu-vllm-nemotron", "nemotron_h", VLLM, EAGER, WITH_OUT_PROJ, *GPU, gpus=1),
@@ -82,6 +79,14 @@ def test_the_generator_applies_adapters_and_keeps_its_weights(tmp_path, case):
     family, overrides = case
     with lora_rig(tmp_path, family, *overrides) as rig:
         assert not follows_the_adapters(rig, 0.1 if ROUNDED in overrides else rig.tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4", "deepseek_v3", "gpt_oss"])
+def test_a_vllm_that_cannot_reload_under_its_own_lora_gets_merged_weights(tmp_path, family):
+    with lora_rig(tmp_path, family, VLLM) as rig:
+        changed = follows_the_adapters(rig, rig.tolerance)
+    assert any(name.endswith("o_proj.weight") for name in changed)
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ def lora_args(spec: EngineSpec) -> dict[str, Any]:
     """Return the arguments that turn on vLLM's LoRA, or none if every adapter must be merged."""
     config = spec.base_model.config
     # vLLM's model for an undeclared family may have no LoRA, or may name its layers otherwise.
-    if config.lora is None or not config.family.splits:
+    if config.lora is None or not config.family.splits or config.family.merges_lora:
         return {}
     ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= config.lora.dim]
     has_kernels = spec.device_type == "cpu" or spec.policy.engine_precision != "float32"

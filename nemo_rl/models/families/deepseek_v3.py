@@ -23,6 +23,7 @@ FAMILIES = [
         assumed={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
         untrained=mtp_prefixes,
         vllm_args={"moe_backend": "triton"},
+        merges_lora=True,
         vllm_attention="TRITON_MLA",
     )
     for model_type, name in (("deepseek_v3", "DeepseekV3"), ("glm4_moe_lite", "Glm4MoeLite"))

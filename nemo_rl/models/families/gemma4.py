@@ -42,6 +42,7 @@ _TEXT = Family(
     },
     stores_fused_experts=True,
     vllm_args={"moe_backend": "triton"},
+    merges_lora=True,
     vllm_attention="TRITON_ATTN",
 )
 _TOWERS = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")

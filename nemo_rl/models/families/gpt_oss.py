@@ -17,6 +17,7 @@ FAMILIES = [
         unusual_attention="attention sinks",
         stores_fused_experts=True,
         vllm_args={"moe_backend": "triton"},
+        merges_lora=True,
         vllm_attention="TRITON_ATTN",
     )
 ]
