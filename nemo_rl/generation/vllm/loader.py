@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_directly
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
 
 from nemo_rl.generation.vllm import lora
 from nemo_rl.hf.pretrained import HfCheckpoint
@@ -80,5 +81,11 @@ def _is_incomplete(layer: torch.nn.Module) -> bool:
     the vocabulary is loaded in one piece, and only its padding can be missing.
     """
     info = get_layerwise_info(layer)
-    is_partial = 0 < info.load_numel < (info.load_numel_total or 0)
+    # vLLM 0.36 also counts constants that no checkpoint has, such as one in Gemma 4's router.
+    constants = sum(
+        buffer.numel()
+        for name, buffer in layer.named_buffers(recurse=False)
+        if name in layer._non_persistent_buffers_set - SKIP_LOAD_TENSORS
+    )
+    is_partial = 0 < info.load_numel < (info.load_numel_total or 0) - constants
     return bool(is_partial and not isinstance(layer, VocabParallelEmbedding))
