@@ -123,7 +123,7 @@ class Family:
     """
 
     merges_lora: bool = False
-    """It is true if vLLM cannot reload this model with its own LoRA on, so adapters are merged."""
+    """It is true if vLLM's own LoRA is not known to survive a sync, so that adapters are merged."""
     vllm_attention: str | None = None
     """This names vLLM's attention kernel for GPUs other than Hopper, if it needs a special one."""
 

@@ -83,7 +83,7 @@ def test_the_generator_applies_adapters_and_keeps_its_weights(tmp_path, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4", "deepseek_v3", "gpt_oss"])
-def test_a_vllm_that_cannot_reload_under_its_own_lora_gets_merged_weights(tmp_path, family):
+def test_vllm_follows_a_family_whose_adapters_are_merged(tmp_path, family):
     with lora_rig(tmp_path, family, VLLM) as rig:
         changed = follows_the_adapters(rig, rig.tolerance)
     assert any(name.endswith("o_proj.weight") for name in changed)
