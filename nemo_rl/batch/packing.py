@@ -43,6 +43,8 @@ class PackedRow:
     """[tokens] These are the inputs: each sample, less its last token and any prefix that it
     reuses, and then any padding.
     """
+    next_tokens: Tensor
+    """[tokens] This is the token that follows each input in its sample."""
     positions: Tensor
     """[tokens] This is each input's position in its own sample."""
     segments: Segments
@@ -97,6 +99,7 @@ def pack(
     min_shared_prefix: int | None = 1,
     images: Images | None = None,
     routed_experts: Sequence[Tensor] | None = None,
+    looks_ahead: bool = False,
 ) -> PackedRow:
     """Pack `samples`, which are on the host, into one row on `device`.
 
@@ -106,9 +109,13 @@ def pack(
     others.
 
     A common prefix of at least `min_shared_prefix` tokens is computed once, as `PrefixTrie`
-    describes. With None, nothing is shared. `routed_experts` only limits what is shared.
+    describes. With None, nothing is shared. `routed_experts` only limits what is shared. So does
+    `looks_ahead`, with which samples share an input only if the token after it is the same too.
     """
-    trie = PrefixTrie(samples, loss_masks, min_shared_prefix, images, routed_experts)
+    compared = samples
+    if looks_ahead:
+        compared = [torch.stack([sample, sample.roll(-1)], dim=1) for sample in samples]
+    trie = PrefixTrie(compared, loss_masks, min_shared_prefix, images, routed_experts)
     prefixes = trie.shared_among(range(len(samples)))
     images = images or [()] * len(samples)
     used = sum(len(sample) - 1 for sample in samples) - sum(prefix.length for prefix in prefixes)
@@ -144,15 +151,17 @@ def pack(
 
     predicts = np.concatenate(is_target)
     predictors = joined([predicts.nonzero()[0]])
+    next_tokens = joined(targets)
     return PackedRow(
         tokens=joined(inputs),
+        next_tokens=next_tokens,
         positions=joined(positions),
         segments=Segments(
             [*map(len, inputs)], [*map(len, keys.values())], joined([*keys.values()])
         ),
         follows=follows,
         predictors=predictors,
-        targets=joined(targets)[predictors],
+        targets=next_tokens[predictors],
         targets_before=np.concatenate([[0], predicts.cumsum()]),
         images=segment_images,
     )

@@ -14,6 +14,7 @@ from nemo_rl.hf.name_mapping import WeightSlice
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.hf.weight_files import StoredTensor
 from nemo_rl.models.lora import LoraSpec
+from nemo_rl.models.mtp import MTP_PREFIX
 
 _SOURCE_FILE = "source.json"
 
@@ -49,6 +50,10 @@ class Description:
         return any(
             weight_slice.weight.startswith("tower.") for weight_slice in self.slices.values()
         )
+
+    @property
+    def holds_mtp(self) -> bool:
+        return any(name.startswith(MTP_PREFIX) for name in self.slices)
 
 
 def describe_base_model(

@@ -241,6 +241,10 @@ class PolicyConfig(Section):
     """If true, the routers of a mixture of experts are not trained. `muon` does not allow it."""
     freeze_vision_tower: bool = True
     """If true, a multimodal model's vision tower and projector are not trained."""
+    train_mtp_head: bool = False
+    """If true, the model's [multi-token prediction head](../guides/speculation.md#train-the-head)
+    learns beside it, and changes nothing that the model learns.
+    """
     scheduler: list[SchedulerEntry] | None = None
     """This is the learning-rate schedule: one `{name, kwargs}`, or a list of them that ends with
     `{milestones}`. It advances once a step. With null, the rate is constant.
@@ -376,6 +380,8 @@ class PolicyConfig(Section):
                 "LoRA would freeze the random weights of init=random; set init=pretrained, or "
                 "dtensor_cfg.lora_cfg.enabled=false"
             )
+        if self.train_mtp_head:
+            raise ValueError("LoRA trains only its adapters; set train_mtp_head=false")
         if self.router_bias_update_rate:
             raise ValueError("LoRA trains only its adapters; set router_bias_update_rate=0")
         if not self.freeze_vision_tower:

@@ -19,7 +19,14 @@ from nemo_rl.config.section import Count, Name, Positive, Section, message_of
 from nemo_rl.config.side_keys import SideTokenizerConfig
 
 # The critic samples nothing, reads only text, and starts from weights on disk.
-_ONLY_THE_POLICYS = {"init", "freeze_vision_tower", "generation", "router_replay", "tokenizer"}
+_ONLY_THE_POLICYS = {
+    "init",
+    "freeze_vision_tower",
+    "generation",
+    "router_replay",
+    "tokenizer",
+    "train_mtp_head",
+}
 
 
 class CriticConfig(PolicyConfig):

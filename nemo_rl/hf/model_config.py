@@ -25,6 +25,7 @@ from nemo_rl.models.layers.vision import TowerUse
 from nemo_rl.models.lora import LoraSpec
 from nemo_rl.models.lora_targets import adapted_layers
 from nemo_rl.models.moe.routers import selection_bias
+from nemo_rl.models.mtp import mtp_config, mtp_layout
 from nemo_rl.models.rotary import unstated_mrope
 from nemo_rl.parallel.layout import Dimensions
 
@@ -48,6 +49,8 @@ class ModelConfig:
     lora: LoraSpec | None = None
     score_seed: int | None = None
     """A model with a score head draws it from this seed, unless its files have one."""
+    trains_mtp: bool = False
+    """It is true if the trainer holds the model's multi-token prediction (MTP) head."""
     is_quantized: bool = False
     """It is true if the model's own config files describe a quantization, which `raw` omits."""
 
@@ -82,15 +85,16 @@ class ModelConfig:
         The parameters leave out the embedding and the output layer, which the head shares. They
         include the layer that joins a hidden state to the next token's embedding, and three norms.
         """
-        changes = self.family.mtp_blocks and self.family.mtp_blocks(self.text)
-        if not changes:
+        if (config := mtp_config(self.parsed)) is None:
             return None
-        config = copy.deepcopy(self.text)
-        config.update(dict(changes))
         head = CausalLM(config)
         width = config.hidden_size
         in_blocks = sum(weight.numel() for block in head.blocks for weight in block.parameters())
         return replace(head.costs, parameters=in_blocks + 2 * width * width + 3 * width)
+
+    def build(self) -> CausalLM:
+        """Build the model with the run's tower and heads but no adapters, on the meta device."""
+        return CausalLM(self.parsed, tower=self.tower, with_mtp=self.trains_mtp)
 
     def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
         """Return a config with the vision tower, if the tower is trained or the data has images.
@@ -110,10 +114,13 @@ class ModelConfig:
         return replace(self, tower=use, costs=CausalLM(self.parsed, tower=use).costs)
 
     def with_head(self, policy: PolicyConfig, seed: int) -> "ModelConfig":
-        """Return a config with the head that `policy` trains.
+        """Return a config with the heads that `policy` trains.
 
         A reward model is refused unless transformers will be able to load its export.
         """
+        if policy.train_mtp_head:
+            _check_mtp_can_train(self.parsed, policy)
+            return replace(self, trains_mtp=True)
         if policy.head == "reward":
             check_has_classifier(self.parsed.model_type, policy.model_name)
         return self if policy.head == "tokens" else self.with_score_head(seed)
@@ -174,6 +181,21 @@ class ModelConfig:
         changes = {key: value for key, value in raw.items() if in_file.get(key) != value}
         is_quantized |= in_file != stated  # An override may have hidden the description.
         return cls(parsed, raw, changes, dimensions, costs, is_quantized=is_quantized)
+
+
+def _check_mtp_can_train(config: PreTrainedConfig, policy: PolicyConfig) -> None:
+    layout = mtp_layout(config)
+    if policy.head != "tokens":
+        reason = "a reward model predicts no tokens"
+    elif layout is None:
+        reason = "that needs a Qwen3.5 or NemotronV3 whose config.json declares an MTP head"
+    elif layout.depth > 1:
+        reason = f"its head has blocks for {layout.depth} guesses, and only one can be trained"
+    else:
+        return
+    raise UserError(
+        f"policy.train_mtp_head is set for {policy.model_name}, but {reason}; set it to false"
+    )
 
 
 def _parse(raw: dict[str, Any]) -> PreTrainedConfig:

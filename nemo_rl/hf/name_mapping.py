@@ -13,6 +13,7 @@ from torch import Tensor
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.family import Prefixes
 from nemo_rl.models.layers.experts import Experts
+from nemo_rl.models.mtp import MTP_PREFIX
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,17 @@ def engine_tower_name_map(model: CausalLM) -> dict[str, WeightSlice]:
     return {name: weight_slice for weight_slice, name in first_names.items()}
 
 
+def mtp_name_map(model: CausalLM, fused: bool) -> dict[str, WeightSlice]:
+    """Map the weights of any MTP head that `model` holds, as files and engines both name them."""
+    if model.mtp is None:
+        return {}
+    return dict(
+        entry
+        for name, weight in model.mtp.state_dict().items()
+        for entry in _slices(model, MTP_PREFIX + name, weight, model.mtp.stored_name(name), fused)
+    )
+
+
 def engine_name_map(model: CausalLM) -> dict[str, WeightSlice]:
     """Map the text model's weights under the names that a sync sends to the engines.
 
@@ -129,7 +141,7 @@ def as_stored(model: CausalLM, weight_slice: WeightSlice, shape: list[int]) -> W
 
 def file_name_map(model: CausalLM) -> dict[str, WeightSlice]:
     """Map all weights under every name that a file may use, including that of a tied head."""
-    known = tower_name_map(model)
+    known = tower_name_map(model) | mtp_name_map(model, False) | mtp_name_map(model, True)
     for prefixes in model.family.prefixes:
         known |= text_name_map(model, prefixes, fused=False) | text_name_map(
             model, prefixes, fused=True
@@ -147,20 +159,27 @@ def _text_slices(
 ) -> Iterator[tuple[str, WeightSlice]]:
     for name, weight in model.state_dict().items():
         root, _, rest = name.partition(".")
-        if root == "tower":
+        if root in ("tower", "mtp"):
             continue
         stored_name = {"model": prefixes.body, "lm_head": prefixes.head}.get(
             root, f"{root}."
         ) + rest
-        path, _, attribute = name.rpartition(".")
-        owner = model.get_submodule(path)
-        if fused or not isinstance(owner, Experts):
-            yield stored_name, WeightSlice(name, tuple(weight.shape))
-            continue
-        pieces = owner.names_of_one(attribute)
-        experts_prefix = stored_name.removesuffix(attribute)
-        shape = (weight.shape[1] // len(pieces), *weight.shape[2:])
-        for expert in range(len(weight)):
-            for number, piece in enumerate(pieces):
-                weight_slice = WeightSlice(name, shape, expert, number * shape[0])
-                yield f"{experts_prefix}{expert}.{piece}", weight_slice
+        yield from _slices(model, name, weight, stored_name, fused)
+
+
+def _slices(
+    model: CausalLM, name: str, weight: Tensor, stored_name: str, fused: bool
+) -> Iterator[tuple[str, WeightSlice]]:
+    """Yield the whole of the weight `name`, or without `fused` the pieces of any experts in it."""
+    path, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(path)
+    if fused or not isinstance(owner, Experts):
+        yield stored_name, WeightSlice(name, tuple(weight.shape))
+        return
+    pieces = owner.names_of_one(attribute)
+    experts_prefix = stored_name.removesuffix(attribute)
+    shape = (weight.shape[1] // len(pieces), *weight.shape[2:])
+    for expert in range(len(weight)):
+        for number, piece in enumerate(pieces):
+            weight_slice = WeightSlice(name, shape, expert, number * shape[0])
+            yield f"{experts_prefix}{expert}.{piece}", weight_slice

@@ -19,11 +19,13 @@ from nemo_rl.hf.name_mapping import (
     engine_name_map,
     engine_tower_name_map,
     file_name_map,
+    mtp_name_map,
     text_name_map,
 )
 from nemo_rl.hf.weight_files import StoredTensor, WeightFiles, fingerprint_of
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.heads import SCORE_WEIGHT
+from nemo_rl.models.mtp import MTP_PREFIX
 from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
 
 _SETTINGS_FILES = (
@@ -67,7 +69,7 @@ class HfCheckpoint:
     engine_names: dict[str, WeightSlice]
     """This maps each of the trainer's tensors, as a sync names it, to its slice of a weight.
 
-    It does not include `towers`.
+    It does not include `towers`, or an MTP head.
     """
     settings: dict[str, bytes]
     """This maps the names of small files, such as generation_config.json, to their contents.
@@ -106,7 +108,7 @@ class HfCheckpoint:
         of its first row. Two tied tensors, such as the embedding and the head, count as equal if
         their strings are. The model's fingerprint is a hash of all of `row_hashes`.
         """
-        model = CausalLM(config.parsed, tower=config.tower)
+        model = config.build()
         new_tensors: frozenset[str] = frozenset()
         if model.score is not None:
             new_tensors = frozenset({SCORE_WEIGHT} - tensors.keys())
@@ -186,8 +188,8 @@ class HfCheckpoint:
 
     @property
     def mtp_names(self) -> list[str]:
-        """These name the tensors of the multi-token prediction head, which the trainer omits."""
-        return [name for name in self.tensors if name.startswith("mtp.")]
+        """These name the tensors of the multi-token prediction head, trained or not."""
+        return [name for name in self.tensors if name.startswith(MTP_PREFIX)]
 
     def read_mtp(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield each of `mtp_names` with its tensor. Only a few are read at a time."""
@@ -251,7 +253,7 @@ class HfCheckpoint:
         fused = all(weight_slice.expert is None for weight_slice in found)
         namings = (text_name_map(model, prefixes, fused) for prefixes in model.family.prefixes)
         naming = max(namings, key=lambda names: len(names.keys() & self.tensors.keys()))
-        naming |= engine_tower_name_map(model)
+        naming |= engine_tower_name_map(model) | mtp_name_map(model, fused)
         missing = [
             name
             for name, weight_slice in naming.items()

@@ -16,10 +16,11 @@ from transformers.models.auto import modeling_auto
 
 from nemo_rl.hf.initialization import InitialWeight, initial_weights
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.hf.name_mapping import new_file_name_map
+from nemo_rl.hf.name_mapping import mtp_name_map, new_file_name_map
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.hf.weight_files import WEIGHTS_FILE, StoredTensor
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.mtp import MTP_PREFIX, MtpHead, mtp_config, mtp_layout
 from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
 
 _FILE_BYTES = 5 * 10**9
@@ -41,9 +42,13 @@ class RandomInitCheckpoint(HfCheckpoint):
     @classmethod
     def draw(cls, folder: Path, config: ModelConfig, seed: int) -> Self:
         """Describe the model that `config` and `seed` define. No matrix is drawn yet."""
-        model = CausalLM(config.parsed)
+        layout = mtp_layout(config.parsed)
+        model = CausalLM(config.parsed, with_mtp=layout is not None and layout.depth == 1)
         text, towers = initial_weights(config.parsed, seed)
         slices = new_file_name_map(model)
+        if model.mtp is not None:
+            text |= _initial_mtp(model.mtp, config, seed)
+            slices |= mtp_name_map(model, model.family.sends_fused_experts)
         initial = {
             name: replace(text[weight_slice.weight], shape=weight_slice.shape)
             for name, weight_slice in slices.items()
@@ -64,9 +69,9 @@ class RandomInitCheckpoint(HfCheckpoint):
             for name, file in _assign_files(groups, sizes).items()
         }
         identity = json.dumps([seed, config.raw], sort_keys=True)
-        checkpoint = cls.of(
-            folder, _with_architectures(config), tensors, dict.fromkeys(tensors, identity)
-        )
+        # The MTP head follows from the config too, and version 0.1.0's fingerprints leave it out.
+        hashes = {name: identity for name in tensors if not name.startswith(MTP_PREFIX)}
+        checkpoint = cls.of(folder, _with_architectures(config), tensors, hashes)
         return replace(checkpoint, seed=seed, initial=initial)
 
     def base_for_export(self, policy_folder: Path) -> tuple[Path, str]:
@@ -102,6 +107,22 @@ class RandomInitCheckpoint(HfCheckpoint):
     @contextmanager
     def _sliceable(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
         yield {name: self.get_slice(name) for name in names}
+
+
+def _initial_mtp(head: MtpHead, config: ModelConfig, seed: int) -> dict[str, InitialWeight]:
+    """Return the initial weights of the MTP head, by the trainer's names.
+
+    Its blocks start as a model's own would, its norms as the last norm, and the layer that joins
+    its inputs as the output layer.
+    """
+    own_config = mtp_config(config.parsed)
+    assert own_config
+    text, _ = initial_weights(own_config, seed)
+    own = {name.replace("model.", "body.", 1): initial for name, initial in text.items()}
+    norm = own[f"{head.last_norm_path}.weight"]
+    own |= {"embedding_norm.weight": norm, "hidden_norm.weight": norm}
+    own["join.weight"] = own["lm_head.weight"]
+    return {MTP_PREFIX + name: own[name] for name in head.state_dict()}
 
 
 def _with_architectures(config: ModelConfig) -> ModelConfig:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence, Set
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ from nemo_rl.models.meta_init import build_skeleton, build_tower, keep_in_float3
 from nemo_rl.models.moe.aux_loss import router_aux_loss
 from nemo_rl.models.moe.router_replay import with_routed_experts
 from nemo_rl.models.moe.routers import RoutingRecorder, find_routers
+from nemo_rl.models.mtp import MtpHead, MtpLoss
 from nemo_rl.models.rotary import check_rotary_length
 from nemo_rl.models.stage import StageBody
 from nemo_rl.parallel.images import encode_images
@@ -50,6 +52,8 @@ class Output(NamedTuple):
     """
     hidden: Tensor | None = None
     """[tokens, width] Before the last part, these are this rank's hidden states for the next."""
+    mtp_loss: MtpLoss | None = None
+    """This is the loss of the model's MTP head, if that was asked for."""
 
     @property
     def logprobs(self) -> Logprobs:
@@ -65,6 +69,7 @@ class CausalLM(Parallelizable):
     images if `config` has a vision tower and `tower` is not "absent". The weights named in
     `float32_weights` are held and used in float32, whatever the precision. The default `head` gives
     log-probabilities, or scores if `config` has a score head, which replaces the output embedding.
+    `with_mtp` adds the multi-token prediction head that `config` declares.
     """
 
     def __init__(
@@ -75,6 +80,7 @@ class CausalLM(Parallelizable):
         tower: TowerUse = "absent",
         float32_weights: Set[str] = frozenset(),
         head: Head | None = None,
+        with_mtp: bool = False,
     ) -> None:
         super().__init__()
         hf_model = build_skeleton(config, dtype, PACKED_ATTENTION)
@@ -88,14 +94,16 @@ class CausalLM(Parallelizable):
         has_lm_head = self.score is None and not self.config.tie_word_embeddings
         self.lm_head = hf_model.get_output_embeddings() if has_lm_head else None
 
-        splits = dict(_declared_splits(self.model, self.family))
-        for path, module in list(self.model.named_modules()):
+        self.mtp = MtpHead(config, dtype) if with_mtp else None
+
+        splits = dict(_declared_splits(self, self.family))
+        for path, module in list(self.named_modules()):
             if swap := self.family.swaps.get(type(module).__name__):
-                self.model.set_submodule(path, swap(module))
+                self.set_submodule(path, swap(module))
         self.float32_weights = float32_weights
         keep_in_float32(self, float32_weights)
-        self.splits = {self.model.get_submodule(path): split for path, split in splits.items()}
-        self.routers = find_routers(self, self.family.routers)
+        self.splits = {self.get_submodule(path): split for path, split in splits.items()}
+        self.routers = find_routers(self.model, self.family.routers)
         self._recorder = RoutingRecorder(self.routers if with_aux_loss else {})
         self.head = head or (LogprobHead() if self.score is None else ScoreHead())
         self.blocks = list(self.model.layers)
@@ -111,6 +119,11 @@ class CausalLM(Parallelizable):
             self.tower = build_tower(kind, config, dtype).requires_grad_(tower == "trained")
             self.tower_units = [*self.tower.blocks, self.tower]
         self.costs = Costs.of(self.blocks, self.config, self.tower)
+        self._looks_ahead = with_mtp
+        if self.mtp is not None:
+            self.mtp_blocks = list(self.mtp.body.layers)
+            of_mtp = Costs.of(self.mtp_blocks, self.config).saved_activations
+            self.costs = replace(self.costs, mtp_activations=tuple(of_mtp))
         # A sample that shares a prefix keeps recurrent states, each as large as the values of
         # `key_dim` tokens. A shorter prefix would spare little more memory than they take.
         key_dims = [it.key_dim for it in self.modules() if isinstance(it, RecurrentMixer)]
@@ -136,12 +149,14 @@ class CausalLM(Parallelizable):
         has_input, has_head = parts[0].is_first, parts[-1].is_last
         is_tied = self.lm_head is None and self.score is None
         embedding_path = self.layer_paths[len(self.tower_units)]
-        keeps_embedding = has_input or (has_head and is_tied)
-        if keeps_embedding and is_tied:
+        ends_with_embedding = is_tied or self.mtp is not None
+        keeps_embedding = has_input or (has_head and ends_with_embedding)
+        if keeps_embedding and ends_with_embedding:
             self.tied_weight = f"{embedding_path}.weight"
         self._stage_body = StageBody(self.model, parts, keeps_embedding)
         if not has_head:
-            self.lm_head = self.score = None
+            self.lm_head = self.score = self.mtp = None
+            self.mtp_blocks = ()
         if not has_input:
             self.tower, self.tower_units = None, ()
         held = set(self.modules())
@@ -180,7 +195,8 @@ class CausalLM(Parallelizable):
         check_rotary_length(self.config, longest, f"a sample of {longest} tokens")
         device = torch.device(self.mesh.device_type)
         slices, shortest = self.mesh.cp_tp, self.min_shared_prefix
-        row = pack(samples, loss_masks, device, slices.size, shortest, images, routed_experts)
+        limits = shortest, images, routed_experts, self._looks_ahead
+        row = pack(samples, loss_masks, device, slices.size, *limits)
         return with_routed_experts(row, routed_experts, slices) if routed_experts else row
 
     def forward(
@@ -190,12 +206,14 @@ class CausalLM(Parallelizable):
         chunk_size: int | None = None,
         part: Part | None = None,
         hidden: Tensor | None = None,
+        with_mtp: bool = False,
     ) -> Output:
         """Run the embedding, the blocks and the head on `row`, and compute any auxiliary loss.
 
         `sampling` gives the temperature, top-k and top-p of the log-probabilities. `chunk_size` is
         how many targets' logits the head computes at once, which by default it chooses itself. A
         pipeline stage runs one `part` at a time, on the `hidden` states of the part before it.
+        `with_mtp` also runs any MTP head.
         """
         if self._stage_body and part is None:
             raise UserError(
@@ -211,8 +229,11 @@ class CausalLM(Parallelizable):
         aux_loss = None
         if routings:
             aux_loss = router_aux_loss(routings, row, self.mesh.cp_tp, self.routed_layers)
+        mtp_loss = None
+        if with_mtp and part.is_last and self.mtp is not None:
+            mtp_loss = self.mtp.loss(self, hidden, row, sampling.temperature, chunk_size)
         # FSDP warns of an output that is a view.
-        return Output(predictions, aux_loss, None if part.is_last else hidden.clone())
+        return Output(predictions, aux_loss, None if part.is_last else hidden.clone(), mtp_loss)
 
     def embed(self, row: PackedRow) -> tuple[Tensor, dict[str, Any]]:
         """Return the embeddings [tokens, width] of this rank's part of `row`, images included.
@@ -228,6 +249,12 @@ class CausalLM(Parallelizable):
 
     def body(self, hidden: Tensor, row: PackedRow, **keywords: Any) -> Tensor:
         """Run the blocks and the last norm on `hidden` [tokens, width], keeping its shape."""
+        return self.run_blocks(self.model, hidden, row, **keywords)
+
+    def run_blocks(
+        self, text_model: nn.Module, hidden: Tensor, row: PackedRow, **keywords: Any
+    ) -> Tensor:
+        """Do as `body` does, with the model's own `text_model` or with that of its MTP head."""
         positions = self.mesh.cp.local_chunk(row.positions)[None]
         bidirectional = None
         if tower := self._tower_kind:
@@ -235,7 +262,7 @@ class CausalLM(Parallelizable):
                 positions = self.mesh.cp.local_chunk(grid_positions(row)).T[:, None]
             if tower.bidirectional and any(row.images):
                 bidirectional = BidirectionalSegments(row)
-        output: Tensor = self.model(
+        output: Tensor = text_model(
             inputs_embeds=hidden[None],
             position_ids=positions,
             use_cache=False,

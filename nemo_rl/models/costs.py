@@ -160,6 +160,8 @@ class Costs:
     is_frozen: bool = False
     """It is true if only LoRA adapters are trained. The estimates omit the adapters' own cost."""
     caps_logits: bool = False
+    mtp_activations: tuple[SavedActivations, ...] = ()
+    """The blocks of an MTP head that is trained save these. The other sizes leave that head out."""
 
     @property
     def windows(self) -> list[int | None]:
@@ -196,6 +198,11 @@ class Costs:
             tower=TowerCosts.of(tower) if tower else TowerCosts(),
             caps_logits=bool(logit_cap(config)),
         )
+
+    def saved_on_stage(self, blocks: Sequence[int], has_head: bool) -> list[SavedActivations]:
+        """Return `saved_activations` for a pipeline stage with the blocks of these numbers."""
+        of_mtp = self.mtp_activations if has_head else ()
+        return [*(self.saved_activations[number] for number in blocks), *of_mtp]
 
     def products_in_blocks(self, max_length: int) -> int:
         """Estimate one token's products in the blocks, if samples have half of `max_length`."""

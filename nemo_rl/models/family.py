@@ -17,6 +17,20 @@ class Prefixes(NamedTuple):
     head: str = "lm_head."
 
 
+class MtpLayout(NamedTuple):
+    """This describes an MTP head. The last four fields name its modules in a checkpoint."""
+
+    depth: int
+    """The head has separate blocks for this many successive guesses."""
+    blocks: Mapping[str, Any]
+    """These changes to the text config turn the model's blocks into the head's."""
+    embedding_norm: str
+    hidden_norm: str
+    join: str
+    """This linear layer takes the two normalized inputs, the embedding first."""
+    last_norm: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """A family declares what is particular to its `model_types`.
@@ -110,9 +124,8 @@ class Family:
     A module is sent to a generator under its first prefix. If the model was built with no tower,
     an export copies these tensors from the base model.
     """
-    mtp_blocks: Callable[[Any], Mapping[str, Any]] | None = None
-    """This takes a text config, and returns the changes that turn its blocks into those of its
-    multi-token prediction (MTP) head. There are none if the config declares no such head.
+    mtp: Callable[[Any], MtpLayout | None] | None = None
+    """This takes a text config, and describes any multi-token prediction (MTP) head that it has.
 
     A family has this only if vLLM can draft with its head, whose tensors are named `mtp.*`.
     """

@@ -42,11 +42,11 @@ class RowSplit:
 def hidden_matrices(model: CausalLM) -> dict[str, RowSplit]:
     """Return, by name, each trained weight that is a matrix in a block, or a stack of experts'.
 
-    The blocks include a vision tower's. Routers and the family's `gates` are left out, since each
-    of their rows scores something on its own. All of LoRA's factors count, each as one matrix. The
-    model may be whole or parallelized.
+    The blocks include a vision tower's and an MTP head's. Routers and the family's `gates` are left
+    out, since each of their rows scores something on its own. All of LoRA's factors count, each as
+    one matrix or stack. The model may be whole or parallelized.
     """
-    blocks = (*model.blocks, *model.tower_units[:-1])
+    blocks = (*model.blocks, *model.mtp_blocks, *model.tower_units[:-1])
     inside = {module for block in blocks for module in block.modules()}
     specs = getattr(model, "shard_specs", None)
     found = {}

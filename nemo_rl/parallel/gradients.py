@@ -1,6 +1,7 @@
 """These functions group parameters, and measure and scale gradients, across device meshes."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -50,9 +51,13 @@ def squared_norms(model: Parallelizable) -> dict[str, float]:
     return {name: square for of_stage in by_stage for name, square in of_stage.items()}
 
 
-def scale_gradients(model: Parallelizable, factor: float) -> None:
-    """Multiply every gradient by `factor`, in place."""
-    torch._foreach_mul_([*map(local, _gradients(model).values())], factor)
+def scale_gradients(
+    model: Parallelizable, factor: float, names: Collection[str] | None = None
+) -> None:
+    """Multiply every gradient by `factor` in place, or only those of the parameters in `names`."""
+    gradients = _gradients(model).items()
+    if chosen := [local(it) for name, it in gradients if names is None or name in names]:
+        torch._foreach_mul_(chosen, factor)
 
 
 def _gradients(model: Parallelizable) -> dict[str, Tensor]:

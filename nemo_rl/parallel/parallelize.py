@@ -40,6 +40,8 @@ class Parallelizable(nn.Module):
 
     Each is an FSDP unit, and is also the unit of any activation checkpointing and compilation.
     """
+    mtp_blocks: Sequence[nn.Module] = ()
+    """These are an MTP head's blocks. They are treated like `blocks`, but belong to no part."""
     splits: Mapping[nn.Module, Split]
     """TP splits these modules. Whatever lies between them must treat each token on its own."""
     vocabulary_tables: Sequence[nn.Module]
@@ -108,6 +110,8 @@ def parallelize(
         if isinstance(split, SequenceSharded) and module not in experts
     }
 
+    all_blocks = (*model.blocks, *model.mtp_blocks)
+
     specs: ShardSpecs = {}
     for table in model.vocabulary_tables:
         specs |= split_vocabulary(table, mesh)
@@ -118,20 +122,20 @@ def parallelize(
     if layout.overlaps_tp and device.type != "meta":
         reserve_workspace(mesh, device)
     if layout.fuses_dispatch and device.type != "meta":
-        dispatcher = FusedDispatcher(mesh, model.blocks, device)
+        dispatcher = FusedDispatcher(mesh, all_blocks, device)
         for module in experts:
             module.dispatcher = dispatcher
     if layout.activation_checkpointing:
-        for block in (*model.blocks, *model.tower_units[:-1]):
+        for block in (*all_blocks, *model.tower_units[:-1]):
             checkpoint(block, preserve_rng_state=False)
     if selection.compiles_blocks(device, getattr(torch, layout.precision)):
-        _compile(model.blocks, sequence_sharded, experts)
+        _compile(all_blocks, sequence_sharded, experts)
 
     # FSDP takes the innermost units first, each with the axis that has already split it. Mixers and
     # the tower keep full weights under TP, so FSDP shards them over the TP ranks too.
     units: list[tuple[nn.Module, Axis]] = [(module, mesh.ep) for module in experts]
     units += [(module, ALONE) for module in (*sequence_sharded, *model.tower_units)]
-    units += [(module, mesh.tp) for module in (*model.blocks, model)]
+    units += [(module, mesh.tp) for module in (*all_blocks, model)]
     uncast = {_owner_and_attribute(model, name) for name in model.float32_weights}
     for unit, split_over in units:
         specs |= shard(unit, split_over, specs, mesh)

@@ -18,7 +18,6 @@ from nemo_rl.checkpoint.hub import fetch
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.files import expanded, read_text
 from nemo_rl.hf.model_config import ModelConfig
-from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.parallelize import parallelize
 from nemo_rl.policy.memory_estimate import RankParameterCounts
@@ -74,7 +73,7 @@ def count_rank_parameters(
     by_stage = []
     for rank in range(0, ranks, ranks // layout.pipeline_parallel_size):
         with as_first_of(ranks, rank):
-            shapes = CausalLM(model.parsed, tower=model.tower)
+            shapes = model.build()
             if model.lora:
                 model.lora.check_stages(shapes.stage_parts(layout))
                 model.lora.add_to(shapes)

@@ -65,7 +65,7 @@ class ModelSizes:
     """This holds the shapes of a model's weights, and how each would be split."""
 
     def __init__(self, config: ModelConfig, max_length: int) -> None:
-        self._model = model = CausalLM(config.parsed, tower=config.tower)
+        self._model = model = config.build()
         self._block_costs = [
             Costs.of([block], model.config).products_in_blocks(max_length) for block in model.blocks
         ]
@@ -185,14 +185,14 @@ class ModelSizes:
             blocks = [kinds[self._kind_of_block[number]] for number in numbers]
             outside = tables[:1] if has_input else []
             if has_head and has_logits:
-                outside = tables if has_input else tables[-1:]
+                outside = tables if has_input or self._model.mtp is not None else tables[-1:]
             if has_head:
                 outside = [*outside, norm]
             everything = [*blocks, *outside, tower] if has_input else [*blocks, *outside]
             _, held, frozen, largest, in_matrices, largest_matrix = zip(*everything, strict=True)
             costs = replace(
                 self.costs,
-                saved_activations=[self.costs.saved_activations[number] for number in numbers],
+                saved_activations=self.costs.saved_on_stage(numbers, has_head),
                 tower=self.costs.tower if has_input else TowerCosts(),
             )
             counts = RankParameterCounts(

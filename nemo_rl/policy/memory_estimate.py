@@ -75,7 +75,7 @@ class RankParameterCounts:
         numbers = [number for part in model.parts for number in part.blocks]
         costs = replace(
             model.costs,
-            saved_activations=[model.costs.saved_activations[number] for number in numbers],
+            saved_activations=model.costs.saved_on_stage(numbers, model.parts[-1].is_last),
             tower=TowerCosts() if model.tower is None else model.costs.tower,
         )
         tables, pp, parts = model.vocabulary_tables, model.mesh.pp, len(model.parts)

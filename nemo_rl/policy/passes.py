@@ -79,7 +79,7 @@ class Predicting:
     predictions: list[Predictions] = field(default_factory=list)
 
     def run_part(self, index: int, row: PackedRow, part: Part, hidden: Tensor | None) -> PartOutput:
-        predictions, _, hidden = self.forward(row, self.sampling, part, hidden)
+        predictions, _, hidden, _ = self.forward(row, self.sampling, part, hidden)
         if part.is_last:
             self.predictions.append(predictions._make(tensor.detach() for tensor in predictions))
         return hidden, None
@@ -110,7 +110,7 @@ class LossSums:
         """Run one part on `batches[index]`, and add to the sums."""
         batch = batches[index]
         with self.expert_load.counting(row, batch.lengths):
-            predictions, aux_loss, hidden = self.forward(row, sampling, part, hidden)
+            predictions, aux_loss, hidden, mtp_loss = self.forward(row, sampling, part, hidden)
         terms: dict[str, Tensor] = {}
         objectives = []
         if part.is_last:
@@ -124,6 +124,10 @@ class LossSums:
         if aux_loss is not None:
             terms["router_aux_loss"] = aux_loss
             objectives.append(self.aux_loss_coef * aux_loss)
+        if mtp_loss is not None:
+            terms["mtp_loss"] = mtp_loss.total
+            objectives.append(mtp_loss.total)
+            self._add("mtp_targets", mtp_loss.targets)
         for name, value in terms.items():
             self._add(name, value.detach())
         return hidden, reduce(torch.add, objectives) if objectives else None
@@ -156,5 +160,7 @@ def warm_up_part(
     forward: Forward, index: int, row: PackedRow, part: Part, hidden: Tensor | None
 ) -> PartOutput:
     """Run one part, with a made-up loss whose backward pass reaches every kernel."""
-    predictions, _, hidden = forward(row, Sampling(), part, hidden)
-    return hidden, predictions[0].sum() if part.is_last else None
+    predictions, _, hidden, mtp_loss = forward(row, Sampling(), part, hidden)
+    if not part.is_last:
+        return hidden, None
+    return hidden, predictions[0].sum() + (mtp_loss.total if mtp_loss else 0)

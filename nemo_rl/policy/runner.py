@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +25,7 @@ from nemo_rl.models.causal_lm import CausalLM, Output
 from nemo_rl.models.heads import Head, Predictions
 from nemo_rl.models.moe.expert_load import ExpertLoad
 from nemo_rl.models.moe.router_replay import replay_routing
+from nemo_rl.models.mtp import MTP_PREFIX
 from nemo_rl.parallel.fsdp import reshard
 from nemo_rl.parallel.gradients import scale_gradients, squared_norms
 from nemo_rl.parallel.pipeline import run_pipeline, summing_tied_gradients
@@ -149,10 +150,18 @@ class ModelRunner:
         sampling: Sampling,
         part: Part | None = None,
         hidden: Tensor | None = None,
+        is_training: bool = False,
     ) -> Output:
-        """Run the model and its head on one packed row, or run one `part` of a pipeline."""
+        """Run the model and its head on one packed row, or run one `part` of a pipeline.
+
+        Any MTP head runs too if `is_training` and gradients are on.
+        """
+        chunk_size, with_mtp = (
+            self.config.logprob_chunk_size,
+            is_training and torch.is_grad_enabled(),
+        )
         with record_function("forward"):
-            output: Output = self.model(row, sampling, self.config.logprob_chunk_size, part, hidden)
+            output: Output = self.model(row, sampling, chunk_size, part, hidden, with_mtp)
         return output
 
     @torch.no_grad()
@@ -222,7 +231,7 @@ class ModelRunner:
         total, weight, flops = sums.pop("total"), sums.pop("weight"), sums.pop("flops")
         lr = float(optimizer.param_groups[0]["lr"])
         with record_function("optimizer_step"):
-            grad_norm = self.apply_gradients(weight) if weight else 0.0
+            grad_norm = self.apply_gradients(weight, sums.get("mtp_targets", 0)) if weight else 0.0
             optimizer.zero_grad()
         self._updates += 1
         loss = total / weight if weight else 0.0
@@ -248,10 +257,11 @@ class ModelRunner:
         self.add_to_update(micro_batches, sampling, loss_fn, forward_only)
         return self._close_update()
 
-    def apply_gradients(self, weight: float) -> float:
+    def apply_gradients(self, weight: float, mtp_targets: float = 0) -> float:
         """Divide the gradient by `weight`, clip it, and step the optimizer.
 
-        `weight` is the update's summed `Loss.weight`, such as its number of valid tokens.
+        `weight` is the update's summed `Loss.weight`, such as its number of valid tokens. The
+        gradient of an MTP head is divided by `mtp_targets` instead, and is clipped on its own.
 
         Return the gradient's norm after the division and before clipping. If that is not finite,
         the step is skipped with a warning, and `MAX_NON_FINITE_UPDATES` such updates in a row raise
@@ -261,8 +271,9 @@ class ModelRunner:
         if self.config.freeze_moe_router:
             zero_router_gradients(self.model)
         squares = squared_norms(self.model)
-        norm = math.sqrt(sum(squares.values())) / weight
-        if not math.isfinite(norm):
+        of_mtp = {name: it for name, it in squares.items() if name.startswith(MTP_PREFIX)}
+        of_model = {name: it for name, it in squares.items() if name not in of_mtp}
+        if not math.isfinite(sum(squares.values())):
             self._non_finite_updates += 1
             origin = self._watch.origin(squares)
             if self._non_finite_updates >= MAX_NON_FINITE_UPDATES:
@@ -272,10 +283,10 @@ class ModelRunner:
                 )
             if self.model.mesh.all_stages.rank == 0:
                 log.warning("Skipping an update whose gradient is not finite; %s.", origin)
-            return norm
+            return sum(squares.values())
         self._non_finite_updates = 0
-        limit = self.config.max_grad_norm or math.inf
-        scale_gradients(self.model, (limit / norm if norm > limit else 1.0) / weight)
+        norm = self._divide_and_clip(of_model, weight)
+        self._divide_and_clip(of_mtp, max(mtp_targets, 1))
         optimizer.step()
         return norm
 
@@ -289,7 +300,7 @@ class ModelRunner:
         ids = torch.arange(length) % self.model.config.vocab_size
         samples = [ids.roll(shift) for shift in range(max(1, tokens // length))]
         row = self.model.pack(samples, [torch.arange(length) > 0] * len(samples))
-        run_part = partial(warm_up_part, self.forward)
+        run_part = partial(warm_up_part, partial(self.forward, is_training=True))
         run_pipeline(self.model, PackedPasses(self.model, 1, lambda _: row, run_part), True)
         self.model.zero_grad()
         self._watch.clear()
@@ -330,13 +341,16 @@ class ModelRunner:
     ) -> CausalLM:
         # Only weights that are trained need float32 masters.
         trains_all_weights = not (frozen or self.lora)
+        with_mtp = self.base_model.config.trains_mtp and not frozen
+        in_float32 = self.base_model.float32_weights
         model = CausalLM(
             self.base_model.config.parsed,
             dtype=torch.float32 if trains_all_weights else self._compute_dtype,
             with_aux_loss=not frozen and self.config.router_aux_loss_coef > 0,
             tower=self.base_model.config.tower,
-            float32_weights=self.base_model.float32_weights,
+            float32_weights={it for it in in_float32 if with_mtp or not it.startswith(MTP_PREFIX)},
             head=head,
+            with_mtp=with_mtp,
         )
         if frozen:
             model.requires_grad_(False)
@@ -345,6 +359,14 @@ class ModelRunner:
         if self.lora:
             self.lora.initialize(model, self.config.dtensor_cfg.lora_cfg.lora_A_init)
         return model
+
+    def _divide_and_clip(self, squares: Mapping[str, float], weight: float) -> float:
+        """Scale the gradients that `squares` names, and return their norm before clipping."""
+        norm = math.sqrt(sum(squares.values())) / weight
+        limit = self.config.max_grad_norm or math.inf
+        if squares:
+            scale_gradients(self.model, (limit / norm if norm > limit else 1.0) / weight, squares)
+        return norm
 
     def _require_optimizer(self) -> Optimizer:
         if self.optimizer is None:
@@ -356,7 +378,8 @@ class ModelRunner:
         at_end = ExitStack()
         at_end.enter_context(summing_tied_gradients(self.model))
         aux_loss_coef = self.config.router_aux_loss_coef
-        sums = LossSums(self.model, self.forward, aux_loss_coef, self._expert_load, self.device)
+        forward = partial(self.forward, is_training=True)
+        sums = LossSums(self.model, forward, aux_loss_coef, self._expert_load, self.device)
         return _OpenUpdate(sums, at_end)
 
     def _close_update(self) -> dict[str, float]:
@@ -365,7 +388,8 @@ class ModelRunner:
         if update is None:
             raise ValueError("there is no update to finish; call add_to_update first")
         update.at_end.close()
-        return update.sums.over_all_ranks() | self._expert_load.take()
+        of_mtp = {"mtp_loss": 0.0, "mtp_targets": 0.0} if self.base_model.config.trains_mtp else {}
+        return of_mtp | update.sums.over_all_ranks() | self._expert_load.take()
 
     def _run(
         self, batches: Sequence[Batch], run_part: RunPart, with_backward: bool, first_index: int = 0

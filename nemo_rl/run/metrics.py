@@ -16,7 +16,10 @@ def summed(updates: Sequence[Update]) -> dict[str, float]:
 def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
     """Describe a step's optimizer updates."""
     sums = summed(updates)
-    return {
+    of_mtp = {}
+    if targets := sums.get("mtp_targets"):
+        of_mtp["train/mtp_loss"] = sums["mtp_loss"] / targets
+    return of_mtp | {
         "train/loss": fmean(update.loss for update in updates),
         "train/grad_norm": fmean(update.grad_norm for update in updates),
         "train/lr": updates[0].lr,

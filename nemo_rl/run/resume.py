@@ -69,6 +69,11 @@ def check_resumable(folder: Path, info: TrainingInfo, inputs: RunInputs[Any, Any
             f"of {folder} and this run, only one has a vision tower; restore "
             f"policy.freeze_vision_tower and whether the rows have images, or {afresh}"
         )
+    if description.holds_mtp != policy.train_mtp_head:
+        raise UserError(
+            f"{folder} was trained with policy.train_mtp_head={str(description.holds_mtp).lower()}"
+            f"; restore that, or {afresh}"
+        )
     if not (folder / "policy" / "optimizer").exists():
         log.warning("%s holds no optimizer state, so the optimizer starts afresh", folder)
     elif saved["optimizer"]["name"] != policy.optimizer.name:

@@ -12,7 +12,7 @@ ALIGNMENT = 256
 """Each tensor in a buffer starts at a multiple of this many bytes."""
 
 NamedTensors = Iterable[tuple[str, Tensor]]
-Section = Literal["frozen", "trained", "adapters"]
+Section = Literal["mtp", "frozen", "trained", "adapters"]
 """A sync sends its sections in this order. It leaves out "frozen" if the engines still have it."""
 
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from nemo_rl.hf.name_mapping import WeightSlice, engine_tower_name_map, text_name_map
+from nemo_rl.hf.name_mapping import WeightSlice, engine_tower_name_map, mtp_name_map, text_name_map
 from nemo_rl.hf.pretrained import HfCheckpoint
-from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.weight_sync.buckets import Section
 
 
@@ -36,6 +35,8 @@ class Needs:
     """The engine applies the LoRA adapters of these weights itself. It merges any others."""
     keeps_frozen: bool = True
     """If this is false, the engine can only replace all of its weights at once."""
+    drafts: bool = False
+    """It is true if the engine has an MTP head. It is sent one only if that head is trained."""
 
 
 class SentTensor(NamedTuple):
@@ -87,7 +88,7 @@ def build_manifest(
         if name in merged or shards[source.weight].is_trained
     }
     keeps_frozen = all(need.keeps_frozen for need in needs)
-    manifest: Manifest = {"frozen": [], "trained": [], "adapters": []}
+    manifest: Manifest = {"mtp": [], "frozen": [], "trained": [], "adapters": []}
     for name, source in names.items():
         is_frozen = keeps_frozen and not _lies_in(source.weight, changing)
         section = manifest["frozen" if is_frozen else "trained"]
@@ -96,18 +97,28 @@ def build_manifest(
         elif name in adapted:
             manifest["adapters"] += _factors(base_model, name)
         section.append(SentTensor(name, source, shards[source.weight].dtype))
+    if base_model.config.trains_mtp and all(need.drafts for need in needs):
+        of_mtp = mtp_name_map(base_model.config.build(), _sends_fused(base_model, needs))
+        manifest["mtp"] = [
+            SentTensor(name, it, shards[it.weight].dtype) for name, it in of_mtp.items()
+        ]
     return manifest
 
 
 def _engine_names(base_model: HfCheckpoint, needs: Sequence[Needs]) -> dict[str, WeightSlice]:
     """Return the usual names, or one for each expert if some rank needs only some experts."""
     config = base_model.config
-    if not config.family.sends_fused_experts or all(need.experts is None for need in needs):
+    if _sends_fused(base_model, needs) == config.family.sends_fused_experts:
         return base_model.engine_names
-    model = CausalLM(config.parsed, tower=config.tower)
+    model = config.build()
     return text_name_map(model, model.family.prefixes[0], fused=False) | engine_tower_name_map(
         model
     )
+
+
+def _sends_fused(base_model: HfCheckpoint, needs: Sequence[Needs]) -> bool:
+    wants_all = all(need.experts is None for need in needs)
+    return base_model.config.family.sends_fused_experts and wants_all
 
 
 def _lies_in(weight: str, modules: set[str]) -> bool:

@@ -58,6 +58,9 @@ class Loader(Protocol):
         Layers for which no tensor comes keep their weights, if `needs.keeps_frozen` is true.
         """
 
+    def loading_mtp(self) -> AbstractContextManager[Callable[[NamedTensors], object]]:
+        """Do as `loading` does for all of the engine's MTP head. It has one if `needs.drafts`."""
+
     def set_adapters(self, adapters: Adapters) -> None:
         """Replace the adapters of all the weights in `needs.adapted`."""
 
@@ -71,6 +74,7 @@ class Receiver:
         self._lora = base_model.config.lora
         self._merged = set(lora_weights(base_model)) - loader.needs.adapted
         self._merged_factors = {name for weight in self._merged for name in factor_names(weight)}
+        self._expects_mtp = base_model.config.trains_mtp and loader.needs.drafts
         self._awaiting_weight: dict[str, Tensor] = {}
         self._replaced: list[str] | None = None
         """Every sync must replace these parameters of the engine. None stands for all of them."""
@@ -108,7 +112,12 @@ class Receiver:
             self._replaced = None
         poison(model, self._replaced)
         factors: dict[str, Tensor] = {}
+        missing_head = ["the MTP head"] if self._expects_mtp else []
         for section, section_buckets in groupby(buckets, lambda bucket: bucket.section):
+            if section == "mtp":
+                self._load_mtp(section_buckets)
+                missing_head = []
+                continue
             if section == "adapters":
                 for bucket in section_buckets:
                     factors.update(replace(bucket, data=bucket.data.to("cpu", copy=True)).tensors())
@@ -119,7 +128,7 @@ class Receiver:
                 # are not frozen. One that was filled only in part is emptied again, and reported.
                 self._replaced = still_poisoned(model)
                 poison(model, self._replaced)
-        return still_poisoned(model) + self._set_adapters(factors)
+        return still_poisoned(model) + self._set_adapters(factors) + missing_head
 
     def _set_adapters(self, factors: dict[str, Tensor]) -> list[str]:
         """Give the engine its adapters, or return the names of factors that are missing or NaN."""
@@ -143,6 +152,11 @@ class Receiver:
                 if self._loader.keeps_tensors:
                     bucket = replace(bucket, data=bucket.data.clone())
                 load(self._with_adapters_merged(bucket.tensors()))
+
+    def _load_mtp(self, buckets: Iterable[Bucket]) -> None:
+        with self._loader.loading_mtp() as load:
+            for bucket in buckets:
+                load(replace(bucket, data=bucket.data.clone()).tensors())
 
     def _with_adapters_merged(self, tensors: NamedTensors) -> NamedTensors:
         """Pass on `tensors`, but hold back LoRA's factors and merge them into their weights."""

@@ -14,6 +14,7 @@ IN_DISTILLATION += ("validation/entropy", "timing/train/teacher_*")
 WITH_OPD = ("*/on_policy_distillation/*",)
 IN_PPO = ("*/value*", "train/vf_clipfrac", "train/returns_mean", "train/explained_variance")
 WITH_A_DRAFT = ("train/spec_*",)
+WITH_A_TRAINED_DRAFT = ("train/mtp_loss",)
 
 
 def documented_metrics():

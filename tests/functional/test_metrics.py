@@ -11,6 +11,7 @@ from tests.functional.documented import (
     IN_DISTILLATION,
     IN_PPO,
     WITH_A_DRAFT,
+    WITH_A_TRAINED_DRAFT,
     WITH_AN_AGENT,
     WITH_AN_OWN_LOSS,
     WITH_OPD,
@@ -82,6 +83,6 @@ def test_every_documented_metric_is_logged(
         return any(fnmatch(key, name) for key in logged)
 
     elsewhere = (*ONLY_ON_A_GPU, *WHILE_GENERATING, *WITH_TOOLS, *WITH_AN_AGENT, *WITH_A_DRAFT)
-    elsewhere += WITH_AN_OWN_LOSS + IN_DISTILLATION + WITH_OPD + IN_PPO
+    elsewhere += WITH_AN_OWN_LOSS + IN_DISTILLATION + WITH_OPD + IN_PPO + WITH_A_TRAINED_DRAFT
     missing = [name for name in names if not matches(name, elsewhere) and not is_logged(name)]
     assert missing == []

@@ -12,16 +12,26 @@ import pytest
 import torch
 
 from fixtures import drafted, tiny
+from nemo_rl.checkpoint.description import describe_base_model
+from nemo_rl.checkpoint.export import export
 from nemo_rl.checkpoint.from_checkpoint import open_weights
+from nemo_rl.checkpoint.store import TrainingInfo, write_training_info
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.losses.cross_entropy import cross_entropy_loss
 from nemo_rl.rollouts.request import RolloutRequest
+from nemo_rl.rollouts.types import to_batch
 from nemo_rl.rollouts.weight_sync import IncompleteSync
+from nemo_rl.run.metrics import update_metrics
 from nemo_rl.sampling import Sampling
 from nemo_rl.tracking.timer import Timer
 from tests.functional.command import metrics
-from tests.functional.documented import WITH_A_DRAFT, assert_documented_metrics_are_logged
+from tests.functional.documented import (
+    WITH_A_DRAFT,
+    WITH_A_TRAINED_DRAFT,
+    assert_documented_metrics_are_logged,
+)
 from tests.functional.launching import TWO_WORKERS, grpo
 from tests.functional.rig import (
     EAGER,
@@ -33,12 +43,14 @@ from tests.functional.rig import (
     reply,
     setup,
 )
+from tests.mtp_oracle import HfMtpHead
 
 pytestmark = pytest.mark.slow
 
 DRAFT = "policy.generation.vllm_kwargs.speculative_config"
 NGRAM = f"{DRAFT}={{method: ngram, num_speculative_tokens: 3, prompt_lookup_max: 1}}"
 MTP = f"{DRAFT}={{method: mtp, num_speculative_tokens: 3}}"
+TRAINED_HEAD = "policy.train_mtp_head=true"
 SAMPLED = f"{DRAFT}.draft_sample_method=probabilistic"
 # The number of draft tokens changes as samples end, and is 0 at first and again at the end.
 SCHEDULE = (
@@ -183,6 +195,58 @@ def test_a_reply_and_its_experts_end_at_a_stop_string_inside_a_step(tmp_path, ca
         for first, second in zip(rollouts, again, strict=True)
     ]
     assert np.concatenate(agree).mean() >= (0.9 if BFLOAT16 in overrides else 1)
+
+
+@torch.no_grad()
+def miscounts(policy_folder, head_folder, rollouts):
+    """Sum how far the accepted guesses of greedy replies are from this head's, at one a step."""
+    model = tiny.hf_model(policy_folder)
+    head, total = HfMtpHead(head_folder, model), 0
+    for rollout in rollouts:
+        tokens = torch.from_numpy(whole_sample(rollout).tokens).long()
+        is_right = head(model, tokens).argmax(-1) == tokens[2:]
+        position, accepted = len(rollout.prompt.tokens) + 1, 0
+        while position < len(tokens):
+            accepted += is_right[position - 2].item()
+            position += 1 + is_right[position - 2].item()
+        total += abs(accepted - reply(rollout).accepted)
+    return total
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        setup("nemotron", "nemotron_h"),
+        setup("qwen3.5-tp2-ep2", "qwen3_5_moe", BFLOAT16, TWO_WORKERS, WIDE, EXPERTS_APART),
+        setup("gpu", "qwen3_5_moe", EAGER, SLEEPING, *GPU, gpus=1),
+    ],
+)
+def test_the_engine_drafts_with_the_head_as_it_was_trained(tmp_path, case):
+    """The oracle's head, from an export, must make the same guesses as the engine's."""
+    family, overrides = case
+    model = drafted.disturb_its_head(save_model(tmp_path, family, overrides))
+    overrides += (MTP, f"{DRAFT}.num_speculative_tokens=1", TRAINED_HEAD)
+    prompts = [prompt(9, seed) for seed in range(6)]
+    with speculating(tmp_path, model, overrides) as rig:
+        stale = rig.roll(prompts, Sampling(0), samples=1)
+        for _ in range(8):
+            updates = rig.run.policy.train([to_batch(stale)], Sampling(), cross_entropy_loss)
+        fresh = rig.roll(prompts, Sampling(0), samples=1)
+        assert_documented_metrics_are_logged(WITH_A_TRAINED_DRAFT, update_metrics(updates))
+        rig.run.policy.save(tmp_path / "step/policy", with_optimizer=False)
+        export_saved(rig.run.collector.generator.spec.base_model, tmp_path)
+    trained, rounding = tmp_path / "export", 3 if BFLOAT16 in overrides else 0
+    assert acceptance_rate(fresh) > acceptance_rate(stale)
+    assert miscounts(model, model, stale) <= rounding
+    assert miscounts(trained, trained, fresh) <= rounding < miscounts(trained, model, fresh)
+
+
+def export_saved(base_model, folder):
+    """Export the weights in `folder`/step into `folder`/export."""
+    describe_base_model(base_model, folder / "step/policy")
+    tiny.tokenizer().save_pretrained(folder / "step/policy/tokenizer")
+    write_training_info(folder / "step", TrainingInfo.without_a_run(base_model.fingerprint))
+    export(folder / "step", folder / "export")
 
 
 @pytest.mark.parametrize(

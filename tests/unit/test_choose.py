@@ -36,6 +36,7 @@ WITH_EXTRAS = [
     ("gemma3", "frozen"),
     ("qwen3_5_moe", "trained"),
     ("qwen3", "score head"),
+    ("nemotron_h", "mtp"),
 ]
 
 
@@ -73,6 +74,10 @@ def test_arithmetic_gives_the_counts_of_the_real_parallelizer(tmp_path, family, 
     has_tower = extra in ("frozen", "trained")
     tiny.model_config(family, images=has_tower).save_pretrained(tmp_path)
     model = ModelConfig.read(tmp_path, {}).with_tower(extra != "trained", has_tower)
+    if extra == "mtp":
+        model = replace(
+            ModelConfig.read(tmp_path, {"num_nextn_predict_layers": 1}), trains_mtp=True
+        )
     model = model.with_score_head(seed=0) if extra == "score head" else model
     model = model.with_lora(LoraConfig(enabled=extra == "lora"), seed=0)
     sizes = ModelSizes(model, 64)

@@ -180,3 +180,10 @@ def test_a_checkpoints_trained_weights_are_not_thrown_away(config_file):
     config = load_config(config_file, [f"policy.model_name={step_folder}", "policy.init=random"])
     with pytest.raises(UserError, match=r"set policy\.init=pretrained"):
         read_generation_inputs(config)
+
+
+@pytest.mark.slow
+def test_a_run_from_before_mtp_heads_were_drawn_still_has_its_fingerprint(tmp_path):
+    raw = {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "mtp_num_hidden_layers": 1}
+    checkpoint = RandomInitCheckpoint.draw(tmp_path, ModelConfig.of(raw, {}, "model"), seed=0)
+    assert checkpoint.mtp_names and checkpoint.fingerprint.startswith("2a2d596480d59a68")

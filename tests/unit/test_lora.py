@@ -80,6 +80,7 @@ def test_a_pattern_that_adapts_nothing_is_refused(targets, excluded, message):
     [
         ([f"{KEY}.match_all_linear=false"], "no layer is adapted"),
         ([f"{KEY}.dropout=0.1"], "is for SFT"),
+        (["policy.train_mtp_head=true"], "trains only its adapters"),
         (["policy.init=random"], "would freeze the random weights"),
         (["policy.freeze_vision_tower=false"], "trains only its adapters"),
         (["policy.router_bias_update_rate=0.1"], "trains only its adapters"),

@@ -54,6 +54,14 @@ def test_what_is_not_exact_or_cannot_work_is_refused(config_file, gemma, overrid
         check_model(gemma, load_config(config_file, [NGRAM, override]))
 
 
+@pytest.mark.parametrize(("depth", "message"), [(0, "declares an MTP head"), (2, "for 2 guesses")])
+def test_only_a_head_for_one_guess_can_be_trained(config_file, depth, message):
+    raw = tiny.model_config("qwen3_5_text", mtp_num_hidden_layers=depth).to_dict()
+    policy = load_config(config_file, ["policy.train_mtp_head=true"]).policy
+    with pytest.raises(UserError, match=message):
+        ModelConfig.of(raw, {}, "model").with_head(policy, seed=0)
+
+
 def test_a_head_that_is_declared_but_not_stored_is_refused(config_file, tmp_path):
     folder = tiny.save_model(tmp_path / "headless", "qwen3_5_text", mtp_num_hidden_layers=1)
     config, model = load_config(config_file, [MTP]), ModelConfig.read(folder, {})

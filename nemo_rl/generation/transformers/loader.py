@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NoReturn
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -46,6 +47,9 @@ class HfLoader:
                 source.of(weights[self._name_of(source.weight)]).copy_(tensor)
 
         yield load
+
+    def loading_mtp(self) -> NoReturn:
+        raise RuntimeError("the transformers engine has no MTP head")
 
     def set_adapters(self, adapters: Adapters) -> None:
         like = self.model.get_input_embeddings().weight

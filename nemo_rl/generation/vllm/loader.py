@@ -19,11 +19,15 @@ from nemo_rl.weight_sync.manifest import Needs
 from nemo_rl.weight_sync.receiver import Adapters
 from nemo_rl.weight_sync.verify import poison
 
+_Loading = Callable[[], AbstractContextManager[Callable[[NamedTensors], object]]]
+
 
 class VllmLoader:
     """This `Loader` goes through vLLM's own weight loaders, which keep each rank's slice."""
 
-    def __init__(self, worker: Any, base_model: HfCheckpoint) -> None:
+    def __init__(self, worker: Any, base_model: HfCheckpoint, loading_mtp: _Loading | None) -> None:
+        """`loading_mtp` is that of the engine's MTP head, if it has one."""
+        self._loading_mtp = loading_mtp
         self._worker = worker
         self.model = worker.model_runner.get_model()
         # Only a dense, unquantized model can be updated in place. In others, the kernels keep the
@@ -36,12 +40,17 @@ class VllmLoader:
             lora.adapted_weights(self.model, base_model),
             # A direct reload converts every weight for its kernel, even one that already was.
             keeps_frozen=not (self._reloads and reloads_directly(self.model)),
+            drafts=loading_mtp is not None,
         )
 
     def loading(self) -> AbstractContextManager[Callable[[NamedTensors], object]]:
         if not self._reloads:
             return nullcontext(self.model.load_weights)
         return reloading(self.model, self._worker.model_config, self._worker.device)
+
+    def loading_mtp(self) -> AbstractContextManager[Callable[[NamedTensors], object]]:
+        assert self._loading_mtp
+        return self._loading_mtp()
 
     def set_adapters(self, adapters: Adapters) -> None:
         self._worker.add_lora(lora.request_to_replace(adapters))

@@ -19,7 +19,7 @@ from vllm.utils.nccl import unpinned_nccl_env
 
 from nemo_rl.generation.vllm.all_reduce import turn_off_flashinfer
 from nemo_rl.generation.vllm.loader import VllmLoader
-from nemo_rl.generation.vllm.mtp import MtpHead
+from nemo_rl.generation.vllm.mtp import DraftHead
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.families import family_of
@@ -42,9 +42,11 @@ class WorkerExtension:
 
     def prepare_for_syncs(self: Any, base_model: HfCheckpoint) -> Needs:
         """Return what this rank wants from a sync, and load any MTP head. It must be awake."""
-        self._mtp_head = None if self.get_draft_model() is None else MtpHead(self, base_model)
+        self._mtp_head = head = (
+            None if self.get_draft_model() is None else DraftHead(self, base_model)
+        )
         self._sync_model = base_model
-        self._sync_loader = loader = VllmLoader(self, base_model)
+        self._sync_loader = loader = VllmLoader(self, base_model, head.loading if head else None)
         return loader.needs
 
     def connect_for_syncs(self: Any, connectors: Sequence[Connector]) -> None:
@@ -55,7 +57,7 @@ class WorkerExtension:
     def unset_weights(self: Any) -> list[str]:
         """Return the names of the weights that the last sync left unset or NaN.
 
-        They include any that an MTP head lacks, although no sync sends those.
+        They include any that an MTP head lacks, whether or not a sync sends those.
         """
         unset: list[str] = self.weight_transfer_engine.unset
         return unset + self._mtp_head.unset() if self._mtp_head else unset

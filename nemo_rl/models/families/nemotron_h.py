@@ -2,16 +2,24 @@
 
 from typing import Any
 
-from nemo_rl.models.family import Family, Prefixes
+from nemo_rl.models.family import Family, MtpLayout, Prefixes
 from nemo_rl.models.layers.experts import PlainExperts
 from nemo_rl.models.layers.recurrent import Mamba2
 from nemo_rl.models.layers.shared_expert import nemotron_forward
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
 
-def _mtp_blocks(config: Any) -> dict[str, Any]:
-    blocks = config.mtp_layers_block_type * config.num_nextn_predict_layers
-    return {"layers_block_type": blocks} if blocks else {}
+def _mtp(config: Any) -> MtpLayout | None:
+    if not (blocks := config.mtp_layers_block_type * config.num_nextn_predict_layers):
+        return None
+    return MtpLayout(
+        depth=config.num_nextn_predict_layers,
+        blocks={"layers_block_type": blocks},
+        embedding_norm="mtp.layers.0.enorm",
+        hidden_norm="mtp.layers.0.hnorm",
+        join="mtp.layers.0.eh_proj",
+        last_norm=f"mtp.layers.{len(blocks) - 1}.final_layernorm",
+    )
 
 
 FAMILIES = [
@@ -31,7 +39,7 @@ FAMILIES = [
         not_in_peft=("out_proj",),
         refused=("sliding_window",),
         prefixes=(Prefixes("backbone."), Prefixes()),
-        mtp_blocks=_mtp_blocks,
+        mtp=_mtp,
         vllm_args={"moe_backend": "triton"},
     )
 ]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from nemo_rl.models.family import Family, Prefixes
+from nemo_rl.models.family import Family, MtpLayout, Prefixes
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.recurrent import GatedDeltaNet
 from nemo_rl.models.layers.shared_expert import gated_shared_forward
@@ -11,9 +11,17 @@ from nemo_rl.models.layers.vision import QwenTower
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
 
-def _mtp_blocks(config: Any) -> dict[str, Any]:
-    count = getattr(config, "mtp_num_hidden_layers", 0)
-    return {"num_hidden_layers": count, "layer_types": ["full_attention"] * count} if count else {}
+def _mtp(config: Any) -> MtpLayout | None:
+    if not (count := getattr(config, "mtp_num_hidden_layers", 0)):
+        return None
+    return MtpLayout(
+        depth=count,
+        blocks={"num_hidden_layers": count, "layer_types": ["full_attention"] * count},
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        join="mtp.fc",
+        last_norm="mtp.norm",
+    )
 
 
 _DENSE = Family(
@@ -30,7 +38,7 @@ _DENSE = Family(
     prefixes=(Prefixes("model.language_model."), Prefixes()),
     tower=QwenTower,
     towers={"model.visual.": "visual"},
-    mtp_blocks=_mtp_blocks,
+    mtp=_mtp,
     vllm_args={"gdn_prefill_backend": "triton"},
 )
 _MOE = replace(
