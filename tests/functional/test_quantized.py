@@ -38,6 +38,12 @@ def test_the_engine_and_the_reference_agree_with_the_policy(
     assert log[1]["train/kl_penalty"] < 1e-8
 
 
+def test_vllm_follows_a_gpt_oss_that_was_released_in_mxfp4(tmp_path):
+    model, _ = quantized.save_gpt_oss(tmp_path / "model")
+    grpo(tiny.write_config(tmp_path, model), VLLM)
+    assert all(metrics(tmp_path)[step]["train/token_mult_prob_error"] < 1.0001 for step in (1, 2))
+
+
 def test_eval_samples_as_from_the_copy_and_doctor_finds_no_fault(tmp_path):
     replies = []
     for model in quantized.save_model(tmp_path / "model", "modelopt-nvfp4"):

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from fixtures import quantized, tiny
@@ -76,6 +76,18 @@ def test_the_experts_of_gpt_oss_read_as_transformers_unpacks_them(tmp_path):
     files, expected = WeightFiles.open(tmp_path), {name: convert_moe_packed_tensors(blocks, scales)}
     torch.testing.assert_close(files.read(files.tensors), expected, **EXACT)
     assert_slices_match(files, expected, **EXACT)
+
+
+@pytest.mark.slow
+def test_an_mxfp4_gpt_oss_reads_as_transformers_loads_it(tmp_path):
+    folder, copy = quantized.save_gpt_oss(tmp_path / "model")
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=Mxfp4Config(dequantize=True)
+    )
+    opened = open_model(folder)
+    assert len(opened.files.quantized) == 4 and opened.fingerprint == open_model(copy).fingerprint
+    for name, weight in model.state_dict().items():
+        assert torch.equal(opened.read_whole(name), weight.float()), name
 
 
 @pytest.mark.parametrize(
