@@ -84,8 +84,10 @@ def describe_base_model(
         "precision": precision,
         "tensors": tensors,
     }
-    if base_model.config.lora:
-        description["lora"] = asdict(base_model.config.lora)
+    if lora := base_model.config.lora:
+        description["lora"] = fields = asdict(lora)
+        if not lora.experts:  # Those two are optional parts of the format.
+            del fields["experts"], fields["transposed_experts"]
     (policy_folder / _SOURCE_FILE).write_text(json.dumps(description))
 
 
@@ -111,7 +113,8 @@ def read_description(policy_folder: Path) -> Description:
             )
     lora = None
     if lora_fields := record.get("lora"):
-        lora = LoraSpec(**lora_fields | {"layers": tuple(lora_fields["layers"])})
+        names = {key: tuple(lora_fields.get(key, ())) for key in ("layers", "experts")}
+        lora = LoraSpec(**lora_fields | names)
     return Description(
         tensors,
         slices,

@@ -1,10 +1,13 @@
 """This module writes a checkpoint's LoRA adapters in the format that peft loads."""
 
 import json
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from nemo_rl.checkpoint.dcp import read_weights
 from nemo_rl.errors import UserError
@@ -54,9 +57,30 @@ def write_adapter(
         "lora_dropout": lora.dropout,
         "target_modules": list(paths.values()),
     }
+    if lora.experts:
+        stacked = {weight: body + weight.removeprefix("model.") for weight in lora.experts}
+        tensors |= {name: it.to(dtype) for name, it in _of_experts(lora, stacked, trained)}
+        config["target_parameters"] = list(stacked.values())
     if with_score_head:
         head = read_weights(weights_folder, {SCORE_WEIGHT})[SCORE_WEIGHT]
         tensors[f"base_model.model.{SCORE_WEIGHT}"] = head.to(dtype)
         config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
+
+
+def _of_experts(
+    lora: LoraSpec, paths: dict[str, str], trained: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the experts' factors as peft 0.22 stores those of its `target_parameters`.
+
+    peft wraps a module once for each of its adapted weights, so the last one is outermost.
+    """
+    wrappers: Counter[str] = Counter()
+    for weight, path in reversed(paths.items()):
+        module = path.rpartition(".")[0]
+        prefix = f"base_model.model.{module}{'.base_layer' * wrappers[module]}"
+        wrappers[module] += 1
+        down, up = (trained[name] for name in lora.factors(weight))
+        yield f"{prefix}.lora_A.weight", down.flatten(0, 1)
+        yield f"{prefix}.lora_B.weight", up.permute(1, 2, 0).flatten(1).contiguous()

@@ -23,6 +23,7 @@ from nemo_rl.checkpoint.store import (
 )
 from nemo_rl.errors import UserError
 from nemo_rl.files import read_json
+from nemo_rl.hf.adapter_slices import factor_slices, merged
 from nemo_rl.hf.classifiers import with_pad_token
 from nemo_rl.hf.weight_files import StoredTensor, WeightFiles
 from nemo_rl.models.families import family_of
@@ -126,13 +127,13 @@ class SavedModel:
         if lacking := [name for name in names if name not in tensors]:
             tensors |= self.read_base(lacking)
         if lora:
-            factors = {name: lora.factors(slices[name].weight) for name in names if name in slices}
-            needed = {factor for pair in factors.values() for factor in pair}
+            factors = {name: factor_slices(lora, slices[name]) for name in names if name in slices}
+            needed = {factor.weight for pair in factors.values() for factor in pair}
             adapters = read_weights(self.weights_folder, needed)
             for name, pair in factors.items():
                 if pair:
-                    down, up = (adapters[factor] for factor in pair)
-                    tensors[name] = lora.merged(tensors[name].float(), down, up)
+                    down, up = (factor.of(adapters[factor.weight]) for factor in pair)
+                    tensors[name] = merged(lora, slices[name], tensors[name].float(), down, up)
         return tensors
 
     def by_file(self, names: Iterable[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:

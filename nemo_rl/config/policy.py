@@ -43,7 +43,8 @@ class LoraConfig(Feature):
     """
     target_modules: list[Name] = []
     """These linear layers inside the blocks get adapters. Give names such as `q_proj`, wildcards
-    such as `*.mlp.*`, or `all-linear`. Routers and routed experts never get one.
+    such as `*.mlp.*`, or `all-linear`. Routed experts get one only from a name that has
+    `experts` in it, such as `experts` or `experts.down_proj`.
     """
     exclude_modules: list[Name] = []
     """These layers get no adapter. They are named as in `target_modules`."""
@@ -51,6 +52,15 @@ class LoraConfig(Feature):
     """If this is true, an empty `target_modules` means `all-linear`: the linear layers of every
     block, except Nemotron-H's `out_proj`. `exclude_modules` still applies.
     """
+
+    @property
+    def expert_targets(self) -> list[str]:
+        """These targets ask for routed experts, which no wildcard does."""
+        return [target for target in self.target_modules if "experts" in target.split(".")]
+
+    @property
+    def adapts_experts(self) -> bool:
+        return self.enabled and bool(self.expert_targets)
 
     @field_validator("target_modules", "exclude_modules", mode="before")
     @classmethod
@@ -61,6 +71,11 @@ class LoraConfig(Feature):
     def _has_targets(self) -> Self:
         if self.enabled and not (self.target_modules or self.match_all_linear):
             raise ValueError("no layer is adapted; set target_modules, or match_all_linear=true")
+        if self.dropout and self.adapts_experts:
+            raise ValueError(
+                f"dropout={self.dropout} does not work on routed experts; set it to 0, or take "
+                "them out of target_modules"
+            )
         return self
 
 

@@ -23,7 +23,7 @@ from nemo_rl.models.family import Family
 from nemo_rl.models.generic import ignored_layer_types, uneven_layers, unsupported_reason
 from nemo_rl.models.layers.vision import TowerUse
 from nemo_rl.models.lora import LoraSpec
-from nemo_rl.models.lora_targets import adapted_layers
+from nemo_rl.models.lora_targets import find_targets
 from nemo_rl.models.moe.routers import selection_bias
 from nemo_rl.models.mtp import mtp_config, mtp_layout
 from nemo_rl.models.rotary import unstated_mrope
@@ -137,9 +137,10 @@ class ModelConfig:
         """Return a config with the LoRA adapters of `config`, or this config if LoRA is off."""
         if not config.enabled:
             return self
-        model = CausalLM(self.parsed)
-        layers = adapted_layers(model, config.target_modules, config.exclude_modules)
-        return replace(self, lora=LoraSpec(layers, config.dim, config.alpha, config.dropout, seed))
+        patterns = config.target_modules, config.exclude_modules, config.expert_targets
+        layers, experts, transposed = find_targets(CausalLM(self.parsed), *patterns)
+        lora = LoraSpec(layers, config.dim, config.alpha, config.dropout, seed, experts, transposed)
+        return replace(self, lora=lora)
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "ModelConfig":

@@ -1,4 +1,4 @@
-"""LoRA freezes a model, and trains a low-rank adapter on some of its linear layers."""
+"""LoRA freezes a model, and trains a low-rank adapter on some of its linear layers and experts."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.random_tensors import Distribution, RandomTensor, key_of
-from nemo_rl.parallel.lora import AdaptedLinear, Adapter
+from nemo_rl.parallel.lora import AdaptedLinear, Adapter, ExpertAdapter, Factors
 from nemo_rl.parallel.stages import Part
 
 
@@ -27,33 +28,39 @@ class LoraSpec:
     alpha: float
     dropout: float
     seed: int
+    experts: tuple[str, ...] = ()
+    """These stacked weights of routed experts have an adapter for each expert."""
+    transposed_experts: bool = False
+    """It is true if those weights are [experts, inputs, outputs]."""
 
     @property
     def scale(self) -> float:
         return self.alpha / self.dim
 
     @property
+    def adapted(self) -> list[str]:
+        """These are the names of the weights that have an adapter."""
+        return [*(f"{layer}.weight" for layer in self.layers), *self.experts]
+
+    @property
     def weights(self) -> list[str]:
         """These are the names of all the adapters' weights."""
-        return [name for layer in self.layers for name in self.factors(f"{layer}.weight")]
+        return [name for weight in self.adapted for name in self.factors(weight)]
 
     def factors(self, weight: str) -> tuple[str, ...]:
         """Return the names of `down` and `up` for the named weight, or () if it has no adapter."""
-        layer = weight.removesuffix(".weight")
-        return (f"{layer}.adapter.down", f"{layer}.adapter.up") if layer in self.layers else ()
-
-    def merged(self, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        """Return `weight` + `scale` x `up` @ `down`, from full tensors.
-
-        The sum is computed in float32, and rounded once to the dtype of `weight`.
-        """
-        return torch.addmm(weight.float(), up, down, alpha=self.scale).to(weight.dtype)
+        owner, _, name = weight.rpartition(".")
+        if weight in self.experts:
+            return f"{owner}.adapters.{name}.down", f"{owner}.adapters.{name}.up"
+        if name == "weight" and owner in self.layers:
+            return f"{owner}.adapter.down", f"{owner}.adapter.up"
+        return ()
 
     def check_stages(self, parts_by_stage: Sequence[Sequence[Part]]) -> None:
         """Refuse a division into pipeline stages that leaves one with nothing to train."""
         if len(parts_by_stage) == 1:
             return
-        adapted = {int(layer.removeprefix("model.layers.").split(".")[0]) for layer in self.layers}
+        adapted = {int(it.removeprefix("model.layers.").split(".")[0]) for it in self.adapted}
         for stage, parts in enumerate(parts_by_stage):
             if all(adapted.isdisjoint(part.blocks) for part in parts):
                 raise UserError(
@@ -76,6 +83,11 @@ class LoraSpec:
             outputs, inputs = base.get_parameter("weight").shape
             adapter = Adapter(outputs, inputs, self.dim, self.scale, self.dropout)
             model.set_submodule(path, AdaptedLinear(base, adapter))
+        for weight in self.experts:
+            path, _, name = weight.rpartition(".")
+            experts = model.get_submodule(path)
+            assert isinstance(experts, Experts)
+            experts.adapters[name] = ExpertAdapter(experts.matrix(name).shape, self.dim, self.scale)
         if self.dropout:
             for path, block in model.named_modules():
                 if block in model.blocks:
@@ -88,14 +100,14 @@ class LoraSpec:
         The values are the same under any layout, but are not the ones that peft would draw.
         """
         shards = model.local_shards()
-        for layer in self.layers:
-            name, _ = self.factors(f"{layer}.weight")
+        for weight in self.adapted:
+            name, _ = self.factors(weight)
             if name not in shards:  # It is on another pipeline stage.
                 continue
             shape = shards[name].full_shape
-            if overlap := shards[name].overlap((0, 0), shape):
+            if overlap := shards[name].overlap((0,) * len(shape), shape):
                 values, index = overlap
-                bound = shape[1] ** -0.5
+                bound = shape[-1] ** -0.5
                 drawn = Distribution("uniform", -bound, 2 * bound)
                 if method == "xavier":
                     drawn = Distribution("normal", 0.0, (2 / sum(shape[-2:])) ** 0.5)
@@ -112,7 +124,7 @@ class LoraSpec:
     @contextmanager
     def switched_off(self, model: CausalLM) -> Iterator[None]:
         """Zero every adapter's scale inside the `with`, which makes `model` the base model."""
-        scales = [adapter.scale for adapter in _adapters(model).values()]
+        scales = [module.scale for module in model.modules() if isinstance(module, Factors)]
         torch._foreach_zero_(scales)
         try:
             yield
@@ -120,7 +132,7 @@ class LoraSpec:
             torch._foreach_add_(scales, self.scale)
 
 
-def _adapters(parent: nn.Module, prefix: str = "") -> dict[str, Adapter]:
+def _adapters(parent: nn.Module, prefix: str) -> dict[str, Adapter]:
     modules = parent.named_modules(prefix=prefix)
     return {path: module for path, module in modules if isinstance(module, Adapter)}
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.layers.experts import Experts
 from nemo_rl.models.layers.recurrent import FusedGatedDeltaNet, GatedDeltaNet, Mamba2
-from nemo_rl.parallel.lora import Adapter
+from nemo_rl.parallel.lora import Factors
 
 _ROUTERS = ("gate", "router")  # A model of no declared family has these names for its routers.
 
@@ -65,8 +65,8 @@ def hidden_matrices(model: CausalLM) -> dict[str, RowSplit]:
                     found[name] = RowSplit((1,) * count, shape[2] // count, is_transposed=True)
                 elif count:
                     found[name] = RowSplit((shape[1] // count,) * count)
-            elif isinstance(module, Adapter):
-                found[name] = RowSplit((shape[0],))
+            elif isinstance(module, Factors):
+                found[name] = RowSplit((shape[-2],))
             elif len(shape) == 2:
                 found[name] = _row_split(model, model.get_submodule(parent), layer, shape[0])
     return found

@@ -44,7 +44,8 @@ class RoutedExperts(nn.Module):
         self.ep = ep
         specs: ShardSpecs = {}
         for name in dict(self.named_parameters()):
-            specs |= shard_parameter(self, name, 0, ep)
+            owner, _, attribute = name.rpartition(".")
+            specs |= shard_parameter(self.get_submodule(owner), attribute, 0, ep)
         return specs
 
     def forward(

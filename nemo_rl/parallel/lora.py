@@ -1,7 +1,8 @@
 """This module has LoRA's layers, and says how tensor parallelism shards them."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,26 +10,53 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.kernels.compiling import mark_dynamic
+from nemo_rl.kernels.grouped import grouped_linear
 from nemo_rl.parallel.collectives import Axis
 from nemo_rl.parallel.shards import ShardSpecs, shard_parameter
 
+_ALIGNMENT = 8  # A grouped matmul needs rows of a multiple of 16 bytes.
 
-class Adapter(nn.Module):
-    """An adapter adds the low-rank update `scale * up @ down` to a layer's weight.
 
-    `up` is [outputs, dim] and `down` is [dim, inputs], and their master weights are float32. If the
-    adapted layer is sharded by TP, so is one of the two. The other is replicated on the TP ranks,
-    and `fsdp.shard` sums its gradients over them.
+class Factors(nn.Module):
+    """These make the low-rank update `scale * up @ down` to a weight of `shape`.
+
+    If that is [..., outputs, inputs], `up` is [..., outputs, dim] and `down` is [..., dim, inputs].
+    Their master weights are float32.
     """
 
     scale: Tensor
 
-    def __init__(self, outputs: int, inputs: int, dim: int, scale: float, dropout: float) -> None:
+    def __init__(self, shape: Sequence[int], dim: int, scale: float) -> None:
         super().__init__()
-        self.down = nn.Parameter(torch.empty(dim, inputs, dtype=torch.float32, device="meta"))
-        self.up = nn.Parameter(torch.empty(outputs, dim, dtype=torch.float32, device="meta"))
+        *experts, outputs, inputs = shape
+        empty = partial(torch.empty, dtype=torch.float32, device="meta")
+        self.down = nn.Parameter(empty((*experts, dim, inputs)))
+        self.up = nn.Parameter(empty((*experts, outputs, dim)))
         # The scale is a tensor, so that compiled code and CUDA graphs see it change.
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32), persistent=False)
+
+
+class ExpertAdapter(Factors):
+    """This holds an adapter for each expert in a stacked weight. EP shards it with the experts."""
+
+    def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        """Return the update to the outputs, for `tokens` that are sorted by expert."""
+        down: Tensor = self.down
+        up: Tensor = self.up
+        if padding := -up.shape[-1] % _ALIGNMENT:
+            down, up = F.pad(down, (0, 0, 0, padding)), F.pad(up, (0, padding))
+        return grouped_linear(grouped_linear(tokens, down, counts) * self.scale, up, counts)
+
+
+class Adapter(Factors):
+    """This is the adapter of a linear layer.
+
+    If the layer is sharded by TP, so is one of the two factors. The other is replicated on the TP
+    ranks, and `fsdp.shard` sums its gradients over them.
+    """
+
+    def __init__(self, outputs: int, inputs: int, dim: int, scale: float, dropout: float) -> None:
+        super().__init__((outputs, inputs), dim, scale)
         self._dropout = dropout
         self._mask_key = ""
         self._ranks_per_input = 1

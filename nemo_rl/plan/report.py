@@ -110,7 +110,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     if costs.tower.parameters:
         yield "Vision", f"{costs.tower.parameters / 1e9:.2f}B more, in a {plan.model.tower} tower"
     if lora := plan.model.lora:
-        yield "LoRA", f"adapters of rank {lora.dim} on {len(lora.layers)} linear layers"
+        experts = f" and {len(lora.experts)} stacks of experts" if lora.experts else ""
+        yield "LoRA", f"adapters of rank {lora.dim} on {len(lora.layers)} linear layers{experts}"
     gpu = f"{plan.gpu.name} of {plan.gpu.bytes / GIB:.1f} GiB"
     yield "Cluster", f"{cluster.num_nodes} node(s) x {cluster.gpus_per_node} {gpu}"
     yield "Mesh", _mesh(layout, ranks)

@@ -165,6 +165,7 @@ def transient_bytes(
     has_outside_kernels = config.fp8_cfg.enabled or config.backend.linear == "te"
     load = min(_RANDOM_ROUTER_LOAD, layout.expert_parallel_size) if config.init == "random" else 1
     torch_experts = config.backend.experts == "torch" and not config.fp8_cfg.enabled
+    torch_experts &= not config.dtensor_cfg.lora_cfg.adapts_experts
     saved, added_by_block = counts.costs.activations(
         layout, compiled and not has_outside_kernels, load, torch_experts
     )

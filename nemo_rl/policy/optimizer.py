@@ -162,12 +162,14 @@ def check_optimizer(config: PolicyConfig) -> None:
     optimizer = config.optimizer
     layout = config.dtensor_cfg
     splits_weights = layout.tensor_parallel_size * layout.expert_parallel_size > 1
+    trains_only_matrices = layout.lora_cfg.enabled and not layout.lora_cfg.adapts_experts
     if optimizer.name == MUON:
         muon_settings(optimizer)
-    elif optimizer.name == "torch.optim.Muon" and (splits_weights or not layout.lora_cfg.enabled):
+    elif optimizer.name == "torch.optim.Muon" and (splits_weights or not trains_only_matrices):
         raise UserError(
-            "policy.optimizer.name=torch.optim.Muon can train only LoRA's adapters, without tensor "
-            "or expert parallelism; set policy.optimizer.name=muon, which has no such limits"
+            "policy.optimizer.name=torch.optim.Muon can train only LoRA's adapters on linear "
+            "layers, without tensor or expert parallelism; set policy.optimizer.name=muon, which "
+            "has no such limits"
         )
     elif splits_weights and optimizer.name.rpartition(".")[2] in _NOT_ELEMENTWISE:
         raise UserError(

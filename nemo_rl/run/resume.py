@@ -149,7 +149,7 @@ def check_same_experiment(
 
 def _adapters(lora: LoraSpec | None) -> object:
     """Return the LoRA settings that must match on a resume. Dropout and the seed may change."""
-    return lora and (lora.layers, lora.dim, lora.alpha)
+    return lora and (lora.adapted, lora.dim, lora.alpha)
 
 
 def _differences(before: Any, after: Any, key: str = "") -> list[str]:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from nemo_rl.hf.adapter_slices import factor_slices
 from nemo_rl.hf.name_mapping import WeightSlice, engine_tower_name_map, mtp_name_map, text_name_map
 from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.models.lora import LoraSpec
 from nemo_rl.weight_sync.buckets import Section
 
 
@@ -60,7 +62,10 @@ def factor_names(weight: str) -> tuple[str, str]:
 
 
 def lora_weights(base_model: HfCheckpoint) -> list[str]:
-    """Return the engine's names of the weights that have a LoRA adapter."""
+    """Return the engine's names of the linear layers' weights that have a LoRA adapter.
+
+    An engine may apply these itself. Those of routed experts are always merged.
+    """
     lora = base_model.config.lora
     if lora is None:
         return []
@@ -77,9 +82,10 @@ def build_manifest(
     Otherwise they come just before its weight, into which the engines merge them.
     """
     shards = {weight: shard for held in holdings for weight, shard in held.items()}
-    names = _engine_names(base_model, needs)
+    names = sent_names(base_model, needs)
     (adapted,) = {need.adapted for need in needs}
-    merged = set(lora_weights(base_model)) - adapted
+    factors = sent_factors(base_model.config.lora, names)
+    merged = factors.keys() - adapted
     # vLLM fuses layers that have one parent, such as q_proj and k_proj, and may rebuild the result
     # from nothing when a part arrives. So a change to one layer resends all of its parent module.
     changing = {
@@ -93,9 +99,9 @@ def build_manifest(
         is_frozen = keeps_frozen and not _lies_in(source.weight, changing)
         section = manifest["frozen" if is_frozen else "trained"]
         if name in merged:
-            section += _factors(base_model, name)
+            section += factors[name]
         elif name in adapted:
-            manifest["adapters"] += _factors(base_model, name)
+            manifest["adapters"] += factors[name]
         section.append(SentTensor(name, source, shards[source.weight].dtype))
     if base_model.config.trains_mtp and all(need.drafts for need in needs):
         of_mtp = mtp_name_map(base_model.config.build(), _sends_fused(base_model, needs))
@@ -105,7 +111,7 @@ def build_manifest(
     return manifest
 
 
-def _engine_names(base_model: HfCheckpoint, needs: Sequence[Needs]) -> dict[str, WeightSlice]:
+def sent_names(base_model: HfCheckpoint, needs: Sequence[Needs]) -> dict[str, WeightSlice]:
     """Return the usual names, or one for each expert if some rank needs only some experts."""
     config = base_model.config
     if _sends_fused(base_model, needs) == config.family.sends_fused_experts:
@@ -126,14 +132,15 @@ def _lies_in(weight: str, modules: set[str]) -> bool:
     return any(".".join(parts[:length]) in modules for length in range(1, len(parts)))
 
 
-def _factors(base_model: HfCheckpoint, name: str) -> list[SentTensor]:
-    lora, source = base_model.config.lora, base_model.engine_names[name]
-    assert lora
-    outputs, inputs = source.shape
-    shapes = (lora.dim, inputs), (outputs, lora.dim)
-    return [
-        SentTensor(sent_name, WeightSlice(factor, shape), torch.float32)
-        for sent_name, factor, shape in zip(
-            factor_names(name), lora.factors(source.weight), shapes, strict=True
-        )
-    ]
+def sent_factors(
+    lora: LoraSpec | None, names: Mapping[str, WeightSlice]
+) -> dict[str, list[SentTensor]]:
+    """Map each of `names` that has an adapter to its `down` and `up`, as a sync sends them."""
+    return {
+        name: [
+            SentTensor(sent_name, factor, torch.float32)
+            for sent_name, factor in zip(factor_names(name), factors, strict=True)
+        ]
+        for name, source in names.items()
+        if lora and (factors := factor_slices(lora, source))
+    }

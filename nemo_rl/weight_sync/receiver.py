@@ -9,10 +9,11 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.hf.adapter_slices import merged
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.weight_sync.buckets import Bucket, NamedTensors
-from nemo_rl.weight_sync.manifest import Needs, factor_names, lora_weights
+from nemo_rl.weight_sync.manifest import Needs, factor_names, sent_factors, sent_names
 from nemo_rl.weight_sync.verify import poison, still_poisoned
 
 
@@ -72,7 +73,9 @@ class Receiver:
         self._source = source
         self._loader = loader
         self._lora = base_model.config.lora
-        self._merged = set(lora_weights(base_model)) - loader.needs.adapted
+        # Experts may come one by one in a sync, and stacked from disk.
+        self._sources = base_model.engine_names | sent_names(base_model, [loader.needs])
+        self._merged = sent_factors(self._lora, self._sources).keys() - loader.needs.adapted
         self._merged_factors = {name for weight in self._merged for name in factor_names(weight)}
         self._expects_mtp = base_model.config.trains_mtp and loader.needs.drafts
         self._awaiting_weight: dict[str, Tensor] = {}
@@ -165,7 +168,7 @@ class Receiver:
                 self._awaiting_weight[name] = tensor.clone()  # The weight may be a bucket later.
             elif self._lora and name in self._merged:
                 down, up = (self._awaiting_weight.pop(factor) for factor in factor_names(name))
-                yield name, self._lora.merged(tensor, down, up)
+                yield name, merged(self._lora, self._sources[name], tensor, down, up)
             else:
                 yield name, tensor
 
@@ -176,9 +179,7 @@ def _saved_factors(base_model: HfCheckpoint) -> dict[str, Tensor]:
     if not (lora and saved):
         return {}
     return {
-        sent_name: saved[factor]
-        for name in lora_weights(base_model)
-        for sent_name, factor in zip(
-            factor_names(name), lora.factors(base_model.engine_names[name].weight), strict=True
-        )
+        factor.name: factor.source.of(saved[factor.source.weight])
+        for factors in sent_factors(lora, base_model.engine_names).values()
+        for factor in factors
     }

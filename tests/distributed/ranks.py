@@ -197,10 +197,10 @@ def trained_parameters(trainer):
 def randomize_adapters(trainer, size=0.1):
     """Fill each `up`, since `down` has no gradient while it is zero. Return all adapters."""
     for name, held in trainer.policy.model.local_shards().items():
-        if name.endswith("adapter.up"):
+        if name.endswith(".up"):
             random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             values = size * torch.randn(held.full_shape, generator=random)
-            if overlap := held.overlap((0, 0), held.full_shape):
+            if overlap := held.overlap((0,) * values.ndim, held.full_shape):
                 overlap[0].copy_(values[overlap[1]])
     return full_tensors(trainer, trained_parameters(trainer).items())
 

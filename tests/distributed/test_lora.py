@@ -50,6 +50,7 @@ FAMILIES = (
     "gemma4",
 )
 EVERYTHING = axes(tp=2, sp=True, cp=2, ep=2, **SAVING)
+WITH_EXPERTS = ["all-linear", "experts"]
 
 
 def loss_and_gradients(trainer, batch=BATCH):
@@ -111,6 +112,25 @@ def test_no_layout_changes_an_adapters_gradient_or_the_reference(tmp_path, famil
     ranks, layout = LAYOUTS.get(layout, (4, EVERYTHING))
     lora = {"target_modules": ["*"]}
     assert_equal_to_peft(tiny.save_model(tmp_path, family), ranks, layout=layout, lora=lora)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "targets", "first"),
+    [
+        case("qwen3_moe", "one rank", ["experts.down_proj"], None, quick=True),
+        case("qwen3_5_moe", "ep4 fused", ["experts"], None),
+        case("nemotron_h", "everything", WITH_EXPERTS, None),
+        case("nemotron_h", "ep2", ["layers.4.*.experts"], as_on_a_gpu),
+        case("glm4_moe", "fsdp3", WITH_EXPERTS, None),
+        case("gpt_oss", "tp2 ep2 without sp", WITH_EXPERTS, None),
+        case("mixtral", "pp2", ["experts"], None),
+    ],
+)
+def test_nor_that_of_the_routed_experts_adapters(tmp_path, family, layout, targets, first):
+    ranks, layout = LAYOUTS.get(layout, (4, EVERYTHING))
+    folder, lora = tiny.save_model(tmp_path, family), {"target_modules": targets}
+    names = assert_equal_to_peft(folder, ranks, first, layout=layout, lora=lora)
+    assert any(".experts.adapters." in name for name in names)
 
 
 @pytest.mark.slow
@@ -218,6 +238,19 @@ def test_one_base_is_held_in_the_compute_dtype(model_folder, ranks, layout, sett
     assert_near(gradients, peft_gradients(model_folder, adapters, BATCH)[1], tolerance)
 
 
+def _experts_on_a_gpus_paths(folder):
+    as_on_a_gpu()
+    trainer = lora_trainer(folder, axes(ep=2), {"target_modules": ["experts"]}, dtype="bfloat16")
+    return randomize_adapters(trainer), loss_and_gradients(trainer)[1]
+
+
+@pytest.mark.slow
+def test_the_grouped_matmul_takes_adapters_of_an_unaligned_rank(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen3_moe", num_experts_per_tok=8)
+    adapters, gradients = run_on_ranks(2, _experts_on_a_gpus_paths, folder)[0]
+    assert_near(gradients, peft_gradients(folder, adapters, BATCH)[1], 0.05)
+
+
 def _new_adapters(folder, layout, seeds):
     trainers = (lora_trainer(folder, layout, seed=seed) for seed in seeds)
     return [full_tensors(trainer, trained_parameters(trainer).items()) for trainer in trainers]
@@ -273,14 +306,19 @@ def save_step(folder, step, lora=None, size=0.1):
 
 
 @pytest.mark.parametrize(
-    "family", [case(family, quick=family == "qwen3_5_moe") for family in tiny.FAMILIES]
+    ("family", "targets"),
+    [
+        *(case(it, [], quick=it == "qwen3_5_moe", id=it) for it in tiny.FAMILIES),
+        *(case(it, WITH_EXPERTS, id=f"{it}-experts") for it in tiny.WITH_EXPERTS),
+        case("qwen3_moe", ["experts.gate_up_proj"], id="only-experts"),
+    ],
 )
-def test_a_sync_and_both_exports_are_the_model_that_was_trained(tmp_path, family):
+def test_a_sync_and_both_exports_are_the_model_that_was_trained(tmp_path, family, targets):
     folder, step = (
         tiny.save_model(tmp_path / "model", family, shard_size="200KB"),
         tmp_path / "step",
     )
-    adapters, sent = save_step(folder, step)
+    adapters, sent = save_step(folder, step, {"target_modules": targets})
     export(step, tmp_path / "merged")
     export_adapter(step, tmp_path / "adapter")
 

@@ -5,9 +5,16 @@ import torch
 
 from fixtures import tiny
 from nemo_rl.cli import main
-from tests.functional.command import metrics
+from tests.functional.command import metrics, read_lines
 from tests.functional.jobs import SFT_ROWS, hf_sft_loss, write_sft_config
-from tests.functional.launching import IN_PROCESS, TWO_WORKERS, grpo, in_process_and_on_ray, sft
+from tests.functional.launching import (
+    IN_PROCESS,
+    TWO_WORKERS,
+    cli,
+    grpo,
+    in_process_and_on_ray,
+    sft,
+)
 from tests.functional.outputs import assert_same_state, saved_tensors
 from tests.oracle import hf_logprobs, random_batch
 from tests.peft_oracle import load_adapter
@@ -51,6 +58,28 @@ def test_a_resume_with_other_adapters_is_refused(finished, capsys, change):
     overrides = [f"{KEY}.enabled=true", f"{KEY}.{change}", "grpo.max_num_steps=99"]
     assert main(["grpo", "--config", str(finished[0]), *overrides]) == 2
     assert "this run's adapters differ" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_adapters_on_experts_resume_under_muon_and_are_evaluated_from_their_step(tmp_path):
+    config = tiny.write_config(tmp_path, tiny.save_model(tmp_path / "model", "qwen3_moe"))
+    optimizer = "policy.optimizer={name: muon, kwargs: {lr: 0.1}}"
+    job = (config, IN_PROCESS, optimizer, f"{KEY}={{enabled: true, target_modules: experts}}")
+    grpo(*job, "checkpointing.checkpoint_dir=unbroken")
+    grpo(*job, "grpo.max_num_steps=1")
+    grpo(*job)
+    step = tmp_path / "results/step_2"
+    assert_same_state(step, tmp_path / "unbroken/step_2")
+
+    assert main(["export", str(step), str(tmp_path / "merged")]) == 0
+    replies = []
+    for model in (step, tmp_path / "merged", tmp_path / "model"):
+        out = tmp_path / f"eval-{model.name}"
+        rows = f"data.validation={{data_path: {tmp_path / 'train.jsonl'}}}"
+        settings = (f"policy.model_name={model}", f"eval.save_path={out}", rows, IN_PROCESS)
+        cli("eval", "--config", config, *settings, cwd=tmp_path)
+        replies.append({it["row"]: it["response"] for it in read_lines(out / "samples.jsonl")})
+    assert replies[0] == replies[1] != replies[2]
 
 
 @in_process_and_on_ray(

@@ -18,6 +18,7 @@ TARGETS = "policy.dtensor_cfg.lora_cfg.target_modules"
 WITH_OUT_PROJ = f"{TARGETS}=[all-linear, out_proj]"
 MERGING = "policy.generation.vllm_kwargs.enable_lora=false"
 WIDE = "policy.generation.vllm_cfg.tensor_parallel_size=2"
+EXPERTS_APART = "policy.generation.vllm_cfg.expert_parallel_size=2"
 APART = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
 SLEEPING = "policy.generation.colocated.always_sleep=true"
 FP8 = (
@@ -112,6 +113,24 @@ def test_a_layer_that_the_engine_cannot_adapt_gets_merged_weights(
     with lora_rig(tmp_path, "nemotron_h", *overrides) as rig:
         changed = follows_the_adapters(rig, rig.tolerance)
     assert {name.split(".")[-2] for name in changed} == {merged_into}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        setup("transformers", "qwen3_5_moe", IN_PROCESS, slow=True),
+        setup("vllm", "nemotron_h", VLLM, slow=True),
+        setup(
+            "vllm-ep2", "qwen3_5_moe", VLLM, TWO_WORKERS, WIDE, EXPERTS_APART, ROUNDED, slow=True
+        ),
+        setup("gpu-vllm", "qwen3_moe", VLLM, EAGER, *GPU, gpus=1),
+    ],
+)
+def test_only_the_adapters_of_routed_experts_are_merged(tmp_path, case):
+    family, overrides = case
+    with lora_rig(tmp_path, family, f"{TARGETS}=[all-linear, experts]", *overrides) as rig:
+        changed = follows_the_adapters(rig, 0.1 if ROUNDED in overrides else rig.tolerance)
+    assert len(changed) >= 2 and all(".experts." in name for name in changed)
 
 
 def test_the_base_model_is_sent_at_the_start_and_after_a_sleep(tmp_path, monkeypatch):

@@ -12,9 +12,10 @@ from nemo_rl.checkpoint import export
 from nemo_rl.checkpoint.export import export_adapter
 from nemo_rl.checkpoint.saved_model import SavedModel
 from nemo_rl.config.load import load_config
+from nemo_rl.config.policy import LoraConfig
 from nemo_rl.errors import UserError
 from nemo_rl.models.causal_lm import CausalLM
-from nemo_rl.models.lora_targets import adapted_layers
+from nemo_rl.models.lora_targets import find_targets
 from nemo_rl.plan.planning import make_plan
 from nemo_rl.weight_sync.verify import checksums
 from tests.functional.command import ROOT
@@ -23,8 +24,13 @@ KEY = "policy.dtensor_cfg.lora_cfg"
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
-def layers(family, targets=(), excluded=()):
-    return adapted_layers(CausalLM(tiny.model_config(family)), targets, excluded)
+def adapters(family, targets=(), excluded=()):
+    of_experts = LoraConfig(target_modules=[*targets]).expert_targets
+    return find_targets(CausalLM(tiny.model_config(family)), targets, excluded, of_experts)
+
+
+def layers(*choice):
+    return adapters(*choice).layers
 
 
 @pytest.mark.parametrize(
@@ -40,6 +46,21 @@ def layers(family, targets=(), excluded=()):
 )
 def test_names_and_wildcards_choose_layers(targets, excluded, names):
     assert [path.rpartition(".")[2] for path in layers("llama", targets, excluded)] == names
+
+
+@pytest.mark.parametrize(
+    ("targets", "excluded", "names"),
+    [
+        (["*", "down_proj", "*experts*", "all-linear"], [], []),
+        (["experts"], ["layers.1.*"], ["4.mixer.experts.up_proj", "4.mixer.experts.down_proj"]),
+        (["*.experts.*"], ["up_proj"], ["1.mixer.experts.down_proj", "4.mixer.experts.down_proj"]),
+        (["layers.4.*.experts.up_proj"], [], ["4.mixer.experts.up_proj"]),
+        (["q_proj", "experts"], ["experts"], []),
+    ],
+)
+def test_routed_experts_are_adapted_only_if_a_target_names_them(targets, excluded, names):
+    chosen = adapters("nemotron_h", targets, excluded).experts
+    assert [weight.removeprefix("model.layers.") for weight in chosen] == names
 
 
 def test_a_layer_that_peft_refuses_is_adapted_only_if_asked_for():
@@ -66,7 +87,8 @@ def test_all_linear_adapts_the_same_layers_as_the_default(family, value):
         (["lm_head"], [], "names the head"),
         (["embed_tokens"], [], "names the embedding"),
         (["gate"], [], "names a router"),
-        (["*.experts.*.up_proj"], [], "names routed experts"),
+        (["*.experts.*.up_proj"], [], "write experts, or experts.gate_up_proj or"),
+        (["gate_up_proj"], [], "to adapt routed experts"),
         (["q_proj"], ["self_attn.*"], "leaves no layer"),
     ],
 )
@@ -81,6 +103,7 @@ def test_a_pattern_that_adapts_nothing_is_refused(targets, excluded, message):
         ([f"{KEY}.match_all_linear=false"], "no layer is adapted"),
         ([f"{KEY}.dropout=0.1"], "is for SFT"),
         (["policy.train_mtp_head=true"], "trains only its adapters"),
+        ([f"{KEY}={{dropout: 0.1, target_modules: experts}}"], "does not work on routed experts"),
         (["policy.init=random"], "would freeze the random weights"),
         (["policy.freeze_vision_tower=false"], "trains only its adapters"),
         (["policy.router_bias_update_rate=0.1"], "trains only its adapters"),
@@ -129,9 +152,9 @@ def test_the_plan_has_one_narrow_base_and_state_only_for_the_adapters(config_fil
     full = make_plan(load_config(config_file, settings)).state
     lora = f"{KEY}={{enabled: true, dim: 4, target_modules: [q_proj]}}"
     state = make_plan(load_config(config_file, [*settings, lora])).state
-    adapters = 4 * (2 * 4 * (64 + 128))  # Bytes, of two layers of [128, 64].
+    size = 4 * (2 * 4 * (64 + 128))  # Bytes, of two layers of [128, 64].
     assert full.reference > 0
-    assert state == (full.weights // 2 + adapters, adapters, 2 * adapters, 0, 0)
+    assert state == (full.weights // 2 + size, size, 2 * size, 0, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])

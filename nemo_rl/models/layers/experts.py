@@ -26,6 +26,8 @@ class Experts(RoutedExperts):
         self.count = hf_module.num_experts
         self.activation = self._activation_of(hf_module)
         self.grouped_linear: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped_linear
+        self.adapters = nn.ModuleDict()
+        """LoRA puts its adapters here, under the names of the parameters that they update."""
         for name, weight in hf_module.named_parameters(recurse=False):
             self.register_parameter(name, weight)
 
@@ -42,7 +44,12 @@ class Experts(RoutedExperts):
         return hf_module.act_fn
 
     def _linear(self, name: str, tokens: Tensor, counts: Tensor) -> Tensor:
-        return self.grouped_linear(tokens, self.matrix(name), counts)
+        output = self.grouped_linear(tokens, self.matrix(name), counts)
+        return output + self.adapters[name](tokens, counts) if name in self.adapters else output
+
+    @property
+    def _has_plain_matmuls(self) -> bool:
+        return self.grouped_linear is grouped_linear and not self.adapters
 
 
 class GatedExperts(Experts):
@@ -55,14 +62,14 @@ class GatedExperts(Experts):
     """If it is set, it turns the weights into one kernel for both matmuls and the activation."""
 
     def compute(self, tokens: Tensor, counts: Tensor) -> Tensor:
-        if self.fused:
+        if self.fused and not self.adapters:
             return self._compute_fused(tokens, counts)
         gate, up = self._linear("gate_up_proj", tokens, counts).chunk(2, dim=-1)
         return self._linear("down_proj", self.activation(gate) * up, counts)
 
     def as_mlp(self) -> Mlp | None:
         is_silu = isinstance(self.activation, SiLUActivation | nn.SiLU)
-        if is_silu and self.grouped_linear is grouped_linear and not self.fused:
+        if is_silu and self._has_plain_matmuls and not self.fused:
             return Mlp(self.gate_up_proj, "swiglu", self.down_proj)
         return None
 
@@ -90,7 +97,7 @@ class PlainExperts(Experts):
 
     def as_mlp(self) -> Mlp | None:
         is_relu2 = isinstance(self.activation, ReLUSquaredActivation)
-        if is_relu2 and self.grouped_linear is grouped_linear:
+        if is_relu2 and self._has_plain_matmuls:
             return Mlp(self.up_proj, "relu2", self.down_proj)
         return None
 
