@@ -1,5 +1,7 @@
 """This module computes one matmul for each expert, over matrix rows that are sorted by expert."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,9 +16,44 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     `counts[0]` rows belong to expert 0, the next `counts[1]` to expert 1, and so on.
     """
     if has_fast_kernels(rows.device, rows.dtype):
-        return F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
+        ends = counts.cumsum(0, dtype=torch.int32)
+        if weights.requires_grad and weights.stride(2) != 1:
+            output: Tensor = _ByTransposedWeights.apply(rows, weights.mT, ends)
+            return output
+        return F.grouped_mm(rows, weights.mT, offs=ends)
     groups = zip(rows.split(counts.tolist()), weights, strict=True)
     return torch.cat([F.linear(group, weight) for group, weight in groups])
+
+
+class _ByTransposedWeights(torch.autograd.Function):
+    """This is the grouped matmul for weights that are stored as [experts, in, out].
+
+    Their gradient takes `rows.T`, and the kernel can cut that into groups of any size only while it
+    is a view. Where torch 2.14's Inductor recomputes `rows`, it would write them out transposed. So
+    the transposition happens inside an operation that Inductor cannot see into.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, stored: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, stored, ends)
+        return F.grouped_mm(rows, stored, offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        rows, stored, ends = ctx.saved_tensors
+        grad = grad.contiguous()
+        return F.grouped_mm(grad, stored.mT, offs=ends), _grouped_products(rows, grad, ends), None
+
+
+def _products_by_group(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """Return each group's `left.T @ right` [groups, m, n], of `left` [rows, m] and [rows, n]."""
+    return F.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
+
+
+_grouped_products = torch.library.custom_op(
+    "nemo_rl::grouped_products", _products_by_group, mutates_args=()
+)
+_grouped_products.register_fake(_products_by_group)
 
 
 def grouped_bias(biases: Tensor, counts: Tensor, rows: int) -> Tensor:
