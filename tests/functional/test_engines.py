@@ -100,6 +100,15 @@ def test_a_bfloat16_generator_keeps_sensitive_weights_in_float32(tmp_path, case)
         assert is_transformed or {checksum, hash((checksum,))} & set(held.values()), name
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite"])
+def test_vllm_takes_the_router_of_a_bfloat16_model_with_latent_attention(tmp_path, family):
+    """vLLM picks its kernel by the dtype that it was built with. This too comes before `rig`."""
+    model = tiny.save_model(tmp_path / "model", family, torch.bfloat16, num_experts_per_tok=8)
+    with open_rig(tmp_path, model, (VLLM, "policy.precision=bfloat16")) as rig:
+        assert rig.gaps(rig.roll([prompt(9)])).max() < 0.1
+
+
 @pytest.fixture(scope="module", params=SETUPS)
 def rig(request, tmp_path_factory):
     family, overrides = request.param

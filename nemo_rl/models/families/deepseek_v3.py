@@ -18,9 +18,14 @@ FAMILIES = [
         overlapped={f"{name}MoE": shared_forward},
         routers={f"{name}TopkRouter": "sigmoid"},
         norms={f"{name}RMSNorm": "plain"},
-        float32_weights=(".mlp.gate.weight", ".e_score_correction_bias"),
+        float32_weights=(".e_score_correction_bias",),
         refused=("index_topk", "llama_4_scaling"),  # Only vLLM would follow these.
-        assumed={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+        assumed={
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+            "moe_layer_freq": 1,
+            "moe_router_dtype": "float32",
+        },
         untrained=mtp_prefixes,
         vllm_args={"moe_backend": "triton"},
         merges_lora=True,
