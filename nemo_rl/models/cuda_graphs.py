@@ -211,18 +211,20 @@ def _bucketed(segments: Segments) -> Segments:
 
 
 def _graphed_router(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a router's `forward`. Its weights and buffers become inputs of the graph."""
+    """Wrap a router's `forward`. Its weights, buffers and any `biases` are inputs of the graph."""
     graphs = Graphs()
 
-    def run(hidden_states: Tensor) -> tuple[Tensor, ...]:
+    def run(hidden_states: Tensor, *biases: Tensor) -> tuple[Tensor, ...]:
         hidden = hidden_states.flatten(0, -2)
         state = dict(module.named_parameters()) | dict(module.named_buffers())
 
         def route(hidden: Tensor, *tensors: Tensor) -> Any:
-            with _reparametrize_module(module, dict(zip(state, tensors, strict=True))):
-                return forward(hidden)
+            with _reparametrize_module(module, dict(zip(state, tensors, strict=False))):
+                return forward(hidden, *tensors[len(state) :])
 
-        outputs = graphs.run(route, [_padded(hidden, 0, bucket(len(hidden))), *state.values()])
+        outputs = graphs.run(
+            route, [_padded(hidden, 0, bucket(len(hidden))), *state.values(), *biases]
+        )
         return tuple(output[: len(hidden)] for output in outputs)
 
     return run

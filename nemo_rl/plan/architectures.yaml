@@ -105,6 +105,30 @@ Qwen/Qwen3-VL-8B-Instruct:
     depth: 27
     out_hidden_size: 4096
 
+zai-org/GLM-4-9B-0414:
+  model_type: glm4
+  vocab_size: 151552
+  hidden_size: 4096
+  intermediate_size: 13696
+  num_hidden_layers: 40
+  num_attention_heads: 32
+  num_key_value_heads: 2
+  max_position_embeddings: 32768
+
+MiniMaxAI/MiniMax-M2.7:
+  model_type: minimax_m2
+  vocab_size: 200064
+  hidden_size: 3072
+  intermediate_size: 1536
+  num_hidden_layers: 62
+  num_attention_heads: 48
+  num_key_value_heads: 8
+  head_dim: 128
+  rotary_dim: 64
+  num_local_experts: 256
+  num_experts_per_tok: 8
+  max_position_embeddings: 204800
+
 zai-org/GLM-4.5-Air:
   model_type: glm4_moe
   vocab_size: 151552

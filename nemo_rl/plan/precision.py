@@ -11,6 +11,7 @@ from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.kernels import cudnn_delta_rule
 from nemo_rl.kernels.te import HOW_TO_INSTALL, fp8_recipes
 from nemo_rl.models.layers.experts import GatedExperts
+from nemo_rl.parallel.head_norms import AllHeadsNormTP
 from nemo_rl.plan.gpus import Gpu
 
 _FUSED_MULTIPLE = 64  # The fused grouped MLP needs widths that are multiples of this.
@@ -43,6 +44,12 @@ def check_for_model(policy: PolicyConfig, model: ModelConfig) -> None:
     if policy.backend.attn == "te" and (reason := model.family.unusual_attention):
         raise UserError(
             f"policy.backend.attn=te cannot run {name}, which has {reason}; set it to torch"
+        )
+    spans_heads = any(isinstance(it, AllHeadsNormTP) for it in model.family.splits.values())
+    if "attn" in policy.cuda_graph_scope and spans_heads and policy.layout.tensor_parallel_size > 1:
+        raise UserError(
+            f"policy.cuda_graph_scope has attn, and under TP the norms in the attention of {name} "
+            "need an all-reduce, which no CUDA graph here captures; take attn out"
         )
     if policy.backend.te_op_fuser and not _has_fusable_experts(model):
         raise UserError(
@@ -93,5 +100,7 @@ def _has_fusable_experts(model: ModelConfig) -> bool:
         GatedExperts in model.family.swaps.values()
         and getattr(text, "hidden_act", None) in ("silu", "swish")
         and text.hidden_size % _FUSED_MULTIPLE == 0
-        and text.moe_intermediate_size % _FUSED_MULTIPLE == 0
+        and (getattr(text, "moe_intermediate_size", None) or text.intermediate_size)
+        % _FUSED_MULTIPLE
+        == 0
     )

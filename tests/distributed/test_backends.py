@@ -128,6 +128,7 @@ def test_nor_when_the_fused_dispatcher_delays_its_weight_gradients(tmp_path, che
     [
         case("qwen3_moe", 2, axes(tp=2, sp=True, ep=2, activation_checkpointing=True), quick=True),
         case("gemma3_text", 1, axes()),
+        case("minimax_m2", 1, axes()),
         case("qwen3_5_moe", 2, axes(ep=2)),
         case("nemotron_h", 2, axes(tp=2)),
     ],

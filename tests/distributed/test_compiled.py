@@ -110,7 +110,16 @@ def _bytes_for_a_token(folder, compiled, layout=()):
         ("gemma3_text", False),
         *(
             case(it, True)
-            for it in ("gemma3_text", "qwen3_moe", "glm4_moe", "mixtral", "gpt_oss", "deepseek_v3")
+            for it in (
+                "gemma3_text",
+                "qwen3_moe",
+                "glm4_moe",
+                "glm4",
+                "minimax_m2",
+                "mixtral",
+                "gpt_oss",
+                "deepseek_v3",
+            )
         ),
         *(case(it, True) for it in ("gemma2", "gemma4")),
     ],

@@ -30,6 +30,7 @@ ROUTERS = {
     "qwen3_5_moe": 2,
     "nemotron_h": 2,
     "glm4_moe": 1,
+    "minimax_m2": 2,
     "mixtral": 2,
     "gpt_oss": 2,
     "deepseek_v3": 1,

@@ -26,6 +26,8 @@ VLLM_FAMILIES = (
     "gemma3_text",
     "qwen3_5",
     "glm4_moe",
+    "glm4",
+    "minimax_m2",
     "mistral",
     "mixtral",
     "qwen2_5_vl",

@@ -67,6 +67,7 @@ def follows_the_adapters(rig, tolerance):
         setup("vllm-nemotron-tp2", "nemotron_h", VLLM, TWO_WORKERS, WIDE, WITH_OUT_PROJ, slow=True),
         setup("vllm-qwen3-next", "qwen3_next", VLLM, ROUNDED, slow=True),
         setup("vllm-glm", "glm4_moe", VLLM, slow=True),
+        setup("vllm-glm4", "glm4", VLLM, slow=True),
         setup("vllm-mixtral", "mixtral", VLLM, slow=True),
         setup("gpu-vllm", "llama", VLLM, *GPU, gpus=1),
         setup("gpu-vllm-qwen3.5", "qwen3_5_moe", VLLM, EAGER, SLEEPING, *GPU, gpus=1),

@@ -17,6 +17,8 @@ STEPS = 16
     [
         "qwen3_next",
         "glm4_moe",
+        "glm4",
+        "minimax_m2",
         "mistral",
         "mixtral",
         "qwen2_5_vl",

@@ -19,6 +19,8 @@ FAMILIES = {
     "google/gemma-3-27b-it": "gemma3",
     "google/gemma-4-26B-A4B-it": "gemma4",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "llama",
+    "zai-org/GLM-4-9B-0414": "glm4",
+    "MiniMaxAI/MiniMax-M2.7": "minimax_m2",
     "mistralai/Mistral-7B-Instruct-v0.3": "mistral",
     "mistralai/Mixtral-8x7B-Instruct-v0.1": "mixtral",
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",

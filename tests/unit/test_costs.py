@@ -32,6 +32,8 @@ RECURRENT = 2 * 4 * 16 * 32 + 4 * (2 * 2 * 16 + 4 * 32)  # A write, a read, and 
         ("qwen3_vl", 3 * FULL),
         ("glm4_moe", 2 * FULL),
         ("gemma4", WINDOW_OF_4 + FULL * 512 / 32),
+        ("glm4", 2 * FULL),
+        ("minimax_m2", 2 * FULL),
         ("mixtral", 2 * FULL),
         ("deepseek_v3", 2 * FULL * (32 + 16) / (32 + 32)),
         ("gpt_oss", WINDOW_OF_4 + FULL),

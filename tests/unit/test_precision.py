@@ -9,12 +9,14 @@ import torch
 
 from fixtures import tiny
 from nemo_rl.config.load import QUICK_START, load_config
+from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
+from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.kernels import mxfp8, te
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.grouped import aligned_groups
 from nemo_rl.plan.planning import make_plan
-from nemo_rl.plan.precision import check_for_run
+from nemo_rl.plan.precision import _has_fusable_experts, check_for_model, check_for_run
 from tests.plans import plan_of, plan_offline_with_cached_shapes
 
 MXFP8 = "policy.fp8_cfg={enabled: true, recipe: mxfp8}"
@@ -109,6 +111,20 @@ def test_mxfp8_is_planned_for_blackwell_or_emulated_anywhere(override):
 def test_attention_is_captured_under_context_parallelism_too():
     overrides = "policy.cuda_graph_scope=[attn]", "policy.dtensor_cfg.context_parallel_size=2"
     assert not plan_of("grpo-nanov3*", *overrides).problems
+
+
+def test_graphs_of_attention_are_refused_if_tp_puts_a_collective_in_it(tmp_path):
+    tiny.model_config("minimax_m2").save_pretrained(tmp_path)
+    model = ModelConfig.read(tmp_path, {})
+    graphed = {"model_name": "model", "cuda_graph_scope": ["attn"]}
+    check_for_model(PolicyConfig(**graphed), model)
+    with pytest.raises(UserError, match="need an all-reduce"):
+        check_for_model(PolicyConfig(**graphed, dtensor_cfg={"tensor_parallel_size": 2}), model)
+
+
+def test_mixtrals_experts_can_be_fused_though_their_width_has_another_key(tmp_path):
+    tiny.model_config("mixtral", hidden_size=256, intermediate_size=512).save_pretrained(tmp_path)
+    assert _has_fusable_experts(ModelConfig.read(tmp_path, {}))
 
 
 def test_a_model_of_no_declared_family_keeps_the_torch_backend(tmp_path):

@@ -39,10 +39,16 @@ GLM = writing(
     "<arg_value>{{ value if value is string else value | tojson }}</arg_value>{{ '\\n' }}"
     "{% endfor %}</tool_call>{% endfor %}"
 )
+MINIMAX = writing(
+    '<minimax:tool_call>\n{% for c in calls %}<invoke name="{{ c.name }}">\n'
+    '{% for key, value in c.arguments | items %}<parameter name="{{ key }}">'
+    "{{ value if value is string else value | tojson }}</parameter>\n"
+    "{% endfor %}</invoke>\n{% endfor %}</minimax:tool_call>"
+)
 LLAMA = writing("{{ {'name': calls[0].name, 'parameters': calls[0].arguments} | tojson }}")
 NEMOTRON = writing("<TOOLCALL>{{ calls | tojson }}</TOOLCALL>")
 TEMPLATES = {"hermes": HERMES, "xml": XML, "llama": LLAMA, "nemotron": NEMOTRON}
-TEMPLATES |= {"mistral": writing("[TOOL_CALLS] {{ calls | tojson }}")}
+TEMPLATES |= {"minimax": MINIMAX, "mistral": writing("[TOOL_CALLS] {{ calls | tojson }}")}
 TEMPLATES |= {"glm4.5": GLM, "glm4.7": GLM.replace("{{ '\\n' }}", "")}
 TEMPLATES["gemma4"] = (
     "{% macro show(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
@@ -170,6 +176,7 @@ def test_a_template_without_a_known_format_is_explained(template, reason):
         ("gemma4", '<|tool_call>call:f{code:<|"|>a}<tool_call|>', "lacks its closing"),
         ("llama", '{"name": "f", "param', "not valid JSON"),
         ("llama", '{"name": "f", "parameters": {}}; {"name": "f"}', "nothing else in the reply"),
+        ("minimax", '<minimax:tool_call><invoke name="f"></minimax:tool_call>', "do not match"),
         ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {}}', "not valid JSON"),
         ("nemotron", '<TOOLCALL>{"name": "f", "arguments": {}}</TOOLCALL>', "not a list"),
     ],

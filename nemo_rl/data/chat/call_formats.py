@@ -57,6 +57,16 @@ _DEEPSEEK_SHAPE = re.compile(
     rf"(?(fenced)\s*```json|{_DEEPSEEK_TAGS[2]})(?P<json>.*)(?(fenced)```)",
     re.DOTALL,
 )
+_MINIMAX_CALL = re.compile(
+    r'\s*+<invoke name="[^"<>\n]++">'
+    r'(?:\s*+<parameter name="[^"<>\n]++">(?:(?!<parameter name=|</parameter>).)*+</parameter>)*+'
+    r"\s*+</invoke>",
+    re.DOTALL,
+)
+_MINIMAX_FIELD = _XML_FIELD | {
+    "open_pattern": r'\A<invoke name="(?P<name>[^"]+)">',
+    "content_args": {"tag_pattern": r'<parameter name="(?P<key>[^"]+)">(?P<value>.*?)</parameter>'},
+}
 
 
 class MalformedCall(Exception):
@@ -169,6 +179,15 @@ def _named(name: str, written: str) -> Call:
     return _checked({"name": name, "arguments": arguments}, "arguments")
 
 
+def _read_minimax(block: str, tools: Schemas) -> list[Call]:
+    """Read calls that are each an `invoke` tag. Their arguments are typed as in `_read_xml`."""
+    if not re.fullmatch(f"(?:{_MINIMAX_CALL.pattern})++", block, re.DOTALL):
+        raise MalformedCall("its invoke and parameter tags do not match")
+    schemas = list(map(_with_references_resolved, tools))
+    calls = (_parsed(it.strip(), _MINIMAX_FIELD, schemas) for it in _MINIMAX_CALL.findall(block))
+    return [_checked(call["function"], "arguments") for call in calls]
+
+
 def _with_references_resolved(tool: dict[str, Any]) -> dict[str, Any]:
     """Give each parameter the schema that its `$ref` names, which the parser does not look up."""
     try:
@@ -239,6 +258,13 @@ FORMATS = {
         None,
         _read_llama_json,
         '{"name": "TOOL", "parameters": {"NAME": VALUE}}\nwith nothing else in the reply',
+    ),
+    # MiniMax-M2
+    "MiniMax XML": CallFormat(
+        ("<minimax:tool_call>", "</minimax:tool_call>"),
+        _read_minimax,
+        '<minimax:tool_call>\n<invoke name="TOOL">\n<parameter name="NAME">VALUE</parameter>\n'
+        "</invoke>\n</minimax:tool_call>",
     ),
     # Mistral 7B v0.3, Mixtral 8x22B
     "Mistral JSON": CallFormat(
