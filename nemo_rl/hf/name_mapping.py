@@ -40,9 +40,8 @@ class WeightSlice:
     def box(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """These are the slice's offset and shape, in the dimensions of the full weight."""
         if self.expert is None:
-            return (0,) * len(self.shape), _swapped(
-                self.shape
-            ) if self.is_transposed else self.shape
+            shape = _swapped(self.shape) if self.is_transposed else self.shape
+            return (0,) * len(shape), shape
         return (self.expert, self.first_row, 0)[: 1 + len(self.shape)], (1, *self.shape)
 
     def of(self, full_tensor: Tensor) -> Tensor:

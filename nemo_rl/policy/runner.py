@@ -156,10 +156,8 @@ class ModelRunner:
 
         Any MTP head runs too if `is_training` and gradients are on.
         """
-        chunk_size, with_mtp = (
-            self.config.logprob_chunk_size,
-            is_training and torch.is_grad_enabled(),
-        )
+        chunk_size = self.config.logprob_chunk_size
+        with_mtp = is_training and torch.is_grad_enabled()
         with record_function("forward"):
             output: Output = self.model(row, sampling, chunk_size, part, hidden, with_mtp)
         return output
