@@ -36,7 +36,14 @@ IN_THE_ASYNC_RUN = (
 )
 WHILE_GENERATING = ("performance/waves",)  # test_overlap.py reads it.
 IN_SFT = ("validation/val_loss", "train/router_aux_loss", "train/expert_load/*")
-IN_DPO = ("validation/loss", "train/accuracy", "*/preference_loss", "*/sft_loss", "*/rewards_*")
+IN_DPO = (
+    "validation/loss",
+    "validation/num_valid_samples",
+    "train/accuracy",
+    "*/preference_loss",
+    "*/sft_loss",
+    "*/rewards_*",
+)
 ONLY_ON_A_GPU = ("performance/train_fp_utilization", "ray/*")
 
 

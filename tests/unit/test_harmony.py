@@ -6,8 +6,8 @@ from nemo_rl.data.chat import harmony
 from nemo_rl.data.chat.contexts import starts_with
 from nemo_rl.data.chat.reasoning import ReplyDecoder, after_reasoning
 from nemo_rl.data.chat.reply_parser import ParsedReply
+from tests.parsing import CALL, TOOLS, chat_and_parser
 from tests.rendering import assistant, call, user
-from tests.unit.test_reply_parser import CALL, TOOLS, chat_and_parser
 
 TEMPLATE = (
     "{{ tools | tojson if tools }}{% for m in messages %}<|start|>{{ m.role }}"

@@ -56,7 +56,7 @@ PRIVATE_NAMES = {
     "torch/distributed/fsdp/_fully_shard/_fully_shard.py": "_get_fsdp_state",
     "torch/distributed/tensor/_api.py": "_local_tensor _spec",
     "torch/distributed/tensor/_utils.py": "compute_local_shape_and_global_offset",
-    "torch/nn/modules/module.py": "_parameters",
+    "torch/nn/modules/module.py": "_non_persistent_buffers_set _parameters",
     "torch/nn/utils/stateless.py": "_reparametrize_module",
     "torch/utils/_python_dispatch.py": "TorchDispatchMode",
     "torch/utils/_pytree.py": "tree_leaves",

@@ -1,17 +1,13 @@
 """These tests parse replies, with small templates that write calls as the real families' do."""
 
-import functools
 import random
-import tempfile
 from pathlib import Path
 
 import pytest
-import transformers
 
-from nemo_rl.config.policy import TokenizerConfig
-from nemo_rl.data.chat.reply_parser import ParsedReply, ReplyParser
-from nemo_rl.data.chat.tokenizer import ChatTokenizer
-from tests.rendering import PLAIN, THINKING, assistant, call, message, save_tokenizer, user
+from nemo_rl.data.chat.reply_parser import ParsedReply
+from tests.parsing import ARGUMENTS, CALL, GOOD, TOOLS, chat_and_parser
+from tests.rendering import PLAIN, THINKING, assistant, call, message, user
 
 SMOLLM2_TOOLS = (Path(__file__).parents[2] / "examples/templates/smollm2_tools.jinja").read_text()
 
@@ -66,42 +62,6 @@ for version, form in {
     listed = "{% for c in calls %}<|tool_call_begin|>" + form + "<|tool_call_end|>{% endfor %}"
     listed = f"<|tool_calls_begin|>{listed}<|tool_calls_end|>".replace("_", "\u2581")
     TEMPLATES[version] = writing(listed.replace("<|", "<\uff5c").replace("|>", "\uff5c>"))
-
-ARGUMENTS = {
-    "code": "    return 'é'\n",
-    "digits": "007",
-    "empty": "",
-    "count": 3,
-    "ratio": 0.5,
-    "flag": False,
-    "items": [1, {"a": None}],
-    "point": {"x": 1},
-    "nothing": None,
-}
-TYPES = dict(
-    zip(ARGUMENTS, ["string"] * 3 + ["integer", "number", "boolean", "array"], strict=False)
-)
-PARAMETERS = {
-    "$defs": {"Point": {"type": "object"}},
-    "properties": {name: {"type": kind} for name, kind in TYPES.items()}
-    | {"point": {"$ref": "#/$defs/Point"}}
-    | {"nothing": {"anyOf": [{"$ref": "#/$defs/Point"}, {"type": "null"}]}},
-}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
-GOOD = '<tool_call>{"name": "f", "arguments": {"count": 1}}</tool_call>'
-CALL = {"name": "f", "arguments": {"count": 1}}
-
-
-@functools.cache
-def chat_and_parser(template, special=()):
-    with tempfile.TemporaryDirectory() as folder:
-        save_tokenizer(folder, template)
-        if special:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-            tokenizer.add_tokens(list(special), special_tokens=True)
-            tokenizer.save_pretrained(folder)
-        chat = ChatTokenizer(Path(folder), TokenizerConfig())
-    return chat, ReplyParser(chat)
 
 
 def parsed(reply, template=HERMES, context="assistant:", tools=TOOLS, stop=(), special=()):

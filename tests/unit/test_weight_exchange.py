@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from nemo_rl.hf.name_mapping import WeightSlice
+from nemo_rl.models.families import family_of
 from nemo_rl.weight_sync import handoff
 from nemo_rl.weight_sync.buckets import aligned
 from nemo_rl.weight_sync.exchange import Exchange
@@ -186,7 +187,8 @@ def test_a_rank_that_fails_to_load_still_goes_through_every_round():
     buckets = Exchange(plan, None, CPU, lambda: model.shards(0)).buckets(with_frozen=True)
     loader = Mock(model=torch.nn.Linear(1, 1), needs=Needs())
     loader.loading.return_value = nullcontext(Mock(side_effect=KeyError("unknown name")))
-    source, base_model = Mock(buckets=lambda _: buckets), Mock(config=Mock(lora=None))
+    config = Mock(lora=None, trains_mtp=False, family=family_of("llama"))
+    source, base_model = Mock(buckets=lambda _: buckets), Mock(config=config, engine_names={})
     with pytest.raises(KeyError, match="unknown name"):
         Receiver(source, loader, base_model).receive(with_frozen=True)
     assert next(buckets, None) is None
