@@ -302,7 +302,8 @@ cluster: {{gpus_per_node: 8, num_nodes: 2}}
 """  # noqa: E501
     policy = yaml.safe_load(to_yaml(load_config(recipe(text))))["policy"]
     kwargs = {"lr": 1e-6, "master_weights": True}
-    assert (policy["optimizer"]["name"], policy["optimizer"]["kwargs"]) == (FUSED_ADAM, kwargs)
+    optimizer = {"name": FUSED_ADAM, "kwargs": kwargs, "decay_norms_and_biases": True}
+    assert policy["optimizer"] == optimizer
     assert policy["dynamic_batching"]["train_mb_tokens"] == 8192
     assert policy["dtensor_cfg"]["env_vars"] == {"OMP_NUM_THREADS": "1"}
     assert policy["generation"]["vllm_cfg"]["precision"] == "bfloat16"
