@@ -17,7 +17,8 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """
     if has_fast_kernels(rows.device, rows.dtype):
         ends = counts.cumsum(0, dtype=torch.int32)
-        if weights.requires_grad and weights.stride(2) != 1:
+        is_stored_transposed = weights.stride(2) != 1
+        if weights.requires_grad and is_stored_transposed:
             output: Tensor = _ByTransposedWeights.apply(rows, weights.mT, ends)
             return output
         return F.grouped_mm(rows, weights.mT, offs=ends)
