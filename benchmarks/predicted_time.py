@@ -27,6 +27,18 @@ LENGTHS = {
     "GEMMA3_1B": (16384, 2048, 8192, 32768),
     "QWEN3_5_SLICE": (16384, 8192, 32768),
     "NEMOTRON_SLICE": (4096, 8192, 16384),
+    "QWEN3_NEXT_SLICE": (16384,),
+    "QWEN3_VL_SLICE": (16384,),
+    "QWEN2_5_VL_SLICE": (16384,),
+    "GLM4_5_SLICE": (16384,),
+    "GLM4_SLICE": (16384,),
+    "MINIMAX_M2_SLICE": (16384,),
+    "MISTRAL_SLICE": (16384,),
+    "MIXTRAL_SLICE": (16384,),
+    "GPT_OSS_SLICE": (16384,),
+    "DEEPSEEK_V3_SLICE": (8192,),
+    "GEMMA2_SLICE": (16384,),
+    "GEMMA4_SLICE": (16384,),
 }
 PASSES = 5
 TOLERANCE = 0.25
@@ -52,10 +64,10 @@ def predicted(
     return timer.compute(replace(policy.layout, max_length=length), samples * length)
 
 
-def measured(run: training_pass.Pass, length: int) -> list[float]:
+def measured(run: training_pass.Pass, length: int, ids: int) -> list[float]:
     seconds = []
     for _ in range(training_pass.WARM_UP + PASSES):
-        tokens, start = torch.randint(3, 49_000, (length,)), time.perf_counter()
+        tokens, start = torch.randint(3, ids, (length,)), time.perf_counter()
         run(tokens)
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
@@ -65,10 +77,11 @@ def measured(run: training_pass.Pass, length: int) -> list[float]:
 def errors_of(shape: str) -> list[float]:
     """Print a line for each of the shape's lengths, and return the relative errors."""
     torch.manual_seed(0)
-    run = training_pass.ours(training_pass.config_of(shape), training_pass.parse([shape, "0"]))
+    config = training_pass.config_of(shape)
+    run = training_pass.ours(config, training_pass.parse([shape, "0"]))
     gpu, errors = torch.cuda.get_device_name(), []
     for length in LENGTHS[shape]:
-        seconds = measured(run, length)
+        seconds = measured(run, length, training_pass.ids_of(config))
         prediction = predicted(getattr(real_shapes, shape), length, gpu)
         median = statistics.median(seconds)
         errors.append(prediction / median - 1)

@@ -34,6 +34,7 @@ from nemo_rl.parallel.parallelize import parallelize
 from nemo_rl.parallel.shards import local
 from nemo_rl.plan.gpus import peak_flops
 
+SHAPES = ["GEMMA3_1B", *(name for name in vars(real_shapes) if name.endswith("_SLICE"))]
 WARM_UP = 2
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -41,10 +42,13 @@ Pass = Callable[[torch.Tensor], None]
 
 
 def stock(config: transformers.PreTrainedConfig, arguments: argparse.Namespace) -> Pass:
+    auto_class, text = transformers.AutoModelForCausalLM, config.get_text_config()
+    if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        config = text
+    else:  # Qwen-VL has a head only together with its tower.
+        auto_class = transformers.AutoModelForImageTextToText
     with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(
-            config.get_text_config(), dtype=torch.bfloat16
-        )
+        model = auto_class.from_config(config, dtype=torch.bfloat16)
     if arguments.checkpointed:
         model.gradient_checkpointing_enable()
 
@@ -90,6 +94,11 @@ def timed_config(shape: str) -> transformers.PreTrainedConfig:
     return tiny.model_config(config.model_type, vocab_size=64, initializer_range=0.1)
 
 
+def ids_of(config: transformers.PreTrainedConfig) -> int:
+    """Return the number below which the ids of random tokens lie."""
+    return min(49_000, config.get_text_config().vocab_size)
+
+
 def flops_per_token(arguments: argparse.Namespace) -> float:
     tokens = torch.zeros(arguments.length, dtype=torch.long)
     row = pack([tokens], [tokens == 0], torch.device("cpu"))
@@ -103,7 +112,7 @@ def measure(side: str, arguments: argparse.Namespace) -> tuple[float, float]:
         total = torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction(arguments.gib * 2**30 / total)
     config = timed_config(arguments.shape)
-    timer = partial(timed, arguments, min(49_000, config.get_text_config().vocab_size))
+    timer = partial(timed, arguments, ids_of(config))
     if side == "automodel":
         return automodel.fastest(config, DEVICE, arguments.automodel, arguments.variants, timer)
     return timer(side, {"ours": ours, "stock": stock}[side](config, arguments))
@@ -166,7 +175,7 @@ def run_side(side: str, arguments: argparse.Namespace) -> tuple[float, float] | 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=["GEMMA3_1B", "QWEN3_5_SLICE", "NEMOTRON_SLICE"])
+    parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("length", type=int)
     parser.add_argument("--sides", nargs="+", choices=["ours", "automodel", "stock"])
     parser.add_argument("--automodel", type=Path, help="the folder that it is installed in")

@@ -12,7 +12,7 @@ from nemo_rl.kernels.flash import flash_attention
 from nemo_rl.kernels.selection import has_fast_kernels
 
 _QUERY_CHUNK = 2048
-_WIDEST_FLASH_HEAD = 256
+WIDEST_FLASH_HEAD = 256
 
 
 class Segments:
@@ -69,7 +69,7 @@ def packed_attention(
 
     Each of `sinks` [heads] is one more score in all softmaxes of its head, whose value is zero.
     """
-    if query.shape[-1] > _WIDEST_FLASH_HEAD and segments.causal and sinks is None:
+    if query.shape[-1] > WIDEST_FLASH_HEAD and segments.causal and sinks is None:
         return chunked_attention(query, key, value, segments, scale, window)
     if not has_fast_kernels(query.device, query.dtype):
         return _reference(query, key, value, segments, scale, window, sinks)

@@ -47,15 +47,18 @@ def chunked_attention(
 ) -> Tensor:
     """Compute `packed_attention` for causal segments. A score becomes `cap * tanh(score / cap)`."""
     assert segments.causal
-    chunks = list(_chunks(segments, query.shape[1], window))
+    chunks = list(chunks_of(segments.query_lengths, segments.key_lengths, query.shape[1], window))
     settings = _Settings(scale, window, cap)
     output: Tensor = _Attention.apply(query, key, value, segments.key_index, chunks, settings)
     return output
 
 
-def _chunks(segments: "Segments", heads: int, window: int | None) -> Iterator[_Chunk]:
+def chunks_of(
+    query_lengths: list[int], key_lengths: list[int], heads: int, window: int | None
+) -> Iterator[_Chunk]:
+    """Cut the segments that have these numbers of queries and keys into chunks."""
     first_query = first_key = 0
-    for queries, keys in zip(segments.query_lengths, segments.key_lengths, strict=True):
+    for queries, keys in zip(query_lengths, key_lengths, strict=True):
         size = min(max(_SCORES_PER_CHUNK // (heads * max(keys, 1)), 1), _MOST_QUERIES)
         for start in range(0, queries, size):
             stop, earlier = min(start + size, queries), keys - queries

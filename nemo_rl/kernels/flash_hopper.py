@@ -19,8 +19,12 @@ _HEAD_DIMS = (64, 128, 256)
 
 def is_faster(query: Tensor, most_keys: int, window: int | None) -> bool:
     """Return whether these kernels should run, on a row whose longest segment has `most_keys`."""
-    is_long = min(most_keys, window or most_keys) >= MIN_KEYS
-    return is_long and query.shape[-1] in _HEAD_DIMS and is_hopper(query.device)
+    return suits(query.shape[-1], most_keys, window) and is_hopper(query.device)
+
+
+def suits(head_dim: int, most_keys: int, window: int | None) -> bool:
+    """Return what `is_faster` would on Hopper."""
+    return min(most_keys, window or most_keys) >= MIN_KEYS and head_dim in _HEAD_DIMS
 
 
 def forward(

@@ -70,17 +70,24 @@ class AttentionCosts(NamedTuple):
     """It takes this many products for each query and key that it sees."""
     keys_and_values: int
     """The keys and values of one token have this many elements."""
+    heads: int
+    head_dim: int
+    """A head's query has this many elements. Its value may have fewer."""
     latent: int = 0
-    """If they are made from a latent, it has this many, and a generator caches only that."""
+    """If keys and values are made from a latent, it has this many. A generator caches only that."""
+    caps_scores: bool = False
 
     @classmethod
     def of(cls, module: Any, window: int | None) -> "AttentionCosts":
         """Measure the attention `module` of a declared family."""
         values = module.o_proj.weight.shape[1]
         if not hasattr(module, "kv_b_proj"):
-            return cls(window, 2 * values, 2 * len(module.k_proj.weight))
+            heads = values // module.head_dim, module.head_dim
+            caps = bool(getattr(module, "attn_logit_softcapping", None))
+            return cls(window, 2 * values, 2 * len(module.k_proj.weight), *heads, caps_scores=caps)
         both = module.num_heads * module.qk_head_dim + values
-        return cls(window, both, both, latent=len(module.kv_a_proj_with_mqa.weight))
+        latent = len(module.kv_a_proj_with_mqa.weight)
+        return cls(window, both, both, module.num_heads, module.qk_head_dim, latent)
 
 
 class TowerCosts(NamedTuple):
@@ -209,7 +216,7 @@ class Costs:
         length = max(max_length // 2, 1)
         pairs: Counter[int] = Counter()
         for attention in self.attentions:
-            pairs[attention.products_per_pair] += _pairs(length, attention.window)
+            pairs[attention.products_per_pair] += attended_pairs(length, attention.window)
         in_attention = sum(each * (count // length) for each, count in pairs.items())
         return self.products_per_token + in_attention
 
@@ -220,7 +227,9 @@ class Costs:
         """
         segments = list(zip(row.segments.query_lengths, row.segments.key_lengths, strict=True))
         in_attention = sum(
-            layers * per_pair * (_pairs(keys, window) - _pairs(keys - queries, window))
+            layers
+            * per_pair
+            * (attended_pairs(keys, window) - attended_pairs(keys - queries, window))
             for (window, per_pair, *_), layers in Counter(self.attentions).items()
             for queries, keys in segments
         )
@@ -294,11 +303,11 @@ def _attentions(blocks: Sequence[nn.Module], config: PreTrainedConfig) -> list[A
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    sizes = 2 * heads * head_dim, 2 * kv_heads * head_dim
+    sizes = 2 * heads * head_dim, 2 * kv_heads * head_dim, heads, head_dim
     return [AttentionCosts(window, *sizes) for window in configured_windows(config, len(blocks))]
 
 
-def _pairs(tokens: int, window: int | None) -> int:
+def attended_pairs(tokens: int, window: int | None) -> int:
     """Count the query-key pairs that causal attention computes in a sample's first `tokens`."""
     reach = min(tokens, window or tokens)
     return tokens * reach - reach * (reach - 1) // 2

@@ -50,9 +50,8 @@ class _Size(NamedTuple):
 
 
 class PerToken(NamedTuple):
-    """These are sums over all blocks, for one token of a sample of full length."""
+    """These are sums over all blocks, for one token."""
 
-    attention_products: int
     expert_products: int
     between: int
     """This and `inside` count elements of activations, as `SavedActivations` does."""
@@ -73,6 +72,7 @@ class ModelSizes:
         if config.lora:
             config.lora.add_to(model)
         self.costs = model.costs
+        self.attentions = Counter(model.costs.attentions)
         self.dimensions = model.dimensions
         self.token_split_modules = sum(
             isinstance(split, SequenceSharded) and split.gathers for split in model.splits.values()
@@ -119,8 +119,6 @@ class ModelSizes:
         self.top_k = max(block.top_k for block in saved)
         in_experts = sum(weight.numel() for weight, cut in cuts.items() if cut == "experts")
         self.per_token = PerToken(
-            # That method takes samples to have half of the length that it is given.
-            self.costs.products_in_blocks(2 * max_length) - self.costs.products_per_token,
             expert_products=in_experts * self.top_k // max(self.dimensions.experts, 1),
             between=sum(block.between for block in saved),
             inside=sum(block.inside for block in saved),

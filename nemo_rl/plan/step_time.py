@@ -13,27 +13,24 @@ import torch
 
 from nemo_rl.batch.microbatches import Pipeline
 from nemo_rl.config.policy import PolicyConfig
-from nemo_rl.kernels import flash_hopper
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.parallel.schedule import idle_time
 from nemo_rl.parallel.vocabulary import keeps_logit_gradients
+from nemo_rl.plan.attention_time import MATMUL_EFFICIENCY, attention_work
 from nemo_rl.plan.gpus import Speeds
 from nemo_rl.plan.sizes import ModelSizes
 from nemo_rl.policy.launch_cost import FP8_SPEEDUP, launch_slowdown, pipeline_of
 from nemo_rl.policy.memory_estimate import itemsize
 
 _GPU = torch.device("cuda")
-# These were fitted, as docs/results/performance.md describes. Efficiencies are shares of the GPU's
-# peak FLOP/s, and bytes are those moved to and from its memory in a forward and backward pass.
-_MATMUL_EFFICIENCY = 0.72
-_ATTENTION_EFFICIENCY = 0.32
-_HOPPER_ATTENTION_EFFICIENCY = 0.56  # This is for heads of up to 128.
-_HOPPER_WIDE_HEAD_EFFICIENCY = 0.45
+# These were fitted, as docs/results/performance.md describes. They count the bytes that are moved
+# to and from the GPU's memory in a forward and backward pass.
 _BYTES_PER_ACTIVATION = 38
 _BYTES_PER_STATE = 3  # This is for each token, and each element of a recurrent layer's state.
 # These were counted or assumed.
 _BYTES_PER_LOGIT = 18
 _BYTES_PER_FUSED_LOGIT = 6
+_BYTES_PER_LOGIT_CAP = 48  # Three kernels read and write a logit, in each of the two passes.
 _BYTES_PER_WEIGHT = 14  # A pass casts a weight, writes its gradient, and widens that to float32.
 _BYTES_PER_OPTIMIZED_WEIGHT = 32
 _FLOAT32_SLOWDOWN = 15  # Matmuls in float32 do not use the tensor cores.
@@ -133,22 +130,24 @@ class StepTimer:
         if layout.fuses_dispatch and not repeats:  # It always computes the experts again.
             products += per_token.expert_products
         speedup = FP8_SPEEDUP if self.policy.fp8_cfg.is_native else 1
-        at_peak = products / speedup / _MATMUL_EFFICIENCY
-        at_peak += (3 + repeats) * per_token.attention_products / self._attention_efficiency(layout)
+        at_peak = products / speedup / MATMUL_EFFICIENCY
 
         copies = 1 if layout.sequence_parallel else layout.tensor_parallel_size
         moved = _BYTES_PER_ACTIVATION * (per_token.inside + copies * per_token.between)
         moved += _BYTES_PER_STATE * costs.state_size
+        moved_in_all = moved * (3 + repeats) / 3
+        for attention, layers in self.sizes.attentions.items():
+            work = attention_work(
+                attention,
+                layout.max_length,
+                layout.cp_tp_size,
+                1 + repeats,
+                self._has_hopper_kernels,
+            )
+            at_peak += layers * work.products
+            moved_in_all += layers * work.moved
         casts = _BYTES_PER_WEIGHT * self.sizes.gathered(layout).total() / self.speeds.memory
-        return casts + self._kernels(layout, tokens, at_peak, moved * (3 + repeats) / 3)
-
-    def _attention_efficiency(self, layout: Layout) -> float:
-        if not self._has_hopper_kernels or layout.max_length < flash_hopper.MIN_KEYS:
-            return _ATTENTION_EFFICIENCY
-        # A head takes a product for each element of its key, and one for each of its value.
-        per_pair = max((it.products_per_pair for it in self.sizes.costs.attentions), default=0)
-        head_dim = per_pair / 2 / self.sizes.dimensions.query_heads
-        return _HOPPER_ATTENTION_EFFICIENCY if head_dim <= 128 else _HOPPER_WIDE_HEAD_EFFICIENCY
+        return casts + self._kernels(layout, tokens, at_peak, moved_in_all)
 
     def _head(self, layout: Layout, tokens: float) -> float:
         costs = self.sizes.costs
@@ -157,8 +156,10 @@ class StepTimer:
         products = (self._matmuls if keeps_logits else self._matmuls + 1) * costs.head_size
         is_fused = self._has_hopper_kernels and not costs.caps_logits
         per_logit = _BYTES_PER_FUSED_LOGIT if is_fused else _BYTES_PER_LOGIT
+        if costs.caps_logits:
+            per_logit += _BYTES_PER_LOGIT_CAP
         moved = per_logit * costs.vocab_size
-        return self._kernels(layout, tokens, products / _MATMUL_EFFICIENCY, moved)
+        return self._kernels(layout, tokens, products / MATMUL_EFFICIENCY, moved)
 
     def _kernels(self, layout: Layout, tokens: float, products: float, moved: float) -> float:
         """Return a rank's seconds, if a token takes `products` at peak speed and `moved` bytes."""
