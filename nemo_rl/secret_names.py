@@ -26,7 +26,7 @@ _SETTING = re.compile(
     r" (bos|eos|pad|unk|sep|cls|mask|start|end|stop|special|added|image|video|audio|boi|eoi|eot"
     r"|think|per) tokens? | (new|max|min|num|mb|batch|batched|spec|speculative) tokens "
     r"| (input|output|prompt|answer|response|text|messages?|label|reward|sort|ignore) keys? "
-    r"| (chosen|rejected) keys? "
+    r"| (chat|chosen|rejected) keys? "
     r"| (forward|backward) pass | key value | token (level|dispatcher) "
     r"|(tokens?| keys?| auth| pass) (ids?|type|mode|method|level|name|index|length|len|limit"
     r"|budget|count|size|format|column|field|url|user|username) $"

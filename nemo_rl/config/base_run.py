@@ -138,12 +138,6 @@ class Config(Section):
         return warnings
 
     @property
-    def idle_notice(self) -> str | None:
-        """This message names the `idle_keys`, if there are any."""
-        idle = ", ".join(self.idle_keys)
-        return f"These keys have no effect, given the others: {idle}" if idle else None
-
-    @property
     def idle_keys(self) -> list[str]:
         """These keys are known to have no effect, given the others. Not every such key is found."""
         others = [key for key, is_idle in self._other_idle_keys().items() if is_idle]

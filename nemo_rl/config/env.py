@@ -235,6 +235,11 @@ def _go_together(key: str, other: str) -> bool:
     return key == other or _KINDS[key] == _KINDS[other] == "tools"
 
 
+def defines_an_environment(section: Any) -> bool:
+    """Say whether a section of `env`, not yet validated, is meant as an `OwnEnvConfig`."""
+    return isinstance(section, dict) and bool(section.keys() & {"rewards", *_KINDS})
+
+
 class EnvConfig(Section):
     """The `env` section holds each environment's settings, under the environment's name.
 
@@ -271,7 +276,7 @@ class EnvConfig(Section):
         for name in raw.keys() - cls.model_fields.keys():
             if name in BUILT_IN_ENVIRONMENTS:
                 raise ValueError(f"{name} is built in and has no settings; choose another name")
-            if not (isinstance(raw[name], dict) and raw[name].keys() & {"rewards", *_KINDS}):
+            if not defines_an_environment(raw[name]):
                 raise ValueError(
                     f"unknown key env.{name}; {did_you_mean(str(name), cls.model_fields)} (An "
                     f"environment of your own needs env.{name}.rewards or env.{name}.class_path, "

@@ -19,6 +19,7 @@ from nemo_rl.config.base_run import Config
 from nemo_rl.config.eval_layout import for_evaluation, is_only_for_evaluation
 from nemo_rl.config.eval_run import EvalRun
 from nemo_rl.config.from_nemo_rl.keys import SECTIONS
+from nemo_rl.config.from_nemo_rl.notice import IgnoredKeys
 from nemo_rl.config.from_nemo_rl.translate import translate
 from nemo_rl.config.generation import GenerationConfig
 from nemo_rl.config.interpolation import resolve
@@ -89,7 +90,7 @@ def _validated(
     )
     config_class = _choose_config_class(merged.tree, None if evaluates else config_class, path)
     tree = _interpolated(merged.tree, config_class)
-    dropped_notice = translate(tree, config_class.algorithm, merged)
+    ignored = translate(tree, config_class.algorithm, merged)
     if evaluates:
         config_class, tree = EvalRun, for_evaluation(tree, merged)
     try:
@@ -97,14 +98,14 @@ def _validated(
     except ValidationError as error:
         # The cause is dropped because pydantic's own message would quote any secret.
         raise UserError(explain(error, merged, config_class)) from None
-    _log_warnings(config, dropped_notice)
+    _log_warnings(config, ignored)
     return config
 
 
-def _log_warnings(config: Config, dropped_notice: str | None) -> None:
+def _log_warnings(config: Config, ignored: IgnoredKeys) -> None:
     """Log the config's warnings. One notice covers all the keys that have no effect."""
-    if notices := [notice for notice in (dropped_notice, config.idle_notice) if notice]:
-        log.warning(". ".join(notices))
+    if notice := ignored.notice(config.idle_keys):
+        log.warning(notice)
     for warning in config.warnings:
         log.warning(warning)
 

@@ -20,7 +20,8 @@ class TokenizerConfig(Section):
     """The tokenizer comes from this hub name or folder. With null, it is the model's own."""
     chat_template: Name | None = None
     """This chat template, given as Jinja text or a `.jinja` file, renders the messages. With null
-    or `default`, the tokenizer's own does.
+    or `default`, the tokenizer's own does. Beside NeMo RL's base files, null
+    [means no template](../start/from-nemo-rl.md#what-behaves-differently).
     """
     chat_template_kwargs: dict[str, Any] | None = None
     """These variables, such as `enable_thinking`, are passed to the chat template."""

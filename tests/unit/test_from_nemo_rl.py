@@ -12,6 +12,7 @@ from nemo_rl.files import BUNDLED
 
 GRPO, SFT = "grpo_math_1B.yaml", "sft.yaml"
 NOTICE = "Ignoring keys that only NeMo RL needs: "
+AUTOMODEL = "policy.dtensor_cfg.automodel_kwargs"
 FUSED_ADAM = "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"
 
 # The keys that the two systems share, with the values of the base files.
@@ -85,7 +86,7 @@ checkpointing: {checkpoint_dir: results/sft, metric_name: "val:val_loss", higher
 FOREIGN = """
 checkpointing: {model_save_format: safetensors}
 cluster: {segment_size: 4}
-data: {num_workers: 1, default: {processor: a}, train: {processor: b}}
+data: {num_workers: 1, default: {processor: sft_processor}, train: {processor: null}}
 logger: {gpu_monitoring: {flush_interval: 10}, mlflow_enabled: false, mlflow: {run_name: a},
   swanlab_enabled: false, swanlab: {project: a}}
 policy:
@@ -159,13 +160,15 @@ def test_deepep_and_hybridep_get_the_fused_dispatcher(recipe, caplog, ours, thei
 
 
 def test_a_foreign_key_is_dropped_from_each_source_of_a_list(config):
-    text = "data: {validation: [{dataset_name: AIME2024, processor: a}, {dataset_name: GSM8K}]}"
+    first = "{dataset_name: AIME2024, processor: math_hf_data_processor}"
+    text = f"data: {{validation: [{first}, {{dataset_name: GSM8K}}]}}"
     assert config(text).err == f"{NOTICE}data.validation.processor\n"
 
 
 def test_a_foreign_key_is_dropped_from_a_map_that_a_reference_copies(config):
-    text = "data: {train: {processor: a, split_validation_size: 0}, validation: '${data.train}'}"
-    assert config(text).err == f"{NOTICE}data.train.processor\n"
+    train = "{use_preserving_dataset: true, split_validation_size: 0}"
+    text = f"data: {{train: {train}, validation: '${{data.train}}'}}"
+    assert config(text).err == f"{NOTICE}data.train.use_preserving_dataset\n"
 
 
 def test_interpolations_see_dropped_keys_after_overrides(recipe):
@@ -275,11 +278,57 @@ def test_settings_that_sft_does_not_use_get_a_notice(config):
         ("reward_penalties.penalize_empty_final_answer=true", "a penalty on empty answers"),
         ("on_policy_distillation.enabled=true", "a teacher for each agent"),
         ("policy.reward_model_cfg.enabled=true", "a score head on the policy model"),
+        ("data.default.processor=my_processor", "making prompts with that processor"),
+        ("data.train.processor=helpsteer3_data_processor", "making prompts with that processor"),
+        ("data.train.chat_key=turns", "a chat_key other than messages"),
+        ("data.train.max_samples=100", "reading only a source's first rows"),
+        ("env.math.verifier_type=english_multichoice", "that verifier"),
+        (f"{AUTOMODEL}.num_nextn_predict_layers=1", "Automodel's MTP loss"),
+        (f"{AUTOMODEL}.freeze_config.freeze_embeddings=true", "a frozen embedding"),
+        (f"{AUTOMODEL}.backend.te_fp8=block", "Automodel's FP8"),
     ],
 )
 def test_a_feature_that_we_lack_is_refused_by_name(config, setting, feature):
     err = config("", setting, status=2).err
     assert setting in err and f"{feature} is not supported" in err
+
+
+@pytest.mark.parametrize("name", ["num_hidden_layers", "freeze_config.freeze_lm_head"])
+def test_an_unlisted_argument_of_automodels_loader_is_refused(config, name):
+    err = config("", f"{AUTOMODEL}.{name}=1", status=2).err
+    assert f"{AUTOMODEL}.{name} is not supported, and may change the model" in err
+
+
+def test_the_notice_names_a_dropped_map_and_not_its_keys(config):
+    settings = "{force_hf: true, num_nextn_predict_layers: 0, backend: {attn: te}}"
+    assert config("", f"{AUTOMODEL}={settings}").err == f"{NOTICE}{AUTOMODEL}\n"
+
+
+def test_an_environment_of_nemo_rls_is_dropped_only_if_nothing_uses_it(config):
+    text = "env: {geometry3k: {num_workers: 8, reward_functions: [{name: format}]}}"
+    assert config(text) == (config().out, f"{NOTICE}env.geometry3k\n")
+    for source in ("default.env_name=geometry3k", "train=[{data_path: a, env_name: geometry3k}]"):
+        err = config(text, f"data.{source}", status=2).err
+        assert "NeMo RL's geometry3k environment is not supported" in err
+    err = config("env: {sliding_puzzle_game: {cfg: {max_moves: 15}}}", status=2).err
+    assert "NeMo RL's sliding_puzzle_game environment is not supported" in err
+
+
+def test_an_environment_of_your_own_may_have_the_name_of_one_of_nemo_rls(recipe):
+    text = "env: {code: {rewards: [{path: math}]}}\ndata: {default: {env_name: code}}"
+    assert list(load_config(recipe(text)).env.own) == ["code"]
+
+
+def test_excluded_modules_alone_mean_all_the_other_linear_layers(recipe):
+    settings = "{enabled: true, match_all_linear: false, exclude_modules: ['*out_proj*']}"
+    policy = load_config(recipe(), [f"policy.dtensor_cfg.lora_cfg={settings}"]).policy
+    lora = policy.dtensor_cfg.lora_cfg
+    assert lora.match_all_linear and lora.exclude_modules == ["*out_proj*"]
+
+
+def test_null_is_an_empty_map_where_nemo_rl_reads_it_so(config):
+    keys = ["policy.hf_config_overrides", "policy.generation.vllm_kwargs", "logger.tensorboard"]
+    assert config("", *(f"{key}=null" for key in keys)) == config()
 
 
 def test_a_whole_recipe_keeps_its_meaning_and_fused_adam_is_not_imported(recipe, monkeypatch):

@@ -138,6 +138,7 @@ def test_adapters_and_fp8_are_translated():
         ("scheduler: {end_weight_decay: 0.5}", "a weight decay that moves from"),
         ("scheduler: {lr_decay_style: cosine, lr_decay_iters: null}", "needs lr_decay_iters"),
         ("scheduler: {lr_decay_style: cosine, lr_decay_iters: 13}", "counts the warm-up too"),
+        ("scheduler: {lr_decay_style: inverse-square-root, lr_warmup_iters: 0}", "above 0"),
         ("optimizer: {lr: 1e-7}", "lr_warmup_init=5e-07 is above optimizer.lr=1e-07"),
         ("optimizer: {optimizer: lion}", "optimizer.optimizer=lion in the command line"),
         ("peft: {enabled: true, dropout: 0.1}", "dropout on an adapter's outputs is not"),

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 
+import jinja2
 import pytest
 import yaml
 
@@ -10,6 +12,7 @@ from fixtures.nemo_rl_bases import BASES, base_tree, base_values, write_base
 from nemo_rl.config.eval_run import EvalRun
 from nemo_rl.config.load import load_config, to_yaml
 from nemo_rl.errors import UserError
+from nemo_rl.files import BUNDLED
 
 # Any value of these leaves the result as it is, apart from rounding. The list is written from what
 # the keys mean, and does not read the loader's tables.
@@ -18,7 +21,7 @@ HARMLESS = r"""
     ^logger\.(mlflow\.|swanlab\.|gpu_monitoring|wandb\.log_nemo_gym) | port_range_ | segment_size
     | metrics_logger | use_tqdm | _refit_ | model_save_format | ^data\.num_workers | converter_type
     | \.checkpoint\. | force_reconvert | per_layer_logging | distributed_executor_backend
-    | max_generation_failures | dtensor_cfg\.(_v2|enabled|automodel_kwargs)$
+    | max_generation_failures | dtensor_cfg\.(_v2|enabled)$
     # How samples are batched
     | generation_batch_size | ^generation\.num_prompts_per_step | divisible_by | length_round
     | sequence_packing\.(algorithm|microbatch_order)
@@ -40,7 +43,7 @@ HARMLESS = r"""
     | ^teacher\.megatron_cfg\.(freeze_moe_router|moe_router_)
     | ^(teacher|value)\.(max_total_sequence_length|tokenizer\.chat_template)
     # The migration page says what happens in place of these
-    | processor$ | recompute_kv_cache | reset_encoder_cache
+    | recompute_kv_cache | reset_encoder_cache
 """
 # Each of these has an effect only beside other settings, with which it is tried.
 ASYNC_PPO = [
@@ -139,7 +142,34 @@ def test_a_base_file_loads_with_one_notice(tmp_path, caplog, base):
     config = load_config(write_base(tmp_path, base))
     assert isinstance(config, EvalRun) if base == "eval" else config.algorithm == base
     (notice,) = caplog.messages
-    assert notice.startswith("Ignoring ") and len(notice) < 900
+    assert re.fullmatch(r"Ignoring \d+ keys that only NeMo RL needs \(\S+ says which\)", notice)
+
+
+def test_the_notice_still_names_a_setting_whose_feature_was_left_off(tmp_path, caplog):
+    load_config(write_base(tmp_path, "grpo"), ["policy.dtensor_cfg.lora_cfg.dim=64"])
+    assert caplog.messages[0].endswith("given the others: policy.dtensor_cfg.lora_cfg.dim")
+
+
+def test_a_null_chat_template_beside_a_base_file_adds_nothing_to_the_messages(tmp_path):
+    base = write_base(tmp_path, "sft")
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        "defaults: sft.yaml\npolicy: {tokenizer: {chat_template: null}}"
+    )
+    template = jinja2.Template(load_config(recipe).policy.tokenizer.chat_template)
+    messages = [{"role": "user", "content": "2+2="}, {"role": "assistant", "content": "4"}]
+    assert template.render(messages=messages, add_generation_prompt=True) == "2+2=4"
+
+    # On the command line, and beside our own base file, null is the tokenizer's own template.
+    override = "policy.tokenizer.chat_template=null"
+    assert load_config(base, [override]).policy.tokenizer.chat_template is None
+    shutil.copy(BUNDLED / "configs/sft.yaml", base)
+    assert load_config(recipe).policy.tokenizer.chat_template is None
+
+
+def test_a_switch_that_is_text_still_turns_a_refused_feature_on(tmp_path):
+    settings = "ppo.async_ppo={enabled: 'true', drop_incomplete_targets_on_restore: true}"
+    with pytest.raises(UserError, match="skipping unfinished rollouts on a resume is not"):
+        load_config(write_base(tmp_path, "ppo"), [settings])
 
 
 def test_a_recipe_beside_its_base_file_reads_dropped_keys_after_overrides(tmp_path):

@@ -4,7 +4,7 @@ A key may be `dropped` only if no value of it changes what is computed, apart fr
 """
 
 from nemo_rl.config.from_nemo_rl.kinds import Lacking, Rule, Switched, Translated, dropped, under
-from nemo_rl.config.from_nemo_rl.megatron_keys import MEGATRON
+from nemo_rl.config.from_nemo_rl.megatron_keys import MEGATRON, OWN_MTP
 
 MODELS = ("policy", "teacher", "value")
 """In NeMo RL, each of these sections has the keys of `policy`."""
@@ -72,10 +72,32 @@ _TRAINER: dict[str, Rule] = {
     "reward_model_cfg": Translated(),
     "megatron_cfg": Switched(),
 }
+# Automodel's loader takes any field of a model's config here too, so an unlisted key is refused.
+_AUTOMODEL: dict[str, Rule] = {
+    **dropped(
+        "attn_implementation",
+        "backend",
+        "force_hf",
+        "sdpa_method",
+        "trust_remote_code",
+        "use_liger_kernel",
+        "use_sdpa_patching",
+    ),
+    "num_nextn_predict_layers": Lacking("Automodel's MTP loss", instead=OWN_MTP),
+    "backend.dispatcher": Translated(),
+    "backend.dispatcher_num_sms": Translated(),
+    "backend.enable_deepep": Translated(),
+    "backend.fake_balanced_gate": Lacking("routing by a fake, balanced gate"),
+    "backend.te_fp8": Lacking("Automodel's FP8", _UNSET, "use policy.fp8_cfg"),
+    "freeze_config": Translated(),
+    **dropped("freeze_config.freeze_audio_tower"),  # No row has audio.
+    "freeze_config.freeze_embeddings": Lacking("a frozen embedding"),
+    "freeze_config.freeze_language_model": Lacking("a frozen language model"),
+    "freeze_config.freeze_vision_tower": Translated(),
+}
 _DTENSOR: dict[str, Rule] = {
     **dropped(
         "_v2",
-        "automodel_kwargs",
         "clear_cache_every_n_steps",
         "defer_fsdp_grad_sync",
         "lora_cfg.use_triton",
@@ -86,12 +108,8 @@ _DTENSOR: dict[str, Rule] = {
         "a parallel plan of your own", _UNSET, "set it to null, since each family has a plan"
     ),
     "lora_cfg.dropout_position": Translated(),
-    "automodel_kwargs.backend.dispatcher": Translated(),
-    "automodel_kwargs.backend.dispatcher_num_sms": Translated(),
-    "automodel_kwargs.backend.enable_deepep": Translated(),
-    "automodel_kwargs.backend.fake_balanced_gate": Lacking("routing by a fake, balanced gate"),
-    "automodel_kwargs.freeze_config.freeze_language_model": Lacking("a frozen language model"),
-    "automodel_kwargs.freeze_config.freeze_vision_tower": Translated(),
+    "automodel_kwargs": Translated(),
+    **under("automodel_kwargs", rules=_AUTOMODEL),
 }
 # A teacher is not trained, and both side models read the policy's samples.
 _SIDE_MODEL = dropped(
@@ -136,16 +154,50 @@ _VLLM: dict[str, Rule] = {
         "zmq_refit_server_port",
     ),
     "expose_http_server": Lacking("vLLM's HTTP server", instead="use env.NAME.agent"),
+    # Only that server reads these.
+    **dropped("http_server_serving_chat_kwargs", "reasoning_parser_plugin", "tool_parser_plugin"),
     "logprobs_mode": Lacking(
         "reporting other log-probabilities than those sampled from", ("processed_logprobs", None)
     ),
     "num_first_layers_in_bf16": Lacking("keeping some of vLLM's layers in bf16", only_if=_IN_FP8),
     "num_last_layers_in_bf16": Lacking("keeping some of vLLM's layers in bf16", only_if=_IN_FP8),
+    "quantization_ignored_layer_kws": Lacking(
+        "keeping some of vLLM's layers in bf16", ([], None), only_if=_IN_FP8
+    ),
+    "pow2_activation_scaling_factors": Lacking("rounding FP8's scales", only_if=_IN_FP8),
+    "pow2_weight_scaling_factors": Lacking("rounding FP8's scales", only_if=_IN_FP8),
 }
 
+# Each of these applies the prompt files and the chat template to a row, as we do.
+_OUR_PROCESSORS = (
+    "math_data_processor",
+    "math_hf_data_processor",
+    "preference_preprocessor",
+    "sft_processor",
+    "vlm_hf_data_processor",
+)
+_SOURCE: dict[str, Rule] = {
+    **dropped("use_preserving_dataset"),  # Rows of different shapes are always kept as they are.
+    "processor": Lacking(
+        "making prompts with that processor",
+        (*_OUR_PROCESSORS, None),
+        "rows are read by their columns, so write its prompts into your rows or into prompt_file, "
+        "set it to null, and check the result with nemo-rl preview",
+    ),
+    "chat_key": Lacking("a chat_key other than messages", ("messages",), "use input_key"),
+    "system_key": Lacking(
+        "a system_key other than system", ("system", None), "rename the column to system"
+    ),
+    "tool_key": Lacking(
+        "a tool_key other than tools", ("tools",), "rename or remove the column in your rows"
+    ),
+    "system_prompt": Lacking("a system prompt in the config", _UNSET, "use system_prompt_file"),
+    "max_samples": Lacking("reading only a source's first rows", _UNSET),
+}
 _DATA: dict[str, Rule] = {
     **dropped("num_workers"),
-    **dropped("processor", "default.processor", "train.processor", "validation.processor"),
+    "processor": _SOURCE["processor"],  # An eval.yaml has its source's keys here.
+    **under("default", "train", "validation", rules=_SOURCE),
     "use_multiple_dataloader": Lacking("a loader for each data set"),
 }
 _LOGGER: dict[str, Rule] = {
@@ -165,6 +217,9 @@ _TOP_LEVEL: dict[str, Rule] = {
         "tokenizer.use_fastokens",
     ),
     "data_plane": Switched(Lacking("the data plane")),
+    "env.math.verifier_type": Lacking(
+        "that verifier", ("math", None), "list multiple_choice in env.NAME.rewards"
+    ),
     "env.should_use_nemo_gym": Lacking("NeMo Gym"),
     "on_policy_distillation": Switched(
         Lacking(

@@ -11,7 +11,7 @@ class Dropped:
 
 @dataclass(frozen=True)
 class Translated:
-    """The key lies in a dropped map, but its value is carried over to a key of ours."""
+    """The key's value is checked or carried over to a key of ours, and only then left out."""
 
 
 @dataclass(frozen=True)

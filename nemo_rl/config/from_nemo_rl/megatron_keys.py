@@ -5,6 +5,8 @@ Those that are translated are in `megatron_sections`.
 
 from nemo_rl.config.from_nemo_rl.kinds import Lacking, Rule, Switched, dropped, under
 
+OWN_MTP = "set it to 0, and train the head apart from the trunk with policy.train_mtp_head=true"
+
 _KERNELS = dropped(
     "apply_rope_fusion",
     "attention_backend",
@@ -67,13 +69,14 @@ _BOOKKEEPING = dropped(
     "converter_type",
     "force_reconvert_from_hf",
     "moe_per_layer_logging",
+    "scheduler.override_opt_param_scheduler",  # A resumed run always follows its config.
     "train_iters",
 )
 _MODEL: dict[str, Rule] = {
     "model_overrides": Lacking(
         "overriding Megatron's model config", ({}, None), "use hf_config_overrides"
     ),
-    "mtp_num_layers": Lacking("Megatron's MTP loss", instead="set it to 0"),
+    "mtp_num_layers": Lacking("Megatron's MTP loss", instead=OWN_MTP),
     # Only an MTP loss reads these.
     **dropped("mtp_detach_heads", "mtp_loss_scaling_factor", "mtp_use_repeated_layer"),
     "fp8_cfg": Switched(),
@@ -81,9 +84,14 @@ _MODEL: dict[str, Rule] = {
 _OPTIMIZER: dict[str, Rule] = {
     **dropped(
         "bf16",
+        "exp_avg_dtype",
+        "exp_avg_sq_dtype",
+        "main_grads_dtype",
+        "main_params_dtype",
         "optimizer_offload_fraction",
         "overlap_cpu_optimizer_d2h_h2d",
         "params_dtype",
+        "store_param_remainders",
         "use_distributed_optimizer",
         "use_precision_aware_optimizer",
     ),

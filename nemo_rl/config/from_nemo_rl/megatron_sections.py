@@ -60,6 +60,9 @@ class MegatronScheduler(Section):
     def _decay_has_a_length(self) -> Self:
         if self.lr_decay_style == "constant":
             return self
+        if self.lr_decay_style == "inverse-square-root" and not self.lr_warmup_iters:
+            # Megatron would take the warm-up to be one sample long, and not one step.
+            raise ValueError("lr_decay_style=inverse-square-root needs lr_warmup_iters above 0")
         if self.lr_decay_iters is None:
             raise ValueError(
                 f"lr_decay_style={self.lr_decay_style} needs lr_decay_iters; set it to the number "

@@ -3,7 +3,7 @@
 import logging
 
 from nemo_rl.config.from_nemo_rl.keys import MODELS
-from nemo_rl.config.from_nemo_rl.rules import is_on
+from nemo_rl.config.from_nemo_rl.rules import is_on, rule_of
 from nemo_rl.config.merge import Tree, value_at
 from nemo_rl.errors import UserError
 
@@ -11,6 +11,15 @@ log = logging.getLogger(__name__)
 
 _FUSED_DISPATCHERS = ("deepep", "hybridep")
 _AUTOMODEL = ("policy", "dtensor_cfg", "automodel_kwargs")
+# NeMo RL reads null as an empty map at these keys.
+_NULLABLE_MAPS = (
+    ("policy", "hf_config_overrides"),
+    ("teacher", "hf_config_overrides"),
+    ("policy", "generation", "vllm_kwargs"),
+    ("generation", "vllm_kwargs"),
+    ("logger", "tensorboard"),
+    ("logger", "wandb"),
+)
 
 
 def read_translated_keys(tree: Tree, algorithm: str) -> None:
@@ -19,6 +28,9 @@ def read_translated_keys(tree: Tree, algorithm: str) -> None:
     _check_score_heads(tree, algorithm)
     _check_dropout_position(tree)
     _check_engine(tree)
+    _check_loader_arguments(tree)
+    _remove_null_maps(tree)
+    _translate_lora_exclusions(tree)
     _translate_dispatcher(tree)
     _translate_frozen_tower(tree)
     if value_at(tree, ("rm", "max_num_steps")) == -1:  # The epochs alone then end the run.
@@ -73,6 +85,37 @@ def _check_engine(tree: Tree) -> None:
             raise UserError(
                 f"{'.'.join(key)}={backend}: generation with {backend} is not supported; use vllm"
             )
+
+
+def _check_loader_arguments(tree: Tree) -> None:
+    """Refuse a key of `automodel_kwargs` that no table lists, since it may change the model."""
+    for model in MODELS:
+        loader = (model, *_AUTOMODEL[1:])
+        for key in (loader, (*loader, "freeze_config")):
+            arguments = value_at(tree, key)
+            for name in map(str, arguments) if isinstance(arguments, dict) else ():
+                if rule_of((*key, name)) is None:
+                    raise UserError(
+                        f"{'.'.join(key)}.{name} is not supported, and may change the model; "
+                        f"remove it, and set a field of config.json in {model}.hf_config_overrides"
+                    )
+
+
+def _remove_null_maps(tree: Tree) -> None:
+    for *parents, name in _NULLABLE_MAPS:
+        section = value_at(tree, tuple(parents))
+        if isinstance(section, dict) and section.get(name, {}) is None:
+            del section[name]
+
+
+def _translate_lora_exclusions(tree: Tree) -> None:
+    """In NeMo RL, `exclude_modules` alone means all linear layers but those."""
+    for model in MODELS:
+        lora = value_at(tree, (model, "dtensor_cfg", "lora_cfg"))
+        if not (isinstance(lora, dict) and is_on(lora.get("enabled"))):
+            continue
+        if lora.get("exclude_modules") and not lora.get("target_modules"):
+            lora["match_all_linear"] = True
 
 
 def _translate_dispatcher(tree: Tree) -> None:

@@ -4,6 +4,8 @@ import difflib
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl.config.from_nemo_rl.base_files import spells_out_a_base_file, translate_null_template
+from nemo_rl.config.from_nemo_rl.environments import remove_their_environments
 from nemo_rl.config.from_nemo_rl.keys import MODELS, RULES, SECTIONS
 from nemo_rl.config.from_nemo_rl.kinds import Dropped, Lacking, Switched, Translated
 from nemo_rl.config.from_nemo_rl.megatron import (
@@ -11,25 +13,25 @@ from nemo_rl.config.from_nemo_rl.megatron import (
     translate_megatron,
     uses_megatron,
 )
+from nemo_rl.config.from_nemo_rl.notice import IgnoredKeys
 from nemo_rl.config.from_nemo_rl.rules import dotted, is_on, rule_of
 from nemo_rl.config.from_nemo_rl.special_cases import read_translated_keys
 from nemo_rl.config.merge import MergedConfig, Tree, value_at
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.redaction import Key, redact_assignments
 
-_MOST_NAMED = 25  # A recipe's own keys are worth naming, but not all those of a base file.
-_PAGE = "docs/start/from-nemo-rl.md"
 _ASYNC_ENGINE = ("policy", "generation", "vllm_cfg", "async_engine")
 # Our schema lacks these maps, and each of their keys has a rule.
 _FOREIGN_MAPS = (*SECTIONS, "checkpoint", "distributed_data_parallel_config")
 
 
-def translate(tree: Tree, algorithm: str, merged: MergedConfig) -> str | None:
+def translate(tree: Tree, algorithm: str, merged: MergedConfig) -> IgnoredKeys:
     """Rewrite `tree`, the resolved values of `merged`, so that it has no key of NeMo RL's own.
 
-    Return the notice of the keys that were dropped, if any were. The features that we lack are
-    refused together. A key that neither project has stays, for the schema to refuse.
+    Return the keys that were dropped. The features that we lack are refused together. A key that
+    neither project has stays, for the schema to refuse.
     """
+    has_base_file = spells_out_a_base_file(tree)
     on_megatron = [model for model in MODELS if uses_megatron(tree, model)]
     for model in on_megatron:
         clear_dtensor_keys(tree, model, merged)
@@ -40,13 +42,12 @@ def translate(tree: Tree, algorithm: str, merged: MergedConfig) -> str | None:
     for model in on_megatron:
         translate_megatron(tree, model, algorithm, merged)
     read_translated_keys(tree, algorithm)
-    ignored = sifter.dropped | _remove_translated(tree, ())
+    if has_base_file:
+        translate_null_template(tree, merged)
+    ignored = sifter.dropped | _remove_translated(tree, ()) | remove_their_environments(tree)
     if is_on(value_at(tree, _ASYNC_ENGINE)):  # Our schema has this key, but nothing reads it.
         ignored.add(dotted(_ASYNC_ENGINE))
-    if len(ignored) > _MOST_NAMED:
-        return f"Ignoring {len(ignored)} keys that only NeMo RL needs ({_PAGE} says which)"
-    names = ", ".join(sorted(ignored))
-    return f"Ignoring keys that only NeMo RL needs: {names}" if ignored else None
+    return IgnoredKeys(frozenset(ignored), has_base_file)
 
 
 @dataclass
@@ -79,8 +80,7 @@ class _Sifter:
             case Dropped():
                 return not (isinstance(value, dict) and _holds_translated_keys(key))
             case Lacking():
-                applies = not rule.only_if or siblings.get(rule.only_if[0]) == rule.only_if[1]
-                if applies and value not in rule.off:
+                if _applies(rule, siblings) and value not in rule.off:
                     self._refuse(key, value, rule)
                 return True
             case Switched():
@@ -126,6 +126,13 @@ class _Sifter:
     def _origin(self, key: Key) -> str:
         origin = self.merged.origin(key)
         return f" in {origin}" if origin else ""
+
+
+def _applies(rule: Lacking, siblings: Tree) -> bool:
+    if rule.only_if is None:
+        return True
+    name, needed = rule.only_if
+    return is_on(siblings.get(name)) if needed is True else siblings.get(name) == needed
 
 
 def _holds_translated_keys(key: Key) -> bool:
