@@ -26,6 +26,7 @@ STEPS = 16
         "qwen3_vl_moe",
         "gpt_oss",
         "deepseek_v3",
+        "glm4_moe_lite",
         "gemma4",
         "gemma2",
     ],
