@@ -15,6 +15,7 @@ from nemo_rl.checkpoint.store import FORMAT_VERSION
 from nemo_rl.cli import main
 from tests.functional.command import ROOT, metrics, read_lines
 from tests.functional.launching import IN_PROCESS, cli, sft
+from tests.mtp_oracle import HfMtpHead
 from tests.reward_models import hf_classifier, hf_pair_loss
 
 
@@ -72,6 +73,10 @@ def test_another_experiment_cannot_take_it_over(old, monkeypatch, capsys, overri
 def test_a_checkpoint_with_a_score_head_resumes_as_its_own_run_went_on(tmp_path, algorithm):
     """These runs start from the model of format 2, and logged `metrics.json` at steps 3 and 4."""
     folder = shutil.copytree(ROOT / "tests/checkpoints", tmp_path / "old") / algorithm
+    assert_resumes_as_logged(folder, algorithm)
+
+
+def assert_resumes_as_logged(folder, algorithm):
     cli(algorithm, "--config", f"{algorithm}.yaml", IN_PROCESS, cwd=folder)
     resumed = metrics(folder)
     assert list(resumed) == [3, 4]
@@ -87,3 +92,29 @@ def test_the_old_reward_model_exports_the_model_that_took_step_three(tmp_path):
     loss = hf_pair_loss(hf_classifier(out), out, read_lines(old / "rows.jsonl")[4:6])
     logged = json.loads((old / "metrics.json").read_text())["3"]
     assert loss.item() == pytest.approx(logged["train/loss"], rel=1e-4)
+
+
+@pytest.fixture(params=["mtp", "transposed_experts", "expert_lora"])
+def with_optional_part(request, tmp_path):
+    """Give a run that wrote an optional part of format 2. The LoRA adapts transposed experts."""
+    return shutil.copytree(ROOT / "tests/checkpoints" / request.param, tmp_path / "old")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_an_optional_part_resumes_as_its_own_run_went_on(with_optional_part):
+    assert_resumes_as_logged(with_optional_part, "sft")
+
+
+def test_a_checkpoint_with_an_optional_part_exports_what_took_step_three(with_optional_part):
+    old, out = with_optional_part, with_optional_part / "out"
+    words = ["export", str(old / "saved/step_2"), str(out), "--base-model", str(old / "model")]
+    assert main(words) == 0
+    logged = json.loads((old / "metrics.json").read_text())["3"]
+    ids = torch.tensor([row["input_ids"] for row in read_lines(old / "rows.jsonl")[4:6]])
+    model = tiny.hf_model(out)
+    assert model(ids, labels=ids).loss.item() == pytest.approx(logged["train/loss"], rel=1e-4)
+    if "train/mtp_loss" in logged:
+        head = HfMtpHead(out, model)
+        logits = torch.cat([head(model, tokens) for tokens in ids])
+        loss = torch.nn.functional.cross_entropy(logits, ids[:, 2:].flatten())
+        assert loss.item() == pytest.approx(logged["train/mtp_loss"], rel=1e-4)
