@@ -104,6 +104,8 @@ class TowerCosts(NamedTuple):
     """One block, which is not compiled, saves this many elements for the backward pass."""
     windows: tuple[int, ...] = ()
     """Each block that attends only within windows has the number of patches in one here."""
+    saved_by_projectors: int = 0
+    """The layers that follow the blocks save this many elements for each token."""
 
     @classmethod
     def of(cls, tower: Tower) -> "TowerCosts":
@@ -112,6 +114,11 @@ class TowerCosts(NamedTuple):
         *mlp_inputs, _ = (
             it for it in tower.blocks[0].get_submodule("mlp").modules() if it in linears
         )
+        units = sum(linear.out_features for linear in mlp_inputs)
+        in_blocks = {module for block in tower.blocks for module in block.modules()}
+        projectors = [
+            it for it in tower.modules() if isinstance(it, nn.Linear) and it not in in_blocks
+        ]
         return cls(
             parameters=sum(weight.numel() for weight in tower.parameters()),
             is_trained=any(weight.requires_grad for weight in tower.parameters()),
@@ -119,10 +126,11 @@ class TowerCosts(NamedTuple):
             width=width,
             patches_per_token=tower.patches_per_token,
             products_per_patch=sum(linear.weight.numel() for linear in linears),
-            # A block saves both norms' inputs and outputs, attention's states and output, and the
-            # MLP's units before and after their activation. RoPE may copy queries and keys.
-            saved_per_patch=10 * width + 2 * sum(it.out_features for it in mlp_inputs),
+            # An MLP saves its units before and after their activation.
+            saved_per_patch=tower.saved_widths * width + 2 * units,
             windows=tuple(tower.windows),
+            # Each saves its input, and so does the norm or the activation before it.
+            saved_by_projectors=2 * sum(linear.in_features for linear in projectors),
         )
 
     def flops(self, tokens: int, with_backward: bool = True) -> float:
@@ -142,7 +150,7 @@ class TowerCosts(NamedTuple):
         per_patch = self.blocks * self.saved_per_patch
         if layout.activation_checkpointing:
             per_patch = self.blocks * self.width + self.saved_per_patch
-        return per_patch * self.patches_per_token / layout.cp_tp_size
+        return (per_patch * self.patches_per_token + self.saved_by_projectors) / layout.cp_tp_size
 
 
 @dataclass(frozen=True)

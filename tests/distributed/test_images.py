@@ -14,7 +14,6 @@ from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import RunStopped, UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
-from nemo_rl.policy.memory import _FILLED
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import SAVING, axes, case
@@ -218,13 +217,14 @@ def _saved_by_the_tower(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
-def test_the_estimate_of_a_towers_activations_errs_by_less_than_a_budgets_margin(tmp_path, family):
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "qwen3_5", "gemma3"])
+def test_the_estimate_of_a_towers_activations_is_within_a_tenth(tmp_path, family):
     config = tiny.model_config(family)
-    config.vision_config.update({"depth": 12, "hidden_size": 128, "intermediate_size": 384})
+    depth = "num_hidden_layers" if family == "gemma3" else "depth"
+    config.vision_config.update({depth: 12, "hidden_size": 128, "intermediate_size": 384})
     tiny.from_config(config).save_pretrained(tmp_path)
     kept, estimate = run_on_ranks(1, _saved_by_the_tower, tmp_path)[0]
-    assert _FILLED * kept < estimate < 1.5 * kept
+    assert 0.9 * kept < estimate < 1.1 * kept
 
 
 def _with_a_bad_tower(folder, batch):

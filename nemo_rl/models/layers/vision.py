@@ -28,6 +28,11 @@ class Tower(nn.Module, ABC):
     """It is true if the text model's rotary positions follow an image's height and width."""
     bidirectional: ClassVar[bool] = False
     """It is true if the tokens of an image all see each other in the text model."""
+    saved_widths: ClassVar[int] = 8
+    """Besides its MLP's units, a block saves this many tensors of the tower's width for backward.
+
+    They are at least both norms' inputs and outputs, and attention's states and output.
+    """
 
     blocks: Sequence[nn.Module]
     patches_per_token: int
@@ -81,6 +86,9 @@ class QwenTower(Tower):
 
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
     grid_positions = True
+    # The values are a view that keeps the unrotated queries and keys too, and the images' outputs
+    # are copied into one tensor.
+    saved_widths = 11
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
@@ -137,6 +145,8 @@ class WindowedTower(QwenTower):
 
     transformers' default would launch a kernel for each square, so packed attention takes them all.
     """
+
+    saved_widths = 12  # Each RMS norm keeps its input in float32, and what it has not yet scaled.
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
