@@ -46,6 +46,9 @@ NEMOTRON = writing("<TOOLCALL>{{ calls | tojson }}</TOOLCALL>")
 TEMPLATES = {"hermes": HERMES, "xml": XML, "llama": LLAMA, "nemotron": NEMOTRON}
 TEMPLATES |= {"minimax": MINIMAX, "mistral": writing("[TOOL_CALLS] {{ calls | tojson }}")}
 TEMPLATES |= {"glm4.5": GLM, "glm4.7": GLM.replace("{{ '\\n' }}", "")}
+for version, call_id in {"mistral-args": "", "mistral-id": "[CALL_ID]a1"}.items():
+    one = "[TOOL_CALLS]{{ c.name }}" + call_id + "[ARGS]{{ c.arguments | tojson }}"
+    TEMPLATES[version] = writing("{% for c in calls %}" + one + "{% endfor %}")
 TEMPLATES["gemma4"] = (
     "{% macro show(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
     "{% for key, it in v | items %}{{ key }}:{{ show(it) }}{{ ',' if not loop.last }}{% endfor %}}"

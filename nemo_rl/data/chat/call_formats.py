@@ -48,6 +48,7 @@ _GLM_FIELD = _XML_FIELD | {
         "tag_pattern": r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
     },
 }
+_MISTRAL_TAGS = ("[CALL_ID]", "[ARGS]")
 _GEMMA_QUOTE = '<|"|>'
 _DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>"
 _DEEPSEEK_TAGS = tuple(map(_DEEPSEEK.format, ("call\u2581begin", "call\u2581end", "sep")))
@@ -172,6 +173,14 @@ def _read_gemma(block: str, tools: Schemas) -> list[Call]:
     return [_named(found[1], "".join(pieces))]
 
 
+def _read_mistral(block: str, tools: Schemas) -> list[Call]:
+    """Read a call that is a name and its arguments. Some releases put an id between them."""
+    header, separator, arguments = block.partition(_MISTRAL_TAGS[1])
+    if not separator:
+        raise MalformedCall(f"it has no {_MISTRAL_TAGS[1]}")
+    return [_named(header.partition(_MISTRAL_TAGS[0])[0].strip(), arguments)]
+
+
 def _named(name: str, written: str) -> Call:
     """Return the call of `name` with the `written` arguments."""
     values = _parsed(f"[{written}]", _JSON_FIELD) or []  # The parser would drop an empty map.
@@ -271,6 +280,10 @@ FORMATS = {
         ("[TOOL_CALLS]",),
         _read_json_list,
         '[TOOL_CALLS] [{"name": "TOOL", "arguments": {"NAME": VALUE}}]',
+    ),
+    # Magistral, Devstral
+    "Mistral ARGS": CallFormat(
+        ("[TOOL_CALLS]",), _read_mistral, '[TOOL_CALLS]TOOL[ARGS]{"NAME": VALUE}', _MISTRAL_TAGS
     ),
     # gpt-oss. These tags are those of a decoded reply.
     "Harmony": CallFormat(
