@@ -4,8 +4,9 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from fixtures import drafted, quantized
+from fixtures import drafted, quantized, tiny
 from nemo_rl.cli import main
 from tests.distributed.cases import axes, case
 from tests.distributed.ranks import make_trainer, run_on_ranks, whole_state
@@ -24,6 +25,10 @@ def _loaded(folders, layout):
     [
         case("block-fp8", "qwen3_moe", 4, axes(tp=2, ep=2)),
         case("compressed-fp8-blocks", "llama", 6, axes(tp=2)),
+        case("block-fp8-ue8m0", "deepseek_v3", 2, axes(tp=2, ep=2)),
+        case("block-fp8", "minimax_m2", 2, axes(ep=2)),
+        case("block-fp8", "qwen3_vl_moe", 4, axes(ep=2)),
+        case("compressed-fp8-rows", "glm4_moe", 2, axes(ep=2)),
         case("modelopt-mixed", "nemotron_h", 4, axes(pp=2, ep=2)),
     ],
 )
@@ -55,3 +60,18 @@ def test_a_resumed_run_exports_what_the_copy_would(tmp_path, format_name, overri
         exports.append((config, quantized.read_tensors(target)))
     assert exports[0][0] == exports[1][0]
     torch.testing.assert_close(exports[0][1], exports[1][1], **EXACT)
+
+
+@pytest.mark.slow
+def test_deepseeks_mtp_block_is_exported_dequantized(tmp_path):
+    """The trainer never loads that block, which lies after the model's own."""
+    release = tiny.save_model(tmp_path / "model", "deepseek_v3", torch.bfloat16)
+    name = "model.layers.2.eh_proj.weight"
+    block = {name: torch.randn(64, 128).bfloat16()}
+    save_file(quantized.read_tensors(release) | block, release / "model.safetensors")
+    expected = quantized.read_tensors(quantized.quantize(release, "block-fp8"))
+    assert f"{name}_scale_inv" in quantized.read_tensors(release)
+    train(tmp_path / "run", release, "policy.precision=bfloat16")
+    assert main(["export", str(tmp_path / "run/step_2"), str(tmp_path / "export")]) == 0
+    exported = quantized.read_tensors(tmp_path / "export")
+    assert exported.keys() == expected.keys() and torch.equal(exported[name], expected[name])
