@@ -49,7 +49,8 @@ def run_doctor(config: RolloutRun) -> None:
     config, model = inputs.config, inputs.base_model.config
     # Ask for the generator's experts even if the run has no router replay. The exception is if the
     # user set one of these arguments, under which vLLM may not report them.
-    if not config.policy.generation.vllm_kwargs.keys() & {"moe_backend", "enable_prefix_caching"}:
+    changed = config.policy.generation.vllm_kwargs.keys() & {"moe_backend", "enable_prefix_caching"}
+    if engine.can_report_experts and not changed:
         engine = replace(engine, routed_layers=model.routed_layers)
     replay = RouterReplayConfig(enabled=bool(engine.routed_layers))
     replaying = config.policy.model_copy(update={"router_replay": replay})

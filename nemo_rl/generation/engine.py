@@ -70,6 +70,12 @@ class EngineSpec:
         return np.uint8 if self.base_model.config.dimensions.experts <= 256 else np.int16
 
     @property
+    def can_report_experts(self) -> bool:
+        """vLLM 0.36 needs its prefix cache for that, and has none for latents on a CPU."""
+        is_latent = any(layer.latent for layer in self.base_model.config.costs.attentions)
+        return not (self.backend == "vllm" and self.device_type == "cpu" and is_latent)
+
+    @property
     def takes_images(self) -> bool:
         return self.base_model.config.tower != "absent"
 

@@ -38,6 +38,11 @@ def engine_args(spec: EngineSpec) -> EngineArgs:
             "vllm_kwargs.enable_prefix_caching=false rules out policy.router_replay, since vLLM "
             "keeps the chosen experts in that cache; remove one of them"
         )
+    if spec.routed_layers and not spec.can_report_experts:
+        raise UserError(
+            "on a CPU, vLLM cannot report the experts of a model with latent attention; turn off "
+            "policy.router_replay, or set policy.generation.backend=transformers"
+        )
     of_family = dict(spec.base_model.config.family.vllm_args)
     args_class = EmulatedEngineArgs if is_emulated() else EngineArgs
     arguments = _default_args(spec) | of_family | extra | fixed
