@@ -17,6 +17,7 @@ from nemo_rl.config.section import Count, Natural, Section, message_of
 from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
+from nemo_rl.models.mtp import MODELS_WITH_MTP
 
 _KEY = "policy.generation.vllm_kwargs.speculative_config"
 # Each of these arguments of vLLM's engine would set a key of its `speculative_config`.
@@ -112,8 +113,8 @@ def check_speculation(config: GenerationConfig, model: ModelConfig) -> None:
     speculation = speculation_of(config)
     if speculation and speculation.uses_mtp and model.mtp_costs is None:
         raise UserError(
-            f"{_KEY}.method=mtp needs a Qwen3.5 or NemotronV3 whose config.json declares an MTP "
-            f"head, and this {model.parsed.model_type} model has none; use method=ngram"
+            f"{_KEY}.method=mtp needs {MODELS_WITH_MTP}, and this {model.parsed.model_type} model "
+            "is none of those; use method=ngram"
         )
 
 

@@ -25,13 +25,17 @@ from nemo_rl.models.layers.vision import TowerUse
 from nemo_rl.models.lora import LoraSpec
 from nemo_rl.models.lora_targets import find_targets
 from nemo_rl.models.moe.routers import selection_bias
-from nemo_rl.models.mtp import mtp_config, mtp_layout
-from nemo_rl.models.rotary import unstated_mrope
+from nemo_rl.models.mtp import MODELS_WITH_MTP, mtp_config, mtp_layout
+from nemo_rl.models.rotary import check_partial_rotary, unstated_mrope
 from nemo_rl.parallel.layout import Dimensions
 
 _OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _OVERRIDES_KEY = "policy.hf_config_overrides"
+_NEEDS_OWN_CODE = (
+    ": only the code in its own repository (auto_map) defines it, and the trainer can pack and "
+    "shard only transformers' own models; use a release in transformers' format, if there is one"
+)
 
 
 @dataclass(frozen=True)
@@ -161,7 +165,10 @@ class ModelConfig:
         """
         model_type = in_file.get("model_type")
         if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-            raise UserError(f"{name} holds a model of type {model_type}, unknown to transformers")
+            why = _NEEDS_OWN_CODE if "auto_map" in in_file else ""
+            raise UserError(
+                f"{name} holds a model of type {model_type}, unknown to transformers{why}"
+            )
         try:
             raw = _overridden(in_file, _parse(in_file), overrides)
             is_quantized = quantized_blocks(raw, name, folder) is not None
@@ -189,7 +196,9 @@ def _check_mtp_can_train(config: PreTrainedConfig, policy: PolicyConfig) -> None
     if policy.head != "tokens":
         reason = "a reward model predicts no tokens"
     elif layout is None:
-        reason = "that needs a Qwen3.5 or NemotronV3 whose config.json declares an MTP head"
+        reason = (
+            f"that needs {MODELS_WITH_MTP}, and this {config.model_type} model is none of those"
+        )
     elif layout.depth > 1:
         reason = f"its head has blocks for {layout.depth} guesses, and only one can be trained"
     else:
@@ -211,27 +220,40 @@ def _parse(raw: dict[str, Any]) -> PreTrainedConfig:
 
 
 def _check_supported(config: PreTrainedConfig, name: str) -> None:
-    if getattr(config.get_text_config(), "is_causal", True) is False:
-        raise UserError(f"{name} sets is_causal=False, and only causal models are supported")
+    text = config.get_text_config()
+    for key, refused in (("use_bidirectional_attention", "all"), ("is_causal", False)):
+        if getattr(text, key, None) == refused:
+            raise UserError(f"{name} sets {key}={refused}, and only causal models are supported")
     if family := FAMILIES.get(config.model_type):
         uneven = uneven_layers(config, family.per_layer)
         if reason := uneven or (family.window_in_config and ignored_layer_types(config)):
             raise UserError(f"{name} is not supported: {reason}")
         for key in (*family.refused, *family.refused_because):
-            if value := getattr(config.get_text_config(), key, None):
+            if value := getattr(text, key, None):
                 why = f": {family.refused_because[key]}" if key in family.refused_because else ""
                 raise UserError(f"{name} sets {key}={value}, which is not supported{why}")
-        for key, assumed in family.assumed.items():
-            if (value := getattr(config.get_text_config(), key, assumed)) != assumed:
-                raise UserError(
-                    f"{name} sets {key}={value}, and transformers' {config.model_type} model "
-                    f"computes only with {key}={assumed}"
-                )
+        _check_ignored_keys(config, family, name)
     elif reason := unsupported_reason(config):
         raise UserError(
             f"{name} is a {config.model_type} model, which is not supported: {reason}. The "
             f"supported types are {', '.join(FAMILIES)}, and others with plain attention"
         )
+
+
+def _check_ignored_keys(config: PreTrainedConfig, family: Family, name: str) -> None:
+    """Refuse a config that asks for something by a key that transformers' model does not read."""
+    text = config.get_text_config()
+    assumed = {key: (value,) for key, value in family.assumed.items()}
+    for key, followed in {**assumed, **family.ignored}.items():
+        values = followed(text) if callable(followed) else followed
+        value = getattr(text, key, values[0])
+        if value not in values and (value is not None or key in assumed):
+            raise UserError(
+                f"{name} sets {key}={value}, and transformers' {config.model_type} model "
+                f"computes only with {key}={values[0]}"
+            )
+    if family.partial_rotary != "any":
+        check_partial_rotary(text, family.partial_rotary, name)
 
 
 def _overridden(

@@ -98,6 +98,16 @@ class Family:
 
     So any other value is refused. vLLM reads the keys, and is given these values.
     """
+    ignored: Mapping[str, tuple[Any, ...] | Callable[[Any], tuple[Any, ...]]] = field(
+        default_factory=dict
+    )
+    """transformers ignores these keys too, though vLLM or the model's own code follows them.
+
+    Each has the values that mean what transformers computes, or a function from the text config to
+    those values. Any other is refused. Unlike the `assumed` ones, vLLM needs none of them stated.
+    """
+    partial_rotary: tuple[str, ...] | Literal["any"] = ()
+    """transformers follows a `partial_rotary_factor` only under these kinds of rotary embedding."""
 
     prefixes: tuple[Prefixes, ...] = (Prefixes(),)
     """A checkpoint may use any of these. Weights are sent to a generator under the first."""

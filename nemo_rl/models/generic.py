@@ -80,8 +80,14 @@ def ignored_layer_types(config: PreTrainedConfig) -> str | None:
 
 
 def _probe(config: PreTrainedConfig) -> str | None:
-    if config.get_text_config() is not config:
-        return "it is multimodal"
+    text = config.get_text_config()
+    if size := getattr(text, "attention_chunk_size", None):
+        return (
+            f"a query sees only the keys in its own chunk of {size} tokens (attention_chunk_size), "
+            "and packed attention has no such mask"
+        )
+    if text is not config:
+        return "it is multimodal, and no family declares how to load its text model and its towers"
     if reason := uneven_layers(config):
         return reason
     if kept := getattr(config, "index_topk", None):

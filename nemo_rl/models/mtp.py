@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MTP_PREFIX = "mtp."
 """The names of the head's weights begin with this, in the trainer and in a model's files."""
+MODELS_WITH_MTP = "a Qwen3-Next, or a Qwen3.5 or NemotronV3 whose config.json declares an MTP head"
 
 
 class MtpLoss(NamedTuple):

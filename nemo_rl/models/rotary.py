@@ -1,6 +1,6 @@
 """This module finds the rotary settings under which the trainer would compute another model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -14,10 +14,8 @@ def fixed_rotary_length(text: PreTrainedConfig) -> int | None:
     transformers picks some frequencies by the largest position that it is given. On a packed row, a
     sample's result would then depend on its neighbors, and under CP on its slice.
     """
-    rope = getattr(text, "rope_parameters", None) or {}
-    by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)]
     lengths = []
-    for settings in by_layer_type or [rope]:
+    for settings in _rotary_settings(text):
         if settings.get("rope_type") == "longrope":
             lengths.append(settings["original_max_position_embeddings"])
         elif settings.get("rope_type") == "dynamic":
@@ -34,6 +32,23 @@ def check_rotary_length(text: PreTrainedConfig, length: int, subject: str) -> No
             "model changes its rotary frequencies, which samples that are packed together cannot "
             f"each do; use at most {limit} tokens"
         )
+
+
+def check_partial_rotary(text: PreTrainedConfig, kinds: Collection[str], name: str) -> None:
+    """Refuse a `partial_rotary_factor` below 1, unless its rotary embedding is of these `kinds`."""
+    for settings in _rotary_settings(text):
+        factor = settings.get("partial_rotary_factor", getattr(text, "partial_rotary_factor", None))
+        if factor not in (None, 1) and settings.get("rope_type") not in kinds:
+            raise UserError(
+                f"{name} sets partial_rotary_factor={factor}, and transformers' {text.model_type} "
+                "model rotates the whole of each head"
+            )
+
+
+def _rotary_settings(text: PreTrainedConfig) -> list[dict[str, Any]]:
+    """Return the model's rotary settings, or those of each type of layer."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    return [settings for settings in rope.values() if isinstance(settings, dict)] or [rope]
 
 
 def unstated_mrope(text: PreTrainedConfig, assumed: Mapping[str, Any], name: str) -> dict[str, Any]:

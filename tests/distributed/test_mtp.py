@@ -24,7 +24,7 @@ from tests.distributed.ranks import (
 )
 from tests.distributed.sft_steps import train
 from tests.mtp_oracle import HfMtpHead
-from tests.oracle import assert_near, weighted_likelihood, with_advantages
+from tests.oracle import assert_near, random_batch, weighted_likelihood, with_advantages
 
 EXACT = {"rtol": 0, "atol": 0}
 TEMPERATURE = 0.7
@@ -85,6 +85,7 @@ def _gradients(folder, layout, first):
     [
         case("qwen3_5_moe", 1, axes(), None, quick=True),
         case("qwen3_5", 2, axes(tp=2), as_on_a_gpu),
+        case("qwen3_next", 2, axes(cp=2, ep=2), None),
         case("nemotron_h", 4, EVERYTHING, None),
         case("qwen3_5_moe", 4, axes(pp=2, ep=2, dispatcher="fused", cpu_offload=True), None),
     ],
@@ -123,6 +124,37 @@ def test_the_head_is_clipped_apart_and_changes_nothing_else(tmp_path, ranks, lay
     torch.testing.assert_close(steps_with_head, steps, rtol=1e-3, atol=2e-7)
 
 
+def _train(folder, layout, seeds, resume_from=None, save_to=None):
+    trainer = _trainer(folder, layout, optimizer={"kwargs": {"lr": 1e-3, "eps": 1e-4}})
+    if resume_from:
+        trainer.resume(resume_from / "policy", seeds[0])
+    for seed in seeds:
+        update(trainer, random_batch(4, 2, seed))
+        trainer.finish_step()
+    if save_to:
+        trainer.save(save_to / "policy", with_optimizer=True)
+    return whole_state(trainer)
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "ranks", "layout"),
+    [case("qwen3_5_text", True, 2, axes(pp=2)), case("nemotron_h", False, 4, axes(pp=2, ep=2))],
+)
+def test_a_head_that_pipeline_stages_saved_resumes_with_or_without_them(
+    tmp_path, family, tied, ranks, layout
+):
+    """The last stage holds the head, and a second copy of the embedding."""
+    folder = drafted.save_model(tmp_path / "model", family, tie_word_embeddings=tied)
+    drafted.disturb_its_head(folder)
+    unbroken = run_on_ranks(ranks, _train, folder, layout, [0, 1])[0]
+    saved = run_on_ranks(ranks, _train, folder, layout, [0], None, tmp_path)[0]
+    assert saved["mtp.join.weight/exp_avg"].any()
+    for resumed in run_on_ranks(ranks, _train, folder, layout, [1], tmp_path):
+        torch.testing.assert_close(resumed, unbroken, **EXACT)
+    on_one_rank = run_on_ranks(1, _train, folder, axes(), [1], tmp_path)[0]
+    torch.testing.assert_close(on_one_rank, unbroken, rtol=1e-3, atol=1e-5)
+
+
 def _export(step, target):
     assert main(["export", str(step), str(target)]) == 0
     return load_file(target / "model.safetensors")
@@ -152,7 +184,7 @@ def test_a_trained_head_resumes_and_is_exported_also_by_a_later_run(tmp_path, ca
     torch.testing.assert_close(_head_of(later), _head_of(exported), **EXACT)
 
 
-@pytest.mark.parametrize("family", [case("qwen3_5_moe"), case("nemotron_h")])
+@pytest.mark.parametrize("family", [case("qwen3_5_moe"), case("qwen3_next"), case("nemotron_h")])
 def test_a_random_model_has_the_head_that_its_config_declares(tmp_path, family):
     model = drafted.save_model(tmp_path / "model", family)
     count = sum(it.numel() for it in _head_of(load_file(model / "model.safetensors")).values())

@@ -80,14 +80,15 @@ def test_new_routers_learn_their_bias_across_a_resume_and_export_it(tmp_path):
     ("change", "cause"),
     [
         ("sft.seed=1", "began from other random weights, those of sft.seed=42"),
-        ("policy.hf_config_overrides.tie_word_embeddings={}", "began from other random weights"),
+        ("policy.hf_config_overrides.{}", "began from other random weights"),
         ("policy.init=pretrained", "was trained with policy.init=random"),
     ],
 )
 def test_another_model_is_not_resumed(finished, tmp_path, monkeypatch, capsys, change, cause):
     folder, family = finished
     monkeypatch.chdir(folder)
-    words = [change.format(family != "gemma3")]
+    other = f"tie_word_embeddings={family != 'gemma3'}"
+    words = [change.format("use_conv_bias=false" if family == "nemotron_h" else other)]
     if "pretrained" in change:
         words.append(f"policy.model_name={tiny.save_model(tmp_path, family)}")
     assert main(["sft", "--config", "sft.yaml", *words]) == 2

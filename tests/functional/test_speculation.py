@@ -78,6 +78,8 @@ def save_model(folder, family, overrides, **changes):
         changes["num_experts_per_tok"] = 8  # With fewer, rounding would change some choices.
     if GPU[0] in overrides and family.startswith("qwen3_5"):
         changes["linear_key_head_dim"] = 32  # vLLM's kernel needs keys and values of one width.
+    if family == "qwen3_next":
+        changes["seed"] = 1  # With seed 0 it repeats one token, which its head always guesses.
     dtype = torch.bfloat16 if is_rounded else torch.float32
     return drafted.save_model(folder / "model", family, dtype, **changes)
 
@@ -218,6 +220,7 @@ def miscounts(policy_folder, head_folder, rollouts):
     [
         setup("nemotron", "nemotron_h"),
         setup("qwen3.5-tp2-ep2", "qwen3_5_moe", BFLOAT16, TWO_WORKERS, WIDE, EXPERTS_APART),
+        setup("qwen3-next", "qwen3_next", BFLOAT16),
         setup("gpu", "qwen3_5_moe", EAGER, SLEEPING, *GPU, gpus=1),
     ],
 )

@@ -11,6 +11,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.models.causal_lm import CausalLM
+from nemo_rl.models.families import FAMILIES
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
 ALTERNATING = ["full_attention", "sliding_attention"] * 16
@@ -47,7 +48,13 @@ def test_a_rotary_override_changes_only_what_it_names(tmp_path, in_file, overrid
             {},
             "not supported: its intermediate_size differs between layers",
         ),
-        ({"model_type": "llama4"}, {}, "llama4 model, which is not supported"),
+        (
+            {"model_type": "llama4"},
+            {},
+            "llama4 model, which is not supported: .*chunk of 8192 tokens",
+        ),
+        ({"model_type": "qwen2_vl"}, {}, "no family declares how to load its text model"),
+        ({"model_type": "chatglm", "auto_map": {}}, {}, "chatglm, unknown .*its own repository"),
         ({"model_type": "mistral", "layer_types": ALTERNATING}, {}, "layer_types give some layers"),
         ({"model_type": "mixtral", "layer_types": ALTERNATING, "sliding_window": 8}, {}, "window"),
         ({"model_type": "mistral", "llama_4_scaling": {"beta": 0.1}}, {}, "sets llama_4_scaling"),
@@ -68,6 +75,15 @@ def test_a_config_that_gives_no_model_is_refused_with_the_cause(config, override
 def test_a_model_whose_tokens_see_later_ones_is_refused(model_type):
     with pytest.raises(UserError, match="sets is_causal=False"):
         ModelConfig.of(LLAMA | {"model_type": model_type, "is_causal": False}, {}, "model")
+
+
+@pytest.mark.parametrize("keys", [{"max_position_embeddings": 8}, {"use_sliding_window": False}])
+def test_a_llama_may_have_only_a_window_that_hides_nothing(keys):
+    in_file = LLAMA | {"sliding_window": 8}
+    assert ModelConfig.of(in_file | keys, {}, "model").costs.windows == [None] * 2
+    with pytest.raises(UserError, match="sets sliding_window=8"):
+        ModelConfig.of(in_file, {}, "model")
+    assert ModelConfig.of(in_file, {"sliding_window": None}, "model").costs.windows == [None] * 2
 
 
 def test_only_the_mtp_blocks_that_glm_declares_may_follow_its_blocks(tmp_path):
@@ -135,3 +151,8 @@ def test_vllm_is_told_the_multimodal_rotary_settings_that_transformers_assumes()
 def test_a_variant_that_the_trainer_would_compute_otherwise_is_refused(family, changes, reason):
     with pytest.raises(UserError, match=reason):
         ModelConfig.of(tiny.model_config(family).to_dict() | changes, {}, "model")
+
+
+def test_every_family_has_a_tiny_model():
+    """Those are what the tests of gradients, of names and of config keys run."""
+    assert FAMILIES.keys() == tiny.FAMILIES.keys()

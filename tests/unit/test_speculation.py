@@ -38,7 +38,7 @@ def gemma():
         (f"{DRAFT}.method=eagle3", "method=eagle3: a draft must come from n-grams or"),
         (f"{DRAFT}.model=other/model", "speculative_config.model is not supported"),
         (f"{DRAFT}.max_model_len=8", "max_model_len is not supported"),
-        (f"{DRAFT}.method=mtp", "this gemma3_text model has none"),
+        (f"{DRAFT}.method=mtp", "this gemma3_text model is none of those"),
         (f"{DRAFT}.num_speculative_tokens=0", "num_speculative_tokens=0: "),
         (f"{DRAFT}.draft_sample_method=probabilistic", "is only for method=mtp"),
         (f"{DRAFT}={{prompt_lookup_min: 3, prompt_lookup_max: 2}}", "min=3 is above"),
@@ -62,6 +62,14 @@ def test_only_a_head_for_one_guess_can_be_trained(config_file, depth, message):
         ModelConfig.of(raw, {}, "model").with_head(policy, seed=0)
 
 
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "minimax_m2"])
+def test_a_head_that_is_only_copied_is_refused_for_training(config_file, family):
+    model = ModelConfig.of(tiny.model_config(family).to_dict(), {}, "model")
+    policy = load_config(config_file, ["policy.train_mtp_head=true"]).policy
+    with pytest.raises(UserError, match=f"train_mtp_head is set .* this {family} model is none"):
+        model.with_head(policy, 0)
+
+
 def test_a_head_that_is_declared_but_not_stored_is_refused(config_file, tmp_path):
     folder = tiny.save_model(tmp_path / "headless", "qwen3_5_text", mtp_num_hidden_layers=1)
     config, model = load_config(config_file, [MTP]), ModelConfig.read(folder, {})
@@ -75,7 +83,7 @@ def test_an_evaluation_does_not_speculate():
     assert config.policy.generation.vllm_kwargs == {"max_num_seqs": 4}
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next", "nemotron_h"])
 def test_the_plan_counts_exactly_the_heads_stored_weights(config_file, tmp_path, family):
     folder = drafted.save_model(tmp_path / "drafted", family)
     model = ModelConfig.read(folder, {})

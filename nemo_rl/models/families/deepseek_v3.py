@@ -1,10 +1,18 @@
 """DeepSeek-V3 and GLM-4.7-Flash have latent attention, and otherwise the blocks of GLM-4.5."""
 
+from typing import Any
+
 from nemo_rl.models.families.glm4_moe import mtp_prefixes
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.shared_expert import shared_forward
 from nemo_rl.parallel.tensor import LatentAttentionTP, MlpTP, SequenceSharded
+
+
+def _dense_blocks(config: Any) -> tuple[int, ...]:
+    """transformers finds GLM-4.7-Flash's dense blocks in a list, and vLLM by their number."""
+    return (config.mlp_layer_types.count("dense"),)
+
 
 FAMILIES = [
     Family(
@@ -26,6 +34,7 @@ FAMILIES = [
             "moe_layer_freq": 1,
             "moe_router_dtype": "float32",
         },
+        ignored={"first_k_dense_replace": _dense_blocks} if name == "Glm4MoeLite" else {},
         untrained=mtp_prefixes,
         vllm_args={"moe_backend": "triton"},
         merges_lora=True,

@@ -34,6 +34,8 @@ _TEXT = Family(
     attends_in_chunks=True,
     caps_logits=True,
     per_layer=("head_dim", "num_key_value_heads"),
+    partial_rotary=("proportional",),
+    refused=("attn_logit_softcapping",),  # Only vLLM would follow it.
     refused_because={
         "num_kv_shared_layers": "those blocks read the keys and values of earlier ones, and "
         "recomputation and pipeline stages pass only hidden states from block to block",

@@ -8,5 +8,6 @@ FAMILIES = [
         model_types=("glm4",),
         splits={"Glm4Attention": AttentionTP(), "Glm4MLP": SequenceSharded()},
         norms={"Glm4RMSNorm": "plain"},
+        partial_rotary="any",
     )
 ]

@@ -27,6 +27,8 @@ FAMILIES = [
         routers={"Glm4MoeTopkRouter": "sigmoid"},
         norms={"Glm4MoeRMSNorm": "plain"},
         float32_weights=(".mlp.gate.weight", ".e_score_correction_bias"),
+        ignored={"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)},
+        partial_rotary="any",
         untrained=mtp_prefixes,
         vllm_args={"moe_backend": "triton"},
     )

@@ -15,6 +15,7 @@ FAMILIES = [
         routers={"GptOssTopKRouter": "softmax"},
         norms={"GptOssRMSNorm": "plain"},
         unusual_attention="attention sinks",
+        ignored={"hidden_act": ("silu",)},
         stores_fused_experts=True,
         vllm_args={"moe_backend": "triton"},
         merges_lora=True,

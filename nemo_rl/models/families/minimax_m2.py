@@ -23,6 +23,7 @@ FAMILIES = [
             "use_qk_norm": True,
             "qk_norm_type": "per_layer",
         },
+        partial_rotary="any",
         renames={"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
         vllm_args={"moe_backend": "triton"},
     )

@@ -4,6 +4,7 @@ from nemo_rl.models.family import Family
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
+_ADD_WEIGHTS = ("attention_bias", "mlp_bias", "bias", "qkv_bias", "ada_rms_norm_t_cond")
 FAMILIES = [
     Family(
         model_types=("mistral",),
@@ -11,6 +12,7 @@ FAMILIES = [
         norms={"MistralRMSNorm": "plain"},
         window_in_config=True,
         refused=("llama_4_scaling",),  # vLLM would scale the queries, and transformers does not.
+        ignored={"logit_scale": (1,)} | dict.fromkeys(_ADD_WEIGHTS, (False,)),
         vllm_args={"config_format": "hf"},  # The hub's folders also have Mistral's own format.
     ),
     Family(

@@ -38,6 +38,13 @@ FAMILIES = [
         float32_weights=(".A_log", ".dt_bias", ".D", ".e_score_correction_bias"),
         not_in_peft=("out_proj",),
         refused=("sliding_window",),
+        ignored={
+            "attention_bias": (False,),
+            "mamba_proj_bias": lambda config: (False, config.use_bias),
+            "n_shared_experts": (1,),
+            "tie_word_embeddings": (False,),
+        },
+        partial_rotary="any",  # It has no rotary embedding.
         prefixes=(Prefixes("backbone."), Prefixes()),
         mtp=_mtp,
         vllm_args={"moe_backend": "triton"},

@@ -11,8 +11,9 @@ from nemo_rl.models.layers.vision import QwenTower
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
 
-def _mtp(config: Any) -> MtpLayout | None:
-    if not (count := getattr(config, "mtp_num_hidden_layers", 0)):
+def mtp_with(count: int) -> MtpLayout | None:
+    """Describe an MTP head of `count` blocks."""
+    if not count:
         return None
     return MtpLayout(
         depth=count,
@@ -24,6 +25,12 @@ def _mtp(config: Any) -> MtpLayout | None:
     )
 
 
+IGNORED: dict[str, tuple[Any, ...]] = {
+    "attn_output_gate": (True,),
+    "output_gate_type": ("silu", "swish"),
+    "layer_scale": (False,),
+    "qkv_bias": (False,),
+}
 _DENSE = Family(
     model_types=("qwen3_5", "qwen3_5_text"),
     splits={
@@ -35,10 +42,12 @@ _DENSE = Family(
     norms={"Qwen3_5RMSNorm": "zero-centered"},
     gates=("in_proj_a", "in_proj_b", "shared_expert_gate"),
     float32_weights=(".A_log", ".dt_bias", ".linear_attn.norm.weight"),
+    ignored=IGNORED,
+    partial_rotary="any",
     prefixes=(Prefixes("model.language_model."), Prefixes()),
     tower=QwenTower,
     towers={"model.visual.": "visual"},
-    mtp=_mtp,
+    mtp=lambda config: mtp_with(getattr(config, "mtp_num_hidden_layers", 0)),
     vllm_args={"gdn_prefill_backend": "triton"},
 )
 _MOE = replace(
@@ -53,6 +62,8 @@ _MOE = replace(
     overlapped={"Qwen3_5MoeSparseMoeBlock": gated_shared_forward},
     routers={"Qwen3_5MoeTopKRouter": "softmax"},
     norms={"Qwen3_5MoeRMSNorm": "zero-centered"},
+    ignored=IGNORED
+    | {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)},
     sends_fused_experts=True,
     vllm_args={**_DENSE.vllm_args, "moe_backend": "triton"},
 )

@@ -15,6 +15,7 @@ FAMILIES = [
         swaps={"Qwen3MoeExperts": GatedExperts},
         routers={"Qwen3MoeTopKRouter": "softmax"},
         norms={"Qwen3MoeRMSNorm": "plain"},
+        ignored={"shared_expert_intermediate_size": (0,)},
         vllm_args={"moe_backend": "triton"},
     )
 ]

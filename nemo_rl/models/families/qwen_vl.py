@@ -21,6 +21,7 @@ _QWEN3 = Family(
     splits={"Qwen3VLTextAttention": AttentionTP(), "Qwen3VLTextMLP": MlpTP()},
     norms={"Qwen3VLTextRMSNorm": "plain"},
     mrope={"mrope_section": [24, 20, 20], "mrope_interleaved": True},
+    ignored={"use_sliding_window": (False,), "qk_norm": (True,)},
     prefixes=(Prefixes("model.language_model."),),
     tower=DeepStackTower,
     towers={"model.visual.": "visual"},
@@ -36,6 +37,7 @@ _QWEN3_MOE = replace(
     swaps={"Qwen3VLMoeTextExperts": GatedExperts},
     routers={"Qwen3VLMoeTextTopKRouter": "softmax"},
     norms={"Qwen3VLMoeTextRMSNorm": "plain"},
+    ignored={**_QWEN3.ignored, "norm_topk_prob": (True,), "shared_expert_intermediate_size": (0,)},
     files_transpose_experts=True,
     vllm_args={"moe_backend": "triton"},
 )

@@ -21,6 +21,8 @@ class RecurrentMixer(nn.Module):
 
     operation: ClassVar[str]
     """This is the recurrence's name in the log of kernels."""
+    activation_key: ClassVar[str] = "hidden_act"
+    """This key of the model's config names the convolution's activation."""
     saved_per_value: ClassVar[int]
     """This estimates the memory that the convolution and the scan save for the backward pass.
 
@@ -32,7 +34,8 @@ class RecurrentMixer(nn.Module):
     ) -> None:
         super().__init__()
         if hf_module.activation not in ("silu", "swish"):
-            raise ValueError(f"{self.operation} needs a SiLU, not {hf_module.activation}")
+            setting = f"{self.activation_key}={hf_module.activation}"
+            raise ValueError(f"{self.operation} needs a SiLU, not {setting}")
         self.heads = heads
         self.key_heads = key_heads
         self.key_dim = key_dim
@@ -131,6 +134,7 @@ class Mamba2(RecurrentMixer):
     """This is NemotronV3's state-space layer: a short convolution, then Mamba2's scan."""
 
     operation = "Mamba2"
+    activation_key = "mamba_hidden_act"
     saved_per_value = 4
 
     def __init__(self, hf_module: Any) -> None:
