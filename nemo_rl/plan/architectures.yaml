@@ -105,6 +105,26 @@ Qwen/Qwen3-VL-8B-Instruct:
     depth: 27
     out_hidden_size: 4096
 
+Qwen/Qwen3-VL-30B-A3B-Instruct:
+  model_type: qwen3_vl_moe
+  tie_word_embeddings: false
+  text_config:
+    vocab_size: 151936
+    hidden_size: 2048
+    num_hidden_layers: 48
+    num_attention_heads: 32
+    num_key_value_heads: 4
+    head_dim: 128
+    num_experts: 128
+    num_experts_per_tok: 8
+    moe_intermediate_size: 768
+    max_position_embeddings: 262144
+  vision_config:
+    hidden_size: 1152
+    intermediate_size: 4304
+    depth: 27
+    out_hidden_size: 2048
+
 zai-org/GLM-4-9B-0414:
   model_type: glm4
   vocab_size: 151552

@@ -106,7 +106,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     shards = ranks // stages // replicas
     tp = layout.tensor_parallel_size
     ep = layout.expert_parallel_size
-    yield "Model", f"{policy.model_name}, {costs.parameters / 1e9:.2f}B parameters"
+    part = "" if plan.model.text is plan.model.parsed else " in its text model"
+    yield "Model", f"{policy.model_name}, {costs.parameters / 1e9:.2f}B parameters{part}"
     if costs.tower.parameters:
         yield "Vision", f"{costs.tower.parameters / 1e9:.2f}B more, in a {plan.model.tower} tower"
     if lora := plan.model.lora:

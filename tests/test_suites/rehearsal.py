@@ -26,6 +26,7 @@ FAMILIES = {
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
     "Qwen/Qwen2.5-VL-7B-Instruct": "qwen2_5_vl",
     "Qwen/Qwen3-VL-8B-Instruct": "qwen3_vl",
+    "Qwen/Qwen3-VL-30B-A3B-Instruct": "qwen3_vl_moe",
     "openai/gpt-oss-20b": "gpt_oss",
     "Qwen/Qwen3-235B-A22B": "qwen3_moe",
     "Qwen/Qwen3-Next-80B-A3B-Instruct": "qwen3_next",
