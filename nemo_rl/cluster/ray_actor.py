@@ -1,7 +1,5 @@
 """A Ray actor holds one object in a process of its own, on any node of the cluster."""
 
-import gc
-import importlib
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -12,6 +10,7 @@ from nemo_rl.cluster.actors import ActorDied, ActorFailed, Pending, add_to_watch
 from nemo_rl.cluster.runtime import ray
 from nemo_rl.cluster.signals import keep_signals_blocked
 from nemo_rl.errors import RunStopped, UserError
+from nemo_rl.imports import import_and_freeze
 from nemo_rl.redaction import without_secrets
 
 T = TypeVar("T")
@@ -21,18 +20,6 @@ P = ParamSpec("P")
 # Every actor has this concurrency group of one thread. If we declared one of our own, Ray 2.61
 # would move all other calls off the main thread, where libraries expect to be.
 _BACKGROUND = "_ray_system"
-
-
-def _import_and_freeze(module: str) -> None:
-    """Import a module, and keep the garbage collector from walking all that it has created.
-
-    torch and transformers create hundreds of thousands of objects, which last as long as the
-    process does. Walking them again and again would take a tenth of the import's time.
-    """
-    gc.disable()
-    importlib.import_module(module)
-    gc.freeze()
-    gc.enable()
 
 
 class _Host:
@@ -47,7 +34,7 @@ class _Host:
         keep_signals_blocked()
         answer_at(address)
         os.environ.update(secrets)
-        _import_and_freeze(module)
+        import_and_freeze(module)
 
     def __repr__(self) -> str:
         return self._label  # Ray puts this before each line that the actor prints.

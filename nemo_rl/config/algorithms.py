@@ -1,6 +1,5 @@
 """This table lists the training algorithms. Each entry becomes a command of `nemo-rl`."""
 
-import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +12,7 @@ from nemo_rl.config.ppo_run import PPORun
 from nemo_rl.config.rm_run import RMRun
 from nemo_rl.config.sft_run import SFTRun
 from nemo_rl.files import BUNDLED
+from nemo_rl.imports import import_and_freeze
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Algorithm:
 
     def load(self) -> ModuleType:
         """Import the module. That takes seconds, so commands that only read a config do not."""
-        return importlib.import_module(self.module)
+        return import_and_freeze(self.module)
 
 
 ALGORITHMS = {

@@ -74,7 +74,9 @@ PRIVATE_NAMES = {
     ),
     "vllm/lora/request.py": "_TensorLoRARequest _lora_tensors _peft_config",
     "vllm/model_executor/model_loader/reload/types.py": "load_numel load_numel_total",
+    "vllm/sampling_params.py": "for_sampler_warmup",
     "vllm/v1/attention/backends/registry.py": "FLASH_ATTN TRITON_ATTN",
+    "vllm/v1/sample/ops/topk_topp_triton.py": "register_warmups",
     "wandb/sdk/wandb_run.py": "_console_stop",
 }
 ONLY_IN_TORCHS_BINARY = {"_dump_fr_trace_json", "_dump_nccl_trace_json"}

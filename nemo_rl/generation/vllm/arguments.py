@@ -18,6 +18,11 @@ from nemo_rl.generation.vllm.lora import lora_args
 from nemo_rl.generation.vllm.mtp import KEPT_IN_SLEEP
 from nemo_rl.models.families import tower_of
 
+# vLLM captures a CUDA graph for each of these numbers of tokens, for steps that read prompts. Its
+# own list has 51 sizes up to the same limit, and each adds to the time of every start.
+_PREFILL_GRAPHS = [8, 16, 32, *range(64, 513, 64)]
+_GRAPH_SIZE_KEYS = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
+
 
 def engine_args(spec: EngineSpec) -> EngineArgs:
     """Return vLLM's arguments.
@@ -118,8 +123,13 @@ def _default_args(spec: EngineSpec) -> dict[str, Any]:
         # vLLM's hybrid KV cache manager is off unless the model has recurrent state. It frees the
         # cache pages that have left a sliding window, which multiplies the scheduler's work.
         defaults["disable_hybrid_kv_cache_manager"] = not spec.base_model.config.costs.state_size
-    if spec.device_type == "cuda" and "attention_config" not in generation.vllm_kwargs:
-        major, _ = current_platform.get_device_capability()
+    if spec.device_type != "cuda":
+        return defaults
+    major, _ = current_platform.get_device_capability()
+    # On Blackwell, vLLM also captures much longer steps.
+    if major < 10 and _GRAPH_SIZE_KEYS.isdisjoint(generation.vllm_kwargs):
+        defaults["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": _PREFILL_GRAPHS}
+    if "attention_config" not in generation.vllm_kwargs:
         usual = attention_backend(spec.policy, spec.takes_images, major)
         special = spec.base_model.config.family.vllm_attention
         defaults["attention_backend"] = usual and (special or usual)

@@ -18,6 +18,7 @@ from nemo_rl.generation.vllm.arguments import engine_args
 from nemo_rl.generation.vllm.lora import ADAPTER
 from nemo_rl.generation.vllm.prompt import to_prompt
 from nemo_rl.generation.vllm.sample import Sample, with_logprobs
+from nemo_rl.generation.vllm.start_up import shorten_start_up
 from nemo_rl.hf.disk_weights import DiskWeights
 from nemo_rl.models.layer_inputs import LayerInputs
 from nemo_rl.tokenizer import load_tokenizer
@@ -34,8 +35,10 @@ class VllmEngine:
         if (config.lora or config.tower == "frozen") and not spec.allocation.sleeps:
             # After any other kind of reload, every sync would have to resend the frozen weights.
             os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
+        arguments = engine_args(spec)
+        shorten_start_up(spec)
         # LLM_CLASS selects the batch limits of offline use. The default allows only 128 samples.
-        self._engine = LLMEngine.from_engine_args(engine_args(spec), UsageContext.LLM_CLASS)
+        self._engine = LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
         if (length := self._engine.model_config.max_model_len) < spec.policy.engine_length:
             # vLLM 0.36 does this for an MTP head whose positions it cannot extend.
             raise UserError(
