@@ -28,7 +28,8 @@ def plan_of(pattern, *overrides):
 
 def cached_counts(model, layout, ranks):
     """Call `count_rank_parameters`, which takes up to seconds, once for the same arguments."""
-    key = (model.parsed.to_json_string(), model.tower, repr(model.lora), layout, ranks)
+    extras = model.tower, model.trains_mtp, repr(model.lora)
+    key = (model.parsed.to_json_string(), *extras, layout, ranks)
     if key not in _counts:
         _counts[key] = shapes.count_rank_parameters(model, layout, ranks)
     return _counts[key]

@@ -149,7 +149,7 @@ def _mesh(layout: Layout, ranks: int) -> str:
 
 def _pipeline_facts(plan: Plan) -> Iterator[tuple[str, str]]:
     policy = plan.config.policy
-    blocks = ", ".join(str(len(stage.blocks)) for stage in plan.parameter_counts)
+    blocks = ", ".join(str(len(stage.block_numbers)) for stage in plan.parameter_counts)
     parts = policy.layout.virtual_pipeline_parallel_size
     yield "Stages", f"{blocks} blocks" + (f", in {parts} parts each" if parts > 1 else "")
     peaks = ", ".join(f"{peak / GIB:.1f}" for peak in plan.stage_peaks)

@@ -110,10 +110,11 @@ class ModelSizes:
         blocks = [take(block.parameters()) for block in model.blocks]
         self._block_kinds = list(dict.fromkeys(blocks))
         self._kind_of_block = [self._block_kinds.index(block) for block in blocks]
+        self._mtp_blocks = [take(block.parameters()) for block in model.mtp_blocks]
         self._tables = [take(table.parameters()) for table in model.vocabulary_tables]
         self._tower = take(model.tower.parameters()) if model.tower else ()
         self._last_norm = take(unseen)
-        groups = (*blocks, *self._tables, self._tower, self._last_norm)
+        groups = (*blocks, *self._mtp_blocks, *self._tables, self._tower, self._last_norm)
         self._weights = Counter(weight for group in groups for weight in group)
         saved = model.costs.saved_activations
         self.top_k = max(block.top_k for block in saved)
@@ -186,6 +187,7 @@ class ModelSizes:
                 outside = tables if has_input or self._model.mtp is not None else tables[-1:]
             if has_head:
                 outside = [*outside, norm]
+                blocks += [self._size(block, layout, sharing) for block in self._mtp_blocks]
             everything = [*blocks, *outside, tower] if has_input else [*blocks, *outside]
             _, held, frozen, largest, in_matrices, largest_matrix = zip(*everything, strict=True)
             costs = replace(

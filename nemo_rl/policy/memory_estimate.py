@@ -41,7 +41,10 @@ class RankParameterCounts:
     frozen: int
     """This many of the `held` parameters get no gradient."""
     blocks: list[int]
-    """This is the number of parameters in each block, once FSDP has all-gathered it."""
+    """This is the number of parameters in each block, once FSDP has all-gathered it.
+
+    The blocks of an MTP head that is trained come last.
+    """
     outside_blocks: int
     """The embedding, head and last norm have this many parameters, once FSDP has gathered them."""
     head_rows: int
@@ -52,7 +55,7 @@ class RankParameterCounts:
     largest_full_weight: int
     """This is the number of elements in the largest unsharded weight, as a weight sync sends it."""
     block_numbers: list[int]
-    """These are the places of `blocks` in the whole model."""
+    """These are the places of `blocks` in the whole model. An MTP head's have none."""
     all_blocks: int
     """The whole model has this many blocks."""
     in_flight: float = 1
@@ -81,14 +84,15 @@ class RankParameterCounts:
         tables, pp, parts = model.vocabulary_tables, model.mesh.pp, len(model.parts)
         has_head = model.parts[-1].is_last and model.score is None
         matrices = hidden_matrices(model)
+        blocks = [*model.blocks, *model.mtp_blocks]
         return cls(
             costs,
             held=sum(local(weight).numel() for weight in model.parameters()),
             frozen=sum(
                 local(weight).numel() for weight in model.parameters() if not weight.requires_grad
             ),
-            blocks=[*map(size, model.blocks)],
-            outside_blocks=size(model) - sum(map(size, [*model.blocks, *model.tower_units[-1:]])),
+            blocks=[*map(size, blocks)],
+            outside_blocks=size(model) - sum(map(size, [*blocks, *model.tower_units[-1:]])),
             head_rows=len(tables[-1].get_parameter("weight")) if has_head else 0,
             largest_full_weight=max(math.prod(spec.shape) for spec in model.shard_specs.values()),
             block_numbers=numbers,
@@ -190,7 +194,7 @@ def transient_bytes(
     if config.fp8_cfg.is_native:
         # Transformer Engine keeps each weight for the backward pass, by rows and by columns.
         covered = config.fp8_cfg.covers(counts.all_blocks)
-        sizes = zip(counts.block_numbers, counts.blocks, strict=True)
+        sizes = zip(counts.block_numbers, counts.blocks, strict=False)  # No MTP head is in FP8.
         fp8_blocks = [weights if number in covered else 0 for number, weights in sizes]
         all_passes = int(counts.in_flight * sum(fp8_blocks))
         gathered += 2 * (max(fp8_blocks) if layout.activation_checkpointing else all_passes)

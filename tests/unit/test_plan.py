@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import planned_memory
+from fixtures import tiny
 from nemo_rl.cli import main
 from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.config.load import load_config
@@ -56,6 +57,28 @@ def test_each_recipe_fits(command, name):
     gpu = load_config(recipe(name)).cluster.gpu_type or "H100"
     status, out, _ = command(name, f"cluster.gpu_type={gpu}")
     assert status == 0 and out.endswith(f"It fits on {gpu}.\n")
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_trained_mtp_head_adds_its_blocks_to_the_last_stage(tmp_path, stages):
+    config = tiny.model_config("nemotron_h")
+    config.num_nextn_predict_layers = 1
+    config.save_pretrained(tmp_path)
+    overrides = (
+        f"policy.model_name={tmp_path}",
+        "policy.fp8_cfg={enabled: true, recipe: mxfp8, emulate: true}",
+        "policy.max_total_sequence_length=64",
+        f"cluster.gpus_per_node={stages}",
+        f"{AXES}.pipeline_parallel_size={stages}",
+    )
+    without, with_head = (
+        plan_of("grpo-smollm2*", *overrides, f"policy.train_mtp_head={trains}")
+        for trains in (False, True)
+    )
+    before, after = without.parameter_counts[-1], with_head.parameter_counts[-1]
+    assert after.blocks[:-2] == before.blocks and after.block_numbers == before.block_numbers
+    assert with_head.stage_peaks[-1] > without.stage_peaks[-1]
+    assert with_head.stage_peaks[:-1] == without.stage_peaks[:-1]
 
 
 def test_what_is_printed(command):
