@@ -2,6 +2,7 @@
 
 uv run python -m benchmarks.backends fp8       # Gemma3-27B's layers, where matmuls dominate
 uv run python -m benchmarks.backends graphs    # a narrow, deep model, where launches do
+uv run python -m benchmarks.backends dense     # Gemma3-1B on a small micro-batch, where they do too
 
 Vocabularies are cut to 4,096, so that the time is that of the blocks.
 """
@@ -54,6 +55,12 @@ COMPARISONS = {
         samples=2,
         length=512,
         choices={"torch": {}, "torch-graphs": GRAPHS, "te": TE, "te-graphs": TE | GRAPHS},
+    ),
+    "dense": Comparison(
+        real_shapes.GEMMA3_1B,
+        samples=4,
+        length=512,
+        choices={"torch": {}, "torch-graphs": {"cuda_graph_scope": ["attn"]}},
     ),
 }
 
