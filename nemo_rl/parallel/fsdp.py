@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +24,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nemo_rl.parallel.collectives import Axis
 from nemo_rl.parallel.mesh import Mesh
 from nemo_rl.parallel.shards import ShardSpec, ShardSpecs
-from nemo_rl.parallel.single_rank import stays_gathered
+from nemo_rl.parallel.single_rank import cast_directly, stays_gathered
+
+_STAYING_UNITS: WeakSet[nn.Module] = WeakSet()
+"""These units keep their weights gathered from the forward to the backward pass."""
+_KEPT_MODELS: WeakSet[nn.Module] = WeakSet()
+"""These models are inside `keeping_gathered`."""
 
 
 def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardSpecs:
@@ -59,6 +66,10 @@ def shard(unit: nn.Module, split: Axis, specs: ShardSpecs, mesh: Mesh) -> ShardS
         ),
     )
     assert isinstance(unit, FSDPModule)
+    if stays:
+        _STAYING_UNITS.add(unit)
+    if fsdp_mesh.shape[-1] == 1:
+        cast_directly(fsdp_params(unit))
     if fsdp_mesh.size() > 1:  # On one rank, this would cost a pass over the gradients.
         # torch 2.14 needs both calls to sum gradients on gloo, and not average them.
         unit.set_gradient_divide_factor(1)
@@ -124,7 +135,7 @@ def fsdp_params(unit: nn.Module) -> list[Any]:
     return state._fsdp_param_group.fsdp_params if state and state._fsdp_param_group else []
 
 
-def reshard(model: nn.Module, *_: object) -> None:
+def reshard(model: nn.Module) -> None:
     """Put the sharded master weights back in their modules, in place of the gathered ones.
 
     After a forward pass alone, FSDP may leave some units gathered. Their `parameters()` are then
@@ -140,13 +151,42 @@ def reshard_around_passes(model: nn.Module) -> None:
 
     The previous forward pass may have had no backward pass, and so may have left units gathered.
     """
-    model.register_forward_pre_hook(reshard, prepend=True)
+    model.register_forward_pre_hook(_reshard_unless_kept, prepend=True)
     model.register_forward_hook(_reshard_if_forward_only)
+
+
+@contextmanager
+def keeping_gathered(model: nn.Module) -> Iterator[None]:
+    """Let a single rank cast its weights once for all of the passes inside the `with`.
+
+    The weights must not change in there. This affects only the units that `stays_gathered`
+    describes, which every pass holds all at once anyway.
+    """
+    units: list[Any] = [unit for unit in model.modules() if unit in _STAYING_UNITS]
+    if not units:
+        yield
+        return
+    reshard(model)
+    _KEPT_MODELS.add(model)
+    for unit in units:
+        unit.set_reshard_after_backward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.set_reshard_after_backward(True, recurse=False)
+        _KEPT_MODELS.remove(model)
+        reshard(model)
+
+
+def _reshard_unless_kept(model: nn.Module, *_: object) -> None:
+    if model not in _KEPT_MODELS:
+        reshard(model)
 
 
 def _reshard_if_forward_only(model: nn.Module, *_: object) -> None:
     if not torch.is_grad_enabled():
-        reshard(model)
+        _reshard_unless_kept(model)
 
 
 def _placement(fsdp_mesh: DeviceMesh, weight: nn.Parameter) -> Shard:

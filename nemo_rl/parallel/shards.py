@@ -17,8 +17,8 @@ from nemo_rl.parallel.collectives import ALONE, Axis
 
 def local(tensor: Tensor) -> Tensor:
     """Return this rank's data of a DTensor, or a plain tensor itself, as a detached view."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    # A DTensor's own `detach` and `to_local` take the host far longer than a small kernel does.
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """These shortcuts skip some of FSDP's work when a model or a pipeline stage is on a single rank.
 
-They cost some memory, so they are not used with activation checkpointing or CPU offload.
+All but `cast_directly` cost some memory, so they are not used with activation checkpointing or CPU
+offload.
 """
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +27,25 @@ def stays_gathered(layout: Layout, ranks: int) -> bool:
     passes would only cast the weights twice.
     """
     return ranks == 1 and not layout.saves_memory
+
+
+def cast_directly(weights: Sequence[Any]) -> None:
+    """Make FSDP cast these `fsdp_params`, which have one shard, as it copies them into its buffers.
+
+    torch 2.14 would cast each weight into a new tensor, and then copy that. So the buffer is made
+    here, in the compute dtype, and FSDP is told that the weight needs no cast.
+    """
+    for weight in weights:
+        weight.init_dtype_attrs = partial(_with_cast_buffer, weight, weight.init_dtype_attrs)
+
+
+def _with_cast_buffer(weight: Any, init_dtype_attrs: Any, policy: Any) -> None:
+    init_dtype_attrs(policy)
+    dtype, weight.param_dtype = weight.param_dtype, None
+    if dtype is not None and not weight.all_gather_outputs:
+        size = weight.padded_sharded_param_size.numel()
+        weight.init_all_gather_outputs([size], [dtype], 1, weight.device)
+        weight.free_unsharded_param()
 
 
 def divert_gradients(units: Sequence[nn.Module]) -> None:

@@ -182,7 +182,7 @@ def transient_bytes(
     if stays_gathered(layout, stage_size) and not counts.costs.is_frozen:
         gathered = size * counts.held
         per_weight = size
-        at_the_end = size * (counts.outside_blocks + 2 * head)
+        at_the_end = gathered + 2 * size * head
     else:
         # A gradient is copied to float32 to be reduced, while the next block is gathered.
         gathered = size * counts.outside_blocks

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from nemo_rl.models.heads import Head, Predictions
 from nemo_rl.models.moe.expert_load import ExpertLoad
 from nemo_rl.models.moe.router_replay import replay_routing
 from nemo_rl.models.mtp import MTP_PREFIX
-from nemo_rl.parallel.fsdp import reshard
+from nemo_rl.parallel.fsdp import keeping_gathered, reshard
 from nemo_rl.parallel.gradients import scale_gradients, squared_norms
 from nemo_rl.parallel.pipeline import run_pipeline, summing_tied_gradients
 from nemo_rl.parallel.stages import Part
@@ -396,7 +396,8 @@ class ModelRunner:
             return self.pack(batches[index], first_index + index)
 
         passes = PackedPasses(self.model, len(batches), pack, run_part)
-        run_pipeline(self.model, passes, with_backward)
+        with keeping_gathered(self.model) if len(batches) > 1 else nullcontext():
+            run_pipeline(self.model, passes, with_backward)
 
     def _detached_predictions(
         self, batches: Sequence[Batch], sampling: Sampling

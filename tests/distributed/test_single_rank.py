@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fixtures import tiny
 from nemo_rl.api import clip_grad_norm, parameter_groups
 from nemo_rl.kernels import compiling, selection
 from nemo_rl.parallel import single_rank
+from nemo_rl.parallel.shards import local
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import case
 from tests.distributed.ranks import (
@@ -92,6 +94,44 @@ def test_two_compiled_kernels_widen_and_add_gradients_of_every_shape(tmp_path):
     ((plain, compiled, graphs),) = run_on_ranks(1, _gradients_widened_both_ways, folder)
     torch.testing.assert_close(compiled, plain, rtol=0, atol=0)
     assert graphs == 2
+
+
+class _Reads(TorchDispatchMode):
+    """This lists the operations that read `master`, each with the dtype of its result."""
+
+    def __init__(self, master):
+        super().__init__()
+        self.address, self.seen = local(master).data_ptr(), []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if any(type(it) is torch.Tensor and it.data_ptr() == self.address for it in args):
+            self.seen.append((operation, result.dtype))
+        return result
+
+
+def _casts_and_gradients(folder):
+    """Run the same micro-batches in one call, and then each in a call of its own."""
+    outcomes = []
+    for together in (True, False):
+        trainer = make_trainer(folder, precision="bfloat16")
+        runner, batches = trainer.policy, own_micro_batches(trainer, random_batch(8, 4))
+        runner.predict(batches[:1], Sampling())  # FSDP sets itself up in its first pass.
+        with _Reads(runner.model.blocks[0].mlp.up_proj.weight) as reads:
+            for given in [batches] if together else [[batch] for batch in batches]:
+                runner.add_to_update(given, Sampling(), weighted_likelihood)
+                runner.predict(given, Sampling())
+        gradients = {name: local(it.grad) for name, it in runner.model.named_parameters()}
+        outcomes.append(([(str(name), dtype) for name, dtype in reads.seen], gradients))
+    return len(batches), *outcomes
+
+
+def test_a_weight_is_cast_straight_into_its_buffer_and_once_for_all_micro_batches(tmp_path):
+    folder = tiny.save_model(tmp_path, "llama")
+    ((count, together, apart),) = run_on_ranks(1, _casts_and_gradients, folder)
+    of_two_calls = [("aten.copy_.default", torch.bfloat16)] * 2
+    assert count > 1 and together[0] == of_two_calls and apart[0] == count * of_two_calls
+    torch.testing.assert_close(together[1], apart[1], rtol=0, atol=0)
 
 
 def _a_script_of_ones_own(folder, looking):

@@ -48,8 +48,9 @@ PRIVATE_NAMES = {
     ),
     "torch/distributed/distributed_c10d.py": "_world pg_names",
     "torch/distributed/fsdp/_fully_shard/_fsdp_param.py": (
-        "_module_info init_dtype_attrs orig_dtype padded_sharded_param_size param_dtype "
-        "sharded_size unsharded_param"
+        "_module_info all_gather_outputs free_unsharded_param init_all_gather_outputs "
+        "init_dtype_attrs orig_dtype padded_sharded_param_size param_dtype sharded_size "
+        "unsharded_param"
     ),
     "torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py": "fsdp_params",
     "torch/distributed/fsdp/_fully_shard/_fsdp_state.py": "_fsdp_param_group",
