@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from nemo_rl.kernels import attention, cuda_graphs, selection
+from nemo_rl.kernels import attention, cuda_graphs, grouped, selection
 from tests import flash_on_cpu
 
 calls = Counter()
@@ -28,3 +28,9 @@ def install():
     selection.captures_graphs = attention.has_fast_kernels = lambda *_: True
     flash_on_cpu.install()
     cuda_graphs._record = _traced
+
+
+def install_with_experts():
+    """Let a whole block's graph take its experts too, which then need torch's grouped matmul."""
+    install()
+    selection.captures_grouped_matmuls = grouped.has_fast_kernels = lambda *_: True

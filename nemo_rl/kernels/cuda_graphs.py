@@ -7,7 +7,9 @@ activation checkpointing.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -22,6 +24,12 @@ _WARM_UPS = 2
 # Graphs are never freed. If one were garbage-collected during the capture of another, it would
 # spoil that capture or free the memory pool.
 _captured: list[torch.cuda.CUDAGraph] = []
+_IN_A_GRAPH = ContextVar("in_a_graph", default=False)
+
+
+def is_in_a_graph() -> bool:
+    """Return whether the caller runs as part of a function that `Graphs.run` is capturing."""
+    return _IN_A_GRAPH.get()
 
 
 def bucket(size: int, steps: int = 4) -> int:
@@ -50,7 +58,11 @@ class Graphs:
         of `constants` and of the inputs' shapes, dtypes and need for gradients. `function` itself
         is not part of that key, so whatever it reads besides `inputs` must either never change or
         be listed in `constants`.
+
+        Inside another graph's function, `function` simply runs, and so becomes part of that graph.
         """
+        if is_in_a_graph():
+            return tuple(function(*inputs))
         needs_grad = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs)
         key = (constants, needs_grad, *((tensor.shape, tensor.dtype) for tensor in inputs))
         if key not in self._replays:
@@ -101,7 +113,11 @@ def _capture_both(
         # Grad mode is the same in both captures. Compiled no-grad code may round differently, so
         # the forward pass inside the backward graph could otherwise choose other experts.
         with torch.set_grad_enabled(any(needs_grad)):
-            return [leaf for leaf in leaves if leaf.requires_grad], function(*leaves)
+            outside = _IN_A_GRAPH.set(True)
+            try:
+                return [leaf for leaf in leaves if leaf.requires_grad], function(*leaves)
+            finally:
+                _IN_A_GRAPH.reset(outside)
 
     def gradients(*tensors: Tensor) -> Sequence[Tensor]:
         leaves, outputs = run(*tensors[: len(needs_grad)])
@@ -129,9 +145,14 @@ def _capture(function: Function, examples: Sequence[Tensor]) -> GraphReplay:
     launch = _record(
         lambda: torch._foreach_copy_(outputs, [*map(Tensor.detach, function(*inputs))])
     )
+    # torch copies a list with one kernel only if all of its tensors have the same dtype.
+    by_dtype = defaultdict(list)
+    for index, tensor in enumerate(inputs):
+        by_dtype[tensor.dtype].append(index)
 
     def replay(tensors: Sequence[Tensor]) -> list[Tensor]:
-        torch._foreach_copy_(inputs, list(tensors))
+        for indices in by_dtype.values():
+            torch._foreach_copy_([inputs[it] for it in indices], [tensors[it] for it in indices])
         launch()
         return [output.clone() for output in outputs]
 

@@ -42,6 +42,14 @@ def captures_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def captures_grouped_matmuls(device: torch.device) -> bool:
+    """Return whether a CUDA graph can hold torch's grouped matmul.
+
+    Before Hopper, torch 2.14 reads the sizes of the groups on the host. Later GPUs are untried.
+    """
+    return is_hopper(device)
+
+
 def compiles_blocks(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether the model's blocks are compiled.
 

@@ -1,7 +1,7 @@
 """This module runs parts of a model as CUDA graphs, with their inputs padded to a few sizes."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from nemo_rl.kernels.attention import Segments
 from nemo_rl.kernels.compiling import compiled, graph_break, mark_dynamic
-from nemo_rl.kernels.cuda_graphs import Graphs, bucket
+from nemo_rl.kernels.cuda_graphs import Graphs, bucket, is_in_a_graph
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.layers.attention import kernel_of
 from nemo_rl.models.layers.packed_metadata import PackedMetadata
@@ -51,42 +51,52 @@ def _graphed_attention(module: nn.Module, forward: Callable[..., Any]) -> Callab
     If the model lets an image's tokens all attend to each other, as Gemma3 does, a row that has
     images runs without a graph.
     """
-    whole = partial(_attend_in_one_graph, Graphs(), module, forward)
-    sliced = _UlyssesGraphs(module, forward)
+    graphs, sliced = Graphs(), _UlyssesGraphs(module, forward)
+
+    def attend(row: PackedMetadata, *per_token: Tensor) -> Any:
+        return call_on_row(forward, row, *per_token)[:1]
 
     def run(hidden_states: Tensor, *, row: PackedMetadata, **others: Any) -> Any:
-        if row.bidirectional:  # The images' shapes differ from row to row, so no graph fits.
+        # The images' shapes differ from row to row, so no graph fits them.
+        if row.bidirectional or is_in_a_graph():
             return forward(hidden_states=hidden_states, row=row, **others)
         per_token = [hidden_states, *(others.get("position_embeddings") or ())]
-        output = (whole if row.is_whole else sliced)(row, per_token)
+        if row.is_whole:
+            weights = dict(module.named_parameters())
+            (output,) = replay_on_row(graphs, attend, module, weights, row, per_token)
+        else:
+            output = sliced(row, per_token)
         return output[:, : hidden_states.shape[1]], None
 
     return run
 
 
-def _attend_in_one_graph(
+def replay_on_row(
     graphs: Graphs,
+    function: Callable[..., Sequence[Tensor]],
     module: nn.Module,
-    forward: Callable[..., Any],
+    state: Mapping[str, Tensor],
     row: PackedMetadata,
     per_token: Sequence[Tensor],
-) -> Tensor:
-    """Return the module's padded output. `per_token` has the hidden states and rotary angles."""
+) -> Any:
+    """Return the outputs of `function(row, *per_token)` for a padded row, by replaying a graph.
+
+    `per_token` has the hidden states and any rotary angles, each [1, tokens, width]. `state` has
+    the tensors of `module` that `function` reads, by name.
+    """
     segments = _bucketed(row.segments)
     per_token = [_padded(tensor, 1, sum(segments.query_lengths)) for tensor in per_token]
-    weights = dict(module.named_parameters())
 
-    def attend(*tensors: Tensor) -> list[Tensor]:
+    def run(*tensors: Tensor) -> Sequence[Tensor]:
         given = iter(tensors)
         padded_row = copy.copy(row)
         inputs = [next(given) for _ in per_token]
         padded_row.segments = _with_tensors(segments, given)
-        with _reparametrize_module(module, dict(zip(weights, given, strict=True))):
-            return [_call(forward, padded_row, *inputs)[0]]
+        with _reparametrize_module(module, dict(zip(state, given, strict=True))):
+            return function(padded_row, *inputs)
 
-    inputs = [*per_token, *_tensors_of(segments), *weights.values()]
-    output: Tensor = graphs.run(attend, inputs, tuple(segments.max_seqlens.tolist()))[0]
-    return output
+    inputs = [*per_token, *_tensors_of(segments), *state.values()]
+    return graphs.run(run, inputs, tuple(segments.max_seqlens.tolist()))
 
 
 class _UlyssesGraphs:
@@ -105,7 +115,7 @@ class _UlyssesGraphs:
         self._scale_and_window: tuple[Any, ...] = ()
 
     def __call__(self, row: PackedMetadata, per_token: Sequence[Tensor]) -> Tensor:
-        """Return what `_attend_in_one_graph` does, for this rank's slice of the row."""
+        """Return the module's padded output, for this rank's slice of the row."""
         tokens = per_token[0].shape[1]
         gate, *states = self._project_in(row, [_padded(it, 1, bucket(tokens)) for it in per_token])
         query, key, value = (padded[:tokens] for padded in states[:3])
@@ -130,7 +140,7 @@ class _UlyssesGraphs:
             o_proj, module.o_proj = module.o_proj, nn.Identity()
             try:
                 with _reparametrize_module(module, dict(zip(weights, given, strict=True))):
-                    gate, (scale, window, *states) = _call(self._forward, deferring, *inputs)
+                    gate, (scale, window, *states) = call_on_row(self._forward, deferring, *inputs)
             finally:
                 module.o_proj = o_proj
             self._scale_and_window = scale, window
@@ -166,7 +176,10 @@ class _UlyssesGraphs:
         return output
 
 
-def _call(forward: Callable[..., Any], row: PackedMetadata, hidden: Tensor, *angles: Tensor) -> Any:
+def call_on_row(
+    forward: Callable[..., Any], row: PackedMetadata, hidden: Tensor, *angles: Tensor
+) -> Any:
+    """Call the `forward` of an attention module or of a block, with only the inputs it reads."""
     # With no rotary embedding, pass None: packed attention refuses an empty tuple.
     options = {"position_embeddings": angles or None, "attention_mask": None}
     return forward(hidden_states=hidden, row=row, **options)

@@ -13,6 +13,7 @@ from torch import nn
 from nemo_rl.config.policy import PolicyConfig
 from nemo_rl.errors import UserError
 from nemo_rl.kernels import cudnn_delta_rule, mxfp8, selection, te
+from nemo_rl.models.block_graphs import use_block_graphs
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.cuda_graphs import use_graphs
 from nemo_rl.models.layers.dense import Linear, RMSNorm
@@ -80,6 +81,8 @@ def prepare(
         lora.check_stages(model.stage_parts(config.layout))
         lora.add_to(model)
     parallelize(model, config.layout, device, group)
+    if selection.captures_graphs(device):
+        use_block_graphs(model, config.cuda_graph_scope, device)
     if config.fp8_cfg.param_all_gather:
         gather_in_fp8(model, {block.get_submodule(path) for block, path in fp8_layers})
 

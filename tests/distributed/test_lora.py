@@ -189,6 +189,12 @@ def test_other_kernels_change_no_gradient(tmp_path, first, settings):
 
 
 @pytest.mark.slow
+def test_nor_does_one_graph_for_each_block(tmp_path):
+    folder, first = tiny.save_model(tmp_path, "qwen3_moe"), graphs_on_cpu.install_with_experts
+    assert_equal_to_peft(folder, 1, first, cuda_graph_scope=SCOPES)
+
+
+@pytest.mark.slow
 def test_graphs_under_cp_may_return_keys_that_need_no_gradient(tmp_path):
     settings = {"lora": {"target_modules": ["q_proj", "o_proj"]}, "cuda_graph_scope": ["attn"]}
     folder = tiny.save_model(tmp_path, "qwen3")

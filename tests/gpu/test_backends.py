@@ -1,14 +1,16 @@
 """Transformer Engine, FP8 and CUDA graphs, against the torch backend on the same GPU."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from nemo_rl.errors import UserError
-from nemo_rl.kernels import flash_hopper, mxfp8, te
+from nemo_rl.kernels import flash_hopper, mxfp8, selection, te
 from nemo_rl.kernels.attention import Segments, packed_attention
 from nemo_rl.kernels.grouped import grouped_linear
+from nemo_rl.models import block_graphs
 from nemo_rl.parallel import fp8_gather
 from nemo_rl.sampling import Sampling
 from tests.distributed.cases import SCOPES, TE
@@ -142,11 +144,28 @@ def test_a_models_gradients_on_every_te_backend(tmp_path, family, checkpointed):
 
 @pytest.mark.parametrize("backend", [{}, pytest.param(TE, marks=needs_te)], ids=["torch", "te"])
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_cuda_graphs_change_no_gradient(tmp_path, backend, checkpointed):
+def test_cuda_graphs_change_no_gradient(tmp_path, monkeypatch, backend, checkpointed):
+    monkeypatch.setattr(block_graphs, "_MOST_WEIGHTS", 0)
     folder = save_model(tmp_path, "qwen3_moe")
     settings = {"backend": backend, "dtensor_cfg": {"activation_checkpointing": checkpointed}}
     graphed = gradients(folder, cuda_graph_scope=SCOPES, **settings)
     assert_near(graphed, gradients(folder, **settings), 0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "checkpointed"), [("qwen3_moe", False), ("qwen3_moe", True), ("gemma3_text", False)]
+)
+def test_nor_does_one_graph_for_each_block(tmp_path, monkeypatch, family, checkpointed):
+    has_experts = family == "qwen3_moe"
+    if has_experts and not selection.captures_grouped_matmuls(torch.device("cuda")):
+        pytest.skip("needs Hopper")
+    replay = Mock(wraps=block_graphs.replay_on_row)
+    monkeypatch.setattr(block_graphs, "replay_on_row", replay)
+    folder, layout = save_model(tmp_path, family), {"activation_checkpointing": checkpointed}
+    scopes = SCOPES if has_experts else ["attn"]
+    graphed = gradients(folder, cuda_graph_scope=scopes, dtensor_cfg=layout)
+    assert replay.called
+    assert_near(graphed, gradients(folder, dtensor_cfg=layout), 0.02)
 
 
 def test_flash_attention_4_can_be_captured(tmp_path, monkeypatch):

@@ -1,7 +1,8 @@
 """This module finds a model's routers, and records what they decide."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -47,6 +48,25 @@ class Routing(NamedTuple):
     """[tokens, top_k] These are the experts that each token goes to."""
 
 
+Record = Callable[[Routing], None]
+_WITHHELD = ContextVar[list[tuple[Record, Routing]] | None]("withheld", default=None)
+
+
+@contextmanager
+def withholding_routings() -> Iterator[list[tuple[Record, Routing]]]:
+    """Yield a list of what the recorders are to get inside the `with`, and give them nothing.
+
+    A CUDA graph runs no hook when it is replayed. So it returns these routings, and its caller
+    passes each one to its `Record`.
+    """
+    withheld: list[tuple[Record, Routing]] = []
+    outside = _WITHHELD.set(withheld)
+    try:
+        yield withheld
+    finally:
+        _WITHHELD.reset(outside)
+
+
 class RoutingRecorder:
     """A recorder collects the routers' decisions during a forward pass.
 
@@ -57,7 +77,7 @@ class RoutingRecorder:
     def __init__(self, routers: Mapping[nn.Module, RouterInfo]) -> None:
         self._routings: list[Routing] | None = None
         for router, info in routers.items():
-            router.register_forward_hook(graph_break(partial(self._record, info)))
+            router.register_forward_hook(graph_break(partial(self._on_output, info)))
 
     @contextmanager
     def recording(self) -> Iterator[list[Routing]]:
@@ -71,7 +91,14 @@ class RoutingRecorder:
         finally:
             self._routings = None
 
-    def _record(self, info: RouterInfo, router: nn.Module, inputs: Any, output: Any) -> Any:
-        if self._routings is not None:
-            self._routings.append(Routing(*info, logits=output[0], chosen=output[2]))
+    def _on_output(self, info: RouterInfo, router: nn.Module, inputs: Any, output: Any) -> Any:
+        routing = Routing(*info, logits=output[0], chosen=output[2])
+        if (withheld := _WITHHELD.get()) is None:
+            self._record(routing)
+        else:
+            withheld.append((self._record, routing))
         return output
+
+    def _record(self, routing: Routing) -> None:
+        if self._routings is not None:
+            self._routings.append(routing)
