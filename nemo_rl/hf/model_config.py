@@ -15,6 +15,12 @@ from nemo_rl.config.policy import LoraConfig, PolicyConfig
 from nemo_rl.errors import UserError, did_you_mean
 from nemo_rl.files import read_json
 from nemo_rl.hf.classifiers import as_classifier, check_has_classifier
+from nemo_rl.hf.config_keys import (
+    OVERRIDES_KEY,
+    check_ignored_keys,
+    check_vllm_follows,
+    refuse_ignored,
+)
 from nemo_rl.hf.quantization import quantized_blocks, without_quantization
 from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.models.costs import Costs
@@ -26,12 +32,11 @@ from nemo_rl.models.lora import LoraSpec
 from nemo_rl.models.lora_targets import find_targets
 from nemo_rl.models.moe.routers import selection_bias
 from nemo_rl.models.mtp import MODELS_WITH_MTP, mtp_config, mtp_layout
-from nemo_rl.models.rotary import check_partial_rotary, unstated_mrope
+from nemo_rl.models.rotary import unstated_mrope
 from nemo_rl.parallel.layout import Dimensions
 
 _OLD_ROPE_KEYS = ("rope_scaling", "rope_theta")
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_OVERRIDES_KEY = "policy.hf_config_overrides"
 _NEEDS_OWN_CODE = (
     ": only the code in its own repository (auto_map) defines it, and the trainer can pack and "
     "shard only transformers' own models; use a release in transformers' format, if there is one"
@@ -100,6 +105,14 @@ class ModelConfig:
         """Build the model with the run's tower and heads but no adapters, on the meta device."""
         return CausalLM(self.parsed, tower=self.tower, with_mtp=self.trains_mtp)
 
+    def check_for_vllm(self, policy: PolicyConfig) -> None:
+        """Refuse the model if vLLM would compute another function from it than the trainer."""
+        allowed = dict(self.family.vllm_needs)
+        if self.tower != "absent":
+            allowed |= self.family.tower_vllm_needs
+        windows, length = self.costs.windows, policy.engine_length
+        check_vllm_follows(self.parsed, allowed, windows, length, policy.model_name)
+
     def with_tower(self, frozen: bool, has_images: bool = False) -> "ModelConfig":
         """Return a config with the vision tower, if the tower is trained or the data has images.
 
@@ -114,6 +127,7 @@ class ModelConfig:
                 f"a {self.parsed.model_type} model has no vision tower to train; set "
                 "policy.freeze_vision_tower=true, or use a model that takes images"
             )
+        refuse_ignored(self.parsed, self.family.tower_ignored, "the model's config")
         use: TowerUse = "frozen" if frozen else "trained"
         return replace(self, tower=use, costs=CausalLM(self.parsed, tower=use).costs)
 
@@ -184,7 +198,7 @@ class ModelConfig:
             raise
         except Exception as error:  # Any model's code runs here, and may fail in any way.
             raise UserError(
-                f"no model can be built from the config of {name} and {_OVERRIDES_KEY}: {error!r}"
+                f"no model can be built from the config of {name} and {OVERRIDES_KEY}: {error!r}"
             ) from error
         changes = {key: value for key, value in raw.items() if in_file.get(key) != value}
         is_quantized |= in_file != stated  # An override may have hidden the description.
@@ -232,28 +246,12 @@ def _check_supported(config: PreTrainedConfig, name: str) -> None:
             if value := getattr(text, key, None):
                 why = f": {family.refused_because[key]}" if key in family.refused_because else ""
                 raise UserError(f"{name} sets {key}={value}, which is not supported{why}")
-        _check_ignored_keys(config, family, name)
+        check_ignored_keys(config, family, name)
     elif reason := unsupported_reason(config):
         raise UserError(
             f"{name} is a {config.model_type} model, which is not supported: {reason}. The "
             f"supported types are {', '.join(FAMILIES)}, and others with plain attention"
         )
-
-
-def _check_ignored_keys(config: PreTrainedConfig, family: Family, name: str) -> None:
-    """Refuse a config that asks for something by a key that transformers' model does not read."""
-    text = config.get_text_config()
-    assumed = {key: (value,) for key, value in family.assumed.items()}
-    for key, followed in {**assumed, **family.ignored}.items():
-        values = followed(text) if callable(followed) else followed
-        value = getattr(text, key, values[0])
-        if value not in values and (value is not None or key in assumed):
-            raise UserError(
-                f"{name} sets {key}={value}, and transformers' {config.model_type} model "
-                f"computes only with {key}={values[0]}"
-            )
-    if family.partial_rotary != "any":
-        check_partial_rotary(text, family.partial_rotary, name)
 
 
 def _overridden(
@@ -272,11 +270,11 @@ def _overridden(
     for key, value in overrides.items():
         current = getattr(parsed, key, None)
         if key not in known:
-            raise UserError(f"{_OVERRIDES_KEY} has no key {key}; {did_you_mean(key, known)}")
+            raise UserError(f"{OVERRIDES_KEY} has no key {key}; {did_you_mean(key, known)}")
         if isinstance(current, PreTrainedConfig):
             if not isinstance(value, dict):
                 raise UserError(
-                    f"{_OVERRIDES_KEY}.{key}={value} must be a map of the keys to change"
+                    f"{OVERRIDES_KEY}.{key}={value} must be a map of the keys to change"
                 )
             raw[key] = _overridden(raw.get(key) or {}, current, value)
         elif key not in _OLD_ROPE_KEYS:
@@ -319,5 +317,5 @@ def _rope_parameters(parsed: PreTrainedConfig, overrides: Mapping[str, Any]) -> 
     # Otherwise the model has separate settings for each type of layer.
     if changes.keys() - present.keys():
         valid_keys = " or ".join(f"rope_parameters.{kind}" for kind in present) or "text_config"
-        raise UserError(f"{_OVERRIDES_KEY}: this model's rotary settings go under {valid_keys}")
+        raise UserError(f"{OVERRIDES_KEY}: this model's rotary settings go under {valid_keys}")
     return {kind: settings | changes.get(kind, {}) for kind, settings in present.items()}

@@ -9,6 +9,15 @@ from torch import nn
 from nemo_rl.models.layers.vision import Tower
 from nemo_rl.parallel.tensor import Split
 
+Values = tuple[Any, ...] | Callable[[Any], tuple[Any, ...]]
+"""These are the values that a key of a config may have, or a function from the text config to them.
+
+A missing key passes, and an error suggests the first value.
+"""
+OUTER = "outer."
+"""A key is a dotted path in the text config, or, after this prefix, in the whole config."""
+SILU = ("silu", "swish")
+
 
 class Prefixes(NamedTuple):
     """These begin the names of the text model's tensors, and of the head's, in a checkpoint."""
@@ -98,14 +107,21 @@ class Family:
 
     So any other value is refused. vLLM reads the keys, and is given these values.
     """
-    ignored: Mapping[str, tuple[Any, ...] | Callable[[Any], tuple[Any, ...]]] = field(
-        default_factory=dict
-    )
+    ignored: Mapping[str, Values] = field(default_factory=dict)
     """transformers ignores these keys too, though vLLM or the model's own code follows them.
 
-    Each has the values that mean what transformers computes, or a function from the text config to
-    those values. Any other is refused. Unlike the `assumed` ones, vLLM needs none of them stated.
+    Each has the values that mean what transformers computes, and any other is refused. Unlike the
+    `assumed` ones, vLLM needs none of them stated.
     """
+    vllm_needs: Mapping[str, Values] = field(default_factory=dict)
+    """vLLM 0.36 computes what transformers does only if these keys have these values.
+
+    Any other is refused in a run that generates with vLLM.
+    """
+    tower_ignored: Mapping[str, Values] = field(default_factory=dict)
+    """These keys are `ignored` too, but matter only in a run that uses the vision tower."""
+    tower_vllm_needs: Mapping[str, Values] = field(default_factory=dict)
+    """These are added to `vllm_needs` in a run that uses the vision tower."""
     partial_rotary: tuple[str, ...] | Literal["any"] = ()
     """transformers follows a `partial_rotary_factor` only under these kinds of rotary embedding."""
 

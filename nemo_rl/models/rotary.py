@@ -32,6 +32,27 @@ def check_rotary_length(text: PreTrainedConfig, length: int, subject: str) -> No
             "model changes its rotary frequencies, which samples that are packed together cannot "
             f"each do; use at most {limit} tokens"
         )
+    _check_dual_chunks(text, length, subject)
+
+
+def _check_dual_chunks(text: PreTrainedConfig, length: int, subject: str) -> None:
+    """Refuse a length at which dual chunk attention, as in Qwen2.5-1M, is not ordinary attention.
+
+    It caps the distance between two tokens near `chunk_size`, and it scales the scores beyond
+    `original_max_position_embeddings`. Neither transformers 5.27 nor vLLM 0.36 implements it.
+    """
+    settings = getattr(text, "dual_chunk_attention_config", None)
+    if not settings:
+        return
+    limit = settings.get("chunk_size", 0)
+    limit = min(limit, settings.get("original_max_position_embeddings") or limit)
+    if length > limit:
+        raise UserError(
+            f"{subject} is longer than the {limit} tokens beyond which the model's "
+            "dual_chunk_attention_config changes its attention, which neither the trainer nor vLLM "
+            f"can do; use at most {limit} tokens, or train it with ordinary attention by setting "
+            "policy.hf_config_overrides.dual_chunk_attention_config=null"
+        )
 
 
 def check_partial_rotary(text: PreTrainedConfig, kinds: Collection[str], name: str) -> None:

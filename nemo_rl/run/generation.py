@@ -57,6 +57,7 @@ def engine_spec(
     """Describe the run's engines, except for their memory, which `with_allocation` adds."""
     policy = config.policy
     if backend == "vllm":
+        base_model.config.check_for_vllm(policy)
         check_mtp_weights(policy.generation, base_model)
     stop_token_ids = policy.generation.stop_token_ids
     if stop_token_ids is None:

@@ -20,6 +20,7 @@ from nemo_rl.data.images.processor import Processor
 from nemo_rl.data.sources.dataset import Dataset
 from nemo_rl.data.sources.splits import Row
 from nemo_rl.errors import UserError
+from nemo_rl.hf.config_keys import training_settings
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.hf.pretrained import HfCheckpoint
 from nemo_rl.hf.random_init import RandomInitCheckpoint
@@ -122,6 +123,7 @@ def read_inputs(
             )
         model = model.with_tower(frozen=True, has_images=True)
         config, counts = _count_and_check_memory(config, model, device_type)
+    _log_ignored_settings(policy, model)
     side_models = open_side_models(config, has_images=chat.processor.is_needed)
     folder = fetch(policy.model_name, "policy.model_name", weights=not is_random)
     seed = config.schedule.seed
@@ -150,6 +152,16 @@ def open_chat(policy: PolicyConfig, model_folder: Path, model: ModelConfig) -> C
     if policy.tokenizer.name and policy.tokenizer.name != policy.model_name:
         folder = tokenizer_folder(fetch(policy.tokenizer.name, "policy.tokenizer.name"))
     return ChatTokenizer(folder, policy.tokenizer, processor)
+
+
+def _log_ignored_settings(policy: PolicyConfig, model: ModelConfig) -> None:
+    """Name any dropout, jitter or router loss that the model's config asks for."""
+    settings = training_settings(model.raw, with_tower=model.tower != "absent")
+    if policy.router_aux_loss_coef == settings.get("router_aux_loss_coef"):
+        del settings["router_aux_loss_coef"]
+    if settings:
+        listed = ", ".join(f"{key}={value}" for key, value in settings.items())
+        log.info("Training ignores %s in the model's config.", listed)
 
 
 def _count_and_check_memory(

@@ -15,6 +15,7 @@ _TEXT = Family(
 _MULTIMODAL = replace(
     _TEXT,
     model_types=("gemma3",),
+    ignored={"outer.logit_scale": (1,)},
     prefixes=(
         Prefixes("language_model.model.", "language_model.lm_head."),
         Prefixes("model.language_model."),

@@ -17,6 +17,16 @@ def _without_kept_states(attention: Any) -> Any:
     return attention
 
 
+def _activations(config: Any) -> tuple[str, ...]:
+    """vLLM's routed experts have one activation, whatever the config says."""
+    return ("gelu_pytorch_tanh",) if config.enable_moe_block else (config.hidden_activation,)
+
+
+def _expert_counts(config: Any) -> tuple[int | None, ...]:
+    """vLLM builds experts if the config counts any, even with `enable_moe_block` off."""
+    return (config.num_experts,) if config.enable_moe_block else (None,)
+
+
 _TEXT = Family(
     model_types=("gemma4_text",),
     splits={
@@ -42,6 +52,7 @@ _TEXT = Family(
         "hidden_size_per_layer_input": "every block then reads an embedding of its own, and the "
         "trainer shards and runs only the first block's",
     },
+    vllm_needs={"hidden_activation": _activations, "num_experts": _expert_counts},
     stores_fused_experts=True,
     vllm_args={"moe_backend": "triton"},
     merges_lora=True,

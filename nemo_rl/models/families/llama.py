@@ -13,6 +13,12 @@ def _idle_windows(config: Any) -> tuple[int | None, ...]:
     return (None, window) if is_off or window >= config.max_position_embeddings else (None,)
 
 
+def _uniform_layers(config: Any) -> tuple[list[str], ...]:
+    """vLLM gives a Qwen3 a sliding window only if every layer has it."""
+    count = config.num_hidden_layers
+    return ["full_attention"] * count, ["sliding_attention"] * count
+
+
 _IGNORED: dict[str, dict[str, Any]] = {
     "Llama": {
         "bias": lambda config: (False, config.attention_bias),
@@ -29,6 +35,7 @@ FAMILIES = [
         splits={f"{name}Attention": AttentionTP(), f"{name}MLP": MlpTP()},
         norms={f"{name}RMSNorm": "plain"},
         ignored=ignored,
+        vllm_needs={"layer_types": _uniform_layers} if name == "Qwen3" else {},
     )
     for name, ignored in _IGNORED.items()
 ]

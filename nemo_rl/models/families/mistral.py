@@ -1,6 +1,6 @@
 """Mistral is like Llama, with one sliding window for all blocks. Mixtral adds routed experts."""
 
-from nemo_rl.models.family import Family
+from nemo_rl.models.family import SILU, Family
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
@@ -22,6 +22,7 @@ FAMILIES = [
         routers={"MixtralTopKRouter": "softmax"},
         norms={"MixtralRMSNorm": "plain"},
         window_in_config=True,
+        vllm_needs={"hidden_act": SILU},
         renames={"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
         vllm_args={"config_format": "hf", "moe_backend": "triton"},
     ),

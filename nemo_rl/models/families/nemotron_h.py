@@ -1,5 +1,6 @@
 """NemotronV3 has one `mixer` in each block: Mamba2, attention, experts or an MLP."""
 
+import math
 from typing import Any
 
 from nemo_rl.models.family import Family, MtpLayout, Prefixes
@@ -43,6 +44,12 @@ FAMILIES = [
             "mamba_proj_bias": lambda config: (False, config.use_bias),
             "n_shared_experts": (1,),
             "tie_word_embeddings": (False,),
+        },
+        vllm_needs={
+            "time_step_limit": ([0.0, math.inf],),
+            "mlp_hidden_act": ("relu2",),
+            # vLLM's shared experts have no bias.
+            "mlp_bias": lambda config: (False, "moe" not in config.layers_block_type),
         },
         partial_rotary="any",  # It has no rotary embedding.
         prefixes=(Prefixes("backbone."), Prefixes()),

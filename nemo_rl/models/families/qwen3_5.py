@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from nemo_rl.models.family import Family, MtpLayout, Prefixes
+from nemo_rl.models.families.qwen_vl import TOWER_VLLM_NEEDS
+from nemo_rl.models.family import Family, MtpLayout, Prefixes, Values
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.recurrent import GatedDeltaNet
 from nemo_rl.models.layers.shared_expert import gated_shared_forward
@@ -31,6 +32,7 @@ IGNORED: dict[str, tuple[Any, ...]] = {
     "layer_scale": (False,),
     "qkv_bias": (False,),
 }
+VLLM_NEEDS: dict[str, Values] = {"attention_bias": (False,)}
 _DENSE = Family(
     model_types=("qwen3_5", "qwen3_5_text"),
     splits={
@@ -43,6 +45,9 @@ _DENSE = Family(
     gates=("in_proj_a", "in_proj_b", "shared_expert_gate"),
     float32_weights=(".A_log", ".dt_bias", ".linear_attn.norm.weight"),
     ignored=IGNORED,
+    vllm_needs=VLLM_NEEDS,
+    tower_ignored={"outer.vision_config.deepstack_visual_indexes": ([],)},
+    tower_vllm_needs=TOWER_VLLM_NEEDS,
     partial_rotary="any",
     prefixes=(Prefixes("model.language_model."), Prefixes()),
     tower=QwenTower,

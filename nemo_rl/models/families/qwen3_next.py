@@ -1,6 +1,6 @@
 """Qwen3-Next is like Qwen3.5 MoE, but its Gated DeltaNet has fused projections."""
 
-from nemo_rl.models.families.qwen3_5 import IGNORED, mtp_with
+from nemo_rl.models.families.qwen3_5 import IGNORED, VLLM_NEEDS, mtp_with
 from nemo_rl.models.family import Family
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.recurrent import FusedGatedDeltaNet
@@ -23,6 +23,7 @@ FAMILIES = [
         gates=("in_proj_ba", "shared_expert_gate"),
         float32_weights=(".A_log", ".dt_bias", ".linear_attn.norm.weight"),
         ignored=IGNORED,
+        vllm_needs=VLLM_NEEDS,
         partial_rotary="any",
         # The releases' configs do not mention their head, and vLLM then assumes one block.
         mtp=lambda config: mtp_with(getattr(config, "num_nextn_predict_layers", 1)),

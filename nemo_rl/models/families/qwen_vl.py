@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
-from nemo_rl.models.family import Family, Prefixes
+from nemo_rl.models.family import SILU, Family, Prefixes, Values
 from nemo_rl.models.layers.experts import GatedExperts
 from nemo_rl.models.layers.vision import DeepStackTower, WindowedTower
 from nemo_rl.parallel.tensor import AttentionTP, MlpTP, SequenceSharded
 
+TOWER_VLLM_NEEDS: dict[str, Values] = {
+    "outer.vision_config.rope_parameters.rope_theta": (10000.0,),
+    "outer.rms_norm_eps": (1e-6,),  # vLLM would use it in the tower, and transformers does not.
+}
 _QWEN2_5 = Family(
     model_types=("qwen2_5_vl",),
     splits={"Qwen2_5_VLAttention": AttentionTP(), "Qwen2MLP": MlpTP()},
@@ -14,6 +18,7 @@ _QWEN2_5 = Family(
     mrope={"mrope_section": [16, 24, 24], "mrope_interleaved": False},
     prefixes=(Prefixes(), Prefixes("model.language_model.")),
     tower=WindowedTower,
+    tower_vllm_needs=TOWER_VLLM_NEEDS,
     towers={"visual.": "visual", "model.visual.": "visual"},
 )
 _QWEN3 = Family(
@@ -24,6 +29,7 @@ _QWEN3 = Family(
     ignored={"use_sliding_window": (False,), "qk_norm": (True,)},
     prefixes=(Prefixes("model.language_model."),),
     tower=DeepStackTower,
+    tower_vllm_needs=TOWER_VLLM_NEEDS,
     towers={"model.visual.": "visual"},
 )
 _QWEN3_MOE = replace(
@@ -38,6 +44,7 @@ _QWEN3_MOE = replace(
     routers={"Qwen3VLMoeTextTopKRouter": "softmax"},
     norms={"Qwen3VLMoeTextRMSNorm": "plain"},
     ignored={**_QWEN3.ignored, "norm_topk_prob": (True,), "shared_expert_intermediate_size": (0,)},
+    vllm_needs={"hidden_act": SILU},
     files_transpose_experts=True,
     vllm_args={"moe_backend": "triton"},
 )
