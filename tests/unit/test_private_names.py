@@ -74,6 +74,7 @@ PRIVATE_NAMES = {
         "VLLM_NO_USAGE_STATS VLLM_USE_FLASHINFER_SAMPLER"
     ),
     "vllm/lora/request.py": "_TensorLoRARequest _lora_tensors _peft_config",
+    "vllm/model_executor/layers/minimax_rms_norm/rms_norm_tp.py": "_MINIMAX_FUSED_AR_RMS_QK",
     "vllm/model_executor/model_loader/reload/types.py": "load_numel load_numel_total",
     "vllm/sampling_params.py": "for_sampler_warmup",
     "vllm/v1/attention/backends/registry.py": "FLASH_ATTN TRITON_ATTN",

@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.reload import record_metadata_for_reloadin
 from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.utils.nccl import unpinned_nccl_env
 
-from nemo_rl.generation.vllm.all_reduce import turn_off_flashinfer
+from nemo_rl.generation.vllm.all_reduce import turn_off_flashinfer, turn_off_minimax_fusion
 from nemo_rl.generation.vllm.loader import VllmLoader
 from nemo_rl.generation.vllm.mtp import DraftHead
 from nemo_rl.hf.disk_weights import DiskWeights
@@ -30,7 +30,9 @@ from nemo_rl.weight_sync.verify import checksums
 
 TRANSFER_BACKEND = LOAD_FORMAT = "nemo_rl"
 
-turn_off_flashinfer()  # A worker imports this module before it sets up its collectives.
+# A worker imports this module before it sets up its collectives.
+turn_off_flashinfer()
+turn_off_minimax_fusion()
 
 
 class WorkerExtension:
