@@ -71,11 +71,13 @@ class NodeProbe:
     def __init__(self) -> None:
         self._held: list[socket.socket] = []
 
-    def describe(self) -> Node:
+    def describe(self, gpu_bytes: int | None) -> Node:
+        """Describe this node. A caller that knows `gpu_bytes` spares it the import of torch."""
         address = ray.util.get_node_ip_address()
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(address)
-        gpu_bytes = _smallest_gpu(len(gpus)) if gpus else 0
+        if gpu_bytes is None:
+            gpu_bytes = smallest_gpu(len(gpus))
         domain = _nvlink_domain() if gpus else None
         return Node(
             address, gpus, usable_cores(), gpu_bytes, interface, socket.gethostname(), domain
@@ -129,7 +131,10 @@ def _nvlink_domain() -> str | None:
     return f"{uuid.hex()}.{fabric.cliqueId}" if any(uuid) else None
 
 
-def _smallest_gpu(count: int) -> int:
+def smallest_gpu(count: int) -> int:
+    """Return the bytes of the smallest of this process's first `count` GPUs, or 0 for none."""
+    if not count:
+        return 0
     import torch  # It takes seconds, and a run on CPUs need not wait for it.
 
     return int(min(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(count)))
