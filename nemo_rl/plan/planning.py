@@ -12,6 +12,7 @@ from nemo_rl.cluster.runtime import cluster_address
 from nemo_rl.config.base_run import Config
 from nemo_rl.config.common_sections import ClusterConfig
 from nemo_rl.config.side_keys import naming_section
+from nemo_rl.generation.settings import uses_vllm_on_gpus
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.parallel.layout import Layout
 from nemo_rl.plan.checks import check_model
@@ -56,6 +57,8 @@ def _checked_model_and_gpu(config: Config) -> tuple[ModelConfig, Gpu]:
     model = architecture(config.policy).with_head(config.policy, config.schedule.seed)
     model = model.with_lora(config.policy.dtensor_cfg.lora_cfg, config.schedule.seed)
     check_model(model, config)
+    if config.generates and uses_vllm_on_gpus(config):
+        model.check_for_vllm(config.policy)
     _check_kernels(config, gpu)
     return model, _divided_if_emulating(gpu, cluster)
 

@@ -12,6 +12,7 @@ from nemo_rl.hf.config_keys import training_settings
 from nemo_rl.hf.model_config import ModelConfig
 from nemo_rl.models.families import tower_of
 from nemo_rl.plan.checks import check_model
+from nemo_rl.plan.planning import make_plan
 from nemo_rl.run import generation
 
 POLICY = PolicyConfig(model_name="model", max_total_sequence_length=32)
@@ -147,6 +148,10 @@ def test_only_a_run_with_vllm_is_refused_for_it(tmp_path, monkeypatch):
     monkeypatch.setattr(generation, "choose_backend", lambda *_: "vllm")
     with pytest.raises(UserError, match=r"sliding_window=8, from which vLLM"):
         generation.read_generation_inputs(config)
+    with pytest.raises(UserError, match=r"sliding_window=8, from which vLLM"):
+        make_plan(
+            load_config(tiny.write_config(tmp_path, folder), ["policy.generation.backend=vllm"])
+        )
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1])
