@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.predicted_time import predicted
+from benchmarks.predicted_time import LENGTHS, TOLERANCE, predicted
 from fixtures import real_shapes, tiny
 from nemo_rl.batch.microbatches import Pipeline
 from nemo_rl.cli import main
@@ -258,3 +258,27 @@ def test_the_dispatcher_is_kept_and_its_own_traffic_is_counted():
 )
 def test_predictions_stay_near_the_measured_passes(shape, length, settings, seconds):
     assert predicted(shape, length, "H200", **settings) == pytest.approx(seconds, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "seconds"),
+    [
+        ("QWEN3_NEXT_SLICE", 0.068),
+        ("QWEN3_VL_SLICE", 0.114),
+        ("QWEN2_5_VL_SLICE", 0.119),
+        ("GLM4_5_SLICE", 0.193),
+        ("GLM4_SLICE", 0.118),
+        ("MISTRAL_SLICE", 0.120),
+        ("MIXTRAL_SLICE", 0.107),
+        ("MINIMAX_M2_SLICE", 0.120),
+        ("GPT_OSS_SLICE", 0.088),
+        ("DEEPSEEK_V3_SLICE", 0.196),
+        ("GEMMA4_SLICE", 0.391),
+        ("GEMMA2_SLICE", 0.301),
+    ],
+)
+def test_each_familys_prediction_stays_near_a_pass_that_no_rate_was_fitted_to(name, seconds):
+    (length,) = LENGTHS[name]
+    prediction = predicted(getattr(real_shapes, name), length, "H200")
+    assert prediction == pytest.approx(seconds, rel=TOLERANCE)
