@@ -82,9 +82,11 @@ class ModelConfig:
             if model.routers.keys() & block.modules()
         ]
 
-    @property
+    @cached_property
     def has_router_bias(self) -> bool:
         """It is true if the routers have a bias that only the load on the experts can train."""
+        if not self.dimensions.experts:
+            return False
         return any(selection_bias(router) is not None for router in CausalLM(self.parsed).routers)
 
     @cached_property

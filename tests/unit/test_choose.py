@@ -13,6 +13,7 @@ from nemo_rl.cli import main
 from nemo_rl.config.load import load_config
 from nemo_rl.config.policy import LoraConfig
 from nemo_rl.hf.model_config import ModelConfig
+from nemo_rl.models.causal_lm import CausalLM
 from nemo_rl.parallel.layout import Layout, clashes
 from nemo_rl.plan import step_time
 from nemo_rl.plan.choose import AXES as CHOSEN
@@ -83,6 +84,13 @@ def test_arithmetic_gives_the_counts_of_the_real_parallelizer(tmp_path, family, 
     sizes = ModelSizes(model, 64)
     for layout, ranks in random_layouts(model, count):
         assert sizes.counts(layout, ranks) == count_rank_parameters(model, layout, ranks), layout
+
+
+def test_trying_another_layout_builds_no_model(monkeypatch):
+    chooser = chooser_of("grpo-mixtral*")
+    assert chooser.plan({})
+    monkeypatch.setattr(CausalLM, "__init__", lambda *_, **__: pytest.fail("built a model"))
+    assert chooser.plan({f"{AXES}.expert_parallel_size": 4})
 
 
 @pytest.mark.slow
