@@ -71,13 +71,11 @@ class NodeProbe:
     def __init__(self) -> None:
         self._held: list[socket.socket] = []
 
-    def describe(self, gpu_bytes: int | None) -> Node:
-        """Describe this node. A caller that knows `gpu_bytes` spares it the import of torch."""
+    def describe(self) -> Node:
         address = ray.util.get_node_ip_address()
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(address)
-        if gpu_bytes is None:
-            gpu_bytes = smallest_gpu(len(gpus))
+        gpu_bytes = _smallest_gpu(len(gpus)) if gpus else 0
         domain = _nvlink_domain() if gpus else None
         return Node(
             address, gpus, usable_cores(), gpu_bytes, interface, socket.gethostname(), domain
@@ -131,10 +129,7 @@ def _nvlink_domain() -> str | None:
     return f"{uuid.hex()}.{fabric.cliqueId}" if any(uuid) else None
 
 
-def smallest_gpu(count: int) -> int:
-    """Return the bytes of the smallest of this process's first `count` GPUs, or 0 for none."""
-    if not count:
-        return 0
+def _smallest_gpu(count: int) -> int:
     import torch  # It takes seconds, and a run on CPUs need not wait for it.
 
     return int(min(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(count)))

@@ -12,7 +12,7 @@ from nemo_rl.cluster.actors import Actor, results
 from nemo_rl.cluster.base import DeviceType
 from nemo_rl.cluster.caches import Caches
 from nemo_rl.cluster.event_loop import BackgroundLoop
-from nemo_rl.cluster.node import Node, NodeProbe, in_network_order, smallest_gpu
+from nemo_rl.cluster.node import Node, NodeProbe, in_network_order
 from nemo_rl.cluster.ray_actor import RayActor
 from nemo_rl.cluster.resources import reserve
 from nemo_rl.cluster.runtime import cluster_address, ray
@@ -47,9 +47,8 @@ class RayCluster:
             )
             for bundle in range(config.num_nodes)
         ]
-        gpu_bytes = None if cluster_address() else smallest_gpu(gpus)
         results([probe.build(NodeProbe) for probe in probes])
-        nodes = results([probe.call(NodeProbe.describe, gpu_bytes) for probe in probes])
+        nodes = results([probe.call(NodeProbe.describe) for probe in probes])
         if gpus and config.emulate_gpus:
             nodes = [_with_emulated_gpus(node, config.gpus_per_node) for node in nodes]
         # Ray puts the reservation's bundles on its nodes in no useful order.
