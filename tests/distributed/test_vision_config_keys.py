@@ -12,7 +12,7 @@ from fixtures import tiny
 from nemo_rl.errors import UserError
 from nemo_rl.hf import stock
 from nemo_rl.hf.model_config import ModelConfig
-from tests.distributed import test_images
+from tests.distributed import image_gradients
 from tests.distributed.cases import axes
 from tests.image_batches import ROWS, batch_of_rows, write_images
 from tests.oracle import hf_gradients, hf_inputs
@@ -111,8 +111,8 @@ def test_every_key_is_followed_or_has_no_effect(family, tmp_path, monkeypatch):
         folder = save(tmp_path / key, with_changes(family, {key: value}))
         assert logits_in_transformers(folder, data) != unchanged, f"{key} changes nothing"
     folder = save(tmp_path / family, with_changes(family, followed | idle))
-    monkeypatch.setattr(test_images, "hf_gradients", gradients_that_exist)
-    test_images.assert_equal_to_hf(folder, data, 2, axes(tp=2))
+    monkeypatch.setattr(image_gradients, "hf_gradients", gradients_that_exist)
+    image_gradients.assert_equal_to_hf(folder, data, 2, axes(tp=2))
 
 
 @pytest.mark.parametrize(
