@@ -22,7 +22,13 @@ from nemo_rl.policy.trainer import Trainer
 from nemo_rl.sampling import Sampling
 from tests import flash_on_cpu
 from tests.cards import lacks_cards
-from tests.oracle import assert_near, batch_of, hf_gradients_and_norm, weighted_likelihood
+from tests.oracle import (
+    assert_near,
+    batch_of,
+    hf_gradients_and_norm,
+    random_batch,
+    weighted_likelihood,
+)
 from tests.peft_oracle import LORA
 
 multiprocessing.set_forkserver_preload([__name__, "tests.distributed.warm"])
@@ -214,3 +220,14 @@ def gradients_with_dropout(folder, settings, lora, device="cpu"):
     return full_tensors(
         trainer, [(name, it.grad) for name, it in trained_parameters(trainer).items()]
     )
+
+
+def take_steps(trainer, seeds, resume_from=None, save_to=None):
+    """Take a step on each seed's batch. A resume takes the first seed for the steps done so far."""
+    if resume_from:
+        trainer.resume(resume_from / "policy", seeds[0])
+    for seed in seeds:
+        update(trainer, random_batch(4, 2, seed))
+        trainer.finish_step()
+    if save_to:
+        trainer.save(save_to / "policy", with_optimizer=True)

@@ -19,12 +19,13 @@ from tests.distributed.ranks import (
     own_micro_batches,
     policy_config,
     run_on_ranks,
+    take_steps,
     update,
     whole_state,
 )
 from tests.distributed.sft_steps import train
 from tests.mtp_oracle import HfMtpHead
-from tests.oracle import assert_near, random_batch, weighted_likelihood, with_advantages
+from tests.oracle import assert_near, weighted_likelihood, with_advantages
 
 EXACT = {"rtol": 0, "atol": 0}
 TEMPERATURE = 0.7
@@ -126,13 +127,7 @@ def test_the_head_is_clipped_apart_and_changes_nothing_else(tmp_path, ranks, lay
 
 def _train(folder, layout, seeds, resume_from=None, save_to=None):
     trainer = _trainer(folder, layout, optimizer={"kwargs": {"lr": 1e-3, "eps": 1e-4}})
-    if resume_from:
-        trainer.resume(resume_from / "policy", seeds[0])
-    for seed in seeds:
-        update(trainer, random_batch(4, 2, seed))
-        trainer.finish_step()
-    if save_to:
-        trainer.save(save_to / "policy", with_optimizer=True)
+    take_steps(trainer, seeds, resume_from, save_to)
     return whole_state(trainer)
 
 

@@ -16,7 +16,7 @@ from tests.distributed.ranks import (
     make_trainer,
     open_checkpoint,
     run_on_ranks,
-    update,
+    take_steps,
     whole_state,
 )
 from tests.distributed.syncing import as_stored, synced_weights
@@ -94,13 +94,7 @@ def _train(folder, settings, resume_from, seeds, save_to, precision="float32"):
         dtensor_cfg=settings,
         precision=precision,
     )
-    if resume_from:
-        trainer.resume(resume_from / "policy", seeds[0])
-    for seed in seeds:
-        update(trainer, random_batch(4, 2, seed))
-        trainer.finish_step()
-    if save_to:
-        trainer.save(save_to / "policy", with_optimizer=True)
+    take_steps(trainer, seeds, resume_from, save_to)
     table = trainer.policy.model.vocabulary_tables[0].weight
     return (
         whole_state(trainer),
